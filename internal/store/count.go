@@ -1,0 +1,88 @@
+package store
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+)
+
+// Stats counts the requests made of a store, failed ones included.
+type Stats struct {
+	Gets      int64 `json:"gets"`
+	Puts      int64 `json:"puts"`
+	Lists     int64 `json:"lists"` // one for each listing, however many pages it has
+	Deletes   int64 `json:"deletes"`
+	Failures  int64 `json:"failures"`   // errors other than ErrNotFound and ErrConflict
+	BytesUp   int64 `json:"bytes_up"`   // given to Put
+	BytesDown int64 `json:"bytes_down"` // returned by Get
+}
+
+// Requests returns the number of requests of all kinds.
+func (s Stats) Requests() int64 { return s.Gets + s.Puts + s.Lists + s.Deletes }
+
+// Sub returns what was counted since earlier.
+func (s Stats) Sub(earlier Stats) Stats {
+	return Stats{
+		Gets:      s.Gets - earlier.Gets,
+		Puts:      s.Puts - earlier.Puts,
+		Lists:     s.Lists - earlier.Lists,
+		Deletes:   s.Deletes - earlier.Deletes,
+		Failures:  s.Failures - earlier.Failures,
+		BytesUp:   s.BytesUp - earlier.BytesUp,
+		BytesDown: s.BytesDown - earlier.BytesDown,
+	}
+}
+
+// Counter is a Store that counts what passes through it.
+type Counter struct {
+	next                                           Store
+	gets, puts, lists, deletes, failures, up, down atomic.Int64
+}
+
+// Count returns a Counter in front of s.
+func Count(s Store) *Counter { return &Counter{next: s} }
+
+// Stats returns the counts so far.
+func (c *Counter) Stats() Stats {
+	return Stats{
+		Gets:      c.gets.Load(),
+		Puts:      c.puts.Load(),
+		Lists:     c.lists.Load(),
+		Deletes:   c.deletes.Load(),
+		Failures:  c.failures.Load(),
+		BytesUp:   c.up.Load(),
+		BytesDown: c.down.Load(),
+	}
+}
+
+func (c *Counter) note(err error) error {
+	if err != nil && !errors.Is(err, ErrNotFound) && !errors.Is(err, ErrConflict) {
+		c.failures.Add(1)
+	}
+	return err
+}
+
+func (c *Counter) Get(ctx context.Context, key string, r Range) ([]byte, Info, error) {
+	c.gets.Add(1)
+	data, info, err := c.next.Get(ctx, key, r)
+	c.down.Add(int64(len(data)))
+	return data, info, c.note(err)
+}
+
+func (c *Counter) Put(ctx context.Context, key string, data []byte, cond Condition) (string, error) {
+	c.puts.Add(1)
+	c.up.Add(int64(len(data)))
+	etag, err := c.next.Put(ctx, key, data, cond)
+	return etag, c.note(err)
+}
+
+func (c *Counter) List(ctx context.Context, prefix string) ([]Info, error) {
+	c.lists.Add(1)
+	infos, err := c.next.List(ctx, prefix)
+	return infos, c.note(err)
+}
+
+func (c *Counter) Delete(ctx context.Context, key string) error {
+	c.deletes.Add(1)
+	return c.note(c.next.Delete(ctx, key))
+}

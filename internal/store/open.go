@@ -1,0 +1,110 @@
+package store
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"time"
+)
+
+// openPatience is how long Open retries an endpoint that does not answer. At
+// that point a wrong address is likelier than an outage.
+const openPatience = time.Second
+
+// Handle is an open Store whose transient failures are retried. It needs no
+// closing.
+type Handle struct {
+	Store
+	id      string
+	counter *Counter
+}
+
+// ID returns the random identifier that the store got at its first use. It
+// tells a store from an earlier one at the same location, and is safe to use
+// as a file name.
+func (h *Handle) ID() string { return h.id }
+
+// Stats counts the requests since Open began, each retry separately.
+func (h *Handle) Stats() Stats { return h.counter.Stats() }
+
+// Open returns the store that cfg names, at the cost of one Get. If there is
+// none yet it makes one, provided that the location is empty (ErrForeign) and
+// enforces conditional writes (ErrNoConditions); any number of processes may
+// do so at once. ctx bounds only the opening.
+func Open(ctx context.Context, cfg Config) (*Handle, error) {
+	b, err := newBackend(cfg)
+	if err != nil {
+		return nil, err
+	}
+	dir, isDir := b.(*dirStore)
+	if isDir {
+		if err := dir.create(); err != nil {
+			return nil, err
+		}
+	}
+	counter := Count(b)
+	setup := newSetup(b, counter, Backoff{For: cfg.RetryFor, unreachableFor: openPatience})
+	m, err := setup.ensureMarker(ctx)
+	if err != nil {
+		return nil, fmt.Errorf("open store %s: %w", cfg.URL, err)
+	}
+	if isDir {
+		dir.sweep()
+	}
+	return &Handle{Store: Retry(counter, Backoff{For: cfg.RetryFor}), id: m.ID, counter: counter}, nil
+}
+
+// backend is a Store whose listing can be cut short, so that a location full of
+// other things is refused without reading through it.
+type backend interface {
+	Store
+
+	// walk calls visit for the objects under prefix, in any order, and stops at
+	// the first error.
+	walk(ctx context.Context, prefix string, visit func(Info) error) error
+}
+
+func newBackend(cfg Config) (backend, error) {
+	if cfg.IsS3() {
+		s, err := newS3(cfg)
+		if err != nil {
+			return nil, err
+		}
+		return s, nil
+	}
+	root, err := cfg.directory()
+	if err != nil {
+		return nil, err
+	}
+	if st, err := os.Stat(root); err == nil && !st.IsDir() {
+		return nil, &Error{ErrConfig, root + " is not a directory", "name a new or empty directory as the store"}
+	}
+	return &dirStore{root}, nil
+}
+
+// create makes the root if it is missing, private to its owner.
+func (d *dirStore) create() error {
+	if err := makeDirs(nearestExisting(d.root), d.root, 0o700); err != nil {
+		return fmt.Errorf("create the store's directory: %w", err)
+	}
+	return nil
+}
+
+// collect implements List.
+func collect(ctx context.Context, b backend, prefix string) ([]Info, error) {
+	if err := checkPrefix(prefix); err != nil {
+		return nil, opError("list", prefix, err)
+	}
+	var infos []Info
+	err := b.walk(ctx, prefix, func(info Info) error {
+		infos = append(infos, info)
+		return nil
+	})
+	if err != nil {
+		return nil, opError("list", prefix, err)
+	}
+	slices.SortFunc(infos, func(a, b Info) int { return strings.Compare(a.Key, b.Key) })
+	return infos, nil
+}

@@ -1,0 +1,63 @@
+package testenv
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"sync"
+	"testing"
+)
+
+// builds maps a command's name to the func() (string, error) that builds it once.
+var builds sync.Map
+
+// binDir is open to all, for tests that run a binary as another user.
+var binDir = sync.OnceValues(func() (string, error) {
+	dir, err := newScratch()
+	if err != nil {
+		return "", err
+	}
+	onCleanup(dir.remove)
+	return dir.path, os.Chmod(dir.path, 0o755)
+})
+
+// startEnv is read early: a test that sets HOME or XDG_CACHE_HOME would
+// otherwise build with empty Go caches.
+var startEnv = os.Environ()
+
+// Binary returns the path of ./cmd/NAME, built without cgo, once per process.
+// All binaries share one directory, as they do in bin/.
+func Binary(t testing.TB, name string) string {
+	t.Helper()
+	path, err := Build(name)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return path
+}
+
+// Build is Binary for programs that are not tests. They call Cleanup at the end.
+func Build(name string) (string, error) {
+	once, _ := builds.LoadOrStore(name, sync.OnceValues(func() (string, error) { return build(name) }))
+	return once.(func() (string, error))()
+}
+
+func build(name string) (string, error) {
+	root, err := Root()
+	if err != nil {
+		return "", err
+	}
+	dir, err := binDir()
+	if err != nil {
+		return "", err
+	}
+	path := filepath.Join(dir, name)
+	cmd := exec.Command("go", "build", "-buildvcs=false", "-o", path, "./cmd/"+name)
+	cmd.Dir = root
+	cmd.Env = append(append([]string{}, startEnv...), "CGO_ENABLED=0", "PWD="+root)
+	if out, err := cmd.CombinedOutput(); err != nil {
+		return "", fmt.Errorf("build ./cmd/%s: %w\n%s", name, err, out)
+	}
+	return path, nil
+}

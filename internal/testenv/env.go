@@ -1,0 +1,130 @@
+package testenv
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/minio/minio-go/v7"
+
+	"wsfs/internal/store"
+)
+
+// Env is an empty place for a store. In a bucket the store lies under the
+// prefix "store", which leaves the other keys free for archives and the like.
+type Env struct {
+	Config store.Config
+	Bucket string        // empty for a directory
+	Client *minio.Client // for looking behind the store, never through a proxy; nil for a directory
+}
+
+var sharedServer = sync.OnceValues(func() (*Server, error) {
+	s, err := StartMinIO()
+	if err == nil {
+		onCleanup(s.Close)
+	} else if errors.Is(err, ErrNoMinIO) && !InCI() {
+		fmt.Fprintf(os.Stderr, "testenv: %v: using directory stores, and skipping the tests of S3 itself\n", err)
+	}
+	return s, err
+})
+
+// MinIO returns a fresh bucket on this process's MinIO, emptied when the test
+// ends. Outside CI, on a machine without minio, it returns a directory.
+func MinIO(t testing.TB) *Env {
+	t.Helper()
+	server, err := sharedServer()
+	if errors.Is(err, ErrNoMinIO) && !InCI() {
+		return Dir(t)
+	} else if err != nil {
+		t.Fatal(err)
+	}
+	env, err := server.NewEnv(t.Context())
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+		defer cancel()
+		if err := env.Client.RemoveBucketWithOptions(ctx, env.Bucket, minio.RemoveBucketOptions{ForceDelete: true}); err != nil {
+			t.Logf("remove bucket %s: %v", env.Bucket, err)
+		}
+	})
+	return env
+}
+
+// S3 is MinIO for tests that a directory cannot serve: it skips them instead.
+func S3(t testing.TB) *Env {
+	t.Helper()
+	env := MinIO(t)
+	env.requireS3(t)
+	return env
+}
+
+// Dir returns a fresh directory store.
+func Dir(t testing.TB) *Env {
+	return &Env{Config: store.Config{URL: filepath.Join(t.TempDir(), "store")}}
+}
+
+func (e *Env) requireS3(t testing.TB) {
+	t.Helper()
+	if !e.Config.IsS3() {
+		t.Skip("needs S3:", ErrNoMinIO)
+	}
+}
+
+// URL returns s3://BUCKET/key.
+func (e *Env) URL(key string) string { return "s3://" + e.Bucket + "/" + key }
+
+// Open opens the store.
+func (e *Env) Open(t testing.TB) *store.Handle {
+	t.Helper()
+	s, err := store.Open(t.Context(), e.Config)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return s
+}
+
+// Vars returns the NAME=VALUE settings that lead a child process to the store.
+// Appended to os.Environ(), they also blank the user's own AWS settings.
+func (e *Env) Vars() []string {
+	return []string{
+		"WSFS_STORE=" + e.Config.URL,
+		"AWS_ENDPOINT_URL=" + e.Config.Endpoint,
+		"AWS_ENDPOINT_URL_S3=" + e.Config.Endpoint,
+		"AWS_ACCESS_KEY_ID=" + e.Config.Keys.AccessKey,
+		"AWS_SECRET_ACCESS_KEY=" + e.Config.Keys.SecretKey,
+		"AWS_SESSION_TOKEN=" + e.Config.Keys.SessionToken,
+		"AWS_REGION=" + e.Config.Region,
+		"AWS_PROFILE=",
+		"AWS_CONFIG_FILE=" + os.DevNull,
+		"AWS_SHARED_CREDENTIALS_FILE=" + os.DevNull,
+	}
+}
+
+// Setenv applies Vars to this process until the test ends.
+func (e *Env) Setenv(t testing.TB) {
+	for _, setting := range e.Vars() {
+		name, value, _ := strings.Cut(setting, "=")
+		t.Setenv(name, value)
+	}
+}
+
+// Proxy returns a fault proxy in front of the bucket, closed when the test
+// ends. On a directory it skips the test.
+func (e *Env) Proxy(t testing.TB) *Proxy {
+	t.Helper()
+	e.requireS3(t)
+	p, err := NewProxy(e)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(p.Close)
+	return p
+}

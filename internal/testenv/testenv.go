@@ -1,0 +1,98 @@
+// Package testenv gives tests and benchmarks their surroundings: a real MinIO,
+// a proxy and hooks that inject faults, a store in memory, and our own binaries.
+//
+// A package that uses MinIO, S3 or Binary should clean up after them with
+//
+//	func TestMain(m *testing.M) { testenv.Main(m) }
+package testenv
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"sync"
+	"testing"
+)
+
+// Main runs the tests, calls Cleanup and exits.
+func Main(m *testing.M) {
+	code := m.Run()
+	if err := Cleanup(); err != nil {
+		fmt.Fprintln(os.Stderr, "testenv:", err)
+		code = max(code, 1)
+	}
+	os.Exit(code)
+}
+
+var cleanups struct {
+	sync.Mutex
+	funcs []func() error
+}
+
+func onCleanup(f func() error) {
+	cleanups.Lock()
+	defer cleanups.Unlock()
+	cleanups.funcs = append(cleanups.funcs, f)
+}
+
+// Cleanup stops the shared MinIO and removes the binaries that were built.
+// Neither can be used again in this process.
+func Cleanup() error {
+	cleanups.Lock()
+	defer cleanups.Unlock()
+	var err error
+	for _, f := range cleanups.funcs {
+		err = errors.Join(err, f())
+	}
+	cleanups.funcs = nil
+	return err
+}
+
+// InCI reports whether the variable CI is set. There, a missing tool fails a
+// test that would otherwise be skipped.
+func InCI() bool {
+	value := os.Getenv("CI")
+	return value != "" && value != "0" && value != "false"
+}
+
+// startDir is read early, because tests may change directory.
+var startDir, _ = os.Getwd()
+
+// Root returns the root of the repository that the process was started in.
+func Root() (string, error) {
+	for dir := startDir; dir != filepath.Dir(dir); dir = filepath.Dir(dir) {
+		if _, err := os.Stat(filepath.Join(dir, "go.mod")); err == nil {
+			return dir, nil
+		}
+	}
+	return "", fmt.Errorf("no go.mod at or above %q", startDir)
+}
+
+// LookTool finds a program on PATH, or else in the repository's .tools/bin.
+func LookTool(name string) (string, error) {
+	path, err := exec.LookPath(name)
+	if err == nil {
+		return path, nil
+	}
+	if root, rootErr := Root(); rootErr == nil {
+		if path, err := exec.LookPath(filepath.Join(root, ".tools", "bin", name)); err == nil {
+			return path, nil
+		}
+	}
+	return "", err
+}
+
+// Tool returns the path of a program that the test needs. Without it the test
+// is skipped, or in CI failed.
+func Tool(t testing.TB, name string) string {
+	t.Helper()
+	path, err := LookTool(name)
+	if err != nil && InCI() {
+		t.Fatalf("%s is required in CI: %v", name, err)
+	} else if err != nil {
+		t.Skipf("%s is not installed; make test installs it", name)
+	}
+	return path
+}
