@@ -1,0 +1,233 @@
+package tarutil
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+)
+
+// ReadOptions configures a Reader. The zero value is ready to use.
+type ReadOptions struct {
+	Limits Limits
+	// Strict also refuses symlinks that could lead out of the root.
+	Strict bool
+	// SHA256, if set, is the digest in hex that the stored archive must have.
+	SHA256 string
+	// StripComponents removes that many leading components from every name, and
+	// drops the members that have no more. As in GNU tar, "./" is a component.
+	StripComponents int
+}
+
+// Reader validates an archive while it yields its entries.
+//
+// A consumer may apply the entries in order without checks of its own:
+//   - Every ancestor of an entry is a directory. It may come later or never, so
+//     the consumer creates missing ones.
+//   - A Dir whose path exists changes that directory's attributes. Any other
+//     entry whose path exists takes the place of an earlier non-directory: the
+//     consumer unlinks that name, and does not write through it.
+//   - A HardLink names another path, which is a File at that moment.
+//
+// Nothing is certain until Next returns io.EOF, so stage what it yields. After
+// an error a Reader stays failed. It is not safe for concurrent use.
+type Reader struct {
+	opts    ReadOptions
+	cancel  context.CancelCauseFunc
+	scan    scanner
+	policy  *policy
+	summary Summary
+	err     error
+
+	extents []Extent // of the current file, still to be read
+	held    []byte   // its data, if that had to be read in advance
+	ahead   *member  // the member after it, if that had to be read too
+	ended   bool     // the scanner has returned io.EOF
+}
+
+var errClosed = errors.New("the archive is closed")
+
+// NewReader starts to decompress src ahead of the consumer, and fails only on
+// invalid options. Cancelling ctx fails the Reader even while src is stalled.
+// The caller must call Close.
+func NewReader(ctx context.Context, src io.Reader, opts ReadOptions) (*Reader, error) {
+	policy, err := newPolicy(opts.Limits)
+	if err != nil {
+		return nil, err
+	}
+	if opts.StripComponents < 0 {
+		return nil, errors.New("the number of components to strip is negative")
+	}
+	if opts.SHA256 != "" {
+		opts.SHA256 = strings.TrimPrefix(strings.ToLower(strings.TrimSpace(opts.SHA256)), "sha256:")
+		if sum, err := hex.DecodeString(opts.SHA256); err != nil || len(sum) != sha256.Size {
+			return nil, fmt.Errorf("%s is not a SHA-256 digest: give 64 hexadecimal digits", quote(opts.SHA256))
+		}
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	return &Reader{opts: opts, cancel: cancel, policy: policy, scan: scanner{in: newInput(ctx, src)}}, nil
+}
+
+// Close stops reading ahead. It does not close the source, nor wait for a Read
+// of it that is under way.
+func (r *Reader) Close() { r.cancel(errClosed) }
+
+// Summary describes the archive. It is complete once Next has returned io.EOF.
+func (r *Reader) Summary() Summary { return r.summary }
+
+// Next returns the next entry, which the caller may keep, and skips any unread
+// data of the last. It returns io.EOF only when the whole archive has checked
+// out, and an [*Error] if the archive is at fault.
+func (r *Reader) Next() (*Entry, error) {
+	for r.err == nil {
+		var e *Entry
+		if e, r.err = r.step(); e != nil {
+			return e, nil
+		}
+	}
+	r.Close()
+	return nil, r.err
+}
+
+// ReadRun returns the next run of the current file's data and its offset, or
+// io.EOF after the last. Runs ascend, are not empty and have no fixed size or
+// alignment. What no run covers, up to Entry.Size, is a hole. The bytes are
+// valid until the next call on the Reader.
+func (r *Reader) ReadRun() (offset int64, data []byte, err error) {
+	if r.err != nil {
+		return 0, nil, r.err
+	}
+	for len(r.extents) > 0 && r.extents[0].Length == 0 {
+		r.extents = r.extents[1:]
+	}
+	if len(r.extents) == 0 {
+		return 0, nil, io.EOF
+	}
+	e := &r.extents[0]
+	if r.held != nil {
+		data, r.held = r.held[:e.Length], r.held[e.Length:]
+	} else if data, r.err = r.scan.take(e.Length); r.err != nil {
+		return 0, nil, r.err
+	}
+	offset = e.Offset
+	e.Offset += int64(len(data))
+	e.Length -= int64(len(data))
+	return offset, data, nil
+}
+
+// step consumes one member. It returns no entry for one that is dropped.
+func (r *Reader) step() (*Entry, error) {
+	r.extents, r.held = nil, nil
+	if r.scan.in.ctx.Err() != nil {
+		return nil, r.scan.in.cancelled()
+	}
+	m, err := r.nextMember()
+	if err == io.EOF {
+		return nil, r.finish()
+	} else if err != nil {
+		return nil, err
+	}
+	name := m.Path
+	if drop, err := r.isAppleDouble(m); err != nil {
+		return nil, err
+	} else if drop {
+		r.summary.LeftOut.add(name, m.Size, "macOS metadata of the next member")
+		return nil, nil
+	}
+	if keep, err := r.admit(m); err != nil {
+		return nil, refuse(name, "%v", err)
+	} else if !keep {
+		return nil, nil
+	}
+	if m.hasACL {
+		r.summary.Changed.add(m.Path, 0, "its ACL in text form was not restored")
+	}
+	r.extents = m.extents
+	r.summary.count(m.Type, dataSize(m.extents))
+	return &m.Entry, nil
+}
+
+// nextMember returns the next member, charged against the limits.
+func (r *Reader) nextMember() (*member, error) {
+	if m := r.ahead; m != nil {
+		r.ahead = nil
+		return m, nil
+	}
+	if r.ended {
+		return nil, io.EOF
+	}
+	m, err := r.scan.next()
+	if err != nil {
+		r.ended = err == io.EOF
+		return nil, err
+	}
+	if err := r.policy.charge(m.stored, m.headerBytes); err != nil {
+		return nil, refuse(m.Path, "%v", err)
+	}
+	return m, nil
+}
+
+// admit cleans the names of m and applies the policy. Its errors are reasons.
+func (r *Reader) admit(m *member) (keep bool, err error) {
+	name := m.Path
+	if m.Path, err = cleanName(name, r.opts.StripComponents); err != nil {
+		return false, err
+	}
+	if m.Path == "" {
+		if m.Type != Dir {
+			r.summary.Excluded.add(strings.Clone(name[:min(len(name), maxLinkTarget)]), m.Size, "no name is left after stripping components")
+		}
+		return false, nil
+	}
+	if target := m.Link; m.Type == HardLink {
+		if m.Link, err = cleanName(target, r.opts.StripComponents); err != nil {
+			return false, fmt.Errorf("hard link to %s: %w", quote(target), err)
+		} else if m.Link == "" {
+			return false, fmt.Errorf("hard link to %s, which stripping components removed", quote(target))
+		}
+	}
+	if err := r.policy.admit(&m.Entry); err != nil {
+		return false, err
+	}
+	if m.Type == Symlink && r.opts.Strict {
+		if err := r.policy.confine(m.Path, m.Link); err != nil {
+			return false, fmt.Errorf("%w, which --strict refuses", err)
+		}
+	}
+	// GNU tar links a file to itself when it is given the same name twice.
+	return m.Type != HardLink || m.Link != m.Path, nil
+}
+
+// finish runs after the input has ended cleanly, and returns io.EOF if all is well.
+func (r *Reader) finish() error {
+	in := r.scan.in
+	r.summary.Compression = in.compression
+	r.summary.ArchiveBytes = in.src.size
+	r.summary.SHA256 = hex.EncodeToString(in.src.digest.Sum(nil))
+	if want := r.opts.SHA256; want != "" && want != r.summary.SHA256 {
+		return refuse("", "the archive's SHA-256 is %s, not the expected %s", r.summary.SHA256, want)
+	}
+	if r.summary.Members == 0 && r.summary.Excluded.Count > 0 {
+		return refuse("", "stripping %d components leaves nothing of the archive; lower --strip-components", r.opts.StripComponents)
+	}
+	return io.EOF
+}
+
+// Validate reads a whole archive and applies every check of a [Reader].
+func Validate(ctx context.Context, src io.Reader, opts ReadOptions) (Summary, error) {
+	r, err := NewReader(ctx, src, opts)
+	if err != nil {
+		return Summary{}, err
+	}
+	defer r.Close()
+	for {
+		if _, err := r.Next(); err == io.EOF {
+			return r.Summary(), nil
+		} else if err != nil {
+			return Summary{}, err
+		}
+	}
+}

@@ -1,0 +1,302 @@
+package tarutil
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"strings"
+	"time"
+)
+
+// member is what the headers say, before the policy has seen it. Path and Link
+// are as the archive spells them.
+type member struct {
+	Entry
+	extents     []Extent // of the data that follows the headers
+	stored      int64    // bytes that follow the headers
+	headerBytes int64    // of extension headers and the sparse map
+	ownFile     bool     // marked as not being macOS metadata
+	hasACL      bool     // has an ACL in text form, and not as an extended attribute
+}
+
+// scanner splits a tar stream into members. It stands in for archive/tar, which
+// hides where a file's holes are and takes a cut archive for a whole one.
+type scanner struct {
+	in      *input
+	block   block
+	global  map[string]string
+	name    string // of the member last begun, for errors
+	started bool
+	unread  int64 // bytes up to the next header
+}
+
+// extensions is what the headers in front of a member say about it.
+type extensions struct {
+	name, link string
+	records    map[string]string
+	sparse     []int64 // offsets and lengths of PAX sparse 0.0
+	bytes      int64
+}
+
+// next returns the next member, or io.EOF once the end marker and all that
+// follows it have been checked.
+func (s *scanner) next() (*member, error) {
+	if err := s.in.skip(s.unread); err != nil {
+		return nil, s.cut(err)
+	}
+	s.unread = 0
+	var ext extensions
+	for count := range maxExtensions + 1 {
+		if err := s.readHeader(); err != nil {
+			return nil, err
+		}
+		if s.block == (block{}) {
+			if ext.name != "" || ext.link != "" || ext.records != nil {
+				return nil, refuse("", "the archive ends with an extension header that has no member")
+			}
+			return nil, s.end()
+		}
+		if !strings.ContainsRune("xXgLKV", rune(s.block[typeflagAt])) {
+			return s.parseMember(&ext)
+		}
+		if count < maxExtensions {
+			if err := s.readExtension(&ext); err != nil {
+				return nil, err
+			}
+		}
+	}
+	return nil, refuse("", "more than %d extension headers follow one another %s", maxExtensions, s.where())
+}
+
+func (s *scanner) where() string {
+	if s.name == "" {
+		return "before the first member"
+	}
+	return "after member " + quote(s.name)
+}
+
+// cut explains an error met inside the current member.
+func (s *scanner) cut(err error) error {
+	if errors.Is(err, errEndOfInput) {
+		return refuse(s.name, "the archive is truncated inside this member; copy or make it again")
+	}
+	if bad, ok := errors.AsType[*Error](err); ok && bad.Member == "" {
+		return &Error{Member: s.name, Reason: bad.Reason}
+	}
+	return err
+}
+
+// cutBetween explains an error met between members.
+func (s *scanner) cutBetween(err error) error {
+	if errors.Is(err, errEndOfInput) {
+		return refuse("", "the archive is truncated %s; copy or make it again", s.where())
+	}
+	return err
+}
+
+func (s *scanner) readHeader() error {
+	n, err := s.in.readFull(s.block[:])
+	if err != nil && !errors.Is(err, errEndOfInput) {
+		return err
+	}
+	if err == nil && (s.block == block{} || s.block.checksumOK()) {
+		s.started = true
+		return nil
+	}
+	if !s.started {
+		return refuse("", "%s", describeForeign(s.block[:n]))
+	}
+	if err != nil {
+		return s.cutBetween(err)
+	}
+	return refuse("", "the header %s is damaged: its checksum is wrong", s.where())
+}
+
+// end checks what follows the first zero block. Draining the input is what
+// makes the decompressor verify its last checksum.
+func (s *scanner) end() error {
+	for total := 0; total <= maxPadding; {
+		p, err := s.in.take(maxPadding)
+		if errors.Is(err, errEndOfInput) && total >= blockSize {
+			return io.EOF
+		}
+		if err != nil {
+			return s.cutBetween(err)
+		}
+		if !allZero(p) {
+			return refuse("", "data follows the end marker %s; joined archives must be read one at a time", s.where())
+		}
+		total += len(p)
+	}
+	return refuse("", "more than %d bytes of padding follow the end marker", maxPadding)
+}
+
+func (s *scanner) readExtension(ext *extensions) error {
+	size, ok := parseNumber(s.block.at(fieldSize))
+	if !ok || size < 0 || size > maxHeaderBytes-ext.bytes {
+		return refuse("", "the extension headers %s are invalid or larger than %d bytes", s.where(), maxHeaderBytes)
+	}
+	ext.bytes += size
+	body := make([]byte, size+padding(size))
+	if _, err := s.in.readFull(body); err != nil {
+		return s.cutBetween(err)
+	}
+	body = body[:size]
+	var err error
+	switch s.block[typeflagAt] {
+	case 'L':
+		ext.name = cString(body)
+	case 'K':
+		ext.link = cString(body)
+	case 'x', 'X':
+		err = parsePAX(string(body), ext.addRecord)
+	case 'g':
+		err = parsePAX(string(body), s.addGlobal)
+	}
+	if err != nil {
+		return refuse("", "%v, %s", err, s.where())
+	}
+	return nil
+}
+
+func (ext *extensions) addRecord(key, value string) error {
+	if ext.records == nil {
+		ext.records = map[string]string{}
+	}
+	ext.records[key] = value
+	if isOffset := key == paxSparse+"offset"; isOffset || key == paxSparse+"numbytes" {
+		n, ok := parseDecimal(value)
+		if !ok || isOffset != (len(ext.sparse)%2 == 0) {
+			return errSparseMap
+		}
+		ext.sparse = append(ext.sparse, n)
+	}
+	return nil
+}
+
+func (s *scanner) addGlobal(key, value string) error {
+	switch {
+	case key == "mtime" || key == "uid" || key == "gid":
+		// These are parsed again for every member, so they must be short.
+		if len(value) > 64 {
+			return fmt.Errorf("a global PAX header has an invalid %s", key)
+		}
+		if s.global == nil {
+			s.global = map[string]string{}
+		}
+		s.global[key] = value
+	case key == "path" || key == "linkpath" || key == "size" || strings.HasPrefix(key, paxSparse) ||
+		strings.HasPrefix(key, paxXattr) || strings.HasPrefix(key, paxLibarchiveXattr):
+		return fmt.Errorf("a global PAX header sets %s, which tar programs read in different ways", quote(key))
+	}
+	return nil
+}
+
+func (s *scanner) parseMember(ext *extensions) (*member, error) {
+	records := ext.records
+	if s.global != nil {
+		records = maps.Clone(s.global)
+		maps.Copy(records, ext.records)
+	}
+	m := &member{headerBytes: ext.bytes, ownFile: records["comment"] == ownFileComment}
+	// The clones let go of the header that the names are part of.
+	m.Path = strings.Clone(cmp.Or(records[paxSparse+"name"], records["path"], ext.name, s.block.name()))
+	s.name = m.Path
+	if err := m.setAttributes(&s.block, records); err != nil {
+		return nil, refuse(m.Path, "%v", err)
+	}
+	if err := m.setType(s.block[typeflagAt]); err != nil {
+		return nil, refuse(m.Path, "%v", err)
+	}
+	switch m.Type {
+	case Symlink, HardLink:
+		m.Link = strings.Clone(cmp.Or(records["linkpath"], ext.link, cString(s.block.at(fieldLink))))
+	case File:
+		if err := s.readExtents(m, ext); errors.Is(err, errSparseMap) {
+			return nil, refuse(m.Path, "%v", err)
+		} else if err != nil {
+			return nil, s.cut(err)
+		}
+	}
+	s.unread = m.stored + padding(m.stored)
+	return m, nil
+}
+
+func (m *member) setAttributes(b *block, records map[string]string) (err error) {
+	number := func(key string, f field, limit int64) int64 {
+		n, ok := parseNumber(b.at(f))
+		if text := records[key]; text != "" {
+			n, ok = parseDecimal(text)
+		}
+		if !ok || n < 0 || n > limit {
+			err = fmt.Errorf("the header has an invalid %s", key)
+		}
+		return n
+	}
+	m.UID = uint32(number("uid", fieldUID, maxID))
+	m.GID = uint32(number("gid", fieldGID, maxID))
+	m.stored = number("size", fieldSize, maxInt64-blockSize)
+	if err != nil {
+		return err
+	}
+	mode, ok := parseNumber(b.at(fieldMode))
+	if !ok {
+		return errors.New("the header has an invalid mode")
+	}
+	m.Mode = uint32(mode & 0o7777)
+	sec, ok := parseNumber(b.at(fieldModTime))
+	m.ModTime = time.Unix(sec, 0)
+	if text := records["mtime"]; text != "" {
+		m.ModTime, ok = parsePAXTime(text)
+	}
+	if !ok {
+		return errors.New("the header has an invalid mtime")
+	}
+	m.Xattrs, err = xattrsOf(records)
+	m.hasACL = records["SCHILY.acl.ace"] != "" ||
+		strings.Contains(records["SCHILY.acl.access"], "mask:") && m.Xattrs["system.posix_acl_access"] == "" ||
+		records["SCHILY.acl.default"] != "" && m.Xattrs["system.posix_acl_default"] == ""
+	return err
+}
+
+func (m *member) setType(flag byte) error {
+	switch flag {
+	case 0, '0', '7', 'S':
+		if m.Type = File; strings.HasSuffix(m.Path, "/") {
+			m.Type = Dir // the oldest way to mark one
+		}
+	case '1':
+		m.Type, m.stored = HardLink, 0 // some writers repeat the size of the file
+	case '2':
+		m.Type = Symlink
+	case '3', '4':
+		m.Type = Device
+	case '5':
+		m.Type, m.stored = Dir, 0 // a size here is only a hint
+	case '6':
+		m.Type = FIFO
+	case 'D':
+		m.Type = Dir // followed by the listing of an incremental backup
+		return nil
+	case 'M':
+		return errors.New("it continues another volume; multi-volume archives are not supported")
+	default:
+		return fmt.Errorf("the member type %+q is not supported", flag)
+	}
+	if m.Type != File && m.stored != 0 {
+		return fmt.Errorf("a %s cannot hold data", m.Type)
+	}
+	return nil
+}
+
+// take returns up to limit bytes of the current member's data.
+func (s *scanner) take(limit int64) ([]byte, error) {
+	p, err := s.in.take(limit)
+	if err != nil {
+		return nil, s.cut(err)
+	}
+	s.unread -= int64(len(p))
+	return p, nil
+}

@@ -1,0 +1,72 @@
+package tarutil
+
+// Summary describes a whole archive, once it is written or has checked out.
+type Summary struct {
+	// SHA256 and ArchiveBytes cover the archive as stored, after compression.
+	SHA256       string      `json:"sha256"`
+	ArchiveBytes int64       `json:"archive_bytes"`
+	Compression  Compression `json:"compression"`
+
+	// Members is the number of entries, which the next five break down by type.
+	Members   int64 `json:"members"`
+	Files     int64 `json:"files"`
+	Dirs      int64 `json:"dirs"`
+	Symlinks  int64 `json:"symlinks"`
+	HardLinks int64 `json:"hard_links"`
+	FIFOs     int64 `json:"fifos"`
+	// Bytes is the data of all files, without holes.
+	Bytes int64 `json:"bytes"`
+
+	// Excluded is what Exclude, Skip or StripComponents removed on request. An
+	// excluded directory is listed once and counted with all that it holds.
+	// Bytes adds up the length of each name, holes included.
+	Excluded Report `json:"excluded,omitzero"`
+	// LeftOut is what could not be carried over, such as sockets.
+	LeftOut Report `json:"left_out,omitzero"`
+	// Changed is what was carried over, but not exactly.
+	Changed Report `json:"changed,omitzero"`
+}
+
+// Report counts entries in full and lists the first 100.
+type Report struct {
+	Count int64  `json:"count"`
+	Bytes int64  `json:"bytes"`
+	First []Note `json:"first,omitempty"`
+}
+
+// Note says why a path is in a Report. Path is raw; Reason is safe to print.
+type Note struct {
+	Path   string `json:"path"`
+	Reason string `json:"reason"`
+}
+
+const maxNotes = 100
+
+func (r *Report) count(bytes int64) {
+	r.Count++
+	r.Bytes += min(bytes, maxInt64-r.Bytes)
+}
+
+func (r *Report) add(path string, bytes int64, reason string) {
+	r.count(bytes)
+	if len(r.First) < maxNotes {
+		r.First = append(r.First, Note{Path: path, Reason: reason})
+	}
+}
+
+func (s *Summary) count(t Type, data int64) {
+	s.Members++
+	s.Bytes += data
+	switch t {
+	case File:
+		s.Files++
+	case Dir:
+		s.Dirs++
+	case Symlink:
+		s.Symlinks++
+	case HardLink:
+		s.HardLinks++
+	case FIFO:
+		s.FIFOs++
+	}
+}
