@@ -1,0 +1,26 @@
+// Command snapd-guest is the init process and agent inside a sandbox's VM.
+// snapd puts it into the initramfs, where there is no C library, so nothing
+// that it imports may use cgo.
+package main
+
+import (
+	"fmt"
+	"os"
+
+	"wsfs/internal/guestagent"
+)
+
+func main() {
+	var err error
+	switch {
+	case os.Getpid() == 1:
+		err = guestagent.Init()
+	case os.Args[0] == guestagent.RelayName:
+		err = guestagent.Relay()
+	default:
+		fmt.Fprintln(os.Stderr, "snapd-guest runs only inside a sandbox's VM; keep it beside snapd, which puts it there")
+		os.Exit(2)
+	}
+	fmt.Fprintln(os.Stderr, "snapd-guest:", err)
+	os.Exit(1)
+}

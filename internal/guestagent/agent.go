@@ -1,0 +1,147 @@
+package guestagent
+
+import (
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"math"
+	"os"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"wsfs/internal/guestproto"
+)
+
+type agent struct {
+	disk    *os.File // the root of the writable disk
+	freezer *freezer
+	jobs    *jobTable
+	mounts  *mountTable
+}
+
+func (a *agent) call(op guestproto.Op, body json.RawMessage, data []byte) (result any, out []byte, err error) {
+	switch op {
+	case guestproto.OpConfigure:
+		err = with(body, configure)
+	case guestproto.OpMount:
+		err = with(body, a.mounts.mount)
+	case guestproto.OpNotify:
+		err = with(body, func(n guestproto.Notify) error { return a.mounts.notify(n.Stream, data) })
+	case guestproto.OpFreeze:
+		err = a.freezer.freeze()
+	case guestproto.OpFlush:
+		err = with(body, a.flush)
+	case guestproto.OpRefresh:
+		err = a.mounts.refresh()
+	case guestproto.OpThaw:
+		err = with(body, a.thaw)
+	case guestproto.OpEndJobs:
+		err = a.jobs.endAll()
+	case guestproto.OpList:
+		result = a.jobs.list()
+	case guestproto.OpStart:
+		err = with(body, func(s guestproto.Start) (err error) {
+			result, err = a.jobs.start(s)
+			return err
+		})
+	case guestproto.OpWait:
+		err = withJob(a.jobs, body, func(j *job, w guestproto.Wait) error {
+			result = j.wait(w.Patience)
+			return nil
+		})
+	case guestproto.OpRead:
+		err = withJob(a.jobs, body, func(j *job, r guestproto.Read) error {
+			result, out = j.read(r)
+			return nil
+		})
+	case guestproto.OpWrite:
+		err = withJob(a.jobs, body, func(j *job, w guestproto.Write) error { return j.write(w, data) })
+	case guestproto.OpSignal:
+		err = withJob(a.jobs, body, func(j *job, s guestproto.Signal) error { return j.signal(unix.Signal(s.Signal)) })
+	case guestproto.OpRelease:
+		err = withJob(a.jobs, body, func(j *job, _ guestproto.Release) error {
+			j.release()
+			return nil
+		})
+	default:
+		err = failure(guestproto.CodeUnknownOp, "this sandbox's agent has no call %q; stop and start the sandbox to renew it", op)
+	}
+	return result, out, err
+}
+
+// with runs f on the decoded body.
+func with[T any](body json.RawMessage, f func(T) error) error {
+	var args T
+	if err := json.Unmarshal(body, &args); err != nil {
+		return err
+	}
+	return f(args)
+}
+
+// withJob runs f on the decoded body and the job that it names.
+func withJob[T any](jobs *jobTable, body json.RawMessage, f func(*job, T) error) error {
+	return with(body, func(ref struct{ ID string }) error {
+		j := jobs.find(ref.ID)
+		if j == nil {
+			return failure(guestproto.CodeNoJob, "there is no job %q", ref.ID)
+		}
+		return with(body, func(args T) error { return f(j, args) })
+	})
+}
+
+func (a *agent) thaw(t guestproto.Thaw) error {
+	if t.Release {
+		for _, j := range a.jobs.all() {
+			j.release()
+		}
+	}
+	return a.freezer.thaw()
+}
+
+func (a *agent) flush(f guestproto.Flush) error {
+	if err := a.mounts.flush(); err != nil || !f.Disk {
+		return err
+	}
+	if err := unix.Syncfs(int(a.disk.Fd())); err != nil {
+		return os.NewSyscallError("sync the disk", err)
+	}
+	// Trimming only saves space, and not every VMM offers it.
+	const fitrim = 0xc0185879
+	span := [3]uint64{0, math.MaxUint64, 0}
+	_ = ioctl(a.disk, fitrim, unsafe.Pointer(&span))
+	return nil
+}
+
+func configure(c guestproto.Configure) error {
+	now := unix.NsecToTimespec(c.Now.UnixNano())
+	return errors.Join(
+		os.NewSyscallError("set the clock", unix.ClockSettime(unix.CLOCK_REALTIME, &now)),
+		os.NewSyscallError("set the host name", unix.Sethostname([]byte(c.Hostname))),
+		os.NewSyscallError("reseed", reseed(c.Entropy)),
+	)
+}
+
+// reseed makes the kernel's generator depend on entropy at once, so that two
+// runs of one saved VM do not draw the same numbers.
+func reseed(entropy []byte) error {
+	random, err := os.OpenFile("/dev/urandom", os.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
+	defer random.Close()
+	info := binary.NativeEndian.AppendUint32(nil, uint32(8*len(entropy)))
+	info = binary.NativeEndian.AppendUint32(info, uint32(len(entropy)))
+	info = append(info, entropy...)
+	if err := ioctl(random, unix.RNDADDENTROPY, unsafe.Pointer(&info[0])); err != nil {
+		return err
+	}
+	return ioctl(random, unix.RNDRESEEDCRNG, nil)
+}
+
+func ioctl(f *os.File, request uintptr, arg unsafe.Pointer) error {
+	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, f.Fd(), request, uintptr(arg)); errno != 0 {
+		return errno
+	}
+	return nil
+}

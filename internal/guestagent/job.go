@@ -1,0 +1,258 @@
+package guestagent
+
+import (
+	"errors"
+	"io/fs"
+	"log"
+	"os"
+	"sync"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"wsfs/internal/guestproto"
+)
+
+// job is a command with its descendants, and the tail of its output.
+type job struct {
+	id, cgroup string
+	stdin      *os.File // nil unless the job takes input
+
+	writing   sync.Mutex // orders writes to stdin, and guards lastToken
+	lastToken uint64
+
+	mu      sync.Mutex
+	state   guestproto.Job
+	output  [2]tail
+	held    bool
+	taken   [2]int64      // what the holder has received
+	changed chan struct{} // closed and replaced whenever the above change
+}
+
+// announce wakes those in await. The caller holds mu.
+func (j *job) announce() {
+	close(j.changed)
+	j.changed = make(chan struct{})
+}
+
+// await returns when ready holds or expired fires. The caller holds mu, which
+// is dropped while waiting.
+func (j *job) await(expired <-chan time.Time, ready func() bool) {
+	for !ready() {
+		changed := j.changed
+		j.mu.Unlock()
+		select {
+		case <-changed:
+			j.mu.Lock()
+		case <-expired:
+			j.mu.Lock()
+			return
+		}
+	}
+}
+
+// run collects the job's output and status. The job is done when its command
+// has exited and all that was written by then is collected: a daemon that it
+// left behind may keep the pipes open for ever.
+func (j *job) run(exit <-chan syscall.WaitStatus, pipes [2]*os.File) {
+	var caughtUp sync.WaitGroup
+	for stream, pipe := range pipes {
+		caughtUp.Add(1)
+		go j.collect(stream, pipe, sync.OnceFunc(caughtUp.Done))
+	}
+	status := <-exit
+	for _, pipe := range pipes {
+		_ = pipe.SetReadDeadline(time.Unix(1, 0)) // fails if collect has finished
+	}
+	caughtUp.Wait()
+	j.closeStdin()
+
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.state.Done, j.state.ExitCode = true, status.ExitStatus()
+	if status.Signaled() {
+		j.state.ExitCode = 128 + int(status.Signal())
+	}
+	j.announce()
+}
+
+// collect copies a pipe into the job's output. An expired deadline on the pipe
+// tells it that the command has exited.
+func (j *job) collect(stream int, pipe *os.File, caughtUp func()) {
+	defer pipe.Close()
+	defer caughtUp()
+	buf := make([]byte, 32<<10)
+	exited, owed := false, 0
+	for {
+		n, err := pipe.Read(buf)
+		j.add(stream, buf[:n])
+		owed -= n
+		if errors.Is(err, os.ErrDeadlineExceeded) {
+			exited, owed = true, unread(pipe)
+			err = pipe.SetReadDeadline(time.Time{})
+		}
+		if err != nil {
+			return
+		}
+		if exited && owed <= 0 {
+			caughtUp()
+		}
+	}
+}
+
+// unread returns the number of bytes that wait in a pipe.
+func unread(pipe *os.File) (n int) {
+	if raw, err := pipe.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { n, _ = unix.IoctlGetInt(int(fd), unix.TIOCINQ) })
+	}
+	return n
+}
+
+func (j *job) add(stream int, data []byte) {
+	if len(data) == 0 {
+		return
+	}
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	out := &j.output[stream]
+	j.await(nil, func() bool {
+		return !j.held || out.end+int64(len(data))-j.taken[stream] <= guestproto.OutputBuffer
+	})
+	out.write(data)
+	j.announce()
+}
+
+// enforce kills the job once it has run for limit.
+func (j *job) enforce(limit time.Duration, f *freezer) {
+	start := f.runningTime()
+	for left := limit; left > 0; left = limit - (f.runningTime() - start) {
+		if j.wait(left).Done {
+			return
+		}
+	}
+	j.mu.Lock()
+	j.state.TimedOut = !j.state.Done
+	expired := j.state.TimedOut
+	j.mu.Unlock()
+	if expired {
+		if err := j.signal(unix.SIGKILL); err != nil {
+			log.Print("kill a job that timed out: ", err)
+		}
+	}
+}
+
+func (j *job) wait(patience time.Duration) guestproto.Job {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if patience > 0 {
+		j.await(time.After(patience), func() bool { return j.state.Done })
+	}
+	return j.state
+}
+
+func (j *job) read(r guestproto.Read) (guestproto.Output, []byte) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if r.Holder {
+		j.taken = r.Offsets
+		j.announce()
+	}
+	j.await(time.After(r.Patience), func() bool {
+		return j.state.Done || j.output[0].end > r.Offsets[0] || j.output[1].end > r.Offsets[1]
+	})
+	out := guestproto.Output{Job: j.state, End: j.state.Done}
+	var data []byte
+	for stream := range j.output {
+		before := len(data)
+		data, out.Offsets[stream] = j.output[stream].appendFrom(data, r.Offsets[stream], guestproto.MaxChunk)
+		out.Sizes[stream] = len(data) - before
+		out.End = out.End && out.Offsets[stream]+int64(out.Sizes[stream]) >= j.output[stream].end
+	}
+	return out, data
+}
+
+func (j *job) write(w guestproto.Write, data []byte) error {
+	j.writing.Lock()
+	defer j.writing.Unlock()
+	if w.Token == j.lastToken {
+		return nil
+	}
+	if len(data) > 0 {
+		if _, err := j.stdin.Write(data); err != nil {
+			return failure(guestproto.CodeStdinClosed, "the stdin of job %s is closed", j.id)
+		}
+	}
+	j.lastToken = w.Token
+	if w.Close {
+		j.closeStdin()
+	}
+	return nil
+}
+
+func (j *job) closeStdin() { closeAll([]*os.File{j.stdin}) }
+
+func (j *job) signal(signal unix.Signal) error {
+	var err error
+	if signal == unix.SIGKILL {
+		err = writeSetting(j.cgroup+"/cgroup.kill", "1")
+	} else if state := j.wait(0); !state.Done {
+		err = unix.Kill(-state.PID, signal)
+	}
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ESRCH) {
+		return nil
+	}
+	return err
+}
+
+func (j *job) release() {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if j.held {
+		j.held = false
+		j.closeStdin()
+		j.announce()
+	}
+}
+
+// remains reports whether the job may be forgotten, and the memory that frees.
+func (j *job) remains() (size int, finished bool) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if !j.state.Done || j.held {
+		return 0, false
+	}
+	return len(j.output[0].ring) + len(j.output[1].ring), true
+}
+
+// tail keeps the last OutputBuffer bytes of a stream.
+type tail struct {
+	ring []byte // grows to OutputBuffer; byte i of the stream is at i mod that
+	end  int64  // the length of the stream
+}
+
+func (t *tail) write(data []byte) {
+	for len(data) > 0 {
+		at := int(t.end % guestproto.OutputBuffer)
+		n := min(len(data), guestproto.OutputBuffer-at)
+		if at == len(t.ring) {
+			t.ring = append(t.ring, data[:n]...)
+		} else {
+			copy(t.ring[at:], data[:n])
+		}
+		t.end += int64(n)
+		data = data[n:]
+	}
+}
+
+// appendFrom appends at most limit bytes from offset, or from the oldest byte
+// kept if that is later, and returns where they begin.
+func (t *tail) appendFrom(b []byte, offset int64, limit int) ([]byte, int64) {
+	offset = max(offset, t.end-int64(len(t.ring)))
+	if offset >= t.end {
+		return b, offset
+	}
+	at := int(offset % guestproto.OutputBuffer)
+	n := min(limit, int(t.end-offset), len(t.ring)-at)
+	return append(b, t.ring[at:at+n]...), offset
+}

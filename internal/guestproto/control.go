@@ -1,0 +1,194 @@
+package guestproto
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"time"
+)
+
+// ControlStream is the stream that carries calls.
+const ControlStream = 0
+
+// Op names a call. Every call may be repeated: the host sends it again when
+// the session breaks before the reply.
+type Op string
+
+// The calls, with their arguments and results.
+const (
+	OpConfigure Op = "configure"   // Configure
+	OpMount     Op = "mount"       // Mount
+	OpNotify    Op = "notify"      // Notify, with one FUSE notification as data
+	OpFreeze    Op = "freeze"      // returns once no job runs
+	OpFlush     Op = "flush"       // Flush
+	OpRefresh   Op = "refresh"     // checks the mounts, and stats the files open in them
+	OpThaw      Op = "thaw"        // Thaw
+	OpEndJobs   Op = "end_jobs"    // ends every process of every job
+	OpStart     Op = "job.start"   // Start → Job
+	OpList      Op = "job.list"    // → []Job
+	OpWait      Op = "job.wait"    // Wait → Job
+	OpRead      Op = "job.read"    // Read → Output, with stdout and then stderr as data
+	OpWrite     Op = "job.write"   // Write, with the input as data
+	OpSignal    Op = "job.signal"  // Signal
+	OpRelease   Op = "job.release" // Release
+)
+
+// Bounds that both sides rely on.
+const (
+	MaxJobs      = 128       // running and remembered
+	MaxChunk     = 128 << 10 // bytes of one stream in one read or write
+	OutputBuffer = 1 << 20   // bytes kept of each stream of a job
+	MaxCommand   = 256 << 10 // bytes of an encoded Start
+	MaxSummary   = 256       // bytes of Job.Command
+)
+
+// Message is the head of a control frame. Binary data may follow it.
+type Message struct {
+	Op    Op              `json:"op,omitempty"` // empty in a reply
+	Body  json.RawMessage `json:"body,omitempty"`
+	Error *Error          `json:"error,omitempty"`
+}
+
+// Encode returns the payload of a control frame.
+func (m Message) Encode(data []byte) ([]byte, error) {
+	head, err := json.Marshal(m)
+	if err != nil {
+		return nil, err
+	}
+	size := 4 + len(head) + len(data)
+	if size > MaxPayload {
+		return nil, fmt.Errorf("a message of %d bytes is over the guest channel's limit of %d", size, MaxPayload)
+	}
+	return append(append(le.AppendUint32(make([]byte, 0, size), uint32(len(head))), head...), data...), nil
+}
+
+// DecodeMessage is the reverse of Encode. The data shares payload's memory.
+func DecodeMessage(payload []byte) (m Message, data []byte, err error) {
+	if len(payload) < 4 || uint64(le.Uint32(payload)) > uint64(len(payload)-4) {
+		return m, nil, errors.New("a control message is cut short")
+	}
+	end := 4 + int(le.Uint32(payload))
+	if err := json.Unmarshal(payload[4:end], &m); err != nil {
+		return m, nil, errors.New("a control message is not valid JSON")
+	}
+	return m, payload[end:], nil
+}
+
+// Error is a call's failure.
+type Error struct {
+	Code    string `json:"code"`
+	Message string `json:"message"`
+}
+
+func (e *Error) Error() string { return e.Message }
+
+// The codes of an Error.
+const (
+	CodeFailed      = "failed"
+	CodeUnknownOp   = "unknown_op"
+	CodeNoJob       = "no_job"
+	CodeTooManyJobs = "too_many_jobs"
+	CodeNoCommand   = "no_command"
+	CodeCannotRun   = "cannot_run"
+	CodeStdinClosed = "stdin_closed"
+)
+
+// Configure sets what differs between two runs of one saved VM.
+type Configure struct {
+	Hostname string    `json:"hostname"`
+	Now      time.Time `json:"now"`
+	Entropy  []byte    `json:"entropy"`
+}
+
+// Mount mounts the filesystem that the host serves on a stream.
+type Mount struct {
+	Stream   int    `json:"stream"`
+	Path     string `json:"path"`
+	ReadOnly bool   `json:"read_only,omitempty"`
+}
+
+// Notify hands a notification to a mount's kernel connection.
+type Notify struct {
+	Stream int `json:"stream"`
+}
+
+// Flush writes the dirty pages of every mount to the host, and waits until the
+// host has answered all requests. The jobs should be frozen.
+type Flush struct {
+	// Disk also syncs the writable disk and discards its unused blocks.
+	Disk bool `json:"disk,omitempty"`
+}
+
+// Thaw lets the jobs run again.
+type Thaw struct {
+	// Release releases every job, because no reader has lived through a pause.
+	Release bool `json:"release,omitempty"`
+}
+
+// Start starts a job, unless one with that ID exists.
+type Start struct {
+	ID      string        `json:"id"`
+	Argv    []string      `json:"argv"`
+	Env     []string      `json:"env"`
+	Dir     string        `json:"dir"`
+	Stdin   bool          `json:"stdin,omitempty"`   // keep stdin open for Write
+	Timeout time.Duration `json:"timeout,omitempty"` // of unfrozen time; zero is none
+
+	// Hold makes the job wait, rather than lose output, when its reader is a
+	// whole buffer behind. It lasts until Release.
+	Hold bool `json:"hold,omitempty"`
+}
+
+// Job is the state of a job.
+type Job struct {
+	ID       string    `json:"id"`
+	Command  string    `json:"command"` // a summary, for listings
+	PID      int       `json:"pid"`
+	Started  time.Time `json:"started"`
+	Done     bool      `json:"done,omitempty"`
+	ExitCode int       `json:"exit_code,omitempty"` // 128 + N after signal N
+	TimedOut bool      `json:"timed_out,omitempty"`
+}
+
+// Wait returns a job's state once it is done, or after Patience.
+type Wait struct {
+	ID       string        `json:"id"`
+	Patience time.Duration `json:"patience,omitempty"`
+}
+
+// Read returns a job's output from Offsets (stdout, stderr), waiting up to
+// Patience for some.
+type Read struct {
+	ID       string        `json:"id"`
+	Offsets  [2]int64      `json:"offsets"`
+	Patience time.Duration `json:"patience,omitempty"`
+
+	// Holder marks the reader for whom a held job waits.
+	Holder bool `json:"holder,omitempty"`
+}
+
+// Output describes the data of a Read's reply.
+type Output struct {
+	Offsets [2]int64 `json:"offsets"` // beyond those asked for if output was dropped
+	Sizes   [2]int   `json:"sizes"`
+	End     bool     `json:"end,omitempty"` // the job is done, and this is the last of its output
+	Job     Job      `json:"job"`
+}
+
+// Write adds to a job's stdin. A repeat of the last Token is not written again.
+type Write struct {
+	ID    string `json:"id"`
+	Token uint64 `json:"token"`
+	Close bool   `json:"close,omitempty"`
+}
+
+// Signal signals a job's process group. SIGKILL ends all its descendants.
+type Signal struct {
+	ID     string `json:"id"`
+	Signal int    `json:"signal"`
+}
+
+// Release ends a job's Hold and closes its stdin, for a reader that has gone.
+type Release struct {
+	ID string `json:"id"`
+}

@@ -1,0 +1,78 @@
+// Package vmm is the seam between sandboxes and virtual machine monitors. A
+// driver only starts, saves, restores and kills a VM, and gives byte streams to
+// it; all that happens inside goes through the guest protocol.
+package vmm
+
+import (
+	"context"
+	"net"
+)
+
+// The files of a VM, within its directory. A monitor runs in that directory and
+// knows them by these names alone, so a VM can be restored in another.
+const (
+	KernelFile  = "kernel"
+	InitrdFile  = "initrd"
+	ImageFile   = "image.ext4" // the read-only disk
+	DiskFile    = "disk.ext4"  // the writable disk
+	MemoryFile  = "memory"     // flat guest RAM; whole only after Save
+	DevicesFile = "devices"    // CPU and device state, written by Save
+)
+
+// Shape is the virtual hardware of a VM. It cannot change between Save and
+// Restore.
+type Shape struct {
+	MemoryMiB int `json:"memory_mib"`
+	CPUs      int `json:"cpus"`
+	Streams   int `json:"streams"` // byte streams to the guest, numbered from 0
+}
+
+// Platform is what a VM runs on, and so what its saved state depends on.
+type Platform struct {
+	Driver      string `json:"driver"`
+	Version     string `json:"version"`
+	Accelerator string `json:"accelerator"` // "kvm", or "tcg" for emulation
+	CPU         string `json:"cpu"`
+}
+
+// Driver runs VMs on one kind of monitor. Contexts bound a call, never the life
+// of the VM that it returns.
+type Driver interface {
+	// Platform describes the VMs that Boot starts.
+	Platform() Platform
+
+	// Boot starts a VM from the kernel, initramfs and disks in dir. It returns
+	// before the guest is up.
+	Boot(ctx context.Context, dir string, shape Shape) (Machine, error)
+
+	// CanRestore says why a VM that was saved on a platform cannot run here.
+	CanRestore(saved Platform) error
+
+	// Restore continues a saved VM from the disks, memory and device state in
+	// dir, which it may change.
+	Restore(ctx context.Context, dir string, shape Shape, saved Platform) (Machine, error)
+}
+
+// Machine is a running monitor.
+type Machine interface {
+	// Dial connects to a stream. A stream has one connection at a time, and Save
+	// may break it.
+	Dial(ctx context.Context, stream int) (net.Conn, error)
+
+	// Save stops the CPUs and writes the VM's state. The files in its directory
+	// then stay unchanged until Continue, which must also follow a failed Save.
+	Save(ctx context.Context) error
+
+	// Continue lets a VM run on after Save.
+	Continue(ctx context.Context) error
+
+	// Kill ends the monitor and waits for that. It may be repeated.
+	Kill()
+
+	// Exited is closed when the monitor has ended, for whatever reason.
+	Exited() <-chan struct{}
+
+	// Console returns the last output of the guest's console and of the monitor.
+	// The guest controls this text.
+	Console() string
+}

@@ -1,0 +1,119 @@
+package qemu
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"wsfs/internal/vmm"
+)
+
+const (
+	monitorSocket = "qmp.sock"
+	pollInterval  = 3 * time.Millisecond
+)
+
+type machine struct {
+	*vmm.Process
+	dir string
+}
+
+// start runs QEMU and waits until it takes commands.
+func (d *driver) start(ctx context.Context, dir string, args []string) (*machine, error) {
+	process, err := vmm.StartProcess(dir, d.path, args...)
+	if err != nil {
+		return nil, fmt.Errorf("start QEMU: %w", err)
+	}
+	m := &machine{Process: process, dir: dir}
+	err = m.poll(ctx, func() (bool, error) {
+		return m.command(ctx, func(*monitor) error { return nil }) == nil, nil
+	})
+	if err != nil {
+		return nil, m.abandon(fmt.Errorf("start QEMU: %w", err))
+	}
+	return m, nil
+}
+
+// abandon kills a machine that never ran, and adds QEMU's last words to err.
+func (m *machine) abandon(err error) error {
+	m.Kill()
+	if text := strings.TrimSpace(m.Console()); text != "" {
+		return fmt.Errorf("%w: %q", err, text[max(0, len(text)-1024):])
+	}
+	return err
+}
+
+func (m *machine) poll(ctx context.Context, done func() (bool, error)) error {
+	for {
+		if ok, err := done(); ok || err != nil {
+			return err
+		}
+		select {
+		case <-time.After(pollInterval):
+		case <-m.Exited():
+			return errors.New("QEMU exited")
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
+}
+
+func (m *machine) Dial(ctx context.Context, stream int) (net.Conn, error) {
+	return m.DialSocket(ctx, streamSocket(stream))
+}
+
+func (m *machine) Save(ctx context.Context) error {
+	devices, err := os.OpenFile(filepath.Join(m.dir, vmm.DevicesFile), os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	if err != nil {
+		return err
+	}
+	if err = m.command(ctx, func(q *monitor) error { return q.run("stop", nil, nil) }); err == nil {
+		err = m.migrate(ctx, "migrate", devices)
+	}
+	return errors.Join(err, devices.Close())
+}
+
+func (m *machine) Continue(ctx context.Context) error {
+	return m.command(ctx, func(q *monitor) error {
+		if err := q.run("migrate_cancel", nil, nil); err != nil {
+			return err
+		}
+		return q.run("cont", nil, nil)
+	})
+}
+
+// migrate moves the device state to or from file. RAM is left out: it is in
+// the memory file, which QEMU maps shared.
+func (m *machine) migrate(ctx context.Context, verb string, file *os.File) error {
+	return m.command(ctx, func(q *monitor) error {
+		ignoreRAM := object{"capabilities": []object{{"capability": "x-ignore-shared", "state": true}}}
+		if err := q.run("migrate-set-capabilities", ignoreRAM, nil); err != nil {
+			return err
+		}
+		if err := q.sendFile("devices", file); err != nil {
+			return err
+		}
+		if err := q.run(verb, object{"uri": "fd:devices"}, nil); err != nil {
+			return err
+		}
+		return m.poll(ctx, func() (bool, error) {
+			var migration, vm struct {
+				Status string `json:"status"`
+				Error  string `json:"error-desc"`
+			}
+			if err := errors.Join(q.run("query-migrate", nil, &migration), q.run("query-status", nil, &vm)); err != nil {
+				return false, err
+			}
+			if migration.Status == "failed" || migration.Status == "cancelled" {
+				return false, fmt.Errorf("%s %s: %s", verb, migration.Status, migration.Error)
+			}
+			// The run state follows a moment later, and "cont" is refused until then.
+			return migration.Status == "completed" && vm.Status != "finish-migrate" && vm.Status != "inmigrate", nil
+		})
+	})
+}

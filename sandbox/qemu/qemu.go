@@ -1,0 +1,138 @@
+// Package qemu runs sandboxes on QEMU's microvm machine, with KVM or emulated.
+// It is a driver for package sandbox, and of no use by itself.
+package qemu
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"runtime"
+	"strconv"
+
+	"github.com/klauspost/cpuid/v2"
+
+	"wsfs/internal/vmm"
+)
+
+const program = "qemu-system-x86_64"
+
+type driver struct {
+	path    string
+	version string
+	kvm     bool
+}
+
+// New returns a driver for the QEMU on PATH. With kvm it boots VMs on KVM,
+// which the caller must have found to work.
+func New(ctx context.Context, kvm bool) (vmm.Driver, error) {
+	if runtime.GOARCH != "amd64" {
+		return nil, fmt.Errorf("the QEMU driver runs on amd64 only, and this host is %s", runtime.GOARCH)
+	}
+	path, err := exec.LookPath(program)
+	if err != nil {
+		return nil, errors.New(program + " is not on PATH; install the package qemu-system-x86")
+	}
+	out, err := exec.CommandContext(ctx, path, "--version").Output()
+	if err != nil {
+		return nil, fmt.Errorf("%s --version: %w", path, err)
+	}
+	return &driver{path: path, version: string(regexp.MustCompile(`\d+(\.\d+)+`).Find(out)), kvm: kvm}, nil
+}
+
+func (d *driver) Platform() vmm.Platform {
+	if d.kvm {
+		return vmm.Platform{Driver: "qemu", Version: d.version, Accelerator: "kvm", CPU: cpuid.CPU.BrandName}
+	}
+	return vmm.Platform{Driver: "qemu", Version: d.version, Accelerator: "tcg", CPU: "max"}
+}
+
+// CanRestore leaves a difference of versions to QEMU, which refuses a device
+// state that it does not understand.
+func (d *driver) CanRestore(saved vmm.Platform) error {
+	here := d.Platform()
+	switch {
+	case saved.Driver != here.Driver:
+		return fmt.Errorf("it was saved by the driver %q, and this daemon uses QEMU", saved.Driver)
+	case saved.Accelerator == "tcg":
+		return nil
+	case saved.Accelerator != here.Accelerator:
+		return errors.New("it was saved on KVM, which this daemon does not use")
+	case saved.CPU != here.CPU:
+		return fmt.Errorf("it was saved on the CPU %q, and this host has %q", saved.CPU, here.CPU)
+	}
+	return nil
+}
+
+func (d *driver) Boot(ctx context.Context, dir string, shape vmm.Shape) (vmm.Machine, error) {
+	// A reboot or panic ends the monitor; the rest skips absent hardware.
+	cmdline := "console=ttyS0 quiet reboot=t panic=-1 pci=off i8042.noaux i8042.nokbd cryptomgr.notests no_timer_check"
+	if !d.kvm {
+		// Calibrating the TSC can hang on a busy host. An emulated CPU does not
+		// speculate, so the defences against that would only cost time.
+		cmdline += fmt.Sprintf(" tsc_early_khz=%d tsc=reliable mitigations=off", tscKHz())
+	}
+	args := append(hardware(shape, d.kvm), "-kernel", vmm.KernelFile, "-initrd", vmm.InitrdFile, "-append", cmdline)
+	m, err := d.start(ctx, dir, args)
+	if err != nil {
+		return nil, err
+	}
+	return m, nil
+}
+
+func (d *driver) Restore(ctx context.Context, dir string, shape vmm.Shape, saved vmm.Platform) (vmm.Machine, error) {
+	if err := d.CanRestore(saved); err != nil {
+		return nil, err
+	}
+	devices, err := os.Open(filepath.Join(dir, vmm.DevicesFile))
+	if err != nil {
+		return nil, err
+	}
+	defer devices.Close()
+	// The kernel is in RAM already, but its boot ROM is part of the device state.
+	args := append(hardware(shape, saved.Accelerator == "kvm"), "-option-rom", "linuxboot_dma.bin", "-incoming", "defer")
+	m, err := d.start(ctx, dir, args)
+	if err != nil {
+		return nil, err
+	}
+	if err = m.migrate(ctx, "migrate-incoming", devices); err == nil {
+		err = m.Continue(ctx)
+	}
+	if err != nil {
+		return nil, m.abandon(fmt.Errorf("load the state that QEMU %s saved into QEMU %s: %w", saved.Version, d.version, err))
+	}
+	return m, nil
+}
+
+// hardware describes the machine. Saved VMs depend on every device here.
+func hardware(shape vmm.Shape, kvm bool) []string {
+	accel, cpu := "tcg,tb-size=256", "max"
+	if kvm {
+		accel, cpu = "kvm", "host"
+	}
+	args := []string{
+		"-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio",
+		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny",
+		"-machine", "microvm,acpi=on,rtc=on,memory-backend=ram",
+		"-accel", accel, "-cpu", cpu, "-smp", strconv.Itoa(shape.CPUs), "-m", strconv.Itoa(shape.MemoryMiB),
+		"-object", fmt.Sprintf("memory-backend-file,id=ram,size=%dM,mem-path=%s,share=on", shape.MemoryMiB, vmm.MemoryFile),
+		"-qmp", "unix:" + monitorSocket + ",server=on,wait=off",
+		"-global", "virtio-mmio.force-legacy=false",
+		"-drive", "if=none,id=image,format=raw,readonly=on,file=" + vmm.ImageFile,
+		"-device", "virtio-blk-device,drive=image",
+		"-drive", "if=none,id=disk,format=raw,discard=unmap,werror=report,file=" + vmm.DiskFile,
+		"-device", "virtio-blk-device,drive=disk",
+		"-device", fmt.Sprintf("virtio-serial-device,max_ports=%d", shape.Streams+1),
+	}
+	for stream := range shape.Streams {
+		args = append(args,
+			"-chardev", fmt.Sprintf("socket,id=stream%d,path=%s,server=on,wait=off", stream, streamSocket(stream)),
+			"-device", fmt.Sprintf("virtserialport,chardev=stream%d,nr=%d", stream, stream+1))
+	}
+	return args
+}
+
+func streamSocket(stream int) string { return fmt.Sprintf("stream%d.sock", stream) }
