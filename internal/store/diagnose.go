@@ -33,7 +33,7 @@ func Diagnose(ctx context.Context, cfg Config) []Check {
 		return r
 	}
 
-	s := newSetup(b, b, Backoff{For: openPatience})
+	s := newSetup(b, b, Backoff{For: briefRetry})
 	var m marker
 	var markerErr error
 	switch b := b.(type) {

@@ -6,12 +6,7 @@ import (
 	"os"
 	"slices"
 	"strings"
-	"time"
 )
-
-// openPatience is how long Open retries an endpoint that does not answer. At
-// that point a wrong address is likelier than an outage.
-const openPatience = time.Second
 
 // Handle is an open Store whose transient failures are retried. It needs no
 // closing.
@@ -45,15 +40,15 @@ func Open(ctx context.Context, cfg Config) (*Handle, error) {
 		}
 	}
 	counter := Count(b)
-	setup := newSetup(b, counter, Backoff{For: cfg.RetryFor, unreachableFor: openPatience})
-	m, err := setup.ensureMarker(ctx)
+	backoff := Backoff{For: cfg.RetryFor}
+	m, err := newSetup(b, counter, backoff.FirstContact()).ensureMarker(ctx)
 	if err != nil {
 		return nil, fmt.Errorf("open store %s: %w", cfg.URL, err)
 	}
 	if isDir {
 		dir.sweep()
 	}
-	return &Handle{Store: Retry(counter, Backoff{For: cfg.RetryFor}), id: m.ID, counter: counter}, nil
+	return &Handle{Store: Retry(counter, backoff), id: m.ID, counter: counter}, nil
 }
 
 // backend is a Store whose listing can be cut short, so that a location full of

@@ -15,6 +15,8 @@ const DefaultRetryFor = time.Minute
 const (
 	firstWait = 20 * time.Millisecond
 	maxWait   = 2 * time.Second
+
+	briefRetry = time.Second
 )
 
 // Backoff repeats operations that fail with a Transient error.
@@ -23,8 +25,14 @@ type Backoff struct {
 	// Zero means DefaultRetryFor, and a negative value allows one attempt.
 	For time.Duration
 
-	// unreachableFor, unless zero, is a tighter bound for ErrUnreachable.
-	unreachableFor time.Duration
+	firstContact bool
+}
+
+// FirstContact returns b for an endpoint that has never answered. It soon gives
+// up on ErrUnreachable, since a wrong address is then likelier than an outage.
+func (b Backoff) FirstContact() Backoff {
+	b.firstContact = true
+	return b
 }
 
 // Do calls op until it succeeds, fails for good, or time runs out. If ctx ends
@@ -34,8 +42,8 @@ func (b Backoff) Do(ctx context.Context, op func() error) error {
 	start, wait := time.Now(), firstWait
 	for attempts := 1; Transient(err); attempts++ {
 		limit := cmp.Or(b.For, DefaultRetryFor)
-		if b.unreachableFor != 0 && errors.Is(err, ErrUnreachable) {
-			limit = min(limit, b.unreachableFor)
+		if b.firstContact && errors.Is(err, ErrUnreachable) {
+			limit = min(limit, briefRetry)
 		}
 		left := limit - time.Since(start)
 		if left <= 0 {

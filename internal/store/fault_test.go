@@ -1,0 +1,125 @@
+package store_test
+
+import (
+	"context"
+	"strings"
+	"testing"
+	"time"
+
+	"wsfs/internal/store"
+	"wsfs/internal/testenv"
+)
+
+func TestTransientFaultsAreRetried(t *testing.T) {
+	for name, fault := range map[string]testenv.Fault{
+		"409":   {Status: 409},
+		"500":   {Status: 500},
+		"503":   {Status: 503},
+		"down":  {Down: true},
+		"cut":   {CutReply: true},
+		"lost":  {LoseReply: true},
+		"stall": {Latency: time.Hour},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			p := testenv.S3(t).Proxy(t)
+			p.Env.Config.Timeout = 500 * time.Millisecond
+			s := p.Env.Open(t)
+			text := strings.Repeat("data", 1000)
+			fault.Times = 2
+			for _, op := range []func(){
+				func() { put(t, s, "k", text) },
+				func() {
+					if get(t, s, "k") != text {
+						t.Error("wrong bytes")
+					}
+				},
+				func() { wantKeys(t, s, "", "k", store.MarkerKey) },
+				func() { must(t, s.Delete(t.Context(), "k")) },
+			} {
+				p.Set(fault)
+				p.ResetCounts()
+				op()
+				if n := p.Count("", ""); n < 3 {
+					t.Errorf("succeeded after %d requests", n)
+				}
+			}
+		})
+	}
+}
+
+func TestLostReplyConflictsWithItself(t *testing.T) {
+	p := testenv.S3(t).Proxy(t)
+	s := p.Env.Open(t)
+	p.Set(testenv.Fault{Method: "PUT", Times: 1, LoseReply: true})
+	_, err := s.Put(t.Context(), "k", []byte("mine"), store.Condition{Absent: true})
+	wantErr(t, err, store.ErrConflict)
+	if got := get(t, s, "k"); got != "mine" {
+		t.Errorf("got %q", got)
+	}
+}
+
+func TestDeadlineFollowsProgress(t *testing.T) {
+	p := testenv.S3(t).Proxy(t)
+	put(t, p.Env.Open(t), "k", strings.Repeat("x", 4<<20))
+	p.Env.Config.Timeout, p.Env.Config.RetryFor = time.Second, -1
+	s := p.Env.Open(t)
+
+	p.Set(testenv.Fault{BytesPerSecond: 3 << 20})
+	start := time.Now()
+	get(t, s, "k")
+	if took := time.Since(start); took < time.Second {
+		t.Errorf("the capped read took only %v", took)
+	}
+	p.Set(testenv.Fault{BytesPerSecond: 40 << 10})
+	_, _, err := s.Get(t.Context(), "k", store.Range{})
+	wantErr(t, err, store.ErrUnavailable)
+}
+
+func TestServerThatIgnoresRanges(t *testing.T) {
+	p := testenv.S3(t).Proxy(t)
+	p.Set(testenv.Fault{IgnoreHeader: "Range"})
+	testRanges(t, p.Env.Open(t))
+}
+
+func TestRetryEnds(t *testing.T) {
+	hooked := testenv.WithHooks(testenv.NewMemory())
+	counter := store.Count(hooked)
+	failWith := func(err error) { hooked.Before(func(context.Context, testenv.Call) error { return err }) }
+
+	failWith(store.ErrDenied)
+	wantErr(t, store.Retry(counter, store.Backoff{}).Delete(t.Context(), "k"), store.ErrDenied)
+	if n := counter.Stats().Deletes; n != 1 {
+		t.Errorf("a permanent error was tried %d times", n)
+	}
+
+	failWith(store.ErrUnavailable)
+	wantErr(t, store.Retry(counter, store.Backoff{For: 50 * time.Millisecond}).Delete(t.Context(), "k"), store.ErrUnavailable)
+
+	ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
+	defer cancel()
+	err := store.Retry(counter, store.Backoff{For: time.Hour}).Delete(ctx, "k")
+	wantErr(t, err, context.DeadlineExceeded)
+	wantErr(t, err, store.ErrUnavailable)
+}
+
+func TestCounter(t *testing.T) {
+	hooked := testenv.WithHooks(testenv.NewMemory())
+	c := store.Count(hooked)
+	put(t, c, "earlier", "x")
+	before := c.Stats()
+
+	put(t, c, "k", "12345")
+	get(t, c, "k")
+	_, _, err := c.Get(t.Context(), "absent", store.Range{})
+	wantErr(t, err, store.ErrNotFound)
+	hooked.After(func(context.Context, testenv.Call) error { return store.ErrUnavailable })
+	wantErr(t, c.Delete(t.Context(), "k"), store.ErrUnavailable)
+	hooked.After(nil)
+	wantKeys(t, c, "k")
+
+	want := store.Stats{Gets: 2, Puts: 1, Lists: 1, Deletes: 1, Failures: 1, BytesUp: 5, BytesDown: 5}
+	if got := c.Stats().Sub(before); got != want {
+		t.Errorf("got %+v, want %+v", got, want)
+	}
+}
