@@ -1,0 +1,33 @@
+# Targets install what they lack (see scripts/install.sh); what does not come
+# from apt goes into .tools/.
+export PATH := $(PATH):$(CURDIR)/.tools/bin
+
+PKGS ?= ./...
+# Tests start MinIO, mounts and VMs, so two packages at a time fill two cores.
+TESTFLAGS ?= -p 2 -timeout 30m
+
+.PHONY: build demo test lint bench clean
+
+build:
+	@scripts/install.sh go
+	CGO_ENABLED=0 go build -o bin/ ./cmd/wsfs ./cmd/snapd ./cmd/snapd-guest
+
+demo: build
+	@scripts/install.sh demo
+	bin/snapd setup
+	bin/snapd demo
+
+test:
+	@scripts/install.sh go test
+	go test $(TESTFLAGS) $(PKGS)
+
+lint:
+	@scripts/install.sh go lint
+	@scripts/lint.sh $(PKGS)
+
+bench: build
+	@scripts/install.sh bench
+	go run ./bench $(ARGS)
+
+clean:
+	rm -rf bin dist

@@ -1,0 +1,136 @@
+#!/usr/bin/env bash
+# Installs what the named groups need and this machine lacks.
+#
+#   scripts/install.sh go|demo|test|bench|lint|python-lint ...
+#
+# System packages come from apt. The rest goes into .tools/, with its programs
+# in .tools/bin.
+set -euo pipefail
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+tools=$root/.tools
+PATH=$PATH:/usr/sbin:/sbin:$tools/bin
+
+golangci_version=2.15.0
+
+say() { echo "install: $*" >&2; }
+die() { say "$@"; exit 1; }
+have() { command -v "$1" >/dev/null; }
+in_ci() { [[ ${CI:-0} != 0 && ${CI:-} != false ]]; }
+
+check_go() {
+	local needed version
+	needed=$(awk '$1 == "go" { print $2 }' "$root/go.mod")
+	have go || die "Go is not on PATH. Install Go $needed or later: https://go.dev/doc/install"
+	version=$(cd / && GOTOOLCHAIN=local go version | awk '{ print $3 }')
+	if [[ $version =~ ^go1\.([0-9]+) ]] && ((BASH_REMATCH[1] < 21)); then
+		die "$version is too old to fetch the Go $needed toolchain (1.21 and later can). Install a newer Go: https://go.dev/doc/install"
+	fi
+	(cd "$root" && go list -m >/dev/null) ||
+		die "$version could not switch to Go $needed. Set GOTOOLCHAIN=auto, or install that version: https://go.dev/doc/install"
+}
+
+# Succeeds if what the Debian package provides is here, however it was installed.
+provided() {
+	case $1 in
+	qemu-system-x86) have qemu-system-x86_64 ;;
+	busybox-static) have busybox && ! ldd "$(command -v busybox)" >/dev/null 2>&1 ;;
+	fuse3) have fusermount3 ;;
+	e2fsprogs) have mke2fs ;;
+	xz-utils) have xz ;;
+	libarchive-tools) have bsdtar ;;
+	attr) have setfattr ;;
+	python3-venv) python3 -c 'import ensurepip, venv' 2>/dev/null ;;
+	*) have "$1" ;;
+	esac
+}
+
+apt_install() {
+	local package missing=() apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
+	for package; do
+		provided "$package" || missing+=("$package")
+	done
+	((${#missing[@]})) || return 0
+
+	have apt-get || die "there is no apt-get here. Install your system's equivalents of: ${missing[*]}"
+	if ((EUID != 0)); then
+		have sudo || die "there is no sudo here. As root, run: apt-get install ${missing[*]}"
+		apt=(sudo "${apt[@]}")
+	fi
+	say "apt-get install ${missing[*]}"
+	"${apt[@]}" update || say "apt-get update failed; trying the package lists at hand"
+	"${apt[@]}" install -y --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# conda_install PACKAGE PROGRAM gets PROGRAM from conda-forge. It fails if there
+# is no client to do that with.
+conda_install() {
+	local package=$1 program=$2 prefix=$tools/conda/$1 client
+	for client in micromamba conda; do
+		have "$client" || continue
+		say "$client create $package"
+		rm -rf "$prefix"
+		mkdir -p "$tools/bin"
+		"$client" create -q -y -p "$prefix" --override-channels -c conda-forge "$package" >&2 || return
+		ln -sf "../conda/$package/bin/$program" "$tools/bin/$program"
+		return
+	done
+	say "$program is missing, and there is no micromamba or conda to install conda-forge's $package with"
+	return 1
+}
+
+need_minio() { have minio || conda_install minio-server minio; }
+
+# Midnight Commander is also called mc.
+have_minio_client() {
+	[[ -x $tools/bin/mc || $(mc --version 2>/dev/null) == *RELEASE* ]]
+}
+
+demo_packages=(qemu-system-x86 busybox-static fuse3 e2fsprogs)
+test_packages=(git zstd xz-utils bzip2 libarchive-tools fio attr rsync sqlite3 python3 python3-venv npm)
+
+(($#)) || die "name a group: go, demo, test, bench, lint or python-lint"
+for group; do
+	case $group in
+	go)
+		check_go
+		;;
+	demo)
+		apt_install "${demo_packages[@]}"
+		;;
+	test)
+		apt_install "${demo_packages[@]}" "${test_packages[@]}"
+		if ! need_minio; then
+			in_ci && die "CI needs minio"
+			say "without minio, tests use the directory store and skip what needs S3"
+		fi
+		;;
+	bench)
+		apt_install "${demo_packages[@]}" git zstd fio s3fs
+		need_minio
+		have_minio_client || conda_install minio-client mc
+		have rclone || conda_install rclone rclone
+		have restic || conda_install restic restic
+		;;
+	lint)
+		if [[ $("$tools/bin/golangci-lint" version --short 2>/dev/null) != "$golangci_version" ]]; then
+			say "go install golangci-lint v$golangci_version"
+			# It cannot check code for a newer Go than the one that built it.
+			toolchain=$(cd "$root" && go env GOVERSION)
+			GOTOOLCHAIN=${toolchain%% *}+auto GOBIN=$tools/bin \
+				go install "github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$golangci_version"
+		fi
+		;;
+	python-lint)
+		if [[ ! -x $tools/python/bin/ruff || ! -x $tools/python/bin/mypy ]]; then
+			apt_install python3 python3-venv
+			say "pip install ruff mypy"
+			python3 -m venv "$tools/python"
+			"$tools/python/bin/pip" install -q --disable-pip-version-check ruff mypy
+		fi
+		;;
+	*)
+		die "unknown group $group"
+		;;
+	esac
+done

@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# Runs every linter, also after one has failed. Arguments narrow the Go packages.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+(($#)) || set -- ./...
+
+status=0
+run() {
+	echo "lint: ${1##*/}" >&2
+	"$@" || status=1
+}
+
+# Prints the project's files that match a pattern, separated by NUL.
+sources() {
+	find . \( -name '.?*' -o -name testdata -o -name node_modules -o -name venv -o -path ./dist \) -prune \
+		-o -type f -name "$1" -print0
+}
+
+formatting() {
+	local unformatted
+	unformatted=$(sources '*.go' | xargs -0 "$(go env GOROOT)/bin/gofmt" -l) || return
+	[[ -z $unformatted ]] || { printf 'not formatted; run gofmt -w on:\n%s\n' "$unformatted" >&2; return 1; }
+}
+
+run formatting
+run go vet "$@"
+run .tools/bin/golangci-lint run "$@"
+
+mapfile -d '' python < <(sources '*.py')
+if ((${#python[@]})); then
+	scripts/install.sh python-lint
+	run .tools/python/bin/ruff check --cache-dir .tools/cache/ruff "${python[@]}"
+	typed=()
+	for file in "${python[@]}"; do
+		case $file in
+		*/tests/* | */test_*.py | *_test.py | */conftest.py) ;;
+		*) typed+=("$file") ;;
+		esac
+	done
+	if ((${#typed[@]})); then
+		run .tools/python/bin/mypy --cache-dir .tools/cache/mypy --ignore-missing-imports "${typed[@]}"
+	fi
+fi
+exit "$status"
