@@ -84,6 +84,8 @@ type policy struct {
 	types          map[pathKey]Type
 	// climbed holds the paths that a confined symlink passes before a "..".
 	climbed map[pathKey]struct{}
+	// replaced is set if the last entry admitted has the path of an earlier one.
+	replaced bool
 }
 
 func newPolicy(limits Limits) (*policy, error) {
@@ -136,7 +138,8 @@ func (p *policy) admit(e *Entry) error {
 		}
 	}
 	key := keyOf(e.Path)
-	switch old := p.types[key]; {
+	old := p.types[key]
+	switch {
 	case e.Path == "." && t != Dir:
 		return fmt.Errorf("the root must be a directory, not a %s", e.Type)
 	case old != 0 && (old == Dir) != (t == Dir):
@@ -145,7 +148,7 @@ func (p *policy) admit(e *Entry) error {
 	if err := p.implyParents(e.Path); err != nil {
 		return err
 	}
-	p.types[key] = t
+	p.types[key], p.replaced = t, old != 0
 	return nil
 }
 

@@ -186,9 +186,6 @@ func (w *Writer) add(e Entry, c Content) error {
 	if omitted != nil {
 		return nil
 	}
-	if w.policy.types[keyOf(e.Path)] != 0 {
-		return errors.New("the path was added before")
-	}
 	w.link(&e, c.ID)
 	return w.write(&e, c)
 }
@@ -266,6 +263,9 @@ func (w *Writer) link(e *Entry, id FileID) {
 func (w *Writer) write(e *Entry, c Content) error {
 	if err := w.policy.admit(e); err != nil {
 		return refuse(e.Path, "%v", err)
+	}
+	if w.policy.replaced && e.Path != "." {
+		return errors.New("the path was added before")
 	}
 	due, err := dueExtents(c, e.Size)
 	if err != nil {

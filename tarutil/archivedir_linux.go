@@ -1,0 +1,251 @@
+package tarutil
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// ArchiveDir writes the tree at dir to dst. It follows dir itself if that is a
+// symlink, and no other, and it descends into mounts. If dst is a file in the
+// tree, and has a Stat method to say so, it is left out.
+//
+// A file that changes while it is read is named in Summary.Changed, and one that
+// shrinks is an error. After an error dst holds an unfinished archive.
+func ArchiveDir(ctx context.Context, dst io.Writer, dir string, opts WriteOptions) (Summary, error) {
+	abs, err := filepath.Abs(dir)
+	if err != nil {
+		return Summary{}, err
+	}
+	real, err := filepath.EvalSymlinks(abs)
+	if err != nil {
+		return Summary{}, err
+	}
+	opts.Roots = append(slices.Clip(opts.Roots), abs, real)
+	w, err := NewWriter(dst, opts)
+	if err != nil {
+		return Summary{}, err
+	}
+	root, err := openDirAt(unix.AT_FDCWD, real)
+	if err != nil {
+		return Summary{}, &fs.PathError{Op: "open", Path: dir, Err: err}
+	}
+	defer closeFD(root)
+	a := &archiver{ctx: ctx, w: w, buf: make([]byte, 256<<10)}
+	if f, ok := dst.(interface{ Stat() (fs.FileInfo, error) }); ok {
+		if info, err := f.Stat(); err == nil && info.Mode().IsRegular() {
+			if st, ok := info.Sys().(*syscall.Stat_t); ok {
+				a.self = FileID{st.Dev, st.Ino}
+			}
+		}
+	}
+	if err := a.visit(root, ".", ".", false); err != nil {
+		return Summary{}, err
+	}
+	return w.Close()
+}
+
+// archiver walks a directory through descriptors, so that neither a long path
+// nor a symlink swapped in meanwhile can lead it astray.
+type archiver struct {
+	ctx  context.Context
+	w    *Writer
+	self FileID // the archive being written
+	buf  []byte
+}
+
+// visit adds one name. What is excluded is only counted, and need not be readable.
+func (a *archiver) visit(parent int, name, path string, excluded bool) error {
+	if a.ctx.Err() != nil {
+		return context.Cause(a.ctx)
+	}
+	var st unix.Stat_t
+	err := retry(func() error { return unix.Fstatat(parent, name, &st, unix.AT_SYMLINK_NOFOLLOW) })
+	if err != nil {
+		return a.unreadable(path, excluded || a.w.Excludes(path, false), err)
+	}
+	if (FileID{st.Dev, st.Ino}) == a.self {
+		a.w.summary.LeftOut.add(path, 0, "it is the archive being written")
+		return nil
+	}
+	e, c := entryOf(path, &st)
+	excluded = excluded || path != "." && a.w.filter.reason(path, e.Type == Dir) != ""
+	switch {
+	case e.Type == Dir:
+		return a.visitDir(parent, name, e, excluded)
+	case excluded || e.Type == Socket || e.Type == Device:
+		return a.w.Add(e, c)
+	case e.Type == File:
+		return a.visitFile(parent, name, path)
+	case e.Type == Symlink:
+		n, err := unix.Readlinkat(parent, name, a.buf)
+		if err != nil {
+			return a.unreadable(path, false, err)
+		}
+		e.Link = string(a.buf[:n])
+	}
+	if e.Xattrs, err = (node{parent, name}).xattrs(a.buf); err != nil {
+		return a.unreadable(path, false, err)
+	}
+	return a.w.Add(e, c)
+}
+
+func (a *archiver) unreadable(path string, excluded bool, err error) error {
+	switch {
+	case excluded:
+		return nil
+	case errors.Is(err, fs.ErrNotExist):
+		a.w.summary.LeftOut.add(path, 0, "it was removed while the archive was written")
+		return nil
+	case errors.Is(err, fs.ErrPermission):
+		return fmt.Errorf("archive %s: %w; make it readable, or exclude it", quote(path), err)
+	}
+	return fmt.Errorf("archive %s: %w", quote(path), err)
+}
+
+func (a *archiver) visitDir(parent int, name string, e *Entry, excluded bool) error {
+	var names []string
+	fd, err := openDirAt(parent, name)
+	if err == nil {
+		defer closeFD(fd)
+		names, err = listDir(fd, a.buf)
+	}
+	if err == nil && !excluded {
+		e.Xattrs, err = node{fd: fd}.xattrs(a.buf)
+	}
+	if err != nil && !excluded {
+		return a.unreadable(e.Path, false, err)
+	}
+	if err := a.w.Add(e, Content{}); err != nil {
+		return err
+	}
+	for _, name := range names {
+		if err := a.visit(fd, name, joinPath(e.Path, name), excluded); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (a *archiver) visitFile(parent int, name, path string) error {
+	// Without O_NONBLOCK, a FIFO swapped in for the file would hang the walk.
+	fd, err := openAt(parent, name, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY, 0)
+	if err != nil {
+		return a.unreadable(path, false, err)
+	}
+	defer closeFD(fd)
+	var st, after unix.Stat_t
+	if err := unix.Fstat(fd, &st); err != nil {
+		return a.unreadable(path, false, err)
+	}
+	e, c := entryOf(path, &st)
+	if e.Type != File {
+		return a.unreadable(path, false, errChanging)
+	}
+	if e.Xattrs, err = (node{fd: fd}).xattrs(a.buf); err != nil {
+		return a.unreadable(path, false, err)
+	}
+	extents := []Extent{{0, e.Size}}
+	c.Extents = func() (_ []Extent, err error) {
+		if e.Size > minHole {
+			extents, err = findExtents(fd, e.Size)
+		}
+		return extents, err
+	}
+	c.Copy = func(d *DataWriter) error { return a.copy(d, fd, extents) }
+	if err := a.w.Add(e, c); err != nil {
+		return err
+	}
+	if err := unix.Fstat(fd, &after); err != nil {
+		return a.unreadable(path, false, err)
+	}
+	if after.Size != st.Size || after.Mtim != st.Mtim {
+		a.w.summary.Changed.add(path, e.Size, "it changed while it was read")
+	}
+	return nil
+}
+
+var errChanging = errors.New("it changed while it was read; stop what writes to it, or exclude it")
+
+func (a *archiver) copy(d *DataWriter, fd int, extents []Extent) error {
+	for _, e := range extents {
+		for at := e.Offset; at < e.end(); {
+			if a.ctx.Err() != nil {
+				return context.Cause(a.ctx)
+			}
+			n, err := unix.Pread(fd, a.buf[:min(int64(len(a.buf)), e.end()-at)], at)
+			switch {
+			case errors.Is(err, unix.EINTR):
+				continue
+			case err != nil:
+				return os.NewSyscallError("read", err)
+			case n == 0:
+				return errChanging
+			}
+			if _, err := d.WriteAt(a.buf[:n], at); err != nil {
+				return err
+			}
+			at += int64(n)
+		}
+	}
+	return nil
+}
+
+// minHole is the size up to which a file is not worth asking for its holes.
+const minHole = 4096
+
+// findExtents takes a file for dense where the filesystem cannot tell.
+func findExtents(fd int, size int64) (extents []Extent, err error) {
+	for at := int64(0); at < size; {
+		hole, err := unix.Seek(fd, at, unix.SEEK_HOLE)
+		switch {
+		case errors.Is(err, unix.ENXIO):
+			return nil, errChanging
+		case err != nil || hole < at || hole == at && at > 0:
+			hole = size
+		}
+		if hole = min(hole, size); hole > at {
+			extents = append(extents, Extent{at, hole - at})
+		}
+		if hole == size {
+			break
+		}
+		if at, err = unix.Seek(fd, hole, unix.SEEK_DATA); errors.Is(err, unix.ENXIO) {
+			break
+		} else if err != nil || at <= hole {
+			return []Extent{{0, size}}, nil
+		}
+	}
+	return extents, nil
+}
+
+func entryOf(path string, st *unix.Stat_t) (*Entry, Content) {
+	e := &Entry{Path: path, Mode: st.Mode & 0o7777, UID: st.Uid, GID: st.Gid, ModTime: time.Unix(st.Mtim.Unix())}
+	switch st.Mode & unix.S_IFMT {
+	case unix.S_IFREG:
+		e.Type, e.Size = File, st.Size
+	case unix.S_IFDIR:
+		e.Type = Dir
+	case unix.S_IFLNK:
+		e.Type = Symlink
+	case unix.S_IFIFO:
+		e.Type = FIFO
+	case unix.S_IFSOCK:
+		e.Type = Socket
+	default:
+		e.Type = Device
+	}
+	if e.Type == Dir || st.Nlink < 2 {
+		return e, Content{}
+	}
+	return e, Content{ID: FileID{st.Dev, st.Ino}}
+}

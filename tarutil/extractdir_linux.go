@@ -1,0 +1,140 @@
+package tarutil
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/moby/sys/mountinfo"
+	"golang.org/x/sys/unix"
+)
+
+// stagePrefix starts the name of the private directory in which ExtractDir
+// works. It holds the extracted tree in "new", and what that displaces in "old".
+const stagePrefix = ".wsfs-hydrate-"
+
+// ExtractOptions configures ExtractDir. The zero value is ready to use.
+type ExtractOptions struct {
+	ReadOptions
+	// Merge keeps what the archive does not name, where the default removes it.
+	// A directory on one side and anything else on the other is an error.
+	Merge bool
+}
+
+// ExtractDir makes dir hold the tree in the archive src. It creates dir if it is
+// missing, but not its parent.
+//
+// It unpacks into a private directory inside dir and, once the whole archive has
+// checked out, renames the result into place. So dir itself stays, and may be a
+// mount point or a working directory. Nothing outside dir is written, and an
+// error or a cancellation leaves dir as it was. Like tar, it does not sync.
+//
+// Only root restores owners. An owner or an extended attribute that cannot be
+// set is no error, and is reported in Summary.Changed.
+func ExtractDir(ctx context.Context, src io.Reader, dir string, opts ExtractOptions) (Summary, error) {
+	r, err := NewReader(ctx, src, opts.ReadOptions)
+	if err != nil {
+		return Summary{}, err
+	}
+	defer r.Close()
+	created := false
+	if _, err := os.Lstat(dir); errors.Is(err, fs.ErrNotExist) {
+		if err := os.Mkdir(dir, 0o777); errors.Is(err, fs.ErrNotExist) {
+			return Summary{}, fmt.Errorf("%w; create its parent first", err)
+		} else if err != nil {
+			return Summary{}, err
+		}
+		created = true
+	}
+	if err = extractInto(ctx, r, dir, opts.Merge); err == nil {
+		return r.Summary(), nil
+	}
+	if created {
+		err = alsoFailed(err, "remove the new directory", os.Remove(dir))
+	}
+	return Summary{}, err
+}
+
+// alsoFailed adds a failure to clean up to the error that called for it.
+func alsoFailed(err error, what string, cleanup error) error {
+	if cleanup == nil {
+		return err
+	}
+	return fmt.Errorf("%w; then could not %s: %w", err, what, cleanup)
+}
+
+func extractInto(ctx context.Context, r *Reader, dir string, merge bool) error {
+	root, err := openTarget(dir, merge)
+	if err != nil {
+		return err
+	}
+	defer closeFD(root)
+	s := &swap{
+		ctx: ctx, merge: merge, types: r.policy.types, stageName: stagePrefix + rand.Text()[:10],
+		target: cursor{root: root}, source: cursor{root: root}, buf: make([]byte, maxXattrValue),
+	}
+	defer s.close()
+	if err := s.prepare(&r.summary.Changed); err != nil {
+		return s.rollBack(fmt.Errorf("write in %s: %w", dir, err))
+	}
+	if err := s.stage.fill(r); err != nil {
+		return s.rollBack(err)
+	}
+	if err := s.plan("."); err != nil {
+		return s.rollBack(err)
+	}
+	if err := s.move(); err != nil {
+		return s.rollBack(err)
+	}
+	s.commit()
+	return nil
+}
+
+// openTarget opens dir and locks it against another ExtractDir.
+func openTarget(dir string, merge bool) (int, error) {
+	real, err := filepath.EvalSymlinks(dir)
+	if err != nil {
+		return -1, err
+	}
+	fd, err := openDirAt(unix.AT_FDCWD, real)
+	if err != nil {
+		return -1, &fs.PathError{Op: "open", Path: dir, Err: err}
+	}
+	// A filesystem without locks is used all the same.
+	if errors.Is(unix.Flock(fd, unix.LOCK_EX|unix.LOCK_NB), unix.EWOULDBLOCK) {
+		err = fmt.Errorf("%s is locked, probably by another hydrate; wait for that to end", dir)
+	} else if !merge {
+		err = checkNoMounts(fd)
+	}
+	if err != nil {
+		closeFD(fd)
+		return -1, err
+	}
+	return fd, nil
+}
+
+// checkNoMounts refuses to replace a tree that has others mounted inside it.
+func checkNoMounts(fd int) error {
+	dir, err := os.Readlink(fdPath(fd))
+	if err != nil {
+		return fmt.Errorf("%w; /proc must be mounted", err)
+	}
+	if dir == "/" {
+		return errors.New("cannot replace the root directory: name another, or use --merge")
+	}
+	mounts, err := mountinfo.GetMounts(mountinfo.PrefixFilter(dir))
+	if err != nil {
+		return fmt.Errorf("list mounts: %w", err)
+	}
+	for _, m := range mounts {
+		if m.Mountpoint != dir {
+			return fmt.Errorf("cannot replace %s while something is mounted at %s: unmount it, or use --merge", dir, m.Mountpoint)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,348 @@
+package tarutil
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// swap brings a staged tree into the target by renames. Its steps are prepare,
+// plan, move and commit; until commit, rollBack undoes all of them.
+type swap struct {
+	ctx       context.Context
+	merge     bool
+	stageName string
+	stage     *stage
+	types     map[pathKey]Type // of the staged tree
+	buf       []byte
+	// Both cursors are rooted at the target, since a rename has two ends.
+	source, target cursor
+
+	renames []rename
+	done    int        // how many renames have been made
+	visited []savedDir // existing directories that may be changed, parents first
+	moved   []string   // new directories that are renamed, and so must stay writable
+}
+
+type rename struct {
+	from, to string
+	path     string // the end that the user knows
+}
+
+// savedDir is how a directory was found.
+type savedDir struct {
+	path     string
+	mode     uint32
+	modTime  time.Time
+	unlocked bool
+	stays    bool // it is still there after the swap
+}
+
+func (s *swap) newPath(path string) string {
+	if path == "." {
+		return s.stageName + "/new"
+	}
+	return s.stageName + "/new/" + path
+}
+
+// unlock records an existing directory and lets its owner change it.
+func (s *swap) unlock(path string, stays bool) error {
+	n, err := s.target.node(path)
+	if err != nil {
+		return err
+	}
+	st, err := n.stat()
+	if err != nil {
+		return err
+	}
+	d := savedDir{path: path, mode: st.Mode, modTime: time.Unix(st.Mtim.Unix()), stays: stays}
+	if uid := os.Geteuid(); uid != 0 && st.Uid == uint32(uid) && st.Mode&0o700 != 0o700 {
+		if err := n.chmod(st.Mode | 0o700); err != nil {
+			return err
+		}
+		d.unlocked = true
+	}
+	s.visited = append(s.visited, d)
+	return nil
+}
+
+func (s *swap) prepare(changed *Report) error {
+	if err := s.unlock(".", true); err != nil {
+		return err
+	}
+	s.source.create = true
+	defer func() { s.source.create = false }()
+	if _, err := s.source.open(s.stageName + "/old"); err != nil {
+		return err
+	}
+	dir, err := s.source.open(s.stageName)
+	if err != nil {
+		return err
+	}
+	// Everything staged would inherit the target's default ACL from here.
+	_ = unix.Fremovexattr(dir, "system.posix_acl_default") // there is mostly none
+	if err := makeDirAt(dir, "new"); err != nil {
+		return err
+	}
+	st, err := node{dir, "new"}.stat()
+	if err != nil {
+		return err
+	}
+	tree, err := openDirAt(dir, "new")
+	if err != nil {
+		return err
+	}
+	spool, err := openAt(dir, "xattrs", unix.O_RDWR|unix.O_CREAT|unix.O_EXCL, 0o600)
+	if err != nil {
+		closeFD(tree)
+		return err
+	}
+	s.stage = &stage{
+		tree: cursor{root: tree, create: true}, links: cursor{root: tree},
+		dirs: map[pathKey]dirAttributes{}, spool: os.NewFile(uintptr(spool), "xattrs"),
+		isRoot: os.Geteuid() == 0, uid: st.Uid, gid: st.Gid, changed: changed,
+	}
+	return unix.Unlinkat(dir, "xattrs", 0)
+}
+
+func (s *swap) close() {
+	s.source.close()
+	s.target.close()
+	if s.stage != nil {
+		s.stage.tree.close()
+		s.stage.links.close()
+		closeFD(s.stage.tree.root)
+		_ = s.stage.spool.Close() // its content is no longer needed
+	}
+}
+
+func (s *swap) list(c *cursor, path string) ([]string, error) {
+	if s.ctx.Err() != nil {
+		return nil, context.Cause(s.ctx)
+	}
+	fd, err := c.open(path)
+	if err != nil {
+		return nil, fmt.Errorf("open %s: %w", quote(path), err)
+	}
+	return listDir(fd, s.buf)
+}
+
+func statAt(c *cursor, path string) (unix.Stat_t, error) {
+	n, err := c.node(path)
+	if err != nil {
+		return unix.Stat_t{}, err
+	}
+	return n.stat()
+}
+
+// plan lists the renames for a directory that both trees have.
+func (s *swap) plan(dir string) error {
+	if !s.merge {
+		if err := s.planClearing(); err != nil {
+			return err
+		}
+	}
+	names, err := s.list(&s.stage.tree, dir)
+	if err != nil {
+		return err
+	}
+	for _, name := range names {
+		if err := s.planEntry(joinPath(dir, name)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *swap) planClearing() error {
+	names, err := s.list(&s.target, ".")
+	if err != nil {
+		return err
+	}
+	for _, name := range names {
+		if name == s.stageName {
+			continue
+		}
+		// Moving a directory rewrites its "..", which takes write permission.
+		st, err := statAt(&s.target, name)
+		if err == nil && isDir(st) {
+			err = s.unlock(name, false)
+		}
+		if err != nil {
+			return fmt.Errorf("replace %s: %w", quote(name), err)
+		}
+		s.displace(name)
+	}
+	return nil
+}
+
+func (s *swap) displace(path string) {
+	s.renames = append(s.renames, rename{path, s.stageName + "/old/" + strconv.Itoa(len(s.renames)), path})
+}
+
+func (s *swap) planEntry(path string) error {
+	staged, err := statAt(&s.stage.tree, path)
+	if err != nil {
+		return fmt.Errorf("extract %s: %w", quote(path), err)
+	}
+	if s.merge {
+		switch old, err := statAt(&s.target, path); {
+		case errors.Is(err, unix.ENOENT):
+		case err != nil:
+			return fmt.Errorf("merge %s: %w", quote(path), err)
+		case isDir(old) != isDir(staged):
+			there, _ := entryOf(path, &old)
+			ours, _ := entryOf(path, &staged)
+			return refuse(path, "a %s cannot be merged over the existing %s; remove that first, or do not use --merge", ours.Type, there.Type)
+		case isDir(old):
+			if err := s.unlock(path, true); err != nil {
+				return fmt.Errorf("merge %s: %w", quote(path), err)
+			}
+			return s.plan(path)
+		default:
+			s.displace(path)
+		}
+	}
+	s.renames = append(s.renames, rename{s.newPath(path), path, path})
+	if !isDir(staged) {
+		return nil
+	}
+	s.moved = append(s.moved, path)
+	return s.finishBeneath(path)
+}
+
+// finishBeneath sets the attributes of all staged directories beneath dir,
+// children first.
+func (s *swap) finishBeneath(dir string) error {
+	names, err := s.list(&s.stage.tree, dir)
+	if err != nil {
+		return err
+	}
+	for _, name := range names {
+		path := joinPath(dir, name)
+		if s.types[keyOf(path)] != Dir {
+			continue
+		}
+		if err := s.finishBeneath(path); err != nil {
+			return err
+		}
+		fd, err := s.stage.tree.open(path)
+		if err == nil {
+			err = s.stage.applyDir(fd, path, true)
+		}
+		if err != nil {
+			return fmt.Errorf("extract %s: %w", quote(path), err)
+		}
+	}
+	return nil
+}
+
+func (s *swap) rename(from, to string) error {
+	a, err := s.source.node(from)
+	if err != nil {
+		return err
+	}
+	b, err := s.target.node(to)
+	if err != nil {
+		return err
+	}
+	return retry(func() error { return unix.Renameat(a.fd, a.name, b.fd, b.name) })
+}
+
+func (s *swap) move() error {
+	for _, r := range s.renames {
+		if s.ctx.Err() != nil {
+			return context.Cause(s.ctx)
+		}
+		if err := s.rename(r.from, r.to); errors.Is(err, unix.EXDEV) || errors.Is(err, unix.EBUSY) {
+			return fmt.Errorf("replace %s: %w; it is a mount point, lies in another mount, or cannot be renamed on this filesystem", quote(r.path), err)
+		} else if err != nil {
+			return fmt.Errorf("replace %s: %w", quote(r.path), err)
+		}
+		s.done++
+	}
+	return nil
+}
+
+// rollBack puts everything back as it was found, and returns cause.
+func (s *swap) rollBack(cause error) error {
+	for _, r := range slices.Backward(s.renames[:s.done]) {
+		if err := s.rename(r.to, r.from); err != nil {
+			return alsoFailed(cause, fmt.Sprintf("put back %s (the old files are in %s/old)", quote(r.path), s.stageName), err)
+		}
+	}
+	if _, err := statAt(&s.target, s.stageName); err == nil {
+		cause = alsoFailed(cause, "remove "+s.stageName, removeTree(s.target.root, s.stageName, s.buf))
+	}
+	for _, d := range slices.Backward(s.visited) {
+		n, err := s.target.node(d.path)
+		if err == nil {
+			_ = n.setModTime(d.modTime) // only the owner may, and nothing else depends on it
+			if d.unlocked {
+				err = n.chmod(d.mode)
+			}
+		}
+		cause = alsoFailed(cause, "restore the mode of "+quote(d.path), err)
+	}
+	return cause
+}
+
+// commit removes what was displaced and sets the remaining attributes. The new
+// tree is in place by now, so what fails here is reported and is no error.
+func (s *swap) commit() {
+	note := func(path, what string, err error) {
+		if err != nil {
+			s.stage.changed.add(path, 0, what+": "+err.Error())
+		}
+	}
+	note(s.stageName, "it holds replaced files that could not be removed", removeTree(s.target.root, s.stageName, s.buf))
+	for _, path := range s.moved {
+		fd, err := s.target.open(path)
+		if err == nil {
+			err = s.stage.applyDir(fd, path, true)
+		}
+		note(path, "its attributes were not set", err)
+	}
+	for _, d := range slices.Backward(s.visited) {
+		if d.stays {
+			note(d.path, "its attributes were not set", s.finishExisting(d))
+		}
+	}
+	s.stage.reportOwners()
+}
+
+func (s *swap) finishExisting(d savedDir) error {
+	fd, err := s.target.open(d.path)
+	if err != nil {
+		return err
+	}
+	if _, named := s.stage.dirs[keyOf(d.path)]; !named {
+		if d.unlocked {
+			return node{fd: fd}.chmod(d.mode)
+		}
+		return nil
+	}
+	if !s.merge {
+		err = s.clearXattrs(fd)
+	}
+	return cmp.Or(s.stage.applyDir(fd, d.path, false), err)
+}
+
+// clearXattrs leaves labels and ACLs alone, which belong to the place and not the tree.
+func (s *swap) clearXattrs(fd int) error {
+	xattrs, err := node{fd: fd}.xattrs(s.buf)
+	for name := range xattrs {
+		if strings.HasPrefix(name, "user.") {
+			err = cmp.Or(err, unix.Fremovexattr(fd, name))
+		}
+	}
+	return err
+}
