@@ -1,6 +1,6 @@
 # Targets install what they lack (see scripts/install.sh); what does not come
 # from apt goes into .tools/.
-export PATH := $(PATH):$(CURDIR)/.tools/bin
+export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
 PKGS ?= ./...
 # Tests start MinIO, mounts and VMs, so two packages at a time fill two cores.
