@@ -1,0 +1,176 @@
+package guestlink
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"io"
+	"net"
+	"strings"
+	"testing"
+	"time"
+	"unicode"
+
+	"wsfs/internal/guestproto"
+)
+
+// fakeGuest answers each connection's hello with version, then runs script.
+func fakeGuest(version uint32, script func(*session)) DialFunc {
+	return func(context.Context) (net.Conn, error) {
+		host, guest := net.Pipe()
+		go func() {
+			defer guest.Close()
+			s := &session{conn: guest}
+			if _, err := s.fill(); err != nil {
+				return
+			}
+			frame, _, _ := s.dec.Next()
+			s.tag = frame.Hello.Tag
+			s.write(guestproto.Hello{Tag: s.tag, Version: version}.Append([]byte("stale bytes")))
+			script(s)
+		}()
+		return host, nil
+	}
+}
+
+func deadline(t *testing.T) context.Context {
+	ctx, cancel := context.WithTimeout(t.Context(), 30*time.Second)
+	t.Cleanup(cancel)
+	return ctx
+}
+
+func TestACallIsRepeatedInTheNextSession(t *testing.T) {
+	seen := make(chan []byte, 2)
+	c := NewClient(fakeGuest(guestproto.Version, func(s *session) {
+		frame, err := s.next()
+		if err != nil {
+			return
+		}
+		if seen <- bytes.Clone(frame.Payload); len(seen) == 2 {
+			reply, _ := guestproto.Message{Body: []byte(`{"pid":42,"command":"a\u001b[2Jb"}`)}.Encode(nil)
+			s.write(guestproto.AppendFrame(nil, s.tag, frame.ID, reply))
+			_, _ = s.next()
+		}
+	}))
+	defer c.Close()
+	job, err := c.Start(deadline(t), guestproto.Start{ID: "j", Argv: []string{"true"}})
+	if err != nil || job.PID != 42 || job.Command != "a [2Jb" {
+		t.Fatalf("got %+v, %v", job, err)
+	}
+	if first, second := <-seen, <-seen; !bytes.Equal(first, second) {
+		t.Errorf("sent %q, then %q", first, second)
+	}
+}
+
+func TestANewerAgentIsRefused(t *testing.T) {
+	c := NewClient(fakeGuest(guestproto.Version+1, func(*session) {}))
+	defer c.Close()
+	if err := c.Ready(deadline(t)); !errors.Is(err, ErrNewerGuest) {
+		t.Errorf("got %v", err)
+	}
+}
+
+func fuseRequest(opcode uint32, unique uint64) []byte {
+	request := make([]byte, 40)
+	binary.LittleEndian.PutUint32(request, 40)
+	binary.LittleEndian.PutUint32(request[4:], opcode)
+	binary.LittleEndian.PutUint64(request[8:], unique)
+	return request
+}
+
+func TestAnswersOutliveTheRelay(t *testing.T) {
+	const mkdir = 9
+	replies := make(chan string, 1)
+	guest := fakeGuest(guestproto.Version, func(s *session) {
+		s.write(guestproto.AppendFrame(nil, s.tag, 3, fuseRequest(mkdir, 10)))
+		if frame, err := s.next(); err == nil {
+			replies <- string(frame.Payload)
+			_, _ = s.next()
+		}
+	})
+	var answers []Answer
+	for _, outcome := range []string{"made", "exists"} {
+		r := StartRelay(guest, func(_ []byte, reply func([]byte)) { reply([]byte(outcome)) }, answers)
+		select {
+		case got := <-replies:
+			if got != "made" {
+				t.Errorf("the guest was told %q", got)
+			}
+		case <-deadline(t).Done():
+			t.Error("no reply")
+		}
+		answers = r.Stop()
+	}
+}
+
+// cannedConn is a guest that has said all it will.
+type cannedConn struct {
+	net.Conn
+	said io.Reader
+}
+
+func (c cannedConn) Read(b []byte) (int, error)     { return c.said.Read(b) }
+func (cannedConn) Write(b []byte) (int, error)      { return len(b), nil }
+func (cannedConn) Close() error                     { return nil }
+func (cannedConn) SetDeadline(time.Time) error      { return nil }
+func (cannedConn) SetWriteDeadline(time.Time) error { return nil }
+
+// FuzzRelay checks that no stream gets a malformed request past the relay, or
+// more requests running than there are slots.
+func FuzzRelay(f *testing.F) {
+	var flood []byte
+	for id := range uint32(guestproto.Slots + 2) {
+		flood = guestproto.AppendFrame(flood, 1, id, fuseRequest(1, uint64(id)))
+	}
+	f.Add(flood)
+	f.Add(guestproto.AppendFrame(guestproto.AppendFrame(nil, 1, 0, fuseRequest(1, 1)), 1, 0, fuseRequest(1, 2)))
+	f.Add(guestproto.AppendFrame(nil, 1, 0, fuseRequest(guestproto.FuseForget, 1)[:39]))
+	f.Fuzz(func(t *testing.T, stream []byte) {
+		running := 0
+		r := newRelay(func(request []byte, _ func([]byte)) {
+			header, ok := guestproto.ParseFuseHeader(request)
+			if !header.IsForget() {
+				running++
+			}
+			if !ok || running > guestproto.Slots {
+				t.Fatalf("request %x got through, with %d running", request, running)
+			}
+		}, nil)
+		hello := guestproto.Hello{Tag: 1, Version: guestproto.Version}.Append(nil)
+		s := &session{tag: 1, conn: cannedConn{said: bytes.NewReader(append(hello, stream...))}}
+		if err := s.handshake(time.Second); err != nil {
+			t.Fatal(err)
+		}
+		r.serve(s)
+	})
+}
+
+// FuzzReply checks that whatever a guest answers is safe to slice, print and
+// pass on as JSON.
+func FuzzReply(f *testing.F) {
+	f.Add([]byte(`{"body":{"offsets":[5,0],"sizes":[2,1],"job":{"command":"\u001b","exit_code":-4}}}`), []byte("abc"))
+	f.Add([]byte(`{"body":{"offsets":[5,0],"sizes":[-1,9]}}`), []byte("abc"))
+	f.Add([]byte(`{"error":{"code":"x","message":"two\nlines"}}`), []byte(nil))
+	f.Fuzz(func(t *testing.T, head, data []byte) {
+		payload := append(append(binary.LittleEndian.AppendUint32(nil, uint32(len(head))), head...), data...)
+		var out guestproto.Output
+		data, err := decodeReply(payload, &out)
+		job := checkJob(out.Job, "j")
+		text := job.Command
+		if err != nil {
+			text = err.Error()
+		}
+		if strings.ContainsFunc(text, unicode.IsControl) || len(text) > maxErrorText {
+			t.Errorf("unsafe text %q", text)
+		}
+		if _, err := json.Marshal(job); err != nil || job.ExitCode != int(uint8(job.ExitCode)) {
+			t.Errorf("unsafe job %+v: %v", job, err)
+		}
+		pieces, err := splitOutput(guestproto.Read{Offsets: [2]int64{5, 0}}, out, data)
+		if err == nil && (out.Offsets[0] < 5 || len(pieces[0])+len(pieces[1]) > len(data)) {
+			t.Errorf("unsafe output %+v", out)
+		}
+	})
+}
