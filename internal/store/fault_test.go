@@ -123,3 +123,14 @@ func TestCounter(t *testing.T) {
 		t.Errorf("got %+v, want %+v", got, want)
 	}
 }
+
+func TestConflictDoesNotFailTheNextRequest(t *testing.T) {
+	env := testenv.S3(t)
+	env.Config.RetryFor = -1
+	s := env.Open(t)
+	for range 50 {
+		put(t, s, "k", "mine")
+		_, err := s.Put(t.Context(), "k", []byte("late"), store.Condition{Absent: true})
+		wantErr(t, err, store.ErrConflict)
+	}
+}

@@ -77,6 +77,13 @@ func (w *watchdog) RoundTrip(req *http.Request) (*http.Response, error) {
 		return nil, err
 	}
 
+	if req.Method == http.MethodPut && resp.StatusCode == http.StatusPreconditionFailed {
+		// MinIO hangs up after this reply without saying so, which would fail the
+		// next request. Leaving the body unread keeps the connection from reuse.
+		_ = resp.Body.Close()
+		resp.Body = http.NoBody
+	}
+
 	body := &replyBody{body: resp.Body, timer: timer, cancel: cancel, timeout: w.timeout, left: w.timeout, step: progressStep}
 	if req.Method == http.MethodPost {
 		body.step = 1 // S3 sends single blanks for minutes while it joins an upload's parts

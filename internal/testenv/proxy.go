@@ -164,6 +164,7 @@ func (p *Proxy) serve(w http.ResponseWriter, r *http.Request) {
 		drop()
 	}
 	maps.Copy(w.Header(), resp.Header)
+	w.Header().Del("Connection")
 	w.WriteHeader(resp.StatusCode)
 	body := p.throttle(r.Context(), resp.Body, rule)
 	if rule.CutReply {
@@ -182,6 +183,9 @@ func (p *Proxy) outgoing(r *http.Request, rule *rule) *http.Request {
 	out := r.Clone(r.Context())
 	out.RequestURI = ""
 	out.URL.Scheme, out.URL.Host = p.target.Scheme, p.target.Host
+	// MinIO hangs up unannounced after refusing a conditional write. Reusing that
+	// connection would inject a fault that nobody asked for.
+	out.Close = r.Method == http.MethodPut && r.Header.Get("If-Match")+r.Header.Get("If-None-Match") != ""
 	if r.ContentLength != 0 {
 		out.Body = io.NopCloser(p.throttle(r.Context(), r.Body, rule))
 	}
