@@ -73,7 +73,7 @@ func extractInto(ctx context.Context, r *Reader, dir string, merge bool) error {
 	if err != nil {
 		return err
 	}
-	defer closeFD(root)
+	defer closeTarget(root)
 	s := &swap{
 		ctx: ctx, merge: merge, types: r.policy.types, stageName: stagePrefix + rand.Text()[:10],
 		target: cursor{root: root}, source: cursor{root: root}, buf: make([]byte, maxXattrValue),
@@ -112,10 +112,17 @@ func openTarget(dir string, merge bool) (int, error) {
 		err = checkNoMounts(fd)
 	}
 	if err != nil {
-		closeFD(fd)
+		closeTarget(fd)
 		return -1, err
 	}
 	return fd, nil
+}
+
+// closeTarget unlocks first: closing is not enough while a child process that is
+// being started still shares the descriptor.
+func closeTarget(fd int) {
+	_ = unix.Flock(fd, unix.LOCK_UN) // fails only where locking did
+	closeFD(fd)
 }
 
 // checkNoMounts refuses to replace a tree that has others mounted inside it.
