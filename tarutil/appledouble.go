@@ -1,6 +1,7 @@
 package tarutil
 
 import (
+	"errors"
 	"io"
 	"strings"
 )
@@ -41,7 +42,7 @@ func (r *Reader) isAppleDouble(m *member) (bool, error) {
 		return false, nil
 	}
 	var err error
-	if r.ahead, err = r.nextMember(); err == io.EOF {
+	if r.ahead, err = r.nextMember(); errors.Is(err, io.EOF) {
 		return false, nil
 	} else if err != nil {
 		return false, err

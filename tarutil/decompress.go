@@ -70,7 +70,7 @@ type gzipMembers struct {
 func (g *gzipMembers) Read(p []byte) (int, error) {
 	g.z.Multistream(false)
 	n, err := g.z.Read(p)
-	if err == io.EOF {
+	if errors.Is(err, io.EOF) {
 		if err = skipPadding(g.raw); err == nil {
 			err = g.z.Reset(g.raw)
 		}
@@ -158,7 +158,7 @@ func (z *zstdFrames) advance() error {
 		return err
 	}
 	p, err := z.raw.Peek(zstd.HeaderMaxSize + 8)
-	if err != nil && err != io.EOF {
+	if err != nil && !errors.Is(err, io.EOF) {
 		return err
 	}
 	if err := z.header.Decode(p); err != nil {
@@ -180,7 +180,7 @@ func cutFrame(err error) error {
 }
 
 func unexpected(err error) error {
-	if err == io.EOF {
+	if errors.Is(err, io.EOF) {
 		return errCutFrame
 	}
 	return err

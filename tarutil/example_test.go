@@ -3,6 +3,7 @@ package tarutil_test
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"log"
@@ -41,7 +42,7 @@ func Example() {
 	defer r.Close()
 	for {
 		e, err := r.Next()
-		if err == io.EOF {
+		if errors.Is(err, io.EOF) {
 			break
 		} else if err != nil {
 			log.Fatal(err)
@@ -49,7 +50,7 @@ func Example() {
 		fmt.Println(e.Type, e.Path, e.Size)
 		for {
 			offset, data, err := r.ReadRun()
-			if err == io.EOF {
+			if errors.Is(err, io.EOF) {
 				break
 			} else if err != nil {
 				log.Fatal(err)

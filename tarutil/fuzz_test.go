@@ -38,7 +38,7 @@ func FuzzReader(f *testing.F) {
 				checkRuns(t, r, e)
 			}
 		}
-		if _, refused := errors.AsType[*Error](err); !refused && err != io.EOF {
+		if _, refused := errors.AsType[*Error](err); !refused && !errors.Is(err, io.EOF) {
 			t.Fatalf("neither accepted nor refused: %v", err)
 		}
 	})

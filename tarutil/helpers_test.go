@@ -64,7 +64,7 @@ func listing(t testing.TB, archive []byte, opts ReadOptions) (string, Summary) {
 	var words []string
 	for {
 		e, err := r.Next()
-		if err == io.EOF {
+		if errors.Is(err, io.EOF) {
 			return strings.Join(words, " "), r.Summary()
 		}
 		must(t, err)
@@ -78,7 +78,7 @@ func readData(t testing.TB, r *Reader, e *Entry) []byte {
 	data := make([]byte, e.Size)
 	for {
 		offset, run, err := r.ReadRun()
-		if err == io.EOF {
+		if errors.Is(err, io.EOF) {
 			return data
 		}
 		must(t, err)

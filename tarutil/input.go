@@ -41,7 +41,7 @@ func (s *source) Read(p []byte) (n int, err error) {
 	defer s.mu.Unlock()
 	s.digest.Write(p[:n])
 	s.size += int64(n)
-	if err != nil && err != io.EOF && s.err == nil {
+	if err != nil && err != io.EOF && s.err == nil { //nolint:errorlint // a wrapped io.EOF is a dropped connection
 		s.err = err
 	}
 	return n, err
@@ -86,7 +86,7 @@ func newInput(ctx context.Context, r io.Reader) *input {
 func (in *input) produce() error {
 	raw := bufio.NewReaderSize(in.src, 64<<10)
 	head, err := raw.Peek(blockSize)
-	if err != nil && err != io.EOF {
+	if err != nil && !errors.Is(err, io.EOF) {
 		return err
 	}
 	in.compression = detect(head)
@@ -116,7 +116,7 @@ func (in *input) produce() error {
 		}
 		in.full <- buf[:filled]
 	}
-	if err == io.EOF {
+	if errors.Is(err, io.EOF) {
 		return nil
 	}
 	return err

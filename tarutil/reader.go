@@ -125,7 +125,7 @@ func (r *Reader) step() (*Entry, error) {
 		return nil, r.scan.in.cancelled()
 	}
 	m, err := r.nextMember()
-	if err == io.EOF {
+	if errors.Is(err, io.EOF) {
 		return nil, r.finish()
 	} else if err != nil {
 		return nil, err
@@ -161,7 +161,7 @@ func (r *Reader) nextMember() (*member, error) {
 	}
 	m, err := r.scan.next()
 	if err != nil {
-		r.ended = err == io.EOF
+		r.ended = errors.Is(err, io.EOF)
 		return nil, err
 	}
 	if err := r.policy.charge(m.stored, m.headerBytes); err != nil {
@@ -224,7 +224,7 @@ func Validate(ctx context.Context, src io.Reader, opts ReadOptions) (Summary, er
 	}
 	defer r.Close()
 	for {
-		if _, err := r.Next(); err == io.EOF {
+		if _, err := r.Next(); errors.Is(err, io.EOF) {
 			return r.Summary(), nil
 		} else if err != nil {
 			return Summary{}, err

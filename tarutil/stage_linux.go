@@ -37,7 +37,7 @@ type dirAttributes struct {
 func (s *stage) fill(r *Reader) error {
 	for {
 		e, err := r.Next()
-		if err == io.EOF {
+		if errors.Is(err, io.EOF) {
 			return nil
 		} else if err != nil {
 			return err
@@ -105,7 +105,7 @@ func writeRuns(fd int, size int64, r *Reader) error {
 	var end int64
 	for {
 		offset, data, err := r.ReadRun()
-		if err == io.EOF {
+		if errors.Is(err, io.EOF) {
 			break
 		} else if err != nil {
 			return err
