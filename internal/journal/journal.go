@@ -75,7 +75,7 @@ func (j *Journal) Size() int64 { return j.size }
 func (j *Journal) Append(head, tail []byte) (Position, error) {
 	if j.sealed {
 		if err := j.startSegment(); err != nil {
-			return Position{}, fmt.Errorf("start a journal file: %w", err)
+			return Position{}, writeError(err)
 		}
 	}
 	s := j.segments[len(j.segments)-1]
@@ -89,7 +89,7 @@ func (j *Journal) Append(head, tail []byte) (Position, error) {
 	if err := writeAt(s.file, b, tail, s.size); err != nil {
 		// Replay also stops at a partial record, should this fail too.
 		_ = s.file.Truncate(s.size)
-		return Position{}, fmt.Errorf("write to the journal: %w", err)
+		return Position{}, writeError(err)
 	}
 	at := Position{s.file, s.size + recordHeader}
 	n := int64(len(b) + len(tail))
@@ -97,6 +97,16 @@ func (j *Journal) Append(head, tail []byte) (Position, error) {
 	j.size += n
 	s.size, s.last = s.size+n, j.last
 	return at, nil
+}
+
+// ErrDiskFull reports that the journal's filesystem has no room for a record.
+var ErrDiskFull = errors.New("the disk of the state directory is full")
+
+func writeError(err error) error {
+	if errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) {
+		return fmt.Errorf("%w: %w", ErrDiskFull, err)
+	}
+	return fmt.Errorf("write to the journal: %w", err)
 }
 
 // writeAt writes head and tail, as a rule with one system call.

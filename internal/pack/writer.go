@@ -24,6 +24,7 @@ type Writer struct {
 	ctx    context.Context
 	cancel context.CancelCauseFunc
 	nextID func() ID
+	stored func()
 	slots  chan struct{}
 
 	mu      sync.Mutex
@@ -33,10 +34,10 @@ type Writer struct {
 	written map[Hash]Ref
 }
 
-// NewWriter returns a Writer that names its packs by calling nextID. The caller
-// must Close it.
-func (p *Packs) NewWriter(ctx context.Context, nextID func() ID) *Writer {
-	w := &Writer{packs: p, nextID: nextID, slots: make(chan struct{}, maxUploads), written: map[Hash]Ref{}}
+// NewWriter returns a Writer that names its packs by calling nextID, and calls
+// stored after each upload. The caller must Close it.
+func (p *Packs) NewWriter(ctx context.Context, nextID func() ID, stored func()) *Writer {
+	w := &Writer{packs: p, nextID: nextID, stored: stored, slots: make(chan struct{}, maxUploads), written: map[Hash]Ref{}}
 	w.ctx, w.cancel = context.WithCancelCause(ctx)
 	return w
 }
@@ -96,6 +97,7 @@ func (w *Writer) upload() {
 			w.cancel(fmt.Errorf("upload pack %s: %w", id, err))
 			return
 		}
+		w.stored()
 		w.packs.blocks.keep(id, (*buf)[:blobBytes])
 		packBuffers.Put(buf)
 	}()

@@ -1,0 +1,248 @@
+package vfs
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"syscall"
+)
+
+// graft changes a workspace's tree into a staged one, touching only what
+// differs. So a directory or an unchanged file whose path survives keeps its
+// inode number, and the two trees share all the nodes that they can.
+type graft struct {
+	ctx        context.Context
+	from, onto *FS
+	merge      bool // keep what the staged tree does not have
+	implied    map[uint64]bool
+	placed     map[uint64]uint64 // staged files with several names → their new number
+	kept       map[uint64]bool   // old files with several names that stand for a staged one
+}
+
+func (g *graft) root() error {
+	staged, err := g.from.Stat(g.ctx, RootIno)
+	if err != nil {
+		return err
+	}
+	return g.dir(RootIno, staged, false)
+}
+
+func (g *graft) dir(ino uint64, staged Inode, isNew bool) error {
+	changed := false
+	if !g.merge && !isNew {
+		err := g.onto.Each(g.ctx, ino, func(old Listed) error {
+			_, err := g.from.Lookup(g.ctx, staged.Ino, old.Name)
+			if errors.Is(err, syscall.ENOENT) {
+				changed = true
+				return g.remove(ino, old.Entry)
+			}
+			return err
+		})
+		if err != nil {
+			return err
+		}
+	}
+	err := g.from.Each(g.ctx, staged.Ino, func(child Listed) error {
+		placed, err := g.entry(ino, child)
+		changed = changed || placed
+		return err
+	})
+	if err != nil || isNew {
+		return err
+	}
+	// A directory that nothing describes stays as it was, unless this is a
+	// replacement and it differs from what a new one would be.
+	described := !g.implied[staged.Ino]
+	if described || !g.merge && ino != RootIno {
+		if err := g.describe(ino, staged, described); err != nil {
+			return err
+		}
+	}
+	if !changed {
+		return nil
+	}
+	return g.onto.update(g.ctx, func(t *txn) error {
+		n, err := t.inode(ino)
+		if err != nil {
+			return err
+		}
+		if n.Ctime = t.now; !described {
+			n.Mtime = t.now
+		}
+		return nil
+	})
+}
+
+// entry makes dir hold a staged entry, and reports whether it had to change dir.
+func (g *graft) entry(dir uint64, staged Listed) (bool, error) {
+	old, err := g.onto.Lookup(g.ctx, dir, staged.Name)
+	exists := err == nil
+	if !exists && !errors.Is(err, syscall.ENOENT) {
+		return false, err
+	}
+	ino, placed := g.placed[staged.Ino]
+	switch {
+	case exists && old.IsDir() && staged.Inode.IsDir():
+		return false, g.dir(old.Ino, staged.Inode, false)
+	case exists && placed && old.Ino == ino:
+		return false, nil
+	case exists && !placed:
+		if same, err := g.canStandFor(old, staged.Inode); err != nil {
+			return false, err
+		} else if same {
+			g.note(staged.Inode, old)
+			return false, g.describe(old.Ino, staged.Inode, true)
+		}
+	}
+	if exists {
+		if err := g.remove(dir, Entry{Name: staged.Name, Ino: old.Ino, Type: old.Type()}); err != nil {
+			return false, err
+		}
+	}
+	if !placed {
+		ino = staged.Ino
+		g.note(staged.Inode, staged.Inode)
+		if err := g.onto.copyInode(g.ctx, g.from, staged.Inode, ino); err != nil {
+			return false, err
+		}
+	}
+	err = g.onto.update(g.ctx, func(t *txn) error {
+		parent, err := t.dir(dir)
+		if err != nil {
+			return err
+		}
+		n, err := t.inode(ino)
+		if err == nil {
+			t.attach(parent, staged.Name, staged.Cookie, n)
+		}
+		return err
+	})
+	if err == nil && staged.Inode.IsDir() {
+		err = g.dir(ino, staged.Inode, true)
+	}
+	return true, err
+}
+
+// note remembers that chosen stands for staged, where another name may ask.
+func (g *graft) note(staged, chosen Inode) {
+	if staged.IsDir() {
+		return
+	}
+	if staged.Nlink > 1 {
+		g.placed[staged.Ino] = chosen.Ino
+	}
+	if staged.Nlink > 1 || chosen.Nlink > 1 {
+		g.kept[chosen.Ino] = true
+	}
+}
+
+// canStandFor reports whether an old file has the content of a staged one, and
+// can be given its attributes without changing some other name's.
+func (g *graft) canStandFor(old, staged Inode) (bool, error) {
+	if old.Type() != staged.Type() || old.Size != staged.Size || old.Target != staged.Target || g.kept[old.Ino] {
+		return false, nil
+	}
+	if g.merge && old.Nlink > 1 {
+		if same, _, err := g.sameAttributes(old, staged); err != nil || !same {
+			return false, err
+		}
+	}
+	if !old.IsRegular() {
+		return true, nil
+	}
+	return SameContent(g.ctx, g.onto, old.Ino, g.from, staged.Ino)
+}
+
+func (g *graft) sameAttributes(old, staged Inode) (same bool, xattrs []Xattr, err error) {
+	var oldXattrs []Xattr
+	if old.HasXattrs() || staged.HasXattrs() {
+		if xattrs, err = g.from.Xattrs(g.ctx, staged.Ino); err == nil {
+			oldXattrs, err = g.onto.Xattrs(g.ctx, old.Ino)
+		}
+	}
+	return old.Mode == staged.Mode && old.Owner == staged.Owner && old.Mtime == staged.Mtime && slices.Equal(xattrs, oldXattrs), xattrs, err
+}
+
+// describe gives an inode the attributes of a staged one, if they differ.
+func (g *graft) describe(ino uint64, staged Inode, withMtime bool) error {
+	old, err := g.onto.Stat(g.ctx, ino)
+	if err != nil {
+		return err
+	}
+	if !withMtime {
+		staged.Mtime = old.Mtime
+	}
+	same, xattrs, err := g.sameAttributes(old, staged)
+	if err != nil || same {
+		return err
+	}
+	return g.onto.update(g.ctx, func(t *txn) error {
+		n, err := t.inode(ino)
+		if err == nil {
+			n.Mode, n.Owner, n.Mtime, n.Ctime = staged.Mode, staged.Owner, staged.Mtime, t.now
+			t.replaceXattrs(n, xattrs)
+		}
+		return err
+	})
+}
+
+// remove takes an entry and all beneath it away, and leaves the times alone.
+func (g *graft) remove(dir uint64, e Entry) error {
+	if e.Type == syscall.S_IFDIR {
+		if err := g.onto.Each(g.ctx, e.Ino, func(child Listed) error { return g.remove(e.Ino, child.Entry) }); err != nil {
+			return err
+		}
+	}
+	err := g.onto.update(g.ctx, func(t *txn) error {
+		parent, entry, n, err := t.named(dir, e.Name)
+		if err == nil {
+			t.detach(parent, entry, n)
+		}
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return g.onto.Reclaim(g.ctx, e.Ino)
+}
+
+// SameContent compares two committed files of one size by their hashes.
+func SameContent(ctx context.Context, a *FS, inoA uint64, b *FS, inoB uint64) (bool, error) {
+	x, y := storedChunks{f: a, ino: inoA}, storedChunks{f: b, ino: inoB}
+	for {
+		p, err := x.next(ctx)
+		if err != nil {
+			return false, err
+		}
+		q, err := y.next(ctx)
+		if err != nil || p.Offset != q.Offset || p.Ref.Hash != q.Ref.Hash {
+			return false, err
+		} else if p.Ref.IsZero() {
+			return true, nil
+		}
+	}
+}
+
+// storedChunks yields the extents that are not all zeros, then the zero Extent.
+type storedChunks struct {
+	f      *FS
+	ino    uint64
+	offset uint64
+	page   []Extent
+	last   bool // there is no page after this one
+}
+
+func (s *storedChunks) next(ctx context.Context) (e Extent, err error) {
+	for e.Ref.IsZero() {
+		if len(s.page) == 0 && !s.last {
+			s.page, err = s.f.Extents(ctx, s.ino, s.offset, pageSize)
+			s.last = len(s.page) < pageSize
+		}
+		if err != nil || len(s.page) == 0 {
+			return Extent{}, err
+		}
+		e, s.page = s.page[0], s.page[1:]
+		s.offset = e.Offset + 1
+	}
+	return e, nil
+}

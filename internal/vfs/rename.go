@@ -1,0 +1,75 @@
+package vfs
+
+import (
+	"context"
+	"errors"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// Rename is renameat2 with RENAME_NOREPLACE or RENAME_EXCHANGE, or neither. Like
+// Remove, it returns the inode that lost its last name, if any.
+func (f *FS) Rename(ctx context.Context, fromDir uint64, fromName string, toDir uint64, toName string, flags uint32) (unlinked uint64, err error) {
+	exchange := flags == unix.RENAME_EXCHANGE
+	if flags != 0 && flags != unix.RENAME_NOREPLACE && !exchange {
+		return 0, syscall.EINVAL
+	}
+	err = f.update(ctx, func(t *txn) error {
+		from, src, moved, err := t.named(fromDir, fromName)
+		if err != nil {
+			return err
+		}
+		to, dst, other, err := t.named(toDir, toName)
+		if err != nil && (to == nil || exchange || !errors.Is(err, syscall.ENOENT)) {
+			return err
+		}
+		switch {
+		case other != nil && flags == unix.RENAME_NOREPLACE:
+			return syscall.EEXIST
+		case other == moved:
+			return nil
+		case from != to && (t.contains(moved, toDir) || exchange && t.contains(other, fromDir)):
+			return syscall.EINVAL
+		}
+
+		// A name that stays, and a file that stays in its directory, keep their
+		// place in a listing: nobody reading it misses them or meets them twice.
+		cookie := dst.Cookie
+		t.dropEntry(from, src)
+		switch {
+		case exchange:
+			t.dropEntry(to, dst)
+			t.addEntry(from, fromName, src.Cookie, other)
+		case other != nil:
+			if err := checkRemoval(other, moved.IsDir()); err != nil {
+				return err
+			}
+			t.detach(to, dst, other)
+		case from == to:
+			cookie = src.Cookie
+		default:
+			cookie = t.NewIno()
+		}
+		t.addEntry(to, toName, cookie, moved)
+		from.touch(t.now)
+		to.touch(t.now)
+		if moved.Ctime = t.now; other != nil {
+			other.Ctime = t.now
+		}
+		unlinked = other.inoIfUnlinked()
+		return nil
+	})
+	return unlinked, err
+}
+
+// contains reports whether dir is n or lies beneath it.
+func (t *txn) contains(n *Inode, dir uint64) bool {
+	for n.IsDir() && dir != 0 {
+		if dir == n.Ino {
+			return true
+		}
+		dir = t.firstLink(dir).Dir
+	}
+	return false
+}

@@ -1,0 +1,126 @@
+package vfs
+
+import (
+	"context"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// Xattr is an extended attribute.
+type Xattr struct{ Name, Value string }
+
+// GetXattr returns the value of an attribute, or ENODATA.
+func (f *FS) GetXattr(ctx context.Context, ino uint64, name string) (value string, err error) {
+	err = f.view(ctx, func(t *txn) error {
+		var ok bool
+		if value, ok = t.Get(keyOf(ino, kindXattr, name)); !ok {
+			return syscall.ENODATA
+		}
+		return nil
+	})
+	return value, err
+}
+
+// Xattrs returns all attributes of an inode, by name.
+func (f *FS) Xattrs(ctx context.Context, ino uint64) (all []Xattr, err error) {
+	err = f.view(ctx, func(t *txn) error {
+		all = t.xattrs(ino)
+		return nil
+	})
+	return all, err
+}
+
+func (t *txn) xattrs(ino uint64) (all []Xattr) {
+	t.scanKind(ino, kindXattr, "", func(key, value string) bool {
+		all = append(all, Xattr{key[prefixSize:], value})
+		return true
+	})
+	return all
+}
+
+// maxXattrBytes bounds all attributes of one inode, names and values together,
+// so that even with every name escaped they fit an archive's header.
+const maxXattrBytes = 256 << 10
+
+// SetXattr is setxattr, with its flags.
+func (f *FS) SetXattr(ctx context.Context, ino uint64, name, value string, flags uint32) error {
+	switch {
+	case name == "" || len(name) > MaxName || strings.Contains(name, "\x00"):
+		return syscall.ERANGE
+	case len(value) > MaxXattrValue:
+		return syscall.E2BIG
+	}
+	return f.update(ctx, func(t *txn) error {
+		n, err := t.inode(ino)
+		if err != nil {
+			return err
+		}
+		switch existed := t.removeXattr(n, name); {
+		case existed && flags&unix.XATTR_CREATE != 0:
+			return syscall.EEXIST
+		case !existed && flags&unix.XATTR_REPLACE != 0:
+			return syscall.ENODATA
+		case !existed && n.HasXattrs():
+			listed := len(name) + 1
+			for _, x := range t.xattrs(ino) {
+				listed += len(x.Name) + 1
+			}
+			if listed > MaxXattrList {
+				return syscall.ENOSPC
+			}
+		}
+		if t.addXattr(n, Xattr{name, value}); n.xattrBytes > maxXattrBytes {
+			return syscall.ENOSPC
+		}
+		n.Ctime = t.now
+		return nil
+	})
+}
+
+// RemoveXattr removes an attribute, or fails with ENODATA.
+func (f *FS) RemoveXattr(ctx context.Context, ino uint64, name string) error {
+	return f.update(ctx, func(t *txn) error {
+		n, err := t.inode(ino)
+		if err != nil {
+			return err
+		} else if !t.removeXattr(n, name) {
+			return syscall.ENODATA
+		}
+		n.Ctime = t.now
+		return nil
+	})
+}
+
+// addXattr adds an attribute that n does not have.
+func (t *txn) addXattr(n *Inode, x Xattr) {
+	t.Put(keyOf(n.Ino, kindXattr, x.Name), x.Value)
+	n.xattrBytes += uint64(len(x.Name) + len(x.Value))
+}
+
+func (t *txn) removeXattr(n *Inode, name string) (existed bool) {
+	if !n.HasXattrs() {
+		return false
+	}
+	key := keyOf(n.Ino, kindXattr, name)
+	value, existed := t.Get(key)
+	if existed {
+		t.Delete(key)
+		n.xattrBytes -= uint64(len(name) + len(value))
+	}
+	return existed
+}
+
+// replaceXattrs makes all the attributes of n.
+func (t *txn) replaceXattrs(n *Inode, all []Xattr) {
+	if n.HasXattrs() {
+		for _, x := range t.xattrs(n.Ino) {
+			t.Delete(keyOf(n.Ino, kindXattr, x.Name))
+		}
+		n.xattrBytes = 0
+	}
+	for _, x := range all {
+		t.addXattr(n, x)
+	}
+}

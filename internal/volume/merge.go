@@ -1,0 +1,85 @@
+package volume
+
+import (
+	"context"
+	"errors"
+	"runtime"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sync/errgroup"
+
+	"wsfs/internal/pack"
+	"wsfs/internal/tree"
+)
+
+var chunkBuffers = sync.Pool{New: func() any { return new([ChunkSize]byte) }}
+
+// merge returns base with the frozen layer l applied. New blobs go to out.
+func (s *Store) merge(ctx context.Context, out *pack.Writer, base Root, l *layer) (Root, error) {
+	type patched struct {
+		cell   *cell
+		change int
+	}
+	changes := make([]tree.Change, 0, l.cells.Len())
+	var chunks []patched
+	l.cells.Scan(func(key string, c *cell) bool {
+		if len(c.patches) > 0 {
+			chunks = append(chunks, patched{c, len(changes)})
+		}
+		changes = append(changes, tree.Change{Key: key, Value: c.value, Delete: c.kind == cellDeleted})
+		return true
+	})
+
+	// Taking chunks in key order keeps a file, and its neighbours, together.
+	var next atomic.Int64
+	group, groupCtx := errgroup.WithContext(ctx)
+	for range min(runtime.NumCPU(), len(chunks)) {
+		group.Go(func() error {
+			for i := next.Add(1) - 1; i < int64(len(chunks)); i = next.Add(1) - 1 {
+				if err := s.mergeChunk(groupCtx, out, base.Ref, chunks[i].cell, &changes[chunks[i].change]); err != nil {
+					next.Store(int64(len(chunks)))
+					return err
+				}
+			}
+			return nil
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return Root{}, err
+	}
+	ref, err := s.nodes.Apply(ctx, out, base.Ref, changes)
+	return Root{ref, l.usage}, err
+}
+
+// mergeChunk stores a patched chunk, and makes change point to it.
+func (s *Store) mergeChunk(ctx context.Context, out *pack.Writer, base pack.Ref, c *cell, change *tree.Change) (err error) {
+	value := c.value
+	if c.kind == cellInherit {
+		if value, _, err = tree.Get(ctx, s.nodes, base, change.Key); err != nil {
+			return err
+		}
+	}
+	old, err := pack.DecodeRef(value)
+	if err != nil {
+		return err
+	}
+	chunk := Chunk{Ref: old, end: max(int32(old.Size), c.patches[len(c.patches)-1].end), patches: c.patches}
+	buf := chunkBuffers.Get().(*[ChunkSize]byte)
+	defer chunkBuffers.Put(buf)
+	if chunk.end > ChunkSize {
+		return pack.ErrDamaged
+	}
+	if err = chunk.Read(ctx, s, buf[:chunk.end]); errors.Is(err, pack.ErrDamaged) {
+		// The chunk was beyond reading already. It stays so, rather than be
+		// completed with made-up bytes or hold up every other change for ever.
+		s.Log().Error("a write went to part of a damaged chunk, which stays unreadable; `wsfs fsck --data` names the file", "error", err)
+		change.Value = value
+		return nil
+	} else if err != nil {
+		return err
+	}
+	ref, err := storeChunk(out, buf[:chunk.end], old)
+	change.Value = ref.Encode()
+	return err
+}

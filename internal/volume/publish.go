@@ -1,0 +1,158 @@
+package volume
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"wsfs/internal/store"
+)
+
+// publishLoop is the only writer of the head while the lease is held. It
+// publishes when asked to, and often enough to keep the lease.
+func (w *Writer) publishLoop() {
+	renew := time.NewTimer(w.opts.Lease / 3)
+	defer renew.Stop()
+	for failures := 0; ; {
+		select {
+		case <-w.publishNow:
+			if failures == 0 && !w.worthPublishing() {
+				continue
+			}
+		case <-renew.C:
+		case <-w.ctx.Done():
+			return
+		}
+		renew.Reset(w.opts.Lease / 3)
+		switch err := w.publish(); {
+		case errors.Is(err, ErrLeaseLost):
+			w.lose(err)
+			return
+		case err != nil:
+			failures++
+			w.backOff(err, failures)
+			w.publishNow.send()
+		default:
+			failures = 0
+		}
+	}
+}
+
+// worthPublishing reports whether a head would bring a waiter any nearer.
+func (w *Writer) worthPublishing() bool {
+	w.mu.RLock()
+	defer w.mu.RUnlock()
+	_, applied := w.inlineLog()
+	return w.wanted.version > w.published.version || min(w.wanted.applied, applied) > w.published.applied
+}
+
+// inlineLog returns the longest run of records after the tree that a head can
+// carry, and the number of the last. That number never goes back.
+func (w *Writer) inlineLog() (parts [2][]byte, applied uint64) {
+	if w.frozen != nil {
+		if parts[0] = w.frozen.log; w.frozen.logged < w.frozen.last {
+			return parts, w.frozen.logged
+		}
+	}
+	parts[1] = w.active.log
+	return parts, w.active.logged
+}
+
+// nextHead returns the head that describes the writer now. The caller holds w.mu.
+func (w *Writer) nextHead() *Head {
+	w.head.Seq++
+	h := w.head
+	log, applied := w.inlineLog()
+	if h.Root != w.base || h.Applied != applied {
+		h.Committed = time.Now().UTC()
+	}
+	h.Root, h.Log, h.Applied, h.NextIno = w.base, slices.Concat(log[0], log[1]), applied, w.nextIno.Load()
+	if w.releasing {
+		h.Lease = nil
+		return &h
+	}
+	h.Lease = &Lease{Holder: w.holder, Expires: time.Now().Add(w.opts.Lease).UTC(), Packs: w.nextPack.Load()}
+	for _, first := range w.uploading {
+		h.Lease.Packs = min(h.Lease.Packs, first)
+	}
+	for ref := range w.holds {
+		h.Lease.Holds = append(h.Lease.Holds, *ref)
+	}
+	return &h
+}
+
+func (w *Writer) publish() error {
+	w.mu.Lock()
+	h, version, merged := w.nextHead(), w.version, w.merged
+	w.waiting = 0
+	w.mu.Unlock()
+
+	found, err := w.store.putHead(w.ctx, h)
+	if errors.Is(err, store.ErrConflict) {
+		if found.Epoch != w.epoch {
+			return w.replacedBy(found)
+		}
+		// An earlier PUT of ours had been applied after all.
+		w.mu.Lock()
+		w.head.ETag = found.ETag
+		w.mu.Unlock()
+	}
+	if err != nil {
+		return err
+	}
+
+	w.mu.Lock()
+	w.head.ETag, w.head.Root, w.head.Applied, w.head.Committed, w.head.Lease = h.ETag, h.Root, h.Applied, h.Committed, h.Lease
+	w.published = progress{h.Applied, version}
+	w.trouble.current = false
+	removeFiles := w.journal.Trim(merged)
+	w.broadcast()
+	w.mu.Unlock()
+	w.running.Go(func() { w.finishTrim(merged, removeFiles) })
+	return nil
+}
+
+// finishTrim removes journal files, which is too slow to make an fsync wait for.
+func (w *Writer) finishTrim(through uint64, removeFiles func() error) {
+	if err := removeFiles(); err != nil {
+		w.store.Log().Warn("cannot remove a committed journal file", "workspace", w.name, "error", err)
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if through > w.trimmed {
+		w.trimmed = through
+		w.broadcast()
+	}
+}
+
+func (w *Writer) replacedBy(h *Head) error {
+	if h.Lease != nil {
+		return fmt.Errorf("workspace %s: %w (now held by %s)", w.name, ErrLeaseLost, h.Lease.Holder)
+	}
+	return fmt.Errorf("workspace %s: %w", w.name, ErrLeaseLost)
+}
+
+// lose ends a writer that has been replaced, and moves what it had not
+// committed to the store at once, in case this host is about to be thrown away.
+func (w *Writer) lose(err error) {
+	w.mu.Lock()
+	releasing := w.releasing
+	w.ended, w.trouble = err, trouble{err, time.Now(), true}
+	w.broadcast()
+	w.mu.Unlock()
+	defer close(w.recoveryTried)
+	if releasing {
+		return
+	}
+	w.store.Log().Error("the lease is lost; the workspace is read-only here from now on", "workspace", w.name, "error", err)
+	recovered, recoverErr := w.store.recoverJournal(w.ctx, w.name, w.local, w.opts)
+	if recoverErr != nil {
+		err = fmt.Errorf("%w; what was not committed is kept in %s, and the next command on the workspace tries again to store it: %w", err, w.local.dir, recoverErr)
+	} else if recovered != "" {
+		err = fmt.Errorf("%w; what was not committed is in workspace %s", err, recovered)
+	}
+	w.mu.Lock()
+	w.ended, w.trouble.err = err, err
+	w.mu.Unlock()
+}

@@ -1,0 +1,47 @@
+package volume
+
+import "time"
+
+// trouble is the latest failure of the background work.
+type trouble struct {
+	err     error
+	at      time.Time
+	current bool // no head has been published since
+}
+
+// Status is what a Writer knows of its workspace.
+type Status struct {
+	ID                 Token
+	Holder             Holder
+	LeaseExpires       time.Time
+	Usage              Usage
+	UncommittedChanges uint64
+	UncommittedBytes   int64
+	LastCommit         time.Time
+	LastError          error
+	LastErrorAt        time.Time
+	Lost               bool // another writer has taken over
+}
+
+// Status never waits for the store.
+func (w *Writer) Status() Status {
+	w.mu.RLock()
+	defer w.mu.RUnlock()
+	st := Status{
+		ID: w.head.ID, Holder: w.holder, Usage: w.active.usage, LastCommit: w.head.Committed,
+		LastError: w.trouble.err, LastErrorAt: w.trouble.at, Lost: w.lostErr() != nil,
+	}
+	if w.head.Lease != nil {
+		st.LeaseExpires = w.head.Lease.Expires
+	}
+	st.UncommittedChanges, st.UncommittedBytes = w.uncommitted()
+	return st
+}
+
+// uncommitted returns how much only this host has. The caller holds w.mu.
+func (w *Writer) uncommitted() (changes uint64, bytes int64) {
+	if changes = w.active.last - w.published.applied; changes > 0 {
+		bytes = w.journal.Size()
+	}
+	return changes, bytes
+}

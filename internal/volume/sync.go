@@ -1,0 +1,107 @@
+package volume
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"wsfs/internal/pack"
+)
+
+// Sync returns once the store has every change made before the call. Callers
+// at the same time share one PUT. After Options.SyncTimeout it fails with a
+// *NotDurableError.
+func (w *Writer) Sync(ctx context.Context) error {
+	w.mu.Lock()
+	goal := progress{w.active.last, w.version}
+	if w.published.reaches(goal) {
+		defer w.mu.Unlock()
+		return w.lostErr()
+	}
+	if ctx == pack.NoWait {
+		w.mu.Unlock()
+		return pack.ErrWouldWait
+	}
+	w.wanted = goal
+	w.waiting++
+	if _, applied := w.inlineLog(); applied < goal.applied || len(w.active.log) > commitLog {
+		w.commitNow.send()
+	}
+	w.mu.Unlock()
+	w.publishNow.send()
+	return w.awaitStore(ctx, func() bool { return w.published.reaches(goal) })
+}
+
+// lostErr keeps a writer that was replaced from vouching for the workspace.
+func (w *Writer) lostErr() error {
+	if errors.Is(w.ended, ErrLeaseLost) {
+		return w.ended
+	}
+	return nil
+}
+
+// Commit is Sync that also merges the changes into the tree and empties the
+// journal of them.
+func (w *Writer) Commit(ctx context.Context) error {
+	w.mu.RLock()
+	goal, version, lost := w.active.last, w.version, w.lostErr()
+	w.mu.RUnlock()
+	if lost != nil {
+		return lost
+	}
+	w.commitNow.send()
+	return w.awaitStore(ctx, func() bool { return w.trimmed >= goal && w.published.version >= version })
+}
+
+// awaitStore is await with the deadline and the error of Sync. A store that is
+// slow but keeps accepting data does not run into the deadline.
+func (w *Writer) awaitStore(ctx context.Context, done func() bool) error {
+	var err error
+	for uploaded := w.uploaded.Load(); ; uploaded = w.uploaded.Load() {
+		timed, cancel := context.WithTimeoutCause(ctx, w.opts.SyncTimeout, errStalled)
+		err = w.await(timed, done)
+		cancel()
+		if !errors.Is(err, errStalled) || w.uploaded.Load() == uploaded {
+			break
+		}
+	}
+	if err == nil {
+		return nil
+	}
+	w.mu.RLock()
+	defer w.mu.RUnlock()
+	if errors.Is(err, ErrLeaseLost) {
+		return err
+	}
+	if errors.Is(err, errStalled) {
+		err = fmt.Errorf("%w for %s", err, w.opts.SyncTimeout)
+	}
+	if w.trouble.current {
+		err = fmt.Errorf("%w; last error: %w", err, w.trouble.err)
+	}
+	changes, size := w.uncommitted()
+	return &NotDurableError{Workspace: w.name, Changes: changes, Bytes: size, Journal: w.local.dir, Cause: err}
+}
+
+var errStalled = errors.New("the store has accepted nothing")
+
+// SyncLocal returns once every change made before the call is on the local
+// disk, where it survives a loss of power.
+func (w *Writer) SyncLocal(ctx context.Context) error {
+	if ctx == pack.NoWait {
+		return pack.ErrWouldWait
+	}
+	w.mu.RLock()
+	flush, last, ended := w.journal.Syncer(), w.journal.Last(), w.ended
+	w.mu.RUnlock()
+	if ended != nil {
+		return ended
+	}
+	if err := flush(); err != nil {
+		return fmt.Errorf("sync the journal: %w", err)
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.journal.MarkSynced(last)
+	return nil
+}
