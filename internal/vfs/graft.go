@@ -3,8 +3,12 @@ package vfs
 import (
 	"context"
 	"errors"
+	"fmt"
+	"path"
 	"slices"
 	"syscall"
+
+	"wsfs/internal/volume"
 )
 
 // graft changes a workspace's tree into a staged one, touching only what
@@ -24,10 +28,10 @@ func (g *graft) root() error {
 	if err != nil {
 		return err
 	}
-	return g.dir(RootIno, staged, false)
+	return g.dir(".", RootIno, staged, false)
 }
 
-func (g *graft) dir(ino uint64, staged Inode, isNew bool) error {
+func (g *graft) dir(at string, ino uint64, staged Inode, isNew bool) error {
 	changed := false
 	if !g.merge && !isNew {
 		err := g.onto.Each(g.ctx, ino, func(old Listed) error {
@@ -43,7 +47,7 @@ func (g *graft) dir(ino uint64, staged Inode, isNew bool) error {
 		}
 	}
 	err := g.from.Each(g.ctx, staged.Ino, func(child Listed) error {
-		placed, err := g.entry(ino, child)
+		placed, err := g.entry(at, ino, child)
 		changed = changed || placed
 		return err
 	})
@@ -74,7 +78,7 @@ func (g *graft) dir(ino uint64, staged Inode, isNew bool) error {
 }
 
 // entry makes dir hold a staged entry, and reports whether it had to change dir.
-func (g *graft) entry(dir uint64, staged Listed) (bool, error) {
+func (g *graft) entry(at string, dir uint64, staged Listed) (bool, error) {
 	old, err := g.onto.Lookup(g.ctx, dir, staged.Name)
 	exists := err == nil
 	if !exists && !errors.Is(err, syscall.ENOENT) {
@@ -83,7 +87,10 @@ func (g *graft) entry(dir uint64, staged Listed) (bool, error) {
 	ino, placed := g.placed[staged.Ino]
 	switch {
 	case exists && old.IsDir() && staged.Inode.IsDir():
-		return false, g.dir(old.Ino, staged.Inode, false)
+		return false, g.dir(path.Join(at, staged.Name), old.Ino, staged.Inode, false)
+	case exists && g.merge && old.IsDir() != staged.Inode.IsDir():
+		return false, fmt.Errorf("%w: cannot merge %q, which is a directory on one side only: remove it first, or replace instead of merging",
+			volume.ErrInvalid, path.Join(at, staged.Name))
 	case exists && placed && old.Ino == ino:
 		return false, nil
 	case exists && !placed:
@@ -118,7 +125,7 @@ func (g *graft) entry(dir uint64, staged Listed) (bool, error) {
 		return err
 	})
 	if err == nil && staged.Inode.IsDir() {
-		err = g.dir(ino, staged.Inode, true)
+		err = g.dir(path.Join(at, staged.Name), ino, staged.Inode, true)
 	}
 	return true, err
 }

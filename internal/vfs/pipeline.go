@@ -129,9 +129,6 @@ func (p *chunkPipeline) store(b *batch) (err error) {
 	}
 	return p.b.staged.update(p.ctx, func(t *txn) error {
 		for _, c := range b.chunks {
-			if c.ref.IsZero() {
-				continue
-			}
 			n, err := t.inode(c.ino)
 			if err != nil {
 				return err

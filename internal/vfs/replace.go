@@ -17,12 +17,32 @@ type Watcher interface {
 	Suspend(ctx context.Context) (resume func(ctx context.Context, before, after volume.Root) error, err error)
 }
 
-// Watch sets the one Watcher, or with nil removes it. It waits for a Replace
-// that is under way.
-func (f *FS) Watch(w Watcher) {
+// Watch sets the one Watcher. If catchUp is not nil, it is first called with the
+// tree as it is now, which no Replace can change meanwhile.
+func (f *FS) Watch(ctx context.Context, w Watcher, catchUp func(now volume.Root) error) error {
 	f.replacing.Lock()
 	defer f.replacing.Unlock()
+	if catchUp != nil && f.writer != nil {
+		if err := f.writer.Commit(ctx); err != nil {
+			return err
+		}
+		now, release := f.writer.Hold()
+		defer release()
+		if err := catchUp(now); err != nil {
+			return err
+		}
+	}
 	f.watcher = w
+	return nil
+}
+
+// Unwatch removes w if it is the Watcher. It waits for a Replace under way.
+func (f *FS) Unwatch(w Watcher) {
+	f.replacing.Lock()
+	defer f.replacing.Unlock()
+	if f.watcher == w {
+		f.watcher = nil
+	}
 }
 
 // Replace is volume.Writer.Replace for a tree that may be mounted. It returns

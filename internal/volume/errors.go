@@ -24,6 +24,8 @@ type BusyError struct {
 	Workspace string    `json:"workspace"`
 	Holder    Holder    `json:"holder"`
 	Until     time.Time `json:"until"` // when the lease ends unless it is renewed
+	// Local is set if the holder uses the same state directory.
+	Local bool `json:"-"`
 }
 
 func (e *BusyError) Error() string {

@@ -119,7 +119,7 @@ func (s *Store) tryAcquire(ctx context.Context, name string, opts Options, me Ho
 	if lease := h.Lease; lease != nil {
 		gone := local != nil && lease.Holder.Host == me.Host || !journals.alive[h.Journal] && lease.Holder.goneFrom(me)
 		if !gone && !force && time.Now().Before(lease.Expires) {
-			return nil, &BusyError{name, lease.Holder, lease.Expires}
+			return nil, &BusyError{name, lease.Holder, lease.Expires, journals.alive[h.Journal]}
 		}
 		if local == nil {
 			h.Takeovers = append(h.Takeovers, Takeover{h.Journal, h.Applied, lease.Holder.String()})

@@ -1,0 +1,130 @@
+// Package fuseconn is the server's side of one kernel's FUSE connection to a
+// workspace, whatever carries the messages: this host's /dev/fuse, or a stream
+// from a guest. It trusts nothing that it is sent.
+//
+// Handles are stateless, so all that a connection remembers is its INIT message
+// and which nodes the kernel knows. That can be saved, and resumed on another host.
+package fuseconn
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"log"
+	"runtime/debug"
+	"sync"
+	"sync/atomic"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sync/semaphore"
+
+	"wsfs/internal/pack"
+	"wsfs/internal/vfs"
+)
+
+// MaxMessage bounds a request and a reply.
+const MaxMessage = vfs.MaxWrite + 4096
+
+// ControlXattr is a hidden attribute of the root that holds Options.Control.
+const ControlXattr = "system.wsfs.control"
+
+// Options configures a connection.
+type Options struct {
+	// Notify writes messages to the kernel's /dev/fuse, one write each, and
+	// returns when they are done. Errors from single writes only mean that the
+	// kernel had nothing cached. A write can wait for a request to be answered,
+	// so it must not hold up calls to Handle or their replies.
+	Notify func(ctx context.Context, messages [][]byte) error
+	// Owner, if set, swaps places with the owner of the workspace's root: each
+	// is shown for the other and stored for the other.
+	Owner *vfs.Owner
+	// Control tells programs on the mount where its server listens.
+	Control string
+	// Killed, if set, reports whether a thread has been sent a fatal signal. Its
+	// request is then given up instead of waiting for the store.
+	Killed func(thread uint32) bool
+}
+
+// Conn serves one kernel.
+type Conn struct {
+	fs     *vfs.FS
+	opts   Options
+	nodes  nodeTable
+	owners atomic.Pointer[ownerMap]
+	gate   gate
+
+	// A request first goes to inPlace, which never waits. If it would have to, it
+	// goes to mayWait on a goroutine of its own.
+	inPlace, mayWait *fuse.ProtocolServer
+	init             []byte // the INIT request, once it has come
+	out              []byte // for replies made in place
+	budget           *semaphore.Weighted
+
+	ctx     context.Context
+	cancel  context.CancelFunc
+	running sync.WaitGroup
+
+	mu        sync.Mutex
+	waiters   map[uint64]*waiter // by request ID
+	reclaims  []uint64           // inodes whose removal has to wait; the first is under way
+	notices   map[uint64]bool    // nodes to invalidate
+	outdated  [][]byte           // what Resume found, for Invalidate to send
+	notifying bool               // a goroutine is sending notices
+	logBudget logBudget
+}
+
+// New returns a connection whose first request will be INIT. It is told when
+// the tree is replaced, until it is closed.
+func New(ctx context.Context, fs *vfs.FS, opts Options) (*Conn, error) {
+	c := newConn(fs, opts)
+	if _, err := c.mapOwners(ctx); err != nil {
+		return nil, err
+	}
+	return c, fs.Watch(ctx, c, nil)
+}
+
+func newConn(fs *vfs.FS, opts Options) *Conn {
+	c := &Conn{
+		fs: fs, opts: opts, nodes: newNodeTable(), out: make([]byte, MaxMessage),
+		budget: semaphore.NewWeighted(maxWaitingBytes), waiters: map[uint64]*waiter{}, notices: map[uint64]bool{},
+	}
+	c.ctx, c.cancel = context.WithCancel(context.Background())
+	settings := &fuse.MountOptions{
+		MaxWrite:      vfs.MaxWrite,
+		MaxBackground: 64,
+		// With one writer, the kernel's caches are right until we say otherwise.
+		ExplicitDataCacheControl: true,
+		EnableSymlinkCaching:     true,
+		ExtraCapabilities:        fuse.CAP_HANDLE_KILLPRIV_V2 | fuse.CAP_NO_OPENDIR_SUPPORT,
+		DisabledCapabilities:     fuse.CAP_PASSTHROUGH,
+		Logger:                   log.New(io.Discard, "", 0), // a guest could fill a log
+		PanicHandler: func(cause any) fuse.Status {
+			// A transaction that does not finish changes nothing, so going on is safe.
+			c.logFailure(0, fmt.Errorf("panic: %v\n%s", cause, debug.Stack()))
+			return fuse.EIO
+		},
+	}
+	base := fuse.NewDefaultRawFileSystem()
+	c.inPlace = fuse.NewProtocolServer(&adapter{base, c, pack.NoWait}, settings)
+	c.mayWait = fuse.NewProtocolServer(&adapter{base, c, nil}, settings)
+	return c
+}
+
+// Close gives up the requests that are waiting, and returns once none is left.
+// Handle must not be called again. Unlinked files stay in the workspace, for
+// Resume; if the kernel is gone for good, the next vfs.Open sweeps them.
+func (c *Conn) Close() {
+	c.cancel()
+	c.running.Wait()
+	c.fs.Unwatch(c)
+}
+
+// Drain returns once every request so far has been answered. The caller has
+// stopped calling Handle.
+func (c *Conn) Drain(ctx context.Context) error {
+	if err := c.budget.Acquire(ctx, maxWaitingBytes); err != nil {
+		return err
+	}
+	c.budget.Release(maxWaitingBytes)
+	return nil
+}
