@@ -1,6 +1,7 @@
 package guestagent
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"log"
@@ -117,18 +118,22 @@ func (m *mount) control(name string) string {
 }
 
 // notify may block until requests in flight are answered.
-func (t *mountTable) notify(stream int, message []byte) error {
+func (t *mountTable) notify(stream int, messages []byte) error {
 	t.mu.Lock()
 	m := t.mounts[stream]
 	t.mu.Unlock()
 	if m == nil {
 		return nil // nothing is cached yet
 	}
-	_, err := unix.Write(m.device, message)
-	if errors.Is(err, unix.ENOENT) {
-		return nil // that node is not cached
+	for len(messages) > 0 {
+		if len(messages) < 4 || binary.NativeEndian.Uint32(messages)-1 >= uint32(len(messages)) {
+			return errors.New("a notification is cut short")
+		}
+		size := binary.NativeEndian.Uint32(messages)
+		_, _ = unix.Write(m.device, messages[:size]) // fails for what is not cached
+		messages = messages[size:]
 	}
-	return os.NewSyscallError("notify the kernel", err)
+	return nil
 }
 
 // flush pushes dirty pages out. The kernel counts a page as written once it is

@@ -29,7 +29,7 @@ const (
 	maxBuffers   = 5
 
 	// burstGap is the silence after which a burst of requests counts as over.
-	burstGap = 4 * time.Millisecond
+	burstGap = 50 * time.Millisecond
 )
 
 // Relay carries one mount's FUSE messages between /dev/fuse and its stream. It

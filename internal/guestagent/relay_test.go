@@ -94,7 +94,7 @@ func TestRelayRunsEachRequestOnceOverABreakingLine(t *testing.T) {
 
 	var mu sync.Mutex
 	runs := map[uint64]int{}
-	host := guestlink.StartRelay(line.dial, func(got []byte, reply func([]byte)) {
+	host := guestlink.NewRelay(func(got []byte, reply func([]byte)) {
 		header, _ := guestproto.ParseFuseHeader(got)
 		if !bytes.Equal(got, request(header.Unique)) {
 			t.Errorf("request %d arrived damaged", header.Unique)
@@ -108,8 +108,9 @@ func TestRelayRunsEachRequestOnceOverABreakingLine(t *testing.T) {
 			reply(answer)
 		}
 	}, nil)
+	host.Connect(line.dial)
 	defer func() {
-		host.Stop()
+		host.Disconnect()
 		_ = kernel.Close()
 		<-ended
 		_, _, _ = unix.Close(device), unix.Close(port), guestEnd.Close()
@@ -135,7 +136,7 @@ func TestRelayRunsEachRequestOnceOverABreakingLine(t *testing.T) {
 		}
 		answered[unique] = true
 	}
-	host.Stop()
+	host.Disconnect()
 	for unique := uint64(1); unique <= requests; unique++ {
 		if runs[unique] != 1 {
 			t.Errorf("request %d ran %d times", unique, runs[unique])

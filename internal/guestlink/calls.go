@@ -31,9 +31,10 @@ func (c *Client) Mount(ctx context.Context, m guestproto.Mount) error {
 	return c.do(ctx, guestproto.OpMount, m, nil)
 }
 
-// Notify returns once the guest's kernel has acted on a FUSE notification.
-func (c *Client) Notify(ctx context.Context, stream int, message []byte) error {
-	return c.do(ctx, guestproto.OpNotify, guestproto.Notify{Stream: stream}, message)
+// Notify returns once the guest's kernel has acted on FUSE notifications, which
+// are laid end to end.
+func (c *Client) Notify(ctx context.Context, stream int, messages []byte) error {
+	return c.do(ctx, guestproto.OpNotify, guestproto.Notify{Stream: stream}, messages)
 }
 
 // Freeze stops the jobs. After an error they may be stopped too.

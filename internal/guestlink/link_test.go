@@ -92,7 +92,8 @@ func TestAnswersOutliveTheRelay(t *testing.T) {
 	})
 	var answers []Answer
 	for _, outcome := range []string{"made", "exists"} {
-		r := StartRelay(guest, func(_ []byte, reply func([]byte)) { reply([]byte(outcome)) }, answers)
+		r := NewRelay(func(_ []byte, reply func([]byte)) { reply([]byte(outcome)) }, answers)
+		r.Connect(guest)
 		select {
 		case got := <-replies:
 			if got != "made" {
@@ -101,7 +102,8 @@ func TestAnswersOutliveTheRelay(t *testing.T) {
 		case <-deadline(t).Done():
 			t.Error("no reply")
 		}
-		answers = r.Stop()
+		r.Disconnect()
+		answers = r.Answers()
 	}
 }
 
@@ -129,7 +131,7 @@ func FuzzRelay(f *testing.F) {
 	f.Add(guestproto.AppendFrame(nil, 1, 0, fuseRequest(guestproto.FuseForget, 1)[:39]))
 	f.Fuzz(func(t *testing.T, stream []byte) {
 		running := 0
-		r := newRelay(func(request []byte, _ func([]byte)) {
+		r := NewRelay(func(request []byte, _ func([]byte)) {
 			header, ok := guestproto.ParseFuseHeader(request)
 			if !header.IsForget() {
 				running++

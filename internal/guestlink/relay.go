@@ -8,9 +8,9 @@ import (
 	"wsfs/internal/guestproto"
 )
 
-// Handler runs one FUSE request, which is valid only during the call. Unless
-// the request is a FORGET, it calls reply exactly once, then or later; reply
-// keeps no reference to its argument.
+// Handler runs one FUSE request, which is valid only during the call. Calls do
+// not overlap. Unless the request is a FORGET, it calls reply once, then or
+// later; reply keeps no reference to its argument.
 type Handler func(request []byte, reply func([]byte))
 
 // Answer is the last request that a slot carried, with its reply.
@@ -23,12 +23,11 @@ type Answer struct {
 // Relay serves one mount of a guest, and runs each request once however often
 // the stream breaks.
 type Relay struct {
-	handle Handler
-	stop   context.CancelFunc
-	done   chan struct{}
+	handle  Handler
+	stop    context.CancelFunc
+	serving sync.WaitGroup
 
 	mu      sync.Mutex // also orders writes to the session
-	idle    *sync.Cond // signalled when a slot stops running
 	session *session   // nil between sessions
 	slots   [guestproto.Slots]relaySlot
 	out     []byte // deferred acknowledgements
@@ -43,22 +42,10 @@ type relaySlot struct {
 	reply    []byte
 }
 
-// StartRelay serves a stream until Stop. The answers are those that an earlier
-// Relay of the same mount returned, if there was one.
-func StartRelay(dial DialFunc, handle Handler, answers []Answer) *Relay {
-	ctx, stop := context.WithCancel(context.Background())
-	r := newRelay(handle, answers)
-	r.stop = stop
-	go func() {
-		defer close(r.done)
-		_ = keepConnected(ctx, dial, r.serve) // the control stream reports a guest that is too new
-	}()
-	return r
-}
-
-func newRelay(handle Handler, answers []Answer) *Relay {
-	r := &Relay{handle: handle, done: make(chan struct{})}
-	r.idle = sync.NewCond(&r.mu)
+// NewRelay returns a Relay that is not yet connected. The answers are those of
+// an earlier Relay of the same mount, if there was one.
+func NewRelay(handle Handler, answers []Answer) *Relay {
+	r := &Relay{handle: handle, stop: func() {}}
 	for _, a := range answers {
 		if a.Slot < guestproto.Slots {
 			r.slots[a.Slot] = relaySlot{unique: a.Unique, answered: true, reply: slices.Clone(a.Reply)}
@@ -67,24 +54,31 @@ func newRelay(handle Handler, answers []Answer) *Relay {
 	return r
 }
 
-// Disconnect takes no more requests. Those that are running go on.
-func (r *Relay) Disconnect() { r.stop() }
+// Connect serves a stream until Disconnect. The two take turns.
+func (r *Relay) Connect(dial DialFunc) {
+	var ctx context.Context
+	ctx, r.stop = context.WithCancel(context.Background())
+	r.serving.Go(func() {
+		_ = keepConnected(ctx, dial, r.serve) // the control stream reports a guest that is too new
+	})
+}
 
-// Stop disconnects, waits for the requests that are running, and returns the
-// answers that the guest may not have received.
-func (r *Relay) Stop() []Answer {
+// Disconnect returns once the Handler will not be called again. Requests that
+// it has begun go on. It may be repeated.
+func (r *Relay) Disconnect() {
 	r.stop()
-	<-r.done
+	r.serving.Wait()
+}
+
+// Answers returns the replies that the guest may not have received. They are
+// complete when the Relay is disconnected and the Handler has answered all.
+func (r *Relay) Answers() []Answer {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	var answers []Answer
-	for id := range r.slots {
-		s := &r.slots[id]
-		for s.running {
-			r.idle.Wait()
-		}
+	for id, s := range r.slots {
 		if s.answered {
-			answers = append(answers, Answer{Slot: uint32(id), Unique: s.unique, Reply: s.reply})
+			answers = append(answers, Answer{Slot: uint32(id), Unique: s.unique, Reply: slices.Clone(s.reply)})
 		}
 	}
 	return answers
@@ -151,7 +145,6 @@ func (r *Relay) finish(id uint32, reply []byte, keep bool) {
 		r.send(id, reply)
 	}
 	s.asker = nil
-	r.idle.Broadcast()
 }
 
 // send writes a reply in one system call with the acknowledgements that were

@@ -18,7 +18,7 @@ type Op string
 const (
 	OpConfigure Op = "configure"   // Configure
 	OpMount     Op = "mount"       // Mount
-	OpNotify    Op = "notify"      // Notify, with one FUSE notification as data
+	OpNotify    Op = "notify"      // Notify, with FUSE notifications, end to end, as data
 	OpFreeze    Op = "freeze"      // returns once no job runs
 	OpFlush     Op = "flush"       // Flush
 	OpRefresh   Op = "refresh"     // checks the mounts, and stats the files open in them
@@ -107,7 +107,7 @@ type Mount struct {
 	ReadOnly bool   `json:"read_only,omitempty"`
 }
 
-// Notify hands a notification to a mount's kernel connection.
+// Notify hands notifications to a mount's kernel connection.
 type Notify struct {
 	Stream int `json:"stream"`
 }

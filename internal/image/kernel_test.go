@@ -3,7 +3,6 @@ package image
 import (
 	"bytes"
 	"compress/gzip"
-	"errors"
 	"io"
 	"os"
 	"path/filepath"
@@ -22,14 +21,10 @@ func must[T any](value T, err error) T {
 	return value
 }
 
-// distributionKernel returns the real kernel, which a first run downloads.
+// distributionKernel returns the kernel that `snapd setup` installed.
 func distributionKernel(t *testing.T) *Kernel {
 	t.Helper()
-	dir := must(DefaultDir())
-	k, err := LoadKernel(dir)
-	if errors.Is(err, ErrNoKernel) {
-		k, err = InstallKernel(t.Context(), dir, Source{})
-	}
+	k, err := LoadKernel(must(DefaultDir()))
 	if err != nil {
 		t.Fatal(err)
 	}
