@@ -8,6 +8,7 @@ import (
 	"runtime"
 	"strconv"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 	"unsafe"
@@ -22,16 +23,37 @@ const spinTime = 100 * time.Microsecond
 // Device is an open /dev/fuse with a mount behind it.
 type Device struct {
 	fd      int
-	wake    int // an eventfd
+	number  string // of the filesystem, as MAJOR:MINOR
 	stopped atomic.Bool
+
+	mu   sync.Mutex
+	wake int // an eventfd; -1 after Close
 }
 
-func newDevice(fd int) (*Device, error) {
+func newDevice(fd int, dir string) (*Device, error) {
 	if err := unix.SetNonblock(fd, true); err != nil {
 		return nil, err
 	}
 	wake, err := unix.Eventfd(0, unix.EFD_CLOEXEC)
-	return &Device{fd: fd, wake: wake}, err
+	return &Device{fd: fd, wake: wake, number: numberAt(dir)}, err
+}
+
+func numberAt(dir string) string {
+	if m, _ := Find(dir); m != nil {
+		return fmt.Sprintf("%d:%d", m.Major, m.Minor)
+	}
+	return ""
+}
+
+// MountedOn reports whether the Device's filesystem is still the one on dir.
+func (d *Device) MountedOn(dir string) bool { return !d.stopped.Load() && numberAt(dir) == d.number }
+
+// raiseLimits lets the kernel read further ahead and hold more dirty pages than
+// it does for FUSE by default. Only root can, and nothing depends on it.
+func (d *Device) raiseLimits() {
+	for name, value := range map[string]string{"read_ahead_kb": "1024", "max_ratio": "20"} {
+		_ = os.WriteFile("/sys/class/bdi/"+d.number+"/"+name, []byte(value), 0)
+	}
 }
 
 // Serve passes requests of up to maxMessage bytes to handle, one at a time,
@@ -46,13 +68,18 @@ func (d *Device) Serve(maxMessage int, handle func(request []byte, reply func([]
 	}
 	spin := runtime.NumCPU() > 1
 	var idleSince time.Time
-	for !d.stopped.Load() {
+	defer d.stopped.Store(true)
+	for first := true; !d.stopped.Load(); {
 		// The read cannot block, so the scheduler need not hear of it.
 		n, _, errno := unix.RawSyscall(unix.SYS_READ, uintptr(d.fd), uintptr(unsafe.Pointer(&buf[0])), uintptr(len(buf)))
 		switch errno {
 		case 0:
 			handle(buf[:n], reply)
 			idleSince = time.Time{}
+			if first { // that was INIT, whose reply resets the limits
+				d.raiseLimits()
+				first = false
+			}
 		case unix.EAGAIN:
 			if idleSince.IsZero() {
 				idleSince = time.Now()
@@ -84,7 +111,9 @@ func (d *Device) sleep() error {
 // Stop makes Serve return.
 func (d *Device) Stop() {
 	d.stopped.Store(true)
-	_, _ = unix.Write(d.wake, []byte{1, 0, 0, 0, 0, 0, 0, 0}) // cannot fail before Close
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	_, _ = unix.Write(d.wake, []byte{1, 0, 0, 0, 0, 0, 0, 0}) // fails only after Close
 }
 
 // Notify sends messages that no request asked for.
@@ -98,8 +127,14 @@ func (d *Device) Notify(ctx context.Context, messages [][]byte) error {
 	return nil
 }
 
-// Close ends the connection. Nothing else may be using the Device.
-func (d *Device) Close() error { return errors.Join(unix.Close(d.fd), unix.Close(d.wake)) }
+// Close ends the connection. Serve and Notify must have returned.
+func (d *Device) Close() error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	wake := d.wake
+	d.wake = -1
+	return errors.Join(unix.Close(d.fd), unix.Close(wake))
+}
 
 // Killed reports whether a thread is doomed. The kernel marks every thread of a
 // process with SIGKILL for any signal that ends it without a core dump.

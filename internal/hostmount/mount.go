@@ -59,6 +59,12 @@ func Find(dir string) (*mountinfo.Info, error) {
 	return mounts[len(mounts)-1], nil
 }
 
+// IsMount reports whether a canonical path is a wsfs mount, dead or alive.
+func IsMount(dir string) (bool, error) {
+	m, err := Find(dir)
+	return m != nil, err
+}
+
 // Dead reports whether dir is a mount whose server has gone.
 func Dead(dir string) bool {
 	// Unlike stat, this is never answered from the kernel's cache.
@@ -106,7 +112,7 @@ func Attach(dir, source string, readOnly bool) (*Device, error) {
 	if err != nil {
 		return nil, fmt.Errorf("mount on %s: %w", dir, err)
 	}
-	d, err := newDevice(fd)
+	d, err := newDevice(fd, dir)
 	if err != nil {
 		return nil, errors.Join(err, unix.Close(fd), Unmount(dir, true))
 	}
@@ -187,18 +193,6 @@ func Unmount(dir string, detach bool) (err error) {
 		return fmt.Errorf("unmount %s: %w: end them (`fuser -vm` lists them), or use --force", dir, ErrBusy)
 	}
 	return fmt.Errorf("unmount %s: %w", dir, err)
-}
-
-// RaiseLimits lets the kernel read further ahead and hold more dirty pages than
-// it does for FUSE by default. Only root can, and nothing depends on it.
-func RaiseLimits(dir string) {
-	m, _ := Find(dir)
-	if m == nil {
-		return
-	}
-	for name, value := range map[string]string{"read_ahead_kb": "1024", "max_ratio": "20"} {
-		_ = os.WriteFile(fmt.Sprintf("/sys/class/bdi/%d:%d/%s", m.Major, m.Minor, name), []byte(value), 0)
-	}
 }
 
 // Flush has the kernel send the pages that programs have written through mmap.

@@ -41,7 +41,7 @@ func (c *diskCache) close() { c.open.Clear() }
 func (c *diskCache) path(k block) string { return filepath.Join(c.dir, k.fileName()) }
 
 func (c *diskCache) file(k block) *os.File {
-	if f, ok := c.open.Get(k); ok {
+	if f, ok := c.open.Get(k); ok || c.budget == 0 {
 		return f
 	}
 	f, err := os.Open(c.path(k))
@@ -72,7 +72,7 @@ func (c *diskCache) remove(k block) {
 
 func (c *diskCache) add(k block, data []byte) {
 	cost := int64(len(data)) + fileOverhead
-	if !c.reserve(cost) {
+	if cost > c.budget || !c.reserve(cost) {
 		return
 	}
 	defer func() {

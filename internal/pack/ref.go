@@ -77,6 +77,9 @@ const (
 // IsZero reports whether r is no blob.
 func (r Ref) IsZero() bool { return r.Size == 0 }
 
+// Footprint returns the bytes that the blob takes of its pack, index included.
+func (r Ref) Footprint() int64 { return int64(r.Stored) + int64(entrySize) }
+
 // Encode returns r as a tree stores it. The zero Ref is the empty string.
 func (r Ref) Encode() string {
 	if r.IsZero() {

@@ -157,7 +157,7 @@ func (g *graft) canStandFor(old, staged Inode) (bool, error) {
 	if !old.IsRegular() {
 		return true, nil
 	}
-	return SameContent(g.ctx, g.onto, old.Ino, g.from, staged.Ino)
+	return sameContent(g.ctx, g.onto, old.Ino, g.from, staged.Ino)
 }
 
 func (g *graft) sameAttributes(old, staged Inode) (same bool, xattrs []Xattr, err error) {
@@ -211,45 +211,4 @@ func (g *graft) remove(dir uint64, e Entry) error {
 		return err
 	}
 	return g.onto.Reclaim(g.ctx, e.Ino)
-}
-
-// SameContent compares two committed files of one size by their hashes.
-func SameContent(ctx context.Context, a *FS, inoA uint64, b *FS, inoB uint64) (bool, error) {
-	x, y := storedChunks{f: a, ino: inoA}, storedChunks{f: b, ino: inoB}
-	for {
-		p, err := x.next(ctx)
-		if err != nil {
-			return false, err
-		}
-		q, err := y.next(ctx)
-		if err != nil || p.Offset != q.Offset || p.Ref.Hash != q.Ref.Hash {
-			return false, err
-		} else if p.Ref.IsZero() {
-			return true, nil
-		}
-	}
-}
-
-// storedChunks yields the extents that are not all zeros, then the zero Extent.
-type storedChunks struct {
-	f      *FS
-	ino    uint64
-	offset uint64
-	page   []Extent
-	last   bool // there is no page after this one
-}
-
-func (s *storedChunks) next(ctx context.Context) (e Extent, err error) {
-	for e.Ref.IsZero() {
-		if len(s.page) == 0 && !s.last {
-			s.page, err = s.f.Extents(ctx, s.ino, s.offset, pageSize)
-			s.last = len(s.page) < pageSize
-		}
-		if err != nil || len(s.page) == 0 {
-			return Extent{}, err
-		}
-		e, s.page = s.page[0], s.page[1:]
-		s.offset = e.Offset + 1
-	}
-	return e, nil
 }

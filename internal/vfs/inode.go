@@ -72,6 +72,9 @@ func (n *Inode) IsRegular() bool { return n.Type() == syscall.S_IFREG }
 // HasXattrs reports whether n has any extended attribute.
 func (n *Inode) HasXattrs() bool { return n.xattrBytes > 0 }
 
+// HasHoles reports whether a regular file lacks any of its chunks.
+func (n *Inode) HasHoles() bool { return n.chunks*chunkSize < n.Size }
+
 // Allocated returns the bytes that n counts for in the usage. Holes count for
 // nothing, at the grain of a chunk.
 func (n *Inode) Allocated() int64 {

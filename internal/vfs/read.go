@@ -96,7 +96,7 @@ func (f *FS) Seek(ctx context.Context, ino, offset uint64, hole bool) (found uin
 		} else if offset >= n.Size {
 			return syscall.ENXIO
 		}
-		if n.chunks*chunkSize >= n.Size { // it has no hole
+		if !n.HasHoles() {
 			if found = offset; hole {
 				found = n.Size
 			}

@@ -24,6 +24,13 @@ type Chunk struct {
 // Clean reports whether the range is just as Ref has it.
 func (c Chunk) Clean() bool { return len(c.patches) == 0 }
 
+// Prefix returns the first length bytes of the range.
+func (c Chunk) Prefix(length int) Chunk {
+	prefix := Chunk{Ref: c.Ref, start: c.start, end: c.start + int32(length)}
+	prefix.layOver(&cell{patches: c.patches})
+	return prefix
+}
+
 // Chunk returns length bytes from offset of the chunk at key. One that does not
 // exist reads as zeros.
 func (tx *Tx) Chunk(key string, offset, length int) Chunk {

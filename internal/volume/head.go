@@ -195,6 +195,16 @@ func (s *Store) LiveHead(ctx context.Context, name string) (*Head, error) {
 	return h, err
 }
 
+// HeadNames returns the name of every head, without reading any.
+func (s *Store) HeadNames(ctx context.Context) ([]string, error) {
+	infos, err := s.objects.List(ctx, s.Key(headsPrefix))
+	names := make([]string, len(infos))
+	for i, info := range infos {
+		names[i] = strings.TrimPrefix(info.Key, s.Key(headsPrefix))
+	}
+	return names, err
+}
+
 // Heads returns every head, in any state and internal ones too, by name. Those
 // of known that have not changed are not read again.
 func (s *Store) Heads(ctx context.Context, known []*Head) ([]*Head, error) {

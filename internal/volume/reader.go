@@ -102,6 +102,9 @@ func (s *Store) Read(ctx context.Context, spec Spec) (*Reader, error) {
 // Point returns the state that r reads.
 func (r *Reader) Point() Point { return r.point }
 
+// LogKeys returns the keys that the Point's log changes.
+func (r *Reader) LogKeys() []string { return r.active.cells.Keys() }
+
 // Update implements Volume, and fails with ErrReadOnly.
 func (r *Reader) Update(context.Context, func(*Tx) error) error { return ErrReadOnly }
 

@@ -14,6 +14,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"wsfs/internal/lru"
 	"wsfs/internal/pack"
@@ -74,6 +75,11 @@ func (c Config) Resolve() (Config, error) {
 		return c, fmt.Errorf("%w: a cache size of %d bytes is too small: give at least 16M", ErrInvalid, c.CacheSize)
 	}
 	var err error
+	if !strings.Contains(c.Store.URL, "://") {
+		if c.Store.URL, err = filepath.Abs(c.Store.URL); err != nil {
+			return c, err
+		}
+	}
 	c.StateDir, err = filepath.Abs(cmp.Or(c.StateDir, DefaultStateDir()))
 	return c, err
 }
@@ -112,11 +118,20 @@ func NewStore(objects store.Store, id string, cfg Config) (*Store, error) {
 	if err := os.MkdirAll(cfg.StateDir, 0o700); err != nil {
 		return nil, fmt.Errorf("make the state directory: %w (choose another with --state-dir)", err)
 	}
-	s := &Store{cfg: cfg, id: id, objects: objects, chunks: lru.New[pack.Hash, []byte](chunkMemory, nil)}
-	s.packs = pack.Open(objects, s.Key("packs/"), filepath.Join(cfg.StateDir, "cache"), cfg.CacheSize-s.journalBudget())
-	s.nodes = tree.NewNodes(s.packs, nodeMemory)
-	return s, nil
+	s := Store{cfg: cfg, id: id, objects: objects}
+	return s.withCaches(cfg.CacheSize - s.journalBudget()), nil
 }
+
+func (s Store) withCaches(diskBytes int64) *Store {
+	s.packs = pack.Open(s.objects, s.Key("packs/"), filepath.Join(s.cfg.StateDir, "cache"), diskBytes)
+	s.nodes = tree.NewNodes(s.packs, nodeMemory)
+	s.chunks = lru.New[pack.Hash, []byte](chunkMemory, nil)
+	return &s
+}
+
+// Uncached returns a Store that believes nothing this host has cached. The
+// caller must Close it.
+func (s *Store) Uncached() *Store { return s.withCaches(0) }
 
 // Close frees the caches. Close every Writer and Reader first.
 func (s *Store) Close() { s.packs.Close() }

@@ -1,0 +1,80 @@
+package fs
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"wsfs/internal/fuseconn"
+	"wsfs/internal/hostmount"
+	"wsfs/internal/owner"
+)
+
+// ErrDeadMount reports a mount whose serving process has ended. Its journal is
+// replayed by the next command on its workspace.
+var ErrDeadMount = errors.New("the process that served the mount has ended")
+
+// dialMount connects to the process that serves dir, or a directory above it.
+func dialMount(ctx context.Context, dir string) (*owner.Client, error) {
+	path, err := hostmount.Canonical(dir)
+	for ; err == nil; path = filepath.Dir(path) {
+		var found bool
+		if found, err = hostmount.IsMount(path); found {
+			break
+		} else if path == "/" {
+			return nil, fmt.Errorf("%s is not a wsfs mount: %w: `wsfs status` shows the mounts", dir, ErrNotFound)
+		}
+	}
+	if err != nil {
+		return nil, err
+	} else if hostmount.Dead(path) {
+		return nil, fmt.Errorf("%s: %w: mount it again, or run `wsfs unmount` on it", path, ErrDeadMount)
+	}
+	socket := make([]byte, unix.PathMax)
+	n, err := unix.Getxattr(path, fuseconn.ControlXattr, socket)
+	var c *owner.Client
+	if err == nil {
+		c, err = owner.Dial(ctx, string(socket[:n]))
+	}
+	if err != nil {
+		return nil, fmt.Errorf("reach the process that serves %s (run this as the user who mounted it): %w", path, err)
+	}
+	return c, nil
+}
+
+// Sync returns once everything written to the mount that holds dir is in the
+// store, pages written through mmap included.
+func Sync(ctx context.Context, dir string) error {
+	c, err := dialMount(ctx, dir)
+	if err == nil {
+		_, err = c.Do(ctx, owner.Request{Op: owner.OpSync}, nil)
+	}
+	return err
+}
+
+// Unmount is Mount.Unmount for a mount that another process serves.
+func Unmount(ctx context.Context, dir string, force bool) error {
+	c, err := dialMount(ctx, dir)
+	if err != nil {
+		return err
+	}
+	if path, _ := hostmount.Canonical(dir); path != c.Status.Mountpoint {
+		c.Close()
+		return fmt.Errorf("%w: %s is not where the workspace was mounted: give %s", ErrInvalid, dir, c.Status.Mountpoint)
+	}
+	_, err = c.Do(ctx, owner.Request{Op: owner.OpUnmount, Force: force}, nil)
+	return err
+}
+
+// MountStatus describes the mount that holds dir.
+func MountStatus(ctx context.Context, dir string) (Status, error) {
+	c, err := dialMount(ctx, dir)
+	if err != nil {
+		return Status{}, err
+	}
+	c.Close()
+	return c.Status, nil
+}

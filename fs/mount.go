@@ -1,0 +1,231 @@
+package fs
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"strings"
+	"sync"
+	"time"
+
+	"wsfs/internal/fuseconn"
+	"wsfs/internal/hostmount"
+	"wsfs/internal/owner"
+	"wsfs/internal/vfs"
+	"wsfs/internal/volume"
+)
+
+// MountOptions configures Mount. The zero value is ready to use.
+type MountOptions struct {
+	// ReadOnly takes no lease, and shows the workspace as it was when mounted.
+	// A snapshot is always read-only.
+	ReadOnly bool
+	// FsyncLocal makes fsync wait for the local disk, and not for the store.
+	FsyncLocal bool
+	// Quota bounds the bytes of file data. Zero means no bound.
+	Quota int64
+	// Owner is shown in place of the owner of the workspace's root, and the other
+	// way round. For a user other than root, the default is that user.
+	Owner *Owner
+	// Wait is how long to wait for another writer to let go.
+	Wait time.Duration
+	// TakeOver replaces another writer, once Wait has passed.
+	TakeOver bool
+	// Lease is how long others wait for a writer that has gone silent: 30 s by default.
+	Lease time.Duration
+	// SyncTimeout is how long fsync, Sync and Unmount wait for a store that
+	// accepts nothing: a minute by default.
+	SyncTimeout time.Duration
+}
+
+// Mount is a workspace that this process serves on a directory. Other
+// processes should use it: one that waits on its own mount can hang for ever if
+// it is killed, forks or faults at that moment.
+type Mount struct {
+	dir    string
+	fs     *vfs.FS
+	server *owner.Server
+	conn   *fuseconn.Conn
+	device *hostmount.Device
+
+	unmounting sync.Mutex // guards detached
+	detached   bool
+	ready      chan struct{} // closed once the fields above are set
+	done       chan struct{} // closed once err is set
+	err        error
+}
+
+// Mount mounts WORKSPACE or WORKSPACE@SNAPSHOT on dir, and returns once that is
+// usable. It makes a workspace or a directory that is missing, and replaces a
+// dead mount of ours. ctx bounds only the mounting.
+func (s *Store) Mount(ctx context.Context, name, dir string, opts MountOptions) (*Mount, error) {
+	spec, err := volume.ParseSpec(name)
+	if err != nil {
+		return nil, err
+	}
+	m := &Mount{ready: make(chan struct{}), done: make(chan struct{})}
+	if m.dir, err = s.prepare(dir); err != nil {
+		return nil, err
+	}
+	if m.fs, err = s.openTree(ctx, spec, "mount "+m.dir, opts); err != nil {
+		return nil, err
+	}
+	err = m.attach(ctx, spec, opts.Owner)
+	close(m.ready)
+	if err != nil {
+		return nil, errors.Join(err, m.release())
+	}
+	go m.serve()
+	return m, nil
+}
+
+func (s *Store) prepare(dir string) (string, error) {
+	dir, err := hostmount.Canonical(dir)
+	if err == nil {
+		err = hostmount.Prepare(dir)
+	}
+	if err == nil {
+		dir, err = hostmount.Canonical(dir) // it may not have existed before
+	}
+	if err != nil {
+		return "", err
+	}
+	for _, needed := range []string{s.inner().Config().StateDir, s.inner().Config().Store.URL} {
+		if path, _ := hostmount.Canonical(needed); strings.HasPrefix(needed, "/") && strings.HasPrefix(path+"/", strings.TrimSuffix(dir, "/")+"/") {
+			return "", fmt.Errorf("%w: a mount on %s would hide %s, which wsfs needs: choose another directory", ErrInvalid, dir, needed)
+		}
+	}
+	return dir, nil
+}
+
+func (s *Store) openTree(ctx context.Context, spec volume.Spec, purpose string, opts MountOptions) (*vfs.FS, error) {
+	if spec.Snapshot != "" || opts.ReadOnly {
+		r, err := owner.Read(ctx, s.inner(), spec)
+		if err != nil {
+			return nil, err
+		}
+		return vfs.New(r), nil
+	}
+	return vfs.Open(ctx, s.inner(), spec.Workspace, vfs.Options{
+		Quota: opts.Quota, FsyncLocal: opts.FsyncLocal,
+		Options: volume.Options{
+			Create: true, Purpose: purpose, Wait: opts.Wait, TakeOver: opts.TakeOver, Lease: opts.Lease, SyncTimeout: opts.SyncTimeout,
+		},
+	})
+}
+
+func (m *Mount) attach(ctx context.Context, spec volume.Spec, shown *Owner) (err error) {
+	if shown == nil && os.Geteuid() != 0 {
+		shown = &Owner{UID: uint32(os.Geteuid()), GID: uint32(os.Getegid())}
+	}
+	if m.device, err = hostmount.Attach(m.dir, spec.String(), m.fs.Writer() == nil); err != nil {
+		return err
+	}
+	defer func() {
+		if err != nil {
+			err = errors.Join(err, hostmount.Unmount(m.dir, true))
+		}
+	}()
+	if m.server, err = owner.Serve(m.fs, spec, owner.Hooks{Mountpoint: m.dir, Unmount: m.unmount}); err != nil {
+		return err
+	}
+	m.conn, err = fuseconn.New(ctx, m.fs, fuseconn.Options{Notify: m.device.Notify, Owner: shown, Control: m.server.Socket(), Killed: hostmount.Killed})
+	return err
+}
+
+func (m *Mount) serve() {
+	m.err = errors.Join(m.device.Serve(fuseconn.MaxMessage, m.conn.Handle), m.release())
+	close(m.done)
+}
+
+// release undoes as much as attach did, and commits.
+func (m *Mount) release() (err error) {
+	if m.server != nil {
+		m.server.Stop()
+	}
+	if m.conn != nil {
+		m.conn.Close()
+	}
+	if m.device != nil {
+		err = m.device.Close()
+	}
+	if m.fs.Writer() != nil {
+		// The kernel does not forget files at an unmount. What cannot be swept
+		// soon is left to the next writer.
+		ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
+		defer cancel()
+		_ = m.fs.Sweep(ctx)
+	}
+	return errors.Join(err, m.fs.Close(context.Background()))
+}
+
+// Created reports whether Mount made the workspace.
+func (m *Mount) Created() bool { return m.fs.Writer() != nil && m.fs.Writer().Created() }
+
+// Status describes the mount.
+func (m *Mount) Status() Status { return m.server.Status() }
+
+// Wait returns once the directory has been unmounted, by whatever means, and
+// the workspace committed and released. If that failed, the journal is kept.
+func (m *Mount) Wait() error {
+	<-m.done
+	m.server.Close()
+	return m.err
+}
+
+// Unmount returns once everything is in the store and the lease is released.
+// If the store cannot take the changes, or programs still use the directory
+// (ErrMountBusy), it fails and the mount stays.
+//
+// With force the mount goes in any case. Programs that use it get errors, and
+// what the store did not take stays in the journal.
+func (m *Mount) Unmount(ctx context.Context, force bool) error {
+	if m.fs.Writer() != nil {
+		// Pages written through mmap; see hostmount.Flush for why a child does it.
+		flushing, cancel := context.WithTimeout(ctx, 10*time.Second)
+		defer cancel()
+		if cmd := exec.Command("sync", "-f", m.dir); cmd.Start() == nil {
+			go func() {
+				_ = cmd.Wait() // the commit reports whatever is wrong
+				cancel()
+			}()
+			<-flushing.Done()
+		}
+	}
+	return m.unmount(ctx, force)
+}
+
+func (m *Mount) unmount(ctx context.Context, force bool) error {
+	<-m.ready
+	if w := m.fs.Writer(); w != nil && !force {
+		if err := w.Commit(ctx); err != nil && !errors.Is(err, ErrLeaseLost) && !errors.Is(err, volume.ErrClosed) {
+			return fmt.Errorf("%s stays mounted: %w", m.dir, err)
+		}
+	}
+	if err := m.detach(force); err != nil {
+		return err
+	}
+	<-m.done
+	return m.err
+}
+
+func (m *Mount) detach(force bool) error {
+	m.unmounting.Lock()
+	defer m.unmounting.Unlock()
+	if m.detached || m.conn == nil {
+		return nil
+	}
+	// Somebody else may have unmounted it, and mounted something new.
+	if m.device.MountedOn(m.dir) {
+		if err := hostmount.Unmount(m.dir, force); err != nil {
+			return err
+		}
+	}
+	m.detached = true
+	// A restore under way needs the kernel to be served until it has ended.
+	m.server.Stop()
+	m.device.Stop()
+	return nil
+}

@@ -1,0 +1,32 @@
+package cli
+
+import (
+	"github.com/spf13/pflag"
+
+	"wsfs/tarutil"
+)
+
+func limitFlags(flags *pflag.FlagSet, l *tarutil.Limits) {
+	*l = tarutil.DefaultLimits()
+	flags.Var((*Size)(&l.Bytes), "max-bytes", "limit on the data of all files together")
+	flags.Int64Var(&l.Members, "max-members", l.Members, "limit on the number of members")
+	flags.IntVar(&l.Depth, "max-depth", l.Depth, "limit on the components of a path")
+	flags.IntVar(&l.NameLength, "max-name-length", l.NameLength, "limit on the bytes of a path")
+}
+
+// ReadFlags adds the flags of a command that reads an archive.
+func ReadFlags(flags *pflag.FlagSet, opts *tarutil.ReadOptions) {
+	flags.BoolVar(&opts.Strict, "strict", false, "also refuse symbolic links that lead out of the root")
+	flags.StringVar(&opts.SHA256, "sha256", "", "refuse the archive unless it has this digest, in `HEX`")
+	flags.IntVar(&opts.StripComponents, "strip-components", 0, "remove `N` leading components from every name")
+	limitFlags(flags, &opts.Limits)
+}
+
+// WriteFlags adds the flags of a command that writes an archive.
+func WriteFlags(flags *pflag.FlagSet, opts *tarutil.WriteOptions) {
+	flags.StringArrayVar(&opts.Exclude, "exclude", nil, "leave out what this gitignore `PATTERN` matches (repeatable)")
+	flags.StringArrayVar(&opts.Skip, "skip", nil, "leave out this exact `PATH` and all beneath it (repeatable)")
+	flags.BoolVar(&opts.Portable, "portable", false, "write only what the strictest readers accept, and report the rest")
+	flags.StringVar((*string)(&opts.Compression), "compression", "", "zstd, gzip or none (default: by the archive's name, else zstd)")
+	limitFlags(flags, &opts.Limits)
+}

@@ -1,0 +1,122 @@
+package cli
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"log/slog"
+	"math"
+	"os"
+	"strconv"
+	"strings"
+
+	"github.com/dustin/go-humanize"
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"wsfs/internal/vfs"
+	"wsfs/internal/volume"
+)
+
+// StoreFlags are the settings that name a store. A flag wins over its variable.
+type StoreFlags struct{ cfg volume.Config }
+
+// Register adds the flags to a set.
+func (f *StoreFlags) Register(flags *pflag.FlagSet) {
+	flags.StringVar(&f.cfg.Store.URL, "store", "", "s3://BUCKET/PREFIX or a directory ($WSFS_STORE; default $XDG_DATA_HOME/wsfs/store)")
+	flags.StringVar(&f.cfg.Namespace, "namespace", "", "namespace within the store ($WSFS_NAMESPACE; default \"default\")")
+	flags.StringVar(&f.cfg.StateDir, "state-dir", "", "directory for journals, cache and sockets ($WSFS_STATE_DIR; default $XDG_STATE_HOME/wsfs)")
+	flags.StringVar(&f.cfg.Store.Endpoint, "endpoint", "", "URL of the S3 server ($AWS_ENDPOINT_URL)")
+	flags.Var((*Size)(&f.cfg.CacheSize), "cache-size", "local disk for the cache and a journal ($WSFS_CACHE_SIZE; default 10G)")
+}
+
+// Config returns the settings, with defaults filled in. It logs to stderr.
+func (f *StoreFlags) Config() (volume.Config, error) {
+	cfg := f.cfg
+	cfg.Store.URL = cmp.Or(cfg.Store.URL, os.Getenv("WSFS_STORE"))
+	cfg.Namespace = cmp.Or(cfg.Namespace, os.Getenv("WSFS_NAMESPACE"))
+	cfg.StateDir = cmp.Or(cfg.StateDir, os.Getenv("WSFS_STATE_DIR"))
+	if text := os.Getenv("WSFS_CACHE_SIZE"); cfg.CacheSize == 0 && text != "" {
+		if err := (*Size)(&cfg.CacheSize).Set(text); err != nil {
+			return cfg, Usagef("WSFS_CACHE_SIZE=%q: %w", text, err)
+		}
+	}
+	cfg.Log = slog.New(slog.NewTextHandler(os.Stderr, nil))
+	return cfg.Resolve()
+}
+
+// Open opens the store. The caller closes it.
+func (f *StoreFlags) Open(cmd *cobra.Command) (*volume.Store, error) {
+	cfg, err := f.Config()
+	if err != nil {
+		return nil, err
+	}
+	return volume.OpenStore(cmd.Context(), cfg)
+}
+
+// Size is a flag for a number of bytes. K, M, G and T count in 1024s, with or
+// without "B" or "iB".
+type Size int64
+
+// Set implements pflag.Value.
+func (s *Size) Set(text string) error {
+	number := strings.TrimSuffix(strings.TrimSuffix(strings.ToLower(strings.TrimSpace(text)), "b"), "i")
+	if strings.ContainsAny(number, "kmgtp") {
+		number += "i"
+	}
+	// A comma could mean thousands or decimals.
+	n, err := humanize.ParseBytes(number)
+	if err != nil || n > math.MaxInt64 || strings.Contains(text, ",") {
+		return errors.New("give a size such as 512M, 1.5G or 1048576")
+	}
+	*s = Size(n)
+	return nil
+}
+
+func (s *Size) String() string {
+	if *s == 0 {
+		return ""
+	}
+	return strconv.FormatInt(int64(*s), 10)
+}
+
+// Type implements pflag.Value.
+func (*Size) Type() string { return "SIZE" }
+
+// OwnerFlag is a flag for UID:GID. Value stays nil unless it is given.
+type OwnerFlag struct{ Value *vfs.Owner }
+
+// Set implements pflag.Value.
+func (f *OwnerFlag) Set(text string) error {
+	user, group, _ := strings.Cut(text, ":")
+	uid, userErr := strconv.ParseUint(user, 10, 32)
+	gid, groupErr := strconv.ParseUint(group, 10, 32)
+	if userErr != nil || groupErr != nil || uid == math.MaxUint32 || gid == math.MaxUint32 {
+		return errors.New("give two numbers, such as 1000:1000")
+	}
+	f.Value = &vfs.Owner{UID: uint32(uid), GID: uint32(gid)}
+	return nil
+}
+
+func (f *OwnerFlag) String() string {
+	if f.Value == nil {
+		return ""
+	}
+	return fmt.Sprintf("%d:%d", f.Value.UID, f.Value.GID)
+}
+
+// Type implements pflag.Value.
+func (*OwnerFlag) Type() string { return "UID:GID" }
+
+// Pairs turns the KEY=VALUE arguments of a flag into a map.
+func Pairs(flag string, args []string) (map[string]string, error) {
+	pairs := map[string]string{}
+	for _, arg := range args {
+		key, value, ok := strings.Cut(arg, "=")
+		if !ok || key == "" {
+			return nil, Usagef("--%s %q: give KEY=VALUE", flag, arg)
+		}
+		pairs[key] = value
+	}
+	return pairs, nil
+}

@@ -1,0 +1,89 @@
+package cli
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"strconv"
+	"strings"
+	"text/tabwriter"
+	"time"
+	"unicode/utf8"
+
+	"github.com/dustin/go-humanize"
+	"github.com/spf13/cobra"
+
+	"wsfs/tarutil"
+)
+
+const jsonFlag = "json"
+
+// WantsJSON reports whether --json was given.
+func WantsJSON(cmd *cobra.Command) bool {
+	on, _ := cmd.Root().PersistentFlags().GetBool(jsonFlag)
+	return on
+}
+
+// Print prints a result: as JSON with --json, and else by calling text, whose
+// tabs line up as columns.
+func Print(cmd *cobra.Command, result any, text func(w io.Writer)) error {
+	if WantsJSON(cmd) {
+		out := json.NewEncoder(cmd.OutOrStdout())
+		out.SetEscapeHTML(false)
+		return out.Encode(result)
+	}
+	w := tabwriter.NewWriter(cmd.OutOrStdout(), 0, 0, 2, ' ', 0)
+	text(w)
+	return w.Flush()
+}
+
+// Text returns a user's string as it is, or quoted if a terminal could take
+// part of it for something else.
+func Text(s string) string {
+	if !utf8.ValidString(s) || strings.HasPrefix(s, `"`) || strings.ContainsFunc(s, func(r rune) bool { return !strconv.IsPrint(r) }) {
+		return strconv.Quote(s)
+	}
+	return s
+}
+
+// printable is Text for a message, which may have several lines.
+func printable(message string) string {
+	lines := strings.Split(message, "\n")
+	for i, line := range lines {
+		if !strings.HasPrefix(line, `"`) || Text(line[1:]) != line[1:] {
+			lines[i] = Text(line)
+		}
+	}
+	return strings.Join(lines, "\n")
+}
+
+// Bytes returns a size for people.
+func Bytes(n int64) string { return humanize.IBytes(uint64(max(n, 0))) }
+
+// Time returns a time for people, or "-" for the zero time.
+func Time(t time.Time) string {
+	if t.IsZero() {
+		return "-"
+	}
+	return t.Local().Format(time.DateTime)
+}
+
+// PrintSummary describes an archive, with all that was left out of it.
+func PrintSummary(w io.Writer, s tarutil.Summary) {
+	fmt.Fprintf(w, "%d members (%d files, %d directories), %s of data in an archive of %s\nsha256 %s\n",
+		s.Members, s.Files, s.Dirs, Bytes(s.Bytes), Bytes(s.ArchiveBytes), s.SHA256)
+	if s.Excluded.Count > 0 {
+		fmt.Fprintf(w, "excluded on request: %d entries, %s\n", s.Excluded.Count, Bytes(s.Excluded.Bytes))
+	}
+	printReport(w, "left out", s.LeftOut)
+	printReport(w, "changed", s.Changed)
+}
+
+func printReport(w io.Writer, verb string, r tarutil.Report) {
+	for _, note := range r.First {
+		fmt.Fprintf(w, "%s: %s: %s\n", verb, Text(note.Path), note.Reason)
+	}
+	if more := r.Count - int64(len(r.First)); more > 0 {
+		fmt.Fprintf(w, "%s: %d more\n", verb, more)
+	}
+}

@@ -1,0 +1,239 @@
+package owner
+
+import (
+	"bufio"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"time"
+
+	"wsfs/internal/hostmount"
+	"wsfs/internal/vfs"
+	"wsfs/internal/volume"
+)
+
+const (
+	socketSuffix = ".sock"
+	// greetingTimeout is how long a holder that is stopped can keep a caller waiting.
+	greetingTimeout = 10 * time.Second
+	// localWait is how long a command queues behind another on the same workspace.
+	localWait = 30 * time.Second
+)
+
+// Client is a connection to a Server, good for one Request.
+type Client struct {
+	Status Status
+	conn   *net.UnixConn
+	in     *bufio.Reader
+}
+
+// Dial connects to the Server at a socket.
+func Dial(ctx context.Context, socket string) (*Client, error) {
+	c := &Client{}
+	err := inDir(socket, func(short string) (err error) {
+		c.conn, err = net.DialUnix("unix", nil, &net.UnixAddr{Name: short})
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	c.in = bufio.NewReader(c.conn)
+	ctx, cancel := context.WithTimeout(ctx, greetingTimeout)
+	defer cancel()
+	stop := context.AfterFunc(ctx, c.Close)
+	var hello greeting
+	if err = readLine(c.in, &hello); !stop() {
+		err = fmt.Errorf("the process that holds the workspace does not answer on %s; is it stopped? %w", socket, ctx.Err())
+	} else if err == nil && hello.Version > protocolVersion {
+		err = fmt.Errorf("the process that holds the workspace was %w: upgrade this one", volume.ErrVersion)
+	}
+	if err != nil {
+		c.Close()
+		return nil, err
+	}
+	c.Status = hello.Status
+	return c, nil
+}
+
+// Close ends the connection.
+func (c *Client) Close() { _ = c.conn.Close() }
+
+// Do sends a Request, with a body for OpHydrate, and closes the Client.
+func (c *Client) Do(ctx context.Context, req Request, body io.Reader) (Reply, error) {
+	defer c.Close()
+	defer context.AfterFunc(ctx, c.Close)()
+	if c.Status.Mountpoint != "" && !c.Status.ReadOnly {
+		// What fails here fails again in the holder, which can say why.
+		_ = hostmount.Flush(c.Status.Mountpoint)
+	}
+	err := json.NewEncoder(c.conn).Encode(req)
+	failedSource := make(chan error, 1)
+	if err == nil && body != nil {
+		go c.send(body, failedSource)
+	}
+	var reply Reply
+	if err == nil {
+		err = readLine(c.in, &reply)
+	}
+	if err == nil && reply.Error == nil {
+		return reply, nil
+	}
+	select {
+	case err := <-failedSource:
+		return reply, err
+	default:
+	}
+	switch {
+	case reply.Error != nil:
+		return reply, reply.Error
+	case ctx.Err() != nil:
+		return reply, context.Cause(ctx)
+	}
+	return reply, fmt.Errorf("%w: the process that held it ended during the command: %w", volume.ErrClosed, err)
+}
+
+// send ends when the body does, or at its first Read after the Client is closed.
+func (c *Client) send(body io.Reader, failed chan<- error) {
+	defer c.conn.CloseWrite() //nolint:errcheck // the reply tells how it went
+	for buf := make([]byte, 256<<10); ; {
+		n, err := body.Read(buf)
+		if _, writeErr := c.conn.Write(buf[:n]); writeErr != nil || errors.Is(err, io.EOF) {
+			return
+		} else if err != nil {
+			failed <- err
+			return
+		}
+	}
+}
+
+// each connects to the live Servers whose sockets start with prefix, until fn
+// returns false. The Client is fn's to close.
+func each(ctx context.Context, stateDir, prefix string, fn func(*Client) bool) (err error) {
+	entries, _ := os.ReadDir(socketDir(stateDir))
+	for _, e := range entries {
+		if !strings.HasPrefix(e.Name(), prefix) || !strings.HasSuffix(e.Name(), socketSuffix) {
+			continue
+		}
+		socket := filepath.Join(socketDir(stateDir), e.Name())
+		switch c, dialErr := Dial(ctx, socket); {
+		case errors.Is(dialErr, syscall.ECONNREFUSED):
+			_ = os.Remove(socket) // its process is dead
+		case errors.Is(dialErr, volume.ErrVersion) || errors.Is(dialErr, context.DeadlineExceeded):
+			err = dialErr
+		case dialErr == nil && !fn(c):
+			return nil
+		}
+	}
+	return err
+}
+
+// Statuses returns the Status of every workspace that a process has open with
+// this state directory. If one does not answer, it returns the rest and an error.
+func Statuses(ctx context.Context, stateDir string) (all []Status, err error) {
+	err = each(ctx, stateDir, "", func(c *Client) bool {
+		all = append(all, c.Status)
+		c.Close()
+		return true
+	})
+	return all, err
+}
+
+// findWriter returns nil if no process on this host serves the workspace.
+func findWriter(ctx context.Context, s *volume.Store, name string) (writer *Client, err error) {
+	err = each(ctx, s.Config().StateDir, socketPrefix(s, name), func(c *Client) bool {
+		if c.Status.ReadOnly || c.Status.Lost {
+			c.Close()
+		} else {
+			writer = c
+		}
+		return writer == nil
+	})
+	return writer, err
+}
+
+// Stat asks a workspace's local holder, or else the store.
+func Stat(ctx context.Context, s *volume.Store, name string) (Status, error) {
+	if c, _ := findWriter(ctx, s, name); c != nil {
+		c.Close()
+		return c.Status, nil
+	}
+	if err := s.Replay(ctx, name); err != nil {
+		return Status{}, err
+	}
+	h, err := s.LiveHead(ctx, name)
+	if err != nil {
+		return Status{}, err
+	}
+	st := newStatus(s, name, h.Root.Usage)
+	if st.LastCommit = h.Committed; h.Lease != nil {
+		st.Holder, st.LeaseExpires = &h.Lease.Holder, h.Lease.Expires
+	}
+	return st, nil
+}
+
+// Settle makes the store's copy of a workspace include every change that was
+// acknowledged on this host. Call it before reading the workspace from there.
+func Settle(ctx context.Context, s *volume.Store, name string) error {
+	for {
+		c, err := findWriter(ctx, s, name)
+		if err != nil {
+			return err
+		} else if c == nil {
+			return s.Replay(ctx, name)
+		}
+		if _, err = c.Do(ctx, Request{Op: OpCommit}, nil); !errors.Is(err, volume.ErrClosed) {
+			return err
+		}
+	}
+}
+
+// Read opens what spec names for reading, settled.
+func Read(ctx context.Context, s *volume.Store, spec volume.Spec) (*volume.Reader, error) {
+	if spec.Snapshot == "" {
+		if err := Settle(ctx, s, spec.Workspace); err != nil {
+			return nil, err
+		}
+	}
+	return s.Read(ctx, spec)
+}
+
+// Call runs a Request on a workspace, in its local holder if it has one.
+// OpHydrate makes the workspace if there is none.
+func Call(ctx context.Context, s *volume.Store, name string, req Request, body io.Reader) (Reply, error) {
+	for start := time.Now(); ; {
+		c, err := findWriter(ctx, s, name)
+		if err != nil {
+			return Reply{}, err
+		} else if c != nil {
+			return c.Do(ctx, req, body)
+		}
+		fs, err := vfs.Open(ctx, s, name, vfs.Options{Options: volume.Options{Create: req.Op == OpHydrate, Purpose: string(req.Op)}})
+		if err == nil {
+			return runAndClose(ctx, fs, req, body)
+		}
+		if busy, ok := errors.AsType[*volume.BusyError](err); !ok || !busy.Local || time.Since(start) > localWait {
+			return Reply{}, err
+		}
+		time.Sleep(20 * time.Millisecond)
+	}
+}
+
+func runAndClose(ctx context.Context, fs *vfs.FS, req Request, body io.Reader) (Reply, error) {
+	created := fs.Writer().Created()
+	req.fresh = created
+	reply, err := run(ctx, fs, req, body)
+	reply.Created = created
+	// An interrupted command still gives the lease back.
+	ctx = context.WithoutCancel(ctx)
+	if err != nil && created {
+		return Reply{}, errors.Join(err, fs.Writer().Delete(ctx))
+	}
+	return reply, errors.Join(err, fs.Close(ctx))
+}

@@ -1,0 +1,194 @@
+package owner
+
+import (
+	"bufio"
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"wsfs/internal/vfs"
+	"wsfs/internal/volume"
+)
+
+// Hooks connects a Server to whatever uses the workspace. All are optional.
+type Hooks struct {
+	// Mountpoint is where this host has the workspace mounted.
+	Mountpoint string
+	// Flush pushes a guest's dirty pages, before the tree is committed or replaced.
+	Flush func(ctx context.Context) error
+	// Unmount serves OpUnmount. It may call Stop.
+	Unmount func(ctx context.Context, force bool) error
+}
+
+// Server answers for one open workspace.
+type Server struct {
+	fs       *vfs.FS
+	spec     volume.Spec
+	hooks    Hooks
+	socket   string
+	listener net.Listener
+
+	ctx      context.Context
+	cancel   context.CancelCauseFunc
+	mu       sync.RWMutex // read-held by each operation that uses fs
+	handlers sync.WaitGroup
+}
+
+func socketDir(stateDir string) string { return filepath.Join(stateDir, "run") }
+
+// socketPrefix starts the name of every socket that serves one workspace. There
+// can be several: readers, and writers that have been replaced.
+func socketPrefix(s *volume.Store, name string) string {
+	sum := sha256.Sum256([]byte(s.ID() + "/" + s.Key(name)))
+	return fmt.Sprintf("%x-", sum[:8])
+}
+
+// inDir calls fn with a name for path that fits a socket address, however long
+// the path of its directory is.
+func inDir(path string, fn func(short string) error) error {
+	dir, err := os.Open(filepath.Dir(path))
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	return fn(fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), filepath.Base(path)))
+}
+
+// Serve starts to answer for fs, which spec names. Close the Server before fs.
+func Serve(fs *vfs.FS, spec volume.Spec, hooks Hooks) (*Server, error) {
+	dir, token := socketDir(fs.Store().Config().StateDir), volume.NewToken().String()
+	s := &Server{fs: fs, spec: spec, hooks: hooks, socket: filepath.Join(dir, socketPrefix(fs.Store(), spec.Workspace)+token+socketSuffix)}
+	// Callers remove a socket that refuses them, so it gets its name once it listens.
+	early := filepath.Join(dir, token)
+	err := os.MkdirAll(dir, 0o700)
+	if err == nil {
+		err = inDir(early, func(short string) error {
+			listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: short})
+			if err != nil {
+				return err
+			}
+			listener.SetUnlinkOnClose(false)
+			s.listener = listener
+			if err := os.Rename(early, s.socket); err != nil {
+				return errors.Join(err, listener.Close())
+			}
+			return nil
+		})
+	}
+	if err != nil {
+		return nil, fmt.Errorf("listen for commands in %s: %w", dir, err)
+	}
+	s.ctx, s.cancel = context.WithCancelCause(context.Background())
+	s.handlers.Go(s.accept)
+	return s, nil
+}
+
+// Socket returns the path that the Server listens on.
+func (s *Server) Socket() string { return s.socket }
+
+// Stop cancels the operations under way and refuses new ones. Once it returns,
+// nothing of the Server uses the filesystem.
+func (s *Server) Stop() {
+	s.cancel(volume.ErrClosed)
+	_ = os.Remove(s.socket) // one that stays is removed by the next caller
+	_ = s.listener.Close()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+}
+
+// Close is Stop that also waits until every caller has had its reply.
+func (s *Server) Close() {
+	s.Stop()
+	s.handlers.Wait()
+}
+
+func (s *Server) accept() {
+	for s.ctx.Err() == nil {
+		conn, err := s.listener.Accept()
+		if err != nil {
+			time.Sleep(time.Millisecond) // closed, or out of descriptors for now
+			continue
+		}
+		s.handlers.Go(func() {
+			defer conn.Close()
+			s.handle(conn)
+		})
+	}
+}
+
+func (s *Server) handle(conn net.Conn) {
+	defer context.AfterFunc(s.ctx, func() { _ = conn.SetReadDeadline(time.Now()) })()
+	out, in := json.NewEncoder(conn), bufio.NewReader(conn)
+	var req Request
+	if out.Encode(greeting{protocolVersion, s.Status()}) != nil || readLine(in, &req) != nil {
+		return
+	}
+	ctx, cancel := context.WithCancel(s.ctx)
+	defer cancel()
+	if req.Op != OpHydrate {
+		s.handlers.Go(func() {
+			_, _ = io.Copy(io.Discard, in) // ends when the caller gives up, or conn is closed
+			cancel()
+		})
+	}
+	reply, err := s.run(ctx, req, in)
+	if err != nil && s.ctx.Err() != nil && req.Op != OpUnmount {
+		err = fmt.Errorf("%w: its holder let go of it during the command: %w", volume.ErrClosed, err)
+	}
+	reply.Error = toRemote(err)
+	_ = conn.SetWriteDeadline(time.Now().Add(greetingTimeout))
+	_ = out.Encode(reply) // nobody is left to tell of a failure
+}
+
+func readLine(in *bufio.Reader, into any) error {
+	line, err := in.ReadBytes('\n')
+	if err != nil {
+		return err
+	}
+	return json.Unmarshal(line, into)
+}
+
+func (s *Server) run(ctx context.Context, req Request, body io.Reader) (Reply, error) {
+	if req.Op == OpUnmount && s.hooks.Unmount != nil {
+		return Reply{}, s.hooks.Unmount(ctx, req.Force)
+	}
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	if err := context.Cause(s.ctx); err != nil {
+		return Reply{}, err
+	}
+	if s.hooks.Flush != nil && req.Op != OpPrune && req.Op != OpRemoveSnapshot {
+		if err := s.hooks.Flush(ctx); err != nil {
+			return Reply{}, err
+		}
+	}
+	return run(ctx, s.fs, req, body)
+}
+
+// Status never waits for the store.
+func (s *Server) Status() Status {
+	st := newStatus(s.fs.Store(), s.spec.String(), s.fs.Usage())
+	st.Local, st.Mountpoint, st.Requests = true, s.hooks.Mountpoint, s.fs.Store().Requests()
+	if st.ReadOnly = s.fs.Writer() == nil; st.ReadOnly {
+		return st
+	}
+	w := s.fs.Writer().Status()
+	st.Holder, st.LeaseExpires, st.Lost, st.LastCommit = &w.Holder, w.LeaseExpires, w.Lost, w.LastCommit
+	st.UncommittedBytes, st.UncommittedChanges = w.UncommittedBytes, w.UncommittedChanges
+	if w.LastError != nil {
+		st.LastError, st.LastErrorAt = w.LastError.Error(), w.LastErrorAt
+	}
+	return st
+}
+
+func newStatus(s *volume.Store, name string, usage volume.Usage) Status {
+	return Status{Workspace: name, Store: s.Config().Store.URL, Namespace: s.Config().Namespace, Bytes: usage.Bytes, Inodes: usage.Inodes}
+}

@@ -1,0 +1,135 @@
+package snapshot
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"path"
+	"syscall"
+	"time"
+
+	"wsfs/fs"
+	"wsfs/internal/vfs"
+)
+
+// File describes a file of any type.
+type File struct {
+	Name string `json:"name"`
+	// Type is "file", "dir", "symlink", "fifo", "socket" or "device".
+	Type     string    `json:"type"`
+	Mode     uint32    `json:"mode"` // the 12 permission bits
+	UID      uint32    `json:"uid"`
+	GID      uint32    `json:"gid"`
+	Links    uint32    `json:"links"`
+	Size     int64     `json:"size"` // for a directory, its number of entries
+	Modified time.Time `json:"modified"`
+	Target   string    `json:"target,omitempty"`
+}
+
+var typeNames = map[uint32]string{
+	syscall.S_IFREG: "file", syscall.S_IFDIR: "dir", syscall.S_IFLNK: "symlink", syscall.S_IFIFO: "fifo",
+	syscall.S_IFSOCK: "socket", syscall.S_IFCHR: "device", syscall.S_IFBLK: "device",
+}
+
+func fileOf(name string, n vfs.Inode) File {
+	// JSON can only carry the years 0 to 9999.
+	const first, last = -62167219200, 253402300799
+	n.Mtime.Sec = min(max(n.Mtime.Sec, first), last)
+	return File{name, typeNames[n.Type()], n.Mode &^ syscall.S_IFMT, n.UID, n.GID, n.Nlink, int64(n.Size), n.Mtime.Time().UTC(), n.Target}
+}
+
+// open calls fn with the file at a path in spec.
+func open(ctx context.Context, s *fs.Store, spec, name string, fn func(*vfs.FS, vfs.Inode) error) error {
+	r, err := read(ctx, s, spec)
+	if err != nil {
+		return err
+	}
+	defer r.Close()
+	tree := vfs.New(r)
+	n, err := tree.Resolve(ctx, path.Clean("/"+name))
+	switch {
+	case errors.Is(err, syscall.ENOTDIR):
+		return fmt.Errorf("%q in %s: %w: part of the path is not a directory, and symbolic links are not followed", name, spec, fs.ErrNotFound)
+	case errors.Is(err, syscall.ENOENT), errors.Is(err, syscall.ENAMETOOLONG), errors.Is(err, syscall.EINVAL):
+		return fmt.Errorf("%q in %s: %w", name, spec, fs.ErrNotFound)
+	case err != nil:
+		return err
+	}
+	return fn(tree, n)
+}
+
+// ReadDir calls fn for each entry of a directory in spec, by name, or once if
+// the path is not a directory. It follows no symbolic link.
+func ReadDir(ctx context.Context, s *fs.Store, spec, dir string, fn func(File) error) error {
+	return open(ctx, s, spec, dir, func(tree *vfs.FS, n vfs.Inode) error {
+		if !n.IsDir() {
+			return fn(fileOf(path.Base(dir), n))
+		}
+		return tree.Each(ctx, n.Ino, func(l vfs.Listed) error { return fn(fileOf(l.Name, l.Inode)) })
+	})
+}
+
+// ReadFile copies a regular file in spec to dst. It follows no symbolic link.
+func ReadFile(ctx context.Context, s *fs.Store, spec, name string, dst io.Writer) error {
+	return open(ctx, s, spec, name, func(tree *vfs.FS, n vfs.Inode) error {
+		if n.Target != "" {
+			return fmt.Errorf("%w: %q is a symbolic link to %q: give that path", fs.ErrInvalid, name, n.Target)
+		} else if !n.IsRegular() {
+			return fmt.Errorf("%w: %q is a %s, not a file", fs.ErrInvalid, name, typeNames[n.Type()])
+		}
+		buf := make([]byte, min(n.Size, 1<<20))
+		for offset := uint64(0); offset < n.Size; offset += uint64(len(buf)) {
+			got, err := tree.Read(ctx, n.Ino, offset, buf)
+			if err = errors.Join(err, ctx.Err()); err != nil {
+				return fmt.Errorf("read %q: %w", name, err)
+			}
+			if _, err := dst.Write(buf[:got]); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+// Change is a path at which two trees differ.
+type Change struct {
+	Path string `json:"path"`
+	// Kind is "added", "removed", "modified" or "renamed".
+	Kind string `json:"kind"`
+	Type string `json:"type"` // as in File
+	From string `json:"from,omitempty"`
+	// Fields says what was modified: "type", "content", "mode", "owner", "mtime"
+	// or "xattrs".
+	Fields []string `json:"fields,omitempty"`
+}
+
+// Diff returns what changed from one spec to another, by path. Between trees
+// that share history, it costs as much as the change.
+func Diff(ctx context.Context, s *fs.Store, from, to string) ([]Change, error) {
+	before, err := read(ctx, s, from)
+	if err != nil {
+		return nil, err
+	}
+	defer before.Close()
+	after, err := read(ctx, s, to)
+	if err != nil {
+		return nil, err
+	}
+	defer after.Close()
+	found, err := vfs.Diff(ctx, before, after)
+	changes := make([]Change, len(found))
+	for i, d := range found {
+		c := Change{Path: d.Path, Kind: "modified", Type: typeNames[d.After.Type()], From: d.From, Fields: d.Fields}
+		switch {
+		case d.From != "":
+			c.Kind = "renamed"
+		case d.Before.Mode == 0:
+			c.Kind = "added"
+		case d.After.Mode == 0:
+			c.Kind, c.Type = "removed", typeNames[d.Before.Type()]
+		}
+		changes[i] = c
+	}
+	return changes, err
+}

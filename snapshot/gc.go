@@ -1,0 +1,259 @@
+package snapshot
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"wsfs/fs"
+	"wsfs/internal/pack"
+	"wsfs/internal/store"
+	"wsfs/internal/volume"
+)
+
+// DefaultGrace is the usual value of GCOptions.Grace.
+const DefaultGrace = time.Hour
+
+// GCOptions configures GC.
+type GCOptions struct {
+	// Grace is how long garbage stays after a GC has first found it. Writers
+	// never depend on it; it protects readers that could not pin what they read.
+	// With zero, one call marks twice and frees everything it can.
+	Grace time.Duration
+	// DryRun changes nothing, and reports what would go.
+	DryRun bool
+}
+
+// Collected is the result of GC.
+type Collected struct {
+	DryRun bool `json:"dry_run"`
+	// Deleted and Compacted count packs, and FreedBytes is what that saved.
+	Deleted    int   `json:"deleted"`
+	Compacted  int   `json:"compacted"`
+	FreedBytes int64 `json:"freed_bytes"`
+	// Waiting counts the packs with garbage that is still within its grace period.
+	Waiting      int   `json:"waiting"`
+	WaitingBytes int64 `json:"waiting_bytes"`
+	LiveBytes    int64 `json:"live_bytes"`
+	// Revoked names the workspaces whose writer had gone silent with unfinished
+	// uploads, and was replaced.
+	Revoked []string `json:"revoked,omitempty"`
+}
+
+// minGain is the least that compacting a pack must free. Below it, the extra
+// request that readers of the pack then make costs more than the space.
+const minGain = 64 << 10
+
+// GC frees what no workspace, snapshot, paused sandbox or reader in the
+// namespace needs. Others may work meanwhile. Only one GC runs at a time; a
+// second fails with fs.ErrInUse.
+func GC(ctx context.Context, s *fs.Store, opts GCOptions) (result Collected, err error) {
+	if opts.Grace < 0 {
+		return result, fmt.Errorf("%w: the grace period is negative", fs.ErrInvalid)
+	}
+	c := &collector{store: inner(s), opts: opts, result: Collected{DryRun: opts.DryRun}}
+	if !opts.DryRun {
+		release, leaseErr := c.takeLease(ctx)
+		if leaseErr != nil {
+			return result, leaseErr
+		}
+		defer func() { err = errors.Join(err, release()) }()
+		if err := c.dropAbandoned(ctx); err != nil {
+			return c.result, err
+		}
+	}
+	if err = c.loadSentences(ctx); err == nil {
+		err = c.pass(ctx)
+	}
+	if err == nil && opts.Grace == 0 && c.result.Waiting > 0 {
+		err = c.pass(ctx)
+	}
+	if err == nil && !opts.DryRun {
+		err = c.saveSentences(ctx)
+	}
+	return c.result, err
+}
+
+type collector struct {
+	store     *volume.Store
+	opts      GCOptions
+	condemned condemned
+
+	mu     sync.Mutex
+	result Collected
+}
+
+// condemned is the stored list of packs that an earlier marking found wanting.
+type condemned struct {
+	Format int                 `json:"format"`
+	Packs  map[string]sentence `json:"packs"`
+}
+
+// sentence condemns every blob of a pack but those in Keep.
+type sentence struct {
+	Since time.Time      `json:"since"`
+	Keep  []volume.Token `json:"keep,omitempty"` // by shortHash, in order
+}
+
+const condemnedKey = "gc/condemned"
+
+// takeLease borrows the lease of a workspace that never holds anything.
+func (c *collector) takeLease(ctx context.Context) (release func() error, err error) {
+	w, err := c.store.Open(ctx, volume.InternalName("gc", "lease"), volume.Options{Create: true, Purpose: "gc"})
+	if busy, ok := errors.AsType[*volume.BusyError](err); ok {
+		return nil, fmt.Errorf("the collector is %w by %s: try again when that has finished", fs.ErrInUse, busy.Holder)
+	} else if err != nil {
+		return nil, err
+	}
+	release = func() error { return w.Delete(context.WithoutCancel(ctx)) }
+	// Replacing a dead collector left a snapshot, which would be garbage afterwards.
+	err = w.RemoveSnapshots(ctx, func(all []volume.Snapshot) (names []string, _ error) {
+		for _, s := range all {
+			names = append(names, s.Name)
+		}
+		return names, nil
+	})
+	if err != nil {
+		return nil, errors.Join(err, release())
+	}
+	return release, nil
+}
+
+// dropAbandoned ends the claims of those who have been silent for the grace
+// period. Each goes by conditional PUT, so one who wakes up finds out.
+func (c *collector) dropAbandoned(ctx context.Context) error {
+	packs, packsErr := c.store.Packs().List(ctx)
+	heads, headsErr := c.store.Heads(ctx, nil)
+	pins, pinsErr := c.store.Pins(ctx)
+	if err := errors.Join(packsErr, headsErr, pinsErr); err != nil {
+		return err
+	}
+	nextPack := map[uint64]uint32{}
+	for _, p := range packs {
+		nextPack[p.ID.Epoch] = max(nextPack[p.ID.Epoch], p.ID.Seq+1)
+	}
+	for _, h := range heads {
+		var err error
+		switch {
+		case h.State == volume.Pending && time.Since(h.Created) > c.opts.Grace+volume.DefaultLease:
+			err = c.store.DropPending(ctx, h)
+		case h.Lease != nil && time.Since(h.Lease.Expires) > c.opts.Grace && (nextPack[uint64(h.Epoch)] > h.Lease.Packs || len(h.Lease.Holds) > 0):
+			var w *volume.Writer
+			if w, err = c.store.Open(ctx, h.Name, volume.Options{Purpose: "gc"}); err == nil {
+				err, c.result.Revoked = w.Close(ctx), append(c.result.Revoked, h.Name)
+			}
+		}
+		if _, woke := errors.AsType[*volume.BusyError](err); err != nil && !woke && !errors.Is(err, store.ErrConflict) && !errors.Is(err, fs.ErrNotFound) {
+			return err
+		}
+	}
+	for _, pin := range pins {
+		if time.Since(pin.Expires) > 0 {
+			if err := c.store.Objects().Delete(ctx, pin.Key); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (c *collector) loadSentences(ctx context.Context) error {
+	data, _, err := c.store.Objects().Get(ctx, c.store.Key(condemnedKey), store.Range{})
+	if err == nil {
+		err = volume.DecodeVersioned(data, &c.condemned)
+	}
+	if errors.Is(err, store.ErrNotFound) || errors.Is(err, pack.ErrDamaged) {
+		c.condemned = condemned{} // losing the list only starts the grace period again
+		return nil
+	}
+	return err
+}
+
+func (c *collector) saveSentences(ctx context.Context) error {
+	if len(c.condemned.Packs) == 0 {
+		return c.store.Objects().Delete(ctx, c.store.Key(condemnedKey))
+	}
+	c.condemned.Format = volume.FormatVersion
+	data, err := json.Marshal(c.condemned)
+	if err == nil {
+		_, err = c.store.Objects().Put(ctx, c.store.Key(condemnedKey), data, store.Condition{})
+	}
+	return err
+}
+
+// pass marks once, carries out the sentences that are due and passes new ones.
+func (c *collector) pass(ctx context.Context) error {
+	started := time.Now()
+	m, err := mark(ctx, c.store)
+	if err != nil {
+		return err
+	}
+	earlier := c.condemned.Packs
+	c.condemned.Packs = map[string]sentence{}
+	c.result.Waiting, c.result.WaitingBytes, c.result.LiveBytes = 0, 0, 0
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(8)
+	for _, p := range m.packs {
+		live := m.live[p.ID]
+		if live == nil {
+			live = &liveSet{}
+		}
+		c.result.LiveBytes += live.bytes
+		gain := p.Size - live.bytes
+		if m.isShielded(p.ID) || live.bytes > 0 && (gain < live.bytes || gain < minGain) {
+			continue
+		}
+		s, known := earlier[p.ID.String()]
+		if !known || live.bytes == 0 && len(s.Keep) > 0 {
+			s = sentence{Since: time.Now().UTC()}
+			for _, short := range slices.Sorted(maps.Keys(live.blobs)) {
+				s.Keep = append(s.Keep, volume.Token(short))
+			}
+		}
+		if started.Sub(s.Since) < c.opts.Grace || !started.After(s.Since) {
+			c.condemned.Packs[p.ID.String()] = s
+			c.result.Waiting++
+			c.result.WaitingBytes += gain
+			continue
+		}
+		group.Go(func() error { return c.carryOut(ctx, p, s, live) })
+	}
+	return group.Wait()
+}
+
+func (c *collector) carryOut(ctx context.Context, p pack.Listed, s sentence, live *liveSet) (err error) {
+	freed := p.Size - live.bytes
+	switch {
+	case c.opts.DryRun:
+	case live.bytes == 0:
+		err = c.store.Packs().Delete(ctx, p.ID)
+	default:
+		freed, err = c.store.Packs().Compact(ctx, p.ID, func(h pack.Hash) bool {
+			_, isLive := live.blobs[shortHash(h)]
+			_, wasLive := slices.BinarySearch(s.Keep, volume.Token(shortHash(h)))
+			return isLive || wasLive
+		})
+		if errors.Is(err, store.ErrConflict) || errors.Is(err, pack.ErrDamaged) {
+			c.store.Log().Warn("a pack was left as it is", "pack", p.ID.String(), "error", err)
+			return nil
+		}
+	}
+	if err != nil {
+		return err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.result.FreedBytes += freed; live.bytes == 0 {
+		c.result.Deleted++
+	} else {
+		c.result.Compacted++
+	}
+	return nil
+}

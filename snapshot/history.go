@@ -1,0 +1,158 @@
+// Package snapshot is the history of workspaces, and their way into and out of
+// archives.
+//
+// A snapshot is an immutable point in a workspace's history, written
+// WORKSPACE@NAME. Where a function takes a spec, that is WORKSPACE or
+// WORKSPACE@NAME. Everything here works on a mounted workspace too. If it is
+// mounted on this host, calls go through its process and see every acknowledged
+// write. If another host holds it, reads see its last commit, and changes fail
+// with a *fs.BusyError.
+package snapshot
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"wsfs/fs"
+	"wsfs/internal/owner"
+	"wsfs/internal/volume"
+)
+
+func inner(s *fs.Store) *volume.Store { return (*volume.Store)(s) }
+
+// Info describes a snapshot.
+type Info struct {
+	Workspace string `json:"workspace"`
+	Name      string `json:"name"`
+	// Kind is "user", "scheduled", "replaced" for what a restore or hydrate
+	// replaced, "takeover" for where a replaced writer left off, or "pause".
+	Kind    string            `json:"kind"`
+	Created time.Time         `json:"created"`
+	Labels  map[string]string `json:"labels,omitempty"`
+	Bytes   int64             `json:"bytes"`
+	Inodes  int64             `json:"inodes"`
+}
+
+func infoOf(workspace, name string, s volume.Snapshot) Info {
+	return Info{workspace, name, string(s.Kind), s.Created, s.Labels, s.Root.Bytes, s.Root.Inodes}
+}
+
+func call(ctx context.Context, s *fs.Store, workspace string, req owner.Request) (owner.Reply, error) {
+	if err := volume.CheckName("workspace", workspace); err != nil {
+		return owner.Reply{}, err
+	}
+	return owner.Call(ctx, inner(s), workspace, req, nil)
+}
+
+// Create takes a snapshot, and returns once it is in the store.
+func Create(ctx context.Context, s *fs.Store, workspace, name string, labels map[string]string) (Info, error) {
+	if err := volume.CheckName("snapshot", name); err != nil {
+		return Info{}, err
+	}
+	reply, err := call(ctx, s, workspace, owner.Request{Op: owner.OpSnapshot, Snapshot: name, Labels: labels})
+	return infoOf(workspace, name, reply.Entry), err
+}
+
+// CreateScheduled takes a snapshot with a generated name, which Prune may
+// remove. It returns nil if nothing has changed since the last such snapshot.
+func CreateScheduled(ctx context.Context, s *fs.Store, workspace string) (*Info, error) {
+	reply, err := call(ctx, s, workspace, owner.Request{Op: owner.OpSnapshot})
+	if err != nil || reply.Snapshot == "" {
+		return nil, err
+	}
+	return new(infoOf(workspace, reply.Snapshot, reply.Entry)), nil
+}
+
+// Retention says which automatic snapshots Prune keeps: the Last so many, all
+// Within an age, and the newest of each of the last Daily days that have one.
+type Retention = owner.Retention
+
+// Prune removes the snapshots of kind "scheduled" and "replaced" that the rule,
+// applied to each kind apart, does not keep. It returns their names.
+func Prune(ctx context.Context, s *fs.Store, workspace string, rule Retention) ([]string, error) {
+	reply, err := call(ctx, s, workspace, owner.Request{Op: owner.OpPrune, Retention: rule})
+	return reply.Removed, err
+}
+
+// List returns a workspace's snapshots, the oldest first.
+func List(ctx context.Context, s *fs.Store, workspace string) ([]Info, error) {
+	if err := volume.CheckName("workspace", workspace); err != nil {
+		return nil, err
+	}
+	if err := inner(s).Replay(ctx, workspace); err != nil {
+		return nil, err
+	}
+	h, err := inner(s).LiveHead(ctx, workspace)
+	if err != nil {
+		return nil, err
+	}
+	all, err := inner(s).Snapshots(ctx, h.Snapshots)
+	list := make([]Info, len(all))
+	for i, entry := range all {
+		list[i] = infoOf(workspace, entry.Name, entry)
+	}
+	return list, err
+}
+
+// Fork makes a new workspace that starts as spec and shares its data.
+func Fork(ctx context.Context, s *fs.Store, spec, workspace string) error {
+	from, err := volume.ParseSpec(spec)
+	if err == nil {
+		err = volume.CheckName("workspace", workspace)
+	}
+	if err == nil && from.Snapshot == "" {
+		err = owner.Settle(ctx, inner(s), from.Workspace)
+	}
+	if err != nil {
+		return err
+	}
+	return inner(s).Fork(ctx, from, workspace)
+}
+
+// Restore makes a workspace exactly what it was in WORKSPACE@NAME. It returns
+// the name of the snapshot that keeps what it replaced.
+func Restore(ctx context.Context, s *fs.Store, spec string) (kept string, err error) {
+	from, err := volume.ParseSpec(spec)
+	if err != nil {
+		return "", err
+	} else if from.Snapshot == "" {
+		return "", fmt.Errorf("%w: name the snapshot to restore, as %s@SNAPSHOT", fs.ErrInvalid, spec)
+	}
+	reply, err := call(ctx, s, from.Workspace, owner.Request{Op: owner.OpRestore, Snapshot: from.Snapshot})
+	return reply.Snapshot, err
+}
+
+// Remove deletes a snapshot, or a workspace with all its snapshots. Forks are
+// not affected, and GC frees the space. It refuses a workspace that is mounted
+// for writing, or that a paused sandbox uses.
+func Remove(ctx context.Context, s *fs.Store, spec string) error {
+	target, err := volume.ParseSpec(spec)
+	if err != nil {
+		return err
+	} else if target.Snapshot != "" {
+		_, err := call(ctx, s, target.Workspace, owner.Request{Op: owner.OpRemoveSnapshot, Snapshot: target.Snapshot})
+		return err
+	}
+	w, err := inner(s).Open(ctx, target.Workspace, volume.Options{Purpose: "rm"})
+	if err != nil {
+		return err
+	}
+	if err := w.Delete(ctx); err != nil {
+		if w.Closed() {
+			return err
+		}
+		return errors.Join(err, w.Close(context.WithoutCancel(ctx)))
+	}
+	return nil
+}
+
+// read opens a user's spec. The caller closes the Reader.
+func read(ctx context.Context, s *fs.Store, spec string) (*volume.Reader, error) {
+	parsed, err := volume.ParseSpec(spec)
+	if err != nil {
+		return nil, err
+	}
+	return owner.Read(ctx, inner(s), parsed)
+}

@@ -1,0 +1,41 @@
+package snapshot
+
+import (
+	"context"
+	"io"
+
+	"wsfs/fs"
+	"wsfs/internal/owner"
+	"wsfs/internal/volume"
+	"wsfs/tarutil"
+)
+
+// HydrateOptions is a tarutil.ReadOptions with three more fields. Merge keeps
+// what the archive does not name. Owner, if set, owns every member. Adopt gives
+// the members to the owner of the workspace's root, unless the archive replaces
+// that root.
+type HydrateOptions = owner.HydrateOptions
+
+// Hydrated is the result of Hydrate.
+type Hydrated struct {
+	tarutil.Summary
+	// Created is set if the workspace was new.
+	Created bool `json:"created"`
+	// Kept names the snapshot of what was replaced, unless the workspace was new.
+	Kept string `json:"kept,omitempty"`
+}
+
+// Hydrate makes a workspace hold the tree in an archive, and makes the
+// workspace if there is none. It changes nothing unless the whole archive checks
+// out, and then returns once the result is in the store. A bad archive is a
+// *tarutil.Error.
+func Hydrate(ctx context.Context, s *fs.Store, workspace string, src io.Reader, opts HydrateOptions) (Hydrated, error) {
+	if err := volume.CheckName("workspace", workspace); err != nil {
+		return Hydrated{}, err
+	}
+	reply, err := owner.Call(ctx, inner(s), workspace, owner.Request{Op: owner.OpHydrate, Hydrate: opts}, src)
+	if err != nil {
+		return Hydrated{}, err
+	}
+	return Hydrated{reply.Summary, reply.Created, reply.Snapshot}, nil
+}

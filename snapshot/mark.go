@@ -1,0 +1,151 @@
+package snapshot
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"time"
+
+	"wsfs/internal/pack"
+	"wsfs/internal/tree"
+	"wsfs/internal/vfs"
+	"wsfs/internal/volume"
+)
+
+// marking is all that was in use in the packs of one listing.
+//
+// What it finds dead stays dead, whatever happens meanwhile and however long it
+// takes. The packs are listed before any head is read, so each one's epoch has
+// ended or is in a head. A writer only reuses what its head holds or shields.
+// And a reference gets into another workspace only by a fork, whose head is
+// written while the source still has it: so the heads are listed again until
+// none is new, and then no fork can have been missed.
+type marking struct {
+	store  *volume.Store
+	packs  []pack.Listed
+	live   map[pack.ID]*liveSet
+	walked map[pack.Ref]bool
+	// shielded gives, for each running epoch, the first pack that may be
+	// published yet.
+	shielded map[uint64]uint32
+}
+
+// liveSet holds blobs by the start of their hash. Two that share it only keep
+// each other alive.
+type liveSet struct {
+	blobs map[uint64]struct{}
+	bytes int64
+}
+
+func shortHash(h pack.Hash) uint64 { return binary.BigEndian.Uint64(h[:]) }
+
+const maxListings = 100
+
+func mark(ctx context.Context, s *volume.Store) (m *marking, err error) {
+	m = &marking{store: s, live: map[pack.ID]*liveSet{}, walked: map[pack.Ref]bool{}, shielded: map[uint64]uint32{}}
+	if m.packs, err = s.Packs().List(ctx); err != nil {
+		return nil, err
+	}
+	var heads, found []*volume.Head
+	seen := map[volume.Token]bool{}
+	for listings, before := 0, -1; len(found) > before; listings++ {
+		if listings == maxListings {
+			return nil, errors.New("workspaces come and go too fast to get a full picture: try again later")
+		}
+		before = len(found)
+		if heads, err = s.Heads(ctx, heads); err != nil {
+			return nil, err
+		}
+		for _, h := range heads {
+			// A new tombstone counts: its workspace may have been forked first.
+			if !seen[h.ID] {
+				seen[h.ID], found = true, append(found, h)
+			}
+		}
+	}
+	for _, h := range found {
+		if err := m.head(ctx, h); err != nil {
+			return nil, fmt.Errorf("workspace %s cannot be read, so nothing was collected (`wsfs fsck` tells more): %w", h.Name, err)
+		}
+	}
+	return m, m.pins(ctx)
+}
+
+func (m *marking) head(ctx context.Context, h *volume.Head) error {
+	if h.State == volume.Deleted {
+		return nil
+	}
+	// The log needs no marking: it only copies references that these hold.
+	roots := []pack.Ref{h.Root.Ref}
+	if h.Lease != nil {
+		m.shielded[uint64(h.Epoch)] = h.Lease.Packs
+		roots = append(roots, h.Lease.Holds...)
+	}
+	err := tree.Walk(ctx, m.store.Nodes(), h.Snapshots, m.enter, func(name, value string) error {
+		s, err := volume.DecodeSnapshot(name, value)
+		roots = append(roots, s.Root.Ref)
+		return err
+	})
+	for i := 0; err == nil && i < len(roots); i++ {
+		err = m.tree(ctx, roots[i])
+	}
+	return err
+}
+
+func (m *marking) pins(ctx context.Context) error {
+	pins, err := m.store.Pins(ctx)
+	for _, pin := range pins {
+		if time.Now().After(pin.Expires) {
+			continue
+		}
+		// A reader that stalled, or has yet to check its source, may pin what is
+		// partly gone. A walk that broke off must not pass for a finished one.
+		walked := m.walked
+		m.walked = map[pack.Ref]bool{}
+		enter := func(ref pack.Ref) bool { return !walked[ref] && m.enter(ref) }
+		pinErr := tree.Walk(ctx, m.store.Nodes(), pin.Root, enter, m.leaf)
+		if m.walked = walked; !errors.Is(pinErr, pack.ErrDamaged) {
+			err = errors.Join(err, pinErr)
+		}
+	}
+	return err
+}
+
+func (m *marking) tree(ctx context.Context, root pack.Ref) error {
+	return tree.Walk(ctx, m.store.Nodes(), root, m.enter, m.leaf)
+}
+
+func (m *marking) enter(node pack.Ref) bool {
+	if m.walked[node] {
+		return false
+	}
+	m.walked[node] = true
+	m.keep(node)
+	return true
+}
+
+func (m *marking) leaf(key, value string) error {
+	_, ref, err := vfs.ChunkOf(key, value)
+	if !ref.IsZero() {
+		m.keep(ref)
+	}
+	return err
+}
+
+func (m *marking) keep(ref pack.Ref) {
+	set := m.live[ref.Pack]
+	if set == nil {
+		set = &liveSet{blobs: map[uint64]struct{}{}}
+		m.live[ref.Pack] = set
+	}
+	if _, ok := set.blobs[shortHash(ref.Hash)]; !ok {
+		set.blobs[shortHash(ref.Hash)] = struct{}{}
+		set.bytes += ref.Footprint()
+	}
+}
+
+func (m *marking) isShielded(id pack.ID) bool {
+	first, running := m.shielded[id.Epoch]
+	return running && id.Seq >= first
+}
