@@ -8,6 +8,7 @@ import (
 	"syscall"
 
 	"wsfs/fs"
+	"wsfs/internal/owner"
 	"wsfs/internal/pack"
 	"wsfs/internal/vfs"
 	"wsfs/internal/volume"
@@ -26,11 +27,21 @@ type PersistOptions struct {
 // the same bytes. After an error, dst holds an unfinished archive that no
 // reader of ours accepts.
 func Persist(ctx context.Context, s *fs.Store, spec string, dst io.Writer, opts PersistOptions) (tarutil.Summary, error) {
+	parsed, err := volume.ParseSpec(spec)
+	if err != nil {
+		return tarutil.Summary{}, err
+	}
+	return PersistSpec(ctx, s, parsed, dst, opts)
+}
+
+// PersistSpec is Persist for package sandbox, whose private workspaces have
+// names that no user can write.
+func PersistSpec(ctx context.Context, s *fs.Store, spec volume.Spec, dst io.Writer, opts PersistOptions) (tarutil.Summary, error) {
 	out, err := tarutil.NewWriter(dst, opts.WriteOptions)
 	if err != nil {
 		return tarutil.Summary{}, fmt.Errorf("%w: %w", fs.ErrInvalid, err)
 	}
-	r, err := read(ctx, s, spec)
+	r, err := owner.Read(ctx, inner(s), spec)
 	if err != nil {
 		return tarutil.Summary{}, err
 	}
