@@ -1,0 +1,136 @@
+package client
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"mime"
+	"mime/multipart"
+	"net/http"
+	"net/url"
+
+	"wsfs/tarutil"
+)
+
+// Tree names what an archive is made from or put into.
+type Tree struct{ collection, name string }
+
+// OfSandbox is the workspace of a sandbox in any state.
+func OfSandbox(name string) Tree { return Tree{"sandboxes", name} }
+
+// OfWorkspace is a workspace, or for persisting also WORKSPACE@SNAPSHOT.
+func OfWorkspace(spec string) Tree { return Tree{"workspaces", spec} }
+
+// PersistOptions configures Persist. Without Roots, a portable archive takes
+// the tree to be at /workspace.
+type PersistOptions = tarutil.WriteOptions
+
+// HydrateOptions configures Hydrate. The zero value is ready to use.
+type HydrateOptions struct {
+	tarutil.ReadOptions
+	// Merge keeps what the archive does not name.
+	Merge bool
+	// Owner, as UID:GID, owns every member.
+	Owner string
+	// Adopt gives the members to the owner of the workspace's root, unless the
+	// archive replaces that root.
+	Adopt bool
+}
+
+// Hydrated is the result of Hydrate.
+type Hydrated struct {
+	tarutil.Summary
+	Created bool   `json:"created" doc:"The workspace was new"`
+	Kept    string `json:"kept,omitempty" doc:"The snapshot of what was replaced"`
+}
+
+// query leaves out the values that are zero.
+func query(values map[string]any) url.Values {
+	q := url.Values{}
+	for name, value := range values {
+		switch v := value.(type) {
+		case []string:
+			q[name] = v
+		case string:
+			if v != "" {
+				q.Set(name, v)
+			}
+		default:
+			if text := fmt.Sprint(v); text != "0" && text != "false" {
+				q.Set(name, text)
+			}
+		}
+	}
+	return q
+}
+
+func archiveQuery(l tarutil.Limits, values map[string]any) url.Values {
+	values["max_bytes"], values["max_members"] = l.Bytes, l.Members
+	values["max_depth"], values["max_name_length"] = l.Depth, l.NameLength
+	return query(values)
+}
+
+func persistQuery(o PersistOptions, name string, value any) string {
+	return "?" + archiveQuery(o.Limits, map[string]any{
+		"compression": string(o.Compression), "portable": o.Portable, "root": o.Roots, "exclude": o.Exclude, "skip": o.Skip, name: value,
+	}).Encode()
+}
+
+func hydrateQuery(o HydrateOptions, s3URL string) string {
+	return "?" + archiveQuery(o.Limits, map[string]any{
+		"strict": o.Strict, "sha256": o.SHA256, "strip_components": o.StripComponents,
+		"merge": o.Merge, "owner": o.Owner, "adopt": o.Adopt, "url": s3URL,
+	}).Encode()
+}
+
+// Persist writes an archive of one point in time to dst. After an error, dst
+// holds an unfinished one.
+func (c *Client) Persist(ctx context.Context, from Tree, dst io.Writer, opts PersistOptions) (summary tarutil.Summary, err error) {
+	reply, err := c.send(ctx, http.MethodGet, route(from.collection, from.name, "archive")+persistQuery(opts, "summary", true), nil)
+	if err != nil {
+		return summary, err
+	}
+	defer reply.Body.Close()
+	_, params, _ := mime.ParseMediaType(reply.Header.Get("Content-Type")) // no boundary fails below
+	parts := multipart.NewReader(reply.Body, params["boundary"])
+	part, err := parts.NextRawPart()
+	if err == nil {
+		_, err = io.Copy(dst, part)
+	}
+	if err == nil {
+		part, err = parts.NextRawPart()
+	}
+	var end ArchiveEnd
+	if err == nil {
+		err = json.NewDecoder(part).Decode(&end)
+	}
+	if err != nil {
+		return summary, fmt.Errorf("receive the archive: %w", err)
+	} else if end.Error != nil {
+		return summary, end.Error
+	}
+	return end.Summary, nil
+}
+
+// ArchiveEnd is the part that follows an archive in a multipart reply.
+type ArchiveEnd struct {
+	Summary tarutil.Summary `json:"summary,omitzero"`
+	Error   *Error          `json:"error,omitempty"`
+}
+
+// PersistTo has the daemon write an archive to s3://BUCKET/KEY, with its own keys.
+func (c *Client) PersistTo(ctx context.Context, from Tree, s3URL string, opts PersistOptions) (tarutil.Summary, error) {
+	return call[tarutil.Summary](ctx, c, http.MethodPost, route(from.collection, from.name, "persist")+persistQuery(opts, "url", s3URL), nil)
+}
+
+// Hydrate makes a tree that of an archive, and makes a workspace that is new. A
+// bad archive changes nothing, and fails with CodeUnsafeTar.
+func (c *Client) Hydrate(ctx context.Context, into Tree, src io.Reader, opts HydrateOptions) (Hydrated, error) {
+	return call[Hydrated](ctx, c, http.MethodPut, route(into.collection, into.name, "archive")+hydrateQuery(opts, ""), src)
+}
+
+// HydrateFrom is Hydrate from s3://BUCKET/KEY, which the daemon reads with its own keys.
+func (c *Client) HydrateFrom(ctx context.Context, into Tree, s3URL string, opts HydrateOptions) (Hydrated, error) {
+	return call[Hydrated](ctx, c, http.MethodPost, route(into.collection, into.name, "hydrate")+hydrateQuery(opts, s3URL), nil)
+}

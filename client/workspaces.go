@@ -1,0 +1,148 @@
+package client
+
+import (
+	"context"
+	"io"
+	"net/http"
+	"time"
+)
+
+// Workspace describes a workspace as of its last commit.
+type Workspace struct {
+	Name       string    `json:"name"`
+	Bytes      int64     `json:"bytes"`
+	Inodes     int64     `json:"inodes"`
+	Created    time.Time `json:"created"`
+	LastCommit time.Time `json:"last_commit,omitzero"`
+	HeldBy     string    `json:"held_by,omitempty" doc:"Who has its lease"`
+	Origin     string    `json:"origin,omitempty" doc:"What it was forked or recovered from"`
+	Recovered  bool      `json:"recovered,omitempty" doc:"It holds what a replaced writer of origin had not committed"`
+}
+
+// Snapshot describes a snapshot.
+type Snapshot struct {
+	Workspace string            `json:"workspace"`
+	Name      string            `json:"name"`
+	Kind      string            `json:"kind" doc:"user, scheduled, replaced, takeover or pause"`
+	Created   time.Time         `json:"created"`
+	Labels    map[string]string `json:"labels,omitempty"`
+	Bytes     int64             `json:"bytes"`
+	Inodes    int64             `json:"inodes"`
+}
+
+// Change is a path at which two trees differ.
+type Change struct {
+	Path   string   `json:"path"`
+	Kind   string   `json:"kind" enum:"added,removed,modified,renamed"`
+	Type   string   `json:"type" doc:"As of a file"`
+	From   string   `json:"from,omitempty" doc:"The path before a rename"`
+	Fields []string `json:"fields,omitempty" doc:"What was modified: type, content, mode, owner, mtime or xattrs"`
+}
+
+// File describes a file of any type.
+type File struct {
+	Name     string    `json:"name"`
+	Type     string    `json:"type" enum:"file,dir,symlink,fifo,socket,device"`
+	Mode     uint32    `json:"mode" doc:"The 12 permission bits"`
+	UID      uint32    `json:"uid"`
+	GID      uint32    `json:"gid"`
+	Links    uint32    `json:"links"`
+	Size     int64     `json:"size" doc:"For a directory, its number of entries"`
+	Modified time.Time `json:"modified"`
+	Target   string    `json:"target,omitempty"`
+}
+
+// GCOptions configures GC. The zero value is ready to use.
+type GCOptions struct {
+	GraceSeconds *float64 `json:"grace_seconds,omitempty" minimum:"0" maximum:"31536000" doc:"How long garbage stays after it is first found; an hour by default"`
+	DryRun       bool     `json:"dry_run,omitempty"`
+}
+
+// Collected is the result of GC.
+type Collected struct {
+	DryRun       bool     `json:"dry_run"`
+	Deleted      int      `json:"deleted" doc:"Packs"`
+	Compacted    int      `json:"compacted" doc:"Packs"`
+	FreedBytes   int64    `json:"freed_bytes"`
+	Waiting      int      `json:"waiting" doc:"Packs with garbage that is within its grace period"`
+	WaitingBytes int64    `json:"waiting_bytes"`
+	LiveBytes    int64    `json:"live_bytes"`
+	Revoked      []string `json:"revoked,omitempty" doc:"Workspaces whose silent writer was replaced"`
+}
+
+// Restored is the result of Restore.
+type Restored struct {
+	Kept string `json:"kept" doc:"The snapshot of what was replaced"`
+}
+
+// Workspaces lists the workspaces by name. Private ones are not among them.
+func (c *Client) Workspaces(ctx context.Context) ([]Workspace, error) {
+	return call[[]Workspace](ctx, c, http.MethodGet, route("workspaces"), nil)
+}
+
+// RemoveWorkspace deletes a workspace with its snapshots, or only
+// WORKSPACE@SNAPSHOT. It refuses what is mounted, or used by a paused sandbox.
+func (c *Client) RemoveWorkspace(ctx context.Context, spec string) error {
+	return c.do(ctx, http.MethodDelete, route("workspaces", spec), nil)
+}
+
+// Snapshot takes a snapshot, with all that a sandbox on this daemon has written.
+func (c *Client) Snapshot(ctx context.Context, workspace, name string, labels map[string]string) (Snapshot, error) {
+	body := map[string]any{"name": name}
+	if labels != nil {
+		body["labels"] = labels
+	}
+	return call[Snapshot](ctx, c, http.MethodPost, route("workspaces", workspace, "snapshots"), body)
+}
+
+// Snapshots lists a workspace's snapshots, the oldest first.
+func (c *Client) Snapshots(ctx context.Context, workspace string) ([]Snapshot, error) {
+	return call[[]Snapshot](ctx, c, http.MethodGet, route("workspaces", workspace, "snapshots"), nil)
+}
+
+// Fork makes a workspace that starts as spec, WORKSPACE or WORKSPACE@SNAPSHOT.
+func (c *Client) Fork(ctx context.Context, spec, name string) error {
+	return c.do(ctx, http.MethodPost, route("workspaces", spec, "fork"), map[string]string{"name": name})
+}
+
+// Restore makes a workspace exactly what it was in a snapshot.
+func (c *Client) Restore(ctx context.Context, workspace, snapshot string) (Restored, error) {
+	return call[Restored](ctx, c, http.MethodPost, route("workspaces", workspace, "restore"), map[string]string{"snapshot": snapshot})
+}
+
+// Diff returns what changed from one spec to another, by path.
+func (c *Client) Diff(ctx context.Context, from, to string) ([]Change, error) {
+	return call[[]Change](ctx, c, http.MethodGet, route("workspaces", from, "diff")+"?"+query(map[string]any{"to": to}).Encode(), nil)
+}
+
+// ReadDir lists a directory of spec by name, or describes another kind of file.
+// It follows no symbolic link.
+func (c *Client) ReadDir(ctx context.Context, spec, path string) (all []File, err error) {
+	for after := 0; ; after = len(all) {
+		q := query(map[string]any{"path": path, "skip": after, "limit": MaxFilesPerPage})
+		page, err := call[[]File](ctx, c, http.MethodGet, route("workspaces", spec, "files")+"?"+q.Encode(), nil)
+		if all = append(all, page...); err != nil || len(page) < MaxFilesPerPage {
+			return all, err
+		}
+	}
+}
+
+// MaxFilesPerPage bounds one reply to a listing. The pages of a longer listing
+// are one point in time only if they are read from a snapshot.
+const MaxFilesPerPage = 100_000
+
+// ReadFile copies a regular file of spec to dst. It follows no symbolic link.
+func (c *Client) ReadFile(ctx context.Context, spec, path string, dst io.Writer) error {
+	reply, err := c.send(ctx, http.MethodGet, route("workspaces", spec, "content")+"?"+query(map[string]any{"path": path}).Encode(), nil)
+	if err != nil {
+		return err
+	}
+	defer reply.Body.Close()
+	_, err = io.Copy(dst, reply.Body)
+	return err
+}
+
+// GC frees what nothing in the daemon's namespace needs.
+func (c *Client) GC(ctx context.Context, opts GCOptions) (Collected, error) {
+	return call[Collected](ctx, c, http.MethodPost, route("gc"), opts)
+}

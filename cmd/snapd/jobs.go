@@ -1,0 +1,212 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"wsfs/client"
+	"wsfs/internal/cli"
+)
+
+// The exit statuses of a job that has none of its own, as timeout(1) and the
+// shells have them.
+const (
+	statusTimedOut  = 124
+	statusCannotRun = 126
+	statusNoCommand = 127
+	statusSignalled = 128
+)
+
+type jobOptions struct {
+	cmd     *cobra.Command
+	stdin   bool
+	dir     string
+	env     []string
+	timeout time.Duration
+}
+
+func jobFlags(cmd *cobra.Command) *jobOptions {
+	o := &jobOptions{cmd: cmd}
+	cmd.Flags().BoolVarP(&o.stdin, "interactive", "i", false, "pass stdin to the command")
+	cmd.Flags().StringVar(&o.dir, "dir", "", "the working directory (default /workspace)")
+	cmd.Flags().DurationVar(&o.timeout, "timeout", 0, "kill the job after this much running time; 0 is never (default 5m, unless detached)")
+	return o
+}
+
+func (o *jobOptions) command(argv []string) (client.Command, error) {
+	env, err := parsePairs("--env", o.env)
+	command := client.Command{Argv: argv, Env: env, Dir: o.dir, TimeoutSeconds: o.timeout.Seconds()}
+	if o.timeout < 0 {
+		return command, cli.Usagef("--timeout cannot be negative")
+	} else if o.timeout == 0 && o.cmd.Flags().Changed("timeout") {
+		command.TimeoutSeconds = client.NoTimeout
+	}
+	return command, err
+}
+
+func (a *app) execCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "exec NAME -- COMMAND...", Short: "Run a command in a sandbox, and exit with its status", Args: cobra.MinimumNArgs(2)}
+	job := jobFlags(cmd)
+	cmd.Flags().StringArrayVar(&job.env, "env", nil, "`K=V` for the command's environment; may be repeated")
+	detach := cmd.Flags().Bool("detach", false, "print the job's ID and return at once")
+	return a.remote(cmd, func(ctx context.Context, args []string) error {
+		if !*detach {
+			return a.exec(ctx, args[0], args[1:], job)
+		}
+		command, err := job.command(args[1:])
+		if err != nil {
+			return err
+		} else if job.stdin {
+			return cli.Usagef("a detached job cannot take stdin from here")
+		}
+		started, err := a.client.Detach(ctx, args[0], command)
+		if err != nil {
+			return err
+		}
+		return a.print(started, func(w io.Writer) { fmt.Fprintln(w, started.ID) })
+	})
+}
+
+func (a *app) exec(ctx context.Context, sandbox string, argv []string, o *jobOptions) error {
+	command, err := o.command(argv)
+	if err != nil {
+		return err
+	}
+	// An interrupt is for the job, which then decides how this ends.
+	ctx, leave := context.WithCancelCause(context.WithoutCancel(ctx))
+	defer leave(nil)
+	started := make(chan string, 1)
+	go a.forwardSignals(ctx, sandbox, started, leave)
+	// A closed stdout is to be an error here, not the death of this process.
+	signal.Ignore(syscall.SIGPIPE)
+
+	streams, result := a.streams()
+	streams.Started = func(job client.Job) { started <- job.ID }
+	if o.stdin {
+		streams.Stdin = os.Stdin
+	}
+	result.Job, err = a.client.Exec(ctx, sandbox, command, streams)
+	switch code := client.CodeOf(err); {
+	case err == nil:
+		return a.finish(result.Job, result)
+	case errors.Is(err, syscall.EPIPE) && code == "":
+		if a.client.Signal(ctx, sandbox, result.ID, int(syscall.SIGPIPE)) == nil {
+			return cli.ExitError(statusSignalled + syscall.SIGPIPE)
+		}
+	case code == client.CodeNoCommand:
+		return a.exitWith(statusNoCommand, err)
+	case code == client.CodeCannotRun:
+		return a.exitWith(statusCannotRun, err)
+	}
+	if result.ID != "" {
+		err = fmt.Errorf("%w; if job %s lives on, `snapd attach %s %[2]s` finds it", err, result.ID, sandbox)
+	}
+	return err
+}
+
+// forwardSignals passes the first signal to the job, and leaves on the second.
+func (a *app) forwardSignals(ctx context.Context, sandbox string, started <-chan string, leave context.CancelCauseFunc) {
+	signals := make(chan os.Signal, 2)
+	signal.Notify(signals, os.Interrupt, syscall.SIGTERM)
+	defer signal.Stop(signals)
+	var first syscall.Signal
+	var job string
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case job = <-started:
+		case got := <-signals:
+			if first != 0 {
+				leave(errors.New("interrupted twice"))
+				return
+			}
+			first, _ = got.(syscall.Signal)
+		}
+		if first != 0 && job != "" {
+			go func(job string, signal int) {
+				if err := a.client.Signal(ctx, sandbox, job, signal); err != nil {
+					leave(err)
+				}
+			}(job, int(first))
+		}
+	}
+}
+
+// streams sends a job's output to ours, or with --json into the result.
+func (a *app) streams() (client.Streams, *client.Result) {
+	result := &client.Result{Stdout: []byte{}, Stderr: []byte{}}
+	if a.json() {
+		stdout, stderr := result.Writers()
+		return client.Streams{Stdout: stdout, Stderr: stderr, Dropped: func(string, int64) { result.Truncated = true }}, result
+	}
+	return client.Streams{Stdout: os.Stdout, Stderr: os.Stderr, Dropped: func(stream string, bytes int64) {
+		fmt.Fprintf(os.Stderr, "snapd: %d bytes of %s were dropped while nobody read them\n", bytes, stream)
+	}}, result
+}
+
+// finish prints result if JSON is wanted, and ends with the job's status.
+func (a *app) finish(job client.Job, result any) error {
+	switch err := a.print(result, func(io.Writer) {}); {
+	case err != nil:
+		return err
+	case job.TimedOut:
+		progress("job " + job.ID + " timed out and was killed; --timeout gives more time")
+		return cli.ExitError(statusTimedOut)
+	case job.ExitCode != 0:
+		return cli.ExitError(job.ExitCode)
+	}
+	return nil
+}
+
+func (a *app) attachCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "attach NAME JOB", Short: "Print a job's output until it ends, and exit with its status", Args: cobra.ExactArgs(2)}
+	return a.remote(cmd, func(ctx context.Context, args []string) (err error) {
+		streams, result := a.streams()
+		if result.Job, err = a.client.Attach(ctx, args[0], args[1], streams); err != nil {
+			return err
+		}
+		return a.finish(result.Job, result)
+	})
+}
+
+func (a *app) waitCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "wait NAME JOB", Short: "Wait for a job, and exit with its status", Args: cobra.ExactArgs(2)}
+	return a.remote(cmd, func(ctx context.Context, args []string) error {
+		job, err := a.client.Wait(ctx, args[0], args[1])
+		if err != nil {
+			return err
+		}
+		return a.finish(job, job)
+	})
+}
+
+func (a *app) jobsCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "jobs NAME", Short: "List a sandbox's jobs", Args: cobra.ExactArgs(1)}
+	return a.remote(cmd, func(ctx context.Context, args []string) error {
+		jobs, err := a.client.Jobs(ctx, args[0])
+		if err != nil {
+			return err
+		}
+		return a.print(jobs, func(w io.Writer) {
+			fmt.Fprintln(w, "JOB\tPID\tSTARTED\tSTATE\tCOMMAND")
+			for _, job := range jobs {
+				state := "running"
+				if job.TimedOut {
+					state = "timed out"
+				} else if job.Done {
+					state = fmt.Sprint("exit ", job.ExitCode)
+				}
+				fmt.Fprintf(w, "%s\t%d\t%s\t%s\t%s\n", job.ID, job.PID, cli.Time(job.Started), state, job.Command)
+			}
+		})
+	})
+}

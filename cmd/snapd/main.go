@@ -1,0 +1,74 @@
+// Command snapd runs microVM sandboxes on wsfs workspaces, and is the client of
+// its own daemon. It has nothing to do with Canonical's snapd.
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+
+	"github.com/spf13/cobra"
+
+	"wsfs/client"
+	"wsfs/internal/cli"
+)
+
+type app struct {
+	root   *cobra.Command
+	client *client.Client // set for a remote command
+}
+
+func main() {
+	a := &app{root: &cobra.Command{Use: "snapd", Short: "MicroVM sandboxes that pause into a bucket"}}
+	cobra.EnableCommandSorting = false
+	a.root.AddCommand(a.serveCommand(), a.setupCommand(), a.doctorCommand(), a.demoCommand(),
+		a.createCommand(), a.runCommand(), a.execCommand(), a.jobsCommand(), a.waitCommand(), a.attachCommand())
+	a.root.AddCommand(a.stateCommands()...)
+	a.root.AddCommand(a.rmCommand(), a.listCommand(), a.persistCommand(), a.hydrateCommand())
+	os.Exit(cli.Main(a.root))
+}
+
+type runFunc func(ctx context.Context, args []string) error
+
+// local completes a command that needs no daemon.
+func local(cmd *cobra.Command, run runFunc) *cobra.Command {
+	cmd.RunE = func(cmd *cobra.Command, args []string) error { return withCode(run(cmd.Context(), args)) }
+	return cmd
+}
+
+// remote completes a command that calls the daemon. The key has no flag, where
+// any user of the host could read it.
+func (a *app) remote(cmd *cobra.Command, run runFunc) *cobra.Command {
+	url := cmd.Flags().String("url", "", "the daemon's `URL` ($SNAPD_URL; default "+client.DefaultURL+")")
+	return local(cmd, func(ctx context.Context, args []string) (err error) {
+		address := cmp.Or(*url, os.Getenv("SNAPD_URL"), client.DefaultURL)
+		if a.client, err = client.New(address, client.Options{APIKey: os.Getenv("SNAPD_API_KEY")}); err != nil {
+			return cli.Usagef("%w", err)
+		}
+		return run(ctx, args)
+	})
+}
+
+// withCode lets --json and the exit status show the daemon's code.
+func withCode(err error) error {
+	if e, ok := errors.AsType[*client.Error](err); ok {
+		return &cli.Failure{Code: string(e.Code), Message: err.Error(), Member: e.Member, Reason: e.Reason}
+	}
+	return err
+}
+
+// exitWith reports err, and ends with a status of its own.
+func (a *app) exitWith(status int, err error) error {
+	failure := cli.FailureOf(withCode(err))
+	progress(failure.Message)
+	return errors.Join(a.print(map[string]*cli.Failure{"error": failure}, func(io.Writer) {}), cli.ExitError(status))
+}
+
+func (a *app) json() bool { return cli.WantsJSON(a.root) }
+
+func (a *app) print(result any, text func(io.Writer)) error { return cli.Print(a.root, result, text) }
+
+func progress(message string) { fmt.Fprintln(os.Stderr, "snapd:", message) }

@@ -1,0 +1,93 @@
+// Package api serves snapd's REST API, and describes it as OpenAPI. The rules
+// live in the packages beneath; the request and reply types are those of
+// package client.
+package api
+
+import (
+	"context"
+	"log/slog"
+	"net/http"
+
+	"github.com/danielgtaylor/huma/v2"
+	"github.com/danielgtaylor/huma/v2/adapters/humago"
+
+	"wsfs/client"
+	"wsfs/internal/volume"
+	"wsfs/sandbox"
+)
+
+// Config says what a handler serves, and to whom.
+type Config struct {
+	Manager *sandbox.Manager
+	Store   *volume.Store
+	Health  client.Health
+
+	// Key, if set, must come with every request. Without one the handler serves
+	// only programs on this host, and must listen on loopback.
+	Key string
+}
+
+type server struct {
+	Config
+	api huma.API
+	log *slog.Logger
+}
+
+// New returns the handler of the whole API.
+func New(cfg Config) http.Handler {
+	mux := http.NewServeMux()
+	description := huma.DefaultConfig("snapd", "1")
+	description.Info.Description = "MicroVM sandboxes on wsfs workspaces."
+	description.Components.SecuritySchemes = map[string]*huma.SecurityScheme{"key": {Type: "http", Scheme: "bearer"}}
+	description.Security = []map[string][]string{{"key": {}}, {}}
+	// The documentation page would load scripts from the internet.
+	description.DocsPath, description.SchemasPath, description.CreateHooks = "", "", nil
+	description.RejectUnknownQueryParameters = true
+
+	s := &server{Config: cfg, api: humago.New(mux, description), log: cfg.Store.Log()}
+	route(s, "health", http.MethodGet, "/health", "Say how this daemon runs VMs",
+		func(context.Context, *struct{}) (client.Health, error) { return s.Health, nil })
+	s.sandboxRoutes()
+	s.jobRoutes()
+	s.archiveRoutes()
+	s.workspaceRoutes()
+	mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
+		refuse(w, client.CodeNotFound, "there is no such route; /openapi.json describes them all")
+	})
+	return guard(cfg.Key, mux)
+}
+
+func operation(id, method, path, summary string) huma.Operation {
+	return huma.Operation{OperationID: id, Method: method, Path: "/v1" + path, Summary: summary}
+}
+
+// register adds an operation whose errors become the API's.
+func register[In, Out any](s *server, op huma.Operation, handle func(context.Context, *In) (*Out, error)) {
+	huma.Register(s.api, op, func(ctx context.Context, in *In) (*Out, error) {
+		out, err := handle(ctx, in)
+		if err != nil {
+			return nil, s.translate(op.OperationID, err)
+		}
+		return out, nil
+	})
+}
+
+type reply[T any] struct{ Body T }
+
+// jsonReply adapts a handler that returns the body of its reply.
+func jsonReply[In, Out any](handle func(context.Context, *In) (Out, error)) func(context.Context, *In) (*reply[Out], error) {
+	return func(ctx context.Context, in *In) (*reply[Out], error) {
+		out, err := handle(ctx, in)
+		return &reply[Out]{out}, err
+	}
+}
+
+// route adds an operation that replies with JSON.
+func route[In, Out any](s *server, id, method, path, summary string, handle func(context.Context, *In) (Out, error)) {
+	register(s, operation(id, method, path, summary), jsonReply(handle))
+}
+
+// action adds an operation that replies with no content.
+func action[In any](s *server, op huma.Operation, handle func(context.Context, *In) error) {
+	register(s, op, func(ctx context.Context, in *In) (*struct{}, error) { return nil, handle(ctx, in) })
+}

@@ -1,0 +1,212 @@
+package api
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"mime/multipart"
+	"net/http"
+	"net/textproto"
+
+	"wsfs/client"
+	"wsfs/internal/location"
+	"wsfs/internal/store"
+	"wsfs/internal/vfs"
+	"wsfs/snapshot"
+	"wsfs/tarutil"
+)
+
+// Limits are the bounds on an archive. Zero means the default.
+type Limits struct {
+	MaxBytes      int64 `query:"max_bytes" minimum:"0" doc:"Of all files' data together"`
+	MaxMembers    int64 `query:"max_members" minimum:"0"`
+	MaxDepth      int   `query:"max_depth" minimum:"0" doc:"Components of a path"`
+	MaxNameLength int   `query:"max_name_length" minimum:"0" doc:"Bytes of a path"`
+}
+
+func (l Limits) limits() tarutil.Limits {
+	return tarutil.Limits{Bytes: l.MaxBytes, Members: l.MaxMembers, Depth: l.MaxDepth, NameLength: l.MaxNameLength}
+}
+
+// Persisting is what both ways to persist take.
+type Persisting struct {
+	Named
+	Limits
+	Compression string   `query:"compression" enum:"zstd,gzip,none" doc:"By default as the key's name says, else zstd, or none if portable"`
+	Portable    bool     `query:"portable" doc:"Write only what the strictest readers accept, and report the rest"`
+	Roots       []string `query:"root,explode" doc:"With portable, links beneath these become relative; /workspace by default"`
+	Exclude     []string `query:"exclude,explode" doc:"gitignore patterns to leave out"`
+	Skip        []string `query:"skip,explode" doc:"Exact paths to leave out"`
+}
+
+func (p Persisting) options() snapshot.PersistOptions {
+	if len(p.Roots) == 0 {
+		p.Roots = []string{"/workspace"}
+	}
+	return snapshot.PersistOptions{WriteOptions: tarutil.WriteOptions{
+		Compression: tarutil.Compression(p.Compression), Portable: p.Portable, Roots: p.Roots,
+		Exclude: p.Exclude, Skip: p.Skip, Limits: p.limits(),
+	}}
+}
+
+// Hydrating is what both ways to hydrate take.
+type Hydrating struct {
+	Named
+	Limits
+	Merge           bool   `query:"merge" doc:"Keep what the archive does not name"`
+	Strict          bool   `query:"strict" doc:"Also refuse symbolic links that lead out of the root"`
+	SHA256          string `query:"sha256" doc:"The digest that the archive must have, in hex"`
+	StripComponents int    `query:"strip_components" minimum:"0"`
+	Owner           string `query:"owner" pattern:"^[0-9]{1,9}:[0-9]{1,9}$" doc:"UID:GID to own every member"`
+	Adopt           bool   `query:"adopt" doc:"Give the members to the owner of the workspace's root, unless the archive replaces that"`
+}
+
+func (h Hydrating) options() snapshot.HydrateOptions {
+	opts := snapshot.HydrateOptions{Merge: h.Merge, Adopt: h.Adopt, ReadOptions: tarutil.ReadOptions{
+		Limits: h.limits(), Strict: h.Strict, SHA256: h.SHA256, StripComponents: h.StripComponents,
+	}}
+	var owner vfs.Owner
+	if _, err := fmt.Sscanf(h.Owner, "%d:%d", &owner.UID, &owner.GID); err == nil {
+		opts.Owner = &owner
+	}
+	return opts
+}
+
+// Remote is an archive that the daemon reaches with its own keys.
+type Remote struct {
+	URL string `query:"url" required:"true" doc:"s3://BUCKET/KEY, outside the store"`
+}
+
+// check keeps callers from the host's files and from the store's own objects.
+func (r Remote) check(cfg store.Config) error {
+	if !store.IsS3URL(r.URL) {
+		return newProblem(client.CodeInvalid, "the daemon reaches only s3://BUCKET/KEY; stream any other archive in the request or reply")
+	}
+	if location.InsideStore(r.URL, cfg) {
+		return newProblem(client.CodeForbidden, "%q lies inside the store; choose a key outside its prefix", r.URL)
+	}
+	return nil
+}
+
+// trees is sandboxes or workspaces, as things to persist and hydrate by name.
+type trees struct {
+	*server
+	persist func(context.Context, string, io.Writer, snapshot.PersistOptions) (tarutil.Summary, error)
+	hydrate func(context.Context, string, io.Reader, snapshot.HydrateOptions) (snapshot.Hydrated, error)
+}
+
+func (s *server) archiveRoutes() {
+	trees{s, s.Manager.Persist, s.Manager.Hydrate}.routes("sandbox", "/sandboxes/{name}")
+	trees{
+		s,
+		func(ctx context.Context, spec string, dst io.Writer, opts snapshot.PersistOptions) (tarutil.Summary, error) {
+			return snapshot.Persist(ctx, s.workspaces(), spec, dst, opts)
+		},
+		func(ctx context.Context, name string, src io.Reader, opts snapshot.HydrateOptions) (snapshot.Hydrated, error) {
+			return snapshot.Hydrate(ctx, s.workspaces(), name, src, opts)
+		},
+	}.routes("workspace", "/workspaces/{name}")
+}
+
+func (t trees) routes(noun, path string) {
+	byteStream(t.server, operation("download-"+noun, http.MethodGet, path+"/archive", "Persist into the reply"), t.download)
+	route(t.server, "persist-"+noun, http.MethodPost, path+"/persist", "Persist to an S3 key", t.persistTo)
+	register(t.server, takesBytes(operation("upload-"+noun, http.MethodPut, path+"/archive", "Hydrate from the request")), jsonReply(t.upload))
+	route(t.server, "hydrate-"+noun, http.MethodPost, path+"/hydrate", "Hydrate from an S3 key", t.hydrateFrom)
+}
+
+type downloadInput struct {
+	Persisting
+	Summary bool `query:"summary" doc:"Reply with multipart/mixed: the archive, then JSON with its summary or an error"`
+}
+
+func (t trees) download(ctx context.Context, in *downloadInput, out *download) error {
+	if !in.Summary {
+		_, err := t.persist(ctx, in.Name, out, in.options())
+		return err
+	}
+	parts := multipart.NewWriter(out)
+	out.kind = "multipart/mixed; boundary=" + parts.Boundary()
+	summary, err := t.persist(ctx, in.Name, &lazyPart{parts: parts, kind: binaryType}, in.options())
+	end := client.ArchiveEnd{Summary: summary}
+	if err != nil && !out.begun {
+		return err
+	} else if err != nil {
+		end = client.ArchiveEnd{Error: (*client.Error)(t.translate("download", err))}
+	}
+	return errors.Join(json.NewEncoder(&lazyPart{parts: parts, kind: "application/json"}).Encode(end), parts.Close())
+}
+
+// lazyPart begins with its first byte, so that until then a reply can be an error.
+type lazyPart struct {
+	parts *multipart.Writer
+	kind  string
+	body  io.Writer
+}
+
+func (p *lazyPart) Write(b []byte) (_ int, err error) {
+	if p.body == nil {
+		if p.body, err = p.parts.CreatePart(textproto.MIMEHeader{"Content-Type": {p.kind}}); err != nil {
+			return 0, err
+		}
+	}
+	return p.body.Write(b)
+}
+
+type persistInput struct {
+	Persisting
+	Remote
+}
+
+func (t trees) persistTo(ctx context.Context, in *persistInput) (summary tarutil.Summary, err error) {
+	cfg, opts := t.Store.Config().Store, in.options()
+	if err := in.check(cfg); err != nil {
+		return summary, err
+	}
+	if opts.Compression == "" {
+		if opts.Compression, err = tarutil.CompressionForName(in.URL); err != nil {
+			return summary, newProblem(client.CodeInvalid, "%v", err)
+		}
+	}
+	dst, err := location.Create(ctx, in.URL, cfg)
+	if err != nil {
+		return summary, err
+	}
+	if summary, err = t.persist(ctx, in.Name, dst, opts); err != nil {
+		return summary, errors.Join(err, dst.Abort())
+	}
+	return summary, dst.Commit()
+}
+
+type uploadInput struct {
+	Hydrating
+	Upload
+}
+
+func (t trees) upload(ctx context.Context, in *uploadInput) (client.Hydrated, error) {
+	src := in.guarded()
+	defer src.finish()
+	result, err := t.hydrate(ctx, in.Name, src, in.options())
+	return client.Hydrated(result), err
+}
+
+type hydrateInput struct {
+	Hydrating
+	Remote
+}
+
+func (t trees) hydrateFrom(ctx context.Context, in *hydrateInput) (client.Hydrated, error) {
+	cfg := t.Store.Config().Store
+	if err := in.check(cfg); err != nil {
+		return client.Hydrated{}, err
+	}
+	src, _, err := location.Open(ctx, in.URL, cfg)
+	if err != nil {
+		return client.Hydrated{}, missingIsNotFound(err)
+	}
+	defer src.Close()
+	result, err := t.hydrate(ctx, in.Name, src, in.options())
+	return client.Hydrated(result), err
+}

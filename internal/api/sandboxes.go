@@ -1,0 +1,42 @@
+package api
+
+import (
+	"context"
+	"net/http"
+
+	"wsfs/client"
+)
+
+// Named is a path's sandbox or workspace. Like all that is embedded in an
+// input, it is exported for huma to see.
+type Named struct {
+	Name string `path:"name"`
+}
+
+func (s *server) sandboxRoutes() {
+	m := s.Manager
+	create := operation("create-sandbox", http.MethodPost, "/sandboxes", "Create a sandbox and boot it")
+	create.DefaultStatus = http.StatusCreated
+	register(s, create, jsonReply(func(ctx context.Context, in *struct{ Body client.Spec }) (client.Sandbox, error) {
+		return m.Create(ctx, in.Body)
+	}))
+	route(s, "list-sandboxes", http.MethodGet, "/sandboxes", "List the store's sandboxes",
+		func(ctx context.Context, _ *struct{}) ([]client.Sandbox, error) { return m.List(ctx) })
+	route(s, "get-sandbox", http.MethodGet, "/sandboxes/{name}", "Describe a sandbox",
+		func(ctx context.Context, in *Named) (client.Sandbox, error) { return m.Get(ctx, in.Name) })
+	action(s, operation("remove-sandbox", http.MethodDelete, "/sandboxes/{name}", "Delete a sandbox; a named workspace is kept"),
+		func(ctx context.Context, in *Named) error { return m.Remove(ctx, in.Name) })
+
+	for _, change := range []struct {
+		verb, summary string
+		do            func(context.Context, string) (client.Sandbox, error)
+	}{
+		{"pause", "Move a sandbox, with its memory and disks, into the store", m.Pause},
+		{"resume", "Continue a paused sandbox on this daemon", m.Resume},
+		{"stop", "End a sandbox's processes, and keep its disk and workspace", m.Stop},
+		{"start", "Boot a stopped or lost sandbox on this daemon", m.Start},
+	} {
+		route(s, change.verb+"-sandbox", http.MethodPost, "/sandboxes/{name}/"+change.verb, change.summary,
+			func(ctx context.Context, in *Named) (client.Sandbox, error) { return change.do(ctx, in.Name) })
+	}
+}

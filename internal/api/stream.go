@@ -1,0 +1,157 @@
+package api
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"net/http"
+	"reflect"
+	"sync"
+	"time"
+
+	"github.com/danielgtaylor/huma/v2"
+	"github.com/danielgtaylor/huma/v2/adapters/humago"
+
+	"wsfs/client"
+)
+
+const (
+	binaryType = "application/octet-stream"
+	eventsType = "application/x-ndjson"
+
+	// stallLimit ends a transfer of an archive or a file that the caller has
+	// stopped moving, since it holds a lease or a pin.
+	stallLimit = 2 * time.Minute
+)
+
+func binaryContent() map[string]*huma.MediaType {
+	return map[string]*huma.MediaType{binaryType: {Schema: &huma.Schema{Type: "string", Format: "binary"}}}
+}
+
+// takesBytes describes an operation whose input embeds Upload.
+func takesBytes(op huma.Operation) huma.Operation {
+	op.RequestBody = &huma.RequestBody{Content: binaryContent()}
+	return op
+}
+
+// Upload gives a handler the request's body as a stream.
+type Upload struct {
+	body io.Reader
+	conn *http.ResponseController
+}
+
+// Resolve implements huma.Resolver.
+func (u *Upload) Resolve(ctx huma.Context) []error {
+	r, w := humago.Unwrap(ctx)
+	u.body, u.conn = r.Body, http.NewResponseController(w)
+	return nil
+}
+
+// guardedBody is a body that may not stall, and that a goroutine which reads
+// ahead cannot touch once its handler has returned.
+type guardedBody struct {
+	upload   *Upload
+	mu       sync.Mutex
+	finished bool
+}
+
+func (u *Upload) guarded() *guardedBody { return &guardedBody{upload: u} }
+
+func (g *guardedBody) Read(b []byte) (int, error) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.finished {
+		return 0, http.ErrBodyReadAfterClose
+	}
+	if err := g.upload.conn.SetReadDeadline(time.Now().Add(stallLimit)); err != nil {
+		return 0, err
+	}
+	n, err := g.upload.body.Read(b)
+	if errors.Is(err, io.EOF) {
+		_ = g.upload.conn.SetReadDeadline(time.Time{}) // the work that follows may take longer
+	}
+	return n, err
+}
+
+func (g *guardedBody) finish() {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.finished = true
+}
+
+// download is a streamed reply. Until its first byte, a failure is an ordinary
+// error reply.
+type download struct {
+	w       http.ResponseWriter
+	kind    string
+	patient bool // the reader may stall for as long as it likes
+	begun   bool
+}
+
+func (d *download) Write(b []byte) (int, error) {
+	if !d.begun {
+		d.begun = true
+		d.w.Header().Set("Content-Type", d.kind)
+	}
+	conn := http.NewResponseController(d.w)
+	if !d.patient {
+		if err := conn.SetWriteDeadline(time.Now().Add(stallLimit)); err != nil {
+			return 0, err
+		}
+	}
+	n, err := d.w.Write(b)
+	if err == nil {
+		err = conn.Flush()
+	}
+	return n, err
+}
+
+// byteStream adds an operation whose reply is bytes. A failure after the first
+// of them breaks the connection, so that no caller takes a part for the whole.
+func byteStream[In any](s *server, op huma.Operation, handle func(context.Context, *In, *download) error) {
+	op.Responses = map[string]*huma.Response{"200": {Description: "The bytes", Content: binaryContent()}, "default": s.errorReply()}
+	register(s, op, func(ctx context.Context, in *In) (*huma.StreamResponse, error) {
+		return &huma.StreamResponse{Body: func(hctx huma.Context) {
+			_, w := humago.Unwrap(hctx)
+			out := &download{w: w, kind: binaryType}
+			if err := handle(ctx, in, out); err != nil && !out.begun {
+				s.translate(op.OperationID, err).write(w)
+			} else if err != nil {
+				s.log.Warn("a download was cut short", "operation", op.OperationID, "error", err)
+				panic(http.ErrAbortHandler)
+			}
+		}}, nil
+	})
+}
+
+// eventStream adds an operation whose reply is a job's events. A failure after
+// the first of them is the last.
+func eventStream[In any](s *server, op huma.Operation, handle func(context.Context, *In, func(client.Event) error) error) {
+	events := map[string]*huma.MediaType{eventsType: {Schema: s.schema(reflect.TypeFor[client.Event]())}}
+	op.Responses = map[string]*huma.Response{"200": {Description: "One event to a line", Content: events}, "default": s.errorReply()}
+	register(s, op, func(ctx context.Context, in *In) (*huma.StreamResponse, error) {
+		return &huma.StreamResponse{Body: func(hctx huma.Context) {
+			_, w := humago.Unwrap(hctx)
+			out := &download{w: w, kind: eventsType, patient: true}
+			lines := json.NewEncoder(out)
+			err := handle(ctx, in, func(e client.Event) error { return lines.Encode(e) })
+			switch {
+			case err == nil || ctx.Err() != nil:
+			case !out.begun:
+				s.translate(op.OperationID, err).write(w)
+			default:
+				_ = lines.Encode(client.Event{Error: (*client.Error)(s.translate(op.OperationID, err))})
+			}
+		}}, nil
+	})
+}
+
+func (s *server) schema(t reflect.Type) *huma.Schema {
+	return s.api.OpenAPI().Components.Schemas.Schema(t, true, "")
+}
+
+func (s *server) errorReply() *huma.Response {
+	content := map[string]*huma.MediaType{"application/json": {Schema: s.schema(reflect.TypeFor[problem]())}}
+	return &huma.Response{Description: "Error", Content: content}
+}

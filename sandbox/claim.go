@@ -1,0 +1,175 @@
+package sandbox
+
+import (
+	"context"
+	"crypto/rand"
+	"encoding/hex"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"wsfs/client"
+	"wsfs/internal/store"
+)
+
+var errTakenOver = failure(client.CodeBusy, "another daemon has taken the sandbox over; `snapd list` shows which")
+
+// claim is this daemon's lease on one record, renewed until it is ended.
+type claim struct {
+	m     *Manager
+	token string
+	stop  context.CancelFunc
+	done  chan struct{}
+
+	// news is signalled after each attempt to renew.
+	news chan struct{}
+
+	writing sync.Mutex // held through a write; taken before mu
+
+	mu   sync.Mutex
+	rec  record // as last stored
+	lost bool
+}
+
+func newID() string {
+	var id [8]byte
+	_, _ = rand.Read(id[:]) // never fails
+	return hex.EncodeToString(id[:])
+}
+
+// claim takes the lease of a record that has none, and changes it in the same
+// PUT. The caller has the name's turn.
+func (m *Manager) claim(ctx context.Context, r record, change func(*record)) (*claim, error) {
+	c := &claim{m: m, token: newID(), rec: r, done: make(chan struct{}), news: make(chan struct{}, 1)}
+	m.setClaim(r.Name, c.token)
+	if err := c.write(ctx, true, change); err != nil {
+		m.setClaim(r.Name, "")
+		return nil, err
+	}
+	ctx, c.stop = context.WithCancel(context.WithoutCancel(ctx))
+	go c.renew(ctx)
+	return c, nil
+}
+
+func (c *claim) renew(ctx context.Context) {
+	defer close(c.done)
+	interval := c.m.opts.Lease / 4
+	for ticks := time.Tick(interval); ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticks:
+		}
+		attempt, cancel := context.WithTimeout(ctx, interval)
+		if err := c.update(attempt, func(*record) {}); err != nil && ctx.Err() == nil {
+			c.m.log.Warn("cannot renew a sandbox's lease", "sandbox", c.record().Name, "error", err)
+		}
+		cancel()
+		select {
+		case c.news <- struct{}{}:
+		default:
+		}
+	}
+}
+
+func (c *claim) record() record {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.rec
+}
+
+// standing reports whether the lease could end before the next renewal is
+// through, and whether another daemon is known to have taken it.
+func (c *claim) standing() (lapsing, lost bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.rec.Lease != nil && time.Until(c.rec.Lease.Expires) < c.m.opts.Lease/3, c.lost
+}
+
+// update changes the record and renews the lease.
+func (c *claim) update(ctx context.Context, change func(*record)) error {
+	return c.write(ctx, true, change)
+}
+
+// release changes the record, gives up the lease and ends the claim. If it
+// fails, the lease runs out by itself.
+func (c *claim) release(ctx context.Context, change func(*record)) error {
+	defer c.end()
+	return c.write(ctx, false, change)
+}
+
+// settle is release that goes on until the outcome is known, or ctx ends.
+func (c *claim) settle(ctx context.Context, change func(*record)) error {
+	defer c.end()
+	c.stopRenewing() // a renewal would write the old state over an attempt that did land
+	for {
+		err := c.write(ctx, false, change)
+		if err == nil || errors.Is(err, errTakenOver) {
+			return err
+		}
+		c.m.log.Warn("cannot record a sandbox's state; trying again", "sandbox", c.record().Name, "error", err)
+		select {
+		case <-ctx.Done():
+			return err
+		case <-time.After(time.Second):
+		}
+	}
+}
+
+func (c *claim) stopRenewing() {
+	c.stop()
+	<-c.done
+}
+
+func (c *claim) end() {
+	c.stopRenewing()
+	c.m.setClaim(c.record().Name, "")
+}
+
+// write stores a change. After an error other than errTakenOver the change may
+// have been stored all the same; the next write then replaces it.
+func (c *claim) write(ctx context.Context, keepLease bool, change func(*record)) error {
+	c.writing.Lock()
+	defer c.writing.Unlock()
+	next := c.record()
+	if next.Writer == c.token && next.Lease == nil {
+		return nil // a renewal that waited for the release
+	}
+	etag, seq := next.etag, next.Seq
+	change(&next)
+	next.Format, next.Writer, next.Lease = recordFormat, c.token, nil
+	if keepLease {
+		next.Lease = &lease{Host: c.m.hostname, Home: c.m.home, Expires: time.Now().Add(c.m.opts.Lease).UTC()}
+	}
+	for {
+		next.Seq = seq + 1
+		data, err := json.Marshal(next)
+		if err != nil {
+			return err
+		}
+		key, condition := c.m.store.Key(recordPrefix+next.Name), store.Condition{ETag: etag, Absent: etag == ""}
+		if next.etag, err = c.m.store.Objects().Put(ctx, key, data, condition); err == nil {
+			c.mu.Lock()
+			c.rec = next
+			c.mu.Unlock()
+			return nil
+		} else if !errors.Is(err, store.ErrConflict) {
+			return fmt.Errorf("write the record of sandbox %s: %w", next.Name, err)
+		}
+
+		// The other writer may be this claim, in a PUT whose reply was lost.
+		found, err := c.m.fetch(ctx, next.Name)
+		if err != nil {
+			return err
+		}
+		if found.etag != etag && found.Writer != c.token {
+			c.mu.Lock()
+			c.lost = true
+			c.mu.Unlock()
+			return errTakenOver
+		}
+		etag, seq = found.etag, found.Seq
+	}
+}

@@ -1,0 +1,131 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"wsfs/client"
+	"wsfs/internal/volume"
+)
+
+// runFile, in a VM's directory, holds the sandbox's name and record.Run.
+const runFile = "run"
+
+// localState is a daemon's part of the state directory: one directory for each
+// VM, named by its sandbox's ID.
+type localState struct {
+	dir  string
+	id   string   // random, and the same for every daemon that uses dir
+	lock *os.File // holds id
+}
+
+func openLocalState(store *volume.Store) (*localState, error) {
+	cfg := store.Config()
+	l := &localState{dir: filepath.Join(cfg.StateDir, "vms", store.ID(), cfg.Namespace)}
+	err := os.MkdirAll(l.dir, 0o700)
+	if err != nil {
+		return nil, err
+	}
+	if l.lock, err = os.OpenFile(filepath.Join(l.dir, "daemon"), os.O_RDWR|os.O_CREATE, 0o600); err != nil {
+		return nil, err
+	}
+	if err := l.identify(); err != nil {
+		l.close()
+		if errors.Is(err, unix.EWOULDBLOCK) {
+			err = fmt.Errorf("another snapd serves this store from %s; use that one, or give this one another --state-dir", cfg.StateDir)
+		}
+		return nil, err
+	}
+	return l, nil
+}
+
+func (l *localState) identify() error {
+	if err := unix.Flock(int(l.lock.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
+		return os.NewSyscallError("flock", err)
+	}
+	id, err := io.ReadAll(l.lock)
+	if l.id = string(id); err == nil && l.id == "" {
+		l.id = newID()
+		_, err = l.lock.WriteString(l.id)
+	}
+	return err
+}
+
+func (l *localState) close() { _ = l.lock.Close() }
+
+func (l *localState) vmDir(id string) string { return filepath.Join(l.dir, id) }
+
+func (l *localState) markRun(r record, run string) error {
+	return os.WriteFile(filepath.Join(l.vmDir(r.ID), runFile), []byte(r.Name+" "+run), 0o600)
+}
+
+func (l *localState) readRun(id string) (name, run string) {
+	text, _ := os.ReadFile(filepath.Join(l.vmDir(id), runFile))
+	name, run, _ = strings.Cut(string(text), " ")
+	return name, run
+}
+
+// hasNewestDisks reports whether a sandbox was lost on this host, and has run
+// nowhere since.
+func (l *localState) hasNewestDisks(r record) bool {
+	_, run := l.readRun(r.ID)
+	return run != "" && run == r.Run
+}
+
+// sweep removes what a dead daemon left behind, apart from the disks that a
+// lost sandbox can start on.
+func (m *Manager) sweep(ctx context.Context) error {
+	entries, err := os.ReadDir(m.local.dir)
+	if err != nil {
+		return err
+	}
+	for _, entry := range entries {
+		if !entry.IsDir() {
+			continue
+		}
+		if name, _ := m.local.readRun(entry.Name()); name != "" {
+			r, err := m.current(ctx, name)
+			if err != nil {
+				m.log.Warn("cannot tell whether a VM's files are needed", "sandbox", name, "error", err)
+				continue
+			}
+			if r.ID == entry.Name() && r.State == client.Lost && m.local.hasNewestDisks(r) {
+				m.log.Warn("a sandbox is lost; `snapd start` boots it again", "sandbox", name, "reason", r.Reason)
+				m.keepOnlyDisks(r.ID)
+				if err := m.store.Replay(ctx, r.mounted()); err != nil {
+					m.log.Warn("a lost sandbox's last writes are still only in its journal", "sandbox", name, "error", err)
+				}
+				continue
+			}
+		}
+		m.dropFiles(entry.Name())
+	}
+	return nil
+}
+
+func (m *Manager) dropFiles(id string) {
+	if err := os.RemoveAll(m.local.vmDir(id)); err != nil {
+		m.log.Warn("cannot remove a VM's files", "error", err)
+	}
+}
+
+func (m *Manager) keepOnlyDisks(id string) {
+	dir := m.local.vmDir(id)
+	entries, err := os.ReadDir(dir)
+	for _, entry := range entries {
+		if entry.Name() != runFile && !slices.Contains(diskFiles, entry.Name()) {
+			err = errors.Join(err, os.RemoveAll(filepath.Join(dir, entry.Name())))
+		}
+	}
+	if err != nil {
+		m.log.Warn("cannot remove a VM's files", "error", err)
+	}
+}

@@ -1,0 +1,227 @@
+// Package sandbox runs microVMs on workspaces, and pauses them into the store so
+// that any host can resume them.
+//
+// A sandbox is a record in the store. The daemon that runs it holds a claim, which
+// is the record's lease, and a vm, which is the monitor with its mounts. Its disks
+// and, when paused, its memory are files of its VM workspace, an internal one.
+//
+// The package is the core of snapd. Programs should use package client.
+package sandbox
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	"wsfs/client"
+	"wsfs/internal/volume"
+)
+
+// pausesAtOnce bounds the VMs that a shutdown stores at the same time.
+const pausesAtOnce = 4
+
+var errShutdown = failure(client.CodeUnavailable, "the daemon is shutting down")
+
+// Manager runs the sandboxes of one store and namespace on this host. It is safe
+// for concurrent use; the changes of one sandbox's state take turns.
+type Manager struct {
+	store    *volume.Store
+	host     *Host
+	log      *slog.Logger
+	opts     Options
+	hostname string
+	local    *localState
+	home     string // tells this daemon's leases from those of others
+
+	ctx     context.Context // ends when a shutdown runs out of time
+	cancel  context.CancelCauseFunc
+	changes sync.WaitGroup
+	watches sync.WaitGroup
+
+	endChores context.CancelFunc
+	chores    sync.WaitGroup
+
+	mu      sync.Mutex
+	closing bool
+	turns   map[string]chan struct{} // closed when the change under way ends
+	claims  map[string]string        // the token of each claim
+	vms     map[string]*vm           // those that are recorded as running
+}
+
+// Options configures a Manager. The zero value schedules nothing.
+type Options struct {
+	// Lease is how long the daemon's leases outlast it. Zero means volume.DefaultLease.
+	Lease time.Duration
+
+	// SnapshotEvery is how often the named workspace of each running sandbox
+	// gets a snapshot, if it has changed. Of such snapshots the last SnapshotKeep
+	// stay, and those younger than SnapshotKeepFor.
+	SnapshotEvery   time.Duration
+	SnapshotKeep    int
+	SnapshotKeepFor time.Duration
+
+	// GCEvery is how often garbage is collected, with the grace period GCGrace.
+	GCEvery, GCGrace time.Duration
+}
+
+// Open returns the manager of a store. Only one may use a state directory for it.
+func Open(ctx context.Context, store *volume.Store, host *Host, opts Options) (*Manager, error) {
+	opts.Lease = cmp.Or(opts.Lease, volume.DefaultLease)
+	hostname, err := os.Hostname()
+	if err != nil {
+		return nil, err
+	}
+	local, err := openLocalState(store)
+	if err != nil {
+		return nil, err
+	}
+	m := &Manager{
+		store: store, host: host, log: store.Log(), opts: opts,
+		hostname: hostname, local: local, home: local.id + "@" + hostname,
+		turns: map[string]chan struct{}{}, claims: map[string]string{}, vms: map[string]*vm{},
+	}
+	m.ctx, m.cancel = context.WithCancelCause(context.Background())
+	if err := m.sweep(ctx); err != nil {
+		local.close()
+		return nil, err
+	}
+	ctx, m.endChores = context.WithCancel(m.ctx)
+	m.every(ctx, opts.SnapshotEvery, m.takeSnapshots)
+	m.every(ctx, opts.GCEvery, m.collectGarbage)
+	return m, nil
+}
+
+// Close pauses every sandbox that runs here. One that cannot be paused before
+// ctx ends is lost, and named in the error.
+func (m *Manager) Close(ctx context.Context) error {
+	defer m.local.close()
+	defer m.cancel(errShutdown)
+	defer context.AfterFunc(ctx, func() { m.cancel(context.Cause(ctx)) })()
+	m.endChores()
+	m.chores.Wait()
+	m.mu.Lock()
+	m.closing = true
+	m.mu.Unlock()
+	m.changes.Wait()
+
+	vms := m.running()
+	errs, slots := make([]error, len(vms)), make(chan struct{}, pausesAtOnce)
+	var pauses sync.WaitGroup
+	for i, v := range vms {
+		pauses.Go(func() {
+			slots <- struct{}{}
+			defer func() { <-slots }()
+			if err := v.pause(m.ctx); err != nil {
+				errs[i] = fmt.Errorf("pause %s: %w", v.name, err)
+				v.lose(m.ctx, "it could not be paused when its daemon shut down")
+			}
+		})
+	}
+	pauses.Wait()
+	m.watches.Wait()
+	return errors.Join(errs...)
+}
+
+// change runs do in the turn of a name. Once begun, it goes on when ctx ends:
+// a caller that hangs up must not leave a sandbox half changed.
+func (m *Manager) change(ctx context.Context, name string, do func(context.Context) error) error {
+	turn, err := m.takeTurn(ctx, name)
+	if err != nil {
+		return err
+	}
+	result := make(chan error, 1)
+	go func() {
+		defer m.changes.Done()
+		err := do(m.ctx)
+		m.mu.Lock()
+		delete(m.turns, name)
+		m.mu.Unlock()
+		close(turn)
+		result <- err
+	}()
+	select {
+	case err := <-result:
+		return err
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+func (m *Manager) takeTurn(ctx context.Context, name string) (chan struct{}, error) {
+	for {
+		m.mu.Lock()
+		closing, before := m.closing, m.turns[name]
+		if !closing && before == nil {
+			defer m.mu.Unlock()
+			m.turns[name] = make(chan struct{})
+			m.changes.Add(1)
+			return m.turns[name], nil
+		}
+		m.mu.Unlock()
+		if closing {
+			return nil, errShutdown
+		}
+		select {
+		case <-before:
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		}
+	}
+}
+
+// runningVM returns the vm of a sandbox, waiting for one that is on its way up.
+func (m *Manager) runningVM(ctx context.Context, name string) (*vm, error) {
+	for {
+		m.mu.Lock()
+		v, turn := m.vms[name], m.turns[name]
+		m.mu.Unlock()
+		if v != nil {
+			return v, nil
+		}
+		if turn == nil {
+			r, err := m.existing(ctx, name)
+			if err != nil {
+				return nil, err
+			}
+			return nil, refusal(r)
+		}
+		select {
+		case <-turn:
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		}
+	}
+}
+
+func (m *Manager) vm(name string) *vm {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.vms[name]
+}
+
+func (m *Manager) running() []*vm {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return slices.Collect(maps.Values(m.vms))
+}
+
+func (m *Manager) claimOn(name string) string {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.claims[name]
+}
+
+func (m *Manager) setClaim(name, token string) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.claims[name] = token; token == "" {
+		delete(m.claims, name)
+	}
+}

@@ -1,0 +1,219 @@
+package sandbox
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"wsfs/client"
+	"wsfs/internal/store"
+	"wsfs/internal/vmm"
+	"wsfs/internal/volume"
+)
+
+const (
+	recordFormat = 1
+	recordPrefix = "sandboxes/"
+
+	// removed is the state of a tombstone. A record is never deleted, because
+	// some stores let a conditional PUT on a missing key succeed.
+	removed client.State = "removed"
+
+	// listReaders is how many records a listing reads at once.
+	listReaders = 16
+)
+
+// record is a sandbox as the store has it. It changes only by conditional PUT.
+type record struct {
+	Format int    `json:"format"`
+	Seq    uint64 `json:"seq"`
+	Writer string `json:"writer"` // the claim that wrote it
+	Lease  *lease `json:"lease,omitempty"`
+
+	Name    string       `json:"name"`
+	ID      string       `json:"id,omitempty"`
+	State   client.State `json:"state"`
+	Reason  string       `json:"reason,omitempty"`
+	Created time.Time    `json:"created,omitzero"`
+	Changed time.Time    `json:"changed"`
+
+	Image     string            `json:"image,omitempty"`
+	Workspace string            `json:"workspace,omitempty"` // as the user gave it
+	ReadOnly  bool              `json:"read_only,omitempty"`
+	Shape     vmm.Shape         `json:"shape,omitzero"`
+	DiskBytes int64             `json:"disk_bytes,omitempty"`
+	Env       map[string]string `json:"env,omitempty"`
+	Labels    map[string]string `json:"labels,omitempty"`
+
+	// Saved is the ID of the manifest that the last pause or stop stored.
+	Saved string `json:"saved,omitempty"`
+	// Run marks the local directory whose disks are newer than Saved.
+	Run string `json:"run,omitempty"`
+
+	etag string // empty if the store has no record
+}
+
+// lease is a daemon's hold on a sandbox. Its time only decides when another may
+// step in; conditional writes keep the two apart whatever the clocks say.
+type lease struct {
+	Host    string    `json:"host"`
+	Home    string    `json:"home"` // identifies the daemon's state directory
+	Expires time.Time `json:"expires"`
+}
+
+// vmWorkspace names the internal workspace of the disks and the saved state.
+func (r *record) vmWorkspace() string { return volume.InternalName("vm", r.ID) }
+
+// private reports whether the workspace is the sandbox's own, and dies with it.
+func (r *record) private() bool { return r.Workspace == "" || strings.Contains(r.Workspace, "@") }
+
+// mounted names the workspace at /workspace.
+func (r *record) mounted() string {
+	if r.private() {
+		return volume.InternalName("private", r.ID)
+	}
+	return r.Workspace
+}
+
+// fresh reports whether the sandbox has never run.
+func (r *record) fresh() bool { return r.Saved == "" && r.Run == "" }
+
+func (r *record) enter(state client.State) {
+	r.State, r.Reason, r.Changed = state, "", time.Now().UTC()
+}
+
+func (r *record) describe() client.Sandbox {
+	s := client.Sandbox{
+		Name: r.Name, ID: r.ID, State: r.State, Reason: r.Reason, Created: r.Created, Changed: r.Changed,
+		Image: r.Image, Workspace: r.Workspace, ReadOnly: r.ReadOnly, Labels: r.Labels,
+		MemoryMiB: r.Shape.MemoryMiB, CPUs: r.Shape.CPUs, DiskBytes: r.DiskBytes,
+	}
+	if r.Lease != nil {
+		s.Host = r.Lease.Host
+	}
+	return s
+}
+
+// fetch returns a record as it is stored. A name that was never used reads as a
+// tombstone.
+func (m *Manager) fetch(ctx context.Context, name string) (record, error) {
+	if err := volume.CheckName("sandbox", name); err != nil {
+		return record{}, err
+	}
+	data, info, err := m.store.Objects().Get(ctx, m.store.Key(recordPrefix+name), store.Range{})
+	if errors.Is(err, store.ErrNotFound) {
+		return record{Name: name, State: removed}, nil
+	}
+	r := record{etag: info.ETag}
+	if err == nil {
+		err = decodeFormat(data, recordFormat, &r)
+	}
+	if err != nil {
+		return record{}, fmt.Errorf("read the record of sandbox %s: %w", name, err)
+	}
+	return r, nil
+}
+
+// decodeFormat decodes JSON whose member "format" is at most newest.
+func decodeFormat(data []byte, newest int, into any) error {
+	var head struct{ Format int }
+	if err := json.Unmarshal(data, &head); err != nil {
+		return err
+	}
+	if head.Format > newest {
+		return failure(client.CodeIncompatible,
+			"it has format %d, and this snapd reads up to %d; upgrade snapd", head.Format, newest)
+	}
+	return json.Unmarshal(data, into)
+}
+
+// current returns a record as it stands: if its holder is gone, it has no
+// lease, and the state that this leaves the sandbox in.
+func (m *Manager) current(ctx context.Context, name string) (record, error) {
+	// A claim that ends during the read must not look like one that died.
+	ours := m.claimOn(name)
+	r, err := m.fetch(ctx, name)
+	if err != nil || r.Lease == nil {
+		return r, err
+	}
+	if r.Lease.Home == m.home {
+		if r.Writer == ours || r.Writer == m.claimOn(name) {
+			return r, nil
+		}
+	} else if time.Now().Before(r.Lease.Expires) {
+		return r, nil
+	}
+	switch r.State {
+	case client.Resuming:
+		r.State = client.Paused // it was never thawed, so the saved state holds
+	case client.Starting, client.Running:
+		r.State, r.Reason = client.Lost, fmt.Sprintf("its daemon on %s ended or lost the store", r.Lease.Host)
+	}
+	r.Lease = nil
+	return r, nil
+}
+
+// existing is current for a sandbox that must exist.
+func (m *Manager) existing(ctx context.Context, name string) (record, error) {
+	r, err := m.current(ctx, name)
+	if err == nil && r.State == removed {
+		err = failure(client.CodeNotFound, "there is no sandbox %s; `snapd list` shows those that exist", name)
+	}
+	return r, err
+}
+
+// Get describes a sandbox.
+func (m *Manager) Get(ctx context.Context, name string) (client.Sandbox, error) {
+	r, err := m.existing(ctx, name)
+	return r.describe(), err
+}
+
+// List describes every sandbox in the store, in the order of their names.
+func (m *Manager) List(ctx context.Context) ([]client.Sandbox, error) {
+	prefix := m.store.Key(recordPrefix)
+	objects, err := m.store.Objects().List(ctx, prefix)
+	if err != nil {
+		return nil, fmt.Errorf("list the sandboxes: %w", err)
+	}
+	records := make([]record, len(objects))
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(listReaders)
+	for i, object := range objects {
+		group.Go(func() (err error) {
+			records[i], err = m.current(ctx, strings.TrimPrefix(object.Key, prefix))
+			return err
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return nil, err
+	}
+	list := []client.Sandbox{}
+	for _, r := range records {
+		if r.State != removed {
+			list = append(list, r.describe())
+		}
+	}
+	return list, nil
+}
+
+func failure(code client.Code, format string, args ...any) error {
+	return &client.Error{Code: code, Message: fmt.Sprintf(format, args...)}
+}
+
+// refusal says why a sandbox is in no state for what was asked of this daemon.
+func refusal(r record) error {
+	if r.Lease != nil {
+		return failure(client.CodeBusy, "sandbox %s is %s on host %q; ask the daemon that holds it, "+
+			"or if that has died, wait until %s", r.Name, r.State, r.Lease.Host, r.Lease.Expires.Format(time.RFC3339))
+	}
+	verb := map[client.State]string{client.Paused: "resume", client.Removing: "rm"}[r.State]
+	if verb == "" {
+		verb = "start"
+	}
+	return failure(client.CodeWrongState, "sandbox %s is %s; run `snapd %s %s`", r.Name, r.State, verb, r.Name)
+}

@@ -1,0 +1,217 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"wsfs/client"
+	"wsfs/internal/guestlink"
+	"wsfs/internal/guestproto"
+	"wsfs/internal/vmm"
+)
+
+const (
+	bootTimeout = 2 * time.Minute
+
+	// guestTimeout bounds a call to the agent or the monitor. It is longer than
+	// the agent's own waits, whose errors say more.
+	guestTimeout = 90 * time.Second
+)
+
+var errGuestSilent = errors.New("the VM did not answer in time")
+
+// guestDeadline bounds a call that may rightly wait for patience.
+func guestDeadline(ctx context.Context, patience time.Duration) (context.Context, context.CancelFunc) {
+	return context.WithTimeoutCause(ctx, guestTimeout+patience, errGuestSilent)
+}
+
+// steps runs calls to a VM in order, each under its own deadline.
+func steps(ctx context.Context, calls ...func(context.Context) error) error {
+	for _, call := range calls {
+		ctx, cancel := guestDeadline(ctx, 0)
+		err := call(ctx)
+		cancel()
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// vm is a sandbox while it is on this host. Its state changes in its name's turn.
+type vm struct {
+	m     *Manager
+	name  string
+	dir   string
+	log   *slog.Logger
+	claim *claim
+
+	// These are set while it comes up, and not changed afterwards.
+	platform vmm.Platform
+	machine  vmm.Machine
+	guest    *guestlink.Client
+	mounts   []*mount // outermost first
+
+	gate   sync.RWMutex  // held to start a job; held exclusively to pause or stop
+	pauses atomic.Uint64 // odd during a pause
+	calls  atomic.Int32  // of users
+
+	freezing sync.Mutex
+	freezes  int // reasons for which the jobs are frozen
+
+	life    context.Context // its cause is what callers are told afterwards
+	endLife context.CancelCauseFunc
+}
+
+func (m *Manager) newVM(c *claim) *vm {
+	r := c.record()
+	v := &vm{m: m, name: r.Name, dir: m.local.vmDir(r.ID), log: m.log.With("sandbox", r.Name), claim: c}
+	v.life, v.endLife = context.WithCancelCause(context.Background())
+	return v
+}
+
+// fate says why the VM is no longer here.
+func (v *vm) fate() error { return context.Cause(v.life) }
+
+// connect adopts a monitor that has just started, and waits for its agent.
+func (v *vm) connect(ctx context.Context, machine vmm.Machine) error {
+	v.machine, v.guest = machine, guestlink.NewClient(dialer(machine, guestproto.ControlStream))
+	v.m.watches.Go(func() {
+		<-machine.Exited()
+		v.endLife(failure(client.CodeWrongState, "the VM of sandbox %s has ended%s; run `snapd start %[1]s`", v.name, lastWords(machine)))
+		v.guest.Close()
+	})
+	return awaitAgent(ctx, machine, v.guest)
+}
+
+// serve makes a VM that is recorded as running available to callers.
+func (v *vm) serve() {
+	for _, mt := range v.mounts {
+		mt.listen()
+	}
+	v.m.mu.Lock()
+	v.m.vms[v.name] = v
+	v.m.mu.Unlock()
+	v.m.watches.Go(v.watch)
+}
+
+// watch keeps the jobs frozen while the lease is in doubt, since another host
+// may be starting the sandbox, and cleans up when the VM dies.
+func (v *vm) watch() {
+	var thaw func() error
+	reason := ""
+	for reason == "" {
+		select {
+		case <-v.machine.Exited():
+			reason = "its VM ended" + lastWords(v.machine)
+			continue
+		case <-v.claim.news:
+		}
+		var err error
+		switch lapsing, lost := v.claim.standing(); {
+		case lost:
+			reason = "another daemon took it over"
+			v.kill(errTakenOver)
+		case lapsing && thaw == nil:
+			v.log.Warn("freezing a sandbox until its lease is renewed")
+			// The freeze takes hold at once; its answer may wait for the store.
+			ctx, cancel := context.WithTimeout(v.life, v.m.opts.Lease/4)
+			thaw, _ = v.freeze(ctx)
+			cancel()
+		case !lapsing && thaw != nil:
+			v.log.Info("thawing a sandbox whose lease is renewed")
+			err, thaw = thaw(), nil
+		}
+		if err != nil {
+			v.log.Error("cannot thaw a sandbox", "error", err)
+		}
+	}
+	// During a shutdown this is refused, and Close cleans up instead.
+	_ = v.m.change(v.m.ctx, v.name, func(ctx context.Context) error {
+		v.lose(ctx, reason)
+		return nil
+	})
+}
+
+// freeze stops the jobs until thaw is called, which must be done after an error
+// too. They run again when nobody wants them frozen.
+func (v *vm) freeze(ctx context.Context) (thaw func() error, err error) {
+	v.freezing.Lock()
+	v.freezes++
+	v.freezing.Unlock()
+	return func() error {
+		v.freezing.Lock()
+		defer v.freezing.Unlock()
+		if v.freezes--; v.freezes > 0 {
+			return nil
+		}
+		return v.outlastPause(v.life, 0, func(ctx context.Context) error { return v.guest.Thaw(ctx, guestproto.Thaw{}) })
+	}, steps(ctx, v.guest.Freeze)
+}
+
+func (v *vm) flush(ctx context.Context, f guestproto.Flush) error {
+	return steps(ctx, func(ctx context.Context) error { return v.guest.Flush(ctx, f) })
+}
+
+// flushJobs gets all that the jobs have written so far to the host.
+func (v *vm) flushJobs(ctx context.Context) error {
+	thaw, err := v.freeze(ctx)
+	if err == nil {
+		err = v.flush(ctx, guestproto.Flush{})
+	}
+	if err = errors.Join(err, thaw()); errors.Is(err, guestlink.ErrClosed) {
+		return nil // a guest that has ended has nothing more to give
+	} else if err != nil {
+		return fmt.Errorf("flush sandbox %s: %w", v.name, err)
+	}
+	return nil
+}
+
+// kill ends the monitor. Callers that were waiting on the guest are told fate.
+func (v *vm) kill(fate error) {
+	v.endLife(fate)
+	if v.machine != nil {
+		v.machine.Kill()
+	}
+}
+
+// end kills the VM, then commits its workspaces and releases their leases.
+func (v *vm) end(ctx context.Context, fate error) error {
+	v.kill(fate)
+	v.m.mu.Lock()
+	delete(v.m.vms, v.name)
+	v.m.mu.Unlock()
+	var errs []error
+	for _, mt := range slices.Backward(v.mounts) {
+		if err := mt.close(ctx); err != nil {
+			errs = append(errs, fmt.Errorf("release %s: %w", mt.path, err))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+// lose records a running sandbox as lost, unless it has ended otherwise. Its
+// disks stay, for a start on this host.
+func (v *vm) lose(ctx context.Context, reason string) {
+	if v.m.vm(v.name) != v {
+		return
+	}
+	err := v.end(ctx, failure(client.CodeWrongState, "sandbox %s is lost: %s", v.name, reason))
+	id := v.claim.record().ID
+	released := v.claim.release(ctx, func(r *record) {
+		r.enter(client.Lost)
+		r.Reason = reason
+	})
+	if errors.Is(released, errTakenOver) {
+		v.m.dropFiles(id)
+	} else {
+		v.m.keepOnlyDisks(id)
+	}
+	v.log.Error("a sandbox is lost", "reason", reason, "error", errors.Join(err, released))
+}
