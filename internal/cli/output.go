@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"slices"
 	"strconv"
 	"strings"
 	"text/tabwriter"
@@ -13,6 +14,7 @@ import (
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 
+	"wsfs/internal/store"
 	"wsfs/tarutil"
 )
 
@@ -66,6 +68,26 @@ func Time(t time.Time) string {
 		return "-"
 	}
 	return t.Local().Format(time.DateTime)
+}
+
+// PrintChecks prints a doctor's findings, and fails if any did.
+func PrintChecks(cmd *cobra.Command, checks []store.Check) error {
+	err := Print(cmd, checks, func(w io.Writer) {
+		for _, c := range checks {
+			verdict := "ok"
+			if !c.OK {
+				verdict = "FAIL"
+			}
+			fmt.Fprintf(w, "%s\t%s\t%s\n", verdict, c.Name, printable(c.Detail))
+			if c.Hint != "" {
+				fmt.Fprintf(w, "\t\t%s\n", printable(c.Hint))
+			}
+		}
+	})
+	if err == nil && slices.ContainsFunc(checks, func(c store.Check) bool { return !c.OK }) {
+		return ExitError(exitFailure)
+	}
+	return err
 }
 
 // PrintSummary describes an archive, with all that was left out of it.

@@ -104,6 +104,9 @@ func followLinks(name string) (path string, inherited bool, err error) {
 	return "", false, syscall.ELOOP
 }
 
+// Stat describes the file being written, so that an archiver can leave it out.
+func (w *fileWriter) Stat() (fs.FileInfo, error) { return w.file.Stat() }
+
 func (w *fileWriter) Write(p []byte) (n int, err error) {
 	if w.err == nil {
 		w.err = w.ctx.Err()

@@ -1,0 +1,212 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+
+	"wsfs/fs"
+	"wsfs/internal/cli"
+	"wsfs/internal/hostmount"
+	"wsfs/internal/location"
+	"wsfs/internal/store"
+	"wsfs/snapshot"
+	"wsfs/tarutil"
+)
+
+const archiveHelp = "\nARCHIVE is a file, - for a pipe, or s3://BUCKET/KEY."
+
+func persistCommand() *cobra.Command {
+	var opts snapshot.PersistOptions
+	var plainDir bool
+	cmd := &cobra.Command{
+		Use:   "persist WORKSPACE[@SNAPSHOT] ARCHIVE",
+		Short: "Write a workspace to a tarball",
+		Long:  "Write a workspace to a tarball, as of one point in time." + archiveHelp,
+		Args:  cobra.ExactArgs(2),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if plainDir {
+				return writeArchive(cmd, args[1], &opts.WriteOptions, func(dst io.Writer, bar *cli.Progress) (tarutil.Summary, error) {
+					return persistDir(cmd, dst, bar, args[0], args[1], opts.WriteOptions)
+				})
+			}
+			return withStore(func(cmd *cobra.Command, s *fs.Store, args []string) error {
+				return writeArchive(cmd, args[1], &opts.WriteOptions, func(dst io.Writer, bar *cli.Progress) (tarutil.Summary, error) {
+					opts.Progress, opts.Roots = bar.Set, []string{"/workspace"}
+					return snapshot.Persist(cmd.Context(), s, args[0], dst, opts)
+				})
+			})(cmd, args)
+		},
+	}
+	cli.WriteFlags(cmd.Flags(), &opts.WriteOptions)
+	cmd.Flags().BoolVar(&plainDir, "dir", false, "archive a plain directory in place of WORKSPACE")
+	return cmd
+}
+
+// writeArchive gives the archive its name only once write has finished.
+func writeArchive(cmd *cobra.Command, name string, opts *tarutil.WriteOptions, write func(io.Writer, *cli.Progress) (tarutil.Summary, error)) error {
+	cfg, err := settings.Config()
+	if err != nil {
+		return err
+	}
+	if opts.Compression == "" {
+		opts.Compression, err = tarutil.CompressionForName(name)
+	}
+	if err == nil {
+		_, err = tarutil.NewWriter(io.Discard, *opts)
+	}
+	switch {
+	case err != nil:
+		return cli.Usagef("%w", err)
+	case location.InsideStore(name, cfg.Store):
+		return cli.Usagef("%s lies inside the store, where nothing else may be kept: choose a place outside %s", name, cfg.Store.URL)
+	case name == location.Stdio && term.IsTerminal(int(os.Stdout.Fd())):
+		return cli.Usagef("stdout is a terminal: redirect it, or name a file")
+	case name == location.Stdio || name == "/dev/stdout":
+		cmd.SetOut(cmd.ErrOrStderr()) // the archive takes the place of the result
+	}
+	dst, err := location.Create(cmd.Context(), name, cfg.Store)
+	if err != nil {
+		return err
+	}
+	defer dst.Abort() //nolint:errcheck // only tidies up after another error
+	bar := cli.NewProgress("persist")
+	summary, err := write(dst, bar)
+	if err == nil {
+		err = dst.Commit()
+	}
+	if bar.Close(); err != nil {
+		return err
+	}
+	return cli.Print(cmd, summary, func(w io.Writer) { cli.PrintSummary(w, summary) })
+}
+
+// within returns the path of a local archive relative to dir, if it lies there.
+func within(dir, archive string) (string, bool) {
+	if archive == location.Stdio || store.IsS3URL(archive) {
+		return "", false
+	}
+	dir, dirErr := hostmount.Canonical(dir)
+	parent, parentErr := hostmount.Canonical(filepath.Dir(archive))
+	rel, err := filepath.Rel(dir, filepath.Join(parent, filepath.Base(archive)))
+	return rel, cmp.Or(dirErr, parentErr, err) == nil && filepath.IsLocal(rel)
+}
+
+func persistDir(cmd *cobra.Command, dst io.Writer, bar *cli.Progress, dir, archive string, opts tarutil.WriteOptions) (tarutil.Summary, error) {
+	if abs, err := filepath.Abs(dir); err == nil {
+		opts.Roots = []string{abs}
+	}
+	if rel, inside := within(dir, archive); inside {
+		opts.Skip = append(opts.Skip, rel)
+	}
+	out := bar.Writer(dst)
+	// By this ArchiveDir knows the file that is being written, and leaves it out.
+	if file, ok := dst.(statter); ok {
+		out = struct {
+			io.Writer
+			statter
+		}{out, file}
+	}
+	return tarutil.ArchiveDir(cmd.Context(), out, dir, opts)
+}
+
+type statter interface{ Stat() (os.FileInfo, error) }
+
+// readArchive calls read with the bytes of an archive.
+func readArchive[T any](cmd *cobra.Command, name string, opts tarutil.ReadOptions, read func(io.Reader) (T, error)) (result T, err error) {
+	cfg, err := settings.Config()
+	if err != nil {
+		return result, err
+	}
+	probe, err := tarutil.NewReader(cmd.Context(), strings.NewReader(""), opts)
+	if err != nil {
+		return result, cli.Usagef("%w", err)
+	}
+	probe.Close()
+	src, size, err := location.Open(cmd.Context(), name, cfg.Store)
+	if err != nil {
+		return result, err
+	}
+	defer src.Close()
+	bar := cli.NewProgress(cmd.Name())
+	defer bar.Close()
+	return read(bar.Reader(src, size))
+}
+
+func hydrateCommand() *cobra.Command {
+	var opts snapshot.HydrateOptions
+	var owner cli.OwnerFlag
+	var plainDir bool
+	cmd := &cobra.Command{
+		Use:   "hydrate WORKSPACE ARCHIVE",
+		Short: "Make a workspace hold the tree in a tarball",
+		Long:  "Make a workspace hold the tree in a tarball. A bad archive changes nothing,\nand what a good one replaces is kept as a snapshot." + archiveHelp,
+		Args:  cobra.ExactArgs(2),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if opts.Owner, opts.Adopt = owner.Value, os.Geteuid() != 0; plainDir {
+				return hydrateDir(cmd, args[0], args[1], opts)
+			}
+			return withStore(func(cmd *cobra.Command, s *fs.Store, args []string) error {
+				result, err := readArchive(cmd, args[1], opts.ReadOptions, func(src io.Reader) (snapshot.Hydrated, error) {
+					return snapshot.Hydrate(cmd.Context(), s, args[0], src, opts)
+				})
+				if err != nil {
+					return err
+				}
+				return cli.Print(cmd, result, func(w io.Writer) {
+					if cli.PrintSummary(w, result.Summary); result.Created {
+						fmt.Fprintf(w, "created workspace %s\n", args[0])
+					} else {
+						printKept(w, args[0], result.Kept)
+					}
+				})
+			})(cmd, args)
+		},
+	}
+	cli.ReadFlags(cmd.Flags(), &opts.ReadOptions)
+	cmd.Flags().BoolVar(&opts.Merge, "merge", false, "keep what the archive does not name")
+	cmd.Flags().Var(&owner, "owner", "give every member this owner")
+	cmd.Flags().BoolVar(&plainDir, "dir", false, "extract into a plain directory in place of WORKSPACE")
+	cmd.MarkFlagsMutuallyExclusive("dir", "owner")
+	return cmd
+}
+
+func hydrateDir(cmd *cobra.Command, dir, archive string, opts snapshot.HydrateOptions) error {
+	if _, inside := within(dir, archive); inside && !opts.Merge {
+		return cli.Usagef("%s lies inside %s, whose content would be replaced: move it out, or use --merge", archive, dir)
+	}
+	summary, err := readArchive(cmd, archive, opts.ReadOptions, func(src io.Reader) (tarutil.Summary, error) {
+		return tarutil.ExtractDir(cmd.Context(), src, dir, tarutil.ExtractOptions{ReadOptions: opts.ReadOptions, Merge: opts.Merge})
+	})
+	if err != nil {
+		return err
+	}
+	return cli.Print(cmd, summary, func(w io.Writer) { cli.PrintSummary(w, summary) })
+}
+
+func validateCommand() *cobra.Command {
+	var opts tarutil.ReadOptions
+	cmd := &cobra.Command{
+		Use:   "validate ARCHIVE",
+		Short: "Check that hydrate would accept a tarball",
+		Long:  "Check that hydrate would accept a tarball." + archiveHelp,
+		Args:  cobra.ExactArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			summary, err := readArchive(cmd, args[0], opts, func(src io.Reader) (tarutil.Summary, error) {
+				return tarutil.Validate(cmd.Context(), src, opts)
+			})
+			if err != nil {
+				return err
+			}
+			return cli.Print(cmd, summary, func(w io.Writer) { cli.PrintSummary(w, summary) })
+		},
+	}
+	cli.ReadFlags(cmd.Flags(), &opts)
+	return cmd
+}

@@ -1,0 +1,114 @@
+package main
+
+import (
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"wsfs/fs"
+	"wsfs/internal/cli"
+	"wsfs/snapshot"
+)
+
+func snapshotCommand() *cobra.Command {
+	var labels []string
+	cmd := &cobra.Command{
+		Use:   "snapshot WORKSPACE NAME",
+		Short: "Keep the workspace as it is now, as WORKSPACE@NAME",
+		Args:  cobra.ExactArgs(2),
+		RunE: withStore(func(cmd *cobra.Command, s *fs.Store, args []string) error {
+			pairs, err := cli.Pairs("label", labels)
+			if err != nil {
+				return err
+			}
+			info, err := snapshot.Create(cmd.Context(), s, args[0], args[1], pairs)
+			if err != nil {
+				return err
+			}
+			return cli.Print(cmd, info, func(w io.Writer) { fmt.Fprintf(w, "%s@%s\n", info.Workspace, info.Name) })
+		}),
+	}
+	cmd.Flags().StringArrayVar(&labels, "label", nil, "attach `KEY=VALUE` (repeatable)")
+	return cmd
+}
+
+func logCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "log WORKSPACE",
+		Short: "List a workspace's snapshots, the oldest first",
+		Args:  cobra.ExactArgs(1),
+		RunE: withStore(func(cmd *cobra.Command, s *fs.Store, args []string) error {
+			list, err := snapshot.List(cmd.Context(), s, args[0])
+			if err != nil {
+				return err
+			}
+			return cli.Print(cmd, list, func(w io.Writer) {
+				fmt.Fprintln(w, "NAME\tCREATED\tKIND\tSIZE\tINODES\tLABELS")
+				for _, info := range list {
+					var labels []string
+					for _, key := range slices.Sorted(maps.Keys(info.Labels)) {
+						labels = append(labels, cli.Text(key+"="+info.Labels[key]))
+					}
+					fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%d\t%s\n", info.Name, cli.Time(info.Created), info.Kind, cli.Bytes(info.Bytes), info.Inodes, strings.Join(labels, ", "))
+				}
+			})
+		}),
+	}
+}
+
+func restoreCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "restore WORKSPACE@SNAPSHOT",
+		Short: "Make a workspace what it was, and keep what that replaces as a snapshot",
+		Args:  cobra.ExactArgs(1),
+		RunE: withStore(func(cmd *cobra.Command, s *fs.Store, args []string) error {
+			kept, err := snapshot.Restore(cmd.Context(), s, args[0])
+			if err != nil {
+				return err
+			}
+			workspace, _, _ := strings.Cut(args[0], "@")
+			return cli.Print(cmd, map[string]string{"restored": args[0], "kept": kept}, func(w io.Writer) {
+				fmt.Fprintf(w, "restored %s\n", args[0])
+				printKept(w, workspace, kept)
+			})
+		}),
+	}
+}
+
+func printKept(w io.Writer, workspace, kept string) {
+	fmt.Fprintf(w, "what it replaced is kept as %s@%s\n", workspace, kept)
+}
+
+func forkCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "fork WORKSPACE[@SNAPSHOT] NEW",
+		Short: "Make a new workspace that shares the data of another",
+		Args:  cobra.ExactArgs(2),
+		RunE: withStore(func(cmd *cobra.Command, s *fs.Store, args []string) error {
+			if err := snapshot.Fork(cmd.Context(), s, args[0], args[1]); err != nil {
+				return err
+			}
+			return cli.Print(cmd, map[string]string{"workspace": args[1], "origin": args[0]}, func(w io.Writer) {
+				fmt.Fprintf(w, "forked %s from %s\n", args[1], args[0])
+			})
+		}),
+	}
+}
+
+func rmCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "rm WORKSPACE[@SNAPSHOT]",
+		Short: "Delete a snapshot, or a workspace with all its snapshots",
+		Args:  cobra.ExactArgs(1),
+		RunE: withStore(func(cmd *cobra.Command, s *fs.Store, args []string) error {
+			if err := snapshot.Remove(cmd.Context(), s, args[0]); err != nil {
+				return err
+			}
+			return cli.Print(cmd, map[string]string{"removed": args[0]}, func(w io.Writer) { fmt.Fprintf(w, "removed %s\n", args[0]) })
+		}),
+	}
+}

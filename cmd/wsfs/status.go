@@ -1,0 +1,123 @@
+package main
+
+import (
+	"fmt"
+	"io"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"wsfs/fs"
+	"wsfs/internal/cli"
+	"wsfs/internal/hostmount"
+	"wsfs/internal/owner"
+)
+
+func statusCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "status [WORKSPACE|DIR]",
+		Short: "Show holder, uncommitted bytes, last commit and last error",
+		Long:  "Show holder, uncommitted bytes, last commit and last error: of one workspace,\nof the mount at DIR, or of everything that is open on this host.",
+		Args:  cobra.MaximumNArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if len(args) == 0 {
+				return allStatuses(cmd)
+			}
+			show := func(status fs.Status, err error) error {
+				if err != nil {
+					return err
+				}
+				return cli.Print(cmd, status, func(w io.Writer) { printStatus(w, status) })
+			}
+			path, _ := hostmount.Canonical(args[0])
+			if isMount, _ := hostmount.IsMount(path); isMount || strings.Contains(args[0], "/") || strings.HasPrefix(args[0], ".") {
+				return show(fs.MountStatus(cmd.Context(), args[0]))
+			}
+			return withStore(func(cmd *cobra.Command, s *fs.Store, args []string) error {
+				return show(s.Status(cmd.Context(), args[0]))
+			})(cmd, args)
+		},
+	}
+}
+
+func allStatuses(cmd *cobra.Command) error {
+	cfg, err := settings.Config()
+	if err != nil {
+		return err
+	}
+	all, err := owner.Statuses(cmd.Context(), cfg.StateDir)
+	if err != nil {
+		fmt.Fprintln(cmd.ErrOrStderr(), "wsfs:", err)
+	}
+	return cli.Print(cmd, append([]fs.Status{}, all...), func(w io.Writer) {
+		if len(all) == 0 {
+			fmt.Fprintln(w, "no workspace is open on this host")
+		}
+		for i, status := range all {
+			if i > 0 {
+				fmt.Fprintln(w)
+			}
+			printStatus(w, status)
+		}
+	})
+}
+
+func printStatus(w io.Writer, s fs.Status) {
+	fmt.Fprintf(w, "workspace\t%s\nstore\t%s (namespace %s)\n", s.Workspace, cli.Text(s.Store), s.Namespace)
+	if s.Mountpoint != "" {
+		fmt.Fprintf(w, "mounted on\t%s\n", cli.Text(s.Mountpoint))
+	}
+	fmt.Fprintf(w, "size\t%s in %d inodes\n", cli.Bytes(s.Bytes), s.Inodes)
+	switch {
+	case s.ReadOnly:
+		fmt.Fprintln(w, "access\tread-only")
+		return
+	case s.Holder == nil:
+		fmt.Fprintln(w, "holder\tnone")
+	case s.Lost:
+		fmt.Fprintf(w, "holder\twas %s, until another writer took over\n", s.Holder)
+	case time.Now().After(s.LeaseExpires):
+		fmt.Fprintf(w, "holder\t%s, whose lease expired %s\n", s.Holder, cli.Time(s.LeaseExpires))
+	default:
+		fmt.Fprintf(w, "holder\t%s, lease until %s\n", s.Holder, cli.Time(s.LeaseExpires))
+	}
+	if s.Local {
+		fmt.Fprintf(w, "uncommitted\t%s in %d changes\n", cli.Bytes(s.UncommittedBytes), s.UncommittedChanges)
+	}
+	fmt.Fprintf(w, "last commit\t%s\n", cli.Time(s.LastCommit))
+	if s.LastError != "" {
+		fmt.Fprintf(w, "last error\t%s: %s\n", cli.Time(s.LastErrorAt), cli.Text(s.LastError))
+	} else if s.Local {
+		fmt.Fprintln(w, "last error\tnone")
+	}
+}
+
+func listCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "list",
+		Short: "List the workspaces in the store",
+		Args:  cobra.NoArgs,
+		RunE: withStore(func(cmd *cobra.Command, s *fs.Store, _ []string) error {
+			list, err := s.List(cmd.Context())
+			if err != nil {
+				return err
+			}
+			return cli.Print(cmd, list, func(w io.Writer) {
+				fmt.Fprintln(w, "NAME\tSIZE\tINODES\tLAST COMMIT\tHOLDER\tORIGIN")
+				for _, ws := range list {
+					holder, origin := "-", "-"
+					if ws.Holder != nil {
+						holder = fmt.Sprintf("%s:%d", cli.Text(ws.Holder.Host), ws.Holder.PID)
+					}
+					if ws.Recovered {
+						origin = "recovery of " + ws.Origin
+					} else if ws.Origin != "" {
+						origin = "fork of " + ws.Origin
+					}
+					fmt.Fprintf(w, "%s\t%s\t%d\t%s\t%s\t%s\n", ws.Name, cli.Bytes(ws.Bytes), ws.Inodes, cli.Time(ws.LastCommit), holder, cli.Text(origin))
+				}
+			})
+		}),
+	}
+}

@@ -1,0 +1,112 @@
+package main
+
+import (
+	"fmt"
+	"io"
+	"os"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"wsfs/fs"
+	"wsfs/internal/cli"
+	"wsfs/internal/hostmount"
+	"wsfs/internal/store"
+	"wsfs/snapshot"
+)
+
+func gcCommand() *cobra.Command {
+	var opts snapshot.GCOptions
+	cmd := &cobra.Command{
+		Use:   "gc",
+		Short: "Free the space that nothing needs any more",
+		Long:  "Free the space that nothing needs any more. Others may work meanwhile.\nGarbage goes once a run finds it still there a grace period after an earlier run did.",
+		Args:  cobra.NoArgs,
+		RunE: withStore(func(cmd *cobra.Command, s *fs.Store, _ []string) error {
+			result, err := snapshot.GC(cmd.Context(), s, opts)
+			if err != nil {
+				return err
+			}
+			return cli.Print(cmd, result, func(w io.Writer) {
+				verb := "freed"
+				if opts.DryRun {
+					verb = "would free"
+				}
+				fmt.Fprintf(w, "%s %s: %d packs deleted, %d compacted; %s in use\n", verb, cli.Bytes(result.FreedBytes), result.Deleted, result.Compacted, cli.Bytes(result.LiveBytes))
+				if result.Waiting > 0 {
+					fmt.Fprintf(w, "%s in %d packs can go in a later run, after the grace period of %s\n", cli.Bytes(result.WaitingBytes), result.Waiting, opts.Grace)
+				}
+				if len(result.Revoked) > 0 {
+					fmt.Fprintf(w, "replaced the silent writers of %s\n", strings.Join(result.Revoked, ", "))
+				}
+			})
+		}),
+	}
+	cmd.Flags().DurationVar(&opts.Grace, "grace", snapshot.DefaultGrace, "how long garbage stays after it is first found; 0 frees it in one run")
+	cmd.Flags().BoolVar(&opts.DryRun, "dry-run", false, "change nothing, and say what would go")
+	return cmd
+}
+
+func fsckCommand() *cobra.Command {
+	var opts snapshot.CheckOptions
+	cmd := &cobra.Command{
+		Use:   "fsck [WORKSPACE[@SNAPSHOT]]...",
+		Short: "Check what the store holds, and name the damaged files",
+		RunE: withStore(func(cmd *cobra.Command, s *fs.Store, args []string) error {
+			opts.Specs = args
+			result, err := snapshot.Check(cmd.Context(), s, opts)
+			if err == nil {
+				err = cli.Print(cmd, result, func(w io.Writer) {
+					for _, p := range result.Problems {
+						fmt.Fprintf(w, "%s\t%s\t%s\n", p.Spec, cli.Text(p.Path), cli.Text(p.Problem))
+					}
+					fmt.Fprintf(w, "checked %d trees, %d inodes, %d chunks: %d problems\n", result.Trees, result.Inodes, result.Chunks, result.Damaged)
+				})
+			}
+			if err == nil && result.Damaged > 0 {
+				return cli.ExitError(1)
+			}
+			return err
+		}),
+	}
+	cmd.Flags().BoolVar(&opts.Data, "data", false, "also read every chunk and check its hash")
+	return cmd
+}
+
+func doctorCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "doctor",
+		Short: "Check that this host can mount and reach the store, and explain what is wrong",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			cfg, err := settings.Config()
+			if err != nil {
+				return err
+			}
+			checks := append([]store.Check{
+				outcome("fuse", "this user can mount", hostmount.Check()),
+				outcome("state directory", cfg.StateDir, checkWritable(cfg.StateDir)),
+			}, store.Diagnose(cmd.Context(), cfg.Store)...)
+			return cli.PrintChecks(cmd, checks)
+		},
+	}
+}
+
+func outcome(name, detail string, err error) store.Check {
+	if err != nil {
+		detail = err.Error()
+	}
+	return store.Check{Name: name, OK: err == nil, Detail: detail}
+}
+
+func checkWritable(dir string) error {
+	err := os.MkdirAll(dir, 0o700)
+	var probe string
+	if err == nil {
+		probe, err = os.MkdirTemp(dir, "doctor-")
+	}
+	if err != nil {
+		return fmt.Errorf("%w: choose another with --state-dir", err)
+	}
+	return os.Remove(probe)
+}
