@@ -178,19 +178,19 @@ func awaitAgent(ctx context.Context, machine vmm.Machine, guest *guestlink.Clien
 
 // lastWords returns the telling part of a VM's console, to append to a message.
 func lastWords(machine vmm.Machine) string {
-	const limit = 600
+	const limit = 400
 	text := machine.Console()
-	start := max(0, len(text)-limit)
-	// A panic ends in pages of registers.
+	telling := text[max(0, len(text)-limit):]
+	// A panic ends in pages of registers, and follows any failure of the agent.
 	for _, cause := range []string{"Kernel panic", "snapd-guest:"} {
 		if at := strings.LastIndex(text, cause); at >= 0 {
-			start = at
+			telling, _, _ = strings.Cut(text[at:], "\n")
 		}
 	}
-	if text = strings.TrimSpace(guestlink.Printable(text[start:], limit)); text == "" {
+	if telling = strings.TrimSpace(guestlink.Printable(telling, limit)); telling == "" {
 		return ""
 	}
-	return " (console: " + text + ")"
+	return " (console: " + telling + ")"
 }
 
 func dialer(machine vmm.Machine, stream int) guestlink.DialFunc {

@@ -16,7 +16,8 @@ import (
 	"wsfs/internal/volume"
 )
 
-// runFile, in a VM's directory, holds the sandbox's name and record.Run.
+// runFile, in a VM's directory, holds the host's boot, the sandbox's name and
+// record.Run. The disks are not synced, so they count only within that boot.
 const runFile = "run"
 
 // localState is a daemon's part of the state directory: one directory for each
@@ -25,13 +26,18 @@ type localState struct {
 	dir  string
 	id   string   // random, and the same for every daemon that uses dir
 	lock *os.File // holds id
+	boot string   // differs each time the host starts
 }
 
 func openLocalState(store *volume.Store) (*localState, error) {
 	cfg := store.Config()
 	l := &localState{dir: filepath.Join(cfg.StateDir, "vms", store.ID(), cfg.Namespace)}
-	err := os.MkdirAll(l.dir, 0o700)
+	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	if err != nil {
+		return nil, err
+	}
+	l.boot = strings.TrimSpace(string(boot))
+	if err := os.MkdirAll(l.dir, 0o700); err != nil {
 		return nil, err
 	}
 	if l.lock, err = os.OpenFile(filepath.Join(l.dir, "daemon"), os.O_RDWR|os.O_CREATE, 0o600); err != nil {
@@ -64,12 +70,14 @@ func (l *localState) close() { _ = l.lock.Close() }
 func (l *localState) vmDir(id string) string { return filepath.Join(l.dir, id) }
 
 func (l *localState) markRun(r record, run string) error {
-	return os.WriteFile(filepath.Join(l.vmDir(r.ID), runFile), []byte(r.Name+" "+run), 0o600)
+	return os.WriteFile(filepath.Join(l.vmDir(r.ID), runFile), []byte(l.boot+" "+r.Name+" "+run), 0o600)
 }
 
 func (l *localState) readRun(id string) (name, run string) {
 	text, _ := os.ReadFile(filepath.Join(l.vmDir(id), runFile))
-	name, run, _ = strings.Cut(string(text), " ")
+	if rest, ok := strings.CutPrefix(string(text), l.boot+" "); ok {
+		name, run, _ = strings.Cut(rest, " ")
+	}
 	return name, run
 }
 

@@ -113,7 +113,9 @@ func (mt *mount) notify(ctx context.Context, messages [][]byte) error {
 			continue
 		}
 		err := mt.v.outlastPause(ctx, 0, func(ctx context.Context) error { return mt.v.guest.Notify(ctx, mt.stream, batch) })
-		if err != nil {
+		if errors.Is(err, guestlink.ErrClosed) {
+			return nil // a guest that has ended caches nothing
+		} else if err != nil {
 			return err
 		}
 		batch = batch[:0]

@@ -113,7 +113,11 @@ func (v *vm) leave(ctx context.Context, state client.State, saved string) error 
 	fate := refusal(record{Name: v.name, State: state})
 	if err != nil {
 		fate = fmt.Errorf("sandbox %s has left this host, and `snapd list` shows in what state: %w", v.name, err)
-		return errors.Join(fate, v.end(ctx, fate))
+		ended := v.end(ctx, fate)
+		if errors.Is(err, errTakenOver) {
+			v.m.dropFiles(r.ID)
+		}
+		return errors.Join(fate, ended)
 	}
 	err = v.end(ctx, fate)
 	v.m.dropFiles(r.ID)

@@ -20,7 +20,7 @@ type agent struct {
 	mounts  *mountTable
 }
 
-func (a *agent) call(op guestproto.Op, body json.RawMessage, data []byte) (result any, out []byte, err error) {
+func (a *agent) call(arrival uint64, op guestproto.Op, body json.RawMessage, data []byte) (result any, out []byte, err error) {
 	switch op {
 	case guestproto.OpConfigure:
 		err = with(body, configure)
@@ -29,13 +29,13 @@ func (a *agent) call(op guestproto.Op, body json.RawMessage, data []byte) (resul
 	case guestproto.OpNotify:
 		err = with(body, func(n guestproto.Notify) error { return a.mounts.notify(n.Stream, data) })
 	case guestproto.OpFreeze:
-		err = a.freezer.freeze()
+		err = a.freezer.freeze(arrival)
 	case guestproto.OpFlush:
 		err = with(body, a.flush)
 	case guestproto.OpRefresh:
 		err = a.mounts.refresh()
 	case guestproto.OpThaw:
-		err = with(body, a.thaw)
+		err = with(body, func(t guestproto.Thaw) error { return a.thaw(arrival, t) })
 	case guestproto.OpEndJobs:
 		err = a.jobs.endAll()
 	case guestproto.OpList:
@@ -90,19 +90,20 @@ func withJob[T any](jobs *jobTable, body json.RawMessage, f func(*job, T) error)
 	})
 }
 
-func (a *agent) thaw(t guestproto.Thaw) error {
+func (a *agent) thaw(arrival uint64, t guestproto.Thaw) error {
 	if t.Release {
 		for _, j := range a.jobs.all() {
 			j.release()
 		}
 	}
-	return a.freezer.thaw()
+	return a.freezer.set(arrival, false)
 }
 
 func (a *agent) flush(f guestproto.Flush) error {
 	if err := a.mounts.flush(); err != nil || !f.Disk {
 		return err
 	}
+	a.mounts.survey()
 	if err := unix.Syncfs(int(a.disk.Fd())); err != nil {
 		return os.NewSyscallError("sync the disk", err)
 	}

@@ -28,8 +28,8 @@ func openStream(stream int) (*os.File, error) {
 	return os.OpenFile(path, os.O_RDWR, 0)
 }
 
-// callFunc runs one call. Calls run concurrently.
-type callFunc func(op guestproto.Op, body json.RawMessage, data []byte) (result any, out []byte, err error)
+// callFunc runs one call. Calls run concurrently; arrival gives their order.
+type callFunc func(arrival uint64, op guestproto.Op, body json.RawMessage, data []byte) (result any, out []byte, err error)
 
 type controlServer struct {
 	port io.ReadWriter
@@ -43,7 +43,7 @@ type controlServer struct {
 func serveControl(port io.ReadWriter, call callFunc) error {
 	s := &controlServer{port: port, call: call}
 	var dec guestproto.Decoder
-	for {
+	for arrival := uint64(1); ; arrival++ {
 		frame, ok, err := dec.Next()
 		switch {
 		case err != nil:
@@ -51,7 +51,7 @@ func serveControl(port io.ReadWriter, call callFunc) error {
 		case ok && frame.Hello != nil:
 			s.greet(frame.Hello.Tag)
 		case ok:
-			go s.answer(s.tag, frame.ID, bytes.Clone(frame.Payload))
+			go s.answer(s.tag, arrival, frame.ID, bytes.Clone(frame.Payload))
 		default:
 			n, err := port.Read(dec.Space())
 			dec.Filled(n)
@@ -81,8 +81,8 @@ func (s *controlServer) write(b []byte) {
 	}
 }
 
-func (s *controlServer) answer(tag uint64, id uint32, request []byte) {
-	reply, err := s.run(request)
+func (s *controlServer) answer(tag, arrival uint64, id uint32, request []byte) {
+	reply, err := s.run(arrival, request)
 	if err != nil {
 		failure := &guestproto.Error{Code: guestproto.CodeFailed, Message: err.Error()}
 		errors.As(err, &failure)
@@ -98,12 +98,12 @@ func (s *controlServer) answer(tag uint64, id uint32, request []byte) {
 	}
 }
 
-func (s *controlServer) run(request []byte) ([]byte, error) {
+func (s *controlServer) run(arrival uint64, request []byte) ([]byte, error) {
 	m, data, err := guestproto.DecodeMessage(request)
 	if err != nil {
 		return nil, err
 	}
-	result, out, err := s.call(m.Op, m.Body, data)
+	result, out, err := s.call(arrival, m.Op, m.Body, data)
 	if err != nil {
 		return nil, err
 	}

@@ -21,6 +21,7 @@ type freezer struct {
 	mu     sync.Mutex
 	thawed *sync.Cond
 	frozen bool
+	latest uint64        // the arrival of the last call that took effect
 	since  time.Time     // the last thaw
 	ran    time.Duration // before since
 }
@@ -31,28 +32,31 @@ func newFreezer() *freezer {
 	return f
 }
 
-func (f *freezer) freeze() error {
-	f.mu.Lock()
-	err := writeSetting(jobsCgroup+"/cgroup.freeze", "1")
-	if err == nil && !f.frozen {
-		f.frozen = true
-		f.ran += time.Since(f.since)
-	}
-	f.mu.Unlock()
-	if err != nil {
+func (f *freezer) freeze(arrival uint64) error {
+	if err := f.set(arrival, true); err != nil {
 		return err
 	}
 	return awaitLine(jobsCgroup+"/cgroup.events", "frozen 1", settleWait)
 }
 
-func (f *freezer) thaw() error {
+// set ignores a call that a later one has overtaken: a freeze that the host has
+// given up on must not undo the thaw that followed it.
+func (f *freezer) set(arrival uint64, frozen bool) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if err := writeSetting(jobsCgroup+"/cgroup.freeze", "0"); err != nil {
+	if arrival < f.latest {
+		return nil
+	}
+	if f.latest = arrival; frozen == f.frozen {
+		return nil
+	}
+	if err := writeSetting(jobsCgroup+"/cgroup.freeze", map[bool]string{false: "0", true: "1"}[frozen]); err != nil {
 		return err
 	}
-	if f.frozen {
-		f.frozen, f.since = false, time.Now()
+	if f.frozen = frozen; frozen {
+		f.ran += time.Since(f.since)
+	} else {
+		f.since = time.Now()
 		f.thawed.Broadcast()
 	}
 	return nil

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -25,6 +26,10 @@ type mount struct {
 	path   string
 	device int // /dev/fuse, shared with the relay
 	dev    uint64
+
+	// givenUp is set while a job has unmounted or covered it, which is that job's
+	// business and must not keep the sandbox from resuming.
+	givenUp atomic.Bool
 }
 
 type mountTable struct {
@@ -153,18 +158,33 @@ func (t *mountTable) flush() error {
 	return nil
 }
 
-// refresh checks that every mount is in place and served, and fetches the
-// attributes of the files open in them: the kernel takes the offset of an
-// O_APPEND write from the size that it last saw, even when that is invalidated.
+// check asks the mount's server through the mount's path.
+func (m *mount) check() error {
+	stat, err := statFresh(m.path)
+	if err != nil {
+		return fmt.Errorf("the mount at %s does not answer: %w", m.path, err)
+	}
+	if unix.Mkdev(stat.Dev_major, stat.Dev_minor) != m.dev {
+		return fmt.Errorf("%s is no longer mounted in the guest", m.path)
+	}
+	return nil
+}
+
+// survey notes which mounts are in place.
+func (t *mountTable) survey() {
+	for _, m := range t.all() {
+		m.givenUp.Store(m.check() != nil)
+	}
+}
+
+// refresh checks the mounts that survey found, and fetches the attributes of the
+// files open in them: the kernel takes the offset of an O_APPEND write from the
+// size that it last saw, even when that is invalidated.
 func (t *mountTable) refresh() error {
 	mounts := t.all()
 	for _, m := range mounts {
-		stat, err := statFresh(m.path)
-		if err != nil {
-			return fmt.Errorf("the mount at %s does not answer: %w", m.path, err)
-		}
-		if unix.Mkdev(stat.Dev_major, stat.Dev_minor) != m.dev {
-			return fmt.Errorf("%s is no longer mounted in the guest", m.path)
+		if err := m.check(); err != nil && !m.givenUp.Load() {
+			return err
 		}
 	}
 	descriptors, err := filepath.Glob("/proc/[0-9]*/fd/*")

@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"os/signal"
 	"slices"
 	"time"
 
@@ -28,13 +29,18 @@ const (
 	smallRequest = 32 << 10
 	maxBuffers   = 5
 
-	// burstGap is the silence after which a burst of requests counts as over.
+	// burstGap is the silence after which a burst of requests counts as over. It
+	// is well above a timer tick, so that waiting need not reprogram the timer.
 	burstGap = 50 * time.Millisecond
 )
 
 // Relay carries one mount's FUSE messages between /dev/fuse and its stream. It
 // returns only on failure.
-func Relay() error { return runRelay(relayDevice, relayPort) }
+func Relay() error {
+	// A job that signals every process does not mean this one.
+	signal.Ignore(unix.SIGTERM, unix.SIGINT, unix.SIGHUP, unix.SIGQUIT)
+	return runRelay(relayDevice, relayPort)
+}
 
 // relay is a single-threaded event loop, because under emulation a switch
 // between threads costs more than all else that a request needs. It never

@@ -115,7 +115,8 @@ type Notify struct {
 // Flush writes the dirty pages of every mount to the host, and waits until the
 // host has answered all requests. The jobs should be frozen.
 type Flush struct {
-	// Disk also syncs the writable disk and discards its unused blocks.
+	// Disk prepares for saving the VM: it also syncs the writable disk, discards
+	// its unused blocks, and notes which mounts OpRefresh must find in place.
 	Disk bool `json:"disk,omitempty"`
 }
 
