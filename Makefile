@@ -19,6 +19,7 @@ demo: build
 
 test:
 	@scripts/install.sh go test
+	go run ./cmd/snapd setup
 	go test $(TESTFLAGS) $(PKGS)
 
 lint:
