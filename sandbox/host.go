@@ -139,7 +139,7 @@ func (h *Host) tryBoot(ctx context.Context, limit time.Duration) error {
 	if err != nil {
 		return err
 	}
-	defer os.RemoveAll(dir)
+	defer func() { _ = os.RemoveAll(dir) }()
 	if err := errors.Join(makeDisks(ctx, dir, image.BusyboxHost, minDiskBytes), h.placeKernel(dir)); err != nil {
 		return err
 	}

@@ -52,7 +52,7 @@ func TestJobs(t *testing.T) {
 	run("collected output", func(t *testing.T, d *daemon) {
 		o := d.try(nil, "snapd", "exec", "box", "--json", "--", "sh", "-c", `printf '\377\0'; head -c 9000000 /dev/zero >&2; exit 4`)
 		got := decode[client.Result](o.stdout)
-		equal(t, "result", fmt.Sprint(o.status, got.ExitCode, got.Stdout, len(got.Stderr), got.Truncated), "4 4 [255 0] 8388608 true")
+		equal(t, "result", fmt.Sprintf("%d %d %x %d %t", o.status, got.ExitCode, got.Stdout, len(got.Stderr), got.Truncated), "4 4 ff00 8388608 true")
 	})
 
 	run("a time-out ends the whole tree", func(t *testing.T, d *daemon) {

@@ -112,7 +112,9 @@ func TestRelayRunsEachRequestOnceOverABreakingLine(t *testing.T) {
 	defer func() {
 		host.Disconnect()
 		_ = kernel.Close()
-		<-ended
+		if err := <-ended; err == nil {
+			t.Error("the relay ended without a cause")
+		}
 		_, _, _ = unix.Close(device), unix.Close(port), guestEnd.Close()
 	}()
 

@@ -105,7 +105,7 @@ func populate(ctx context.Context, path string, script []string, files map[strin
 	if err != nil {
 		return err
 	}
-	defer os.RemoveAll(work)
+	defer func() { _ = os.RemoveAll(work) }()
 	files["script"] = strings.Join(script, "\n") + "\n"
 	for name, content := range files {
 		if err := os.WriteFile(filepath.Join(work, name), []byte(content), 0o600); err != nil {

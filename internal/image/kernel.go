@@ -82,7 +82,7 @@ func InstallKernel(ctx context.Context, guestDir string, from Source) (*Kernel, 
 	if err != nil {
 		return nil, err
 	}
-	defer os.RemoveAll(work)
+	defer func() { _ = os.RemoveAll(work) }()
 
 	root, files := "/", from.Files
 	if len(files) == 0 {
