@@ -37,6 +37,9 @@ type Change struct {
 	Type   string   `json:"type" doc:"As of a file"`
 	From   string   `json:"from,omitempty" doc:"The path before a rename"`
 	Fields []string `json:"fields,omitempty" doc:"What was modified: type, content, mode, owner, mtime or xattrs"`
+
+	RawPath []byte `json:"path_base64,omitempty" doc:"The bytes of a path that is not UTF-8"`
+	RawFrom []byte `json:"from_base64,omitempty" doc:"Likewise"`
 }
 
 // File describes a file of any type.
@@ -50,6 +53,9 @@ type File struct {
 	Size     int64     `json:"size" doc:"For a directory, its number of entries"`
 	Modified time.Time `json:"modified"`
 	Target   string    `json:"target,omitempty"`
+
+	RawName   []byte `json:"name_base64,omitempty" doc:"The bytes of a name that is not UTF-8"`
+	RawTarget []byte `json:"target_base64,omitempty" doc:"Likewise"`
 }
 
 // GCOptions configures GC. The zero value is ready to use.

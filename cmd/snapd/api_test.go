@@ -160,7 +160,7 @@ func TestWorkspaceHistory(t *testing.T) {
 	equal(t, "label", must(api.Snapshot(ctx, "w", "v1", map[string]string{"k": "v"})).Labels["k"], "v")
 	_, err := api.Snapshot(ctx, "w", "v1", nil)
 	equal(t, "a second snapshot of one name", client.CodeOf(err), client.CodeExists)
-	kept := hydrate(map[string]string{"dir/a b&c": "new", "added": "x"}).Kept
+	kept := hydrate(map[string]string{"dir/a b&c": "new", "added": "x", "odd/\xff": "y"}).Kept
 
 	var log, changes []string
 	for _, s := range must(api.Snapshots(ctx, "w")) {
@@ -176,6 +176,7 @@ func TestWorkspaceHistory(t *testing.T) {
 	equal(t, "ls", fmt.Sprint(len(listing), " ", listing[0].Name, " ", listing[0].Size), "2 a b&c 3")
 	_, page := d.request("GET", "/v1/workspaces/w@v1/files?path=dir&skip=1&limit=1", "")
 	equal(t, "a page", decode[[]client.File](page)[0].Name, "empty")
+	equal(t, "a name that is not UTF-8", cat("w", "odd/"+string(must(api.ReadDir(ctx, "w", "odd"))[0].RawName)), "y")
 	equal(t, "an empty file", cat("w@v1", "dir/empty"), "")
 	equal(t, "a missing file", client.CodeOf(api.ReadFile(ctx, "w", "absent", io.Discard)), client.CodeNotFound)
 

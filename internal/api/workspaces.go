@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net/http"
 	"time"
+	"unicode/utf8"
 
 	"wsfs/client"
 	"wsfs/fs"
@@ -21,6 +22,25 @@ func convert[From, To any](list []From, each func(From) To) []To {
 		converted[i] = each(item)
 	}
 	return converted
+}
+
+func changeOf(c snapshot.Change) client.Change {
+	return client.Change{Path: c.Path, Kind: c.Kind, Type: c.Type, From: c.From, Fields: c.Fields, RawPath: raw(c.Path), RawFrom: raw(c.From)}
+}
+
+func fileOf(f snapshot.File) client.File {
+	return client.File{
+		Name: f.Name, Type: f.Type, Mode: f.Mode, UID: f.UID, GID: f.GID, Links: f.Links, Size: f.Size,
+		Modified: f.Modified, Target: f.Target, RawName: raw(f.Name), RawTarget: raw(f.Target),
+	}
+}
+
+// raw returns the bytes of a name that JSON would alter, and otherwise nothing.
+func raw(name string) []byte {
+	if utf8.ValidString(name) {
+		return nil
+	}
+	return []byte(name)
 }
 
 func (s *server) workspaceRoutes() {
@@ -55,7 +75,7 @@ func (s *server) workspaceRoutes() {
 	route(s, "diff", http.MethodGet, one+"/diff", "List what differs between two workspaces or snapshots",
 		func(ctx context.Context, in *diffInput) ([]client.Change, error) {
 			changes, err := snapshot.Diff(ctx, s.workspaces(), in.Name, in.To)
-			return convert(changes, func(c snapshot.Change) client.Change { return client.Change(c) }), err
+			return convert(changes, changeOf), err
 		})
 
 	route(s, "list-files", http.MethodGet, one+"/files", "List a directory of a workspace or snapshot", s.listFiles)
@@ -123,7 +143,7 @@ func (s *server) listFiles(ctx context.Context, in *listFilesInput) ([]client.Fi
 	page, full, skip := []client.File{}, errors.New("the page is full"), in.Skip
 	err := snapshot.ReadDir(ctx, s.workspaces(), in.Name, in.Path, func(f snapshot.File) error {
 		if skip--; skip < 0 {
-			page = append(page, client.File(f))
+			page = append(page, fileOf(f))
 		}
 		if len(page) == in.Limit {
 			return full
