@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"wsfs/fs"
+	"wsfs/internal/rawname"
 	"wsfs/internal/vfs"
 )
 
@@ -25,6 +26,9 @@ type File struct {
 	Size     int64     `json:"size"` // for a directory, its number of entries
 	Modified time.Time `json:"modified"`
 	Target   string    `json:"target,omitempty"`
+	// These hold the bytes of a Name or Target that is not UTF-8, which JSON alters.
+	NameBase64   string `json:"name_base64,omitempty"`
+	TargetBase64 string `json:"target_base64,omitempty"`
 }
 
 var typeNames = map[uint32]string{
@@ -36,7 +40,10 @@ func fileOf(name string, n vfs.Inode) File {
 	// JSON can only carry the years 0 to 9999.
 	const first, last = -62167219200, 253402300799
 	n.Mtime.Sec = min(max(n.Mtime.Sec, first), last)
-	return File{name, typeNames[n.Type()], n.Mode &^ syscall.S_IFMT, n.UID, n.GID, n.Nlink, int64(n.Size), n.Mtime.Time().UTC(), n.Target}
+	return File{
+		name, typeNames[n.Type()], n.Mode &^ syscall.S_IFMT, n.UID, n.GID, n.Nlink, int64(n.Size), n.Mtime.Time().UTC(), n.Target,
+		rawname.Base64(name), rawname.Base64(n.Target),
+	}
 }
 
 // open calls fn with the file at a path in spec.
@@ -102,6 +109,9 @@ type Change struct {
 	// Fields says what was modified: "type", "content", "mode", "owner", "mtime"
 	// or "xattrs".
 	Fields []string `json:"fields,omitempty"`
+	// These hold the bytes of a Path or From that is not UTF-8, which JSON alters.
+	PathBase64 string `json:"path_base64,omitempty"`
+	FromBase64 string `json:"from_base64,omitempty"`
 }
 
 // Diff returns what changed from one spec to another, by path. Between trees
@@ -129,6 +139,7 @@ func Diff(ctx context.Context, s *fs.Store, from, to string) ([]Change, error) {
 		case d.After.Mode == 0:
 			c.Kind, c.Type = "removed", typeNames[d.Before.Type()]
 		}
+		c.PathBase64, c.FromBase64 = rawname.Base64(c.Path), rawname.Base64(c.From)
 		changes[i] = c
 	}
 	return changes, err

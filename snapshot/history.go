@@ -14,6 +14,7 @@ import (
 	"errors"
 	"fmt"
 	"time"
+	"unicode/utf8"
 
 	"wsfs/fs"
 	"wsfs/internal/owner"
@@ -50,6 +51,12 @@ func call(ctx context.Context, s *fs.Store, workspace string, req owner.Request)
 func Create(ctx context.Context, s *fs.Store, workspace, name string, labels map[string]string) (Info, error) {
 	if err := volume.CheckName("snapshot", name); err != nil {
 		return Info{}, err
+	}
+	// On the way to a holder, JSON would alter these where it must refuse them.
+	for key, value := range labels {
+		if !utf8.ValidString(key) || !utf8.ValidString(value) {
+			return Info{}, fmt.Errorf("%w: label %.60q is not UTF-8", fs.ErrInvalid, key)
+		}
 	}
 	reply, err := call(ctx, s, workspace, owner.Request{Op: owner.OpSnapshot, Snapshot: name, Labels: labels})
 	return infoOf(workspace, name, reply.Entry), err
@@ -121,7 +128,10 @@ func Restore(ctx context.Context, s *fs.Store, spec string) (kept string, err er
 		return "", fmt.Errorf("%w: name the snapshot to restore, as %s@SNAPSHOT", fs.ErrInvalid, spec)
 	}
 	reply, err := call(ctx, s, from.Workspace, owner.Request{Op: owner.OpRestore, Snapshot: from.Snapshot})
-	return reply.Snapshot, err
+	if err != nil {
+		return "", err
+	}
+	return reply.Snapshot, nil
 }
 
 // Remove deletes a snapshot, or a workspace with all its snapshots. Forks are

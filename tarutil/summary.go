@@ -1,5 +1,10 @@
 package tarutil
 
+import (
+	"encoding/json"
+	"unicode/utf8"
+)
+
 // Summary describes a whole archive, once it is written or has checked out.
 type Summary struct {
 	// SHA256 and ArchiveBytes cover the archive as stored, after compression.
@@ -38,6 +43,32 @@ type Report struct {
 type Note struct {
 	Path   string `json:"path"`
 	Reason string `json:"reason"`
+}
+
+// noteJSON adds the bytes of a path that is not UTF-8, which JSON alters.
+type noteJSON struct {
+	Path   string `json:"path"`
+	Raw    []byte `json:"path_base64,omitempty"`
+	Reason string `json:"reason"`
+}
+
+// MarshalJSON adds "path_base64" if Path is not UTF-8.
+func (n Note) MarshalJSON() ([]byte, error) {
+	out := noteJSON{Path: n.Path, Reason: n.Reason}
+	if !utf8.ValidString(n.Path) {
+		out.Raw = []byte(n.Path)
+	}
+	return json.Marshal(out)
+}
+
+// UnmarshalJSON is the inverse of MarshalJSON.
+func (n *Note) UnmarshalJSON(data []byte) error {
+	var in noteJSON
+	err := json.Unmarshal(data, &in)
+	if *n = (Note{in.Path, in.Reason}); in.Raw != nil {
+		n.Path = string(in.Raw)
+	}
+	return err
 }
 
 const maxNotes = 100

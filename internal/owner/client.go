@@ -25,6 +25,8 @@ const (
 	greetingTimeout = 10 * time.Second
 	// localWait is how long a command queues behind another on the same workspace.
 	localWait = 30 * time.Second
+	// cancelWait is how long a caller that gives up waits to hear the outcome.
+	cancelWait = 2 * time.Second
 )
 
 // Client is a connection to a Server, good for one Request.
@@ -68,7 +70,7 @@ func (c *Client) Close() { _ = c.conn.Close() }
 // Do sends a Request, with a body for OpHydrate, and closes the Client.
 func (c *Client) Do(ctx context.Context, req Request, body io.Reader) (Reply, error) {
 	defer c.Close()
-	defer context.AfterFunc(ctx, c.Close)()
+	defer context.AfterFunc(ctx, c.giveUp)()
 	if c.Status.Mountpoint != "" && !c.Status.ReadOnly {
 		// What fails here fails again in the holder, which can say why.
 		_ = hostmount.Flush(c.Status.Mountpoint)
@@ -91,26 +93,20 @@ func (c *Client) Do(ctx context.Context, req Request, body io.Reader) (Reply, er
 	default:
 	}
 	switch {
-	case reply.Error != nil:
-		return reply, reply.Error
 	case ctx.Err() != nil:
 		return reply, context.Cause(ctx)
+	case reply.Error != nil:
+		return reply, reply.Error
 	}
 	return reply, fmt.Errorf("%w: the process that held it ended during the command: %w", volume.ErrClosed, err)
 }
 
-// send ends when the body does, or at its first Read after the Client is closed.
-func (c *Client) send(body io.Reader, failed chan<- error) {
-	defer c.conn.CloseWrite() //nolint:errcheck // the reply tells how it went
-	for buf := make([]byte, 256<<10); ; {
-		n, err := body.Read(buf)
-		if _, writeErr := c.conn.Write(buf[:n]); writeErr != nil || errors.Is(err, io.EOF) {
-			return
-		} else if err != nil {
-			failed <- err
-			return
-		}
-	}
+// giveUp makes the holder cancel the Request. Its reply still tells whether that
+// came too late.
+func (c *Client) giveUp() {
+	// If these fail, the connection has ended already.
+	_ = c.conn.CloseWrite()
+	_ = c.conn.SetReadDeadline(time.Now().Add(cancelWait))
 }
 
 // each connects to the live Servers whose sockets start with prefix, until fn

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"syscall"
 
 	"wsfs/internal/vfs"
@@ -32,6 +33,10 @@ func hydrate(ctx context.Context, fs *vfs.FS, req Request, src io.Reader) (Reply
 		return Reply{}, err
 	}
 	defer b.Close()
+	b.ImpliedOwner = vfs.Owner{UID: uint32(os.Geteuid()), GID: uint32(os.Getegid())} // as with tar
+	b.Veto = func(before, after volume.Root) error {
+		return keepSubmounts(ctx, fs.Store(), req.mountpoint, before, after)
+	}
 
 	for first := true; ; first = false {
 		e, err := archive.Next()
@@ -45,6 +50,9 @@ func hydrate(ctx context.Context, fs *vfs.FS, req Request, src io.Reader) (Reply
 		}
 		if opts.Owner != nil {
 			e.UID, e.GID = opts.Owner.UID, opts.Owner.GID
+		}
+		if opts.Owner != nil || opts.Adopt && e.Path == "." {
+			b.ImpliedOwner = vfs.Owner{UID: e.UID, GID: e.GID}
 		}
 		if err := addMember(b, archive, e); err != nil {
 			return Reply{}, explain(e.Path, err)
@@ -86,10 +94,15 @@ func addMember(b *vfs.Builder, archive *tarutil.Reader, e *tarutil.Entry) error 
 
 // explain puts the filesystem's refusals into words.
 func explain(member string, err error) error {
+	if clash, ok := errors.AsType[*vfs.MergeError](err); ok {
+		return &tarutil.Error{Member: clash.Path, Reason: "is a directory on one side only, and cannot be merged; remove the existing one first, or do not use --merge"}
+	}
 	errno, _ := err.(syscall.Errno) //nolint:errorlint // a wrapped one is not the filesystem's
 	switch errno {
 	case syscall.ENOSPC:
 		return fmt.Errorf("the archive does not fit the workspace's quota: mount with a larger --quota: %w", err)
+	case syscall.E2BIG:
+		return &tarutil.Error{Member: member, Reason: "has more extended attributes than a workspace allows a file: 256 KiB, with 64 KiB of names"}
 	case syscall.EFBIG:
 		return &tarutil.Error{Member: member, Reason: "is larger than the 1 PiB that a workspace allows a file"}
 	}

@@ -26,7 +26,7 @@ func run(ctx context.Context, fs *vfs.FS, req Request, body io.Reader) (Reply, e
 	case req.Op == OpPrune:
 		return prune(ctx, w, req.Retention)
 	case req.Op == OpRestore:
-		return restore(ctx, fs, req.Snapshot)
+		return restore(ctx, fs, req)
 	case req.Op == OpHydrate:
 		return hydrate(ctx, fs, req, body)
 	}
@@ -72,10 +72,13 @@ func keeping(op Op) *volume.Snapshot {
 	return &volume.Snapshot{Name: volume.GeneratedName("before-" + string(op)), Kind: volume.KindReplaced}
 }
 
-func restore(ctx context.Context, fs *vfs.FS, name string) (Reply, error) {
+func restore(ctx context.Context, fs *vfs.FS, req Request) (Reply, error) {
 	keep := keeping(OpRestore)
-	err := fs.Replace(ctx, keep, func(volume.Root) (volume.Root, error) {
-		s, err := fs.Writer().FindSnapshot(ctx, name)
+	err := fs.Replace(ctx, keep, func(old volume.Root) (volume.Root, error) {
+		s, err := fs.Writer().FindSnapshot(ctx, req.Snapshot)
+		if err == nil {
+			err = keepSubmounts(ctx, fs.Store(), req.mountpoint, old, s.Root)
+		}
 		return s.Root, err
 	})
 	return Reply{Snapshot: keep.Name}, err

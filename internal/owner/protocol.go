@@ -18,8 +18,8 @@ import (
 	"wsfs/tarutil"
 )
 
-// A connection carries a greeting from the holder, a Request, any body up to the
-// end of the stream, and a Reply. Each but the body is one line of JSON.
+// A connection carries a greeting from the holder, a Request, any body, and a
+// Reply. Each but the body is one line of JSON.
 const protocolVersion = 1
 
 type greeting struct {
@@ -51,7 +51,8 @@ type Request struct {
 	Hydrate   HydrateOptions    `json:"hydrate,omitzero"`
 	Force     bool              `json:"force,omitempty"`
 
-	fresh bool // the workspace was made for this Request, so there is nothing to keep
+	fresh      bool   // the workspace was made for this Request, so there is nothing to keep
+	mountpoint string // where this host has the workspace mounted, if it has
 }
 
 // HydrateOptions says how an archive becomes a workspace's tree.
@@ -118,7 +119,7 @@ var causes = []struct {
 	{"already_exists", volume.ErrExists}, {"in_use", volume.ErrInUse}, {"read_only", volume.ErrReadOnly},
 	{"closed", volume.ErrClosed}, {"newer_format", volume.ErrVersion}, {"newer_format", store.ErrVersion},
 	{"damaged", pack.ErrDamaged}, {"mount_busy", hostmount.ErrBusy}, {"no_space", syscall.ENOSPC},
-	{"not_found", fs.ErrNotExist}, {"interrupted", context.Canceled},
+	{"not_found", fs.ErrNotExist}, {"invalid_argument", store.ErrConfig}, {"interrupted", context.Canceled},
 }
 
 // Code returns the stable code of an error's cause.

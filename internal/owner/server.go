@@ -133,13 +133,20 @@ func (s *Server) handle(conn net.Conn) {
 	}
 	ctx, cancel := context.WithCancel(s.ctx)
 	defer cancel()
+	body := receiveBody(in)
 	if req.Op != OpHydrate {
-		s.handlers.Go(func() {
+		close(body.ended)
+	}
+	s.handlers.Go(func() {
+		select {
+		case <-body.ended:
 			_, _ = io.Copy(io.Discard, in) // ends when the caller gives up, or conn is closed
 			cancel()
-		})
-	}
-	reply, err := s.run(ctx, req, in)
+		case <-ctx.Done():
+		}
+	})
+	req.mountpoint = s.hooks.Mountpoint
+	reply, err := s.run(ctx, req, body)
 	if err != nil && s.ctx.Err() != nil && req.Op != OpUnmount {
 		err = fmt.Errorf("%w: its holder let go of it during the command: %w", volume.ErrClosed, err)
 	}

@@ -14,6 +14,11 @@ import (
 // order that an archive may have, and then installs it in one step. Until then
 // the workspace is untouched. It is not safe for concurrent use.
 type Builder struct {
+	// ImpliedOwner owns the directories that are needed but never described.
+	ImpliedOwner Owner
+	// Veto, if set, may fail Install once the new tree is known.
+	Veto func(before, after volume.Root) error
+
 	ctx     context.Context
 	cancel  context.CancelFunc
 	target  *FS
@@ -79,14 +84,14 @@ func (b *Builder) Close() {
 }
 
 // enter returns the directory at a path, and makes what is missing of it.
-func (b *Builder) enter(dir string, owner Owner) (openDir, error) {
+func (b *Builder) enter(dir string) (openDir, error) {
 	depth := 1
 	for name := range strings.SplitSeq(dir, "/") {
 		if name == "" {
 			continue
 		}
 		if depth == len(b.open) || b.open[depth].name != name {
-			next, err := b.subdir(b.open[depth-1], name, owner)
+			next, err := b.subdir(b.open[depth-1], name)
 			if err != nil {
 				return next, err
 			}
@@ -97,11 +102,11 @@ func (b *Builder) enter(dir string, owner Owner) (openDir, error) {
 	return b.open[depth-1], nil
 }
 
-func (b *Builder) subdir(parent openDir, name string, owner Owner) (openDir, error) {
+func (b *Builder) subdir(parent openDir, name string) (openDir, error) {
 	n, err := b.staged.Lookup(b.ctx, parent.ino, name)
 	if errors.Is(err, syscall.ENOENT) {
 		err = b.staged.update(b.ctx, func(t *txn) error {
-			made, err := t.place(parent.ino, name, Inode{Mode: syscall.S_IFDIR | 0o755, Owner: owner, Mtime: t.now}, nil)
+			made, err := t.place(parent.ino, name, Inode{Mode: syscall.S_IFDIR | 0o755, Owner: b.ImpliedOwner, Mtime: t.now}, nil)
 			if err == nil {
 				n = *made
 			}
@@ -133,9 +138,11 @@ func (b *Builder) formerly(parent openDir, name string, fileType uint32) uint64 
 func (b *Builder) Add(name string, spec Inode, xattrs []Xattr) error {
 	if err := b.chunks.endFile(); err != nil {
 		return err
+	} else if !xattrsFit(xattrs) {
+		return syscall.E2BIG
 	}
 	dir, base := path.Split(name)
-	parent, err := b.enter(dir, spec.Owner)
+	parent, err := b.enter(dir)
 	if err != nil {
 		return err
 	}
@@ -155,6 +162,15 @@ func (b *Builder) Add(name string, spec Inode, xattrs []Xattr) error {
 		b.chunks.startFile(n, b.formerly(parent, base, syscall.S_IFREG))
 	}
 	return nil
+}
+
+// xattrsFit applies the bounds of SetXattr to all attributes of an inode.
+func xattrsFit(xattrs []Xattr) bool {
+	listed, total := 0, 0
+	for _, x := range xattrs {
+		listed, total = listed+len(x.Name)+1, total+len(x.Name)+len(x.Value)
+	}
+	return listed <= MaxXattrList && total <= maxXattrBytes
 }
 
 // place is the transaction of Add. The name "." stands for the directory itself.
@@ -215,7 +231,7 @@ func (b *Builder) Link(name, target string) error {
 		return syscall.EPERM
 	}
 	dir, base := path.Split(name)
-	parent, err := b.enter(dir, n.Owner)
+	parent, err := b.enter(dir)
 	if err != nil {
 		return err
 	}
@@ -258,7 +274,7 @@ func (b *Builder) Install(keep *volume.Snapshot, merge bool) error {
 			grafted.Close()
 		}
 	}()
-	return b.target.Replace(b.ctx, keep, func(old volume.Root) (volume.Root, error) {
+	build := func(old volume.Root) (volume.Root, error) {
 		if old.Inodes <= 1 && old.Bytes == 0 {
 			return staged, nil
 		}
@@ -273,6 +289,13 @@ func (b *Builder) Install(keep *volume.Snapshot, merge bool) error {
 		root, err := grafted.Root()
 		if quota := b.target.quota; err == nil && quota > 0 && root.Bytes > max(quota, old.Bytes) {
 			err = syscall.ENOSPC
+		}
+		return root, err
+	}
+	return b.target.Replace(b.ctx, keep, func(old volume.Root) (volume.Root, error) {
+		root, err := build(old)
+		if err == nil && b.Veto != nil {
+			err = b.Veto(old, root)
 		}
 		return root, err
 	})

@@ -7,12 +7,17 @@ import (
 	"path"
 	"slices"
 	"syscall"
-
-	"wsfs/internal/volume"
 )
 
+// MergeError reports a path that is a directory in just one of two merged trees.
+type MergeError struct{ Path string }
+
+func (e *MergeError) Error() string {
+	return fmt.Sprintf("cannot merge %q, which is a directory on one side only", e.Path)
+}
+
 // graft changes a workspace's tree into a staged one, touching only what
-// differs. So a directory or an unchanged file whose path survives keeps its
+// differs. So a directory or a file whose path survives keeps its
 // inode number, and the two trees share all the nodes that they can.
 type graft struct {
 	ctx        context.Context
@@ -89,16 +94,12 @@ func (g *graft) entry(at string, dir uint64, staged Listed) (bool, error) {
 	case exists && old.IsDir() && staged.Inode.IsDir():
 		return false, g.dir(path.Join(at, staged.Name), old.Ino, staged.Inode, false)
 	case exists && g.merge && old.IsDir() != staged.Inode.IsDir():
-		return false, fmt.Errorf("%w: cannot merge %q, which is a directory on one side only: remove it first, or replace instead of merging",
-			volume.ErrInvalid, path.Join(at, staged.Name))
+		return false, &MergeError{path.Join(at, staged.Name)}
 	case exists && placed && old.Ino == ino:
 		return false, nil
 	case exists && !placed:
-		if same, err := g.canStandFor(old, staged.Inode); err != nil {
+		if reused, err := g.reuse(old, staged.Inode); err != nil || reused {
 			return false, err
-		} else if same {
-			g.note(staged.Inode, old)
-			return false, g.describe(old.Ino, staged.Inode, true)
 		}
 	}
 	if exists {
@@ -143,21 +144,85 @@ func (g *graft) note(staged, chosen Inode) {
 	}
 }
 
-// canStandFor reports whether an old file has the content of a staged one, and
-// can be given its attributes without changing some other name's.
-func (g *graft) canStandFor(old, staged Inode) (bool, error) {
-	if old.Type() != staged.Type() || old.Size != staged.Size || old.Target != staged.Target || g.kept[old.Ino] {
+// reuse makes an old file stand for a staged one, unless that would change what
+// some other name leads to. A regular file may get new content, so that a log
+// that is open for appending goes on in it, as after a restore.
+func (g *graft) reuse(old, staged Inode) (reused bool, err error) {
+	if old.Type() != staged.Type() || old.Target != staged.Target || g.kept[old.Ino] {
 		return false, nil
 	}
-	if g.merge && old.Nlink > 1 {
-		if same, _, err := g.sameAttributes(old, staged); err != nil || !same {
+	same := old.Size == staged.Size
+	if same && old.IsRegular() {
+		if same, err = sameContent(g.ctx, g.onto, old.Ino, g.from, staged.Ino); err != nil {
 			return false, err
 		}
 	}
-	if !old.IsRegular() {
-		return true, nil
+	if old.Nlink > 1 && (g.merge || !same) {
+		if all, err := g.namesLeadTo(old, staged); err != nil || !all {
+			return false, err
+		}
 	}
-	return sameContent(g.ctx, g.onto, old.Ino, g.from, staged.Ino)
+	if !same {
+		if err := g.rewrite(old.Ino, staged); err != nil {
+			return false, err
+		}
+	}
+	g.note(staged, old)
+	return true, g.describe(old.Ino, staged, true)
+}
+
+// namesLeadTo reports whether every name of an old file is one of a staged file.
+func (g *graft) namesLeadTo(old, staged Inode) (bool, error) {
+	if old.Nlink > staged.Nlink {
+		return false, nil
+	}
+	paths, err := g.onto.Paths(g.ctx, old.Ino)
+	for _, at := range paths {
+		n, err := g.from.Resolve(g.ctx, at)
+		if errors.Is(err, syscall.ENOENT) || errors.Is(err, syscall.ENOTDIR) {
+			return false, nil
+		} else if err != nil || n.Ino != staged.Ino {
+			return false, err
+		}
+	}
+	return err == nil, err
+}
+
+// rewrite gives a regular file the content of a staged one.
+func (g *graft) rewrite(ino uint64, staged Inode) error {
+	change := func(page []Extent, keep bool) error {
+		return g.onto.update(g.ctx, func(t *txn) error {
+			n, err := t.inode(ino)
+			if err != nil {
+				return err
+			}
+			for _, e := range page {
+				if key := chunkKey(ino, e.Offset/chunkSize); keep {
+					t.Put(key, e.Ref.Encode())
+				} else {
+					t.Delete(key)
+				}
+			}
+			n.Size, n.chunks, n.Ctime = staged.Size, staged.chunks, t.now
+			return nil
+		})
+	}
+	each := func(f *FS, from uint64, keep bool) error {
+		for offset := uint64(0); ; {
+			page, err := f.Extents(g.ctx, from, offset, pageSize)
+			if err == nil {
+				err = change(page, keep)
+			}
+			if err != nil || len(page) < pageSize {
+				return err
+			}
+			offset = page[len(page)-1].Offset + chunkSize
+		}
+	}
+	if err := each(g.onto, ino, false); err != nil {
+		return err
+	}
+	return each(g.from, staged.Ino, true)
 }
 
 func (g *graft) sameAttributes(old, staged Inode) (same bool, xattrs []Xattr, err error) {

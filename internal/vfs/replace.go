@@ -92,7 +92,10 @@ func (f *FS) Replace(ctx context.Context, keep *volume.Snapshot, build func(old 
 	// From here on there is no way back, so the caller cannot cancel.
 	ctx = context.WithoutCancel(ctx)
 	if err != nil {
-		return errors.Join(err, resume(ctx, before, before))
+		if resumeErr := resume(ctx, before, before); resumeErr != nil {
+			return errors.Join(err, resumeErr)
+		}
+		return err // as it is, since a bare errno is the filesystem's own refusal
 	}
 	after = hold()
 	return errors.Join(resume(ctx, before, after), f.writer.Sync(ctx))
