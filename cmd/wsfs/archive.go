@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -16,6 +17,7 @@ import (
 	"wsfs/internal/hostmount"
 	"wsfs/internal/location"
 	"wsfs/internal/store"
+	"wsfs/internal/volume"
 	"wsfs/snapshot"
 	"wsfs/tarutil"
 )
@@ -31,17 +33,18 @@ func persistCommand() *cobra.Command {
 		Long:  "Write a workspace to a tarball, as of one point in time." + archiveHelp,
 		Args:  cobra.ExactArgs(2),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			if plainDir {
-				return writeArchive(cmd, args[1], &opts.WriteOptions, func(dst io.Writer, bar *cli.Progress) (tarutil.Summary, error) {
+			return writeArchive(cmd, args[1], &opts.WriteOptions, func(dst *destination, bar *cli.Progress) (tarutil.Summary, error) {
+				if plainDir {
 					return persistDir(cmd, dst, bar, args[0], args[1], opts.WriteOptions)
-				})
-			}
-			return withStore(func(cmd *cobra.Command, s *fs.Store, args []string) error {
-				return writeArchive(cmd, args[1], &opts.WriteOptions, func(dst io.Writer, bar *cli.Progress) (tarutil.Summary, error) {
-					opts.Progress, opts.Roots = bar.Set, []string{"/workspace"}
-					return snapshot.Persist(cmd.Context(), s, args[0], dst, opts)
-				})
-			})(cmd, args)
+				}
+				s, err := settings.Open(cmd)
+				if err != nil {
+					return tarutil.Summary{}, err
+				}
+				defer s.Close()
+				opts.Progress, opts.Roots = bar.Set, []string{"/workspace"}
+				return snapshot.Persist(cmd.Context(), (*fs.Store)(s), args[0], dst, opts)
+			})
 		},
 	}
 	cli.WriteFlags(cmd.Flags(), &opts.WriteOptions)
@@ -49,13 +52,38 @@ func persistCommand() *cobra.Command {
 	return cmd
 }
 
+// destination makes its file at the first Write, by when persist has chosen its
+// point in time. So an archive that is written into the workspace's own mount
+// does not hold its own beginning.
+type destination struct {
+	create func() (location.Writer, error)
+	w      location.Writer
+}
+
+func (d *destination) open() (err error) {
+	if d.w == nil {
+		d.w, err = d.create()
+	}
+	return err
+}
+
+func (d *destination) Write(p []byte) (int, error) {
+	if err := d.open(); err != nil {
+		return 0, err
+	}
+	return d.w.Write(p)
+}
+
 // writeArchive gives the archive its name only once write has finished.
-func writeArchive(cmd *cobra.Command, name string, opts *tarutil.WriteOptions, write func(io.Writer, *cli.Progress) (tarutil.Summary, error)) error {
+func writeArchive(cmd *cobra.Command, name string, opts *tarutil.WriteOptions, write func(*destination, *cli.Progress) (tarutil.Summary, error)) error {
+	if location.IsStdout(name) {
+		cmd.SetOut(cmd.ErrOrStderr()) // the archive takes the place of the result
+	}
 	cfg, err := settings.Config()
 	if err != nil {
 		return err
 	}
-	if opts.Compression == "" {
+	if err = location.Check(name); err == nil && opts.Compression == "" {
 		opts.Compression, err = tarutil.CompressionForName(name)
 	}
 	if err == nil {
@@ -66,20 +94,16 @@ func writeArchive(cmd *cobra.Command, name string, opts *tarutil.WriteOptions, w
 		return cli.Usagef("%w", err)
 	case location.InsideStore(name, cfg.Store):
 		return cli.Usagef("%s lies inside the store, where nothing else may be kept: choose a place outside %s", name, cfg.Store.URL)
-	case name == location.Stdio && term.IsTerminal(int(os.Stdout.Fd())):
+	case location.IsStdout(name) && term.IsTerminal(int(os.Stdout.Fd())):
 		return cli.Usagef("stdout is a terminal: redirect it, or name a file")
-	case name == location.Stdio || name == "/dev/stdout":
-		cmd.SetOut(cmd.ErrOrStderr()) // the archive takes the place of the result
 	}
-	dst, err := location.Create(cmd.Context(), name, cfg.Store)
-	if err != nil {
-		return err
-	}
-	defer dst.Abort() //nolint:errcheck // only tidies up after another error
+	dst := &destination{create: func() (location.Writer, error) { return location.Create(cmd.Context(), name, cfg.Store) }}
 	bar := cli.NewProgress("persist")
 	summary, err := write(dst, bar)
 	if err == nil {
-		err = dst.Commit()
+		err = dst.w.Commit()
+	} else if dst.w != nil {
+		err = errors.Join(err, dst.w.Abort())
 	}
 	if bar.Close(); err != nil {
 		return err
@@ -98,7 +122,10 @@ func within(dir, archive string) (string, bool) {
 	return rel, cmp.Or(dirErr, parentErr, err) == nil && filepath.IsLocal(rel)
 }
 
-func persistDir(cmd *cobra.Command, dst io.Writer, bar *cli.Progress, dir, archive string, opts tarutil.WriteOptions) (tarutil.Summary, error) {
+func persistDir(cmd *cobra.Command, dst *destination, bar *cli.Progress, dir, archive string, opts tarutil.WriteOptions) (tarutil.Summary, error) {
+	if err := dst.open(); err != nil {
+		return tarutil.Summary{}, err
+	}
 	if abs, err := filepath.Abs(dir); err == nil {
 		opts.Roots = []string{abs}
 	}
@@ -107,7 +134,7 @@ func persistDir(cmd *cobra.Command, dst io.Writer, bar *cli.Progress, dir, archi
 	}
 	out := bar.Writer(dst)
 	// By this ArchiveDir knows the file that is being written, and leaves it out.
-	if file, ok := dst.(statter); ok {
+	if file, ok := dst.w.(statter); ok {
 		out = struct {
 			io.Writer
 			statter
@@ -129,6 +156,11 @@ func readArchive[T any](cmd *cobra.Command, name string, opts tarutil.ReadOption
 		return result, cli.Usagef("%w", err)
 	}
 	probe.Close()
+	if err := location.Check(name); err != nil {
+		return result, cli.Usagef("%w", err)
+	} else if name == location.Stdio && term.IsTerminal(int(os.Stdin.Fd())) {
+		return result, cli.Usagef("stdin is a terminal: redirect it, or name a file")
+	}
 	src, size, err := location.Open(cmd.Context(), name, cfg.Store)
 	if err != nil {
 		return result, err
@@ -151,6 +183,9 @@ func hydrateCommand() *cobra.Command {
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if opts.Owner, opts.Adopt = owner.Value, os.Geteuid() != 0; plainDir {
 				return hydrateDir(cmd, args[0], args[1], opts)
+			}
+			if err := volume.CheckName("workspace", args[0]); err != nil {
+				return fmt.Errorf("%w; a plain directory needs --dir", err)
 			}
 			return withStore(func(cmd *cobra.Command, s *fs.Store, args []string) error {
 				result, err := readArchive(cmd, args[1], opts.ReadOptions, func(src io.Reader) (snapshot.Hydrated, error) {

@@ -2,15 +2,16 @@ package main
 
 import (
 	"bufio"
-	"encoding/json"
 	"fmt"
 	"io"
+	"os"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"wsfs/fs"
 	"wsfs/internal/cli"
+	"wsfs/internal/location"
 	"wsfs/snapshot"
 )
 
@@ -56,7 +57,7 @@ func lsCommand() *cobra.Command {
 					_, err := fmt.Fprintln(out, describe(f))
 					return err
 				}
-				entry, err := json.Marshal(f)
+				entry, err := cli.Marshal(f)
 				fmt.Fprintf(out, "%s%s", before, entry)
 				before = ","
 				return err
@@ -85,7 +86,7 @@ func catCommand() *cobra.Command {
 		Short: "Write a file's bytes to stdout without mounting",
 		Args:  cobra.ExactArgs(2),
 		RunE: withStore(func(cmd *cobra.Command, s *fs.Store, args []string) error {
-			return snapshot.ReadFile(cmd.Context(), s, args[0], args[1], cmd.OutOrStdout())
+			return snapshot.ReadFile(cmd.Context(), s, args[0], args[1], location.Interruptible(cmd.Context(), os.Stdout))
 		}),
 	}
 }

@@ -3,6 +3,8 @@ package main
 
 import (
 	"os"
+	"os/signal"
+	"syscall"
 
 	"github.com/spf13/cobra"
 
@@ -31,6 +33,9 @@ func main() {
 	group("History", snapshotCommand(), logCommand(), restoreCommand(), forkCommand(), diffCommand(), lsCommand(), catCommand(), rmCommand())
 	group("Archives", persistCommand(), hydrateCommand(), validateCommand())
 	group("Upkeep", gcCommand(), fsckCommand(), doctorCommand())
+	// A write to a closed pipe then fails, where it would kill the process before
+	// it has dropped its pin or lease.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 	os.Exit(cli.Main(root))
 }
 

@@ -4,17 +4,19 @@ package cli
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
 	"os/signal"
 	"runtime/debug"
+	"slices"
+	"strings"
 	"syscall"
 
 	"github.com/spf13/cobra"
 
 	"wsfs/internal/owner"
+	"wsfs/internal/rawname"
 	"wsfs/internal/volume"
 	"wsfs/tarutil"
 )
@@ -23,6 +25,8 @@ import (
 const (
 	exitFailure = 1
 	exitUsage   = 2
+	// exitBrokenPipe is what a shell reports for a death by SIGPIPE.
+	exitBrokenPipe = 128 + int(syscall.SIGPIPE)
 )
 
 // ExitError ends the program with this code and no message.
@@ -45,6 +49,8 @@ type Failure struct {
 	Member  string         `json:"member,omitempty"`
 	Reason  string         `json:"reason,omitempty"`
 	Holder  *volume.Holder `json:"holder,omitempty"`
+	// MemberBase64 holds the bytes of a Member that is not UTF-8.
+	MemberBase64 string `json:"member_base64,omitempty"`
 }
 
 func (f *Failure) Error() string { return f.Message }
@@ -55,7 +61,7 @@ func FailureOf(err error) *Failure {
 	if known, ok := errors.AsType[*Failure](err); ok {
 		f = *known
 	} else if bad, ok := errors.AsType[*tarutil.Error](err); ok {
-		f.Member, f.Reason = bad.Member, bad.Reason
+		f.Member, f.MemberBase64, f.Reason = bad.Member, rawname.Base64(bad.Member), bad.Reason
 	} else if busy, ok := errors.AsType[*volume.BusyError](err); ok {
 		f.Holder = &busy.Holder
 	} else if _, ok := errors.AsType[usageError](err); ok {
@@ -81,14 +87,18 @@ func Main(root *cobra.Command) int {
 	if exit, ok := errors.AsType[ExitError](err); ok || err == nil {
 		return int(exit)
 	}
+	if write, ok := errors.AsType[*os.PathError](err); ok && write.Path == os.Stdout.Name() && errors.Is(write, syscall.EPIPE) {
+		return exitBrokenPipe
+	}
 	if !started {
 		err = usageError{err}
-	} else if ctx.Err() != nil && errors.Is(err, context.Canceled) {
-		err = fmt.Errorf("interrupted: %w", err)
+	} else if ctx.Err() != nil && (errors.Is(err, context.Canceled) || errors.Is(err, context.Cause(ctx))) {
+		err = interrupted(err)
 	}
 	failure := FailureOf(err)
-	if WantsJSON(cmd) {
-		_ = json.NewEncoder(cmd.OutOrStdout()).Encode(map[string]*Failure{"error": failure})
+	// Parsing stops at the first wrong argument, which may come before --json.
+	if WantsJSON(cmd) || !started && slices.Contains(os.Args, "--"+jsonFlag) {
+		_ = printJSON(cmd.OutOrStdout(), map[string]*Failure{"error": failure})
 	}
 	fmt.Fprintf(os.Stderr, "%s: %s\n", root.Name(), printable(failure.Message))
 	if _, wrong := errors.AsType[usageError](err); wrong {
@@ -98,6 +108,15 @@ func Main(root *cobra.Command) int {
 		return exitUsage
 	}
 	return exitFailure
+}
+
+// interrupted keeps of a cancelled command's error only what the user must act
+// on: changes that are not stored, or a second error from tidying up.
+func interrupted(err error) error {
+	if _, unsaved := errors.AsType[*volume.NotDurableError](err); unsaved || strings.Contains(err.Error(), "\n") {
+		return fmt.Errorf("interrupted: %w", err)
+	}
+	return &Failure{Code: owner.Code(context.Canceled), Message: "interrupted"}
 }
 
 // noteStart lets Main tell cobra's own complaints from a command's failure.

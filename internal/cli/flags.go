@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"math"
 	"os"
+	"regexp"
 	"strconv"
 	"strings"
 
@@ -60,24 +61,41 @@ type Size int64
 
 // Set implements pflag.Value.
 func (s *Size) Set(text string) error {
-	number := strings.TrimSuffix(strings.TrimSuffix(strings.ToLower(strings.TrimSpace(text)), "b"), "i")
-	if strings.ContainsAny(number, "kmgtp") {
-		number += "i"
+	wrong := errors.New("give a size such as 512M, 1.5G or 1048576")
+	parts := sizePattern.FindStringSubmatch(strings.ToLower(strings.TrimSpace(text)))
+	if parts == nil {
+		return wrong
 	}
-	// A comma could mean thousands or decimals.
-	n, err := humanize.ParseBytes(number)
-	if err != nil || n > math.MaxInt64 || strings.Contains(text, ",") {
-		return errors.New("give a size such as 512M, 1.5G or 1048576")
+	number, unit := parts[1], parts[2]
+	if unit != "" {
+		unit += "i"
+	} else if strings.Contains(number, ".") {
+		return wrong
+	}
+	n, err := humanize.ParseBytes(number + unit)
+	if err != nil || n > math.MaxInt64 || n == 0 && strings.Trim(number, "0.") != "" {
+		return wrong
 	}
 	*s = Size(n)
 	return nil
 }
 
+// sizePattern takes no comma, which could mean thousands or decimals. For the
+// same reason Set takes a point only before a unit.
+var sizePattern = regexp.MustCompile(`^(\d*\.?\d+)\p{Zs}*(?:([kmgtp])i?)?b?$`)
+
 func (s *Size) String() string {
 	if *s == 0 {
 		return ""
 	}
-	return strconv.FormatInt(int64(*s), 10)
+	n, unit := int64(*s), ""
+	for _, larger := range "KMGTP" {
+		if n%1024 != 0 {
+			break
+		}
+		n, unit = n/1024, string(larger)
+	}
+	return strconv.FormatInt(n, 10) + unit
 }
 
 // Type implements pflag.Value.

@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"encoding/json"
 	"fmt"
 	"io"
 	"slices"
@@ -30,9 +29,7 @@ func WantsJSON(cmd *cobra.Command) bool {
 // tabs line up as columns.
 func Print(cmd *cobra.Command, result any, text func(w io.Writer)) error {
 	if WantsJSON(cmd) {
-		out := json.NewEncoder(cmd.OutOrStdout())
-		out.SetEscapeHTML(false)
-		return out.Encode(result)
+		return printJSON(cmd.OutOrStdout(), result)
 	}
 	w := tabwriter.NewWriter(cmd.OutOrStdout(), 0, 0, 2, ' ', 0)
 	text(w)

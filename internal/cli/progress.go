@@ -3,6 +3,8 @@ package cli
 import (
 	"io"
 	"os"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/vbauerster/mpb/v8"
@@ -10,42 +12,51 @@ import (
 	"golang.org/x/term"
 )
 
-// Progress is a bar on stderr, if that is a terminal. It counts bytes.
+// Progress is a bar on stderr, if that is a terminal. It counts bytes, and may
+// be moved from any goroutine, even after Close.
 type Progress struct {
-	bars *mpb.Progress
-	bar  *mpb.Bar
-	// Telling the bar is slow, so it hears only every so often.
-	told time.Time
-	done int64
+	done, total atomic.Int64
+	close       func()
 }
 
 // NewProgress starts a bar. The caller must Close it before printing anything.
 func NewProgress(label string) *Progress {
-	p := &Progress{}
-	if term.IsTerminal(int(os.Stderr.Fd())) {
-		p.bars = mpb.New(mpb.WithOutput(os.Stderr), mpb.WithWidth(40))
-		p.bar = p.bars.AddBar(0, mpb.PrependDecorators(decor.Name(label+" ")),
-			mpb.AppendDecorators(decor.Current(decor.SizeB1024(0), "% .1f  "), decor.AverageSpeed(decor.SizeB1024(0), "% .1f")))
+	p := &Progress{close: func() {}}
+	if !term.IsTerminal(int(os.Stderr.Fd())) {
+		return p
 	}
+	bars := mpb.New(mpb.WithOutput(os.Stderr), mpb.WithWidth(40))
+	bar := bars.AddBar(0, mpb.PrependDecorators(decor.Name(label)),
+		mpb.AppendDecorators(decor.Current(decor.SizeB1024(0), "% .1f  "), decor.AverageSpeed(decor.SizeB1024(0), "% .1f")))
+	stop := make(chan struct{})
+	p.close = sync.OnceFunc(func() {
+		close(stop)
+		bars.Wait()
+	})
+	// Telling the bar is slow, so the work does not do it.
+	go func() {
+		for tick := time.Tick(50 * time.Millisecond); ; {
+			select {
+			case <-tick:
+				bar.SetTotal(p.total.Load(), false)
+				bar.SetCurrent(p.done.Load())
+			case <-stop:
+				bar.Abort(true)
+				return
+			}
+		}
+	}()
 	return p
 }
 
 // Set moves the bar. A total that is not known is given as zero or less.
 func (p *Progress) Set(done, total int64) {
-	if p.done = done; p.bar != nil && time.Since(p.told) > 50*time.Millisecond {
-		p.told = time.Now()
-		p.bar.SetTotal(max(total, 0), false)
-		p.bar.SetCurrent(done)
-	}
+	p.done.Store(done)
+	p.total.Store(max(total, 0))
 }
 
 // Close removes the bar.
-func (p *Progress) Close() {
-	if p.bar != nil {
-		p.bar.Abort(true)
-		p.bars.Wait()
-	}
-}
+func (p *Progress) Close() { p.close() }
 
 // Reader moves the bar as r, which has total bytes, is read.
 func (p *Progress) Reader(r io.Reader, total int64) io.Reader { return &metered{p, total, r.Read} }
@@ -63,6 +74,6 @@ func (m *metered) Write(b []byte) (int, error) { return m.Read(b) }
 
 func (m *metered) Read(b []byte) (int, error) {
 	n, err := m.move(b)
-	m.progress.Set(m.progress.done+int64(n), m.total)
+	m.progress.Set(m.progress.done.Load()+int64(n), m.total)
 	return n, err
 }

@@ -43,8 +43,13 @@ type fileWriter struct {
 	err   error // the first failure, or errFinished
 }
 
+// IsStdout reports whether name is one of the usual names of standard output.
+func IsStdout(name string) bool {
+	return name == Stdio || name == "/dev/stdout" || name == "/dev/fd/1" || name == "/proc/self/fd/1"
+}
+
 func createFile(ctx context.Context, name string) (Writer, error) {
-	if name == Stdio || name == "/dev/stdout" {
+	if IsStdout(name) {
 		return &fileWriter{ctx: ctx, file: os.Stdout}, nil
 	}
 	final, inherited, err := followLinks(name)
@@ -111,10 +116,41 @@ func (w *fileWriter) Write(p []byte) (n int, err error) {
 	if w.err == nil {
 		w.err = w.ctx.Err()
 	}
-	if w.err == nil {
+	if w.err == nil && w.final == "" {
+		n, w.err = Interruptible(w.ctx, w.file).Write(p)
+	} else if w.err == nil {
 		n, w.err = w.file.Write(p)
 	}
 	return n, w.err
+}
+
+// Interruptible returns a Writer that fails once ctx ends, even while w is
+// stuck, as a full pipe is. The Write that it abandons may go on reading its
+// bytes, so what w gets after that is undefined.
+func Interruptible(ctx context.Context, w io.Writer) io.Writer { return interruptible{ctx, w} }
+
+type interruptible struct {
+	ctx context.Context
+	w   io.Writer
+}
+
+func (i interruptible) Write(p []byte) (int, error) {
+	if err := i.ctx.Err(); err != nil {
+		return 0, err
+	}
+	var n int
+	done := make(chan error, 1)
+	go func() {
+		var err error
+		n, err = i.w.Write(p)
+		done <- err
+	}()
+	select {
+	case err := <-done:
+		return n, err
+	case <-i.ctx.Done():
+		return 0, i.ctx.Err()
+	}
 }
 
 func (w *fileWriter) Commit() error {

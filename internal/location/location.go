@@ -107,17 +107,31 @@ type object struct {
 	backoff           store.Backoff
 }
 
-func newObject(name string, cfg store.Config) (object, error) {
+// Check returns what is wrong with the form of name, and looks at nothing else.
+func Check(name string) (err error) {
+	if name == "" {
+		return errors.New("the name is empty: an archive is a file, - or s3://BUCKET/KEY")
+	} else if isURL(name) {
+		_, _, err = parseObject(name)
+	}
+	return err
+}
+
+func parseObject(name string) (bucket, key string, err error) {
 	if !store.IsS3URL(name) {
 		scheme, _, _ := strings.Cut(name, "://")
-		return object{}, fmt.Errorf("unknown scheme %q: an archive is a file, - or s3://BUCKET/KEY", scheme)
+		return "", "", fmt.Errorf("unknown scheme %q: an archive is a file, - or s3://BUCKET/KEY", scheme)
 	}
-	bucket, key, err := store.ParseS3URL(name)
+	if bucket, key, err = store.ParseS3URL(name); err == nil && (key == "" || strings.HasSuffix(name, "/")) {
+		err = fmt.Errorf("%s names no object: write s3://BUCKET/KEY", name)
+	}
+	return bucket, key, err
+}
+
+func newObject(name string, cfg store.Config) (object, error) {
+	bucket, key, err := parseObject(name)
 	if err != nil {
 		return object{}, err
-	}
-	if key == "" || strings.HasSuffix(name, "/") {
-		return object{}, fmt.Errorf("%s names no object: write s3://BUCKET/KEY", name)
 	}
 	client, err := store.NewClient(cfg)
 	if err != nil {
