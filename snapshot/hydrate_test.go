@@ -87,6 +87,66 @@ func TestReportsKeepRawNames(t *testing.T) {
 	}
 }
 
+func TestTinyExtentsCountTowardTheLimit(t *testing.T) {
+	s := newHost(t, testenv.MinIO(t))
+	const extents, apart = 100, volume.ChunkSize
+	hydrate := func(length int) error {
+		var sparseMap []string
+		for i := range extents {
+			sparseMap = append(sparseMap, fmt.Sprintf("%d,%d", (i+1)*apart-length, length))
+		}
+		archive := archives.Tar(archives.PAX("GNU.sparse.size", fmt.Sprint(extents*apart), "GNU.sparse.map", strings.Join(sparseMap, ",")),
+			archives.File("f", strings.Repeat("x", extents*length)))
+		opts := snapshot.HydrateOptions{ReadOptions: tarutil.ReadOptions{Limits: tarutil.Limits{Bytes: 1 << 20}}}
+		_, err := snapshot.Hydrate(t.Context(), s, "ws", bytes.NewReader(archive), opts)
+		return err
+	}
+	if bad, ok := errors.AsType[*tarutil.Error](hydrate(1)); !ok || bad.Member != "f" {
+		t.Errorf("extents of one byte: %v", bad)
+	}
+	noError(t, hydrate(4096))
+}
+
+func TestHydrateRewritesALargeFileInPlace(t *testing.T) {
+	s := newHost(t, testenv.MinIO(t))
+	for _, lines := range []int{3_000_000, 3_200_000, 5, 0} {
+		want := strings.Repeat(fmt.Sprintf("%15d\n", lines), lines)
+		hydrateMembers(t, s, "ws", false, archives.File("f", want), archives.HardLink("g", "f"))
+		var got bytes.Buffer
+		if err := snapshot.ReadFile(t.Context(), s, "ws", "g", &got); err != nil || got.String() != want {
+			t.Errorf("%d lines came back as %d bytes, %v", lines, got.Len(), err)
+		}
+	}
+	expectSound(t, s)
+}
+
+func TestAdoptGivesMembersToTheRootsOwner(t *testing.T) {
+	s := newHost(t, testenv.MinIO(t))
+	ownedBy := func(id string) archives.Member { return archives.PAX("uid", id, "gid", id) }
+	for _, step := range []struct {
+		merge   bool
+		members []archives.Member
+		want    string // the owners of d and d/f
+	}{
+		{false, []archives.Member{ownedBy("7"), archives.Dir("./"), ownedBy("8"), archives.File("d/f", "")}, "7 8 "},
+		{false, []archives.Member{ownedBy("9"), archives.File("d/f", "")}, "7 7 "},
+		{true, []archives.Member{ownedBy("9"), archives.Dir("./"), ownedBy("9"), archives.File("d/f", "")}, "7 7 "},
+	} {
+		_, err := snapshot.Hydrate(t.Context(), s, "ws", bytes.NewReader(archives.Tar(step.members...)), snapshot.HydrateOptions{Adopt: true, Merge: step.merge})
+		noError(t, err)
+		got := ""
+		for _, dir := range []string{".", "d"} {
+			noError(t, snapshot.ReadDir(t.Context(), s, "ws", dir, func(f snapshot.File) error {
+				got += fmt.Sprint(f.UID, " ")
+				return nil
+			}))
+		}
+		if got != step.want {
+			t.Errorf("%v: owners %q, want %q", step.members, got, step.want)
+		}
+	}
+}
+
 // collidingMembers draws from so few names that successive archives overlap in
 // every way: same content, other content, other links, and with mixed, other types.
 func collidingMembers(r *rand.Rand, mixed bool) (members []archives.Member) {

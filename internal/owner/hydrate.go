@@ -1,6 +1,7 @@
 package owner
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -38,6 +39,7 @@ func hydrate(ctx context.Context, fs *vfs.FS, req Request, src io.Reader) (Reply
 		return keepSubmounts(ctx, fs.Store(), req.mountpoint, before, after)
 	}
 
+	holes := holeBudget{limit: cmp.Or(opts.Limits.Bytes, tarutil.DefaultLimits().Bytes)}
 	for first := true; ; first = false {
 		e, err := archive.Next()
 		if errors.Is(err, io.EOF) {
@@ -54,7 +56,7 @@ func hydrate(ctx context.Context, fs *vfs.FS, req Request, src io.Reader) (Reply
 		if opts.Owner != nil || opts.Adopt && e.Path == "." {
 			b.ImpliedOwner = vfs.Owner{UID: e.UID, GID: e.GID}
 		}
-		if err := addMember(b, archive, e); err != nil {
+		if err := addMember(b, archive, e, &holes); err != nil {
 			return Reply{}, explain(e.Path, err)
 		}
 	}
@@ -68,7 +70,7 @@ func hydrate(ctx context.Context, fs *vfs.FS, req Request, src io.Reader) (Reply
 	return reply, explain("", b.Install(keep, opts.Merge))
 }
 
-func addMember(b *vfs.Builder, archive *tarutil.Reader, e *tarutil.Entry) error {
+func addMember(b *vfs.Builder, archive *tarutil.Reader, e *tarutil.Entry, holes *holeBudget) error {
 	if e.Type == tarutil.HardLink {
 		return b.Link(e.Path, e.Link)
 	}
@@ -81,15 +83,29 @@ func addMember(b *vfs.Builder, archive *tarutil.Reader, e *tarutil.Entry) error 
 		Mtime: vfs.TimeOf(e.ModTime), Size: uint64(e.Size), Target: e.Link,
 	}
 	err := b.Add(e.Path, spec, xattrs)
-	for err == nil && e.Size > 0 {
+	for end := int64(0); err == nil && e.Size > 0; {
 		offset, data, readErr := archive.ReadRun()
 		if errors.Is(readErr, io.EOF) {
 			break
-		} else if err = readErr; err == nil {
-			err = b.Write(uint64(offset), data)
+		} else if readErr != nil {
+			return readErr
+		} else if !holes.spend(min(offset-end, offset%volume.ChunkSize), int64(len(data))) {
+			return &tarutil.Error{Member: e.Path, Reason: "has so many tiny extents that storing them passes the limit on bytes; raise it with --max-bytes"}
 		}
+		err, end = b.Write(uint64(offset), data), offset+int64(len(data))
 	}
 	return err
+}
+
+// holeBudget bounds the zeros that stand in for holes within a chunk. Limits
+// charge only data, so without it each byte of an archive could cost a chunk.
+type holeBudget struct{ limit, spent int64 }
+
+// spend charges zeros, less the most that real data of that length can need:
+// the extents of a real file are whole blocks.
+func (h *holeBudget) spend(zeros, data int64) bool {
+	h.spent += zeros - data*(volume.ChunkSize/vfs.BlockSize)
+	return h.spent <= h.limit
 }
 
 // explain puts the filesystem's refusals into words.
