@@ -28,6 +28,7 @@ lint:
 
 bench: build
 	@scripts/install.sh bench
+	@bin/snapd setup >&2
 	go run ./bench $(ARGS)
 
 clean:
