@@ -85,11 +85,20 @@ func (c *Conn) logFailure(ino uint64, err error) {
 	if !allowed {
 		return
 	}
-	file := ""
-	if paths, _ := c.fs.Paths(pack.NoWait, ino); len(paths) > 0 {
-		file = paths[0]
+	report := func(paths []string) {
+		c.fs.Store().Log().Error("a file operation failed", "file", append(paths, "")[0], "inode", ino, "error", err)
 	}
-	c.fs.Store().Log().Error("a file operation failed", "file", file, "inode", ino, "error", err)
+	if paths, err := c.fs.Paths(pack.NoWait, ino); !errors.Is(err, pack.ErrWouldWait) {
+		report(paths)
+		return
+	}
+	// The name has to come from the store, which the request must not wait for.
+	c.running.Go(func() {
+		ctx, cancel := context.WithTimeout(c.ctx, 10*time.Second)
+		defer cancel()
+		paths, _ := c.fs.Paths(ctx, ino)
+		report(paths)
+	})
 }
 
 func (a *adapter) fillAttr(out *fuse.Attr, id uint64, n *vfs.Inode) {

@@ -43,6 +43,9 @@ type Options struct {
 	// Killed, if set, reports whether a thread has been sent a fatal signal. Its
 	// request is then given up instead of waiting for the store.
 	Killed func(thread uint32) bool
+	// OverflowDir, if set, holds the writes that wait and do not fit in memory,
+	// which otherwise make Handle wait. It can take 1 GiB, so it is not for a guest.
+	OverflowDir string
 }
 
 // Conn serves one kernel.
@@ -59,6 +62,7 @@ type Conn struct {
 	init             []byte // the INIT request, once it has come
 	out              []byte // for replies made in place
 	budget           *semaphore.Weighted
+	overflow         *overflow // nil without Options.OverflowDir
 
 	ctx     context.Context
 	cancel  context.CancelFunc
@@ -89,6 +93,9 @@ func newConn(fs *vfs.FS, opts Options) *Conn {
 		budget: semaphore.NewWeighted(maxWaitingBytes), waiters: map[uint64]*waiter{}, notices: map[uint64]bool{},
 	}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
+	if opts.OverflowDir != "" {
+		c.overflow = newOverflow(opts.OverflowDir)
+	}
 	settings := &fuse.MountOptions{
 		MaxWrite:      vfs.MaxWrite,
 		MaxBackground: 64,

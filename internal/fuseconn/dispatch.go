@@ -21,6 +21,7 @@ const (
 
 	opForget      = 2
 	opRead        = 15
+	opWrite       = 16
 	opGetXattr    = 22
 	opListXattr   = 23
 	opInit        = 26
@@ -45,7 +46,7 @@ const (
 var served = map[uint32]int{
 	1: 0, opForget: 8, 3: 16, 4: 88, 5: 0, 6: 0, // LOOKUP FORGET GETATTR SETATTR READLINK SYMLINK
 	8: 16, 9: 8, 10: 0, 11: 0, 12: 8, 13: 8, // MKNOD MKDIR UNLINK RMDIR RENAME LINK
-	opRead: 40, 16: 40, 17: 0, 18: 24, 20: 16, // READ WRITE STATFS RELEASE FSYNC
+	opRead: 40, opWrite: 40, 17: 0, 18: 24, 20: 16, // READ WRITE STATFS RELEASE FSYNC
 	21: 8, opGetXattr: 8, opListXattr: 8, 24: 0, // SETXATTR GETXATTR LISTXATTR REMOVEXATTR
 	opInit: 16, opReadDir: 40, 30: 16, opInterrupt: 8, opDestroy: 0, // INIT READDIR FSYNCDIR
 	opBatchForget: 8, 43: 32, opReadDirPlus: 40, 45: 16, // FALLOCATE RENAME2
@@ -171,12 +172,23 @@ type waiter struct {
 
 func (c *Conn) handOff(request []byte, replySize int, reply func([]byte)) {
 	const goroutineCost = 16 << 10
-	cost := int64(len(request) + replySize + goroutineCost)
+	cost := int64(replySize + goroutineCost)
+	overflows := c.overflow != nil && order.Uint32(request[4:]) == opWrite
+	if !overflows {
+		cost += int64(len(request))
+	}
 	if c.budget.Acquire(c.ctx, cost) != nil {
 		return // closed
 	}
-	in := getBuffer(len(request))
-	copy(*in, request)
+	var in kept
+	var err error
+	if !overflows {
+		in = keepInMemory(request, func() {})
+	} else if in, err = c.overflow.keep(c.ctx, request); err != nil {
+		c.budget.Release(cost)
+		return // closed
+	}
+	header := [inHeaderSize]byte(request)
 	id, w := order.Uint64(request[8:]), &waiter{thread: order.Uint32(request[32:])}
 	w.ctx, w.cancel = context.WithCancel(c.ctx)
 	c.mu.Lock()
@@ -184,12 +196,13 @@ func (c *Conn) handOff(request []byte, replySize int, reply func([]byte)) {
 	c.mu.Unlock()
 	c.running.Go(func() {
 		out := getBuffer(replySize)
-		c.serve(w.ctx, c.mayWait, *in, *out, reply)
+		if err := in(w.ctx, func(request []byte) { c.serve(w.ctx, c.mayWait, request, *out, reply) }); err != nil {
+			reply(statusReply(*out, header[:], c.status(0, err)))
+		}
 		w.cancel()
 		c.mu.Lock()
 		delete(c.waiters, id)
 		c.mu.Unlock()
-		putBuffer(in)
 		putBuffer(out)
 		c.budget.Release(cost)
 	})
