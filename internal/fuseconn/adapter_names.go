@@ -61,8 +61,6 @@ func (a *adapter) Tmpfile(_ <-chan struct{}, in *fuse.CreateIn, out *fuse.Create
 	return a.on(&in.InHeader, func(ctx context.Context, dir uint64) error {
 		n, err := a.fs.CreateUnnamed(ctx, dir, in.Mode, a.caller(&in.InHeader))
 		if err == nil {
-			// The kernel takes the one link away itself.
-			n.Nlink = 1
 			a.fillEntry(&out.EntryOut, &n)
 			out.OpenFlags = fuse.FOPEN_KEEP_CACHE
 			a.unlinked(n.Ino)

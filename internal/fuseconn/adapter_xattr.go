@@ -63,6 +63,8 @@ func (a *adapter) ListXAttr(_ <-chan struct{}, h *fuse.InHeader, dest []byte) (s
 func (a *adapter) SetXAttr(_ <-chan struct{}, in *fuse.SetXAttrIn, name string, value []byte) fuse.Status {
 	if !servedXattr(name) {
 		return fuse.ENOTSUP
+	} else if _, rest, _ := strings.Cut(name, "."); rest == "" {
+		return fuse.EINVAL
 	}
 	return a.on(&in.InHeader, func(ctx context.Context, ino uint64) error {
 		return a.fs.SetXattr(ctx, ino, name, string(value), in.Flags)

@@ -115,6 +115,18 @@ func (t *txn) punch(n *Inode, from, to uint64) {
 	})
 }
 
+// growthIfWritten returns what a write of [from, to) would add to the usage.
+func (t *txn) growthIfWritten(n *Inode, from, to uint64) int64 {
+	first, end := from/chunkSize, (to+chunkSize-1)/chunkSize
+	after := *n
+	after.Size, after.chunks = max(n.Size, to), n.chunks+end-first
+	t.Scan(chunkKey(n.Ino, first), chunkKey(n.Ino, end), func(_, _ string) bool {
+		after.chunks--
+		return true
+	})
+	return after.Allocated() - n.Allocated()
+}
+
 // Fallocate is fallocate. It checks that the quota has room for the range, but
 // reserves nothing: a bucket has no blocks to set aside.
 func (f *FS) Fallocate(ctx context.Context, ino, offset, length uint64, mode uint32) error {
@@ -132,8 +144,10 @@ func (f *FS) Fallocate(ctx context.Context, ino, offset, length uint64, mode uin
 		if err != nil {
 			return err
 		}
-		if action != unix.FALLOC_FL_PUNCH_HOLE && f.quota > 0 && end > n.Size && t.Usage.Bytes+int64(min(length, end-n.Size)) > f.quota {
-			return syscall.ENOSPC
+		if action != unix.FALLOC_FL_PUNCH_HOLE && f.quota > 0 {
+			if growth := t.growthIfWritten(n, offset, end); growth > 0 && t.Usage.Bytes+growth > f.quota {
+				return syscall.ENOSPC
+			}
 		}
 		if action != 0 {
 			t.punch(n, offset, end)
