@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"strings"
 	"sync"
 	"time"
@@ -131,7 +130,10 @@ func (m *Mount) attach(ctx context.Context, spec volume.Spec, shown *Owner) (err
 	if m.server, err = owner.Serve(m.fs, spec, owner.Hooks{Mountpoint: m.dir, Unmount: m.unmount}); err != nil {
 		return err
 	}
-	m.conn, err = fuseconn.New(ctx, m.fs, fuseconn.Options{Notify: m.device.Notify, Owner: shown, Control: m.server.Socket(), Killed: hostmount.Killed})
+	m.conn, err = fuseconn.New(ctx, m.fs, fuseconn.Options{
+		Notify: m.device.Notify, Owner: shown, Control: m.server.Socket(), Killed: hostmount.Killed,
+		OverflowDir: m.fs.Store().Config().StateDir,
+	})
 	return err
 }
 
@@ -183,15 +185,8 @@ func (m *Mount) Wait() error {
 // what the store did not take stays in the journal.
 func (m *Mount) Unmount(ctx context.Context, force bool) error {
 	if m.fs.Writer() != nil {
-		// Pages written through mmap; see hostmount.Flush for why a child does it.
-		flushing, cancel := context.WithTimeout(ctx, 10*time.Second)
-		defer cancel()
-		if cmd := exec.Command("sync", "-f", m.dir); cmd.Start() == nil {
-			go func() {
-				_ = cmd.Wait() // the commit reports whatever is wrong
-				cancel()
-			}()
-			<-flushing.Done()
+		if err := flushPages(ctx, m.dir, m.fs.Sync); err != nil && !force {
+			return fmt.Errorf("%s stays mounted: %w", m.dir, err)
 		}
 	}
 	return m.unmount(ctx, force)

@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"time"
 
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
@@ -176,7 +177,18 @@ func runHelper(cmd *exec.Cmd) error {
 
 // Unmount removes the mount on dir. With detach it does so even while programs
 // use it, and otherwise fails with ErrBusy.
-func Unmount(dir string, detach bool) (err error) {
+func Unmount(dir string, detach bool) error {
+	// A program that has just ended, or a child between fork and exec, holds on
+	// to files for a moment.
+	const patience = 2 * time.Second
+	for start := time.Now(); ; time.Sleep(50 * time.Millisecond) {
+		if err := unmountOnce(dir, detach); !errors.Is(err, ErrBusy) || time.Since(start) > patience {
+			return err
+		}
+	}
+}
+
+func unmountOnce(dir string, detach bool) (err error) {
 	flags, args := unix.UMOUNT_NOFOLLOW, "-u"
 	if detach {
 		flags, args = flags|unix.MNT_DETACH, "-uz"
@@ -193,16 +205,4 @@ func Unmount(dir string, detach bool) (err error) {
 		return fmt.Errorf("unmount %s: %w: end them (`fuser -vm` lists them), or use --force", dir, ErrBusy)
 	}
 	return fmt.Errorf("unmount %s: %w", dir, err)
-}
-
-// Flush has the kernel send the pages that programs have written through mmap.
-// The process that serves dir must not call it: if killed meanwhile, that
-// would wait for itself for ever.
-func Flush(dir string) error {
-	fd, err := unix.Open(dir, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return &os.PathError{Op: "open", Path: dir, Err: err}
-	}
-	// Older kernels only queue the pages, so follow them with a request.
-	return errors.Join(unix.Syncfs(fd), unix.Fstatfs(fd, new(unix.Statfs_t)), unix.Close(fd))
 }
