@@ -250,12 +250,15 @@ func TestCollectorSeesForksMadeWhileItLooks(t *testing.T) {
 		// Whenever the collector is about to read the head that has the data, the
 		// data moves on to a workspace that its listing did not show.
 		hooked, at := testenv.WithHooks(real), 0
-		var listings atomic.Int64
+		var listings int
+		var mu sync.Mutex
 		hooked.Before(func(_ context.Context, c testenv.Call) error {
+			mu.Lock()
+			defer mu.Unlock()
 			if c.Op == testenv.OpList && strings.HasSuffix(c.Key, "packs/") {
-				listings.Add(1)
+				listings++
 			}
-			if c.Op != testenv.OpGet || listings.Load() < 2 || at >= int(listings.Load()-1)*moves || !strings.HasSuffix(c.Key, fmt.Sprint("heads/w", at)) {
+			if c.Op != testenv.OpGet || listings < 2 || at >= (listings-1)*moves || !strings.HasSuffix(c.Key, fmt.Sprint("heads/w", at)) {
 				return nil
 			}
 			at++
