@@ -2,6 +2,7 @@ package hostmount
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"os"
@@ -19,6 +20,13 @@ import (
 // spinTime is how long the loop keeps asking after a request before it sleeps.
 // Programs send requests in bursts, and waking a thread costs more than serving one.
 const spinTime = 100 * time.Microsecond
+
+const (
+	// maxEscorted leaves large writes out of an escort: their time goes to copying.
+	maxEscorted = 64 << 10
+	// callerOffset is where a request has the ID of the thread that sent it.
+	callerOffset = 32
+)
 
 // Device is an open /dev/fuse with a mount behind it.
 type Device struct {
@@ -62,7 +70,10 @@ func (d *Device) Serve(maxMessage int, handle func(request []byte, reply func([]
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	buf := make([]byte, maxMessage)
+	escort := newEscort(d.fd)
+	defer escort.close()
 	reply := func(message []byte) {
+		escort.serving.Store(false) // the write gives the core to the caller
 		// It fails only if the request was withdrawn or the mount is gone.
 		_, _ = unix.Write(d.fd, message)
 	}
@@ -74,7 +85,11 @@ func (d *Device) Serve(maxMessage int, handle func(request []byte, reply func([]
 		n, _, errno := unix.RawSyscall(unix.SYS_READ, uintptr(d.fd), uintptr(unsafe.Pointer(&buf[0])), uintptr(len(buf)))
 		switch errno {
 		case 0:
+			escort.serving.Store(true)
 			handle(buf[:n], reply)
+			if pending := escort.serving.Swap(false); !pending && n < maxEscorted {
+				escort.note(binary.NativeEndian.Uint32(buf[callerOffset:]))
+			}
 			idleSince = time.Time{}
 			if first { // that was INIT, whose reply resets the limits
 				d.raiseLimits()
@@ -84,12 +99,15 @@ func (d *Device) Serve(maxMessage int, handle func(request []byte, reply func([]
 			if idleSince.IsZero() {
 				idleSince = time.Now()
 			}
-			if spin && time.Since(idleSince) < spinTime {
+			if spin && !escort.active.Load() && time.Since(idleSince) < spinTime {
 				// Whoever else wants this core goes first.
 				_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
-			} else if err := d.sleep(); err != nil {
+				continue
+			}
+			if err := d.sleep(); err != nil {
 				return err
 			}
+			escort.slept(time.Since(idleSince))
 		case unix.EINTR, unix.ENOENT:
 		case unix.ENODEV, unix.ECONNABORTED:
 			return nil
