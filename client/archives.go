@@ -42,7 +42,9 @@ type HydrateOptions struct {
 type Hydrated struct {
 	tarutil.Summary
 	Created bool   `json:"created" doc:"The workspace was new"`
-	Kept    string `json:"kept,omitempty" doc:"The snapshot of what was replaced"`
+	Kept    string `json:"kept,omitempty" doc:"The snapshot, or the workspace, that holds what was replaced"`
+
+	KeptIsWorkspace bool `json:"kept_is_workspace,omitempty" doc:"Kept names a new workspace, since a private one has no snapshots"`
 }
 
 // query leaves out the values that are zero.

@@ -2,11 +2,13 @@ package sandbox
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"io"
 
 	"wsfs/client"
-	"wsfs/fs"
 	"wsfs/internal/owner"
+	"wsfs/internal/persist"
 	"wsfs/internal/volume"
 	"wsfs/snapshot"
 	"wsfs/tarutil"
@@ -29,29 +31,73 @@ func (m *Manager) Persist(ctx context.Context, name string, dst io.Writer, opts 
 	if err != nil {
 		return tarutil.Summary{}, err
 	}
-	return snapshot.PersistSpec(ctx, (*fs.Store)(m.store), volume.Spec{Workspace: r.mounted()}, dst, opts)
+	return persist.Write(ctx, m.store, volume.Spec{Workspace: r.mounted()}, dst, persist.Options(opts))
 }
 
 // Hydrate is snapshot.Hydrate for a sandbox's workspace. A running guest sees
-// the result on return, and a paused one when it is resumed.
-func (m *Manager) Hydrate(ctx context.Context, name string, src io.Reader, opts snapshot.HydrateOptions) (snapshot.Hydrated, error) {
+// the result on return, and a paused one when it is resumed. What it replaces in a
+// private workspace is kept as a new, named workspace.
+func (m *Manager) Hydrate(ctx context.Context, name string, src io.Reader, opts snapshot.HydrateOptions) (client.Hydrated, error) {
 	r, err := m.reachable(ctx, name)
 	if err != nil {
-		return snapshot.Hydrated{}, err
+		return client.Hydrated{}, err
 	} else if r.ReadOnly {
-		return snapshot.Hydrated{}, failure(client.CodeForbidden, "the workspace of sandbox %s is read-only", name)
+		return client.Hydrated{}, failure(client.CodeForbidden, "the workspace of sandbox %s is read-only", name)
 	}
 	reply, err := owner.Call(ctx, m.store, r.mounted(), owner.Request{Op: owner.OpHydrate, Hydrate: opts}, src)
 	if err != nil {
-		return snapshot.Hydrated{}, err
+		return client.Hydrated{}, err
 	}
-	if r.private() && reply.Snapshot != "" {
-		// Nobody could name the snapshot of what was replaced, to use it or remove it.
-		drop := owner.Request{Op: owner.OpRemoveSnapshot, Snapshot: reply.Snapshot}
-		if _, err := owner.Call(ctx, m.store, r.mounted(), drop, nil); err != nil {
-			m.log.Warn("what a hydrate replaced stays until the sandbox is removed", "sandbox", name, "error", err)
+	result := client.Hydrated{Summary: reply.Summary, Created: reply.Created, Kept: reply.Snapshot}
+	if !r.private() || reply.Snapshot == "" {
+		return result, nil
+	}
+	// The tree is replaced, so this goes on if the caller hangs up.
+	if result.Kept, err = m.keepReplaced(m.ctx, r, reply.Snapshot); err != nil {
+		return client.Hydrated{}, fmt.Errorf("sandbox %s is hydrated, but what that replaced becomes a workspace only at `snapd rm %[1]s`: %w", name, err)
+	}
+	result.KeptIsWorkspace = result.Kept != ""
+	drop := owner.Request{Op: owner.OpRemoveSnapshot, Snapshot: reply.Snapshot}
+	if _, err := owner.Call(m.ctx, m.store, r.mounted(), drop, nil); err != nil {
+		m.log.Warn("the snapshot of what a hydrate replaced stays until the sandbox is removed", "sandbox", name, "error", err)
+	}
+	return result, nil
+}
+
+// keepReplaced forks a snapshot of a private workspace, which no user could
+// name, into a workspace of its own. It returns that one's name, or "" if the
+// snapshot is empty. It may be repeated.
+func (m *Manager) keepReplaced(ctx context.Context, r record, replaced string) (string, error) {
+	source := volume.Spec{Workspace: r.mounted(), Snapshot: replaced}
+	point, err := m.store.Resolve(ctx, source)
+	if err != nil || point.Root.Inodes <= 1 { // the root directory counts
+		return "", err
+	}
+	const maxPrefix = 60 // leaves room for the snapshot's name
+	name := r.Name[:min(len(r.Name), maxPrefix)] + "-" + replaced
+	if err := m.store.Fork(ctx, source, name); err != nil && !errors.Is(err, volume.ErrExists) {
+		return "", err
+	}
+	return name, nil
+}
+
+// deletePrivate deletes a sandbox's private workspace, but first keeps what an
+// interrupted Hydrate has left only there.
+func (m *Manager) deletePrivate(ctx context.Context, r record) error {
+	head, err := m.store.ReadHead(ctx, r.mounted())
+	if err != nil {
+		return err
+	}
+	if head.State == volume.Live {
+		all, err := m.store.Snapshots(ctx, head.Snapshots)
+		for _, s := range all {
+			if err == nil && s.Kind == volume.KindReplaced {
+				_, err = m.keepReplaced(ctx, r, s.Name)
+			}
 		}
-		reply.Snapshot = ""
+		if err != nil {
+			return fmt.Errorf("keep what a hydrate replaced: %w", err)
+		}
 	}
-	return snapshot.Hydrated{Summary: reply.Summary, Created: reply.Created, Kept: reply.Snapshot}, nil
+	return m.deleteWorkspace(ctx, r.mounted())
 }

@@ -107,7 +107,7 @@ func (m *Manager) Job(ctx context.Context, name, id string, patience time.Durati
 func (m *Manager) Jobs(ctx context.Context, name string) ([]client.Job, error) {
 	list := []client.Job{}
 	err := m.withGuest(ctx, name, func(v *vm) error {
-		ctx, cancel := guestDeadline(ctx, 0)
+		ctx, cancel := v.deadline(ctx, 0)
 		defer cancel()
 		jobs, err := v.guest.Jobs(ctx)
 		for _, job := range jobs {
@@ -121,7 +121,7 @@ func (m *Manager) Jobs(ctx context.Context, name string) ([]client.Job, error) {
 // Signal signals a job.
 func (m *Manager) Signal(ctx context.Context, name, id string, signal int) error {
 	return m.withGuest(ctx, name, func(v *vm) error {
-		ctx, cancel := guestDeadline(ctx, 0)
+		ctx, cancel := v.deadline(ctx, 0)
 		defer cancel()
 		return v.guest.Signal(ctx, id, signal)
 	})
@@ -156,7 +156,7 @@ func (v *vm) startJob(ctx context.Context, cmd client.Command, attached bool) (c
 	if err := ctx.Err(); err != nil {
 		return client.Job{}, err
 	}
-	ctx, cancel := guestDeadline(context.WithoutCancel(ctx), 0)
+	ctx, cancel := v.deadline(context.WithoutCancel(ctx), 0)
 	defer cancel()
 	job, err := v.guest.Start(ctx, start)
 	return client.Job(job), err
@@ -195,7 +195,7 @@ func newStart(cmd client.Command, sandboxEnv map[string]string, attached bool) (
 }
 
 func (v *vm) releaseJob(id string) {
-	ctx, cancel := guestDeadline(context.Background(), 0)
+	ctx, cancel := v.deadline(context.Background(), 0)
 	defer cancel()
 	// A VM that has ended needs nothing, and a resume releases every job.
 	if err := v.guest.Release(ctx, id); err != nil && !errors.Is(err, guestlink.ErrClosed) {
@@ -208,10 +208,10 @@ func (v *vm) releaseJob(id string) {
 func (v *vm) outlastPause(ctx context.Context, patience time.Duration, call func(context.Context) error) error {
 	for {
 		pauses := v.pauses.Load()
-		attempt, cancel := guestDeadline(ctx, patience)
+		attempt, cancel := v.deadline(ctx, patience)
 		err := call(attempt)
 		cancel()
-		if !errors.Is(err, errGuestSilent) || pauses%2 == 0 && pauses == v.pauses.Load() {
+		if !errors.Is(err, errGuestSilent) || ctx.Err() != nil || pauses%2 == 0 && pauses == v.pauses.Load() {
 			return err
 		}
 	}

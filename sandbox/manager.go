@@ -5,7 +5,9 @@
 // is the record's lease, and a vm, which is the monitor with its mounts. Its disks
 // and, when paused, its memory are files of its VM workspace, an internal one.
 //
-// The package is the core of snapd. Programs should use package client.
+// This package is not yet an API. It exports only what snapd itself calls, takes
+// types that are internal to this module, and may change in any release. Other
+// programs use package client.
 package sandbox
 
 import (
@@ -27,6 +29,9 @@ import (
 // pausesAtOnce bounds the VMs that a shutdown stores at the same time.
 const pausesAtOnce = 4
 
+// DefaultGuestTimeout is longer than the agent's own waits, whose errors say more.
+const DefaultGuestTimeout = 90 * time.Second
+
 var errShutdown = failure(client.CodeUnavailable, "the daemon is shutting down")
 
 // Manager runs the sandboxes of one store and namespace on this host. It is safe
@@ -42,7 +47,6 @@ type Manager struct {
 
 	ctx     context.Context // ends when a shutdown runs out of time
 	cancel  context.CancelCauseFunc
-	changes sync.WaitGroup
 	watches sync.WaitGroup
 
 	endChores context.CancelFunc
@@ -60,6 +64,14 @@ type Options struct {
 	// Lease is how long the daemon's leases outlast it. Zero means volume.DefaultLease.
 	Lease time.Duration
 
+	// GuestTimeout bounds a call to a VM's agent or monitor. Zero means
+	// DefaultGuestTimeout.
+	GuestTimeout time.Duration
+
+	// WorkspaceQuota bounds the file data that a guest can bring its workspace
+	// to. Zero means no bound.
+	WorkspaceQuota int64
+
 	// SnapshotEvery is how often the named workspace of each running sandbox
 	// gets a snapshot, if it has changed. Of such snapshots the last SnapshotKeep
 	// stay, and those younger than SnapshotKeepFor.
@@ -74,6 +86,7 @@ type Options struct {
 // Open returns the manager of a store. Only one may use a state directory for it.
 func Open(ctx context.Context, store *volume.Store, host *Host, opts Options) (*Manager, error) {
 	opts.Lease = cmp.Or(opts.Lease, volume.DefaultLease)
+	opts.GuestTimeout = cmp.Or(opts.GuestTimeout, DefaultGuestTimeout)
 	hostname, err := os.Hostname()
 	if err != nil {
 		return nil, err
@@ -108,14 +121,24 @@ func (m *Manager) Close(ctx context.Context) error {
 	m.chores.Wait()
 	m.mu.Lock()
 	m.closing = true
+	turns := maps.Clone(m.turns)
+	names := slices.AppendSeq(slices.Collect(maps.Keys(m.vms)), maps.Keys(turns))
 	m.mu.Unlock()
-	m.changes.Wait()
+	slices.Sort(names)
+	names = slices.Compact(names)
 
-	vms := m.running()
-	errs, slots := make([]error, len(vms)), make(chan struct{}, pausesAtOnce)
+	errs, slots := make([]error, len(names)), make(chan struct{}, pausesAtOnce)
 	var pauses sync.WaitGroup
-	for i, v := range vms {
+	for i, name := range names {
 		pauses.Go(func() {
+			// Each waits only for its own change, so one that is stuck holds up no other.
+			if turn := turns[name]; turn != nil {
+				<-turn
+			}
+			v := m.vm(name)
+			if v == nil {
+				return
+			}
 			slots <- struct{}{}
 			defer func() { <-slots }()
 			if err := v.pause(m.ctx); err != nil {
@@ -138,7 +161,6 @@ func (m *Manager) change(ctx context.Context, name string, do func(context.Conte
 	}
 	result := make(chan error, 1)
 	go func() {
-		defer m.changes.Done()
 		err := do(m.ctx)
 		m.mu.Lock()
 		delete(m.turns, name)
@@ -161,7 +183,6 @@ func (m *Manager) takeTurn(ctx context.Context, name string) (chan struct{}, err
 		if !closing && before == nil {
 			defer m.mu.Unlock()
 			m.turns[name] = make(chan struct{})
-			m.changes.Add(1)
 			return m.turns[name], nil
 		}
 		m.mu.Unlock()

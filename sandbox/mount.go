@@ -22,6 +22,9 @@ const (
 
 	// notifyBatch is about how many bytes of notifications go in one call.
 	notifyBatch = 64 << 10
+
+	// handleGrace is far more than taking a request needs, unless it is blocked.
+	handleGrace = time.Second
 )
 
 // mount is a workspace that the host serves to a guest. It is opened, attached
@@ -63,7 +66,7 @@ func (v *vm) openMounts(ctx context.Context, r record) error {
 	} else {
 		var err error
 		opts := volume.Options{Create: r.fresh(), Purpose: "sandbox " + r.Name, Lease: v.m.opts.Lease}
-		mt.fs, err = vfs.Open(ctx, v.m.store, mt.workspace, vfs.Options{Options: opts})
+		mt.fs, err = vfs.Open(ctx, v.m.store, mt.workspace, vfs.Options{Options: opts, Quota: v.m.opts.WorkspaceQuota})
 		if busy, ok := errors.AsType[*volume.BusyError](err); ok {
 			return failure(client.CodeBusy, "its workspace is held by %s until %s, or for as long as that renews its lease; release it there",
 				busy.Holder, busy.Until.Format(time.RFC3339))
@@ -151,8 +154,7 @@ func (mt *mount) detach(ctx context.Context) (*savedMount, error) {
 		return nil, err
 	}
 	mt.stopListening()
-	mt.relay.Disconnect()
-	if err := steps(ctx, mt.conn.Drain); err != nil {
+	if err := mt.v.steps(ctx, mt.relay.Disconnect, mt.conn.Drain); err != nil {
 		return nil, err
 	}
 	saved := &savedMount{FUSE: mt.conn.Save(), Answers: mt.relay.Answers()}
@@ -170,7 +172,6 @@ func (mt *mount) detach(ctx context.Context) (*savedMount, error) {
 // reattach serves the guest again. Nothing can have changed meanwhile, since
 // the lease was held and no command let in.
 func (mt *mount) reattach() {
-	mt.relay.Disconnect()
 	mt.connect()
 	mt.listen()
 }
@@ -179,10 +180,21 @@ func (mt *mount) reattach() {
 func (mt *mount) close(ctx context.Context) error {
 	mt.stopListening()
 	if mt.relay != nil {
-		mt.relay.Disconnect()
-		mt.conn.Close()
+		mt.closeConn()
 	}
 	return mt.fs.Close(ctx)
+}
+
+// closeConn does not wait for the store. A request that waits for room among
+// others that do holds the relay up, until closing the connection gives them up.
+func (mt *mount) closeConn() {
+	ctx, cancel := context.WithTimeout(context.Background(), handleGrace)
+	defer cancel()
+	if mt.relay.Disconnect(ctx) != nil {
+		mt.conn.Close()
+		_ = mt.relay.Disconnect(context.Background()) // fails only by its context
+	}
+	mt.conn.Close()
 }
 
 // pinLabel marks a pause's snapshot with the ID of its sandbox.

@@ -36,8 +36,6 @@ func (v *vm) pause(ctx context.Context) error {
 	began := time.Now()
 	v.gate.Lock()
 	defer v.gate.Unlock()
-	v.pauses.Add(1)
-	defer v.pauses.Add(1)
 
 	s := &suspension{}
 	saved, err := v.suspend(ctx, s)
@@ -75,7 +73,8 @@ func (v *vm) suspend(ctx context.Context, s *suspension) (saved string, err erro
 		}
 	}
 	s.stopped = true
-	if err := steps(ctx, v.machine.Save); err != nil {
+	v.pauses.Add(1) // undo counts again; otherwise the VM ends, and so does every call
+	if err := v.steps(ctx, v.machine.Save); err != nil {
 		return "", fmt.Errorf("save the VM: %w", err)
 	}
 	return v.storeFiles(ctx, savedVM{Platform: v.platform, Mounts: mounts}, pausedFiles)
@@ -83,7 +82,9 @@ func (v *vm) suspend(ctx context.Context, s *suspension) (saved string, err erro
 
 func (v *vm) undo(ctx context.Context, s *suspension) error {
 	if s.stopped {
-		if err := steps(ctx, v.machine.Continue); err != nil {
+		err := v.steps(ctx, v.machine.Continue)
+		v.pauses.Add(1)
+		if err != nil {
 			return fmt.Errorf("continue the VM: %w", err)
 		}
 	}
@@ -91,7 +92,7 @@ func (v *vm) undo(ctx context.Context, s *suspension) error {
 		mt.reattach()
 	}
 	if s.stopped {
-		if err := steps(ctx, v.configure); err != nil {
+		if err := v.steps(ctx, v.configure); err != nil {
 			v.log.Warn("cannot set the clock after a failed pause", "error", err)
 		}
 	}

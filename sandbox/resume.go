@@ -30,7 +30,7 @@ func (m *Manager) Resume(ctx context.Context, name string) (client.Sandbox, erro
 			err = fmt.Errorf("sandbox %s stays paused: %w", name, v.explain(err))
 			return errors.Join(err, v.end(ctx, err), m.revert(ctx, c, before))
 		}
-		err = steps(ctx, func(ctx context.Context) error { return v.guest.Thaw(ctx, guestproto.Thaw{Release: true}) })
+		err = v.steps(ctx, func(ctx context.Context) error { return v.guest.Thaw(ctx, guestproto.Thaw{Release: true}) })
 		v.dropPins(ctx)
 		v.serve()
 		if err != nil {
@@ -57,7 +57,7 @@ func (v *vm) restore(ctx context.Context) error {
 		return err
 	}
 	v.platform = saved.Platform
-	err = steps(ctx, func(ctx context.Context) error {
+	err = v.steps(ctx, func(ctx context.Context) error {
 		machine, err := v.m.host.driver.Restore(ctx, v.dir, r.Shape, saved.Platform)
 		if err != nil {
 			return err
@@ -72,7 +72,7 @@ func (v *vm) restore(ctx context.Context) error {
 			return fmt.Errorf("bring back %s: %w", mt.path, err)
 		}
 	}
-	if err := steps(ctx, v.guest.Refresh, v.configure); err != nil {
+	if err := v.steps(ctx, v.guest.Refresh, v.configure); err != nil {
 		return err
 	}
 	return v.recordRunning(ctx, newID())

@@ -123,7 +123,7 @@ func (v *vm) boot(ctx context.Context) (err error) {
 	if err := v.connect(booting, machine); err != nil {
 		return err
 	}
-	if err := steps(ctx, v.configure); err != nil {
+	if err := v.steps(ctx, v.configure); err != nil {
 		return err
 	}
 	for _, mt := range v.mounts {
@@ -131,7 +131,7 @@ func (v *vm) boot(ctx context.Context) (err error) {
 			return err
 		}
 		spec := guestproto.Mount{Stream: mt.stream, Path: mt.path, ReadOnly: r.ReadOnly}
-		if err := steps(ctx, func(ctx context.Context) error { return v.guest.Mount(ctx, spec) }); err != nil {
+		if err := v.steps(ctx, func(ctx context.Context) error { return v.guest.Mount(ctx, spec) }); err != nil {
 			return err
 		}
 	}

@@ -11,7 +11,8 @@ import (
 )
 
 // Stop ends a sandbox's processes, or discards them if it is paused, and keeps
-// its disks and workspace in the store.
+// its disks and workspace in the store. A guest that does not shut down is stopped
+// all the same, and the error says so.
 func (m *Manager) Stop(ctx context.Context, name string) (client.Sandbox, error) {
 	return m.transition(ctx, name, func(ctx context.Context, r record, v *vm) error {
 		switch {
@@ -36,11 +37,7 @@ func (m *Manager) Stop(ctx context.Context, name string) (client.Sandbox, error)
 func (v *vm) stop(ctx context.Context) error {
 	v.gate.Lock()
 	defer v.gate.Unlock()
-	err := v.wrapUp(ctx, guestproto.Flush{Disk: true})
-	if err != nil {
-		// The disk has a journal, and is no worse off than after a power cut.
-		v.log.Warn("stopping a guest that did not shut down", "error", err)
-	}
+	unclean := v.wrapUp(ctx, guestproto.Flush{Disk: true})
 	v.kill(refusal(record{Name: v.name, State: client.Stopped}))
 	saved, err := v.storeFiles(ctx, savedVM{}, diskFiles)
 	for _, mt := range v.mounts {
@@ -50,20 +47,28 @@ func (v *vm) stop(ctx context.Context) error {
 	}
 	if err != nil {
 		v.lose(ctx, "it could not be stored when it was stopped")
-		return fmt.Errorf("sandbox %s is lost, and a start on this host finds its disk: %w", v.name, err)
+		return errors.Join(fmt.Errorf("sandbox %s is lost, and a start on this host finds its disk: %w", v.name, err), unclean)
 	}
-	return v.leave(ctx, client.Stopped, saved)
+	if err := v.leave(ctx, client.Stopped, saved); err != nil || unclean == nil {
+		return errors.Join(err, unclean)
+	}
+	return fmt.Errorf("sandbox %s is stopped, but %w", v.name, unclean)
 }
 
-// wrapUp ends the jobs, and gets all that they wrote out of the guest.
+// wrapUp ends the jobs, and gets all that they wrote out of the guest. If it
+// cannot end them, it still saves what it can.
 func (v *vm) wrapUp(ctx context.Context, f guestproto.Flush) error {
-	if err := steps(ctx, v.guest.EndJobs); err != nil {
-		return err
+	err := v.steps(ctx, v.guest.EndJobs)
+	if err = errors.Join(err, v.flush(ctx, f)); err == nil {
+		return nil
 	}
-	return v.flush(ctx, f)
+	err = v.explain(err)
+	v.log.Warn("a guest did not shut down", "error", err) // the caller may have hung up
+	return fmt.Errorf("its guest did not shut down cleanly, so writes that it had not synced may be lost: %w", err)
 }
 
-// Remove deletes a sandbox, and its workspace if that is private.
+// Remove deletes a sandbox, and its workspace if that is private. A guest that
+// does not flush a named workspace is removed all the same, and the error says so.
 func (m *Manager) Remove(ctx context.Context, name string) error {
 	return m.change(ctx, name, func(ctx context.Context) error {
 		if v := m.vm(name); v != nil {
@@ -89,13 +94,15 @@ func (v *vm) remove(ctx context.Context) error {
 	if err := v.claim.update(ctx, func(r *record) { r.enter(client.Removing) }); err != nil {
 		return err
 	}
+	var unclean error
 	if r := v.claim.record(); !r.private() {
-		if err := v.wrapUp(ctx, guestproto.Flush{}); err != nil {
-			v.log.Warn("removing a guest that did not shut down", "error", err)
-		}
+		unclean = v.wrapUp(ctx, guestproto.Flush{})
 	}
 	err := v.end(ctx, failure(client.CodeNotFound, "sandbox %s was removed", v.name))
-	return errors.Join(err, v.m.erase(ctx, v.claim))
+	if err = errors.Join(err, v.m.erase(ctx, v.claim)); err != nil || unclean == nil {
+		return errors.Join(err, unclean)
+	}
+	return fmt.Errorf("sandbox %s is removed, but %w", v.name, unclean)
 }
 
 // erase deletes all that a claimed sandbox has, and ends the claim. After a
@@ -105,7 +112,7 @@ func (m *Manager) erase(ctx context.Context, c *claim) error {
 	m.dropFiles(r.ID)
 	err := m.deleteWorkspace(ctx, r.vmWorkspace())
 	if r.private() {
-		err = errors.Join(err, m.deleteWorkspace(ctx, r.mounted()))
+		err = errors.Join(err, m.deletePrivate(ctx, r))
 	} else if !r.fresh() {
 		err = errors.Join(err, m.unpin(ctx, r))
 	}

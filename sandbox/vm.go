@@ -16,25 +16,19 @@ import (
 	"wsfs/internal/vmm"
 )
 
-const (
-	bootTimeout = 2 * time.Minute
-
-	// guestTimeout bounds a call to the agent or the monitor. It is longer than
-	// the agent's own waits, whose errors say more.
-	guestTimeout = 90 * time.Second
-)
+const bootTimeout = 2 * time.Minute
 
 var errGuestSilent = errors.New("the VM did not answer in time")
 
-// guestDeadline bounds a call that may rightly wait for patience.
-func guestDeadline(ctx context.Context, patience time.Duration) (context.Context, context.CancelFunc) {
-	return context.WithTimeoutCause(ctx, guestTimeout+patience, errGuestSilent)
+// deadline bounds a call that may rightly wait for patience.
+func (v *vm) deadline(ctx context.Context, patience time.Duration) (context.Context, context.CancelFunc) {
+	return context.WithTimeoutCause(ctx, v.m.opts.GuestTimeout+patience, errGuestSilent)
 }
 
 // steps runs calls to a VM in order, each under its own deadline.
-func steps(ctx context.Context, calls ...func(context.Context) error) error {
+func (v *vm) steps(ctx context.Context, calls ...func(context.Context) error) error {
 	for _, call := range calls {
-		ctx, cancel := guestDeadline(ctx, 0)
+		ctx, cancel := v.deadline(ctx, 0)
 		err := call(ctx)
 		cancel()
 		if err != nil {
@@ -59,7 +53,7 @@ type vm struct {
 	mounts   []*mount // outermost first
 
 	gate   sync.RWMutex  // held to start a job; held exclusively to pause or stop
-	pauses atomic.Uint64 // odd during a pause
+	pauses atomic.Uint64 // odd while a pause has the VM stopped
 	calls  atomic.Int32  // of users
 
 	freezing sync.Mutex
@@ -151,12 +145,13 @@ func (v *vm) freeze(ctx context.Context) (thaw func() error, err error) {
 		if v.freezes--; v.freezes > 0 {
 			return nil
 		}
-		return v.outlastPause(v.life, 0, func(ctx context.Context) error { return v.guest.Thaw(ctx, guestproto.Thaw{}) })
-	}, steps(ctx, v.guest.Freeze)
+		// This outlives the caller, but not a shutdown that has been given up.
+		return v.outlastPause(v.m.ctx, 0, func(ctx context.Context) error { return v.guest.Thaw(ctx, guestproto.Thaw{}) })
+	}, v.steps(ctx, v.guest.Freeze)
 }
 
 func (v *vm) flush(ctx context.Context, f guestproto.Flush) error {
-	return steps(ctx, func(ctx context.Context) error { return v.guest.Flush(ctx, f) })
+	return v.steps(ctx, func(ctx context.Context) error { return v.guest.Flush(ctx, f) })
 }
 
 // flushJobs gets all that the jobs have written so far to the host.

@@ -89,7 +89,9 @@ func (a *app) hydrateCommand() *cobra.Command {
 		}
 		return a.print(result, func(w io.Writer) {
 			cli.PrintSummary(w, result.Summary)
-			if result.Kept != "" {
+			if result.KeptIsWorkspace {
+				fmt.Fprintln(w, "what it replaced is kept as the workspace", result.Kept)
+			} else if result.Kept != "" {
 				fmt.Fprintln(w, "what it replaced is kept as the snapshot", result.Kept)
 			}
 		})

@@ -88,6 +88,9 @@ func (a *app) runCommand() *cobra.Command {
 			err = a.exec(ctx, spec.Name, args, job)
 		}
 		if removeErr := a.client.Remove(steady, spec.Name); removeErr != nil {
+			if _, err := a.client.Sandbox(steady, spec.Name); client.CodeOf(err) == client.CodeNotFound {
+				return removeErr
+			}
 			return errors.Join(removeErr, fmt.Errorf("run `snapd rm %s`", spec.Name))
 		}
 		return err

@@ -26,6 +26,8 @@ import (
 const (
 	minLease = 2 * time.Second
 
+	defaultWorkspaceQuota = 100 << 30
+
 	// pauseLimit bounds a shutdown, and replyLimit the wait after it for
 	// requests that need no sandbox, such as a download.
 	pauseLimit = 10 * time.Minute
@@ -52,6 +54,9 @@ func (a *app) serveCommand() *cobra.Command {
 	driver := flags.String("driver", "auto", "the virtual machine monitor: auto or qemu")
 	flags.StringVar(&o.accelerator, "accel", "auto", "kvm, tcg for emulation, or auto for KVM if it boots")
 	flags.DurationVar(&o.manager.Lease, "lease", volume.DefaultLease, "how long this daemon's leases outlast it")
+	flags.DurationVar(&o.manager.GuestTimeout, "guest-timeout", sandbox.DefaultGuestTimeout, "how long a VM may take to answer a call")
+	o.manager.WorkspaceQuota = defaultWorkspaceQuota
+	flags.Var((*cli.Size)(&o.manager.WorkspaceQuota), "workspace-quota", "limit on the data in each sandbox's workspace; 0 for none")
 	flags.DurationVar(&o.manager.SnapshotEvery, "snapshot-every", 0, "snapshot the named workspaces of running sandboxes this often, if changed")
 	flags.IntVar(&o.manager.SnapshotKeep, "snapshot-keep", 24, "how many scheduled snapshots to keep of a workspace")
 	flags.DurationVar(&o.manager.SnapshotKeepFor, "snapshot-keep-for", 0, "also keep the scheduled snapshots younger than this")
@@ -66,6 +71,8 @@ func (a *app) serveCommand() *cobra.Command {
 			return cli.Usagef("--accel is auto, kvm or tcg")
 		case m.Lease < minLease:
 			return cli.Usagef("--lease is at least %v", minLease)
+		case m.GuestTimeout < time.Second:
+			return cli.Usagef("--guest-timeout is at least 1s")
 		case min(m.SnapshotEvery, m.SnapshotKeepFor, m.GCEvery, m.GCGrace) < 0 || m.SnapshotKeep < 1:
 			return cli.Usagef("a schedule's times cannot be negative, and --snapshot-keep is at least 1")
 		case o.key == "" && !api.IsLoopback(o.listen):

@@ -94,7 +94,7 @@ func (r Remote) check(cfg store.Config) error {
 type trees struct {
 	*server
 	persist func(context.Context, string, io.Writer, snapshot.PersistOptions) (tarutil.Summary, error)
-	hydrate func(context.Context, string, io.Reader, snapshot.HydrateOptions) (snapshot.Hydrated, error)
+	hydrate func(context.Context, string, io.Reader, snapshot.HydrateOptions) (client.Hydrated, error)
 }
 
 func (s *server) archiveRoutes() {
@@ -104,8 +104,9 @@ func (s *server) archiveRoutes() {
 		func(ctx context.Context, spec string, dst io.Writer, opts snapshot.PersistOptions) (tarutil.Summary, error) {
 			return snapshot.Persist(ctx, s.workspaces(), spec, dst, opts)
 		},
-		func(ctx context.Context, name string, src io.Reader, opts snapshot.HydrateOptions) (snapshot.Hydrated, error) {
-			return snapshot.Hydrate(ctx, s.workspaces(), name, src, opts)
+		func(ctx context.Context, name string, src io.Reader, opts snapshot.HydrateOptions) (client.Hydrated, error) {
+			result, err := snapshot.Hydrate(ctx, s.workspaces(), name, src, opts)
+			return client.Hydrated{Summary: result.Summary, Created: result.Created, Kept: result.Kept}, err
 		},
 	}.routes("workspace", "/workspaces/{name}")
 }
@@ -188,8 +189,7 @@ type uploadInput struct {
 func (t trees) upload(ctx context.Context, in *uploadInput) (client.Hydrated, error) {
 	src := in.guarded()
 	defer src.finish()
-	result, err := t.hydrate(ctx, in.Name, src, in.options())
-	return client.Hydrated(result), err
+	return t.hydrate(ctx, in.Name, src, in.options())
 }
 
 type hydrateInput struct {
@@ -207,6 +207,5 @@ func (t trees) hydrateFrom(ctx context.Context, in *hydrateInput) (client.Hydrat
 		return client.Hydrated{}, missingIsNotFound(err)
 	}
 	defer src.Close()
-	result, err := t.hydrate(ctx, in.Name, src, in.options())
-	return client.Hydrated(result), err
+	return t.hydrate(ctx, in.Name, src, in.options())
 }

@@ -5,10 +5,10 @@ import (
 	"errors"
 	"net/http"
 	"time"
-	"unicode/utf8"
 
 	"wsfs/client"
 	"wsfs/fs"
+	"wsfs/internal/rawname"
 	"wsfs/internal/volume"
 	"wsfs/snapshot"
 )
@@ -25,22 +25,17 @@ func convert[From, To any](list []From, each func(From) To) []To {
 }
 
 func changeOf(c snapshot.Change) client.Change {
-	return client.Change{Path: c.Path, Kind: c.Kind, Type: c.Type, From: c.From, Fields: c.Fields, RawPath: raw(c.Path), RawFrom: raw(c.From)}
+	return client.Change{
+		Path: c.Path, Kind: c.Kind, Type: c.Type, From: c.From, Fields: c.Fields,
+		RawPath: rawname.Bytes(c.Path), RawFrom: rawname.Bytes(c.From),
+	}
 }
 
 func fileOf(f snapshot.File) client.File {
 	return client.File{
 		Name: f.Name, Type: f.Type, Mode: f.Mode, UID: f.UID, GID: f.GID, Links: f.Links, Size: f.Size,
-		Modified: f.Modified, Target: f.Target, RawName: raw(f.Name), RawTarget: raw(f.Target),
+		Modified: f.Modified, Target: f.Target, RawName: rawname.Bytes(f.Name), RawTarget: rawname.Bytes(f.Target),
 	}
-}
-
-// raw returns the bytes of a name that JSON would alter, and otherwise nothing.
-func raw(name string) []byte {
-	if utf8.ValidString(name) {
-		return nil
-	}
-	return []byte(name)
 }
 
 func (s *server) workspaceRoutes() {

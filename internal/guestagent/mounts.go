@@ -142,7 +142,8 @@ func (t *mountTable) notify(stream int, messages []byte) error {
 }
 
 // flush pushes dirty pages out. The kernel counts a page as written once it is
-// in a request, so only an idle connection shows that the host has them all.
+// in a request, so only an idle connection shows that the host has them all. A
+// request counts as waiting from when it is queued, before there is room for it.
 func (t *mountTable) flush() error {
 	mounts := t.all()
 	if len(mounts) == 0 {
@@ -154,8 +155,27 @@ func (t *mountTable) flush() error {
 		if err := awaitLine(m.control("waiting"), "0", settleWait); err != nil && !errors.Is(err, os.ErrNotExist) {
 			return fmt.Errorf("drain %s: %w", m.path, err)
 		}
+		if err := m.refusedPages(); err != nil {
+			return fmt.Errorf("pages written to %s through mmap were not stored: %w", m.path, err)
+		}
 	}
 	return nil
+}
+
+// refusedPages reports, once, that the host has refused to write a page back, as
+// it does past the quota. The kernel takes such a page for clean, and sync is
+// silent about it. A mount that a job has given up cannot be asked.
+func (m *mount) refusedPages() error {
+	fd, err := unix.Open(m.path, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil
+	}
+	defer unix.Close(fd)
+	var stat unix.Stat_t
+	if unix.Fstat(fd, &stat) != nil || stat.Dev != m.dev {
+		return nil
+	}
+	return unix.Syncfs(fd)
 }
 
 // check asks the mount's server through the mount's path.

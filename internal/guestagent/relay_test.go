@@ -110,7 +110,7 @@ func TestRelayRunsEachRequestOnceOverABreakingLine(t *testing.T) {
 	}, nil)
 	host.Connect(line.dial)
 	defer func() {
-		host.Disconnect()
+		disconnect(t, host)
 		_ = kernel.Close()
 		if err := <-ended; err == nil {
 			t.Error("the relay ended without a cause")
@@ -138,7 +138,7 @@ func TestRelayRunsEachRequestOnceOverABreakingLine(t *testing.T) {
 		}
 		answered[unique] = true
 	}
-	host.Disconnect()
+	disconnect(t, host)
 	for unique := uint64(1); unique <= requests; unique++ {
 		if runs[unique] != 1 {
 			t.Errorf("request %d ran %d times", unique, runs[unique])
@@ -146,5 +146,13 @@ func TestRelayRunsEachRequestOnceOverABreakingLine(t *testing.T) {
 	}
 	if line.dials < 2 {
 		t.Error("the line never broke")
+	}
+}
+
+func disconnect(t *testing.T, r *guestlink.Relay) {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	defer cancel()
+	if err := r.Disconnect(ctx); err != nil {
+		t.Error(err)
 	}
 }

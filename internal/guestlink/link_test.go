@@ -102,8 +102,38 @@ func TestAnswersOutliveTheRelay(t *testing.T) {
 		case <-deadline(t).Done():
 			t.Error("no reply")
 		}
-		r.Disconnect()
+		disconnect(t, r)
 		answers = r.Answers()
+	}
+}
+
+func TestDisconnectGivesUpOnABlockedHandler(t *testing.T) {
+	calls, unblock := make(chan struct{}, 2), make(chan struct{})
+	r := NewRelay(func([]byte, func([]byte)) {
+		calls <- struct{}{}
+		select {
+		case <-unblock:
+		case <-t.Context().Done():
+		}
+	}, nil)
+	t.Cleanup(func() { disconnect(t, r) })
+	r.Connect(fakeGuest(guestproto.Version, func(s *session) {
+		s.write(guestproto.AppendFrame(guestproto.AppendFrame(nil, s.tag, 0, fuseRequest(1, 1)), s.tag, 1, fuseRequest(1, 2)))
+		_, _ = s.next()
+	}))
+	select {
+	case <-calls:
+	case <-deadline(t).Done():
+		t.Fatal("no request came")
+	}
+	brief, cancel := context.WithTimeout(t.Context(), 10*time.Millisecond)
+	defer cancel()
+	if err := r.Disconnect(brief); !errors.Is(err, context.DeadlineExceeded) {
+		t.Errorf("while the handler is blocked: got %v", err)
+	}
+	close(unblock)
+	if disconnect(t, r); len(calls) > 0 {
+		t.Error("the handler was called after the disconnect")
 	}
 }
 
@@ -145,7 +175,7 @@ func FuzzRelay(f *testing.F) {
 		if err := s.handshake(time.Second); err != nil {
 			t.Fatal(err)
 		}
-		r.serve(s)
+		r.serve(t.Context(), s)
 	})
 }
 
@@ -175,4 +205,12 @@ func FuzzReply(f *testing.F) {
 			t.Errorf("unsafe output %+v", out)
 		}
 	})
+}
+
+func disconnect(t *testing.T, r *Relay) {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	defer cancel()
+	if err := r.Disconnect(ctx); err != nil {
+		t.Error(err)
+	}
 }

@@ -23,9 +23,9 @@ type Answer struct {
 // Relay serves one mount of a guest, and runs each request once however often
 // the stream breaks.
 type Relay struct {
-	handle  Handler
-	stop    context.CancelFunc
-	serving sync.WaitGroup
+	handle Handler
+	stop   context.CancelFunc
+	ended  chan struct{} // closed when the last Connect has stopped calling handle
 
 	mu      sync.Mutex // also orders writes to the session
 	session *session   // nil between sessions
@@ -45,7 +45,8 @@ type relaySlot struct {
 // NewRelay returns a Relay that is not yet connected. The answers are those of
 // an earlier Relay of the same mount, if there was one.
 func NewRelay(handle Handler, answers []Answer) *Relay {
-	r := &Relay{handle: handle, stop: func() {}}
+	r := &Relay{handle: handle, stop: func() {}, ended: make(chan struct{})}
+	close(r.ended)
 	for _, a := range answers {
 		if a.Slot < guestproto.Slots {
 			r.slots[a.Slot] = relaySlot{unique: a.Unique, answered: true, reply: slices.Clone(a.Reply)}
@@ -54,20 +55,32 @@ func NewRelay(handle Handler, answers []Answer) *Relay {
 	return r
 }
 
-// Connect serves a stream until Disconnect. The two take turns.
+// Connect serves a stream until Disconnect, in place of any earlier one. It never
+// waits. Calls of the two must not overlap.
 func (r *Relay) Connect(dial DialFunc) {
-	var ctx context.Context
-	ctx, r.stop = context.WithCancel(context.Background())
-	r.serving.Go(func() {
-		_ = keepConnected(ctx, dial, r.serve) // the control stream reports a guest that is too new
-	})
+	r.stop()
+	ctx, stop := context.WithCancel(context.Background())
+	earlier, ended := r.ended, make(chan struct{})
+	r.stop, r.ended = stop, ended
+	go func() {
+		defer close(ended)
+		<-earlier
+		// The control stream reports a guest that is too new.
+		_ = keepConnected(ctx, dial, func(s *session) { r.serve(ctx, s) })
+	}()
 }
 
-// Disconnect returns once the Handler will not be called again. Requests that
-// it has begun go on. It may be repeated.
-func (r *Relay) Disconnect() {
+// Disconnect ends the stream, and waits until the Handler is not being called
+// and will not be again; requests that it has begun go on. If ctx ends first,
+// the call that is blocked is the last. It may be repeated.
+func (r *Relay) Disconnect(ctx context.Context) error {
 	r.stop()
-	r.serving.Wait()
+	select {
+	case <-r.ended:
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
 }
 
 // Answers returns the replies that the guest may not have received. They are
@@ -84,11 +97,11 @@ func (r *Relay) Answers() []Answer {
 	return answers
 }
 
-func (r *Relay) serve(s *session) {
+func (r *Relay) serve(ctx context.Context, s *session) {
 	r.setSession(s)
 	for {
 		frame, err := s.next()
-		if err != nil || !r.receive(s, frame.ID, frame.Payload) {
+		if err != nil || ctx.Err() != nil || !r.receive(s, frame.ID, frame.Payload) {
 			break
 		}
 	}

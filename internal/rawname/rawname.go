@@ -6,10 +6,13 @@ import (
 	"unicode/utf8"
 )
 
-// Base64 returns the bytes of a name that JSON would alter, and else "".
-func Base64(name string) string {
+// Bytes returns the bytes of a name that JSON would alter, and else nil.
+func Bytes(name string) []byte {
 	if utf8.ValidString(name) {
-		return ""
+		return nil
 	}
-	return base64.StdEncoding.EncodeToString([]byte(name))
+	return []byte(name)
 }
+
+// Base64 is Bytes as JSON would encode it.
+func Base64(name string) string { return base64.StdEncoding.EncodeToString(Bytes(name)) }

@@ -1,5 +1,7 @@
 // Package qemu runs sandboxes on QEMU's microvm machine, with KVM or emulated.
-// It is a driver for package sandbox, and of no use by itself.
+//
+// This package is not yet an API. It is a driver for package sandbox, implements
+// an interface that is internal to this module, and may change in any release.
 package qemu
 
 import (

@@ -8,6 +8,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"strconv"
 	"syscall"
 	"time"
 )
@@ -80,6 +81,16 @@ func main() {
 		// The page stays dirty: there is no msync, close or exit.
 		f := open(os.Args[2])
 		copy(mapShared(f, len(os.Args[3])), os.Args[3])
+		check(os.WriteFile("/tmp/holding-"+os.Args[2], nil, 0o644))
+		time.Sleep(time.Hour)
+		check(f.Close())
+	case "mmap-pages":
+		// NAME SIZE STEP marks a byte at every step, and leaves the pages dirty.
+		f := open(os.Args[2])
+		memory, step := mapShared(f, must(strconv.Atoi(os.Args[3]))), must(strconv.Atoi(os.Args[4]))
+		for at := 0; at < len(memory); at += step {
+			memory[at] = 'x'
+		}
 		check(os.WriteFile("/tmp/holding-"+os.Args[2], nil, 0o644))
 		time.Sleep(time.Hour)
 		check(f.Close())
