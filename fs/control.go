@@ -49,35 +49,10 @@ func dialMount(ctx context.Context, dir string) (*owner.Client, error) {
 // store, pages written through mmap included.
 func Sync(ctx context.Context, dir string) error {
 	c, err := dialMount(ctx, dir)
-	if err != nil {
-		return err
+	if err == nil {
+		_, err = c.Do(ctx, owner.Request{Op: owner.OpSync}, nil)
 	}
-	defer c.Close()
-	if err := flushThrough(ctx, c); err != nil {
-		return err
-	}
-	_, err = c.Do(ctx, owner.Request{Op: owner.OpSync}, nil)
 	return err
-}
-
-// flushThrough is flushPages for the mount whose process c is connected to.
-func flushThrough(ctx context.Context, c *owner.Client) error {
-	if c.Status.ReadOnly {
-		return nil
-	}
-	return flushPages(ctx, c.Status.Mountpoint, func(ctx context.Context) error {
-		second, err := dialMount(ctx, c.Status.Mountpoint)
-		if err == nil {
-			_, err = withoutFlush(second).Do(ctx, owner.Request{Op: owner.OpSync}, nil)
-		}
-		return err
-	})
-}
-
-// withoutFlush keeps a request from first waiting for the mount's dirty pages.
-func withoutFlush(c *owner.Client) *owner.Client {
-	c.Status.Mountpoint = ""
-	return c
 }
 
 // Unmount is Mount.Unmount for a mount that another process serves.
@@ -89,11 +64,6 @@ func Unmount(ctx context.Context, dir string, force bool) error {
 	defer c.Close()
 	if path, _ := hostmount.Canonical(dir); path != c.Status.Mountpoint {
 		return fmt.Errorf("%w: %s is not where the workspace was mounted: give %s", ErrInvalid, dir, c.Status.Mountpoint)
-	}
-	if err := flushThrough(ctx, c); err != nil && !force {
-		return fmt.Errorf("%s stays mounted: %w", dir, err)
-	} else if err != nil {
-		c = withoutFlush(c)
 	}
 	_, err = c.Do(ctx, owner.Request{Op: owner.OpUnmount, Force: force}, nil)
 	return err

@@ -185,7 +185,7 @@ func (m *Mount) Wait() error {
 // what the store did not take stays in the journal.
 func (m *Mount) Unmount(ctx context.Context, force bool) error {
 	if m.fs.Writer() != nil {
-		if err := flushPages(ctx, m.dir, m.fs.Sync); err != nil && !force {
+		if err := owner.Flush(ctx, m.dir, m.fs.Sync); err != nil && !force {
 			return fmt.Errorf("%s stays mounted: %w", m.dir, err)
 		}
 	}

@@ -32,8 +32,8 @@ const (
 	opReadDirPlus = 44
 
 	// maxWaitingBytes bounds the buffers of the requests that have to wait. Past
-	// it, Handle waits too.
-	maxWaitingBytes = 64 << 20
+	// it, Handle waits too; it is more than a guest can have in flight.
+	maxWaitingBytes = 72 << 20
 	// maxReadInPlace keeps large reads, which are mostly read-ahead, from holding
 	// up other requests, and lets them use other cores.
 	maxReadInPlace = 256 << 10

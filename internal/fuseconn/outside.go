@@ -88,11 +88,14 @@ func (c *Conn) reconcile(ctx context.Context, before, after volume.Root, replace
 		return nil
 	})
 	// Only now, since the names above are found through their old nodes.
+	var reviveErr error
 	for _, d := range gone {
-		revived, reviveErr := c.fs.Revive(ctx, earlier, d.Ino)
+		var revived uint64
+		if reviveErr == nil {
+			revived, reviveErr = c.fs.Revive(ctx, earlier, d.Ino)
+		}
 		if reviveErr != nil {
-			// No inode has this number, so the node answers ESTALE.
-			revived, err = math.MaxUint64, errors.Join(err, reviveErr)
+			revived = math.MaxUint64 // no inode has this number, so the node answers ESTALE
 		}
 		c.nodes.amend(d.Ino, func(e *exception) { e.ino, e.unlinked, e.staleSize = revived, true, e.staleSize || d.Content })
 	}
@@ -102,7 +105,7 @@ func (c *Conn) reconcile(ctx context.Context, before, after volume.Root, replace
 			messages = append(messages, invalidateInode(id, false))
 		}
 	}
-	return messages, errors.Join(err, mapErr)
+	return messages, errors.Join(err, reviveErr, mapErr)
 }
 
 // go-fuse's ProtocolServer cannot send notifications, so they are encoded here.

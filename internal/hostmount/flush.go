@@ -1,38 +1,56 @@
 package hostmount
 
 import (
-	"errors"
+	"context"
+	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strconv"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
 
-// Flush has the kernel send the pages that programs have written through mmap.
-// The process that serves dir must not call it: if killed meanwhile, that
-// would wait for itself for ever.
-func Flush(dir string) error {
-	fd, err := unix.Open(dir, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+// Flush has the kernel send the pages that programs wrote through mmap. Those
+// wait for room in the journal like any write, so it calls stalled each second
+// while they do, and gives up when that fails.
+//
+// A child does the waiting, since a process cannot exit while it waits for pages,
+// and the one that serves dir would then wait for itself for ever.
+func Flush(ctx context.Context, dir string, stalled func(context.Context) error) error {
+	program, err := exec.LookPath("sync")
 	if err != nil {
-		return &os.PathError{Op: "open", Path: dir, Err: err}
+		program = "/bin/sync"
 	}
-	err = unix.Syncfs(fd)
-	for _, path := range MappedFiles(dir) {
-		// One that has gone was flushed when it was unmapped.
-		if file, openErr := unix.Open(path, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0); openErr == nil {
-			err = errors.Join(err, unix.Close(file))
+	cmd := exec.Command(program, append([]string{"-f", dir}, mappedFiles(dir)...)...)
+	if err := cmd.Start(); err != nil {
+		return fmt.Errorf("flush the pages that programs have mapped, which needs the program sync from coreutils or busybox: %w", err)
+	}
+	done := make(chan struct{})
+	go func() {
+		_ = cmd.Wait() // the commit that follows reports whatever is wrong
+		close(done)
+	}()
+	for {
+		select {
+		case <-done:
+			return nil
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		case <-time.After(time.Second):
+			if err := stalled(ctx); err != nil {
+				return err
+			}
 		}
 	}
-	// For mappings that this user cannot see, a request follows the queued pages.
-	return errors.Join(err, unix.Fstatfs(fd, new(unix.Statfs_t)), unix.Close(fd))
 }
 
-// MappedFiles returns a path for each file of the mount on dir that a process
+// mappedFiles returns a path for each file of the mount on dir that a process
 // in sight has mapped shared. On FUSE, syncfs only starts to write their pages;
 // closing any descriptor of a file also waits for them.
-func MappedFiles(dir string) (paths []string) {
+func mappedFiles(dir string) (paths []string) {
 	m, _ := Find(dir)
 	if m == nil {
 		return nil

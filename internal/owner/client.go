@@ -32,13 +32,14 @@ const (
 // Client is a connection to a Server, good for one Request.
 type Client struct {
 	Status Status
+	socket string
 	conn   *net.UnixConn
 	in     *bufio.Reader
 }
 
 // Dial connects to the Server at a socket.
 func Dial(ctx context.Context, socket string) (*Client, error) {
-	c := &Client{}
+	c := &Client{socket: socket}
 	err := inDir(socket, func(short string) (err error) {
 		c.conn, err = net.DialUnix("unix", nil, &net.UnixAddr{Name: short})
 		return err
@@ -70,11 +71,36 @@ func (c *Client) Close() { _ = c.conn.Close() }
 // Do sends a Request, with a body for OpHydrate, and closes the Client.
 func (c *Client) Do(ctx context.Context, req Request, body io.Reader) (Reply, error) {
 	defer c.Close()
-	defer context.AfterFunc(ctx, c.giveUp)()
 	if c.Status.Mountpoint != "" && !c.Status.ReadOnly {
-		// What fails here fails again in the holder, which can say why.
-		_ = hostmount.Flush(c.Status.Mountpoint)
+		err := Flush(ctx, c.Status.Mountpoint, func(ctx context.Context) error {
+			second, err := Dial(ctx, c.socket)
+			if err == nil {
+				_, err = second.exchange(ctx, Request{Op: OpSync}, nil)
+			}
+			return err
+		})
+		if err != nil && !req.Force {
+			return Reply{}, err
+		}
 	}
+	return c.exchange(ctx, req, body)
+}
+
+// Flush is hostmount.Flush that ends when sync fails, which it does once the
+// store has been away for too long.
+func Flush(ctx context.Context, dir string, sync func(context.Context) error) error {
+	return hostmount.Flush(ctx, dir, func(ctx context.Context) error {
+		// Without the lease the pages are refused, so they do not wait.
+		if err := sync(ctx); !errors.Is(err, volume.ErrLeaseLost) {
+			return err
+		}
+		return nil
+	})
+}
+
+func (c *Client) exchange(ctx context.Context, req Request, body io.Reader) (Reply, error) {
+	defer c.Close()
+	defer context.AfterFunc(ctx, c.giveUp)()
 	err := json.NewEncoder(c.conn).Encode(req)
 	failedSource := make(chan error, 1)
 	if err == nil && body != nil {

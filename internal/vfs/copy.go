@@ -65,7 +65,7 @@ func (f *FS) share(ctx context.Context, srcIno, from, dstIno, to, length uint64)
 				continue
 			}
 			chunk := t.Chunk(chunkKey(srcIno, srcIndex), 0, chunkSize)
-			if !chunk.Clean() {
+			if !t.CanShare(chunk) {
 				break
 			}
 			t.setChunk(dst, dstIndex, chunk.Ref)

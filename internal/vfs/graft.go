@@ -43,7 +43,7 @@ func (g *graft) dir(at string, ino uint64, staged Inode, isNew bool) error {
 			_, err := g.from.Lookup(g.ctx, staged.Ino, old.Name)
 			if errors.Is(err, syscall.ENOENT) {
 				changed = true
-				return g.remove(ino, old.Entry)
+				return g.remove(ino, old.Entry, 0)
 			}
 			return err
 		})
@@ -103,7 +103,7 @@ func (g *graft) entry(at string, dir uint64, staged Listed) (bool, error) {
 		}
 	}
 	if exists {
-		if err := g.remove(dir, Entry{Name: staged.Name, Ino: old.Ino, Type: old.Type()}); err != nil {
+		if err := g.remove(dir, Entry{Name: staged.Name, Ino: old.Ino, Type: old.Type()}, 0); err != nil {
 			return false, err
 		}
 	}
@@ -259,9 +259,13 @@ func (g *graft) describe(ino uint64, staged Inode, withMtime bool) error {
 }
 
 // remove takes an entry and all beneath it away, and leaves the times alone.
-func (g *graft) remove(dir uint64, e Entry) error {
+func (g *graft) remove(dir uint64, e Entry, depth int) error {
+	const maxDepth = 1 << 16 // keeps a hostile tree from overflowing the stack
+	if depth > maxDepth {
+		return fmt.Errorf("the workspace has directories nested more than %d deep: remove them, or restore a snapshot, first", maxDepth)
+	}
 	if e.Type == syscall.S_IFDIR {
-		if err := g.onto.Each(g.ctx, e.Ino, func(child Listed) error { return g.remove(e.Ino, child.Entry) }); err != nil {
+		if err := g.onto.Each(g.ctx, e.Ino, func(child Listed) error { return g.remove(e.Ino, child.Entry, depth+1) }); err != nil {
 			return err
 		}
 	}

@@ -3,7 +3,7 @@
 // nothing of kernels or mounts.
 //
 // It checks no permissions, which is the job of the kernel in front of it. Every
-// call is atomic. A broken rule is a syscall.Errno, and an inode that does not
+// call is atomic, but for freeing more than 4 GiB of a file. A broken rule is a syscall.Errno, and an inode that does not
 // exist is ESTALE. Every call that takes a context honours pack.NoWait, except
 // those that work on a whole tree.
 package vfs

@@ -136,6 +136,9 @@ func (f *FS) Fallocate(ctx context.Context, ino, offset, length uint64, mode uin
 		return syscall.EOPNOTSUPP
 	}
 	end, err := endOfRange(offset, length)
+	if err == nil && action != 0 {
+		err = f.thin(ctx, ino, offset, end, false)
+	}
 	if err != nil {
 		return err
 	}

@@ -24,6 +24,14 @@ type Chunk struct {
 // Clean reports whether the range is just as Ref has it.
 func (c Chunk) Clean() bool { return len(c.patches) == 0 }
 
+// CanShare reports whether c.Ref may be put under another key in place of the
+// range. A journal can outlive its writer's unpublished packs, so no record may
+// refer to those.
+func (tx *Tx) CanShare(c Chunk) bool {
+	first := tx.o.unpublished
+	return c.Clean() && (c.Ref.IsZero() || c.Ref.Pack.Epoch != first.Epoch || c.Ref.Pack.Seq < first.Seq)
+}
+
 // Prefix returns the first length bytes of the range.
 func (c Chunk) Prefix(length int) Chunk {
 	prefix := Chunk{Ref: c.Ref, start: c.start, end: c.start + int32(length)}

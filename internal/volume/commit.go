@@ -79,7 +79,7 @@ func (w *Writer) commitFrozen(ctx context.Context, change edit) (err error) {
 	out, done := w.startUpload(ctx)
 	defer done()
 	if frozen != nil {
-		if root, err = w.store.merge(ctx, out, root, frozen); err != nil {
+		if root, err = w.store.merge(ctx, out, root, frozen, w.noteLoss); err != nil {
 			return err
 		}
 	}
@@ -108,6 +108,15 @@ func (w *Writer) commitFrozen(ctx context.Context, change edit) (err error) {
 	delete(w.uploading, out)
 	w.headChanged()
 	return nil
+}
+
+// noteLoss has the next Sync report a write that a commit had to give up.
+func (w *Writer) noteLoss(err error) {
+	w.store.Log().Error("a write is lost", "workspace", w.name, "error", err)
+	w.loss.Store(&err)
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.trouble = trouble{err: err, at: time.Now()}
 }
 
 // headChanged asks for the head to be published. The caller holds w.mu.

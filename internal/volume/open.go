@@ -139,7 +139,7 @@ func (s *Store) tryAcquire(ctx context.Context, name string, opts Options, me Ho
 	delete(journals.dead, local.id)
 
 	w := &Writer{
-		overlay: overlay{store: s, nextIno: new(atomic.Uint64), base: h.Root},
+		overlay: overlay{store: s, nextIno: new(atomic.Uint64), base: h.Root, unpublished: pack.ID{Epoch: uint64(h.Epoch)}},
 		name:    name, opts: opts, holder: me, epoch: h.Epoch, local: local, created: created,
 		commitNow: make(signal, 1), publishNow: make(signal, 1), commitSlot: make(chan struct{}, 1),
 		recoveryTried: make(chan struct{}), changed: make(chan struct{}),

@@ -34,6 +34,8 @@ type overlay struct {
 	base   Root
 	frozen *layer // being merged into base, or nil
 	active *layer
+	// unpublished is the first pack that base may refer to and no stored head does.
+	unpublished pack.ID
 }
 
 // Store implements Volume.

@@ -105,6 +105,9 @@ func (w *Writer) publish() error {
 	w.mu.Lock()
 	w.head.ETag, w.head.Root, w.head.Applied, w.head.Committed, w.head.Lease = h.ETag, h.Root, h.Applied, h.Committed, h.Lease
 	w.published = progress{h.Applied, version}
+	if h.Lease != nil {
+		w.unpublished.Seq = h.Lease.Packs
+	}
 	w.trouble.current = false
 	removeFiles := w.journal.Trim(merged)
 	w.broadcast()

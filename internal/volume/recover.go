@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"time"
 
 	"wsfs/internal/journal"
@@ -95,7 +96,8 @@ func (s *Store) recoverJournal(ctx context.Context, name string, j *localJournal
 	}
 
 	suffix := "-recovered-" + j.id.String()[:8]
-	target := name[:min(len(name), maxName-len(suffix))] + suffix
+	visible := strings.TrimPrefix(name, internalPrefix) // users must be able to reach it
+	target := visible[:min(len(visible), maxName-len(suffix))] + suffix
 	source := func() (Point, error) {
 		p, _, err := s.findTakeover(ctx, name, j.id)
 		return p, err

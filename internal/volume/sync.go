@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"wsfs/internal/pack"
 )
@@ -12,6 +13,18 @@ import (
 // at the same time share one PUT. After Options.SyncTimeout it fails with a
 // *NotDurableError.
 func (w *Writer) Sync(ctx context.Context) error {
+	if err := w.sync(ctx); err != nil {
+		return err
+	} else if loss := w.loss.Swap(nil); loss != nil {
+		return *loss
+	}
+	return nil
+}
+
+// SyncTimeout returns Options.SyncTimeout.
+func (w *Writer) SyncTimeout() time.Duration { return w.opts.SyncTimeout }
+
+func (w *Writer) sync(ctx context.Context) error {
 	w.mu.Lock()
 	goal := progress{w.active.last, w.version}
 	if w.published.reaches(goal) {

@@ -36,7 +36,8 @@ type Writer struct {
 	running       sync.WaitGroup
 	commitNow     signal
 	publishNow    signal
-	commitSlot    chan struct{} // held through a commit; taken before mu
+	commitSlot    chan struct{}         // held through a commit; taken before mu
+	loss          atomic.Pointer[error] // see noteLoss
 	nextPack      atomic.Uint32
 	recoveryTried chan struct{} // closed once a lost lease has been dealt with
 	stopped       sync.Once
