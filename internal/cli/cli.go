@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/signal"
 	"runtime/debug"
+	"runtime/pprof"
 	"slices"
 	"strings"
 	"syscall"
@@ -81,6 +82,7 @@ func Main(root *cobra.Command) int {
 
 	root.SilenceErrors, root.SilenceUsage, root.Version = true, true, version()
 	root.PersistentFlags().Bool(jsonFlag, false, "print the result as JSON")
+	defer profile()()
 	started := false
 	noteStart(root, &started)
 	cmd, err := root.ExecuteContextC(ctx)
@@ -129,6 +131,26 @@ func noteStart(cmd *cobra.Command, started *bool) {
 	}
 	for _, sub := range cmd.Commands() {
 		noteStart(sub, started)
+	}
+}
+
+// profile writes a CPU profile of the whole run to PREFIX.PID, if the variable
+// WSFS_CPU_PROFILE gives a prefix.
+func profile() (stop func()) {
+	prefix := os.Getenv("WSFS_CPU_PROFILE")
+	if prefix == "" {
+		return func() {}
+	}
+	f, err := os.Create(fmt.Sprintf("%s.%d", prefix, os.Getpid()))
+	if err == nil {
+		err = pprof.StartCPUProfile(f)
+	}
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "no CPU profile:", err)
+	}
+	return func() {
+		pprof.StopCPUProfile()
+		_ = f.Close()
 	}
 }
 

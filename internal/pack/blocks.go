@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"sync"
+	"sync/atomic"
 
 	"wsfs/internal/lru"
 	"wsfs/internal/store"
@@ -15,9 +16,9 @@ const (
 	// written together and tend to be read together.
 	blockSize = 1 << 20
 
-	memoryBlocks   = 32 // fetched blocks kept in memory
-	maxRun         = 4  // adjacent blocks that one request fetches
-	maxAheadBlocks = 24 // blocks in flight, past which hints are ignored
+	memoryBlocks   = 56 // fetched blocks kept in memory
+	maxRun         = 9  // adjacent blocks that one request fetches
+	maxAheadBlocks = 36 // blocks in flight, past which hints are ignored
 	maxFetches     = 32 // requests in flight
 )
 
@@ -58,6 +59,7 @@ type blocks struct {
 	cancel  context.CancelFunc
 	running sync.WaitGroup
 	slots   chan struct{}
+	caching atomic.Int64 // fetched blocks on their way to the disk
 
 	mu       sync.Mutex
 	inFlight map[block]*fetch
@@ -130,7 +132,7 @@ func (b *blocks) demand(k block) *fetch {
 	b.mu.Unlock()
 	if _, ok := b.memory.Get(block{k.layout, k.n - 1}); ok {
 		var ahead []block
-		for n := k.n + 1; n <= k.n+maxRun && n < targetSize/blockSize; n++ {
+		for n := k.n + 1; n <= k.n+maxRun/2 && n < targetSize/blockSize; n++ {
 			ahead = append(ahead, block{k.layout, n})
 		}
 		b.prefetch(ahead)
@@ -188,8 +190,16 @@ func (b *blocks) start(run []block) {
 			close(f.done)
 		}
 		b.mu.Unlock()
+		if err != nil {
+			return
+		}
+		// A disk that cannot keep up misses blocks, rather than have them pile up.
+		defer b.caching.Add(-int64(len(run)))
+		if b.caching.Add(int64(len(run))) > maxAheadBlocks {
+			return
+		}
 		for i, f := range fetches {
-			if err == nil && len(f.data) > 0 {
+			if len(f.data) > 0 {
 				b.disk.add(run[i], f.data)
 			}
 		}

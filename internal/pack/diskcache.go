@@ -7,6 +7,8 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"wsfs/internal/lru"
 )
 
@@ -14,6 +16,9 @@ const (
 	openCacheFiles = 128
 	// fileOverhead is charged for each cached file: its inode and last page.
 	fileOverhead = 4096
+	// Past streamBytes with no pause of streamGap, blocks count as a stream.
+	streamBytes = 96 << 20
+	streamGap   = time.Second
 )
 
 // diskCache keeps blocks as files. It only ever holds copies of what the store
@@ -29,6 +34,9 @@ type diskCache struct {
 	mu      sync.Mutex
 	room    int64 // what may be added before the next look
 	writing int64 // reserved for files that a look may not see in full
+
+	lastAdded time.Time
+	streamed  int64
 }
 
 func newDiskCache(dir string, budget int64) *diskCache {
@@ -84,11 +92,35 @@ func (c *diskCache) add(k block, data []byte) {
 	if err != nil {
 		return
 	}
-	_, err = f.Write(data)
+	err = c.write(f, data)
 	if closeErr := f.Close(); err != nil || closeErr != nil || os.Rename(f.Name(), c.path(k)) != nil {
 		_ = os.Remove(f.Name())
 	}
 	c.open.Remove(k)
+}
+
+// write lets a stream of blocks bypass the kernel's page cache. That has the
+// files they belong to already, and filling it twice costs as much as the transfer.
+func (c *diskCache) write(f *os.File, data []byte) error {
+	c.mu.Lock()
+	if time.Since(c.lastAdded) > streamGap {
+		c.streamed = 0
+	}
+	c.lastAdded, c.streamed = time.Now(), c.streamed+int64(len(data))
+	direct := c.streamed > streamBytes && len(data) == blockSize
+	c.mu.Unlock()
+	if direct {
+		// Whatever refuses it, such as the filesystem or the buffer's alignment,
+		// the ordinary way remains.
+		if _, err := unix.FcntlInt(f.Fd(), unix.F_SETFL, unix.O_DIRECT); err == nil {
+			if _, err := f.WriteAt(data, 0); err == nil {
+				return nil
+			}
+			_, _ = unix.FcntlInt(f.Fd(), unix.F_SETFL, 0)
+		}
+	}
+	_, err := f.WriteAt(data, 0)
+	return err
 }
 
 func (c *diskCache) reserve(cost int64) bool {

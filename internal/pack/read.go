@@ -1,9 +1,11 @@
 package pack
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"wsfs/internal/store"
 )
@@ -109,5 +111,9 @@ func (p *Packs) Prefetch(refs []Ref) {
 			}
 		}
 	}
-	p.blocks.prefetch(wanted)
+	// Parallel workers fill a pack, so a file's blobs are only roughly in order.
+	slices.SortStableFunc(wanted, func(a, b block) int {
+		return cmp.Or(cmp.Compare(a.pack.Epoch, b.pack.Epoch), cmp.Compare(a.pack.Seq, b.pack.Seq), cmp.Compare(a.n, b.n))
+	})
+	p.blocks.prefetch(slices.Compact(wanted))
 }

@@ -10,7 +10,7 @@ import (
 
 const (
 	targetSize = 8 << 20 // a pack is closed once it is this large
-	maxUploads = 4       // packs of one Writer in flight
+	maxUploads = 6       // packs of one Writer in flight
 	// maxRemembered bounds the blobs that a Writer knows it has stored.
 	maxRemembered = 1 << 16
 )

@@ -47,7 +47,7 @@ func Write(ctx context.Context, s *volume.Store, spec volume.Spec, dst io.Writer
 
 // minPassedFrame is the least plain size at which a stored frame goes into an
 // archive as it is. Smaller files compress better beside their neighbours.
-const minPassedFrame = 16 << 10
+const minPassedFrame = 6 << 10
 
 type persister struct {
 	ctx         context.Context

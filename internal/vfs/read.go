@@ -10,12 +10,22 @@ import (
 	"wsfs/internal/volume"
 )
 
-// A read that crosses a multiple of aheadStep starts to fetch what follows:
-// more the further it has come, up to maxAhead.
+// A read that passes a milestone starts to fetch what follows: more the further
+// it has come, up to maxAhead. Milestones grow apart likewise, up to aheadStep,
+// so that the requests get large.
 const (
-	aheadStep = 2 << 20
-	maxAhead  = 16 << 20
+	firstAhead = 2 << 20
+	aheadStep  = 8 << 20
+	maxAhead   = 32 << 20
 )
+
+func passesMilestone(from, to uint64) bool {
+	step := uint64(aheadStep)
+	if from < aheadStep {
+		step = firstAhead
+	}
+	return from == 0 || from/step != to/step
+}
 
 // piece is the part of a byte range that lies in one chunk.
 type piece struct {
@@ -54,8 +64,8 @@ func (f *FS) Read(ctx context.Context, ino, offset uint64, dst []byte) (int, err
 			})
 			return nil
 		})
-		if end := offset + uint64(len(dst)); err == nil && size > aheadStep/2 && (offset == 0 || offset/aheadStep != end/aheadStep) {
-			f.prefetch(ino, offset, min(aheadStep+2*offset, maxAhead))
+		if err == nil && size > firstAhead/2 && passesMilestone(offset, offset+uint64(len(dst))) {
+			f.prefetch(ino, offset, min(firstAhead+3*offset, maxAhead))
 		}
 		done := 0
 		for i := 0; err == nil && i < len(parts); i++ {

@@ -60,6 +60,10 @@ func (w *Writer) commit(ctx context.Context, change edit) error {
 	}
 	w.mu.Lock()
 	ended, dirty := w.ended, !w.active.empty()
+	select {
+	case <-w.commitNow: // this commit covers whatever asked for another
+	default:
+	}
 	if ended == nil && dirty {
 		w.frozen, w.active = w.active, newLayer(w.active.usage, w.active.last)
 		w.journal.Seal()

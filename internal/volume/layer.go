@@ -14,7 +14,7 @@ import (
 )
 
 // maxLog bounds the records of one layer that a head carries inline.
-const maxLog = 192 << 10
+const maxLog = 512 << 10
 
 // Estimates of memory, for a layer's weight.
 const (

@@ -14,6 +14,7 @@ import (
 func (w *Writer) publishLoop() {
 	renew := time.NewTimer(w.opts.Lease / 3)
 	defer renew.Stop()
+	var last round
 	for failures := 0; ; {
 		select {
 		case <-w.publishNow:
@@ -24,8 +25,9 @@ func (w *Writer) publishLoop() {
 		case <-w.ctx.Done():
 			return
 		}
+		w.gather(last)
 		renew.Reset(w.opts.Lease / 3)
-		switch err := w.publish(); {
+		switch err := w.publish(&last); {
 		case errors.Is(err, ErrLeaseLost):
 			w.lose(err)
 			return
@@ -35,6 +37,31 @@ func (w *Writer) publishLoop() {
 			w.publishNow.send()
 		default:
 			failures = 0
+		}
+	}
+}
+
+// round is what one PUT of the head suggests about the next.
+type round struct {
+	syncers int       // how many it served or kept waiting
+	until   time.Time // how long it pays to wait for them to come again
+}
+
+// gather waits a moment for those who synced in the last round, since they are
+// likely to be back. Otherwise the first of them gets a PUT to itself, and the
+// rest wait for two.
+func (w *Writer) gather(last round) {
+	for {
+		w.mu.RLock()
+		missing := last.syncers - w.waiting
+		w.mu.RUnlock()
+		wait := time.Until(last.until)
+		if missing <= 0 || wait <= 0 {
+			return
+		}
+		select {
+		case <-w.publishNow:
+		case <-time.After(wait):
 		}
 	}
 }
@@ -82,9 +109,10 @@ func (w *Writer) nextHead() *Head {
 	return &h
 }
 
-func (w *Writer) publish() error {
+func (w *Writer) publish(last *round) error {
+	start := time.Now()
 	w.mu.Lock()
-	h, version, merged := w.nextHead(), w.version, w.merged
+	h, version, merged, served := w.nextHead(), w.version, w.merged, w.waiting
 	w.waiting = 0
 	w.mu.Unlock()
 
@@ -109,10 +137,14 @@ func (w *Writer) publish() error {
 		w.unpublished.Seq = h.Lease.Packs
 	}
 	w.trouble.current = false
-	removeFiles := w.journal.Trim(merged)
+	const longestGather = 10 * time.Millisecond
+	*last = round{served + w.waiting, time.Now().Add(min(time.Since(start)/2, longestGather))}
+	removeFiles, trims := w.journal.Trim(merged), merged > w.trimmed
 	w.broadcast()
 	w.mu.Unlock()
-	w.running.Go(func() { w.finishTrim(merged, removeFiles) })
+	if trims {
+		w.running.Go(func() { w.finishTrim(merged, removeFiles) })
+	}
 	return nil
 }
 

@@ -37,7 +37,7 @@ func (w *Writer) sync(ctx context.Context) error {
 	}
 	w.wanted = goal
 	w.waiting++
-	if _, applied := w.inlineLog(); applied < goal.applied || len(w.active.log) > commitLog {
+	if _, applied := w.inlineLog(); applied < goal.applied || len(w.active.log) > min(commitLog*max(1, w.waiting/3), maxLog/2) {
 		w.commitNow.send()
 	}
 	w.mu.Unlock()

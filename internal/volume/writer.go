@@ -14,7 +14,10 @@ const (
 	// Past these, a commit starts without waiting for its interval.
 	commitBytes  = 32 << 20
 	commitWeight = 12 << 20
-	commitLog    = 48 << 10 // applies once an fsync has had to publish the log
+	// commitLog applies to a log that is being published for Sync. Every head
+	// repeats the log, and every commit the chunks that are half written, so with
+	// more callers at once it pays to let the log grow further.
+	commitLog = 112 << 10
 
 	// maxWeight bounds the memory of the active layer, and so of the frozen one.
 	maxWeight = 24 << 20
