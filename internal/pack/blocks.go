@@ -14,12 +14,12 @@ import (
 const (
 	// blockSize is the unit of fetching and caching. Neighbours in a pack were
 	// written together and tend to be read together.
-	blockSize = 1 << 20
+	blockSize = 512 << 10
 
-	memoryBlocks   = 56 // fetched blocks kept in memory
-	maxRun         = 9  // adjacent blocks that one request fetches
-	maxAheadBlocks = 36 // blocks in flight, past which hints are ignored
-	maxFetches     = 32 // requests in flight
+	memoryBlocks   = 112 // fetched blocks kept in memory
+	maxRun         = 17  // adjacent blocks that one request fetches
+	maxAheadBlocks = 72  // blocks in flight, past which hints are ignored
+	maxFetches     = 32  // requests in flight
 )
 
 // layout is one arrangement of a pack's blobs: the first, or the one that a

@@ -14,6 +14,7 @@ import (
 
 	"wsfs/internal/store"
 	"wsfs/internal/testenv"
+	"wsfs/internal/volume"
 )
 
 // link is one process's connection to the store, and all that can go wrong with it.
@@ -106,7 +107,7 @@ func (l *link) Get(ctx context.Context, key string, r store.Range) ([]byte, stor
 	}
 	data, info, err := l.real.Get(ctx, key, r)
 	// Whole blocks come back damaged. The second read of a blob is exact, and is spared.
-	if l.faulty() && strings.Contains(key, "/packs/") && r.Length >= 1<<20 && len(data) > 0 && l.dice.oneIn(4) {
+	if l.faulty() && strings.Contains(key, "/packs/") && r.Length > 2*volume.ChunkSize && len(data) > 0 && l.dice.oneIn(4) {
 		data[l.dice.n(len(data))] ^= 0x40
 	}
 	return data, info, err
