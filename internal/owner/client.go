@@ -240,7 +240,7 @@ func Call(ctx context.Context, s *volume.Store, name string, req Request, body i
 		if err == nil {
 			return runAndClose(ctx, fs, req, body)
 		}
-		if busy, ok := errors.AsType[*volume.BusyError](err); !ok || !busy.Local || time.Since(start) > localWait {
+		if !volume.BusyLocally(err) || time.Since(start) > localWait {
 			return Reply{}, err
 		}
 		time.Sleep(20 * time.Millisecond)

@@ -6,11 +6,11 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"path"
 	"syscall"
 
+	"golang.org/x/sync/errgroup"
+
 	"wsfs/internal/owner"
-	"wsfs/internal/pack"
 	"wsfs/internal/vfs"
 	"wsfs/internal/volume"
 	"wsfs/tarutil"
@@ -33,31 +33,40 @@ func Write(ctx context.Context, s *volume.Store, spec volume.Spec, dst io.Writer
 		return tarutil.Summary{}, err
 	}
 	defer r.Close()
-	p := &persister{ctx: ctx, tree: vfs.New(r), out: out, progress: opts.Progress, total: r.Point().Root.Bytes}
-	p.passFrames = opts.Compression == tarutil.Zstd || opts.Compression == "" && !opts.Portable
-	root, err := p.tree.Stat(ctx, vfs.RootIno)
-	if err == nil {
-		err = p.add(".", root)
-	}
-	if err != nil {
+	src := source{tree: vfs.New(r), passFrames: opts.Compression == tarutil.Zstd || opts.Compression == "" && !opts.Portable}
+	p := &persister{source: src, out: out, progress: opts.Progress, total: r.Point().Root.Bytes}
+	batches, spent := make(chan *batch, 2), make(chan *batch, 4)
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error {
+		defer close(batches)
+		return (&walker{source: src, ctx: ctx, out: out, maxName: max(opts.Limits.NameLength, longestPath), full: batches, spent: spent}).walk()
+	})
+	group.Go(func() error {
+		for b := range batches {
+			for i := range b.members {
+				if err := p.add(ctx, &b.members[i]); err != nil {
+					return err
+				}
+			}
+			select {
+			case spent <- b:
+			default:
+			}
+		}
+		return nil
+	})
+	if err := group.Wait(); err != nil {
 		return tarutil.Summary{}, err
 	}
 	return out.Close()
 }
 
-// minPassedFrame is the least plain size at which a stored frame goes into an
-// archive as it is. Smaller files compress better beside their neighbours.
-const minPassedFrame = 6 << 10
-
 type persister struct {
-	ctx         context.Context
-	tree        *vfs.FS
+	source
 	out         *tarutil.Writer
-	passFrames  bool
 	progress    func(done, total int64)
 	done, total int64
-
-	plain, stored [volume.ChunkSize]byte
+	buf         []byte
 }
 
 var entryTypes = map[uint32]tarutil.Type{
@@ -65,10 +74,11 @@ var entryTypes = map[uint32]tarutil.Type{
 	syscall.S_IFSOCK: tarutil.Socket, syscall.S_IFCHR: tarutil.Device, syscall.S_IFBLK: tarutil.Device,
 }
 
-func (p *persister) add(name string, n vfs.Inode) error {
+func (p *persister) add(ctx context.Context, m *member) error {
+	name, n := m.name, m.inode
 	e := &tarutil.Entry{Path: name, Type: entryTypes[n.Type()], Mode: n.Mode &^ syscall.S_IFMT, UID: n.UID, GID: n.GID, ModTime: n.Mtime.Time(), Link: n.Target}
 	if n.HasXattrs() {
-		xattrs, err := p.tree.Xattrs(p.ctx, n.Ino)
+		xattrs, err := p.tree.Xattrs(ctx, n.Ino)
 		if err != nil {
 			return fmt.Errorf("read %q: %w", name, err)
 		}
@@ -83,26 +93,18 @@ func (p *persister) add(name string, n vfs.Inode) error {
 	}
 	if n.IsRegular() {
 		e.Size = int64(n.Size)
-		content.Copy = func(w *tarutil.DataWriter) error {
-			if err := p.tree.EachExtent(p.ctx, n.Ino, func(x vfs.Extent) error { return p.copyExtent(w, n, x) }); err != nil {
-				return fmt.Errorf("read %q: %w", name, err)
-			}
-			return nil
-		}
+		content.Copy = func(w *tarutil.DataWriter) error { return p.copyData(ctx, w, m) }
 		if n.HasHoles() {
-			content.Extents = func() ([]tarutil.Extent, error) { return p.dataRanges(n) }
+			content.Extents = func() ([]tarutil.Extent, error) { return p.dataRanges(ctx, n) }
 		}
 	}
-	if err := p.out.Add(e, content); err != nil || !n.IsDir() {
-		return err
-	}
-	return p.tree.Each(p.ctx, n.Ino, func(l vfs.Listed) error { return p.add(path.Join(name, l.Name), l.Inode) })
+	return p.out.Add(e, content)
 }
 
 func lengthOf(n vfs.Inode, x vfs.Extent) int64 { return int64(min(n.Size-x.Offset, volume.ChunkSize)) }
 
-func (p *persister) dataRanges(n vfs.Inode) (ranges []tarutil.Extent, err error) {
-	err = p.tree.EachExtent(p.ctx, n.Ino, func(x vfs.Extent) error {
+func (p *persister) dataRanges(ctx context.Context, n vfs.Inode) (ranges []tarutil.Extent, err error) {
+	err = p.tree.EachExtent(ctx, n.Ino, func(x vfs.Extent) error {
 		if last := len(ranges) - 1; last >= 0 && ranges[last].Offset+ranges[last].Length == int64(x.Offset) {
 			ranges[last].Length += lengthOf(n, x)
 		} else {
@@ -113,24 +115,32 @@ func (p *persister) dataRanges(n vfs.Inode) (ranges []tarutil.Extent, err error)
 	return ranges, err
 }
 
-func (p *persister) copyExtent(w *tarutil.DataWriter, n vfs.Inode, x vfs.Extent) error {
-	if err := p.ctx.Err(); err != nil {
-		return err
+func (p *persister) copyData(ctx context.Context, w *tarutil.DataWriter, m *member) error {
+	if !m.loaded {
+		return p.tree.EachExtent(ctx, m.inode.Ino, func(x vfs.Extent) error {
+			p.buf = p.buf[:0]
+			piece, err := p.load(ctx, &p.buf, m, x)
+			if err != nil {
+				return err
+			}
+			return p.write(w, piece)
+		})
 	}
-	offset, length, ref := int64(x.Offset), lengthOf(n, x), x.Ref
-	if p.done += length; p.progress != nil {
-		p.progress(min(p.done, p.total), p.total)
-	}
-	if p.passFrames && x.Clean() && ref.Codec == pack.Zstd && int64(ref.Size) == length && length >= minPassedFrame && ref.Stored < ref.Size {
-		// Reading checks the hash, so a damaged frame never gets into an archive.
-		if err := p.tree.Store().Packs().ReadBoth(p.ctx, ref, p.stored[:ref.Stored], p.plain[:length]); err != nil {
+	for _, piece := range m.pieces {
+		if err := p.write(w, piece); err != nil {
 			return err
 		}
-		return w.WriteFrameAt(p.stored[:ref.Stored], offset, int(length))
 	}
-	if err := x.Prefix(int(length)).Read(p.ctx, p.tree.Store(), p.plain[:length]); err != nil {
-		return err
+	return nil
+}
+
+func (p *persister) write(w *tarutil.DataWriter, piece piece) (err error) {
+	if p.done += int64(piece.length); p.progress != nil {
+		p.progress(min(p.done, p.total), p.total)
 	}
-	_, err := w.WriteAt(p.plain[:length], offset)
+	if piece.frame {
+		return w.WriteFrameAt(piece.data, piece.offset, piece.length)
+	}
+	_, err = w.WriteAt(piece.data, piece.offset)
 	return err
 }

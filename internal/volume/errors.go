@@ -24,8 +24,14 @@ type BusyError struct {
 	Workspace string    `json:"workspace"`
 	Holder    Holder    `json:"holder"`
 	Until     time.Time `json:"until"` // when the lease ends unless it is renewed
-	// Local is set if the holder uses the same state directory.
-	Local bool `json:"-"`
+
+	local bool
+}
+
+// BusyLocally reports whether err names a holder with the same state directory.
+func BusyLocally(err error) bool {
+	busy, ok := errors.AsType[*BusyError](err)
+	return ok && busy.local
 }
 
 func (e *BusyError) Error() string {
