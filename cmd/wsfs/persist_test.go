@@ -33,6 +33,15 @@ func TestPersistReportsWhatItLeavesOut(t *testing.T) {
 	expect(t, "portable", [3]int64{s.HardLinks, s.FIFOs, s.Symlinks}, [3]int64{0, 0, 1})
 }
 
+func TestPersistNamesTheDevicesThatItSkips(t *testing.T) {
+	needRoot(t)
+	h := hosts.New(t, testenv.MinIO(t))
+	m, archive := h.Mount("ws"), filepath.Join(t.TempDir(), "a.tar")
+	h.Shell(m.Dir, "mknod char c 1 3; mknod block b 7 0; touch file")
+	expectIn(t, h.Run("persist", "ws", archive), "left out: block", "left out: char")
+	expect(t, "members", h.Shell(".", "tar -tf "+archive), "./\n./file\n")
+}
+
 func TestPersistIntoItsOwnMount(t *testing.T) {
 	h := hosts.New(t, testenv.MinIO(t))
 	expect(t, "members", h.Shell(h.Mount("ws").Dir, "touch f; wsfs persist ws self.tar > /dev/null; tar -tf self.tar"), "./\n./f\n")

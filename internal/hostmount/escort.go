@@ -163,12 +163,13 @@ func parseCore(stat []byte) int {
 func (e *escort) watch() {
 	defer close(e.ended)
 	for range e.begun {
-		start := time.Now()
+		start, first := time.Now(), e.served.Load()
 		for before := ^uint64(0); e.served.Load() != before; time.Sleep(patience) {
 			before = e.served.Load()
 		}
 		waiting, _ := unix.Poll([]unix.PollFd{{Fd: int32(e.device), Events: unix.POLLIN}}, 0)
-		starved := waiting > 0 || e.serving.Load()
+		// An escort that ends at once was as useless as one that starved.
+		starved := waiting > 0 || e.serving.Load() || e.served.Load()-first < burstLength
 		for again := true; again; {
 			again = e.lowering.Load()
 			if _ = setPolicy(e.thread, unix.SCHED_NORMAL); again { // shown to work by canLeaveIdlePolicy

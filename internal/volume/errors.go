@@ -50,6 +50,9 @@ type NotDurableError struct {
 }
 
 func (e *NotDurableError) Error() string {
+	if e.Changes == 0 {
+		return fmt.Sprintf("workspace %s: the store has every write, but has not confirmed the last change to the head: %v", e.Workspace, e.Cause)
+	}
 	return fmt.Sprintf("workspace %s: %d changes (%d bytes) are still only local, kept in %s: %v",
 		e.Workspace, e.Changes, e.Bytes, e.Journal, e.Cause)
 }

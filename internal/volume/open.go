@@ -82,7 +82,7 @@ func (s *Store) acquire(ctx context.Context, name string, opts Options) (*Writer
 		} else if !errors.Is(err, store.ErrConflict) {
 			return w, err
 		} else if opts.TakeOver {
-			pause = 0 // a busy writer changes the head often
+			pause = time.Millisecond // a busy writer changes the head often
 		}
 		if err := sleep(ctx, pause); err != nil {
 			return nil, err

@@ -138,7 +138,7 @@ func (w *Writer) publish(last *round) error {
 	}
 	w.trouble.current = false
 	const longestGather = 10 * time.Millisecond
-	*last = round{served + w.waiting, time.Now().Add(min(time.Since(start)/2, longestGather))}
+	*last = round{served + w.waiting, time.Now().Add(min(time.Since(start), longestGather))}
 	removeFiles, trims := w.journal.Trim(merged), merged > w.trimmed
 	w.broadcast()
 	w.mu.Unlock()
