@@ -220,11 +220,12 @@ func deleteEverything(t *testing.T, real *testenv.Memory) {
 	heads, err := s.Heads(ctx, nil)
 	must(t, err)
 	for _, h := range heads {
-		if h.State == volume.Live {
+		switch h.State {
+		case volume.Live:
 			w, err := s.Open(ctx, h.Name, volume.Options{TakeOver: true})
 			must(t, err)
 			must(t, w.Delete(ctx))
-		} else if h.State == volume.Pending {
+		case volume.Pending:
 			must(t, s.DropPending(ctx, h))
 		}
 	}
