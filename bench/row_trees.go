@@ -24,7 +24,9 @@ const (
 // everyday times the phases back to back: a pause to check bytes would be free
 // time for uploads. The repository lies beside the tree and outlives it, so the
 // commit shows afterwards what git read, and git fsck what was stored.
-func (s *scope) everyday(t tree, open opener, env *testenv.Env) {
+//
+// It returns how many of the removed entries a fresh mount still shows.
+func (s *scope) everyday(t tree, open opener, env *testenv.Env) (left int) {
 	p := open(s, env)
 	var walked, status string
 	s.time("total", func() {
@@ -43,21 +45,28 @@ func (s *scope) everyday(t tree, open opener, env *testenv.Env) {
 
 	s.use(env) // past any proxy
 	p = open(s, env)
-	expect("what is left", s.sh(p.dir, "ls -A"), ".git\n")
 	t.files.expect(s.manifestOfCommit(p.dir))
 	s.sh(p.dir, "git fsck --no-progress")
+	return strings.Count(s.sh(p.dir, `find . -mindepth 1 -path ./.git -prune -o -printf '\n'`), "\n")
 }
 
 func everydayRow(s *scope) {
 	whole, subset := s.wholeTree(), s.subset()
 	on := func(t tree, open opener) func(*scope) {
-		return func(s *scope) { s.everyday(t, open, s.newBucket()) }
+		return func(s *scope) { expect("the entries left", s.everyday(t, open, s.newBucket()), 0) }
+	}
+	// rclone can leave behind some of what is renamed and removed during its
+	// uploads. That is less work, so it does not flatter wsfs.
+	rclone := func(s *scope) {
+		if left := s.everyday(subset, onRclone(), s.newBucket()); left > 0 {
+			s.result.notef("rclone left %d of the removed entries in the bucket.", left)
+		}
 	}
 	s.alternate(
 		contender{"disk", always, on(whole, onDisk)},
 		contender{"wsfs", always, on(whole, onWsfs)},
 		contender{"wsfs, subset", peer, on(subset, onWsfs)},
-		contender{"rclone, subset", slowPeer, on(subset, onRclone())},
+		contender{"rclone, subset", slowPeer, rclone},
 	)
 	s.result.ratio("time against the local disk", key{"wsfs", "total"}, key{"disk", "total"}, atMost, 3)
 	s.result.ratio("speed against rclone", key{"rclone, subset", "total"}, key{"wsfs, subset", "total"}, atLeast, 20)
@@ -69,7 +78,7 @@ func latencyRow(s *scope) {
 		return func(s *scope) {
 			env := s.newBucket()
 			s.viaProxy(env, f)
-			s.everyday(t, onWsfs, env)
+			expect("the entries left", s.everyday(t, onWsfs, env), 0)
 		}
 	}
 	s.alternate(
