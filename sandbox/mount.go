@@ -133,7 +133,7 @@ func (mt *mount) listen() {
 		return
 	}
 	var err error
-	if mt.server, err = owner.Serve(mt.fs, volume.Spec{Workspace: mt.workspace}, owner.Hooks{Flush: mt.v.flushJobs}); err != nil {
+	if mt.server, err = owner.Serve(mt.fs, volume.Spec{Workspace: mt.workspace}, owner.Hooks{Around: mt.v.aroundCommand}); err != nil {
 		mt.v.log.Error("commands will find the workspace busy", "error", err)
 	}
 }

@@ -13,6 +13,7 @@ import (
 	"wsfs/client"
 	"wsfs/internal/guestlink"
 	"wsfs/internal/guestproto"
+	"wsfs/internal/owner"
 	"wsfs/internal/vmm"
 )
 
@@ -154,18 +155,34 @@ func (v *vm) flush(ctx context.Context, f guestproto.Flush) error {
 	return v.steps(ctx, func(ctx context.Context) error { return v.guest.Flush(ctx, f) })
 }
 
-// flushJobs gets all that the jobs have written so far to the host.
-func (v *vm) flushJobs(ctx context.Context) error {
+// whileFlushed runs do with the jobs frozen, and all that they have written to
+// FUSE mounts on the host.
+func (v *vm) whileFlushed(ctx context.Context, do func() error) error {
 	thaw, err := v.freeze(ctx)
 	if err == nil {
 		err = v.flush(ctx, guestproto.Flush{})
 	}
-	if err = errors.Join(err, thaw()); errors.Is(err, guestlink.ErrClosed) {
-		return nil // a guest that has ended has nothing more to give
-	} else if err != nil {
-		return fmt.Errorf("flush sandbox %s: %w", v.name, err)
+	// A guest that has ended has nothing more to give.
+	if err != nil && !errors.Is(err, guestlink.ErrClosed) {
+		return fmt.Errorf("flush sandbox %s: %w", v.name, errors.Join(err, thaw()))
 	}
-	return nil
+	err = do()
+	if thawed := thaw(); thawed != nil && !errors.Is(thawed, guestlink.ErrClosed) {
+		return errors.Join(err, fmt.Errorf("thaw sandbox %s: %w", v.name, thawed))
+	}
+	return err
+}
+
+// aroundCommand is owner.Hooks.Around. What is kept is one point in time, but
+// the jobs do not wait for an archive to arrive.
+func (v *vm) aroundCommand(ctx context.Context, op owner.Op, run func() error) error {
+	if op != owner.OpHydrate {
+		return v.whileFlushed(ctx, run)
+	}
+	if err := v.whileFlushed(ctx, func() error { return nil }); err != nil {
+		return err
+	}
+	return run()
 }
 
 // kill ends the monitor. Callers that were waiting on the guest are told fate.

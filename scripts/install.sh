@@ -103,6 +103,8 @@ for group; do
 		if ! need_minio; then
 			in_ci && die "CI needs minio"
 			say "without minio, tests use the directory store and skip what needs S3"
+		elif ! have_minio_client && ! conda_install minio-client mc; then
+			in_ci && die "CI needs mc"
 		fi
 		;;
 	bench)

@@ -109,13 +109,14 @@ func Fork(ctx context.Context, s *fs.Store, spec, workspace string) error {
 	if err == nil {
 		err = volume.CheckName("workspace", workspace)
 	}
-	if err == nil && from.Snapshot == "" {
-		err = owner.Settle(ctx, inner(s), from.Workspace)
-	}
 	if err != nil {
 		return err
 	}
-	return inner(s).Fork(ctx, from, workspace)
+	fork := func() error { return inner(s).Fork(ctx, from, workspace) }
+	if from.Snapshot != "" {
+		return fork()
+	}
+	return owner.WhileSettled(ctx, inner(s), from.Workspace, fork)
 }
 
 // Restore makes a workspace exactly what it was in WORKSPACE@NAME. It returns

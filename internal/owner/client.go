@@ -2,6 +2,7 @@ package owner
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -111,6 +112,9 @@ func (c *Client) exchange(ctx context.Context, req Request, body io.Reader) (Rep
 		err = readLine(c.in, &reply)
 	}
 	if err == nil && reply.Error == nil {
+		if req.whileHeld != nil {
+			req.whileHeld()
+		}
 		return reply, nil
 	}
 	select {
@@ -203,27 +207,41 @@ func Stat(ctx context.Context, s *volume.Store, name string) (Status, error) {
 // Settle makes the store's copy of a workspace include every change that was
 // acknowledged on this host. Call it before reading the workspace from there.
 func Settle(ctx context.Context, s *volume.Store, name string) error {
+	return WhileSettled(ctx, s, name, func() error { return nil })
+}
+
+// WhileSettled is Settle that then runs take, which should be brief. A guest
+// that has the workspace stands still meanwhile, so take sees one point in time
+// even of what is written through mmap.
+func WhileSettled(ctx context.Context, s *volume.Store, name string, take func() error) error {
 	for {
 		c, err := findWriter(ctx, s, name)
 		if err != nil {
 			return err
 		} else if c == nil {
-			return s.Replay(ctx, name)
+			if err := s.Replay(ctx, name); err != nil {
+				return err
+			}
+			return take()
 		}
-		if _, err = c.Do(ctx, Request{Op: OpCommit}, nil); !errors.Is(err, volume.ErrClosed) {
-			return err
+		var taken error
+		_, err = c.Do(ctx, Request{Op: OpCommit, Hold: true, whileHeld: func() { taken = take() }}, nil)
+		if !errors.Is(err, volume.ErrClosed) {
+			return cmp.Or(err, taken)
 		}
 	}
 }
 
 // Read opens what spec names for reading, settled.
-func Read(ctx context.Context, s *volume.Store, spec volume.Spec) (*volume.Reader, error) {
-	if spec.Snapshot == "" {
-		if err := Settle(ctx, s, spec.Workspace); err != nil {
-			return nil, err
-		}
+func Read(ctx context.Context, s *volume.Store, spec volume.Spec) (r *volume.Reader, err error) {
+	if spec.Snapshot != "" {
+		return s.Read(ctx, spec)
 	}
-	return s.Read(ctx, spec)
+	err = WhileSettled(ctx, s, spec.Workspace, func() (err error) {
+		r, err = s.Read(ctx, spec)
+		return err
+	})
+	return r, err
 }
 
 // Call runs a Request on a workspace, in its local holder if it has one.

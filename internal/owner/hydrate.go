@@ -14,6 +14,19 @@ import (
 	"wsfs/tarutil"
 )
 
+// HydrateOptions says how an archive becomes a workspace's tree.
+type HydrateOptions struct {
+	tarutil.ReadOptions
+	// Merge keeps what the archive does not name, where the default removes it.
+	Merge bool
+	// Owner, if set, owns every member, whatever the archive says.
+	Owner *vfs.Owner
+	// Adopt gives the members to the owner of the workspace's root, unless the
+	// archive replaces that root. It suits a caller who is not root, and could
+	// not otherwise write to them.
+	Adopt bool
+}
+
 var fileTypes = map[tarutil.Type]uint32{
 	tarutil.File: syscall.S_IFREG, tarutil.Dir: syscall.S_IFDIR, tarutil.Symlink: syscall.S_IFLNK, tarutil.FIFO: syscall.S_IFIFO,
 }

@@ -13,7 +13,6 @@ import (
 	"wsfs/internal/hostmount"
 	"wsfs/internal/pack"
 	"wsfs/internal/store"
-	"wsfs/internal/vfs"
 	"wsfs/internal/volume"
 	"wsfs/tarutil"
 )
@@ -50,22 +49,12 @@ type Request struct {
 	Retention Retention         `json:"retention,omitzero"`
 	Hydrate   HydrateOptions    `json:"hydrate,omitzero"`
 	Force     bool              `json:"force,omitempty"`
+	// Hold keeps a guest as OpCommit left it, until the caller hangs up.
+	Hold bool `json:"hold,omitempty"`
 
+	whileHeld  func() // run by the caller between the Reply and hanging up
 	fresh      bool   // the workspace was made for this Request, so there is nothing to keep
 	mountpoint string // where this host has the workspace mounted, if it has
-}
-
-// HydrateOptions says how an archive becomes a workspace's tree.
-type HydrateOptions struct {
-	tarutil.ReadOptions
-	// Merge keeps what the archive does not name, where the default removes it.
-	Merge bool
-	// Owner, if set, owns every member, whatever the archive says.
-	Owner *vfs.Owner
-	// Adopt gives the members to the owner of the workspace's root, unless the
-	// archive replaces that root. It suits a caller who is not root, and could
-	// not otherwise write to them.
-	Adopt bool
 }
 
 // Reply is the result of a Request.

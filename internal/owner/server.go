@@ -18,12 +18,16 @@ import (
 	"wsfs/internal/volume"
 )
 
+// holdLimit is how long a caller that is stuck can keep a guest frozen.
+const holdLimit = time.Minute
+
 // Hooks connects a Server to whatever uses the workspace. All are optional.
 type Hooks struct {
 	// Mountpoint is where this host has the workspace mounted.
 	Mountpoint string
-	// Flush pushes a guest's dirty pages, before the tree is committed or replaced.
-	Flush func(ctx context.Context) error
+	// Around runs each operation that commits or replaces the tree, so that it
+	// can first bring in what a guest has written, and hold the guest still.
+	Around func(ctx context.Context, op Op, run func() error) error
 	// Unmount serves OpUnmount. It may call Stop.
 	Unmount func(ctx context.Context, force bool) error
 }
@@ -146,7 +150,15 @@ func (s *Server) handle(conn net.Conn) {
 		}
 	})
 	req.mountpoint = s.hooks.Mountpoint
-	reply, err := s.run(ctx, req, body)
+	reply, err := s.run(ctx, req, body, func() {
+		if !req.Hold || out.Encode(Reply{}) != nil {
+			return
+		}
+		select {
+		case <-ctx.Done():
+		case <-time.After(holdLimit):
+		}
+	})
 	if err != nil && s.ctx.Err() != nil && req.Op != OpUnmount {
 		err = fmt.Errorf("%w: its holder let go of it during the command: %w", volume.ErrClosed, err)
 	}
@@ -163,7 +175,8 @@ func readLine(in *bufio.Reader, into any) error {
 	return json.Unmarshal(line, into)
 }
 
-func (s *Server) run(ctx context.Context, req Request, body io.Reader) (Reply, error) {
+// run calls done after a success, while Hooks.Around is still in force.
+func (s *Server) run(ctx context.Context, req Request, body io.Reader, done func()) (reply Reply, err error) {
 	if req.Op == OpUnmount && s.hooks.Unmount != nil {
 		return Reply{}, s.hooks.Unmount(ctx, req.Force)
 	}
@@ -172,12 +185,16 @@ func (s *Server) run(ctx context.Context, req Request, body io.Reader) (Reply, e
 	if err := context.Cause(s.ctx); err != nil {
 		return Reply{}, err
 	}
-	if s.hooks.Flush != nil && req.Op != OpPrune && req.Op != OpRemoveSnapshot {
-		if err := s.hooks.Flush(ctx); err != nil {
-			return Reply{}, err
-		}
+	if s.hooks.Around == nil || req.Op == OpPrune || req.Op == OpRemoveSnapshot {
+		return run(ctx, s.fs, req, body)
 	}
-	return run(ctx, s.fs, req, body)
+	err = s.hooks.Around(ctx, req.Op, func() (err error) {
+		if reply, err = run(ctx, s.fs, req, body); err == nil {
+			done()
+		}
+		return err
+	})
+	return reply, err
 }
 
 // Status never waits for the store.

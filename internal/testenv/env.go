@@ -1,10 +1,13 @@
 package testenv
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
+	"net/url"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"sync"
@@ -127,4 +130,25 @@ func (e *Env) Proxy(t testing.TB) *Proxy {
 	}
 	t.Cleanup(p.Close)
 	return p
+}
+
+// MC runs MinIO's own client, to which the bucket's server is the alias "minio",
+// and returns what it prints.
+func (e *Env) MC(t testing.TB, stdin []byte, args ...string) []byte {
+	t.Helper()
+	e.requireS3(t)
+	server, err := url.Parse(e.Config.Endpoint)
+	if err != nil {
+		t.Fatal(err)
+	}
+	server.User = url.UserPassword(e.Config.Keys.AccessKey, e.Config.Keys.SecretKey)
+	var stderr bytes.Buffer
+	cmd := exec.CommandContext(t.Context(), Tool(t, "mc"), append([]string{"--quiet", "--config-dir", t.TempDir()}, args...)...)
+	cmd.Env = []string{"MC_HOST_minio=" + server.String(), "MC_UPDATE=off", "HOME=" + t.TempDir()}
+	cmd.Stdin, cmd.Stderr = bytes.NewReader(stdin), &stderr
+	out, err := cmd.Output()
+	if err != nil {
+		t.Fatalf("mc %q: %v: %s", args, err, &stderr)
+	}
+	return out
 }
