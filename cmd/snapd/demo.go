@@ -96,7 +96,7 @@ func (a *app) demoCommand() *cobra.Command {
 func (d *demo) stateDir() string { return filepath.Join(d.dir, "state") }
 
 func (d *demo) serve(ctx context.Context) (_ string, err error) {
-	o := serveOptions{listen: "127.0.0.1:0", accelerator: "auto", key: rand.Text(), store: volume.Config{
+	o := serveOptions{listen: "127.0.0.1:0", key: rand.Text(), store: volume.Config{
 		Store:    store.Config{URL: filepath.Join(d.dir, "store")},
 		StateDir: d.stateDir(),
 		Log:      slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn})),

@@ -10,7 +10,6 @@ import (
 	"net/http"
 	"os"
 	"os/signal"
-	"slices"
 	"syscall"
 	"time"
 
@@ -35,9 +34,10 @@ const (
 )
 
 type serveOptions struct {
-	listen, accelerator, key string
-	store                    volume.Config
-	manager                  sandbox.Options
+	listen, key string
+	host        hostFlags
+	store       volume.Config
+	manager     sandbox.Options
 }
 
 func (a *app) serveCommand() *cobra.Command {
@@ -51,8 +51,7 @@ func (a *app) serveCommand() *cobra.Command {
 	var store cli.StoreFlags
 	store.Register(flags)
 	flags.StringVar(&o.listen, "listen", "127.0.0.1:5555", "the `ADDR` to listen on; any but loopback needs SNAPD_API_KEY")
-	driver := flags.String("driver", "auto", "the virtual machine monitor: auto or qemu")
-	flags.StringVar(&o.accelerator, "accel", "auto", "kvm, tcg for emulation, or auto for KVM if it boots")
+	o.host.register(flags)
 	flags.DurationVar(&o.manager.Lease, "lease", volume.DefaultLease, "how long this daemon's leases outlast it")
 	flags.DurationVar(&o.manager.GuestTimeout, "guest-timeout", sandbox.DefaultGuestTimeout, "how long a VM may take to answer a call")
 	o.manager.WorkspaceQuota = defaultWorkspaceQuota
@@ -64,11 +63,10 @@ func (a *app) serveCommand() *cobra.Command {
 	flags.DurationVar(&o.manager.GCGrace, "gc-grace", snapshot.DefaultGrace, "how long garbage waits before it is removed")
 	return local(cmd, func(ctx context.Context, _ []string) (err error) {
 		o.key = os.Getenv("SNAPD_API_KEY")
+		if err := o.host.check(); err != nil {
+			return err
+		}
 		switch m := o.manager; {
-		case *driver != "auto" && *driver != "qemu":
-			return cli.Usagef("--driver %q: this snapd has only the driver qemu", *driver)
-		case !slices.Contains([]string{"auto", "kvm", "tcg"}, o.accelerator):
-			return cli.Usagef("--accel is auto, kvm or tcg")
 		case m.Lease < minLease:
 			return cli.Usagef("--lease is at least %v", minLease)
 		case m.GuestTimeout < time.Second:
@@ -134,7 +132,7 @@ func startDaemon(ctx context.Context, o serveOptions) (_ *service, err error) {
 	if o.key == "" && !api.IsLoopback(listener.Addr().String()) {
 		return nil, fmt.Errorf("%s leads to %s, which is not loopback; listen on 127.0.0.1", o.listen, listener.Addr())
 	}
-	host, err := openHost(ctx, o.accelerator, false)
+	host, err := o.host.open(ctx, false)
 	if err != nil {
 		return nil, err
 	}

@@ -5,9 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"time"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"wsfs/client"
 	"wsfs/internal/cli"
@@ -47,13 +49,33 @@ func (a *app) setupCommand() *cobra.Command {
 	})
 }
 
-// openHost chooses how to run VMs.
-func openHost(ctx context.Context, accelerator string, reprobe bool) (*sandbox.Host, error) {
+// hostFlags are the settings that choose how VMs run. The zero value leaves
+// every choice to the host.
+type hostFlags struct{ driver, accelerator string }
+
+func (f *hostFlags) register(flags *pflag.FlagSet) {
+	flags.StringVar(&f.driver, "driver", "auto", "the virtual machine monitor: auto or qemu")
+	flags.StringVar(&f.accelerator, "accel", "auto", "kvm, tcg for emulation, or auto for KVM if it boots")
+}
+
+// check reports wrong usage.
+func (f *hostFlags) check() error {
+	switch {
+	case f.driver != "auto" && f.driver != "qemu":
+		return cli.Usagef("--driver %q: this snapd has only the driver qemu", f.driver)
+	case !slices.Contains([]string{"auto", "kvm", "tcg"}, f.accelerator):
+		return cli.Usagef("--accel is auto, kvm or tcg")
+	}
+	return nil
+}
+
+// open chooses how to run VMs.
+func (f *hostFlags) open(ctx context.Context, reprobe bool) (*sandbox.Host, error) {
 	dir, err := image.DefaultDir()
 	if err != nil {
 		return nil, err
 	}
-	return sandbox.OpenHost(ctx, sandbox.HostOptions{GuestDir: dir, Accelerator: accelerator, Reprobe: reprobe, Progress: progress})
+	return sandbox.OpenHost(ctx, sandbox.HostOptions{GuestDir: dir, Accelerator: f.accelerator, Reprobe: reprobe, Progress: progress})
 }
 
 type finding struct {
@@ -116,7 +138,7 @@ func examine(ctx context.Context, reprobe bool) (findings []finding, healthy boo
 	}
 	var host *sandbox.Host
 	check("accelerator", func() (_ string, err error) {
-		if host, err = openHost(ctx, "auto", reprobe); err != nil {
+		if host, err = new(hostFlags).open(ctx, reprobe); err != nil {
 			return "", err
 		}
 		return describeAccelerator(host.Health()), nil
