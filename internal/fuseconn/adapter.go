@@ -38,12 +38,7 @@ func (a *adapter) context(h *fuse.InHeader) context.Context {
 	if a.fixed != nil {
 		return a.fixed
 	}
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if w := a.waiters[h.Unique]; w != nil {
-		return w.ctx
-	}
-	return a.ctx
+	return a.Context(h)
 }
 
 func (c *Conn) status(ino uint64, err error) fuse.Status {
@@ -54,7 +49,7 @@ func (c *Conn) status(ino uint64, err error) fuse.Status {
 	}
 	switch {
 	case errors.Is(err, pack.ErrWouldWait):
-		return mustWait
+		return MustWait
 	case errors.Is(err, volume.ErrReadOnly), errors.Is(err, volume.ErrLeaseLost):
 		return fuse.EROFS
 	case errors.Is(err, context.Canceled):

@@ -4,21 +4,17 @@
 //
 // Handles are stateless, so all that a connection remembers is its INIT message
 // and which nodes the kernel knows. That can be saved, and resumed on another host.
+//
+// Its Dispatcher and its notifications also serve bucket mounts.
 package fuseconn
 
 import (
 	"context"
-	"fmt"
-	"io"
-	"log"
-	"runtime/debug"
 	"sync"
 	"sync/atomic"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
-	"golang.org/x/sync/semaphore"
 
-	"wsfs/internal/pack"
 	"wsfs/internal/vfs"
 )
 
@@ -50,30 +46,17 @@ type Options struct {
 
 // Conn serves one kernel.
 type Conn struct {
+	*Dispatcher
 	fs     *vfs.FS
 	opts   Options
 	nodes  nodeTable
 	owners atomic.Pointer[ownerMap]
-	gate   gate
-
-	// A request first goes to inPlace, which never waits. If it would have to, it
-	// goes to mayWait on a goroutine of its own.
-	inPlace, mayWait *fuse.ProtocolServer
-	init             []byte // the INIT request, once it has come
-	out              []byte // for replies made in place
-	budget           *semaphore.Weighted
-	overflow         *overflow // nil without Options.OverflowDir
-
-	ctx     context.Context
-	cancel  context.CancelFunc
-	running sync.WaitGroup
 
 	mu        sync.Mutex
-	waiters   map[uint64]*waiter // by request ID
-	reclaims  []uint64           // inodes whose removal has to wait; the first is under way
-	notices   map[uint64]bool    // nodes to invalidate
-	outdated  [][]byte           // what Resume found, for Invalidate to send
-	notifying bool               // a goroutine is sending notices
+	reclaims  []uint64        // inodes whose removal has to wait; the first is under way
+	notices   map[uint64]bool // nodes to invalidate
+	outdated  [][]byte        // what Resume found, for Invalidate to send
+	notifying bool            // a goroutine is sending notices
 	logBudget logBudget
 }
 
@@ -88,32 +71,15 @@ func New(ctx context.Context, fs *vfs.FS, opts Options) (*Conn, error) {
 }
 
 func newConn(fs *vfs.FS, opts Options) *Conn {
-	c := &Conn{
-		fs: fs, opts: opts, nodes: newNodeTable(), out: make([]byte, MaxMessage),
-		budget: semaphore.NewWeighted(maxWaitingBytes), waiters: map[uint64]*waiter{}, notices: map[uint64]bool{},
-	}
-	c.ctx, c.cancel = context.WithCancel(context.Background())
-	if opts.OverflowDir != "" {
-		c.overflow = newOverflow(opts.OverflowDir)
-	}
-	settings := &fuse.MountOptions{
-		MaxWrite:      vfs.MaxWrite,
-		MaxBackground: 64,
-		// With one writer, the kernel's caches are right until we say otherwise.
-		ExplicitDataCacheControl: true,
-		EnableSymlinkCaching:     true,
-		ExtraCapabilities:        fuse.CAP_HANDLE_KILLPRIV_V2 | fuse.CAP_NO_OPENDIR_SUPPORT,
-		DisabledCapabilities:     fuse.CAP_PASSTHROUGH,
-		Logger:                   log.New(io.Discard, "", 0), // a guest could fill a log
-		PanicHandler: func(cause any) fuse.Status {
-			// A transaction that does not finish changes nothing, so going on is safe.
-			c.logFailure(0, fmt.Errorf("panic: %v\n%s", cause, debug.Stack()))
-			return fuse.EIO
+	c := &Conn{fs: fs, opts: opts, nodes: newNodeTable(), notices: map[uint64]bool{}}
+	c.Dispatcher = NewDispatcher(Service{
+		Served: served, Capabilities: fuse.CAP_NO_OPENDIR_SUPPORT, Killed: opts.Killed, OverflowDir: opts.OverflowDir,
+		Adapter: func(fixed context.Context) fuse.RawFileSystem {
+			return &adapter{fuse.NewDefaultRawFileSystem(), c, fixed}
 		},
-	}
-	base := fuse.NewDefaultRawFileSystem()
-	c.inPlace = fuse.NewProtocolServer(&adapter{base, c, pack.NoWait}, settings)
-	c.mayWait = fuse.NewProtocolServer(&adapter{base, c, nil}, settings)
+		// A transaction that does not finish changes nothing, so going on is safe.
+		Failed: func(err error) fuse.Status { return c.status(0, err) },
+	})
 	return c
 }
 
@@ -121,17 +87,6 @@ func newConn(fs *vfs.FS, opts Options) *Conn {
 // Handle must not be called again. Unlinked files stay in the workspace, for
 // Resume; if the kernel is gone for good, the next vfs.Open sweeps them.
 func (c *Conn) Close() {
-	c.cancel()
-	c.running.Wait()
+	c.Dispatcher.Close()
 	c.fs.Unwatch(c)
-}
-
-// Drain returns once every request so far has been answered. The caller has
-// stopped calling Handle.
-func (c *Conn) Drain(ctx context.Context) error {
-	if err := c.budget.Acquire(ctx, maxWaitingBytes); err != nil {
-		return err
-	}
-	c.budget.Release(maxWaitingBytes)
-	return nil
 }

@@ -53,8 +53,8 @@ var served = map[uint32]int{
 	46: 24, 47: 56, 51: 16, // LSEEK COPY_FILE_RANGE TMPFILE
 }
 
-// mustWait is the status of a request that inPlace leaves to mayWait.
-const mustWait = fuse.Status(syscall.EINPROGRESS)
+// MustWait is the status of a request that cannot be answered in place.
+const MustWait = fuse.Status(syscall.EINPROGRESS)
 
 var order = binary.NativeEndian
 
@@ -64,35 +64,42 @@ var order = binary.NativeEndian
 // If the request is due a reply, Handle calls reply once: before it returns if
 // this host has all that the answer needs, and else later from another
 // goroutine. The bytes are valid only during that call.
-func (c *Conn) Handle(request []byte, reply func([]byte)) {
+func (d *Dispatcher) Handle(request []byte, reply func([]byte)) {
 	if len(request) < inHeaderSize {
 		return
 	}
 	opcode, body := order.Uint32(request[4:]), request[inHeaderSize:]
-	fixed, known := served[opcode]
+	fixed, known := d.service.Served[opcode]
 	switch {
 	case !known:
-		reply(statusReply(c.out, request, fuse.ENOSYS))
+		reply(statusReply(d.out, request, fuse.ENOSYS))
 	case len(body) < fixed || len(request) > MaxMessage || int(order.Uint32(request)) != len(request) ||
-		(opcode == opInit) != (c.init == nil) || order.Uint64(request[16:]) == ^uint64(0):
+		(opcode == opInit) != (d.init == nil) || order.Uint64(request[16:]) == ^uint64(0):
 		if wantsReply(opcode) {
-			reply(statusReply(c.out, request, fuse.EINVAL))
+			reply(statusReply(d.out, request, fuse.EINVAL))
 		}
 	case opcode == opInit:
-		reply(c.initialize(request))
+		reply(d.initialize(request))
 	case opcode == opInterrupt:
-		c.interrupt(order.Uint64(body))
+		d.interrupt(order.Uint64(body))
 	case opcode == opDestroy:
-		reply(statusReply(c.out, request, fuse.OK))
+		reply(statusReply(d.out, request, fuse.OK))
 	default:
 		// go-fuse keeps one name in node 1 for itself, so the root goes by 0.
 		if order.Uint64(request[16:]) == vfs.RootIno {
 			order.PutUint64(request[16:], rootAlias)
 		}
 		size := replySize(opcode, body)
-		if (opcode == opRead && size > maxReadInPlace) || !c.serve(pack.NoWait, c.inPlace, request, c.out, reply) {
-			c.handOff(request, size, reply)
+		if (opcode == opRead && size > maxReadInPlace) || !d.serve(pack.NoWait, d.inPlace, request, d.out, reply) {
+			d.handOff(request, size, reply)
 		}
+	}
+}
+
+// Refuse is Handle for a kernel that is no longer served.
+func Refuse(request []byte, reply func([]byte)) {
+	if len(request) >= inHeaderSize && wantsReply(order.Uint32(request[4:])) {
+		reply(statusReply(make([]byte, outHeaderSize), request, fuse.Status(syscall.ENOTCONN)))
 	}
 }
 
@@ -119,11 +126,11 @@ func statusReply(out, request []byte, status fuse.Status) []byte {
 	return out[:outHeaderSize]
 }
 
-func (c *Conn) initialize(request []byte) []byte {
-	answer := call(c.inPlace, request, c.out)
+func (d *Dispatcher) initialize(request []byte) []byte {
+	answer := call(d.inPlace, request, d.out)
 	if statusOf(answer) == fuse.OK {
-		c.init = bytes.Clone(request)
-		call(c.mayWait, request, make([]byte, len(answer)+4096))
+		d.init = bytes.Clone(request)
+		call(d.mayWait, request, make([]byte, len(answer)+4096))
 	}
 	return answer
 }
@@ -143,17 +150,17 @@ func call(server *fuse.ProtocolServer, request, out []byte) []byte {
 }
 
 // serve reports false if the request has to wait and ctx does not let it.
-func (c *Conn) serve(ctx context.Context, server *fuse.ProtocolServer, request, out []byte, reply func([]byte)) bool {
+func (d *Dispatcher) serve(ctx context.Context, server *fuse.ProtocolServer, request, out []byte, reply func([]byte)) bool {
 	var answer []byte
-	if err := c.gate.enter(ctx); err == nil {
+	if err := d.gate.enter(ctx); err == nil {
 		answer = call(server, request, out)
-		c.gate.leave()
+		d.gate.leave()
 	} else if ctx == pack.NoWait {
 		return false
 	} else {
 		answer = statusReply(out, request, fuse.EIO)
 	}
-	if len(answer) > 0 && statusOf(answer) == mustWait {
+	if len(answer) > 0 && statusOf(answer) == MustWait {
 		return false
 	}
 	if wantsReply(order.Uint32(request[4:])) {
@@ -170,62 +177,62 @@ type waiter struct {
 	interrupted bool
 }
 
-func (c *Conn) handOff(request []byte, replySize int, reply func([]byte)) {
+func (d *Dispatcher) handOff(request []byte, replySize int, reply func([]byte)) {
 	const goroutineCost = 16 << 10
 	cost := int64(replySize + goroutineCost)
-	overflows := c.overflow != nil && order.Uint32(request[4:]) == opWrite
+	overflows := d.overflow != nil && order.Uint32(request[4:]) == opWrite
 	if !overflows {
 		cost += int64(len(request))
 	}
-	if c.budget.Acquire(c.ctx, cost) != nil {
+	if d.budget.Acquire(d.ctx, cost) != nil {
 		return // closed
 	}
 	var in kept
 	var err error
 	if !overflows {
 		in = keepInMemory(request, func() {})
-	} else if in, err = c.overflow.keep(c.ctx, request); err != nil {
-		c.budget.Release(cost)
+	} else if in, err = d.overflow.keep(d.ctx, request); err != nil {
+		d.budget.Release(cost)
 		return // closed
 	}
 	header := [inHeaderSize]byte(request)
 	id, w := order.Uint64(request[8:]), &waiter{thread: order.Uint32(request[32:])}
-	w.ctx, w.cancel = context.WithCancel(c.ctx)
-	c.mu.Lock()
-	c.waiters[id] = w
-	c.mu.Unlock()
-	c.running.Go(func() {
+	w.ctx, w.cancel = context.WithCancel(d.ctx)
+	d.mu.Lock()
+	d.waiters[id] = w
+	d.mu.Unlock()
+	d.running.Go(func() {
 		out := getBuffer(replySize)
-		if err := in(w.ctx, func(request []byte) { c.serve(w.ctx, c.mayWait, request, *out, reply) }); err != nil {
-			reply(statusReply(*out, header[:], c.status(0, err)))
+		if err := in(w.ctx, func(request []byte) { d.serve(w.ctx, d.mayWait, request, *out, reply) }); err != nil {
+			reply(statusReply(*out, header[:], d.service.Failed(err)))
 		}
 		w.cancel()
-		c.mu.Lock()
-		delete(c.waiters, id)
-		c.mu.Unlock()
+		d.mu.Lock()
+		delete(d.waiters, id)
+		d.mu.Unlock()
 		putBuffer(out)
-		c.budget.Release(cost)
+		d.budget.Release(cost)
 	})
 }
 
 // interrupt hears that a waiting thread got a signal. Most signals must not
 // disturb a call, just as they would not on a disk, so only a fatal one ends it.
 // The kernel tells us once, though a fatal one may come later.
-func (c *Conn) interrupt(id uint64) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	w := c.waiters[id]
-	if w == nil || w.interrupted || c.opts.Killed == nil {
+func (d *Dispatcher) interrupt(id uint64) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	w := d.waiters[id]
+	if w == nil || w.interrupted || d.service.Killed == nil {
 		return
 	}
 	w.interrupted = true
-	c.running.Go(func() {
+	d.running.Go(func() {
 		for {
 			select {
 			case <-w.ctx.Done():
 				return
 			case <-time.After(100 * time.Millisecond):
-				if c.opts.Killed(w.thread) {
+				if d.service.Killed(w.thread) {
 					w.cancel()
 				}
 			}

@@ -49,7 +49,7 @@ func (c *Conn) reconcile(ctx context.Context, before, after volume.Root, replace
 	// detaches whatever is mounted beneath it.
 	dropName := func(link vfs.Link) error {
 		if id, known := c.nodes.find(link.Dir); known {
-			messages = append(messages, invalidateEntry(id, link.Name))
+			messages = append(messages, InvalidateEntry(id, link.Name))
 		}
 		return nil
 	}
@@ -129,7 +129,8 @@ func invalidateInode(id uint64, content bool) []byte {
 	return notification(notifyInvalidateInode, order.AppendUint64(order.AppendUint64(order.AppendUint64(nil, id), offset), 0))
 }
 
-func invalidateEntry(dir uint64, name string) []byte {
+// InvalidateEntry drops a name, and detaches whatever is mounted beneath it.
+func InvalidateEntry(dir uint64, name string) []byte {
 	body := order.AppendUint32(order.AppendUint32(order.AppendUint64(nil, dir), uint32(len(name))), 0)
 	return notification(notifyInvalidateEntry, append(append(body, name...), 0))
 }

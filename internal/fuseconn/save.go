@@ -86,10 +86,8 @@ func (c *Conn) load(saved []byte) error {
 	if v := in.Fixed(1); v > savedVersion {
 		return fmt.Errorf("%w (version %d): upgrade this one", volume.ErrVersion, v)
 	}
-	if init := in.Bytes(); len(init) > 0 {
-		if c.Handle(slices.Clone(init), func([]byte) {}); c.init == nil {
-			return wire.ErrMalformed
-		}
+	if !c.Replay(in.Bytes()) {
+		return wire.ErrMalformed
 	}
 	owner := func() vfs.Owner { return vfs.Owner{UID: uint32(in.Uint()), GID: uint32(in.Uint())} }
 	c.owners.Store(&ownerMap{owner(), owner()})
