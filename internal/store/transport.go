@@ -49,6 +49,14 @@ func newTransport(timeout time.Duration) (http.RoundTripper, error) {
 	return &watchdog{next: t, timeout: timeout}, nil
 }
 
+type ifMatchKey struct{}
+
+// IfMatch makes the requests of a Client under ctx conditional on an ETag. It is
+// for deleting, where minio-go has no such option. Some servers ignore it.
+func IfMatch(ctx context.Context, etag string) context.Context {
+	return context.WithValue(ctx, ifMatchKey{}, etag)
+}
+
 // watchdog gives every request a deadline that moves as its bytes do.
 type watchdog struct {
 	next    http.RoundTripper
@@ -62,6 +70,10 @@ func (w *watchdog) RoundTrip(req *http.Request) (*http.Response, error) {
 	var answered atomic.Bool
 
 	req = req.WithContext(ctx)
+	if etag, ok := ctx.Value(ifMatchKey{}).(string); ok {
+		req.Header = req.Header.Clone()
+		req.Header.Set("If-Match", `"`+etag+`"`)
+	}
 	if req.Body != nil && req.Body != http.NoBody {
 		req.Body = &requestBody{ReadCloser: req.Body, progress: func() {
 			if !answered.Load() {

@@ -1,0 +1,260 @@
+package bucketfs
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"mime"
+	"path"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"wsfs/internal/pack"
+	"wsfs/internal/store"
+	"wsfs/internal/vfs"
+)
+
+const (
+	retryAfter    = 10 * time.Second
+	maxUnsure     = 16
+	objectsAtOnce = 16
+	conflictMark  = ".conflict-"
+)
+
+// Metadata that describes content, and so is wrong for new content.
+var contentMetadata = []string{"X-Amz-Meta-Md5chksum", "X-Amz-Meta-Mc-Attrs", "X-Amz-Meta-S3cmd-Attrs"}
+
+// uploadError is a failure that Status has been told of.
+type uploadError struct{ error }
+
+func (e uploadError) Unwrap() error { return e.error }
+
+// look returns the object at a file's key. If an upload that seemed to fail made
+// it, the file now starts from that version. The caller has an exclusive claim.
+func (c *Conn) look(ctx context.Context, n *node, key string) (object, error) {
+	o, err := c.bucket.stat(ctx, key)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err == nil && n != nil && n.draft != nil && slices.Contains(n.draft.Unsure, o.token()) {
+		n.ETag = o.ETag
+	}
+	return o, err
+}
+
+// send uploads a dirty draft as w says, in the manner of the object like. The
+// caller has an exclusive claim.
+func (c *Conn) send(ctx context.Context, n *node, w *write, like object) (etag string, err error) {
+	if err := w.inherit(ctx, like); err != nil {
+		return "", err
+	}
+	for _, name := range contentMetadata {
+		delete(w.header, name)
+	}
+	if !like.exists() {
+		w.header["Content-Type"] = mime.TypeByExtension(path.Ext(w.key))
+	}
+	c.mu.Lock()
+	d, size := n.draft, n.Size
+	w.header["X-Amz-Meta-Mtime"] = fmt.Sprintf("%d.%09d", n.Mtime.Sec, n.Mtime.Nsec) // as rclone has it
+	d.Unsure = append(d.Unsure[max(len(d.Unsure)-maxUnsure+1, 0):], w.token)
+	c.mu.Unlock()
+	return w.upload(ctx, d.file, size)
+}
+
+// publish uploads a file if it is dirty. The caller has an exclusive claim.
+func (c *Conn) publish(ctx context.Context, n *node) error {
+	c.mu.Lock()
+	dirty := n.dirty()
+	key, err := c.key(place{node: n})
+	c.mu.Unlock()
+	if !dirty {
+		return nil
+	} else if ctx == pack.NoWait {
+		return pack.ErrWouldWait
+	} else if err != nil {
+		return err
+	}
+	var etag string
+	o, err := c.look(ctx, n, key)
+	if err == nil && o.ETag != n.ETag {
+		err = store.ErrConflict
+	} else if err == nil {
+		etag, err = c.send(ctx, n, c.bucket.newWrite(key, o.ETag), o)
+	}
+	var aside string
+	if errors.Is(err, store.ErrConflict) {
+		aside = conflictName(n.Name, len(key)-len(n.Name))
+		etag, err = c.send(ctx, n, c.bucket.newWrite(strings.TrimSuffix(key, n.Name)+aside, ""), object{})
+	}
+
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err != nil {
+		c.report(n.draft.File, "%q is not uploaded, and waits in %s: %v", c.bucket.url(key), n.draft.file.Name(), err)
+		c.retryLater()
+		return uploadError{fmt.Errorf("upload %q: %w", c.bucket.url(key), err)}
+	}
+	n.ETag, n.checked = etag, time.Now()
+	if c.clean(n); aside != "" {
+		c.divert(n, aside)
+		err = fmt.Errorf("%q: %w; what was written here is beside it, as %q", c.bucket.url(key), store.ErrConflict, aside)
+		c.report(aside, "%v", err)
+	}
+	c.tidy(n)
+	return err
+}
+
+// conflictName returns a new name for a file in a directory whose key is so long.
+func conflictName(name string, dirLength int) string {
+	suffix := conflictMark + strings.ToLower(rand.Text()[:8])
+	room := max(min(vfs.MaxName, maxKey-dirLength)-len(suffix), 0)
+	return strings.ToValidUTF8(name[:min(len(name), room)], "") + suffix
+}
+
+// divert makes a file its own conflict copy. Its writers hear of that at every
+// close, since the first to hear may be a shell that does not listen.
+func (c *Conn) divert(n *node, name string) {
+	dir := n.parent
+	c.dropName(place{dir, n.Name})
+	c.unhook(n, time.Now())
+	if other := dir.children[name]; other != nil {
+		c.detach(other, time.Now())
+	}
+	c.attach(n, place{dir, name})
+	n.Misnamed = true
+	for _, h := range c.handles {
+		h.Diverted = h.Diverted || h.node == n && h.Write
+	}
+}
+
+// flush serves a close, or with sync an fsync.
+func (c *Conn) flush(ctx context.Context, h *handle, sync bool) error {
+	c.mu.Lock()
+	due := h.node.dirty() && (sync || h.Write && h.node.draft.Written)
+	c.mu.Unlock()
+	if due {
+		if err := c.claimed(ctx, exclusive, place{node: h.node}, func() error { return c.publish(ctx, h.node) }); err != nil {
+			return err
+		}
+	}
+	return c.locked(func() error {
+		if h.Diverted {
+			return syscall.ESTALE
+		}
+		return nil
+	})
+}
+
+// publishSoon uploads a dirty file in the background, if nobody is writing it.
+func (c *Conn) publishSoon(n *node) {
+	due := func() bool { return n.dirty() && n.writers == 0 }
+	if !due() || c.uploads[n] != nil {
+		return
+	}
+	done := make(chan struct{})
+	if c.spawn(func() {
+		err := c.claimed(c.ctx, exclusive, place{node: n}, func() error {
+			c.mu.Lock()
+			still := due()
+			c.mu.Unlock()
+			if !still {
+				return nil
+			}
+			return c.publish(c.ctx, n) // which reports a failure
+		})
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if delete(c.uploads, n); err == nil {
+			c.publishSoon(n) // it may have been written and closed again
+		}
+		close(done)
+	}) {
+		c.uploads[n] = done
+	}
+}
+
+// retryLater arranges another try of the dirty files that nobody has open.
+func (c *Conn) retryLater() {
+	if c.retry != nil || c.ctx.Err() != nil {
+		return
+	}
+	c.retry = time.AfterFunc(retryAfter, func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if c.retry = nil; c.drained.Load() {
+			c.retryLater()
+			return
+		}
+		for n := range c.drafts {
+			c.publishSoon(n)
+		}
+	})
+}
+
+// Sync uploads every dirty file, open or not. A file that someone else has
+// changed is stored as a conflict copy, and gives store.ErrConflict.
+func (c *Conn) Sync(ctx context.Context) error { return c.sync(ctx, true) }
+
+// SyncClosed is Sync for the files that nobody has open for writing.
+func (c *Conn) SyncClosed(ctx context.Context) error { return c.sync(ctx, false) }
+
+func (c *Conn) sync(ctx context.Context, open bool) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(c.ctx, func() { cancel(nil) })()
+	var dirty []*node
+	c.mu.Lock()
+	for n := range c.drafts {
+		if n.dirty() && (open || n.writers == 0) {
+			dirty = append(dirty, n)
+		}
+	}
+	c.mu.Unlock()
+
+	var group errgroup.Group
+	var mu sync.Mutex
+	var failures []error
+	group.SetLimit(objectsAtOnce)
+	for _, n := range dirty {
+		group.Go(func() error {
+			if ctx.Err() != nil {
+				return context.Cause(ctx)
+			}
+			err := c.claimed(ctx, exclusive, place{node: n}, func() error { return c.publish(ctx, n) })
+			mu.Lock()
+			defer mu.Unlock()
+			if err != nil && ctx.Err() == nil && len(failures) < maxProblems {
+				failures = append(failures, err)
+			}
+			if store.Transient(err) {
+				cancel(err) // the rest would each wait as long
+			}
+			return err
+		})
+	}
+	if err := group.Wait(); len(failures) == 0 {
+		return err
+	}
+	return errors.Join(failures...)
+}
+
+// Publish is Sync for when the kernel is gone for good. It leaves in Options.Dir
+// only the files that it could not upload, and may be repeated.
+func (c *Conn) Publish(ctx context.Context) error {
+	c.drained.Store(true)
+	if err := c.dispatcher.Drain(ctx); err != nil {
+		return err
+	}
+	c.mu.Lock()
+	for id := range c.handles {
+		c.closeHandle(id)
+	}
+	c.mu.Unlock()
+	return c.Sync(ctx)
+}

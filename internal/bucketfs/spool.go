@@ -1,0 +1,82 @@
+package bucketfs
+
+import (
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// spoolsOf returns the start of the paths of a host mount's spools.
+func spoolsOf(stateDir, mountpoint string) (dir, prefix string) {
+	return filepath.Join(stateDir, "spool"), fmt.Sprintf("%.8x-", sha256.Sum256([]byte(mountpoint)))
+}
+
+// NewSpool makes an Options.Dir for a mount on this host. It counts as in use
+// until the returned directory is closed.
+func NewSpool(stateDir, mountpoint string) (*os.File, error) {
+	dir, prefix := spoolsOf(stateDir, mountpoint)
+	err := os.MkdirAll(dir, 0o700)
+	if err == nil {
+		dir, err = os.MkdirTemp(dir, prefix)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("make the state directory: %w (choose another with --state-dir)", err)
+	}
+	return lockSpool(dir)
+}
+
+func lockSpool(dir string) (*os.File, error) {
+	f, err := os.Open(dir)
+	if err != nil {
+		return nil, err
+	} else if err := unix.Flock(int(f.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
+		return nil, errors.Join(err, f.Close())
+	}
+	return f, nil
+}
+
+// Abandoned describes the dirty drafts that earlier mounts on a directory left,
+// and removes the rest of their spools. Nothing uploads such a draft by itself,
+// since it may be half of a file whose last version is good.
+func Abandoned(stateDir, mountpoint string) (left []string) {
+	dir, prefix := spoolsOf(stateDir, mountpoint)
+	spools, _ := os.ReadDir(dir)
+	for _, e := range spools {
+		if !strings.HasPrefix(e.Name(), prefix) {
+			continue
+		}
+		if spool, err := lockSpool(filepath.Join(dir, e.Name())); err == nil {
+			left = append(left, Leftovers(spool.Name())...)
+			_ = spool.Close() // nothing was written
+		}
+	}
+	if len(left) > maxProblems {
+		left = append(left[:maxProblems], fmt.Sprintf("%d more are in %s, each beside a file %s that names its object", len(left)-maxProblems, dir, noteSuffix))
+	}
+	return left
+}
+
+// Leftovers is Abandoned for one spool, whose Conn has ended.
+func Leftovers(spool string) (left []string) {
+	files, _ := os.ReadDir(spool)
+	// What cannot be removed only takes space.
+	for _, e := range files {
+		path := filepath.Join(spool, e.Name())
+		if draft, isNote := strings.CutSuffix(path, noteSuffix); isNote {
+			if _, err := os.Stat(draft); errors.Is(err, os.ErrNotExist) {
+				_ = os.Remove(path)
+			}
+		} else if url, err := os.ReadFile(path + noteSuffix); errors.Is(err, os.ErrNotExist) {
+			_ = os.Remove(path)
+		} else {
+			left = append(left, fmt.Sprintf("what was written to %q was not uploaded, and may be incomplete: move %s there, or remove it", url, path))
+		}
+	}
+	_ = os.Remove(spool)
+	return left
+}
