@@ -46,7 +46,7 @@ func dialMount(ctx context.Context, dir string) (*owner.Client, error) {
 }
 
 // Sync returns once everything written to the mount that holds dir is in the
-// store, pages written through mmap included.
+// store or the bucket, pages written through mmap included.
 func Sync(ctx context.Context, dir string) error {
 	c, err := dialMount(ctx, dir)
 	if err == nil {
@@ -63,7 +63,7 @@ func Unmount(ctx context.Context, dir string, force bool) error {
 	}
 	defer c.Close()
 	if path, _ := hostmount.Canonical(dir); path != c.Status.Mountpoint {
-		return fmt.Errorf("%w: %s is not where the workspace was mounted: give %s", ErrInvalid, dir, c.Status.Mountpoint)
+		return fmt.Errorf("%w: %s is not the top of the mount: give %s", ErrInvalid, dir, c.Status.Mountpoint)
 	}
 	_, err = c.Do(ctx, owner.Request{Op: owner.OpUnmount, Force: force}, nil)
 	return err

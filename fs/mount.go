@@ -65,7 +65,7 @@ func (s *Store) Mount(ctx context.Context, name, dir string, opts MountOptions) 
 		return nil, err
 	}
 	m := &Mount{ready: make(chan struct{}), done: make(chan struct{})}
-	if m.dir, err = s.prepare(dir); err != nil {
+	if m.dir, err = prepare(dir, s.inner().Config()); err != nil {
 		return nil, err
 	}
 	if m.fs, err = s.openTree(ctx, spec, "mount "+m.dir, opts); err != nil {
@@ -80,7 +80,7 @@ func (s *Store) Mount(ctx context.Context, name, dir string, opts MountOptions) 
 	return m, nil
 }
 
-func (s *Store) prepare(dir string) (string, error) {
+func prepare(dir string, cfg volume.Config) (string, error) {
 	dir, err := hostmount.Canonical(dir)
 	if err == nil {
 		err = hostmount.Prepare(dir)
@@ -91,7 +91,7 @@ func (s *Store) prepare(dir string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	for _, needed := range []string{s.inner().Config().StateDir, s.inner().Config().Store.URL} {
+	for _, needed := range []string{cfg.StateDir, cfg.Store.URL} {
 		if path, _ := hostmount.Canonical(needed); strings.HasPrefix(needed, "/") && strings.HasPrefix(path+"/", strings.TrimSuffix(dir, "/")+"/") {
 			return "", fmt.Errorf("%w: a mount on %s would hide %s, which wsfs needs: choose another directory", ErrInvalid, dir, needed)
 		}

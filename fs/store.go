@@ -4,6 +4,8 @@
 // writer at a time, which holds its lease. A change is in that writer's local
 // journal when its call returns, and in the store within seconds, or when
 // fsync, Sync or Unmount returns.
+//
+// MountBucket shows the ordinary objects of a bucket instead, and needs no store.
 package fs
 
 import (
@@ -28,6 +30,7 @@ var (
 	ErrLeaseLost = volume.ErrLeaseLost
 	ErrDamaged   = pack.ErrDamaged
 	ErrMountBusy = hostmount.ErrBusy
+	ErrConflict  = store.ErrConflict
 )
 
 type (
@@ -38,7 +41,7 @@ type (
 	Holder = volume.Holder
 	// Owner is a UID and a GID.
 	Owner = vfs.Owner
-	// Status describes a workspace and its holder, as `wsfs status --json` does.
+	// Status describes a workspace and its holder, or a bucket mount, as `wsfs status --json` does.
 	Status = owner.Status
 )
 

@@ -62,11 +62,11 @@ func startBackground(ctx context.Context) (mounted, error) {
 }
 
 // inBackground runs serve in the process that startBackground began.
-func inBackground(cfg volume.Config, spec string, serve func(volume.Config, func(mounted) error) error) error {
+func inBackground(cfg volume.Config, logName string, serve func(volume.Config, func(mounted) error) error) error {
 	syscall.CloseOnExec(3)
 	pipe := os.NewFile(3, "report")
 	send := func(r report) error { return errors.Join(json.NewEncoder(pipe).Encode(r), pipe.Close()) }
-	log, err := openLog(filepath.Join(cfg.StateDir, "logs", cfg.Namespace+"."+spec+".log"))
+	log, err := openLog(filepath.Join(cfg.StateDir, "logs", logName+".log"))
 	if err == nil {
 		cfg.Log = slog.New(slog.NewTextHandler(log, nil))
 		err = serve(cfg, func(m mounted) error {

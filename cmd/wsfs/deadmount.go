@@ -7,8 +7,10 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"wsfs/fs"
+	"wsfs/internal/bucketfs"
 	"wsfs/internal/hostmount"
 	"wsfs/internal/store"
 	"wsfs/internal/volume"
@@ -55,9 +57,24 @@ func unmountDead(ctx context.Context, dir string) error {
 	if err := hostmount.Unmount(dir, true); err != nil {
 		return err
 	}
+	if store.IsS3URL(m.Source) {
+		return checkLeftovers(dir)
+	}
 	if err := replayMount(ctx, dir, m.Source); err != nil {
 		return fmt.Errorf("%s is unmounted, but the journal of its dead process is not in the store yet. "+
 			"Run `wsfs status %s` with the mount's store and state directory to store it: %w", dir, m.Source, err)
+	}
+	return nil
+}
+
+// checkLeftovers fails if a dead bucket mount had files that were not uploaded.
+func checkLeftovers(dir string) error {
+	cfg, err := settings.Config()
+	if err != nil {
+		return err
+	}
+	if left := bucketfs.Abandoned(cfg.StateDir, dir); len(left) > 0 {
+		return fmt.Errorf("%s is unmounted, but:\n%s", dir, strings.Join(left, "\n"))
 	}
 	return nil
 }

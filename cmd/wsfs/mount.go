@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io"
@@ -13,22 +14,29 @@ import (
 	"github.com/spf13/cobra"
 
 	"wsfs/fs"
+	"wsfs/internal/bucketfs"
 	"wsfs/internal/cli"
 	"wsfs/internal/hostmount"
+	"wsfs/internal/store"
 	"wsfs/internal/volume"
 )
 
 // mounted is the result of the mount command.
 type mounted struct {
-	Workspace  string `json:"workspace"`
-	Mountpoint string `json:"mountpoint"`
-	Created    bool   `json:"created"`
-	ReadOnly   bool   `json:"read_only"`
-	PID        int    `json:"pid"`
-	Log        string `json:"log,omitempty"`
+	Workspace  string   `json:"workspace,omitempty"`
+	Bucket     string   `json:"bucket,omitempty"`
+	Mountpoint string   `json:"mountpoint"`
+	Created    bool     `json:"created"`
+	ReadOnly   bool     `json:"read_only"`
+	PID        int      `json:"pid"`
+	Log        string   `json:"log,omitempty"`
+	Problems   []string `json:"problems,omitempty"`
 }
 
 func (m mounted) print(cmd *cobra.Command) error {
+	for _, problem := range m.Problems {
+		fmt.Fprintln(cmd.ErrOrStderr(), "wsfs:", problem)
+	}
 	return cli.Print(cmd, m, func(w io.Writer) {
 		if m.Created {
 			fmt.Fprintf(w, "created workspace %s\n", m.Workspace)
@@ -37,19 +45,20 @@ func (m mounted) print(cmd *cobra.Command) error {
 		if m.ReadOnly {
 			how = ", read-only"
 		}
-		fmt.Fprintf(w, "mounted %s on %s%s\n", m.Workspace, cli.Text(m.Mountpoint), how)
+		fmt.Fprintf(w, "mounted %s on %s%s\n", cli.Text(m.Workspace+m.Bucket), cli.Text(m.Mountpoint), how)
 	})
 }
 
 func mountCommand() *cobra.Command {
 	var opts fs.MountOptions
+	var bucket fs.BucketOptions
 	var owner cli.OwnerFlag
 	var foreground bool
 	var fsync string
 	cmd := &cobra.Command{
-		Use:   "mount WORKSPACE[@SNAPSHOT] DIR",
-		Short: "Mount a workspace, creating it if it is new",
-		Long:  "Mount a workspace, creating it if it is new. Returns once DIR is usable.\nSIGTERM makes the serving process commit and unmount.",
+		Use:   "mount WORKSPACE[@SNAPSHOT]|s3://BUCKET/PREFIX DIR",
+		Short: "Mount a workspace, creating it if it is new, or a bucket's objects",
+		Long:  "Mount a workspace, creating it if it is new, or show a bucket's ordinary objects as files.\nReturns once DIR is usable. SIGTERM makes the serving process commit and unmount.",
 		Args:  cobra.ExactArgs(2),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			switch {
@@ -57,21 +66,39 @@ func mountCommand() *cobra.Command {
 				return cli.Usagef("--fsync %q: give store or local", fsync)
 			case opts.Lease < time.Second || opts.SyncTimeout <= 0 || opts.Wait < 0:
 				return cli.Usagef("--lease must be at least 1s, --sync-timeout above zero, and --wait not negative")
+			case bucket.Refresh <= 0 || bucket.SpoolSize <= 0:
+				return cli.Usagef("--refresh and --spool-size must be above zero")
+			}
+			spec, dir, isBucket := args[0], args[1], store.IsS3URL(args[0])
+			if err := checkFlagsFit(cmd, isBucket); err != nil {
+				return err
 			}
 			opts.FsyncLocal, opts.Owner = fsync == "local", owner.Value
+			bucket.ReadOnly, bucket.Owner, bucket.SyncTimeout = opts.ReadOnly, opts.Owner, opts.SyncTimeout
 			cfg, err := settings.Config()
-			if err == nil {
-				_, err = volume.ParseSpec(args[0])
+			if err != nil {
+				return err
+			}
+			logName, run := cfg.Namespace+"."+spec, func(cfg volume.Config, ready func(mounted) error) error {
+				if isBucket {
+					return serveBucket(cmd.Context(), cfg, spec, dir, bucket, ready)
+				}
+				return serve(cmd.Context(), cfg, spec, dir, opts, ready)
+			}
+			if isBucket {
+				var name string
+				name, _, err = store.ParseS3URL(spec)
+				logName = fmt.Sprintf("s3.%s.%.4x", name, sha256.Sum256([]byte(spec)))
+			} else {
+				_, err = volume.ParseSpec(spec)
 			}
 			switch {
 			case err != nil:
 				return err
 			case isBackground():
-				return inBackground(cfg, args[0], func(cfg volume.Config, ready func(mounted) error) error {
-					return serve(cmd.Context(), cfg, args[0], args[1], opts, ready)
-				})
+				return inBackground(cfg, logName, run)
 			case foreground:
-				return serve(cmd.Context(), cfg, args[0], args[1], opts, func(m mounted) error { return m.print(cmd) })
+				return run(cfg, func(m mounted) error { return m.print(cmd) })
 			}
 			m, err := startBackground(cmd.Context())
 			if err != nil {
@@ -82,7 +109,7 @@ func mountCommand() *cobra.Command {
 	}
 	flags := cmd.Flags()
 	flags.BoolVar(&foreground, "foreground", false, "serve the mount from this process, and log to stderr")
-	flags.BoolVar(&opts.ReadOnly, "read-only", false, "take no lease, and show the workspace as it is now")
+	flags.BoolVar(&opts.ReadOnly, "read-only", false, "refuse changes; take no lease, and show a workspace as it is now")
 	flags.StringVar(&fsync, "fsync", "store", "what fsync waits for: `store` or local")
 	flags.Var((*cli.Size)(&opts.Quota), "quota", "limit on the data in the workspace")
 	flags.Var(&owner, "owner", "show the workspace's owner as this one (default for a user other than root: that user)")
@@ -90,7 +117,25 @@ func mountCommand() *cobra.Command {
 	flags.BoolVar(&opts.TakeOver, "take-over", false, "replace another writer; what it has not committed goes to a recovery workspace")
 	flags.DurationVar(&opts.Lease, "lease", volume.DefaultLease, "how long others wait if this writer goes silent")
 	flags.DurationVar(&opts.SyncTimeout, "sync-timeout", volume.DefaultSyncTimeout, "how long fsync and unmount wait for a store that accepts nothing")
+	flags.StringVar(&bucket.Profile, "profile", "", "for a bucket: the AWS profile with its keys ($AWS_PROFILE)")
+	flags.DurationVar(&bucket.Refresh, "refresh", bucketfs.DefaultRefresh, "for a bucket: how soon the changes of others show")
+	bucket.SpoolSize = bucketfs.DefaultSpoolLimit
+	flags.Var((*cli.Size)(&bucket.SpoolSize), "spool-size", "for a bucket: local disk for the files being written")
 	return cmd
+}
+
+// checkFlagsFit refuses the flags that are for the other kind of mount.
+func checkFlagsFit(cmd *cobra.Command, isBucket bool) error {
+	others, kind := []string{"profile", "refresh", "spool-size"}, "a bucket mount, s3://BUCKET/PREFIX"
+	if isBucket {
+		others, kind = []string{"fsync", "quota", "wait", "take-over", "lease"}, "a workspace"
+	}
+	for _, name := range others {
+		if cmd.Flags().Changed(name) {
+			return cli.Usagef("--%s is only for %s", name, kind)
+		}
+	}
+	return nil
 }
 
 // serve mounts, calls ready, and returns once the mount is gone.
@@ -105,11 +150,35 @@ func serve(ctx context.Context, cfg volume.Config, spec, dir string, opts fs.Mou
 	if err != nil {
 		return err
 	}
-	status := m.Status()
-	forget := remember(cfg, status)
-	// The directory that we were started in may be unmounted one day.
-	err = errors.Join(os.Chdir("/"), ready(mounted{spec, status.Mountpoint, m.Created(), status.ReadOnly, os.Getpid(), ""}))
+	defer remember(cfg, m.Status())()
+	return attend(ctx, cfg, m, m.Created(), ready)
+}
+
+// serveBucket is serve for a bucket mount.
+func serveBucket(ctx context.Context, cfg volume.Config, url, dir string, opts fs.BucketOptions, ready func(mounted) error) error {
+	tuneRuntime()
+	opts.Endpoint, opts.Store, opts.StateDir, opts.Log = cfg.Store.Endpoint, cfg.Store.URL, cfg.StateDir, cfg.Log
+	m, err := fs.MountBucket(ctx, url, dir, opts)
 	if err != nil {
+		return err
+	}
+	return attend(ctx, cfg, m, false, ready)
+}
+
+type anyMount interface {
+	Status() fs.Status
+	Unmount(ctx context.Context, force bool) error
+	Wait() error
+}
+
+// attend announces a mount, and unmounts it when ctx ends.
+func attend(ctx context.Context, cfg volume.Config, m anyMount, created bool, ready func(mounted) error) error {
+	status := m.Status()
+	// The directory that we were started in may be unmounted one day.
+	if err := errors.Join(os.Chdir("/"), ready(mounted{
+		Workspace: status.Workspace, Bucket: status.Bucket, Mountpoint: status.Mountpoint,
+		Created: created, ReadOnly: status.ReadOnly, PID: os.Getpid(), Problems: status.Problems,
+	})); err != nil {
 		cfg.Log.Warn("cannot report that the mount is ready", "error", err)
 	}
 	defer context.AfterFunc(ctx, func() {
@@ -117,9 +186,7 @@ func serve(ctx context.Context, cfg volume.Config, spec, dir string, opts fs.Mou
 			cfg.Log.Warn("unmount", "error", err)
 		}
 	})()
-	err = m.Wait()
-	forget()
-	return err
+	return m.Wait()
 }
 
 // tuneRuntime suits the runtime to a process that serves one mount, unless the
@@ -139,7 +206,7 @@ func tuneRuntime() {
 func syncCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "sync DIR",
-		Short: "Return once everything written to a mount is in the store",
+		Short: "Return once everything written to a mount is in the store or the bucket",
 		Args:  cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if err := fs.Sync(cmd.Context(), args[0]); err != nil {
@@ -168,6 +235,6 @@ func unmountCommand() *cobra.Command {
 			return cli.Print(cmd, map[string]string{"unmounted": args[0]}, func(io.Writer) {})
 		},
 	}
-	cmd.Flags().BoolVar(&force, "force", false, "unmount even if programs use DIR or the store is away; the journal is kept")
+	cmd.Flags().BoolVar(&force, "force", false, "unmount even if programs use DIR or the store is away; what is not stored stays in the state directory")
 	return cmd
 }

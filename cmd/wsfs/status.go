@@ -18,7 +18,7 @@ func statusCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "status [WORKSPACE|DIR]",
 		Short: "Show holder, uncommitted bytes, last commit and last error",
-		Long:  "Show holder, uncommitted bytes, last commit and last error: of one workspace,\nof the mount at DIR, or of everything that is open on this host.",
+		Long:  "Show holder, uncommitted bytes, last commit and last error: of one workspace,\nof the mount at DIR, or of everything that is open on this host.\nFor a bucket mount: files not uploaded yet, failed uploads, and keys that cannot be paths.",
 		Args:  cobra.MaximumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if len(args) == 0 {
@@ -63,7 +63,26 @@ func allStatuses(cmd *cobra.Command) error {
 	})
 }
 
+func printBucketStatus(w io.Writer, s fs.Status) {
+	fmt.Fprintf(w, "bucket\t%s\nmounted on\t%s\n", cli.Text(s.Bucket), cli.Text(s.Mountpoint))
+	if s.ReadOnly {
+		fmt.Fprintln(w, "access\tread-only")
+	} else {
+		fmt.Fprintf(w, "not uploaded\t%s in %d files\n", cli.Bytes(s.UncommittedBytes), s.UncommittedChanges)
+	}
+	if len(s.Problems) == 0 {
+		fmt.Fprintln(w, "problems\tnone")
+	}
+	for _, problem := range s.Problems {
+		fmt.Fprintf(w, "problem\t%s\n", cli.Text(problem))
+	}
+}
+
 func printStatus(w io.Writer, s fs.Status) {
+	if s.Bucket != "" {
+		printBucketStatus(w, s)
+		return
+	}
 	fmt.Fprintf(w, "workspace\t%s\nstore\t%s (namespace %s)\n", s.Workspace, cli.Text(s.Store), s.Namespace)
 	if s.Mountpoint != "" {
 		fmt.Fprintf(w, "mounted on\t%s\n", cli.Text(s.Mountpoint))

@@ -68,8 +68,14 @@ type Reply struct {
 	Error    *remoteError    `json:"error,omitempty"`
 }
 
-// Status describes a workspace and whoever holds it.
+// Status describes a workspace and whoever holds it, or a bucket mount.
 type Status struct {
+	// Bucket is the URL of a bucket mount, which has no workspace, store or lease.
+	// Its uncommitted changes are the files that are not uploaded yet.
+	Bucket string `json:"bucket,omitempty"`
+	// Problems are its keys that cannot be paths, conflicts and failed uploads.
+	Problems []string `json:"problems,omitempty"`
+
 	Workspace string `json:"workspace"` // with @SNAPSHOT for a mount of one
 	Store     string `json:"store"`
 	Namespace string `json:"namespace"`
@@ -109,6 +115,7 @@ var causes = []struct {
 	{"closed", volume.ErrClosed}, {"newer_format", volume.ErrVersion}, {"newer_format", store.ErrVersion},
 	{"damaged", pack.ErrDamaged}, {"mount_busy", hostmount.ErrBusy}, {"no_space", syscall.ENOSPC},
 	{"not_found", fs.ErrNotExist}, {"invalid_argument", store.ErrConfig}, {"interrupted", context.Canceled},
+	{"conflict", store.ErrConflict}, {"not_found", store.ErrNoBucket},
 }
 
 // Code returns the stable code of an error's cause.

@@ -32,17 +32,17 @@ type Hooks struct {
 	Unmount func(ctx context.Context, force bool) error
 }
 
-// Server answers for one open workspace.
+// Server answers for one open workspace, or one bucket mount.
 type Server struct {
-	fs       *vfs.FS
-	spec     volume.Spec
+	status   func() Status
+	do       func(context.Context, Request, io.Reader) (Reply, error)
 	hooks    Hooks
 	socket   string
 	listener net.Listener
 
 	ctx      context.Context
 	cancel   context.CancelCauseFunc
-	mu       sync.RWMutex // read-held by each operation that uses fs
+	mu       sync.RWMutex // read-held by each operation that uses the filesystem
 	handlers sync.WaitGroup
 }
 
@@ -68,8 +68,26 @@ func inDir(path string, fn func(short string) error) error {
 
 // Serve starts to answer for fs, which spec names. Close the Server before fs.
 func Serve(fs *vfs.FS, spec volume.Spec, hooks Hooks) (*Server, error) {
-	dir, token := socketDir(fs.Store().Config().StateDir), volume.NewToken().String()
-	s := &Server{fs: fs, spec: spec, hooks: hooks, socket: filepath.Join(dir, socketPrefix(fs.Store(), spec.Workspace)+token+socketSuffix)}
+	return listen(fs.Store().Config().StateDir, socketPrefix(fs.Store(), spec.Workspace), &Server{
+		hooks:  hooks,
+		status: func() Status { return workspaceStatus(fs, spec) },
+		do:     func(ctx context.Context, req Request, body io.Reader) (Reply, error) { return run(ctx, fs, req, body) },
+	})
+}
+
+// ServeBucket starts to answer for a bucket mount, which can only be synced and unmounted.
+func ServeBucket(stateDir string, hooks Hooks, status func() Status, sync func(context.Context) error) (*Server, error) {
+	return listen(stateDir, "bucket-", &Server{hooks: hooks, status: status, do: func(ctx context.Context, req Request, _ io.Reader) (Reply, error) {
+		if req.Op != OpSync {
+			return Reply{}, fmt.Errorf("%w: a bucket mount cannot do %q", volume.ErrInvalid, req.Op)
+		}
+		return Reply{}, sync(ctx)
+	}})
+}
+
+func listen(stateDir, prefix string, s *Server) (*Server, error) {
+	dir, token := socketDir(stateDir), volume.NewToken().String()
+	s.socket = filepath.Join(dir, prefix+token+socketSuffix)
 	// Callers remove a socket that refuses them, so it gets its name once it listens.
 	early := filepath.Join(dir, token)
 	err := os.MkdirAll(dir, 0o700)
@@ -186,10 +204,10 @@ func (s *Server) run(ctx context.Context, req Request, body io.Reader, done func
 		return Reply{}, err
 	}
 	if s.hooks.Around == nil || req.Op == OpPrune || req.Op == OpRemoveSnapshot {
-		return run(ctx, s.fs, req, body)
+		return s.do(ctx, req, body)
 	}
 	err = s.hooks.Around(ctx, req.Op, func() (err error) {
-		if reply, err = run(ctx, s.fs, req, body); err == nil {
+		if reply, err = s.do(ctx, req, body); err == nil {
 			done()
 		}
 		return err
@@ -199,12 +217,18 @@ func (s *Server) run(ctx context.Context, req Request, body io.Reader, done func
 
 // Status never waits for the store.
 func (s *Server) Status() Status {
-	st := newStatus(s.fs.Store(), s.spec.String(), s.fs.Usage())
-	st.Local, st.Mountpoint, st.Requests = true, s.hooks.Mountpoint, s.fs.Store().Requests()
-	if st.ReadOnly = s.fs.Writer() == nil; st.ReadOnly {
+	st := s.status()
+	st.Local, st.Mountpoint = true, s.hooks.Mountpoint
+	return st
+}
+
+func workspaceStatus(fs *vfs.FS, spec volume.Spec) Status {
+	st := newStatus(fs.Store(), spec.String(), fs.Usage())
+	st.Requests = fs.Store().Requests()
+	if st.ReadOnly = fs.Writer() == nil; st.ReadOnly {
 		return st
 	}
-	w := s.fs.Writer().Status()
+	w := fs.Writer().Status()
 	st.Holder, st.LeaseExpires, st.Lost, st.LastCommit = &w.Holder, w.LeaseExpires, w.Lost, w.LastCommit
 	st.UncommittedBytes, st.UncommittedChanges = w.UncommittedBytes, w.UncommittedChanges
 	if w.LastError != nil {

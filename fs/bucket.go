@@ -1,0 +1,226 @@
+package fs
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"strings"
+	"sync"
+	"time"
+
+	"wsfs/internal/bucketfs"
+	"wsfs/internal/fuseconn"
+	"wsfs/internal/hostmount"
+	"wsfs/internal/location"
+	"wsfs/internal/owner"
+	"wsfs/internal/store"
+	"wsfs/internal/volume"
+)
+
+// BucketOptions configures MountBucket. The zero value is ready to use.
+type BucketOptions struct {
+	// Endpoint and Profile default to the AWS environment variables and shared files.
+	Endpoint, Profile string
+	ReadOnly          bool
+	// Owner is shown for every file: by default, this process's user.
+	Owner *Owner
+	// Refresh is how soon the changes of others show: 5 s by default.
+	Refresh time.Duration
+	// SpoolSize bounds the local disk for files being written: 16 GiB by default.
+	SpoolSize int64
+	// SyncTimeout is how long a request that fails is repeated: a minute by default.
+	SyncTimeout time.Duration
+	// Store names a store that a writable mount must not overlap. It is not opened.
+	Store string
+	// StateDir is as in Config.
+	StateDir string
+	Log      *slog.Logger
+}
+
+// BucketMount is a bucket's objects that this process serves on a directory. As
+// with a Mount, other processes should use it.
+type BucketMount struct {
+	dir       string
+	readOnly  bool
+	abandoned []string
+	spool     *os.File
+	server    *owner.Server
+	conn      *bucketfs.Conn
+	device    *hostmount.Device
+
+	unmounting sync.Mutex
+	handling   sync.Mutex    // held by each call of conn.Handle; guards ended
+	ended      bool          // conn gets no more requests
+	detached   chan struct{} // closed when ended is set
+	ready      chan struct{} // closed once the fields above are set
+	done       chan struct{} // closed once err is set
+	err        error
+}
+
+// MountBucket shows the objects under s3://BUCKET/PREFIX as files in dir, and
+// returns once that is usable. A file is uploaded by the time that its close or
+// fsync returns. ctx bounds only the mounting.
+func MountBucket(ctx context.Context, url, dir string, opts BucketOptions) (*BucketMount, error) {
+	cfg, err := volume.Config{Store: store.Config{URL: opts.Store}, StateDir: opts.StateDir, Log: opts.Log}.Resolve()
+	if err != nil {
+		return nil, err
+	}
+	bucket := store.Config{URL: url, Endpoint: opts.Endpoint, Profile: opts.Profile, RetryFor: opts.SyncTimeout}
+	if !opts.ReadOnly && (location.InsideStore(url, cfg.Store) || location.InsideStore(cfg.Store.URL, bucket)) {
+		return nil, fmt.Errorf("%w: %s overlaps the store %s, which a write could damage: choose another prefix, or --read-only", ErrInvalid, url, cfg.Store.URL)
+	} else if err := bucketfs.Check(ctx, bucket); err != nil {
+		return nil, err
+	}
+	m := &BucketMount{readOnly: opts.ReadOnly, detached: make(chan struct{}), ready: make(chan struct{}), done: make(chan struct{})}
+	if m.dir, err = prepare(dir, cfg); err != nil {
+		return nil, err
+	}
+	m.abandoned = bucketfs.Abandoned(cfg.StateDir, m.dir)
+	if m.spool, err = bucketfs.NewSpool(cfg.StateDir, m.dir); err != nil {
+		return nil, err
+	}
+	err = m.attach(ctx, cfg.StateDir, bucketfs.Options{
+		Config: bucket, ReadOnly: opts.ReadOnly, Dir: m.spool.Name(), SpoolLimit: opts.SpoolSize, Refresh: opts.Refresh,
+		Owner: *cmp.Or(opts.Owner, &Owner{UID: uint32(os.Geteuid()), GID: uint32(os.Getegid())}), Killed: hostmount.Killed, Log: cfg.Log,
+	})
+	if err != nil {
+		m.err = errors.Join(err, m.release())
+		close(m.done)
+	} else {
+		go m.serve()
+	}
+	if close(m.ready); err != nil {
+		return nil, m.err
+	}
+	return m, nil
+}
+
+func (m *BucketMount) attach(ctx context.Context, stateDir string, opts bucketfs.Options) (err error) {
+	source := strings.NewReplacer(",", "%2C", `\`, "%5C").Replace(opts.Config.URL)
+	if m.device, err = hostmount.Attach(m.dir, source, m.readOnly); err != nil {
+		return err
+	}
+	m.server, err = owner.ServeBucket(stateDir, owner.Hooks{Mountpoint: m.dir, Unmount: m.unmount}, func() Status {
+		status := Status{Bucket: opts.Config.URL, ReadOnly: m.readOnly}
+		if <-m.ready; m.conn != nil {
+			s := m.conn.Status()
+			status.UncommittedBytes, status.UncommittedChanges = s.PendingBytes, uint64(s.PendingFiles)
+			status.Problems = append(s.Problems, m.abandoned...)
+		}
+		return status
+	}, func(ctx context.Context) error { return m.conn.Sync(ctx) })
+	if err == nil {
+		opts.Notify, opts.Control = m.device.Notify, m.server.Socket()
+		m.conn, err = bucketfs.New(ctx, opts)
+	}
+	if err != nil {
+		err = errors.Join(err, hostmount.Unmount(m.dir, true))
+	}
+	return err
+}
+
+// serve goes on answering, with errors, while the last files are uploaded: a
+// notification under way may wait for an answer.
+func (m *BucketMount) serve() {
+	served := make(chan error)
+	go func() {
+		err := m.device.Serve(fuseconn.MaxMessage, func(request []byte, reply func([]byte)) {
+			m.handling.Lock()
+			defer m.handling.Unlock()
+			if m.ended {
+				fuseconn.Refuse(request, reply)
+			} else {
+				m.conn.Handle(request, reply)
+			}
+		})
+		m.end()
+		served <- err
+	}()
+	<-m.detached
+	m.server.Stop()
+	err := m.conn.Publish(context.Background())
+	m.conn.Close()
+	m.device.Stop()
+	m.err = errors.Join(err, <-served, m.release())
+	close(m.done)
+}
+
+func (m *BucketMount) end() {
+	m.handling.Lock()
+	defer m.handling.Unlock()
+	if !m.ended {
+		m.ended = true
+		close(m.detached)
+	}
+}
+
+// release undoes as much as attach did.
+func (m *BucketMount) release() (err error) {
+	if m.server != nil {
+		m.server.Stop()
+	}
+	if m.device != nil {
+		err = m.device.Close()
+	}
+	for _, left := range bucketfs.Leftovers(m.spool.Name()) {
+		err = errors.Join(err, errors.New(left))
+	}
+	return errors.Join(err, m.spool.Close())
+}
+
+// Status describes the mount.
+func (m *BucketMount) Status() Status { return m.server.Status() }
+
+// Wait returns once the directory has been unmounted, by whatever means, and
+// every file uploaded. Its error says where those are kept that could not be.
+func (m *BucketMount) Wait() error {
+	<-m.done
+	m.server.Close()
+	return m.err
+}
+
+// Unmount returns once every file is uploaded. If one cannot be, or programs
+// still use the directory (ErrMountBusy), it fails and the mount stays.
+//
+// With force the mount goes in any case. Programs that use it get errors, and
+// their files are uploaded as they are.
+func (m *BucketMount) Unmount(ctx context.Context, force bool) error {
+	if !m.readOnly {
+		if err := hostmount.Flush(ctx, m.dir, func(context.Context) error { return nil }); err != nil && !force {
+			return fmt.Errorf("%s stays mounted: %w", m.dir, err)
+		}
+	}
+	return m.unmount(ctx, force)
+}
+
+func (m *BucketMount) unmount(ctx context.Context, force bool) error {
+	if <-m.ready; m.conn == nil {
+		return m.err
+	}
+	if !force && m.device.MountedOn(m.dir) {
+		if err := m.conn.SyncClosed(ctx); err != nil {
+			return fmt.Errorf("%s stays mounted: %w", m.dir, err)
+		}
+	}
+	if err := m.detach(force); err != nil {
+		return err
+	}
+	<-m.done
+	return m.err
+}
+
+func (m *BucketMount) detach(force bool) error {
+	m.unmounting.Lock()
+	defer m.unmounting.Unlock()
+	// Somebody else may have unmounted it, and mounted something new.
+	if m.device.MountedOn(m.dir) {
+		if err := hostmount.Unmount(m.dir, force); err != nil {
+			return err
+		}
+	}
+	m.end()
+	return nil
+}
