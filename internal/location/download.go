@@ -27,7 +27,7 @@ type download struct {
 
 func openObject(ctx context.Context, o object) (io.ReadCloser, int64, error) {
 	d := &download{object: o, ctx: ctx}
-	err := o.retry(ctx, o.backoff.FirstContact(), func() error {
+	err := o.retry(ctx, o.opening, func() error {
 		body, info, _, err := o.client.GetObject(ctx, o.bucket, o.key, minio.GetObjectOptions{})
 		d.body, d.etag, d.size = body, info.ETag, info.Size
 		return err

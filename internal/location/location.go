@@ -1,5 +1,6 @@
 // Package location reads and writes the places where an archive can be: a file,
-// "-" for standard input or output, or s3://BUCKET/KEY.
+// "-" for standard input or output, or s3://BUCKET/KEY. It also reaches the
+// ordinary objects beneath a prefix.
 //
 // Of a store.Config only the means of reaching S3 are used, not its URL.
 package location
@@ -105,6 +106,7 @@ type object struct {
 	name, bucket, key string
 	client            *store.Client
 	backoff           store.Backoff
+	opening           store.Backoff // for the first request
 }
 
 // Check returns what is wrong with the form of name, and looks at nothing else.
@@ -137,10 +139,17 @@ func newObject(name string, cfg store.Config) (object, error) {
 	if err != nil {
 		return object{}, fmt.Errorf("%s: %w", name, err)
 	}
-	return object{name, bucket, key, client, store.Backoff{For: cfg.RetryFor}}, nil
+	backoff := store.Backoff{For: cfg.RetryFor}
+	return object{name, bucket, key, client, backoff, backoff.FirstContact()}, nil
 }
 
 // retry repeats a call of minio-go, and explains its error.
 func (o object) retry(ctx context.Context, b store.Backoff, call func() error) error {
-	return b.Do(ctx, func() error { return o.client.Explain(ctx, o.bucket, call()) })
+	return b.Do(ctx, func() error {
+		err := call()
+		if hasCode(err, "XMinioInvalidObjectName") || hasCode(err, "XMinioInvalidResourceName") || hasCode(err, "KeyTooLongError") {
+			return fmt.Errorf("%w: %w", store.ErrInvalidKey, err)
+		}
+		return o.client.Explain(ctx, o.bucket, err)
+	})
 }

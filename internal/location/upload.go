@@ -51,6 +51,10 @@ type upload struct {
 	token    string
 	finished bool
 
+	contentType string
+	only        store.Condition // on the object that the upload replaces
+	etag        string          // of the new object, after Commit
+
 	budget  *semaphore.Weighted
 	senders sync.WaitGroup
 	spare   chan []byte
@@ -115,9 +119,9 @@ func (u *upload) sendPart() error {
 		return fmt.Errorf("too large for the %d parts that an object can have", maxParts)
 	}
 	if u.id == "" {
-		err := u.retry(u.ctx, u.backoff.FirstContact(), func() (err error) {
+		err := u.retry(u.ctx, u.opening, func() (err error) {
 			u.id, err = u.client.NewMultipartUpload(u.ctx, u.bucket, u.key,
-				minio.PutObjectOptions{UserMetadata: map[string]string{tokenField: u.token}})
+				minio.PutObjectOptions{ContentType: u.contentType, UserMetadata: map[string]string{tokenField: u.token}})
 			return err
 		})
 		if err != nil {
@@ -172,11 +176,12 @@ func (u *upload) commit() error {
 		return err
 	}
 	if u.id == "" {
-		return u.retry(u.ctx, u.backoff.FirstContact(), func() error {
+		return u.retry(u.ctx, u.opening, func() error {
 			body := store.Lend(u.buf)
 			defer body.Close()
-			_, err := u.client.PutObject(u.ctx, u.bucket, u.key, body, int64(len(u.buf)), "", "",
-				minio.PutObjectOptions{DisableContentSha256: true})
+			opts := u.conditional(minio.PutObjectOptions{ContentType: u.contentType, DisableContentSha256: true})
+			info, err := u.client.PutObject(u.ctx, u.bucket, u.key, body, int64(len(u.buf)), "", "", opts)
+			u.etag = info.ETag
 			return err
 		})
 	}
@@ -192,9 +197,18 @@ func (u *upload) commit() error {
 	return u.retry(u.ctx, u.backoff, u.complete)
 }
 
+func (u *upload) conditional(opts minio.PutObjectOptions) minio.PutObjectOptions {
+	if u.only.Absent {
+		opts.SetMatchETagExcept("*")
+	} else if u.only.ETag != "" {
+		opts.SetMatchETag(u.only.ETag)
+	}
+	return opts
+}
+
 func (u *upload) complete() error {
-	_, err := u.client.CompleteMultipartUpload(u.ctx, u.bucket, u.key, u.id, u.parts, minio.PutObjectOptions{})
-	if !hasCode(err, minio.NoSuchUpload) {
+	done, err := u.client.CompleteMultipartUpload(u.ctx, u.bucket, u.key, u.id, u.parts, u.conditional(minio.PutObjectOptions{}))
+	if u.etag = done.ETag; !hasCode(err, minio.NoSuchUpload) {
 		return err
 	}
 	// An earlier attempt may have completed the upload and lost its reply.
@@ -203,6 +217,7 @@ func (u *upload) complete() error {
 		return statErr
 	}
 	if info.UserMetadata[tokenField] == u.token {
+		u.etag = info.ETag
 		return nil
 	}
 	return err

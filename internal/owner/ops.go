@@ -27,6 +27,8 @@ func run(ctx context.Context, fs *vfs.FS, req Request, body io.Reader) (Reply, e
 		return prune(ctx, w, req.Retention)
 	case req.Op == OpRestore:
 		return restore(ctx, fs, req)
+	case req.Op == OpHydrate && req.Labels[importLabel] != "":
+		return runImport(ctx, fs, req, body)
 	case req.Op == OpHydrate:
 		return hydrate(ctx, fs, req, body)
 	}

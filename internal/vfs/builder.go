@@ -264,6 +264,21 @@ func (b *Builder) Install(keep *volume.Snapshot, merge bool) error {
 	if err := b.staged.Sweep(b.ctx); err != nil {
 		return err
 	}
+	return b.replace(keep, func(staged, old volume.Root, onto func() *FS) (volume.Root, error) {
+		if old.Inodes <= 1 && old.Bytes == 0 {
+			return staged, nil
+		}
+		g := &graft{
+			ctx: b.ctx, from: At(b.target.Store(), staged), onto: onto(), merge: merge,
+			implied: b.implied, placed: map[uint64]uint64{}, kept: map[uint64]bool{},
+		}
+		return old, g.root()
+	})
+}
+
+// replace gives the workspace the tree that build returns or, if build calls
+// onto for a copy of the old tree, what it has made of that copy.
+func (b *Builder) replace(keep *volume.Snapshot, build func(staged, old volume.Root, onto func() *FS) (volume.Root, error)) error {
 	staged, err := b.draft.Root()
 	if err != nil {
 		return err
@@ -274,26 +289,17 @@ func (b *Builder) Install(keep *volume.Snapshot, merge bool) error {
 			grafted.Close()
 		}
 	}()
-	build := func(old volume.Root) (volume.Root, error) {
-		if old.Inodes <= 1 && old.Bytes == 0 {
-			return staged, nil
-		}
-		grafted = b.target.writer.NewDraft(b.ctx, old)
-		g := &graft{
-			ctx: b.ctx, from: At(b.target.Store(), staged), onto: New(grafted), merge: merge,
-			implied: b.implied, placed: map[uint64]uint64{}, kept: map[uint64]bool{},
-		}
-		if err := g.root(); err != nil {
-			return old, err
-		}
-		root, err := grafted.Root()
-		if quota := b.target.quota; err == nil && quota > 0 && root.Bytes > max(quota, old.Bytes) {
-			err = syscall.ENOSPC
-		}
-		return root, err
-	}
 	return b.target.Replace(b.ctx, keep, func(old volume.Root) (volume.Root, error) {
-		root, err := build(old)
+		root, err := build(staged, old, func() *FS {
+			grafted = b.target.writer.NewDraft(b.ctx, old)
+			return New(grafted)
+		})
+		if err == nil && grafted != nil {
+			root, err = grafted.Root()
+			if quota := b.target.quota; err == nil && quota > 0 && root.Bytes > max(quota, old.Bytes) {
+				err = syscall.ENOSPC
+			}
+		}
 		if err == nil && b.Veto != nil {
 			err = b.Veto(old, root)
 		}
