@@ -78,6 +78,8 @@ func (s *server) workspaceRoutes() {
 		func(ctx context.Context, in *Located, out *download) error {
 			return snapshot.ReadFile(ctx, s.workspaces(), in.Name, in.Path, out)
 		})
+	s.transferRoute("import", "Copy ordinary objects into a workspace", snapshot.Import)
+	s.transferRoute("export", "Copy a workspace or snapshot to ordinary objects", snapshot.Export)
 	route(s, "gc", http.MethodPost, "/gc", "Free what nothing in the namespace needs", s.collect)
 }
 
