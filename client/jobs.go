@@ -22,6 +22,7 @@ type Command struct {
 	Dir            string            `json:"dir,omitempty" doc:"/workspace by default; a relative one lies beneath that"`
 	TimeoutSeconds float64           `json:"timeout_seconds,omitempty" doc:"Of running time; -1 for none. By default 300, or none for a detached job."`
 	Stdin          bool              `json:"stdin,omitempty" doc:"Keep stdin open for writing; otherwise it is empty"`
+	Service        bool              `json:"service,omitempty" doc:"It does not keep the sandbox from an idle pause"`
 }
 
 // check refuses what JSON would silently change.
@@ -48,6 +49,7 @@ type Job struct {
 	Done     bool      `json:"done"`
 	ExitCode int       `json:"exit_code" doc:"Once done; 128 + N after signal N"`
 	TimedOut bool      `json:"timed_out"`
+	Service  bool      `json:"service"`
 }
 
 // Result is a finished job with its output.

@@ -20,35 +20,82 @@ const (
 	Removing State = "removing"
 )
 
+// WorkspaceMode is how a guest gets its workspace.
+type WorkspaceMode string
+
+// The modes of a workspace. By default it is FUSE if the guest's kernel has that.
+const (
+	// FUSE serves the workspace from the host, call by call.
+	FUSE WorkspaceMode = "fuse"
+	// Bridge keeps it on the guest's own disk. Writes are durable only once a
+	// pause, stop, persist or snapshot has copied them out.
+	Bridge WorkspaceMode = "bridge"
+)
+
+// Mount shows the objects under a prefix as files in a guest. The keys to them
+// stay on the host.
+type Mount struct {
+	Source   string `json:"source" doc:"s3://BUCKET/PREFIX"`
+	Path     string `json:"path" doc:"An absolute path in the guest"`
+	ReadOnly bool   `json:"read_only,omitempty"`
+	Endpoint string `json:"endpoint,omitempty" doc:"The daemon's by default; another needs a profile"`
+	Profile  string `json:"profile,omitempty" doc:"A credential profile on the daemon's host"`
+}
+
+// Lifetime says when a sandbox pauses or ends by itself. Zero is never.
+type Lifetime struct {
+	IdlePauseSeconds    float64 `json:"idle_pause_seconds,omitempty" doc:"Pause it after this long with no call and no running job but services; a call then wakes it"`
+	TTLSeconds          float64 `json:"ttl_seconds,omitempty" doc:"Commit and remove it after this much running time"`
+	ExpirePausedSeconds float64 `json:"expire_paused_seconds,omitempty" doc:"Remove it once it has been paused for this long"`
+}
+
 // Spec describes a sandbox to create. Only Name is required.
 type Spec struct {
-	Name      string            `json:"name"`
-	Image     string            `json:"image,omitempty" doc:"busybox:host by default"`
-	Workspace string            `json:"workspace,omitempty" doc:"A workspace, which is created if new, or WORKSPACE@SNAPSHOT for a private fork. By default a private, empty one."`
-	ReadOnly  bool              `json:"read_only,omitempty" doc:"Mount WORKSPACE@SNAPSHOT read-only"`
-	MemoryMiB int               `json:"memory_mib,omitempty" doc:"512 by default"`
-	CPUs      int               `json:"cpus,omitempty" doc:"1 by default"`
-	DiskBytes int64             `json:"disk_bytes,omitempty" doc:"The size of the writable root disk, 10 GiB by default"`
-	Env       map[string]string `json:"env,omitempty" doc:"Added to the environment of every job"`
-	Labels    map[string]string `json:"labels,omitempty"`
+	Name          string            `json:"name"`
+	Image         string            `json:"image,omitempty" doc:"busybox:host by default"`
+	Workspace     string            `json:"workspace,omitempty" doc:"A workspace, which is created if new, WORKSPACE@SNAPSHOT for a private fork, or s3://BUCKET/PREFIX for a bucket mount. By default a private, empty one."`
+	ReadOnly      bool              `json:"read_only,omitempty" doc:"Mount WORKSPACE@SNAPSHOT or s3://BUCKET/PREFIX read-only"`
+	WorkspaceMode WorkspaceMode     `json:"workspace_mode,omitempty" enum:"fuse,bridge" doc:"By default fuse, if the guest's kernel has it"`
+	Mounts        []Mount           `json:"mounts,omitempty"`
+	MemoryMiB     int               `json:"memory_mib,omitempty" doc:"512 by default"`
+	CPUs          int               `json:"cpus,omitempty" doc:"1 by default"`
+	DiskBytes     int64             `json:"disk_bytes,omitempty" doc:"The size of the writable root disk, 10 GiB by default"`
+	Env           map[string]string `json:"env,omitempty" doc:"Added to the environment of every job"`
+	Labels        map[string]string `json:"labels,omitempty"`
+	Cold          bool              `json:"cold,omitempty" doc:"Boot it, rather than start from the image's template"`
+	Lifetime
+}
+
+// Platform is what a VM runs on, and so what its saved memory needs.
+type Platform struct {
+	Driver      string `json:"driver"`
+	Version     string `json:"version"`
+	Accelerator string `json:"accelerator"`
+	CPU         string `json:"cpu"`
 }
 
 // Sandbox describes a sandbox.
 type Sandbox struct {
-	Name      string            `json:"name"`
-	ID        string            `json:"id" doc:"Differs between two sandboxes that had one name"`
-	State     State             `json:"state" enum:"starting,running,paused,resuming,stopped,lost,removing"`
-	Reason    string            `json:"reason,omitempty" doc:"Why it is lost"`
-	Host      string            `json:"host,omitempty" doc:"The host whose daemon holds it"`
-	Image     string            `json:"image"`
-	Workspace string            `json:"workspace,omitempty" doc:"As given at creation"`
-	ReadOnly  bool              `json:"read_only,omitempty"`
-	MemoryMiB int               `json:"memory_mib"`
-	CPUs      int               `json:"cpus"`
-	DiskBytes int64             `json:"disk_bytes"`
-	Labels    map[string]string `json:"labels,omitempty"`
-	Created   time.Time         `json:"created"`
-	Changed   time.Time         `json:"changed" doc:"When its state was last recorded anew"`
+	Name          string            `json:"name"`
+	ID            string            `json:"id" doc:"Differs between two sandboxes that had one name"`
+	State         State             `json:"state" enum:"starting,running,paused,resuming,stopped,lost,removing"`
+	Reason        string            `json:"reason,omitempty" doc:"Why it is lost"`
+	Host          string            `json:"host,omitempty" doc:"The host whose daemon holds it"`
+	Image         string            `json:"image"`
+	Workspace     string            `json:"workspace,omitempty" doc:"As given at creation"`
+	ReadOnly      bool              `json:"read_only,omitempty"`
+	WorkspaceMode WorkspaceMode     `json:"workspace_mode,omitempty"`
+	Mounts        []Mount           `json:"mounts,omitempty"`
+	Problems      []string          `json:"problems,omitempty" doc:"What its bucket mounts cannot show or upload; known only to the daemon that runs it"`
+	Platform      Platform          `json:"platform,omitzero" doc:"What it last ran on"`
+	MemoryMiB     int               `json:"memory_mib"`
+	CPUs          int               `json:"cpus"`
+	DiskBytes     int64             `json:"disk_bytes"`
+	Labels        map[string]string `json:"labels,omitempty"`
+	Created       time.Time         `json:"created"`
+	Changed       time.Time         `json:"changed" doc:"When its state was last recorded anew"`
+	RanSeconds    float64           `json:"ran_seconds" doc:"Its running time, as last recorded"`
+	Lifetime
 }
 
 // Create makes a sandbox, and returns once it takes commands.
@@ -75,6 +122,35 @@ func (c *Client) Pause(ctx context.Context, name string) (Sandbox, error) {
 // Resume continues a paused sandbox on this daemon.
 func (c *Client) Resume(ctx context.Context, name string) (Sandbox, error) {
 	return call[Sandbox](ctx, c, http.MethodPost, route("sandboxes", name, "resume"), nil)
+}
+
+// CheckResume returns why Resume would fail on this daemon, and changes nothing.
+func (c *Client) CheckResume(ctx context.Context, name string) error {
+	return c.do(ctx, http.MethodPost, route("sandboxes", name, "check-resume"), nil)
+}
+
+// ResumeCold gives up a paused sandbox's memory, and boots it on its disks and
+// workspace. If that fails, it stays paused.
+func (c *Client) ResumeCold(ctx context.Context, name string) (Sandbox, error) {
+	return call[Sandbox](ctx, c, http.MethodPost, route("sandboxes", name, "resume-cold"), nil)
+}
+
+// ForkSpec describes the copy of a sandbox. Only Name is required.
+type ForkSpec struct {
+	Name        string `json:"name"`
+	Workspace   string `json:"workspace,omitempty" doc:"A new workspace for the copy; by default it gets a private one"`
+	ShareMounts bool   `json:"share_mounts,omitempty" doc:"Let both write to the same buckets; without it a sandbox with a writable bucket mount is refused"`
+}
+
+// Fork copies a running or paused sandbox, with its memory, disks and workspace.
+// The copy is in the same state.
+func (c *Client) Fork(ctx context.Context, name string, spec ForkSpec) (Sandbox, error) {
+	return call[Sandbox](ctx, c, http.MethodPost, route("sandboxes", name, "fork"), spec)
+}
+
+// Kill is Stop that does not wait for the guest. It keeps what the host has.
+func (c *Client) Kill(ctx context.Context, name string) (Sandbox, error) {
+	return call[Sandbox](ctx, c, http.MethodPost, route("sandboxes", name, "kill"), nil)
 }
 
 // Stop ends a sandbox's processes, and keeps its root disk and workspace.

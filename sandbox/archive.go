@@ -20,6 +20,11 @@ func (m *Manager) reachable(ctx context.Context, name string) (record, error) {
 	r, err := m.existing(ctx, name)
 	if err == nil && (r.State == client.Removing || r.Lease != nil && r.Lease.Home != m.home) {
 		err = refusal(r)
+	} else if err == nil && !r.hasWorkspace() {
+		err = failure(client.CodeInvalid, "the workspace of sandbox %s is a bucket mount, which no archive holds; "+
+			"`wsfs import` copies objects into a workspace", name)
+	} else if v := m.vm(name); v != nil {
+		v.touch()
 	}
 	return r, err
 }
@@ -84,20 +89,14 @@ func (m *Manager) keepReplaced(ctx context.Context, r record, replaced string) (
 // deletePrivate deletes a sandbox's private workspace, but first keeps what an
 // interrupted Hydrate has left only there.
 func (m *Manager) deletePrivate(ctx context.Context, r record) error {
-	head, err := m.store.ReadHead(ctx, r.mounted())
-	if err != nil {
-		return err
+	all, err := m.snapshotsOf(ctx, r.mounted())
+	for _, s := range all {
+		if err == nil && s.Kind == volume.KindReplaced {
+			_, err = m.keepReplaced(ctx, r, s.Name)
+		}
 	}
-	if head.State == volume.Live {
-		all, err := m.store.Snapshots(ctx, head.Snapshots)
-		for _, s := range all {
-			if err == nil && s.Kind == volume.KindReplaced {
-				_, err = m.keepReplaced(ctx, r, s.Name)
-			}
-		}
-		if err != nil {
-			return fmt.Errorf("keep what a hydrate replaced: %w", err)
-		}
+	if err != nil {
+		return fmt.Errorf("keep what a hydrate replaced: %w", err)
 	}
 	return m.deleteWorkspace(ctx, r.mounted())
 }

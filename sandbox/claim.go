@@ -27,6 +27,7 @@ type claim struct {
 	news chan struct{}
 
 	writing sync.Mutex // held through a write; taken before mu
+	counted time.Time  // up to when rec.Ran counts; guarded by writing
 
 	mu   sync.Mutex
 	rec  record // as last stored
@@ -138,6 +139,10 @@ func (c *claim) write(ctx context.Context, keepLease bool, change func(*record))
 		return nil // a renewal that waited for the release
 	}
 	etag, seq := next.etag, next.Seq
+	now := time.Now()
+	if next.State == client.Running {
+		next.Ran += now.Sub(c.counted)
+	}
 	change(&next)
 	next.Format, next.Writer, next.Lease = recordFormat, c.token, nil
 	if keepLease {
@@ -152,7 +157,7 @@ func (c *claim) write(ctx context.Context, keepLease bool, change func(*record))
 		key, condition := c.m.store.Key(recordPrefix+next.Name), store.Condition{ETag: etag, Absent: etag == ""}
 		if next.etag, err = c.m.store.Objects().Put(ctx, key, data, condition); err == nil {
 			c.mu.Lock()
-			c.rec = next
+			c.rec, c.counted = next, now
 			c.mu.Unlock()
 			return nil
 		} else if !errors.Is(err, store.ErrConflict) {

@@ -31,14 +31,11 @@ var streamNames = [2]string{"stdout", "stderr"}
 
 // withGuest runs do on a sandbox that runs here, and translates its error.
 func (m *Manager) withGuest(ctx context.Context, name string, do func(*vm) error) error {
-	v, err := m.runningVM(ctx, name)
+	v, done, err := m.use(ctx, name)
 	if err != nil {
 		return err
 	}
-	defer v.calls.Add(-1)
-	if v.calls.Add(1) > maxCalls {
-		return failure(client.CodeLimit, "sandbox %s has %d calls waiting; let some finish", name, maxCalls)
-	}
+	defer done()
 	err = do(v)
 	if errors.Is(err, guestlink.ErrClosed) {
 		return v.fate()
@@ -163,7 +160,7 @@ func (v *vm) startJob(ctx context.Context, cmd client.Command, attached bool) (c
 }
 
 func newStart(cmd client.Command, sandboxEnv map[string]string, attached bool) (guestproto.Start, error) {
-	start := guestproto.Start{ID: newID()[:8], Argv: cmd.Argv, Dir: cmd.Dir, Stdin: cmd.Stdin, Hold: attached}
+	start := guestproto.Start{ID: newID()[:8], Argv: cmd.Argv, Dir: cmd.Dir, Stdin: cmd.Stdin, Hold: attached, Service: cmd.Service}
 	if !path.IsAbs(start.Dir) {
 		start.Dir = path.Join(workspacePath, start.Dir)
 	}

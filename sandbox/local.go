@@ -106,17 +106,32 @@ func (m *Manager) sweep(ctx context.Context) error {
 				continue
 			}
 			if r.ID == entry.Name() && r.State == client.Lost && m.local.hasNewestDisks(r) {
-				m.log.Warn("a sandbox is lost; `snapd start` boots it again", "sandbox", name, "reason", r.Reason)
-				m.keepOnlyDisks(r.ID)
-				if err := m.store.Replay(ctx, r.mounted()); err != nil {
-					m.log.Warn("a lost sandbox's last writes are still only in its journal", "sandbox", name, "error", err)
-				}
+				m.salvage(ctx, r)
 				continue
 			}
 		}
 		m.dropFiles(entry.Name())
 	}
 	return nil
+}
+
+// salvage keeps what it can of a sandbox whose daemon died on this host.
+func (m *Manager) salvage(ctx context.Context, r record) {
+	log := m.log.With("sandbox", r.Name)
+	if r.hasWorkspace() {
+		if err := m.store.Replay(ctx, r.mounted()); err != nil {
+			log.Warn("a lost sandbox's last writes are still only in its journal", "error", err)
+		}
+	}
+	switch pausing, err := m.finishPause(ctx, r); {
+	case !pausing:
+		log.Warn("a sandbox is lost; `snapd start` boots it again", "reason", r.Reason)
+		m.keepOnlyDisks(r.ID)
+	case err != nil:
+		log.Warn("cannot finish a pause that was cut short; the next daemon tries again", "error", err)
+	default:
+		log.Info("finished a pause that was cut short")
+	}
 }
 
 func (m *Manager) dropFiles(id string) {

@@ -23,6 +23,7 @@ import (
 	"time"
 
 	"wsfs/client"
+	"wsfs/internal/bucketfs"
 	"wsfs/internal/volume"
 )
 
@@ -44,6 +45,11 @@ type Manager struct {
 	hostname string
 	local    *localState
 	home     string // tells this daemon's leases from those of others
+	buffers  *bucketfs.Budget
+	digests  digests
+
+	// fault, if set, runs each stage of a change of state in its place.
+	fault func(stage string, run func() error) error
 
 	ctx     context.Context // ends when a shutdown runs out of time
 	cancel  context.CancelCauseFunc
@@ -69,7 +75,7 @@ type Options struct {
 	GuestTimeout time.Duration
 
 	// WorkspaceQuota bounds the file data that a guest can bring its workspace
-	// to. Zero means no bound.
+	// to, and what it has yet to upload to each bucket mount. Zero means no bound.
 	WorkspaceQuota int64
 
 	// SnapshotEvery is how often the named workspace of each running sandbox
@@ -97,7 +103,7 @@ func Open(ctx context.Context, store *volume.Store, host *Host, opts Options) (*
 	}
 	m := &Manager{
 		store: store, host: host, log: store.Log(), opts: opts,
-		hostname: hostname, local: local, home: local.id + "@" + hostname,
+		hostname: hostname, local: local, home: local.id + "@" + hostname, buffers: bucketfs.NewBudget(bucketMemory),
 		turns: map[string]chan struct{}{}, claims: map[string]string{}, vms: map[string]*vm{},
 	}
 	m.ctx, m.cancel = context.WithCancelCause(context.Background())
@@ -107,6 +113,7 @@ func Open(ctx context.Context, store *volume.Store, host *Host, opts Options) (*
 	}
 	ctx, m.endChores = context.WithCancel(m.ctx)
 	m.every(ctx, opts.SnapshotEvery, m.takeSnapshots)
+	m.every(ctx, opts.Lease, m.expire)
 	m.every(ctx, opts.GCEvery, m.collectGarbage)
 	return m, nil
 }
@@ -197,28 +204,11 @@ func (m *Manager) takeTurn(ctx context.Context, name string) (chan struct{}, err
 	}
 }
 
-// runningVM returns the vm of a sandbox, waiting for one that is on its way up.
-func (m *Manager) runningVM(ctx context.Context, name string) (*vm, error) {
-	for {
-		m.mu.Lock()
-		v, turn := m.vms[name], m.turns[name]
-		m.mu.Unlock()
-		if v != nil {
-			return v, nil
-		}
-		if turn == nil {
-			r, err := m.existing(ctx, name)
-			if err != nil {
-				return nil, err
-			}
-			return nil, refusal(r)
-		}
-		select {
-		case <-turn:
-		case <-ctx.Done():
-			return nil, context.Cause(ctx)
-		}
-	}
+// changing reports whether a sandbox runs here, or its state is being changed.
+func (m *Manager) changing(name string) bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.vms[name] != nil || m.turns[name] != nil
 }
 
 func (m *Manager) vm(name string) *vm {

@@ -2,234 +2,175 @@ package sandbox
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
-	"time"
+	"strings"
 
 	"wsfs/client"
-	"wsfs/internal/fuseconn"
 	"wsfs/internal/guestlink"
 	"wsfs/internal/guestproto"
-	"wsfs/internal/owner"
-	"wsfs/internal/vfs"
-	"wsfs/internal/volume"
 )
 
-const (
-	workspacePath   = "/workspace"
-	workspaceStream = guestproto.ControlStream + 1
+const workspacePath = "/workspace"
 
-	// notifyBatch is about how many bytes of notifications go in one call.
-	notifyBatch = 64 << 10
+// mount is something that the host provides at a path in the guest: the
+// workspace, served or bridged, or a bucket.
+type mount interface {
+	site() site
 
-	// handleGrace is far more than taking a request needs, unless it is blocked.
-	handleGrace = time.Second
-)
+	// attach makes the mount in a guest that has just booted. With saved, it
+	// serves a restored guest again, which may ask nothing of other mounts yet.
+	attach(ctx context.Context, saved *savedMount) error
 
-// mount is a workspace that the host serves to a guest. It is opened, attached
-// once the VM is there, and listens for wsfs commands while the sandbox runs.
-type mount struct {
-	v         *vm
-	stream    int
-	path      string
-	workspace string
-	fs        *vfs.FS // without a Writer if read-only
+	// catchUp shows a restored guest what changed while it was paused. All the
+	// mounts are attached, and the jobs are frozen.
+	catchUp(ctx context.Context) error
 
-	conn   *fuseconn.Conn
-	relay  *guestlink.Relay
-	server *owner.Server // nil unless listening
+	// collect fetches what only the guest has, before a pause, a fork or a clean
+	// end. All the mounts are served, and the jobs are frozen or have ended.
+	collect(ctx context.Context) error
+
+	// detach stops serving a guest that is frozen and flushed, and commits. After
+	// that, or its failure, reattach undoes it.
+	detach(ctx context.Context) (*savedMount, error)
+	reattach(ctx context.Context) error
+
+	// finish stores what the host holds for a guest that was ended on purpose.
+	finish(ctx context.Context) error
+
+	// close frees the mount of a VM that has ended, attached or not.
+	close()
 }
+
+// site is where a mount is.
+type site struct {
+	path     string
+	stream   int
+	readOnly bool
+}
+
+// beneath returns the site's path relative to dir, if it lies there.
+func (s site) beneath(dir string) (string, bool) { return strings.CutPrefix(s.path, dir+"/") }
 
 // savedMount is what a resume needs of a mount.
 type savedMount struct {
 	Pin     string             `json:"pin,omitempty"` // the snapshot of what the guest last saw
-	FUSE    []byte             `json:"fuse"`
+	FUSE    []byte             `json:"fuse,omitempty"`
 	Answers []guestlink.Answer `json:"answers,omitempty"`
+	Files   []string           `json:"files,omitempty"` // in the mount's directory
+	Bridge  json.RawMessage    `json:"bridge,omitempty"`
 }
 
-// openMounts takes the leases of a sandbox's workspaces.
-func (v *vm) openMounts(ctx context.Context, r record) error {
-	mt := &mount{v: v, stream: workspaceStream, path: workspacePath, workspace: r.mounted()}
-	if source, err := volume.ParseSpec(r.Workspace); err == nil && source.Snapshot != "" && r.fresh() {
-		// A read-only sandbox gets a fork too, which outlives the snapshot.
-		if err := v.m.store.Fork(ctx, source, mt.workspace); err != nil && !errors.Is(err, volume.ErrExists) {
-			return err
-		}
+// plan is a sandbox's mounts, outermost first. The workspace has no source.
+func (r *record) plan() []client.Mount {
+	plan := slices.Clone(r.Mounts)
+	if r.hasWorkspace() {
+		plan = append(plan, client.Mount{Path: workspacePath, ReadOnly: r.ReadOnly})
 	}
-	if r.ReadOnly {
-		point, err := v.m.store.Resolve(ctx, volume.Spec{Workspace: mt.workspace})
-		if err != nil {
-			return err
-		}
-		mt.fs = vfs.At(v.m.store, point.Root)
-	} else {
-		var err error
-		opts := volume.Options{Create: r.fresh(), Purpose: "sandbox " + r.Name, Lease: v.m.opts.Lease}
-		mt.fs, err = vfs.Open(ctx, v.m.store, mt.workspace, vfs.Options{Options: opts, Quota: v.m.opts.WorkspaceQuota})
-		if busy, ok := errors.AsType[*volume.BusyError](err); ok {
-			return failure(client.CodeBusy, "its workspace is held by %s until %s, or for as long as that renews its lease; release it there",
-				busy.Holder, busy.Until.Format(time.RFC3339))
-		} else if err != nil {
-			return err
-		}
-	}
-	v.mounts = append(v.mounts, mt)
-	return nil
+	slices.SortFunc(plan, func(a, b client.Mount) int { return strings.Compare(a.Path, b.Path) })
+	return plan
 }
 
-// attach starts to serve a guest that has yet to mount, or with saved one that
-// was paused, which it tells of all that has changed since.
-func (mt *mount) attach(ctx context.Context, saved *savedMount) (err error) {
-	opts := fuseconn.Options{Notify: mt.notify}
-	var answers []guestlink.Answer
-	if saved == nil {
-		mt.conn, err = fuseconn.New(ctx, mt.fs, opts)
-	} else {
-		var pin volume.Snapshot
-		if w := mt.fs.Writer(); w != nil {
-			pin, err = w.FindSnapshot(ctx, saved.Pin)
+func siteOf(index int, m client.Mount) site {
+	return site{path: m.Path, stream: guestproto.ControlStream + 1 + index, readOnly: m.ReadOnly}
+}
+
+// mountPoints returns where others are mounted beneath dir, relative to it.
+func (r *record) mountPoints(dir string) (points []string) {
+	for _, m := range r.plan() {
+		if point, ok := (site{path: m.Path}).beneath(dir); ok {
+			points = append(points, point)
 		}
-		if errors.Is(err, volume.ErrNotFound) {
-			return failure(client.CodeIncompatible, "its workspace is not the one that it was paused with; "+
-				"`snapd stop %s` gives up its memory, and `snapd start %[1]s` then boots its disks", mt.v.name)
-		} else if err != nil {
-			return err
-		}
-		answers = saved.Answers
-		mt.conn, err = fuseconn.Resume(ctx, mt.fs, saved.FUSE, pin.Root, opts)
 	}
-	if err != nil {
+	return points
+}
+
+// makeMounts fills v.mounts. Nothing is served until they are attached.
+func (v *vm) makeMounts(r record, mode client.WorkspaceMode) {
+	for i, m := range r.plan() {
+		at := siteOf(i, m)
+		switch {
+		case m.Source != "":
+			v.mounts = append(v.mounts, &bucketMount{relayed: relayed{v: v, at: at}, opts: v.m.bucketOptions(r, i, v.dir)})
+		case mode == client.Bridge:
+			b := newBridge(v, at)
+			v.mounts, v.workspace.around = append(v.mounts, b), b.aroundCommand
+		default:
+			s := &servedWorkspace{relayed: relayed{v: v, at: at}}
+			v.mounts, v.workspace.around = append(v.mounts, s), s.aroundCommand
+		}
+	}
+}
+
+// chooseMode settles how a guest that has just booted gets its workspace.
+func (v *vm) chooseMode(ctx context.Context, r record) (mode client.WorkspaceMode, err error) {
+	var has guestproto.Features
+	err = v.steps(ctx, func(ctx context.Context) (err error) {
+		has, err = v.guest.Features(ctx)
+		return err
+	})
+	switch {
+	case err != nil:
+		return "", err
+	case !has.FUSE && (r.Mode == client.FUSE || len(r.Mounts) > 0):
+		return "", failure(client.CodeIncompatible, "this host's guest kernel has no FUSE, which bucket mounts and "+
+			"--workspace-mode fuse need; give `snapd setup` a kernel that has it")
+	case r.Mode != "" || !r.hasWorkspace():
+		return r.Mode, nil
+	case has.FUSE:
+		return client.FUSE, nil
+	}
+	return client.Bridge, nil
+}
+
+// park moves the mounts beneath dir aside in the guest, innermost first, so that
+// its tree can be read or replaced without them. The jobs must be frozen until
+// unpark has brought them back in reverse order, which follows a failure too.
+func (v *vm) park(ctx context.Context, dir string) (unpark func() error, err error) {
+	var parked []site
+	unpark = func() (err error) {
+		for _, at := range slices.Backward(parked) {
+			// This outlives the caller, but not a shutdown that has been given up.
+			err = errors.Join(err, v.stage("put back "+at.path, func() error {
+				return v.steps(v.m.ctx, func(ctx context.Context) error { return v.guest.Unpark(ctx, at.stream) })
+			}))
+		}
 		return err
 	}
-	mt.relay = guestlink.NewRelay(mt.conn.Handle, answers)
-	mt.connect()
-	return mt.conn.Invalidate(ctx)
-}
-
-func (mt *mount) connect() { mt.relay.Connect(dialer(mt.v.machine, mt.stream)) }
-
-func (mt *mount) notify(ctx context.Context, messages [][]byte) error {
-	var batch []byte
-	for i, message := range messages {
-		if batch = append(batch, message...); len(batch) < notifyBatch && i < len(messages)-1 {
+	for _, mt := range slices.Backward(v.mounts) {
+		at := mt.site()
+		if _, nested := at.beneath(dir); !nested {
 			continue
 		}
-		err := mt.v.outlastPause(ctx, 0, func(ctx context.Context) error { return mt.v.guest.Notify(ctx, mt.stream, batch) })
-		if errors.Is(err, guestlink.ErrClosed) {
-			return nil // a guest that has ended caches nothing
-		} else if err != nil {
+		parked = append(parked, at)
+		err := v.stage("take off "+at.path, func() error {
+			return v.steps(ctx, func(ctx context.Context) error { return v.guest.Park(ctx, at.stream) })
+		})
+		if err != nil {
+			return unpark, err
+		}
+	}
+	return unpark, nil
+}
+
+// withoutNested runs do while the mounts beneath dir are parked. A failure to
+// bring one back is reported first.
+func (v *vm) withoutNested(ctx context.Context, dir string, do func() error) error {
+	unpark, err := v.park(ctx, dir)
+	if err == nil {
+		err = do()
+	}
+	return errors.Join(unpark(), err)
+}
+
+// eachMount runs a stage for each mount, outermost first, until one fails.
+func (v *vm) eachMount(ctx context.Context, verb string, do func(mount, context.Context) error) error {
+	for _, mt := range v.mounts {
+		if err := v.stage(fmt.Sprintf("%s %s", verb, mt.site().path), func() error { return do(mt, ctx) }); err != nil {
 			return err
 		}
-		batch = batch[:0]
 	}
 	return nil
-}
-
-// listen lets commands on this host reach the workspace. A sandbox is of use
-// without that, so a failure is only logged.
-func (mt *mount) listen() {
-	if mt.server != nil || mt.fs.Writer() == nil {
-		return
-	}
-	var err error
-	if mt.server, err = owner.Serve(mt.fs, volume.Spec{Workspace: mt.workspace}, owner.Hooks{Around: mt.v.aroundCommand}); err != nil {
-		mt.v.log.Error("commands will find the workspace busy", "error", err)
-	}
-}
-
-// stopListening ends the commands under way. Those that come later wait for
-// the workspace's lease, or read its last commit.
-func (mt *mount) stopListening() {
-	if mt.server != nil {
-		mt.server.Close()
-		mt.server = nil
-	}
-}
-
-// detach stops serving a guest that is frozen and flushed, and commits and pins
-// what it has seen. After that, or a failure, reattach undoes it.
-func (mt *mount) detach(ctx context.Context) (*savedMount, error) {
-	if err := mt.fs.Sync(ctx); err != nil {
-		return nil, err
-	}
-	mt.stopListening()
-	if err := mt.v.steps(ctx, mt.relay.Disconnect, mt.conn.Drain); err != nil {
-		return nil, err
-	}
-	saved := &savedMount{FUSE: mt.conn.Save(), Answers: mt.relay.Answers()}
-	w := mt.fs.Writer()
-	if w == nil {
-		return saved, nil
-	}
-	r := mt.v.claim.record()
-	saved.Pin = volume.GeneratedName("pause")
-	labels := map[string]string{"sandbox": r.Name, pinLabel: r.ID}
-	_, err := w.Snapshot(ctx, volume.Snapshot{Name: saved.Pin, Kind: volume.KindPause, Labels: labels})
-	return saved, err
-}
-
-// reattach serves the guest again. Nothing can have changed meanwhile, since
-// the lease was held and no command let in.
-func (mt *mount) reattach() {
-	mt.connect()
-	mt.listen()
-}
-
-// close commits the workspace and releases its lease.
-func (mt *mount) close(ctx context.Context) error {
-	mt.stopListening()
-	if mt.relay != nil {
-		mt.closeConn()
-	}
-	return mt.fs.Close(ctx)
-}
-
-// closeConn does not wait for the store. A request that waits for room among
-// others that do holds the relay up, until closing the connection gives them up.
-func (mt *mount) closeConn() {
-	ctx, cancel := context.WithTimeout(context.Background(), handleGrace)
-	defer cancel()
-	if mt.relay.Disconnect(ctx) != nil {
-		mt.conn.Close()
-		_ = mt.relay.Disconnect(context.Background()) // fails only by its context
-	}
-	mt.conn.Close()
-}
-
-// pinLabel marks a pause's snapshot with the ID of its sandbox.
-const pinLabel = "sandbox-id"
-
-func (r *record) pins(s volume.Snapshot) bool {
-	return s.Kind == volume.KindPause && s.Labels[pinLabel] == r.ID
-}
-
-// dropPins removes the snapshots of a sandbox's earlier pauses. One that stays
-// only takes space, until the next call.
-func (v *vm) dropPins(ctx context.Context) {
-	r := v.claim.record()
-	for _, mt := range v.mounts {
-		if w := mt.fs.Writer(); w != nil {
-			if err := removeSnapshots(ctx, w, r.pins); err != nil {
-				v.log.Warn("cannot remove the snapshot of a pause", "error", err)
-			}
-		}
-	}
-}
-
-// unpin is dropPins for a sandbox that does not run. It needs the workspace's
-// lease only if there is a pin.
-func (m *Manager) unpin(ctx context.Context, r record) error {
-	head, err := m.store.ReadHead(ctx, r.mounted())
-	if err != nil || head.State != volume.Live {
-		return err
-	}
-	if all, err := m.store.Snapshots(ctx, head.Snapshots); err != nil || !slices.ContainsFunc(all, r.pins) {
-		return err
-	}
-	w, err := m.store.Open(ctx, r.mounted(), volume.Options{Purpose: "sandbox " + r.Name})
-	if err != nil {
-		return fmt.Errorf("remove the snapshot of its pause: %w", err)
-	}
-	return errors.Join(removeSnapshots(ctx, w, r.pins), w.Close(ctx))
 }

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
 	"time"
 
@@ -37,15 +39,13 @@ func (v *vm) pause(ctx context.Context) error {
 	v.gate.Lock()
 	defer v.gate.Unlock()
 
-	s := &suspension{}
+	s := &suspension{thaw: func() error { return nil }}
 	saved, err := v.suspend(ctx, s)
+	if err == nil {
+		err = v.m.planExpiry(ctx, v.claim.record())
+	}
 	if err != nil {
-		err = v.explain(err)
-		if undone := v.undo(ctx, s); undone != nil {
-			v.lose(ctx, "a pause failed and could not be undone")
-			return fmt.Errorf("sandbox %s is lost: %w; that followed a failed pause: %w", v.name, v.explain(undone), err)
-		}
-		return fmt.Errorf("sandbox %s was not paused, and runs on: %w", v.name, err)
+		return v.runOn(ctx, s, "paused", err)
 	}
 
 	// The point of no return: once this write may have landed, another host may
@@ -59,47 +59,94 @@ func (v *vm) pause(ctx context.Context) error {
 
 // suspend stops the VM and stores it, and returns the ID of its manifest.
 func (v *vm) suspend(ctx context.Context, s *suspension) (saved string, err error) {
-	if s.thaw, err = v.freeze(ctx); err != nil {
+	err = v.stage("freeze the jobs", func() (err error) {
+		s.thaw, err = v.freeze(ctx)
+		return err
+	})
+	if err == nil {
+		err = v.eachMount(ctx, "collect", mount.collect)
+	}
+	if err == nil {
+		err = v.stage("flush the guest", func() error { return v.flush(ctx, guestproto.Flush{Disk: true}) })
+	}
+	if err == nil {
+		// Commands that come from here on read the last commit, so it must be whole.
+		err = v.stage("commit the workspace", func() error { return v.workspace.sync(ctx) })
+	}
+	if err != nil {
 		return "", err
 	}
-	if err := v.flush(ctx, guestproto.Flush{Disk: true}); err != nil {
-		return "", err
-	}
-	mounts := make([]*savedMount, len(v.mounts))
+	v.workspace.stopListening()
+	manifest := savedVM{Platform: v.platform, Run: v.claim.record().Run, Mounts: make([]*savedMount, len(v.mounts))}
 	for i, mt := range slices.Backward(v.mounts) {
 		s.detached++
-		if mounts[i], err = mt.detach(ctx); err != nil {
-			return "", fmt.Errorf("take down %s: %w", mt.path, err)
+		err := v.stage("unmount "+mt.site().path, func() (err error) {
+			manifest.Mounts[i], err = mt.detach(ctx)
+			return err
+		})
+		if err != nil {
+			return "", err
 		}
 	}
 	s.stopped = true
 	v.pauses.Add(1) // undo counts again; otherwise the VM ends, and so does every call
-	if err := v.steps(ctx, v.machine.Save); err != nil {
-		return "", fmt.Errorf("save the VM: %w", err)
+	if err := v.stage("save the VM", func() error { return v.steps(ctx, v.machine.Save) }); err != nil {
+		return "", err
 	}
-	return v.storeFiles(ctx, savedVM{Platform: v.platform, Mounts: mounts}, pausedFiles)
+	err = v.stage("store the VM", func() (err error) {
+		saved, err = v.m.storeFiles(ctx, v.claim, manifest, manifest.pausedFiles())
+		return err
+	})
+	return saved, err
 }
 
-func (v *vm) undo(ctx context.Context, s *suspension) error {
+// runOn undoes a suspension whose purpose has ended with err, or been served. A
+// sandbox that cannot run on is lost, and that error comes first.
+func (v *vm) runOn(ctx context.Context, s *suspension, purpose string, err error) error {
+	err = v.explain(err)
+	if undone := v.undo(ctx, s); undone != nil {
+		v.lose(ctx, "it could not run on after it was to be "+purpose)
+		if err != nil {
+			err = fmt.Errorf("before that, it was not %s: %w", purpose, err)
+		}
+		return errors.Join(fmt.Errorf("sandbox %s is lost: %w", v.name, v.explain(undone)), err)
+	} else if err != nil {
+		return fmt.Errorf("sandbox %s was not %s, and runs on: %w", v.name, purpose, err)
+	}
+	return nil
+}
+
+func (v *vm) undo(ctx context.Context, s *suspension) (err error) {
 	if s.stopped {
-		err := v.steps(ctx, v.machine.Continue)
+		err := v.stage("continue the VM", func() error {
+			// The next daemon must not take files that have moved on for a pause.
+			if err := os.RemoveAll(filepath.Join(v.dir, manifestFile)); err != nil {
+				return err
+			}
+			return v.steps(ctx, v.machine.Continue)
+		})
 		v.pauses.Add(1)
 		if err != nil {
-			return fmt.Errorf("continue the VM: %w", err)
+			return err
 		}
 	}
+	// Nothing can have changed meanwhile: the lease was held, and no command let in.
 	for _, mt := range v.mounts[len(v.mounts)-s.detached:] {
-		mt.reattach()
+		err = errors.Join(err, v.stage("remount "+mt.site().path, func() error { return mt.reattach(ctx) }))
 	}
-	if s.stopped {
-		if err := v.steps(ctx, v.configure); err != nil {
-			v.log.Warn("cannot set the clock after a failed pause", "error", err)
-		}
-	}
-	if err := s.thaw(); err != nil {
+	if err != nil {
 		return err
 	}
-	v.dropPins(ctx)
+	v.workspace.listen()
+	if s.stopped {
+		if err := v.steps(ctx, v.configure); err != nil {
+			v.log.Warn("cannot set the clock of a VM that was stopped", "error", err)
+		}
+	}
+	if err := v.stage("thaw the jobs", s.thaw); err != nil {
+		return err
+	}
+	v.workspace.dropPins(ctx)
 	return nil
 }
 
@@ -107,10 +154,7 @@ func (v *vm) undo(ctx context.Context, s *suspension) error {
 // clears it from this host.
 func (v *vm) leave(ctx context.Context, state client.State, saved string) error {
 	r := v.claim.record()
-	err := v.claim.settle(ctx, func(r *record) {
-		r.enter(state)
-		r.Saved, r.Run = saved, ""
-	})
+	err := v.claim.settle(ctx, func(r *record) { r.rest(state, saved) })
 	fate := refusal(record{Name: v.name, State: state})
 	if err != nil {
 		fate = fmt.Errorf("sandbox %s has left this host, and `snapd list` shows in what state: %w", v.name, err)
@@ -126,4 +170,30 @@ func (v *vm) leave(ctx context.Context, state client.State, saved string) error 
 		return fmt.Errorf("sandbox %s is %s, but: %w", v.name, state, err)
 	}
 	return nil
+}
+
+// finishPause completes the pause of a daemon that died after it had saved the
+// VM, and reports whether there was one. The guest has not run since, or its
+// manifest would be gone.
+func (m *Manager) finishPause(ctx context.Context, r record) (found bool, err error) {
+	manifest, err := readManifest(m.local.vmDir(r.ID))
+	if err != nil || manifest.Run != r.Run {
+		return false, nil
+	}
+	c, err := m.claim(ctx, r, func(*record) {})
+	if err != nil {
+		return true, err
+	}
+	saved, err := m.storeFiles(ctx, c, manifest, manifest.pausedFiles())
+	if err == nil {
+		err = m.planExpiry(ctx, r)
+	}
+	if err != nil {
+		return true, errors.Join(err, c.release(ctx, func(*record) {}))
+	}
+	if err := c.release(ctx, func(r *record) { r.rest(client.Paused, saved) }); err != nil {
+		return true, err
+	}
+	m.dropFiles(r.ID)
+	return true, nil
 }

@@ -1,10 +1,12 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -42,13 +44,26 @@ type record struct {
 	Created time.Time    `json:"created,omitzero"`
 	Changed time.Time    `json:"changed"`
 
-	Image     string            `json:"image,omitempty"`
-	Workspace string            `json:"workspace,omitempty"` // as the user gave it
-	ReadOnly  bool              `json:"read_only,omitempty"`
-	Shape     vmm.Shape         `json:"shape,omitzero"`
-	DiskBytes int64             `json:"disk_bytes,omitempty"`
-	Env       map[string]string `json:"env,omitempty"`
-	Labels    map[string]string `json:"labels,omitempty"`
+	Image     string               `json:"image,omitempty"`
+	Workspace string               `json:"workspace,omitempty"` // as the user gave it
+	ReadOnly  bool                 `json:"read_only,omitempty"`
+	Mode      client.WorkspaceMode `json:"workspace_mode,omitempty"` // as the user gave it
+	Mounts    []client.Mount       `json:"mounts,omitempty"`         // with the one that is its workspace
+	Cold      bool                 `json:"cold,omitempty"`
+	Shape     vmm.Shape            `json:"shape,omitzero"`
+	DiskBytes int64                `json:"disk_bytes,omitempty"`
+	Env       map[string]string    `json:"env,omitempty"`
+	Labels    map[string]string    `json:"labels,omitempty"`
+	client.Lifetime
+
+	// These are set each time that it comes up.
+	ModeInUse client.WorkspaceMode `json:"mode_in_use,omitempty"`
+	Platform  vmm.Platform         `json:"platform,omitzero"`
+
+	// Ran is the time that it has spent running, up to this write.
+	Ran time.Duration `json:"ran_ns,omitempty"`
+	// PinnedBy is the sandbox whose pin a fork's workspace started with.
+	PinnedBy string `json:"pinned_by,omitempty"`
 
 	// Saved is the ID of the manifest that the last pause or stop stored.
 	Saved string `json:"saved,omitempty"`
@@ -69,8 +84,20 @@ type lease struct {
 // vmWorkspace names the internal workspace of the disks and the saved state.
 func (r *record) vmWorkspace() string { return volume.InternalName("vm", r.ID) }
 
+// hasWorkspace reports false if a bucket mount stands in its place.
+func (r *record) hasWorkspace() bool { return !store.IsS3URL(r.Workspace) }
+
 // private reports whether the workspace is the sandbox's own, and dies with it.
-func (r *record) private() bool { return r.Workspace == "" || strings.Contains(r.Workspace, "@") }
+func (r *record) private() bool {
+	return r.hasWorkspace() && (r.Workspace == "" || strings.Contains(r.Workspace, "@"))
+}
+
+// named reports whether the workspace is one that outlives the sandbox.
+func (r *record) named() bool { return r.hasWorkspace() && !r.private() }
+
+func (r *record) writesBuckets() bool {
+	return slices.ContainsFunc(r.Mounts, func(m client.Mount) bool { return !m.ReadOnly })
+}
 
 // mounted names the workspace at /workspace.
 func (r *record) mounted() string {
@@ -87,11 +114,19 @@ func (r *record) enter(state client.State) {
 	r.State, r.Reason, r.Changed = state, "", time.Now().UTC()
 }
 
+// rest enters a state in which the store has all of the sandbox.
+func (r *record) rest(state client.State, saved string) {
+	r.enter(state)
+	r.Saved, r.Run = saved, ""
+}
+
 func (r *record) describe() client.Sandbox {
 	s := client.Sandbox{
 		Name: r.Name, ID: r.ID, State: r.State, Reason: r.Reason, Created: r.Created, Changed: r.Changed,
 		Image: r.Image, Workspace: r.Workspace, ReadOnly: r.ReadOnly, Labels: r.Labels,
 		MemoryMiB: r.Shape.MemoryMiB, CPUs: r.Shape.CPUs, DiskBytes: r.DiskBytes,
+		WorkspaceMode: cmp.Or(r.ModeInUse, r.Mode), Mounts: r.Mounts, Lifetime: r.Lifetime, RanSeconds: r.Ran.Seconds(),
+		Platform: client.Platform{Driver: r.Platform.Driver, Version: r.Platform.Version, Accelerator: r.Platform.Accelerator, CPU: r.Platform.CPU},
 	}
 	if r.Lease != nil {
 		s.Host = r.Lease.Host
@@ -170,7 +205,11 @@ func (m *Manager) existing(ctx context.Context, name string) (record, error) {
 // Get describes a sandbox.
 func (m *Manager) Get(ctx context.Context, name string) (client.Sandbox, error) {
 	r, err := m.existing(ctx, name)
-	return r.describe(), err
+	s := r.describe()
+	if v := m.vm(name); v != nil {
+		s.Problems = v.problems()
+	}
+	return s, err
 }
 
 // List describes every sandbox in the store, in the order of their names.

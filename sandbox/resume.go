@@ -9,6 +9,8 @@ import (
 
 	"wsfs/client"
 	"wsfs/internal/guestproto"
+	"wsfs/internal/vmm"
+	"wsfs/internal/volume"
 )
 
 // Resume continues a paused sandbox on this host. If that fails, it stays paused.
@@ -30,8 +32,10 @@ func (m *Manager) Resume(ctx context.Context, name string) (client.Sandbox, erro
 			err = fmt.Errorf("sandbox %s stays paused: %w", name, v.explain(err))
 			return errors.Join(err, v.end(ctx, err), m.revert(ctx, c, before))
 		}
-		err = v.steps(ctx, func(ctx context.Context) error { return v.guest.Thaw(ctx, guestproto.Thaw{Release: true}) })
-		v.dropPins(ctx)
+		err = v.stage("thaw the jobs", func() error {
+			return v.steps(ctx, func(ctx context.Context) error { return v.guest.Thaw(ctx, guestproto.Thaw{Release: true}) })
+		})
+		v.workspace.dropPins(ctx)
 		v.serve()
 		if err != nil {
 			v.lose(ctx, "it could not be thawed")
@@ -46,45 +50,112 @@ func (m *Manager) Resume(ctx context.Context, name string) (client.Sandbox, erro
 // are still frozen, so up to there the saved state stays true.
 func (v *vm) restore(ctx context.Context) error {
 	r := v.claim.record()
-	if err := v.openMounts(ctx, r); err != nil {
-		return err
+	var saved savedVM
+	err := v.stage("take the workspace", func() error { return v.openWorkspace(ctx, r) })
+	if err == nil {
+		err = v.stage("reach the buckets", func() error { return v.m.checkBuckets(ctx, r) })
 	}
-	if err := v.emptyDir(); err != nil {
-		return err
+	if err == nil {
+		err = v.stage("fetch the VM", func() (err error) {
+			if err := v.emptyDir(); err != nil {
+				return err
+			}
+			saved, err = v.m.fetchFiles(ctx, r.vmWorkspace(), v.dir, func(saved savedVM) ([]string, error) {
+				return saved.pausedFiles(), v.m.canResume(r, saved)
+			})
+			return err
+		})
 	}
-	saved, err := v.fetchFiles(ctx, pausedFiles, v.canResume)
+	if err == nil {
+		err = v.stage("restore the VM", func() error { return v.restoreMachine(ctx, r.Shape, saved.Platform) })
+	}
 	if err != nil {
 		return err
 	}
-	v.platform = saved.Platform
-	err = v.steps(ctx, func(ctx context.Context) error {
-		machine, err := v.m.host.driver.Restore(ctx, v.dir, r.Shape, saved.Platform)
+	v.makeMounts(r, r.ModeInUse)
+	for i, mt := range v.mounts {
+		if err := v.stage("remount "+mt.site().path, func() error { return mt.attach(ctx, saved.Mounts[i]) }); err != nil {
+			return err
+		}
+	}
+	err = v.eachMount(ctx, "update", mount.catchUp)
+	if err == nil {
+		err = v.stage("check the mounts", func() error { return v.steps(ctx, v.guest.Refresh) })
+	}
+	if err == nil {
+		err = v.stage("set the clock", func() error { return v.steps(ctx, v.configure) })
+	}
+	if err != nil {
+		return err
+	}
+	return v.stage("record the state", func() error { return v.recordRunning(ctx, newID(), r.ModeInUse) })
+}
+
+// restoreMachine continues the VM whose files are in v's directory.
+func (v *vm) restoreMachine(ctx context.Context, shape vmm.Shape, platform vmm.Platform) error {
+	v.platform = platform
+	return v.steps(ctx, func(ctx context.Context) error {
+		machine, err := v.m.host.driver.Restore(ctx, v.dir, shape, platform)
 		if err != nil {
 			return err
 		}
 		return v.connect(ctx, machine)
 	})
-	if err != nil {
-		return err
-	}
-	for i, mt := range v.mounts {
-		if err := mt.attach(ctx, saved.Mounts[i]); err != nil {
-			return fmt.Errorf("bring back %s: %w", mt.path, err)
-		}
-	}
-	if err := v.steps(ctx, v.guest.Refresh, v.configure); err != nil {
-		return err
-	}
-	return v.recordRunning(ctx, newID())
 }
 
-func (v *vm) canResume(saved savedVM) error {
-	err := v.m.host.driver.CanRestore(saved.Platform)
-	if saved.ID != v.claim.record().Saved || len(saved.Mounts) != len(v.mounts) || slices.Contains(saved.Mounts, nil) {
-		err = errors.New("the stored VM is not the one that its record names")
-	}
-	if err != nil {
-		return failure(client.CodeIncompatible, "%v; `snapd stop %s` gives up its memory, and `snapd start %[2]s` then boots its disks", err, v.name)
+var errNotItsVM = errors.New("the stored VM is not the one that its record names")
+
+func (m *Manager) canResume(r record, saved savedVM) error {
+	if saved.ID != r.Saved || len(saved.Mounts) != len(r.plan()) || slices.Contains(saved.Mounts, nil) {
+		return cannotResume(r.Name, errNotItsVM)
+	} else if err := m.host.driver.CanRestore(saved.Platform); err != nil {
+		return cannotResume(r.Name, err)
 	}
 	return nil
+}
+
+func cannotResume(name string, cause error) error {
+	return failure(client.CodeIncompatible, "%v; `snapd resume --cold %s` gives up its memory, and boots it on its disks and workspace", cause, name)
+}
+
+// CheckResume returns why Resume would fail on this host, as far as that can be
+// told without changing anything.
+func (m *Manager) CheckResume(ctx context.Context, name string) error {
+	r, err := m.existing(ctx, name)
+	if err != nil || m.vm(name) != nil {
+		return err
+	} else if r.State != client.Paused {
+		return refusal(r)
+	}
+	saved, err := m.fetchFiles(ctx, r.vmWorkspace(), "", func(saved savedVM) ([]string, error) { return nil, m.canResume(r, saved) })
+	if err == nil {
+		err = m.checkBuckets(ctx, r)
+	}
+	if err == nil && r.hasWorkspace() && !r.ReadOnly {
+		err = m.checkWorkspace(ctx, r, saved)
+	}
+	if err != nil {
+		return fmt.Errorf("sandbox %s cannot be resumed here: %w", name, err)
+	}
+	return nil
+}
+
+func (m *Manager) checkWorkspace(ctx context.Context, r record, saved savedVM) error {
+	head, err := m.store.LiveHead(ctx, r.mounted())
+	if err != nil {
+		return err
+	} else if l := head.Lease; l != nil && l.Standing() {
+		return workspaceBusy(l.Holder, l.Expires)
+	}
+	all, err := m.store.Snapshots(ctx, head.Snapshots)
+	if err == nil && !slices.ContainsFunc(all, func(s volume.Snapshot) bool { return s.Name == saved.pin() }) {
+		return errOtherWorkspace(r.Name)
+	}
+	return err
+}
+
+// ResumeCold gives up a paused sandbox's memory, and boots it on its disks and
+// workspace. If that fails, it stays paused.
+func (m *Manager) ResumeCold(ctx context.Context, name string) (client.Sandbox, error) {
+	return m.startFrom(ctx, name, client.Resuming, client.Paused)
 }

@@ -8,7 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"syscall"
+	"strings"
 
 	"wsfs/internal/vfs"
 	"wsfs/internal/vmm"
@@ -25,7 +25,6 @@ const (
 var (
 	diskFiles   = []string{vmm.ImageFile, vmm.DiskFile}
 	memoryFiles = []string{vmm.MemoryFile, vmm.DevicesFile}
-	pausedFiles = slices.Concat(diskFiles, memoryFiles)
 )
 
 // savedVM is the manifest of a VM workspace.
@@ -36,6 +35,32 @@ type savedVM struct {
 	// These are set by a pause.
 	Platform vmm.Platform  `json:"platform,omitzero"`
 	Mounts   []*savedMount `json:"mounts,omitempty"`
+	Run      string        `json:"run,omitempty"` // the record's, when the VM was saved
+}
+
+// spools returns the half-written files of the bucket mounts.
+func (s savedVM) spools() (names []string) {
+	for i, mt := range s.Mounts {
+		if mt == nil {
+			continue
+		}
+		for _, name := range mt.Files {
+			names = append(names, spoolDir(i)+"/"+name)
+		}
+	}
+	return names
+}
+
+func (s savedVM) pausedFiles() []string { return slices.Concat(diskFiles, memoryFiles, s.spools()) }
+
+// pin returns the name of the workspace's snapshot, if there is one.
+func (s savedVM) pin() string {
+	for _, mt := range s.Mounts {
+		if mt != nil && mt.Pin != "" {
+			return mt.Pin
+		}
+	}
+	return ""
 }
 
 // editStored runs edit on the VM workspace of a claimed sandbox.
@@ -73,66 +98,94 @@ func removeSnapshots(ctx context.Context, w *volume.Writer, doomed func(volume.S
 	})
 }
 
+// storedName flattens the path of a file within a VM's directory.
+func storedName(path string) string { return strings.ReplaceAll(path, "/", ".") }
+
 // storeFiles replaces the VM workspace's content, in one step, by the manifest
 // and the named files of the VM's directory. It returns the manifest's ID.
-func (v *vm) storeFiles(ctx context.Context, manifest savedVM, names []string) (string, error) {
+func (m *Manager) storeFiles(ctx context.Context, c *claim, manifest savedVM, names []string) (string, error) {
 	manifest.Format, manifest.ID = savedFormat, newID()
 	text, err := json.Marshal(manifest)
 	if err != nil {
 		return "", err
 	}
-	paths := map[string]string{manifestFile: filepath.Join(v.dir, manifestFile)}
+	dir := m.local.vmDir(c.record().ID)
+	paths := map[string]string{manifestFile: filepath.Join(dir, manifestFile)}
 	for _, name := range names {
-		paths[name] = filepath.Join(v.dir, name)
+		paths[storedName(name)] = filepath.Join(dir, name)
 	}
 	if err = os.WriteFile(paths[manifestFile], text, 0o600); err == nil {
-		err = v.m.editStored(ctx, v.claim, func(files *vfs.FS) error { return files.SaveFiles(ctx, paths) })
+		err = m.editStored(ctx, c, func(files *vfs.FS) error { return files.SaveFiles(ctx, paths) })
 	}
-	if err != nil {
-		return "", fmt.Errorf("store the VM: %w", err)
+	return manifest.ID, err
+}
+
+func readManifest(dir string) (manifest savedVM, err error) {
+	text, err := os.ReadFile(filepath.Join(dir, manifestFile))
+	if err == nil {
+		err = decodeFormat(text, savedFormat, &manifest)
 	}
-	return manifest.ID, nil
+	return manifest, err
 }
 
 // discardMemory turns the stored files of a paused sandbox into a stopped one's.
 func (m *Manager) discardMemory(ctx context.Context, c *claim) error {
 	return m.editStored(ctx, c, func(files *vfs.FS) error {
-		for _, name := range memoryFiles {
-			if _, err := files.Remove(ctx, vfs.RootIno, name, false); err != nil && !errors.Is(err, syscall.ENOENT) {
-				return err
+		var doomed []string
+		err := files.Each(ctx, vfs.RootIno, func(e vfs.Listed) error {
+			if e.Name != manifestFile && !slices.Contains(diskFiles, e.Name) {
+				doomed = append(doomed, e.Name)
+			}
+			return nil
+		})
+		for _, name := range doomed {
+			if err == nil {
+				_, err = files.Remove(ctx, vfs.RootIno, name, false)
 			}
 		}
-		return files.Sweep(ctx)
+		return errors.Join(err, files.Sweep(ctx))
 	})
 }
 
-// fetchFiles fills the VM's directory from the VM workspace. It first shows the
-// manifest to accept, which may refuse it.
-func (v *vm) fetchFiles(ctx context.Context, names []string, accept func(savedVM) error) (manifest savedVM, err error) {
-	r := v.claim.record()
-	reader, err := v.m.store.Read(ctx, volume.Spec{Workspace: r.vmWorkspace()})
+// fetchFiles returns the manifest of a VM workspace, and copies the files that
+// choose names for it into dir.
+func (m *Manager) fetchFiles(ctx context.Context, workspace, dir string, choose func(savedVM) ([]string, error)) (manifest savedVM, err error) {
+	reader, err := m.store.Read(ctx, volume.Spec{Workspace: workspace})
 	if err != nil {
 		return manifest, fmt.Errorf("read the stored VM: %w", err)
 	}
 	defer reader.Close()
-	files, path := vfs.New(reader), filepath.Join(v.dir, manifestFile)
-	if err := files.LoadFile(ctx, manifestFile, path); err != nil {
-		return manifest, err
-	}
-	text, err := os.ReadFile(path)
+	files := vfs.New(reader)
+	text, err := readFile(ctx, files, manifestFile)
 	if err == nil {
 		err = decodeFormat(text, savedFormat, &manifest)
 	}
 	if err != nil {
-		return manifest, fmt.Errorf("read the stored VM: %w", err)
+		return savedVM{}, fmt.Errorf("read the stored VM: %w", err)
 	}
-	if err := accept(manifest); err != nil {
-		return manifest, err
-	}
+	names, err := choose(manifest)
 	for _, name := range names {
-		if err := files.LoadFile(ctx, name, filepath.Join(v.dir, name)); err != nil {
-			return manifest, err
+		if err == nil && !filepath.IsLocal(name) {
+			err = fmt.Errorf("the stored VM names the file %q", name)
+		}
+		if err == nil {
+			err = os.MkdirAll(filepath.Dir(filepath.Join(dir, name)), 0o700)
+		}
+		if err == nil {
+			err = files.LoadFile(ctx, storedName(name), filepath.Join(dir, name))
 		}
 	}
-	return manifest, nil
+	return manifest, err
+}
+
+func readFile(ctx context.Context, files *vfs.FS, name string) ([]byte, error) {
+	n, err := files.Resolve(ctx, name)
+	if err != nil {
+		return nil, err
+	}
+	data := make([]byte, n.Size)
+	err = files.EachExtent(ctx, n.Ino, func(e vfs.Extent) error {
+		return e.Read(ctx, files.Store(), data[e.Offset:min(n.Size, e.Offset+volume.ChunkSize)])
+	})
+	return data, err
 }

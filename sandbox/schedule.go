@@ -32,7 +32,7 @@ func (m *Manager) takeSnapshots(ctx context.Context) {
 	rule := snapshot.Retention{Last: m.opts.SnapshotKeep, Within: m.opts.SnapshotKeepFor}
 	for _, v := range m.running() {
 		r := v.claim.record()
-		if r.private() {
+		if !r.named() {
 			continue
 		}
 		// In the sandbox's turn, or it could take the lease that a pause has released.
@@ -53,6 +53,9 @@ func (m *Manager) takeSnapshots(ctx context.Context) {
 }
 
 func (m *Manager) collectGarbage(ctx context.Context) {
+	if err := m.dropOldTemplates(ctx); err != nil && ctx.Err() == nil {
+		m.log.Warn("cannot remove old templates", "error", err)
+	}
 	result, err := snapshot.GC(ctx, (*fs.Store)(m.store), snapshot.GCOptions{Grace: m.opts.GCGrace})
 	switch {
 	case err == nil && result.FreedBytes > 0:

@@ -2,11 +2,15 @@ package sandbox
 
 import (
 	"cmp"
+	"path"
+	"slices"
 	"strings"
 	"time"
+	"unicode"
 
 	"wsfs/client"
 	"wsfs/internal/image"
+	"wsfs/internal/store"
 	"wsfs/internal/vmm"
 	"wsfs/internal/volume"
 )
@@ -16,7 +20,11 @@ const (
 	defaultMemoryMiB, minMemoryMiB, maxMemoryMiB = 512, 192, 64 << 10
 	defaultDiskBytes, minDiskBytes, maxDiskBytes = 10 << 30, 64 << 20, 1 << 40
 
-	maxCPUs = 64
+	maxCPUs, maxMounts, maxPath = 64, 64, 1024
+
+	// streamStep rounds the number of streams, so that sandboxes with a few
+	// mounts more or less share a template.
+	streamStep = 8
 
 	// maxSettings bounds the environment and the labels together, since the
 	// record is written at every renewal.
@@ -29,17 +37,21 @@ func newRecord(spec client.Spec) (record, error) {
 		Name: spec.Name, ID: newID(), Created: time.Now().UTC(),
 		Image: cmp.Or(spec.Image, image.BusyboxHost), Workspace: spec.Workspace, ReadOnly: spec.ReadOnly,
 		DiskBytes: cmp.Or(spec.DiskBytes, defaultDiskBytes), Env: spec.Env, Labels: spec.Labels,
+		Mode: spec.WorkspaceMode, Cold: spec.Cold, Lifetime: spec.Lifetime,
 		Shape: vmm.Shape{
 			MemoryMiB: cmp.Or(spec.MemoryMiB, defaultMemoryMiB),
 			CPUs:      cmp.Or(spec.CPUs, 1),
-			Streams:   workspaceStream + 1,
 		},
 	}
 	r.enter(client.Starting)
 	if err := volume.CheckName("sandbox", r.Name); err != nil {
 		return r, err
 	}
-	if r.Workspace != "" {
+	if err := r.setMounts(spec.Mounts); err != nil {
+		return r, err
+	}
+	r.Shape.Streams = (len(r.plan())/streamStep + 1) * streamStep
+	if r.Workspace != "" && r.hasWorkspace() {
 		if _, err := volume.ParseSpec(r.Workspace); err != nil {
 			return r, err
 		}
@@ -54,8 +66,14 @@ func newRecord(spec client.Spec) (record, error) {
 	switch {
 	case r.Image != image.BusyboxHost:
 		return r, failure(client.CodeInvalid, "image %.200q: %v", r.Image, image.ErrUnknownImage)
-	case r.ReadOnly && !strings.Contains(r.Workspace, "@"):
-		return r, failure(client.CodeInvalid, "only a snapshot can be read-only: give the workspace as WORKSPACE@SNAPSHOT")
+	case r.ReadOnly && r.hasWorkspace() && !strings.Contains(r.Workspace, "@"):
+		return r, failure(client.CodeInvalid, "only a snapshot or a bucket can be read-only: give the workspace as WORKSPACE@SNAPSHOT")
+	case r.Mode != "" && r.Mode != client.FUSE && r.Mode != client.Bridge:
+		return r, failure(client.CodeInvalid, "the workspace mode is fuse or bridge")
+	case r.Mode == client.Bridge && !r.hasWorkspace():
+		return r, failure(client.CodeInvalid, "a bucket cannot be bridged; `wsfs import` copies its objects into a workspace")
+	case !validTime(r.IdlePauseSeconds) || !validTime(r.TTLSeconds) || !validTime(r.ExpirePausedSeconds):
+		return r, failure(client.CodeInvalid, "an idle time, a time to live and an expiry are between a second and ten years, or 0 for never")
 	case r.Shape.MemoryMiB < minMemoryMiB || r.Shape.MemoryMiB > maxMemoryMiB:
 		return r, failure(client.CodeInvalid, "memory must be between %d and %d MiB", minMemoryMiB, maxMemoryMiB)
 	case r.Shape.CPUs < 1 || r.Shape.CPUs > maxCPUs:
@@ -68,6 +86,44 @@ func newRecord(spec client.Spec) (record, error) {
 		return r, failure(client.CodeInvalid, "a label needs a name")
 	}
 	return r, checkEnv(r.Env)
+}
+
+func validTime(seconds float64) bool {
+	return seconds == 0 || seconds >= 1 && seconds <= 10*365*24*3600
+}
+
+// setMounts checks the bucket mounts. One at the workspace's path is the workspace.
+func (r *record) setMounts(mounts []client.Mount) error {
+	if mounts = slices.Clone(mounts); !r.hasWorkspace() {
+		mounts = append(mounts, client.Mount{Source: r.Workspace, Path: workspacePath, ReadOnly: r.ReadOnly})
+	}
+	if len(mounts) > maxMounts {
+		return failure(client.CodeInvalid, "a sandbox has at most %d bucket mounts", maxMounts)
+	}
+	taken := map[string]bool{workspacePath: r.Workspace != "" && r.hasWorkspace()}
+	for _, m := range mounts {
+		if _, _, err := store.ParseS3URL(m.Source); err != nil {
+			return err
+		}
+		m.Path = path.Clean(m.Path)
+		top, _, _ := strings.Cut(strings.TrimPrefix(m.Path, "/"), "/")
+		switch {
+		case !path.IsAbs(m.Path) || len(m.Path) > maxPath || strings.ContainsFunc(m.Path, unicode.IsControl):
+			return failure(client.CodeInvalid, "mount point %.200q: write an absolute path of up to %d bytes, without control characters", m.Path, maxPath)
+		case slices.Contains([]string{"", "dev", "proc", "sys"}, top):
+			return failure(client.CodeInvalid, "mount point %q: the guest needs /, /dev, /proc and /sys; choose another", m.Path)
+		case taken[m.Path]:
+			return failure(client.CodeInvalid, "two things are to be mounted at %q; choose another path for one", m.Path)
+		case m.Endpoint != "" && m.Profile == "":
+			return failure(client.CodeInvalid, "the mount at %q names an endpoint, so it needs a profile too: the daemon's own keys go only to its own", m.Path)
+		case strings.Contains(m.Endpoint, "@") || len(m.Endpoint)+len(m.Profile) > maxPath:
+			return failure(client.CodeInvalid, "the mount at %q: an endpoint is a short URL without keys", m.Path)
+		case m.Path == workspacePath:
+			r.Workspace, r.ReadOnly = m.Source, m.ReadOnly
+		}
+		taken[m.Path], r.Mounts = true, append(r.Mounts, m)
+	}
+	return nil
 }
 
 // checkEnv quotes no value, since that may be a secret.

@@ -5,25 +5,33 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"time"
 
 	"wsfs/client"
 	"wsfs/internal/guestlink"
-	"wsfs/internal/guestproto"
+	"wsfs/internal/vmm"
 )
 
-// transition runs a change of state, and describes the sandbox afterwards. The
-// change gets the record, and the vm if the sandbox runs here.
+// standing returns a sandbox's record, and its vm if it runs here. The caller
+// has the name's turn.
+func (m *Manager) standing(ctx context.Context, name string) (record, *vm, error) {
+	if v := m.vm(name); v != nil {
+		return v.claim.record(), v, nil
+	}
+	r, err := m.existing(ctx, name)
+	return r, nil, err
+}
+
+// transition runs a change of state on what standing returns, and describes the
+// sandbox afterwards.
 func (m *Manager) transition(ctx context.Context, name string, do func(context.Context, record, *vm) error) (client.Sandbox, error) {
 	err := m.change(ctx, name, func(ctx context.Context) error {
-		if v := m.vm(name); v != nil {
-			return do(ctx, v.claim.record(), v)
-		}
-		r, err := m.existing(ctx, name)
+		r, v, err := m.standing(ctx, name)
 		if err != nil {
 			return err
 		}
-		return do(ctx, r, nil)
+		return do(ctx, r, v)
 	})
 	if err != nil {
 		return client.Sandbox{}, err
@@ -31,27 +39,18 @@ func (m *Manager) transition(ctx context.Context, name string, do func(context.C
 	return m.Get(ctx, name)
 }
 
-// Create makes a sandbox and boots it. If that fails, nothing of it remains.
+// Create makes a sandbox and starts it. If that fails, nothing of it remains.
 func (m *Manager) Create(ctx context.Context, spec client.Spec) (client.Sandbox, error) {
 	fresh, err := newRecord(spec)
 	if err != nil {
 		return client.Sandbox{}, err
 	}
 	err = m.change(ctx, spec.Name, func(ctx context.Context) error {
-		r, err := m.current(ctx, spec.Name)
+		c, err := m.claimNew(ctx, fresh)
 		if err != nil {
 			return err
 		}
-		var c *claim
-		if r.State == removed {
-			c, err = m.claim(ctx, r, func(r *record) { *r = fresh })
-		}
-		if r.State != removed || errors.Is(err, errTakenOver) {
-			return failure(client.CodeExists, "sandbox %s exists; choose another name, or run `snapd rm %[1]s`", spec.Name)
-		} else if err != nil {
-			return err
-		}
-		if err := m.newVM(c).boot(ctx); err != nil {
+		if err := m.newVM(c).boot(ctx, false); err != nil {
 			return errors.Join(err, m.erase(ctx, c))
 		}
 		return nil
@@ -62,20 +61,44 @@ func (m *Manager) Create(ctx context.Context, spec client.Spec) (client.Sandbox,
 	return m.Get(ctx, spec.Name)
 }
 
+func errExists(name string) error {
+	return failure(client.CodeExists, "sandbox %s exists; choose another name, or run `snapd rm %[1]s`", name)
+}
+
+// claimNew stores the first record of a sandbox. The caller has the name's turn.
+func (m *Manager) claimNew(ctx context.Context, fresh record) (*claim, error) {
+	r, err := m.current(ctx, fresh.Name)
+	if err != nil {
+		return nil, err
+	} else if r.State != removed {
+		return nil, errExists(fresh.Name)
+	}
+	c, err := m.claim(ctx, r, func(r *record) { *r = fresh })
+	if errors.Is(err, errTakenOver) {
+		return nil, errExists(fresh.Name)
+	}
+	return c, err
+}
+
 // Start boots a stopped or lost sandbox.
 func (m *Manager) Start(ctx context.Context, name string) (client.Sandbox, error) {
+	return m.startFrom(ctx, name, client.Starting, client.Stopped, client.Lost)
+}
+
+// startFrom boots a sandbox that is in one of the states from, by way of another.
+func (m *Manager) startFrom(ctx context.Context, name string, via client.State, from ...client.State) (client.Sandbox, error) {
 	return m.transition(ctx, name, func(ctx context.Context, before record, v *vm) error {
 		if v != nil {
 			return nil
 		}
-		if before.State != client.Stopped && before.State != client.Lost {
+		if !slices.Contains(from, before.State) {
 			return refusal(before)
 		}
-		c, err := m.claim(ctx, before, func(r *record) { r.enter(client.Starting) })
+		c, err := m.claim(ctx, before, func(r *record) { r.enter(via) })
 		if err != nil {
 			return err
 		}
-		if err := m.newVM(c).boot(ctx); err != nil {
+		if err := m.newVM(c).boot(ctx, before.State == client.Paused); err != nil {
 			return errors.Join(err, m.revert(ctx, c, before))
 		}
 		return nil
@@ -94,72 +117,83 @@ func (m *Manager) revert(ctx context.Context, c *claim, before record) error {
 	})
 }
 
-// boot brings a claimed sandbox up from its disks. After a failure the caller
+// boot brings a claimed sandbox up without its memory. After a failure the caller
 // has only the claim and the directory to deal with.
-func (v *vm) boot(ctx context.Context) (err error) {
+func (v *vm) boot(ctx context.Context, paused bool) (err error) {
 	began, r := time.Now(), v.claim.record()
 	defer func() {
 		if err != nil {
 			err = errors.Join(fmt.Errorf("start sandbox %s: %w", v.name, v.explain(err)), v.end(ctx, err))
 		}
 	}()
-	if err := v.openMounts(ctx, r); err != nil {
+	if err := v.m.checkBuckets(ctx, r); err != nil {
 		return err
 	}
-	run, err := v.placeDisks(ctx, r)
+	if err := v.openWorkspace(ctx, r); err != nil {
+		return err
+	}
+	run, err := v.startMachine(ctx, r)
 	if err != nil {
-		return err
-	}
-	if err := v.m.host.placeKernel(v.dir); err != nil {
-		return err
-	}
-	booting, cancel := context.WithTimeoutCause(ctx, bootTimeout, errGuestSilent)
-	defer cancel()
-	machine, err := v.m.host.driver.Boot(booting, v.dir, r.Shape)
-	if err != nil {
-		return err
-	}
-	v.platform = v.m.host.driver.Platform()
-	if err := v.connect(booting, machine); err != nil {
 		return err
 	}
 	if err := v.steps(ctx, v.configure); err != nil {
 		return err
 	}
-	for _, mt := range v.mounts {
-		if err := mt.attach(ctx, nil); err != nil {
-			return err
-		}
-		spec := guestproto.Mount{Stream: mt.stream, Path: mt.path, ReadOnly: r.ReadOnly}
-		if err := v.steps(ctx, func(ctx context.Context) error { return v.guest.Mount(ctx, spec) }); err != nil {
-			return err
-		}
-	}
-	if err := v.recordRunning(ctx, run); err != nil {
+	mode, err := v.chooseMode(ctx, r)
+	if err != nil {
 		return err
 	}
-	v.dropPins(ctx)
+	v.makeMounts(r, mode)
+	if err := v.eachMount(ctx, "mount", func(mt mount, ctx context.Context) error { return mt.attach(ctx, nil) }); err != nil {
+		return err
+	}
+	if paused {
+		if err := v.m.closeSavedFiles(ctx, r); err != nil {
+			return err
+		}
+	}
+	if err := v.recordRunning(ctx, run, mode); err != nil {
+		return err
+	}
+	v.workspace.dropPins(ctx)
 	v.serve()
 	v.log.Info("started a sandbox", "took", time.Since(began).Round(time.Millisecond))
 	return nil
 }
 
-// placeDisks puts the newest disks that this host can get into the VM's
-// directory, and returns their run.
-func (v *vm) placeDisks(ctx context.Context, r record) (run string, err error) {
+// startMachine starts the VM on the newest disks that this host can get, and
+// returns their run.
+func (v *vm) startMachine(ctx context.Context, r record) (run string, err error) {
 	if v.m.local.hasNewestDisks(r) {
 		v.m.keepOnlyDisks(r.ID)
-		return r.Run, nil
+		return r.Run, v.bootMachine(ctx, r.Shape)
+	}
+	if r.Saved == "" {
+		return newID(), v.startNew(ctx, r)
 	}
 	if err := v.emptyDir(); err != nil {
 		return "", err
 	}
-	if r.Saved == "" {
-		return newID(), makeDisks(ctx, v.dir, r.Image, r.DiskBytes)
-	}
 	// Disks that a later pause stored and never recorded are as good, and newer.
-	_, err = v.fetchFiles(ctx, diskFiles, func(savedVM) error { return nil })
-	return newID(), err
+	if _, err = v.m.fetchFiles(ctx, r.vmWorkspace(), v.dir, func(savedVM) ([]string, error) { return diskFiles, nil }); err != nil {
+		return "", err
+	}
+	return newID(), v.bootMachine(ctx, r.Shape)
+}
+
+// bootMachine boots the disks that are in v's directory.
+func (v *vm) bootMachine(ctx context.Context, shape vmm.Shape) error {
+	if err := v.m.host.placeKernel(v.dir); err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, bootTimeout, errGuestSilent)
+	defer cancel()
+	machine, err := v.m.host.driver.Boot(ctx, v.dir, shape)
+	if err != nil {
+		return err
+	}
+	v.platform = v.m.host.driver.Platform()
+	return v.connect(ctx, machine)
 }
 
 func (v *vm) emptyDir() error {
@@ -174,13 +208,13 @@ func (v *vm) configure(ctx context.Context) error {
 	return v.guest.Configure(ctx, v.name[:min(len(v.name), maxHostname)])
 }
 
-func (v *vm) recordRunning(ctx context.Context, run string) error {
+func (v *vm) recordRunning(ctx context.Context, run string, mode client.WorkspaceMode) error {
 	if err := v.m.local.markRun(v.claim.record(), run); err != nil {
 		return err
 	}
 	return v.claim.update(ctx, func(r *record) {
 		r.enter(client.Running)
-		r.Run = run
+		r.Run, r.ModeInUse, r.Platform = run, mode, v.platform
 	})
 }
 

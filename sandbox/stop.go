@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"wsfs/client"
 	"wsfs/internal/guestproto"
@@ -18,32 +19,85 @@ func (m *Manager) Stop(ctx context.Context, name string) (client.Sandbox, error)
 		switch {
 		case v != nil:
 			return v.stop(ctx)
+		case r.State == client.Paused:
+			return m.stopPaused(ctx, r, false)
 		case r.State == client.Stopped:
 			return nil
-		case r.State != client.Paused:
-			return refusal(r)
 		}
-		c, err := m.claim(ctx, r, func(r *record) { r.enter(client.Stopped) })
-		if err != nil {
-			return err
-		}
-		if err := errors.Join(m.discardMemory(ctx, c), m.unpin(ctx, r)); err != nil {
-			m.log.Warn("a stopped sandbox keeps part of its pause until it is started or removed", "sandbox", name, "error", err)
-		}
-		return c.release(ctx, func(*record) {})
+		return refusal(r)
 	})
+}
+
+// Kill is Stop that waits neither for the guest nor for a change of state that
+// does. It keeps all that the host has.
+func (m *Manager) Kill(ctx context.Context, name string) (client.Sandbox, error) {
+	if v := m.vm(name); v != nil {
+		v.killed.Store(true)
+		v.kill(refusal(record{Name: name, State: client.Stopped}))
+	}
+	return m.transition(ctx, name, func(ctx context.Context, r record, v *vm) error {
+		switch {
+		case v != nil:
+			return v.shelve(ctx, nil)
+		case r.State == client.Paused:
+			return m.stopPaused(ctx, r, true)
+		case r.State == client.Stopped:
+			return nil
+		}
+		return refusal(r)
+	})
+}
+
+func (m *Manager) stopPaused(ctx context.Context, before record, force bool) error {
+	c, err := m.claimToEnd(ctx, before, client.Stopped, force)
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(m.discardMemory(ctx, c), m.unpin(ctx, before)); err != nil {
+		m.log.Warn("a stopped sandbox keeps part of its pause until it is started or removed", "sandbox", before.Name, "error", err)
+	}
+	return c.release(ctx, func(*record) {})
+}
+
+// claimToEnd moves a sandbox that does not run into a state without memory. With
+// force, it does so even if the files that a paused one was writing are lost.
+func (m *Manager) claimToEnd(ctx context.Context, before record, state client.State, force bool) (*claim, error) {
+	if before.State != client.Paused || !before.writesBuckets() {
+		return m.claim(ctx, before, func(r *record) { r.enter(state) })
+	}
+	// Nobody else may resume it meanwhile, and if this daemon dies it is paused.
+	c, err := m.claim(ctx, before, func(r *record) { r.enter(client.Resuming) })
+	if err != nil {
+		return nil, err
+	}
+	if err = m.closeSavedFiles(ctx, before); err != nil && force {
+		m.log.Warn("a killed sandbox's half-written files are lost", "sandbox", before.Name, "error", errors.Unwrap(err))
+		err = nil
+	}
+	if err == nil {
+		err = c.update(ctx, func(r *record) { r.enter(state) })
+	}
+	if err != nil {
+		return nil, errors.Join(err, m.revert(ctx, c, before))
+	}
+	return c, nil
 }
 
 func (v *vm) stop(ctx context.Context) error {
 	v.gate.Lock()
 	defer v.gate.Unlock()
-	unclean := v.wrapUp(ctx, guestproto.Flush{Disk: true})
+	return v.shelve(ctx, v.wrapUp(ctx, guestproto.Flush{Disk: true}))
+}
+
+// shelve ends the VM, and stores the sandbox as stopped. What went wrong before
+// comes with the result.
+func (v *vm) shelve(ctx context.Context, unclean error) error {
 	v.kill(refusal(record{Name: v.name, State: client.Stopped}))
-	saved, err := v.storeFiles(ctx, savedVM{}, diskFiles)
-	for _, mt := range v.mounts {
-		if err == nil {
-			err = mt.fs.Sync(ctx)
-		}
+	v.killed.Store(false)
+	unclean = errors.Join(unclean, v.finishMounts(ctx))
+	saved, err := v.m.storeFiles(ctx, v.claim, savedVM{}, diskFiles)
+	if err == nil {
+		err = v.workspace.sync(ctx)
 	}
 	if err != nil {
 		v.lose(ctx, "it could not be stored when it was stopped")
@@ -55,37 +109,59 @@ func (v *vm) stop(ctx context.Context) error {
 	return fmt.Errorf("sandbox %s is stopped, but %w", v.name, unclean)
 }
 
+func (v *vm) finishMounts(ctx context.Context) (err error) {
+	for _, mt := range slices.Backward(v.mounts) {
+		if failed := mt.finish(ctx); failed != nil {
+			err = errors.Join(err, fmt.Errorf("not all that was written to %s is stored: %w", mt.site().path, failed))
+		}
+	}
+	return err
+}
+
+var errUncollected = errors.New("its latest writes to the workspace are only on its disk")
+
 // wrapUp ends the jobs, and gets all that they wrote out of the guest. If it
 // cannot end them, it still saves what it can.
 func (v *vm) wrapUp(ctx context.Context, f guestproto.Flush) error {
 	err := v.steps(ctx, v.guest.EndJobs)
-	if err = errors.Join(err, v.flush(ctx, f)); err == nil {
-		return nil
+	uncollected := v.eachMount(ctx, "collect", mount.collect)
+	if uncollected != nil {
+		uncollected = fmt.Errorf("%w: %w", errUncollected, v.explain(uncollected))
+		f.Disk = true
 	}
-	err = v.explain(err)
-	v.log.Warn("a guest did not shut down", "error", err) // the caller may have hung up
-	return fmt.Errorf("its guest did not shut down cleanly, so writes that it had not synced may be lost: %w", err)
+	if err = errors.Join(err, v.flush(ctx, f)); err != nil {
+		err = fmt.Errorf("its guest did not shut down cleanly, so writes that it had not synced may be lost: %w", v.explain(err))
+	}
+	if err = errors.Join(uncollected, err); err != nil {
+		v.log.Warn("a guest did not shut down", "error", err) // the caller may have hung up
+	}
+	return err
 }
 
 // Remove deletes a sandbox, and its workspace if that is private. A guest that
-// does not flush a named workspace is removed all the same, and the error says so.
+// does not flush its mounts is removed all the same, and the error says so; one
+// whose disk has writes that a named workspace lacks is only stopped.
 func (m *Manager) Remove(ctx context.Context, name string) error {
 	return m.change(ctx, name, func(ctx context.Context) error {
-		if v := m.vm(name); v != nil {
-			return v.remove(ctx)
-		}
-		r, err := m.existing(ctx, name)
-		if err != nil {
+		r, v, err := m.standing(ctx, name)
+		switch {
+		case err != nil:
 			return err
-		} else if r.Lease != nil {
+		case v != nil:
+			return v.remove(ctx)
+		case r.Lease != nil:
 			return refusal(r)
 		}
-		c, err := m.claim(ctx, r, func(r *record) { r.enter(client.Removing) })
-		if err != nil {
-			return err
-		}
-		return m.erase(ctx, c)
+		return m.removeStored(ctx, r)
 	})
+}
+
+func (m *Manager) removeStored(ctx context.Context, r record) error {
+	c, err := m.claimToEnd(ctx, r, client.Removing, false)
+	if err != nil {
+		return err
+	}
+	return m.erase(ctx, c)
 }
 
 func (v *vm) remove(ctx context.Context) error {
@@ -94,11 +170,16 @@ func (v *vm) remove(ctx context.Context) error {
 	if err := v.claim.update(ctx, func(r *record) { r.enter(client.Removing) }); err != nil {
 		return err
 	}
+	fate := failure(client.CodeNotFound, "sandbox %s was removed", v.name)
 	var unclean error
-	if r := v.claim.record(); !r.private() {
-		unclean = v.wrapUp(ctx, guestproto.Flush{})
+	if r := v.claim.record(); r.named() || r.writesBuckets() {
+		if unclean = v.wrapUp(ctx, guestproto.Flush{}); r.named() && errors.Is(unclean, errUncollected) {
+			return v.shelve(ctx, unclean)
+		}
+		v.kill(fate)
+		unclean = errors.Join(unclean, v.finishMounts(ctx))
 	}
-	err := v.end(ctx, failure(client.CodeNotFound, "sandbox %s was removed", v.name))
+	err := v.end(ctx, fate)
 	if err = errors.Join(err, v.m.erase(ctx, v.claim)); err != nil || unclean == nil {
 		return errors.Join(err, unclean)
 	}
@@ -126,7 +207,7 @@ func (m *Manager) erase(ctx context.Context, c *claim) error {
 	})
 }
 
-// deleteWorkspace deletes an internal workspace of a claimed sandbox.
+// deleteWorkspace deletes an internal workspace that nobody needs.
 func (m *Manager) deleteWorkspace(ctx context.Context, name string) error {
 	w, err := m.store.Open(ctx, name, volume.Options{TakeOver: true, Purpose: "snapd rm"})
 	if errors.Is(err, volume.ErrNotFound) {

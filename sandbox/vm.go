@@ -13,7 +13,6 @@ import (
 	"wsfs/client"
 	"wsfs/internal/guestlink"
 	"wsfs/internal/guestproto"
-	"wsfs/internal/owner"
 	"wsfs/internal/vmm"
 )
 
@@ -39,6 +38,19 @@ func (v *vm) steps(ctx context.Context, calls ...func(context.Context) error) er
 	return nil
 }
 
+// stage runs one part of a change of state, and names it in its error.
+func (v *vm) stage(name string, run func() error) (err error) {
+	if v.m.fault != nil {
+		err = v.m.fault(name, run)
+	} else {
+		err = run()
+	}
+	if err != nil {
+		return fmt.Errorf("%s: %w", name, err)
+	}
+	return nil
+}
+
 // vm is a sandbox while it is on this host. Its state changes in its name's turn.
 type vm struct {
 	m     *Manager
@@ -48,14 +60,21 @@ type vm struct {
 	claim *claim
 
 	// These are set while it comes up, and not changed afterwards.
-	platform vmm.Platform
-	machine  vmm.Machine
-	guest    *guestlink.Client
-	mounts   []*mount // outermost first
+	platform  vmm.Platform
+	machine   vmm.Machine
+	guest     *guestlink.Client
+	mounts    []mount // outermost first
+	workspace *workspace
 
-	gate   sync.RWMutex  // held to start a job; held exclusively to pause or stop
-	pauses atomic.Uint64 // odd while a pause has the VM stopped
-	calls  atomic.Int32  // of users
+	gate     sync.RWMutex  // held to start a job; held exclusively to pause or stop
+	pauses   atomic.Uint64 // odd while a pause has the VM stopped
+	commands atomic.Int32  // under way on its workspace
+	killed   atomic.Bool   // on purpose, so it is stopped and not lost
+
+	// These are guarded by the Manager's lock.
+	calls  int       // of users
+	used   time.Time // when the last one ended, or a job last ran
+	dozing bool      // an idle pause has begun
 
 	freezing sync.Mutex
 	freezes  int // reasons for which the jobs are frozen
@@ -87,13 +106,12 @@ func (v *vm) connect(ctx context.Context, machine vmm.Machine) error {
 
 // serve makes a VM that is recorded as running available to callers.
 func (v *vm) serve() {
-	for _, mt := range v.mounts {
-		mt.listen()
-	}
+	v.workspace.listen()
 	v.m.mu.Lock()
-	v.m.vms[v.name] = v
+	v.m.vms[v.name], v.used = v, time.Now()
 	v.m.mu.Unlock()
 	v.m.watches.Go(v.watch)
+	v.m.watches.Go(v.keepTime)
 }
 
 // watch keeps the jobs frozen while the lease is in doubt, since another host
@@ -156,33 +174,20 @@ func (v *vm) flush(ctx context.Context, f guestproto.Flush) error {
 }
 
 // whileFlushed runs do with the jobs frozen, and all that they have written to
-// FUSE mounts on the host.
+// FUSE mounts on the host. A guest that has ended has nothing more to give.
 func (v *vm) whileFlushed(ctx context.Context, do func() error) error {
 	thaw, err := v.freeze(ctx)
 	if err == nil {
 		err = v.flush(ctx, guestproto.Flush{})
 	}
-	// A guest that has ended has nothing more to give.
-	if err != nil && !errors.Is(err, guestlink.ErrClosed) {
+	if err = unlessEnded(err); err != nil {
 		return fmt.Errorf("flush sandbox %s: %w", v.name, errors.Join(err, thaw()))
 	}
 	err = do()
-	if thawed := thaw(); thawed != nil && !errors.Is(thawed, guestlink.ErrClosed) {
+	if thawed := unlessEnded(thaw()); thawed != nil {
 		return errors.Join(err, fmt.Errorf("thaw sandbox %s: %w", v.name, thawed))
 	}
 	return err
-}
-
-// aroundCommand is owner.Hooks.Around. What is kept is one point in time, but
-// the jobs do not wait for an archive to arrive.
-func (v *vm) aroundCommand(ctx context.Context, op owner.Op, run func() error) error {
-	if op != owner.OpHydrate {
-		return v.whileFlushed(ctx, run)
-	}
-	if err := v.whileFlushed(ctx, func() error { return nil }); err != nil {
-		return err
-	}
-	return run()
 }
 
 // kill ends the monitor. Callers that were waiting on the guest are told fate.
@@ -193,25 +198,32 @@ func (v *vm) kill(fate error) {
 	}
 }
 
-// end kills the VM, then commits its workspaces and releases their leases.
+// end kills the VM, then commits its workspace and releases that lease.
 func (v *vm) end(ctx context.Context, fate error) error {
 	v.kill(fate)
 	v.m.mu.Lock()
 	delete(v.m.vms, v.name)
 	v.m.mu.Unlock()
-	var errs []error
+	v.workspace.stopListening()
 	for _, mt := range slices.Backward(v.mounts) {
-		if err := mt.close(ctx); err != nil {
-			errs = append(errs, fmt.Errorf("release %s: %w", mt.path, err))
-		}
+		mt.close()
 	}
-	return errors.Join(errs...)
+	if err := v.workspace.close(ctx); err != nil {
+		return fmt.Errorf("release the workspace: %w", err)
+	}
+	return nil
 }
 
 // lose records a running sandbox as lost, unless it has ended otherwise. Its
 // disks stay, for a start on this host.
 func (v *vm) lose(ctx context.Context, reason string) {
 	if v.m.vm(v.name) != v {
+		return
+	}
+	if v.killed.Load() {
+		if err := v.shelve(ctx, nil); err != nil {
+			v.log.Error("a sandbox was killed, and not all of it is stored", "error", err)
+		}
 		return
 	}
 	err := v.end(ctx, failure(client.CodeWrongState, "sandbox %s is lost: %s", v.name, reason))

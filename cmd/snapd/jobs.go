@@ -28,6 +28,7 @@ const (
 type jobOptions struct {
 	cmd     *cobra.Command
 	stdin   bool
+	service bool
 	dir     string
 	env     []string
 	timeout time.Duration
@@ -43,7 +44,7 @@ func jobFlags(cmd *cobra.Command) *jobOptions {
 
 func (o *jobOptions) command(argv []string) (client.Command, error) {
 	env, err := parsePairs("--env", o.env)
-	command := client.Command{Argv: argv, Env: env, Dir: o.dir, TimeoutSeconds: o.timeout.Seconds()}
+	command := client.Command{Argv: argv, Env: env, Dir: o.dir, TimeoutSeconds: o.timeout.Seconds(), Service: o.service}
 	if o.timeout < 0 {
 		return command, cli.Usagef("--timeout cannot be negative")
 	} else if o.timeout == 0 && o.cmd.Flags().Changed("timeout") {
@@ -56,9 +57,10 @@ func (a *app) execCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "exec NAME -- COMMAND...", Short: "Run a command in a sandbox, and exit with its status", Args: cobra.MinimumNArgs(2)}
 	job := jobFlags(cmd)
 	cmd.Flags().StringArrayVar(&job.env, "env", nil, "`K=V` for the command's environment; may be repeated")
+	cmd.Flags().BoolVar(&job.service, "service", false, "do not keep the sandbox from an idle pause; implies --detach")
 	detach := cmd.Flags().Bool("detach", false, "print the job's ID and return at once")
 	return a.remote(cmd, func(ctx context.Context, args []string) error {
-		if !*detach {
+		if !*detach && !job.service {
 			return a.exec(ctx, args[0], args[1:], job)
 		}
 		command, err := job.command(args[1:])

@@ -27,7 +27,7 @@ func main() {
 	a.root.AddCommand(a.serveCommand(), a.setupCommand(), a.doctorCommand(), a.demoCommand(),
 		a.createCommand(), a.runCommand(), a.execCommand(), a.jobsCommand(), a.waitCommand(), a.attachCommand())
 	a.root.AddCommand(a.stateCommands()...)
-	a.root.AddCommand(a.rmCommand(), a.listCommand(), a.persistCommand(), a.hydrateCommand())
+	a.root.AddCommand(a.rmCommand(), a.listCommand(), a.statusCommand(), a.persistCommand(), a.hydrateCommand())
 	os.Exit(cli.Main(a.root))
 }
 

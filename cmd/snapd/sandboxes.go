@@ -7,23 +7,32 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
+	"time"
 	"unicode/utf8"
 
 	"github.com/spf13/cobra"
 
 	"wsfs/client"
 	"wsfs/internal/cli"
+	"wsfs/internal/store"
 )
 
 // specFlags adds the flags that describe a sandbox, and returns their reader.
 func specFlags(cmd *cobra.Command) func(name string) (client.Spec, error) {
 	var spec client.Spec
-	var env, labels []string
+	var env, labels, mounts []string
 	flags := cmd.Flags()
 	flags.StringVar(&spec.Image, "image", "", "the root filesystem (default busybox:host)")
-	flags.StringVar(&spec.Workspace, "workspace", "", "a workspace, or WORKSPACE@SNAPSHOT for a private fork (default a private, empty one)")
-	flags.BoolVar(&spec.ReadOnly, "read-only", false, "mount WORKSPACE@SNAPSHOT read-only")
+	flags.StringVar(&spec.Workspace, "workspace", "", "a workspace, WORKSPACE@SNAPSHOT for a private fork, or s3://BUCKET/PREFIX (default a private, empty one)")
+	flags.BoolVar(&spec.ReadOnly, "read-only", false, "mount WORKSPACE@SNAPSHOT or s3://BUCKET/PREFIX read-only")
+	flags.StringVar((*string)(&spec.WorkspaceMode), "workspace-mode", "", "fuse, or bridge for a copy on the guest's disk (default fuse, if the guest's kernel has it)")
+	flags.StringArrayVar(&mounts, "mount", nil, "show objects as files: `"+mountSyntax+"`; may be repeated")
+	flags.BoolVar(&spec.Cold, "cold", false, "boot, rather than start from the image's template")
+	idle := flags.Duration("idle-pause", 0, "pause after this long with no call and no job but services; a call wakes it")
+	ttl := flags.Duration("ttl", 0, "commit and remove after this much running time")
+	expire := flags.Duration("expire-paused", 0, "remove once it has been paused for this long")
 	flags.IntVar(&spec.MemoryMiB, "memory", 0, "memory in `MIB` (default 512)")
 	flags.IntVar(&spec.CPUs, "cpus", 0, "virtual CPUs (default 1)")
 	flags.Var((*cli.Size)(&spec.DiskBytes), "disk", "the size of the writable root disk (default 10G)")
@@ -31,11 +40,46 @@ func specFlags(cmd *cobra.Command) func(name string) (client.Spec, error) {
 	flags.StringArrayVar(&labels, "label", nil, "a label `K=V`; may be repeated")
 	return func(name string) (_ client.Spec, err error) {
 		spec.Name = name
+		spec.Lifetime = client.Lifetime{IdlePauseSeconds: idle.Seconds(), TTLSeconds: ttl.Seconds(), ExpirePausedSeconds: expire.Seconds()}
+		for _, text := range mounts {
+			mount, err := parseMount(text)
+			if err != nil {
+				return spec, err
+			}
+			spec.Mounts = append(spec.Mounts, mount)
+		}
 		if spec.Env, err = parsePairs("--env", env); err == nil {
 			spec.Labels, err = parsePairs("--label", labels)
 		}
 		return spec, err
 	}
+}
+
+const mountSyntax = "s3://BUCKET/PREFIX:/PATH[:ro,endpoint=URL,profile=NAME]"
+
+// parseMount does not quote what it refuses, which may hold a key.
+func parseMount(text string) (m client.Mount, err error) {
+	const scheme = len("s3://")
+	if !store.IsS3URL(text) || !strings.Contains(text[scheme:], ":/") || !utf8.ValidString(text) {
+		return m, cli.Usagef("--mount takes %s", mountSyntax)
+	}
+	source, place, _ := strings.Cut(text[scheme:], ":/")
+	path, options, _ := strings.Cut(place, ":")
+	m.Source, m.Path = text[:scheme]+source, "/"+path
+	for option := range strings.SplitSeq(options, ",") {
+		switch name, value, _ := strings.Cut(strings.TrimSpace(option), "="); {
+		case name == "" && value == "":
+		case (name == "ro" || name == "rw") && value == "":
+			m.ReadOnly = m.ReadOnly || name == "ro"
+		case name == "endpoint" && value != "":
+			m.Endpoint = value
+		case name == "profile" && value != "":
+			m.Profile = value
+		default:
+			return m, cli.Usagef("the options of --mount are ro, rw, endpoint=URL and profile=NAME")
+		}
+	}
+	return m, nil
 }
 
 // parsePairs does not quote a bad pair, which may be a secret.
@@ -52,7 +96,7 @@ func parsePairs(flag string, pairs []string) (map[string]string, error) {
 }
 
 func (a *app) createCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "create NAME", Short: "Create a sandbox and boot it", Args: cobra.ExactArgs(1)}
+	cmd := &cobra.Command{Use: "create NAME", Short: "Create a sandbox and start it", Args: cobra.ExactArgs(1)}
 	readSpec := specFlags(cmd)
 	return a.remote(cmd, func(ctx context.Context, args []string) error {
 		spec, err := readSpec(args[0])
@@ -103,8 +147,8 @@ func (a *app) stateCommands() (commands []*cobra.Command) {
 		do          func(*client.Client, context.Context, string) (client.Sandbox, error)
 	}{
 		{"pause", "Move a sandbox, with its memory and disks, into the store", (*client.Client).Pause},
-		{"resume", "Continue a paused sandbox", (*client.Client).Resume},
 		{"stop", "End a sandbox's processes, and keep its disk and workspace", (*client.Client).Stop},
+		{"kill", "Stop a sandbox without waiting for its guest, and keep what the host has", (*client.Client).Kill},
 		{"start", "Boot a stopped or lost sandbox", (*client.Client).Start},
 	} {
 		cmd := &cobra.Command{Use: change.verb + " NAME", Short: change.short, Args: cobra.ExactArgs(1)}
@@ -112,7 +156,68 @@ func (a *app) stateCommands() (commands []*cobra.Command) {
 			return a.printState(change.do(a.client, ctx, args[0]))
 		}))
 	}
-	return commands
+	return slices.Insert(commands, 1, a.resumeCommand(), a.forkCommand())
+}
+
+func (a *app) resumeCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "resume NAME", Short: "Continue a paused sandbox", Args: cobra.ExactArgs(1)}
+	check := cmd.Flags().Bool("check", false, "only say whether this daemon could")
+	cold := cmd.Flags().Bool("cold", false, "give up its memory, and boot it on its disks and workspace")
+	return a.remote(cmd, func(ctx context.Context, args []string) error {
+		switch {
+		case *check && *cold:
+			return cli.Usagef("give --check or --cold, not both")
+		case *cold:
+			return a.printState(a.client.ResumeCold(ctx, args[0]))
+		case !*check:
+			return a.printState(a.client.Resume(ctx, args[0]))
+		}
+		if err := a.client.CheckResume(ctx, args[0]); err != nil {
+			return err
+		}
+		return a.print(map[string]string{"resumable": args[0]}, func(w io.Writer) { fmt.Fprintln(w, args[0], "can be resumed here") })
+	})
+}
+
+func (a *app) forkCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "fork NAME NEW", Short: "Copy a running or paused sandbox, with its memory and workspace", Args: cobra.ExactArgs(2)}
+	var spec client.ForkSpec
+	cmd.Flags().StringVar(&spec.Workspace, "workspace", "", "a new workspace for the copy (default a private one)")
+	cmd.Flags().BoolVar(&spec.ShareMounts, "share-mounts", false, "let both write to the same buckets")
+	return a.remote(cmd, func(ctx context.Context, args []string) error {
+		spec.Name = args[1]
+		return a.printState(a.client.Fork(ctx, args[0], spec))
+	})
+}
+
+func (a *app) statusCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "status NAME", Short: "Describe a sandbox", Args: cobra.ExactArgs(1)}
+	return a.remote(cmd, func(ctx context.Context, args []string) error {
+		s, err := a.client.Sandbox(ctx, args[0])
+		if err != nil {
+			return err
+		}
+		return a.print(s, func(w io.Writer) {
+			line := func(name, value string) {
+				if value = strings.TrimSpace(value); value != "" {
+					fmt.Fprintf(w, "%s\t%s\n", name, cli.Text(value))
+				}
+			}
+			line("state", fmt.Sprintf("%s since %s", s.State, cli.Time(s.Changed)))
+			line("reason", s.Reason)
+			line("host", s.Host)
+			line("image", s.Image)
+			line("workspace", cmp.Or(s.Workspace, "(private)")+" "+string(s.WorkspaceMode))
+			for _, m := range s.Mounts {
+				line("mount", m.Source+" at "+m.Path+map[bool]string{true: ", read-only"}[m.ReadOnly])
+			}
+			line("platform", strings.Join([]string{s.Platform.Driver, s.Platform.Version, s.Platform.Accelerator, s.Platform.CPU}, " "))
+			line("running time", time.Duration(s.RanSeconds*float64(time.Second)).Round(time.Second).String())
+			for _, problem := range s.Problems {
+				line("problem", problem)
+			}
+		})
+	})
 }
 
 func (a *app) rmCommand() *cobra.Command {
@@ -136,7 +241,7 @@ func (a *app) listCommand() *cobra.Command {
 			fmt.Fprintln(w, "NAME\tSTATE\tSINCE\tWORKSPACE\tMEMORY\tHOST")
 			for _, s := range list {
 				fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%d MiB\t%s\n", s.Name, s.State, cli.Time(s.Changed),
-					cmp.Or(s.Workspace, "(private)"), s.MemoryMiB, cli.Text(cmp.Or(s.Host, "-")))
+					cli.Text(cmp.Or(s.Workspace, "(private)")), s.MemoryMiB, cli.Text(cmp.Or(s.Host, "-")))
 			}
 		})
 	})

@@ -26,6 +26,16 @@ func (s *server) sandboxRoutes() {
 		func(ctx context.Context, in *Named) (client.Sandbox, error) { return m.Get(ctx, in.Name) })
 	action(s, operation("remove-sandbox", http.MethodDelete, "/sandboxes/{name}", "Delete a sandbox; a named workspace is kept"),
 		func(ctx context.Context, in *Named) error { return m.Remove(ctx, in.Name) })
+	action(s, operation("check-resume-sandbox", http.MethodPost, "/sandboxes/{name}/check-resume", "Fail as a resume on this daemon would, and change nothing"),
+		func(ctx context.Context, in *Named) error { return m.CheckResume(ctx, in.Name) })
+	fork := operation("fork-sandbox", http.MethodPost, "/sandboxes/{name}/fork", "Copy a running or paused sandbox, with its memory and workspace")
+	fork.DefaultStatus = http.StatusCreated
+	register(s, fork, jsonReply(func(ctx context.Context, in *struct {
+		Named
+		Body client.ForkSpec
+	}) (client.Sandbox, error) {
+		return m.Fork(ctx, in.Name, in.Body)
+	}))
 
 	for _, change := range []struct {
 		verb, summary string
@@ -33,6 +43,8 @@ func (s *server) sandboxRoutes() {
 	}{
 		{"pause", "Move a sandbox, with its memory and disks, into the store", m.Pause},
 		{"resume", "Continue a paused sandbox on this daemon", m.Resume},
+		{"resume-cold", "Give up a paused sandbox's memory, and boot it on its disks and workspace", m.ResumeCold},
+		{"kill", "Stop a sandbox without waiting for its guest, and keep what the host has", m.Kill},
 		{"stop", "End a sandbox's processes, and keep its disk and workspace", m.Stop},
 		{"start", "Boot a stopped or lost sandbox on this daemon", m.Start},
 	} {

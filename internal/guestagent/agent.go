@@ -26,6 +26,12 @@ func (a *agent) call(arrival uint64, op guestproto.Op, body json.RawMessage, dat
 		err = with(body, configure)
 	case guestproto.OpMount:
 		err = with(body, a.mounts.mount)
+	case guestproto.OpPark:
+		err = with(body, a.mounts.park)
+	case guestproto.OpUnpark:
+		err = with(body, a.mounts.unpark)
+	case guestproto.OpFeatures:
+		result = guestproto.Features{FUSE: hasFUSE()}
 	case guestproto.OpNotify:
 		err = with(body, func(n guestproto.Notify) error { return a.mounts.notify(n.Stream, data) })
 	case guestproto.OpFreeze:

@@ -147,7 +147,7 @@ func (t *jobTable) launch(s guestproto.Start) (_ *job, err error) {
 		return nil, failure(guestproto.CodeCannotRun, "cannot run %q: %v", s.Argv[0], err)
 	}
 	j.stdin = ours[0]
-	j.state = guestproto.Job{ID: s.ID, Command: summarize(s.Argv), PID: pid, Started: time.Now()}
+	j.state = guestproto.Job{ID: s.ID, Command: summarize(s.Argv), PID: pid, Started: time.Now(), Service: s.Service}
 	go j.run(exit, [2]*os.File{ours[1], ours[2]})
 	if s.Timeout > 0 {
 		go j.enforce(s.Timeout, t.freezer)

@@ -30,6 +30,9 @@ type mount struct {
 	// givenUp is set while a job has unmounted or covered it, which is that job's
 	// business and must not keep the sandbox from resuming.
 	givenUp atomic.Bool
+
+	moving sync.Mutex // guards home
+	home   string     // where it belongs while it is parked
 }
 
 type mountTable struct {
@@ -44,6 +47,15 @@ func (t *mountTable) all() []*mount {
 	defer t.mu.Unlock()
 	return slices.Collect(maps.Values(t.mounts))
 }
+
+// on returns the mount of a stream, or nil.
+func (t *mountTable) on(stream int) *mount {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.mounts[stream]
+}
+
+func hasFUSE() bool { return unix.Access("/dev/fuse", unix.F_OK) == nil }
 
 func (t *mountTable) mount(spec guestproto.Mount) (err error) {
 	t.mu.Lock()
@@ -124,9 +136,7 @@ func (m *mount) control(name string) string {
 
 // notify may block until requests in flight are answered.
 func (t *mountTable) notify(stream int, messages []byte) error {
-	t.mu.Lock()
-	m := t.mounts[stream]
-	t.mu.Unlock()
+	m := t.on(stream)
 	if m == nil {
 		return nil // nothing is cached yet
 	}

@@ -31,6 +31,22 @@ func (c *Client) Mount(ctx context.Context, m guestproto.Mount) error {
 	return c.do(ctx, guestproto.OpMount, m, nil)
 }
 
+// Park moves a mount out of its directory, until Unpark. Both may be repeated.
+func (c *Client) Park(ctx context.Context, stream int) error {
+	return c.do(ctx, guestproto.OpPark, guestproto.Place{Stream: stream}, nil)
+}
+
+// Unpark moves a mount back to where Park found it.
+func (c *Client) Unpark(ctx context.Context, stream int) error {
+	return c.do(ctx, guestproto.OpUnpark, guestproto.Place{Stream: stream}, nil)
+}
+
+// Features says what the guest's kernel has.
+func (c *Client) Features(ctx context.Context) (f guestproto.Features, err error) {
+	_, err = c.call(ctx, guestproto.OpFeatures, nil, nil, &f)
+	return f, err
+}
+
 // Notify returns once the guest's kernel has acted on FUSE notifications, which
 // are laid end to end.
 func (c *Client) Notify(ctx context.Context, stream int, messages []byte) error {

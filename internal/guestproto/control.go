@@ -16,21 +16,24 @@ type Op string
 
 // The calls, with their arguments and results.
 const (
-	OpConfigure Op = "configure"   // Configure
-	OpMount     Op = "mount"       // Mount
-	OpNotify    Op = "notify"      // Notify, with FUSE notifications, end to end, as data
-	OpFreeze    Op = "freeze"      // returns once no job runs
-	OpFlush     Op = "flush"       // Flush
-	OpRefresh   Op = "refresh"     // checks the mounts, and stats the files open in them
-	OpThaw      Op = "thaw"        // Thaw
-	OpEndJobs   Op = "end_jobs"    // ends every process of every job
-	OpStart     Op = "job.start"   // Start → Job
-	OpList      Op = "job.list"    // → []Job
-	OpWait      Op = "job.wait"    // Wait → Job
-	OpRead      Op = "job.read"    // Read → Output, with stdout and then stderr as data
-	OpWrite     Op = "job.write"   // Write, with the input as data
-	OpSignal    Op = "job.signal"  // Signal
-	OpRelease   Op = "job.release" // Release
+	OpConfigure Op = "configure"    // Configure
+	OpMount     Op = "mount"        // Mount
+	OpPark      Op = "mount.park"   // Place; moves a mount out of its directory, with its open files
+	OpUnpark    Op = "mount.unpark" // Place; moves it back, making the directory if that is gone
+	OpFeatures  Op = "features"     // → Features
+	OpNotify    Op = "notify"       // Notify, with FUSE notifications, end to end, as data
+	OpFreeze    Op = "freeze"       // returns once no job runs
+	OpFlush     Op = "flush"        // Flush
+	OpRefresh   Op = "refresh"      // checks the mounts, and stats the files open in them
+	OpThaw      Op = "thaw"         // Thaw
+	OpEndJobs   Op = "end_jobs"     // ends every process of every job
+	OpStart     Op = "job.start"    // Start → Job
+	OpList      Op = "job.list"     // → []Job
+	OpWait      Op = "job.wait"     // Wait → Job
+	OpRead      Op = "job.read"     // Read → Output, with stdout and then stderr as data
+	OpWrite     Op = "job.write"    // Write, with the input as data
+	OpSignal    Op = "job.signal"   // Signal
+	OpRelease   Op = "job.release"  // Release
 )
 
 // Bounds that both sides rely on.
@@ -107,6 +110,16 @@ type Mount struct {
 	ReadOnly bool   `json:"read_only,omitempty"`
 }
 
+// Place names a mount that is to be moved.
+type Place struct {
+	Stream int `json:"stream"`
+}
+
+// Features says what the guest's kernel has.
+type Features struct {
+	FUSE bool `json:"fuse"`
+}
+
 // Notify hands notifications to a mount's kernel connection.
 type Notify struct {
 	Stream int `json:"stream"`
@@ -134,6 +147,7 @@ type Start struct {
 	Dir     string        `json:"dir"`
 	Stdin   bool          `json:"stdin,omitempty"`   // keep stdin open for Write
 	Timeout time.Duration `json:"timeout,omitempty"` // of unfrozen time; zero is none
+	Service bool          `json:"service,omitempty"` // only repeated in Job
 
 	// Hold makes the job wait, rather than lose output, when its reader is a
 	// whole buffer behind. It lasts until Release.
@@ -149,6 +163,7 @@ type Job struct {
 	Done     bool      `json:"done,omitempty"`
 	ExitCode int       `json:"exit_code,omitempty"` // 128 + N after signal N
 	TimedOut bool      `json:"timed_out,omitempty"`
+	Service  bool      `json:"service,omitempty"`
 }
 
 // Wait returns a job's state once it is done, or after Patience.

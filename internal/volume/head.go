@@ -205,6 +205,18 @@ func (s *Store) HeadNames(ctx context.Context) ([]string, error) {
 	return names, err
 }
 
+// InternalNames returns the names that InternalName has made for a purpose, and
+// whose heads were last written before a time.
+func (s *Store) InternalNames(ctx context.Context, purpose string, before time.Time) (names []string, err error) {
+	infos, err := s.objects.List(ctx, s.Key(headsPrefix+InternalName(purpose, "")))
+	for _, info := range infos {
+		if info.Modified.Before(before) {
+			names = append(names, strings.TrimPrefix(info.Key, s.Key(headsPrefix)))
+		}
+	}
+	return names, err
+}
+
 // Heads returns every head, in any state and internal ones too, by name. Those
 // of known that have not changed are not read again.
 func (s *Store) Heads(ctx context.Context, known []*Head) ([]*Head, error) {

@@ -22,6 +22,11 @@ type Lease struct {
 	Holds []pack.Ref `json:"holds,omitempty"`
 }
 
+// Standing reports whether the lease keeps this process from becoming the writer.
+func (l *Lease) Standing() bool {
+	return time.Now().Before(l.Expires) && !l.Holder.goneFrom(thisProcess(""))
+}
+
 // Holder is the process behind a lease.
 type Holder struct {
 	Host    string `json:"host"`

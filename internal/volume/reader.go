@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"sync/atomic"
+
+	"wsfs/internal/pack"
 )
 
 // Point is one state of a workspace in the store.
@@ -13,6 +15,8 @@ type Point struct {
 	Log       []byte // records that follow Root
 	Applied   uint64 // number of the last of them
 	NextIno   uint64
+
+	snapshots pack.Ref // set only for Clone
 }
 
 // Resolve returns what spec names at this moment.
@@ -28,7 +32,9 @@ func (s *Store) Resolve(ctx context.Context, spec Spec) (Point, error) {
 	return Point{Workspace: h.ID, Root: snapshot.Root, NextIno: h.NextIno}, err
 }
 
-func (h *Head) point() Point { return Point{h.ID, h.Root, h.Log, h.Applied, h.NextIno} }
+func (h *Head) point() Point {
+	return Point{Workspace: h.ID, Root: h.Root, Log: h.Log, Applied: h.Applied, NextIno: h.NextIno}
+}
 
 // maxChase bounds the tries to get hold of a workspace that keeps committing.
 const maxChase = 50
@@ -47,7 +53,7 @@ func secure(resolve func() (Point, error), claim func(Point) error) (Point, erro
 			break
 		}
 		claimed := p
-		if p, err = resolve(); err == nil && p.Workspace == claimed.Workspace && p.Root == claimed.Root {
+		if p, err = resolve(); err == nil && p.Workspace == claimed.Workspace && p.Root == claimed.Root && p.snapshots == claimed.snapshots {
 			return claimed, nil
 		}
 	}

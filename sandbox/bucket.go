@@ -1,0 +1,144 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+
+	"wsfs/client"
+	"wsfs/internal/bucketfs"
+	"wsfs/internal/location"
+	"wsfs/internal/store"
+)
+
+// bucketMemory bounds the buffers of all the daemon's bucket mounts together.
+const bucketMemory = 512 << 20
+
+// bucketMount shows ordinary objects in the guest.
+type bucketMount struct {
+	relayed
+	opts bucketfs.Options
+	conn *bucketfs.Conn
+}
+
+// spoolDir is where, within a VM's directory, a mount keeps half-written files.
+func spoolDir(index int) string { return "mount" + strconv.Itoa(index) }
+
+// bucketConfig gives a mount the daemon's own endpoint and keys, unless it
+// names others.
+func (m *Manager) bucketConfig(mt client.Mount) store.Config {
+	cfg := m.store.Config().Store
+	if cfg.URL = mt.Source; mt.Profile != "" {
+		cfg.Profile, cfg.Keys, cfg.Region = mt.Profile, store.Keys{}, ""
+	}
+	if mt.Endpoint != "" {
+		cfg.Endpoint = mt.Endpoint
+	}
+	return cfg
+}
+
+func (m *Manager) bucketOptions(r record, index int, dir string) bucketfs.Options {
+	mt := r.plan()[index]
+	return bucketfs.Options{
+		Config: m.bucketConfig(mt), ReadOnly: mt.ReadOnly, MountPoints: r.mountPoints(mt.Path),
+		Dir: filepath.Join(dir, spoolDir(index)), SpoolLimit: m.opts.WorkspaceQuota, Budget: m.buffers,
+		Log: m.log.With("sandbox", r.Name, "mount", mt.Path),
+	}
+}
+
+// checkBuckets returns why a sandbox's bucket mounts would not work on this host.
+func (m *Manager) checkBuckets(ctx context.Context, r record) error {
+	own := m.store.Config().Store
+	for _, mt := range r.Mounts {
+		// Whatever the endpoint, since one server has many names.
+		if location.InsideStore(mt.Source, own) || location.InsideStore(own.URL, store.Config{URL: mt.Source}) {
+			return failure(client.CodeForbidden, "%q holds the store, or lies inside it; mount a prefix beside it", mt.Source)
+		}
+		if err := bucketfs.Check(ctx, m.bucketConfig(mt)); err != nil {
+			return fmt.Errorf("the mount at %s: %w", mt.Path, err)
+		}
+	}
+	return nil
+}
+
+func (b *bucketMount) attach(ctx context.Context, saved *savedMount) (err error) {
+	if b.opts.Notify = b.notify; saved == nil {
+		b.conn, err = bucketfs.New(ctx, b.opts)
+	} else {
+		b.conn, err = bucketfs.Resume(ctx, b.opts, saved.FUSE)
+	}
+	if err != nil {
+		return err
+	}
+	return b.serve(ctx, b.conn, saved)
+}
+
+func (b *bucketMount) catchUp(ctx context.Context) error { return b.conn.Invalidate(ctx) }
+
+func (b *bucketMount) detach(ctx context.Context) (*savedMount, error) {
+	saved, err := b.drain(ctx)
+	if err == nil {
+		saved.FUSE, saved.Files, err = b.conn.Save()
+	}
+	return saved, err
+}
+
+func (b *bucketMount) finish(ctx context.Context) error {
+	// An upload may take longer than a guest may, so only the store bounds these.
+	if err := errors.Join(b.relay.Disconnect(ctx), b.conn.Drain(ctx)); err != nil {
+		return err
+	}
+	return b.conn.Publish(ctx)
+}
+
+// problems returns what the bucket mounts cannot show or upload.
+func (v *vm) problems() (all []string) {
+	for _, mt := range v.mounts {
+		if b, ok := mt.(*bucketMount); ok {
+			for _, problem := range b.conn.Status().Problems {
+				all = append(all, b.at.path+": "+problem)
+			}
+		}
+	}
+	return all
+}
+
+// closeSavedFiles uploads the files that a paused guest had half written, as the
+// end of its processes would have. It comes before its memory is given up.
+func (m *Manager) closeSavedFiles(ctx context.Context, r record) error {
+	if !r.writesBuckets() {
+		return nil
+	}
+	dir, err := os.MkdirTemp(m.local.dir, "closing-")
+	if err != nil {
+		return err
+	}
+	defer func() { _ = os.RemoveAll(dir) }() // or else the next sweep will
+	saved, err := m.fetchFiles(ctx, r.vmWorkspace(), dir, func(saved savedVM) ([]string, error) {
+		if len(saved.Mounts) != len(r.plan()) || slices.Contains(saved.Mounts, nil) {
+			return nil, errNotItsVM
+		}
+		return saved.spools(), nil
+	})
+	for i, mt := range saved.Mounts {
+		if err != nil || r.plan()[i].Source == "" {
+			continue
+		}
+		opts := m.bucketOptions(r, i, dir)
+		opts.Notify = func(context.Context, [][]byte) error { return nil }
+		var conn *bucketfs.Conn
+		if conn, err = bucketfs.Resume(ctx, opts, mt.FUSE); err == nil {
+			err = conn.Publish(ctx)
+			conn.Close()
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("sandbox %s stays paused, because what it was writing to a bucket cannot be uploaded; "+
+			"`snapd kill %[1]s` gives that up: %w", r.Name, err)
+	}
+	return nil
+}

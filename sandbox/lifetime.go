@@ -1,0 +1,205 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"wsfs/client"
+	"wsfs/internal/guestproto"
+	"wsfs/internal/store"
+)
+
+const (
+	// lifetimeTick is how closely a time to live and an idle time are kept to.
+	lifetimeTick = time.Second
+
+	// idleChecks is how often in an idle time a guest is asked for its jobs.
+	idleChecks = 4
+
+	// expiryPrefix holds an empty object SECOND.NAME for each paused sandbox that
+	// expires, so that one listing finds those that are due.
+	expiryPrefix = "expiries/"
+)
+
+func seconds(s float64) time.Duration { return time.Duration(s * float64(time.Second)) }
+
+// keepTime pauses a VM that is idle, and removes one whose time has run out.
+// What fails is tried again.
+func (v *vm) keepTime() {
+	r := v.claim.record()
+	idle, ttl := seconds(r.IdlePauseSeconds), seconds(r.TTLSeconds)
+	if idle == 0 && ttl == 0 {
+		return
+	}
+	ends, checked, busy := time.Now().Add(ttl-r.Ran), time.Now(), false
+	for ticks := time.Tick(lifetimeTick); ; {
+		select {
+		case <-v.life.Done():
+			return
+		case <-ticks:
+		}
+		var err error
+		switch {
+		case ttl > 0 && time.Now().After(ends):
+			err = v.inTurn(func(ctx context.Context) error {
+				v.log.Info("removing a sandbox whose time to live has run out")
+				return v.remove(ctx)
+			})
+		case idle > 0 && time.Since(checked) >= idle/idleChecks:
+			// A job may have run until just now if it did at the last check.
+			wasBusy := busy
+			if checked, busy = time.Now(), v.hasWork(); busy || wasBusy {
+				v.touch()
+			} else if v.idleFor(idle, false) {
+				err = v.inTurn(func(ctx context.Context) error { return v.doze(ctx, idle) })
+			}
+		}
+		if err != nil && !errors.Is(err, errShutdown) {
+			v.log.Warn("cannot keep to a sandbox's lifetime settings", "error", err)
+		}
+	}
+}
+
+// inTurn runs a change that the daemon makes by itself, unless the VM has ended.
+func (v *vm) inTurn(do func(context.Context) error) error {
+	return v.m.change(v.m.ctx, v.name, func(ctx context.Context) error {
+		if v.m.vm(v.name) != v {
+			return nil
+		}
+		return do(ctx)
+	})
+}
+
+// hasWork reports whether a job other than a service runs, or may do.
+func (v *vm) hasWork() bool {
+	ctx, cancel := v.deadline(v.life, 0)
+	defer cancel()
+	jobs, err := v.guest.Jobs(ctx)
+	return err != nil || slices.ContainsFunc(jobs, func(j guestproto.Job) bool { return !j.Done && !j.Service })
+}
+
+func (v *vm) touch() {
+	v.m.mu.Lock()
+	defer v.m.mu.Unlock()
+	v.used = time.Now()
+}
+
+// idleFor reports whether nobody has used the VM for so long. If so, doze makes
+// later calls wait for the pause, and then wake the sandbox.
+func (v *vm) idleFor(d time.Duration, doze bool) bool {
+	v.m.mu.Lock()
+	defer v.m.mu.Unlock()
+	idle := v.calls == 0 && v.commands.Load() == 0 && time.Since(v.used) >= d
+	v.dozing = idle && doze
+	return idle
+}
+
+func (v *vm) doze(ctx context.Context, idle time.Duration) error {
+	if !v.idleFor(idle, true) {
+		return nil
+	}
+	v.log.Info("pausing a sandbox that is idle")
+	err := v.pause(ctx)
+	v.m.mu.Lock()
+	defer v.m.mu.Unlock()
+	v.dozing, v.used = false, time.Now()
+	return err
+}
+
+// use returns the vm of a sandbox for one call, until done. It waits for one
+// that is on its way up, and wakes one that pauses when idle.
+func (m *Manager) use(ctx context.Context, name string) (v *vm, done func(), err error) {
+	for {
+		m.mu.Lock()
+		v, turn := m.vms[name], m.turns[name]
+		if v != nil && !v.dozing {
+			defer m.mu.Unlock()
+			if v.calls >= maxCalls {
+				return nil, nil, failure(client.CodeLimit, "sandbox %s has %d calls waiting; let some finish", name, maxCalls)
+			}
+			v.calls++
+			return v, func() {
+				m.mu.Lock()
+				defer m.mu.Unlock()
+				v.calls, v.used = v.calls-1, time.Now()
+			}, nil
+		}
+		m.mu.Unlock()
+		if turn != nil {
+			select {
+			case <-turn:
+				continue
+			case <-ctx.Done():
+				return nil, nil, context.Cause(ctx)
+			}
+		}
+		r, err := m.existing(ctx, name)
+		if err != nil {
+			return nil, nil, err
+		} else if r.Lease != nil && r.Lease.Home == m.home && m.changing(name) {
+			continue // it came up during the read
+		} else if r.State != client.Paused || r.IdlePauseSeconds == 0 {
+			return nil, nil, refusal(r)
+		} else if _, err := m.Resume(ctx, name); err != nil {
+			return nil, nil, err
+		}
+	}
+}
+
+// planExpiry comes before a sandbox is recorded as paused.
+func (m *Manager) planExpiry(ctx context.Context, r record) error {
+	if r.ExpirePausedSeconds == 0 {
+		return nil
+	}
+	key := fmt.Sprintf("%s%d.%s", expiryPrefix, time.Now().Add(seconds(r.ExpirePausedSeconds)).Unix(), r.Name)
+	if _, err := m.store.Objects().Put(ctx, m.store.Key(key), nil, store.Condition{}); err != nil {
+		return fmt.Errorf("note when it expires: %w", err)
+	}
+	return nil
+}
+
+// expire removes the sandboxes that have been paused for too long. The record
+// decides; a note only says when to look at it.
+func (m *Manager) expire(ctx context.Context) {
+	prefix := m.store.Key(expiryPrefix)
+	notes, err := m.store.Objects().List(ctx, prefix)
+	for _, note := range notes {
+		second, name, _ := strings.Cut(strings.TrimPrefix(note.Key, prefix), ".")
+		due, _ := strconv.ParseInt(second, 10, 64)
+		if time.Now().Unix() < due {
+			continue
+		}
+		err = errors.Join(err, m.change(ctx, name, func(ctx context.Context) error {
+			if keep, err := m.expireOne(ctx, name, time.Unix(due, 0)); keep || err != nil {
+				return err
+			}
+			return m.store.Objects().Delete(ctx, note.Key)
+		}))
+	}
+	if err != nil && ctx.Err() == nil {
+		m.log.Warn("cannot remove the paused sandboxes that have expired", "error", err)
+	}
+}
+
+// expireOne reports whether the note is still needed.
+func (m *Manager) expireOne(ctx context.Context, name string, due time.Time) (keep bool, err error) {
+	r, err := m.current(ctx, name)
+	switch {
+	case err != nil || r.ExpirePausedSeconds == 0:
+		return false, err
+	case r.Lease != nil:
+		// It may be about to be recorded as paused, or to fail to resume.
+		return r.State != client.Running || time.Since(due) < time.Hour, nil
+	case r.State != client.Paused && r.State != client.Removing:
+		return false, nil
+	case r.State == client.Paused && time.Since(r.Changed) < seconds(r.ExpirePausedSeconds):
+		return time.Since(due) < time.Hour, nil // or else a later pause has its own note
+	}
+	m.log.Info("removing a paused sandbox that has expired", "sandbox", name)
+	return false, m.removeStored(ctx, r)
+}

@@ -1,0 +1,234 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"wsfs/client"
+	"wsfs/internal/owner"
+	"wsfs/internal/vfs"
+	"wsfs/internal/volume"
+)
+
+// workspace is a sandbox's workspace while this daemon holds it. All but sincePin
+// and pin may be called on nil, which is what a sandbox on a bucket has.
+type workspace struct {
+	v    *vm
+	name string
+	fs   *vfs.FS // without a Writer if read-only
+
+	// around is owner.Hooks.Around, set by the mount that gives fs to the guest.
+	around func(context.Context, owner.Op, func() error) error
+	server *owner.Server // nil unless listening
+}
+
+// openWorkspace takes the lease of a sandbox's workspace.
+func (v *vm) openWorkspace(ctx context.Context, r record) (err error) {
+	if !r.hasWorkspace() {
+		return nil
+	}
+	w := &workspace{v: v, name: r.mounted()}
+	if source, err := volume.ParseSpec(r.Workspace); err == nil && source.Snapshot != "" && r.fresh() {
+		// A read-only sandbox gets a fork too, which outlives the snapshot.
+		if err := v.m.store.Fork(ctx, source, w.name); err != nil && !errors.Is(err, volume.ErrExists) {
+			return err
+		}
+	}
+	opts := volume.Options{Create: r.fresh(), Purpose: "sandbox " + r.Name, Lease: v.m.opts.Lease}
+	if r.ReadOnly {
+		w.fs, err = v.m.openReadOnly(ctx, r, opts)
+	} else {
+		w.fs, err = vfs.Open(ctx, v.m.store, w.name, vfs.Options{Options: opts, Quota: v.m.opts.WorkspaceQuota})
+	}
+	if busy, ok := errors.AsType[*volume.BusyError](err); ok {
+		return workspaceBusy(busy.Holder, busy.Until)
+	} else if err == nil {
+		v.workspace = w
+	}
+	return err
+}
+
+func workspaceBusy(holder volume.Holder, until time.Time) error {
+	return failure(client.CodeBusy, "its workspace is held by %s until %s, or for as long as that renews its lease; release it there",
+		holder, until.Format(time.RFC3339))
+}
+
+// openReadOnly first gives a new sandbox's fork the directories that other
+// mounts need, which the guest could not make.
+func (m *Manager) openReadOnly(ctx context.Context, r record, opts volume.Options) (*vfs.FS, error) {
+	if points := r.mountPoints(workspacePath); r.fresh() && len(points) > 0 {
+		fs, err := vfs.Open(ctx, m.store, r.mounted(), vfs.Options{Options: opts})
+		if err != nil {
+			return nil, err
+		}
+		for _, point := range points {
+			err = errors.Join(err, makeDirs(ctx, fs, point))
+		}
+		if err = errors.Join(err, fs.Close(ctx)); err != nil {
+			return nil, err
+		}
+	}
+	point, err := m.store.Resolve(ctx, volume.Spec{Workspace: r.mounted()})
+	if err != nil {
+		return nil, err
+	}
+	reader, err := m.store.At(point)
+	if err != nil {
+		return nil, err
+	}
+	return vfs.New(reader), nil
+}
+
+func makeDirs(ctx context.Context, fs *vfs.FS, path string) error {
+	dir := uint64(vfs.RootIno)
+	for name := range strings.SplitSeq(path, "/") {
+		n, err := fs.Lookup(ctx, dir, name)
+		if errors.Is(err, syscall.ENOENT) {
+			n, err = fs.Create(ctx, dir, name, vfs.Inode{Mode: syscall.S_IFDIR | 0o755})
+		}
+		if err != nil {
+			return fmt.Errorf("make the mount point %q: %w", path, err)
+		}
+		dir = n.Ino
+	}
+	return nil
+}
+
+func (w *workspace) writer() *volume.Writer {
+	if w == nil {
+		return nil
+	}
+	return w.fs.Writer()
+}
+
+// listen lets commands on this host reach the workspace. A sandbox is of use
+// without that, so a failure is only logged.
+func (w *workspace) listen() {
+	if w.writer() == nil || w.server != nil {
+		return
+	}
+	around := func(ctx context.Context, op owner.Op, run func() error) error {
+		w.v.commands.Add(1)
+		defer w.v.commands.Add(-1)
+		return w.around(ctx, op, run)
+	}
+	var err error
+	if w.server, err = owner.Serve(w.fs, volume.Spec{Workspace: w.name}, owner.Hooks{Around: around}); err != nil {
+		w.v.log.Error("commands will find the workspace busy", "error", err)
+	}
+}
+
+// stopListening ends the commands under way. Those that come later wait for
+// the workspace's lease, or read its last commit.
+func (w *workspace) stopListening() {
+	if w != nil && w.server != nil {
+		w.server.Close()
+		w.server = nil
+	}
+}
+
+func (w *workspace) sync(ctx context.Context) error {
+	if w == nil {
+		return nil
+	}
+	return w.fs.Sync(ctx)
+}
+
+// close commits the workspace and releases its lease.
+func (w *workspace) close(ctx context.Context) error {
+	if w == nil {
+		return nil
+	}
+	return w.fs.Close(ctx)
+}
+
+// pinLabel marks a pause's snapshot with the ID of its sandbox.
+const pinLabel = "sandbox-id"
+
+// pin commits, and keeps the tree as a snapshot for the resume. A read-only
+// workspace cannot change, and gets none.
+func (w *workspace) pin(ctx context.Context) (name string, err error) {
+	if w.writer() == nil {
+		return "", nil
+	}
+	r := w.v.claim.record()
+	name = volume.GeneratedName("pause")
+	labels := map[string]string{"sandbox": r.Name, pinLabel: r.ID}
+	_, err = w.writer().Snapshot(ctx, volume.Snapshot{Name: name, Kind: volume.KindPause, Labels: labels})
+	return name, err
+}
+
+// sincePin returns the tree that a pause pinned, and whether the workspace
+// differs from it.
+func (w *workspace) sincePin(ctx context.Context, name string) (before volume.Root, changed bool, err error) {
+	if w.writer() == nil {
+		return before, false, nil
+	}
+	pin, err := w.writer().FindSnapshot(ctx, name)
+	if errors.Is(err, volume.ErrNotFound) {
+		return before, false, errOtherWorkspace(w.v.name)
+	} else if err == nil {
+		err = w.writer().Commit(ctx)
+	}
+	now, release := w.writer().Hold()
+	release()
+	return pin.Root, now != pin.Root, err
+}
+
+func errOtherWorkspace(sandbox string) error {
+	return cannotResume(sandbox, errors.New("its workspace is not the one that it was paused with"))
+}
+
+func (r *record) pins(s volume.Snapshot) bool {
+	id := s.Labels[pinLabel]
+	return s.Kind == volume.KindPause && (id == r.ID || id != "" && id == r.PinnedBy)
+}
+
+// dropPins removes the snapshots of a sandbox's earlier pauses. One that stays
+// only takes space, until the next call.
+func (w *workspace) dropPins(ctx context.Context) {
+	if w.writer() == nil {
+		return
+	}
+	r := w.v.claim.record()
+	if err := removeSnapshots(ctx, w.writer(), r.pins); err != nil {
+		w.v.log.Warn("cannot remove the snapshot of a pause", "error", err)
+	}
+}
+
+// unpin is dropPins for a sandbox that does not run. It needs the workspace's
+// lease only if there is a pin.
+func (m *Manager) unpin(ctx context.Context, r record) error {
+	if !r.hasWorkspace() {
+		return nil
+	}
+	if err := m.dropSnapshots(ctx, r, r.pins); err != nil {
+		return fmt.Errorf("remove the snapshot of its pause: %w", err)
+	}
+	return nil
+}
+
+// snapshotsOf returns nothing for a workspace that does not exist.
+func (m *Manager) snapshotsOf(ctx context.Context, name string) ([]volume.Snapshot, error) {
+	head, err := m.store.ReadHead(ctx, name)
+	if err != nil || head.State != volume.Live {
+		return nil, err
+	}
+	return m.store.Snapshots(ctx, head.Snapshots)
+}
+
+func (m *Manager) dropSnapshots(ctx context.Context, r record, doomed func(volume.Snapshot) bool) error {
+	if all, err := m.snapshotsOf(ctx, r.mounted()); err != nil || !slices.ContainsFunc(all, doomed) {
+		return err
+	}
+	w, err := m.store.Open(ctx, r.mounted(), volume.Options{Purpose: "sandbox " + r.Name})
+	if err != nil {
+		return err
+	}
+	return errors.Join(removeSnapshots(ctx, w, doomed), w.Close(ctx))
+}
