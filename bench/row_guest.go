@@ -17,17 +17,22 @@ now; ` + readScript + `
 now; rm -r src
 now`
 
-func guestRow(s *scope) {
-	t := s.subset()
-	progress("guest: building snapd and booting")
+// serveSnapd starts a daemon with an empty cache, and returns the program's path.
+func (s *scope) serveSnapd() (string, client.Health) {
 	must(testenv.Build("snapd-guest"))
 	snapd := must(testenv.Build("snapd"))
-	proxy := s.viaProxy(s.newBucket(), testenv.Fault{})
 	s.emptyCache()
 	s.setenv("SNAPD_GUEST_DIR=" + must(image.DefaultDir()))
 	var serving struct{ URL string }
 	s.start(snapd, "serve", "--json", "--listen", "127.0.0.1:0").ready(&serving)
 	s.setenv("SNAPD_URL=" + serving.URL)
+	return snapd, must(must(client.New(serving.URL, client.Options{})).Health(s.ctx))
+}
+
+func guestRow(s *scope) {
+	t := s.subset()
+	proxy := s.viaProxy(s.newBucket(), testenv.Fault{})
+	snapd, health := s.serveSnapd()
 	s.run(snapd, "create", "box", "--workspace", workspace)
 
 	job := func(dir, script string) []string {
@@ -61,7 +66,6 @@ func guestRow(s *scope) {
 		contender{"/workspace", always, in("/workspace", testenv.Fault{})},
 		contender{"/workspace, 20 ms", always, in("/workspace", testenv.Fault{Latency: addedLatency})},
 	)
-	health := must(must(client.New(serving.URL, client.Options{})).Health(s.ctx))
 	s.run(snapd, "rm", "box")
 	s.result.notef("One guest of the default size, on %s %s with the accelerator %s. Its store is behind the proxy throughout.",
 		health.Driver, health.Version, health.Accelerator)

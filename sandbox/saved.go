@@ -184,8 +184,6 @@ func readFile(ctx context.Context, files *vfs.FS, name string) ([]byte, error) {
 		return nil, err
 	}
 	data := make([]byte, n.Size)
-	err = files.EachExtent(ctx, n.Ino, func(e vfs.Extent) error {
-		return e.Read(ctx, files.Store(), data[e.Offset:min(n.Size, e.Offset+volume.ChunkSize)])
-	})
+	_, err = files.Read(ctx, n.Ino, 0, data)
 	return data, err
 }

@@ -22,6 +22,8 @@ import (
 	"wsfs/client"
 	"wsfs/internal/store"
 	"wsfs/internal/testenv"
+	"wsfs/internal/vfs"
+	"wsfs/internal/volume"
 )
 
 // patience bounds every wait. It is far above what a busy machine needs.
@@ -192,6 +194,22 @@ func (s *shell) nothingRemains() {
 	if checked < 2 {
 		s.t.Fatal("found no heads and records to check")
 	}
+}
+
+// openStore opens the store behind the commands' backs.
+func (s *shell) openStore() *volume.Store {
+	store := must(volume.OpenStore(s.t.Context(), volume.Config{Store: s.env.Config, StateDir: s.t.TempDir()}))
+	s.t.Cleanup(store.Close)
+	return store
+}
+
+// storedFile returns a file of any workspace, such as a VM's.
+func (s *shell) storedFile(workspace, name string) string {
+	reader := must(s.openStore().Read(s.t.Context(), volume.Spec{Workspace: workspace}))
+	defer reader.Close()
+	path := filepath.Join(s.t.TempDir(), "file")
+	must(0, vfs.New(reader).LoadFile(s.t.Context(), name, path))
+	return string(must(os.ReadFile(path)))
 }
 
 // daemon is a shell with a `snapd serve` of its own.

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"encoding/binary"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -46,6 +47,25 @@ func TestTheWorkspaceInAGuest(t *testing.T) {
 	for _, check := range []string{"locks", "mmap", "rename"} {
 		run(check, func(_ *testing.T, d *daemon) { d.snapd("exec", "box", "--", "./guestcheck", check) })
 	}
+
+	run("a persist is one point in time", func(t *testing.T, d *daemon) {
+		job := d.detach("box", "exec guestcheck mmap-race")
+		d.await("box", "[ -s race ]")
+		for range 3 {
+			file := []byte(filesOf(d.snapd("persist", "box", "-", "--compression", "none"))["race"])
+			equal(t, "size", len(file), 64*4096)
+			first := binary.LittleEndian.Uint64(file)
+			for last := first; len(file) > 0; file = file[4096:] {
+				round := binary.LittleEndian.Uint64(file)
+				if round > last || round+1 < first {
+					t.Fatalf("a page of round %d follows pages of rounds %d to %d", round, first, last)
+				}
+				last = round
+			}
+		}
+		must(0, d.api.Signal(t.Context(), "box", job, 9))
+		d.fails(137, "wait", "box", job)
+	})
 
 	run("dirty mapped pages are flushed first", func(t *testing.T, d *daemon) {
 		dirty := func(file string) {

@@ -3,6 +3,7 @@
 package main
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
@@ -94,6 +95,15 @@ func main() {
 		check(os.WriteFile("/tmp/holding-"+os.Args[2], nil, 0o644))
 		time.Sleep(time.Hour)
 		check(f.Close())
+	case "mmap-race":
+		// Each round numbers all pages in order, so at any one time the numbers fall by one at most.
+		const pages = 64
+		memory := mapShared(open("race"), pages*4096)
+		for round := uint64(1); ; round++ {
+			for page := range pages {
+				binary.LittleEndian.PutUint64(memory[page*4096:], round)
+			}
+		}
 	case "rename":
 		moved, replaced := open("from"), open("to")
 		must(moved.WriteString("before "))
