@@ -142,9 +142,9 @@ type ForkSpec struct {
 	ShareMounts bool   `json:"share_mounts,omitempty" doc:"Let both write to the same buckets; without it a sandbox with a writable bucket mount is refused"`
 }
 
-// Fork copies a running or paused sandbox, with its memory, disks and workspace.
+// ForkSandbox copies a running or paused sandbox, with its memory, disks and workspace.
 // The copy is in the same state.
-func (c *Client) Fork(ctx context.Context, name string, spec ForkSpec) (Sandbox, error) {
+func (c *Client) ForkSandbox(ctx context.Context, name string, spec ForkSpec) (Sandbox, error) {
 	return call[Sandbox](ctx, c, http.MethodPost, route("sandboxes", name, "fork"), spec)
 }
 

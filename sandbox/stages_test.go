@@ -51,7 +51,7 @@ func newRig(t *testing.T) *rig {
 	r := &rig{T: t, ctx: ctx, env: testenv.S3(t)}
 	store := must(volume.OpenStore(ctx, volume.Config{Store: r.env.Config, StateDir: t.TempDir(), Log: slog.New(slog.DiscardHandler)}))
 	t.Cleanup(store.Close)
-	host := must(OpenHost(ctx, HostOptions{GuestDir: must(image.DefaultDir()), Driver: "qemu", Accelerator: "tcg"}))
+	host := must(OpenHost(ctx, HostOptions{GuestDir: must(image.DefaultDir()), Accelerator: "tcg"}))
 	r.Manager = must(Open(ctx, store, host, Options{}))
 	r.fault = r.runStage
 	t.Cleanup(func() {

@@ -186,7 +186,7 @@ func (a *app) forkCommand() *cobra.Command {
 	cmd.Flags().BoolVar(&spec.ShareMounts, "share-mounts", false, "let both write to the same buckets")
 	return a.remote(cmd, func(ctx context.Context, args []string) error {
 		spec.Name = args[1]
-		return a.printState(a.client.Fork(ctx, args[0], spec))
+		return a.printState(a.client.ForkSandbox(ctx, args[0], spec))
 	})
 }
 
