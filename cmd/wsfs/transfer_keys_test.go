@@ -2,9 +2,11 @@ package main
 
 import (
 	"fmt"
+	"math/rand/v2"
 	"net/http"
 	"net/http/httptest"
 	"net/url"
+	"os"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -73,4 +75,36 @@ func TestAnImportNamesKeysThatCannotBePaths(t *testing.T) {
 
 	h, args = serveKeys(t, []string{"b", "a"})
 	expectIn(t, fails(t, h, 1, "failed", args...).Message, "does not list keys in order")
+}
+
+// These names sort in one way as entries of a directory, and in another as keys.
+func TestRandomTreesSurviveExportAndImport(t *testing.T) {
+	t.Parallel()
+	f := newFerry(t)
+	from, to := f.Mount("ws"), f.Mount("copy")
+	random, names := rand.New(rand.NewPCG(1, 2)), []string{"a", "a b", "a-", "a-!", "a.", "a0", "a_", "aé"}
+	for round := range 4 {
+		for range 40 {
+			path := from.Dir
+			for range 1 + random.IntN(3) {
+				if info, err := os.Stat(path); err == nil && !info.IsDir() {
+					check(t, os.Remove(path))
+				}
+				check(t, os.MkdirAll(path, 0o755))
+				path += "/" + names[random.IntN(len(names))]
+			}
+			check(t, os.RemoveAll(path))
+			if kind := random.IntN(4); kind == 0 {
+				check(t, os.Mkdir(path, 0o755))
+			} else if kind > 1 {
+				check(t, os.WriteFile(path, fmt.Append(nil, round, path), 0o644))
+			}
+		}
+		f.Run(f.args("export", "--delete")...)
+		f.does("", "export", "--delete")
+		f.asked("")
+		f.Run("import", "copy", f.env.URL("data"), "--delete")
+		f.Shell(from.Dir, "diff -r . "+to.Dir)
+	}
+	f.Run("fsck")
 }

@@ -54,6 +54,7 @@ func newFerry(t *testing.T) *ferry {
 			if strings.HasPrefix(request, start) {
 				delete(f.hooks, start)
 				hook()
+				break
 			}
 		}
 		f.mu.Unlock()
@@ -287,6 +288,17 @@ func TestOthersWriteDuringATransfer(t *testing.T) {
 	f := newFerry(t)
 	const size = 9 << 20 // three ranges down, two parts up
 	f.put("big", noise(1, size), "deleted", "0", "doomed", "0", "small", "0", "vanishes", "0")
+	var churn func()
+	seed := byte(10)
+	churn = func() {
+		seed++
+		f.put("big", noise(seed, size))
+		f.hooks["GET big bytes=8388608"] = churn
+	}
+	f.before("GET big bytes=8388608", churn)
+	expectIn(t, fails(t, f.Host, 1, "failed", f.args("import")...).Message, "changed while it was being read", "nothing is imported")
+	fails(t, f.Host, 1, "not_found", "ls", "ws")
+
 	f.before("GET big bytes=8388608", func() { f.put("big", noise(2, size)) })
 	f.before("GET vanishes", func() { f.drop("vanishes") })
 	f.does("copied big,deleted,doomed,small; left out vanishes", "import")
