@@ -39,6 +39,9 @@ func Init() error {
 		jobs:    &jobTable{reaper: reaper, freezer: freezer},
 		mounts:  &mountTable{reaper: reaper},
 	}
+	if overVsock() {
+		return serveControlListener(port, a.call)
+	}
 	return serveControl(port, a.call)
 }
 

@@ -9,41 +9,59 @@ import (
 	"log"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"wsfs/internal/guestproto"
 )
 
-// hangupPoll is how often a stream is tried while the host is away. A serial
-// port reads as ended for as long as that lasts, and cannot be waited on.
-const hangupPoll = 5 * time.Millisecond
-
-// openStream opens the guest's end of a stream. It stays open across sessions.
-func openStream(stream int) (*os.File, error) {
-	// Port 0 is reserved for a console.
-	path, err := awaitDevice(fmt.Sprintf("/dev/vport*p%d", stream+1), func(string) bool { return true })
-	if err != nil {
-		return nil, err
-	}
-	return os.OpenFile(path, os.O_RDWR, 0)
-}
-
 // callFunc runs one call. Calls run concurrently; arrival gives their order.
 type callFunc func(arrival uint64, op guestproto.Op, body json.RawMessage, data []byte) (result any, out []byte, err error)
 
+// controlServer answers the calls of a serial port, or of one connection.
 type controlServer struct {
-	port io.ReadWriter
-	call callFunc
+	port     io.ReadWriter
+	call     callFunc
+	arrivals *atomic.Uint64
 
 	mu  sync.Mutex // orders writes to port, and guards tag
 	tag uint64     // of the current session
 }
 
-// serveControl answers calls until the port fails.
+// serveControl answers calls on a serial port until that fails.
 func serveControl(port io.ReadWriter, call callFunc) error {
-	s := &controlServer{port: port, call: call}
+	return (&controlServer{port: port, call: call, arrivals: new(atomic.Uint64)}).serve(true)
+}
+
+// serveControlListener answers calls on a listener's newest connection.
+func serveControlListener(listener *os.File, call callFunc) error {
+	var arrivals atomic.Uint64
+	hangUp := func() {}
+	defer func() { hangUp() }()
+	for {
+		conn, err := awaitHost(listener)
+		if err != nil {
+			return err
+		}
+		hangUp()
+		ended := make(chan struct{})
+		go func() {
+			defer close(ended)
+			defer conn.Close()
+			_ = (&controlServer{port: conn, call: call, arrivals: &arrivals}).serve(false) // the host dials again
+		}()
+		// No call of an earlier connection may arrive after one of the next.
+		hangUp = func() {
+			_ = conn.Close()
+			<-ended
+		}
+	}
+}
+
+// serve returns when the port fails, or ends unless it is a serial one.
+func (s *controlServer) serve(serial bool) error {
 	var dec guestproto.Decoder
-	for arrival := uint64(1); ; arrival++ {
+	for {
 		frame, ok, err := dec.Next()
 		switch {
 		case err != nil:
@@ -51,15 +69,15 @@ func serveControl(port io.ReadWriter, call callFunc) error {
 		case ok && frame.Hello != nil:
 			s.greet(frame.Hello.Tag)
 		case ok:
-			go s.answer(s.tag, arrival, frame.ID, bytes.Clone(frame.Payload))
+			go s.answer(s.tag, s.arrivals.Add(1), frame.ID, bytes.Clone(frame.Payload))
 		default:
-			n, err := port.Read(dec.Space())
+			n, err := s.port.Read(dec.Space())
 			dec.Filled(n)
 			switch {
-			case errors.Is(err, io.EOF) && dec.Partial():
+			case serial && errors.Is(err, io.EOF) && dec.Partial():
 				dec.EndSession()
 				s.greet(0)
-			case errors.Is(err, io.EOF):
+			case serial && errors.Is(err, io.EOF):
 				time.Sleep(hangupPoll)
 			case err != nil:
 				return fmt.Errorf("read the control stream: %w", err)
@@ -75,11 +93,9 @@ func (s *controlServer) greet(tag uint64) {
 	s.write(guestproto.Hello{Tag: tag, Version: guestproto.Version}.Append(nil))
 }
 
-func (s *controlServer) write(b []byte) {
-	if _, err := s.port.Write(b); err != nil {
-		log.Print("write to the control stream: ", err)
-	}
-}
+// write leaves a failure to the host, which repeats the call. The console is
+// too slow to note each one that a snapshot causes.
+func (s *controlServer) write(b []byte) { _, _ = s.port.Write(b) }
 
 func (s *controlServer) answer(tag, arrival uint64, id uint32, request []byte) {
 	reply, err := s.run(arrival, request)

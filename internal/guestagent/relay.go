@@ -20,7 +20,7 @@ const RelayName = "snapd-relay"
 // The descriptors that a relay inherits.
 const (
 	relayDevice = 3
-	relayPort   = 4
+	relayPort   = 4 // from openStream
 )
 
 const (
@@ -46,7 +46,9 @@ func Relay() error {
 // between threads costs more than all else that a request needs. It never
 // blocks on a write to the host, which may itself be writing a reply.
 type relay struct {
-	device, port int
+	device   int
+	listener int // -1 on a serial port
+	port     int // -1 while a listener has no connection
 
 	dec guestproto.Decoder
 	tag uint64 // of the session; zero outside one
@@ -73,7 +75,11 @@ func runRelay(device, port int) error {
 	if err := errors.Join(unix.SetNonblock(device, true), unix.SetNonblock(port, true)); err != nil {
 		return err
 	}
-	r := &relay{device: device, port: port}
+	r := &relay{device: device, listener: -1, port: port}
+	if isListener(port) {
+		r.listener, r.port = port, -1
+		defer r.hangUp()
+	}
 	for id := range uint32(guestproto.Slots) {
 		r.free = append(r.free, id)
 	}
@@ -85,7 +91,7 @@ func runRelay(device, port int) error {
 }
 
 func (r *relay) step() error {
-	fds := [2]unix.PollFd{{Fd: -1}, {Fd: int32(r.port), Events: unix.POLLIN}}
+	fds := [3]unix.PollFd{{Fd: -1}, {Fd: int32(r.port), Events: unix.POLLIN}, {Fd: int32(r.listener), Events: unix.POLLIN}}
 	if r.deferred == 0 && r.unsent() {
 		fds[1].Events |= unix.POLLOUT
 	} else if r.tag != 0 && len(r.free) > 0 && r.lent < maxBuffers {
@@ -99,6 +105,9 @@ func (r *relay) step() error {
 			return fmt.Errorf("poll: %w", err)
 		}
 	}
+	if fds[2].Revents != 0 {
+		return r.accept()
+	}
 	if fds[1].Revents&^unix.POLLOUT != 0 {
 		if err := r.receive(); err != nil {
 			return err
@@ -110,6 +119,25 @@ func (r *relay) step() error {
 		}
 	}
 	return r.send()
+}
+
+// accept moves to a new connection, since the host has then given up the last.
+func (r *relay) accept() error {
+	conn, err := acceptHost(r.listener)
+	if conn >= 0 {
+		r.hangUp()
+		r.port = conn
+	}
+	return err
+}
+
+// hangUp ends a listener's connection. The requests stay in their slots.
+func (r *relay) hangUp() {
+	if r.port >= 0 {
+		_ = unix.Close(r.port)
+	}
+	r.port, r.dec = -1, guestproto.Decoder{}
+	r.tag, r.sent, r.deferred, r.out, r.large = 0, 0, 0, r.out[:0], nil
 }
 
 func (r *relay) unsent() bool { return len(r.out) > 0 || len(r.large) > 0 }
@@ -179,6 +207,8 @@ func (r *relay) send() error {
 		switch {
 		case errno == unix.EAGAIN || errno == unix.EINTR:
 			return nil
+		case errno != 0 && r.listener >= 0:
+			r.hangUp()
 		case errno != 0:
 			return fmt.Errorf("write to the host: %w", errno)
 		case len(r.out) == 0 && n == len(next):
@@ -199,6 +229,9 @@ func (r *relay) receive() error {
 	n, errno := readPages(r.port, r.dec.Space(), r.dec.Missing())
 	switch {
 	case errno == unix.EAGAIN || errno == unix.EINTR:
+		return nil
+	case n == 0 && r.listener >= 0:
+		r.hangUp()
 		return nil
 	case errno != 0:
 		return fmt.Errorf("read from the host: %w", errno)

@@ -4,11 +4,13 @@ import (
 	"bytes"
 	"context"
 	"encoding/binary"
+	"encoding/json"
 	"io"
 	"math/rand/v2"
 	"net"
 	"os"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -74,7 +76,87 @@ func fuseRequest(opcode uint32, unique uint64, size int) []byte {
 	return request
 }
 
+// breakingSocket imitates vsock across snapshots: a connection ends after some
+// bytes in either direction, and every other time the guest is not told.
+func breakingSocket(t *testing.T, dials *atomic.Int32) (listener *os.File, dial guestlink.DialFunc) {
+	l, err := net.ListenUnix("unix", &net.UnixAddr{Net: "unix"}) // the kernel picks the name
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer l.Close()
+	fd := -1
+	raw, _ := l.SyscallConn() // fails only when closed
+	_ = raw.Control(func(own uintptr) { fd, err = unix.Dup(int(own)) })
+	if err != nil {
+		t.Fatal(err)
+	}
+	listener = os.NewFile(uintptr(fd), "listener")
+	t.Cleanup(func() { _ = listener.Close() })
+	return listener, func(context.Context) (net.Conn, error) {
+		guest, err := net.Dial("unix", l.Addr().String())
+		if err != nil {
+			return nil, err
+		}
+		t.Cleanup(func() { _ = guest.Close() })
+		host, line := net.Pipe()
+		told := dials.Add(1)%2 == 0
+		carry := func(to, from net.Conn, limit int64) {
+			_, _ = io.CopyN(to, from, limit)
+			if _ = line.Close(); told {
+				_ = guest.Close()
+			}
+		}
+		go carry(guest, line, 2000+rand.Int64N(4000))
+		go carry(line, guest, 1<<20+rand.Int64N(8<<20))
+		return host, nil
+	}
+}
+
 func TestRelayRunsEachRequestOnceOverABreakingLine(t *testing.T) {
+	guestEnd, port := socketPair(t, unix.SOCK_STREAM)
+	defer func() { _, _ = unix.Close(port), guestEnd.Close() }()
+	line := &serialLine{guest: guestEnd}
+	go line.carryToHost()
+	if checkRelay(t, port, line.dial); line.dials < 2 {
+		t.Error("the line never broke")
+	}
+}
+
+func TestRelayRunsEachRequestOnceOverBreakingConnections(t *testing.T) {
+	var dials atomic.Int32
+	listener, dial := breakingSocket(t, &dials)
+	if checkRelay(t, int(listener.Fd()), dial); dials.Load() < 3 {
+		t.Error("the connections did not break in both ways")
+	}
+}
+
+func TestCallsGoOnOverBreakingConnections(t *testing.T) {
+	var dials atomic.Int32
+	listener, dial := breakingSocket(t, &dials)
+	var last atomic.Uint64
+	ended := make(chan error)
+	go func() {
+		ended <- serveControlListener(listener, func(arrival uint64, _ guestproto.Op, _ json.RawMessage, _ []byte) (any, []byte, error) {
+			if last.Swap(arrival) == arrival || arrival == 1 && dials.Load() > 1 {
+				t.Errorf("arrival %d is repeated", arrival)
+			}
+			return nil, nil, nil
+		})
+	}()
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	host := guestlink.NewClient(dial)
+	for dials.Load() < 4 {
+		if err := host.Ready(ctx); err != nil {
+			t.Fatal(err)
+		}
+	}
+	host.Close()
+	_ = listener.Close()
+	<-ended
+}
+
+func checkRelay(t *testing.T, port int, dial guestlink.DialFunc) {
 	const fuseWrite, requests = 16, 400
 	request := func(unique uint64) []byte {
 		switch unique % 5 {
@@ -86,11 +168,8 @@ func TestRelayRunsEachRequestOnceOverABreakingLine(t *testing.T) {
 		return fuseRequest(fuseWrite, unique, 100)
 	}
 	kernel, device := socketPair(t, unix.SOCK_SEQPACKET)
-	guestEnd, port := socketPair(t, unix.SOCK_STREAM)
 	ended := make(chan error)
 	go func() { ended <- runRelay(device, port) }()
-	line := &serialLine{guest: guestEnd}
-	go line.carryToHost()
 
 	var mu sync.Mutex
 	runs := map[uint64]int{}
@@ -108,14 +187,16 @@ func TestRelayRunsEachRequestOnceOverABreakingLine(t *testing.T) {
 			reply(answer)
 		}
 	}, nil)
-	host.Connect(line.dial)
+	host.Connect(dial)
 	defer func() {
-		disconnect(t, host)
+		// Only in a session does the relay read the device, and so see it closed.
+		host.Connect(dial)
+		defer disconnect(t, host)
 		_ = kernel.Close()
 		if err := <-ended; err == nil {
 			t.Error("the relay ended without a cause")
 		}
-		_, _, _ = unix.Close(device), unix.Close(port), guestEnd.Close()
+		_ = unix.Close(device)
 	}()
 
 	if err := kernel.SetDeadline(time.Now().Add(time.Minute)); err != nil {
@@ -143,9 +224,6 @@ func TestRelayRunsEachRequestOnceOverABreakingLine(t *testing.T) {
 		if runs[unique] != 1 {
 			t.Errorf("request %d ran %d times", unique, runs[unique])
 		}
-	}
-	if line.dials < 2 {
-		t.Error("the line never broke")
 	}
 }
 
