@@ -52,7 +52,9 @@ type Health struct {
 	Driver      string `json:"driver" doc:"The virtual machine monitor"`
 	Version     string `json:"version" doc:"The monitor's version"`
 	Accelerator string `json:"accelerator" enum:"kvm,tcg" doc:"tcg is emulation"`
-	Reason      string `json:"reason" doc:"Why this accelerator was chosen"`
+	CPUModel    string `json:"cpu_model" doc:"The CPU that new VMs see: host, or a portable baseline"`
+	Jailed      bool   `json:"jailed" doc:"Whether Firecracker runs under its jailer"`
+	Reason      string `json:"reason" doc:"Why this driver and accelerator were chosen"`
 	Kernel      string `json:"kernel" doc:"The release of the guest kernel"`
 }
 

@@ -2,31 +2,21 @@ package sandbox
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"net"
 	"os"
 	"path/filepath"
 	"strings"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"wsfs/client"
 	"wsfs/internal/guestlink"
 	"wsfs/internal/image"
 	"wsfs/internal/vmm"
-	"wsfs/sandbox/qemu"
-)
-
-const (
-	// probeTimeout is several times what a boot takes even without KVM.
-	probeTimeout = 10 * time.Second
-
-	// probeFile, in the guest directory, remembers the outcome of the probe.
-	probeFile = "kvm.json"
+	"wsfs/sandbox/firecracker"
 )
 
 // Host is what this machine runs VMs with.
@@ -35,15 +25,25 @@ type Host struct {
 	reason string
 	kernel *image.Kernel
 	agent  string // the path of snapd-guest
+	opts   HostOptions
 }
 
-// HostOptions configures OpenHost.
+// HostOptions configures OpenHost. An empty choice is "auto".
 type HostOptions struct {
 	// GuestDir is where the guest kernel is installed.
 	GuestDir string
 
+	// Driver is "firecracker", "qemu", or "auto" for the first that works.
+	Driver string
+
 	// Accelerator is "kvm", "tcg" for emulation, or "auto" for KVM if it works.
 	Accelerator string
+
+	// CPUModel is "host", which is the default, "x86-64-v2" or "x86-64-v3".
+	CPUModel string
+
+	// Firecracker configures that driver. With a jailer no other is tried.
+	Firecracker firecracker.Options
 
 	// Reprobe tries KVM again, rather than trust the remembered outcome.
 	Reprobe bool
@@ -54,7 +54,7 @@ type HostOptions struct {
 
 // OpenHost finds the kernel and the agent, and chooses how to run VMs.
 func OpenHost(ctx context.Context, opts HostOptions) (*Host, error) {
-	h := &Host{}
+	h := &Host{opts: opts}
 	var err error
 	if h.kernel, err = image.LoadKernel(opts.GuestDir); err != nil {
 		return nil, err
@@ -62,72 +62,25 @@ func OpenHost(ctx context.Context, opts HostOptions) (*Host, error) {
 	if h.agent, err = image.FindAgent(); err != nil {
 		return nil, err
 	}
-	if opts.Accelerator != "tcg" {
-		if h.driver, err = qemu.New(ctx, true); err != nil {
-			return nil, err
-		}
-		outcome, err := h.proveKVM(ctx, opts)
-		if h.reason = outcome.Reason; err != nil || outcome.Works {
-			return h, err
-		}
-		if opts.Accelerator == "kvm" {
-			return nil, fmt.Errorf("KVM does not work here: %s", outcome.Reason)
-		}
-	} else {
-		h.reason = "emulation was asked for"
+	if err := h.choose(ctx); err != nil {
+		return nil, err
 	}
-	h.driver, err = qemu.New(ctx, false)
-	return h, err
+	if err := h.pinCPU(ctx); err != nil {
+		return nil, err
+	}
+	return h, nil
 }
 
 // Health describes the choice.
 func (h *Host) Health() client.Health {
 	p := h.driver.Platform()
-	return client.Health{Driver: p.Driver, Version: p.Version, Accelerator: p.Accelerator, Reason: h.reason, Kernel: h.kernel.Release}
+	return client.Health{
+		Driver: p.Driver, Version: p.Version, Accelerator: p.Accelerator, CPUModel: p.CPUModel,
+		Jailed: h.jailed(), Reason: h.reason, Kernel: h.kernel.Release,
+	}
 }
 
-type probeOutcome struct {
-	Setting string `json:"setting"` // all that the outcome depends on
-	Works   bool   `json:"works"`
-	Reason  string `json:"reason"`
-}
-
-// proveKVM boots a VM, because /dev/kvm can open and still hang a guest.
-func (h *Host) proveKVM(ctx context.Context, opts HostOptions) (probeOutcome, error) {
-	if err := unix.Access("/dev/kvm", unix.R_OK|unix.W_OK); errors.Is(err, unix.ENOENT) {
-		return probeOutcome{Reason: "this host has no /dev/kvm"}, nil
-	} else if err != nil {
-		return probeOutcome{Reason: "this user may not open /dev/kvm; joining the group kvm usually allows it"}, nil
-	}
-	var host unix.Utsname
-	if err := unix.Uname(&host); err != nil {
-		return probeOutcome{}, os.NewSyscallError("uname", err)
-	}
-	setting := fmt.Sprint(h.driver.Platform(), " guest ", h.kernel.Release, " host ", unix.ByteSliceToString(host.Release[:]))
-	path := filepath.Join(opts.GuestDir, probeFile)
-	var known probeOutcome
-	if text, err := os.ReadFile(path); err == nil && !opts.Reprobe && json.Unmarshal(text, &known) == nil && known.Setting == setting {
-		return known, nil
-	}
-
-	if opts.Progress != nil {
-		opts.Progress(fmt.Sprintf("trying to boot a VM on KVM, for up to %v", probeTimeout))
-	}
-	outcome := probeOutcome{Setting: setting, Works: true, Reason: "a test VM booted on KVM"}
-	err := h.tryBoot(ctx, probeTimeout)
-	switch {
-	case ctx.Err() != nil:
-		return probeOutcome{}, context.Cause(ctx)
-	case errors.Is(err, errNoBoot):
-		outcome.Works, outcome.Reason = false, fmt.Sprintf("on KVM %v; `snapd doctor --probe` tries again", err)
-	case err != nil:
-		return probeOutcome{}, err
-	}
-	if text, err := json.Marshal(outcome); err == nil {
-		_ = os.WriteFile(path, text, 0o644) // in a read-only directory, every start probes
-	}
-	return outcome, nil
-}
+func (h *Host) jailed() bool { return h.opts.Firecracker.Jailer != "" }
 
 var errNoBoot = errors.New("a test VM did not boot")
 
@@ -135,7 +88,11 @@ var errNoBoot = errors.New("a test VM did not boot")
 func (h *Host) Check(ctx context.Context) error { return h.tryBoot(ctx, bootTimeout) }
 
 func (h *Host) tryBoot(ctx context.Context, limit time.Duration) error {
-	dir, err := os.MkdirTemp("", "wsfs-probe-")
+	parent := os.TempDir()
+	if h.jailed() {
+		parent = h.opts.GuestDir // a jail holds devices, which /tmp often forbids
+	}
+	dir, err := os.MkdirTemp(parent, "wsfs-probe-")
 	if err != nil {
 		return err
 	}
@@ -206,15 +163,36 @@ func makeDisks(ctx context.Context, dir, imageName string, diskBytes int64) erro
 
 // placeKernel puts the kernel and the initramfs into a VM's directory.
 func (h *Host) placeKernel(dir string) error {
-	from, err := os.Open(h.kernel.Path())
+	kernel, vsock := h.kernel.Path(), h.driver.Platform().Driver == firecracker.Name
+	if vsock {
+		var err error
+		if kernel, err = h.kernel.ELFPath(); err != nil {
+			return err
+		}
+	}
+	return errors.Join(
+		linkKernel(kernel, filepath.Join(dir, vmm.KernelFile)),
+		h.kernel.WriteInitramfs(filepath.Join(dir, vmm.InitrdFile), h.agent, vsock),
+	)
+}
+
+// linkKernel falls back on a copy.
+func linkKernel(source, path string) error {
+	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if os.Link(source, path) == nil {
+		return nil
+	}
+	from, err := os.Open(source)
 	if err != nil {
 		return err
 	}
 	defer from.Close()
-	to, err := os.Create(filepath.Join(dir, vmm.KernelFile))
+	to, err := os.Create(path)
 	if err != nil {
 		return err
 	}
 	_, err = io.Copy(to, from)
-	return errors.Join(err, to.Close(), h.kernel.WriteInitramfs(filepath.Join(dir, vmm.InitrdFile), h.agent))
+	return errors.Join(err, to.Close())
 }

@@ -10,6 +10,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"time"
 
@@ -39,6 +40,7 @@ done`
 // demo is a run of `snapd demo`: two daemons in turn, as if on two hosts.
 type demo struct {
 	dir    string
+	host   hostFlags
 	daemon *service
 	api    *client.Client
 
@@ -55,8 +57,12 @@ type demoStep struct {
 
 func (a *app) demoCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "demo", Short: "Show the whole job, on a temporary store", Args: cobra.NoArgs}
+	d := &demo{}
+	d.host.register(cmd.Flags())
 	return local(cmd, func(ctx context.Context, _ []string) (err error) {
-		d := &demo{}
+		if err := d.host.check(); err != nil {
+			return err
+		}
 		if d.dir, err = os.MkdirTemp("", "wsfs-demo-"); err != nil {
 			return err
 		}
@@ -96,7 +102,7 @@ func (a *app) demoCommand() *cobra.Command {
 func (d *demo) stateDir() string { return filepath.Join(d.dir, "state") }
 
 func (d *demo) serve(ctx context.Context) (_ string, err error) {
-	o := serveOptions{listen: "127.0.0.1:0", key: rand.Text(), store: volume.Config{
+	o := serveOptions{listen: "127.0.0.1:0", host: d.host, key: rand.Text(), store: volume.Config{
 		Store:    store.Config{URL: filepath.Join(d.dir, "store")},
 		StateDir: d.stateDir(),
 		Log:      slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn})),
@@ -108,7 +114,7 @@ func (d *demo) serve(ctx context.Context) (_ string, err error) {
 		return "", err
 	}
 	health, err := d.api.Health(ctx)
-	return fmt.Sprintf("at %s, with QEMU %s and %s", d.daemon.url, health.Version, describeAccelerator(health)), err
+	return fmt.Sprintf("at %s, with %s", d.daemon.url, describeDriver(health)), err
 }
 
 func (d *demo) sh(ctx context.Context, script string) (string, error) {
@@ -134,17 +140,21 @@ func (d *demo) startTask(ctx context.Context) (_ string, err error) {
 	return d.sh(ctx, fmt.Sprintf("until [ -e /tmp/halfway ]; do sleep 0.1; done; echo process %d has written; cat count.txt", d.job.PID))
 }
 
-// monitors counts the processes that run in the state directory, as VMMs do.
-func (d *demo) monitors() (count int) {
-	state, _ := filepath.EvalSymlinks(d.stateDir())
-	links, _ := filepath.Glob("/proc/[0-9]*/cwd")
-	for _, link := range links {
-		if dir, err := os.Readlink(link); err == nil && strings.HasPrefix(dir, state+"/") {
-			count++
+// childrenOf returns the processes that one has started. An idle daemon's are
+// its monitors.
+func childrenOf(parent int) (pids []int) {
+	paths, _ := filepath.Glob("/proc/[0-9]*/status")
+	for _, path := range paths {
+		status, _ := os.ReadFile(path) // it may have ended
+		if bytes.Contains(status, fmt.Appendf(nil, "\nPPid:\t%d\n", parent)) {
+			pid, _ := strconv.Atoi(filepath.Base(filepath.Dir(path)))
+			pids = append(pids, pid)
 		}
 	}
-	return count
+	return pids
 }
+
+func (d *demo) monitors() int { return len(childrenOf(os.Getpid())) }
 
 func (d *demo) pause(ctx context.Context) (string, error) {
 	before := d.monitors()

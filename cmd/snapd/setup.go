@@ -1,11 +1,15 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"slices"
+	"strconv"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -14,7 +18,9 @@ import (
 	"wsfs/client"
 	"wsfs/internal/cli"
 	"wsfs/internal/image"
+	"wsfs/internal/vmm"
 	"wsfs/sandbox"
+	"wsfs/sandbox/firecracker"
 	"wsfs/sandbox/qemu"
 )
 
@@ -37,7 +43,10 @@ func (a *app) setupCommand() *cobra.Command {
 			return err
 		}
 		kernel, err := image.LoadKernel(dir)
-		if err != nil || *force || len(from.Files) > 0 {
+		if errors.Is(err, image.ErrNewerKernel) && !*force {
+			return err
+		}
+		if err != nil || kernel.Outdated() || *force || len(from.Files) > 0 {
 			progress("unpacking a guest kernel into " + dir)
 			if kernel, err = image.InstallKernel(ctx, dir, from); err != nil {
 				return err
@@ -49,113 +58,164 @@ func (a *app) setupCommand() *cobra.Command {
 	})
 }
 
-// hostFlags are the settings that choose how VMs run. The zero value leaves
-// every choice to the host.
-type hostFlags struct{ driver, accelerator string }
-
-func (f *hostFlags) register(flags *pflag.FlagSet) {
-	flags.StringVar(&f.driver, "driver", "auto", "the virtual machine monitor: auto or qemu")
-	flags.StringVar(&f.accelerator, "accel", "auto", "kvm, tcg for emulation, or auto for KVM if it boots")
+// hostFlags are the settings that choose how VMs run.
+type hostFlags struct {
+	opts       sandbox.HostOptions
+	jailerUser string
 }
 
-// check reports wrong usage.
+func (f *hostFlags) register(flags *pflag.FlagSet) {
+	o := &f.opts
+	flags.StringVar(&o.Driver, "driver", "auto", "firecracker, qemu, or auto for the first of them that boots")
+	flags.StringVar(&o.Accelerator, "accel", "auto", "kvm, tcg for emulation, or auto for KVM if it boots")
+	flags.StringVar(&o.CPUModel, "cpu-model", vmm.HostCPU, "the CPU of new VMs: host, or x86-64-v2 or x86-64-v3 to resume on other CPUs")
+	flags.StringVar(&o.Firecracker.Path, "firecracker", "", "the `PATH` of Firecracker ($SNAPD_FIRECRACKER; default from $PATH)")
+	flags.StringVar(&o.Firecracker.Jailer, "jailer", "", "run Firecracker under the jailer at this `PATH`; needs root")
+	flags.StringVar(&f.jailerUser, "jailer-user", "", "the `UID:GID` that a jailed Firecracker runs as")
+}
+
+// check reports wrong usage, and completes the settings.
 func (f *hostFlags) check() error {
+	o := &f.opts
+	jailed := o.Firecracker.Jailer != ""
 	switch {
-	case f.driver != "auto" && f.driver != "qemu":
-		return cli.Usagef("--driver %q: this snapd has only the driver qemu", f.driver)
-	case !slices.Contains([]string{"auto", "kvm", "tcg"}, f.accelerator):
+	case !slices.Contains([]string{"auto", firecracker.Name, "qemu"}, o.Driver):
+		return cli.Usagef("--driver is auto, firecracker or qemu")
+	case !slices.Contains([]string{"auto", vmm.KVM, vmm.TCG}, o.Accelerator):
 		return cli.Usagef("--accel is auto, kvm or tcg")
+	case !slices.Contains(vmm.CPUModels, o.CPUModel):
+		return cli.Usagef("--cpu-model is one of %s", strings.Join(vmm.CPUModels, ", "))
+	case (jailed || o.Driver == firecracker.Name) && o.Accelerator == vmm.TCG:
+		return cli.Usagef("Firecracker needs KVM; --accel tcg is for QEMU")
+	case (jailed || o.Firecracker.Path != "") && o.Driver == "qemu":
+		return cli.Usagef("--firecracker and --jailer do not go with --driver qemu")
+	case jailed != (f.jailerUser != ""):
+		return cli.Usagef("--jailer and --jailer-user UID:GID need each other")
+	case jailed:
+		user, group, _ := strings.Cut(f.jailerUser, ":")
+		uid, badUser := strconv.ParseUint(user, 10, 31)
+		gid, badGroup := strconv.ParseUint(group, 10, 31)
+		if badUser != nil || badGroup != nil || uid == 0 || gid == 0 {
+			return cli.Usagef("--jailer-user is UID:GID, two numbers above 0 that nothing else on this host uses")
+		}
+		o.Firecracker.UID, o.Firecracker.GID = int(uid), int(gid)
 	}
+	o.Firecracker.Path = cmp.Or(o.Firecracker.Path, os.Getenv("SNAPD_FIRECRACKER"))
 	return nil
 }
 
-// open chooses how to run VMs.
-func (f *hostFlags) open(ctx context.Context, reprobe bool) (*sandbox.Host, error) {
-	dir, err := image.DefaultDir()
-	if err != nil {
+// open chooses how to run VMs. It follows check.
+func (f *hostFlags) open(ctx context.Context, reprobe bool) (_ *sandbox.Host, err error) {
+	opts := f.opts
+	if opts.GuestDir, err = image.DefaultDir(); err != nil {
 		return nil, err
 	}
-	return sandbox.OpenHost(ctx, sandbox.HostOptions{GuestDir: dir, Accelerator: f.accelerator, Reprobe: reprobe, Progress: progress})
+	opts.Reprobe, opts.Progress = reprobe, progress
+	return sandbox.OpenHost(ctx, opts)
 }
 
 type finding struct {
-	Check  string `json:"check"`
-	OK     bool   `json:"ok"`
-	Detail string `json:"detail"`
+	Check    string `json:"check"`
+	OK       bool   `json:"ok"`
+	Optional bool   `json:"optional,omitempty"` // sandboxes can run without it
+	Purpose  string `json:"purpose"`
+	Detail   string `json:"detail"`
 }
+
+func (f finding) fatal() bool { return !f.OK && !f.Optional }
 
 func (a *app) doctorCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "doctor", Short: "Check what a VM needs, and boot one", Args: cobra.NoArgs}
+	var host hostFlags
+	host.register(cmd.Flags())
 	reprobe := cmd.Flags().Bool("probe", false, "try KVM again, whatever was found before")
 	return local(cmd, func(ctx context.Context, _ []string) error {
-		findings, healthy := examine(ctx, *reprobe)
+		if err := host.check(); err != nil {
+			return err
+		}
+		findings := examine(ctx, &host, *reprobe)
 		err := a.print(findings, func(w io.Writer) {
 			for _, f := range findings {
-				fmt.Fprintf(w, "%-4s  %-11s  %s\n", map[bool]string{true: "ok", false: "FAIL"}[f.OK], f.Check, f.Detail)
+				verdict := "ok"
+				if f.fatal() {
+					verdict = "FAIL"
+				} else if !f.OK {
+					verdict = "no"
+				}
+				fmt.Fprintf(w, "%-4s  %-11s  %s: %s\n", verdict, f.Check, f.Purpose, f.Detail)
 			}
 		})
-		if err == nil && !healthy {
+		if err == nil && slices.ContainsFunc(findings, finding.fatal) {
 			err = errors.New("this host cannot run sandboxes yet")
 		}
 		return err
 	})
 }
 
-func examine(ctx context.Context, reprobe bool) (findings []finding, healthy bool) {
-	healthy = true
-	check := func(name string, look func() (string, error)) {
+func examine(ctx context.Context, flags *hostFlags, reprobe bool) (findings []finding) {
+	// Either monitor will do, and the choice fails without one.
+	optional := []string{"Firecracker", "QEMU", "ELF kernel"}
+	check := func(name, purpose string, look func() (string, error)) bool {
 		detail, err := look()
 		if err != nil {
-			detail, healthy = err.Error(), false
+			detail = err.Error()
 		}
-		findings = append(findings, finding{name, err == nil, detail})
+		findings = append(findings, finding{name, err == nil, slices.Contains(optional, name), purpose, detail})
+		return err == nil
 	}
-	check("QEMU", func() (string, error) {
-		driver, err := qemu.New(ctx, false)
+	version := func(driver vmm.Driver, err error) (string, error) {
 		if err != nil {
 			return "", err
 		}
-		return driver.Platform().Version, nil
+		return "version " + driver.Platform().Version, nil
+	}
+	check("Firecracker", "runs VMs on KVM", func() (string, error) {
+		return version(firecracker.New(ctx, flags.opts.Firecracker, vmm.HostCPU))
 	})
-	check("busybox", image.FindBusybox)
-	for _, tool := range []string{"mke2fs", "debugfs"} {
-		check(tool, func() (string, error) { return image.FindTool(tool) })
-	}
-	check("agent", image.FindAgent)
-	check("kernel", func() (string, error) {
+	check("QEMU", "runs VMs on KVM or emulated", func() (string, error) { return version(qemu.New(ctx, false, vmm.HostCPU)) })
+	check("busybox", "is the default image", image.FindBusybox)
+	check("mke2fs", "makes a VM's disks", func() (string, error) { return image.FindTool("mke2fs") })
+	check("debugfs", "fills the root disk", func() (string, error) { return image.FindTool("debugfs") })
+	check("agent", "is process 1 in a VM", image.FindAgent)
+	var kernel *image.Kernel
+	if check("kernel", "is what a VM boots", func() (string, error) {
 		dir, err := image.DefaultDir()
-		if err != nil {
-			return "", err
+		if err == nil {
+			kernel, err = image.LoadKernel(dir)
 		}
-		kernel, err := image.LoadKernel(dir)
 		if err != nil {
 			return "", err
 		}
 		return kernel.Release + " at " + kernel.Path(), nil
-	})
-	if !healthy {
-		return findings, false
+	}) {
+		check("ELF kernel", "is the form that Firecracker boots", kernel.ELFPath)
 	}
 	var host *sandbox.Host
-	check("accelerator", func() (_ string, err error) {
-		if host, err = new(hostFlags).open(ctx, reprobe); err != nil {
+	if !slices.ContainsFunc(findings, finding.fatal) && check("choice", "of monitor and accelerator", func() (_ string, err error) {
+		if host, err = flags.open(ctx, reprobe); err != nil {
 			return "", err
 		}
-		return describeAccelerator(host.Health()), nil
-	})
-	if healthy {
-		check("boot", func() (string, error) {
+		return describeDriver(host.Health()), nil
+	}) {
+		check("boot", "of a test VM", func() (string, error) {
 			began := time.Now()
 			err := host.Check(ctx)
-			return fmt.Sprintf("a VM answered after %.1f s", time.Since(began).Seconds()), err
+			return fmt.Sprintf("it answered after %.1f s", time.Since(began).Seconds()), err
 		})
 	}
-	return findings, healthy
+	return findings
 }
 
-func describeAccelerator(h client.Health) string {
-	if h.Accelerator == "kvm" {
-		return "KVM (" + h.Reason + ")"
+func describeDriver(h client.Health) string {
+	name, how := "QEMU", "emulating"
+	if h.Driver == firecracker.Name {
+		name = "Firecracker"
 	}
-	return "emulation (" + h.Reason + ")"
+	if h.Accelerator == vmm.KVM {
+		how = "on KVM"
+	}
+	if h.Jailed {
+		how += ", jailed"
+	}
+	return fmt.Sprintf("%s %s %s (%s)", name, h.Version, how, h.Reason)
 }

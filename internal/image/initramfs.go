@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"syscall"
 )
 
@@ -39,8 +40,13 @@ func checkStatic(path string) error {
 }
 
 // WriteInitramfs writes an initramfs with the agent as init and the kernel's
-// modules. It is not compressed, since an emulated guest would pay for that.
-func (k *Kernel) WriteInitramfs(path, agent string) error {
+// modules, among them those of vsock if asked. It is not compressed, since an
+// emulated guest would pay for that.
+func (k *Kernel) WriteInitramfs(path, agent string, vsock bool) error {
+	modules := slices.Concat(k.Modules, k.Tun)
+	if vsock {
+		modules = append(modules, k.Vsock...)
+	}
 	var archive cpioWriter
 	archive.add("dev", syscall.S_IFDIR|0o755, [2]int{}, nil)
 	archive.add("dev/console", syscall.S_IFCHR|0o600, [2]int{5, 1}, nil)
@@ -48,7 +54,7 @@ func (k *Kernel) WriteInitramfs(path, agent string) error {
 	if err := archive.addFile("init", agent); err != nil {
 		return err
 	}
-	for i, name := range k.Modules {
+	for i, name := range modules {
 		if err := archive.addFile(fmt.Sprintf("modules/%02d-%s", i, name), filepath.Join(k.dir, name)); err != nil {
 			return err
 		}

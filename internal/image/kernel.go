@@ -3,9 +3,7 @@
 package image
 
 import (
-	"bytes"
 	"context"
-	"encoding/binary"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -13,26 +11,58 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+
+	"golang.org/x/sys/unix"
 )
 
 // ErrNoKernel reports a guest directory in which no kernel is installed.
 var ErrNoKernel = errors.New("no guest kernel is installed; run `snapd setup`")
 
+// ErrNewerKernel reports a guest directory in a format that is not known here.
+var ErrNewerKernel = errors.New("a later snapd installed it; upgrade snapd, or run `snapd setup --force`")
+
 const (
 	kernelDir    = "kernel"
 	kernelImage  = "vmlinuz"
+	kernelELF    = "vmlinux"
 	manifestFile = "manifest.json"
+
+	// kernelFormat is the version of the manifest. Without one there is neither
+	// an ELF image nor the modules of tun and vsock.
+	kernelFormat = 1
 )
 
 // Kernel is an installed guest kernel.
 type Kernel struct {
-	Release string   `json:"release"`
-	Modules []string `json:"modules"` // files beside the image, in load order
-	dir     string
+	Format  int    `json:"format"`
+	Release string `json:"release"`
+
+	// The modules are files beside the image, in load order.
+	Modules []string `json:"modules"`
+	Tun     []string `json:"tun,omitempty"`
+	Vsock   []string `json:"vsock,omitempty"`
+
+	NoELF string `json:"no_elf,omitempty"` // why the image could not be unpacked
+
+	dir string
 }
 
-// Path returns the path of the kernel's image.
+// Path returns the path of the kernel's bzImage.
 func (k *Kernel) Path() string { return filepath.Join(k.dir, kernelImage) }
+
+// Outdated reports whether installing the kernel again would add to it.
+func (k *Kernel) Outdated() bool { return k.Format < kernelFormat }
+
+// ELFPath returns the path of the uncompressed kernel.
+func (k *Kernel) ELFPath() (string, error) {
+	switch {
+	case k.Outdated():
+		return "", errors.New("the guest kernel was installed without its ELF image; run `snapd setup`")
+	case k.NoELF != "":
+		return "", fmt.Errorf("the guest kernel has no ELF image (%s); give `snapd setup` another kernel", k.NoELF)
+	}
+	return filepath.Join(k.dir, kernelELF), nil
+}
 
 // DefaultDir returns the guest directory, where `snapd setup` keeps the kernel.
 func DefaultDir() (string, error) {
@@ -56,6 +86,9 @@ func LoadKernel(guestDir string) (*Kernel, error) {
 	if err == nil {
 		err = json.Unmarshal(manifest, k)
 	}
+	if k.Format > kernelFormat {
+		return nil, fmt.Errorf("the guest kernel in %s has format %d: %w", k.dir, k.Format, ErrNewerKernel)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("read the guest kernel in %s: %w; run `snapd setup --force`", k.dir, err)
 	}
@@ -73,7 +106,8 @@ type Source struct {
 	Modules string
 }
 
-// InstallKernel replaces the kernel in a guest directory.
+// InstallKernel replaces the kernel in a guest directory, in one step, so that
+// daemons that boot VMs meanwhile always find one.
 func InstallKernel(ctx context.Context, guestDir string, from Source) (*Kernel, error) {
 	if err := os.MkdirAll(guestDir, 0o755); err != nil {
 		return nil, err
@@ -103,15 +137,26 @@ func InstallKernel(ctx context.Context, guestDir string, from Source) (*Kernel, 
 	if err := stageKernel(staged, files[0], root, from.Modules); err != nil {
 		return nil, err
 	}
-	final := filepath.Join(guestDir, kernelDir)
-	if err := os.Rename(final, filepath.Join(work, "old")); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return nil, err
-	}
-	// A set-up that ran at the same time and won has left as good a kernel.
-	if err := os.Rename(staged, final); err != nil && !errors.Is(err, fs.ErrExist) {
+	if err := replaceDir(staged, filepath.Join(guestDir, kernelDir)); err != nil {
 		return nil, err
 	}
 	return LoadKernel(guestDir)
+}
+
+// replaceDir leaves what was at final, if anything, beside staged or in its place.
+func replaceDir(staged, final string) error {
+	if unix.Renameat2(unix.AT_FDCWD, staged, unix.AT_FDCWD, final, unix.RENAME_EXCHANGE) == nil {
+		return nil
+	}
+	// There is nothing to exchange with, or the filesystem cannot do it.
+	if err := os.Rename(final, staged+".old"); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	// A set-up that ran at the same time and won has left as good a kernel.
+	if err := os.Rename(staged, final); err != nil && !errors.Is(err, fs.ErrExist) {
+		return err
+	}
+	return nil
 }
 
 func stageKernel(dir, imagePath, root, modulesDir string) error {
@@ -119,7 +164,7 @@ func stageKernel(dir, imagePath, root, modulesDir string) error {
 	if err != nil {
 		return err
 	}
-	k := Kernel{Release: kernelRelease(image)}
+	k := Kernel{Format: kernelFormat, Release: kernelRelease(image)}
 	if k.Release == "" {
 		return fmt.Errorf("%s is neither an x86 kernel image (bzImage) nor a .deb package", imagePath)
 	}
@@ -129,41 +174,41 @@ func stageKernel(dir, imagePath, root, modulesDir string) error {
 			modulesDir = path
 		}
 	}
-	var modules []module
+	var available moduleFiles
 	if modulesDir != "" {
-		if modules, err = collectModules(modulesDir); err != nil {
+		if available, err = findModules(modulesDir); err != nil {
 			return err
 		}
+	}
+	files := map[string][]byte{kernelImage: image}
+	for _, group := range []struct {
+		names []string
+		list  *[]string
+	}{{baseModules, &k.Modules}, {tunModules, &k.Tun}, {vsockModules, &k.Vsock}} {
+		modules, err := available.take(group.names)
+		if err != nil {
+			return err
+		}
+		for _, m := range modules {
+			*group.list, files[m.name+".ko"] = append(*group.list, m.name+".ko"), m.code
+		}
+	}
+	// QEMU can boot an image that cannot be unpacked here.
+	if program, err := unpackKernel(image); err != nil {
+		k.NoELF = err.Error()
+	} else {
+		files[kernelELF] = program
+	}
+	if files[manifestFile], err = json.Marshal(k); err != nil {
+		return err
 	}
 	if err := os.Mkdir(dir, 0o755); err != nil {
 		return err
 	}
-	for _, m := range modules {
-		k.Modules = append(k.Modules, m.name+".ko")
-		if err := os.WriteFile(filepath.Join(dir, m.name+".ko"), m.code, 0o644); err != nil {
+	for name, content := range files {
+		if err := os.WriteFile(filepath.Join(dir, name), content, 0o644); err != nil {
 			return err
 		}
 	}
-	manifest, err := json.Marshal(k)
-	if err != nil {
-		return err
-	}
-	return errors.Join(
-		os.WriteFile(filepath.Join(dir, kernelImage), image, 0o644),
-		os.WriteFile(filepath.Join(dir, manifestFile), manifest, 0o644),
-	)
-}
-
-// kernelRelease reads the release from the header of the x86 boot protocol. It
-// returns nothing for any other file.
-func kernelRelease(image []byte) string {
-	const signatureAt, versionPointerAt, pointerBase = 0x202, 0x20e, 0x200
-	if len(image) < versionPointerAt+2 || string(image[signatureAt:signatureAt+4]) != "HdrS" {
-		return ""
-	}
-	at := min(len(image), pointerBase+int(binary.LittleEndian.Uint16(image[versionPointerAt:])))
-	if end := bytes.IndexAny(image[at:], " \x00"); end > 0 {
-		return string(image[at : at+end])
-	}
-	return ""
+	return nil
 }

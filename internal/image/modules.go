@@ -2,7 +2,6 @@ package image
 
 import (
 	"bytes"
-	"compress/gzip"
 	"debug/elf"
 	"errors"
 	"fmt"
@@ -11,25 +10,26 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-
-	"github.com/klauspost/compress/zstd"
-	"github.com/ulikunitz/xz"
 )
 
-// neededModules are what the agent uses. One that a kernel has no file for is
-// taken to be built in. ext4 asks for crc32c at run time, not as a dependency.
-var neededModules = []string{"virtio_mmio", "virtio_blk", "virtio_console", "crc32c_generic", "ext4", "overlay", "fuse"}
+// The modules that the agent uses. One that a kernel has no file for is taken to
+// be built in. ext4 asks for crc32c at run time, not as a dependency.
+var (
+	baseModules  = []string{"virtio_mmio", "virtio_blk", "virtio_console", "crc32c_generic", "ext4", "overlay", "fuse"}
+	tunModules   = []string{"tun"}
+	vsockModules = []string{"vmw_vsock_virtio_transport"}
+)
 
 type module struct {
 	name string
 	code []byte // uncompressed
 }
 
-// collectModules returns the needed modules under dir, each after those that it
-// depends on. It reads the modules themselves, because a package that was only
-// unpacked has no modules.dep.
-func collectModules(dir string) ([]module, error) {
-	paths := map[string]string{}
+// moduleFiles maps the names of a kernel's modules to their paths.
+type moduleFiles map[string]string
+
+func findModules(dir string) (moduleFiles, error) {
+	paths := moduleFiles{}
 	err := fs.WalkDir(os.DirFS(dir), ".", func(path string, entry fs.DirEntry, err error) error {
 		if err != nil {
 			return err
@@ -42,30 +42,29 @@ func collectModules(dir string) ([]module, error) {
 	if err != nil {
 		return nil, fmt.Errorf("read the modules in %s: %w", dir, err)
 	}
+	return paths, nil
+}
 
-	var modules []module
-	var add func(names []string) error
-	add = func(names []string) error {
-		for _, name := range names {
-			name = moduleName(name)
-			path, ok := paths[name]
-			if !ok {
-				continue
-			}
-			delete(paths, name)
-			code, depends, err := readModule(path)
-			if err != nil {
-				return fmt.Errorf("read the module %s: %w", path, err)
-			}
-			if err := add(depends); err != nil {
-				return err
-			}
-			modules = append(modules, module{name, code})
+// take returns the named modules, each after those that it depends on, and none
+// that was taken before. It reads the modules themselves, because a package that
+// was only unpacked has no modules.dep.
+func (paths moduleFiles) take(names []string) (modules []module, err error) {
+	for _, name := range names {
+		name = moduleName(name)
+		path, ok := paths[name]
+		if !ok {
+			continue
 		}
-		return nil
-	}
-	if err := add(neededModules); err != nil {
-		return nil, err
+		delete(paths, name)
+		code, depends, err := readModule(path)
+		if err != nil {
+			return nil, fmt.Errorf("read the module %s: %w", path, err)
+		}
+		first, err := paths.take(depends)
+		if err != nil {
+			return nil, err
+		}
+		modules = append(append(modules, first...), module{name, code})
 	}
 	return modules, nil
 }
@@ -77,8 +76,14 @@ func readModule(path string) (code []byte, depends []string, err error) {
 	if code, err = os.ReadFile(path); err != nil {
 		return nil, nil, err
 	}
-	if code, err = decompress(code, filepath.Ext(path)); err != nil {
-		return nil, nil, err
+	if filepath.Ext(path) != ".ko" {
+		plain, err := decompress(code)
+		if err != nil {
+			return nil, nil, err
+		}
+		if code, err = io.ReadAll(io.LimitReader(plain, maxUnpacked)); err != nil {
+			return nil, nil, err
+		}
 	}
 	object, err := elf.NewFile(bytes.NewReader(code))
 	if err != nil {
@@ -95,24 +100,4 @@ func readModule(path string) (code []byte, depends []string, err error) {
 		}
 	}
 	return code, depends, err
-}
-
-func decompress(data []byte, extension string) ([]byte, error) {
-	var plain io.Reader
-	var err error
-	switch extension {
-	case ".gz":
-		plain, err = gzip.NewReader(bytes.NewReader(data))
-	case ".xz":
-		plain, err = xz.NewReader(bytes.NewReader(data))
-	case ".zst":
-		// Without concurrency the decoder holds nothing that needs closing.
-		plain, err = zstd.NewReader(bytes.NewReader(data), zstd.WithDecoderConcurrency(1))
-	default:
-		return data, nil
-	}
-	if err != nil {
-		return nil, err
-	}
-	return io.ReadAll(plain)
 }

@@ -27,14 +27,6 @@ type Shape struct {
 	Streams   int `json:"streams"` // byte streams to the guest, numbered from 0
 }
 
-// Platform is what a VM runs on, and so what its saved state depends on.
-type Platform struct {
-	Driver      string `json:"driver"`
-	Version     string `json:"version"`
-	Accelerator string `json:"accelerator"` // "kvm", or "tcg" for emulation
-	CPU         string `json:"cpu"`
-}
-
 // Driver runs VMs on one kind of monitor. Contexts bound a call, never the life
 // of the VM that it returns.
 type Driver interface {
@@ -49,14 +41,15 @@ type Driver interface {
 	CanRestore(saved Platform) error
 
 	// Restore continues a saved VM from the disks, memory and device state in
-	// dir, which it may change.
+	// dir. It may change DiskFile and MemoryFile in place; ImageFile and
+	// DevicesFile may be hard links that other VMs share.
 	Restore(ctx context.Context, dir string, shape Shape, saved Platform) (Machine, error)
 }
 
 // Machine is a running monitor.
 type Machine interface {
-	// Dial connects to a stream. A stream has one connection at a time, and Save
-	// may break it.
+	// Dial connects to a stream, and may wait until the guest has opened it. A
+	// stream has one connection at a time, and Save may break it.
 	Dial(ctx context.Context, stream int) (net.Conn, error)
 
 	// Save stops the CPUs and writes the VM's state. The files in its directory

@@ -4,19 +4,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"net"
 	"os"
 	"path/filepath"
-	"strings"
-	"time"
 
 	"wsfs/internal/vmm"
 )
 
-const (
-	monitorSocket = "qmp.sock"
-	pollInterval  = 3 * time.Millisecond
-)
+const monitorSocket = "qmp.sock"
 
 type machine struct {
 	*vmm.Process
@@ -30,37 +26,13 @@ func (d *driver) start(ctx context.Context, dir string, args []string) (*machine
 		return nil, fmt.Errorf("start QEMU: %w", err)
 	}
 	m := &machine{Process: process, dir: dir}
-	err = m.poll(ctx, func() (bool, error) {
+	err = m.Poll(ctx, func() (bool, error) {
 		return m.command(ctx, func(*monitor) error { return nil }) == nil, nil
 	})
 	if err != nil {
-		return nil, m.abandon(fmt.Errorf("start QEMU: %w", err))
+		return nil, m.Abandon(fmt.Errorf("start QEMU: %w", err))
 	}
 	return m, nil
-}
-
-// abandon kills a machine that never ran, and adds QEMU's last words to err.
-func (m *machine) abandon(err error) error {
-	m.Kill()
-	if text := strings.TrimSpace(m.Console()); text != "" {
-		return fmt.Errorf("%w: %q", err, text[max(0, len(text)-1024):])
-	}
-	return err
-}
-
-func (m *machine) poll(ctx context.Context, done func() (bool, error)) error {
-	for {
-		if ok, err := done(); ok || err != nil {
-			return err
-		}
-		select {
-		case <-time.After(pollInterval):
-		case <-m.Exited():
-			return errors.New("QEMU exited")
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		}
-	}
 }
 
 func (m *machine) Dial(ctx context.Context, stream int) (net.Conn, error) {
@@ -68,7 +40,11 @@ func (m *machine) Dial(ctx context.Context, stream int) (net.Conn, error) {
 }
 
 func (m *machine) Save(ctx context.Context) error {
-	devices, err := os.OpenFile(filepath.Join(m.dir, vmm.DevicesFile), os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	path := filepath.Join(m.dir, vmm.DevicesFile)
+	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	devices, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
 		return err
 	}
@@ -101,7 +77,7 @@ func (m *machine) migrate(ctx context.Context, verb string, file *os.File) error
 		if err := q.run(verb, object{"uri": "fd:devices"}, nil); err != nil {
 			return err
 		}
-		return m.poll(ctx, func() (bool, error) {
+		return m.Poll(ctx, func() (bool, error) {
 			var migration, vm struct {
 				Status string `json:"status"`
 				Error  string `json:"error-desc"`

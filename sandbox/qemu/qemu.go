@@ -11,11 +11,9 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"regexp"
 	"runtime"
+	"slices"
 	"strconv"
-
-	"github.com/klauspost/cpuid/v2"
 
 	"wsfs/internal/vmm"
 )
@@ -23,14 +21,13 @@ import (
 const program = "qemu-system-x86_64"
 
 type driver struct {
-	path    string
-	version string
-	kvm     bool
+	path     string
+	platform vmm.Platform
 }
 
-// New returns a driver for the QEMU on PATH. With kvm it boots VMs on KVM,
-// which the caller must have found to work.
-func New(ctx context.Context, kvm bool) (vmm.Driver, error) {
+// New returns a driver for the QEMU on PATH, which boots VMs with a CPU model.
+// With kvm it boots them on KVM, which the caller must have found to work.
+func New(ctx context.Context, kvm bool, cpuModel string) (vmm.Driver, error) {
 	if runtime.GOARCH != "amd64" {
 		return nil, fmt.Errorf("the QEMU driver runs on amd64 only, and this host is %s", runtime.GOARCH)
 	}
@@ -42,29 +39,26 @@ func New(ctx context.Context, kvm bool) (vmm.Driver, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s --version: %w", path, err)
 	}
-	return &driver{path: path, version: string(regexp.MustCompile(`\d+(\.\d+)+`).Find(out)), kvm: kvm}, nil
-}
-
-func (d *driver) Platform() vmm.Platform {
-	if d.kvm {
-		return vmm.Platform{Driver: "qemu", Version: d.version, Accelerator: "kvm", CPU: cpuid.CPU.BrandName}
+	platform := vmm.Platform{Driver: "qemu", Version: vmm.FindVersion(out), Accelerator: vmm.TCG, CPUModel: cpuModel}
+	if kvm {
+		platform.Accelerator = vmm.KVM
 	}
-	return vmm.Platform{Driver: "qemu", Version: d.version, Accelerator: "tcg", CPU: "max"}
+	if platform, err = vmm.HostProcessor().Complete(platform); err != nil {
+		return nil, err
+	}
+	return &driver{path: path, platform: platform}, nil
 }
 
-// CanRestore leaves a difference of versions to QEMU, which refuses a device
-// state that it does not understand.
+func (d *driver) Platform() vmm.Platform { return d.platform }
+
+// CanRestore refuses the state of a later release, because the microvm machine
+// has no versions that would hold a later QEMU to what an earlier one knows.
 func (d *driver) CanRestore(saved vmm.Platform) error {
-	here := d.Platform()
-	switch {
-	case saved.Driver != here.Driver:
-		return fmt.Errorf("it was saved by the driver %q, and this daemon uses QEMU", saved.Driver)
-	case saved.Accelerator == "tcg":
-		return nil
-	case saved.Accelerator != here.Accelerator:
-		return errors.New("it was saved on KVM, which this daemon does not use")
-	case saved.CPU != here.CPU:
-		return fmt.Errorf("it was saved on the CPU %q, and this host has %q", saved.CPU, here.CPU)
+	if err := vmm.HostProcessor().CanRestore(saved, d.platform); err != nil {
+		return err
+	}
+	if slices.Compare(vmm.Release(saved.Version), vmm.Release(d.platform.Version)) > 0 {
+		return fmt.Errorf("it was saved by QEMU %s, and this host has the older %s", saved.Version, d.platform.Version)
 	}
 	return nil
 }
@@ -72,12 +66,12 @@ func (d *driver) CanRestore(saved vmm.Platform) error {
 func (d *driver) Boot(ctx context.Context, dir string, shape vmm.Shape) (vmm.Machine, error) {
 	// A reboot or panic ends the monitor; the rest skips absent hardware.
 	cmdline := "console=ttyS0 quiet reboot=t panic=-1 pci=off i8042.noaux i8042.nokbd cryptomgr.notests no_timer_check"
-	if !d.kvm {
+	if d.platform.Accelerator == vmm.TCG {
 		// Calibrating the TSC can hang on a busy host. An emulated CPU does not
 		// speculate, so the defences against that would only cost time.
 		cmdline += fmt.Sprintf(" tsc_early_khz=%d tsc=reliable mitigations=off", tscKHz())
 	}
-	args := append(hardware(shape, d.kvm), "-kernel", vmm.KernelFile, "-initrd", vmm.InitrdFile, "-append", cmdline)
+	args := append(hardware(shape, d.platform), "-kernel", vmm.KernelFile, "-initrd", vmm.InitrdFile, "-append", cmdline)
 	m, err := d.start(ctx, dir, args)
 	if err != nil {
 		return nil, err
@@ -95,7 +89,7 @@ func (d *driver) Restore(ctx context.Context, dir string, shape vmm.Shape, saved
 	}
 	defer devices.Close()
 	// The kernel is in RAM already, but its boot ROM is part of the device state.
-	args := append(hardware(shape, saved.Accelerator == "kvm"), "-option-rom", "linuxboot_dma.bin", "-incoming", "defer")
+	args := append(hardware(shape, saved), "-option-rom", "linuxboot_dma.bin", "-incoming", "defer")
 	m, err := d.start(ctx, dir, args)
 	if err != nil {
 		return nil, err
@@ -104,16 +98,26 @@ func (d *driver) Restore(ctx context.Context, dir string, shape vmm.Shape, saved
 		err = m.Continue(ctx)
 	}
 	if err != nil {
-		return nil, m.abandon(fmt.Errorf("load the state that QEMU %s saved into QEMU %s: %w", saved.Version, d.version, err))
+		return nil, m.Abandon(fmt.Errorf("load the state that QEMU %s saved into QEMU %s: %w", saved.Version, d.platform.Version, err))
 	}
 	return m, nil
 }
 
+const cpuV2 = "qemu64,enforce,-svm,+aes,+pclmulqdq,+popcnt,+sse4.1,+sse4.2,+ssse3"
+
+var baselines = map[string]string{
+	vmm.BaselineV2: cpuV2,
+	vmm.BaselineV3: cpuV2 + ",+abm,+avx,+avx2,+bmi1,+bmi2,+f16c,+fma,+movbe,+xsave",
+}
+
 // hardware describes the machine. Saved VMs depend on every device here.
-func hardware(shape vmm.Shape, kvm bool) []string {
+func hardware(shape vmm.Shape, p vmm.Platform) []string {
 	accel, cpu := "tcg,tb-size=256", "max"
-	if kvm {
+	if p.Accelerator == vmm.KVM {
 		accel, cpu = "kvm", "host"
+	}
+	if baseline, ok := baselines[p.CPUModel]; ok {
+		cpu = baseline
 	}
 	args := []string{
 		"-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio",
