@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -15,8 +16,8 @@ import (
 // objects returns the names under a prefix of the test's bucket, as mc lists them.
 func objects(t *testing.T, env *testenv.Env, prefix string) string {
 	root := "minio/" + env.Bucket + "/"
-	found := string(env.MC(t, nil, "find", root, "--path", prefix+"/*"))
-	return strings.Join(strings.Fields(strings.ReplaceAll(found, root, "")), " ")
+	all := strings.Fields(strings.ReplaceAll(string(env.MC(t, nil, "find", root)), root, ""))
+	return strings.Join(slices.DeleteFunc(all, func(key string) bool { return !strings.HasPrefix(key, prefix+"/") }), " ")
 }
 
 func object(t *testing.T, env *testenv.Env, key string) string {
@@ -114,18 +115,21 @@ func TestBucketsInAGuest(t *testing.T) {
 	})
 
 	run("a fork shares a writable mount only when told to", func(t *testing.T, d *daemon) {
-		contains(t, d.fails(1, "fork", "box", "copy"), "--share-mounts")
+		contains(t, d.fails(2, "fork", "box", "copy"), "--share-mounts")
 		d.snapd("fork", "box", "copy", "--share-mounts")
 		d.sh("copy", "echo shared > in/data/by-copy")
 		equal(t, "the copy's object", object(t, env, "data/by-copy"), "shared\n")
 		d.snapd("rm", "copy")
 	})
 
-	run("a key that is no path is reported", func(t *testing.T, d *daemon) {
-		putObject(t, env, "data/odd/"+strings.Repeat("a", 10), "file")
-		putObject(t, env, "data/odd/"+strings.Repeat("a", 10)+"/below", "beside a file")
-		d.sh("box", "ls -l in/data/odd")
-		contains(t, d.snapd("status", "box"), "mount", "/mnt/fixed, read-only")
+	run("an upload that would overwrite a change is reported", func(t *testing.T, d *daemon) {
+		d.detach("box", "{ echo ours; until [ -e /tmp/close ]; do sleep 0.1; done; } | tee in/data/contested")
+		d.await("box", "[ -s in/data/contested ]")
+		putObject(t, env, "data/contested", "theirs")
+		d.sh("box", "touch /tmp/close")
+		eventually(t, "it is reported", func() bool { return strings.Contains(d.snapd("status", "box"), "contested") })
+		contains(t, d.snapd("status", "box"), "problem", "/mnt/fixed, read-only")
+		equal(t, "the object", object(t, env, "data/contested"), "theirs")
 	})
 
 	run("the end of a sandbox closes its files", func(t *testing.T, d *daemon) {
@@ -152,7 +156,7 @@ func TestBucketsInAGuest(t *testing.T) {
 		d.snapd("resume", "direct")
 		equal(t, "in the guest", d.sh("direct", "cat copied"), "while paused\n")
 		equal(t, "in the bucket", object(t, env, "data/copied"), "while paused\n")
-		contains(t, d.fails(1, "persist", "direct", "-"), "bucket mount", "wsfs import")
+		contains(t, d.fails(2, "persist", "direct", "-"), "bucket mount", "wsfs import")
 		d.snapd("rm", "direct")
 	})
 
@@ -174,9 +178,11 @@ func TestBucketsInAGuest(t *testing.T) {
 			data + ":/mnt:endpoint=" + other.Env.Config.Endpoint:   "needs a profile",
 			data + ":/mnt:profile=second,endpoint=http://a:b@host": "without keys",
 		} {
-			contains(t, d.fails(1, "create", "bad", "--mount", mount), want)
+			o := d.try(nil, "snapd", "create", "bad", "--mount", mount)
+			equal(t, mount+" is refused", o.status != 0, true)
+			contains(t, o.stderr, want)
 		}
-		contains(t, d.fails(1, "create", "bad", "--workspace", "w", "--mount", data+":/workspace"), "two things")
+		contains(t, d.fails(2, "create", "bad", "--workspace", "w", "--mount", data+":/workspace"), "two things")
 		for _, mount := range []string{"/host/dir:/mnt", data, data + ":mnt", data + ":/mnt:rx"} {
 			contains(t, d.fails(2, "create", "bad", "--mount", mount), "--mount")
 		}

@@ -23,7 +23,6 @@ func TestAnIdleSandboxPausesAndWakes(t *testing.T) {
 	d.create("box", "--workspace", "work", "--idle-pause", "1s")
 	service := d.snapd("exec", "box", "--service", "--json", "--", "sleep", "1000")
 
-	// A pause would show as a jump of the guest's clock against its running time.
 	job := d.detach("box", "sleep 4; echo done > file")
 	since := must(d.api.Sandbox(t.Context(), "box")).Changed
 	eventually(t, "the job is done", func() bool {
@@ -63,7 +62,7 @@ func TestTimeToLiveAndExpiry(t *testing.T) {
 	const ttl = 8 * time.Second
 	d := newDaemon(t, testenv.Dir(t), "--lease", "4s")
 	for _, bad := range []string{"--ttl=-1s", "--idle-pause=1ms", "--expire-paused=1000000h"} {
-		contains(t, d.fails(1, "create", "bad", bad), "between a second and ten years")
+		contains(t, d.fails(2, "create", "bad", bad), "between a second and ten years")
 	}
 	d.create("expiring", "--expire-paused", ttl.String(), "--workspace", "kept")
 	d.create("box", "--workspace", "work", "--ttl", ttl.String())
