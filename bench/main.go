@@ -46,6 +46,8 @@ var rows = []row{
 	{"hydrate", "Hydrate from the bucket, durable on return", hydrateRow},
 	{"idle", "An idle mount", idleRow},
 	{"bounded", "Writing through a small cache to a slow store", boundedRow},
+	{"bucket-read", "One large object read through a bucket mount", bucketReadRow},
+	{"bucket-list", "One large directory listed through a bucket mount", bucketListRow},
 }
 
 // scale holds every size that -quick shrinks.
@@ -53,15 +55,15 @@ type scale struct {
 	treeFiles, subsetFiles int // at least this many; 0 is all
 	largeBytes             int64
 	fsyncs                 int // for each writer
-	manyFiles              int
+	manyFiles, bucketKeys  int
 	idle                   time.Duration
 	floodBytes, floodCache int64
 	packages               string // what go build builds
 }
 
 var (
-	fullScale  = scale{0, 3000, 2 << 30, 200, 1_000_000, 10 * time.Second, 4 << 30, 256 << 20, "./cmd/..."}
-	quickScale = scale{60, 30, 16 << 20, 5, 2000, time.Second, 96 << 20, 64 << 20, "./cmd/snapd-guest"}
+	fullScale  = scale{0, 3000, 2 << 30, 200, 1_000_000, 100_000, 10 * time.Second, 4 << 30, 256 << 20, "./cmd/..."}
+	quickScale = scale{60, 30, 16 << 20, 5, 2000, 2500, time.Second, 96 << 20, 64 << 20, "./cmd/snapd-guest"}
 )
 
 // bench is what all rows share.
@@ -94,7 +96,7 @@ func main() {
 	}
 	if *list {
 		for _, r := range rows {
-			fmt.Printf("%-9s %s\n", r.name, r.title)
+			fmt.Printf("%-11s %s\n", r.name, r.title)
 		}
 		return
 	}

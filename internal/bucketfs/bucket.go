@@ -18,11 +18,12 @@ import (
 
 // bucket makes the requests. Its keys are whole, prefix included.
 type bucket struct {
-	client  *store.Client
-	name    string
-	prefix  string // empty, or ends in a slash
-	backoff store.Backoff
-	budget  *Budget
+	client   *store.Client
+	name     string
+	prefix   string // empty, or ends in a slash
+	backoff  store.Backoff
+	budget   *Budget
+	copyPart int64
 }
 
 func newBucket(cfg store.Config, budget *Budget) (*bucket, error) {
@@ -34,7 +35,7 @@ func newBucket(cfg store.Config, budget *Budget) (*bucket, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &bucket{client, name, dirKey(prefix), store.Backoff{For: cfg.RetryFor}, budget}, nil
+	return &bucket{client, name, dirKey(prefix), store.Backoff{For: cfg.RetryFor}, budget, copyPart}, nil
 }
 
 func (b *bucket) url(key string) string { return "s3://" + b.name + "/" + key }

@@ -197,7 +197,8 @@ func (c *Conn) readDir(ctx context.Context, h *handle, offset uint64, out *fuse.
 		e := l.Entries[index-l.First]
 		p := place{dir, strings.TrimSuffix(e.Key, "/")}
 		n := p.child()
-		if plus && !e.local() && dir.named() && !l.at.IsZero() && (l.at.After(dir.changed) || n != nil && n.ETag == e.ETag && n.Dir == e.Dir) {
+		known := n != nil
+		if plus && !e.local() && dir.named() && !l.at.IsZero() && (!dir.changed.After(l.at) || known && n.ETag == e.ETag && n.Dir == e.Dir) {
 			n, _ = c.observe(p, e, l.at) // without a node, the kernel looks the name up
 		}
 		shown := fuse.DirEntry{Name: p.name, Ino: unknownIno, Mode: syscall.S_IFREG, Off: index + dots + 1}
@@ -207,7 +208,9 @@ func (c *Conn) readDir(ctx context.Context, h *handle, offset uint64, out *fuse.
 		if e.Dir {
 			shown.Mode = syscall.S_IFDIR
 		}
-		fits = add(shown, n)
+		if fits = add(shown, n); !fits && !known && n != nil {
+			n.checked = time.Time{} // dropping it must not put other listings in doubt
+		}
 		c.tidy(n)
 	}
 	return nil

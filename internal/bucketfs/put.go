@@ -182,7 +182,7 @@ func (w *write) copy(ctx context.Context, key, etag string) (string, error) {
 		return w.upload(ctx, strings.NewReader(""), 0)
 	}
 	condition := map[string]string{"X-Amz-Copy-Source-If-Match": `"` + etag + `"`}
-	return w.inParts(ctx, from.Size, copyPart, func(ctx context.Context, id string, number int, offset, length int64) (string, error) {
+	return w.inParts(ctx, from.Size, w.copyPart, func(ctx context.Context, id string, number int, offset, length int64) (string, error) {
 		if length == from.Size {
 			length = -1 // S3 takes no range of a small object
 		}

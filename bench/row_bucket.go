@@ -1,0 +1,78 @@
+package main
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/minio/minio-go/v7"
+
+	"wsfs/internal/testenv"
+)
+
+// onBucket mounts the prefix that onRclone does.
+func onBucket(s *scope, env *testenv.Env) *place { return s.mountWsfs(env.URL("files")) }
+
+func bucketReadRow(s *scope) {
+	env, source := s.newBucket(), s.path("large")
+	want := writeNoise(source, s.largeBytes)
+	s.run("mc", "--quiet", "cp", source, "minio/"+env.Bucket+"/files/large")
+	on := func(open opener) func(*scope) {
+		return func(s *scope) {
+			p := open(s, env)
+			s.record("read", bytesPerSecond, float64(s.largeBytes)/timed(func() { s.sh(p.dir, "dd if=large of=/dev/null bs=1M") }))
+			s.record("peak resident", inBytes, p.peakResident())
+			expect("the file's checksum", s.checksumOf(shell(p.dir, "cat large")...), want)
+			p.unmount()
+		}
+	}
+	s.alternate(
+		contender{"wsfs", always, on(onBucket)},
+		contender{"rclone", peer, on(onRclone("--vfs-cache-mode", "off"))},
+		contender{"rclone, caching", slowPeer, on(onRclone())},
+	)
+	s.result.notef("The object has %s of random bytes. Each run has a new mount. rclone runs without its disk cache, which is its default, and with it.",
+		inBytes.format(float64(s.largeBytes)))
+	for _, other := range []string{"rclone", "rclone, caching"} {
+		s.result.ratio("read speed against "+other, key{"wsfs", "read"}, key{other, "read"}, atLeast, 1)
+	}
+}
+
+func listedName(i int) string { return fmt.Sprintf("object-%07d", i) }
+
+// populate has MinIO unpack an archive, which spares a request for each object.
+func (s *scope) populate(env *testenv.Env, keys int) {
+	const batch = 5000
+	progress("%s: making %d objects", s.result.name, keys)
+	for first := 0; first < keys; first += batch {
+		var data strings.Builder
+		archive := newTarball(&data)
+		for i := first; i < min(first+batch, keys); i++ {
+			check(archive.add("files/"+listedName(i), []byte("x")))
+		}
+		check(archive.close())
+		must(env.Client.PutObject(s.ctx, env.Bucket, "batch.tar", strings.NewReader(data.String()), int64(data.Len()), minio.PutObjectOptions{
+			UserMetadata: map[string]string{"Snowball-Auto-Extract": "true"}, DisableMultipart: true, DisableContentSha256: true,
+		}))
+	}
+}
+
+func bucketListRow(s *scope) {
+	env := s.newBucket()
+	s.populate(env, s.bucketKeys)
+	s.alternate(contender{"wsfs", slow, func(s *scope) {
+		p := onBucket(s, env)
+		var listing string
+		s.time("time", func() { listing = s.sh(p.dir, `find . -type f -printf '%f:%s\n'`) })
+		s.record("peak resident", inBytes, p.peakResident())
+		p.unmount()
+
+		found := slices.Sorted(strings.FieldsSeq(listing))
+		expect("the number of files found", len(found), s.bucketKeys)
+		for i, line := range found {
+			expect("a name and size found", line, listedName(i)+":1")
+		}
+	}})
+	s.result.notef("find lists one directory of %d objects, with their sizes.", s.bucketKeys)
+	s.result.ceiling("peak resident memory", key{"wsfs", "peak resident"}, under, residentLimit)
+}
