@@ -48,6 +48,7 @@ var rows = []row{
 	{"bounded", "Writing through a small cache to a slow store", boundedRow},
 	{"bucket-read", "One large object read through a bucket mount", bucketReadRow},
 	{"bucket-list", "One large directory listed through a bucket mount", bucketListRow},
+	{"pause", "Boot, pause, resume and create a sandbox", pauseRow},
 }
 
 // scale holds every size that -quick shrinks.

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/minio/minio-go/v7"
 	"golang.org/x/sys/unix"
@@ -275,13 +276,28 @@ func TestBucketFromGo(t *testing.T) {
 	s := &bucketSite{site: newProxiedSite(t)}
 	s.env.Setenv(t)
 	dir := t.TempDir()
-	m, err := fs.MountBucket(t.Context(), s.env.URL("data"), dir, fs.BucketOptions{StateDir: s.StateDir})
+	m, err := fs.MountBucket(t.Context(), s.env.URL("data"), dir, fs.BucketOptions{StateDir: s.StateDir, Refresh: time.Millisecond})
 	must(t, err)
 	defer func() { must(t, m.Unmount(t.Context(), true)) }()
-	s.Shell(dir, "echo text > file")
+	// Writers that share a directory, while another program lists and reads it.
+	s.Shell(dir, `mkdir all; pids=
+		for w in 1 2 3 4; do (
+			mkdir all/$w; cd all/$w
+			for i in 1 2 3; do
+				echo $i >> ../log$w; seq 20000 > tmp; mv tmp numbers; mkdir d; : > d/f; mv d e; rm -r e
+				seq 20000 | cmp - numbers
+			done
+		) & pids="$pids $!"; done
+		for i in 1 2 3; do find all -type f -exec cat {} + >/dev/null 2>&1 || true; done
+		for pid in $pids; do wait $pid; done
+		echo text > file`)
 	must(t, fs.Sync(t.Context(), dir))
 	must(t, m.Unmount(t.Context(), false))
 	must(t, m.Wait())
 	wantMounted(t, dir, false)
 	s.wantObject("file", "text\n")
+	s.wantKeys("all/", "all/ all/1/ all/1/numbers all/2/ all/2/numbers all/3/ all/3/numbers all/4/ all/4/numbers all/log1 all/log2 all/log3 all/log4")
+	for w := range 4 {
+		s.wantObject(fmt.Sprint("all/log", w+1), "1\n2\n3\n")
+	}
 }

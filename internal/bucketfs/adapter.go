@@ -280,6 +280,9 @@ func (a *adapter) Writev(_ <-chan struct{}, in *fuse.WriteIn, parts [][]byte) (u
 }
 
 func (a *adapter) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
+	if a.opts.ReadOnly {
+		return fuse.ENOSYS // which saves a round trip at every later close
+	}
 	return a.onHandle(&in.InHeader, in.Fh, false, func(ctx context.Context, h *handle) error { return a.flush(ctx, h, false) })
 }
 

@@ -70,6 +70,7 @@ type Conn struct {
 	ctx        context.Context
 	cancel     context.CancelFunc
 	running    sync.WaitGroup
+	retryAfter time.Duration
 	drained    atomic.Bool // no upload starts by itself until the next request
 
 	mu        sync.Mutex
@@ -136,7 +137,7 @@ func newConn(opts Options) (*Conn, error) {
 		}
 	}
 	c := &Conn{
-		opts: opts, bucket: b, root: newNode(facts{ID: fuse.FUSE_ROOT_ID, Dir: true, Perm: dirPerm, Mtime: now()}), lastID: fuse.FUSE_ROOT_ID,
+		opts: opts, bucket: b, retryAfter: retryAfter, root: newNode(facts{ID: fuse.FUSE_ROOT_ID, Dir: true, Perm: dirPerm, Mtime: now()}), lastID: fuse.FUSE_ROOT_ID,
 		handles: map[uint64]*handle{}, local: map[*node]bool{}, absent: map[place]time.Time{}, claims: map[*claim]bool{},
 		drafts: map[*node]bool{}, uploads: map[*node]chan struct{}{},
 	}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"net/http"
 	"os"
 	"path/filepath"
 	"slices"
@@ -17,6 +18,7 @@ import (
 	"github.com/minio/minio-go/v7"
 
 	"wsfs/internal/testenv"
+	"wsfs/internal/testenv/hosts"
 	"wsfs/internal/volume"
 )
 
@@ -181,6 +183,23 @@ func TestCopyInPartsAndSmallBudgets(t *testing.T) {
 	}
 }
 
+func TestFailedUploadIsTriedAgain(t *testing.T) {
+	proxy := testenv.S3(t).Proxy(t)
+	k := newKernel(t, options(t, proxy.Env.Config))
+	k.retryAfter = time.Millisecond
+	proxy.Set(testenv.Fault{Method: "PUT", Status: http.StatusForbidden})
+	node, handle := k.createFile(1, "file")
+	k.must(opWrite, node, transfer(handle, 0, 4), []byte("text"))
+	k.refused(syscall.EACCES, "close", opFlush, node, words(handle, 0, 0, 0, 0, 0))
+	k.must(opRelease, node, words(handle, 0, 0, 0, 0, 0))
+	expect(t, "pending files", k.Status().PendingFiles, 1)
+	proxy.Set()
+	k.Handle(request(opLookup, 1, text("file")), func([]byte) {}) // ends the drain
+	hosts.Eventually(t, "the upload", func() bool { return k.Status().PendingFiles == 0 })
+	expect(t, "the object", string(proxy.Env.MC(t, nil, "cat", "minio/"+proxy.Env.Bucket+"/store/file")), "text")
+	expect(t, "problems", len(k.Status().Problems), 0)
+}
+
 // busyKernel has one of everything: the directory 2, its file 3 open as 4, the
 // file 5 being written as 6, and the root open as 7.
 func busyKernel(t testing.TB, opts Options) *kernel {
@@ -205,7 +224,7 @@ func FuzzHandle(f *testing.F) {
 		opts := options(t, b.config)
 		k := busyKernel(t, opts)
 		for range 2 {
-			k.send(uint32(opcode), uint32(node), fixed, rest)
+			_, _ = k.send(uint32(opcode), uint32(node), fixed, rest)
 		}
 		if problems := strings.Join(k.Status().Problems, "\n"); strings.Contains(problems, "panic: ") {
 			t.Fatal(problems)
@@ -248,9 +267,9 @@ func FuzzResume(f *testing.F) {
 		}
 		defer c.Close()
 		k := &kernel{c, t}
-		k.send(opRead, 3, transfer(4, 0, 10))
-		k.send(opReadDirPlus, 1, transfer(7, 3, 4096))
-		k.send(opWrite, 5, transfer(6, 4, 1), []byte("x"))
+		_, _ = k.send(opRead, 3, transfer(4, 0, 10))
+		_, _ = k.send(opReadDirPlus, 1, transfer(7, 3, 4096))
+		_, _ = k.send(opWrite, 5, transfer(6, 4, 1), []byte("x"))
 		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 		defer cancel()
 		check(t, c.Invalidate(ctx))

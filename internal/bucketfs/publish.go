@@ -184,7 +184,7 @@ func (c *Conn) retryLater() {
 	if c.retry != nil || c.ctx.Err() != nil {
 		return
 	}
-	c.retry = time.AfterFunc(retryAfter, func() {
+	c.retry = time.AfterFunc(c.retryAfter, func() {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		if c.retry = nil; c.drained.Load() {

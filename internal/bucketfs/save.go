@@ -177,7 +177,7 @@ func (c *Conn) loadNode(s savedNode) error {
 	}
 	if s.Draft == nil {
 		return nil
-	} else if s.Dir || !draftName.MatchString(s.Draft.File) || s.Draft.Dirty && s.Parent == 0 || len(c.drafts) >= maxDrafts {
+	} else if s.Dir || !draftName.MatchString(s.Draft.File) || s.Draft.Dirty && s.Parent == 0 {
 		return wire.ErrMalformed
 	} else if c.opts.ReadOnly {
 		return fmt.Errorf("%w: it has files being written, so it cannot become read-only", volume.ErrInvalid)
