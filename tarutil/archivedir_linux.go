@@ -22,24 +22,26 @@ import (
 // A file that changes while it is read is named in Summary.Changed, and one that
 // shrinks is an error. After an error dst holds an unfinished archive.
 func ArchiveDir(ctx context.Context, dst io.Writer, dir string, opts WriteOptions) (Summary, error) {
-	abs, err := filepath.Abs(dir)
+	root, err := openRoot(dir)
 	if err != nil {
 		return Summary{}, err
 	}
-	real, err := filepath.EvalSymlinks(abs)
-	if err != nil {
-		return Summary{}, err
+	defer closeFD(root)
+	if opts.Portable {
+		abs, err := filepath.Abs(dir)
+		if err != nil {
+			return Summary{}, err
+		}
+		real, err := filepath.EvalSymlinks(abs)
+		if err != nil {
+			return Summary{}, err
+		}
+		opts.Roots = append(slices.Clip(opts.Roots), abs, real)
 	}
-	opts.Roots = append(slices.Clip(opts.Roots), abs, real)
 	w, err := NewWriter(dst, opts)
 	if err != nil {
 		return Summary{}, err
 	}
-	root, err := openDirAt(unix.AT_FDCWD, real)
-	if err != nil {
-		return Summary{}, &fs.PathError{Op: "open", Path: dir, Err: err}
-	}
-	defer closeFD(root)
 	a := &archiver{ctx: ctx, w: w, buf: make([]byte, 256<<10)}
 	if f, ok := dst.(interface{ Stat() (fs.FileInfo, error) }); ok {
 		if info, err := f.Stat(); err == nil && info.Mode().IsRegular() {

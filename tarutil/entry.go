@@ -7,7 +7,7 @@
 // bytes outside holes; limits and counts are charged on data, never on holes.
 // A symlink is data too: its target is kept as it is and never followed.
 //
-// [ArchiveDir] and [ExtractDir] connect both to a plain directory.
+// [ArchiveDir], [ExtractDir] and [UpdateDir] connect both to a plain directory.
 package tarutil
 
 import (

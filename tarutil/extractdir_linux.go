@@ -8,7 +8,6 @@ import (
 	"io"
 	"io/fs"
 	"os"
-	"path/filepath"
 
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
@@ -51,7 +50,7 @@ func ExtractDir(ctx context.Context, src io.Reader, dir string, opts ExtractOpti
 		}
 		created = true
 	}
-	if err = extractInto(ctx, r, dir, opts.Merge); err == nil {
+	if err = extractInto(ctx, r, dir, opts.Merge, nil); err == nil {
 		return r.Summary(), nil
 	}
 	if created {
@@ -68,7 +67,7 @@ func alsoFailed(err error, what string, cleanup error) error {
 	return fmt.Errorf("%w; then could not %s: %w", err, what, cleanup)
 }
 
-func extractInto(ctx context.Context, r *Reader, dir string, merge bool) error {
+func extractInto(ctx context.Context, r *Reader, dir string, merge bool, u *update) error {
 	root, err := openTarget(dir, merge)
 	if err != nil {
 		return err
@@ -82,10 +81,14 @@ func extractInto(ctx context.Context, r *Reader, dir string, merge bool) error {
 	if err := s.prepare(&r.summary.Changed); err != nil {
 		return s.rollBack(fmt.Errorf("write in %s: %w", dir, err))
 	}
+	plan := s.plan
+	if u != nil {
+		u.old, s.stage.update, plan = &s.target, u, s.planUpdate
+	}
 	if err := s.stage.fill(r); err != nil {
 		return s.rollBack(err)
 	}
-	if err := s.plan("."); err != nil {
+	if err := plan("."); err != nil {
 		return s.rollBack(err)
 	}
 	if err := s.move(); err != nil {
@@ -97,13 +100,9 @@ func extractInto(ctx context.Context, r *Reader, dir string, merge bool) error {
 
 // openTarget opens dir and locks it against another ExtractDir.
 func openTarget(dir string, merge bool) (int, error) {
-	real, err := filepath.EvalSymlinks(dir)
+	fd, err := openRoot(dir)
 	if err != nil {
 		return -1, err
-	}
-	fd, err := openDirAt(unix.AT_FDCWD, real)
-	if err != nil {
-		return -1, &fs.PathError{Op: "open", Path: dir, Err: err}
 	}
 	// A filesystem without locks is used all the same.
 	if errors.Is(unix.Flock(fd, unix.LOCK_EX|unix.LOCK_NB), unix.EWOULDBLOCK) {

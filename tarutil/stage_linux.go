@@ -1,7 +1,7 @@
 package tarutil
 
 import (
-	"encoding/gob"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -19,6 +19,7 @@ type stage struct {
 	tree, links cursor
 	dirs        map[pathKey]dirAttributes
 	spool       *os.File // the extended attributes of dirs, which could fill the memory
+	update      *update  // nil but for UpdateDir
 
 	isRoot    bool
 	uid, gid  uint32 // the owner that a new file gets
@@ -53,7 +54,14 @@ func (s *stage) fill(r *Reader) error {
 func (s *stage) add(e *Entry, r *Reader) error {
 	if e.Type == Dir {
 		return s.addDir(e)
+	} else if s.update != nil {
+		return s.update.add(s, e, r)
 	}
+	return s.addNew(e, r, nil)
+}
+
+// addNew calls catchUp, if set, to write the data that was taken from r already.
+func (s *stage) addNew(e *Entry, r *Reader, catchUp func(fd int) error) error {
 	n, err := s.tree.node(e.Path)
 	if err != nil {
 		return err
@@ -73,7 +81,13 @@ func (s *stage) add(e *Entry, r *Reader) error {
 	case e.Type != File:
 		err = s.apply(n, e, true)
 	default:
-		if err = writeRuns(fd, e.Size, r); err == nil {
+		if catchUp != nil {
+			err = catchUp(fd)
+		}
+		if err == nil {
+			err = writeRuns(fd, e.Size, r)
+		}
+		if err == nil {
 			err = s.apply(node{fd: fd}, e, true)
 		}
 		err = errors.Join(err, os.NewSyscallError("close", unix.Close(fd)))
@@ -110,15 +124,10 @@ func writeRuns(fd int, size int64, r *Reader) error {
 		} else if err != nil {
 			return err
 		}
-		for end = offset; len(data) > 0; {
-			n, err := unix.Pwrite(fd, data, end)
-			if errors.Is(err, unix.EINTR) {
-				continue
-			} else if err != nil {
-				return os.NewSyscallError("write", err)
-			}
-			data, end = data[n:], end+int64(n)
+		if err := writeAt(fd, data, offset); err != nil {
+			return err
 		}
+		end = offset + int64(len(data))
 	}
 	if end == size {
 		return nil
@@ -135,7 +144,11 @@ func (s *stage) addDir(e *Entry) (err error) {
 		if d.xattrsAt, err = s.spool.Seek(0, io.SeekEnd); err != nil {
 			return err
 		}
-		if err := gob.NewEncoder(s.spool).Encode(e.Xattrs); err != nil {
+		var pairs [][2][]byte // as strings, JSON would alter them
+		for name, value := range e.Xattrs {
+			pairs = append(pairs, [2][]byte{[]byte(name), []byte(value)})
+		}
+		if err := json.NewEncoder(s.spool).Encode(pairs); err != nil {
 			return err
 		}
 	}
@@ -156,8 +169,13 @@ func (s *stage) applyDir(fd int, path string, fresh bool) error {
 	}
 	e := &Entry{Path: path, Type: Dir, Mode: d.mode, UID: d.uid, GID: d.gid}
 	if d.xattrsAt >= 0 {
-		if err := gob.NewDecoder(io.NewSectionReader(s.spool, d.xattrsAt, maxInt64)).Decode(&e.Xattrs); err != nil {
+		var pairs [][2][]byte
+		if err := json.NewDecoder(io.NewSectionReader(s.spool, d.xattrsAt, maxInt64)).Decode(&pairs); err != nil {
 			return err
+		}
+		e.Xattrs = map[string]string{}
+		for _, pair := range pairs {
+			e.Xattrs[string(pair[0])] = string(pair[1])
 		}
 	}
 	if err := s.apply(n, e, fresh); err != nil {

@@ -337,10 +337,11 @@ func (s *swap) finishExisting(d savedDir) error {
 }
 
 // clearXattrs leaves labels and ACLs alone, which belong to the place and not the tree.
+// An update takes ACLs too, since it reaches every directory.
 func (s *swap) clearXattrs(fd int) error {
 	xattrs, err := node{fd: fd}.xattrs(s.buf)
 	for name := range xattrs {
-		if strings.HasPrefix(name, "user.") {
+		if strings.HasPrefix(name, "user.") || s.stage.update != nil && !strings.HasPrefix(name, "security.") {
 			err = cmp.Or(err, unix.Fremovexattr(fd, name))
 		}
 	}

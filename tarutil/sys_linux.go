@@ -34,6 +34,32 @@ func openDirAt(dir int, name string) (int, error) {
 	return openAt(dir, name, unix.O_RDONLY|unix.O_DIRECTORY, 0)
 }
 
+// openRoot opens the directory that the caller named. Only there is a symlink
+// followed, also one in /proc/self/fd to a place that has no path.
+func openRoot(dir string) (fd int, err error) {
+	err = retry(func() error {
+		fd, err = unix.Open(dir, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+		return err
+	})
+	if err != nil {
+		return -1, &os.PathError{Op: "open", Path: dir, Err: err}
+	}
+	return fd, nil
+}
+
+func writeAt(fd int, data []byte, offset int64) error {
+	for len(data) > 0 {
+		n, err := unix.Pwrite(fd, data, offset)
+		if errors.Is(err, unix.EINTR) {
+			continue
+		} else if err != nil {
+			return os.NewSyscallError("write", err)
+		}
+		data, offset = data[n:], offset+int64(n)
+	}
+	return nil
+}
+
 // closeFD closes a descriptor through which no data was written.
 func closeFD(fd int) { _ = unix.Close(fd) }
 
