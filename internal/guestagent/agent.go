@@ -1,9 +1,11 @@
 package guestagent
 
 import (
+	"context"
 	"encoding/binary"
 	"encoding/json"
 	"errors"
+	"io"
 	"math"
 	"os"
 	"unsafe"
@@ -18,6 +20,8 @@ type agent struct {
 	freezer *freezer
 	jobs    *jobTable
 	mounts  *mountTable
+	pipes   pipeTable
+	bridge  bridge
 }
 
 func (a *agent) call(arrival uint64, op guestproto.Op, body json.RawMessage, data []byte) (result any, out []byte, err error) {
@@ -70,10 +74,48 @@ func (a *agent) call(arrival uint64, op guestproto.Op, body json.RawMessage, dat
 			j.release()
 			return nil
 		})
+	case guestproto.OpPipeOpen:
+		err = with(body, a.openPipe)
+	case guestproto.OpPipeRead, guestproto.OpPipeWrite, guestproto.OpPipeWait:
+		err = with(body, func(c guestproto.PipeCall) (err error) {
+			result, out, err = a.pipes.serve(op, c, data)
+			return err
+		})
+	case guestproto.OpPipeClose:
+		err = with(body, a.pipes.close)
+	case guestproto.OpBridgeMount:
+		err = with(body, func(m guestproto.Mount) error { return a.bridge.mount(a.disk, m) })
+	case guestproto.OpBridgeMark:
+		err = with(body, a.bridge.setBase)
 	default:
-		err = failure(guestproto.CodeUnknownOp, "this sandbox's agent has no call %q; stop and start the sandbox to renew it", op)
+		err = unknown(string(op))
 	}
 	return result, out, err
+}
+
+func unknown(call string) error {
+	return failure(guestproto.CodeUnknownOp, "this sandbox's agent has no call %q; stop and start the sandbox to renew it", call)
+}
+
+func (a *agent) openPipe(o guestproto.PipeOpen) error {
+	var run task
+	switch o.Task {
+	case guestproto.TaskBridgeCheck:
+		run = a.bridge.check
+	case guestproto.TaskBridgeArchive:
+		run = a.bridge.archive
+	case guestproto.TaskBridgeUpdate:
+		run = func(ctx context.Context, args json.RawMessage, stream io.ReadWriter) (result any, err error) {
+			err = with(args, func(base guestproto.Base) (err error) {
+				result, err = a.bridge.update(ctx, base, stream, a.mounts.parkedHomes())
+				return err
+			})
+			return result, err
+		}
+	default:
+		return unknown(string(o.Task))
+	}
+	return a.pipes.open(o.Pipe, run, o.Args)
 }
 
 // with runs f on the decoded body.
@@ -102,6 +144,7 @@ func (a *agent) thaw(arrival uint64, t guestproto.Thaw) error {
 			j.release()
 		}
 	}
+	a.bridge.unseal()
 	return a.freezer.set(arrival, false)
 }
 

@@ -33,8 +33,21 @@ func Write(ctx context.Context, s *volume.Store, spec volume.Spec, dst io.Writer
 		return tarutil.Summary{}, err
 	}
 	defer r.Close()
-	src := source{tree: vfs.New(r), passFrames: opts.Compression == tarutil.Zstd || opts.Compression == "" && !opts.Portable}
-	p := &persister{source: src, out: out, progress: opts.Progress, total: r.Point().Root.Bytes}
+	return write(ctx, vfs.New(r), out, opts)
+}
+
+// WriteTree is Write for a tree that does not change meanwhile.
+func WriteTree(ctx context.Context, tree *vfs.FS, dst io.Writer, opts Options) (tarutil.Summary, error) {
+	out, err := tarutil.NewWriter(dst, opts.WriteOptions)
+	if err != nil {
+		return tarutil.Summary{}, fmt.Errorf("%w: %w", volume.ErrInvalid, err)
+	}
+	return write(ctx, tree, out, opts)
+}
+
+func write(ctx context.Context, tree *vfs.FS, out *tarutil.Writer, opts Options) (tarutil.Summary, error) {
+	src := source{tree: tree, passFrames: opts.Compression == tarutil.Zstd || opts.Compression == "" && !opts.Portable}
+	p := &persister{source: src, out: out, progress: opts.Progress, total: tree.Usage().Bytes}
 	batches, spent := make(chan *batch, 2), make(chan *batch, 4)
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error {
