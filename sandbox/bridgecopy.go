@@ -89,8 +89,9 @@ func (b *bridge) copyDisk(ctx context.Context, to *vfs.FS) error {
 			if omitted.Count > 0 {
 				v.log.Warn("some of a workspace is only in its guest", "count", omitted.Count, "first", omitted.First)
 			}
-			if quota := v.m.opts.WorkspaceQuota; quota > 0 && errors.Is(errors.Unwrap(err), syscall.ENOSPC) {
-				return failure(client.CodeLimit, "it holds more than the quota of %d bytes; remove files, or raise the daemon's --workspace-quota", quota)
+			//nolint:errorlint // one that lies deeper is of the host's own disk
+			if quota := v.m.opts.WorkspaceQuota; quota > 0 && errors.Unwrap(err) == syscall.ENOSPC {
+				return failure(client.CodeLimit, "it holds more than a quota of %d bytes allows; remove files, or raise the daemon's --workspace-quota", quota)
 			}
 			return err
 		})
@@ -136,6 +137,9 @@ func (b *bridge) hydrate(ctx context.Context, tree *vfs.FS, base string) error {
 	v, r := b.v, b.v.claim.record()
 	tooLarge := failure(client.CodeLimit, "the workspace, of %d bytes in %d files, does not fit the free space of a disk of %d bytes; "+
 		"create a sandbox with a larger --disk", tree.Usage().Bytes, tree.Usage().Inodes, r.DiskBytes)
+	if tree.Usage().Bytes > r.DiskBytes {
+		return tooLarge
+	}
 	opts := persist.Options{WriteOptions: tarutil.WriteOptions{Compression: tarutil.Plain, Limits: archiveLimits(r.DiskBytes)}}
 	return v.withoutNested(ctx, b.at.path, func() error {
 		return v.stage("hydrate "+b.at.path, func() error {

@@ -12,7 +12,7 @@ import (
 
 func TestABridgedWorkspace(t *testing.T) {
 	env := testenv.S3(t)
-	shared := newDaemon(t, env, "--workspace-quota", "8M")
+	shared := newDaemon(t, env, "--workspace-quota", "4M")
 	putObject(t, env, "inner/object", "inner\n")
 	shared.run(tarOf(map[string]string{"dir/seed": "seed\n", "a/hidden": "beneath a mount"}), "snapd", "hydrate", "--workspace", "work", "-")
 	shared.create("box", "--workspace", "work", "--workspace-mode", "bridge", "--disk", "64M",
@@ -28,7 +28,7 @@ func TestABridgedWorkspace(t *testing.T) {
 
 	run("a persist has the disk, and no mount", func(t *testing.T, d *daemon) {
 		equal(t, "the guest", d.sh("box", `grep ' /workspace ' /proc/mounts | cut -d' ' -f3; cat dir/seed a/b/object
-			echo out > a/out; seq 300000 > big; ln big link; mknod device c 1 3
+			echo out > a/out; dd if=/dev/urandom of=big bs=100k count=15; ln big link; mknod device c 1 3
 			mkdir own; mount -t tmpfs own own; echo mine > own/file`), "ext4\nseed\ninner\n")
 		archive := d.snapd("persist", "box", "-", "--compression", "none")
 		files := filesOf(archive)
@@ -65,7 +65,7 @@ func TestABridgedWorkspace(t *testing.T) {
 	run("mounts come back after a failed tar", func(t *testing.T, d *daemon) {
 		d.sh("box", `n=$(printf %0200d 0); p=$n/$n/$n/$n/$n/$n/$n/$n/$n/$n/$n; mkdir -p deep/$p x/$p; mv x deep/$p`)
 		contains(t, d.fails(1, "pause", "box"), "runs on", "unsafe_or_invalid_tar")
-		d.sh("box", `mv deep/*/*/*/*/*/*/*/*/*/*/*/x .; rm -r deep x; yes | head -c 9000000 > huge`)
+		d.sh("box", `mv deep/*/*/*/*/*/*/*/*/*/*/*/x .; rm -r deep x; cat big big big > huge`)
 		contains(t, d.fails(1, "persist", "box", "-"), "--workspace-quota")
 		equal(t, "the mounts", d.sh("box", "rm huge; cat a/out a/b/object"), "out\ninner\n")
 	})
@@ -89,13 +89,16 @@ func TestABridgedWorkspace(t *testing.T) {
 	})
 
 	run("a resume that does not fit can be tried again", func(t *testing.T, d *daemon) {
+		d.sh("box", "echo full > dir/new; fallocate -l 64M /filler || :")
 		d.snapd("pause", "box")
 		d.wsfs("snapshot", "work", "small")
-		equal(t, "a merge", merge(d, "huge", strings.Repeat("x", 64<<20)).status, 0)
-		contains(t, d.fails(1, "resume", "box"), "stays paused", "--disk")
+		for _, size := range []int{2 << 20, 64 << 20} { // more than is free, then more than the disk
+			equal(t, "a merge", merge(d, "huge", strings.Repeat("x", size)).status, 0)
+			contains(t, d.fails(1, "resume", "box"), "stays paused", "--disk")
+		}
 		d.wsfs("restore", "work@small")
 		d.snapd("resume", "box")
-		equal(t, "the guest", d.sh("box", "cat dir/new own/file"), "new\nmine\n")
+		equal(t, "the guest", d.sh("box", "rm /filler; cat dir/new own/file"), "full\nmine\n")
 	})
 
 	unpersisted := func(d *daemon) []string {
@@ -119,10 +122,10 @@ func TestABridgedWorkspace(t *testing.T) {
 
 	run("an older disk does not win", func(t *testing.T, d *daemon) {
 		d.snapd("pause", "box")
-		first := newDaemon(t, env, "--lease", "4s")
+		first := newDaemon(t, env, "--lease", "8s", "--snapshot-every", "1s")
 		first.snapd("resume", "box")
 		first.sh("box", "echo newer > both")
-		first.wsfs("snapshot", "work", "newer")
+		eventually(t, "a scheduled snapshot has persisted it", func() bool { return d.wsfs("cat", "work", "both") == "newer\n" })
 		first.signal(syscall.SIGKILL)
 		eventually(t, "it starts elsewhere", func() bool { return d.try(nil, "snapd", "start", "box").status == 0 })
 		equal(t, "the guest", d.sh("box", "cat both; echo last > both"), "newer\n")
