@@ -1,7 +1,9 @@
 package main
 
 import (
+	"bytes"
 	"fmt"
+	"io"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
@@ -12,6 +14,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/minio/minio-go/v7"
+
 	"wsfs/client"
 	"wsfs/internal/testenv"
 )
@@ -19,16 +23,20 @@ import (
 // jailUser is an ID that no account is likely to have.
 const jailUser = "61234"
 
-// TestConformance holds every driver to the same behaviour. QEMU runs on KVM if
-// that works here. Firecracker runs if SNAPD_FIRECRACKER names it, and also under
-// the jailer that SNAPD_TEST_JAILER names; then it must work.
+// TestConformance holds every driver to the same behaviour. Firecracker runs if
+// SNAPD_FIRECRACKER names it, and also under the jailer that SNAPD_TEST_JAILER
+// names. Then it must work, and so must QEMU on KVM.
 func TestConformance(t *testing.T) {
 	firecracker, jailer := os.Getenv("SNAPD_FIRECRACKER"), os.Getenv("SNAPD_TEST_JAILER")
+	accelerator := "auto"
+	if firecracker != "" {
+		accelerator = "kvm"
+	}
 	for _, target := range []struct {
 		name, driver, needs string
 		flags               []string
 	}{
-		{"qemu", "qemu", "", nil},
+		{"qemu", "qemu", "", []string{"--accel", accelerator}},
 		{"firecracker", "firecracker", "SNAPD_FIRECRACKER", []string{"--firecracker", firecracker}},
 		{"jailer", "firecracker", "SNAPD_TEST_JAILER", []string{"--jailer", jailer, "--jailer-user", jailUser + ":" + jailUser}},
 	} {
@@ -60,7 +68,7 @@ type conformance struct {
 }
 
 func (c *conformance) run(t *testing.T) {
-	env := testenv.Dir(t)
+	env := testenv.MinIO(t)
 	c.daemons = [2]*daemon{newDaemon(t, env, c.flags...), newDaemon(t, env, c.flags...)}
 	c.noise = make([]byte, 1<<20+12345)
 	must(rand.NewChaCha8([32]byte{1}).Read(c.noise))
@@ -72,7 +80,9 @@ func (c *conformance) run(t *testing.T) {
 		{"exec", c.exec},
 		{"workspace", c.workspace},
 		{"pause in mid-write", c.firstPause},
+		{"fork", c.fork},
 		{"second pause", c.secondPause},
+		{"bucket", c.bucket},
 		{"persist and hydrate", c.archive},
 		{"stop and start", c.restart},
 		{"death of the daemon", c.crash},
@@ -106,7 +116,13 @@ func (c *conformance) boot(d *daemon) {
 	health := must(d.api.Health(d.t.Context()))
 	d.t.Log(describeDriver(health))
 	equal(d.t, "how VMs run", fmt.Sprint(health.Driver, health.CPUModel, health.Jailed), fmt.Sprint(c.driver, c.cpuModel, c.jailed))
-	d.create("box", "--workspace", "work")
+	spec := []string{"--workspace", "work", "--workspace-mode", c.mode}
+	if d.env.Bucket != "" {
+		spec = append(spec, "--mount", d.env.URL("objects")+":/mnt/bucket")
+	}
+	// The second comes from the template that the first leaves.
+	d.snapd(slices.Concat([]string{"run", "--memory", "256"}, spec, []string{"--", "true"})...)
+	d.create("box", spec...)
 	monitor := c.monitor(d)
 	status := string(must(os.ReadFile(monitor + "/status")))
 	contains(d.t, status, "Seccomp:\t2")
@@ -161,11 +177,31 @@ func (c *conformance) firstPause(d *daemon) {
 	}
 }
 
+func (c *conformance) fork(d *daemon) {
+	d.countsOn("box")
+	d.snapd("fork", "box", "copy", "--share-mounts")
+	d.countsOn("copy")
+	d.sh("copy", "touch only-here; cmp dir/noise /root/noise")
+	d.finishCounter("copy", c.counter)
+	d.snapd("rm", "copy")
+	d.sh("box", "test ! -e only-here; test ! -e /tmp/stop")
+}
+
 func (c *conformance) secondPause(d *daemon) {
 	d = c.move(d)
 	d.countsOn("box")
 	d.finishCounter("box", c.counter)
 	d.sh("box", "echo 3 > /proc/sys/vm/drop_caches; cmp dir/noise /root/noise")
+}
+
+func (c *conformance) bucket(d *daemon) {
+	if d.env.Bucket == "" {
+		d.t.Skip("there is no MinIO")
+	}
+	d.sh("box", "cp /root/noise /mnt/bucket/noise; echo 3 > /proc/sys/vm/drop_caches; cmp /root/noise /mnt/bucket/noise")
+	stored := must(d.env.Client.GetObject(d.t.Context(), d.env.Bucket, "objects/noise", minio.GetObjectOptions{}))
+	defer stored.Close()
+	equal(d.t, "the object is the file", bytes.Equal(must(io.ReadAll(stored)), c.noise), true)
 }
 
 func (c *conformance) archive(d *daemon) {
