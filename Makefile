@@ -1,6 +1,8 @@
 # Targets install what they lack (see scripts/install.sh); what does not come
 # from apt goes into .tools/.
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
+# One setting for programs, tests and linters lets them share what Go compiles.
+export CGO_ENABLED ?= 0
 
 PKGS ?= ./...
 # Tests start MinIO, mounts and VMs, so two packages at a time fill two cores.
@@ -10,7 +12,8 @@ TESTFLAGS ?= -p 2 -timeout 30m
 
 build:
 	@scripts/install.sh go
-	CGO_ENABLED=0 go build -o bin/ ./cmd/wsfs ./cmd/snapd ./cmd/snapd-guest
+	go build -o bin/ ./cmd/wsfs ./cmd/snapd
+	CGO_ENABLED=0 go build -ldflags=-s -o bin/ ./cmd/snapd-guest
 
 demo: build
 	@scripts/install.sh demo

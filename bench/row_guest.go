@@ -22,7 +22,7 @@ func (s *scope) serveSnapd() (string, client.Health) {
 	must(testenv.Build("snapd-guest"))
 	snapd := must(testenv.Build("snapd"))
 	s.emptyCache()
-	s.setenv("SNAPD_GUEST_DIR=" + must(image.DefaultDir()))
+	s.setenv("SNAPD_GUEST_DIR="+must(image.DefaultDir()), "SNAPD_DEFAULT_IMAGE="+image.BusyboxHost)
 	var serving struct{ URL string }
 	s.start(snapd, "serve", "--json", "--listen", "127.0.0.1:0").ready(&serving)
 	s.setenv("SNAPD_URL=" + serving.URL)

@@ -3,6 +3,7 @@ package client
 import (
 	"context"
 	"net/http"
+	"net/url"
 	"time"
 )
 
@@ -52,17 +53,23 @@ type Lifetime struct {
 // Spec describes a sandbox to create. Only Name is required.
 type Spec struct {
 	Name          string            `json:"name"`
-	Image         string            `json:"image,omitempty" doc:"busybox:host by default"`
+	Image         string            `json:"image,omitempty" doc:"An OCI reference or an alias; python:3.11-slim unless the operator sets another default"`
+	User          string            `json:"user,omitempty" doc:"NAME or UID, with or without :GROUP, whom jobs run as and who owns the workspace; by default the image's"`
 	Workspace     string            `json:"workspace,omitempty" doc:"A workspace, which is created if new, WORKSPACE@SNAPSHOT for a private fork, or s3://BUCKET/PREFIX for a bucket mount. By default a private, empty one."`
 	ReadOnly      bool              `json:"read_only,omitempty" doc:"Mount WORKSPACE@SNAPSHOT or s3://BUCKET/PREFIX read-only"`
 	WorkspaceMode WorkspaceMode     `json:"workspace_mode,omitempty" enum:"fuse,bridge" doc:"By default fuse, if the guest's kernel has it"`
+	WorkspacePath string            `json:"workspace_path,omitempty" doc:"Where the guest has its workspace, /workspace by default"`
+	ReadOnlyPaths []string          `json:"read_only_paths,omitempty" doc:"Parts of the workspace that the guest cannot change"`
 	Mounts        []Mount           `json:"mounts,omitempty"`
+	Egress        []string          `json:"egress,omitzero" doc:"The hosts that the guest may reach: HOST or *.DOMAIN, with :PORT or :* unless 80 and 443 will do. Left out, the operator's default; empty, none."`
+	Secrets       []string          `json:"secrets,omitzero" doc:"The names of the operator's secrets that go into the environment of every job. Left out, the operator's default."`
 	MemoryMiB     int               `json:"memory_mib,omitempty" doc:"512 by default"`
 	CPUs          int               `json:"cpus,omitempty" doc:"1 by default"`
 	DiskBytes     int64             `json:"disk_bytes,omitempty" doc:"The size of the writable root disk, 10 GiB by default"`
 	Env           map[string]string `json:"env,omitempty" doc:"Added to the environment of every job"`
 	Labels        map[string]string `json:"labels,omitempty"`
 	Cold          bool              `json:"cold,omitempty" doc:"Boot it, rather than start from the image's template"`
+	IfAbsent      bool              `json:"if_absent,omitempty" doc:"If a sandbox of this name exists, return it as it is"`
 	Lifetime
 }
 
@@ -86,6 +93,11 @@ type Sandbox struct {
 	ReadOnly      bool              `json:"read_only,omitempty"`
 	WorkspaceMode WorkspaceMode     `json:"workspace_mode,omitempty"`
 	Mounts        []Mount           `json:"mounts,omitempty"`
+	User          string            `json:"user,omitempty"`
+	WorkspacePath string            `json:"workspace_path"`
+	ReadOnlyPaths []string          `json:"read_only_paths,omitempty"`
+	Egress        []string          `json:"egress,omitempty"`
+	Secrets       []string          `json:"secrets,omitempty" doc:"Their names"`
 	Problems      []string          `json:"problems,omitempty" doc:"What its bucket mounts cannot show or upload; known only to the daemon that runs it"`
 	Platform      Platform          `json:"platform,omitzero" doc:"What it last ran on"`
 	MemoryMiB     int               `json:"memory_mib"`
@@ -108,9 +120,10 @@ func (c *Client) Sandbox(ctx context.Context, name string) (Sandbox, error) {
 	return call[Sandbox](ctx, c, http.MethodGet, route("sandboxes", name), nil)
 }
 
-// Sandboxes lists the sandboxes of the daemon's store, on whichever host, by name.
-func (c *Client) Sandboxes(ctx context.Context) ([]Sandbox, error) {
-	return call[[]Sandbox](ctx, c, http.MethodGet, route("sandboxes"), nil)
+// Sandboxes lists the sandboxes of the caller's namespace, on whichever host, by
+// name. Each label, K=V or just K, is one that they must have.
+func (c *Client) Sandboxes(ctx context.Context, labels ...string) ([]Sandbox, error) {
+	return call[[]Sandbox](ctx, c, http.MethodGet, route("sandboxes")+"?"+url.Values{"label": labels}.Encode(), nil)
 }
 
 // Pause moves a sandbox, with its memory and disks, into the store. Like the
@@ -161,6 +174,12 @@ func (c *Client) Stop(ctx context.Context, name string) (Sandbox, error) {
 // Start boots a stopped or lost sandbox on this daemon.
 func (c *Client) Start(ctx context.Context, name string) (Sandbox, error) {
 	return call[Sandbox](ctx, c, http.MethodPost, route("sandboxes", name, "start"), nil)
+}
+
+// Discard is Remove that gives up what cannot be stored: a bridge's writes that
+// were never persisted, and half-written files that cannot be uploaded.
+func (c *Client) Discard(ctx context.Context, name string) error {
+	return c.do(ctx, http.MethodDelete, route("sandboxes", name)+"?force=true", nil)
 }
 
 // Remove deletes a sandbox in any state. A named workspace is kept.

@@ -91,7 +91,7 @@ func bridgeTo(t *testing.T, guest *unruly) (*bridge, *bytes.Buffer) {
 		log: slog.New(slog.NewTextHandler(log, nil)), guest: guestlink.NewClient(guest.dial), workspace: &workspace{fs: fs},
 	}
 	t.Cleanup(v.guest.Close)
-	b := newBridge(v, site{path: workspacePath, stream: 1})
+	b := newBridge(v, site{path: defaultRoot, stream: 1})
 	b.fs = fs.Unwatched()
 	v.mounts = []mount{b, newBridge(v, site{path: "/workspace/a", stream: 2}), newBridge(v, site{path: "/workspace/a/b", stream: 3})}
 	return b, log

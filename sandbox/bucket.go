@@ -15,7 +15,7 @@ import (
 	"wsfs/internal/store"
 )
 
-// bucketMemory bounds the buffers of all the daemon's bucket mounts together.
+// bucketMemory bounds the buffers of all a Manager's bucket mounts together.
 const bucketMemory = 512 << 20
 
 // bucketMount shows ordinary objects in the guest.
@@ -44,7 +44,7 @@ func (m *Manager) bucketConfig(mt client.Mount) store.Config {
 func (m *Manager) bucketOptions(r record, index int, dir string) bucketfs.Options {
 	mt := r.plan()[index]
 	return bucketfs.Options{
-		Config: m.bucketConfig(mt), ReadOnly: mt.ReadOnly, MountPoints: r.mountPoints(mt.Path),
+		Config: m.bucketConfig(mt), ReadOnly: mt.ReadOnly, Owner: r.Account.owner(), MountPoints: r.mountPoints(mt.Path),
 		Dir: filepath.Join(dir, spoolDir(index)), SpoolLimit: m.opts.WorkspaceQuota, Budget: m.buffers,
 		Log: m.log.With("sandbox", r.Name, "mount", mt.Path),
 	}
@@ -132,13 +132,16 @@ func (m *Manager) closeSavedFiles(ctx context.Context, r record) error {
 		opts.Notify = func(context.Context, [][]byte) error { return nil }
 		var conn *bucketfs.Conn
 		if conn, err = bucketfs.Resume(ctx, opts, mt.FUSE); err == nil {
-			err = conn.Publish(ctx)
+			if err = conn.Publish(ctx); errors.Is(err, store.ErrConflict) {
+				opts.Log.Warn("a half-written file is stored under another name", "error", err)
+				err = nil
+			}
 			conn.Close()
 		}
 	}
 	if err != nil {
 		return fmt.Errorf("sandbox %s stays paused, because what it was writing to a bucket cannot be uploaded; "+
-			"`snapd kill %[1]s` gives that up: %w", r.Name, err)
+			"`snapd kill %[1]s` or `snapd rm --force %[1]s` gives that up: %w", r.Name, err)
 	}
 	return nil
 }

@@ -59,6 +59,9 @@ func (m *Manager) fork(ctx context.Context, name string, spec client.ForkSpec) (
 	case spec.Workspace != "" && (!source.hasWorkspace() || source.ReadOnly):
 		return false, failure(client.CodeInvalid, "sandbox %s has no writable workspace to copy; leave --workspace out", name)
 	}
+	if err := m.admit(source); err != nil {
+		return false, err
+	}
 	c, err := m.claimNew(ctx, source.copyAs(spec))
 	if err != nil {
 		return false, err
@@ -83,7 +86,7 @@ func (r record) copyAs(spec client.ForkSpec) record {
 		r.Workspace = spec.Workspace
 	}
 	r.Name, r.ID, r.Created = spec.Name, newID(), time.Now().UTC()
-	r.Saved, r.Run, r.Ran, r.PinnedBy = "", "", 0, ""
+	r.Saved, r.Run, r.Ran, r.PinnedBy, r.Ports = "", "", 0, "", nil
 	r.enter(client.Starting)
 	return r
 }

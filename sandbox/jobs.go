@@ -36,7 +36,11 @@ func (m *Manager) withGuest(ctx context.Context, name string, do func(*vm) error
 		return err
 	}
 	defer done()
-	err = do(v)
+	return v.fromGuest(do(v))
+}
+
+// fromGuest gives the error of a call to the guest its code.
+func (v *vm) fromGuest(err error) error {
 	if errors.Is(err, guestlink.ErrClosed) {
 		return v.fate()
 	}
@@ -50,6 +54,7 @@ func (m *Manager) withGuest(ctx context.Context, name string, do func(*vm) error
 
 var guestCodes = map[string]client.Code{
 	guestproto.CodeUnknownOp:   client.CodeIncompatible,
+	guestproto.CodeNoUser:      client.CodeInvalid,
 	guestproto.CodeNoJob:       client.CodeNotFound,
 	guestproto.CodeTooManyJobs: client.CodeLimit,
 	guestproto.CodeNoCommand:   client.CodeNoCommand,
@@ -142,7 +147,12 @@ func (m *Manager) WriteStdin(ctx context.Context, name, id string, input io.Read
 }
 
 func (v *vm) startJob(ctx context.Context, cmd client.Command, attached bool) (client.Job, error) {
-	start, err := newStart(cmd, v.claim.record().Env, attached)
+	r := v.claim.record()
+	env, err := v.m.environment(r)
+	if err != nil {
+		return client.Job{}, err
+	}
+	start, err := newStart(cmd, r.workDir(), env, attached)
 	if err != nil {
 		return client.Job{}, err
 	}
@@ -159,10 +169,10 @@ func (v *vm) startJob(ctx context.Context, cmd client.Command, attached bool) (c
 	return client.Job(job), err
 }
 
-func newStart(cmd client.Command, sandboxEnv map[string]string, attached bool) (guestproto.Start, error) {
+func newStart(cmd client.Command, dir string, sandboxEnv map[string]string, attached bool) (guestproto.Start, error) {
 	start := guestproto.Start{ID: newID()[:8], Argv: cmd.Argv, Dir: cmd.Dir, Stdin: cmd.Stdin, Hold: attached, Service: cmd.Service}
 	if !path.IsAbs(start.Dir) {
-		start.Dir = path.Join(workspacePath, start.Dir)
+		start.Dir = path.Join(dir, start.Dir)
 	}
 	switch {
 	case len(cmd.Argv) == 0 || strings.Contains(strings.Join(cmd.Argv, "")+cmd.Dir, "\x00"):

@@ -48,7 +48,7 @@ func (v *vm) keepTime() {
 		case ttl > 0 && time.Now().After(ends):
 			err = v.inTurn(func(ctx context.Context) error {
 				v.log.Info("removing a sandbox whose time to live has run out")
-				return v.remove(ctx)
+				return v.m.audited("ttl", r, v.remove(ctx, false))
 			})
 		case idle > 0 && time.Since(checked) >= idle/idleChecks:
 			// A job may have run until just now if it did at the last check.
@@ -104,7 +104,7 @@ func (v *vm) doze(ctx context.Context, idle time.Duration) error {
 		return nil
 	}
 	v.log.Info("pausing a sandbox that is idle")
-	err := v.pause(ctx)
+	err := v.m.audited("idle-pause", v.claim.record(), v.pause(ctx))
 	v.m.mu.Lock()
 	defer v.m.mu.Unlock()
 	v.dozing, v.used = false, time.Now()
@@ -201,5 +201,5 @@ func (m *Manager) expireOne(ctx context.Context, name string, due time.Time) (ke
 		return time.Since(due) < time.Hour, nil // or else a later pause has its own note
 	}
 	m.log.Info("removing a paused sandbox that has expired", "sandbox", name)
-	return false, m.removeStored(ctx, r)
+	return false, m.audited("expire", r, m.removeStored(ctx, r, false))
 }

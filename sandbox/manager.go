@@ -23,7 +23,9 @@ import (
 	"time"
 
 	"wsfs/client"
+	"wsfs/internal/audit"
 	"wsfs/internal/bucketfs"
+	"wsfs/internal/policy"
 	"wsfs/internal/volume"
 )
 
@@ -47,6 +49,10 @@ type Manager struct {
 	home     string // tells this daemon's leases from those of others
 	buffers  *bucketfs.Budget
 	digests  digests
+	policy   *policy.Namespace
+	images   imageStore
+	ports    portTable
+	counting sync.Mutex // held from a new record until the sandboxes are counted
 
 	// fault, if set, runs each stage of a change of state in its place.
 	fault func(stage string, run func() error) error
@@ -67,6 +73,10 @@ type Manager struct {
 
 // Options configures a Manager. The zero value schedules nothing.
 type Options struct {
+	// Policy is the namespace's rules. Nil restricts nothing.
+	Policy *policy.Namespace
+	Audit  *audit.Log
+
 	// Lease is how long the daemon's leases outlast it. Zero means volume.DefaultLease.
 	Lease time.Duration
 
@@ -106,11 +116,13 @@ func Open(ctx context.Context, store *volume.Store, host *Host, opts Options) (*
 		hostname: hostname, local: local, home: local.id + "@" + hostname, buffers: bucketfs.NewBudget(bucketMemory),
 		turns: map[string]chan struct{}{}, claims: map[string]string{}, vms: map[string]*vm{},
 	}
+	m.policy = cmp.Or(opts.Policy, new(policy.Config).Namespace(store.Config().Namespace))
 	m.ctx, m.cancel = context.WithCancelCause(context.Background())
 	if err := m.sweep(ctx); err != nil {
 		local.close()
 		return nil, err
 	}
+	m.openPorts(ctx)
 	ctx, m.endChores = context.WithCancel(m.ctx)
 	m.every(ctx, opts.SnapshotEvery, m.takeSnapshots)
 	m.every(ctx, opts.Lease, m.expire)
@@ -124,6 +136,7 @@ func (m *Manager) Close(ctx context.Context) error {
 	defer m.local.close()
 	defer m.cancel(errShutdown)
 	defer context.AfterFunc(ctx, func() { m.cancel(context.Cause(ctx)) })()
+	defer m.closePorts()
 	m.endChores()
 	m.chores.Wait()
 	m.mu.Lock()

@@ -2,7 +2,6 @@ package sandbox
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
@@ -13,7 +12,7 @@ import (
 	"wsfs/internal/guestproto"
 )
 
-const workspacePath = "/workspace"
+const defaultRoot = "/workspace"
 
 // mount is something that the host provides at a path in the guest: the
 // workspace, served or bridged, or a bucket.
@@ -60,14 +59,13 @@ type savedMount struct {
 	FUSE    []byte             `json:"fuse,omitempty"`
 	Answers []guestlink.Answer `json:"answers,omitempty"`
 	Files   []string           `json:"files,omitempty"` // in the mount's directory
-	Bridge  json.RawMessage    `json:"bridge,omitempty"`
 }
 
 // plan is a sandbox's mounts, outermost first. The workspace has no source.
 func (r *record) plan() []client.Mount {
 	plan := slices.Clone(r.Mounts)
 	if r.hasWorkspace() {
-		plan = append(plan, client.Mount{Path: workspacePath, ReadOnly: r.ReadOnly})
+		plan = append(plan, client.Mount{Path: r.root(), ReadOnly: r.ReadOnly})
 	}
 	slices.SortFunc(plan, func(a, b client.Mount) int { return strings.Compare(a.Path, b.Path) })
 	return plan
@@ -88,13 +86,14 @@ func (r *record) mountPoints(dir string) (points []string) {
 }
 
 // makeMounts fills v.mounts. Nothing is served until they are attached.
-func (v *vm) makeMounts(r record, mode client.WorkspaceMode) {
+func (v *vm) makeMounts(r record) {
+	v.user = r.Account
 	for i, m := range r.plan() {
 		at := siteOf(i, m)
 		switch {
 		case m.Source != "":
 			v.mounts = append(v.mounts, &bucketMount{relayed: relayed{v: v, at: at}, opts: v.m.bucketOptions(r, i, v.dir)})
-		case mode == client.Bridge:
+		case r.ModeInUse == client.Bridge:
 			b := newBridge(v, at)
 			v.mounts, v.workspace.around = append(v.mounts, b), b.aroundCommand
 		default:
@@ -105,21 +104,14 @@ func (v *vm) makeMounts(r record, mode client.WorkspaceMode) {
 }
 
 // chooseMode settles how a guest that has just booted gets its workspace.
-func (v *vm) chooseMode(ctx context.Context, r record) (mode client.WorkspaceMode, err error) {
-	var has guestproto.Features
-	err = v.steps(ctx, func(ctx context.Context) (err error) {
-		has, err = v.guest.Features(ctx)
-		return err
-	})
+func (v *vm) chooseMode(r record, has guestproto.Features) (client.WorkspaceMode, error) {
 	switch {
-	case err != nil:
-		return "", err
-	case !has.FUSE && (r.Mode == client.FUSE || len(r.Mounts) > 0):
-		return "", failure(client.CodeIncompatible, "this host's guest kernel has no FUSE, which bucket mounts and "+
+	case !has.FUSE && (r.Mode == client.FUSE || len(r.Mounts) > 0 || len(v.m.readOnlyPaths(r)) > 0):
+		return "", failure(client.CodeIncompatible, "this host's guest kernel has no FUSE, which bucket mounts, read-only paths and "+
 			"--workspace-mode fuse need; give `snapd setup` a kernel that has it")
 	case r.Mode != "" || !r.hasWorkspace():
 		return r.Mode, nil
-	case has.FUSE:
+	case has.FUSE && r.ModeInUse != client.Bridge: // a bridge's disk may have writes that the workspace lacks
 		return client.FUSE, nil
 	}
 	return client.Bridge, nil

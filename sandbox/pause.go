@@ -50,7 +50,7 @@ func (v *vm) pause(ctx context.Context) error {
 
 	// The point of no return: once this write may have landed, another host may
 	// resume the sandbox, so here it never runs again.
-	err = v.leave(ctx, client.Paused, saved)
+	err = v.leave(ctx, client.Paused, saved, false)
 	if err == nil {
 		v.log.Info("paused a sandbox", "took", time.Since(began).Round(time.Millisecond))
 	}
@@ -152,9 +152,12 @@ func (v *vm) undo(ctx context.Context, s *suspension) (err error) {
 
 // leave records that a sandbox is in the store with the manifest saved, and then
 // clears it from this host.
-func (v *vm) leave(ctx context.Context, state client.State, saved string) error {
+func (v *vm) leave(ctx context.Context, state client.State, saved string, diskAhead bool) error {
 	r := v.claim.record()
-	err := v.claim.settle(ctx, func(r *record) { r.rest(state, saved) })
+	err := v.claim.settle(ctx, func(r *record) {
+		r.rest(state, saved)
+		r.DiskAhead = diskAhead
+	})
 	fate := refusal(record{Name: v.name, State: state})
 	if err != nil {
 		fate = fmt.Errorf("sandbox %s has left this host, and `snapd list` shows in what state: %w", v.name, err)

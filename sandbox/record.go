@@ -13,7 +13,9 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"wsfs/client"
+	"wsfs/internal/guestproto"
 	"wsfs/internal/store"
+	"wsfs/internal/vfs"
 	"wsfs/internal/vmm"
 	"wsfs/internal/volume"
 )
@@ -44,24 +46,34 @@ type record struct {
 	Created time.Time    `json:"created,omitzero"`
 	Changed time.Time    `json:"changed"`
 
-	Image     string               `json:"image,omitempty"`
-	Workspace string               `json:"workspace,omitempty"` // as the user gave it
-	ReadOnly  bool                 `json:"read_only,omitempty"`
-	Mode      client.WorkspaceMode `json:"workspace_mode,omitempty"` // as the user gave it
-	Mounts    []client.Mount       `json:"mounts,omitempty"`         // with the one that is its workspace
-	Cold      bool                 `json:"cold,omitempty"`
-	Shape     vmm.Shape            `json:"shape,omitzero"`
-	DiskBytes int64                `json:"disk_bytes,omitempty"`
-	Env       map[string]string    `json:"env,omitempty"`
-	Labels    map[string]string    `json:"labels,omitempty"`
+	Image         string               `json:"image,omitempty"`
+	Root          imageInfo            `json:"root,omitzero"` // what Image stood for at the creation
+	User          string               `json:"user,omitempty"`
+	WorkspacePath string               `json:"workspace_path,omitempty"`
+	ReadOnlyPaths []string             `json:"read_only_paths,omitempty"`
+	Egress        []string             `json:"egress,omitempty"`
+	Secrets       []string             `json:"secrets,omitempty"` // their names
+	Ports         []exposure           `json:"ports,omitempty"`
+	Workspace     string               `json:"workspace,omitempty"` // as the user gave it
+	ReadOnly      bool                 `json:"read_only,omitempty"`
+	Mode          client.WorkspaceMode `json:"workspace_mode,omitempty"` // as the user gave it
+	Mounts        []client.Mount       `json:"mounts,omitempty"`         // with the one that is its workspace
+	Cold          bool                 `json:"cold,omitempty"`
+	Shape         vmm.Shape            `json:"shape,omitzero"`
+	DiskBytes     int64                `json:"disk_bytes,omitempty"`
+	Env           map[string]string    `json:"env,omitempty"`
+	Labels        map[string]string    `json:"labels,omitempty"`
 	client.Lifetime
 
 	// These are set each time that it comes up.
 	ModeInUse client.WorkspaceMode `json:"mode_in_use,omitempty"`
+	Account   account              `json:"account,omitzero"`
 	Platform  vmm.Platform         `json:"platform,omitzero"`
 
 	// Ran is the time that it has spent running, up to this write.
 	Ran time.Duration `json:"ran_ns,omitempty"`
+	// DiskAhead is set if a bridged sandbox was stopped without a persist.
+	DiskAhead bool `json:"disk_ahead,omitempty"`
 	// PinnedBy is the sandbox whose pin a fork's workspace started with.
 	PinnedBy string `json:"pinned_by,omitempty"`
 
@@ -79,6 +91,25 @@ type lease struct {
 	Host    string    `json:"host"`
 	Home    string    `json:"home"` // identifies the daemon's state directory
 	Expires time.Time `json:"expires"`
+}
+
+// account is what a sandbox's user is in its guest.
+type account guestproto.Account
+
+func (a account) owner() vfs.Owner { return vfs.Owner{UID: a.UID, GID: a.GID} }
+
+// user returns whom jobs run as unless they say otherwise. Empty is root.
+func (r *record) user() string { return cmp.Or(r.User, r.Root.User) }
+
+// root returns where the guest has its workspace.
+func (r *record) root() string { return cmp.Or(r.WorkspacePath, defaultRoot) }
+
+// workDir returns where commands start, and what relative paths are relative to.
+func (r *record) workDir() string {
+	if r.Root.WorkDir == "" || r.Root.WorkDir == "/" || r.WorkspacePath != "" {
+		return r.root()
+	}
+	return r.Root.WorkDir
 }
 
 // vmWorkspace names the internal workspace of the disks and the saved state.
@@ -125,8 +156,9 @@ func (r *record) describe() client.Sandbox {
 		Name: r.Name, ID: r.ID, State: r.State, Reason: r.Reason, Created: r.Created, Changed: r.Changed,
 		Image: r.Image, Workspace: r.Workspace, ReadOnly: r.ReadOnly, Labels: r.Labels,
 		MemoryMiB: r.Shape.MemoryMiB, CPUs: r.Shape.CPUs, DiskBytes: r.DiskBytes,
+		User: r.user(), WorkspacePath: r.root(), ReadOnlyPaths: r.ReadOnlyPaths, Egress: r.Egress, Secrets: r.Secrets,
 		WorkspaceMode: cmp.Or(r.ModeInUse, r.Mode), Mounts: r.Mounts, Lifetime: r.Lifetime, RanSeconds: r.Ran.Seconds(),
-		Platform: client.Platform{Driver: r.Platform.Driver, Version: r.Platform.Version, Accelerator: r.Platform.Accelerator, CPU: r.Platform.CPU},
+		Platform: client.Platform{Driver: r.Platform.Driver, Version: r.Platform.Version, Accelerator: r.Platform.Accelerator, CPU: cmp.Or(r.Platform.CPU, r.Platform.CPUModel)},
 	}
 	if r.Lease != nil {
 		s.Host = r.Lease.Host
@@ -212,8 +244,17 @@ func (m *Manager) Get(ctx context.Context, name string) (client.Sandbox, error) 
 	return s, err
 }
 
-// List describes every sandbox in the store, in the order of their names.
-func (m *Manager) List(ctx context.Context) ([]client.Sandbox, error) {
+// hasLabels reports whether it has each of labels, which are K=V or just K.
+func (r *record) hasLabels(labels []string) bool {
+	return !slices.ContainsFunc(labels, func(label string) bool {
+		name, want, exact := strings.Cut(label, "=")
+		got, ok := r.Labels[name]
+		return !ok || exact && got != want
+	})
+}
+
+// List describes the sandboxes that have the labels, in the order of their names.
+func (m *Manager) List(ctx context.Context, labels ...string) ([]client.Sandbox, error) {
 	prefix := m.store.Key(recordPrefix)
 	objects, err := m.store.Objects().List(ctx, prefix)
 	if err != nil {
@@ -233,7 +274,7 @@ func (m *Manager) List(ctx context.Context) ([]client.Sandbox, error) {
 	}
 	list := []client.Sandbox{}
 	for _, r := range records {
-		if r.State != removed {
+		if r.State != removed && r.hasLabels(labels) {
 			list = append(list, r.describe())
 		}
 	}

@@ -22,6 +22,9 @@ func (m *Manager) Resume(ctx context.Context, name string) (client.Sandbox, erro
 		if before.State != client.Paused {
 			return refusal(before)
 		}
+		if err := m.admit(before); err != nil {
+			return err
+		}
 		began := time.Now()
 		c, err := m.claim(ctx, before, func(r *record) { r.enter(client.Resuming) })
 		if err != nil {
@@ -72,7 +75,7 @@ func (v *vm) restore(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	v.makeMounts(r, r.ModeInUse)
+	v.makeMounts(r)
 	for i, mt := range v.mounts {
 		if err := v.stage("remount "+mt.site().path, func() error { return mt.attach(ctx, saved.Mounts[i]) }); err != nil {
 			return err
@@ -85,15 +88,18 @@ func (v *vm) restore(ctx context.Context) error {
 	if err == nil {
 		err = v.stage("set the clock", func() error { return v.steps(ctx, v.configure) })
 	}
+	if err == nil {
+		err = v.stage("connect the network", func() error { return v.startNetwork(ctx) })
+	}
 	if err != nil {
 		return err
 	}
-	return v.stage("record the state", func() error { return v.recordRunning(ctx, newID(), r.ModeInUse) })
+	return v.stage("record the state", func() error { return v.recordRunning(ctx, newID(), r) })
 }
 
 // restoreMachine continues the VM whose files are in v's directory.
 func (v *vm) restoreMachine(ctx context.Context, shape vmm.Shape, platform vmm.Platform) error {
-	v.platform = platform
+	v.platform = platform.RestoredOn(v.m.host.driver.Platform())
 	return v.steps(ctx, func(ctx context.Context) error {
 		machine, err := v.m.host.driver.Restore(ctx, v.dir, shape, platform)
 		if err != nil {
@@ -126,6 +132,8 @@ func (m *Manager) CheckResume(ctx context.Context, name string) error {
 		return err
 	} else if r.State != client.Paused {
 		return refusal(r)
+	} else if err := m.admit(r); err != nil {
+		return err
 	}
 	saved, err := m.fetchFiles(ctx, r.vmWorkspace(), "", func(saved savedVM) ([]string, error) { return nil, m.canResume(r, saved) })
 	if err == nil {

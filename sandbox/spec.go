@@ -9,7 +9,7 @@ import (
 	"unicode"
 
 	"wsfs/client"
-	"wsfs/internal/image"
+	"wsfs/internal/policy"
 	"wsfs/internal/store"
 	"wsfs/internal/vmm"
 	"wsfs/internal/volume"
@@ -32,14 +32,16 @@ const (
 )
 
 // newRecord checks a spec, and returns its record with the defaults filled in.
-func newRecord(spec client.Spec) (record, error) {
+// A default gives way to a cap.
+func newRecord(spec client.Spec, caps policy.Caps) (record, error) {
 	r := record{
 		Name: spec.Name, ID: newID(), Created: time.Now().UTC(),
-		Image: cmp.Or(spec.Image, image.BusyboxHost), Workspace: spec.Workspace, ReadOnly: spec.ReadOnly,
-		DiskBytes: cmp.Or(spec.DiskBytes, defaultDiskBytes), Env: spec.Env, Labels: spec.Labels,
+		Image: spec.Image, Workspace: spec.Workspace, ReadOnly: spec.ReadOnly,
+		DiskBytes: cmp.Or(spec.DiskBytes, capped(defaultDiskBytes, caps.Disk)), Env: spec.Env, Labels: spec.Labels,
 		Mode: spec.WorkspaceMode, Cold: spec.Cold, Lifetime: spec.Lifetime,
+		User: spec.User, Egress: spec.Egress, Secrets: spec.Secrets,
 		Shape: vmm.Shape{
-			MemoryMiB: cmp.Or(spec.MemoryMiB, defaultMemoryMiB),
+			MemoryMiB: cmp.Or(spec.MemoryMiB, int(capped(defaultMemoryMiB<<20, caps.Memory)>>20)),
 			CPUs:      cmp.Or(spec.CPUs, 1),
 		},
 	}
@@ -47,10 +49,14 @@ func newRecord(spec client.Spec) (record, error) {
 	if err := volume.CheckName("sandbox", r.Name); err != nil {
 		return r, err
 	}
+	if err := r.setPaths(spec); err != nil {
+		return r, err
+	}
 	if err := r.setMounts(spec.Mounts); err != nil {
 		return r, err
 	}
-	r.Shape.Streams = (len(r.plan())/streamStep + 1) * streamStep
+	// Besides the mounts, calls have the first stream and the network the last.
+	r.Shape.Streams = ((len(r.plan())+1)/streamStep + 1) * streamStep
 	if r.Workspace != "" && r.hasWorkspace() {
 		if _, err := volume.ParseSpec(r.Workspace); err != nil {
 			return r, err
@@ -64,8 +70,8 @@ func newRecord(spec client.Spec) (record, error) {
 	}
 	_, unnamedLabel := r.Labels[""]
 	switch {
-	case r.Image != image.BusyboxHost:
-		return r, failure(client.CodeInvalid, "image %.200q: %v", r.Image, image.ErrUnknownImage)
+	case len(r.Image) > maxPath || len(r.User) > maxPath || len(r.Secrets) > maxMounts:
+		return r, failure(client.CodeInvalid, "an image and a user have at most %d bytes, and a sandbox at most %d secrets", maxPath, maxMounts)
 	case r.ReadOnly && r.hasWorkspace() && !strings.Contains(r.Workspace, "@"):
 		return r, failure(client.CodeInvalid, "only a snapshot or a bucket can be read-only: give the workspace as WORKSPACE@SNAPSHOT")
 	case r.Mode != "" && r.Mode != client.FUSE && r.Mode != client.Bridge:
@@ -88,6 +94,39 @@ func newRecord(spec client.Spec) (record, error) {
 	return r, checkEnv(r.Env)
 }
 
+func capped(size int64, limit policy.Size) int64 { return min(size, cmp.Or(int64(limit), size)) }
+
+// mountPoint returns the one spelling of a path that something can be mounted on.
+func mountPoint(given string) (string, error) {
+	p := path.Clean(given)
+	top, _, _ := strings.Cut(strings.TrimPrefix(p, "/"), "/")
+	if !path.IsAbs(p) || len(p) > maxPath || strings.ContainsFunc(p, unicode.IsControl) {
+		return "", failure(client.CodeInvalid, "mount point %.200q: write an absolute path of up to %d bytes, without control characters", p, maxPath)
+	} else if slices.Contains([]string{"", "dev", "proc", "sys"}, top) {
+		return "", failure(client.CodeInvalid, "mount point %q: the guest needs /, /dev, /proc and /sys; choose another", p)
+	}
+	return p, nil
+}
+
+func (r *record) setPaths(spec client.Spec) (err error) {
+	if spec.WorkspacePath != "" {
+		if r.WorkspacePath, err = mountPoint(spec.WorkspacePath); err != nil {
+			return err
+		}
+	}
+	if len(spec.ReadOnlyPaths) > maxMounts {
+		return failure(client.CodeInvalid, "a sandbox has at most %d read-only paths", maxMounts)
+	}
+	for _, given := range spec.ReadOnlyPaths {
+		clean, err := policy.CleanPath(strings.TrimPrefix(given, r.root()+"/"))
+		if err != nil {
+			return failure(client.CodeInvalid, "read-only path %.200q: %v", given, err)
+		}
+		r.ReadOnlyPaths = append(r.ReadOnlyPaths, clean)
+	}
+	return nil
+}
+
 func validTime(seconds float64) bool {
 	return seconds == 0 || seconds >= 1 && seconds <= 10*365*24*3600
 }
@@ -95,30 +134,27 @@ func validTime(seconds float64) bool {
 // setMounts checks the bucket mounts. One at the workspace's path is the workspace.
 func (r *record) setMounts(mounts []client.Mount) error {
 	if mounts = slices.Clone(mounts); !r.hasWorkspace() {
-		mounts = append(mounts, client.Mount{Source: r.Workspace, Path: workspacePath, ReadOnly: r.ReadOnly})
+		mounts = append(mounts, client.Mount{Source: r.Workspace, Path: r.root(), ReadOnly: r.ReadOnly})
 	}
 	if len(mounts) > maxMounts {
 		return failure(client.CodeInvalid, "a sandbox has at most %d bucket mounts", maxMounts)
 	}
-	taken := map[string]bool{workspacePath: r.Workspace != "" && r.hasWorkspace()}
+	taken := map[string]bool{r.root(): r.Workspace != "" && r.hasWorkspace()}
 	for _, m := range mounts {
 		if _, _, err := store.ParseS3URL(m.Source); err != nil {
 			return err
 		}
-		m.Path = path.Clean(m.Path)
-		top, _, _ := strings.Cut(strings.TrimPrefix(m.Path, "/"), "/")
-		switch {
-		case !path.IsAbs(m.Path) || len(m.Path) > maxPath || strings.ContainsFunc(m.Path, unicode.IsControl):
-			return failure(client.CodeInvalid, "mount point %.200q: write an absolute path of up to %d bytes, without control characters", m.Path, maxPath)
-		case slices.Contains([]string{"", "dev", "proc", "sys"}, top):
-			return failure(client.CodeInvalid, "mount point %q: the guest needs /, /dev, /proc and /sys; choose another", m.Path)
+		var err error
+		switch m.Path, err = mountPoint(m.Path); {
+		case err != nil:
+			return err
 		case taken[m.Path]:
 			return failure(client.CodeInvalid, "two things are to be mounted at %q; choose another path for one", m.Path)
 		case m.Endpoint != "" && m.Profile == "":
 			return failure(client.CodeInvalid, "the mount at %q names an endpoint, so it needs a profile too: the daemon's own keys go only to its own", m.Path)
 		case strings.Contains(m.Endpoint, "@") || len(m.Endpoint)+len(m.Profile) > maxPath:
 			return failure(client.CodeInvalid, "the mount at %q: an endpoint is a short URL without keys", m.Path)
-		case m.Path == workspacePath:
+		case m.Path == r.root():
 			r.Workspace, r.ReadOnly = m.Source, m.ReadOnly
 		}
 		taken[m.Path], r.Mounts = true, append(r.Mounts, m)

@@ -139,7 +139,7 @@ while :; do read line </tmp/in; echo $line >&3; echo $line >&4; echo $line >&5; 
 func TestEachStageFailsInTurn(t *testing.T) {
 	r := newRig(t)
 	const outer, middle, inner = "/workspace", "/workspace/a", "/workspace/a/b"
-	must(r.Create(r.ctx, client.Spec{Name: "box", Workspace: "work", MemoryMiB: 256, Mounts: []client.Mount{
+	must(r.Create(r.ctx, client.Spec{Name: "box", Image: image.BusyboxHost, Workspace: "work", MemoryMiB: 256, Mounts: []client.Mount{
 		{Source: r.env.URL("b"), Path: inner}, {Source: r.env.URL("a"), Path: middle},
 	}}))
 	must(r.Detach(r.ctx, "box", client.Command{Argv: []string{"sh", "-ec", echoer}}))
@@ -181,7 +181,7 @@ func TestEachStageFailsInTurn(t *testing.T) {
 	r.changeWorkspace()
 	resume := slices.Concat([]string{"take the workspace", "reach the buckets", "fetch the VM", "restore the VM"},
 		each("remount", outer, middle, inner), each("update", outer), each("take off", inner, middle), each("put back", middle, inner),
-		each("update", middle, inner), []string{"check the mounts", "set the clock", "record the state"})
+		each("update", middle, inner), []string{"check the mounts", "set the clock", "connect the network", "record the state"})
 	for i, stage := range resume {
 		stages, err := r.trace(r.Resume, !strings.HasPrefix(stage, "update"), stage)
 		r.expectStages(stages[:i+1], resume[:i+1])

@@ -10,6 +10,7 @@ import (
 
 	"wsfs/client"
 	"wsfs/internal/guestlink"
+	"wsfs/internal/guestproto"
 	"wsfs/internal/vmm"
 )
 
@@ -41,11 +42,23 @@ func (m *Manager) transition(ctx context.Context, name string, do func(context.C
 
 // Create makes a sandbox and starts it. If that fails, nothing of it remains.
 func (m *Manager) Create(ctx context.Context, spec client.Spec) (client.Sandbox, error) {
-	fresh, err := newRecord(spec)
+	m.policy.FillDefaults(&spec)
+	fresh, err := newRecord(spec, m.policy.Caps)
+	if err == nil {
+		err = m.admit(fresh)
+	}
 	if err != nil {
 		return client.Sandbox{}, err
 	}
 	err = m.change(ctx, spec.Name, func(ctx context.Context) error {
+		// Before the claim, so that a slow registry leaves no sandbox starting.
+		if r, err := m.current(ctx, spec.Name); err != nil {
+			return err
+		} else if r.State != removed {
+			return errExists(spec.Name)
+		} else if fresh.Root, err = m.resolveImage(ctx, fresh.Image); err != nil {
+			return err
+		}
 		c, err := m.claimNew(ctx, fresh)
 		if err != nil {
 			return err
@@ -55,14 +68,16 @@ func (m *Manager) Create(ctx context.Context, spec client.Spec) (client.Sandbox,
 		}
 		return nil
 	})
-	if err != nil {
+	if err != nil && (!spec.IfAbsent || !errors.Is(err, errNameTaken)) {
 		return client.Sandbox{}, err
 	}
 	return m.Get(ctx, spec.Name)
 }
 
+var errNameTaken = failure(client.CodeExists, "exists; choose another name")
+
 func errExists(name string) error {
-	return failure(client.CodeExists, "sandbox %s exists; choose another name, or run `snapd rm %[1]s`", name)
+	return fmt.Errorf("sandbox %s %w, or run `snapd rm %[1]s`", name, errNameTaken)
 }
 
 // claimNew stores the first record of a sandbox. The caller has the name's turn.
@@ -73,11 +88,20 @@ func (m *Manager) claimNew(ctx context.Context, fresh record) (*claim, error) {
 	} else if r.State != removed {
 		return nil, errExists(fresh.Name)
 	}
+	if m.policy.Caps.Sandboxes > 0 {
+		m.counting.Lock()
+		defer m.counting.Unlock()
+	}
 	c, err := m.claim(ctx, r, func(r *record) { *r = fresh })
 	if errors.Is(err, errTakenOver) {
 		return nil, errExists(fresh.Name)
+	} else if err != nil {
+		return nil, err
 	}
-	return c, err
+	if err := m.checkCount(ctx); err != nil {
+		return nil, errors.Join(err, m.erase(ctx, c))
+	}
+	return c, nil
 }
 
 // Start boots a stopped or lost sandbox.
@@ -93,6 +117,8 @@ func (m *Manager) startFrom(ctx context.Context, name string, via client.State, 
 		}
 		if !slices.Contains(from, before.State) {
 			return refusal(before)
+		} else if err := m.admit(before); err != nil {
+			return err
 		}
 		c, err := m.claim(ctx, before, func(r *record) { r.enter(via) })
 		if err != nil {
@@ -139,12 +165,23 @@ func (v *vm) boot(ctx context.Context, paused bool) (err error) {
 	if err := v.steps(ctx, v.configure); err != nil {
 		return err
 	}
-	mode, err := v.chooseMode(ctx, r)
+	var has guestproto.Features
+	err = v.steps(ctx, func(ctx context.Context) (err error) {
+		has, err = v.guest.Features(ctx, r.user())
+		return err
+	})
 	if err != nil {
+		return v.fromGuest(err)
+	}
+	r.Account = account(has.Account)
+	if r.ModeInUse, err = v.chooseMode(r, has); err != nil {
 		return err
 	}
-	v.makeMounts(r, mode)
+	v.makeMounts(r)
 	if err := v.eachMount(ctx, "mount", func(mt mount, ctx context.Context) error { return mt.attach(ctx, nil) }); err != nil {
+		return err
+	}
+	if err := v.startNetwork(ctx); err != nil {
 		return err
 	}
 	if paused {
@@ -152,7 +189,7 @@ func (v *vm) boot(ctx context.Context, paused bool) (err error) {
 			return err
 		}
 	}
-	if err := v.recordRunning(ctx, run, mode); err != nil {
+	if err := v.recordRunning(ctx, run, r); err != nil {
 		return err
 	}
 	v.workspace.dropPins(ctx)
@@ -208,13 +245,15 @@ func (v *vm) configure(ctx context.Context) error {
 	return v.guest.Configure(ctx, v.name[:min(len(v.name), maxHostname)])
 }
 
-func (v *vm) recordRunning(ctx context.Context, run string, mode client.WorkspaceMode) error {
+// recordRunning takes from up how the sandbox has come up.
+func (v *vm) recordRunning(ctx context.Context, run string, up record) error {
 	if err := v.m.local.markRun(v.claim.record(), run); err != nil {
 		return err
 	}
 	return v.claim.update(ctx, func(r *record) {
 		r.enter(client.Running)
-		r.Run, r.ModeInUse, r.Platform = run, mode, v.platform
+		r.DiskAhead = false
+		r.Run, r.ModeInUse, r.Account, r.Platform = run, up.ModeInUse, up.Account, v.platform
 	})
 }
 

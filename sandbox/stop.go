@@ -38,6 +38,7 @@ func (m *Manager) Kill(ctx context.Context, name string) (client.Sandbox, error)
 	return m.transition(ctx, name, func(ctx context.Context, r record, v *vm) error {
 		switch {
 		case v != nil:
+			v.killed.Store(true) // it may have come up only since
 			return v.shelve(ctx, nil)
 		case r.State == client.Paused:
 			return m.stopPaused(ctx, r, true)
@@ -71,7 +72,7 @@ func (m *Manager) claimToEnd(ctx context.Context, before record, state client.St
 		return nil, err
 	}
 	if err = m.closeSavedFiles(ctx, before); err != nil && force {
-		m.log.Warn("a killed sandbox's half-written files are lost", "sandbox", before.Name, "error", errors.Unwrap(err))
+		m.log.Warn("a sandbox's half-written files are lost", "sandbox", before.Name, "error", errors.Unwrap(err))
 		err = nil
 	}
 	if err == nil {
@@ -93,7 +94,7 @@ func (v *vm) stop(ctx context.Context) error {
 // comes with the result.
 func (v *vm) shelve(ctx context.Context, unclean error) error {
 	v.kill(refusal(record{Name: v.name, State: client.Stopped}))
-	v.killed.Store(false)
+	diskAhead := (v.killed.Swap(false) || errors.Is(unclean, errUncollected)) && v.claim.record().ModeInUse == client.Bridge
 	unclean = errors.Join(unclean, v.finishMounts(ctx))
 	saved, err := v.m.storeFiles(ctx, v.claim, savedVM{}, diskFiles)
 	if err == nil {
@@ -103,7 +104,7 @@ func (v *vm) shelve(ctx context.Context, unclean error) error {
 		v.lose(ctx, "it could not be stored when it was stopped")
 		return errors.Join(fmt.Errorf("sandbox %s is lost, and a start on this host finds its disk: %w", v.name, err), unclean)
 	}
-	if err := v.leave(ctx, client.Stopped, saved); err != nil || unclean == nil {
+	if err := v.leave(ctx, client.Stopped, saved, diskAhead); err != nil || unclean == nil {
 		return errors.Join(err, unclean)
 	}
 	return fmt.Errorf("sandbox %s is stopped, but %w", v.name, unclean)
@@ -112,7 +113,7 @@ func (v *vm) shelve(ctx context.Context, unclean error) error {
 func (v *vm) finishMounts(ctx context.Context) (err error) {
 	for _, mt := range slices.Backward(v.mounts) {
 		if failed := mt.finish(ctx); failed != nil {
-			err = errors.Join(err, fmt.Errorf("not all that was written to %s is stored: %w", mt.site().path, failed))
+			err = errors.Join(err, fmt.Errorf("the files that were open in %s: %w", mt.site().path, failed))
 		}
 	}
 	return err
@@ -140,31 +141,35 @@ func (v *vm) wrapUp(ctx context.Context, f guestproto.Flush) error {
 
 // Remove deletes a sandbox, and its workspace if that is private. A guest that
 // does not flush its mounts is removed all the same, and the error says so; one
-// whose disk has writes that a named workspace lacks is only stopped.
-func (m *Manager) Remove(ctx context.Context, name string) error {
+// whose disk has writes that a named workspace lacks is only stopped. With
+// force, writes that cannot be stored are given up.
+func (m *Manager) Remove(ctx context.Context, name string, force bool) error {
 	return m.change(ctx, name, func(ctx context.Context) error {
 		r, v, err := m.standing(ctx, name)
 		switch {
 		case err != nil:
 			return err
 		case v != nil:
-			return v.remove(ctx)
+			return v.remove(ctx, force)
 		case r.Lease != nil:
 			return refusal(r)
+		case !force && r.named() && r.ModeInUse == client.Bridge && (r.DiskAhead || r.State == client.Lost):
+			return failure(client.CodeWrongState, "the disk of sandbox %s may have writes that its workspace lacks; "+
+				"`snapd start %[1]s` persists them, and `snapd rm --force %[1]s` gives them up", name)
 		}
-		return m.removeStored(ctx, r)
+		return m.removeStored(ctx, r, force)
 	})
 }
 
-func (m *Manager) removeStored(ctx context.Context, r record) error {
-	c, err := m.claimToEnd(ctx, r, client.Removing, false)
+func (m *Manager) removeStored(ctx context.Context, r record, force bool) error {
+	c, err := m.claimToEnd(ctx, r, client.Removing, force)
 	if err != nil {
 		return err
 	}
 	return m.erase(ctx, c)
 }
 
-func (v *vm) remove(ctx context.Context) error {
+func (v *vm) remove(ctx context.Context, force bool) error {
 	v.gate.Lock()
 	defer v.gate.Unlock()
 	if err := v.claim.update(ctx, func(r *record) { r.enter(client.Removing) }); err != nil {
@@ -173,7 +178,7 @@ func (v *vm) remove(ctx context.Context) error {
 	fate := failure(client.CodeNotFound, "sandbox %s was removed", v.name)
 	var unclean error
 	if r := v.claim.record(); r.named() || r.writesBuckets() {
-		if unclean = v.wrapUp(ctx, guestproto.Flush{}); r.named() && errors.Is(unclean, errUncollected) {
+		if unclean = v.wrapUp(ctx, guestproto.Flush{}); !force && r.named() && errors.Is(unclean, errUncollected) {
 			return v.shelve(ctx, unclean)
 		}
 		v.kill(fate)
@@ -191,6 +196,7 @@ func (v *vm) remove(ctx context.Context) error {
 func (m *Manager) erase(ctx context.Context, c *claim) error {
 	r := c.record()
 	m.dropFiles(r.ID)
+	m.dropPorts(r)
 	err := m.deleteWorkspace(ctx, r.vmWorkspace())
 	if r.private() {
 		err = errors.Join(err, m.deletePrivate(ctx, r))

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"wsfs/client"
+	"wsfs/internal/audit"
 	"wsfs/internal/guestlink"
 	"wsfs/internal/guestproto"
 	"wsfs/internal/vmm"
@@ -53,11 +54,12 @@ func (v *vm) stage(name string, run func() error) (err error) {
 
 // vm is a sandbox while it is on this host. Its state changes in its name's turn.
 type vm struct {
-	m     *Manager
-	name  string
-	dir   string
-	log   *slog.Logger
-	claim *claim
+	m       *Manager
+	name    string
+	dir     string
+	log     *slog.Logger
+	claim   *claim
+	denials audit.Limiter
 
 	// These are set while it comes up, and not changed afterwards.
 	platform  vmm.Platform
@@ -65,6 +67,8 @@ type vm struct {
 	guest     *guestlink.Client
 	mounts    []mount // outermost first
 	workspace *workspace
+	user      account
+	network   network
 
 	gate     sync.RWMutex  // held to start a job; held exclusively to pause or stop
 	pauses   atomic.Uint64 // odd while a pause has the VM stopped
@@ -86,6 +90,7 @@ type vm struct {
 func (m *Manager) newVM(c *claim) *vm {
 	r := c.record()
 	v := &vm{m: m, name: r.Name, dir: m.local.vmDir(r.ID), log: m.log.With("sandbox", r.Name), claim: c}
+	v.denials.Log = m.opts.Audit
 	v.life, v.endLife = context.WithCancelCause(context.Background())
 	return v
 }

@@ -61,7 +61,7 @@ func workspaceBusy(holder volume.Holder, until time.Time) error {
 // openReadOnly first gives a new sandbox's fork the directories that other
 // mounts need, which the guest could not make.
 func (m *Manager) openReadOnly(ctx context.Context, r record, opts volume.Options) (*vfs.FS, error) {
-	if points := r.mountPoints(workspacePath); r.fresh() && len(points) > 0 {
+	if points := r.mountPoints(r.root()); r.fresh() && len(points) > 0 {
 		fs, err := vfs.Open(ctx, m.store, r.mounted(), vfs.Options{Options: opts})
 		if err != nil {
 			return nil, err

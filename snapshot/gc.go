@@ -15,6 +15,7 @@ import (
 	"wsfs/fs"
 	"wsfs/internal/pack"
 	"wsfs/internal/store"
+	"wsfs/internal/transfer"
 	"wsfs/internal/volume"
 )
 
@@ -66,6 +67,9 @@ func GC(ctx context.Context, s *fs.Store, opts GCOptions) (result Collected, err
 		}
 		defer func() { err = errors.Join(err, release()) }()
 		if err := c.dropAbandoned(ctx); err != nil {
+			return c.result, err
+		}
+		if err := transfer.Sweep(ctx, c.store); err != nil {
 			return c.result, err
 		}
 	}

@@ -81,12 +81,15 @@ func TestErrorsAreTypedAndEveryRouteIsDocumented(t *testing.T) {
 
 	_, text := d.request("GET", "/openapi.json", "")
 	description := decode[struct{ Paths map[string]map[string]any }](text)
-	docs := string(must(os.ReadFile("../../docs/api.md")))
+	docs := ""
+	for _, page := range must(filepath.Glob("../../docs/*.md")) {
+		docs += string(must(os.ReadFile(page)))
+	}
 	contains(t, text, "/v1/sandboxes/{name}/pause", "memory_mib", "strip_components")
 	for path, methods := range description.Paths {
 		for method := range methods {
 			if route := "`" + strings.ToUpper(method) + " " + path + "`"; !strings.Contains(docs, route) {
-				t.Errorf("docs/api.md lacks %s", route)
+				t.Errorf("the docs lack %s", route)
 			}
 		}
 	}

@@ -54,11 +54,12 @@ func TestForkCopiesMemoryAndWorkspace(t *testing.T) {
 
 func TestATemplateHoldsNothingOfASandbox(t *testing.T) {
 	d := newDaemon(t, testenv.Dir(t))
-	d.create("first", "--env", "TOKEN=very-private")
+	create := func(args ...string) { d.snapd(append([]string{"create", "--memory", "256"}, args...)...) }
+	create("first", "--env", "TOKEN=very-private")
 	d.sh("first", "echo $TOKEN | tee /root/token token")
-	d.create("second")
-	d.create("third")
-	d.create("cold", "--cold")
+	create("second")
+	create("third")
+	create("cold", "--cold")
 
 	// /dev/null dates from the boot.
 	booted := func(name string) string { return d.sh(name, "stat -c %z /dev/null") }

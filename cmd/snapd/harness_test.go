@@ -74,8 +74,9 @@ type shell struct {
 func newShell(t *testing.T, env *testenv.Env, vars ...string) *shell {
 	testenv.Binary(t, "snapd-guest")
 	s := &shell{t: t, env: env, stateDir: t.TempDir()}
-	// No command may fall back to the default port, where a real daemon may be.
-	own := []string{"WSFS_STATE_DIR=" + s.stateDir, "WSFS_NAMESPACE=", "SNAPD_API_KEY=", "SNAPD_URL=none"}
+	// No command may fall back to the default port, where a real daemon may be, or
+	// to the default image, which is in a registry.
+	own := []string{"WSFS_STATE_DIR=" + s.stateDir, "WSFS_NAMESPACE=", "SNAPD_API_KEY=", "SNAPD_URL=none", "SNAPD_DEFAULT_IMAGE=busybox:host"}
 	s.vars = slices.Concat(os.Environ(), env.Vars(), own, vars)
 	return s
 }
@@ -266,6 +267,7 @@ func (d *daemon) in(t *testing.T) *daemon {
 
 func (d *daemon) create(name string, flags ...string) {
 	d.t.Helper()
+	d.plantTemplate()
 	d.snapd(append([]string{"create", name, "--memory", "256"}, flags...)...)
 }
 

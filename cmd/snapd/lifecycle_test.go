@@ -14,12 +14,11 @@ import (
 	"wsfs/internal/volume"
 )
 
-// liveWorkspaces counts the workspaces in the store, internal ones too.
+// liveWorkspaces counts the workspaces in the store, internal ones too, apart
+// from what sandboxes share.
 func (s *shell) liveWorkspaces() (live int) {
-	volumes := must(volume.OpenStore(s.t.Context(), volume.Config{Store: s.env.Config, StateDir: s.t.TempDir()}))
-	defer volumes.Close()
-	for _, info := range must(volumes.Objects().List(s.t.Context(), volumes.Key("heads/"))) {
-		if must(volumes.ReadHead(s.t.Context(), filepath.Base(info.Key))).State == volume.Live {
+	for _, head := range must(s.openStore().Heads(s.t.Context(), nil)) {
+		if head.State == volume.Live && !strings.HasPrefix(head.Name, "_template.") && !strings.HasPrefix(head.Name, "_image.") {
 			live++
 		}
 	}

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -28,6 +29,7 @@ func main() {
 		a.createCommand(), a.runCommand(), a.execCommand(), a.jobsCommand(), a.waitCommand(), a.attachCommand())
 	a.root.AddCommand(a.stateCommands()...)
 	a.root.AddCommand(a.rmCommand(), a.listCommand(), a.statusCommand(), a.persistCommand(), a.hydrateCommand())
+	a.root.AddCommand(slices.Concat(a.processCommands(), a.fileCommands(), a.portCommands(), a.imageCommands())...)
 	os.Exit(cli.Main(a.root))
 }
 

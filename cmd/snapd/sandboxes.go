@@ -24,11 +24,16 @@ func specFlags(cmd *cobra.Command) func(name string) (client.Spec, error) {
 	var spec client.Spec
 	var env, labels, mounts []string
 	flags := cmd.Flags()
-	flags.StringVar(&spec.Image, "image", "", "the root filesystem (default busybox:host)")
+	flags.StringVar(&spec.Image, "image", "", "an OCI image, an alias or busybox:host (default python:3.11-slim, unless the daemon has another)")
+	flags.StringVar(&spec.User, "user", "", "`NAME[:GROUP]`, or numbers, whom jobs run as (default the image's)")
 	flags.StringVar(&spec.Workspace, "workspace", "", "a workspace, WORKSPACE@SNAPSHOT for a private fork, or s3://BUCKET/PREFIX (default a private, empty one)")
 	flags.BoolVar(&spec.ReadOnly, "read-only", false, "mount WORKSPACE@SNAPSHOT or s3://BUCKET/PREFIX read-only")
 	flags.StringVar((*string)(&spec.WorkspaceMode), "workspace-mode", "", "fuse, or bridge for a copy on the guest's disk (default fuse, if the guest's kernel has it)")
 	flags.StringArrayVar(&mounts, "mount", nil, "show objects as files: `"+mountSyntax+"`; may be repeated")
+	flags.StringVar(&spec.WorkspacePath, "workspace-path", "", "where the guest has its workspace (default /workspace)")
+	flags.StringArrayVar(&spec.ReadOnlyPaths, "read-only-path", nil, "a `PATH` in the workspace that the guest cannot change; may be repeated")
+	flags.StringSliceVar(&spec.Egress, "egress", nil, "a `HOST[:PORT]` or *.DOMAIN that the guest may reach; may be repeated; '' for none (default the daemon's)")
+	flags.StringSliceVar(&spec.Secrets, "secret", nil, "the `NAME` of a secret for the jobs' environment; may be repeated; '' for none (default the daemon's)")
 	flags.BoolVar(&spec.Cold, "cold", false, "boot, rather than start from the image's template")
 	idle := flags.Duration("idle-pause", 0, "pause after this long with no call and no job but services; a call wakes it")
 	ttl := flags.Duration("ttl", 0, "commit and remove after this much running time")
@@ -98,11 +103,13 @@ func parsePairs(flag string, pairs []string) (map[string]string, error) {
 func (a *app) createCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "create NAME", Short: "Create a sandbox and start it", Args: cobra.ExactArgs(1)}
 	readSpec := specFlags(cmd)
+	ifAbsent := cmd.Flags().Bool("if-absent", false, "leave a sandbox of this name as it is, if there is one")
 	return a.remote(cmd, func(ctx context.Context, args []string) error {
 		spec, err := readSpec(args[0])
 		if err != nil {
 			return err
 		}
+		spec.IfAbsent = *ifAbsent
 		return a.printState(a.client.Create(ctx, spec))
 	})
 }
@@ -211,6 +218,10 @@ func (a *app) statusCommand() *cobra.Command {
 			for _, m := range s.Mounts {
 				line("mount", m.Source+" at "+m.Path+map[bool]string{true: ", read-only"}[m.ReadOnly])
 			}
+			line("user", s.User)
+			line("read-only", strings.Join(s.ReadOnlyPaths, " "))
+			line("egress", strings.Join(s.Egress, " "))
+			line("secrets", strings.Join(s.Secrets, " "))
 			line("platform", strings.Join([]string{s.Platform.Driver, s.Platform.Version, s.Platform.Accelerator, s.Platform.CPU}, " "))
 			line("running time", time.Duration(s.RanSeconds*float64(time.Second)).Round(time.Second).String())
 			for _, problem := range s.Problems {
@@ -222,8 +233,13 @@ func (a *app) statusCommand() *cobra.Command {
 
 func (a *app) rmCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "rm NAME", Short: "Delete a sandbox; a named workspace is kept", Args: cobra.ExactArgs(1)}
+	force := cmd.Flags().Bool("force", false, "give up writes that cannot be stored")
 	return a.remote(cmd, func(ctx context.Context, args []string) error {
-		if err := a.client.Remove(ctx, args[0]); err != nil {
+		remove := a.client.Remove
+		if *force {
+			remove = a.client.Discard
+		}
+		if err := remove(ctx, args[0]); err != nil {
 			return err
 		}
 		return a.print(map[string]string{"removed": args[0]}, func(w io.Writer) { fmt.Fprintln(w, args[0], "is removed") })
@@ -231,9 +247,10 @@ func (a *app) rmCommand() *cobra.Command {
 }
 
 func (a *app) listCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "list", Short: "List the store's sandboxes", Args: cobra.NoArgs}
+	cmd := &cobra.Command{Use: "list", Short: "List the namespace's sandboxes", Args: cobra.NoArgs}
+	labels := cmd.Flags().StringArray("label", nil, "only those with the label `K[=V]`; may be repeated")
 	return a.remote(cmd, func(ctx context.Context, _ []string) error {
-		list, err := a.client.Sandboxes(ctx)
+		list, err := a.client.Sandboxes(ctx, *labels...)
 		if err != nil {
 			return err
 		}

@@ -1,13 +1,11 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
-	"log/slog"
-	"net"
-	"net/http"
 	"os"
 	"os/signal"
 	"syscall"
@@ -15,8 +13,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"wsfs/internal/api"
 	"wsfs/internal/cli"
+	"wsfs/internal/policy"
 	"wsfs/internal/volume"
 	"wsfs/sandbox"
 	"wsfs/snapshot"
@@ -38,19 +36,22 @@ type serveOptions struct {
 	host        hostFlags
 	store       volume.Config
 	manager     sandbox.Options
+	config      *policy.Config
 }
 
 func (a *app) serveCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "serve", Short: "Run the daemon", Args: cobra.NoArgs,
-		Long: "Run the daemon. If SNAPD_API_KEY is set, every request must carry it.\n" +
+		Long: "Run the daemon. If SNAPD_API_KEY is set or the config file has keys, every request must carry one.\n" +
 			"SIGTERM or SIGINT pauses the daemon's sandboxes before it exits.",
 	}
 	var o serveOptions
 	flags := cmd.Flags()
 	var store cli.StoreFlags
 	store.Register(flags)
-	flags.StringVar(&o.listen, "listen", "127.0.0.1:5555", "the `ADDR` to listen on; any but loopback needs SNAPD_API_KEY")
+	flags.StringVar(&o.listen, "listen", "127.0.0.1:5555", "the `ADDR` to listen on; any but loopback needs an API key")
+	config := flags.String("config", "", "the policy: a YAML `FILE` with keys, namespaces, secrets and caps")
+	image := flags.String("default-image", "", "the `IMAGE` of a sandbox that names none ($SNAPD_DEFAULT_IMAGE; default "+policy.DefaultImage+")")
 	o.host.register(flags)
 	flags.DurationVar(&o.manager.Lease, "lease", volume.DefaultLease, "how long this daemon's leases outlast it")
 	flags.DurationVar(&o.manager.GuestTimeout, "guest-timeout", sandbox.DefaultGuestTimeout, "how long a VM may take to answer a call")
@@ -73,9 +74,13 @@ func (a *app) serveCommand() *cobra.Command {
 			return cli.Usagef("--guest-timeout is at least 1s")
 		case min(m.SnapshotEvery, m.SnapshotKeepFor, m.GCEvery, m.GCGrace) < 0 || m.SnapshotKeep < 1:
 			return cli.Usagef("a schedule's times cannot be negative, and --snapshot-keep is at least 1")
-		case o.key == "" && !api.IsLoopback(o.listen):
-			return cli.Usagef("--listen %q is not a loopback address, and whoever reaches it could run commands: set SNAPD_API_KEY", o.listen)
 		}
+		if o.config = new(policy.Config); cmd.Flags().Changed("config") {
+			if o.config, err = policy.Load(*config); err != nil {
+				return cli.Usagef("%w", err)
+			}
+		}
+		o.config.DefaultImage = cmp.Or(*image, os.Getenv("SNAPD_DEFAULT_IMAGE"))
 		if o.store, err = store.Config(); err != nil {
 			return err
 		}
@@ -108,64 +113,4 @@ func (a *app) serve(ctx context.Context, o serveOptions) error {
 		}
 	}()
 	return errors.Join(err, d.stop(ctx))
-}
-
-// service is a running daemon.
-type service struct {
-	url     string
-	failed  chan error // the listener's end
-	store   *volume.Store
-	manager *sandbox.Manager
-	server  *http.Server
-}
-
-func startDaemon(ctx context.Context, o serveOptions) (_ *service, err error) {
-	listener, err := net.Listen("tcp", o.listen)
-	if err != nil {
-		return nil, fmt.Errorf("%w; choose another address with --listen", err)
-	}
-	defer func() {
-		if err != nil {
-			_ = listener.Close()
-		}
-	}()
-	if o.key == "" && !api.IsLoopback(listener.Addr().String()) {
-		return nil, fmt.Errorf("%s leads to %s, which is not loopback; listen on 127.0.0.1", o.listen, listener.Addr())
-	}
-	host, err := o.host.open(ctx, false)
-	if err != nil {
-		return nil, err
-	}
-	d := &service{url: "http://" + listener.Addr().String(), failed: make(chan error, 1)}
-	if d.store, err = volume.OpenStore(ctx, o.store); err != nil {
-		return nil, err
-	}
-	if d.manager, err = sandbox.Open(ctx, d.store, host, o.manager); err != nil {
-		d.store.Close()
-		return nil, err
-	}
-	health, log := host.Health(), d.store.Log()
-	log.Info("serving", "store", d.store.Config().Store.URL, "namespace", d.store.Config().Namespace,
-		"driver", health.Driver, "accelerator", health.Accelerator, "reason", health.Reason)
-	d.server = &http.Server{
-		Handler:           api.New(api.Config{Manager: d.manager, Store: d.store, Health: health, Key: o.key}),
-		ReadHeaderTimeout: 10 * time.Second,
-		IdleTimeout:       2 * time.Minute,
-		MaxHeaderBytes:    256 << 10,
-		ErrorLog:          slog.NewLogLogger(log.Handler(), slog.LevelWarn),
-	}
-	go func() { d.failed <- d.server.Serve(listener) }()
-	return d, nil
-}
-
-// stop pauses the sandboxes first, so that their callers are told of it.
-func (d *service) stop(ctx context.Context) error {
-	defer d.store.Close()
-	err := d.manager.Close(ctx)
-	ctx, cancel := context.WithTimeout(ctx, replyLimit)
-	defer cancel()
-	if d.server.Shutdown(ctx) != nil {
-		_ = d.server.Close() // cuts what is left
-	}
-	return err
 }

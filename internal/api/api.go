@@ -12,30 +12,50 @@ import (
 	"github.com/danielgtaylor/huma/v2/adapters/humago"
 
 	"wsfs/client"
+	"wsfs/internal/audit"
+	"wsfs/internal/policy"
 	"wsfs/internal/volume"
 	"wsfs/sandbox"
 )
 
 // Config says what a handler serves, and to whom.
 type Config struct {
-	Manager *sandbox.Manager
-	Store   *volume.Store
-	Health  client.Health
+	Namespaces map[string]Namespace
+	Health     client.Health
+	Audit      *audit.Log
 
-	// Key, if set, must come with every request. Without one the handler serves
-	// only programs on this host, and must listen on loopback.
-	Key string
+	// Keys lead callers to their namespaces. With none, the handler serves Home to
+	// the programs on this host, and must listen on loopback.
+	Keys policy.Keyring
+	Home string
 }
 
+// Namespace is all that its callers can reach.
+type Namespace struct {
+	Manager *sandbox.Manager
+	Store   *volume.Store
+	Policy  *policy.Namespace
+}
+
+// server is the API of one namespace.
 type server struct {
-	Config
+	Namespace
+	mux *http.ServeMux
 	api huma.API
 	log *slog.Logger
 }
 
 // New returns the handler of the whole API.
 func New(cfg Config) http.Handler {
-	mux := http.NewServeMux()
+	g := &guard{Config: cfg, servers: map[string]*server{}}
+	g.strangers.Log = cfg.Audit
+	for name, n := range cfg.Namespaces {
+		g.servers[name] = newServer(n, cfg.Health)
+	}
+	return g
+}
+
+func newServer(n Namespace, health client.Health) *server {
 	description := huma.DefaultConfig("snapd", "1")
 	description.Info.Description = "MicroVM sandboxes on wsfs workspaces."
 	description.Components.SecuritySchemes = map[string]*huma.SecurityScheme{"key": {Type: "http", Scheme: "bearer"}}
@@ -44,17 +64,22 @@ func New(cfg Config) http.Handler {
 	description.DocsPath, description.SchemasPath, description.CreateHooks = "", "", nil
 	description.RejectUnknownQueryParameters = true
 
-	s := &server{Config: cfg, api: humago.New(mux, description), log: cfg.Store.Log()}
+	s := &server{Namespace: n, mux: http.NewServeMux(), log: n.Store.Log()}
+	s.api = humago.New(s.mux, description)
+	s.api.UseMiddleware(s.describeCall)
 	route(s, "health", http.MethodGet, "/health", "Say how this daemon runs VMs",
-		func(context.Context, *struct{}) (client.Health, error) { return s.Health, nil })
+		func(context.Context, *struct{}) (client.Health, error) { return health, nil })
 	s.sandboxRoutes()
 	s.jobRoutes()
+	s.fileRoutes()
+	s.portRoutes()
+	s.imageRoutes()
 	s.archiveRoutes()
 	s.workspaceRoutes()
-	mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
+	s.mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
 		refuse(w, client.CodeNotFound, "there is no such route; /openapi.json describes them all")
 	})
-	return guard(cfg.Key, mux)
+	return s
 }
 
 func operation(id, method, path, summary string) huma.Operation {

@@ -12,6 +12,7 @@ import (
 
 	"wsfs/client"
 	"wsfs/internal/location"
+	"wsfs/internal/policy"
 	"wsfs/internal/store"
 	"wsfs/internal/vfs"
 	"wsfs/snapshot"
@@ -80,14 +81,14 @@ type Remote struct {
 }
 
 // check keeps callers from the host's files and from the store's own objects.
-func (r Remote) check(cfg store.Config) error {
+func (r Remote) check(n Namespace, readOnly bool) error {
 	if !store.IsS3URL(r.URL) {
 		return newProblem(client.CodeInvalid, "the daemon reaches only s3://BUCKET/KEY; stream any other archive in the request or reply")
 	}
-	if location.InsideStore(r.URL, cfg) {
+	if location.InsideStore(r.URL, n.Store.Config().Store) {
 		return newProblem(client.CodeForbidden, "%q lies inside the store; choose a key outside its prefix", r.URL)
 	}
-	return nil
+	return n.Policy.MayUse(policy.Bucket{URL: r.URL, ReadOnly: readOnly})
 }
 
 // trees is sandboxes or workspaces, as things to persist and hydrate by name.
@@ -163,7 +164,7 @@ type persistInput struct {
 
 func (t trees) persistTo(ctx context.Context, in *persistInput) (summary tarutil.Summary, err error) {
 	cfg, opts := t.Store.Config().Store, in.options()
-	if err := in.check(cfg); err != nil {
+	if err := in.check(t.Namespace, false); err != nil {
 		return summary, err
 	}
 	if opts.Compression == "" {
@@ -199,7 +200,7 @@ type hydrateInput struct {
 
 func (t trees) hydrateFrom(ctx context.Context, in *hydrateInput) (client.Hydrated, error) {
 	cfg := t.Store.Config().Store
-	if err := in.check(cfg); err != nil {
+	if err := in.check(t.Namespace, true); err != nil {
 		return client.Hydrated{}, err
 	}
 	src, _, err := location.Open(ctx, in.URL, cfg)

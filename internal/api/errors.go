@@ -48,6 +48,7 @@ var workspaceCodes = map[string]client.Code{
 	"lease_lost":       client.CodeBusy,
 	"closed":           client.CodeBusy,
 	"read_only":        client.CodeForbidden,
+	"no_space":         client.CodeLimit,
 	"newer_format":     client.CodeIncompatible,
 	"not_durable":      client.CodeUnavailable,
 	"interrupted":      client.CodeUnavailable,

@@ -1,14 +1,15 @@
 package api
 
 import (
-	"crypto/sha256"
-	"crypto/subtle"
+	"context"
 	"net"
 	"net/http"
 	"net/netip"
 	"strings"
 
 	"wsfs/client"
+	"wsfs/internal/audit"
+	"wsfs/internal/policy"
 )
 
 // IsLoopback reports whether a host, with or without a port, certainly means
@@ -22,23 +23,49 @@ func IsLoopback(address string) bool {
 	return strings.EqualFold(host, "localhost") || err == nil && ip.IsLoopback()
 }
 
-// guard admits the requests that carry the key. Without a key it keeps out web
-// pages, which can reach loopback directly or by rebinding their own name.
-func guard(key string, next http.Handler) http.Handler {
-	want := sha256.Sum256([]byte("Bearer " + key))
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		w.Header().Set("X-Content-Type-Options", "nosniff")
-		got, site := sha256.Sum256([]byte(r.Header.Get("Authorization"))), r.Header.Get("Sec-Fetch-Site")
-		switch {
-		case key != "" && subtle.ConstantTimeCompare(got[:], want[:]) != 1:
+// guard leads each request to the namespace of its key, and records it.
+type guard struct {
+	Config
+	servers   map[string]*server
+	strangers audit.Limiter
+}
+
+func (g *guard) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	w.Header().Set("X-Content-Type-Options", "nosniff")
+	call := &recorder{ResponseWriter: w, record: g.Audit.Record, entry: audit.Entry{
+		Actor: "anonymous", Remote: r.RemoteAddr, Action: r.Method + " " + r.URL.Path,
+	}}
+	defer call.finish()
+	caller, refusal := g.identify(r)
+	if refusal != nil {
+		call.record = g.strangers.Record
+		if refusal.Code == client.CodeUnauthorized {
 			w.Header().Set("WWW-Authenticate", "Bearer")
-			refuse(w, client.CodeUnauthorized, "this daemon needs its API key: set SNAPD_API_KEY, or send it as a bearer token")
-		case key == "" && (r.Header.Get("Origin") != "" || site != "" && site != "none"):
-			refuse(w, client.CodeForbidden, "without an API key, this daemon refuses requests from web pages; start it with SNAPD_API_KEY")
-		case key == "" && !IsLoopback(r.Host):
-			refuse(w, client.CodeForbidden, "without an API key, this daemon answers only as localhost or a loopback address; start it with SNAPD_API_KEY")
-		default:
-			next.ServeHTTP(w, r)
 		}
-	})
+		// The connection is not kept, so that a stranger's body is never waited for.
+		w.Header().Set("Connection", "close")
+		refusal.write(call)
+		return
+	}
+	call.entry.Actor, call.entry.Namespace = caller.Name, caller.Namespace
+	g.servers[caller.Namespace].mux.ServeHTTP(call, r.WithContext(context.WithValue(r.Context(), recorderKey{}, call)))
+}
+
+// identify, for a daemon without keys, keeps out web pages, which can reach
+// loopback directly or by rebinding their own name.
+func (g *guard) identify(r *http.Request) (policy.Caller, *problem) {
+	if len(g.Keys) > 0 {
+		scheme, key, _ := strings.Cut(r.Header.Get("Authorization"), " ")
+		if caller, ok := g.Keys.Find(key); ok && strings.EqualFold(scheme, "Bearer") {
+			return caller, nil
+		}
+		return policy.Caller{}, newProblem(client.CodeUnauthorized, "this daemon needs an API key: set SNAPD_API_KEY, or send it as a bearer token")
+	}
+	switch site := r.Header.Get("Sec-Fetch-Site"); {
+	case r.Header.Get("Origin") != "" || site != "" && site != "none":
+		return policy.Caller{}, newProblem(client.CodeForbidden, "without an API key, this daemon refuses requests from web pages; start it with SNAPD_API_KEY")
+	case !IsLoopback(r.Host):
+		return policy.Caller{}, newProblem(client.CodeForbidden, "without an API key, this daemon answers only as localhost or a loopback address; start it with SNAPD_API_KEY")
+	}
+	return policy.Caller{Name: "anonymous", Namespace: g.Home}, nil
 }

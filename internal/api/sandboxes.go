@@ -15,17 +15,28 @@ type Named struct {
 
 func (s *server) sandboxRoutes() {
 	m := s.Manager
-	create := operation("create-sandbox", http.MethodPost, "/sandboxes", "Create a sandbox and boot it")
+	create := operation("create-sandbox", http.MethodPost, "/sandboxes", "Create a sandbox and start it")
 	create.DefaultStatus = http.StatusCreated
 	register(s, create, jsonReply(func(ctx context.Context, in *struct{ Body client.Spec }) (client.Sandbox, error) {
+		e := entryOf(ctx)
+		e.Sandbox, e.Workspace, e.Target, e.Labels = in.Body.Name, in.Body.Workspace, in.Body.Image, in.Body.Labels
 		return m.Create(ctx, in.Body)
 	}))
-	route(s, "list-sandboxes", http.MethodGet, "/sandboxes", "List the store's sandboxes",
-		func(ctx context.Context, _ *struct{}) ([]client.Sandbox, error) { return m.List(ctx) })
+	route(s, "list-sandboxes", http.MethodGet, "/sandboxes", "List the namespace's sandboxes",
+		func(ctx context.Context, in *struct {
+			Labels []string `query:"label,explode" doc:"K=V, or just K, that each must have"`
+		}) ([]client.Sandbox, error) {
+			return m.List(ctx, in.Labels...)
+		})
 	route(s, "get-sandbox", http.MethodGet, "/sandboxes/{name}", "Describe a sandbox",
 		func(ctx context.Context, in *Named) (client.Sandbox, error) { return m.Get(ctx, in.Name) })
 	action(s, operation("remove-sandbox", http.MethodDelete, "/sandboxes/{name}", "Delete a sandbox; a named workspace is kept"),
-		func(ctx context.Context, in *Named) error { return m.Remove(ctx, in.Name) })
+		func(ctx context.Context, in *struct {
+			Named
+			Force bool `query:"force" doc:"Give up writes that cannot be stored"`
+		}) error {
+			return m.Remove(ctx, in.Name, in.Force)
+		})
 	action(s, operation("check-resume-sandbox", http.MethodPost, "/sandboxes/{name}/check-resume", "Fail as a resume on this daemon would, and change nothing"),
 		func(ctx context.Context, in *Named) error { return m.CheckResume(ctx, in.Name) })
 	fork := operation("fork-sandbox", http.MethodPost, "/sandboxes/{name}/fork", "Copy a running or paused sandbox, with its memory and workspace")
@@ -34,6 +45,7 @@ func (s *server) sandboxRoutes() {
 		Named
 		Body client.ForkSpec
 	}) (client.Sandbox, error) {
+		entryOf(ctx).Target = in.Body.Name
 		return m.Fork(ctx, in.Name, in.Body)
 	}))
 

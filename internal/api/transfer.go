@@ -7,6 +7,7 @@ import (
 
 	"wsfs/client"
 	"wsfs/fs"
+	"wsfs/internal/policy"
 	"wsfs/internal/transfer"
 	"wsfs/snapshot"
 )
@@ -26,6 +27,9 @@ type transferFunc func(context.Context, *fs.Store, string, string, snapshot.Tran
 
 func (s *server) transferRoute(verb, summary string, run transferFunc) {
 	route(s, verb, http.MethodPost, "/workspaces/{name}/"+verb, summary, func(ctx context.Context, in *transferInput) (client.Transferred, error) {
+		if err := s.Policy.MayUse(policy.Bucket{URL: in.URL, ReadOnly: verb == "import"}); err != nil {
+			return client.Transferred{}, err
+		}
 		opts := snapshot.TransferOptions{Path: in.Path, Delete: in.Delete, Force: in.Force, DryRun: in.DryRun}
 		result, err := run(ctx, s.workspaces(), in.Name, in.URL, opts)
 		if errors.Is(err, snapshot.ErrConflict) {

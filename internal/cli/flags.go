@@ -7,14 +7,13 @@ import (
 	"log/slog"
 	"math"
 	"os"
-	"regexp"
 	"strconv"
 	"strings"
 
-	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"wsfs/internal/units"
 	"wsfs/internal/vfs"
 	"wsfs/internal/volume"
 )
@@ -55,34 +54,17 @@ func (f *StoreFlags) Open(cmd *cobra.Command) (*volume.Store, error) {
 	return volume.OpenStore(cmd.Context(), cfg)
 }
 
-// Size is a flag for a number of bytes. K, M, G and T count in 1024s, with or
-// without "B" or "iB".
+// Size is a flag for a number of bytes, as units.ParseSize reads it.
 type Size int64
 
 // Set implements pflag.Value.
 func (s *Size) Set(text string) error {
-	wrong := errors.New("give a size such as 512M, 1.5G or 1048576")
-	parts := sizePattern.FindStringSubmatch(strings.ToLower(strings.TrimSpace(text)))
-	if parts == nil {
-		return wrong
+	n, err := units.ParseSize(text)
+	if err == nil {
+		*s = Size(n)
 	}
-	number, unit := parts[1], parts[2]
-	if unit != "" {
-		unit += "i"
-	} else if strings.Contains(number, ".") {
-		return wrong
-	}
-	n, err := humanize.ParseBytes(number + unit)
-	if err != nil || n > math.MaxInt64 || n == 0 && strings.Trim(number, "0.") != "" {
-		return wrong
-	}
-	*s = Size(n)
-	return nil
+	return err
 }
-
-// sizePattern takes no comma, which could mean thousands or decimals. For the
-// same reason Set takes a point only before a unit.
-var sizePattern = regexp.MustCompile(`^(\d*\.?\d+)\p{Zs}*(?:([kmgtp])i?)?b?$`)
 
 func (s *Size) String() string {
 	if *s == 0 {

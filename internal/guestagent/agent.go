@@ -8,6 +8,7 @@ import (
 	"io"
 	"math"
 	"os"
+	"strings"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -22,9 +23,16 @@ type agent struct {
 	mounts  *mountTable
 	pipes   pipeTable
 	bridge  bridge
+	network network
 }
 
 func (a *agent) call(arrival uint64, op guestproto.Op, body json.RawMessage, data []byte) (result any, out []byte, err error) {
+	switch family, _, _ := strings.Cut(string(op), "."); family {
+	case "file":
+		return a.callFile(op, body, data)
+	case "net":
+		return a.callNetwork(op, body, data)
+	}
 	switch op {
 	case guestproto.OpConfigure:
 		err = with(body, configure)
@@ -35,7 +43,10 @@ func (a *agent) call(arrival uint64, op guestproto.Op, body json.RawMessage, dat
 	case guestproto.OpUnpark:
 		err = with(body, a.mounts.unpark)
 	case guestproto.OpFeatures:
-		result = guestproto.Features{FUSE: hasFUSE()}
+		err = with(body, func(p guestproto.Probe) (err error) {
+			result, err = probe(p)
+			return err
+		})
 	case guestproto.OpNotify:
 		err = with(body, func(n guestproto.Notify) error { return a.mounts.notify(n.Stream, data) })
 	case guestproto.OpFreeze:
@@ -113,7 +124,9 @@ func (a *agent) openPipe(o guestproto.PipeOpen) error {
 			return result, err
 		}
 	default:
-		return unknown(string(o.Task))
+		if run = a.fileTask(o.Task); run == nil {
+			return unknown(string(o.Task))
+		}
 	}
 	return a.pipes.open(o.Pipe, run, o.Args)
 }

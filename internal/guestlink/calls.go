@@ -41,9 +41,9 @@ func (c *Client) Unpark(ctx context.Context, stream int) error {
 	return c.do(ctx, guestproto.OpUnpark, guestproto.Place{Stream: stream}, nil)
 }
 
-// Features says what the guest's kernel has.
-func (c *Client) Features(ctx context.Context) (f guestproto.Features, err error) {
-	_, err = c.call(ctx, guestproto.OpFeatures, nil, nil, &f)
+// Features says what the guest's kernel has, and who a user is there.
+func (c *Client) Features(ctx context.Context, user string) (f guestproto.Features, err error) {
+	_, err = c.call(ctx, guestproto.OpFeatures, guestproto.Probe{User: user}, nil, &f)
 	return f, err
 }
 

@@ -20,7 +20,7 @@ const (
 	OpMount     Op = "mount"        // Mount
 	OpPark      Op = "mount.park"   // Place; moves a mount out of its directory, with its open files
 	OpUnpark    Op = "mount.unpark" // Place; moves it back, making the directory if that is gone
-	OpFeatures  Op = "features"     // → Features
+	OpFeatures  Op = "features"     // Probe → Features
 	OpNotify    Op = "notify"       // Notify, with FUSE notifications, end to end, as data
 	OpFreeze    Op = "freeze"       // returns once no job runs
 	OpFlush     Op = "flush"        // Flush
@@ -89,6 +89,7 @@ func (e *Error) Error() string { return e.Message }
 const (
 	CodeFailed      = "failed"
 	CodeUnknownOp   = "unknown_op"
+	CodeNoUser      = "no_user"
 	CodeNoJob       = "no_job"
 	CodeTooManyJobs = "too_many_jobs"
 	CodeNoCommand   = "no_command"
@@ -115,9 +116,21 @@ type Place struct {
 	Stream int `json:"stream"`
 }
 
-// Features says what the guest's kernel has.
+// Probe asks a guest that has just booted about itself.
+type Probe struct {
+	User string `json:"user,omitempty"` // NAME or UID, with or without :GROUP; empty is root
+}
+
+// Features says what the guest's kernel has, and who the Probe's user is there.
 type Features struct {
-	FUSE bool `json:"fuse"`
+	FUSE    bool    `json:"fuse"`
+	Account Account `json:"account"`
+}
+
+// Account is a user's numbers.
+type Account struct {
+	UID uint32 `json:"uid"`
+	GID uint32 `json:"gid"`
 }
 
 // Notify hands notifications to a mount's kernel connection.

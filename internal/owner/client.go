@@ -254,7 +254,9 @@ func Call(ctx context.Context, s *volume.Store, name string, req Request, body i
 		} else if c != nil {
 			return c.Do(ctx, req, body)
 		}
-		fs, err := vfs.Open(ctx, s, name, vfs.Options{Options: volume.Options{Create: req.Op == OpHydrate, Purpose: string(req.Op)}})
+		fs, err := vfs.Open(ctx, s, name, vfs.Options{
+			Options: volume.Options{Create: req.Op == OpHydrate, Purpose: string(req.Op)}, Quota: s.Config().Quota,
+		})
 		if err == nil {
 			return runAndClose(ctx, fs, req, body)
 		}

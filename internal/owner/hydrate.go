@@ -129,7 +129,7 @@ func explain(member string, err error) error {
 	errno, _ := err.(syscall.Errno) //nolint:errorlint // a wrapped one is not the filesystem's
 	switch errno {
 	case syscall.ENOSPC:
-		return fmt.Errorf("the archive does not fit the workspace's quota: mount with a larger --quota: %w", err)
+		return fmt.Errorf("the archive does not fit the workspace's quota: mount with a larger --quota, or raise the daemon's --workspace-quota or caps.workspace: %w", err)
 	case syscall.E2BIG:
 		return &tarutil.Error{Member: member, Reason: "has more extended attributes than a workspace allows a file: 256 KiB, with 64 KiB of names"}
 	case syscall.EFBIG:

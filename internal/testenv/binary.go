@@ -53,7 +53,7 @@ func build(name string) (string, error) {
 		return "", err
 	}
 	path := filepath.Join(dir, name)
-	cmd := exec.Command("go", "build", "-buildvcs=false", "-o", path, "./cmd/"+name)
+	cmd := exec.Command("go", "build", "-buildvcs=false", "-ldflags=-s", "-o", path, "./cmd/"+name)
 	cmd.Dir = root
 	cmd.Env = append(append([]string{}, startEnv...), "CGO_ENABLED=0", "PWD="+root)
 	if out, err := cmd.CombinedOutput(); err != nil {

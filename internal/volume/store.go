@@ -41,7 +41,9 @@ type Config struct {
 	// CacheSize bounds the local disk: half of it, up to 2 GiB, for a workspace's
 	// journal and the rest for the cache. Zero means DefaultCacheSize.
 	CacheSize int64
-	Log       *slog.Logger // nil means slog.Default
+	// Quota bounds the file data that a command can bring a workspace to. Zero is none.
+	Quota int64
+	Log   *slog.Logger // nil means slog.Default
 }
 
 // DefaultStore returns the directory that is the store when none is named.

@@ -1,0 +1,132 @@
+// Package audit writes who did what, and what was denied, as JSON lines.
+package audit
+
+import (
+	"encoding/json"
+	"fmt"
+	"log/slog"
+	"os"
+	"sync"
+	"time"
+)
+
+// The outcomes of an Entry.
+const (
+	OK     = "ok"
+	Denied = "denied"
+	Failed = "failed"
+)
+
+const (
+	// maxText bounds each field that a caller or a guest can fill.
+	maxText = 1024
+
+	// A Limiter lets burst entries through at once, and then one each refill.
+	burst, refill = 500, 50 * time.Millisecond
+)
+
+// Entry is one line. It must hold no secret.
+type Entry struct {
+	Time      time.Time         `json:"time"`
+	Namespace string            `json:"namespace,omitempty"`
+	Actor     string            `json:"actor"` // a key's name, "guest", "daemon" or "anonymous"
+	Remote    string            `json:"remote,omitempty"`
+	Action    string            `json:"action"`
+	Sandbox   string            `json:"sandbox,omitempty"`
+	Workspace string            `json:"workspace,omitempty"`
+	Target    string            `json:"target,omitempty"` // such as a host, a path or a program
+	Labels    map[string]string `json:"labels,omitempty"`
+	Outcome   string            `json:"outcome"`
+	Code      string            `json:"code,omitempty"`
+	Reason    string            `json:"reason,omitempty"`
+	// Skipped counts entries of a flood that came before this one, and have no line.
+	Skipped int `json:"skipped,omitempty"`
+}
+
+// Log appends to a file. A nil Log records nothing.
+type Log struct {
+	path    string
+	trouble *slog.Logger
+
+	mu      sync.Mutex
+	failing bool
+}
+
+// Open checks that the file can be written. Later failures go to trouble.
+func Open(path string, trouble *slog.Logger) (*Log, error) {
+	l := &Log{path: path, trouble: trouble}
+	if err := l.append(nil); err != nil {
+		return nil, fmt.Errorf("open the audit log: %w", err)
+	}
+	return l, nil
+}
+
+// append opens the file each time, so that rotating it takes no signal.
+func (l *Log) append(line []byte) error {
+	file, err := os.OpenFile(l.path, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o600)
+	if err != nil {
+		return err
+	}
+	if _, err = file.Write(line); err != nil {
+		_ = file.Close()
+		return err
+	}
+	return file.Close()
+}
+
+// Record adds a line.
+func (l *Log) Record(e Entry) {
+	if l == nil {
+		return
+	}
+	e.Time = time.Now().UTC()
+	for _, text := range []*string{&e.Action, &e.Sandbox, &e.Workspace, &e.Target, &e.Reason} {
+		*text = (*text)[:min(len(*text), maxText)]
+	}
+	line, err := json.Marshal(e)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if err == nil {
+		err = l.append(append(line, '\n'))
+	}
+	if err != nil && !l.failing {
+		l.trouble.Error("the audit log cannot be written, and is losing entries", "error", err)
+	}
+	l.failing = err != nil
+}
+
+// Limiter keeps one source that nobody vouches for, such as a guest, from filling
+// the disk. What it holds back is counted in a later line.
+type Limiter struct {
+	Log *Log
+
+	mu      sync.Mutex
+	full    time.Time // when it could let a whole burst through again
+	last    Entry     // the latest that was held back
+	skipped int
+}
+
+// Record adds a line, now or, in a flood, within a second as part of a count.
+func (l *Limiter) Record(e Entry) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	now := time.Now()
+	if l.full.Before(now) {
+		l.full = now
+	}
+	if l.full.Sub(now) < burst*refill {
+		l.full = l.full.Add(refill)
+		l.Log.Record(e)
+		return
+	}
+	if l.last, l.skipped = e, l.skipped+1; l.skipped == 1 {
+		time.AfterFunc(time.Second, l.flush)
+	}
+}
+
+func (l *Limiter) flush() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.last.Skipped, l.skipped = l.skipped-1, 0
+	l.Log.Record(l.last)
+}

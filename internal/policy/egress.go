@@ -1,0 +1,178 @@
+package policy
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"wsfs/client"
+)
+
+// MaxEgress bounds the entries of one sandbox's egress list.
+const MaxEgress = 256
+
+// Destination is an entry of an egress list.
+type Destination struct {
+	// Host is a name in lower case, an address, "*.DOMAIN" for every name beneath
+	// DOMAIN, or "*" for every name and address.
+	Host string
+	// Port is a number, AnyPort, or zero for 80 and 443.
+	Port int
+}
+
+// AnyPort is written "*".
+const AnyPort = -1
+
+var hostName = regexp.MustCompile(`^([a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}$`)
+
+// canonical returns the one spelling of a name or address, or "" if it is neither.
+func canonical(host string) string {
+	if addr, err := netip.ParseAddr(host); err == nil && addr.Zone() == "" {
+		return addr.Unmap().String()
+	}
+	// Only ASCII is folded: the Kelvin sign must not pass for a k.
+	host = strings.Map(func(r rune) rune {
+		if 'A' <= r && r <= 'Z' {
+			return r + 'a' - 'A'
+		}
+		return r
+	}, strings.TrimSuffix(host, "."))
+	if len(host) > 253 || !hostName.MatchString(host) {
+		return ""
+	}
+	return host
+}
+
+// ParseDestination reads HOST, HOST:PORT or HOST:*.
+func ParseDestination(text string) (d Destination, err error) {
+	return d, d.UnmarshalText([]byte(text))
+}
+
+// UnmarshalText is ParseDestination. It quotes nothing, since a URL may hold a password.
+func (d *Destination) UnmarshalText(text []byte) error {
+	wrong := errors.New("write a host as example.com, *.example.com or *, with :PORT or :* unless 80 and 443 will do")
+	host := strings.TrimSpace(string(text))
+	*d = Destination{}
+	if name, port, err := net.SplitHostPort(host); err == nil {
+		if host, d.Port = name, parsePort(port); port == "*" {
+			d.Port = AnyPort
+		} else if d.Port == 0 {
+			return wrong
+		}
+	}
+	domain, wild := strings.CutPrefix(host, "*.")
+	switch d.Host = canonical(strings.Trim(domain, "[]")); {
+	case host == "*":
+		d.Host = host
+	case d.Host == "" || wild && isAddress(d.Host):
+		return wrong
+	case wild:
+		d.Host = "*." + d.Host
+	}
+	return nil
+}
+
+func isAddress(host string) bool {
+	_, err := netip.ParseAddr(host)
+	return err == nil
+}
+
+func (d Destination) String() string {
+	switch d.Port {
+	case 0:
+		return d.Host
+	case AnyPort:
+		return net.JoinHostPort(d.Host, "*")
+	}
+	return net.JoinHostPort(d.Host, strconv.Itoa(d.Port))
+}
+
+func (d Destination) coversHost(host string) bool {
+	suffix, wild := strings.CutPrefix(d.Host, "*")
+	return host != "" && (d.Host == host || wild && strings.HasSuffix(host, suffix) && (suffix == "" || !isAddress(host)))
+}
+
+func (d Destination) covers(other Destination) bool {
+	return d.coversHost(other.Host) && (d.Port == AnyPort || d.Port == other.Port || d.Port == 0 && (other.Port == 80 || other.Port == 443))
+}
+
+// Egress is where one sandbox may connect to.
+type Egress struct {
+	list []Destination
+	n    *Namespace
+}
+
+// EgressOf checks a sandbox's list against what its namespace may ask for.
+func (n *Namespace) EgressOf(list []string) (Egress, error) {
+	if len(list) > MaxEgress {
+		return Egress{}, invalid("an egress list has at most %d entries", MaxEgress)
+	}
+	e, allowed := Egress{n: n}, slices.Concat(n.Egress, n.Defaults.Egress)
+	for i, text := range list {
+		d, err := ParseDestination(text)
+		if err != nil {
+			return Egress{}, invalid("entry %d of the egress list: %v", i+1, err)
+		}
+		if !n.open && !slices.ContainsFunc(allowed, func(a Destination) bool { return a.covers(d) }) {
+			return Egress{}, n.deny("egress", "this namespace may not ask for egress to %s", d)
+		}
+		e.list = append(e.list, d)
+	}
+	return e, nil
+}
+
+// Empty reports whether nothing is allowed.
+func (e Egress) Empty() bool { return len(e.list) == 0 }
+
+// Name returns why a guest may not look a host name up.
+func (e Egress) Name(host string) error {
+	name := canonical(host)
+	if !slices.ContainsFunc(e.list, func(d Destination) bool { return d.coversHost(name) }) {
+		return e.refusal(host)
+	}
+	return nil
+}
+
+// Connect returns why a guest may not connect to a host name or address.
+// Whatever that leads to must then pass Address.
+func (e Egress) Connect(host string, port int) error {
+	want := Destination{canonical(host), port}
+	if port < 1 || port > 65535 || !slices.ContainsFunc(e.list, func(d Destination) bool { return d.covers(want) }) {
+		return e.refusal(net.JoinHostPort(host, strconv.Itoa(port)))
+	}
+	return nil
+}
+
+func (e Egress) refusal(target string) error {
+	return &client.Error{Code: client.CodeForbidden, Message: fmt.Sprintf(
+		"%.300q is not in the sandbox's egress list; name it with --egress, or the operator can in %s", target, e.n.setting("defaults.egress"))}
+}
+
+// notPublic is what netip's own tests leave out: shared and reserved ranges, and
+// those of IPv6 that wrap an IPv4 address.
+var notPublic = func() (all []netip.Prefix) {
+	for _, text := range []string{
+		"0.0.0.0/8", "100.64.0.0/10", "192.0.0.0/24", "198.18.0.0/15", "240.0.0.0/4", "168.63.129.16/32",
+		"::/96", "::ffff:0:0:0/96", "64:ff9b::/96", "64:ff9b:1::/48", "2001::/32", "2002::/16", "fec0::/10",
+	} {
+		all = append(all, netip.MustParsePrefix(text))
+	}
+	return all
+}()
+
+// Address returns why the address that host led to may not be connected to.
+func (e Egress) Address(host string, addr netip.Addr) error {
+	addr = addr.Unmap().WithZone("")
+	holds := func(p netip.Prefix) bool { return p.Contains(addr) }
+	if addr.IsGlobalUnicast() && !addr.IsPrivate() && !slices.ContainsFunc(notPublic, holds) ||
+		slices.ContainsFunc(e.n.config.PrivateNetworks, func(n Network) bool { return holds(n.prefix) }) {
+		return nil
+	}
+	return &client.Error{Code: client.CodeForbidden, Message: fmt.Sprintf(
+		"%.300q leads to %s, which is not a public address; the operator can allow it in private_networks", host, addr)}
+}

@@ -1,0 +1,36 @@
+// Package units reads the quantities that people type in flags and settings.
+package units
+
+import (
+	"errors"
+	"math"
+	"regexp"
+	"strings"
+
+	"github.com/dustin/go-humanize"
+)
+
+// sizePattern takes no comma, which could mean thousands or decimals. For the
+// same reason ParseSize takes a point only before a unit.
+var sizePattern = regexp.MustCompile(`^(\d*\.?\d+)\p{Zs}*(?:([kmgtp])i?)?b?$`)
+
+// ParseSize reads a number of bytes. K, M, G and T count in 1024s, with or
+// without "B" or "iB".
+func ParseSize(text string) (int64, error) {
+	wrong := errors.New("give a size such as 512M, 1.5G or 1048576")
+	parts := sizePattern.FindStringSubmatch(strings.ToLower(strings.TrimSpace(text)))
+	if parts == nil {
+		return 0, wrong
+	}
+	number, unit := parts[1], parts[2]
+	if unit != "" {
+		unit += "i"
+	} else if strings.Contains(number, ".") {
+		return 0, wrong
+	}
+	n, err := humanize.ParseBytes(number + unit)
+	if err != nil || n > math.MaxInt64 || n == 0 && strings.Trim(number, "0.") != "" {
+		return 0, wrong
+	}
+	return int64(n), nil
+}
