@@ -219,6 +219,7 @@ type daemon struct {
 	url     string
 	api     *client.Client
 	process *exec.Cmd
+	log     *bytes.Buffer // to be read once it has ended
 }
 
 func newDaemon(t *testing.T, env *testenv.Env, flags ...string) *daemon {
@@ -230,7 +231,7 @@ func (s *shell) serve(flags ...string) *daemon {
 	s.t.Helper()
 	d := &daemon{process: s.command("snapd", append([]string{"serve", "--json", "--listen", "127.0.0.1:0"}, flags...)...)}
 	var log bytes.Buffer
-	d.process.Stderr = &log
+	d.log, d.process.Stderr = &log, &log
 	stdout := must(d.process.StdoutPipe())
 	must(0, d.process.Start())
 	s.t.Cleanup(func() {

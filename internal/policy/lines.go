@@ -43,6 +43,8 @@ func (l lines) walk(n *yaml.Node, t reflect.Type, path string) error {
 	switch kind := t.Kind(); {
 	case len(l) > maxSettings:
 		return wrong(fmt.Errorf("a config file has at most %d settings", maxSettings))
+	case path == "namespaces" && len(n.Content) == 0:
+		return wrong(errors.New("list at least one, or leave the setting out to restrict nothing"))
 	case n.Tag == "!!null" && kind == reflect.Slice:
 		return wrong(errors.New("give a list, or [] for none"))
 	case n.Tag == "!!null" && (scalar || kind != reflect.Struct && kind != reflect.Map):
