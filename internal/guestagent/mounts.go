@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"io/fs"
 	"log"
 	"maps"
 	"os"
@@ -217,17 +218,30 @@ func (t *mountTable) refresh() error {
 			return err
 		}
 	}
-	descriptors, err := filepath.Glob("/proc/[0-9]*/fd/*")
-	if err != nil {
-		return err
-	}
-	for _, descriptor := range descriptors {
+	for _, descriptor := range jobDescriptors() {
 		target, _ := os.Readlink(descriptor)
 		if slices.ContainsFunc(mounts, func(m *mount) bool { return strings.HasPrefix(target, m.path+"/") }) {
 			_, _ = statFresh(descriptor) // its owner meets any error at the next use
 		}
 	}
 	return nil
+}
+
+// jobDescriptors returns the paths in /proc of all that jobs have open. Going by
+// their cgroups spares a look at each of the kernel's threads.
+func jobDescriptors() (paths []string) {
+	_ = filepath.WalkDir(jobsCgroup, func(dir string, entry fs.DirEntry, err error) error {
+		if err != nil || !entry.IsDir() {
+			return nil // a cgroup that has gone has no processes
+		}
+		pids, _ := os.ReadFile(dir + "/cgroup.procs")
+		for pid := range strings.FieldsSeq(string(pids)) {
+			open, _ := filepath.Glob("/proc/" + pid + "/fd/*")
+			paths = append(paths, open...)
+		}
+		return nil
+	})
+	return paths
 }
 
 func statFresh(path string) (stat unix.Statx_t, err error) {
