@@ -40,7 +40,7 @@ provided() {
 	xz-utils) have xz ;;
 	libarchive-tools) have bsdtar ;;
 	attr) have setfattr ;;
-	python3-venv) python3 -c 'import ensurepip, venv' 2>/dev/null ;;
+	python3-venv) /usr/bin/python3 -c 'import ensurepip, venv' 2>/dev/null ;; # the test images hold the system's Python
 	*) have "$1" ;;
 	esac
 }
@@ -87,7 +87,7 @@ have_minio_client() {
 }
 
 demo_packages=(qemu-system-x86 busybox-static fuse3 e2fsprogs)
-test_packages=(git zstd xz-utils bzip2 libarchive-tools fio attr rsync sqlite3 python3 python3-venv npm)
+test_packages=(git zstd xz-utils bzip2 libarchive-tools fio attr rsync sqlite3 python3 python3-venv npm curl)
 
 (($#)) || die "name a group: go, demo, test, bench, lint or python-lint"
 for group; do
