@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -42,24 +43,35 @@ func (m *Manager) bucketConfig(mt client.Mount) store.Config {
 }
 
 func (m *Manager) bucketOptions(r record, index int, dir string) bucketfs.Options {
-	mt := r.plan()[index]
+	mt, writable := r.plan()[index], int64(0)
+	for _, other := range r.Mounts {
+		if !other.ReadOnly {
+			writable++
+		}
+	}
+	const noLimit = 1 << 50
+	spool := max(cmp.Or(m.opts.WorkspaceQuota, noLimit)/max(writable, 1), 1)
 	return bucketfs.Options{
 		Config: m.bucketConfig(mt), ReadOnly: mt.ReadOnly, Owner: r.Account.owner(), MountPoints: r.mountPoints(mt.Path),
-		Dir: filepath.Join(dir, spoolDir(index)), SpoolLimit: m.opts.WorkspaceQuota, Budget: m.buffers,
+		Dir: filepath.Join(dir, spoolDir(index)), SpoolLimit: spool, Budget: m.buffers,
 		Log: m.log.With("sandbox", r.Name, "mount", mt.Path),
 	}
 }
 
 // checkBuckets returns why a sandbox's bucket mounts would not work on this host.
-func (m *Manager) checkBuckets(ctx context.Context, r record) error {
+// Unless strict, one that cannot be reached only answers with errors, so that a
+// bucket which is gone does not lock a sandbox's disk away.
+func (m *Manager) checkBuckets(ctx context.Context, r record, strict bool) error {
 	own := m.store.Config().Store
 	for _, mt := range r.Mounts {
 		// Whatever the endpoint, since one server has many names.
 		if location.InsideStore(mt.Source, own) || location.InsideStore(own.URL, store.Config{URL: mt.Source}) {
 			return failure(client.CodeForbidden, "%q holds the store, or lies inside it; mount a prefix beside it", mt.Source)
 		}
-		if err := bucketfs.Check(ctx, m.bucketConfig(mt)); err != nil {
+		if err := bucketfs.Check(ctx, m.bucketConfig(mt)); err != nil && strict {
 			return fmt.Errorf("the mount at %s: %w", mt.Path, err)
+		} else if err != nil {
+			m.log.Warn("a bucket mount will answer with errors", "sandbox", r.Name, "mount", mt.Path, "error", err)
 		}
 	}
 	return nil
@@ -107,6 +119,36 @@ func (v *vm) problems() (all []string) {
 	return all
 }
 
+// uploading reports whether a bucket mount has files that a job may be waiting for.
+func (v *vm) uploading() bool {
+	return slices.ContainsFunc(v.mounts, func(mt mount) bool {
+		b, ok := mt.(*bucketMount)
+		return ok && b.conn.Status().PendingFiles > 0
+	})
+}
+
+// keepUnpublished moves what a VM that has ended did not get into its buckets out
+// of its directory, and returns an error that names each file.
+func (m *Manager) keepUnpublished(r record) error {
+	var left []error
+	for i, mt := range r.plan() {
+		spool := filepath.Join(m.local.vmDir(r.ID), spoolDir(i))
+		if mt.Source == "" || len(bucketfs.Leftovers(spool)) == 0 {
+			continue
+		}
+		kept := filepath.Join(m.store.Config().StateDir, "unpublished", r.Name+"-"+newID())
+		if err := errors.Join(os.MkdirAll(filepath.Dir(kept), 0o700), os.Rename(spool, kept)); err != nil {
+			left = append(left, fmt.Errorf("what was written to %s and not uploaded is lost: %w", mt.Path, err))
+		}
+		for _, text := range bucketfs.Leftovers(kept) {
+			m.log.Warn(text, "sandbox", r.Name)
+			left = append(left, errors.New(text))
+		}
+	}
+	const named = 10 // the log has them all
+	return errors.Join(left[:min(len(left), named)]...)
+}
+
 // closeSavedFiles uploads the files that a paused guest had half written, as the
 // end of its processes would have. It comes before its memory is given up.
 func (m *Manager) closeSavedFiles(ctx context.Context, r record) error {
@@ -134,7 +176,7 @@ func (m *Manager) closeSavedFiles(ctx context.Context, r record) error {
 		if conn, err = bucketfs.Resume(ctx, opts, mt.FUSE); err == nil {
 			if err = conn.Publish(ctx); errors.Is(err, store.ErrConflict) {
 				opts.Log.Warn("a half-written file is stored under another name", "error", err)
-				err = nil
+				err = conn.Publish(ctx) // fails now only for what is not stored at all
 			}
 			conn.Close()
 		}

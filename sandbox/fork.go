@@ -72,7 +72,7 @@ func (m *Manager) fork(ctx context.Context, name string, spec client.ForkSpec) (
 		err = v.copyRunning(ctx, c)
 	}
 	if err == nil {
-		err = m.planExpiry(ctx, c.record())
+		err = m.planExpiry(ctx, c.record(), time.Now())
 	}
 	if err != nil {
 		return false, errors.Join(err, m.erase(ctx, c))

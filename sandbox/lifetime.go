@@ -151,12 +151,16 @@ func (m *Manager) use(ctx context.Context, name string) (v *vm, done func(), err
 	}
 }
 
+func (r *record) expiry(paused time.Time) time.Time {
+	return paused.Add(seconds(r.ExpirePausedSeconds))
+}
+
 // planExpiry comes before a sandbox is recorded as paused.
-func (m *Manager) planExpiry(ctx context.Context, r record) error {
+func (m *Manager) planExpiry(ctx context.Context, r record, paused time.Time) error {
 	if r.ExpirePausedSeconds == 0 {
 		return nil
 	}
-	key := fmt.Sprintf("%s%d.%s", expiryPrefix, time.Now().Add(seconds(r.ExpirePausedSeconds)).Unix(), r.Name)
+	key := fmt.Sprintf("%s%d.%s", expiryPrefix, r.expiry(paused).Unix(), r.Name)
 	if _, err := m.store.Objects().Put(ctx, m.store.Key(key), nil, store.Condition{}); err != nil {
 		return fmt.Errorf("note when it expires: %w", err)
 	}
@@ -197,8 +201,8 @@ func (m *Manager) expireOne(ctx context.Context, name string, due time.Time) (ke
 		return r.State != client.Running || time.Since(due) < time.Hour, nil
 	case r.State != client.Paused && r.State != client.Removing:
 		return false, nil
-	case r.State == client.Paused && time.Since(r.Changed) < seconds(r.ExpirePausedSeconds):
-		return time.Since(due) < time.Hour, nil // or else a later pause has its own note
+	case r.State == client.Paused && time.Now().Before(r.expiry(r.Changed)):
+		return r.expiry(r.Changed).Unix() == due.Unix(), m.planExpiry(ctx, r, r.Changed)
 	}
 	m.log.Info("removing a paused sandbox that has expired", "sandbox", name)
 	return false, m.audited("expire", r, m.removeStored(ctx, r, false))

@@ -126,6 +126,7 @@ func (m *Manager) salvage(ctx context.Context, r record) {
 	switch pausing, err := m.finishPause(ctx, r); {
 	case !pausing:
 		log.Warn("a sandbox is lost; `snapd start` boots it again", "reason", r.Reason)
+		_ = m.keepUnpublished(r) // which logs them
 		m.keepOnlyDisks(r.ID)
 	case err != nil:
 		log.Warn("cannot finish a pause that was cut short; the next daemon tries again", "error", err)

@@ -85,7 +85,7 @@ type Options struct {
 	GuestTimeout time.Duration
 
 	// WorkspaceQuota bounds the file data that a guest can bring its workspace
-	// to, and what it has yet to upload to each bucket mount. Zero means no bound.
+	// to, and what it has yet to upload to its bucket mounts. Zero means no bound.
 	WorkspaceQuota int64
 
 	// SnapshotEvery is how often the named workspace of each running sandbox

@@ -42,7 +42,7 @@ func (v *vm) pause(ctx context.Context) error {
 	s := &suspension{thaw: func() error { return nil }}
 	saved, err := v.suspend(ctx, s)
 	if err == nil {
-		err = v.m.planExpiry(ctx, v.claim.record())
+		err = v.m.planExpiry(ctx, v.claim.record(), time.Now())
 	}
 	if err != nil {
 		return v.runOn(ctx, s, "paused", err)
@@ -61,7 +61,7 @@ func (v *vm) pause(ctx context.Context) error {
 func (v *vm) suspend(ctx context.Context, s *suspension) (saved string, err error) {
 	err = v.stage("freeze the jobs", func() (err error) {
 		s.thaw, err = v.freeze(ctx)
-		return err
+		return v.outwaitUploads(ctx, err)
 	})
 	if err == nil {
 		err = v.eachMount(ctx, "collect", mount.collect)
@@ -98,6 +98,21 @@ func (v *vm) suspend(ctx context.Context, s *suspension) (saved string, err erro
 		return err
 	})
 	return saved, err
+}
+
+// uploadWait bounds how long a pause waits for a job that is closing a file.
+const uploadWait = 9 * time.Minute
+
+// outwaitUploads repeats a freeze that the agent has given up with err. A job
+// cannot be frozen while its close waits for an upload, however healthy that is.
+func (v *vm) outwaitUploads(ctx context.Context, err error) error {
+	for began := time.Now(); time.Since(began) < uploadWait && v.uploading(); err = v.steps(ctx, v.guest.Freeze) {
+		if _, refused := errors.AsType[*guestproto.Error](err); !refused {
+			break
+		}
+		time.Sleep(time.Second)
+	}
+	return err
 }
 
 // runOn undoes a suspension whose purpose has ended with err, or been served. A
@@ -189,7 +204,7 @@ func (m *Manager) finishPause(ctx context.Context, r record) (found bool, err er
 	}
 	saved, err := m.storeFiles(ctx, c, manifest, manifest.pausedFiles())
 	if err == nil {
-		err = m.planExpiry(ctx, r)
+		err = m.planExpiry(ctx, r, time.Now())
 	}
 	if err != nil {
 		return true, errors.Join(err, c.release(ctx, func(*record) {}))

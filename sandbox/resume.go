@@ -56,7 +56,7 @@ func (v *vm) restore(ctx context.Context) error {
 	var saved savedVM
 	err := v.stage("take the workspace", func() error { return v.openWorkspace(ctx, r) })
 	if err == nil {
-		err = v.stage("reach the buckets", func() error { return v.m.checkBuckets(ctx, r) })
+		err = v.stage("reach the buckets", func() error { return v.m.checkBuckets(ctx, r, true) })
 	}
 	if err == nil {
 		err = v.stage("fetch the VM", func() (err error) {
@@ -137,7 +137,7 @@ func (m *Manager) CheckResume(ctx context.Context, name string) error {
 	}
 	saved, err := m.fetchFiles(ctx, r.vmWorkspace(), "", func(saved savedVM) ([]string, error) { return nil, m.canResume(r, saved) })
 	if err == nil {
-		err = m.checkBuckets(ctx, r)
+		err = m.checkBuckets(ctx, r, true)
 	}
 	if err == nil && r.hasWorkspace() && !r.ReadOnly {
 		err = m.checkWorkspace(ctx, r, saved)

@@ -152,7 +152,7 @@ func (v *vm) boot(ctx context.Context, paused bool) (err error) {
 			err = errors.Join(fmt.Errorf("start sandbox %s: %w", v.name, v.explain(err)), v.end(ctx, err))
 		}
 	}()
-	if err := v.m.checkBuckets(ctx, r); err != nil {
+	if err := v.m.checkBuckets(ctx, r, r.fresh()); err != nil {
 		return err
 	}
 	if err := v.openWorkspace(ctx, r); err != nil {

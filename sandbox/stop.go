@@ -110,13 +110,18 @@ func (v *vm) shelve(ctx context.Context, unclean error) error {
 	return fmt.Errorf("sandbox %s is stopped, but %w", v.name, unclean)
 }
 
+// finishMounts follows the end of the VM. What cannot be stored stays on this host.
 func (v *vm) finishMounts(ctx context.Context) (err error) {
 	for _, mt := range slices.Backward(v.mounts) {
 		if failed := mt.finish(ctx); failed != nil {
 			err = errors.Join(err, fmt.Errorf("the files that were open in %s: %w", mt.site().path, failed))
+			mt.close()
 		}
 	}
-	return err
+	if err == nil {
+		return nil
+	}
+	return errors.Join(err, v.m.keepUnpublished(v.claim.record()))
 }
 
 var errUncollected = errors.New("its latest writes to the workspace are only on its disk")
@@ -162,6 +167,11 @@ func (m *Manager) Remove(ctx context.Context, name string, force bool) error {
 }
 
 func (m *Manager) removeStored(ctx context.Context, r record, force bool) error {
+	if r.named() {
+		if err := m.canUnpin(ctx, r); err != nil {
+			return fmt.Errorf("sandbox %s is not removed, since the snapshot of its pause must go with it: %w", r.Name, err)
+		}
+	}
 	c, err := m.claimToEnd(ctx, r, client.Removing, force)
 	if err != nil {
 		return err
@@ -169,20 +179,27 @@ func (m *Manager) removeStored(ctx context.Context, r record, force bool) error 
 	return m.erase(ctx, c)
 }
 
+// remove records "removing" only once nothing is left to save, since the next
+// daemon keeps no files of a sandbox in that state.
 func (v *vm) remove(ctx context.Context, force bool) error {
 	v.gate.Lock()
 	defer v.gate.Unlock()
-	if err := v.claim.update(ctx, func(r *record) { r.enter(client.Removing) }); err != nil {
+	// No job is ended unless the store is there, and the sandbox still ours.
+	if err := v.claim.update(ctx, func(*record) {}); err != nil {
 		return err
 	}
-	fate := failure(client.CodeNotFound, "sandbox %s was removed", v.name)
+	r, fate := v.claim.record(), failure(client.CodeNotFound, "sandbox %s was removed", v.name)
 	var unclean error
-	if r := v.claim.record(); r.named() || r.writesBuckets() {
+	if r.named() || r.writesBuckets() {
 		if unclean = v.wrapUp(ctx, guestproto.Flush{}); !force && r.named() && errors.Is(unclean, errUncollected) {
 			return v.shelve(ctx, unclean)
 		}
 		v.kill(fate)
 		unclean = errors.Join(unclean, v.finishMounts(ctx))
+	}
+	if err := v.claim.update(ctx, func(r *record) { r.enter(client.Removing) }); err != nil {
+		v.lose(ctx, "its removal could not be recorded")
+		return errors.Join(err, unclean)
 	}
 	err := v.end(ctx, fate)
 	if err = errors.Join(err, v.m.erase(ctx, v.claim)); err != nil || unclean == nil {

@@ -233,6 +233,7 @@ func (v *vm) lose(ctx context.Context, reason string) {
 	}
 	err := v.end(ctx, failure(client.CodeWrongState, "sandbox %s is lost: %s", v.name, reason))
 	id := v.claim.record().ID
+	_ = v.m.keepUnpublished(v.claim.record()) // which logs them
 	released := v.claim.release(ctx, func(r *record) {
 		r.enter(client.Lost)
 		r.Reason = reason

@@ -213,6 +213,19 @@ func (m *Manager) unpin(ctx context.Context, r record) error {
 	return nil
 }
 
+// canUnpin returns who keeps unpin from the lease that it needs.
+func (m *Manager) canUnpin(ctx context.Context, r record) error {
+	head, err := m.store.ReadHead(ctx, r.mounted())
+	if err != nil || head.State != volume.Live || head.Lease == nil || !head.Lease.Standing() {
+		return err
+	}
+	all, err := m.store.Snapshots(ctx, head.Snapshots)
+	if err == nil && slices.ContainsFunc(all, r.pins) {
+		return workspaceBusy(head.Lease.Holder, head.Lease.Expires)
+	}
+	return err
+}
+
 // snapshotsOf returns nothing for a workspace that does not exist.
 func (m *Manager) snapshotsOf(ctx context.Context, name string) ([]volume.Snapshot, error) {
 	head, err := m.store.ReadHead(ctx, name)

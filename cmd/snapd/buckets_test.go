@@ -2,11 +2,13 @@ package main
 
 import (
 	"fmt"
+	"net/http"
 	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 
 	"wsfs/client"
@@ -188,6 +190,42 @@ func TestBucketsInAGuest(t *testing.T) {
 		}
 		equal(t, "left behind", d.state("bad"), client.State(""))
 	})
+}
+
+func TestWhatCannotBeUploadedIsKept(t *testing.T) {
+	t.Parallel()
+	proxy := testenv.S3(t).Proxy(t)
+	d := newDaemon(t, proxy.Env)
+	halfWrite := func(name string) {
+		d.create(name, "--mount", proxy.Env.URL("data")+":/data")
+		d.detach(name, "{ echo "+name+"; sleep 1000; } | tee /data/"+name)
+		d.await(name, "[ -s /data/"+name+" ]")
+	}
+	kept := func(name string) (all string) {
+		for _, path := range must(filepath.Glob(d.stateDir + "/unpublished/" + name + "-*/*")) {
+			all += string(must(os.ReadFile(path))) + " "
+		}
+		return all
+	}
+	halfWrite("refused")
+	d.snapd("pause", "refused")
+	proxy.Set(testenv.Fault{Method: http.MethodPut, Path: "data/refused", Status: http.StatusForbidden})
+	contains(t, d.fails(1, "rm", "refused"), "stays paused", "--force")
+	d.snapd("resume", "refused")
+	contains(t, d.fails(1, "rm", "refused"), "is removed, but", "data/refused", "/unpublished/refused-")
+	contains(t, kept("refused"), "refused\n", proxy.Env.URL("data/refused"))
+
+	halfWrite("crashed")
+	d.signal(syscall.SIGKILL)
+	eventually(t, "the monitors have died", func() bool { return len(d.monitors()) == 0 })
+	d = d.serve()
+	contains(t, kept("crashed"), "crashed\n", proxy.Env.URL("data/crashed"))
+	equal(t, "published", objects(t, proxy.Env, "data"), "")
+
+	// A bucket that has gone does not keep a sandbox from its disk.
+	proxy.Set(testenv.Fault{Path: "prefix=data", Status: http.StatusForbidden})
+	d.snapd("start", "crashed")
+	d.fails(1, "exec", "crashed", "--", "ls", "/data")
 }
 
 func FuzzParseMount(f *testing.F) {

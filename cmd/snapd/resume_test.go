@@ -90,8 +90,8 @@ func TestResumeIsCheckedOrCold(t *testing.T) {
 	d.fails(2, "resume", "--check", "--cold", "box")
 
 	d.onHost("work", "true", func() {
-		for _, flags := range [][]string{{"--check"}, {"--cold"}, nil} {
-			contains(t, d.fails(1, append([]string{"resume", "box"}, flags...)...), "is held by process", "mount ")
+		for _, args := range [][]string{{"resume", "--check"}, {"resume", "--cold"}, {"resume"}, {"rm"}} {
+			contains(t, d.fails(1, append(args, "box")...), "is held by process", "mount ")
 			equal(t, "state", d.state("box"), client.Paused)
 		}
 	})

@@ -40,8 +40,7 @@ func TestSilentGuestsHoldUpNothing(t *testing.T) {
 		paused <- err
 	}()
 	go func() { removed <- d.api.Remove(t.Context(), "to-remove") }()
-	eventually(t, "the removal has begun", func() bool { return d.state("to-remove") == client.Removing })
-	time.Sleep(timeout / 10) // nothing shows that the pause has begun
+	time.Sleep(timeout / 3) // nothing shows that the two have begun
 
 	must(0, d.process.Process.Signal(syscall.SIGTERM))
 	eventually(t, "the sound sandbox is paused", func() bool { return observer.state("well") == client.Paused })
