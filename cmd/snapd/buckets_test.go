@@ -225,7 +225,8 @@ func TestWhatCannotBeUploadedIsKept(t *testing.T) {
 	// A bucket that has gone does not keep a sandbox from its disk.
 	proxy.Set(testenv.Fault{Path: "prefix=data", Status: http.StatusForbidden})
 	d.snapd("start", "crashed")
-	d.fails(1, "exec", "crashed", "--", "ls", "/data")
+	d.sh("crashed", "ls /data || true")
+	contains(t, d.snapd("status", "crashed"), "access denied")
 }
 
 func FuzzParseMount(f *testing.F) {
