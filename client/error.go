@@ -24,6 +24,19 @@ const (
 	CodeFailed       Code = "failed"
 )
 
+// The codes with which a guest's filesystem refuses a file call.
+const (
+	CodeNoFile       Code = "file_not_found" // where CodeNotFound is a missing sandbox
+	CodeFileExists   Code = "file_exists"
+	CodePermission   Code = "permission_denied" // where CodeForbidden is the daemon's policy
+	CodeReadOnly     Code = "read_only_filesystem"
+	CodeIsDirectory  Code = "is_a_directory"
+	CodeNotDirectory Code = "not_a_directory"
+	CodeNotEmpty     Code = "directory_not_empty"
+	CodeSpecialFile  Code = "not_a_regular_file" // a FIFO, device or socket
+	CodeNoSpace      Code = "no_space"
+)
+
 // Error is a failure that the daemon reported.
 type Error struct {
 	Status  int    `json:"status" doc:"The HTTP status"`

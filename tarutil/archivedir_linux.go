@@ -63,6 +63,9 @@ type archiver struct {
 	w    *Writer
 	self FileID // the archive being written
 	buf  []byte
+
+	// lenientBeneath, if set, is the one path that must be readable.
+	lenientBeneath string
 }
 
 // visit adds one name. What is excluded is only counted, and need not be readable.
@@ -107,6 +110,11 @@ func (a *archiver) unreadable(path string, excluded bool, err error) error {
 		return nil
 	case errors.Is(err, fs.ErrNotExist):
 		a.w.summary.LeftOut.add(path, 0, "it was removed while the archive was written")
+		return nil
+	case errors.Is(err, fs.ErrPermission) && path == a.lenientBeneath:
+		return fmt.Errorf("read %s: %w", quote(path), err)
+	case errors.Is(err, fs.ErrPermission) && a.lenientBeneath != "":
+		a.w.summary.LeftOut.add(path, 0, err.Error())
 		return nil
 	case errors.Is(err, fs.ErrPermission):
 		return fmt.Errorf("archive %s: %w; make it readable, or exclude it", quote(path), err)

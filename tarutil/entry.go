@@ -8,6 +8,7 @@
 // A symlink is data too: its target is kept as it is and never followed.
 //
 // [ArchiveDir], [ExtractDir] and [UpdateDir] connect both to a plain directory.
+// [Pack] and [Unpack] are the two halves of a copy such as cp makes.
 package tarutil
 
 import (

@@ -66,13 +66,13 @@ func (s *stage) addNew(e *Entry, r *Reader, catchUp func(fd int) error) error {
 	if err != nil {
 		return err
 	}
-	fd, err := s.create(n, e)
+	fd, err := create(n, e, &s.links)
 	if errors.Is(err, unix.EEXIST) {
 		if !r.policy.replaced {
 			return errors.New("this filesystem takes another name in the archive for the same one; use one that tells case apart")
 		}
 		if err = unix.Unlinkat(n.fd, n.name, 0); err == nil {
-			fd, err = s.create(n, e)
+			fd, err = create(n, e, &s.links)
 		}
 	}
 	switch {
@@ -99,7 +99,7 @@ func (s *stage) addNew(e *Entry, r *Reader, catchUp func(fd int) error) error {
 }
 
 // create fails if the name exists. It returns a descriptor for a File only.
-func (s *stage) create(n node, e *Entry) (int, error) {
+func create(n node, e *Entry, links *cursor) (int, error) {
 	switch e.Type {
 	case File:
 		return openAt(n.fd, n.name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL, 0o600)
@@ -108,7 +108,7 @@ func (s *stage) create(n node, e *Entry) (int, error) {
 	case FIFO:
 		return -1, retry(func() error { return unix.Mkfifoat(n.fd, n.name, 0o600) })
 	}
-	file, err := s.links.node(e.Link)
+	file, err := links.node(e.Link)
 	if err != nil {
 		return -1, err
 	}

@@ -103,7 +103,12 @@ type node struct {
 func fdPath(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
 
 // path is for the calls that have no *at form.
-func (n node) path() string { return fdPath(n.fd) + "/" + n.name }
+func (n node) path() string {
+	if n.fd == unix.AT_FDCWD {
+		return n.name
+	}
+	return fdPath(n.fd) + "/" + n.name
+}
 
 func (n node) stat() (st unix.Stat_t, err error) {
 	err = retry(func() error { return unix.Fstatat(n.fd, n.name, &st, unix.AT_SYMLINK_NOFOLLOW|unix.AT_EMPTY_PATH) })

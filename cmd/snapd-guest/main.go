@@ -17,6 +17,10 @@ func main() {
 		err = guestagent.Init()
 	case os.Args[0] == guestagent.RelayName:
 		err = guestagent.Relay()
+	case os.Args[0] == guestagent.FileWorkerName:
+		if err = guestagent.FileWorker(); err == nil {
+			return
+		}
 	default:
 		fmt.Fprintln(os.Stderr, "snapd-guest runs only inside a sandbox's VM; keep it beside snapd, which puts it there")
 		os.Exit(2)

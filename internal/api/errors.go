@@ -35,6 +35,16 @@ var statuses = map[client.Code]int{
 	client.CodeLimit:        http.StatusTooManyRequests,
 	client.CodeFailed:       http.StatusInternalServerError,
 	client.CodeUnavailable:  http.StatusServiceUnavailable,
+
+	client.CodeNoFile:       http.StatusNotFound,
+	client.CodeFileExists:   http.StatusConflict,
+	client.CodeIsDirectory:  http.StatusConflict,
+	client.CodeNotDirectory: http.StatusConflict,
+	client.CodeNotEmpty:     http.StatusConflict,
+	client.CodeSpecialFile:  http.StatusConflict,
+	client.CodePermission:   http.StatusUnprocessableEntity, // 403 is for what the daemon denies
+	client.CodeReadOnly:     http.StatusUnprocessableEntity,
+	client.CodeNoSpace:      http.StatusInsufficientStorage,
 }
 
 // workspaceCodes translates owner.Code, which also knows the causes of an error

@@ -23,7 +23,10 @@ type task func(ctx context.Context, args json.RawMessage, stream io.ReadWriter) 
 // that their closing has overtaken.
 const rememberedPipes = 256
 
-var errOutsideWindow = errors.New("a chunk lies outside its pipe's window")
+var (
+	errOutsideWindow = errors.New("a chunk lies outside its pipe's window")
+	errAbandoned     = failure(guestproto.CodeAbandoned, "the sandbox was stopped or paused during the call")
+)
 
 // pipeTable holds the open pipes. The zero value is ready to use.
 type pipeTable struct {
@@ -37,6 +40,8 @@ type pipe struct {
 	ctx   context.Context
 	abort context.CancelFunc
 	ended chan struct{} // closed after done is set
+
+	forFile bool
 
 	mu      sync.Mutex
 	changed *sync.Cond
@@ -60,10 +65,17 @@ func (t *pipeTable) open(id uint64, run task, args json.RawMessage) error {
 	defer t.mu.Unlock()
 	if t.pipes[id] != nil || slices.Contains(t.closed, id) {
 		return nil
-	} else if len(t.pipes) >= guestproto.MaxPipes {
-		return failure(guestproto.CodeFailed, "the sandbox has %d transfers under way, which is the limit; wait for one to end", len(t.pipes))
 	}
-	p := &pipe{ended: make(chan struct{}), in: map[uint64][]byte{}}
+	forFile, files := isFileCall(args), 0
+	for _, p := range t.pipes {
+		if p.forFile {
+			files++
+		}
+	}
+	if len(t.pipes) >= guestproto.MaxPipes || forFile && files >= guestproto.MaxFilePipes {
+		return failure(guestproto.CodeNoPipe, "the sandbox has %d transfers under way, which is the limit; wait for one to end", len(t.pipes))
+	}
+	p := &pipe{forFile: forFile, ended: make(chan struct{}), in: map[uint64][]byte{}}
 	p.changed = sync.NewCond(&p.mu)
 	p.ctx, p.abort = context.WithCancel(context.Background())
 	if t.pipes == nil {
@@ -91,13 +103,28 @@ func (t *pipeTable) close(c guestproto.PipeCall) error {
 	return nil
 }
 
+// abandonFiles aborts the file calls, whose callers have gone or are about to.
+// wait returns when they have cleared up, for which the jobs must be thawed.
+func (t *pipeTable) abandonFiles() (wait func()) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	var closing sync.WaitGroup
+	for id, p := range t.pipes {
+		if p.forFile {
+			p.abort()
+			closing.Go(func() { _ = t.close(guestproto.PipeCall{Pipe: id}) }) // it cannot fail
+		}
+	}
+	return closing.Wait
+}
+
 // serve answers a call that reads, writes or waits.
 func (t *pipeTable) serve(op guestproto.Op, c guestproto.PipeCall, data []byte) (state guestproto.PipeState, out []byte, err error) {
 	t.mu.Lock()
 	p := t.pipes[c.Pipe]
 	t.mu.Unlock()
 	if p == nil {
-		return state, nil, io.ErrClosedPipe
+		return state, nil, errAbandoned
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()

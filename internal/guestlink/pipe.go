@@ -25,6 +25,7 @@ type Pipe struct {
 	c     *Client
 	id    uint64
 	stall time.Duration
+	slack *slack // nil but for a file call
 	ctx   context.Context
 	fail  context.CancelCauseFunc
 
@@ -45,11 +46,15 @@ type window struct {
 // OpenPipe starts a task. The pipe lasts until ctx ends, or the guest has kept it
 // waiting for stall without any progress. The caller must Close it.
 func (c *Client) OpenPipe(ctx context.Context, task guestproto.Task, args any, stall time.Duration) (*Pipe, error) {
+	return c.openPipe(ctx, task, args, stall, nil)
+}
+
+func (c *Client) openPipe(ctx context.Context, task guestproto.Task, args any, stall time.Duration, slack *slack) (*Pipe, error) {
 	body, err := json.Marshal(args)
 	if err != nil {
 		return nil, err
 	}
-	p := &Pipe{c: c, id: rand.Uint64(), stall: stall}
+	p := &Pipe{c: c, id: rand.Uint64(), stall: stall, slack: slack}
 	p.ctx, p.fail = context.WithCancelCause(ctx)
 	opening, cancel := context.WithTimeoutCause(p.ctx, stall, ErrStalled)
 	defer cancel()
@@ -64,6 +69,7 @@ func (c *Client) OpenPipe(ctx context.Context, task guestproto.Task, args any, s
 // poll repeats a call until the pipe is ready for it.
 func (p *Pipe) poll(op guestproto.Op, offset uint64, data []byte) (guestproto.PipeState, []byte, error) {
 	args := guestproto.PipeCall{Pipe: p.id, Offset: offset, Patience: p.stall / pollsPerStall}
+	began := time.Now()
 	for work, limit := time.Duration(0), time.Now().Add(p.stall); ; {
 		var state guestproto.PipeState
 		asked := time.Now()
@@ -72,6 +78,8 @@ func (p *Pipe) poll(op guestproto.Op, offset uint64, data []byte) (guestproto.Pi
 		cancel()
 		if err == nil {
 			err = checkChunk(state, out)
+		} else if limit = p.slack.lastFrozen().Add(p.stall); errors.Is(err, ErrStalled) && time.Now().Before(limit) && p.ctx.Err() == nil {
+			continue
 		}
 		if err != nil {
 			p.fail(err)
@@ -79,7 +87,7 @@ func (p *Pipe) poll(op guestproto.Op, offset uint64, data []byte) (guestproto.Pi
 		} else if state.Ready {
 			return state, out, nil
 		}
-		if state.Work > work {
+		if state.Work > work && p.slack == nil || p.slack.covers(began) {
 			work, limit = state.Work, time.Now().Add(p.stall)
 		}
 		select { // a guest that does not wait must not make the host spin

@@ -19,12 +19,19 @@ const (
 
 // The bounds of pipes.
 const (
-	MaxPipes  = 16        // open at once
-	PipeChunk = 256 << 10 // bytes in a chunk
+	MaxPipes     = 16        // open at once
+	MaxFilePipes = 12        // of those, so that a bridge always finds one
+	PipeChunk    = 256 << 10 // bytes in a chunk
 
 	// PipeWindow is the number of chunks under way in one direction. A call for
 	// chunk N says that the one for chunk N - PipeWindow has been answered.
 	PipeWindow = 4
+)
+
+// The codes of an Error about a pipe.
+const (
+	CodeNoPipe    = "no_pipe"   // too many are open
+	CodeAbandoned = "abandoned" // the agent has closed it
 )
 
 // Task names what a pipe does.

@@ -1,0 +1,237 @@
+package client
+
+import (
+	"context"
+	"encoding/base64"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"iter"
+	"mime"
+	"mime/multipart"
+	"net/http"
+	"sync/atomic"
+	"time"
+
+	"wsfs/tarutil"
+)
+
+// FileType is the kind of a file.
+type FileType string
+
+// The types of a FileInfo.
+const (
+	TypeFile      FileType = "file"
+	TypeDirectory FileType = "directory"
+	TypeSymlink   FileType = "symlink"
+	TypeFIFO      FileType = "fifo"
+	TypeSocket    FileType = "socket"
+	TypeDevice    FileType = "device"
+	TypeMissing   FileType = "missing" // only with StatOptions.MissingOK
+)
+
+// FileInfo describes a file in a guest. Its names are the guest's, and not safe
+// to print. A Client puts their exact bytes into Name, Path and Target.
+type FileInfo struct {
+	Name    string    `json:"name"`
+	Path    string    `json:"path" doc:"Absolute, and through no symbolic link"`
+	Type    FileType  `json:"type" enum:"file,directory,symlink,fifo,socket,device,missing"`
+	Size    int64     `json:"size"`
+	Mode    uint32    `json:"mode" doc:"The 12 permission bits"`
+	UID     uint32    `json:"uid"`
+	GID     uint32    `json:"gid"`
+	ModTime time.Time `json:"mod_time"`
+	Target  string    `json:"target,omitempty" doc:"Of a symbolic link"`
+
+	NameBase64   string `json:"name_base64,omitempty" doc:"The bytes of a name that is not UTF-8"`
+	PathBase64   string `json:"path_base64,omitempty" doc:"Likewise"`
+	TargetBase64 string `json:"target_base64,omitempty" doc:"Likewise"`
+}
+
+func (i FileInfo) exact() FileInfo {
+	for text, encoded := range map[*string]string{&i.Name: i.NameBase64, &i.Path: i.PathBase64, &i.Target: i.TargetBase64} {
+		if raw, err := base64.StdEncoding.DecodeString(encoded); err == nil && encoded != "" {
+			*text = string(raw)
+		}
+	}
+	return i
+}
+
+// FilePage is a part of a directory, in the order of the names' bytes.
+type FilePage struct {
+	Entries []FileInfo `json:"entries"`
+	Next    string     `json:"next,omitempty" doc:"The cursor of the next page, if there is one"`
+}
+
+// Files reaches the files of a sandbox as one user. A relative path starts where
+// commands do.
+type Files struct {
+	c             *Client
+	sandbox, user string
+}
+
+// Files returns a sandbox's files as user sees them: NAME or UID, with or without
+// :GROUP, or nothing for the sandbox's own user.
+func (c *Client) Files(sandbox, user string) Files { return Files{c, sandbox, user} }
+
+func (f Files) route(call, path string, values map[string]any) string {
+	values["path"], values["user"] = path, f.user
+	return route("sandboxes", f.sandbox, "files") + call + "?" + query(values).Encode()
+}
+
+func octal(mode *uint32) string {
+	if mode == nil {
+		return ""
+	}
+	return fmt.Sprintf("%04o", *mode)
+}
+
+// FileRange chooses a range of a file. A Length of zero is all the rest.
+type FileRange struct{ Offset, Length int64 }
+
+// Read copies a regular file to dst. After an error, dst may hold a part of it.
+func (f Files) Read(ctx context.Context, path string, dst io.Writer, opts FileRange) error {
+	_, err := f.receive(ctx, f.route("", path, map[string]any{"offset": opts.Offset, "length": opts.Length, "summary": true}), dst)
+	return err
+}
+
+// WriteFileOptions configures Write. The zero value is ready to use.
+type WriteFileOptions struct {
+	// Mode is the 12 permission bits. By default a new file has 0644, and one that
+	// exists keeps its own.
+	Mode    *uint32
+	ModTime time.Time
+	// NoParents fails where a missing directory would be made.
+	NoParents bool
+}
+
+// Write makes a file hold src. The file changes only once src has ended well.
+func (f Files) Write(ctx context.Context, path string, src io.Reader, opts WriteFileOptions) (FileInfo, error) {
+	values := map[string]any{"mode": octal(opts.Mode), "no_parents": opts.NoParents}
+	if !opts.ModTime.IsZero() {
+		values["mod_time"] = opts.ModTime.UTC().Format(time.RFC3339Nano)
+	}
+	info, err := upload[FileInfo](ctx, f.c, f.route("", path, values), src)
+	return info.exact(), err
+}
+
+// StatOptions configures Stat. The zero value is ready to use.
+type StatOptions struct {
+	// NoFollow describes a symbolic link itself.
+	NoFollow bool
+	// MissingOK gives TypeMissing, and the Path that a write would make, in place of
+	// an error with CodeNoFile.
+	MissingOK bool
+}
+
+// Stat describes a file.
+func (f Files) Stat(ctx context.Context, path string, opts StatOptions) (FileInfo, error) {
+	values := map[string]any{"no_follow": opts.NoFollow, "missing_ok": opts.MissingOK}
+	info, err := call[FileInfo](ctx, f.c, http.MethodGet, f.route("/stat", path, values), nil)
+	return info.exact(), err
+}
+
+// List yields what a directory holds, in the order of the names' bytes, and
+// fetches it page by page. An error is the last thing that it yields.
+func (f Files) List(ctx context.Context, path string) iter.Seq2[FileInfo, error] {
+	return func(yield func(FileInfo, error) bool) {
+		for cursor, more := "", true; more; more = cursor != "" {
+			page, err := call[FilePage](ctx, f.c, http.MethodGet, f.route("/list", path, map[string]any{"cursor": cursor}), nil)
+			if err != nil {
+				yield(FileInfo{}, err)
+				return
+			}
+			for _, entry := range page.Entries {
+				if !yield(entry.exact(), nil) {
+					return
+				}
+			}
+			cursor = page.Next
+		}
+	}
+}
+
+// MkdirOptions configures Mkdir. The zero value is ready to use.
+type MkdirOptions struct {
+	Mode *uint32 // 0755 by default
+	// Parents makes missing parents too, and accepts a directory that exists.
+	Parents bool
+}
+
+// Mkdir makes a directory.
+func (f Files) Mkdir(ctx context.Context, path string, opts MkdirOptions) error {
+	return f.c.do(ctx, http.MethodPost, f.route("/mkdir", path, map[string]any{"mode": octal(opts.Mode), "parents": opts.Parents}), nil)
+}
+
+// Remove removes a file, a symbolic link or an empty directory.
+func (f Files) Remove(ctx context.Context, path string) error {
+	return f.c.do(ctx, http.MethodDelete, f.route("", path, map[string]any{}), nil)
+}
+
+// RemoveTree is like Remove, but also takes a directory with all that it holds.
+func (f Files) RemoveTree(ctx context.Context, path string) error {
+	return f.c.do(ctx, http.MethodDelete, f.route("", path, map[string]any{"recursive": true}), nil)
+}
+
+// Pack runs [tarutil.Pack] in the guest. The archive is the guest's word, to be
+// read with a reader that trusts nothing, such as [tarutil.Unpack].
+func (f Files) Pack(ctx context.Context, dst io.Writer, path, as string) (tarutil.Summary, error) {
+	return f.receive(ctx, f.route("/tree", path, map[string]any{"as": as, "summary": true}), dst)
+}
+
+// Unpack runs [tarutil.Unpack] in the guest.
+func (f Files) Unpack(ctx context.Context, src io.Reader, dir, only string) (tarutil.Summary, error) {
+	return upload[tarutil.Summary](ctx, f.c, f.route("/tree", dir, map[string]any{"only": only}), src)
+}
+
+// source remembers its failure, which the transport would blame on the daemon.
+type source struct {
+	io.Reader
+	failure atomic.Pointer[error]
+}
+
+func (s *source) Read(b []byte) (int, error) {
+	n, err := s.Reader.Read(b)
+	if err != nil && !errors.Is(err, io.EOF) {
+		s.failure.Store(&err)
+	}
+	return n, err
+}
+
+func upload[T any](ctx context.Context, c *Client, path string, src io.Reader) (T, error) {
+	body := &source{Reader: src}
+	result, err := call[T](ctx, c, http.MethodPut, path, body)
+	if failure := body.failure.Load(); err != nil && failure != nil {
+		err = *failure
+	}
+	return result, err
+}
+
+// receive takes a reply of two parts: bytes, and an ArchiveEnd.
+func (f Files) receive(ctx context.Context, path string, dst io.Writer) (tarutil.Summary, error) {
+	var end ArchiveEnd
+	reply, err := f.c.send(ctx, http.MethodGet, path, nil)
+	if err != nil {
+		return end.Summary, err
+	}
+	defer reply.Body.Close()
+	_, params, _ := mime.ParseMediaType(reply.Header.Get("Content-Type")) // no boundary fails below
+	parts := multipart.NewReader(reply.Body, params["boundary"])
+	part, err := parts.NextRawPart()
+	if err == nil {
+		_, err = io.Copy(dst, part)
+	}
+	if err == nil {
+		part, err = parts.NextRawPart()
+	}
+	if err == nil {
+		err = json.NewDecoder(part).Decode(&end)
+	}
+	if err != nil {
+		return end.Summary, fmt.Errorf("the copy was cut short: %w", err)
+	} else if end.Error != nil {
+		return end.Summary, end.Error
+	}
+	return end.Summary, nil
+}

@@ -1,0 +1,98 @@
+// Package replace writes a file beside its name, and puts it there when it is whole.
+package replace
+
+import (
+	"crypto/rand"
+	"errors"
+	"os"
+	"path"
+	"strconv"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// maxExtension bounds what a temporary name takes over from the real one.
+const maxExtension = 16
+
+// TempName returns a name to stand in for another. It has the same extension,
+// from which a bucket mount takes an object's content type.
+func TempName(name string) string {
+	extension := path.Ext(name)
+	if len(extension) > maxExtension {
+		extension = ""
+	}
+	return ".snapd-part-" + rand.Text()[:10] + extension
+}
+
+// Draft is a new file of mode 0600. It has no name until Commit where the
+// filesystem allows that, and elsewhere a temporary one.
+type Draft struct {
+	*os.File
+	dir        int
+	name, temp string
+	linked     bool // temp exists
+}
+
+// Begin starts a file that is to be name in the directory dir, which must stay
+// open. The caller must call Discard, also after Commit.
+func Begin(dir int, name string) (*Draft, error) {
+	d := &Draft{dir: dir, name: name, temp: TempName(name)}
+	fd, err := open(dir, ".", unix.O_TMPFILE)
+	if d.linked = err != nil; d.linked {
+		if fd, err = open(dir, d.temp, unix.O_CREAT|unix.O_EXCL); err != nil {
+			return nil, err
+		}
+	}
+	d.File = os.NewFile(uintptr(fd), name)
+	return d, nil
+}
+
+func open(dir int, name string, flags int) (fd int, err error) {
+	err = retry(func() error {
+		fd, err = unix.Openat(dir, name, flags|unix.O_WRONLY|unix.O_CLOEXEC, 0o600)
+		return err
+	})
+	return fd, err
+}
+
+func retry(call func() error) error {
+	for {
+		if err := call(); !errors.Is(err, unix.EINTR) {
+			return err
+		}
+	}
+}
+
+func (d *Draft) path() string { return "/proc/self/fd/" + strconv.Itoa(int(d.Fd())) }
+
+// Commit gives the file its mode, its time unless that is zero, and its name.
+// Whatever had that name is replaced, and a symlink there is not followed.
+func (d *Draft) Commit(mode uint32, modTime time.Time) error {
+	err := retry(func() error { return unix.Fchmod(int(d.Fd()), mode) })
+	if err == nil && !modTime.IsZero() {
+		times := []unix.Timespec{{Nsec: unix.UTIME_OMIT}, {Sec: modTime.Unix(), Nsec: int64(modTime.Nanosecond())}}
+		err = retry(func() error { return unix.UtimesNano(d.path(), times) })
+	}
+	if err == nil && !d.linked {
+		err = retry(func() error { return unix.Linkat(unix.AT_FDCWD, d.path(), d.dir, d.temp, unix.AT_SYMLINK_FOLLOW) })
+		d.linked = err == nil
+	}
+	if err == nil {
+		err = d.Close() // a bucket mount uploads here
+	}
+	if err == nil {
+		err = retry(func() error { return unix.Renameat(d.dir, d.temp, d.dir, d.name) })
+	}
+	d.linked = d.linked && err != nil
+	return err
+}
+
+// Discard drops a file that was not committed. The name goes first, so that a
+// bucket mount has nothing to upload.
+func (d *Draft) Discard() {
+	if d.linked {
+		d.linked = retry(func() error { return unix.Unlinkat(d.dir, d.temp, 0) }) != nil
+	}
+	_ = d.Close() // Commit has checked it, if it matters
+}
