@@ -44,14 +44,14 @@ func (s *server) files(p GuestPath) sandbox.Files { return s.Manager.Files(p.Nam
 
 func (s *server) fileRoutes() {
 	const files = "/sandboxes/{name}/files"
-	byteStream(s, operation("read-file", http.MethodGet, files, "Read a file"), s.readFile)
-	register(s, takesBytes(operation("write-file", http.MethodPut, files, "Write a file")), jsonReply(s.writeFile))
+	byteStream(s, operation("download-file", http.MethodGet, files, "Read a file"), s.readFile)
+	register(s, takesBytes(operation("upload-file", http.MethodPut, files, "Write a file")), jsonReply(s.writeFile))
 	action(s, operation("remove-file", http.MethodDelete, files, "Remove a file or a directory"), s.removeFile)
 	route(s, "stat-file", http.MethodGet, files+"/stat", "Describe a file", s.statFile)
 	route(s, "list-directory", http.MethodGet, files+"/list", "List a directory", s.listDirectory)
 	action(s, operation("make-directory", http.MethodPost, files+"/mkdir", "Make a directory"), s.makeDirectory)
-	byteStream(s, operation("read-tree", http.MethodGet, files+"/tree", "Read a tree as a tar archive"), s.readTree)
-	register(s, takesBytes(operation("write-tree", http.MethodPut, files+"/tree", "Add an archive's members to a directory")), jsonReply(s.writeTree))
+	byteStream(s, operation("download-tree", http.MethodGet, files+"/tree", "Read a tree as a tar archive"), s.readTree)
+	register(s, takesBytes(operation("upload-tree", http.MethodPut, files+"/tree", "Add an archive's members to a directory")), jsonReply(s.writeTree))
 }
 
 // sendFile replies with what produce writes.
@@ -71,7 +71,7 @@ func (s *server) sendFile(out *download, how Summarized, produce func(io.Writer)
 	}
 	end := client.ArchiveEnd{Summary: summary}
 	if err != nil {
-		end = client.ArchiveEnd{Error: (*client.Error)(s.translate("read-file", err))}
+		end = client.ArchiveEnd{Error: (*client.Error)(s.translate("download-file", err))}
 	}
 	return errors.Join(json.NewEncoder(&lazyPart{parts: parts, kind: "application/json"}).Encode(end), parts.Close())
 }
