@@ -23,14 +23,15 @@ import (
 
 // Causes of failure in this package and in package snapshot, for errors.Is.
 var (
-	ErrInvalid   = volume.ErrInvalid
-	ErrNotFound  = volume.ErrNotFound
-	ErrExists    = volume.ErrExists
-	ErrInUse     = volume.ErrInUse
-	ErrLeaseLost = volume.ErrLeaseLost
-	ErrDamaged   = pack.ErrDamaged
-	ErrMountBusy = hostmount.ErrBusy
-	ErrConflict  = store.ErrConflict
+	ErrInvalid    = volume.ErrInvalid
+	ErrNotFound   = volume.ErrNotFound
+	ErrExists     = volume.ErrExists
+	ErrInUse      = volume.ErrInUse
+	ErrLeaseLost  = volume.ErrLeaseLost
+	ErrDamaged    = pack.ErrDamaged
+	ErrMountBusy  = hostmount.ErrBusy
+	ErrConflict   = store.ErrConflict
+	ErrEncryption = store.ErrEncryption
 )
 
 type (
@@ -50,6 +51,7 @@ type (
 type Config struct {
 	Store     string // s3://BUCKET/PREFIX or a directory
 	Endpoint  string // of an S3 server other than AWS
+	SSE       string // server-side encryption: "s3", "kms" or "kms:KEY-ID"
 	Namespace string
 	StateDir  string // for journals, the cache and sockets
 	CacheSize int64  // bytes of local disk for the cache and a journal
@@ -62,7 +64,7 @@ type Store volume.Store
 // Open opens a store, and makes it at first use.
 func Open(ctx context.Context, cfg Config) (*Store, error) {
 	s, err := volume.OpenStore(ctx, volume.Config{
-		Store:     store.Config{URL: cfg.Store, Endpoint: cfg.Endpoint},
+		Store:     store.Config{URL: cfg.Store, Endpoint: cfg.Endpoint, SSE: cfg.SSE},
 		Namespace: cfg.Namespace, StateDir: cfg.StateDir, CacheSize: cfg.CacheSize, Log: cfg.Log,
 	})
 	return (*Store)(s), err

@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"wsfs/internal/store"
 	"wsfs/internal/units"
 	"wsfs/internal/vfs"
 	"wsfs/internal/volume"
@@ -27,6 +28,7 @@ func (f *StoreFlags) Register(flags *pflag.FlagSet) {
 	flags.StringVar(&f.cfg.Namespace, "namespace", "", "namespace within the store ($WSFS_NAMESPACE; default \"default\")")
 	flags.StringVar(&f.cfg.StateDir, "state-dir", "", "directory for journals, cache and sockets ($WSFS_STATE_DIR; default $XDG_STATE_HOME/wsfs)")
 	flags.StringVar(&f.cfg.Store.Endpoint, "endpoint", "", "URL of the S3 server ($AWS_ENDPOINT_URL)")
+	flags.StringVar(&f.cfg.Store.SSE, "sse", "", "have the S3 server encrypt what is written: s3, kms or kms:KEY-ID ($WSFS_SSE)")
 	flags.Var((*Size)(&f.cfg.CacheSize), "cache-size", "local disk for the cache and a journal ($WSFS_CACHE_SIZE; default 10G)")
 }
 
@@ -36,6 +38,10 @@ func (f *StoreFlags) Config() (volume.Config, error) {
 	cfg.Store.URL = cmp.Or(cfg.Store.URL, os.Getenv("WSFS_STORE"))
 	cfg.Namespace = cmp.Or(cfg.Namespace, os.Getenv("WSFS_NAMESPACE"))
 	cfg.StateDir = cmp.Or(cfg.StateDir, os.Getenv("WSFS_STATE_DIR"))
+	cfg.Store.SSE = cmp.Or(cfg.Store.SSE, os.Getenv("WSFS_SSE"))
+	if err := store.CheckSSE(cfg.Store.SSE); err != nil {
+		return cfg, Usagef("%w", err)
+	}
 	if text := os.Getenv("WSFS_CACHE_SIZE"); cfg.CacheSize == 0 && text != "" {
 		if err := (*Size)(&cfg.CacheSize).Set(text); err != nil {
 			return cfg, Usagef("WSFS_CACHE_SIZE=%q: %w", text, err)

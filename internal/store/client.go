@@ -14,6 +14,7 @@ import (
 	"sync"
 
 	"github.com/minio/minio-go/v7"
+	"github.com/minio/minio-go/v7/pkg/encrypt"
 )
 
 // Client is an S3 connection with this package's settings and deadlines, for
@@ -24,11 +25,16 @@ type Client struct {
 	endpoint  *url.URL
 	region    string
 	keySource string
+	sse       encrypt.ServerSide // nil for none
 }
 
 // NewClient uses all of cfg except its URL. It sends no request.
 func NewClient(cfg Config) (*Client, error) {
 	endpoint, region, err := cfg.endpoint()
+	if err != nil {
+		return nil, err
+	}
+	sse, err := parseSSE(cfg.SSE)
 	if err != nil {
 		return nil, err
 	}
@@ -50,7 +56,7 @@ func NewClient(cfg Config) (*Client, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrConfig, err)
 	}
-	return &Client{Core: core, endpoint: endpoint, region: region, keySource: source}, nil
+	return &Client{Core: core, endpoint: endpoint, region: region, keySource: source, sse: sse}, nil
 }
 
 // Explain turns an error of minio-go, or of a reply's body, into one of this
@@ -69,6 +75,8 @@ func (c *Client) Explain(ctx context.Context, bucket string, err error) error {
 		return ctx.Err()
 	case errors.As(err, &reply):
 		return c.explainReply(bucket, reply)
+	case errors.Is(err, errNotEncrypted):
+		return c.encryptionError(fmt.Sprintf("%s: %v", c.endpoint, errNotEncrypted))
 	case errors.Is(err, http.ErrSchemeMismatch), errors.As(err, &record):
 		return &Error{ErrScheme, c.endpoint.Host + " does not speak TLS", "use the endpoint http://" + c.endpoint.Host}
 	case errors.As(err, &certificate):
@@ -100,7 +108,7 @@ func (c *Client) explainReply(bucket string, r minio.ErrorResponse) error {
 		return &Error{ErrDenied, seen, "set this machine's clock"}
 	case "AuthorizationHeaderMalformed", "InvalidRegion", "PermanentRedirect", "IllegalLocationConstraintException":
 		return &Error{ErrRegion, fmt.Sprintf("%s for %s", seen, c.region), "set AWS_REGION to " + cmp.Or(r.Region, "the bucket's region")}
-	case "ConditionalRequestConflict", "OperationAborted", "RequestTimeout", "IncompleteBody", "SlowDown", "InternalError":
+	case "ConditionalRequestConflict", "OperationAborted", "RequestTimeout", "IncompleteBody", "SlowDown", "InternalError", "KMS.ThrottlingException":
 		return &Error{ErrUnavailable, seen, ""}
 	}
 
@@ -108,13 +116,19 @@ func (c *Client) explainReply(bucket string, r minio.ErrorResponse) error {
 	switch status := r.StatusCode; {
 	case status == http.StatusBadRequest && c.endpoint.Scheme == "http" && strings.Contains(r.Message, "HTTPS"):
 		return &Error{ErrScheme, c.endpoint.Host + " expects TLS", "use the endpoint https://" + c.endpoint.Host}
+	case aboutEncryption(r):
+		return c.encryptionError(seen + ": " + message)
 	case status == http.StatusUnauthorized, status == http.StatusForbidden:
 		return &Error{ErrDenied, seen, fmt.Sprintf("the keys in %s must be allowed to get, put, list and delete objects in %q", c.keySource, bucket)}
-	case status == http.StatusRequestTimeout, status == http.StatusTooManyRequests, status == 499,
-		status >= 500 && status != http.StatusNotImplemented && status != http.StatusInsufficientStorage:
+	case transientStatus(status):
 		return &Error{ErrUnavailable, fmt.Sprintf("%s: %.200s", seen, message), ""}
 	}
 	return fmt.Errorf("%s: %.200s", seen, message)
+}
+
+func transientStatus(status int) bool {
+	return status == http.StatusRequestTimeout || status == http.StatusTooManyRequests || status == 499 ||
+		status >= 500 && status != http.StatusNotImplemented && status != http.StatusInsufficientStorage
 }
 
 // Lend returns a request body that reads data until it is closed. net/http may

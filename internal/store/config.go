@@ -19,6 +19,10 @@ type Config struct {
 	Region   string `json:"region,omitempty"`
 	Keys     Keys   `json:"-"` // win over any profile
 
+	// SSE has the server encrypt each object that is written: "s3" with its own
+	// key, "kms" with its key service's default, or "kms:KEY-ID".
+	SSE string `json:"sse,omitempty"`
+
 	// RetryFor bounds the retries of one operation. Zero means DefaultRetryFor,
 	// and a negative value turns retries off.
 	RetryFor time.Duration `json:"retry_for,omitempty"`

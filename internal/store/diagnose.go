@@ -54,8 +54,14 @@ func Diagnose(ctx context.Context, cfg Config) []Check {
 		detail = "empty; the first use makes a store here"
 		_, markerErr = s.checkEmpty(ctx)
 	}
-	if r.add("contents", detail, markerErr) {
-		r.add("conditional writes", "enforced; put and delete work", s.checkConditions(ctx))
+	if !r.add("contents", detail, markerErr) {
+		return r
+	}
+	// The probe is encrypted like any other object.
+	if err = s.checkConditions(ctx); errors.Is(err, ErrEncryption) {
+		r.add("encryption", "", err)
+	} else if r.add("conditional writes", "enforced; put and delete work", err) && cfg.SSE != "" {
+		r.add("encryption", cfg.SSE+", which the server confirms", nil)
 	}
 	return r
 }

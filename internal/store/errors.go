@@ -18,6 +18,7 @@ var (
 	ErrScheme       = errors.New("wrong endpoint scheme")
 	ErrCertificate  = errors.New("untrusted TLS certificate")
 	ErrNoConditions = errors.New("the server does not enforce conditional writes")
+	ErrEncryption   = errors.New("server-side encryption does not work")
 	ErrForeign      = errors.New("the location holds data that is not a wsfs store's")
 	ErrVersion      = errors.New("the store has a newer format")
 

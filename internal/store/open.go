@@ -73,6 +73,10 @@ func newBackend(cfg Config) (backend, error) {
 	if err != nil {
 		return nil, err
 	}
+	if cfg.SSE != "" {
+		return nil, &Error{ErrEncryption, "the store " + root + " is a directory, which has no server",
+			"keep it on an encrypted disk and leave out " + sseSetting + ", or use a bucket"}
+	}
 	if st, err := os.Stat(root); err == nil && !st.IsDir() {
 		return nil, &Error{ErrConfig, root + " is not a directory", "name a new or empty directory as the store"}
 	}

@@ -143,9 +143,10 @@ func (s *s3Store) Put(ctx context.Context, key string, data []byte, c Condition)
 		return upload.ETag, nil
 	}
 
-	if c != (Condition{}) && statusOf(err) == http.StatusNotImplemented {
+	status := statusOf(err)
+	if err = s.client.Explain(ctx, s.bucket, err); c != (Condition{}) && status == http.StatusNotImplemented && !errors.Is(err, ErrEncryption) {
 		err = noConditions("it answers 501 Not Implemented to them")
-	} else if err = s.client.Explain(ctx, s.bucket, err); c.ETag != "" && errors.Is(err, ErrNotFound) {
+	} else if c.ETag != "" && errors.Is(err, ErrNotFound) {
 		err = ErrConflict
 	}
 	return "", opError("put", key, err)

@@ -84,6 +84,10 @@ func (w *watchdog) RoundTrip(req *http.Request) (*http.Response, error) {
 	resp, err := w.next.RoundTrip(req)
 	answered.Store(true)
 	timer.Stop()
+	if err == nil && ignoredEncryption(req, resp) {
+		_ = resp.Body.Close()
+		err = errNotEncrypted
+	}
 	if err != nil {
 		cancel(nil)
 		return nil, err

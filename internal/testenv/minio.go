@@ -43,7 +43,9 @@ type Server struct {
 
 // StartMinIO returns a server that is ready for requests. Tests share one
 // through MinIO instead.
-func StartMinIO() (*Server, error) {
+func StartMinIO() (*Server, error) { return startMinIO() }
+
+func startMinIO(vars ...string) (*Server, error) {
 	binary, err := LookTool("minio")
 	if err != nil {
 		return nil, ErrNoMinIO
@@ -55,7 +57,7 @@ func StartMinIO() (*Server, error) {
 	s := &Server{Keys: store.Keys{AccessKey: rand.Text()[:20], SecretKey: rand.Text()}, dir: dir}
 	// Someone else can take the port between our choosing it and MinIO's start.
 	for range 3 {
-		if err = s.start(binary); !errors.Is(err, errExited) {
+		if err = s.start(binary, vars); !errors.Is(err, errExited) {
 			break
 		}
 	}
@@ -68,7 +70,7 @@ func StartMinIO() (*Server, error) {
 
 func (s *Server) logPath() string { return filepath.Join(s.dir.path, "log") }
 
-func (s *Server) start(binary string) error {
+func (s *Server) start(binary string, vars []string) error {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		return err
@@ -96,6 +98,7 @@ func (s *Server) start(binary string) error {
 		"MINIO_BROWSER=off",
 		"MINIO_CI_CD=on", // no gigabytes of buffers reserved at the start
 	}
+	cmd.Env = append(cmd.Env, vars...)
 	cmd.Stdout, cmd.Stderr = log, log
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 

@@ -85,13 +85,9 @@ type job struct {
 // anything for want of an object may have the store among its objects.
 func newJob(ctx context.Context, s *volume.Store, url string, opts Options, mayHoldStore bool) (j *job, err error) {
 	own := s.Config().Store
-	j = &job{Options: opts, store: s, url: url, remote: own}
+	j = &job{Options: opts, store: s, url: url, remote: own.Beside(url, opts.Endpoint, opts.Profile)}
 	if j.Path, err = cleanPath(opts.Path); err != nil {
 		return nil, err
-	}
-	j.remote.URL, j.remote.Endpoint = url, cmp.Or(opts.Endpoint, own.Endpoint)
-	if opts.Profile != "" {
-		j.remote.Profile, j.remote.Keys, j.remote.Region = opts.Profile, store.Keys{}, ""
 	}
 	j.remote.Region = cmp.Or(opts.Region, j.remote.Region)
 	if j.objects, err = location.OpenPrefix(j.remote); err != nil {
