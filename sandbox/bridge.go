@@ -18,13 +18,16 @@ type bridge struct {
 	at site
 	fs *vfs.FS // the workspace, where a Replace is the bridge's own; set by attach
 
-	// turn is held while the two are compared or copied, and guards foreign. It is
+	// turn is held while the two are compared or copied, and guards the rest. It is
 	// taken within a Replace by others, and before the jobs are frozen.
 	turn chan struct{}
 
 	// foreign is set while the workspace may have changes that the disk lacks.
 	// Otherwise the disk is the newer, even if a persist has failed halfway.
 	foreign bool
+
+	// owners is what the last hydrate swapped, as of the last look at the disk.
+	owners vfs.OwnerMap
 }
 
 func newBridge(v *vm, at site) *bridge { return &bridge{v: v, at: at, turn: make(chan struct{}, 1)} }
@@ -61,11 +64,27 @@ func (b *bridge) boot(ctx context.Context) error {
 		// Only a job can remove what a persist cannot take.
 		b.v.log.Warn("a sandbox starts with writes that are only on its disk", "error", err)
 		err = nil
+	} else if err == nil {
+		if failed := b.renewOwners(ctx); failed != nil {
+			b.v.log.Warn("a sandbox starts with a workspace that its user may not own", "error", failed)
+		}
 	}
 	if err != nil {
 		return err
 	}
 	return thaw()
+}
+
+// renewOwners gives a disk that is in step to the sandbox's user again, if the
+// root's owner or that user's numbers have changed since the last hydrate.
+func (b *bridge) renewOwners(ctx context.Context) error {
+	owners, err := b.fs.MapOwner(ctx, b.v.user.owner())
+	if err != nil || owners == b.owners {
+		return err
+	}
+	root, release := b.fs.Writer().Hold()
+	defer release()
+	return b.hydrateRoot(ctx, root)
 }
 
 func (b *bridge) catchUp(ctx context.Context) error {

@@ -25,6 +25,9 @@ const (
 
 func baseOf(root volume.Root) string { return fmt.Sprintf("%x", root.Ref.Hash[:]) }
 
+func ownerOf(ids [2]uint32) vfs.Owner { return vfs.Owner{UID: ids[0], GID: ids[1]} }
+func idsOf(o vfs.Owner) [2]uint32     { return [2]uint32{o.UID, o.GID} }
+
 // committed commits a workspace, and holds its tree until release is called.
 func committed(ctx context.Context, fs *vfs.FS) (root volume.Root, release func(), err error) {
 	err = fs.Writer().Commit(ctx)
@@ -44,6 +47,7 @@ func (b *bridge) reconcile(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	b.owners = vfs.OwnerMap{Stored: ownerOf(disk.Owners.Stored), Shown: ownerOf(disk.Owners.Shown)}
 	based := disk.Base == baseOf(root)
 	switch b.foreign = b.foreign && !based; {
 	case based && !disk.Changed:
@@ -80,7 +84,7 @@ func archiveLimits(diskBytes int64) tarutil.Limits {
 // copyDisk makes a workspace hold the disk's tree. A bad archive changes nothing.
 func (b *bridge) copyDisk(ctx context.Context, to *vfs.FS) error {
 	v, r := b.v, b.v.claim.record()
-	opts := owner.HydrateOptions{ReadOptions: tarutil.ReadOptions{Limits: archiveLimits(r.DiskBytes)}}
+	opts := owner.HydrateOptions{ReadOptions: tarutil.ReadOptions{Limits: archiveLimits(r.DiskBytes)}, Swap: b.owners}
 	return v.withoutNested(ctx, b.at.path, func() error {
 		return v.stage("archive "+b.at.path, func() error {
 			omitted, err := v.guest.ArchiveBridge(ctx, v.m.opts.GuestTimeout, func(archive io.Reader) error {
@@ -90,8 +94,9 @@ func (b *bridge) copyDisk(ctx context.Context, to *vfs.FS) error {
 				v.log.Warn("some of a workspace is only in its guest", "count", omitted.Count, "first", omitted.First)
 			}
 			//nolint:errorlint // one that lies deeper is of the host's own disk
-			if quota := v.m.opts.WorkspaceQuota; quota > 0 && errors.Unwrap(err) == syscall.ENOSPC {
-				return failure(client.CodeLimit, "it holds more than a quota of %d bytes allows; remove files, or raise the daemon's --workspace-quota", quota)
+			if v.m.opts.WorkspaceQuota > 0 && errors.Unwrap(err) == syscall.ENOSPC {
+				err = v.m.errOverQuota()
+				v.audit("write", ".", err)
 			}
 			return err
 		})
@@ -140,12 +145,17 @@ func (b *bridge) hydrate(ctx context.Context, tree *vfs.FS, base string) error {
 	if tree.Usage().Bytes > r.DiskBytes {
 		return tooLarge
 	}
+	owners, err := tree.MapOwner(ctx, v.user.owner())
+	if err != nil {
+		return err
+	}
+	update := guestproto.Base{Name: base, Owners: guestproto.Owners{Stored: idsOf(owners.Stored), Shown: idsOf(owners.Shown)}}
 	opts := persist.Options{WriteOptions: tarutil.WriteOptions{Compression: tarutil.Plain, Limits: archiveLimits(r.DiskBytes)}}
 	return v.withoutNested(ctx, b.at.path, func() error {
 		return v.stage("hydrate "+b.at.path, func() error {
 			var sent tarutil.Summary
-			omitted, err := v.guest.UpdateBridge(ctx, v.m.opts.GuestTimeout, base, func(archive io.Writer) (err error) {
-				sent, err = persist.WriteTree(ctx, tree, archive, opts)
+			omitted, err := v.guest.UpdateBridge(ctx, v.m.opts.GuestTimeout, update, func(archive io.Writer) (err error) {
+				sent, err = persist.WriteTree(ctx, tree.Showing(owners), archive, opts)
 				return err
 			})
 			if refused, ok := errors.AsType[*guestproto.Error](err); ok && refused.Code == guestproto.CodeNoSpace {
@@ -153,6 +163,7 @@ func (b *bridge) hydrate(ctx context.Context, tree *vfs.FS, base string) error {
 			} else if err != nil {
 				return err
 			}
+			b.owners = owners
 			for _, report := range []tarutil.Report{sent.LeftOut, sent.Changed} {
 				for _, note := range report.First[:min(len(report.First), guestproto.MaxOmissions)] {
 					omitted.First = append(omitted.First, fmt.Sprintf("%.200q: %s", note.Path, note.Reason))

@@ -3,10 +3,13 @@ package sandbox
 import (
 	"context"
 	"errors"
+	"slices"
 
+	"wsfs/client"
 	"wsfs/internal/fuseconn"
 	"wsfs/internal/guestlink"
 	"wsfs/internal/owner"
+	"wsfs/internal/vfs"
 	"wsfs/internal/volume"
 )
 
@@ -18,7 +21,15 @@ type servedWorkspace struct {
 }
 
 func (s *servedWorkspace) attach(ctx context.Context, saved *savedMount) (err error) {
-	w, opts := s.v.workspace, fuseconn.Options{Notify: s.notify}
+	w, r := s.v.workspace, s.v.claim.record()
+	guard := vfs.Guard{ReadOnly: s.v.m.readOnlyPaths(r), MountPath: s.at.path, Refused: s.refused}
+	opts := fuseconn.Options{Notify: s.notify, Owner: new(s.v.user.owner()), Guard: &guard}
+	if len(guard.ReadOnly) > 0 && saved == nil {
+		// The guest may not be allowed to make these. It reports one that is missing.
+		for _, point := range r.mountPoints(s.at.path) {
+			_ = makeDirs(ctx, w.fs, point)
+		}
+	}
 	if saved == nil {
 		s.conn, err = fuseconn.New(ctx, w.fs, opts)
 	} else {
@@ -30,10 +41,28 @@ func (s *servedWorkspace) attach(ctx context.Context, saved *savedMount) (err er
 	if err != nil {
 		return err
 	}
-	if r := s.v.claim.record(); len(r.mountPoints(s.at.path)) > 0 {
+	if len(r.mountPoints(s.at.path)) > 0 {
 		err = w.fs.Watch(ctx, s, nil)
 	}
 	return errors.Join(err, s.serve(ctx, s.conn, saved))
+}
+
+// refused puts a change that the guest was denied into the audit log.
+func (s *servedWorkspace) refused(r vfs.Refusal) {
+	if r.Rule == "" {
+		s.v.audit("write", r.Path, s.v.m.errOverQuota())
+		return
+	}
+	setting := "--read-only-path"
+	if slices.Contains(s.v.m.policy.ReadOnlyPaths, r.Rule) {
+		setting = "namespaces." + s.v.m.policy.Name() + ".read_only_paths"
+	}
+	s.v.audit("write", r.Path, failure(client.CodeForbidden, "%s makes %q read-only", setting, r.Rule))
+}
+
+func (m *Manager) errOverQuota() error {
+	return failure(client.CodeLimit, "the workspace would hold more than a quota of %d bytes allows; "+
+		"remove files, or raise the daemon's --workspace-quota or caps.workspace", m.opts.WorkspaceQuota)
 }
 
 func (s *servedWorkspace) catchUp(ctx context.Context) error {

@@ -11,6 +11,7 @@ import (
 )
 
 func TestABridgedWorkspace(t *testing.T) {
+	t.Parallel()
 	env := testenv.S3(t)
 	shared := newDaemon(t, env, "--workspace-quota", "4M")
 	putObject(t, env, "inner/object", "inner\n")
@@ -107,6 +108,7 @@ func TestABridgedWorkspace(t *testing.T) {
 	run("a start keeps what a kill left on the disk", func(t *testing.T, d *daemon) {
 		d.sh("box", "echo survives > late; sync")
 		d.snapd("kill", "box")
+		contains(t, d.fails(1, "rm", "box"), "`snapd start box` persists", "--force")
 		d.snapd("start", "box")
 		d.sh("box", "echo disk > both; sync")
 		d.snapd("kill", "box")
@@ -120,18 +122,28 @@ func TestABridgedWorkspace(t *testing.T) {
 		equal(t, "the disk's version", d.wsfs("cat", unpersisted(d)[0], "both"), "disk\n")
 	})
 
-	run("an older disk does not win", func(t *testing.T, d *daemon) {
+	// The lease of this daemon runs out during the next subtests.
+	run("another daemon persists, and dies", func(t *testing.T, d *daemon) {
 		d.snapd("pause", "box")
 		first := newDaemon(t, env, "--lease", "8s", "--snapshot-every", "1s")
 		first.snapd("resume", "box")
 		first.sh("box", "echo newer > both")
 		eventually(t, "a scheduled snapshot has persisted it", func() bool { return d.wsfs("cat", "work", "both") == "newer\n" })
 		first.signal(syscall.SIGKILL)
-		eventually(t, "it starts elsewhere", func() bool { return d.try(nil, "snapd", "start", "box").status == 0 })
-		equal(t, "the guest", d.sh("box", "cat both; echo last > both"), "newer\n")
-		equal(t, "kept aside", len(unpersisted(d)), 1)
-		d.snapd("stop", "box")
-		equal(t, "persisted by the stop", d.wsfs("cat", "work", "both"), "last\n")
+	})
+
+	run("a failed persist leaves the writes on the disk", func(t *testing.T, d *daemon) {
+		d.create("full", "--workspace", "small", "--workspace-mode", "bridge", "--disk", "64M")
+		d.sh("full", "echo late > late; dd if=/dev/urandom of=huge bs=1M count=5")
+		contains(t, d.fails(1, "stop", "full"), "is stopped", "only on its disk", "--workspace-quota")
+		contains(t, d.fails(1, "rm", "full"), "`snapd start full` persists", "--force")
+		d.snapd("start", "full")
+		equal(t, "the guest", d.sh("full", "cat late"), "late\n")
+		contains(t, d.fails(1, "rm", "full"), "is stopped", "only on its disk", "--workspace-quota")
+		equal(t, "after rm", d.state("full"), client.Stopped)
+		d.snapd("rm", "--force", "full")
+		equal(t, "after rm --force", d.state("full"), "")
+		equal(t, "finding it in the workspace", d.try(nil, "wsfs", "cat", "small", "late").status, 1)
 	})
 
 	run("read-only", func(t *testing.T, d *daemon) {
@@ -142,5 +154,13 @@ func TestABridgedWorkspace(t *testing.T) {
 		d.snapd("pause", "reader")
 		equal(t, "its workspace", filesOf(d.snapd("persist", "reader", "-", "--compression", "none"))["dir/seed"], "seed\n")
 		equal(t, "its state", d.state("reader"), client.Paused)
+	})
+
+	run("an older disk does not win", func(t *testing.T, d *daemon) {
+		eventually(t, "it starts elsewhere", func() bool { return d.try(nil, "snapd", "start", "box").status == 0 })
+		equal(t, "the guest", d.sh("box", "cat both; echo last > both"), "newer\n")
+		equal(t, "kept aside", len(unpersisted(d)), 1)
+		d.snapd("stop", "box")
+		equal(t, "persisted by the stop", d.wsfs("cat", "work", "both"), "last\n")
 	})
 }

@@ -22,6 +22,7 @@ const cacheSeconds = 365 * 24 * 60 * 60
 type adapter struct {
 	fuse.RawFileSystem
 	*Conn
+	fs    *vfs.FS         // hides the Conn's, which has no Guard
 	fixed context.Context // for every request; nil to use each one's own
 }
 
@@ -97,7 +98,7 @@ func (c *Conn) logFailure(ino uint64, err error) {
 }
 
 func (a *adapter) fillAttr(out *fuse.Attr, id uint64, n *vfs.Inode) {
-	owner := a.owners.Load().swap(n.Owner)
+	owner := a.owners.Load().Swap(n.Owner)
 	*out = fuse.Attr{
 		Ino: shownIno(id), Size: n.Size, Blocks: uint64(n.Allocated()+511) / 512, Blksize: volume.ChunkSize,
 		Atime: uint64(n.Atime.Sec), Mtime: uint64(n.Mtime.Sec), Ctime: uint64(n.Ctime.Sec),
@@ -151,7 +152,7 @@ func (a *adapter) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.AttrO
 	}
 	const maxNsec = 999_999_999
 	to := vfs.Inode{
-		Mode: in.Mode, Size: in.Size, Owner: a.owners.Load().swap(vfs.Owner{UID: in.Uid, GID: in.Gid}),
+		Mode: in.Mode, Size: in.Size, Owner: a.owners.Load().Swap(vfs.Owner{UID: in.Uid, GID: in.Gid}),
 		Atime: vfs.Time{Sec: int64(in.Atime), Nsec: min(in.Atimensec, maxNsec)},
 		Mtime: vfs.Time{Sec: int64(in.Mtime), Nsec: min(in.Mtimensec, maxNsec)},
 	}

@@ -40,6 +40,9 @@ func (a *adapter) Writev(_ <-chan struct{}, in *fuse.WriteIn, parts [][]byte) (u
 	} else {
 		_, err = a.fs.Write(ctx, ino, in.Offset, parts[0], mode)
 	}
+	if in.WriteFlags&fuse.WRITE_CACHE != 0 && errors.Is(err, syscall.EROFS) {
+		a.invalidateLater(in.NodeId) // or readers would go on seeing the mapped page
+	}
 	return in.Size, a.status(ino, err)
 }
 

@@ -30,7 +30,7 @@ func (a *adapter) Forget(id, count uint64) {
 }
 
 func (a *adapter) caller(h *fuse.InHeader) vfs.Owner {
-	return a.owners.Load().swap(vfs.Owner{UID: h.Uid, GID: h.Gid})
+	return a.owners.Load().Swap(vfs.Owner{UID: h.Uid, GID: h.Gid})
 }
 
 func (a *adapter) create(h *fuse.InHeader, name string, spec vfs.Inode, out *fuse.EntryOut) fuse.Status {

@@ -34,6 +34,8 @@ type Options struct {
 	// Owner, if set, swaps places with the owner of the workspace's root: each
 	// is shown for the other and stored for the other.
 	Owner *vfs.Owner
+	// Guard, if set, restricts what the kernel's requests can change.
+	Guard *vfs.Guard
 	// Control tells programs on the mount where its server listens.
 	Control string
 	// Killed, if set, reports whether a thread has been sent a fatal signal. Its
@@ -50,7 +52,7 @@ type Conn struct {
 	fs     *vfs.FS
 	opts   Options
 	nodes  nodeTable
-	owners atomic.Pointer[ownerMap]
+	owners atomic.Pointer[vfs.OwnerMap]
 
 	mu        sync.Mutex
 	reclaims  []uint64        // inodes whose removal has to wait; the first is under way
@@ -72,10 +74,13 @@ func New(ctx context.Context, fs *vfs.FS, opts Options) (*Conn, error) {
 
 func newConn(fs *vfs.FS, opts Options) *Conn {
 	c := &Conn{fs: fs, opts: opts, nodes: newNodeTable(), notices: map[uint64]bool{}}
+	if opts.Guard != nil {
+		fs = fs.Guarded(*opts.Guard)
+	}
 	c.Dispatcher = NewDispatcher(Service{
 		Served: served, Capabilities: fuse.CAP_NO_OPENDIR_SUPPORT, Killed: opts.Killed, OverflowDir: opts.OverflowDir,
 		Adapter: func(fixed context.Context) fuse.RawFileSystem {
-			return &adapter{fuse.NewDefaultRawFileSystem(), c, fixed}
+			return &adapter{fuse.NewDefaultRawFileSystem(), c, fs, fixed}
 		},
 		// A transaction that does not finish changes nothing, so going on is safe.
 		Failed: func(err error) fuse.Status { return c.status(0, err) },

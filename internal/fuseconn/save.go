@@ -24,7 +24,7 @@ const (
 func (c *Conn) Save() []byte {
 	b := wire.AppendBytes([]byte{savedVersion}, c.init)
 	m := c.owners.Load()
-	for _, id := range [...]uint32{m.stored.UID, m.stored.GID, m.shown.UID, m.shown.GID} {
+	for _, id := range [...]uint32{m.Stored.UID, m.Stored.GID, m.Shown.UID, m.Shown.GID} {
 		b = binary.AppendUvarint(b, uint64(id))
 	}
 	t := &c.nodes
@@ -90,7 +90,7 @@ func (c *Conn) load(saved []byte) error {
 		return wire.ErrMalformed
 	}
 	owner := func() vfs.Owner { return vfs.Owner{UID: uint32(in.Uint()), GID: uint32(in.Uint())} }
-	c.owners.Store(&ownerMap{owner(), owner()})
+	c.owners.Store(&vfs.OwnerMap{Stored: owner(), Shown: owner()})
 	for t := &c.nodes; in.Len() > 0; {
 		id, lookups, ino, flags := in.Uint(), in.Uint(), in.Uint(), in.Uint()
 		e := exception{ino, flags&flagUnlinked != 0, flags&flagStaleSize != 0}

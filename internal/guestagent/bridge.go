@@ -114,20 +114,20 @@ func (b *bridge) check(ctx context.Context, _ json.RawMessage, _ io.ReadWriter) 
 		if err := b.takeStamp(ctx); err != nil {
 			return nil, err
 		}
-		state := guestproto.BridgeState{Base: b.mark.Base, Changed: b.stamp != b.mark.Stamp}
+		state := guestproto.BridgeState{Base: b.mark.Base, Changed: b.stamp != b.mark.Stamp, Owners: b.mark.Owners}
 		if state.Changed {
 			return state, nil
 		}
-		return state, b.seal(state.Base)
+		return state, b.seal(state.Base, state.Owners)
 	})
 }
 
-func (b *bridge) seal(base string) error {
-	return b.mark.store(mark{Base: base, Stamp: b.stamp, Sealed: true})
+func (b *bridge) seal(base string, owners guestproto.Owners) error {
+	return b.mark.store(mark{Base: base, Stamp: b.stamp, Owners: owners, Sealed: true})
 }
 
 func (b *bridge) setBase(base guestproto.Base) error {
-	_, err := b.locked(func() (any, error) { return nil, b.seal(base.Name) })
+	_, err := b.locked(func() (any, error) { return nil, b.seal(base.Name, b.mark.Owners) })
 	return err
 }
 
@@ -140,7 +140,7 @@ func (b *bridge) unseal() {
 	}
 	// A write within the tick of the one before it would leave the stamp as it is.
 	time.Sleep(clockTick - time.Since(b.stamped))
-	if err := b.mark.store(mark{Base: b.mark.Base, Stamp: b.mark.Stamp}); err != nil {
+	if err := b.mark.store(mark{Base: b.mark.Base, Stamp: b.mark.Stamp, Owners: b.mark.Owners}); err != nil {
 		log.Print("note that the workspace is in use: ", err)
 	}
 }
@@ -164,17 +164,17 @@ func (b *bridge) update(ctx context.Context, base guestproto.Base, stream io.Rea
 		if err != nil {
 			return nil, err
 		}
-		before := b.mark.Base
+		before := guestproto.Base{Name: b.mark.Base, Owners: b.mark.Owners}
 		if err := b.mark.store(mark{}); err != nil { // half a tree must never be taken for new work
 			return nil, err
 		}
 		summary, failed := tarutil.UpdateDir(ctx, stream, fdPath(b.dir), tarutil.ReadOptions{Limits: guestLimits}, points)
 		if failed != nil {
-			base.Name = before
+			base = before
 		}
 		// Jobs may go on to write here, so it needs a base even without a stamp.
 		err = b.takeStamp(context.WithoutCancel(ctx))
-		return omissions(summary), errors.Join(failed, err, b.seal(base.Name))
+		return omissions(summary), errors.Join(failed, err, b.seal(base.Name, base.Owners))
 	})
 }
 

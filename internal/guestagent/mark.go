@@ -15,6 +15,8 @@ import (
 	"slices"
 
 	"golang.org/x/sys/unix"
+
+	"wsfs/internal/guestproto"
 )
 
 const (
@@ -29,6 +31,8 @@ type mark struct {
 	Format int    `json:"format"`
 	Base   string `json:"base,omitempty"`
 	Stamp  string `json:"stamp,omitempty"`
+
+	Owners guestproto.Owners `json:"owners,omitzero"`
 
 	// Sealed is set while no job has run since Stamp was taken. Otherwise that
 	// counts only until a power cut, which can keep a write and lose its time.

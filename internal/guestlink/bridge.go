@@ -36,8 +36,8 @@ func (c *Client) ArchiveBridge(ctx context.Context, stall time.Duration, consume
 
 // UpdateBridge makes the directory hold the archive that produce writes, which
 // is the tree base. If the guest reports a failure, the directory is as it was.
-func (c *Client) UpdateBridge(ctx context.Context, stall time.Duration, base string, produce func(io.Writer) error) (o guestproto.Omissions, err error) {
-	err = c.runTask(ctx, guestproto.TaskBridgeUpdate, guestproto.Base{Name: base}, stall, &o, func(p *Pipe) error {
+func (c *Client) UpdateBridge(ctx context.Context, stall time.Duration, base guestproto.Base, produce func(io.Writer) error) (o guestproto.Omissions, err error) {
+	err = c.runTask(ctx, guestproto.TaskBridgeUpdate, base, stall, &o, func(p *Pipe) error {
 		if err := produce(p); err != nil {
 			return err
 		}

@@ -21,6 +21,15 @@ const (
 // Base names a tree.
 type Base struct {
 	Name string `json:"name"`
+	// Owners comes with an update, and is kept until the next that works.
+	Owners Owners `json:"owners,omitzero"`
+}
+
+// Owners holds two users, each a UID and a GID, that the host has swapped in the
+// directory's files.
+type Owners struct {
+	Stored [2]uint32 `json:"stored"`
+	Shown  [2]uint32 `json:"shown"`
 }
 
 // BridgeState says how the directory stands.
@@ -29,6 +38,8 @@ type BridgeState struct {
 	Base string `json:"base,omitempty"`
 	// Changed is set if it may have been written since it matched Base.
 	Changed bool `json:"changed,omitempty"`
+	// Owners is that of the last update.
+	Owners Owners `json:"owners,omitzero"`
 }
 
 // Omissions is what a copy of a tree lacks, or has only in part.

@@ -25,6 +25,8 @@ type HydrateOptions struct {
 	// archive replaces that root. It suits a caller who is not root, and could
 	// not otherwise write to them.
 	Adopt bool
+	// Swap is applied to the owners in the archive.
+	Swap vfs.OwnerMap
 }
 
 var fileTypes = map[tarutil.Type]uint32{
@@ -63,11 +65,10 @@ func hydrate(ctx context.Context, fs *vfs.FS, req Request, src io.Reader) (Reply
 		if first && opts.Adopt && opts.Owner == nil && (opts.Merge || e.Path != ".") {
 			opts.Owner = &root.Owner
 		}
-		if opts.Owner != nil {
-			e.UID, e.GID = opts.Owner.UID, opts.Owner.GID
-		}
+		owner := *cmp.Or(opts.Owner, new(opts.Swap.Swap(vfs.Owner{UID: e.UID, GID: e.GID})))
+		e.UID, e.GID = owner.UID, owner.GID
 		if opts.Owner != nil || opts.Adopt && e.Path == "." {
-			b.ImpliedOwner = vfs.Owner{UID: e.UID, GID: e.GID}
+			b.ImpliedOwner = owner
 		}
 		if err := addMember(b, archive, e, &holes); err != nil {
 			return Reply{}, explain(e.Path, err)

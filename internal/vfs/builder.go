@@ -296,7 +296,7 @@ func (b *Builder) replace(keep *volume.Snapshot, build func(staged, old volume.R
 		})
 		if err == nil && grafted != nil {
 			root, err = grafted.Root()
-			if quota := b.target.quota; err == nil && quota > 0 && root.Bytes > max(quota, old.Bytes) {
+			if err == nil && exceeds(b.target.quota, old.Usage, root.Usage) {
 				err = syscall.ENOSPC
 			}
 		}

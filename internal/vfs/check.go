@@ -143,7 +143,7 @@ func (c *checker) endInode() (err error) {
 	}
 	defer func() { c.counts, c.subdirs, c.xattrs = [kindUnlinked]uint64{}, 0, 0 }()
 	c.total.Inodes++
-	c.total.Bytes += n.Allocated()
+	c.total.Bytes += n.charged()
 	count := func(what string, stated, found uint64) {
 		if stated != found {
 			c.fault(n.Ino, fmt.Sprintf("it states %d %s but has %d", stated, what, found))

@@ -39,7 +39,11 @@ func (f *FS) CopyRange(ctx context.Context, src, from, dst, to, length uint64) (
 func (f *FS) share(ctx context.Context, srcIno, from, dstIno, to, length uint64) (shared uint64, err error) {
 	err = f.update(ctx, func(t *txn) error {
 		shared = 0
-		src, err := t.file(srcIno)
+		source, err := t.peek(srcIno) // which may be read-only
+		src := &source
+		if err == nil {
+			err = checkRegular(src)
+		}
 		if err != nil {
 			return err
 		}
@@ -48,7 +52,7 @@ func (f *FS) share(ctx context.Context, srcIno, from, dstIno, to, length uint64)
 			return err
 		}
 		length := min(length, src.Size-from)
-		if src == dst && from < to+length && to < from+length {
+		if srcIno == dstIno && from < to+length && to < from+length {
 			return syscall.EINVAL
 		}
 		// A last part can be shared if nothing follows it in either file.

@@ -75,7 +75,7 @@ func (n *Inode) HasXattrs() bool { return n.xattrBytes > 0 }
 // HasHoles reports whether a regular file lacks any of its chunks.
 func (n *Inode) HasHoles() bool { return n.chunks*chunkSize < n.Size }
 
-// Allocated returns the bytes that n counts for in the usage. Holes count for
+// Allocated returns the bytes of n's data and attributes. Holes count for
 // nothing, at the grain of a chunk.
 func (n *Inode) Allocated() int64 {
 	return int64(min(n.chunks*chunkSize, (n.Size+BlockSize-1)/BlockSize*BlockSize) + n.xattrBytes)

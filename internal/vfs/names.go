@@ -63,6 +63,7 @@ func (t *txn) detach(dir *Inode, e Entry, n *Inode) {
 // addEntry is the directory's side of attach.
 func (t *txn) addEntry(dir *Inode, name string, cookie uint64, n *Inode) {
 	e := Entry{name, n.Ino, n.Type(), cookie}
+	t.noteEntry(dir, e)
 	t.Put(keyOf(dir.Ino, kindName, name), e.byName())
 	t.Put(numberKey(dir.Ino, kindCookie, cookie), e.byCookie())
 	t.Put(parentKey(n.Ino, dir.Ino, name), "")
@@ -73,6 +74,7 @@ func (t *txn) addEntry(dir *Inode, name string, cookie uint64, n *Inode) {
 }
 
 func (t *txn) dropEntry(dir *Inode, e Entry) {
+	t.noteEntry(dir, e)
 	t.Delete(keyOf(dir.Ino, kindName, e.Name))
 	t.Delete(numberKey(dir.Ino, kindCookie, e.Cookie))
 	t.Delete(parentKey(e.Ino, dir.Ino, e.Name))

@@ -89,6 +89,7 @@ func (f *FS) Replace(ctx context.Context, keep *volume.Snapshot, build func(old 
 		}
 		return draft.Root()
 	})
+	f.replaced.Add(1)
 	// From here on there is no way back, so the caller cannot cancel.
 	ctx = context.WithoutCancel(ctx)
 	if err != nil {

@@ -1,7 +1,9 @@
 package vfs
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"sync"
 	"syscall"
 	"time"
@@ -16,6 +18,10 @@ type txn struct {
 	now    Time
 	inodes []*loaded
 	spare  []*loaded
+	owners OwnerMap
+
+	guarded bool
+	renamed []renamed // kept only if guarded
 }
 
 type loaded struct {
@@ -32,6 +38,7 @@ func begin(tx *volume.Tx) *txn {
 
 func (t *txn) end() {
 	t.Tx, t.spare, t.inodes = nil, append(t.spare, t.inodes...), t.inodes[:0]
+	t.owners, t.guarded, t.renamed = OwnerMap{}, false, t.renamed[:0]
 	txnPool.Put(t)
 }
 
@@ -39,43 +46,57 @@ func (f *FS) view(ctx context.Context, fn func(*txn) error) error {
 	return f.vol.View(ctx, func(tx *volume.Tx) error {
 		t := begin(tx)
 		defer t.end()
+		t.owners = f.owners
 		return fn(t)
 	})
 }
 
-// update runs fn, and refuses its result if that would grow past the quota.
+// update runs fn, and refuses its result if that would grow past the quota
+// or get past the guard.
 func (f *FS) update(ctx context.Context, fn func(*txn) error) error {
 	return f.updateWithin(ctx, f.quota, fn)
 }
 
 func (f *FS) updateWithin(ctx context.Context, quota int64, fn func(*txn) error) error {
-	return f.vol.Update(ctx, func(tx *volume.Tx) error {
+	var refusal *Refusal
+	err := f.vol.Update(ctx, func(tx *volume.Tx) error {
 		t := begin(tx)
 		defer t.end()
-		t.now = TimeOf(time.Now())
+		t.now, t.guarded, refusal = TimeOf(time.Now()), f.guard != nil, nil
 		before := tx.Usage
-		if err := fn(t); err != nil {
+		err := fn(t)
+		full := errors.Is(err, errOverQuota)
+		if err != nil && !full {
 			return err
+		}
+		if t.guarded {
+			if refusal, err = f.guard.check(t, f.replaced.Load()); err != nil || refusal != nil {
+				return cmp.Or(err, error(syscall.EROFS))
+			}
 		}
 		for _, l := range t.inodes {
 			t.writeBack(l)
 		}
-		if after := tx.Usage; quota > 0 && (after.Bytes > max(quota, before.Bytes) || after.Inodes > max(inodeQuota(quota), before.Inodes)) {
-			return syscall.ENOSPC
+		if !full && !exceeds(quota, before, tx.Usage) {
+			return nil
+		} else if t.guarded {
+			refusal = &Refusal{Path: t.subject()}
 		}
-		return nil
+		return syscall.ENOSPC
 	})
+	// Any other error has replaced a verdict that rested on a failed read.
+	if _, bare := err.(syscall.Errno); bare && refusal != nil { //nolint:errorlint // as above
+		f.guard.Refused(*refusal)
+	}
+	return err
 }
-
-// inodeQuota keeps empty files from getting round a quota of bytes.
-func inodeQuota(quota int64) int64 { return max(quota/1024, 1024) }
 
 func (t *txn) writeBack(l *loaded) {
 	if l.now == l.before {
 		return
 	}
 	ino := l.before.Ino
-	t.Usage.Bytes += l.now.Allocated() - l.before.Allocated()
+	t.Usage.Bytes += l.now.charged() - l.before.charged()
 	if l.before.Mode == 0 {
 		t.Usage.Inodes++
 	}
@@ -118,6 +139,7 @@ func (t *txn) peek(ino uint64) (n Inode, err error) {
 	switch {
 	case ok:
 		err = n.decode(ino, value)
+		n.Owner = t.owners.Swap(n.Owner)
 	case ino == RootIno: // its first writer has yet to make it
 		n = newRoot(Owner{}, Time{})
 	default:
@@ -161,15 +183,23 @@ func (t *txn) dir(ino uint64) (*Inode, error) {
 // file is inode for a regular file.
 func (t *txn) file(ino uint64) (*Inode, error) {
 	n, err := t.inode(ino)
-	switch {
-	case err != nil:
+	if err == nil {
+		err = checkRegular(n)
+	}
+	if err != nil {
 		return nil, err
-	case n.IsDir():
-		return nil, syscall.EISDIR
-	case !n.IsRegular():
-		return nil, syscall.EINVAL
 	}
 	return n, nil
+}
+
+func checkRegular(n *Inode) error {
+	switch {
+	case n.IsDir():
+		return syscall.EISDIR
+	case !n.IsRegular():
+		return syscall.EINVAL
+	}
+	return nil
 }
 
 // scanKind calls fn for the keys of one kind, from the given suffix on.

@@ -4,5 +4,5 @@ package vfs
 // of a Replace there, and may make one even within Suspend or its resume. It
 // must not be closed.
 func (f *FS) Unwatched() *FS {
-	return &FS{vol: f.vol, writer: f.writer, quota: f.quota, local: f.local}
+	return &FS{vol: f.vol, writer: f.writer, quota: f.quota, local: f.local, replaced: f.replaced}
 }

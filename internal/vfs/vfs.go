@@ -13,6 +13,7 @@ import (
 	"errors"
 	"os"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"wsfs/internal/store"
@@ -25,6 +26,10 @@ type FS struct {
 	writer *volume.Writer // nil unless vol is one
 	quota  int64
 	local  bool // Fsync stops at the local disk
+
+	guard    *guard         // nil unless it is from Guarded
+	owners   OwnerMap       // zero unless it is from Showing
+	replaced *atomic.Uint64 // counts the calls of Replace; set with writer
 
 	replacing sync.Mutex // held through Replace; guards watcher
 	watcher   Watcher
@@ -55,7 +60,7 @@ func Open(ctx context.Context, s *volume.Store, name string, opts Options) (*FS,
 	if err != nil {
 		return nil, err
 	}
-	f := &FS{vol: w, writer: w, quota: opts.Quota, local: opts.FsyncLocal}
+	f := &FS{vol: w, writer: w, quota: opts.Quota, local: opts.FsyncLocal, replaced: new(atomic.Uint64)}
 	if f.Usage().Inodes == 0 {
 		err = f.update(ctx, func(t *txn) error {
 			t.add(newRoot(Owner{uint32(os.Geteuid()), uint32(os.Getegid())}, t.now))

@@ -149,7 +149,7 @@ func (f *FS) Fallocate(ctx context.Context, ino, offset, length uint64, mode uin
 		}
 		if action != unix.FALLOC_FL_PUNCH_HOLE && f.quota > 0 {
 			if growth := t.growthIfWritten(n, offset, end); growth > 0 && t.Usage.Bytes+growth > f.quota {
-				return syscall.ENOSPC
+				return errOverQuota
 			}
 		}
 		if action != 0 {

@@ -1,0 +1,256 @@
+package vfs
+
+import (
+	"errors"
+	"path"
+	"slices"
+	"strings"
+	"syscall"
+)
+
+// Guard says what a user of the tree who is not trusted may not change.
+type Guard struct {
+	// ReadOnly holds clean relative paths, with "." for the whole tree. Nothing at
+	// or beneath one can change or be made, through any name, and neither can the
+	// names that lead there. Symbolic links on the way are followed.
+	ReadOnly []string
+	// MountPath is where that user has the tree, for links that leave and come back.
+	MountPath string
+	// Refused hears of each call that ReadOnly or the quota has refused, before it
+	// returns. It must not wait.
+	Refused func(Refusal)
+}
+
+// Refusal is a change that a Guard did not allow.
+type Refusal struct {
+	Path string // from the root; empty for a file that has no name
+	Rule string // the member of Guard.ReadOnly; empty if it was the quota
+}
+
+// Guarded returns the same tree, on which a change that g forbids fails with
+// EROFS. It is only for calls on single files, and must not be closed.
+func (f *FS) Guarded(g Guard) *FS {
+	guarded := f.Unwatched()
+	if f.writer != nil {
+		guarded.guard = &guard{Guard: g}
+	}
+	return guarded
+}
+
+const (
+	// maxWritable bounds guard.writable.
+	maxWritable = 32 << 10
+	// maxHops is how many symbolic links Linux follows in one path.
+	maxHops = 40
+)
+
+// guard is used only within updates, so the volume's lock guards it.
+//
+// No change that it allows moves an inode into or out of the protected part.
+// What it has found out therefore holds until the tree is replaced.
+type guard struct {
+	Guard
+	replaced uint64          // FS.replaced when the rest was found
+	fence    *fence          // nil if it has to be found anew
+	writable map[uint64]bool // some of the inodes that are not protected
+}
+
+// fence is Guard.ReadOnly in terms of one tree. Its strings are members of that.
+type fence struct {
+	tops  map[uint64]string // the inodes that the paths lead to
+	names map[Link]fixedName
+}
+
+// fixedName is a name on the way to a protected inode, or to where it would be.
+type fixedName struct {
+	rule   string
+	mayDir bool // it is missing, and may become an empty directory
+}
+
+// renamed is an entry that a transaction has added or dropped.
+type renamed struct {
+	Link
+	ino uint64
+}
+
+func (t *txn) noteEntry(dir *Inode, e Entry) {
+	if t.guarded {
+		t.renamed = append(t.renamed, renamed{Link{dir.Ino, e.Name}, e.Ino})
+	}
+}
+
+// check judges a transaction by all that it has loaded to change, so that no
+// call needs a check of its own.
+func (g *guard) check(t *txn, replaced uint64) (*Refusal, error) {
+	if len(g.ReadOnly) == 0 {
+		return nil, nil
+	}
+	if g.fence == nil || g.replaced != replaced {
+		found := &fence{map[uint64]string{}, map[Link]fixedName{}}
+		for _, rule := range g.ReadOnly {
+			if err := found.trace(t, rule, g.MountPath); err != nil {
+				return nil, err
+			}
+		}
+		if !t.sound() {
+			return nil, nil // the transaction fails, or runs again
+		}
+		g.fence, g.replaced, g.writable = found, replaced, map[uint64]bool{}
+	}
+	extended := false
+	for _, r := range t.renamed {
+		fixed, isFixed := g.fence.names[r.Link]
+		if isFixed && !(fixed.mayDir && t.madeDir(r.ino)) {
+			return &Refusal{t.pathOf(r.Link), fixed.rule}, nil
+		} else if rule, _ := g.covering(t, r.Dir); rule != "" {
+			return &Refusal{t.pathOf(r.Link), rule}, nil
+		}
+		extended = extended || isFixed
+	}
+	for _, l := range t.inodes {
+		if l.before.Mode == 0 {
+			continue
+		} else if rule, via := g.covering(t, l.before.Ino); rule != "" {
+			return &Refusal{t.pathOf(via), rule}, nil
+		}
+	}
+	if extended {
+		g.fence = nil
+	}
+	return nil, nil
+}
+
+// covering returns the rule that protects an inode, if any, and the name by which.
+func (g *guard) covering(t *txn, ino uint64) (rule string, via Link) {
+	if g.writable[ino] {
+		return "", via
+	} else if rule := g.fence.tops[ino]; rule != "" {
+		return rule, t.firstLink(ino)
+	}
+	t.scanKind(ino, kindParent, "", func(key, _ string) bool {
+		via.Dir, via.Name = splitNumber(key)
+		// The bound keeps a damaged tree from leading round in a circle.
+		for dir, left := via.Dir, t.Usage.Inodes; dir != 0 && !g.writable[dir] && left > 0; left-- {
+			if rule = g.fence.tops[dir]; rule != "" {
+				break
+			}
+			dir = t.firstLink(dir).Dir
+		}
+		return rule == ""
+	})
+	if rule == "" && t.sound() {
+		if len(g.writable) >= maxWritable {
+			clear(g.writable)
+		}
+		g.writable[ino], g.writable[via.Dir] = true, true
+	}
+	return rule, via
+}
+
+// trace follows a path as a kernel that has the tree at mountPath would, and
+// fixes each name that it passes.
+func (f *fence) trace(t *txn, rule, mountPath string) error {
+	dirs, rest := []uint64{RootIno}, strings.Split(rule, "/")
+	outside := "" // where the walk is while it has left the tree
+	for hops := 0; len(rest) > 0; {
+		name := rest[0]
+		rest = rest[1:]
+		switch {
+		case name == "" || name == ".":
+			continue
+		case outside != "":
+			if outside = path.Join(outside, name); outside == mountPath {
+				outside = ""
+			}
+			continue
+		case name == ".." && len(dirs) == 1:
+			outside = path.Dir(mountPath)
+			continue
+		case name == "..":
+			dirs = dirs[:len(dirs)-1]
+			continue
+		case len(name) > MaxName:
+			return nil
+		}
+		link := Link{dirs[len(dirs)-1], name}
+		e, err := t.entry(link.Dir, name)
+		if errors.Is(err, syscall.ENOENT) {
+			// Were it made, a later ".." would lead to files that were open to change.
+			mayDir := !isEnd(rest) && !slices.Contains(rest, "..")
+			if earlier, ok := f.names[link]; !ok || earlier.mayDir {
+				f.names[link] = fixedName{rule, mayDir}
+			}
+			return nil
+		} else if err != nil {
+			return err
+		}
+		f.names[link] = fixedName{rule: rule}
+		switch e.Type {
+		case syscall.S_IFDIR:
+			dirs = append(dirs, e.Ino)
+		case syscall.S_IFLNK:
+			n, err := t.peek(e.Ino)
+			f.tops[e.Ino] = rule
+			if hops++; err != nil || hops > maxHops {
+				return err
+			} else if path.IsAbs(n.Target) {
+				dirs, outside = dirs[:1], "/"
+			}
+			rest = append(strings.Split(n.Target, "/"), rest...)
+		default:
+			if isEnd(rest) {
+				f.tops[e.Ino] = rule
+			}
+			return nil
+		}
+	}
+	if outside == "" {
+		f.tops[dirs[len(dirs)-1]] = rule
+	} else if strings.HasPrefix(mountPath, strings.TrimSuffix(outside, "/")+"/") {
+		f.tops[RootIno] = rule // the whole tree lies beneath where it leads
+	}
+	return nil
+}
+
+// isEnd reports whether the rest of a path leads no further.
+func isEnd(rest []string) bool {
+	return !slices.ContainsFunc(rest, func(name string) bool { return name != "" && name != "." })
+}
+
+// sound reports whether all reads so far have worked. After one has not, no
+// other finds anything.
+func (t *txn) sound() bool {
+	_, ok := t.Get(inodeKey(RootIno))
+	return ok
+}
+
+func (t *txn) madeDir(ino uint64) bool {
+	return slices.ContainsFunc(t.inodes, func(l *loaded) bool { return l.before.Mode == 0 && l.now.Ino == ino && l.now.IsDir() })
+}
+
+// subject returns the path of what a transaction changes.
+func (t *txn) subject() string {
+	if len(t.renamed) > 0 {
+		return t.pathOf(t.renamed[0].Link)
+	}
+	ino := t.inodes[len(t.inodes)-1].before.Ino
+	if link := t.firstLink(ino); link.Dir != 0 || ino == RootIno {
+		return t.pathOf(link)
+	}
+	return ""
+}
+
+// pathOf is for people, and leaves out the start of a path that is very deep.
+func (t *txn) pathOf(link Link) string {
+	const maxDepth = 64
+	var names []string
+	for ; link.Dir != 0; link = t.firstLink(link.Dir) {
+		if len(names) == maxDepth {
+			names = append(names, "...")
+			break
+		}
+		names = append(names, link.Name)
+	}
+	slices.Reverse(names)
+	return path.Clean(strings.Join(names, "/"))
+}

@@ -1,0 +1,31 @@
+package vfs
+
+import "context"
+
+// OwnerMap swaps two users and two groups, so it is its own inverse, and no two
+// owners ever become one. The zero value changes nothing.
+type OwnerMap struct{ Stored, Shown Owner }
+
+// Swap turns a stored owner into the one to show, and the other way round.
+func (m *OwnerMap) Swap(o Owner) Owner {
+	return Owner{UID: swap(o.UID, m.Stored.UID, m.Shown.UID), GID: swap(o.GID, m.Stored.GID, m.Shown.GID)}
+}
+
+func swap(id, a, b uint32) uint32 {
+	switch id {
+	case a:
+		return b
+	case b:
+		return a
+	}
+	return id
+}
+
+// MapOwner returns the map under which the root is shown's.
+func (f *FS) MapOwner(ctx context.Context, shown Owner) (OwnerMap, error) {
+	root, err := f.Stat(ctx, RootIno)
+	return OwnerMap{root.Owner, shown}, err
+}
+
+// Showing returns the tree, only for reading, with its owners swapped.
+func (f *FS) Showing(owners OwnerMap) *FS { return &FS{vol: f.vol, owners: owners} }
