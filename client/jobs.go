@@ -2,11 +2,13 @@ package client
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"net/http"
 	"time"
 	"unicode/utf8"
@@ -15,19 +17,32 @@ import (
 // NoTimeout, as a Command's TimeoutSeconds, lets it run for ever.
 const NoTimeout = -1
 
-// Command describes a job to run. No shell is involved.
+// MaxOutput is the most that a Result holds of each stream.
+const MaxOutput = 8 << 20
+
+// ErrDisconnected marks the failure of a call about a job when the daemon did
+// not answer, or not to the end. The job may have started, and may still run. A
+// job that fails or times out is no error.
+var ErrDisconnected = errors.New("lost the connection to snapd")
+
+// Command describes a job to run. It has either Argv or Script.
 type Command struct {
-	Argv           []string          `json:"argv" minItems:"1"`
+	Argv           []string          `json:"argv,omitempty" doc:"A program and its arguments; no shell is involved"`
+	Script         string            `json:"script,omitempty" doc:"In place of argv, a script for /bin/sh -c"`
 	Env            map[string]string `json:"env,omitempty"`
-	Dir            string            `json:"dir,omitempty" doc:"/workspace by default; a relative one lies beneath that"`
+	Dir            string            `json:"dir,omitempty" doc:"By default the image's WORKDIR, or the workspace; a relative one lies beneath that"`
+	User           string            `json:"user,omitempty" doc:"NAME[:GROUP], or numbers; by default the sandbox's"`
 	TimeoutSeconds float64           `json:"timeout_seconds,omitempty" doc:"Of running time; -1 for none. By default 300, or none for a detached job."`
-	Stdin          bool              `json:"stdin,omitempty" doc:"Keep stdin open for writing; otherwise it is empty"`
+	Input          []byte            `json:"input,omitempty" doc:"Up to 512 KiB for stdin"`
+	Stdin          bool              `json:"stdin,omitempty" doc:"Keep stdin open for writing; otherwise it ends after input"`
+	Terminal       *TerminalSize     `json:"terminal,omitempty" doc:"Run on a terminal of this size; all output is then stdout, and stdin stays open"`
 	Service        bool              `json:"service,omitempty" doc:"It does not keep the sandbox from an idle pause"`
+	MaxOutputBytes int               `json:"max_output_bytes,omitempty" minimum:"0" maximum:"8388608" doc:"Where output is collected, the cap on each stream; 8 MiB by default"`
 }
 
 // check refuses what JSON would silently change.
 func (c Command) check() error {
-	valid := utf8.ValidString(c.Dir)
+	valid := utf8.ValidString(c.Dir) && utf8.ValidString(c.Script) && utf8.ValidString(c.User)
 	for _, arg := range c.Argv {
 		valid = valid && utf8.ValidString(arg)
 	}
@@ -35,7 +50,7 @@ func (c Command) check() error {
 		valid = valid && utf8.ValidString(name) && utf8.ValidString(value)
 	}
 	if !valid {
-		return errors.New("a command's arguments, directory and environment must be UTF-8; pass other bytes on stdin")
+		return errors.New("a command's arguments, script, directory, user and environment must be UTF-8; pass other bytes on stdin")
 	}
 	return nil
 }
@@ -50,6 +65,11 @@ type Job struct {
 	ExitCode int       `json:"exit_code" doc:"Once done; 128 + N after signal N"`
 	TimedOut bool      `json:"timed_out"`
 	Service  bool      `json:"service"`
+	Terminal bool      `json:"terminal"`
+
+	OutOfMemory bool  `json:"out_of_memory" doc:"The guest's kernel killed the command for want of memory"`
+	StdoutBytes int64 `json:"stdout_bytes" doc:"Written so far, kept or not"`
+	StderrBytes int64 `json:"stderr_bytes"`
 }
 
 // Result is a finished job with its output.
@@ -57,22 +77,24 @@ type Result struct {
 	Job
 	Stdout    []byte `json:"stdout"`
 	Stderr    []byte `json:"stderr"`
-	Truncated bool   `json:"truncated" doc:"Output past 8 MiB of either stream was dropped"`
+	Truncated bool   `json:"truncated" doc:"Output past the cap on either stream was dropped"`
 }
 
-// Writers returns writers that add to Stdout and Stderr, up to their bound.
-func (r *Result) Writers() (stdout, stderr io.Writer) {
-	return collector{&r.Stdout, &r.Truncated}, collector{&r.Stderr, &r.Truncated}
+// Writers returns writers that add to Stdout and Stderr, up to limit bytes each.
+// Zero means MaxOutput.
+func (r *Result) Writers(limit int) (stdout, stderr io.Writer) {
+	limit = cmp.Or(limit, MaxOutput)
+	return collector{&r.Stdout, &r.Truncated, limit}, collector{&r.Stderr, &r.Truncated, limit}
 }
 
 type collector struct {
 	kept      *[]byte
 	truncated *bool
+	limit     int
 }
 
 func (c collector) Write(b []byte) (int, error) {
-	const limit = 8 << 20
-	fits := max(0, min(len(b), limit-len(*c.kept)))
+	fits := max(0, min(len(b), c.limit-len(*c.kept)))
 	*c.kept, *c.truncated = append(*c.kept, b[:fits]...), *c.truncated || fits < len(b)
 	return len(b), nil
 }
@@ -81,6 +103,7 @@ func (c collector) Write(b []byte) (int, error) {
 // or a Job that is done.
 type Event struct {
 	Job    *Job   `json:"job,omitempty"`
+	JobID  string `json:"job_id,omitempty" doc:"In a log, whose output this is"`
 	Stream string `json:"stream,omitempty" enum:"stdout,stderr"`
 	Offset int64  `json:"offset,omitempty" doc:"Of data within its stream; a gap is output that was dropped"`
 	Data   []byte `json:"data,omitempty"`
@@ -108,7 +131,7 @@ func (c *Client) Run(ctx context.Context, sandbox string, cmd Command) (Result, 
 	if err := cmd.check(); err != nil {
 		return Result{}, err
 	}
-	return call[Result](ctx, c, http.MethodPost, route("sandboxes", sandbox, "exec"), cmd)
+	return jobCall[Result](ctx, c, http.MethodPost, route("sandboxes", sandbox, "exec"), cmd)
 }
 
 // Exec runs a command to its end and streams all its output. If the call fails
@@ -126,7 +149,7 @@ func (c *Client) Detach(ctx context.Context, sandbox string, cmd Command) (Job, 
 	if err := cmd.check(); err != nil {
 		return Job{}, err
 	}
-	return call[Job](ctx, c, http.MethodPost, route("sandboxes", sandbox, "jobs"), cmd)
+	return jobCall[Job](ctx, c, http.MethodPost, route("sandboxes", sandbox, "jobs"), cmd)
 }
 
 // Attach streams what is kept of a job's output, and the rest until it ends.
@@ -136,17 +159,42 @@ func (c *Client) Attach(ctx context.Context, sandbox, job string, s Streams) (Jo
 
 // Jobs lists a running sandbox's jobs, oldest first.
 func (c *Client) Jobs(ctx context.Context, sandbox string) ([]Job, error) {
-	return call[[]Job](ctx, c, http.MethodGet, route("sandboxes", sandbox, "jobs"), nil)
+	return jobCall[[]Job](ctx, c, http.MethodGet, route("sandboxes", sandbox, "jobs"), nil)
 }
 
 // Wait returns a job once it is done.
 func (c *Client) Wait(ctx context.Context, sandbox, job string) (Job, error) {
-	for {
-		j, err := call[Job](ctx, c, http.MethodGet, route("sandboxes", sandbox, "jobs", job)+"?wait_seconds=30", nil)
-		if err != nil || j.Done {
+	return c.WaitFor(ctx, sandbox, job, math.MaxInt64)
+}
+
+// WaitFor returns a job once it is done, or as it is after patience, which may
+// be zero.
+func (c *Client) WaitFor(ctx context.Context, sandbox, job string, patience time.Duration) (Job, error) {
+	const poll = 30 * time.Second
+	for start := time.Now(); ; {
+		left := max(0, patience-time.Since(start))
+		path := fmt.Sprintf("%s?wait_seconds=%f", route("sandboxes", sandbox, "jobs", job), min(left, poll).Seconds())
+		if j, err := jobCall[Job](ctx, c, http.MethodGet, path, nil); err != nil || j.Done || left <= poll {
 			return j, err
 		}
 	}
+}
+
+// jobCall is call, with ErrDisconnected where that applies.
+func jobCall[T any](ctx context.Context, c *Client, method, path string, body any) (T, error) {
+	result, err := call[T](ctx, c, method, path, body)
+	return result, disconnected(ctx, err)
+}
+
+// disconnected marks a call's error, unless the daemon or ctx is its source.
+func disconnected(ctx context.Context, err error) error {
+	switch {
+	case err == nil || CodeOf(err) != "":
+		return err
+	case ctx.Err() != nil:
+		return context.Cause(ctx)
+	}
+	return fmt.Errorf("%w: %w", ErrDisconnected, err)
 }
 
 // Signal sends a Linux signal to a job's process group. Signal 9 ends all the
@@ -165,36 +213,42 @@ func (c *Client) follow(ctx context.Context, method, path string, body any, sand
 	defer cancel(nil)
 	reply, err := c.send(ctx, method, path, body)
 	if err != nil {
-		return job, err
+		return job, disconnected(ctx, err)
 	}
 	defer reply.Body.Close()
 	events := json.NewDecoder(reply.Body)
 	offsets := map[string]int64{}
 	for {
 		var e Event
-		switch err := events.Decode(&e); {
-		case err != nil && ctx.Err() != nil:
-			return job, context.Cause(ctx)
-		case err != nil:
-			return job, fmt.Errorf("lost the connection to snapd: %w", err)
-		case e.Error != nil:
-			return job, e.Error
-		case e.Job == nil:
-			if err := s.deliver(e, offsets); err != nil {
-				return job, err
-			}
-		case job.ID != "":
-			return *e.Job, nil
-		default:
-			job = *e.Job
-			if s.Started != nil {
-				s.Started(job)
-			}
-			if s.Stdin != nil {
-				go c.feed(ctx, sandbox, job.ID, s.Stdin, cancel)
-			}
+		if err := events.Decode(&e); err != nil {
+			return job, disconnected(ctx, err)
+		}
+		done, err := s.take(e, &job, offsets, func(id string) { c.feed(ctx, sandbox, id, s.Stdin, cancel) })
+		if done {
+			return job, err
 		}
 	}
+}
+
+// take acts on one of a job's events, and reports whether it was the last.
+func (s Streams) take(e Event, job *Job, offsets map[string]int64, feed func(id string)) (done bool, err error) {
+	switch {
+	case e.Error != nil:
+		return true, e.Error
+	case e.Job == nil:
+		err = s.deliver(e, offsets)
+		return err != nil, err
+	}
+	if done, *job = job.ID != "", *e.Job; done {
+		return true, nil
+	}
+	if s.Started != nil {
+		s.Started(*job)
+	}
+	if s.Stdin != nil {
+		go feed(job.ID)
+	}
+	return false, nil
 }
 
 // feed copies input to a job. That the job takes no more, or that its sandbox
@@ -209,7 +263,7 @@ func (c *Client) feed(ctx context.Context, sandbox, job string, input io.Reader,
 		}
 		err := c.WriteStdin(ctx, sandbox, job, bytes.NewReader(buf[:n]), readErr != nil)
 		if err != nil && CodeOf(err) != CodeStdinClosed && CodeOf(err) != CodeWrongState {
-			fail(fmt.Errorf("send the job's input: %w", err))
+			fail(fmt.Errorf("send the job's input: %w", disconnected(ctx, err)))
 		}
 		if err != nil || readErr != nil {
 			return

@@ -1,10 +1,12 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"os"
 	"os/signal"
 	"syscall"
@@ -19,7 +21,9 @@ import (
 // The exit statuses of a job that has none of its own, as timeout(1) and the
 // shells have them.
 const (
+	statusStillRuns = 123 // a wait has timed out, and not its job
 	statusTimedOut  = 124
+	statusNoDaemon  = 125
 	statusCannotRun = 126
 	statusNoCommand = 127
 	statusSignalled = 128
@@ -28,7 +32,10 @@ const (
 type jobOptions struct {
 	cmd     *cobra.Command
 	stdin   bool
+	tty     bool
+	script  bool
 	service bool
+	user    string
 	dir     string
 	env     []string
 	timeout time.Duration
@@ -37,14 +44,27 @@ type jobOptions struct {
 func jobFlags(cmd *cobra.Command) *jobOptions {
 	o := &jobOptions{cmd: cmd}
 	cmd.Flags().BoolVarP(&o.stdin, "interactive", "i", false, "pass stdin to the command")
-	cmd.Flags().StringVar(&o.dir, "dir", "", "the working directory (default /workspace)")
-	cmd.Flags().DurationVar(&o.timeout, "timeout", 0, "kill the job after this much running time; 0 is never (default 5m, unless detached)")
+	cmd.Flags().BoolVarP(&o.tty, "tty", "t", false, "run the command on a terminal; with -i, Enter ~ . leaves it")
+	cmd.Flags().BoolVarP(&o.script, "script", "c", false, "COMMAND is one script, for sh -c")
+	cmd.Flags().StringVar(&o.dir, "dir", "", "the working directory (default the image's WORKDIR, or the workspace)")
+	cmd.Flags().DurationVar(&o.timeout, "timeout", 0, "kill the job after this much running time; 0 is never (default 5m, unless detached or -it)")
 	return o
 }
 
 func (o *jobOptions) command(argv []string) (client.Command, error) {
 	env, err := parsePairs("--env", o.env)
-	command := client.Command{Argv: argv, Env: env, Dir: o.dir, TimeoutSeconds: o.timeout.Seconds(), Service: o.service}
+	command := client.Command{Argv: argv, Env: env, Dir: o.dir, User: o.user, TimeoutSeconds: o.timeout.Seconds(), Service: o.service}
+	if o.script && len(argv) != 1 {
+		return command, cli.Usagef("--script takes one argument; put the script in quotes")
+	} else if o.script {
+		command.Argv, command.Script = nil, cmp.Or(argv[0], ":")
+	}
+	if o.tty {
+		command.Terminal = new(terminalSize())
+		if kind := os.Getenv("TERM"); err == nil && kind != "" && env["TERM"] == "" {
+			env["TERM"] = kind
+		}
+	}
 	if o.timeout < 0 {
 		return command, cli.Usagef("--timeout cannot be negative")
 	} else if o.timeout == 0 && o.cmd.Flags().Changed("timeout") {
@@ -58,20 +78,23 @@ func (a *app) execCommand() *cobra.Command {
 	job := jobFlags(cmd)
 	cmd.Flags().StringArrayVar(&job.env, "env", nil, "`K=V` for the command's environment; may be repeated")
 	cmd.Flags().BoolVar(&job.service, "service", false, "do not keep the sandbox from an idle pause; implies --detach")
+	cmd.Flags().StringVarP(&job.user, "user", "u", "", "`NAME[:GROUP]`, or numbers, whom it runs as (default the sandbox's)")
+	openStdin := cmd.Flags().Bool("open-stdin", false, "keep stdin open for attach -i; implies --detach")
 	detach := cmd.Flags().Bool("detach", false, "print the job's ID and return at once")
 	return a.remote(cmd, func(ctx context.Context, args []string) error {
-		if !*detach && !job.service {
+		if !*detach && !job.service && !*openStdin {
 			return a.exec(ctx, args[0], args[1:], job)
 		}
 		command, err := job.command(args[1:])
 		if err != nil {
 			return err
-		} else if job.stdin {
-			return cli.Usagef("a detached job cannot take stdin from here")
+		} else if job.stdin && !job.tty {
+			return cli.Usagef("a detached job cannot take stdin from here; give --open-stdin, then run `snapd attach -i`")
 		}
+		command.Stdin = *openStdin
 		started, err := a.client.Detach(ctx, args[0], command)
 		if err != nil {
-			return err
+			return a.jobFailure(err)
 		}
 		return a.print(started, func(w io.Writer) { fmt.Fprintln(w, started.ID) })
 	})
@@ -81,6 +104,13 @@ func (a *app) exec(ctx context.Context, sandbox string, argv []string, o *jobOpt
 	command, err := o.command(argv)
 	if err != nil {
 		return err
+	}
+	if o.tty && o.stdin && a.atTerminal() {
+		job, err := a.client.Detach(ctx, sandbox, command)
+		if err != nil {
+			return a.jobFailure(err)
+		}
+		return a.interact(ctx, sandbox, job.ID, o.wayBack(sandbox, job.ID))
 	}
 	// An interrupt is for the job, which then decides how this ends.
 	ctx, leave := context.WithCancelCause(context.WithoutCancel(ctx))
@@ -96,20 +126,42 @@ func (a *app) exec(ctx context.Context, sandbox string, argv []string, o *jobOpt
 		streams.Stdin = os.Stdin
 	}
 	result.Job, err = a.client.Exec(ctx, sandbox, command, streams)
-	switch code := client.CodeOf(err); {
+	switch {
 	case err == nil:
 		return a.finish(result.Job, result)
-	case errors.Is(err, syscall.EPIPE) && code == "":
+	case errors.Is(err, syscall.EPIPE) && !errors.Is(err, client.ErrDisconnected):
 		if a.client.Signal(ctx, sandbox, result.ID, int(syscall.SIGPIPE)) == nil {
 			return cli.ExitError(statusSignalled + syscall.SIGPIPE)
 		}
+	}
+	if result.ID != "" {
+		err = fmt.Errorf("%w%s", err, o.wayBack(sandbox, result.ID))
+	}
+	return a.jobFailure(err)
+}
+
+// wayBack ends a message about a job that was left. The sandbox of a run is
+// about to be removed.
+func (o *jobOptions) wayBack(sandbox, job string) string {
+	if o.cmd.Name() == "run" {
+		return ""
+	}
+	return wayBack(sandbox, job)
+}
+
+func wayBack(sandbox, job string) string {
+	return fmt.Sprintf("; if job %s lives on, `snapd attach %s %[1]s` finds it", job, sandbox)
+}
+
+// jobFailure gives an error the exit status that tells it from a job's failure.
+func (a *app) jobFailure(err error) error {
+	switch code := client.CodeOf(err); {
 	case code == client.CodeNoCommand:
 		return a.exitWith(statusNoCommand, err)
 	case code == client.CodeCannotRun:
 		return a.exitWith(statusCannotRun, err)
-	}
-	if result.ID != "" {
-		err = fmt.Errorf("%w; if job %s lives on, `snapd attach %s %[2]s` finds it", err, result.ID, sandbox)
+	case errors.Is(err, client.ErrDisconnected):
+		return a.exitWith(statusNoDaemon, &cli.Failure{Code: "disconnected", Message: err.Error()})
 	}
 	return err
 }
@@ -147,7 +199,7 @@ func (a *app) forwardSignals(ctx context.Context, sandbox string, started <-chan
 func (a *app) streams() (client.Streams, *client.Result) {
 	result := &client.Result{Stdout: []byte{}, Stderr: []byte{}}
 	if a.json() {
-		stdout, stderr := result.Writers()
+		stdout, stderr := result.Writers(client.MaxOutput)
 		return client.Streams{Stdout: stdout, Stderr: stderr, Dropped: func(string, int64) { result.Truncated = true }}, result
 	}
 	return client.Streams{Stdout: os.Stdout, Stderr: os.Stderr, Dropped: func(stream string, bytes int64) {
@@ -160,9 +212,12 @@ func (a *app) finish(job client.Job, result any) error {
 	switch err := a.print(result, func(io.Writer) {}); {
 	case err != nil:
 		return err
-	case job.TimedOut:
+	case job.TimedOut && job.Done:
 		progress("job " + job.ID + " timed out and was killed; --timeout gives more time")
 		return cli.ExitError(statusTimedOut)
+	case job.OutOfMemory:
+		progress("job " + job.ID + " ran out of memory and was killed; a sandbox gets more with --memory")
+		return cli.ExitError(job.ExitCode)
 	case job.ExitCode != 0:
 		return cli.ExitError(job.ExitCode)
 	}
@@ -170,11 +225,22 @@ func (a *app) finish(job client.Job, result any) error {
 }
 
 func (a *app) attachCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "attach NAME JOB", Short: "Print a job's output until it ends, and exit with its status", Args: cobra.ExactArgs(2)}
+	cmd := &cobra.Command{Use: "attach NAME JOB", Short: "Print a job's output, or return to its terminal, and exit with its status", Args: cobra.ExactArgs(2)}
+	stdin := cmd.Flags().BoolP("interactive", "i", false, "pass stdin to a job that has kept its own open")
 	return a.remote(cmd, func(ctx context.Context, args []string) (err error) {
+		if a.atTerminal() {
+			if job, err := a.client.WaitFor(ctx, args[0], args[1], 0); err != nil {
+				return a.jobFailure(err)
+			} else if job.Terminal && !job.Done {
+				return a.interact(ctx, args[0], job.ID, wayBack(args[0], job.ID))
+			}
+		}
 		streams, result := a.streams()
+		if *stdin {
+			streams.Stdin = os.Stdin
+		}
 		if result.Job, err = a.client.Attach(ctx, args[0], args[1], streams); err != nil {
-			return err
+			return a.jobFailure(err)
 		}
 		return a.finish(result.Job, result)
 	})
@@ -182,12 +248,19 @@ func (a *app) attachCommand() *cobra.Command {
 
 func (a *app) waitCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "wait NAME JOB", Short: "Wait for a job, and exit with its status", Args: cobra.ExactArgs(2)}
+	timeout := cmd.Flags().Duration("timeout", 0, "give up after this long, and leave the job running (default never)")
 	return a.remote(cmd, func(ctx context.Context, args []string) error {
-		job, err := a.client.Wait(ctx, args[0], args[1])
+		if *timeout < 0 {
+			return cli.Usagef("--timeout cannot be negative")
+		}
+		job, err := a.client.WaitFor(ctx, args[0], args[1], cmp.Or(*timeout, math.MaxInt64))
 		if err != nil {
+			return a.jobFailure(err)
+		} else if err := a.finish(job, job); err != nil || job.Done {
 			return err
 		}
-		return a.finish(job, job)
+		progress(fmt.Sprintf("job %s still runs after %v", job.ID, *timeout))
+		return cli.ExitError(statusStillRuns)
 	})
 }
 
@@ -204,6 +277,8 @@ func (a *app) jobsCommand() *cobra.Command {
 				state := "running"
 				if job.TimedOut {
 					state = "timed out"
+				} else if job.OutOfMemory {
+					state = "out of memory"
 				} else if job.Done {
 					state = fmt.Sprint("exit ", job.ExitCode)
 				}

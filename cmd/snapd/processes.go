@@ -1,5 +1,157 @@
 package main
 
-import "github.com/spf13/cobra"
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
 
-func (a *app) processCommands() []*cobra.Command { return nil }
+	"github.com/spf13/cobra"
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+
+	"wsfs/client"
+	"wsfs/internal/cli"
+)
+
+func (a *app) processCommands() []*cobra.Command {
+	return []*cobra.Command{a.signalCommand(), a.logsCommand(), a.statsCommand(), a.healthCommand()}
+}
+
+func (a *app) signalCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "signal NAME JOB [SIGNAL]", Short: "Kill a job with all its descendants, or send it another signal", Args: cobra.RangeArgs(2, 3)}
+	return a.remote(cmd, func(ctx context.Context, args []string) error {
+		name := append(args, "KILL")[2]
+		number, err := strconv.Atoi(name)
+		if err != nil {
+			number = int(unix.SignalNum("SIG" + strings.TrimPrefix(strings.ToUpper(name), "SIG")))
+		}
+		if number < 1 || number > 64 {
+			return cli.Usagef("%q is no signal; give a name such as TERM, or a number up to 64", name)
+		}
+		if err := a.client.Signal(ctx, args[0], args[1], number); err != nil {
+			return err
+		}
+		return a.print(map[string]any{"job": args[1], "signal": number}, func(io.Writer) {})
+	})
+}
+
+func (a *app) logsCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "logs NAME [JOB]", Short: "Print the output of a sandbox's jobs, or its console", Args: cobra.RangeArgs(1, 2)}
+	var opts client.LogOptions
+	tail := cmd.Flags().IntP("tail", "n", 0, "only the last `N` lines")
+	cmd.Flags().BoolVarP(&opts.Follow, "follow", "f", false, "go on with new output")
+	console := cmd.Flags().Bool("console", false, "print what the VM's kernel and agent have said, from its boot on")
+	return a.remote(cmd, func(ctx context.Context, args []string) error {
+		if opts.Job = append(args, "")[1]; cmd.Flags().Changed("tail") {
+			opts.Tail = tail
+		}
+		switch {
+		case *tail < 0:
+			return cli.Usagef("--tail cannot be negative")
+		case *console && (opts.Follow || opts.Job != ""):
+			return cli.Usagef("--console takes neither a job nor --follow")
+		case *console:
+			return a.printConsole(ctx, args[0], opts.Tail)
+		}
+		return a.client.Logs(ctx, args[0], opts, func(e client.Event) (err error) {
+			switch {
+			case a.json():
+				err = json.NewEncoder(os.Stdout).Encode(e)
+			case e.Stream == "stderr":
+				_, err = os.Stderr.Write(e.Data)
+			default:
+				_, err = os.Stdout.Write(e.Data)
+			}
+			return err
+		})
+	})
+}
+
+func (a *app) printConsole(ctx context.Context, sandbox string, tail *int) error {
+	console, err := a.client.Console(ctx, sandbox)
+	if err != nil {
+		return err
+	}
+	if lines := slices.Collect(strings.Lines(console.Text)); tail != nil {
+		console.Text = strings.Join(lines[max(0, len(lines)-*tail):], "")
+	}
+	return a.print(console, func(w io.Writer) { fmt.Fprint(w, console.Text) })
+}
+
+func (a *app) statsCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "stats [NAME...]", Short: "Show what sandboxes use; by default, all that run on the daemon"}
+	return a.remote(cmd, func(ctx context.Context, names []string) error {
+		all, err := a.measureSandboxes(ctx, names)
+		if err != nil {
+			return err
+		}
+		return a.print(all, func(w io.Writer) {
+			fmt.Fprintln(w, "NAME\tSTATE\tCPU\tMEMORY\tDISK\tWORKSPACE\tTASKS")
+			for _, s := range all {
+				if s.State != client.Running {
+					fmt.Fprintf(w, "%s\t%s\t-\t-\t-\t-\t-\n", s.Name, s.State)
+					continue
+				}
+				fmt.Fprintf(w, "%s\t%s\t%.0f%%\t%s / %s\t%s / %s\t%s\t%d\n", s.Name, s.State, s.CPUPercent, cli.Bytes(s.MemoryBytes),
+					cli.Bytes(s.MemoryLimitBytes), cli.Bytes(s.DiskBytes), cli.Bytes(s.DiskLimitBytes), cli.Bytes(s.WorkspaceBytes), s.Tasks)
+			}
+		})
+	})
+}
+
+// measureSandboxes without names passes over those that cannot be measured: they
+// run elsewhere, have just gone, or are noted on stderr.
+func (a *app) measureSandboxes(ctx context.Context, names []string) ([]client.Stats, error) {
+	named := len(names) > 0
+	if !named {
+		list, err := a.client.Sandboxes(ctx)
+		if err != nil {
+			return nil, err
+		}
+		for _, s := range list {
+			if s.State == client.Running {
+				names = append(names, s.Name)
+			}
+		}
+	}
+	all := make([]client.Stats, len(names))
+	var group errgroup.Group
+	group.SetLimit(16)
+	for i, name := range names {
+		group.Go(func() (err error) {
+			if all[i], err = a.client.Stats(ctx, name); named || client.CodeOf(err) == "" {
+				return err
+			} else if code := client.CodeOf(err); code != client.CodeBusy && code != client.CodeNotFound {
+				progress(name + ": " + err.Error())
+			}
+			return nil
+		})
+	}
+	err := group.Wait()
+	return slices.DeleteFunc(all, func(s client.Stats) bool { return s.Name == "" }), err
+}
+
+func (a *app) healthCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "health NAME", Short: "Check that a sandbox's agent and mounts answer", Args: cobra.ExactArgs(1)}
+	timeout := cmd.Flags().Duration("timeout", 10*time.Second, "how long they may take")
+	return a.remote(cmd, func(ctx context.Context, args []string) error {
+		health, err := a.client.CheckHealth(ctx, args[0], *timeout)
+		if err != nil {
+			return err
+		}
+		verdict := "is healthy"
+		if !health.Healthy {
+			verdict = "is not healthy: " + cli.Text(health.Problem)
+		}
+		if err := a.print(health, func(w io.Writer) { fmt.Fprintln(w, health.Name, verdict) }); err != nil || health.Healthy {
+			return err
+		}
+		return cli.ExitError(1)
+	})
+}

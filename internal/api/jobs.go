@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"strings"
 	"time"
 
 	"wsfs/client"
@@ -20,19 +21,41 @@ type commandInput struct {
 	Body client.Command
 }
 
+// noted returns the command, after naming its program in the audit entry. The
+// arguments may hold secrets, also where a caller has put them all into one.
+func (in *commandInput) noted(ctx context.Context) client.Command {
+	program := "sh"
+	if len(in.Body.Argv) > 0 {
+		program = in.Body.Argv[0]
+	}
+	if end := strings.IndexAny(program, " \t\n="); end >= 0 {
+		program = program[:end]
+	}
+	entryOf(ctx).Target = fmt.Sprintf("%.256s", program)
+	return in.Body
+}
+
+// Offsets is where a caller has come to in a job's output.
+type Offsets struct {
+	Stdout int64 `query:"stdout_offset" minimum:"0" maximum:"9007199254740991"`
+	Stderr int64 `query:"stderr_offset" minimum:"0" maximum:"9007199254740991"`
+}
+
+func seconds(s float64) time.Duration { return time.Duration(s * float64(time.Second)) }
+
 func (s *server) jobRoutes() {
 	const jobs = "/sandboxes/{name}/jobs"
 	m := s.Manager
 	route(s, "exec", http.MethodPost, "/sandboxes/{name}/exec", "Run a command to its end, and return its output", s.exec)
 	eventStream(s, operation("exec-stream", http.MethodPost, "/sandboxes/{name}/exec/stream", "Run a command, and stream all its output"),
 		func(ctx context.Context, in *commandInput, emit func(client.Event) error) error {
-			return m.Exec(ctx, in.Name, in.Body, emit)
+			return m.Exec(ctx, in.Name, in.noted(ctx), emit)
 		})
 
 	detach := operation("start-job", http.MethodPost, jobs, "Start a command, and return at once")
 	detach.DefaultStatus = http.StatusCreated
 	register(s, detach, jsonReply(func(ctx context.Context, in *commandInput) (client.Job, error) {
-		return m.Detach(ctx, in.Name, in.Body)
+		return m.Detach(ctx, in.Name, in.noted(ctx))
 	}))
 	route(s, "list-jobs", http.MethodGet, jobs, "List a sandbox's jobs",
 		func(ctx context.Context, in *Named) ([]client.Job, error) { return m.Jobs(ctx, in.Name) })
@@ -43,17 +66,26 @@ func (s *server) jobRoutes() {
 	}
 	route(s, "get-job", http.MethodGet, jobs+"/{job}", "Describe a job, or wait for it",
 		func(ctx context.Context, in *waitInput) (client.Job, error) {
-			return m.Job(ctx, in.Name, in.Job, time.Duration(in.Wait*float64(time.Second)))
+			return m.Job(ctx, in.Name, in.Job, seconds(in.Wait))
 		})
 
 	type outputInput struct {
 		NamedJob
-		Stdout int64 `query:"stdout_offset" minimum:"0"`
-		Stderr int64 `query:"stderr_offset" minimum:"0"`
+		Offsets
 	}
 	eventStream(s, operation("follow-job", http.MethodGet, jobs+"/{job}/output", "Stream a job's output until it ends"),
 		func(ctx context.Context, in *outputInput, emit func(client.Event) error) error {
 			return m.Attach(ctx, in.Name, in.Job, [2]int64{in.Stdout, in.Stderr}, emit)
+		})
+
+	type readInput struct {
+		NamedJob
+		Offsets
+		Wait float64 `query:"wait_seconds" minimum:"0" maximum:"300" doc:"How long to wait for any output, or for the job's end"`
+	}
+	route(s, "read-job", http.MethodGet, jobs+"/{job}/read", "Return the output that a job has from given offsets",
+		func(ctx context.Context, in *readInput) (client.Output, error) {
+			return m.ReadOutput(ctx, in.Name, in.Job, [2]int64{in.Stdout, in.Stderr}, seconds(in.Wait))
 		})
 
 	type stdinInput struct {
@@ -72,12 +104,47 @@ func (s *server) jobRoutes() {
 	}
 	action(s, operation("signal-job", http.MethodPost, jobs+"/{job}/signal", "Signal a job"),
 		func(ctx context.Context, in *signalInput) error { return m.Signal(ctx, in.Name, in.Job, in.Signal) })
+
+	s.terminalRoutes()
+	s.watchRoutes()
+}
+
+// watchRoutes adds the routes that show how a sandbox is doing.
+func (s *server) watchRoutes() {
+	m := s.Manager
+	type logsInput struct {
+		Named
+		Job    string `query:"job" maxLength:"64" doc:"Only this job's"`
+		Tail   int    `query:"tail" minimum:"-1" default:"-1" doc:"Only so many of the last lines; -1 for all"`
+		Follow bool   `query:"follow" doc:"Go on with new output"`
+	}
+	eventStream(s, operation("read-logs", http.MethodGet, "/sandboxes/{name}/logs", "Stream the output that the guest keeps of its jobs"),
+		func(ctx context.Context, in *logsInput, emit func(client.Event) error) error {
+			opts := client.LogOptions{Job: in.Job, Follow: in.Follow}
+			if in.Tail >= 0 {
+				opts.Tail = &in.Tail
+			}
+			return m.Logs(ctx, in.Name, opts, emit)
+		})
+	route(s, "read-console", http.MethodGet, "/sandboxes/{name}/console", "Return the last output of the VM's console",
+		func(ctx context.Context, in *Named) (client.Console, error) { return m.Console(ctx, in.Name) })
+	route(s, "get-stats", http.MethodGet, "/sandboxes/{name}/stats", "Measure a sandbox, without waking it",
+		func(ctx context.Context, in *Named) (client.Stats, error) { return m.Stats(ctx, in.Name) })
+
+	type healthInput struct {
+		Named
+		Timeout float64 `query:"timeout_seconds" exclusiveMinimum:"0" maximum:"300" default:"10"`
+	}
+	route(s, "check-sandbox", http.MethodGet, "/sandboxes/{name}/health", "Check a sandbox's agent and mounts, without waking it",
+		func(ctx context.Context, in *healthInput) (client.SandboxHealth, error) {
+			return m.CheckHealth(ctx, in.Name, seconds(in.Timeout))
+		})
 }
 
 func (s *server) exec(ctx context.Context, in *commandInput) (client.Result, error) {
 	result := client.Result{Stdout: []byte{}, Stderr: []byte{}}
-	stdout, stderr := result.Writers()
-	err := s.Manager.Exec(ctx, in.Name, in.Body, func(e client.Event) (err error) {
+	stdout, stderr := result.Writers(in.Body.MaxOutputBytes)
+	err := s.Manager.Exec(ctx, in.Name, in.noted(ctx), func(e client.Event) (err error) {
 		switch {
 		case e.Job != nil:
 			result.Job = *e.Job

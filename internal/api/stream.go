@@ -137,6 +137,8 @@ func eventStream[In any](s *server, op huma.Operation, handle func(context.Conte
 			lines := json.NewEncoder(out)
 			err := handle(ctx, in, func(e client.Event) error { return lines.Encode(e) })
 			switch {
+			case err == nil && !out.begun:
+				w.Header().Set("Content-Type", eventsType)
 			case err == nil || ctx.Err() != nil:
 			case !out.begun:
 				s.translate(op.OperationID, err).write(w)

@@ -9,6 +9,7 @@ import (
 	"math"
 	"os"
 	"strings"
+	"sync"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -24,6 +25,8 @@ type agent struct {
 	pipes   pipeTable
 	bridge  bridge
 	network network
+
+	checking sync.Mutex // keeps a mount that hangs from taking a thread for each check
 }
 
 func (a *agent) call(arrival uint64, op guestproto.Op, body json.RawMessage, data []byte) (result any, out []byte, err error) {
@@ -85,6 +88,12 @@ func (a *agent) call(arrival uint64, op guestproto.Op, body json.RawMessage, dat
 			j.release()
 			return nil
 		})
+	case guestproto.OpResize:
+		err = withJob(a.jobs, body, func(j *job, r guestproto.Resize) error { return j.resize(r.Size) })
+	case guestproto.OpUsage:
+		result, err = measure(a.disk)
+	case guestproto.OpCheck:
+		err = a.checkMounts()
 	case guestproto.OpPipeOpen:
 		err = with(body, a.openPipe)
 	case guestproto.OpPipeRead, guestproto.OpPipeWrite, guestproto.OpPipeWait:

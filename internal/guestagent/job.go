@@ -18,6 +18,8 @@ import (
 type job struct {
 	id, cgroup string
 	stdin      *os.File // nil unless the job takes input
+	terminal   *os.File // the job's end of its terminal, if any; without it ours would read as ended
+	oomKills   int64    // in the guest, when the job started
 
 	writing   sync.Mutex // orders writes to stdin, and guards lastToken
 	lastToken uint64
@@ -25,7 +27,10 @@ type job struct {
 	mu      sync.Mutex
 	state   guestproto.Job
 	output  [2]tail
+	exited  bool // the command has, though output may be on its way
+	killed  bool // on request
 	held    bool
+	paced   time.Time     // until when it waits for a reader that is no holder
 	taken   [2]int64      // what the holder has received
 	changed chan struct{} // closed and replaced whenever the above change
 }
@@ -55,22 +60,26 @@ func (j *job) await(expired <-chan time.Time, ready func() bool) {
 // run collects the job's output and status. The job is done when its command
 // has exited and all that was written by then is collected: a daemon that it
 // left behind may keep the pipes open for ever.
-func (j *job) run(exit <-chan syscall.WaitStatus, pipes [2]*os.File) {
+func (j *job) run(exit <-chan syscall.WaitStatus, pipes []*os.File) {
 	var caughtUp sync.WaitGroup
 	for stream, pipe := range pipes {
 		caughtUp.Add(1)
 		go j.collect(stream, pipe, sync.OnceFunc(caughtUp.Done))
 	}
 	status := <-exit
+	starved := status.Signaled() && status.Signal() == unix.SIGKILL && oomKills() > j.oomKills
+	j.mu.Lock()
+	j.exited, starved = true, starved && !j.killed
+	j.mu.Unlock()
 	for _, pipe := range pipes {
 		_ = pipe.SetReadDeadline(time.Unix(1, 0)) // fails if collect has finished
 	}
 	caughtUp.Wait()
-	j.closeStdin()
+	closeAll([]*os.File{j.stdin, j.terminal})
 
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	j.state.Done, j.state.ExitCode = true, status.ExitStatus()
+	j.state.Done, j.state.ExitCode, j.state.OutOfMemory = true, status.ExitStatus(), starved
 	if status.Signaled() {
 		j.state.ExitCode = 128 + int(status.Signal())
 	}
@@ -88,7 +97,9 @@ func (j *job) collect(stream int, pipe *os.File, caughtUp func()) {
 		n, err := pipe.Read(buf)
 		j.add(stream, buf[:n])
 		owed -= n
-		if errors.Is(err, os.ErrDeadlineExceeded) {
+		if errors.Is(err, os.ErrDeadlineExceeded) && j.terminal != nil {
+			drainTerminal(pipe, buf, func(data []byte) { j.add(stream, data) })
+		} else if errors.Is(err, os.ErrDeadlineExceeded) {
 			exited, owed = true, unread(pipe)
 			err = pipe.SetReadDeadline(time.Time{})
 		}
@@ -116,10 +127,13 @@ func (j *job) add(stream int, data []byte) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	out := &j.output[stream]
-	j.await(nil, func() bool {
-		return !j.held || out.end+int64(len(data))-j.taken[stream] <= guestproto.OutputBuffer
-	})
+	fits := func() bool { return out.end+int64(len(data))-j.taken[stream] <= guestproto.OutputBuffer }
+	j.await(nil, func() bool { return !j.held || fits() })
+	if !fits() && time.Now().Before(j.paced) {
+		j.await(time.After(time.Until(j.paced)), fits)
+	}
 	out.write(data)
+	j.state.StdoutBytes, j.state.StderrBytes = j.output[0].end, j.output[1].end
 	j.announce()
 }
 
@@ -132,7 +146,7 @@ func (j *job) enforce(limit time.Duration, f *freezer) {
 		}
 	}
 	j.mu.Lock()
-	j.state.TimedOut = !j.state.Done
+	j.state.TimedOut = !j.exited
 	expired := j.state.TimedOut
 	j.mu.Unlock()
 	if expired {
@@ -154,8 +168,8 @@ func (j *job) wait(patience time.Duration) guestproto.Job {
 func (j *job) read(r guestproto.Read) (guestproto.Output, []byte) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	if r.Holder {
-		j.taken = r.Offsets
+	if r.Holder || r.Pace > 0 && !j.held {
+		j.taken, j.paced = r.Offsets, time.Now().Add(r.Pace)
 		j.announce()
 	}
 	j.await(time.After(r.Patience), func() bool {
@@ -178,6 +192,10 @@ func (j *job) write(w guestproto.Write, data []byte) error {
 	if w.Token == j.lastToken {
 		return nil
 	}
+	if w.Close && j.terminal != nil {
+		const ctrlD = 4
+		data, w.Close = append(data, ctrlD), false
+	}
 	if len(data) > 0 {
 		if _, err := j.stdin.Write(data); err != nil {
 			return failure(guestproto.CodeStdinClosed, "the stdin of job %s is closed", j.id)
@@ -195,6 +213,9 @@ func (j *job) closeStdin() { closeAll([]*os.File{j.stdin}) }
 func (j *job) signal(signal unix.Signal) error {
 	var err error
 	if signal == unix.SIGKILL {
+		j.mu.Lock()
+		j.killed = true
+		j.mu.Unlock()
 		err = writeSetting(j.cgroup+"/cgroup.kill", "1")
 	} else if state := j.wait(0); !state.Done {
 		err = unix.Kill(-state.PID, signal)
@@ -209,8 +230,9 @@ func (j *job) release() {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	if j.held {
-		j.held = false
-		j.closeStdin()
+		if j.held = false; j.terminal == nil {
+			j.closeStdin()
+		}
 		j.announce()
 	}
 }

@@ -88,15 +88,19 @@ func (c *Client) Wait(ctx context.Context, id string, patience time.Duration) (g
 
 // Jobs lists the jobs that the agent remembers, oldest first.
 func (c *Client) Jobs(ctx context.Context) ([]guestproto.Job, error) {
-	var jobs []guestproto.Job
-	if _, err := c.call(ctx, guestproto.OpList, nil, nil, &jobs); err != nil {
+	// An array, since a slice would grow to forty times the size of a reply of "{},".
+	var listed [guestproto.MaxJobs + 1]*guestproto.Job
+	if _, err := c.call(ctx, guestproto.OpList, nil, nil, &listed); err != nil {
 		return nil, err
 	}
-	if len(jobs) > guestproto.MaxJobs {
+	if listed[guestproto.MaxJobs] != nil {
 		return nil, errBadReply
 	}
-	for i, job := range jobs {
-		jobs[i] = checkJob(job, Printable(job.ID, 64))
+	var jobs []guestproto.Job
+	for _, job := range listed {
+		if job != nil {
+			jobs = append(jobs, checkJob(*job, Printable(job.ID, 64)))
+		}
 	}
 	return jobs, nil
 }
@@ -140,10 +144,27 @@ func (c *Client) Release(ctx context.Context, id string) error {
 	return c.do(ctx, guestproto.OpRelease, guestproto.Release{ID: id}, nil)
 }
 
+// Resize changes the size of a job's terminal.
+func (c *Client) Resize(ctx context.Context, id string, size guestproto.TerminalSize) error {
+	return c.do(ctx, guestproto.OpResize, guestproto.Resize{ID: id, Size: size}, nil)
+}
+
+// Usage measures the guest. No figure is negative.
+func (c *Client) Usage(ctx context.Context) (u guestproto.Usage, err error) {
+	if _, err = c.call(ctx, guestproto.OpUsage, nil, nil, &u); err == nil && (u.CPUPercent < 0 || min(u.Memory, u.Disk, u.Tasks) < 0) {
+		err = errBadReply
+	}
+	return u, err
+}
+
+// Check fails unless every mount is in place and answers.
+func (c *Client) Check(ctx context.Context) error { return c.do(ctx, guestproto.OpCheck, nil, nil) }
+
 // checkJob brings what a guest says of job id within bounds.
 func checkJob(job guestproto.Job, id string) guestproto.Job {
 	job.ID = id
 	job.Command = Printable(job.Command, guestproto.MaxSummary)
+	job.StdoutBytes, job.StderrBytes = max(0, job.StdoutBytes), max(0, job.StderrBytes)
 	if job.ExitCode < 0 || job.ExitCode > math.MaxUint8 {
 		job.ExitCode = math.MaxUint8
 	}

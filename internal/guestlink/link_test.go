@@ -214,3 +214,42 @@ func disconnect(t *testing.T, r *Relay) {
 		t.Error(err)
 	}
 }
+
+// FuzzCalls gives one answer to every call that has a result, through a real
+// session, and checks the bounds that callers rely on.
+func FuzzCalls(f *testing.F) {
+	f.Add([]byte(`{"body":[{"id":"a\nb","stdout_bytes":-1},null]}`))
+	f.Add([]byte(`{"body":[` + strings.Repeat("{},", 2*guestproto.MaxJobs) + `{}]}`))
+	f.Add([]byte(`{"body":{"cpu_percent":-1,"memory":5,"sizes":[1,0],"stderr_bytes":-9}}`))
+	f.Fuzz(func(t *testing.T, head []byte) {
+		head = head[:min(len(head), guestproto.MaxPayload-4)]
+		reply := append(binary.LittleEndian.AppendUint32(nil, uint32(len(head))), head...)
+		c := NewClient(fakeGuest(guestproto.Version, func(s *session) {
+			for frame, err := s.next(); err == nil; frame, err = s.next() {
+				s.write(guestproto.AppendFrame(nil, s.tag, frame.ID, reply))
+			}
+		}))
+		defer c.Close()
+		ctx := deadline(t)
+		jobs, _ := c.Jobs(ctx)
+		if len(jobs) > guestproto.MaxJobs {
+			t.Errorf("%d jobs got through", len(jobs))
+		}
+		waited, _ := c.Wait(ctx, "j", 0)
+		out, _, _ := c.Read(ctx, guestproto.Read{ID: "j"})
+		if out.Job.ID == "j" {
+			jobs = append(jobs, out.Job)
+		}
+		for _, job := range append(jobs, waited) {
+			if strings.ContainsFunc(job.ID+job.Command, unicode.IsControl) || min(job.StdoutBytes, job.StderrBytes) < 0 {
+				t.Errorf("unsafe job %+v", job)
+			}
+		}
+		if u, err := c.Usage(ctx); err == nil && (u.CPUPercent < 0 || min(u.Memory, u.Disk, u.Tasks) < 0) {
+			t.Errorf("unsafe usage %+v", u)
+		}
+		if ctx.Err() != nil {
+			t.Error("a call hung")
+		}
+	})
+}

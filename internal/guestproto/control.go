@@ -34,6 +34,9 @@ const (
 	OpWrite     Op = "job.write"    // Write, with the input as data
 	OpSignal    Op = "job.signal"   // Signal
 	OpRelease   Op = "job.release"  // Release
+	OpResize    Op = "job.resize"   // Resize
+	OpUsage     Op = "usage"        // → Usage; takes a moment, to measure the processors
+	OpCheck     Op = "check"        // fails unless every mount is in place and answers
 )
 
 // Bounds that both sides rely on.
@@ -41,7 +44,8 @@ const (
 	MaxJobs      = 128       // running and remembered
 	MaxChunk     = 128 << 10 // bytes of one stream in one read or write
 	OutputBuffer = 1 << 20   // bytes kept of each stream of a job
-	MaxCommand   = 256 << 10 // bytes of an encoded Start
+	MaxCommand   = 256 << 10 // bytes of an encoded Start, without its Input
+	MaxInput     = 512 << 10 // bytes of Start.Input
 	MaxSummary   = 256       // bytes of Job.Command
 )
 
@@ -95,6 +99,7 @@ const (
 	CodeNoCommand   = "no_command"
 	CodeCannotRun   = "cannot_run"
 	CodeStdinClosed = "stdin_closed"
+	CodeNoTerminal  = "no_terminal"
 )
 
 // Configure sets what differs between two runs of one saved VM.
@@ -156,8 +161,11 @@ type Thaw struct {
 type Start struct {
 	ID      string        `json:"id"`
 	Argv    []string      `json:"argv"`
-	Env     []string      `json:"env"`
+	Summary string        `json:"summary"` // becomes Job.Command
+	Env     []string      `json:"env"`     // HOME, USER and LOGNAME are the user's unless set
 	Dir     string        `json:"dir"`
+	User    string        `json:"user,omitempty"`    // as in Probe
+	Input   []byte        `json:"input,omitempty"`   // the start of stdin
 	Stdin   bool          `json:"stdin,omitempty"`   // keep stdin open for Write
 	Timeout time.Duration `json:"timeout,omitempty"` // of unfrozen time; zero is none
 	Service bool          `json:"service,omitempty"` // only repeated in Job
@@ -165,6 +173,25 @@ type Start struct {
 	// Hold makes the job wait, rather than lose output, when its reader is a
 	// whole buffer behind. It lasts until Release.
 	Hold bool `json:"hold,omitempty"`
+
+	// Terminal gives the job a terminal for all three streams. Its output counts
+	// as stdout, and its input stays open.
+	Terminal *TerminalSize `json:"terminal,omitempty"`
+
+	// WorkDir is made first, if it is missing.
+	WorkDir *WorkDir `json:"work_dir,omitempty"`
+}
+
+// WorkDir is the directory in which an image wants its commands to start.
+type WorkDir struct {
+	Path  string  `json:"path"`
+	Owner Account `json:"owner"`
+}
+
+// TerminalSize counts characters.
+type TerminalSize struct {
+	Rows uint16 `json:"rows"`
+	Cols uint16 `json:"cols"`
 }
 
 // Job is the state of a job.
@@ -177,6 +204,11 @@ type Job struct {
 	ExitCode int       `json:"exit_code,omitempty"` // 128 + N after signal N
 	TimedOut bool      `json:"timed_out,omitempty"`
 	Service  bool      `json:"service,omitempty"`
+	Terminal bool      `json:"terminal,omitempty"`
+
+	OutOfMemory bool  `json:"out_of_memory,omitempty"`
+	StdoutBytes int64 `json:"stdout_bytes,omitempty"` // written so far
+	StderrBytes int64 `json:"stderr_bytes,omitempty"`
 }
 
 // Wait returns a job's state once it is done, or after Patience.
@@ -194,6 +226,9 @@ type Read struct {
 
 	// Holder marks the reader for whom a held job waits.
 	Holder bool `json:"holder,omitempty"`
+
+	// Pace makes any job wait for this reader too, but only for so long.
+	Pace time.Duration `json:"pace,omitempty"`
 }
 
 // Output describes the data of a Read's reply.
@@ -205,6 +240,7 @@ type Output struct {
 }
 
 // Write adds to a job's stdin. A repeat of the last Token is not written again.
+// On a terminal, Close types Ctrl-D.
 type Write struct {
 	ID    string `json:"id"`
 	Token uint64 `json:"token"`
@@ -217,7 +253,22 @@ type Signal struct {
 	Signal int    `json:"signal"`
 }
 
-// Release ends a job's Hold and closes its stdin, for a reader that has gone.
+// Resize changes the size of a job's terminal.
+type Resize struct {
+	ID   string       `json:"id"`
+	Size TerminalSize `json:"size"`
+}
+
+// Usage is what a guest uses of its VM. Sizes are in bytes.
+type Usage struct {
+	CPUPercent float64 `json:"cpu_percent"` // 100 for each processor that is busy
+	Memory     int64   `json:"memory"`      // without caches that can be dropped
+	Disk       int64   `json:"disk"`
+	Tasks      int64   `json:"tasks"` // the threads of all jobs
+}
+
+// Release ends a job's Hold, for a reader that has gone. It closes the job's
+// stdin, unless that is a terminal.
 type Release struct {
 	ID string `json:"id"`
 }

@@ -1,0 +1,119 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"golang.org/x/term"
+
+	"wsfs/client"
+)
+
+var errDetached = errors.New("detached")
+
+// atTerminal reports whether a person's terminal can be lent to a job.
+func (a *app) atTerminal() bool { return !a.json() && term.IsTerminal(syscall.Stdin) }
+
+// terminalSize returns the size of our terminal, or zeros without one.
+func terminalSize() client.TerminalSize {
+	for _, fd := range []int{syscall.Stdin, syscall.Stdout, syscall.Stderr} {
+		if cols, rows, err := term.GetSize(fd); err == nil {
+			return client.TerminalSize{Rows: rows, Cols: cols}
+		}
+	}
+	return client.TerminalSize{}
+}
+
+// interact lends our terminal to a job, and exits with that job's status.
+func (a *app) interact(ctx context.Context, sandbox, id, wayBack string) error {
+	job, err := a.lendTerminal(ctx, sandbox, id)
+	if err == nil {
+		return a.finish(job, job)
+	}
+	fmt.Fprintln(os.Stderr) // the cursor may be anywhere in a line
+	if errors.Is(err, errDetached) {
+		progress("detached" + wayBack)
+		return nil
+	}
+	return a.jobFailure(fmt.Errorf("%w%s", err, wayBack))
+}
+
+func (a *app) lendTerminal(ctx context.Context, sandbox, id string) (client.Job, error) {
+	// Whatever would end this process must let it restore the terminal first.
+	signal.Ignore(syscall.SIGPIPE)
+	signals := make(chan os.Signal, 8)
+	signal.Notify(signals, syscall.SIGWINCH, syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTERM)
+	defer signal.Stop(signals)
+	ctx, leave := context.WithCancelCause(context.WithoutCancel(ctx))
+	defer leave(nil)
+	sizes := make(chan client.TerminalSize, 1)
+	sizes <- terminalSize()
+	go func() {
+		for {
+			select {
+			case <-ctx.Done():
+				return
+			case got := <-signals:
+				if got != syscall.SIGWINCH {
+					leave(fmt.Errorf("left the terminal on the signal %q", got))
+				}
+				select { // only the newest size matters
+				case <-sizes:
+				default:
+				}
+				sizes <- terminalSize()
+			}
+		}
+	}()
+
+	before, err := term.MakeRaw(syscall.Stdin)
+	if err != nil {
+		return client.Job{}, fmt.Errorf("put the terminal into raw mode: %w", err)
+	}
+	defer func() { _ = term.Restore(syscall.Stdin, before) }() // fails if it has hung up
+	return a.client.AttachTerminal(ctx, sandbox, id, client.Streams{
+		Stdin:   &escapeReader{keys: os.Stdin},
+		Stdout:  os.Stdout,
+		Dropped: func(_ string, bytes int64) { fmt.Fprintf(os.Stderr, "snapd: %d bytes were dropped here\r\n", bytes) },
+	}, sizes)
+}
+
+// escapeReader passes keys on until a line starts with "~.", as in ssh. There,
+// "~~" stands for one tilde.
+type escapeReader struct {
+	keys    io.Reader
+	midLine bool
+	tilde   bool // one is held back
+	ready   []byte
+	err     error
+}
+
+func (e *escapeReader) Read(b []byte) (int, error) {
+	for len(e.ready) == 0 && e.err == nil {
+		var n int
+		n, e.err = e.keys.Read(b)
+		for _, key := range b[:n] {
+			if e.tilde && key == '.' {
+				e.err = errDetached
+				break
+			}
+			if e.tilde && key != '~' {
+				e.ready = append(e.ready, '~')
+			}
+			if e.tilde = key == '~' && !e.midLine; !e.tilde {
+				e.ready = append(e.ready, key)
+			}
+			e.midLine = key != '\r' && key != '\n'
+		}
+	}
+	n := copy(b, e.ready)
+	if e.ready = e.ready[n:]; n > 0 {
+		return n, nil
+	}
+	return 0, e.err
+}
