@@ -1,5 +1,227 @@
 package main
 
-import "github.com/spf13/cobra"
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path"
+	"strings"
 
-func (a *app) fileCommands() []*cobra.Command { return nil }
+	"github.com/spf13/cobra"
+
+	"wsfs/client"
+	"wsfs/internal/cli"
+	"wsfs/internal/location"
+	"wsfs/tarutil"
+)
+
+const (
+	setIDBits = 0o6000
+
+	cpHelp = `One side names a sandbox, where a relative path starts as commands do.
+If TO is a directory, FROM goes into it; DIR/. stands for what DIR holds.
+- is stdin or stdout, for the bytes of one file.
+Modes, times and symlinks are kept; owners and set-ID bits are not.`
+)
+
+func (a *app) fileCommands() []*cobra.Command {
+	const short = "Copy a file or a tree to or from a sandbox"
+	cmd := &cobra.Command{Use: "cp [NAME:]FROM [NAME:]TO", Short: short, Long: short + ".\n" + cpHelp, Args: cobra.ExactArgs(2)}
+	user := cmd.Flags().StringP("user", "u", "", "act in the sandbox as `USER[:GROUP]` (default: the sandbox's user)")
+	follow := cmd.Flags().BoolP("follow-link", "L", false, "if FROM is a symlink, copy what it leads to")
+	cmd.Flags().BoolP("recursive", "r", false, "has no effect: a directory is always copied whole")
+	return []*cobra.Command{a.remote(cmd, func(ctx context.Context, args []string) error {
+		c := &copying{from: a.place(args[0], *user), to: a.place(args[1], *user), follow: *follow}
+		switch {
+		case c.from.onHost() == c.to.onHost():
+			return cli.Usagef("exactly one of FROM and TO must be NAME:PATH; write ./a:b for a file of this host with a colon")
+		case c.from.path == "" || c.to.path == "":
+			return cli.Usagef("a path is empty")
+		case c.to.isStdio():
+			a.root.SetOut(os.Stderr)
+		}
+		c.bar = cli.NewProgress("cp")
+		err := c.run(ctx)
+		if c.bar.Close(); err != nil {
+			return err
+		}
+		return a.reportCopy(c.result)
+	})}
+}
+
+// copied is the result of cp. Its paths are relative to the directory copied into.
+type copied struct {
+	Files   int64          `json:"files"`
+	Bytes   int64          `json:"bytes"`
+	LeftOut tarutil.Report `json:"left_out,omitzero"`
+	Changed tarutil.Report `json:"changed,omitzero"`
+}
+
+func (a *app) reportCopy(c copied) error {
+	name := func(verb string, r tarutil.Report) {
+		for _, note := range r.First {
+			progress(fmt.Sprintf("%s %s: %s", verb, cli.Text(note.Path), note.Reason))
+		}
+		if more := r.Count - int64(len(r.First)); more > 0 {
+			progress(fmt.Sprintf("%s %d more", verb, more))
+		}
+	}
+	name("changed", c.Changed)
+	name("left out", c.LeftOut)
+	if err := a.print(c, func(io.Writer) {}); err != nil || c.LeftOut.Count == 0 {
+		return err
+	}
+	return cli.ExitError(1)
+}
+
+// filesystem is a sandbox's client.Files, or hostFiles.
+type filesystem interface {
+	Stat(ctx context.Context, path string, opts client.StatOptions) (client.FileInfo, error)
+	Read(ctx context.Context, path string, dst io.Writer, part client.FileRange) error
+	Write(ctx context.Context, path string, src io.Reader, opts client.WriteFileOptions) (client.FileInfo, error)
+	Pack(ctx context.Context, dst io.Writer, path, as string) (tarutil.Summary, error)
+	Unpack(ctx context.Context, src io.Reader, dir, only string) (tarutil.Summary, error)
+}
+
+type place struct {
+	filesystem
+	path string
+}
+
+func (a *app) place(arg, user string) place {
+	name, inside, found := strings.Cut(arg, ":")
+	if !found || name == "" || strings.Contains(name, "/") {
+		return place{hostFiles{}, arg}
+	} else if inside == "" {
+		inside = "."
+	}
+	return place{a.client.Files(name, user), inside}
+}
+
+func (p place) onHost() bool  { return p.filesystem == hostFiles{} }
+func (p place) isStdio() bool { return p.onHost() && p.path == location.Stdio }
+
+// split is like path.Split, but cleans nothing, and takes "a/" for "a".
+func (p place) split() (dir, name string) {
+	dir, name = path.Split(strings.TrimRight(p.path, "/"))
+	if dir == "" {
+		dir = "."
+	}
+	return dir, name
+}
+
+type copying struct {
+	from, to place
+	follow   bool
+	bar      *cli.Progress
+	result   copied
+}
+
+func refusal(code client.Code, format string, args ...any) error {
+	return &client.Error{Code: code, Message: fmt.Sprintf(format, args...)}
+}
+
+// run takes every name from the command line, and none from the guest.
+func (c *copying) run(ctx context.Context) error {
+	if c.from.isStdio() || c.to.isStdio() {
+		return c.file(ctx, c.to.path, 0, client.WriteFileOptions{})
+	}
+	source, err := c.from.Stat(ctx, c.from.path, client.StatOptions{NoFollow: !c.follow})
+	if err != nil {
+		return err
+	}
+	target, err := c.to.Stat(ctx, c.to.path, client.StatOptions{MissingOK: true})
+	if err != nil {
+		return err
+	}
+	dir, name := c.to.split()
+	whole := c.to.path
+	switch isDir := source.Type == client.TypeDirectory; {
+	case target.Type == client.TypeDirectory:
+		if _, name = c.from.split(); name == "" || name == ".." {
+			name = "."
+		}
+		dir, whole = c.to.path, strings.TrimSuffix(c.to.path, "/")+"/"+name
+	case isDir && target.Type != client.TypeMissing:
+		return refusal(client.CodeNotDirectory, "a directory cannot be copied over %q, which is a %s", c.to.path, target.Type)
+	case !isDir && strings.HasSuffix(c.to.path, "/") || name == "." || name == "..":
+		return refusal(client.CodeNoFile, "there is no directory %q; make it first", c.to.path)
+	}
+	from := c.from.path
+	switch {
+	case source.Type == client.TypeFile:
+		if source.Mode&setIDBits != 0 {
+			c.result.Changed = tarutil.Report{Count: 1, First: []tarutil.Note{{Path: name, Reason: "its set-ID bits were cleared"}}}
+		}
+		return c.file(ctx, whole, source.Size, client.WriteFileOptions{Mode: new(source.Mode &^ setIDBits), ModTime: source.ModTime})
+	case c.follow:
+		from = source.Path
+	}
+	return c.tree(ctx, from, dir, name)
+}
+
+// file does not go through an archive, which must know a size that stdin and the
+// files of /proc do not state.
+func (c *copying) file(ctx context.Context, to string, size int64, opts client.WriteFileOptions) error {
+	opts.NoParents = true
+	return connect(ctx, func(ctx context.Context, w io.Writer) error {
+		return c.from.Read(ctx, c.from.path, w, client.FileRange{})
+	}, func(r io.Reader) error {
+		info, err := c.to.Write(ctx, to, c.bar.Reader(r, size), opts)
+		c.result.Files, c.result.Bytes = 1, info.Size
+		return err
+	})
+}
+
+func (c *copying) tree(ctx context.Context, from, dir, name string) error {
+	read := make(chan tarutil.Summary, 1)
+	var written tarutil.Summary
+	err := connect(ctx, func(ctx context.Context, w io.Writer) error {
+		summary, err := c.from.Pack(ctx, w, from, name)
+		read <- summary
+		return err
+	}, func(r io.Reader) (err error) {
+		written, err = c.to.Unpack(ctx, c.bar.Reader(r, 0), dir, name)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	packed := <-read
+	c.result = copied{written.Files + written.HardLinks, written.Bytes, joined(packed.LeftOut, written.LeftOut), joined(packed.Changed, written.Changed)}
+	return nil
+}
+
+func joined(a, b tarutil.Report) tarutil.Report {
+	return tarutil.Report{Count: a.Count + b.Count, Bytes: a.Bytes + b.Bytes, First: append(a.First, b.First...)}
+}
+
+// connect feeds consume from produce, and returns the error that came first. After
+// a failure it does not wait for produce, which may be reading a terminal.
+func connect(ctx context.Context, produce func(context.Context, io.Writer) error, consume func(io.Reader) error) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	r, w := io.Pipe()
+	context.AfterFunc(ctx, func() { _ = w.CloseWithError(context.Cause(ctx)) })
+	produced := make(chan error, 1)
+	go func() {
+		err := produce(ctx, w)
+		produced <- err
+		_ = w.CloseWithError(err)
+	}()
+	err := consume(r)
+	if err == nil {
+		_ = r.Close()
+		return <-produced
+	}
+	select {
+	case first := <-produced:
+		if first != nil && !errors.Is(first, io.ErrClosedPipe) {
+			return first
+		}
+	default:
+	}
+	return err
+}

@@ -104,7 +104,7 @@ func (t *pipeTable) close(c guestproto.PipeCall) error {
 }
 
 // abandonFiles aborts the file calls, whose callers have gone or are about to.
-// wait returns when they have cleared up, for which the jobs must be thawed.
+// They clear up once the jobs are thawed, and then wait returns.
 func (t *pipeTable) abandonFiles() (wait func()) {
 	t.mu.Lock()
 	defer t.mu.Unlock()

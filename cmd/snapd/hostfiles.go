@@ -1,0 +1,112 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"io"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"wsfs/client"
+	"wsfs/internal/location"
+	"wsfs/internal/replace"
+	"wsfs/tarutil"
+)
+
+// hostFiles is this host as one side of cp, with only the options that cp uses.
+type hostFiles struct{}
+
+var hostTypes = map[fs.FileMode]client.FileType{
+	0: client.TypeFile, fs.ModeDir: client.TypeDirectory, fs.ModeSymlink: client.TypeSymlink,
+	fs.ModeNamedPipe: client.TypeFIFO, fs.ModeSocket: client.TypeSocket,
+	fs.ModeDevice: client.TypeDevice, fs.ModeDevice | fs.ModeCharDevice: client.TypeDevice,
+}
+
+func (hostFiles) Stat(_ context.Context, name string, opts client.StatOptions) (client.FileInfo, error) {
+	stat := os.Stat
+	if opts.NoFollow {
+		stat = os.Lstat
+	}
+	found, err := stat(name)
+	if errors.Is(err, fs.ErrNotExist) && opts.MissingOK {
+		return client.FileInfo{Type: client.TypeMissing}, nil
+	} else if err != nil {
+		return client.FileInfo{}, err
+	}
+	info := client.FileInfo{Type: hostTypes[found.Mode().Type()], Size: found.Size(), ModTime: found.ModTime()}
+	info.Mode = found.Sys().(*syscall.Stat_t).Mode & 0o7777
+	if info.Path, err = filepath.EvalSymlinks(name); err != nil {
+		info.Path = name // what a link leads to need not have a name
+	}
+	return info, nil
+}
+
+func (hostFiles) Read(_ context.Context, name string, dst io.Writer, _ client.FileRange) (err error) {
+	src := os.Stdin
+	if name != location.Stdio {
+		if src, err = os.Open(name); err != nil {
+			return err
+		}
+		defer src.Close()
+	}
+	_, err = io.Copy(dst, src)
+	return err
+}
+
+// Write follows no symlink outside /dev, since an earlier copy may have brought it.
+func (hostFiles) Write(_ context.Context, name string, src io.Reader, opts client.WriteFileOptions) (info client.FileInfo, err error) {
+	if name == location.Stdio {
+		info.Size, err = io.Copy(os.Stdout, src)
+		return info, err
+	}
+	switch old, err := os.Lstat(name); {
+	case err != nil || old.Mode().IsRegular():
+	case old.IsDir():
+		return info, refusal(client.CodeIsDirectory, "a file cannot be copied over the directory %q", name)
+	case old.Mode().Type() == fs.ModeSymlink && !strings.HasPrefix(path.Clean(name), "/dev/"):
+		return info, refusal(client.CodeFileExists, "%q is a symlink, which no file of a sandbox is written through; name its target, or remove it", name)
+	default:
+		return writeSpecial(name, src)
+	}
+	above, base := path.Split(name)
+	dir, err := os.OpenFile(above+".", unix.O_PATH|unix.O_DIRECTORY, 0)
+	if err != nil {
+		return info, err
+	}
+	defer dir.Close()
+	draft, err := replace.Begin(int(dir.Fd()), base)
+	if err != nil {
+		return info, &fs.PathError{Op: "write", Path: name, Err: err}
+	}
+	defer draft.Discard()
+	if info.Size, err = io.Copy(draft, src); err != nil {
+		return info, err
+	}
+	if err := draft.Commit(*opts.Mode, opts.ModTime); err != nil {
+		return info, &fs.PathError{Op: "write", Path: name, Err: err}
+	}
+	return info, nil
+}
+
+func writeSpecial(name string, src io.Reader) (info client.FileInfo, err error) {
+	dst, err := os.OpenFile(name, os.O_WRONLY|os.O_APPEND, 0)
+	if err != nil {
+		return info, err
+	}
+	info.Size, err = io.Copy(dst, src)
+	return info, errors.Join(err, dst.Close())
+}
+
+func (hostFiles) Pack(ctx context.Context, dst io.Writer, name, as string) (tarutil.Summary, error) {
+	return tarutil.Pack(ctx, dst, name, as)
+}
+
+func (hostFiles) Unpack(ctx context.Context, src io.Reader, dir, only string) (tarutil.Summary, error) {
+	return tarutil.Unpack(ctx, src, dir, only)
+}

@@ -1,0 +1,83 @@
+package guestagent
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"net"
+	"os"
+	"path/filepath"
+	"sync"
+	"testing"
+	"time"
+
+	"wsfs/internal/guestlink"
+	"wsfs/internal/guestproto"
+)
+
+func TestWhatAFileCallOutlasts(t *testing.T) {
+	const stall = time.Second
+	for name, c := range map[string]struct {
+		silent, frozen bool
+		want           error
+	}{
+		"a slow mount":         {},
+		"a VM that is stopped": {silent: true, frozen: true},
+		"a VM that hangs":      {silent: true, want: guestlink.ErrStalled},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			over := make(chan struct{})
+			if c.want == nil {
+				time.AfterFunc(5*stall/2, func() { close(over) })
+			} else {
+				defer close(over)
+			}
+			slow := func(context.Context, json.RawMessage, io.ReadWriter) (any, error) {
+				<-over
+				return nil, nil
+			}
+			var a agent
+			call := func(arrival uint64, op guestproto.Op, body json.RawMessage, data []byte) (any, []byte, error) {
+				if op == guestproto.OpPipeOpen {
+					return nil, nil, with(body, func(o guestproto.PipeOpen) error { return a.pipes.open(o.Pipe, slow, o.Args) })
+				} else if c.silent {
+					<-over
+				}
+				return a.call(arrival, op, body, data)
+			}
+			link := guestlink.NewClient(func(context.Context) (net.Conn, error) {
+				host, guest := net.Pipe()
+				go func() { _ = serveControl(&briefLine{guest, 1 << 30}, call) }()
+				return host, nil
+			})
+			defer link.Close()
+			err := link.CallFile(t.Context(), guestlink.FileCall{Stall: stall, Gate: new(sync.Mutex), Frozen: func() bool { return c.frozen }})
+			if !errors.Is(err, c.want) {
+				t.Fatalf("got %v, want %v", err, c.want)
+			}
+		})
+	}
+}
+
+// FuzzResolve compares with the standard library, wherever a path exists.
+func FuzzResolve(f *testing.F) {
+	dir := f.TempDir()
+	err := errors.Join(os.MkdirAll(dir+"/a/b", 0o755), os.Symlink("a/b", dir+"/deep"), os.Symlink(dir+"/deep/", dir+"/a/abs"), os.Symlink("loop", dir+"/loop"))
+	if err != nil {
+		f.Fatal(err)
+	}
+	for _, seed := range []string{"deep/..", "a//abs/../abs/.", "deep/", "loop/x", "no/../a"} {
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, name string) {
+		got, err := resolve(dir+"/"+name, true)
+		if _, missing := os.Stat(dir + "/" + name); missing != nil {
+			return
+		}
+		if want, _ := filepath.EvalSymlinks(dir + "/" + name); err != nil || got != want {
+			t.Fatalf("got %q, %v; want %q", got, err, want)
+		}
+	})
+}
