@@ -70,7 +70,7 @@ func (f guestFiles) beginWrite(d *daemon, sandbox, path string, data []byte) (fi
 
 const noFileCalls = `[ -z "$(cat /sys/fs/cgroup/jobs/files/cgroup.procs)" ]`
 
-func noise(size int) []byte {
+func randomBytes(size int) []byte {
 	data := make([]byte, size)
 	must(rand.NewChaCha8([32]byte{1}).Read(data))
 	return data
@@ -86,7 +86,7 @@ func TestFiles(t *testing.T) {
 	run := func(name string, test func(*testing.T, *daemon, guestFiles)) {
 		t.Run(name, func(t *testing.T) { test(t, shared.in(t), shared.in(t).files("box", "")) })
 	}
-	big, errCut := noise(1<<20+77), errors.New("cut")
+	big, errCut := randomBytes(1<<20+77), errors.New("cut")
 
 	run("write, read, stat, list and remove", func(t *testing.T, d *daemon, f guestFiles) {
 		ctx, when, odd := t.Context(), time.Unix(1e9, 5).UTC(), "odd \xff\n%+&"
@@ -215,7 +215,7 @@ func TestFiles(t *testing.T) {
 		must(0, finish(nil))
 		equal(t, "written", f.text("f") == string(big), true)
 
-		finish = f.beginWrite(d, "box", "f", noise(600_000))
+		finish = f.beginWrite(d, "box", "f", randomBytes(600_000))
 		r, w := io.Pipe()
 		go func() { _ = w.CloseWithError(f.Read(t.Context(), "/proc/self/pagemap", w, client.FileRange{})) }()
 		must(r.Read(make([]byte, 1)))
@@ -278,14 +278,14 @@ func TestFilesInBridgeMode(t *testing.T) {
 	d.create("box", "--workspace", "work", "--workspace-mode", "bridge")
 	f := d.files("box", "")
 	must(0, f.put("dir/f", "old"))
-	finish := f.beginWrite(d, "box", "dir/f", noise(600_000))
+	finish := f.beginWrite(d, "box", "dir/f", randomBytes(600_000))
 	persisted := func() map[string]string { return filesOf(d.snapd("persist", "box", "-", "--compression", "none")) }
 	equal(t, "during the write", fmt.Sprint(persisted()), "map[dir/f:old]")
 	must(0, finish(nil))
-	equal(t, "after it", persisted()["dir/f"] == string(noise(600_000)), true)
+	equal(t, "after it", persisted()["dir/f"] == string(randomBytes(600_000)), true)
 
 	d.sh("box", "rm /bin/sh /bin/tar")
 	back := t.TempDir()
 	d.snapd("cp", "box:dir/.", back)
-	equal(t, "without a shell or tar", string(must(os.ReadFile(back+"/f"))) == string(noise(600_000)), true)
+	equal(t, "without a shell or tar", string(must(os.ReadFile(back+"/f"))) == string(randomBytes(600_000)), true)
 }
