@@ -2,6 +2,7 @@ package vfs
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
@@ -14,14 +15,16 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
+	"wsfs/internal/pack"
 	"wsfs/internal/volume"
 )
 
 // SaveFiles makes the root directory hold exactly the given local files, keyed
 // by their names there, in one change that is in the store on return. Zeros
 // take no space, and a chunk that the file of that name had at the same place
-// is not uploaded again. The local files must not change meanwhile.
-func (f *FS) SaveFiles(ctx context.Context, files map[string]string) error {
+// is not uploaded again. The local files must not change meanwhile. The files
+// that carry names stay as well, as they are and at no cost.
+func (f *FS) SaveFiles(ctx context.Context, files map[string]string, carry ...string) error {
 	b, err := f.NewBuilder(ctx)
 	if err != nil {
 		return err
@@ -32,7 +35,59 @@ func (f *FS) SaveFiles(ctx context.Context, files map[string]string) error {
 			return fmt.Errorf("save %s: %w", files[name], err)
 		}
 	}
-	return b.Install(nil, false)
+	if len(carry) == 0 {
+		return b.Install(nil, false)
+	}
+	return b.installBeside(carry)
+}
+
+// installBeside replaces all of the root directory but the carried names.
+func (b *Builder) installBeside(carry []string) error {
+	if err := b.chunks.finish(); err != nil {
+		return err
+	}
+	return b.replace(nil, func(staged, old volume.Root, onto func() *FS) (volume.Root, error) {
+		g := &graft{
+			ctx: b.ctx, from: At(b.target.Store(), staged), onto: onto(), merge: true,
+			implied: b.implied, placed: map[uint64]uint64{}, kept: map[uint64]bool{},
+		}
+		for _, name := range carry {
+			if _, err := g.onto.Lookup(b.ctx, RootIno, name); err != nil {
+				return old, fmt.Errorf("keep %s: %w", name, err)
+			}
+		}
+		err := g.onto.Each(b.ctx, RootIno, func(e Listed) error {
+			_, err := g.from.Lookup(b.ctx, RootIno, e.Name)
+			if !errors.Is(err, syscall.ENOENT) {
+				return err
+			} else if slices.Contains(carry, e.Name) {
+				return nil
+			}
+			return g.remove(RootIno, e.Entry, 0)
+		})
+		if err != nil {
+			return old, err
+		}
+		return old, g.root()
+	})
+}
+
+// Fingerprint returns a hash of a committed file's content without reading that.
+// Files with the same fingerprint have the same bytes.
+func (f *FS) Fingerprint(ctx context.Context, name string) (pack.Hash, error) {
+	n, err := f.Resolve(ctx, name)
+	if err != nil {
+		return pack.Hash{}, err
+	}
+	list := binary.LittleEndian.AppendUint64(nil, n.Size)
+	err = f.EachExtent(ctx, n.Ino, func(e Extent) error {
+		if !e.Clean() {
+			return fmt.Errorf("%s has changes that are not committed", name)
+		}
+		list = append(binary.LittleEndian.AppendUint64(list, e.Offset), e.Ref.Hash[:]...)
+		return nil
+	})
+	return pack.Sum(list), err
 }
 
 func (b *Builder) addLocalFile(name, path string) error {
