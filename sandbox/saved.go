@@ -115,7 +115,7 @@ func (m *Manager) storeFiles(ctx context.Context, c *claim, manifest savedVM, na
 		paths[storedName(name)] = filepath.Join(dir, name)
 	}
 	if err = os.WriteFile(paths[manifestFile], text, 0o600); err == nil {
-		err = m.editStored(ctx, c, func(files *vfs.FS) error { return files.SaveFiles(ctx, paths) })
+		err = m.editStored(ctx, c, func(files *vfs.FS) error { return m.saveFiles(ctx, files, paths) })
 	}
 	return manifest.ID, err
 }
@@ -171,7 +171,9 @@ func (m *Manager) fetchFiles(ctx context.Context, workspace, dir string, choose 
 		if err == nil {
 			err = os.MkdirAll(filepath.Dir(filepath.Join(dir, name)), 0o700)
 		}
-		if err == nil {
+		if err == nil && name == vmm.ImageFile {
+			err = m.loadDisk(ctx, files, filepath.Join(dir, name))
+		} else if err == nil {
 			err = files.LoadFile(ctx, storedName(name), filepath.Join(dir, name))
 		}
 	}

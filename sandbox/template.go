@@ -30,8 +30,8 @@ const (
 
 // templateName names the template for a sandbox by all that its memory depends on.
 func (m *Manager) templateName(r record) (string, error) {
-	root := r.Image
-	if r.Image == image.BusyboxHost {
+	root := r.Root.Digest
+	if root == "" {
 		busybox, err := image.FindBusybox()
 		if err != nil {
 			return "", err
@@ -98,7 +98,7 @@ func (v *vm) startNew(ctx context.Context, r record) error {
 	if err := v.emptyDir(); err != nil {
 		return err
 	}
-	if err := makeDisks(ctx, v.dir, r.Image, r.DiskBytes); err != nil {
+	if err := v.makeFirstDisks(ctx, r); err != nil {
 		return err
 	}
 	if err := v.bootMachine(ctx, r.Shape); err != nil || r.Cold {

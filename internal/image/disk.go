@@ -12,9 +12,6 @@ import (
 // BusyboxHost names the image that is built from the host's static busybox.
 const BusyboxHost = "busybox:host"
 
-// ErrUnknownImage reports an image that cannot be built.
-var ErrUnknownImage = errors.New("the only image is " + BusyboxHost)
-
 // CreateDisk makes an empty ext4 filesystem in a new sparse file.
 func CreateDisk(ctx context.Context, path string, size int64) error {
 	return makeFilesystem(ctx, path, size, "-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard")
@@ -49,10 +46,11 @@ func FindBusybox() (string, error) {
 	return path, nil
 }
 
-// BuildRoot writes the read-only root disk of an image to a new file.
+// BuildRoot writes the read-only root disk of BusyboxHost to a new file. Package
+// oci builds those of other images.
 func BuildRoot(ctx context.Context, path, name string) error {
 	if name != BusyboxHost {
-		return fmt.Errorf("image %q: %w", name, ErrUnknownImage)
+		return fmt.Errorf("image %q: only %s is built from the host's files", name, BusyboxHost)
 	}
 	busybox, err := FindBusybox()
 	if err != nil {
