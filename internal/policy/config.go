@@ -36,6 +36,7 @@ type Config struct {
 	ImageAliases    map[string]string     `yaml:"image_aliases"`
 	Secrets         map[string]*Secret    `yaml:"secrets"`
 	PrivateNetworks []Network             `yaml:"private_networks"`
+	Hosts           map[string]netip.Addr `yaml:"hosts"`
 	Namespaces      map[string]*Namespace `yaml:"namespaces"`
 
 	// DefaultImage is the image of a namespace that names none.
@@ -140,6 +141,9 @@ func (c *Config) check() (setting string, err error) {
 	}
 	if c.Ports.Listen.IsUnspecified() && c.Ports.Host == "" {
 		return "ports.listen", errors.New("with all addresses, ports.host must say which one callers use")
+	}
+	if name, err := c.checkHosts(); err != nil {
+		return "hosts." + name, err
 	}
 	for _, alias := range slices.Sorted(maps.Keys(c.ImageAliases)) {
 		if c.ImageAliases[alias] == "" {

@@ -3,6 +3,7 @@ package policy
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"net/netip"
 	"regexp"
@@ -175,4 +176,34 @@ func (e Egress) Address(host string, addr netip.Addr) error {
 	}
 	return &client.Error{Code: client.CodeForbidden, Message: fmt.Sprintf(
 		"%.300q leads to %s, which is not a public address; the operator can allow it in private_networks", host, addr)}
+}
+
+// Locate returns the address of a host that needs no resolver: a literal one, or
+// one in the operator's hosts. For any other it returns the name to resolve,
+// which ends in a dot so that no search domain can make it another.
+func (e Egress) Locate(host string) (addr netip.Addr, name string) {
+	host = canonical(host)
+	if addr, err := netip.ParseAddr(host); err == nil {
+		return addr, ""
+	} else if addr, ok := e.n.config.Hosts[host]; ok {
+		return addr, ""
+	}
+	return addr, host + "."
+}
+
+// checkHosts gives the names their one spelling, or returns one that cannot stand.
+func (c *Config) checkHosts() (string, error) {
+	hosts := map[string]netip.Addr{}
+	for _, written := range slices.Sorted(maps.Keys(c.Hosts)) {
+		switch name, addr := canonical(written), c.Hosts[written]; {
+		case name == "" || isAddress(name) || !addr.IsValid():
+			return written, errors.New("write `NAME: ADDRESS`, with no port or wildcard")
+		case hosts[name].IsValid():
+			return written, errors.New("this name is there in another spelling too; keep one")
+		default:
+			hosts[name] = addr
+		}
+	}
+	c.Hosts = hosts
+	return "", nil
 }
