@@ -153,7 +153,9 @@ func TestCallsGoOnOverBreakingConnections(t *testing.T) {
 	}
 	host.Close()
 	_ = listener.Close()
-	<-ended
+	if err := <-ended; err == nil {
+		t.Error("the server ended without a cause")
+	}
 }
 
 func checkRelay(t *testing.T, port int, dial guestlink.DialFunc) {
