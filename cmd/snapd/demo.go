@@ -17,6 +17,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"wsfs/client"
+	"wsfs/internal/image"
 	"wsfs/internal/store"
 	"wsfs/internal/volume"
 )
@@ -126,7 +127,7 @@ func (d *demo) sh(ctx context.Context, script string) (string, error) {
 }
 
 func (d *demo) create(ctx context.Context) (string, error) {
-	if _, err := d.api.Create(ctx, client.Spec{Name: demoSandbox, Workspace: "work", MemoryMiB: 256}); err != nil {
+	if _, err := d.api.Create(ctx, client.Spec{Name: demoSandbox, Image: image.BusyboxHost, Workspace: "work", MemoryMiB: 256}); err != nil {
 		return "", err
 	}
 	return d.sh(ctx, "echo it runs $(uname -sr)")

@@ -76,7 +76,7 @@ const featuresV2 = "AESNI CLMUL CX16 LAHF POPCNT SSE3 SSE4 SSE42 SSSE3"
 
 var baselineFeatures = map[string]string{
 	BaselineV2: featuresV2,
-	BaselineV3: featuresV2 + " AVX AVX2 BMI1 BMI2 F16C FMA3 LZCNT MOVBE XSAVE",
+	BaselineV3: featuresV2 + " AVX AVX2 BMI1 BMI2 F16C FMA3 LZCNT MOVBE XSAVE XSAVEOPT",
 }
 
 // Complete fills in what a platform with an accelerator and a CPU model takes

@@ -31,8 +31,8 @@ var cpuidMasks = []cpuidMask{
 	{7, 0, "ebx", 0, bits(3, 5, 8)}, // BMI1, AVX2, BMI2
 	{7, 0, "ecx", 0, 0},
 	{7, 0, "edx", 0, 0},
-	{0xd, 0, "eax", bits(0, 1), bits(2)}, // the registers of x87 and SSE; of AVX
-	{0xd, 1, "eax", 0, 0},
+	{0xd, 0, "eax", bits(0, 1), bits(2)},                     // the registers of x87 and SSE; of AVX
+	{0xd, 1, "eax", 0, bits(0)},                              // XSAVEOPT
 	{0x80000001, 0, "ecx", bits(0, 1, 22), bits(5)},          // LAHF, two bits of AMD's topology; LZCNT
 	{0x80000001, 0, "edx", ^bits(22, 25, 26, 27, 30, 31), 0}, // all but MMXEXT, FFXSR, 1 GiB pages, RDTSCP, 3DNow!
 	{0x80000008, 0, "ebx", 0, 0},

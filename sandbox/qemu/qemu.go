@@ -18,7 +18,14 @@ import (
 	"wsfs/internal/vmm"
 )
 
-const program = "qemu-system-x86_64"
+const (
+	program = "qemu-system-x86_64"
+
+	// A guest's kernel fills each serial port's queue with pages as it boots, and
+	// panics if it runs out.
+	streamMemoryMiB = 4
+	leastMemoryMiB  = 128
+)
 
 type driver struct {
 	path     string
@@ -64,6 +71,9 @@ func (d *driver) CanRestore(saved vmm.Platform) error {
 }
 
 func (d *driver) Boot(ctx context.Context, dir string, shape vmm.Shape) (vmm.Machine, error) {
+	if need := leastMemoryMiB + streamMemoryMiB*shape.Streams; shape.MemoryMiB < need {
+		return nil, fmt.Errorf("on QEMU, a guest with this many mounts needs %d MiB; give it more memory, or fewer mounts", need)
+	}
 	// A reboot or panic ends the monitor; the rest skips absent hardware.
 	cmdline := "console=ttyS0 quiet reboot=t panic=-1 pci=off i8042.noaux i8042.nokbd cryptomgr.notests no_timer_check"
 	if d.platform.Accelerator == vmm.TCG {
@@ -107,7 +117,8 @@ const cpuV2 = "qemu64,enforce,-svm,+aes,+pclmulqdq,+popcnt,+sse4.1,+sse4.2,+ssse
 
 var baselines = map[string]string{
 	vmm.BaselineV2: cpuV2,
-	vmm.BaselineV3: cpuV2 + ",+abm,+avx,+avx2,+bmi1,+bmi2,+f16c,+fma,+movbe,+xsave",
+	// Without XSAVEOPT, QEMU 7.2 does not let an emulated guest turn XSAVE on.
+	vmm.BaselineV3: cpuV2 + ",+abm,+avx,+avx2,+bmi1,+bmi2,+f16c,+fma,+movbe,+xsave,+xsaveopt",
 }
 
 // hardware describes the machine. Saved VMs depend on every device here.
