@@ -112,7 +112,7 @@ func TestExposedPorts(t *testing.T) {
 	for _, args := range []string{"expose box 0", "expose box http", "unexpose box 65536", "expose box 80 --public --ttl 1h", "expose box 80 --ttl 0"} {
 		d.fails(2, strings.Fields(args)...)
 	}
-	contains(t, d.fails(1, "expose", "box", "80", "--ttl", "9999h"), "720h")
+	contains(t, d.fails(2, "expose", "box", "80", "--ttl", "9999h"), "720h")
 	contains(t, d.fails(1, "expose", "nobody", "80"), "no sandbox")
 
 	// The daemon's end pauses the sandbox, and only a good token wakes it.

@@ -29,6 +29,9 @@ const (
 	// catchPort is where the interceptor listens, on the guest's own addresses.
 	catchPort = 1
 
+	// openLimit bounds the wait for the host's answer. It is longer than the host's own.
+	openLimit = time.Minute
+
 	// handshakeLimit is how long a program has to take a connection that the host has made.
 	handshakeLimit = 30 * time.Second
 

@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -17,15 +18,12 @@ import (
 	"wsfs/internal/netmux"
 )
 
-// openLimit bounds the wait for a connection, on either side. It is longer than
-// the host's own limits.
-const openLimit = time.Minute
-
 // network is the guest's end of egress and exposed ports. It decides nothing.
 type network struct {
-	starting              sync.Mutex
-	serving, intercepting bool
-	link                  netmux.Link
+	starting     sync.Mutex
+	serving      bool
+	intercepting atomic.Bool
+	link         netmux.Link
 }
 
 // callNetwork serves the calls whose names start with "net.".
@@ -44,7 +42,7 @@ func (n *network) start(s guestproto.NetStart) error {
 		if err != nil {
 			return err
 		}
-		n.serving, n.link.Serve = true, serveInbound
+		n.serving, n.link.Serve = true, n.serveInbound
 		go func() {
 			if overVsock() {
 				log.Print("the network has ended: ", n.serveListener(stream))
@@ -53,11 +51,11 @@ func (n *network) start(s guestproto.NetStart) error {
 			}
 		}()
 	}
-	if s.Intercept && !n.intercepting {
+	if s.Intercept && !n.intercepting.Load() {
 		if err := intercept(&n.link); err != nil {
 			return err
 		}
-		n.intercepting = true
+		n.intercepting.Store(true)
 	}
 	return nil
 }
@@ -139,11 +137,15 @@ func fill(dec *guestproto.Decoder, stream *os.File) error {
 }
 
 // serveInbound joins a connection from the host to a port of the guest.
-func serveInbound(c *netmux.Conn, r netmux.Request) {
+func (n *network) serveInbound(c *netmux.Conn, r netmux.Request) {
 	if r.Service != netmux.Inbound {
 		return
 	}
-	for _, addr := range []netip.Addr{loopback4, netip.IPv6Loopback(), ownAddr, inFamily(ownAddr, true)} {
+	addrs := []netip.Addr{loopback4, netip.IPv6Loopback()}
+	if n.intercepting.Load() {
+		addrs = append(addrs, ownAddr, inFamily(ownAddr, true))
+	}
+	for _, addr := range addrs {
 		if s, err := dialSocket(c.Context(), netip.AddrPortFrom(addr, r.Port)); err == nil {
 			c.Accept()
 			c.Splice(context.Background(), s)
