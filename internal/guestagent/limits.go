@@ -47,7 +47,8 @@ func (l *limits) limitAll() {
 		writeSetting(jobsCgroup+"/pids.max", strconv.FormatInt(tasks*3/4, 10)),
 	)
 	if pids == nil {
-		l.perJob = strconv.FormatInt(tasks/2, 10)
+		// So many small processes still fit into memory, where more would make all jobs thrash.
+		l.perJob = strconv.FormatInt(tasks/4, 10)
 	}
 	err := errors.Join(pids,
 		writeSetting(root+control, "+cpu"),
