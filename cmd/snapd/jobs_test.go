@@ -1,6 +1,7 @@
 package main
 
 import (
+	"archive/tar"
 	"bufio"
 	"context"
 	"crypto/sha256"
@@ -13,8 +14,11 @@ import (
 	"syscall"
 	"testing"
 
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+
 	"wsfs/client"
 	"wsfs/internal/testenv"
+	"wsfs/internal/testenv/registry"
 )
 
 func TestJobs(t *testing.T) {
@@ -175,4 +179,15 @@ func TestJobs(t *testing.T) {
 		equal(t, "status", cmd.ProcessState.ExitCode(), 125)
 		contains(t, stderr.String(), "lost the connection", "snapd attach box")
 	})
+}
+
+// The image has the directory, but the workspace covers it.
+func TestAMissingWorkDirIsMadeForTheImagesUser(t *testing.T) {
+	t.Parallel()
+	server := registry.Start(nil)
+	defer server.Close()
+	shell := layerMember{tar.Header{Name: "bin/sh", Mode: 0o755}, string(must(os.ReadFile(testenv.Tool(t, "busybox"))))}
+	ref := must(server.Push("app:1", must(registry.Image(v1.Config{User: "1000", WorkingDir: "/workspace/app"}, imageLayer(shell)))))
+	s, _ := imageShell(t, testenv.Dir(t))
+	equal(t, "output", s.serve().snapd("run", "--cold", "--memory", "256", "--image", ref, "-c", ": > file && echo $PWD $USER"), "/workspace/app 1000\n")
 }
