@@ -118,7 +118,7 @@ func (t *tree) complete(workDir string) error {
 		}
 	}
 	if tmp, _ := t.walk("/tmp", false); tmp == nil || !tmp.isDir() { // also for a loop of links
-		if _, err := t.put(t.root, "tmp", newDir(0o1777)); err != nil {
+		if _, err := t.put(t.root, "tmp", t.implied(t.root, "tmp")); err != nil {
 			return err
 		}
 	}

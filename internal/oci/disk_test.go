@@ -84,6 +84,8 @@ func TestWhatBootNeeds(t *testing.T) {
 	d.says(t, "stat /tmp", "Mode: 01777")
 	d.says(t, "cat /etc/hosts", "127.0.0.1 localhost")
 
+	build(t, layer(file("tmp/x", ""))).says(t, "stat /tmp", "Mode: 01777")
+
 	d = build(t, layer(file("proc", ""), symlink("dev", "/tmp"), symlink("tmp", "tmp"), file("lost+found", ""),
 		file("other", "10.0.0.1 db # not localhost\n"), symlink("etc/hosts", "../other")))
 	for _, name := range []string{"proc", "dev", "tmp"} {

@@ -200,7 +200,7 @@ func (t *tree) walk(name string, create bool) (_ *node, err error) {
 		case next != nil && next.layer == t.layer:
 			return nil, invalid("its path leads through %.200q, which is not a directory", part)
 		default:
-			if next, err = t.put(at, part, newDir(0o755)); err == nil {
+			if next, err = t.put(at, part, t.implied(at, part)); err == nil {
 				err = t.charge(1, 0)
 			}
 			if err != nil {
@@ -213,6 +213,14 @@ func (t *tree) walk(name string, create bool) (_ *node, err error) {
 		n.layer = t.layer
 	}
 	return at, nil
+}
+
+// implied returns a directory that is needed, and that no member describes.
+func (t *tree) implied(parent *node, name string) *inode {
+	if parent == t.root && name == "tmp" {
+		return newDir(0o1777)
+	}
+	return newDir(0o755)
 }
 
 func (t *tree) inodeOf(h *tar.Header, content io.Reader) (_ *inode, err error) {
