@@ -106,11 +106,11 @@ func TestABridgedWorkspace(t *testing.T) {
 		return regexp.MustCompile(`box-unpersisted-[\w-]+`).FindAllString(d.wsfs("list"), -1)
 	}
 	run("a start keeps what a kill left on the disk", func(t *testing.T, d *daemon) {
-		d.sh("box", "echo survives > late; sync")
+		d.sh("box", "echo survives > late; chown 7:8 .; sync")
 		d.snapd("kill", "box")
 		contains(t, d.fails(1, "rm", "box"), "`snapd start box` persists", "--force")
 		d.snapd("start", "box")
-		d.sh("box", "echo disk > both; sync")
+		equal(t, "the root is its user's again", d.sh("box", "echo disk > both; sync; stat -c %u:%g . late"), "0:0\n7:8\n")
 		d.snapd("kill", "box")
 		equal(t, "persisted by the start", d.wsfs("cat", "work", "late"), "survives\n")
 		equal(t, "kept aside", len(unpersisted(d)), 0)
