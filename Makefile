@@ -8,7 +8,7 @@ PKGS ?= ./...
 # Tests start MinIO, mounts and VMs, so two packages at a time fill two cores.
 TESTFLAGS ?= -p 2 -timeout 30m
 
-.PHONY: build demo test lint bench clean
+.PHONY: build demo test race lint bench clean
 
 build:
 	@scripts/install.sh go
@@ -24,6 +24,12 @@ test:
 	@scripts/install.sh go test
 	go run ./cmd/snapd setup
 	go test $(TESTFLAGS) $(PKGS)
+
+# The race detector needs a C compiler, and compiles everything again.
+race:
+	@scripts/install.sh go test
+	go run ./cmd/snapd setup
+	CGO_ENABLED=1 go test -race -timeout 30m -run TestTenSandboxes ./cmd/snapd
 
 lint:
 	@scripts/install.sh go lint

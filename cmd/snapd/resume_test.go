@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"wsfs/client"
+	"wsfs/internal/image"
 	"wsfs/internal/testenv"
 	"wsfs/internal/vfs"
 	"wsfs/internal/volume"
@@ -103,4 +104,21 @@ func TestResumeIsCheckedOrCold(t *testing.T) {
 	d.snapd("resume", "--cold", "box")
 	equal(t, "after the cold boot", d.sh("box", "cat /root/note note; ls /dev/shm"), "disk\nworkspace\n")
 	equal(t, "snapshots left", len(must(d.api.Snapshots(t.Context(), "work"))), 0)
+}
+
+func TestAKernelWithoutFUSEGetsTheBridge(t *testing.T) {
+	t.Parallel()
+	guest := t.TempDir()
+	must(0, os.CopyFS(guest, os.DirFS(must(image.DefaultDir()))))
+	manifest := filepath.Join(guest, "kernel", "manifest.json")
+	text := string(must(os.ReadFile(manifest)))
+	contains(t, text, `,"fuse.ko"`)
+	must(0, os.WriteFile(manifest, []byte(strings.Replace(text, `,"fuse.ko"`, "", 1)), 0o600))
+	d := newShell(t, testenv.Dir(t), "SNAPD_GUEST_DIR="+guest).serve()
+	d.snapd("create", "box", "--memory", "256", "--workspace", "work")
+	equal(t, "the mode", must(d.api.Sandbox(t.Context(), "box")).WorkspaceMode, client.Bridge)
+	d.sh("box", "! grep -q fuse /proc/filesystems && echo bridged > file")
+	d.snapd("pause", "box")
+	equal(t, "in the workspace", d.wsfs("cat", "work", "file"), "bridged\n")
+	contains(t, d.fails(1, "create", "other", "--memory", "256", "--workspace-mode", "fuse"), "has no FUSE")
 }

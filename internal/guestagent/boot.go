@@ -89,8 +89,10 @@ func boot() (*os.File, error) {
 		mountSpec{"devpts", "devpts", "/dev/pts", unix.MS_NOSUID | unix.MS_NOEXEC, "gid=5,mode=620,ptmxmode=666"},
 		mountSpec{"tmpfs", "shm", "/dev/shm", unix.MS_NOSUID | unix.MS_NODEV, "mode=1777"},
 		mountSpec{"cgroup2", "cgroup", filepath.Dir(jobsCgroup), inert, ""},
-		mountSpec{"fusectl", "fusectl", fuseConnections, inert, ""},
 	)
+	if err == nil && hasFUSE() {
+		err = mountAll(mountSpec{"fusectl", "fusectl", fuseConnections, inert, ""})
+	}
 	if err != nil {
 		return nil, err
 	}
