@@ -212,6 +212,7 @@ func TestFiles(t *testing.T) {
 		equal(t, "persisted", filesOf(d.snapd("persist", "box", "-", "--compression", "none"))["f"], "old\n")
 		d.snapd("fork", "box", "copy", "--share-mounts")
 		equal(t, "in the copy", d.files("copy", "").text("f"), "old\n")
+		d.await("copy", noFileCalls+` && [ "$(ls -A)" = f ]`)
 		must(0, finish(nil))
 		equal(t, "written", f.text("f") == string(big), true)
 
@@ -225,6 +226,12 @@ func TestFiles(t *testing.T) {
 		f.refuses(client.CodeWrongState, finish(nil))
 		d.snapd("resume", "box")
 		equal(t, "after the pause", f.text("f") == string(big), true)
+		d.await("box", noFileCalls+` && [ "$(ls -A)" = f ]`)
+
+		finish = f.beginWrite(d, "box", "/mnt/data/f", big)
+		d.snapd("stop", "box")
+		f.refuses(client.CodeWrongState, finish(nil))
+		equal(t, "published by a stop", objects(t, env, "data"), "data/f data/src/ data/src/sub/ data/src/sub/run")
 	})
 }
 

@@ -61,6 +61,7 @@ func (a *agent) call(arrival uint64, op guestproto.Op, body json.RawMessage, dat
 	case guestproto.OpThaw:
 		err = with(body, func(t guestproto.Thaw) error { return a.thaw(arrival, t) })
 	case guestproto.OpEndJobs:
+		a.pipes.abandonFiles()()
 		err = a.jobs.endAll()
 	case guestproto.OpList:
 		result = a.jobs.list()
@@ -162,6 +163,7 @@ func withJob[T any](jobs *jobTable, body json.RawMessage, f func(*job, T) error)
 
 func (a *agent) thaw(arrival uint64, t guestproto.Thaw) error {
 	if t.Release {
+		a.pipes.abandonFiles()
 		for _, j := range a.jobs.all() {
 			j.release()
 		}
