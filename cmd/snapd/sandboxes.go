@@ -127,6 +127,9 @@ func (a *app) runCommand() *cobra.Command {
 	readSpec, job := specFlags(cmd), jobFlags(cmd)
 	return a.remote(cmd, func(ctx context.Context, args []string) error {
 		spec, err := readSpec("run-" + strings.ToLower(rand.Text()[:10]))
+		if err == nil {
+			_, err = job.command(args) // before it has cost a VM
+		}
 		if err != nil {
 			return err
 		}

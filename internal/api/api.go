@@ -76,6 +76,7 @@ func newServer(n Namespace, health client.Health) *server {
 	s.imageRoutes()
 	s.archiveRoutes()
 	s.workspaceRoutes()
+	s.foreignRoutes()
 	s.mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
 		refuse(w, client.CodeNotFound, "there is no such route; /openapi.json describes them all")
 	})

@@ -1,0 +1,4 @@
+package api
+
+// foreignRoutes serves the protocols of other sandboxes.
+func (s *server) foreignRoutes() {}
