@@ -24,7 +24,9 @@ import (
 type BucketOptions struct {
 	// Endpoint and Profile default to the AWS environment variables and shared files.
 	Endpoint, Profile string
-	ReadOnly          bool
+	// SSE is as in Config.
+	SSE      string
+	ReadOnly bool
 	// Owner is shown for every file: by default, this process's user.
 	Owner *Owner
 	// Refresh is how soon the changes of others show: 5 s by default.
@@ -68,7 +70,7 @@ func MountBucket(ctx context.Context, url, dir string, opts BucketOptions) (*Buc
 	if err != nil {
 		return nil, err
 	}
-	bucket := store.Config{URL: url, Endpoint: opts.Endpoint, Profile: opts.Profile, RetryFor: opts.SyncTimeout}
+	bucket := store.Config{URL: url, Endpoint: opts.Endpoint, Profile: opts.Profile, SSE: opts.SSE, RetryFor: opts.SyncTimeout}
 	if !opts.ReadOnly && (location.InsideStore(url, cfg.Store) || location.InsideStore(cfg.Store.URL, bucket)) {
 		return nil, fmt.Errorf("%w: %s overlaps the store %s, which a write could damage: choose another prefix, or --read-only", ErrInvalid, url, cfg.Store.URL)
 	} else if err := bucketfs.Check(ctx, bucket); err != nil {

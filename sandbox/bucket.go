@@ -32,14 +32,7 @@ func spoolDir(index int) string { return "mount" + strconv.Itoa(index) }
 // bucketConfig gives a mount the daemon's own endpoint and keys, unless it
 // names others.
 func (m *Manager) bucketConfig(mt client.Mount) store.Config {
-	cfg := m.store.Config().Store
-	if cfg.URL = mt.Source; mt.Profile != "" {
-		cfg.Profile, cfg.Keys, cfg.Region = mt.Profile, store.Keys{}, ""
-	}
-	if mt.Endpoint != "" {
-		cfg.Endpoint = mt.Endpoint
-	}
-	return cfg
+	return m.store.Config().Store.Beside(mt.Source, mt.Endpoint, mt.Profile)
 }
 
 func (m *Manager) bucketOptions(r record, index int, dir string) bucketfs.Options {

@@ -34,9 +34,9 @@ func allEncrypted(t *testing.T, env *testenv.Env, want string) (keys string) {
 func TestServerSideEncryption(t *testing.T) {
 	t.Parallel()
 	file := noise(64 << 10)
-	writeOnMount := func(s *shell) {
+	writeOnMount := func(s *shell, source string) {
 		dir := filepath.Join(s.t.TempDir(), "mount")
-		s.wsfs("mount", "work", dir)
+		s.wsfs("mount", source, dir)
 		s.t.Cleanup(func() { s.try(nil, "wsfs", "unmount", "--force", dir) })
 		must(0, os.WriteFile(filepath.Join(dir, "file"), file, 0o644))
 		s.wsfs("unmount", dir)
@@ -44,7 +44,7 @@ func TestServerSideEncryption(t *testing.T) {
 
 	t.Run("without it", func(t *testing.T) {
 		env := testenv.KMS(t)
-		writeOnMount(newShell(t, env))
+		writeOnMount(newShell(t, env), "work")
 		equal(t, "the file is on the server's disk", testenv.OnDisk(t, env, file[1000:1064]), true)
 	})
 
@@ -52,7 +52,7 @@ func TestServerSideEncryption(t *testing.T) {
 		env := testenv.KMS(t)
 		must(0, env.Client.SetBucketEncryption(t.Context(), env.Bucket, sse.NewConfigurationSSES3()))
 		s := newShell(t, env)
-		writeOnMount(s)
+		writeOnMount(s, "work")
 		contains(t, allEncrypted(t, env, "AES256"), "/heads/work", "/packs/")
 		equal(t, "the file is on the server's disk", testenv.OnDisk(t, env, file[1000:1064]), false)
 		equal(t, "the file", newShell(t, env).wsfs("cat", "work", "file"), string(file))
@@ -71,10 +71,11 @@ func TestServerSideEncryption(t *testing.T) {
 
 	t.Run("by our setting", func(t *testing.T) {
 		env := testenv.KMS(t)
-		env.Config.SSE = "kms:" + testenv.KMSKey // for the template that the harness plants
-		s := newShell(t, env, "WSFS_SSE="+env.Config.SSE)
+		env.Config.SSE = "kms:" + testenv.KMSKey
+		s := newShell(t, env)
 		contains(t, s.wsfs("doctor"), "which the server confirms")
-		writeOnMount(s)
+		writeOnMount(s, "work")
+		writeOnMount(s, env.URL("mounted"))
 		s.run(tarOf(map[string]string{"parts": string(noise(9 << 20))}), "wsfs", "hydrate", "work", "-", "--merge")
 		s.wsfs("persist", "work", env.URL("work.tar.zst"))
 		s.wsfs("export", "work", env.URL("export"))
@@ -87,7 +88,7 @@ func TestServerSideEncryption(t *testing.T) {
 		d.run(memory, "snapd", "exec", "box", "-i", "--", "sh", "-ec",
 			"mkdir /ram; mount -t tmpfs ram /ram; cat >/ram/held; cd /mnt/out; echo 1 >first; echo 2 >>first; mv first second")
 		d.snapd("pause", "box")
-		contains(t, allEncrypted(t, env, "aws:kms"), "wsfs.json", "/heads/work", "/packs/", "/sandboxes/box", "work.tar.zst", "export/file", "out/second")
+		contains(t, allEncrypted(t, env, "aws:kms"), "wsfs.json", "/heads/work", "/packs/", "/sandboxes/box", "work.tar.zst", "export/file", "mounted/file", "out/second")
 		for what, text := range map[string][]byte{"the file": file[1000:1064], "the guest's memory": memory[1000:1064], "the secret": []byte(secret)} {
 			equal(t, what+" is on the server's disk", testenv.OnDisk(t, env, text), false)
 		}

@@ -158,6 +158,7 @@ func serve(ctx context.Context, cfg volume.Config, spec, dir string, opts fs.Mou
 func serveBucket(ctx context.Context, cfg volume.Config, url, dir string, opts fs.BucketOptions, ready func(mounted) error) error {
 	tuneRuntime()
 	opts.Endpoint, opts.Store, opts.StateDir, opts.Log = cfg.Store.Endpoint, cfg.Store.URL, cfg.StateDir, cfg.Log
+	opts.SSE = cfg.Store.SSE
 	m, err := fs.MountBucket(ctx, url, dir, opts)
 	if err != nil {
 		return err

@@ -105,6 +105,7 @@ func (e *Env) Vars() []string {
 		"AWS_SECRET_ACCESS_KEY=" + e.Config.Keys.SecretKey,
 		"AWS_SESSION_TOKEN=" + e.Config.Keys.SessionToken,
 		"AWS_REGION=" + e.Config.Region,
+		"WSFS_SSE=" + e.Config.SSE,
 		"AWS_PROFILE=",
 		"AWS_CONFIG_FILE=" + os.DevNull,
 		"AWS_SHARED_CREDENTIALS_FILE=" + os.DevNull,
