@@ -28,7 +28,7 @@ func (m *Manager) Fork(ctx context.Context, name string, spec client.ForkSpec) (
 	var ran bool
 	// Two turns are always taken in the order of their names.
 	err = m.change(ctx, min(name, spec.Name), func(ctx context.Context) error {
-		return m.change(context.WithoutCancel(ctx), max(name, spec.Name), func(ctx context.Context) (err error) {
+		return m.change(ctx, max(name, spec.Name), func(ctx context.Context) (err error) {
 			ran, err = m.fork(ctx, name, spec)
 			return err
 		})
@@ -36,9 +36,9 @@ func (m *Manager) Fork(ctx context.Context, name string, spec client.ForkSpec) (
 	if err != nil {
 		return client.Sandbox{}, err
 	} else if !ran {
-		return m.Get(ctx, spec.Name)
+		return m.Get(m.ctx, spec.Name)
 	}
-	copied, err := m.Resume(ctx, spec.Name)
+	copied, err := m.Resume(m.ctx, spec.Name)
 	if err != nil {
 		err = fmt.Errorf("the copy is made, but %w", err)
 	}

@@ -97,7 +97,7 @@ func (h *Host) tryBoot(ctx context.Context, limit time.Duration) error {
 		return err
 	}
 	defer func() { _ = os.RemoveAll(dir) }()
-	if err := errors.Join(makeDisks(ctx, dir, image.BusyboxHost, minDiskBytes), h.placeKernel(dir)); err != nil {
+	if err := errors.Join(makeDisks(ctx, dir, minDiskBytes), h.placeKernel(dir)); err != nil {
 		return err
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("no answer within %v", limit))
@@ -154,8 +154,8 @@ func dialer(machine vmm.Machine, stream int) guestlink.DialFunc {
 	return func(ctx context.Context) (net.Conn, error) { return machine.Dial(ctx, stream) }
 }
 
-func makeDisks(ctx context.Context, dir, imageName string, diskBytes int64) error {
-	if err := image.BuildRoot(ctx, filepath.Join(dir, vmm.ImageFile), imageName); err != nil {
+func makeDisks(ctx context.Context, dir string, diskBytes int64) error {
+	if err := image.BuildRoot(ctx, filepath.Join(dir, vmm.ImageFile)); err != nil {
 		return err
 	}
 	return image.CreateDisk(ctx, filepath.Join(dir, vmm.DiskFile), diskBytes)

@@ -28,7 +28,7 @@ func TestAGuestAnswersAfterSavesThatWereGivenUp(t *testing.T) {
 	must(0, h.choose(ctx))
 	must(0, h.pinCPU(ctx))
 	dir := t.TempDir()
-	must(0, errors.Join(makeDisks(ctx, dir, image.BusyboxHost, minDiskBytes), h.placeKernel(dir)))
+	must(0, errors.Join(makeDisks(ctx, dir, minDiskBytes), h.placeKernel(dir)))
 	machine := must(h.driver.Boot(ctx, dir, vmm.Shape{MemoryMiB: 128 + 4*streams, CPUs: 1, Streams: streams}))
 	defer machine.Kill()
 	guest := guestlink.NewClient(dialer(machine, guestproto.ControlStream))

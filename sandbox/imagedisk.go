@@ -96,7 +96,7 @@ func (h heldImage) build(ctx context.Context, from *oci.Image, dir string) (buil
 // outlives the image.
 func (v *vm) makeFirstDisks(ctx context.Context, r record) error {
 	if r.Root.Digest == "" {
-		return makeDisks(ctx, v.dir, image.BusyboxHost, r.DiskBytes)
+		return makeDisks(ctx, v.dir, r.DiskBytes)
 	}
 	source := imageWorkspace(r.Root.Digest)
 	err := v.m.store.Fork(ctx, volume.Spec{Workspace: source}, r.vmWorkspace())

@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -18,6 +19,9 @@ const (
 	// lifetimeTick is how closely a time to live and an idle time are kept to.
 	lifetimeTick = time.Second
 
+	// lastWordsLimit is how long a guest can draw out its end past its time to live.
+	lastWordsLimit = 15 * time.Minute
+
 	// idleChecks is how often in an idle time a guest is asked for its jobs.
 	idleChecks = 4
 
@@ -32,7 +36,7 @@ func seconds(s float64) time.Duration { return time.Duration(s * float64(time.Se
 // What fails is tried again.
 func (v *vm) keepTime() {
 	r := v.claim.record()
-	idle, ttl := seconds(r.IdlePauseSeconds), seconds(r.TTLSeconds)
+	idle, ttl := seconds(r.IdlePauseSeconds), cmp.Or(seconds(r.TTLSeconds), v.m.policy.Caps.Lifetime)
 	if idle == 0 && ttl == 0 {
 		return
 	}
@@ -48,6 +52,7 @@ func (v *vm) keepTime() {
 		case ttl > 0 && time.Now().After(ends):
 			err = v.inTurn(func(ctx context.Context) error {
 				v.log.Info("removing a sandbox whose time to live has run out")
+				defer time.AfterFunc(lastWordsLimit, v.killOnPurpose).Stop()
 				return v.m.audited("ttl", r, v.remove(ctx, false))
 			})
 		case idle > 0 && time.Since(checked) >= idle/idleChecks:

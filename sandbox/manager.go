@@ -54,6 +54,9 @@ type Manager struct {
 	ports    portTable
 	counting sync.Mutex // held from a new record until the sandboxes are counted
 
+	// tombstones holds their ETags by key, so that a listing reads each only once.
+	tombstones sync.Map
+
 	// fault, if set, runs each stage of a change of state in its place.
 	fault func(stage string, run func() error) error
 
@@ -172,28 +175,21 @@ func (m *Manager) Close(ctx context.Context) error {
 	return errors.Join(errs...)
 }
 
-// change runs do in the turn of a name. Once begun, it goes on when ctx ends:
-// a caller that hangs up must not leave a sandbox half changed.
+// change runs do in the turn of a name. Once begun, it goes on when ctx ends: a
+// caller that hangs up must not leave a sandbox half changed, nor the audit log
+// without the outcome.
 func (m *Manager) change(ctx context.Context, name string, do func(context.Context) error) error {
 	turn, err := m.takeTurn(ctx, name)
 	if err != nil {
 		return err
 	}
-	result := make(chan error, 1)
-	go func() {
-		err := do(m.ctx)
+	defer func() {
 		m.mu.Lock()
+		defer m.mu.Unlock()
 		delete(m.turns, name)
-		m.mu.Unlock()
 		close(turn)
-		result <- err
 	}()
-	select {
-	case err := <-result:
-		return err
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	}
+	return do(m.ctx)
 }
 
 func (m *Manager) takeTurn(ctx context.Context, name string) (chan struct{}, error) {

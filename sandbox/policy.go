@@ -108,5 +108,6 @@ func (m *Manager) audited(action string, r record, err error) error {
 func (v *vm) audit(action, target string, err error) {
 	e := v.m.entry("guest", action, v.claim.record(), err)
 	e.Target = target
-	v.denials.Record(e)
+	limiter, _ := v.denials.LoadOrStore(action+" "+e.Outcome, &audit.Limiter{Log: v.m.opts.Audit})
+	limiter.(*audit.Limiter).Record(e)
 }

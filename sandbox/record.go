@@ -264,8 +264,14 @@ func (m *Manager) List(ctx context.Context, labels ...string) ([]client.Sandbox,
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(listReaders)
 	for i, object := range objects {
+		if etag, _ := m.tombstones.Load(object.Key); etag == object.ETag && object.ETag != "" {
+			records[i].State = removed
+			continue
+		}
 		group.Go(func() (err error) {
-			records[i], err = m.current(ctx, strings.TrimPrefix(object.Key, prefix))
+			if records[i], err = m.current(ctx, strings.TrimPrefix(object.Key, prefix)); records[i].State == removed {
+				m.tombstones.Store(object.Key, records[i].etag)
+			}
 			return err
 		})
 	}

@@ -2,9 +2,12 @@ package sandbox
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
+	"syscall"
 	"time"
 
+	"wsfs/client"
 	"wsfs/internal/guestlink"
 	"wsfs/internal/guestproto"
 )
@@ -42,12 +45,29 @@ func (r *relayed) serve(ctx context.Context, server fuseServer, saved *savedMoun
 	if saved != nil {
 		answers = saved.Answers
 	}
-	r.server, r.relay = server, guestlink.NewRelay(server.Handle, answers)
+	handle := server.Handle
+	if r.at.readOnly {
+		handle = r.auditWrites(handle)
+	}
+	r.server, r.relay = server, guestlink.NewRelay(handle, answers)
 	if err := r.reattach(ctx); err != nil || saved != nil {
 		return err
 	}
 	spec := guestproto.Mount{Stream: r.at.stream, Path: r.at.path, ReadOnly: r.at.readOnly}
 	return r.v.steps(ctx, func(ctx context.Context) error { return r.v.guest.Mount(ctx, spec) })
+}
+
+// auditWrites records what a read-only mount refuses. Such a request comes only
+// from a guest whose root has lifted its own kernel's refusal.
+func (r *relayed) auditWrites(handle guestlink.Handler) guestlink.Handler {
+	return func(request []byte, reply func([]byte)) {
+		handle(request, func(answer []byte) {
+			if len(answer) >= 8 && -int32(binary.NativeEndian.Uint32(answer[4:])) == int32(syscall.EROFS) {
+				r.v.audit("write", r.at.path, failure(client.CodeForbidden, "the mount at %q was made read-only", r.at.path))
+			}
+			reply(answer)
+		})
+	}
 }
 
 func (r *relayed) reattach(context.Context) error {

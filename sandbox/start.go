@@ -37,7 +37,7 @@ func (m *Manager) transition(ctx context.Context, name string, do func(context.C
 	if err != nil {
 		return client.Sandbox{}, err
 	}
-	return m.Get(ctx, name)
+	return m.Get(m.ctx, name)
 }
 
 // Create makes a sandbox and starts it. If that fails, nothing of it remains.
@@ -71,7 +71,7 @@ func (m *Manager) Create(ctx context.Context, spec client.Spec) (client.Sandbox,
 	if err != nil && (!spec.IfAbsent || !errors.Is(err, errNameTaken)) {
 		return client.Sandbox{}, err
 	}
-	return m.Get(ctx, spec.Name)
+	return m.Get(m.ctx, spec.Name)
 }
 
 var errNameTaken = failure(client.CodeExists, "exists; choose another name")

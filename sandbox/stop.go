@@ -32,8 +32,7 @@ func (m *Manager) Stop(ctx context.Context, name string) (client.Sandbox, error)
 // does. It keeps all that the host has.
 func (m *Manager) Kill(ctx context.Context, name string) (client.Sandbox, error) {
 	if v := m.vm(name); v != nil {
-		v.killed.Store(true)
-		v.kill(refusal(record{Name: name, State: client.Stopped}))
+		v.killOnPurpose()
 	}
 	return m.transition(ctx, name, func(ctx context.Context, r record, v *vm) error {
 		switch {
@@ -47,6 +46,12 @@ func (m *Manager) Kill(ctx context.Context, name string) (client.Sandbox, error)
 		}
 		return refusal(r)
 	})
+}
+
+// killOnPurpose ends the VM outside its turn. Whoever has that then stores it as stopped.
+func (v *vm) killOnPurpose() {
+	v.killed.Store(true)
+	v.kill(refusal(record{Name: v.name, State: client.Stopped}))
 }
 
 func (m *Manager) stopPaused(ctx context.Context, before record, force bool) error {

@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"wsfs/client"
-	"wsfs/internal/audit"
 	"wsfs/internal/guestlink"
 	"wsfs/internal/guestproto"
 	"wsfs/internal/vmm"
@@ -59,7 +58,7 @@ type vm struct {
 	dir     string
 	log     *slog.Logger
 	claim   *claim
-	denials audit.Limiter
+	denials sync.Map // an *audit.Limiter for each action and outcome, so that no flood hides another kind
 
 	// These are set while it comes up, and not changed afterwards.
 	platform  vmm.Platform
@@ -90,7 +89,6 @@ type vm struct {
 func (m *Manager) newVM(c *claim) *vm {
 	r := c.record()
 	v := &vm{m: m, name: r.Name, dir: m.local.vmDir(r.ID), log: m.log.With("sandbox", r.Name), claim: c}
-	v.denials.Log = m.opts.Audit
 	v.life, v.endLife = context.WithCancelCause(context.Background())
 	return v
 }

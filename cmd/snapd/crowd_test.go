@@ -20,6 +20,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"wsfs/client"
+	"wsfs/internal/store"
 	"wsfs/internal/testenv"
 	"wsfs/internal/volume"
 )
@@ -132,6 +133,7 @@ func TestTenSandboxesLeaveNothing(t *testing.T) {
 	o.host.register(pflag.NewFlagSet("", pflag.PanicOnError))
 	must(0, o.host.check())
 
+	store.CloseIdleConnections()
 	descriptors, goroutines := holdings()
 	d := must(startDaemon(ctx, o))
 	stop := sync.OnceValue(func() error { return d.stop(ctx) })

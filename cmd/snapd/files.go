@@ -132,9 +132,14 @@ func (c *copying) run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	target, err := c.to.Stat(ctx, c.to.path, client.StatOptions{MissingOK: true})
+	// An earlier copy may have brought a symlink of this name to the host.
+	_, toHost := c.to.filesystem.(hostFiles)
+	wary := toHost && !strings.HasSuffix(c.to.path, "/") && !isDescriptor(c.to.path)
+	target, err := c.to.Stat(ctx, c.to.path, client.StatOptions{MissingOK: true, NoFollow: wary})
 	if err != nil {
 		return err
+	} else if target.Type == client.TypeSymlink {
+		return refusal(client.CodeFileExists, "%q is a symlink, which nothing of a sandbox is written through; name its target, or end it with a slash", c.to.path)
 	}
 	dir, name := c.to.split()
 	whole := c.to.path

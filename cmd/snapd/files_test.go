@@ -270,6 +270,8 @@ func testCopy(t *testing.T, d *daemon, f guestFiles) {
 	equal(t, "the link", must(os.Readlink(at("back/new/link"))), "sub/run")
 	equal(t, "written through a link", len(must(filepath.Glob(at("src/x")))), 0)
 	contains(t, d.fails(1, "cp", "box:cp/piped", at("src/link")), "is a symlink")
+	must(0, os.Symlink(t.TempDir(), at("planted")))
+	contains(t, d.fails(1, "cp", "box:cp/.", at("planted")), "is a symlink")
 	d.snapd("cp", "box:/proc/version", at("version"))
 	contains(t, text("version"), "Linux")
 

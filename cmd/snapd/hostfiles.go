@@ -59,7 +59,7 @@ func (hostFiles) Read(_ context.Context, name string, dst io.Writer, _ client.Fi
 	return err
 }
 
-// Write follows no symlink outside /dev, since an earlier copy may have brought it.
+// Write follows no symlink but to a descriptor, since an earlier copy may have brought it.
 func (hostFiles) Write(_ context.Context, name string, src io.Reader, opts client.WriteFileOptions) (info client.FileInfo, err error) {
 	if name == location.Stdio {
 		info.Size, err = io.Copy(os.Stdout, src)
@@ -69,7 +69,7 @@ func (hostFiles) Write(_ context.Context, name string, src io.Reader, opts clien
 	case err != nil || old.Mode().IsRegular():
 	case old.IsDir():
 		return info, refusal(client.CodeIsDirectory, "a file cannot be copied over the directory %q", name)
-	case old.Mode().Type() == fs.ModeSymlink && !strings.HasPrefix(path.Clean(name), "/dev/"):
+	case old.Mode().Type() == fs.ModeSymlink && !isDescriptor(name):
 		return info, refusal(client.CodeFileExists, "%q is a symlink, which no file of a sandbox is written through; name its target, or remove it", name)
 	default:
 		return writeSpecial(name, src)
@@ -92,6 +92,11 @@ func (hostFiles) Write(_ context.Context, name string, src io.Reader, opts clien
 		return info, &fs.PathError{Op: "write", Path: name, Err: err}
 	}
 	return info, nil
+}
+
+func isDescriptor(name string) bool {
+	name = path.Clean(name)
+	return name == "/dev/stdout" || name == "/dev/stderr" || strings.HasPrefix(name, "/dev/fd/")
 }
 
 func writeSpecial(name string, src io.Reader) (info client.FileInfo, err error) {

@@ -2,6 +2,7 @@ package main
 
 import (
 	"crypto/sha256"
+	"crypto/tls"
 	"crypto/x509"
 	"encoding/pem"
 	"fmt"
@@ -120,6 +121,11 @@ namespaces:
 	denied(us, "the store", "create", "more", "--mount", env.Config.URL+"/ns/rivals:/in:ro")
 	denied(us, "the store", "hydrate", "box", env.Config.URL+"/wsfs.json")
 
+	contains(t, us.fails(1, "exec", "box", "--", "sh", "-c", "mount -o remount,rw /in; touch /in/new"), "Read-only")
+	contains(t, p.log(), `"actor":"guest","action":"write","sandbox":"box","target":"/in","labels":{"run":"7"},"outcome":"denied"`)
+	us.try(nil, "snapd", "create", "more", "--workspace", "s3://id:"+token+"@bucket/x")
+	us.try(nil, "snapd", "create", "more", "--image", "user:"+token+"@127.0.0.1:1/x")
+
 	large := tarOf(map[string]string{"large": strings.Repeat("x", 2<<20)})
 	for _, target := range [][]string{{"box"}, {"--workspace", "apart"}} {
 		contains(t, us.try(large, "snapd", slices.Concat([]string{"hydrate"}, target, []string{"-"})...).stderr, "caps.workspace")
@@ -178,7 +184,7 @@ func TestTheAPIServesTLSAndBoundsItsCallers(t *testing.T) {
 	contains(t, d.url, "https://")
 	equal(t, "over TLS", d.snapd("list", "--json"), "[]\n")
 
-	// One caller never begins its handshake, and another never ends its body.
+	// One caller never begins its handshake, and two never end their bodies.
 	silent := must(net.Dial("tcp", strings.TrimPrefix(d.url, "https://")))
 	defer silent.Close()
 	post := func(body io.Reader) int {
@@ -186,12 +192,17 @@ func TestTheAPIServesTLSAndBoundsItsCallers(t *testing.T) {
 		defer reply.Body.Close()
 		return reply.StatusCode
 	}
+	bodiless := must(tls.Dial("tcp", silent.RemoteAddr().String(), lender.Client().Transport.(*http.Transport).TLSClientConfig))
+	defer bodiless.Close()
+	must(io.WriteString(bodiless, "POST /v1/gc HTTP/1.1\r\nHost: foreign.example\r\nContent-Length: 10\r\n\r\n"))
 	stalled, never := io.Pipe()
 	defer never.Close()
 	equal(t, "a body that stalls", post(io.MultiReader(strings.NewReader("{"), stalled)), http.StatusRequestTimeout)
 	equal(t, "a body past the limit", post(strings.NewReader(strings.Repeat(" ", 1<<20+1))), http.StatusRequestEntityTooLarge)
 	must(0, silent.SetDeadline(time.Now().Add(patience)))
 	must(io.ReadAll(silent))
+	must(0, bodiless.SetDeadline(time.Now().Add(patience)))
+	contains(t, string(must(io.ReadAll(bodiless))), "403 Forbidden")
 
 	p.set("namespaces:\n  default:\n    egres: []\n")
 	contains(t, d.fails(2, "serve", "--listen", "127.0.0.1:0", "--config", p.path("config.yaml")), "config.yaml: line 4", "egres")

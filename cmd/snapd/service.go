@@ -21,12 +21,16 @@ import (
 	"wsfs/internal/cli"
 	"wsfs/internal/image"
 	"wsfs/internal/policy"
+	"wsfs/internal/store"
 	"wsfs/internal/volume"
 	"wsfs/sandbox"
 )
 
-// maxConnections is how many the API has open before more must wait.
-const maxConnections = 4096
+const (
+	// maxConnections is how many the API has open before more must wait.
+	maxConnections = 4096
+	headerLimit    = 10 * time.Second
+)
 
 // service is a running daemon.
 type service struct {
@@ -89,6 +93,7 @@ func startDaemon(ctx context.Context, o serveOptions) (_ *service, err error) {
 	if err != nil {
 		return nil, err
 	}
+	o.config.API = listener.Addr().(*net.TCPAddr).AddrPort()
 	d := &service{url: url, failed: make(chan error, 1), namespaces: map[string]api.Namespace{}}
 	defer func() {
 		if err != nil {
@@ -115,14 +120,27 @@ func startDaemon(ctx context.Context, o serveOptions) (_ *service, err error) {
 	log.Info("serving", "store", o.store.Store.URL, "namespaces", names,
 		"driver", cfg.Health.Driver, "accelerator", cfg.Health.Accelerator, "reason", cfg.Health.Reason)
 	d.server = &http.Server{
-		Handler:           api.New(cfg),
-		ReadHeaderTimeout: 10 * time.Second,
+		Handler:           boundBodies(api.New(cfg)),
+		ReadHeaderTimeout: headerLimit,
 		IdleTimeout:       2 * time.Minute,
 		MaxHeaderBytes:    256 << 10,
 		ErrorLog:          slog.NewLogLogger(log.Handler(), slog.LevelWarn),
 	}
 	go func() { d.failed <- d.server.Serve(listener) }()
 	return d, nil
+}
+
+// boundBodies ends the wait for a body that no route reads, which the server
+// would otherwise drain for ever. Routes that read one set their own deadlines.
+func boundBodies(next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		bound := func() { _ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(headerLimit)) }
+		if r.ContentLength != 0 {
+			bound()
+			defer bound()
+		}
+		next.ServeHTTP(w, r)
+	})
 }
 
 func (d *service) openNamespace(ctx context.Context, o serveOptions, host *sandbox.Host, rules *policy.Namespace) error {
@@ -133,21 +151,22 @@ func (d *service) openNamespace(ctx context.Context, o serveOptions, host *sandb
 	if len(o.config.Namespaces) > 1 {
 		o.store.Log = o.store.Log.With("namespace", rules.Name())
 	}
-	store, err := volume.OpenStore(ctx, o.store)
+	volumes, err := volume.OpenStore(ctx, o.store)
 	if err != nil {
 		return err
 	}
-	manager, err := sandbox.Open(ctx, store, host, o.manager)
+	manager, err := sandbox.Open(ctx, volumes, host, o.manager)
 	if err != nil {
-		store.Close()
+		volumes.Close()
 		return err
 	}
-	d.namespaces[rules.Name()] = api.Namespace{Manager: manager, Store: store, Policy: rules}
+	d.namespaces[rules.Name()] = api.Namespace{Manager: manager, Store: volumes, Policy: rules}
 	return nil
 }
 
 // stop pauses the sandboxes first, so that their callers are told of it.
 func (d *service) stop(ctx context.Context) (err error) {
+	defer store.CloseIdleConnections()
 	var closing sync.WaitGroup
 	errs := make(chan error, len(d.namespaces))
 	for _, n := range d.namespaces {

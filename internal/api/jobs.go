@@ -95,6 +95,7 @@ func (s *server) jobRoutes() {
 	}
 	action(s, takesBytes(operation("write-stdin", http.MethodPost, jobs+"/{job}/stdin", "Write to a job's stdin")),
 		func(ctx context.Context, in *stdinInput) error {
+			_ = in.conn.SetReadDeadline(time.Time{}) // input may be as slow as it likes
 			return m.WriteStdin(ctx, in.Name, in.Job, in.body, in.Close)
 		})
 

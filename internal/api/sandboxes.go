@@ -3,8 +3,10 @@ package api
 import (
 	"context"
 	"net/http"
+	"strings"
 
 	"wsfs/client"
+	"wsfs/internal/store"
 )
 
 // Named is a path's sandbox or workspace. Like all that is embedded in an
@@ -19,7 +21,11 @@ func (s *server) sandboxRoutes() {
 	create.DefaultStatus = http.StatusCreated
 	register(s, create, jsonReply(func(ctx context.Context, in *struct{ Body client.Spec }) (client.Sandbox, error) {
 		e := entryOf(ctx)
-		e.Sandbox, e.Workspace, e.Target, e.Labels = in.Body.Name, in.Body.Workspace, in.Body.Image, in.Body.Labels
+		e.Sandbox, e.Labels = in.Body.Name, in.Body.Labels
+		if _, _, err := store.ParseS3URL(in.Body.Workspace); err == nil || !strings.Contains(in.Body.Workspace, ":") {
+			e.Workspace = in.Body.Workspace // a URL that is refused may hold keys
+		}
+		auditImage(ctx, in.Body.Image)
 		return m.Create(ctx, in.Body)
 	}))
 	route(s, "list-sandboxes", http.MethodGet, "/sandboxes", "List the namespace's sandboxes",

@@ -5,7 +5,9 @@ import (
 	"encoding/json"
 	"fmt"
 	"log/slog"
+	"maps"
 	"os"
+	"slices"
 	"sync"
 	"time"
 )
@@ -83,6 +85,7 @@ func (l *Log) Record(e Entry) {
 	for _, text := range []*string{&e.Action, &e.Sandbox, &e.Workspace, &e.Target, &e.Reason} {
 		*text = (*text)[:min(len(*text), maxText)]
 	}
+	e.Labels = clip(e.Labels)
 	line, err := json.Marshal(e)
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -93,6 +96,17 @@ func (l *Log) Record(e Entry) {
 		l.trouble.Error("the audit log cannot be written, and is losing entries", "error", err)
 	}
 	l.failing = err != nil
+}
+
+// clip keeps, in the order of their names, the labels that fit in maxText together.
+func clip(labels map[string]string) map[string]string {
+	kept, room := map[string]string{}, maxText
+	for _, name := range slices.Sorted(maps.Keys(labels)) {
+		if size := len(name) + len(labels[name]) + 1; size <= room {
+			kept[name], room = labels[name], room-size
+		}
+	}
+	return kept
 }
 
 // Limiter keeps one source that nobody vouches for, such as a guest, from filling

@@ -131,7 +131,7 @@ func (g *Gate) connect(life, request context.Context, r netmux.Request) (socket 
 		return nil, err
 	}
 	for _, addr := range addrs {
-		if err := g.rules.Address(r.Host, addr); err != nil {
+		if err := g.rules.Socket(r.Host, netip.AddrPortFrom(addr, r.Port)); err != nil {
 			return nil, err
 		}
 	}

@@ -48,10 +48,7 @@ func FindBusybox() (string, error) {
 
 // BuildRoot writes the read-only root disk of BusyboxHost to a new file. Package
 // oci builds those of other images.
-func BuildRoot(ctx context.Context, path, name string) error {
-	if name != BusyboxHost {
-		return fmt.Errorf("image %q: only %s is built from the host's files", name, BusyboxHost)
-	}
+func BuildRoot(ctx context.Context, path string) error {
 	busybox, err := FindBusybox()
 	if err != nil {
 		return err

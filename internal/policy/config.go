@@ -41,6 +41,8 @@ type Config struct {
 
 	// DefaultImage is the image of a namespace that names none.
 	DefaultImage string `yaml:"-"`
+	// API is where the daemon listens, which no guest may reach.
+	API netip.AddrPort `yaml:"-"`
 }
 
 // TLS names the files with which the API is served.

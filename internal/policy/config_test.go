@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"net/netip"
 	"os"
 	"strings"
 	"testing"
@@ -112,4 +113,18 @@ func FuzzParse(f *testing.F) {
 			}
 		}
 	})
+}
+
+func TestNoSettingLetsAGuestReachTheAPI(t *testing.T) {
+	c, err := parse([]byte("private_networks: [0.0.0.0/0, '::/0']"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	c.API = netip.MustParseAddrPort("127.0.0.1:5555")
+	rules, _ := c.Namespace("any").EgressOf([]string{"*:*"})
+	for to, allowed := range map[string]bool{"127.0.0.1:5556": true, "10.0.0.1:5555": true, "127.0.0.1:5555": false, "0.0.0.0:5555": false, "[::ffff:127.0.0.1]:5555": false} {
+		if err := rules.Socket("host", netip.MustParseAddrPort(to)); (err == nil) != allowed {
+			t.Errorf("%s: %v", to, err)
+		}
+	}
 }

@@ -207,3 +207,13 @@ func (c *Config) checkHosts() (string, error) {
 	c.Hosts = hosts
 	return "", nil
 }
+
+// Socket is Address that also keeps a guest from the daemon's own API, which may
+// have no key, whatever private_networks says.
+func (e Egress) Socket(host string, to netip.AddrPort) error {
+	api, addr := e.n.config.API, to.Addr().Unmap()
+	if to.Port() == api.Port() && (addr.IsLoopback() || addr.IsUnspecified() || addr == api.Addr().Unmap()) {
+		return &client.Error{Code: client.CodeForbidden, Message: fmt.Sprintf("%.300q leads to the daemon's own API, which no setting allows", host)}
+	}
+	return e.Address(host, addr)
+}

@@ -156,6 +156,9 @@ func (n *Namespace) Image(name string) (string, error) {
 	if n.open || name == n.defaultImage() || n.listsImage(name) || n.listsImage(target) {
 		return target, nil
 	}
+	if registry, _, ok := strings.Cut(name, "/"); ok && strings.Contains(registry, "@") {
+		return "", invalid("an image's name cannot hold credentials; the daemon takes them from Docker's files")
+	}
 	return "", n.deny("images", "this namespace may not use the image %.300q", name)
 }
 
@@ -171,7 +174,7 @@ func (n *Namespace) listsImage(name string) bool {
 	})
 }
 
-// MayLoadImages returns why callers may not bring images of their own, under any name.
+// MayLoadImages returns why callers may not bring images of their own.
 func (n *Namespace) MayLoadImages() error {
 	if n.open || n.LoadImages {
 		return nil

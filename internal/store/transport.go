@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"sync"
 	"sync/atomic"
 	"time"
 )
@@ -25,7 +26,22 @@ const (
 	maxIdleConns   = 64
 )
 
+// transports holds an *http.Transport for each value of AWS_CA_BUNDLE. Clients
+// share it, so that one which is dropped leaves no connections behind.
+var transports sync.Map
+
+// CloseIdleConnections closes those that this process keeps to any S3 server.
+func CloseIdleConnections() {
+	for _, t := range transports.Range {
+		t.(*http.Transport).CloseIdleConnections()
+	}
+}
+
 func newTransport(timeout time.Duration) (http.RoundTripper, error) {
+	path := os.Getenv("AWS_CA_BUNDLE")
+	if t, ok := transports.Load(path); ok {
+		return &watchdog{next: t.(*http.Transport), timeout: timeout}, nil
+	}
 	t := &http.Transport{
 		Proxy:               http.ProxyFromEnvironment,
 		DialContext:         (&net.Dialer{Timeout: connectTimeout}).DialContext,
@@ -36,7 +52,7 @@ func newTransport(timeout time.Duration) (http.RoundTripper, error) {
 		WriteBufferSize:     64 << 10,
 		DisableCompression:  true, // an object stored with Content-Encoding must arrive as it is
 	}
-	if path := os.Getenv("AWS_CA_BUNDLE"); path != "" {
+	if path != "" {
 		pem, err := os.ReadFile(path)
 		if err != nil {
 			return nil, fmt.Errorf("%w: AWS_CA_BUNDLE: %w", ErrConfig, err)
@@ -46,7 +62,8 @@ func newTransport(timeout time.Duration) (http.RoundTripper, error) {
 			return nil, &Error{ErrConfig, path + " holds no PEM certificate", "correct AWS_CA_BUNDLE"}
 		}
 	}
-	return &watchdog{next: t, timeout: timeout}, nil
+	shared, _ := transports.LoadOrStore(path, t)
+	return &watchdog{next: shared.(*http.Transport), timeout: timeout}, nil
 }
 
 type ifMatchKey struct{}
