@@ -1,0 +1,185 @@
+"""One MinIO, one registry and one daemon for all tests, on loopback."""
+
+import contextlib
+import ctypes
+import json
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import httpx
+import pytest
+
+import wsfs
+
+SDK = Path(__file__).resolve().parents[1]
+ROOT = SDK.parents[1]
+PATIENCE = 120
+PR_SET_PDEATHSIG = 1
+
+
+def tool(name):
+    path = shutil.which(name, path=f"{ROOT}/.tools/bin{os.pathsep}{os.environ['PATH']}")
+    if path is None:
+        give_up = pytest.skip if os.environ.get("CI", "") in ("", "0", "false") else pytest.fail
+        give_up(f"{name} is missing; `make test` installs it")
+    return path
+
+
+@contextlib.contextmanager
+def running(*argv, **options):
+    """Runs a program until the block ends, or this process dies."""
+    prctl = ctypes.CDLL(None).prctl
+    with subprocess.Popen(argv, preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL), **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@dataclass
+class Bucket:
+    """The store lies under the prefix "store". All other keys are free for tests."""
+
+    name: str
+    endpoint: str
+    _env: dict = field(repr=False)
+
+    def url(self, key):
+        return f"s3://{self.name}/{key}"
+
+    def put(self, key, data):
+        self._mc("pipe", key, data)
+
+    def get(self, key):
+        return self._mc("cat", key)
+
+    def _mc(self, command, key, data=b""):
+        argv = [tool("mc"), "--quiet", command, f"minio/{self.name}/{key}"]
+        done = subprocess.run(argv, input=data, env=self._env, capture_output=True, timeout=PATIENCE)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+
+@dataclass
+class Snapd:
+    url: str
+    key: str
+    env: dict = field(repr=False)
+    """For child processes: it leads to the daemon, the SDK and our programs, and has no keys to the store."""
+    audit_log: Path
+    bucket: Bucket
+    token: str
+    """The value of the secret TOKEN."""
+    log: Path
+
+
+@pytest.fixture(scope="session")
+def scratch():
+    # Not pytest's own directory, whose path leaves too little room for those of sockets.
+    with tempfile.TemporaryDirectory(prefix="wsfs-", ignore_cleanup_errors=True) as path:
+        yield Path(path)
+
+
+@pytest.fixture(scope="session")
+def programs(scratch):
+    """The directory of our programs. With the flags of internal/testenv, Go's cache has most of the work."""
+    packages = ["./cmd/wsfs", "./cmd/snapd", "./cmd/snapd-guest", "./internal/testenv/registry/serve"]
+    argv = [tool("go"), "build", "-buildvcs=false", "-ldflags=-s", "-o", f"{scratch}/bin/", *packages]
+    subprocess.run(argv, cwd=ROOT, env={**os.environ, "CGO_ENABLED": "0", "PWD": str(ROOT)}, check=True)
+    return scratch / "bin"
+
+
+@pytest.fixture(scope="session")
+def registry(programs):
+    """The references of the test images: python, python_user and node."""
+    for name in ("busybox", "node", "git", "curl"):
+        tool(name)
+    with running(programs / "serve", stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        yield json.loads(process.stdout.readline())
+
+
+@pytest.fixture(scope="session")
+def minio(scratch):
+    """A bucket, and the variables that lead a daemon to the store in it."""
+    user, password = secrets.token_hex(10), secrets.token_hex(20)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    home = {"HOME": str(scratch)}
+    env = {"MINIO_ROOT_USER": user, "MINIO_ROOT_PASSWORD": password, **home}
+    env |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CI_CD": "on"}
+    mc_env = {"MC_HOST_minio": f"http://{user}:{password}@{address}", "MC_UPDATE": "off", **home}
+    bucket = Bucket("test", f"http://{address}", mc_env)
+    with running(tool("minio"), "server", "--quiet", "--address", address, scratch / "minio", env=env) as process:
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            with contextlib.suppress(httpx.TransportError):
+                if httpx.get(bucket.endpoint + "/minio/health/cluster", trust_env=False, verify=False).is_success:
+                    break
+            assert process.poll() is None and time.monotonic() < deadline, "MinIO did not start"
+            time.sleep(0.1)
+        bucket._mc("mb", "")
+        yield bucket, {
+            "WSFS_STORE": bucket.url("store"),
+            "AWS_ENDPOINT_URL": bucket.endpoint,
+            "AWS_ACCESS_KEY_ID": user,
+            "AWS_SECRET_ACCESS_KEY": password,
+            "AWS_REGION": "us-east-1",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        }
+
+
+@pytest.fixture(scope="session")
+def snapd(scratch, programs, minio, registry):
+    """The daemon. Its default image is busybox:host, and its guests reach the host's loopback as mirror.test."""
+    tool("qemu-system-x86_64")
+    bucket, store = minio
+    key, token = secrets.token_hex(16), secrets.token_hex(16)
+    audit_log, log, config = scratch / "audit.jsonl", scratch / "snapd.log", scratch / "snapd.yaml"
+    python, node = registry["python"], registry["node"]
+    settings = {
+        "audit_log": str(audit_log),
+        "image_aliases": {"python:3.11-slim": python, "microsandbox/python": python, "microsandbox/node": node},
+        "secrets": {"TOKEN": {"env": "TOKEN"}},
+        "private_networks": ["127.0.0.1"],
+        "hosts": {"mirror.test": "127.0.0.1"},
+    }
+    config.write_text(json.dumps(settings))
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("AWS_", "WSFS_", "SNAPD_", "OPENAI_", "MSB_"))}
+    env |= {"SNAPD_API_KEY": key, "PYTHONPATH": str(SDK), "PATH": f"{programs}{os.pathsep}{env['PATH']}"}
+    own = {"WSFS_STATE_DIR": str(scratch / "state"), "SNAPD_DEFAULT_IMAGE": "busybox:host", "TOKEN": token}
+    argv = [programs / "snapd", "serve", "--json", "--listen", "127.0.0.1:0", "--config", config]
+    with log.open("wb") as err, running(*argv, env=env | store | own, stdout=subprocess.PIPE, stderr=err) as process:
+        ready = process.stdout.readline()
+        assert ready, "snapd did not start: " + log.read_text()
+        url = json.loads(ready)["url"]
+        yield Snapd(url, key, env | {"SNAPD_URL": url}, audit_log, bucket, token, log)
+
+
+@pytest.fixture(scope="session")
+def client(snapd):
+    with wsfs.Client(snapd.url, snapd.key) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def python_image(snapd):
+    """The name of an image with Python, bash, GNU tools, curl and git. It leads to the test registry."""
+    return "python:3.11-slim"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_real_daemon():
+    """Keeps a client that was given no URL from the default port, where a real daemon may be."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SNAPD_URL", "none")
+        patch.delenv("SNAPD_API_KEY", raising=False)
+        yield

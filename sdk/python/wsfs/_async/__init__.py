@@ -1,0 +1,1 @@
+"""One of the two forms of the client; see generate.py."""

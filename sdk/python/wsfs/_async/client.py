@@ -1,0 +1,152 @@
+"""The client of one daemon."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Literal
+
+from .. import _local, _wire
+from ..models import Collected, Health, Image, Mount, Timeouts, WorkspaceInfo
+from .connection import AsyncConnection
+from .jobs import AsyncJob
+from .sandbox import AsyncSandbox, check_identity, name_or_new
+from .workspace import AsyncWorkspace
+
+
+class AsyncClient:
+    """Calls one daemon, and may make many calls at once. Closing it leaves the sandboxes as they are.
+
+    `url` and `api_key` default to SNAPD_URL, or else http://127.0.0.1:5555, and SNAPD_API_KEY. A call that is safe to
+    repeat is tried up to `retries` more times if the daemon is lost or unavailable.
+    """
+
+    def __init__(
+        self, url: str | None = None, api_key: str | None = None, *, timeouts: Timeouts | None = None, retries: int = 3
+    ) -> None:
+        self._api = AsyncConnection(url, api_key, timeouts or Timeouts(), retries)
+
+    @property
+    def url(self) -> str:
+        return self._api.url
+
+    def __repr__(self) -> str:
+        return f"<AsyncClient {self.url}>"
+
+    async def __aenter__(self) -> AsyncClient:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        await self._api.aclose()
+
+    async def health(self) -> Health:
+        return _wire.decode(Health, await self._api.call("GET", "/health"))
+
+    async def create(
+        self,
+        name: str | None = None,
+        *,
+        image: str | None = None,
+        user: str | None = None,
+        workspace: str | None = None,
+        read_only: bool = False,
+        workspace_mode: Literal["fuse", "bridge"] | None = None,
+        workspace_path: str | None = None,
+        read_only_paths: Sequence[str] | None = None,
+        mounts: Sequence[Mount] = (),
+        egress: Sequence[str] | None = None,
+        secrets: Sequence[str] | None = None,
+        memory_mib: int | None = None,
+        cpus: int | None = None,
+        disk_bytes: int | None = None,
+        env: Mapping[str, str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        cold: bool = False,
+        if_absent: bool = False,
+        idle_pause_seconds: float | None = None,
+        ttl_seconds: float | None = None,
+        expire_paused_seconds: float | None = None,
+    ) -> AsyncSandbox:
+        """Makes a sandbox, by default with a random name, and returns once it takes commands.
+
+        None stands for the daemon's default, so `egress=[]` and `secrets=[]` are the way to ask for none. With
+        `if_absent`, a sandbox of that name is returned in whatever state it has.
+        """
+        spec = {
+            "name": name_or_new(name),
+            "image": image,
+            "user": user,
+            "workspace": workspace,
+            "read_only": read_only,
+            "workspace_mode": workspace_mode,
+            "workspace_path": workspace_path,
+            "read_only_paths": _wire.strings("read_only_paths", read_only_paths),
+            "mounts": [asdict(mount) for mount in mounts],
+            "egress": _wire.strings("egress", egress),
+            "secrets": _wire.strings("secrets", secrets),
+            "memory_mib": memory_mib,
+            "cpus": cpus,
+            "disk_bytes": disk_bytes,
+            "env": _wire.mapping(env),
+            "labels": _wire.mapping(labels),
+            "cold": cold,
+            "if_absent": if_absent,
+            "idle_pause_seconds": idle_pause_seconds,
+            "ttl_seconds": ttl_seconds,
+            "expire_paused_seconds": expire_paused_seconds,
+        }
+        reply = await self._api.call("POST", "/sandboxes", json=spec, kind="state", repeatable=if_absent)
+        return AsyncSandbox(self._api, reply)
+
+    async def sandbox(self, name: str) -> AsyncSandbox:
+        """Returns the sandbox that has a name now, in whatever state."""
+        return AsyncSandbox(self._api, await self._api.call("GET", _wire.route("sandboxes", name)))
+
+    async def sandboxes(self, labels: Mapping[str, str | None] | None = None) -> list[AsyncSandbox]:
+        """Lists the sandboxes, on whichever host, that have all the labels. None matches any value."""
+        query = {"label": [key if value is None else f"{key}={value}" for key, value in (labels or {}).items()]}
+        return [AsyncSandbox(self._api, item) for item in await self._api.call("GET", "/sandboxes", query=query) or ()]
+
+    async def attach(self, saved: str) -> AsyncSandbox:
+        """Returns the sandbox of a sandbox's or a job's `to_json`, in whatever state, and no other of that name."""
+        name, id = _wire.load_handle(saved, "sandbox", "sandbox_id")
+        sandbox = await self.sandbox(name)
+        check_identity(sandbox.info, id)
+        return sandbox
+
+    async def attach_job(self, saved: str) -> AsyncJob:
+        """Returns the job of a `to_json`. Its sandbox must be running, or wake by itself."""
+        (id,) = _wire.load_handle(saved, "job")
+        sandbox = await self.attach(saved)
+        return await sandbox.job(id)
+
+    def workspace(self, name: str) -> AsyncWorkspace:
+        """Names WORKSPACE or WORKSPACE@SNAPSHOT, without a call. A hydrate or an import makes one that is new."""
+        return AsyncWorkspace(self._api, name)
+
+    async def workspaces(self) -> list[WorkspaceInfo]:
+        return _wire.decode(list[WorkspaceInfo], await self._api.call("GET", "/workspaces"))
+
+    async def gc(self, *, grace_seconds: float | None = None, dry_run: bool = False) -> Collected:
+        """Frees what nothing in the namespace needs."""
+        body = {"grace_seconds": grace_seconds, "dry_run": dry_run}
+        return _wire.decode(Collected, await self._api.call("POST", "/gc", json=body, kind="bulk"))
+
+    async def images(self) -> list[Image]:
+        return _wire.decode(list[Image], await self._api.call("GET", "/images"))
+
+    async def pull_image(self, name: str) -> Image:
+        """Makes a name stand for what its registry has now."""
+        reply = await self._api.call("POST", "/images/pull", query={"image": name}, kind="bulk", repeatable=True)
+        return _wire.decode(Image, reply)
+
+    async def load_images(self, archive: _local.AsyncSource, *, name: str | None = None) -> list[Image]:
+        """Adds the images in a tar archive of an OCI layout or from `docker save`. `name` renames a single one."""
+        reply = await self._api.call("POST", "/images/load", query={"image": name}, source=archive, kind="bulk")
+        return _wire.decode(list[Image], reply)
+
+    async def remove_image(self, name: str) -> None:
+        await self._api.call("DELETE", "/images", query={"image": name}, kind="state")

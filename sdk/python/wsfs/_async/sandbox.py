@@ -1,0 +1,235 @@
+"""A sandbox: its states, commands and ports."""
+
+from __future__ import annotations
+
+import base64
+import secrets
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
+from typing import Any
+
+from .. import _wire
+from ..errors import ExitError, InvalidArgumentError, NotFoundError, ReplacedError
+from ..models import Chunk, JobInfo, Port, Result, SandboxHealth, SandboxInfo, Stats
+from .archives import AsyncTree
+from .connection import AsyncConnection
+from .files import AsyncFiles
+from .jobs import AsyncJob, AsyncJobStream, check_timeout, first_event
+
+
+class AsyncSandbox(AsyncTree):
+    """A microVM. `info` is how it was last seen. Leaving it as a context manager removes it.
+
+    A change of state may be repeated. It raises ReplacedError if the name has passed to another sandbox.
+    """
+
+    def __init__(self, api: AsyncConnection, reply: Any) -> None:
+        self.info = _wire.decode(SandboxInfo, reply)
+        self.name, self.id = self.info.name, self.info.id
+        super().__init__(api, _wire.route("sandboxes", self.name))
+        self.files = AsyncFiles(api, self._path + "/files")
+
+    def __repr__(self) -> str:
+        return f"<AsyncSandbox {self.name}>"
+
+    async def __aenter__(self) -> AsyncSandbox:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.remove()
+
+    def to_json(self) -> str:
+        """Returns what `attach` takes, in any process. It holds neither the daemon's URL nor its key."""
+        return _wire.save_handle(sandbox=self.name, sandbox_id=self.id)
+
+    async def refresh(self) -> SandboxInfo:
+        info = _wire.decode(SandboxInfo, await self._api.call("GET", self._path))
+        check_identity(info, self.id)
+        self.info = info
+        return info
+
+    async def _change(self, action: str, *, repeatable: bool = True) -> SandboxInfo:
+        await self.refresh()
+        reply = await self._api.call("POST", f"{self._path}/{action}", kind="state", repeatable=repeatable)
+        self.info = _wire.decode(SandboxInfo, reply)
+        return self.info
+
+    async def pause(self) -> SandboxInfo:
+        """Moves the sandbox, with its memory and disks, into the store."""
+        return await self._change("pause")
+
+    async def resume(self, *, cold: bool = False) -> SandboxInfo:
+        """Continues a paused sandbox on this daemon. `cold` gives up its memory, and boots it on its disks."""
+        return await self._change("resume-cold" if cold else "resume", repeatable=not cold)
+
+    async def check_resume(self) -> None:
+        """Raises what `resume` would, and changes nothing."""
+        await self._api.call("POST", self._path + "/check-resume", kind="state", repeatable=True)
+
+    async def stop(self) -> SandboxInfo:
+        """Ends the processes, and keeps the root disk and the workspace."""
+        # A repeat would succeed, and so hide that the first try may have lost writes.
+        return await self._change("stop", repeatable=False)
+
+    async def kill(self) -> SandboxInfo:
+        """Stops the sandbox without waiting for the guest."""
+        return await self._change("kill")
+
+    async def start(self) -> SandboxInfo:
+        """Boots a stopped or lost sandbox."""
+        return await self._change("start")
+
+    async def remove(self, *, force: bool = False) -> None:
+        """Deletes the sandbox, unless it is gone, but no named workspace. `force` gives up what cannot be stored."""
+        with suppress(NotFoundError):
+            await self.refresh()
+            await self._api.call("DELETE", self._path, query={"force": force}, kind="state")
+
+    async def fork(
+        self, name: str | None = None, *, workspace: str | None = None, share_mounts: bool = False
+    ) -> AsyncSandbox:
+        """Copies a running or paused sandbox, with its memory. The copy's workspace is private unless it is named."""
+        await self.refresh()
+        body = {"name": name_or_new(name), "workspace": workspace, "share_mounts": share_mounts}
+        return AsyncSandbox(self._api, await self._api.call("POST", self._path + "/fork", json=body, kind="state"))
+
+    async def exec(
+        self,
+        command: str | Sequence[str],
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
+        user: str | None = None,
+        timeout: float | None = 300,
+        input: bytes | None = None,
+        max_output_bytes: int | None = None,
+        check: bool = False,
+    ) -> Result:
+        """Runs a script for /bin/sh, or a list of arguments, and collects up to 8 MiB of each stream.
+
+        An exit status other than 0 is a result, or with `check` an ExitError. After `timeout` seconds the job is
+        killed, and JobTimeoutError has its output so far. `input` is at most 512 KiB.
+        """
+        body = {**_command(command, env, cwd, user, timeout, input), "max_output_bytes": max_output_bytes}
+        result = _wire.decode(Result, await self._api.call("POST", self._path + "/exec", json=body, wait=timeout))
+        check_timeout(result)
+        if check and result.exit_code:
+            said = result.stderr[-1000:].decode(errors="replace")
+            error = ExitError(f"job {result.id} exited with {result.exit_code}; its stderr ends with {said!r}")
+            error.result = result
+            raise error
+        return result
+
+    @asynccontextmanager
+    async def stream(
+        self,
+        command: str | Sequence[str],
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
+        user: str | None = None,
+        timeout: float | None = 300,
+        input: bytes | None = None,
+        stdin: bool = False,
+        terminal: tuple[int, int] | None = None,
+    ) -> AsyncIterator[AsyncJobStream]:
+        """Runs a command and gives all its output: the job waits for a slow reader. Leaving does not end the job."""
+        body = _command(command, env, cwd, user, timeout, input, stdin, terminal)
+        async with self._api.open("POST", self._path + "/exec/stream", json=body, wait=timeout) as reply:
+            async with aclosing(self._api.events(reply)) as events:
+                yield AsyncJobStream(AsyncJob(self, await first_event(events)), events)
+
+    async def spawn(
+        self,
+        command: str | Sequence[str],
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
+        user: str | None = None,
+        timeout: float | None = None,
+        input: bytes | None = None,
+        stdin: bool = False,
+        terminal: tuple[int, int] | None = None,
+        service: bool = False,
+    ) -> AsyncJob:
+        """Starts a command in the background. The guest keeps the last MiB of each stream.
+
+        `stdin` keeps its input open for `write`. `terminal` runs it on one of (rows, columns), where all output is
+        stdout. A `service` does not keep the sandbox from an idle pause.
+        """
+        body = {**_command(command, env, cwd, user, timeout, input, stdin, terminal), "service": service}
+        return AsyncJob(self, _wire.decode(JobInfo, await self._api.call("POST", self._path + "/jobs", json=body)))
+
+    async def job(self, id: str) -> AsyncJob:
+        return AsyncJob(self, _wire.decode(JobInfo, await self._api.call("GET", self._path + _wire.route("jobs", id))))
+
+    async def jobs(self) -> list[AsyncJob]:
+        """Lists the jobs that the guest remembers, the oldest first."""
+        reply = await self._api.call("GET", self._path + "/jobs")
+        return [AsyncJob(self, info) for info in _wire.decode(list[JobInfo], reply)]
+
+    async def logs(
+        self, *, job: str | None = None, tail: int | None = None, follow: bool = False
+    ) -> AsyncGenerator[Chunk, None]:
+        """Yields the output that the guest keeps, job by job, or its last `tail` lines."""
+        query = {"job": job, "tail": tail, "follow": follow}
+        async with self._api.open("GET", self._path + "/logs", query=query, wait=None if follow else 0) as reply:
+            async with aclosing(self._api.events(reply)) as events:
+                async for event in events:
+                    yield _wire.decode(Chunk, event)
+
+    async def console(self) -> str:
+        """Returns the last that the VM's kernel, agent and monitor have said."""
+        return str((await self._api.call("GET", self._path + "/console"))["text"])
+
+    async def stats(self) -> Stats:
+        return _wire.decode(Stats, await self._api.call("GET", self._path + "/stats"))
+
+    async def health(self, timeout: float = 10) -> SandboxHealth:
+        reply = await self._api.call("GET", self._path + "/health", query={"timeout_seconds": timeout}, wait=timeout)
+        return _wire.decode(SandboxHealth, reply)
+
+    async def expose(self, port: int, *, public: bool = False, ttl_seconds: float | None = None) -> Port:
+        """Serves a guest's port on the daemon's host. A repeat keeps the address, and gives one more token."""
+        path, body = self._path + _wire.route("ports", port), {"public": public, "ttl_seconds": ttl_seconds}
+        return _wire.decode(Port, await self._api.call("PUT", path, json=body, repeatable=True))
+
+    async def unexpose(self, port: int) -> None:
+        await self._api.call("DELETE", self._path + _wire.route("ports", port), repeatable=True)
+
+    async def ports(self) -> list[Port]:
+        """Lists the exposed ports, without tokens."""
+        return _wire.decode(list[Port], await self._api.call("GET", self._path + "/ports"))
+
+
+def name_or_new(name: str | None) -> str:
+    return "box-" + secrets.token_hex(6) if name is None else name
+
+
+def check_identity(info: SandboxInfo, id: str) -> None:
+    if info.id != id:
+        raise ReplacedError(f"this sandbox was removed, and {info.name} is now another; client.sandbox(name) gives it")
+
+
+def _command(
+    command: str | Sequence[str],
+    env: Mapping[str, str] | None,
+    cwd: str | None,
+    user: str | None,
+    timeout: float | None,
+    input: bytes | None,
+    stdin: bool = False,
+    terminal: tuple[int, int] | None = None,
+) -> dict[str, Any]:
+    if timeout is not None and not timeout > 0:
+        raise InvalidArgumentError(f"timeout must be above 0 seconds, or None for no limit, not {timeout}")
+    return {
+        **({"script": command} if isinstance(command, str) else {"argv": list(command)}),
+        "env": _wire.mapping(env),
+        "dir": cwd,
+        "user": user,
+        "timeout_seconds": -1 if timeout is None else timeout,
+        "input": None if input is None else base64.b64encode(input).decode(),
+        "stdin": stdin,
+        "terminal": terminal and {"rows": terminal[0], "cols": terminal[1]},
+    }

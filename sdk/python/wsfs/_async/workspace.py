@@ -1,0 +1,99 @@
+"""Workspaces and their history."""
+
+from __future__ import annotations
+
+import io
+import itertools
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from typing import Any
+
+from .. import _local, _wire
+from ..errors import ConflictError
+from ..models import Change, Snapshot, StoredFile, Transferred
+from .archives import AsyncTree
+from .connection import AsyncConnection
+
+PAGE = 100_000
+
+
+class AsyncWorkspace(AsyncTree):
+    """A workspace, or as WORKSPACE@SNAPSHOT one of its snapshots. It may be in a sandbox that runs on this daemon."""
+
+    def __init__(self, api: AsyncConnection, name: str) -> None:
+        super().__init__(api, _wire.route("workspaces", name))
+        self.name = name
+
+    def __repr__(self) -> str:
+        return f"<AsyncWorkspace {self.name}>"
+
+    def at(self, snapshot: str) -> AsyncWorkspace:
+        return AsyncWorkspace(self._api, f"{self.name}@{snapshot}")
+
+    async def snapshot(self, name: str, *, labels: Mapping[str, str] | None = None) -> Snapshot:
+        body = {"name": name, "labels": _wire.mapping(labels)}
+        return _wire.decode(Snapshot, await self._api.call("POST", self._path + "/snapshots", json=body, kind="state"))
+
+    async def snapshots(self) -> list[Snapshot]:
+        """Lists them, the oldest first."""
+        return _wire.decode(list[Snapshot], await self._api.call("GET", self._path + "/snapshots"))
+
+    async def restore(self, snapshot: str) -> str:
+        """Makes the workspace what it was, and returns the name of the snapshot that keeps what this replaced."""
+        reply = await self._api.call("POST", self._path + "/restore", json={"snapshot": snapshot}, kind="state")
+        return str(reply["kept"])
+
+    async def fork(self, name: str) -> AsyncWorkspace:
+        await self._api.call("POST", self._path + "/fork", json={"name": name}, kind="state")
+        return AsyncWorkspace(self._api, name)
+
+    async def diff(self, to: str | AsyncWorkspace) -> list[Change]:
+        """Returns what changed from this to another workspace or snapshot."""
+        query = {"to": to if isinstance(to, str) else to.name}
+        return _wire.decode(list[Change], await self._api.call("GET", self._path + "/diff", query=query, kind="state"))
+
+    async def remove(self) -> None:
+        """Deletes the workspace with all its snapshots, or the one snapshot that this names."""
+        await self._api.call("DELETE", self._path, kind="state")
+
+    async def read(self, path: str) -> bytes:
+        data = io.BytesIO()
+        await self.download(path, data)
+        return data.getvalue()
+
+    async def download(self, path: str, to: _local.Sink) -> None:
+        """Streams a regular file to an open file, or to a local path, which changes only once all has come."""
+        with _local.opened(to) as file:
+            async with self._api.open("GET", self._path + "/content", query={"path": path}, kind="transfer") as reply:
+                async with aclosing(self._api.pieces(reply)) as pieces:
+                    async for piece in pieces:
+                        file.write(piece)
+
+    async def import_from(
+        self, url: str, *, path: str | None = None, delete: bool = False, force: bool = False, dry_run: bool = False
+    ) -> Transferred:
+        """Copies the changed objects beneath s3://BUCKET/PREFIX in. Conflicts raise ConflictError, after the rest."""
+        return await self._transfer("/import", url=url, path=path, delete=delete, force=force, dry_run=dry_run)
+
+    async def export_to(
+        self, url: str, *, path: str | None = None, delete: bool = False, force: bool = False, dry_run: bool = False
+    ) -> Transferred:
+        """Copies the changed files to objects beneath s3://BUCKET/PREFIX. Conflicts are as for `import_from`."""
+        return await self._transfer("/export", url=url, path=path, delete=delete, force=force, dry_run=dry_run)
+
+    async def _transfer(self, action: str, **query: Any) -> Transferred:
+        result = _wire.decode(Transferred, await self._api.call("POST", self._path + action, query=query, kind="bulk"))
+        if result.conflicts.count:
+            error = ConflictError(f"conflicts were left as they are ({result.conflicts.count}); see .result, or force")
+            error.result = result
+            raise error
+        return result
+
+    async def list(self, path: str = "/") -> AsyncGenerator[StoredFile, None]:
+        """Yields what a directory holds. Past 100,000 entries, only a snapshot's listing is one point in time."""
+        for skip in itertools.count(0, PAGE):
+            page = await self._api.call("GET", self._path + "/files", query={"path": path, "skip": skip, "limit": PAGE})
+            for entry in page or ():
+                yield _wire.decode(StoredFile, entry)
+            if len(page or ()) < PAGE:
+                return

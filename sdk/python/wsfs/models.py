@@ -1,0 +1,320 @@
+"""What calls take and return. Members are named as in the REST API, whose /openapi.json describes each.
+
+A file's name that is not UTF-8 has surrogate escapes, as from `os.fsdecode`, and can be passed back as it is.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from datetime import datetime
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    """For each kind of call, the seconds for which the daemon may be silent. None is no limit."""
+
+    connect: float | None = 10
+    call: float | None = 120
+    """Any call not named below. A call that waits for a job gets this on top of the wait."""
+    state: float | None = 900
+    """Creating a sandbox, changing its state, and snapshots, forks and restores."""
+    transfer: float | None = 1800
+    """Between two pieces of a file, an archive or a job's input."""
+    bulk: float | None = 7200
+    """What the daemon copies by itself: pulls, imports, exports, archives in S3, and garbage collection."""
+
+
+@dataclass(frozen=True)
+class Mount:
+    """Shows the objects beneath `source`, s3://BUCKET/PREFIX, as files at `path`. The keys stay on the host."""
+
+    source: str
+    path: str
+    read_only: bool = False
+    endpoint: str = ""
+    profile: str = ""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Bounds on an archive. None is the daemon's default."""
+
+    max_bytes: int | None = None
+    max_members: int | None = None
+    max_depth: int | None = None
+    max_name_length: int | None = None
+
+
+@dataclass(frozen=True)
+class Health:
+    driver: str
+    version: str
+    accelerator: str
+    cpu_model: str
+    jailed: bool
+    reason: str
+    kernel: str
+
+
+@dataclass(frozen=True)
+class Platform:
+    driver: str
+    version: str
+    accelerator: str
+    cpu: str
+
+
+@dataclass(frozen=True)
+class SandboxInfo:
+    name: str
+    id: str
+    state: str
+    """starting, running, paused, resuming, stopped, lost or removing."""
+    reason: str
+    host: str
+    image: str
+    user: str
+    workspace: str
+    read_only: bool
+    workspace_mode: str
+    workspace_path: str
+    read_only_paths: list[str]
+    mounts: list[Mount]
+    egress: list[str]
+    secrets: list[str]
+    problems: list[str]
+    platform: Platform
+    memory_mib: int
+    cpus: int
+    disk_bytes: int
+    labels: dict[str, str]
+    created: datetime
+    changed: datetime
+    ran_seconds: float
+    idle_pause_seconds: float
+    ttl_seconds: float
+    expire_paused_seconds: float
+
+
+@dataclass(frozen=True)
+class SandboxHealth:
+    state: str
+    healthy: bool
+    problem: str
+
+
+@dataclass(frozen=True)
+class Stats:
+    state: str
+    cpu_percent: float
+    cpus: int
+    memory_bytes: int
+    memory_limit_bytes: int
+    disk_bytes: int
+    disk_limit_bytes: int
+    workspace_bytes: int
+    tasks: int
+
+
+@dataclass(frozen=True)
+class JobInfo:
+    id: str
+    command: str
+    pid: int
+    started: datetime
+    done: bool
+    exit_code: int
+    """Once done; 128 + N after signal N."""
+    timed_out: bool
+    out_of_memory: bool
+    service: bool
+    terminal: bool
+    stdout_bytes: int
+    stderr_bytes: int
+
+
+@dataclass(frozen=True)
+class Result(JobInfo):
+    """A finished job with its output."""
+
+    stdout: bytes
+    stderr: bytes
+    truncated: bool
+
+
+@dataclass(frozen=True)
+class Output:
+    """A stretch of a job's output, with the offsets at which the next begins."""
+
+    job: JobInfo
+    stdout: bytes
+    stderr: bytes
+    stdout_offset: int
+    stderr_offset: int
+    dropped: int
+    end: bool
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A piece of `stream`, stdout or stderr. A gap between offsets is output that the guest no longer had."""
+
+    job_id: str
+    stream: str
+    offset: int
+    data: bytes
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    """A file in a guest. Its names are the guest's word, and not safe to print."""
+
+    name: str
+    path: str
+    type: str
+    """file, directory, symlink, fifo, socket, device, or with `missing_ok` missing."""
+    size: int
+    mode: int
+    uid: int
+    gid: int
+    mod_time: datetime
+    target: str
+
+
+@dataclass(frozen=True)
+class Port:
+    guest_port: int
+    host: str
+    port: int
+    tls: bool
+    public: bool
+    url: str = field(repr=False)
+    token: str = field(repr=False)
+    query: str = field(repr=False)
+    expires: datetime | None
+
+
+@dataclass(frozen=True)
+class Image:
+    name: str
+    digest: str
+    disk_bytes: int
+    loaded: bool
+    added: datetime
+
+
+@dataclass(frozen=True)
+class WorkspaceInfo:
+    name: str
+    bytes: int
+    inodes: int
+    created: datetime
+    last_commit: datetime | None
+    held_by: str
+    origin: str
+    recovered: bool
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    workspace: str
+    name: str
+    kind: str
+    created: datetime
+    labels: dict[str, str]
+    bytes: int
+    inodes: int
+
+
+@dataclass(frozen=True)
+class Change:
+    path: str
+    kind: str
+    """added, removed, modified or renamed."""
+    type: str
+    from_: str
+    fields: list[str]
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    """A file in a workspace or a snapshot."""
+
+    name: str
+    type: str
+    """file, dir, symlink, fifo, socket or device."""
+    mode: int
+    uid: int
+    gid: int
+    links: int
+    size: int
+    modified: datetime
+    target: str
+
+
+@dataclass(frozen=True)
+class Note:
+    path: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Report:
+    """Counts files in full, and names the first."""
+
+    count: int
+    bytes: int
+    first: list[Note]
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Describes an archive that was written or read."""
+
+    sha256: str
+    archive_bytes: int
+    compression: str
+    members: int
+    files: int
+    dirs: int
+    symlinks: int
+    hard_links: int
+    fifos: int
+    bytes: int
+    excluded: Report
+    left_out: Report
+    changed: Report
+
+
+@dataclass(frozen=True)
+class Hydrated(Summary):
+    created: bool
+    kept: str
+    """The snapshot, or with `kept_is_workspace` the workspace, that holds what was replaced."""
+    kept_is_workspace: bool
+
+
+@dataclass(frozen=True)
+class Transferred:
+    copied: Report
+    removed: Report
+    newer: Report
+    overwritten: Report
+    conflicts: Report
+    left_out: Report
+    changed: Report
+    unchanged: int
+    created: bool
+    kept: str
+
+
+@dataclass(frozen=True)
+class Collected:
+    dry_run: bool
+    deleted: int
+    compacted: int
+    freed_bytes: int
+    waiting: int
+    waiting_bytes: int
+    live_bytes: int
+    revoked: list[str]
