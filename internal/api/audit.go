@@ -63,7 +63,7 @@ func (r *recorder) WriteHeader(status int) {
 
 func (r *recorder) Write(b []byte) (int, error) {
 	var failure client.Error
-	if !r.done && r.status >= http.StatusBadRequest && json.Unmarshal(b, &failure) == nil {
+	if !r.done && r.status >= http.StatusBadRequest && r.entry.Code == "" && json.Unmarshal(b, &failure) == nil {
 		r.entry.Code, r.entry.Reason = string(failure.Code), failure.Message
 	}
 	r.finish()

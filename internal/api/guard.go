@@ -32,6 +32,11 @@ type guard struct {
 
 func (g *guard) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("X-Content-Type-Options", "nosniff")
+	if r.Method == http.MethodGet && r.URL.Path == microsandboxHealth {
+		w.Header().Set("Connection", "close") // as for any stranger
+		sendJSON(w, http.StatusOK, map[string]string{"message": "Service is healthy"})
+		return
+	}
 	call := &recorder{ResponseWriter: w, record: g.Audit.Record, entry: audit.Entry{
 		Actor: "anonymous", Remote: r.RemoteAddr, Action: r.Method + " " + r.URL.Path,
 	}}

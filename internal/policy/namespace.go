@@ -16,6 +16,9 @@ import (
 // DefaultImage is the image of a sandbox for which nobody names one.
 const DefaultImage = "python:3.11-slim"
 
+// builtinAliases are the names that microsandbox's clients ask for by themselves.
+var builtinAliases = map[string]string{"microsandbox/python": DefaultImage, "microsandbox/node": "node:22-slim"}
+
 // Namespace is what the callers of one namespace may do. What a list does not
 // name is denied, apart from the defaults.
 type Namespace struct {
@@ -149,11 +152,15 @@ func (n *Namespace) defaultImage() string {
 	return cmp.Or(n.Defaults.Image, n.config.DefaultImage, DefaultImage)
 }
 
-// Image returns what a name stands for after the operator's aliases, or why it
-// may not be used.
+// Image returns what a name stands for after the aliases, or why it may not be
+// used. The operator's aliases override the built-in ones, and apply to their targets.
 func (n *Namespace) Image(name string) (string, error) {
-	target := cmp.Or(n.config.ImageAliases[name], name)
-	if n.open || name == n.defaultImage() || n.listsImage(name) || n.listsImage(target) {
+	known := name
+	if n.config.ImageAliases[name] == "" {
+		known = cmp.Or(builtinAliases[name], name)
+	}
+	target := cmp.Or(n.config.ImageAliases[known], known)
+	if n.open || name == n.defaultImage() || known == n.defaultImage() || slices.ContainsFunc([]string{name, known, target}, n.listsImage) {
 		return target, nil
 	}
 	if registry, _, ok := strings.Cut(name, "/"); ok && strings.Contains(registry, "@") {

@@ -1,0 +1,215 @@
+package api
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+
+	"golang.org/x/sync/errgroup"
+
+	"wsfs/client"
+	"wsfs/internal/msb"
+	"wsfs/internal/repl"
+	"wsfs/internal/turns"
+)
+
+const (
+	microsandboxHealth = "/api/v1/health"
+
+	// madeLabel marks the sandboxes that a start has made. Its value is their name,
+	// which tells them from their forks.
+	madeLabel = "microsandbox"
+
+	// These clear up after a client that never calls stop.
+	idlePauseSeconds     = 10 * 60
+	expireUnnamedSeconds = 7 * 24 * 3600
+
+	// measuredAtOnce is how many guests one call asks for their figures at a time.
+	measuredAtOnce = 16
+)
+
+// microsandbox serves the protocol of package msb.
+type microsandbox struct {
+	*server
+	interpreters repl.Interpreters
+	changes      turns.Queues // a start or stop looks at a sandbox before it acts
+}
+
+func (s *server) microsandboxRoutes() {
+	s.mux.Handle("POST /api/v1/rpc", &microsandbox{server: s, interpreters: repl.Interpreters{Manager: s.Manager}})
+}
+
+func (s *microsandbox) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	ctx, e := r.Context(), entryOf(r.Context())
+	reply, status := msb.Reply{Version: "2.0"}, http.StatusOK
+	body, err := readBody(w, r)
+	if err == nil {
+		var call msb.Request
+		call, reply.Error = msb.Parse(body)
+		if reply.ID = call.ID; call.Method != "" {
+			e.Action, e.Sandbox = call.Method, call.Name()
+		}
+		if reply.Error != nil {
+			status = statuses[reply.Error.Kind]
+		} else {
+			reply.Result, err = s.dispatch(ctx, &call)
+		}
+	}
+	if err != nil {
+		p := s.foreignProblem(ctx, err)
+		status, reply.Result, reply.Error = p.Status, nil, &msb.Error{Code: msb.CodeServer, Kind: p.Code, Message: p.Message}
+	}
+	if reply.Error != nil {
+		e.Code, e.Reason = string(reply.Error.Kind), reply.Error.Message
+	}
+	sendJSON(w, status, reply)
+}
+
+func (s *microsandbox) dispatch(ctx context.Context, call *msb.Request) (any, error) {
+	switch call.Method {
+	case msb.GetMetrics:
+		return s.metrics(ctx, call)
+	case msb.RunCode:
+		return s.runCode(ctx, call)
+	case msb.RunCommand:
+		return s.runCommand(ctx, call)
+	}
+	done, err := s.changes.Take(ctx, "sandbox "+call.Name())
+	if err != nil {
+		return nil, err
+	}
+	defer done()
+	if call.Method == msb.Start {
+		return fmt.Sprintf("Sandbox %s started successfully", call.Sandbox), s.start(ctx, call)
+	}
+	return s.stop(ctx, call)
+}
+
+func madeByStart(box client.Sandbox) bool { return box.Labels[madeLabel] == box.Name }
+
+func (s *microsandbox) start(ctx context.Context, call *msb.Request) error {
+	name, config, e := call.Name(), call.Config, entryOf(ctx)
+	box, err := s.Manager.Get(ctx, name)
+	e.Target, e.Labels = config.Image, box.Labels
+	switch {
+	case client.CodeOf(err) == client.CodeNotFound:
+		spec := client.Spec{
+			Name: name, Image: config.Image, MemoryMiB: statedMemory(config.Memory), CPUs: config.CPUs, Env: config.Env(),
+			Labels: map[string]string{madeLabel: name}, Lifetime: client.Lifetime{IdlePauseSeconds: idlePauseSeconds},
+		}
+		if e.Labels = spec.Labels; call.Unnamed() {
+			spec.ExpirePausedSeconds = expireUnnamedSeconds
+		}
+		_, err = s.Manager.Create(context.WithoutCancel(ctx), spec)
+		if err == nil && ctx.Err() != nil && call.Unnamed() {
+			// A client does not stop what it has not seen start.
+			if err = s.Manager.Remove(context.WithoutCancel(ctx), name, false); err == nil {
+				err = ctx.Err()
+			}
+		}
+	case err != nil:
+	case madeByStart(box) && config.Image != "" && config.Image != box.Image:
+		err = newProblem(client.CodeExists, "sandbox %s was made from the image %s; choose another name, or run `snapd rm %[1]s`", name, box.Image)
+	case box.State == client.Paused:
+		_, err = s.Manager.Resume(ctx, name)
+	default:
+		_, err = s.Manager.Start(ctx, name)
+	}
+	return err
+}
+
+// stop keeps the files of a sandbox that can be asked for again by its name.
+func (s *microsandbox) stop(ctx context.Context, call *msb.Request) (string, error) {
+	box, err := s.Manager.Get(ctx, call.Name())
+	entryOf(ctx).Labels = box.Labels
+	switch {
+	case err != nil:
+	case !madeByStart(box):
+		return fmt.Sprintf("Sandbox %s was not made by sandbox.start, and is left as it is", call.Sandbox), nil
+	case call.Unnamed():
+		err = s.Manager.Remove(ctx, box.Name, false)
+	case box.State != client.Lost:
+		_, err = s.Manager.Stop(ctx, box.Name)
+	}
+	return fmt.Sprintf("Sandbox %s stopped successfully", call.Sandbox), ignoreMissing(err)
+}
+
+func (s *microsandbox) runCode(ctx context.Context, call *msb.Request) (any, error) {
+	language := repl.Node
+	if call.Language == "python" {
+		language = repl.Python
+	}
+	entryOf(ctx).Target = language.Program
+	if err := s.wake(ctx, call.Name()); err != nil {
+		return nil, err
+	}
+	result, err := s.interpreters.Run(ctx, call.Name(), language, call.Code, seconds(call.Timeout))
+	status, notes := "success", []string{}
+	if result.Truncated {
+		notes = append(notes, truncatedNote)
+	}
+	if result.Trouble != "" {
+		status, notes = "error", append(notes, "snapd: "+result.Trouble)
+	}
+	return msb.Execution{Status: status, Language: call.Language, Output: msb.Lines(result.Stdout, result.Stderr, notes...)}, err
+}
+
+func (s *microsandbox) runCommand(ctx context.Context, call *msb.Request) (any, error) {
+	if err := s.wake(ctx, call.Name()); err != nil {
+		return nil, err
+	}
+	argv := append([]string{call.Command}, call.Args...)
+	result, err := s.runForeign(ctx, call.Name(), client.Command{Argv: argv, TimeoutSeconds: call.Timeout})
+	if err != nil {
+		return nil, err
+	} else if result.TimedOut {
+		return nil, newProblem(client.CodeFailed, "the command timed out after %v, and was killed", seconds(call.Timeout))
+	}
+	var notes []string
+	if result.Truncated {
+		notes = append(notes, truncatedNote)
+	}
+	return msb.CommandExecution{
+		Command: call.Command, Args: argv[1:], ExitCode: result.ExitCode, Success: result.ExitCode == 0,
+		Output: msb.Lines(result.Stdout, result.Stderr, notes...),
+	}, nil
+}
+
+// metrics wakes nothing. A paused sandbox counts as running, since it takes calls.
+func (s *microsandbox) metrics(ctx context.Context, call *msb.Request) (any, error) {
+	boxes, err := s.candidates(ctx, call)
+	list := []*msb.Metrics{}
+	var measuring errgroup.Group
+	measuring.SetLimit(measuredAtOnce)
+	for _, box := range boxes {
+		namespace, name, ok := call.Selects(box.Name)
+		if !ok {
+			continue
+		}
+		m := &msb.Metrics{Namespace: namespace, Name: name, Running: box.State == client.Running || box.State == client.Paused}
+		if list = append(list, m); box.State != client.Running {
+			continue
+		}
+		measuring.Go(func() error {
+			// One that runs elsewhere, or has just ended, has no figures.
+			if stats, err := s.Manager.Stats(ctx, box.Name); err == nil && stats.State == client.Running {
+				m.CPUPercent, m.MemoryMiB, m.DiskBytes = &stats.CPUPercent, new(stats.MemoryBytes>>20), new(stats.DiskBytes+stats.WorkspaceBytes)
+			}
+			return nil
+		})
+	}
+	_ = measuring.Wait() // none fails
+	return map[string]any{"sandboxes": list}, err
+}
+
+func (s *microsandbox) candidates(ctx context.Context, call *msb.Request) ([]client.Sandbox, error) {
+	if !call.Exact() {
+		return s.Manager.List(ctx)
+	}
+	box, err := s.Manager.Get(ctx, call.Name())
+	if err != nil {
+		return nil, ignoreMissing(err)
+	}
+	entryOf(ctx).Labels = box.Labels
+	return []client.Sandbox{box}, nil
+}
