@@ -54,7 +54,7 @@ def serve() -> None:
                     stream.flush()
         if getpid() != pid:
             _exit(0)  # a child that the code forked
-        for fd in (STDOUT, STDERR):
+        for fd in (STDERR, STDOUT):  # the daemon may interrupt once it has seen stdout's
             write(fd, text.encode())
 
     for fd in (REQUESTS, STDOUT, STDERR):
@@ -69,10 +69,10 @@ def serve() -> None:
             with suppress(Exception):
                 if sys.stdin.closed:  # by exit()
                     sys.stdin = open(devnull)  # noqa: SIM115
-            mark(request["begin"])
             try:
                 try:
                     running = True
+                    mark(request["begin"])
                     evaluate(request["code"], f"<run {count}>")
                 finally:
                     running = False

@@ -137,18 +137,29 @@ type run struct {
 func (r *run) begun() bool { return r.streams[0].begun }
 func (r *run) over() bool  { return r.exited || r.streams[0].ended && r.streams[1].ended }
 
-// submit returns once the run has begun or the interpreter has exited, or else after startPatience.
+// submit waits until the run has begun or the interpreter has exited. It interrupts
+// an earlier run that is in the way for too long, and gives up if that does not help.
 func (r *run) submit(ctx context.Context, request []byte) error {
-	ctx, cancel := context.WithTimeout(ctx, startPatience)
+	sending, cancel := context.WithTimeout(ctx, startPatience)
 	defer cancel()
-	err := r.m.WriteStdin(ctx, r.sandbox, r.job.ID, bytes.NewReader(request), false)
-	if err == nil || client.CodeOf(err) == client.CodeStdinClosed {
-		err = r.read(ctx, startPatience, func() bool { return r.begun() || r.exited })
-	}
-	if ctx.Err() != nil {
+	err := r.m.WriteStdin(sending, r.sandbox, r.job.ID, bytes.NewReader(request), false)
+	if err != nil && sending.Err() != nil {
 		return nil
+	} else if err != nil && client.CodeOf(err) != client.CodeStdinClosed {
+		return err
 	}
-	return err
+	taken := func() bool { return r.begun() || r.exited }
+	if err := r.read(ctx, startPatience, taken); err != nil || taken() {
+		return err
+	}
+	return r.interrupt(ctx, taken)
+}
+
+func (r *run) interrupt(ctx context.Context, enough func() bool) error {
+	if err := r.m.Signal(ctx, r.sandbox, r.job.ID, int(syscall.SIGINT)); err != nil {
+		return err
+	}
+	return r.read(ctx, grace, enough)
 }
 
 func (r *run) perform(ctx context.Context, request []byte, timeout time.Duration) (Result, error) {
@@ -188,10 +199,7 @@ func (r *run) perform(ctx context.Context, request []byte, timeout time.Duration
 
 // abort ends the run, and reports whether the interpreter has outlived it.
 func (r *run) abort(ctx context.Context) (kept bool, err error) {
-	if err := r.m.Signal(ctx, r.sandbox, r.job.ID, int(syscall.SIGINT)); err != nil {
-		return false, err
-	}
-	if err := r.read(ctx, grace, r.over); err != nil || r.over() {
+	if err := r.interrupt(ctx, r.over); err != nil || r.over() {
 		return !r.exited, err
 	}
 	if err := r.m.Signal(ctx, r.sandbox, r.job.ID, int(syscall.SIGKILL)); err != nil {
