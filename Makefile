@@ -7,8 +7,9 @@ export CGO_ENABLED ?= 0
 PKGS ?= ./...
 # Tests start MinIO, mounts and VMs, so two packages at a time fill two cores.
 TESTFLAGS ?= -p 2 -timeout 30m
+PYTESTFLAGS ?= -q --durations=5
 
-.PHONY: build demo test race lint bench clean
+.PHONY: build demo test test-go test-python race lint bench clean
 
 build:
 	@scripts/install.sh go
@@ -20,10 +21,22 @@ demo: build
 	bin/snapd setup
 	bin/snapd demo
 
+# The Python tests' packages are installed while the Go tests run.
 test:
+	@scripts/install.sh go test
+	@scripts/python-env.sh & $(MAKE) --no-print-directory test-go; status=$$?; wait; exit $$status
+	@$(MAKE) --no-print-directory test-python
+
+test-go:
 	@scripts/install.sh go test
 	go run ./cmd/snapd setup
 	go test $(TESTFLAGS) $(PKGS)
+
+test-python:
+	@scripts/install.sh go test
+	@scripts/python-env.sh
+	go run ./cmd/snapd setup
+	cd sdk/python && ../../.tools/python-env/bin/python -m pytest $(PYTESTFLAGS)
 
 # The race detector needs a C compiler, and compiles everything again.
 race:

@@ -26,19 +26,13 @@ run formatting
 run go vet "$@"
 run .tools/bin/golangci-lint run "$@"
 
+scripts/python-env.sh
 mapfile -d '' python < <(sources '*.py')
-if ((${#python[@]})); then
-	scripts/install.sh python-lint
-	run .tools/python/bin/ruff check --cache-dir .tools/cache/ruff "${python[@]}"
-	typed=()
-	for file in "${python[@]}"; do
-		case $file in
-		*/tests/* | */test_*.py | *_test.py | */conftest.py) ;;
-		*) typed+=("$file") ;;
-		esac
-	done
-	if ((${#typed[@]})); then
-		run .tools/python/bin/mypy --cache-dir .tools/cache/mypy --ignore-missing-imports "${typed[@]}"
-	fi
-fi
+typed=()
+for file in "${python[@]}"; do
+	[[ $file == */tests/* ]] || typed+=("$file")
+done
+config=sdk/python/pyproject.toml
+run .tools/python-env/bin/ruff check --config "$config" --cache-dir .tools/cache/ruff "${python[@]}"
+run .tools/python-env/bin/mypy --config-file "$config" --cache-dir .tools/cache/mypy "${typed[@]}"
 exit "$status"

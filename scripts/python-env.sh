@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# Makes .tools/python-env, the venv of the Python tests and linters, unless it
+# is up to date. Clones may share it, so the SDK itself is not installed there.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+requirements=sdk/python/requirements-test.txt
+mkdir -p .tools
+venv=$(realpath .tools)/python-env
+
+exec 9>"$venv.lock"
+flock 9
+cmp -s "$requirements" "$venv/installed.txt" && "$venv/bin/python" -c '' && exit
+
+if ! python3 -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))'; then
+	echo "python-env: the tested clients need python3 3.11 or later, with venv (Debian's python3-venv)" >&2
+	exit 1
+fi
+echo "python-env: pip install -r $requirements" >&2
+"$venv/bin/python" -m pip --version >/dev/null 2>&1 || python3 -m venv --clear "$venv"
+# The tests import a small part of these packages, so compiling them all is a waste.
+"$venv/bin/python" -m pip install -q --disable-pip-version-check --no-compile -r "$requirements"
+cp "$requirements" "$venv/installed.txt"
