@@ -126,15 +126,18 @@ def minio(scratch):
             assert process.poll() is None and time.monotonic() < deadline, "MinIO did not start"
             time.sleep(0.1)
         bucket._mc("mb", "")
-        yield bucket, {
-            "WSFS_STORE": bucket.url("store"),
-            "AWS_ENDPOINT_URL": bucket.endpoint,
-            "AWS_ACCESS_KEY_ID": user,
-            "AWS_SECRET_ACCESS_KEY": password,
-            "AWS_REGION": "us-east-1",
-            "AWS_CONFIG_FILE": os.devnull,
-            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-        }
+        yield (
+            bucket,
+            {
+                "WSFS_STORE": bucket.url("store"),
+                "AWS_ENDPOINT_URL": bucket.endpoint,
+                "AWS_ACCESS_KEY_ID": user,
+                "AWS_SECRET_ACCESS_KEY": password,
+                "AWS_REGION": "us-east-1",
+                "AWS_CONFIG_FILE": os.devnull,
+                "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+            },
+        )
 
 
 @pytest.fixture(scope="session")
