@@ -46,7 +46,7 @@ def test_pause_and_resume_from_a_git_url(snapd, run, tmp_path):
     git = [tool("git"), "-C", repo, "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "The SDK"]):
         run(*git, *command)
-    install(run, f"wsfs @ git+file://{repo}#subdirectory=sdk/python", site)
+    install(run, f"git+file://{repo}#subdirectory=sdk/python", site)
     example = [sys.executable, "pause_and_resume.py"]
     assert run(*example, "start", "task.json", site=site) == "halfway: 1275\npaused\n"
     assert snapd.key not in (tmp_path / "task.json").read_text()
