@@ -21,9 +21,10 @@ demo: build
 	bin/snapd setup
 	bin/snapd demo
 
-# The Python tests' packages are installed while the Go tests run.
+# Go compiles while packages are installed, and Python's follow during the Go tests.
 test:
-	@scripts/install.sh go test
+	@scripts/install.sh go
+	@go build ./... & scripts/install.sh test; status=$$?; wait; exit $$status
 	@scripts/python-env.sh & $(MAKE) --no-print-directory test-go; status=$$?; wait; exit $$status
 	@$(MAKE) --no-print-directory test-python
 

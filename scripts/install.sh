@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what the named groups need and this machine lacks.
 #
-#   scripts/install.sh go|demo|test|bench|lint|python-lint ...
+#   scripts/install.sh go|demo|test|bench|lint ...
 #
 # System packages come from apt. The rest goes into .tools/, with its programs
 # in .tools/bin.
@@ -11,7 +11,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 tools=$root/.tools
 PATH=$PATH:/usr/sbin:/sbin:$tools/bin
 
-golangci_version=2.15.0
+golangci_version=2.12.2
 
 say() { echo "install: $*" >&2; }
 die() { say "$@"; exit 1; }
@@ -62,17 +62,17 @@ apt_install() {
 	"${apt[@]}" install -y --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-# conda_install PACKAGE PROGRAM gets PROGRAM from conda-forge. It fails if there
+# conda_install PACKAGE[=VERSION] PROGRAM gets PROGRAM from conda-forge. It fails if there
 # is no client to do that with.
 conda_install() {
-	local package=$1 program=$2 prefix=$tools/conda/$1 client
+	local package=$1 program=$2 prefix=$tools/conda/${1%%=*} client
 	for client in micromamba conda; do
 		have "$client" || continue
 		say "$client create $package"
 		rm -rf "$prefix"
 		mkdir -p "$tools/bin"
 		"$client" create -q -y -p "$prefix" --override-channels -c conda-forge "$package" >&2 || return
-		ln -sf "../conda/$package/bin/$program" "$tools/bin/$program"
+		ln -sf "../conda/${package%%=*}/bin/$program" "$tools/bin/$program"
 		return
 	done
 	say "$program is missing, and there is no micromamba or conda to install conda-forge's $package with"
@@ -89,7 +89,7 @@ have_minio_client() {
 demo_packages=(qemu-system-x86 busybox-static fuse3 e2fsprogs)
 test_packages=(git zstd xz-utils bzip2 libarchive-tools fio attr rsync sqlite3 python3 python3-venv npm curl)
 
-(($#)) || die "name a group: go, demo, test, bench, lint or python-lint"
+(($#)) || die "name a group: go, demo, test, bench or lint"
 for group; do
 	case $group in
 	go)
@@ -116,19 +116,14 @@ for group; do
 		;;
 	lint)
 		if [[ $("$tools/bin/golangci-lint" version --short 2>/dev/null) != "$golangci_version" ]]; then
+			# Building it takes minutes, so that is the second choice.
+			conda_install "golangci-lint=$golangci_version" golangci-lint && continue
 			say "go install golangci-lint v$golangci_version"
+			rm -f "$tools/bin/golangci-lint"
 			# It cannot check code for a newer Go than the one that built it.
 			toolchain=$(cd "$root" && go env GOVERSION)
 			GOTOOLCHAIN=${toolchain%% *}+auto GOBIN=$tools/bin \
 				go install "github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$golangci_version"
-		fi
-		;;
-	python-lint)
-		if [[ ! -x $tools/python/bin/ruff || ! -x $tools/python/bin/mypy ]]; then
-			apt_install python3 python3-venv
-			say "pip install ruff mypy"
-			python3 -m venv "$tools/python"
-			"$tools/python/bin/pip" install -q --disable-pip-version-check ruff mypy
 		fi
 		;;
 	*)

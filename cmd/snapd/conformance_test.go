@@ -233,7 +233,7 @@ func (c *conformance) crash(d *daemon) {
 func (c *conformance) remove(d *daemon) {
 	d = d.serve(c.flags...)
 	equal(d.t, "state", d.state("box"), client.Lost)
-	d.snapd("rm", "box")
+	d.snapd("rm", "--force", "box") // a bridge's disk could be ahead of its workspace
 	c.nothingRemains(d)
 	equal(d.t, "the workspace's file", filesOf(d.snapd("persist", "--workspace", "work", "-", "--compression", "none"))["last"], "last\n")
 }

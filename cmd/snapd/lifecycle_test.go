@@ -70,6 +70,7 @@ func TestStopCrashAndRemove(t *testing.T) {
 
 func TestRunCleansUpAndKeepsANamedWorkspace(t *testing.T) {
 	d := newDaemon(t, testenv.MinIO(t))
+	d.plantTemplate()
 	got := d.try(nil, "snapd", "run", "--memory", "256", "--workspace", "kept", "--", "sh", "-c", "echo made | tee file; exit 6")
 	equal(t, "outcome", got, outcome{"made\n", "", 6})
 	equal(t, "sandboxes", d.snapd("list", "--json"), "[]\n")
@@ -82,7 +83,7 @@ func TestRefusedCreatesLeaveNothing(t *testing.T) {
 	for want, spec := range map[string]client.Spec{
 		"a name is":          {Name: "../x"},
 		"workspace name":     {Name: "x", Workspace: "_vm.0"},
-		"busybox:host":       {Name: "x", Image: "/etc/passwd"},
+		"not a path":         {Name: "x", Image: "/etc/passwd"},
 		"memory must":        {Name: "x", MemoryMiB: 1},
 		"WORKSPACE@SNAPSHOT": {Name: "x", ReadOnly: true},
 		"not found":          {Name: "x", Workspace: "absent@v1"},

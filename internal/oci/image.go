@@ -62,6 +62,9 @@ type Name struct{ ref name.Reference }
 
 // ParseName reads a reference as Docker does.
 func ParseName(text string) (Name, error) {
+	if strings.HasPrefix(text, "/") || strings.HasPrefix(text, ".") {
+		return Name{}, invalid("an image is a name, not a path; `snapd image load` takes a file")
+	}
 	ref, err := name.ParseReference(text)
 	if err == nil && isLoopback(ref.Context().RegistryStr()) {
 		ref, err = name.ParseReference(text, name.Insecure)
