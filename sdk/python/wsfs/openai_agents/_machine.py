@@ -1,0 +1,136 @@
+"""Finds, wakes or replaces the sandbox of a session, and lets it go."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from .. import AsyncClient, AsyncSandbox, errors
+from ._mounts import host_mounts
+from ._options import SnapdSandboxSessionState
+
+
+class Machine:
+    """Holds a connection from `acquire` to `release`, so a session's client has nothing to close.
+
+    `made` and `booted` say what `acquire` had to do, until the session has made up for it.
+    """
+
+    def __init__(self, connect: Callable[[], AsyncClient]) -> None:
+        self._connect = connect
+        self._held: tuple[AsyncClient, AsyncSandbox] | None = None
+        self.made = False
+        """The root disk is new."""
+        self.booted = False
+        """No process of an earlier run is left."""
+        self.made_workspace = False
+
+    @property
+    def held(self) -> bool:
+        return self._held is not None
+
+    def _both(self) -> tuple[AsyncClient, AsyncSandbox]:
+        if self._held is None:
+            raise errors.WrongStateError("the session was shut down; call start(), or resume its state")
+        return self._held
+
+    @property
+    def api(self) -> AsyncClient:
+        return self._both()[0]
+
+    @property
+    def sandbox(self) -> AsyncSandbox:
+        return self._both()[1]
+
+    async def acquire(self, state: SnapdSandboxSessionState) -> None:
+        """Returns once the sandbox runs. It may be repeated."""
+        api = self.api if self.held else self._connect()
+        try:
+            self._held = api, await self._wake(api, state) or await self._create(api, state)
+        finally:
+            if not self.held:
+                await api.aclose()
+
+    async def _wake(self, api: AsyncClient, state: SnapdSandboxSessionState) -> AsyncSandbox | None:
+        try:
+            sandbox = await api.sandbox(state.sandbox_name)
+        except errors.NotFoundError:
+            return None
+        match sandbox.info.state:
+            case "removing":
+                await sandbox.remove()
+                return None
+            case "paused" | "resuming":
+                await sandbox.resume()
+            case "stopped" | "lost" | "starting":
+                await sandbox.start()
+                self.booted = True
+        return sandbox
+
+    async def _create(self, api: AsyncClient, state: SnapdSandboxSessionState) -> AsyncSandbox:
+        options = state.options
+        mounts = host_mounts(state.manifest, options.mount_profiles)
+        new = not state.on_bucket
+        if state.workspace is not None:
+            with suppress(errors.NotFoundError):
+                await api.workspace(state.workspace).snapshots()
+                new = False
+            if new and options.workspace not in (None, state.workspace):
+                await api.workspace(str(options.workspace)).fork(state.workspace)
+        try:
+            sandbox = await api.create(
+                state.sandbox_name,
+                if_absent=True,
+                image=options.image,
+                user=options.user,
+                workspace=state.workspace or options.workspace,
+                workspace_path=state.manifest.root,
+                mounts=mounts,
+                egress=options.egress,
+                secrets=options.secrets,
+                memory_mib=options.memory_mib,
+                cpus=options.cpus,
+                disk_bytes=options.disk_bytes,
+                labels=options.labels,
+                idle_pause_seconds=options.idle_pause_s,
+                ttl_seconds=options.ttl_s,
+                expire_paused_seconds=options.expire_paused_s,
+            )
+        except errors.Error:
+            if new:
+                with suppress(errors.Error):
+                    await remove_own_workspace(api, state)
+            raise
+        self.made, self.booted, self.made_workspace = True, True, new
+        return sandbox
+
+    def settle(self) -> None:
+        self.made = self.booted = self.made_workspace = False
+
+    async def running(self) -> bool:
+        """A sandbox that its next call wakes counts as running."""
+        if not self.held:
+            return False
+        try:
+            info = await self.sandbox.refresh()
+        except errors.NotFoundError:
+            return False
+        return info.state == "running" or info.state == "paused" and info.idle_pause_seconds > 0
+
+    async def release(self, *, keep: bool) -> None:
+        """Pauses the sandbox, or else removes it. It may be repeated, and after a failure tries again."""
+        if not self.held:
+            return
+        if not keep:
+            await self.sandbox.remove()
+        elif await self.running():
+            await self.sandbox.pause()
+        api, self._held = self.api, None
+        await api.aclose()
+
+
+async def remove_own_workspace(api: AsyncClient, state: SnapdSandboxSessionState) -> None:
+    """Removes a workspace that was made for a SnapdSnapshot, and none that the options name."""
+    if state.workspace not in (None, state.options.workspace):
+        with suppress(errors.NotFoundError):
+            await api.workspace(str(state.workspace)).remove()
