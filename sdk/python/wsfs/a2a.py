@@ -21,7 +21,7 @@ __all__ = ["SandboxClient", "SandboxHandle"]
 _QUEUE_SECONDS = 1200
 
 
-class SandboxClient(a2a.SandboxClient):  # type: ignore[misc]
+class SandboxClient(a2a.SandboxClient):
     """Runs sandboxes on the daemon at `url`, as `wsfs.AsyncClient` finds it. Failures are those of `wsfs.errors`.
 
     `default_workspace` is for a spec without one, and `timeout_seconds` for a command without a time-out. It keeps no
@@ -99,7 +99,7 @@ class SandboxClient(a2a.SandboxClient):  # type: ignore[misc]
             yield await client.sandbox(name)
 
 
-class SandboxHandle(a2a.SandboxHandle):  # type: ignore[misc]
+class SandboxHandle(a2a.SandboxHandle):
     """A sandbox, by its name. As in a shell, a time-out is the exit code 124, and a missing program 127."""
 
     def __init__(self, client: SandboxClient, name: str) -> None:
