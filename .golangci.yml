@@ -20,7 +20,10 @@ linters:
     rules:
       # A deferred Close only releases. Code that writes checks Close or Sync itself.
       - linters: [errcheck]
-        source: '^\s*defer .*\.Close\(.*\)'
+        source: '^\s*defer .*\.Close(Now)?\(.*\)'
+      # It cannot follow a reply through the tests' must.
+      - linters: [bodyclose]
+        path: _test\.go
 
 issues:
   max-issues-per-linter: 0

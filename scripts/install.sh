@@ -115,11 +115,13 @@ for group; do
 		have restic || conda_install restic restic
 		;;
 	lint)
-		if [[ $("$tools/bin/golangci-lint" version --short 2>/dev/null) != "$golangci_version" ]]; then
+		if [[ ! -x $tools/bin/golangci-lint || $(cat "$tools/golangci-lint.version" 2>/dev/null) != "$golangci_version" ]]; then
+			mkdir -p "$tools"
+			rm -f "$tools/bin/golangci-lint"
+			echo "$golangci_version" >"$tools/golangci-lint.version"
 			# Building it takes minutes, so that is the second choice.
 			conda_install "golangci-lint=$golangci_version" golangci-lint && continue
 			say "go install golangci-lint v$golangci_version"
-			rm -f "$tools/bin/golangci-lint"
 			# It cannot check code for a newer Go than the one that built it.
 			toolchain=$(cd "$root" && go env GOVERSION)
 			GOTOOLCHAIN=${toolchain%% *}+auto GOBIN=$tools/bin \

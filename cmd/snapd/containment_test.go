@@ -71,7 +71,7 @@ func TestAGuestHarmsOnlyItself(t *testing.T) {
 		if must(d.api.Health(t.Context())).Driver != "qemu" {
 			t.Skip("the streams of this driver are no serial ports")
 		}
-		const relay = "$(ps | awk '/snapd-rela[y]/ && !/awk/ {print $1}')"
+		const relay = "$(ps | awk '/snapd-[r]elay/ && !/awk/ {print $1}')"
 		job := d.snapd("exec", "bad", "--dir", "/", "--detach", "-c", "guestcheck garbage "+relay+" & sleep 1; kill $!; guestcheck false-relay "+relay)
 		othersGoOn(d)
 		equal(t, "the false relay", d.snapd("attach", "bad", strings.TrimSpace(job)), "answered\n")

@@ -100,7 +100,7 @@ func (g *guard) check(t *txn, replaced uint64) (*Refusal, error) {
 	extended := false
 	for _, r := range t.renamed {
 		fixed, isFixed := g.fence.names[r.Link]
-		if isFixed && !(fixed.mayDir && t.madeDir(r.ino)) {
+		if isFixed && (!fixed.mayDir || !t.madeDir(r.ino)) {
 			return &Refusal{t.pathOf(r.Link), fixed.rule}, nil
 		} else if rule, _ := g.covering(t, r.Dir); rule != "" {
 			return &Refusal{t.pathOf(r.Link), rule}, nil
