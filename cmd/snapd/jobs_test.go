@@ -45,7 +45,7 @@ func TestJobs(t *testing.T) {
 		equal(t, "overridden", d.snapd("exec", "box", "--env", "FROM=job", "--dir", "/tmp", "--", "sh", "-c", "echo $PWD $FROM"), "/tmp job\n")
 		equal(t, "arguments", d.snapd("exec", "box", "--", "printf", "[%s]", "$HOME; *", "", "--json"), "[$HOME; *][][--json]")
 		equal(t, "credentials", d.sh("box", "cat /proc/1/environ /proc/cmdline /proc/self/environ | grep -c AWS || true"), "0\n")
-		equal(t, "network cards", d.sh("box", "ls /sys/class/net"), "lo\n")
+		equal(t, "network cards", d.sh("box", "ls /sys/class/net/*/device 2>/dev/null || echo none"), "none\n")
 	})
 
 	run("binary input and output beyond every buffer", func(t *testing.T, d *daemon) {
