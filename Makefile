@@ -9,7 +9,7 @@ PKGS ?= ./...
 TESTFLAGS ?= -p 2 -timeout 30m
 PYTESTFLAGS ?= -q --durations=5
 
-.PHONY: build demo test test-go test-python race lint bench clean
+.PHONY: build demo test test-tools test-go test-python race lint bench clean
 
 build:
 	@scripts/install.sh go
@@ -21,28 +21,25 @@ demo: build
 	bin/snapd setup
 	bin/snapd demo
 
-# Go compiles while packages are installed, and Python's follow during the Go tests.
+# The two suites run side by side; each prints when it has ended.
 test:
+	@$(MAKE) --no-print-directory --keep-going --jobs=2 --output-sync=target test-go test-python
+
+# Go compiles while the packages are installed.
+test-tools:
 	@scripts/install.sh go
 	@go build ./... & scripts/install.sh test; status=$$?; wait; exit $$status
-	@scripts/python-env.sh & $(MAKE) --no-print-directory test-go; status=$$?; wait; exit $$status
-	@$(MAKE) --no-print-directory test-python
-
-test-go:
-	@scripts/install.sh go test
 	go run ./cmd/snapd setup
+
+test-go: test-tools
 	go test $(TESTFLAGS) $(PKGS)
 
-test-python:
-	@scripts/install.sh go test
+test-python: test-tools
 	@scripts/python-env.sh
-	go run ./cmd/snapd setup
 	cd sdk/python && ../../.tools/python-env/bin/python -m pytest $(PYTESTFLAGS)
 
 # The race detector needs a C compiler, and compiles everything again.
-race:
-	@scripts/install.sh go test
-	go run ./cmd/snapd setup
+race: test-tools
 	CGO_ENABLED=1 go test -race -timeout 30m -run TestTenSandboxes ./cmd/snapd
 
 lint:
