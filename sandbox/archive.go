@@ -39,6 +39,15 @@ func (m *Manager) Persist(ctx context.Context, name string, dst io.Writer, opts 
 	return persist.Write(ctx, m.store, volume.Spec{Workspace: r.mounted()}, dst, persist.Options(opts))
 }
 
+// Commit returns once the store has all that a sandbox has written to a named workspace.
+func (m *Manager) Commit(ctx context.Context, name string) error {
+	r, _, err := m.standing(ctx, name)
+	if err != nil || !r.named() {
+		return err
+	}
+	return owner.Settle(ctx, m.store, r.mounted())
+}
+
 // Hydrate is snapshot.Hydrate for a sandbox's workspace. A running guest sees
 // the result on return, and a paused one when it is resumed. What it replaces in a
 // private workspace is kept as a new, named workspace.

@@ -14,8 +14,8 @@ import (
 	"wsfs/internal/vmm"
 )
 
-// standing returns a sandbox's record, and its vm if it runs here. The caller
-// has the name's turn.
+// standing returns a sandbox's record, and its vm if it runs here. They hold
+// for as long as the caller has the name's turn.
 func (m *Manager) standing(ctx context.Context, name string) (record, *vm, error) {
 	if v := m.vm(name); v != nil {
 		return v.claim.record(), v, nil

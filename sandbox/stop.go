@@ -8,6 +8,7 @@ import (
 
 	"wsfs/client"
 	"wsfs/internal/guestproto"
+	"wsfs/internal/store"
 	"wsfs/internal/volume"
 )
 
@@ -154,6 +155,15 @@ func (v *vm) wrapUp(ctx context.Context, f guestproto.Flush) error {
 // whose disk has writes that a named workspace lacks is only stopped. With
 // force, writes that cannot be stored are given up.
 func (m *Manager) Remove(ctx context.Context, name string, force bool) error {
+	err := m.remove(ctx, name, force)
+	if errors.Is(err, store.ErrNoBucket) || errors.Is(err, volume.ErrNotFound) {
+		// Callers take "not found" to mean that the sandbox was gone already.
+		return failure(client.CodeFailed, "%v", err)
+	}
+	return err
+}
+
+func (m *Manager) remove(ctx context.Context, name string, force bool) error {
 	return m.change(ctx, name, func(ctx context.Context) error {
 		r, v, err := m.standing(ctx, name)
 		switch {

@@ -77,6 +77,10 @@ func (s *server) a2aRoutes() {
 	a := &a2a{server: s}
 	a2aRoute(s, "create", "POST /a2a/v1/sandboxes", func(ctx context.Context, _ string, in a2aCreate) (any, error) {
 		box, err := s.Manager.Create(ctx, in.noted(ctx, in.Name))
+		if err == nil && ctx.Err() != nil {
+			// Nobody knows of it, and it would hold its workspace for ever.
+			err = errors.Join(ctx.Err(), s.Manager.Remove(context.WithoutCancel(ctx), box.Name, false))
+		}
 		return map[string]string{"name": box.Name}, err
 	})
 	a2aRoute(s, "list", "GET /a2a/v1/sandboxes", func(ctx context.Context, _ string, _ struct{}) (any, error) {
@@ -101,7 +105,12 @@ func (s *server) a2aRoutes() {
 		if err := s.wake(ctx, name); err != nil {
 			return nil, err
 		}
-		return a.run(ctx, name, argv, in.Timeout)
+		result, err := a.run(ctx, name, argv, in.Timeout)
+		if err != nil {
+			return nil, err
+		}
+		// The client ignores a stop that fails, so only this reply can vouch for the writes.
+		return result, s.Manager.Commit(ctx, name)
 	})
 	a2aRoute(s, "run_python", "POST /a2a/v1/run_python", func(ctx context.Context, _ string, in a2aPython) (any, error) {
 		return a.oneShot(ctx, "py-", in.a2aOneShot, "python", "-c", in.Code)

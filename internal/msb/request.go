@@ -34,6 +34,8 @@ const (
 var (
 	namePattern   = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$`)
 	generatedName = regexp.MustCompile(`^sandbox-[0-9a-f]{8}$`)
+	// A date or a counter is far more likely chosen than drawn.
+	chosenName = regexp.MustCompile(`^sandbox-(20\d{6}|0000\d{4})$`)
 
 	languages = map[string]string{"python": "python", "nodejs": "nodejs", "node": "nodejs", "javascript": "nodejs"}
 )
@@ -165,7 +167,9 @@ func (r *Request) Selects(name string) (namespace, sandbox string, ok bool) {
 func (r *Request) Exact() bool { return r.Namespace != anyNamespace && r.Sandbox != "" }
 
 // Unnamed reports whether the client has made the sandbox's name up.
-func (r *Request) Unnamed() bool { return generatedName.MatchString(r.Sandbox) }
+func (r *Request) Unnamed() bool {
+	return generatedName.MatchString(r.Sandbox) && !chosenName.MatchString(r.Sandbox)
+}
 
 // Env returns the variables of a sandbox.
 func (c Config) Env() map[string]string {

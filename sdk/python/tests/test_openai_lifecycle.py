@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import io
 import json
 import subprocess
@@ -165,6 +166,34 @@ async def test_a_sandbox_that_cannot_be_saved_is_kept(agents, client, tmp_path):
     (tmp_path / "in-the-way").unlink()
     async with await agents.resume(early) as again:
         assert await sh(again, "cat note") == "only here"
+
+
+async def test_a_failed_hook_does_not_cost_the_workspace(agents, client, tmp_path):
+    async def hook():
+        raise RuntimeError("the model is busy")
+
+    session = await agents.create(snapshot=LocalSnapshotSpec(base_path=tmp_path), options=options())
+    await session.start()
+    await sh(session, "echo only-copy >file")
+    session.register_pre_stop_hook(hook)
+    with pytest.raises(RuntimeError, match="busy"):
+        await session.aclose()
+    kept = client.sandbox(session.state.sandbox_name)
+    assert kept.info.state == "paused"
+    await agents.destroy(session.state)
+
+
+async def test_a_cancelled_create_leaves_nothing(agents, client):
+    before = {box.name for box in client.sandboxes()}
+    making = asyncio.create_task(agents.create(options=options()))
+    while not making.done() and {box.name for box in client.sandboxes()} == before:
+        await asyncio.sleep(0.01)
+    if making.cancel():
+        with pytest.raises(asyncio.CancelledError):
+            await making
+    else:
+        await agents.delete(making.result())
+    assert {box.name for box in client.sandboxes()} <= before
 
 
 async def test_a_bucket_as_the_root_and_an_idle_pause(agents, snapd, client, tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import uuid
 from contextlib import suppress
@@ -58,7 +59,14 @@ class SnapdSandboxClient(BaseSandboxClient[SnapdSandboxClientOptions | None]):
             sandbox_name="agents-" + id.hex,
             workspace=_workspace(options.workspace, snapshot),
         )
-        return await self.resume(state)
+        # The daemon goes on when a create is cancelled, and nobody would have a session to end.
+        making = asyncio.ensure_future(self.resume(state))
+        try:
+            return await asyncio.shield(making)
+        except asyncio.CancelledError:
+            with suppress(Exception):
+                await (await making)._inner._after_start_failed()
+            raise
 
     async def resume(self, state: SandboxSessionState) -> SandboxSession:
         """Wakes or starts the state's sandbox, or replaces one that is gone."""
@@ -103,6 +111,14 @@ class _Instrumented(SandboxSession):
         self, *, only_ephemeral: bool = False, provision_accounts: bool = True
     ) -> MaterializationResult:
         return await self._inner._apply_manifest(only_ephemeral=only_ephemeral, provision_accounts=provision_accounts)
+
+    async def run_pre_stop_hooks(self) -> None:
+        try:
+            await super().run_pre_stop_hooks()
+        except BaseException:
+            if isinstance(self._inner, Session):
+                self._inner.skip_save()
+            raise
 
     async def provision_manifest_accounts(self) -> None:
         await self._inner.provision_manifest_accounts()

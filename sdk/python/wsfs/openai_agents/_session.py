@@ -9,6 +9,7 @@ from pathlib import Path
 from agents.sandbox.errors import ExposedPortUnavailableError, SnapshotPersistError, WorkspaceStopError
 from agents.sandbox.materialization import MaterializationResult
 from agents.sandbox.session import manifest_ops
+from agents.sandbox.snapshot import NoopSnapshot
 from agents.sandbox.types import ExposedPortEndpoint
 
 from .. import errors
@@ -32,6 +33,9 @@ class Session(Commands, Files, Archives):
     _unsaved = False
     """The last save failed, and the sandbox has the only copy."""
 
+    _filling = False
+    """A start has begun to fill the workspace, and has not ended."""
+
     @property
     def _started_here(self) -> bool:
         return self._machine.held and self._machine.sandbox.id == self.state.sandbox_id
@@ -51,6 +55,7 @@ class Session(Commands, Files, Archives):
     async def _start_workspace(self) -> None:
         """Fills a workspace that is new. Unlike the framework's, it deletes nothing from one that has survived."""
         machine, snapshot = self._machine, self.state.snapshot
+        self._filling = True
         if machine.booted or not self._started_here:
             await self.provision_manifest_accounts()
         if await self._survived():
@@ -100,7 +105,7 @@ class Session(Commands, Files, Archives):
         return False
 
     async def _after_start(self) -> None:
-        self.state.sandbox_id = self._machine.sandbox.id
+        self.state.sandbox_id, self._filling = self._machine.sandbox.id, False
         self._machine.settle()
 
     async def _after_start_failed(self) -> None:
@@ -141,7 +146,8 @@ class Session(Commands, Files, Archives):
 
     async def _persist_snapshot(self) -> None:
         machine, snapshot = self._machine, self.state.snapshot
-        if not machine.held or self.state.on_bucket:
+        # A start that was cancelled has left part of a manifest, which must not pass for all of it.
+        if not machine.held or self.state.on_bucket or (self._filling and machine.made):
             return
         if isinstance(snapshot, SnapdSnapshot):
             if not self._started_here:
@@ -155,6 +161,13 @@ class Session(Commands, Files, Archives):
             self._unsaved = not self.state.durable
             await super()._persist_snapshot()
             self._unsaved = False
+        else:
+            # It may have been kept after a failed save, and be newer than the archive.
+            self._unsaved = not machine.made and not self.state.durable
+
+    def skip_save(self) -> None:
+        """Notes that the framework will shut down without the save that was due."""
+        self._unsaved = not self.state.durable and not isinstance(self.state.snapshot, NoopSnapshot)
 
     def _should_compute_snapshot_fingerprint_on_persist(self) -> bool:
         return False
