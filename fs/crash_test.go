@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -110,12 +111,17 @@ func TestKill9(t *testing.T) {
 			must(t, h.step(r, m.Dir))
 		}
 		victim, delay := m, time.Duration(r.IntN(30_000))*time.Microsecond
-		time.AfterFunc(delay, func() { victim.Signal(unix.SIGKILL) })
+		var killed atomic.Bool
+		time.AfterFunc(delay, func() {
+			killed.Store(true)
+			victim.Signal(unix.SIGKILL)
+		})
 		var err error
 		for err == nil {
 			err = h.step(r, m.Dir)
 		}
-		if !errors.Is(err, unix.ENOTCONN) && !errors.Is(err, unix.ECONNABORTED) {
+		// The kernel says EIO for a request that it was copying to the dying process.
+		if !killed.Load() || !errors.Is(err, unix.ENOTCONN) && !errors.Is(err, unix.ECONNABORTED) && !errors.Is(err, unix.EIO) {
 			t.Fatalf("run %d: %v", run, err)
 		}
 		m.Wait()
