@@ -132,6 +132,11 @@ func tidy(err error) error {
 	text := strings.TrimPrefix(err.Error(), "yaml: ")
 	if wrong, ok := errors.AsType[*yaml.TypeError](err); ok {
 		text = wrong.Errors[0]
+	} else {
+		if !strings.HasPrefix(text, "line ") && !strings.Contains(text, "anchor") {
+			text = "line 1: " + text // which the decoder leaves out
+		}
+		text += "; in YAML, indent with plain spaces, and put a value that starts with * in quotes"
 	}
 	return errors.New(yamlDetail.ReplaceAllString(text, "the value is not of the kind that this setting takes"))
 }

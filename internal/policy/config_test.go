@@ -43,7 +43,7 @@ func TestAMistakeNamesItsLine(t *testing.T) {
 		a + "    egress: pypi.org\n":                          "line 3: namespaces.a.egress: give a list",
 		a + "    egress:\n":                                   "line 3: namespaces.a.egress: give a list, or []",
 		a + "    egress:\n    - a.org\n    - https://b.org\n": "line 5: namespaces.a.egress[1]: write a host as",
-		a + "    egress: [*.a.org]\n":                         "line 3: ",
+		a + "    egress: [*.a.org]\n":                         "starts with * in quotes",
 		a + "    keys: [hush-hush]\n":                         "line 3: namespaces.a.keys[0]: give settings",
 		a + "    keys: [{name: k, sha256: hush}]\n":           "line 3: namespaces.a.keys[0]: sha256 is",
 		a + "    keys: [{name: k, value: hush}]\n":            `line 3: there is no setting "namespaces.a.keys[0].value"`,
