@@ -33,6 +33,7 @@ const (
 
 type serveOptions struct {
 	listen, key string
+	service     serviceFlags
 	host        hostFlags
 	store       volume.Config
 	manager     sandbox.Options
@@ -52,6 +53,7 @@ func (a *app) serveCommand() *cobra.Command {
 	flags.StringVar(&o.listen, "listen", "127.0.0.1:5555", "the `ADDR` to listen on; any but loopback needs an API key")
 	config := flags.String("config", "", "the policy: a YAML `FILE` with keys, namespaces, secrets and caps")
 	image := flags.String("default-image", "", "the `IMAGE` of a sandbox that names none ($SNAPD_DEFAULT_IMAGE; default "+policy.DefaultImage+")")
+	o.service.register(flags)
 	o.host.register(flags)
 	flags.DurationVar(&o.manager.Lease, "lease", volume.DefaultLease, "how long this daemon's leases outlast it")
 	flags.DurationVar(&o.manager.GuestTimeout, "guest-timeout", sandbox.DefaultGuestTimeout, "how long a VM may take to answer a call")

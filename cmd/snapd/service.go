@@ -14,6 +14,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/spf13/pflag"
 	"golang.org/x/net/netutil"
 
 	"wsfs/internal/api"
@@ -31,6 +32,11 @@ const (
 	maxConnections = 4096
 	headerLimit    = 10 * time.Second
 )
+
+// serviceFlags say how others reach the daemon.
+type serviceFlags struct{}
+
+func (*serviceFlags) register(*pflag.FlagSet) {}
 
 // service is a running daemon.
 type service struct {
