@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 
 	"wsfs/internal/lru"
+	"wsfs/internal/metrics"
 	"wsfs/internal/store"
 	"wsfs/internal/wire"
 )
@@ -96,13 +97,19 @@ func (b *blocks) read(ctx context.Context, at layout, offset int64, dst []byte) 
 
 func (b *blocks) readBlock(ctx context.Context, k block, offset int64, dst []byte) error {
 	data, ok := b.memory.Get(k)
-	if !ok {
+	if ok {
+		metrics.MemoryCache.Hits.Add(1)
+	} else {
 		if b.disk.read(k, offset, dst) {
+			metrics.MemoryCache.Misses.Add(1)
+			metrics.DiskCache.Hits.Add(1)
 			return nil
 		}
 		if ctx == NoWait {
-			return ErrWouldWait
+			return ErrWouldWait // counted when the caller comes again
 		}
+		metrics.MemoryCache.Misses.Add(1)
+		metrics.DiskCache.Misses.Add(1)
 		f := b.demand(k)
 		select {
 		case <-f.done:

@@ -4,6 +4,9 @@ import (
 	"context"
 	"errors"
 	"sync/atomic"
+	"time"
+
+	"wsfs/internal/metrics"
 )
 
 // Stats counts the requests made of a store, failed ones included.
@@ -33,7 +36,8 @@ func (s Stats) Sub(earlier Stats) Stats {
 	}
 }
 
-// Counter is a Store that counts what passes through it.
+// Counter is a Store that counts what passes through it, for its own Stats and
+// for the metrics of the process.
 type Counter struct {
 	next                                           Store
 	gets, puts, lists, deletes, failures, up, down atomic.Int64
@@ -55,34 +59,51 @@ func (c *Counter) Stats() Stats {
 	}
 }
 
-func (c *Counter) note(err error) error {
-	if err != nil && !errors.Is(err, ErrNotFound) && !errors.Is(err, ErrConflict) {
+// note counts the end of a request.
+func (c *Counter) note(op metrics.StoreOperation, began time.Time, bytes int, err error) error {
+	outcome := metrics.Failed
+	switch {
+	case err == nil:
+		outcome = metrics.OK
+	case errors.Is(err, ErrNotFound):
+		outcome = metrics.NotFound
+	case errors.Is(err, ErrConflict):
+		outcome = metrics.Conflict
+	case errors.Is(err, context.Canceled):
+		outcome = metrics.Cancelled
+		fallthrough
+	default:
 		c.failures.Add(1)
 	}
+	metrics.StoreRequest(op, outcome, bytes, time.Since(began))
 	return err
 }
 
 func (c *Counter) Get(ctx context.Context, key string, r Range) ([]byte, Info, error) {
+	began := time.Now()
 	c.gets.Add(1)
 	data, info, err := c.next.Get(ctx, key, r)
 	c.down.Add(int64(len(data)))
-	return data, info, c.note(err)
+	return data, info, c.note(metrics.Get, began, len(data), err)
 }
 
 func (c *Counter) Put(ctx context.Context, key string, data []byte, cond Condition) (string, error) {
+	began := time.Now()
 	c.puts.Add(1)
 	c.up.Add(int64(len(data)))
 	etag, err := c.next.Put(ctx, key, data, cond)
-	return etag, c.note(err)
+	return etag, c.note(metrics.Put, began, len(data), err)
 }
 
 func (c *Counter) List(ctx context.Context, prefix string) ([]Info, error) {
+	began := time.Now()
 	c.lists.Add(1)
 	infos, err := c.next.List(ctx, prefix)
-	return infos, c.note(err)
+	return infos, c.note(metrics.List, began, 0, err)
 }
 
 func (c *Counter) Delete(ctx context.Context, key string) error {
+	began := time.Now()
 	c.deletes.Add(1)
-	return c.note(c.next.Delete(ctx, key))
+	return c.note(metrics.Delete, began, 0, c.next.Delete(ctx, key))
 }
