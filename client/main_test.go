@@ -34,6 +34,7 @@ func withDaemon(m *testing.M) error {
 	}
 	dir := must(os.MkdirTemp("", "wsfs-"))
 	defer func() { _ = os.RemoveAll(dir) }()
+	defer must(testenv.WatchMonitors(dir))()
 	must(testenv.Build("snapd-guest"))
 	must(0, os.Setenv("SNAPD_API_KEY", rand.Text()))
 

@@ -5,7 +5,6 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"syscall"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -166,8 +165,7 @@ func TestInodeNumbersAcrossOutsideChange(t *testing.T) {
 		expect(t, "a new number is higher than all before", used > gone, true)
 
 		o.Run(o.back...)
-		o.Signal(syscall.SIGKILL)
-		o.Wait()
+		o.Kill()
 		*o.Mount = *o.MountOn(o.Dir, "ws")
 		o.sh("touch fresh")
 		expect(t, "also after a crash", inode(t, o.Path("fresh")) > used, true)

@@ -2,6 +2,7 @@ package testenv
 
 import (
 	"bufio"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -124,5 +125,27 @@ func TestMemoryCloneIsIndependent(t *testing.T) {
 	}
 	if data, _, err := clone.Get(t.Context(), "k", store.Range{}); err != nil || string(data) != "kept" {
 		t.Errorf("got %q, %v", data, err)
+	}
+}
+
+func TestOnlyTheMonitorsOfADirectoryAreEnded(t *testing.T) {
+	dir := filepath.Join(t.TempDir(), "a state")
+	workIn := func(path string) *exec.Cmd {
+		cmd := exec.CommandContext(t.Context(), "sleep", "120")
+		cmd.Dir = path
+		if err := errors.Join(os.MkdirAll(path, 0o700), cmd.Start()); err != nil {
+			t.Fatal(err)
+		}
+		return cmd
+	}
+	monitor, neighbour := workIn(dir+"/vms"), workIn(dir+"2/vms")
+	end, err := WatchMonitors(dir)
+	if err != nil {
+		t.Fatal(err)
+	}
+	end()
+	_ = neighbour.Process.Signal(os.Interrupt)
+	if got := fmt.Sprint(monitor.Wait(), ", ", neighbour.Wait()); got != "signal: killed, signal: interrupt" {
+		t.Errorf("the monitor and its neighbour ended by %s", got)
 	}
 }

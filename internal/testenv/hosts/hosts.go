@@ -116,7 +116,9 @@ type Mount struct {
 	Created bool   `json:"created"`
 	LogPath string `json:"log"`
 	host    *Host
-	process *os.Process // refers to that very process, even once its ID is reused
+
+	// These refer to those very processes, even once their IDs are reused.
+	process, keeper *os.Process
 }
 
 // Mount mounts spec on a new directory.
@@ -125,7 +127,7 @@ func (h *Host) Mount(spec string, flags ...string) *Mount {
 	return h.MountOn(h.t.TempDir(), spec, flags...)
 }
 
-// MountOn mounts spec on dir. The serving process is killed at the Deadline,
+// MountOn mounts spec on dir. Its processes are killed at the Deadline,
 // which frees whatever hangs on it, or when the test ends.
 func (h *Host) MountOn(dir, spec string, flags ...string) *Mount {
 	h.t.Helper()
@@ -135,7 +137,8 @@ func (h *Host) MountOn(dir, spec string, flags ...string) *Mount {
 	if m.process, err = os.FindProcess(m.PID); err != nil {
 		h.t.Fatal(err)
 	}
-	watchdog := time.AfterFunc(Deadline, func() { _ = m.process.Kill() })
+	m.keeper = keeperOf(m.process)
+	watchdog := time.AfterFunc(Deadline, func() { _ = m.keeper.Kill() })
 	h.t.Cleanup(func() {
 		watchdog.Stop()
 		m.Kill()
@@ -149,6 +152,31 @@ func (h *Host) MountOn(dir, spec string, flags ...string) *Mount {
 		}
 	})
 	return m
+}
+
+// keeperOf returns the process that would restart a server, which is its parent
+// if that runs the same program, and otherwise the server itself.
+func keeperOf(server *os.Process) *os.Process {
+	_, rest, _ := strings.Cut(statusOf(server.Pid), "\nPPid:")
+	var parent int
+	_, _ = fmt.Sscan(rest, &parent) // a server that has ended has none
+	ours, _ := os.Stat(fmt.Sprintf("/proc/%d/exe", server.Pid))
+	theirs, _ := os.Stat(fmt.Sprintf("/proc/%d/exe", parent))
+	if keeper, err := os.FindProcess(parent); err == nil && os.SameFile(ours, theirs) {
+		return keeper
+	}
+	return server
+}
+
+func statusOf(pid int) string {
+	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+	return string(status)
+}
+
+func hasEnded(p *os.Process) bool {
+	status := statusOf(p.Pid)
+	zombie := strings.Contains(status, "\nState:\tZ") && strings.Contains(status, "\nThreads:\t1\n")
+	return zombie || p.Signal(syscall.Signal(0)) != nil
 }
 
 // Path returns the path of a name in the mount.
@@ -168,26 +196,26 @@ func (m *Mount) Unmount() {
 }
 
 // Signal signals the serving process, unless it has ended.
-func (m *Mount) Signal(sig syscall.Signal) {
-	if err := m.process.Signal(sig); err != nil && !errors.Is(err, os.ErrProcessDone) {
+func (m *Mount) Signal(sig syscall.Signal) { m.signal(m.process, sig) }
+
+func (m *Mount) signal(p *os.Process, sig syscall.Signal) {
+	if err := p.Signal(sig); err != nil && !errors.Is(err, os.ErrProcessDone) {
 		m.host.t.Error(err)
 	}
 }
 
-// Kill is kill -9, and returns once the process has ended. The dead mount stays.
+// Kill is kill -9 for the keeper and then the server, and returns once both have
+// ended. The dead mount stays.
 func (m *Mount) Kill() {
+	m.signal(m.keeper, syscall.SIGKILL)
 	m.Signal(syscall.SIGKILL)
 	m.Wait()
 }
 
-// Wait returns once the serving process has ended.
+// Wait returns once the serving process and its keeper have ended.
 func (m *Mount) Wait() {
 	m.host.t.Helper()
-	Eventually(m.host.t, "the serving process to end", func() bool {
-		status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", m.PID))
-		zombie := strings.Contains(string(status), "\nState:\tZ") && strings.Contains(string(status), "\nThreads:\t1\n")
-		return zombie || m.process.Signal(syscall.Signal(0)) != nil
-	})
+	Eventually(m.host.t, "the serving process to end", func() bool { return hasEnded(m.process) && hasEnded(m.keeper) })
 }
 
 // Eventually polls until done reports true, and fails the test after two minutes.

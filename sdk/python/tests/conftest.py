@@ -44,6 +44,12 @@ def running(*argv, **options):
             process.kill()
 
 
+def ending_monitors(state_dir):
+    """A context at whose end, or this process's death, the VMs that a daemon has left are killed."""
+    script = ROOT / "internal/testenv/end-monitors.sh"
+    return subprocess.Popen(["sh", script, state_dir.resolve()], stdin=subprocess.PIPE, start_new_session=True)
+
+
 @dataclass
 class Bucket:
     """The store lies under the prefix "store". All other keys are free for tests."""
@@ -160,7 +166,11 @@ def snapd(scratch, programs, minio, registry):
     env |= {"SNAPD_API_KEY": key, "PYTHONPATH": str(SDK), "PATH": f"{programs}{os.pathsep}{env['PATH']}"}
     own = {"WSFS_STATE_DIR": str(scratch / "state"), "SNAPD_DEFAULT_IMAGE": "busybox:host", "TOKEN": token}
     argv = [programs / "snapd", "serve", "--json", "--listen", "127.0.0.1:0", "--config", config]
-    with log.open("wb") as err, running(*argv, env=env | store | own, stdout=subprocess.PIPE, stderr=err) as process:
+    with (
+        ending_monitors(scratch / "state"),
+        log.open("wb") as err,
+        running(*argv, env=env | store | own, stdout=subprocess.PIPE, stderr=err) as process,
+    ):
         ready = process.stdout.readline()
         assert ready, "snapd did not start: " + log.read_text()
         url = json.loads(ready)["url"]
