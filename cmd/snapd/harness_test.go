@@ -236,7 +236,7 @@ func (s *shell) serve(flags ...string) *daemon {
 	must(0, d.process.Start())
 	s.t.Cleanup(func() {
 		d.signal(syscall.SIGKILL)
-		eventually(s.t, "the monitors have died with the daemon", func() bool { return len(s.monitors()) == 0 })
+		s.killMonitors()
 		if s.t.Failed() || testing.Verbose() {
 			s.t.Logf("the daemon's log:\n%s", &log)
 		}
@@ -257,6 +257,22 @@ func (d *daemon) signal(signal syscall.Signal) int {
 		_ = d.process.Wait()
 	}
 	return d.process.ProcessState.ExitCode()
+}
+
+// crashHost kills the daemon and its VMs.
+func (d *daemon) crashHost() {
+	d.signal(syscall.SIGKILL)
+	d.killMonitors()
+}
+
+func (s *shell) killMonitors() {
+	eventually(s.t, "the monitors have ended", func() bool {
+		pids := s.monitors()
+		for _, pid := range pids {
+			_ = syscall.Kill(pid, syscall.SIGKILL) // it may have ended
+		}
+		return len(pids) == 0
+	})
 }
 
 // in returns the daemon for use in a subtest.

@@ -56,8 +56,12 @@ func (a *adapter) appendAfterChange(ctx context.Context, in *fuse.WriteIn, ino u
 	} else if err != nil && !errors.Is(err, syscall.ESTALE) {
 		return err
 	}
-	offset, err := a.fs.Write(ctx, target, 0, data, mode|vfs.Append)
-	if id, known := a.nodes.find(target); err == nil && known && (offset != in.Offset || target != ino) {
+	var offset uint64
+	earlier, err := a.once(&in.InHeader, func(fs *vfs.FS) (err error) {
+		offset, err = fs.Write(ctx, target, 0, data, mode|vfs.Append)
+		return err
+	})
+	if id, known := a.nodes.find(target); err == nil && known && (earlier || offset != in.Offset || target != ino) {
 		a.invalidateLater(id)
 	}
 	return err

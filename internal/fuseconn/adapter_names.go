@@ -36,12 +36,37 @@ func (a *adapter) caller(h *fuse.InHeader) vfs.Owner {
 func (a *adapter) create(h *fuse.InHeader, name string, spec vfs.Inode, out *fuse.EntryOut) fuse.Status {
 	spec.Owner = a.caller(h)
 	return a.on(h, func(ctx context.Context, dir uint64) error {
-		n, err := a.fs.Create(ctx, dir, name, spec)
+		return a.addName(ctx, h, dir, name, out, func(fs *vfs.FS) (vfs.Inode, error) { return fs.Create(ctx, dir, name, spec) })
+	})
+}
+
+// addName makes an entry once. The kernel keeps the directory locked until it has
+// the reply, so one that an earlier server made is still there.
+func (a *adapter) addName(ctx context.Context, h *fuse.InHeader, dir uint64, name string, out *fuse.EntryOut, add func(*vfs.FS) (vfs.Inode, error)) error {
+	var n vfs.Inode
+	earlier, err := a.once(h, func(fs *vfs.FS) (err error) {
+		n, err = add(fs)
+		return err
+	})
+	if earlier {
+		n, err = a.fs.Lookup(ctx, dir, name)
+	}
+	if err == nil {
+		a.fillEntry(out, &n)
+	}
+	return err
+}
+
+// dropName makes a change once that may take an inode's last name.
+func (a *adapter) dropName(h *fuse.InHeader, drop func(*vfs.FS) (unlinked uint64, err error)) error {
+	_, err := a.once(h, func(fs *vfs.FS) error {
+		ino, err := drop(fs)
 		if err == nil {
-			a.fillEntry(out, &n)
+			a.unlinked(ino)
 		}
 		return err
 	})
+	return err
 }
 
 // Mknod also makes regular files, since CREATE is not served.
@@ -77,28 +102,13 @@ func (a *adapter) Link(_ <-chan struct{}, in *fuse.LinkIn, name string, out *fus
 		} else if e.ino != 0 {
 			return syscall.ENOENT // as for any file that has lost its last name
 		}
-		n, err := a.fs.Link(ctx, ino, dir, name)
-		if err == nil {
-			a.fillEntry(out, &n)
-		}
-		return err
+		return a.addName(ctx, &in.InHeader, dir, name, out, func(fs *vfs.FS) (vfs.Inode, error) { return fs.Link(ctx, ino, dir, name) })
 	})
-}
-
-// unlinked arranges for an inode with no name to go once the kernel forgets it.
-func (a *adapter) unlinked(ino uint64) {
-	if ino != 0 && !a.nodes.amend(ino, func(e *exception) { e.unlinked = true }) {
-		a.reclaim(ino)
-	}
 }
 
 func (a *adapter) remove(h *fuse.InHeader, name string, wantDir bool) fuse.Status {
 	return a.on(h, func(ctx context.Context, dir uint64) error {
-		ino, err := a.fs.Remove(ctx, dir, name, wantDir)
-		if err == nil {
-			a.unlinked(ino)
-		}
-		return err
+		return a.dropName(h, func(fs *vfs.FS) (uint64, error) { return fs.Remove(ctx, dir, name, wantDir) })
 	})
 }
 
@@ -116,11 +126,7 @@ func (a *adapter) Rename(_ <-chan struct{}, in *fuse.RenameIn, oldName, newName 
 		if err != nil {
 			return err
 		}
-		ino, err := a.fs.Rename(ctx, from, oldName, to, newName, in.Flags)
-		if err == nil {
-			a.unlinked(ino)
-		}
-		return err
+		return a.dropName(&in.InHeader, func(fs *vfs.FS) (uint64, error) { return fs.Rename(ctx, from, oldName, to, newName, in.Flags) })
 	})
 }
 

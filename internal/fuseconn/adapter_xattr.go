@@ -67,7 +67,8 @@ func (a *adapter) SetXAttr(_ <-chan struct{}, in *fuse.SetXAttrIn, name string, 
 		return fuse.EINVAL
 	}
 	return a.on(&in.InHeader, func(ctx context.Context, ino uint64) error {
-		return a.fs.SetXattr(ctx, ino, name, string(value), in.Flags)
+		_, err := a.once(&in.InHeader, func(fs *vfs.FS) error { return fs.SetXattr(ctx, ino, name, string(value), in.Flags) })
+		return err
 	})
 }
 
@@ -75,5 +76,8 @@ func (a *adapter) RemoveXAttr(_ <-chan struct{}, h *fuse.InHeader, name string) 
 	if !servedXattr(name) {
 		return fuse.ENOTSUP
 	}
-	return a.on(h, func(ctx context.Context, ino uint64) error { return a.fs.RemoveXattr(ctx, ino, name) })
+	return a.on(h, func(ctx context.Context, ino uint64) error {
+		_, err := a.once(h, func(fs *vfs.FS) error { return fs.RemoveXattr(ctx, ino, name) })
+		return err
+	})
 }

@@ -6,6 +6,13 @@ import (
 	"wsfs/internal/pack"
 )
 
+// unlinked arranges for an inode with no name to go once the kernel forgets it.
+func (c *Conn) unlinked(ino uint64) {
+	if ino != 0 && !c.nodes.amend(ino, func(e *exception) { e.unlinked = true }) {
+		c.reclaim(ino)
+	}
+}
+
 // reclaim removes an unlinked inode. It never waits, because FORGET must not.
 // An inode that cannot be removed stays until the next writer sweeps it.
 func (c *Conn) reclaim(ino uint64) {

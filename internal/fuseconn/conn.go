@@ -4,6 +4,7 @@
 //
 // Handles are stateless, so all that a connection remembers is its INIT message
 // and which nodes the kernel knows. That can be saved, and resumed on another host.
+// It is kept in a ledger, from which a successor on this host can adopt it.
 //
 // Its Dispatcher and its notifications also serve bucket mounts.
 package fuseconn
@@ -15,6 +16,7 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
+	"wsfs/internal/ledger"
 	"wsfs/internal/vfs"
 )
 
@@ -44,6 +46,8 @@ type Options struct {
 	// OverflowDir, if set, holds the writes that wait and do not fit in memory,
 	// which otherwise make Handle wait. It can take 1 GiB, so it is not for a guest.
 	OverflowDir string
+	// Ledger, if set, is empty, unless it is for Adopt. The caller closes it.
+	Ledger *ledger.Ledger
 }
 
 // Conn serves one kernel.
@@ -51,13 +55,14 @@ type Conn struct {
 	*Dispatcher
 	fs     *vfs.FS
 	opts   Options
+	ledger *ledger.Ledger
 	nodes  nodeTable
 	owners atomic.Pointer[vfs.OwnerMap]
 
 	mu        sync.Mutex
 	reclaims  []uint64        // inodes whose removal has to wait; the first is under way
 	notices   map[uint64]bool // nodes to invalidate
-	outdated  [][]byte        // what Resume found, for Invalidate to send
+	outdated  [][]byte        // what Resume or Adopt found, for Invalidate to send
 	notifying bool            // a goroutine is sending notices
 	logBudget logBudget
 }
@@ -73,12 +78,18 @@ func New(ctx context.Context, fs *vfs.FS, opts Options) (*Conn, error) {
 }
 
 func newConn(fs *vfs.FS, opts Options) *Conn {
-	c := &Conn{fs: fs, opts: opts, nodes: newNodeTable(), notices: map[uint64]bool{}}
+	l := ledgerOf(opts.Ledger)
+	c := &Conn{fs: fs, opts: opts, ledger: l, nodes: nodeTable{ledger: l, ids: map[uint64]uint64{}}, notices: map[uint64]bool{}}
+	var lastChange uint64
+	if w := fs.Writer(); w != nil {
+		lastChange = w.LastRecord()
+	}
 	if opts.Guard != nil {
 		fs = fs.Guarded(*opts.Guard)
 	}
 	c.Dispatcher = NewDispatcher(Service{
 		Served: served, Capabilities: fuse.CAP_NO_OPENDIR_SUPPORT, Killed: opts.Killed, OverflowDir: opts.OverflowDir,
+		Ledger: l, LastChange: lastChange,
 		Adapter: func(fixed context.Context) fuse.RawFileSystem {
 			return &adapter{fuse.NewDefaultRawFileSystem(), c, fs, fixed}
 		},
@@ -90,7 +101,7 @@ func newConn(fs *vfs.FS, opts Options) *Conn {
 
 // Close gives up the requests that are waiting, and returns once none is left.
 // Handle must not be called again. Unlinked files stay in the workspace, for
-// Resume; if the kernel is gone for good, the next vfs.Open sweeps them.
+// Resume or Adopt; if the kernel is gone for good, the next vfs.Open sweeps them.
 func (c *Conn) Close() {
 	c.Dispatcher.Close()
 	c.fs.Unwatch(c)

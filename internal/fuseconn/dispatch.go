@@ -68,11 +68,13 @@ func (d *Dispatcher) Handle(request []byte, reply func([]byte)) {
 	if len(request) < inHeaderSize {
 		return
 	}
-	opcode, body := order.Uint32(request[4:]), request[inHeaderSize:]
+	opcode, id, body := order.Uint32(request[4:]), order.Uint64(request[8:]), request[inHeaderSize:]
 	fixed, known := d.service.Served[opcode]
 	switch {
 	case !known:
 		reply(statusReply(d.out, request, fuse.ENOSYS))
+	case opcode == opInit && bytes.Equal(request, d.init): // its server died before the reply
+		reply(d.welcome)
 	case len(body) < fixed || len(request) > MaxMessage || int(order.Uint32(request)) != len(request) ||
 		(opcode == opInit) != (d.init == nil) || order.Uint64(request[16:]) == ^uint64(0):
 		if wantsReply(opcode) {
@@ -84,7 +86,12 @@ func (d *Dispatcher) Handle(request []byte, reply func([]byte)) {
 		d.interrupt(order.Uint64(body))
 	case opcode == opDestroy:
 		reply(statusReply(d.out, request, fuse.OK))
+	case !wantsReply(opcode) && d.marks.done(id):
+		d.retire(id)
 	default:
+		if !wantsReply(opcode) {
+			d.Forgotten(id)
+		}
 		// go-fuse keeps one name in node 1 for itself, so the root goes by 0.
 		if order.Uint64(request[16:]) == vfs.RootIno {
 			order.PutUint64(request[16:], rootAlias)
@@ -129,7 +136,8 @@ func statusReply(out, request []byte, status fuse.Status) []byte {
 func (d *Dispatcher) initialize(request []byte) []byte {
 	answer := call(d.inPlace, request, d.out)
 	if statusOf(answer) == fuse.OK {
-		d.init = bytes.Clone(request)
+		d.init, d.welcome = bytes.Clone(request), bytes.Clone(answer)
+		d.marks.ledger.SetBytes(spaceGreeting, request)
 		call(d.mayWait, request, make([]byte, len(answer)+4096))
 	}
 	return answer
@@ -165,6 +173,7 @@ func (d *Dispatcher) serve(ctx context.Context, server *fuse.ProtocolServer, req
 	}
 	if wantsReply(order.Uint32(request[4:])) {
 		reply(answer)
+		d.retire(order.Uint64(request[8:]))
 	}
 	return true
 }

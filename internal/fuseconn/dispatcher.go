@@ -12,6 +12,7 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sync/semaphore"
 
+	"wsfs/internal/ledger"
 	"wsfs/internal/pack"
 	"wsfs/internal/vfs"
 )
@@ -33,6 +34,10 @@ type Service struct {
 	// Killed and OverflowDir are as in Options.
 	Killed      func(thread uint32) bool
 	OverflowDir string
+	// Ledger, if set, keeps the INIT request and the marks. If it is from a server
+	// that died, LastChange is the last of its changes that was made; see Mark.
+	Ledger     *ledger.Ledger
+	LastChange uint64
 }
 
 // Dispatcher checks the form of a kernel's requests, and runs each in place or
@@ -40,9 +45,10 @@ type Service struct {
 type Dispatcher struct {
 	service Service
 	gate    gate
+	marks   marks
 
 	inPlace, mayWait *fuse.ProtocolServer
-	init             []byte // the INIT request, once it has come
+	init, welcome    []byte // the INIT request and its reply, once it has come
 	out              []byte // for replies made in place
 	budget           *semaphore.Weighted
 	overflow         *overflow // nil without Service.OverflowDir
@@ -55,7 +61,8 @@ type Dispatcher struct {
 	waiters map[uint64]*waiter // by request ID
 }
 
-// NewDispatcher returns a Dispatcher whose first request will be INIT.
+// NewDispatcher returns a Dispatcher whose first request will be INIT, unless its
+// ledger has that.
 func NewDispatcher(s Service) *Dispatcher {
 	d := &Dispatcher{service: s, out: make([]byte, MaxMessage), budget: semaphore.NewWeighted(maxWaitingBytes), waiters: map[uint64]*waiter{}}
 	d.ctx, d.cancel = context.WithCancel(context.Background())
@@ -77,6 +84,9 @@ func NewDispatcher(s Service) *Dispatcher {
 	}
 	d.inPlace = fuse.NewProtocolServer(s.Adapter(pack.NoWait), settings)
 	d.mayWait = fuse.NewProtocolServer(s.Adapter(nil), settings)
+	d.marks.ledger = ledgerOf(s.Ledger)
+	d.marks.inherit(s.LastChange)
+	d.Replay(d.marks.ledger.Bytes(spaceGreeting))
 	return d
 }
 

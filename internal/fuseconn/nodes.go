@@ -4,6 +4,7 @@ import (
 	"sync"
 	"syscall"
 
+	"wsfs/internal/ledger"
 	"wsfs/internal/vfs"
 )
 
@@ -13,6 +14,7 @@ import (
 const (
 	incarnation = 1 << 48
 	rootAlias   = 0
+	noInode     = incarnation - 1 // a node that stands for it answers ESTALE
 )
 
 func shownIno(id uint64) uint64 { return id % incarnation }
@@ -29,16 +31,61 @@ type exception struct {
 	staleSize bool
 }
 
-// nodeTable holds the nodes that the kernel knows.
-type nodeTable struct {
-	mu         sync.Mutex
-	lookups    map[uint64]uint64 // by node ID
-	exceptions map[uint64]exception
-	ids        map[uint64]uint64 // by inode, where the node ID is not the inode's number
+const (
+	flagUnlinked  = 1
+	flagStaleSize = 2
+)
+
+func exceptionOf(ino, flags uint64) exception {
+	return exception{ino, flags&flagUnlinked != 0, flags&flagStaleSize != 0}
 }
 
-func newNodeTable() nodeTable {
-	return nodeTable{lookups: map[uint64]uint64{}, exceptions: map[uint64]exception{}, ids: map[uint64]uint64{}}
+func (e exception) flags() (flags uint64) {
+	if e.unlinked {
+		flags |= flagUnlinked
+	}
+	if e.staleSize {
+		flags |= flagStaleSize
+	}
+	return flags
+}
+
+// nodeTable holds the nodes that the kernel knows.
+type nodeTable struct {
+	mu     sync.Mutex
+	ledger *ledger.Ledger
+	ids    map[uint64]uint64 // by inode, where the node ID is not the inode's number
+}
+
+func (t *nodeTable) lookups(id uint64) uint64 { return t.ledger.Get(spaceLookups, id) }
+
+func (t *nodeTable) exception(id uint64) exception {
+	word := t.ledger.Get(spaceExceptions, id)
+	return exceptionOf(word%incarnation, word/incarnation)
+}
+
+func (t *nodeTable) setException(id uint64, e exception) {
+	t.ledger.Set(spaceExceptions, id, e.flags()*incarnation+e.ino)
+}
+
+// index completes a table whose ledger was filled elsewhere, and returns the
+// nodes of which the kernel may have a wrong size.
+func (t *nodeTable) index() (stale []uint64) {
+	for _, id := range t.ledger.Keys(spaceExceptions) {
+		if t.lookups(id) == 0 {
+			t.setException(id, exception{})
+		}
+	}
+	for _, id := range t.ledger.Keys(spaceLookups) {
+		e := t.exception(id)
+		if ino := inoOf(id, e); ino != id {
+			t.ids[ino] = id
+		}
+		if e.staleSize {
+			stale = append(stale, id)
+		}
+	}
+	return stale
 }
 
 // resolve returns the inode behind a node ID from the kernel.
@@ -48,10 +95,10 @@ func (t *nodeTable) resolve(id uint64) (ino uint64, e exception, err error) {
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.lookups[id] == 0 {
+	if t.lookups(id) == 0 {
 		return 0, e, syscall.ESTALE
 	}
-	e = t.exceptions[id]
+	e = t.exception(id)
 	return inoOf(id, e), e, nil
 }
 
@@ -73,7 +120,7 @@ func (t *nodeTable) findLocked(ino uint64) (id uint64, ok bool) {
 	if id, ok := t.ids[ino]; ok {
 		return id, true
 	}
-	return ino, ino == vfs.RootIno || t.lookups[ino] > 0 && t.exceptions[ino].ino == 0
+	return ino, ino == vfs.RootIno || t.lookups(ino) > 0 && t.exception(ino).ino == 0
 }
 
 // remember counts an entry that is handed to the kernel, and returns its node ID.
@@ -82,14 +129,14 @@ func (t *nodeTable) remember(ino uint64) uint64 {
 	defer t.mu.Unlock()
 	id, ok := t.findLocked(ino)
 	if !ok {
-		for t.lookups[id] > 0 {
+		for t.lookups(id) > 0 {
 			id += incarnation
 		}
 		if id != ino {
 			t.ids[ino] = id
 		}
 	}
-	t.lookups[id]++
+	t.ledger.Set(spaceLookups, id, t.lookups(id)+1)
 	return id
 }
 
@@ -97,14 +144,14 @@ func (t *nodeTable) remember(ino uint64) uint64 {
 func (t *nodeTable) forget(id, count uint64) (reclaim uint64) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if have := t.lookups[id]; count < have {
-		t.lookups[id] = have - count
+	if have := t.lookups(id); count < have {
+		t.ledger.Set(spaceLookups, id, have-count)
 		return 0
 	}
-	e := t.exceptions[id]
+	e := t.exception(id)
 	ino := inoOf(id, e)
-	delete(t.lookups, id)
-	delete(t.exceptions, id)
+	t.ledger.Set(spaceLookups, id, 0)
+	t.setException(id, exception{})
 	if t.ids[ino] == id {
 		delete(t.ids, ino)
 	}
@@ -122,9 +169,9 @@ func (t *nodeTable) amend(ino uint64, change func(*exception)) bool {
 	if !ok {
 		return false
 	}
-	e := t.exceptions[id]
+	e := t.exception(id)
 	change(&e)
-	t.exceptions[id] = e
+	t.setException(id, e)
 	if e.ino != 0 && e.ino != ino {
 		delete(t.ids, ino)
 		t.ids[e.ino] = id
@@ -132,12 +179,4 @@ func (t *nodeTable) amend(ino uint64, change func(*exception)) bool {
 	return true
 }
 
-func (t *nodeTable) all() []uint64 {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	ids := append(make([]uint64, 0, len(t.lookups)+1), vfs.RootIno)
-	for id := range t.lookups {
-		ids = append(ids, id)
-	}
-	return ids
-}
+func (t *nodeTable) all() []uint64 { return append(t.ledger.Keys(spaceLookups), vfs.RootIno) }

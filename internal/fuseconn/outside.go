@@ -15,6 +15,7 @@ func (c *Conn) Suspend(ctx context.Context) (func(context.Context, volume.Root, 
 	if err := c.gate.shut(ctx); err != nil {
 		return nil, err
 	}
+	c.ledger.Set(spaceFacts, factReplacing, 1)
 	return func(ctx context.Context, before, after volume.Root) error {
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
@@ -27,6 +28,10 @@ func (c *Conn) Suspend(ctx context.Context) (func(context.Context, volume.Root, 
 		}
 		if err != nil {
 			return fmt.Errorf("the tree was replaced, but programs on the mount may still see parts of the old one; mount it again: %w", err)
+		}
+		// No journal has the new tree. The caller syncs too, and reports a failure.
+		if before == after || c.fs.Sync(ctx) == nil {
+			c.ledger.Set(spaceFacts, factReplacing, 0)
 		}
 		return nil
 	}, nil
@@ -95,7 +100,7 @@ func (c *Conn) reconcile(ctx context.Context, before, after volume.Root, replace
 			revived, reviveErr = c.fs.Revive(ctx, earlier, d.Ino)
 		}
 		if reviveErr != nil {
-			revived = math.MaxUint64 // no inode has this number, so the node answers ESTALE
+			revived = noInode
 		}
 		c.nodes.amend(d.Ino, func(e *exception) { e.ino, e.unlinked, e.staleSize = revived, true, e.staleSize || d.Content })
 	}

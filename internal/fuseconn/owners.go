@@ -14,6 +14,7 @@ func (c *Conn) mapOwners(ctx context.Context) (changed bool, err error) {
 			return false, err
 		}
 	}
-	old := c.owners.Swap(&m)
+	old := c.owners.Load()
+	c.setOwners(&m)
 	return old != nil && *old != m, nil
 }

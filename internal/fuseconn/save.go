@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/binary"
 	"fmt"
-	"maps"
 	"slices"
 
 	"wsfs/internal/vfs"
@@ -12,12 +11,7 @@ import (
 	"wsfs/internal/wire"
 )
 
-const (
-	savedVersion = 1
-
-	flagUnlinked  = 1
-	flagStaleSize = 2
-)
+const savedVersion = 1
 
 // Save returns all that Resume needs besides the workspace. Call it after Drain,
 // and keep the workspace's tree as it then is in a snapshot.
@@ -30,15 +24,9 @@ func (c *Conn) Save() []byte {
 	t := &c.nodes
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	for _, id := range slices.Sorted(maps.Keys(t.lookups)) {
-		e, flags := t.exceptions[id], uint64(0)
-		if e.unlinked {
-			flags |= flagUnlinked
-		}
-		if e.staleSize {
-			flags |= flagStaleSize
-		}
-		for _, v := range [...]uint64{id, t.lookups[id], e.ino, flags} {
+	for _, id := range slices.Sorted(slices.Values(t.ledger.Keys(spaceLookups))) {
+		e := t.exception(id)
+		for _, v := range [...]uint64{id, t.lookups(id), e.ino, e.flags()} {
 			b = binary.AppendUvarint(b, v)
 		}
 	}
@@ -69,7 +57,7 @@ func Resume(ctx context.Context, fs *vfs.FS, saved []byte, before volume.Root, o
 	return c, nil
 }
 
-// Invalidate makes a resumed kernel drop what has changed since Save.
+// Invalidate makes a resumed or adopted kernel drop what is out of date.
 func (c *Conn) Invalidate(ctx context.Context) error {
 	if len(c.outdated) == 0 {
 		return nil
@@ -90,16 +78,12 @@ func (c *Conn) load(saved []byte) error {
 		return wire.ErrMalformed
 	}
 	owner := func() vfs.Owner { return vfs.Owner{UID: uint32(in.Uint()), GID: uint32(in.Uint())} }
-	c.owners.Store(&vfs.OwnerMap{Stored: owner(), Shown: owner()})
-	for t := &c.nodes; in.Len() > 0; {
+	c.setOwners(&vfs.OwnerMap{Stored: owner(), Shown: owner()})
+	for in.Len() > 0 {
 		id, lookups, ino, flags := in.Uint(), in.Uint(), in.Uint(), in.Uint()
-		e := exception{ino, flags&flagUnlinked != 0, flags&flagStaleSize != 0}
-		if t.lookups[id] = lookups; e != (exception{}) {
-			t.exceptions[id] = e
-		}
-		if ino := inoOf(id, e); ino != id {
-			t.ids[ino] = id
-		}
+		c.ledger.Set(spaceLookups, id, lookups)
+		c.nodes.setException(id, exceptionOf(min(ino, noInode), flags))
 	}
+	c.nodes.index()
 	return in.Err()
 }

@@ -11,6 +11,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -247,6 +248,7 @@ func Read(ctx context.Context, s *volume.Store, spec volume.Spec) (r *volume.Rea
 // Call runs a Request on a workspace, in its local holder if it has one.
 // OpHydrate makes the workspace if there is none.
 func Call(ctx context.Context, s *volume.Store, name string, req Request, body io.Reader) (Reply, error) {
+	keepsTree := slices.Contains([]Op{OpSync, OpCommit, OpSnapshot, OpRemoveSnapshot, OpPrune}, req.Op)
 	for start := time.Now(); ; {
 		c, err := findWriter(ctx, s, name)
 		if err != nil {
@@ -255,7 +257,7 @@ func Call(ctx context.Context, s *volume.Store, name string, req Request, body i
 			return c.Do(ctx, req, body)
 		}
 		fs, err := vfs.Open(ctx, s, name, vfs.Options{
-			Options: volume.Options{Create: req.Op == OpHydrate, Purpose: string(req.Op)}, Quota: s.Config().Quota,
+			Options: volume.Options{Create: req.Op == OpHydrate, KeepsTree: keepsTree, Purpose: string(req.Op)}, Quota: s.Config().Quota,
 		})
 		if err == nil {
 			return runAndClose(ctx, fs, req, body)

@@ -46,9 +46,14 @@ func (f *FS) Reclaim(ctx context.Context, ino uint64) error {
 	}
 }
 
-// Sweep reclaims every inode that has no name. One whose part of the tree is
-// damaged stays, so that it does not keep the rest from being used.
+// Sweep reclaims every inode that has no name.
 func (f *FS) Sweep(ctx context.Context) error {
+	return f.EachUnlinked(ctx, func(ino uint64) error { return f.Reclaim(ctx, ino) })
+}
+
+// EachUnlinked calls fn for the inodes that have no name. It ends early where the
+// tree is damaged, so that this does not keep the rest from being used.
+func (f *FS) EachUnlinked(ctx context.Context, fn func(ino uint64) error) error {
 	for from := unlinkedKey(0); f.Usage().Unlinked > 0; {
 		var page []uint64
 		err := f.view(ctx, func(t *txn) error {
@@ -61,7 +66,7 @@ func (f *FS) Sweep(ctx context.Context) error {
 			return nil
 		})
 		for i := 0; err == nil && i < len(page); i++ {
-			err = f.Reclaim(ctx, page[i])
+			err = fn(page[i])
 		}
 		if errors.Is(err, pack.ErrDamaged) {
 			f.Store().Log().Error("cannot remove unlinked files", "error", err)

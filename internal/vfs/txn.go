@@ -64,6 +64,7 @@ func (f *FS) updateWithin(ctx context.Context, quota int64, fn func(*txn) error)
 		defer t.end()
 		t.now, t.guarded, refusal = TimeOf(time.Now()), f.guard != nil, nil
 		before := tx.Usage
+		tx.Announce = f.announce
 		err := fn(t)
 		full := errors.Is(err, errOverQuota)
 		if err != nil && !full {

@@ -29,6 +29,7 @@ type FS struct {
 
 	guard    *guard         // nil unless it is from Guarded
 	owners   OwnerMap       // zero unless it is from Showing
+	announce func(uint64)   // nil unless it is from Announcing
 	replaced *atomic.Uint64 // counts the calls of Replace; set with writer
 
 	replacing sync.Mutex // held through Replace; guards watcher
@@ -54,7 +55,7 @@ func At(s *volume.Store, root volume.Root) *FS { return New(s.AtRoot(root)) }
 
 // Open opens a workspace for writing. The root of a new one belongs to this
 // process's user. Files that were unlinked but open under an earlier writer
-// are removed, since no kernel that knew them can reach this one unannounced.
+// are removed, unless its session goes on.
 func Open(ctx context.Context, s *volume.Store, name string, opts Options) (*FS, error) {
 	w, err := s.Open(ctx, name, opts.Options)
 	if err != nil {
@@ -67,7 +68,7 @@ func Open(ctx context.Context, s *volume.Store, name string, opts Options) (*FS,
 			return nil
 		})
 	}
-	if err == nil {
+	if err == nil && !w.SessionGoesOn() {
 		err = f.Sweep(ctx)
 	}
 	if err != nil {

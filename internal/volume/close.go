@@ -27,7 +27,9 @@ func (w *Writer) closeAs(ctx context.Context, change func()) error {
 		// Only now, with the journal empty: a released lease says that no host
 		// has anything more to add.
 		w.mu.Lock()
-		w.releasing = true
+		if w.releasing = true; !w.opts.KeepsTree {
+			w.head.Session = 0
+		}
 		change()
 		w.headChanged()
 		w.mu.Unlock()

@@ -99,6 +99,10 @@ type Head struct {
 	Applied uint64 `json:"applied"`
 	Log     []byte `json:"-"`
 
+	// Session is set while a kernel that has seen every change may be waiting
+	// for its server; see Options.
+	Session Token `json:"session,omitzero"`
+
 	// Takeovers lists writers that were replaced at the present state. It must
 	// become their snapshots before anything else changes.
 	Takeovers []Takeover `json:"takeovers,omitempty"`

@@ -29,6 +29,12 @@ type Options struct {
 	Wait     time.Duration // how long to wait for another writer
 	TakeOver bool          // replace another writer, once Wait has passed
 
+	// Session, if set, lets a successor go on for this writer should it die. That
+	// one gives the same Session and Rejoin, and fails with ErrSessionEnded unless
+	// every writer in between promised, by KeepsTree, to change no file.
+	Session           Token
+	Rejoin, KeepsTree bool
+
 	Lease          time.Duration
 	CommitInterval time.Duration
 	// SyncTimeout is how long Sync, Commit and Close wait for a store that
@@ -106,7 +112,9 @@ func (s *Store) tryAcquire(ctx context.Context, name string, opts Options, me Ho
 		return nil, err
 	}
 	created := h.State != Live
-	if created && !opts.Create {
+	if opts.Rejoin && (created || h.Session != opts.Session) {
+		return nil, ErrSessionEnded
+	} else if created && !opts.Create {
 		return nil, notFound(name)
 	} else if created {
 		h = h.successor(Live)
@@ -116,15 +124,19 @@ func (s *Store) tryAcquire(ctx context.Context, name string, opts Options, me Ho
 	// A dead journal that the head names simply goes on. Any other writer that
 	// did not release its lease may have changes elsewhere, and gets a snapshot.
 	local := journals.dead[h.Journal]
+	journalLost := h.Lease != nil && local == nil
 	if lease := h.Lease; lease != nil {
 		gone := local != nil && lease.Holder.Host == me.Host || !journals.alive[h.Journal] && lease.Holder.goneFrom(me)
 		if !gone && !force && time.Now().Before(lease.Expires) {
 			return nil, &BusyError{name, lease.Holder, lease.Expires, journals.alive[h.Journal]}
 		}
-		if local == nil {
-			h.Takeovers = append(h.Takeovers, Takeover{h.Journal, h.Applied, lease.Holder.String()})
-		}
 	}
+	if journalLost && opts.Rejoin {
+		return nil, ErrSessionEnded
+	} else if journalLost {
+		h.Takeovers = append(h.Takeovers, Takeover{h.Journal, h.Applied, h.Lease.Holder.String()})
+	}
+	sessionGoesOn := h.passSession(opts, journalLost)
 	if local == nil {
 		if local, err = s.newJournal(name); err != nil {
 			return nil, err
@@ -140,7 +152,7 @@ func (s *Store) tryAcquire(ctx context.Context, name string, opts Options, me Ho
 
 	w := &Writer{
 		overlay: overlay{store: s, nextIno: new(atomic.Uint64), base: h.Root, unpublished: pack.ID{Epoch: uint64(h.Epoch)}},
-		name:    name, opts: opts, holder: me, epoch: h.Epoch, local: local, created: created,
+		name:    name, opts: opts, holder: me, epoch: h.Epoch, local: local, created: created, sessionGoesOn: sessionGoesOn,
 		commitNow: make(signal, 1), publishNow: make(signal, 1), commitSlot: make(chan struct{}, 1),
 		recoveryTried: make(chan struct{}), changed: make(chan struct{}),
 		head: *h, published: progress{applied: h.Applied},

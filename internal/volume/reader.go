@@ -105,6 +105,16 @@ func (s *Store) Read(ctx context.Context, spec Spec) (*Reader, error) {
 	return r, nil
 }
 
+// ReadAgain is Read for the Point of a Reader that has just died, whose pin
+// still stands.
+func (s *Store) ReadAgain(ctx context.Context, p Point) (*Reader, error) {
+	r, err := s.At(p)
+	if err == nil {
+		r.unpin, err = s.pin(ctx, p.Root.Ref)
+	}
+	return r, err
+}
+
 // Point returns the state that r reads.
 func (r *Reader) Point() Point { return r.point }
 

@@ -18,7 +18,7 @@ func (s *Store) Replay(ctx context.Context, name string) error {
 	if checkStoredName("workspace", name) != nil || !s.hasDeadJournal(ctx, name) {
 		return nil
 	}
-	w, err := s.Open(ctx, name, Options{Purpose: "journal replay"})
+	w, err := s.Open(ctx, name, Options{Purpose: "journal replay", KeepsTree: true})
 	var busy *BusyError
 	if errors.As(err, &busy) || errors.Is(err, ErrNotFound) {
 		return s.recoverOthers(ctx, name, Options{})

@@ -17,6 +17,9 @@ import (
 type Tx struct {
 	// Usage is the volume's total. An Update adjusts it.
 	Usage Usage
+	// Announce, if an Update sets it, hears the number of its record just before
+	// that is journaled, and 0 if that fails. No other record comes between.
+	Announce func(record uint64)
 
 	o      *overlay
 	nodes  pinnedNodes

@@ -34,6 +34,8 @@ type Writer struct {
 	local   *localJournal
 	created bool
 
+	sessionGoesOn bool
+
 	ctx           context.Context // ends the background goroutines
 	cancel        context.CancelFunc
 	running       sync.WaitGroup
@@ -166,8 +168,14 @@ func (w *Writer) record(tx *Tx) error {
 	case !w.hasRoom(len(tx.data)):
 		return errNoRoom
 	}
+	if tx.Announce != nil {
+		tx.Announce(w.journal.Last() + 1)
+	}
 	at, err := w.journal.Append(tx.head, tx.data)
 	if err != nil {
+		if tx.Announce != nil {
+			tx.Announce(0)
+		}
 		return err
 	}
 	return w.apply(tx.head, tx.data, at)
