@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH)
 # One setting for programs, tests and linters lets them share what Go compiles.
 export CGO_ENABLED ?= 0
 
-.PHONY: build demo bench clean
+.PHONY: build demo bench dist check-dist clean
 
 build:
 	@scripts/install.sh go
@@ -20,6 +20,15 @@ bench: build
 	@scripts/install.sh bench
 	@bin/snapd setup >&2
 	go run ./bench $(ARGS)
+
+# VERSION=v1.2.3 names the release, and ARCHES=amd64 builds one archive.
+dist:
+	@scripts/install.sh go
+	scripts/dist.sh $(ARCHES)
+
+check-dist: dist
+	@scripts/install.sh demo
+	scripts/check-dist.sh
 
 clean:
 	rm -rf bin dist

@@ -39,9 +39,10 @@ func (s *scope) describeSetting() string {
 			tools = append(tools, name+" "+version)
 		}
 	}
+	wsfs, _, _ := strings.Cut(s.run("wsfs", "--version"), "\n")
 	return fmt.Sprintf("%d cores of %s, %.0f GiB of memory, Linux %s, %s, MinIO on loopback. %s; %s.",
 		runtime.NumCPU(), procField("/proc/cpuinfo", "model name"), procBytes("/proc/meminfo", "MemTotal")/(1<<30),
-		strings.TrimSpace(s.run("uname", "-r")), filesystem, strings.TrimSpace(s.run("wsfs", "--version")), strings.Join(tools, ", "))
+		strings.TrimSpace(s.run("uname", "-r")), filesystem, wsfs, strings.Join(tools, ", "))
 }
 
 func (r report) warning() string {

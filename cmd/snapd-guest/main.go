@@ -8,6 +8,8 @@ import (
 	"os"
 
 	"wsfs/internal/guestagent"
+	"wsfs/internal/guestproto"
+	"wsfs/internal/version"
 )
 
 func main() {
@@ -22,6 +24,10 @@ func main() {
 			return
 		}
 	default:
+		info := version.Of("snapd-guest", map[string]int{"guest_protocol": guestproto.Version})
+		if asked, err := info.Print(os.Stdout, os.Args[1:]); asked && err == nil {
+			return
+		}
 		fmt.Fprintln(os.Stderr, "snapd-guest runs only inside a sandbox's VM; keep it beside snapd, which puts it there")
 		os.Exit(2)
 	}

@@ -6,7 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"os"
+	"runtime"
 	"slices"
 	"strconv"
 	"strings"
@@ -37,6 +39,9 @@ func (a *app) setupCommand() *cobra.Command {
 	return local(cmd, func(ctx context.Context, _ []string) error {
 		if from.Modules != "" && len(from.Files) == 0 {
 			return cli.Usagef("--modules needs --kernel")
+		}
+		if err := checkArchitecture(); err != nil {
+			return err
 		}
 		dir, err := image.DefaultDir()
 		if err != nil {
@@ -101,6 +106,16 @@ func (f *hostFlags) check() error {
 		o.Firecracker.UID, o.Firecracker.GID = int(uid), int(gid)
 	}
 	o.Firecracker.Path = cmp.Or(o.Firecracker.Path, os.Getenv("SNAPD_FIRECRACKER"))
+	return checkArchitecture()
+}
+
+// checkArchitecture comes before any advice to install a kernel or a monitor,
+// which would not help.
+func checkArchitecture() error {
+	if runtime.GOARCH != "amd64" {
+		return fmt.Errorf("sandboxes run only on amd64, and this host is %s; "+
+			"wsfs works here, and so do the commands that call a daemon on another host ($SNAPD_URL)", runtime.GOARCH)
+	}
 	return nil
 }
 
@@ -110,7 +125,7 @@ func (f *hostFlags) open(ctx context.Context, reprobe bool) (_ *sandbox.Host, er
 	if opts.GuestDir, err = image.DefaultDir(); err != nil {
 		return nil, err
 	}
-	opts.Reprobe, opts.Progress = reprobe, progress
+	opts.Reprobe, opts.Progress = reprobe, func(message string) { cli.Say("snapd", slog.LevelInfo, message) }
 	return sandbox.OpenHost(ctx, opts)
 }
 

@@ -6,9 +6,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"os"
 	"os/signal"
-	"runtime/debug"
 	"runtime/pprof"
 	"slices"
 	"strings"
@@ -18,6 +18,8 @@ import (
 
 	"wsfs/internal/owner"
 	"wsfs/internal/rawname"
+	"wsfs/internal/store"
+	"wsfs/internal/version"
 	"wsfs/internal/volume"
 	"wsfs/tarutil"
 )
@@ -72,7 +74,15 @@ func FailureOf(err error) *Failure {
 	return &f
 }
 
-// Main runs a program and returns its exit code. It adds --json and --version.
+// Program holds what a program may add before it calls Main.
+var Program = struct {
+	Formats     map[string]int // for --version
+	Completions Completions
+}{Formats: map[string]int{"store": store.Version, "workspace": volume.FormatVersion}}
+
+// Main runs a program and returns its exit code. It adds --json, --version and
+// shell completion.
+//
 // The commands' context ends at the first SIGINT or SIGTERM; a second one has
 // its usual effect.
 func Main(root *cobra.Command) int {
@@ -80,8 +90,18 @@ func Main(root *cobra.Command) int {
 	defer stop()
 	context.AfterFunc(ctx, stop)
 
-	root.SilenceErrors, root.SilenceUsage, root.Version = true, true, version()
+	root.SilenceErrors, root.SilenceUsage = true, true
 	root.PersistentFlags().Bool(jsonFlag, false, "print the result as JSON")
+	root.Flags().Bool("version", false, "print the version, and those of the stored formats")
+	// After a command's name, --version may be meant for a program in a guest.
+	if cmd, args, err := root.Find(os.Args[1:]); err == nil && cmd == root {
+		if asked, err := version.Of(root.Name(), Program.Formats).Print(os.Stdout, args); err != nil {
+			return exitFailure
+		} else if asked {
+			return 0
+		}
+	}
+	addCompletion(root, os.Args[1:])
 	defer profile()()
 	started := false
 	noteStart(root, &started)
@@ -102,8 +122,8 @@ func Main(root *cobra.Command) int {
 	if WantsJSON(cmd) || !started && slices.Contains(os.Args, "--"+jsonFlag) {
 		_ = printJSON(cmd.OutOrStdout(), map[string]*Failure{"error": failure})
 	}
-	fmt.Fprintf(os.Stderr, "%s: %s\n", root.Name(), printable(failure.Message))
-	if _, wrong := errors.AsType[usageError](err); wrong {
+	Say(root.Name(), slog.LevelError, failure.Message)
+	if _, wrong := errors.AsType[usageError](err); wrong && !logging.json {
 		fmt.Fprintf(os.Stderr, "Usage: %s\nSee `%s --help`.\n", cmd.UseLine(), cmd.CommandPath())
 	}
 	if failure.Code == owner.Code(volume.ErrInvalid) {
@@ -152,11 +172,4 @@ func profile() (stop func()) {
 		pprof.StopCPUProfile()
 		_ = f.Close()
 	}
-}
-
-func version() string {
-	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
-		return info.Main.Version
-	}
-	return "(devel)"
 }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"log/slog"
 	"math"
 	"os"
 	"strconv"
@@ -19,7 +18,8 @@ import (
 	"wsfs/internal/volume"
 )
 
-// StoreFlags are the settings that name a store. A flag wins over its variable.
+// StoreFlags are the settings that name a store, and those of the log. A flag wins
+// over its variable.
 type StoreFlags struct{ cfg volume.Config }
 
 // Register adds the flags to a set.
@@ -30,11 +30,16 @@ func (f *StoreFlags) Register(flags *pflag.FlagSet) {
 	flags.StringVar(&f.cfg.Store.Endpoint, "endpoint", "", "URL of the S3 server ($AWS_ENDPOINT_URL)")
 	flags.StringVar(&f.cfg.Store.SSE, "sse", "", "have the S3 server encrypt what is written: s3, kms or kms:KEY-ID ($WSFS_SSE)")
 	flags.Var((*Size)(&f.cfg.CacheSize), "cache-size", "local disk for the cache and a journal ($WSFS_CACHE_SIZE; default 10G)")
+	registerLogFlags(flags)
 }
 
 // Config returns the settings, with defaults filled in. It logs to stderr.
 func (f *StoreFlags) Config() (volume.Config, error) {
 	cfg := f.cfg
+	if err := resolveLogging(); err != nil {
+		return cfg, err
+	}
+	cfg.Log = LogTo(os.Stderr)
 	cfg.Store.URL = cmp.Or(cfg.Store.URL, os.Getenv("WSFS_STORE"))
 	cfg.Namespace = cmp.Or(cfg.Namespace, os.Getenv("WSFS_NAMESPACE"))
 	cfg.StateDir = cmp.Or(cfg.StateDir, os.Getenv("WSFS_STATE_DIR"))
@@ -47,7 +52,6 @@ func (f *StoreFlags) Config() (volume.Config, error) {
 			return cfg, Usagef("WSFS_CACHE_SIZE=%q: %w", text, err)
 		}
 	}
-	cfg.Log = slog.New(slog.NewTextHandler(os.Stderr, nil))
 	return cfg.Resolve()
 }
 

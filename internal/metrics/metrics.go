@@ -45,6 +45,10 @@ var (
 	}
 )
 
+func (op StoreOperation) String() string { return storeOperations[op] }
+
+func (o StoreOutcome) String() string { return storeOutcomes[o] }
+
 // StoreRequest records one attempt at a request, and the size of the object
 // data that it sent or received.
 func StoreRequest(op StoreOperation, outcome StoreOutcome, bytes int, took time.Duration) {

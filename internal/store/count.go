@@ -3,6 +3,7 @@ package store
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"sync/atomic"
 	"time"
 
@@ -59,8 +60,8 @@ func (c *Counter) Stats() Stats {
 	}
 }
 
-// note counts the end of a request.
-func (c *Counter) note(op metrics.StoreOperation, began time.Time, bytes int, err error) error {
+// note counts the end of a request, and logs it for debugging.
+func (c *Counter) note(ctx context.Context, op metrics.StoreOperation, key string, began time.Time, bytes int, err error) error {
 	outcome := metrics.Failed
 	switch {
 	case err == nil:
@@ -75,7 +76,11 @@ func (c *Counter) note(op metrics.StoreOperation, began time.Time, bytes int, er
 	default:
 		c.failures.Add(1)
 	}
-	metrics.StoreRequest(op, outcome, bytes, time.Since(began))
+	took := time.Since(began)
+	metrics.StoreRequest(op, outcome, bytes, took)
+	if log := slog.Default(); log.Enabled(ctx, slog.LevelDebug) {
+		log.Debug("store request", "operation", op.String(), "key", key, "outcome", outcome.String(), "bytes", bytes, "seconds", took.Seconds())
+	}
 	return err
 }
 
@@ -84,7 +89,7 @@ func (c *Counter) Get(ctx context.Context, key string, r Range) ([]byte, Info, e
 	c.gets.Add(1)
 	data, info, err := c.next.Get(ctx, key, r)
 	c.down.Add(int64(len(data)))
-	return data, info, c.note(metrics.Get, began, len(data), err)
+	return data, info, c.note(ctx, metrics.Get, key, began, len(data), err)
 }
 
 func (c *Counter) Put(ctx context.Context, key string, data []byte, cond Condition) (string, error) {
@@ -92,18 +97,18 @@ func (c *Counter) Put(ctx context.Context, key string, data []byte, cond Conditi
 	c.puts.Add(1)
 	c.up.Add(int64(len(data)))
 	etag, err := c.next.Put(ctx, key, data, cond)
-	return etag, c.note(metrics.Put, began, len(data), err)
+	return etag, c.note(ctx, metrics.Put, key, began, len(data), err)
 }
 
 func (c *Counter) List(ctx context.Context, prefix string) ([]Info, error) {
 	began := time.Now()
 	c.lists.Add(1)
 	infos, err := c.next.List(ctx, prefix)
-	return infos, c.note(metrics.List, began, 0, err)
+	return infos, c.note(ctx, metrics.List, prefix, began, 0, err)
 }
 
 func (c *Counter) Delete(ctx context.Context, key string) error {
 	began := time.Now()
 	c.deletes.Add(1)
-	return c.note(metrics.Delete, began, 0, c.next.Delete(ctx, key))
+	return c.note(ctx, metrics.Delete, key, began, 0, c.next.Delete(ctx, key))
 }

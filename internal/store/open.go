@@ -51,6 +51,21 @@ func Open(ctx context.Context, cfg Config) (*Handle, error) {
 	return &Handle{Store: Retry(counter, backoff), id: m.ID, counter: counter}, nil
 }
 
+// OpenExisting is Open for a glance: it makes nothing, retries nothing, and
+// fails if there is no store yet.
+func OpenExisting(ctx context.Context, cfg Config) (*Handle, error) {
+	b, err := newBackend(cfg)
+	if err != nil {
+		return nil, err
+	}
+	counter := Count(b)
+	m, err := newSetup(b, counter, Backoff{For: -1}).readMarker(ctx)
+	if err != nil {
+		return nil, fmt.Errorf("open store %s: %w", cfg.URL, err)
+	}
+	return &Handle{Store: counter, id: m.ID, counter: counter}, nil
+}
+
 // backend is a Store whose listing can be cut short, so that a location full of
 // other things is refused without reading through it.
 type backend interface {
