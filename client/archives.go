@@ -2,11 +2,8 @@ package client
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"io"
-	"mime"
-	"mime/multipart"
 	"net/http"
 	"net/url"
 
@@ -88,37 +85,8 @@ func hydrateQuery(o HydrateOptions, s3URL string) string {
 
 // Persist writes an archive of one point in time to dst. After an error, dst
 // holds an unfinished one.
-func (c *Client) Persist(ctx context.Context, from Tree, dst io.Writer, opts PersistOptions) (summary tarutil.Summary, err error) {
-	reply, err := c.send(ctx, http.MethodGet, route(from.collection, from.name, "archive")+persistQuery(opts, "summary", true), nil)
-	if err != nil {
-		return summary, err
-	}
-	defer reply.Body.Close()
-	_, params, _ := mime.ParseMediaType(reply.Header.Get("Content-Type")) // no boundary fails below
-	parts := multipart.NewReader(reply.Body, params["boundary"])
-	part, err := parts.NextRawPart()
-	if err == nil {
-		_, err = io.Copy(dst, part)
-	}
-	if err == nil {
-		part, err = parts.NextRawPart()
-	}
-	var end ArchiveEnd
-	if err == nil {
-		err = json.NewDecoder(part).Decode(&end)
-	}
-	if err != nil {
-		return summary, fmt.Errorf("receive the archive: %w", err)
-	} else if end.Error != nil {
-		return summary, end.Error
-	}
-	return end.Summary, nil
-}
-
-// ArchiveEnd is the part that follows an archive in a multipart reply.
-type ArchiveEnd struct {
-	Summary tarutil.Summary `json:"summary,omitzero"`
-	Error   *Error          `json:"error,omitempty"`
+func (c *Client) Persist(ctx context.Context, from Tree, dst io.Writer, opts PersistOptions) (tarutil.Summary, error) {
+	return c.download(ctx, route(from.collection, from.name, "archive")+persistQuery(opts, "summary", true), dst)
 }
 
 // PersistTo has the daemon write an archive to s3://BUCKET/KEY, with its own keys.

@@ -3,15 +3,10 @@ package client
 import (
 	"context"
 	"encoding/base64"
-	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"iter"
-	"mime"
-	"mime/multipart"
 	"net/http"
-	"sync/atomic"
 	"time"
 
 	"wsfs/tarutil"
@@ -92,7 +87,7 @@ type FileRange struct{ Offset, Length int64 }
 
 // Read copies a regular file to dst. After an error, dst may hold a part of it.
 func (f Files) Read(ctx context.Context, path string, dst io.Writer, opts FileRange) error {
-	_, err := f.receive(ctx, f.route("", path, map[string]any{"offset": opts.Offset, "length": opts.Length, "summary": true}), dst)
+	_, err := f.c.download(ctx, f.route("", path, map[string]any{"offset": opts.Offset, "length": opts.Length, "summary": true}), dst)
 	return err
 }
 
@@ -177,61 +172,10 @@ func (f Files) RemoveTree(ctx context.Context, path string) error {
 // Pack runs [tarutil.Pack] in the guest. The archive is the guest's word, to be
 // read with a reader that trusts nothing, such as [tarutil.Unpack].
 func (f Files) Pack(ctx context.Context, dst io.Writer, path, as string) (tarutil.Summary, error) {
-	return f.receive(ctx, f.route("/tree", path, map[string]any{"as": as, "summary": true}), dst)
+	return f.c.download(ctx, f.route("/tree", path, map[string]any{"as": as, "summary": true}), dst)
 }
 
 // Unpack runs [tarutil.Unpack] in the guest.
 func (f Files) Unpack(ctx context.Context, src io.Reader, dir, only string) (tarutil.Summary, error) {
 	return upload[tarutil.Summary](ctx, f.c, f.route("/tree", dir, map[string]any{"only": only}), src)
-}
-
-// source remembers its failure, which the transport would blame on the daemon.
-type source struct {
-	io.Reader
-	failure atomic.Pointer[error]
-}
-
-func (s *source) Read(b []byte) (int, error) {
-	n, err := s.Reader.Read(b)
-	if err != nil && !errors.Is(err, io.EOF) {
-		s.failure.Store(&err)
-	}
-	return n, err
-}
-
-func upload[T any](ctx context.Context, c *Client, path string, src io.Reader) (T, error) {
-	body := &source{Reader: src}
-	result, err := call[T](ctx, c, http.MethodPut, path, body)
-	if failure := body.failure.Load(); err != nil && failure != nil {
-		err = *failure
-	}
-	return result, err
-}
-
-// receive takes a reply of two parts: bytes, and an ArchiveEnd.
-func (f Files) receive(ctx context.Context, path string, dst io.Writer) (tarutil.Summary, error) {
-	var end ArchiveEnd
-	reply, err := f.c.send(ctx, http.MethodGet, path, nil)
-	if err != nil {
-		return end.Summary, err
-	}
-	defer reply.Body.Close()
-	_, params, _ := mime.ParseMediaType(reply.Header.Get("Content-Type")) // no boundary fails below
-	parts := multipart.NewReader(reply.Body, params["boundary"])
-	part, err := parts.NextRawPart()
-	if err == nil {
-		_, err = io.Copy(dst, part)
-	}
-	if err == nil {
-		part, err = parts.NextRawPart()
-	}
-	if err == nil {
-		err = json.NewDecoder(part).Decode(&end)
-	}
-	if err != nil {
-		return end.Summary, fmt.Errorf("the copy was cut short: %w", err)
-	} else if end.Error != nil {
-		return end.Summary, end.Error
-	}
-	return end.Summary, nil
 }
