@@ -72,14 +72,18 @@ func CreateScheduled(ctx context.Context, s *fs.Store, workspace string) (*Info,
 	return new(infoOf(workspace, reply.Snapshot, reply.Entry)), nil
 }
 
-// Retention says which automatic snapshots Prune keeps: the Last so many, all
-// Within an age, and the newest of each of the last Daily days that have one.
-type Retention = owner.Retention
+// Retention says which automatic snapshots Prune keeps: those that any field
+// names. At least one must be above zero.
+type Retention struct {
+	Last   int           // the newest so many
+	Within time.Duration // all that are younger
+	Daily  int           // the newest of each of the last so many days (UTC) that have one
+}
 
 // Prune removes the snapshots of kind "scheduled" and "replaced" that the rule,
 // applied to each kind apart, does not keep. It returns their names.
 func Prune(ctx context.Context, s *fs.Store, workspace string, rule Retention) ([]string, error) {
-	reply, err := call(ctx, s, workspace, owner.Request{Op: owner.OpPrune, Retention: rule})
+	reply, err := call(ctx, s, workspace, owner.Request{Op: owner.OpPrune, Retention: owner.Retention(rule)})
 	return reply.Removed, err
 }
 
