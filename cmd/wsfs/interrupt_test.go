@@ -43,9 +43,8 @@ func TestInterruptedPersistLeavesNothing(t *testing.T) {
 	hosts.New(t, env).Run("hydrate", "ws", tarOf(t, "f", noise(1, 40<<20)))
 	for _, sig := range []syscall.Signal{syscall.SIGINT, syscall.SIGTERM} {
 		proxy.Set(testenv.Fault{Method: "GET", Path: "packs/", Skip: 5, Latency: hosts.Deadline})
-		interrupt(t, hosts.New(t, proxy.Env).Command("persist", "ws", filepath.Join(dir, "a.tar")), sig, func() {
-			hosts.Eventually(t, "a partial file", func() bool { partial, _ := os.ReadDir(dir); return len(partial) > 0 })
-		})
+		cmd := hosts.New(t, proxy.Env).Command("persist", "ws", filepath.Join(dir, "a.tar"))
+		interrupt(t, cmd, sig, func() { awaitFileIn(t, cmd, dir) })
 		left, err := os.ReadDir(dir)
 		check(t, err)
 		expect(t, "files left", len(left), 0)

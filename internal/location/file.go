@@ -11,6 +11,10 @@ import (
 	"path/filepath"
 	"strings"
 	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"wsfs/internal/replace"
 )
 
 // maxLinks is the kernel's own limit.
@@ -34,13 +38,14 @@ func openFile(name string) (io.ReadCloser, int64, error) {
 	return f, st.Size(), nil
 }
 
-// fileWriter writes a temporary file that Commit renames to final, or, if final
-// is empty, straight to its destination.
+// fileWriter writes a draft that Commit puts in place, or, if it has none,
+// straight to its destination.
 type fileWriter struct {
 	ctx   context.Context
 	file  *os.File
-	final string
-	err   error // the first failure, or errFinished
+	draft *replace.Draft
+	dir   *os.File // the draft's
+	err   error    // the first failure, or errFinished
 }
 
 // IsStdout reports whether name is one of the usual names of standard output.
@@ -76,12 +81,15 @@ func createFile(ctx context.Context, name string) (Writer, error) {
 	if old != nil {
 		perm = old.Mode().Perm() // a private archive stays private
 	}
-	temp := filepath.Join(filepath.Dir(final), ".wsfs-partial-"+rand.Text())
-	f, err := os.OpenFile(temp, os.O_WRONLY|os.O_CREATE|os.O_EXCL, perm)
+	dir, err := os.OpenFile(filepath.Dir(final), unix.O_PATH|unix.O_DIRECTORY, 0)
 	if err != nil {
 		return nil, fmt.Errorf("create %s: %w", name, errors.Unwrap(err))
 	}
-	return &fileWriter{ctx: ctx, file: f, final: final}, nil
+	draft, err := replace.BeginAs(int(dir.Fd()), filepath.Base(final), ".wsfs-partial-"+rand.Text(), uint32(perm))
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("create %s: %w", name, err), dir.Close())
+	}
+	return &fileWriter{ctx: ctx, file: draft.File, draft: draft, dir: dir}, nil
 }
 
 // followLinks returns the path that writing to name would change, which need
@@ -116,7 +124,7 @@ func (w *fileWriter) Write(p []byte) (n int, err error) {
 	if w.err == nil {
 		w.err = w.ctx.Err()
 	}
-	if w.err == nil && w.final == "" {
+	if w.err == nil && w.draft == nil {
 		n, w.err = Interruptible(w.ctx, w.file).Write(p)
 	} else if w.err == nil {
 		n, w.err = w.file.Write(p)
@@ -157,29 +165,15 @@ func (w *fileWriter) Commit() error {
 	if w.err == nil {
 		w.err = w.ctx.Err()
 	}
-	if w.err == nil {
+	if w.err == nil && w.draft == nil {
 		w.err = w.sync()
+	} else if w.err == nil {
+		if err := w.draft.CommitDurably(); err != nil {
+			w.err = fmt.Errorf("finish %s: %w", filepath.Join(w.dir.Name(), w.file.Name()), err)
+		}
 	}
-	if err := w.err; err != nil {
-		return errors.Join(err, w.Abort())
-	}
-	w.err = errFinished
-	err := w.close()
-	if w.final == "" {
-		return err
-	}
-	if err == nil {
-		err = os.Rename(w.file.Name(), w.final)
-	}
-	if err != nil {
-		return errors.Join(err, os.Remove(w.file.Name()))
-	}
-	dir, err := os.Open(filepath.Dir(w.final))
-	if err != nil {
-		return err
-	}
-	defer dir.Close()
-	return dir.Sync()
+	err := w.err
+	return errors.Join(err, w.Abort())
 }
 
 func (w *fileWriter) sync() error {
@@ -190,20 +184,17 @@ func (w *fileWriter) sync() error {
 	return w.file.Sync()
 }
 
-func (w *fileWriter) close() error {
-	if w.file == os.Stdout {
-		return nil
-	}
-	return w.file.Close()
-}
-
+// Abort also releases what a Commit has finished with.
 func (w *fileWriter) Abort() error {
 	if errors.Is(w.err, errFinished) {
 		return nil
 	}
-	w.err = errFinished
-	if w.final == "" {
-		return w.close()
+	switch w.err = errFinished; {
+	case w.draft != nil:
+		w.draft.Discard()
+		return w.dir.Close()
+	case w.file == os.Stdout:
+		return nil
 	}
-	return errors.Join(w.close(), os.Remove(w.file.Name()))
+	return w.file.Close()
 }

@@ -25,8 +25,8 @@ func TempName(name string) string {
 	return ".snapd-part-" + rand.Text()[:10] + extension
 }
 
-// Draft is a new file of mode 0600. It has no name until Commit where the
-// filesystem allows that, and elsewhere a temporary one.
+// Draft is a new file. Where the filesystem allows that, it has no name until it
+// is whole, so that a killed process leaves nothing. Elsewhere it has a temporary one.
 type Draft struct {
 	*os.File
 	dir        int
@@ -34,26 +34,32 @@ type Draft struct {
 	linked     bool // temp exists
 }
 
-// Begin starts a file that is to be name in the directory dir, which must stay
-// open. The caller must call Discard, also after Commit.
-func Begin(dir int, name string) (*Draft, error) {
-	d := &Draft{dir: dir, name: name, temp: TempName(name)}
-	fd, err := open(dir, ".", unix.O_TMPFILE)
-	if d.linked = err != nil; d.linked {
-		if fd, err = open(dir, d.temp, unix.O_CREAT|unix.O_EXCL); err != nil {
-			return nil, err
-		}
+// Begin starts a file of mode 0600 that is to be name in the directory dir, which
+// must stay open. The caller must call Discard, also after Commit.
+func Begin(dir int, name string) (*Draft, error) { return BeginAs(dir, name, TempName(name), 0o600) }
+
+// BeginAs is Begin with a temporary name and a mode, to which the umask applies.
+func BeginAs(dir int, name, temp string, mode uint32) (*Draft, error) {
+	d := &Draft{dir: dir, name: name, temp: temp}
+	// Only by way of /proc can every user give a name to a file that has none.
+	if unix.Access("/proc/self/fd", unix.F_OK) == nil && d.open(".", unix.O_TMPFILE, mode) == nil {
+		return d, nil
 	}
-	d.File = os.NewFile(uintptr(fd), name)
+	if err := d.open(temp, unix.O_CREAT|unix.O_EXCL, mode); err != nil {
+		return nil, err
+	}
+	d.linked = true
 	return d, nil
 }
 
-func open(dir int, name string, flags int) (fd int, err error) {
-	err = retry(func() error {
-		fd, err = unix.Openat(dir, name, flags|unix.O_WRONLY|unix.O_CLOEXEC, 0o600)
+func (d *Draft) open(name string, flags int, mode uint32) error {
+	return retry(func() error {
+		fd, err := unix.Openat(d.dir, name, flags|unix.O_WRONLY|unix.O_CLOEXEC, mode)
+		if err == nil {
+			d.File = os.NewFile(uintptr(fd), d.name)
+		}
 		return err
 	})
-	return fd, err
 }
 
 func retry(call func() error) error {
@@ -74,13 +80,50 @@ func (d *Draft) Commit(mode uint32, modTime time.Time) error {
 		times := []unix.Timespec{{Nsec: unix.UTIME_OMIT}, {Sec: modTime.Unix(), Nsec: int64(modTime.Nanosecond())}}
 		err = retry(func() error { return unix.UtimesNano(d.path(), times) })
 	}
+	if err == nil {
+		err = d.link()
+	}
+	if err == nil {
+		err = d.rename()
+	}
+	return err
+}
+
+// CommitDurably gives the file its name, and returns once both are on the disk.
+func (d *Draft) CommitDurably() error {
+	err := d.Sync()
 	if err == nil && !d.linked {
+		if err = d.link(); err == nil {
+			err = d.Sync() // its count of links
+		}
+	}
+	if err == nil {
+		err = d.rename()
+	}
+	if err != nil {
+		return err
+	}
+	var dir int
+	err = retry(func() (err error) {
+		dir, err = unix.Openat(d.dir, ".", unix.O_RDONLY|unix.O_CLOEXEC, 0)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return errors.Join(retry(func() error { return unix.Fsync(dir) }), unix.Close(dir))
+}
+
+func (d *Draft) link() (err error) {
+	if !d.linked {
 		err = retry(func() error { return unix.Linkat(unix.AT_FDCWD, d.path(), d.dir, d.temp, unix.AT_SYMLINK_FOLLOW) })
 		d.linked = err == nil
 	}
-	if err == nil {
-		err = d.Close() // a bucket mount uploads here
-	}
+	return err
+}
+
+func (d *Draft) rename() error {
+	err := d.Close() // a bucket mount uploads here
 	if err == nil {
 		err = retry(func() error { return unix.Renameat(d.dir, d.temp, d.dir, d.name) })
 	}
