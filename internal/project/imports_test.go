@@ -1,0 +1,131 @@
+package project
+
+import (
+	"go/parser"
+	"go/token"
+	"io/fs"
+	"os"
+	"path"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+)
+
+var repository = os.DirFS("../..")
+
+// layers has the packages from the top down, each with all beneath its directory.
+// One may import its own layer and those below. A package that is not named, such
+// as a new one, is held to the layer of each package that imports it.
+var layers = [][]string{
+	{"cmd", "bench", "internal/testenv"},
+	{"internal/api", "internal/cli", "internal/repl", "internal/msb"},
+	{"sandbox"},
+	{"sandbox/qemu", "sandbox/firecracker", "internal/vmm", "internal/image", "internal/oci", "internal/policy", "internal/egress",
+		"internal/portgate", "internal/guestlink", "internal/guestagent", "client"},
+	{"snapshot"},
+	{"fs", "internal/persist", "internal/transfer"},
+	{"internal/owner", "internal/bucketfs"},
+	{"internal/hostmount", "internal/fuseconn"},
+	{"internal/vfs"},
+	{"internal/volume"},
+	{"internal/tree", "internal/pack", "internal/journal", "internal/location"},
+	{"internal/store"},
+	{"tarutil"},
+}
+
+// only lists all of this module that some packages may depend on: those that other
+// programs link, or that run in a guest, must not bring the store along.
+var only = map[string][]string{
+	"tarutil":         {"internal/replace"},
+	"client":          {"tarutil", "internal/replace"},
+	"cmd/snapd-guest": {"internal/guestagent", "internal/guestproto", "internal/netmux", "tarutil", "internal/replace"},
+}
+
+// layerOf returns -1 for a package that layers does not name.
+func layerOf(pkg string) int {
+	for ; pkg != "."; pkg = path.Dir(pkg) {
+		if i := slices.IndexFunc(layers, func(layer []string) bool { return slices.Contains(layer, pkg) }); i >= 0 {
+			return i
+		}
+	}
+	return -1
+}
+
+// files returns the repository's files with a suffix.
+func files(t *testing.T, suffix string) (names []string) {
+	err := fs.WalkDir(repository, ".", func(name string, entry fs.DirEntry, err error) error {
+		if err != nil {
+			return err
+		}
+		if entry.IsDir() && name != "." && (strings.HasPrefix(entry.Name(), ".") || slices.Contains([]string{"dist", "venv", "node_modules"}, entry.Name())) {
+			return fs.SkipDir
+		}
+		if strings.HasSuffix(name, suffix) {
+			names = append(names, name)
+		}
+		return nil
+	})
+	if err != nil || len(names) == 0 {
+		t.Fatalf("found no %s files: %v", suffix, err)
+	}
+	return names
+}
+
+func read(t *testing.T, name string) string {
+	text, err := fs.ReadFile(repository, name)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return string(text)
+}
+
+// imports maps each package to those of this module that it imports outside its tests.
+func imports(t *testing.T) map[string][]string {
+	graph := map[string][]string{}
+	for _, name := range files(t, ".go") {
+		if strings.HasSuffix(name, "_test.go") {
+			continue
+		}
+		file, err := parser.ParseFile(token.NewFileSet(), name, read(t, name), parser.ImportsOnly)
+		if err != nil {
+			t.Fatal(err)
+		}
+		for _, spec := range file.Imports {
+			imported, _ := strconv.Unquote(spec.Path.Value) // the parser has checked it
+			if ours, ok := strings.CutPrefix(imported, "wsfs/"); ok {
+				graph[path.Dir(name)] = append(graph[path.Dir(name)], ours)
+			}
+		}
+	}
+	return graph
+}
+
+func TestImportsPointDown(t *testing.T) {
+	graph := imports(t)
+	if !slices.Contains(graph["snapshot"], "fs") {
+		t.Fatal("the imports were not found")
+	}
+	for pkg := range graph {
+		seen := map[string]bool{}
+		var visit func(from string)
+		visit = func(from string) {
+			for _, to := range graph[from] {
+				if seen[to] {
+					continue
+				}
+				seen[to] = true
+				if layer := layerOf(to); layer >= 0 && layer < layerOf(pkg) {
+					t.Errorf("%s depends on %s, which is above it; the import is in %s", pkg, to, from)
+				} else if allowed, limited := only[pkg]; limited && !slices.Contains(allowed, to) {
+					t.Errorf("%s may depend only on %q, but %s imports %s", pkg, allowed, from, to)
+				} else if strings.HasPrefix(to, "internal/testenv") && strings.HasPrefix(pkg, "cmd/") {
+					t.Errorf("%s links %s, which is for tests; the import is in %s", pkg, to, from)
+				} else {
+					visit(to)
+				}
+			}
+		}
+		visit(pkg)
+	}
+}
