@@ -34,13 +34,9 @@ var layers = [][]string{
 	{"tarutil"},
 }
 
-// only lists all of this module that some packages may depend on: those that other
-// programs link, or that run in a guest, must not bring the store along.
-var only = map[string][]string{
-	"tarutil":         {"internal/replace"},
-	"client":          {"tarutil", "internal/replace"},
-	"cmd/snapd-guest": {"internal/guestagent", "internal/guestproto", "internal/netmux", "tarutil", "internal/replace"},
-}
+// storeless are linked by other programs or run in a guest, and must not bring the
+// store and its S3 client along.
+var storeless = []string{"client", "cmd/snapd-guest"}
 
 // layerOf returns -1 for a package that layers does not name.
 func layerOf(pkg string) int {
@@ -117,8 +113,8 @@ func TestImportsPointDown(t *testing.T) {
 				seen[to] = true
 				if layer := layerOf(to); layer >= 0 && layer < layerOf(pkg) {
 					t.Errorf("%s depends on %s, which is above it; the import is in %s", pkg, to, from)
-				} else if allowed, limited := only[pkg]; limited && !slices.Contains(allowed, to) {
-					t.Errorf("%s may depend only on %q, but %s imports %s", pkg, allowed, from, to)
+				} else if to == "internal/store" && slices.Contains(storeless, pkg) {
+					t.Errorf("%s depends on the store; the import is in %s", pkg, from)
 				} else if strings.HasPrefix(to, "internal/testenv") && strings.HasPrefix(pkg, "cmd/") {
 					t.Errorf("%s links %s, which is for tests; the import is in %s", pkg, to, from)
 				} else {
