@@ -47,8 +47,10 @@ func New(baseURL string, opts Options) (*Client, error) {
 	return c, nil
 }
 
-// Health describes a daemon that is ready.
+// Health describes a daemon.
 type Health struct {
+	Host        string `json:"host" doc:"What listings call its host"`
+	Draining    bool   `json:"draining" doc:"Whether it has been drained, and brings up no sandbox"`
 	Driver      string `json:"driver" doc:"The virtual machine monitor"`
 	Version     string `json:"version" doc:"The monitor's version"`
 	Accelerator string `json:"accelerator" enum:"kvm,tcg" doc:"tcg is emulation"`

@@ -20,7 +20,7 @@ const (
 	CodeCannotRun    Code = "cannot_run"
 	CodeStdinClosed  Code = "stdin_closed"
 	CodeUnsafeTar    Code = "unsafe_or_invalid_tar"
-	CodeUnavailable  Code = "unavailable" // the store does not answer, or the daemon is shutting down
+	CodeUnavailable  Code = "unavailable" // the store or the sandbox's host does not answer, or the daemon is drained or shutting down
 	CodeFailed       Code = "failed"
 )
 

@@ -87,6 +87,7 @@ type Sandbox struct {
 	ID            string            `json:"id" doc:"Differs between two sandboxes that had one name"`
 	State         State             `json:"state" enum:"starting,running,paused,resuming,stopped,lost,removing"`
 	Reason        string            `json:"reason,omitempty" doc:"Why it is lost"`
+	Moving        bool              `json:"moving,omitempty" doc:"A drain has paused it, and it goes on by itself"`
 	Host          string            `json:"host,omitempty" doc:"The host whose daemon holds it"`
 	Image         string            `json:"image"`
 	Workspace     string            `json:"workspace,omitempty" doc:"As given at creation"`
@@ -98,7 +99,7 @@ type Sandbox struct {
 	ReadOnlyPaths []string          `json:"read_only_paths,omitempty"`
 	Egress        []string          `json:"egress,omitempty"`
 	Secrets       []string          `json:"secrets,omitempty" doc:"Their names"`
-	Problems      []string          `json:"problems,omitempty" doc:"What its bucket mounts cannot show or upload; known only to the daemon that runs it"`
+	Problems      []string          `json:"problems,omitempty" doc:"What its bucket mounts cannot show or upload; not in a listing"`
 	Platform      Platform          `json:"platform,omitzero" doc:"What it last ran on"`
 	MemoryMiB     int               `json:"memory_mib"`
 	CPUs          int               `json:"cpus"`

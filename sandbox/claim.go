@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"wsfs/client"
@@ -26,6 +27,9 @@ type claim struct {
 	// news is signalled after each attempt to renew.
 	news chan struct{}
 
+	// moving is set during a drain's pause, which marks the record so.
+	moving atomic.Bool
+
 	writing sync.Mutex // held through a write; taken before mu
 	counted time.Time  // up to when rec.Ran counts; guarded by writing
 
@@ -43,12 +47,17 @@ func newID() string {
 // claim takes the lease of a record that has none, and changes it in the same
 // PUT. The caller has the name's turn.
 func (m *Manager) claim(ctx context.Context, r record, change func(*record)) (*claim, error) {
+	if r.State == removed && m.Draining() {
+		return nil, errDraining // it was admitted before the drain began
+	}
 	c := &claim{m: m, token: newID(), rec: r, done: make(chan struct{}), news: make(chan struct{}, 1)}
 	m.setClaim(r.Name, c.token)
 	if err := c.write(ctx, true, change); err != nil {
 		m.setClaim(r.Name, "")
+		traceOf(ctx, r.Name).find(Finding{Outrun: errors.Is(err, errTakenOver)})
 		return nil, err
 	}
+	traceOf(ctx, r.Name).find(Finding{Acted: true})
 	ctx, c.stop = context.WithCancel(context.WithoutCancel(ctx))
 	go c.renew(ctx)
 	return c, nil
@@ -145,8 +154,14 @@ func (c *claim) write(ctx context.Context, keepLease bool, change func(*record))
 	}
 	change(&next)
 	next.Format, next.Writer, next.Lease = recordFormat, c.token, nil
+	if next.State == client.Paused && c.moving.Load() {
+		next.Moving = true
+	}
 	if keepLease {
-		next.Lease = &lease{Host: c.m.hostname, Home: c.m.home, Expires: time.Now().Add(c.m.opts.Lease).UTC()}
+		next.Lease = &lease{
+			Host: c.m.opts.HostName, Home: c.m.home, Expires: time.Now().Add(c.m.opts.Lease).UTC(),
+			URL: c.m.opts.URL, Network: thisNetwork(),
+		}
 	}
 	for {
 		next.Seq = seq + 1
@@ -159,6 +174,7 @@ func (c *claim) write(ctx context.Context, keepLease bool, change func(*record))
 			c.mu.Lock()
 			c.rec, c.counted = next, now
 			c.mu.Unlock()
+			c.m.storeAnswered()
 			return nil
 		} else if !errors.Is(err, store.ErrConflict) {
 			return fmt.Errorf("write the record of sandbox %s: %w", next.Name, err)

@@ -4,15 +4,11 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"slices"
-	"strconv"
-	"strings"
 	"time"
 
 	"wsfs/client"
 	"wsfs/internal/guestproto"
-	"wsfs/internal/store"
 )
 
 const (
@@ -24,10 +20,6 @@ const (
 
 	// idleChecks is how often in an idle time a guest is asked for its jobs.
 	idleChecks = 4
-
-	// expiryPrefix holds an empty object SECOND.NAME for each paused sandbox that
-	// expires, so that one listing finds those that are due.
-	expiryPrefix = "expiries/"
 )
 
 func seconds(s float64) time.Duration { return time.Duration(s * float64(time.Second)) }
@@ -117,13 +109,14 @@ func (v *vm) doze(ctx context.Context, idle time.Duration) error {
 }
 
 // use returns the vm of a sandbox for one call, until done. It waits for one
-// that is on its way up, and wakes one that pauses when idle.
+// that is on its way up, and wakes one that pauses when idle or is moving.
 func (m *Manager) use(ctx context.Context, name string) (v *vm, done func(), err error) {
 	for {
 		m.mu.Lock()
 		v, turn := m.vms[name], m.turns[name]
-		if v != nil && !v.dozing {
+		if v != nil && !v.dozing && !v.claim.moving.Load() {
 			defer m.mu.Unlock()
+			traceOf(ctx, name).find(Finding{Acted: true})
 			if v.calls >= maxCalls {
 				return nil, nil, failure(client.CodeLimit, "sandbox %s has %d calls waiting; let some finish", name, maxCalls)
 			}
@@ -148,67 +141,10 @@ func (m *Manager) use(ctx context.Context, name string) (v *vm, done func(), err
 			return nil, nil, err
 		} else if r.Lease != nil && r.Lease.Home == m.home && m.changing(name) {
 			continue // it came up during the read
-		} else if r.State != client.Paused || r.IdlePauseSeconds == 0 {
+		} else if r.State != client.Paused || r.IdlePauseSeconds == 0 && !r.Moving {
 			return nil, nil, refusal(r)
-		} else if _, err := m.Resume(ctx, name); err != nil {
+		} else if _, err := m.Resume(ctx, name); err != nil && !awaitHandOver(ctx, r, err) {
 			return nil, nil, err
 		}
 	}
-}
-
-func (r *record) expiry(paused time.Time) time.Time {
-	return paused.Add(seconds(r.ExpirePausedSeconds))
-}
-
-// planExpiry comes before a sandbox is recorded as paused.
-func (m *Manager) planExpiry(ctx context.Context, r record, paused time.Time) error {
-	if r.ExpirePausedSeconds == 0 {
-		return nil
-	}
-	key := fmt.Sprintf("%s%d.%s", expiryPrefix, r.expiry(paused).Unix(), r.Name)
-	if _, err := m.store.Objects().Put(ctx, m.store.Key(key), nil, store.Condition{}); err != nil {
-		return fmt.Errorf("note when it expires: %w", err)
-	}
-	return nil
-}
-
-// expire removes the sandboxes that have been paused for too long. The record
-// decides; a note only says when to look at it.
-func (m *Manager) expire(ctx context.Context) {
-	prefix := m.store.Key(expiryPrefix)
-	notes, err := m.store.Objects().List(ctx, prefix)
-	for _, note := range notes {
-		second, name, _ := strings.Cut(strings.TrimPrefix(note.Key, prefix), ".")
-		due, _ := strconv.ParseInt(second, 10, 64)
-		if time.Now().Unix() < due {
-			continue
-		}
-		err = errors.Join(err, m.change(ctx, name, func(ctx context.Context) error {
-			if keep, err := m.expireOne(ctx, name, time.Unix(due, 0)); keep || err != nil {
-				return err
-			}
-			return m.store.Objects().Delete(ctx, note.Key)
-		}))
-	}
-	if err != nil && ctx.Err() == nil {
-		m.log.Warn("cannot remove the paused sandboxes that have expired", "error", err)
-	}
-}
-
-// expireOne reports whether the note is still needed.
-func (m *Manager) expireOne(ctx context.Context, name string, due time.Time) (keep bool, err error) {
-	r, err := m.current(ctx, name)
-	switch {
-	case err != nil || r.ExpirePausedSeconds == 0:
-		return false, err
-	case r.Lease != nil:
-		// It may be about to be recorded as paused, or to fail to resume.
-		return r.State != client.Running || time.Since(due) < time.Hour, nil
-	case r.State != client.Paused && r.State != client.Removing:
-		return false, nil
-	case r.State == client.Paused && time.Now().Before(r.expiry(r.Changed)):
-		return r.expiry(r.Changed).Unix() == due.Unix(), m.planExpiry(ctx, r, r.Changed)
-	}
-	m.log.Info("removing a paused sandbox that has expired", "sandbox", name)
-	return false, m.audited("expire", r, m.removeStored(ctx, r, false))
 }

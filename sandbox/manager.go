@@ -20,16 +20,18 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"wsfs/client"
 	"wsfs/internal/audit"
 	"wsfs/internal/bucketfs"
+	"wsfs/internal/lru"
 	"wsfs/internal/policy"
 	"wsfs/internal/volume"
 )
 
-// pausesAtOnce bounds the VMs that a shutdown stores at the same time.
+// pausesAtOnce bounds the VMs that a shutdown or a drain stores at the same time.
 const pausesAtOnce = 4
 
 // DefaultGuestTimeout is longer than the agent's own waits, whose errors say more.
@@ -44,7 +46,6 @@ type Manager struct {
 	host     *Host
 	log      *slog.Logger
 	opts     Options
-	hostname string
 	local    *localState
 	home     string // tells this daemon's leases from those of others
 	buffers  *bucketfs.Budget
@@ -54,8 +55,9 @@ type Manager struct {
 	ports    portTable
 	counting sync.Mutex // held from a new record until the sandboxes are counted
 
-	// tombstones holds their ETags by key, so that a listing reads each only once.
-	tombstones sync.Map
+	listed   *lru.Cache[string, listed] // by the record's key
+	draining atomic.Bool
+	lookNow  chan struct{} // asks for a look at the notes
 
 	// fault, if set, runs each stage of a change of state in its place.
 	fault func(stage string, run func() error) error
@@ -67,11 +69,12 @@ type Manager struct {
 	endChores context.CancelFunc
 	chores    sync.WaitGroup
 
-	mu      sync.Mutex
-	closing bool
-	turns   map[string]chan struct{} // closed when the change under way ends
-	claims  map[string]string        // the token of each claim
-	vms     map[string]*vm           // those that are recorded as running
+	mu       sync.Mutex
+	closing  bool
+	answered time.Time                // when the store last did
+	turns    map[string]chan struct{} // closed when the change under way ends
+	claims   map[string]string        // the token of each claim
+	vms      map[string]*vm           // those that are recorded as running
 }
 
 // Options configures a Manager. The zero value schedules nothing.
@@ -79,6 +82,11 @@ type Options struct {
 	// Policy is the namespace's rules. Nil restricts nothing.
 	Policy *policy.Namespace
 	Audit  *audit.Log
+
+	// HostName is what listings call this host. Empty means the kernel's name for it.
+	HostName string
+	// URL is where other daemons reach this one's API, if they can.
+	URL string
 
 	// Lease is how long the daemon's leases outlast it. Zero means volume.DefaultLease.
 	Lease time.Duration
@@ -110,13 +118,15 @@ func Open(ctx context.Context, store *volume.Store, host *Host, opts Options) (*
 	if err != nil {
 		return nil, err
 	}
+	opts.HostName = cmp.Or(opts.HostName, hostname)
 	local, err := openLocalState(store)
 	if err != nil {
 		return nil, err
 	}
 	m := &Manager{
 		store: store, host: host, log: store.Log(), opts: opts,
-		hostname: hostname, local: local, home: local.id + "@" + hostname, buffers: bucketfs.NewBudget(bucketMemory),
+		local: local, home: local.id + "@" + opts.HostName, buffers: bucketfs.NewBudget(bucketMemory),
+		listed: lru.New[string, listed](listMemory, nil), lookNow: make(chan struct{}, 1),
 		turns: map[string]chan struct{}{}, claims: map[string]string{}, vms: map[string]*vm{},
 	}
 	m.policy = cmp.Or(opts.Policy, new(policy.Config).Namespace(store.Config().Namespace))
@@ -126,9 +136,10 @@ func Open(ctx context.Context, store *volume.Store, host *Host, opts Options) (*
 		return nil, err
 	}
 	m.openPorts(ctx)
+	m.storeAnswered()
 	ctx, m.endChores = context.WithCancel(m.ctx)
 	m.every(ctx, opts.SnapshotEvery, m.takeSnapshots)
-	m.every(ctx, opts.Lease, m.expire)
+	m.chores.Go(func() { m.followNotes(ctx) })
 	m.every(ctx, opts.GCEvery, m.collectGarbage)
 	return m, nil
 }
@@ -141,9 +152,25 @@ func (m *Manager) Close(ctx context.Context) error {
 	defer context.AfterFunc(ctx, func() { m.cancel(context.Cause(ctx)) })()
 	defer m.closePorts()
 	m.endChores()
-	m.chores.Wait()
 	m.mu.Lock()
 	m.closing = true
+	m.mu.Unlock()
+	m.chores.Wait()
+	defer m.watches.Wait()
+	return m.eachVM(func(v *vm) error {
+		err := v.pause(m.ctx)
+		if err != nil {
+			v.lose(m.ctx, "it could not be paused when its daemon shut down")
+			return fmt.Errorf("pause %s: %w", v.name, err)
+		}
+		return nil
+	})
+}
+
+// eachVM runs do for the VMs that are here once the changes under way have
+// ended, pausesAtOnce at a time.
+func (m *Manager) eachVM(do func(*vm) error) error {
+	m.mu.Lock()
 	turns := maps.Clone(m.turns)
 	names := slices.AppendSeq(slices.Collect(maps.Keys(m.vms)), maps.Keys(turns))
 	m.mu.Unlock()
@@ -164,14 +191,10 @@ func (m *Manager) Close(ctx context.Context) error {
 			}
 			slots <- struct{}{}
 			defer func() { <-slots }()
-			if err := v.pause(m.ctx); err != nil {
-				errs[i] = fmt.Errorf("pause %s: %w", v.name, err)
-				v.lose(m.ctx, "it could not be paused when its daemon shut down")
-			}
+			errs[i] = do(v)
 		})
 	}
 	pauses.Wait()
-	m.watches.Wait()
 	return errors.Join(errs...)
 }
 
@@ -189,7 +212,10 @@ func (m *Manager) change(ctx context.Context, name string, do func(context.Conte
 		delete(m.turns, name)
 		close(turn)
 	}()
-	return do(m.ctx)
+	if m.vm(name) != nil {
+		traceOf(ctx, name).find(Finding{Acted: true})
+	}
+	return do(keepTrace(ctx, m.ctx))
 }
 
 func (m *Manager) takeTurn(ctx context.Context, name string) (chan struct{}, error) {

@@ -8,12 +8,16 @@ import (
 
 	"wsfs/client"
 	"wsfs/internal/audit"
+	"wsfs/internal/coded"
 	"wsfs/internal/policy"
 )
 
-// admit returns why the policy does not let a sandbox run. It is asked each time
-// that one comes up, since the policy may have changed or be another host's.
+// admit returns why a drain or the policy does not let a sandbox run. It is asked each
+// time that one comes up, since the policy may have changed or be another host's.
 func (m *Manager) admit(r record) error {
+	if m.Draining() {
+		return errDraining
+	}
 	if err := m.policy.Fits(r.describe()); err != nil {
 		return err
 	}
@@ -73,27 +77,14 @@ func (m *Manager) environment(r record) (map[string]string, error) {
 	return env, err
 }
 
-// AuditLabels returns a sandbox's labels, if there is an audit log to want them.
-func (m *Manager) AuditLabels(ctx context.Context, name string) map[string]string {
-	if m.opts.Audit == nil {
-		return nil
-	} else if v := m.vm(name); v != nil {
-		return v.claim.record().Labels
-	}
-	r, _ := m.fetch(ctx, name) // the call itself meets any error
-	return r.Labels
-}
-
 // entry describes what actor did to a sandbox, or was refused.
 func (m *Manager) entry(actor, action string, r record, err error) audit.Entry {
 	e := audit.Entry{Namespace: m.policy.Name(), Actor: actor, Action: action, Sandbox: r.Name, Labels: r.Labels, Outcome: audit.OK}
 	if err == nil {
 		return e
 	}
-	e.Outcome, e.Code, e.Reason = audit.Failed, string(client.CodeOf(err)), err.Error()
-	if slices.Contains([]client.Code{client.CodeForbidden, client.CodeUnauthorized, client.CodeLimit}, client.CodeOf(err)) {
-		e.Outcome = audit.Denied
-	}
+	code := client.CodeOf(err)
+	e.Outcome, e.Code, e.Reason = coded.Outcome(code), string(code), err.Error()
 	return e
 }
 

@@ -10,9 +10,8 @@ import (
 	"strings"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
 	"wsfs/client"
+	"wsfs/internal/coded"
 	"wsfs/internal/guestproto"
 	"wsfs/internal/store"
 	"wsfs/internal/vfs"
@@ -27,9 +26,6 @@ const (
 	// removed is the state of a tombstone. A record is never deleted, because
 	// some stores let a conditional PUT on a missing key succeed.
 	removed client.State = "removed"
-
-	// listReaders is how many records a listing reads at once.
-	listReaders = 16
 )
 
 // record is a sandbox as the store has it. It changes only by conditional PUT.
@@ -77,6 +73,9 @@ type record struct {
 	// PinnedBy is the sandbox whose pin a fork's workspace started with.
 	PinnedBy string `json:"pinned_by,omitempty"`
 
+	// Moving is set from a drain's pause until the sandbox is neither paused nor resuming.
+	Moving bool `json:"moving,omitempty"`
+
 	// Saved is the ID of the manifest that the last pause or stop stored.
 	Saved string `json:"saved,omitempty"`
 	// Run marks the local directory whose disks are newer than Saved.
@@ -91,6 +90,11 @@ type lease struct {
 	Host    string    `json:"host"`
 	Home    string    `json:"home"` // identifies the daemon's state directory
 	Expires time.Time `json:"expires"`
+
+	// URL is where other daemons reach it. If that is a loopback address, it holds
+	// only in the same Network.
+	URL     string `json:"url,omitempty"`
+	Network string `json:"network,omitempty"`
 }
 
 // account is what a sandbox's user is in its guest.
@@ -143,6 +147,7 @@ func (r *record) fresh() bool { return r.Saved == "" && r.Run == "" }
 
 func (r *record) enter(state client.State) {
 	r.State, r.Reason, r.Changed = state, "", time.Now().UTC()
+	r.Moving = r.Moving && (state == client.Paused || state == client.Resuming)
 }
 
 // rest enters a state in which the store has all of the sandbox.
@@ -153,7 +158,7 @@ func (r *record) rest(state client.State, saved string) {
 
 func (r *record) describe() client.Sandbox {
 	s := client.Sandbox{
-		Name: r.Name, ID: r.ID, State: r.State, Reason: r.Reason, Created: r.Created, Changed: r.Changed,
+		Name: r.Name, ID: r.ID, State: r.State, Reason: r.Reason, Moving: r.Moving, Created: r.Created, Changed: r.Changed,
 		Image: r.Image, Workspace: r.Workspace, ReadOnly: r.ReadOnly, Labels: r.Labels,
 		MemoryMiB: r.Shape.MemoryMiB, CPUs: r.Shape.CPUs, DiskBytes: r.DiskBytes,
 		User: r.user(), WorkspacePath: r.root(), ReadOnlyPaths: r.ReadOnlyPaths, Egress: r.Egress, Secrets: r.Secrets,
@@ -205,6 +210,7 @@ func (m *Manager) current(ctx context.Context, name string) (record, error) {
 	// A claim that ends during the read must not look like one that died.
 	ours := m.claimOn(name)
 	r, err := m.fetch(ctx, name)
+	defer func() { traceOf(ctx, name).read(r) }()
 	if err != nil || r.Lease == nil {
 		return r, err
 	}
@@ -244,51 +250,8 @@ func (m *Manager) Get(ctx context.Context, name string) (client.Sandbox, error) 
 	return s, err
 }
 
-// hasLabels reports whether it has each of labels, which are K=V or just K.
-func (r *record) hasLabels(labels []string) bool {
-	return !slices.ContainsFunc(labels, func(label string) bool {
-		name, want, exact := strings.Cut(label, "=")
-		got, ok := r.Labels[name]
-		return !ok || exact && got != want
-	})
-}
-
-// List describes the sandboxes that have the labels, in the order of their names.
-func (m *Manager) List(ctx context.Context, labels ...string) ([]client.Sandbox, error) {
-	prefix := m.store.Key(recordPrefix)
-	objects, err := m.store.Objects().List(ctx, prefix)
-	if err != nil {
-		return nil, fmt.Errorf("list the sandboxes: %w", err)
-	}
-	records := make([]record, len(objects))
-	group, ctx := errgroup.WithContext(ctx)
-	group.SetLimit(listReaders)
-	for i, object := range objects {
-		if etag, _ := m.tombstones.Load(object.Key); etag == object.ETag && object.ETag != "" {
-			records[i].State = removed
-			continue
-		}
-		group.Go(func() (err error) {
-			if records[i], err = m.current(ctx, strings.TrimPrefix(object.Key, prefix)); records[i].State == removed {
-				m.tombstones.Store(object.Key, records[i].etag)
-			}
-			return err
-		})
-	}
-	if err := group.Wait(); err != nil {
-		return nil, err
-	}
-	list := []client.Sandbox{}
-	for _, r := range records {
-		if r.State != removed && r.hasLabels(labels) {
-			list = append(list, r.describe())
-		}
-	}
-	return list, nil
-}
-
 func failure(code client.Code, format string, args ...any) error {
-	return &client.Error{Code: code, Message: fmt.Sprintf(format, args...)}
+	return coded.Errorf(code, format, args...)
 }
 
 // refusal says why a sandbox is in no state for what was asked of this daemon.

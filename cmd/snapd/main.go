@@ -25,7 +25,7 @@ type app struct {
 func main() {
 	a := &app{root: &cobra.Command{Use: "snapd", Short: "MicroVM sandboxes that pause into a bucket"}}
 	cobra.EnableCommandSorting = false
-	a.root.AddCommand(a.serveCommand(), a.setupCommand(), a.doctorCommand(), a.demoCommand(),
+	a.root.AddCommand(a.serveCommand(), a.drainCommand(), a.setupCommand(), a.doctorCommand(), a.demoCommand(),
 		a.createCommand(), a.runCommand(), a.execCommand(), a.jobsCommand(), a.waitCommand(), a.attachCommand())
 	a.root.AddCommand(a.stateCommands()...)
 	a.root.AddCommand(a.rmCommand(), a.listCommand(), a.statusCommand(), a.persistCommand(), a.hydrateCommand())

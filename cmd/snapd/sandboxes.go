@@ -215,6 +215,9 @@ func (a *app) statusCommand() *cobra.Command {
 			}
 			line("state", fmt.Sprintf("%s since %s", s.State, cli.Time(s.Changed)))
 			line("reason", s.Reason)
+			if s.Moving {
+				line("moving", "a drain has paused it, and it goes on by itself")
+			}
 			line("host", s.Host)
 			line("image", s.Image)
 			line("workspace", cmp.Or(s.Workspace, "(private)")+" "+string(s.WorkspaceMode))

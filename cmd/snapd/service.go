@@ -10,8 +10,11 @@ import (
 	"maps"
 	"net"
 	"net/http"
+	"os"
+	"regexp"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/spf13/pflag"
@@ -21,6 +24,7 @@ import (
 	"wsfs/internal/audit"
 	"wsfs/internal/cli"
 	"wsfs/internal/image"
+	"wsfs/internal/metrics"
 	"wsfs/internal/policy"
 	"wsfs/internal/store"
 	"wsfs/internal/volume"
@@ -34,9 +38,42 @@ const (
 )
 
 // serviceFlags say how others reach the daemon.
-type serviceFlags struct{}
+type serviceFlags struct{ advertise, hostName, metricsListen string }
 
-func (*serviceFlags) register(*pflag.FlagSet) {}
+func (f *serviceFlags) register(flags *pflag.FlagSet) {
+	flags.StringVar(&f.advertise, "advertise", "", "the `URL` at which other daemons on the store reach this one (default that of --listen, if it is one address)")
+	flags.StringVar(&f.hostName, "host-name", "", "the `NAME` of this host in listings; keep it across restarts (default the kernel's)")
+	flags.StringVar(&f.metricsListen, "metrics-listen", "", "serve /metrics, /healthz and /readyz at this `ADDR`, with no key and no TLS")
+}
+
+var validHostName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$`)
+
+// resolve checks the flags, and fills in the host's name.
+func (f *serviceFlags) resolve(secure bool) (err error) {
+	if f.advertise != "" {
+		u, err := api.ParseAdvertised(f.advertise)
+		if err != nil {
+			return cli.Usagef("--advertise: %w", err)
+		} else if secure && u.Scheme != "https" {
+			return cli.Usagef("--advertise: the config file has tls, so give an https URL")
+		}
+		f.advertise = u.String()
+	}
+	if f.hostName == "" {
+		f.hostName, err = os.Hostname()
+	} else if !validHostName.MatchString(f.hostName) {
+		err = cli.Usagef("--host-name %q: give up to 253 letters, digits, '.', '_' and '-', with a letter or digit first", f.hostName)
+	}
+	return err
+}
+
+// advertised returns the URL for other daemons, or nothing if there is none.
+func (f *serviceFlags) advertised(listening string) string {
+	if _, err := api.ParseAdvertised(listening); err != nil {
+		return f.advertise
+	}
+	return cmp.Or(f.advertise, listening)
+}
 
 // service is a running daemon.
 type service struct {
@@ -44,6 +81,15 @@ type service struct {
 	failed     chan error // the listener's end
 	namespaces map[string]api.Namespace
 	server     *http.Server
+	serving    atomic.Pointer[api.Config] // nil while it starts
+	releases   []func()                   // for when it has stopped
+}
+
+func (d *service) ready() error {
+	if cfg := d.serving.Load(); cfg != nil {
+		return cfg.Ready()
+	}
+	return errors.New("the daemon is starting")
 }
 
 // access returns who may call, and the namespaces that they reach.
@@ -95,6 +141,9 @@ func startDaemon(ctx context.Context, o serveOptions) (_ *service, err error) {
 	if err != nil {
 		return nil, err
 	}
+	if err := o.service.resolve(o.config.TLS.Cert != ""); err != nil {
+		return nil, err
+	}
 	listener, url, err := o.bind(len(cfg.Keys) == 0)
 	if err != nil {
 		return nil, err
@@ -107,6 +156,17 @@ func startDaemon(ctx context.Context, o serveOptions) (_ *service, err error) {
 		}
 	}()
 	log := o.store.Log
+	o.manager.HostName, o.manager.URL = o.service.hostName, o.service.advertised(url)
+	if o.manager.URL == "" {
+		log.Warn("other daemons cannot pass calls on to this one, which listens on all addresses; name one with --advertise")
+	}
+	if o.service.metricsListen != "" {
+		_, stop, err := metrics.Listen(o.service.metricsListen, api.Probes(d.ready), log)
+		if err != nil {
+			return nil, err
+		}
+		d.releases = append(d.releases, stop)
+	}
 	if o.config.AuditLog != "" {
 		if cfg.Audit, err = audit.Open(o.config.AuditLog, log); err != nil {
 			return nil, err
@@ -122,11 +182,15 @@ func startDaemon(ctx context.Context, o serveOptions) (_ *service, err error) {
 			return nil, err
 		}
 	}
-	cfg.Namespaces, cfg.Health = d.namespaces, host.Health()
-	log.Info("serving", "store", o.store.Store.URL, "namespaces", names,
+	cfg.Namespaces, cfg.Health, cfg.Log = d.namespaces, host.Health(), log
+	cfg.Health.Host = o.manager.HostName
+	log.Info("serving", "store", o.store.Store.URL, "namespaces", names, "host", o.manager.HostName, "advertise", o.manager.URL,
 		"driver", cfg.Health.Driver, "accelerator", cfg.Health.Accelerator, "reason", cfg.Health.Reason)
+	handler, release := api.New(cfg)
+	d.releases = append(d.releases, release)
+	d.serving.Store(&cfg)
 	d.server = &http.Server{
-		Handler:           boundBodies(api.New(cfg)),
+		Handler:           boundBodies(handler),
 		ReadHeaderTimeout: headerLimit,
 		IdleTimeout:       2 * time.Minute,
 		MaxHeaderBytes:    256 << 10,
@@ -173,6 +237,9 @@ func (d *service) openNamespace(ctx context.Context, o serveOptions, host *sandb
 // stop pauses the sandboxes first, so that their callers are told of it.
 func (d *service) stop(ctx context.Context) (err error) {
 	defer store.CloseIdleConnections()
+	for _, release := range d.releases {
+		defer release()
+	}
 	var closing sync.WaitGroup
 	errs := make(chan error, len(d.namespaces))
 	for _, n := range d.namespaces {

@@ -92,7 +92,6 @@ func (s *server) a2aRoutes() {
 		return names, err
 	})
 	a2aRoute(s, "delete", "DELETE /a2a/v1/sandboxes/{name}", func(ctx context.Context, name string, _ struct{}) (any, error) {
-		entryOf(ctx).Labels = s.Manager.AuditLabels(ctx, name)
 		return struct{}{}, ignoreMissing(s.Manager.Remove(context.WithoutCancel(ctx), name, false))
 	})
 	a2aRoute(s, "exec", "POST /a2a/v1/sandboxes/{name}/exec", func(ctx context.Context, name string, in a2aExec) (any, error) {
@@ -123,22 +122,28 @@ func (s *server) a2aRoutes() {
 // a2aRoute adds a route, whose handler gets the path's sandbox and the body.
 func a2aRoute[In any](s *server, action, pattern string, handle func(context.Context, string, In) (any, error)) {
 	s.mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
-		ctx, e := r.Context(), entryOf(r.Context())
+		e := entryOf(r.Context())
 		e.Action, e.Sandbox = "a2a."+action, r.PathValue("name")
 		var in In
-		var out any
+		serve := func(w http.ResponseWriter, r *http.Request) {
+			if out, err := handle(r.Context(), e.Sandbox, in); err != nil {
+				s.foreignProblem(r.Context(), err).write(w)
+			} else {
+				sendJSON(w, http.StatusOK, out)
+			}
+		}
 		body, err := readBody(w, r)
 		if err == nil && r.Method == http.MethodPost {
 			err = decodeStrictly(body, &in)
 		}
-		if err == nil {
-			out, err = handle(ctx, e.Sandbox, in)
+		if err == nil && e.Sandbox == "" {
+			serve(w, r)
+		} else if err == nil {
+			err = s.place(w, r, placed{sandbox: e.Sandbox, body: body, serve: serve})
 		}
 		if err != nil {
-			s.foreignProblem(ctx, err).write(w)
-			return
+			s.foreignProblem(r.Context(), err).write(w)
 		}
-		sendJSON(w, http.StatusOK, out)
 	})
 }
 

@@ -7,12 +7,14 @@ import (
 	"context"
 	"log/slog"
 	"net/http"
+	"sync"
 
 	"github.com/danielgtaylor/huma/v2"
 	"github.com/danielgtaylor/huma/v2/adapters/humago"
 
 	"wsfs/client"
 	"wsfs/internal/audit"
+	"wsfs/internal/metrics"
 	"wsfs/internal/policy"
 	"wsfs/internal/volume"
 	"wsfs/sandbox"
@@ -23,6 +25,7 @@ type Config struct {
 	Namespaces map[string]Namespace
 	Health     client.Health
 	Audit      *audit.Log
+	Log        *slog.Logger
 
 	// Keys lead callers to their namespaces. With none, the handler serves Home to
 	// the programs on this host, and must listen on loopback.
@@ -40,22 +43,29 @@ type Namespace struct {
 // server is the API of one namespace.
 type server struct {
 	Namespace
-	mux *http.ServeMux
-	api huma.API
-	log *slog.Logger
+	daemon *guard
+	mux    *http.ServeMux
+	api    huma.API
+	log    *slog.Logger
 }
 
-// New returns the handler of the whole API.
-func New(cfg Config) http.Handler {
-	g := &guard{Config: cfg, servers: map[string]*server{}}
+// New returns the handler of the whole API. Once that is out of use, release frees
+// its metrics and its connections to other daemons.
+func New(cfg Config) (_ http.Handler, release func()) {
+	g := &guard{Config: cfg, servers: map[string]*server{}, peers: newPeers(cfg.Log), probes: Probes(cfg.Ready), metrics: sync.OnceValue(metrics.Handler)}
 	g.strangers.Log = cfg.Audit
 	for name, n := range cfg.Namespaces {
-		g.servers[name] = newServer(n, cfg.Health)
+		g.servers[name] = newServer(n, g)
 	}
-	return g
+	forget := g.addMetrics()
+	return g, func() {
+		forget()
+		g.peers.near.CloseIdleConnections()
+		g.peers.far.CloseIdleConnections()
+	}
 }
 
-func newServer(n Namespace, health client.Health) *server {
+func newServer(n Namespace, g *guard) *server {
 	description := huma.DefaultConfig("snapd", "1")
 	description.Info.Description = "MicroVM sandboxes on wsfs workspaces."
 	description.Components.SecuritySchemes = map[string]*huma.SecurityScheme{"key": {Type: "http", Scheme: "bearer"}}
@@ -64,11 +74,16 @@ func newServer(n Namespace, health client.Health) *server {
 	description.DocsPath, description.SchemasPath, description.CreateHooks = "", "", nil
 	description.RejectUnknownQueryParameters = true
 
-	s := &server{Namespace: n, mux: http.NewServeMux(), log: n.Store.Log()}
+	s := &server{Namespace: n, daemon: g, mux: http.NewServeMux(), log: n.Store.Log()}
 	s.api = humago.New(s.mux, description)
-	s.api.UseMiddleware(s.describeCall)
+	s.api.UseMiddleware(describeCall, s.placeOperation)
 	route(s, "health", http.MethodGet, "/health", "Say how this daemon runs VMs",
-		func(context.Context, *struct{}) (client.Health, error) { return health, nil })
+		func(context.Context, *struct{}) (client.Health, error) {
+			health := g.Health
+			health.Draining = n.Manager.Draining()
+			return health, nil
+		})
+	s.operatorRoutes()
 	s.sandboxRoutes()
 	s.jobRoutes()
 	s.fileRoutes()

@@ -11,6 +11,7 @@ import (
 
 	"wsfs/client"
 	"wsfs/internal/audit"
+	"wsfs/internal/coded"
 )
 
 // recorder writes a request's audit entry as soon as its outcome is known: a
@@ -20,17 +21,22 @@ type recorder struct {
 	record func(audit.Entry)
 	entry  audit.Entry
 	status int
-	done   bool
+	done   bool // the entry is written, or is another daemon's to write
+
+	operator bool // the caller is one
+	relayed  bool // another daemon has forwarded the request
 }
 
 type recorderKey struct{}
 
+func recorderOf(ctx context.Context) *recorder { return ctx.Value(recorderKey{}).(*recorder) }
+
 // entryOf returns the audit entry of a request, for its handler to add to before
 // it replies.
-func entryOf(ctx context.Context) *audit.Entry { return &ctx.Value(recorderKey{}).(*recorder).entry }
+func entryOf(ctx context.Context) *audit.Entry { return &recorderOf(ctx).entry }
 
 // describeCall notes what a route's path and query say of a request.
-func (s *server) describeCall(ctx huma.Context, next func(huma.Context)) {
+func describeCall(ctx huma.Context, next func(huma.Context)) {
 	op, e := ctx.Operation(), entryOf(ctx.Context())
 	e.Action = op.OperationID
 	for _, target := range []string{ctx.Param("job"), ctx.Param("port"), ctx.Query("path"), ctx.Query("url")} {
@@ -40,7 +46,7 @@ func (s *server) describeCall(ctx huma.Context, next func(huma.Context)) {
 		}
 	}
 	if name := ctx.Param("name"); strings.HasPrefix(op.Path, "/v1/sandboxes/") {
-		e.Sandbox, e.Labels = name, s.Manager.AuditLabels(ctx.Context(), name)
+		e.Sandbox = name
 	} else {
 		e.Workspace = name
 	}
@@ -75,11 +81,12 @@ func (r *recorder) finish() {
 		return
 	}
 	switch r.done = true; {
-	case r.status == http.StatusUnauthorized || r.status == http.StatusForbidden || r.status == http.StatusTooManyRequests:
-		r.entry.Outcome = audit.Denied
 	case r.status >= http.StatusBadRequest:
-		r.entry.Outcome = audit.Failed
-	case r.entry.Action == "health":
+		if r.entry.Code == "" && r.status == http.StatusForbidden {
+			r.entry.Code = string(client.CodeForbidden) // a WebSocket's handshake is refused in plain text
+		}
+		r.entry.Outcome = coded.Outcome(client.Code(r.entry.Code))
+	case r.entry.Action == "health" || r.entry.Action == "metrics":
 		return
 	default:
 		r.entry.Outcome = audit.OK

@@ -71,7 +71,7 @@ func statedMemory(memoryMiB int) int {
 // wake resumes a sandbox that is paused, for which these protocols have no call.
 func (s *server) wake(ctx context.Context, name string) error {
 	box, err := s.Manager.Get(ctx, name)
-	if entryOf(ctx).Labels = box.Labels; err == nil && box.State == client.Paused {
+	if entryOf(ctx).Labels = box.Labels; err == nil && box.State == client.Paused && !box.Moving { // any call wakes a moving one
 		_, err = s.Manager.Resume(ctx, name)
 	}
 	return err

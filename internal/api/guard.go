@@ -28,6 +28,9 @@ type guard struct {
 	Config
 	servers   map[string]*server
 	strangers audit.Limiter
+	peers     *peers
+	probes    http.Handler
+	metrics   func() http.Handler
 }
 
 func (g *guard) ServeHTTP(w http.ResponseWriter, r *http.Request) {
@@ -35,6 +38,10 @@ func (g *guard) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if r.Method == http.MethodGet && r.URL.Path == microsandboxHealth {
 		w.Header().Set("Connection", "close") // as for any stranger
 		sendJSON(w, http.StatusOK, map[string]string{"message": "Service is healthy"})
+		return
+	}
+	if r.URL.Path == livePath || r.URL.Path == readyPath {
+		g.probe(w, r)
 		return
 	}
 	call := &recorder{ResponseWriter: w, record: g.Audit.Record, entry: audit.Entry{
@@ -52,8 +59,29 @@ func (g *guard) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		refusal.write(call)
 		return
 	}
-	call.entry.Actor, call.entry.Namespace = caller.Name, caller.Namespace
-	g.servers[caller.Namespace].mux.ServeHTTP(call, r.WithContext(context.WithValue(r.Context(), recorderKey{}, call)))
+	call.entry.Actor, call.entry.Namespace, call.operator = caller.Name, caller.Namespace, caller.Operator
+	s := g.servers[caller.Namespace]
+	if meant := r.Header.Get(daemonHeader); meant != "" {
+		if meant != sign(s.Manager.Home()) {
+			w.Header().Set("Connection", "close")
+			refuse(call, client.CodeForbidden, "the call was forwarded to a daemon on which its key leads to another namespace; give all daemons the same keys")
+			return
+		}
+		call.relayed, call.entry.Remote = true, r.Header.Get(callerHeader)+" via "+r.RemoteAddr
+	}
+	s.mux.ServeHTTP(call, r.WithContext(context.WithValue(r.Context(), recorderKey{}, call)))
+}
+
+// probe also answers the greeting of another daemon, whose connection alone is kept.
+func (g *guard) probe(w http.ResponseWriter, r *http.Request) {
+	w.Header().Set("Connection", "close")
+	for _, n := range g.Namespaces {
+		if home := n.Manager.Home(); r.Header.Get(daemonHeader) == sign(home) {
+			w.Header().Set(daemonHeader, countersign(home))
+			w.Header().Del("Connection")
+		}
+	}
+	g.probes.ServeHTTP(w, r)
 }
 
 // identify, for a daemon without keys, keeps out web pages, which can reach
@@ -72,5 +100,5 @@ func (g *guard) identify(r *http.Request) (policy.Caller, *problem) {
 	case !IsLoopback(r.Host):
 		return policy.Caller{}, newProblem(client.CodeForbidden, "without an API key, this daemon answers only as localhost or a loopback address; start it with SNAPD_API_KEY")
 	}
-	return policy.Caller{Name: "anonymous", Namespace: g.Home}, nil
+	return policy.Caller{Name: "anonymous", Namespace: g.Home, Operator: true}, nil
 }

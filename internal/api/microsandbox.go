@@ -40,28 +40,41 @@ func (s *server) microsandboxRoutes() {
 }
 
 func (s *microsandbox) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	ctx, e := r.Context(), entryOf(r.Context())
-	reply, status := msb.Reply{Version: "2.0"}, http.StatusOK
 	body, err := readBody(w, r)
-	if err == nil {
-		var call msb.Request
-		call, reply.Error = msb.Parse(body)
-		if reply.ID = call.ID; call.Method != "" {
-			e.Action, e.Sandbox = call.Method, call.Name()
-		}
-		if reply.Error != nil {
-			status = statuses[reply.Error.Kind]
-		} else {
-			reply.Result, err = s.dispatch(ctx, &call)
-		}
-	}
 	if err != nil {
-		p := s.foreignProblem(ctx, err)
-		status, reply.Result, reply.Error = p.Status, nil, &msb.Error{Code: msb.CodeServer, Kind: p.Code, Message: p.Message}
+		s.reply(w, r, msb.Reply{}, err)
+		return
 	}
-	if reply.Error != nil {
+	call, refusal := msb.Parse(body)
+	if e := entryOf(r.Context()); call.Method != "" {
+		e.Action, e.Sandbox = call.Method, call.Name()
+	}
+	serve := func(w http.ResponseWriter, r *http.Request) {
+		result, err := s.dispatch(r.Context(), &call)
+		s.reply(w, r, msb.Reply{ID: call.ID, Result: result}, err)
+	}
+	if refusal != nil {
+		s.reply(w, r, msb.Reply{ID: call.ID, Error: refusal}, nil)
+	} else if !call.Exact() {
+		serve(w, r)
+	} else if err := s.place(w, r, placed{sandbox: call.Name(), body: body, fromStore: call.Method == msb.GetMetrics, serve: serve}); err != nil {
+		s.reply(w, r, msb.Reply{ID: call.ID}, err)
+	}
+}
+
+// reply sends err in place of the result, if there is one.
+func (s *microsandbox) reply(w http.ResponseWriter, r *http.Request, reply msb.Reply, err error) {
+	status := http.StatusOK
+	if err != nil {
+		p := s.foreignProblem(r.Context(), err)
+		status, reply.Result, reply.Error = p.Status, nil, &msb.Error{Code: msb.CodeServer, Kind: p.Code, Message: p.Message}
+	} else if reply.Error != nil {
+		status = statuses[reply.Error.Kind]
+	}
+	if e := entryOf(r.Context()); reply.Error != nil {
 		e.Code, e.Reason = string(reply.Error.Kind), reply.Error.Message
 	}
+	reply.Version = "2.0"
 	sendJSON(w, status, reply)
 }
 

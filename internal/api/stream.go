@@ -64,12 +64,17 @@ func (g *guardedBody) Read(b []byte) (int, error) {
 	if g.finished {
 		return 0, http.ErrBodyReadAfterClose
 	}
-	if err := g.upload.conn.SetReadDeadline(time.Now().Add(stallLimit)); err != nil {
+	return readMoving(g.upload.conn, g.upload.body, b)
+}
+
+// readMoving reads from a request's body, unless that stalls.
+func readMoving(conn *http.ResponseController, body io.Reader, b []byte) (int, error) {
+	if err := conn.SetReadDeadline(time.Now().Add(stallLimit)); err != nil {
 		return 0, err
 	}
-	n, err := g.upload.body.Read(b)
+	n, err := body.Read(b)
 	if errors.Is(err, io.EOF) {
-		_ = g.upload.conn.SetReadDeadline(time.Time{}) // the work that follows may take longer
+		_ = conn.SetReadDeadline(time.Time{}) // the work that follows may take longer
 	}
 	return n, err
 }

@@ -2,7 +2,6 @@ package oci
 
 import (
 	"context"
-	"fmt"
 	"net"
 	"net/http"
 	"net/netip"
@@ -12,6 +11,7 @@ import (
 	"time"
 
 	"wsfs/client"
+	"wsfs/internal/coded"
 )
 
 const (
@@ -74,8 +74,8 @@ func (g *guard) allow(to *url.URL, addr netip.Addr) error {
 }
 
 func errPlainHTTP(to *url.URL) error {
-	return &client.Error{Code: client.CodeForbidden, Message: fmt.Sprintf("%.200q was not reached by HTTPS, and plain HTTP is only for loopback; "+
-		"check its address and its certificate", to.Host)}
+	return coded.Errorf(client.CodeForbidden, "%.200q was not reached by HTTPS, and plain HTTP is only for loopback; "+
+		"check its address and its certificate", to.Host)
 }
 
 func dial(ctx context.Context, network, address string) (net.Conn, error) {

@@ -26,6 +26,7 @@ import (
 	"github.com/klauspost/compress/zstd"
 
 	"wsfs/client"
+	"wsfs/internal/coded"
 )
 
 const (
@@ -45,7 +46,7 @@ const (
 )
 
 func invalid(format string, args ...any) error {
-	return &client.Error{Code: client.CodeInvalid, Message: fmt.Sprintf(format, args...)}
+	return coded.Errorf(client.CodeInvalid, format, args...)
 }
 
 // malformed blames the image for an error, unless that has a known cause.

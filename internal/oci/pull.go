@@ -17,6 +17,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
 
 	"wsfs/client"
+	"wsfs/internal/coded"
 )
 
 // AddressCheck returns why an address that host led to may not be connected to.
@@ -112,7 +113,7 @@ func (d download) Read(p []byte) (int, error) {
 }
 
 func (r *repository) failure(code client.Code, format string, args ...any) error {
-	return &client.Error{Code: code, Message: "the registry " + r.repo.RegistryStr() + " " + fmt.Sprintf(format, args...)}
+	return coded.Errorf(code, "the registry %s %s", r.repo.RegistryStr(), fmt.Sprintf(format, args...))
 }
 
 // explain quotes no reply and no URL. Either may hold credentials, and a reply

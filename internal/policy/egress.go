@@ -2,7 +2,6 @@ package policy
 
 import (
 	"errors"
-	"fmt"
 	"maps"
 	"net"
 	"net/netip"
@@ -12,6 +11,7 @@ import (
 	"strings"
 
 	"wsfs/client"
+	"wsfs/internal/coded"
 )
 
 // MaxEgress bounds the entries of one sandbox's egress list.
@@ -150,8 +150,8 @@ func (e Egress) Connect(host string, port int) error {
 }
 
 func (e Egress) refusal(target string) error {
-	return &client.Error{Code: client.CodeForbidden, Message: fmt.Sprintf(
-		"%.300q is not in the sandbox's egress list; name it with --egress, or the operator can in %s", target, e.n.setting("defaults.egress"))}
+	return coded.Errorf(client.CodeForbidden,
+		"%.300q is not in the sandbox's egress list; name it with --egress, or the operator can in %s", target, e.n.setting("defaults.egress"))
 }
 
 // notPublic is what netip's own tests leave out: shared and reserved ranges, and
@@ -174,8 +174,8 @@ func (e Egress) Address(host string, addr netip.Addr) error {
 		slices.ContainsFunc(e.n.config.PrivateNetworks, func(n Network) bool { return holds(n.prefix) }) {
 		return nil
 	}
-	return &client.Error{Code: client.CodeForbidden, Message: fmt.Sprintf(
-		"%.300q leads to %s, which is not a public address; the operator can allow it in private_networks", host, addr)}
+	return coded.Errorf(client.CodeForbidden,
+		"%.300q leads to %s, which is not a public address; the operator can allow it in private_networks", host, addr)
 }
 
 // Locate returns the address of a host that needs no resolver: a literal one, or
@@ -213,7 +213,7 @@ func (c *Config) checkHosts() (string, error) {
 func (e Egress) Socket(host string, to netip.AddrPort) error {
 	api, addr := e.n.config.API, to.Addr().Unmap()
 	if to.Port() == api.Port() && (addr.IsLoopback() || addr.IsUnspecified() || addr == api.Addr().Unmap()) {
-		return &client.Error{Code: client.CodeForbidden, Message: fmt.Sprintf("%.300q leads to the daemon's own API, which no setting allows", host)}
+		return coded.Errorf(client.CodeForbidden, "%.300q leads to the daemon's own API, which no setting allows", host)
 	}
 	return e.Address(host, addr)
 }

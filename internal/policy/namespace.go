@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"wsfs/client"
+	"wsfs/internal/coded"
 	"wsfs/internal/store"
 )
 
@@ -73,11 +74,11 @@ func (n *Namespace) Ports() Ports { return n.config.Ports }
 func (n *Namespace) setting(name string) string { return "namespaces." + n.name + "." + name }
 
 func (n *Namespace) deny(setting, format string, args ...any) error {
-	return &client.Error{Code: client.CodeForbidden, Message: fmt.Sprintf(format, args...) + "; the operator decides that in " + n.setting(setting)}
+	return coded.Errorf(client.CodeForbidden, "%s; the operator decides that in %s", fmt.Sprintf(format, args...), n.setting(setting))
 }
 
 func invalid(format string, args ...any) error {
-	return &client.Error{Code: client.CodeInvalid, Message: fmt.Sprintf(format, args...)}
+	return coded.Errorf(client.CodeInvalid, format, args...)
 }
 
 func (n *Namespace) check() (setting string, err error) {

@@ -15,6 +15,7 @@ import (
 	"unicode/utf8"
 
 	"wsfs/client"
+	"wsfs/internal/coded"
 )
 
 const maxSecret = 32 << 10
@@ -80,7 +81,7 @@ func (n *Namespace) SecretValues(names []string) (map[string]string, error) {
 		}
 		value, err := secret.read()
 		if err != nil {
-			return nil, &client.Error{Code: client.CodeUnavailable, Message: fmt.Sprintf("secret %q: %v; tell the operator", name, err)}
+			return nil, coded.Errorf(client.CodeUnavailable, "secret %q: %v; tell the operator", name, err)
 		}
 		values[cmp.Or(secret.As, name)] = value
 	}
@@ -92,6 +93,9 @@ type Key struct {
 	Name   string `yaml:"name"` // for the audit log
 	Source `yaml:",inline"`
 	SHA256 string `yaml:"sha256"`
+
+	// Operator also allows what concerns the whole daemon, such as a drain.
+	Operator bool `yaml:"operator"`
 }
 
 func (k Key) check() error {
@@ -105,7 +109,10 @@ func (k Key) check() error {
 }
 
 // Caller is whom a key stands for.
-type Caller struct{ Name, Namespace string }
+type Caller struct {
+	Name, Namespace string
+	Operator        bool
+}
 
 // Keyring finds callers by the hashes of their keys, so that the time of a
 // look-up tells nothing of a key.
@@ -117,14 +124,14 @@ func (r Keyring) Find(key string) (Caller, bool) {
 	return caller, ok && key != ""
 }
 
-// Keyring reads the file's keys, and adds one for the namespace home unless it is empty.
+// Keyring reads the file's keys, and adds an operator's for the namespace home unless it is empty.
 func (c *Config) Keyring(home, key string) (Keyring, error) {
 	ring := Keyring{}
 	if key != "" {
 		if c.Namespace(home) == nil {
 			return nil, fmt.Errorf("SNAPD_API_KEY is a key of the namespace %q, which the config file lacks; unset it, or give --namespace", home)
 		}
-		ring[sha256.Sum256([]byte(key))] = Caller{"SNAPD_API_KEY", home}
+		ring[sha256.Sum256([]byte(key))] = Caller{"SNAPD_API_KEY", home, true}
 	}
 	for _, name := range slices.Sorted(maps.Keys(c.Namespaces)) {
 		for _, k := range c.Namespaces[name].Keys {
@@ -139,7 +146,7 @@ func (c *Config) Keyring(home, key string) (Keyring, error) {
 			if other, taken := ring[sum]; taken && other.Namespace != name {
 				return nil, fmt.Errorf("key %q of namespace %s is also key %q of %s; give each its own", k.Name, name, other.Name, other.Namespace)
 			}
-			ring[sum] = Caller{k.Name, name}
+			ring[sum] = Caller{k.Name, name, k.Operator || ring[sum].Operator}
 		}
 	}
 	return ring, nil

@@ -156,10 +156,27 @@ func (s *s3Store) List(ctx context.Context, prefix string) ([]Info, error) {
 	return collect(ctx, s, prefix)
 }
 
+type beforeKey struct{}
+
+// Before lets a List under ctx leave out the keys from end on, so that it costs
+// no more however many those are. A store may return them all the same.
+func Before(ctx context.Context, end string) context.Context {
+	return context.WithValue(ctx, beforeKey{}, end)
+}
+
 func (s *s3Store) walk(ctx context.Context, prefix string, visit func(Info) error) error {
-	for object := range s.client.ListObjectsIter(ctx, s.bucket, minio.ListObjectsOptions{Prefix: s.prefix + prefix, Recursive: true}) {
+	const shortPage = 100
+	opts := minio.ListObjectsOptions{Prefix: s.prefix + prefix, Recursive: true}
+	end, bounded := ctx.Value(beforeKey{}).(string)
+	if bounded {
+		opts.MaxKeys = shortPage
+	}
+	for object := range s.client.ListObjectsIter(ctx, s.bucket, opts) {
 		if object.Err != nil {
 			return s.client.Explain(ctx, s.bucket, object.Err)
+		}
+		if bounded && object.Key >= s.prefix+end {
+			break
 		}
 		if strings.HasSuffix(object.Key, "/") && object.Size == 0 {
 			continue // a "folder" made by a console

@@ -1,0 +1,154 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"wsfs/client"
+)
+
+// handOverLimit is how long after a drain's pause a call waits for the drained
+// daemon to release the workspace, which it does after it has written the record.
+const handOverLimit = 10 * time.Second
+
+var (
+	errDraining = failure(client.CodeUnavailable, "this daemon is drained, and brings up no sandbox; ask another, or run `snapd drain --undo`")
+
+	errStoreSilent = errors.New("the store does not answer")
+)
+
+// Draining reports whether the daemon refuses to bring sandboxes up.
+func (m *Manager) Draining() bool { return m.draining.Load() }
+
+// Running returns how many sandboxes run here.
+func (m *Manager) Running() int { return len(m.running()) }
+
+// Ready returns why callers had better ask another daemon. It makes no request,
+// and its errors name nothing.
+func (m *Manager) Ready() error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	switch {
+	case m.closing:
+		return errShutdown
+	case m.Draining():
+		return errDraining
+	case time.Since(m.answered) > 2*m.opts.Lease: // the notes are listed once a lease
+		return errStoreSilent
+	}
+	return nil
+}
+
+func (m *Manager) storeAnswered() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.answered = time.Now()
+}
+
+// Drain stops bringing sandboxes up, and pauses those that run here as moving, for
+// any daemon that is not drained to resume. It returns their names. One that
+// cannot be paused runs on, and is named in the error.
+func (m *Manager) Drain() (paused []string, err error) {
+	m.draining.Store(true)
+	var mu sync.Mutex
+	err = m.eachVM(func(v *vm) error {
+		return v.inTurn(func(ctx context.Context) error {
+			if !m.Draining() {
+				return fmt.Errorf("sandbox %s runs on, since the drain was undone", v.name)
+			}
+			err := m.audited("drain", v.claim.record(), v.move(ctx))
+			if err == nil {
+				mu.Lock()
+				defer mu.Unlock()
+				paused = append(paused, v.name)
+			}
+			return err
+		})
+	})
+	slices.Sort(paused)
+	return paused, err
+}
+
+// Undrain lets the daemon bring sandboxes up again, first of all the moving ones
+// that no other has taken.
+func (m *Manager) Undrain() {
+	m.draining.Store(false)
+	select {
+	case m.lookNow <- struct{}{}:
+	default:
+	}
+}
+
+func (v *vm) move(ctx context.Context) error {
+	// Whoever lets a paused sandbox expire before a daemon is sure to have looked
+	// does not want it back.
+	r := v.claim.record()
+	v.claim.moving.Store(r.ExpirePausedSeconds == 0 || seconds(r.ExpirePausedSeconds) >= v.m.opts.Lease)
+	defer v.claim.moving.Store(false)
+	err := v.pause(ctx)
+	if r = v.claim.record(); r.Moving {
+		if failed := v.m.note(ctx, r.Name, r.Changed); failed != nil {
+			err = errors.Join(err, fmt.Errorf("sandbox %s is paused, but goes on only when it is called or resumed: %w", r.Name, failed))
+		}
+	}
+	return err
+}
+
+// pickUp resumes a moving sandbox. When ctx ends it does not wait for that, so
+// that a resume which is stuck holds up no shutdown's pauses.
+func (m *Manager) pickUp(ctx context.Context, r record) error {
+	done := make(chan error, 1)
+	m.watches.Go(func() {
+		ctx, trace := m.Trace(ctx, r.Name)
+		_, err := m.Resume(ctx, r.Name)
+		if f := trace.Finding(); f.Outrun || f.Owner != nil || errors.Is(err, errDraining) || errors.Is(err, errShutdown) {
+			done <- nil // it is another daemon's
+			return
+		}
+		done <- m.audited("pick-up", r, err)
+	})
+	select {
+	case err := <-done:
+		return err
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+// awaitHandOver reports, after a short wait, whether a resume of r that failed with
+// err is worth another try.
+func awaitHandOver(ctx context.Context, r record, err error) bool {
+	if !r.Moving || client.CodeOf(err) != client.CodeBusy || time.Since(r.Changed).Abs() > handOverLimit {
+		return false
+	}
+	select {
+	case <-time.After(100 * time.Millisecond):
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
+// Hold is Pause that also keeps a moving sandbox from going on by itself.
+func (m *Manager) Hold(ctx context.Context, name string) (client.Sandbox, error) {
+	if s, err := m.Pause(ctx, name); err != nil || !s.Moving {
+		return s, err
+	}
+	return m.transition(ctx, name, func(ctx context.Context, r record, v *vm) error {
+		switch {
+		case v != nil:
+			return v.pause(ctx)
+		case r.State != client.Paused || r.Lease != nil:
+			return refusal(r)
+		}
+		c, err := m.claim(ctx, r, func(*record) {})
+		if err != nil {
+			return err
+		}
+		return c.release(ctx, func(r *record) { r.Moving = false })
+	})
+}
