@@ -3,7 +3,6 @@ package main
 import (
 	"regexp"
 	"strings"
-	"syscall"
 	"testing"
 
 	"wsfs/client"
@@ -129,7 +128,7 @@ func TestABridgedWorkspace(t *testing.T) {
 		first.snapd("resume", "box")
 		first.sh("box", "echo newer > both")
 		eventually(t, "a scheduled snapshot has persisted it", func() bool { return d.wsfs("cat", "work", "both") == "newer\n" })
-		first.signal(syscall.SIGKILL)
+		first.crashHost()
 	})
 
 	run("a failed persist leaves the writes on the disk", func(t *testing.T, d *daemon) {

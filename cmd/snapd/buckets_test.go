@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"syscall"
 	"testing"
 
 	"wsfs/client"
@@ -216,8 +215,7 @@ func TestWhatCannotBeUploadedIsKept(t *testing.T) {
 	contains(t, kept("refused"), "refused\n", proxy.Env.URL("data/refused"))
 
 	halfWrite("crashed")
-	d.signal(syscall.SIGKILL)
-	eventually(t, "the monitors have died", func() bool { return len(d.monitors()) == 0 })
+	d.crashHost()
 	d = d.serve()
 	contains(t, kept("crashed"), "crashed\n", proxy.Env.URL("data/crashed"))
 	equal(t, "published", objects(t, proxy.Env, "data"), "")

@@ -6,7 +6,6 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
-	"syscall"
 	"testing"
 	"time"
 
@@ -86,7 +85,7 @@ func TestAGuestHarmsOnlyItself(t *testing.T) {
 		equal(t, "its workspace", d.wsfs("cat", "work", "file"), "usable\n")
 	})
 
-	shared.signal(syscall.SIGKILL)
+	shared.crashHost()
 	if log := fmt.Sprint(shared.process.Stderr); len(log) > 16<<10 {
 		t.Errorf("the daemon has logged %d bytes", len(log))
 	}

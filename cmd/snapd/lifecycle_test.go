@@ -5,7 +5,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
-	"syscall"
 	"testing"
 
 	"wsfs/client"
@@ -51,8 +50,7 @@ func TestStopCrashAndRemove(t *testing.T) {
 	contains(t, host.fails(1, "serve", "--listen", "127.0.0.1:0"), "another snapd")
 
 	d.sh("box", "echo crashed > /root/b; sync /root/b /root; echo acknowledged > unsynced")
-	d.signal(syscall.SIGKILL)
-	eventually(t, "the monitor has died with its daemon", func() bool { return len(d.monitors()) == 0 })
+	d.crashHost()
 	d = host.serve()
 	equal(t, "state after a crash", d.state("box"), client.Lost)
 	d.snapd("start", "box")

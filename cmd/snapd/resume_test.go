@@ -5,7 +5,6 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"syscall"
 	"testing"
 	"time"
 
@@ -16,7 +15,7 @@ import (
 	"wsfs/internal/volume"
 )
 
-// killDuring kills the daemon once a command has made a request that then hangs,
+// killDuring kills the daemon and its VMs once a command has made a request that then hangs,
 // and starts another on its state directory.
 func (d *daemon) killDuring(proxy *testenv.Proxy, at testenv.Fault, args ...string) *daemon {
 	d.t.Helper()
@@ -26,9 +25,8 @@ func (d *daemon) killDuring(proxy *testenv.Proxy, at testenv.Fault, args ...stri
 	cmd := d.command("snapd", args...)
 	must(0, cmd.Start())
 	eventually(d.t, "the request has come", func() bool { return proxy.Count(at.Method, at.Path) > before })
-	d.signal(syscall.SIGKILL)
+	d.crashHost()
 	_ = cmd.Wait()
-	eventually(d.t, "the monitors have died", func() bool { return len(d.monitors()) == 0 })
 	proxy.Set()
 	return d.serve()
 }
@@ -57,8 +55,7 @@ func TestADaemonIsKilledHalfway(t *testing.T) {
 	d.fails(1, "pause", "box")
 	proxy.Set()
 	d.sh("box", "echo later > file")
-	d.signal(syscall.SIGKILL)
-	eventually(t, "the monitors have died", func() bool { return len(d.monitors()) == 0 })
+	d.crashHost()
 	d = d.serve()
 	contains(t, d.fails(1, "resume", "box"), "is lost", "snapd start box")
 	equal(t, "its last write", d.wsfs("cat", "work", "file"), "later\n")
