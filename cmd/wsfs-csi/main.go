@@ -1,0 +1,68 @@
+// Command wsfs-csi is the CSI driver that gives Kubernetes pods workspaces as volumes.
+package main
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+
+	"github.com/spf13/cobra"
+
+	"wsfs/internal/cli"
+	"wsfs/internal/csi"
+	"wsfs/internal/hostmount"
+)
+
+func main() {
+	var settings cli.StoreFlags
+	var opts csi.Options
+	root := &cobra.Command{
+		Use:   "wsfs-csi --socket PATH [--node-id NAME]",
+		Short: "Give Kubernetes pods workspaces as volumes",
+		Long: "Serve CSI's identity and controller services, and with --node-id its node service.\n" +
+			"SIGTERM syncs the node's volumes and leaves them mounted.",
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+			if opts.Socket == "" {
+				return cli.Usagef("give --socket PATH")
+			} else if cmd.Flags().Changed("node-id") && opts.NodeID == "" {
+				return cli.Usagef("--node-id is empty: give the name of this node")
+			}
+			if opts.NodeID != "" {
+				if opts.Program, err = prepareNode(); err != nil {
+					return err
+				}
+			}
+			s, err := settings.Open(cmd)
+			if err != nil {
+				return err
+			}
+			defer s.Close()
+			opts.Version = cmd.Version
+			return csi.Serve(cmd.Context(), s, opts)
+		},
+	}
+	settings.Register(root.Flags())
+	root.Flags().StringVar(&opts.Socket, "socket", "", "the `PATH` of the Unix socket to listen on")
+	root.Flags().StringVar(&opts.NodeID, "node-id", "", "mount volumes here, as the node of this `NAME`; needs root")
+	os.Exit(cli.Main(root))
+}
+
+// prepareNode checks that this host can mount, and returns the path of wsfs.
+func prepareNode() (string, error) {
+	if os.Geteuid() != 0 {
+		return "", cli.Usagef("--node-id needs root, to make bind mounts")
+	} else if err := hostmount.Check(); err != nil {
+		return "", err
+	}
+	self, err := os.Executable()
+	if err != nil {
+		return "", err
+	}
+	program, err := exec.LookPath(filepath.Join(filepath.Dir(self), "wsfs"))
+	if err != nil {
+		return "", fmt.Errorf("the node service needs wsfs in the directory of wsfs-csi: %w", err)
+	}
+	return program, nil
+}
