@@ -12,6 +12,7 @@ import (
 	"wsfs/internal/cli"
 	"wsfs/internal/csi"
 	"wsfs/internal/hostmount"
+	"wsfs/internal/version"
 )
 
 func main() {
@@ -39,7 +40,7 @@ func main() {
 				return err
 			}
 			defer s.Close()
-			opts.Version = cmd.Version
+			opts.Version = version.Of(cmd.Name(), nil).Version
 			return csi.Serve(cmd.Context(), s, opts)
 		},
 	}

@@ -91,7 +91,12 @@ func (n *node) NodeStageVolume(ctx context.Context, req *pb.NodeStageVolumeReque
 			return nil, status.Errorf(codes.AlreadyExists, "volume %s is staged on %s in another way: unstage it first", old.Volume, old.Path)
 		}
 	}
-	return &pb.NodeStageVolumeResponse{}, n.mount(ctx, v)
+	err = n.mount(ctx, v)
+	// The orchestrator does not unstage what was refused.
+	if there, _ := inspect(v.Volume, v.Path); err != nil && there == absent && old == nil && v.Journal == 0 {
+		_ = n.forget(v) // it may not have been noted yet
+	}
+	return &pb.NodeStageVolumeResponse{}, err
 }
 
 // mount makes sure that the volume is alive on its staging path. The caller has the claim on it.
