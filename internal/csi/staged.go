@@ -7,7 +7,6 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"time"
 
 	"wsfs/internal/replace"
 	"wsfs/internal/volume"
@@ -78,9 +77,8 @@ func (n *node) save(v *staged) error {
 	if err == nil {
 		defer draft.Discard()
 		v.Format = volume.FormatVersion
-		// Without the sync, a power cut could leave an empty file, which would block the volume.
-		if err = errors.Join(json.NewEncoder(draft).Encode(v), draft.Sync()); err == nil {
-			err = draft.Commit(0o600, time.Now())
+		if err = json.NewEncoder(draft).Encode(v); err == nil {
+			err = draft.CommitDurably()
 		}
 	}
 	if err != nil {
