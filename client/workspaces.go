@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"io"
 	"net/http"
@@ -30,7 +31,8 @@ type Snapshot struct {
 	Inodes    int64             `json:"inodes"`
 }
 
-// Change is a path at which two trees differ.
+// Change is a path at which two trees differ. A Client puts the exact bytes into
+// Path and From.
 type Change struct {
 	Path   string   `json:"path"`
 	Kind   string   `json:"kind" enum:"added,removed,modified,renamed"`
@@ -42,7 +44,8 @@ type Change struct {
 	RawFrom []byte `json:"from_base64,omitempty" doc:"Likewise"`
 }
 
-// File describes a file of any type.
+// File describes a stored file of any type. A Client puts the exact bytes into
+// Name and Target.
 type File struct {
 	Name     string    `json:"name"`
 	Type     string    `json:"type" enum:"file,dir,symlink,fifo,socket,device"`
@@ -118,7 +121,11 @@ func (c *Client) Restore(ctx context.Context, workspace, snapshot string) (Resto
 
 // Diff returns what changed from one spec to another, by path.
 func (c *Client) Diff(ctx context.Context, from, to string) ([]Change, error) {
-	return call[[]Change](ctx, c, http.MethodGet, route("workspaces", from, "diff")+"?"+query(map[string]any{"to": to}).Encode(), nil)
+	changes, err := call[[]Change](ctx, c, http.MethodGet, route("workspaces", from, "diff")+"?"+query(map[string]any{"to": to}).Encode(), nil)
+	for i, change := range changes {
+		changes[i].Path, changes[i].From = cmp.Or(string(change.RawPath), change.Path), cmp.Or(string(change.RawFrom), change.From)
+	}
+	return changes, err
 }
 
 // ReadDir lists a directory of spec by name, or describes another kind of file.
@@ -127,6 +134,9 @@ func (c *Client) ReadDir(ctx context.Context, spec, path string) (all []File, er
 	for after := 0; ; after = len(all) {
 		q := query(map[string]any{"path": path, "skip": after, "limit": MaxFilesPerPage})
 		page, err := call[[]File](ctx, c, http.MethodGet, route("workspaces", spec, "files")+"?"+q.Encode(), nil)
+		for i, f := range page {
+			page[i].Name, page[i].Target = cmp.Or(string(f.RawName), f.Name), cmp.Or(string(f.RawTarget), f.Target)
+		}
 		if all = append(all, page...); err != nil || len(page) < MaxFilesPerPage {
 			return all, err
 		}
