@@ -42,11 +42,14 @@ func TestKilledPersistLeavesNoFile(t *testing.T) {
 	expect(t, "what is left", h.Shell(dir, "ls -A; cat a.tar"), "a.tar\nold")
 }
 
-// A mount has no nameless files, so there the archive starts under another name.
-func TestPersistHonoursTheUmaskWithOrWithoutATemporaryName(t *testing.T) {
-	h := hosts.New(t, testenv.Dir(t))
+// A bucket mount has no nameless files, so there the archive starts under another name.
+func TestPersistIntoEachKindOfDirectory(t *testing.T) {
+	env := testenv.S3(t)
+	h := hosts.New(t, env)
 	h.Run("hydrate", "ws", tarOf(t, "f", "text"))
-	for _, dir := range []string{t.TempDir(), h.Mount("archives").Dir} {
-		expect(t, dir, h.Shell(dir, "umask 027; wsfs persist ws a.tar >/dev/null; ls -A; stat -c %a a.tar; tar -xOf a.tar"), "a.tar\n640\ntext")
+	plain := t.TempDir()
+	for _, dir := range []string{plain, h.Mount("archives").Dir, h.Mount(env.URL("archives")).Dir} {
+		expect(t, dir, h.Shell(dir, "umask 027; wsfs persist ws a.tar >/dev/null; ls -A; tar -xOf a.tar"), "a.tar\ntext")
 	}
+	expect(t, "the mode", h.Shell(plain, "stat -c %a a.tar"), "640\n")
 }
