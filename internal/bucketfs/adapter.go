@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
 
 	"wsfs/internal/fuseconn"
 	"wsfs/internal/pack"
@@ -121,6 +122,7 @@ func (c *Conn) fillEntry(out *fuse.EntryOut, n *node) {
 		lifetime = c.opts.Refresh
 	}
 	n.Lookups++
+	c.touch(n)
 	n.expires, n.Misnamed, out.NodeId = time.Now().Add(lifetime), false, n.ID
 	out.SetEntryTimeout(lifetime)
 	out.SetAttrTimeout(attrLifetime)
@@ -140,6 +142,7 @@ func (a *adapter) Forget(id, count uint64) {
 	defer a.mu.Unlock()
 	if n := a.nodes[id]; n != nil {
 		n.Lookups -= min(count, n.Lookups)
+		a.touch(n)
 		a.tidy(n)
 	}
 }
@@ -160,12 +163,13 @@ func (a *adapter) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.AttrO
 		if a.opts.ReadOnly {
 			return syscall.EROFS
 		} else if in.Valid&fuse.FATTR_SIZE != 0 {
-			if err := a.resize(ctx, n, in.Size, in.Valid&fuse.FATTR_FH != 0); err != nil {
+			if err := a.resize(ctx, in.Unique, n, in.Size, in.Valid&fuse.FATTR_FH != 0); err != nil {
 				return err
 			}
 		}
 		a.mu.Lock()
 		defer a.mu.Unlock()
+		a.touch(n)
 		if perm := in.Mode & 0o777; in.Valid&fuse.FATTR_MODE != 0 && perm != n.Perm {
 			n.Perm = perm
 			a.keep(n)
@@ -185,18 +189,37 @@ func (a *adapter) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.AttrO
 }
 
 // resize uploads at once unless it came through a descriptor, whose close will.
-func (c *Conn) resize(ctx context.Context, n *node, size uint64, open bool) error {
+func (c *Conn) resize(ctx context.Context, request uint64, n *node, size uint64, open bool) error {
 	if n.Dir {
 		return syscall.EISDIR
 	} else if ctx == pack.NoWait {
 		return pack.ErrWouldWait
 	}
 	return c.claimed(ctx, exclusive, place{node: n}, func() error {
-		if err := c.truncate(ctx, n, size, true); err != nil || open {
+		if open {
+			return c.truncate(ctx, request, n, size, true)
+		}
+		c.setResizing(n, true)
+		defer c.setResizing(n, false)
+		if err := c.truncate(ctx, request, n, size, true); err != nil {
+			return err
+		} else if err := c.publish(ctx, n); err != nil || !c.marked(request) {
 			return err
 		}
-		return c.publish(ctx, n)
+		return c.locked(func() error {
+			if n.Misnamed { // by the upload of an earlier process
+				return syscall.ESTALE
+			}
+			return nil
+		})
 	})
+}
+
+func (c *Conn) setResizing(n *node, resizing bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	n.Resizing = resizing
+	c.touch(n)
 }
 
 func (a *adapter) Mknod(_ <-chan struct{}, in *fuse.MknodIn, name string, out *fuse.EntryOut) fuse.Status {
@@ -204,7 +227,7 @@ func (a *adapter) Mknod(_ <-chan struct{}, in *fuse.MknodIn, name string, out *f
 		return fuse.EPERM
 	}
 	return a.on(&in.InHeader, func(ctx context.Context, dir *node) error {
-		id, err := a.create(ctx, place{dir, name}, in.Mode, syscall.O_EXCL, a.into(out))
+		id, err := a.create(ctx, in.Unique, place{dir, name}, in.Mode, syscall.O_EXCL, a.into(out))
 		a.release(id)
 		return err
 	})
@@ -220,16 +243,24 @@ func (a *adapter) Link(<-chan struct{}, *fuse.LinkIn, string, *fuse.EntryOut) fu
 
 func (a *adapter) Mkdir(_ <-chan struct{}, in *fuse.MkdirIn, name string, out *fuse.EntryOut) fuse.Status {
 	return a.on(&in.InHeader, func(ctx context.Context, dir *node) error {
-		return a.mkdir(ctx, place{dir, name}, in.Mode, a.into(out))
+		p := place{dir, name}
+		if err := a.change(ctx, &intent{Request: in.Unique, Kind: doMkdir, Mode: in.Mode}, p); err != nil {
+			return err
+		}
+		return a.made(ctx, p, a.into(out))
 	})
 }
 
 func (a *adapter) Unlink(_ <-chan struct{}, h *fuse.InHeader, name string) fuse.Status {
-	return a.on(h, func(ctx context.Context, dir *node) error { return a.unlink(ctx, place{dir, name}) })
+	return a.on(h, func(ctx context.Context, dir *node) error {
+		return a.change(ctx, &intent{Request: h.Unique, Kind: doUnlink}, place{dir, name})
+	})
 }
 
 func (a *adapter) Rmdir(_ <-chan struct{}, h *fuse.InHeader, name string) fuse.Status {
-	return a.on(h, func(ctx context.Context, dir *node) error { return a.rmdir(ctx, place{dir, name}) })
+	return a.on(h, func(ctx context.Context, dir *node) error {
+		return a.change(ctx, &intent{Request: h.Unique, Kind: doRmdir}, place{dir, name})
+	})
 }
 
 func (a *adapter) Rename(_ <-chan struct{}, in *fuse.RenameIn, oldName, newName string) fuse.Status {
@@ -237,15 +268,17 @@ func (a *adapter) Rename(_ <-chan struct{}, in *fuse.RenameIn, oldName, newName 
 		to, err := a.node(in.Newdir)
 		if err != nil {
 			return err
+		} else if in.Flags&^unix.RENAME_NOREPLACE != 0 {
+			return syscall.EINVAL
 		}
-		return a.rename(ctx, place{from, oldName}, place{to, newName}, in.Flags)
+		return a.change(ctx, &intent{Request: in.Unique, Kind: doRename, Flags: in.Flags}, place{from, oldName}, place{to, newName})
 	})
 }
 
 func (a *adapter) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, out *fuse.CreateOut) fuse.Status {
 	return a.on(&in.InHeader, func(ctx context.Context, dir *node) (err error) {
 		out.OpenFlags = fuse.FOPEN_KEEP_CACHE
-		out.Fh, err = a.create(ctx, place{dir, name}, in.Mode, in.Flags, a.into(&out.EntryOut))
+		out.Fh, err = a.create(ctx, in.Unique, place{dir, name}, in.Mode, in.Flags, a.into(&out.EntryOut))
 		return err
 	})
 }
@@ -253,7 +286,7 @@ func (a *adapter) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, out 
 func (a *adapter) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
 	return a.on(&in.InHeader, func(ctx context.Context, n *node) (err error) {
 		out.OpenFlags = fuse.FOPEN_KEEP_CACHE
-		out.Fh, err = a.open(ctx, n, in.Flags)
+		out.Fh, err = a.open(ctx, in.Unique, n, in.Flags)
 		return err
 	})
 }
@@ -301,7 +334,11 @@ func (a *adapter) OpenDir(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut)
 		}
 		a.mu.Lock()
 		defer a.mu.Unlock()
-		out.Fh, err = a.newHandle(n, handleFacts{Listing: &listing{}})
+		if h := a.reopened(in.Unique); h != nil {
+			out.Fh = h.id
+			return nil
+		}
+		out.Fh, err = a.newHandle(n, handleFacts{Request: in.Unique, Listing: &listing{}})
 		return err
 	})
 }

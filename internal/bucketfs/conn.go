@@ -7,6 +7,10 @@
 // disk. It is dirty until it is uploaded, which is conditional on the version
 // that it started from.
 //
+// The trail is a local log of nodes, drafts, handles and intents, from which a
+// successor goes on if this process dies. An intent is a change of names that is
+// under way in the bucket. A token, in an object's metadata, says which write made it.
+//
 // Conn.mu guards all nodes, drafts and handles, and is never held while waiting
 // for the bucket. Work on the bucket holds a claim on its path instead. Methods
 // that neither take a context nor lock expect Conn.mu to be held.
@@ -42,9 +46,10 @@ type Options struct {
 	// Config has the URL s3://BUCKET/PREFIX.
 	Config   store.Config
 	ReadOnly bool
-	// Dir is a private directory for drafts. It is made if it is missing.
+	// Dir is a private directory for drafts and the trail. It is made if it is
+	// missing. A read-only mount can do without, but then cannot be adopted.
 	Dir string
-	// SpoolLimit bounds the bytes in Dir, and so the size of a file being written.
+	// SpoolLimit bounds the bytes of the drafts, and so the size of a file being written.
 	SpoolLimit int64
 	// Budget is shared by the mounts of a process. Nil means a default one.
 	Budget *Budget
@@ -73,7 +78,14 @@ type Conn struct {
 	retryAfter time.Duration
 	drained    atomic.Bool // no upload starts by itself until the next request
 
-	mu        sync.Mutex
+	// Fixed once Adopt has returned, and by request: what earlier processes began.
+	adopted  time.Time
+	outcomes map[uint64]*outcome
+	opened   map[uint64]uint64 // handles
+
+	mu        guard
+	trail     trail
+	intents   map[uint64]*intent // by request
 	root      *node
 	nodes     map[uint64]*node
 	handles   map[uint64]*handle
@@ -82,6 +94,7 @@ type Conn struct {
 	absent    map[place]time.Time // names that the bucket did not have
 	claims    map[*claim]bool
 	drafts    map[*node]bool
+	discarded []*draft                // to be removed once the trail no longer names them
 	spooled   int64                   // bytes reserved for drafts
 	kept      int                     // nodes with Kept set
 	listings  int                     // handles of directories
@@ -110,14 +123,31 @@ func Check(ctx context.Context, cfg store.Config) error {
 // New returns a connection whose first request will be INIT. It sends no request
 // to the bucket.
 func New(_ context.Context, opts Options) (*Conn, error) {
+	return start(opts, func(*Conn) error { return nil })
+}
+
+// start returns a connection with a new trail, which begins at what load leaves.
+func start(opts Options, load func(*Conn) error) (*Conn, error) {
 	c, err := newConn(opts)
 	if err != nil {
 		return nil, err
 	}
-	if err := c.pinMountPoints(); err != nil {
+	trailErr := c.newLedger()
+	c.dispatch()
+	if err = load(c); err == nil {
+		err = c.pinMountPoints()
+	}
+	if err != nil {
 		c.Close()
+		c.removeTrail()
 		return nil, err
 	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if trailErr == nil && opts.Dir != "" {
+		trailErr = c.rewriteTrail()
+	}
+	c.keepTrail(trailErr)
 	return c, nil
 }
 
@@ -140,16 +170,23 @@ func newConn(opts Options) (*Conn, error) {
 		opts: opts, bucket: b, retryAfter: retryAfter, root: newNode(facts{ID: fuse.FUSE_ROOT_ID, Dir: true, Perm: dirPerm, Mtime: now()}), lastID: fuse.FUSE_ROOT_ID,
 		handles: map[uint64]*handle{}, local: map[*node]bool{}, absent: map[place]time.Time{}, claims: map[*claim]bool{},
 		drafts: map[*node]bool{}, uploads: map[*node]chan struct{}{},
+		intents: map[uint64]*intent{}, outcomes: map[uint64]*outcome{}, opened: map[uint64]uint64{},
 	}
+	c.mu.leaving = c.leave
 	c.root.pinned, c.nodes = true, map[uint64]*node{c.root.ID: c.root}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
+	return c, nil
+}
+
+// dispatch makes the Dispatcher, once the trail has its ledger.
+func (c *Conn) dispatch() {
 	c.dispatcher = fuseconn.NewDispatcher(fuseconn.Service{
-		Served: served, Capabilities: fuse.CAP_ATOMIC_O_TRUNC, Killed: opts.Killed, Failed: c.status,
+		Served: served, Capabilities: fuse.CAP_ATOMIC_O_TRUNC, Killed: c.opts.Killed, Failed: c.status,
+		Ledger: c.trail.ledger, LastChange: c.trail.number,
 		Adapter: func(fixed context.Context) fuse.RawFileSystem {
 			return &adapter{fuse.NewDefaultRawFileSystem(), c, fixed}
 		},
 	})
-	return c, nil
 }
 
 func (c *Conn) pinMountPoints() error {
@@ -186,8 +223,7 @@ func (c *Conn) Handle(request []byte, reply func([]byte)) {
 // Drain returns once every request so far has been answered, and the uploads in
 // the background have ended. The caller has stopped calling Handle.
 func (c *Conn) Drain(ctx context.Context) error {
-	c.drained.Store(true)
-	if err := c.dispatcher.Drain(ctx); err != nil {
+	if err := c.drainRequests(ctx); err != nil {
 		return err
 	}
 	for {
@@ -205,8 +241,16 @@ func (c *Conn) Drain(ctx context.Context) error {
 	}
 }
 
+func (c *Conn) drainRequests(ctx context.Context) error {
+	c.drained.Store(true)
+	if err := c.dispatcher.Drain(ctx); err != nil {
+		return err
+	}
+	return c.awaitInherited(ctx)
+}
+
 // Close gives up whatever waits, and publishes nothing. The files in Options.Dir
-// stay. It may be repeated.
+// stay, and Adopt can go on from them. It may be repeated.
 func (c *Conn) Close() {
 	c.mu.Lock()
 	c.cancel()
@@ -214,13 +258,16 @@ func (c *Conn) Close() {
 		c.retry.Stop()
 	}
 	c.mu.Unlock()
-	c.dispatcher.Close()
+	if c.dispatcher != nil {
+		c.dispatcher.Close()
+	}
 	c.running.Wait()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for n := range c.drafts {
 		_ = n.draft.file.Close() // each write was checked
 	}
+	c.trail.close()
 }
 
 // spawn runs fn in the background, unless the Conn is closed.

@@ -265,18 +265,23 @@ func FuzzResume(f *testing.F) {
 		if err != nil {
 			return
 		}
-		defer c.Close()
-		k := &kernel{c, t}
-		_, _ = k.send(opRead, 3, transfer(4, 0, 10))
-		_, _ = k.send(opReadDirPlus, 1, transfer(7, 3, 4096))
-		_, _ = k.send(opWrite, 5, transfer(6, 4, 1), []byte("x"))
-		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
-		defer cancel()
-		check(t, c.Invalidate(ctx))
-		_ = c.Publish(ctx) // a conflict is as good an outcome as any
-		if problems := strings.Join(c.Status().Problems, "\n"); strings.Contains(problems, "failed: panic: ") {
-			t.Fatal(problems)
-		}
-		expect(t, "what left the prefix", b.escaped.Load(), nil)
+		useBusy(t, c, b)
 	})
+}
+
+// useBusy goes on with what may be a damaged busyKernel's state.
+func useBusy(t *testing.T, c *Conn, b *oddBucket) {
+	defer c.Close()
+	k := &kernel{Conn: c, t: t}
+	_, _ = k.send(opRead, 3, transfer(4, 0, 10))
+	_, _ = k.send(opReadDirPlus, 1, transfer(7, 3, 4096))
+	_, _ = k.send(opWrite, 5, transfer(6, 4, 1), []byte("x"))
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	check(t, c.Invalidate(ctx))
+	_ = c.Publish(ctx) // a conflict is as good an outcome as any
+	if problems := strings.Join(c.Status().Problems, "\n"); strings.Contains(problems, "failed: panic: ") {
+		t.Fatal(problems)
+	}
+	expect(t, "what left the prefix", b.escaped.Load(), nil)
 }

@@ -28,15 +28,19 @@ const (
 	noteSuffix = ".url"
 )
 
-// draftFacts is what a pause saves of a draft.
+// draftFacts is what a pause and the trail keep of a draft.
 type draftFacts struct {
 	File  string `json:"file"`
 	Dirty bool   `json:"dirty,omitempty"`
 	// Written is set once a dirty draft is more than an open has left it. Until
 	// then a close does not upload it: a shell closes a duplicate before it writes.
 	Written bool `json:"written,omitempty"`
-	// Unsure holds the tokens of uploads that failed, but may yet have landed.
+	// Token is that of every upload of the present content, once there may be one.
+	Token string `json:"token,omitempty"`
+	// Unsure holds the tokens of uploads that may have landed, unknown to us.
 	Unsure []string `json:"unsure,omitempty"`
+	// Aside is the token after which a conflict copy that may have landed is named.
+	Aside string `json:"aside,omitempty"`
 }
 
 type draft struct {
@@ -76,32 +80,58 @@ func (c *Conn) newDraft(size int64) (*draft, error) {
 func (c *Conn) discard(d *draft) {
 	c.spooled -= d.reserved
 	d.reserved = 0
-	// What stays goes with the directory. Closing frees the blocks, which takes time.
-	_, _ = os.Remove(d.file.Name()), os.Remove(d.file.Name()+noteSuffix)
-	if closeFile := func() { _ = d.file.Close() }; !c.spawn(closeFile) {
-		closeFile()
+	c.discarded = append(c.discarded, d)
+}
+
+func (c *Conn) removeDiscarded() {
+	for _, d := range c.discarded {
+		// What stays goes with the directory. Closing frees the blocks, which takes time.
+		_, _ = os.Remove(d.file.Name()), os.Remove(d.file.Name()+noteSuffix)
+		if closeFile := func() { _ = d.file.Close() }; !c.spawn(closeFile) {
+			closeFile()
+		}
 	}
+	c.discarded = nil
 }
 
 func (c *Conn) dropDraft(n *node) {
 	c.discard(n.draft)
 	n.draft = nil
 	delete(c.drafts, n)
+	c.touch(n)
 }
 
-// soil marks a draft as having something to upload.
-func (c *Conn) soil(n *node) {
-	if !n.draft.Dirty && n.parent != nil {
-		n.draft.Dirty, c.local[n], n.content = true, true, contents.Add(1)
+// soil marks a draft as having something new to upload, before its file changes.
+func (c *Conn) soil(n *node, written bool) {
+	d := n.draft
+	if !d.Dirty && n.parent != nil {
+		d.Dirty, c.local[n], n.content = true, true, contents.Add(1)
 		c.writeNote(n)
+		c.touch(n)
 	}
+	if written = d.Dirty && (written || d.Written); written != d.Written || d.Token != "" {
+		d.Written, d.Token = written, ""
+		c.touch(n)
+	}
+}
+
+// token returns the token for an upload of a dirty draft.
+func (c *Conn) token(n *node) string {
+	d := n.draft
+	if d.Token == "" {
+		d.Token = rand.Text()
+		d.Unsure = append(d.Unsure[max(len(d.Unsure)-maxUnsure+1, 0):], d.Token)
+		c.touch(n)
+	}
+	return d.Token
 }
 
 // clean marks a draft as having nothing to upload.
 func (c *Conn) clean(n *node) {
-	n.draft.Dirty, n.draft.Written, n.draft.Unsure = false, false, nil
+	n.draft.draftFacts = draftFacts{File: n.draft.File}
+	c.touch(n)
 	delete(c.local, n)
-	c.problems.solve(n.draft.File)
+	c.solve(n.draft.File)
 	_ = os.Remove(n.draft.file.Name() + noteSuffix) // goes with the draft at the latest
 }
 
@@ -146,6 +176,7 @@ func (c *Conn) prepare(ctx context.Context, n *node, keep, room int64, ready fun
 			return err
 		}
 		n.draft, n.Size, c.drafts[n] = d, keep, true
+		c.touch(n)
 		ready()
 		return nil
 	})
@@ -201,9 +232,8 @@ func (c *Conn) edit(ctx context.Context, n *node, keep, room int64, written bool
 	var d *draft
 	var old int64
 	if err := c.prepare(ctx, n, keep, room, func() {
-		c.soil(n)
+		c.soil(n, written)
 		d, old = n.draft, n.Size
-		d.Written = d.Dirty && (written || d.Written)
 	}); err != nil {
 		return err
 	}
@@ -215,6 +245,7 @@ func (c *Conn) edit(ctx context.Context, n *node, keep, room int64, written bool
 	return c.locked(func() error {
 		if n.draft == d {
 			n.Size, n.Mtime = size, now()
+			c.touch(n)
 			_ = c.reserve(d, size) // no more than it had
 			c.tidy(n)
 		}
@@ -237,12 +268,20 @@ func (c *Conn) write(ctx context.Context, n *node, offset uint64, data []byte) e
 	})
 }
 
-// truncate is edit for a new size.
-func (c *Conn) truncate(ctx context.Context, n *node, size uint64, written bool) error {
+// truncate is edit for a new size. Doing it twice could undo a write, or repeat an upload.
+func (c *Conn) truncate(ctx context.Context, request uint64, n *node, size uint64, written bool) error {
 	if size > maxFileSize {
 		return syscall.EFBIG
+	} else if c.marked(request) {
+		return nil
 	}
-	return c.edit(ctx, n, int64(size), int64(size), written, func(f *os.File, _ int64) (int64, error) {
+	if err := c.edit(ctx, n, int64(size), int64(size), written, func(f *os.File, _ int64) (int64, error) {
 		return int64(size), f.Truncate(int64(size))
-	})
+	}); err != nil {
+		return err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.mark(request)
+	return nil
 }

@@ -15,8 +15,9 @@ const (
 	maxListings = 4096
 )
 
-// handleFacts is what a pause saves of a handle.
+// handleFacts is what a pause and the trail keep of a handle.
 type handleFacts struct {
+	Request  uint64   `json:"request,omitempty"` // that opened it
 	Write    bool     `json:"write,omitempty"`
 	Diverted bool     `json:"diverted,omitempty"` // its writes go to a conflict copy
 	Listing  *listing `json:"listing,omitempty"`  // of a directory
@@ -24,6 +25,7 @@ type handleFacts struct {
 
 type handle struct {
 	handleFacts
+	id      uint64
 	node    *node
 	stream  stream
 	reading bool // a request is fetching a page of Listing
@@ -37,7 +39,8 @@ func (c *Conn) roomForHandle(dir bool) error {
 }
 
 func (c *Conn) addHandle(id uint64, n *node, f handleFacts) {
-	c.handles[id] = &handle{handleFacts: f, node: n}
+	c.handles[id] = &handle{handleFacts: f, id: id, node: n}
+	c.touchHandle(c.handles[id])
 	if n.handles++; f.Write {
 		n.writers++
 	}
@@ -58,9 +61,14 @@ func (c *Conn) newHandle(n *node, f handleFacts) (id uint64, err error) {
 	return c.lastID, nil
 }
 
+// reopened returns the handle that an earlier process made for a request, if any.
+// A second one would never be released, and keep its file from being uploaded.
+func (c *Conn) reopened(request uint64) *handle { return c.handles[c.opened[request]] }
+
 func (c *Conn) closeHandle(id uint64) {
 	h := c.handles[id]
 	delete(c.handles, id)
+	c.touchHandle(h)
 	if h.node.handles--; h.Write {
 		h.node.writers--
 	}
@@ -76,7 +84,7 @@ func writes(flags uint32) bool { return flags&syscall.O_ACCMODE != syscall.O_RDO
 
 // open makes sure that the node is the current version. If it is not, ESTALE has
 // the kernel look the name up again and retry, so programs never see that.
-func (c *Conn) open(ctx context.Context, n *node, flags uint32) (id uint64, err error) {
+func (c *Conn) open(ctx context.Context, request uint64, n *node, flags uint32) (id uint64, err error) {
 	truncates := flags&syscall.O_TRUNC != 0
 	switch {
 	case n.Dir:
@@ -86,20 +94,31 @@ func (c *Conn) open(ctx context.Context, n *node, flags uint32) (id uint64, err 
 	case ctx == pack.NoWait:
 		return 0, pack.ErrWouldWait
 	}
-	if err := c.verify(ctx, n, !writes(flags)); err != nil {
-		return 0, err
-	}
-	if err := c.locked(func() (err error) {
-		n.Opened, n.Unseen = true, false
-		id, err = c.newHandle(n, handleFacts{Write: writes(flags)})
-		return err
-	}); err != nil || !truncates {
+	if id, err = c.openHandle(ctx, request, n, writes(flags)); err != nil || !truncates {
 		return id, err
 	}
-	if err = c.claimed(ctx, exclusive, place{node: n}, func() error { return c.truncate(ctx, n, 0, false) }); err != nil {
+	if err = c.claimed(ctx, exclusive, place{node: n}, func() error { return c.truncate(ctx, request, n, 0, false) }); err != nil {
 		c.release(id)
 	}
 	return id, err
+}
+
+func (c *Conn) openHandle(ctx context.Context, request uint64, n *node, write bool) (uint64, error) {
+	c.mu.Lock()
+	h := c.reopened(request)
+	c.mu.Unlock()
+	if h != nil {
+		return h.id, nil
+	} else if err := c.verify(ctx, n, !write); err != nil {
+		return 0, err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !n.Opened || n.Unseen {
+		n.Opened, n.Unseen = true, false
+		c.touch(n)
+	}
+	return c.newHandle(n, handleFacts{Request: request, Write: write})
 }
 
 // verify asks the bucket about a file. For a first reader it does so by fetching
@@ -160,10 +179,17 @@ func (c *Conn) release(id uint64) {
 }
 
 // create makes an empty draft and opens it, and calls found with its node under Conn.mu.
-func (c *Conn) create(ctx context.Context, p place, perm, flags uint32, found func(*node)) (id uint64, err error) {
+func (c *Conn) create(ctx context.Context, request uint64, p place, perm, flags uint32, found func(*node)) (id uint64, err error) {
 	err = c.claimed(ctx, exclusive, p, func() error {
 		return c.locked(func() error {
-			if err := cmp.Or(c.checkChange(p), c.roomForHandle(false)); err != nil {
+			if h := c.reopened(request); h != nil {
+				id = h.id
+				found(h.node)
+				return nil
+			} else if c.marked(request) && p.child() != nil { // by mknod, which keeps no handle
+				found(p.child())
+				return nil
+			} else if err := cmp.Or(c.checkChange(p), c.roomForHandle(false)); err != nil {
 				return err
 			} else if p.child() != nil && flags&syscall.O_EXCL != 0 {
 				return syscall.EEXIST
@@ -180,10 +206,11 @@ func (c *Conn) create(ctx context.Context, p place, perm, flags uint32, found fu
 				return err
 			}
 			n.draft, c.drafts[n], n.Opened = d, true, true
-			c.soil(n)
+			c.soil(n, false)
 			c.born(n, perm)
 			found(n)
-			id, err = c.newHandle(n, handleFacts{Write: writes(flags)})
+			c.mark(request)
+			id, err = c.newHandle(n, handleFacts{Request: request, Write: writes(flags)})
 			return err
 		})
 	})
@@ -198,4 +225,6 @@ func (c *Conn) born(n *node, perm uint32) {
 	}
 	n.Mtime, n.checked = now(), time.Now()
 	n.parent.Mtime = n.Mtime
+	c.touch(n)
+	c.touch(n.parent)
 }

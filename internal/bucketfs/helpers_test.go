@@ -117,6 +117,7 @@ const (
 	opLookup, opForget, opSetAttr, opMkdir, opUnlink, opRmdir, opRename = 1, 2, 4, 9, 10, 11, 12
 	opOpen, opRead, opWrite, opRelease, opFlush, opInit                 = 14, 15, 16, 18, 25, 26
 	opOpenDir, opReadDir, opCreate, opReadDirPlus                       = 27, 28, 35, 44
+	opGetAttr, opMknod, opFsync, opReleaseDir                           = 3, 8, 20, 29
 )
 
 var order = binary.NativeEndian
@@ -125,6 +126,8 @@ var order = binary.NativeEndian
 type kernel struct {
 	*Conn
 	t testing.TB
+	// through, if set, stands in for Handle and Drain.
+	through func(request []byte, reply func([]byte))
 }
 
 func options(t testing.TB, cfg store.Config) Options {
@@ -135,7 +138,7 @@ func newKernel(t testing.TB, opts Options) *kernel {
 	c, err := New(t.Context(), opts)
 	check(t, err)
 	t.Cleanup(c.Close)
-	k := &kernel{c, t}
+	k := &kernel{Conn: c, t: t}
 	k.must(opInit, 0, words(7, 38, 1<<17, 0))
 	return k
 }
@@ -160,14 +163,23 @@ func request(opcode, node uint32, body ...[]byte) []byte {
 	return b
 }
 
+func (k *kernel) drain() {
+	k.t.Helper()
+	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	defer cancel()
+	check(k.t, k.Drain(ctx))
+}
+
 // send returns the body of the reply, which must be the only one and well-formed.
 func (k *kernel) send(opcode, node uint32, body ...[]byte) ([]byte, syscall.Errno) {
 	k.t.Helper()
 	replies := make(chan []byte, 2)
-	k.Handle(request(opcode, node, body...), func(reply []byte) { replies <- bytes.Clone(reply) })
-	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
-	defer cancel()
-	check(k.t, k.Drain(ctx))
+	if collect := func(reply []byte) { replies <- bytes.Clone(reply) }; k.through != nil {
+		k.through(request(opcode, node, body...), collect)
+	} else {
+		k.Handle(request(opcode, node, body...), collect)
+		k.drain()
+	}
 	if len(replies) == 0 && slices.Contains([]uint32{opForget, 36, 42}, opcode) {
 		return nil, 0
 	} else if len(replies) != 1 {

@@ -42,6 +42,7 @@ type listing struct {
 func (c *Conn) setListing(h *handle, l listing) {
 	c.listed += len(l.Entries) - len(h.Listing.Entries)
 	*h.Listing = l
+	c.touchHandle(h)
 }
 
 // listDir returns those entries of a page that can be names, and reports the rest.

@@ -132,23 +132,6 @@ func (c *Conn) checkChange(p place) error {
 	return c.checkPlace(p)
 }
 
-// changing runs fn in an exclusive turn at a name, with its key and its node, if it has one.
-func (c *Conn) changing(ctx context.Context, p place, fn func(key string, n *node) error) error {
-	if ctx == pack.NoWait {
-		return pack.ErrWouldWait
-	}
-	return c.claimed(ctx, exclusive, p, func() error {
-		c.mu.Lock()
-		err, n := c.checkChange(p), p.child()
-		key, _ := c.key(p)
-		c.mu.Unlock()
-		if err != nil {
-			return err
-		}
-		return fn(key, n)
-	})
-}
-
 // doubt makes the next lookup of a name ask the bucket.
 func (c *Conn) doubt(p place) {
 	delete(c.absent, p)
@@ -159,40 +142,52 @@ func (c *Conn) doubt(p place) {
 }
 
 // mkdir writes the empty object that consoles and other tools take for a directory.
-func (c *Conn) mkdir(ctx context.Context, p place, perm uint32, found func(*node)) error {
-	return c.changing(ctx, p, func(key string, n *node) error {
-		if n != nil {
-			return syscall.EEXIST
-		} else if len(key) >= maxKey {
-			return syscall.ENAMETOOLONG
+func (c *Conn) mkdir(ctx context.Context, in *intent, p place, key string, n *node) error {
+	if n != nil {
+		return syscall.EEXIST
+	} else if len(key) >= maxKey {
+		return syscall.ENAMETOOLONG
+	}
+	_, err := c.bucket.newWrite(key+"/", "", in.Token).upload(ctx, strings.NewReader(""), 0)
+	return c.locked(func() error {
+		if errors.Is(err, store.ErrConflict) {
+			err = syscall.EEXIST
 		}
-		_, err := c.bucket.newWrite(key+"/", "").upload(ctx, strings.NewReader(""), 0)
-		return c.locked(func() error {
-			if errors.Is(err, store.ErrConflict) {
-				err = syscall.EEXIST
-			}
-			if err != nil {
-				c.doubt(p)
-				return err
-			}
-			empty, ok := c.absent[p] // when it was last known to have no keys
-			if !ok {
-				empty = p.node.whole
-			}
-			n, err := c.observe(p, entry{Dir: true}, time.Now())
-			if err == nil {
-				n.whole = empty
-				c.born(n, perm)
-				found(n)
-			}
+		if err != nil {
+			c.doubt(p)
 			return err
-		})
+		}
+		empty, ok := c.absent[p] // when it was last known to have no keys
+		if !ok {
+			empty = p.node.whole
+		}
+		n, err := c.observe(p, entry{Dir: true}, time.Now())
+		if err == nil {
+			n.whole = empty
+			c.born(n, in.Mode)
+			c.fulfil(in)
+		}
+		return err
 	})
+}
+
+// made is lookup for a name that the request has just made, however long ago that is.
+func (c *Conn) made(ctx context.Context, p place, found func(*node)) error {
+	c.mu.Lock()
+	n := p.child()
+	if n != nil {
+		found(n)
+	}
+	if c.mu.Unlock(); n != nil {
+		return nil
+	}
+	return c.lookup(ctx, p, found)
 }
 
 // vacate notes that we took a name out of a directory. A directory that only its
 // objects imply would vanish with the last, under the feet of rm -r.
 func (c *Conn) vacate(dir *node) {
+	c.touch(dir)
 	if dir.Mtime, dir.changed = now(), time.Now(); dir.parent != nil {
 		dir.Emptied, c.local[dir] = true, true
 	}
@@ -206,32 +201,32 @@ func (c *Conn) unlinked(n *node) {
 	c.detach(n, time.Now())
 }
 
-func (c *Conn) unlink(ctx context.Context, p place) error {
-	return c.changing(ctx, p, func(key string, n *node) (err error) {
-		if n == nil {
-			return syscall.ESTALE // the kernel then looks again
-		} else if n.Dir {
-			return syscall.EISDIR
-		}
-		c.preserve(ctx, n)
-		c.mu.Lock()
-		dirty := n.dirty()
-		c.mu.Unlock()
-		if dirty {
-			err = c.removeBase(ctx, n, key)
-		} else {
-			err = c.bucket.remove(ctx, key)
-		}
-		return c.locked(func() error {
-			if c.doubt(p); err == nil {
-				c.vacate(p.node)
-				c.unlinked(n)
-				if listed := p.child(); listed != nil && !listed.Dir {
-					c.detach(listed, time.Now())
-				}
+func (c *Conn) unlink(ctx context.Context, in *intent, p place, key string, n *node) (err error) {
+	if n.Dir {
+		return syscall.EISDIR
+	}
+	c.preserve(ctx, n)
+	c.mu.Lock()
+	dirty := n.dirty()
+	c.mu.Unlock()
+	switch {
+	case dirty:
+		err = c.removeBase(ctx, n, key)
+	case in.inherited: // another version may have come after the removal
+		err = c.removeOurs(ctx, key, n.ETag)
+	default:
+		err = c.bucket.remove(ctx, key)
+	}
+	return c.locked(func() error {
+		if c.doubt(p); err == nil {
+			c.vacate(p.node)
+			c.unlinked(n)
+			if listed := p.child(); listed != nil && !listed.Dir {
+				c.detach(listed, time.Now())
 			}
-			return err
-		})
+			c.fulfil(in)
+		}
+		return err
 	})
 }
 
@@ -283,23 +278,20 @@ func (c *Conn) checkEmpty(ctx context.Context, key string, dir *node) (marker st
 	return marker, err
 }
 
-func (c *Conn) rmdir(ctx context.Context, p place) error {
-	return c.changing(ctx, p, func(key string, n *node) error {
-		if n == nil {
-			return syscall.ESTALE
-		} else if !n.Dir {
-			return syscall.ENOTDIR
+func (c *Conn) rmdir(ctx context.Context, in *intent, p place, key string, n *node) error {
+	if !n.Dir {
+		return syscall.ENOTDIR
+	}
+	_, err := c.checkEmpty(ctx, key, n)
+	if err == nil {
+		err = c.bucket.remove(ctx, key+"/")
+	}
+	return c.locked(func() error {
+		if c.doubt(p); err == nil {
+			c.vacate(p.node)
+			c.unlinked(n)
+			c.fulfil(in)
 		}
-		_, err := c.checkEmpty(ctx, key, n)
-		if err == nil {
-			err = c.bucket.remove(ctx, key+"/")
-		}
-		return c.locked(func() error {
-			if c.doubt(p); err == nil {
-				c.vacate(p.node)
-				c.unlinked(n)
-			}
-			return err
-		})
+		return err
 	})
 }

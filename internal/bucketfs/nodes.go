@@ -25,15 +25,15 @@ const (
 	dirPerm  = 0o755
 )
 
-// facts is what a pause saves of a node.
+// facts is what a pause and the trail keep of a node.
 type facts struct {
 	ID      uint64   `json:"id"`
 	Name    string   `json:"name,omitempty"`
-	Dir     bool     `json:"dir,omitempty"`
 	Lookups uint64   `json:"lookups,omitempty"`
 	ETag    string   `json:"etag,omitempty"` // empty for a file that was never uploaded
 	Size    int64    `json:"size,omitempty"` // of the draft, if there is one
 	Perm    uint32   `json:"perm"`
+	Dir     bool     `json:"dir,omitempty"`
 	Mtime   vfs.Time `json:"mtime"`
 
 	// Kept holds on to a node that the kernel forgets, for its mode, time or Unseen.
@@ -48,6 +48,10 @@ type facts struct {
 	Unseen bool `json:"unseen,omitempty"`
 	// Misnamed marks a conflict copy that the kernel knows only by its old name.
 	Misnamed bool `json:"misnamed,omitempty"`
+	// Resizing marks a file whose upload is for a request under way to make.
+	Resizing bool `json:"resizing,omitempty"`
+	// Refused is the last request that was not allowed to rename over it.
+	Refused uint64 `json:"refused,omitempty"`
 }
 
 type node struct {
@@ -60,6 +64,7 @@ type node struct {
 	writers  int
 	pinned   bool // a mount point, or an ancestor of one
 	covered  bool // a mount point
+	touched  bool // it is due in the next step of the trail
 
 	checked time.Time // when it was last known to be what the bucket has
 	expires time.Time // when the kernel will ask for its name again
@@ -185,10 +190,12 @@ func (c *Conn) attach(n *node, p place) {
 	n.parent, n.Name = p.node, strings.Clone(p.name)
 	p.node.children[n.Name], c.nodes[n.ID] = n, n
 	delete(c.absent, p)
+	c.touch(n)
 }
 
 // unhook takes a node out of its directory, as known at some time.
 func (c *Conn) unhook(n *node, at time.Time) {
+	c.touch(n)
 	if dir := n.parent; dir != nil {
 		delete(dir.children, n.Name)
 		if n.parent, dir.whole = nil, (time.Time{}); at.After(dir.changed) {
@@ -241,6 +248,7 @@ func (c *Conn) keep(n *node) {
 	if !n.Kept && n.parent != nil && c.kept < maxKept {
 		n.Kept = true
 		c.kept++
+		c.touch(n)
 	}
 }
 
@@ -301,6 +309,7 @@ func (c *Conn) observe(p place, e entry, at time.Time) (*node, error) {
 		if old.Emptied && at.After(old.changed) && !old.pinned {
 			old.Emptied = false
 			delete(c.local, old)
+			c.touch(old)
 		}
 		fallthrough
 	case !old.Dir && !e.Dir && e.exists() && e.ETag == old.ETag, old.Dir && c.needed(old):

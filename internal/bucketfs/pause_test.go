@@ -24,8 +24,7 @@ import (
 
 // paused is a real mount whose Conn can be replaced, and a Python that uses it.
 type paused struct {
-	t    *testing.T
-	env  *testenv.Env
+	outsider
 	opts Options
 	in   io.Writer
 	out  *bufio.Reader
@@ -49,7 +48,7 @@ func newPaused(t *testing.T) *paused {
 	if err := hostmount.Check(); err != nil && !testenv.InCI() {
 		t.Skip(err)
 	}
-	p, dir := &paused{t: t, env: testenv.S3(t)}, t.TempDir()
+	p, dir := &paused{outsider: outsider{t, testenv.S3(t)}}, t.TempDir()
 	python := testenv.Tool(t, "python3")
 	p.opts = options(t, p.env.Config)
 	device, err := hostmount.Attach(dir, "test", false)
@@ -100,13 +99,19 @@ func (p *paused) want(expression, want string) {
 	expect(p.t, expression, p.eval(expression), want)
 }
 
-func (p *paused) put(name, content string) {
+// outsider uses the bucket directly.
+type outsider struct {
+	t   *testing.T
+	env *testenv.Env
+}
+
+func (p outsider) put(name, content string) {
 	_, err := p.env.Client.PutObject(p.t.Context(), p.env.Bucket, "store/"+name, strings.NewReader(content), int64(len(content)), minio.PutObjectOptions{})
 	check(p.t, err)
 }
 
 // objects returns NAME=CONTENT for all, with the random part of conflict copies cut.
-func (p *paused) objects() string {
+func (p outsider) objects() string {
 	var all []string
 	for info := range p.env.Client.ListObjects(p.t.Context(), p.env.Bucket, minio.ListObjectsOptions{Recursive: true}) {
 		o, err := p.env.Client.GetObject(p.t.Context(), p.env.Bucket, info.Key, minio.GetObjectOptions{})

@@ -1,8 +1,8 @@
 package bucketfs
 
 import (
+	"cmp"
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"mime"
@@ -43,6 +43,7 @@ func (c *Conn) look(ctx context.Context, n *node, key string) (object, error) {
 	defer c.mu.Unlock()
 	if err == nil && n != nil && n.draft != nil && slices.Contains(n.draft.Unsure, o.token()) {
 		n.ETag = o.ETag
+		c.touch(n)
 	}
 	return o, err
 }
@@ -62,9 +63,29 @@ func (c *Conn) send(ctx context.Context, n *node, w *write, like object) (etag s
 	c.mu.Lock()
 	d, size := n.draft, n.Size
 	w.header["X-Amz-Meta-Mtime"] = fmt.Sprintf("%d.%09d", n.Mtime.Sec, n.Mtime.Nsec) // as rclone has it
-	d.Unsure = append(d.Unsure[max(len(d.Unsure)-maxUnsure+1, 0):], w.token)
 	c.mu.Unlock()
 	return w.upload(ctx, d.file, size)
+}
+
+// put makes a dirty draft the object at a key, unless an earlier upload has. It
+// replaces only the version base, or one of the draft's own. The caller has an
+// exclusive claim.
+func (c *Conn) put(ctx context.Context, n *node, key, base string) (string, error) {
+	c.mu.Lock()
+	token, ours := c.token(n), n.draft.Unsure
+	c.mu.Unlock()
+	// An upload of earlier content may land between the look and the write.
+	for again := len(ours) > 1; ; again = false {
+		o, err := c.look(ctx, n, key)
+		if err != nil || o.token() == token {
+			return o.ETag, err
+		} else if o.ETag != base && !slices.Contains(ours, o.token()) {
+			return "", store.ErrConflict
+		}
+		if etag, err := c.send(ctx, n, c.bucket.newWrite(key, o.ETag, token), o); !again || !errors.Is(err, store.ErrConflict) {
+			return etag, err
+		}
+	}
 }
 
 // publish uploads a file if it is dirty. The caller has an exclusive claim.
@@ -80,21 +101,23 @@ func (c *Conn) publish(ctx context.Context, n *node) error {
 	} else if err != nil {
 		return err
 	}
-	var etag string
-	o, err := c.look(ctx, n, key)
-	if err == nil && o.ETag != n.ETag {
-		err = store.ErrConflict
-	} else if err == nil {
-		etag, err = c.send(ctx, n, c.bucket.newWrite(key, o.ETag), o)
-	}
+	etag, err := c.put(ctx, n, key, n.ETag)
 	var aside string
 	if errors.Is(err, store.ErrConflict) {
-		aside = conflictName(n.Name, len(key)-len(n.Name))
-		etag, err = c.send(ctx, n, c.bucket.newWrite(strings.TrimSuffix(key, n.Name)+aside, ""), object{})
+		c.mu.Lock()
+		n.draft.Aside = cmp.Or(n.draft.Aside, n.draft.Token)
+		aside = conflictName(n.Name, n.draft.Aside, len(key)-len(n.Name))
+		c.touch(n)
+		c.mu.Unlock()
+		etag, err = c.put(ctx, n, strings.TrimSuffix(key, n.Name)+aside, "")
 	}
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if errors.Is(err, store.ErrConflict) { // that name is taken too, so the next try gets another
+		n.draft.Token, n.draft.Aside = "", ""
+		c.touch(n)
+	}
 	if err != nil {
 		c.report(n.draft.File, "%q is not uploaded, and waits in %s: %v", c.bucket.url(key), n.draft.file.Name(), err)
 		c.retryLater()
@@ -111,8 +134,8 @@ func (c *Conn) publish(ctx context.Context, n *node) error {
 }
 
 // conflictName returns a new name for a file in a directory whose key is so long.
-func conflictName(name string, dirLength int) string {
-	suffix := conflictMark + strings.ToLower(rand.Text()[:8])
+func conflictName(name, token string, dirLength int) string {
+	suffix := conflictMark + strings.ToLower(token[:8])
 	room := max(min(vfs.MaxName, maxKey-dirLength)-len(suffix), 0)
 	return strings.ToValidUTF8(name[:min(len(name), room)], "") + suffix
 }
@@ -129,7 +152,10 @@ func (c *Conn) divert(n *node, name string) {
 	c.attach(n, place{dir, name})
 	n.Misnamed = true
 	for _, h := range c.handles {
-		h.Diverted = h.Diverted || h.node == n && h.Write
+		if h.node == n && h.Write {
+			h.Diverted = true
+			c.touchHandle(h)
+		}
 	}
 }
 
@@ -244,11 +270,10 @@ func (c *Conn) sync(ctx context.Context, open bool) error {
 	return errors.Join(failures...)
 }
 
-// Publish is Sync for when the kernel is gone for good. It leaves in Options.Dir
-// only the files that it could not upload, and may be repeated.
+// Publish is Sync for when the kernel is gone for good. It empties Options.Dir
+// unless a file cannot be uploaded, and may be repeated.
 func (c *Conn) Publish(ctx context.Context) error {
-	c.drained.Store(true)
-	if err := c.dispatcher.Drain(ctx); err != nil {
+	if err := c.drainRequests(ctx); err != nil {
 		return err
 	}
 	c.mu.Lock()
@@ -256,5 +281,11 @@ func (c *Conn) Publish(ctx context.Context) error {
 		c.closeHandle(id)
 	}
 	c.mu.Unlock()
-	return c.Sync(ctx)
+	err := c.Sync(ctx)
+	if c.Status().PendingFiles == 0 {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.removeTrail()
+	}
+	return err
 }

@@ -3,7 +3,6 @@ package bucketfs
 import (
 	"context"
 	"crypto/md5"
-	"crypto/rand"
 	"encoding/base64"
 	"errors"
 	"io"
@@ -26,7 +25,8 @@ const (
 	partsAtOnce  = 4
 	abortTimeout = 3 * time.Second
 
-	// tokenHeader lets a write whose reply was lost recognize its own object.
+	// tokenHeader lets a write whose reply was lost, or whose process died,
+	// recognize its own object.
 	tokenHeader = "X-Amz-Meta-Wsfs-Upload"
 )
 
@@ -43,8 +43,8 @@ type write struct {
 	tags   map[string]string
 }
 
-func (b *bucket) newWrite(key, over string) *write {
-	return &write{bucket: b, key: key, over: over, token: rand.Text(), header: map[string]string{}}
+func (b *bucket) newWrite(key, over, token string) *write {
+	return &write{bucket: b, key: key, over: over, token: token, header: map[string]string{}}
 }
 
 var inheritedHeaders = []string{

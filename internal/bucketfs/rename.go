@@ -1,7 +1,6 @@
 package bucketfs
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,10 +9,9 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
-	"golang.org/x/sys/unix"
 
-	"wsfs/internal/pack"
 	"wsfs/internal/store"
+	"wsfs/internal/wire"
 )
 
 // maxRenamed bounds the objects in a directory that is renamed. Past it, EXDEV
@@ -24,24 +22,22 @@ const maxRenamed = 10_000
 // interrupts it, each object is under one name or both.
 type move struct {
 	*Conn
+	in             *intent
 	from, to       place
 	fromKey, toKey string
 	source, target *node // target may be nil
 }
 
-func (c *Conn) rename(ctx context.Context, from, to place, flags uint32) error {
-	if flags&^unix.RENAME_NOREPLACE != 0 {
-		return syscall.EINVAL
-	} else if ctx == pack.NoWait {
-		return pack.ErrWouldWait
-	}
-	release, err := c.claim(ctx, exclusive, from, to)
-	if err != nil {
-		return err
-	}
-	defer release()
-	m := &move{Conn: c, from: from, to: to}
-	if err := c.locked(func() error { return m.check(flags != 0) }); err != nil || from == to {
+// plan is what the rename of a directory found before it began.
+type plan struct {
+	Objects []entry `json:"objects,omitempty"` // beneath the source
+	Marked  bool    `json:"marked,omitempty"`  // the target has its own object
+}
+
+func (c *Conn) rename(in *intent, from, to place) error {
+	m := &move{Conn: c, in: in, from: from, to: to}
+	err := c.locked(m.check)
+	if err != nil || from == to {
 		return err
 	}
 	// From here on the death of the caller must not leave it half done.
@@ -72,14 +68,12 @@ func (m *move) refuse() error {
 	if m.target == nil {
 		return syscall.EEXIST
 	}
-	m.target.Opened, m.target.Unseen = false, false // it has been said once
+	m.target.Opened, m.target.Unseen, m.target.Refused = false, false, m.in.Request // it has been said once
+	m.touch(m.target)
 	return syscall.EBUSY
 }
 
-func (m *move) check(noReplace bool) error {
-	if err := cmp.Or(m.checkChange(m.from), m.checkChange(m.to)); err != nil {
-		return err
-	}
+func (m *move) check() error {
 	m.source, m.target = m.from.child(), m.to.child()
 	m.fromKey, _ = m.key(m.from)
 	m.toKey, _ = m.key(m.to)
@@ -94,12 +88,14 @@ func (m *move) check(noReplace bool) error {
 		return syscall.ENAMETOOLONG
 	case target == nil:
 		return nil
-	case noReplace:
+	case m.in.Flags != 0: // RENAME_NOREPLACE
 		return syscall.EEXIST
 	case source.Dir && !target.Dir:
 		return syscall.ENOTDIR
 	case !source.Dir && target.Dir:
 		return syscall.EISDIR
+	case !m.adopted.IsZero() && target.Refused == m.in.Request:
+		return syscall.EBUSY
 	case target.Unseen && source.ID < target.ID:
 		// As with sed -i: the replacement was begun from a version that has since gone.
 		return m.refuse()
@@ -118,45 +114,68 @@ func depth(n *node) (longest int) {
 	return longest
 }
 
-func (m *move) file(ctx context.Context) error {
-	there, err := m.look(ctx, m.target, m.toKey)
-	if err != nil {
-		return err
-	} else if there.exists() && (m.target == nil || there.ETag != m.target.ETag) {
-		return store.ErrConflict
-	}
-	if m.target != nil {
-		m.preserve(ctx, m.target)
-	}
+// copied notes that the new objects all exist, so that the old ones may go.
+func (m *move) copied(etags []string) {
 	m.mu.Lock()
-	dirty := m.source.dirty()
-	m.mu.Unlock()
-	var etag string
-	if w := m.bucket.newWrite(m.toKey, there.ETag); dirty {
-		var like object
-		if like, err = m.look(ctx, m.source, m.fromKey); err == nil {
-			etag, err = m.send(ctx, m.source, w, like)
+	defer m.mu.Unlock()
+	m.in.Copies = etags
+	m.intend(m.in)
+}
+
+func (m *move) file(ctx context.Context) (err error) {
+	if len(m.in.Copies) == 0 {
+		etag, err := m.copyFile(ctx)
+		if err != nil {
+			return err
 		}
-	} else {
-		etag, err = w.copy(ctx, m.fromKey, m.source.ETag)
-	}
-	if err != nil {
-		return err
+		m.copied([]string{etag})
 	}
 	if m.source.ETag != "" {
 		err = m.removeOurs(ctx, m.fromKey, m.source.ETag)
 	}
+	if err != nil && ctx.Err() != nil {
+		return err // a successor goes on from here
+	}
 	return m.locked(func() error {
-		if m.source.ETag = etag; dirty {
+		if m.source.ETag = m.in.Copies[0]; m.source.dirty() {
 			m.clean(m.source)
 		}
 		return m.finish(err)
 	})
 }
 
+func (m *move) copyFile(ctx context.Context) (etag string, err error) {
+	m.mu.Lock()
+	dirty, token := m.source.dirty(), m.in.Token
+	if dirty {
+		token = m.token(m.source)
+	}
+	m.mu.Unlock()
+	there, err := m.look(ctx, m.target, m.toKey)
+	if err != nil || there.token() == token {
+		return there.ETag, err
+	} else if there.exists() && (m.target == nil || there.ETag != m.target.ETag) {
+		return "", store.ErrConflict
+	}
+	if m.target != nil {
+		m.preserve(ctx, m.target)
+	}
+	w := m.bucket.newWrite(m.toKey, there.ETag, token)
+	if !dirty {
+		return w.copy(ctx, m.fromKey, m.source.ETag)
+	}
+	like, err := m.look(ctx, m.source, m.fromKey)
+	if err != nil {
+		return "", err
+	}
+	return m.send(ctx, m.source, w, like)
+}
+
 // finish moves the node, also if the old keys could not all be removed.
 func (m *move) finish(removal error) error {
 	at := time.Now()
+	m.fulfil(m.in)
+	m.touch(m.to.node)
 	m.vacate(m.from.node)
 	m.unhook(m.source, at)
 	if there := m.to.child(); there != nil {
@@ -179,7 +198,7 @@ func (m *move) finish(removal error) error {
 	return err
 }
 
-// contents lists all beneath the source, and checks that it can be moved.
+// contents lists all beneath the source.
 func (m *move) contents(ctx context.Context) (all []entry, err error) {
 	for q := (query{prefix: m.fromKey + "/", limit: pageSize, recursive: true}); ; {
 		p, err := m.bucket.list(ctx, q)
@@ -188,23 +207,27 @@ func (m *move) contents(ctx context.Context) (all []entry, err error) {
 		} else if all = append(all, p.entries...); len(all) > maxRenamed {
 			return nil, syscall.EXDEV
 		} else if q.token = p.token; q.token == "" {
-			break
+			return all, nil
 		}
 	}
+}
+
+// checkKeys checks that the contents of the source can be moved.
+func (m *move) checkKeys(all []entry) error {
 	for _, e := range all {
 		if len(m.toKey)+1+len(e.Key) > maxKey {
-			return nil, syscall.ENAMETOOLONG
+			return syscall.ENAMETOOLONG
 		}
 		for name := range strings.SplitSeq(e.name(), "/") {
 			if e.Key != "" && checkName(name) != nil {
 				m.mu.Lock()
 				m.reportKey(m.fromKey+"/"+e.Key, badName)
 				m.mu.Unlock()
-				return nil, syscall.EINVAL
+				return syscall.EINVAL
 			}
 		}
 	}
-	return all, nil
+	return nil
 }
 
 // each runs fn for the numbers below count, several at once, and starts no more
@@ -223,38 +246,105 @@ func each(ctx context.Context, count int, fn func(i int) error) error {
 	return group.Wait()
 }
 
-func (m *move) directory(ctx context.Context) error {
+// lookAtDrafts finds the uploads beneath the source that landed unknown to us.
+// Their copies will have another token.
+func (m *move) lookAtDrafts(ctx context.Context) error {
+	var unsure []*node
+	var keys []string
+	m.mu.Lock()
+	for n := range m.drafts {
+		if key, err := m.key(place{node: n}); err == nil && len(n.draft.Unsure) > 0 && n.within(m.source) {
+			unsure, keys = append(unsure, n), append(keys, key)
+		}
+	}
+	m.mu.Unlock()
+	return each(ctx, len(unsure), func(i int) error {
+		_, err := m.look(ctx, unsure[i], keys[i])
+		return err
+	})
+}
+
+func (m *move) makePlan(ctx context.Context) error {
 	marker, err := m.checkEmpty(ctx, m.toKey, m.target)
 	if err != nil {
+		return err
+	} else if err := m.lookAtDrafts(ctx); err != nil {
 		return err
 	}
 	all, err := m.contents(ctx)
 	if err != nil {
 		return err
 	}
-	copies := make([]string, len(all))
-	if err := each(ctx, len(all), func(i int) (err error) {
-		if e := all[i]; e.Key != "" || marker == "" {
-			copies[i], err = m.bucket.newWrite(m.toKey+"/"+e.Key, "").copy(ctx, m.fromKey+"/"+e.Key, e.ETag)
-		}
-		if err != nil {
-			copies[i] = ""
-		}
-		return err
-	}); err != nil {
-		if undo := each(ctx, len(all), func(i int) error {
-			if copies[i] == "" {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.in.Plan = &plan{all, marker != ""}
+	m.intend(m.in)
+	return nil
+}
+
+// copyAll returns the ETags of the copies. If one fails, it removes the others.
+func (m *move) copyAll(ctx context.Context, all []entry) (copies []string, err error) {
+	copies = make([]string, len(all))
+	if m.in.inherited {
+		err = each(ctx, len(all), func(i int) error {
+			o, err := m.bucket.stat(ctx, m.toKey+"/"+all[i].Key)
+			if err == nil && o.token() == m.in.Token {
+				copies[i] = o.ETag
+			}
+			return err
+		})
+	}
+	if err == nil {
+		err = each(ctx, len(all), func(i int) error {
+			e := all[i]
+			if copies[i] != "" || e.Key == "" && m.in.Plan.Marked {
 				return nil
 			}
-			return m.removeOurs(ctx, m.toKey+"/"+all[i].Key, copies[i])
-		}); undo != nil {
-			m.mu.Lock()
-			defer m.mu.Unlock()
-			m.report("/"+m.toKey+"/", "a rename of %q failed, and left copies in %q: %v", m.bucket.url(m.fromKey), m.bucket.url(m.toKey), undo)
+			etag, err := m.bucket.newWrite(m.toKey+"/"+e.Key, "", m.in.Token).copy(ctx, m.fromKey+"/"+e.Key, e.ETag)
+			if err == nil {
+				copies[i] = etag
+			}
+			return err
+		})
+	}
+	if err == nil {
+		return copies, nil
+	}
+	if undo := each(ctx, len(all), func(i int) error {
+		if copies[i] == "" {
+			return nil
 		}
+		return m.removeOurs(ctx, m.toKey+"/"+all[i].Key, copies[i])
+	}); undo != nil {
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		m.report("/"+m.toKey+"/", "a rename of %q failed, and left copies in %q: %v", m.bucket.url(m.fromKey), m.bucket.url(m.toKey), undo)
+	}
+	return nil, err
+}
+
+func (m *move) directory(ctx context.Context) error {
+	if m.in.Plan == nil {
+		if err := m.makePlan(ctx); err != nil {
+			return err
+		}
+	}
+	all, copies := m.in.Plan.Objects, m.in.Copies
+	err := m.checkKeys(all)
+	if err != nil {
 		return err
+	} else if len(copies) == 0 {
+		if copies, err = m.copyAll(ctx, all); err != nil {
+			return err
+		}
+		m.copied(copies)
+	} else if len(copies) != len(all) {
+		return wire.ErrMalformed
 	}
 	err = each(ctx, len(all), func(i int) error { return m.removeOurs(ctx, m.fromKey+"/"+all[i].Key, all[i].ETag) })
+	if err != nil && ctx.Err() != nil {
+		return err // a successor goes on from here
+	}
 	return m.locked(func() error {
 		for i, e := range all {
 			n := m.source
@@ -265,6 +355,7 @@ func (m *move) directory(ctx context.Context) error {
 			}
 			if n != nil && !n.Dir && n.ETag == e.ETag {
 				n.ETag, n.checked = copies[i], time.Now()
+				m.touch(n)
 			}
 		}
 		for _, h := range m.handles {

@@ -21,6 +21,7 @@ import (
 
 const (
 	savedFormat = 1
+	maxID       = math.MaxInt64
 
 	// expirySlack covers the time that a reply took to reach the kernel.
 	expirySlack = 2 * time.Second
@@ -51,25 +52,40 @@ type savedHandle struct {
 	Node uint64 `json:"node"`
 }
 
+func (n *node) saved() savedNode {
+	s := savedNode{facts: n.facts}
+	if n.parent != nil {
+		s.Parent = n.parent.ID
+	}
+	if n.draft != nil {
+		s.Draft = &n.draft.draftFacts
+	}
+	return s
+}
+
+func (h *handle) saved() savedHandle { return savedHandle{h.handleFacts, h.id, h.node.ID} }
+
 // Save returns all that Resume needs: a state, and the names of files in
 // Options.Dir. Call it after Drain. The files stay as they are until the next
 // call of Handle, Sync or Publish.
 func (c *Conn) Save() (state []byte, files []string, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if len(c.uploads) > 0 {
+	if len(c.uploads) > 0 || len(c.intents) > 0 {
 		return nil, nil, errors.New("a bucket mount cannot be saved before it is drained")
 	}
 	s := savedState{Format: savedFormat, URL: c.bucket.url(c.bucket.prefix), Greeting: c.dispatcher.Greeting(), LastID: c.lastID, Problems: c.problems}
 	var add func(n *node)
 	add = func(n *node) {
-		saved := savedNode{facts: n.facts, Cached: time.Since(n.expires) < expirySlack}
-		if n.parent != nil {
-			saved.Parent = n.parent.ID
+		saved := n.saved()
+		saved.Cached = time.Since(n.expires) < expirySlack || time.Since(c.adopted) < c.opts.Refresh+expirySlack
+		if n.dirty() {
+			c.token(n) // so that all who resume this state know each other's upload of it
+		} else if n.parent != nil {
+			saved.Draft = nil // it is in the bucket
 		}
-		// A clean draft of a file that has its name is in the bucket.
-		if n.draft != nil && (n.draft.Dirty || n.parent == nil) {
-			saved.Draft, files = &n.draft.draftFacts, append(files, n.draft.File)
+		if saved.Draft != nil {
+			files = append(files, n.draft.File)
 		}
 		s.Nodes = append(s.Nodes, saved)
 		for _, name := range slices.Sorted(maps.Keys(n.children)) {
@@ -82,8 +98,8 @@ func (c *Conn) Save() (state []byte, files []string, err error) {
 			add(n)
 		}
 	}
-	for id, h := range c.handles {
-		s.Handles = append(s.Handles, savedHandle{h.handleFacts, id, h.node.ID})
+	for _, h := range c.handles {
+		s.Handles = append(s.Handles, h.saved())
 	}
 	state, err = json.Marshal(s)
 	return state, files, err
@@ -96,33 +112,41 @@ func (c *Conn) Save() (state []byte, files []string, err error) {
 // A file that someone else has changed meanwhile is treated as if that had
 // happened while it was served.
 func Resume(_ context.Context, opts Options, saved []byte) (*Conn, error) {
-	c, err := newConn(opts)
-	if err != nil {
-		return nil, err
+	return start(opts, func(c *Conn) error {
+		if err := c.load(saved); err != nil {
+			return fmt.Errorf("the saved state of the mount of %s: %w", opts.Config.URL, err)
+		}
+		return nil
+	})
+}
+
+// decode reads the format first, since a newer one may give any field another shape.
+func decode(data []byte, format int, into any) error {
+	var version struct{ Format int }
+	switch {
+	case json.Unmarshal(data, &version) != nil || version.Format < 1:
+		return wire.ErrMalformed
+	case version.Format > format:
+		return fmt.Errorf("%w (version %d): upgrade this one", volume.ErrVersion, version.Format)
+	case json.Unmarshal(data, into) != nil:
+		return wire.ErrMalformed
 	}
-	if err = c.load(saved); err != nil {
-		err = fmt.Errorf("the saved state of the mount of %s: %w", opts.Config.URL, err)
-	} else {
-		err = c.pinMountPoints()
-	}
-	if err != nil {
-		c.Close()
-		return nil, err
-	}
-	return c, nil
+	return nil
 }
 
 func (c *Conn) load(saved []byte) error {
-	// The format comes first, since a newer one may give any field another shape.
-	var version struct{ Format int }
 	var s savedState
-	switch {
-	case json.Unmarshal(saved, &version) != nil || version.Format < 1:
+	if err := decode(saved, savedFormat, &s); err != nil {
+		return err
+	} else if !c.dispatcher.Replay(s.Greeting) {
 		return wire.ErrMalformed
-	case version.Format > savedFormat:
-		return fmt.Errorf("%w (version %d): upgrade this one", volume.ErrVersion, version.Format)
-	case json.Unmarshal(saved, &s) != nil || len(s.Nodes) == 0 || len(s.Nodes) > maxNodes || len(s.Handles) > maxHandles ||
-		s.LastID > math.MaxInt64 || len(s.Problems.Latest) > maxProblems || !c.dispatcher.Replay(s.Greeting):
+	}
+	return c.restore(s)
+}
+
+func (c *Conn) restore(s savedState) error {
+	switch {
+	case len(s.Nodes) == 0 || len(s.Nodes) > maxNodes || len(s.Handles) > maxHandles || s.LastID > maxID || len(s.Problems.Latest) > maxProblems:
 		return wire.ErrMalformed
 	case s.URL != c.bucket.url(c.bucket.prefix):
 		return fmt.Errorf("%w: it is that of %q", volume.ErrInvalid, s.URL)
@@ -155,7 +179,13 @@ func (c *Conn) load(saved []byte) error {
 	return nil
 }
 
-var draftName = regexp.MustCompile(`^[A-Z2-7]{26,64}$`)
+// randomText matches the names of drafts, and tokens.
+var randomText = regexp.MustCompile(`^[A-Z2-7]{26,64}$`)
+
+func (d *draftFacts) valid() bool {
+	token := func(s string) bool { return s == "" || randomText.MatchString(s) }
+	return randomText.MatchString(d.File) && token(d.Token) && token(d.Aside) && !slices.Contains(d.Unsure, "")
+}
 
 func (c *Conn) loadNode(s savedNode) error {
 	n, p := newNode(s.facts), place{c.nodes[s.Parent], s.Name}
@@ -177,7 +207,7 @@ func (c *Conn) loadNode(s savedNode) error {
 	}
 	if s.Draft == nil {
 		return nil
-	} else if s.Dir || !draftName.MatchString(s.Draft.File) || s.Draft.Dirty && s.Parent == 0 {
+	} else if s.Dir || !s.Draft.valid() || s.Draft.Dirty && s.Parent == 0 {
 		return wire.ErrMalformed
 	} else if c.opts.ReadOnly {
 		return fmt.Errorf("%w: it has files being written, so it cannot become read-only", volume.ErrInvalid)
@@ -201,7 +231,8 @@ func (c *Conn) loadNode(s savedNode) error {
 }
 
 // Invalidate makes a resumed kernel see what has changed since Save. Its clock
-// stood still, so it trusts the names that it got last.
+// stood still, so it trusts the names that it got last. An adopted kernel's clock
+// ran on, so its names expire in time by themselves.
 //
 // A directory or an open file is only dropped if it did change, since that takes
 // its path from the programs that use it. If the bucket does not say, the name

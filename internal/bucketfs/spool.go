@@ -61,7 +61,8 @@ func Abandoned(stateDir, mountpoint string) (left []string) {
 	return left
 }
 
-// Leftovers is Abandoned for one spool, whose Conn has ended.
+// Leftovers is Abandoned for one spool, whose Conn has ended. After it, nobody can
+// adopt that Conn.
 func Leftovers(spool string) (left []string) {
 	files, _ := os.ReadDir(spool)
 	// What cannot be removed only takes space.

@@ -54,8 +54,27 @@ type problems struct {
 	lines  int
 }
 
-func (p *problems) solve(topic string) {
-	p.Latest = slices.DeleteFunc(p.Latest, func(old problem) bool { return old.Topic == topic })
+// note replaces the problem of a topic. One without a text only takes it away.
+func (p *problems) note(news problem) {
+	p.Latest = slices.DeleteFunc(p.Latest, func(old problem) bool { return old.Topic == news.Topic })
+	if news.Text == "" {
+		return
+	} else if len(p.Latest) >= maxProblems {
+		p.Latest, p.More = slices.Delete(p.Latest, 0, 1), true
+	}
+	p.Latest = append(p.Latest, news)
+}
+
+func (c *Conn) note(news problem) {
+	if c.problems.note(news); c.trail.changing() {
+		c.trail.next.Problems.Latest = append(c.trail.next.Problems.Latest, news)
+	}
+}
+
+func (c *Conn) solve(topic string) {
+	if slices.ContainsFunc(c.problems.Latest, func(p problem) bool { return p.Topic == topic }) {
+		c.note(problem{Topic: topic})
+	}
 }
 
 func (c *Conn) report(topic, format string, args ...any) {
@@ -63,10 +82,7 @@ func (c *Conn) report(topic, format string, args ...any) {
 	if slices.Contains(p.Latest, news) {
 		return
 	}
-	if p.solve(topic); len(p.Latest) >= maxProblems {
-		p.Latest, p.More = slices.Delete(p.Latest, 0, 1), true
-	}
-	p.Latest = append(p.Latest, news)
+	c.note(news)
 	if now := time.Now().Unix(); now != p.second {
 		p.second, p.lines = now, 0
 	}
