@@ -14,6 +14,7 @@ import (
 	"wsfs/internal/bucketfs"
 	"wsfs/internal/fuseconn"
 	"wsfs/internal/hostmount"
+	"wsfs/internal/keeper"
 	"wsfs/internal/location"
 	"wsfs/internal/owner"
 	"wsfs/internal/store"
@@ -48,7 +49,8 @@ type BucketMount struct {
 	dir       string
 	readOnly  bool
 	abandoned []string
-	spool     *os.File
+	spool     *os.File // holds the lock of spoolDir
+	spoolDir  string
 	server    *owner.Server
 	conn      *bucketfs.Conn
 	device    *hostmount.Device
@@ -73,38 +75,56 @@ func MountBucket(ctx context.Context, url, dir string, opts BucketOptions) (*Buc
 	bucket := store.Config{URL: url, Endpoint: opts.Endpoint, Profile: opts.Profile, SSE: opts.SSE, RetryFor: opts.SyncTimeout}
 	if !opts.ReadOnly && (location.InsideStore(url, cfg.Store) || location.InsideStore(cfg.Store.URL, bucket)) {
 		return nil, fmt.Errorf("%w: %s overlaps the store %s, which a write could damage: choose another prefix, or --read-only", ErrInvalid, url, cfg.Store.URL)
-	} else if err := bucketfs.Check(ctx, bucket); err != nil {
-		return nil, err
 	}
 	m := &BucketMount{readOnly: opts.ReadOnly, detached: make(chan struct{}), ready: make(chan struct{}), done: make(chan struct{})}
-	if m.dir, err = prepare(dir, cfg); err != nil {
-		return nil, err
-	}
-	m.abandoned = bucketfs.Abandoned(cfg.StateDir, m.dir)
-	if m.spool, err = bucketfs.NewSpool(cfg.StateDir, m.dir); err != nil {
-		return nil, err
-	}
-	err = m.attach(ctx, cfg.StateDir, bucketfs.Options{
-		Config: bucket, ReadOnly: opts.ReadOnly, Dir: m.spool.Name(), SpoolLimit: opts.SpoolSize, Refresh: opts.Refresh,
+	defer close(m.ready)
+	served := bucketfs.Options{
+		Config: bucket, ReadOnly: opts.ReadOnly, SpoolLimit: opts.SpoolSize, Refresh: opts.Refresh,
 		Owner: *cmp.Or(opts.Owner, &Owner{UID: uint32(os.Geteuid()), GID: uint32(os.Getegid())}), Killed: hostmount.Killed, Log: cfg.Log,
-	})
-	if err != nil {
-		m.err = errors.Join(err, m.release())
-		close(m.done)
-	} else {
-		go m.serve()
 	}
-	if close(m.ready); err != nil {
+	adopting := keeper.From(ctx).Holding()
+	if adopting {
+		m.err = m.adopt(ctx, cfg.StateDir, served)
+	} else {
+		m.err = m.mount(ctx, cfg, dir, served)
+	}
+	if m.err != nil {
+		close(m.done)
 		return nil, m.err
 	}
+	go m.serve(adopting)
 	return m, nil
 }
 
-func (m *BucketMount) attach(ctx context.Context, stateDir string, opts bucketfs.Options) (err error) {
-	source := strings.NewReplacer(",", "%2C", `\`, "%5C").Replace(opts.Config.URL)
-	if m.device, err = hostmount.Attach(m.dir, source, m.readOnly); err != nil {
+func (m *BucketMount) mount(ctx context.Context, cfg volume.Config, dir string, opts bucketfs.Options) (err error) {
+	if err := bucketfs.Check(ctx, opts.Config); err != nil {
+		return err
+	} else if m.dir, err = prepare(dir, cfg); err != nil {
 		return err
 	}
+	m.abandoned = bucketfs.Abandoned(cfg.StateDir, m.dir)
+	if m.spool, err = bucketfs.NewSpool(cfg.StateDir, m.dir); err != nil {
+		return err
+	}
+	m.spoolDir = m.spool.Name()
+	source := strings.NewReplacer(",", "%2C", `\`, "%5C").Replace(opts.Config.URL)
+	if m.device, err = hostmount.Attach(m.dir, source, m.readOnly); err != nil {
+		return errors.Join(err, m.release())
+	}
+	err = m.connect(ctx, cfg.StateDir, opts, bucketfs.New)
+	if safe := keeper.From(ctx); safe != nil && err == nil {
+		if err = m.device.Deposit(safe, m.dir, cfg.StateDir, fuseconn.MaxMessage, keptBucket{m.spoolDir}, m.spool); err != nil {
+			m.conn.Close()
+			m.conn = nil
+		}
+	}
+	if err != nil {
+		return errors.Join(err, hostmount.Unmount(m.dir, true), m.release())
+	}
+	return nil
+}
+
+func (m *BucketMount) connect(ctx context.Context, stateDir string, opts bucketfs.Options, open func(context.Context, bucketfs.Options) (*bucketfs.Conn, error)) (err error) {
 	m.server, err = owner.ServeBucket(stateDir, owner.Hooks{Mountpoint: m.dir, Unmount: m.unmount}, func() Status {
 		status := Status{Bucket: opts.Config.URL, ReadOnly: m.readOnly}
 		if <-m.ready; m.conn != nil {
@@ -115,18 +135,15 @@ func (m *BucketMount) attach(ctx context.Context, stateDir string, opts bucketfs
 		return status
 	}, func(ctx context.Context) error { return m.conn.Sync(ctx) })
 	if err == nil {
-		opts.Notify, opts.Control = m.device.Notify, m.server.Socket()
-		m.conn, err = bucketfs.New(ctx, opts)
-	}
-	if err != nil {
-		err = errors.Join(err, hostmount.Unmount(m.dir, true))
+		opts.Dir, opts.Notify, opts.Control = m.spoolDir, m.device.Notify, m.server.Socket()
+		m.conn, err = open(ctx, opts)
 	}
 	return err
 }
 
 // serve goes on answering, with errors, while the last files are uploaded: a
 // notification under way may wait for an answer.
-func (m *BucketMount) serve() {
+func (m *BucketMount) serve(adopted bool) {
 	served := make(chan error)
 	go func() {
 		err := m.device.Serve(fuseconn.MaxMessage, func(request []byte, reply func([]byte)) {
@@ -141,6 +158,9 @@ func (m *BucketMount) serve() {
 		m.end()
 		served <- err
 	}()
+	if adopted {
+		_ = m.conn.Invalidate(context.Background()) // what it misses expires by itself
+	}
 	<-m.detached
 	m.server.Stop()
 	err := m.conn.Publish(context.Background())
@@ -167,7 +187,7 @@ func (m *BucketMount) release() (err error) {
 	if m.device != nil {
 		err = m.device.Close()
 	}
-	for _, left := range bucketfs.Leftovers(m.spool.Name()) {
+	for _, left := range bucketfs.Leftovers(m.spoolDir) {
 		err = errors.Join(err, errors.New(left))
 	}
 	return errors.Join(err, m.spool.Close())

@@ -114,7 +114,7 @@ func TestKill9(t *testing.T) {
 		var killed atomic.Bool
 		time.AfterFunc(delay, func() {
 			killed.Store(true)
-			victim.Signal(unix.SIGKILL)
+			victim.Kill()
 		})
 		var err error
 		for err == nil {

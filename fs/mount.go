@@ -11,6 +11,8 @@ import (
 
 	"wsfs/internal/fuseconn"
 	"wsfs/internal/hostmount"
+	"wsfs/internal/keeper"
+	"wsfs/internal/ledger"
 	"wsfs/internal/owner"
 	"wsfs/internal/vfs"
 	"wsfs/internal/volume"
@@ -49,6 +51,9 @@ type Mount struct {
 	conn   *fuseconn.Conn
 	device *hostmount.Device
 
+	ledger     *ledger.Ledger
+	ledgerFile *os.File // nil without a keeper
+
 	unmounting sync.Mutex // guards detached
 	detached   bool
 	ready      chan struct{} // closed once the fields above are set
@@ -65,19 +70,43 @@ func (s *Store) Mount(ctx context.Context, name, dir string, opts MountOptions) 
 		return nil, err
 	}
 	m := &Mount{ready: make(chan struct{}), done: make(chan struct{})}
-	if m.dir, err = prepare(dir, s.inner().Config()); err != nil {
-		return nil, err
+	if keeper.From(ctx).Holding() {
+		err = s.adopt(ctx, m, spec, opts)
+		close(m.ready)
+	} else {
+		err = s.mount(ctx, m, spec, dir, opts)
 	}
-	if m.fs, err = s.openTree(ctx, spec, "mount "+m.dir, opts); err != nil {
-		return nil, err
-	}
-	err = m.attach(ctx, spec, opts.Owner)
-	close(m.ready)
 	if err != nil {
-		return nil, errors.Join(err, m.release())
+		return nil, err
 	}
 	go m.serve()
 	return m, nil
+}
+
+func (s *Store) mount(ctx context.Context, m *Mount, spec volume.Spec, dir string, opts MountOptions) (err error) {
+	if m.dir, err = prepare(dir, s.inner().Config()); err != nil {
+		return err
+	}
+	var kept keptMount
+	if spec.Snapshot != "" || opts.ReadOnly {
+		r, err := owner.Read(ctx, s.inner(), spec)
+		if err != nil {
+			return err
+		}
+		m.fs, kept.Point = vfs.New(r), new(r.Point())
+	} else {
+		if keeper.From(ctx) != nil {
+			kept.Session = volume.NewToken()
+		}
+		if m.fs, err = vfs.Open(ctx, s.inner(), spec.Workspace, m.writerOptions(opts, kept.Session)); err != nil {
+			return err
+		}
+	}
+	err = m.attach(ctx, spec, opts.Owner, kept)
+	if close(m.ready); err != nil {
+		return errors.Join(err, m.release())
+	}
+	return nil
 }
 
 func prepare(dir string, cfg volume.Config) (string, error) {
@@ -99,40 +128,42 @@ func prepare(dir string, cfg volume.Config) (string, error) {
 	return dir, nil
 }
 
-func (s *Store) openTree(ctx context.Context, spec volume.Spec, purpose string, opts MountOptions) (*vfs.FS, error) {
-	if spec.Snapshot != "" || opts.ReadOnly {
-		r, err := owner.Read(ctx, s.inner(), spec)
-		if err != nil {
-			return nil, err
-		}
-		return vfs.New(r), nil
-	}
-	return vfs.Open(ctx, s.inner(), spec.Workspace, vfs.Options{
+func (m *Mount) writerOptions(opts MountOptions, session volume.Token) vfs.Options {
+	return vfs.Options{
 		Quota: opts.Quota, FsyncLocal: opts.FsyncLocal,
 		Options: volume.Options{
-			Create: true, Purpose: purpose, Wait: opts.Wait, TakeOver: opts.TakeOver, Lease: opts.Lease, SyncTimeout: opts.SyncTimeout,
+			Create: true, Purpose: "mount " + m.dir, Session: session,
+			Wait: opts.Wait, TakeOver: opts.TakeOver, Lease: opts.Lease, SyncTimeout: opts.SyncTimeout,
 		},
-	})
+	}
 }
 
-func (m *Mount) attach(ctx context.Context, spec volume.Spec, shown *Owner) (err error) {
-	if shown == nil && os.Geteuid() != 0 {
-		shown = &Owner{UID: uint32(os.Geteuid()), GID: uint32(os.Getegid())}
-	}
+func (m *Mount) attach(ctx context.Context, spec volume.Spec, shown *Owner, kept keptMount) (err error) {
 	if m.device, err = hostmount.Attach(m.dir, spec.String(), m.fs.Writer() == nil); err != nil {
 		return err
 	}
-	defer func() {
-		if err != nil {
-			err = errors.Join(err, hostmount.Unmount(m.dir, true))
-		}
-	}()
+	if err = m.newLedger(ctx); err == nil {
+		err = m.connect(ctx, spec, shown, fuseconn.New)
+	}
+	if err == nil {
+		err = m.deposit(ctx, kept)
+	}
+	if err != nil {
+		return errors.Join(err, hostmount.Unmount(m.dir, true))
+	}
+	return nil
+}
+
+func (m *Mount) connect(ctx context.Context, spec volume.Spec, shown *Owner, open func(context.Context, *vfs.FS, fuseconn.Options) (*fuseconn.Conn, error)) (err error) {
+	if shown == nil && os.Geteuid() != 0 {
+		shown = &Owner{UID: uint32(os.Geteuid()), GID: uint32(os.Getegid())}
+	}
 	if m.server, err = owner.Serve(m.fs, spec, owner.Hooks{Mountpoint: m.dir, Unmount: m.unmount}); err != nil {
 		return err
 	}
-	m.conn, err = fuseconn.New(ctx, m.fs, fuseconn.Options{
+	m.conn, err = open(ctx, m.fs, fuseconn.Options{
 		Notify: m.device.Notify, Owner: shown, Control: m.server.Socket(), Killed: hostmount.Killed,
-		OverflowDir: m.fs.Store().Config().StateDir,
+		OverflowDir: m.fs.Store().Config().StateDir, Ledger: m.ledger,
 	})
 	return err
 }
@@ -152,6 +183,10 @@ func (m *Mount) release() (err error) {
 	}
 	if m.device != nil {
 		err = m.device.Close()
+	}
+	if m.ledger != nil {
+		m.ledger.Close()
+		_ = m.ledgerFile.Close() // it is only memory, or nil
 	}
 	if m.fs.Writer() != nil {
 		// The kernel does not forget files at an unmount. What cannot be swept

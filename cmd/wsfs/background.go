@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"log/slog"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -14,11 +13,13 @@ import (
 	"syscall"
 
 	"wsfs/internal/cli"
+	"wsfs/internal/keeper"
 	"wsfs/internal/volume"
 )
 
 // A mount in the background is this program run again with the same arguments
-// and this variable. It reports once, on descriptor 3.
+// and this variable, as a keeper. One report is due on its descriptor 3, which it
+// passes to its first server.
 const backgroundVariable = "_WSFS_BACKGROUND"
 
 type report struct {
@@ -51,6 +52,9 @@ func startBackground(ctx context.Context) (mounted, error) {
 	if stop() && err == nil && r.Failure == nil {
 		return r.Mounted, nil
 	}
+	if err != nil {
+		_ = child.Process.Signal(syscall.SIGTERM) // another server may be taking over
+	}
 	exit := child.Wait()
 	switch {
 	case ctx.Err() != nil:
@@ -61,23 +65,47 @@ func startBackground(ctx context.Context) (mounted, error) {
 	return mounted{}, fmt.Errorf("the serving process ended without a word (--foreground shows why): %w", errors.Join(exit, err))
 }
 
-// inBackground runs serve in the process that startBackground began.
-func inBackground(cfg volume.Config, logName string, serve func(volume.Config, func(mounted) error) error) error {
-	syscall.CloseOnExec(3)
-	pipe := os.NewFile(3, "report")
-	send := func(r report) error { return errors.Join(json.NewEncoder(pipe).Encode(r), pipe.Close()) }
+func reportsOn(fd int) *os.File {
+	syscall.CloseOnExec(fd)
+	return os.NewFile(uintptr(fd), "report")
+}
+
+func (r report) send(reports *os.File) error {
+	return errors.Join(json.NewEncoder(reports).Encode(r), reports.Close())
+}
+
+// logged runs do with the mount's log file, and gives its error to whoever waits
+// for a report, or else to that log.
+func logged(cfg volume.Config, logName string, reports *os.File, do func(cfg volume.Config, logPath string) error) error {
 	log, err := openLog(filepath.Join(cfg.StateDir, "logs", logName+".log"))
 	if err == nil {
-		cfg.Log = slog.New(slog.NewTextHandler(log, nil))
-		err = serve(cfg, func(m mounted) error {
-			m.Log = log.path
-			return send(report{Mounted: m})
-		})
+		cfg.Log = cli.LogTo(log)
+		err = do(cfg, log.path)
 	}
-	if err != nil && send(report{Failure: cli.FailureOf(err)}) != nil {
+	if _, said := errors.AsType[cli.ExitError](err); err != nil && !said && (report{Failure: cli.FailureOf(err)}).send(reports) != nil {
 		cfg.Log.Error("the mount ended", "error", err)
 	}
 	return err
+}
+
+// keepInBackground runs keep in the process that startBackground began.
+func keepInBackground(cfg volume.Config, logName string, keep func(cfg volume.Config, reports *os.File) error) error {
+	reports := reportsOn(3)
+	return logged(cfg, logName, reports, func(cfg volume.Config, _ string) error { return keep(cfg, reports) })
+}
+
+// serveInBackground runs serve in a child of that process.
+func serveInBackground(cfg volume.Config, logName string, successor bool, serve func(volume.Config, func(mounted) error) error) error {
+	var reports *os.File
+	if !successor {
+		reports = reportsOn(keeper.NextFD)
+	}
+	return logged(cfg, logName, reports, func(cfg volume.Config, logPath string) error {
+		return serve(cfg, func(m mounted) error {
+			m.Log = logPath
+			return report{Mounted: m}.send(reports)
+		})
+	})
 }
 
 // logFile keeps the last few MiB: when it is full, it replaces the one before.

@@ -29,16 +29,16 @@ func recordPath(stateDir, mountpoint string) string {
 }
 
 // remember writes the record of a mount. Without it, the flags have to do.
-func remember(cfg volume.Config, status fs.Status) (forget func()) {
-	path := recordPath(cfg.StateDir, status.Mountpoint)
+func remember(cfg volume.Config, dir string) {
 	if data, err := json.Marshal(mountRecord{volume.FormatVersion, cfg.Store, cfg.Namespace}); err == nil {
-		_ = os.WriteFile(path, data, 0o600)
+		_ = os.WriteFile(recordPath(cfg.StateDir, dir), data, 0o600)
 	}
-	return func() {
-		// The directory may have been mounted again already.
-		if again, _ := hostmount.IsMount(status.Mountpoint); !again {
-			_ = os.Remove(path)
-		}
+}
+
+func forget(cfg volume.Config, dir string) {
+	// The directory may have been mounted again already.
+	if again, _ := hostmount.IsMount(dir); !again {
+		_ = os.Remove(recordPath(cfg.StateDir, dir))
 	}
 }
 
@@ -57,53 +57,53 @@ func unmountDead(ctx context.Context, dir string) error {
 	if err := hostmount.Unmount(dir, true); err != nil {
 		return err
 	}
-	if store.IsS3URL(m.Source) {
-		return checkLeftovers(dir)
+	cfg, err := settings.Config()
+	if err == nil && !store.IsS3URL(m.Source) && !strings.Contains(m.Source, "@") {
+		err = recall(&cfg, dir)
 	}
-	if err := replayMount(ctx, dir, m.Source); err != nil {
-		return fmt.Errorf("%s is unmounted, but the journal of its dead process is not in the store yet. "+
-			"Run `wsfs status %s` with the mount's store and state directory to store it: %w", dir, m.Source, err)
+	if err != nil {
+		return notStored(m.Source, dir, err)
 	}
-	return nil
+	return salvage(ctx, cfg, m.Source, dir)
 }
 
-// checkLeftovers fails if a dead bucket mount had files that were not uploaded.
-func checkLeftovers(dir string) error {
-	cfg, err := settings.Config()
-	if err != nil {
-		return err
-	}
-	if left := bucketfs.Abandoned(cfg.StateDir, dir); len(left) > 0 {
-		return fmt.Errorf("%s is unmounted, but:\n%s", dir, strings.Join(left, "\n"))
-	}
-	return nil
-}
-
-func replayMount(ctx context.Context, dir, source string) error {
-	spec, err := volume.ParseSpec(source)
-	if err != nil || spec.Snapshot != "" {
-		return err
-	}
-	cfg, err := settings.Config()
-	if err != nil {
-		return err
-	}
+// recall sets the store that a mount had.
+func recall(cfg *volume.Config, dir string) error {
 	var record mountRecord
 	data, err := os.ReadFile(recordPath(cfg.StateDir, dir))
 	if err == nil {
 		err = volume.DecodeVersioned(data, &record)
 	}
-	if err != nil {
-		return err
-	}
 	cfg.Store, cfg.Namespace = record.Store, record.Namespace
+	return err
+}
+
+// salvage stores the journal of a mount whose server has died. For a bucket mount
+// it fails if that had files which were not uploaded.
+func salvage(ctx context.Context, cfg volume.Config, source, dir string) error {
+	if store.IsS3URL(source) {
+		if left := bucketfs.Abandoned(cfg.StateDir, dir); len(left) > 0 {
+			return fmt.Errorf("%s is unmounted, but:\n%s", dir, strings.Join(left, "\n"))
+		}
+		return nil
+	}
+	spec, err := volume.ParseSpec(source)
+	if err != nil || spec.Snapshot != "" {
+		return err
+	}
 	s, err := volume.OpenStore(ctx, cfg)
+	if err == nil {
+		defer s.Close()
+		err = s.Replay(ctx, spec.Workspace)
+	}
 	if err != nil {
-		return err
+		return notStored(source, dir, err)
 	}
-	defer s.Close()
-	if err := s.Replay(ctx, spec.Workspace); err != nil {
-		return err
-	}
-	return os.Remove(recordPath(cfg.StateDir, dir))
+	forget(cfg, dir)
+	return nil
+}
+
+func notStored(source, dir string, cause error) error {
+	return fmt.Errorf("%s is unmounted, but the journal of its dead process is not in the store yet. "+
+		"Run `wsfs status %s` with the mount's store and state directory to store it: %w", dir, source, cause)
 }

@@ -17,6 +17,8 @@ import (
 	"wsfs/internal/bucketfs"
 	"wsfs/internal/cli"
 	"wsfs/internal/hostmount"
+	"wsfs/internal/keeper"
+	"wsfs/internal/metrics"
 	"wsfs/internal/store"
 	"wsfs/internal/volume"
 )
@@ -54,11 +56,11 @@ func mountCommand() *cobra.Command {
 	var bucket fs.BucketOptions
 	var owner cli.OwnerFlag
 	var foreground bool
-	var fsync string
+	var fsync, metricsAddress string
 	cmd := &cobra.Command{
 		Use:   "mount WORKSPACE[@SNAPSHOT]|s3://BUCKET/PREFIX DIR",
 		Short: "Mount a workspace, creating it if it is new, or a bucket's objects",
-		Long:  "Mount a workspace, creating it if it is new, or show a bucket's ordinary objects as files.\nReturns once DIR is usable. SIGTERM makes the serving process commit and unmount.",
+		Long:  "Mount a workspace, creating it if it is new, or show a bucket's ordinary objects as files.\nReturns once DIR is usable. SIGTERM makes the serving process commit and unmount; if it is killed, another takes over.",
 		Args:  cobra.ExactArgs(2),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			switch {
@@ -79,11 +81,28 @@ func mountCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
+			ctx, isServer := keeper.Attach(cmd.Context())
+			successor := isServer && asSuccessor(&cfg)
 			logName, run := cfg.Namespace+"."+spec, func(cfg volume.Config, ready func(mounted) error) error {
-				if isBucket {
-					return serveBucket(cmd.Context(), cfg, spec, dir, bucket, ready)
+				if successor {
+					ready = func(m mounted) error {
+						cfg.Log.Info("took over from the serving process that died", "mountpoint", m.Mountpoint, "pid", m.PID)
+						return nil
+					}
 				}
-				return serve(cmd.Context(), cfg, spec, dir, opts, ready)
+				if metricsAddress != "" {
+					if _, stop, err := metrics.Listen(metricsAddress, nil, cfg.Log); err == nil {
+						defer stop()
+					} else if !successor {
+						return err
+					} else {
+						cfg.Log.Warn("there will be no metrics", "error", err)
+					}
+				}
+				if isBucket {
+					return serveBucket(ctx, cfg, spec, dir, bucket, ready)
+				}
+				return serve(ctx, cfg, spec, dir, opts, ready)
 			}
 			if isBucket {
 				var name string
@@ -95,12 +114,16 @@ func mountCommand() *cobra.Command {
 			switch {
 			case err != nil:
 				return err
-			case isBackground():
-				return inBackground(cfg, logName, run)
-			case foreground:
+			case isServer && isBackground():
+				return serveInBackground(cfg, logName, successor, run)
+			case isServer:
 				return run(cfg, func(m mounted) error { return m.print(cmd) })
+			case isBackground():
+				return keepInBackground(cfg, logName, func(cfg volume.Config, reports *os.File) error { return keep(ctx, cfg, spec, dir, reports) })
+			case foreground:
+				return keep(ctx, cfg, spec, dir, nil)
 			}
-			m, err := startBackground(cmd.Context())
+			m, err := startBackground(ctx)
 			if err != nil {
 				return err
 			}
@@ -108,7 +131,8 @@ func mountCommand() *cobra.Command {
 		},
 	}
 	flags := cmd.Flags()
-	flags.BoolVar(&foreground, "foreground", false, "serve the mount from this process, and log to stderr")
+	flags.BoolVar(&foreground, "foreground", false, "stay until the mount ends, and log to stderr")
+	flags.StringVar(&metricsAddress, "metrics-listen", "", "serve Prometheus metrics at /metrics of this `ADDR`")
 	flags.BoolVar(&opts.ReadOnly, "read-only", false, "refuse changes; take no lease, and show a workspace as it is now")
 	flags.StringVar(&fsync, "fsync", "store", "what fsync waits for: `store` or local")
 	flags.Var((*cli.Size)(&opts.Quota), "quota", "limit on the data in the workspace")
@@ -150,7 +174,9 @@ func serve(ctx context.Context, cfg volume.Config, spec, dir string, opts fs.Mou
 	if err != nil {
 		return err
 	}
-	defer remember(cfg, m.Status())()
+	dir = m.Status().Mountpoint
+	remember(cfg, dir)
+	defer forget(cfg, dir)
 	return attend(ctx, cfg, m, m.Created(), ready)
 }
 

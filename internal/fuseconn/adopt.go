@@ -58,7 +58,7 @@ func Adopt(ctx context.Context, fs *vfs.FS, opts Options) (*Conn, error) {
 		return nil, fmt.Errorf("find the files that are open and have no name: %w", err)
 	}
 	for _, id := range stale {
-		c.outdated = append(c.outdated, invalidateInode(id, true))
+		c.invalidateLater(id) // the dead server may have meant to
 	}
 	return c, nil
 }

@@ -62,7 +62,7 @@ type Conn struct {
 	mu        sync.Mutex
 	reclaims  []uint64        // inodes whose removal has to wait; the first is under way
 	notices   map[uint64]bool // nodes to invalidate
-	outdated  [][]byte        // what Resume or Adopt found, for Invalidate to send
+	outdated  [][]byte        // what Resume found, for Invalidate to send
 	notifying bool            // a goroutine is sending notices
 	logBudget logBudget
 }

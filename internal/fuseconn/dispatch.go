@@ -11,6 +11,7 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
+	"wsfs/internal/metrics"
 	"wsfs/internal/pack"
 	"wsfs/internal/vfs"
 )
@@ -56,7 +57,13 @@ var served = map[uint32]int{
 // MustWait is the status of a request that cannot be answered in place.
 const MustWait = fuse.Status(syscall.EINPROGRESS)
 
-var order = binary.NativeEndian
+var (
+	order   = binary.NativeEndian
+	started = time.Now()
+)
+
+// sinceStart reads one clock, where time.Now reads two.
+func sinceStart() time.Duration { return time.Since(started) }
 
 // Handle serves one request, and may change its bytes but does not keep them.
 // Calls must not overlap.
@@ -96,9 +103,9 @@ func (d *Dispatcher) Handle(request []byte, reply func([]byte)) {
 		if order.Uint64(request[16:]) == vfs.RootIno {
 			order.PutUint64(request[16:], rootAlias)
 		}
-		size := replySize(opcode, body)
-		if (opcode == opRead && size > maxReadInPlace) || !d.serve(pack.NoWait, d.inPlace, request, d.out, reply) {
-			d.handOff(request, size, reply)
+		size, arrived := replySize(opcode, body), sinceStart()
+		if (opcode == opRead && size > maxReadInPlace) || !d.serve(pack.NoWait, d.inPlace, arrived, request, d.out, reply) {
+			d.handOff(arrived, request, size, reply)
 		}
 	}
 }
@@ -158,7 +165,7 @@ func call(server *fuse.ProtocolServer, request, out []byte) []byte {
 }
 
 // serve reports false if the request has to wait and ctx does not let it.
-func (d *Dispatcher) serve(ctx context.Context, server *fuse.ProtocolServer, request, out []byte, reply func([]byte)) bool {
+func (d *Dispatcher) serve(ctx context.Context, server *fuse.ProtocolServer, arrived time.Duration, request, out []byte, reply func([]byte)) bool {
 	var answer []byte
 	if err := d.gate.enter(ctx); err == nil {
 		answer = call(server, request, out)
@@ -171,7 +178,9 @@ func (d *Dispatcher) serve(ctx context.Context, server *fuse.ProtocolServer, req
 	if len(answer) > 0 && statusOf(answer) == MustWait {
 		return false
 	}
-	if wantsReply(order.Uint32(request[4:])) {
+	if opcode := order.Uint32(request[4:]); wantsReply(opcode) {
+		// Before the reply, which may give this core to the caller.
+		metrics.FUSERequest(opcode, sinceStart()-arrived)
 		reply(answer)
 		d.retire(order.Uint64(request[8:]))
 	}
@@ -186,7 +195,7 @@ type waiter struct {
 	interrupted bool
 }
 
-func (d *Dispatcher) handOff(request []byte, replySize int, reply func([]byte)) {
+func (d *Dispatcher) handOff(arrived time.Duration, request []byte, replySize int, reply func([]byte)) {
 	const goroutineCost = 16 << 10
 	cost := int64(replySize + goroutineCost)
 	overflows := d.overflow != nil && order.Uint32(request[4:]) == opWrite
@@ -212,7 +221,7 @@ func (d *Dispatcher) handOff(request []byte, replySize int, reply func([]byte)) 
 	d.mu.Unlock()
 	d.running.Go(func() {
 		out := getBuffer(replySize)
-		if err := in(w.ctx, func(request []byte) { d.serve(w.ctx, d.mayWait, request, *out, reply) }); err != nil {
+		if err := in(w.ctx, func(request []byte) { d.serve(w.ctx, d.mayWait, arrived, request, *out, reply) }); err != nil {
 			reply(statusReply(*out, header[:], d.service.Failed(err)))
 		}
 		w.cancel()

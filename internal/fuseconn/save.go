@@ -57,7 +57,7 @@ func Resume(ctx context.Context, fs *vfs.FS, saved []byte, before volume.Root, o
 	return c, nil
 }
 
-// Invalidate makes a resumed or adopted kernel drop what is out of date.
+// Invalidate makes a resumed kernel drop what has changed since Save.
 func (c *Conn) Invalidate(ctx context.Context) error {
 	if len(c.outdated) == 0 {
 		return nil

@@ -2,7 +2,6 @@ package hostmount
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"os"
@@ -15,6 +14,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"wsfs/internal/keeper"
 )
 
 // spinTime is how long the loop keeps asking after a request before it sleeps.
@@ -34,16 +35,20 @@ type Device struct {
 	number  string // of the filesystem, as MAJOR:MINOR
 	stopped atomic.Bool
 
+	// These are set if the mount has a keeper.
+	safe  *keeper.Safe
+	inbox *inbox
+
 	mu   sync.Mutex
 	wake int // an eventfd; -1 after Close
 }
 
-func newDevice(fd int, dir string) (*Device, error) {
+func newDevice(fd int, number string) (*Device, error) {
 	if err := unix.SetNonblock(fd, true); err != nil {
 		return nil, err
 	}
 	wake, err := unix.Eventfd(0, unix.EFD_CLOEXEC)
-	return &Device{fd: fd, wake: wake, number: numberAt(dir)}, err
+	return &Device{fd: fd, wake: wake, number: number}, err
 }
 
 func numberAt(dir string) string {
@@ -69,13 +74,27 @@ func (d *Device) raiseLimits() {
 func (d *Device) Serve(maxMessage int, handle func(request []byte, reply func([]byte))) error {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	buf := make([]byte, maxMessage)
 	escort := newEscort(d.fd)
 	defer escort.close()
 	reply := func(message []byte) {
 		escort.serving.Store(false) // the write gives the core to the caller
 		// It fails only if the request was withdrawn or the mount is gone.
 		_, _ = unix.Write(d.fd, message)
+		if d.inbox != nil {
+			d.inbox.answered(idOf(message))
+		}
+	}
+	var buf []byte
+	if d.inbox == nil {
+		buf = make([]byte, maxMessage)
+	} else {
+		d.redo(handle, reply)
+		inner := handle
+		buf, handle = d.inbox.current, func(request []byte, reply func([]byte)) {
+			d.inbox.begin()
+			inner(request, reply)
+			d.inbox.end()
+		}
 	}
 	spin := runtime.NumCPU() > 1
 	var idleSince time.Time
@@ -88,7 +107,7 @@ func (d *Device) Serve(maxMessage int, handle func(request []byte, reply func([]
 			escort.serving.Store(true)
 			handle(buf[:n], reply)
 			if pending := escort.serving.Swap(false); !pending && n < maxEscorted {
-				escort.note(binary.NativeEndian.Uint32(buf[callerOffset:]))
+				escort.note(order.Uint32(buf[callerOffset:]))
 			}
 			idleSince = time.Time{}
 			if first { // that was INIT, whose reply resets the limits
@@ -145,13 +164,19 @@ func (d *Device) Notify(ctx context.Context, messages [][]byte) error {
 	return nil
 }
 
-// Close ends the connection. Serve and Notify must have returned.
+// Close ends the connection. Serve and Notify must have returned, and so must
+// every reply.
 func (d *Device) Close() error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	wake := d.wake
 	d.wake = -1
-	return errors.Join(unix.Close(d.fd), unix.Close(wake))
+	d.safe.Empty()
+	err := errors.Join(unix.Close(d.fd), unix.Close(wake))
+	if d.inbox != nil {
+		err = errors.Join(err, d.inbox.close())
+	}
+	return err
 }
 
 // Killed reports whether a thread is doomed. The kernel marks every thread of a

@@ -113,7 +113,7 @@ func Attach(dir, source string, readOnly bool) (*Device, error) {
 	if err != nil {
 		return nil, fmt.Errorf("mount on %s: %w", dir, err)
 	}
-	d, err := newDevice(fd, dir)
+	d, err := newDevice(fd, numberAt(dir))
 	if err != nil {
 		return nil, errors.Join(err, unix.Close(fd), Unmount(dir, true))
 	}

@@ -82,6 +82,7 @@ type Status struct {
 	// Local is set if a process on this host answered. Otherwise the figures are
 	// those of the last commit, and nothing is known of uncommitted changes.
 	Local      bool   `json:"local"`
+	PID        int    `json:"pid,omitempty"` // of that process
 	Mountpoint string `json:"mountpoint,omitempty"`
 	ReadOnly   bool   `json:"read_only,omitempty"`
 	// Lost is set if another writer has taken over from this one.

@@ -218,7 +218,7 @@ func (s *Server) run(ctx context.Context, req Request, body io.Reader, done func
 // Status never waits for the store.
 func (s *Server) Status() Status {
 	st := s.status()
-	st.Local, st.Mountpoint = true, s.hooks.Mountpoint
+	st.Local, st.PID, st.Mountpoint = true, os.Getpid(), s.hooks.Mountpoint
 	return st
 }
 

@@ -57,6 +57,9 @@ func (w *Writer) stop(removeJournal bool) {
 	w.stopped.Do(func() {
 		w.cancel()
 		w.running.Wait()
+		if w.unmeter != nil {
+			w.unmeter()
+		}
 		w.mu.Lock()
 		defer w.mu.Unlock()
 		w.ended, w.closed = cmp.Or(w.ended, ErrClosed), true

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"wsfs/internal/journal"
+	"wsfs/internal/metrics"
 	"wsfs/internal/pack"
 	"wsfs/internal/store"
 )
@@ -184,6 +185,7 @@ func (w *Writer) start() {
 	if !w.active.empty() {
 		w.commitNow.send()
 	}
+	w.unmeter = metrics.Workspace(w.backlog)
 	w.running.Go(w.commitLoop)
 	w.running.Go(w.publishLoop)
 }

@@ -132,6 +132,11 @@ func (w *Writer) publish(last *round) error {
 
 	w.mu.Lock()
 	w.head.ETag, w.head.Root, w.head.Applied, w.head.Committed, w.head.Lease = h.ETag, h.Root, h.Applied, h.Committed, h.Lease
+	if h.Applied == w.active.last {
+		w.behind = time.Time{}
+	} else if h.Applied > w.published.applied {
+		w.behind = start
+	}
 	w.published = progress{h.Applied, version}
 	if h.Lease != nil {
 		w.unpublished.Seq = h.Lease.Packs

@@ -45,3 +45,15 @@ func (w *Writer) uncommitted() (changes uint64, bytes int64) {
 	}
 	return changes, bytes
 }
+
+// backlog returns the bytes that only this host has, and for how long the store
+// has been behind without catching up any.
+func (w *Writer) backlog() (bytes int64, age time.Duration) {
+	w.mu.RLock()
+	defer w.mu.RUnlock()
+	changes, bytes := w.uncommitted()
+	if changes > 0 && !w.behind.IsZero() {
+		age = time.Since(w.behind)
+	}
+	return bytes, age
+}

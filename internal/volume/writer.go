@@ -5,6 +5,7 @@ import (
 	"errors"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"wsfs/internal/journal"
 	"wsfs/internal/pack"
@@ -46,6 +47,7 @@ type Writer struct {
 	nextPack      atomic.Uint32
 	recoveryTried chan struct{} // closed once a lost lease has been dealt with
 	stopped       sync.Once
+	unmeter       func()       // takes it out of the metrics; nil until start
 	uploaded      atomic.Int64 // counts the packs that the store has accepted
 
 	// All below is guarded by overlay.mu.
@@ -65,6 +67,7 @@ type Writer struct {
 	closed    bool
 	ended     error // why the writer does nothing more
 	trouble   trouble
+	behind    time.Time     // since when the store may lack a change; zero if it has all
 	changed   chan struct{} // closed and replaced whenever a waiter should look again
 }
 
@@ -189,7 +192,9 @@ func (w *Writer) apply(head, tail []byte, at journal.Position) error {
 	if nextIno > w.nextIno.Load() { // only in a replay
 		w.nextIno.Store(nextIno)
 	}
-	w.active.count(head, tail)
+	if w.active.count(head, tail); w.behind.IsZero() {
+		w.behind = time.Now()
+	}
 	if w.active.bytes >= commitBytes || w.active.weight >= commitWeight {
 		w.commitNow.send()
 	}

@@ -1,0 +1,72 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"os"
+	"os/exec"
+	"path/filepath"
+
+	"wsfs/internal/cli"
+	"wsfs/internal/hostmount"
+	"wsfs/internal/keeper"
+	"wsfs/internal/volume"
+)
+
+// successorVariable gives a server that follows a dead one the paths that its
+// arguments may have relative to a directory which nobody has kept.
+const successorVariable = "_WSFS_SUCCESSOR"
+
+type resolvedPaths struct{ Store, StateDir string }
+
+// asSuccessor reports whether this server follows one that died, and corrects cfg.
+func asSuccessor(cfg *volume.Config) bool {
+	var paths resolvedPaths
+	if json.Unmarshal([]byte(os.Getenv(successorVariable)), &paths) != nil {
+		return false
+	}
+	cfg.Store.URL, cfg.StateDir = paths.Store, paths.StateDir
+	return true
+}
+
+// keep is the keeper of a mount: it runs servers until one ends the mount, and
+// cleans up if none can. The first gets reports, if that is not nil.
+func keep(ctx context.Context, cfg volume.Config, source, dir string, reports *os.File) error {
+	dir, err := filepath.Abs(dir)
+	if err != nil {
+		return err
+	}
+	paths, err := json.Marshal(resolvedPaths{cfg.Store.URL, cfg.StateDir})
+	if err != nil {
+		return err
+	}
+	outcome, err := keeper.Run(ctx, cfg.Log, func(cmd *exec.Cmd, first bool) func() {
+		if !first {
+			cmd.Env = append(cmd.Env, successorVariable+"="+string(paths))
+		} else if reports != nil {
+			cmd.ExtraFiles = append(cmd.ExtraFiles, reports)
+		}
+		return func() {
+			// The directory that we were started in may be unmounted one day.
+			_, _ = os.Chdir("/"), reports.Close()
+		}
+	})
+	if outcome.Unclean {
+		cfg.Log.Error("the mount has failed; removing it, and storing what it had acknowledged", "mountpoint", dir)
+		err = errors.Join(err, clearFailed(context.WithoutCancel(ctx), cfg, source, dir))
+	}
+	if err == nil && outcome.Status != 0 {
+		return cli.ExitError(outcome.Status) // the server has said why
+	}
+	return err
+}
+
+// clearFailed follows a server that died, perhaps after it had unmounted.
+func clearFailed(ctx context.Context, cfg volume.Config, source, dir string) error {
+	dir, err := hostmount.Canonical(dir)
+	if ours, _ := hostmount.IsMount(dir); ours && hostmount.Dead(dir) {
+		err = hostmount.Unmount(dir, true)
+	}
+	return errors.Join(err, salvage(ctx, cfg, source, dir))
+}

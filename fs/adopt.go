@@ -1,0 +1,95 @@
+package fs
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+
+	"wsfs/internal/bucketfs"
+	"wsfs/internal/fuseconn"
+	"wsfs/internal/hostmount"
+	"wsfs/internal/keeper"
+	"wsfs/internal/ledger"
+	"wsfs/internal/vfs"
+	"wsfs/internal/volume"
+)
+
+// A mount that the wsfs command makes has a keeper, which it finds in the context.
+// When the keeper's safe is full, Mount and MountBucket do not mount, but go on
+// for a server that died.
+
+// keptMount is what the successor of a workspace's server must know.
+type keptMount struct {
+	Session volume.Token
+	Point   *volume.Point // of a read-only mount
+}
+
+// deposit gives the mount to its keeper, if it has one.
+func (m *Mount) deposit(ctx context.Context, kept keptMount) error {
+	safe := keeper.From(ctx)
+	if safe == nil {
+		return nil
+	}
+	return m.device.Deposit(safe, m.dir, m.fs.Store().Config().StateDir, fuseconn.MaxMessage, kept, m.ledgerFile)
+}
+
+// newLedger keeps the connection's state in a file only if there is a keeper.
+func (m *Mount) newLedger(ctx context.Context) (err error) {
+	if keeper.From(ctx) != nil {
+		m.ledgerFile, err = hostmount.MemoryFile("wsfs-ledger")
+	}
+	m.ledger = ledger.Create(m.ledgerFile)
+	return err
+}
+
+// adopt fills m from the safe. After a failure the process must end.
+func (s *Store) adopt(ctx context.Context, m *Mount, spec volume.Spec, opts MountOptions) (err error) {
+	var kept keptMount
+	safe := keeper.From(ctx)
+	if m.device, m.dir, m.ledgerFile, err = hostmount.Reclaim(safe, &kept); err == nil {
+		m.ledger, err = ledger.Open(m.ledgerFile)
+	}
+	if err == nil && kept.Point != nil {
+		var r *volume.Reader
+		r, err = s.inner().ReadAgain(ctx, *kept.Point)
+		m.fs = vfs.New(r)
+	} else if err == nil {
+		open := m.writerOptions(opts, kept.Session)
+		// Whoever holds the workspace for the session only replays or snapshots it.
+		open.Rejoin, open.TakeOver, open.Wait = true, false, volume.DefaultLease
+		m.fs, err = vfs.Open(ctx, s.inner(), spec.Workspace, open)
+	}
+	if err == nil {
+		err = m.connect(ctx, spec, opts.Owner, fuseconn.Adopt)
+	}
+	if errors.Is(err, volume.ErrSessionEnded) || errors.Is(err, fuseconn.ErrAmidReplace) || errors.Is(err, ledger.ErrUnusable) {
+		safe.Empty()
+	}
+	return cannotAdopt(m.dir, err)
+}
+
+func cannotAdopt(dir string, err error) error {
+	if err != nil {
+		return fmt.Errorf("cannot go on with the mount on %s, whose server died: %w", dir, err)
+	}
+	return nil
+}
+
+// keptBucket is keptMount for a bucket mount.
+type keptBucket struct{ Spool string }
+
+// adopt fills m from the safe. After a failure the process must end.
+func (m *BucketMount) adopt(ctx context.Context, stateDir string, opts bucketfs.Options) (err error) {
+	var kept keptBucket
+	var spool *os.File
+	safe := keeper.From(ctx)
+	if m.device, m.dir, spool, err = hostmount.Reclaim(safe, &kept); err == nil {
+		m.spool, m.spoolDir = spool, kept.Spool
+		err = m.connect(ctx, stateDir, opts, bucketfs.Adopt)
+	}
+	if err != nil {
+		safe.Empty() // nothing here depends on the bucket, so another try would fail too
+	}
+	return cannotAdopt(m.dir, err)
+}
