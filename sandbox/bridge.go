@@ -28,6 +28,8 @@ type bridge struct {
 
 	// owners is what the last hydrate swapped, as of the last look at the disk.
 	owners vfs.OwnerMap
+
+	adopted bool // until catchUp
 }
 
 func newBridge(v *vm, at site) *bridge { return &bridge{v: v, at: at, turn: make(chan struct{}, 1)} }
@@ -48,6 +50,11 @@ func (b *bridge) attach(ctx context.Context, saved *savedMount) (err error) {
 	return w.fs.Watch(ctx, b, nil)
 }
 
+func (b *bridge) adopt(ctx context.Context) error {
+	b.fs, b.adopted = b.v.workspace.fs.Unwatched(), !b.at.readOnly
+	return b.v.workspace.fs.Watch(ctx, b, nil)
+}
+
 // boot does not thaw after a failure, so the disk still shows that no job has run.
 func (b *bridge) boot(ctx context.Context) error {
 	thaw, err := b.v.freeze(ctx)
@@ -60,19 +67,25 @@ func (b *bridge) boot(ctx context.Context) error {
 	}
 	if b.foreign = true; b.at.readOnly {
 		err = b.hydrate(ctx, b.fs, readOnlyBase)
-	} else if err = b.reconcile(ctx); err != nil && !b.foreign {
-		// Only a job can remove what a persist cannot take.
-		b.v.log.Warn("a sandbox starts with writes that are only on its disk", "error", err)
-		err = nil
-	} else if err == nil {
-		if failed := b.renewOwners(ctx); failed != nil {
-			b.v.log.Warn("a sandbox starts with a workspace that its user may not own", "error", failed)
-		}
+	} else if err = b.reconcile(ctx); err != nil {
+		err = b.unlessDiskAhead(err)
+	} else if failed := b.renewOwners(ctx); failed != nil {
+		b.v.log.Warn("a sandbox starts with a workspace that its user may not own", "error", failed)
 	}
 	if err != nil {
 		return err
 	}
 	return thaw()
+}
+
+// unlessDiskAhead drops the error of a reconcile that only failed to persist,
+// since only a job can remove what a persist cannot take.
+func (b *bridge) unlessDiskAhead(err error) error {
+	if err == nil || b.foreign {
+		return err
+	}
+	b.v.log.Warn("a sandbox runs with writes that are only on its disk", "error", err)
+	return nil
 }
 
 // renewOwners gives a disk that is in step to the sandbox's user again, if the
@@ -88,7 +101,14 @@ func (b *bridge) renewOwners(ctx context.Context) error {
 }
 
 func (b *bridge) catchUp(ctx context.Context) error {
-	if !b.foreign {
+	if b.adopted {
+		// The dead daemon may have been copying, in either direction.
+		b.adopted, b.foreign = false, true
+		if err := b.v.steps(ctx, b.v.guest.Freeze); err != nil {
+			return err
+		}
+		return b.unlessDiskAhead(b.collect(ctx))
+	} else if !b.foreign {
 		return nil
 	}
 	return b.collect(ctx)

@@ -82,6 +82,14 @@ func (b *bucketMount) attach(ctx context.Context, saved *savedMount) (err error)
 	return b.serve(ctx, b.conn, saved)
 }
 
+func (b *bucketMount) adopt(ctx context.Context) (err error) {
+	b.opts.Notify = b.notify
+	if b.conn, err = bucketfs.Adopt(ctx, b.opts); err != nil {
+		return err
+	}
+	return b.serve(ctx, b.conn, &savedMount{})
+}
+
 func (b *bucketMount) catchUp(ctx context.Context) error { return b.conn.Invalidate(ctx) }
 
 func (b *bucketMount) detach(ctx context.Context) (*savedMount, error) {
@@ -122,10 +130,12 @@ func (v *vm) uploading() bool {
 
 // keepUnpublished moves what a VM that has ended did not get into its buckets out
 // of its directory, and returns an error that names each file.
-func (m *Manager) keepUnpublished(r record) error {
+func (m *Manager) keepUnpublished(r record) error { return m.keepSpools(r, m.local.vmDir(r.ID)) }
+
+func (m *Manager) keepSpools(r record, dir string) error {
 	var left []error
 	for i, mt := range r.plan() {
-		spool := filepath.Join(m.local.vmDir(r.ID), spoolDir(i))
+		spool := filepath.Join(dir, spoolDir(i))
 		if mt.Source == "" || len(bucketfs.Leftovers(spool)) == 0 {
 			continue
 		}
@@ -143,8 +153,9 @@ func (m *Manager) keepUnpublished(r record) error {
 }
 
 // closeSavedFiles uploads the files that a paused guest had half written, as the
-// end of its processes would have. It comes before its memory is given up.
-func (m *Manager) closeSavedFiles(ctx context.Context, r record) error {
+// end of its processes would have. It comes before its memory is given up. With
+// keep, those that cannot be uploaded stay on this host.
+func (m *Manager) closeSavedFiles(ctx context.Context, r record, keep bool) error {
 	if !r.writesBuckets() {
 		return nil
 	}
@@ -159,24 +170,34 @@ func (m *Manager) closeSavedFiles(ctx context.Context, r record) error {
 		}
 		return saved.spools(), nil
 	})
+	if err != nil {
+		saved.Mounts = nil
+	}
 	for i, mt := range saved.Mounts {
-		if err != nil || r.plan()[i].Source == "" {
-			continue
+		if r.plan()[i].Source != "" {
+			err = errors.Join(err, publishSaved(ctx, m.bucketOptions(r, i, dir), mt.FUSE))
 		}
-		opts := m.bucketOptions(r, i, dir)
-		opts.Notify = func(context.Context, [][]byte) error { return nil }
-		var conn *bucketfs.Conn
-		if conn, err = bucketfs.Resume(ctx, opts, mt.FUSE); err == nil {
-			if err = conn.Publish(ctx); errors.Is(err, store.ErrConflict) {
-				opts.Log.Warn("a half-written file is stored under another name", "error", err)
-				err = conn.Publish(ctx) // fails now only for what is not stored at all
-			}
-			conn.Close()
-		}
+	}
+	if err != nil && keep {
+		_ = m.keepSpools(r, dir) // which logs them
 	}
 	if err != nil {
 		return fmt.Errorf("sandbox %s stays paused, because what it was writing to a bucket cannot be uploaded; "+
-			"`snapd kill %[1]s` or `snapd rm --force %[1]s` gives that up: %w", r.Name, err)
+			"`snapd kill %[1]s` or `snapd rm --force %[1]s` leaves that in the daemon's state directory: %w", r.Name, err)
 	}
 	return nil
+}
+
+func publishSaved(ctx context.Context, opts bucketfs.Options, saved []byte) error {
+	opts.Notify = func(context.Context, [][]byte) error { return nil }
+	conn, err := bucketfs.Resume(ctx, opts, saved)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	if err = conn.Publish(ctx); errors.Is(err, store.ErrConflict) {
+		opts.Log.Warn("a half-written file is stored under another name", "error", err)
+		err = conn.Publish(ctx) // fails now only for what is not stored at all
+	}
+	return err
 }

@@ -1,7 +1,6 @@
 package sandbox
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -12,7 +11,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"wsfs/client"
 	"wsfs/internal/volume"
 )
 
@@ -86,53 +84,6 @@ func (l *localState) readRun(id string) (name, run string) {
 func (l *localState) hasNewestDisks(r record) bool {
 	_, run := l.readRun(r.ID)
 	return run != "" && run == r.Run
-}
-
-// sweep removes what a dead daemon left behind, apart from the disks that a
-// lost sandbox can start on.
-func (m *Manager) sweep(ctx context.Context) error {
-	entries, err := os.ReadDir(m.local.dir)
-	if err != nil {
-		return err
-	}
-	for _, entry := range entries {
-		if !entry.IsDir() {
-			continue
-		}
-		if name, _ := m.local.readRun(entry.Name()); name != "" {
-			r, err := m.current(ctx, name)
-			if err != nil {
-				m.log.Warn("cannot tell whether a VM's files are needed", "sandbox", name, "error", err)
-				continue
-			}
-			if r.ID == entry.Name() && r.State == client.Lost && m.local.hasNewestDisks(r) {
-				m.salvage(ctx, r)
-				continue
-			}
-		}
-		m.dropFiles(entry.Name())
-	}
-	return nil
-}
-
-// salvage keeps what it can of a sandbox whose daemon died on this host.
-func (m *Manager) salvage(ctx context.Context, r record) {
-	log := m.log.With("sandbox", r.Name)
-	if r.hasWorkspace() {
-		if err := m.store.Replay(ctx, r.mounted()); err != nil {
-			log.Warn("a lost sandbox's last writes are still only in its journal", "error", err)
-		}
-	}
-	switch pausing, err := m.finishPause(ctx, r); {
-	case !pausing:
-		log.Warn("a sandbox is lost; `snapd start` boots it again", "reason", r.Reason)
-		_ = m.keepUnpublished(r) // which logs them
-		m.keepOnlyDisks(r.ID)
-	case err != nil:
-		log.Warn("cannot finish a pause that was cut short; the next daemon tries again", "error", err)
-	default:
-		log.Info("finished a pause that was cut short")
-	}
 }
 
 func (m *Manager) dropFiles(id string) {

@@ -23,8 +23,12 @@ type mount interface {
 	// serves a restored guest again, which may ask nothing of other mounts yet.
 	attach(ctx context.Context, saved *savedMount) error
 
-	// catchUp shows a restored guest what changed while it was paused. All the
-	// mounts are attached, and the jobs are frozen.
+	// adopt serves a guest that a dead daemon served.
+	adopt(ctx context.Context) error
+
+	// catchUp shows a restored guest what changed while it was paused, and an adopted
+	// one what it was not told. All the mounts are served, and a restored guest's
+	// jobs are frozen.
 	catchUp(ctx context.Context) error
 
 	// collect fetches what only the guest has, before a pause, a fork or a clean

@@ -21,8 +21,8 @@ type network struct {
 	serving sync.Once
 }
 
-// startNetwork serves a guest that has booted or been restored, until v.life
-// ends. None of its jobs runs yet.
+// startNetwork serves a guest that has booted, or been restored or adopted, until
+// v.life ends.
 func (v *vm) startNetwork(ctx context.Context) error {
 	r := v.claim.record()
 	rules, err := v.m.policy.EgressOf(r.Egress)
@@ -38,7 +38,7 @@ func (v *vm) startNetwork(ctx context.Context) error {
 	// A guest with no device fails its connections by itself, at no cost. One is
 	// needed only to let them out, or to record that they were not.
 	if rules.Empty() && v.m.opts.Audit == nil {
-		if r.State == client.Resuming {
+		if r.State != client.Starting {
 			// Another daemon may have given it one, and its requests need an answer.
 			v.m.watches.Go(func() { _ = v.linkUp(v.life, false) })
 		}

@@ -4,13 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
-	"path/filepath"
 	"slices"
 	"time"
 
 	"wsfs/client"
 	"wsfs/internal/guestproto"
+	"wsfs/internal/metrics"
 )
 
 // Pause moves a sandbox into the store, leaving no process, lease or file of it
@@ -34,8 +33,9 @@ type suspension struct {
 	stopped  bool // the monitor was asked to save
 }
 
-func (v *vm) pause(ctx context.Context) error {
+func (v *vm) pause(ctx context.Context) (err error) {
 	began := time.Now()
+	defer func() { metrics.Transition("pause", time.Since(began), err) }()
 	v.gate.Lock()
 	defer v.gate.Unlock()
 
@@ -134,8 +134,7 @@ func (v *vm) runOn(ctx context.Context, s *suspension, purpose string, err error
 func (v *vm) undo(ctx context.Context, s *suspension) (err error) {
 	if s.stopped {
 		err := v.stage("continue the VM", func() error {
-			// The next daemon must not take files that have moved on for a pause.
-			if err := os.RemoveAll(filepath.Join(v.dir, manifestFile)); err != nil {
+			if err := v.dropManifest(); err != nil {
 				return err
 			}
 			return v.steps(ctx, v.machine.Continue)
@@ -190,9 +189,9 @@ func (v *vm) leave(ctx context.Context, state client.State, saved string, diskAh
 	return nil
 }
 
-// finishPause completes the pause of a daemon that died after it had saved the
-// VM, and reports whether there was one. The guest has not run since, or its
-// manifest would be gone.
+// finishPause completes the pause of a daemon that died, with its monitor, after it
+// had saved the VM, and reports whether there was one. The guest has not run
+// since, or its manifest would be gone.
 func (m *Manager) finishPause(ctx context.Context, r record) (found bool, err error) {
 	manifest, err := readManifest(m.local.vmDir(r.ID))
 	if err != nil || manifest.Run != r.Run {

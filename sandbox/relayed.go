@@ -39,7 +39,8 @@ type relayed struct {
 
 func (r *relayed) site() site { return r.at }
 
-// serve connects a server to the guest, and with no saved state mounts it there.
+// serve connects a server to the guest, and with no saved state mounts it there. An
+// adopted guest has an empty one.
 func (r *relayed) serve(ctx context.Context, server fuseServer, saved *savedMount) error {
 	var answers []guestlink.Answer
 	if saved != nil {

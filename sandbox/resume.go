@@ -8,14 +8,14 @@ import (
 	"time"
 
 	"wsfs/client"
-	"wsfs/internal/guestproto"
+	"wsfs/internal/metrics"
 	"wsfs/internal/vmm"
 	"wsfs/internal/volume"
 )
 
 // Resume continues a paused sandbox on this host. If that fails, it stays paused.
 func (m *Manager) Resume(ctx context.Context, name string) (client.Sandbox, error) {
-	return m.transition(ctx, name, func(ctx context.Context, before record, v *vm) error {
+	return m.transition(ctx, name, func(ctx context.Context, before record, v *vm) (err error) {
 		if v != nil {
 			return nil
 		}
@@ -30,14 +30,13 @@ func (m *Manager) Resume(ctx context.Context, name string) (client.Sandbox, erro
 		if err != nil {
 			return err
 		}
+		defer func() { metrics.Transition("resume", time.Since(began), err) }()
 		v = m.newVM(c)
 		if err := v.restore(ctx); err != nil {
 			err = fmt.Errorf("sandbox %s stays paused: %w", name, v.explain(err))
 			return errors.Join(err, v.end(ctx, err), m.revert(ctx, c, before))
 		}
-		err = v.stage("thaw the jobs", func() error {
-			return v.steps(ctx, func(ctx context.Context) error { return v.guest.Thaw(ctx, guestproto.Thaw{Release: true}) })
-		})
+		err = v.stage("thaw the jobs", func() error { return v.steps(ctx, v.release) })
 		v.workspace.dropPins(ctx)
 		v.serve()
 		if err != nil {
@@ -54,7 +53,7 @@ func (m *Manager) Resume(ctx context.Context, name string) (client.Sandbox, erro
 func (v *vm) restore(ctx context.Context) error {
 	r := v.claim.record()
 	var saved savedVM
-	err := v.stage("take the workspace", func() error { return v.openWorkspace(ctx, r) })
+	err := v.stage("take the workspace", func() error { return v.takeWorkspace(ctx, r, false) })
 	if err == nil {
 		err = v.stage("reach the buckets", func() error { return v.m.checkBuckets(ctx, r, true) })
 	}

@@ -3,46 +3,87 @@ package sandbox
 import (
 	"context"
 	"errors"
+	"os"
+	"path/filepath"
 	"slices"
 
 	"wsfs/client"
 	"wsfs/internal/fuseconn"
 	"wsfs/internal/guestlink"
+	"wsfs/internal/ledger"
 	"wsfs/internal/owner"
 	"wsfs/internal/vfs"
 	"wsfs/internal/volume"
 )
+
+// ledgerFile, in a VM's directory, has the state of the workspace's FUSE connection.
+const ledgerFile = "ledger"
 
 // servedWorkspace is a workspace that the host serves to the guest by FUSE.
 type servedWorkspace struct {
 	relayed
 	conn    *fuseconn.Conn
 	changed bool // since the pause
+
+	ledger *ledger.Ledger
+	file   *os.File // of the ledger
 }
 
 func (s *servedWorkspace) attach(ctx context.Context, saved *savedMount) (err error) {
-	w, r := s.v.workspace, s.v.claim.record()
-	guard := vfs.Guard{ReadOnly: s.v.m.readOnlyPaths(r), MountPath: s.at.path, Refused: s.refused}
-	opts := fuseconn.Options{Notify: s.notify, Owner: new(s.v.user.owner()), Guard: &guard}
-	if len(guard.ReadOnly) > 0 && saved == nil {
+	if s.file, err = os.OpenFile(filepath.Join(s.v.dir, ledgerFile), os.O_RDWR|os.O_CREATE, 0o600); err != nil {
+		return err
+	}
+	s.ledger = ledger.Create(s.file)
+	w, opts := s.v.workspace, s.options()
+	if saved != nil {
+		return s.resume(ctx, saved)
+	} else if r := s.v.claim.record(); len(opts.Guard.ReadOnly) > 0 {
 		// The guest may not be allowed to make these. It reports one that is missing.
 		for _, point := range r.mountPoints(s.at.path) {
 			_ = makeDirs(ctx, w.fs, point)
 		}
 	}
-	if saved == nil {
-		s.conn, err = fuseconn.New(ctx, w.fs, opts)
-	} else {
-		var before volume.Root
-		if before, s.changed, err = w.sincePin(ctx, saved.Pin); err == nil {
-			s.conn, err = fuseconn.Resume(ctx, w.fs, saved.FUSE, before, opts)
-		}
-	}
-	if err != nil {
+	if s.conn, err = fuseconn.New(ctx, w.fs, opts); err != nil {
 		return err
 	}
-	if len(r.mountPoints(s.at.path)) > 0 {
-		err = w.fs.Watch(ctx, s, nil)
+	return s.watchAndServe(ctx, nil)
+}
+
+func (s *servedWorkspace) resume(ctx context.Context, saved *savedMount) (err error) {
+	var before volume.Root
+	if before, s.changed, err = s.v.workspace.sincePin(ctx, saved.Pin); err != nil {
+		return err
+	} else if s.conn, err = fuseconn.Resume(ctx, s.v.workspace.fs, saved.FUSE, before, s.options()); err != nil {
+		return err
+	}
+	for _, answer := range saved.Answers {
+		// Should this daemon die before the guest hears that these arrived.
+		if len(answer.Reply) == 0 {
+			s.conn.Forgotten(answer.Unique)
+		}
+	}
+	return s.watchAndServe(ctx, saved)
+}
+
+func (s *servedWorkspace) adopt(ctx context.Context) (err error) {
+	if s.file, err = os.OpenFile(filepath.Join(s.v.dir, ledgerFile), os.O_RDWR, 0); err != nil {
+		return err
+	} else if s.ledger, err = ledger.Open(s.file); err != nil {
+		return err
+	} else if s.conn, err = fuseconn.Adopt(ctx, s.v.workspace.fs, s.options()); err != nil {
+		return err
+	}
+	return s.watchAndServe(ctx, &savedMount{})
+}
+
+func (s *servedWorkspace) options() fuseconn.Options {
+	guard := vfs.Guard{ReadOnly: s.v.m.readOnlyPaths(s.v.claim.record()), MountPath: s.at.path, Refused: s.refused}
+	return fuseconn.Options{Notify: s.notify, Owner: new(s.v.user.owner()), Guard: &guard, Ledger: s.ledger}
+}
+
+func (s *servedWorkspace) watchAndServe(ctx context.Context, saved *savedMount) (err error) {
+	if r := s.v.claim.record(); len(r.mountPoints(s.at.path)) > 0 {
+		err = s.v.workspace.fs.Watch(ctx, s, nil)
 	}
 	return errors.Join(err, s.serve(ctx, s.conn, saved))
 }
@@ -131,4 +172,8 @@ func (s *servedWorkspace) finish(context.Context) error { return nil }
 func (s *servedWorkspace) close() {
 	s.relayed.close()
 	s.v.workspace.fs.Unwatch(s)
+	if s.ledger != nil {
+		s.ledger.Close()
+	}
+	_ = s.file.Close() // it may be nil, and is of no further use
 }

@@ -11,6 +11,7 @@ import (
 	"wsfs/client"
 	"wsfs/internal/guestlink"
 	"wsfs/internal/guestproto"
+	"wsfs/internal/metrics"
 	"wsfs/internal/vmm"
 )
 
@@ -148,14 +149,14 @@ func (m *Manager) revert(ctx context.Context, c *claim, before record) error {
 func (v *vm) boot(ctx context.Context, paused bool) (err error) {
 	began, r := time.Now(), v.claim.record()
 	defer func() {
-		if err != nil {
+		if metrics.Transition("start", time.Since(began), err); err != nil {
 			err = errors.Join(fmt.Errorf("start sandbox %s: %w", v.name, v.explain(err)), v.end(ctx, err))
 		}
 	}()
 	if err := v.m.checkBuckets(ctx, r, r.fresh()); err != nil {
 		return err
 	}
-	if err := v.openWorkspace(ctx, r); err != nil {
+	if err := v.takeWorkspace(ctx, r, false); err != nil {
 		return err
 	}
 	run, err := v.startMachine(ctx, r)
@@ -185,7 +186,7 @@ func (v *vm) boot(ctx context.Context, paused bool) (err error) {
 		return err
 	}
 	if paused {
-		if err := v.m.closeSavedFiles(ctx, r); err != nil {
+		if err := v.m.closeSavedFiles(ctx, r, false); err != nil {
 			return err
 		}
 	}
@@ -250,6 +251,7 @@ func (v *vm) recordRunning(ctx context.Context, run string, up record) error {
 	if err := v.m.local.markRun(v.claim.record(), run); err != nil {
 		return err
 	}
+	v.machine.Outlive()
 	return v.claim.update(ctx, func(r *record) {
 		r.enter(client.Running)
 		r.DiskAhead = false

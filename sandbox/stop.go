@@ -16,17 +16,7 @@ import (
 // its disks and workspace in the store. A guest that does not shut down is stopped
 // all the same, and the error says so.
 func (m *Manager) Stop(ctx context.Context, name string) (client.Sandbox, error) {
-	return m.transition(ctx, name, func(ctx context.Context, r record, v *vm) error {
-		switch {
-		case v != nil:
-			return v.stop(ctx)
-		case r.State == client.Paused:
-			return m.stopPaused(ctx, r, false)
-		case r.State == client.Stopped:
-			return nil
-		}
-		return refusal(r)
-	})
+	return m.halt(ctx, name, false)
 }
 
 // Kill is Stop that waits neither for the guest nor for a change of state that
@@ -35,13 +25,19 @@ func (m *Manager) Kill(ctx context.Context, name string) (client.Sandbox, error)
 	if v := m.vm(name); v != nil {
 		v.killOnPurpose()
 	}
+	return m.halt(ctx, name, true)
+}
+
+func (m *Manager) halt(ctx context.Context, name string, force bool) (client.Sandbox, error) {
 	return m.transition(ctx, name, func(ctx context.Context, r record, v *vm) error {
 		switch {
-		case v != nil:
+		case v != nil && force:
 			v.killed.Store(true) // it may have come up only since
 			return v.shelve(ctx, nil)
+		case v != nil:
+			return v.stop(ctx)
 		case r.State == client.Paused:
-			return m.stopPaused(ctx, r, true)
+			return m.stopPaused(ctx, r, force)
 		case r.State == client.Stopped:
 			return nil
 		}
@@ -67,7 +63,8 @@ func (m *Manager) stopPaused(ctx context.Context, before record, force bool) err
 }
 
 // claimToEnd moves a sandbox that does not run into a state without memory. With
-// force, it does so even if the files that a paused one was writing are lost.
+// force, it does so even if the files that a paused one was writing cannot be
+// uploaded, which are then kept on this host.
 func (m *Manager) claimToEnd(ctx context.Context, before record, state client.State, force bool) (*claim, error) {
 	if before.State != client.Paused || !before.writesBuckets() {
 		return m.claim(ctx, before, func(r *record) { r.enter(state) })
@@ -77,8 +74,8 @@ func (m *Manager) claimToEnd(ctx context.Context, before record, state client.St
 	if err != nil {
 		return nil, err
 	}
-	if err = m.closeSavedFiles(ctx, before); err != nil && force {
-		m.log.Warn("a sandbox's half-written files are lost", "sandbox", before.Name, "error", errors.Unwrap(err))
+	if err = m.closeSavedFiles(ctx, before, force); err != nil && force {
+		m.log.Warn("a sandbox's half-written files are not uploaded", "sandbox", before.Name, "error", errors.Unwrap(err))
 		err = nil
 	}
 	if err == nil {

@@ -96,7 +96,7 @@ func (m *Manager) newVM(c *claim) *vm {
 // fate says why the VM is no longer here.
 func (v *vm) fate() error { return context.Cause(v.life) }
 
-// connect adopts a monitor that has just started, and waits for its agent.
+// connect makes a monitor the VM's, and waits for its agent.
 func (v *vm) connect(ctx context.Context, machine vmm.Machine) error {
 	v.machine, v.guest = machine, guestlink.NewClient(dialer(machine, guestproto.ControlStream))
 	v.m.watches.Go(func() {
@@ -149,7 +149,7 @@ func (v *vm) watch() {
 		}
 	}
 	// During a shutdown this is refused, and Close cleans up instead.
-	_ = v.m.change(v.m.ctx, v.name, func(ctx context.Context) error {
+	_ = v.inTurn(func(ctx context.Context) error {
 		v.lose(ctx, reason)
 		return nil
 	})
@@ -229,6 +229,11 @@ func (v *vm) lose(ctx context.Context, reason string) {
 		}
 		return
 	}
+	v.forfeit(ctx, reason)
+}
+
+// forfeit ends a claimed sandbox as lost.
+func (v *vm) forfeit(ctx context.Context, reason string) {
 	err := v.end(ctx, failure(client.CodeWrongState, "sandbox %s is lost: %s", v.name, reason))
 	id := v.claim.record().ID
 	_ = v.m.keepUnpublished(v.claim.record()) // which logs them

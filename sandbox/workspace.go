@@ -27,8 +27,9 @@ type workspace struct {
 	server *owner.Server // nil unless listening
 }
 
-// openWorkspace takes the lease of a sandbox's workspace.
-func (v *vm) openWorkspace(ctx context.Context, r record) (err error) {
+// takeWorkspace takes the lease of a sandbox's workspace. With rejoin, it must be
+// as a dead daemon left it.
+func (v *vm) takeWorkspace(ctx context.Context, r record, rejoin bool) (err error) {
 	if !r.hasWorkspace() {
 		return nil
 	}
@@ -39,7 +40,10 @@ func (v *vm) openWorkspace(ctx context.Context, r record) (err error) {
 			return err
 		}
 	}
-	opts := volume.Options{Create: r.fresh(), Purpose: "sandbox " + r.Name, Lease: v.m.opts.Lease}
+	opts := volume.Options{Create: r.fresh(), Purpose: "sandbox " + r.Name, Lease: v.m.opts.Lease, Rejoin: rejoin}
+	if err := opts.Session.UnmarshalText([]byte(r.ID)); err != nil {
+		return fmt.Errorf("the ID of sandbox %s: %w", r.Name, err)
+	}
 	if r.ReadOnly {
 		w.fs, err = v.m.openReadOnly(ctx, r, opts)
 	} else {

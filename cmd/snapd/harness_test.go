@@ -15,6 +15,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -219,7 +220,25 @@ type daemon struct {
 	url     string
 	api     *client.Client
 	process *exec.Cmd
-	log     *bytes.Buffer // to be read once it has ended
+	stdout  *json.Decoder
+	log     *logBuffer
+}
+
+type logBuffer struct {
+	mu   sync.Mutex
+	text strings.Builder
+}
+
+func (l *logBuffer) Write(b []byte) (int, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.text.Write(b)
+}
+
+func (l *logBuffer) String() string {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.text.String()
 }
 
 func newDaemon(t *testing.T, env *testenv.Env, flags ...string) *daemon {
@@ -229,10 +248,15 @@ func newDaemon(t *testing.T, env *testenv.Env, flags ...string) *daemon {
 
 func (s *shell) serve(flags ...string) *daemon {
 	s.t.Helper()
-	d := &daemon{process: s.command("snapd", append([]string{"serve", "--json", "--listen", "127.0.0.1:0"}, flags...)...)}
-	var log bytes.Buffer
+	return s.start(s.command("snapd", append([]string{"serve", "--json", "--listen", "127.0.0.1:0"}, flags...)...))
+}
+
+func (s *shell) start(serve *exec.Cmd) *daemon {
+	s.t.Helper()
+	d := &daemon{process: serve}
+	var log logBuffer
 	d.log, d.process.Stderr = &log, &log
-	stdout := must(d.process.StdoutPipe())
+	d.shell, d.stdout = s, json.NewDecoder(must(d.process.StdoutPipe()))
 	must(0, d.process.Start())
 	s.t.Cleanup(func() {
 		d.signal(syscall.SIGKILL)
@@ -241,13 +265,20 @@ func (s *shell) serve(flags ...string) *daemon {
 			s.t.Logf("the daemon's log:\n%s", &log)
 		}
 	})
+	d.awaitURL()
+	return d
+}
+
+// awaitURL returns once the daemon has said where it listens.
+func (d *daemon) awaitURL() {
+	s := d.shell
+	s.t.Helper()
 	var ready struct{ URL string }
-	if err := json.NewDecoder(stdout).Decode(&ready); err != nil {
+	if err := d.stdout.Decode(&ready); err != nil {
 		s.t.Fatal("the daemon did not start: ", err)
 	}
 	d.url, d.api = ready.URL, must(client.New(ready.URL, client.Options{}))
 	d.shell = &shell{s.t, s.env, s.stateDir, append(slices.Clone(s.vars), "SNAPD_URL="+d.url)}
-	return d
 }
 
 // signal ends the daemon, and returns its exit status.

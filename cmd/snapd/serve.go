@@ -44,7 +44,8 @@ func (a *app) serveCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "serve", Short: "Run the daemon", Args: cobra.NoArgs,
 		Long: "Run the daemon. If SNAPD_API_KEY is set or the config file has keys, every request must carry one.\n" +
-			"SIGTERM or SIGINT pauses the daemon's sandboxes before it exits.",
+			"SIGTERM or SIGINT pauses the daemon's sandboxes before it exits. SIGUSR2 starts the program again, for an upgrade\n" +
+			"or a changed config file; as after a crash, the sandboxes run on.",
 	}
 	var o serveOptions
 	flags := cmd.Flags()
@@ -93,14 +94,26 @@ func (a *app) serveCommand() *cobra.Command {
 func (a *app) serve(ctx context.Context, o serveOptions) error {
 	signals := make(chan os.Signal, 2)
 	signal.Notify(signals, os.Interrupt, syscall.SIGTERM)
+	upgrades := make(chan os.Signal, 1)
+	signal.Notify(upgrades, syscall.SIGUSR2)
 	d, err := startDaemon(ctx, o)
 	if err != nil {
 		return err
 	}
-	if err = a.print(map[string]string{"url": d.url}, func(w io.Writer) { fmt.Fprintln(w, "listening on", d.url) }); err == nil {
+	err = a.print(map[string]string{"url": d.url}, func(w io.Writer) { fmt.Fprintln(w, "listening on", d.url) })
+	for serving := err == nil; serving; {
 		select {
 		case <-signals:
+			serving = false
 		case err = <-d.failed:
+			serving = false
+		case <-upgrades:
+			program, err := successor(ctx)
+			if err == nil {
+				o.store.Log.Info("starting again, and leaving the sandboxes running", "program", program)
+				return d.become(ctx, program)
+			}
+			o.store.Log.Error("cannot start again, so this daemon goes on", "error", err)
 		}
 	}
 

@@ -60,8 +60,11 @@ func (a *agent) call(arrival uint64, op guestproto.Op, body json.RawMessage, dat
 		err = a.mounts.refresh()
 	case guestproto.OpThaw:
 		err = with(body, func(t guestproto.Thaw) error { return a.thaw(arrival, t) })
+	case guestproto.OpAbandon:
+		a.pipes.abandon(true)
+		a.pipes.abandon(false)()
 	case guestproto.OpEndJobs:
-		a.pipes.abandonFiles()()
+		a.pipes.abandon(true)()
 		err = a.jobs.endAll()
 	case guestproto.OpList:
 		result = a.jobs.list()
@@ -163,7 +166,7 @@ func withJob[T any](jobs *jobTable, body json.RawMessage, f func(*job, T) error)
 
 func (a *agent) thaw(arrival uint64, t guestproto.Thaw) error {
 	if t.Release {
-		a.pipes.abandonFiles()
+		a.pipes.abandon(true)
 		for _, j := range a.jobs.all() {
 			j.release()
 		}

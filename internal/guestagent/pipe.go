@@ -103,14 +103,14 @@ func (t *pipeTable) close(c guestproto.PipeCall) error {
 	return nil
 }
 
-// abandonFiles aborts the file calls, whose callers have gone or are about to.
-// They clear up once the jobs are thawed, and then wait returns.
-func (t *pipeTable) abandonFiles() (wait func()) {
+// abandon aborts the file calls, or else the other pipes, whose callers have gone
+// or are about to. File calls clear up once the jobs are thawed, and then wait returns.
+func (t *pipeTable) abandon(files bool) (wait func()) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	var closing sync.WaitGroup
 	for id, p := range t.pipes {
-		if p.forFile {
+		if p.forFile == files {
 			p.abort()
 			closing.Go(func() { _ = t.close(guestproto.PipeCall{Pipe: id}) }) // it cannot fail
 		}

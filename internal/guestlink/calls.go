@@ -69,6 +69,9 @@ func (c *Client) Thaw(ctx context.Context, t guestproto.Thaw) error {
 	return c.do(ctx, guestproto.OpThaw, t, nil)
 }
 
+// Abandon aborts the pipes of a daemon that has died.
+func (c *Client) Abandon(ctx context.Context) error { return c.do(ctx, guestproto.OpAbandon, nil, nil) }
+
 // EndJobs ends every process of every job.
 func (c *Client) EndJobs(ctx context.Context) error { return c.do(ctx, guestproto.OpEndJobs, nil, nil) }
 

@@ -26,6 +26,7 @@ const (
 	OpFlush     Op = "flush"        // Flush
 	OpRefresh   Op = "refresh"      // checks the mounts, and stats the files open in them
 	OpThaw      Op = "thaw"         // Thaw
+	OpAbandon   Op = "abandon"      // aborts every pipe, since the daemon that opened them has died
 	OpEndJobs   Op = "end_jobs"     // ends every process of every job
 	OpStart     Op = "job.start"    // Start → Job
 	OpList      Op = "job.list"     // → []Job

@@ -4,11 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime"
 	"strings"
 	"sync"
 	"syscall"
@@ -20,6 +20,8 @@ import (
 const (
 	// consoleSize bounds what is kept of a monitor's output.
 	consoleSize = 64 << 10
+	// consoleFile is a named pipe, so that a later daemon can read on from it.
+	consoleFile = "console"
 
 	// The gaps of Poll grow with the time that it has waited.
 	minPollGap, maxPollGap = 2 * time.Millisecond, 500 * time.Millisecond
@@ -28,50 +30,98 @@ const (
 // Process is a monitor's process. Drivers embed it for the methods of Machine
 // that are the same for all.
 type Process struct {
-	cmd     *exec.Cmd
+	dir     string
+	pid     int
+	pidfd   *os.File
 	exited  chan struct{}
 	console consoleTail
+
+	// stdin is the monitor's end of the lifeline. Both are nil if it was found.
+	stdin, lifeline *os.File
 }
 
 // StartProcess runs a monitor in dir. The monitor gets no environment, since
 // ours holds the store's credentials; it does not get the terminal's signals,
-// so that Ctrl-C can pause it; and it does not outlive this process.
-func StartProcess(dir, program string, args ...string) (*Process, error) {
-	p := &Process{cmd: exec.Command(program, args...), exited: make(chan struct{})}
-	var ends [2]int
-	if err := unix.Pipe2(ends[:], unix.O_CLOEXEC); err != nil {
-		return nil, os.NewSyscallError("pipe", err)
-	}
-	stdin, lifeline := os.NewFile(uintptr(ends[0]), "stdin"), os.NewFile(uintptr(ends[1]), "lifeline")
-	defer stdin.Close()
-	p.cmd.Dir, p.cmd.Env, p.cmd.Stdin = dir, []string{}, stdin
-	p.cmd.Stdout, p.cmd.Stderr = &p.console, &p.console
-	p.cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
-	started := make(chan error)
-	go func() {
-		// The death signal is tied to the thread that forked.
-		runtime.LockOSThread()
-		defer runtime.UnlockOSThread()
-		defer lifeline.Close()
-		err := p.cmd.Start()
-		started <- err
-		if err == nil {
-			_ = p.cmd.Wait() // the console tells more than the status
-			close(p.exited)
-		}
-	}()
-	if err := <-started; err != nil {
+// so that Ctrl-C can pause it; and until Outlive it ends with this process.
+func StartProcess(dir, program string, args ...string) (_ *Process, err error) {
+	output, err := makeConsole(dir)
+	if err != nil {
 		return nil, err
 	}
-	if err := killOnHangup(stdin, p.PID()); err != nil {
+	defer output.Close()
+	console, err := openConsole(dir)
+	if err != nil {
+		return nil, err
+	}
+	var ends [2]int
+	if err := unix.Pipe2(ends[:], unix.O_CLOEXEC); err != nil {
+		return nil, errors.Join(os.NewSyscallError("pipe", err), console.Close())
+	}
+	p := &Process{dir: dir, exited: make(chan struct{}), stdin: os.NewFile(uintptr(ends[0]), "stdin"), lifeline: os.NewFile(uintptr(ends[1]), "lifeline")}
+	cmd, pidfd := exec.Command(program, args...), -1
+	cmd.Dir, cmd.Env, cmd.Stdin, cmd.Stdout, cmd.Stderr = dir, []string{}, p.stdin, output, output
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, PidFD: &pidfd}
+	if err = cmd.Start(); err == nil && pidfd < 0 {
+		_, _ = cmd.Process.Kill(), cmd.Wait()
+		err = errors.New("this kernel cannot watch a process by descriptor; snapd needs Linux 5.4 or later")
+	}
+	if err != nil {
+		return nil, errors.Join(err, console.Close(), p.stdin.Close(), p.lifeline.Close())
+	}
+	p.pid, p.pidfd = cmd.Process.Pid, os.NewFile(uintptr(pidfd), "monitor")
+	_ = cmd.Process.Release() // watch waits for it
+	err = errors.Join(killOnHangup(p.stdin, p.pid), leaveTrace(dir, p.pid), output.Close())
+	go p.watch(console)
+	if err != nil {
 		return nil, p.Abandon(err)
 	}
 	return p, nil
 }
 
+// makeConsole opens the pipe for reading too, so that the monitor's writes do not
+// fail while no daemon reads.
+func makeConsole(dir string) (*os.File, error) {
+	path := filepath.Join(dir, consoleFile)
+	if err := errors.Join(os.RemoveAll(path), unix.Mkfifo(path, 0o600)); err != nil {
+		return nil, fmt.Errorf("make %s: %w", path, err)
+	}
+	return os.OpenFile(path, os.O_RDWR, 0)
+}
+
+func openConsole(dir string) (*os.File, error) {
+	return os.OpenFile(filepath.Join(dir, consoleFile), os.O_RDONLY|unix.O_NONBLOCK, 0)
+}
+
+// watch reads the console to its end, which is the monitor's or just before.
+func (p *Process) watch(console *os.File) {
+	_, _ = io.Copy(&p.console, console) // the console tells more than the status
+	fd := int(p.pidfd.Fd())
+	for {
+		if _, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, -1); !errors.Is(err, unix.EINTR) {
+			break
+		}
+	}
+	// One that was found is our child only after an upgrade in place.
+	_ = unix.Waitid(unix.P_PIDFD, fd, nil, unix.WEXITED, nil)
+	_, _, _, _ = console.Close(), p.pidfd.Close(), p.stdin.Close(), p.lifeline.Close()
+	close(p.exited)
+}
+
+// Outlive implements Machine.
+func (p *Process) Outlive() {
+	control(p.stdin, func(fd uintptr) { _, _ = unix.FcntlInt(fd, unix.F_SETOWN, 0) }) // cannot fail
+}
+
+// control runs do on a file, unless that is nil or closed.
+func control(f *os.File, do func(fd uintptr)) {
+	if raw, err := f.SyscallConn(); err == nil {
+		_ = raw.Control(do)
+	}
+}
+
 // killOnHangup has the kernel kill a process when the other end of a pipe that
 // it holds is closed. Unlike the death signal, this survives a change of user,
-// which a jailer makes.
+// which a jailer makes, and can be taken back.
 func killOnHangup(pipe *os.File, pid int) error {
 	for _, set := range [][2]int{{unix.F_SETOWN, pid}, {unix.F_SETSIG, int(unix.SIGKILL)}} {
 		if _, err := unix.FcntlInt(pipe.Fd(), set[0], set[1]); err != nil {
@@ -84,7 +134,10 @@ func killOnHangup(pipe *os.File, pid int) error {
 }
 
 // PID returns the monitor's process ID.
-func (p *Process) PID() int { return p.cmd.Process.Pid }
+func (p *Process) PID() int { return p.pid }
+
+// Dir returns the directory of the monitor's VM.
+func (p *Process) Dir() string { return p.dir }
 
 // Abandon kills a monitor whose VM never ran, and adds its last words to err.
 func (p *Process) Abandon(err error) error {
@@ -113,7 +166,7 @@ func (p *Process) Poll(ctx context.Context, done func() (bool, error)) error {
 
 // Kill implements Machine.
 func (p *Process) Kill() {
-	_ = p.cmd.Process.Kill() // fails only if it has ended
+	control(p.pidfd, func(fd uintptr) { _ = unix.PidfdSendSignal(int(fd), unix.SIGKILL, nil, 0) }) // fails only if it has ended
 	<-p.exited
 }
 
@@ -127,7 +180,7 @@ func (p *Process) Console() string { return p.console.String() }
 // may be longer than a socket address can be. It does not follow a link that a
 // jailed monitor has put in the socket's place.
 func (p *Process) DialSocket(ctx context.Context, name string) (net.Conn, error) {
-	socket, err := os.OpenFile(filepath.Join(p.cmd.Dir, name), unix.O_PATH|unix.O_NOFOLLOW, 0)
+	socket, err := os.OpenFile(filepath.Join(p.dir, name), unix.O_PATH|unix.O_NOFOLLOW, 0)
 	if err != nil {
 		return nil, err
 	}

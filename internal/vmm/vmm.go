@@ -1,5 +1,5 @@
 // Package vmm is the seam between sandboxes and virtual machine monitors. A
-// driver only starts, saves, restores and kills a VM, and gives byte streams to
+// driver only starts, saves, restores, adopts and kills a VM, and gives byte streams to
 // it; all that happens inside goes through the guest protocol.
 package vmm
 
@@ -44,6 +44,10 @@ type Driver interface {
 	// dir. It may change DiskFile and MemoryFile in place; ImageFile and
 	// DevicesFile may be hard links that other VMs share.
 	Restore(ctx context.Context, dir string, shape Shape, saved Platform) (Machine, error)
+
+	// Adopt takes over a monitor of this driver's that FindProcess has found, and
+	// lets its VM run on if a Save had stopped it.
+	Adopt(ctx context.Context, monitor *Process) (Machine, error)
 }
 
 // Machine is a running monitor.
@@ -58,6 +62,9 @@ type Machine interface {
 
 	// Continue lets a VM run on after Save.
 	Continue(ctx context.Context) error
+
+	// Outlive lets the monitor run on when this process ends.
+	Outlive()
 
 	// Kill ends the monitor and waits for that. It may be repeated.
 	Kill()

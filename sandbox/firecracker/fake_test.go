@@ -2,6 +2,7 @@ package firecracker
 
 import (
 	"bufio"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -139,7 +140,8 @@ func (f *fake) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	defer f.mu.Unlock()
 	w.Header().Set("Content-Type", "application/json")
 	if r.Method == http.MethodGet && r.URL.Path == "/" {
-		fmt.Fprint(w, `{"id":"fake","state":"Not started","vmm_version":"1.16.1","app_name":"Firecracker"}`)
+		state := cmp.Or(map[string]string{"Paused": "Paused", "Resumed": "Running"}[f.state], "Not started")
+		fmt.Fprintf(w, `{"id":"fake","state":%q,"vmm_version":"1.16.1","app_name":"Firecracker"}`, state)
 	} else if err := f.handle(r); err != nil {
 		w.WriteHeader(http.StatusBadRequest)
 		must(0, json.NewEncoder(w).Encode(object{"fault_message": err.Error()}))

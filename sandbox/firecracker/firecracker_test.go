@@ -135,6 +135,21 @@ func TestAVMStillHearsAfterAFailedSave(t *testing.T) {
 	}
 }
 
+func TestAVMIsAdoptedRunningOrSaved(t *testing.T) {
+	d, dir := fakeDriver(t, os.Geteuid() == 0, vmm.HostCPU), vmDir(t)
+	adopt := func() vmm.Machine { return must(d.Adopt(deadline(t), must(vmm.FindProcess(dir)))) }
+	tell(t, boot(t, d, dir), "", "a")
+	m := adopt()
+	tell(t, m, "a", "b")
+	must(0, m.Save(deadline(t)))
+	m = adopt()
+	tell(t, m, "ab", "c")
+	m.Kill()
+	if _, err := vmm.FindProcess(dir); !errors.Is(err, vmm.ErrNoMonitor) {
+		t.Fatal(err)
+	}
+}
+
 func TestRefusals(t *testing.T) {
 	d := fakeDriver(t, false, vmm.HostCPU)
 	_, err := d.Boot(deadline(t), vmDir(t, faultNoSeccomp), shape)

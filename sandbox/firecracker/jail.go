@@ -63,9 +63,20 @@ func makeHome(opts Options, dir string) (home, error) {
 	if unix.Statfs(dir, &stat) == nil && stat.Flags&(unix.ST_NODEV|unix.ST_NOEXEC) != 0 {
 		return h, fmt.Errorf("%s is mounted nodev or noexec, and a jail holds /dev/kvm and Firecracker; use another filesystem", dir)
 	}
-	h.root = filepath.Join(jailDir, filepath.Base(opts.Path), jailID, "root")
+	h.root = jailRoot(filepath.Base(opts.Path))
 	return h, os.MkdirAll(filepath.Join(dir, h.root), 0o700)
 }
+
+// findHome returns the home of a Firecracker that runs, jailed or not.
+func findHome(opts Options, dir string) home {
+	h := home{opts: opts, dir: dir}
+	if programs, _ := os.ReadDir(filepath.Join(dir, jailDir)); len(programs) > 0 {
+		h.root = jailRoot(programs[0].Name())
+	}
+	return h
+}
+
+func jailRoot(program string) string { return filepath.Join(jailDir, program, jailID, "root") }
 
 // start runs Firecracker, whose seccomp filters are on unless it is told otherwise.
 // The jailer turns into Firecracker, so either way there is one process.

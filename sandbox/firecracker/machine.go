@@ -53,7 +53,7 @@ func (d *driver) start(ctx context.Context, dir string, files ...string) (*machi
 	if m.Process, err = home.start(); err != nil {
 		return nil, fmt.Errorf("start Firecracker: %w", err)
 	}
-	m.api = newAPI(func(ctx context.Context) (net.Conn, error) { return m.dialSocket(ctx, apiSocket) })
+	m.connectAPI()
 	err = m.Poll(ctx, func() (bool, error) {
 		// An answer also shows that the API's thread has set its filter.
 		_, err := m.api.DescribeInstance(ops.NewDescribeInstanceParamsWithContext(ctx))
@@ -64,6 +64,24 @@ func (d *driver) start(ctx context.Context, dir string, files ...string) (*machi
 	}
 	if err != nil {
 		return nil, m.Abandon(fmt.Errorf("start Firecracker: %w", err))
+	}
+	return m, nil
+}
+
+func (m *machine) connectAPI() {
+	m.api = newAPI(func(ctx context.Context) (net.Conn, error) { return m.dialSocket(ctx, apiSocket) })
+}
+
+func (d *driver) Adopt(ctx context.Context, monitor *vmm.Process) (vmm.Machine, error) {
+	m := &machine{Process: monitor, home: findHome(d.opts, monitor.Dir())}
+	m.connectAPI()
+	info, err := m.api.DescribeInstance(ops.NewDescribeInstanceParamsWithContext(ctx))
+	if err != nil {
+		return nil, err
+	}
+	m.stopped = info.Payload.State != nil && *info.Payload.State == models.InstanceInfoStatePaused
+	if err := m.Continue(ctx); err != nil {
+		return nil, err
 	}
 	return m, nil
 }

@@ -14,10 +14,7 @@ import (
 
 const monitorSocket = "qmp.sock"
 
-type machine struct {
-	*vmm.Process
-	dir string
-}
+type machine struct{ *vmm.Process }
 
 // start runs QEMU and waits until it takes commands.
 func (d *driver) start(ctx context.Context, dir string, args []string) (*machine, error) {
@@ -25,7 +22,7 @@ func (d *driver) start(ctx context.Context, dir string, args []string) (*machine
 	if err != nil {
 		return nil, fmt.Errorf("start QEMU: %w", err)
 	}
-	m := &machine{Process: process, dir: dir}
+	m := &machine{process}
 	err = m.Poll(ctx, func() (bool, error) {
 		return m.command(ctx, func(*monitor) error { return nil }) == nil, nil
 	})
@@ -35,12 +32,26 @@ func (d *driver) start(ctx context.Context, dir string, args []string) (*machine
 	return m, nil
 }
 
+func (d *driver) Adopt(ctx context.Context, monitor *vmm.Process) (vmm.Machine, error) {
+	m := &machine{monitor}
+	// QEMU refuses while it finishes a save that was under way.
+	var refusal error
+	err := m.Poll(ctx, func() (bool, error) {
+		refusal = m.Continue(ctx)
+		return refusal == nil, nil
+	})
+	if err != nil {
+		return nil, errors.Join(err, refusal)
+	}
+	return m, nil
+}
+
 func (m *machine) Dial(ctx context.Context, stream int) (net.Conn, error) {
 	return m.DialSocket(ctx, streamSocket(stream))
 }
 
 func (m *machine) Save(ctx context.Context) error {
-	path := filepath.Join(m.dir, vmm.DevicesFile)
+	path := filepath.Join(m.Dir(), vmm.DevicesFile)
 	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}

@@ -1,0 +1,137 @@
+package main
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"wsfs/client"
+	"wsfs/internal/testenv"
+)
+
+// restart kills the daemon, and starts another on its state directory.
+func (d *daemon) restart(flags ...string) *daemon {
+	d.t.Helper()
+	d.signal(syscall.SIGKILL)
+	return d.serve(flags...)
+}
+
+// unpackAgain fails on any call that ran twice or not at all: tar -k and mkdir on
+// a name that exists, mv and rm on one that is gone. It holds a file without a
+// name open, and another that is half written to a bucket.
+const unpackAgain = `
+echo unlinked > open; exec 3< open; rm open
+{ echo begun; until [ -e /tmp/stop ]; do
+	rm -rf tree; mkdir new; tar -kxf /tmp/tree.tar -C new; mv new tree; echo x >> rounds
+done; echo ended; } | tee bucket/half >/dev/null
+echo 3 > /proc/sys/vm/drop_caches; cat <&3`
+
+func TestVMsOutliveTheirDaemon(t *testing.T) {
+	env, random := testenv.S3(t), rand.New(rand.NewPCG(1, 2))
+	tree := map[string]string{}
+	for i := range 120 {
+		tree[fmt.Sprintf("d%d/f%d", i%9, i)] = strings.Repeat(fmt.Sprintln(i), 1+random.IntN(1+i%4*i*20))
+	}
+	d := newDaemon(t, env)
+	d.create("box", "--workspace", "work", "--mount", env.URL("data")+":/workspace/bucket")
+	d.run(tarOf(tree), "snapd", "exec", "-i", "box", "--", "sh", "-c", "cat > /tmp/tree.tar")
+	job, monitors := d.detach("box", unpackAgain), fmt.Sprint(d.monitors())
+
+	// changed returns once the daemon that runs now has taken the guest's writes.
+	changed := func() {
+		eventually(t, "the guest writes", func() bool {
+			status := decode[struct {
+				PID     int
+				Changes int `json:"uncommitted_changes"`
+			}](d.wsfs("status", "work", "--json"))
+			return status.PID == d.process.Process.Pid && status.Changes > 0
+		})
+	}
+	for i := range 10 {
+		changed()
+		time.Sleep(time.Duration(random.IntN(200)) * time.Millisecond)
+		if d.signal(syscall.SIGKILL); i%4 == 0 {
+			d.wsfs("snapshot", "work", fmt.Sprint("s", i)) // which replays the journal
+		}
+		d = d.serve()
+	}
+	changed()
+	d.sh("box", "touch /tmp/stop")
+	o := d.try(nil, "snapd", "attach", "box", job)
+	equal(t, "the job", o, outcome{stdout: "unlinked\n"})
+	equal(t, "monitors", fmt.Sprint(d.monitors()), monitors)
+	equal(t, "the object", object(t, env, "data/half"), "begun\nended\n")
+	stored := filesOf(d.wsfs("persist", "work", "-", "--compression", "none"))
+	for name, want := range tree {
+		equal(t, name, stored["tree/"+name], want)
+	}
+	equal(t, "files", len(stored), len(tree)+1)
+
+	// The kill comes once the VM is saved, with its jobs frozen and its mounts down.
+	proxy := env.Proxy(t)
+	d = d.restart("--endpoint", proxy.Env.Config.Endpoint)
+	d.sh("box", "echo running > /tmp/memory")
+	proxy.Set(testenv.Fault{Method: "PUT", Path: "heads/_vm.", Latency: patience})
+	must(0, d.command("snapd", "pause", "box").Start())
+	eventually(t, "the VM is saved", func() bool { return len(must(filepath.Glob(d.stateDir+"/vms/*/*/*/vm.json"))) > 0 })
+	d = d.restart()
+	equal(t, "after a pause that was cut short", d.sh("box", "cat /tmp/memory bucket/half"), "running\nbegun\nended\n")
+	equal(t, "its snapshot is left", strings.Contains(d.wsfs("log", "work"), "pause"), false)
+
+	// Another writer leaves the guest's kernel with caches that are wrong.
+	d.sh("box", "echo acknowledged > last")
+	d.signal(syscall.SIGKILL)
+	d.run(tarOf(map[string]string{"foreign": "x"}), "wsfs", "hydrate", "--merge", "work", "-")
+	d = d.serve()
+	eventually(t, "it is lost", func() bool { return d.state("box") == client.Lost })
+	contains(t, d.snapd("status", "box"), "could not be adopted", "another writer")
+	equal(t, "monitors", len(d.monitors()), 0)
+	equal(t, "its last write", d.wsfs("cat", "work", "last"), "acknowledged\n")
+	d.wsfs("fsck", "--data")
+}
+
+func TestAnUpgradeKeepsTheVMs(t *testing.T) {
+	dir := t.TempDir()
+	program, config := filepath.Join(dir, "snapd"), filepath.Join(dir, "config.yaml")
+	install := func(script string) {
+		must(0, os.WriteFile(program+".new", []byte("#!/bin/bash\n"+script), 0o755))
+		must(0, os.Rename(program+".new", program))
+	}
+	release := func(name string) string {
+		return fmt.Sprintf(`RELEASE=%s exec -a "$0" %q "$@"`, name, testenv.Binary(t, "snapd"))
+	}
+	install(release("old"))
+	must(0, os.WriteFile(config, []byte("namespaces: {default: {}}"), 0o600))
+	s := newShell(t, testenv.Dir(t))
+	cmd := s.command("snapd", "serve", "--json", "--listen", "127.0.0.1:0", "--config", config)
+	cmd.Path, cmd.Args[0] = program, program
+	d := s.start(cmd)
+	upgrade := func(to string) {
+		install(release(to))
+		must(0, d.process.Process.Signal(syscall.SIGUSR2))
+		d.awaitURL()
+		contains(t, string(must(os.ReadFile(fmt.Sprintf("/proc/%d/environ", d.process.Process.Pid)))), "RELEASE="+to)
+	}
+	d.create("box", "--workspace", "work", "--workspace-mode", "bridge")
+	job := d.detach("box", "echo before > file; until [ -e /tmp/stop ]; do sleep 0.2; done; echo after")
+	d.await("box", "[ -s file ]")
+	monitor := d.monitors()[0]
+
+	install("exit 3")
+	must(0, d.process.Process.Signal(syscall.SIGUSR2))
+	eventually(t, "a broken program is refused", func() bool { return strings.Contains(d.log.String(), "this daemon goes on") })
+	upgrade("new")
+	d.sh("box", "touch /tmp/stop")
+	equal(t, "the job's output", d.snapd("attach", "box", job), "after\n")
+	equal(t, "the workspace", d.wsfs("cat", "work", "file"), "before\n")
+
+	must(0, os.WriteFile(config, []byte("namespaces: {default: {caps: {memory: 128M}}}"), 0o600))
+	upgrade("strict")
+	eventually(t, "what the policy now forbids is paused", func() bool { return d.state("box") == client.Paused })
+	eventually(t, "its monitor is reaped", func() bool { return syscall.Kill(monitor, 0) != nil })
+}
