@@ -26,6 +26,8 @@ type kernel struct {
 	*Conn
 	t   testing.TB
 	log *lockedLog
+
+	last uint64 // the ID of a request
 }
 
 type lockedLog struct {
@@ -39,13 +41,15 @@ func (l *lockedLog) Write(b []byte) (int, error) {
 	return l.text.Write(b)
 }
 
-func newKernel(t testing.TB) *kernel {
+func newKernel(t testing.TB) *kernel { return newKernelWith(t, volume.Options{Create: true}, quiet) }
+
+func newKernelWith(t testing.TB, open volume.Options, opts Options) *kernel {
 	k := &kernel{t: t, log: &lockedLog{}}
 	s, err := volume.NewStore(testenv.NewMemory(), "id", volume.Config{StateDir: t.TempDir(), Log: slog.New(slog.NewTextHandler(k.log, nil))})
 	k.check(err)
-	fs, err := vfs.Open(t.Context(), s, "w", vfs.Options{Options: volume.Options{Create: true}})
+	fs, err := vfs.Open(t.Context(), s, "w", vfs.Options{Options: open})
 	k.check(err)
-	k.Conn, err = New(t.Context(), fs, quiet)
+	k.Conn, err = New(t.Context(), fs, opts)
 	k.check(err)
 	t.Cleanup(func() {
 		k.Close()
@@ -74,7 +78,8 @@ func words(values ...uint32) (b []byte) {
 }
 
 func (k *kernel) send(opcode uint32, node uint64, body ...[]byte) fuse.Status {
-	request := slices.Concat(words(0, opcode, 7, 0, uint32(node), uint32(node>>32), 0, 0, 0, 0), slices.Concat(body...))
+	k.last += 2
+	request := slices.Concat(words(0, opcode, uint32(k.last), 0, uint32(node), uint32(node>>32), 0, 0, 0, 0), slices.Concat(body...))
 	order.PutUint32(request, uint32(len(request)))
 	var replies [][]byte
 	k.Handle(request, func(reply []byte) { replies = append(replies, slices.Clone(reply)) })
@@ -82,7 +87,7 @@ func (k *kernel) send(opcode uint32, node uint64, body ...[]byte) fuse.Status {
 	if !wantsReply(opcode) && len(replies) == 0 {
 		return fuse.OK
 	}
-	if len(replies) != 1 || int(order.Uint32(replies[0])) != len(replies[0]) || order.Uint64(replies[0][8:]) != 7 {
+	if len(replies) != 1 || int(order.Uint32(replies[0])) != len(replies[0]) || order.Uint64(replies[0][8:]) != k.last {
 		k.t.Fatalf("opcode %d got the replies %x", opcode, replies)
 	}
 	return statusOf(replies[0])

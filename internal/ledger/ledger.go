@@ -24,7 +24,7 @@ type Space uint64
 // version, then rows. A row is its label, or zero if it is free, and the values
 // of 16 neighbouring keys, so keys that count up take little more than a word each.
 const (
-	magic   = 0x72_6764_6c73_6677 << 8
+	magic   = 0x67_646c_7366_7377 << 8 // "wsfsldg"
 	version = 1
 
 	keyBits  = 4
