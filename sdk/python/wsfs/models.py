@@ -47,6 +47,8 @@ class Limits:
 
 @dataclass(frozen=True)
 class Health:
+    host: str
+    draining: bool
     driver: str
     version: str
     accelerator: str
@@ -71,6 +73,8 @@ class SandboxInfo:
     state: str
     """starting, running, paused, resuming, stopped, lost or removing."""
     reason: str
+    moving: bool
+    """A drain has paused it, and it goes on by itself."""
     host: str
     image: str
     user: str
