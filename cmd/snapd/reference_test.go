@@ -23,7 +23,7 @@ func TestCommandReference(t *testing.T) {
 	contains(t, page, referenceMarker)
 	introduction, _, _ := strings.Cut(page, referenceMarker)
 	want := introduction + referenceMarker
-	for _, program := range []string{"wsfs", "snapd"} {
+	for _, program := range []string{"wsfs", "snapd", "wsfs-csi"} {
 		r := reference{shell: newShell(t, testenv.Dir(t)), firstOf: map[string]string{}}
 		want += r.describe(program)
 	}
@@ -89,12 +89,15 @@ func (r reference) flags(command, lines string) (text string) {
 		if short != "" {
 			row = "`" + short + "`, " + row
 		}
+		if long == "--help" || long == "--url" {
+			continue // nearly every command has them, as the introduction says
+		}
 		if first, ok := r.firstOf[row]; ok {
 			if repeated[first] == nil {
 				earlier = append(earlier, first)
 			}
 			repeated[first] = append(repeated[first], "`"+long+"`")
-		} else if long != "--help" {
+		} else {
 			r.firstOf[row], text = command, text+"| "+row
 		}
 	}
