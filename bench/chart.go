@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"html"
 	"math"
+	"slices"
 	"strings"
 )
 
@@ -35,7 +36,8 @@ func (r report) chart() string {
 		fmt.Fprintf(&b, `<text x="%d" y="%d" fill="%s" %s>%s</text>`+"\n", x, y, color, style, html.EscapeString(s))
 	}
 	bottom := chartTop
-	for _, res := range r.results {
+	judged := slices.DeleteFunc(slices.Clone(r.results), func(res *result) bool { return len(res.targets) == 0 && !res.failed })
+	for _, res := range judged {
 		bottom += max(1, len(res.targets)) * lineHeight
 	}
 	rule := func(x int, color string) {
@@ -63,7 +65,7 @@ func (r report) chart() string {
 	}
 
 	y := chartTop
-	for _, res := range r.results {
+	for _, res := range judged {
 		const baseline = 15
 		fmt.Fprintf(&b, `<path d="M12 %dH%d" stroke="%s"/>`+"\n", y, chartWidth-12, gridColor)
 		text(12, y+baseline, ink, bold, res.name)

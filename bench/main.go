@@ -49,6 +49,7 @@ var rows = []row{
 	{"bucket-read", "One large object read through a bucket mount", bucketReadRow},
 	{"bucket-list", "One large directory listed through a bucket mount", bucketListRow},
 	{"pause", "Boot, pause, resume and create a sandbox", pauseRow},
+	{"fleet", "Many mounted workspaces and paused sandboxes on one daemon", fleetRow},
 }
 
 // scale holds every size that -quick shrinks.
@@ -60,11 +61,13 @@ type scale struct {
 	idle                   time.Duration
 	floodBytes, floodCache int64
 	packages               string // what go build builds
+	mounted, pausedRecords int
+	fleetIdle              time.Duration
 }
 
 var (
-	fullScale  = scale{0, 3000, 2 << 30, 200, 1_000_000, 100_000, 10 * time.Second, 4 << 30, 256 << 20, "./cmd/..."}
-	quickScale = scale{60, 30, 16 << 20, 5, 2000, 2500, time.Second, 96 << 20, 64 << 20, "./cmd/snapd-guest"}
+	fullScale  = scale{0, 3000, 2 << 30, 200, 1_000_000, 100_000, 10 * time.Second, 4 << 30, 256 << 20, "./cmd/...", 200, 10_000, time.Minute}
+	quickScale = scale{60, 30, 16 << 20, 5, 2000, 2500, time.Second, 96 << 20, 64 << 20, "./cmd/snapd-guest", 3, 50, time.Second}
 )
 
 // bench is what all rows share.

@@ -111,7 +111,9 @@ func (r *result) markdown() string {
 	for _, t := range r.targets {
 		targets = append(targets, t.cells())
 	}
-	text += table(targets)
+	if len(r.targets) > 0 {
+		text += table(targets)
+	}
 	if len(r.notes) > 0 {
 		text += strings.Join(r.notes, "\n") + "\n\n"
 	}

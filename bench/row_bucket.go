@@ -41,14 +41,15 @@ func bucketReadRow(s *scope) {
 func listedName(i int) string { return fmt.Sprintf("object-%07d", i) }
 
 // populate has MinIO unpack an archive, which spares a request for each object.
-func (s *scope) populate(env *testenv.Env, keys int) {
+// item adds the objects for each number below n.
+func (s *scope) populate(env *testenv.Env, n int, item func(i int, add func(key string, data []byte))) {
 	const batch = 5000
-	progress("%s: making %d objects", s.result.name, keys)
-	for first := 0; first < keys; first += batch {
+	progress("%s: making %d items in the bucket", s.result.name, n)
+	for first := 0; first < n; first += batch {
 		var data strings.Builder
 		archive := newTarball(&data)
-		for i := first; i < min(first+batch, keys); i++ {
-			check(archive.add("files/"+listedName(i), []byte("x")))
+		for i := first; i < min(first+batch, n); i++ {
+			item(i, func(key string, data []byte) { check(archive.add(key, data)) })
 		}
 		check(archive.close())
 		must(env.Client.PutObject(s.ctx, env.Bucket, "batch.tar", strings.NewReader(data.String()), int64(data.Len()), minio.PutObjectOptions{
@@ -59,7 +60,7 @@ func (s *scope) populate(env *testenv.Env, keys int) {
 
 func bucketListRow(s *scope) {
 	env := s.newBucket()
-	s.populate(env, s.bucketKeys)
+	s.populate(env, s.bucketKeys, func(i int, add func(string, []byte)) { add("files/"+listedName(i), []byte("x")) })
 	s.alternate(contender{"wsfs", slow, func(s *scope) {
 		p := onBucket(s, env)
 		var listing string

@@ -4,8 +4,6 @@ import (
 	"fmt"
 	"os"
 
-	"wsfs/client"
-	"wsfs/internal/image"
 	"wsfs/internal/testenv"
 )
 
@@ -17,22 +15,11 @@ now; ` + readScript + `
 now; rm -r src
 now`
 
-// serveSnapd starts a daemon with an empty cache, and returns the program's path.
-func (s *scope) serveSnapd() (string, client.Health) {
-	must(testenv.Build("snapd-guest"))
-	snapd := must(testenv.Build("snapd"))
-	s.emptyCache()
-	s.setenv("SNAPD_GUEST_DIR="+must(image.DefaultDir()), "SNAPD_DEFAULT_IMAGE="+image.BusyboxHost)
-	var serving struct{ URL string }
-	s.start(snapd, "serve", "--json", "--listen", "127.0.0.1:0").ready(&serving)
-	s.setenv("SNAPD_URL=" + serving.URL)
-	return snapd, must(must(client.New(serving.URL, client.Options{})).Health(s.ctx))
-}
-
 func guestRow(s *scope) {
 	t := s.subset()
 	proxy := s.viaProxy(s.newBucket(), testenv.Fault{})
-	snapd, health := s.serveSnapd()
+	d := s.serveSnapd()
+	snapd, health := d.program, d.health
 	s.run(snapd, "create", "box", "--workspace", workspace)
 
 	job := func(dir, script string) []string {

@@ -12,7 +12,7 @@ import (
 func pauseRow(s *scope) {
 	s.alternate(contender{"snapd", always, func(s *scope) {
 		env := s.newBucket()
-		snapd, _ := s.serveSnapd()
+		snapd := s.serveSnapd().program
 		untilUsable := func(metric string, args ...string) {
 			s.settle()
 			s.time(metric, func() { s.run(append([]string{snapd}, args...)...) })

@@ -13,6 +13,7 @@ const (
 	count unit = iota
 	seconds
 	inBytes
+	inKiB // bytes, too few to show as MiB
 	bytesPerSecond
 	percent
 	times
@@ -28,6 +29,8 @@ func (u unit) scale(value float64) (float64, string) {
 		return 1, " s"
 	case inBytes:
 		return 1 << 20, " MiB"
+	case inKiB:
+		return 1 << 10, " KiB"
 	case bytesPerSecond:
 		return 1 << 20, " MiB/s"
 	case percent:

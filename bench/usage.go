@@ -27,6 +27,9 @@ func procBytes(path, name string) float64 {
 	return kib * 1024
 }
 
+// resident is in bytes.
+func (d *daemon) resident() float64 { return procBytes(fmt.Sprintf("/proc/%d/status", d.pid), "VmRSS") }
+
 // peakResident is the kernel's own high-water mark, in bytes.
 func (d *daemon) peakResident() float64 {
 	return procBytes(fmt.Sprintf("/proc/%d/status", d.pid), "VmHWM")

@@ -12,7 +12,7 @@ die() { say "$@"; exit 1; }
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 (cd dist && sha256sum --check SHA256SUMS)
-env -u CGO_ENABLED -u GOFLAGS GOBIN="$work/installed" go install ./cmd/...
+env -u CGO_ENABLED GOBIN="$work/installed" go install -buildvcs=auto ./cmd/...
 cd "$work"
 
 # unpack ARCH also checks that every program is static, and has the archive's version.
