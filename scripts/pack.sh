@@ -25,4 +25,4 @@ done
 # Nothing of who packed it, or when, gets in. deploy/'s tests need a checkout.
 epoch=${SOURCE_DATE_EPOCH:-$(git -C "$root" log -1 --format=%ct 2>/dev/null || echo 0)}
 tar -C "$work" --create --format=gnu --sort=name --mtime="@$epoch" --owner=0 --group=0 --numeric-owner \
-	--mode='u=rwX,go=rX,a-s' --exclude='*.go' --exclude='*.mk' --exclude=testdata "$name" | gzip --no-name >"$archive"
+	--mode='u=rwX,go=rX,a-s' --exclude='*.go' --exclude='*.mk' --exclude=testdata --exclude=conformance "$name" | gzip --no-name >"$archive"
