@@ -1,8 +1,8 @@
 // Package metrics counts what a process does, and serves that to Prometheus.
 //
-// Recording is a few atomic additions to static variables. Nothing of the
-// Prometheus client is built until Handler is called, so a short command pays
-// nothing. No label takes its value from a user or a guest.
+// Recording is a few atomic additions to static variables. No registry is built
+// until Handler is called, so a short command does not pay for one. No label
+// takes its value from a user or a guest.
 package metrics
 
 import (
