@@ -129,7 +129,7 @@ func (s *scope) measureWorkspaces(d *snapd) {
 	before := d.resident()
 	s.startGuests(d, warmUp, s.mounted)
 	after := d.resident()
-	expect("the open workspaces", d.scrape(s).Sum("wsfs_open_workspaces"), float64(s.mounted))
+	expect("the running sandboxes", d.scrape(s).Sum("snapd_running_sandboxes"), float64(s.mounted))
 	s.record("daemon's memory with all mounted", inBytes, after)
 	s.record("daemon's memory per mounted workspace", inKiB, (after-before)/float64(s.mounted-warmUp))
 
