@@ -40,7 +40,10 @@ func fleetRow(s *scope) {
 	s.measureWorkspaces(d)
 	puts, lists, gets := s.measureIdle(d)
 	all := s.pausedRecords + s.mounted
-	coldGets, warmGets := s.measureListings(d, all)
+	coldGets, warmGets := s.timeListing(d, "beside the VMs, cold", s.mounted), s.timeListing(d, "beside the VMs, warm", s.mounted)
+	s.time("wsfs list, beside the VMs", func() {
+		expect("the lines of wsfs list", strings.Count(s.run("wsfs", "list"), "\n"), 1+s.mounted)
+	})
 	s.record("daemon's peak resident memory", inBytes, d.peakResident())
 
 	// A copy that resumes shows that the records were those of real sandboxes.
@@ -119,8 +122,9 @@ func measureRecords(s *scope) {
 	s.time("daemon's start", func() { d = s.serveSnapd() })
 	before := d.resident()
 	s.record("daemon's memory at its start", inBytes, before)
-	expect("the sandboxes listed", len(must(d.api.Sandboxes(s.ctx))), s.pausedRecords)
+	s.timeListing(d, "no VMs, cold", 0)
 	s.record("daemon's memory per paused record, once listed", inKiB, (d.resident()-before)/float64(s.pausedRecords))
+	s.timeListing(d, "no VMs, warm", 0)
 }
 
 // measureWorkspaces leaves out the first tenth, which fills the caches that all share.
@@ -130,7 +134,7 @@ func (s *scope) measureWorkspaces(d *snapd) {
 	before := d.resident()
 	s.startGuests(d, warmUp, s.mounted)
 	after := d.resident()
-	expect("the running sandboxes", d.scrape(s).Sum("snapd_running_sandboxes"), float64(s.mounted))
+	expect("the open workspaces", d.scrape(s).Sum("wsfs_open_workspaces"), float64(s.mounted))
 	s.record("daemon's memory with all mounted", inBytes, after)
 	s.record("daemon's memory per mounted workspace", inKiB, (after-before)/float64(s.mounted-warmUp))
 
@@ -194,27 +198,21 @@ func (s *scope) measureIdle(d *snapd) (puts, lists, gets float64) {
 	return puts, rate("idle listings a second", count, requests, "list"), rate("idle GETs a second", count, requests, "get")
 }
 
-// measureListings returns the GETs of the daemon's first listing, and of a later one.
-func (s *scope) measureListings(d *snapd, want int) (cold, warm float64) {
+// timeListing returns how many GETs the listing took.
+func (s *scope) timeListing(d *snapd, which string, running int) float64 {
 	gets := func() float64 { return d.scrape(s).Sum("wsfs_store_requests_total", "operation", "get") }
-	list := func(which string) float64 {
-		before := gets()
-		var out string
-		s.time("snapd list, "+which, func() { out = s.run(d.program, "list", "--json") })
-		var all []client.Sandbox
-		check(json.Unmarshal([]byte(out), &all))
-		states := map[client.State]int{}
-		for _, sandbox := range all {
-			states[sandbox.State]++
-		}
-		expect("listed, paused and running", [3]int{len(all), states[client.Paused], states[client.Running]}, [3]int{want, s.pausedRecords, s.mounted})
-		return gets() - before
+	before := gets()
+	var out string
+	s.time("snapd list, "+which, func() { out = s.run(d.program, "list", "--json") })
+	var all []client.Sandbox
+	check(json.Unmarshal([]byte(out), &all))
+	states := map[client.State]int{}
+	for _, sandbox := range all {
+		states[sandbox.State]++
 	}
-	cold, warm = list("cold"), list("warm")
-	s.time("wsfs list", func() {
-		expect("the lines of wsfs list", strings.Count(s.run("wsfs", "list"), "\n"), 1+s.mounted)
-	})
-	return cold, warm
+	expect("listed, paused and running", [3]int{len(all), states[client.Paused], states[client.Running]},
+		[3]int{s.pausedRecords + running, s.pausedRecords, running})
+	return gets() - before
 }
 
 // monitors returns the processes that work in the daemon's state directory.
