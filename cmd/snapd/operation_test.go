@@ -59,6 +59,12 @@ func TestMetricsLogAndCompletion(t *testing.T) {
 	offers("resume ", "box\tpaused\n"+nothing)
 	raises(func() { d.snapd("resume", "box") }, took+"resume")
 
+	d.signal(syscall.SIGKILL)
+	contains(t, strings.Join(testenv.LogRecords(t, d.log.String()), "\n"), "INFO serving", "INFO paused a sandbox")
+	d = d.serve("--log-level", "error")
+	d.sh("box", "true")
+	equal(t, "adoptions", scrape().Sum("snapd_transition_duration_seconds_count", "transition", "adopt", "outcome", "ok"), 1)
+
 	manual := string(must(os.ReadFile("../../docs/operations.md")))
 	for _, sample := range scrape() {
 		if name := string(sample.Metric["__name__"]); strings.HasPrefix(name, "wsfs_") || strings.HasPrefix(name, "snapd_") {
@@ -68,6 +74,6 @@ func TestMetricsLogAndCompletion(t *testing.T) {
 
 	d.snapd("rm", "box")
 	equal(t, "the daemon's status", d.signal(syscall.SIGTERM), 0)
-	contains(t, strings.Join(testenv.LogRecords(t, d.log.String()), "\n")+"\n", "INFO serving\n")
+	equal(t, "the log of errors", d.log.String(), "")
 	offers("rm ", nothing) // with no daemon to ask
 }
