@@ -131,7 +131,7 @@ func TestCallsCutShort(t *testing.T) {
 			<-ended
 			proxy.Set()
 			controller.start("first")
-			if err := call(t.Context()); err != nil {
+			if err := controller.patiently(call); err != nil {
 				t.Fatalf("%s, cut at write %d: %v", name, step, err)
 			}
 			if name == "snapshot" {

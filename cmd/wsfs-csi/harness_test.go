@@ -207,10 +207,10 @@ func (d *driver) mount(v *pb.Volume) *use {
 	return u
 }
 
-// patiently repeats a call that has met the driver's own repairs.
-func (u *use) patiently(call func(context.Context) error) (err error) {
-	hosts.Eventually(u.t, "a call not to be aborted", func() bool {
-		err = call(u.t.Context())
+// patiently repeats a call that was aborted, as by the driver's own repairs.
+func (d *driver) patiently(call func(context.Context) error) (err error) {
+	hosts.Eventually(d.t, "a call not to be aborted", func() bool {
+		err = call(d.t.Context())
 		return status.Code(err) != codes.Aborted
 	})
 	return err

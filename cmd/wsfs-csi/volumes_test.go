@@ -11,6 +11,7 @@ import (
 	pb "github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/grpc/codes"
 
+	"wsfs/internal/store"
 	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/hosts"
 )
@@ -195,6 +196,15 @@ func TestVolumes(t *testing.T) {
 		expect(t, "the volume", outside.Run("cat", "raced", "file"), "now")
 		controller.check(controller.remove("raced"))
 		expect(t, "it is known as the driver's", outside.Try("ls", "raced").Code, 1)
+	})
+
+	run("a record from a later release", func(t *testing.T) {
+		controller.create(request("later", 0))
+		must(env.Open(t).Put(t.Context(), "ns/default/csi/volumes/later", []byte(`{"format": 2}`), store.Condition{}))
+		err := controller.remove("later")
+		expectCode(t, "deleting its volume", err, codes.FailedPrecondition)
+		expect(t, "the way out is named", err != nil && strings.Contains(err.Error(), "upgrade"), true)
+		outside.Run("ls", "later")
 	})
 
 	run("bad requests", func(t *testing.T) {

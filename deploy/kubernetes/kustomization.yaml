@@ -1,13 +1,14 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 
-# snapd.yaml and the three files of the CSI driver do not need each other.
+# snapd and the CSI driver do not need each other.
 resources:
   - namespace.yaml
   - snapd.yaml
   - csi-classes.yaml
   - csi-controller.yaml
   - csi-node.yaml
+  - gc.yaml
 
 # Give each a newName that says where your cluster pulls it from. The first is
 # built from ../Containerfile, and the rest are Kubernetes' sig-storage images.

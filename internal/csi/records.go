@@ -117,6 +117,9 @@ func (c *controller) provide(ctx context.Context, k kind, want record, build fun
 		return nil, err
 	}
 	h, err := c.store.ReadHead(ctx, want.workspace)
+	if err == nil && r == nil && h.State == volume.Live { // another controller may just have made both
+		r, err = readRecord(ctx, c.store, k, want.workspace)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -136,9 +139,11 @@ func (c *controller) provide(ctx context.Context, k kind, want record, build fun
 	case r.ID != 0:
 		return r, nil
 	}
-	if err := build(r, exists); err != nil {
+	if err := build(r, exists); errors.Is(err, volume.ErrExists) {
+		return nil, status.Errorf(codes.Aborted, "workspace %s was made during the call: try again", r.workspace)
+	} else if err != nil {
 		// After these the orchestrator gives up, and will never ask for a removal.
-		if code := statusOf(err).Code(); !exists && (code == codes.NotFound || code == codes.OutOfRange || code == codes.AlreadyExists) {
+		if code := statusOf(err).Code(); !exists && (code == codes.NotFound || code == codes.OutOfRange) {
 			_ = c.store.Objects().Delete(ctx, r.key) // one that stays is not listed
 		}
 		return nil, err
