@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
 
+	"wsfs/internal/fuseconn"
 	"wsfs/internal/hostmount"
 	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/hosts"
@@ -45,7 +46,16 @@ func TestNodeRestarts(t *testing.T) {
 	pid := node.await(0)
 	node.check(syscall.Kill(pid, syscall.SIGKILL))
 	node.await(pid)
-	must(open.WriteString("text"))
+	must(open.WriteString("te"))
+
+	t.Log("nor does a crash of the mount's serving process")
+	socket := make([]byte, unix.PathMax)
+	server := listener(string(socket[:must(unix.Getxattr(u.staging, fuseconn.ControlXattr, socket))]))
+	expect(t, "the server is found", server > 0, true)
+	if server > 0 {
+		node.check(syscall.Kill(server, syscall.SIGKILL))
+	}
+	must(open.WriteString("xt"))
 	node.check(open.Close())
 	expect(t, "the file that was open", u.read("open"), "text")
 

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"fmt"
 	"net"
 	"os"
 	"os/exec"
@@ -111,19 +112,27 @@ func (d *driver) start(hostName string) {
 	d.await(0)
 }
 
+// listener returns the process behind a socket, whose path may be long, or zero.
+func listener(socket string) (pid int) {
+	dir := must(os.Open(filepath.Dir(socket)))
+	defer dir.Close()
+	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), filepath.Base(socket))})
+	if err != nil {
+		return 0
+	}
+	defer conn.Close()
+	must(0, must(conn.SyscallConn()).Control(func(fd uintptr) {
+		pid = int(must(unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)).Pid)
+	}))
+	return pid
+}
+
 // await returns the process that listens, once that is not the former one, and
 // the client has left any connection to that.
 func (d *driver) await(former int) (pid int) {
 	hosts.Eventually(d.t, "the driver to listen", func() bool {
-		conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: d.socket})
-		if err != nil {
-			return false
-		}
-		defer conn.Close()
-		must(0, must(conn.SyscallConn()).Control(func(fd uintptr) {
-			pid = int(must(unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)).Pid)
-		}))
-		return pid != former && errorOf(d.ControllerGetCapabilities(d.t.Context(), &pb.ControllerGetCapabilitiesRequest{})) == nil
+		pid = listener(d.socket)
+		return pid != 0 && pid != former && errorOf(d.ControllerGetCapabilities(d.t.Context(), &pb.ControllerGetCapabilitiesRequest{})) == nil
 	})
 	return pid
 }
