@@ -116,11 +116,13 @@ func isMounted(dir string) (bool, error) {
 
 func onWsfs(s *scope, _ *testenv.Env) *place { return s.mountWsfs(workspace) }
 
-// mountWsfs mounts in the foreground, which makes the server our own child.
+// mountWsfs mounts in the foreground, which makes the keeper our own child.
 func (s *scope) mountWsfs(spec string, flags ...string) *place {
 	p := &place{dir: s.mountpoint(), cache: s.emptyCache()}
 	p.daemon = s.start(append([]string{"wsfs", "mount", "--foreground", "--json", spec, p.dir}, flags...)...)
-	p.ready(new(any))
+	var mounted struct{ PID int }
+	p.ready(&mounted)
+	p.server = mounted.PID
 	p.sync = func() { s.run("wsfs", "sync", "--state-dir", p.cache, p.dir) }
 	p.unmount = func() {
 		s.run("wsfs", "unmount", "--state-dir", p.cache, p.dir)

@@ -68,6 +68,7 @@ func tail(log []byte) []byte { return bytes.TrimSpace(log[max(0, len(log)-2000):
 // also fails our own system calls if they hang in its mount.
 type daemon struct {
 	pid    int
+	server int // the child that a mount's keeper serves through, if any
 	stdout *os.File
 	log    string
 	exited chan struct{}

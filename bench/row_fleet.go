@@ -8,7 +8,6 @@ import (
 	"path/filepath"
 	"runtime"
 	"strings"
-	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -176,16 +175,10 @@ func (s *scope) startGuests(d *snapd, from, to int) {
 func (s *scope) measureIdle(d *snapd) (puts, lists, gets float64) {
 	s.sleep(2 * volume.DefaultCommitInterval) // the last files are merged into their trees
 	monitors := d.monitors()
-	monitorsCPU := func() (total time.Duration) {
-		for _, pid := range monitors {
-			total += (&daemon{pid: pid}).cpuTime()
-		}
-		return total
-	}
-	before, cpu, theirs := d.scrape(s), d.cpuTime(), monitorsCPU()
+	before, cpu, theirs := d.scrape(s), d.cpuTime(), cpuTime(monitors)
 	took := timed(func() { s.sleep(s.fleetIdle) })
 	s.record("daemon's idle share of a core", percent, 100*(d.cpuTime()-cpu).Seconds()/took)
-	s.record("a monitor's idle share of a core", percent, 100*(monitorsCPU()-theirs).Seconds()/took/float64(len(monitors)))
+	s.record("a monitor's idle share of a core", percent, 100*(cpuTime(monitors)-theirs).Seconds()/took/float64(len(monitors)))
 	after := d.scrape(s)
 	rate := func(label string, u unit, name, operation string) float64 {
 		rate := (after.Sum(name, "operation", operation) - before.Sum(name, "operation", operation)) / took

@@ -27,21 +27,39 @@ func procBytes(path, name string) float64 {
 	return kib * 1024
 }
 
-// resident is in bytes.
-func (d *daemon) resident() float64 { return procBytes(fmt.Sprintf("/proc/%d/status", d.pid), "VmRSS") }
-
-// peakResident is the kernel's own high-water mark, in bytes.
-func (d *daemon) peakResident() float64 {
-	return procBytes(fmt.Sprintf("/proc/%d/status", d.pid), "VmHWM")
+// pids are the processes whose use is added up.
+func (d *daemon) pids() []int {
+	if d.server == 0 || d.server == d.pid {
+		return []int{d.pid}
+	}
+	return []int{d.pid, d.server}
 }
 
-// cpuTime reads the clock that clock_getcpuclockid(3) names. The ticks in /proc
+func (d *daemon) statusBytes(name string) (total float64) {
+	for _, pid := range d.pids() {
+		total += procBytes(fmt.Sprintf("/proc/%d/status", pid), name)
+	}
+	return total
+}
+
+// resident is in bytes.
+func (d *daemon) resident() float64 { return d.statusBytes("VmRSS") }
+
+// peakResident is the kernel's own high-water mark, in bytes.
+func (d *daemon) peakResident() float64 { return d.statusBytes("VmHWM") }
+
+func (d *daemon) cpuTime() time.Duration { return cpuTime(d.pids()) }
+
+// cpuTime reads the clocks that clock_getcpuclockid(3) names. The ticks in /proc
 // are too coarse for an idle process.
-func (d *daemon) cpuTime() time.Duration {
+func cpuTime(pids []int) (total time.Duration) {
 	const schedulerClock = 2
-	var t unix.Timespec
-	check(unix.ClockGettime(int32(^d.pid<<3|schedulerClock), &t))
-	return time.Duration(t.Nano())
+	for _, pid := range pids {
+		var t unix.Timespec
+		check(unix.ClockGettime(int32(^pid<<3|schedulerClock), &t))
+		total += time.Duration(t.Nano())
+	}
+	return total
 }
 
 // diskUse returns the bytes allocated beneath dir, with those of the files that
@@ -60,10 +78,12 @@ func (d *daemon) diskUse(dir string) (total int64) {
 		count(path)
 		return nil
 	})
-	descriptors, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", d.pid))
-	for _, fd := range descriptors {
-		if target, _ := os.Readlink(fd); strings.HasPrefix(target, dir+"/") {
-			count(fd)
+	for _, pid := range d.pids() {
+		descriptors, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", pid))
+		for _, fd := range descriptors {
+			if target, _ := os.Readlink(fd); strings.HasPrefix(target, dir+"/") {
+				count(fd)
+			}
 		}
 	}
 	return total
