@@ -8,6 +8,7 @@ linters:
   enable:
     - bodyclose
     - errorlint
+    - govet # nothing else runs go vet's checks
     - misspell
     - unconvert
   settings:

@@ -23,8 +23,8 @@ formatting() {
 }
 
 run formatting
-run go vet "$@"
-run .tools/bin/golangci-lint run "$@"
+# This includes go vet's checks. It trades memory for time in the collector.
+GOGC=400 GOMEMLIMIT=4GiB run .tools/bin/golangci-lint run "$@"
 
 scripts/python-env.sh
 mapfile -d '' python < <(sources '*.py')
