@@ -2,30 +2,50 @@ package main
 
 import (
 	"fmt"
+	"io"
 	"net/http"
 	"os"
 	"path/filepath"
-	"slices"
 	"strconv"
 	"strings"
 	"testing"
+
+	"github.com/minio/minio-go/v7"
 
 	"wsfs/client"
 	"wsfs/internal/testenv"
 )
 
-// objects returns the names under a prefix of the test's bucket, as mc lists them.
+// objects returns the names under a prefix of the test's bucket.
 func objects(t *testing.T, env *testenv.Env, prefix string) string {
-	root := "minio/" + env.Bucket + "/"
-	all := strings.Fields(strings.ReplaceAll(string(env.MC(t, nil, "find", root)), root, ""))
-	return strings.Join(slices.DeleteFunc(all, func(key string) bool { return !strings.HasPrefix(key, prefix+"/") }), " ")
+	var keys []string
+	for o := range env.Client.ListObjectsIter(t.Context(), env.Bucket, minio.ListObjectsOptions{Prefix: prefix + "/", Recursive: true}) {
+		keys = append(keys, must(o.Key, o.Err))
+	}
+	return strings.Join(keys, " ")
 }
 
 func object(t *testing.T, env *testenv.Env, key string) string {
-	return string(env.MC(t, nil, "cat", "minio/"+env.Bucket+"/"+key))
+	t.Helper()
+	body := must(env.Client.GetObject(t.Context(), env.Bucket, key, minio.GetObjectOptions{}))
+	defer body.Close()
+	content, err := io.ReadAll(body)
+	if err != nil {
+		t.Fatalf("get %s: %v", key, err)
+	}
+	return string(content)
 }
 
 func putObject(t *testing.T, env *testenv.Env, key, content string) {
+	must(env.Client.PutObject(t.Context(), env.Bucket, key, strings.NewReader(content), int64(len(content)), minio.PutObjectOptions{}))
+}
+
+// mcCat and mcPipe are object and putObject by MinIO's own command, which is slow to start.
+func mcCat(t *testing.T, env *testenv.Env, key string) string {
+	return string(env.MC(t, nil, "cat", "minio/"+env.Bucket+"/"+key))
+}
+
+func mcPipe(t *testing.T, env *testenv.Env, key, content string) {
 	env.MC(t, []byte(content), "pipe", "minio/"+env.Bucket+"/"+key)
 }
 
@@ -56,8 +76,8 @@ func TestThreeMountsThroughTwentyPauses(t *testing.T) {
 	for i := range must(strconv.Atoi(strings.TrimSpace(d.snapd("attach", "box", job)))) {
 		fmt.Fprintln(&want, i+1)
 	}
-	equal(t, "the outer object", object(t, env, "outer/count"), want.String())
-	equal(t, "the inner object", object(t, env, "inner/count"), want.String())
+	equal(t, "the outer object", mcCat(t, env, "outer/count"), want.String())
+	equal(t, "the inner object", mcCat(t, env, "inner/count"), want.String())
 	equal(t, "the outer objects", objects(t, env, "outer"), "outer/count")
 	archived := filesOf(d.snapd("persist", "box", "-", "--compression", "none"))
 	equal(t, "the workspace's file", archived["count"], want.String())
@@ -65,13 +85,14 @@ func TestThreeMountsThroughTwentyPauses(t *testing.T) {
 }
 
 func TestBucketsInAGuest(t *testing.T) {
+	t.Parallel()
 	env, other := testenv.S3(t), testenv.S3(t).Proxy(t)
 	profiles := filepath.Join(t.TempDir(), "credentials")
 	keys := env.Config.Keys
 	must(0, os.WriteFile(profiles, []byte("[second]\naws_access_key_id = "+keys.AccessKey+"\naws_secret_access_key = "+keys.SecretKey+
 		"\n[wrong]\naws_access_key_id = nobody\naws_secret_access_key = nothing-at-all\n"), 0o600))
 	shared := newShell(t, env, "AWS_SHARED_CREDENTIALS_FILE="+profiles).serve()
-	putObject(t, env, "data/note", "from mc\n")
+	mcPipe(t, env, "data/note", "from mc\n")
 	putObject(t, env, "fixed/note", "fixed\n")
 	putObject(t, other.Env, "far/note", "far\n")
 	shared.create("box", "--workspace", "work", "--mount", env.URL("data")+":/workspace/in/data", "--mount", env.URL("fixed")+":/mnt/fixed:ro",
@@ -82,7 +103,7 @@ func TestBucketsInAGuest(t *testing.T) {
 
 	run("an object from mc is edited", func(t *testing.T, d *daemon) {
 		d.sh("box", "sed -i s/mc/the-guest/ in/data/note; echo more >> in/data/note")
-		equal(t, "what mc reads", object(t, env, "data/note"), "from the-guest\nmore\n")
+		equal(t, "what mc reads", mcCat(t, env, "data/note"), "from the-guest\nmore\n")
 	})
 
 	run("read-only, and another endpoint beneath it", func(t *testing.T, d *daemon) {
@@ -136,17 +157,19 @@ func TestBucketsInAGuest(t *testing.T) {
 	run("the end of a sandbox closes its files", func(t *testing.T, d *daemon) {
 		for _, end := range [][]string{{"pause", "stop"}, {"kill"}} {
 			name := "by-" + end[len(end)-1]
-			d.detach("box", "{ echo half; sleep 1000; } | tee in/data/"+name)
-			d.await("box", "[ -s in/data/"+name+" ]")
+			box := "box"
+			if name == "by-kill" { // the first has ended, and a start would be a boot
+				box = "second"
+				d.create(box, "--mount", env.URL("data")+":/workspace/in/data")
+			}
+			d.detach(box, "{ echo half; sleep 1000; } | tee in/data/"+name)
+			d.await(box, "[ -s in/data/"+name+" ]")
 			equal(t, "published early", strings.Contains(objects(t, env, "data"), name), false)
 			for _, verb := range end {
-				d.snapd(verb, "box")
+				d.snapd(verb, box)
 			}
 			equal(t, name, object(t, env, "data/"+name), "half\n")
 			d.nothingRemains()
-			if name != "by-kill" {
-				d.snapd("start", "box")
-			}
 		}
 	})
 

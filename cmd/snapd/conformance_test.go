@@ -1,9 +1,7 @@
 package main
 
 import (
-	"bytes"
 	"fmt"
-	"io"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
@@ -12,8 +10,6 @@ import (
 	"strings"
 	"testing"
 	"time"
-
-	"github.com/minio/minio-go/v7"
 
 	"wsfs/client"
 	"wsfs/internal/testenv"
@@ -43,7 +39,7 @@ func TestConformance(t *testing.T) {
 			if target.needs != "" && os.Getenv(target.needs) == "" {
 				t.Skip(target.needs + " is not set")
 			}
-			// Each mode has a CPU model of its own, which costs no further boot.
+			// Each mode has a CPU model of its own, which spares a third run.
 			for _, mode := range [][2]string{{"fuse", "host"}, {"bridge", "x86-64-v2"}} {
 				t.Run(mode[0], func(t *testing.T) {
 					c := &conformance{driver: target.driver, jailed: target.name == "jailer", mode: mode[0], cpuModel: mode[1]}
@@ -119,7 +115,8 @@ func (c *conformance) boot(d *daemon) {
 	if d.env.Bucket != "" {
 		spec = append(spec, "--mount", d.env.URL("objects")+":/mnt/bucket")
 	}
-	// The second comes from the template that the first leaves.
+	// The second comes from the template that the first leaves, unless the seed fits.
+	d.plantTemplate()
 	d.snapd(slices.Concat([]string{"run", "--memory", "256"}, spec, []string{"--", "true"})...)
 	d.create("box", spec...)
 	monitor := c.monitor(d)
@@ -198,9 +195,7 @@ func (c *conformance) bucket(d *daemon) {
 		d.t.Skip("there is no MinIO")
 	}
 	d.sh("box", "cp /root/noise /mnt/bucket/noise; echo 3 > /proc/sys/vm/drop_caches; cmp /root/noise /mnt/bucket/noise")
-	stored := must(d.env.Client.GetObject(d.t.Context(), d.env.Bucket, "objects/noise", minio.GetObjectOptions{}))
-	defer stored.Close()
-	equal(d.t, "the object is the file", bytes.Equal(must(io.ReadAll(stored)), c.noise), true)
+	equal(d.t, "the object is the file", object(d.t, d.env, "objects/noise") == string(c.noise), true)
 }
 
 func (c *conformance) archive(d *daemon) {

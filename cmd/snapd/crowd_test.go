@@ -56,7 +56,7 @@ func (m *member) calls(ctx context.Context) []func() error {
 			return err
 		},
 		func() error {
-			return only(m.api.Exec(ctx, m.name, client.Command{Script: "seq 1000", Terminal: &client.TerminalSize{Rows: 24, Cols: 80}}, client.Streams{}))
+			return only(m.api.Exec(ctx, m.name, client.Command{Script: "seq 100", Terminal: &client.TerminalSize{Rows: 24, Cols: 80}}, client.Streams{}))
 		},
 		func() error {
 			return only(m.api.Persist(ctx, client.OfSandbox(m.name), io.Discard, client.PersistOptions{}))

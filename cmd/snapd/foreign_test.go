@@ -15,7 +15,6 @@ import (
 
 	"wsfs/client"
 	"wsfs/internal/testenv"
-	"wsfs/internal/testenv/registry"
 )
 
 // The published clients drive these protocols in sdk/python/tests. Here is what
@@ -112,11 +111,8 @@ namespaces:
 	equal(t, "the fork", d.state("sandbox-0123abcd"), client.Running)
 }
 
-func TestAnInterpreterOutlastsItsDaemon(t *testing.T) {
-	t.Parallel()
-	host := newShell(t, testenv.Dir(t))
-	d := host.serve()
-	d.snapd("create", "box", "--image", registry.Python(t), "--memory", "256", "--cold")
+// testAnInterpreterOutlastsItsDaemon needs a sandbox "box" with Python, and ends the daemon.
+func testAnInterpreterOutlastsItsDaemon(t *testing.T, d *daemon) {
 	run := func(code string) string {
 		return d.rpc("", "repl.run", `"sandbox":"box","language":"python","code":"`+code+`"`)
 	}
@@ -130,7 +126,7 @@ func TestAnInterpreterOutlastsItsDaemon(t *testing.T) {
 	d.await("box", "test -e begun")
 	equal(t, "the daemon's status", d.signal(syscall.SIGTERM), 0)
 	<-cut
-	d = host.serve()
+	d = d.serve()
 	contains(t, d.rpc("", "command.run", `"sandbox":"box","command":"touch","args":["go"]`), `"success":true`)
 	contains(t, run("x * 7"), `"output":[{"stream":"stdout","text":"42"}]`)
 }

@@ -12,6 +12,7 @@ import (
 )
 
 func TestForkCopiesMemoryAndWorkspace(t *testing.T) {
+	t.Parallel()
 	d := newDaemon(t, testenv.MinIO(t))
 	d.create("box", "--workspace", "work")
 	d.sh("box", "echo in-memory > /dev/shm/note; echo first > edited")
@@ -53,18 +54,17 @@ func TestForkCopiesMemoryAndWorkspace(t *testing.T) {
 }
 
 func TestATemplateHoldsNothingOfASandbox(t *testing.T) {
+	t.Parallel()
 	d := newDaemon(t, testenv.Dir(t))
-	create := func(args ...string) { d.snapd(append([]string{"create", "--memory", "256"}, args...)...) }
-	create("first", "--env", "TOKEN=very-private")
-	d.sh("first", "echo $TOKEN | tee /root/token token")
-	create("second")
-	create("third")
-	create("cold", "--cold")
+	// The first sandbox was the one that left the seed.
+	d.create("second")
+	d.create("third")
+	d.create("cold", "--cold")
 
 	// /dev/null dates from the boot.
 	booted := func(name string) string { return d.sh(name, "stat -c %z /dev/null") }
-	equal(t, "the second's boot", booted("second"), booted("first"))
-	equal(t, "the cold one booted by itself", booted("cold") != booted("first"), true)
+	equal(t, "the second's boot", booted("second"), booted("third"))
+	equal(t, "the cold one booted by itself", booted("cold") != booted("second"), true)
 	equal(t, "what the second has", d.sh("second", `hostname; echo "$TOKEN"; ls -A /root; ls -A`), "second\n\n")
 	random := func(name string) string { return d.sh(name, "head -c 16 /dev/urandom | md5sum") }
 	equal(t, "random numbers differ", random("second") != random("third"), true)
@@ -79,7 +79,7 @@ func TestATemplateHoldsNothingOfASandbox(t *testing.T) {
 	equal(t, "templates", len(templates), 1)
 	memory := d.storedFile(templates[0], "memory")
 	contains(t, memory, "Linux version")
-	equal(t, "the template has the secret", strings.Contains(memory, "very-private"), false)
+	equal(t, "the template has the secret", strings.Contains(memory, seedSecret), false)
 }
 
 func TestKillDoesNotWaitForTheGuest(t *testing.T) {

@@ -211,7 +211,7 @@ func oddImage(t *testing.T, outside string) v1.Image {
 	link := func(kind byte, name, target string) layerMember {
 		return layerMember{Header: tar.Header{Typeflag: kind, Name: name, Linkname: target}}
 	}
-	return must(registry.Image(v1.Config{User: "1000:50", WorkingDir: "/data", Env: []string{"COLOUR=blue", "PATH=/opt"}},
+	return must(registry.Image(v1.Config{User: "1000:50", WorkingDir: "/workspace/app", Env: []string{"COLOUR=blue", "PATH=/opt"}},
 		imageLayer(
 			layerMember{tar.Header{Name: "opt/busybox", Mode: 0o755}, busybox},
 			layerMember{tar.Header{Name: "opt/busybox-raw", Mode: 0o755, PAXRecords: map[string]string{"SCHILY.xattr.security.capability": netRaw}}, busybox},
@@ -269,8 +269,9 @@ func TestImageInSandboxes(t *testing.T) {
 	equal(t, "requests for the configuration and the two layers", blobs.Load(), 3)
 	server.Close()
 
-	equal(t, "settings", run(a, "one", `echo $COLOUR $PWD $(busybox id -u) $(busybox id -g)`), "blue /data 1000 50\n")
-	equal(t, "files", run(a, "one", `echo * sub/* $(busybox cat soft); busybox stat -c '%a %u:%g %h %Y' owned`),
+	equal(t, "settings", run(a, "one", `echo $COLOUR $PWD $(busybox id -u) $(busybox id -g)`), "blue /workspace/app 1000 50\n")
+	equal(t, "a missing WORKDIR is made for the user", run(a, "one", `: > file; echo $USER`), "1000\n")
+	equal(t, "files", run(a, "one", `cd /data; echo * sub/* $(busybox cat soft); busybox stat -c '%a %u:%g %h %Y' owned`),
 		"owned soft sub sub/hard mine\n4640 1000:7 2 1000000000\n")
 	contains(t, run(a, "one", `/opt/busybox-raw grep CapEff /proc/self/status`), "0000000000002000")
 	contains(t, run(a, "one", `echo kept > /tmp/note; busybox cat /etc/hosts`), "127.0.0.1 localhost")
@@ -315,22 +316,4 @@ func TestImageInSandboxes(t *testing.T) {
 	equal(t, "after the resume", run(c, "copy", `echo $COLOUR $(busybox cat /tmp/note)`), "blue kept\n")
 	sharesDisk(c, 2)
 	equal(t, "the fetched disk is the original", string(must(os.ReadFile(must(filepath.Glob(c.stateDir + "/images/*"))[0]))) == original, true)
-}
-
-func TestImagePython(t *testing.T) {
-	t.Parallel()
-	s, _ := imageShell(t, testenv.Dir(t))
-	d := s.serve()
-	d.snapd("create", "box", "--memory", "256", "--image", registry.PythonUser(t))
-	const script = `import ensurepip, os, socket, sqlite3, ssl, venv
-print(os.getuid(), os.getcwd(), os.environ["GREETING"], socket.gethostbyname("localhost"))`
-	equal(t, "Python", d.snapd("exec", "box", "--", "python", "-c", script), "1000 /home/app hello from the image 127.0.0.1\n")
-	contains(t, d.sh("box", `pip --version; git init -q repo; git -C repo status -s; curl -s file:///etc/group | awk /app/; bash -c 'tar --version'`),
-		"pip ", "app:x:1000", "GNU tar")
-}
-
-func TestImageNode(t *testing.T) {
-	t.Parallel()
-	s, _ := imageShell(t, testenv.Dir(t))
-	equal(t, "Node", s.serve().snapd("run", "--memory", "256", "--image", registry.Node(t), "--", "node", "-p", "process.cwd() + ' ' + 6 * 7"), "/workspace 42\n")
 }

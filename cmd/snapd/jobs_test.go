@@ -1,7 +1,6 @@
 package main
 
 import (
-	"archive/tar"
 	"bufio"
 	"context"
 	"crypto/sha256"
@@ -14,11 +13,8 @@ import (
 	"syscall"
 	"testing"
 
-	v1 "github.com/google/go-containerregistry/pkg/v1"
-
 	"wsfs/client"
 	"wsfs/internal/testenv"
-	"wsfs/internal/testenv/registry"
 )
 
 func TestJobs(t *testing.T) {
@@ -80,8 +76,8 @@ func TestJobs(t *testing.T) {
 	})
 
 	run("detach, jobs, wait and attach", func(t *testing.T, d *daemon) {
-		job := d.detach("box", "head -c 1100000 /dev/zero; echo last; until [ -e /tmp/end ]; do sleep 0.1; done; exit 5")
-		contains(t, d.snapd("jobs", "box"), job, "running", "head -c 1100000")
+		job := d.detach("box", "dd bs=110000 count=10 if=/dev/zero status=none; echo last; until [ -e /tmp/end ]; do sleep 0.1; done; exit 5")
+		contains(t, d.snapd("jobs", "box"), job, "running", "dd bs=110000")
 		contains(t, d.fails(123, "wait", "box", job, "--timeout", "100ms"), "still runs")
 		d.sh("box", "touch /tmp/end")
 		d.fails(5, "wait", "box", job)
@@ -95,7 +91,7 @@ func TestJobs(t *testing.T) {
 
 	run("a job outlives its caller", func(t *testing.T, d *daemon) {
 		ctx, hangUp := context.WithCancel(t.Context())
-		command := client.Command{Argv: []string{"sh", "-c", "until [ -e /tmp/gone ]; do sleep 0.1; done; head -c 1500000 /dev/zero"}}
+		command := client.Command{Argv: []string{"sh", "-c", "until [ -e /tmp/gone ]; do sleep 0.1; done; dd bs=150000 count=10 if=/dev/zero status=none"}}
 		job, err := d.api.Exec(ctx, "box", command, client.Streams{Started: func(client.Job) { hangUp() }, Stdout: io.Discard})
 		equal(t, "error", err, context.Canceled)
 		d.sh("box", "touch /tmp/gone")
@@ -179,15 +175,4 @@ func TestJobs(t *testing.T) {
 		equal(t, "status", cmd.ProcessState.ExitCode(), 125)
 		contains(t, stderr.String(), "lost the connection", "snapd attach box")
 	})
-}
-
-// The image has the directory, but the workspace covers it.
-func TestAMissingWorkDirIsMadeForTheImagesUser(t *testing.T) {
-	t.Parallel()
-	server := registry.Start(nil)
-	defer server.Close()
-	shell := layerMember{tar.Header{Name: "bin/sh", Mode: 0o755}, string(must(os.ReadFile(testenv.Tool(t, "busybox"))))}
-	ref := must(server.Push("app:1", must(registry.Image(v1.Config{User: "1000", WorkingDir: "/workspace/app"}, imageLayer(shell)))))
-	s, _ := imageShell(t, testenv.Dir(t))
-	equal(t, "output", s.serve().snapd("run", "--cold", "--memory", "256", "--image", ref, "-c", ": > file && echo $PWD $USER"), "/workspace/app 1000\n")
 }

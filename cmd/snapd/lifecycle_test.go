@@ -25,6 +25,7 @@ func (s *shell) liveWorkspaces() (live int) {
 }
 
 func TestStopCrashAndRemove(t *testing.T) {
+	t.Parallel()
 	env := testenv.MinIO(t)
 	d := newDaemon(t, env)
 	d.create("box", "--label", "team=a", "--env", "TOKEN=hush")
@@ -117,6 +118,7 @@ func TestTheAgentNeedsNoCgo(t *testing.T) {
 }
 
 func TestDoctorAndDemo(t *testing.T) {
+	t.Parallel()
 	temp := t.TempDir()
 	s := newShell(t, testenv.Dir(t), "TMPDIR="+temp)
 	contains(t, s.snapd("doctor"), "kernel", "QEMU", "accelerator")

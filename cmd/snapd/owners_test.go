@@ -25,14 +25,33 @@ setpriv --reuid=65534 --regid=65534 --clear-groups sh -ec '"$0" mount work mnt >
 const commit = `git init -q; echo %s | tee -a log >%[1]s; git add -A; git -c user.name=%[1]s -c user.email=a@b commit -qm %[1]s
 	echo $(id -u) $(find . -printf '%%U:%%G\n' | sort -u)`
 
-func TestOneRepositoryPassesBetweenUsers(t *testing.T) {
+// Its parts share a store, so that the image is built and booted once.
+func TestAnImageWithAUser(t *testing.T) {
 	t.Parallel()
+	s, _ := imageShell(t, testenv.MinIO(t))
+	d, image := s.serve(), registry.PythonUser(t)
+	t.Run("its settings and programs", func(t *testing.T) {
+		d := d.in(t)
+		d.snapd("create", "tools", "--memory", "256", "--image", image)
+		const script = `import ensurepip, os, socket, sqlite3, ssl, venv
+print(os.getuid(), os.getcwd(), os.environ["GREETING"], socket.gethostbyname("localhost"))`
+		equal(t, "Python", d.snapd("exec", "tools", "--", "python", "-c", script), "1000 /home/app hello from the image 127.0.0.1\n")
+		// pip and git have tests of their own.
+		contains(t, d.sh("tools", `curl -s file:///etc/group | awk /app/; bash -c 'tar --version'`), "app:x:1000", "GNU tar")
+		d.snapd("rm", "tools")
+	})
+	t.Run("one repository passes between users", func(t *testing.T) { testOneRepository(t, d.in(t), image) })
+}
+
+func testOneRepository(t *testing.T, d *daemon, image string) {
 	if os.Geteuid() != 0 {
 		t.Skip("only root can be another user")
 	}
 	testenv.Tool(t, "fusermount3")
-	s, _ := imageShell(t, testenv.S3(t))
-	d, image, home := s.serve(), registry.PythonUser(t), t.TempDir()
+	if d.env.Bucket == "" {
+		t.Skip("another user cannot reach the directory store")
+	}
+	home := t.TempDir()
 	must(0, os.Chmod(filepath.Dir(home), 0o755))
 	must(0, os.Chown(home, 65534, 65534))
 	onHost := func(script string) string {

@@ -29,8 +29,7 @@ echo $i; cat <&4`
 // countsOn waits until the counter has written more.
 func (d *daemon) countsOn(sandbox string) {
 	d.t.Helper()
-	d.await(sandbox, "[ -s count ]")
-	d.await(sandbox, fmt.Sprintf(`[ $(stat -c %%s count) -gt %s ]`, strings.TrimSpace(d.sh(sandbox, "stat -c %s count"))))
+	d.await(sandbox, `[ -s count ] && now=$(stat -c %s count) && [ $now -gt ${first:=$now} ]`)
 }
 
 // finishCounter stops the counter, and checks all that it did.
@@ -47,6 +46,7 @@ func (d *daemon) finishCounter(sandbox, job string) {
 }
 
 func TestAJobLivesThroughThreeDaemons(t *testing.T) {
+	t.Parallel()
 	env := testenv.MinIO(t)
 	d := newDaemon(t, env)
 	d.create("box", "--workspace", "work")
@@ -71,6 +71,7 @@ func TestAJobLivesThroughThreeDaemons(t *testing.T) {
 }
 
 func TestPauseAndResumeUnderTrouble(t *testing.T) {
+	t.Parallel()
 	proxy := testenv.S3(t).Proxy(t)
 	d := newDaemon(t, proxy.Env)
 	d.create("box", "--workspace", "work")

@@ -32,6 +32,7 @@ func (d *daemon) killDuring(proxy *testenv.Proxy, at testenv.Fault, args ...stri
 }
 
 func TestADaemonIsKilledHalfway(t *testing.T) {
+	t.Parallel()
 	proxy := testenv.S3(t).Proxy(t)
 	d := newDaemon(t, proxy.Env)
 	d.create("box", "--workspace", "work")
@@ -78,6 +79,7 @@ func (d *daemon) editManifest(name, old, replacement string) {
 }
 
 func TestResumeIsCheckedOrCold(t *testing.T) {
+	t.Parallel()
 	d := newDaemon(t, testenv.Dir(t))
 	d.create("box", "--workspace", "work")
 	d.sh("box", "echo disk > /root/note; echo workspace > note; touch /dev/shm/memory")

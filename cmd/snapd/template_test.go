@@ -8,6 +8,9 @@ import (
 	"wsfs/internal/testenv"
 )
 
+// seedSecret is given to the sandbox that leaves the seed, which must not hold it.
+const seedSecret = "very-private"
+
 // seed holds the objects of the template that most tests' sandboxes start from.
 var seed struct {
 	sync.Mutex
@@ -39,7 +42,7 @@ func (d *daemon) plantTemplate() {
 
 func (d *daemon) makeTemplate() map[string][]byte {
 	maker := newDaemon(d.t, testenv.Dir(d.t))
-	maker.snapd("run", "--memory", "256", "--", "true")
+	maker.snapd("run", "--memory", "256", "--env", "TOKEN="+seedSecret, "-c", "echo $TOKEN | tee /root/token token")
 	ctx, objects, made := d.t.Context(), maker.env.Open(d.t), map[string][]byte{}
 	for _, prefix := range []string{"ns/default/packs/", "ns/default/heads/_template.", "ns/default/heads/_image."} {
 		for _, info := range must(objects.List(ctx, prefix)) {

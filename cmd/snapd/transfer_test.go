@@ -10,10 +10,11 @@ import (
 )
 
 func TestObjectsAreEditedInAGuestThroughImportAndExport(t *testing.T) {
+	t.Parallel()
 	env := testenv.S3(t)
 	d, ctx, url := newDaemon(t, env), t.Context(), env.URL("data")
-	put := func(key, text string) { env.MC(t, []byte(text), "pipe", "minio/"+env.Bucket+"/data/"+key) }
-	get := func(key string) string { return string(env.MC(t, nil, "cat", "minio/"+env.Bucket+"/data/"+key)) }
+	put := func(key, text string) { mcPipe(t, env, "data/"+key, text) }
+	get := func(key string) string { return mcCat(t, env, "data/"+key) }
 	counts := func(r client.Transferred, err error) string {
 		return fmt.Sprintf("%d copied, %d removed, %d unchanged: %v", r.Copied.Count, r.Removed.Count, r.Unchanged, err)
 	}

@@ -73,4 +73,6 @@ func TestAPythonAppIsInstalledServedAndWoken(t *testing.T) {
 	}
 	config.expect(t, "box", "connect", fmt.Sprint("files.test:", second), audit.Denied)
 	equal(t, "connections to the second server", reached.Load(), 0)
+
+	t.Run("an interpreter outlasts its daemon", func(t *testing.T) { testAnInterpreterOutlastsItsDaemon(t, d.in(t)) })
 }

@@ -6,21 +6,33 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
 
 	"wsfs/client"
 	"wsfs/internal/testenv"
 )
 
+var built struct {
+	sync.Mutex
+	guestcheck string
+}
+
 // guestcheck builds the program that makes system calls for us in a guest.
 func guestcheck(t *testing.T) string {
+	built.Lock()
+	defer built.Unlock()
+	if built.guestcheck != "" {
+		return built.guestcheck
+	}
 	path := filepath.Join(t.TempDir(), "guestcheck")
 	build := exec.CommandContext(t.Context(), "go", "build", "-buildvcs=false", "-ldflags=-s", "-o", path, "./testdata/guestcheck")
 	build.Env = append(os.Environ(), "CGO_ENABLED=0")
 	if out, err := build.CombinedOutput(); err != nil {
 		t.Fatalf("%v: %s", err, out)
 	}
-	return string(must(os.ReadFile(path)))
+	built.guestcheck = string(must(os.ReadFile(path)))
+	return built.guestcheck
 }
 
 // onHost runs a script in a host mount of a workspace.
@@ -36,6 +48,7 @@ func (s *shell) onHost(workspace, script string, meanwhile func()) {
 }
 
 func TestTheWorkspaceInAGuest(t *testing.T) {
+	t.Parallel()
 	shared := newDaemon(t, testenv.MinIO(t))
 	shared.run(tarOf(map[string]string{"guestcheck": guestcheck(t)}), "snapd", "hydrate", "--workspace", "work", "-")
 	shared.create("box", "--workspace", "work")
@@ -129,6 +142,7 @@ func TestTheWorkspaceInAGuest(t *testing.T) {
 }
 
 func TestSandboxesOnASnapshot(t *testing.T) {
+	t.Parallel()
 	d := newDaemon(t, testenv.MinIO(t))
 	archive := tarOf(map[string]string{"file": "base\n"})
 	d.run(archive, "snapd", "hydrate", "--workspace", "base", "-")

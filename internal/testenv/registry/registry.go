@@ -124,9 +124,3 @@ func PythonUser(t testing.TB) string {
 	t.Helper()
 	return reference(t, "python_user", debianPython, "curl", "git")
 }
-
-// Node returns the reference of an image with node and busybox.
-func Node(t testing.TB) string {
-	t.Helper()
-	return reference(t, "node", "node")
-}

@@ -14,7 +14,7 @@ from a2a_pack import sandbox as a2a
 import wsfs
 from wsfs.a2a import SandboxClient
 
-BUSYBOX = "busybox:host"
+SMALL = {"image": "busybox:host", "memory_mib": 256}  # as in the other tests, whose template spares a boot
 
 
 @pytest.fixture
@@ -61,12 +61,12 @@ def until(holds):
 def test_the_adapter(snapd, client, ours, port):
     # Each call has an event loop of its own, as under a2a-pack's blocking backends.
     host, labels = f"mirror.test:{port}", {"run": "a2a"}
-    spec = a2a.SandboxSpec("a2a-ours", BUSYBOX, workspace="a2a-ours", secrets=("TOKEN",), egress=(host,), labels=labels)
+    spec = a2a.SandboxSpec("a2a-ours", **SMALL, workspace="a2a-ours", secrets=("TOKEN",), egress=(host,), labels=labels)
     box = run(ours.create(spec))
     assert isinstance(ours, a2a.SandboxClient) and isinstance(box, a2a.SandboxHandle)
     assert box.name in run(ours.list()) and client.sandbox(box.name).info.labels == labels
     assert run(box.shell(f"wget -qO- http://{host}; echo $TOKEN")).output == f"hello{snapd.token}\n"
-    assert run(box.shell("head -c 8400000 /dev/zero | tr '\\0' x; echo; echo last >&2")).truncated
+    assert run(box.shell("dd if=/dev/zero bs=840000 count=10 status=none; echo; echo last >&2")).truncated
     assert run(box.exec("echo", ["$HOME", "a  b"])) == a2a.ExecResult("$HOME a  b\n")
     assert run(run(ours.get(box.name)).logs(tail=1)) == "$HOME a  b\n"
     assert run(box.shell("printf kept > file; echo no >&2; exit 3")) == a2a.ExecResult("", "no\n", 3)
@@ -81,7 +81,7 @@ def test_the_adapter(snapd, client, ours, port):
     with pytest.raises(wsfs.errors.NotFoundError):
         run(ours.get(box.name))
 
-    box = run(ours.create(a2a.SandboxSpec("a2a-closed", BUSYBOX)))
+    box = run(ours.create(a2a.SandboxSpec("a2a-closed", **SMALL)))
     denied = run(box.shell(f"echo ${{TOKEN-none}}; wget -qO- http://{host}"))
     assert denied.stdout == "none\n" and not denied.ok
     run(box.kill())
@@ -90,7 +90,7 @@ def test_the_adapter(snapd, client, ours, port):
 
 
 def test_their_http_client(snapd, client, theirs):
-    box = run(theirs.create(a2a.SandboxSpec("a2a-theirs", BUSYBOX, labels={"run": "http"})))
+    box = run(theirs.create(a2a.SandboxSpec("a2a-theirs", **SMALL, labels={"run": "http"})))
     assert box.name in run(theirs.list())
     assert run(box.exec("printf", ["\\377é"])) == a2a.ExecResult("\ufffdé")
     assert run(box.exec("no-such-program")).exit_code == 127
@@ -100,9 +100,9 @@ def test_their_http_client(snapd, client, theirs):
     assert run(box.shell("printf kept > file")).ok
 
     with pytest.raises(a2a.SandboxRuntimeError, match="status=409.*busy"):
-        run(theirs.run_shell("true", image=BUSYBOX, workspace="agent-a2a-theirs"))
+        run(theirs.run_shell("true", **SMALL, workspace="agent-a2a-theirs"))
     with pytest.raises(a2a.SandboxRuntimeError, match="status=400.*volumes"):
-        run(theirs.run_shell("true", image=BUSYBOX, volumes=["a:/a"]))
+        run(theirs.run_shell("true", **SMALL, volumes=["a:/a"]))
     with pytest.raises(a2a.SandboxRuntimeError, match="status=401"):
         run(a2a.HttpSandboxClient(snapd.url + "/a2a").list())
 
@@ -126,10 +126,10 @@ def test_one_shots_queue_and_clean_up(snapd, client, ours, theirs, python_image)
         return any(box.info.state == "running" and box.exec("test -e log").exit_code == 0 for box in sandboxes())
 
     async def scenario():
-        endless = asyncio.create_task(theirs.run_shell("printf a >> log; sleep 600", image=BUSYBOX, **shared))
+        endless = asyncio.create_task(theirs.run_shell("printf a >> log; sleep 600", **SMALL, **shared))
         await asyncio.to_thread(until, has_begun)
         queued = asyncio.gather(
-            ours.run_shell("printf b >> log", image=BUSYBOX, timeout_seconds=None, **shared),
+            ours.run_shell("printf b >> log", **SMALL, timeout_seconds=None, **shared),
             ours.run_python("print(open('log', 'a').write('b'))", image=python_image, **shared),
             theirs.run_python("print(open('log', 'a').write('b')); exit(3)", image=python_image, **shared),
         )

@@ -127,6 +127,7 @@ def test_commands_and_metrics(python):
 def test_node(snapd, wait, client):
     with Box(snapd, wait, NodeSandbox) as node:
         assert node.run("const x = 6\nfunction f(n) {\n\n  return n * x\n}\nconsole.log('é')\nf(7)") == ("é\n42", "")
+        assert node.command("node", "-p", "process.cwd() + ' ' + 6 * 7") == ("/workspace 42", "")
         assert node.run("throw new Error('no')")[1].startswith("Uncaught Error: no")
         assert "SyntaxError" in node.run("f(")[1]
         assert node.run("require('fs').readFileSync(0, 'utf8')") == ("''", "")
@@ -145,7 +146,7 @@ def test_a_named_sandbox_keeps_its_files(snapd, wait, client):
     async def scenario():
         box = PythonSandbox(server_url=snapd.url, api_key=snapd.key, namespace="project", name="named")
         async with aiohttp.ClientSession() as box._session:
-            await box.start(image="busybox:host")
+            await box.start(image="busybox:host", memory=256)
             await box.command.run("sh", ["-c", "echo a > /on-disk; echo b > in-workspace"])
             with pytest.raises(RuntimeError, match="does the image have it"):
                 await box.run("1")
@@ -153,7 +154,7 @@ def test_a_named_sandbox_keeps_its_files(snapd, wait, client):
             assert client.sandbox("project.named").info.state == "stopped"
             with pytest.raises(RuntimeError, match="was made from the image busybox:host"):
                 await box.start()
-            await box.start(image="busybox:host")
+            await box.start(image="busybox:host", memory=256)
             return await (await box.command.run("cat", ["/on-disk", "in-workspace"])).output()
 
     assert wait(scenario()) == "a\nb"

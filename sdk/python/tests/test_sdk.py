@@ -84,7 +84,7 @@ def test_a_job_times_out_and_a_call_does(box):
 
 def test_streams_and_background_jobs(box):
     got = {"stdout": b"", "stderr": b""}
-    with box.stream("head -c 1500000 /dev/zero; cat >&2; exit 2", input=b"in") as stream:
+    with box.stream("dd if=/dev/zero bs=150000 count=10 status=none; cat >&2; exit 2", input=b"in") as stream:
         for chunk in stream:
             assert chunk.offset == len(got[chunk.stream])
             got[chunk.stream] += chunk.data
