@@ -161,7 +161,7 @@ func TestSystemdAcceptsTheUnit(t *testing.T) {
 	if complaint := verify(read(unitFile)); complaint != "" {
 		t.Error(complaint)
 	}
-	if verify(strings.Replace(read(unitFile), "KillMode=process", "KillMode=proces", 1)) == "" {
-		t.Error("a misspelt setting passes")
+	if verify(strings.Replace(read(unitFile), "KillMode=process", "KillMode=gently", 1)) == "" {
+		t.Error("a wrong setting passes")
 	}
 }
