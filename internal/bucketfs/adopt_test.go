@@ -13,6 +13,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/hanwen/go-fuse/v2/fuse"
 	"github.com/minio/minio-go/v7"
 
 	"wsfs/internal/store"
@@ -135,8 +136,9 @@ func TestTrailIsBounded(t *testing.T) {
 	k := newKernel(t, opts)
 	node, handle := k.halfWrite(1, strings.Repeat("\x01", 255), "half")
 	for range 2 * trailSlack / (6 * 255) {
-		k.must(opWrite, node, transfer(handle, 4, 1), []byte("+"))
+		k.must(opSetAttr, node, setAttr(fuse.FATTR_MODE, 0, 0o600))
 	}
+	k.must(opWrite, node, transfer(handle, 4, 1), []byte("+"))
 	info, err := os.Stat(filepath.Join(opts.Dir, trailName))
 	check(t, err)
 	expect(t, "the trail was rewritten", info.Size() < trailSlack+64<<10, true)

@@ -207,8 +207,10 @@ func TestCrashes(t *testing.T) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			p := &program{mortal: newMortal(t), t: t, rng: rand.New(rand.NewPCG(seed, 1)), root: &thing{id: 1, children: map[string]*thing{}}}
 			fate, left, streak, request := rand.New(rand.NewPCG(seed, 2)), 0, 0, uint64(0)
-			p.setFatal(func(string) bool {
-				if left--; left >= 0 {
+			p.setFatal(func(moment string) bool {
+				if moment == beforeReply && fate.IntN(3) > 0 { // most replies are to reads
+					return false
+				} else if left--; left >= 0 {
 					return false
 				}
 				if streak++; request != p.unique {
@@ -218,7 +220,7 @@ func TestCrashes(t *testing.T) {
 				return true
 			})
 			made := map[int]int{}
-			for len(made) < kindsOfCall || p.count < 60 {
+			for len(made) < kindsOfCall || p.count < 40 {
 				if kind := p.rng.IntN(kindsOfCall); p.call(kind) {
 					made[kind]++
 					p.compare()

@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"syscall"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -22,6 +23,8 @@ const (
 	downloadPart = 8 << 20
 	// maxPreserved is the largest open file that is downloaded before it loses its name.
 	maxPreserved = 256 << 20
+	// mtimeGrain is as fine as a disk's, and spares a run of small writes a step of the trail each.
+	mtimeGrain = time.Millisecond
 
 	// noteSuffix ends the name of a file that holds the URL of a dirty draft, for
 	// whoever finds the two after a crash.
@@ -244,8 +247,11 @@ func (c *Conn) edit(ctx context.Context, n *node, keep, room int64, written bool
 	}
 	return c.locked(func() error {
 		if n.draft == d {
-			n.Size, n.Mtime = size, now()
-			c.touch(n)
+			n.Size = size // which a successor takes from the file
+			if age := time.Since(time.Unix(n.Mtime.Sec, int64(n.Mtime.Nsec))); age < 0 || age >= mtimeGrain {
+				n.Mtime = now()
+				c.touch(n)
+			}
 			_ = c.reserve(d, size) // no more than it had
 			c.tidy(n)
 		}

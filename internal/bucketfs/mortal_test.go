@@ -222,6 +222,9 @@ func checkTrail(t testing.TB, c *Conn) {
 			len(past.nodes), len(past.handles), len(past.intents), len(c.nodes), len(c.handles), len(c.intents))
 	}
 	for id, n := range c.nodes {
+		if got := past.nodes[id]; got != nil && got.Draft != nil {
+			got.Size = n.Size // its file tells
+		}
 		if want := n.saved(); !reflect.DeepEqual(past.nodes[id], &want) {
 			t.Fatalf("the trail has %+v, not %+v", past.nodes[id], want)
 		}
