@@ -13,6 +13,7 @@ import (
 
 	"wsfs/client"
 	"wsfs/internal/cli"
+	"wsfs/internal/coded"
 	"wsfs/internal/location"
 	"wsfs/tarutil"
 )
@@ -119,10 +120,6 @@ type copying struct {
 	result   copied
 }
 
-func refusal(code client.Code, format string, args ...any) error {
-	return &client.Error{Code: code, Message: fmt.Sprintf(format, args...)}
-}
-
 // run takes every name from the command line, and none from the guest.
 func (c *copying) run(ctx context.Context) error {
 	if c.from.isStdio() || c.to.isStdio() {
@@ -139,7 +136,7 @@ func (c *copying) run(ctx context.Context) error {
 	if err != nil {
 		return err
 	} else if target.Type == client.TypeSymlink {
-		return refusal(client.CodeFileExists, "%q is a symlink, which nothing of a sandbox is written through; name its target, or end it with a slash", c.to.path)
+		return coded.Errorf(client.CodeFileExists, "%q is a symlink, which nothing of a sandbox is written through; name its target, or end it with a slash", c.to.path)
 	}
 	dir, name := c.to.split()
 	whole := c.to.path
@@ -150,9 +147,9 @@ func (c *copying) run(ctx context.Context) error {
 		}
 		dir, whole = c.to.path, strings.TrimSuffix(c.to.path, "/")+"/"+name
 	case isDir && target.Type != client.TypeMissing:
-		return refusal(client.CodeNotDirectory, "a directory cannot be copied over %q, which is a %s", c.to.path, target.Type)
+		return coded.Errorf(client.CodeNotDirectory, "a directory cannot be copied over %q, which is a %s", c.to.path, target.Type)
 	case !isDir && strings.HasSuffix(c.to.path, "/") || name == "." || name == "..":
-		return refusal(client.CodeNoFile, "there is no directory %q; make it first", c.to.path)
+		return coded.Errorf(client.CodeNoFile, "there is no directory %q; make it first", c.to.path)
 	}
 	from := c.from.path
 	switch {

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"wsfs/client"
+	"wsfs/internal/coded"
 	"wsfs/internal/location"
 	"wsfs/internal/replace"
 	"wsfs/tarutil"
@@ -68,9 +69,9 @@ func (hostFiles) Write(_ context.Context, name string, src io.Reader, opts clien
 	switch old, err := os.Lstat(name); {
 	case err != nil || old.Mode().IsRegular():
 	case old.IsDir():
-		return info, refusal(client.CodeIsDirectory, "a file cannot be copied over the directory %q", name)
+		return info, coded.Errorf(client.CodeIsDirectory, "a file cannot be copied over the directory %q", name)
 	case old.Mode().Type() == fs.ModeSymlink && !isDescriptor(name):
-		return info, refusal(client.CodeFileExists, "%q is a symlink, which no file of a sandbox is written through; name its target, or remove it", name)
+		return info, coded.Errorf(client.CodeFileExists, "%q is a symlink, which no file of a sandbox is written through; name its target, or remove it", name)
 	default:
 		return writeSpecial(name, src)
 	}

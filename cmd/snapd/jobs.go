@@ -52,7 +52,7 @@ func jobFlags(cmd *cobra.Command) *jobOptions {
 }
 
 func (o *jobOptions) command(argv []string) (client.Command, error) {
-	env, err := parsePairs("--env", o.env)
+	env, err := cli.Pairs("env", o.env)
 	command := client.Command{Argv: argv, Env: env, Dir: o.dir, User: o.user, TimeoutSeconds: o.timeout.Seconds(), Service: o.service}
 	if o.script && len(argv) != 1 {
 		return command, cli.Usagef("--script takes one argument; put the script in quotes")

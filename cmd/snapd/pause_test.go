@@ -130,7 +130,7 @@ func TestPauseAndResumeUnderTrouble(t *testing.T) {
 	equal(t, "exit status on SIGTERM", d.signal(syscall.SIGTERM), 0)
 	d.nothingRemains()
 
-	// Of two daemons that resume it at once, one wins.
+	// Of two daemons that resume it at once, one wins, and the other passes its call on.
 	rivals := []*daemon{newDaemon(t, proxy.Env), newDaemon(t, proxy.Env)}
 	var errs [2]error
 	var race sync.WaitGroup
@@ -139,10 +139,10 @@ func TestPauseAndResumeUnderTrouble(t *testing.T) {
 	}
 	race.Wait()
 	winner := 0
-	if errs[0] != nil {
+	if len(rivals[0].monitors()) == 0 {
 		winner = 1
 	}
-	if errs[winner] != nil || client.CodeOf(errs[1-winner]) != client.CodeBusy {
+	if errs[0] != nil || errs[1] != nil {
 		t.Fatalf("the race ended with %v", errs)
 	}
 	equal(t, "the loser's monitors", len(rivals[1-winner].monitors()), 0)

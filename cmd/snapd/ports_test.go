@@ -146,7 +146,7 @@ func TestExposedPorts(t *testing.T) {
 	other := newDaemon(t, env)
 	other.snapd("resume", "box")
 	contains(t, visit(web.URL), "503", "another daemon")
-	contains(t, d.fails(1, "expose", "box", "80"), "ask the daemon that holds it")
+	equal(t, "exposed through the first daemon", visit(d.expose("box", 80).URL), "200 page")
 	moved := other.expose("box", 80)
 	equal(t, "on the other daemon", visit(moved.URL), "200 page")
 	d.snapd("unexpose", "copy", "80") // it has none, which is no error

@@ -53,8 +53,8 @@ func specFlags(cmd *cobra.Command) func(name string) (client.Spec, error) {
 			}
 			spec.Mounts = append(spec.Mounts, mount)
 		}
-		if spec.Env, err = parsePairs("--env", env); err == nil {
-			spec.Labels, err = parsePairs("--label", labels)
+		if spec.Env, err = cli.Pairs("env", env); err == nil {
+			spec.Labels, err = cli.Pairs("label", labels)
 		}
 		return spec, err
 	}
@@ -85,19 +85,6 @@ func parseMount(text string) (m client.Mount, err error) {
 		}
 	}
 	return m, nil
-}
-
-// parsePairs does not quote a bad pair, which may be a secret.
-func parsePairs(flag string, pairs []string) (map[string]string, error) {
-	parsed := map[string]string{}
-	for _, pair := range pairs {
-		key, value, ok := strings.Cut(pair, "=")
-		if !ok || key == "" || !utf8.ValidString(pair) {
-			return nil, cli.Usagef("%s takes K=V, in UTF-8", flag)
-		}
-		parsed[key] = value
-	}
-	return parsed, nil
 }
 
 func (a *app) createCommand() *cobra.Command {

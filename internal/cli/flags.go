@@ -8,6 +8,7 @@ import (
 	"os"
 	"strconv"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
@@ -118,13 +119,14 @@ func (f *OwnerFlag) String() string {
 // Type implements pflag.Value.
 func (*OwnerFlag) Type() string { return "UID:GID" }
 
-// Pairs turns the KEY=VALUE arguments of a flag into a map.
+// Pairs turns the KEY=VALUE arguments of a flag into a map. It does not quote a
+// bad one, which may be a secret.
 func Pairs(flag string, args []string) (map[string]string, error) {
 	pairs := map[string]string{}
 	for _, arg := range args {
 		key, value, ok := strings.Cut(arg, "=")
-		if !ok || key == "" {
-			return nil, Usagef("--%s %q: give KEY=VALUE", flag, arg)
+		if !ok || key == "" || !utf8.ValidString(arg) {
+			return nil, Usagef("--%s takes K=V, in UTF-8", flag)
 		}
 		pairs[key] = value
 	}
