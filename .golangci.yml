@@ -5,10 +5,11 @@ run:
 
 linters:
   default: standard
+  disable:
+    - govet # go vet itself is run
   enable:
     - bodyclose
     - errorlint
-    - govet # nothing else runs go vet's checks
     - misspell
     - unconvert
   settings:

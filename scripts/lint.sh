@@ -23,8 +23,10 @@ formatting() {
 }
 
 run formatting
-# This includes go vet's checks. It trades memory for time in the collector.
-GOGC=400 GOMEMLIMIT=4GiB run .tools/bin/golangci-lint run "$@"
+# These trade memory for time in the collector.
+export GOGC=400 GOMEMLIMIT=4GiB
+run go vet "$@"
+run .tools/bin/golangci-lint run "$@"
 
 scripts/python-env.sh
 mapfile -d '' python < <(sources '*.py')

@@ -17,7 +17,7 @@ import (
 // File describes a file of any type.
 type File struct {
 	Name string `json:"name"`
-	// Type is "file", "dir", "symlink", "fifo", "socket" or "device".
+	// Type is "file", "directory", "symlink", "fifo", "socket" or "device".
 	Type     string    `json:"type"`
 	Mode     uint32    `json:"mode"` // the 12 permission bits
 	UID      uint32    `json:"uid"`
@@ -32,7 +32,7 @@ type File struct {
 }
 
 var typeNames = map[uint32]string{
-	syscall.S_IFREG: "file", syscall.S_IFDIR: "dir", syscall.S_IFLNK: "symlink", syscall.S_IFIFO: "fifo",
+	syscall.S_IFREG: "file", syscall.S_IFDIR: "directory", syscall.S_IFLNK: "symlink", syscall.S_IFIFO: "fifo",
 	syscall.S_IFSOCK: "socket", syscall.S_IFCHR: "device", syscall.S_IFBLK: "device",
 }
 

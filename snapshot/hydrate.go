@@ -10,11 +10,17 @@ import (
 	"wsfs/tarutil"
 )
 
-// HydrateOptions is a tarutil.ReadOptions with three more fields. Merge keeps
-// what the archive does not name. Owner, if set, owns every member. Adopt gives
-// the members to the owner of the workspace's root, unless the archive replaces
-// that root.
-type HydrateOptions = owner.HydrateOptions
+// HydrateOptions says how an archive becomes a workspace's tree.
+type HydrateOptions struct {
+	tarutil.ReadOptions
+	// Merge keeps what the archive does not name, where the default removes it.
+	Merge bool
+	// Owner, if set, owns every member, whatever the archive says.
+	Owner *fs.Owner
+	// Adopt gives the members to the owner of the workspace's root, unless the
+	// archive replaces that root.
+	Adopt bool
+}
 
 // Hydrated is the result of Hydrate.
 type Hydrated struct {
@@ -33,7 +39,8 @@ func Hydrate(ctx context.Context, s *fs.Store, workspace string, src io.Reader, 
 	if err := volume.CheckName("workspace", workspace); err != nil {
 		return Hydrated{}, err
 	}
-	reply, err := owner.Call(ctx, inner(s), workspace, owner.Request{Op: owner.OpHydrate, Hydrate: opts}, src)
+	how := owner.HydrateOptions{ReadOptions: opts.ReadOptions, Merge: opts.Merge, Owner: opts.Owner, Adopt: opts.Adopt}
+	reply, err := owner.Call(ctx, inner(s), workspace, owner.Request{Op: owner.OpHydrate, Hydrate: how}, src)
 	if err != nil {
 		return Hydrated{}, err
 	}

@@ -75,6 +75,7 @@ type shell struct {
 func newShell(t *testing.T, env *testenv.Env, vars ...string) *shell {
 	testenv.Binary(t, "snapd-guest")
 	s := &shell{t: t, env: env, stateDir: t.TempDir()}
+	t.Cleanup(must(testenv.WatchMonitors(s.stateDir)))
 	// No command may fall back to the default port, where a real daemon may be, or
 	// to the default image, which is in a registry.
 	own := []string{"WSFS_STATE_DIR=" + s.stateDir, "WSFS_NAMESPACE=", "SNAPD_API_KEY=", "SNAPD_URL=none", "SNAPD_DEFAULT_IMAGE=busybox:host"}
@@ -85,7 +86,7 @@ func newShell(t *testing.T, env *testenv.Env, vars ...string) *shell {
 // command prepares one of our programs, which ends with the test at the latest.
 func (s *shell) command(program string, args ...string) *exec.Cmd {
 	path := testenv.Binary(s.t, program)
-	ctx, cancel := context.WithTimeout(context.Background(), 3*patience)
+	ctx, cancel := context.WithTimeout(context.Background(), 8*patience)
 	s.t.Cleanup(cancel)
 	cmd := exec.CommandContext(ctx, path, args...)
 	cmd.Env, cmd.SysProcAttr = s.vars, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}

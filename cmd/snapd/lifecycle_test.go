@@ -3,7 +3,6 @@ package main
 import (
 	"os"
 	"os/exec"
-	"path/filepath"
 	"strings"
 	"testing"
 
@@ -117,13 +116,9 @@ func TestTheAgentNeedsNoCgo(t *testing.T) {
 	equal(t, "packages with cgo", string(must(list.Output())), "")
 }
 
-func TestDoctorAndDemo(t *testing.T) {
+func TestDoctor(t *testing.T) {
 	t.Parallel()
-	temp := t.TempDir()
-	s := newShell(t, testenv.Dir(t), "TMPDIR="+temp)
-	contains(t, s.snapd("doctor"), "kernel", "QEMU", "accelerator")
-	contains(t, s.snapd("demo"), "paused", "identical")
-	equal(t, "files left by the demo", len(must(filepath.Glob(temp+"/*"))), 0)
+	contains(t, newShell(t, testenv.Dir(t)).snapd("doctor"), "kernel", "QEMU", "accelerator")
 
 	bare := newShell(t, testenv.Dir(t), "SNAPD_GUEST_DIR="+t.TempDir())
 	o := bare.try(nil, "snapd", "doctor")

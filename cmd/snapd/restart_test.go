@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"wsfs/client"
+	"wsfs/fs"
 	"wsfs/internal/testenv"
 )
 
@@ -32,6 +33,7 @@ done; echo ended; } | tee bucket/half >/dev/null
 echo 3 > /proc/sys/vm/drop_caches; cat <&3`
 
 func TestVMsOutliveTheirDaemon(t *testing.T) {
+	t.Parallel()
 	env, random := testenv.S3(t), rand.New(rand.NewPCG(1, 2))
 	tree := map[string]string{}
 	for i := range 120 {
@@ -42,14 +44,14 @@ func TestVMsOutliveTheirDaemon(t *testing.T) {
 	d.run(tarOf(tree), "snapd", "exec", "-i", "box", "--", "sh", "-c", "cat > /tmp/tree.tar")
 	job, monitors := d.detach("box", unpackAgain), fmt.Sprint(d.monitors())
 
-	// changed returns once the daemon that runs now has taken the guest's writes.
+	// changed returns once the daemon that runs now has made or removed a file.
 	changed := func() {
+		seen := map[int64]bool{}
 		eventually(t, "the guest writes", func() bool {
-			status := decode[struct {
-				PID     int
-				Changes int `json:"uncommitted_changes"`
-			}](d.wsfs("status", "work", "--json"))
-			return status.PID == d.process.Process.Pid && status.Changes > 0
+			if status := decode[fs.Status](d.wsfs("status", "work", "--json")); status.PID == d.process.Process.Pid {
+				seen[status.Inodes] = true
+			}
+			return len(seen) > 1
 		})
 	}
 	for i := range 10 {
@@ -96,6 +98,7 @@ func TestVMsOutliveTheirDaemon(t *testing.T) {
 }
 
 func TestAnUpgradeKeepsTheVMs(t *testing.T) {
+	t.Parallel()
 	dir := t.TempDir()
 	program, config := filepath.Join(dir, "snapd"), filepath.Join(dir, "config.yaml")
 	install := func(script string) {

@@ -15,8 +15,8 @@ import (
 
 	"wsfs/internal/cli"
 	"wsfs/internal/policy"
+	"wsfs/internal/sandbox"
 	"wsfs/internal/volume"
-	"wsfs/sandbox"
 	"wsfs/snapshot"
 )
 

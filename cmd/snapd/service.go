@@ -26,9 +26,9 @@ import (
 	"wsfs/internal/image"
 	"wsfs/internal/metrics"
 	"wsfs/internal/policy"
+	"wsfs/internal/sandbox"
 	"wsfs/internal/store"
 	"wsfs/internal/volume"
-	"wsfs/sandbox"
 )
 
 const (

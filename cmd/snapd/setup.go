@@ -20,10 +20,10 @@ import (
 	"wsfs/client"
 	"wsfs/internal/cli"
 	"wsfs/internal/image"
+	"wsfs/internal/sandbox"
+	"wsfs/internal/sandbox/firecracker"
+	"wsfs/internal/sandbox/qemu"
 	"wsfs/internal/vmm"
-	"wsfs/sandbox"
-	"wsfs/sandbox/firecracker"
-	"wsfs/sandbox/qemu"
 )
 
 func (a *app) setupCommand() *cobra.Command {

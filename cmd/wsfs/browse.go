@@ -28,7 +28,7 @@ func diffCommand() *cobra.Command {
 			return cli.Print(cmd, changes, func(w io.Writer) {
 				for _, c := range changes {
 					line := cli.Text(c.Path)
-					if c.Type == "dir" {
+					if c.Type == "directory" {
 						line += "/"
 					}
 					if c.From != "" {

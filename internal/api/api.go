@@ -16,8 +16,8 @@ import (
 	"wsfs/internal/audit"
 	"wsfs/internal/metrics"
 	"wsfs/internal/policy"
+	"wsfs/internal/sandbox"
 	"wsfs/internal/volume"
-	"wsfs/sandbox"
 )
 
 // Config says what a handler serves, and to whom.

@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"wsfs/client"
-	"wsfs/sandbox"
+	"wsfs/internal/sandbox"
 	"wsfs/tarutil"
 )
 

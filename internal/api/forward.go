@@ -20,7 +20,7 @@ import (
 	"time"
 
 	"wsfs/client"
-	"wsfs/sandbox"
+	"wsfs/internal/sandbox"
 )
 
 // Daemons of different releases exchange these, so they cannot change.

@@ -12,7 +12,7 @@ import (
 	"github.com/danielgtaylor/huma/v2/adapters/humago"
 
 	"wsfs/client"
-	"wsfs/sandbox"
+	"wsfs/internal/sandbox"
 )
 
 // maxMoves is how often one call follows its sandbox to another place.

@@ -8,7 +8,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"net"
 	"net/netip"
 	"strconv"
@@ -17,6 +16,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"wsfs/client"
+	"wsfs/internal/coded"
 	"wsfs/internal/netmux"
 	"wsfs/internal/policy"
 )
@@ -74,7 +74,7 @@ func (g *Gate) Serve(life context.Context, c *netmux.Conn, r netmux.Request) {
 		var socket netmux.Socket
 		err := g.rules.Connect(r.Host, int(r.Port))
 		if err == nil && !g.connections.TryAcquire(1) {
-			err = &client.Error{Code: client.CodeLimit, Message: fmt.Sprintf("the sandbox has %d connections open", MaxConnections)}
+			err = coded.Errorf(client.CodeLimit, "the sandbox has %d connections open", MaxConnections)
 		} else if err == nil {
 			defer g.connections.Release(1)
 			socket, err = g.connect(life, c.Context(), r)
@@ -110,7 +110,7 @@ func (g *Gate) locate(life, request context.Context, host string) ([]netip.Addr,
 	defer cancel()
 	if g.lookups.Acquire(waiting, 1) != nil {
 		return nil, cmp.Or[error](request.Err(),
-			&client.Error{Code: client.CodeLimit, Message: fmt.Sprintf("the sandbox has %d look-ups under way", maxLookups)})
+			coded.Errorf(client.CodeLimit, "the sandbox has %d look-ups under way", maxLookups))
 	}
 	defer g.lookups.Release(1)
 	// Not the request's context: a guest that hangs up must not get its place back

@@ -82,7 +82,7 @@ func scan(r io.Reader, size int64, seed uint32, fn func(number uint64, payload [
 		return err
 	}
 	if v := header[len(magic)]; string(header[:len(magic)]) == magic && v > version {
-		return fmt.Errorf("the journal has format version %d, newer than this program: upgrade wsfs", v)
+		return fmt.Errorf("the journal has format version %d: %w: upgrade this one", v, wire.ErrVersion)
 	}
 	var payload []byte
 	for offset := int64(segmentHeader) + recordHeader; offset <= size; offset += int64(len(payload)) + recordHeader {

@@ -7,6 +7,8 @@ import (
 	"sync"
 
 	"github.com/klauspost/compress/zstd"
+
+	"wsfs/internal/wire"
 )
 
 // ErrDamaged reports a blob that the store no longer has, or that does not
@@ -91,7 +93,7 @@ func decode(ref Ref, stored, dst []byte) error {
 		}
 		copy(dst, out)
 	default:
-		return fmt.Errorf("blob codec %d is newer than this program: upgrade wsfs", ref.Codec)
+		return fmt.Errorf("blob codec %d: %w: upgrade this one", ref.Codec, wire.ErrVersion)
 	}
 	if Sum(dst) != ref.Hash {
 		return ErrDamaged

@@ -53,7 +53,7 @@ func parseIndex(id ID, tail []byte, info store.Info) (*Index, error) {
 	case string(footer.Rest()) != magic:
 		return nil, damaged
 	case v > version:
-		return nil, fmt.Errorf("pack %s has format version %d, newer than this program: upgrade wsfs", id, v)
+		return nil, fmt.Errorf("pack %s has format version %d: %w: upgrade this one", id, v, wire.ErrVersion)
 	case blobBytes < 0:
 		return nil, damaged
 	case length > int64(len(body)):

@@ -20,8 +20,8 @@ var repository = os.DirFS("../..")
 var layers = [][]string{
 	{"cmd", "bench", "internal/testenv"},
 	{"internal/api", "internal/cli", "internal/repl", "internal/msb"},
-	{"sandbox"},
-	{"sandbox/qemu", "sandbox/firecracker", "internal/vmm", "internal/image", "internal/oci", "internal/policy", "internal/egress",
+	{"internal/sandbox"},
+	{"internal/sandbox/qemu", "internal/sandbox/firecracker", "internal/vmm", "internal/image", "internal/oci", "internal/policy", "internal/egress",
 		"internal/portgate", "internal/guestlink", "internal/guestagent", "client"},
 	{"snapshot"},
 	{"fs", "internal/persist", "internal/transfer"},

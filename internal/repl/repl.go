@@ -20,8 +20,9 @@ import (
 	"time"
 
 	"wsfs/client"
+	"wsfs/internal/coded"
+	"wsfs/internal/sandbox"
 	"wsfs/internal/turns"
-	"wsfs/sandbox"
 )
 
 const (
@@ -184,8 +185,8 @@ func (r *run) perform(ctx context.Context, request []byte, timeout time.Duration
 			trouble += "; the interpreter was ended, and the next run starts a new one"
 		}
 	case r.exited && !r.begun():
-		return Result{}, &client.Error{Code: client.CodeCannotRun, Message: fmt.Sprintf(
-			"%s ended with status %d before the run began; does the image have it? It said %q", r.language.Program, r.job.ExitCode, r.stray)}
+		return Result{}, coded.Errorf(client.CodeCannotRun,
+			"%s ended with status %d before the run began; does the image have it? It said %q", r.language.Program, r.job.ExitCode, r.stray)
 	case r.job.OutOfMemory:
 		trouble = "the interpreter ran out of memory; the next run starts a new one"
 	case r.exited:

@@ -61,7 +61,7 @@ var errBadNode = fmt.Errorf("malformed tree node: %w", pack.ErrDamaged)
 func decodeNode(data string) (*Node, error) {
 	in := wire.NewReader(data)
 	if v := in.Fixed(1); v > nodeVersion {
-		return nil, fmt.Errorf("a tree node has format version %d, newer than this program: upgrade wsfs", v)
+		return nil, fmt.Errorf("a tree node has format version %d: %w: upgrade this one", v, wire.ErrVersion)
 	}
 	level, count := in.Fixed(1), in.Uint()
 	if level > maxLevel || count == 0 || count > uint64(len(data)/2) {

@@ -1,14 +1,14 @@
-// Package turns lets callers use something one at a time, in the order in which
-// they came.
+// Package turns lets callers use something one or a few at a time, in the order in
+// which they came.
 package turns
 
 import (
 	"context"
-	"fmt"
-	"sync"
+	"errors"
 	"time"
 
 	"wsfs/client"
+	"wsfs/internal/coded"
 )
 
 const (
@@ -19,53 +19,14 @@ const (
 )
 
 // Queues has a queue for each thing. The zero value is ready.
-type Queues struct {
-	mu     sync.Mutex
-	queues map[string]*queue
-}
-
-type queue struct {
-	inside  chan struct{}
-	callers int // inside or waiting; guarded by Queues.mu
-}
+type Queues struct{ stile Stile }
 
 // Take waits for the turn at a thing, which is named as an error should name it.
 func (t *Queues) Take(ctx context.Context, thing string) (done func(), err error) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.queues == nil {
-		t.queues = map[string]*queue{}
+	ctx, cancel := context.WithTimeoutCause(ctx, maxWait, coded.Errorf(client.CodeBusy, "%s has been in use for %v; try again later", thing, maxWait))
+	defer cancel()
+	if done, err = t.stile.enter(ctx, thing, 1, 1+MaxWaiting); errors.Is(err, errCrowded) {
+		err = coded.Errorf(client.CodeLimit, "%d calls are waiting for %s; let some finish", MaxWaiting, thing)
 	}
-	q := t.queues[thing]
-	if q == nil {
-		q = &queue{inside: make(chan struct{}, 1)}
-		t.queues[thing] = q
-	} else if q.callers > MaxWaiting {
-		return nil, &client.Error{Code: client.CodeLimit, Message: fmt.Sprintf("%d calls are waiting for %s; let some finish", MaxWaiting, thing)}
-	}
-	q.callers++
-	t.mu.Unlock()
-	select {
-	case q.inside <- struct{}{}:
-	case <-ctx.Done():
-		err = context.Cause(ctx)
-	case <-time.After(maxWait):
-		err = &client.Error{Code: client.CodeBusy, Message: fmt.Sprintf("%s has been in use for %v; try again later", thing, maxWait)}
-	}
-	t.mu.Lock()
-	forget := func() {
-		if q.callers--; q.callers == 0 {
-			delete(t.queues, thing)
-		}
-	}
-	if err != nil {
-		forget()
-		return nil, err
-	}
-	return func() {
-		t.mu.Lock()
-		defer t.mu.Unlock()
-		<-q.inside
-		forget()
-	}, nil
+	return done, err
 }

@@ -44,8 +44,8 @@ func TestQueuesAreOrderedAndBounded(t *testing.T) {
 		}
 		first()
 		synctest.Wait()
-		if len(order) != MaxWaiting || !slices.IsSorted(order) || len(queues.queues) > 0 {
-			t.Fatalf("the turns were %v, and %d queues remain", order, len(queues.queues))
+		if len(order) != MaxWaiting || !slices.IsSorted(order) || len(queues.stile.lines) > 0 {
+			t.Fatalf("the turns were %v, and %d queues remain", order, len(queues.stile.lines))
 		}
 	})
 }

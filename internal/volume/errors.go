@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"time"
+
+	"wsfs/internal/wire"
 )
 
 // Causes of failure, to be matched with errors.Is.
@@ -14,7 +16,7 @@ var (
 	ErrInUse    = errors.New("in use")
 	ErrReadOnly = errors.New("read-only")
 	ErrClosed   = errors.New("the workspace is closed")
-	ErrVersion  = errors.New("written by a newer wsfs")
+	ErrVersion  = wire.ErrVersion
 	// ErrLeaseLost reports that another writer has taken the workspace over.
 	ErrLeaseLost = errors.New("another writer took the workspace over")
 )

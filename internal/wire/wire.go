@@ -11,6 +11,9 @@ import (
 // ErrMalformed reports bytes that are not what the format says.
 var ErrMalformed = errors.New("malformed data")
 
+// ErrVersion reports a format that this program does not know yet.
+var ErrVersion = errors.New("written by a newer wsfs")
+
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
 // Checksum continues the CRC-32C sum over data.

@@ -1,7 +1,4 @@
 // Package firecracker runs sandboxes on Firecracker, which needs KVM.
-//
-// This package is not yet an API. It is a driver for package sandbox, implements
-// an interface that is internal to this module, and may change in any release.
 package firecracker
 
 import (

@@ -37,7 +37,7 @@ func (m *Manager) loadDisk(ctx context.Context, files *vfs.FS, path string) erro
 	if err != nil {
 		return err
 	}
-	leave, err := m.images.fetches.enter(ctx, cached, 1)
+	leave, err := m.images.fetches.Enter(ctx, cached, 1)
 	if err != nil {
 		return err
 	}

@@ -10,9 +10,9 @@ import (
 	"wsfs/internal/guestlink"
 	"wsfs/internal/guestproto"
 	"wsfs/internal/image"
+	"wsfs/internal/sandbox/firecracker"
 	"wsfs/internal/testenv"
 	"wsfs/internal/vmm"
-	"wsfs/sandbox/firecracker"
 )
 
 // This takes a driver where no command can. It is Firecracker if that is named.

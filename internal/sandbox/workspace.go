@@ -47,7 +47,7 @@ func (v *vm) takeWorkspace(ctx context.Context, r record, rejoin bool) (err erro
 	if r.ReadOnly {
 		w.fs, err = v.m.openReadOnly(ctx, r, opts)
 	} else {
-		w.fs, err = vfs.Open(ctx, v.m.store, w.name, vfs.Options{Options: opts, Quota: v.m.opts.WorkspaceQuota})
+		w.fs, err = v.m.openWritable(ctx, w.name, opts)
 	}
 	if busy, ok := errors.AsType[*volume.BusyError](err); ok {
 		return workspaceBusy(busy.Holder, busy.Until)
@@ -55,6 +55,17 @@ func (v *vm) takeWorkspace(ctx context.Context, r record, rejoin bool) (err erro
 		v.workspace = w
 	}
 	return err
+}
+
+// openWritable waits for a lease that the same sandbox had elsewhere. That ends a
+// little after the one on its record, whether a pause releases both or they run out.
+func (m *Manager) openWritable(ctx context.Context, name string, opts volume.Options) (*vfs.FS, error) {
+	fs, err := vfs.Open(ctx, m.store, name, vfs.Options{Options: opts, Quota: m.opts.WorkspaceQuota})
+	if busy, ok := errors.AsType[*volume.BusyError](err); ok && busy.Holder.Purpose == opts.Purpose && opts.Wait == 0 {
+		opts.Wait = m.opts.Lease
+		return m.openWritable(ctx, name, opts)
+	}
+	return fs, err
 }
 
 func workspaceBusy(holder volume.Holder, until time.Time) error {

@@ -62,7 +62,11 @@ func (m *Manager) fork(ctx context.Context, name string, spec client.ForkSpec) (
 	if err := m.admit(source); err != nil {
 		return false, err
 	}
-	c, err := m.claimNew(ctx, source.copyAs(spec))
+	tombstone, err := m.vacant(ctx, spec.Name)
+	if err != nil {
+		return false, err
+	}
+	c, err := m.claimNew(ctx, tombstone, source.copyAs(spec))
 	if err != nil {
 		return false, err
 	}

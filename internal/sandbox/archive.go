@@ -58,7 +58,8 @@ func (m *Manager) Hydrate(ctx context.Context, name string, src io.Reader, opts 
 	} else if r.ReadOnly {
 		return client.Hydrated{}, failure(client.CodeForbidden, "the workspace of sandbox %s is read-only", name)
 	}
-	reply, err := owner.Call(ctx, m.store, r.mounted(), owner.Request{Op: owner.OpHydrate, Hydrate: opts}, src)
+	how := owner.HydrateOptions{ReadOptions: opts.ReadOptions, Merge: opts.Merge, Owner: opts.Owner, Adopt: opts.Adopt}
+	reply, err := owner.Call(ctx, m.store, r.mounted(), owner.Request{Op: owner.OpHydrate, Hydrate: how}, src)
 	if err != nil {
 		return client.Hydrated{}, err
 	}

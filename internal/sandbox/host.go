@@ -15,8 +15,8 @@ import (
 	"wsfs/client"
 	"wsfs/internal/guestlink"
 	"wsfs/internal/image"
+	"wsfs/internal/sandbox/firecracker"
 	"wsfs/internal/vmm"
-	"wsfs/sandbox/firecracker"
 )
 
 // Host is what this machine runs VMs with.

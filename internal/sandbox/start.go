@@ -53,14 +53,13 @@ func (m *Manager) Create(ctx context.Context, spec client.Spec) (client.Sandbox,
 	}
 	err = m.change(ctx, spec.Name, func(ctx context.Context) error {
 		// Before the claim, so that a slow registry leaves no sandbox starting.
-		if r, err := m.current(ctx, spec.Name); err != nil {
+		tombstone, err := m.vacant(ctx, spec.Name)
+		if err != nil {
 			return err
-		} else if r.State != removed {
-			return errExists(spec.Name)
 		} else if fresh.Root, err = m.resolveImage(ctx, fresh.Image); err != nil {
 			return err
 		}
-		c, err := m.claimNew(ctx, fresh)
+		c, err := m.claimNew(ctx, tombstone, fresh)
 		if err != nil {
 			return err
 		}
@@ -81,19 +80,22 @@ func errExists(name string) error {
 	return fmt.Errorf("sandbox %s %w, or run `snapd rm %[1]s`", name, errNameTaken)
 }
 
-// claimNew stores the first record of a sandbox. The caller has the name's turn.
-func (m *Manager) claimNew(ctx context.Context, fresh record) (*claim, error) {
-	r, err := m.current(ctx, fresh.Name)
-	if err != nil {
-		return nil, err
-	} else if r.State != removed {
-		return nil, errExists(fresh.Name)
+// vacant returns the tombstone of a name that no sandbox has.
+func (m *Manager) vacant(ctx context.Context, name string) (record, error) {
+	r, err := m.current(ctx, name)
+	if err == nil && r.State != removed {
+		err = errExists(name)
 	}
+	return r, err
+}
+
+// claimNew stores the first record of a sandbox. The caller has the name's turn.
+func (m *Manager) claimNew(ctx context.Context, tombstone, fresh record) (*claim, error) {
 	if m.policy.Caps.Sandboxes > 0 {
 		m.counting.Lock()
 		defer m.counting.Unlock()
 	}
-	c, err := m.claim(ctx, r, func(r *record) { *r = fresh })
+	c, err := m.claim(ctx, tombstone, func(r *record) { *r = fresh })
 	if errors.Is(err, errTakenOver) {
 		return nil, errExists(fresh.Name)
 	} else if err != nil {

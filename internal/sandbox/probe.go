@@ -13,9 +13,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"wsfs/internal/sandbox/firecracker"
+	"wsfs/internal/sandbox/qemu"
 	"wsfs/internal/vmm"
-	"wsfs/sandbox/firecracker"
-	"wsfs/sandbox/qemu"
 )
 
 const (

@@ -18,6 +18,7 @@ import (
 	"wsfs/internal/image"
 	"wsfs/internal/oci"
 	"wsfs/internal/store"
+	"wsfs/internal/turns"
 	"wsfs/internal/volume"
 )
 
@@ -66,7 +67,7 @@ func (r imageRecord) describe() client.Image {
 
 // imageStore is what this daemon's work on images takes turns at, in this order.
 type imageStore struct {
-	names, imports, digests, fetches turnstile
+	names, imports, digests, fetches turns.Stile
 }
 
 func (m *Manager) imageKey(name oci.Name) string {
@@ -169,7 +170,7 @@ func (m *Manager) pull(ctx context.Context, name oci.Name, refresh bool) (r imag
 			err = fmt.Errorf("pull the image %s: %w", name, err)
 		}
 	}()
-	leave, err := m.images.names.enter(ctx, name.String(), 1)
+	leave, err := m.images.names.Enter(ctx, name.String(), 1)
 	if err != nil {
 		return r, err
 	}
@@ -199,7 +200,7 @@ func (m *Manager) importing(ctx context.Context, do func(ctx context.Context, di
 	ctx, cancel := context.WithTimeoutCause(ctx, importTimeout, failure(client.CodeUnavailable, "it took more than %v", importTimeout))
 	defer cancel()
 	defer context.AfterFunc(m.ctx, cancel)()
-	leave, err := m.images.imports.enter(ctx, "", importsAtOnce)
+	leave, err := m.images.imports.Enter(ctx, "", importsAtOnce)
 	if err != nil {
 		return err
 	}

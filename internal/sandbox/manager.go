@@ -4,10 +4,6 @@
 // A sandbox is a record in the store. The daemon that runs it holds a claim, which
 // is the record's lease, and a vm, which is the monitor with its mounts. Its disks
 // and, when paused, its memory are files of its VM workspace, an internal one.
-//
-// This package is not yet an API. It exports only what snapd itself calls, takes
-// types that are internal to this module, and may change in any release. Other
-// programs use package client.
 package sandbox
 
 import (

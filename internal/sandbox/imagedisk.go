@@ -32,7 +32,7 @@ type heldImage struct {
 // that unless a name stands for it. So across all hosts a disk is built once,
 // and none goes while it is being named.
 func (m *Manager) holdImage(ctx context.Context, digest string, do func(heldImage) error) error {
-	leave, err := m.images.digests.enter(ctx, digest, 1)
+	leave, err := m.images.digests.Enter(ctx, digest, 1)
 	if err != nil {
 		return err
 	}

@@ -1,7 +1,4 @@
 // Package qemu runs sandboxes on QEMU's microvm machine, with KVM or emulated.
-//
-// This package is not yet an API. It is a driver for package sandbox, implements
-// an interface that is internal to this module, and may change in any release.
 package qemu
 
 import (
