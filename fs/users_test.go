@@ -120,8 +120,9 @@ func TestOrdinaryUserMounts(t *testing.T) {
 			pid=$(wsfs mount work mnt --json | grep -o "\"pid\": *[0-9]*" | tr -dc 0-9)
 			echo one >mnt/old/file; stat -c %u:%g mnt/old mnt/old/file; wsfs sync mnt
 			(cd mnt; wsfs unmount ../mnt 2>&1 | grep -o "still using it") || true
-			echo two >>mnt/old/file
-			kill -9 $pid; while stat -f mnt >/dev/null 2>&1; do sleep 0.01; done
+			keeper=$(grep PPid /proc/$pid/status | cut -f 2)
+			kill -9 $pid; echo two >>mnt/old/file
+			kill -9 $keeper; while stat -f mnt >/dev/null 2>&1; do sleep 0.01; done
 			wsfs mount work mnt >/dev/null; cat mnt/old/file; wsfs unmount mnt
 			wsfs mount work mnt --read-only >/dev/null; touch mnt/x 2>/dev/null || echo read-only; wsfs unmount mnt
 			grep -c "$PWD/mnt" /proc/mounts || true'`)
