@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"wsfs/client"
 	"wsfs/internal/cli"
@@ -43,6 +44,12 @@ type jobOptions struct {
 
 func jobFlags(cmd *cobra.Command) *jobOptions {
 	o := &jobOptions{cmd: cmd}
+	cmd.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
+		if _, unknown := errors.AsType[*pflag.NotExistError](err); unknown {
+			return fmt.Errorf("%w; if it is meant for the guest's command, put -- before that", err)
+		}
+		return err
+	})
 	cmd.Flags().BoolVarP(&o.stdin, "interactive", "i", false, "pass stdin to the command")
 	cmd.Flags().BoolVarP(&o.tty, "tty", "t", false, "run the command on a terminal; with -i, Enter ~ . leaves it")
 	cmd.Flags().BoolVarP(&o.script, "script", "c", false, "COMMAND is one script, for sh -c")

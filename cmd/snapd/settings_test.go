@@ -66,6 +66,11 @@ func TestTheDaemonAndItsClientShareADefaultAddress(t *testing.T) {
 	contains(t, s.snapd("serve", "--help"), `(default "127.0.0.1:5555")`)
 }
 
+func TestAFlagForTheGuestGetsAHint(t *testing.T) {
+	s := newShell(t, testenv.Dir(t))
+	contains(t, s.fails(2, "exec", "box", "ls", "-l"), "-l", "put -- before")
+}
+
 func TestSetupAndTheShapeOfAMachine(t *testing.T) {
 	installed := must(image.LoadKernel(must(image.DefaultDir())))
 	guestDir := t.TempDir()

@@ -134,7 +134,7 @@ func mountCommand() *cobra.Command {
 	flags.BoolVar(&foreground, "foreground", false, "stay until the mount ends, and log to stderr")
 	flags.StringVar(&metricsAddress, "metrics-listen", "", "serve Prometheus metrics at /metrics of this `ADDR`")
 	flags.BoolVar(&opts.ReadOnly, "read-only", false, "refuse changes; take no lease, and show a workspace as it is now")
-	flags.StringVar(&fsync, "fsync", "store", "what fsync waits for: `store` or local")
+	flags.StringVar(&fsync, "fsync", "store", "what fsync waits for: store, or local for this host's disk")
 	flags.Var((*cli.Size)(&opts.Quota), "quota", "limit on the data in the workspace")
 	flags.Var(&owner, "owner", "show the workspace's owner as this one (default for a user other than root: that user)")
 	flags.DurationVar(&opts.Wait, "wait", 0, "wait this long for another writer to let go")

@@ -68,7 +68,7 @@ func printBucketStatus(w io.Writer, s fs.Status) {
 	if s.ReadOnly {
 		fmt.Fprintln(w, "access\tread-only")
 	} else {
-		fmt.Fprintf(w, "not uploaded\t%s in %d files\n", cli.Bytes(s.UncommittedBytes), s.UncommittedChanges)
+		fmt.Fprintf(w, "not uploaded\t%s in %s\n", cli.Bytes(s.UncommittedBytes), cli.Count(s.UncommittedChanges, "file"))
 	}
 	if len(s.Problems) == 0 {
 		fmt.Fprintln(w, "problems\tnone")
@@ -87,7 +87,7 @@ func printStatus(w io.Writer, s fs.Status) {
 	if s.Mountpoint != "" {
 		fmt.Fprintf(w, "mounted on\t%s\n", cli.Text(s.Mountpoint))
 	}
-	fmt.Fprintf(w, "size\t%s in %d inodes\n", cli.Bytes(s.Bytes), s.Inodes)
+	fmt.Fprintf(w, "size\t%s in %s\n", cli.Bytes(s.Bytes), cli.Count(s.Inodes, "inode"))
 	switch {
 	case s.ReadOnly:
 		fmt.Fprintln(w, "access\tread-only")
@@ -102,7 +102,7 @@ func printStatus(w io.Writer, s fs.Status) {
 		fmt.Fprintf(w, "holder\t%s, lease until %s\n", s.Holder, cli.Time(s.LeaseExpires))
 	}
 	if s.Local {
-		fmt.Fprintf(w, "uncommitted\t%s in %d changes\n", cli.Bytes(s.UncommittedBytes), s.UncommittedChanges)
+		fmt.Fprintf(w, "uncommitted\t%s in %s\n", cli.Bytes(s.UncommittedBytes), cli.Count(s.UncommittedChanges, "change"))
 	}
 	fmt.Fprintf(w, "last commit\t%s\n", cli.Time(s.LastCommit))
 	if s.LastError != "" {

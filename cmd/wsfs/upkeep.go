@@ -32,9 +32,11 @@ func gcCommand() *cobra.Command {
 				if opts.DryRun {
 					verb = "would free"
 				}
-				fmt.Fprintf(w, "%s %s: %d packs deleted, %d compacted; %s in use\n", verb, cli.Bytes(result.FreedBytes), result.Deleted, result.Compacted, cli.Bytes(result.LiveBytes))
+				fmt.Fprintf(w, "%s %s: %s deleted, %d compacted; %s in use\n",
+					verb, cli.Bytes(result.FreedBytes), cli.Count(result.Deleted, "pack"), result.Compacted, cli.Bytes(result.LiveBytes))
 				if result.Waiting > 0 {
-					fmt.Fprintf(w, "%s in %d packs can go in a later run, after the grace period of %s\n", cli.Bytes(result.WaitingBytes), result.Waiting, opts.Grace)
+					fmt.Fprintf(w, "%s in %s can go in a later run, after the grace period of %s\n",
+						cli.Bytes(result.WaitingBytes), cli.Count(result.Waiting, "pack"), opts.Grace)
 				}
 				if len(result.Revoked) > 0 {
 					fmt.Fprintf(w, "replaced the silent writers of %s\n", strings.Join(result.Revoked, ", "))
@@ -60,7 +62,8 @@ func fsckCommand() *cobra.Command {
 					for _, p := range result.Problems {
 						fmt.Fprintf(w, "%s\t%s\t%s\n", p.Spec, cli.Text(p.Path), cli.Text(p.Problem))
 					}
-					fmt.Fprintf(w, "checked %d trees, %d inodes, %d chunks: %d problems\n", result.Trees, result.Inodes, result.Chunks, result.Damaged)
+					fmt.Fprintf(w, "checked %s, %s, %s: %s\n", cli.Count(result.Trees, "tree"), cli.Count(result.Inodes, "inode"),
+						cli.Count(result.Chunks, "chunk"), cli.Count(result.Damaged, "problem"))
 				})
 			}
 			if err == nil && result.Damaged > 0 {

@@ -47,6 +47,11 @@ func TestNamesFollowOneRule(t *testing.T) {
 	expectIn(t, fails(t, h, 2, "invalid_argument", "list", "--namespace", "../default").Message, "1 to 100 letters")
 }
 
+func TestCountsHaveTheirNoun(t *testing.T) {
+	h := hosts.New(t, testenv.Dir(t))
+	expectIn(t, h.Run("validate", tarOf(t, "f", "")), "1 member (1 file, 0 directories)")
+}
+
 func TestNamespacesAreApart(t *testing.T) {
 	env := testenv.MinIO(t)
 	h := hosts.New(t, env)

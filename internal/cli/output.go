@@ -11,6 +11,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/dustin/go-humanize"
+	"github.com/dustin/go-humanize/english"
 	"github.com/spf13/cobra"
 
 	"wsfs/internal/store"
@@ -59,6 +60,11 @@ func printable(message string) string {
 // Bytes returns a size for people.
 func Bytes(n int64) string { return humanize.IBytes(uint64(max(n, 0))) }
 
+// Count returns a number with its noun, which is given in the singular.
+func Count[N ~int | ~int64 | ~uint64](n N, noun string) string {
+	return english.Plural(int(n), noun, "")
+}
+
 // Time returns a time for people, or "-" for the zero time.
 func Time(t time.Time) string {
 	if t.IsZero() {
@@ -89,10 +95,10 @@ func PrintChecks(cmd *cobra.Command, checks []store.Check) error {
 
 // PrintSummary describes an archive, with all that was left out of it.
 func PrintSummary(w io.Writer, s tarutil.Summary) {
-	fmt.Fprintf(w, "%d members (%d files, %d directories), %s of data in an archive of %s\nsha256 %s\n",
-		s.Members, s.Files, s.Dirs, Bytes(s.Bytes), Bytes(s.ArchiveBytes), s.SHA256)
+	fmt.Fprintf(w, "%s (%s, %s), %s of data in an archive of %s\nsha256 %s\n",
+		Count(s.Members, "member"), Count(s.Files, "file"), Count(s.Dirs, "directory"), Bytes(s.Bytes), Bytes(s.ArchiveBytes), s.SHA256)
 	if s.Excluded.Count > 0 {
-		fmt.Fprintf(w, "excluded on request: %d entries, %s\n", s.Excluded.Count, Bytes(s.Excluded.Bytes))
+		fmt.Fprintf(w, "excluded on request: %s, %s\n", Count(s.Excluded.Count, "entry"), Bytes(s.Excluded.Bytes))
 	}
 	printReport(w, "left out", s.LeftOut)
 	printReport(w, "changed", s.Changed)
