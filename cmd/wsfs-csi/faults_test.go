@@ -2,12 +2,14 @@ package main
 
 import (
 	"context"
+	"errors"
 	"os"
 	"syscall"
 	"testing"
 	"time"
 
 	pb "github.com/container-storage-interface/spec/lib/go/csi"
+	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
 
@@ -16,6 +18,10 @@ import (
 	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/hosts"
 )
+
+func mountsOn(path string) int {
+	return len(must(mountinfo.GetMounts(func(m *mountinfo.Info) (skip, stop bool) { return m.Mountpoint != path, false })))
+}
 
 func TestNodeRestarts(t *testing.T) {
 	env := testenv.S3(t)
@@ -35,10 +41,10 @@ func TestNodeRestarts(t *testing.T) {
 	}
 	repaired := func() {
 		hosts.Eventually(t, "the repair", func() bool {
-			// A target is a plain directory for a moment, so it takes a file to tell.
-			return errorOf(os.ReadFile(u.path("open"))) == nil && !hostmount.Dead(u.target("pod")) &&
-				errorOf(os.ReadFile(u.target("reader")+"/open")) == nil && !hostmount.Dead(u.target("reader"))
+			return !hostmount.Dead(u.target("pod")) && !hostmount.Dead(u.target("reader"))
 		})
+		expect(t, "the reader stays one", unix.Mkdir(u.target("reader")+"/dir", 0o755), error(unix.EROFS))
+		expect(t, "and so does the writer", errors.Join(os.Mkdir(u.path("dir"), 0o755), os.Remove(u.path("dir"))), nil)
 	}
 
 	t.Log("a crash of the driver's process does not touch pods")
@@ -64,7 +70,7 @@ func TestNodeRestarts(t *testing.T) {
 	node.start("first")
 	repaired()
 	expect(t, "the file from the journal", u.read("killed"), "text")
-	expect(t, "the reader stays one", unix.Mkdir(u.target("reader")+"/dir", 0o755), error(unix.EROFS))
+	expect(t, "the target was never bare: the dead mount is still beneath", mountsOn(u.target("pod")), 2)
 	usage := must(node.NodeGetVolumeStats(t.Context(), &pb.NodeGetVolumeStatsRequest{VolumeId: "v", VolumePath: u.target("pod")})).Usage
 	expect(t, "the capacity", usage[0].Total, 1<<20)
 
@@ -79,7 +85,9 @@ func TestNodeRestarts(t *testing.T) {
 
 	t.Log("after a reboot the journal is stored, and the volume is free")
 	writeAndDie("rebooted")
-	node.check(unix.Unmount(u.target("pod"), unix.MNT_DETACH))
+	for range mountsOn(u.target("pod")) {
+		node.check(unix.Unmount(u.target("pod"), unix.MNT_DETACH))
+	}
 	node.check(unix.Unmount(u.staging, unix.MNT_DETACH))
 	node.start("first")
 	hosts.Eventually(t, "the journal to be stored", func() bool { return stored("rebooted") == "text" })

@@ -13,7 +13,6 @@ import (
 	"time"
 
 	pb "github.com/container-storage-interface/spec/lib/go/csi"
-	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
@@ -73,12 +72,14 @@ func newDriver(t *testing.T, env *testenv.Env, flags ...string) *driver {
 	// The path is short, for a socket, and open to all, for pods that are not root.
 	d := &driver{Host: hosts.New(t, env), t: t, dir: must(os.MkdirTemp("", "csi-")), flags: flags}
 	must(0, os.Chmod(d.dir, 0o755))
+	// Mounts propagate here, as in the kubelet's directory.
+	must(0, unix.Mount(d.dir, d.dir, "", unix.MS_BIND, ""))
+	must(0, unix.Mount("", d.dir, "", unix.MS_PRIVATE, ""))
+	must(0, unix.Mount("", d.dir, "", unix.MS_SHARED, ""))
 	d.socket = filepath.Join(d.dir, "csi.sock")
 	t.Cleanup(func() {
 		d.kill()
-		for _, m := range must(mountinfo.GetMounts(mountinfo.PrefixFilter(d.dir))) {
-			must(0, unix.Unmount(m.Mountpoint, unix.MNT_DETACH))
-		}
+		must(0, unix.Unmount(d.dir, unix.MNT_DETACH)) // with all that is beneath
 		if t.Failed() {
 			t.Logf("log of the driver %q:\n%s", flags, d.log())
 		}

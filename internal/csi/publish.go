@@ -61,25 +61,31 @@ func (n *node) NodePublishVolume(ctx context.Context, req *pb.NodePublishVolumeR
 	return &pb.NodePublishVolumeResponse{}, v.bind(target)
 }
 
-// bind makes sure that a target shows the mount on the staging path, which is alive.
+// bind makes sure that a target shows the mount on the staging path. It covers a
+// dead mount and leaves it there: a container that started on the bare directory
+// would write to the node's disk, and never know.
 func (v *staged) bind(target string) error {
 	there, err := inspect(v.Volume, target)
 	if err != nil || there == alive {
 		return err
 	}
 	// The attributes are set before the mount is attached. Those of a remount
-	// would not reach its copies outside this container.
+	// would not reach its copies outside this container. It is private, or what
+	// covers it one day would spread to the other targets, with these attributes.
 	tree, err := unix.OpenTree(unix.AT_FDCWD, v.Path, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
 	if err == nil {
 		defer unix.Close(tree) //nolint:errcheck // nothing was written
-		err = unix.MountSetattr(tree, "", unix.AT_EMPTY_PATH, &unix.MountAttr{Attr_set: v.Targets[target].Attributes})
+		err = unix.MountSetattr(tree, "", unix.AT_EMPTY_PATH, &unix.MountAttr{Attr_set: v.Targets[target].Attributes, Propagation: unix.MS_PRIVATE})
 	}
 	if err != nil {
 		return fmt.Errorf("bind %s, which needs Linux 5.12 and the capability SYS_ADMIN: %w", v.Path, err)
 	}
-	if there == dead {
-		err = hostmount.Unmount(target, true)
-	} else {
+	// A mount that fails is removed by its keeper, at any moment.
+	var st unix.Statfs_t
+	if err := unix.Fstatfs(tree, &st); err != nil || st.Type != unix.FUSE_SUPER_MAGIC {
+		return status.Errorf(codes.Unavailable, "the mount of volume %s on %s has ended: try again", v.Volume, v.Path)
+	}
+	if there == absent {
 		err = os.MkdirAll(target, 0o750)
 	}
 	if err == nil {
@@ -107,9 +113,12 @@ func (n *node) NodeUnpublishVolume(_ context.Context, req *pb.NodeUnpublishVolum
 	} else if v != nil && v.Path == target {
 		return nil, invalid("the target path is the staging path")
 	}
-	if there, err := inspect(req.VolumeId, target); err != nil {
-		return nil, err
-	} else if there != absent {
+	for { // each repair has added a mount
+		if there, err := inspect(req.VolumeId, target); err != nil {
+			return nil, err
+		} else if there == absent {
+			break
+		}
 		// Nothing is lost by detaching: the mount on the staging path goes on.
 		if err := hostmount.Unmount(target, true); err != nil {
 			return nil, err

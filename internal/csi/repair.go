@@ -17,31 +17,31 @@ const (
 )
 
 // watch mounts again what has died, as all mounts do with the driver's container.
-func (n *node) watch(ctx context.Context) {
-	for first := true; ; first = false {
+func (n *node) watch(ctx context.Context, every time.Duration) {
+	for {
 		n.eachStaged("cannot repair a volume yet", func(v *staged) error {
 			ctx, cancel := context.WithTimeout(ctx, repairLimit)
 			defer cancel()
-			return n.repair(ctx, v, first)
+			return n.repair(ctx, v)
 		})
 		select {
 		case <-ctx.Done():
 			return
-		case <-time.After(repairEvery):
+		case <-time.After(every):
 		}
 	}
 }
 
 // repair replaces dead mounts. A volume that has no mounts, as after a reboot,
-// may be wanted on another node by now, so it only has its journal stored, if replay is set.
-func (n *node) repair(ctx context.Context, v *staged, replay bool) error {
+// may be wanted on another node by now, so it only has its journal stored.
+func (n *node) repair(ctx context.Context, v *staged) error {
 	staging, _ := inspect(v.Volume, v.Path)
-	if staging != dead && len(v.deadTargets()) == 0 && (staging == alive || !replay) {
+	if staging == alive && len(v.deadTargets()) == 0 {
 		return nil
 	}
 	release, err := n.claims.take(v.Volume)
 	if err != nil {
-		return err
+		return nil // a call is at work, and the next round sees what it leaves
 	}
 	defer release()
 	// A call may have changed the volume before the claim.
