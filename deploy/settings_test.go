@@ -104,7 +104,7 @@ func settings() (commands [][]string, variables []string) {
 		}
 	}
 	unit, image := read(unitFile), read("Containerfile")
-	for _, line := range slices.Concat(matches(`(?m)^Exec\w+=/usr/local/bin/([^$\n]+)`, unit), matches(`(?m)^ +(snapd [^;]+);`, image)) {
+	for _, line := range slices.Concat(matches(`(?m)^Exec\w+=-?/usr/local/bin/([^$\n]+)`, unit), matches(`(?m)^ +(snapd [^;]+);`, image)) {
 		commands = append(commands, strings.Fields(line))
 	}
 	var command []string

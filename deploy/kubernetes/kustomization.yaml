@@ -12,6 +12,8 @@ resources:
 
 # Give each a newName that says where your cluster pulls it from. The first is
 # built from ../Containerfile, and the rest are Kubernetes' sig-storage images.
+# Give the first a fixed tag too: with latest, a container that restarts waits for
+# the registry, and may come back as another release.
 images:
   - name: wsfs
     newTag: latest

@@ -24,6 +24,11 @@ spec:
       image: busybox
       # The file is in the bucket, and so in any later snapshot, once sync has returned.
       command: [sh, -c, "date >> /workspace/log && sync /workspace/log && sleep 3600"]
+      # If the node plugin's container ends, only a new container gets the repaired mount.
+      livenessProbe:
+        exec:
+          command: [stat, -f, /workspace]
+        timeoutSeconds: 10
       volumeMounts:
         - name: work
           mountPath: /workspace
