@@ -73,6 +73,7 @@ func TestCallsFollowTheirSandbox(t *testing.T) {
 	equal(t, "an archive", filesOf(front.snapd("persist", "box", "-", "--compression", "none", "--exclude", "big"))["given"], "by hydrate")
 	_, err := front.api.Files("box", "").Write(ctx, "/proc/no/file", bytes.NewReader(data), client.WriteFileOptions{})
 	equal(t, "an upload that the owner refuses", client.CodeOf(err), client.CodeNoFile)
+	contains(t, front.refuses("404 file_not_found", "GET", "/v1/sandboxes/box/files?path=a;b", "", "Authorization", "Bearer "+ours), "a;b")
 
 	var screen bytes.Buffer
 	shell := must(front.api.Detach(ctx, "box", client.Command{Argv: []string{"sh", "-c", "read word; echo got-$word"}, Terminal: &client.TerminalSize{Rows: 24, Cols: 80}}))

@@ -167,6 +167,7 @@ func (p *peers) forward(w http.ResponseWriter, r *http.Request, c placed, owner 
 		Rewrite: func(pr *httputil.ProxyRequest) {
 			out := pr.Out
 			out.URL.Scheme, out.URL.Host, out.Host = to.Scheme, to.Host, ""
+			out.URL.RawQuery = r.URL.RawQuery // the proxy drops a parameter with a semicolon, which the routes take
 			out.Header.Set(daemonHeader, sign(owner.Home))
 			out.Header.Set(callerHeader, r.RemoteAddr)
 			if origin, err := url.Parse(out.Header.Get("Origin")); err == nil && origin.Host == r.Host {
