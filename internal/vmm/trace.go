@@ -58,6 +58,7 @@ func FindProcess(dir string) (*Process, error) {
 	p := &Process{dir: dir, pid: pid, pidfd: os.NewFile(uintptr(pidfd), "monitor"), exited: make(chan struct{})}
 	console, err := openConsole(dir)
 	if ended, _ := unix.Poll([]unix.PollFd{{Fd: int32(pidfd), Events: unix.POLLIN}}, 0); ended > 0 {
+		_ = unix.Waitid(unix.P_PIDFD, pidfd, nil, unix.WEXITED|unix.WNOHANG, nil) // it is our child after an upgrade in place
 		err = ErrNoMonitor
 	}
 	if err != nil {
