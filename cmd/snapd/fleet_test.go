@@ -3,6 +3,7 @@ package main
 import (
 	"errors"
 	"fmt"
+	"net/http"
 	"os"
 	"path/filepath"
 	"slices"
@@ -211,4 +212,67 @@ func TestAFleetOutlivesANodeAndAHost(t *testing.T) {
 		total += len(r.ledger)
 	}
 	equal(t, "races", total, 200)
+}
+
+func TestADrainThatFailsStrandsNothing(t *testing.T) {
+	t.Parallel()
+	ctx, proxy := t.Context(), testenv.S3(t).Proxy(t)
+	d, other := newDaemon(t, proxy.Env), newDaemon(t, proxy.Env)
+	other.snapd("drain") // so that it resumes nothing
+	d.create("fine")
+	d.create("stuck", "--mount", proxy.Env.URL("data")+":/data")
+	d.detach("stuck", "{ echo half; sleep 1000; } | tee /data/file")
+	d.await("stuck", "[ -s /data/file ]")
+	moving := func(name string) bool {
+		notes := fmt.Sprint(must(proxy.Env.Open(t).List(ctx, "ns/default/due/")))
+		return must(other.api.Sandbox(ctx, name)).Moving && strings.Contains(notes, "."+name)
+	}
+
+	// The last step before the record fails: the note by which others would find it.
+	proxy.Set(testenv.Fault{Method: "PUT", Path: ".stuck", Status: http.StatusForbidden})
+	contains(t, d.fails(1, "drain"), "has paused 1 ", "sandbox stuck was not paused, and runs on")
+	equal(t, "the other one is moving", moving("fine"), true)
+	equal(t, "the file that is open", other.sh("stuck", "cat /data/file"), "half\n")
+	contains(t, d.probe("/readyz"), "503 ", "drained")
+
+	proxy.Set()
+	equal(t, "the exit status", d.signal(syscall.SIGTERM), 0)
+	equal(t, "it is moving after the shutdown", moving("stuck"), true)
+
+	// Only a kill gives up the memory while the bucket refuses what it was writing.
+	proxy.Set(testenv.Fault{Method: "PUT", Path: "data/file", Status: http.StatusForbidden})
+	contains(t, other.fails(1, "stop", "stuck"), "stays paused", "snapd kill stuck")
+	equal(t, "it is moving after a stop that failed", moving("stuck"), true)
+	other.snapd("kill", "stuck")
+	equal(t, "state, and moving", fmt.Sprint(other.state("stuck"), " ", moving("stuck")), "stopped false")
+	var kept string
+	for _, path := range must(filepath.Glob(other.stateDir + "/unpublished/stuck-*/*")) {
+		kept += string(must(os.ReadFile(path)))
+	}
+	contains(t, kept, "half\n", proxy.Env.URL("data/file"))
+	eventually(t, "the log names it", func() bool { return strings.Contains(other.log.String(), "/unpublished/stuck-") })
+}
+
+func TestNotesAreActedOnAsTheirRecordsWereRead(t *testing.T) {
+	t.Parallel()
+	ctx, proxy, now := t.Context(), testenv.S3(t).Proxy(t), time.Now()
+	objects := proxy.Env.Open(t)
+	for name, rest := range map[string]string{
+		"pausing": fmt.Sprintf(`"state":"running","lease":{"home":"far","expires":%q}`, now.Add(time.Hour).Format(time.RFC3339)),
+		"moving":  `"state":"paused","moving":true,"secrets":["which-no-daemon-has"]`,
+		"held":    `"state":"paused"`,
+	} {
+		must(objects.Put(ctx, "ns/default/sandboxes/"+name, fmt.Appendf(nil, `{"format":1,"name":%q,%s}`, name, rest), store.Condition{}))
+		must(objects.Put(ctx, fmt.Sprint("ns/default/due/", now.Unix(), ".", name), nil, store.Condition{}))
+	}
+	d := newDaemon(t, proxy.Env, "--lease", "1h")
+	d.snapd("drain", "--undo") // which asks for another look
+	eventually(t, "the first look has ended", func() bool {
+		return proxy.Count("GET", "sandboxes/pausing") > 1 || proxy.Count("DELETE", ".pausing") > 0
+	})
+	notes := fmt.Sprint(must(objects.List(ctx, "ns/default/due/")))
+	contains(t, notes, ".pausing", ".moving")
+	equal(t, "a note that is not needed is left", strings.Contains(notes, ".held"), false)
+	// After a second read, a pause that came in between would count for nothing.
+	equal(t, "reads to try a resume", proxy.Count("GET", "sandboxes/moving"), 1)
 }

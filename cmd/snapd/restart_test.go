@@ -3,16 +3,21 @@ package main
 import (
 	"fmt"
 	"math/rand/v2"
+	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
 
 	"wsfs/client"
 	"wsfs/fs"
+	"wsfs/internal/store"
 	"wsfs/internal/testenv"
+	"wsfs/internal/vfs"
+	"wsfs/internal/volume"
 )
 
 // restart kills the daemon, and starts another on its state directory.
@@ -137,4 +142,101 @@ func TestAnUpgradeKeepsTheVMs(t *testing.T) {
 	upgrade("strict")
 	eventually(t, "what the policy now forbids is paused", func() bool { return d.state("box") == client.Paused })
 	eventually(t, "its monitor is reaped", func() bool { return syscall.Kill(monitor, 0) != nil })
+}
+
+func TestAStopDuringAnUpgradeIsNotForgotten(t *testing.T) {
+	t.Parallel()
+	proxy := testenv.S3(t).Proxy(t)
+	d := newDaemon(t, proxy.Env)
+	// The upgrade waits for this change, which waits for the store.
+	proxy.Set(testenv.Fault{Path: "sandboxes/box", Latency: 200 * time.Millisecond, Down: true})
+	must(0, d.command("snapd", "pause", "box").Start())
+	eventually(t, "the change has begun", func() bool { return proxy.Count("", "sandboxes/box") > 0 })
+	must(0, d.process.Process.Signal(syscall.SIGUSR2))
+	eventually(t, "the upgrade has begun", func() bool { return strings.Contains(d.log.String(), "starting again") })
+	must(0, d.process.Process.Signal(syscall.SIGTERM))
+	eventually(t, "it stops", func() bool { return strings.Contains(d.log.String(), "pausing all sandboxes") })
+	proxy.Set()
+	equal(t, "the end of the daemon", d.process.Wait(), nil)
+}
+
+func TestATroubledStartKeepsTheVMs(t *testing.T) {
+	t.Parallel()
+	proxy := testenv.S3(t).Proxy(t)
+	d := newDaemon(t, proxy.Env)
+	d.create("box", "--egress", "allowed.test:443")
+	monitors := fmt.Sprint(d.monitors())
+	d.signal(syscall.SIGKILL)
+
+	// The second namespace cannot be opened, when the first has adopted its VM.
+	p := newPolicy(t, `namespaces: {default: {egress: ["allowed.test:443"]}, second: {}}`)
+	must(0, os.WriteFile(must(filepath.Glob(d.stateDir + "/vms/*"))[0]+"/second", nil, 0o600))
+	contains(t, d.fails(1, "serve", "--listen", "127.0.0.1:0", "--config", p.path("config.yaml")), "adopted a sandbox", "not a directory")
+	equal(t, "monitors after a start that failed", fmt.Sprint(d.monitors()), monitors)
+
+	// The dead daemon's last renewal arrives between the next one's read and its write.
+	const key = "ns/default/sandboxes/box"
+	objects := proxy.Env.Open(t)
+	record, info, err := objects.Get(t.Context(), key, store.Range{})
+	must(0, err)
+	proxy.ResetCounts()
+	proxy.Set(testenv.Fault{Method: "PUT", Path: "sandboxes/box", Times: 1, Latency: 500 * time.Millisecond},
+		testenv.Fault{Path: "heads/_vm.", Status: http.StatusForbidden})
+	var late sync.WaitGroup
+	late.Go(func() {
+		for proxy.Count("PUT", "sandboxes/box") == 0 && t.Context().Err() == nil {
+			time.Sleep(5 * time.Millisecond)
+		}
+		// On a machine that is too slow for that, it comes too late to count.
+		_, _ = objects.Put(t.Context(), key, append(record, ' '), store.Condition{ETag: info.ETag})
+	})
+	// That one no longer allows its egress, and cannot pause it.
+	p.set("namespaces: {default: {}}")
+	d = d.serve("--config", p.path("config.yaml"))
+	late.Wait()
+	eventually(t, "the adoption has ended", func() bool {
+		return strings.Contains(d.log.String(), "runs on without egress") || len(d.monitors()) == 0
+	})
+	contains(t, visit(d.expose("box", 80).URL), "nothing listens on port 80")
+	equal(t, "monitors", fmt.Sprint(d.monitors()), monitors)
+}
+
+func TestWhatAnEndedVMLeftIsKept(t *testing.T) {
+	t.Parallel()
+	boot := strings.TrimSpace(string(must(os.ReadFile("/proc/sys/kernel/random/boot_id"))))
+	lease := func(left time.Duration) string {
+		return fmt.Sprintf(`"state":"running","run":"here","lease":{"host":"old","home":"old","expires":%q}`, time.Now().Add(left).Format(time.RFC3339))
+	}
+	for name, c := range map[string]struct {
+		boot, record string
+		disk, draft  bool
+	}{
+		"the host has restarted":  {"earlier", `"id":"1",` + lease(-time.Hour), false, true},
+		"the host has a new name": {boot, `"id":"1",` + lease(time.Hour), true, true},
+		"it was paused elsewhere": {boot, `"id":"1","state":"paused","saved":"there"`, false, true},
+		"it was removed":          {boot, `"state":"removed"`, false, false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			ctx, s := t.Context(), newShell(t, testenv.Dir(t))
+			volumes := must(volume.OpenStore(ctx, volume.Config{Store: s.env.Config, StateDir: s.stateDir}))
+			defer volumes.Close()
+			files := must(vfs.Open(ctx, volumes, "work", vfs.Options{Options: volume.Options{Create: true, CommitInterval: time.Hour}}))
+			must(files.Create(ctx, vfs.RootIno, "uncommitted", vfs.Inode{Mode: syscall.S_IFREG | 0o644}))
+			files.Writer().Abandon()
+
+			record := `{"format":1,"name":"box","workspace":"work","mounts":[{"source":"s3://data","path":"/data"}],` + c.record + "}"
+			must(s.env.Open(t).Put(ctx, "ns/default/sandboxes/box", []byte(record), store.Condition{}))
+			dir := filepath.Join(s.stateDir, "vms", volumes.ID(), "default", "1")
+			must(0, os.MkdirAll(dir+"/mount0", 0o700))
+			for name, text := range map[string]string{"run": c.boot + " box here", "disk.ext4": "", "mount0/1": "half", "mount0/1.url": "s3://data/half"} {
+				must(0, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600))
+			}
+
+			s.serve()
+			newShell(t, s.env).wsfs("cat", "work", "uncommitted")
+			found := func(pattern string) bool { return len(must(filepath.Glob(pattern))) > 0 }
+			equal(t, "the disk is kept", found(dir+"/disk.ext4"), c.disk)
+			equal(t, "the half-written file is kept", found(s.stateDir+"/unpublished/box-*/1"), c.draft)
+		})
+	}
 }

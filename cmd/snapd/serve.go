@@ -109,11 +109,16 @@ func (a *app) serve(ctx context.Context, o serveOptions) error {
 			serving = false
 		case <-upgrades:
 			program, err := successor(ctx)
-			if err == nil {
-				o.store.Log.Info("starting again, and leaving the sandboxes running", "program", program)
-				return d.become(ctx, program)
+			if err != nil {
+				o.store.Log.Error("cannot start again, so this daemon goes on", "error", err)
+				continue
 			}
-			o.store.Log.Error("cannot start again, so this daemon goes on", "error", err)
+			o.store.Log.Info("starting again, and leaving the sandboxes running", "program", program)
+			if err := d.become(ctx, program); err != nil {
+				return err
+			}
+			<-signals // the one that ended ctx
+			serving = false
 		}
 	}
 

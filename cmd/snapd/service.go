@@ -152,6 +152,9 @@ func startDaemon(ctx context.Context, o serveOptions) (_ *service, err error) {
 	d := &service{url: url, failed: make(chan error, 1), namespaces: map[string]api.Namespace{}}
 	defer func() {
 		if err != nil {
+			// What it has adopted runs on. A pause could fail as the start has, and end the VMs.
+			d.leave(ctx)
+			clear(d.namespaces)
 			err = errors.Join(err, listener.Close(), d.stop(ctx))
 		}
 	}()
@@ -181,6 +184,9 @@ func startDaemon(ctx context.Context, o serveOptions) (_ *service, err error) {
 		if err := d.openNamespace(ctx, o, host, o.config.Namespace(name)); err != nil {
 			return nil, err
 		}
+	}
+	for _, n := range d.namespaces {
+		n.Manager.StartChores()
 	}
 	cfg.Namespaces, cfg.Health, cfg.Log = d.namespaces, host.Health(), log
 	cfg.Health.Host = o.manager.HostName

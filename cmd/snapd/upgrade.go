@@ -28,9 +28,9 @@ func successor(ctx context.Context) (string, error) {
 	return path, nil
 }
 
-// become replaces this process by a program that adopts its VMs, and returns only
-// if that fails. To the VMs it is like a crash, but nothing is left half done.
-func (d *service) become(ctx context.Context, program string) error {
+// leave ends the daemon's work, but not its VMs. To them it is like a crash, but
+// nothing is left half done.
+func (d *service) leave(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, leaveLimit)
 	defer cancel()
 	var leaving sync.WaitGroup
@@ -38,9 +38,18 @@ func (d *service) become(ctx context.Context, program string) error {
 		leaving.Go(func() { n.Manager.Leave(ctx) })
 	}
 	leaving.Wait()
+}
+
+// become replaces this process by a program that adopts its VMs. If ctx ends first
+// it returns nil, and the daemon must be stopped: the program would not know that
+// this was asked for.
+func (d *service) become(ctx context.Context, program string) error {
+	d.leave(ctx)
 	// Short calls get their replies. Streams are cut, and their jobs go on.
-	ctx, cancel = context.WithTimeout(ctx, time.Second)
+	replies, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
-	_ = d.server.Shutdown(ctx)
+	if _ = d.server.Shutdown(replies); ctx.Err() != nil {
+		return nil
+	}
 	return fmt.Errorf("run %s; the VMs wait for the next daemon: %w", program, syscall.Exec(program, os.Args, os.Environ()))
 }

@@ -47,7 +47,10 @@ func (m *Manager) adopt(r record, monitor *vmm.Process) error {
 func (v *vm) takeOver(ctx context.Context, monitor *vmm.Process) error {
 	r := v.claim.record()
 	forbidden := v.m.admit(r)
-	if err := v.rejoin(ctx, r, monitor, forbidden == nil); err != nil {
+	if forbidden != nil {
+		r.Egress = nil
+	}
+	if err := v.rejoin(ctx, r, monitor); err != nil {
 		monitor.Kill()
 		v.forfeit(ctx, "its VM could not be adopted after its daemon ended: "+v.explain(err).Error())
 		v.m.storeJournal(ctx, r)
@@ -59,14 +62,14 @@ func (v *vm) takeOver(ctx context.Context, monitor *vmm.Process) error {
 	if forbidden != nil {
 		v.log.Warn("pausing a sandbox that the policy no longer allows", "reason", forbidden)
 		if err := v.pause(ctx); err != nil {
-			v.log.Error("it runs on without a network", "error", err)
+			v.log.Error("it runs on without egress", "error", err)
 		}
 	}
 	return nil
 }
 
 // rejoin serves a guest again, and undoes whatever the dead daemon had begun.
-func (v *vm) rejoin(ctx context.Context, r record, monitor *vmm.Process, network bool) error {
+func (v *vm) rejoin(ctx context.Context, r record, monitor *vmm.Process) error {
 	if ours := v.m.host.driver.Platform().Driver; r.Platform.Driver != ours {
 		return fmt.Errorf("it ran on %s, and this daemon uses %s", r.Platform.Driver, ours)
 	} else if err := v.regainWorkspace(ctx, r); err != nil {
@@ -100,8 +103,8 @@ func (v *vm) rejoin(ctx context.Context, r record, monitor *vmm.Process, network
 	if err == nil {
 		err = v.steps(ctx, v.configure)
 	}
-	if err == nil && network {
-		err = v.startNetwork(ctx)
+	if err == nil {
+		err = v.startNetwork(ctx, r.Egress)
 	}
 	if err != nil {
 		return err

@@ -91,32 +91,22 @@ func (v *vm) move(ctx context.Context) error {
 	defer v.claim.moving.Store(false)
 	err := v.pause(ctx)
 	if r = v.claim.record(); r.Moving {
+		// The note that the pause left is gone if the record took a lease to write.
 		if failed := v.m.note(ctx, r.Name, r.Changed); failed != nil {
-			err = errors.Join(err, fmt.Errorf("sandbox %s is paused, but goes on only when it is called or resumed: %w", r.Name, failed))
+			v.log.Warn("cannot renew the note of a moving sandbox", "error", failed)
 		}
 	}
 	return err
 }
 
-// pickUp resumes a moving sandbox. When ctx ends it does not wait for that, so
-// that a resume which is stuck holds up no shutdown's pauses.
+// pickUp resumes a moving sandbox, unless its record has changed since it was read
+// as r: a user's pause may have called the move off.
 func (m *Manager) pickUp(ctx context.Context, r record) error {
-	done := make(chan error, 1)
-	m.watches.Go(func() {
-		ctx, trace := m.Trace(ctx, r.Name)
-		_, err := m.Resume(ctx, r.Name)
-		if f := trace.Finding(); f.Outrun || f.Owner != nil || errors.Is(err, errDraining) || errors.Is(err, errShutdown) {
-			done <- nil // it is another daemon's
-			return
-		}
-		done <- m.audited("pick-up", r, err)
-	})
-	select {
-	case err := <-done:
-		return err
-	case <-ctx.Done():
-		return context.Cause(ctx)
+	err := m.resume(ctx, r)
+	if errors.Is(err, errTakenOver) || errors.Is(err, errDraining) {
+		return nil // it is another daemon's
 	}
+	return m.audited("pick-up", r, err)
 }
 
 // awaitHandOver reports, after a short wait, whether a resume of r that failed with

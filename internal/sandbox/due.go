@@ -106,25 +106,39 @@ func (m *Manager) followDue(ctx context.Context, before map[string]setback) map[
 	return setbacks
 }
 
-// followNote leaves the note of a sandbox that it resumes to the next look.
+// followNote does not wait when ctx ends, so that a resume which is stuck holds up
+// no shutdown's pauses.
 func (m *Manager) followNote(ctx context.Context, key, name string, due time.Time) error {
-	var r record
-	err := m.change(ctx, name, func(ctx context.Context) (err error) {
-		if r, err = m.current(ctx, name); err != nil || r.Moving && (r.Lease != nil || !r.expired()) {
-			return err
-		}
-		r.Moving = false
-		if keep, err := m.expire(ctx, r, due); keep || err != nil {
-			return err
-		}
-		return m.store.Objects().Delete(ctx, key)
+	done := make(chan error, 1)
+	m.watches.Go(func() {
+		done <- m.change(ctx, name, func(ctx context.Context) error { return m.actOnNote(ctx, key, name, due) })
 	})
-	if errors.Is(err, errTakenOver) {
-		return nil
-	} else if err != nil || !r.Moving || r.Lease != nil || m.Draining() {
+	select {
+	case err := <-done:
+		if errors.Is(err, errTakenOver) {
+			return nil
+		}
+		return err
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+// actOnNote leaves the note of a sandbox that it resumes to the next look.
+func (m *Manager) actOnNote(ctx context.Context, key, name string, due time.Time) error {
+	r, err := m.current(ctx, name)
+	switch {
+	case err != nil || r.Moving && r.Lease != nil:
+		return err
+	case r.Moving && !r.expired():
+		return m.pickUp(ctx, r)
+	case r.State == client.Running && due.Unix() >= r.Changed.Unix() && time.Since(due) < m.opts.Lease:
+		return nil // a drain's pause may be about to be recorded
+	}
+	if keep, err := m.expire(ctx, r, due); keep || err != nil {
 		return err
 	}
-	return m.pickUp(ctx, r)
+	return m.store.Objects().Delete(ctx, key)
 }
 
 // expire removes a sandbox that has been paused for too long, and reports whether

@@ -71,10 +71,12 @@ func (l *localState) markRun(r record, run string) error {
 	return os.WriteFile(filepath.Join(l.vmDir(r.ID), runFile), []byte(l.boot+" "+r.Name+" "+run), 0o600)
 }
 
+// readRun returns no run for a directory from an earlier boot.
 func (l *localState) readRun(id string) (name, run string) {
 	text, _ := os.ReadFile(filepath.Join(l.vmDir(id), runFile))
-	if rest, ok := strings.CutPrefix(string(text), l.boot+" "); ok {
-		name, run, _ = strings.Cut(rest, " ")
+	boot, rest, _ := strings.Cut(string(text), " ")
+	if name, run, _ = strings.Cut(rest, " "); boot != l.boot {
+		run = ""
 	}
 	return name, run
 }
@@ -92,8 +94,10 @@ func (m *Manager) dropFiles(id string) {
 	}
 }
 
-func (m *Manager) keepOnlyDisks(id string) {
-	dir := m.local.vmDir(id)
+// keepOnlyDisks first moves half-written files to safety.
+func (m *Manager) keepOnlyDisks(r record) {
+	_ = m.keepUnpublished(r) // which logs them
+	dir := m.local.vmDir(r.ID)
 	entries, err := os.ReadDir(dir)
 	for _, entry := range entries {
 		if entry.Name() != runFile && !slices.Contains(diskFiles, entry.Name()) {

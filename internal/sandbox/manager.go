@@ -122,7 +122,7 @@ func Open(ctx context.Context, store *volume.Store, host *Host, opts Options) (*
 	m := &Manager{
 		store: store, host: host, log: store.Log(), opts: opts,
 		local: local, home: local.id + "@" + opts.HostName, buffers: bucketfs.NewBudget(bucketMemory),
-		listed: lru.New[string, listed](listMemory, nil), lookNow: make(chan struct{}, 1),
+		listed: lru.New[string, listed](listMemory, nil), lookNow: make(chan struct{}, 1), endChores: func() {},
 		turns: map[string]chan struct{}{}, claims: map[string]string{}, vms: map[string]*vm{},
 	}
 	m.policy = cmp.Or(opts.Policy, new(policy.Config).Namespace(store.Config().Namespace))
@@ -133,21 +133,30 @@ func Open(ctx context.Context, store *volume.Store, host *Host, opts Options) (*
 	}
 	m.openPorts(ctx)
 	m.storeAnswered()
-	ctx, m.endChores = context.WithCancel(m.ctx)
-	m.every(ctx, opts.SnapshotEvery, m.takeSnapshots)
-	m.chores.Go(func() { m.followNotes(ctx) })
-	m.every(ctx, opts.GCEvery, m.collectGarbage)
 	return m, nil
 }
 
-// Close pauses every sandbox that runs here. One that cannot be paused before
-// ctx ends is lost, and named in the error.
+// StartChores begins the scheduled work, and the taking of moving sandboxes. It is
+// called once, when the daemon is sure to serve, and before Close or Leave.
+func (m *Manager) StartChores() {
+	var ctx context.Context
+	ctx, m.endChores = context.WithCancel(m.ctx)
+	m.every(ctx, m.opts.SnapshotEvery, m.takeSnapshots)
+	m.chores.Go(func() { m.followNotes(ctx) })
+	m.every(ctx, m.opts.GCEvery, m.collectGarbage)
+}
+
+// Close pauses every sandbox that runs here, as moving if the daemon is drained.
+// One that cannot be paused before ctx ends is lost, and named in the error.
 func (m *Manager) Close(ctx context.Context) error {
 	defer m.local.close()
 	defer m.cancel(errShutdown)
 	defer context.AfterFunc(ctx, func() { m.cancel(context.Cause(ctx)) })()
 	defer m.closePorts()
 	m.endChores()
+	if m.Draining() {
+		_, _ = m.Drain() // what it leaves is tried once more, and reported, below
+	}
 	m.mu.Lock()
 	m.closing = true
 	m.mu.Unlock()

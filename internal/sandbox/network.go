@@ -23,9 +23,9 @@ type network struct {
 
 // startNetwork serves a guest that has booted, or been restored or adopted, until
 // v.life ends.
-func (v *vm) startNetwork(ctx context.Context) error {
+func (v *vm) startNetwork(ctx context.Context, allowed []string) error {
 	r := v.claim.record()
-	rules, err := v.m.policy.EgressOf(r.Egress)
+	rules, err := v.m.policy.EgressOf(allowed)
 	if err != nil {
 		return err
 	}

@@ -44,6 +44,10 @@ func (v *vm) pause(ctx context.Context) (err error) {
 	if err == nil {
 		err = v.m.planExpiry(ctx, v.claim.record(), time.Now())
 	}
+	if err == nil && v.claim.moving.Load() {
+		// Without a note, no daemon would find it.
+		err = v.stage("note the move", func() error { return v.m.note(ctx, v.name, time.Now()) })
+	}
 	if err != nil {
 		return v.runOn(ctx, s, "paused", err)
 	}

@@ -97,6 +97,11 @@ type lease struct {
 	Network string `json:"network,omitempty"`
 }
 
+// lapse is the reason of a sandbox that was lost with its daemon.
+func (l *lease) lapse() string {
+	return fmt.Sprintf("its daemon on %s ended or lost the store", l.Host)
+}
+
 // account is what a sandbox's user is in its guest.
 type account guestproto.Account
 
@@ -225,7 +230,7 @@ func (m *Manager) current(ctx context.Context, name string) (record, error) {
 	case client.Resuming:
 		r.State = client.Paused // it was never thawed, so the saved state holds
 	case client.Starting, client.Running:
-		r.State, r.Reason = client.Lost, fmt.Sprintf("its daemon on %s ended or lost the store", r.Lease.Host)
+		r.State, r.Reason = client.Lost, r.Lease.lapse()
 	}
 	r.Lease = nil
 	return r, nil

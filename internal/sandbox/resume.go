@@ -15,37 +15,42 @@ import (
 
 // Resume continues a paused sandbox on this host. If that fails, it stays paused.
 func (m *Manager) Resume(ctx context.Context, name string) (client.Sandbox, error) {
-	return m.transition(ctx, name, func(ctx context.Context, before record, v *vm) (err error) {
+	return m.transition(ctx, name, func(ctx context.Context, before record, v *vm) error {
 		if v != nil {
 			return nil
 		}
-		if before.State != client.Paused {
-			return refusal(before)
-		}
-		if err := m.admit(before); err != nil {
-			return err
-		}
-		began := time.Now()
-		c, err := m.claim(ctx, before, func(r *record) { r.enter(client.Resuming) })
-		if err != nil {
-			return err
-		}
-		defer func() { metrics.Transition("resume", time.Since(began), err) }()
-		v = m.newVM(c)
-		if err := v.restore(ctx); err != nil {
-			err = fmt.Errorf("sandbox %s stays paused: %w", name, v.explain(err))
-			return errors.Join(err, v.end(ctx, err), m.revert(ctx, c, before))
-		}
-		err = v.stage("thaw the jobs", func() error { return v.steps(ctx, v.release) })
-		v.workspace.dropPins(ctx)
-		v.serve()
-		if err != nil {
-			v.lose(ctx, "it could not be thawed")
-			return fmt.Errorf("sandbox %s is lost: %w", name, v.explain(err))
-		}
-		v.log.Info("resumed a sandbox", "took", time.Since(began).Round(time.Millisecond))
-		return nil
+		return m.resume(ctx, before)
 	})
+}
+
+// resume needs the name's turn, and a record that was read in it.
+func (m *Manager) resume(ctx context.Context, before record) (err error) {
+	if before.State != client.Paused {
+		return refusal(before)
+	}
+	if err := m.admit(before); err != nil {
+		return err
+	}
+	began := time.Now()
+	c, err := m.claim(ctx, before, func(r *record) { r.enter(client.Resuming) })
+	if err != nil {
+		return err
+	}
+	defer func() { metrics.Transition("resume", time.Since(began), err) }()
+	v := m.newVM(c)
+	if err := v.restore(ctx); err != nil {
+		err = fmt.Errorf("sandbox %s stays paused: %w", v.name, v.explain(err))
+		return errors.Join(err, v.end(ctx, err), m.revert(ctx, c, before))
+	}
+	err = v.stage("thaw the jobs", func() error { return v.steps(ctx, v.release) })
+	v.workspace.dropPins(ctx)
+	v.serve()
+	if err != nil {
+		v.lose(ctx, "it could not be thawed")
+		return fmt.Errorf("sandbox %s is lost: %w", v.name, v.explain(err))
+	}
+	v.log.Info("resumed a sandbox", "took", time.Since(began).Round(time.Millisecond))
+	return nil
 }
 
 // restore brings a claimed sandbox back as far as the record "running". Its jobs
@@ -88,7 +93,7 @@ func (v *vm) restore(ctx context.Context) error {
 		err = v.stage("set the clock", func() error { return v.steps(ctx, v.configure) })
 	}
 	if err == nil {
-		err = v.stage("connect the network", func() error { return v.startNetwork(ctx) })
+		err = v.stage("connect the network", func() error { return v.startNetwork(ctx, r.Egress) })
 	}
 	if err != nil {
 		return err

@@ -137,7 +137,7 @@ func (m *Manager) startFrom(ctx context.Context, name string, via client.State, 
 // revert ends a claim under which a sandbox did not come up.
 func (m *Manager) revert(ctx context.Context, c *claim, before record) error {
 	if m.local.hasNewestDisks(before) {
-		m.keepOnlyDisks(before.ID)
+		m.keepOnlyDisks(before)
 	} else {
 		m.dropFiles(before.ID)
 	}
@@ -184,7 +184,7 @@ func (v *vm) boot(ctx context.Context, paused bool) (err error) {
 	if err := v.eachMount(ctx, "mount", func(mt mount, ctx context.Context) error { return mt.attach(ctx, nil) }); err != nil {
 		return err
 	}
-	if err := v.startNetwork(ctx); err != nil {
+	if err := v.startNetwork(ctx, r.Egress); err != nil {
 		return err
 	}
 	if paused {
@@ -205,7 +205,7 @@ func (v *vm) boot(ctx context.Context, paused bool) (err error) {
 // returns their run.
 func (v *vm) startMachine(ctx context.Context, r record) (run string, err error) {
 	if v.m.local.hasNewestDisks(r) {
-		v.m.keepOnlyDisks(r.ID)
+		v.m.keepOnlyDisks(r)
 		return r.Run, v.bootMachine(ctx, r.Shape)
 	}
 	if r.Saved == "" {

@@ -244,7 +244,7 @@ func (v *vm) forfeit(ctx context.Context, reason string) {
 	if errors.Is(released, errTakenOver) {
 		v.m.dropFiles(id)
 	} else {
-		v.m.keepOnlyDisks(id)
+		v.m.keepOnlyDisks(v.claim.record())
 	}
 	v.log.Error("a sandbox is lost", "reason", reason, "error", errors.Join(err, released))
 }
