@@ -2,6 +2,7 @@ package fuseconn
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -109,10 +110,26 @@ func TestARequestThatComesAgainRunsOnce(t *testing.T) {
 	}
 }
 
+func TestTheLastOfACrowdRunsOnce(t *testing.T) {
+	const mkdir, crowd = 9, 2 * keptMarks
+	m := newMortal(t)
+	first := m.last
+	m.last += 2 * crowd // the requests that were waiting, and had not run
+	m.send(mkdir, 1, words(0o755, 0), []byte("last\x00"))
+	m.check(m.die(nothing))
+	m.last = first
+	for i := range crowd {
+		m.send(mkdir, 2, words(0o755, 0), fmt.Appendf(nil, "%d\x00", i))
+	}
+	if status := m.send(mkdir, 1, words(0o755, 0), []byte("last\x00")); status != fuse.OK {
+		t.Fatal(status)
+	}
+}
+
 func TestMarksAreBounded(t *testing.T) {
 	m := newMortal(t)
 	for range 3 {
-		for range 2 * keptMarks {
+		for range maxUnanswered + 1 {
 			m.send(opForget, 99, words(1, 0))
 		}
 		if n := len(m.ledger.Keys(spaceMarks)); n != keptMarks {

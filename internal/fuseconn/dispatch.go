@@ -35,6 +35,7 @@ const (
 	// maxWaitingBytes bounds the buffers of the requests that have to wait. Past
 	// it, Handle waits too; it is more than a guest can have in flight.
 	maxWaitingBytes = 72 << 20
+	goroutineCost   = 16 << 10 // counts towards it for each request
 	// maxReadInPlace keeps large reads, which are mostly read-ahead, from holding
 	// up other requests, and lets them use other cores.
 	maxReadInPlace = 256 << 10
@@ -196,7 +197,6 @@ type waiter struct {
 }
 
 func (d *Dispatcher) handOff(arrived time.Duration, request []byte, replySize int, reply func([]byte)) {
-	const goroutineCost = 16 << 10
 	cost := int64(replySize + goroutineCost)
 	overflows := d.overflow != nil && order.Uint32(request[4:]) == opWrite
 	if !overflows {

@@ -19,6 +19,9 @@ const (
 // flight and gets its replies in order, so it has any that is 128 behind.
 const keptMarks = 256
 
+// maxUnanswered is the most requests that a server can leave to its successor.
+const maxUnanswered = maxWaitingBytes/goroutineCost + 1
+
 // marks tells a successor which requests have taken effect, so that one which the
 // kernel sends again is not run twice. In the ledger, a request's ID leads to one
 // more than the number of its change.
@@ -86,7 +89,7 @@ func (d *Dispatcher) retire(id uint64) {
 	*oldest = id
 	m.count++
 	// What was to come again came first, so the rest were answered long ago.
-	if len(m.inherited) > 0 && m.count > keptMarks && d.idle() {
+	if len(m.inherited) > 0 && m.count > maxUnanswered && d.idle() {
 		for id := range m.inherited {
 			m.ledger.Set(spaceMarks, id, 0)
 		}
