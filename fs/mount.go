@@ -158,13 +158,16 @@ func (m *Mount) connect(ctx context.Context, spec volume.Spec, shown *Owner, ope
 	if shown == nil && os.Geteuid() != 0 {
 		shown = &Owner{UID: uint32(os.Geteuid()), GID: uint32(os.Getegid())}
 	}
-	if m.server, err = owner.Serve(m.fs, spec, owner.Hooks{Mountpoint: m.dir, Unmount: m.unmount}); err != nil {
+	if m.conn, err = open(ctx, m.fs, fuseconn.Options{
+		Notify: m.device.Notify, Owner: shown, Killed: hostmount.Killed,
+		OverflowDir: m.fs.Store().Config().StateDir, Ledger: m.ledger,
+	}); err != nil {
 		return err
 	}
-	m.conn, err = open(ctx, m.fs, fuseconn.Options{
-		Notify: m.device.Notify, Owner: shown, Control: m.server.Socket(), Killed: hostmount.Killed,
-		OverflowDir: m.fs.Store().Config().StateDir, Ledger: m.ledger,
-	})
+	// Only now, or a restore could replace the tree behind an adopted kernel's back.
+	if m.server, err = owner.Serve(m.fs, spec, owner.Hooks{Mountpoint: m.dir, Unmount: m.unmount}); err == nil {
+		m.conn.Control = m.server.Socket()
+	}
 	return err
 }
 

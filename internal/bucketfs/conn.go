@@ -60,7 +60,7 @@ type Options struct {
 	MountPoints []string
 	// Refresh is how soon the changes of others show.
 	Refresh time.Duration
-	// Notify, Control and Killed are as in fuseconn.Options.
+	// Notify and Killed are as in fuseconn.Options, and Control as in fuseconn.Conn.
 	Notify  func(ctx context.Context, messages [][]byte) error
 	Control string
 	Killed  func(thread uint32) bool

@@ -27,7 +27,7 @@ func sizeOrCopy(dest []byte, value string) (uint32, error) {
 
 func (a *adapter) GetXAttr(_ <-chan struct{}, h *fuse.InHeader, name string, dest []byte) (size uint32, status fuse.Status) {
 	status = a.on(h, func(ctx context.Context, ino uint64) (err error) {
-		value := a.opts.Control
+		value := a.Control
 		switch {
 		case servedXattr(name):
 			value, err = a.fs.GetXattr(ctx, ino, name)

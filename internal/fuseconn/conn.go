@@ -23,7 +23,7 @@ import (
 // MaxMessage bounds a request and a reply.
 const MaxMessage = vfs.MaxWrite + 4096
 
-// ControlXattr is a hidden attribute of the root that holds Options.Control.
+// ControlXattr is a hidden attribute of the root that holds Conn.Control.
 const ControlXattr = "system.wsfs.control"
 
 // Options configures a connection.
@@ -38,8 +38,6 @@ type Options struct {
 	Owner *vfs.Owner
 	// Guard, if set, restricts what the kernel's requests can change.
 	Guard *vfs.Guard
-	// Control tells programs on the mount where its server listens.
-	Control string
 	// Killed, if set, reports whether a thread has been sent a fatal signal. Its
 	// request is then given up instead of waiting for the store.
 	Killed func(thread uint32) bool
@@ -53,6 +51,9 @@ type Options struct {
 // Conn serves one kernel.
 type Conn struct {
 	*Dispatcher
+	// Control tells programs on the mount where its server listens. Set it before Handle.
+	Control string
+
 	fs     *vfs.FS
 	opts   Options
 	ledger *ledger.Ledger
