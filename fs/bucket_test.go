@@ -229,20 +229,7 @@ func TestBucketCommands(t *testing.T) {
 	wantText(t, other.Run("status"), s.env.Bucket, "read-only", whole.Dir)
 	whole.Unmount()
 
-	// A writer that holds its file open, and starts no process.
-	halfWrite := func(name string) {
-		cmd := s.Program("python3", "-c", `import os, sys
-os.write(os.open(sys.argv[1], os.O_WRONLY | os.O_CREAT), b"half"); print(flush=True); sys.stdin.read()`, s.m.Path(name))
-		in, err := cmd.StdinPipe()
-		must(t, err)
-		out, err := cmd.StdoutPipe()
-		must(t, err)
-		done := start(t, cmd)
-		t.Cleanup(func() { _ = in.Close(); <-done })
-		_, err = io.ReadFull(out, make([]byte, 1))
-		must(t, err)
-	}
-	halfWrite("term")
+	s.halfWrite("term")
 	if status := s.status(s.m); status.Bucket != url || status.UncommittedBytes != 4 || status.UncommittedChanges != 1 {
 		t.Errorf("the status is %+v", status)
 	}
@@ -253,7 +240,7 @@ os.write(os.open(sys.argv[1], os.O_WRONLY | os.O_CREAT), b"half"); print(flush=T
 	s.wantObject("term", "half")
 
 	s.m = s.MountOn(s.m.Dir, url)
-	halfWrite("killed")
+	s.halfWrite("killed")
 	s.m.Kill()
 	message := wantFailure(t, s.Host, "failed", "unmount", s.m.Dir).Message
 	wantText(t, message, url+"/killed", "not uploaded")

@@ -84,6 +84,21 @@ func (s *bucketSite) wantConflictCopy(name, want string) string {
 	return copies[0]
 }
 
+// halfWrite starts a writer that holds its file open, and starts no process.
+func (s *bucketSite) halfWrite(name string) {
+	s.t.Helper()
+	cmd := s.Program("python3", "-c", `import os, sys
+os.write(os.open(sys.argv[1], os.O_WRONLY | os.O_CREAT), b"half"); print(flush=True); sys.stdin.read()`, s.m.Path(name))
+	in, err := cmd.StdinPipe()
+	must(s.t, err)
+	out, err := cmd.StdoutPipe()
+	must(s.t, err)
+	done := start(s.t, cmd)
+	s.t.Cleanup(func() { _ = in.Close(); <-done })
+	_, err = io.ReadFull(out, make([]byte, 1))
+	must(s.t, err)
+}
+
 func (s *bucketSite) problems() string { return strings.Join(s.status(s.m).Problems, "\n") }
 
 func (s *bucketSite) wantOutput(script, want string) {

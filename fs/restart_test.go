@@ -114,6 +114,111 @@ func TestANewServerWaitsForTheStore(t *testing.T) {
 	wantFile(t, view.Path("file"), []byte("first"))
 }
 
+func TestAKeeperWaitsUntilItCanStartAServer(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	m := s.Mount(workspace)
+	var limit unix.Rlimit
+	must(t, unix.Prlimit(m.Keeper().Pid, unix.RLIMIT_NOFILE, nil, &limit))
+	must(t, unix.Prlimit(m.Keeper().Pid, unix.RLIMIT_NOFILE, &unix.Rlimit{Max: limit.Max}, nil))
+	s.killServer(m)
+	hosts.Eventually(t, "a start to fail", func() bool { return strings.Contains(m.Log(), "too many open files") })
+	must(t, unix.Prlimit(m.Keeper().Pid, unix.RLIMIT_NOFILE, &limit, nil))
+	writeFile(t, m.Path("file"), nil)
+	wantMounted(t, m.Dir, true)
+}
+
+// anyBlocked reports whether a thread of these processes is in a wait that ordinary signals do not end.
+func anyBlocked(pids ...int) bool {
+	for _, pid := range pids {
+		threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/status", pid))
+		for _, path := range threads {
+			if status, _ := os.ReadFile(path); bytes.Contains(status, []byte("\nState:\tD")) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+func TestAServerDiesWhileANotificationWaitsForIt(t *testing.T) {
+	t.Parallel()
+	for _, adoptable := range []bool{true, false} {
+		s := newProxiedSite(t)
+		m := s.Mount(workspace)
+		writeFile(t, m.Path("log"), noise(1, 2*mib))
+		s.Run("snapshot", workspace, "long")
+		must(t, os.Truncate(m.Path("log"), 0))
+		m = s.move(m)
+		t.Cleanup(func() {
+			if t.Failed() {
+				_ = unix.Unmount(m.Dir, unix.MNT_FORCE) // no signal frees what hangs
+			}
+		})
+		log, err := os.OpenFile(m.Path("log"), os.O_WRONLY|os.O_APPEND, 0)
+		must(t, err)
+		defer log.Close()
+		s.Run("restore", workspace+"@long")
+		s.Shell(m.Dir, "ls -l")
+
+		// The append has the server drop the pages that the reader keeps locked.
+		s.proxy.Set(testenv.Fault{Method: "GET", Path: "/packs/", Latency: hosts.Deadline})
+		s.proxy.ResetCounts()
+		reader := s.Program("head", "-c1", m.Path("log"))
+		done := start(t, reader)
+		hosts.Eventually(t, "a read", func() bool { return s.proxy.Count("GET", "/packs/") > 0 })
+		hosts.Eventually(t, "the notification to wait", func() bool {
+			write(t, log, "more")
+			return anyBlocked(m.PID, m.Keeper().Pid)
+		})
+		if s.proxy.Set(); !adoptable {
+			s.elsewhere().Mount(workspace, "--take-over").Unmount()
+		}
+		m.Signal(unix.SIGKILL)
+		hosts.Eventually(t, "the reader to end", func() bool { return ended(done) })
+		if reader.ProcessState.Success() != adoptable {
+			t.Errorf("adoptable: %v, but the reader ended with %v", adoptable, reader.ProcessState)
+		} else if !adoptable {
+			m.Wait()
+		}
+		wantMounted(t, m.Dir, adoptable)
+	}
+}
+
+func TestAProgramSignalledUnderOneServerCanBeKilledUnderTheNext(t *testing.T) {
+	t.Parallel()
+	s := newBucketSite(t)
+	s.proxy.Set(testenv.Fault{Method: "HEAD", Path: "slow", Latency: hosts.Deadline})
+	cmd := s.Program("cat", s.m.Path("slow"))
+	done := start(t, cmd)
+	hosts.Eventually(t, "a lookup", func() bool { return s.proxy.Count("HEAD", "slow") > 0 })
+	must(t, cmd.Process.Signal(unix.SIGSTOP))
+	hosts.Eventually(t, "the kernel to tell the server", func() bool { return anyBlocked(cmd.Process.Pid) })
+	s.killServer(s.m)
+	must(t, cmd.Process.Kill())
+	hosts.Eventually(t, "the program to die", func() bool { return ended(done) })
+	if s.proxy.Count("HEAD", "slow") > 2 {
+		t.Error("it died only once the request had timed out")
+	}
+}
+
+// A shutdown signals every process, so a server hears it from its keeper too.
+func TestSIGTERMToBothProcessesUploads(t *testing.T) {
+	t.Parallel()
+	s := newBucketSite(t)
+	s.halfWrite("file")
+	s.proxy.Set(testenv.Fault{Status: 503})
+	s.proxy.ResetCounts()
+	s.m.Signal(unix.SIGTERM)
+	hosts.Eventually(t, "an upload", func() bool { return s.proxy.Count("HEAD", "file") > 0 })
+	must(t, s.m.Keeper().Signal(unix.SIGTERM))
+	tries := s.proxy.Count("HEAD", "file")
+	hosts.Eventually(t, "another try", func() bool { return s.proxy.Count("HEAD", "file") > tries || unix.Kill(s.m.PID, 0) != nil })
+	s.proxy.Set()
+	s.m.Wait()
+	s.wantObject("file", "half")
+}
+
 func TestAMountThatCannotBeAdoptedIsCleanedUp(t *testing.T) {
 	t.Parallel()
 	s := newProxiedSite(t)

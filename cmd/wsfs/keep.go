@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 
 	"wsfs/internal/cli"
+	"wsfs/internal/fuseconn"
 	"wsfs/internal/hostmount"
 	"wsfs/internal/keeper"
 	"wsfs/internal/volume"
@@ -41,7 +42,7 @@ func keep(ctx context.Context, cfg volume.Config, source, dir string, reports *o
 	if err != nil {
 		return err
 	}
-	outcome, err := keeper.Run(ctx, cfg.Log, func(cmd *exec.Cmd, first bool) func() {
+	outcome, err := keeper.Run(ctx, cfg.Log, hostmount.Deliver(fuseconn.MaxMessage), func(cmd *exec.Cmd, first bool) func() {
 		if !first {
 			cmd.Env = append(cmd.Env, successorVariable+"="+string(paths))
 		} else if reports != nil {

@@ -1,7 +1,6 @@
 package hostmount
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -36,7 +35,7 @@ type Device struct {
 	stopped atomic.Bool
 
 	// These are set if the mount has a keeper.
-	safe  *keeper.Safe
+	safe  *keeper.Safe // set under mu
 	inbox *inbox
 
 	mu   sync.Mutex
@@ -151,17 +150,6 @@ func (d *Device) Stop() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	_, _ = unix.Write(d.wake, []byte{1, 0, 0, 0, 0, 0, 0, 0}) // fails only after Close
-}
-
-// Notify sends messages that no request asked for.
-func (d *Device) Notify(ctx context.Context, messages [][]byte) error {
-	for _, message := range messages {
-		if err := ctx.Err(); err != nil {
-			return err
-		}
-		_, _ = unix.Write(d.fd, message) // fails if the kernel had nothing cached
-	}
-	return nil
 }
 
 // Close ends the connection. Serve and Notify must have returned, and so must

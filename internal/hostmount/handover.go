@@ -38,7 +38,9 @@ func (d *Device) Deposit(safe *keeper.Safe, dir, stateDir string, maxMessage int
 		d.inbox, err = newInbox(maxMessage, stateDir)
 	}
 	if err == nil {
+		d.mu.Lock()
 		d.safe = safe
+		d.mu.Unlock()
 		err = safe.Put(d.fd, int(note.Fd()), int(d.inbox.shared.Fd()), int(d.inbox.large.Fd()), int(file.Fd()))
 	}
 	if err != nil {
@@ -85,12 +87,12 @@ func (d *Device) redo(handle func(request []byte, reply func([]byte)), reply fun
 	}
 }
 
-// pending asks the kernel whether it waits for the reply to a request. An empty
-// reply to the request's interruption, whose ID is one more, has no effect, and
-// is refused only if there is no such request.
+// pending asks the kernel whether it waits for the reply to a request, by answering
+// EAGAIN to the request's interruption, whose ID is one more. If a dead server was
+// told of one, that has it sent again; if there was none, it gives EINVAL.
 func (d *Device) pending(id uint64) bool {
-	_, err := unix.Write(d.fd, bareReply(id|1, 0))
-	return err == nil
+	_, err := unix.Write(d.fd, bareReply(id|1, unix.EAGAIN))
+	return err == nil || errors.Is(err, unix.EINVAL)
 }
 
 func bareReply(id uint64, status unix.Errno) []byte {

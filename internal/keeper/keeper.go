@@ -1,6 +1,6 @@
 // Package keeper lets a mount outlive its server. The keeper is the server's
-// parent, and does nothing but hold a Safe open and start a new server when one
-// dies. No request passes through it.
+// parent. It holds a Safe open, starts a new server when one dies, and runs the
+// errands in which a server could not die. No request passes through it.
 package keeper
 
 import (
@@ -12,6 +12,7 @@ import (
 	"os/exec"
 	"runtime"
 	"slices"
+	"sync"
 	"syscall"
 	"time"
 )
@@ -40,7 +41,10 @@ type Outcome struct {
 // doing so while one ends with something in the Safe. It passes the end of ctx on
 // as SIGTERM. prepare completes each command, and may add ExtraFiles after the
 // Safe's two. A server does not outlive the keeper.
-func Run(ctx context.Context, log *slog.Logger, prepare func(cmd *exec.Cmd, first bool) (started func())) (Outcome, error) {
+//
+// errand gets the two files of each Safe.Ask, to close, and a channel that is
+// closed once the last server has ended and the Safe is empty. Run waits for it.
+func Run(ctx context.Context, log *slog.Logger, errand func(fds []int, ended <-chan struct{}), prepare func(cmd *exec.Cmd, first bool) (started func())) (Outcome, error) {
 	// The death signal is tied to the thread that forked.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
@@ -48,17 +52,33 @@ func Run(ctx context.Context, log *slog.Logger, prepare func(cmd *exec.Cmd, firs
 	if err != nil {
 		return Outcome{}, err
 	}
-	defer safe.close()
+	var errands sync.WaitGroup
+	ended := make(chan struct{})
+	errands.Go(func() {
+		for fds := range safe.asked {
+			errands.Go(func() { errand(fds, ended) })
+		}
+	})
+	defer func() {
+		safe.shut()
+		close(ended)
+		errands.Wait()
+		safe.close()
+	}()
 	var crashes []time.Time
 	for first, lastCrash := true, time.Now(); ; first = false {
 		cmd := command(ctx, safe)
 		started := prepare(cmd, first)
-		err := cmd.Start()
-		if started(); err != nil {
-			return Outcome{exitFailure, !first}, fmt.Errorf("start the serving process: %w", err)
+		status, err := exitFailure, cmd.Start()
+		if started(); err == nil {
+			err = cmd.Wait()
+			status = cmd.ProcessState.ExitCode()
+		} else if first {
+			return Outcome{Status: exitFailure}, fmt.Errorf("start the serving process: %w", err)
+		} else {
+			// The host may still lack the memory for want of which the last one died.
+			log.Warn("cannot start a serving process", "error", err)
 		}
-		err = cmd.Wait()
-		status := cmd.ProcessState.ExitCode()
 		outcome := Outcome{Status: status, Unclean: status < 0 || status != 0 && (!first || safe.Holding())}
 		if status < 0 {
 			outcome.Status = exitFailure

@@ -198,6 +198,9 @@ func (m *Mount) Unmount() {
 // Signal signals the serving process, unless it has ended.
 func (m *Mount) Signal(sig syscall.Signal) { m.signal(m.process, sig) }
 
+// Keeper returns the process that starts the mount's servers.
+func (m *Mount) Keeper() *os.Process { return m.keeper }
+
 func (m *Mount) signal(p *os.Process, sig syscall.Signal) {
 	if err := p.Signal(sig); err != nil && !errors.Is(err, os.ErrProcessDone) {
 		m.host.t.Error(err)
