@@ -30,7 +30,11 @@ import (
 // patience bounds every wait. It is far above what a busy machine needs.
 const patience = 2 * time.Minute
 
-func TestMain(m *testing.M) { testenv.Main(m) }
+// The VMs of the packages client and internal/sandbox stay on the disk.
+func TestMain(m *testing.M) {
+	testenv.PreferMemory()
+	testenv.Main(m)
+}
 
 func must[T any](value T, err error) T {
 	if err != nil {

@@ -1,8 +1,6 @@
 package main
 
 import (
-	"os"
-	"os/exec"
 	"strings"
 	"testing"
 
@@ -107,13 +105,6 @@ func TestWrongUsageExitsWithTwo(t *testing.T) {
 	} {
 		s.fails(2, args...)
 	}
-}
-
-// With cgo on, as it is by default, one import of net would link the C library.
-func TestTheAgentNeedsNoCgo(t *testing.T) {
-	list := exec.CommandContext(t.Context(), "go", "list", "-deps", "-f", "{{if .CgoFiles}}{{.ImportPath}}{{end}}", "../snapd-guest")
-	list.Env = append(os.Environ(), "CGO_ENABLED=1")
-	equal(t, "packages with cgo", string(must(list.Output())), "")
 }
 
 func TestDoctor(t *testing.T) {

@@ -16,8 +16,7 @@ import (
 // for a mount namespace of its own, where /dev/fuse can be open to all.
 const asNobody = `
 grep ' fuse.wsfs ' /proc/mounts | cut -d ' ' -f 2 | xargs -r umount --lazy --no-canonicalize 2>/dev/null || true
-mount -t tmpfs -o mode=755 tmpfs /dev
-mknod -m 666 /dev/null c 1 3; mknod -m 666 /dev/urandom c 1 9; mknod -m 666 /dev/fuse c 10 229
+mkdir -p dev; mount -t tmpfs tmpfs dev; mknod -m 666 dev/fuse c 10 229; mount --bind dev/fuse /dev/fuse
 export HOME=$PWD WSFS_STATE_DIR=$PWD/state
 setpriv --reuid=65534 --regid=65534 --clear-groups sh -ec '"$0" mount work mnt >/dev/null; (cd mnt; eval "$1"); "$0" unmount mnt >/dev/null' "$0" "$1"`
 

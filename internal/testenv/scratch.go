@@ -37,6 +37,18 @@ func newScratch() (*scratch, error) {
 
 func (s *scratch) remove() error { return errors.Join(os.RemoveAll(s.path), s.lock.Close()) }
 
+// PreferMemory moves temporary files to /dev/shm, unless TMPDIR names a place or
+// there is too little room. An emulated guest's memory is a mapped file, whose
+// page faults cost far less there than on a disk. Call it before any test runs.
+func PreferMemory() {
+	const dir, room = "/dev/shm", 8 << 30
+	var st unix.Statfs_t
+	if os.Getenv("TMPDIR") == "" && unix.Statfs(dir, &st) == nil && st.Flags&(unix.ST_NOEXEC|unix.ST_NODEV) == 0 &&
+		st.Bavail*uint64(st.Bsize) >= room {
+		_ = os.Setenv("TMPDIR", dir) // the name is valid
+	}
+}
+
 // sweepScratch spares young directories, whose owner may not have locked them yet.
 func sweepScratch() {
 	paths, _ := filepath.Glob(filepath.Join(os.TempDir(), scratchPattern))

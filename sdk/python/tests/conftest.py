@@ -87,10 +87,20 @@ class Snapd:
     log: Path
 
 
+def memory_dir():
+    """/dev/shm where testenv.PreferMemory would choose it, and else None."""
+    with contextlib.suppress(OSError):
+        shm = os.statvfs("/dev/shm")
+        usable = not shm.f_flag & (os.ST_NOEXEC | os.ST_NODEV) and shm.f_bavail * shm.f_bsize >= 8 << 30
+        if usable and not os.environ.get("TMPDIR"):
+            return "/dev/shm"
+    return None
+
+
 @pytest.fixture(scope="session")
 def scratch():
     # Not pytest's own directory, whose path leaves too little room for those of sockets.
-    with tempfile.TemporaryDirectory(prefix="wsfs-", ignore_cleanup_errors=True) as path:
+    with tempfile.TemporaryDirectory(prefix="wsfs-", dir=memory_dir(), ignore_cleanup_errors=True) as path:
         yield Path(path)
 
 
