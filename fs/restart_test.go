@@ -114,6 +114,19 @@ func TestANewServerWaitsForTheStore(t *testing.T) {
 	wantFile(t, view.Path("file"), []byte("first"))
 }
 
+func TestANewServerFindsKeysAtARelativePath(t *testing.T) {
+	s := &site{t: t, env: testenv.S3(t)}
+	s.Host = s.elsewhere()
+	t.Chdir(t.TempDir())
+	keys := s.env.Config.Keys
+	writeFile(t, "keys", fmt.Appendf(nil, "[default]\naws_access_key_id = %s\naws_secret_access_key = %s\n", keys.AccessKey, keys.SecretKey))
+	s.Vars = append(s.Vars, "AWS_ACCESS_KEY_ID=", "AWS_SECRET_ACCESS_KEY=", "AWS_SHARED_CREDENTIALS_FILE=keys")
+	m := s.Mount(workspace)
+	s.killServer(m)
+	s.Shell("/", "echo after >"+m.Path("file")+"; wsfs sync "+m.Dir)
+	s.wantStored("file", []byte("after\n"))
+}
+
 func TestAKeeperWaitsUntilItCanStartAServer(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)

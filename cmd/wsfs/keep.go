@@ -42,6 +42,9 @@ func keep(ctx context.Context, cfg volume.Config, source, dir string, reports *o
 	if err != nil {
 		return err
 	}
+	if err := anchorVariables(); err != nil {
+		return err
+	}
 	outcome, err := keeper.Run(ctx, cfg.Log, hostmount.Deliver(fuseconn.MaxMessage), func(cmd *exec.Cmd, first bool) func() {
 		if !first {
 			cmd.Env = append(cmd.Env, successorVariable+"="+string(paths))
@@ -61,6 +64,22 @@ func keep(ctx context.Context, cfg volume.Config, source, dir string, reports *o
 		return cli.ExitError(outcome.Status) // the server has said why
 	}
 	return err
+}
+
+// anchorVariables makes the paths in the environment absolute, since only the first
+// server starts in the user's directory.
+func anchorVariables() error {
+	for _, name := range []string{"AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE", "AWS_CA_BUNDLE", "SSL_CERT_FILE", "WSFS_CPU_PROFILE"} {
+		if path := os.Getenv(name); path != "" && !filepath.IsAbs(path) {
+			path, err := filepath.Abs(path)
+			if err != nil {
+				return err
+			} else if err := os.Setenv(name, path); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
 }
 
 // clearFailed follows a server that died, perhaps after it had unmounted.
