@@ -243,7 +243,9 @@ func TestImageInSandboxes(t *testing.T) {
 		next.ServeHTTP(w, r)
 	})
 	defer server.Close()
-	env, outside := testenv.S3(t), t.TempDir()
+	// TMPDIR may be in /dev, which a guest covers.
+	env, outside := testenv.S3(t), must(os.MkdirTemp("/tmp", "outside"))
+	t.Cleanup(func() { must(0, os.RemoveAll(outside)) })
 	odd := oddImage(t, outside)
 	ref, sameDigest := must(server.Push("odd:1", odd)), must(server.Push("odd:2", odd))
 	first, _ := imageShell(t, env)
