@@ -201,6 +201,35 @@ func TestATroubledStartKeepsTheVMs(t *testing.T) {
 	equal(t, "monitors", fmt.Sprint(d.monitors()), monitors)
 }
 
+// A Kubernetes pod that replaces another finds its journals, under another host name.
+func TestAJournalIsStoredOnceAnotherNamesLeaseEnds(t *testing.T) {
+	t.Parallel()
+	if os.Geteuid() != 0 {
+		t.Skip("only root can give a process another host name")
+	}
+	ctx, s := t.Context(), newShell(t, testenv.Dir(t))
+	serve := s.command("snapd", "serve", "--json", "--listen", "127.0.0.1:0", "--lease", "2s")
+	serve.Path = testenv.Tool(t, "unshare")
+	serve.Args = append([]string{"unshare", "--uts", "sh", "-ec", `echo new-pod >/proc/sys/kernel/hostname; exec "$@"`, "sh"}, serve.Args...)
+
+	volumes := must(volume.OpenStore(ctx, volume.Config{Store: s.env.Config, StateDir: s.stateDir}))
+	defer volumes.Close()
+	must(s.env.Open(t).Put(ctx, "ns/default/sandboxes/box", []byte(`{"format":1,"name":"box","id":"1","workspace":"work","state":"stopped"}`), store.Condition{}))
+	dir := filepath.Join(s.stateDir, "vms", volumes.ID(), "default", "1")
+	must(0, os.MkdirAll(dir, 0o700))
+	must(0, os.WriteFile(dir+"/run", []byte("earlier box here"), 0o600))
+	files := must(vfs.Open(ctx, volumes, "work", vfs.Options{Options: volume.Options{Create: true, CommitInterval: time.Hour, Lease: 6 * time.Second}}))
+	must(files.Create(ctx, vfs.RootIno, "uncommitted", vfs.Inode{Mode: syscall.S_IFREG | 0o644}))
+	files.Writer().Abandon()
+
+	s.start(serve)
+	elsewhere := newShell(t, s.env)
+	eventually(t, "the store has the file", func() bool {
+		time.Sleep(time.Second)
+		return elsewhere.try(nil, "wsfs", "cat", "work", "uncommitted").status == 0
+	})
+}
+
 func TestWhatAnEndedVMLeftIsKept(t *testing.T) {
 	t.Parallel()
 	boot := strings.TrimSpace(string(must(os.ReadFile("/proc/sys/kernel/random/boot_id"))))

@@ -50,6 +50,7 @@ type Manager struct {
 	images   imageStore
 	ports    portTable
 	counting sync.Mutex // held from a new record until the sandboxes are counted
+	unstored sync.Map   // has as keys the workspaces whose dead journals wait for another try
 
 	listed   *lru.Cache[string, listed] // by the record's key
 	draining atomic.Bool
@@ -144,6 +145,7 @@ func (m *Manager) StartChores() {
 	m.every(ctx, m.opts.SnapshotEvery, m.takeSnapshots)
 	m.chores.Go(func() { m.followNotes(ctx) })
 	m.every(ctx, m.opts.GCEvery, m.collectGarbage)
+	m.every(ctx, m.opts.Lease/2, m.retryJournals)
 }
 
 // Close pauses every sandbox that runs here, as moving if the daemon is drained.

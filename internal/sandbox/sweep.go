@@ -109,8 +109,23 @@ func (m *Manager) storeJournal(ctx context.Context, r record) {
 	if !r.hasWorkspace() {
 		return
 	}
-	if err := m.store.Replay(ctx, r.mounted()); err != nil {
-		m.log.Warn("a sandbox's last writes are still only in its journal", "sandbox", r.Name, "error", err)
+	err := m.store.Replay(ctx, r.mounted())
+	if err == nil && m.store.HasDeadJournal(ctx, r.mounted()) {
+		err = errors.New("its workspace's lease still stands")
+	}
+	if err != nil {
+		m.log.Warn("a sandbox's last writes are still only in its journal, which will be tried again", "sandbox", r.Name, "error", err)
+		m.unstored.Store(r.mounted(), true)
+	}
+}
+
+// retryJournals goes on where storeJournal met an outage, or the lease of a daemon
+// that had another name for this host, as each Kubernetes pod does.
+func (m *Manager) retryJournals(ctx context.Context) {
+	for key := range m.unstored.Range {
+		if name := key.(string); m.store.Replay(ctx, name) == nil && !m.store.HasDeadJournal(ctx, name) {
+			m.unstored.Delete(name)
+		}
 	}
 }
 

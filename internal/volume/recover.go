@@ -13,9 +13,10 @@ import (
 )
 
 // Replay stores what dead local writers of a workspace left in their journals.
-// With none, it costs no request.
+// With none, it costs no request. It leaves one whose lease stands under another
+// name for this host.
 func (s *Store) Replay(ctx context.Context, name string) error {
-	if checkStoredName("workspace", name) != nil || !s.hasDeadJournal(ctx, name) {
+	if checkStoredName("workspace", name) != nil || !s.HasDeadJournal(ctx, name) {
 		return nil
 	}
 	w, err := s.Open(ctx, name, Options{Purpose: "journal replay", KeepsTree: true})
@@ -37,7 +38,8 @@ func (s *Store) ReplayAll(ctx context.Context) (err error) {
 	return err
 }
 
-func (s *Store) hasDeadJournal(ctx context.Context, name string) bool {
+// HasDeadJournal reports whether Replay has, or may have, something left to store.
+func (s *Store) HasDeadJournal(ctx context.Context, name string) bool {
 	if entries, _ := os.ReadDir(s.localDir(name)); len(entries) == 0 {
 		return false
 	}
