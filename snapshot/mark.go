@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"time"
 
+	"wsfs/fs"
 	"wsfs/internal/pack"
 	"wsfs/internal/tree"
 	"wsfs/internal/vfs"
@@ -65,7 +66,11 @@ func mark(ctx context.Context, s *volume.Store) (m *marking, err error) {
 		}
 	}
 	for _, h := range found {
-		if err := m.head(ctx, h); err != nil {
+		if err := m.head(ctx, h); h.State == volume.Pending && errors.Is(err, pack.ErrDamaged) {
+			// A fork that stalled may claim what is gone, and has yet to find that out.
+			// Real damage looks the same from here, so nothing is freed on a guess.
+			return nil, fmt.Errorf("workspace %s is %w by a fork that has not finished, so nothing was collected: try again later", h.Name, fs.ErrInUse)
+		} else if err != nil {
 			return nil, fmt.Errorf("workspace %s cannot be read, so nothing was collected (`wsfs fsck` tells more): %w", h.Name, err)
 		}
 	}

@@ -297,6 +297,35 @@ func TestForkThatStallsPastItsSourceFails(t *testing.T) {
 	}
 }
 
+// A fork that stalled claims a tree that is gone, until it checks its source.
+func TestCollectorDoesNotTakeAStalledForkForDamage(t *testing.T) {
+	real, ctx := testenv.NewMemory(), deadline(t)
+	other := (*fs.Store)(process(t, real, t.TempDir()))
+	fill(t, other, "source")
+	collect := func() error {
+		_, err := snapshot.GC(ctx, (*fs.Store)(process(t, real, t.TempDir())), snapshot.GCOptions{})
+		return err
+	}
+	hooked, claimed := testenv.WithHooks(real), false
+	var meanwhile error
+	hooked.Before(func(_ context.Context, c testenv.Call) error {
+		if c.Op == testenv.OpPut && !claimed {
+			claimed = true
+			return errors.Join(snapshot.Remove(ctx, other, "source"), collect())
+		} else if claimed && strings.HasSuffix(c.Key, "heads/source") {
+			meanwhile = collect()
+		}
+		return nil
+	})
+	if err := snapshot.Fork(ctx, (*fs.Store)(process(t, hooked, t.TempDir())), "source", "late"); !errors.Is(err, fs.ErrNotFound) {
+		t.Fatalf("fork: %v, want ErrNotFound", err)
+	}
+	if !errors.Is(meanwhile, fs.ErrInUse) || errors.Is(meanwhile, pack.ErrDamaged) {
+		t.Fatalf("gc beside the fork: %v, want ErrInUse", meanwhile)
+	}
+	must(t, collect())
+}
+
 func TestCollectorStopsAtAFailedListing(t *testing.T) {
 	real, ctx := testenv.NewMemory(), deadline(t)
 	content := fill(t, (*fs.Store)(process(t, real, t.TempDir())), "w")
