@@ -18,7 +18,9 @@ var ErrDamaged = errors.New("stored data is damaged")
 // Frames carry no checksum of their own, because every read checks the hash.
 var (
 	encoder = sync.OnceValue(func() *zstd.Encoder {
-		return must(zstd.NewWriter(nil, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithEncoderCRC(false), zstd.WithWindowSize(MaxBlob)))
+		// The window comes first, or the level halves the block size, and a whole
+		// chunk takes the slower way of two blocks with a history between them.
+		return must(zstd.NewWriter(nil, zstd.WithWindowSize(MaxBlob), zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithEncoderCRC(false)))
 	})
 	decoder = sync.OnceValue(func() *zstd.Decoder {
 		return must(zstd.NewReader(nil, zstd.WithDecoderConcurrency(0), zstd.WithDecoderMaxMemory(MaxBlob)))

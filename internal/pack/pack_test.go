@@ -71,6 +71,32 @@ func TestManySmallBlobsCostFewRequests(t *testing.T) {
 	}
 }
 
+func TestSendClosesOnlyALargePack(t *testing.T) {
+	objects := store.Count(testenv.NewMemory())
+	var seq uint32
+	w := open(t, objects, "", 0).NewWriter(t.Context(), func() ID { seq++; return ID{7, seq} }, func() {})
+	defer w.Close()
+	random := rand.NewChaCha8([32]byte{})
+	blobs := map[Ref][]byte{}
+	for _, step := range []struct{ size, pack int }{{4000, 1}, {MaxBlob, 1}, {4000, 2}, {4000, 2}} {
+		blob := make([]byte, step.size)
+		_, _ = random.Read(blob)
+		ref, err := w.Add(Sum(blob), blob)
+		if check(t, err); int(ref.Pack.Seq) != step.pack {
+			t.Fatalf("blob %d is in pack %d, want %d", len(blobs), ref.Pack.Seq, step.pack)
+		}
+		blobs[ref] = blob
+		w.Send()
+	}
+	if check(t, w.Flush()); objects.Stats().Puts != 2 {
+		t.Errorf("%+v", objects.Stats())
+	}
+	reader := open(t, objects, "", 0)
+	for ref, blob := range blobs {
+		expect(t.Context(), t, reader, ref, blob)
+	}
+}
+
 func TestCacheStaysWithinItsBudget(t *testing.T) {
 	const budget = 5 << 20
 	dir := t.TempDir()

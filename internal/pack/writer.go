@@ -103,6 +103,16 @@ func (w *Writer) upload() {
 	}()
 }
 
+// Send starts to upload the open pack, unless that is too small to be worth a
+// request of its own. The store then works while the caller makes the last blobs.
+func (w *Writer) Send() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.buf != nil && len(*w.buf) >= targetSize/8 {
+		w.upload()
+	}
+}
+
 // Flush returns once every blob added so far is in the store.
 func (w *Writer) Flush() error {
 	w.mu.Lock()
