@@ -56,7 +56,8 @@ func (d *Draft) Root() (Root, error) {
 }
 
 func (d *Draft) flush() error {
-	d.out.Send() // the chunks go up while the tree is built
+	// The chunks go up while the tree is built.
+	d.out.Send()
 	root, err := d.store.merge(d.ctx, d.out, d.base, d.active, nil) // without patches, none is lost
 	if err == nil {
 		err = d.out.Flush()
