@@ -130,6 +130,9 @@ func (c *conformance) boot(d *daemon) {
 	}
 	flags := strings.Fields(d.sh("box", "test -c /dev/net/tun; grep -m1 ^flags /proc/cpuinfo"))
 	equal(d.t, "the guest has SSE4.2 and AES", slices.Contains(flags, "sse4_2") && slices.Contains(flags, "aes"), true)
+	if health.Accelerator == "tcg" {
+		equal(d.t, "the emulator claims fast strings", slices.Contains(flags, "erms") || slices.Contains(flags, "fsrm"), false)
+	}
 	if c.cpuModel != "host" {
 		for _, hidden := range []string{"avx", "xsave", "bmi1", "rdrand", "movbe"} {
 			equal(d.t, "the baseline has "+hidden, slices.Contains(flags, hidden), false)

@@ -19,7 +19,7 @@ const (
 
 // The CPU models. A baseline is a level of the x86-64 ABI, with AES and CLMUL.
 const (
-	HostCPU    = "host" // all that the host or the emulator has
+	HostCPU    = "host" // all the instructions that the host or the emulator has
 	BaselineV2 = "x86-64-v2"
 	BaselineV3 = "x86-64-v3"
 )

@@ -110,6 +110,10 @@ func (d *driver) Restore(ctx context.Context, dir string, shape vmm.Shape, saved
 	return m, nil
 }
 
+// cpuEmulated hides the claims that REP MOVSB is fast. Guests that believe them
+// copy and clear memory with it, which the emulator does a byte at a time.
+const cpuEmulated = "max,-erms,-fsrm"
+
 const cpuV2 = "qemu64,enforce,-svm,+aes,+pclmulqdq,+popcnt,+sse4.1,+sse4.2,+ssse3"
 
 var baselines = map[string]string{
@@ -120,7 +124,7 @@ var baselines = map[string]string{
 
 // hardware describes the machine. Saved VMs depend on every device here.
 func hardware(shape vmm.Shape, p vmm.Platform) []string {
-	accel, cpu := "tcg,tb-size=256", "max"
+	accel, cpu := "tcg,tb-size=256", cpuEmulated
 	if p.Accelerator == vmm.KVM {
 		accel, cpu = "kvm", "host"
 	}
