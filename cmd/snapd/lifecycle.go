@@ -1,0 +1,84 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"wsfs/client"
+	"wsfs/internal/cli"
+)
+
+func (a *app) printState(s client.Sandbox, err error) error {
+	if err != nil {
+		return err
+	}
+	return a.print(s, func(w io.Writer) { fmt.Fprintf(w, "%s is %s\n", s.Name, s.State) })
+}
+
+func (a *app) stateCommands() (commands []*cobra.Command) {
+	for _, change := range []struct {
+		verb, short string
+		do          func(*client.Client, context.Context, string) (client.Sandbox, error)
+	}{
+		{"pause", "Move a sandbox, with its memory and disks, into the store", (*client.Client).Pause},
+		{"stop", "End a sandbox's processes, and keep its disk and workspace", (*client.Client).Stop},
+		{"kill", "Stop a sandbox without waiting for its guest, and keep what the host has", (*client.Client).Kill},
+		{"start", "Boot a stopped or lost sandbox", (*client.Client).Start},
+	} {
+		cmd := &cobra.Command{Use: change.verb + " NAME", Short: change.short, Args: cobra.ExactArgs(1)}
+		commands = append(commands, a.remote(cmd, func(ctx context.Context, args []string) error {
+			return a.printState(change.do(a.client, ctx, args[0]))
+		}))
+	}
+	return slices.Insert(commands, 1, a.resumeCommand(), a.forkCommand())
+}
+
+func (a *app) resumeCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "resume NAME", Short: "Continue a paused sandbox", Args: cobra.ExactArgs(1)}
+	check := cmd.Flags().Bool("check", false, "only say whether this daemon could")
+	cold := cmd.Flags().Bool("cold", false, "give up its memory, and boot it on its disks and workspace")
+	return a.remote(cmd, func(ctx context.Context, args []string) error {
+		switch {
+		case *check && *cold:
+			return cli.Usagef("give --check or --cold, not both")
+		case *cold:
+			return a.printState(a.client.ResumeCold(ctx, args[0]))
+		case !*check:
+			return a.printState(a.client.Resume(ctx, args[0]))
+		}
+		if err := a.client.CheckResume(ctx, args[0]); err != nil {
+			return err
+		}
+		return a.print(map[string]string{"resumable": args[0]}, func(w io.Writer) { fmt.Fprintln(w, args[0], "can be resumed here") })
+	})
+}
+
+func (a *app) forkCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "fork NAME NEW", Short: "Copy a running or paused sandbox, with its memory and workspace", Args: cobra.ExactArgs(2)}
+	var spec client.ForkSpec
+	cmd.Flags().StringVar(&spec.Workspace, "workspace", "", "a new workspace for the copy (default a private one)")
+	cmd.Flags().BoolVar(&spec.ShareMounts, "share-mounts", false, "let both write to the same buckets")
+	return a.remote(cmd, func(ctx context.Context, args []string) error {
+		spec.Name = args[1]
+		return a.printState(a.client.ForkSandbox(ctx, args[0], spec))
+	})
+}
+
+func (a *app) rmCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "rm NAME", Short: "Delete a sandbox; a named workspace is kept", Args: cobra.ExactArgs(1)}
+	force := cmd.Flags().Bool("force", false, "give up writes that cannot be stored")
+	return a.remote(cmd, func(ctx context.Context, args []string) error {
+		remove := a.client.Remove
+		if *force {
+			remove = a.client.Discard
+		}
+		if err := remove(ctx, args[0]); err != nil {
+			return err
+		}
+		return a.print(map[string]string{"removed": args[0]}, func(w io.Writer) { fmt.Fprintln(w, args[0], "is removed") })
+	})
+}
