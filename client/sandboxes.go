@@ -105,6 +105,9 @@ type Sandbox struct {
 	CPUs          int               `json:"cpus"`
 	DiskBytes     int64             `json:"disk_bytes"`
 	Labels        map[string]string `json:"labels,omitempty"`
+	EnvNames      []string          `json:"env_names,omitempty" doc:"The names of the variables that it was created with; never their values"`
+	Cold          bool              `json:"cold,omitempty" doc:"It was booted, rather than started from the image's template"`
+	Notices       []string          `json:"notices,omitempty" doc:"What was lost, or kept in another place, since it was last stored whole"`
 	Created       time.Time         `json:"created"`
 	Changed       time.Time         `json:"changed" doc:"When its state was last recorded anew"`
 	RanSeconds    float64           `json:"ran_seconds" doc:"Its running time, as last recorded"`

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -168,6 +169,7 @@ func (r *record) describe() client.Sandbox {
 		MemoryMiB: r.Shape.MemoryMiB, CPUs: r.Shape.CPUs, DiskBytes: r.DiskBytes,
 		User: r.user(), WorkspacePath: r.root(), ReadOnlyPaths: r.ReadOnlyPaths, Egress: r.Egress, Secrets: r.Secrets,
 		WorkspaceMode: cmp.Or(r.ModeInUse, r.Mode), Mounts: r.Mounts, Lifetime: r.Lifetime, RanSeconds: r.Ran.Seconds(),
+		EnvNames: slices.Sorted(maps.Keys(r.Env)), Cold: r.Cold,
 		Platform: client.Platform{Driver: r.Platform.Driver, Version: r.Platform.Version, Accelerator: r.Platform.Accelerator, CPU: cmp.Or(r.Platform.CPU, r.Platform.CPUModel)},
 	}
 	if r.Lease != nil {
