@@ -8,6 +8,7 @@ import (
 	"os"
 	"strconv"
 	"strings"
+	"time"
 	"unicode/utf8"
 
 	"github.com/spf13/cobra"
@@ -30,7 +31,7 @@ func (f *StoreFlags) Register(flags *pflag.FlagSet) {
 	flags.StringVar(&f.cfg.StateDir, "state-dir", "", "directory for journals, cache and sockets ($WSFS_STATE_DIR; default $XDG_STATE_HOME/wsfs)")
 	flags.StringVar(&f.cfg.Store.Endpoint, "endpoint", "", "URL of the S3 server ($AWS_ENDPOINT_URL)")
 	flags.StringVar(&f.cfg.Store.SSE, "sse", "", "have the S3 server encrypt what is written: s3, kms or kms:KEY-ID ($WSFS_SSE)")
-	flags.Var((*Size)(&f.cfg.CacheSize), "cache-size", "local disk for the cache and a journal ($WSFS_CACHE_SIZE; default 10G)")
+	flags.Var((*PositiveSize)(&f.cfg.CacheSize), "cache-size", "local disk for the cache and a journal ($WSFS_CACHE_SIZE; default 10G)")
 	registerLogFlags(flags)
 }
 
@@ -49,7 +50,7 @@ func (f *StoreFlags) Config() (volume.Config, error) {
 		return cfg, Usagef("%w", err)
 	}
 	if text := os.Getenv("WSFS_CACHE_SIZE"); cfg.CacheSize == 0 && text != "" {
-		if err := (*Size)(&cfg.CacheSize).Set(text); err != nil {
+		if err := (*PositiveSize)(&cfg.CacheSize).Set(text); err != nil {
 			return cfg, Usagef("WSFS_CACHE_SIZE=%q: %w", text, err)
 		}
 	}
@@ -81,18 +82,83 @@ func (s *Size) String() string {
 	if *s == 0 {
 		return ""
 	}
-	n, unit := int64(*s), ""
-	for _, larger := range "KMGTP" {
-		if n%1024 != 0 {
-			break
-		}
-		n, unit = n/1024, string(larger)
-	}
-	return strconv.FormatInt(n, 10) + unit
+	return units.FormatSize(int64(*s))
 }
 
 // Type implements pflag.Value.
 func (*Size) Type() string { return "SIZE" }
+
+// PositiveSize is a Size that refuses 0, for a setting whose zero value stands
+// for its default.
+type PositiveSize int64
+
+// Set implements pflag.Value.
+func (s *PositiveSize) Set(text string) error {
+	if n, err := units.ParseSize(text); err == nil && n == 0 {
+		return errZeroSize
+	}
+	return (*Size)(s).Set(text)
+}
+
+var errZeroSize = errors.New("this size cannot be 0; leave it out for the default")
+
+func (s *PositiveSize) String() string { return (*Size)(s).String() }
+
+// Type implements pflag.Value.
+func (*PositiveSize) Type() string { return "SIZE" }
+
+// MiB is a flag for a number of MiB above 0, as units.ParseMiB reads it.
+type MiB int
+
+// Set implements pflag.Value.
+func (m *MiB) Set(text string) error {
+	n, err := units.ParseMiB(text)
+	if err != nil {
+		return err
+	} else if n == 0 {
+		return errZeroSize
+	}
+	*m = MiB(n)
+	return nil
+}
+
+func (m *MiB) String() string { return new(Size(*m) << 20).String() }
+
+// Type implements pflag.Value.
+func (*MiB) Type() string { return "SIZE" }
+
+// DurationVar adds a flag for a time, as units.ParseDuration reads it. Use it in
+// place of the flag set's own method, which knows no days.
+func DurationVar(flags *pflag.FlagSet, p *time.Duration, name string, value time.Duration, usage string) {
+	*p = value
+	flags.Var((*duration)(p), name, usage)
+}
+
+// Duration is DurationVar with a variable of its own.
+func Duration(flags *pflag.FlagSet, name string, value time.Duration, usage string) *time.Duration {
+	p := new(time.Duration)
+	DurationVar(flags, p, name, value, usage)
+	return p
+}
+
+type duration time.Duration
+
+func (d *duration) Set(text string) error {
+	value, err := units.ParseDuration(text)
+	if err == nil {
+		*d = duration(value)
+	}
+	return err
+}
+
+func (d *duration) String() string {
+	if *d == 0 {
+		return "0" // which the help does not show as a default
+	}
+	return units.FormatDuration(time.Duration(*d))
+}
+
+func (*duration) Type() string { return "TIME" }
 
 // OwnerFlag is a flag for UID:GID. Value stays nil unless it is given.
 type OwnerFlag struct{ Value *vfs.Owner }

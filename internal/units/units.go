@@ -5,6 +5,7 @@ import (
 	"errors"
 	"math"
 	"regexp"
+	"strconv"
 	"strings"
 
 	"github.com/dustin/go-humanize"
@@ -33,4 +34,29 @@ func ParseSize(text string) (int64, error) {
 		return 0, wrong
 	}
 	return int64(n), nil
+}
+
+// ParseMiB reads a size as ParseSize does, except that a bare number counts MiB.
+// It returns MiB, and refuses a size that is not a whole number of them.
+func ParseMiB(text string) (int, error) {
+	if text = strings.TrimSpace(text); strings.Trim(text, "0123456789") == "" {
+		text += "M"
+	}
+	n, err := ParseSize(text)
+	if err != nil || n%(1<<20) != 0 {
+		return 0, errors.New("give a whole number of MiB, such as 512, 512M, 1.5G or 2G")
+	}
+	return int(n >> 20), nil
+}
+
+// FormatSize writes a size exactly, in the largest unit that divides it.
+func FormatSize(n int64) string {
+	unit := ""
+	for _, larger := range "KMGTP" {
+		if n == 0 || n%1024 != 0 {
+			break
+		}
+		n, unit = n/1024, string(larger)
+	}
+	return strconv.FormatInt(n, 10) + unit
 }
