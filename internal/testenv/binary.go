@@ -1,6 +1,7 @@
 package testenv
 
 import (
+	"flag"
 	"fmt"
 	"os"
 	"os/exec"
@@ -19,15 +20,29 @@ var binDir = sync.OnceValues(func() (string, error) {
 		return "", err
 	}
 	onCleanup(dir.remove)
+	onCleanup(forbidCaching)
 	return dir.path, os.Chmod(dir.path, 0o755)
 })
+
+// forbidCaching keeps go test from caching this run's result. The cache knows the
+// files that the test process itself read, but not the sources of the programs
+// that it built, so it would report a pass after they had changed. The process
+// lists the files that it read in a log, and go test caches nothing without one.
+func forbidCaching() error {
+	log := flag.Lookup("test.testlogfile")
+	if log == nil || log.Value.String() == "" {
+		return nil
+	}
+	return os.RemoveAll(log.Value.String())
+}
 
 // startEnv is read early: a test that sets HOME or XDG_CACHE_HOME would
 // otherwise build with empty Go caches.
 var startEnv = os.Environ()
 
 // Binary returns the path of ./cmd/NAME, built without cgo, once per process.
-// All binaries share one directory, as they do in bin/.
+// All binaries share one directory, as they do in bin/. The result of a test run
+// that calls it is never cached.
 func Binary(t testing.TB, name string) string {
 	t.Helper()
 	path, err := Build(name)
