@@ -138,6 +138,7 @@ type history struct {
 	handles        map[uint64]savedHandle
 	intents        map[uint64]*intent
 	problems       problems
+	copies         []Kept
 }
 
 func readTrail(path string) (*history, error) {
@@ -193,12 +194,13 @@ func (h *history) add(s step) {
 		h.problems.note(news)
 	}
 	h.problems.More = h.problems.More || s.Problems.More
+	h.copies = append(h.copies, s.Copies...)
 }
 
 // state uses the history up. A draft's file has the last word on its size, since
 // it changes before the trail says so.
 func (h *history) state(dir string) savedState {
-	s := savedState{URL: h.url, LastID: h.lastID, Handles: slices.Collect(maps.Values(h.handles)), Problems: h.problems, Nodes: make([]savedNode, 0, len(h.nodes))}
+	s := savedState{URL: h.url, LastID: h.lastID, Handles: slices.Collect(maps.Values(h.handles)), Problems: h.problems, Copies: h.copies, Nodes: make([]savedNode, 0, len(h.nodes))}
 	var add func(id uint64)
 	add = func(id uint64) {
 		n := h.nodes[id]

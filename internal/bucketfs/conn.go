@@ -5,7 +5,8 @@
 // ETag, and when someone else replaces the object, its name leads to a new node.
 // A draft is the whole content of a file that is being written, on the local
 // disk. It is dirty until it is uploaded, which is conditional on the version
-// that it started from.
+// that it started from. If someone else has changed the object, the draft is stored
+// beside it as a conflict copy; if its writer was killed by us, as a partial copy.
 //
 // The trail is a local log of nodes, drafts, handles and intents, from which a
 // successor goes on if this process dies. An intent is a change of names that is
@@ -77,6 +78,7 @@ type Conn struct {
 	running    sync.WaitGroup
 	retryAfter time.Duration
 	drained    atomic.Bool // no upload starts by itself until the next request
+	rescuing   atomic.Bool // Rescue has been called
 
 	// Fixed once Adopt has returned, and by request: what earlier processes began.
 	adopted  time.Time
@@ -105,6 +107,7 @@ type Conn struct {
 	notifying bool
 	pruned    time.Time
 	problems  problems
+	copies    []Kept // for Rescue to return
 }
 
 // Check returns why the bucket cannot be listed, if it cannot.

@@ -50,6 +50,9 @@ type facts struct {
 	Misnamed bool `json:"misnamed,omitempty"`
 	// Resizing marks a file whose upload is for a request under way to make.
 	Resizing bool `json:"resizing,omitempty"`
+	// Interrupted marks a file whose writer may have been killed, until it is closed
+	// and has nothing more to upload.
+	Interrupted bool `json:"interrupted,omitempty"`
 	// Refused is the last request that was not allowed to rename over it.
 	Refused uint64 `json:"refused,omitempty"`
 }
@@ -230,6 +233,10 @@ func (c *Conn) outdate(n *node) {
 
 // tidy frees what is no longer needed of a node, and of its ancestors.
 func (c *Conn) tidy(n *node) {
+	if n != nil && n.Interrupted && n.writers == 0 && !n.dirty() {
+		n.Interrupted = false
+		c.touch(n)
+	}
 	for n != nil && n.handles == 0 {
 		if n.draft != nil && (!n.draft.Dirty || n.Unlinked) {
 			c.dropDraft(n)

@@ -5,8 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"mime"
-	"path"
 	"slices"
 	"strings"
 	"sync"
@@ -26,9 +24,6 @@ const (
 	objectsAtOnce = 16
 	conflictMark  = ".conflict-"
 )
-
-// Metadata that describes content, and so is wrong for new content.
-var contentMetadata = []string{"X-Amz-Meta-Md5chksum", "X-Amz-Meta-Mc-Attrs", "X-Amz-Meta-S3cmd-Attrs"}
 
 // uploadError is a failure that Status has been told of.
 type uploadError struct{ error }
@@ -51,19 +46,12 @@ func (c *Conn) look(ctx context.Context, n *node, key string) (object, error) {
 // send uploads a dirty draft as w says, in the manner of the object like. The
 // caller has an exclusive claim.
 func (c *Conn) send(ctx context.Context, n *node, w *write, like object) (etag string, err error) {
-	if err := w.inherit(ctx, like); err != nil {
+	c.mu.Lock()
+	d, size, mtime := n.draft, n.Size, n.Mtime
+	c.mu.Unlock()
+	if err := w.describeNewContent(ctx, like, mtime); err != nil {
 		return "", err
 	}
-	for _, name := range contentMetadata {
-		delete(w.header, name)
-	}
-	if !like.exists() {
-		w.header["Content-Type"] = mime.TypeByExtension(path.Ext(w.key))
-	}
-	c.mu.Lock()
-	d, size := n.draft, n.Size
-	w.header["X-Amz-Meta-Mtime"] = fmt.Sprintf("%d.%09d", n.Mtime.Sec, n.Mtime.Nsec) // as rclone has it
-	c.mu.Unlock()
 	return w.upload(ctx, d.file, size)
 }
 
@@ -89,9 +77,13 @@ func (c *Conn) put(ctx context.Context, n *node, key, base string) (string, erro
 }
 
 // publish uploads a file if it is dirty. The caller has an exclusive claim.
-func (c *Conn) publish(ctx context.Context, n *node) error {
+func (c *Conn) publish(ctx context.Context, n *node) error { return c.publishAs(ctx, n, false) }
+
+// publishAs is publish that, if the writer has asked for the upload, replaces the
+// object of an interrupted file too.
+func (c *Conn) publishAs(ctx context.Context, n *node, asked bool) error {
 	c.mu.Lock()
-	dirty := n.dirty()
+	dirty, partial := n.dirty(), n.Interrupted && !asked
 	key, err := c.key(place{node: n})
 	c.mu.Unlock()
 	if !dirty {
@@ -100,13 +92,15 @@ func (c *Conn) publish(ctx context.Context, n *node) error {
 		return pack.ErrWouldWait
 	} else if err != nil {
 		return err
+	} else if partial {
+		return c.publishPartial(ctx, n, key)
 	}
 	etag, err := c.put(ctx, n, key, n.ETag)
 	var aside string
 	if errors.Is(err, store.ErrConflict) {
 		c.mu.Lock()
 		n.draft.Aside = cmp.Or(n.draft.Aside, n.draft.Token)
-		aside = conflictName(n.Name, n.draft.Aside, len(key)-len(n.Name))
+		aside = nameBeside(n.Name, conflictMark, n.draft.Aside, len(key)-len(n.Name))
 		c.touch(n)
 		c.mu.Unlock()
 		etag, err = c.put(ctx, n, strings.TrimSuffix(key, n.Name)+aside, "")
@@ -119,12 +113,13 @@ func (c *Conn) publish(ctx context.Context, n *node) error {
 		c.touch(n)
 	}
 	if err != nil {
-		c.report(n.draft.File, "%q is not uploaded, and waits in %s: %v", c.bucket.url(key), n.draft.file.Name(), err)
-		c.retryLater()
-		return uploadError{fmt.Errorf("upload %q: %w", c.bucket.url(key), err)}
+		return c.uploadFailed(n, key, err)
 	}
 	n.ETag, n.checked = etag, time.Now()
 	if c.clean(n); aside != "" {
+		if c.rescuing.Load() {
+			c.noteCopy(Kept{c.bucket.url(key), c.bucket.url(strings.TrimSuffix(key, n.Name) + aside)})
+		}
 		c.divert(n, aside)
 		err = fmt.Errorf("%q: %w; what was written here is beside it, as %q", c.bucket.url(key), store.ErrConflict, aside)
 		c.report(aside, "%v", err)
@@ -133,15 +128,21 @@ func (c *Conn) publish(ctx context.Context, n *node) error {
 	return err
 }
 
-// conflictName returns a new name for a file in a directory whose key is so long.
-func conflictName(name, token string, dirLength int) string {
-	suffix := conflictMark + strings.ToLower(token[:8])
+func (c *Conn) uploadFailed(n *node, key string, err error) error {
+	c.report(n.draft.File, "%q is not uploaded, and waits in %s: %v", c.bucket.url(key), n.draft.file.Name(), err)
+	c.retryLater()
+	return uploadError{fmt.Errorf("upload %q: %w", c.bucket.url(key), err)}
+}
+
+// nameBeside returns the name for a copy of a file, in a directory whose key is so long.
+func nameBeside(name, mark, token string, dirLength int) string {
+	suffix := mark + strings.ToLower(token[:8])
 	room := max(min(vfs.MaxName, maxKey-dirLength)-len(suffix), 0)
 	return strings.ToValidUTF8(name[:min(len(name), room)], "") + suffix
 }
 
-// divert makes a file its own conflict copy. Its writers hear of that at every
-// close, since the first to hear may be a shell that does not listen.
+// divert makes a file its own conflict copy or partial copy. Its writers hear of that
+// at every close, since the first to hear may be a shell that does not listen.
 func (c *Conn) divert(n *node, name string) {
 	dir := n.parent
 	c.dropName(place{dir, n.Name})
@@ -165,7 +166,7 @@ func (c *Conn) flush(ctx context.Context, h *handle, sync bool) error {
 	due := h.node.dirty() && (sync || h.Write && h.node.draft.Written)
 	c.mu.Unlock()
 	if due {
-		if err := c.claimed(ctx, exclusive, place{node: h.node}, func() error { return c.publish(ctx, h.node) }); err != nil {
+		if err := c.claimed(ctx, exclusive, place{node: h.node}, func() error { return c.publishAs(ctx, h.node, sync) }); err != nil {
 			return err
 		}
 	}

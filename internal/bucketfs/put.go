@@ -5,9 +5,12 @@ import (
 	"crypto/md5"
 	"encoding/base64"
 	"errors"
+	"fmt"
 	"io"
 	"maps"
+	"mime"
 	"net/http"
+	"path"
 	"slices"
 	"strings"
 	"time"
@@ -16,6 +19,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"wsfs/internal/store"
+	"wsfs/internal/vfs"
 )
 
 const (
@@ -69,6 +73,25 @@ func (w *write) inherit(ctx context.Context, from object) error {
 		}
 		return err
 	})
+}
+
+// Metadata that describes content, and so is wrong for new content.
+var contentMetadata = []string{"X-Amz-Meta-Md5chksum", "X-Amz-Meta-Mc-Attrs", "X-Amz-Meta-S3cmd-Attrs"}
+
+// describeNewContent is inherit for other bytes than those of like, which may be the
+// zero object.
+func (w *write) describeNewContent(ctx context.Context, like object, mtime vfs.Time) error {
+	if err := w.inherit(ctx, like); err != nil {
+		return err
+	}
+	for _, name := range contentMetadata {
+		delete(w.header, name)
+	}
+	if !like.exists() {
+		w.header["Content-Type"] = mime.TypeByExtension(path.Ext(w.key))
+	}
+	w.header["X-Amz-Meta-Mtime"] = fmt.Sprintf("%d.%09d", mtime.Sec, mtime.Nsec) // as rclone has it
+	return nil
 }
 
 func (w *write) description() minio.PutObjectOptions {

@@ -37,6 +37,7 @@ type savedState struct {
 	Nodes    []savedNode   `json:"nodes"` // the root first, and each after its parent
 	Handles  []savedHandle `json:"handles"`
 	Problems problems      `json:"problems"`
+	Copies   []Kept        `json:"copies,omitempty"`
 }
 
 type savedNode struct {
@@ -74,7 +75,7 @@ func (c *Conn) Save() (state []byte, files []string, err error) {
 	if len(c.uploads) > 0 || len(c.intents) > 0 {
 		return nil, nil, errors.New("a bucket mount cannot be saved before it is drained")
 	}
-	s := savedState{Format: savedFormat, URL: c.bucket.url(c.bucket.prefix), Greeting: c.dispatcher.Greeting(), LastID: c.lastID, Problems: c.problems}
+	s := savedState{Format: savedFormat, URL: c.bucket.url(c.bucket.prefix), Greeting: c.dispatcher.Greeting(), LastID: c.lastID, Problems: c.problems, Copies: c.copies}
 	var add func(n *node)
 	add = func(n *node) {
 		saved := n.saved()
@@ -154,7 +155,7 @@ func (c *Conn) restore(s savedState) error {
 	c.drained.Store(true)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.lastID, c.problems = s.LastID, s.Problems
+	c.lastID, c.problems, c.copies = s.LastID, s.Problems, s.Copies
 	root := s.Nodes[0]
 	if root.ID != c.root.ID || root.ID > s.LastID || !root.Dir {
 		return wire.ErrMalformed

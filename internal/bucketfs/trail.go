@@ -46,6 +46,7 @@ type step struct {
 	Intents  []*intent     `json:"intents,omitempty"`
 	Ended    []uint64      `json:"ended,omitempty"` // intents, by request
 	Problems problems      `json:"problems,omitzero"`
+	Copies   []Kept        `json:"copies,omitempty"` // added to those of earlier steps
 }
 
 // guard is a mutex whose holder calls leaving last.
@@ -178,7 +179,7 @@ func (c *Conn) describe(to io.Writer) error {
 			nodes = nodes[:0]
 		}
 	}
-	add(step{Nodes: nodes, Intents: slices.Collect(maps.Values(c.intents)), Problems: c.problems})
+	add(step{Nodes: nodes, Intents: slices.Collect(maps.Values(c.intents)), Problems: c.problems, Copies: c.copies})
 	for _, h := range c.handles {
 		add(step{Handles: []savedHandle{h.saved()}})
 	}
