@@ -107,7 +107,7 @@ type Sandbox struct {
 	Labels        map[string]string `json:"labels,omitempty"`
 	EnvNames      []string          `json:"env_names,omitempty" doc:"The names of the variables that it was created with; never their values"`
 	Cold          bool              `json:"cold,omitempty" doc:"It was booted, rather than started from the image's template"`
-	Notices       []string          `json:"notices,omitempty" doc:"What was lost, or kept in another place, since it was last stored whole"`
+	Notices       []string          `json:"notices,omitempty" doc:"What was lost, or kept in another place. The reply to a change of state has those since the previous change; otherwise these are the last 32, each after its time."`
 	Created       time.Time         `json:"created"`
 	Changed       time.Time         `json:"changed" doc:"When its state was last recorded anew"`
 	RanSeconds    float64           `json:"ran_seconds" doc:"Its running time, as last recorded"`
@@ -180,13 +180,43 @@ func (c *Client) Start(ctx context.Context, name string) (Sandbox, error) {
 	return call[Sandbox](ctx, c, http.MethodPost, route("sandboxes", name, "start"), nil)
 }
 
-// Discard is Remove that gives up what cannot be stored: a bridge's writes that
-// were never persisted, and half-written files that cannot be uploaded.
-func (c *Client) Discard(ctx context.Context, name string) error {
-	return c.do(ctx, http.MethodDelete, route("sandboxes", name)+"?force=true", nil)
+// DeleteOptions says how to remove a sandbox.
+type DeleteOptions struct {
+	// Force gives up what cannot be stored: a bridge's writes that were never
+	// persisted. Half-written files that cannot be uploaded stay on the daemon's host.
+	Force bool
+	// ID, if set, makes the call fail with CodeNotFound unless the sandbox has that ID.
+	ID string
 }
 
-// Remove deletes a sandbox in any state. A named workspace is kept.
+// Removal is the result of removing a sandbox.
+type Removal struct {
+	Removed string   `json:"removed" doc:"The sandbox's name"`
+	Notices []string `json:"notices,omitempty" doc:"What was lost, or kept in another place"`
+}
+
+// Delete removes a sandbox in any state. A named workspace is kept.
+func (c *Client) Delete(ctx context.Context, name string, opts DeleteOptions) (Removal, error) {
+	query := url.Values{}
+	if opts.Force {
+		query.Set("force", "true")
+	}
+	if opts.ID != "" {
+		query.Set("id", opts.ID)
+	}
+	result, err := call[Removal](ctx, c, http.MethodDelete, route("sandboxes", name)+"?"+query.Encode(), nil)
+	result.Removed = name // a reply with no notices has no body
+	return result, err
+}
+
+// Discard is Delete with Force, and without the notices.
+func (c *Client) Discard(ctx context.Context, name string) error {
+	_, err := c.Delete(ctx, name, DeleteOptions{Force: true})
+	return err
+}
+
+// Remove is Delete without the notices.
 func (c *Client) Remove(ctx context.Context, name string) error {
-	return c.do(ctx, http.MethodDelete, route("sandboxes", name), nil)
+	_, err := c.Delete(ctx, name, DeleteOptions{})
+	return err
 }

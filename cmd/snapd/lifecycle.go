@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"slices"
@@ -16,7 +17,16 @@ func (a *app) printState(s client.Sandbox, err error) error {
 	if err != nil {
 		return err
 	}
-	return a.print(s, func(w io.Writer) { fmt.Fprintf(w, "%s is %s\n", s.Name, s.State) })
+	return a.print(s, func(w io.Writer) {
+		fmt.Fprintf(w, "%s is %s\n", s.Name, s.State)
+		printNotices(w, s.Notices)
+	})
+}
+
+func printNotices(w io.Writer, notices []string) {
+	for _, text := range notices {
+		fmt.Fprintln(w, "notice:", cli.Text(text))
+	}
 }
 
 func (a *app) stateCommands() (commands []*cobra.Command) {
@@ -69,16 +79,26 @@ func (a *app) forkCommand() *cobra.Command {
 }
 
 func (a *app) rmCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "rm NAME", Short: "Delete a sandbox; a named workspace is kept", Args: cobra.ExactArgs(1)}
-	force := cmd.Flags().Bool("force", false, "give up writes that cannot be stored")
-	return a.remote(cmd, func(ctx context.Context, args []string) error {
-		remove := a.client.Remove
-		if *force {
-			remove = a.client.Discard
+	cmd := &cobra.Command{
+		Use: "rm NAME...", Short: "Delete sandboxes; named workspaces are kept", Args: cobra.MinimumNArgs(1),
+		Long: "Delete sandboxes; named workspaces are kept. A failure does not stop it from trying the other names.\n" +
+			"With --json it prints one object for each sandbox that it has removed.",
+	}
+	var opts client.DeleteOptions
+	cmd.Flags().BoolVar(&opts.Force, "force", false, "give up writes that cannot be stored")
+	return a.remote(cmd, func(ctx context.Context, names []string) (failures error) {
+		for _, name := range names {
+			result, err := a.client.Delete(ctx, name, opts)
+			if err == nil {
+				err = a.print(result, func(w io.Writer) {
+					fmt.Fprintln(w, name, "is removed")
+					printNotices(w, result.Notices)
+				})
+			}
+			if failures = errors.Join(failures, err); ctx.Err() != nil {
+				break
+			}
 		}
-		if err := remove(ctx, args[0]); err != nil {
-			return err
-		}
-		return a.print(map[string]string{"removed": args[0]}, func(w io.Writer) { fmt.Fprintln(w, args[0], "is removed") })
+		return failures
 	})
 }

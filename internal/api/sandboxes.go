@@ -5,6 +5,8 @@ import (
 	"net/http"
 	"strings"
 
+	"github.com/danielgtaylor/huma/v2"
+
 	"wsfs/client"
 	"wsfs/internal/store"
 )
@@ -36,13 +38,9 @@ func (s *server) sandboxRoutes() {
 		})
 	route(s, "get-sandbox", http.MethodGet, "/sandboxes/{name}", "Describe a sandbox",
 		func(ctx context.Context, in *Named) (client.Sandbox, error) { return m.Get(ctx, in.Name) })
-	action(s, operation("remove-sandbox", http.MethodDelete, "/sandboxes/{name}", "Delete a sandbox; a named workspace is kept"),
-		func(ctx context.Context, in *struct {
-			Named
-			Force bool `query:"force" doc:"Give up writes that cannot be stored"`
-		}) error {
-			return m.Remove(ctx, in.Name, in.Force)
-		})
+	remove := operation("remove-sandbox", http.MethodDelete, "/sandboxes/{name}", "Delete a sandbox; a named workspace is kept")
+	remove.Responses = map[string]*huma.Response{"204": {Description: "It is removed, with no notices"}}
+	register(s, remove, s.removeSandbox)
 	action(s, operation("check-resume-sandbox", http.MethodPost, "/sandboxes/{name}/check-resume", "Fail as a resume on this daemon would, and change nothing"),
 		func(ctx context.Context, in *Named) error { return m.CheckResume(ctx, in.Name) })
 	fork := operation("fork-sandbox", http.MethodPost, "/sandboxes/{name}/fork", "Copy a running or paused sandbox, with its memory and workspace")
@@ -69,4 +67,23 @@ func (s *server) sandboxRoutes() {
 		route(s, change.verb+"-sandbox", http.MethodPost, "/sandboxes/{name}/"+change.verb, change.summary,
 			func(ctx context.Context, in *Named) (client.Sandbox, error) { return change.do(ctx, in.Name) })
 	}
+}
+
+type removeRequest struct {
+	Named
+	Force bool   `query:"force" doc:"Give up writes that cannot be stored"`
+	ID    string `query:"id" doc:"Fail with not_found unless the sandbox has this ID"`
+}
+
+type removeReply struct {
+	Status int
+	Body   client.Removal
+}
+
+func (s *server) removeSandbox(ctx context.Context, in *removeRequest) (*removeReply, error) {
+	result, err := s.Manager.Delete(ctx, in.Name, client.DeleteOptions{Force: in.Force, ID: in.ID})
+	if len(result.Notices) == 0 {
+		return &removeReply{Status: http.StatusNoContent}, err
+	}
+	return &removeReply{Status: http.StatusOK, Body: result}, err
 }

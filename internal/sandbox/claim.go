@@ -33,9 +33,10 @@ type claim struct {
 	writing sync.Mutex // held through a write; taken before mu
 	counted time.Time  // up to when rec.Ran counts; guarded by writing
 
-	mu   sync.Mutex
-	rec  record // as last stored
-	lost bool
+	mu        sync.Mutex
+	rec       record   // as last stored
+	unwritten []notice // for the next write
+	lost      bool
 }
 
 func newID() string {
@@ -143,7 +144,9 @@ func (c *claim) end() {
 func (c *claim) write(ctx context.Context, keepLease bool, change func(*record)) error {
 	c.writing.Lock()
 	defer c.writing.Unlock()
-	next := c.record()
+	c.mu.Lock()
+	next, notices := c.rec, c.unwritten
+	c.mu.Unlock()
 	if next.Writer == c.token && next.Lease == nil {
 		return nil // a renewal that waited for the release
 	}
@@ -153,6 +156,7 @@ func (c *claim) write(ctx context.Context, keepLease bool, change func(*record))
 		next.Ran += now.Sub(c.counted)
 	}
 	change(&next)
+	next.addNotices(notices)
 	next.Format, next.Writer, next.Lease = recordFormat, c.token, nil
 	if next.State == client.Paused && c.moving.Load() {
 		next.Moving = true
@@ -172,7 +176,7 @@ func (c *claim) write(ctx context.Context, keepLease bool, change func(*record))
 		key, condition := c.m.store.Key(recordPrefix+next.Name), store.Condition{ETag: etag, Absent: etag == ""}
 		if next.etag, err = c.m.store.Objects().Put(ctx, key, data, condition); err == nil {
 			c.mu.Lock()
-			c.rec, c.counted = next, now
+			c.rec, c.counted, c.unwritten = next, now, c.unwritten[len(notices):]
 			c.mu.Unlock()
 			c.m.storeAnswered()
 			return nil

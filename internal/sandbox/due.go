@@ -158,5 +158,6 @@ func (m *Manager) expire(ctx context.Context, r record, due time.Time) (keep boo
 		return r.expiry(r.Changed).Unix() == due.Unix(), m.planExpiry(ctx, r, r.Changed)
 	}
 	m.log.Info("removing a paused sandbox that has expired", "sandbox", r.Name)
-	return false, m.audited("expire", r, m.removeStored(ctx, r, false))
+	reason := fmt.Sprintf("it was paused for longer than its --expire-paused of %v", seconds(r.ExpirePausedSeconds))
+	return false, m.audited("expire", r, m.removeStored(ctx, r, removal{reason: reason}))
 }

@@ -79,7 +79,7 @@ func (m *Manager) fork(ctx context.Context, name string, spec client.ForkSpec) (
 		err = m.planExpiry(ctx, c.record(), time.Now())
 	}
 	if err != nil {
-		return false, errors.Join(err, m.erase(ctx, c))
+		return false, errors.Join(err, m.erase(ctx, c, ""))
 	}
 	return v != nil, c.release(ctx, func(r *record) { r.enter(client.Paused) })
 }
@@ -90,7 +90,7 @@ func (r record) copyAs(spec client.ForkSpec) record {
 		r.Workspace = spec.Workspace
 	}
 	r.Name, r.ID, r.Created = spec.Name, newID(), time.Now().UTC()
-	r.Saved, r.Run, r.Ran, r.PinnedBy, r.Ports = "", "", 0, "", nil
+	r.Saved, r.Run, r.Ran, r.PinnedBy, r.Ports, r.Notices = "", "", 0, "", nil, nil
 	r.enter(client.Starting)
 	return r
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"time"
 
@@ -45,7 +46,8 @@ func (v *vm) keepTime() {
 			err = v.inTurn(func(ctx context.Context) error {
 				v.log.Info("removing a sandbox whose time to live has run out")
 				defer time.AfterFunc(lastWordsLimit, v.killOnPurpose).Stop()
-				return v.m.audited("ttl", r, v.remove(ctx, false))
+				reason := fmt.Sprintf("its time to live (TTL) of %v ran out", ttl)
+				return v.m.audited("ttl", r, v.remove(ctx, removal{reason: reason}))
 			})
 		case idle > 0 && time.Since(checked) >= idle/idleChecks:
 			// A job may have run until just now if it did at the last check.

@@ -82,6 +82,10 @@ type record struct {
 	// Run marks the local directory whose disks are newer than Saved.
 	Run string `json:"run,omitempty"`
 
+	// Notices are oldest first. A tombstone keeps them, and its Reason says why the
+	// daemon removed the sandbox by itself.
+	Notices []notice `json:"notices,omitempty"`
+
 	etag string // empty if the store has no record
 }
 
@@ -175,6 +179,9 @@ func (r *record) describe() client.Sandbox {
 	if r.Lease != nil {
 		s.Host = r.Lease.Host
 	}
+	for _, n := range r.Notices {
+		s.Notices = append(s.Notices, n.String())
+	}
 	return s
 }
 
@@ -242,19 +249,33 @@ func (m *Manager) current(ctx context.Context, name string) (record, error) {
 func (m *Manager) existing(ctx context.Context, name string) (record, error) {
 	r, err := m.current(ctx, name)
 	if err == nil && r.State == removed {
-		err = failure(client.CodeNotFound, "there is no sandbox %s; `snapd list` shows those that exist", name)
+		err = r.missing()
 	}
 	return r, err
+}
+
+// missing is the error for a tombstone.
+func (r *record) missing() error {
+	if r.Reason == "" {
+		return failure(client.CodeNotFound, "there is no sandbox %s; `snapd list` shows those that exist", r.Name)
+	}
+	err := failure(client.CodeNotFound, "sandbox %s was removed at %s, because %s", r.Name, r.Changed.Format(time.RFC3339), r.Reason)
+	return withNotices(err, r.noticesSince(time.Time{}))
 }
 
 // Get describes a sandbox.
 func (m *Manager) Get(ctx context.Context, name string) (client.Sandbox, error) {
 	r, err := m.existing(ctx, name)
+	return m.describe(r), err
+}
+
+// describe adds to a record's description what only its running VM knows.
+func (m *Manager) describe(r record) client.Sandbox {
 	s := r.describe()
-	if v := m.vm(name); v != nil {
+	if v := m.vm(r.Name); v != nil {
 		s.Problems = v.problems()
 	}
-	return s, err
+	return s
 }
 
 func failure(code client.Code, format string, args ...any) error {

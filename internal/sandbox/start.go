@@ -26,19 +26,22 @@ func (m *Manager) standing(ctx context.Context, name string) (record, *vm, error
 }
 
 // transition runs a change of state on what standing returns, and describes the
-// sandbox afterwards.
-func (m *Manager) transition(ctx context.Context, name string, do func(context.Context, record, *vm) error) (client.Sandbox, error) {
-	err := m.change(ctx, name, func(ctx context.Context) error {
-		r, v, err := m.standing(ctx, name)
+// sandbox afterwards, with the notices that have arisen since its previous change.
+func (m *Manager) transition(ctx context.Context, name string, do func(context.Context, record, *vm) error) (s client.Sandbox, err error) {
+	err = m.change(ctx, name, func(ctx context.Context) error {
+		before, v, err := m.standing(ctx, name)
 		if err != nil {
 			return err
 		}
-		return do(ctx, r, v)
+		if err := do(ctx, before, v); err != nil {
+			return withNotices(err, m.noticesSince(ctx, before))
+		}
+		after, err := m.existing(ctx, name)
+		s = m.describe(after)
+		s.Notices = after.noticesSince(before.Changed)
+		return err
 	})
-	if err != nil {
-		return client.Sandbox{}, err
-	}
-	return m.Get(m.ctx, name)
+	return s, err
 }
 
 // Create makes a sandbox and starts it. If that fails, nothing of it remains.
@@ -64,7 +67,7 @@ func (m *Manager) Create(ctx context.Context, spec client.Spec) (client.Sandbox,
 			return err
 		}
 		if err := m.newVM(c).boot(ctx, false); err != nil {
-			return errors.Join(err, m.erase(ctx, c))
+			return errors.Join(err, m.erase(ctx, c, ""))
 		}
 		return nil
 	})
@@ -102,7 +105,7 @@ func (m *Manager) claimNew(ctx context.Context, tombstone, fresh record) (*claim
 		return nil, err
 	}
 	if err := m.checkCount(ctx); err != nil {
-		return nil, errors.Join(err, m.erase(ctx, c))
+		return nil, errors.Join(err, m.erase(ctx, c, ""))
 	}
 	return c, nil
 }

@@ -74,6 +74,10 @@ type vm struct {
 	commands atomic.Int32  // under way on its workspace
 	killed   atomic.Bool   // on purpose, so it is stopped and not lost
 
+	// endedBy is set when the daemon begins to end the jobs by itself. It is the error
+	// for those who wait for one.
+	endedBy atomic.Pointer[error]
+
 	// These are guarded by the Manager's lock.
 	calls  int       // of users
 	used   time.Time // when the last one ended, or a job last ran
