@@ -7,9 +7,9 @@ import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import generate
 import pytest
 
+import generate
 import wsfs
 from wsfs import _local, _wire, errors
 
@@ -44,7 +44,7 @@ def server():
             else:
                 self.wfile.write(answer)
 
-        do_GET = do_POST = answer
+        do_GET = do_POST = do_DELETE = answer
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.requests, server.replies = f"http://127.0.0.1:{server.server_port}", [], []

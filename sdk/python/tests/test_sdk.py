@@ -184,7 +184,8 @@ def test_states_and_handles(client):
         job = box.spawn("read word; echo $word", stdin=True)
         with pytest.raises(errors.AlreadyExistsError):
             client.create(box.name)
-        assert client.create(box.name, if_absent=True).id == box.id
+        with client.create(box.name, if_absent=True) as same, client.sandbox(box.name):
+            assert (same.id, same.made, box.made) == (box.id, False, True)
         assert box.pause().state == "paused"
         with pytest.raises(errors.WrongStateError):
             box.exec("true")

@@ -118,6 +118,11 @@ def _member(kind: Any, value: dict[str, Any], name: str) -> Any:
     return _decode(kind, value.get(name))
 
 
+def notices(removal: Any) -> list[str]:
+    """Returns those in the reply to a removal, which has no body if there are none."""
+    return decode(list[str], (removal or {}).get("notices"))
+
+
 def save_handle(**members: str) -> str:
     return json.dumps({"format": HANDLE_FORMAT, **members})
 

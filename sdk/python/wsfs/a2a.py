@@ -11,8 +11,8 @@ from a2a_pack import sandbox as a2a
 from . import _wire
 from ._async.client import AsyncClient
 from ._async.connection import AsyncConnection
-from ._async.sandbox import AsyncSandbox
-from .errors import NotFoundError
+from ._async.sandbox import AsyncSandbox, check_identity
+from .errors import NotFoundError, _warn
 from .models import Timeouts
 
 __all__ = ["SandboxClient", "SandboxHandle"]
@@ -40,19 +40,19 @@ class SandboxClient(a2a.SandboxClient):
         self.default_workspace, self.timeout_seconds = default_workspace, timeout_seconds
 
     async def create(self, spec: a2a.SandboxSpec) -> SandboxHandle:
-        await self._call("POST", "/sandboxes", json={"name": spec.name, **self._settings(spec)})
-        return SandboxHandle(self, spec.name)
+        made = await self._call("POST", "/sandboxes", json={"name": spec.name, **self._settings(spec)})
+        return SandboxHandle(self, spec.name, made.get("id"))
 
     async def get(self, name: str) -> SandboxHandle:
-        async with self._native(name):
-            return SandboxHandle(self, name)
+        async with self._native(name) as sandbox:
+            return SandboxHandle(self, name, sandbox.id)
 
     async def list(self) -> list[str]:
         return list(await self._call("GET", "/sandboxes"))
 
     async def remove(self, name: str) -> None:
         """Commits the workspace and deletes the sandbox, unless it is gone."""
-        await self._call("DELETE", _wire.route("sandboxes", name))
+        _warn(name, _wire.notices(await self._call("DELETE", _wire.route("sandboxes", name))))
 
     async def run_python(self, code: str, *, image: str = "python:3.11-slim", **kwargs: Any) -> a2a.ExecResult:
         """Is `run_shell` for `python -c`."""
@@ -94,16 +94,21 @@ class SandboxClient(a2a.SandboxClient):
             return await api.call(method, path, kind="state", **options)
 
     @asynccontextmanager
-    async def _native(self, name: str) -> AsyncIterator[AsyncSandbox]:
+    async def _native(self, name: str, id: str | None = None) -> AsyncIterator[AsyncSandbox]:
         async with AsyncClient(self._url, self._api_key) as client:
-            yield await client.sandbox(name)
+            sandbox = await client.sandbox(name)
+            check_identity(sandbox.info, id or sandbox.id)
+            yield sandbox
 
 
 class SandboxHandle(a2a.SandboxHandle):
-    """A sandbox, by its name. As in a shell, a time-out is the exit code 124, and a missing program 127."""
+    """A sandbox, by its name. As in a shell, a time-out is the exit code 124, and a missing program 127.
 
-    def __init__(self, client: SandboxClient, name: str) -> None:
-        self._client, self.name = client, name
+    `stop` and `kill` leave alone another sandbox that has since taken the name.
+    """
+
+    def __init__(self, client: SandboxClient, name: str, id: str | None = None) -> None:
+        self._client, self.name, self._id = client, name, id
 
     async def exec(
         self, cmd: str, args: Sequence[str] | None = None, *, timeout: float | None = None
@@ -119,20 +124,20 @@ class SandboxHandle(a2a.SandboxHandle):
     async def stop(self) -> None:
         """Ends the processes, and returns once all that they wrote is durable."""
         with suppress(NotFoundError):
-            async with self._client._native(self.name) as sandbox:
-                await sandbox.stop()
+            async with self._client._native(self.name, self._id) as sandbox:
+                _warn(self.name, (await sandbox.stop()).notices)
 
     async def kill(self) -> None:
         """Stops the sandbox without waiting for the guest."""
         with suppress(NotFoundError):
-            async with self._client._native(self.name) as sandbox:
-                await sandbox.kill()
+            async with self._client._native(self.name, self._id) as sandbox:
+                _warn(self.name, (await sandbox.kill()).notices)
 
     async def logs(self, *, tail: int | None = None) -> str:
         """Returns the output that the guest keeps of its commands, which ends with a stop."""
-        async with self._client._native(self.name) as sandbox:
+        async with self._client._native(self.name, self._id) as sandbox:
             if sandbox.info.state == "stopped":
                 return ""
             if sandbox.info.state == "paused":
-                await sandbox.resume()
+                _warn(self.name, (await sandbox.resume()).notices)
             return b"".join([chunk.data async for chunk in sandbox.logs(tail=tail)]).decode(errors="replace")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 from .models import JobInfo, Result, Transferred
@@ -165,6 +166,16 @@ class ReadOnlyError(FileError):
 
 class NoSpaceError(FileError):
     code = "no_space"
+
+
+class NoticeWarning(UserWarning):
+    """Something was lost, or kept in another place, by a call that has no result to say so."""
+
+
+def _warn(sandbox: str, notices: list[str]) -> None:
+    """The warning names the line that called this function's caller."""
+    for notice in notices:
+        warnings.warn(f"sandbox {sandbox}: {notice}", NoticeWarning, stacklevel=3)
 
 
 _BY_CODE = {

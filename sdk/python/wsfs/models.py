@@ -92,6 +92,10 @@ class SandboxInfo:
     cpus: int
     disk_bytes: int
     labels: dict[str, str]
+    env_names: list[str]
+    cold: bool
+    notices: list[str]
+    """What was lost, or kept in another place. After a change of state, those since the previous change."""
     created: datetime
     changed: datetime
     ran_seconds: float

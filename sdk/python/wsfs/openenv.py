@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import Client, Job, Sandbox
-from .errors import InvalidArgumentError, NotFoundError
+from .errors import InvalidArgumentError, NotFoundError, _warn
 
 __all__ = ["BgJob", "ExecResult", "SandboxBackend", "SandboxHandle"]
 
@@ -79,7 +79,7 @@ class SandboxHandle:
 
     def kill(self) -> None:
         """Removes the sandbox, unless it is gone. A named workspace stays."""
-        self.sandbox.remove()
+        _warn(self.sandbox.name, self.sandbox.remove())
 
 
 class SandboxBackend:
@@ -112,6 +112,6 @@ class SandboxBackend:
                 sandbox.exec(["/bin/sh", "-c", script, "sh", self._home, *owner], user="0", check=True)
         except BaseException:
             with suppress(Exception):  # its lifetime ends it otherwise
-                sandbox.remove()
+                _warn(sandbox.name, sandbox.remove())
             raise
         return SandboxHandle(sandbox, self._home, shell)

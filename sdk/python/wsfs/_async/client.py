@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Literal
 
 from .. import _local, _wire
+from ..errors import AlreadyExistsError
 from ..models import Collected, Health, Image, Mount, Timeouts, WorkspaceInfo
 from .connection import AsyncConnection
 from .jobs import AsyncJob
@@ -73,7 +74,7 @@ class AsyncClient:
         """Makes a sandbox, by default with a random name, and returns once it takes commands.
 
         None stands for the daemon's default, so `egress=[]` and `secrets=[]` are the way to ask for none. With
-        `if_absent`, a sandbox of that name is returned in whatever state it has.
+        `if_absent`, a sandbox of that name is returned in whatever state it has, and its `made` is false.
         """
         spec = {
             "name": name_or_new(name),
@@ -93,12 +94,19 @@ class AsyncClient:
             "env": _wire.mapping(env),
             "labels": _wire.mapping(labels),
             "cold": cold,
-            "if_absent": if_absent,
             "idle_pause_seconds": idle_pause_seconds,
             "ttl_seconds": ttl_seconds,
             "expire_paused_seconds": expire_paused_seconds,
         }
-        reply = await self._api.call("POST", "/sandboxes", json=spec, kind="state", repeatable=if_absent)
+        # The daemon's reply to if_absent does not say who made the sandbox, so the first request goes without it.
+        try:
+            reply = await self._api.call("POST", "/sandboxes", json=spec, kind="state", repeatable=if_absent)
+            return AsyncSandbox(self._api, reply, made=True)
+        except AlreadyExistsError:
+            if not if_absent:
+                raise
+        spec["if_absent"] = True
+        reply = await self._api.call("POST", "/sandboxes", json=spec, kind="state", repeatable=True)
         return AsyncSandbox(self._api, reply)
 
     async def sandbox(self, name: str) -> AsyncSandbox:

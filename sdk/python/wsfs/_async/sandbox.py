@@ -9,7 +9,7 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any
 
 from .. import _wire
-from ..errors import ExitError, InvalidArgumentError, NotFoundError, ReplacedError
+from ..errors import ExitError, InvalidArgumentError, NotFoundError, ReplacedError, _warn
 from ..models import Chunk, JobInfo, Port, Result, SandboxHealth, SandboxInfo, Stats
 from .archives import AsyncTree
 from .connection import AsyncConnection
@@ -18,14 +18,17 @@ from .jobs import AsyncJob, AsyncJobStream, check_timeout, first_event
 
 
 class AsyncSandbox(AsyncTree):
-    """A microVM. `info` is how it was last seen. Leaving it as a context manager removes it.
+    """A microVM. `info` is how it was last seen.
+
+    `made` is whether the call that returned this handle made the sandbox. Only then does leaving the handle as a
+    context manager remove it.
 
     A change of state may be repeated. It raises ReplacedError if the name has passed to another sandbox.
     """
 
-    def __init__(self, api: AsyncConnection, reply: Any) -> None:
+    def __init__(self, api: AsyncConnection, reply: Any, *, made: bool = False) -> None:
         self.info = _wire.decode(SandboxInfo, reply)
-        self.name, self.id = self.info.name, self.info.id
+        self.name, self.id, self.made = self.info.name, self.info.id, made
         super().__init__(api, _wire.route("sandboxes", self.name))
         self.files = AsyncFiles(api, self._path + "/files")
 
@@ -36,7 +39,8 @@ class AsyncSandbox(AsyncTree):
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.remove()
+        if self.made:
+            _warn(self.name, await self.remove())
 
     def to_json(self) -> str:
         """Returns what `attach` takes, in any process. It holds neither the daemon's URL nor its key."""
@@ -79,11 +83,16 @@ class AsyncSandbox(AsyncTree):
         """Boots a stopped or lost sandbox."""
         return await self._change("start")
 
-    async def remove(self, *, force: bool = False) -> None:
-        """Deletes the sandbox, unless it is gone, but no named workspace. `force` gives up what cannot be stored."""
+    async def remove(self, *, force: bool = False) -> list[str]:
+        """Deletes the sandbox, unless it is gone, but no named workspace. `force` gives up what cannot be stored.
+
+        Returns the notices, which say what was lost or kept in another place.
+        """
+        reply = None
         with suppress(NotFoundError):
             await self.refresh()
-            await self._api.call("DELETE", self._path, query={"force": force}, kind="state")
+            reply = await self._api.call("DELETE", self._path, query={"force": force, "id": self.id}, kind="state")
+        return _wire.notices(reply)
 
     async def fork(
         self, name: str | None = None, *, workspace: str | None = None, share_mounts: bool = False
@@ -91,7 +100,8 @@ class AsyncSandbox(AsyncTree):
         """Copies a running or paused sandbox, with its memory. The copy's workspace is private unless it is named."""
         await self.refresh()
         body = {"name": name_or_new(name), "workspace": workspace, "share_mounts": share_mounts}
-        return AsyncSandbox(self._api, await self._api.call("POST", self._path + "/fork", json=body, kind="state"))
+        reply = await self._api.call("POST", self._path + "/fork", json=body, kind="state")
+        return AsyncSandbox(self._api, reply, made=True)
 
     async def exec(
         self,

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from typing import Literal
 
 from .. import _local, _wire
+from ..errors import AlreadyExistsError
 from ..models import Collected, Health, Image, Mount, Timeouts, WorkspaceInfo
 from .connection import Connection
 from .jobs import Job
@@ -74,7 +75,7 @@ class Client:
         """Makes a sandbox, by default with a random name, and returns once it takes commands.
 
         None stands for the daemon's default, so `egress=[]` and `secrets=[]` are the way to ask for none. With
-        `if_absent`, a sandbox of that name is returned in whatever state it has.
+        `if_absent`, a sandbox of that name is returned in whatever state it has, and its `made` is false.
         """
         spec = {
             "name": name_or_new(name),
@@ -94,12 +95,19 @@ class Client:
             "env": _wire.mapping(env),
             "labels": _wire.mapping(labels),
             "cold": cold,
-            "if_absent": if_absent,
             "idle_pause_seconds": idle_pause_seconds,
             "ttl_seconds": ttl_seconds,
             "expire_paused_seconds": expire_paused_seconds,
         }
-        reply = self._api.call("POST", "/sandboxes", json=spec, kind="state", repeatable=if_absent)
+        # The daemon's reply to if_absent does not say who made the sandbox, so the first request goes without it.
+        try:
+            reply = self._api.call("POST", "/sandboxes", json=spec, kind="state", repeatable=if_absent)
+            return Sandbox(self._api, reply, made=True)
+        except AlreadyExistsError:
+            if not if_absent:
+                raise
+        spec["if_absent"] = True
+        reply = self._api.call("POST", "/sandboxes", json=spec, kind="state", repeatable=True)
         return Sandbox(self._api, reply)
 
     def sandbox(self, name: str) -> Sandbox:

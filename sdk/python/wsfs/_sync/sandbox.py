@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from .. import _wire
-from ..errors import ExitError, InvalidArgumentError, NotFoundError, ReplacedError
+from ..errors import ExitError, InvalidArgumentError, NotFoundError, ReplacedError, _warn
 from ..models import Chunk, JobInfo, Port, Result, SandboxHealth, SandboxInfo, Stats
 from .archives import Tree
 from .connection import Connection
@@ -19,14 +19,17 @@ from .jobs import Job, JobStream, check_timeout, first_event
 
 
 class Sandbox(Tree):
-    """A microVM. `info` is how it was last seen. Leaving it as a context manager removes it.
+    """A microVM. `info` is how it was last seen.
+
+    `made` is whether the call that returned this handle made the sandbox. Only then does leaving the handle as a
+    context manager remove it.
 
     A change of state may be repeated. It raises ReplacedError if the name has passed to another sandbox.
     """
 
-    def __init__(self, api: Connection, reply: Any) -> None:
+    def __init__(self, api: Connection, reply: Any, *, made: bool = False) -> None:
         self.info = _wire.decode(SandboxInfo, reply)
-        self.name, self.id = self.info.name, self.info.id
+        self.name, self.id, self.made = self.info.name, self.info.id, made
         super().__init__(api, _wire.route("sandboxes", self.name))
         self.files = Files(api, self._path + "/files")
 
@@ -37,7 +40,8 @@ class Sandbox(Tree):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.remove()
+        if self.made:
+            _warn(self.name, self.remove())
 
     def to_json(self) -> str:
         """Returns what `attach` takes, in any process. It holds neither the daemon's URL nor its key."""
@@ -80,11 +84,16 @@ class Sandbox(Tree):
         """Boots a stopped or lost sandbox."""
         return self._change("start")
 
-    def remove(self, *, force: bool = False) -> None:
-        """Deletes the sandbox, unless it is gone, but no named workspace. `force` gives up what cannot be stored."""
+    def remove(self, *, force: bool = False) -> list[str]:
+        """Deletes the sandbox, unless it is gone, but no named workspace. `force` gives up what cannot be stored.
+
+        Returns the notices, which say what was lost or kept in another place.
+        """
+        reply = None
         with suppress(NotFoundError):
             self.refresh()
-            self._api.call("DELETE", self._path, query={"force": force}, kind="state")
+            reply = self._api.call("DELETE", self._path, query={"force": force, "id": self.id}, kind="state")
+        return _wire.notices(reply)
 
     def fork(
         self, name: str | None = None, *, workspace: str | None = None, share_mounts: bool = False
@@ -92,7 +101,8 @@ class Sandbox(Tree):
         """Copies a running or paused sandbox, with its memory. The copy's workspace is private unless it is named."""
         self.refresh()
         body = {"name": name_or_new(name), "workspace": workspace, "share_mounts": share_mounts}
-        return Sandbox(self._api, self._api.call("POST", self._path + "/fork", json=body, kind="state"))
+        reply = self._api.call("POST", self._path + "/fork", json=body, kind="state")
+        return Sandbox(self._api, reply, made=True)
 
     def exec(
         self,

@@ -14,6 +14,7 @@ from agents.sandbox.session import BaseSandboxClient, Dependencies, Instrumentat
 from agents.sandbox.snapshot import SnapshotBase, SnapshotSpec, resolve_snapshot
 
 from .. import AsyncClient, Timeouts, errors
+from ..errors import _warn
 from ._accounts import account_script
 from ._errors import start_error
 from ._machine import Machine, remove_own_workspace
@@ -94,7 +95,7 @@ class SnapdSandboxClient(BaseSandboxClient[SnapdSandboxClientOptions | None]):
         state = _ours(state)
         async with self._connect() as api:
             with suppress(errors.NotFoundError):
-                await (await api.sandbox(state.sandbox_name)).remove()
+                _warn(state.sandbox_name, await (await api.sandbox(state.sandbox_name)).remove())
             await remove_own_workspace(api, state)
 
     def deserialize_session_state(self, payload: dict[str, object]) -> SandboxSessionState:

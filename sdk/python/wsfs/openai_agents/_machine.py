@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from .. import AsyncClient, AsyncSandbox, errors
+from ..errors import _warn
 from ._mounts import host_mounts
 from ._options import SnapdSandboxSessionState
 
@@ -58,12 +59,12 @@ class Machine:
             return None
         match sandbox.info.state:
             case "removing":
-                await sandbox.remove()
+                _warn(sandbox.name, await sandbox.remove())
                 return None
             case "paused" | "resuming":
-                await sandbox.resume()
+                _warn(sandbox.name, (await sandbox.resume()).notices)
             case "stopped" | "lost" | "starting":
-                await sandbox.start()
+                _warn(sandbox.name, (await sandbox.start()).notices)
                 self.booted = True
         return sandbox
 
@@ -101,6 +102,8 @@ class Machine:
                 with suppress(errors.Error):
                     await remove_own_workspace(api, state)
             raise
+        if not sandbox.made:  # another process has resumed the same state, so a failed start here must not remove it
+            return await self._wake(api, state) or sandbox
         self.made, self.booted, self.made_workspace = True, True, new
         return sandbox
 
@@ -122,9 +125,9 @@ class Machine:
         if not self.held:
             return
         if not keep:
-            await self.sandbox.remove()
+            _warn(self.sandbox.name, await self.sandbox.remove())
         elif await self.running():
-            await self.sandbox.pause()
+            _warn(self.sandbox.name, (await self.sandbox.pause()).notices)
         api, self._held = self.api, None
         await api.aclose()
 

@@ -13,6 +13,7 @@ from agents.sandbox.snapshot import NoopSnapshot
 from agents.sandbox.types import ExposedPortEndpoint
 
 from .. import errors
+from ..errors import _warn
 from . import _snapshot
 from ._accounts import account_script
 from ._archives import Archives
@@ -113,7 +114,7 @@ class Session(Commands, Files, Archives):
         machine = self._machine
         try:
             if machine.made and machine.held:
-                await machine.sandbox.remove()
+                _warn(machine.sandbox.name, await machine.sandbox.remove())
                 if machine.made_workspace:
                     await remove_own_workspace(machine.api, self.state)
                 await machine.release(keep=False)
