@@ -5,13 +5,9 @@ import (
 	"crypto/md5"
 	"encoding/base64"
 	"errors"
-	"fmt"
 	"io"
 	"maps"
-	"mime"
 	"net/http"
-	"path"
-	"slices"
 	"strings"
 	"time"
 
@@ -19,7 +15,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"wsfs/internal/store"
-	"wsfs/internal/vfs"
 )
 
 const (
@@ -49,49 +44,6 @@ type write struct {
 
 func (b *bucket) newWrite(key, over, token string) *write {
 	return &write{bucket: b, key: key, over: over, token: token, header: map[string]string{}}
-}
-
-var inheritedHeaders = []string{
-	"Content-Type", "Content-Encoding", "Content-Language", "Content-Disposition", "Cache-Control",
-	"X-Amz-Storage-Class", "X-Amz-Server-Side-Encryption", "X-Amz-Server-Side-Encryption-Aws-Kms-Key-Id",
-}
-
-// inherit takes over the headers, metadata and tags of an object.
-func (w *write) inherit(ctx context.Context, from object) error {
-	for name := range from.header {
-		if slices.Contains(inheritedHeaders, name) || strings.HasPrefix(name, "X-Amz-Meta-") {
-			w.header[name] = from.header.Get(name)
-		}
-	}
-	if !from.tagged {
-		return nil
-	}
-	return w.retry(ctx, func() error {
-		tags, err := w.client.GetObjectTagging(ctx, w.name, from.Key, minio.GetObjectTaggingOptions{})
-		if err == nil {
-			w.tags = tags.ToMap()
-		}
-		return err
-	})
-}
-
-// Metadata that describes content, and so is wrong for new content.
-var contentMetadata = []string{"X-Amz-Meta-Md5chksum", "X-Amz-Meta-Mc-Attrs", "X-Amz-Meta-S3cmd-Attrs"}
-
-// describeNewContent is inherit for other bytes than those of like, which may be the
-// zero object.
-func (w *write) describeNewContent(ctx context.Context, like object, mtime vfs.Time) error {
-	if err := w.inherit(ctx, like); err != nil {
-		return err
-	}
-	for _, name := range contentMetadata {
-		delete(w.header, name)
-	}
-	if !like.exists() {
-		w.header["Content-Type"] = mime.TypeByExtension(path.Ext(w.key))
-	}
-	w.header["X-Amz-Meta-Mtime"] = fmt.Sprintf("%d.%09d", mtime.Sec, mtime.Nsec) // as rclone has it
-	return nil
 }
 
 func (w *write) description() minio.PutObjectOptions {
