@@ -5,6 +5,7 @@ import (
 	"os"
 	"strings"
 	"testing"
+	"time"
 )
 
 // sample returns the config file that the docs show.
@@ -39,7 +40,11 @@ func TestAMistakeNamesItsLine(t *testing.T) {
 		a + "    caps: {memory: 512}\n":                       "line 3: namespaces.a.caps.memory: give a size with its unit",
 		a + "    caps: {cpus: 1.5}\n":                         "line 3: namespaces.a.caps.cpus: give a whole number",
 		a + "    caps: {lifetime: 3600}\n":                    "line 3: namespaces.a.caps.lifetime: give a time",
-		a + "    caps: {cpus: -1}\n":                          "line 3: namespaces.a.caps: a cap cannot be negative",
+		a + "    caps: {cpus: -1}\n":                          "line 3: namespaces.a.caps.cpus: a cap cannot be negative",
+		a + "    caps: {sandboxes: 0}\n":                      "line 3: namespaces.a.caps.sandboxes: a cap of 0 would allow nothing",
+		a + "    caps: {cpus: 0}\n":                           "line 3: namespaces.a.caps.cpus: a cap of 0",
+		a + "    caps: {lifetime: 0s}\n":                      "line 3: namespaces.a.caps.lifetime: a cap of 0",
+		a + "    caps: {workspace: 0}\n":                      "line 3: namespaces.a.caps.workspace: a cap of 0",
 		a + "    egress: pypi.org\n":                          "line 3: namespaces.a.egress: give a list",
 		a + "    egress:\n":                                   "line 3: namespaces.a.egress: give a list, or []",
 		a + "    egress:\n    - a.org\n    - https://b.org\n": "line 5: namespaces.a.egress[1]: write a host as",
@@ -66,6 +71,16 @@ func TestAMistakeNamesItsLine(t *testing.T) {
 		if _, err := parse([]byte(text)); err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "hush") {
 			t.Errorf("%q: got %v, want %q", text, err, want)
 		}
+	}
+}
+
+func TestCapsMeanWhatWasTyped(t *testing.T) {
+	c, err := parse([]byte("namespaces: {a: {caps: {lifetime: 7d, sandboxes: 010, cpus: '2'}}}"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	if caps := c.Namespace("a").Caps; time.Duration(caps.Lifetime) != 7*24*time.Hour || caps.Sandboxes != 10 || caps.CPUs != 2 {
+		t.Fatalf("got %+v", caps)
 	}
 }
 

@@ -57,6 +57,12 @@ func (l lines) walk(n *yaml.Node, t reflect.Type, path string) error {
 			if err := value.UnmarshalText([]byte(n.Value)); err != nil {
 				return wrong(err)
 			}
+		} else if t == reflect.TypeFor[time.Duration]() {
+			d, err := parseLifetime(n.Value)
+			if err != nil {
+				return wrong(err)
+			}
+			n.SetString(d.String()) // the decoder knows no days
 		} else if n.Decode(reflect.New(t).Interface()) != nil || kind == reflect.Int && n.Tag != "!!int" {
 			return wrong(errors.New(wanted(t)))
 		}
@@ -79,10 +85,7 @@ func (l lines) walk(n *yaml.Node, t reflect.Type, path string) error {
 }
 
 func wanted(t reflect.Type) string {
-	switch {
-	case t == reflect.TypeFor[time.Duration]():
-		return "give a time such as 90s, 30m or 24h"
-	case t.Kind() == reflect.Bool:
+	if t.Kind() == reflect.Bool {
 		return "give true or false"
 	}
 	return "give a whole number"

@@ -12,6 +12,7 @@ import (
 	"wsfs/client"
 	"wsfs/internal/coded"
 	"wsfs/internal/store"
+	"wsfs/internal/units"
 )
 
 // DefaultImage is the image of a sandbox for which nobody names one.
@@ -55,14 +56,14 @@ type Defaults struct {
 	Secrets []string      `yaml:"secrets"`
 }
 
-// Caps are upper bounds. Zero is none.
+// Caps are upper bounds. Zero is one that the file leaves out.
 type Caps struct {
 	Memory    Size          `yaml:"memory"`
-	CPUs      int           `yaml:"cpus"`
+	CPUs      Count         `yaml:"cpus"`
 	Disk      Size          `yaml:"disk"`
 	Workspace Size          `yaml:"workspace"`
 	Lifetime  time.Duration `yaml:"lifetime"` // of running time
-	Sandboxes int           `yaml:"sandboxes"`
+	Sandboxes Count         `yaml:"sandboxes"`
 }
 
 // Name returns the namespace's name.
@@ -114,9 +115,6 @@ func (n *Namespace) check() (setting string, err error) {
 		if n.ReadOnlyPaths[i], err = CleanPath(p); err != nil {
 			return at("read_only_paths", i), err
 		}
-	}
-	if c := n.Caps; c.CPUs < 0 || c.Sandboxes < 0 || c.Lifetime != 0 && c.Lifetime < time.Second {
-		return "caps", errors.New("a cap cannot be negative, and a lifetime is at least 1s")
 	}
 	return "", nil
 }
@@ -224,19 +222,19 @@ func (n *Namespace) Fits(s client.Sandbox) error {
 	switch c := n.Caps; {
 	case c.Memory > 0 && int64(s.MemoryMiB)<<20 > int64(c.Memory):
 		return n.deny("caps.memory", "a sandbox may have %d MiB of memory, not %d", c.Memory>>20, s.MemoryMiB)
-	case c.CPUs > 0 && s.CPUs > c.CPUs:
+	case c.CPUs > 0 && s.CPUs > int(c.CPUs):
 		return n.deny("caps.cpus", "a sandbox may have %d CPUs, not %d", c.CPUs, s.CPUs)
 	case c.Disk > 0 && s.DiskBytes > int64(c.Disk):
 		return n.deny("caps.disk", "a sandbox may have a disk of %d MiB, not %d", c.Disk>>20, s.DiskBytes>>20)
 	case c.Lifetime > 0 && s.TTLSeconds > c.Lifetime.Seconds():
-		return n.deny("caps.lifetime", "a sandbox may have a time to live of %v", c.Lifetime)
+		return n.deny("caps.lifetime", "a sandbox may have a time to live of %s", units.FormatDuration(c.Lifetime))
 	}
 	return nil
 }
 
 // Holds returns why the namespace may not have so many sandboxes.
 func (n *Namespace) Holds(sandboxes int) error {
-	if limit := n.Caps.Sandboxes; limit > 0 && sandboxes > limit {
+	if limit := int(n.Caps.Sandboxes); limit > 0 && sandboxes > limit {
 		return n.deny("caps.sandboxes", "this namespace has its %d sandboxes, in whatever state, so remove one", limit)
 	}
 	return nil
