@@ -23,6 +23,7 @@ const (
 
 	cpHelp = `One side names a sandbox, where a relative path starts as commands do.
 If TO is a directory, FROM goes into it; DIR/. stands for what DIR holds.
+Missing parents of TO are made, and so is TO if it ends with a slash.
 - is stdin or stdout, for the bytes of one file.
 Modes, times and symlinks are kept; owners and set-ID bits are not.`
 )
@@ -82,6 +83,7 @@ type filesystem interface {
 	Stat(ctx context.Context, path string, opts client.StatOptions) (client.FileInfo, error)
 	Read(ctx context.Context, path string, dst io.Writer, part client.FileRange) error
 	Write(ctx context.Context, path string, src io.Reader, opts client.WriteFileOptions) (client.FileInfo, error)
+	Mkdir(ctx context.Context, path string, opts client.MkdirOptions) error
 	Pack(ctx context.Context, dst io.Writer, path, as string) (tarutil.Summary, error)
 	Unpack(ctx context.Context, src io.Reader, dir, only string) (tarutil.Summary, error)
 }
@@ -140,16 +142,21 @@ func (c *copying) run(ctx context.Context) error {
 	}
 	dir, name := c.to.split()
 	whole := c.to.path
-	switch isDir := source.Type == client.TypeDirectory; {
-	case target.Type == client.TypeDirectory:
+	isDir, missing := source.Type == client.TypeDirectory, target.Type == client.TypeMissing
+	namesDirectory := !isDir && strings.HasSuffix(c.to.path, "/") || name == "." || name == ".."
+	switch {
+	case target.Type == client.TypeDirectory || missing && namesDirectory:
 		if _, name = c.from.split(); name == "" || name == ".." {
 			name = "."
 		}
 		dir, whole = c.to.path, strings.TrimSuffix(c.to.path, "/")+"/"+name
-	case isDir && target.Type != client.TypeMissing:
+	case isDir && !missing:
 		return coded.Errorf(client.CodeNotDirectory, "a directory cannot be copied over %q, which is a %s", c.to.path, target.Type)
-	case !isDir && strings.HasSuffix(c.to.path, "/") || name == "." || name == "..":
-		return coded.Errorf(client.CodeNoFile, "there is no directory %q; make it first", c.to.path)
+	}
+	if missing && dir != "." {
+		if err := c.to.Mkdir(ctx, dir, client.MkdirOptions{Parents: true}); err != nil {
+			return err
+		}
 	}
 	from := c.from.path
 	switch {
@@ -167,7 +174,6 @@ func (c *copying) run(ctx context.Context) error {
 // file does not go through an archive, which must know a size that stdin and the
 // files of /proc do not state.
 func (c *copying) file(ctx context.Context, to string, size int64, opts client.WriteFileOptions) error {
-	opts.NoParents = true
 	return connect(ctx, func(ctx context.Context, w io.Writer) error {
 		return c.from.Read(ctx, c.from.path, w, client.FileRange{})
 	}, func(r io.Reader) error {

@@ -254,7 +254,14 @@ func testCopy(t *testing.T, d *daemon, f guestFiles) {
 	equal(t, "in the guest", d.sh("box", "cd cp; stat -c '%u %a %Y' new/sub/run new/src/sub/run sub/run"), "1000 700 1000000000\n0 700 1000000000\n0 700 1000000000\n")
 	equal(t, "stdout", d.snapd("cp", "box:cp/piped", "-"), "piped\n")
 	contains(t, d.fails(1, "cp", at("src"), "box:cp/piped"), "cannot be copied over")
-	contains(t, d.fails(1, "cp", at("src/sub/run"), "box:cp/no/"), "no directory")
+	d.snapd("cp", at("src/sub/run"), "box:made/a/")
+	d.snapd("cp", at("src/sub"), "box:made/b/tree")
+	d.run([]byte("piped\n"), "snapd", "cp", "-", "box:made/c/piped")
+	d.snapd("cp", "box:made", at("made/on/host"))
+	d.snapd("cp", "box:made/c/piped", at("made/for/file"))
+	for _, name := range []string{"on/host/a/run", "on/host/b/tree/run", "on/host/c/piped", "for/file"} {
+		equal(t, "beneath parents that cp made", must(os.Stat(at("made/"+name))).Mode().IsRegular(), true)
+	}
 	contains(t, d.fails(1, "cp", "box:nothing", at("x")), "no such file")
 	contains(t, d.fails(2, "cp", at("src"), at("x")), "NAME:PATH")
 

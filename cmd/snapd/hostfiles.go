@@ -109,6 +109,10 @@ func writeSpecial(name string, src io.Reader) (info client.FileInfo, err error) 
 	return info, errors.Join(err, dst.Close())
 }
 
+func (hostFiles) Mkdir(_ context.Context, name string, _ client.MkdirOptions) error {
+	return os.MkdirAll(name, 0o777)
+}
+
 func (hostFiles) Pack(ctx context.Context, dst io.Writer, name, as string) (tarutil.Summary, error) {
 	return tarutil.Pack(ctx, dst, name, as)
 }
