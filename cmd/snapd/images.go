@@ -21,7 +21,7 @@ func (a *app) imageCommands() []*cobra.Command {
 	group := &cobra.Command{Use: "image", Short: "Pull, load, list and remove images", Args: cobra.NoArgs}
 	group.RunE = func(*cobra.Command, []string) error { return cli.Usagef("say pull, load, list or rm") }
 	pull := &cobra.Command{Use: "pull IMAGE", Short: "Fetch an image from its registry, or refresh it", Args: cobra.ExactArgs(1)}
-	list := &cobra.Command{Use: "list", Short: "List the namespace's images", Args: cobra.NoArgs}
+	list := &cobra.Command{Use: "list", Aliases: []string{"ls"}, Short: "List the namespace's images", Args: cobra.NoArgs}
 	rm := &cobra.Command{Use: "rm IMAGE", Short: "Forget an image; sandboxes keep their disks", Args: cobra.ExactArgs(1)}
 	group.AddCommand(
 		a.remote(pull, func(ctx context.Context, args []string) error {

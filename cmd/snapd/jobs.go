@@ -54,7 +54,7 @@ func jobFlags(cmd *cobra.Command) *jobOptions {
 	cmd.Flags().BoolVarP(&o.tty, "tty", "t", false, "run the command on a terminal; with -i, Enter ~ . leaves it")
 	cmd.Flags().BoolVarP(&o.script, "script", "c", false, "COMMAND is one script, for sh -c")
 	cmd.Flags().StringVar(&o.dir, "dir", "", "the working directory (default the image's WORKDIR, or the workspace)")
-	cmd.Flags().DurationVar(&o.timeout, "timeout", 0, "kill the job after this much running time; 0 is never (default 5m, unless detached or -it)")
+	cli.DurationVar(cmd.Flags(), &o.timeout, "timeout", 0, "kill the job after this much running time; 0 is never (default 5m, unless detached or -it)")
 	return o
 }
 
@@ -72,9 +72,7 @@ func (o *jobOptions) command(argv []string) (client.Command, error) {
 			env["TERM"] = kind
 		}
 	}
-	if o.timeout < 0 {
-		return command, cli.Usagef("--timeout cannot be negative")
-	} else if o.timeout == 0 && o.cmd.Flags().Changed("timeout") {
+	if o.timeout == 0 && o.cmd.Flags().Changed("timeout") {
 		command.TimeoutSeconds = client.NoTimeout
 	}
 	return command, err
@@ -83,7 +81,7 @@ func (o *jobOptions) command(argv []string) (client.Command, error) {
 func (a *app) execCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "exec NAME -- COMMAND...", Short: "Run a command in a sandbox, and exit with its status", Args: cobra.MinimumNArgs(2)}
 	job := jobFlags(cmd)
-	cmd.Flags().StringArrayVar(&job.env, "env", nil, "`K=V` for the command's environment; may be repeated")
+	cmd.Flags().StringArrayVarP(&job.env, "env", "e", nil, "`K=V` for the command's environment; may be repeated")
 	cmd.Flags().BoolVar(&job.service, "service", false, "do not keep the sandbox from an idle pause; implies --detach")
 	cmd.Flags().StringVarP(&job.user, "user", "u", "", "`NAME[:GROUP]`, or numbers, whom it runs as (default the sandbox's)")
 	openStdin := cmd.Flags().Bool("open-stdin", false, "keep stdin open for attach -i; implies --detach")
@@ -223,7 +221,7 @@ func (a *app) finish(job client.Job, result any) error {
 		progress("job " + job.ID + " timed out and was killed; --timeout gives more time")
 		return cli.ExitError(statusTimedOut)
 	case job.OutOfMemory:
-		progress("job " + job.ID + " ran out of memory and was killed; a sandbox gets more with --memory")
+		progress("job " + job.ID + " ran out of memory, and one of its processes was killed; a sandbox gets more with --memory")
 		return cli.ExitError(job.ExitCode)
 	case job.ExitCode != 0:
 		return cli.ExitError(job.ExitCode)
@@ -255,11 +253,8 @@ func (a *app) attachCommand() *cobra.Command {
 
 func (a *app) waitCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "wait NAME JOB", Short: "Wait for a job, and exit with its status", Args: cobra.ExactArgs(2)}
-	timeout := cmd.Flags().Duration("timeout", 0, "give up after this long, and leave the job running (default never)")
+	timeout := cli.Duration(cmd.Flags(), "timeout", 0, "give up after this long, and leave the job running (default never)")
 	return a.remote(cmd, func(ctx context.Context, args []string) error {
-		if *timeout < 0 {
-			return cli.Usagef("--timeout cannot be negative")
-		}
 		job, err := a.client.WaitFor(ctx, args[0], args[1], cmp.Or(*timeout, math.MaxInt64))
 		if err != nil {
 			return a.jobFailure(err)

@@ -29,7 +29,7 @@ func (a *app) exposeCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "expose NAME PORT", Short: "Serve a guest's HTTP port on the daemon's host, and print its URL", Args: cobra.ExactArgs(2)}
 	var spec client.PortSpec
 	cmd.Flags().BoolVar(&spec.Public, "public", false, "need no token")
-	ttl := cmd.Flags().Duration("ttl", 0, "how long the token is good (default 1h)")
+	ttl := cli.Duration(cmd.Flags(), "ttl", 0, "how long the token is good (default 1h)")
 	return a.remote(cmd, func(ctx context.Context, args []string) error {
 		port, err := parsePort(args[1])
 		if err != nil {

@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"io"
 	"strings"
-	"time"
 	"unicode/utf8"
 
 	"github.com/spf13/cobra"
@@ -34,15 +33,18 @@ func specFlags(cmd *cobra.Command) func(name string) (client.Spec, error) {
 	flags.StringSliceVar(&spec.Egress, "egress", nil, "a `HOST[:PORT]` or *.DOMAIN that the guest may reach; may be repeated; '' for none (default the daemon's)")
 	flags.StringSliceVar(&spec.Secrets, "secret", nil, "the `NAME` of a secret for the jobs' environment; may be repeated; '' for none (default the daemon's)")
 	flags.BoolVar(&spec.Cold, "cold", false, "boot, rather than start from the image's template")
-	idle := flags.Duration("idle-pause", 0, "pause after this long with no call and no job but services; a call wakes it")
-	ttl := flags.Duration("ttl", 0, "commit and remove after this much running time")
-	expire := flags.Duration("expire-paused", 0, "remove once it has been paused for this long")
-	flags.IntVar(&spec.MemoryMiB, "memory", 0, "memory in `MIB` (default 512)")
+	idle := cli.Duration(flags, "idle-pause", 0, "pause after this long with no call and no job but services; a call wakes it")
+	ttl := cli.Duration(flags, "ttl", 0, "commit and remove after this much running time")
+	expire := cli.Duration(flags, "expire-paused", 0, "remove once it has been paused for this long")
+	flags.Var((*cli.MiB)(&spec.MemoryMiB), "memory", "memory, such as 2G; a bare number counts MiB (default 512M)")
 	flags.IntVar(&spec.CPUs, "cpus", 0, "virtual CPUs (default 1)")
-	flags.Var((*cli.Size)(&spec.DiskBytes), "disk", "the size of the writable root disk (default 10G)")
-	flags.StringArrayVar(&env, "env", nil, "`K=V` for the environment of every job; may be repeated")
+	flags.Var((*cli.PositiveSize)(&spec.DiskBytes), "disk", "the size of the writable root disk (default 10G)")
+	flags.StringArrayVarP(&env, "env", "e", nil, "`K=V` for the environment of every job; may be repeated")
 	flags.StringArrayVar(&labels, "label", nil, "a label `K=V`; may be repeated")
 	return func(name string) (_ client.Spec, err error) {
+		if flags.Changed("cpus") && spec.CPUs == 0 {
+			return spec, cli.Usagef("--cpus cannot be 0; leave it out for the default")
+		}
 		spec.Name = name
 		spec.Lifetime = client.Lifetime{IdlePauseSeconds: idle.Seconds(), TTLSeconds: ttl.Seconds(), ExpirePausedSeconds: expire.Seconds()}
 		for _, text := range mounts {
@@ -130,45 +132,8 @@ func (a *app) runCommand() *cobra.Command {
 	})
 }
 
-func (a *app) statusCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "status NAME", Short: "Describe a sandbox", Args: cobra.ExactArgs(1)}
-	return a.remote(cmd, func(ctx context.Context, args []string) error {
-		s, err := a.client.Sandbox(ctx, args[0])
-		if err != nil {
-			return err
-		}
-		return a.print(s, func(w io.Writer) {
-			line := func(name, value string) {
-				if value = strings.TrimSpace(value); value != "" {
-					fmt.Fprintf(w, "%s\t%s\n", name, cli.Text(value))
-				}
-			}
-			line("state", fmt.Sprintf("%s since %s", s.State, cli.Time(s.Changed)))
-			line("reason", s.Reason)
-			if s.Moving {
-				line("moving", "a drain has paused it, and it goes on by itself")
-			}
-			line("host", s.Host)
-			line("image", s.Image)
-			line("workspace", cmp.Or(s.Workspace, "(private)")+" "+string(s.WorkspaceMode))
-			for _, m := range s.Mounts {
-				line("mount", m.Source+" at "+m.Path+map[bool]string{true: ", read-only"}[m.ReadOnly])
-			}
-			line("user", s.User)
-			line("read-only", strings.Join(s.ReadOnlyPaths, " "))
-			line("egress", strings.Join(s.Egress, " "))
-			line("secrets", strings.Join(s.Secrets, " "))
-			line("platform", strings.Join([]string{s.Platform.Driver, s.Platform.Version, s.Platform.Accelerator, s.Platform.CPU}, " "))
-			line("running time", time.Duration(s.RanSeconds*float64(time.Second)).Round(time.Second).String())
-			for _, problem := range s.Problems {
-				line("problem", problem)
-			}
-		})
-	})
-}
-
 func (a *app) listCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "list", Short: "List the namespace's sandboxes", Args: cobra.NoArgs}
+	cmd := &cobra.Command{Use: "list", Aliases: []string{"ls"}, Short: "List the namespace's sandboxes", Args: cobra.NoArgs}
 	labels := cmd.Flags().StringArray("label", nil, "only those with the label `K[=V]`; may be repeated")
 	return a.remote(cmd, func(ctx context.Context, _ []string) error {
 		list, err := a.client.Sandboxes(ctx, *labels...)

@@ -56,15 +56,15 @@ func (a *app) serveCommand() *cobra.Command {
 	image := flags.String("default-image", "", "the `IMAGE` of a sandbox that names none ($SNAPD_DEFAULT_IMAGE; default "+policy.DefaultImage+")")
 	o.service.register(flags)
 	o.host.register(flags)
-	flags.DurationVar(&o.manager.Lease, "lease", volume.DefaultLease, "how long this daemon's leases outlast it")
-	flags.DurationVar(&o.manager.GuestTimeout, "guest-timeout", sandbox.DefaultGuestTimeout, "how long a VM may take to answer a call")
+	cli.DurationVar(flags, &o.manager.Lease, "lease", volume.DefaultLease, "how long this daemon's leases outlast it")
+	cli.DurationVar(flags, &o.manager.GuestTimeout, "guest-timeout", sandbox.DefaultGuestTimeout, "how long a VM may take to answer a call")
 	o.manager.WorkspaceQuota = defaultWorkspaceQuota
 	flags.Var((*cli.Size)(&o.manager.WorkspaceQuota), "workspace-quota", "limit on the data in each sandbox's workspace; 0 for none")
-	flags.DurationVar(&o.manager.SnapshotEvery, "snapshot-every", 0, "snapshot the named workspaces of running sandboxes this often, if changed")
+	cli.DurationVar(flags, &o.manager.SnapshotEvery, "snapshot-every", 0, "snapshot the named workspaces of running sandboxes this often, if changed")
 	flags.IntVar(&o.manager.SnapshotKeep, "snapshot-keep", 24, "how many scheduled snapshots to keep of a workspace")
-	flags.DurationVar(&o.manager.SnapshotKeepFor, "snapshot-keep-for", 0, "also keep the scheduled snapshots younger than this")
-	flags.DurationVar(&o.manager.GCEvery, "gc-every", 0, "collect garbage this often")
-	flags.DurationVar(&o.manager.GCGrace, "gc-grace", snapshot.DefaultGrace, "how long garbage waits before it is removed")
+	cli.DurationVar(flags, &o.manager.SnapshotKeepFor, "snapshot-keep-for", 0, "also keep the scheduled snapshots younger than this")
+	cli.DurationVar(flags, &o.manager.GCEvery, "gc-every", 0, "collect garbage this often")
+	cli.DurationVar(flags, &o.manager.GCGrace, "gc-grace", snapshot.DefaultGrace, "how long garbage waits before it is removed")
 	return local(cmd, func(ctx context.Context, _ []string) (err error) {
 		o.key = os.Getenv("SNAPD_API_KEY")
 		if err := o.host.check(); err != nil {
@@ -75,8 +75,8 @@ func (a *app) serveCommand() *cobra.Command {
 			return cli.Usagef("--lease is at least %v", minLease)
 		case m.GuestTimeout < time.Second:
 			return cli.Usagef("--guest-timeout is at least 1s")
-		case min(m.SnapshotEvery, m.SnapshotKeepFor, m.GCEvery, m.GCGrace) < 0 || m.SnapshotKeep < 1:
-			return cli.Usagef("a schedule's times cannot be negative, and --snapshot-keep is at least 1")
+		case m.SnapshotKeep < 1:
+			return cli.Usagef("--snapshot-keep is at least 1")
 		}
 		if o.config = new(policy.Config); cmd.Flags().Changed("config") {
 			if o.config, err = policy.Load(*config); err != nil {
