@@ -67,7 +67,7 @@ type Job struct {
 	Service  bool      `json:"service"`
 	Terminal bool      `json:"terminal"`
 
-	OutOfMemory bool  `json:"out_of_memory" doc:"The guest's kernel killed the command for want of memory"`
+	OutOfMemory bool  `json:"out_of_memory" doc:"The guest's kernel killed one of the job's processes for want of memory"`
 	StdoutBytes int64 `json:"stdout_bytes" doc:"Written so far, kept or not"`
 	StderrBytes int64 `json:"stderr_bytes"`
 }
@@ -108,6 +108,9 @@ type Event struct {
 	Offset int64  `json:"offset,omitempty" doc:"Of data within its stream; a gap is output that was dropped"`
 	Data   []byte `json:"data,omitempty"`
 	Error  *Error `json:"error,omitempty"`
+
+	Dropped     int64 `json:"dropped,omitempty" doc:"Bytes of this stream, just before offset, that the guest no longer had"`
+	DroppedJobs int64 `json:"dropped_jobs,omitempty" doc:"In a log, the finished jobs at this place that the guest has forgotten, with their output"`
 }
 
 // Streams connects a job to the caller. Any field may be nil.

@@ -37,7 +37,8 @@ type LogOptions struct {
 }
 
 // Logs calls each with the output of a sandbox's jobs: job by job, and of each
-// its stdout before its stderr.
+// its stdout before its stderr. Where output is missing, an event has Dropped or
+// DroppedJobs, and may have no Data.
 func (c *Client) Logs(ctx context.Context, sandbox string, opts LogOptions, each func(Event) error) error {
 	query := fmt.Sprintf("?job=%s&follow=%t", url.QueryEscape(opts.Job), opts.Follow)
 	if opts.Tail != nil {

@@ -31,7 +31,7 @@ func (c *Client) Stats(ctx context.Context, sandbox string) (Stats, error) {
 type SandboxHealth struct {
 	Name    string `json:"name"`
 	State   State  `json:"state"`
-	Healthy bool   `json:"healthy" doc:"It runs, its agent answers, and its mounts are in place and answer"`
+	Healthy bool   `json:"healthy" doc:"It runs, its agent answers, its mounts are in place and answer, and its root disk can be written"`
 	Problem string `json:"problem,omitempty"`
 }
 

@@ -59,18 +59,26 @@ func (a *app) logsCommand() *cobra.Command {
 		case *console:
 			return a.printConsole(ctx, args[0], opts.Tail)
 		}
-		return a.client.Logs(ctx, args[0], opts, func(e client.Event) (err error) {
-			switch {
-			case a.json():
-				err = json.NewEncoder(os.Stdout).Encode(e)
-			case e.Stream == "stderr":
-				_, err = os.Stderr.Write(e.Data)
-			default:
-				_, err = os.Stdout.Write(e.Data)
-			}
-			return err
-		})
+		return a.client.Logs(ctx, args[0], opts, a.printLogEvent)
 	})
+}
+
+func (a *app) printLogEvent(e client.Event) (err error) {
+	if a.json() {
+		return json.NewEncoder(os.Stdout).Encode(e)
+	}
+	if e.DroppedJobs > 0 {
+		progress(fmt.Sprintf("the output of %s was dropped to make room for newer jobs", cli.Count(e.DroppedJobs, "finished job")))
+	}
+	if e.Dropped > 0 {
+		progress(fmt.Sprintf("%d bytes of %s of job %s were dropped while nobody read them", e.Dropped, e.Stream, e.JobID))
+	}
+	if e.Stream == "stderr" {
+		_, err = os.Stderr.Write(e.Data)
+	} else {
+		_, err = os.Stdout.Write(e.Data)
+	}
+	return err
 }
 
 func (a *app) printConsole(ctx context.Context, sandbox string, tail *int) error {
@@ -138,8 +146,8 @@ func (a *app) measureSandboxes(ctx context.Context, names []string) ([]client.St
 }
 
 func (a *app) healthCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "health NAME", Short: "Check that a sandbox's agent and mounts answer", Args: cobra.ExactArgs(1)}
-	timeout := cmd.Flags().Duration("timeout", 10*time.Second, "how long they may take")
+	cmd := &cobra.Command{Use: "health NAME", Short: "Check a sandbox's agent, mounts and root disk", Args: cobra.ExactArgs(1)}
+	timeout := cli.Duration(cmd.Flags(), "timeout", 10*time.Second, "how long they may take")
 	return a.remote(cmd, func(ctx context.Context, args []string) error {
 		health, err := a.client.CheckHealth(ctx, args[0], *timeout)
 		if err != nil {

@@ -43,6 +43,33 @@ func TestWatchingASandbox(t *testing.T) {
 		equal(t, "followed into a new job", must(lines.ReadString('\n')), "later\n")
 	})
 
+	run("dropped output", func(t *testing.T, d *daemon) {
+		job := d.detach("box", "echo first; head -c 1100000 /dev/zero; echo; echo last")
+		d.snapd("wait", "box", job)
+		const dropped = 6 + 1100000 + 6 - 1<<20
+		told := fmt.Sprintf("snapd: %d bytes of stdout of job %s were dropped while nobody read them\n", dropped, job)
+		logs := func(args ...string) string {
+			return d.try(nil, "snapd", append([]string{"logs", "box", job}, args...)...).stderr
+		}
+		equal(t, "all", logs(), told)
+		equal(t, "a tail that reaches what was dropped", logs("--tail", "3"), told)
+		equal(t, "a tail that does not", logs("--tail", "1"), "")
+		first, _, _ := strings.Cut(d.snapd("logs", "box", job, "--json"), "\n")
+		contains(t, first, fmt.Sprintf(`"dropped":%d`, dropped))
+	})
+
+	run("out of memory in a script", func(t *testing.T, d *daemon) {
+		bystander := d.detach("box", "until [ -e /tmp/done ]; do sleep 0.1; done; kill -9 $$")
+		got := must(d.api.Run(t.Context(), "box", client.Command{Script: "dd if=/dev/zero of=/dev/null bs=210M count=1; s=$?; touch /tmp/done; exit $s"}))
+		equal(t, "the script", fmt.Sprint(got.ExitCode, got.OutOfMemory), "137 true")
+		other := must(d.api.Wait(t.Context(), "box", bystander))
+		equal(t, "a job that something else killed", fmt.Sprint(other.ExitCode, other.OutOfMemory), "137 false")
+	})
+
+	run("exec -e", func(t *testing.T, d *daemon) {
+		equal(t, "the variable", d.snapd("exec", "box", "-e", "A=1", "-c", "echo $A"), "1\n")
+	})
+
 	run("the console", func(t *testing.T, d *daemon) {
 		d.sh("box", `printf 'first\nan\033[2Jescape\n' > /dev/console`)
 		eventually(t, "it shows the line", func() bool { return d.snapd("logs", "box", "--console", "--tail", "1") == "an [2Jescape\n" })

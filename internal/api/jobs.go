@@ -136,7 +136,7 @@ func (s *server) watchRoutes() {
 		Named
 		Timeout float64 `query:"timeout_seconds" exclusiveMinimum:"0" maximum:"300" default:"10"`
 	}
-	route(s, "check-sandbox", http.MethodGet, "/sandboxes/{name}/health", "Check a sandbox's agent and mounts, without waking it",
+	route(s, "check-sandbox", http.MethodGet, "/sandboxes/{name}/health", "Check a sandbox's agent, mounts and root disk, without waking it",
 		func(ctx context.Context, in *healthInput) (client.SandboxHealth, error) {
 			return m.CheckHealth(ctx, in.Name, seconds(in.Timeout))
 		})

@@ -97,7 +97,9 @@ func (a *agent) call(arrival uint64, op guestproto.Op, body json.RawMessage, dat
 	case guestproto.OpUsage:
 		result, err = measure(a.disk)
 	case guestproto.OpCheck:
-		err = a.checkMounts()
+		if err = a.checkMounts(); err == nil {
+			result, err = a.health()
+		}
 	case guestproto.OpPipeOpen:
 		err = with(body, a.openPipe)
 	case guestproto.OpPipeRead, guestproto.OpPipeWrite, guestproto.OpPipeWait:
@@ -158,7 +160,7 @@ func withJob[T any](jobs *jobTable, body json.RawMessage, f func(*job, T) error)
 	return with(body, func(ref struct{ ID string }) error {
 		j := jobs.find(ref.ID)
 		if j == nil {
-			return failure(guestproto.CodeNoJob, "there is no job %q", ref.ID)
+			return jobs.notFound(ref.ID)
 		}
 		return with(body, func(args T) error { return f(j, args) })
 	})

@@ -144,7 +144,11 @@ func mountRoot(target string) (*os.File, error) {
 	if err := errors.Join(os.MkdirAll("/disk/upper", 0o755), os.MkdirAll("/disk/work", 0o755)); err != nil {
 		return nil, err
 	}
-	err = mountAll(mountSpec{"overlay", "root", target, 0, "lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work"})
+	err = withReservedBlocks(disk, func() error {
+		return withFreeInodes("/disk", func() error {
+			return mountAll(mountSpec{"overlay", "root", target, 0, "lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work"})
+		})
+	})
 	if err != nil {
 		return nil, err
 	}

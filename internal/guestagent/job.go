@@ -19,7 +19,7 @@ type job struct {
 	id, cgroup string
 	stdin      *os.File // nil unless the job takes input
 	terminal   *os.File // the job's end of its terminal, if any; without it ours would read as ended
-	oomKills   int64    // in the guest, when the job started
+	number     int64    // counts the jobs of this boot, from 1
 
 	writing   sync.Mutex // orders writes to stdin, and guards lastToken
 	lastToken uint64
@@ -28,7 +28,6 @@ type job struct {
 	state   guestproto.Job
 	output  [2]tail
 	exited  bool // the command has, though output may be on its way
-	killed  bool // on request
 	held    bool
 	paced   time.Time     // until when it waits for a reader that is no holder
 	taken   [2]int64      // what the holder has received
@@ -67,9 +66,10 @@ func (j *job) run(exit <-chan syscall.WaitStatus, pipes []*os.File) {
 		go j.collect(stream, pipe, sync.OnceFunc(caughtUp.Done))
 	}
 	status := <-exit
-	starved := status.Signaled() && status.Signal() == unix.SIGKILL && oomKills() > j.oomKills
+	// The victim may be a child, such as the program that a script has started.
+	starved := kernelNumber(j.cgroup+"/memory.events", "oom_kill ") > 0
 	j.mu.Lock()
-	j.exited, starved = true, starved && !j.killed
+	j.exited = true
 	j.mu.Unlock()
 	for _, pipe := range pipes {
 		_ = pipe.SetReadDeadline(time.Unix(1, 0)) // fails if collect has finished
@@ -213,9 +213,6 @@ func (j *job) closeStdin() { closeAll([]*os.File{j.stdin}) }
 func (j *job) signal(signal unix.Signal) error {
 	var err error
 	if signal == unix.SIGKILL {
-		j.mu.Lock()
-		j.killed = true
-		j.mu.Unlock()
 		err = writeSetting(j.cgroup+"/cgroup.kill", "1")
 	} else if state := j.wait(0); !state.Done {
 		err = unix.Kill(-state.PID, signal)

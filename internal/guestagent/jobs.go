@@ -26,8 +26,9 @@ type jobTable struct {
 	starting sync.Mutex // makes a repeated start find the first
 	limits   limits     // guarded by starting
 
-	mu   sync.Mutex
-	jobs []*job // oldest first
+	mu      sync.Mutex
+	jobs    []*job // oldest first
+	started int64
 }
 
 func (t *jobTable) all() []*job {
@@ -45,10 +46,21 @@ func (t *jobTable) find(id string) *job {
 	return nil
 }
 
-func (t *jobTable) list() []guestproto.Job {
-	var list []guestproto.Job
+// notFound is the error for an ID that no job has.
+func (t *jobTable) notFound(id string) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if forgotten := t.started - int64(len(t.jobs)); forgotten > 0 {
+		return failure(guestproto.CodeNoJob, "there is no job %q; it may be one of the %d finished jobs that were dropped, "+
+			"with their output, to make room for newer ones", id, forgotten)
+	}
+	return failure(guestproto.CodeNoJob, "there is no job %q", id)
+}
+
+func (t *jobTable) list() []guestproto.ListedJob {
+	var list []guestproto.ListedJob
 	for _, j := range t.all() {
-		list = append(list, j.wait(0))
+		list = append(list, guestproto.ListedJob{Job: j.wait(0), Number: j.number})
 	}
 	return list
 }
@@ -68,7 +80,8 @@ func (t *jobTable) start(s guestproto.Start) (guestproto.Job, error) {
 		return guestproto.Job{}, err
 	}
 	t.mu.Lock()
-	t.jobs = append(t.jobs, j)
+	t.started++
+	j.number, t.jobs = t.started, append(t.jobs, j)
 	t.mu.Unlock()
 	return j.wait(0), nil
 }

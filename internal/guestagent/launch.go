@@ -54,7 +54,7 @@ func (t *jobTable) launch(s guestproto.Start) (_ *job, err error) {
 	}
 	defer cgroup.Close()
 
-	j.stdin, j.terminal, j.oomKills = io.input, io.terminal, oomKills()
+	j.stdin, j.terminal = io.input, io.terminal
 	attr := &syscall.ProcAttr{Dir: s.Dir, Env: withAccount(s.Env, user), Sys: &syscall.SysProcAttr{
 		Setsid: true, Setctty: j.terminal != nil, Credential: &user.Credential, UseCgroupFD: true, CgroupFD: int(cgroup.Fd()),
 	}}

@@ -54,15 +54,13 @@ func (l *limits) limitAll() {
 		writeSetting(root+control, "+cpu"),
 		writeSetting(jobsCgroup+control, "+cpu"),
 		writeSetting(root+control, "+memory"),
+		writeSetting(jobsCgroup+control, "+memory"), // so that each job counts its own kills
 		writeSetting(jobsCgroup+"/memory.max", strconv.FormatInt(max(memory-agentMemory, memory/2), 10)),
 	)
 	if err != nil {
 		log.Print("the jobs run without some of their limits: ", err)
 	}
 }
-
-// oomKills counts the processes of jobs that were killed for want of memory.
-func oomKills() int64 { return kernelNumber(jobsCgroup+"/memory.events", "oom_kill ") }
 
 // kernelNumbers returns the numbers on the first line of a kernel file that
 // starts with label.

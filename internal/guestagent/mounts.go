@@ -166,9 +166,15 @@ func (t *mountTable) flush() error {
 		if err := awaitLine(m.control("waiting"), "0", settleWait); err != nil && !errors.Is(err, os.ErrNotExist) {
 			return fmt.Errorf("drain %s: %w", m.path, err)
 		}
+	}
+	var lost []string
+	for _, m := range mounts {
 		if err := m.refusedPages(); err != nil {
-			return fmt.Errorf("pages written to %s through mmap were not stored: %w", m.path, err)
+			lost = append(lost, fmt.Sprintf("pages written to %s through mmap were not stored: %v", m.path, err))
 		}
+	}
+	if len(lost) > 0 {
+		return failure(guestproto.CodePagesLost, "%s", strings.Join(lost, "; "))
 	}
 	return nil
 }

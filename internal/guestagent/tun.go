@@ -5,11 +5,14 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"log"
 	"net/netip"
 	"os"
 	"slices"
 
 	"golang.org/x/sys/unix"
+
+	"wsfs/internal/guestproto"
 )
 
 const (
@@ -99,6 +102,14 @@ func netlinkAdd(kind uint16, head []byte, attribute uint16, value []byte) error 
 func pointResolverHere() error {
 	const path = "/etc/resolv.conf"
 	text := "nameserver " + resolverAddr.String() + "\n"
+	if disk, err := checkDisk(); err == nil && disk != (guestproto.Health{}) {
+		// The sandbox must start all the same, so cover the file with one in memory.
+		const inMemory = "/dev/.resolv.conf"
+		if err := errors.Join(os.WriteFile(inMemory, []byte(text), 0o644), unix.Mount(inMemory, path, "", unix.MS_BIND, "")); err != nil {
+			log.Printf("the root disk has no room for %s, so names cannot be looked up: %v", path, err)
+		}
+		return nil
+	}
 	if err := errors.Join(os.MkdirAll("/etc", 0o755), os.RemoveAll(path)); err != nil {
 		return err
 	}

@@ -42,6 +42,32 @@ func cpuTicks() (busy, all int64) {
 	return busy, all
 }
 
+// checkDisk says what keeps the root from being written.
+func checkDisk() (guestproto.Health, error) {
+	// Writes fail a little before the last block is taken.
+	const leastSpace = 1 << 20
+	var space unix.Statfs_t // the overlay reports that of the writable disk
+	if err := unix.Statfs("/", &space); err != nil {
+		return guestproto.Health{}, os.NewSyscallError("measure the root disk", err)
+	}
+	return guestproto.Health{
+		ReadOnly: space.Flags&unix.ST_RDONLY != 0,
+		NoSpace:  int64(space.Bavail)*space.Bsize < leastSpace,
+		NoInodes: space.Ffree == 0,
+	}, nil
+}
+
+// health is checkDisk that also sees ext4 turn read-only beneath the overlay,
+// as it does after an I/O error.
+func (a *agent) health() (guestproto.Health, error) {
+	health, err := checkDisk()
+	var disk unix.Statfs_t
+	if unix.Fstatfs(int(a.disk.Fd()), &disk) == nil && disk.Flags&unix.ST_RDONLY != 0 {
+		health.ReadOnly = true
+	}
+	return health, err
+}
+
 // checkMounts passes over a mount that the host has parked.
 func (a *agent) checkMounts() (err error) {
 	a.checking.Lock()

@@ -90,19 +90,28 @@ func (c *Client) Wait(ctx context.Context, id string, patience time.Duration) (g
 }
 
 // Jobs lists the jobs that the agent remembers, oldest first.
-func (c *Client) Jobs(ctx context.Context) ([]guestproto.Job, error) {
+func (c *Client) Jobs(ctx context.Context) (jobs []guestproto.Job, err error) {
+	listed, err := c.NumberedJobs(ctx)
+	for _, job := range listed {
+		jobs = append(jobs, job.Job)
+	}
+	return jobs, err
+}
+
+// NumberedJobs is Jobs with each job's number.
+func (c *Client) NumberedJobs(ctx context.Context) ([]guestproto.ListedJob, error) {
 	// An array, since a slice would grow to forty times the size of a reply of "{},".
-	var listed [guestproto.MaxJobs + 1]*guestproto.Job
+	var listed [guestproto.MaxJobs + 1]*guestproto.ListedJob
 	if _, err := c.call(ctx, guestproto.OpList, nil, nil, &listed); err != nil {
 		return nil, err
 	}
 	if listed[guestproto.MaxJobs] != nil {
 		return nil, errBadReply
 	}
-	var jobs []guestproto.Job
+	var jobs []guestproto.ListedJob
 	for _, job := range listed {
 		if job != nil {
-			jobs = append(jobs, checkJob(*job, Printable(job.ID, 64)))
+			jobs = append(jobs, guestproto.ListedJob{Job: checkJob(job.Job, Printable(job.ID, 64)), Number: max(0, job.Number)})
 		}
 	}
 	return jobs, nil
@@ -161,7 +170,10 @@ func (c *Client) Usage(ctx context.Context) (u guestproto.Usage, err error) {
 }
 
 // Check fails unless every mount is in place and answers.
-func (c *Client) Check(ctx context.Context) error { return c.do(ctx, guestproto.OpCheck, nil, nil) }
+func (c *Client) Check(ctx context.Context) (h guestproto.Health, err error) {
+	_, err = c.call(ctx, guestproto.OpCheck, nil, nil, &h)
+	return h, err
+}
 
 // checkJob brings what a guest says of job id within bounds.
 func checkJob(job guestproto.Job, id string) guestproto.Job {

@@ -29,7 +29,7 @@ const (
 	OpAbandon   Op = "abandon"      // aborts every pipe, since the daemon that opened them has died
 	OpEndJobs   Op = "end_jobs"     // ends every process of every job
 	OpStart     Op = "job.start"    // Start → Job
-	OpList      Op = "job.list"     // → []Job
+	OpList      Op = "job.list"     // → []ListedJob
 	OpWait      Op = "job.wait"     // Wait → Job
 	OpRead      Op = "job.read"     // Read → Output, with stdout and then stderr as data
 	OpWrite     Op = "job.write"    // Write, with the input as data
@@ -37,7 +37,7 @@ const (
 	OpRelease   Op = "job.release"  // Release
 	OpResize    Op = "job.resize"   // Resize
 	OpUsage     Op = "usage"        // → Usage; takes a moment, to measure the processors
-	OpCheck     Op = "check"        // fails unless every mount is in place and answers
+	OpCheck     Op = "check"        // → Health; fails unless every mount is in place and answers
 )
 
 // Bounds that both sides rely on.
@@ -101,6 +101,10 @@ const (
 	CodeCannotRun   = "cannot_run"
 	CodeStdinClosed = "stdin_closed"
 	CodeNoTerminal  = "no_terminal"
+
+	// CodePagesLost fails one Flush after the host has refused pages that were
+	// written through mmap. Everything else has reached the host.
+	CodePagesLost = "pages_lost"
 )
 
 // Configure sets what differs between two runs of one saved VM.
@@ -212,6 +216,14 @@ type Job struct {
 	StderrBytes int64 `json:"stderr_bytes,omitempty"`
 }
 
+// ListedJob is a job in the list of those that the agent remembers.
+type ListedJob struct {
+	Job
+	// Number counts the jobs since the boot, from 1, so a gap is jobs that were
+	// forgotten. An older agent leaves it 0.
+	Number int64 `json:"number,omitempty"`
+}
+
 // Wait returns a job's state once it is done, or after Patience.
 type Wait struct {
 	ID       string        `json:"id"`
@@ -266,6 +278,13 @@ type Usage struct {
 	Memory     int64   `json:"memory"`      // without caches that can be dropped
 	Disk       int64   `json:"disk"`
 	Tasks      int64   `json:"tasks"` // the threads of all jobs
+}
+
+// Health is the state of the root disk. An older agent reports nothing.
+type Health struct {
+	ReadOnly bool `json:"read_only,omitempty"`
+	NoSpace  bool `json:"no_space,omitempty"`
+	NoInodes bool `json:"no_inodes,omitempty"`
 }
 
 // Release ends a job's Hold, for a reader that has gone. It closes the job's

@@ -90,7 +90,7 @@ func (m *Manager) Jobs(ctx context.Context, name string) ([]client.Job, error) {
 	err := m.withGuest(ctx, name, func(v *vm) error {
 		jobs, err := v.jobs(ctx)
 		for _, job := range jobs {
-			list = append(list, client.Job(job))
+			list = append(list, client.Job(job.Job))
 		}
 		return err
 	})
@@ -161,9 +161,9 @@ func (v *vm) outlastPause(ctx context.Context, patience time.Duration, call func
 	}
 }
 
-func (v *vm) jobs(ctx context.Context) (jobs []guestproto.Job, err error) {
+func (v *vm) jobs(ctx context.Context) (jobs []guestproto.ListedJob, err error) {
 	err = v.outlastPause(ctx, 0, func(ctx context.Context) (err error) {
-		jobs, err = v.guest.Jobs(ctx)
+		jobs, err = v.guest.NumberedJobs(ctx)
 		return err
 	})
 	return jobs, err

@@ -14,37 +14,71 @@ import (
 // logPoll is how often a guest whose log is followed is asked for its jobs.
 const logPoll = 250 * time.Millisecond
 
-// logPart is a stretch of one stream of a job.
+// logPart is a stretch of one stream of a job, of which the guest may have
+// dropped the start. With droppedJobs, it stands for jobs that the guest has
+// forgotten altogether.
 type logPart struct {
-	logStream
-	from, to int64
+	job         string
+	stream      int
+	from, to    int64
+	droppedJobs int64
 }
 
-type logStream struct {
-	job    string
-	stream int
+// logPosition is how far a reader has come in a sandbox's log.
+type logPosition struct {
+	shown  map[string]guestproto.Job // the jobs as last listed
+	newest int64                     // the number of the newest of them
+}
+
+// advance returns what is new in a list of jobs, and moves past it.
+func (p *logPosition) advance(jobs []guestproto.ListedJob) (parts []logPart) {
+	listed := map[string]guestproto.Job{}
+	for _, job := range jobs {
+		listed[job.ID] = job.Job
+	}
+	// These have ended and been forgotten since the last look.
+	var unfinished int64
+	for id, job := range p.shown {
+		if _, kept := listed[id]; !kept && !job.Done {
+			unfinished++
+		}
+	}
+	if unfinished > 0 {
+		parts = append(parts, logPart{droppedJobs: unfinished})
+	}
+	for _, job := range jobs {
+		if gap := job.Number - p.newest - 1; gap > 0 {
+			parts = append(parts, logPart{droppedJobs: gap})
+		}
+		p.newest = max(p.newest, job.Number)
+		before := p.shown[job.ID]
+		parts = append(parts,
+			logPart{job: job.ID, stream: 0, from: before.StdoutBytes, to: job.StdoutBytes},
+			logPart{job: job.ID, stream: 1, from: before.StderrBytes, to: job.StderrBytes})
+	}
+	p.shown = listed
+	return parts
 }
 
 // Logs emits the output that a guest keeps: job by job, and of each its stdout
-// before its stderr. A log that is followed ends with its job, if it has one.
+// before its stderr. It says where output is missing. A log that is followed
+// ends with its job, if it has one.
 func (m *Manager) Logs(ctx context.Context, name string, opts client.LogOptions, emit func(client.Event) error) error {
 	return m.withGuest(ctx, name, func(v *vm) error {
-		var shown map[logStream]int64
-		for {
-			parts, done, err := v.logParts(ctx, opts.Job, shown)
-			if err == nil && shown == nil && opts.Tail != nil {
-				err = v.keepLastLines(ctx, parts, *opts.Tail)
-			}
+		var position logPosition
+		for first := true; ; first = false {
+			jobs, done, err := v.loggedJobs(ctx, opts.Job)
 			if err != nil {
 				return err
 			}
-			shown = map[logStream]int64{}
+			parts := position.advance(jobs)
+			if first && opts.Tail != nil {
+				if parts, err = v.lastLines(ctx, parts, *opts.Tail); err != nil {
+					return err
+				}
+			}
 			for _, part := range parts {
-				shown[part.logStream] = part.to
-				err := v.readPart(ctx, part, func(offset int64, data []byte) error {
-					return emit(client.Event{JobID: part.job, Stream: streamNames[part.stream], Offset: offset, Data: data})
-				})
-				if err != nil {
+				if err := v.readPart(ctx, part, emit); err != nil {
 					return err
 				}
 			}
@@ -60,40 +94,37 @@ func (m *Manager) Logs(ctx context.Context, name string, opts client.LogOptions,
 	})
 }
 
-// logParts returns what one job, or every job, has kept beyond what was shown.
-func (v *vm) logParts(ctx context.Context, only string, shown map[logStream]int64) (parts []logPart, done bool, err error) {
-	var jobs []guestproto.Job
+// loggedJobs returns every job, or only the one named and whether it is done.
+func (v *vm) loggedJobs(ctx context.Context, only string) (jobs []guestproto.ListedJob, done bool, err error) {
 	if only == "" {
 		jobs, err = v.jobs(ctx)
-	} else {
-		var job client.Job
-		job, err = v.wait(ctx, only, 0)
-		jobs, done = append(jobs, guestproto.Job(job)), job.Done
+		return jobs, false, err
 	}
-	for _, job := range jobs {
-		for stream, end := range [2]int64{job.StdoutBytes, job.StderrBytes} {
-			id := logStream{job.ID, stream}
-			parts = append(parts, logPart{id, max(shown[id], end-guestproto.OutputBuffer), end})
-		}
-	}
-	return parts, done, err
+	job, err := v.wait(ctx, only, 0)
+	return []guestproto.ListedJob{{Job: guestproto.Job(job)}}, job.Done, err
 }
 
-// readPart passes on as much of a part as the guest still has.
-func (v *vm) readPart(ctx context.Context, part logPart, take func(offset int64, data []byte) error) error {
+// readPart emits events that account for every byte of a part, as data or as dropped.
+func (v *vm) readPart(ctx context.Context, part logPart, emit func(client.Event) error) error {
+	if part.droppedJobs > 0 {
+		return emit(client.Event{DroppedJobs: part.droppedJobs})
+	}
 	const never = math.MaxInt64 / 2
 	for part.from < part.to {
 		read := guestproto.Read{ID: part.job, Offsets: [2]int64{never, never}}
 		read.Offsets[part.stream] = part.from
 		out, pieces, err := v.readOutput(ctx, read)
-		if refused, ok := errors.AsType[*guestproto.Error](err); ok && refused.Code == guestproto.CodeNoJob {
-			return nil
-		}
-		offset, data := out.Offsets[part.stream], pieces[part.stream]
-		if err != nil || len(data) == 0 || offset >= part.to {
+		refused, ok := errors.AsType[*guestproto.Error](err)
+		if forgotten := ok && refused.Code == guestproto.CodeNoJob; err != nil && !forgotten {
 			return err
 		}
-		if err := take(offset, data[:min(int64(len(data)), part.to-offset)]); err != nil {
+		offset, data := min(out.Offsets[part.stream], part.to), pieces[part.stream]
+		if len(data) == 0 {
+			offset = part.to
+		}
+		data = data[:min(int64(len(data)), part.to-offset)]
+		err = emit(client.Event{JobID: part.job, Stream: streamNames[part.stream], Offset: offset, Data: data, Dropped: offset - part.from})
+		if err != nil {
 			return err
 		}
 		part.from = offset + int64(len(data))
@@ -101,32 +132,38 @@ func (v *vm) readPart(ctx context.Context, part logPart, take func(offset int64,
 	return nil
 }
 
-// keepLastLines shortens parts to their last lines. The end of a part ends a line.
-func (v *vm) keepLastLines(ctx context.Context, parts []logPart, lines int) error {
+// lastLines shortens parts to their last lines. The end of a part ends a line.
+// Output that was dropped stays in, if the lines reach back to it.
+func (v *vm) lastLines(ctx context.Context, parts []logPart, lines int) ([]logPart, error) {
 	for i, part := range slices.Backward(parts) {
-		start := part.to
-		for end := part.to; end > part.from && lines > 0; end -= guestproto.MaxChunk {
-			var chunk []byte
-			var first int64 // the offset of chunk
-			err := v.readPart(ctx, logPart{part.logStream, max(part.from, end-guestproto.MaxChunk), end}, func(offset int64, data []byte) error {
-				chunk, first = append(chunk, data...), offset-int64(len(chunk))
+		if lines == 0 {
+			return parts[i+1:], nil
+		}
+		kept := max(part.from, part.to-guestproto.OutputBuffer)
+		for end := part.to; end > kept; end -= guestproto.MaxChunk {
+			var events []client.Event
+			chunk := logPart{job: part.job, stream: part.stream, from: max(kept, end-guestproto.MaxChunk), to: end}
+			err := v.readPart(ctx, chunk, func(e client.Event) error {
+				events = append(events, e)
 				return nil
 			})
 			if err != nil {
-				return err
+				return nil, err
 			}
-			for at := len(chunk) - 1; at >= 0; at-- {
-				if chunk[at] == '\n' && first+int64(at) < part.to-1 {
-					if lines--; lines == 0 {
-						break
+			for _, e := range slices.Backward(events) {
+				for at, b := range slices.Backward(e.Data) {
+					if next := e.Offset + int64(at) + 1; b == '\n' && next < part.to {
+						if lines--; lines == 0 {
+							parts[i].from = next
+							return parts[i:], nil
+						}
 					}
 				}
-				start = first + int64(at)
 			}
 		}
-		if parts[i].from = start; start < part.to && lines > 0 {
+		if part.from < part.to {
 			lines-- // the part's first
 		}
 	}
-	return nil
+	return parts, nil
 }

@@ -91,11 +91,12 @@ func (v *vm) follow(ctx context.Context, job client.Job, read guestproto.Read, e
 			return err
 		}
 		for stream, data := range pieces {
+			dropped := out.Offsets[stream] - read.Offsets[stream]
 			read.Offsets[stream] = out.Offsets[stream] + int64(len(data))
 			if len(data) == 0 {
 				continue
 			}
-			if err := emit(client.Event{Stream: streamNames[stream], Offset: out.Offsets[stream], Data: data}); err != nil {
+			if err := emit(client.Event{Stream: streamNames[stream], Offset: out.Offsets[stream], Data: data, Dropped: dropped}); err != nil {
 				return err
 			}
 		}

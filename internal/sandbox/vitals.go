@@ -49,7 +49,7 @@ func (m *Manager) Stats(ctx context.Context, name string) (client.Stats, error) 
 }
 
 // CheckHealth finds out within patience whether a sandbox runs, its agent
-// answers and its mounts work.
+// answers, its mounts work and its root disk can be written.
 func (m *Manager) CheckHealth(ctx context.Context, name string, patience time.Duration) (client.SandboxHealth, error) {
 	var problem string
 	r, seen, err := m.observe(ctx, name, func(v *vm) error {
@@ -57,7 +57,10 @@ func (m *Manager) CheckHealth(ctx context.Context, name string, patience time.Du
 		defer cancel()
 		part, err := "agent", v.guest.Ready(ctx)
 		if err == nil {
-			part, err = "mounts", v.guest.Check(ctx)
+			var disk guestproto.Health
+			part = "mounts"
+			disk, err = v.guest.Check(ctx)
+			problem = diskProblem(disk)
 		}
 		if err == nil || errors.Is(err, guestlink.ErrClosed) {
 			return err
@@ -69,6 +72,18 @@ func (m *Manager) CheckHealth(ctx context.Context, name string, patience time.Du
 		problem = strings.TrimSuffix("it is "+string(r.State)+": "+r.Reason, ": ")
 	}
 	return client.SandboxHealth{Name: name, State: r.State, Healthy: problem == "", Problem: problem}, err
+}
+
+func diskProblem(disk guestproto.Health) string {
+	switch {
+	case disk.ReadOnly:
+		return "root disk: it is read-only; stop and start the sandbox"
+	case disk.NoSpace:
+		return "root disk: it is full, with no space left; remove files"
+	case disk.NoInodes:
+		return "root disk: it is full, with no inodes left; remove files"
+	}
+	return ""
 }
 
 // Console returns the last output of a running VM's console, as printable lines.
