@@ -60,6 +60,7 @@ type blocks struct {
 	cancel  context.CancelFunc
 	running sync.WaitGroup
 	slots   chan struct{}
+	events  store.Relay  // all fetches share one link, so each reader hears of them all
 	caching atomic.Int64 // fetched blocks on their way to the disk
 
 	mu       sync.Mutex
@@ -71,7 +72,7 @@ func newBlocks(get getter, disk *diskCache) *blocks {
 		get: get, disk: disk, memory: lru.New[block, []byte](memoryBlocks*blockSize, nil),
 		slots: make(chan struct{}, maxFetches), inFlight: map[block]*fetch{},
 	}
-	b.ctx, b.cancel = context.WithCancel(context.Background())
+	b.ctx, b.cancel = context.WithCancel(b.events.From(context.Background()))
 	return b
 }
 
@@ -110,6 +111,7 @@ func (b *blocks) readBlock(ctx context.Context, k block, offset int64, dst []byt
 		}
 		metrics.MemoryCache.Misses.Add(1)
 		metrics.DiskCache.Misses.Add(1)
+		defer b.events.To(ctx)()
 		f := b.demand(k)
 		select {
 		case <-f.done:

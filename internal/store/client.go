@@ -62,6 +62,15 @@ func NewClient(cfg Config) (*Client, error) {
 // Explain turns an error of minio-go, or of a reply's body, into one of this
 // package's. ctx is that of the request. A nil error stays nil.
 func (c *Client) Explain(ctx context.Context, bucket string, err error) error {
+	explained := c.explain(ctx, bucket, err)
+	var cause interface{ Timeout() bool }
+	if Transient(explained) && errors.As(err, &cause) && cause.Timeout() {
+		return timeoutError{explained}
+	}
+	return explained
+}
+
+func (c *Client) explain(ctx context.Context, bucket string, err error) error {
 	var (
 		reply       minio.ErrorResponse
 		certificate *tls.CertificateVerificationError

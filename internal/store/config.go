@@ -27,7 +27,7 @@ type Config struct {
 	// and a negative value turns retries off.
 	RetryFor time.Duration `json:"retry_for,omitempty"`
 
-	// Timeout is how long one request may go without progress. Zero means
+	// Timeout is how long one request may go without moving a byte. Zero means
 	// DefaultTimeout.
 	Timeout time.Duration `json:"timeout,omitempty"`
 }

@@ -52,6 +52,11 @@ func (e *Error) Error() string {
 
 func (e *Error) Unwrap() error { return e.Cause }
 
+// timeoutError marks a Transient error whose request was spent waiting in vain.
+type timeoutError struct{ error }
+
+func (e timeoutError) Unwrap() error { return e.error }
+
 // opError names the operation and the key in err, unless err is nil.
 func opError(op, key string, err error) error {
 	if err == nil {

@@ -71,9 +71,11 @@ func TestDeadlineFollowsProgress(t *testing.T) {
 	if took := time.Since(start); took < time.Second {
 		t.Errorf("the capped read took only %v", took)
 	}
-	p.Set(testenv.Fault{BytesPerSecond: 40 << 10})
+	p.Set(testenv.Fault{BytesPerSecond: 1})
 	_, _, err := s.Get(t.Context(), "k", store.Range{})
-	wantErr(t, err, store.ErrUnavailable)
+	if !store.Transient(err) {
+		t.Errorf("a read that stood still: %v", err)
+	}
 }
 
 func TestServerThatIgnoresRanges(t *testing.T) {

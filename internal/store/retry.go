@@ -22,7 +22,9 @@ const (
 // Backoff repeats operations that fail with a Transient error.
 type Backoff struct {
 	// For is the time after the first failure within which attempts may start.
-	// Zero means DefaultRetryFor, and a negative value allows one attempt.
+	// Zero means DefaultRetryFor, and a negative value allows one attempt. A
+	// transfer on a slow link can outlast it, so the time of the first few long
+	// attempts does not count, unless they timed out.
 	For time.Duration
 
 	firstContact bool
@@ -40,12 +42,13 @@ func (b Backoff) FirstContact() Backoff {
 func (b Backoff) Do(ctx context.Context, op func() error) error {
 	err := op()
 	start, wait := time.Now(), firstWait
+	excused, setbacks := time.Duration(0), 0
 	for attempts := 1; Transient(err); attempts++ {
 		limit := cmp.Or(b.For, DefaultRetryFor)
 		if b.firstContact && errors.Is(err, ErrUnreachable) {
 			limit = min(limit, briefRetry)
 		}
-		left := limit - time.Since(start)
+		left := limit + excused - time.Since(start)
 		if left <= 0 {
 			if attempts > 1 {
 				return fmt.Errorf("%w (%d attempts in %v)", err, attempts, time.Since(start).Round(100*time.Millisecond))
@@ -54,7 +57,12 @@ func (b Backoff) Do(ctx context.Context, op func() error) error {
 		}
 		last := err
 		if err = sleep(ctx, min(wait/2+rand.N(wait/2), left)); err == nil {
+			began := time.Now()
 			err = op()
+			if took := time.Since(began); took > limit/10 && setbacks < maxSetbacks && !errors.As(err, new(timeoutError)) {
+				excused += took
+				setbacks++
+			}
 		}
 		if ctx.Err() != nil && errors.Is(err, ctx.Err()) {
 			return fmt.Errorf("%w while retrying: %w", ctx.Err(), last)

@@ -5,23 +5,14 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"fmt"
-	"io"
 	"net"
 	"net/http"
 	"os"
 	"sync"
-	"sync/atomic"
 	"time"
 )
 
-// DefaultTimeout is how long one request may go without progress.
-const DefaultTimeout = 30 * time.Second
-
 const (
-	// progressStep is how many bytes count as progress. A request of n bytes
-	// thus has a deadline of Timeout × (2 + n/progressStep), however it trickles.
-	progressStep = 64 << 10
-
 	connectTimeout = 10 * time.Second
 	maxIdleConns   = 64
 )
@@ -40,13 +31,13 @@ func CloseIdleConnections() {
 func newTransport(timeout time.Duration) (http.RoundTripper, error) {
 	path := os.Getenv("AWS_CA_BUNDLE")
 	if t, ok := transports.Load(path); ok {
-		return &watchdog{next: t.(*http.Transport), timeout: timeout}, nil
+		return s3Transport{&watchdog{next: t.(*http.Transport), timeout: timeout}}, nil
 	}
 	t := &http.Transport{
 		Proxy:               http.ProxyFromEnvironment,
 		DialContext:         (&net.Dialer{Timeout: connectTimeout}).DialContext,
 		TLSClientConfig:     &tls.Config{MinVersion: tls.VersionTLS12},
-		TLSHandshakeTimeout: connectTimeout,
+		TLSHandshakeTimeout: DefaultTimeout,
 		MaxIdleConnsPerHost: maxIdleConns,
 		IdleConnTimeout:     time.Minute,
 		WriteBufferSize:     64 << 10,
@@ -63,7 +54,7 @@ func newTransport(timeout time.Duration) (http.RoundTripper, error) {
 		}
 	}
 	shared, _ := transports.LoadOrStore(path, t)
-	return &watchdog{next: shared.(*http.Transport), timeout: timeout}, nil
+	return s3Transport{&watchdog{next: shared.(*http.Transport), timeout: timeout}}, nil
 }
 
 type ifMatchKey struct{}
@@ -74,95 +65,27 @@ func IfMatch(ctx context.Context, etag string) context.Context {
 	return context.WithValue(ctx, ifMatchKey{}, etag)
 }
 
-// watchdog gives every request a deadline that moves as its bytes do.
-type watchdog struct {
-	next    http.RoundTripper
-	timeout time.Duration
-}
+// s3Transport does what minio-go has no option for.
+type s3Transport struct{ next http.RoundTripper }
 
-func (w *watchdog) RoundTrip(req *http.Request) (*http.Response, error) {
-	ctx, cancel := context.WithCancelCause(req.Context())
-	stall := func() { cancel(fmt.Errorf("no progress for %v", w.timeout)) }
-	timer := time.AfterFunc(w.timeout, stall)
-	var answered atomic.Bool
-
-	req = req.WithContext(ctx)
-	if etag, ok := ctx.Value(ifMatchKey{}).(string); ok {
-		req.Header = req.Header.Clone()
+func (t s3Transport) RoundTrip(req *http.Request) (*http.Response, error) {
+	if etag, ok := req.Context().Value(ifMatchKey{}).(string); ok {
+		req = req.Clone(req.Context())
 		req.Header.Set("If-Match", `"`+etag+`"`)
 	}
-	if req.Body != nil && req.Body != http.NoBody {
-		req.Body = &requestBody{ReadCloser: req.Body, progress: func() {
-			if !answered.Load() {
-				timer.Reset(w.timeout)
-			}
-		}}
-	}
-	resp, err := w.next.RoundTrip(req)
-	answered.Store(true)
-	timer.Stop()
-	if err == nil && ignoredEncryption(req, resp) {
-		_ = resp.Body.Close()
-		err = errNotEncrypted
-	}
+	resp, err := t.next.RoundTrip(req)
 	if err != nil {
-		cancel(nil)
 		return nil, err
 	}
-
+	if ignoredEncryption(req, resp) {
+		_ = resp.Body.Close()
+		return nil, errNotEncrypted
+	}
 	if req.Method == http.MethodPut && resp.StatusCode == http.StatusPreconditionFailed {
 		// MinIO hangs up after this reply without saying so, which would fail the
 		// next request. Leaving the body unread keeps the connection from reuse.
 		_ = resp.Body.Close()
 		resp.Body = http.NoBody
 	}
-
-	body := &replyBody{body: resp.Body, timer: timer, cancel: cancel, timeout: w.timeout, left: w.timeout, step: progressStep}
-	if req.Method == http.MethodPost {
-		body.step = 1 // S3 sends single blanks for minutes while it joins an upload's parts
-	}
-	resp.Body = body
 	return resp, nil
-}
-
-type requestBody struct {
-	io.ReadCloser
-	progress func()
-	moved    int
-}
-
-func (b *requestBody) Read(p []byte) (int, error) {
-	n, err := b.ReadCloser.Read(p)
-	if b.moved += n; b.moved >= progressStep {
-		b.moved = 0
-		b.progress()
-	}
-	return n, err
-}
-
-// replyBody runs the clock only inside Read, so that a slow consumer of a
-// stream is not taken for a slow server.
-type replyBody struct {
-	body          io.ReadCloser
-	timer         *time.Timer
-	cancel        context.CancelCauseFunc
-	timeout, left time.Duration
-	step, moved   int
-}
-
-func (b *replyBody) Read(p []byte) (int, error) {
-	start := time.Now()
-	b.timer.Reset(b.left)
-	n, err := b.body.Read(p)
-	b.timer.Stop()
-	b.left -= time.Since(start)
-	if b.moved += n; b.moved >= b.step {
-		b.moved, b.left = 0, b.timeout
-	}
-	return n, err
-}
-
-func (b *replyBody) Close() error {
-	defer b.cancel(nil)
-	return b.body.Close()
 }

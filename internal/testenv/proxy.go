@@ -1,6 +1,7 @@
 package testenv
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"io"
@@ -24,7 +25,8 @@ type Fault struct {
 	Times  int    // matching requests to disturb after those; zero for all
 
 	Latency          time.Duration // before the request is passed on
-	BytesPerSecond   int64         // for the bodies of all matching requests and replies together
+	BytesPerSecond   int64         // a slow link, shared by the bodies of all matching requests and replies
+	Buffer           bool          // first take the request's whole body at full speed, as nginx does
 	Down             bool          // drop the connection without passing the request on
 	Status           int           // answer with this status without passing the request on
 	CutReply         bool          // drop the connection halfway through the reply's body
@@ -78,12 +80,20 @@ func NewProxy(env *Env) (*Proxy, error) {
 		served:    make(chan struct{}),
 		requests:  map[request]int{},
 	}
-	p.server = &http.Server{Handler: http.HandlerFunc(p.serve), ReadHeaderTimeout: time.Minute}
+	p.server = &http.Server{Handler: http.HandlerFunc(p.serve), ReadHeaderTimeout: time.Minute, ConnState: limitBuffer}
 	go func() {
 		defer close(p.served)
 		_ = p.server.Serve(listener) // until Close
 	}()
 	return p, nil
+}
+
+// limitBuffer keeps the kernel from accepting megabytes on the proxy's behalf.
+// Like a real link, a capped proxy then acknowledges bytes as it carries them.
+func limitBuffer(conn net.Conn, state http.ConnState) {
+	if state == http.StateNew {
+		_ = conn.(*net.TCPConn).SetReadBuffer(128 << 10) // fails only on a closed connection
+	}
 }
 
 // Close drops all connections. The port then refuses new ones.
@@ -145,11 +155,18 @@ func drop() { panic(http.ErrAbortHandler) }
 
 func (p *Proxy) serve(w http.ResponseWriter, r *http.Request) {
 	rule := p.admit(request{r.Method, r.RequestURI})
+	if rule.Buffer {
+		body, err := io.ReadAll(r.Body)
+		if err != nil {
+			drop()
+		}
+		r.Body = io.NopCloser(bytes.NewReader(body))
+	}
 	if wait(r.Context(), rule.Latency) != nil || rule.Down {
 		drop()
 	}
 	if rule.Status != 0 {
-		_, _ = io.Copy(io.Discard, r.Body) // or the client might see a reset instead
+		_, _ = io.Copy(io.Discard, p.throttle(r.Context(), r.Body, rule)) // or the client might see a reset instead
 		refuse(w, rule.Status)
 		return
 	}
@@ -232,7 +249,8 @@ func (p *Proxy) throttle(ctx context.Context, r io.Reader, rule *rule) io.Reader
 	// Oversleeping by up to this much is made up for, which keeps high rates exact.
 	const slack = 10 * time.Millisecond
 	return readerFunc(func(buf []byte) (int, error) {
-		n, err := r.Read(buf)
+		// Short turns let a small request through between the large ones.
+		n, err := r.Read(buf[:min(int64(len(buf)), rule.BytesPerSecond/100+1)])
 		p.mu.Lock()
 		if earliest := time.Now().Add(-slack); rule.free.Before(earliest) {
 			rule.free = earliest

@@ -167,7 +167,7 @@ func Compare(ctx context.Context, s *volume.Store, before, after volume.Root, na
 // file with a new number, for a program that still has it open. Programs are
 // held up meanwhile, so it waits no longer for the store than Sync would.
 func (f *FS) Revive(ctx context.Context, earlier *FS, ino uint64) (revived uint64, err error) {
-	ctx, cancel := context.WithTimeout(ctx, f.writer.SyncTimeout())
+	ctx, cancel := f.writer.WithSyncTimeout(ctx)
 	defer cancel()
 	n, err := earlier.Stat(ctx, ino)
 	if err == nil {

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"wsfs/internal/pack"
+	"wsfs/internal/store"
 )
 
 // commitLoop merges layers into the tree until the writer ends.
@@ -25,6 +26,7 @@ func (w *Writer) commitLoop() {
 			continue
 		}
 		failures++
+		store.Report(w.events.From(w.ctx), store.Wasted)
 		w.backOff(err, failures)
 		w.commitNow.send()
 	}
@@ -83,7 +85,7 @@ func (w *Writer) commitFrozen(ctx context.Context, change edit) (err error) {
 	out, done := w.startUpload(ctx)
 	defer done()
 	if frozen != nil {
-		if root, err = w.store.merge(ctx, out, root, frozen, w.noteLoss); err != nil {
+		if root, err = w.store.merge(w.events.From(ctx), out, root, frozen, w.noteLoss); err != nil {
 			return err
 		}
 	}
@@ -134,9 +136,10 @@ func (w *Writer) headChanged() {
 // until done is called. By then the head must refer to what is to be kept.
 func (w *Writer) startUpload(ctx context.Context) (out *pack.Writer, done func()) {
 	epoch := uint64(w.epoch)
+	ctx = w.events.From(ctx)
 	out = w.store.packs.NewWriter(ctx,
 		func() pack.ID { return pack.ID{Epoch: epoch, Seq: w.nextPack.Add(1) - 1} },
-		func() { w.uploaded.Add(1) })
+		func() { store.Report(ctx, store.Stored) })
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.uploading[out] = w.nextPack.Load()

@@ -87,11 +87,14 @@ type layer struct {
 	// log holds the first records, each after its length, up to number logged.
 	log    []byte
 	logged uint64
+	// keptBytes and keptLast are len(log) and logged at the last keepLog.
+	keptBytes int
+	keptLast  uint64
 }
 
 // newLayer returns an empty layer that follows record number after.
 func newLayer(usage Usage, after uint64) *layer {
-	return &layer{usage: usage, last: after, logged: after}
+	return &layer{usage: usage, last: after, logged: after, keptLast: after}
 }
 
 func (l *layer) empty() bool { return l.bytes == 0 }
@@ -120,14 +123,22 @@ func (l *layer) count(head, tail []byte) {
 	if size := len(head) + len(tail); l.logged == l.last && len(l.log)+size <= maxLog {
 		l.log = append(append(binary.AppendUvarint(l.log, uint64(size)), head...), tail...)
 		l.logged++
+	} else {
+		// The layer needs a commit now. Until that ends, each renewal of the lease
+		// repeats the log and competes with the upload, so keep it short.
+		l.log, l.logged = l.log[:l.keptBytes], l.keptLast
 	}
 	l.last++
 }
+
+// keepLog marks the log so far as needed by a head or by a caller of Sync.
+func (l *layer) keepLog() { l.keptBytes, l.keptLast = len(l.log), l.logged }
 
 // layerOfLog applies a head's log, whose last record has number applied.
 func layerOfLog(log []byte, usage Usage, applied uint64) (*layer, error) {
 	l := newLayer(usage, applied)
 	l.log = slices.Clip(log)
+	l.keepLog()
 	src := bytes.NewReader(log)
 	for in := wire.NewReader(log); in.Len() > 0; {
 		payload := in.Bytes()

@@ -75,7 +75,8 @@ func (w *Writer) worthPublishing() bool {
 }
 
 // inlineLog returns the longest run of records after the tree that a head can
-// carry, and the number of the last. That number never goes back.
+// carry, and the number of the last. That number never goes back past what
+// was published or synced.
 func (w *Writer) inlineLog() (parts [2][]byte, applied uint64) {
 	if w.frozen != nil {
 		if parts[0] = w.frozen.log; w.frozen.logged < w.frozen.last {
@@ -90,6 +91,7 @@ func (w *Writer) inlineLog() (parts [2][]byte, applied uint64) {
 func (w *Writer) nextHead() *Head {
 	w.head.Seq++
 	h := w.head
+	w.active.keepLog()
 	log, applied := w.inlineLog()
 	if h.Root != w.base || h.Applied != applied {
 		h.Committed = time.Now().UTC()
@@ -114,9 +116,13 @@ func (w *Writer) publish(last *round) error {
 	w.mu.Lock()
 	h, version, merged, served := w.nextHead(), w.version, w.merged, w.waiting
 	w.waiting = 0
+	ctx := w.ctx
+	if !w.published.reaches(progress{h.Applied, version}) {
+		ctx = w.events.From(ctx) // a mere renewal brings no waiter any nearer
+	}
 	w.mu.Unlock()
 
-	found, err := w.store.putHead(w.ctx, h)
+	found, err := w.store.putHead(ctx, h)
 	if errors.Is(err, store.ErrConflict) {
 		if found.Epoch != w.epoch {
 			return w.replacedBy(found)

@@ -7,11 +7,12 @@ import (
 	"time"
 
 	"wsfs/internal/pack"
+	"wsfs/internal/store"
 )
 
 // Sync returns once the store has every change made before the call. Callers
-// at the same time share one PUT. After Options.SyncTimeout it fails with a
-// *NotDurableError.
+// at the same time share one PUT. Once no bytes have moved for
+// Options.SyncTimeout, it fails with a *NotDurableError.
 func (w *Writer) Sync(ctx context.Context) error {
 	if err := w.sync(ctx); err != nil {
 		return err
@@ -36,6 +37,7 @@ func (w *Writer) sync(ctx context.Context) error {
 		return pack.ErrWouldWait
 	}
 	w.wanted = goal
+	w.active.keepLog()
 	w.waiting++
 	if _, applied := w.inlineLog(); applied < goal.applied || len(w.active.log) > min(commitLog*max(1, w.waiting/3), maxLog/2) {
 		w.commitNow.send()
@@ -66,18 +68,22 @@ func (w *Writer) Commit(ctx context.Context) error {
 	return w.awaitStore(ctx, func() bool { return w.trimmed >= goal && w.published.version >= version })
 }
 
-// awaitStore is await with the deadline and the error of Sync. A store that is
-// slow but keeps accepting data does not run into the deadline.
-func (w *Writer) awaitStore(ctx context.Context, done func() bool) error {
-	var err error
-	for uploaded := w.uploaded.Load(); ; uploaded = w.uploaded.Load() {
-		timed, cancel := context.WithTimeoutCause(ctx, w.opts.SyncTimeout, errStalled)
-		err = w.await(timed, done)
+// WithSyncTimeout returns a context that ends once neither the Writer's requests
+// nor those under the context have made progress for Options.SyncTimeout.
+func (w *Writer) WithSyncTimeout(ctx context.Context) (context.Context, context.CancelFunc) {
+	ctx, cancel := store.WithIdleTimeout(ctx, w.opts.SyncTimeout, errStalled)
+	stop := w.events.To(ctx)
+	return ctx, func() {
+		stop()
 		cancel()
-		if !errors.Is(err, errStalled) || w.uploaded.Load() == uploaded {
-			break
-		}
 	}
+}
+
+// awaitStore is await with the deadline and the error of Sync.
+func (w *Writer) awaitStore(ctx context.Context, done func() bool) error {
+	ctx, cancel := w.WithSyncTimeout(ctx)
+	defer cancel()
+	err := w.await(ctx, done)
 	if err == nil {
 		return nil
 	}

@@ -9,6 +9,7 @@ import (
 
 	"wsfs/internal/journal"
 	"wsfs/internal/pack"
+	"wsfs/internal/store"
 )
 
 const (
@@ -47,8 +48,8 @@ type Writer struct {
 	nextPack      atomic.Uint32
 	recoveryTried chan struct{} // closed once a lost lease has been dealt with
 	stopped       sync.Once
-	unmeter       func()       // takes it out of the metrics; nil until start
-	uploaded      atomic.Int64 // counts the packs that the store has accepted
+	unmeter       func()      // takes it out of the metrics; nil until start
+	events        store.Relay // of the requests that bring the store up to date
 
 	// All below is guarded by overlay.mu.
 	journal   *journal.Journal
