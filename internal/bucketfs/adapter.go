@@ -316,7 +316,13 @@ func (a *adapter) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
 	if a.opts.ReadOnly {
 		return fuse.ENOSYS // which saves a round trip at every later close
 	}
-	return a.onHandle(&in.InHeader, in.Fh, false, func(ctx context.Context, h *handle) error { return a.flush(ctx, h, false) })
+	return a.onHandle(&in.InHeader, in.Fh, false, func(ctx context.Context, h *handle) error {
+		killed := in.Unused == FlushKilled
+		if a.setKilled(h, killed); killed {
+			return nil
+		}
+		return a.flush(ctx, h, false)
+	})
 }
 
 func (a *adapter) Fsync(_ <-chan struct{}, in *fuse.FsyncIn) fuse.Status {

@@ -194,7 +194,7 @@ func (h *history) add(s step) {
 		h.problems.note(news)
 	}
 	h.problems.More = h.problems.More || s.Problems.More
-	h.copies = append(h.copies, s.Copies...)
+	h.copies = latestCopies(append(h.copies, s.Copies...))
 }
 
 // state uses the history up. A draft's file has the last word on its size, since

@@ -104,8 +104,8 @@ func TestSavedFilesAreUploadedOnce(t *testing.T) {
 		return &kernel{Conn: c, t: t}
 	}
 	for range 2 {
-		if err := resume().Publish(t.Context()); !errors.Is(err, store.ErrConflict) {
-			t.Errorf("Publish: %v", err)
+		if err := resume().Sync(t.Context()); !errors.Is(err, store.ErrConflict) {
+			t.Errorf("Sync: %v", err)
 		}
 		expect(t, "the bucket", o.objects(), "both=theirs both.conflict=ours file=half")
 	}

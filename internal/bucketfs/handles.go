@@ -19,7 +19,8 @@ const (
 type handleFacts struct {
 	Request  uint64   `json:"request,omitempty"` // that opened it
 	Write    bool     `json:"write,omitempty"`
-	Diverted bool     `json:"diverted,omitempty"` // its writes go to a conflict copy
+	Diverted bool     `json:"diverted,omitempty"` // its writes go to a conflict copy or a partial copy
+	Killed   bool     `json:"killed,omitempty"`   // the last process to close it was killed
 	Listing  *listing `json:"listing,omitempty"`  // of a directory
 }
 
@@ -72,6 +73,10 @@ func (c *Conn) closeHandle(id uint64) {
 	if h.node.handles--; h.Write {
 		h.node.writers--
 	}
+	if h.Killed && h.node.writers == 0 {
+		h.node.Interrupted = true
+		c.touch(h.node)
+	}
 	if h.Listing != nil {
 		c.listings--
 		c.setListing(h, listing{})
@@ -93,6 +98,9 @@ func (c *Conn) open(ctx context.Context, request uint64, n *node, flags uint32) 
 		return 0, syscall.EROFS
 	case ctx == pack.NoWait:
 		return 0, pack.ErrWouldWait
+	}
+	if err := c.setAside(ctx, n); err != nil {
+		return 0, err
 	}
 	if id, err = c.openHandle(ctx, request, n, writes(flags)); err != nil || !truncates {
 		return id, err

@@ -56,7 +56,12 @@ func (c *Conn) change(ctx context.Context, in *intent, places ...place) error {
 		}
 		return earlier.err
 	} else if c.marked(in.Request) {
-		return nil
+		return c.locked(func() error {
+			if n := places[len(places)-1].child(); n != nil && n.Unremoved == in.Request {
+				return syscall.EIO // Status has the cause
+			}
+			return nil
+		})
 	}
 	release, err := c.claim(ctx, exclusive, places...)
 	if err != nil {

@@ -55,6 +55,8 @@ type facts struct {
 	Interrupted bool `json:"interrupted,omitempty"`
 	// Refused is the last request that was not allowed to rename over it.
 	Refused uint64 `json:"refused,omitempty"`
+	// Unremoved is the last request that renamed it and could not remove its old key.
+	Unremoved uint64 `json:"unremoved,omitempty"`
 }
 
 type node struct {

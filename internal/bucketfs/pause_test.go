@@ -18,7 +18,6 @@ import (
 
 	"wsfs/internal/fuseconn"
 	"wsfs/internal/hostmount"
-	"wsfs/internal/store"
 	"wsfs/internal/testenv"
 )
 
@@ -189,11 +188,9 @@ func TestPause(t *testing.T) {
 	// A fork that is stopped without ever running.
 	fork := again()
 	defer fork.Close()
-	if err := fork.Publish(t.Context()); !errors.Is(err, store.ErrConflict) {
-		t.Errorf("the fork's Publish: %v", err)
-	}
-	check(t, fork.Publish(t.Context()))
-	expect(t, "the bucket", p.objects(), fmt.Sprintf(others, "cwd/half=123 cwd/half.conflict=12"))
+	_, err := fork.Rescue(t.Context())
+	check(t, err)
+	expect(t, "the bucket", p.objects(), fmt.Sprintf(others, "cwd/half=123 cwd/half.partial=12"))
 	left, err := os.ReadDir(fork.opts.Dir)
 	check(t, err)
 	expect(t, "files left in the spool", len(left), 0)

@@ -153,7 +153,7 @@ func (c *Conn) divert(n *node, name string) {
 	c.attach(n, place{dir, name})
 	n.Misnamed = true
 	for _, h := range c.handles {
-		if h.node == n && h.Write {
+		if h.node == n {
 			h.Diverted = true
 			c.touchHandle(h)
 		}
@@ -171,7 +171,7 @@ func (c *Conn) flush(ctx context.Context, h *handle, sync bool) error {
 		}
 	}
 	return c.locked(func() error {
-		if h.Diverted {
+		if h.Diverted && (sync || h.Write) {
 			return syscall.ESTALE
 		}
 		return nil
@@ -272,11 +272,24 @@ func (c *Conn) sync(ctx context.Context, open bool) error {
 }
 
 // Publish is Sync for when the kernel is gone for good. It empties Options.Dir
-// unless a file cannot be uploaded, and may be repeated.
+// unless a file cannot be uploaded, and may be repeated. Its error also says where
+// the partial copies are.
 func (c *Conn) Publish(ctx context.Context) error {
-	if err := c.drainRequests(ctx); err != nil {
+	err := c.drainRequests(ctx)
+	if err != nil {
 		return err
 	}
+	err = c.publishAll(ctx)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, k := range c.copies {
+		err = errors.Join(err, errors.New(k.String()))
+	}
+	return err
+}
+
+// publishAll closes every handle and uploads every file, once the requests are drained.
+func (c *Conn) publishAll(ctx context.Context) error {
 	c.mu.Lock()
 	for id := range c.handles {
 		c.closeHandle(id)

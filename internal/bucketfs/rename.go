@@ -191,6 +191,8 @@ func (m *move) finish(removal error) error {
 	if m.tidy(m.source); removal == nil {
 		return nil
 	}
+	m.source.Unremoved = m.in.Request
+	m.touch(m.source)
 	m.dropName(m.from)
 	m.dropName(m.to)
 	err := fmt.Errorf("%q was copied to %q, but not removed: %w", m.bucket.url(m.fromKey), m.bucket.url(m.toKey), removal)

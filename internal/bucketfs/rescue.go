@@ -25,6 +25,10 @@ const (
 	partialNames = 8
 )
 
+// FlushKilled, in the field of a FLUSH request that the kernel leaves unused, says
+// that the file is closed because its process was killed. A guest's relay sets it.
+const FlushKilled = 1
+
 // Kept says where a file went that could not take the place of its object. Both
 // fields are s3:// URLs.
 type Kept struct {
@@ -61,11 +65,35 @@ func (c *Conn) Interrupt() {
 	}
 }
 
+// setKilled notes whether a close is that of a killed process. Such a close uploads
+// nothing. Unless a living process closes the same handle later, as a parent does
+// whose child had inherited it, the file becomes a partial copy at its release.
+func (c *Conn) setKilled(h *handle, killed bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if h.Write && h.Killed != killed {
+		h.Killed = killed
+		c.touchHandle(h)
+	}
+}
+
+// setAside stores what a killed writer has left of a file before anybody opens it
+// again, so that the name leads to the object and not to half a file.
+func (c *Conn) setAside(ctx context.Context, n *node) error {
+	c.mu.Lock()
+	left := n.Interrupted && n.writers == 0
+	c.mu.Unlock()
+	if !left {
+		return nil
+	}
+	return c.claimed(ctx, exclusive, place{node: n}, func() error { return c.publish(ctx, n) })
+}
+
 // Rescue is Publish for a connection whose programs were ended without closing their
 // files. A file that is still open becomes a partial copy, NAME.partial-XXXXXXXX, and
 // its object stays as it is. A file that was closed goes to its own name.
 //
-// It returns every partial copy made since Interrupt, and the conflict copies that it
+// It returns every partial copy that the mount has made, and the conflict copies that it
 // made itself, even with an error. The error names each file that is not stored.
 // Repeating it, also on another Conn from the same saved state, makes no second copy
 // and gives the same list.
@@ -75,7 +103,7 @@ func (c *Conn) Rescue(ctx context.Context) ([]Kept, error) {
 	err := drainErr
 	if err == nil {
 		c.Interrupt()
-		err = c.Publish(ctx) // a conflict copy is an error to it, and none here
+		err = c.publishAll(ctx) // a conflict copy is an error to it, and none here
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -98,10 +126,13 @@ func notStored(urls []string, cause error) error {
 
 // noteCopy adds to the list that Rescue returns.
 func (c *Conn) noteCopy(k Kept) {
-	if c.copies = append(c.copies, k); c.trail.changing() {
+	if c.copies = latestCopies(append(c.copies, k)); c.trail.changing() {
 		c.trail.next.Copies = append(c.trail.next.Copies, k)
 	}
 }
+
+// latestCopies bounds that list. It has room for all that one Rescue can make.
+func latestCopies(all []Kept) []Kept { return all[max(len(all)-maxDrafts, 0):] }
 
 // publishPartial is publish for an interrupted file, which becomes its own partial
 // copy. The caller has an exclusive claim.
