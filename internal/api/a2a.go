@@ -73,15 +73,24 @@ type a2aResult struct {
 	Files     []struct{} `json:"files"`
 }
 
+// note adds a line of ours to stderr, since the protocol has no other place for one.
+func (r *a2aResult) note(text string) {
+	if r.Stderr != "" && !strings.HasSuffix(r.Stderr, "\n") {
+		r.Stderr += "\n"
+	}
+	r.Stderr += text + "\n"
+}
+
 func (s *server) a2aRoutes() {
 	a := &a2a{server: s}
 	a2aRoute(s, "create", "POST /a2a/v1/sandboxes", func(ctx context.Context, _ string, in a2aCreate) (any, error) {
 		box, err := s.Manager.Create(ctx, in.noted(ctx, in.Name))
 		if err == nil && ctx.Err() != nil {
 			// Nobody knows of it, and it would hold its workspace for ever.
-			err = errors.Join(ctx.Err(), s.Manager.Remove(context.WithoutCancel(ctx), box.Name, false))
+			_, err = s.Manager.Delete(context.WithoutCancel(ctx), box.Name, client.DeleteOptions{ID: box.ID})
+			err = errors.Join(ctx.Err(), err)
 		}
-		return map[string]string{"name": box.Name}, err
+		return map[string]string{"name": box.Name, "id": box.ID}, err
 	})
 	a2aRoute(s, "list", "GET /a2a/v1/sandboxes", func(ctx context.Context, _ string, _ struct{}) (any, error) {
 		boxes, err := s.Manager.List(ctx)
@@ -92,7 +101,8 @@ func (s *server) a2aRoutes() {
 		return names, err
 	})
 	a2aRoute(s, "delete", "DELETE /a2a/v1/sandboxes/{name}", func(ctx context.Context, name string, _ struct{}) (any, error) {
-		return struct{}{}, ignoreMissing(s.Manager.Remove(context.WithoutCancel(ctx), name, false))
+		removal, err := s.Manager.Delete(context.WithoutCancel(ctx), name, client.DeleteOptions{})
+		return removal, ignoreMissing(err)
 	})
 	a2aRoute(s, "exec", "POST /a2a/v1/sandboxes/{name}/exec", func(ctx context.Context, name string, in a2aExec) (any, error) {
 		argv := append([]string{in.Cmd}, in.Args...)
@@ -174,27 +184,21 @@ func (in a2aSpec) noted(ctx context.Context, name string) client.Spec {
 func (a *a2a) run(ctx context.Context, name string, argv []string, timeout float64) (a2aResult, error) {
 	result, err := a.runForeign(ctx, name, client.Command{Argv: argv, TimeoutSeconds: timeout})
 	out := a2aResult{string(result.Stdout), string(result.Stderr), result.ExitCode, result.Truncated, []struct{}{}}
-	note := func(text string) {
-		if out.Stderr != "" && !strings.HasSuffix(out.Stderr, "\n") {
-			out.Stderr += "\n"
-		}
-		out.Stderr += text + "\n"
-	}
 	if result.Truncated {
-		note(truncatedNote)
+		out.note(truncatedNote)
 	}
 	switch code := client.CodeOf(err); {
 	case code == client.CodeNoCommand:
 		out.ExitCode = exitNoCommand
-		note("snapd: " + err.Error())
+		out.note("snapd: " + err.Error())
 	case code == client.CodeCannotRun:
 		out.ExitCode = exitCannotRun
-		note("snapd: " + err.Error())
+		out.note("snapd: " + err.Error())
 	case err != nil:
 		return out, err
 	case result.TimedOut:
 		out.ExitCode = exitTimedOut
-		note("snapd: the command timed out")
+		out.note("snapd: the command timed out")
 	}
 	return out, nil
 }
@@ -213,10 +217,15 @@ func (a *a2a) oneShot(ctx context.Context, prefix string, in a2aOneShot, argv ..
 		defer done()
 	}
 	lasting := context.WithoutCancel(ctx)
-	if _, err = a.Manager.Create(lasting, spec); err == nil {
+	box, err := a.Manager.Create(lasting, spec)
+	if err == nil {
 		result, err = a.run(ctx, spec.Name, argv, in.Timeout)
 	}
-	if failed := ignoreMissing(a.Manager.Remove(lasting, spec.Name, false)); failed != nil {
+	removal, failed := a.Manager.Delete(lasting, spec.Name, client.DeleteOptions{ID: box.ID})
+	for _, notice := range removal.Notices {
+		result.note("snapd: " + notice)
+	}
+	if ignoreMissing(failed) != nil {
 		a.log.Warn("cannot remove the sandbox of a one-shot", "sandbox", spec.Name, "error", failed)
 		err = errors.Join(err, fmt.Errorf("remove its sandbox: %w", failed))
 	}

@@ -4,10 +4,12 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"strings"
 
 	"golang.org/x/sync/errgroup"
 
 	"wsfs/client"
+	"wsfs/internal/lru"
 	"wsfs/internal/msb"
 	"wsfs/internal/repl"
 	"wsfs/internal/turns"
@@ -26,6 +28,9 @@ const (
 
 	// measuredAtOnce is how many guests one call asks for their figures at a time.
 	measuredAtOnce = 16
+
+	// maxShared bounds the unnamed sandboxes whose clients are counted.
+	maxShared = 10_000
 )
 
 // microsandbox serves the protocol of package msb.
@@ -33,10 +38,15 @@ type microsandbox struct {
 	*server
 	interpreters repl.Interpreters
 	changes      turns.Queues // a start or stop looks at a sandbox before it acts
+	// otherClients counts, by an unnamed sandbox's ID, the starts that found it and
+	// that no stop has followed. Only the last stop removes it.
+	otherClients *lru.Cache[string, int]
 }
 
 func (s *server) microsandboxRoutes() {
-	s.mux.Handle("POST /api/v1/rpc", &microsandbox{server: s, interpreters: repl.Interpreters{Manager: s.Manager}})
+	s.mux.Handle("POST /api/v1/rpc", &microsandbox{
+		server: s, interpreters: repl.Interpreters{Manager: s.Manager}, otherClients: lru.New[string, int](maxShared, nil),
+	})
 }
 
 func (s *microsandbox) ServeHTTP(w http.ResponseWriter, r *http.Request) {
@@ -113,13 +123,14 @@ func (s *microsandbox) start(ctx context.Context, call *msb.Request) error {
 		if e.Labels = spec.Labels; call.Unnamed() {
 			spec.ExpirePausedSeconds = expireUnnamedSeconds
 		}
-		_, err = s.Manager.Create(context.WithoutCancel(ctx), spec)
+		box, err = s.Manager.Create(context.WithoutCancel(ctx), spec)
 		if err == nil && ctx.Err() != nil && call.Unnamed() {
 			// A client does not stop what it has not seen start.
-			if err = s.Manager.Remove(context.WithoutCancel(ctx), name, false); err == nil {
+			if _, err = s.Manager.Delete(context.WithoutCancel(ctx), name, client.DeleteOptions{ID: box.ID}); err == nil {
 				err = ctx.Err()
 			}
 		}
+		return err
 	case err != nil:
 	case madeByStart(box) && config.Image != "" && config.Image != box.Image:
 		err = newProblem(client.CodeExists, "sandbox %s was made from the image %s; choose another name, or run `snapd rm %[1]s`", name, box.Image)
@@ -128,6 +139,10 @@ func (s *microsandbox) start(ctx context.Context, call *msb.Request) error {
 	default:
 		_, err = s.Manager.Start(ctx, name)
 	}
+	if err == nil && call.Unnamed() {
+		others, _ := s.otherClients.Get(box.ID)
+		s.otherClients.Add(box.ID, others+1, 1)
+	}
 	return err
 }
 
@@ -135,16 +150,25 @@ func (s *microsandbox) start(ctx context.Context, call *msb.Request) error {
 func (s *microsandbox) stop(ctx context.Context, call *msb.Request) (string, error) {
 	box, err := s.Manager.Get(ctx, call.Name())
 	entryOf(ctx).Labels = box.Labels
+	others, _ := s.otherClients.Get(box.ID)
+	var notices []string
 	switch {
 	case err != nil:
 	case !madeByStart(box):
 		return fmt.Sprintf("Sandbox %s was not made by sandbox.start, and is left as it is", call.Sandbox), nil
+	case others > 0:
+		s.otherClients.Add(box.ID, others-1, 1)
+		return fmt.Sprintf("Sandbox %s was started by another client too, and is left as it is", call.Sandbox), nil
 	case call.Unnamed():
-		err = s.Manager.Remove(ctx, box.Name, false)
+		var removal client.Removal
+		removal, err = s.Manager.Delete(ctx, box.Name, client.DeleteOptions{ID: box.ID})
+		notices = append(removal.Notices, "it had no name of its own, so its files are removed")
 	case box.State != client.Lost:
-		_, err = s.Manager.Stop(ctx, box.Name)
+		box, err = s.Manager.Stop(ctx, box.Name)
+		notices = box.Notices
 	}
-	return fmt.Sprintf("Sandbox %s stopped successfully", call.Sandbox), ignoreMissing(err)
+	stopped := fmt.Sprintf("Sandbox %s stopped successfully", call.Sandbox)
+	return strings.Join(append([]string{stopped}, notices...), "; "), ignoreMissing(err)
 }
 
 func (s *microsandbox) runCode(ctx context.Context, call *msb.Request) (any, error) {

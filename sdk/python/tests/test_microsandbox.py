@@ -75,6 +75,13 @@ def test_python_keeps_its_state(python, client):
     assert python.run("'a' * x") == ("'aaaaaa'", "")
 
 
+def test_a_second_client_does_not_remove_an_unnamed_sandbox(snapd, wait, python):
+    python.run("mine = 1")
+    with Box(snapd, wait, PythonSandbox, name=python.name) as visitor:
+        assert visitor.run("mine") == ("1", "")
+    assert python.run("mine") == ("1", "")
+
+
 def test_python_is_not_confused(python):
     assert "EOFError" in python.run("input()")[1]
     assert python.run("import os; os.system('cat; echo child; echo err >&2')") == ("child\n0", "err")
