@@ -21,7 +21,11 @@ type monitor struct {
 // command runs do on a connection of its own, which ends with ctx. A command
 // that was given up can thus never be taken for the answer to the next.
 func (m *machine) command(ctx context.Context, do func(*monitor) error) error {
-	conn, err := m.DialSocket(ctx, monitorSocket)
+	return m.commandOn(ctx, monitorSocket, do)
+}
+
+func (m *machine) commandOn(ctx context.Context, socket string, do func(*monitor) error) error {
+	conn, err := m.DialSocket(ctx, socket)
 	if err != nil {
 		return fmt.Errorf("connect to QEMU: %w", err)
 	}
@@ -43,6 +47,16 @@ func (m *machine) command(ctx context.Context, do func(*monitor) error) error {
 
 func (q *monitor) run(command string, args object, result any) error {
 	return q.exchange(command, args, nil, result)
+}
+
+// awaitEvent returns when QEMU next reports an event of that name.
+func (q *monitor) awaitEvent(name string) error {
+	for {
+		var message struct{ Event string }
+		if err := q.dec.Decode(&message); err != nil || message.Event == name {
+			return err
+		}
+	}
 }
 
 // sendFile gives QEMU a descriptor under a name.

@@ -2,6 +2,7 @@
 package qemu
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -22,11 +23,17 @@ const (
 	// panics if it runs out.
 	streamMemoryMiB = 4
 	leastMemoryMiB  = 128
+
+	// Before 11.1, QEMU let a guest make every virtio queue 1,024 entries long. A QEMU
+	// that has this property loads the state of such a guest only if it is set.
+	queueSizeProperty = "x-override-queue-size"
 )
 
 type driver struct {
 	path     string
 	platform vmm.Platform
+
+	hasQueueSizeProperty bool
 }
 
 // New returns a driver for the QEMU on PATH, which boots VMs with a CPU model.
@@ -50,7 +57,11 @@ func New(ctx context.Context, kvm bool, cpuModel string) (vmm.Driver, error) {
 	if platform, err = vmm.HostProcessor().Complete(platform); err != nil {
 		return nil, err
 	}
-	return &driver{path: path, platform: platform}, nil
+	properties, err := exec.CommandContext(ctx, path, "-device", "virtio-mmio,help").Output()
+	if err != nil {
+		return nil, fmt.Errorf("%s -device virtio-mmio,help: %w", path, err)
+	}
+	return &driver{path: path, platform: platform, hasQueueSizeProperty: bytes.Contains(properties, []byte(queueSizeProperty))}, nil
 }
 
 func (d *driver) Platform() vmm.Platform { return d.platform }
@@ -67,6 +78,8 @@ func (d *driver) CanRestore(saved vmm.Platform) error {
 	return nil
 }
 
+func (d *driver) Restored(saved vmm.Platform) vmm.Platform { return saved.RestoredOn(d.platform) }
+
 func (d *driver) Boot(ctx context.Context, dir string, shape vmm.Shape) (vmm.Machine, error) {
 	if need := leastMemoryMiB + streamMemoryMiB*shape.Streams; shape.MemoryMiB < need {
 		return nil, fmt.Errorf("on QEMU, a guest with this many mounts needs %d MiB; give it more memory, or fewer mounts", need)
@@ -78,7 +91,7 @@ func (d *driver) Boot(ctx context.Context, dir string, shape vmm.Shape) (vmm.Mac
 		// speculate, so the defences against that would only cost time.
 		cmdline += fmt.Sprintf(" tsc_early_khz=%d tsc=reliable mitigations=off", tscKHz())
 	}
-	args := append(hardware(shape, d.platform), "-kernel", vmm.KernelFile, "-initrd", vmm.InitrdFile, "-append", cmdline)
+	args := append(d.hardware(shape, d.platform), "-kernel", vmm.KernelFile, "-initrd", vmm.InitrdFile, "-append", cmdline)
 	m, err := d.start(ctx, dir, args)
 	if err != nil {
 		return nil, err
@@ -90,18 +103,21 @@ func (d *driver) Restore(ctx context.Context, dir string, shape vmm.Shape, saved
 	if err := d.CanRestore(saved); err != nil {
 		return nil, err
 	}
-	devices, err := os.Open(filepath.Join(dir, vmm.DevicesFile))
+	state, err := os.ReadFile(filepath.Join(dir, vmm.DevicesFile))
 	if err != nil {
 		return nil, err
 	}
-	defer devices.Close()
+	firmware, err := placeFirmware(dir, state)
+	if err != nil {
+		return nil, err
+	}
 	// The kernel is in RAM already, but its boot ROM is part of the device state.
-	args := append(hardware(shape, saved), "-option-rom", "linuxboot_dma.bin", "-incoming", "defer")
+	args := slices.Concat(d.hardware(shape, saved), firmware, []string{"-option-rom", "linuxboot_dma.bin", "-incoming", "defer"})
 	m, err := d.start(ctx, dir, args)
 	if err != nil {
 		return nil, err
 	}
-	if err = m.migrate(ctx, "migrate-incoming", devices); err == nil {
+	if err = m.load(ctx, state); err == nil {
 		err = m.Continue(ctx)
 	}
 	if err != nil {
@@ -123,7 +139,7 @@ var baselines = map[string]string{
 }
 
 // hardware describes the machine. Saved VMs depend on every device here.
-func hardware(shape vmm.Shape, p vmm.Platform) []string {
+func (d *driver) hardware(shape vmm.Shape, p vmm.Platform) []string {
 	accel, cpu := "tcg,tb-size=256", cpuEmulated
 	if p.Accelerator == vmm.KVM {
 		accel, cpu = "kvm", "host"
@@ -138,12 +154,17 @@ func hardware(shape vmm.Shape, p vmm.Platform) []string {
 		"-accel", accel, "-cpu", cpu, "-smp", strconv.Itoa(shape.CPUs), "-m", strconv.Itoa(shape.MemoryMiB),
 		"-object", fmt.Sprintf("memory-backend-file,id=ram,size=%dM,mem-path=%s,share=on", shape.MemoryMiB, vmm.MemoryFile),
 		"-qmp", "unix:" + monitorSocket + ",server=on,wait=off",
+		"-qmp", "unix:" + eventSocket + ",server=on,wait=off",
 		"-global", "virtio-mmio.force-legacy=false",
 		"-drive", "if=none,id=image,format=raw,readonly=on,file=" + vmm.ImageFile,
 		"-device", "virtio-blk-device,drive=image",
-		"-drive", "if=none,id=disk,format=raw,discard=unmap,werror=report,file=" + vmm.DiskFile,
+		// With this cache, a guest's flush syncs the file. For werror, see retryFailedWrites.
+		"-drive", "if=none,id=disk,format=raw,discard=unmap,cache=writeback,werror=stop,file=" + vmm.DiskFile,
 		"-device", "virtio-blk-device,drive=disk",
 		"-device", fmt.Sprintf("virtio-serial-device,max_ports=%d", shape.Streams+1),
+	}
+	if d.hasQueueSizeProperty {
+		args = append(args, "-global", "virtio-mmio."+queueSizeProperty+"=1024")
 	}
 	for stream := range shape.Streams {
 		args = append(args,
