@@ -68,11 +68,19 @@ func build(name string) (string, error) {
 		return "", err
 	}
 	path := filepath.Join(dir, name)
-	cmd := exec.Command("go", "build", "-buildvcs=false", "-ldflags=-s", "-o", path, "./cmd/"+name)
-	cmd.Dir = root
-	cmd.Env = append(append([]string{}, startEnv...), "CGO_ENABLED=0", "PWD="+root)
+	return path, goBuild(root, path, "./cmd/"+name)
+}
+
+func goBuild(module, output string, packages ...string) error {
+	return runIn(module, "go", append([]string{"build", "-buildvcs=false", "-ldflags=-s", "-o", output}, packages...)...)
+}
+
+// runIn runs a program in dir, with the environment that this process started with.
+func runIn(dir, program string, args ...string) error {
+	cmd := exec.Command(program, args...)
+	cmd.Dir, cmd.Env = dir, append(append([]string{}, startEnv...), "CGO_ENABLED=0", "PWD="+dir)
 	if out, err := cmd.CombinedOutput(); err != nil {
-		return "", fmt.Errorf("build ./cmd/%s: %w\n%s", name, err, out)
+		return fmt.Errorf("%s %q: %w\n%s", program, args, err, out)
 	}
-	return path, nil
+	return nil
 }
