@@ -39,6 +39,10 @@ func TestWrongDriverSettingsAreRefused(t *testing.T) {
 		{2, "--jailer j", "--jailer-user"},
 		{2, "--jailer j --jailer-user 0:0", "above 0"},
 		{2, "--jailer j --jailer-user nobody", "UID:GID"},
+		{2, "--driver qemu --older-firecracker f", "--driver qemu"},
+		{2, "--older-jailer j", "--older-firecracker"},
+		{2, "--jailer j --jailer-user 1:1 --older-firecracker f", "--older-jailer"},
+		{1, "--firecracker " + recent + " --older-firecracker " + old + ".missing", "--older-firecracker: find Firecracker"},
 		{1, "--firecracker " + old + ".missing", "no such file"},
 		{1, "--firecracker " + old, "1.16 or later"},
 		{1, "--firecracker " + recent + " --jailer " + old + " --jailer-user 1:1", "one release"},
@@ -66,4 +70,12 @@ func TestAFirecrackerThatCannotBootIsPassedOver(t *testing.T) {
 	}
 	contains(t, shell().fails(1, "serve", "--listen", "127.0.0.1:0", "--driver", "firecracker"), "out of order")
 	equal(t, "tries, once there is no other choice", starts(), 2)
+}
+
+func TestDoctorFindsAQEMUThatBootsButCannotRestore(t *testing.T) {
+	t.Parallel()
+	s := newShell(t, testenv.Dir(t), firstOnPath(wrapQEMU(t, "echo out of order; exit 1")))
+	o := s.try(nil, "snapd", "doctor", "--driver", "qemu", "--accel", "tcg")
+	equal(t, "doctor's status", o.status, 1)
+	contains(t, o.stdout, "FAIL", "could not be restored", "out of order")
 }

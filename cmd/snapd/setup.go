@@ -77,12 +77,14 @@ func (f *hostFlags) register(flags *pflag.FlagSet) {
 	flags.StringVar(&o.Firecracker.Path, "firecracker", "", "the `PATH` of Firecracker ($SNAPD_FIRECRACKER; default from $PATH)")
 	flags.StringVar(&o.Firecracker.Jailer, "jailer", "", "run Firecracker under the jailer at this `PATH`; needs root")
 	flags.StringVar(&f.jailerUser, "jailer-user", "", "the `UID:GID` that a jailed Firecracker runs as")
+	flags.StringArrayVar(&o.Firecracker.Older, "older-firecracker", nil, "the `PATH` of an earlier Firecracker, for the paused VMs that it saved; repeatable")
+	flags.StringArrayVar(&o.Firecracker.OlderJailers, "older-jailer", nil, "with --jailer, the `PATH` of an earlier Firecracker's own jailer; repeatable")
 }
 
 // check reports wrong usage, and completes the settings.
 func (f *hostFlags) check() error {
 	o := &f.opts
-	jailed := o.Firecracker.Jailer != ""
+	jailed, keepsOlder := o.Firecracker.Jailer != "", len(o.Firecracker.Older) > 0
 	switch {
 	case !slices.Contains([]string{"auto", firecracker.Name, "qemu"}, o.Driver):
 		return cli.Usagef("--driver is auto, firecracker or qemu")
@@ -92,8 +94,10 @@ func (f *hostFlags) check() error {
 		return cli.Usagef("--cpu-model is one of %s", strings.Join(vmm.CPUModels, ", "))
 	case (jailed || o.Driver == firecracker.Name) && o.Accelerator == vmm.TCG:
 		return cli.Usagef("Firecracker needs KVM; --accel tcg is for QEMU")
-	case (jailed || o.Firecracker.Path != "") && o.Driver == "qemu":
-		return cli.Usagef("--firecracker and --jailer do not go with --driver qemu")
+	case (jailed || keepsOlder || o.Firecracker.Path != "") && o.Driver == "qemu":
+		return cli.Usagef("--firecracker, --older-firecracker and --jailer do not go with --driver qemu")
+	case (jailed && keepsOlder) != (len(o.Firecracker.OlderJailers) > 0):
+		return cli.Usagef("--older-jailer is needed if both --jailer and --older-firecracker are given, and only then")
 	case jailed != (f.jailerUser != ""):
 		return cli.Usagef("--jailer and --jailer-user UID:GID need each other")
 	case jailed:
@@ -140,7 +144,7 @@ type finding struct {
 func (f finding) fatal() bool { return !f.OK && !f.Optional }
 
 func (a *app) doctorCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "doctor", Short: "Check what a VM needs, and boot one", Args: cobra.NoArgs}
+	cmd := &cobra.Command{Use: "doctor", Short: "Check what a VM needs, and boot, save and restore one", Args: cobra.NoArgs}
 	var host hostFlags
 	host.register(cmd.Flags())
 	reprobe := cmd.Flags().Bool("probe", false, "try KVM again, whatever was found before")
@@ -212,10 +216,10 @@ func examine(ctx context.Context, flags *hostFlags, reprobe bool) (findings []fi
 		}
 		return describeDriver(host.Health()), nil
 	}) {
-		check("boot", "of a test VM", func() (string, error) {
+		check("boot", "and restore of a test VM", func() (string, error) {
 			began := time.Now()
 			err := host.Check(ctx)
-			return fmt.Sprintf("it answered after %.1f s", time.Since(began).Seconds()), err
+			return fmt.Sprintf("it booted, was saved, and answered after a restore, all in %.1f s", time.Since(began).Seconds()), err
 		})
 	}
 	return findings

@@ -84,10 +84,47 @@ func (h *Host) jailed() bool { return h.opts.Firecracker.Jailer != "" }
 
 var errNoBoot = errors.New("a test VM did not boot")
 
-// Check boots a throw-away VM.
-func (h *Host) Check(ctx context.Context) error { return h.tryBoot(ctx, bootTimeout) }
+// testShape is that of the VMs that only show whether this host works.
+var testShape = vmm.Shape{MemoryMiB: minMemoryMiB, CPUs: 1, Streams: 1}
+
+// Check boots a throw-away VM, saves it, and restores it in a new monitor, as a
+// pause and a resume do.
+func (h *Host) Check(ctx context.Context) error {
+	return h.inTestDir(ctx, func(dir string) error {
+		machine, err := h.bootTestVM(ctx, dir, bootTimeout)
+		if err != nil {
+			return err
+		}
+		ctx, cancel := answerWithin(ctx, bootTimeout)
+		defer cancel()
+		err = machine.Save(ctx)
+		machine.Kill()
+		if err != nil {
+			return fmt.Errorf("a test VM booted, but could not be saved, so no sandbox could pause: %w", err)
+		}
+		if machine, err = h.driver.Restore(ctx, dir, testShape, h.driver.Platform()); err == nil {
+			defer machine.Kill()
+			err = greet(ctx, machine)
+		}
+		if err != nil {
+			return fmt.Errorf("a test VM was saved, but could not be restored, so no sandbox could resume: %w", err)
+		}
+		return nil
+	})
+}
 
 func (h *Host) tryBoot(ctx context.Context, limit time.Duration) error {
+	return h.inTestDir(ctx, func(dir string) error {
+		machine, err := h.bootTestVM(ctx, dir, limit)
+		if err == nil {
+			machine.Kill()
+		}
+		return err
+	})
+}
+
+// inTestDir runs use on a temporary directory with the files that a VM boots from.
+func (h *Host) inTestDir(ctx context.Context, use func(dir string) error) error {
 	parent := os.TempDir()
 	if h.jailed() {
 		parent = h.opts.GuestDir // a jail holds devices, which /tmp often forbids
@@ -100,19 +137,33 @@ func (h *Host) tryBoot(ctx context.Context, limit time.Duration) error {
 	if err := errors.Join(makeDisks(ctx, dir, minDiskBytes), h.placeKernel(dir)); err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("no answer within %v", limit))
+	return use(dir)
+}
+
+// bootTestVM returns a VM whose agent has answered.
+func (h *Host) bootTestVM(ctx context.Context, dir string, limit time.Duration) (vmm.Machine, error) {
+	ctx, cancel := answerWithin(ctx, limit)
 	defer cancel()
-	machine, err := h.driver.Boot(ctx, dir, vmm.Shape{MemoryMiB: minMemoryMiB, CPUs: 1, Streams: 1})
+	machine, err := h.driver.Boot(ctx, dir, testShape)
 	if err != nil {
-		return fmt.Errorf("%w: %w", errNoBoot, err)
+		return nil, fmt.Errorf("%w: %w", errNoBoot, err)
 	}
-	defer machine.Kill()
+	if err := greet(ctx, machine); err != nil {
+		machine.Kill()
+		return nil, fmt.Errorf("%w: %w", errNoBoot, err)
+	}
+	return machine, nil
+}
+
+func answerWithin(ctx context.Context, limit time.Duration) (context.Context, context.CancelFunc) {
+	return context.WithTimeoutCause(ctx, limit, fmt.Errorf("no answer within %v", limit))
+}
+
+// greet is awaitAgent on a connection of its own.
+func greet(ctx context.Context, machine vmm.Machine) error {
 	guest := guestlink.NewClient(dialer(machine, 0))
 	defer guest.Close()
-	if err := awaitAgent(ctx, machine, guest); err != nil {
-		return fmt.Errorf("%w: %w", errNoBoot, err)
-	}
-	return nil
+	return awaitAgent(ctx, machine, guest)
 }
 
 // awaitAgent waits until a VM answers, and else says what its console shows.

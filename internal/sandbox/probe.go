@@ -52,7 +52,7 @@ func (h *Host) choose(ctx context.Context) (err error) {
 			_, err = h.kernel.ELFPath()
 		}
 		switch {
-		case err != nil && (onlyFirecracker || o.Firecracker.Path != ""):
+		case err != nil && (onlyFirecracker || o.Firecracker.Path != "" || len(o.Firecracker.Older) > 0):
 			return err
 		case err != nil:
 			reasons = append(reasons, "Firecracker: "+err.Error())
@@ -138,7 +138,8 @@ func (h *Host) probeSetting() (string, error) {
 	p := h.driver.Platform()
 	setting := fmt.Sprint(p, " guest ", h.kernel.Release, " host ", unix.ByteSliceToString(host.Release[:]))
 	if p.Driver == firecracker.Name {
-		setting += fmt.Sprint(" ", h.opts.Firecracker, h.kernel.Vsock)
+		o := h.opts.Firecracker // the older ones play no part in a boot
+		setting += fmt.Sprintf(" {%s %s %d %d} %v", o.Path, o.Jailer, o.UID, o.GID, h.kernel.Vsock)
 	}
 	return setting, nil
 }

@@ -28,7 +28,7 @@ type Shape struct {
 }
 
 // Driver runs VMs on one kind of monitor. Contexts bound a call, never the life
-// of the VM that it returns.
+// of the VM that it returns. A save or restore has no other time limit.
 type Driver interface {
 	// Platform describes the VMs that Boot starts.
 	Platform() Platform
@@ -39,6 +39,10 @@ type Driver interface {
 
 	// CanRestore says why a VM that was saved on a platform cannot run here.
 	CanRestore(saved Platform) error
+
+	// Restored describes the VM that Restore makes of one that CanRestore accepts.
+	// Its next Save must be recorded with this platform.
+	Restored(saved Platform) Platform
 
 	// Restore continues a saved VM from the disks, memory and device state in
 	// dir. It may change DiskFile and MemoryFile in place; ImageFile and

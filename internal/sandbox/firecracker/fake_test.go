@@ -28,21 +28,27 @@ const (
 	faultNoSeccomp = "fault-no-seccomp"
 	faultDiskFull  = "fault-disk-full"
 	faultSlowPause = "fault-slow-pause"
+	faultUpgraded  = "fault-upgraded"
 )
 
-// TestMain turns this program into a fake when it runs under that one's name.
+// formats has the snapshot format of each release that the fake can play.
+var formats = map[string]string{"1.16.1": "10.1.0", "1.17.0": "11.0.0", "1.18.0": "12.0.0"}
+
+// TestMain turns this program into a fake when it runs under a name such as
+// firecracker-v1.16.1 or jailer-v1.16.1.
 func TestMain(m *testing.M) {
-	switch name, args := filepath.Base(os.Args[0]), os.Args[1:]; {
+	name, version, _ := strings.Cut(filepath.Base(os.Args[0]), "-v")
+	switch args := os.Args[1:]; {
 	case name != "firecracker" && name != "jailer":
 		os.Exit(m.Run())
 	case args[0] == "--version":
-		fmt.Println("Firecracker v1.16.1")
+		fmt.Println("Firecracker v" + version)
 	case args[0] == "--snapshot-version":
-		fmt.Println("v10.1.0")
+		fmt.Println("v" + formats[version])
 	case name == "jailer":
-		fakeJailer(args)
+		fakeJailer(version, args)
 	default:
-		fakeFirecracker(args)
+		fakeFirecracker(version, args)
 	}
 }
 
@@ -60,21 +66,27 @@ func exists(path string) bool {
 
 func option(args []string, name string) string { return args[slices.Index(args, name)+1] }
 
-func fakeJailer(args []string) {
+func fakeJailer(version string, args []string) {
+	if !strings.HasSuffix(option(args, "--exec-file"), version) {
+		panic("this jailer is from another release")
+	}
 	root := filepath.Join(option(args, "--chroot-base-dir"), filepath.Base(option(args, "--exec-file")), option(args, "--id"), "root")
 	var uid, gid int
 	must(fmt.Sscan(option(args, "--uid")+" "+option(args, "--gid"), &uid, &gid))
 	must(0, errors.Join(os.Chown(root, uid, gid), syscall.Chroot(root), os.Chdir("/"), syscall.Setgid(gid), syscall.Setuid(uid)))
-	fakeFirecracker(args[slices.Index(args, "--")+1:])
+	fakeFirecracker(version, args[slices.Index(args, "--")+1:])
 }
 
-func fakeFirecracker(args []string) {
+func fakeFirecracker(version string, args []string) {
+	if exists(faultUpgraded) {
+		version = "1.17.0"
+	}
 	if !slices.Contains(args, "--no-seccomp") && !exists(faultNoSeccomp) {
 		allow := unix.SockFprog{Len: 1, Filter: &unix.SockFilter{Code: unix.BPF_RET, K: unix.SECCOMP_RET_ALLOW}}
 		_, _, _ = syscall.RawSyscall(unix.SYS_PRCTL, unix.PR_SET_NO_NEW_PRIVS, 1, 0)
 		_, _, _ = syscall.RawSyscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, unix.SECCOMP_FILTER_FLAG_TSYNC, uintptr(unsafe.Pointer(&allow)))
 	}
-	panic(http.Serve(must(net.Listen("unix", option(args, "--api-sock"))), &fake{state: "new", config: map[string]object{}}))
+	panic(http.Serve(must(net.Listen("unix", option(args, "--api-sock"))), &fake{version: version, state: "new", config: map[string]object{"format": {"version": formats[version]}}}))
 }
 
 // members is what Firecracker's API description says of a request: a pattern for
@@ -97,7 +109,7 @@ var requests = map[string]struct {
 	"PUT /machine-config": {"new configured", members{"mem_size_mib": `[1-9]\d*`, "vcpu_count": `[1-9]|[12]\d|3[0-2]`, "smt?": boolean}},
 	"PUT /cpu-config":     {"new configured", members{"cpuid_modifiers?": `\[(` + leaf + `,?)*\]`}},
 	"PUT /boot-source":    {"new configured", members{"kernel_image_path": text, "initrd_path?": text, "boot_args?": text}},
-	"PUT /drives":         {"new configured", members{"drive_id": `"\w+"`, "is_root_device": boolean, "is_read_only": boolean, "path_on_host": text}},
+	"PUT /drives":         {"new configured", members{"drive_id": `"\w+"`, "is_root_device": boolean, "is_read_only": boolean, "path_on_host": text, "cache_type?": `"Unsafe"|"Writeback"`}},
 	"PUT /vsock":          {"new configured", members{"guest_cid": `[3-9]|[1-9]\d+`, "uds_path": text}},
 	"PUT /actions":        {"configured", members{"action_type": `"InstanceStart"`}},
 	"PATCH /vm":           {"Resumed Paused", members{"state": `"Paused"|"Resumed"`}},
@@ -127,9 +139,11 @@ func (m members) check(body object) error {
 // fake acts as Firecracker 1.16 does. Its guest's memory is what the host has
 // sent it, and it greets each connection with the port and that memory.
 type fake struct {
+	version string
+
 	mu     sync.Mutex
 	state  string
-	config map[string]object // by path
+	config map[string]object // by path, and the snapshot format
 	memory []byte
 	reset  bool // a snapshot has queued one since the pause
 	deaf   bool // it was resumed without
@@ -141,7 +155,7 @@ func (f *fake) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("Content-Type", "application/json")
 	if r.Method == http.MethodGet && r.URL.Path == "/" {
 		state := cmp.Or(map[string]string{"Paused": "Paused", "Resumed": "Running"}[f.state], "Not started")
-		fmt.Fprintf(w, `{"id":"fake","state":%q,"vmm_version":"1.16.1","app_name":"Firecracker"}`, state)
+		fmt.Fprintf(w, `{"id":"fake","state":%q,"vmm_version":%q,"app_name":"Firecracker"}`, state, f.version)
 	} else if err := f.handle(r); err != nil {
 		w.WriteHeader(http.StatusBadRequest)
 		must(0, json.NewEncoder(w).Encode(object{"fault_message": err.Error()}))
@@ -182,8 +196,11 @@ func (f *fake) handle(r *http.Request) error {
 		return errors.Join(os.WriteFile(field("snapshot_path"), must(json.Marshal(f.config)), 0o600), os.WriteFile(field("mem_file_path"), f.memory, 0o600))
 	case "/snapshot/load":
 		f.memory = must(os.ReadFile(fmt.Sprint(body["mem_backend"].(object)["backend_path"])))
+		own := f.config["format"]["version"]
 		if json.Unmarshal(must(os.ReadFile(field("snapshot_path"))), &f.config) != nil || body["resume_vm"] != true {
 			return errors.New("the snapshot is damaged")
+		} else if f.config["format"]["version"] != own {
+			return errors.New("the snapshot has another format")
 		}
 		return f.run()
 	}

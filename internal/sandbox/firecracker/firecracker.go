@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"runtime"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
@@ -45,11 +46,16 @@ type Options struct {
 	// files, as the user UID and the group GID. That needs root.
 	Jailer   string
 	UID, GID int
+
+	// Older are more Firecrackers, which only restore the VMs that Path cannot.
+	// With a Jailer, OlderJailers must hold the jailer of each one's release.
+	Older, OlderJailers []string
 }
 
 type driver struct {
 	opts     Options
 	platform vmm.Platform
+	older    []*driver
 }
 
 // New returns a driver that boots VMs with a CPU model. The caller must find out
@@ -58,10 +64,28 @@ func New(ctx context.Context, opts Options, cpuModel string) (vmm.Driver, error)
 	if runtime.GOARCH != "amd64" {
 		return nil, fmt.Errorf("the Firecracker driver runs on amd64 only, and this host is %s", runtime.GOARCH)
 	}
-	path, err := findProgram(cmp.Or(opts.Path, Name))
-	if err != nil && opts.Path == "" {
+	if _, err := findProgram(Name); err != nil && opts.Path == "" {
 		return nil, errors.New("there is no firecracker on PATH, and neither --firecracker nor SNAPD_FIRECRACKER names one")
-	} else if err != nil {
+	}
+	d, err := newRelease(ctx, opts, cmp.Or(opts.Path, Name), []string{opts.Jailer}, cpuModel)
+	if err != nil {
+		return nil, err
+	}
+	for _, path := range opts.Older {
+		older, err := newRelease(ctx, opts, path, opts.OlderJailers, cpuModel)
+		if err != nil {
+			return nil, fmt.Errorf("--older-firecracker: %w", err)
+		}
+		d.older = append(d.older, older)
+	}
+	return d, nil
+}
+
+// newRelease returns a driver for one Firecracker. If opts asks for a jail, it takes
+// the one of the jailers that is from the same release.
+func newRelease(ctx context.Context, opts Options, program string, jailers []string, cpuModel string) (*driver, error) {
+	path, err := findProgram(program)
+	if err != nil {
 		return nil, fmt.Errorf("find Firecracker: %w", err)
 	}
 	opts.Path = path
@@ -76,7 +100,7 @@ func New(ctx context.Context, opts Options, cpuModel string) (vmm.Driver, error)
 		return nil, err
 	}
 	if opts.Jailer != "" {
-		if opts.Jailer, err = findJailer(ctx, opts, p.Version); err != nil {
+		if opts.Jailer, err = findJailer(ctx, opts, jailers, p.Version); err != nil {
 			return nil, err
 		}
 	}
@@ -115,18 +139,35 @@ func askVersion(ctx context.Context, path, flag string) (string, error) {
 
 func (d *driver) Platform() vmm.Platform { return d.platform }
 
-// CanRestore applies Firecracker's rule: it reads the formats of its own major
-// version, up to its own minor one.
 func (d *driver) CanRestore(saved vmm.Platform) error {
-	here := d.platform
-	if err := vmm.HostProcessor().CanRestore(saved, here); err != nil {
-		return err
+	_, err := d.releaseFor(saved)
+	return err
+}
+
+func (d *driver) Restored(saved vmm.Platform) vmm.Platform {
+	release, err := d.releaseFor(saved)
+	if err != nil {
+		return saved
 	}
-	if theirs, ours := vmm.Release(saved.Format), vmm.Release(here.Format); theirs[0] != ours[0] || theirs[1] > ours[1] {
-		return fmt.Errorf("it was saved by Firecracker %s in snapshot format %s, and this host's %s has format %s",
-			saved.Version, saved.Format, here.Version, here.Format)
+	return saved.RestoredOn(release.platform)
+}
+
+// releaseFor returns the driver of the first Firecracker that can restore a VM. Each
+// reads the snapshot formats of its own major version, up to its own minor one.
+func (d *driver) releaseFor(saved vmm.Platform) (*driver, error) {
+	if err := vmm.HostProcessor().CanRestore(saved, d.platform); err != nil {
+		return nil, err
 	}
-	return nil
+	var formats []string
+	for _, release := range append([]*driver{d}, d.older...) {
+		here := release.platform
+		if theirs, ours := vmm.Release(saved.Format), vmm.Release(here.Format); theirs[0] == ours[0] && theirs[1] <= ours[1] {
+			return release, nil
+		}
+		formats = append(formats, here.Version+" has format "+here.Format)
+	}
+	return nil, fmt.Errorf("it was saved by Firecracker %s in snapshot format %s, and this host's %s (`snapd serve --older-firecracker PATH` adds another)",
+		saved.Version, saved.Format, strings.Join(formats, ", its "))
 }
 
 func (d *driver) Boot(ctx context.Context, dir string, shape vmm.Shape) (vmm.Machine, error) {
@@ -157,11 +198,10 @@ func (d *driver) boot(ctx context.Context, api *api, shape vmm.Shape) error {
 	if _, err := api.PutGuestBootSource(ops.NewPutGuestBootSourceParamsWithContext(ctx).WithBody(source)); err != nil {
 		return err
 	}
-	// The drives ignore a guest's flushes. Their files count only until the host
-	// restarts, so its page cache is as far as a write need go.
+	// With the default cache, Firecracker would ignore the guest's flushes.
 	for _, drive := range []*models.Drive{
 		{DriveID: new("image"), PathOnHost: new(vmm.ImageFile), IsReadOnly: new(true), IsRootDevice: new(false)},
-		{DriveID: new("disk"), PathOnHost: new(vmm.DiskFile), IsReadOnly: new(false), IsRootDevice: new(false)},
+		{DriveID: new("disk"), PathOnHost: new(vmm.DiskFile), IsReadOnly: new(false), IsRootDevice: new(false), CacheType: new(models.DriveCacheTypeWriteback)},
 	} {
 		if _, err := api.PutGuestDriveByID(ops.NewPutGuestDriveByIDParamsWithContext(ctx).WithDriveID(*drive.DriveID).WithBody(drive)); err != nil {
 			return err
@@ -178,10 +218,11 @@ func (d *driver) boot(ctx context.Context, api *api, shape vmm.Shape) error {
 
 // Restore reads no memory: Firecracker maps the file privately.
 func (d *driver) Restore(ctx context.Context, dir string, _ vmm.Shape, saved vmm.Platform) (vmm.Machine, error) {
-	if err := d.CanRestore(saved); err != nil {
+	release, err := d.releaseFor(saved)
+	if err != nil {
 		return nil, err
 	}
-	m, err := d.start(ctx, dir, vmm.MemoryFile, vmm.DevicesFile)
+	m, err := release.start(ctx, dir, vmm.MemoryFile, vmm.DevicesFile)
 	if err != nil {
 		return nil, err
 	}
@@ -192,7 +233,7 @@ func (d *driver) Restore(ctx context.Context, dir string, _ vmm.Shape, saved vmm
 		"resume_vm":     true,
 	})
 	if err != nil {
-		return nil, m.Abandon(fmt.Errorf("load the state that Firecracker %s saved into %s: %w", saved.Version, d.platform.Version, err))
+		return nil, m.Abandon(fmt.Errorf("load the state that Firecracker %s saved into %s: %w", saved.Version, release.platform.Version, err))
 	}
 	return m, nil
 }

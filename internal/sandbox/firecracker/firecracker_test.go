@@ -25,15 +25,33 @@ func deadline(t *testing.T) context.Context {
 	return ctx
 }
 
-func fakeDriver(t *testing.T, jailed bool, cpuModel string) vmm.Driver {
-	bin, program := t.TempDir(), must(os.ReadFile(must(os.Executable())))
-	opts := Options{Path: filepath.Join(bin, "firecracker")}
-	must(0, os.WriteFile(opts.Path, program, 0o755))
-	if jailed {
-		opts.Jailer, opts.UID, opts.GID = filepath.Join(bin, "jailer"), 61234, 61234
-		must(0, os.Link(opts.Path, opts.Jailer))
+// installFakes returns a function that gives the path of a program of any release.
+func installFakes(t *testing.T) func(program, version string) string {
+	fake := filepath.Join(t.TempDir(), "fake")
+	must(0, os.WriteFile(fake, must(os.ReadFile(must(os.Executable()))), 0o755))
+	return func(program, version string) string {
+		path := filepath.Join(t.TempDir(), program+"-v"+version)
+		return must(path, os.Link(fake, path))
 	}
-	return must(New(deadline(t), opts, cpuModel))
+}
+
+// fakeOptions names one release to boot with, and older ones.
+func fakeOptions(fakes func(program, version string) string, jailed bool, version string, older ...string) Options {
+	opts := Options{Path: fakes("firecracker", version)}
+	if jailed {
+		opts.Jailer, opts.UID, opts.GID = fakes("jailer", version), 61234, 61234
+	}
+	for _, version := range older {
+		opts.Older = append(opts.Older, fakes("firecracker", version))
+		if jailed { // in the other order
+			opts.OlderJailers = append([]string{fakes("jailer", version)}, opts.OlderJailers...)
+		}
+	}
+	return opts
+}
+
+func fakeDriver(t *testing.T, jailed bool, cpuModel string) vmm.Driver {
+	return must(New(deadline(t), fakeOptions(installFakes(t), jailed, "1.16.1"), cpuModel))
 }
 
 // vmDir is too long for a socket's address, and holds an earlier run's sockets.
@@ -93,6 +111,9 @@ func TestASavedVMRunsOnAndInCopies(t *testing.T) {
 			if want := "map[mem_size_mib:256 vcpu_count:2] true false 1"; got != want {
 				t.Errorf("the VM is %s, want %s", got, want)
 			}
+			if cache := config["/drives/disk"]["cache_type"]; cache != "Writeback" {
+				t.Errorf("the root disk's cache is %v, which ignores the guest's flushes", cache)
+			}
 
 			// Each copy saves over a file that all of them share.
 			for _, word := range []string{"b", "c"} {
@@ -111,6 +132,49 @@ func TestASavedVMRunsOnAndInCopies(t *testing.T) {
 			must(0, errors.Join(first.Continue(deadline(t)), first.Continue(deadline(t))))
 			tell(t, first, "a", "d")
 		})
+	}
+}
+
+func TestAnOlderFirecrackerRestoresWhatItSaved(t *testing.T) {
+	fakes, jailed := installFakes(t), os.Geteuid() == 0
+	driver := func(version string, older ...string) vmm.Driver {
+		return must(New(deadline(t), fakeOptions(fakes, jailed, version, older...), vmm.HostCPU))
+	}
+	old, dir := driver("1.16.1"), vmDir(t)
+	m := boot(t, old, dir)
+	tell(t, m, "", "a")
+	must(0, m.Save(deadline(t)))
+	m.Kill()
+	saved := old.Platform()
+	wantError(t, driver("1.18.0", "1.17.0").CanRestore(saved), "--older-firecracker")
+
+	// What a restored VM records at its next pause must lead to the same Firecracker.
+	upgraded, remembered := driver("1.18.0", "1.17.0", "1.16.1"), "a"
+	for range 2 {
+		restored, err := upgraded.Restore(deadline(t), dir, shape, saved)
+		if err != nil {
+			t.Fatal(err)
+		}
+		t.Cleanup(restored.Kill)
+		m := must(upgraded.Adopt(deadline(t), must(vmm.FindProcess(dir))))
+		tell(t, m, remembered, "b")
+		must(0, m.Save(deadline(t)))
+		m.Kill()
+		saved, remembered = upgraded.Restored(saved), remembered+"b"
+	}
+	if saved != old.Platform() || upgraded.Platform().Version != "1.18.0" {
+		t.Errorf("the VM is recorded as %+v, and new ones as %+v", saved, upgraded.Platform())
+	}
+	saved.Version, saved.Format = "1.16.0", "10.0.0"
+	if got := upgraded.Restored(saved); got != old.Platform() {
+		t.Errorf("a VM of an earlier minor format is recorded as %+v", got)
+	}
+
+	if jailed {
+		opts := fakeOptions(fakes, true, "1.18.0", "1.17.0", "1.16.1")
+		opts.OlderJailers = opts.OlderJailers[1:]
+		_, err := New(deadline(t), opts, vmm.HostCPU)
+		wantError(t, err, "the jailer is version 1.17.0 and Firecracker is 1.16.1")
 	}
 }
 
@@ -154,6 +218,8 @@ func TestRefusals(t *testing.T) {
 	d := fakeDriver(t, false, vmm.HostCPU)
 	_, err := d.Boot(deadline(t), vmDir(t, faultNoSeccomp), shape)
 	wantError(t, err, "without seccomp")
+	_, err = d.Boot(deadline(t), vmDir(t, faultUpgraded), shape)
+	wantError(t, err, "is now version 1.17.0")
 	_, err = d.Boot(deadline(t), vmDir(t), vmm.Shape{MemoryMiB: 256, CPUs: 33})
 	wantError(t, err, "at most 32")
 	_, err = d.Restore(deadline(t), vmDir(t, vmm.MemoryFile, vmm.DevicesFile), shape, d.Platform())

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -21,22 +22,28 @@ const (
 	jailID  = "vm"
 )
 
-func findJailer(ctx context.Context, opts Options, version string) (string, error) {
-	path, err := findProgram(opts.Jailer)
-	if err != nil {
-		return "", fmt.Errorf("find the jailer: %w", err)
+// findJailer returns the one of the jailers that has Firecracker's version.
+func findJailer(ctx context.Context, opts Options, jailers []string, version string) (string, error) {
+	var seen []string
+	for _, jailer := range jailers {
+		path, err := findProgram(jailer)
+		if err != nil {
+			return "", fmt.Errorf("find the jailer: %w", err)
+		}
+		switch own, err := askVersion(ctx, path, "--version"); {
+		case err != nil:
+			return "", err
+		case own != version:
+			seen = append(seen, own)
+		case opts.UID <= 0 || opts.GID <= 0:
+			return "", errors.New("the jailer needs a user and a group other than root; give them with --jailer-user")
+		case os.Geteuid() != 0:
+			return "", errors.New("the jailer needs root; run snapd as root, or without --jailer")
+		default:
+			return path, nil
+		}
 	}
-	switch own, err := askVersion(ctx, path, "--version"); {
-	case err != nil:
-		return "", err
-	case own != version:
-		return "", fmt.Errorf("the jailer is version %s and Firecracker is %s; take both from one release", own, version)
-	case opts.UID <= 0 || opts.GID <= 0:
-		return "", errors.New("the jailer needs a user and a group other than root; give them with --jailer-user")
-	case os.Geteuid() != 0:
-		return "", errors.New("the jailer needs root; run snapd as root, or without --jailer")
-	}
-	return path, nil
+	return "", fmt.Errorf("the jailer is version %s and Firecracker is %s; take both from one release", strings.Join(seen, " or "), version)
 }
 
 // home is the directory that a Firecracker works in: the VM's, or a jail within

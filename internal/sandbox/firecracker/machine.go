@@ -54,11 +54,19 @@ func (d *driver) start(ctx context.Context, dir string, files ...string) (*machi
 		return nil, fmt.Errorf("start Firecracker: %w", err)
 	}
 	m.connectAPI()
+	var version string
 	err = m.Poll(ctx, func() (bool, error) {
 		// An answer also shows that the API's thread has set its filter.
-		_, err := m.api.DescribeInstance(ops.NewDescribeInstanceParamsWithContext(ctx))
+		info, err := m.api.DescribeInstance(ops.NewDescribeInstanceParamsWithContext(ctx))
+		if err == nil && info.Payload.VmmVersion != nil {
+			version = vmm.FindVersion([]byte(*info.Payload.VmmVersion))
+		}
 		return err == nil, nil
 	})
+	if err == nil && version != d.platform.Version {
+		// Its VM would be recorded with the wrong snapshot format, and never resume.
+		err = fmt.Errorf("%s is now version %s, and was %s when this daemon started; restart the daemon", d.opts.Path, version, d.platform.Version)
+	}
 	if err == nil && !hasOwnFilter(m.PID()) {
 		err = fmt.Errorf("%s was built without seccomp filters, as debug and glibc builds are; use a release's", d.opts.Path)
 	}
