@@ -68,11 +68,7 @@ func TestDamagedChunkInTheStore(t *testing.T) {
 	writeFile(t, m.Path("deep/down/victim"), data)
 	writeFile(t, m.Path("sound"), noise(2, mib))
 	m.Unmount()
-	sample := data[500*kib:][:32]
-	key, pack := s.packWith(sample)
-	pack[bytes.Index(pack, sample)] ^= 1
-	_, err := s.env.Client.PutObject(t.Context(), s.env.Bucket, key, bytes.NewReader(pack), int64(len(pack)), minio.PutObjectOptions{})
-	must(t, err)
+	s.damage(data[500*kib:][:32])
 
 	// The first host has a sound copy in its cache, which must not fool fsck.
 	s.Run("fsck")

@@ -150,7 +150,7 @@ func (c *collector) dropAbandoned(ctx context.Context) error {
 			err = c.store.DropPending(ctx, h)
 		case h.Lease != nil && time.Since(h.Lease.Expires) > c.opts.Grace && (nextPack[uint64(h.Epoch)] > h.Lease.Packs || len(h.Lease.Holds) > 0):
 			var w *volume.Writer
-			if w, err = c.store.Open(ctx, h.Name, volume.Options{Purpose: "gc"}); err == nil {
+			if w, err = c.store.Open(ctx, h.Name, volume.Options{Purpose: "gc", KeepsTree: true}); err == nil {
 				err, c.result.Revoked = w.Close(ctx), append(c.result.Revoked, h.Name)
 			}
 		}

@@ -13,6 +13,9 @@ import (
 	"wsfs/internal/store"
 )
 
+// ErrMissing is the ErrDamaged of a pack that the store says it does not have.
+var ErrMissing = fmt.Errorf("missing: %w", ErrDamaged)
+
 // Packs is the set of packs under one key prefix, with the local caches in
 // front of it. It is safe for concurrent use.
 type Packs struct {
@@ -42,7 +45,7 @@ func (p *Packs) key(id ID) string { return p.prefix + id.String() }
 func (p *Packs) get(ctx context.Context, id ID, r store.Range) ([]byte, store.Info, error) {
 	data, info, err := p.objects.Get(ctx, p.key(id), r)
 	if errors.Is(err, store.ErrNotFound) {
-		err = fmt.Errorf("pack %s is missing: %w", id, ErrDamaged)
+		err = fmt.Errorf("pack %s is %w", id, ErrMissing)
 	}
 	return data, info, err
 }

@@ -64,7 +64,7 @@ func (p *Packs) locate(ref Ref) (layout, int64) {
 func (p *Packs) readAfresh(ctx context.Context, ref Ref, stored, dst []byte) error {
 	for {
 		index, err := p.Index(ctx, ref.Pack)
-		if errors.Is(err, ErrDamaged) {
+		if errors.Is(err, ErrDamaged) && !errors.Is(err, ErrMissing) {
 			// The blob may be whole even if the index is not.
 			index = &Index{Blobs: map[Hash]Ref{ref.Hash: ref}}
 		} else if err != nil {

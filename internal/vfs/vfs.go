@@ -83,7 +83,8 @@ func (f *FS) Writer() *volume.Writer { return f.writer }
 // Store returns the store that holds the tree.
 func (f *FS) Store() *volume.Store { return f.vol.Store() }
 
-// Sync returns once the store has every change so far.
+// Sync returns once the store has every change so far. It is for commands: see
+// volume.Writer.Sync.
 func (f *FS) Sync(ctx context.Context) error {
 	if f.writer == nil {
 		return nil
@@ -93,10 +94,10 @@ func (f *FS) Sync(ctx context.Context) error {
 
 // Fsync is what fsync(2) does: Sync, unless Options.FsyncLocal was set.
 func (f *FS) Fsync(ctx context.Context) error {
-	if f.local {
-		return f.writer.SyncLocal(ctx)
+	if f.writer == nil {
+		return nil
 	}
-	return f.Sync(ctx)
+	return f.writer.Fsync(ctx, f.local)
 }
 
 // Close commits and releases the workspace, or ends a Reader.

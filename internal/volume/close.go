@@ -12,9 +12,18 @@ import (
 
 // Close commits everything and releases the lease. If that fails, the journal
 // stays for the next command on the workspace to replay. Either way the Writer
-// is of no further use.
+// is of no further use. ErrWriteLost alone means that it did close.
 func (w *Writer) Close(ctx context.Context) error {
-	return w.closeAs(ctx, func() {})
+	var loss error
+	err := w.closeAs(ctx, func() {
+		if w.head.Lost != nil && !w.opts.KeepsTree {
+			w.head.Lost, loss = nil, w.lossError()
+		}
+	})
+	if loss != nil {
+		return errors.Join(err, loss)
+	}
+	return err
 }
 
 // closeAs is Close with a last change to the head, made under w.mu.

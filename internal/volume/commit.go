@@ -84,8 +84,9 @@ func (w *Writer) commitFrozen(ctx context.Context, change edit) (err error) {
 	w.mu.RUnlock()
 	out, done := w.startUpload(ctx)
 	defer done()
+	judge := &damageJudge{w: w, missingSince: map[pack.ID]time.Time{}}
 	if frozen != nil {
-		if root, err = w.store.merge(w.events.From(ctx), out, root, frozen, w.noteLoss); err != nil {
+		if root, err = w.store.merge(w.events.From(ctx), out, root, frozen, judge); err != nil {
 			return err
 		}
 	}
@@ -102,7 +103,10 @@ func (w *Writer) commitFrozen(ctx context.Context, change edit) (err error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if frozen != nil {
-		w.merged = frozen.last
+		w.merged, w.head.Lost = frozen.last, w.head.Lost.after(frozen, judge.lost)
+	}
+	if len(judge.lost) > 0 {
+		w.trouble = trouble{err: w.lossError(), at: time.Now()}
 	}
 	if root != merged {
 		w.active.usage = root.Usage // Replace has kept the layer empty
@@ -114,15 +118,6 @@ func (w *Writer) commitFrozen(ctx context.Context, change edit) (err error) {
 	delete(w.uploading, out)
 	w.headChanged()
 	return nil
-}
-
-// noteLoss has the next Sync report a write that a commit had to give up.
-func (w *Writer) noteLoss(err error) {
-	w.store.Log().Error("a write is lost", "workspace", w.name, "error", err)
-	w.loss.Store(&err)
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.trouble = trouble{err: err, at: time.Now()}
 }
 
 // headChanged asks for the head to be published. The caller holds w.mu.

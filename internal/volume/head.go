@@ -107,6 +107,9 @@ type Head struct {
 	// become their snapshots before anything else changes.
 	Takeovers []Takeover `json:"takeovers,omitempty"`
 
+	// Lost is set until the loss of a write has been reported or repaired.
+	Lost *LostWrites `json:"lost,omitempty"`
+
 	Name     string    `json:"-"`
 	ETag     string    `json:"-"` // empty if the head has never been stored
 	Modified time.Time `json:"-"`
@@ -190,6 +193,16 @@ func (s *Store) ReadHead(ctx context.Context, name string) (*Head, error) {
 	return h, nil
 }
 
+// readStoredHead is ReadHead for a head that is known to have been stored. Heads
+// are never deleted, so if it is missing, the store is at fault.
+func (s *Store) readStoredHead(ctx context.Context, name string) (*Head, error) {
+	h, err := s.ReadHead(ctx, name)
+	if err == nil && h.ETag == "" {
+		return nil, fmt.Errorf("%w: it had the head of workspace %s, and now says that there is none", store.ErrUnavailable, name)
+	}
+	return h, err
+}
+
 // LiveHead returns the head of a workspace that exists, or ErrNotFound.
 func (s *Store) LiveHead(ctx context.Context, name string) (*Head, error) {
 	h, err := s.ReadHead(ctx, name)
@@ -239,7 +252,7 @@ func (s *Store) Heads(ctx context.Context, known []*Head) ([]*Head, error) {
 		name := strings.TrimPrefix(info.Key, s.Key(headsPrefix))
 		if heads[i] = byName[name]; heads[i] == nil || heads[i].ETag != info.ETag {
 			group.Go(func() (err error) {
-				heads[i], err = s.ReadHead(ctx, name)
+				heads[i], err = s.readStoredHead(ctx, name)
 				return err
 			})
 		}
@@ -257,7 +270,7 @@ func (s *Store) putHead(ctx context.Context, h *Head) (found *Head, err error) {
 	}
 	etag, err := s.objects.Put(ctx, s.Key(headsPrefix+h.Name), data, store.Condition{Absent: h.ETag == "", ETag: h.ETag})
 	if errors.Is(err, store.ErrConflict) {
-		if found, err = s.ReadHead(ctx, h.Name); err != nil {
+		if found, err = s.readStoredHead(ctx, h.Name); err != nil {
 			return nil, err
 		}
 		if found.Epoch != h.Epoch || found.Seq != h.Seq {

@@ -3,11 +3,9 @@ package volume
 import (
 	"context"
 	"errors"
-	"fmt"
 	"runtime"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -15,14 +13,11 @@ import (
 	"wsfs/internal/tree"
 )
 
-// damagedTries is how often a chunk is read before a write to it is given up.
-const damagedTries = 3
-
 var chunkBuffers = sync.Pool{New: func() any { return new([ChunkSize]byte) }}
 
-// merge returns base with the frozen layer l applied. New blobs go to out. It
-// calls lost, from any goroutine, for each chunk whose patches it had to give up.
-func (s *Store) merge(ctx context.Context, out *pack.Writer, base Root, l *layer, lost func(error)) (Root, error) {
+// merge returns base with the frozen layer l applied. New blobs go to out. Only
+// a layer with patches needs a judge.
+func (s *Store) merge(ctx context.Context, out *pack.Writer, base Root, l *layer, judge *damageJudge) (Root, error) {
 	type patched struct {
 		cell   *cell
 		change int
@@ -43,7 +38,7 @@ func (s *Store) merge(ctx context.Context, out *pack.Writer, base Root, l *layer
 	for range min(runtime.NumCPU(), len(chunks)) {
 		group.Go(func() error {
 			for i := next.Add(1) - 1; i < int64(len(chunks)); i = next.Add(1) - 1 {
-				if err := s.mergeChunk(groupCtx, out, base.Ref, chunks[i].cell, &changes[chunks[i].change], lost); err != nil {
+				if err := s.mergeChunk(groupCtx, out, base.Ref, chunks[i].cell, &changes[chunks[i].change], judge); err != nil {
 					next.Store(int64(len(chunks)))
 					return err
 				}
@@ -59,7 +54,7 @@ func (s *Store) merge(ctx context.Context, out *pack.Writer, base Root, l *layer
 }
 
 // mergeChunk stores a patched chunk, and makes change point to it.
-func (s *Store) mergeChunk(ctx context.Context, out *pack.Writer, base pack.Ref, c *cell, change *tree.Change, lost func(error)) (err error) {
+func (s *Store) mergeChunk(ctx context.Context, out *pack.Writer, base pack.Ref, c *cell, change *tree.Change, judge *damageJudge) (err error) {
 	value := c.value
 	if c.kind == cellInherit {
 		if value, _, err = tree.Get(ctx, s.nodes, base, change.Key); err != nil {
@@ -76,19 +71,14 @@ func (s *Store) mergeChunk(ctx context.Context, out *pack.Writer, base pack.Ref,
 	if chunk.end > ChunkSize {
 		return pack.ErrDamaged
 	}
-	err = chunk.Read(ctx, s, buf[:chunk.end])
-	for try := 1; try < damagedTries && errors.Is(err, pack.ErrDamaged); try++ {
-		if err = sleep(ctx, 20*time.Millisecond); err == nil {
-			err = chunk.Read(ctx, s, buf[:chunk.end])
-		}
-	}
+	err = judge.read(ctx, chunk, buf[:chunk.end])
 	if errors.Is(err, pack.ErrDamaged) {
 		// The chunk can neither be completed with made-up bytes nor hold up every
 		// other change for ever. With a hash that nothing has it stays unreadable,
 		// and its old bytes never pass for current ones, even if they come back.
 		old.Hash = pack.Sum([]byte(NewToken().String()))
 		change.Value = old.Encode()
-		lost(fmt.Errorf("a write went to part of a damaged chunk, and is unreadable with it; `wsfs fsck` names the file: %w", err))
+		judge.giveUp(change.Key, err)
 		return nil
 	} else if err != nil {
 		return err

@@ -32,11 +32,14 @@ type Options struct {
 
 	// Session, if set, lets a successor go on for this writer should it die. That
 	// one gives the same Session and Rejoin, and fails with ErrSessionEnded unless
-	// every writer in between promised, by KeepsTree, to change no file.
+	// every writer in between promised, by KeepsTree, to change no file. Such a
+	// writer's Close leaves the report of a lost write to the next one.
 	Session           Token
 	Rejoin, KeepsTree bool
 
-	Lease          time.Duration
+	Lease time.Duration
+	// CommitInterval is the time between commits. Changes go to the store sooner
+	// if a sixth of it passes without another.
 	CommitInterval time.Duration
 	// SyncTimeout is how long Sync, Commit and Close wait for a store that
 	// accepts nothing.
@@ -154,7 +157,7 @@ func (s *Store) tryAcquire(ctx context.Context, name string, opts Options, me Ho
 	w := &Writer{
 		overlay: overlay{store: s, nextIno: new(atomic.Uint64), base: h.Root, unpublished: pack.ID{Epoch: uint64(h.Epoch)}},
 		name:    name, opts: opts, holder: me, epoch: h.Epoch, local: local, created: created, sessionGoesOn: sessionGoesOn,
-		commitNow: make(signal, 1), publishNow: make(signal, 1), commitSlot: make(chan struct{}, 1),
+		commitNow: make(signal, 1), publishNow: make(signal, 1), written: make(signal, 1), commitSlot: make(chan struct{}, 1),
 		recoveryTried: make(chan struct{}), changed: make(chan struct{}),
 		head: *h, published: progress{applied: h.Applied},
 		uploading: map[*pack.Writer]uint32{}, holds: map[*pack.Ref]struct{}{},
@@ -188,6 +191,7 @@ func (w *Writer) start() {
 	w.unmeter = metrics.Workspace(w.backlog)
 	w.running.Go(w.commitLoop)
 	w.running.Go(w.publishLoop)
+	w.running.Go(w.quietLoop)
 }
 
 // Created reports whether Open made the workspace.

@@ -119,7 +119,7 @@ func (s *Store) recoverJournal(ctx context.Context, name string, j *localJournal
 		return "", err
 	}
 	j.unlock()
-	w, err := s.Open(ctx, target, Options{Purpose: "recovery", SyncTimeout: opts.SyncTimeout})
+	w, err := s.Open(ctx, target, Options{Purpose: "recovery", KeepsTree: true, SyncTimeout: opts.SyncTimeout})
 	if err == nil {
 		err = w.Close(ctx)
 	}
@@ -134,9 +134,11 @@ var errStillCurrent = errors.New("the journal is the workspace's current one")
 
 // findTakeover returns the state at which the writer of a journal was replaced.
 func (s *Store) findTakeover(ctx context.Context, name string, id Token) (Point, Takeover, error) {
-	h, err := s.LiveHead(ctx, name)
+	h, err := s.readStoredHead(ctx, name)
 	if err != nil {
 		return Point{}, Takeover{}, err
+	} else if h.State != Live {
+		return Point{}, Takeover{}, notFound(name)
 	} else if h.Journal == id {
 		return Point{}, Takeover{}, errStillCurrent
 	}

@@ -111,7 +111,8 @@ func (w *Writer) FindSnapshot(ctx context.Context, name string) (Snapshot, error
 }
 
 // Snapshot commits, and keeps the result under the name, kind and labels of s,
-// with one PUT of the head. It returns the entry once the store has it.
+// with one PUT of the head. It returns the entry once the store has it. The
+// first snapshot of a user or a pause that lacks a write comes with ErrWriteLost.
 func (w *Writer) Snapshot(ctx context.Context, s Snapshot) (Snapshot, error) {
 	if err := s.check(); err != nil {
 		return s, err
@@ -119,6 +120,9 @@ func (w *Writer) Snapshot(ctx context.Context, s Snapshot) (Snapshot, error) {
 	err := w.editHead(ctx, func(out *pack.Writer, root *Root, table *pack.Ref) error {
 		return w.addSnapshots(ctx, out, table, *root, &s)
 	})
+	if err == nil {
+		err = w.reportLossInSnapshot(s)
+	}
 	return s, err
 }
 

@@ -10,22 +10,35 @@ import (
 	"wsfs/internal/store"
 )
 
-// Sync returns once the store has every change made before the call. Callers
-// at the same time share one PUT. Once no bytes have moved for
-// Options.SyncTimeout, it fails with a *NotDurableError.
+// Sync is AwaitStored for a command. The first one after a commit has lost a
+// write returns ErrWriteLost.
 func (w *Writer) Sync(ctx context.Context) error {
-	if err := w.sync(ctx); err != nil {
+	if err := w.AwaitStored(ctx); err != nil {
 		return err
-	} else if loss := w.loss.Swap(nil); loss != nil {
-		return *loss
 	}
-	return nil
+	return w.reportLoss(bySync)
+}
+
+// Fsync is AwaitStored for a program, or with local SyncLocal. The first one
+// after a commit has lost a write returns ErrWriteLost.
+func (w *Writer) Fsync(ctx context.Context, local bool) error {
+	wait := w.AwaitStored
+	if local {
+		wait = w.SyncLocal
+	}
+	if err := wait(ctx); err != nil {
+		return err
+	}
+	return w.reportLoss(byFsync)
 }
 
 // SyncTimeout returns Options.SyncTimeout.
 func (w *Writer) SyncTimeout() time.Duration { return w.opts.SyncTimeout }
 
-func (w *Writer) sync(ctx context.Context) error {
+// AwaitStored returns once the store has every change made before the call.
+// Callers at the same time share one PUT. Once no bytes have moved for
+// Options.SyncTimeout, it fails with a *NotDurableError.
+func (w *Writer) AwaitStored(ctx context.Context) error {
 	w.mu.Lock()
 	goal := progress{w.active.last, w.version}
 	if w.published.reaches(goal) {
@@ -36,15 +49,21 @@ func (w *Writer) sync(ctx context.Context) error {
 		w.mu.Unlock()
 		return pack.ErrWouldWait
 	}
-	w.wanted = goal
-	w.active.keepLog()
 	w.waiting++
-	if _, applied := w.inlineLog(); applied < goal.applied || len(w.active.log) > min(commitLog*max(1, w.waiting/3), maxLog/2) {
+	w.requestPublish()
+	w.mu.Unlock()
+	return w.awaitStore(ctx, func() bool { return w.published.reaches(goal) })
+}
+
+// requestPublish starts to store every change so far: in the head's log if they
+// fit, and otherwise by a commit. The caller holds w.mu.
+func (w *Writer) requestPublish() {
+	w.wanted = progress{w.active.last, w.version}
+	w.active.keepLog()
+	if _, applied := w.inlineLog(); applied < w.active.last || len(w.active.log) > min(commitLog*max(1, w.waiting/3), maxLog/2) {
 		w.commitNow.send()
 	}
-	w.mu.Unlock()
 	w.publishNow.send()
-	return w.awaitStore(ctx, func() bool { return w.published.reaches(goal) })
 }
 
 // lostErr keeps a writer that was replaced from vouching for the workspace.
@@ -55,7 +74,7 @@ func (w *Writer) lostErr() error {
 	return nil
 }
 
-// Commit is Sync that also merges the changes into the tree and empties the
+// Commit is AwaitStored that also merges the changes into the tree and empties the
 // journal of them.
 func (w *Writer) Commit(ctx context.Context) error {
 	w.mu.RLock()
@@ -79,7 +98,7 @@ func (w *Writer) WithSyncTimeout(ctx context.Context) (context.Context, context.
 	}
 }
 
-// awaitStore is await with the deadline and the error of Sync.
+// awaitStore is await with the deadline and the error of AwaitStored.
 func (w *Writer) awaitStore(ctx context.Context, done func() bool) error {
 	ctx, cancel := w.WithSyncTimeout(ctx)
 	defer cancel()

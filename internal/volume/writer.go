@@ -43,8 +43,8 @@ type Writer struct {
 	running       sync.WaitGroup
 	commitNow     signal
 	publishNow    signal
-	commitSlot    chan struct{}         // held through a commit; taken before mu
-	loss          atomic.Pointer[error] // see noteLoss
+	written       signal        // sent for each change
+	commitSlot    chan struct{} // held through a commit; taken before mu
 	nextPack      atomic.Uint32
 	recoveryTried chan struct{} // closed once a lost lease has been dealt with
 	stopped       sync.Once
@@ -68,7 +68,8 @@ type Writer struct {
 	closed    bool
 	ended     error // why the writer does nothing more
 	trouble   trouble
-	behind    time.Time     // since when the store may lack a change; zero if it has all
+	behind    time.Time // since when the store may lack a change; zero if it has all
+	lastWrite time.Time
 	changed   chan struct{} // closed and replaced whenever a waiter should look again
 }
 
@@ -193,8 +194,11 @@ func (w *Writer) apply(head, tail []byte, at journal.Position) error {
 	if nextIno > w.nextIno.Load() { // only in a replay
 		w.nextIno.Store(nextIno)
 	}
-	if w.active.count(head, tail); w.behind.IsZero() {
-		w.behind = time.Now()
+	w.active.count(head, tail)
+	w.lastWrite = time.Now()
+	w.written.send()
+	if w.behind.IsZero() {
+		w.behind = w.lastWrite
 	}
 	if w.active.bytes >= commitBytes || w.active.weight >= commitWeight {
 		w.commitNow.send()
