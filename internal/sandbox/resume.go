@@ -103,7 +103,7 @@ func (v *vm) restore(ctx context.Context) error {
 
 // restoreMachine continues the VM whose files are in v's directory.
 func (v *vm) restoreMachine(ctx context.Context, shape vmm.Shape, platform vmm.Platform) error {
-	v.platform = platform.RestoredOn(v.m.host.driver.Platform())
+	v.platform = v.m.host.driver.Restored(platform)
 	return v.steps(ctx, func(ctx context.Context) error {
 		machine, err := v.m.host.driver.Restore(ctx, v.dir, shape, platform)
 		if err != nil {
