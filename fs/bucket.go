@@ -154,7 +154,7 @@ func (m *BucketMount) serve(adopted bool) {
 			} else {
 				m.conn.Handle(request, reply)
 			}
-		})
+		}, m.conn.Sync)
 		m.end()
 		served <- err
 	}()
@@ -195,6 +195,9 @@ func (m *BucketMount) release() (err error) {
 
 // Status describes the mount.
 func (m *BucketMount) Status() Status { return m.server.Status() }
+
+// NoWait is as for a Mount.
+func (m *BucketMount) NoWait() error { return m.device.NoWait() }
 
 // Wait returns once the directory has been unmounted, by whatever means, and
 // every file uploaded. Its error says where those are kept that could not be.
@@ -237,11 +240,8 @@ func (m *BucketMount) unmount(ctx context.Context, force bool) error {
 func (m *BucketMount) detach(force bool) error {
 	m.unmounting.Lock()
 	defer m.unmounting.Unlock()
-	// Somebody else may have unmounted it, and mounted something new.
-	if m.device.MountedOn(m.dir) {
-		if err := hostmount.Unmount(m.dir, force); err != nil {
-			return err
-		}
+	if err := m.device.Unmount(m.dir, force); err != nil {
+		return err
 	}
 	m.end()
 	return nil

@@ -36,8 +36,8 @@ type MountOptions struct {
 	TakeOver bool
 	// Lease is how long others wait for a writer that has gone silent: 30 s by default.
 	Lease time.Duration
-	// SyncTimeout is how long fsync, Sync and Unmount wait for a store that
-	// accepts nothing: a minute by default.
+	// SyncTimeout is how long fsync, syncfs, umount, Sync and Unmount wait for a
+	// store that accepts nothing: a minute by default.
 	SyncTimeout time.Duration
 }
 
@@ -172,8 +172,17 @@ func (m *Mount) connect(ctx context.Context, spec volume.Spec, shown *Owner, ope
 }
 
 func (m *Mount) serve() {
-	m.err = errors.Join(m.device.Serve(fuseconn.MaxMessage, m.conn.Handle), m.release())
+	m.err = errors.Join(m.device.Serve(fuseconn.MaxMessage, m.conn.Handle, m.commit), m.release())
 	close(m.done)
+}
+
+// commit waits for the store. Unlike Sync it leaves the report of a lost write
+// for a caller who will see it, which sync(1) does not.
+func (m *Mount) commit(ctx context.Context) error {
+	if w := m.fs.Writer(); w != nil {
+		return w.Commit(ctx)
+	}
+	return nil
 }
 
 // release undoes as much as attach did, and commits.
@@ -184,8 +193,10 @@ func (m *Mount) release() (err error) {
 	if m.conn != nil {
 		m.conn.Close()
 	}
-	if m.device != nil {
-		err = m.device.Close()
+	if m.device != nil && m.device.UmountWaits() {
+		defer func() { err = errors.Join(err, m.device.Close()) }()
+	} else if m.device != nil {
+		err = m.device.Close() // programs that still use the mount get their errors now
 	}
 	if m.ledger != nil {
 		m.ledger.Close()
@@ -207,6 +218,10 @@ func (m *Mount) Created() bool { return m.fs.Writer() != nil && m.fs.Writer().Cr
 // Status describes the mount.
 func (m *Mount) Status() Status { return m.server.Status() }
 
+// NoWait returns why umount and syncfs will not wait for the store, although root
+// made this writable mount. It is nil for any other mount.
+func (m *Mount) NoWait() error { return m.device.NoWait() }
+
 // Wait returns once the directory has been unmounted, by whatever means, and
 // the workspace committed and released. If that failed, the journal is kept.
 func (m *Mount) Wait() error {
@@ -223,7 +238,7 @@ func (m *Mount) Wait() error {
 // what the store did not take stays in the journal.
 func (m *Mount) Unmount(ctx context.Context, force bool) error {
 	if m.fs.Writer() != nil {
-		if err := owner.Flush(ctx, m.dir, m.fs.Sync); err != nil && !force {
+		if err := owner.Flush(ctx, m.dir, m.commit); err != nil && !force {
 			return fmt.Errorf("%s stays mounted: %w", m.dir, err)
 		}
 	}
@@ -232,8 +247,8 @@ func (m *Mount) Unmount(ctx context.Context, force bool) error {
 
 func (m *Mount) unmount(ctx context.Context, force bool) error {
 	<-m.ready
-	if w := m.fs.Writer(); w != nil && !force {
-		if err := w.Commit(ctx); err != nil && !errors.Is(err, ErrLeaseLost) && !errors.Is(err, volume.ErrClosed) {
+	if !force {
+		if err := m.commit(ctx); err != nil && !errors.Is(err, ErrLeaseLost) && !errors.Is(err, volume.ErrClosed) {
 			return fmt.Errorf("%s stays mounted: %w", m.dir, err)
 		}
 	}
@@ -250,11 +265,8 @@ func (m *Mount) detach(force bool) error {
 	if m.detached || m.conn == nil {
 		return nil
 	}
-	// Somebody else may have unmounted it, and mounted something new.
-	if m.device.MountedOn(m.dir) {
-		if err := hostmount.Unmount(m.dir, force); err != nil {
-			return err
-		}
+	if err := m.device.Unmount(m.dir, force); err != nil {
+		return err
 	}
 	m.detached = true
 	// A restore under way needs the kernel to be served until it has ended.

@@ -85,7 +85,8 @@ func TestOwnerIsMapped(t *testing.T) {
 }
 
 // isolated runs a script in a mount namespace of its own, whose /dev is empty
-// but for a few harmless nodes. Its processes end with it.
+// but for a few harmless nodes. Its processes end with it, and the last of them
+// ends the namespace, as in a container.
 func isolated(t *testing.T, h *hosts.Host, dir, script string) string {
 	t.Helper()
 	requireRoot(t)
@@ -94,13 +95,13 @@ func isolated(t *testing.T, h *hosts.Host, dir, script string) string {
 	}
 	// The copies of other tests' mounts would keep those alive.
 	const prologue = `
-		grep ' fuse.wsfs ' /proc/mounts | cut -d ' ' -f 2 | xargs -r umount --lazy --no-canonicalize 2>/dev/null || true
+		grep -E ' fuse(blk)?.wsfs ' /proc/mounts | cut -d ' ' -f 2 | xargs -r umount --lazy --no-canonicalize 2>/dev/null || true
 		mount -t tmpfs -o mode=755 tmpfs /dev
 		mknod -m 666 /dev/null c 1 3; mknod -m 666 /dev/urandom c 1 9
 		`
 	path := filepath.Join(t.TempDir(), "script")
 	writeFile(t, path, []byte(prologue+asUser+script))
-	return h.Shell(dir, "exec unshare --mount --pid --kill-child --mount-proc bash -euo pipefail '"+path+"'")
+	return h.Shell(dir, "exec unshare --pid --kill-child unshare --mount --mount-proc bash -euo pipefail '"+path+"'")
 }
 
 func TestOrdinaryUserMounts(t *testing.T) {

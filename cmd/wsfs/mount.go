@@ -66,10 +66,8 @@ func mountCommand() *cobra.Command {
 			switch {
 			case fsync != "store" && fsync != "local":
 				return cli.Usagef("--fsync %q: give store or local", fsync)
-			case opts.Lease < time.Second || opts.SyncTimeout <= 0 || opts.Wait < 0:
-				return cli.Usagef("--lease must be at least 1s, --sync-timeout above zero, and --wait not negative")
-			case bucket.Refresh <= 0 || bucket.SpoolSize <= 0:
-				return cli.Usagef("--refresh and --spool-size must be above zero")
+			case opts.Lease < time.Second || opts.SyncTimeout <= 0 || bucket.Refresh <= 0:
+				return cli.Usagef("--lease must be at least 1s, and --sync-timeout and --refresh above zero")
 			}
 			spec, dir, isBucket := args[0], args[1], store.IsS3URL(args[0])
 			if err := checkFlagsFit(cmd, isBucket); err != nil {
@@ -137,14 +135,14 @@ func mountCommand() *cobra.Command {
 	flags.StringVar(&fsync, "fsync", "store", "what fsync waits for: store, or local for this host's disk")
 	flags.Var((*cli.Size)(&opts.Quota), "quota", "limit on the data in the workspace")
 	flags.Var(&owner, "owner", "show the workspace's owner as this one (default for a user other than root: that user)")
-	flags.DurationVar(&opts.Wait, "wait", 0, "wait this long for another writer to let go")
+	cli.DurationVar(flags, &opts.Wait, "wait", 0, "wait this long for another writer to let go")
 	flags.BoolVar(&opts.TakeOver, "take-over", false, "replace another writer; what it has not committed goes to a recovery workspace")
-	flags.DurationVar(&opts.Lease, "lease", volume.DefaultLease, "how long others wait if this writer goes silent")
-	flags.DurationVar(&opts.SyncTimeout, "sync-timeout", volume.DefaultSyncTimeout, "how long fsync and unmount wait for a store that accepts nothing")
+	cli.DurationVar(flags, &opts.Lease, "lease", volume.DefaultLease, "how long others wait if this writer goes silent")
+	cli.DurationVar(flags, &opts.SyncTimeout, "sync-timeout", volume.DefaultSyncTimeout, "how long fsync, sync and unmount wait for a store that accepts nothing")
 	flags.StringVar(&bucket.Profile, "profile", "", "for a bucket: the AWS profile with its keys ($AWS_PROFILE)")
-	flags.DurationVar(&bucket.Refresh, "refresh", bucketfs.DefaultRefresh, "for a bucket: how soon the changes of others show")
+	cli.DurationVar(flags, &bucket.Refresh, "refresh", bucketfs.DefaultRefresh, "for a bucket: how soon the changes of others show")
 	bucket.SpoolSize = bucketfs.DefaultSpoolLimit
-	flags.Var((*cli.Size)(&bucket.SpoolSize), "spool-size", "for a bucket: local disk for the files being written")
+	flags.Var((*cli.PositiveSize)(&bucket.SpoolSize), "spool-size", "for a bucket: local disk for the files being written")
 	return cmd
 }
 
@@ -194,6 +192,7 @@ func serveBucket(ctx context.Context, cfg volume.Config, url, dir string, opts f
 
 type anyMount interface {
 	Status() fs.Status
+	NoWait() error
 	Unmount(ctx context.Context, force bool) error
 	Wait() error
 }
@@ -201,6 +200,9 @@ type anyMount interface {
 // attend announces a mount, and unmounts it when ctx ends.
 func attend(ctx context.Context, cfg volume.Config, m anyMount, created bool, ready func(mounted) error) error {
 	status := m.Status()
+	if err := m.NoWait(); err != nil {
+		status.Problems = append(status.Problems, "`umount` and `sync -f` will not wait for the store, so use `wsfs unmount` and `wsfs sync`: "+err.Error())
+	}
 	// The directory that we were started in may be unmounted one day.
 	if err := errors.Join(os.Chdir("/"), ready(mounted{
 		Workspace: status.Workspace, Bucket: status.Bucket, Mountpoint: status.Mountpoint,

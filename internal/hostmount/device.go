@@ -1,6 +1,7 @@
 package hostmount
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -30,9 +31,18 @@ const (
 
 // Device is an open /dev/fuse with a mount behind it.
 type Device struct {
-	fd      int
-	number  string // of the filesystem, as MAJOR:MINOR
-	stopped atomic.Bool
+	fd        int
+	number    string // of the filesystem, as MAJOR:MINOR
+	stopped   atomic.Bool
+	destroyed atomic.Bool // the last umount is waiting for Close
+
+	// namespace is this process's mount namespace. A process that is the last in it
+	// unmounts everything as it exits, before the kernel has closed its files. It would
+	// wait for ever for its own answer to DESTROY, and so would everyone's sync(1). With
+	// the namespace open wherever fd is, the unmount comes after the close of both.
+	namespace *os.File
+	// noWait is why the kernel will not tell us of syncfs and umount, if we had asked.
+	noWait error
 
 	// These are set if the mount has a keeper.
 	safe  *keeper.Safe // set under mu
@@ -46,9 +56,27 @@ func newDevice(fd int, number string) (*Device, error) {
 	if err := unix.SetNonblock(fd, true); err != nil {
 		return nil, err
 	}
+	namespace, err := os.Open("/proc/self/ns/mnt")
+	if err != nil {
+		return nil, err
+	}
 	wake, err := unix.Eventfd(0, unix.EFD_CLOEXEC)
-	return &Device{fd: fd, wake: wake, number: number}, err
+	if err != nil {
+		return nil, errors.Join(err, namespace.Close())
+	}
+	return &Device{fd: fd, wake: wake, number: number, namespace: namespace}, nil
 }
+
+// onBlockDevice relies on the major number 0 of every other filesystem.
+func (d *Device) onBlockDevice() bool { return !strings.HasPrefix(d.number, "0:") }
+
+// NoWait returns why umount and syncfs will not wait for a writable mount by root,
+// or nil if they will.
+func (d *Device) NoWait() error { return d.noWait }
+
+// UmountWaits reports whether Serve returned because the mount's last user has
+// unmounted it. That program now waits until Close.
+func (d *Device) UmountWaits() bool { return d.destroyed.Load() }
 
 func numberAt(dir string) string {
 	if m, _ := Find(dir); m != nil {
@@ -63,14 +91,35 @@ func (d *Device) MountedOn(dir string) bool { return !d.stopped.Load() && number
 // raiseLimits lets the kernel read further ahead and hold more dirty pages than
 // it does for FUSE by default. Only root can, and nothing depends on it.
 func (d *Device) raiseLimits() {
+	dir := "/sys/class/bdi/" + d.number
+	if d.onBlockDevice() {
+		dir += "-fuseblk"
+	}
 	for name, value := range map[string]string{"read_ahead_kb": "1024", "max_ratio": "20"} {
-		_ = os.WriteFile("/sys/class/bdi/"+d.number+"/"+name, []byte(value), 0)
+		_ = os.WriteFile(dir+"/"+name, []byte(value), 0)
 	}
 }
 
 // Serve passes requests of up to maxMessage bytes to handle, one at a time,
-// until the mount is gone or Stop is called.
-func (d *Device) Serve(maxMessage int, handle func(request []byte, reply func([]byte))) error {
+// until the mount is gone or Stop is called. It answers each syncfs by calling
+// store, which returns once every change so far is stored.
+func (d *Device) Serve(maxMessage int, handle func(request []byte, reply func([]byte)), store func(context.Context) error) error {
+	syncs := newSyncer(store)
+	defer syncs.close()
+	return d.serve(maxMessage, func(request []byte, reply func([]byte)) {
+		switch order.Uint32(request[opcodeOffset:]) {
+		case opSyncfs:
+			syncs.handle(request, reply)
+		case opDestroy: // Close is its answer
+			d.destroyed.Store(true)
+			d.stopped.Store(true)
+		default:
+			handle(request, reply)
+		}
+	})
+}
+
+func (d *Device) serve(maxMessage int, handle func(request []byte, reply func([]byte))) error {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	escort := newEscort(d.fd)
@@ -160,7 +209,7 @@ func (d *Device) Close() error {
 	wake := d.wake
 	d.wake = -1
 	d.safe.Empty()
-	err := errors.Join(unix.Close(d.fd), unix.Close(wake))
+	err := errors.Join(unix.Close(d.fd), unix.Close(wake), d.namespace.Close())
 	if d.inbox != nil {
 		err = errors.Join(err, d.inbox.close())
 	}

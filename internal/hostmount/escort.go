@@ -2,7 +2,6 @@ package hostmount
 
 import (
 	"bytes"
-	"runtime"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -69,20 +68,11 @@ func setPolicy(thread int, policy uint32) error {
 // capability SYS_NICE, or a limit that allows raising priorities. A process that
 // was given another priority keeps it, and goes without an escort.
 func canLeaveIdlePolicy() bool {
-	result := make(chan bool)
-	go func() {
-		runtime.LockOSThread()
-		if unix.Gettid() == unix.Getpid() {
-			// The main thread does not end, so hold it and try on another.
-			defer runtime.UnlockOSThread()
-			result <- canLeaveIdlePolicy()
-			return
-		}
+	return onSpareThread(func() bool {
 		now, err := unix.SchedGetAttr(0, 0)
-		result <- err == nil && now.Policy == unix.SCHED_NORMAL && now.Nice == 0 &&
+		return err == nil && now.Policy == unix.SCHED_NORMAL && now.Nice == 0 &&
 			setPolicy(0, unix.SCHED_IDLE) == nil && setPolicy(0, unix.SCHED_NORMAL) == nil
-	}()
-	return <-result
+	})
 }
 
 func (e *escort) close() {

@@ -6,12 +6,31 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
 )
+
+// flushVariable marks the child of Flush. Its syncfs is only meant to move pages,
+// so the server answers at once. Flush's caller decides what is stored, and how
+// long to wait for that.
+const flushVariable = "_WSFS_FLUSH=1"
+
+func isFlush(thread uint32) bool {
+	environment, _ := os.ReadFile(fmt.Sprintf("/proc/%d/environ", thread))
+	return slices.Contains(strings.Split(string(environment), "\x00"), flushVariable)
+}
+
+// findProgram also finds a basic program for a process that has no PATH.
+func findProgram(name string) (string, error) {
+	if path, err := exec.LookPath(name); err == nil {
+		return path, nil
+	}
+	return exec.LookPath("/bin/" + name)
+}
 
 // Flush has the kernel send the pages that programs wrote through mmap. Those
 // wait for room in the journal like any write, so it calls stalled each second
@@ -20,12 +39,13 @@ import (
 // A child does the waiting, since a process cannot exit while it waits for pages,
 // and the one that serves dir would then wait for itself for ever.
 func Flush(ctx context.Context, dir string, stalled func(context.Context) error) error {
-	program, err := exec.LookPath("sync")
-	if err != nil {
-		program = "/bin/sync"
-	}
+	program, err := findProgram("sync")
 	cmd := exec.Command(program, append([]string{"-f", dir}, mappedFiles(dir)...)...)
-	if err := cmd.Start(); err != nil {
+	cmd.Env = append(os.Environ(), flushVariable)
+	if err == nil {
+		err = cmd.Start()
+	}
+	if err != nil {
 		return fmt.Errorf("flush the pages that programs have mapped, which needs the program sync from coreutils or busybox: %w", err)
 	}
 	done := make(chan struct{})

@@ -41,7 +41,7 @@ func (d *Device) Deposit(safe *keeper.Safe, dir, stateDir string, maxMessage int
 		d.mu.Lock()
 		d.safe = safe
 		d.mu.Unlock()
-		err = safe.Put(d.fd, int(note.Fd()), int(d.inbox.shared.Fd()), int(d.inbox.large.Fd()), int(file.Fd()))
+		err = safe.Put(d.fd, int(note.Fd()), int(d.inbox.shared.Fd()), int(d.inbox.large.Fd()), int(file.Fd()), int(d.namespace.Fd()))
 	}
 	if err != nil {
 		return fmt.Errorf("hand the mount to its keeper: %w", err)
@@ -56,12 +56,13 @@ func Reclaim(safe *keeper.Safe, state any) (d *Device, dir string, file *os.File
 	fds, err := safe.Copy()
 	if err != nil {
 		return nil, "", nil, err
-	} else if len(fds) != 5 {
+	} else if len(fds) != 6 {
 		return nil, "", nil, errors.New("the files of the server that died did not all arrive")
 	}
 	open := func(i int) *os.File { return os.NewFile(uintptr(fds[i]), "deposit") }
-	note := open(1)
+	note, namespace := open(1), open(5)
 	defer note.Close()
+	defer namespace.Close() // the new Device opens its own
 	var left deposit
 	if err = json.NewDecoder(io.NewSectionReader(note, 0, math.MaxInt64)).Decode(&left); err == nil {
 		err = json.Unmarshal(left.State, state)

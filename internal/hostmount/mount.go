@@ -9,8 +9,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strings"
-	"time"
 
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
@@ -54,10 +52,12 @@ func Canonical(dir string) (string, error) {
 // Find returns the wsfs mount on top at a canonical path, or nil.
 func Find(dir string) (*mountinfo.Info, error) {
 	mounts, err := mountinfo.GetMounts(func(m *mountinfo.Info) (skip, stop bool) { return m.Mountpoint != dir, false })
-	if err != nil || len(mounts) == 0 || mounts[len(mounts)-1].FSType != fsType {
+	if err != nil || len(mounts) == 0 {
 		return nil, err
+	} else if top := mounts[len(mounts)-1]; top.FSType == fsType || top.FSType == blockType {
+		return top, nil
 	}
-	return mounts[len(mounts)-1], nil
+	return nil, nil
 }
 
 // IsMount reports whether a canonical path is a wsfs mount, dead or alive.
@@ -101,9 +101,9 @@ func Prepare(dir string) error {
 func Attach(dir, source string, readOnly bool) (*Device, error) {
 	options := "default_permissions"
 	var fd int
-	var err error
+	var err, noWait error
 	if os.Geteuid() == 0 {
-		fd, err = attachDirectly(dir, source, options+",allow_other", readOnly)
+		fd, noWait, err = attachDirectly(dir, source, options+",allow_other", readOnly)
 	} else {
 		if readOnly {
 			options += ",ro"
@@ -117,27 +117,33 @@ func Attach(dir, source string, readOnly bool) (*Device, error) {
 	if err != nil {
 		return nil, errors.Join(err, unix.Close(fd), Unmount(dir, true))
 	}
+	d.noWait = noWait
 	return d, nil
 }
 
-func attachDirectly(dir, source, options string, readOnly bool) (int, error) {
+// attachDirectly puts a writable mount on a loop device, or else says in noWait why not.
+func attachDirectly(dir, source, options string, readOnly bool) (fd int, noWait, err error) {
 	// A child that inherited the descriptor would keep a dead mount hanging.
-	fd, err := unix.Open(device, unix.O_RDWR|unix.O_CLOEXEC, 0)
+	fd, err = unix.Open(device, unix.O_RDWR|unix.O_CLOEXEC, 0)
 	if err != nil {
-		return 0, fmt.Errorf("open %s: %w", device, err)
+		return 0, nil, fmt.Errorf("open %s: %w", device, err)
 	}
 	flags := uintptr(unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOATIME)
+	options = fmt.Sprintf("fd=%d,rootmode=40000,user_id=0,group_id=%d,%s", fd, os.Getegid(), options)
 	if readOnly {
 		flags |= unix.MS_RDONLY
+	} else if _, noWait = findProgram("umount"); noWait == nil { // for Device.Unmount
+		if noWait = mountOnLoopDevice(source, dir, flags, options); noWait == nil {
+			return fd, nil, nil
+		}
 	}
-	options = fmt.Sprintf("fd=%d,rootmode=40000,user_id=0,group_id=%d,%s", fd, os.Getegid(), options)
 	if err := unix.Mount(source, dir, fsType, flags, options); err != nil {
 		if errors.Is(err, unix.EPERM) {
 			err = fmt.Errorf("%w: mounting needs the capability SYS_ADMIN", err)
 		}
-		return 0, errors.Join(err, unix.Close(fd))
+		return 0, nil, errors.Join(err, unix.Close(fd))
 	}
-	return fd, nil
+	return fd, noWait, nil
 }
 
 // attachByHelper has the set-uid helper mount, and pass the descriptor back.
@@ -175,34 +181,3 @@ func runHelper(cmd *exec.Cmd) error {
 	return nil
 }
 
-// Unmount removes the mount on dir. With detach it does so even while programs
-// use it, and otherwise fails with ErrBusy.
-func Unmount(dir string, detach bool) error {
-	// A program that has just ended, or a child between fork and exec, holds on
-	// to files for a moment.
-	const patience = 2 * time.Second
-	for start := time.Now(); ; time.Sleep(50 * time.Millisecond) {
-		if err := unmountOnce(dir, detach); !errors.Is(err, ErrBusy) || time.Since(start) > patience {
-			return err
-		}
-	}
-}
-
-func unmountOnce(dir string, detach bool) (err error) {
-	flags, args := unix.UMOUNT_NOFOLLOW, "-u"
-	if detach {
-		flags, args = flags|unix.MNT_DETACH, "-uz"
-	}
-	if os.Geteuid() == 0 {
-		err = unix.Unmount(dir, flags)
-	} else {
-		err = runHelper(exec.Command(helper, args, "--", dir))
-	}
-	switch {
-	case err == nil:
-		return nil
-	case strings.Contains(strings.ToLower(err.Error()), unix.EBUSY.Error()):
-		return fmt.Errorf("unmount %s: %w: end them (`fuser -vm` lists them), or use --force", dir, ErrBusy)
-	}
-	return fmt.Errorf("unmount %s: %w", dir, err)
-}

@@ -100,7 +100,7 @@ func Deliver(maxMessage int) func(fds []int, ended <-chan struct{}) {
 		select {
 		case <-done:
 		case <-ended:
-			_ = d.Serve(maxMessage, func(request []byte, reply func([]byte)) {
+			_ = d.serve(maxMessage, func(request []byte, reply func([]byte)) {
 				if wantsReply(request) {
 					reply(bareReply(idOf(request), unix.ENOTCONN))
 				}

@@ -75,9 +75,12 @@ func (c *Client) Do(ctx context.Context, req Request, body io.Reader) (Reply, er
 	defer c.Close()
 	if c.Status.Mountpoint != "" && !c.Status.ReadOnly {
 		err := Flush(ctx, c.Status.Mountpoint, func(ctx context.Context) error {
+			if c.Status.Bucket != "" {
+				return nil // its pages go to the local disk, and never wait for the bucket
+			}
 			second, err := Dial(ctx, c.socket)
 			if err == nil {
-				_, err = second.exchange(ctx, Request{Op: OpSync}, nil)
+				_, err = second.exchange(ctx, Request{Op: OpCommit}, nil)
 			}
 			return err
 		})
@@ -88,12 +91,12 @@ func (c *Client) Do(ctx context.Context, req Request, body io.Reader) (Reply, er
 	return c.exchange(ctx, req, body)
 }
 
-// Flush is hostmount.Flush that ends when sync fails, which it does once the
+// Flush is hostmount.Flush that ends when commit fails, which it does once the
 // store has been away for too long.
-func Flush(ctx context.Context, dir string, sync func(context.Context) error) error {
+func Flush(ctx context.Context, dir string, commit func(context.Context) error) error {
 	return hostmount.Flush(ctx, dir, func(ctx context.Context) error {
 		// Without the lease the pages are refused, so they do not wait.
-		if err := sync(ctx); !errors.Is(err, volume.ErrLeaseLost) {
+		if err := commit(ctx); !errors.Is(err, volume.ErrLeaseLost) {
 			return err
 		}
 		return nil
