@@ -115,7 +115,7 @@ func TestABridgedWorkspace(t *testing.T) {
 		equal(t, "kept aside", len(unpersisted(d)), 0)
 
 		equal(t, "a merge", merge(d, "both", "workspace\n").status, 0)
-		d.snapd("start", "box")
+		contains(t, d.snapd("start", "box"), "kept as the workspace box-unpersisted-")
 		equal(t, "after both changed", d.sh("box", "cat both"), "workspace\n")
 		equal(t, "kept aside", len(unpersisted(d)), 1)
 		equal(t, "the disk's version", d.wsfs("cat", unpersisted(d)[0], "both"), "disk\n")
@@ -153,6 +153,12 @@ func TestABridgedWorkspace(t *testing.T) {
 		d.snapd("pause", "reader")
 		equal(t, "its workspace", filesOf(d.snapd("persist", "reader", "-", "--compression", "none"))["dir/seed"], "seed\n")
 		equal(t, "its state", d.state("reader"), client.Paused)
+
+		d.snapd("resume", "reader")
+		d.sh("reader", "cd /; "+fillBlocks)
+		d.snapd("stop", "reader")
+		contains(t, d.snapd("start", "reader"), "too full to copy /workspace again")
+		d.sh("reader", "rm /big")
 	})
 
 	run("an older disk does not win", func(t *testing.T, d *daemon) {

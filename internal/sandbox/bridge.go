@@ -66,16 +66,30 @@ func (b *bridge) boot(ctx context.Context) error {
 		return err
 	}
 	if b.foreign = true; b.at.readOnly {
-		err = b.hydrate(ctx, b.fs, readOnlyBase)
+		err = b.hydrateReadOnly(ctx)
 	} else if err = b.reconcile(ctx); err != nil {
 		err = b.unlessDiskAhead(err)
 	} else if failed := b.renewOwners(ctx); failed != nil {
-		b.v.log.Warn("a sandbox starts with a workspace that its user may not own", "error", failed)
+		b.v.claim.notify("the files in %s may not belong to the sandbox's user: %v", b.at.path, failed)
 	}
 	if err != nil {
 		return err
 	}
 	return thaw()
+}
+
+// hydrateReadOnly renews the disk's copy of a workspace that never changes. A
+// disk that is too full for that keeps the copy that it has.
+func (b *bridge) hydrateReadOnly(ctx context.Context) error {
+	err := b.hydrate(ctx, b.fs, readOnlyBase)
+	if !errors.Is(err, errDiskFull) {
+		return err
+	}
+	if disk, failed := b.v.guest.CheckBridge(ctx, b.v.m.opts.GuestTimeout); failed != nil || disk.Base != readOnlyBase {
+		return errors.Join(err, failed)
+	}
+	b.v.claim.notify("the root disk is too full to copy %s again, so it is as the last run left it", b.at.path)
+	return nil
 }
 
 // unlessDiskAhead drops the error of a reconcile that only failed to persist,
@@ -84,7 +98,7 @@ func (b *bridge) unlessDiskAhead(err error) error {
 	if err == nil || b.foreign {
 		return err
 	}
-	b.v.log.Warn("a sandbox runs with writes that are only on its disk", "error", err)
+	b.v.claim.notify("the latest writes to %s are only on the sandbox's disk: %v", b.at.path, err)
 	return nil
 }
 

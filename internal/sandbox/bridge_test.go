@@ -1,10 +1,10 @@
 package sandbox
 
 import (
-	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"log/slog"
 	"net"
 	"slices"
@@ -77,29 +77,26 @@ func (u *unruly) dial(context.Context) (net.Conn, error) {
 	return host, nil
 }
 
-// bridgeTo returns a bridge with two mounts beneath it, and its log.
-func bridgeTo(t *testing.T, guest *unruly) (*bridge, *bytes.Buffer) {
+// bridgeTo returns a bridge with two mounts beneath it, and what returns its notices.
+func bridgeTo(t *testing.T, guest *unruly) (*bridge, func() string) {
 	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Minute)
 	t.Cleanup(cancel)
 	store := must(volume.OpenStore(ctx, volume.Config{Store: testenv.Dir(t).Config, StateDir: t.TempDir()}))
 	t.Cleanup(store.Close)
 	fs := must(vfs.Open(ctx, store, "work", vfs.Options{Options: volume.Options{Create: true}}))
 	t.Cleanup(func() { must(0, fs.Close(ctx)) })
-	log := new(bytes.Buffer)
-	v := &vm{
-		m: &Manager{store: store, ctx: ctx, opts: Options{GuestTimeout: time.Minute}}, claim: &claim{},
-		log: slog.New(slog.NewTextHandler(log, nil)), guest: guestlink.NewClient(guest.dial), workspace: &workspace{fs: fs},
-	}
+	m := &Manager{store: store, ctx: ctx, log: slog.New(slog.DiscardHandler), opts: Options{GuestTimeout: time.Minute}}
+	v := &vm{m: m, claim: &claim{m: m}, log: m.log, guest: guestlink.NewClient(guest.dial), workspace: &workspace{fs: fs}}
 	t.Cleanup(v.guest.Close)
 	b := newBridge(v, site{path: defaultRoot, stream: 1})
 	b.fs = fs.Unwatched()
 	v.mounts = []mount{b, newBridge(v, site{path: "/workspace/a", stream: 2}), newBridge(v, site{path: "/workspace/a/b", stream: 3})}
-	return b, log
+	return b, func() string { return fmt.Sprint(v.claim.unwritten) }
 }
 
 func TestABadArchiveFromAGuestChangesNothing(t *testing.T) {
 	guest := &unruly{archive: archives.Tar(archives.File("good", "data"))}
-	b, log := bridgeTo(t, guest)
+	b, notices := bridgeTo(t, guest)
 	ctx := b.v.m.ctx
 	root := func() volume.Root {
 		root, release, err := committed(ctx, b.fs)
@@ -108,8 +105,8 @@ func TestABadArchiveFromAGuestChangesNothing(t *testing.T) {
 	}
 	must(0, b.collect(ctx))
 	must(b.fs.Resolve(ctx, "good"))
-	if !strings.Contains(log.String(), "a socket") {
-		t.Errorf("what the guest left out is not in the log: %s", log)
+	if !strings.Contains(notices(), "a socket") {
+		t.Errorf("what the guest left out is not in a notice: %s", notices())
 	}
 	before := root()
 	refuse := func(name string, archive []byte, last func() (guestproto.Message, []byte), reason string) {
@@ -144,14 +141,14 @@ func TestABadArchiveFromAGuestChangesNothing(t *testing.T) {
 }
 
 func TestWhatADiskCannotTakeIsKeptInOneSnapshot(t *testing.T) {
-	b, log := bridgeTo(t, &unruly{})
+	b, notices := bridgeTo(t, &unruly{})
 	ctx := b.v.m.ctx
 	must(b.fs.Create(ctx, vfs.RootIno, "listener", vfs.Inode{Mode: syscall.S_IFSOCK | 0o600}))
 	root, release, err := committed(ctx, b.fs)
 	defer release()
 	must(0, errors.Join(err, b.hydrateRoot(ctx, root), b.hydrateRoot(ctx, root)))
 	all := must(b.fs.Writer().Snapshots(ctx))
-	if len(all) != 1 || all[0].Root != root || !strings.Contains(log.String(), all[0].Name) || !strings.Contains(log.String(), "listener") {
-		t.Errorf("got the snapshots %+v and the log %s", all, log)
+	if len(all) != 1 || all[0].Root != root || !strings.Contains(notices(), all[0].Name) || !strings.Contains(notices(), "listener") {
+		t.Errorf("got the snapshots %+v and the notices %s", all, notices())
 	}
 }

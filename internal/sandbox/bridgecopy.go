@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"strings"
 	"syscall"
 
 	"wsfs/client"
@@ -22,6 +23,8 @@ const (
 	readOnlyBase = "read-only"
 	keptBase     = "kept" // it has been copied to a workspace of its own
 )
+
+var errDiskFull = failure(client.CodeLimit, "does not fit the free space of the root disk; remove files, or create a sandbox with a larger --disk")
 
 func baseOf(root volume.Root) string { return fmt.Sprintf("%x", root.Ref.Hash[:]) }
 
@@ -91,7 +94,7 @@ func (b *bridge) copyDisk(ctx context.Context, to *vfs.FS) error {
 				return owner.Overwrite(ctx, to, archive, opts)
 			})
 			if omitted.Count > 0 {
-				v.log.Warn("some of a workspace is only in its guest", "count", omitted.Count, "first", omitted.First)
+				v.claim.notify("some of %s is only on the sandbox's disk: %s", b.at.path, describeOmissions(omitted))
 			}
 			//nolint:errorlint // one that lies deeper is of the host's own disk
 			if v.m.opts.WorkspaceQuota > 0 && errors.Unwrap(err) == syscall.ENOSPC {
@@ -123,7 +126,7 @@ func (b *bridge) keepDisk(ctx context.Context, now volume.Root) error {
 	if err != nil || root == now || root.Inodes <= 1 { // the root directory counts
 		err = errors.Join(err, kept.Close(m.ctx), m.deleteWorkspace(m.ctx, name))
 	} else if err = kept.Close(m.ctx); err == nil {
-		b.v.log.Warn("a sandbox's disk may have writes that its changed workspace lacks; they are kept as a new workspace", "kept", name)
+		b.v.claim.notify("the sandbox's disk and its workspace had both changed; the disk's version is kept as the workspace %s", name)
 	}
 	if err != nil {
 		return err
@@ -140,10 +143,10 @@ func (b *bridge) hydrateRoot(ctx context.Context, root volume.Root) error {
 
 func (b *bridge) hydrate(ctx context.Context, tree *vfs.FS, base string) error {
 	v, r := b.v, b.v.claim.record()
-	tooLarge := failure(client.CodeLimit, "the workspace, of %d bytes in %d files, does not fit the free space of a disk of %d bytes; "+
-		"create a sandbox with a larger --disk", tree.Usage().Bytes, tree.Usage().Inodes, r.DiskBytes)
-	if tree.Usage().Bytes > r.DiskBytes {
-		return tooLarge
+	used := tree.Usage()
+	if used.Bytes > r.DiskBytes {
+		return failure(client.CodeLimit, "the workspace, of %d bytes, does not fit a disk of %d bytes; create a sandbox with a larger --disk",
+			used.Bytes, r.DiskBytes)
 	}
 	owners, err := tree.MapOwner(ctx, v.user.owner())
 	if err != nil {
@@ -159,7 +162,7 @@ func (b *bridge) hydrate(ctx context.Context, tree *vfs.FS, base string) error {
 				return err
 			})
 			if refused, ok := errors.AsType[*guestproto.Error](err); ok && refused.Code == guestproto.CodeNoSpace {
-				return tooLarge
+				return fmt.Errorf("the workspace, of %d bytes in %d files, %w", used.Bytes, used.Inodes, errDiskFull)
 			} else if err != nil {
 				return err
 			}
@@ -181,9 +184,9 @@ func (b *bridge) keepOmitted(ctx context.Context, base string, omitted guestprot
 	if len(omitted.First) == 0 {
 		return nil
 	}
-	log := b.v.log.With("count", omitted.Count, "first", omitted.First)
+	lacks := fmt.Sprintf("the sandbox's disk cannot hold all of %s: %s", b.at.path, describeOmissions(omitted))
 	if b.at.readOnly {
-		log.Warn("a guest's disk cannot hold all of its workspace")
+		b.v.claim.notify("%s", lacks)
 		return nil
 	}
 	all, err := b.fs.Writer().Snapshots(ctx)
@@ -197,6 +200,14 @@ func (b *bridge) keepOmitted(ctx context.Context, base string, omitted guestprot
 	} else if _, err := b.fs.Writer().Snapshot(ctx, kept); err != nil {
 		return err
 	}
-	log.Warn("a guest's disk cannot hold all of its workspace, which a snapshot keeps", "snapshot", kept.Name)
+	b.v.claim.notify("%s; the snapshot %s has everything", lacks, kept.Name)
 	return nil
+}
+
+func describeOmissions(o guestproto.Omissions) string {
+	text := strings.Join(o.First, ", ")
+	if more := o.Count - int64(len(o.First)); more > 0 {
+		text += fmt.Sprintf(", and %d more", more)
+	}
+	return text
 }
