@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"strings"
 	"unicode/utf8"
 
@@ -122,7 +123,8 @@ func (a *app) runCommand() *cobra.Command {
 		if err = context.Cause(ctx); err == nil {
 			err = a.exec(ctx, spec.Name, args, job)
 		}
-		if removeErr := a.client.Remove(steady, spec.Name); removeErr != nil {
+		removal, removeErr := a.client.Delete(steady, spec.Name, client.DeleteOptions{})
+		if printNotices(os.Stderr, removal.Notices); removeErr != nil {
 			if _, err := a.client.Sandbox(steady, spec.Name); client.CodeOf(err) == client.CodeNotFound {
 				return removeErr
 			}

@@ -25,9 +25,8 @@ const (
 
 	defaultWorkspaceQuota = 100 << 30
 
-	// pauseLimit bounds a shutdown, and replyLimit the wait after it for
-	// requests that need no sandbox, such as a download.
-	pauseLimit = 10 * time.Minute
+	// replyLimit bounds the wait, after the sandboxes are paused, for requests
+	// that need no sandbox, such as a download.
 	replyLimit = 5 * time.Second
 )
 
@@ -122,8 +121,8 @@ func (a *app) serve(ctx context.Context, o serveOptions) error {
 		}
 	}
 
-	o.store.Log.Info("pausing all sandboxes; a second signal gives that up")
-	ctx, giveUp := context.WithTimeout(context.WithoutCancel(ctx), pauseLimit)
+	o.store.Log.Info("pausing all sandboxes; a second signal leaves the rest running, for the next daemon")
+	ctx, giveUp := context.WithCancel(context.WithoutCancel(ctx))
 	defer giveUp()
 	go func() {
 		select {

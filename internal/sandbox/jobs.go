@@ -78,8 +78,10 @@ func (m *Manager) Exec(ctx context.Context, name string, cmd client.Command, emi
 // Job returns a job once it is done, or after at most patience.
 func (m *Manager) Job(ctx context.Context, name, id string, patience time.Duration) (job client.Job, err error) {
 	err = m.withGuest(ctx, name, func(v *vm) error {
-		job, err = v.wait(ctx, id, patience)
-		return err
+		if job, err = v.wait(ctx, id, patience); err != nil {
+			return err
+		}
+		return v.endedByDaemon(job.Done)
 	})
 	return job, err
 }
@@ -136,6 +138,15 @@ func (m *Manager) WriteStdin(ctx context.Context, name, id string, input io.Read
 			}
 		}
 	})
+}
+
+// endedByDaemon returns what a reader gets in place of a finished job's status if
+// the daemon is ending the jobs by itself, as when a time to live has run out.
+func (v *vm) endedByDaemon(done bool) error {
+	if why := v.endedBy.Load(); done && why != nil {
+		return *why
+	}
+	return nil
 }
 
 func (v *vm) releaseJob(id string) {

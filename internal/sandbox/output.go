@@ -55,6 +55,9 @@ func (m *Manager) ReadOutput(ctx context.Context, name, id string, offsets [2]in
 			if err != nil || round > 0 && out.Offsets != read.Offsets {
 				return err // a gap comes only at the start of a reply
 			}
+			if err := v.endedByDaemon(out.End); err != nil {
+				return err
+			}
 			for stream, piece := range pieces {
 				result.Dropped += out.Offsets[stream] - read.Offsets[stream]
 				data[stream], read.Offsets[stream] = append(data[stream], piece...), out.Offsets[stream]+int64(len(piece))
@@ -100,7 +103,9 @@ func (v *vm) follow(ctx context.Context, job client.Job, read guestproto.Read, e
 				return err
 			}
 		}
-		if out.End {
+		if err := v.endedByDaemon(out.End); err != nil {
+			return err
+		} else if out.End {
 			return emit(client.Event{Job: new(client.Job(out.Job))})
 		} else if out.Sizes == [2]int{} {
 			time.Sleep(emptyGap - time.Since(asked))

@@ -165,12 +165,18 @@ class Output:
 
 @dataclass(frozen=True)
 class Chunk:
-    """A piece of `stream`, stdout or stderr. A gap between offsets is output that the guest no longer had."""
+    """A piece of `stream`, stdout or stderr.
+
+    `dropped` counts the bytes just before `offset` that the guest no longer had. In a log, `dropped_jobs` counts
+    the finished jobs that it has forgotten at this place. With either, `data` may be empty.
+    """
 
     job_id: str
     stream: str
     offset: int
     data: bytes
+    dropped: int = 0
+    dropped_jobs: int = 0
 
 
 @dataclass(frozen=True)
