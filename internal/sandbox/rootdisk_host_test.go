@@ -98,6 +98,11 @@ func TestOnQEMUAGuestsWritesOutlastAFullHostDiskAndAreFlushed(t *testing.T) {
 		case <-time.After(20 * time.Millisecond):
 		}
 	}
+	// The write also outlasts a save, which a pause makes and may then undo.
+	must(0, errors.Join(machine.Save(ctx), machine.Continue(ctx)))
+	for vm := (struct{ Status string }{}); vm.Status != "io-error"; askQEMU(ctx, machine, "query-status", &vm) {
+		time.Sleep(20 * time.Millisecond)
+	}
 	must(0, os.Remove(ballast))
 	if job := <-ended; !job.Done || job.ExitCode != 0 {
 		t.Errorf("once there was room, the copy ended with %+v", job)

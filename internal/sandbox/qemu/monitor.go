@@ -16,6 +16,8 @@ type object = map[string]any
 type monitor struct {
 	conn *net.UnixConn
 	dec  *json.Decoder
+
+	events int // that were passed over on the way to an answer
 }
 
 // command runs do on a connection of its own, which ends with ctx. A command
@@ -49,15 +51,8 @@ func (q *monitor) run(command string, args object, result any) error {
 	return q.exchange(command, args, nil, result)
 }
 
-// awaitEvent returns when QEMU next reports an event of that name.
-func (q *monitor) awaitEvent(name string) error {
-	for {
-		var message struct{ Event string }
-		if err := q.dec.Decode(&message); err != nil || message.Event == name {
-			return err
-		}
-	}
-}
+// awaitEvent returns when QEMU next reports an event.
+func (q *monitor) awaitEvent() error { return q.dec.Decode(&struct{}{}) }
 
 // sendFile gives QEMU a descriptor under a name.
 func (q *monitor) sendFile(name string, file *os.File) error {
@@ -86,6 +81,7 @@ func (q *monitor) exchange(command string, args object, rights []byte, result an
 		case reply.Error != nil:
 			return fmt.Errorf("QEMU %s: %s", command, reply.Error.Desc)
 		case reply.Return == nil: // the greeting, or an event
+			q.events++
 		case result == nil:
 			return nil
 		default:

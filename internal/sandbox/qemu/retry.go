@@ -18,39 +18,34 @@ const (
 // error on instead would lose data that the guest's programs believe written.
 func (m *machine) retryFailedWrites() {
 	ctx := context.Background() // every call ends with the monitor
-	stops := make(chan struct{}, 1)
-	go func() {
-		defer close(stops)
-		_ = m.commandOn(ctx, eventSocket, func(q *monitor) error {
-			// The VM may have stopped before this connection was made.
-			for {
-				select {
-				case stops <- struct{}{}:
-				default:
-				}
-				if err := q.awaitEvent("STOP"); err != nil {
-					return err
-				}
+	_ = m.commandOn(ctx, eventSocket, func(q *monitor) error {
+		for {
+			// An event that overtakes the answer may have outdated it.
+			seen := q.events
+			stalled, err := isStalled(q)
+			if stalled {
+				time.Sleep(retryGap)
+				_ = m.command(ctx, continueIfStalled) // the next round tries again
+			} else if err == nil && q.events == seen {
+				err = q.awaitEvent()
 			}
-		})
-	}()
-	for range stops {
-		for done := false; !done; {
-			select {
-			case <-m.Exited():
-				return
-			case <-time.After(retryGap):
-				done = m.command(ctx, continueAfterIOError) == nil
+			if err != nil {
+				return err
 			}
 		}
-	}
+	})
 }
 
-// continueAfterIOError cannot disturb a Save, because each holds the socket for
-// commands from start to end, and a VM that has been saved is in another state.
-func continueAfterIOError(q *monitor) error {
+func isStalled(q *monitor) (bool, error) {
 	var vm struct{ Status string }
-	if err := q.run("query-status", nil, &vm); err != nil || vm.Status != "io-error" {
+	err := q.run("query-status", nil, &vm)
+	return vm.Status == "io-error", err
+}
+
+// continueIfStalled cannot disturb a Save, because each holds the socket for
+// commands from start to end, and a VM that has been saved is in another state.
+func continueIfStalled(q *monitor) error {
+	if stalled, err := isStalled(q); !stalled {
 		return err
 	}
 	return q.run("cont", nil, nil)
