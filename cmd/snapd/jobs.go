@@ -118,10 +118,17 @@ func (a *app) exec(ctx context.Context, sandbox string, argv []string, o *jobOpt
 		return a.interact(ctx, sandbox, job.ID, o.wayBack(sandbox, job.ID))
 	}
 	// An interrupt is for the job, which then decides how this ends.
+	signals := make(chan os.Signal, 2)
+	signal.Notify(signals, os.Interrupt, syscall.SIGTERM)
+	defer signal.Stop(signals)
+	if err := context.Cause(ctx); err != nil {
+		return err
+	}
 	ctx, leave := context.WithCancelCause(context.WithoutCancel(ctx))
 	defer leave(nil)
+	a.watchdog.beforeExit(func() { <-ctx.Done() })
 	started := make(chan string, 1)
-	go a.forwardSignals(ctx, sandbox, started, leave)
+	go a.forwardSignals(ctx, signals, sandbox, started, leave)
 	// A closed stdout is to be an error here, not the death of this process.
 	signal.Ignore(syscall.SIGPIPE)
 
@@ -171,16 +178,18 @@ func (a *app) jobFailure(err error) error {
 	return err
 }
 
-// forwardSignals passes the first signal to the job, and leaves on the second.
-func (a *app) forwardSignals(ctx context.Context, sandbox string, started <-chan string, leave context.CancelCauseFunc) {
-	signals := make(chan os.Signal, 2)
-	signal.Notify(signals, os.Interrupt, syscall.SIGTERM)
-	defer signal.Stop(signals)
+// forwardSignals passes the first signal to the job. It leaves on the second, or
+// if the job outlives a SIGTERM by jobGrace.
+func (a *app) forwardSignals(ctx context.Context, signals <-chan os.Signal, sandbox string, started <-chan string, leave context.CancelCauseFunc) {
+	var overdue <-chan time.Time
 	var first syscall.Signal
 	var job string
 	for {
 		select {
 		case <-ctx.Done():
+			return
+		case <-overdue:
+			leave(fmt.Errorf("terminated, and the job did not end within %v of its SIGTERM", jobGrace))
 			return
 		case job = <-started:
 		case got := <-signals:
@@ -188,7 +197,9 @@ func (a *app) forwardSignals(ctx context.Context, sandbox string, started <-chan
 				leave(errors.New("interrupted twice"))
 				return
 			}
-			first, _ = got.(syscall.Signal)
+			if first, _ = got.(syscall.Signal); first == syscall.SIGTERM {
+				overdue = time.After(jobGrace)
+			}
 		}
 		if first != 0 && job != "" {
 			go func(job string, signal int) {

@@ -20,6 +20,8 @@ import (
 type app struct {
 	root   *cobra.Command
 	client *client.Client // set for a remote command
+
+	watchdog watchdog
 }
 
 func main() {
@@ -50,6 +52,7 @@ func (a *app) remote(cmd *cobra.Command, run runFunc) *cobra.Command {
 		if a.client, err = client.New(address, client.Options{APIKey: os.Getenv("SNAPD_API_KEY")}); err != nil {
 			return cli.Usagef("%w", err)
 		}
+		a.watchdog.watch(ctx)
 		return run(ctx, args)
 	})
 }

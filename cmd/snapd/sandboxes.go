@@ -9,6 +9,7 @@ import (
 	"io"
 	"os"
 	"strings"
+	"sync"
 	"unicode/utf8"
 
 	"github.com/spf13/cobra"
@@ -115,23 +116,49 @@ func (a *app) runCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		// An interrupt must not leave a sandbox whose creation was under way.
-		steady := context.WithoutCancel(ctx)
-		if _, err := a.client.Create(steady, spec); err != nil {
-			return err
-		}
-		if err = context.Cause(ctx); err == nil {
-			err = a.exec(ctx, spec.Name, args, job)
-		}
-		removal, removeErr := a.client.Delete(steady, spec.Name, client.DeleteOptions{})
-		if printNotices(os.Stderr, removal.Notices); removeErr != nil {
-			if _, err := a.client.Sandbox(steady, spec.Name); client.CodeOf(err) == client.CodeNotFound {
-				return removeErr
-			}
-			return errors.Join(removeErr, fmt.Errorf("run `snapd rm %s`", spec.Name))
+		return a.inNewSandbox(ctx, spec, func() error { return a.exec(ctx, spec.Name, args, job) })
+	})
+}
+
+// inNewSandbox creates a sandbox, runs do, and removes the sandbox again, also
+// after an interrupt.
+func (a *app) inNewSandbox(ctx context.Context, spec client.Spec, do func() error) error {
+	leftBehind := fmt.Errorf("run `snapd rm %s`", spec.Name)
+	create := sync.OnceValue(func() error {
+		ctx, cancel := outlast(ctx, sandboxGrace)
+		defer cancel()
+		_, err := a.client.Create(ctx, spec)
+		if err != nil && ctx.Err() != nil {
+			return errors.Join(err, leftBehind)
 		}
 		return err
 	})
+	var removal client.Removal
+	remove := sync.OnceValue(func() (err error) {
+		if err := create(); err != nil {
+			return err
+		}
+		ctx, cancel := outlast(ctx, sandboxGrace)
+		defer cancel()
+		if removal, err = a.client.Delete(ctx, spec.Name, client.DeleteOptions{}); err == nil {
+			return nil
+		} else if _, gone := a.client.Sandbox(ctx, spec.Name); client.CodeOf(gone) == client.CodeNotFound {
+			return err
+		}
+		return errors.Join(err, leftBehind)
+	})
+	a.watchdog.beforeExit(func() { _ = remove() }) // reported below, if the command gets there
+
+	err := create()
+	if err != nil {
+		return err
+	}
+	if err = context.Cause(ctx); err == nil {
+		err = do()
+	}
+	removeErr := remove()
+	printNotices(os.Stderr, removal.Notices)
+	return cmp.Or(removeErr, err)
 }
 
 func (a *app) listCommand() *cobra.Command {

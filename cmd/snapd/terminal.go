@@ -75,7 +75,9 @@ func (a *app) lendTerminal(ctx context.Context, sandbox, id string) (client.Job,
 	if err != nil {
 		return client.Job{}, fmt.Errorf("put the terminal into raw mode: %w", err)
 	}
-	defer func() { _ = term.Restore(syscall.Stdin, before) }() // fails if it has hung up
+	restore := func() { _ = term.Restore(syscall.Stdin, before) } // fails if it has hung up
+	defer restore()
+	a.watchdog.beforeExit(restore)
 	return a.client.AttachTerminal(ctx, sandbox, id, client.Streams{
 		Stdin:   &escapeReader{keys: os.Stdin},
 		Stdout:  os.Stdout,
