@@ -62,7 +62,7 @@ func newPaused(t *testing.T) *paused {
 			p.mu.Lock()
 			defer p.mu.Unlock()
 			p.conn.Handle(request, reply)
-		})
+		}, func(context.Context) error { return nil })
 	}()
 	ctx, cancel := context.WithTimeout(context.Background(), 3*time.Minute)
 	cmd := exec.CommandContext(ctx, python, "-c", interpreter, dir)

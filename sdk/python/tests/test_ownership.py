@@ -108,3 +108,10 @@ def test_a_failed_agents_start_keeps_a_sandbox_that_another_process_made(server)
         await session._inner._machine.api.aclose()
 
     asyncio.run(main())
+
+
+def test_a2a_logs_say_what_is_missing(server):
+    events = b'{"dropped_jobs": 2}\n{"stream": "stdout", "dropped": 5, "data": "aGk="}\n'
+    server.replies[:] = [BOX, reply(events)]
+    logs = asyncio.run(a2a.SandboxHandle(a2a.SandboxClient(server.url), "box").logs())
+    assert logs == "\n[snapd: the output of 2 jobs was dropped]\n\n[snapd: 5 bytes of stdout were dropped]\nhi"

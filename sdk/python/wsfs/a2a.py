@@ -13,7 +13,7 @@ from ._async.client import AsyncClient
 from ._async.connection import AsyncConnection
 from ._async.sandbox import AsyncSandbox, check_identity
 from .errors import NotFoundError, _warn
-from .models import Timeouts
+from .models import Chunk, Timeouts
 
 __all__ = ["SandboxClient", "SandboxHandle"]
 
@@ -140,4 +140,11 @@ class SandboxHandle(a2a.SandboxHandle):
                 return ""
             if sandbox.info.state == "paused":
                 _warn(self.name, (await sandbox.resume()).notices)
-            return b"".join([chunk.data async for chunk in sandbox.logs(tail=tail)]).decode(errors="replace")
+            return b"".join([_logged(chunk) async for chunk in sandbox.logs(tail=tail)]).decode(errors="replace")
+
+
+def _logged(chunk: Chunk) -> bytes:
+    """Returns a chunk's data, after a line for any output that is missing before it."""
+    notes = f"\n[snapd: the output of {chunk.dropped_jobs} jobs was dropped]\n" if chunk.dropped_jobs else ""
+    notes += f"\n[snapd: {chunk.dropped} bytes of {chunk.stream} were dropped]\n" if chunk.dropped else ""
+    return notes.encode() + chunk.data
