@@ -47,6 +47,7 @@ func main() {
 	settings.Register(root.Flags())
 	root.Flags().StringVar(&opts.Socket, "socket", "", "the `PATH` of the Unix socket to listen on")
 	root.Flags().StringVar(&opts.NodeID, "node-id", "", "mount volumes here, as the node of this `NAME`; needs root")
+	cli.Program.StopLimit = csi.ShutdownTime
 	os.Exit(cli.Main(root))
 }
 

@@ -51,14 +51,17 @@ func lsCommand() *cobra.Command {
 		Args:  cobra.RangeArgs(1, 2),
 		RunE: withStore(func(cmd *cobra.Command, s *fs.Store, args []string) error {
 			// Entries are printed as they come, since there may be millions.
-			out, asJSON, before := bufio.NewWriter(cmd.OutOrStdout()), cli.WantsJSON(cmd), "["
+			out := bufio.NewWriter(location.Interruptible(cmd.Context(), cmd.OutOrStdout()))
+			asJSON, before := cli.WantsJSON(cmd), "["
 			err := snapshot.ReadDir(cmd.Context(), s, args[0], append(args, ".")[1], func(f snapshot.File) error {
 				if !asJSON {
 					_, err := fmt.Fprintln(out, describe(f))
 					return err
 				}
 				entry, err := cli.Marshal(f)
-				fmt.Fprintf(out, "%s%s", before, entry)
+				if err == nil {
+					_, err = fmt.Fprintf(out, "%s%s", before, entry)
+				}
 				before = ","
 				return err
 			})

@@ -45,6 +45,7 @@ func keep(ctx context.Context, cfg volume.Config, source, dir string, reports *o
 	if err := anchorVariables(); err != nil {
 		return err
 	}
+	defer cli.FinishFirst()() // each server has its own limit
 	outcome, err := keeper.Run(ctx, cfg.Log, hostmount.Deliver(fuseconn.MaxMessage), func(cmd *exec.Cmd, first bool) func() {
 		if !first {
 			cmd.Env = append(cmd.Env, successorVariable+"="+string(paths))

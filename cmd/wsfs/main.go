@@ -37,7 +37,7 @@ func main() {
 	// A write to a closed pipe then fails, where it would kill the process before
 	// it has dropped its pin or lease.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
-	cli.Program.Completions = completions()
+	cli.Program.Completions, cli.Program.StopLimit = completions(), cli.DefaultStopLimit
 	os.Exit(cli.Main(root))
 }
 

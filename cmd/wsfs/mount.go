@@ -203,6 +203,18 @@ func attend(ctx context.Context, cfg volume.Config, m anyMount, created bool, re
 	if err := m.NoWait(); err != nil {
 		status.Problems = append(status.Problems, "`umount` and `sync -f` will not wait for the store, so use `wsfs unmount` and `wsfs sync`: "+err.Error())
 	}
+	// The last commit takes as long as the store needs. The rest may be cut short,
+	// such as a report to a pipe that nobody reads.
+	committed := cli.FinishFirst()
+	go func() {
+		defer committed()
+		_ = m.Wait() // its error is returned below
+	}()
+	defer context.AfterFunc(ctx, func() {
+		if err := m.Unmount(context.WithoutCancel(ctx), true); err != nil && !hostmount.Dead(status.Mountpoint) {
+			cfg.Log.Warn("unmount", "error", err)
+		}
+	})()
 	// The directory that we were started in may be unmounted one day.
 	if err := errors.Join(os.Chdir("/"), ready(mounted{
 		Workspace: status.Workspace, Bucket: status.Bucket, Mountpoint: status.Mountpoint,
@@ -210,11 +222,6 @@ func attend(ctx context.Context, cfg volume.Config, m anyMount, created bool, re
 	})); err != nil {
 		cfg.Log.Warn("cannot report that the mount is ready", "error", err)
 	}
-	defer context.AfterFunc(ctx, func() {
-		if err := m.Unmount(context.WithoutCancel(ctx), true); err != nil && !hostmount.Dead(status.Mountpoint) {
-			cfg.Log.Warn("unmount", "error", err)
-		}
-	})()
 	return m.Wait()
 }
 

@@ -13,6 +13,7 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -78,17 +79,25 @@ func FailureOf(err error) *Failure {
 var Program = struct {
 	Formats     map[string]int // for --version
 	Completions Completions
+	// StopLimit is how long a command may go on after SIGINT or SIGTERM. Zero means no limit.
+	StopLimit time.Duration
 }{Formats: map[string]int{"store": store.Version, "workspace": volume.FormatVersion}}
 
 // Main runs a program and returns its exit code. It adds --json, --version and
 // shell completion.
 //
 // The commands' context ends at the first SIGINT or SIGTERM; a second one has
-// its usual effect.
+// its usual effect. See also Program.StopLimit.
 func Main(root *cobra.Command) int {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
-	context.AfterFunc(ctx, stop)
+	returned := make(chan struct{})
+	defer close(returned)
+	context.AfterFunc(ctx, func() {
+		if stop(); Program.StopLimit > 0 {
+			enforceStopLimit(root, returned)
+		}
+	})
 
 	root.SilenceErrors, root.SilenceUsage = true, true
 	root.PersistentFlags().Bool(jsonFlag, false, "print the result as JSON")
@@ -119,10 +128,7 @@ func Main(root *cobra.Command) int {
 	}
 	failure := FailureOf(err)
 	// Parsing stops at the first wrong argument, which may come before --json.
-	if WantsJSON(cmd) || !started && slices.Contains(os.Args, "--"+jsonFlag) {
-		_ = printJSON(cmd.OutOrStdout(), map[string]*Failure{"error": failure})
-	}
-	Say(root.Name(), slog.LevelError, failure.Message)
+	report(cmd, failure, WantsJSON(cmd) || !started && slices.Contains(os.Args, "--"+jsonFlag))
 	if _, wrong := errors.AsType[usageError](err); wrong && !logging.json {
 		fmt.Fprintf(os.Stderr, "Usage: %s\nSee `%s --help`.\n", cmd.UseLine(), cmd.CommandPath())
 	}
@@ -130,6 +136,13 @@ func Main(root *cobra.Command) int {
 		return exitUsage
 	}
 	return exitFailure
+}
+
+func report(cmd *cobra.Command, failure *Failure, asJSON bool) {
+	Say(cmd.Root().Name(), slog.LevelError, failure.Message)
+	if asJSON {
+		_ = printJSON(cmd.OutOrStdout(), map[string]*Failure{"error": failure})
+	}
 }
 
 // interrupted keeps of a cancelled command's error only what the user must act

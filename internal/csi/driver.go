@@ -32,6 +32,10 @@ const driverName = "csi.wsfs"
 // stopLimit bounds each step of a shutdown: the calls under way, then the last sync.
 const stopLimit = time.Minute
 
+// ShutdownTime is how long Serve needs once its context has ended. Only a mount
+// whose server is stopped can hold it up for longer.
+const ShutdownTime = 2*stopLimit + 10*time.Second
+
 // Options configures Serve.
 type Options struct {
 	Socket  string
