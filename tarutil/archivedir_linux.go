@@ -83,7 +83,7 @@ func (a *archiver) visit(parent int, name, path string, excluded bool) error {
 		return nil
 	}
 	e, c := entryOf(path, &st)
-	excluded = excluded || path != "." && a.w.filter.reason(path, e.Type == Dir) != ""
+	excluded = excluded || path != "." && (a.w.filter.reason(path, e.Type == Dir) != "" || a.w.isUnfinished(path))
 	switch {
 	case e.Type == Dir:
 		return a.visitDir(parent, name, e, excluded)

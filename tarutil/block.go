@@ -3,6 +3,7 @@ package tarutil
 import (
 	"bytes"
 	"strconv"
+	"strings"
 )
 
 const blockSize = 512
@@ -72,12 +73,10 @@ func parseNumber(p []byte) (n int64, ok bool) {
 		}
 		return n, true
 	}
-	for len(p) > 0 && (p[0] == ' ' || p[0] == 0) {
-		p = p[1:]
-	}
-	for i, c := range p {
+	const filler = "\x00 \t\n\v\f\r"
+	for _, c := range bytes.TrimLeft(p, filler) {
 		if c < '0' || c > '7' {
-			return n, c == 0 || len(bytes.Trim(p[i:], " \x00")) == 0
+			return n, strings.IndexByte(filler, c) >= 0
 		}
 		n = n<<3 | int64(c-'0')
 	}

@@ -16,6 +16,7 @@ const (
 	Zstd  Compression = "zstd"
 	Xz    Compression = "xz"
 	Bzip2 Compression = "bzip2"
+	LZ4   Compression = "lz4"
 )
 
 // CompressionForName returns the compression that a file name or key asks for.
@@ -33,7 +34,8 @@ func CompressionForName(name string) (Compression, error) {
 		return Gzip, nil
 	case ".zst", ".zstd", ".tzst":
 		return Zstd, nil
-	case ".xz", ".txz", ".bz2", ".tbz", ".tbz2", ".lz", ".lz4", ".lzma", ".zip", ".7z":
+	case ".xz", ".txz", ".bz2", ".tbz", ".tbz2", ".tb2", ".bz3", ".lz", ".tlz", ".lz4", ".tlz4", ".lzma", ".lzo", ".tzo", ".lrz",
+		".br", ".sz", ".z", ".taz", ".zip", ".7z", ".rar":
 		return "", fmt.Errorf("cannot write a %s archive: end the name in .tar.zst, .tar.gz or .tar", suffix)
 	}
 	return "", nil
@@ -52,7 +54,11 @@ func detect(head []byte) Compression {
 		return Plain
 	case has("\x1f\x8b"):
 		return Gzip
-	case has("\x28\xb5\x2f\xfd"), len(head) >= 4 && head[0]&0xf0 == 0x50 && string(head[1:4]) == "\x2a\x4d\x18":
+	case has(lz4Magic), has(lz4LegacyMagic):
+		return LZ4
+	case isSkippable(head) && len(head) >= 8 && skippableLength(head) < int64(len(head)) && detect(head[skippableLength(head):]) == LZ4:
+		return LZ4
+	case has("\x28\xb5\x2f\xfd"), isSkippable(head):
 		return Zstd
 	case has("\xfd7zXZ\x00"):
 		return Xz
@@ -62,27 +68,47 @@ func detect(head []byte) Compression {
 	return Plain
 }
 
+// otherCompressors and otherArchives give the magic numbers of what a Reader does
+// not take. No magic number starts with another.
+var (
+	otherCompressors = map[string]string{
+		"LZIP": "lzip", "\x5d\x00\x00": "lzma", "\x1f\x9d": "compress", "\x1f\x1e": "pack", "\x89LZO": "lzop", "LRZI": "lrzip",
+		"BZ3v1": "bzip3", "\xff\x06\x00\x00sNaPpY": "snappy", "\xff\x06\x00\x00S2sTwO": "s2", "bvx2": "lzfse",
+		"\x78\x01": "zlib", "\x78\x5e": "zlib", "\x78\x9c": "zlib", "\x78\xda": "zlib",
+	}
+	otherArchives = map[string]string{
+		"PK\x03\x04": "a zip file", "PK\x05\x06": "a zip file", "PK\x07\x08": "a zip file", "7z\xbc\xaf\x27\x1c": "a 7z file",
+		"Rar!\x1a\x07": "a RAR file", "07070": "a cpio archive", "!<arch>\n": "an ar archive or a Debian package",
+		"\xed\xab\xee\xdb": "an RPM package", "hsqs": "a squashfs image",
+	}
+)
+
+func nameByMagic(names map[string]string, head []byte) string {
+	for magic, name := range names {
+		if bytes.HasPrefix(head, []byte(magic)) {
+			return name
+		}
+	}
+	return ""
+}
+
 // describeForeign says what the start of something other than a tar stream is.
 func describeForeign(head []byte) string {
 	text := strings.ToLower(strings.TrimLeft(strings.TrimPrefix(string(head), "\ufeff"), " \t\r\n"))
-	has := func(magic string) bool { return bytes.HasPrefix(head, []byte(magic)) }
-	const repack = ", not a tar archive; unpack it and make a tar archive of its files"
+	compressor, archive := nameByMagic(otherCompressors, head), nameByMagic(otherArchives, head)
 	const download = ", not a tar archive; a download probably failed, so check its address and credentials"
 	switch {
 	case len(head) == 0:
 		return "the input is empty, not a tar archive; check the command or download that made it"
-	case bytes.Contains(head, []byte("ustar")) && bytes.IndexByte(head, 0) >= 0 && len(head) == blockSize:
-		return "the first header is damaged: its checksum is wrong"
-	case has("PK\x03\x04"), has("PK\x05\x06"), has("PK\x07\x08"):
-		return "this is a zip file" + repack
-	case has("7z\xbc\xaf\x27\x1c"):
-		return "this is a 7z file" + repack
-	case has("Rar!\x1a\x07"):
-		return "this is a RAR file" + repack
-	case has("\x04\x22\x4d\x18"), has("LZIP"), has("\x1f\x9d"), has("\x5d\x00\x00"):
-		return "this is compressed with lz4, lzip, lzma or compress, which is not supported; decompress it first"
+	case compressor != "":
+		return "this is compressed with " + compressor + ", which is not supported; decompress it first"
+	case archive != "":
+		return "this is " + archive + ", not a tar archive; unpack it and make a tar archive of its files"
 	case detect(head) != Plain:
 		return "this is compressed twice; decompress it once first"
+	// This comes after the magic numbers, because a fast compressor leaves the word legible.
+	case bytes.Contains(head, []byte("ustar")) && bytes.IndexByte(head, 0) >= 0 && len(head) == blockSize:
+		return "the first header is damaged: its checksum is wrong"
 	case strings.HasPrefix(text, "<") && (strings.Contains(text, "html") || strings.Contains(text, "<head") || strings.Contains(text, "<body")):
 		return "this is an HTML page" + download
 	case strings.HasPrefix(text, "<"):
@@ -94,5 +120,5 @@ func describeForeign(head []byte) string {
 	case len(head) < blockSize:
 		return "this is not a tar archive, or is truncated inside its first header"
 	}
-	return "this is not a tar archive, plain or in gzip, zstd, xz or bzip2"
+	return "this is not a tar archive, plain or in gzip, zstd, xz, bzip2 or lz4"
 }

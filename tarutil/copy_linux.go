@@ -32,7 +32,7 @@ func Pack(ctx context.Context, dst io.Writer, path, as string) (Summary, error) 
 	if _, err := os.Lstat(path); err != nil {
 		return Summary{}, err
 	}
-	w, err := NewWriter(dst, WriteOptions{Compression: Plain, Limits: copyLimits})
+	w, err := NewWriter(dst, WriteOptions{Compression: Plain, KeepUnfinished: true, Limits: copyLimits})
 	if err != nil {
 		return Summary{}, err
 	}

@@ -243,7 +243,7 @@ func TestWithoutRoot(t *testing.T) {
 	wantFailure(t, err, "exclude it")
 	_, s = persist(t, dir, WriteOptions{Exclude: []string{"shut/"}})
 	wantEqual(t, "excluded", paths(s.Excluded), "shut")
-	_, err = extract(t, ar.Tar(), dir, false)
+	_, err = ExtractDir(t.Context(), bytes.NewReader(ar.Tar()), dir, ExtractOptions{ReadOptions: ReadOptions{AllowEmpty: true}})
 	must(t, err)
 	wantEqual(t, "what is left", sh(t, dir, "ls -A"), "")
 }

@@ -53,8 +53,8 @@ type Entry struct {
 	ModTime time.Time
 	// Size is the length of a File, holes included, and zero for other types.
 	Size int64
-	// Link is the target of a Symlink, or the Path of the earlier File that a
-	// HardLink shares. A HardLink takes all other attributes from that file.
+	// Link is the target of a Symlink, or the Path of the earlier File, Symlink or
+	// FIFO that a HardLink shares. A HardLink takes all other attributes from that.
 	Link string
 	// Xattrs maps the names of extended attributes to their raw values.
 	Xattrs map[string]string

@@ -13,10 +13,6 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// stagePrefix starts the name of the private directory in which ExtractDir
-// works. It holds the extracted tree in "new", and what that displaces in "old".
-const stagePrefix = ".wsfs-hydrate-"
-
 // ExtractOptions configures ExtractDir. The zero value is ready to use.
 type ExtractOptions struct {
 	ReadOptions
@@ -31,7 +27,8 @@ type ExtractOptions struct {
 // It unpacks into a private directory inside dir and, once the whole archive has
 // checked out, renames the result into place. So dir itself stays, and may be a
 // mount point or a working directory. Nothing outside dir is written, and an
-// error or a cancellation leaves dir as it was. Like tar, it does not sync.
+// error or a cancellation leaves dir as it was. Before it gives up an old file,
+// it syncs the new ones. Without Merge, [Reader.CheckReplace] applies.
 //
 // Only root restores owners. An owner or an extended attribute that cannot be
 // set is no error, and is reported in Summary.Changed.
@@ -74,12 +71,16 @@ func extractInto(ctx context.Context, r *Reader, dir string, merge bool, u *upda
 	}
 	defer closeTarget(root)
 	s := &swap{
-		ctx: ctx, merge: merge, types: r.policy.types, stageName: stagePrefix + rand.Text()[:10],
+		ctx: ctx, merge: merge, types: r.policy.types, stageName: stagePrefix + rand.Text()[:stageRandom],
 		target: cursor{root: root}, source: cursor{root: root}, buf: make([]byte, maxXattrValue),
 	}
 	defer s.close()
 	if err := s.prepare(&r.summary.Changed); err != nil {
 		return s.rollBack(fmt.Errorf("write in %s: %w", dir, err))
+	}
+	occupied, err := s.clearLeftovers()
+	if err != nil {
+		return s.rollBack(fmt.Errorf("read %s: %w", dir, err))
 	}
 	plan := s.plan
 	if u != nil {
@@ -88,8 +89,18 @@ func extractInto(ctx context.Context, r *Reader, dir string, merge bool, u *upda
 	if err := s.stage.fill(r); err != nil {
 		return s.rollBack(err)
 	}
+	if err := r.CheckReplace(occupied); err != nil && !merge {
+		return s.rollBack(err)
+	}
 	if err := plan("."); err != nil {
 		return s.rollBack(err)
+	}
+	// Otherwise a power cut could leave neither the old files nor the new. The
+	// caller of UpdateDir still has the tree.
+	if s.displaces && u == nil {
+		if err := unix.Syncfs(root); err != nil {
+			return s.rollBack(fmt.Errorf("sync %s: %w", dir, err))
+		}
 	}
 	if err := s.move(); err != nil {
 		return s.rollBack(err)

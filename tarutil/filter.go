@@ -1,10 +1,47 @@
 package tarutil
 
 import (
+	"bytes"
+	"errors"
 	"fmt"
+	"io"
+	"maps"
 	"slices"
 	"strings"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 )
+
+// maxExcludeFile bounds what ReadExcludes reads.
+const maxExcludeFile = 1 << 20
+
+// ReadExcludes returns the patterns of a file in the format of .gitignore, for
+// [WriteOptions.Exclude]. The file is UTF-16 if its byte order mark says so.
+// A line that [CheckPattern] refuses is an error.
+func ReadExcludes(src io.Reader) (patterns []string, err error) {
+	text, err := io.ReadAll(io.LimitReader(transform.NewReader(src, unicode.BOMOverride(transform.Nop)), maxExcludeFile+1))
+	switch {
+	case err != nil:
+		return nil, err
+	case bytes.IndexByte(text, 0) >= 0:
+		return nil, errors.New("it holds a NUL byte: save it as UTF-8 text, with one pattern to a line")
+	case len(text) > maxExcludeFile:
+		return nil, fmt.Errorf("it is larger than %d bytes", maxExcludeFile)
+	case bytes.IndexByte(text, '\n') < 0 && bytes.ContainsRune(bytes.TrimRight(text, "\r"), '\r'):
+		return nil, errors.New("its lines end in CR alone: save it with LF or CRLF")
+	}
+	for i, line := range strings.Split(string(text), "\n") {
+		// Files that were joined have their byte order marks in the middle.
+		line = strings.TrimPrefix(line, "\ufeff")
+		if p, err := checkedPattern(line); err != nil {
+			return nil, fmt.Errorf("line %d, %s: %w", i+1, quote(p.text), err)
+		} else if len(p.segments) > 0 {
+			patterns = append(patterns, line)
+		}
+	}
+	return patterns, nil
+}
 
 // filter decides which paths a Writer was asked to leave out. It never changes.
 type filter struct {
@@ -52,4 +89,33 @@ func (f *filter) reason(path string, isDir bool) string {
 		return "matches " + quote(p.text)
 	}
 	return ""
+}
+
+// unmatched is the part of a filter that no path has matched so far.
+type unmatched filter
+
+func newUnmatched(f *filter) unmatched {
+	return unmatched{slices.Clone(f.patterns), maps.Clone(f.skip)}
+}
+
+// see strikes off all that matches path, whether or not that decides its fate.
+// Beneath a directory that is left out, "!" takes nothing back and so does not count.
+func (u *unmatched) see(path string, isDir, beneathOmitted bool) {
+	if delete(u.skip, path); len(u.patterns) == 0 {
+		return
+	}
+	parts := strings.Split(path, "/")
+	u.patterns = slices.DeleteFunc(u.patterns, func(p pattern) bool {
+		return (!p.negated || !beneathOmitted) && p.matches(parts, isDir)
+	})
+}
+
+func (u *unmatched) report() (r Report) {
+	for _, p := range u.patterns {
+		r.add(p.text, 0, "the pattern matched nothing")
+	}
+	for _, path := range slices.Sorted(maps.Keys(u.skip)) {
+		r.add(path, 0, "there is no such path to skip")
+	}
+	return r
 }

@@ -61,7 +61,7 @@ func checkEntry(t *testing.T, types map[string]Type, e *Entry) {
 	}
 	kind := e.Type
 	if kind == HardLink {
-		if kind = types[e.Link]; kind != File || e.Link == e.Path {
+		if kind = types[e.Link]; kind == 0 || kind == Dir || e.Link == e.Path {
 			t.Fatalf("%q is a hard link to the %s %q", e.Path, kind, e.Link)
 		}
 	}

@@ -27,6 +27,14 @@ func (s *byteSet) addRange(low, high byte) *byteSet {
 	return s
 }
 
+// literals holds, for each byte, the set of that byte alone.
+var literals = func() (sets [256]byteSet) {
+	for c := range sets {
+		sets[c][c] = true
+	}
+	return sets
+}()
+
 // namedClasses gives the ranges of each [:name:] as pairs of bytes.
 var namedClasses = map[string]string{
 	"alnum": "09AZaz", "alpha": "AZaz", "blank": "  \t\t", "cntrl": "\x00\x1f\x7f\x7f",
@@ -38,11 +46,12 @@ var errOpenBracket = errors.New(`a "[" is not closed; write \[ to match one`)
 
 // parsePattern fails for the malformed patterns that git never matches.
 func parsePattern(line string) (pattern, error) {
+	line = strings.TrimSuffix(line, "\r")
 	p := pattern{text: line}
 	if strings.HasPrefix(line, "#") {
 		return p, nil
 	}
-	line = trimTrailingSpaces(strings.TrimSuffix(line, "\r"))
+	line = trimTrailingSpaces(line)
 	line, p.negated = strings.CutPrefix(line, "!")
 	line, p.dirOnly = strings.CutSuffix(line, "/")
 	p.anchored = strings.Contains(line, "/")
@@ -64,6 +73,23 @@ func parsePattern(line string) (pattern, error) {
 		p.segments = append(p.segments, seg)
 	}
 	return p, nil
+}
+
+// CheckPattern returns what is wrong with a pattern that a person wrote. Beyond
+// what a [Writer] refuses, that is the habit of tar and the shell to start with
+// "./": git takes it for a pattern that matches nothing, and the archive would
+// hold what was meant to stay out.
+func CheckPattern(line string) error {
+	_, err := checkedPattern(line)
+	return err
+}
+
+func checkedPattern(line string) (pattern, error) {
+	p, err := parsePattern(line)
+	if body := strings.TrimPrefix(line, "!"); strings.HasPrefix(body, "./") || strings.HasPrefix(body, "../") {
+		err = errors.New("a gitignore pattern cannot start with ./ or ../: write /NAME for a name at the root")
+	}
+	return p, err
 }
 
 func onlyStars(seg segment) bool {
@@ -111,7 +137,7 @@ func parseSegment(s string) (seg segment, rest string, err error) {
 			c, s = s[0], s[1:]
 			fallthrough
 		default:
-			set = new(byteSet).addRange(c, c)
+			set = &literals[c]
 		}
 		seg = append(seg, set)
 	}

@@ -135,6 +135,8 @@ func (in *input) explain(err error) error {
 		return refuse("", "the %s stream is truncated; copy or make the archive again", in.compression)
 	case needsLargeWindow(err):
 		return refuse("", "the %s stream needs a window of more than %d MiB; decompress it first", in.compression, maxWindow>>20)
+	case needsUnknownFilter(err):
+		return refuse("", "the %s stream uses a filter or an option that is not supported; decompress it first", in.compression)
 	}
 	return refuse("", "the %s stream is damaged (%v); copy or make the archive again", in.compression, err)
 }

@@ -22,15 +22,22 @@ var (
 	unescapeXattr = strings.NewReplacer("%25", "%", "%3D", "=")
 )
 
-// parsePAX calls visit for each "LENGTH KEY=VALUE\n" record, in order.
+// parsePAX calls visit for each "LENGTH KEY=VALUE\n" record, in order. Like GNU
+// tar, it allows more blanks around the length, and stops at a NUL between records.
 func parsePAX(s string, visit func(key, value string) error) error {
-	for s != "" && s[0] != 0 {
-		digits, _, _ := strings.Cut(s, " ")
-		n, ok := parseDecimal(digits)
-		if !ok || n > int64(len(s)) || n < int64(len(digits))+2 || s[n-1] != '\n' {
+	const blanks = " \t"
+	for {
+		record := strings.TrimLeft(s, blanks)
+		if record == "" || record[0] == 0 {
+			return nil
+		}
+		length, afterLength := cutDigits(record)
+		n, ok := parseDecimal(length)
+		keyAt := len(s) - len(strings.TrimLeft(afterLength, blanks))
+		if !ok || keyAt == len(s)-len(afterLength) || n > int64(len(s)) || n <= int64(keyAt) || s[n-1] != '\n' {
 			return errors.New("a PAX record has a wrong length")
 		}
-		key, value, ok := strings.Cut(s[len(digits)+1:n-1], "=")
+		key, value, ok := strings.Cut(s[keyAt:n-1], "=")
 		if !ok || key == "" {
 			return errors.New("a PAX record has no key")
 		}
@@ -39,10 +46,6 @@ func parsePAX(s string, visit func(key, value string) error) error {
 		}
 		s = s[n:]
 	}
-	if strings.Trim(s, "\x00") != "" {
-		return errors.New("a PAX header has data after its last record")
-	}
-	return nil
 }
 
 func appendPAX(dst []byte, key, value string) []byte {
@@ -56,11 +59,28 @@ func appendPAX(dst []byte, key, value string) []byte {
 	return append(append(dst, value...), '\n')
 }
 
+// cutDigits splits s after its leading decimal digits.
+func cutDigits(s string) (digits, rest string) {
+	rest = strings.TrimLeft(s, "0123456789")
+	return s[:len(s)-len(rest)], rest
+}
+
+// parsePAXTime also reads a decimal comma and an exponent, which come from programs
+// that print a float. Like GNU tar, it ignores other text after the number.
 func parsePAXTime(s string) (time.Time, bool) {
 	s, negative := strings.CutPrefix(s, "-")
-	whole, fraction, _ := strings.Cut(s, ".")
+	whole, rest := cutDigits(s)
+	var fraction string
+	if rest != "" && (rest[0] == '.' || rest[0] == ',') {
+		fraction, rest = cutDigits(rest[1:])
+	}
+	if rest != "" && whole != "" {
+		if f, err := strconv.ParseFloat(whole+"."+fraction+rest, 64); err == nil {
+			whole, fraction, _ = strings.Cut(strconv.FormatFloat(f, 'f', -1, 64), ".")
+		}
+	}
 	sec, ok := parseDecimal(whole)
-	if !ok || strings.Trim(fraction, "0123456789") != "" {
+	if !ok {
 		return time.Time{}, false
 	}
 	var nsec int64

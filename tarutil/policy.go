@@ -128,13 +128,11 @@ func (p *policy) admit(e *Entry) error {
 	}
 	t := e.Type
 	if t == HardLink {
-		switch target := p.types[keyOf(e.Link)]; target {
-		case File:
-			t = File
+		switch t = p.types[keyOf(e.Link)]; t {
 		case 0:
 			return fmt.Errorf("hard link to %s, which is not an earlier file of the archive", quote(e.Link))
-		default:
-			return fmt.Errorf("hard link to %s, which is a %s and not a file", quote(e.Link), target)
+		case Dir:
+			return fmt.Errorf("hard link to %s, which is a directory", quote(e.Link))
 		}
 	}
 	key := keyOf(e.Path)
@@ -199,14 +197,21 @@ func checkAttributes(e *Entry) error {
 		return fmt.Errorf("the symlink's target is longer than the %d bytes that Linux allows", maxLinkTarget)
 	}
 	for name, value := range e.Xattrs {
-		switch {
-		case name == "" || strings.IndexByte(name, 0) >= 0:
-			return errors.New("the name of an extended attribute is empty or holds a NUL byte")
-		case len(name) > maxXattrName:
-			return fmt.Errorf("the name of an extended attribute is longer than the %d bytes that Linux allows", maxXattrName)
-		case len(value) > maxXattrValue:
-			return fmt.Errorf("extended attribute %s is larger than the %d bytes that Linux allows", quote(name), maxXattrValue)
+		if err := checkXattr(name, value); err != nil {
+			return err
 		}
+	}
+	return nil
+}
+
+func checkXattr(name, value string) error {
+	switch {
+	case name == "" || strings.IndexByte(name, 0) >= 0:
+		return errors.New("the name of an extended attribute is empty or holds a NUL byte")
+	case len(name) > maxXattrName:
+		return fmt.Errorf("the name of an extended attribute is longer than the %d bytes that Linux allows", maxXattrName)
+	case len(value) > maxXattrValue:
+		return fmt.Errorf("extended attribute %s is larger than the %d bytes that Linux allows", quote(name), maxXattrValue)
 	}
 	return nil
 }

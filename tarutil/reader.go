@@ -7,6 +7,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
+	"slices"
 	"strings"
 )
 
@@ -20,6 +22,12 @@ type ReadOptions struct {
 	// StripComponents removes that many leading components from every name, and
 	// drops the members that have no more. As in GNU tar, "./" is a component.
 	StripComponents int
+	// AllowEmpty lets an archive with nothing in it replace a tree; see
+	// [Reader.CheckReplace].
+	AllowEmpty bool
+	// AllowUnterminated accepts an archive that ends after a whole member without
+	// its end marker. Such an archive may have been cut short.
+	AllowUnterminated bool
 }
 
 // Reader validates an archive while it yields its entries.
@@ -30,7 +38,8 @@ type ReadOptions struct {
 //   - A Dir whose path exists changes that directory's attributes. Any other
 //     entry whose path exists takes the place of an earlier non-directory: the
 //     consumer unlinks that name, and does not write through it.
-//   - A HardLink names another path, which is a File at that moment.
+//   - A HardLink names another path, which exists and is no directory at that
+//     moment. If that is a symlink, the consumer links to it and does not follow it.
 //
 // Nothing is certain until Next returns io.EOF, so stage what it yields. After
 // an error a Reader stays failed. It is not safe for concurrent use.
@@ -46,6 +55,7 @@ type Reader struct {
 	held    []byte   // its data, if that had to be read in advance
 	ahead   *member  // the member after it, if that had to be read too
 	ended   bool     // the scanner has returned io.EOF
+	filled  bool     // an entry other than the root has been yielded
 }
 
 var errClosed = errors.New("the archive is closed")
@@ -68,7 +78,8 @@ func NewReader(ctx context.Context, src io.Reader, opts ReadOptions) (*Reader, e
 		}
 	}
 	ctx, cancel := context.WithCancelCause(ctx)
-	return &Reader{opts: opts, cancel: cancel, policy: policy, scan: scanner{in: newInput(ctx, src)}}, nil
+	scan := scanner{in: newInput(ctx, src), allowUnterminated: opts.AllowUnterminated}
+	return &Reader{opts: opts, cancel: cancel, policy: policy, scan: scan}, nil
 }
 
 // Close stops reading ahead. It does not close the source, nor wait for a Read
@@ -145,7 +156,7 @@ func (r *Reader) step() (*Entry, error) {
 	if m.hasACL {
 		r.summary.Changed.add(m.Path, 0, "its ACL in text form was not restored")
 	}
-	r.extents = m.extents
+	r.extents, r.filled = m.extents, r.filled || m.Path != "."
 	r.summary.count(m.Type, dataSize(m.extents))
 	return &m.Entry, nil
 }
@@ -189,16 +200,36 @@ func (r *Reader) admit(m *member) (keep bool, err error) {
 			return false, fmt.Errorf("hard link to %s, which stripping components removed", quote(target))
 		}
 	}
+	r.dropUnfitXattrs(m)
 	if err := r.policy.admit(&m.Entry); err != nil {
 		return false, err
+	}
+	if m.Type == HardLink && m.Link == m.Path {
+		return false, nil // GNU tar links a file to itself when it is given the same name twice
+	}
+	if m.Type == HardLink && r.opts.Strict && r.policy.types[keyOf(m.Path)] == Symlink {
+		return false, errors.New("a hard link to a symlink can lead elsewhere than that symlink, which --strict refuses")
 	}
 	if m.Type == Symlink && r.opts.Strict {
 		if err := r.policy.confine(m.Path, m.Link); err != nil {
 			return false, fmt.Errorf("%w, which --strict refuses", err)
 		}
 	}
-	// GNU tar links a file to itself when it is given the same name twice.
-	return m.Type != HardLink || m.Link != m.Path, nil
+	return true, nil
+}
+
+// dropUnfitXattrs removes and reports the extended attributes that Linux cannot
+// hold, such as the large resource forks of macOS.
+func (r *Reader) dropUnfitXattrs(m *member) {
+	if len(m.Xattrs) == 0 {
+		return
+	}
+	for _, name := range slices.Sorted(maps.Keys(m.Xattrs)) {
+		if err := checkXattr(name, m.Xattrs[name]); err != nil {
+			delete(m.Xattrs, name)
+			r.summary.Changed.add(m.Path, 0, err.Error()+", so it was not restored")
+		}
+	}
 }
 
 // finish runs after the input has ended cleanly, and returns io.EOF if all is well.
@@ -213,10 +244,35 @@ func (r *Reader) finish() error {
 	if r.summary.Members == 0 && r.summary.Excluded.Count > 0 {
 		return refuse("", "stripping %d components leaves nothing of the archive; lower --strip-components", r.opts.StripComponents)
 	}
+	if end := r.scan.ending; end.zeros < markerSize {
+		r.summary.Changed.add(".", 0, "the archive has no end marker, so members may be missing "+r.scan.where())
+	} else if end.leftovers > 0 {
+		r.summary.LeftOut.add(".", end.leftovers, fmt.Sprintf("%d bytes after the end marker, which are no member", end.leftovers))
+	}
 	return io.EOF
 }
 
-// Validate reads a whole archive and applies every check of a [Reader].
+// CheckReplace is for a consumer that replaces a tree by the archive's, once Next
+// has returned io.EOF. It returns an [*Error] if the archive has no members, as
+// a file of zeros has none, or if it has only the root directory and occupied says
+// that the tree has more. It accepts what a [Writer] made of an empty tree, and
+// with AllowEmpty any archive.
+func (r *Reader) CheckReplace(occupied bool) error {
+	const hint = "; use --allow-empty if you want an empty tree"
+	switch {
+	case r.filled || r.opts.AllowEmpty || r.scan.isOwnEmptyTree():
+	case r.scan.members == 0:
+		return refuse("", "the archive has no members, and may be a file of zeros from a failed copy"+hint)
+	case r.summary.Members == 0:
+		return refuse("", "stripping %d components leaves nothing of the archive"+hint, r.opts.StripComponents)
+	case occupied:
+		return refuse("", "the archive holds only an empty directory, and would remove everything"+hint)
+	}
+	return nil
+}
+
+// Validate reads a whole archive and applies every check of a [Reader], as for
+// a tree that is new.
 func Validate(ctx context.Context, src io.Reader, opts ReadOptions) (Summary, error) {
 	r, err := NewReader(ctx, src, opts)
 	if err != nil {
@@ -225,9 +281,13 @@ func Validate(ctx context.Context, src io.Reader, opts ReadOptions) (Summary, er
 	defer r.Close()
 	for {
 		if _, err := r.Next(); errors.Is(err, io.EOF) {
-			return r.Summary(), nil
+			break
 		} else if err != nil {
 			return Summary{}, err
 		}
 	}
+	if err := r.CheckReplace(false); err != nil {
+		return Summary{}, err
+	}
+	return r.Summary(), nil
 }

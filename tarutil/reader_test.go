@@ -27,7 +27,7 @@ func TestAccepted(t *testing.T) {
 		members       []ar.Member
 		want, dropped string
 	}{
-		{name: "no members"},
+		{name: "no members", opts: ReadOptions{AllowEmpty: true}},
 		{name: "untidy names", members: m(ar.Dir("./"), ar.File(".//a/./b", "1"), ar.File("old/", "")), want: "./ a/b=1 old/"},
 		{name: "name like a magic number", members: m(ar.File("BZh91AY&SY", "1")), want: "BZh91AY&SY=1"},
 		{name: "later replaces earlier", members: m(ar.Symlink("a", "/x"), ar.File("a", "1"), ar.Dir("d"), ar.Dir("d")), want: "a->/x a=1 d/ d/"},

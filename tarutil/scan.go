@@ -4,8 +4,8 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"io"
 	"maps"
+	"os"
 	"strings"
 	"time"
 )
@@ -24,12 +24,17 @@ type member struct {
 // scanner splits a tar stream into members. It stands in for archive/tar, which
 // hides where a file's holes are and takes a cut archive for a whole one.
 type scanner struct {
-	in      *input
+	in                *input
+	allowUnterminated bool
+
 	block   block
 	global  map[string]string
 	name    string // of the member last begun, for errors
 	started bool
 	unread  int64 // bytes up to the next header
+	members int64
+	ownRoot bool // the first member is a root as a Writer writes it
+	ending  ending
 }
 
 // extensions is what the headers in front of a member say about it.
@@ -49,14 +54,15 @@ func (s *scanner) next() (*member, error) {
 	s.unread = 0
 	var ext extensions
 	for count := range maxExtensions + 1 {
-		if err := s.readHeader(); err != nil {
+		n, err := s.readHeader()
+		if err != nil {
 			return nil, err
 		}
-		if s.block == (block{}) {
+		if allZero(s.block[:n]) {
 			if ext.name != "" || ext.link != "" || ext.records != nil {
-				return nil, refuse("", "the archive ends with an extension header that has no member")
+				return nil, refuse("", "the archive is truncated: it ends with an extension header that has no member")
 			}
-			return nil, s.end()
+			return nil, s.readEnding(int64(n))
 		}
 		if !strings.ContainsRune("xXgLKV", rune(s.block[typeflagAt])) {
 			return s.parseMember(&ext)
@@ -96,41 +102,22 @@ func (s *scanner) cutBetween(err error) error {
 	return err
 }
 
-func (s *scanner) readHeader() error {
+// readHeader reads a valid header or, at the end of the archive, up to a block of
+// zeros. It returns how many bytes that was.
+func (s *scanner) readHeader() (int, error) {
 	n, err := s.in.readFull(s.block[:])
-	if err != nil && !errors.Is(err, errEndOfInput) {
-		return err
-	}
-	if err == nil && (s.block == block{} || s.block.checksumOK()) {
+	switch {
+	case err != nil && !errors.Is(err, errEndOfInput):
+		return 0, err
+	case err == nil && s.block.checksumOK(), (err == nil || s.started) && allZero(s.block[:n]):
 		s.started = true
-		return nil
+		return n, nil
+	case !s.started:
+		return 0, refuse("", "%s", describeForeign(s.block[:n]))
+	case err != nil:
+		return 0, s.cutBetween(err)
 	}
-	if !s.started {
-		return refuse("", "%s", describeForeign(s.block[:n]))
-	}
-	if err != nil {
-		return s.cutBetween(err)
-	}
-	return refuse("", "the header %s is damaged: its checksum is wrong", s.where())
-}
-
-// end checks what follows the first zero block. Draining the input is what
-// makes the decompressor verify its last checksum.
-func (s *scanner) end() error {
-	for total := 0; total <= maxPadding; {
-		p, err := s.in.take(maxPadding)
-		if errors.Is(err, errEndOfInput) && total >= blockSize {
-			return io.EOF
-		}
-		if err != nil {
-			return s.cutBetween(err)
-		}
-		if !allZero(p) {
-			return refuse("", "data follows the end marker %s; joined archives must be read one at a time", s.where())
-		}
-		total += len(p)
-	}
-	return refuse("", "more than %d bytes of padding follow the end marker", maxPadding)
+	return 0, refuse("", "the header %s is damaged: its checksum is wrong", s.where())
 }
 
 func (s *scanner) readExtension(ext *extensions) error {
@@ -210,7 +197,14 @@ func (s *scanner) parseMember(ext *extensions) (*member, error) {
 	if err := m.setType(s.block[typeflagAt]); err != nil {
 		return nil, refuse(m.Path, "%v", err)
 	}
+	if s.members++; s.members == 1 {
+		s.ownRoot = m.Path == "./" && isOwnRoot(&s.block, m.Entry)
+	}
 	switch m.Type {
+	case Dir:
+		if m.Path == "" || m.Path == "/" {
+			m.Path = "./" // Python's tarfile names the root so, given arcname=""
+		}
 	case Symlink, HardLink:
 		m.Link = strings.Clone(cmp.Or(records["linkpath"], ext.link, cString(s.block.at(fieldLink))))
 	case File:
@@ -235,8 +229,8 @@ func (m *member) setAttributes(b *block, records map[string]string) (err error) 
 		}
 		return n
 	}
-	m.UID = uint32(number("uid", fieldUID, maxID))
-	m.GID = uint32(number("gid", fieldGID, maxID))
+	m.UID = uint32(number("uid", fieldUID, noID))
+	m.GID = uint32(number("gid", fieldGID, noID))
 	m.stored = number("size", fieldSize, maxInt64-blockSize)
 	if err != nil {
 		return err
@@ -246,6 +240,14 @@ func (m *member) setAttributes(b *block, records map[string]string) (err error) 
 		return errors.New("the header has an invalid mode")
 	}
 	m.Mode = uint32(mode & 0o7777)
+	// A member without an owner belongs to whoever extracts it, as with tar, but
+	// gets none of that user's rights.
+	if m.UID == noID {
+		m.UID, m.Mode = uint32(max(os.Geteuid(), 0)), m.Mode&^0o4000
+	}
+	if m.GID == noID {
+		m.GID, m.Mode = uint32(max(os.Getegid(), 0)), m.Mode&^0o2000
+	}
 	sec, ok := parseNumber(b.at(fieldModTime))
 	m.ModTime = time.Unix(sec, 0)
 	if text := records["mtime"]; text != "" {
@@ -268,13 +270,13 @@ func (m *member) setType(flag byte) error {
 			m.Type = Dir // the oldest way to mark one
 		}
 	case '1':
-		m.Type, m.stored = HardLink, 0 // some writers repeat the size of the file
+		m.Type = HardLink
 	case '2':
 		m.Type = Symlink
 	case '3', '4':
 		m.Type = Device
 	case '5':
-		m.Type, m.stored = Dir, 0 // a size here is only a hint
+		m.Type = Dir
 	case '6':
 		m.Type = FIFO
 	case 'D':
@@ -285,8 +287,8 @@ func (m *member) setType(flag byte) error {
 	default:
 		return fmt.Errorf("the member type %+q is not supported", flag)
 	}
-	if m.Type != File && m.stored != 0 {
-		return fmt.Errorf("a %s cannot hold data", m.Type)
+	if m.Type != File {
+		m.stored = 0 // some writers give the size that stat reports, but no data follows
 	}
 	return nil
 }

@@ -1,6 +1,7 @@
 package tarutil
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"strconv"
@@ -16,6 +17,7 @@ var (
 // four sparse formats it comes, or in none.
 func (s *scanner) readExtents(m *member, ext *extensions) (err error) {
 	record := func(key string) string { return ext.records[paxSparse+key] }
+	size := cmp.Or(record("realsize"), record("size")) // GNU tar takes either in any version
 	var numbers []int64
 	ok := false
 	switch major := record("major"); {
@@ -23,15 +25,15 @@ func (s *scanner) readExtents(m *member, ext *extensions) (err error) {
 		m.Size, ok = parseNumber(s.block.at(fieldRealSize))
 		numbers, err = s.readOldMap(m)
 	case major == "1" && record("minor") == "0":
-		m.Size, ok = parseDecimal(record("realsize"))
+		m.Size, ok = parseDecimal(size)
 		numbers, err = s.readDataMap(m)
 	case major != "" && major != "0":
 		return fmt.Errorf("%w: its version is not supported", errSparseMap)
 	case record("map") != "":
-		m.Size, ok = parseDecimal(record("size"))
+		m.Size, ok = parseDecimal(size)
 		numbers, err = parseCommaMap(record("map"))
 	case record("size") != "" || record("numblocks") != "" || ext.sparse != nil:
-		m.Size, ok = parseDecimal(record("size"))
+		m.Size, ok = parseDecimal(size)
 		numbers = ext.sparse
 	case record("realsize") != "":
 		return errSparseMap

@@ -30,6 +30,9 @@ type Summary struct {
 	LeftOut Report `json:"left_out,omitzero"`
 	// Changed is what was carried over, but not exactly.
 	Changed Report `json:"changed,omitzero"`
+	// Unmatched has, in place of paths, the patterns of Exclude and the paths of
+	// Skip that matched nothing in the tree.
+	Unmatched Report `json:"unmatched,omitzero"`
 }
 
 // Report counts entries in full and lists the first 100.

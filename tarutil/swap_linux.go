@@ -26,10 +26,12 @@ type swap struct {
 	// Both cursors are rooted at the target, since a rename has two ends.
 	source, target cursor
 
-	renames []rename
-	done    int        // how many renames have been made
-	visited []savedDir // existing directories that may be changed, parents first
-	moved   []string   // new directories that are renamed, and so must stay writable
+	renames   []rename
+	displaces bool       // some of them move an old file away
+	marked    bool       // see swapSuffix
+	done      int        // how many renames have been made
+	visited   []savedDir // existing directories that may be changed, parents first
+	moved     []string   // new directories that are renamed, and so must stay writable
 }
 
 type rename struct {
@@ -113,6 +115,34 @@ func (s *swap) prepare(changed *Report) error {
 	return unix.Unlinkat(dir, "xattrs", 0)
 }
 
+// clearLeftovers removes the private directories of hydrates that were killed, and
+// reports whether the target holds anything else. A directory into which old files
+// were moved has their only copy, so only a replace that succeeds removes it.
+func (s *swap) clearLeftovers() (occupied bool, err error) {
+	names, err := s.list(&s.target, ".")
+	for _, name := range names {
+		_, midway := slices.BinarySearch(names, name+swapSuffix)
+		switch {
+		case name == s.stageName:
+		case stagePattern.MatchString(name) && !midway && s.holdsNothingOld(name):
+			_ = removeTree(s.target.root, name, s.buf) // what stays is still left out of archives
+		case isSwapMarker(name) && s.merge:
+			s.stage.changed.add(name, 0, "an earlier hydrate was killed halfway, and moved old files into "+
+				strings.TrimSuffix(name, swapSuffix)+"; remove both once the tree is as you want it")
+		default:
+			occupied = true
+		}
+	}
+	return occupied, err
+}
+
+func (s *swap) holdsNothingOld(stage string) bool {
+	c := cursor{root: s.target.root}
+	defer c.close()
+	names, err := s.list(&c, stage+"/old")
+	return err == nil && len(names) == 0
+}
+
 func (s *swap) close() {
 	s.source.close()
 	s.target.close()
@@ -185,6 +215,7 @@ func (s *swap) planClearing() error {
 }
 
 func (s *swap) displace(path string) {
+	s.displaces = true
 	s.renames = append(s.renames, rename{path, s.stageName + "/old/" + strconv.Itoa(len(s.renames)), path})
 }
 
@@ -257,7 +288,29 @@ func (s *swap) rename(from, to string) error {
 	return retry(func() error { return unix.Renameat(a.fd, a.name, b.fd, b.name) })
 }
 
+// mark makes the file that tells persist, should this process be killed, that the
+// tree is not whole.
+func (s *swap) mark() error {
+	fd, err := openAt(s.target.root, s.stageName+swapSuffix, unix.O_RDONLY|unix.O_CREAT|unix.O_EXCL, 0o644)
+	if err != nil {
+		return fmt.Errorf("create %s: %w", s.stageName+swapSuffix, err)
+	}
+	closeFD(fd)
+	s.marked = true
+	return nil
+}
+
+func (s *swap) unmark() error {
+	if !s.marked {
+		return nil
+	}
+	return retry(func() error { return unix.Unlinkat(s.target.root, s.stageName+swapSuffix, 0) })
+}
+
 func (s *swap) move() error {
+	if err := s.mark(); err != nil {
+		return err
+	}
 	for _, r := range s.renames {
 		if s.ctx.Err() != nil {
 			return context.Cause(s.ctx)
@@ -279,6 +332,7 @@ func (s *swap) rollBack(cause error) error {
 			return alsoFailed(cause, fmt.Sprintf("put back %s (the old files are in %s/old)", quote(r.path), s.stageName), err)
 		}
 	}
+	cause = alsoFailed(cause, "remove "+s.stageName+swapSuffix, s.unmark())
 	if _, err := statAt(&s.target, s.stageName); err == nil {
 		cause = alsoFailed(cause, "remove "+s.stageName, removeTree(s.target.root, s.stageName, s.buf))
 	}
@@ -295,7 +349,7 @@ func (s *swap) rollBack(cause error) error {
 	return cause
 }
 
-// commit removes what was displaced and sets the remaining attributes. The new
+// commit sets the remaining attributes and removes what was displaced. The new
 // tree is in place by now, so what fails here is reported and is no error.
 func (s *swap) commit() {
 	note := func(path, what string, err error) {
@@ -303,7 +357,6 @@ func (s *swap) commit() {
 			s.stage.changed.add(path, 0, what+": "+err.Error())
 		}
 	}
-	note(s.stageName, "it holds replaced files that could not be removed", removeTree(s.target.root, s.stageName, s.buf))
 	for _, path := range s.moved {
 		fd, err := s.target.open(path)
 		if err == nil {
@@ -311,11 +364,15 @@ func (s *swap) commit() {
 		}
 		note(path, "its attributes were not set", err)
 	}
-	for _, d := range slices.Backward(s.visited) {
+	root := s.visited[0] // it must stay writable for the removals
+	for _, d := range slices.Backward(s.visited[1:]) {
 		if d.stays {
 			note(d.path, "its attributes were not set", s.finishExisting(d))
 		}
 	}
+	note(s.stageName+swapSuffix, "it could not be removed", s.unmark())
+	note(s.stageName, "it holds replaced files that could not be removed", removeTree(s.target.root, s.stageName, s.buf))
+	note(root.path, "its attributes were not set", s.finishExisting(root))
 	s.stage.reportOwners()
 }
 

@@ -27,8 +27,11 @@ type WriteOptions struct {
 	Exclude []string
 	// Skip holds exact paths, relative to the root, to leave out with all that
 	// lies beneath them.
-	Skip   []string
-	Limits Limits
+	Skip []string
+	// KeepUnfinished also archives the temporary files of a hydrate, persist or
+	// copy that was killed or is still running. By default they are left out.
+	KeepUnfinished bool
+	Limits         Limits
 }
 
 // Writer writes a PAX archive that a Reader with the same limits accepts. The
@@ -45,6 +48,7 @@ type Writer struct {
 	data    DataWriter
 	policy  *policy
 	filter  *filter
+	unused  unmatched
 	links   map[FileID]string // the first name written of each file
 	open    []openDir         // the ancestors of the next entry
 	summary Summary
@@ -80,7 +84,7 @@ func NewWriter(dst io.Writer, opts WriteOptions) (w *Writer, err error) {
 	if w.out, err = newOutput(dst, w.summary.Compression); err != nil {
 		return nil, err
 	}
-	w.data.out = w.out
+	w.data.out, w.unused = w.out, newUnmatched(w.filter)
 	return w, nil
 }
 
@@ -125,13 +129,14 @@ func (w *Writer) Close() (Summary, error) {
 	if w.err != nil {
 		return Summary{}, w.err
 	}
-	w.out.writeZeros(2 * blockSize)
+	w.out.writeZeros(markerSize)
 	if w.err = w.out.close(); w.err != nil {
 		return Summary{}, w.err
 	}
 	w.err = errClosed
 	w.summary.SHA256 = hex.EncodeToString(w.out.digest.Sum(nil))
 	w.summary.ArchiveBytes = w.out.size
+	w.summary.Unmatched = w.unused.report()
 	return w.summary, nil
 }
 
@@ -175,10 +180,12 @@ func (w *Writer) add(e Entry, c Content) error {
 		return errors.New("entries must come in depth-first order, each after its directory")
 	}
 	omitted := w.open[len(w.open)-1].omitted
+	w.unused.see(e.Path, e.Type == Dir, omitted != nil)
 	if omitted != nil {
 		omitted.count(e.Size)
-	} else {
-		omitted = w.omit(&e)
+	} else if omitted = w.omit(&e); omitted == nil && !w.opts.KeepUnfinished && isSwapMarker(path.Base(e.Path)) {
+		return refuse(e.Path, "a hydrate is replacing this directory, or was killed while it did, so it is partly old and partly new; "+
+			"hydrate it again, or remove this file to archive it as it is")
 	}
 	if e.Type == Dir {
 		w.open = append(w.open, openDir{e.Path, omitted})
@@ -197,6 +204,8 @@ func (w *Writer) omit(e *Entry) *Report {
 		report = &w.summary.LeftOut
 		if e.Type == Socket || e.Type == Device {
 			reason = "a " + e.Type.String() + " cannot be archived"
+		} else if w.isUnfinished(e.Path) {
+			reason = "a hydrate, persist or copy that has not finished made it"
 		} else if w.opts.Portable {
 			reason = w.makePortable(e)
 		}
@@ -206,6 +215,10 @@ func (w *Writer) omit(e *Entry) *Report {
 	}
 	report.add(e.Path, e.Size, reason)
 	return report
+}
+
+func (w *Writer) isUnfinished(name string) bool {
+	return !w.opts.KeepUnfinished && isTemporary(path.Base(name))
 }
 
 // makePortable adapts e to the portable subset, or says why it cannot.

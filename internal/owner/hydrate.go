@@ -75,6 +75,10 @@ func hydrate(ctx context.Context, fs *vfs.FS, req Request, src io.Reader) (Reply
 		}
 	}
 
+	if err := archive.CheckReplace(fs.Usage().Inodes > 1); err != nil && !opts.Merge { // the root directory counts
+		return Reply{}, err
+	}
+
 	reply := Reply{Summary: archive.Summary()}
 	var keep *volume.Snapshot
 	if !req.fresh {

@@ -17,6 +17,8 @@ type Member struct {
 	Size int64
 	// Mode defaults to 0644, or 0755 for a directory.
 	Mode int64
+	// Raw overwrites the header at these offsets, before its checksum is taken.
+	Raw map[int]string
 }
 
 // File returns a regular file.
@@ -73,6 +75,9 @@ func (m Member) Append(archive []byte) []byte {
 	h[156] = max(m.Type, '0')
 	copy(h[157:257], m.Link)
 	copy(h[257:], "ustar\x0000")
+	for offset, text := range m.Raw {
+		copy(h[offset:], text)
+	}
 	sum := 0
 	for _, c := range h {
 		sum += int(c)

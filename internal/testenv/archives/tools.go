@@ -75,6 +75,7 @@ with tarfile.open(fileobj=sys.stdout.buffer, mode="` + mode + `", format=tarfile
 		{"python gnu", dense, 0, python("w|", "GNU_FORMAT")},
 		{"git archive", trees.Options{Entries: 40, NoHuge: true, NoOwners: true}, trees.Root, `export GIT_DIR="$1/git" GIT_WORK_TREE=.
 			git init -q; git add -A; git -c user.name=t -c user.email=t@example.com commit -qm tree; git archive HEAD`},
+		{"gnu incremental with a label", tame, 0, `tar -cf - -g "$1/state" -V label .`},
 	}
 }
 
