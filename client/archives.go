@@ -20,7 +20,7 @@ func OfSandbox(name string) Tree { return Tree{"sandboxes", name} }
 func OfWorkspace(spec string) Tree { return Tree{"workspaces", spec} }
 
 // PersistOptions configures Persist. Without Roots, a portable archive takes
-// the tree to be at /workspace.
+// the tree to be at /workspace. [tarutil.ReadExcludes] reads a file of patterns.
 type PersistOptions = tarutil.WriteOptions
 
 // HydrateOptions configures Hydrate. The zero value is ready to use.
@@ -72,13 +72,15 @@ func archiveQuery(l tarutil.Limits, values map[string]any) url.Values {
 
 func persistQuery(o PersistOptions, name string, value any) string {
 	return "?" + archiveQuery(o.Limits, map[string]any{
-		"compression": string(o.Compression), "portable": o.Portable, "root": o.Roots, "exclude": o.Exclude, "skip": o.Skip, name: value,
+		"compression": string(o.Compression), "portable": o.Portable, "root": o.Roots, "exclude": o.Exclude, "skip": o.Skip,
+		"keep_unfinished": o.KeepUnfinished, name: value,
 	}).Encode()
 }
 
 func hydrateQuery(o HydrateOptions, s3URL string) string {
 	return "?" + archiveQuery(o.Limits, map[string]any{
 		"strict": o.Strict, "sha256": o.SHA256, "strip_components": o.StripComponents,
+		"allow_empty": o.AllowEmpty, "allow_unterminated": o.AllowUnterminated,
 		"merge": o.Merge, "owner": o.Owner, "adopt": o.Adopt, "url": s3URL,
 	}).Encode()
 }

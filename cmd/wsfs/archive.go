@@ -130,7 +130,9 @@ func persistDir(cmd *cobra.Command, dst *destination, bar *cli.Progress, dir, ar
 		opts.Roots = []string{abs}
 	}
 	if rel, inside := within(dir, archive); inside {
-		opts.Skip = append(opts.Skip, rel)
+		if _, err := os.Lstat(archive); err == nil { // an earlier archive, which this one replaces
+			opts.Skip = append(opts.Skip, rel)
+		}
 	}
 	out := bar.Writer(dst)
 	// By this ArchiveDir knows the file that is being written, and leaves it out.

@@ -9,6 +9,11 @@ import (
 	"mime/multipart"
 	"net/http"
 	"net/textproto"
+	"net/url"
+	"slices"
+	"strings"
+
+	"github.com/danielgtaylor/huma/v2"
 
 	"wsfs/client"
 	"wsfs/internal/location"
@@ -40,16 +45,38 @@ type Persisting struct {
 	Roots       []string `query:"root,explode" doc:"With portable, links beneath these become relative; /workspace by default"`
 	Exclude     []string `query:"exclude,explode" doc:"gitignore patterns to leave out"`
 	Skip        []string `query:"skip,explode" doc:"Exact paths to leave out"`
+
+	ExcludeFrom    string `query:"exclude_from" doc:"The content of a file of gitignore patterns, which come before those of exclude"`
+	KeepUnfinished bool   `query:"keep_unfinished" doc:"Also archive the temporary files of a killed hydrate, persist or copy"`
 }
 
-func (p Persisting) options() snapshot.PersistOptions {
+// Resolve reads the repeatable parameters again. Huma drops those that net/url cannot
+// parse, or all but one if there are too many, and the archive would then hold what
+// was meant to stay out.
+func (p *Persisting) Resolve(ctx huma.Context) []error {
+	query, err := url.ParseQuery(strings.ReplaceAll(ctx.URL().RawQuery, ";", "%3B"))
+	if err != nil {
+		return []error{&huma.ErrorDetail{Location: "query", Message: err.Error() + "; encode each pattern and path, and give fewer than 10,000"}}
+	}
+	values := func(name string) []string {
+		return slices.DeleteFunc(query[name], func(v string) bool { return v == "" })
+	}
+	p.Roots, p.Exclude, p.Skip = values("root"), values("exclude"), values("skip")
+	return nil
+}
+
+func (p Persisting) options() (snapshot.PersistOptions, error) {
+	fromFile, err := tarutil.ReadExcludes(strings.NewReader(p.ExcludeFrom))
+	if err != nil {
+		return snapshot.PersistOptions{}, newProblem(client.CodeInvalid, "exclude_from: %v", err)
+	}
 	if len(p.Roots) == 0 {
 		p.Roots = []string{"/workspace"}
 	}
 	return snapshot.PersistOptions{WriteOptions: tarutil.WriteOptions{
 		Compression: tarutil.Compression(p.Compression), Portable: p.Portable, Roots: p.Roots,
-		Exclude: p.Exclude, Skip: p.Skip, Limits: p.limits(),
-	}}
+		Exclude: append(fromFile, p.Exclude...), Skip: p.Skip, KeepUnfinished: p.KeepUnfinished, Limits: p.limits(),
+	}}, nil
 }
 
 // Hydrating is what both ways to hydrate take.
@@ -62,11 +89,15 @@ type Hydrating struct {
 	StripComponents int    `query:"strip_components" minimum:"0"`
 	Owner           string `query:"owner" pattern:"^[0-9]{1,9}:[0-9]{1,9}$" doc:"UID:GID to own every member"`
 	Adopt           bool   `query:"adopt" doc:"Give the members to the owner of the workspace's root, unless the archive replaces that"`
+
+	AllowEmpty        bool `query:"allow_empty" doc:"Let an archive with nothing in it replace a tree"`
+	AllowUnterminated bool `query:"allow_unterminated" doc:"Accept an archive without its end marker, though it may be cut short"`
 }
 
 func (h Hydrating) options() snapshot.HydrateOptions {
 	opts := snapshot.HydrateOptions{Merge: h.Merge, Adopt: h.Adopt, ReadOptions: tarutil.ReadOptions{
 		Limits: h.limits(), Strict: h.Strict, SHA256: h.SHA256, StripComponents: h.StripComponents,
+		AllowEmpty: h.AllowEmpty, AllowUnterminated: h.AllowUnterminated,
 	}}
 	var owner vfs.Owner
 	if _, err := fmt.Sscanf(h.Owner, "%d:%d", &owner.UID, &owner.GID); err == nil {
@@ -125,13 +156,17 @@ type downloadInput struct {
 }
 
 func (t trees) download(ctx context.Context, in *downloadInput, out *download) error {
+	opts, err := in.options()
+	if err != nil {
+		return err
+	}
 	if !in.Summary {
-		_, err := t.persist(ctx, in.Name, out, in.options())
+		_, err := t.persist(ctx, in.Name, out, opts)
 		return err
 	}
 	parts := multipart.NewWriter(out)
 	out.kind = "multipart/mixed; boundary=" + parts.Boundary()
-	summary, err := t.persist(ctx, in.Name, &lazyPart{parts: parts, kind: binaryType}, in.options())
+	summary, err := t.persist(ctx, in.Name, &lazyPart{parts: parts, kind: binaryType}, opts)
 	end := client.ArchiveEnd{Summary: summary}
 	if err != nil && !out.begun {
 		return err
@@ -163,8 +198,11 @@ type persistInput struct {
 }
 
 func (t trees) persistTo(ctx context.Context, in *persistInput) (summary tarutil.Summary, err error) {
-	cfg, opts := t.Store.Config().Store, in.options()
 	if err := in.check(t.Namespace, false); err != nil {
+		return summary, err
+	}
+	opts, err := in.options()
+	if err != nil {
 		return summary, err
 	}
 	if opts.Compression == "" {
@@ -172,7 +210,7 @@ func (t trees) persistTo(ctx context.Context, in *persistInput) (summary tarutil
 			return summary, newProblem(client.CodeInvalid, "%v", err)
 		}
 	}
-	dst, err := location.Create(ctx, in.URL, cfg)
+	dst, err := location.Create(ctx, in.URL, t.Store.Config().Store)
 	if err != nil {
 		return summary, err
 	}

@@ -2,6 +2,7 @@ package cli
 
 import (
 	"errors"
+	"os"
 	"strings"
 
 	"github.com/spf13/pflag"
@@ -22,33 +23,54 @@ func ReadFlags(flags *pflag.FlagSet, opts *tarutil.ReadOptions) {
 	flags.BoolVar(&opts.Strict, "strict", false, "also refuse symbolic links that lead out of the root")
 	flags.StringVar(&opts.SHA256, "sha256", "", "refuse the archive unless it has this digest, in `HEX`")
 	flags.IntVar(&opts.StripComponents, "strip-components", 0, "remove `N` leading components from every name")
+	flags.BoolVar(&opts.AllowEmpty, "allow-empty", false, "let an archive with nothing in it replace a tree")
+	flags.BoolVar(&opts.AllowUnterminated, "allow-unterminated", false, "accept an archive without its end marker, though it may be cut short")
 	limitFlags(flags, &opts.Limits)
 }
 
-// patterns is a flag for gitignore patterns. It refuses the habits of tar and
-// of the shell that git takes silently for patterns that match nothing, because
-// the archive would then hold what the user meant to keep out of it.
+// patterns is a flag for gitignore patterns.
 type patterns []string
 
 func (p *patterns) Set(text string) error {
-	switch body := strings.TrimPrefix(strings.TrimPrefix(text, "\ufeff"), "!"); {
-	case strings.HasPrefix(body, "./") || strings.HasPrefix(body, "../"):
-		return errors.New("a gitignore pattern cannot start with ./ or ../: write /NAME for a name at the root")
-	case strings.Contains(strings.TrimRight(body, "\r\n"), "\n"):
-		return errors.New("give each pattern its own --exclude, or write ? to match a line break")
+	text = strings.TrimRight(strings.TrimPrefix(text, "\ufeff"), "\r\n")
+	if strings.Contains(text, "\n") {
+		return errors.New("give each pattern its own --exclude, use --exclude-from, or write ? to match a line break")
 	}
-	*p = append(*p, strings.TrimRight(strings.TrimPrefix(text, "\ufeff"), "\r\n"))
-	return nil
+	*p = append(*p, text)
+	return tarutil.CheckPattern(text)
 }
 
 func (p *patterns) String() string { return strings.Join(*p, " ") }
 
 func (*patterns) Type() string { return "PATTERN" }
 
+// patternFile is a flag that adds the patterns in a file to the same list, so that
+// all count in the order of the command line.
+type patternFile []string
+
+func (p *patternFile) Set(name string) (err error) {
+	file := os.Stdin
+	if name != "-" {
+		if file, err = os.Open(name); err != nil {
+			return err
+		}
+		defer file.Close()
+	}
+	lines, err := tarutil.ReadExcludes(file)
+	*p = append(*p, lines...)
+	return err
+}
+
+func (*patternFile) String() string { return "" }
+
+func (*patternFile) Type() string { return "FILE" }
+
 // WriteFlags adds the flags of a command that writes an archive.
 func WriteFlags(flags *pflag.FlagSet, opts *tarutil.WriteOptions) {
 	flags.Var((*patterns)(&opts.Exclude), "exclude", "leave out what this gitignore `PATTERN` matches (repeatable)")
+	flags.Var((*patternFile)(&opts.Exclude), "exclude-from", "take such patterns from `FILE`, one to a line (repeatable)")
 	flags.StringArrayVar(&opts.Skip, "skip", nil, "leave out this exact `PATH` and all beneath it (repeatable)")
+	flags.BoolVar(&opts.KeepUnfinished, "keep-unfinished", false, "also archive the temporary files of a killed hydrate, persist or cp")
 	flags.BoolVar(&opts.Portable, "portable", false, "write only what the strictest readers accept, and report the rest")
 	flags.StringVar((*string)(&opts.Compression), "compression", "", "zstd, gzip or none (default: by the archive's name, else zstd)")
 	limitFlags(flags, &opts.Limits)

@@ -100,6 +100,7 @@ func PrintSummary(w io.Writer, s tarutil.Summary) {
 	if s.Excluded.Count > 0 {
 		fmt.Fprintf(w, "excluded on request: %s, %s\n", Count(s.Excluded.Count, "entry"), Bytes(s.Excluded.Bytes))
 	}
+	printReport(w, "unmatched", s.Unmatched)
 	printReport(w, "left out", s.LeftOut)
 	printReport(w, "changed", s.Changed)
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -23,20 +24,25 @@ class AsyncTree:
         portable: bool = False,
         roots: Sequence[str] | None = None,
         exclude: Sequence[str] | None = None,
+        exclude_from: str | os.PathLike[str] | None = None,
         skip: Sequence[str] | None = None,
+        keep_unfinished: bool = False,
         limits: Limits | None = None,
     ) -> Summary:
         """Writes a tar archive of the workspace at one point in time.
 
         `to` is an open file, a local path, which changes only once all has come, or s3://BUCKET/KEY, which the daemon
-        writes with its own keys. `compression` is "zstd", "gzip" or "none".
+        writes with its own keys. `compression` is "zstd", "gzip" or "none". `exclude_from` is a local file of gitignore
+        patterns, which come before those of `exclude`.
         """
         query = {
             "compression": compression,
             "portable": portable,
             "root": _wire.strings("roots", roots),
             "exclude": _wire.strings("exclude", exclude),
+            "exclude_from": None if exclude_from is None else Path(exclude_from).read_bytes(),
             "skip": _wire.strings("skip", skip),
+            "keep_unfinished": keep_unfinished,
             **asdict(limits or Limits()),
         }
         if isinstance(to, str) and to.startswith("s3://"):
@@ -55,12 +61,15 @@ class AsyncTree:
         strip_components: int | None = None,
         owner: str | None = None,
         adopt: bool = False,
+        allow_empty: bool = False,
+        allow_unterminated: bool = False,
         limits: Limits | None = None,
     ) -> Hydrated:
         """Makes the workspace that of a tar archive, or with `merge` adds to it. A bad archive changes nothing.
 
         `archive` is bytes, an open file, an iterable of bytes, a local path, or s3://BUCKET/KEY, which the daemon
-        reads with its own keys. `owner` is UID:GID.
+        reads with its own keys. `owner` is UID:GID. `allow_empty` lets an archive with nothing in it replace the tree,
+        and `allow_unterminated` accepts one without its end marker, though that may be cut short.
         """
         query = {
             "merge": merge,
@@ -69,6 +78,8 @@ class AsyncTree:
             "strip_components": strip_components,
             "owner": owner,
             "adopt": adopt,
+            "allow_empty": allow_empty,
+            "allow_unterminated": allow_unterminated,
             **asdict(limits or Limits()),
         }
         if isinstance(archive, str) and archive.startswith("s3://"):
