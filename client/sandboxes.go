@@ -19,6 +19,8 @@ const (
 	Stopped  State = "stopped"
 	Lost     State = "lost" // it was running when its VM or daemon died
 	Removing State = "removing"
+	// Unreadable shows only in a listing, for a record that is damaged or from a newer release.
+	Unreadable State = "unreadable"
 )
 
 // WorkspaceMode is how a guest gets its workspace.
@@ -85,8 +87,8 @@ type Platform struct {
 type Sandbox struct {
 	Name          string            `json:"name"`
 	ID            string            `json:"id" doc:"Differs between two sandboxes that had one name"`
-	State         State             `json:"state" enum:"starting,running,paused,resuming,stopped,lost,removing"`
-	Reason        string            `json:"reason,omitempty" doc:"Why it is lost"`
+	State         State             `json:"state" enum:"starting,running,paused,resuming,stopped,lost,removing,unreadable"`
+	Reason        string            `json:"reason,omitempty" doc:"Why it is lost or unreadable"`
 	Moving        bool              `json:"moving,omitempty" doc:"A drain has paused it, and it goes on by itself"`
 	Host          string            `json:"host,omitempty" doc:"The host whose daemon holds it"`
 	Image         string            `json:"image"`
@@ -99,7 +101,7 @@ type Sandbox struct {
 	ReadOnlyPaths []string          `json:"read_only_paths,omitempty"`
 	Egress        []string          `json:"egress,omitempty"`
 	Secrets       []string          `json:"secrets,omitempty" doc:"Their names"`
-	Problems      []string          `json:"problems,omitempty" doc:"What its bucket mounts cannot show or upload; not in a listing"`
+	Problems      []string          `json:"problems,omitempty" doc:"What its bucket mounts cannot show or upload, and a full disk on its host; not in a listing"`
 	Platform      Platform          `json:"platform,omitzero" doc:"What it last ran on"`
 	MemoryMiB     int               `json:"memory_mib"`
 	CPUs          int               `json:"cpus"`

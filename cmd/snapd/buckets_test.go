@@ -3,7 +3,6 @@ package main
 import (
 	"fmt"
 	"io"
-	"net/http"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -154,26 +153,8 @@ func TestBucketsInAGuest(t *testing.T) {
 		equal(t, "the object", object(t, env, "data/contested"), "theirs")
 	})
 
-	run("the end of a sandbox closes its files", func(t *testing.T, d *daemon) {
-		for _, end := range [][]string{{"pause", "stop"}, {"kill"}} {
-			name := "by-" + end[len(end)-1]
-			box := "box"
-			if name == "by-kill" { // the first has ended, and a start would be a boot
-				box = "second"
-				d.create(box, "--mount", env.URL("data")+":/workspace/in/data")
-			}
-			d.detach(box, "{ echo half; sleep 1000; } | tee in/data/"+name)
-			d.await(box, "[ -s in/data/"+name+" ]")
-			equal(t, "published early", strings.Contains(objects(t, env, "data"), name), false)
-			for _, verb := range end {
-				d.snapd(verb, box)
-			}
-			equal(t, name, object(t, env, "data/"+name), "half\n")
-			d.nothingRemains()
-		}
-	})
-
 	run("a bucket as the workspace", func(t *testing.T, d *daemon) {
+		d.snapd("rm", "box")
 		d.create("direct", "--workspace", env.URL("data"))
 		d.sh("direct", "cp note copied")
 		d.snapd("pause", "direct")
@@ -212,42 +193,6 @@ func TestBucketsInAGuest(t *testing.T) {
 		}
 		equal(t, "left behind", d.state("bad"), client.State(""))
 	})
-}
-
-func TestWhatCannotBeUploadedIsKept(t *testing.T) {
-	t.Parallel()
-	proxy := testenv.S3(t).Proxy(t)
-	d := newDaemon(t, proxy.Env)
-	halfWrite := func(name string) {
-		d.create(name, "--mount", proxy.Env.URL("data")+":/data")
-		d.detach(name, "{ echo "+name+"; sleep 1000; } | tee /data/"+name)
-		d.await(name, "[ -s /data/"+name+" ]")
-	}
-	kept := func(name string) (all string) {
-		for _, path := range must(filepath.Glob(d.stateDir + "/unpublished/" + name + "-*/*")) {
-			all += string(must(os.ReadFile(path))) + " "
-		}
-		return all
-	}
-	halfWrite("refused")
-	d.snapd("pause", "refused")
-	proxy.Set(testenv.Fault{Method: http.MethodPut, Path: "data/refused", Status: http.StatusForbidden})
-	contains(t, d.fails(1, "rm", "refused"), "stays paused", "--force")
-	d.snapd("resume", "refused")
-	contains(t, d.fails(1, "rm", "refused"), "is removed, but", "data/refused", "/unpublished/refused-")
-	contains(t, kept("refused"), "refused\n", proxy.Env.URL("data/refused"))
-
-	halfWrite("crashed")
-	d.crashHost()
-	d = d.serve()
-	contains(t, kept("crashed"), "crashed\n", proxy.Env.URL("data/crashed"))
-	equal(t, "published", objects(t, proxy.Env, "data"), "")
-
-	// A bucket that has gone does not keep a sandbox from its disk.
-	proxy.Set(testenv.Fault{Path: "prefix=data", Status: http.StatusForbidden})
-	d.snapd("start", "crashed")
-	d.sh("crashed", "ls /data || true")
-	contains(t, d.snapd("status", "crashed"), "access denied")
 }
 
 func FuzzParseMount(f *testing.F) {

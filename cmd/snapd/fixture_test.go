@@ -204,7 +204,7 @@ func TestFixtureInNewerFormatsIsRefused(t *testing.T) {
 	t.Run("sandbox", func(t *testing.T) {
 		env, _ := copyFixture(t)
 		d := newDaemon(t, env)
-		d.editManifest("box", `"format":1`, `"format":2`)
+		d.editSaved("box", "vm.json", `"format":1`, `"format":2`)
 		refused := func(args ...string) {
 			t.Helper()
 			contains(t, d.try(nil, "snapd", append(args, "--json")...).stdout, string(client.CodeIncompatible), "format 2", "upgrade")

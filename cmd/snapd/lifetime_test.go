@@ -61,7 +61,7 @@ func TestAnIdleSandboxPausesAndWakes(t *testing.T) {
 func TestTimeToLiveAndExpiry(t *testing.T) {
 	const ttl = 8 * time.Second
 	d := newDaemon(t, testenv.Dir(t), "--lease", "4s")
-	for _, bad := range []string{"--ttl=-1s", "--idle-pause=1ms", "--expire-paused=1000000h"} {
+	for _, bad := range []string{"--ttl=1ms", "--idle-pause=1ms", "--expire-paused=1000000h"} {
 		contains(t, d.fails(2, "create", "bad", bad), "between a second and ten years")
 	}
 	d.create("expiring", "--expire-paused", ttl.String(), "--workspace", "kept")
@@ -75,14 +75,17 @@ func TestTimeToLiveAndExpiry(t *testing.T) {
 	paused := must(d.api.Sandbox(t.Context(), "expiring")).Changed
 	d.reaches("expiring", "")
 	equal(t, "it expired no earlier than it should", time.Since(paused) >= ttl, true)
+	contains(t, d.fails(1, "resume", "expiring"), "was removed at", "--expire-paused of 8s")
 	d.wsfs("rm", "kept")
 
 	// By now the other has existed for longer than its time to live.
 	equal(t, "running time after the pause", must(d.api.Sandbox(t.Context(), "box")).RanSeconds, ran)
 	resumed := time.Now()
 	d.snapd("resume", "box")
-	d.detach("box", "trap 'echo last-words > file; exit' TERM; while :; do sleep 0.1 & wait || :; done")
+	const job = "trap 'echo last-words > file; exit' TERM; while :; do sleep 0.1 & wait || :; done"
+	contains(t, d.fails(1, "exec", "box", "--", "sh", "-c", job), "time to live (TTL) of 8s ran out")
 	d.reaches("box", "")
+	contains(t, d.fails(1, "exec", "box", "--", "true"), "was removed at", "time to live")
 	equal(t, "it lived no less than it should", time.Since(resumed).Seconds()+ran >= ttl.Seconds(), true)
 	equal(t, "in the workspace", newShell(t, d.env).wsfs("cat", "work", "file"), "last-words\n")
 	d.nothingRemains()

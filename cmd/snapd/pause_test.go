@@ -151,7 +151,8 @@ func TestPauseAndResumeUnderTrouble(t *testing.T) {
 }
 
 func TestASandboxIsFrozenWhileItsLeaseIsInDoubt(t *testing.T) {
-	proxy := testenv.S3(t).Proxy(t)
+	env := testenv.S3(t)
+	proxy := env.Proxy(t)
 	d := newDaemon(t, proxy.Env, "--lease", "3s")
 	d.create("box")
 	ticker := d.detach("box", "while true; do echo tick; sleep 0.1; done")
@@ -171,9 +172,16 @@ func TestASandboxIsFrozenWhileItsLeaseIsInDoubt(t *testing.T) {
 	proxy.Set()
 	eventually(t, "it is thawed", func() bool { return quiet() < time.Second })
 
+	// A call that hangs in a write to the record keeps every renewal waiting.
+	proxy.Set(testenv.Fault{Method: http.MethodPut, Path: "sandboxes/box", Down: true})
+	removed := make(chan error, 1)
+	go func() { removed <- d.api.Remove(t.Context(), "box") }()
+	eventually(t, "it is frozen again", func() bool { return quiet() > 2*time.Second })
+	equal(t, "calls that gave up before the freeze", len(removed), 0)
+
 	// Once its record has another writer, it ends here.
-	objects, key := proxy.Env.Open(t), "ns/default/sandboxes/box"
-	must(objects.Put(t.Context(), key, []byte(`{"format":1,"writer":"other","name":"box","state":"removed"}`), store.Condition{}))
+	must(env.Open(t).Put(t.Context(), boxRecord, []byte(`{"format":1,"writer":"other","name":"box","state":"removed"}`), store.Condition{}))
+	proxy.Set()
 	eventually(t, "its VM has ended", func() bool { return len(d.monitors()) == 0 })
 	equal(t, "what its reader is told", client.CodeOf(<-ended), client.CodeBusy)
 }

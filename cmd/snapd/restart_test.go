@@ -217,7 +217,7 @@ func TestAJournalIsStoredOnceAnotherNamesLeaseEnds(t *testing.T) {
 	must(s.env.Open(t).Put(ctx, "ns/default/sandboxes/box", []byte(`{"format":1,"name":"box","id":"1","workspace":"work","state":"stopped"}`), store.Condition{}))
 	dir := filepath.Join(s.stateDir, "vms", volumes.ID(), "default", "1")
 	must(0, os.MkdirAll(dir, 0o700))
-	must(0, os.WriteFile(dir+"/run", []byte("earlier box here"), 0o600))
+	must(0, os.WriteFile(dir+"/run", []byte("earlier box 0123456789abcdef"), 0o600))
 	files := must(vfs.Open(ctx, volumes, "work", vfs.Options{Options: volume.Options{Create: true, CommitInterval: time.Hour, Lease: 6 * time.Second}}))
 	must(files.Create(ctx, vfs.RootIno, "uncommitted", vfs.Inode{Mode: syscall.S_IFREG | 0o644}))
 	files.Writer().Abandon()
@@ -228,44 +228,4 @@ func TestAJournalIsStoredOnceAnotherNamesLeaseEnds(t *testing.T) {
 		time.Sleep(time.Second)
 		return elsewhere.try(nil, "wsfs", "cat", "work", "uncommitted").status == 0
 	})
-}
-
-func TestWhatAnEndedVMLeftIsKept(t *testing.T) {
-	t.Parallel()
-	boot := strings.TrimSpace(string(must(os.ReadFile("/proc/sys/kernel/random/boot_id"))))
-	lease := func(left time.Duration) string {
-		return fmt.Sprintf(`"state":"running","run":"here","lease":{"host":"old","home":"old","expires":%q}`, time.Now().Add(left).Format(time.RFC3339))
-	}
-	for name, c := range map[string]struct {
-		boot, record string
-		disk, draft  bool
-	}{
-		"the host has restarted":  {"earlier", `"id":"1",` + lease(-time.Hour), false, true},
-		"the host has a new name": {boot, `"id":"1",` + lease(time.Hour), true, true},
-		"it was paused elsewhere": {boot, `"id":"1","state":"paused","saved":"there"`, false, true},
-		"it was removed":          {boot, `"state":"removed"`, false, false},
-	} {
-		t.Run(name, func(t *testing.T) {
-			ctx, s := t.Context(), newShell(t, testenv.Dir(t))
-			volumes := must(volume.OpenStore(ctx, volume.Config{Store: s.env.Config, StateDir: s.stateDir}))
-			defer volumes.Close()
-			files := must(vfs.Open(ctx, volumes, "work", vfs.Options{Options: volume.Options{Create: true, CommitInterval: time.Hour}}))
-			must(files.Create(ctx, vfs.RootIno, "uncommitted", vfs.Inode{Mode: syscall.S_IFREG | 0o644}))
-			files.Writer().Abandon()
-
-			record := `{"format":1,"name":"box","workspace":"work","mounts":[{"source":"s3://data","path":"/data"}],` + c.record + "}"
-			must(s.env.Open(t).Put(ctx, "ns/default/sandboxes/box", []byte(record), store.Condition{}))
-			dir := filepath.Join(s.stateDir, "vms", volumes.ID(), "default", "1")
-			must(0, os.MkdirAll(dir+"/mount0", 0o700))
-			for name, text := range map[string]string{"run": c.boot + " box here", "disk.ext4": "", "mount0/1": "half", "mount0/1.url": "s3://data/half"} {
-				must(0, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600))
-			}
-
-			s.serve()
-			newShell(t, s.env).wsfs("cat", "work", "uncommitted")
-			found := func(pattern string) bool { return len(must(filepath.Glob(pattern))) > 0 }
-			equal(t, "the disk is kept", found(dir+"/disk.ext4"), c.disk)
-			equal(t, "the half-written file is kept", found(s.stateDir+"/unpublished/box-*/1"), c.draft)
-		})
-	}
 }

@@ -62,19 +62,21 @@ func TestADaemonIsKilledHalfway(t *testing.T) {
 	equal(t, "its last write", d.wsfs("cat", "work", "file"), "later\n")
 }
 
-// editManifest changes what a paused sandbox's manifest says.
-func (d *daemon) editManifest(name, old, replacement string) {
-	ctx, dir := d.t.Context(), d.t.TempDir()
+// editSaved changes one of the stored files of a paused sandbox.
+func (d *daemon) editSaved(name, file, old, replacement string) {
+	ctx, path := d.t.Context(), filepath.Join(d.t.TempDir(), file)
 	files := must(vfs.Open(ctx, d.openStore(), volume.InternalName("vm", must(d.api.Sandbox(ctx, name)).ID), vfs.Options{}))
-	paths := map[string]string{}
+	var others []string
 	for _, entry := range must(files.ReadDir(ctx, vfs.RootIno, 0, 100, false)) {
-		paths[entry.Name] = filepath.Join(dir, entry.Name)
-		must(0, files.LoadFile(ctx, entry.Name, paths[entry.Name]))
+		if entry.Name != file {
+			others = append(others, entry.Name)
+		}
 	}
-	text := string(must(os.ReadFile(paths["vm.json"])))
+	must(0, files.LoadFile(ctx, file, path))
+	text := string(must(os.ReadFile(path)))
 	contains(d.t, text, old)
-	must(0, os.WriteFile(paths["vm.json"], []byte(strings.Replace(text, old, replacement, 1)), 0o600))
-	must(0, files.SaveFiles(ctx, paths))
+	must(0, os.WriteFile(path, []byte(strings.Replace(text, old, replacement, 1)), 0o600))
+	must(0, files.SaveFiles(ctx, map[string]string{file: path}, others...))
 	must(0, files.Close(ctx))
 }
 
@@ -96,7 +98,10 @@ func TestResumeIsCheckedOrCold(t *testing.T) {
 		}
 	})
 
-	d.editManifest("box", `"driver":"`+health.Driver, `"driver":"another`)
+	d.editSaved("box", "devices", "QEVM", "junk")
+	contains(t, d.fails(1, "resume", "box"), "stays paused", "restore the VM", "snapd resume --cold box")
+
+	d.editSaved("box", "vm.json", `"driver":"`+health.Driver, `"driver":"another`)
 	contains(t, d.fails(1, "resume", "--check", "box"), `"another"`, "snapd resume --cold box")
 	contains(t, d.fails(1, "resume", "box"), "stays paused", `"another"`, "snapd resume --cold box")
 	d.nothingRemains()

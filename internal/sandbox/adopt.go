@@ -13,12 +13,13 @@ import (
 	"wsfs/client"
 	"wsfs/internal/guestproto"
 	"wsfs/internal/metrics"
+	"wsfs/internal/store"
 	"wsfs/internal/vmm"
 	"wsfs/internal/volume"
 )
 
-// storeWait is how long an adoption waits for the store before it gives the VM up.
-const storeWait = 10 * time.Minute
+// refusalWait is how long an adoption goes on when the store answers, but with an error.
+const refusalWait = 10 * time.Minute
 
 // adopt takes over a sandbox whose VM has outlived the daemon before this one. It
 // returns once the record is claimed. The rest goes on in the name's turn, so
@@ -29,6 +30,7 @@ func (m *Manager) adopt(r record, monitor *vmm.Process) error {
 		began := time.Now()
 		err := m.change(m.ctx, r.Name, func(ctx context.Context) error {
 			// The time without a daemon does not count against its life.
+			r.Lease = nil // it is that of the dead daemon
 			c, err := m.claim(ctx, r, func(next *record) { next.Ran = r.Ran })
 			if claimed <- err; err != nil {
 				return err
@@ -50,7 +52,10 @@ func (v *vm) takeOver(ctx context.Context, monitor *vmm.Process) error {
 	if forbidden != nil {
 		r.Egress = nil
 	}
-	if err := v.rejoin(ctx, r, monitor); err != nil {
+	if err := v.rejoin(ctx, r, monitor); err != nil && v.m.working.Err() != nil {
+		v.abandon()
+		return err
+	} else if err != nil {
 		monitor.Kill()
 		v.forfeit(ctx, "its VM could not be adopted after its daemon ended: "+v.explain(err).Error())
 		v.m.storeJournal(ctx, r)
@@ -123,15 +128,18 @@ func (v *vm) dropManifest() error { return os.RemoveAll(filepath.Join(v.dir, man
 
 // regainWorkspace does not let a store that is away end a VM.
 func (v *vm) regainWorkspace(ctx context.Context, r record) error {
-	for began := time.Now(); ; {
+	for refused := time.Now(); ; {
 		err := v.takeWorkspace(ctx, r, true)
+		if store.Transient(err) {
+			refused = time.Now()
+		}
 		_, lost := v.claim.standing()
-		if err == nil || lost || errors.Is(err, volume.ErrSessionEnded) || errors.Is(err, volume.ErrNotFound) || time.Since(began) > storeWait {
+		if err == nil || lost || errors.Is(err, volume.ErrSessionEnded) || errors.Is(err, volume.ErrNotFound) || time.Since(refused) > refusalWait {
 			return err
 		}
 		v.log.Warn("cannot take a sandbox's workspace again; trying on", "error", err)
 		select {
-		case <-ctx.Done():
+		case <-v.m.working.Done():
 			return err
 		case <-time.After(time.Second):
 		}

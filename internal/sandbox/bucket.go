@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -105,11 +104,26 @@ func (b *bucketMount) finish(ctx context.Context) error {
 	if err := errors.Join(b.relay.Disconnect(ctx), b.conn.Drain(ctx)); err != nil {
 		return err
 	}
-	return b.conn.Publish(ctx)
+	kept, err := b.conn.Rescue(ctx)
+	notifyKept(b.v.claim, kept)
+	return err
 }
 
-// problems returns what the bucket mounts cannot show or upload.
+// interruptWriters comes before the jobs are ended. The guest's kernel then closes their
+// files, which must not pass for finished ones.
+func (v *vm) interruptWriters() {
+	for _, mt := range v.mounts {
+		if b, ok := mt.(*bucketMount); ok {
+			b.conn.Interrupt()
+		}
+	}
+}
+
+// problems returns what the bucket mounts cannot show or upload, and a full disk.
 func (v *vm) problems() (all []string) {
+	if full := v.m.diskProblem(); full != "" {
+		all = append(all, full)
+	}
 	for _, mt := range v.mounts {
 		if b, ok := mt.(*bucketMount); ok {
 			for _, problem := range b.conn.Status().Problems {
@@ -126,78 +140,4 @@ func (v *vm) uploading() bool {
 		b, ok := mt.(*bucketMount)
 		return ok && b.conn.Status().PendingFiles > 0
 	})
-}
-
-// keepUnpublished moves what a VM that has ended did not get into its buckets out
-// of its directory, and returns an error that names each file.
-func (m *Manager) keepUnpublished(r record) error { return m.keepSpools(r, m.local.vmDir(r.ID)) }
-
-func (m *Manager) keepSpools(r record, dir string) error {
-	var left []error
-	for i, mt := range r.plan() {
-		spool := filepath.Join(dir, spoolDir(i))
-		if mt.Source == "" || len(bucketfs.Leftovers(spool)) == 0 {
-			continue
-		}
-		kept := filepath.Join(m.store.Config().StateDir, "unpublished", r.Name+"-"+newID())
-		if err := errors.Join(os.MkdirAll(filepath.Dir(kept), 0o700), os.Rename(spool, kept)); err != nil {
-			left = append(left, fmt.Errorf("what was written to %s and not uploaded is lost: %w", mt.Path, err))
-		}
-		for _, text := range bucketfs.Leftovers(kept) {
-			m.log.Warn(text, "sandbox", r.Name)
-			left = append(left, errors.New(text))
-		}
-	}
-	const named = 10 // the log has them all
-	return errors.Join(left[:min(len(left), named)]...)
-}
-
-// closeSavedFiles uploads the files that a paused guest had half written, as the
-// end of its processes would have. It comes before its memory is given up. With
-// keep, those that cannot be uploaded stay on this host.
-func (m *Manager) closeSavedFiles(ctx context.Context, r record, keep bool) error {
-	if !r.writesBuckets() {
-		return nil
-	}
-	dir, err := os.MkdirTemp(m.local.dir, "closing-")
-	if err != nil {
-		return err
-	}
-	defer func() { _ = os.RemoveAll(dir) }() // or else the next sweep will
-	saved, err := m.fetchFiles(ctx, r.vmWorkspace(), dir, func(saved savedVM) ([]string, error) {
-		if len(saved.Mounts) != len(r.plan()) || slices.Contains(saved.Mounts, nil) {
-			return nil, errNotItsVM
-		}
-		return saved.spools(), nil
-	})
-	if err != nil {
-		saved.Mounts = nil
-	}
-	for i, mt := range saved.Mounts {
-		if r.plan()[i].Source != "" {
-			err = errors.Join(err, publishSaved(ctx, m.bucketOptions(r, i, dir), mt.FUSE))
-		}
-	}
-	if err != nil && keep {
-		_ = m.keepSpools(r, dir) // which logs them
-	}
-	if err != nil {
-		return fmt.Errorf("sandbox %s stays paused, because what it was writing to a bucket cannot be uploaded; "+
-			"`snapd kill %[1]s` or `snapd rm --force %[1]s` leaves that in the daemon's state directory: %w", r.Name, err)
-	}
-	return nil
-}
-
-func publishSaved(ctx context.Context, opts bucketfs.Options, saved []byte) error {
-	opts.Notify = func(context.Context, [][]byte) error { return nil }
-	conn, err := bucketfs.Resume(ctx, opts, saved)
-	if err != nil {
-		return err
-	}
-	defer conn.Close()
-	if err = conn.Publish(ctx); errors.Is(err, store.ErrConflict) {
-		opts.Log.Warn("a half-written file is stored under another name", "error", err)
-		err = conn.Publish(ctx) // fails now only for what is not stored at all
-	}
-	return err
 }

@@ -19,12 +19,13 @@ var errTakenOver = failure(client.CodeBusy, "another daemon has taken the sandbo
 
 // claim is this daemon's lease on one record, renewed until it is ended.
 type claim struct {
-	m     *Manager
-	token string
-	stop  context.CancelFunc
-	done  chan struct{}
+	m      *Manager
+	token  string
+	stop   context.CancelFunc
+	done   chan struct{}
+	ending sync.Once
 
-	// news is signalled after each attempt to renew.
+	// news is signalled when a write has renewed the lease, or found it taken.
 	news chan struct{}
 
 	// moving is set during a drain's pause, which marks the record so.
@@ -45,11 +46,15 @@ func newID() string {
 	return hex.EncodeToString(id[:])
 }
 
-// claim takes the lease of a record that has none, and changes it in the same
-// PUT. The caller has the name's turn.
+// claim takes the lease of a record, and changes it in the same PUT. It refuses one
+// whose lease stands, whatever its state. The caller has the name's turn.
 func (m *Manager) claim(ctx context.Context, r record, change func(*record)) (*claim, error) {
-	if r.State == removed && m.Draining() {
+	if r.Lease != nil {
+		return nil, refusal(r)
+	} else if r.State == removed && m.Draining() {
 		return nil, errDraining // it was admitted before the drain began
+	} else if err := m.setAsideLeftDisks(r); err != nil {
+		return nil, err
 	}
 	c := &claim{m: m, token: newID(), rec: r, done: make(chan struct{}), news: make(chan struct{}, 1)}
 	m.setClaim(r.Name, c.token)
@@ -57,6 +62,9 @@ func (m *Manager) claim(ctx context.Context, r record, change func(*record)) (*c
 		m.setClaim(r.Name, "")
 		traceOf(ctx, r.Name).find(Finding{Outrun: errors.Is(err, errTakenOver)})
 		return nil, err
+	}
+	if notices, ok := m.unwritten.LoadAndDelete(r.ID); ok {
+		c.unwritten = notices.([]notice)
 	}
 	traceOf(ctx, r.Name).find(Finding{Acted: true})
 	ctx, c.stop = context.WithCancel(context.WithoutCancel(ctx))
@@ -78,10 +86,13 @@ func (c *claim) renew(ctx context.Context) {
 			c.m.log.Warn("cannot renew a sandbox's lease", "sandbox", c.record().Name, "error", err)
 		}
 		cancel()
-		select {
-		case c.news <- struct{}{}:
-		default:
-		}
+	}
+}
+
+func (c *claim) announce() {
+	select {
+	case c.news <- struct{}{}:
+	default:
 	}
 }
 
@@ -91,12 +102,16 @@ func (c *claim) record() record {
 	return c.rec
 }
 
-// standing reports whether the lease could end before the next renewal is
-// through, and whether another daemon is known to have taken it.
-func (c *claim) standing() (lapsing, lost bool) {
+// standing returns how much longer the lease is safe, which is up to when it could
+// end before the next renewal is through, and whether another daemon is known to have
+// taken it. It never waits for a write that is under way.
+func (c *claim) standing() (safe time.Duration, lost bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.rec.Lease != nil && time.Until(c.rec.Lease.Expires) < c.m.opts.Lease/3, c.lost
+	if c.rec.Lease == nil {
+		return c.m.opts.Lease, c.lost // it was released, with the VM stopped for good
+	}
+	return time.Until(c.rec.Lease.Expires) - c.m.opts.Lease/3, c.lost
 }
 
 // update changes the record and renews the lease.
@@ -111,7 +126,7 @@ func (c *claim) release(ctx context.Context, change func(*record)) error {
 	return c.write(ctx, false, change)
 }
 
-// settle is release that goes on until the outcome is known, or ctx ends.
+// settle is release that goes on until the outcome is known, or the daemon stops.
 func (c *claim) settle(ctx context.Context, change func(*record)) error {
 	defer c.end()
 	c.stopRenewing() // a renewal would write the old state over an attempt that did land
@@ -122,7 +137,7 @@ func (c *claim) settle(ctx context.Context, change func(*record)) error {
 		}
 		c.m.log.Warn("cannot record a sandbox's state; trying again", "sandbox", c.record().Name, "error", err)
 		select {
-		case <-ctx.Done():
+		case <-c.m.working.Done():
 			return err
 		case <-time.After(time.Second):
 		}
@@ -134,9 +149,18 @@ func (c *claim) stopRenewing() {
 	<-c.done
 }
 
+// end may be repeated. Notices that it could not write wait for this daemon's next claim.
 func (c *claim) end() {
-	c.stopRenewing()
-	c.m.setClaim(c.record().Name, "")
+	c.ending.Do(func() {
+		c.stopRenewing()
+		c.mu.Lock()
+		r, notices := c.rec, c.unwritten
+		c.mu.Unlock()
+		if len(notices) > 0 {
+			c.m.unwritten.Store(r.ID, notices)
+		}
+		c.m.setClaim(r.Name, "")
+	})
 }
 
 // write stores a change. After an error other than errTakenOver the change may
@@ -179,6 +203,7 @@ func (c *claim) write(ctx context.Context, keepLease bool, change func(*record))
 			c.rec, c.counted, c.unwritten = next, now, c.unwritten[len(notices):]
 			c.mu.Unlock()
 			c.m.storeAnswered()
+			c.announce()
 			return nil
 		} else if !errors.Is(err, store.ErrConflict) {
 			return fmt.Errorf("write the record of sandbox %s: %w", next.Name, err)
@@ -193,6 +218,7 @@ func (c *claim) write(ctx context.Context, keepLease bool, change func(*record))
 			c.mu.Lock()
 			c.lost = true
 			c.mu.Unlock()
+			c.announce()
 			return errTakenOver
 		}
 		etag, seq = found.etag, found.Seq

@@ -90,7 +90,8 @@ func (r record) copyAs(spec client.ForkSpec) record {
 		r.Workspace = spec.Workspace
 	}
 	r.Name, r.ID, r.Created = spec.Name, newID(), time.Now().UTC()
-	r.Saved, r.Run, r.Ran, r.PinnedBy, r.Ports, r.Notices = "", "", 0, "", nil, nil
+	r.Ran, r.PinnedBy, r.Ports, r.Notices, r.LeftBehind = 0, "", nil, nil, nil
+	r.stored("")
 	r.enter(client.Starting)
 	return r
 }

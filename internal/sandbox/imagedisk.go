@@ -120,5 +120,5 @@ func (m *Manager) fetchDisk(ctx context.Context, workspace, dir string) error {
 		return err
 	}
 	defer reader.Close()
-	return m.loadDisk(ctx, vfs.New(reader), filepath.Join(dir, vmm.ImageFile))
+	return m.withRoom("its image", func() error { return m.loadFile(ctx, vfs.New(reader), dir, vmm.ImageFile) })
 }

@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -72,7 +73,10 @@ func (m *Manager) List(ctx context.Context, labels ...string) ([]client.Sandbox,
 
 func (m *Manager) readListed(ctx context.Context, name string, object store.Info) (listed, error) {
 	r, err := m.current(ctx, name)
-	if err != nil {
+	if errors.Is(err, errBadRecord) {
+		// One such record must not hide all the others.
+		return listed{sandbox: &client.Sandbox{Name: name, State: client.Unreadable, Reason: err.Error(), Changed: object.Modified}}, nil
+	} else if err != nil {
 		return listed{}, err
 	}
 	l, cost := listed{etag: r.etag}, int64(listedCost)

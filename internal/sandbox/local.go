@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -13,10 +14,6 @@ import (
 
 	"wsfs/internal/volume"
 )
-
-// runFile, in a VM's directory, holds the host's boot, the sandbox's name and
-// record.Run. The disks are not synced, so they count only within that boot.
-const runFile = "run"
 
 // localState is a daemon's part of the state directory: one directory for each
 // VM, named by its sandbox's ID.
@@ -59,6 +56,7 @@ func (l *localState) identify() error {
 	if l.id = string(id); err == nil && l.id == "" {
 		l.id = newID()
 		_, err = l.lock.WriteString(l.id)
+		err = errors.Join(err, l.lock.Sync())
 	}
 	return err
 }
@@ -68,36 +66,32 @@ func (l *localState) close() { _ = l.lock.Close() }
 func (l *localState) vmDir(id string) string { return filepath.Join(l.dir, id) }
 
 func (l *localState) markRun(r record, run string) error {
-	return os.WriteFile(filepath.Join(l.vmDir(r.ID), runFile), []byte(l.boot+" "+r.Name+" "+run), 0o600)
+	return runMark{boot: l.boot, name: r.Name, run: run}.write(l.vmDir(r.ID))
 }
 
-// readRun returns no run for a directory from an earlier boot.
-func (l *localState) readRun(id string) (name, run string) {
-	text, _ := os.ReadFile(filepath.Join(l.vmDir(id), runFile))
-	boot, rest, _ := strings.Cut(string(text), " ")
-	if name, run, _ = strings.Cut(rest, " "); boot != l.boot {
-		run = ""
-	}
-	return name, run
+func (l *localState) unmark(id string) error {
+	return os.RemoveAll(filepath.Join(l.vmDir(id), runFile))
 }
 
-// hasNewestDisks reports whether a sandbox was lost on this host, and has run
-// nowhere since.
+// hasNewestDisks reports whether a sandbox has run on this host since its disks were
+// last stored, and nowhere else since then.
 func (l *localState) hasNewestDisks(r record) bool {
-	_, run := l.readRun(r.ID)
-	return run != "" && run == r.Run
+	mark, err := readMark(l.vmDir(r.ID))
+	return err == nil && mark.run == r.Run
 }
 
+// dropFiles removes the mark first, so that a crash leaves none beside missing disks.
 func (m *Manager) dropFiles(id string) {
-	if err := os.RemoveAll(m.local.vmDir(id)); err != nil {
+	if err := errors.Join(m.local.unmark(id), os.RemoveAll(m.local.vmDir(id))); err != nil {
 		m.log.Warn("cannot remove a VM's files", "error", err)
 	}
 }
 
-// keepOnlyDisks first moves half-written files to safety.
-func (m *Manager) keepOnlyDisks(r record) {
-	_ = m.keepUnpublished(r) // which logs them
-	dir := m.local.vmDir(r.ID)
+// keepOnlyDisks clears the directory of a VM that has ended, apart from the disks. It
+// first rescues the half-written files.
+func (m *Manager) keepOnlyDisks(ctx context.Context, c *claim) {
+	dir := m.local.vmDir(c.record().ID)
+	m.rescueSpools(ctx, c, dir)
 	entries, err := os.ReadDir(dir)
 	for _, entry := range entries {
 		if entry.Name() != runFile && !slices.Contains(diskFiles, entry.Name()) {

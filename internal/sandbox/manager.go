@@ -15,9 +15,12 @@ import (
 	"maps"
 	"os"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"golang.org/x/sync/semaphore"
 
 	"wsfs/client"
 	"wsfs/internal/audit"
@@ -51,6 +54,12 @@ type Manager struct {
 	ports    portTable
 	counting sync.Mutex // held from a new record until the sandboxes are counted
 	unstored sync.Map   // has as keys the workspaces whose dead journals wait for another try
+	uploads  diskUploads
+
+	// These have sandboxes' IDs as keys.
+	found     sync.Map // the *vmm.Process that a dead daemon left, until it is adopted or killed
+	unswept   sync.Map // the error that has kept the sweep from judging a directory
+	unwritten sync.Map // the []notice that an ended claim could not store
 
 	listed   *lru.Cache[string, listed] // by the record's key
 	draining atomic.Bool
@@ -63,15 +72,17 @@ type Manager struct {
 	cancel  context.CancelCauseFunc
 	watches sync.WaitGroup
 
+	working   context.Context // ends when the daemon begins to stop
 	endChores context.CancelFunc
 	chores    sync.WaitGroup
 
-	mu       sync.Mutex
-	closing  bool
-	answered time.Time                // when the store last did
-	turns    map[string]chan struct{} // closed when the change under way ends
-	claims   map[string]string        // the token of each claim
-	vms      map[string]*vm           // those that are recorded as running
+	mu        sync.Mutex
+	closing   bool
+	answered  time.Time                // when the store last did
+	turns     map[string]chan struct{} // closed when the change under way ends
+	claims    map[string]string        // the token of each claim
+	vms       map[string]*vm           // those that are recorded as running
+	abandoned []string                 // the names of those that are left for the next daemon
 }
 
 // Options configures a Manager. The zero value schedules nothing.
@@ -123,12 +134,15 @@ func Open(ctx context.Context, store *volume.Store, host *Host, opts Options) (*
 	m := &Manager{
 		store: store, host: host, log: store.Log(), opts: opts,
 		local: local, home: local.id + "@" + opts.HostName, buffers: bucketfs.NewBudget(bucketMemory),
-		listed: lru.New[string, listed](listMemory, nil), lookNow: make(chan struct{}, 1), endChores: func() {},
+		listed: lru.New[string, listed](listMemory, nil), lookNow: make(chan struct{}, 1),
 		turns: map[string]chan struct{}{}, claims: map[string]string{}, vms: map[string]*vm{},
 	}
 	m.policy = cmp.Or(opts.Policy, new(policy.Config).Namespace(store.Config().Namespace))
 	m.ctx, m.cancel = context.WithCancelCause(context.Background())
+	m.working, m.endChores = context.WithCancel(m.ctx)
+	m.uploads.slots = semaphore.NewWeighted(pausesAtOnce)
 	if err := m.sweep(ctx); err != nil {
+		m.endChores()
 		local.close()
 		return nil, err
 	}
@@ -140,21 +154,20 @@ func Open(ctx context.Context, store *volume.Store, host *Host, opts Options) (*
 // StartChores begins the scheduled work, and the taking of moving sandboxes. It is
 // called once, when the daemon is sure to serve, and before Close or Leave.
 func (m *Manager) StartChores() {
-	var ctx context.Context
-	ctx, m.endChores = context.WithCancel(m.ctx)
+	ctx := m.working
+	m.every(ctx, time.Second, m.keepRoom)
 	m.every(ctx, m.opts.SnapshotEvery, m.takeSnapshots)
 	m.chores.Go(func() { m.followNotes(ctx) })
 	m.every(ctx, m.opts.GCEvery, m.collectGarbage)
 	m.every(ctx, m.opts.Lease/2, m.retryJournals)
 }
 
-// Close pauses every sandbox that runs here, as moving if the daemon is drained.
-// One that cannot be paused before ctx ends is lost, and named in the error.
+// Close pauses every sandbox that runs here, as moving if the daemon is drained. One
+// that cannot be paused, or not before ctx ends, runs on for the next daemon to adopt.
+// The error names it, and the process must then end.
 func (m *Manager) Close(ctx context.Context) error {
-	defer m.local.close()
 	defer m.cancel(errShutdown)
 	defer context.AfterFunc(ctx, func() { m.cancel(context.Cause(ctx)) })()
-	defer m.closePorts()
 	m.endChores()
 	if m.Draining() {
 		_, _ = m.Drain() // what it leaves is tried once more, and reported, below
@@ -163,15 +176,28 @@ func (m *Manager) Close(ctx context.Context) error {
 	m.closing = true
 	m.mu.Unlock()
 	m.chores.Wait()
-	defer m.watches.Wait()
-	return m.eachVM(func(v *vm) error {
-		err := v.pause(m.ctx)
-		if err != nil {
-			v.lose(m.ctx, "it could not be paused when its daemon shut down")
-			return fmt.Errorf("pause %s: %w", v.name, err)
+	var failed atomic.Bool
+	err := m.eachVM(func(v *vm) (err error) {
+		// Once one has waited for the store in vain, the others need not.
+		if safe, _ := v.claim.standing(); safe > 0 || !failed.Load() {
+			err = v.pause(m.ctx)
 		}
-		return nil
+		if m.vm(v.name) == v {
+			failed.Store(true)
+			v.abandon()
+		}
+		return err
 	})
+	m.watches.Wait()
+	m.closePorts()
+	if len(m.abandoned) == 0 {
+		m.local.close()
+		return err
+	}
+	// The state directory stays locked while this process still serves their mounts.
+	slices.Sort(m.abandoned)
+	return errors.Join(err, fmt.Errorf("these sandboxes are not paused, and their VMs wait for the next `snapd serve` on this state directory: %s",
+		strings.Join(m.abandoned, ", ")))
 }
 
 // eachVM runs do for the VMs that are here once the changes under way have

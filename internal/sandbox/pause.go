@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -94,14 +95,22 @@ func (v *vm) suspend(ctx context.Context, s *suspension) (saved string, err erro
 	}
 	s.stopped = true
 	v.pauses.Add(1) // undo counts again; otherwise the VM ends, and so does every call
-	if err := v.stage("save the VM", func() error { return v.steps(ctx, v.machine.Save) }); err != nil {
+	if err := v.stage("save the VM", func() error { return v.save(ctx) }); err != nil {
 		return "", err
 	}
 	err = v.stage("store the VM", func() (err error) {
-		saved, err = v.m.storeFiles(ctx, v.claim, manifest, manifest.pausedFiles())
+		saved, err = v.m.storeFiles(ctx, v.claim, v.dir, manifest, manifest.pausedFiles())
 		return err
 	})
 	return saved, err
+}
+
+// save stops the VM, and has its monitor write the state.
+func (v *vm) save(ctx context.Context) error {
+	if v.m.freeSpace() < lowSpace+int64(v.claim.record().Shape.MemoryMiB)<<20 {
+		v.m.freeCaches() // Firecracker writes all the memory anew
+	}
+	return v.bulkStep(ctx, v.machine.Save)
 }
 
 // uploadWait bounds how long a pause waits for a job that is closing a file.
@@ -124,7 +133,9 @@ func (v *vm) outwaitUploads(ctx context.Context, err error) error {
 func (v *vm) runOn(ctx context.Context, s *suspension, purpose string, err error) error {
 	err = v.explain(err)
 	if undone := v.undo(ctx, s); undone != nil {
-		v.lose(ctx, "it could not run on after it was to be "+purpose)
+		if v.lose(ctx, "it could not run on after it was to be "+purpose); errors.Is(v.fate(), errShutdown) {
+			return fmt.Errorf("sandbox %s was not %s: %w", v.name, purpose, cmp.Or(err, undone))
+		}
 		if err != nil {
 			err = fmt.Errorf("before that, it was not %s: %w", purpose, err)
 		}
@@ -177,12 +188,14 @@ func (v *vm) leave(ctx context.Context, state client.State, saved string, diskAh
 		r.DiskAhead = diskAhead
 	})
 	fate := refusal(record{Name: v.name, State: state})
-	if err != nil {
+	if err != nil && !errors.Is(err, errTakenOver) && v.alive() {
+		// The daemon is stopping. The next one reads the record, and kills or continues the VM.
+		v.abandon()
+		return fmt.Errorf("sandbox %s may not be %s: %w", v.name, state, err)
+	} else if err != nil {
 		fate = fmt.Errorf("sandbox %s has left this host, and `snapd list` shows in what state: %w", v.name, err)
 		ended := v.end(ctx, fate)
-		if errors.Is(err, errTakenOver) {
-			v.m.dropFiles(r.ID)
-		}
+		v.m.recoverDirLater(r.ID)
 		return errors.Join(fate, ended)
 	}
 	err = v.end(ctx, fate)
@@ -205,7 +218,7 @@ func (m *Manager) finishPause(ctx context.Context, r record) (found bool, err er
 	if err != nil {
 		return true, err
 	}
-	saved, err := m.storeFiles(ctx, c, manifest, manifest.pausedFiles())
+	saved, err := m.storeFiles(ctx, c, m.local.vmDir(r.ID), manifest, manifest.pausedFiles())
 	if err == nil {
 		err = m.planExpiry(ctx, r, time.Now())
 	}

@@ -79,8 +79,12 @@ type record struct {
 
 	// Saved is the ID of the manifest that the last pause or stop stored.
 	Saved string `json:"saved,omitempty"`
-	// Run marks the local directory whose disks are newer than Saved.
-	Run string `json:"run,omitempty"`
+	// Run marks the local directory whose disks are newer than Saved, and RunHome is
+	// the lease's Home of the daemon that has it.
+	Run     string `json:"run,omitempty"`
+	RunHome string `json:"run_home,omitempty"`
+	// LeftBehind are earlier runs whose disks a start on another host did without.
+	LeftBehind []hostRun `json:"left_behind,omitempty"`
 
 	// Notices are oldest first. A tombstone keeps them, and its Reason says why the
 	// daemon removed the sandbox by itself.
@@ -163,8 +167,11 @@ func (r *record) enter(state client.State) {
 // rest enters a state in which the store has all of the sandbox.
 func (r *record) rest(state client.State, saved string) {
 	r.enter(state)
-	r.Saved, r.Run = saved, ""
+	r.stored(saved)
 }
+
+// stored notes that the store has the newest disks, with the manifest saved.
+func (r *record) stored(saved string) { r.Saved, r.Run, r.RunHome = saved, "", "" }
 
 func (r *record) describe() client.Sandbox {
 	s := client.Sandbox{
@@ -196,14 +203,20 @@ func (m *Manager) fetch(ctx context.Context, name string) (record, error) {
 		return record{Name: name, State: removed}, nil
 	}
 	r := record{etag: info.ETag}
-	if err == nil {
-		err = decodeFormat(data, recordFormat, &r)
-	}
 	if err != nil {
 		return record{}, fmt.Errorf("read the record of sandbox %s: %w", name, err)
 	}
+	if err = decodeFormat(data, recordFormat, &r); err == nil && r.State == "" {
+		err = errors.New("it has no state")
+	}
+	if err != nil {
+		return record{}, fmt.Errorf("%w of sandbox %s: %w", errBadRecord, name, err)
+	}
 	return r, nil
 }
+
+// errBadRecord is for a record that the store has delivered, but that is damaged or newer.
+var errBadRecord = errors.New("cannot decode the record")
 
 // decodeFormat decodes JSON whose member "format" is at most newest.
 func decodeFormat(data []byte, newest int, into any) error {
@@ -228,8 +241,12 @@ func (m *Manager) current(ctx context.Context, name string) (record, error) {
 	if err != nil || r.Lease == nil {
 		return r, err
 	}
+	if r.State == client.Running {
+		r.RunHome = r.Lease.Home
+	}
 	if r.Lease.Home == m.home {
-		if r.Writer == ours || r.Writer == m.claimOn(name) {
+		// The lease of a lost sandbox is only for the upload of its disks, which gives way.
+		if r.State != client.Lost && (r.Writer == ours || r.Writer == m.claimOn(name)) {
 			return r, nil
 		}
 	} else if time.Now().Before(r.Lease.Expires) {

@@ -114,6 +114,8 @@ func (v *vm) remove(ctx context.Context, how removal) error {
 // failure the sandbox stays in the state "removing".
 func (m *Manager) erase(ctx context.Context, c *claim, reason string) error {
 	r := c.record()
+	m.noteDisksGivenUp(ctx, c)
+	m.rescueSpools(ctx, c, m.local.vmDir(r.ID))
 	m.dropFiles(r.ID)
 	m.dropPorts(r)
 	err := m.deleteWorkspace(ctx, r.vmWorkspace())

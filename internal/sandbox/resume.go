@@ -70,11 +70,20 @@ func (v *vm) restore(ctx context.Context) error {
 			saved, err = v.m.fetchFiles(ctx, r.vmWorkspace(), v.dir, func(saved savedVM) ([]string, error) {
 				return saved.pausedFiles(), v.m.canResume(r, saved)
 			})
+			if beyondRepair(err) {
+				return cannotResume(v.name, err)
+			}
 			return err
 		})
 	}
 	if err == nil {
-		err = v.stage("restore the VM", func() error { return v.restoreMachine(ctx, r.Shape, saved.Platform) })
+		err = v.stage("restore the VM", func() error {
+			err := v.restoreMachine(ctx, r.Shape, saved.Platform)
+			if err != nil && ctx.Err() == nil && client.CodeOf(err) == "" {
+				return cannotResume(v.name, v.explain(err))
+			}
+			return err
+		})
 	}
 	if err != nil {
 		return err
@@ -104,7 +113,10 @@ func (v *vm) restore(ctx context.Context) error {
 // restoreMachine continues the VM whose files are in v's directory.
 func (v *vm) restoreMachine(ctx context.Context, shape vmm.Shape, platform vmm.Platform) error {
 	v.platform = v.m.host.driver.Restored(platform)
-	return v.steps(ctx, func(ctx context.Context) error {
+	if err := v.reserveMemory(shape); err != nil {
+		return err
+	}
+	return v.bulkStep(ctx, func(ctx context.Context) error {
 		machine, err := v.m.host.driver.Restore(ctx, v.dir, shape, platform)
 		if err != nil {
 			return err
@@ -134,7 +146,7 @@ func (m *Manager) CheckResume(ctx context.Context, name string) error {
 	r, err := m.existing(ctx, name)
 	if err != nil || m.vm(name) != nil {
 		return err
-	} else if r.State != client.Paused {
+	} else if r.State != client.Paused || r.Lease != nil {
 		return refusal(r)
 	} else if err := m.admit(r); err != nil {
 		return err

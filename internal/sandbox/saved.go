@@ -9,7 +9,9 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
+	"wsfs/internal/pack"
 	"wsfs/internal/vfs"
 	"wsfs/internal/vmm"
 	"wsfs/internal/volume"
@@ -36,6 +38,8 @@ type savedVM struct {
 	Platform vmm.Platform  `json:"platform,omitzero"`
 	Mounts   []*savedMount `json:"mounts,omitempty"`
 	Run      string        `json:"run,omitempty"` // the record's, when the VM was saved
+
+	storedAt time.Time // set by fetchFiles
 }
 
 // spools returns the half-written files of the bucket mounts.
@@ -102,19 +106,19 @@ func removeSnapshots(ctx context.Context, w *volume.Writer, doomed func(volume.S
 func storedName(path string) string { return strings.ReplaceAll(path, "/", ".") }
 
 // storeFiles replaces the VM workspace's content, in one step, by the manifest
-// and the named files of the VM's directory. It returns the manifest's ID.
-func (m *Manager) storeFiles(ctx context.Context, c *claim, manifest savedVM, names []string) (string, error) {
+// and the named files of dir. It returns the manifest's ID.
+func (m *Manager) storeFiles(ctx context.Context, c *claim, dir string, manifest savedVM, names []string) (string, error) {
 	manifest.Format, manifest.ID = savedFormat, newID()
 	text, err := json.Marshal(manifest)
 	if err != nil {
 		return "", err
 	}
-	dir := m.local.vmDir(c.record().ID)
 	paths := map[string]string{manifestFile: filepath.Join(dir, manifestFile)}
 	for _, name := range names {
 		paths[storedName(name)] = filepath.Join(dir, name)
 	}
-	if err = os.WriteFile(paths[manifestFile], text, 0o600); err == nil {
+	err = m.withRoom("its manifest", func() error { return os.WriteFile(paths[manifestFile], text, 0o600) })
+	if err == nil {
 		err = m.editStored(ctx, c, func(files *vfs.FS) error { return m.saveFiles(ctx, files, paths) })
 	}
 	return manifest.ID, err
@@ -160,24 +164,41 @@ func (m *Manager) fetchFiles(ctx context.Context, workspace, dir string, choose 
 	if err == nil {
 		err = decodeFormat(text, savedFormat, &manifest)
 	}
+	var stored vfs.Inode
+	if err == nil {
+		stored, err = files.Resolve(ctx, manifestFile)
+	}
 	if err != nil {
 		return savedVM{}, fmt.Errorf("read the stored VM: %w", err)
 	}
+	manifest.storedAt = time.Unix(stored.Mtime.Sec, 0)
 	names, err := choose(manifest)
 	for _, name := range names {
 		if err == nil && !filepath.IsLocal(name) {
 			err = fmt.Errorf("the stored VM names the file %q", name)
 		}
 		if err == nil {
-			err = os.MkdirAll(filepath.Dir(filepath.Join(dir, name)), 0o700)
-		}
-		if err == nil && name == vmm.ImageFile {
-			err = m.loadDisk(ctx, files, filepath.Join(dir, name))
-		} else if err == nil {
-			err = files.LoadFile(ctx, storedName(name), filepath.Join(dir, name))
+			err = m.withRoom("its stored files", func() error { return m.loadFile(ctx, files, dir, name) })
 		}
 	}
 	return manifest, err
+}
+
+// beyondRepair reports whether fetchFiles has failed because the stored VM is damaged,
+// so that it would fail again later and on any other host.
+func beyondRepair(err error) bool {
+	return slices.ContainsFunc([]error{errNotItsVM, pack.ErrDamaged, volume.ErrNotFound, os.ErrNotExist},
+		func(cause error) bool { return errors.Is(err, cause) })
+}
+
+func (m *Manager) loadFile(ctx context.Context, files *vfs.FS, dir, name string) error {
+	path := filepath.Join(dir, name)
+	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+		return err
+	} else if name == vmm.ImageFile {
+		return m.loadDisk(ctx, files, path)
+	}
+	return files.LoadFile(ctx, storedName(name), path)
 }
 
 func readFile(ctx context.Context, files *vfs.FS, name string) ([]byte, error) {

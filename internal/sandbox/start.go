@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"slices"
 	"time"
 
@@ -21,7 +22,11 @@ func (m *Manager) standing(ctx context.Context, name string) (record, *vm, error
 	if v := m.vm(name); v != nil {
 		return v.claim.record(), v, nil
 	}
+	m.uploads.interrupt(name)
 	r, err := m.existing(ctx, name)
+	if why, ok := m.unswept.Load(r.ID); ok && err == nil {
+		err = failure(client.CodeBusy, "sandbox %s may still have a VM on this host, which the daemon keeps trying to adopt: %v", name, why)
+	}
 	return r, nil, err
 }
 
@@ -140,13 +145,12 @@ func (m *Manager) startFrom(ctx context.Context, name string, via client.State, 
 // revert ends a claim under which a sandbox did not come up.
 func (m *Manager) revert(ctx context.Context, c *claim, before record) error {
 	if m.local.hasNewestDisks(before) {
-		m.keepOnlyDisks(before)
+		m.keepOnlyDisks(ctx, c)
+		defer m.recoverDirLater(before.ID)
 	} else {
 		m.dropFiles(before.ID)
 	}
-	return c.release(ctx, func(r *record) {
-		r.State, r.Reason, r.Changed, r.Run = before.State, before.Reason, before.Changed, before.Run
-	})
+	return c.release(ctx, func(r *record) { r.State, r.Reason, r.Changed = before.State, before.Reason, before.Changed })
 }
 
 // boot brings a claimed sandbox up without its memory. After a failure the caller
@@ -191,7 +195,7 @@ func (v *vm) boot(ctx context.Context, paused bool) (err error) {
 		return err
 	}
 	if paused {
-		if err := v.m.closeSavedFiles(ctx, r, false); err != nil {
+		if err := v.m.closeSavedFiles(ctx, v.claim, false); err != nil {
 			return err
 		}
 	}
@@ -208,7 +212,7 @@ func (v *vm) boot(ctx context.Context, paused bool) (err error) {
 // returns their run.
 func (v *vm) startMachine(ctx context.Context, r record) (run string, err error) {
 	if v.m.local.hasNewestDisks(r) {
-		v.m.keepOnlyDisks(r)
+		v.m.keepOnlyDisks(ctx, v.claim)
 		return r.Run, v.bootMachine(ctx, r.Shape)
 	}
 	if r.Saved == "" {
@@ -218,15 +222,19 @@ func (v *vm) startMachine(ctx context.Context, r record) (run string, err error)
 		return "", err
 	}
 	// Disks that a later pause stored and never recorded are as good, and newer.
-	if _, err = v.m.fetchFiles(ctx, r.vmWorkspace(), v.dir, func(savedVM) ([]string, error) { return diskFiles, nil }); err != nil {
+	saved, err := v.m.fetchFiles(ctx, r.vmWorkspace(), v.dir, func(savedVM) ([]string, error) { return diskFiles, nil })
+	if err != nil {
 		return "", err
 	}
+	v.disksStored = saved.storedAt
 	return newID(), v.bootMachine(ctx, r.Shape)
 }
 
 // bootMachine boots the disks that are in v's directory.
 func (v *vm) bootMachine(ctx context.Context, shape vmm.Shape) error {
-	if err := v.m.host.placeKernel(v.dir); err != nil {
+	if err := v.m.withRoom("the guest's kernel", func() error { return v.m.host.placeKernel(v.dir) }); err != nil {
+		return err
+	} else if err := v.reserveMemory(shape); err != nil {
 		return err
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, bootTimeout, errGuestSilent)
@@ -240,7 +248,7 @@ func (v *vm) bootMachine(ctx context.Context, shape vmm.Shape) error {
 }
 
 func (v *vm) emptyDir() error {
-	if err := os.RemoveAll(v.dir); err != nil {
+	if err := errors.Join(v.m.local.unmark(filepath.Base(v.dir)), os.RemoveAll(v.dir)); err != nil {
 		return err
 	}
 	return os.Mkdir(v.dir, 0o700)
@@ -251,23 +259,30 @@ func (v *vm) configure(ctx context.Context) error {
 	return v.guest.Configure(ctx, v.name[:min(len(v.name), maxHostname)])
 }
 
-// recordRunning takes from up how the sandbox has come up.
+// recordRunning marks the sandbox running, and stores the mode, user and platform
+// that it started with.
 func (v *vm) recordRunning(ctx context.Context, run string, up record) error {
-	if err := v.m.local.markRun(v.claim.record(), run); err != nil {
+	if err := v.m.withRoom("its disks", func() error { return v.m.local.markRun(v.claim.record(), run) }); err != nil {
 		return err
 	}
 	v.machine.Outlive()
 	return v.claim.update(ctx, func(r *record) {
+		if r.Run != "" && r.Run != run {
+			r.leaveBehind(v.disksStored)
+		}
 		r.enter(client.Running)
-		r.DiskAhead = false
-		r.Run, r.ModeInUse, r.Account, r.Platform = run, up.ModeInUse, up.Account, v.platform
+		r.DiskAhead, r.Run, r.RunHome = false, run, v.m.home
+		r.ModeInUse, r.Account, r.Platform = up.ModeInUse, up.Account, v.platform
 	})
 }
 
-// explain replaces the error of a call that failed because the VM has ended.
+// explain replaces the error of a call that failed because the VM has ended, and
+// names a full disk, which makes monitors and tools fail in many ways.
 func (v *vm) explain(err error) error {
 	if errors.Is(err, guestlink.ErrClosed) {
-		return errors.New("the VM ended" + lastWords(v.machine))
+		return errors.New("the VM ended" + v.whyEnded())
+	} else if full := v.m.diskProblem(); full != "" && err != nil && client.CodeOf(err) == "" {
+		return fmt.Errorf("%s: %w", full, err)
 	}
 	return err
 }

@@ -20,10 +20,18 @@ func (m *Manager) Stop(ctx context.Context, name string) (client.Sandbox, error)
 // Kill is Stop that waits neither for the guest nor for a change of state that
 // does. It keeps all that the host has.
 func (m *Manager) Kill(ctx context.Context, name string) (client.Sandbox, error) {
-	if v := m.vm(name); v != nil {
-		v.killOnPurpose()
+	v := m.vm(name)
+	if v == nil {
+		return m.halt(ctx, name, true)
 	}
-	return m.halt(ctx, name, true)
+	running := v.claim.record()
+	v.killOnPurpose()
+	s, err := m.halt(ctx, name, true)
+	// Whoever had the turn may have stopped it, and halt then knows of no notices.
+	if s.Notices = m.noticesSince(m.ctx, running); err != nil {
+		return client.Sandbox{}, withNotices(err, s.Notices)
+	}
+	return s, nil
 }
 
 func (m *Manager) halt(ctx context.Context, name string, force bool) (client.Sandbox, error) {
@@ -36,7 +44,7 @@ func (m *Manager) halt(ctx context.Context, name string, force bool) (client.San
 			return v.stop(ctx)
 		case r.State == client.Paused:
 			return m.stopPaused(ctx, r, force)
-		case r.State == client.Stopped:
+		case r.State == client.Stopped && r.Lease == nil:
 			return nil
 		}
 		return refusal(r)
@@ -72,11 +80,7 @@ func (m *Manager) claimToEnd(ctx context.Context, before record, state client.St
 	if err != nil {
 		return nil, err
 	}
-	if err = m.closeSavedFiles(ctx, before, force); err != nil && force {
-		m.log.Warn("a sandbox's half-written files are not uploaded", "sandbox", before.Name, "error", errors.Unwrap(err))
-		err = nil
-	}
-	if err == nil {
+	if err = m.closeSavedFiles(ctx, c, force); err == nil {
 		err = c.update(ctx, func(r *record) { r.enter(state) })
 	}
 	if err != nil {
@@ -97,13 +101,13 @@ func (v *vm) shelve(ctx context.Context, unclean error) error {
 	v.kill(refusal(record{Name: v.name, State: client.Stopped}))
 	diskAhead := (v.killed.Swap(false) || errors.Is(unclean, errUncollected)) && v.claim.record().ModeInUse == client.Bridge
 	unclean = errors.Join(unclean, v.finishMounts(ctx))
-	saved, err := v.m.storeFiles(ctx, v.claim, savedVM{}, diskFiles)
+	saved, err := v.m.storeFiles(ctx, v.claim, v.dir, savedVM{}, diskFiles)
 	if err == nil {
 		err = v.workspace.sync(ctx)
 	}
 	if err != nil {
 		v.lose(ctx, "it could not be stored when it was stopped")
-		return errors.Join(fmt.Errorf("sandbox %s is lost, and a start on this host finds its disk: %w", v.name, err), unclean)
+		return errors.Join(fmt.Errorf("sandbox %s is lost, and its disk stays on this host until it can be stored: %w", v.name, err), unclean)
 	}
 	if err := v.leave(ctx, client.Stopped, saved, diskAhead); err != nil || unclean == nil {
 		return errors.Join(err, unclean)
@@ -119,10 +123,10 @@ func (v *vm) finishMounts(ctx context.Context) (err error) {
 			mt.close()
 		}
 	}
-	if err == nil {
-		return nil
+	if err != nil {
+		v.m.keepUnpublished(v.claim, v.dir)
 	}
-	return errors.Join(err, v.m.keepUnpublished(v.claim.record()))
+	return err
 }
 
 var errUncollected = errors.New("its latest writes to the workspace are only on its disk")
@@ -130,6 +134,7 @@ var errUncollected = errors.New("its latest writes to the workspace are only on 
 // wrapUp ends the jobs, and gets all that they wrote out of the guest. If it
 // cannot end them, it still saves what it can.
 func (v *vm) wrapUp(ctx context.Context, f guestproto.Flush) error {
+	v.interruptWriters()
 	err := v.steps(ctx, v.guest.EndJobs)
 	uncollected := v.eachMount(ctx, "collect", mount.collect)
 	if uncollected != nil {

@@ -4,142 +4,170 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
-	"sync/atomic"
+	"slices"
+	"strings"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
 	"wsfs/client"
 	"wsfs/internal/vmm"
-	"wsfs/internal/volume"
 )
 
-// sweepsAtOnce is how many directories of a dead daemon are looked at together.
-const sweepsAtOnce = 16
+const (
+	// sweepsAtOnce is how many directories of a dead daemon are looked at together.
+	sweepsAtOnce = 16
 
-// sweep adopts the VMs that a dead daemon left running, and removes the rest of
-// what it left, apart from the disks that a lost sandbox can start on. If it
-// fails, the process must end, so that the next one finds the VMs as they are.
+	// firstRetry is the wait before work on a VM's directory is tried again. Later
+	// waits double, up to a quarter of a lease.
+	firstRetry = 500 * time.Millisecond
+)
+
+// sweep adopts the VMs that a dead daemon left running, and recovers what the ended
+// ones left. A directory that cannot be judged now stays untouched, with its VM, and
+// is tried again in the background. If sweep fails, the process must end, so that the
+// next one finds the VMs as they are.
 func (m *Manager) sweep(ctx context.Context) error {
 	entries, err := os.ReadDir(m.local.dir)
 	if err != nil {
 		return err
 	}
 	var sweeps errgroup.Group
-	var orphans atomic.Bool
 	sweeps.SetLimit(sweepsAtOnce)
 	for _, entry := range entries {
-		if entry.IsDir() {
-			sweeps.Go(func() error {
-				name, _ := m.local.readRun(entry.Name())
-				adopted, err := m.adoptOrKill(ctx, entry.Name(), name)
-				if err == nil && !adopted && !m.sweepDir(ctx, entry.Name(), name) {
-					orphans.Store(true)
-				}
-				return err
-			})
+		id := entry.Name()
+		if !entry.IsDir() {
+			continue
+		} else if isSetAside(id) {
+			m.keepLeftDisksLater(id)
+			continue
 		}
+		sweeps.Go(func() error {
+			if err := m.sweepDir(ctx, id); err != nil && ctx.Err() == nil {
+				m.log.Warn("cannot tell what a VM's directory holds; trying again", "directory", m.local.vmDir(id), "error", err)
+				m.retry(id, func(ctx context.Context) error { return m.sweepDir(ctx, id) })
+			}
+			return context.Cause(ctx)
+		})
 	}
-	if err := sweeps.Wait(); err != nil || !orphans.Load() {
+	return sweeps.Wait()
+}
+
+// retry repeats work on a VM's directory in the background, until it succeeds or the
+// daemon stops. The next daemon's sweep finds what is left.
+func (m *Manager) retry(id string, work func(context.Context) error) {
+	m.watches.Go(func() {
+		logged := ""
+		for wait := firstRetry; ; wait = min(2*wait, m.opts.Lease/4) {
+			select {
+			case <-m.working.Done():
+				return
+			case <-time.After(wait):
+			}
+			err := work(m.working)
+			if err == nil || m.working.Err() != nil {
+				return
+			} else if err.Error() != logged {
+				logged = err.Error()
+				m.log.Warn("cannot recover what a VM left; trying again", "directory", m.local.vmDir(id), "error", err)
+			}
+		}
+	})
+}
+
+// sweepDir deals with one directory. Until it has found out whether the VM there is
+// to run on, standing refuses to change that sandbox.
+func (m *Manager) sweepDir(ctx context.Context, id string) error {
+	adopted, err := m.adoptOrKill(ctx, id)
+	if err != nil {
+		m.unswept.Store(id, err)
 		return err
 	}
-	// No record names their workspaces, which may have outlived them.
-	if err := m.store.ReplayAll(ctx); err != nil {
-		m.log.Warn("some writes are still only in a journal", "error", err)
+	if _, err := readMark(m.local.vmDir(id)); errors.Is(err, fs.ErrNotExist) {
+		m.dropOrphan(ctx, id, id) // its VM never ran
+	}
+	if m.unswept.Delete(id); !adopted && m.recoverDir(ctx, id) != nil {
+		m.recoverDirLater(id)
 	}
 	return nil
 }
 
-// adoptOrKill deals with the monitor in a VM's directory, if there is one.
-func (m *Manager) adoptOrKill(ctx context.Context, id, name string) (adopted bool, _ error) {
-	monitor, err := vmm.FindProcess(m.local.vmDir(id))
-	if errors.Is(err, vmm.ErrNoMonitor) {
-		return false, nil
+// adoptOrKill deals with the monitor in a VM's directory, if there is one. It kills
+// one only once the store has shown that its sandbox has moved on.
+func (m *Manager) adoptOrKill(ctx context.Context, id string) (adopted bool, _ error) {
+	monitor, err := m.monitorIn(id)
+	if err != nil {
+		return false, err
 	}
-	for err == nil && name != "" {
-		var r record
-		if r, err = m.fetch(ctx, name); err != nil || !m.adoptable(r, id) {
-			break
-		} else if err = m.adopt(r, monitor); err == nil {
-			return true, nil
-		} else if errors.Is(err, errTakenOver) {
-			err = nil // the other write may be the dead daemon's last, which has only now arrived
+	mark, err := readMark(m.local.vmDir(id))
+	if err != nil && (monitor != nil || !errors.Is(err, fs.ErrNotExist)) {
+		m.log.Warn("restoring the mark of a VM's directory from its sandbox's record", "error", err)
+		if mark, err = m.restoreMark(ctx, id); err != nil {
+			return false, err
 		}
 	}
-	if err != nil {
-		return false, fmt.Errorf("adopt the VM of sandbox %s, which waits for the next daemon: %w", name, err)
+	if monitor == nil {
+		return false, nil
+	}
+	for mark.name != "" {
+		r, err := m.fetch(ctx, mark.name)
+		if err != nil {
+			return false, err
+		} else if !m.adoptable(r, id) {
+			break
+		}
+		// A conflict may be with the dead daemon's last write, which has only now arrived.
+		if err := m.adopt(r, monitor); !errors.Is(err, errTakenOver) {
+			if err == nil {
+				m.found.Delete(id)
+			}
+			return err == nil, err
+		}
 	}
 	monitor.Kill()
+	m.found.Delete(id)
 	return false, nil
 }
 
-// sweepDir clears the directory of a VM that has ended. It reports false if that
-// belongs to no sandbox.
-func (m *Manager) sweepDir(ctx context.Context, id, name string) (known bool) {
-	if volume.CheckName("sandbox", name) != nil {
-		m.dropFiles(id)
-		return false
+// monitorIn returns the monitor that a dead daemon left in a directory, or nil. It is
+// looked for only once, since two readers would each get half of its console.
+func (m *Manager) monitorIn(id string) (*vmm.Process, error) {
+	if monitor, ok := m.found.Load(id); ok {
+		return monitor.(*vmm.Process), nil
 	}
-	r, err := m.current(ctx, name)
-	switch {
-	case err != nil:
-		m.log.Warn("cannot tell whether a VM's files are needed", "sandbox", name, "error", err)
-	case r.ID != id:
-		m.dropFiles(id)
-		return false
-	case r.State == client.Lost && m.local.hasNewestDisks(r):
-		m.salvage(ctx, r)
-	case m.adoptable(r, id):
-		// Its lease stands only because the dead daemon had another name for this host.
-		r.State, r.Reason = client.Lost, r.Lease.lapse()
-		m.salvage(ctx, r)
-	default:
-		// It was paused or stopped, or the host has restarted. If it has run elsewhere,
-		// the journal becomes a recovery workspace.
-		m.storeJournal(ctx, r)
-		if manifest, err := readManifest(m.local.vmDir(id)); err != nil || manifest.ID != r.Saved {
-			_ = m.keepUnpublished(r) // which logs them
-		}
-		m.dropFiles(id)
+	monitor, err := vmm.FindProcess(m.local.vmDir(id))
+	if errors.Is(err, vmm.ErrNoMonitor) {
+		return nil, nil
+	} else if err == nil {
+		m.found.Store(id, monitor)
 	}
-	return true
+	return monitor, err
 }
 
-func (m *Manager) storeJournal(ctx context.Context, r record) {
-	if !r.hasWorkspace() {
-		return
-	}
-	err := m.store.Replay(ctx, r.mounted())
-	if err == nil && m.store.HasDeadJournal(ctx, r.mounted()) {
-		err = errors.New("its workspace's lease still stands")
-	}
+// restoreMark writes a directory's mark anew. If no sandbox has a use for the disks
+// there, it removes the mark instead, and returns an empty one.
+func (m *Manager) restoreMark(ctx context.Context, id string) (mark runMark, err error) {
+	all, err := m.List(ctx)
 	if err != nil {
-		m.log.Warn("a sandbox's last writes are still only in its journal, which will be tried again", "sandbox", r.Name, "error", err)
-		m.unstored.Store(r.mounted(), true)
+		return mark, err
 	}
-}
-
-// retryJournals goes on where storeJournal met an outage, or the lease of a daemon
-// that had another name for this host, as each Kubernetes pod does.
-func (m *Manager) retryJournals(ctx context.Context) {
-	for key := range m.unstored.Range {
-		if name := key.(string); m.store.Replay(ctx, name) == nil && !m.store.HasDeadJournal(ctx, name) {
-			m.unstored.Delete(name)
+	if i := slices.IndexFunc(all, func(s client.Sandbox) bool { return s.ID == id }); i >= 0 {
+		r, err := m.current(ctx, all[i].Name)
+		if err != nil {
+			return mark, err
 		}
+		for _, run := range append(r.LeftBehind, r.newestRun()) {
+			if run.ID != "" && (run.Home == "" || strings.HasPrefix(run.Home, m.local.id+"@")) {
+				mark = runMark{boot: "unknown", name: r.Name, run: run.ID}
+			}
+		}
+	} else if i := slices.IndexFunc(all, func(s client.Sandbox) bool { return s.State == client.Unreadable }); i >= 0 {
+		return mark, fmt.Errorf("it may belong to sandbox %s: %s", all[i].Name, all[i].Reason)
 	}
-}
-
-// salvage keeps what it can of a sandbox whose VM and daemon died on this host.
-func (m *Manager) salvage(ctx context.Context, r record) {
-	log := m.log.With("sandbox", r.Name)
-	m.storeJournal(ctx, r)
-	switch pausing, err := m.finishPause(ctx, r); {
-	case !pausing:
-		log.Warn("a sandbox is lost; `snapd start` boots it again", "reason", r.Reason)
-		m.keepOnlyDisks(r)
-	case err != nil:
-		log.Warn("cannot finish a pause that was cut short; the next daemon tries again", "error", err)
-	default:
-		log.Info("finished a pause that was cut short")
+	if mark.name == "" {
+		return mark, m.local.unmark(id)
 	}
+	return mark, mark.write(m.local.vmDir(id))
 }

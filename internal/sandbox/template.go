@@ -127,9 +127,9 @@ func (v *vm) saveTemplate(ctx context.Context, r record, template string) error 
 		return err
 	}
 	manifest := savedVM{Platform: v.platform}
-	err := v.steps(ctx, v.machine.Save)
+	err := v.save(ctx)
 	if err == nil {
-		_, err = v.m.storeFiles(ctx, v.claim, manifest, manifest.pausedFiles())
+		_, err = v.m.storeFiles(ctx, v.claim, v.dir, manifest, manifest.pausedFiles())
 	}
 	if err == nil {
 		err = v.m.store.Fork(ctx, volume.Spec{Workspace: r.vmWorkspace()}, template)

@@ -38,6 +38,14 @@ func (v *vm) steps(ctx context.Context, calls ...func(context.Context) error) er
 	return nil
 }
 
+// bulkStep runs a call that may move as many bytes as the guest has memory. For each
+// GiB of that, it gets the time of one ordinary call more.
+func (v *vm) bulkStep(ctx context.Context, call func(context.Context) error) error {
+	ctx, cancel := v.deadline(ctx, v.m.opts.GuestTimeout/1024*time.Duration(v.claim.record().Shape.MemoryMiB))
+	defer cancel()
+	return call(ctx)
+}
+
 // stage runs one part of a change of state, and names it in its error.
 func (v *vm) stage(name string, run func() error) (err error) {
 	if v.m.fault != nil {
@@ -61,13 +69,14 @@ type vm struct {
 	denials sync.Map // an *audit.Limiter for each action and outcome, so that no flood hides another kind
 
 	// These are set while it comes up, and not changed afterwards.
-	platform  vmm.Platform
-	machine   vmm.Machine
-	guest     *guestlink.Client
-	mounts    []mount // outermost first
-	workspace *workspace
-	user      account
-	network   network
+	platform    vmm.Platform
+	machine     vmm.Machine
+	guest       *guestlink.Client
+	mounts      []mount // outermost first
+	workspace   *workspace
+	user        account
+	network     network
+	disksStored time.Time // when the disks that it booted on were stored, if they were fetched
 
 	gate     sync.RWMutex  // held to start a job; held exclusively to pause or stop
 	pauses   atomic.Uint64 // odd while a pause has the VM stopped
@@ -104,8 +113,11 @@ func (v *vm) fate() error { return context.Cause(v.life) }
 func (v *vm) connect(ctx context.Context, machine vmm.Machine) error {
 	v.machine, v.guest = machine, guestlink.NewClient(dialer(machine, guestproto.ControlStream))
 	v.m.watches.Go(func() {
-		<-machine.Exited()
-		v.endLife(failure(client.CodeWrongState, "the VM of sandbox %s has ended%s; run `snapd start %[1]s`", v.name, lastWords(machine)))
+		select {
+		case <-machine.Exited():
+			v.endLife(failure(client.CodeWrongState, "the VM of sandbox %s has ended%s; run `snapd start %[1]s`", v.name, v.whyEnded()))
+		case <-v.life.Done():
+		}
 		v.guest.Close()
 	})
 	return awaitAgent(ctx, machine, v.guest)
@@ -122,41 +134,68 @@ func (v *vm) serve() {
 }
 
 // watch keeps the jobs frozen while the lease is in doubt, since another host
-// may be starting the sandbox, and cleans up when the VM dies.
+// may be starting the sandbox, and cleans up when the VM dies. It goes by its own
+// timer, because a write to the record can hang for longer than a lease lasts.
 func (v *vm) watch() {
 	var thaw func() error
-	reason := ""
-	for reason == "" {
-		select {
-		case <-v.machine.Exited():
-			reason = "its VM ended" + lastWords(v.machine)
-			continue
-		case <-v.claim.news:
-		}
-		var err error
-		switch lapsing, lost := v.claim.standing(); {
+	for v.life.Err() == nil {
+		safe, lost := v.claim.standing()
+		var lapses <-chan time.Time
+		switch {
 		case lost:
-			reason = "another daemon took it over"
 			v.kill(errTakenOver)
-		case lapsing && thaw == nil:
+		case safe <= 0 && thaw == nil:
 			v.log.Warn("freezing a sandbox until its lease is renewed")
 			// The freeze takes hold at once; its answer may wait for the store.
 			ctx, cancel := context.WithTimeout(v.life, v.m.opts.Lease/4)
 			thaw, _ = v.freeze(ctx)
 			cancel()
-		case !lapsing && thaw != nil:
+		case safe > 0 && thaw != nil:
 			v.log.Info("thawing a sandbox whose lease is renewed")
-			err, thaw = thaw(), nil
+			if err := thaw(); err != nil {
+				v.log.Error("cannot thaw a sandbox", "error", err)
+			}
+			thaw = nil
+			continue
+		case safe > 0:
+			lapses = time.After(safe)
 		}
-		if err != nil {
-			v.log.Error("cannot thaw a sandbox", "error", err)
+		select {
+		case <-v.life.Done():
+		case <-v.claim.news:
+		case <-lapses:
 		}
+	}
+	reason := "another daemon took it over"
+	if !errors.Is(v.fate(), errTakenOver) {
+		reason = "its VM ended" + v.whyEnded()
 	}
 	// During a shutdown this is refused, and Close cleans up instead.
 	_ = v.inTurn(func(ctx context.Context) error {
 		v.lose(ctx, reason)
 		return nil
 	})
+}
+
+// whyEnded returns what is known of the end of the VM, to append to a message.
+func (v *vm) whyEnded() string {
+	if full := v.m.diskProblem(); full != "" {
+		return " while " + full + lastWords(v.machine)
+	}
+	return lastWords(v.machine)
+}
+
+// alive reports whether the VM has a monitor that has not ended.
+func (v *vm) alive() bool {
+	if v.machine == nil || v.life.Err() != nil {
+		return false
+	}
+	select {
+	case <-v.machine.Exited():
+		return false
+	default:
+		return true
+	}
 }
 
 // freeze stops the jobs until thaw is called, which must be done after an error
@@ -177,7 +216,7 @@ func (v *vm) freeze(ctx context.Context) (thaw func() error, err error) {
 }
 
 func (v *vm) flush(ctx context.Context, f guestproto.Flush) error {
-	return v.steps(ctx, func(ctx context.Context) error { return v.guest.Flush(ctx, f) })
+	return v.bulkStep(ctx, func(ctx context.Context) error { return v.guest.Flush(ctx, f) })
 }
 
 // whileFlushed runs do with the jobs frozen, and all that they have written to
@@ -221,13 +260,26 @@ func (v *vm) end(ctx context.Context, fate error) error {
 	return nil
 }
 
-// lose records a running sandbox as lost, unless it has ended otherwise. Its
-// disks stay, for a start on this host.
+// abandon leaves the VM as it is for the next daemon to adopt, as a crash of this one
+// would. Only a daemon that is stopping may do so, since nothing is closed.
+func (v *vm) abandon() {
+	v.m.mu.Lock()
+	delete(v.m.vms, v.name)
+	v.m.abandoned = append(v.m.abandoned, v.name)
+	v.m.mu.Unlock()
+	v.endLife(errShutdown)
+	v.workspace.stopListening()
+}
+
+// lose records a running sandbox as lost, unless it has ended otherwise.
 func (v *vm) lose(ctx context.Context, reason string) {
 	if v.m.vm(v.name) != v {
 		return
 	}
-	if v.killed.Load() {
+	if ctx.Err() != nil && v.alive() {
+		v.abandon() // what failed was only cut short by a shutdown that was given up
+		return
+	} else if v.killed.Load() {
 		if err := v.shelve(ctx, nil); err != nil {
 			v.log.Error("a sandbox was killed, and not all of it is stored", "error", err)
 		}
@@ -236,19 +288,19 @@ func (v *vm) lose(ctx context.Context, reason string) {
 	v.forfeit(ctx, reason)
 }
 
-// forfeit ends a claimed sandbox as lost.
+// forfeit ends a claimed sandbox as lost, and has its disks stored.
 func (v *vm) forfeit(ctx context.Context, reason string) {
-	err := v.end(ctx, failure(client.CodeWrongState, "sandbox %s is lost: %s", v.name, reason))
-	id := v.claim.record().ID
-	_ = v.m.keepUnpublished(v.claim.record()) // which logs them
-	released := v.claim.release(ctx, func(r *record) {
+	ended := v.end(ctx, failure(client.CodeWrongState, "sandbox %s is lost: %s", v.name, reason))
+	err := v.claim.update(ctx, func(r *record) {
 		r.enter(client.Lost)
 		r.Reason = reason
 	})
-	if errors.Is(released, errTakenOver) {
-		v.m.dropFiles(id)
-	} else {
-		v.m.keepOnlyDisks(v.claim.record())
+	if err == nil {
+		err = v.m.storeLost(ctx, v.claim)
 	}
-	v.log.Error("a sandbox is lost", "reason", reason, "error", errors.Join(err, released))
+	if err != nil {
+		v.claim.end()
+		v.m.recoverDirLater(v.claim.record().ID)
+	}
+	v.log.Error("a sandbox is lost", "reason", reason, "error", errors.Join(ended, err))
 }
