@@ -15,7 +15,7 @@ import (
 // asNobody runs $1 as an ordinary user, on that user's own mount of "work". It is
 // for a mount namespace of its own, where /dev/fuse can be open to all.
 const asNobody = `
-grep ' fuse.wsfs ' /proc/mounts | cut -d ' ' -f 2 | xargs -r umount --lazy --no-canonicalize 2>/dev/null || true
+grep -E ' fuse(blk)?.wsfs ' /proc/mounts | cut -d ' ' -f 2 | xargs -r umount --lazy --no-canonicalize 2>/dev/null || true
 mkdir -p dev; mount -t tmpfs tmpfs dev; mknod -m 666 dev/fuse c 10 229; mount --bind dev/fuse /dev/fuse
 export HOME=$PWD WSFS_STATE_DIR=$PWD/state
 setpriv --reuid=65534 --regid=65534 --clear-groups sh -ec '"$0" mount work mnt >/dev/null; (cd mnt; eval "$1"); "$0" unmount mnt >/dev/null' "$0" "$1"`

@@ -166,7 +166,10 @@ func (m *Manager) Leave(ctx context.Context) {
 	for _, v := range m.running() {
 		syncs.Go(func() {
 			v.workspace.stopListening()
-			_ = v.workspace.sync(ctx) // what is not stored is in the journal
+			// What is not stored is in the journal, but a lost write is known only to this process.
+			if v.workspace.sync(ctx) == nil && v.workspace.takeLoss() != nil {
+				_ = v.claim.update(ctx, func(*record) {}) // which records the notice
+			}
 		})
 	}
 	syncs.Wait()

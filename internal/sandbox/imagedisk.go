@@ -45,8 +45,7 @@ func (m *Manager) holdImage(ctx context.Context, digest string, do func(heldImag
 	err = do(heldImage{m, files})
 
 	// A caller that has hung up must not leave the lease behind.
-	ctx, cancel := context.WithTimeout(m.ctx, volume.DefaultSyncTimeout)
-	defer cancel()
+	ctx = m.ctx
 	records, listErr := m.imageRecords(ctx)
 	if listErr != nil || slices.ContainsFunc(records, func(r imageRecord) bool { return r.Digest == digest }) {
 		return errors.Join(err, files.Close(ctx))

@@ -198,7 +198,7 @@ func (v *vm) leave(ctx context.Context, state client.State, saved string, diskAh
 		v.m.recoverDirLater(r.ID)
 		return errors.Join(fate, ended)
 	}
-	err = v.end(ctx, fate)
+	err = errors.Join(v.end(ctx, fate), v.workspace.takeLoss())
 	v.m.dropFiles(r.ID)
 	if err != nil {
 		return fmt.Errorf("sandbox %s is %s, but: %w", v.name, state, err)

@@ -11,12 +11,6 @@ import (
 	"wsfs/internal/volume"
 )
 
-// Remove is Delete for callers that have nobody to tell its notices.
-func (m *Manager) Remove(ctx context.Context, name string, force bool) error {
-	_, err := m.Delete(ctx, name, client.DeleteOptions{Force: force})
-	return err
-}
-
 // Delete removes a sandbox, and its workspace if that is private. A guest that
 // does not flush its mounts is removed all the same, and the error says so; one
 // whose disk has writes that a named workspace lacks is only stopped.
@@ -104,6 +98,7 @@ func (v *vm) remove(ctx context.Context, how removal) error {
 		return errors.Join(err, unclean)
 	}
 	err := v.end(ctx, fate)
+	unclean = errors.Join(unclean, v.workspace.takeLoss())
 	if err = errors.Join(err, v.m.erase(ctx, v.claim, how.reason)); err != nil || unclean == nil {
 		return errors.Join(err, unclean)
 	}

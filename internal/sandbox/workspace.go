@@ -25,6 +25,7 @@ type workspace struct {
 	// around is owner.Hooks.Around, set by the mount that gives fs to the guest.
 	around func(context.Context, owner.Op, func() error) error
 	server *owner.Server // nil unless listening
+	loss   error         // guarded by the sandbox's turn
 }
 
 // takeWorkspace takes the lease of a sandbox's workspace. With rejoin, it must be
@@ -147,11 +148,32 @@ func (w *workspace) stopListening() {
 	}
 }
 
+// sync returns once the store has all the guest's writes.
 func (w *workspace) sync(ctx context.Context) error {
 	if w == nil {
 		return nil
 	}
-	return w.fs.Sync(ctx)
+	return w.noteLoss(w.fs.Sync(ctx))
+}
+
+// noteLoss takes the report of a write that was lost to damaged data out of err. The
+// call that returned it has done its own work in full, and so the change of state goes
+// on. The report becomes a notice, and is kept for takeLoss.
+func (w *workspace) noteLoss(err error) error {
+	if !errors.Is(err, volume.ErrWriteLost) {
+		return err
+	}
+	w.v.claim.notify("%v", err)
+	w.loss = err
+	return nil
+}
+
+// takeLoss returns, once, the report that noteLoss has kept.
+func (w *workspace) takeLoss() (loss error) {
+	if w != nil {
+		loss, w.loss = w.loss, nil
+	}
+	return loss
 }
 
 // close commits the workspace and releases its lease.
@@ -159,7 +181,7 @@ func (w *workspace) close(ctx context.Context) error {
 	if w == nil {
 		return nil
 	}
-	return w.fs.Close(ctx)
+	return w.noteLoss(w.fs.Close(ctx))
 }
 
 // pinLabel marks a pause's snapshot with the ID of its sandbox.
@@ -175,7 +197,7 @@ func (w *workspace) pin(ctx context.Context) (name string, err error) {
 	name = volume.GeneratedName("pause")
 	labels := map[string]string{"sandbox": r.Name, pinLabel: r.ID}
 	_, err = w.writer().Snapshot(ctx, volume.Snapshot{Name: name, Kind: volume.KindPause, Labels: labels})
-	return name, err
+	return name, w.noteLoss(err)
 }
 
 // sincePin returns the tree that a pause pinned, and whether the workspace
