@@ -31,6 +31,9 @@ type Checked struct {
 	// Damaged counts the problems, and Problems lists the first 10,000.
 	Damaged  int       `json:"damaged"`
 	Problems []Problem `json:"problems"`
+	// Stranded lists the files and directories on this host that hold changes which
+	// could not be replayed. They are no damage to the store.
+	Stranded []string `json:"stranded,omitempty"`
 }
 
 // Problem is one piece of damage.
@@ -79,6 +82,7 @@ func Check(ctx context.Context, s *fs.Store, opts CheckOptions) (Checked, error)
 			return c.result, err
 		}
 	}
+	c.result.Stranded = c.store.Stranded()
 	return c.result, nil
 }
 
@@ -150,7 +154,10 @@ func (c *checker) tree(spec volume.Spec) error {
 		if err != nil {
 			return err
 		}
-		if _, ok := index.Blobs[ref.Hash]; !ok && ino != reported {
+		if _, ok := index.Blobs[ref.Hash]; ok {
+			return nil
+		}
+		if c.store.NoteDamage(ref.Pack); ino != reported {
 			reported = ino
 			fault(ino, fmt.Sprintf("data in pack %s is missing or damaged", ref.Pack))
 		}

@@ -44,7 +44,7 @@ func gcCommand() *cobra.Command {
 			})
 		}),
 	}
-	cmd.Flags().DurationVar(&opts.Grace, "grace", snapshot.DefaultGrace, "how long garbage stays after it is first found; 0 frees it in one run")
+	cli.DurationVar(cmd.Flags(), &opts.Grace, "grace", snapshot.DefaultGrace, "how long garbage stays after it is first found; 0 frees it in one run")
 	cmd.Flags().BoolVar(&opts.DryRun, "dry-run", false, "change nothing, and say what would go")
 	return cmd
 }
@@ -62,6 +62,7 @@ func fsckCommand() *cobra.Command {
 					for _, p := range result.Problems {
 						fmt.Fprintf(w, "%s\t%s\t%s\n", p.Spec, cli.Text(p.Path), cli.Text(p.Problem))
 					}
+					printStranded(w, result.Stranded)
 					fmt.Fprintf(w, "checked %s, %s, %s: %s\n", cli.Count(result.Trees, "tree"), cli.Count(result.Inodes, "inode"),
 						cli.Count(result.Chunks, "chunk"), cli.Count(result.Damaged, "problem"))
 				})
@@ -74,6 +75,12 @@ func fsckCommand() *cobra.Command {
 	}
 	cmd.Flags().BoolVar(&opts.Data, "data", false, "also read every chunk and check its hash")
 	return cmd
+}
+
+func printStranded(w io.Writer, paths []string) {
+	for _, path := range paths {
+		fmt.Fprintf(w, "changes that could not be replayed are kept in %s\n", cli.Text(path))
+	}
 }
 
 func doctorCommand() *cobra.Command {

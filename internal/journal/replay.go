@@ -13,6 +13,9 @@ import (
 	"wsfs/internal/wire"
 )
 
+// StrandedPrefix starts the name of what was set aside because it cannot be replayed.
+const StrandedPrefix = "stranded-"
+
 // Open calls apply for each record after number after, in order, and returns
 // the journal ready for more. The payload is valid only during the call.
 //
@@ -32,7 +35,7 @@ func Open(dir string, id, after uint64, apply func(payload []byte, at Position) 
 		name := filepath.Join(dir, e.Name())
 		gap, err := j.replay(name, apply)
 		if gap && err == nil {
-			aside := filepath.Join(filepath.Dir(dir), "stranded-"+filepath.Base(dir)+"-"+e.Name())
+			aside := filepath.Join(filepath.Dir(dir), StrandedPrefix+filepath.Base(dir)+"-"+e.Name())
 			stranded, err = append(stranded, aside), os.Rename(name, aside)
 		}
 		if err != nil {

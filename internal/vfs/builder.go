@@ -7,6 +7,7 @@ import (
 	"strings"
 	"syscall"
 
+	"wsfs/internal/pack"
 	"wsfs/internal/volume"
 )
 
@@ -24,7 +25,8 @@ type Builder struct {
 	target  *FS
 	draft   *volume.Draft
 	staged  *FS
-	old     *FS // the workspace when the Builder began, for chunks to reuse
+	old     *FS              // the workspace when the Builder began, for chunks to reuse
+	damaged map[pack.ID]bool // packs whose chunks are not reused
 	release func()
 	chunks  *chunkPipeline
 
@@ -59,7 +61,7 @@ func (f *FS) NewBuilder(ctx context.Context) (*Builder, error) {
 	b.ctx, b.cancel = context.WithCancel(ctx)
 	var held volume.Root
 	held, b.release = f.writer.Hold()
-	b.old = At(f.Store(), held)
+	b.old, b.damaged = At(f.Store(), held), f.Store().DamagedPacks()
 	b.draft = f.writer.NewDraft(b.ctx, volume.Root{})
 	b.staged = &FS{vol: b.draft, quota: f.quota}
 	b.chunks = newChunkPipeline(b)
@@ -270,7 +272,7 @@ func (b *Builder) Install(keep *volume.Snapshot, merge bool) error {
 		}
 		g := &graft{
 			ctx: b.ctx, from: At(b.target.Store(), staged), onto: onto(), merge: merge,
-			implied: b.implied, placed: map[uint64]uint64{}, kept: map[uint64]bool{},
+			implied: b.implied, damaged: b.damaged, placed: map[uint64]uint64{}, kept: map[uint64]bool{},
 		}
 		return old, g.root()
 	})

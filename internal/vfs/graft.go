@@ -7,6 +7,8 @@ import (
 	"path"
 	"slices"
 	"syscall"
+
+	"wsfs/internal/pack"
 )
 
 // MergeError reports a path that is a directory in just one of two merged trees.
@@ -24,6 +26,7 @@ type graft struct {
 	from, onto *FS
 	merge      bool // keep what the staged tree does not have
 	implied    map[uint64]bool
+	damaged    map[pack.ID]bool  // an old file with a chunk in these gets the staged chunks
 	placed     map[uint64]uint64 // staged files with several names → their new number
 	kept       map[uint64]bool   // old files with several names that stand for a staged one
 }
@@ -159,6 +162,15 @@ func (g *graft) reuse(old, staged Inode) (reused bool, err error) {
 	}
 	if old.Nlink > 1 && (g.merge || !same) {
 		if all, err := g.namesLeadTo(old, staged); err != nil || !all {
+			return false, err
+		}
+	}
+	if same && old.IsRegular() && len(g.damaged) > 0 {
+		err := g.onto.EachExtent(g.ctx, old.Ino, func(e Extent) error {
+			same = same && !g.damaged[e.Ref.Pack]
+			return nil
+		})
+		if err != nil {
 			return false, err
 		}
 	}

@@ -123,6 +123,9 @@ func (p *chunkPipeline) store(b *batch) (err error) {
 				return nil
 			})
 		}
+		if p.b.damaged[old.Pack] {
+			old = pack.Ref{}
+		}
 		if c.ref, err = p.b.draft.StoreChunk(b.data[c.start:end], old); err != nil {
 			return err
 		}

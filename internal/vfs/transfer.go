@@ -49,7 +49,7 @@ func (b *Builder) installBeside(carry []string) error {
 	return b.replace(nil, func(staged, old volume.Root, onto func() *FS) (volume.Root, error) {
 		g := &graft{
 			ctx: b.ctx, from: At(b.target.Store(), staged), onto: onto(), merge: true,
-			implied: b.implied, placed: map[uint64]uint64{}, kept: map[uint64]bool{},
+			implied: b.implied, damaged: b.damaged, placed: map[uint64]uint64{}, kept: map[uint64]bool{},
 		}
 		for _, name := range carry {
 			if _, err := g.onto.Lookup(b.ctx, RootIno, name); err != nil {

@@ -3,6 +3,7 @@ package volume
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 
 	"wsfs/internal/pack"
@@ -93,6 +94,9 @@ func (c Chunk) Read(ctx context.Context, s *Store, dst []byte) error {
 	filled := c.coveredUpTo()
 	if stored := min(c.end, int32(c.Ref.Size)); filled < stored {
 		if err := s.readPart(ctx, c.Ref, int(c.start), dst[:stored-c.start]); err != nil {
+			if errors.Is(err, pack.ErrDamaged) {
+				s.NoteDamage(c.Ref.Pack)
+			}
 			return err
 		}
 		filled = stored

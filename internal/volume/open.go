@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"sync/atomic"
 	"time"
 
@@ -180,6 +181,7 @@ func (w *Writer) replay() (err error) {
 		func(payload []byte, at journal.Position) error { return w.apply(payload, nil, at) })
 	if len(stranded) > 0 {
 		w.store.Log().Error("the journal has a gap; the files after it were set aside", "workspace", w.name, "files", stranded)
+		w.trouble = trouble{err: fmt.Errorf("the journal has a gap; the changes after it could not be replayed, and are kept in %q", stranded), at: time.Now()}
 	}
 	return err
 }

@@ -38,6 +38,21 @@ func (s *Store) ReplayAll(ctx context.Context) (err error) {
 	return err
 }
 
+// Stranded returns the journals, and parts of journals, that this host has set
+// aside in the namespace because they cannot be replayed.
+func (s *Store) Stranded() (paths []string) {
+	workspaces, _ := os.ReadDir(s.localDir(""))
+	for _, w := range workspaces {
+		entries, _ := os.ReadDir(s.localDir(w.Name()))
+		for _, e := range entries {
+			if strings.HasPrefix(e.Name(), journal.StrandedPrefix) {
+				paths = append(paths, filepath.Join(s.localDir(w.Name()), e.Name()))
+			}
+		}
+	}
+	return paths
+}
+
 // HasDeadJournal reports whether Replay has, or may have, something left to store.
 func (s *Store) HasDeadJournal(ctx context.Context, name string) bool {
 	if entries, _ := os.ReadDir(s.localDir(name)); len(entries) == 0 {
@@ -83,7 +98,7 @@ func (s *Store) recoverJournal(ctx context.Context, name string, j *localJournal
 	if errors.Is(err, errStillCurrent) {
 		return "", nil
 	} else if errors.Is(err, ErrNotFound) {
-		aside := filepath.Join(filepath.Dir(j.dir), "stranded-"+filepath.Base(j.dir))
+		aside := filepath.Join(filepath.Dir(j.dir), journal.StrandedPrefix+filepath.Base(j.dir))
 		s.Log().Error("a journal cannot be replayed, since its workspace or takeover snapshot was removed", "workspace", name, "kept_in", aside)
 		return "", os.Rename(j.dir, aside)
 	} else if err != nil {
