@@ -51,12 +51,17 @@ func (c Config) endpoint() (*url.URL, string, error) {
 	u, err := parseEndpoint(cmp.Or(c.Endpoint, os.Getenv("AWS_ENDPOINT_URL_S3"), os.Getenv("AWS_ENDPOINT_URL"),
 		settings["endpoint_url"], awsEndpoint))
 	region := cmp.Or(c.Region, os.Getenv("AWS_REGION"), os.Getenv("AWS_DEFAULT_REGION"), settings["region"], defaultRegion)
-	return u, region, err
+	return u, region, cmp.Or(err, checkWord("the region", region))
 }
 
 // parseEndpoint returns the scheme and host in canonical form. Its error does
 // not quote the text, which may hold a password.
 func parseEndpoint(text string) (*url.URL, error) {
+	if err := checkWord("the endpoint", text); err != nil {
+		return nil, err
+	} else if strings.ContainsAny(text, quotes) {
+		return nil, &Error{ErrConfig, "the endpoint has a quote in it", "remove it"}
+	}
 	if !strings.Contains(text, "://") {
 		text = "https://" + text
 	}
@@ -84,6 +89,11 @@ func (c Config) credentials() (creds *credentials.Credentials, source string, er
 		source = "the environment"
 	}
 	if keys.AccessKey != "" && keys.SecretKey != "" {
+		for _, key := range []string{keys.AccessKey, keys.SecretKey, keys.SessionToken} {
+			if err := checkWord("a key in "+source, key); err != nil {
+				return nil, "", err
+			}
+		}
 		return credentials.NewStaticV4(keys.AccessKey, keys.SecretKey, keys.SessionToken), source, nil
 	}
 	if keys.AccessKey != "" || keys.SecretKey != "" {

@@ -59,3 +59,19 @@ func FuzzParseMarker(f *testing.F) {
 		}
 	})
 }
+
+func FuzzResolveURL(f *testing.F) {
+	for _, seed := range []string{"s3://b/p /", "./s3:/b", "~/x", "x /", "/a\r/b/", "'x'", "a # b/."} {
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		resolved, err := ResolveURL(text)
+		if err != nil {
+			if _, err := ResolveURL("./" + text + "/"); err != nil {
+				t.Errorf("there is no way to name %q: %v", text, err)
+			}
+		} else if again, err := ResolveURL(resolved); again != resolved || err != nil {
+			t.Errorf("%q gave %q, and that %q, %v", text, resolved, again, err)
+		}
+	})
+}

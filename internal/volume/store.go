@@ -14,7 +14,6 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
-	"strings"
 
 	"wsfs/internal/lru"
 	"wsfs/internal/pack"
@@ -77,13 +76,13 @@ func (c Config) Resolve() (Config, error) {
 		return c, fmt.Errorf("%w: a cache size of %d bytes is too small: give at least 16M", ErrInvalid, c.CacheSize)
 	}
 	var err error
-	if !strings.Contains(c.Store.URL, "://") {
-		if c.Store.URL, err = filepath.Abs(c.Store.URL); err != nil {
-			return c, err
-		}
+	if c.Store.URL, err = store.ResolveURL(c.Store.URL); err != nil {
+		return c, fmt.Errorf("%w: the store's location %w", ErrInvalid, err)
 	}
-	c.StateDir, err = filepath.Abs(cmp.Or(c.StateDir, DefaultStateDir()))
-	return c, err
+	if c.StateDir, err = store.ResolveDir(cmp.Or(c.StateDir, DefaultStateDir())); err != nil {
+		return c, fmt.Errorf("%w: the state directory %w", ErrInvalid, err)
+	}
+	return c, nil
 }
 
 // Store is one namespace of a store, with this host's caches. It is safe for
@@ -107,7 +106,11 @@ func OpenStore(ctx context.Context, cfg Config) (*Store, error) {
 	if err != nil {
 		return nil, err
 	}
-	return NewStore(objects, objects.ID(), cfg)
+	s, err := NewStore(objects, objects.ID(), cfg)
+	if err != nil {
+		return nil, err
+	}
+	return s, nil
 }
 
 // NewStore is OpenStore for objects that are open already. The id keeps their
