@@ -1,8 +1,10 @@
 package main
 
 import (
+	"context"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 	"time"
 
@@ -12,6 +14,7 @@ import (
 	"wsfs/internal/cli"
 	"wsfs/internal/hostmount"
 	"wsfs/internal/owner"
+	"wsfs/internal/volume"
 )
 
 func statusCommand() *cobra.Command {
@@ -34,11 +37,43 @@ func statusCommand() *cobra.Command {
 			if isMount, _ := hostmount.IsMount(path); isMount || strings.Contains(args[0], "/") || strings.HasPrefix(args[0], ".") {
 				return show(fs.MountStatus(cmd.Context(), args[0]))
 			}
-			return withStore(func(cmd *cobra.Command, s *fs.Store, args []string) error {
-				return show(s.Status(cmd.Context(), args[0]))
-			})(cmd, args)
+			return show(workspaceStatus(cmd, args[0]))
 		},
 	}
+}
+
+// statusPatience is how long status waits to open the store, if a process on this
+// host can answer instead.
+const statusPatience = 2 * time.Second
+
+func workspaceStatus(cmd *cobra.Command, name string) (fs.Status, error) {
+	cfg, err := settings.Config()
+	if err != nil {
+		return fs.Status{}, err
+	}
+	// Only the store's ID tells for certain which process holds the workspace. If the
+	// store is out of order, the names will do.
+	local, _ := owner.Statuses(cmd.Context(), cfg.StateDir) // Status below reports a holder that is silent
+	holder := slices.IndexFunc(local, func(s fs.Status) bool {
+		return s.Store == cfg.Store.URL && s.Namespace == cfg.Namespace && s.Workspace == name && !s.ReadOnly && !s.Lost
+	})
+	opening := cmd.Context()
+	if holder >= 0 {
+		var cancel context.CancelFunc
+		opening, cancel = context.WithTimeout(opening, statusPatience)
+		defer cancel()
+	}
+	s, err := volume.OpenStore(opening, cfg)
+	if err != nil && holder >= 0 {
+		fmt.Fprintln(cmd.ErrOrStderr(), "wsfs:", err)
+		return local[holder], nil
+	} else if err != nil {
+		return fs.Status{}, err
+	}
+	defer s.Close()
+	status, err := (*fs.Store)(s).Status(cmd.Context(), name)
+	printStranded(cmd.ErrOrStderr(), s.Stranded())
+	return status, err
 }
 
 func allStatuses(cmd *cobra.Command) error {
@@ -91,6 +126,9 @@ func printStatus(w io.Writer, s fs.Status) {
 	switch {
 	case s.ReadOnly:
 		fmt.Fprintln(w, "access\tread-only")
+		if s.Requests.Overdue != "" {
+			fmt.Fprintf(w, "problem\t%s\n", cli.Text(s.Requests.Overdue))
+		}
 		return
 	case s.Holder == nil:
 		fmt.Fprintln(w, "holder\tnone")
@@ -122,6 +160,7 @@ func listCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
+			printStranded(cmd.ErrOrStderr(), (*volume.Store)(s).Stranded())
 			return cli.Print(cmd, list, func(w io.Writer) {
 				fmt.Fprintln(w, "NAME\tSIZE\tINODES\tLAST COMMIT\tHOLDER\tORIGIN")
 				for _, ws := range list {

@@ -19,6 +19,10 @@ type Stats struct {
 	Failures  int64 `json:"failures"`   // errors other than ErrNotFound and ErrConflict
 	BytesUp   int64 `json:"bytes_up"`   // given to Put
 	BytesDown int64 `json:"bytes_down"` // returned by Get
+
+	// Overdue describes a request that is still waiting and has made no progress
+	// for some seconds. Only a Handle sets it.
+	Overdue string `json:"overdue,omitempty"`
 }
 
 // Requests returns the number of requests of all kinds.
@@ -42,6 +46,12 @@ func (s Stats) Sub(earlier Stats) Stats {
 type Counter struct {
 	next                                           Store
 	gets, puts, lists, deletes, failures, up, down atomic.Int64
+	lastFailure                                    atomic.Pointer[failure] // the latest that is Transient
+}
+
+type failure struct {
+	err error
+	at  time.Time
 }
 
 // Count returns a Counter in front of s.
@@ -75,6 +85,9 @@ func (c *Counter) note(ctx context.Context, op metrics.StoreOperation, key strin
 		fallthrough
 	default:
 		c.failures.Add(1)
+	}
+	if Transient(err) {
+		c.lastFailure.Store(&failure{err, time.Now()})
 	}
 	took := time.Since(began)
 	metrics.StoreRequest(op, outcome, bytes, took)

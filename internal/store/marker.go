@@ -1,7 +1,7 @@
 package store
 
 import (
-	"bytes"
+	"cmp"
 	"context"
 	"crypto/rand"
 	"encoding/hex"
@@ -22,12 +22,6 @@ const (
 	markerFormat  = "wsfs"
 	maxMarkerSize = 64 << 10
 	idBytes       = 16
-
-	// Probes are the short-lived objects that test conditional writes. One that
-	// is older than probeLifetime belongs to a process that died.
-	probePrefix    = "wsfs-probe-"
-	probeLifetime  = time.Hour
-	cleanupTimeout = 10 * time.Second
 )
 
 type marker struct {
@@ -35,6 +29,8 @@ type marker struct {
 	Version int       `json:"version"`
 	ID      string    `json:"id"`
 	Created time.Time `json:"created"`
+
+	probed bool // ensureMarker found no marker, and so has probed the endpoint
 }
 
 func parseMarker(data []byte) (marker, error) {
@@ -50,10 +46,6 @@ func parseMarker(data []byte) (marker, error) {
 		return marker{}, &Error{ErrForeign, MarkerKey + " is damaged or not ours", "restore it from a backup, or choose an empty prefix or directory"}
 	}
 	return m, nil
-}
-
-func noConditions(detail string) error {
-	return &Error{ErrNoConditions, detail, "two writers could overwrite each other, so use AWS S3, a MinIO from 2025 or later, or a local directory"}
 }
 
 // setup holds the steps that Open and Diagnose share.
@@ -100,14 +92,15 @@ func (s setup) ensureMarker(ctx context.Context) (marker, error) {
 
 	id := make([]byte, idBytes)
 	rand.Read(id)
-	m := marker{markerFormat, Version, hex.EncodeToString(id), time.Now().UTC().Truncate(time.Second)}
+	m := marker{markerFormat, Version, hex.EncodeToString(id), time.Now().UTC().Truncate(time.Second), true}
 	data, err := json.Marshal(m)
 	if err != nil {
 		return marker{}, err
 	}
 	_, err = s.store.Put(ctx, MarkerKey, append(data, '\n'), Condition{Absent: true})
 	if errors.Is(err, ErrConflict) {
-		return s.readMarker(ctx)
+		m, err = s.readMarker(ctx)
+		m.probed = true
 	}
 	return m, err
 }
@@ -130,50 +123,7 @@ func (s setup) checkEmpty(ctx context.Context) (abandoned []string, err error) {
 	return abandoned, err
 }
 
-// checkConditions tries each kind of condition, once true and once false, on a
-// probe of its own, and removes the probe even if ctx has ended.
-func (s setup) checkConditions(ctx context.Context) (err error) {
-	key := probePrefix + rand.Text()
-	defer func() {
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanupTimeout)
-		defer cancel()
-		if deleteErr := s.store.Delete(ctx, key); err == nil {
-			err = deleteErr
-		}
-	}()
-
-	first, err := s.mustPut(ctx, key, "created", Condition{Absent: true}, "If-None-Match")
-	if err != nil {
-		return err
-	}
-	if err := s.mustConflict(ctx, key, Condition{Absent: true}, "If-None-Match"); err != nil {
-		return err
-	}
-	if _, err := s.mustPut(ctx, key, "replaced", Condition{ETag: first}, "If-Match"); err != nil {
-		return err
-	}
-	return s.mustConflict(ctx, key, Condition{ETag: first}, "If-Match")
-}
-
-func (s setup) mustPut(ctx context.Context, key, text string, c Condition, header string) (string, error) {
-	etag, err := s.store.Put(ctx, key, []byte(text), c)
-	if !errors.Is(err, ErrConflict) {
-		return etag, err
-	}
-	data, info, err := s.store.Get(ctx, key, Range{}) // the first reply may have been lost
-	if errors.Is(err, ErrNotFound) || (err == nil && !bytes.Equal(data, []byte(text))) {
-		return "", noConditions("it refused a write whose " + header + " held")
-	}
-	return info.ETag, err
-}
-
-func (s setup) mustConflict(ctx context.Context, key string, c Condition, header string) error {
-	_, err := s.store.Put(ctx, key, []byte("must be refused"), c)
-	switch {
-	case err == nil:
-		return noConditions("it ignored " + header)
-	case errors.Is(err, ErrConflict):
-		return nil
-	}
-	return err
+// checkConditions probes the top of the store, and also tests deleting.
+func (s setup) checkConditions(ctx context.Context) error {
+	return cmp.Or(probe(ctx, s.store, ""))
 }

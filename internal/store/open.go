@@ -6,14 +6,18 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"time"
 )
 
 // Handle is an open Store whose transient failures are retried. It needs no
 // closing.
 type Handle struct {
 	Store
-	id      string
-	counter *Counter
+	id       string
+	endpoint string // empty for a directory
+	probed   bool   // Open has tested conditional writes
+	counter  *Counter
+	pending  pending
 }
 
 // ID returns the random identifier that the store got at its first use. It
@@ -22,7 +26,16 @@ type Handle struct {
 func (h *Handle) ID() string { return h.id }
 
 // Stats counts the requests since Open began, each retry separately.
-func (h *Handle) Stats() Stats { return h.counter.Stats() }
+func (h *Handle) Stats() Stats {
+	stats := h.counter.Stats()
+	if since := h.pending.overdueSince(); !since.IsZero() {
+		stats.Overdue = fmt.Sprintf("the store has not answered a request for %v", time.Since(since).Round(time.Second))
+		if last := h.counter.lastFailure.Load(); last != nil && last.at.After(since) {
+			stats.Overdue += ": " + last.err.Error()
+		}
+	}
+	return stats
+}
 
 // Open returns the store that cfg names, at the cost of one Get. If there is
 // none yet it makes one, provided that the location is empty (ErrForeign) and
@@ -48,7 +61,12 @@ func Open(ctx context.Context, cfg Config) (*Handle, error) {
 	if isDir {
 		dir.sweep()
 	}
-	return &Handle{Store: Retry(counter, backoff), id: m.ID, counter: counter}, nil
+	h := &Handle{id: m.ID, probed: m.probed, counter: counter, pending: pending{Store: Retry(counter, backoff)}}
+	h.Store = &h.pending
+	if s3, ok := b.(*s3Store); ok {
+		h.endpoint = s3.client.endpoint.String()
+	}
+	return h, nil
 }
 
 // OpenExisting is Open for a glance: it makes nothing, retries nothing, and

@@ -82,12 +82,14 @@ func TestFirstUseByManyAtOnce(t *testing.T) {
 }
 
 func TestFirstUseSurvivesEachLostReply(t *testing.T) {
-	for skip := range 5 {
+	// Four writes race three times, and then comes the marker. Losing all the
+	// replies of a race loses the winner's.
+	for skip, times := range map[int]int{0: 4, 4: 4, 8: 4, 12: 1} {
 		p := testenv.S3(t).Proxy(t)
-		p.Set(testenv.Fault{Method: "PUT", Skip: skip, Times: 1, LoseReply: true})
+		p.Set(testenv.Fault{Method: "PUT", Skip: skip, Times: times, LoseReply: true})
 		wantKeys(t, p.Env.Open(t), "", store.MarkerKey)
-		if n := p.Count("PUT", ""); n != 6 {
-			t.Errorf("losing reply %d led to %d PUTs, want 6", skip, n)
+		if n := p.Count("PUT", ""); n != 13+times {
+			t.Errorf("losing %d replies after %d led to %d PUTs", times, skip, n)
 		}
 	}
 }

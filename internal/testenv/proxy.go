@@ -14,6 +14,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/minio/minio-go/v7"
 	"github.com/minio/minio-go/v7/pkg/signer"
 )
 
@@ -33,6 +34,7 @@ type Fault struct {
 	LoseReply        bool          // pass the request on, then drop the connection
 	IgnoreConditions bool          // remove If-Match and If-None-Match
 	IgnoreHeader     string        // remove this header
+	CheckEarly       string        // check this condition header before the Latency, and then write without it
 }
 
 // Proxy is a loopback HTTP proxy that disturbs the requests to a bucket.
@@ -162,6 +164,11 @@ func (p *Proxy) serve(w http.ResponseWriter, r *http.Request) {
 		}
 		r.Body = io.NopCloser(bytes.NewReader(body))
 	}
+	if rule.CheckEarly != "" && r.Header.Get(rule.CheckEarly) != "" && !p.holds(r, rule.CheckEarly) {
+		_, _ = io.Copy(io.Discard, r.Body)
+		refuse(w, http.StatusPreconditionFailed)
+		return
+	}
 	if wait(r.Context(), rule.Latency) != nil || rule.Down {
 		drop()
 	}
@@ -195,6 +202,16 @@ func (p *Proxy) serve(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
+// holds reports whether a request's If-Match or If-None-Match holds at this moment.
+func (p *Proxy) holds(r *http.Request, header string) bool {
+	bucket, key, _ := strings.Cut(strings.TrimPrefix(r.URL.Path, "/"), "/")
+	object, err := p.Env.Client.StatObject(r.Context(), bucket, key, minio.StatObjectOptions{})
+	if header == "If-None-Match" {
+		return err != nil
+	}
+	return err == nil && r.Header.Get(header) == `"`+object.ETag+`"`
+}
+
 // outgoing keeps the Host header, which the signature covers.
 func (p *Proxy) outgoing(r *http.Request, rule *rule) *http.Request {
 	out := r.Clone(r.Context())
@@ -206,7 +223,7 @@ func (p *Proxy) outgoing(r *http.Request, rule *rule) *http.Request {
 	if r.ContentLength != 0 {
 		out.Body = io.NopCloser(p.throttle(r.Context(), r.Body, rule))
 	}
-	ignored := []string{rule.IgnoreHeader}
+	ignored := []string{rule.IgnoreHeader, rule.CheckEarly}
 	if rule.IgnoreConditions {
 		ignored = append(ignored, "If-Match", "If-None-Match")
 	}

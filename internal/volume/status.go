@@ -1,6 +1,9 @@
 package volume
 
-import "time"
+import (
+	"errors"
+	"time"
+)
 
 // trouble is the latest failure of the background work.
 type trouble struct {
@@ -30,6 +33,10 @@ func (w *Writer) Status() Status {
 	st := Status{
 		ID: w.head.ID, Holder: w.holder, Usage: w.active.usage, LastCommit: w.head.Committed,
 		LastError: w.trouble.err, LastErrorAt: w.trouble.at, Lost: w.lostErr() != nil,
+	}
+	// A request that hangs has no error yet.
+	if overdue := w.store.Requests().Overdue; overdue != "" && !st.Lost {
+		st.LastError, st.LastErrorAt = errors.New(overdue), time.Now()
 	}
 	if w.head.Lease != nil {
 		st.LeaseExpires = w.head.Lease.Expires

@@ -110,6 +110,8 @@ func OpenStore(ctx context.Context, cfg Config) (*Store, error) {
 	if err != nil {
 		return nil, err
 	}
+	// Within the namespace, since keys may be limited to that.
+	objects.ProbeOnce(filepath.Join(cfg.StateDir, "probed"), s.Key(""))
 	return s, nil
 }
 
