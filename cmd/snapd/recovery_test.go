@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"fmt"
 	"net/http"
 	"os"
@@ -127,6 +128,8 @@ func TestNoTroubleOfADaemonEndsItsVM(t *testing.T) {
 	must(objects.Put(t.Context(), boxRecord, must(record, err)[:len(record)/2], store.Condition{}))
 	d = d.serve()
 	equal(t, "in a listing", d.state("box"), client.Unreadable)
+	must(objects.Put(t.Context(), boxRecord, bytes.Replace(record, []byte(`"driver":"`), []byte(`"driver":"not-`), 1), store.Condition{}))
+	eventually(t, "a VM of another driver is left alone", func() bool { return strings.Contains(d.fails(1, "start", "box"), "--driver not-") })
 	must(objects.Put(t.Context(), boxRecord, record, store.Condition{}))
 	d.reaches("box", client.Running)
 	runsOn("a damaged record")
@@ -178,6 +181,7 @@ func TestAFullStateDiskKillsNoVM(t *testing.T) {
 	fill(small + "/filler")
 	equal(t, "a guest that touches new memory", d.sh("box", "dd if=/dev/zero of=/dev/null bs=64M count=1 2>/dev/null; echo lives"), "lives\n")
 	contains(t, d.snapd("status", "box"), "the disk of the state directory "+small, "is full")
+	contains(t, d.fails(1, "pause", "box"), "runs on", small, "is full")
 }
 
 func TestWhatAnEndedVMLeftIsKept(t *testing.T) {

@@ -3,7 +3,6 @@ package sandbox
 import (
 	"context"
 	"errors"
-	"fmt"
 	"maps"
 	"os"
 	"path/filepath"
@@ -75,8 +74,8 @@ func (v *vm) takeOver(ctx context.Context, monitor *vmm.Process) error {
 
 // rejoin serves a guest again, and undoes whatever the dead daemon had begun.
 func (v *vm) rejoin(ctx context.Context, r record, monitor *vmm.Process) error {
-	if ours := v.m.host.driver.Platform().Driver; r.Platform.Driver != ours {
-		return fmt.Errorf("it ran on %s, and this daemon uses %s", r.Platform.Driver, ours)
+	if err := v.m.awaitRoom(); err != nil {
+		return err
 	} else if err := v.regainWorkspace(ctx, r); err != nil {
 		return err
 	} else if err := v.dropManifest(); err != nil {

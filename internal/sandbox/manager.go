@@ -155,7 +155,7 @@ func Open(ctx context.Context, store *volume.Store, host *Host, opts Options) (*
 // called once, when the daemon is sure to serve, and before Close or Leave.
 func (m *Manager) StartChores() {
 	ctx := m.working
-	m.every(ctx, time.Second, m.keepRoom)
+	m.every(ctx, time.Second, m.keepRoom())
 	m.every(ctx, m.opts.SnapshotEvery, m.takeSnapshots)
 	m.chores.Go(func() { m.followNotes(ctx) })
 	m.every(ctx, m.opts.GCEvery, m.collectGarbage)

@@ -64,6 +64,9 @@ func (v *vm) pause(ctx context.Context) (err error) {
 
 // suspend stops the VM and stores it, and returns the ID of its manifest.
 func (v *vm) suspend(ctx context.Context, s *suspension) (saved string, err error) {
+	if err := v.m.needRoom(); err != nil {
+		return "", err
+	}
 	err = v.stage("freeze the jobs", func() (err error) {
 		s.thaw, err = v.freeze(ctx)
 		return v.outwaitUploads(ctx, err)

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -37,10 +38,50 @@ func (m *Manager) freeCaches() {
 	trimDisks(m.diskCache(), m.local.boot, 0)
 }
 
-// keepRoom is the chore that frees the caches in time.
-func (m *Manager) keepRoom(context.Context) {
-	if m.Running() > 0 && m.freeSpace() < lowSpace {
+// keepRoom returns the chore that frees the caches in time, and warns of a full disk
+// where that can cost a guest its writes.
+func (m *Manager) keepRoom() func(context.Context) {
+	warned := false
+	return func(context.Context) {
+		if m.Running() > 0 && m.freeSpace() < lowSpace {
+			m.freeCaches()
+		}
+		full := m.diskProblem()
+		// QEMU makes a guest wait for room, and Firecracker cannot.
+		if full != "" && !warned && m.host.driver.Platform().Driver == firecracker.Name {
+			for _, v := range m.running() {
+				v.claim.notify("%s, so writes to its root disk may have failed", full)
+			}
+		}
+		warned = full != ""
+	}
+}
+
+// needRoom refuses a step that cannot work while the disk is full. A guest that waits
+// for room answers no call, and a failed pause or adoption would take it for dead.
+func (m *Manager) needRoom() error {
+	if m.diskProblem() != "" {
 		m.freeCaches()
+	}
+	if full := m.diskProblem(); full != "" {
+		return failure(client.CodeLimit, "%s; free some of it first", full)
+	}
+	return nil
+}
+
+// awaitRoom waits until needRoom agrees, or the daemon stops.
+func (m *Manager) awaitRoom() error {
+	for {
+		err := m.needRoom()
+		if err == nil {
+			return nil
+		}
+		m.log.Warn("a VM waits to be adopted", "error", err)
+		select {
+		case <-m.working.Done():
+			return err
+		case <-time.After(m.opts.Lease / 4):
+		}
 	}
 }
 

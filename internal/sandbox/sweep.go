@@ -117,6 +117,10 @@ func (m *Manager) adoptOrKill(ctx context.Context, id string) (adopted bool, _ e
 			return false, err
 		} else if !m.adoptable(r, id) {
 			break
+		} else if ours := m.host.driver.Platform().Driver; r.Platform.Driver != ours {
+			// One failed probe of KVM can change the driver, and must not cost every VM.
+			return false, fmt.Errorf("it runs on %s, and this daemon uses %s; start the daemon with --driver %[1]s, "+
+				"or kill process %[3]d to give the VM's memory up", r.Platform.Driver, ours, monitor.PID())
 		}
 		// A conflict may be with the dead daemon's last write, which has only now arrived.
 		if err := m.adopt(r, monitor); !errors.Is(err, errTakenOver) {
@@ -134,8 +138,13 @@ func (m *Manager) adoptOrKill(ctx context.Context, id string) (adopted bool, _ e
 // monitorIn returns the monitor that a dead daemon left in a directory, or nil. It is
 // looked for only once, since two readers would each get half of its console.
 func (m *Manager) monitorIn(id string) (*vmm.Process, error) {
-	if monitor, ok := m.found.Load(id); ok {
-		return monitor.(*vmm.Process), nil
+	if found, ok := m.found.Load(id); ok {
+		select {
+		case <-found.(*vmm.Process).Exited():
+			m.found.Delete(id)
+		default:
+			return found.(*vmm.Process), nil
+		}
 	}
 	monitor, err := vmm.FindProcess(m.local.vmDir(id))
 	if errors.Is(err, vmm.ErrNoMonitor) {
