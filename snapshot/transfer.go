@@ -43,7 +43,8 @@ type Transferred struct {
 	Conflicts tarutil.Report `json:"conflicts"`
 	// LeftOut are files that cannot be objects, and keys that cannot be paths.
 	LeftOut tarutil.Report `json:"left_out"`
-	// Changed were copied in another form: hard links, as separate objects.
+	// Changed were copied in another form: hard links as separate objects, and
+	// objects without the headers that described their old content.
 	Changed tarutil.Report `json:"changed"`
 
 	// Unchanged counts the files that were equal to their objects.

@@ -1,7 +1,6 @@
 package location
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -123,21 +122,33 @@ func (o object) expect(ctx context.Context, etag string) (info minio.ObjectInfo,
 	return info, err
 }
 
-// Put makes an object of the size bytes that fill writes, and returns its ETag.
-// It replaces only the version with the ETag old, or if that is empty, none.
-// Anything else is store.ErrConflict, which may also follow a lost reply.
-func (p *Prefix) Put(ctx context.Context, key, old string, size int64, fill func(io.Writer) error) (etag string, err error) {
+// Written is the result of Put.
+type Written struct {
+	ETag string
+	// Dropped names the headers of the replaced object that described its bytes.
+	// The new object has all the others, and its tags.
+	Dropped []string
+}
+
+// Put makes an object of the size bytes that fill writes. It replaces only the
+// version with the ETag old, or if that is empty, none. Anything else is
+// store.ErrConflict, which may also follow a lost reply.
+func (p *Prefix) Put(ctx context.Context, key, old string, size int64, fill func(io.Writer) error) (_ Written, err error) {
 	o := p.object(key)
 	u := newUpload(ctx, o)
 	u.only, u.buf = store.Condition{Absent: old == "", ETag: old}, make([]byte, 0, min(size, minPartSize))
-	// Some servers let a condition pass where the object has been deleted.
-	var replaced minio.ObjectInfo
+	u.description.header = map[string]string{"Content-Type": mime.TypeByExtension(path.Ext(key))}
 	if old != "" {
-		if replaced, err = o.expect(ctx, old); err != nil {
+		// Some servers let a condition pass where the object has been deleted.
+		var replaced minio.ObjectInfo
+		if replaced, err = o.expect(ctx, old); err == nil {
+			u.description, err = o.inherit(ctx, replaced)
+		}
+		if err != nil {
 			err = fmt.Errorf("write %q: %w", o.name, err)
 		}
 	}
-	if u.contentType = cmp.Or(replaced.ContentType, mime.TypeByExtension(path.Ext(key))); err == nil {
+	if err == nil {
 		err = fill(u)
 	}
 	if err == nil {
@@ -148,7 +159,7 @@ func (p *Prefix) Put(ctx context.Context, key, old string, size int64, fill func
 	if errors.Is(err, store.ErrNotFound) && old != "" {
 		err = fmt.Errorf("write %q: %w", o.name, store.ErrConflict)
 	}
-	return u.etag, err
+	return Written{u.etag, u.dropped}, err
 }
 
 // Remove deletes the version of an object that has that ETag. Another version is

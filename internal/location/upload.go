@@ -51,7 +51,8 @@ type upload struct {
 	token    string
 	finished bool
 
-	contentType string
+	description description
+	dropped     []string        // the headers of that which do not fit the new bytes
 	only        store.Condition // on the object that the upload replaces
 	etag        string          // of the new object, after Commit
 
@@ -113,15 +114,22 @@ func (u *upload) emptyBuffer(size int) []byte {
 	return make([]byte, 0, size)
 }
 
+// options describes the object. The buffer must still hold its first bytes.
+func (u *upload) options() (opts minio.PutObjectOptions) {
+	opts, u.dropped = u.description.forContent(u.buf)
+	return opts
+}
+
 // sendPart hands the buffer to a sender, once the budget allows.
 func (u *upload) sendPart() error {
 	if u.sent == maxParts {
 		return fmt.Errorf("too large for the %d parts that an object can have", maxParts)
 	}
 	if u.id == "" {
+		opts := u.options()
+		opts.UserMetadata[tokenField] = u.token
 		err := u.retry(u.ctx, u.opening, func() (err error) {
-			u.id, err = u.client.NewMultipartUpload(u.ctx, u.bucket, u.key,
-				minio.PutObjectOptions{ContentType: u.contentType, UserMetadata: map[string]string{tokenField: u.token}})
+			u.id, err = u.client.NewMultipartUpload(u.ctx, u.bucket, u.key, opts)
 			return err
 		})
 		if err != nil {
@@ -179,7 +187,8 @@ func (u *upload) commit() error {
 		return u.retry(u.ctx, u.opening, func() error {
 			body := store.Lend(u.buf)
 			defer body.Close()
-			opts := u.conditional(minio.PutObjectOptions{ContentType: u.contentType, DisableContentSha256: true})
+			opts := u.conditional(u.options())
+			opts.DisableContentSha256 = true
 			info, err := u.client.PutObject(u.ctx, u.bucket, u.key, body, int64(len(u.buf)), "", "", opts)
 			u.etag = info.ETag
 			return err

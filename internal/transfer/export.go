@@ -41,8 +41,9 @@ type exporter struct {
 type outcome struct {
 	report      *tarutil.Report // nil if nothing had to be done
 	reason      string
-	overwritten bool  // content is gone that the workspace never had
-	pair        *pair // for the record
+	overwritten bool     // content is gone that the workspace never had
+	pair        *pair    // for the record
+	dropped     []string // headers of the old object
 }
 
 // Export keeps the contract of snapshot.Export.
@@ -173,6 +174,9 @@ func (ex *exporter) finish(r *row, o outcome) {
 	if o.report == &ex.result.Copied && r.file.IsRegular() && r.file.Nlink > 1 {
 		note(&ex.result.Changed, r.key, size, "is a hard link, and becomes an object of its own")
 	}
+	if len(o.dropped) > 0 {
+		note(&ex.result.Changed, r.key, size, "no longer has "+strings.Join(o.dropped, ", ")+", which described its old content")
+	}
 	if !r.isDir() && (o.pair != nil || o.report == &ex.result.Removed) {
 		ex.record.set(r.key, o.pair)
 	}
@@ -234,8 +238,8 @@ func (ex *exporter) write(ctx context.Context, r *row) (o outcome, err error) {
 		return o, nil
 	}
 
-	o.pair = &pair{size: int64(r.file.Size), digest: r.digest}
-	o.pair.etag, err = ex.upload(ctx, r, old)
+	written, err := ex.upload(ctx, r, old)
+	o.pair, o.dropped = &pair{etag: written.ETag, size: int64(r.file.Size), digest: r.digest}, written.Dropped
 	switch {
 	case errors.Is(err, store.ErrInvalidKey):
 		return outcome{report: &ex.result.LeftOut, reason: "has a name that the server refuses"}, nil
@@ -251,12 +255,12 @@ func (ex *exporter) write(ctx context.Context, r *row) (o outcome, err error) {
 	return o, err
 }
 
-func (ex *exporter) upload(ctx context.Context, r *row, old string) (etag string, err error) {
+func (ex *exporter) upload(ctx context.Context, r *row, old string) (location.Written, error) {
 	size := int64(r.file.Size) // a directory gets here only if it is empty
 	ex.advance(0, size)
 	release, err := ex.reserve(ctx, size)
 	if err != nil {
-		return "", err
+		return location.Written{}, err
 	}
 	defer release()
 	return ex.objects.Put(ctx, r.key, old, size, func(w io.Writer) error {
