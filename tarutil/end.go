@@ -3,11 +3,16 @@ package tarutil
 import (
 	"bytes"
 	"errors"
+	"fmt"
 	"io"
 )
 
-// markerSize is the length of the zeros that end an archive.
-const markerSize = 2 * blockSize
+const (
+	// markerSize is the length of the zeros that end an archive.
+	markerSize = 2 * blockSize
+	// maxRecord bounds what usual writers add after that, to fill their last record.
+	maxRecord = 32 << 10
+)
 
 // ending is what follows an archive's last member.
 type ending struct {
@@ -44,19 +49,32 @@ func (s *scanner) readEnding(seen int64) error {
 // could hold members: a second archive, or the rest of one in which damage has
 // turned a header into zeros.
 func (s *scanner) readLeftovers(start []byte) error {
-	tail := make([]byte, maxLeftovers+1)
+	tail := make([]byte, maxRecord+1)
 	n := copy(tail, start)
 	more, err := s.in.readFull(tail[n:])
 	if err != nil && !errors.Is(err, errEndOfInput) {
 		return err
 	}
 	tail = tail[:n+more]
-	if s.members == 0 || s.ending.zeros < markerSize || len(tail) > maxLeftovers ||
+	if s.members == 0 || s.ending.zeros < markerSize || len(tail) > maxRecord ||
 		startsWithHeader(tail) || detect(tail) != Plain || bytes.Contains(tail, zeros[:markerSize]) {
 		return refuse("", "data follows the end marker %s; either the archive is damaged, or several were joined and must be read one at a time", s.where())
 	}
 	s.ending.leftovers = int64(len(tail))
 	return io.EOF
+}
+
+// reportEnding notes what is doubtful about an ending that was accepted.
+func (s *scanner) reportEnding(summary *Summary) {
+	switch zeros := s.ending.zeros; {
+	case zeros < markerSize:
+		summary.Changed.add(".", 0, "the archive has no end marker, so members may be missing "+s.where())
+	case zeros > markerSize+maxRecord:
+		summary.Changed.add(".", 0, fmt.Sprintf("the archive ends in %d zeros %s; if its download failed, data is missing", zeros, s.where()))
+	}
+	if n := s.ending.leftovers; n > 0 {
+		summary.LeftOut.add(".", n, fmt.Sprintf("%d bytes after the end marker, which are no member", n))
+	}
 }
 
 // isOwnRoot reports whether b is, to the byte, the header that a Writer gives

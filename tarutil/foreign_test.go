@@ -90,6 +90,14 @@ func TestLeftoversAfterTheEndMarker(t *testing.T) {
 	wantRefusal(t, validate(t, append(whole, strings.Repeat("x", 1<<20)...), ReadOptions{}), "", "follows the end marker")
 }
 
+// A download into a file that was given its full size first ends in zeros if it fails.
+func TestALongRunOfZerosAtTheEndIsReported(t *testing.T) {
+	for padding, changed := range map[int]string{10240: "", 1 << 20: "."} {
+		_, s := listing(t, append(ar.Tar(ar.File("f", "1")), make([]byte, padding)...), ReadOptions{})
+		wantEqual(t, "changed", paths(s.Changed), changed)
+	}
+}
+
 func TestUnterminatedArchives(t *testing.T) {
 	allow := ReadOptions{AllowUnterminated: true}
 	whole := ar.Tar(ar.File("a", "1"), ar.PAX("path", "b"), ar.File("x", "2"))

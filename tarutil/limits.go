@@ -36,7 +36,6 @@ const (
 	freeHeaderBytes = 32 << 10  // of one member, not charged to Limits.Bytes
 	maxExtents      = 1 << 20   // in one sparse map
 	maxPadding      = 16 << 20  // of zeros after the end of an archive
-	maxLeftovers    = 32 << 10  // of other bytes there: the longest record that POSIX allows
 	maxWindow       = 128 << 20 // of a zstd or xz decoder
 	maxID           = math.MaxUint32 - 1
 	noID            = math.MaxUint32 // -1, which to chown means "as it is"

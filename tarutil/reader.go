@@ -244,11 +244,7 @@ func (r *Reader) finish() error {
 	if r.summary.Members == 0 && r.summary.Excluded.Count > 0 {
 		return refuse("", "stripping %d components leaves nothing of the archive; lower --strip-components", r.opts.StripComponents)
 	}
-	if end := r.scan.ending; end.zeros < markerSize {
-		r.summary.Changed.add(".", 0, "the archive has no end marker, so members may be missing "+r.scan.where())
-	} else if end.leftovers > 0 {
-		r.summary.LeftOut.add(".", end.leftovers, fmt.Sprintf("%d bytes after the end marker, which are no member", end.leftovers))
-	}
+	r.scan.reportEnding(&r.summary)
 	return io.EOF
 }
 

@@ -298,6 +298,8 @@ class Summary:
     excluded: Report
     left_out: Report
     changed: Report
+    unmatched: Report
+    """The patterns of `exclude` and the paths of `skip` that matched nothing."""
 
 
 @dataclass(frozen=True)
