@@ -16,6 +16,25 @@ import (
 // StrandedPrefix starts the name of what was set aside because it cannot be replayed.
 const StrandedPrefix = "stranded-"
 
+// Segments returns the files in a journal's directory that may hold records. The
+// journal may be in use.
+func Segments(dir string) (paths []string, err error) {
+	entries, err := os.ReadDir(dir)
+	if err != nil && !errors.Is(err, os.ErrNotExist) {
+		return nil, err
+	}
+	for _, e := range entries {
+		info, err := e.Info()
+		if err != nil && !errors.Is(err, os.ErrNotExist) {
+			return nil, err
+		}
+		if err == nil && strings.HasSuffix(e.Name(), segmentSuffix) && info.Size() > int64(segmentHeader) {
+			paths = append(paths, filepath.Join(dir, e.Name()))
+		}
+	}
+	return paths, nil
+}
+
 // Open calls apply for each record after number after, in order, and returns
 // the journal ready for more. The payload is valid only during the call.
 //

@@ -12,7 +12,7 @@ import (
 
 // Close commits everything and releases the lease. If that fails, the journal
 // stays for the next command on the workspace to replay. Either way the Writer
-// is of no further use. ErrWriteLost alone means that it did close.
+// is of no further use. ErrWriteLost means that it did close.
 func (w *Writer) Close(ctx context.Context) error {
 	var loss error
 	err := w.closeAs(ctx, func() {
@@ -20,10 +20,10 @@ func (w *Writer) Close(ctx context.Context) error {
 			w.head.Lost, loss = nil, w.lossError()
 		}
 	})
-	if loss != nil {
-		return errors.Join(err, loss)
+	if err != nil && loss != nil {
+		return fmt.Errorf("%w; also, %s", err, loss.Error()) // ErrWriteLost would say that it had closed
 	}
-	return err
+	return cmp.Or(err, loss)
 }
 
 // closeAs is Close with a last change to the head, made under w.mu.

@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"wsfs/internal/journal"
 )
 
 const journalPrefix = "journal-"
@@ -102,6 +104,40 @@ func (l localJournals) unlock() {
 	for _, j := range l.dead {
 		j.unlock()
 	}
+}
+
+// UnstoredFiles returns the files of the workspace's current journal, if that is on
+// this host. Each is removed once the store has all of its changes. With no journal
+// files here, it costs no request.
+func (s *Store) UnstoredFiles(ctx context.Context, name string) ([]string, error) {
+	if checkStoredName("workspace", name) != nil {
+		return nil, nil
+	}
+	entries, err := os.ReadDir(s.localDir(name))
+	if err != nil && !errors.Is(err, os.ErrNotExist) {
+		return nil, err
+	}
+	files := map[string][]string{} // by journal
+	for _, e := range entries {
+		if !strings.HasPrefix(e.Name(), journalPrefix) {
+			continue
+		}
+		dir := filepath.Join(s.localDir(name), e.Name())
+		segments, err := journal.Segments(dir)
+		if err != nil {
+			return nil, err
+		} else if len(segments) > 0 {
+			files[dir] = segments
+		}
+	}
+	if len(files) == 0 {
+		return nil, nil
+	}
+	h, err := s.readStoredHead(ctx, name)
+	if err != nil {
+		return nil, err
+	}
+	return files[s.journalDir(name, h.Journal)], nil
 }
 
 // takeTurn keeps local processes from judging a workspace's journals at the same
