@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"wsfs/fs"
+	"wsfs/internal/store"
 	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/archives"
 	"wsfs/internal/volume"
@@ -58,10 +59,14 @@ func TestHistoryCostsTheSameAtAnySize(t *testing.T) {
 		hydrateMembers(t, s, "ws", true, archives.File("d0/f7", "changed"))
 		for _, step := range steps {
 			cold := newHost(t, proxy.Env)
+			// A host's first conditional write probes the endpoint, which is no cost of the step.
+			_, err := (*volume.Store)(cold).Objects().Put(t.Context(), "first/"+step.name, nil, store.Condition{Absent: true})
+			noError(t, err)
+			before := (*volume.Store)(cold).Requests()
 			proxy.ResetCounts()
 			noError(t, step.run(cold))
 			got := proxy.Count("", "")
-			t.Logf("%s of %d files: %d requests, %+v", step.name, files, got, (*volume.Store)(cold).Requests())
+			t.Logf("%s of %d files: %d requests, %+v", step.name, files, got, (*volume.Store)(cold).Requests().Sub(before))
 			if files == 100 {
 				small[step.name] = got
 			} else if want := small[step.name]; got > want+step.slack || got < want-step.slack {
