@@ -17,6 +17,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"wsfs/client"
+	"wsfs/internal/cli"
 	"wsfs/internal/image"
 	"wsfs/internal/store"
 	"wsfs/internal/volume"
@@ -64,6 +65,7 @@ func (a *app) demoCommand() *cobra.Command {
 		if err := d.host.check(); err != nil {
 			return err
 		}
+		defer cli.FinishFirst()() // its VM and files must not be left behind
 		if d.dir, err = os.MkdirTemp("", "wsfs-demo-"); err != nil {
 			return err
 		}

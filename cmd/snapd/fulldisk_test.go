@@ -9,7 +9,9 @@ import (
 
 // These scripts use up what is left of the root disk, in the working directory.
 const (
-	fillBlocks = `cat /dev/zero >> big || sync; cat /dev/zero >> big || sync`
+	// The last writes split an extent, which takes a block of those that ext4 keeps back.
+	fillBlocks = `fallocate -l 1M big; cat /dev/zero >> big || sync; cat /dev/zero >> big || sync
+		for at in 1 3 5; do dd if=/dev/zero of=big bs=64k count=1 seek=$at conv=notrunc,fsync; done`
 	// One awk is far quicker than a process for each file.
 	fillInodes = `mkdir many; awk 'BEGIN { for (;;) { f = "many/" n++; printf "" > f; close(f) } }' || test $(stat -f -c %d .) = 0`
 )

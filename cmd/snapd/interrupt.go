@@ -2,56 +2,43 @@ package main
 
 import (
 	"context"
-	"os"
-	"slices"
-	"sync"
 	"time"
+
+	"wsfs/client"
+	"wsfs/internal/cli"
 )
 
-// After SIGINT or SIGTERM, a client command waits this long for each of these.
+// Most commands have cli.DefaultStopLimit to end after SIGINT or SIGTERM. These
+// are for those that have a job or a sandbox to see to first.
 const (
-	commandGrace = 2 * time.Second  // its own work to notice
-	jobGrace     = 5 * time.Second  // a job that was sent SIGTERM
-	sandboxGrace = 30 * time.Second // the daemon, to finish making and removing a run's sandbox
+	jobGrace     = 5 * time.Second  // for a job that was sent SIGTERM
+	sandboxGrace = 30 * time.Second // for the daemon to create, or to remove, the sandbox of a run
 )
 
-// watchdog ends a client command that has been interrupted and does not return.
-// A context cannot stop a read or write of a pipe, a FIFO or a terminal.
-type watchdog struct {
-	mu    sync.Mutex
-	steps []func()
-}
-
-// beforeExit adds a step that must be over before the process ends, such as
-// restoring the terminal. Steps run newest first, while the command may be
-// anywhere, so each must be safe to run twice.
-func (w *watchdog) beforeExit(step func()) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.steps = append(w.steps, step)
-}
-
-// watch exits some time after ctx has ended. Usually the process is over by then.
-func (w *watchdog) watch(ctx context.Context) {
-	context.AfterFunc(ctx, func() {
-		time.Sleep(commandGrace)
-		w.mu.Lock()
-		for _, step := range slices.Backward(w.steps) {
-			step()
-		}
-		if len(w.steps) > 0 {
-			time.Sleep(commandGrace) // the command may have waited for the same thing
-		}
-		go progress("interrupted") // stderr may be blocked too
-		time.Sleep(commandGrace / 20)
-		os.Exit(1)
-	})
-}
-
-// outlast returns a context that ends grace after ctx does, or after this call if
-// ctx has ended already.
-func outlast(ctx context.Context, grace time.Duration) (context.Context, context.CancelFunc) {
+// finishFirst runs a request that an interrupt cancels only after sandboxGrace.
+func finishFirst(ctx context.Context, request func(context.Context) error) error {
+	defer cli.FinishFirst()()
 	longer, cancel := context.WithCancel(context.WithoutCancel(ctx))
-	context.AfterFunc(ctx, func() { time.AfterFunc(grace, cancel) })
-	return longer, cancel
+	defer cancel()
+	defer context.AfterFunc(ctx, func() { time.AfterFunc(sandboxGrace, cancel) })()
+	return request(longer)
+}
+
+// followUntil returns what follow does, but no later than ctx ends. It may leave
+// follow behind, blocked on a pipe or terminal that nobody reads.
+func followUntil(ctx context.Context, follow func() (client.Job, error)) (client.Job, error) {
+	defer cli.FinishFirst()() // the caller decides what a signal means
+	var job client.Job
+	ended := make(chan error, 1)
+	go func() {
+		var err error
+		job, err = follow()
+		ended <- err
+	}()
+	select {
+	case err := <-ended:
+		return job, err
+	case <-ctx.Done():
+		return client.Job{}, context.Cause(ctx)
+	}
 }

@@ -49,13 +49,13 @@ func (d stuckDaemon) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	<-d.end
 }
 
-// fullPipe returns the end of a pipe that takes no more.
-func fullPipe(t *testing.T) *os.File {
+// fullPipe returns a pipe that takes no more.
+func fullPipe(t *testing.T) (r, w *os.File) {
 	r, w, err := os.Pipe()
 	must(0, err)
 	t.Cleanup(func() { _, _ = r.Close(), w.Close() })
 	must(w.Write(make([]byte, must(unix.FcntlInt(w.Fd(), unix.F_GETPIPE_SZ, 0)))))
-	return w
+	return r, w
 }
 
 func TestClientCommandsEndOnSIGTERM(t *testing.T) {
@@ -92,17 +92,20 @@ func TestClientCommandsEndOnSIGTERM(t *testing.T) {
 						}
 					}
 				}
-				// Its input stalls after a few bytes, and nobody reads its output or its errors.
+				// Its input stalls after a few bytes, and nobody reads its output, or at first its errors.
 				input := must(cmd.StdinPipe())
 				must(input.Write(make([]byte, 8192)))
-				cmd.Stdout, cmd.Stderr = fullPipe(t), fullPipe(t)
+				var messages *os.File
+				_, cmd.Stdout = fullPipe(t)
+				messages, cmd.Stderr = fullPipe(t)
 				must(0, cmd.Start())
 				defer time.AfterFunc(patience, func() { _ = cmd.Process.Kill() }).Stop()
 				await(c.underWay)
 				must(0, cmd.Process.Signal(syscall.SIGTERM))
+				await(c.then)
+				must(messages.Read(make([]byte, 8192)))
 				_ = cmd.Wait() // its status is checked below
 				equal(t, "status", cmd.ProcessState.ExitCode(), 1)
-				await(c.then)
 			})
 		})
 	}

@@ -9,6 +9,7 @@ import (
 	"math"
 	"os"
 	"os/signal"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -40,10 +41,14 @@ type jobOptions struct {
 	dir     string
 	env     []string
 	timeout time.Duration
+
+	// beforeReport is called when the job has ended or been left, before a word is
+	// printed of that, since printing may block.
+	beforeReport func()
 }
 
 func jobFlags(cmd *cobra.Command) *jobOptions {
-	o := &jobOptions{cmd: cmd}
+	o := &jobOptions{cmd: cmd, beforeReport: func() {}}
 	cmd.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		if _, unknown := errors.AsType[*pflag.NotExistError](err); unknown {
 			return fmt.Errorf("%w; if it is meant for the guest's command, put -- before that", err)
@@ -115,7 +120,9 @@ func (a *app) exec(ctx context.Context, sandbox string, argv []string, o *jobOpt
 		if err != nil {
 			return a.jobFailure(err)
 		}
-		return a.interact(ctx, sandbox, job.ID, o.wayBack(sandbox, job.ID))
+		ended, err := a.lendTerminal(ctx, sandbox, job.ID)
+		o.beforeReport()
+		return a.finishTerminal(ended, err, o.wayBack(sandbox, job.ID))
 	}
 	// An interrupt is for the job, which then decides how this ends.
 	signals := make(chan os.Signal, 2)
@@ -126,28 +133,31 @@ func (a *app) exec(ctx context.Context, sandbox string, argv []string, o *jobOpt
 	}
 	ctx, leave := context.WithCancelCause(context.WithoutCancel(ctx))
 	defer leave(nil)
-	a.watchdog.beforeExit(func() { <-ctx.Done() })
 	started := make(chan string, 1)
 	go a.forwardSignals(ctx, signals, sandbox, started, leave)
 	// A closed stdout is to be an error here, not the death of this process.
 	signal.Ignore(syscall.SIGPIPE)
 
 	streams, result := a.streams()
-	streams.Started = func(job client.Job) { started <- job.ID }
+	var id atomic.Value
+	streams.Started = func(job client.Job) {
+		id.Store(job.ID)
+		started <- job.ID
+	}
 	if o.stdin {
 		streams.Stdin = os.Stdin
 	}
-	result.Job, err = a.client.Exec(ctx, sandbox, command, streams)
-	switch {
-	case err == nil:
-		return a.finish(result.Job, result)
-	case errors.Is(err, syscall.EPIPE) && !errors.Is(err, client.ErrDisconnected):
-		if a.client.Signal(ctx, sandbox, result.ID, int(syscall.SIGPIPE)) == nil {
-			return cli.ExitError(statusSignalled + syscall.SIGPIPE)
-		}
+	result.Job, err = followUntil(ctx, func() (client.Job, error) { return a.client.Exec(ctx, sandbox, command, streams) })
+	job, _ := id.Load().(string)
+	brokenPipe := errors.Is(err, syscall.EPIPE) && !errors.Is(err, client.ErrDisconnected)
+	if brokenPipe && a.client.Signal(ctx, sandbox, job, int(syscall.SIGPIPE)) == nil {
+		return cli.ExitError(statusSignalled + syscall.SIGPIPE)
 	}
-	if result.ID != "" {
-		err = fmt.Errorf("%w%s", err, o.wayBack(sandbox, result.ID))
+	if o.beforeReport(); err == nil {
+		return a.finish(result.Job, result)
+	}
+	if job != "" && client.CodeOf(err) != client.CodeNotFound {
+		err = fmt.Errorf("%w%s", err, o.wayBack(sandbox, job))
 	}
 	return a.jobFailure(err)
 }
@@ -248,7 +258,8 @@ func (a *app) attachCommand() *cobra.Command {
 			if job, err := a.client.WaitFor(ctx, args[0], args[1], 0); err != nil {
 				return a.jobFailure(err)
 			} else if job.Terminal && !job.Done {
-				return a.interact(ctx, args[0], job.ID, wayBack(args[0], job.ID))
+				ended, err := a.lendTerminal(ctx, args[0], job.ID)
+				return a.finishTerminal(ended, err, wayBack(args[0], job.ID))
 			}
 		}
 		streams, result := a.streams()

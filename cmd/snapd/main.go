@@ -20,13 +20,12 @@ import (
 type app struct {
 	root   *cobra.Command
 	client *client.Client // set for a remote command
-
-	watchdog watchdog
 }
 
 func main() {
 	a := &app{root: &cobra.Command{Use: "snapd", Short: "MicroVM sandboxes that pause into a bucket"}}
 	cobra.EnableCommandSorting = false
+	cli.Program.StopLimit = cli.DefaultStopLimit
 	a.root.AddCommand(a.serveCommand(), a.drainCommand(), a.setupCommand(), a.doctorCommand(), a.demoCommand(),
 		a.createCommand(), a.runCommand(), a.execCommand(), a.jobsCommand(), a.waitCommand(), a.attachCommand())
 	a.root.AddCommand(a.stateCommands()...)
@@ -52,7 +51,6 @@ func (a *app) remote(cmd *cobra.Command, run runFunc) *cobra.Command {
 		if a.client, err = client.New(address, client.Options{APIKey: os.Getenv("SNAPD_API_KEY")}); err != nil {
 			return cli.Usagef("%w", err)
 		}
-		a.watchdog.watch(ctx)
 		return run(ctx, args)
 	})
 }

@@ -116,49 +116,42 @@ func (a *app) runCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		return a.inNewSandbox(ctx, spec, func() error { return a.exec(ctx, spec.Name, args, job) })
+		// An interrupt must not leave a sandbox whose creation was under way.
+		err = finishFirst(ctx, func(ctx context.Context) error {
+			_, err := a.client.Create(ctx, spec)
+			if err != nil && ctx.Err() != nil {
+				return errors.Join(err, errLeftBehind(spec.Name))
+			}
+			return err
+		})
+		if err != nil {
+			return err
+		}
+		var notices []string
+		remove := sync.OnceValue(func() error {
+			return finishFirst(ctx, func(ctx context.Context) (err error) {
+				notices, err = a.removeAfterRun(ctx, spec.Name)
+				return err
+			})
+		})
+		job.beforeReport = func() { _ = remove() } // its error is returned below
+		err = a.exec(ctx, spec.Name, args, job)
+		removeErr := remove()
+		printNotices(os.Stderr, notices)
+		return cmp.Or(removeErr, err)
 	})
 }
 
-// inNewSandbox creates a sandbox, runs do, and removes the sandbox again, also
-// after an interrupt.
-func (a *app) inNewSandbox(ctx context.Context, spec client.Spec, do func() error) error {
-	leftBehind := fmt.Errorf("run `snapd rm %s`", spec.Name)
-	create := sync.OnceValue(func() error {
-		ctx, cancel := outlast(ctx, sandboxGrace)
-		defer cancel()
-		_, err := a.client.Create(ctx, spec)
-		if err != nil && ctx.Err() != nil {
-			return errors.Join(err, leftBehind)
-		}
-		return err
-	})
-	var removal client.Removal
-	remove := sync.OnceValue(func() (err error) {
-		if err := create(); err != nil {
-			return err
-		}
-		ctx, cancel := outlast(ctx, sandboxGrace)
-		defer cancel()
-		if removal, err = a.client.Delete(ctx, spec.Name, client.DeleteOptions{}); err == nil {
-			return nil
-		} else if _, gone := a.client.Sandbox(ctx, spec.Name); client.CodeOf(gone) == client.CodeNotFound {
-			return err
-		}
-		return errors.Join(err, leftBehind)
-	})
-	a.watchdog.beforeExit(func() { _ = remove() }) // reported below, if the command gets there
+func errLeftBehind(name string) error { return fmt.Errorf("run `snapd rm %s`", name) }
 
-	err := create()
+func (a *app) removeAfterRun(ctx context.Context, name string) (notices []string, err error) {
+	removal, err := a.client.Delete(ctx, name, client.DeleteOptions{})
 	if err != nil {
-		return err
+		if _, gone := a.client.Sandbox(ctx, name); client.CodeOf(gone) != client.CodeNotFound {
+			err = errors.Join(err, errLeftBehind(name))
+		}
 	}
-	if err = context.Cause(ctx); err == nil {
-		err = do()
-	}
-	removeErr := remove()
-	printNotices(os.Stderr, removal.Notices)
-	return cmp.Or(removeErr, err)
+	return removal.Notices, err
 }
 
 func (a *app) listCommand() *cobra.Command {

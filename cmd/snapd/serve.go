@@ -91,6 +91,7 @@ func (a *app) serveCommand() *cobra.Command {
 }
 
 func (a *app) serve(ctx context.Context, o serveOptions) error {
+	defer cli.FinishFirst()() // a pause takes as long as its upload
 	signals := make(chan os.Signal, 2)
 	signal.Notify(signals, os.Interrupt, syscall.SIGTERM)
 	upgrades := make(chan os.Signal, 1)

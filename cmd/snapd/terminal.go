@@ -29,9 +29,8 @@ func terminalSize() client.TerminalSize {
 	return client.TerminalSize{}
 }
 
-// interact lends our terminal to a job, and exits with that job's status.
-func (a *app) interact(ctx context.Context, sandbox, id, wayBack string) error {
-	job, err := a.lendTerminal(ctx, sandbox, id)
+// finishTerminal reports what lendTerminal has returned, and ends with the job's status.
+func (a *app) finishTerminal(job client.Job, err error, wayBack string) error {
 	if err == nil {
 		return a.finish(job, job)
 	}
@@ -43,6 +42,7 @@ func (a *app) interact(ctx context.Context, sandbox, id, wayBack string) error {
 	return a.jobFailure(fmt.Errorf("%w%s", err, wayBack))
 }
 
+// lendTerminal lends our terminal to a job, until that ends or is left.
 func (a *app) lendTerminal(ctx context.Context, sandbox, id string) (client.Job, error) {
 	// Whatever would end this process must let it restore the terminal first.
 	signal.Ignore(syscall.SIGPIPE)
@@ -75,14 +75,13 @@ func (a *app) lendTerminal(ctx context.Context, sandbox, id string) (client.Job,
 	if err != nil {
 		return client.Job{}, fmt.Errorf("put the terminal into raw mode: %w", err)
 	}
-	restore := func() { _ = term.Restore(syscall.Stdin, before) } // fails if it has hung up
-	defer restore()
-	a.watchdog.beforeExit(restore)
-	return a.client.AttachTerminal(ctx, sandbox, id, client.Streams{
+	defer func() { _ = term.Restore(syscall.Stdin, before) }() // fails if it has hung up
+	streams := client.Streams{
 		Stdin:   &escapeReader{keys: os.Stdin},
 		Stdout:  os.Stdout,
 		Dropped: func(_ string, bytes int64) { fmt.Fprintf(os.Stderr, "snapd: %d bytes were dropped here\r\n", bytes) },
-	}, sizes)
+	}
+	return followUntil(ctx, func() (client.Job, error) { return a.client.AttachTerminal(ctx, sandbox, id, streams, sizes) })
 }
 
 // escapeReader passes keys on until a line starts with "~.", as in ssh. There,
