@@ -58,22 +58,22 @@ func newPaused(t *testing.T) *paused {
 	check(t, err)
 	served := make(chan error)
 	go func() {
-		served <- device.Serve(fuseconn.MaxMessage, func(request []byte, reply func([]byte)) {
+		err := device.Serve(fuseconn.MaxMessage, func(request []byte, reply func([]byte)) {
 			p.mu.Lock()
 			defer p.mu.Unlock()
 			p.conn.Handle(request, reply)
 		}, func(context.Context) error { return nil })
+		p.conn.Close()
+		served <- errors.Join(err, device.Close()) // which an unmount may be waiting for
 	}()
 	ctx, cancel := context.WithTimeout(context.Background(), 3*time.Minute)
 	cmd := exec.CommandContext(ctx, python, "-c", interpreter, dir)
 	t.Cleanup(func() {
 		cancel()
 		_ = cmd.Wait() // it was killed
-		err := hostmount.Unmount(dir, true)
+		err := device.Unmount(dir, true)
 		device.Stop()
-		err = errors.Join(err, <-served)
-		p.conn.Close()
-		check(t, errors.Join(err, device.Close()))
+		check(t, errors.Join(err, <-served))
 	})
 	cmd.Stderr = os.Stderr
 	p.in, err = cmd.StdinPipe()
