@@ -164,8 +164,12 @@ func (m *Mount) connect(ctx context.Context, spec volume.Spec, shown *Owner, ope
 	}); err != nil {
 		return err
 	}
+	hooks := owner.Hooks{Mountpoint: m.dir, Unmount: m.unmount}
+	if keeper.From(ctx) != nil {
+		hooks.Survivor = os.Getppid()
+	}
 	// Only now, or a restore could replace the tree behind an adopted kernel's back.
-	if m.server, err = owner.Serve(m.fs, spec, owner.Hooks{Mountpoint: m.dir, Unmount: m.unmount}); err == nil {
+	if m.server, err = owner.Serve(m.fs, spec, hooks); err == nil {
 		m.conn.Control = m.server.Socket()
 	}
 	return err

@@ -69,7 +69,7 @@ func TestAMountOutlivesItsServer(t *testing.T) {
 		time.Sleep(time.Duration(r.IntN(150)+2000*min(i/25, 1)) * time.Millisecond) // a keeper gives up at 30 a minute
 		s.killServer(m)
 		if i%3 == 0 {
-			s.Try("snapshot", workspace, fmt.Sprint("s", i)) // it may get the workspace before the new server does
+			s.Try("snapshot", workspace, fmt.Sprint("s", i)) // it may reach the server that is dying
 		}
 	}
 	must(t, os.WriteFile(stop, nil, 0o644))

@@ -9,10 +9,7 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"os"
-	"path/filepath"
 	"slices"
-	"strings"
 	"syscall"
 	"time"
 
@@ -25,7 +22,8 @@ const (
 	socketSuffix = ".sock"
 	// greetingTimeout is how long a holder that is stopped can keep a caller waiting.
 	greetingTimeout = 10 * time.Second
-	// localWait is how long a command queues behind another on the same workspace.
+	// localWait is how long a command queues behind another on the same workspace,
+	// or waits for a holder that is starting or ending.
 	localWait = 30 * time.Second
 	// cancelWait is how long a caller that gives up waits to hear the outcome.
 	cancelWait = 2 * time.Second
@@ -42,20 +40,23 @@ type Client struct {
 // Dial connects to the Server at a socket.
 func Dial(ctx context.Context, socket string) (*Client, error) {
 	c := &Client{socket: socket}
-	err := inDir(socket, func(short string) (err error) {
-		c.conn, err = net.DialUnix("unix", nil, &net.UnixAddr{Name: short})
-		return err
-	})
-	if err != nil {
-		return nil, err
-	}
-	c.in = bufio.NewReader(c.conn)
 	ctx, cancel := context.WithTimeout(ctx, greetingTimeout)
 	defer cancel()
+	silent := fmt.Errorf("the process that holds the workspace does not answer on %s, and may be stopped", socket)
+	err := c.connect()
+	for p := newPatience(); errors.Is(err, syscall.EAGAIN); err = c.connect() { // its backlog is full
+		if err := p.wait(ctx, silent); err != nil {
+			return nil, err
+		}
+	}
+	if err != nil {
+		return nil, fmt.Errorf("connect to %s: %w", socket, err)
+	}
+	c.in = bufio.NewReader(c.conn)
 	stop := context.AfterFunc(ctx, c.Close)
 	var hello greeting
 	if err = readLine(c.in, &hello); !stop() {
-		err = fmt.Errorf("the process that holds the workspace does not answer on %s; is it stopped? %w", socket, ctx.Err())
+		err = fmt.Errorf("%w: %w", silent, ctx.Err())
 	} else if err == nil && hello.Version > protocolVersion {
 		err = fmt.Errorf("the process that holds the workspace was %w: upgrade this one", volume.ErrVersion)
 	}
@@ -65,6 +66,13 @@ func Dial(ctx context.Context, socket string) (*Client, error) {
 	}
 	c.Status = hello.Status
 	return c, nil
+}
+
+func (c *Client) connect() error {
+	return inDir(c.socket, func(short string) (err error) {
+		c.conn, err = net.DialUnix("unix", nil, &net.UnixAddr{Name: short})
+		return err
+	})
 }
 
 // Close ends the connection.
@@ -143,54 +151,11 @@ func (c *Client) giveUp() {
 	_ = c.conn.SetReadDeadline(time.Now().Add(cancelWait))
 }
 
-// each connects to the live Servers whose sockets start with prefix, until fn
-// returns false. The Client is fn's to close.
-func each(ctx context.Context, stateDir, prefix string, fn func(*Client) bool) (err error) {
-	entries, _ := os.ReadDir(socketDir(stateDir))
-	for _, e := range entries {
-		if !strings.HasPrefix(e.Name(), prefix) || !strings.HasSuffix(e.Name(), socketSuffix) {
-			continue
-		}
-		socket := filepath.Join(socketDir(stateDir), e.Name())
-		switch c, dialErr := Dial(ctx, socket); {
-		case errors.Is(dialErr, syscall.ECONNREFUSED):
-			_ = os.Remove(socket) // its process is dead
-		case errors.Is(dialErr, volume.ErrVersion) || errors.Is(dialErr, context.DeadlineExceeded):
-			err = dialErr
-		case dialErr == nil && !fn(c):
-			return nil
-		}
-	}
-	return err
-}
-
-// Statuses returns the Status of every workspace that a process has open with
-// this state directory. If one does not answer, it returns the rest and an error.
-func Statuses(ctx context.Context, stateDir string) (all []Status, err error) {
-	err = each(ctx, stateDir, "", func(c *Client) bool {
-		all = append(all, c.Status)
-		c.Close()
-		return true
-	})
-	return all, err
-}
-
-// findWriter returns nil if no process on this host serves the workspace.
-func findWriter(ctx context.Context, s *volume.Store, name string) (writer *Client, err error) {
-	err = each(ctx, s.Config().StateDir, socketPrefix(s, name), func(c *Client) bool {
-		if c.Status.ReadOnly || c.Status.Lost {
-			c.Close()
-		} else {
-			writer = c
-		}
-		return writer == nil
-	})
-	return writer, err
-}
-
-// Stat asks a workspace's local holder, or else the store.
+// Stat asks a workspace's local holder, or else the store. A holder that cannot be
+// reached is the Status's LastError.
 func Stat(ctx context.Context, s *volume.Store, name string) (Status, error) {
-	if c, _ := findWriter(ctx, s, name); c != nil {
+	c, unreached := dialWriter(ctx, s, name)
+	if c != nil {
 		c.Close()
 		return c.Status, nil
 	}
@@ -204,6 +169,9 @@ func Stat(ctx context.Context, s *volume.Store, name string) (Status, error) {
 	st := newStatus(s, name, h.Root.Usage)
 	if st.LastCommit = h.Committed; h.Lease != nil {
 		st.Holder, st.LeaseExpires = &h.Lease.Holder, h.Lease.Expires
+	}
+	if unreached != nil {
+		st.LastError, st.LastErrorAt = unreached.Error(), time.Now()
 	}
 	return st, nil
 }
@@ -219,13 +187,10 @@ func Settle(ctx context.Context, s *volume.Store, name string) error {
 // even of what is written through mmap.
 func WhileSettled(ctx context.Context, s *volume.Store, name string, take func() error) error {
 	for {
-		c, err := findWriter(ctx, s, name)
+		c, err := findWriterOrStore(ctx, s, name)
 		if err != nil {
 			return err
 		} else if c == nil {
-			if err := s.Replay(ctx, name); err != nil {
-				return err
-			}
 			return take()
 		}
 		var taken error
@@ -252,7 +217,7 @@ func Read(ctx context.Context, s *volume.Store, spec volume.Spec) (r *volume.Rea
 // OpHydrate makes the workspace if there is none.
 func Call(ctx context.Context, s *volume.Store, name string, req Request, body io.Reader) (Reply, error) {
 	keepsTree := slices.Contains([]Op{OpSync, OpCommit, OpSnapshot, OpRemoveSnapshot, OpPrune}, req.Op)
-	for start := time.Now(); ; {
+	for p := newPatience(); ; {
 		c, err := findWriter(ctx, s, name)
 		if err != nil {
 			return Reply{}, err
@@ -265,10 +230,11 @@ func Call(ctx context.Context, s *volume.Store, name string, req Request, body i
 		if err == nil {
 			return runAndClose(ctx, fs, req, body)
 		}
-		if !volume.BusyLocally(err) || time.Since(start) > localWait {
+		if !volume.BusyLocally(err) {
+			return Reply{}, err
+		} else if err := p.wait(ctx, err); err != nil {
 			return Reply{}, err
 		}
-		time.Sleep(20 * time.Millisecond)
 	}
 }
 

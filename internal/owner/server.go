@@ -30,6 +30,10 @@ type Hooks struct {
 	Around func(ctx context.Context, op Op, run func() error) error
 	// Unmount serves OpUnmount. It may call Stop.
 	Unmount func(ctx context.Context, force bool) error
+	// Survivor is the ID of a process that outlives this one, and with it writes that
+	// only a successor can collect: a mount's keeper, or a VM. If this process dies,
+	// callers wait for that successor, and then fail, for as long as Survivor lives.
+	Survivor int
 }
 
 // Server answers for one open workspace, or one bucket mount.
@@ -40,6 +44,9 @@ type Server struct {
 	socket   string
 	listener net.Listener
 
+	presence     *os.File // nil unless it serves a writer
+	presencePath string
+
 	ctx      context.Context
 	cancel   context.CancelCauseFunc
 	mu       sync.RWMutex // read-held by each operation that uses the filesystem
@@ -48,8 +55,8 @@ type Server struct {
 
 func socketDir(stateDir string) string { return filepath.Join(stateDir, "run") }
 
-// socketPrefix starts the name of every socket that serves one workspace. There
-// can be several: readers, and writers that have been replaced.
+// socketPrefix starts the name of every socket of one workspace's writers. There
+// can be several, since a writer that has been replaced goes on listening.
 func socketPrefix(s *volume.Store, name string) string {
 	sum := sha256.Sum256([]byte(s.ID() + "/" + s.Key(name)))
 	return fmt.Sprintf("%x-", sum[:8])
@@ -68,11 +75,24 @@ func inDir(path string, fn func(short string) error) error {
 
 // Serve starts to answer for fs, which spec names. Close the Server before fs.
 func Serve(fs *vfs.FS, spec volume.Spec, hooks Hooks) (*Server, error) {
-	return listen(fs.Store().Config().StateDir, socketPrefix(fs.Store(), spec.Workspace), &Server{
+	stateDir, prefix := fs.Store().Config().StateDir, socketPrefix(fs.Store(), spec.Workspace)
+	if fs.Writer() == nil {
+		prefix = "reader-" // so that one which is stopped holds up no command on the workspace
+	}
+	s, err := listen(stateDir, prefix, &Server{
 		hooks:  hooks,
 		status: func() Status { return workspaceStatus(fs, spec) },
 		do:     func(ctx context.Context, req Request, body io.Reader) (Reply, error) { return run(ctx, fs, req, body) },
 	})
+	if err != nil || fs.Writer() == nil {
+		return s, err
+	}
+	s.presencePath = presencePath(stateDir, prefix)
+	if s.presence, err = announce(s.presencePath, s.socket, hooks.Survivor); err != nil {
+		s.Close()
+		return nil, fmt.Errorf("note in %s that the workspace is held: %w", stateDir, err)
+	}
+	return s, nil
 }
 
 // ServeBucket starts to answer for a bucket mount, which can only be synced and unmounted.
@@ -117,9 +137,18 @@ func listen(stateDir, prefix string, s *Server) (*Server, error) {
 func (s *Server) Socket() string { return s.socket }
 
 // Stop cancels the operations under way and refuses new ones. Once it returns,
-// nothing of the Server uses the filesystem.
+// nothing of the Server uses the filesystem. Callers then read the workspace from
+// the store, as soon as its journal has been committed.
 func (s *Server) Stop() {
+	withdraw(s.presencePath, s.presence)
+	s.Leave()
+}
+
+// Leave is Stop for a holder that a successor will follow. Callers wait for that, as
+// after a crash, if there is a Hooks.Survivor.
+func (s *Server) Leave() {
 	s.cancel(volume.ErrClosed)
+	_ = s.presence.Close()  // it may be nil, or closed already
 	_ = os.Remove(s.socket) // one that stays is removed by the next caller
 	_ = s.listener.Close()
 	s.mu.Lock()
