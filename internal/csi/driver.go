@@ -62,7 +62,7 @@ func Serve(ctx context.Context, s *volume.Store, opts Options) error {
 	if opts.NodeID != "" {
 		n := &node{store: s, id: opts.NodeID, program: opts.Program}
 		pb.RegisterNodeServer(server, n)
-		background.Go(func() { n.watch(ctx, repairEvery) })
+		background.Go(func() { n.watch(ctx, repairEvery, repairLimit) })
 		defer n.syncAll()
 	}
 	background.Go(func() {

@@ -15,12 +15,14 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"wsfs/internal/store"
 	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/hosts"
 	"wsfs/internal/volume"
 )
 
-// After a reboot the plugin may well be up before the store is.
+// After a reboot the plugin may well be up before the store is, and each of the
+// store's writes may take longer than a repair's limit.
 func TestAJournalIsStoredOnceTheStoreAnswers(t *testing.T) {
 	objects := testenv.WithHooks(testenv.NewMemory())
 	s, err := volume.NewStore(objects, "id", volume.Config{StateDir: t.TempDir(), Log: slog.New(slog.DiscardHandler)})
@@ -40,17 +42,21 @@ func TestAJournalIsStoredOnceTheStoreAnswers(t *testing.T) {
 
 	const refusals = 3
 	var requests atomic.Int32
-	objects.Before(func(context.Context, testenv.Call) error {
+	const limit = 100 * time.Millisecond
+	objects.Before(func(ctx context.Context, call testenv.Call) error {
 		if requests.Add(1) <= refusals {
 			return errors.New("not yet")
 		}
-		return nil
+		for start := time.Now(); call.Op == testenv.OpPut && time.Since(start) < 2*limit; time.Sleep(time.Millisecond) {
+			store.Report(ctx, store.Moved)
+		}
+		return ctx.Err()
 	})
 	var watching sync.WaitGroup
 	defer watching.Wait()
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
-	watching.Go(func() { n.watch(ctx, time.Millisecond) })
+	watching.Go(func() { n.watch(ctx, time.Millisecond, limit) })
 	hosts.Eventually(t, "the journal to be stored, and the lease released", func() bool {
 		if requests.Load() <= refusals {
 			return false

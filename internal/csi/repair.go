@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"wsfs/fs"
+	"wsfs/internal/store"
 )
 
 const (
@@ -16,11 +17,12 @@ const (
 	volumesAtOnce = 8
 )
 
-// watch mounts again what has died, as all mounts do with the driver's container.
-func (n *node) watch(ctx context.Context, every time.Duration) {
+// watch mounts again what has died, as all mounts do with the driver's container. It
+// gives a repair up, until the next round, once the store has made no progress for limit.
+func (n *node) watch(ctx context.Context, every, limit time.Duration) {
 	for {
 		n.eachStaged("cannot repair a volume yet", func(v *staged) error {
-			ctx, cancel := context.WithTimeout(ctx, repairLimit)
+			ctx, cancel := store.WithIdleTimeout(ctx, limit, context.DeadlineExceeded)
 			defer cancel()
 			return n.repair(ctx, v)
 		})
