@@ -244,6 +244,8 @@ func TestAMountThatCannotBeAdoptedIsCleanedUp(t *testing.T) {
 	s.proxy.Set(testenv.Fault{})
 
 	m.Wait()
+	wantErrno(t, "a write that would land on the disk beneath", os.WriteFile(m.Path("new"), nil, 0o644), unix.ENOTCONN)
+	wantText(t, wantFailure(t, s.Host, "lease_lost", "unmount", m.Dir).Message, workspace+"-recovered-")
 	wantMounted(t, m.Dir, false)
 	wantText(t, m.Log(), "another writer has had the workspace", "the mount has failed")
 	var list []struct{ Name string }

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"time"
 
 	"wsfs/fs"
 	"wsfs/internal/bucketfs"
@@ -57,25 +58,59 @@ func unmountDead(ctx context.Context, dir string) error {
 	if err := hostmount.Unmount(dir, true); err != nil {
 		return err
 	}
+	var since time.Time
+	isWorkspace := !store.IsS3URL(m.Source) && !strings.Contains(m.Source, "@")
 	cfg, err := settings.Config()
-	if err == nil && !store.IsS3URL(m.Source) && !strings.Contains(m.Source, "@") {
-		err = recall(&cfg, dir)
+	if err == nil && isWorkspace {
+		since, err = recall(&cfg, dir)
 	}
 	if err != nil {
 		return notStored(m.Source, dir, err)
 	}
-	return salvage(ctx, cfg, m.Source, dir)
+	if err := salvage(ctx, cfg, m.Source, dir); err != nil || !isWorkspace || !strings.HasPrefix(m.VFSOptions, "rw") {
+		return err
+	}
+	return reportRecovered(ctx, cfg, m.Source, dir, since)
 }
 
-// recall sets the store that a mount had.
-func recall(cfg *volume.Config, dir string) error {
+// recall sets the store that a mount had, and returns when its last server started.
+func recall(cfg *volume.Config, dir string) (since time.Time, err error) {
+	path := recordPath(cfg.StateDir, dir)
+	info, err := os.Stat(path)
+	if err != nil {
+		return since, err
+	}
 	var record mountRecord
-	data, err := os.ReadFile(recordPath(cfg.StateDir, dir))
+	data, err := os.ReadFile(path)
 	if err == nil {
 		err = volume.DecodeVersioned(data, &record)
 	}
 	cfg.Store, cfg.Namespace = record.Store, record.Namespace
-	return err
+	return info.ModTime(), err
+}
+
+// reportRecovered fails if changes to a workspace have gone to a recovery workspace
+// since a time. The keeper, or any command, may have put a dead mount's there.
+func reportRecovered(ctx context.Context, cfg volume.Config, workspace, dir string, since time.Time) error {
+	s, err := volume.OpenStore(ctx, cfg)
+	var heads []*volume.Head
+	if err == nil {
+		defer s.Close()
+		heads, err = s.Heads(ctx, nil)
+	}
+	if err != nil {
+		return fmt.Errorf("%s is unmounted; run `wsfs list` to see whether its last changes are in a recovery workspace: %w", dir, err)
+	}
+	var names []string
+	for _, h := range heads {
+		if h.State == volume.Live && h.Recovered && h.Origin == workspace && h.Created.After(since) {
+			names = append(names, h.Name)
+		}
+	}
+	if len(names) > 0 {
+		return fmt.Errorf("%s is unmounted, but %w; what was not committed is in workspace %s", dir, volume.ErrLeaseLost, strings.Join(names, " or "))
+	}
+	return nil
 }
 
 // salvage stores the journal of a mount whose server has died. For a bucket mount
@@ -83,7 +118,7 @@ func recall(cfg *volume.Config, dir string) error {
 func salvage(ctx context.Context, cfg volume.Config, source, dir string) error {
 	if store.IsS3URL(source) {
 		if left := bucketfs.Abandoned(cfg.StateDir, dir); len(left) > 0 {
-			return fmt.Errorf("%s is unmounted, but:\n%s", dir, strings.Join(left, "\n"))
+			return fmt.Errorf("the mount on %s has ended, and:\n%s", dir, strings.Join(left, "\n"))
 		}
 		return nil
 	}
@@ -104,6 +139,6 @@ func salvage(ctx context.Context, cfg volume.Config, source, dir string) error {
 }
 
 func notStored(source, dir string, cause error) error {
-	return fmt.Errorf("%s is unmounted, but the journal of its dead process is not in the store yet. "+
+	return fmt.Errorf("the mount on %s has ended, but the journal of its dead process is not in the store yet. "+
 		"Run `wsfs status %s` with the mount's store and state directory to store it: %w", dir, source, cause)
 }

@@ -46,8 +46,10 @@ func keep(ctx context.Context, cfg volume.Config, source, dir string, reports *o
 		return err
 	}
 	defer cli.FinishFirst()() // each server has its own limit
+	restarted := false
 	outcome, err := keeper.Run(ctx, cfg.Log, hostmount.Deliver(fuseconn.MaxMessage), func(cmd *exec.Cmd, first bool) func() {
-		if !first {
+		restarted = !first
+		if restarted {
 			cmd.Env = append(cmd.Env, successorVariable+"="+string(paths))
 		} else if reports != nil {
 			cmd.ExtraFiles = append(cmd.ExtraFiles, reports)
@@ -58,8 +60,11 @@ func keep(ctx context.Context, cfg volume.Config, source, dir string, reports *o
 		}
 	})
 	if outcome.Unclean {
-		cfg.Log.Error("the mount has failed; removing it, and storing what it had acknowledged", "mountpoint", dir)
-		err = errors.Join(err, clearFailed(context.WithoutCancel(ctx), cfg, source, dir))
+		cfg.Log.Error("the mount has failed; storing what it had acknowledged", "mountpoint", dir)
+		// A mount that programs may be using stays, dead, until someone unmounts it.
+		// They would otherwise go on writing, unaware, to the disk beneath it.
+		remove := !restarted || ctx.Err() != nil
+		err = errors.Join(err, clearFailed(context.WithoutCancel(ctx), cfg, source, dir, remove))
 	}
 	if err == nil && outcome.Status != 0 {
 		return cli.ExitError(outcome.Status) // the server has said why
@@ -84,9 +89,9 @@ func anchorVariables() error {
 }
 
 // clearFailed follows a server that died, perhaps after it had unmounted.
-func clearFailed(ctx context.Context, cfg volume.Config, source, dir string) error {
+func clearFailed(ctx context.Context, cfg volume.Config, source, dir string, remove bool) error {
 	dir, err := hostmount.Canonical(dir)
-	if ours, _ := hostmount.IsMount(dir); ours && hostmount.Dead(dir) {
+	if ours, _ := hostmount.IsMount(dir); remove && ours && hostmount.Dead(dir) {
 		err = hostmount.Unmount(dir, true)
 	}
 	return errors.Join(err, salvage(ctx, cfg, source, dir))

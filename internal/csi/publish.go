@@ -80,7 +80,7 @@ func (v *staged) bind(target string) error {
 	if err != nil {
 		return fmt.Errorf("bind %s, which needs Linux 5.12 and the capability SYS_ADMIN: %w", v.Path, err)
 	}
-	// A mount that fails is removed by its keeper, at any moment.
+	// The mount may die or be removed at any moment.
 	var st unix.Statfs_t
 	if err := unix.Fstatfs(tree, &st); err != nil || st.Type != unix.FUSE_SUPER_MAGIC {
 		return status.Errorf(codes.Unavailable, "the mount of volume %s on %s has ended: try again", v.Volume, v.Path)
