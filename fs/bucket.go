@@ -154,7 +154,7 @@ func (m *BucketMount) serve(adopted bool) {
 			} else {
 				m.conn.Handle(request, reply)
 			}
-		}, m.conn.Sync)
+		}, m.syncfs)
 		m.end()
 		served <- err
 	}()
@@ -168,6 +168,15 @@ func (m *BucketMount) serve(adopted bool) {
 	m.device.Stop()
 	m.err = errors.Join(err, <-served, m.release())
 	close(m.done)
+}
+
+// syncfs uploads open files only if asked by name. Somebody's sync(1) must not put a
+// half-written file in the place of a good object.
+func (m *BucketMount) syncfs(ctx context.Context, named bool) error {
+	if named {
+		return m.conn.Sync(ctx)
+	}
+	return m.conn.SyncClosed(ctx)
 }
 
 func (m *BucketMount) end() {

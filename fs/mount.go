@@ -176,12 +176,24 @@ func (m *Mount) connect(ctx context.Context, spec volume.Spec, shown *Owner, ope
 }
 
 func (m *Mount) serve() {
-	m.err = errors.Join(m.device.Serve(fuseconn.MaxMessage, m.conn.Handle, m.commit), m.release())
+	m.err = errors.Join(m.device.Serve(fuseconn.MaxMessage, m.conn.Handle, m.syncfs), m.release())
 	close(m.done)
 }
 
-// commit waits for the store. Unlike Sync it leaves the report of a lost write
-// for a caller who will see it, which sync(1) does not.
+// syncfs waits for the store even with FsyncLocal. Like fsync it reports a lost
+// write once, but not to sync(2), where nobody would see that.
+func (m *Mount) syncfs(ctx context.Context, named bool) error {
+	switch w := m.fs.Writer(); {
+	case w == nil:
+		return nil
+	case named:
+		return w.Fsync(ctx, false)
+	default:
+		return w.AwaitStored(ctx)
+	}
+}
+
+// commit waits for the store, and leaves the report of a lost write to Close.
 func (m *Mount) commit(ctx context.Context) error {
 	if w := m.fs.Writer(); w != nil {
 		return w.Commit(ctx)

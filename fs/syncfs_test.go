@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"wsfs/internal/hostmount"
 	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/hosts"
 )
@@ -160,6 +161,46 @@ func TestSyncfsAndUmountWaitForABucket(t *testing.T) {
 		t.Errorf("after umount the object has %q", got)
 	}
 	awaitNoLoopDevice(t, dir)
+}
+
+// A server in a PID namespace cannot see what this test calls, and must take it for
+// a sync(1) of the whole machine, which the test cannot run beside others.
+func TestSyncOfTheMachineLeavesOpenFilesOfABucketAlone(t *testing.T) {
+	t.Parallel()
+	requireSyncfs(t)
+	s, dir := &bucketSite{site: newProxiedSite(t)}, t.TempDir()
+	s.m = &hosts.Mount{Dir: dir}
+	s.put("file", []byte("good"))
+	cmd := s.Program("unshare", "--pid", "--kill-child", testenv.Binary(t, "wsfs"), "mount", s.env.URL("data"), dir, "--foreground")
+	done := start(t, cmd)
+	t.Cleanup(func() {
+		_ = cmd.Process.Kill() // it may have ended
+		<-done
+		must(t, hostmount.Unmount(dir, true))
+	})
+	hosts.Eventually(t, "the mount", func() bool { return unix.Access(dir+"/file", unix.F_OK) == nil })
+	s.halfWrite("file")
+	s.Shell("/", "sync -f "+dir)
+	s.wantObject("file", "good")
+}
+
+func TestSyncfsReportsALostWriteAndRestoreLeavesTheReport(t *testing.T) {
+	t.Parallel()
+	requireSyncfs(t)
+	s := newProxiedSite(t)
+	m := s.Mount(workspace)
+	data := noise(1, mib)
+	writeFile(t, m.Path("victim"), data)
+	s.Run("snapshot", workspace, "before")
+	m.Unmount()
+	s.damage(data[500*kib:][:32])
+
+	h := s.elsewhere()
+	m = h.Mount(workspace)
+	h.Shell(m.Dir, "printf new | dd of=victim bs=1K seek=500 conv=notrunc")
+	hosts.Eventually(t, "the commit", func() bool { return strings.Contains(m.Log(), "a write is lost") })
+	wantText(t, h.Shell(m.Dir, "! LC_ALL=C sync -f . 2>&1"), "Input/output error")
+	wantText(t, h.Try("restore", workspace+"@before").Stderr+h.Try("sync", m.Dir).Stderr, "a write is lost")
 }
 
 // The last process of a namespace unmounts as it exits. If that is the server or

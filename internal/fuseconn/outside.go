@@ -30,7 +30,7 @@ func (c *Conn) Suspend(ctx context.Context) (func(context.Context, volume.Root, 
 			return fmt.Errorf("the tree was replaced, but programs on the mount may still see parts of the old one; mount it again: %w", err)
 		}
 		// No journal has the new tree. The caller syncs too, and reports a failure.
-		if before == after || c.fs.Sync(ctx) == nil {
+		if before == after || c.fs.Writer().AwaitStored(ctx) == nil {
 			c.ledger.Set(spaceFacts, factReplacing, 0)
 		}
 		return nil

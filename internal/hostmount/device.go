@@ -1,7 +1,6 @@
 package hostmount
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -101,9 +100,8 @@ func (d *Device) raiseLimits() {
 }
 
 // Serve passes requests of up to maxMessage bytes to handle, one at a time,
-// until the mount is gone or Stop is called. It answers each syncfs by calling
-// store, which returns once every change so far is stored.
-func (d *Device) Serve(maxMessage int, handle func(request []byte, reply func([]byte)), store func(context.Context) error) error {
+// until the mount is gone or Stop is called. It answers sync and syncfs by calling store.
+func (d *Device) Serve(maxMessage int, handle func(request []byte, reply func([]byte)), store StoreFunc) error {
 	syncs := newSyncer(store)
 	defer syncs.close()
 	return d.serve(maxMessage, func(request []byte, reply func([]byte)) {

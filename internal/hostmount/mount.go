@@ -180,4 +180,3 @@ func runHelper(cmd *exec.Cmd) error {
 	}
 	return nil
 }
-
