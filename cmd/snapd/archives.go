@@ -52,6 +52,9 @@ func (a *app) persistCommand() *cobra.Command {
 }
 
 func (a *app) persist(ctx context.Context, from client.Tree, archive string, opts client.PersistOptions) (summary tarutil.Summary, err error) {
+	if archive, err = cli.Destination(archive); err != nil {
+		return summary, err
+	}
 	if store.IsS3URL(archive) {
 		return a.client.PersistTo(ctx, from, archive, opts)
 	}
@@ -101,6 +104,10 @@ func (a *app) hydrateCommand() *cobra.Command {
 func (a *app) hydrate(ctx context.Context, into client.Tree, archive string, opts client.HydrateOptions) (client.Hydrated, error) {
 	if store.IsS3URL(archive) {
 		return a.client.HydrateFrom(ctx, into, archive, opts)
+	}
+	archive, err := cli.Source(archive)
+	if err != nil {
+		return client.Hydrated{}, err
 	}
 	src, size, err := location.Open(ctx, archive, store.Config{})
 	if err != nil {

@@ -33,9 +33,13 @@ func persistCommand() *cobra.Command {
 		Long:  "Write a workspace to a tarball, as of one point in time." + archiveHelp,
 		Args:  cobra.ExactArgs(2),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			return writeArchive(cmd, args[1], &opts.WriteOptions, func(dst *destination, bar *cli.Progress) (tarutil.Summary, error) {
+			archive, err := cli.Destination(args[1])
+			if err != nil {
+				return err
+			}
+			return writeArchive(cmd, archive, &opts.WriteOptions, func(dst *destination, bar *cli.Progress) (tarutil.Summary, error) {
 				if plainDir {
-					return persistDir(cmd, dst, bar, args[0], args[1], opts.WriteOptions)
+					return persistDir(cmd, dst, bar, args[0], archive, opts.WriteOptions)
 				}
 				s, err := settings.Open(cmd)
 				if err != nil {
@@ -123,7 +127,11 @@ func within(dir, archive string) (string, bool) {
 }
 
 func persistDir(cmd *cobra.Command, dst *destination, bar *cli.Progress, dir, archive string, opts tarutil.WriteOptions) (tarutil.Summary, error) {
-	if err := dst.open(); err != nil {
+	dir, err := cli.Source(dir)
+	if err == nil {
+		err = dst.open()
+	}
+	if err != nil {
 		return tarutil.Summary{}, err
 	}
 	if abs, err := filepath.Abs(dir); err == nil {
@@ -151,6 +159,9 @@ type statter interface{ Stat() (os.FileInfo, error) }
 func readArchive[T any](cmd *cobra.Command, name string, opts tarutil.ReadOptions, read func(io.Reader) (T, error)) (result T, err error) {
 	cfg, err := settings.Config()
 	if err != nil {
+		return result, err
+	}
+	if name, err = cli.Source(name); err != nil {
 		return result, err
 	}
 	probe, err := tarutil.NewReader(cmd.Context(), strings.NewReader(""), opts)
@@ -215,6 +226,11 @@ func hydrateCommand() *cobra.Command {
 }
 
 func hydrateDir(cmd *cobra.Command, dir, archive string, opts snapshot.HydrateOptions) error {
+	dir, dirErr := cli.Destination(dir)
+	archive, err := cli.Source(archive)
+	if err := cmp.Or(dirErr, err); err != nil {
+		return err
+	}
 	if _, inside := within(dir, archive); inside && !opts.Merge {
 		return cli.Usagef("%s lies inside %s, whose content would be replaced: move it out, or use --merge", archive, dir)
 	}

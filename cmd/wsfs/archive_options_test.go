@@ -68,3 +68,18 @@ func TestExcludeFrom(t *testing.T) {
 	expectIn(t, fails(t, h, 2, "invalid_argument", "persist", "ws", out, "--exclude-from", tempFile(t, []byte("a\n./b\n"))).Message, "line 2")
 	fails(t, h, 2, "invalid_argument", "persist", "ws", out, "--exclude-from", file+".absent")
 }
+
+func TestMistypedPlacesAreNotCreated(t *testing.T) {
+	h, home := hosts.New(t, testenv.Dir(t)), t.TempDir()
+	h.Vars = append(h.Vars, "HOME="+home)
+	check(t, os.WriteFile(home+"/ignore", []byte("*.log\n"), 0o644))
+	archive := tarOf(t, "a.log", "", "b", "")
+	h.Run("hydrate", "--dir", "~/tree", archive)
+	h.Run("persist", "--dir", "~/tree", "~/out.tar", "--exclude-from=~/ignore")
+	expectIn(t, h.Run("validate", "~/out.tar"), "1 file")
+	for name, cause := range map[string]string{home + "/out.tar ": "ends with a space", "s3:/bucket/key": "s3://BUCKET/KEY", home + "/out.tar\r": "carriage return"} {
+		expectIn(t, fails(t, h, 2, "invalid_argument", "persist", "--dir", home+"/tree", name).Message, cause)
+		expectIn(t, fails(t, h, 2, "invalid_argument", "hydrate", "--dir", name, archive).Message, cause)
+	}
+	expect(t, "names", h.Shell(home, "ls"), "ignore\nout.tar\ntree\n")
+}

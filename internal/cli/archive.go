@@ -7,8 +7,30 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"wsfs/internal/store"
 	"wsfs/tarutil"
 )
+
+// Source returns the archive, file or directory that an argument names, with a
+// leading ~ expanded.
+func Source(arg string) (string, error) {
+	name, err := store.ExpandHome(arg)
+	if err != nil {
+		return "", Usagef("%q %w", arg, err)
+	}
+	return name, nil
+}
+
+// Destination is Source for what a command creates if it is missing, where a slip
+// in the name would go unnoticed.
+func Destination(arg string) (string, error) {
+	if cause := store.Mistyped(arg); cause != "" {
+		if _, err := os.Lstat(arg); err != nil {
+			return "", Usagef("the destination %s", cause)
+		}
+	}
+	return Source(arg)
+}
 
 func limitFlags(flags *pflag.FlagSet, l *tarutil.Limits) {
 	*l = tarutil.DefaultLimits()
@@ -51,7 +73,9 @@ type patternFile []string
 func (p *patternFile) Set(name string) (err error) {
 	file := os.Stdin
 	if name != "-" {
-		if file, err = os.Open(name); err != nil {
+		if name, err = Source(name); err != nil {
+			return err
+		} else if file, err = os.Open(name); err != nil {
 			return err
 		}
 		defer file.Close()
