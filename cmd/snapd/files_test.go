@@ -81,7 +81,7 @@ func TestFiles(t *testing.T) {
 	env := testenv.S3(t)
 	proxy := env.Proxy(t)
 	shared := newDaemon(t, proxy.Env)
-	shared.create("box", "--mount", env.URL("data")+":/mnt/data", "--mount", env.URL("fixed")+":/mnt/fixed:ro")
+	shared.create("box", "--workspace", "work", "--mount", env.URL("data")+":/mnt/data", "--mount", env.URL("fixed")+":/mnt/fixed:ro")
 	shared.sh("box", "mkdir -p /etc /tmp; echo app:x:1000:1000::/home/app:/bin/sh >> /etc/passwd; echo team:x:2000:app >> /etc/group")
 	run := func(name string, test func(*testing.T, *daemon, guestFiles)) {
 		t.Run(name, func(t *testing.T) { test(t, shared.in(t), shared.in(t).files("box", "")) })
@@ -202,6 +202,14 @@ func TestFiles(t *testing.T) {
 		equal(t, "after a failed upload", f.text("/mnt/data/f"), "old\n")
 		must(0, f.put("/mnt/data/f", "new"))
 		equal(t, "the object", object(t, env, "data/f")+objects(t, env, "data"), "newdata/f")
+	})
+
+	run("a write returns once the store has it", func(t *testing.T, d *daemon, f guestFiles) {
+		must(0, f.put("stored", "file"))
+		equal(t, "the file", d.storedFile("work", "stored"), "file")
+		must(f.Unpack(t.Context(), bytes.NewReader(tarOf(map[string]string{"stored": "tree"})), ".", "."))
+		equal(t, "the tree", d.storedFile("work", "stored"), "tree")
+		must(0, f.Remove(t.Context(), "stored"))
 	})
 
 	run("cp", testCopy)

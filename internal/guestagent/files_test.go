@@ -8,9 +8,12 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync"
 	"testing"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"wsfs/internal/guestlink"
 	"wsfs/internal/guestproto"
@@ -80,4 +83,23 @@ func FuzzResolve(f *testing.F) {
 			t.Fatalf("got %q, %v; want %q", got, err, want)
 		}
 	})
+}
+
+func TestAFailedOverwriteSaysWhatItLeaves(t *testing.T) {
+	// A file that cannot shrink takes the new bytes, and keeps the rest of the old.
+	fd, err := unix.MemfdCreate("old", unix.MFD_ALLOW_SEALING)
+	if err != nil {
+		t.Fatal(err)
+	}
+	file := os.NewFile(uintptr(fd), "old")
+	defer file.Close()
+	_, err = file.WriteString("the old content")
+	if _, sealErr := unix.FcntlInt(file.Fd(), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK); err != nil || sealErr != nil {
+		t.Fatal(err, sealErr)
+	}
+	call := guestproto.FileCall{Op: guestproto.FileWrite, Path: []byte(fdPath(file))}
+	got := fileFailure(call, overwrite(strings.NewReader("new"), fdPath(file), call))
+	if got.Code != guestproto.CodePermission || !strings.Contains(got.Message, "a mixture of its old and new content") {
+		t.Fatalf("got %+v", got)
+	}
 }

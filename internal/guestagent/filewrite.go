@@ -145,11 +145,15 @@ func overwrite(src io.Reader, name string, c guestproto.FileCall) error {
 	if err := unix.Fallocate(fd, unix.FALLOC_FL_KEEP_SIZE, 0, size); errors.Is(err, unix.ENOSPC) {
 		return err
 	}
-	if _, err = io.CopyBuffer(struct{ io.Writer }{file}, io.NewSectionReader(spool, 0, size), make([]byte, guestproto.PipeChunk)); err == nil && stat.Size > size {
+	written, err := io.CopyBuffer(struct{ io.Writer }{file}, io.NewSectionReader(spool, 0, size), make([]byte, guestproto.PipeChunk))
+	if err == nil && stat.Size > size {
 		err = file.Truncate(size)
 	}
 	if err == nil {
 		err = file.Close()
+	}
+	if errno, ok := errors.AsType[unix.Errno](err); ok && written > 0 {
+		return fmt.Errorf("%w; the file may now hold a mixture of its old and new content", errno)
 	}
 	if err == nil && c.ModTime != nil {
 		_ = os.Chtimes(name, time.Time{}, modTimeOf(c)) // only its owner may, and the reply has the time

@@ -6,6 +6,7 @@ import (
 	"encoding/base64"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"path"
 	"strings"
@@ -76,9 +77,30 @@ func (f Files) call(ctx context.Context, name string, call guestlink.FileCall) e
 		err := v.guest.CallFile(ctx, call)
 		if refused, ok := errors.AsType[*guestproto.Error](err); ok && fileCodes[refused.Code] != "" {
 			return failure(fileCodes[refused.Code], "%s", refused.Message)
+		} else if err == nil && r.ModeInUse == client.FUSE && mayHaveWritten(call, r.root()) {
+			return v.awaitWorkspace(ctx)
 		}
 		return err
 	})
+}
+
+// mayHaveWritten reports whether a finished call may have written files beneath dir.
+// Only a single file's path comes back with its symlinks resolved.
+func mayHaveWritten(call guestlink.FileCall, dir string) bool {
+	if info, ok := call.Result.(*guestproto.FileInfo); ok && call.Op == guestproto.FileWrite {
+		return strings.HasPrefix(string(info.Path), dir+"/")
+	}
+	return call.Op == guestproto.FileUnpack
+}
+
+// awaitWorkspace returns once the store has all that the guest has written to its workspace.
+func (v *vm) awaitWorkspace(ctx context.Context) error {
+	if w := v.workspace.writer(); w != nil {
+		if err := w.AwaitStored(ctx); err != nil {
+			return fmt.Errorf("the sandbox has the files, but the store does not yet have its workspace: %w", err)
+		}
+	}
+	return nil
 }
 
 // frozen reports whether the jobs are frozen or being thawed, without waiting.
