@@ -62,7 +62,7 @@ func newPaused(t *testing.T) *paused {
 			p.mu.Lock()
 			defer p.mu.Unlock()
 			p.conn.Handle(request, reply)
-		}, func(context.Context) error { return nil })
+		}, func(context.Context, bool) error { return nil })
 		p.conn.Close()
 		served <- errors.Join(err, device.Close()) // which an unmount may be waiting for
 	}()
