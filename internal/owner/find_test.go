@@ -161,6 +161,7 @@ func TestDeadHolderIsAwaitedWhileItsVMLives(t *testing.T) {
 	defer vm.Process.Kill() //nolint:errcheck // it may have been already
 	h := hold(t, Hooks{Survivor: vm.Process.Pid})
 	h.server.Leave()
+	h.server.Close()
 	h.fs.Writer().Abandon()
 	h.allowPuts()
 	h.wantRefusal("lives on")

@@ -61,7 +61,7 @@ func announce(path, socket string, survivor int) (*os.File, error) {
 	return f, nil
 }
 
-// withdraw removes a presence, unless a writer that took over has replaced it.
+// withdraw removes a presence, unless ours is closed or a writer that took over has replaced it.
 func withdraw(path string, ours *os.File) {
 	mine, _ := ours.Stat()
 	if there, _ := os.Stat(path); os.SameFile(mine, there) {

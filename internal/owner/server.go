@@ -145,7 +145,7 @@ func (s *Server) Stop() {
 }
 
 // Leave is Stop for a holder that a successor will follow. Callers wait for that, as
-// after a crash, if there is a Hooks.Survivor.
+// after a crash, if there is a Hooks.Survivor. A later Stop or Close does not end that.
 func (s *Server) Leave() {
 	s.cancel(volume.ErrClosed)
 	_ = s.presence.Close()  // it may be nil, or closed already
