@@ -109,7 +109,7 @@ type Sandbox struct {
 	Labels        map[string]string `json:"labels,omitempty"`
 	EnvNames      []string          `json:"env_names,omitempty" doc:"The names of the variables that it was created with; never their values"`
 	Cold          bool              `json:"cold,omitempty" doc:"It was booted, rather than started from the image's template"`
-	Notices       []string          `json:"notices,omitempty" doc:"What was lost, or kept in another place. The reply to a change of state has those since the previous change; otherwise these are the last 32, each after its time."`
+	Notices       []string          `json:"notices,omitempty" doc:"What was lost, or kept in another place. The reply to a change of state has those that no reply has carried yet; otherwise these are the last 32, each after its time."`
 	Created       time.Time         `json:"created"`
 	Changed       time.Time         `json:"changed" doc:"When its state was last recorded anew"`
 	RanSeconds    float64           `json:"ran_seconds" doc:"Its running time, as last recorded"`

@@ -33,7 +33,7 @@ func TestPauseAndStopReportALostWrite(t *testing.T) {
 	equal(t, "state", d.state("box"), client.Paused)
 	contains(t, d.snapd("status", "box"), "a write is lost")
 
-	d.snapd("resume", "box")
+	contains(t, d.snapd("resume", "box"), "notice: ", "a write is lost") // as after a pause that nobody asked for
 	d.sh("box", "printf new | dd of=victim bs=1k seek=600 conv=notrunc")
 	contains(t, d.fails(1, "stop", "box"), "is stopped, but", "a write is lost")
 	equal(t, "state", d.state("box"), client.Stopped)

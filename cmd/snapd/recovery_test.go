@@ -60,6 +60,7 @@ func TestTheNewestDiskIsNeverThrownAway(t *testing.T) {
 	start(a, "box")
 	equal(t, "after a restart of the host", a.sh("box", "cat /root/log file"), "host\nbridged\n")
 
+	must(0, os.WriteFile(a.vmFiles("run")[0], nil, 0o600))
 	reboot(a, "guest")
 	equal(t, "where it starts while only its host has the disk", start(b, "box").Host, "a")
 
@@ -199,8 +200,8 @@ func TestWhatAnEndedVMLeftIsKept(t *testing.T) {
 		"the host has restarted":   {"earlier box " + run, running(-time.Hour), id},
 		"the host has a new name":  {boot + " box " + run, running(time.Hour), id},
 		"the mark is damaged":      {"\x00\x00", running(-time.Hour), id},
-		"it was started elsewhere": {boot + " box " + run, `"id":"` + id + `","state":"paused","saved":"there","left_behind":[{"id":"` + run + `"}]`, run},
-		"it was paused here":       {boot + " box " + run, `"id":"` + id + `","state":"paused","saved":"later"`, ""},
+		"it was started elsewhere": {boot + " box " + run, `"id":"` + id + `","state":"paused","saved":"there"`, run},
+		"it was paused here":       {boot + " box " + run, `"id":"` + id + `","state":"paused","saved":"here"`, ""},
 		"it was removed":           {boot + " box " + run, `"state":"removed"`, ""},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -216,7 +217,7 @@ func TestWhatAnEndedVMLeftIsKept(t *testing.T) {
 			dir := filepath.Join(s.stateDir, "vms", volumes.ID(), "default", id)
 			must(0, os.MkdirAll(dir+"/mount0", 0o700))
 			for name, text := range map[string]string{
-				"../daemon": "HOME", "run": c.mark, "disk.ext4": "newest", "image.ext4": "image",
+				"../daemon": "HOME", "run": c.mark, "disk.ext4": "newest", "image.ext4": "image", "vm.json": `{"id":"here"}`,
 				"mount0/1": "half", "mount0/1.url": "s3://no-such-bucket/half",
 			} {
 				must(0, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600))
@@ -225,7 +226,8 @@ func TestWhatAnEndedVMLeftIsKept(t *testing.T) {
 			s.serve()
 			newShell(t, s.env).wsfs("cat", "work", "uncommitted")
 			eventually(t, "the directory is cleared", func() bool { return len(s.vmFiles("*")) == 0 })
-			equal(t, "half-written files that are kept", len(must(filepath.Glob(s.stateDir+"/unpublished/box-*/1"))), 1)
+			kept := must(filepath.Glob(s.stateDir + "/unpublished/box-*/1"))
+			equal(t, "the half-written file is kept, unless the pause has stored it", len(kept) == 1, name != "it was paused here")
 			if c.diskIn != "" {
 				equal(t, "the stored disk", s.storedFile(volume.InternalName("vm", c.diskIn), "disk.ext4"), "newest")
 			} else {

@@ -57,7 +57,7 @@ func (s *server) sandboxRoutes() {
 		verb, summary string
 		do            func(context.Context, string) (client.Sandbox, error)
 	}{
-		{"pause", "Move a sandbox, with its memory and disks, into the store", m.Hold},
+		{"pause", "Move a sandbox, with its memory and disks, into the store", m.Pause},
 		{"resume", "Continue a paused sandbox on this daemon", m.Resume},
 		{"resume-cold", "Give up a paused sandbox's memory, and boot it on its disks and workspace", m.ResumeCold},
 		{"kill", "Stop a sandbox without waiting for its guest, and keep what the host has", m.Kill},

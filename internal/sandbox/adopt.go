@@ -3,6 +3,7 @@ package sandbox
 import (
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"os"
 	"path/filepath"
@@ -57,7 +58,6 @@ func (v *vm) takeOver(ctx context.Context, monitor *vmm.Process) error {
 	} else if err != nil {
 		monitor.Kill()
 		v.forfeit(ctx, "its VM could not be adopted after its daemon ended: "+v.explain(err).Error())
-		v.m.storeJournal(ctx, r)
 		return err
 	}
 	v.workspace.dropPins(ctx)
@@ -74,9 +74,7 @@ func (v *vm) takeOver(ctx context.Context, monitor *vmm.Process) error {
 
 // rejoin serves a guest again, and undoes whatever the dead daemon had begun.
 func (v *vm) rejoin(ctx context.Context, r record, monitor *vmm.Process) error {
-	if err := v.m.awaitRoom(); err != nil {
-		return err
-	} else if err := v.regainWorkspace(ctx, r); err != nil {
+	if err := v.regainWorkspace(ctx, r); err != nil {
 		return err
 	} else if err := v.dropManifest(); err != nil {
 		return err
@@ -178,4 +176,13 @@ func (m *Manager) Leave(ctx context.Context) {
 // directory here. Its lease may have run out, as long as nobody has taken it.
 func (m *Manager) adoptable(r record, id string) bool {
 	return r.ID == id && r.State == client.Running && r.Lease != nil && m.local.hasNewestDisks(r)
+}
+
+// canAdopt returns why an adoption would fail for now, though the VM is sound.
+func (m *Manager) canAdopt(r record) error {
+	// One failed probe of KVM can change the driver, and must not cost every VM.
+	if ours := m.host.driver.Platform().Driver; r.Platform.Driver != ours {
+		return fmt.Errorf("it runs on %s, and this daemon uses %s; start the daemon with --driver %[1]s", r.Platform.Driver, ours)
+	}
+	return m.needRoom()
 }

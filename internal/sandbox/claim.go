@@ -53,7 +53,7 @@ func (m *Manager) claim(ctx context.Context, r record, change func(*record)) (*c
 		return nil, refusal(r)
 	} else if r.State == removed && m.Draining() {
 		return nil, errDraining // it was admitted before the drain began
-	} else if err := m.setAsideLeftDisks(r); err != nil {
+	} else if err := m.setAsideLeftDisks(ctx, r); err != nil {
 		return nil, err
 	}
 	c := &claim{m: m, token: newID(), rec: r, done: make(chan struct{}), news: make(chan struct{}, 1)}

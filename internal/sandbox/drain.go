@@ -122,23 +122,3 @@ func awaitHandOver(ctx context.Context, r record, err error) bool {
 		return false
 	}
 }
-
-// Hold is Pause that also keeps a moving sandbox from going on by itself.
-func (m *Manager) Hold(ctx context.Context, name string) (client.Sandbox, error) {
-	if s, err := m.Pause(ctx, name); err != nil || !s.Moving {
-		return s, err
-	}
-	return m.transition(ctx, name, func(ctx context.Context, r record, v *vm) error {
-		switch {
-		case v != nil:
-			return v.pause(ctx)
-		case r.State != client.Paused || r.Lease != nil:
-			return refusal(r)
-		}
-		c, err := m.claim(ctx, r, func(*record) {})
-		if err != nil {
-			return err
-		}
-		return c.release(ctx, func(r *record) { r.Moving = false })
-	})
-}

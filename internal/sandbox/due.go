@@ -127,6 +127,9 @@ func (m *Manager) followNote(ctx context.Context, key, name string, due time.Tim
 // actOnNote leaves the note of a sandbox that it resumes to the next look.
 func (m *Manager) actOnNote(ctx context.Context, key, name string, due time.Time) error {
 	r, err := m.current(ctx, name)
+	if err == nil {
+		err = m.swept(r)
+	}
 	switch {
 	case err != nil || r.Moving && r.Lease != nil:
 		return err

@@ -69,10 +69,7 @@ func (m *Manager) keepSpools(sandbox, dir string) (texts []string) {
 		if len(bucketfs.Leftovers(spool)) == 0 {
 			continue
 		}
-		kept := filepath.Join(m.store.Config().StateDir, "unpublished", sandbox+"-"+newID())
-		err := m.withRoom("the directory unpublished", func() error {
-			return errors.Join(os.MkdirAll(filepath.Dir(kept), 0o700), os.Rename(spool, kept))
-		})
+		kept, err := m.moveToUnpublished(sandbox, spool)
 		if err != nil {
 			texts = append(texts, fmt.Sprintf("what was written to a bucket mount and not uploaded is lost: %v", err))
 		}
@@ -81,12 +78,11 @@ func (m *Manager) keepSpools(sandbox, dir string) (texts []string) {
 	return texts
 }
 
-// logKept is for the files of a sandbox whose record is gone or has moved on, where
-// no command is left to tell.
-func (m *Manager) logKept(sandbox string, texts []string) {
-	for _, text := range texts {
-		m.log.Warn(text, "sandbox", sandbox)
-	}
+func (m *Manager) moveToUnpublished(sandbox, spool string) (kept string, _ error) {
+	kept = filepath.Join(m.store.Config().StateDir, "unpublished", sandbox+"-"+newID())
+	return kept, m.withRoom("the directory unpublished", func() error {
+		return errors.Join(os.MkdirAll(filepath.Dir(kept), 0o700), os.Rename(spool, kept))
+	})
 }
 
 // closeSavedFiles rescues the files that a paused guest had half written. It comes
@@ -116,9 +112,7 @@ func (m *Manager) closeSavedFiles(ctx context.Context, c *claim, force bool) err
 	}
 	for i, mt := range saved.Mounts {
 		if r.plan()[i].Source != "" {
-			kept, failed := rescueSaved(ctx, m.bucketOptions(r, i, dir), mt.FUSE)
-			notifyKept(c, kept)
-			err = errors.Join(err, failed)
+			err = errors.Join(err, m.rescueSaved(ctx, c, m.bucketOptions(r, i, dir), mt, force))
 		}
 	}
 	if err != nil && !force {
@@ -131,12 +125,21 @@ func (m *Manager) closeSavedFiles(ctx context.Context, c *claim, force bool) err
 	return nil
 }
 
-func rescueSaved(ctx context.Context, opts bucketfs.Options, saved []byte) ([]bucketfs.Kept, error) {
+func (m *Manager) rescueSaved(ctx context.Context, c *claim, opts bucketfs.Options, saved *savedMount, force bool) error {
 	opts.Notify = func(context.Context, [][]byte) error { return nil }
-	conn, err := bucketfs.Resume(ctx, opts, saved)
-	if err != nil {
-		return nil, err
+	conn, err := bucketfs.Resume(ctx, opts, saved.FUSE)
+	if err != nil && force && len(saved.Files) > 0 {
+		// Nothing yet says which object each file was for, so keepSpools would drop them.
+		kept, failed := m.moveToUnpublished(c.record().Name, opts.Dir)
+		if failed == nil {
+			c.notify("on host %q, the files that it was writing to %s are in %s", m.opts.HostName, opts.Config.URL, kept)
+		}
+		return errors.Join(err, failed)
+	} else if err != nil {
+		return err
 	}
 	defer conn.Close()
-	return conn.Rescue(ctx)
+	kept, err := conn.Rescue(ctx)
+	notifyKept(c, kept)
+	return err
 }

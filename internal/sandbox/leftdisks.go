@@ -41,8 +41,11 @@ func recoveredName(sandbox, run string) string {
 
 func (r *record) newestRun() hostRun { return hostRun{r.Run, r.RunHome} }
 
-func (r *record) leftBehind(run string) bool {
-	return slices.ContainsFunc(r.LeftBehind, func(left hostRun) bool { return left.ID == run })
+// isLeftBehind reports whether the sandbox has gone on without the disks in its
+// directory here. It does not ask the record's list, which older daemons drop.
+func (l *localState) isLeftBehind(r record, mark runMark) bool {
+	manifest, err := readManifest(l.vmDir(r.ID))
+	return mark.run != "" && mark.run != r.Run && (err != nil || manifest.ID != r.Saved)
 }
 
 // leaveBehind notes that the sandbox starts without the disks of its newest run, on
@@ -52,7 +55,7 @@ func (r *record) leaveBehind(storedAt time.Time) {
 	if !storedAt.IsZero() {
 		disk = fmt.Sprintf("the root disk that was stored at %s, %v ago", storedAt.UTC().Format(time.RFC3339), time.Since(storedAt).Round(time.Second))
 	}
-	r.addNotices([]notice{{time.Now().UTC(), fmt.Sprintf("it started on %s, and on the last commit of its workspace. "+
+	r.addNotices([]notice{{At: time.Now().UTC(), Text: fmt.Sprintf("it started on %s, and on the last commit of its workspace. "+
 		"What it wrote later is only on %s; if that comes back with the disk, it keeps it as the sandbox %s",
 		disk, run.host(), recoveredName(r.Name, run.ID))}})
 	r.LeftBehind = append(slices.Clone(r.LeftBehind[max(0, len(r.LeftBehind)+1-maxLeftBehind):]), run)
@@ -63,7 +66,7 @@ func (m *Manager) noteDisksGivenUp(ctx context.Context, c *claim) {
 	r := c.record()
 	runs := slices.DeleteFunc(slices.Clone(r.LeftBehind), func(run hostRun) bool {
 		kept, err := m.fetch(ctx, recoveredName(r.Name, run.ID))
-		return err == nil && kept.etag != ""
+		return err == nil && kept.etag != "" && !kept.Recovering
 	})
 	if r.Run != "" && !m.local.hasNewestDisks(r) {
 		runs = append(runs, r.newestRun())
@@ -74,19 +77,24 @@ func (m *Manager) noteDisksGivenUp(ctx context.Context, c *claim) {
 	}
 }
 
-// isSetAside reports whether a directory's name is ID.RUN, which setAsideLeftDisks gives.
+// isSetAside reports whether a directory's name is ID.RUN, which setAside gives.
 func isSetAside(dir string) bool { return strings.Contains(dir, ".") }
 
-// setAsideLeftDisks frees a sandbox's directory of disks that it has left behind, and
-// has them kept in the background. The caller has the sandbox's turn.
-func (m *Manager) setAsideLeftDisks(r record) error {
-	if len(r.LeftBehind) == 0 {
+// setAsideLeftDisks frees a sandbox's directory of disks that it has left behind. The
+// caller has the sandbox's turn.
+func (m *Manager) setAsideLeftDisks(ctx context.Context, r record) error {
+	if r.State == removed {
 		return nil
 	}
-	mark, _ := readMark(m.local.vmDir(r.ID)) // the sweep has restored a damaged one
-	if !r.leftBehind(mark.run) {
-		return nil
+	mark, err := m.markOf(ctx, r.ID)
+	if err != nil || !m.local.isLeftBehind(r, mark) {
+		return err
 	}
+	return m.setAside(r, mark)
+}
+
+// setAside renames a directory, and has its disks kept in the background.
+func (m *Manager) setAside(r record, mark runMark) error {
 	aside := r.ID + "." + mark.run
 	if err := os.Rename(m.local.vmDir(r.ID), m.local.vmDir(aside)); err != nil {
 		return err
@@ -125,7 +133,7 @@ func (m *Manager) keepLeftDisks(ctx context.Context, aside string) error {
 		}
 		switch manifest, err := readManifest(dir); {
 		case err == nil && manifest.ID == r.Saved: // an earlier try got this far
-		case r.State != removed && (r.ID != mark.run || !r.fresh()):
+		case r.State != removed && (r.ID != mark.run || !r.Recovering):
 			return errExists(name)
 		default:
 			if err := m.storeRecovered(ctx, r, source.recoveredAs(name, mark.run), source, dir); err != nil {
@@ -141,7 +149,7 @@ func (m *Manager) keepLeftDisks(ctx context.Context, aside string) error {
 // a private workspace, and no labels, by which programs would take it for the source.
 func (r record) recoveredAs(name, run string) record {
 	r = r.copyAs(client.ForkSpec{Name: name})
-	r.ID, r.Labels, r.Lifetime, r.DiskAhead = run, nil, client.Lifetime{}, false
+	r.ID, r.Labels, r.Lifetime, r.DiskAhead, r.Recovering = run, nil, client.Lifetime{}, false, true
 	return r
 }
 
@@ -167,7 +175,7 @@ func (m *Manager) storeRecovered(ctx context.Context, before, fresh, source reco
 		source.Name, m.opts.HostName)
 	return c.release(ctx, func(r *record) {
 		r.rest(client.Stopped, saved)
-		r.Changed = r.Created // so that its first start reports the notices
+		r.Recovering = false
 	})
 }
 

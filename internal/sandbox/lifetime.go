@@ -145,7 +145,7 @@ func (m *Manager) use(ctx context.Context, name string) (v *vm, done func(), err
 			continue // it came up during the read
 		} else if r.State != client.Paused || r.IdlePauseSeconds == 0 && !r.Moving {
 			return nil, nil, refusal(r)
-		} else if _, err := m.Resume(ctx, name); err != nil && !awaitHandOver(ctx, r, err) {
+		} else if err := m.resumeForCall(ctx, name); err != nil && !awaitHandOver(ctx, r, err) {
 			return nil, nil, err
 		}
 	}

@@ -74,10 +74,11 @@ func (l *localState) unmark(id string) error {
 }
 
 // hasNewestDisks reports whether a sandbox has run on this host since its disks were
-// last stored, and nowhere else since then.
+// last stored, and nowhere else since then. A mark that cannot be read counts as yes,
+// since a wrong no would delete them.
 func (l *localState) hasNewestDisks(r record) bool {
 	mark, err := readMark(l.vmDir(r.ID))
-	return err == nil && mark.run == r.Run
+	return r.Run != "" && !errors.Is(err, os.ErrNotExist) && (err != nil || mark.run == r.Run)
 }
 
 // dropFiles removes the mark first, so that a crash leaves none beside missing disks.

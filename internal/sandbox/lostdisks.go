@@ -67,7 +67,10 @@ func (m *Manager) storeLost(ctx context.Context, c *claim) error {
 }
 
 func (m *Manager) uploadDisks(ctx context.Context, c *claim) error {
-	if err := m.uploads.slots.Acquire(ctx, 1); err != nil {
+	// Once the lease is released, another host may start it on the workspace's last commit.
+	if err := m.replayJournal(ctx, c.record()); err != nil {
+		return fmt.Errorf("store its last writes: %w", err)
+	} else if err := m.uploads.slots.Acquire(ctx, 1); err != nil {
 		return err
 	}
 	defer m.uploads.slots.Release(1)

@@ -24,6 +24,8 @@ const (
 type notice struct {
 	At   time.Time `json:"at"`
 	Text string    `json:"text"`
+	// Reported is set once the result of a user's command has carried it.
+	Reported bool `json:"reported,omitempty"`
 }
 
 func (n notice) String() string { return n.At.Format(time.RFC3339) + ": " + n.Text }
@@ -34,7 +36,7 @@ func (c *claim) notify(format string, args ...any) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.m.log.Warn(text, "sandbox", c.rec.Name)
-	c.unwritten = append(c.unwritten, notice{time.Now().UTC(), text})
+	c.unwritten = append(c.unwritten, notice{At: time.Now().UTC(), Text: text})
 }
 
 // addNotices keeps only the newest of notices that have the same text.
@@ -46,27 +48,51 @@ func (r *record) addNotices(notices []notice) {
 	r.Notices = r.Notices[max(0, len(r.Notices)-maxNotices):]
 }
 
-// noticesSince returns the texts of the notices from a time on. A change of state
-// reports those since the change before it.
-func (r *record) noticesSince(t time.Time) (texts []string) {
+// unreported returns the texts of the notices that no result has carried yet.
+func (r *record) unreported() (texts []string) {
 	for _, n := range r.Notices {
-		if !n.At.Before(t) {
+		if !n.Reported {
 			texts = append(texts, n.Text)
 		}
 	}
 	return texts
 }
 
-// noticesSince returns the notices that a sandbox has got since it entered the state
-// of before. It gives the store only a moment, since that may be what has just failed.
-func (m *Manager) noticesSince(ctx context.Context, before record) []string {
-	if m.ownerOf(before) != nil {
-		return nil // the call is passed on, and the owner reports them
+// report returns the unreported notices of a record that was read in the caller's
+// turn, and marks them. If that fails, the next result repeats them.
+func (m *Manager) report(ctx context.Context, r record) []string {
+	texts := r.unreported()
+	if len(texts) == 0 || r.State == removed {
+		return texts
+	}
+	mark := func(r *record) {
+		r.Notices = slices.Clone(r.Notices)
+		for i, n := range r.Notices {
+			r.Notices[i].Reported = n.Reported || slices.Contains(texts, n.Text)
+		}
 	}
 	ctx, cancel := context.WithTimeout(ctx, m.opts.Lease/4)
 	defer cancel()
-	now, _ := m.fetch(ctx, before.Name)
-	return now.noticesSince(before.Changed)
+	if v := m.vm(r.Name); v != nil {
+		_ = v.claim.update(ctx, mark)
+	} else if r.Run == "" { // or else the upload of its disks has the record
+		if c, err := m.claim(ctx, r, mark); err == nil {
+			_ = c.release(m.ctx, func(*record) {})
+		}
+	}
+	return texts
+}
+
+// unreportedAfter returns the unreported notices after a change that began at before,
+// and may have failed. It gives the store only a moment, since that may be the cause.
+func (m *Manager) unreportedAfter(ctx context.Context, before record) []string {
+	if m.ownerOf(before) != nil {
+		return nil // the call is passed on, and the owner reports them
+	}
+	read, cancel := context.WithTimeout(ctx, m.opts.Lease/4)
+	defer cancel()
+	now, _ := m.fetch(read, before.Name)
+	return now.unreported()
 }
 
 // withNotices adds notices to an error, which takes the place of the result that

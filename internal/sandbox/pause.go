@@ -14,16 +14,22 @@ import (
 )
 
 // Pause moves a sandbox into the store, leaving no process, lease or file of it
-// on this host. If it cannot be stored, it runs on.
+// on this host. If it cannot be stored, it runs on. One that is moving stays paused.
 func (m *Manager) Pause(ctx context.Context, name string) (client.Sandbox, error) {
 	return m.transition(ctx, name, func(ctx context.Context, r record, v *vm) error {
 		switch {
 		case v != nil:
 			return v.pause(ctx)
-		case r.State == client.Paused:
+		case r.State != client.Paused:
+			return refusal(r)
+		case !r.Moving:
 			return nil
 		}
-		return refusal(r)
+		c, err := m.claim(ctx, r, func(*record) {})
+		if err != nil {
+			return err
+		}
+		return c.release(ctx, func(r *record) { r.Moving = false })
 	})
 }
 
@@ -135,6 +141,11 @@ func (v *vm) outwaitUploads(ctx context.Context, err error) error {
 // sandbox that cannot run on is lost, and that error comes first.
 func (v *vm) runOn(ctx context.Context, s *suspension, purpose string, err error) error {
 	err = v.explain(err)
+	// The flush may have filled the disk, and the guest then cannot be thawed yet.
+	if errors.Is(err, errGuestSilent) && !v.awaitRoom() {
+		v.abandon()
+		return fmt.Errorf("sandbox %s was not %s: %w", v.name, purpose, err)
+	}
 	if undone := v.undo(ctx, s); undone != nil {
 		if v.lose(ctx, "it could not run on after it was to be "+purpose); errors.Is(v.fate(), errShutdown) {
 			return fmt.Errorf("sandbox %s was not %s: %w", v.name, purpose, cmp.Or(err, undone))

@@ -229,7 +229,7 @@ func (m *Manager) wake(ctx context.Context, s *exposedSandbox, e exposure) error
 	case r.State != client.Paused:
 		return refusal(r)
 	}
-	_, err = m.Resume(ctx, s.name)
+	err = m.resumeForCall(ctx, s.name)
 	entry := m.entry("daemon", "wake", r, err)
 	entry.Target = strconv.Itoa(e.Port)
 	s.audit.Record(entry)

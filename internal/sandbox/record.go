@@ -86,6 +86,9 @@ type record struct {
 	// LeftBehind are earlier runs whose disks a start on another host did without.
 	LeftBehind []hostRun `json:"left_behind,omitempty"`
 
+	// Recovering is set while the sandbox that is to keep such disks does not have them yet.
+	Recovering bool `json:"recovering,omitempty"`
+
 	// Notices are oldest first. A tombstone keeps them, and its Reason says why the
 	// daemon removed the sandbox by itself.
 	Notices []notice `json:"notices,omitempty"`
@@ -277,7 +280,7 @@ func (r *record) missing() error {
 		return failure(client.CodeNotFound, "there is no sandbox %s; `snapd list` shows those that exist", r.Name)
 	}
 	err := failure(client.CodeNotFound, "sandbox %s was removed at %s, because %s", r.Name, r.Changed.Format(time.RFC3339), r.Reason)
-	return withNotices(err, r.noticesSince(time.Time{}))
+	return withNotices(err, r.unreported())
 }
 
 // Get describes a sandbox.

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 
 	"wsfs/client"
 )
@@ -18,11 +17,9 @@ func (m *Manager) recoverDirLater(id string) {
 // and removes the rest. It may be repeated, and leaves a directory alone that is in
 // use again.
 func (m *Manager) recoverDir(ctx context.Context, id string) error {
-	mark, err := readMark(m.local.vmDir(id))
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil // it is gone, or a sandbox is coming up in it
-	} else if err != nil {
-		return err
+	mark, err := m.markOf(ctx, id)
+	if err != nil || mark.name == "" {
+		return err // with no mark it is gone, or a sandbox is coming up in it
 	}
 	return m.change(ctx, mark.name, func(context.Context) error {
 		if v := m.vm(mark.name); v != nil && v.claim.record().ID == id || m.uploads.running(mark.name) {
@@ -40,7 +37,9 @@ func (m *Manager) recoverDir(ctx context.Context, id string) error {
 
 // dropOrphan clears a directory that belongs to no sandbox.
 func (m *Manager) dropOrphan(ctx context.Context, id, name string) {
-	m.logKept(name, m.keepSpools(name, m.local.vmDir(id)))
+	for _, text := range m.keepSpools(name, m.local.vmDir(id)) {
+		m.log.Warn(text, "sandbox", name) // its removal has said where they would go
+	}
 	m.dropFiles(id)
 	// No record names its workspace, which may have outlived it.
 	if err := m.store.ReplayAll(ctx); err != nil {
@@ -65,14 +64,10 @@ func (m *Manager) recoverRun(ctx context.Context, r record, id string, mark runM
 		return refusal(r) // whether these disks are still needed shows once that has ended
 	case r.Run == mark.run && r.State == client.Lost:
 		return m.salvage(ctx, r, mark)
-	case r.leftBehind(mark.run):
-		return m.setAsideLeftDisks(r)
+	case m.local.isLeftBehind(r, mark):
+		return m.setAside(r, mark)
 	}
-	// It was paused or stopped, and only the cleaning up was cut short.
-	if manifest, err := readManifest(m.local.vmDir(id)); err != nil || manifest.ID != r.Saved {
-		m.logKept(r.Name, m.keepSpools(r.Name, m.local.vmDir(id)))
-	}
-	m.dropFiles(id)
+	m.dropFiles(id) // it was stored or is being removed, and only the cleaning up was cut short
 	return nil
 }
 
@@ -95,15 +90,21 @@ func (m *Manager) salvage(ctx context.Context, r record, mark runMark) error {
 	return m.storeLost(ctx, c)
 }
 
-func (m *Manager) storeJournal(ctx context.Context, r record) {
+// replayJournal stores the writes to a sandbox's workspace that only this host has.
+func (m *Manager) replayJournal(ctx context.Context, r record) error {
 	if !r.hasWorkspace() {
-		return
+		return nil
 	}
 	err := m.store.Replay(ctx, r.mounted())
 	if err == nil && m.store.HasDeadJournal(ctx, r.mounted()) {
 		err = errors.New("its workspace's lease still stands")
 	}
-	if err != nil {
+	return err
+}
+
+// storeJournal is replayJournal that leaves a failure to retryJournals.
+func (m *Manager) storeJournal(ctx context.Context, r record) {
+	if err := m.replayJournal(ctx, r); err != nil {
 		m.log.Warn("a sandbox's last writes are still only in its journal, which will be tried again", "sandbox", r.Name, "error", err)
 		m.unstored.Store(r.mounted(), true)
 	}

@@ -24,7 +24,7 @@ func (m *Manager) Delete(ctx context.Context, name string, opts client.DeleteOpt
 			return failure(client.CodeNotFound, "the sandbox that is now called %s has another ID", name)
 		}
 		err = m.remove(ctx, r, v, removal{force: opts.Force})
-		if result.Notices = m.noticesSince(ctx, r); err != nil {
+		if result.Notices = m.unreportedAfter(ctx, r); err != nil {
 			return withNotices(err, result.Notices)
 		}
 		return nil

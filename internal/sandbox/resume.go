@@ -23,6 +23,17 @@ func (m *Manager) Resume(ctx context.Context, name string) (client.Sandbox, erro
 	})
 }
 
+// resumeForCall is Resume for a call whose result has no room for notices.
+func (m *Manager) resumeForCall(ctx context.Context, name string) error {
+	return m.change(ctx, name, func(ctx context.Context) error {
+		r, v, err := m.standing(ctx, name)
+		if err != nil || v != nil {
+			return err
+		}
+		return m.resume(ctx, r)
+	})
+}
+
 // resume needs the name's turn, and a record that was read in it.
 func (m *Manager) resume(ctx context.Context, before record) (err error) {
 	if before.State != client.Paused {

@@ -69,20 +69,19 @@ func (m *Manager) needRoom() error {
 	return nil
 }
 
-// awaitRoom waits until needRoom agrees, or the daemon stops.
-func (m *Manager) awaitRoom() error {
-	for {
-		err := m.needRoom()
-		if err == nil {
-			return nil
-		}
-		m.log.Warn("a VM waits to be adopted", "error", err)
+// awaitRoom waits until the disk has room, or the VM is killed. It reports false if the
+// daemon stops first.
+func (v *vm) awaitRoom() bool {
+	for err := v.m.needRoom(); err != nil && v.alive(); err = v.m.needRoom() {
+		v.log.Warn("a guest waits for room", "error", err)
 		select {
-		case <-m.working.Done():
-			return err
-		case <-time.After(m.opts.Lease / 4):
+		case <-v.m.working.Done():
+			return false
+		case <-v.life.Done():
+		case <-time.After(v.m.opts.Lease / 4):
 		}
 	}
+	return true
 }
 
 // diskProblem says that the state directory's disk is full, or returns nothing.

@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -24,14 +25,11 @@ func (m *Manager) standing(ctx context.Context, name string) (record, *vm, error
 	}
 	m.uploads.interrupt(name)
 	r, err := m.existing(ctx, name)
-	if why, ok := m.unswept.Load(r.ID); ok && err == nil {
-		err = failure(client.CodeBusy, "sandbox %s may still have a VM on this host, which the daemon keeps trying to adopt: %v", name, why)
-	}
-	return r, nil, err
+	return r, nil, cmp.Or(err, m.swept(r))
 }
 
 // transition runs a change of state on what standing returns, and describes the
-// sandbox afterwards, with the notices that have arisen since its previous change.
+// sandbox afterwards, with the notices that no result has carried yet.
 func (m *Manager) transition(ctx context.Context, name string, do func(context.Context, record, *vm) error) (s client.Sandbox, err error) {
 	err = m.change(ctx, name, func(ctx context.Context) error {
 		before, v, err := m.standing(ctx, name)
@@ -39,11 +37,11 @@ func (m *Manager) transition(ctx context.Context, name string, do func(context.C
 			return err
 		}
 		if err := do(ctx, before, v); err != nil {
-			return withNotices(err, m.noticesSince(ctx, before))
+			return withNotices(err, m.unreportedAfter(ctx, before))
 		}
 		after, err := m.existing(ctx, name)
 		s = m.describe(after)
-		s.Notices = after.noticesSince(before.Changed)
+		s.Notices = m.report(ctx, after)
 		return err
 	})
 	return s, err
@@ -128,6 +126,8 @@ func (m *Manager) startFrom(ctx context.Context, name string, via client.State, 
 		}
 		if !slices.Contains(from, before.State) {
 			return refusal(before)
+		} else if before.Recovering {
+			return failure(client.CodeBusy, "the disk of sandbox %s is not in the store yet; its host keeps trying to upload it", name)
 		} else if err := m.admit(before); err != nil {
 			return err
 		}

@@ -20,18 +20,10 @@ func (m *Manager) Stop(ctx context.Context, name string) (client.Sandbox, error)
 // Kill is Stop that waits neither for the guest nor for a change of state that
 // does. It keeps all that the host has.
 func (m *Manager) Kill(ctx context.Context, name string) (client.Sandbox, error) {
-	v := m.vm(name)
-	if v == nil {
-		return m.halt(ctx, name, true)
+	if v := m.vm(name); v != nil {
+		v.killOnPurpose()
 	}
-	running := v.claim.record()
-	v.killOnPurpose()
-	s, err := m.halt(ctx, name, true)
-	// Whoever had the turn may have stopped it, and halt then knows of no notices.
-	if s.Notices = m.noticesSince(m.ctx, running); err != nil {
-		return client.Sandbox{}, withNotices(err, s.Notices)
-	}
-	return s, nil
+	return m.halt(ctx, name, true)
 }
 
 func (m *Manager) halt(ctx context.Context, name string, force bool) (client.Sandbox, error) {

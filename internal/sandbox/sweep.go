@@ -78,7 +78,7 @@ func (m *Manager) retry(id string, work func(context.Context) error) {
 }
 
 // sweepDir deals with one directory. Until it has found out whether the VM there is
-// to run on, standing refuses to change that sandbox.
+// to run on, that sandbox cannot be changed.
 func (m *Manager) sweepDir(ctx context.Context, id string) error {
 	adopted, err := m.adoptOrKill(ctx, id)
 	if err != nil {
@@ -101,15 +101,12 @@ func (m *Manager) adoptOrKill(ctx context.Context, id string) (adopted bool, _ e
 	if err != nil {
 		return false, err
 	}
-	mark, err := readMark(m.local.vmDir(id))
-	if err != nil && (monitor != nil || !errors.Is(err, fs.ErrNotExist)) {
-		m.log.Warn("restoring the mark of a VM's directory from its sandbox's record", "error", err)
-		if mark, err = m.restoreMark(ctx, id); err != nil {
-			return false, err
-		}
+	mark, err := m.markOf(ctx, id)
+	if err == nil && monitor != nil && mark.name == "" {
+		mark, err = m.restoreMark(ctx, id) // a monitor outlives its daemon only once it has a mark
 	}
-	if monitor == nil {
-		return false, nil
+	if err != nil || monitor == nil {
+		return false, err
 	}
 	for mark.name != "" {
 		r, err := m.fetch(ctx, mark.name)
@@ -117,10 +114,8 @@ func (m *Manager) adoptOrKill(ctx context.Context, id string) (adopted bool, _ e
 			return false, err
 		} else if !m.adoptable(r, id) {
 			break
-		} else if ours := m.host.driver.Platform().Driver; r.Platform.Driver != ours {
-			// One failed probe of KVM can change the driver, and must not cost every VM.
-			return false, fmt.Errorf("it runs on %s, and this daemon uses %s; start the daemon with --driver %[1]s, "+
-				"or kill process %[3]d to give the VM's memory up", r.Platform.Driver, ours, monitor.PID())
+		} else if err := m.canAdopt(r); err != nil {
+			return false, fmt.Errorf("%w, or kill process %d to give the VM's memory up", err, monitor.PID())
 		}
 		// A conflict may be with the dead daemon's last write, which has only now arrived.
 		if err := m.adopt(r, monitor); !errors.Is(err, errTakenOver) {
@@ -133,6 +128,14 @@ func (m *Manager) adoptOrKill(ctx context.Context, id string) (adopted bool, _ e
 	monitor.Kill()
 	m.found.Delete(id)
 	return false, nil
+}
+
+// swept refuses a sandbox whose directory the sweep has not been able to judge.
+func (m *Manager) swept(r record) error {
+	if why, ok := m.unswept.Load(r.ID); ok {
+		return failure(client.CodeBusy, "sandbox %s may still have a VM on this host, which the daemon keeps trying to adopt: %v", r.Name, why)
+	}
+	return nil
 }
 
 // monitorIn returns the monitor that a dead daemon left in a directory, or nil. It is
@@ -153,6 +156,17 @@ func (m *Manager) monitorIn(id string) (*vmm.Process, error) {
 		m.found.Store(id, monitor)
 	}
 	return monitor, err
+}
+
+// markOf returns the mark of a directory, which is empty if there is none. It restores
+// one that cannot be read.
+func (m *Manager) markOf(ctx context.Context, id string) (runMark, error) {
+	mark, err := readMark(m.local.vmDir(id))
+	if err == nil || errors.Is(err, fs.ErrNotExist) {
+		return mark, nil
+	}
+	m.log.Warn("restoring the mark of a VM's directory from its sandbox's record", "error", err)
+	return m.restoreMark(ctx, id)
 }
 
 // restoreMark writes a directory's mark anew. If no sandbox has a use for the disks
