@@ -220,7 +220,8 @@ func (m *BucketMount) Wait() error {
 // still use the directory (ErrMountBusy), it fails and the mount stays.
 //
 // With force the mount goes in any case. Programs that use it get errors, and
-// their files are uploaded as they are.
+// the files that they were writing are stored beside their objects, as
+// NAME.partial-XXXXXXXX. The error names those.
 func (m *BucketMount) Unmount(ctx context.Context, force bool) error {
 	if !m.readOnly {
 		if err := hostmount.Flush(ctx, m.dir, func(context.Context) error { return nil }); err != nil && !force {
@@ -238,6 +239,9 @@ func (m *BucketMount) unmount(ctx context.Context, force bool) error {
 		if err := m.conn.SyncClosed(ctx); err != nil {
 			return fmt.Errorf("%s stays mounted: %w", m.dir, err)
 		}
+	}
+	if force {
+		m.conn.Interrupt()
 	}
 	if err := m.detach(force); err != nil {
 		return err

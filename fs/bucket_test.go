@@ -237,7 +237,13 @@ func TestBucketCommands(t *testing.T) {
 	s.m.Signal(syscall.SIGTERM)
 	s.m.Wait()
 	wantMounted(t, s.m.Dir, false)
-	s.wantObject("term", "half")
+	s.wantObject("term", "missing")
+	s.wantObject(strings.Join(s.keys("term.partial-"), " "), "half")
+
+	s.m = s.MountOn(s.m.Dir, url)
+	s.halfWrite("forced")
+	wantText(t, wantFailure(t, s.Host, "failed", "unmount", "--force", s.m.Dir).Message, url+"/forced.partial-")
+	s.wantObject("forced", "missing")
 
 	s.m = s.MountOn(s.m.Dir, url)
 	s.halfWrite("killed")

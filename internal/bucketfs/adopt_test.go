@@ -64,7 +64,7 @@ func TestOthersAndCrashes(t *testing.T) {
 	_ = m.Sync(t.Context()) // nobody hears from the dead
 	m.must(opRename, 1, words(1, 0), text("from"), text("to"))
 	m.must(opFlush, node, words(handle, 0, 0, 0, 0, 0))
-	check(t, m.Publish(t.Context()))
+	check(t, m.Sync(t.Context()))
 	expect(t, "the bucket", m.objects(), "edited=theirs new=ours removed=theirs to/= to/file=half")
 	expect(t, "deaths", m.deaths[afterWrite]+m.deaths[beforeReply], 3)
 }

@@ -291,7 +291,13 @@ func (c *Conn) Publish(ctx context.Context) error {
 // publishAll closes every handle and uploads every file, once the requests are drained.
 func (c *Conn) publishAll(ctx context.Context) error {
 	c.mu.Lock()
-	for id := range c.handles {
+	for id, h := range c.handles {
+		// Data that no close has uploaded may be half a file. A handle without any may
+		// only have missed its release, which the kernel does not wait for.
+		if n := h.node; h.Write && n.dirty() && n.draft.Written {
+			n.Interrupted = true
+			c.touch(n)
+		}
 		c.closeHandle(id)
 	}
 	c.mu.Unlock()
