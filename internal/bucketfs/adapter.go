@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"wsfs/internal/fuseconn"
+	"wsfs/internal/guestproto"
 	"wsfs/internal/pack"
 	"wsfs/internal/store"
 	"wsfs/internal/vfs"
@@ -317,7 +318,7 @@ func (a *adapter) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
 		return fuse.ENOSYS // which saves a round trip at every later close
 	}
 	return a.onHandle(&in.InHeader, in.Fh, false, func(ctx context.Context, h *handle) error {
-		killed := in.Unused == FlushKilled
+		killed := in.Unused == guestproto.FlushKilled
 		if a.setKilled(h, killed); killed {
 			return nil
 		}

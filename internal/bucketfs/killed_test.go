@@ -4,11 +4,13 @@ import (
 	"net/http"
 	"syscall"
 	"testing"
+
+	"wsfs/internal/guestproto"
 )
 
 func (w writer) closeKilled() {
 	w.t.Helper()
-	w.must(opFlush, w.node, words(w.handle, 0, FlushKilled, 0, 0, 0))
+	w.must(opFlush, w.node, words(w.handle, 0, guestproto.FlushKilled, 0, 0, 0))
 }
 
 func (w writer) release() { w.must(opRelease, w.node, words(w.handle, 0, 0, 0, 0, 0)) }

@@ -25,10 +25,6 @@ const (
 	partialNames = 8
 )
 
-// FlushKilled, in the field of a FLUSH request that the kernel leaves unused, says
-// that the file is closed because its process was killed. A guest's relay sets it.
-const FlushKilled = 1
-
 // Kept says where a file went that could not take the place of its object. Both
 // fields are s3:// URLs.
 type Kept struct {

@@ -165,6 +165,8 @@ func (r *relay) takeRequest() error {
 		// The host finishes what it has begun; ENOSYS stops the kernel asking.
 		r.refuse(header.Unique, unix.ENOSYS)
 		return nil
+	} else if header.Opcode == guestproto.FuseFlush {
+		markKilledFlush(room[:n])
 	}
 
 	id := r.free[len(r.free)-1]

@@ -18,9 +18,14 @@ const (
 const (
 	FuseForget      = 2
 	FuseRead        = 15
+	FuseFlush       = 25
 	FuseInterrupt   = 36
 	FuseBatchForget = 42
 )
+
+// FlushKilled, in the field of a FLUSH request that the kernel leaves unused, says
+// that the file is closed because its process was killed. The relay sets it.
+const FlushKilled = 1
 
 // FuseHeader is the start of a FUSE request.
 type FuseHeader struct {
