@@ -147,7 +147,7 @@ func (b *bridge) unseal() {
 
 func (b *bridge) archive(ctx context.Context, _ json.RawMessage, stream io.ReadWriter) (any, error) {
 	return b.locked(func() (any, error) {
-		opts := tarutil.WriteOptions{Compression: tarutil.Plain, Limits: guestLimits}
+		opts := tarutil.WriteOptions{Compression: tarutil.Plain, Limits: guestLimits, KeepUnfinished: true}
 		summary, err := tarutil.ArchiveDir(ctx, stream, fdPath(b.dir), opts)
 		return omissions(summary), err
 	})

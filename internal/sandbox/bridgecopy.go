@@ -153,7 +153,7 @@ func (b *bridge) hydrate(ctx context.Context, tree *vfs.FS, base string) error {
 		return err
 	}
 	update := guestproto.Base{Name: base, Owners: guestproto.Owners{Stored: idsOf(owners.Stored), Shown: idsOf(owners.Shown)}}
-	opts := persist.Options{WriteOptions: tarutil.WriteOptions{Compression: tarutil.Plain, Limits: archiveLimits(r.DiskBytes)}}
+	opts := persist.Options{WriteOptions: tarutil.WriteOptions{Compression: tarutil.Plain, Limits: archiveLimits(r.DiskBytes), KeepUnfinished: true}}
 	return v.withoutNested(ctx, b.at.path, func() error {
 		return v.stage("hydrate "+b.at.path, func() error {
 			var sent tarutil.Summary

@@ -48,7 +48,7 @@ class Archives(SessionPart):
             sandbox = self._machine.sandbox
             # As with tar, only root's files keep their owners.
             adopt = sandbox.info.user.partition(":")[0] not in ("", "0", "root")
-            done = await sandbox.hydrate(pieces(data, root), merge=merge, adopt=adopt)
+            done = await sandbox.hydrate(pieces(data, root), merge=merge, adopt=adopt, allow_empty=True)
         except errors.Error as error:
             message = f"cannot hydrate {root.as_posix()}: {error}"
             raise WorkspaceArchiveWriteError(path=root, message=message, **details(error)) from error
