@@ -79,7 +79,7 @@ func TestCapsMeanWhatWasTyped(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if caps := c.Namespace("a").Caps; time.Duration(caps.Lifetime) != 7*24*time.Hour || caps.Sandboxes != 10 || caps.CPUs != 2 {
+	if caps := c.Namespace("a").Caps; caps.Lifetime != 7*24*time.Hour || caps.Sandboxes != 10 || caps.CPUs != 2 {
 		t.Fatalf("got %+v", caps)
 	}
 }
