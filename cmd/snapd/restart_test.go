@@ -144,6 +144,23 @@ func TestAnUpgradeKeepsTheVMs(t *testing.T) {
 	eventually(t, "its monitor is reaped", func() bool { return syscall.Kill(monitor, 0) != nil })
 }
 
+func TestAReaderWaitsForTheDaemonOfABridgedVM(t *testing.T) {
+	t.Parallel()
+	s := newShell(t, testenv.Dir(t))
+	serve := func() *daemon { return s.start(s.command("snapd", "serve", "--json", "--listen", "127.0.0.1:0")) }
+	d := serve()
+	d.create("box", "--workspace", "work", "--workspace-mode", "bridge")
+	d.sh("box", "echo unpersisted > file")
+	d.signal(syscall.SIGKILL)
+	contains(t, d.wsfs("status", "work"), "lives on")
+	read := make(chan outcome)
+	go func() { read <- s.try(nil, "wsfs", "cat", "work", "file") }()
+	d = serve()
+	equal(t, "the file", (<-read).stdout, "unpersisted\n")
+	d.snapd("pause", "box")
+	equal(t, "the file of a paused sandbox", d.wsfs("cat", "work", "file"), "unpersisted\n")
+}
+
 func TestAStopDuringAnUpgradeIsNotForgotten(t *testing.T) {
 	t.Parallel()
 	proxy := testenv.S3(t).Proxy(t)

@@ -235,6 +235,7 @@ func hydrateDir(cmd *cobra.Command, dir, archive string, opts snapshot.HydrateOp
 		return cli.Usagef("%s lies inside %s, whose content would be replaced: move it out, or use --merge", archive, dir)
 	}
 	summary, err := readArchive(cmd, archive, opts.ReadOptions, func(src io.Reader) (tarutil.Summary, error) {
+		defer cli.FinishFirst()() // a rollback must not be cut short
 		return tarutil.ExtractDir(cmd.Context(), src, dir, tarutil.ExtractOptions{ReadOptions: opts.ReadOptions, Merge: opts.Merge})
 	})
 	if err != nil {

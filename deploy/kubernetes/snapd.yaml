@@ -24,7 +24,7 @@ spec:
       automountServiceAccountToken: false
       # A Service named snapd would otherwise set variables that start with SNAPD_.
       enableServiceLinks: false
-      # The daemon gives itself 10 minutes to pause its sandboxes.
+      # The time in which the daemon must have paused its sandboxes. Raise it for large VMs or a slow store.
       terminationGracePeriodSeconds: 660
       containers:
         - name: snapd

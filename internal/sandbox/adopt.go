@@ -162,7 +162,7 @@ func (m *Manager) Leave(ctx context.Context) {
 	var syncs sync.WaitGroup
 	for _, v := range m.running() {
 		syncs.Go(func() {
-			v.workspace.stopListening()
+			v.workspace.leaveToSuccessor()
 			// What is not stored is in the journal, but a lost write is known only to this process.
 			if v.workspace.sync(ctx) == nil && v.workspace.takeLoss() != nil {
 				_ = v.claim.update(ctx, func(*record) {}) // which records the notice

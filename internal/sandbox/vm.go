@@ -268,7 +268,7 @@ func (v *vm) abandon() {
 	v.m.abandoned = append(v.m.abandoned, v.name)
 	v.m.mu.Unlock()
 	v.endLife(errShutdown)
-	v.workspace.stopListening()
+	v.workspace.leaveToSuccessor()
 }
 
 // lose records a running sandbox as lost, unless it has ended otherwise.

@@ -133,8 +133,12 @@ func (w *workspace) listen() {
 		defer w.v.commands.Add(-1)
 		return w.around(ctx, op, run)
 	}
+	hooks := owner.Hooks{Around: around}
+	if w.v.claim.record().ModeInUse == client.Bridge {
+		hooks.Survivor = w.v.machine.PID() // its disk has writes that no journal has
+	}
 	var err error
-	if w.server, err = owner.Serve(w.fs, volume.Spec{Workspace: w.name}, owner.Hooks{Around: around}); err != nil {
+	if w.server, err = owner.Serve(w.fs, volume.Spec{Workspace: w.name}, hooks); err != nil {
 		w.v.log.Error("commands will find the workspace busy", "error", err)
 	}
 }
@@ -146,6 +150,15 @@ func (w *workspace) stopListening() {
 		w.server.Close()
 		w.server = nil
 	}
+}
+
+// leaveToSuccessor is stopListening for a VM that runs on. In bridge mode, commands
+// then wait for the daemon that adopts it.
+func (w *workspace) leaveToSuccessor() {
+	if w != nil && w.server != nil {
+		w.server.Leave()
+	}
+	w.stopListening()
 }
 
 // sync returns once the store has all the guest's writes.

@@ -73,6 +73,9 @@ type Machine interface {
 	// Kill ends the monitor and waits for that. It may be repeated.
 	Kill()
 
+	// PID returns the monitor's process ID.
+	PID() int
+
 	// Exited is closed when the monitor has ended, for whatever reason.
 	Exited() <-chan struct{}
 
