@@ -37,6 +37,12 @@ func TestAFullRootDisk(t *testing.T) {
 	equal(t, "the small files", d.sh("box", describe), before)
 	contains(t, d.sh("box", "cat note /etc/resolv.conf"), "kept\nnameserver")
 
+	// The disk cannot take a workspace that has grown, so FUSE stands in for the bridge.
+	d.snapd("stop", "box")
+	d.run(tarOf(map[string]string{"added": strings.Repeat("x", 1<<20)}), "wsfs", "hydrate", "work", "-", "--merge")
+	contains(t, d.snapd("start", "box"), "served by FUSE")
+	equal(t, "the workspace", d.sh("box", "cat note; wc -c < added"), "kept\n1048576\n")
+
 	d.sh("box", "rm /root/big /root/many/1?; echo written > /root/new")
 	equal(t, "with room", health(), "box is healthy\n")
 	d.sh("box", "mount -o remount,ro /")

@@ -72,6 +72,7 @@ func TestMappedPagesArriveOrAreReported(t *testing.T) {
 	dirty("refused", 4<<20, 4096)
 	contains(t, d.fails(1, "stop", "box"), "is stopped, but", "through mmap were not stored")
 	equal(t, "state", d.state("box"), client.Stopped)
+	contains(t, d.snapd("status", "box"), "through mmap were not stored")
 	d.nothingRemains()
 }
 

@@ -113,6 +113,10 @@ func (v *vm) chooseMode(r record, has guestproto.Features) (client.WorkspaceMode
 	case !has.FUSE && (r.Mode == client.FUSE || len(r.Mounts) > 0 || len(v.m.readOnlyPaths(r)) > 0):
 		return "", failure(client.CodeIncompatible, "this host's guest kernel has no FUSE, which bucket mounts, read-only paths and "+
 			"--workspace-mode fuse need; give `snapd setup` a kernel that has it")
+	case v.noBridge && has.FUSE:
+		v.claim.notify("the workspace does not fit the free space of the root disk, so it is served by FUSE; " +
+			"to bridge it again, remove files from the disk, then stop and start the sandbox")
+		return client.FUSE, nil
 	case r.Mode != "" || !r.hasWorkspace():
 		return r.Mode, nil
 	case has.FUSE && r.ModeInUse != client.Bridge: // a bridge's disk may have writes that the workspace lacks

@@ -135,7 +135,15 @@ func (m *Manager) startFrom(ctx context.Context, name string, via client.State, 
 		if err != nil {
 			return err
 		}
-		if err := m.newVM(c).boot(ctx, before.State == client.Paused); err != nil {
+		err = m.newVM(c).boot(ctx, before.State == client.Paused)
+		if errors.Is(err, errDiskFull) {
+			// Only a job can free the disk. It has no writes that the store lacks, or the
+			// bridge would not have tried to replace its tree.
+			v := m.newVM(c)
+			v.noBridge = true
+			err = v.boot(ctx, before.State == client.Paused)
+		}
+		if err != nil {
 			return errors.Join(err, m.revert(ctx, c, before))
 		}
 		return nil

@@ -83,6 +83,9 @@ type vm struct {
 	commands atomic.Int32  // under way on its workspace
 	killed   atomic.Bool   // on purpose, so it is stopped and not lost
 
+	// noBridge is set before a boot whose disk is too full for a bridged workspace.
+	noBridge bool
+
 	// endedBy is set when the daemon begins to end the jobs by itself. It is the error
 	// for those who wait for one.
 	endedBy atomic.Pointer[error]
@@ -216,7 +219,12 @@ func (v *vm) freeze(ctx context.Context) (thaw func() error, err error) {
 }
 
 func (v *vm) flush(ctx context.Context, f guestproto.Flush) error {
-	return v.bulkStep(ctx, func(ctx context.Context) error { return v.guest.Flush(ctx, f) })
+	err := v.bulkStep(ctx, func(ctx context.Context) error { return v.guest.Flush(ctx, f) })
+	// The guest says this only once, and perhaps to an idle pause or a schedule.
+	if lost, ok := errors.AsType[*guestproto.Error](err); ok && lost.Code == guestproto.CodePagesLost {
+		v.claim.notify("%s", lost.Message)
+	}
+	return err
 }
 
 // whileFlushed runs do with the jobs frozen, and all that they have written to
