@@ -153,6 +153,9 @@ func (a *app) doctorCommand() *cobra.Command {
 			return err
 		}
 		findings := examine(ctx, &host, *reprobe)
+		if err := context.Cause(ctx); err != nil {
+			return err
+		}
 		err := a.print(findings, func(w io.Writer) {
 			for _, f := range findings {
 				verdict := "ok"
