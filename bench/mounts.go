@@ -14,8 +14,8 @@ import (
 	"github.com/minio/minio-go/v7"
 	"github.com/moby/sys/mountinfo"
 
-	"wsfs/internal/hostmount"
-	"wsfs/internal/store"
+	"wsfs/internal/fuse/device"
+	"wsfs/internal/storage/objstore"
 	"wsfs/internal/testenv"
 )
 
@@ -103,7 +103,7 @@ func (s *scope) mountpoint() string {
 		if mounted, err := isMounted(dir); !mounted {
 			return err
 		}
-		return hostmount.Unmount(dir, true)
+		return device.Unmount(dir, true)
 	})
 	return dir
 }
@@ -133,7 +133,7 @@ func (s *scope) mountWsfs(spec string, flags ...string) *place {
 
 // requests returns how many store requests a wsfs mount has made.
 func (s *scope) requests(p *place) float64 {
-	var status struct{ Requests store.Stats }
+	var status struct{ Requests objstore.Stats }
 	check(json.Unmarshal([]byte(s.run("wsfs", "status", "--json", "--state-dir", p.cache, p.dir)), &status))
 	if status.Requests.Requests() == 0 {
 		failf("wsfs status reports no store requests")
@@ -145,7 +145,7 @@ func (s *scope) mountPeer(p *place, args ...string) {
 	p.daemon = s.start(args...)
 	p.await("mounted", startLimit, func() bool { return must(isMounted(p.dir)) })
 	p.unmount = func() {
-		check(hostmount.Unmount(p.dir, false))
+		check(device.Unmount(p.dir, false))
 		check(p.wait())
 	}
 }

@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"wsfs/internal/store"
+	"wsfs/internal/storage/objstore"
 	"wsfs/internal/testenv"
 )
 
@@ -68,17 +68,17 @@ func fsyncRow(s *scope) {
 	}
 	// The PUTs use the client that wsfs uses, so that only the filesystem differs.
 	put := func(s *scope) {
-		objects := must(store.Open(s.ctx, s.newBucket().Config))
+		objects := must(objstore.Open(s.ctx, s.newBucket().Config))
 		data := must(io.ReadAll(noise(0, size)))
 		rates(s, 1, timed(func() {
 			for i := range s.fsyncs {
-				must(objects.Put(s.ctx, fmt.Sprint("small/", i), data[i*smallWrite:][:smallWrite], store.Condition{}))
+				must(objects.Put(s.ctx, fmt.Sprint("small/", i), data[i*smallWrite:][:smallWrite], objstore.Condition{}))
 			}
 		}))
 		var got, want checksum
 		must(want.Write(data))
 		for i := range s.fsyncs {
-			piece, _, err := objects.Get(s.ctx, fmt.Sprint("small/", i), store.Range{})
+			piece, _, err := objects.Get(s.ctx, fmt.Sprint("small/", i), objstore.Range{})
 			must(got.Write(must(piece, err)))
 		}
 		expect("the checksum of the objects", got, want)

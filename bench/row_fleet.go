@@ -12,9 +12,9 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"wsfs/client"
-	"wsfs/internal/store"
+	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv"
-	"wsfs/internal/volume"
 )
 
 const (
@@ -90,9 +90,9 @@ func (s *scope) makePaused(env *testenv.Env) {
 	must(d.api.Pause(s.ctx, first.Name))
 
 	const records, heads = "ns/default/sandboxes/", "ns/default/heads/"
-	objects := must(store.Open(s.ctx, env.Config))
+	objects := must(objstore.Open(s.ctx, env.Config))
 	read := func(key string) []byte {
-		data, _, err := objects.Get(s.ctx, key, store.Range{})
+		data, _, err := objects.Get(s.ctx, key, objstore.Range{})
 		return must(data, err)
 	}
 	var record map[string]json.RawMessage
@@ -101,7 +101,7 @@ func (s *scope) makePaused(env *testenv.Env) {
 	for _, purpose := range []string{"vm", "private"} {
 		workspaces[purpose] = read(heads + volume.InternalName(purpose, first.ID))
 	}
-	_, prefix, err := store.ParseS3URL(env.Config.URL)
+	_, prefix, err := objstore.ParseS3URL(env.Config.URL)
 	check(err)
 	s.populate(env, s.pausedRecords-1, func(i int, add func(key string, data []byte)) {
 		name, id, copied := pausedName(i+1), fmt.Sprintf("%016x", i), maps.Clone(record)

@@ -3,7 +3,7 @@ package main
 import (
 	"strings"
 
-	"wsfs/internal/store"
+	"wsfs/internal/storage/objstore"
 	"wsfs/internal/testenv"
 )
 
@@ -46,7 +46,7 @@ func pauseRow(s *scope) {
 }
 
 func (s *scope) storedBytes(env *testenv.Env) (total float64) {
-	for _, info := range must(must(store.Open(s.ctx, env.Config)).List(s.ctx, "ns/")) {
+	for _, info := range must(must(objstore.Open(s.ctx, env.Config)).List(s.ctx, "ns/")) {
 		total += float64(info.Size)
 	}
 	return total

@@ -5,8 +5,8 @@ import (
 	"os"
 
 	"wsfs/client"
-	"wsfs/internal/image"
 	"wsfs/internal/testenv"
+	"wsfs/internal/vmimage/boot"
 )
 
 // snapd is a running `snapd serve`.
@@ -26,7 +26,7 @@ func (s *scope) serveSnapd() *snapd {
 		endMonitors()
 		return nil
 	})
-	s.setenv("SNAPD_GUEST_DIR="+must(image.DefaultDir()), "SNAPD_DEFAULT_IMAGE="+image.BusyboxHost)
+	s.setenv("SNAPD_GUEST_DIR="+must(boot.DefaultDir()), "SNAPD_DEFAULT_IMAGE="+boot.BusyboxHost)
 	var serving struct{ URL string }
 	d.daemon = s.start(d.program, "serve", "--json", "--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0")
 	d.ready(&serving)

@@ -14,7 +14,7 @@ import (
 	"syscall"
 	"testing"
 
-	"wsfs/internal/store"
+	"wsfs/internal/storage/objstore"
 	"wsfs/internal/testenv"
 )
 
@@ -41,7 +41,7 @@ func withDaemon(m *testing.M) error {
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
 	daemon := exec.CommandContext(ctx, must(testenv.Build("snapd")), "serve", "--json", "--listen", "127.0.0.1:0")
-	env := testenv.Env{Config: store.Config{URL: filepath.Join(dir, "store")}}
+	env := testenv.Env{Config: objstore.Config{URL: filepath.Join(dir, "store")}}
 	own := []string{"WSFS_STATE_DIR=" + filepath.Join(dir, "state"), "WSFS_NAMESPACE=", "SNAPD_DEFAULT_IMAGE=busybox:host"}
 	daemon.Env, daemon.Stderr = slices.Concat(os.Environ(), env.Vars(), own), os.Stderr
 	daemon.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}

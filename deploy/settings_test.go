@@ -138,7 +138,7 @@ func TestTheProgramsKnowEverySetting(t *testing.T) {
 	}
 
 	var source strings.Builder
-	for _, dir := range []string{"../cmd", "../internal"} {
+	for _, dir := range []string{"../cmd", "../internal", "../sandbox"} {
 		must(0, filepath.WalkDir(dir, func(name string, _ fs.DirEntry, err error) error {
 			if strings.HasSuffix(name, ".go") && !strings.HasSuffix(name, "_test.go") && !strings.Contains(name, "/testenv/") {
 				source.WriteString(read(name))

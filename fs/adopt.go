@@ -6,13 +6,13 @@ import (
 	"fmt"
 	"os"
 
-	"wsfs/internal/bucketfs"
-	"wsfs/internal/fuseconn"
-	"wsfs/internal/hostmount"
-	"wsfs/internal/keeper"
-	"wsfs/internal/ledger"
-	"wsfs/internal/vfs"
-	"wsfs/internal/volume"
+	"wsfs/internal/fuse/bucketfs"
+	"wsfs/internal/fuse/device"
+	"wsfs/internal/fuse/keeper"
+	"wsfs/internal/fuse/ledger"
+	"wsfs/internal/fuse/workspacefs"
+	"wsfs/internal/storage/volume"
+	"wsfs/internal/workspace/vfs"
 )
 
 // A mount that the wsfs command makes has a keeper, which it finds in the context.
@@ -31,13 +31,13 @@ func (m *Mount) deposit(ctx context.Context, kept keptMount) error {
 	if safe == nil {
 		return nil
 	}
-	return m.device.Deposit(safe, m.dir, m.fs.Store().Config().StateDir, fuseconn.MaxMessage, kept, m.ledgerFile)
+	return m.device.Deposit(safe, m.dir, m.fs.Store().Config().StateDir, workspacefs.MaxMessage, kept, m.ledgerFile)
 }
 
 // newLedger keeps the connection's state in a file only if there is a keeper.
 func (m *Mount) newLedger(ctx context.Context) (err error) {
 	if keeper.From(ctx) != nil {
-		m.ledgerFile, err = hostmount.MemoryFile("wsfs-ledger")
+		m.ledgerFile, err = device.MemoryFile("wsfs-ledger")
 	}
 	m.ledger = ledger.Create(m.ledgerFile)
 	return err
@@ -47,7 +47,7 @@ func (m *Mount) newLedger(ctx context.Context) (err error) {
 func (s *Store) adopt(ctx context.Context, m *Mount, spec volume.Spec, opts MountOptions) (err error) {
 	var kept keptMount
 	safe := keeper.From(ctx)
-	if m.device, m.dir, m.ledgerFile, err = hostmount.Reclaim(safe, &kept); err == nil {
+	if m.device, m.dir, m.ledgerFile, err = device.Reclaim(safe, &kept); err == nil {
 		m.ledger, err = ledger.Open(m.ledgerFile)
 	}
 	if err == nil && kept.Point != nil {
@@ -61,9 +61,9 @@ func (s *Store) adopt(ctx context.Context, m *Mount, spec volume.Spec, opts Moun
 		m.fs, err = vfs.Open(ctx, s.inner(), spec.Workspace, open)
 	}
 	if err == nil {
-		err = m.connect(ctx, spec, opts.Owner, fuseconn.Adopt)
+		err = m.connect(ctx, spec, opts.Owner, workspacefs.Adopt)
 	}
-	if errors.Is(err, volume.ErrSessionEnded) || errors.Is(err, fuseconn.ErrAmidReplace) || errors.Is(err, ledger.ErrUnusable) {
+	if errors.Is(err, volume.ErrSessionEnded) || errors.Is(err, workspacefs.ErrAmidReplace) || errors.Is(err, ledger.ErrUnusable) {
 		safe.Empty()
 	}
 	return cannotAdopt(m.dir, err)
@@ -84,7 +84,7 @@ func (m *BucketMount) adopt(ctx context.Context, stateDir string, opts bucketfs.
 	var kept keptBucket
 	var spool *os.File
 	safe := keeper.From(ctx)
-	if m.device, m.dir, spool, err = hostmount.Reclaim(safe, &kept); err == nil {
+	if m.device, m.dir, spool, err = device.Reclaim(safe, &kept); err == nil {
 		m.spool, m.spoolDir = spool, kept.Spool
 		err = m.connect(ctx, stateDir, opts, bucketfs.Adopt)
 	}

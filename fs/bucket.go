@@ -11,14 +11,14 @@ import (
 	"sync"
 	"time"
 
-	"wsfs/internal/bucketfs"
-	"wsfs/internal/fuseconn"
-	"wsfs/internal/hostmount"
-	"wsfs/internal/keeper"
-	"wsfs/internal/location"
-	"wsfs/internal/owner"
-	"wsfs/internal/store"
-	"wsfs/internal/volume"
+	"wsfs/internal/fuse/bucketfs"
+	"wsfs/internal/fuse/device"
+	"wsfs/internal/fuse/keeper"
+	"wsfs/internal/fuse/workspacefs"
+	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/s3io"
+	"wsfs/internal/storage/volume"
+	"wsfs/internal/workspace/control"
 )
 
 // BucketOptions configures MountBucket. The zero value is ready to use.
@@ -51,9 +51,9 @@ type BucketMount struct {
 	abandoned []string
 	spool     *os.File // holds the lock of spoolDir
 	spoolDir  string
-	server    *owner.Server
+	server    *control.Server
 	conn      *bucketfs.Conn
-	device    *hostmount.Device
+	device    *device.Device
 
 	unmounting sync.Mutex
 	handling   sync.Mutex    // held by each call of conn.Handle; guards ended
@@ -68,19 +68,19 @@ type BucketMount struct {
 // returns once that is usable. A file is uploaded by the time that its close or
 // fsync returns. ctx bounds only the mounting.
 func MountBucket(ctx context.Context, url, dir string, opts BucketOptions) (*BucketMount, error) {
-	cfg, err := volume.Config{Store: store.Config{URL: opts.Store}, StateDir: opts.StateDir, Log: opts.Log}.Resolve()
+	cfg, err := volume.Config{Store: objstore.Config{URL: opts.Store}, StateDir: opts.StateDir, Log: opts.Log}.Resolve()
 	if err != nil {
 		return nil, err
 	}
-	bucket := store.Config{URL: url, Endpoint: opts.Endpoint, Profile: opts.Profile, SSE: opts.SSE, RetryFor: opts.SyncTimeout}
-	if !opts.ReadOnly && (location.InsideStore(url, cfg.Store) || location.InsideStore(cfg.Store.URL, bucket)) {
+	bucket := objstore.Config{URL: url, Endpoint: opts.Endpoint, Profile: opts.Profile, SSE: opts.SSE, RetryFor: opts.SyncTimeout}
+	if !opts.ReadOnly && (s3io.InsideStore(url, cfg.Store) || s3io.InsideStore(cfg.Store.URL, bucket)) {
 		return nil, fmt.Errorf("%w: %s overlaps the store %s, which a write could damage: choose another prefix, or --read-only", ErrInvalid, url, cfg.Store.URL)
 	}
 	m := &BucketMount{readOnly: opts.ReadOnly, detached: make(chan struct{}), ready: make(chan struct{}), done: make(chan struct{})}
 	defer close(m.ready)
 	served := bucketfs.Options{
 		Config: bucket, ReadOnly: opts.ReadOnly, SpoolLimit: opts.SpoolSize, Refresh: opts.Refresh,
-		Owner: *cmp.Or(opts.Owner, &Owner{UID: uint32(os.Geteuid()), GID: uint32(os.Getegid())}), Killed: hostmount.Killed, Log: cfg.Log,
+		Owner: *cmp.Or(opts.Owner, &Owner{UID: uint32(os.Geteuid()), GID: uint32(os.Getegid())}), Killed: device.Killed, Log: cfg.Log,
 	}
 	adopting := keeper.From(ctx).Holding()
 	if adopting {
@@ -108,24 +108,24 @@ func (m *BucketMount) mount(ctx context.Context, cfg volume.Config, dir string, 
 	}
 	m.spoolDir = m.spool.Name()
 	source := strings.NewReplacer(",", "%2C", `\`, "%5C").Replace(opts.Config.URL)
-	if m.device, err = hostmount.Attach(m.dir, source, m.readOnly); err != nil {
+	if m.device, err = device.Attach(m.dir, source, m.readOnly); err != nil {
 		return errors.Join(err, m.release())
 	}
 	err = m.connect(ctx, cfg.StateDir, opts, bucketfs.New)
 	if safe := keeper.From(ctx); safe != nil && err == nil {
-		if err = m.device.Deposit(safe, m.dir, cfg.StateDir, fuseconn.MaxMessage, keptBucket{m.spoolDir}, m.spool); err != nil {
+		if err = m.device.Deposit(safe, m.dir, cfg.StateDir, workspacefs.MaxMessage, keptBucket{m.spoolDir}, m.spool); err != nil {
 			m.conn.Close()
 			m.conn = nil
 		}
 	}
 	if err != nil {
-		return errors.Join(err, hostmount.Unmount(m.dir, true), m.release())
+		return errors.Join(err, device.Unmount(m.dir, true), m.release())
 	}
 	return nil
 }
 
 func (m *BucketMount) connect(ctx context.Context, stateDir string, opts bucketfs.Options, open func(context.Context, bucketfs.Options) (*bucketfs.Conn, error)) (err error) {
-	m.server, err = owner.ServeBucket(stateDir, owner.Hooks{Mountpoint: m.dir, Unmount: m.unmount}, func() Status {
+	m.server, err = control.ServeBucket(stateDir, control.Hooks{Mountpoint: m.dir, Unmount: m.unmount}, func() Status {
 		status := Status{Bucket: opts.Config.URL, ReadOnly: m.readOnly}
 		if <-m.ready; m.conn != nil {
 			s := m.conn.Status()
@@ -146,11 +146,11 @@ func (m *BucketMount) connect(ctx context.Context, stateDir string, opts bucketf
 func (m *BucketMount) serve(adopted bool) {
 	served := make(chan error)
 	go func() {
-		err := m.device.Serve(fuseconn.MaxMessage, func(request []byte, reply func([]byte)) {
+		err := m.device.Serve(workspacefs.MaxMessage, func(request []byte, reply func([]byte)) {
 			m.handling.Lock()
 			defer m.handling.Unlock()
 			if m.ended {
-				fuseconn.Refuse(request, reply)
+				workspacefs.Refuse(request, reply)
 			} else {
 				m.conn.Handle(request, reply)
 			}
@@ -224,7 +224,7 @@ func (m *BucketMount) Wait() error {
 // NAME.partial-XXXXXXXX. The error names those.
 func (m *BucketMount) Unmount(ctx context.Context, force bool) error {
 	if !m.readOnly {
-		if err := hostmount.Flush(ctx, m.dir, func(context.Context) error { return nil }); err != nil && !force {
+		if err := device.Flush(ctx, m.dir, func(context.Context) error { return nil }); err != nil && !force {
 			return fmt.Errorf("%s stays mounted: %w", m.dir, err)
 		}
 	}

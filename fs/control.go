@@ -8,9 +8,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"wsfs/internal/fuseconn"
-	"wsfs/internal/hostmount"
-	"wsfs/internal/owner"
+	"wsfs/internal/fuse/device"
+	"wsfs/internal/fuse/workspacefs"
+	"wsfs/internal/workspace/control"
 )
 
 // ErrDeadMount reports a mount whose serving process has ended. Its journal is
@@ -18,11 +18,11 @@ import (
 var ErrDeadMount = errors.New("the process that served the mount has ended")
 
 // dialMount connects to the process that serves dir, or a directory above it.
-func dialMount(ctx context.Context, dir string) (*owner.Client, error) {
-	path, err := hostmount.Canonical(dir)
+func dialMount(ctx context.Context, dir string) (*control.Client, error) {
+	path, err := device.Canonical(dir)
 	for ; err == nil; path = filepath.Dir(path) {
 		var found bool
-		if found, err = hostmount.IsMount(path); found {
+		if found, err = device.IsMount(path); found {
 			break
 		} else if path == "/" {
 			return nil, fmt.Errorf("%s is not a wsfs mount: %w: `wsfs status` shows the mounts", dir, ErrNotFound)
@@ -30,14 +30,14 @@ func dialMount(ctx context.Context, dir string) (*owner.Client, error) {
 	}
 	if err != nil {
 		return nil, err
-	} else if hostmount.Dead(path) {
+	} else if device.Dead(path) {
 		return nil, fmt.Errorf("%s: %w: mount it again, or run `wsfs unmount` on it", path, ErrDeadMount)
 	}
 	socket := make([]byte, unix.PathMax)
-	n, err := unix.Getxattr(path, fuseconn.ControlXattr, socket)
-	var c *owner.Client
+	n, err := unix.Getxattr(path, workspacefs.ControlXattr, socket)
+	var c *control.Client
 	if err == nil {
-		c, err = owner.Dial(ctx, string(socket[:n]))
+		c, err = control.Dial(ctx, string(socket[:n]))
 	}
 	if err != nil {
 		return nil, fmt.Errorf("reach the process that serves %s (run this as the user who mounted it): %w", path, err)
@@ -50,7 +50,7 @@ func dialMount(ctx context.Context, dir string) (*owner.Client, error) {
 func Sync(ctx context.Context, dir string) error {
 	c, err := dialMount(ctx, dir)
 	if err == nil {
-		_, err = c.Do(ctx, owner.Request{Op: owner.OpSync}, nil)
+		_, err = c.Do(ctx, control.Request{Op: control.OpSync}, nil)
 	}
 	return err
 }
@@ -62,10 +62,10 @@ func Unmount(ctx context.Context, dir string, force bool) error {
 		return err
 	}
 	defer c.Close()
-	if path, _ := hostmount.Canonical(dir); path != c.Status.Mountpoint {
+	if path, _ := device.Canonical(dir); path != c.Status.Mountpoint {
 		return fmt.Errorf("%w: %s is not the top of the mount: give %s", ErrInvalid, dir, c.Status.Mountpoint)
 	}
-	_, err = c.Do(ctx, owner.Request{Op: owner.OpUnmount, Force: force}, nil)
+	_, err = c.Do(ctx, control.Request{Op: control.OpUnmount, Force: force}, nil)
 	return err
 }
 

@@ -11,8 +11,8 @@ import (
 	"github.com/minio/minio-go/v7"
 	"golang.org/x/sys/unix"
 
+	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv"
-	"wsfs/internal/volume"
 )
 
 func (s *site) packs() (packs []minio.ObjectInfo, total int64) {

@@ -16,7 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"wsfs/fs"
-	"wsfs/internal/hostmount"
+	"wsfs/internal/fuse/device"
 	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/hosts"
 	"wsfs/internal/testenv/trees"
@@ -41,7 +41,7 @@ type site struct {
 
 func newSite(t *testing.T) *site {
 	t.Helper()
-	require(t, hostmount.Check())
+	require(t, device.Check())
 	env := testenv.MinIO(t)
 	return &site{Host: hosts.New(t, env), t: t, env: env}
 }
@@ -161,7 +161,7 @@ func wantFile(t *testing.T, path string, want []byte) {
 
 func wantMounted(t *testing.T, dir string, want bool) {
 	t.Helper()
-	if got, err := hostmount.IsMount(dir); err != nil || got != want {
+	if got, err := device.IsMount(dir); err != nil || got != want {
 		t.Fatalf("%s is mounted: %v, want %v; error: %v", dir, got, want, err)
 	}
 }

@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"wsfs/fs"
-	"wsfs/internal/hostmount"
+	"wsfs/internal/fuse/device"
 	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/hosts"
 )
@@ -24,7 +24,7 @@ func (s *site) wantReleased() {
 
 func TestDefaultStoreIsALocalDirectory(t *testing.T) {
 	t.Parallel()
-	require(t, hostmount.Check())
+	require(t, device.Check())
 	h, home := hosts.New(t, &testenv.Env{}), t.TempDir()
 	h.Vars = append(h.Vars, "WSFS_STATE_DIR=", "XDG_DATA_HOME="+home+"/data", "XDG_STATE_HOME="+home+"/state")
 	m := h.MountOn(home+"/new/dir, with \\ odd name", workspace)
@@ -65,14 +65,14 @@ func TestSIGTERMCommitsAndUnmounts(t *testing.T) {
 func TestForegroundMountEndsWithItsUnmount(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
-	dir, err := hostmount.Canonical(t.TempDir())
+	dir, err := device.Canonical(t.TempDir())
 	must(t, err)
-	t.Cleanup(func() { _ = hostmount.Unmount(dir, true) })
+	t.Cleanup(func() { _ = device.Unmount(dir, true) })
 	cmd := s.Command("mount", workspace, dir, "--foreground")
 	done := start(t, cmd)
 	hosts.Eventually(t, "the mount", func() bool { return s.Try("status", dir).Code == 0 })
 	writeFile(t, filepath.Join(dir, "file"), noise(1, mib))
-	must(t, hostmount.Unmount(dir, false)) // as umount does, behind the server's back
+	must(t, device.Unmount(dir, false)) // as umount does, behind the server's back
 	if <-done; !cmd.ProcessState.Success() {
 		t.Errorf("the server ended with %v", cmd.ProcessState)
 	}

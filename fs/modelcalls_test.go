@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"wsfs/internal/volume"
+	"wsfs/internal/storage/volume"
 )
 
 const latestSetTime = 1_500_000_000

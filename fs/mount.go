@@ -9,13 +9,13 @@ import (
 	"sync"
 	"time"
 
-	"wsfs/internal/fuseconn"
-	"wsfs/internal/hostmount"
-	"wsfs/internal/keeper"
-	"wsfs/internal/ledger"
-	"wsfs/internal/owner"
-	"wsfs/internal/vfs"
-	"wsfs/internal/volume"
+	"wsfs/internal/fuse/device"
+	"wsfs/internal/fuse/keeper"
+	"wsfs/internal/fuse/ledger"
+	"wsfs/internal/fuse/workspacefs"
+	"wsfs/internal/storage/volume"
+	"wsfs/internal/workspace/control"
+	"wsfs/internal/workspace/vfs"
 )
 
 // MountOptions configures Mount. The zero value is ready to use.
@@ -47,9 +47,9 @@ type MountOptions struct {
 type Mount struct {
 	dir    string
 	fs     *vfs.FS
-	server *owner.Server
-	conn   *fuseconn.Conn
-	device *hostmount.Device
+	server *control.Server
+	conn   *workspacefs.Conn
+	device *device.Device
 
 	ledger     *ledger.Ledger
 	ledgerFile *os.File // nil without a keeper
@@ -89,7 +89,7 @@ func (s *Store) mount(ctx context.Context, m *Mount, spec volume.Spec, dir strin
 	}
 	var kept keptMount
 	if spec.Snapshot != "" || opts.ReadOnly {
-		r, err := owner.Read(ctx, s.inner(), spec)
+		r, err := control.Read(ctx, s.inner(), spec)
 		if err != nil {
 			return err
 		}
@@ -110,18 +110,18 @@ func (s *Store) mount(ctx context.Context, m *Mount, spec volume.Spec, dir strin
 }
 
 func prepare(dir string, cfg volume.Config) (string, error) {
-	dir, err := hostmount.Canonical(dir)
+	dir, err := device.Canonical(dir)
 	if err == nil {
-		err = hostmount.Prepare(dir)
+		err = device.Prepare(dir)
 	}
 	if err == nil {
-		dir, err = hostmount.Canonical(dir) // it may not have existed before
+		dir, err = device.Canonical(dir) // it may not have existed before
 	}
 	if err != nil {
 		return "", err
 	}
 	for _, needed := range []string{cfg.StateDir, cfg.Store.URL} {
-		if path, _ := hostmount.Canonical(needed); strings.HasPrefix(needed, "/") && strings.HasPrefix(path+"/", strings.TrimSuffix(dir, "/")+"/") {
+		if path, _ := device.Canonical(needed); strings.HasPrefix(needed, "/") && strings.HasPrefix(path+"/", strings.TrimSuffix(dir, "/")+"/") {
 			return "", fmt.Errorf("%w: a mount on %s would hide %s, which wsfs needs: choose another directory", ErrInvalid, dir, needed)
 		}
 	}
@@ -139,44 +139,44 @@ func (m *Mount) writerOptions(opts MountOptions, session volume.Token) vfs.Optio
 }
 
 func (m *Mount) attach(ctx context.Context, spec volume.Spec, shown *Owner, kept keptMount) (err error) {
-	if m.device, err = hostmount.Attach(m.dir, spec.String(), m.fs.Writer() == nil); err != nil {
+	if m.device, err = device.Attach(m.dir, spec.String(), m.fs.Writer() == nil); err != nil {
 		return err
 	}
 	if err = m.newLedger(ctx); err == nil {
-		err = m.connect(ctx, spec, shown, fuseconn.New)
+		err = m.connect(ctx, spec, shown, workspacefs.New)
 	}
 	if err == nil {
 		err = m.deposit(ctx, kept)
 	}
 	if err != nil {
-		return errors.Join(err, hostmount.Unmount(m.dir, true))
+		return errors.Join(err, device.Unmount(m.dir, true))
 	}
 	return nil
 }
 
-func (m *Mount) connect(ctx context.Context, spec volume.Spec, shown *Owner, open func(context.Context, *vfs.FS, fuseconn.Options) (*fuseconn.Conn, error)) (err error) {
+func (m *Mount) connect(ctx context.Context, spec volume.Spec, shown *Owner, open func(context.Context, *vfs.FS, workspacefs.Options) (*workspacefs.Conn, error)) (err error) {
 	if shown == nil && os.Geteuid() != 0 {
 		shown = &Owner{UID: uint32(os.Geteuid()), GID: uint32(os.Getegid())}
 	}
-	if m.conn, err = open(ctx, m.fs, fuseconn.Options{
-		Notify: m.device.Notify, Owner: shown, Killed: hostmount.Killed,
+	if m.conn, err = open(ctx, m.fs, workspacefs.Options{
+		Notify: m.device.Notify, Owner: shown, Killed: device.Killed,
 		OverflowDir: m.fs.Store().Config().StateDir, Ledger: m.ledger,
 	}); err != nil {
 		return err
 	}
-	hooks := owner.Hooks{Mountpoint: m.dir, Unmount: m.unmount}
+	hooks := control.Hooks{Mountpoint: m.dir, Unmount: m.unmount}
 	if keeper.From(ctx) != nil {
 		hooks.Survivor = os.Getppid()
 	}
 	// Only now, or a restore could replace the tree behind an adopted kernel's back.
-	if m.server, err = owner.Serve(m.fs, spec, hooks); err == nil {
+	if m.server, err = control.Serve(m.fs, spec, hooks); err == nil {
 		m.conn.Control = m.server.Socket()
 	}
 	return err
 }
 
 func (m *Mount) serve() {
-	m.err = errors.Join(m.device.Serve(fuseconn.MaxMessage, m.conn.Handle, m.syncfs), m.release())
+	m.err = errors.Join(m.device.Serve(workspacefs.MaxMessage, m.conn.Handle, m.syncfs), m.release())
 	close(m.done)
 }
 
@@ -254,7 +254,7 @@ func (m *Mount) Wait() error {
 // what the store did not take stays in the journal.
 func (m *Mount) Unmount(ctx context.Context, force bool) error {
 	if m.fs.Writer() != nil {
-		if err := owner.Flush(ctx, m.dir, m.commit); err != nil && !force {
+		if err := control.Flush(ctx, m.dir, m.commit); err != nil && !force {
 			return fmt.Errorf("%s stays mounted: %w", m.dir, err)
 		}
 	}

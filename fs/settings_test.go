@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"wsfs/fs"
-	"wsfs/internal/store"
+	"wsfs/internal/storage/objstore"
 	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/hosts"
 )
@@ -41,7 +41,7 @@ func TestMistypedLocationsAreRefused(t *testing.T) {
 	} {
 		for _, cfg := range []fs.Config{{Store: text, StateDir: t.TempDir()}, {Store: t.TempDir(), StateDir: text}} {
 			err := openAndClose(t, cfg)
-			if cfg.StateDir == text && store.IsS3URL(text) {
+			if cfg.StateDir == text && objstore.IsS3URL(text) {
 				cause := "must be a local directory"
 				if err == nil || !strings.Contains(err.Error(), cause) {
 					t.Errorf("%+v: got %v", cfg, err)

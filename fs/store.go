@@ -13,12 +13,12 @@ import (
 	"log/slog"
 	"time"
 
-	"wsfs/internal/hostmount"
-	"wsfs/internal/owner"
-	"wsfs/internal/pack"
-	"wsfs/internal/store"
-	"wsfs/internal/vfs"
-	"wsfs/internal/volume"
+	"wsfs/internal/fuse/device"
+	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/pack"
+	"wsfs/internal/storage/volume"
+	"wsfs/internal/workspace/control"
+	"wsfs/internal/workspace/vfs"
 )
 
 // Causes of failure in this package and in package snapshot, for errors.Is.
@@ -29,9 +29,9 @@ var (
 	ErrInUse      = volume.ErrInUse
 	ErrLeaseLost  = volume.ErrLeaseLost
 	ErrDamaged    = pack.ErrDamaged
-	ErrMountBusy  = hostmount.ErrBusy
-	ErrConflict   = store.ErrConflict
-	ErrEncryption = store.ErrEncryption
+	ErrMountBusy  = device.ErrBusy
+	ErrConflict   = objstore.ErrConflict
+	ErrEncryption = objstore.ErrEncryption
 )
 
 type (
@@ -43,7 +43,7 @@ type (
 	// Owner is a UID and a GID.
 	Owner = vfs.Owner
 	// Status describes a workspace and its holder, or a bucket mount, as `wsfs status --json` does.
-	Status = owner.Status
+	Status = control.Status
 )
 
 // Config names a store. The zero value is the default local directory. Keys
@@ -64,7 +64,7 @@ type Store volume.Store
 // Open opens a store, and makes it at first use.
 func Open(ctx context.Context, cfg Config) (*Store, error) {
 	s, err := volume.OpenStore(ctx, volume.Config{
-		Store:     store.Config{URL: cfg.Store, Endpoint: cfg.Endpoint, SSE: cfg.SSE},
+		Store:     objstore.Config{URL: cfg.Store, Endpoint: cfg.Endpoint, SSE: cfg.SSE},
 		Namespace: cfg.Namespace, StateDir: cfg.StateDir, CacheSize: cfg.CacheSize, Log: cfg.Log,
 	})
 	return (*Store)(s), err
@@ -123,5 +123,5 @@ func (s *Store) Status(ctx context.Context, name string) (Status, error) {
 	if err := volume.CheckName("workspace", name); err != nil {
 		return Status{}, err
 	}
-	return owner.Stat(ctx, s.inner(), name)
+	return control.Stat(ctx, s.inner(), name)
 }

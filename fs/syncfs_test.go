@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"wsfs/internal/hostmount"
+	"wsfs/internal/fuse/device"
 	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/hosts"
 )
@@ -176,7 +176,7 @@ func TestSyncOfTheMachineLeavesOpenFilesOfABucketAlone(t *testing.T) {
 	t.Cleanup(func() {
 		_ = cmd.Process.Kill() // it may have ended
 		<-done
-		must(t, hostmount.Unmount(dir, true))
+		must(t, device.Unmount(dir, true))
 	})
 	hosts.Eventually(t, "the mount", func() bool { return unix.Access(dir+"/file", unix.F_OK) == nil })
 	s.halfWrite("file")

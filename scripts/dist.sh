@@ -20,7 +20,7 @@ trap 'rm -rf "$work"' EXIT
 # build ARCH leaves the programs in $work/ARCH.
 build() {
 	[[ -d $work/$1 ]] || CGO_ENABLED=0 GOOS=linux GOARCH=$1 GOAMD64=v1 GOARM64=v8.0 \
-		go build -trimpath -buildvcs=auto -ldflags="-s -X wsfs/internal/version.stamp=$version" -o "$work/$1/" ./cmd/...
+		go build -trimpath -buildvcs=auto -ldflags="-s -X wsfs/internal/base/version.stamp=$version" -o "$work/$1/" ./cmd/...
 }
 
 native=$(go env GOHOSTARCH)

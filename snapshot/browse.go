@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"wsfs/fs"
-	"wsfs/internal/rawname"
-	"wsfs/internal/vfs"
+	"wsfs/internal/base/rawname"
+	"wsfs/internal/workspace/vfs"
 )
 
 // File describes a file of any type.

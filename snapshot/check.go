@@ -6,11 +6,11 @@ import (
 	"fmt"
 
 	"wsfs/fs"
-	"wsfs/internal/lru"
-	"wsfs/internal/owner"
-	"wsfs/internal/pack"
-	"wsfs/internal/vfs"
-	"wsfs/internal/volume"
+	"wsfs/internal/base/lru"
+	"wsfs/internal/storage/pack"
+	"wsfs/internal/storage/volume"
+	"wsfs/internal/workspace/control"
+	"wsfs/internal/workspace/vfs"
 )
 
 // CheckOptions configures Check.
@@ -71,7 +71,7 @@ func Check(ctx context.Context, s *fs.Store, opts CheckOptions) (Checked, error)
 		}
 	}
 	for _, spec := range specs {
-		err := owner.Settle(ctx, inner(s), spec.Workspace)
+		err := control.Settle(ctx, inner(s), spec.Workspace)
 		if err == nil || errors.Is(err, pack.ErrDamaged) {
 			err = c.tree(spec)
 		}

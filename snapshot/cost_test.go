@@ -7,10 +7,10 @@ import (
 	"testing"
 
 	"wsfs/fs"
-	"wsfs/internal/store"
+	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/archives"
-	"wsfs/internal/volume"
 	"wsfs/snapshot"
 )
 
@@ -60,7 +60,7 @@ func TestHistoryCostsTheSameAtAnySize(t *testing.T) {
 		for _, step := range steps {
 			cold := newHost(t, proxy.Env)
 			// A host's first conditional write probes the endpoint, which is no cost of the step.
-			_, err := (*volume.Store)(cold).Objects().Put(t.Context(), "first/"+step.name, nil, store.Condition{Absent: true})
+			_, err := (*volume.Store)(cold).Objects().Put(t.Context(), "first/"+step.name, nil, objstore.Condition{Absent: true})
 			noError(t, err)
 			before := (*volume.Store)(cold).Requests()
 			proxy.ResetCounts()

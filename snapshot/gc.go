@@ -13,10 +13,10 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"wsfs/fs"
-	"wsfs/internal/pack"
-	"wsfs/internal/store"
-	"wsfs/internal/transfer"
-	"wsfs/internal/volume"
+	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/pack"
+	"wsfs/internal/storage/volume"
+	"wsfs/internal/workspace/transfer"
 )
 
 // DefaultGrace is the usual value of GCOptions.Grace.
@@ -154,7 +154,7 @@ func (c *collector) dropAbandoned(ctx context.Context) error {
 				err, c.result.Revoked = w.Close(ctx), append(c.result.Revoked, h.Name)
 			}
 		}
-		if _, woke := errors.AsType[*volume.BusyError](err); err != nil && !woke && !errors.Is(err, store.ErrConflict) && !errors.Is(err, fs.ErrNotFound) {
+		if _, woke := errors.AsType[*volume.BusyError](err); err != nil && !woke && !errors.Is(err, objstore.ErrConflict) && !errors.Is(err, fs.ErrNotFound) {
 			return err
 		}
 	}
@@ -169,11 +169,11 @@ func (c *collector) dropAbandoned(ctx context.Context) error {
 }
 
 func (c *collector) loadSentences(ctx context.Context) error {
-	data, _, err := c.store.Objects().Get(ctx, c.store.Key(condemnedKey), store.Range{})
+	data, _, err := c.store.Objects().Get(ctx, c.store.Key(condemnedKey), objstore.Range{})
 	if err == nil {
 		err = volume.DecodeVersioned(data, &c.condemned)
 	}
-	if errors.Is(err, store.ErrNotFound) || errors.Is(err, pack.ErrDamaged) {
+	if errors.Is(err, objstore.ErrNotFound) || errors.Is(err, pack.ErrDamaged) {
 		c.condemned = condemned{} // losing the list only starts the grace period again
 		return nil
 	}
@@ -187,7 +187,7 @@ func (c *collector) saveSentences(ctx context.Context) error {
 	c.condemned.Format = volume.FormatVersion
 	data, err := json.Marshal(c.condemned)
 	if err == nil {
-		_, err = c.store.Objects().Put(ctx, c.store.Key(condemnedKey), data, store.Condition{})
+		_, err = c.store.Objects().Put(ctx, c.store.Key(condemnedKey), data, objstore.Condition{})
 	}
 	return err
 }
@@ -244,7 +244,7 @@ func (c *collector) carryOut(ctx context.Context, p pack.Listed, s sentence, liv
 			_, wasLive := slices.BinarySearch(s.Keep, volume.Token(shortHash(h)))
 			return isLive || wasLive
 		})
-		if errors.Is(err, store.ErrConflict) || errors.Is(err, pack.ErrDamaged) {
+		if errors.Is(err, objstore.ErrConflict) || errors.Is(err, pack.ErrDamaged) {
 			c.store.Log().Warn("a pack was left as it is", "pack", p.ID.String(), "error", err)
 			return nil
 		}

@@ -5,9 +5,9 @@ import (
 	"testing"
 
 	"wsfs/fs"
+	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/archives"
-	"wsfs/internal/volume"
 	"wsfs/snapshot"
 )
 

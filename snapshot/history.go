@@ -17,8 +17,8 @@ import (
 	"unicode/utf8"
 
 	"wsfs/fs"
-	"wsfs/internal/owner"
-	"wsfs/internal/volume"
+	"wsfs/internal/storage/volume"
+	"wsfs/internal/workspace/control"
 )
 
 func inner(s *fs.Store) *volume.Store { return (*volume.Store)(s) }
@@ -40,11 +40,11 @@ func infoOf(workspace, name string, s volume.Snapshot) Info {
 	return Info{workspace, name, string(s.Kind), s.Created, s.Labels, s.Root.Bytes, s.Root.Inodes}
 }
 
-func call(ctx context.Context, s *fs.Store, workspace string, req owner.Request) (owner.Reply, error) {
+func call(ctx context.Context, s *fs.Store, workspace string, req control.Request) (control.Reply, error) {
 	if err := volume.CheckName("workspace", workspace); err != nil {
-		return owner.Reply{}, err
+		return control.Reply{}, err
 	}
-	return owner.Call(ctx, inner(s), workspace, req, nil)
+	return control.Call(ctx, inner(s), workspace, req, nil)
 }
 
 // Create takes a snapshot, and returns once it is in the store.
@@ -58,14 +58,14 @@ func Create(ctx context.Context, s *fs.Store, workspace, name string, labels map
 			return Info{}, fmt.Errorf("%w: label %.60q is not UTF-8", fs.ErrInvalid, key)
 		}
 	}
-	reply, err := call(ctx, s, workspace, owner.Request{Op: owner.OpSnapshot, Snapshot: name, Labels: labels})
+	reply, err := call(ctx, s, workspace, control.Request{Op: control.OpSnapshot, Snapshot: name, Labels: labels})
 	return infoOf(workspace, name, reply.Entry), err
 }
 
 // CreateScheduled takes a snapshot with a generated name, which Prune may
 // remove. It returns nil if nothing has changed since the last such snapshot.
 func CreateScheduled(ctx context.Context, s *fs.Store, workspace string) (*Info, error) {
-	reply, err := call(ctx, s, workspace, owner.Request{Op: owner.OpSnapshot})
+	reply, err := call(ctx, s, workspace, control.Request{Op: control.OpSnapshot})
 	if err != nil || reply.Snapshot == "" {
 		return nil, err
 	}
@@ -83,7 +83,7 @@ type Retention struct {
 // Prune removes the snapshots of kind "scheduled" and "replaced" that the rule,
 // applied to each kind apart, does not keep. It returns their names.
 func Prune(ctx context.Context, s *fs.Store, workspace string, rule Retention) ([]string, error) {
-	reply, err := call(ctx, s, workspace, owner.Request{Op: owner.OpPrune, Retention: owner.Retention(rule)})
+	reply, err := call(ctx, s, workspace, control.Request{Op: control.OpPrune, Retention: control.Retention(rule)})
 	return reply.Removed, err
 }
 
@@ -120,7 +120,7 @@ func Fork(ctx context.Context, s *fs.Store, spec, workspace string) error {
 	if from.Snapshot != "" {
 		return fork()
 	}
-	return owner.WhileSettled(ctx, inner(s), from.Workspace, fork)
+	return control.WhileSettled(ctx, inner(s), from.Workspace, fork)
 }
 
 // Restore makes a workspace exactly what it was in WORKSPACE@NAME. It returns
@@ -132,7 +132,7 @@ func Restore(ctx context.Context, s *fs.Store, spec string) (kept string, err er
 	} else if from.Snapshot == "" {
 		return "", fmt.Errorf("%w: name the snapshot to restore, as %s@SNAPSHOT", fs.ErrInvalid, spec)
 	}
-	reply, err := call(ctx, s, from.Workspace, owner.Request{Op: owner.OpRestore, Snapshot: from.Snapshot})
+	reply, err := call(ctx, s, from.Workspace, control.Request{Op: control.OpRestore, Snapshot: from.Snapshot})
 	if err != nil {
 		return "", err
 	}
@@ -147,7 +147,7 @@ func Remove(ctx context.Context, s *fs.Store, spec string) error {
 	if err != nil {
 		return err
 	} else if target.Snapshot != "" {
-		_, err := call(ctx, s, target.Workspace, owner.Request{Op: owner.OpRemoveSnapshot, Snapshot: target.Snapshot})
+		_, err := call(ctx, s, target.Workspace, control.Request{Op: control.OpRemoveSnapshot, Snapshot: target.Snapshot})
 		return err
 	}
 	w, err := inner(s).Open(ctx, target.Workspace, volume.Options{Purpose: "rm"})
@@ -169,5 +169,5 @@ func read(ctx context.Context, s *fs.Store, spec string) (*volume.Reader, error)
 	if err != nil {
 		return nil, err
 	}
-	return owner.Read(ctx, inner(s), parsed)
+	return control.Read(ctx, inner(s), parsed)
 }

@@ -5,8 +5,8 @@ import (
 	"io"
 
 	"wsfs/fs"
-	"wsfs/internal/owner"
-	"wsfs/internal/volume"
+	"wsfs/internal/storage/volume"
+	"wsfs/internal/workspace/control"
 	"wsfs/tarutil"
 )
 
@@ -39,8 +39,8 @@ func Hydrate(ctx context.Context, s *fs.Store, workspace string, src io.Reader, 
 	if err := volume.CheckName("workspace", workspace); err != nil {
 		return Hydrated{}, err
 	}
-	how := owner.HydrateOptions{ReadOptions: opts.ReadOptions, Merge: opts.Merge, Owner: opts.Owner, Adopt: opts.Adopt}
-	reply, err := owner.Call(ctx, inner(s), workspace, owner.Request{Op: owner.OpHydrate, Hydrate: how}, src)
+	how := control.HydrateOptions{ReadOptions: opts.ReadOptions, Merge: opts.Merge, Owner: opts.Owner, Adopt: opts.Adopt}
+	reply, err := control.Call(ctx, inner(s), workspace, control.Request{Op: control.OpHydrate, Hydrate: how}, src)
 	if err != nil {
 		return Hydrated{}, err
 	}

@@ -12,12 +12,12 @@ import (
 	"testing/iotest"
 
 	"wsfs/fs"
-	"wsfs/internal/owner"
+	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/archives"
 	"wsfs/internal/testenv/trees"
-	"wsfs/internal/vfs"
-	"wsfs/internal/volume"
+	"wsfs/internal/workspace/control"
+	"wsfs/internal/workspace/vfs"
 	"wsfs/snapshot"
 	"wsfs/tarutil"
 )
@@ -27,7 +27,7 @@ func hold(t *testing.T, s *fs.Store, workspace string) {
 	t.Helper()
 	tree, err := vfs.Open(t.Context(), (*volume.Store)(s), workspace, vfs.Options{})
 	noError(t, err)
-	server, err := owner.Serve(tree, volume.Spec{Workspace: workspace}, owner.Hooks{})
+	server, err := control.Serve(tree, volume.Spec{Workspace: workspace}, control.Hooks{})
 	noError(t, err)
 	t.Cleanup(func() {
 		server.Close()

@@ -8,10 +8,10 @@ import (
 	"time"
 
 	"wsfs/fs"
-	"wsfs/internal/pack"
-	"wsfs/internal/tree"
-	"wsfs/internal/vfs"
-	"wsfs/internal/volume"
+	"wsfs/internal/storage/btree"
+	"wsfs/internal/storage/pack"
+	"wsfs/internal/storage/volume"
+	"wsfs/internal/workspace/vfs"
 )
 
 // marking is all that was in use in the packs of one listing.
@@ -87,7 +87,7 @@ func (m *marking) head(ctx context.Context, h *volume.Head) error {
 		m.shielded[uint64(h.Epoch)] = h.Lease.Packs
 		roots = append(roots, h.Lease.Holds...)
 	}
-	err := tree.Walk(ctx, m.store.Nodes(), h.Snapshots, m.enter, func(name, value string) error {
+	err := btree.Walk(ctx, m.store.Nodes(), h.Snapshots, m.enter, func(name, value string) error {
 		s, err := volume.DecodeSnapshot(name, value)
 		roots = append(roots, s.Root.Ref)
 		return err
@@ -109,7 +109,7 @@ func (m *marking) pins(ctx context.Context) error {
 		walked := m.walked
 		m.walked = map[pack.Ref]bool{}
 		enter := func(ref pack.Ref) bool { return !walked[ref] && m.enter(ref) }
-		pinErr := tree.Walk(ctx, m.store.Nodes(), pin.Root, enter, m.leaf)
+		pinErr := btree.Walk(ctx, m.store.Nodes(), pin.Root, enter, m.leaf)
 		if m.walked = walked; !errors.Is(pinErr, pack.ErrDamaged) {
 			err = errors.Join(err, pinErr)
 		}
@@ -118,7 +118,7 @@ func (m *marking) pins(ctx context.Context) error {
 }
 
 func (m *marking) tree(ctx context.Context, root pack.Ref) error {
-	return tree.Walk(ctx, m.store.Nodes(), root, m.enter, m.leaf)
+	return btree.Walk(ctx, m.store.Nodes(), root, m.enter, m.leaf)
 }
 
 func (m *marking) enter(node pack.Ref) bool {

@@ -5,8 +5,8 @@ import (
 	"io"
 
 	"wsfs/fs"
-	"wsfs/internal/persist"
-	"wsfs/internal/volume"
+	"wsfs/internal/storage/volume"
+	"wsfs/internal/workspace/persist"
 	"wsfs/tarutil"
 )
 

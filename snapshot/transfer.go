@@ -4,8 +4,8 @@ import (
 	"context"
 
 	"wsfs/fs"
-	"wsfs/internal/transfer"
-	"wsfs/internal/volume"
+	"wsfs/internal/storage/volume"
+	"wsfs/internal/workspace/transfer"
 	"wsfs/tarutil"
 )
 

@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"wsfs/internal/replace"
+	"wsfs/internal/base/atomicfile"
 )
 
 // copyLimits leaves the bound on bytes to the disk.
@@ -213,7 +213,7 @@ func (u *unpacker) add(e *Entry) error {
 }
 
 func (u *unpacker) addFile(n node, e *Entry) error {
-	draft, err := replace.Begin(n.fd, n.name)
+	draft, err := atomicfile.Begin(n.fd, n.name)
 	if err != nil {
 		return err
 	}
@@ -229,7 +229,7 @@ func (u *unpacker) addOther(n node, e *Entry) error {
 	if e.Type == HardLink && u.missed[keyOf(e.Link)] {
 		return errLinkMissed
 	}
-	temp := node{n.fd, replace.TempName("")}
+	temp := node{n.fd, atomicfile.TempName("")}
 	if _, err := create(temp, e, &u.links); err != nil {
 		return fmt.Errorf("make a %s: %w", e.Type, err)
 	}

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"wsfs/internal/replace"
+	"wsfs/internal/base/atomicfile"
 	ar "wsfs/internal/testenv/archives"
 )
 
@@ -94,7 +94,7 @@ func TestMovedFilesOutliveALaterHydrateThatKeepsTheTree(t *testing.T) {
 
 func TestTemporaryFilesAreLeftOut(t *testing.T) {
 	t.Parallel()
-	temporary := replace.TempName("a.txt") + " .wsfs-part-0123456789abcdef .wsfs-partial-ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+	temporary := atomicfile.TempName("a.txt") + " .wsfs-part-0123456789abcdef .wsfs-partial-ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 	src := tree(t, "touch .wsfs-hydrate-notes "+temporary)
 	archive, s := persist(t, src, WriteOptions{})
 	got, _ := listing(t, archive, ReadOptions{})

@@ -7,24 +7,24 @@ import (
 	"fmt"
 	"os"
 
-	"wsfs/internal/guestagent"
-	"wsfs/internal/guestproto"
-	"wsfs/internal/version"
+	"wsfs/internal/base/version"
+	"wsfs/internal/guest/agent"
+	"wsfs/internal/guest/proto"
 )
 
 func main() {
 	var err error
 	switch {
 	case os.Getpid() == 1:
-		err = guestagent.Init()
-	case os.Args[0] == guestagent.RelayName:
-		err = guestagent.Relay()
-	case os.Args[0] == guestagent.FileWorkerName:
-		if err = guestagent.FileWorker(); err == nil {
+		err = agent.Init()
+	case os.Args[0] == agent.RelayName:
+		err = agent.Relay()
+	case os.Args[0] == agent.FileWorkerName:
+		if err = agent.FileWorker(); err == nil {
 			return
 		}
 	default:
-		info := version.Of("snapd-guest", map[string]int{"guest_protocol": guestproto.Version})
+		info := version.Of("snapd-guest", map[string]int{"guest_protocol": proto.Version})
 		if asked, err := info.Print(os.Stdout, os.Args[1:]); asked && err == nil {
 			return
 		}

@@ -12,8 +12,8 @@ import (
 
 	"wsfs/client"
 	"wsfs/internal/cli"
-	"wsfs/internal/location"
-	"wsfs/internal/store"
+	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/s3io"
 	"wsfs/tarutil"
 )
 
@@ -37,7 +37,7 @@ func (a *app) persistCommand() *cobra.Command {
 	cli.WriteFlags(cmd.Flags(), &opts)
 	tree := treeFlag(cmd)
 	return a.remote(cmd, func(ctx context.Context, args []string) error {
-		if args[1] == location.Stdio {
+		if args[1] == s3io.Stdio {
 			if term.IsTerminal(int(os.Stdout.Fd())) {
 				return cli.Usagef("stdout is a terminal; redirect it, or name a file")
 			}
@@ -55,7 +55,7 @@ func (a *app) persist(ctx context.Context, from client.Tree, archive string, opt
 	if archive, err = cli.Destination(archive); err != nil {
 		return summary, err
 	}
-	if store.IsS3URL(archive) {
+	if objstore.IsS3URL(archive) {
 		return a.client.PersistTo(ctx, from, archive, opts)
 	}
 	if opts.Compression == "" {
@@ -63,7 +63,7 @@ func (a *app) persist(ctx context.Context, from client.Tree, archive string, opt
 			return summary, cli.Usagef("%w", err)
 		}
 	}
-	dst, err := location.Create(ctx, archive, store.Config{})
+	dst, err := s3io.Create(ctx, archive, objstore.Config{})
 	if err != nil {
 		return summary, err
 	}
@@ -102,14 +102,14 @@ func (a *app) hydrateCommand() *cobra.Command {
 }
 
 func (a *app) hydrate(ctx context.Context, into client.Tree, archive string, opts client.HydrateOptions) (client.Hydrated, error) {
-	if store.IsS3URL(archive) {
+	if objstore.IsS3URL(archive) {
 		return a.client.HydrateFrom(ctx, into, archive, opts)
 	}
 	archive, err := cli.Source(archive)
 	if err != nil {
 		return client.Hydrated{}, err
 	}
-	src, size, err := location.Open(ctx, archive, store.Config{})
+	src, size, err := s3io.Open(ctx, archive, objstore.Config{})
 	if err != nil {
 		return client.Hydrated{}, err
 	}

@@ -10,8 +10,8 @@ import (
 
 	"wsfs/client"
 	"wsfs/internal/cli"
-	"wsfs/internal/sandbox"
-	"wsfs/internal/vmm"
+	"wsfs/sandbox"
+	"wsfs/sandbox/vmm"
 )
 
 func init() {

@@ -20,9 +20,9 @@ import (
 	"github.com/spf13/pflag"
 
 	"wsfs/client"
-	"wsfs/internal/store"
+	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv"
-	"wsfs/internal/volume"
 )
 
 // member is one sandbox of the crowd, with what its file should hold.
@@ -133,7 +133,7 @@ func TestTenSandboxesLeaveNothing(t *testing.T) {
 	o.host.register(pflag.NewFlagSet("", pflag.PanicOnError))
 	must(0, o.host.check())
 
-	store.CloseIdleConnections()
+	objstore.CloseIdleConnections()
 	descriptors, goroutines := holdings()
 	d := must(startDaemon(ctx, o))
 	stop := sync.OnceValue(func() error { return d.stop(ctx) })

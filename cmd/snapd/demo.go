@@ -18,9 +18,9 @@ import (
 
 	"wsfs/client"
 	"wsfs/internal/cli"
-	"wsfs/internal/image"
-	"wsfs/internal/store"
-	"wsfs/internal/volume"
+	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/volume"
+	"wsfs/internal/vmimage/boot"
 )
 
 const (
@@ -106,7 +106,7 @@ func (d *demo) stateDir() string { return filepath.Join(d.dir, "state") }
 
 func (d *demo) serve(ctx context.Context) (_ string, err error) {
 	o := serveOptions{listen: "127.0.0.1:0", host: d.host, key: rand.Text(), store: volume.Config{
-		Store:    store.Config{URL: filepath.Join(d.dir, "store")},
+		Store:    objstore.Config{URL: filepath.Join(d.dir, "store")},
 		StateDir: d.stateDir(),
 		Log:      slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn})),
 	}}
@@ -129,7 +129,7 @@ func (d *demo) sh(ctx context.Context, script string) (string, error) {
 }
 
 func (d *demo) create(ctx context.Context) (string, error) {
-	if _, err := d.api.Create(ctx, client.Spec{Name: demoSandbox, Image: image.BusyboxHost, Workspace: "work", MemoryMiB: 256}); err != nil {
+	if _, err := d.api.Create(ctx, client.Spec{Name: demoSandbox, Image: boot.BusyboxHost, Workspace: "work", MemoryMiB: 256}); err != nil {
 		return "", err
 	}
 	return d.sh(ctx, "echo it runs $(uname -sr)")

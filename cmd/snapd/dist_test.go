@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
+	"wsfs/internal/base/version"
 	"wsfs/internal/testenv"
-	"wsfs/internal/version"
 )
 
 // This packs the programs that the other tests use. `make check-dist` does the

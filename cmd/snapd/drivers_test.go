@@ -8,8 +8,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"wsfs/internal/image"
 	"wsfs/internal/testenv"
+	"wsfs/internal/vmimage/boot"
 )
 
 // brokenFirecracker tells its version, and fails to start. It counts its starts
@@ -56,7 +56,7 @@ func TestAFirecrackerThatCannotBootIsPassedOver(t *testing.T) {
 		t.Skip("without /dev/kvm, Firecracker is not tried")
 	}
 	// What is known of QEMU is carried over, which spares a wait where KVM hangs.
-	installed, guestDir := must(image.DefaultDir()), t.TempDir()
+	installed, guestDir := must(boot.DefaultDir()), t.TempDir()
 	must(0, os.Symlink(filepath.Join(installed, "kernel"), filepath.Join(guestDir, "kernel")))
 	_ = os.CopyFS(filepath.Join(guestDir, "probes"), os.DirFS(filepath.Join(installed, "probes")))
 	path, starts := brokenFirecracker(t, "1.16.1")

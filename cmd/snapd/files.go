@@ -14,7 +14,7 @@ import (
 	"wsfs/client"
 	"wsfs/internal/cli"
 	"wsfs/internal/coded"
-	"wsfs/internal/location"
+	"wsfs/internal/storage/s3io"
 	"wsfs/tarutil"
 )
 
@@ -104,7 +104,7 @@ func (a *app) place(arg, user string) place {
 }
 
 func (p place) onHost() bool  { return p.filesystem == hostFiles{} }
-func (p place) isStdio() bool { return p.onHost() && p.path == location.Stdio }
+func (p place) isStdio() bool { return p.onHost() && p.path == s3io.Stdio }
 
 // split is like path.Split, but cleans nothing, and takes "a/" for "a".
 func (p place) split() (dir, name string) {

@@ -13,12 +13,12 @@ import (
 	"testing"
 
 	"wsfs/client"
-	"wsfs/internal/image"
-	"wsfs/internal/pack"
-	"wsfs/internal/store"
+	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/pack"
+	"wsfs/internal/storage/wire"
 	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/hosts"
-	"wsfs/internal/wire"
+	"wsfs/internal/vmimage/boot"
 	"wsfs/snapshot"
 )
 
@@ -120,7 +120,7 @@ func TestFixtureSandbox(t *testing.T) {
 		"box stopped fixture.invalid/tiny:1 256 64 app [locked] 86400\n")
 
 	// The image has no program of its own.
-	d.run(tarOf(map[string]string{"busybox": string(must(os.ReadFile(must(image.FindBusybox()))))}), "snapd", "hydrate", "box", "-", "--merge")
+	d.run(tarOf(map[string]string{"busybox": string(must(os.ReadFile(must(boot.FindBusybox()))))}), "snapd", "hydrate", "box", "-", "--merge")
 	d.snapd("start", "box")
 	equal(t, "what the guest sees", d.snapd("exec", "box", "--", "/workspace/busybox", "sh", "-ec",
 		`./busybox cat /etc/motd /note note; echo $FROM_IMAGE $FROM_RECORD $USER; echo >locked || echo refused`),
@@ -165,7 +165,7 @@ func TestFixtureInNewerFormatsIsRefused(t *testing.T) {
 		upgrade func(*shell)
 		args    string
 	}{
-		"store":     {inStore(store.MarkerKey, replacing(`"version":1`, `"version":2`)), "list"},
+		"store":     {inStore(objstore.MarkerKey, replacing(`"version":1`, `"version":2`)), "list"},
 		"head":      {inHead(formatTwo), "rm work"},
 		"feature":   {inHead(replacing(`"format":1`, `"format":1,"requires":["encryption"]`)), "snapshot work new"},
 		"node":      {withNode("ref", 2, "key", "value"), "ls work"},
@@ -173,7 +173,7 @@ func TestFixtureInNewerFormatsIsRefused(t *testing.T) {
 		"pack":      {inStore(ns+"packs/*", replacing("\x01wsfspak$", "\x02wsfspak")), "fsck work"},
 		"condemned": {inStore(ns+"gc/condemned", formatTwo), "gc --grace 0"},
 		"pin": {func(s *shell) {
-			must(s.env.Open(s.t).Put(s.t.Context(), ns+"pins/0000000000000001", []byte(`{"format":2}`), store.Condition{}))
+			must(s.env.Open(s.t).Put(s.t.Context(), ns+"pins/0000000000000001", []byte(`{"format":2}`), objstore.Condition{}))
 		}, "gc --grace 0"},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"wsfs/client"
-	"wsfs/internal/store"
+	"wsfs/internal/storage/objstore"
 	"wsfs/internal/testenv"
 )
 
@@ -102,7 +102,7 @@ func (f fleet) but(d *daemon) fleet {
 
 // recordOf reads a sandbox's record behind the daemons' backs.
 func (d *daemon) recordOf(name string) string {
-	data, _, err := d.env.Open(d.t).Get(d.t.Context(), "ns/default/sandboxes/"+name, store.Range{})
+	data, _, err := d.env.Open(d.t).Get(d.t.Context(), "ns/default/sandboxes/"+name, objstore.Range{})
 	return string(must(data, err))
 }
 
@@ -262,8 +262,8 @@ func TestNotesAreActedOnAsTheirRecordsWereRead(t *testing.T) {
 		"moving":  `"state":"paused","moving":true,"secrets":["which-no-daemon-has"]`,
 		"held":    `"state":"paused"`,
 	} {
-		must(objects.Put(ctx, "ns/default/sandboxes/"+name, fmt.Appendf(nil, `{"format":1,"name":%q,%s}`, name, rest), store.Condition{}))
-		must(objects.Put(ctx, fmt.Sprint("ns/default/due/", now.Unix(), ".", name), nil, store.Condition{}))
+		must(objects.Put(ctx, "ns/default/sandboxes/"+name, fmt.Appendf(nil, `{"format":1,"name":%q,%s}`, name, rest), objstore.Condition{}))
+		must(objects.Put(ctx, fmt.Sprint("ns/default/due/", now.Unix(), ".", name), nil, objstore.Condition{}))
 	}
 	d := newDaemon(t, proxy.Env, "--lease", "1h")
 	d.snapd("drain", "--undo") // which asks for another look

@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"wsfs/client"
+	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv"
-	"wsfs/internal/volume"
 )
 
 func TestForkCopiesMemoryAndWorkspace(t *testing.T) {

@@ -21,10 +21,10 @@ import (
 	"time"
 
 	"wsfs/client"
-	"wsfs/internal/store"
+	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv"
-	"wsfs/internal/vfs"
-	"wsfs/internal/volume"
+	"wsfs/internal/workspace/vfs"
 )
 
 // patience bounds every wait. It is far above what a busy machine needs.
@@ -192,7 +192,7 @@ func (s *shell) nothingRemains() {
 	objects, checked := s.env.Open(s.t), 0
 	for _, prefix := range []string{"ns/default/heads/", "ns/default/sandboxes/"} {
 		for _, info := range must(objects.List(s.t.Context(), prefix)) {
-			data, _, err := objects.Get(s.t.Context(), info.Key, store.Range{})
+			data, _, err := objects.Get(s.t.Context(), info.Key, objstore.Range{})
 			if checked++; err != nil || bytes.Contains(data, []byte(`"lease":{`)) {
 				s.t.Fatalf("%s is still leased: %q, %v", info.Key, data, err)
 			}

@@ -14,9 +14,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"wsfs/client"
+	"wsfs/internal/base/atomicfile"
 	"wsfs/internal/coded"
-	"wsfs/internal/location"
-	"wsfs/internal/replace"
+	"wsfs/internal/storage/s3io"
 	"wsfs/tarutil"
 )
 
@@ -50,7 +50,7 @@ func (hostFiles) Stat(_ context.Context, name string, opts client.StatOptions) (
 
 func (hostFiles) Read(_ context.Context, name string, dst io.Writer, _ client.FileRange) (err error) {
 	src := os.Stdin
-	if name != location.Stdio {
+	if name != s3io.Stdio {
 		if src, err = os.Open(name); err != nil {
 			return err
 		}
@@ -62,7 +62,7 @@ func (hostFiles) Read(_ context.Context, name string, dst io.Writer, _ client.Fi
 
 // Write follows no symlink but to a descriptor, since an earlier copy may have brought it.
 func (hostFiles) Write(_ context.Context, name string, src io.Reader, opts client.WriteFileOptions) (info client.FileInfo, err error) {
-	if name == location.Stdio {
+	if name == s3io.Stdio {
 		info.Size, err = io.Copy(os.Stdout, src)
 		return info, err
 	}
@@ -81,7 +81,7 @@ func (hostFiles) Write(_ context.Context, name string, src io.Reader, opts clien
 		return info, err
 	}
 	defer dir.Close()
-	draft, err := replace.Begin(int(dir.Fd()), base)
+	draft, err := atomicfile.Begin(int(dir.Fd()), base)
 	if err != nil {
 		return info, &fs.PathError{Op: "write", Path: name, Err: err}
 	}

@@ -12,8 +12,8 @@ import (
 
 	"wsfs/client"
 	"wsfs/internal/cli"
-	"wsfs/internal/location"
-	"wsfs/internal/store"
+	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/s3io"
 	"wsfs/tarutil"
 )
 
@@ -79,10 +79,10 @@ func (a *app) loadCommand() *cobra.Command {
 }
 
 func openImages(ctx context.Context, path string) (io.ReadCloser, int64, error) {
-	if store.IsS3URL(path) {
+	if objstore.IsS3URL(path) {
 		return nil, 0, cli.Usagef("give a local path, or pipe the object to `snapd image load -`")
-	} else if info, err := os.Stat(path); err != nil || !info.IsDir() || path == location.Stdio {
-		return location.Open(ctx, path, store.Config{})
+	} else if info, err := os.Stat(path); err != nil || !info.IsDir() || path == s3io.Stdio {
+		return s3io.Open(ctx, path, objstore.Config{})
 	}
 	_, noLayout := os.Stat(filepath.Join(path, "index.json"))
 	if _, err := os.Stat(filepath.Join(path, "manifest.json")); err != nil && noLayout != nil {

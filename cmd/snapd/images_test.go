@@ -23,10 +23,10 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/tarball"
 
 	"wsfs/client"
+	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/registry"
-	"wsfs/internal/vmm"
-	"wsfs/internal/volume"
+	"wsfs/sandbox/vmm"
 )
 
 // imageShell has Docker's files, and credential helpers, in a directory of its own.

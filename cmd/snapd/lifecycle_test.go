@@ -5,9 +5,9 @@ import (
 	"testing"
 
 	"wsfs/client"
-	"wsfs/internal/store"
+	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv"
-	"wsfs/internal/volume"
 )
 
 // liveWorkspaces counts the workspaces in the store, internal ones too, apart
@@ -93,7 +93,7 @@ func TestRefusedCreatesLeaveNothing(t *testing.T) {
 	equal(t, "sandboxes", len(must(d.api.Sandboxes(t.Context()))), 0)
 	equal(t, "workspaces", d.liveWorkspaces(), 0)
 
-	must(d.env.Open(t).Put(t.Context(), "ns/default/sandboxes/future", []byte(`{"format":2,"state":7}`), store.Condition{}))
+	must(d.env.Open(t).Put(t.Context(), "ns/default/sandboxes/future", []byte(`{"format":2,"state":7}`), objstore.Condition{}))
 	contains(t, d.fails(1, "rm", "future"), "format 2", "upgrade")
 }
 

@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"wsfs/client"
-	"wsfs/internal/store"
+	"wsfs/internal/storage/objstore"
 	"wsfs/internal/testenv"
 )
 
@@ -18,13 +18,13 @@ func TestPauseAndStopReportALostWrite(t *testing.T) {
 	newShell(t, d.env).run(tarOf(map[string]string{"victim": string(data)}), "wsfs", "hydrate", "work", "-")
 	objects := d.env.Open(t)
 	for _, info := range must(objects.List(t.Context(), "ns/default/packs/")) {
-		pack, _, err := objects.Get(t.Context(), info.Key, store.Range{})
+		pack, _, err := objects.Get(t.Context(), info.Key, objstore.Range{})
 		for _, offset := range []int{200 << 10, 600 << 10} {
 			if at := bytes.Index(must(pack, err), data[offset:][:32]); at >= 0 {
 				pack[at] ^= 1
 			}
 		}
-		must(objects.Put(t.Context(), info.Key, pack, store.Condition{}))
+		must(objects.Put(t.Context(), info.Key, pack, objstore.Condition{}))
 	}
 	d.create("box", "--workspace", "work")
 

@@ -14,8 +14,7 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"wsfs/internal/audit"
-	"wsfs/internal/egress"
+	"wsfs/internal/base/audit"
 	"wsfs/internal/testenv"
 )
 
@@ -147,11 +146,12 @@ func TestEgress(t *testing.T) {
 		equal(t, "after a fork", d.sh("box", fetch)+d.sh("copy", fetch), "hellohello")
 	})
 	t.Run("a flood harms only its sandbox", func(t *testing.T) {
+		const maxConnections = 256 // as the manual says
 		d := d.in(t)
 		job := d.detach("box", fmt.Sprintf("mkfifo /tmp/never; exec 3<>/tmp/never; for i in $(seq %d); do nc %s %d <&3 & done; wait",
-			egress.MaxConnections+4, standIns[0], silent))
+			maxConnections+4, standIns[0], silent))
 		config.expect(t, "box", "connect", fmt.Sprint("files.test:", silent), audit.Denied, "connections open")
-		eventually(t, "the server has them all", func() bool { return held.Load() == egress.MaxConnections })
+		eventually(t, "the server has them all", func() bool { return held.Load() == maxConnections })
 		equal(t, "another sandbox", d.sh("copy", fetch), "hello")
 		must(0, d.api.Signal(t.Context(), "box", job, 9))
 		d.await("box", fetch)

@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"wsfs/client"
-	"wsfs/internal/store"
+	"wsfs/internal/storage/objstore"
 	"wsfs/internal/testenv"
 )
 
@@ -180,7 +180,7 @@ func TestASandboxIsFrozenWhileItsLeaseIsInDoubt(t *testing.T) {
 	equal(t, "calls that gave up before the freeze", len(removed), 0)
 
 	// Once its record has another writer, it ends here.
-	must(env.Open(t).Put(t.Context(), boxRecord, []byte(`{"format":1,"writer":"other","name":"box","state":"removed"}`), store.Condition{}))
+	must(env.Open(t).Put(t.Context(), boxRecord, []byte(`{"format":1,"writer":"other","name":"box","state":"removed"}`), objstore.Condition{}))
 	proxy.Set()
 	eventually(t, "its VM has ended", func() bool { return len(d.monitors()) == 0 })
 	equal(t, "what its reader is told", client.CodeOf(<-ended), client.CodeBusy)

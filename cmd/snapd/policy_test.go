@@ -19,10 +19,10 @@ import (
 	"time"
 
 	"wsfs/client"
-	"wsfs/internal/audit"
-	"wsfs/internal/store"
+	"wsfs/internal/base/audit"
+	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv"
-	"wsfs/internal/volume"
 )
 
 // policed is a directory with a config file, and the audit log that this names.
@@ -159,7 +159,7 @@ namespaces:
 	us.snapd("pause", "box")
 	memory := us.storedFile(volume.InternalName("vm", box.ID), "memory")
 	equal(t, "the guest's memory has the secret that it was given", strings.Contains(memory, token), true)
-	record, _, err := env.Open(t).Get(ctx, "ns/default/sandboxes/box", store.Range{})
+	record, _, err := env.Open(t).Get(ctx, "ns/default/sandboxes/box", objstore.Range{})
 	told := p.log() + string(must(record, err)) + us.snapd("list", "--json") + us.snapd("status", "box")
 	us.signal(syscall.SIGTERM)
 	told += us.log.String()

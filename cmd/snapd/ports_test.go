@@ -13,8 +13,8 @@ import (
 	"time"
 
 	"wsfs/client"
-	"wsfs/internal/audit"
-	"wsfs/internal/store"
+	"wsfs/internal/base/audit"
+	"wsfs/internal/storage/objstore"
 	"wsfs/internal/testenv"
 )
 
@@ -136,7 +136,7 @@ func TestExposedPorts(t *testing.T) {
 	}
 	config.expect(t, "box", "wake", "80", audit.OK)
 
-	record, _, err := env.Open(t).Get(t.Context(), "ns/default/sandboxes/box", store.Range{})
+	record, _, err := env.Open(t).Get(t.Context(), "ns/default/sandboxes/box", objstore.Range{})
 	kept := string(must(record, err)) + d.snapd("ports", "box") + d.snapd("ports", "box", "--json") + config.log()
 	contains(t, kept, bare)
 	equal(t, "a token is in a record, listing or log", strings.Contains(kept, web.Token), false)

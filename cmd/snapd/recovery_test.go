@@ -13,10 +13,10 @@ import (
 	"time"
 
 	"wsfs/client"
-	"wsfs/internal/store"
+	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv"
-	"wsfs/internal/vfs"
-	"wsfs/internal/volume"
+	"wsfs/internal/workspace/vfs"
 )
 
 const boxRecord = "ns/default/sandboxes/box"
@@ -125,13 +125,13 @@ func TestNoTroubleOfADaemonEndsItsVM(t *testing.T) {
 
 	d.signal(syscall.SIGKILL)
 	objects := proxy.Env.Open(t)
-	record, _, err := objects.Get(t.Context(), boxRecord, store.Range{})
-	must(objects.Put(t.Context(), boxRecord, must(record, err)[:len(record)/2], store.Condition{}))
+	record, _, err := objects.Get(t.Context(), boxRecord, objstore.Range{})
+	must(objects.Put(t.Context(), boxRecord, must(record, err)[:len(record)/2], objstore.Condition{}))
 	d = d.serve()
 	equal(t, "in a listing", d.state("box"), client.Unreadable)
-	must(objects.Put(t.Context(), boxRecord, bytes.Replace(record, []byte(`"driver":"`), []byte(`"driver":"not-`), 1), store.Condition{}))
+	must(objects.Put(t.Context(), boxRecord, bytes.Replace(record, []byte(`"driver":"`), []byte(`"driver":"not-`), 1), objstore.Condition{}))
 	eventually(t, "a VM of another driver is left alone", func() bool { return strings.Contains(d.fails(1, "start", "box"), "--driver not-") })
-	must(objects.Put(t.Context(), boxRecord, record, store.Condition{}))
+	must(objects.Put(t.Context(), boxRecord, record, objstore.Condition{}))
 	d.reaches("box", client.Running)
 	runsOn("a damaged record")
 }
@@ -146,10 +146,10 @@ func TestALiveLeaseIsRespectedInEveryState(t *testing.T) {
 	} {
 		record := fmt.Sprintf(`{"format":1,"name":"box","id":"0123456789abcdef","image":"busybox:host","state":%q,"saved":"s",`+
 			`"lease":{"host":"other","home":"other","expires":%q}}`, state, time.Now().Add(time.Hour).Format(time.RFC3339))
-		must(objects.Put(t.Context(), boxRecord, []byte(record), store.Condition{}))
+		must(objects.Put(t.Context(), boxRecord, []byte(record), objstore.Condition{}))
 		for _, command := range commands {
 			contains(t, d.fails(1, append(strings.Fields(command), "box")...), `on host "other"`)
-			now, _, err := objects.Get(t.Context(), boxRecord, store.Range{})
+			now, _, err := objects.Get(t.Context(), boxRecord, objstore.Range{})
 			equal(t, "the record after "+command, string(must(now, err)), record)
 		}
 	}
@@ -213,7 +213,7 @@ func TestWhatAnEndedVMLeftIsKept(t *testing.T) {
 			files.Writer().Abandon()
 
 			record := `{"format":1,"name":"box","workspace":"work","mounts":[{"source":"s3://no-such-bucket","path":"/data"}],` + c.record + "}"
-			must(s.env.Open(t).Put(ctx, boxRecord, []byte(record), store.Condition{}))
+			must(s.env.Open(t).Put(ctx, boxRecord, []byte(record), objstore.Condition{}))
 			dir := filepath.Join(s.stateDir, "vms", volumes.ID(), "default", id)
 			must(0, os.MkdirAll(dir+"/mount0", 0o700))
 			for name, text := range map[string]string{

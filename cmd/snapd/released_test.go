@@ -12,7 +12,7 @@ import (
 
 	"wsfs/client"
 	"wsfs/internal/testenv"
-	"wsfs/internal/vmm"
+	"wsfs/sandbox/vmm"
 )
 
 const qemuProgram = "qemu-system-x86_64"

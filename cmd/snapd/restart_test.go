@@ -14,10 +14,10 @@ import (
 
 	"wsfs/client"
 	"wsfs/fs"
-	"wsfs/internal/store"
+	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv"
-	"wsfs/internal/vfs"
-	"wsfs/internal/volume"
+	"wsfs/internal/workspace/vfs"
 )
 
 // restart kills the daemon, and starts another on its state directory.
@@ -194,7 +194,7 @@ func TestATroubledStartKeepsTheVMs(t *testing.T) {
 	// The dead daemon's last renewal arrives between the next one's read and its write.
 	const key = "ns/default/sandboxes/box"
 	objects := proxy.Env.Open(t)
-	record, info, err := objects.Get(t.Context(), key, store.Range{})
+	record, info, err := objects.Get(t.Context(), key, objstore.Range{})
 	must(0, err)
 	proxy.ResetCounts()
 	proxy.Set(testenv.Fault{Method: "PUT", Path: "sandboxes/box", Times: 1, Latency: 500 * time.Millisecond},
@@ -205,7 +205,7 @@ func TestATroubledStartKeepsTheVMs(t *testing.T) {
 			time.Sleep(5 * time.Millisecond)
 		}
 		// On a machine that is too slow for that, it comes too late to count.
-		_, _ = objects.Put(t.Context(), key, append(record, ' '), store.Condition{ETag: info.ETag})
+		_, _ = objects.Put(t.Context(), key, append(record, ' '), objstore.Condition{ETag: info.ETag})
 	})
 	// That one no longer allows its egress, and cannot pause it.
 	p.set("namespaces: {default: {}}")
@@ -231,7 +231,7 @@ func TestAJournalIsStoredOnceAnotherNamesLeaseEnds(t *testing.T) {
 
 	volumes := must(volume.OpenStore(ctx, volume.Config{Store: s.env.Config, StateDir: s.stateDir}))
 	defer volumes.Close()
-	must(s.env.Open(t).Put(ctx, "ns/default/sandboxes/box", []byte(`{"format":1,"name":"box","id":"1","workspace":"work","state":"stopped"}`), store.Condition{}))
+	must(s.env.Open(t).Put(ctx, "ns/default/sandboxes/box", []byte(`{"format":1,"name":"box","id":"1","workspace":"work","state":"stopped"}`), objstore.Condition{}))
 	dir := filepath.Join(s.stateDir, "vms", volumes.ID(), "default", "1")
 	must(0, os.MkdirAll(dir, 0o700))
 	must(0, os.WriteFile(dir+"/run", []byte("earlier box 0123456789abcdef"), 0o600))

@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"wsfs/client"
-	"wsfs/internal/audit"
+	"wsfs/internal/base/audit"
 	"wsfs/internal/testenv"
 )
 

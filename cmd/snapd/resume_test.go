@@ -9,10 +9,10 @@ import (
 	"time"
 
 	"wsfs/client"
-	"wsfs/internal/image"
+	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv"
-	"wsfs/internal/vfs"
-	"wsfs/internal/volume"
+	"wsfs/internal/vmimage/boot"
+	"wsfs/internal/workspace/vfs"
 )
 
 // killDuring kills the daemon and its VMs once a command has made a request that then hangs,
@@ -113,7 +113,7 @@ func TestResumeIsCheckedOrCold(t *testing.T) {
 func TestAKernelWithoutFUSEGetsTheBridge(t *testing.T) {
 	t.Parallel()
 	guest := t.TempDir()
-	must(0, os.CopyFS(guest, os.DirFS(must(image.DefaultDir()))))
+	must(0, os.CopyFS(guest, os.DirFS(must(boot.DefaultDir()))))
 	manifest := filepath.Join(guest, "kernel", "manifest.json")
 	text := string(must(os.ReadFile(manifest)))
 	contains(t, text, `,"fuse.ko"`)

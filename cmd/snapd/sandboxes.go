@@ -16,7 +16,7 @@ import (
 
 	"wsfs/client"
 	"wsfs/internal/cli"
-	"wsfs/internal/store"
+	"wsfs/internal/storage/objstore"
 )
 
 // specFlags adds the flags that describe a sandbox, and returns their reader.
@@ -68,7 +68,7 @@ const mountSyntax = "s3://BUCKET/PREFIX:/PATH[:ro,endpoint=URL,profile=NAME]"
 // parseMount does not quote what it refuses, which may hold a key.
 func parseMount(text string) (m client.Mount, err error) {
 	const scheme = len("s3://")
-	if !store.IsS3URL(text) || !strings.Contains(text[scheme:], ":/") || !utf8.ValidString(text) {
+	if !objstore.IsS3URL(text) || !strings.Contains(text[scheme:], ":/") || !utf8.ValidString(text) {
 		return m, cli.Usagef("--mount takes %s", mountSyntax)
 	}
 	source, place, _ := strings.Cut(text[scheme:], ":/")

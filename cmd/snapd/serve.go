@@ -14,9 +14,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"wsfs/internal/cli"
-	"wsfs/internal/policy"
-	"wsfs/internal/sandbox"
-	"wsfs/internal/volume"
+	"wsfs/internal/storage/volume"
+	"wsfs/sandbox"
+	"wsfs/sandbox/policy"
 	"wsfs/snapshot"
 )
 

@@ -20,15 +20,15 @@ import (
 	"github.com/spf13/pflag"
 	"golang.org/x/net/netutil"
 
-	"wsfs/internal/api"
-	"wsfs/internal/audit"
+	"wsfs/internal/base/audit"
+	"wsfs/internal/base/metrics"
 	"wsfs/internal/cli"
-	"wsfs/internal/image"
-	"wsfs/internal/metrics"
-	"wsfs/internal/policy"
-	"wsfs/internal/sandbox"
-	"wsfs/internal/store"
-	"wsfs/internal/volume"
+	"wsfs/internal/server/api"
+	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/volume"
+	"wsfs/internal/vmimage/boot"
+	"wsfs/sandbox"
+	"wsfs/sandbox/policy"
 )
 
 const (
@@ -136,7 +136,7 @@ func (o serveOptions) bind(keyless bool) (_ net.Listener, url string, err error)
 
 // startDaemon, given no config, needs no registry.
 func startDaemon(ctx context.Context, o serveOptions) (_ *service, err error) {
-	o.config = cmp.Or(o.config, &policy.Config{DefaultImage: image.BusyboxHost})
+	o.config = cmp.Or(o.config, &policy.Config{DefaultImage: boot.BusyboxHost})
 	cfg, names, err := o.access()
 	if err != nil {
 		return nil, err
@@ -242,7 +242,7 @@ func (d *service) openNamespace(ctx context.Context, o serveOptions, host *sandb
 
 // stop pauses the sandboxes first, so that their callers are told of it.
 func (d *service) stop(ctx context.Context) (err error) {
-	defer store.CloseIdleConnections()
+	defer objstore.CloseIdleConnections()
 	for _, release := range d.releases {
 		defer release()
 	}

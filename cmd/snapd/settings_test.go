@@ -11,8 +11,8 @@ import (
 	"testing"
 
 	"wsfs/client"
-	"wsfs/internal/image"
 	"wsfs/internal/testenv"
+	"wsfs/internal/vmimage/boot"
 )
 
 func TestStoreFlagsWinOverTheirVariables(t *testing.T) {
@@ -72,7 +72,7 @@ func TestAFlagForTheGuestGetsAHint(t *testing.T) {
 }
 
 func TestSetupAndTheShapeOfAMachine(t *testing.T) {
-	installed := must(image.LoadKernel(must(image.DefaultDir())))
+	installed := must(boot.LoadKernel(must(boot.DefaultDir())))
 	guestDir := t.TempDir()
 	s := newShell(t, testenv.Dir(t), "SNAPD_GUEST_DIR="+guestDir)
 	contains(t, s.fails(2, "setup", "--modules", guestDir), "--kernel")

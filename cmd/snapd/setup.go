@@ -19,11 +19,11 @@ import (
 
 	"wsfs/client"
 	"wsfs/internal/cli"
-	"wsfs/internal/image"
-	"wsfs/internal/sandbox"
-	"wsfs/internal/sandbox/firecracker"
-	"wsfs/internal/sandbox/qemu"
-	"wsfs/internal/vmm"
+	"wsfs/internal/vmimage/boot"
+	"wsfs/sandbox"
+	"wsfs/sandbox/firecracker"
+	"wsfs/sandbox/qemu"
+	"wsfs/sandbox/vmm"
 )
 
 func (a *app) setupCommand() *cobra.Command {
@@ -32,7 +32,7 @@ func (a *app) setupCommand() *cobra.Command {
 		Long: "Unpack Debian's or Ubuntu's kernel package, or the kernel that is given, into $SNAPD_GUEST_DIR\n" +
 			"(default $XDG_CACHE_HOME/wsfs/guest). Nothing is installed on this host.",
 	}
-	var from image.Source
+	var from boot.Source
 	cmd.Flags().StringArrayVar(&from.Files, "kernel", nil, "a bzImage `FILE`, or, repeated, the .deb files of a kernel and its modules")
 	cmd.Flags().StringVar(&from.Modules, "modules", "", "the `DIR` of the bzImage's modules (default its release's in /lib/modules)")
 	force := cmd.Flags().Bool("force", false, "download a kernel even if one is installed")
@@ -43,17 +43,17 @@ func (a *app) setupCommand() *cobra.Command {
 		if err := checkArchitecture(); err != nil {
 			return err
 		}
-		dir, err := image.DefaultDir()
+		dir, err := boot.DefaultDir()
 		if err != nil {
 			return err
 		}
-		kernel, err := image.LoadKernel(dir)
-		if errors.Is(err, image.ErrNewerKernel) && !*force {
+		kernel, err := boot.LoadKernel(dir)
+		if errors.Is(err, boot.ErrNewerKernel) && !*force {
 			return err
 		}
 		if err != nil || kernel.Outdated() || *force || len(from.Files) > 0 {
 			progress("unpacking a guest kernel into " + dir)
-			if kernel, err = image.InstallKernel(ctx, dir, from); err != nil {
+			if kernel, err = boot.InstallKernel(ctx, dir, from); err != nil {
 				return err
 			}
 		}
@@ -126,7 +126,7 @@ func checkArchitecture() error {
 // open chooses how to run VMs. It follows check.
 func (f *hostFlags) open(ctx context.Context, reprobe bool) (_ *sandbox.Host, err error) {
 	opts := f.opts
-	if opts.GuestDir, err = image.DefaultDir(); err != nil {
+	if opts.GuestDir, err = boot.DefaultDir(); err != nil {
 		return nil, err
 	}
 	opts.Reprobe, opts.Progress = reprobe, func(message string) { cli.Say("snapd", slog.LevelInfo, message) }
@@ -195,15 +195,15 @@ func examine(ctx context.Context, flags *hostFlags, reprobe bool) (findings []fi
 		return version(firecracker.New(ctx, flags.opts.Firecracker, vmm.HostCPU))
 	})
 	check("QEMU", "runs VMs on KVM or emulated", func() (string, error) { return version(qemu.New(ctx, false, vmm.HostCPU)) })
-	check("busybox", "is the default image", image.FindBusybox)
-	check("mke2fs", "makes a VM's disks", func() (string, error) { return image.FindTool("mke2fs") })
-	check("debugfs", "fills the root disk", func() (string, error) { return image.FindTool("debugfs") })
-	check("agent", "is process 1 in a VM", image.FindAgent)
-	var kernel *image.Kernel
+	check("busybox", "is the default image", boot.FindBusybox)
+	check("mke2fs", "makes a VM's disks", func() (string, error) { return boot.FindTool("mke2fs") })
+	check("debugfs", "fills the root disk", func() (string, error) { return boot.FindTool("debugfs") })
+	check("agent", "is process 1 in a VM", boot.FindAgent)
+	var kernel *boot.Kernel
 	if check("kernel", "is what a VM boots", func() (string, error) {
-		dir, err := image.DefaultDir()
+		dir, err := boot.DefaultDir()
 		if err == nil {
-			kernel, err = image.LoadKernel(dir)
+			kernel, err = boot.LoadKernel(dir)
 		}
 		if err != nil {
 			return "", err

@@ -14,8 +14,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"wsfs/client"
+	"wsfs/internal/base/units"
 	"wsfs/internal/cli"
-	"wsfs/internal/units"
 )
 
 func (a *app) statusCommand() *cobra.Command {

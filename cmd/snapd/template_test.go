@@ -4,7 +4,7 @@ import (
 	"strings"
 	"sync"
 
-	"wsfs/internal/store"
+	"wsfs/internal/storage/objstore"
 	"wsfs/internal/testenv"
 )
 
@@ -34,7 +34,7 @@ func (d *daemon) plantTemplate() {
 	for _, heads := range []bool{false, true} {
 		for key, data := range seed.objects {
 			if strings.Contains(key, "/heads/") == heads {
-				must(objects.Put(ctx, key, data, store.Condition{}))
+				must(objects.Put(ctx, key, data, objstore.Condition{}))
 			}
 		}
 	}
@@ -46,7 +46,7 @@ func (d *daemon) makeTemplate() map[string][]byte {
 	ctx, objects, made := d.t.Context(), maker.env.Open(d.t), map[string][]byte{}
 	for _, prefix := range []string{"ns/default/packs/", "ns/default/heads/_template.", "ns/default/heads/_image."} {
 		for _, info := range must(objects.List(ctx, prefix)) {
-			data, _, err := objects.Get(ctx, info.Key, store.Range{})
+			data, _, err := objects.Get(ctx, info.Key, objstore.Range{})
 			made[info.Key] = must(data, err)
 		}
 	}

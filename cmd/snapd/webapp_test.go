@@ -12,7 +12,7 @@ import (
 	"testing"
 
 	"wsfs/client"
-	"wsfs/internal/audit"
+	"wsfs/internal/base/audit"
 	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/registry"
 )

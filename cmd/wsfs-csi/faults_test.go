@@ -13,8 +13,8 @@ import (
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
 
-	"wsfs/internal/fuseconn"
-	"wsfs/internal/hostmount"
+	"wsfs/internal/fuse/device"
+	"wsfs/internal/fuse/workspacefs"
 	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/hosts"
 )
@@ -36,12 +36,12 @@ func TestNodeRestarts(t *testing.T) {
 		u.write(name, "text")
 		node.kill()
 		proxy.Set()
-		expect(t, "the mount has died", hostmount.Dead(u.target("pod")), true)
+		expect(t, "the mount has died", device.Dead(u.target("pod")), true)
 		expect(t, "the store before the restart", stored(name), "")
 	}
 	repaired := func() {
 		hosts.Eventually(t, "the repair", func() bool {
-			return !hostmount.Dead(u.target("pod")) && !hostmount.Dead(u.target("reader"))
+			return !device.Dead(u.target("pod")) && !device.Dead(u.target("reader"))
 		})
 		expect(t, "the reader stays one", unix.Mkdir(u.target("reader")+"/dir", 0o755), error(unix.EROFS))
 		expect(t, "and so does the writer", errors.Join(os.Mkdir(u.path("dir"), 0o755), os.Remove(u.path("dir"))), nil)
@@ -56,7 +56,7 @@ func TestNodeRestarts(t *testing.T) {
 
 	t.Log("nor does a crash of the mount's serving process")
 	socket := make([]byte, unix.PathMax)
-	server := listener(string(socket[:must(unix.Getxattr(u.staging, fuseconn.ControlXattr, socket))]))
+	server := listener(string(socket[:must(unix.Getxattr(u.staging, workspacefs.ControlXattr, socket))]))
 	expect(t, "the server is found", server > 0, true)
 	if server > 0 {
 		node.check(syscall.Kill(server, syscall.SIGKILL))
@@ -91,7 +91,7 @@ func TestNodeRestarts(t *testing.T) {
 	node.check(unix.Unmount(u.staging, unix.MNT_DETACH))
 	node.start("first")
 	hosts.Eventually(t, "the journal to be stored", func() bool { return stored("rebooted") == "text" })
-	expect(t, "it is mounted", must(hostmount.IsMount(u.staging)), false)
+	expect(t, "it is mounted", must(device.IsMount(u.staging)), false)
 	node.check(u.publish("pod", false))
 	expect(t, "a pod gets the volume, not the bare staging path", u.read("rebooted"), "text")
 

@@ -9,10 +9,10 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"wsfs/internal/base/version"
 	"wsfs/internal/cli"
-	"wsfs/internal/csi"
-	"wsfs/internal/hostmount"
-	"wsfs/internal/version"
+	"wsfs/internal/fuse/device"
+	"wsfs/internal/server/csi"
 )
 
 func main() {
@@ -55,7 +55,7 @@ func main() {
 func prepareNode() (string, error) {
 	if os.Geteuid() != 0 {
 		return "", cli.Usagef("--node-id needs root, to make bind mounts")
-	} else if err := hostmount.Check(); err != nil {
+	} else if err := device.Check(); err != nil {
 		return "", err
 	}
 	self, err := os.Executable()

@@ -11,7 +11,7 @@ import (
 	pb "github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/grpc/codes"
 
-	"wsfs/internal/store"
+	"wsfs/internal/storage/objstore"
 	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/hosts"
 )
@@ -200,7 +200,7 @@ func TestVolumes(t *testing.T) {
 
 	run("a record from a later release", func(t *testing.T) {
 		controller.create(request("later", 0))
-		must(env.Open(t).Put(t.Context(), "ns/default/csi/volumes/later", []byte(`{"format": 2}`), store.Condition{}))
+		must(env.Open(t).Put(t.Context(), "ns/default/csi/volumes/later", []byte(`{"format": 2}`), objstore.Condition{}))
 		err := controller.remove("later")
 		expectCode(t, "deleting its volume", err, codes.FailedPrecondition)
 		expect(t, "the way out is named", err != nil && strings.Contains(err.Error(), "upgrade"), true)

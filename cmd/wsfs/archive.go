@@ -14,10 +14,10 @@ import (
 
 	"wsfs/fs"
 	"wsfs/internal/cli"
-	"wsfs/internal/hostmount"
-	"wsfs/internal/location"
-	"wsfs/internal/store"
-	"wsfs/internal/volume"
+	"wsfs/internal/fuse/device"
+	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/s3io"
+	"wsfs/internal/storage/volume"
 	"wsfs/snapshot"
 	"wsfs/tarutil"
 )
@@ -60,8 +60,8 @@ func persistCommand() *cobra.Command {
 // point in time. So an archive that is written into the workspace's own mount
 // does not hold its own beginning.
 type destination struct {
-	create func() (location.Writer, error)
-	w      location.Writer
+	create func() (s3io.Writer, error)
+	w      s3io.Writer
 }
 
 func (d *destination) open() (err error) {
@@ -80,14 +80,14 @@ func (d *destination) Write(p []byte) (int, error) {
 
 // writeArchive gives the archive its name only once write has finished.
 func writeArchive(cmd *cobra.Command, name string, opts *tarutil.WriteOptions, write func(*destination, *cli.Progress) (tarutil.Summary, error)) error {
-	if location.IsStdout(name) {
+	if s3io.IsStdout(name) {
 		cmd.SetOut(cmd.ErrOrStderr()) // the archive takes the place of the result
 	}
 	cfg, err := settings.Config()
 	if err != nil {
 		return err
 	}
-	if err = location.Check(name); err == nil && opts.Compression == "" {
+	if err = s3io.Check(name); err == nil && opts.Compression == "" {
 		opts.Compression, err = tarutil.CompressionForName(name)
 	}
 	if err == nil {
@@ -96,12 +96,12 @@ func writeArchive(cmd *cobra.Command, name string, opts *tarutil.WriteOptions, w
 	switch {
 	case err != nil:
 		return cli.Usagef("%w", err)
-	case location.InsideStore(name, cfg.Store):
+	case s3io.InsideStore(name, cfg.Store):
 		return cli.Usagef("%s lies inside the store, where nothing else may be kept: choose a place outside %s", name, cfg.Store.URL)
-	case location.IsStdout(name) && term.IsTerminal(int(os.Stdout.Fd())):
+	case s3io.IsStdout(name) && term.IsTerminal(int(os.Stdout.Fd())):
 		return cli.Usagef("stdout is a terminal: redirect it, or name a file")
 	}
-	dst := &destination{create: func() (location.Writer, error) { return location.Create(cmd.Context(), name, cfg.Store) }}
+	dst := &destination{create: func() (s3io.Writer, error) { return s3io.Create(cmd.Context(), name, cfg.Store) }}
 	bar := cli.NewProgress("persist")
 	summary, err := write(dst, bar)
 	if err == nil {
@@ -117,11 +117,11 @@ func writeArchive(cmd *cobra.Command, name string, opts *tarutil.WriteOptions, w
 
 // within returns the path of a local archive relative to dir, if it lies there.
 func within(dir, archive string) (string, bool) {
-	if archive == location.Stdio || store.IsS3URL(archive) {
+	if archive == s3io.Stdio || objstore.IsS3URL(archive) {
 		return "", false
 	}
-	dir, dirErr := hostmount.Canonical(dir)
-	parent, parentErr := hostmount.Canonical(filepath.Dir(archive))
+	dir, dirErr := device.Canonical(dir)
+	parent, parentErr := device.Canonical(filepath.Dir(archive))
 	rel, err := filepath.Rel(dir, filepath.Join(parent, filepath.Base(archive)))
 	return rel, cmp.Or(dirErr, parentErr, err) == nil && filepath.IsLocal(rel)
 }
@@ -169,12 +169,12 @@ func readArchive[T any](cmd *cobra.Command, name string, opts tarutil.ReadOption
 		return result, cli.Usagef("%w", err)
 	}
 	probe.Close()
-	if err := location.Check(name); err != nil {
+	if err := s3io.Check(name); err != nil {
 		return result, cli.Usagef("%w", err)
-	} else if name == location.Stdio && term.IsTerminal(int(os.Stdin.Fd())) {
+	} else if name == s3io.Stdio && term.IsTerminal(int(os.Stdin.Fd())) {
 		return result, cli.Usagef("stdin is a terminal: redirect it, or name a file")
 	}
-	src, size, err := location.Open(cmd.Context(), name, cfg.Store)
+	src, size, err := s3io.Open(cmd.Context(), name, cfg.Store)
 	if err != nil {
 		return result, err
 	}

@@ -13,8 +13,8 @@ import (
 	"syscall"
 
 	"wsfs/internal/cli"
-	"wsfs/internal/keeper"
-	"wsfs/internal/volume"
+	"wsfs/internal/fuse/keeper"
+	"wsfs/internal/storage/volume"
 )
 
 // A mount in the background is this program run again with the same arguments

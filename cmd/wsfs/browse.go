@@ -11,7 +11,7 @@ import (
 
 	"wsfs/fs"
 	"wsfs/internal/cli"
-	"wsfs/internal/location"
+	"wsfs/internal/storage/s3io"
 	"wsfs/snapshot"
 )
 
@@ -51,7 +51,7 @@ func lsCommand() *cobra.Command {
 		Args:  cobra.RangeArgs(1, 2),
 		RunE: withStore(func(cmd *cobra.Command, s *fs.Store, args []string) error {
 			// Entries are printed as they come, since there may be millions.
-			out := bufio.NewWriter(location.Interruptible(cmd.Context(), cmd.OutOrStdout()))
+			out := bufio.NewWriter(s3io.Interruptible(cmd.Context(), cmd.OutOrStdout()))
 			asJSON, before := cli.WantsJSON(cmd), "["
 			err := snapshot.ReadDir(cmd.Context(), s, args[0], append(args, ".")[1], func(f snapshot.File) error {
 				if !asJSON {
@@ -89,7 +89,7 @@ func catCommand() *cobra.Command {
 		Short: "Write a file's bytes to stdout without mounting",
 		Args:  cobra.ExactArgs(2),
 		RunE: withStore(func(cmd *cobra.Command, s *fs.Store, args []string) error {
-			return snapshot.ReadFile(cmd.Context(), s, args[0], args[1], location.Interruptible(cmd.Context(), os.Stdout))
+			return snapshot.ReadFile(cmd.Context(), s, args[0], args[1], s3io.Interruptible(cmd.Context(), os.Stdout))
 		}),
 	}
 }

@@ -10,8 +10,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"wsfs/internal/cli"
-	"wsfs/internal/store"
-	"wsfs/internal/volume"
+	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/volume"
 )
 
 // maxHeadsRead is how many heads a completion reads to leave out the removed
@@ -36,7 +36,7 @@ func completeSpec(snapshots bool, suffix string) cobra.CompletionFunc {
 			return nil, err
 		}
 		cfg.Log = cli.LogTo(io.Discard)
-		objects, err := store.OpenExisting(ctx, cfg.Store)
+		objects, err := objstore.OpenExisting(ctx, cfg.Store)
 		if err != nil {
 			return nil, err
 		}

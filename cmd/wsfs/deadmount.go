@@ -11,18 +11,18 @@ import (
 	"time"
 
 	"wsfs/fs"
-	"wsfs/internal/bucketfs"
-	"wsfs/internal/hostmount"
-	"wsfs/internal/store"
-	"wsfs/internal/volume"
+	"wsfs/internal/fuse/bucketfs"
+	"wsfs/internal/fuse/device"
+	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/volume"
 )
 
 // mountRecord says which store a mount belongs to, for when its process can no
 // longer be asked. It holds no keys.
 type mountRecord struct {
-	Format    int          `json:"format"`
-	Store     store.Config `json:"store"`
-	Namespace string       `json:"namespace"`
+	Format    int             `json:"format"`
+	Store     objstore.Config `json:"store"`
+	Namespace string          `json:"namespace"`
 }
 
 func recordPath(stateDir, mountpoint string) string {
@@ -38,28 +38,28 @@ func remember(cfg volume.Config, dir string) {
 
 func forget(cfg volume.Config, dir string) {
 	// The directory may have been mounted again already.
-	if again, _ := hostmount.IsMount(dir); !again {
+	if again, _ := device.IsMount(dir); !again {
 		_ = os.Remove(recordPath(cfg.StateDir, dir))
 	}
 }
 
 // unmountDead removes a mount whose process has died, and stores its journal.
 func unmountDead(ctx context.Context, dir string) error {
-	dir, err := hostmount.Canonical(dir)
+	dir, err := device.Canonical(dir)
 	if err != nil {
 		return err
 	}
-	m, err := hostmount.Find(dir)
+	m, err := device.Find(dir)
 	if err != nil {
 		return err
 	} else if m == nil {
 		return fmt.Errorf("%w: %s is beneath the mount: give its top", fs.ErrInvalid, dir)
 	}
-	if err := hostmount.Unmount(dir, true); err != nil {
+	if err := device.Unmount(dir, true); err != nil {
 		return err
 	}
 	var since time.Time
-	isWorkspace := !store.IsS3URL(m.Source) && !strings.Contains(m.Source, "@")
+	isWorkspace := !objstore.IsS3URL(m.Source) && !strings.Contains(m.Source, "@")
 	cfg, err := settings.Config()
 	if err == nil && isWorkspace {
 		since, err = recall(&cfg, dir)
@@ -116,7 +116,7 @@ func reportRecovered(ctx context.Context, cfg volume.Config, workspace, dir stri
 // salvage stores the journal of a mount whose server has died. For a bucket mount
 // it fails if that had files which were not uploaded.
 func salvage(ctx context.Context, cfg volume.Config, source, dir string) error {
-	if store.IsS3URL(source) {
+	if objstore.IsS3URL(source) {
 		if left := bucketfs.Abandoned(cfg.StateDir, dir); len(left) > 0 {
 			return fmt.Errorf("the mount on %s has ended, and:\n%s", dir, strings.Join(left, "\n"))
 		}

@@ -6,9 +6,9 @@ import (
 	"strings"
 	"testing"
 
+	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/hosts"
-	"wsfs/internal/volume"
 	"wsfs/snapshot"
 )
 

@@ -9,10 +9,10 @@ import (
 	"path/filepath"
 
 	"wsfs/internal/cli"
-	"wsfs/internal/fuseconn"
-	"wsfs/internal/hostmount"
-	"wsfs/internal/keeper"
-	"wsfs/internal/volume"
+	"wsfs/internal/fuse/device"
+	"wsfs/internal/fuse/keeper"
+	"wsfs/internal/fuse/workspacefs"
+	"wsfs/internal/storage/volume"
 )
 
 // successorVariable gives a server that follows a dead one the paths that its
@@ -47,7 +47,7 @@ func keep(ctx context.Context, cfg volume.Config, source, dir string, reports *o
 	}
 	defer cli.FinishFirst()() // each server has its own limit
 	restarted := false
-	outcome, err := keeper.Run(ctx, cfg.Log, hostmount.Deliver(fuseconn.MaxMessage), func(cmd *exec.Cmd, first bool) func() {
+	outcome, err := keeper.Run(ctx, cfg.Log, device.Deliver(workspacefs.MaxMessage), func(cmd *exec.Cmd, first bool) func() {
 		restarted = !first
 		if restarted {
 			cmd.Env = append(cmd.Env, successorVariable+"="+string(paths))
@@ -90,9 +90,9 @@ func anchorVariables() error {
 
 // clearFailed follows a server that died, perhaps after it had unmounted.
 func clearFailed(ctx context.Context, cfg volume.Config, source, dir string, remove bool) error {
-	dir, err := hostmount.Canonical(dir)
-	if ours, _ := hostmount.IsMount(dir); remove && ours && hostmount.Dead(dir) {
-		err = hostmount.Unmount(dir, true)
+	dir, err := device.Canonical(dir)
+	if ours, _ := device.IsMount(dir); remove && ours && device.Dead(dir) {
+		err = device.Unmount(dir, true)
 	}
 	return errors.Join(err, salvage(ctx, cfg, source, dir))
 }

@@ -14,13 +14,13 @@ import (
 	"github.com/spf13/cobra"
 
 	"wsfs/fs"
-	"wsfs/internal/bucketfs"
+	"wsfs/internal/base/metrics"
 	"wsfs/internal/cli"
-	"wsfs/internal/hostmount"
-	"wsfs/internal/keeper"
-	"wsfs/internal/metrics"
-	"wsfs/internal/store"
-	"wsfs/internal/volume"
+	"wsfs/internal/fuse/bucketfs"
+	"wsfs/internal/fuse/device"
+	"wsfs/internal/fuse/keeper"
+	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/volume"
 )
 
 // mounted is the result of the mount command.
@@ -69,7 +69,7 @@ func mountCommand() *cobra.Command {
 			case opts.Lease < time.Second || opts.SyncTimeout <= 0 || bucket.Refresh <= 0:
 				return cli.Usagef("--lease must be at least 1s, and --sync-timeout and --refresh above zero")
 			}
-			spec, dir, isBucket := args[0], args[1], store.IsS3URL(args[0])
+			spec, dir, isBucket := args[0], args[1], objstore.IsS3URL(args[0])
 			if err := checkFlagsFit(cmd, isBucket); err != nil {
 				return err
 			}
@@ -104,7 +104,7 @@ func mountCommand() *cobra.Command {
 			}
 			if isBucket {
 				var name string
-				name, _, err = store.ParseS3URL(spec)
+				name, _, err = objstore.ParseS3URL(spec)
 				logName = fmt.Sprintf("s3.%s.%.4x", name, sha256.Sum256([]byte(spec)))
 			} else {
 				_, err = volume.ParseSpec(spec)
@@ -211,7 +211,7 @@ func attend(ctx context.Context, cfg volume.Config, m anyMount, created bool, re
 		_ = m.Wait() // its error is returned below
 	}()
 	defer context.AfterFunc(ctx, func() {
-		if err := m.Unmount(context.WithoutCancel(ctx), true); err != nil && !hostmount.Dead(status.Mountpoint) {
+		if err := m.Unmount(context.WithoutCancel(ctx), true); err != nil && !device.Dead(status.Mountpoint) {
 			cfg.Log.Warn("unmount", "error", err)
 		}
 	})()

@@ -9,10 +9,10 @@ import (
 	"strings"
 	"testing"
 
-	"wsfs/internal/store"
+	"wsfs/internal/base/version"
+	"wsfs/internal/storage/objstore"
 	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/hosts"
-	"wsfs/internal/version"
 )
 
 func TestVersionNamesTheBuildAndTheFormats(t *testing.T) {
@@ -20,7 +20,7 @@ func TestVersionNamesTheBuildAndTheFormats(t *testing.T) {
 	var info version.Info
 	h.JSON(&info, "--version")
 	expect(t, "the build", info.Program+" "+info.Go+" "+info.Platform, "wsfs "+runtime.Version()+" linux/"+runtime.GOARCH)
-	expect(t, "the store's format", info.Formats["store"], store.Version)
+	expect(t, "the store's format", info.Formats["store"], objstore.Version)
 	expectIn(t, h.Run("--namespace", "n", "--version"), "wsfs version "+info.Version+"\n", "workspace 1")
 	fails(t, h, 2, "invalid_argument", "list", "--version")
 }

@@ -12,9 +12,9 @@ import (
 
 	"wsfs/fs"
 	"wsfs/internal/cli"
-	"wsfs/internal/hostmount"
-	"wsfs/internal/owner"
-	"wsfs/internal/volume"
+	"wsfs/internal/fuse/device"
+	"wsfs/internal/storage/volume"
+	"wsfs/internal/workspace/control"
 )
 
 func statusCommand() *cobra.Command {
@@ -33,8 +33,8 @@ func statusCommand() *cobra.Command {
 				}
 				return cli.Print(cmd, status, func(w io.Writer) { printStatus(w, status) })
 			}
-			path, _ := hostmount.Canonical(args[0])
-			if isMount, _ := hostmount.IsMount(path); isMount || strings.Contains(args[0], "/") || strings.HasPrefix(args[0], ".") {
+			path, _ := device.Canonical(args[0])
+			if isMount, _ := device.IsMount(path); isMount || strings.Contains(args[0], "/") || strings.HasPrefix(args[0], ".") {
 				return show(fs.MountStatus(cmd.Context(), args[0]))
 			}
 			return show(workspaceStatus(cmd, args[0]))
@@ -53,7 +53,7 @@ func workspaceStatus(cmd *cobra.Command, name string) (fs.Status, error) {
 	}
 	// Only the store's ID tells for certain which process holds the workspace. If the
 	// store is out of order, the names will do.
-	local, _ := owner.Statuses(cmd.Context(), cfg.StateDir) // Status below reports a holder that is silent
+	local, _ := control.Statuses(cmd.Context(), cfg.StateDir) // Status below reports a holder that is silent
 	holder := slices.IndexFunc(local, func(s fs.Status) bool {
 		return s.Store == cfg.Store.URL && s.Namespace == cfg.Namespace && s.Workspace == name && !s.ReadOnly && !s.Lost
 	})
@@ -81,7 +81,7 @@ func allStatuses(cmd *cobra.Command) error {
 	if err != nil {
 		return err
 	}
-	all, err := owner.Statuses(cmd.Context(), cfg.StateDir)
+	all, err := control.Statuses(cmd.Context(), cfg.StateDir)
 	if err != nil {
 		fmt.Fprintln(cmd.ErrOrStderr(), "wsfs:", err)
 	}

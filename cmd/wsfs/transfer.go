@@ -10,7 +10,7 @@ import (
 
 	"wsfs/fs"
 	"wsfs/internal/cli"
-	"wsfs/internal/store"
+	"wsfs/internal/storage/objstore"
 	"wsfs/snapshot"
 	"wsfs/tarutil"
 )
@@ -38,10 +38,10 @@ type transferFunc func(context.Context, *fs.Store, string, string, snapshot.Tran
 func transferCommand(transfer transferFunc, cmd *cobra.Command, deleteUsage, forceUsage string) *cobra.Command {
 	var opts snapshot.TransferOptions
 	cmd.Args = cobra.MatchAll(cobra.ExactArgs(2), func(_ *cobra.Command, args []string) error {
-		if store.IsS3URL(args[0]) {
+		if objstore.IsS3URL(args[0]) {
 			return errors.New("the workspace comes first, in either direction")
 		}
-		_, _, err := store.ParseS3URL(args[1])
+		_, _, err := objstore.ParseS3URL(args[1])
 		return err
 	})
 	cmd.RunE = withStore(func(cmd *cobra.Command, s *fs.Store, args []string) error {

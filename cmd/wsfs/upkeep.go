@@ -10,8 +10,8 @@ import (
 
 	"wsfs/fs"
 	"wsfs/internal/cli"
-	"wsfs/internal/hostmount"
-	"wsfs/internal/store"
+	"wsfs/internal/fuse/device"
+	"wsfs/internal/storage/objstore"
 	"wsfs/snapshot"
 )
 
@@ -93,20 +93,20 @@ func doctorCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			checks := append([]store.Check{
-				outcome("fuse", "this user can mount", hostmount.Check()),
+			checks := append([]objstore.Check{
+				outcome("fuse", "this user can mount", device.Check()),
 				outcome("state directory", cfg.StateDir, checkWritable(cfg.StateDir)),
-			}, store.Diagnose(cmd.Context(), cfg.Store)...)
+			}, objstore.Diagnose(cmd.Context(), cfg.Store)...)
 			return cli.PrintChecks(cmd, checks)
 		},
 	}
 }
 
-func outcome(name, detail string, err error) store.Check {
+func outcome(name, detail string, err error) objstore.Check {
 	if err != nil {
 		detail = err.Error()
 	}
-	return store.Check{Name: name, OK: err == nil, Detail: detail}
+	return objstore.Check{Name: name, OK: err == nil, Detail: detail}
 }
 
 func checkWritable(dir string) error {

@@ -7,14 +7,14 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"wsfs/internal/store"
+	"wsfs/internal/storage/objstore"
 	"wsfs/tarutil"
 )
 
 // Source returns the archive, file or directory that an argument names, with a
 // leading ~ expanded.
 func Source(arg string) (string, error) {
-	name, err := store.ExpandHome(arg)
+	name, err := objstore.ExpandHome(arg)
 	if err != nil {
 		return "", Usagef("%q %w", arg, err)
 	}
@@ -24,7 +24,7 @@ func Source(arg string) (string, error) {
 // Destination is Source for what a command creates if it is missing, where a slip
 // in the name would go unnoticed.
 func Destination(arg string) (string, error) {
-	if cause := store.Mistyped(arg); cause != "" {
+	if cause := objstore.Mistyped(arg); cause != "" {
 		if _, err := os.Lstat(arg); err != nil {
 			return "", Usagef("the destination %s", cause)
 		}

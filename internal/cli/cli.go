@@ -17,11 +17,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"wsfs/internal/owner"
-	"wsfs/internal/rawname"
-	"wsfs/internal/store"
-	"wsfs/internal/version"
-	"wsfs/internal/volume"
+	"wsfs/internal/base/rawname"
+	"wsfs/internal/base/version"
+	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/volume"
+	"wsfs/internal/workspace/control"
 	"wsfs/tarutil"
 )
 
@@ -61,7 +61,7 @@ func (f *Failure) Error() string { return f.Message }
 
 // FailureOf describes any error.
 func FailureOf(err error) *Failure {
-	f := Failure{Code: owner.Code(err)}
+	f := Failure{Code: control.Code(err)}
 	if known, ok := errors.AsType[*Failure](err); ok {
 		f = *known
 	} else if bad, ok := errors.AsType[*tarutil.Error](err); ok {
@@ -69,7 +69,7 @@ func FailureOf(err error) *Failure {
 	} else if busy, ok := errors.AsType[*volume.BusyError](err); ok {
 		f.Holder = &busy.Holder
 	} else if _, ok := errors.AsType[usageError](err); ok {
-		f.Code = owner.Code(volume.ErrInvalid)
+		f.Code = control.Code(volume.ErrInvalid)
 	}
 	f.Message = err.Error()
 	return &f
@@ -81,7 +81,7 @@ var Program = struct {
 	Completions Completions
 	// StopLimit is how long a command may go on after SIGINT or SIGTERM. Zero means no limit.
 	StopLimit time.Duration
-}{Formats: map[string]int{"store": store.Version, "workspace": volume.FormatVersion}}
+}{Formats: map[string]int{"store": objstore.Version, "workspace": volume.FormatVersion}}
 
 // Main runs a program and returns its exit code. It adds --json, --version and
 // shell completion.
@@ -132,7 +132,7 @@ func Main(root *cobra.Command) int {
 	if _, wrong := errors.AsType[usageError](err); wrong && !logging.json {
 		fmt.Fprintf(os.Stderr, "Usage: %s\nSee `%s --help`.\n", cmd.UseLine(), cmd.CommandPath())
 	}
-	if failure.Code == owner.Code(volume.ErrInvalid) {
+	if failure.Code == control.Code(volume.ErrInvalid) {
 		return exitUsage
 	}
 	return exitFailure
@@ -151,7 +151,7 @@ func interrupted(err error) error {
 	if _, unsaved := errors.AsType[*volume.NotDurableError](err); unsaved || strings.Contains(err.Error(), "\n") {
 		return fmt.Errorf("interrupted: %w", err)
 	}
-	return &Failure{Code: owner.Code(context.Canceled), Message: "interrupted"}
+	return &Failure{Code: control.Code(context.Canceled), Message: "interrupted"}
 }
 
 // noteStart lets Main tell cobra's own complaints from a command's failure.

@@ -14,10 +14,10 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"wsfs/internal/store"
-	"wsfs/internal/units"
-	"wsfs/internal/vfs"
-	"wsfs/internal/volume"
+	"wsfs/internal/base/units"
+	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/volume"
+	"wsfs/internal/workspace/vfs"
 )
 
 // StoreFlags are the settings that name a store, and those of the log. A flag wins
@@ -46,7 +46,7 @@ func (f *StoreFlags) Config() (volume.Config, error) {
 	cfg.Namespace = cmp.Or(cfg.Namespace, os.Getenv("WSFS_NAMESPACE"))
 	cfg.StateDir = cmp.Or(cfg.StateDir, os.Getenv("WSFS_STATE_DIR"))
 	cfg.Store.SSE = cmp.Or(cfg.Store.SSE, os.Getenv("WSFS_SSE"))
-	if err := store.CheckSSE(cfg.Store.SSE); err != nil {
+	if err := objstore.CheckSSE(cfg.Store.SSE); err != nil {
 		return cfg, Usagef("%w", err)
 	}
 	if text := os.Getenv("WSFS_CACHE_SIZE"); cfg.CacheSize == 0 && text != "" {

@@ -14,7 +14,7 @@ import (
 	"github.com/dustin/go-humanize/english"
 	"github.com/spf13/cobra"
 
-	"wsfs/internal/store"
+	"wsfs/internal/storage/objstore"
 	"wsfs/tarutil"
 )
 
@@ -74,7 +74,7 @@ func Time(t time.Time) string {
 }
 
 // PrintChecks prints a doctor's findings, and fails if any did.
-func PrintChecks(cmd *cobra.Command, checks []store.Check) error {
+func PrintChecks(cmd *cobra.Command, checks []objstore.Check) error {
 	err := Print(cmd, checks, func(w io.Writer) {
 		for _, c := range checks {
 			verdict := "ok"
@@ -87,7 +87,7 @@ func PrintChecks(cmd *cobra.Command, checks []store.Check) error {
 			}
 		}
 	})
-	if err == nil && slices.ContainsFunc(checks, func(c store.Check) bool { return !c.OK }) {
+	if err == nil && slices.ContainsFunc(checks, func(c objstore.Check) bool { return !c.OK }) {
 		return ExitError(exitFailure)
 	}
 	return err

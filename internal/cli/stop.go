@@ -10,7 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"wsfs/internal/owner"
+	"wsfs/internal/workspace/control"
 )
 
 // A signal cancels a command's context, but some waits do not end with that: opening
@@ -47,7 +47,7 @@ func enforceStopLimit(root *cobra.Command, returned <-chan struct{}) {
 	time.AfterFunc(time.Second, func() { os.Exit(exitFailure) })
 	cmd, _, _ := root.Find(os.Args[1:]) // it may have sent its result elsewhere
 	report(cmd, &Failure{
-		Code:    owner.Code(context.Canceled),
+		Code:    control.Code(context.Canceled),
 		Message: fmt.Sprintf("interrupted, and still waiting after %s: a change that was under way may yet take effect", Program.StopLimit),
 	}, WantsJSON(root))
 	os.Exit(exitFailure)

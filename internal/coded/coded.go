@@ -5,7 +5,7 @@ import (
 	"fmt"
 
 	"wsfs/client"
-	"wsfs/internal/audit"
+	"wsfs/internal/base/audit"
 )
 
 // Errorf returns a *client.Error.

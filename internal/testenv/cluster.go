@@ -12,7 +12,7 @@ import (
 	"testing"
 	"time"
 
-	"wsfs/internal/store"
+	"wsfs/internal/storage/objstore"
 )
 
 // Cluster is one bucket on a distributed MinIO, whose nodes are processes with one
@@ -57,7 +57,7 @@ func NewCluster(t testing.TB, nodes int) *Cluster {
 		address := fmt.Sprintf("%s:%d", privateAddress, 9000+i)
 		addresses, drives = append(addresses, address), append(drives, fmt.Sprintf("http://%s%s/%d", address, dir.path, i))
 	}
-	keys := store.Keys{AccessKey: rand.Text()[:20], SecretKey: rand.Text()}
+	keys := objstore.Keys{AccessKey: rand.Text()[:20], SecretKey: rand.Text()}
 	for _, address := range addresses {
 		cmd := exec.Command(binary, append([]string{"server", "--quiet", "--address", address}, drives...)...)
 		cmd.Env = []string{
@@ -77,7 +77,7 @@ func NewCluster(t testing.TB, nodes int) *Cluster {
 		node := &Server{Endpoint: "http://" + address, Keys: keys}
 		check(awaitQuorum(ctx, node.Endpoint))
 		if shared == nil {
-			node.client, err = store.NewClient(store.Config{Endpoint: node.Endpoint, Region: region, Keys: keys})
+			node.client, err = objstore.NewClient(objstore.Config{Endpoint: node.Endpoint, Region: region, Keys: keys})
 			check(err)
 			check(node.waitReady(address))
 			shared, err = node.NewEnv(ctx)

@@ -16,13 +16,13 @@ import (
 
 	"github.com/minio/minio-go/v7"
 
-	"wsfs/internal/store"
+	"wsfs/internal/storage/objstore"
 )
 
 // Env is an empty place for a store. In a bucket the store lies under the
 // prefix "store", which leaves the other keys free for archives and the like.
 type Env struct {
-	Config store.Config
+	Config objstore.Config
 	Bucket string        // empty for a directory
 	Client *minio.Client // for looking behind the store, never through a proxy; nil for a directory
 }
@@ -71,7 +71,7 @@ func S3(t testing.TB) *Env {
 
 // Dir returns a fresh directory store.
 func Dir(t testing.TB) *Env {
-	return &Env{Config: store.Config{URL: filepath.Join(t.TempDir(), "store")}}
+	return &Env{Config: objstore.Config{URL: filepath.Join(t.TempDir(), "store")}}
 }
 
 func (e *Env) requireS3(t testing.TB) {
@@ -85,9 +85,9 @@ func (e *Env) requireS3(t testing.TB) {
 func (e *Env) URL(key string) string { return "s3://" + e.Bucket + "/" + key }
 
 // Open opens the store.
-func (e *Env) Open(t testing.TB) *store.Handle {
+func (e *Env) Open(t testing.TB) *objstore.Handle {
 	t.Helper()
-	s, err := store.Open(t.Context(), e.Config)
+	s, err := objstore.Open(t.Context(), e.Config)
 	if err != nil {
 		t.Fatal(err)
 	}

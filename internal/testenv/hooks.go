@@ -4,13 +4,13 @@ import (
 	"context"
 	"sync/atomic"
 
-	"wsfs/internal/store"
+	"wsfs/internal/storage/objstore"
 )
 
 // Op is a kind of store operation.
 type Op string
 
-// The operations of a store.Store.
+// The operations of a objstore.Store.
 const (
 	OpGet    Op = "get"
 	OpPut    Op = "put"
@@ -22,8 +22,8 @@ const (
 type Call struct {
 	Op        Op
 	Key       string // the prefix, for OpList
-	Range     store.Range
-	Condition store.Condition
+	Range     objstore.Range
+	Condition objstore.Condition
 
 	// Data is what a Put writes, which a hook must leave alone, or after a Get
 	// what it read, which a hook may damage in place.
@@ -33,18 +33,18 @@ type Call struct {
 	Err error
 }
 
-// Hook fails a call by returning an error; store.ErrUnavailable makes one that
-// store.Retry repeats. Hooks run concurrently, under no lock, and may block.
+// Hook fails a call by returning an error; objstore.ErrUnavailable makes one that
+// objstore.Retry repeats. Hooks run concurrently, under no lock, and may block.
 type Hook func(ctx context.Context, c Call) error
 
-// Hooked is a store.Store that calls hooks around each operation of another.
+// Hooked is a objstore.Store that calls hooks around each operation of another.
 type Hooked struct {
-	next          store.Store
+	next          objstore.Store
 	before, after atomic.Pointer[Hook]
 }
 
 // WithHooks returns a Hooked in front of s, with no hooks yet.
-func WithHooks(s store.Store) *Hooked { return &Hooked{next: s} }
+func WithHooks(s objstore.Store) *Hooked { return &Hooked{next: s} }
 
 // Before sets the hook whose error keeps an operation from running, or with nil
 // removes it.
@@ -69,19 +69,19 @@ func (h *Hooked) run(ctx context.Context, c *Call, op func() error) error {
 	return c.Err
 }
 
-func (h *Hooked) Get(ctx context.Context, key string, r store.Range) ([]byte, store.Info, error) {
-	var info store.Info
+func (h *Hooked) Get(ctx context.Context, key string, r objstore.Range) ([]byte, objstore.Info, error) {
+	var info objstore.Info
 	c := &Call{Op: OpGet, Key: key, Range: r}
 	if err := h.run(ctx, c, func() (err error) {
 		c.Data, info, err = h.next.Get(ctx, key, r)
 		return err
 	}); err != nil {
-		return nil, store.Info{}, err
+		return nil, objstore.Info{}, err
 	}
 	return c.Data, info, nil
 }
 
-func (h *Hooked) Put(ctx context.Context, key string, data []byte, cond store.Condition) (string, error) {
+func (h *Hooked) Put(ctx context.Context, key string, data []byte, cond objstore.Condition) (string, error) {
 	var etag string
 	if err := h.run(ctx, &Call{Op: OpPut, Key: key, Condition: cond, Data: data}, func() (err error) {
 		etag, err = h.next.Put(ctx, key, data, cond)
@@ -92,8 +92,8 @@ func (h *Hooked) Put(ctx context.Context, key string, data []byte, cond store.Co
 	return etag, nil
 }
 
-func (h *Hooked) List(ctx context.Context, prefix string) ([]store.Info, error) {
-	var infos []store.Info
+func (h *Hooked) List(ctx context.Context, prefix string) ([]objstore.Info, error) {
+	var infos []objstore.Info
 	if err := h.run(ctx, &Call{Op: OpList, Key: prefix}, func() (err error) {
 		infos, err = h.next.List(ctx, prefix)
 		return err

@@ -12,10 +12,10 @@ import (
 	"sync"
 	"time"
 
-	"wsfs/internal/store"
+	"wsfs/internal/storage/objstore"
 )
 
-// Memory is a store.Store in memory. It starts empty, without a marker.
+// Memory is a objstore.Store in memory. It starts empty, without a marker.
 type Memory struct {
 	mu      sync.Mutex // guards the fields below
 	objects map[string]object
@@ -24,7 +24,7 @@ type Memory struct {
 
 type object struct {
 	data []byte // never changed, so clones share it
-	info store.Info
+	info objstore.Info
 }
 
 // NewMemory returns an empty store.
@@ -37,54 +37,54 @@ func (m *Memory) Clone() *Memory {
 	return &Memory{objects: maps.Clone(m.objects), puts: m.puts}
 }
 
-func (m *Memory) Get(ctx context.Context, key string, r store.Range) ([]byte, store.Info, error) {
-	if err := errors.Join(ctx.Err(), store.CheckKey(key)); err != nil {
-		return nil, store.Info{}, err
+func (m *Memory) Get(ctx context.Context, key string, r objstore.Range) ([]byte, objstore.Info, error) {
+	if err := errors.Join(ctx.Err(), objstore.CheckKey(key)); err != nil {
+		return nil, objstore.Info{}, err
 	}
 	m.mu.Lock()
 	o, ok := m.objects[key]
 	m.mu.Unlock()
 	if !ok {
-		return nil, store.Info{}, fmt.Errorf("get %q: %w", key, store.ErrNotFound)
+		return nil, objstore.Info{}, fmt.Errorf("get %q: %w", key, objstore.ErrNotFound)
 	}
 	start, end := r.Bounds(o.info.Size)
 	return bytes.Clone(o.data[start:end]), o.info, nil
 }
 
-func (m *Memory) Put(ctx context.Context, key string, data []byte, c store.Condition) (string, error) {
-	if err := errors.Join(ctx.Err(), store.CheckKey(key)); err != nil {
+func (m *Memory) Put(ctx context.Context, key string, data []byte, c objstore.Condition) (string, error) {
+	if err := errors.Join(ctx.Err(), objstore.CheckKey(key)); err != nil {
 		return "", err
 	}
 	data = bytes.Clone(data)
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if !c.Holds(m.objects[key].info.ETag) {
-		return "", fmt.Errorf("put %q: %w", key, store.ErrConflict)
+		return "", fmt.Errorf("put %q: %w", key, objstore.ErrConflict)
 	}
 	m.puts++
 	etag := strconv.Itoa(m.puts)
-	m.objects[key] = object{data, store.Info{Key: key, Size: int64(len(data)), ETag: etag, Modified: time.Now()}}
+	m.objects[key] = object{data, objstore.Info{Key: key, Size: int64(len(data)), ETag: etag, Modified: time.Now()}}
 	return etag, nil
 }
 
-func (m *Memory) List(ctx context.Context, prefix string) ([]store.Info, error) {
+func (m *Memory) List(ctx context.Context, prefix string) ([]objstore.Info, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	var infos []store.Info
+	var infos []objstore.Info
 	for key, o := range m.objects {
 		if strings.HasPrefix(key, prefix) {
 			infos = append(infos, o.info)
 		}
 	}
-	slices.SortFunc(infos, func(a, b store.Info) int { return strings.Compare(a.Key, b.Key) })
+	slices.SortFunc(infos, func(a, b objstore.Info) int { return strings.Compare(a.Key, b.Key) })
 	return infos, nil
 }
 
 func (m *Memory) Delete(ctx context.Context, key string) error {
-	if err := errors.Join(ctx.Err(), store.CheckKey(key)); err != nil {
+	if err := errors.Join(ctx.Err(), objstore.CheckKey(key)); err != nil {
 		return err
 	}
 	m.mu.Lock()

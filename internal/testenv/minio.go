@@ -16,7 +16,7 @@ import (
 
 	"github.com/minio/minio-go/v7"
 
-	"wsfs/internal/store"
+	"wsfs/internal/storage/objstore"
 )
 
 const (
@@ -32,9 +32,9 @@ var errExited = errors.New("minio exited")
 // Server is a MinIO on loopback with random keys. It dies with this process.
 type Server struct {
 	Endpoint string // http://127.0.0.1:PORT
-	Keys     store.Keys
+	Keys     objstore.Keys
 
-	client  *store.Client
+	client  *objstore.Client
 	dir     *scratch
 	process *os.Process
 	exited  chan struct{}
@@ -54,7 +54,7 @@ func startMinIO(vars ...string) (*Server, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &Server{Keys: store.Keys{AccessKey: rand.Text()[:20], SecretKey: rand.Text()}, dir: dir}
+	s := &Server{Keys: objstore.Keys{AccessKey: rand.Text()[:20], SecretKey: rand.Text()}, dir: dir}
 	// Someone else can take the port between our choosing it and MinIO's start.
 	for range 3 {
 		if err = s.start(binary, vars); !errors.Is(err, errExited) {
@@ -80,7 +80,7 @@ func (s *Server) start(binary string, vars []string) error {
 		return err
 	}
 	s.Endpoint = "http://" + address
-	if s.client, err = store.NewClient(store.Config{Endpoint: s.Endpoint, Region: region, Keys: s.Keys}); err != nil {
+	if s.client, err = objstore.NewClient(objstore.Config{Endpoint: s.Endpoint, Region: region, Keys: s.Keys}); err != nil {
 		return err
 	}
 	log, err := os.Create(s.logPath())
@@ -149,7 +149,7 @@ func (s *Server) NewEnv(ctx context.Context) (*Env, error) {
 		return nil, fmt.Errorf("make bucket %s: %w", bucket, err)
 	}
 	return &Env{
-		Config: store.Config{URL: "s3://" + bucket + "/store", Endpoint: s.Endpoint, Region: region, Keys: s.Keys},
+		Config: objstore.Config{URL: "s3://" + bucket + "/store", Endpoint: s.Endpoint, Region: region, Keys: s.Keys},
 		Bucket: bucket,
 		Client: s.client.Client,
 	}, nil

@@ -13,7 +13,7 @@ import (
 	"testing"
 	"time"
 
-	"wsfs/internal/store"
+	"wsfs/internal/storage/objstore"
 )
 
 const childVar = "TESTENV_CHILD"
@@ -116,14 +116,14 @@ func TestBinaryIsBuiltOnce(t *testing.T) {
 
 func TestMemoryCloneIsIndependent(t *testing.T) {
 	m := NewMemory()
-	if _, err := m.Put(t.Context(), "k", []byte("kept"), store.Condition{}); err != nil {
+	if _, err := m.Put(t.Context(), "k", []byte("kept"), objstore.Condition{}); err != nil {
 		t.Fatal(err)
 	}
 	clone := m.Clone()
 	if err := m.Delete(t.Context(), "k"); err != nil {
 		t.Fatal(err)
 	}
-	if data, _, err := clone.Get(t.Context(), "k", store.Range{}); err != nil || string(data) != "kept" {
+	if data, _, err := clone.Get(t.Context(), "k", objstore.Range{}); err != nil || string(data) != "kept" {
 		t.Errorf("got %q, %v", data, err)
 	}
 }

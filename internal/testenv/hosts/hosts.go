@@ -17,7 +17,7 @@ import (
 	"testing"
 	"time"
 
-	"wsfs/internal/hostmount"
+	"wsfs/internal/fuse/device"
 	"wsfs/internal/testenv"
 )
 
@@ -142,8 +142,8 @@ func (h *Host) MountOn(dir, spec string, flags ...string) *Mount {
 	h.t.Cleanup(func() {
 		watchdog.Stop()
 		m.Kill()
-		if mounted, _ := hostmount.IsMount(m.Dir); mounted {
-			if err := hostmount.Unmount(m.Dir, true); err != nil {
+		if mounted, _ := device.IsMount(m.Dir); mounted {
+			if err := device.Unmount(m.Dir, true); err != nil {
 				h.t.Error(err)
 			}
 		}

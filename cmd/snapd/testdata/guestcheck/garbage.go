@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"wsfs/internal/guestproto"
+	"wsfs/internal/guest/proto"
 )
 
 // stealPort returns the serial port that a process has open, as root can.
@@ -40,10 +40,10 @@ func garbage(port *os.File) {
 func falseRelay(pid string) {
 	port := stealPort(pid)
 	check(unix.Kill(must(strconv.Atoi(pid)), unix.SIGSTOP))
-	must(port.Write(guestproto.Hello{}.Append(nil))) // asks for a new session
+	must(port.Write(proto.Hello{}.Append(nil))) // asks for a new session
 	source := rand.NewChaCha8([32]byte{})
 	random := rand.New(source)
-	var dec guestproto.Decoder
+	var dec proto.Decoder
 	var tag uint64
 	for answered, unique := 0, uint64(1<<40); answered < 1000; unique++ {
 		frame, ok, _ := dec.Next()
@@ -56,21 +56,21 @@ func falseRelay(pid string) {
 			continue
 		case frame.Hello != nil:
 			tag = frame.Hello.Tag
-			must(port.Write(guestproto.Hello{Tag: tag, Version: guestproto.Version}.Append(nil)))
+			must(port.Write(proto.Hello{Tag: tag, Version: proto.Version}.Append(nil)))
 		default:
 			answered++
 		}
 		request := make([]byte, 40+random.IntN(200))
 		must(source.Read(request))
 		opcode := random.Uint32N(56)
-		if opcode == guestproto.FuseInterrupt || (guestproto.FuseHeader{Opcode: opcode}).IsForget() {
+		if opcode == proto.FuseInterrupt || (proto.FuseHeader{Opcode: opcode}).IsForget() {
 			opcode = 1 // these get no answer to go on from
 		}
 		binary.LittleEndian.PutUint32(request, uint32(len(request)))
 		binary.LittleEndian.PutUint32(request[4:], opcode)
 		binary.LittleEndian.PutUint64(request[8:], unique)
 		binary.LittleEndian.PutUint64(request[16:], random.Uint64N(3)) // the node
-		must(port.Write(guestproto.AppendFrame(nil, tag, 0, request)))
+		must(port.Write(proto.AppendFrame(nil, tag, 0, request)))
 	}
 	fmt.Println("answered")
 	check(unix.Kill(must(strconv.Atoi(pid)), unix.SIGKILL))

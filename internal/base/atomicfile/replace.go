@@ -1,0 +1,141 @@
+// Package atomicfile writes a file beside its name, and puts it there when it is whole.
+package atomicfile
+
+import (
+	"crypto/rand"
+	"errors"
+	"os"
+	"path"
+	"strconv"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// maxExtension bounds what a temporary name takes over from the real one.
+const maxExtension = 16
+
+// TempName returns a name to stand in for another. It has the same extension,
+// from which a bucket mount takes an object's content type.
+func TempName(name string) string {
+	extension := path.Ext(name)
+	if len(extension) > maxExtension {
+		extension = ""
+	}
+	return ".snapd-part-" + rand.Text()[:10] + extension
+}
+
+// Draft is a new file. Where the filesystem allows that, it has no name until it
+// is whole, so that a killed process leaves nothing. Elsewhere it has a temporary one.
+type Draft struct {
+	*os.File
+	dir        int
+	name, temp string
+	linked     bool // temp exists
+}
+
+// Begin starts a file of mode 0600 that is to be name in the directory dir, which
+// must stay open. The caller must call Discard, also after Commit.
+func Begin(dir int, name string) (*Draft, error) { return BeginAs(dir, name, TempName(name), 0o600) }
+
+// BeginAs is Begin with a temporary name and a mode, to which the umask applies.
+func BeginAs(dir int, name, temp string, mode uint32) (*Draft, error) {
+	d := &Draft{dir: dir, name: name, temp: temp}
+	// Only by way of /proc can every user give a name to a file that has none.
+	if unix.Access("/proc/self/fd", unix.F_OK) == nil && d.open(".", unix.O_TMPFILE, mode) == nil {
+		return d, nil
+	}
+	if err := d.open(temp, unix.O_CREAT|unix.O_EXCL, mode); err != nil {
+		return nil, err
+	}
+	d.linked = true
+	return d, nil
+}
+
+func (d *Draft) open(name string, flags int, mode uint32) error {
+	return retry(func() error {
+		fd, err := unix.Openat(d.dir, name, flags|unix.O_WRONLY|unix.O_CLOEXEC, mode)
+		if err == nil {
+			d.File = os.NewFile(uintptr(fd), d.name)
+		}
+		return err
+	})
+}
+
+func retry(call func() error) error {
+	for {
+		if err := call(); !errors.Is(err, unix.EINTR) {
+			return err
+		}
+	}
+}
+
+func (d *Draft) path() string { return "/proc/self/fd/" + strconv.Itoa(int(d.Fd())) }
+
+// Commit gives the file its mode, its time unless that is zero, and its name.
+// Whatever had that name is replaced, and a symlink there is not followed.
+func (d *Draft) Commit(mode uint32, modTime time.Time) error {
+	err := retry(func() error { return unix.Fchmod(int(d.Fd()), mode) })
+	if err == nil && !modTime.IsZero() {
+		times := []unix.Timespec{{Nsec: unix.UTIME_OMIT}, {Sec: modTime.Unix(), Nsec: int64(modTime.Nanosecond())}}
+		err = retry(func() error { return unix.UtimesNano(d.path(), times) })
+	}
+	if err == nil {
+		err = d.link()
+	}
+	if err == nil {
+		err = d.rename()
+	}
+	return err
+}
+
+// CommitDurably gives the file its name, and returns once both are on the disk.
+func (d *Draft) CommitDurably() error {
+	err := d.Sync()
+	if err == nil && !d.linked {
+		if err = d.link(); err == nil {
+			err = d.Sync() // its count of links
+		}
+	}
+	if err == nil {
+		err = d.rename()
+	}
+	if err != nil {
+		return err
+	}
+	var dir int
+	err = retry(func() (err error) {
+		dir, err = unix.Openat(d.dir, ".", unix.O_RDONLY|unix.O_CLOEXEC, 0)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return errors.Join(retry(func() error { return unix.Fsync(dir) }), unix.Close(dir))
+}
+
+func (d *Draft) link() (err error) {
+	if !d.linked {
+		err = retry(func() error { return unix.Linkat(unix.AT_FDCWD, d.path(), d.dir, d.temp, unix.AT_SYMLINK_FOLLOW) })
+		d.linked = err == nil
+	}
+	return err
+}
+
+func (d *Draft) rename() error {
+	err := d.Close() // a bucket mount uploads here
+	if err == nil {
+		err = retry(func() error { return unix.Renameat(d.dir, d.temp, d.dir, d.name) })
+	}
+	d.linked = d.linked && err != nil
+	return err
+}
+
+// Discard drops a file that was not committed. The name goes first, so that a
+// bucket mount has nothing to upload.
+func (d *Draft) Discard() {
+	if d.linked {
+		d.linked = retry(func() error { return unix.Unlinkat(d.dir, d.temp, 0) }) != nil
+	}
+	_ = d.Close() // Commit has checked it, if it matters
+}

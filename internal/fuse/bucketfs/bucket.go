@@ -1,0 +1,268 @@
+package bucketfs
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/minio/minio-go/v7"
+
+	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/pack"
+)
+
+// bucket makes the requests. Its keys are whole, prefix included.
+type bucket struct {
+	client   *objstore.Client
+	name     string
+	prefix   string // empty, or ends in a slash
+	backoff  objstore.Backoff
+	budget   *Budget
+	copyPart int64
+}
+
+func newBucket(cfg objstore.Config, budget *Budget) (*bucket, error) {
+	name, prefix, err := objstore.ParseS3URL(cfg.URL)
+	if err != nil {
+		return nil, err
+	}
+	client, err := objstore.NewClient(cfg)
+	if err != nil {
+		return nil, err
+	}
+	return &bucket{client, name, dirKey(prefix), objstore.Backoff{For: cfg.RetryFor}, budget, copyPart}, nil
+}
+
+func (b *bucket) url(key string) string { return "s3://" + b.name + "/" + key }
+
+func (b *bucket) explain(ctx context.Context, err error) error {
+	if _, ok := errors.AsType[*objstore.Error](err); ok || errors.Is(err, objstore.ErrConflict) {
+		return err
+	}
+	if reply, ok := errors.AsType[minio.ErrorResponse](err); ok {
+		switch reply.Code {
+		case "KeyTooLongError":
+			return syscall.ENAMETOOLONG
+		case "XMinioInvalidObjectName", "XMinioInvalidResourceName":
+			return syscall.EINVAL
+		}
+	}
+	return b.client.Explain(ctx, b.name, err)
+}
+
+// retry repeats a call of minio-go, and explains its error.
+func (b *bucket) retry(ctx context.Context, call func() error) error {
+	if ctx == pack.NoWait {
+		return pack.ErrWouldWait
+	}
+	return b.backoff.Do(ctx, func() error { return b.explain(ctx, call()) })
+}
+
+// entry is an object or a common prefix. The zero entry stands for neither.
+type entry struct {
+	Key      string `json:"key"` // after the prefix that was listed; a directory's ends in a slash
+	Dir      bool   `json:"dir,omitempty"`
+	ETag     string `json:"etag,omitempty"`
+	Size     int64  `json:"size,omitempty"`
+	Modified int64  `json:"modified,omitempty"` // in seconds, which is all that HEAD tells
+}
+
+func (e entry) exists() bool { return e.Dir || e.ETag != "" }
+
+func (e entry) name() string { return strings.TrimSuffix(e.Key, "/") }
+
+func byKey(a, b entry) int { return strings.Compare(a.Key, b.Key) }
+
+func entryOf(key string, o minio.ObjectInfo) entry {
+	return entry{Key: key, ETag: strings.Trim(o.ETag, `"`), Size: max(o.Size, 0), Modified: o.LastModified.Unix()}
+}
+
+// object is an entry with its headers.
+type object struct {
+	entry
+	header http.Header
+	tagged bool
+}
+
+func (o object) token() string { return o.header.Get(tokenHeader) }
+
+// stat returns the zero object for a missing key.
+func (b *bucket) stat(ctx context.Context, key string) (o object, err error) {
+	err = b.retry(ctx, func() (err error) {
+		o, err = b.statOnce(ctx, key)
+		return err
+	})
+	return o, err
+}
+
+func (b *bucket) statOnce(ctx context.Context, key string) (object, error) {
+	info, err := b.client.StatObject(ctx, b.name, key, minio.StatObjectOptions{})
+	if reply, ok := errors.AsType[minio.ErrorResponse](err); ok && reply.Code == minio.NoSuchKey {
+		return object{}, nil
+	}
+	return object{entryOf(key, info), info.Metadata, info.UserTagCount > 0}, err
+}
+
+// query asks for a page of a listing.
+type query struct {
+	prefix    string
+	after     string // relative to prefix
+	token     string // from the page before; it spares the server a search for after
+	limit     int
+	recursive bool
+}
+
+type page struct {
+	entries []entry // by key; the object named by the prefix itself has an empty one
+	token   string  // empty on the last page
+}
+
+// list returns an empty page only at the end.
+func (b *bucket) list(ctx context.Context, q query) (p page, err error) {
+	for {
+		var result minio.ListBucketV2Result
+		if err := b.retry(ctx, func() (err error) {
+			result, err = b.listOnce(ctx, q)
+			return err
+		}); err != nil {
+			return page{}, err
+		}
+		add := func(e entry) {
+			var ours bool
+			if e.Key, ours = strings.CutPrefix(e.Key, q.prefix); ours && (q.after == "" || e.Key > q.after) {
+				e.Key = strings.Clone(e.Key)
+				p.entries = append(p.entries, e)
+			}
+		}
+		for _, o := range result.Contents {
+			e := entryOf(o.Key, o)
+			e.Dir = !q.recursive && strings.HasSuffix(o.Key, "/")
+			add(e)
+		}
+		for _, common := range result.CommonPrefixes {
+			add(entry{Key: common.Prefix, Dir: true})
+		}
+		slices.SortFunc(p.entries, byKey)
+		p.entries = slices.CompactFunc(p.entries, func(a, b entry) bool { return a.Key == b.Key })
+		if !result.IsTruncated {
+			return p, nil
+		} else if result.NextContinuationToken == q.token {
+			return page{}, errors.New("the server's listing does not advance")
+		}
+		if q.token = result.NextContinuationToken; len(p.entries) > 0 {
+			p.token = q.token
+			return p, nil
+		}
+	}
+}
+
+// listOnce leaves a request that is given up to the transport's deadline, since
+// minio-go has no call for one page that takes a context.
+func (b *bucket) listOnce(ctx context.Context, q query) (minio.ListBucketV2Result, error) {
+	delimiter, after := "/", ""
+	if q.recursive {
+		delimiter = ""
+	}
+	if q.token == "" && q.after != "" {
+		after = q.prefix + q.after
+	}
+	var result minio.ListBucketV2Result
+	var err error
+	if err := b.budget.listers.Acquire(ctx, 1); err != nil {
+		return result, err
+	}
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		defer b.budget.listers.Release(1)
+		result, err = b.client.ListObjectsV2(b.name, q.prefix, after, q.token, delimiter, q.limit)
+	}()
+	if err := await(ctx, done); err != nil {
+		return minio.ListBucketV2Result{}, err
+	}
+	return result, err
+}
+
+// isDir reports whether any key starts with key and a slash.
+func (b *bucket) isDir(ctx context.Context, key string) (bool, error) {
+	if len(key) >= maxKey {
+		return false, nil
+	}
+	p, err := b.list(ctx, query{prefix: key + "/", limit: 2})
+	return len(p.entries) > 0, err
+}
+
+// get passes use a range of one version, in one attempt. Any other version gives
+// objstore.ErrConflict.
+func (b *bucket) get(ctx context.Context, key, etag string, offset, length int64, use func(io.Reader) error) error {
+	var opts minio.GetObjectOptions
+	if err := errors.Join(opts.SetMatchETag(etag), opts.SetRange(offset, offset+length-1)); err != nil {
+		return err
+	}
+	body, info, header, err := b.client.GetObject(ctx, b.name, key, opts)
+	if reply, ok := errors.AsType[minio.ErrorResponse](err); ok &&
+		(reply.Code == minio.NoSuchKey || reply.StatusCode == http.StatusPreconditionFailed || reply.StatusCode == http.StatusRequestedRangeNotSatisfiable) {
+		return objstore.ErrConflict
+	} else if err != nil {
+		return err
+	}
+	defer body.Close()
+	if info.ETag != etag { // a server or a cache may ignore the condition
+		return objstore.ErrConflict
+	}
+	var first int64
+	if text := header.Get("Content-Range"); text != "" {
+		if first, _, err = objstore.ParseContentRange(text); err != nil {
+			return err
+		}
+	}
+	if first != offset {
+		return fmt.Errorf("got the bytes at %d, not those at %d", first, offset)
+	}
+	return use(body)
+}
+
+// read fills buf from one version.
+func (b *bucket) read(ctx context.Context, key, etag string, offset int64, buf []byte) error {
+	return b.retry(ctx, func() error {
+		return b.get(ctx, key, etag, offset, int64(len(buf)), func(r io.Reader) error {
+			_, err := io.ReadFull(r, buf)
+			return err
+		})
+	})
+}
+
+// remove deletes whatever version there is.
+func (b *bucket) remove(ctx context.Context, key string) error {
+	err := b.retry(ctx, func() error { return b.client.RemoveObject(ctx, b.name, key, minio.RemoveObjectOptions{}) })
+	if errors.Is(err, objstore.ErrNotFound) {
+		return nil
+	}
+	return err
+}
+
+// removeVersion leaves any other version alone, and then gives objstore.ErrConflict.
+// It looks first, since many servers have no conditional delete.
+func (b *bucket) removeVersion(ctx context.Context, key, etag string) error {
+	err := b.retry(ctx, func() error {
+		if o, err := b.statOnce(ctx, key); err != nil || !o.exists() {
+			return err
+		} else if o.ETag != etag {
+			return objstore.ErrConflict
+		}
+		err := b.client.RemoveObject(objstore.IfMatch(ctx, etag), b.name, key, minio.RemoveObjectOptions{})
+		if reply, ok := errors.AsType[minio.ErrorResponse](err); ok && reply.StatusCode == http.StatusNotImplemented {
+			return b.client.RemoveObject(ctx, b.name, key, minio.RemoveObjectOptions{})
+		}
+		return err
+	})
+	if errors.Is(err, objstore.ErrNotFound) {
+		return nil
+	}
+	return err
+}

@@ -1,0 +1,186 @@
+package workspacefs
+
+import (
+	"context"
+	"errors"
+	"syscall"
+	"time"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+
+	"wsfs/internal/storage/journal"
+	"wsfs/internal/storage/pack"
+	"wsfs/internal/storage/volume"
+	"wsfs/internal/workspace/vfs"
+)
+
+// cacheSeconds is how long the kernel may keep entries and attributes. Whatever
+// changes behind its back is invalidated.
+const cacheSeconds = 365 * 24 * 60 * 60
+
+// adapter turns go-fuse's raw calls into calls of the filesystem.
+type adapter struct {
+	fuse.RawFileSystem
+	*Conn
+	fs    *vfs.FS         // hides the Conn's, which has no Guard
+	fixed context.Context // for every request; nil to use each one's own
+}
+
+// on runs a request's work on the inode that the request names.
+func (a *adapter) on(h *fuse.InHeader, fn func(ctx context.Context, ino uint64) error) fuse.Status {
+	ino, _, err := a.nodes.resolve(h.NodeId)
+	if err == nil {
+		err = fn(a.context(h), ino)
+	}
+	return a.status(ino, err)
+}
+
+func (a *adapter) context(h *fuse.InHeader) context.Context {
+	if a.fixed != nil {
+		return a.fixed
+	}
+	return a.Context(h)
+}
+
+func (c *Conn) status(ino uint64, err error) fuse.Status {
+	// Only a bare number is the filesystem's verdict. A wrapped one is about some
+	// file of ours, and would mislead the caller.
+	if errno, ok := err.(syscall.Errno); ok || err == nil { //nolint:errorlint // as above
+		return fuse.Status(errno)
+	}
+	switch {
+	case errors.Is(err, pack.ErrWouldWait):
+		return MustWait
+	case errors.Is(err, volume.ErrReadOnly), errors.Is(err, volume.ErrLeaseLost):
+		return fuse.EROFS
+	case errors.Is(err, context.Canceled):
+		return fuse.EIO
+	}
+	c.logFailure(ino, err)
+	if errors.Is(err, journal.ErrDiskFull) {
+		return fuse.Status(syscall.ENOSPC)
+	}
+	return fuse.EIO
+}
+
+// logBudget lets a few lines through each second.
+type logBudget struct {
+	second int64
+	lines  int
+}
+
+func (c *Conn) logFailure(ino uint64, err error) {
+	const linesPerSecond = 20
+	c.mu.Lock()
+	if now := time.Now().Unix(); now != c.logBudget.second {
+		c.logBudget = logBudget{second: now}
+	}
+	c.logBudget.lines++
+	allowed := c.logBudget.lines <= linesPerSecond
+	c.mu.Unlock()
+	if !allowed {
+		return
+	}
+	report := func(paths []string) {
+		c.fs.Store().Log().Error("a file operation failed", "file", append(paths, "")[0], "inode", ino, "error", err)
+	}
+	if paths, err := c.fs.Paths(pack.NoWait, ino); !errors.Is(err, pack.ErrWouldWait) {
+		report(paths)
+		return
+	}
+	// The name has to come from the store, which the request must not wait for.
+	c.running.Go(func() {
+		ctx, cancel := context.WithTimeout(c.ctx, 10*time.Second)
+		defer cancel()
+		paths, _ := c.fs.Paths(ctx, ino)
+		report(paths)
+	})
+}
+
+func (a *adapter) fillAttr(out *fuse.Attr, id uint64, n *vfs.Inode) {
+	owner := a.owners.Load().Swap(n.Owner)
+	*out = fuse.Attr{
+		Ino: shownIno(id), Size: n.Size, Blocks: uint64(n.Allocated()+511) / 512, Blksize: volume.ChunkSize,
+		Atime: uint64(n.Atime.Sec), Mtime: uint64(n.Mtime.Sec), Ctime: uint64(n.Ctime.Sec),
+		Atimensec: n.Atime.Nsec, Mtimensec: n.Mtime.Nsec, Ctimensec: n.Ctime.Nsec,
+		Mode: n.Mode, Nlink: n.Nlink, Owner: fuse.Owner{Uid: owner.UID, Gid: owner.GID}, Rdev: n.Rdev,
+	}
+	if n.IsDir() {
+		out.Size, out.Blksize = vfs.BlockSize, vfs.BlockSize
+	}
+}
+
+// fillEntry hands an inode to the kernel.
+func (a *adapter) fillEntry(out *fuse.EntryOut, n *vfs.Inode) {
+	out.NodeId, out.EntryValid, out.AttrValid = a.nodes.remember(n.Ino), cacheSeconds, cacheSeconds
+	a.fillAttr(&out.Attr, out.NodeId, n)
+}
+
+func (a *adapter) fillAttrOut(out *fuse.AttrOut, id uint64, n *vfs.Inode) {
+	out.AttrValid = cacheSeconds
+	a.fillAttr(&out.Attr, max(id, vfs.RootIno), n)
+}
+
+func (a *adapter) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
+	return a.on(&in.InHeader, func(ctx context.Context, ino uint64) error {
+		n, err := a.fs.Stat(ctx, ino)
+		a.fillAttrOut(out, in.NodeId, &n)
+		return err
+	})
+}
+
+var attrFields = [...]struct {
+	valid uint32
+	field vfs.Field
+}{
+	{fuse.FATTR_MODE, vfs.SetPerm}, {fuse.FATTR_UID, vfs.SetUID}, {fuse.FATTR_GID, vfs.SetGID}, {fuse.FATTR_SIZE, vfs.SetSize},
+	{fuse.FATTR_ATIME, vfs.SetAtime}, {fuse.FATTR_ATIME_NOW, vfs.SetAtimeNow},
+	{fuse.FATTR_MTIME, vfs.SetMtime}, {fuse.FATTR_MTIME_NOW, vfs.SetMtimeNow}, {fuse.FATTR_KILL_SUIDGID, vfs.DropSetID},
+}
+
+func (a *adapter) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.AttrOut) fuse.Status {
+	var fields vfs.Field
+	for _, f := range attrFields {
+		if in.Valid&f.valid != 0 {
+			fields |= f.field
+		}
+	}
+	if fields == 0 {
+		// The kernel sends this for chown(-1, -1), and before it changes the
+		// content of a set-id file; in both cases it leaves the rest to us.
+		fields = vfs.DropSetID
+	}
+	const maxNsec = 999_999_999
+	to := vfs.Inode{
+		Mode: in.Mode, Size: in.Size, Owner: a.owners.Load().Swap(vfs.Owner{UID: in.Uid, GID: in.Gid}),
+		Atime: vfs.Time{Sec: int64(in.Atime), Nsec: min(in.Atimensec, maxNsec)},
+		Mtime: vfs.Time{Sec: int64(in.Mtime), Nsec: min(in.Mtimensec, maxNsec)},
+	}
+	return a.on(&in.InHeader, func(ctx context.Context, ino uint64) error {
+		n, err := a.fs.SetAttr(ctx, ino, fields, to)
+		a.fillAttrOut(out, in.NodeId, &n)
+		return err
+	})
+}
+
+func (a *adapter) Readlink(_ <-chan struct{}, h *fuse.InHeader) (target []byte, status fuse.Status) {
+	status = a.on(h, func(ctx context.Context, ino uint64) error {
+		n, err := a.fs.Stat(ctx, ino)
+		if target = []byte(n.Target); err == nil && n.Type() != syscall.S_IFLNK {
+			return syscall.EINVAL
+		}
+		return err
+	})
+	return target, status
+}
+
+func (a *adapter) StatFs(_ <-chan struct{}, _ *fuse.InHeader, out *fuse.StatfsOut) fuse.Status {
+	used, free := a.fs.Space()
+	freeBlocks := uint64(free.Bytes / vfs.BlockSize)
+	*out = fuse.StatfsOut{
+		Blocks: uint64((used.Bytes + free.Bytes) / vfs.BlockSize), Bfree: freeBlocks, Bavail: freeBlocks,
+		Files: uint64(used.Inodes + free.Inodes), Ffree: uint64(free.Inodes),
+		Bsize: vfs.BlockSize, Frsize: vfs.BlockSize, NameLen: vfs.MaxName,
+	}
+	return fuse.OK
+}

@@ -1,0 +1,226 @@
+package agent
+
+import (
+	"context"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"io"
+	"math"
+	"os"
+	"strings"
+	"sync"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"wsfs/internal/guest/proto"
+)
+
+type agent struct {
+	disk    *os.File // the root of the writable disk
+	freezer *freezer
+	jobs    *jobTable
+	mounts  *mountTable
+	pipes   pipeTable
+	bridge  bridge
+	network network
+
+	checking sync.Mutex // keeps a mount that hangs from taking a thread for each check
+}
+
+func (a *agent) call(arrival uint64, op proto.Op, body json.RawMessage, data []byte) (result any, out []byte, err error) {
+	switch family, _, _ := strings.Cut(string(op), "."); family {
+	case "file":
+		return a.callFile(op, body, data)
+	case "net":
+		return a.callNetwork(op, body, data)
+	}
+	switch op {
+	case proto.OpConfigure:
+		err = with(body, configure)
+	case proto.OpMount:
+		err = with(body, a.mounts.mount)
+	case proto.OpPark:
+		err = with(body, a.mounts.park)
+	case proto.OpUnpark:
+		err = with(body, a.mounts.unpark)
+	case proto.OpFeatures:
+		err = with(body, func(p proto.Probe) (err error) {
+			result, err = probe(p)
+			return err
+		})
+	case proto.OpNotify:
+		err = with(body, func(n proto.Notify) error { return a.mounts.notify(n.Stream, data) })
+	case proto.OpFreeze:
+		err = a.freezer.freeze(arrival)
+	case proto.OpFlush:
+		err = with(body, a.flush)
+	case proto.OpRefresh:
+		err = a.mounts.refresh()
+	case proto.OpThaw:
+		err = with(body, func(t proto.Thaw) error { return a.thaw(arrival, t) })
+	case proto.OpAbandon:
+		a.pipes.abandon(true)
+		a.pipes.abandon(false)()
+	case proto.OpEndJobs:
+		a.pipes.abandon(true)()
+		err = a.jobs.endAll()
+	case proto.OpList:
+		result = a.jobs.list()
+	case proto.OpStart:
+		err = with(body, func(s proto.Start) (err error) {
+			result, err = a.jobs.start(s)
+			return err
+		})
+	case proto.OpWait:
+		err = withJob(a.jobs, body, func(j *job, w proto.Wait) error {
+			result = j.wait(w.Patience)
+			return nil
+		})
+	case proto.OpRead:
+		err = withJob(a.jobs, body, func(j *job, r proto.Read) error {
+			result, out = j.read(r)
+			return nil
+		})
+	case proto.OpWrite:
+		err = withJob(a.jobs, body, func(j *job, w proto.Write) error { return j.write(w, data) })
+	case proto.OpSignal:
+		err = withJob(a.jobs, body, func(j *job, s proto.Signal) error { return j.signal(unix.Signal(s.Signal)) })
+	case proto.OpRelease:
+		err = withJob(a.jobs, body, func(j *job, _ proto.Release) error {
+			j.release()
+			return nil
+		})
+	case proto.OpResize:
+		err = withJob(a.jobs, body, func(j *job, r proto.Resize) error { return j.resize(r.Size) })
+	case proto.OpUsage:
+		result, err = measure(a.disk)
+	case proto.OpCheck:
+		if err = a.checkMounts(); err == nil {
+			result, err = a.health()
+		}
+	case proto.OpPipeOpen:
+		err = with(body, a.openPipe)
+	case proto.OpPipeRead, proto.OpPipeWrite, proto.OpPipeWait:
+		err = with(body, func(c proto.PipeCall) (err error) {
+			result, out, err = a.pipes.serve(op, c, data)
+			return err
+		})
+	case proto.OpPipeClose:
+		err = with(body, a.pipes.close)
+	case proto.OpBridgeMount:
+		err = with(body, func(m proto.Mount) error { return a.bridge.mount(a.disk, m) })
+	case proto.OpBridgeMark:
+		err = with(body, a.bridge.setBase)
+	default:
+		err = unknown(string(op))
+	}
+	return result, out, err
+}
+
+func unknown(call string) error {
+	return failure(proto.CodeUnknownOp, "this sandbox's agent has no call %q; stop and start the sandbox to renew it", call)
+}
+
+func (a *agent) openPipe(o proto.PipeOpen) error {
+	var run task
+	switch o.Task {
+	case proto.TaskBridgeCheck:
+		run = a.bridge.check
+	case proto.TaskBridgeArchive:
+		run = a.bridge.archive
+	case proto.TaskBridgeUpdate:
+		run = func(ctx context.Context, args json.RawMessage, stream io.ReadWriter) (result any, err error) {
+			err = with(args, func(base proto.Base) (err error) {
+				result, err = a.bridge.update(ctx, base, stream, a.mounts.parkedHomes())
+				return err
+			})
+			return result, err
+		}
+	default:
+		if run = a.fileTask(o.Task); run == nil {
+			return unknown(string(o.Task))
+		}
+	}
+	return a.pipes.open(o.Pipe, run, o.Args)
+}
+
+// with runs f on the decoded body.
+func with[T any](body json.RawMessage, f func(T) error) error {
+	var args T
+	if err := json.Unmarshal(body, &args); err != nil {
+		return err
+	}
+	return f(args)
+}
+
+// withJob runs f on the decoded body and the job that it names.
+func withJob[T any](jobs *jobTable, body json.RawMessage, f func(*job, T) error) error {
+	return with(body, func(ref struct{ ID string }) error {
+		j := jobs.find(ref.ID)
+		if j == nil {
+			return jobs.notFound(ref.ID)
+		}
+		return with(body, func(args T) error { return f(j, args) })
+	})
+}
+
+func (a *agent) thaw(arrival uint64, t proto.Thaw) error {
+	if t.Release {
+		a.pipes.abandon(true)
+		for _, j := range a.jobs.all() {
+			j.release()
+		}
+	}
+	a.bridge.unseal()
+	return a.freezer.set(arrival, false)
+}
+
+func (a *agent) flush(f proto.Flush) error {
+	if err := a.mounts.flush(); err != nil || !f.Disk {
+		return err
+	}
+	a.mounts.survey()
+	if err := unix.Syncfs(int(a.disk.Fd())); err != nil {
+		return os.NewSyscallError("sync the disk", err)
+	}
+	// Trimming only saves space, and not every VMM offers it.
+	const fitrim = 0xc0185879
+	span := [3]uint64{0, math.MaxUint64, 0}
+	_ = ioctl(a.disk, fitrim, unsafe.Pointer(&span))
+	return nil
+}
+
+func configure(c proto.Configure) error {
+	now := unix.NsecToTimespec(c.Now.UnixNano())
+	return errors.Join(
+		os.NewSyscallError("set the clock", unix.ClockSettime(unix.CLOCK_REALTIME, &now)),
+		os.NewSyscallError("set the host name", unix.Sethostname([]byte(c.Hostname))),
+		os.NewSyscallError("reseed", reseed(c.Entropy)),
+	)
+}
+
+// reseed makes the kernel's generator depend on entropy at once, so that two
+// runs of one saved VM do not draw the same numbers.
+func reseed(entropy []byte) error {
+	random, err := os.OpenFile("/dev/urandom", os.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
+	defer random.Close()
+	info := binary.NativeEndian.AppendUint32(nil, uint32(8*len(entropy)))
+	info = binary.NativeEndian.AppendUint32(info, uint32(len(entropy)))
+	info = append(info, entropy...)
+	if err := ioctl(random, unix.RNDADDENTROPY, unsafe.Pointer(&info[0])); err != nil {
+		return err
+	}
+	return ioctl(random, unix.RNDRESEEDCRNG, nil)
+}
+
+func ioctl(f *os.File, request uintptr, arg unsafe.Pointer) error {
+	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, f.Fd(), request, uintptr(arg)); errno != 0 {
+		return errno
+	}
+	return nil
+}

@@ -1,0 +1,211 @@
+// Package agent runs inside a sandbox's VM: it assembles the root
+// filesystem, runs jobs, and relays FUSE mounts to the host.
+//
+// It must link statically, so it imports neither net nor os/user.
+package agent
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"wsfs/internal/guest/proto"
+)
+
+// deviceWait bounds the wait for a device that the kernel is still probing.
+const deviceWait = 30 * time.Second
+
+// Init is the life of process 1. It returns only on failure, which the kernel
+// turns into the end of the VM.
+func Init() error {
+	disk, err := boot()
+	if err != nil {
+		return err
+	}
+	port, err := openStream(proto.ControlStream)
+	if err != nil {
+		return err
+	}
+	reaper := startReaper()
+	freezer := newFreezer()
+	a := &agent{
+		disk:    disk,
+		freezer: freezer,
+		jobs:    &jobTable{reaper: reaper, freezer: freezer},
+		mounts:  &mountTable{reaper: reaper},
+	}
+	if overVsock() {
+		return serveControlListener(port, a.call)
+	}
+	return serveControl(port, a.call)
+}
+
+type mountSpec struct {
+	kind, source, target string
+	flags                uintptr
+	options              string
+}
+
+func mountAll(specs ...mountSpec) error {
+	for _, m := range specs {
+		if err := os.MkdirAll(m.target, 0o755); err != nil {
+			return err
+		}
+		if err := unix.Mount(m.source, m.target, m.kind, m.flags, m.options); err != nil {
+			return fmt.Errorf("mount %s on %s: %w", m.source, m.target, err)
+		}
+	}
+	return nil
+}
+
+// boot moves from the initramfs to the image under its writable layer, and
+// returns the root directory of the writable disk.
+func boot() (*os.File, error) {
+	const inert = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
+	err := mountAll(
+		mountSpec{"devtmpfs", "dev", "/dev", unix.MS_NOSUID, "mode=755"},
+		mountSpec{"sysfs", "sys", "/sys", inert, ""},
+	)
+	if err != nil {
+		return nil, err
+	}
+	if err := loadModules(); err != nil {
+		return nil, err
+	}
+	disk, err := mountRoot("/newroot")
+	if err != nil {
+		return nil, err
+	}
+	if err := switchRoot("/newroot"); err != nil {
+		return nil, err
+	}
+	err = mountAll(
+		mountSpec{"proc", "proc", "/proc", inert, ""},
+		mountSpec{"devpts", "devpts", "/dev/pts", unix.MS_NOSUID | unix.MS_NOEXEC, "gid=5,mode=620,ptmxmode=666"},
+		mountSpec{"tmpfs", "shm", "/dev/shm", unix.MS_NOSUID | unix.MS_NODEV, "mode=1777"},
+		mountSpec{"cgroup2", "cgroup", filepath.Dir(jobsCgroup), inert, ""},
+	)
+	if err == nil && hasFUSE() {
+		err = mountAll(mountSpec{"fusectl", "fusectl", fuseConnections, inert, ""})
+	}
+	if err != nil {
+		return nil, err
+	}
+	return disk, errors.Join(
+		os.Symlink("/proc/self/fd", "/dev/fd"),
+		os.Symlink("fd/0", "/dev/stdin"),
+		os.Symlink("fd/1", "/dev/stdout"),
+		os.Symlink("fd/2", "/dev/stderr"),
+		os.Mkdir(jobsCgroup, 0o755),
+		raiseLoopback(),
+	)
+}
+
+// loadModules loads the initramfs's modules, whose names sort in load order.
+func loadModules() error {
+	paths, err := filepath.Glob("/modules/*.ko")
+	if err != nil {
+		return err
+	}
+	for _, path := range paths {
+		module, err := os.ReadFile(path)
+		if err != nil {
+			return err
+		}
+		if err := unix.InitModule(module, ""); err != nil && !errors.Is(err, unix.EEXIST) {
+			return fmt.Errorf("load %s: %w", path, err)
+		}
+	}
+	return os.RemoveAll("/modules")
+}
+
+func mountRoot(target string) (*os.File, error) {
+	image, err := findDisk(true)
+	if err != nil {
+		return nil, err
+	}
+	disk, err := findDisk(false)
+	if err != nil {
+		return nil, err
+	}
+	// Inode tables in a sparse file read as zeros already.
+	err = mountAll(
+		mountSpec{"ext4", image, "/image", unix.MS_RDONLY, ""},
+		mountSpec{"ext4", disk, "/disk", unix.MS_NOATIME, "noinit_itable"},
+	)
+	if err != nil {
+		return nil, err
+	}
+	if err := errors.Join(os.MkdirAll("/disk/upper", 0o755), os.MkdirAll("/disk/work", 0o755)); err != nil {
+		return nil, err
+	}
+	err = withReservedBlocks(disk, func() error {
+		return withFreeInodes("/disk", func() error {
+			return mountAll(mountSpec{"overlay", "root", target, 0, "lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work"})
+		})
+	})
+	if err != nil {
+		return nil, err
+	}
+	return os.Open("/disk")
+}
+
+// findDisk tells the disks apart by their write protection, because their
+// order depends on the VMM.
+func findDisk(readOnly bool) (string, error) {
+	return awaitDevice("/dev/vd?", func(path string) bool {
+		flag, err := os.ReadFile("/sys/block/" + filepath.Base(path) + "/ro")
+		return err == nil && (strings.TrimSpace(string(flag)) == "1") == readOnly
+	})
+}
+
+func awaitDevice(pattern string, accept func(path string) bool) (string, error) {
+	for start := time.Now(); time.Since(start) < deviceWait; time.Sleep(5 * time.Millisecond) {
+		paths, err := filepath.Glob(pattern)
+		if err != nil {
+			return "", err
+		}
+		for _, path := range paths {
+			if accept(path) {
+				return path, nil
+			}
+		}
+	}
+	return "", fmt.Errorf("no device %s appeared; the kernel needs virtio over MMIO, with its block and console drivers", pattern)
+}
+
+func switchRoot(root string) error {
+	err := mountAll(
+		mountSpec{source: "/dev", target: root + "/dev", flags: unix.MS_MOVE},
+		mountSpec{source: "/sys", target: root + "/sys", flags: unix.MS_MOVE},
+	)
+	if err != nil {
+		return err
+	}
+	if err := os.Chdir(root); err != nil {
+		return err
+	}
+	if err := unix.Mount(".", "/", "", unix.MS_MOVE, ""); err != nil {
+		return fmt.Errorf("move the root: %w", err)
+	}
+	return os.NewSyscallError("chroot", unix.Chroot("."))
+}
+
+func raiseLoopback() error {
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return os.NewSyscallError("socket", err)
+	}
+	defer unix.Close(fd)
+	request, err := unix.NewIfreq("lo")
+	if err != nil {
+		return err
+	}
+	request.SetUint16(unix.IFF_UP | unix.IFF_LOOPBACK | unix.IFF_RUNNING)
+	return os.NewSyscallError("raise lo", unix.IoctlIfreq(fd, unix.SIOCSIFFLAGS, request))
+}

@@ -1,0 +1,135 @@
+package agent
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"log"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"wsfs/internal/guest/proto"
+)
+
+// callFunc runs one call. Calls run concurrently; arrival gives their order.
+type callFunc func(arrival uint64, op proto.Op, body json.RawMessage, data []byte) (result any, out []byte, err error)
+
+// controlServer answers the calls of a serial port, or of one connection.
+type controlServer struct {
+	port     io.ReadWriter
+	call     callFunc
+	arrivals *atomic.Uint64
+
+	mu  sync.Mutex // orders writes to port, and guards tag
+	tag uint64     // of the current session
+}
+
+// serveControl answers calls on a serial port until that fails.
+func serveControl(port io.ReadWriter, call callFunc) error {
+	return (&controlServer{port: port, call: call, arrivals: new(atomic.Uint64)}).serve(true)
+}
+
+// serveControlListener answers calls on a listener's newest connection.
+func serveControlListener(listener *os.File, call callFunc) error {
+	var arrivals atomic.Uint64
+	hangUp := func() {}
+	defer func() { hangUp() }()
+	for {
+		conn, err := awaitHost(listener)
+		if err != nil {
+			return err
+		}
+		hangUp()
+		ended := make(chan struct{})
+		go func() {
+			defer close(ended)
+			defer conn.Close()
+			_ = (&controlServer{port: conn, call: call, arrivals: &arrivals}).serve(false) // the host dials again
+		}()
+		// No call of an earlier connection may arrive after one of the next.
+		hangUp = func() {
+			_ = conn.Close()
+			<-ended
+		}
+	}
+}
+
+// serve returns when the port fails, or ends unless it is a serial one.
+func (s *controlServer) serve(serial bool) error {
+	var dec proto.Decoder
+	for {
+		frame, ok, err := dec.Next()
+		switch {
+		case err != nil:
+			s.greet(0)
+		case ok && frame.Hello != nil:
+			s.greet(frame.Hello.Tag)
+		case ok:
+			go s.answer(s.tag, s.arrivals.Add(1), frame.ID, bytes.Clone(frame.Payload))
+		default:
+			n, err := s.port.Read(dec.Space())
+			dec.Filled(n)
+			switch {
+			case serial && errors.Is(err, io.EOF) && dec.Partial():
+				dec.EndSession()
+				s.greet(0)
+			case serial && errors.Is(err, io.EOF):
+				time.Sleep(hangupPoll)
+			case err != nil:
+				return fmt.Errorf("read the control stream: %w", err)
+			}
+		}
+	}
+}
+
+func (s *controlServer) greet(tag uint64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.tag = tag
+	s.write(proto.Hello{Tag: tag, Version: proto.Version}.Append(nil))
+}
+
+// write leaves a failure to the host, which repeats the call. The console is
+// too slow to note each one that a snapshot causes.
+func (s *controlServer) write(b []byte) { _, _ = s.port.Write(b) }
+
+func (s *controlServer) answer(tag, arrival uint64, id uint32, request []byte) {
+	reply, err := s.run(arrival, request)
+	if err != nil {
+		failure := &proto.Error{Code: proto.CodeFailed, Message: err.Error()}
+		errors.As(err, &failure)
+		if reply, err = (proto.Message{Error: failure}).Encode(nil); err != nil {
+			log.Print("encode a failure: ", err)
+			return
+		}
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.tag == tag {
+		s.write(proto.AppendFrame(nil, tag, id, reply))
+	}
+}
+
+func (s *controlServer) run(arrival uint64, request []byte) ([]byte, error) {
+	m, data, err := proto.DecodeMessage(request)
+	if err != nil {
+		return nil, err
+	}
+	result, out, err := s.call(arrival, m.Op, m.Body, data)
+	if err != nil {
+		return nil, err
+	}
+	body, err := json.Marshal(result)
+	if err != nil {
+		return nil, err
+	}
+	return proto.Message{Body: body}.Encode(out)
+}
+
+func failure(code, format string, args ...any) error {
+	return &proto.Error{Code: code, Message: fmt.Sprintf(format, args...)}
+}

@@ -1,0 +1,187 @@
+package agent
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"wsfs/internal/guest/proto"
+)
+
+const (
+	// filesCgroup holds the workers. It freezes with the jobs.
+	filesCgroup = jobsCgroup + "/files"
+
+	// tidyGrace is the running time in which an aborted worker may clear up.
+	tidyGrace = 20 * time.Second
+
+	maxOutcome = proto.MaxPayload / 2
+)
+
+// callFile refuses the calls whose names start with "file.": all go through pipes.
+func (a *agent) callFile(op proto.Op, _ json.RawMessage, _ []byte) (result any, out []byte, err error) {
+	return nil, nil, unknown(string(op))
+}
+
+// fileTask returns the task of a pipe whose name starts with "file.", or nil.
+func (a *agent) fileTask(name proto.Task) task {
+	if name != proto.TaskFile {
+		return nil
+	}
+	return a.runFileCall
+}
+
+func isFileCall(args json.RawMessage) bool {
+	var call proto.FileCall
+	return json.Unmarshal(args, &call) == nil && call.Op != ""
+}
+
+// worker is the process of one file call. As a process it has its user's rights
+// and no more, can be killed wherever it waits, and stands still in a freeze. And
+// no job is forked with a copy of its descriptors, whose closing would have a
+// bucket mount upload half a file.
+type worker struct {
+	pid                   int
+	exit                  <-chan syscall.WaitStatus
+	input, output, report *os.File
+}
+
+func (a *agent) runFileCall(ctx context.Context, args json.RawMessage, stream io.ReadWriter) (any, error) {
+	w, err := a.startWorker(ctx, args)
+	if err != nil {
+		return nil, err
+	}
+	defer closeAll([]*os.File{w.input, w.output, w.report})
+	go func() { // until the pipe is closed, at the latest
+		// Only an input that is whole is ever ended.
+		if _, err := io.Copy(w.input, chunked{stream}); err == nil {
+			_ = w.input.Close()
+		}
+	}()
+	var outcome []byte
+	var status syscall.WaitStatus
+	ended := make(chan struct{})
+	go func() {
+		defer close(ended)
+		// Whatever fails here also leaves the outcome unreadable, or has ended ctx.
+		_, _ = io.Copy(stream, chunked{w.output})
+		outcome, _ = io.ReadAll(io.LimitReader(w.report, maxOutcome))
+		_ = w.report.Close()
+		status = <-w.exit
+	}()
+	select {
+	case <-ended:
+	case <-ctx.Done():
+		a.abortWorker(w, ended)
+	}
+	if ctx.Err() != nil {
+		return nil, errAbandoned
+	}
+	var m proto.Message
+	if json.Unmarshal(outcome, &m) != nil {
+		return nil, fmt.Errorf("the file call's process was ended, with status %#x; the guest may be out of memory, or stopping", status)
+	} else if m.Error != nil {
+		return nil, m.Error
+	}
+	return m.Body, nil
+}
+
+// chunked makes io.Copy move a pipe's chunk at a time.
+type chunked struct{ io.Reader }
+
+func (c chunked) WriteTo(w io.Writer) (int64, error) {
+	// Most calls have no stream, and should not pay for a buffer.
+	n, err := io.CopyN(struct{ io.Writer }{w}, c.Reader, 4096)
+	if err != nil {
+		if errors.Is(err, io.EOF) {
+			err = nil
+		}
+		return n, err
+	}
+	rest, err := io.CopyBuffer(struct{ io.Writer }{w}, struct{ io.Reader }{c.Reader}, make([]byte, proto.PipeChunk))
+	return n + rest, err
+}
+
+func (a *agent) startWorker(ctx context.Context, args json.RawMessage) (_ *worker, err error) {
+	var call proto.FileCall
+	if err := json.Unmarshal(args, &call); err != nil {
+		return nil, err
+	}
+	user, err := lookupUser(call.User)
+	if err != nil {
+		return nil, err
+	}
+	if err := os.Mkdir(filesCgroup, 0o755); err != nil && !errors.Is(err, fs.ErrExist) {
+		return nil, err
+	}
+	cgroup, err := os.Open(filesCgroup)
+	if err != nil {
+		return nil, err
+	}
+	defer cgroup.Close()
+	w := &worker{}
+	var theirs [3]*os.File
+	defer func() {
+		if closeAll(theirs[:]); err != nil {
+			closeAll([]*os.File{w.input, w.output, w.report})
+		}
+	}()
+	var failed [3]error
+	theirs[0], w.input, failed[0] = os.Pipe()
+	w.output, theirs[1], failed[1] = os.Pipe()
+	w.report, theirs[2], failed[2] = os.Pipe()
+	if err := errors.Join(failed[:]...); err != nil {
+		return nil, err
+	}
+	for _, end := range theirs[:2] {
+		_, _ = unix.FcntlInt(end.Fd(), unix.F_SETPIPE_SZ, proto.PipeChunk) // only for speed
+	}
+	a.freezer.whileThawed(func() {
+		if ctx.Err() != nil {
+			err = errAbandoned
+			return
+		}
+		w.pid, w.exit, err = a.mounts.reaper.spawn("/proc/self/exe", []string{FileWorkerName, string(args)}, &syscall.ProcAttr{
+			Dir:   "/",
+			Env:   []string{"GOMAXPROCS=1", "GODEBUG=asyncpreemptoff=1"},
+			Files: []uintptr{theirs[0].Fd(), theirs[1].Fd(), 2, workerReport: theirs[2].Fd()},
+			Sys:   &syscall.SysProcAttr{Setsid: true, Credential: &user.Credential, UseCgroupFD: true, CgroupFD: int(cgroup.Fd())},
+		})
+	})
+	if err != nil {
+		return nil, fmt.Errorf("start the file call's process: %w", err)
+	}
+	return w, nil
+}
+
+// abortWorker does not wait for a worker that it had to kill, since a mount may
+// hold that for good.
+func (a *agent) abortWorker(w *worker, ended <-chan struct{}) {
+	a.signalWorker(w, unix.SIGTERM)
+	for limit := a.freezer.runningTime() + tidyGrace; a.freezer.runningTime() < limit; {
+		select {
+		case <-ended:
+			return
+		case <-time.After(time.Second):
+		}
+	}
+	a.signalWorker(w, unix.SIGKILL)
+}
+
+// signalWorker spares a process that has been given the number of one that ended.
+func (a *agent) signalWorker(w *worker, signal unix.Signal) {
+	r := a.mounts.reaper
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if _, lives := r.waiting[w.pid]; lives {
+		_ = unix.Kill(w.pid, signal)
+	}
+}

@@ -1,0 +1,334 @@
+package agent
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"os/signal"
+	"path"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/moby/sys/mountinfo"
+	"golang.org/x/sys/unix"
+
+	"wsfs/internal/guest/proto"
+	"wsfs/tarutil"
+)
+
+// FileWorkerName is the argv[0] under which the agent's program runs FileWorker.
+const FileWorkerName = "snapd-file"
+
+// workerReport is the descriptor on which a worker gives its outcome.
+const workerReport = 3
+
+// FileWorker runs the file call that is its argument, on stdin and stdout.
+// SIGTERM aborts it.
+func FileWorker() error {
+	var call proto.FileCall
+	if len(os.Args) != 2 || json.Unmarshal([]byte(os.Args[1]), &call) != nil {
+		return errors.New("only the agent starts " + FileWorkerName)
+	}
+	var outcome proto.Message
+	result, err := runFileOp(call)
+	if err == nil {
+		outcome.Body, err = json.Marshal(result)
+	}
+	if err != nil {
+		outcome.Error = fileFailure(call, err)
+	}
+	_ = os.Stdout.Close() // the agent reads that to its end first
+	return json.NewEncoder(os.NewFile(workerReport, "report")).Encode(outcome)
+}
+
+func runFileOp(c proto.FileCall) (any, error) {
+	name := string(c.Path)
+	switch c.Op {
+	case proto.FileRead:
+		return nil, readFile(os.Stdout, name, c.Offset, c.Length)
+	case proto.FileWrite:
+		_, input := abortableInput()
+		return writeFile(input, c)
+	case proto.FileStat:
+		return statFile(name, !c.NoFollow, c.MissingOK)
+	case proto.FileList:
+		return nil, listDir(os.Stdout, name, string(c.Name), int(c.Length))
+	case proto.FileMkdir:
+		return nil, makeDir(name, c.Mode, c.Recursive)
+	case proto.FileRemove:
+		return nil, removeFile(name, c.Recursive)
+	case proto.FilePack:
+		return brief(tarutil.Pack(context.Background(), os.Stdout, name, string(c.Name)))
+	case proto.FileUnpack:
+		ctx, input := abortableInput()
+		return brief(tarutil.Unpack(ctx, input, name, string(c.Name)))
+	}
+	return nil, unknown("file." + string(c.Op))
+}
+
+// brief shortens the paths in a summary, so that it fits a frame.
+func brief(s tarutil.Summary, err error) (tarutil.Summary, error) {
+	const keep = 128
+	for _, notes := range [][]tarutil.Note{s.LeftOut.First, s.Changed.First} {
+		for i, n := range notes {
+			if len(n.Path) > 2*keep {
+				notes[i].Path = n.Path[:keep] + "..." + n.Path[len(n.Path)-keep:]
+			}
+		}
+	}
+	return s, err
+}
+
+// abortableInput is for an operation that has something to clear up. SIGTERM then
+// fails its input and its context, where it would end the process.
+func abortableInput() (context.Context, io.Reader) {
+	ctx, _ := signal.NotifyContext(context.Background(), unix.SIGTERM)
+	_ = unix.SetNonblock(0, true) // it is a pipe
+	input := os.NewFile(0, "input")
+	context.AfterFunc(ctx, func() { _ = input.SetReadDeadline(time.Now()) })
+	return ctx, input
+}
+
+var errnoCodes = map[unix.Errno]string{
+	unix.ENOENT: proto.CodeNoFile, unix.EEXIST: proto.CodeFileExists,
+	unix.EACCES: proto.CodePermission, unix.EPERM: proto.CodePermission, unix.EROFS: proto.CodeReadOnly,
+	unix.EISDIR: proto.CodeIsDirectory, unix.ENOTDIR: proto.CodeNotDirectory, unix.ENOTEMPTY: proto.CodeNotEmpty,
+	unix.ENOSPC: proto.CodeNoSpace, unix.EDQUOT: proto.CodeNoSpace, unix.EFBIG: proto.CodeNoSpace,
+	unix.ELOOP: proto.CodeBadPath, unix.ENAMETOOLONG: proto.CodeBadPath, unix.EILSEQ: proto.CodeBadPath,
+	unix.EINVAL: proto.CodeBadPath, unix.EBUSY: proto.CodeBadPath,
+}
+
+func fileFailure(c proto.FileCall, err error) *proto.Error {
+	code := proto.CodeFailed
+	if known, ok := errors.AsType[*proto.Error](err); ok {
+		code = known.Code
+	} else if _, ok := errors.AsType[*tarutil.Error](err); ok {
+		code = proto.CodeBadArchive
+	} else if errno, ok := errors.AsType[unix.Errno](err); ok && errnoCodes[errno] != "" {
+		code = errnoCodes[errno]
+	}
+	if failed, ok := errors.AsType[*fs.PathError](err); ok && c.Op != proto.FileUnpack {
+		// Only a parent or a descendant says more than the caller's path does.
+		if err = failed.Err; path.IsAbs(failed.Path) && failed.Path != string(c.Path) {
+			err = fmt.Errorf("at %.300q: %w", failed.Path, err)
+		}
+	}
+	return &proto.Error{Code: code, Message: fmt.Sprintf("%s %.300q: %v", c.Op, c.Path, err)}
+}
+
+func regularOnly(mode uint32) error {
+	switch mode & unix.S_IFMT {
+	case unix.S_IFREG:
+		return nil
+	case unix.S_IFDIR:
+		return unix.EISDIR
+	}
+	return failure(proto.CodeSpecialFile, "it is a FIFO, device or socket; run a command to use it")
+}
+
+// openRegular opens nothing else, since that alone may block or have an effect.
+func openRegular(name string, flags int) (fd int, stat unix.Stat_t, err error) {
+	pin, err := unix.Open(name, unix.O_PATH|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return -1, stat, err
+	}
+	defer unix.Close(pin)
+	if err = unix.Fstat(pin, &stat); err == nil {
+		err = regularOnly(stat.Mode)
+	}
+	if err != nil {
+		return -1, stat, err
+	}
+	if fd, err = unix.Open(fmt.Sprint("/proc/self/fd/", pin), flags|unix.O_NONBLOCK|unix.O_CLOEXEC, 0); err == nil {
+		_ = unix.Fstat(fd, &stat) // opening may have brought a newer size
+	}
+	return fd, stat, err
+}
+
+// readFile stops at the size that the file had at first, so that one which grows
+// has an end. The kernel's own files state none, and end where they would block.
+func readFile(dst io.Writer, name string, offset, length int64) error {
+	fd, stat, err := openRegular(name, unix.O_RDONLY)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	left := int64(1<<63 - 1)
+	if stat.Size > 0 {
+		left = stat.Size - offset
+	}
+	if length > 0 {
+		left = min(left, length)
+	}
+	if offset > 0 && left > 0 {
+		if _, err := unix.Seek(fd, offset, io.SeekStart); err != nil {
+			return err
+		}
+	}
+	for buf := make([]byte, proto.PipeChunk); left > 0; {
+		n, err := unix.Read(fd, buf[:min(left, int64(len(buf)))])
+		switch {
+		case errors.Is(err, unix.EINTR):
+			continue
+		case n == 0 || errors.Is(err, unix.EAGAIN):
+			return nil
+		case err != nil:
+			return err
+		}
+		if _, err := dst.Write(buf[:n]); err != nil {
+			return err
+		}
+		left -= int64(n)
+	}
+	return nil
+}
+
+// resolve returns an absolute path without symlinks, as realpath -m does: from
+// the first name that is missing, it goes by the text.
+func resolve(name string, followLast bool) (string, error) {
+	const maxLinks = 40
+	done, links := "/", 0
+	for rest, more := name, true; more; {
+		var part string
+		part, rest, more = strings.Cut(rest, "/")
+		next := path.Join(done, part)
+		if part == "" || part == "." || part == ".." || !more && !followLast {
+			done = next
+			continue
+		}
+		switch target, err := os.Readlink(next); {
+		case errors.Is(err, unix.EINVAL) || errors.Is(err, unix.ENOENT):
+			done = next
+		case err != nil:
+			return "", err
+		case links == maxLinks:
+			return "", unix.ELOOP
+		default:
+			if links++; path.IsAbs(target) {
+				done = "/"
+			}
+			if more {
+				target += "/" + rest
+			}
+			rest, more = target, true
+		}
+	}
+	return done, nil
+}
+
+func describe(name string, follow bool) (proto.FileInfo, error) {
+	var st unix.Stat_t
+	flags := unix.AT_SYMLINK_NOFOLLOW
+	if follow {
+		flags = 0
+	}
+	if err := unix.Fstatat(unix.AT_FDCWD, name, &st, flags); err != nil {
+		return proto.FileInfo{}, err
+	}
+	info := proto.FileInfo{Mode: st.Mode, Size: st.Size, UID: st.Uid, GID: st.Gid, ModTime: proto.UnixTime{st.Mtim.Sec, st.Mtim.Nsec}}
+	if st.Mode&unix.S_IFMT == unix.S_IFLNK {
+		target, _ := os.Readlink(name) // some in /proc are not for everyone
+		info.Target = []byte(target)
+	}
+	return info, nil
+}
+
+func statFile(name string, follow, missingOK bool) (proto.FileInfo, error) {
+	info, err := describe(name, follow)
+	if err != nil && (!missingOK || !errors.Is(err, unix.ENOENT)) {
+		return info, err
+	}
+	resolved, err := resolve(name, follow)
+	info.Path = []byte(resolved)
+	return info, err
+}
+
+// listDir reads the whole directory for each page, and holds two pages at most.
+func listDir(dst io.Writer, name, after string, limit int) error {
+	dir, err := os.OpenFile(name, os.O_RDONLY|unix.O_DIRECTORY, 0)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	var names []string
+	for {
+		batch, err := dir.Readdirnames(proto.MaxListing)
+		if errors.Is(err, io.EOF) {
+			break
+		} else if err != nil {
+			return err
+		}
+		names = append(names, slices.DeleteFunc(batch, func(n string) bool { return n <= after })...)
+		slices.Sort(names)
+		names = names[:min(len(names), limit+1)]
+	}
+	resolved, err := resolve(name, true)
+	if err != nil {
+		return err
+	}
+	listing := proto.Listing{Dir: []byte(resolved)}
+	if len(names) > limit {
+		names, listing.Next = names[:limit], []byte(names[limit-1])
+	}
+	for _, entry := range names {
+		info, err := describe(fdPath(dir)+"/"+entry, false)
+		if errors.Is(err, unix.ENOENT) {
+			continue
+		} else if err != nil {
+			return fmt.Errorf("at %q: %w", entry, err)
+		}
+		info.Path = []byte(entry)
+		listing.Entries = append(listing.Entries, info)
+	}
+	return json.NewEncoder(dst).Encode(listing)
+}
+
+// makeDir leaves the mode of a directory that exists alone.
+func makeDir(name string, mode *uint32, parents bool) error {
+	first := uint32(0o777)
+	if mode != nil {
+		first = *mode
+	}
+	err := unix.Mkdir(name, first)
+	if parents && errors.Is(err, unix.ENOENT) {
+		above, _ := path.Split(strings.TrimRight(name, "/"))
+		if err = os.MkdirAll(above, 0o777); err == nil {
+			err = unix.Mkdir(name, first)
+		}
+	}
+	if err == nil && mode != nil {
+		return unix.Chmod(name, *mode)
+	} else if err != nil && parents {
+		if info, missing := os.Stat(name); missing == nil && info.IsDir() {
+			return nil
+		}
+	}
+	return err
+}
+
+// removeFile never follows a symlink at name, nor empties a mount on the way.
+func removeFile(name string, recursive bool) error {
+	name = strings.TrimRight(name, "/")
+	if _, last := path.Split(name); last == "" || last == "." || last == ".." {
+		return failure(proto.CodeBadPath, `the root, "." and ".." cannot be removed; give the directory's own name`)
+	}
+	err := os.Remove(name)
+	if !recursive || !errors.Is(err, unix.ENOTEMPTY) {
+		return err
+	}
+	resolved, err := resolve(name, false)
+	if err != nil {
+		return err
+	}
+	if mounts, err := mountinfo.GetMounts(mountinfo.PrefixFilter(resolved)); err != nil {
+		return err
+	} else if len(mounts) > 0 {
+		return failure(proto.CodeBadPath, "a filesystem is mounted at %q; remove what is in it or beside it", mounts[0].Mountpoint)
+	}
+	return os.RemoveAll(resolved)
+}

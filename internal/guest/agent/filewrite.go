@@ -1,0 +1,173 @@
+package agent
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"wsfs/internal/base/atomicfile"
+	"wsfs/internal/guest/proto"
+)
+
+// errIrreplaceable says that a file can only be written where it is.
+var errIrreplaceable = errors.New("the file cannot be replaced")
+
+// writeFile leaves the file as it is until all of src has come.
+func writeFile(src io.Reader, c proto.FileCall) (info proto.FileInfo, err error) {
+	name := string(c.Path)
+	if _, last := path.Split(name); last == "" || last == "." || last == ".." {
+		return info, unix.EISDIR
+	}
+	old := &unix.Statx_t{}
+	if err = unix.Statx(unix.AT_FDCWD, name, 0, unix.STATX_BASIC_STATS, old); errors.Is(err, unix.ENOENT) {
+		old, err = nil, nil
+	} else if err == nil {
+		// A rename would ask only for the directory's permission.
+		if err = regularOnly(uint32(old.Mode)); err == nil {
+			err = unix.Access(name, unix.W_OK)
+		}
+	}
+	if err != nil {
+		return info, err
+	}
+	resolved, err := resolve(name, true)
+	if err != nil {
+		return info, err
+	}
+	if old == nil && c.Recursive {
+		if err := os.MkdirAll(path.Dir(resolved), 0o777); err != nil {
+			return info, err
+		}
+	}
+	if err = replaceFile(src, resolved, old, c); errors.Is(err, errIrreplaceable) {
+		err = overwrite(src, name, c)
+	}
+	if err != nil {
+		return info, err
+	}
+	if info, err = describe(resolved, true); errors.Is(err, unix.ENOENT) {
+		err = nil // a job has taken it already
+	}
+	info.Path = []byte(resolved)
+	return info, err
+}
+
+func modTimeOf(c proto.FileCall) time.Time {
+	if c.ModTime == nil {
+		return time.Time{}
+	}
+	return time.Unix(c.ModTime[0], c.ModTime[1])
+}
+
+// replaceFile has read nothing if it fails with errIrreplaceable.
+func replaceFile(src io.Reader, name string, old *unix.Statx_t, c proto.FileCall) error {
+	if old != nil && (old.Nlink != 1 || old.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0) {
+		return errIrreplaceable
+	}
+	dir, err := unix.Open(path.Dir(name), unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(dir)
+	draft, err := atomicfile.Begin(dir, path.Base(name))
+	if err != nil {
+		// The directory is not this user's, or is one of the kernel's.
+		if old != nil && (errors.Is(err, os.ErrPermission) || errors.Is(err, unix.ENOENT)) {
+			return errIrreplaceable
+		}
+		return err
+	}
+	defer draft.Discard()
+	mode := uint32(0o644)
+	if old != nil {
+		mode = uint32(old.Mode) & 0o777
+		if draft.Chown(int(old.Uid), int(old.Gid)) != nil || copyXattrs(int(draft.Fd()), name) != nil {
+			return errIrreplaceable
+		}
+	}
+	if c.Mode != nil {
+		mode = *c.Mode
+	}
+	if _, err := io.Copy(draft, chunked{src}); err != nil {
+		return err
+	}
+	return draft.Commit(mode, modTimeOf(c))
+}
+
+func copyXattrs(fd int, from string) error {
+	buf := make([]byte, 64<<10)
+	n, err := unix.Listxattr(from, buf)
+	if errors.Is(err, unix.ENOTSUP) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	for name := range strings.FieldsFuncSeq(string(buf[:n]), func(r rune) bool { return r == 0 }) {
+		if n, err = unix.Getxattr(from, name, buf); err == nil {
+			err = unix.Fsetxattr(fd, name, buf[:n], 0)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// overwrite collects src elsewhere first, and finishes once it has begun on name.
+func overwrite(src io.Reader, name string, c proto.FileCall) error {
+	spool, err := newSpool()
+	if err != nil {
+		return err
+	}
+	defer spool.Close()
+	size, err := io.Copy(spool, chunked{src})
+	if err != nil {
+		return err
+	}
+	fd, stat, err := openRegular(name, unix.O_WRONLY)
+	if err != nil {
+		return err
+	}
+	file := os.NewFile(uintptr(fd), name)
+	defer file.Close()
+	// What can be refused comes before the old content goes.
+	if c.Mode != nil && *c.Mode != stat.Mode&0o7777 {
+		if err := unix.Fchmod(fd, *c.Mode); err != nil {
+			return err
+		}
+	}
+	if err := unix.Fallocate(fd, unix.FALLOC_FL_KEEP_SIZE, 0, size); errors.Is(err, unix.ENOSPC) {
+		return err
+	}
+	written, err := io.CopyBuffer(struct{ io.Writer }{file}, io.NewSectionReader(spool, 0, size), make([]byte, proto.PipeChunk))
+	if err == nil && stat.Size > size {
+		err = file.Truncate(size)
+	}
+	if err == nil {
+		err = file.Close()
+	}
+	if errno, ok := errors.AsType[unix.Errno](err); ok && written > 0 {
+		return fmt.Errorf("%w; the file may now hold a mixture of its old and new content", errno)
+	}
+	if err == nil && c.ModTime != nil {
+		_ = os.Chtimes(name, time.Time{}, modTimeOf(c)) // only its owner may, and the reply has the time
+	}
+	return err
+}
+
+func newSpool() (*os.File, error) {
+	var err error
+	for _, dir := range []string{"/var/tmp", "/tmp", "/dev/shm"} {
+		var spool *os.File
+		if spool, err = os.OpenFile(dir, os.O_RDWR|unix.O_TMPFILE, 0o600); err == nil {
+			return spool, nil
+		}
+	}
+	return nil, fmt.Errorf("find a place to collect the data: %w", err)
+}

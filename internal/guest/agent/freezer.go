@@ -1,0 +1,100 @@
+package agent
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"sync"
+	"time"
+)
+
+const (
+	// jobsCgroup holds a cgroup for each job, and neither the agent nor a relay.
+	jobsCgroup = "/sys/fs/cgroup/jobs"
+
+	// settleWait bounds the wait for processes to freeze or a mount to drain.
+	settleWait = time.Minute
+)
+
+// freezer stops and restarts all jobs, and keeps the time that they have run.
+type freezer struct {
+	mu     sync.Mutex
+	thawed *sync.Cond
+	frozen bool
+	latest uint64        // the arrival of the last call that took effect
+	since  time.Time     // the last thaw
+	ran    time.Duration // before since
+}
+
+func newFreezer() *freezer {
+	f := &freezer{since: time.Now()}
+	f.thawed = sync.NewCond(&f.mu)
+	return f
+}
+
+func (f *freezer) freeze(arrival uint64) error {
+	if err := f.set(arrival, true); err != nil {
+		return err
+	}
+	return awaitLine(jobsCgroup+"/cgroup.events", "frozen 1", settleWait)
+}
+
+// set ignores a call that a later one has overtaken: a freeze that the host has
+// given up on must not undo the thaw that followed it.
+func (f *freezer) set(arrival uint64, frozen bool) error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if arrival < f.latest {
+		return nil
+	}
+	if f.latest = arrival; frozen == f.frozen {
+		return nil
+	}
+	if err := writeSetting(jobsCgroup+"/cgroup.freeze", map[bool]string{false: "0", true: "1"}[frozen]); err != nil {
+		return err
+	}
+	if f.frozen = frozen; frozen {
+		f.ran += time.Since(f.since)
+	} else {
+		f.since = time.Now()
+		f.thawed.Broadcast()
+	}
+	return nil
+}
+
+// whileThawed runs do with no freeze in force or beginning. A fork into a
+// frozen cgroup would block the forking thread, and with it the Go runtime.
+func (f *freezer) whileThawed(do func()) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for f.frozen {
+		f.thawed.Wait()
+	}
+	do()
+}
+
+// runningTime waits out a freeze, then returns the time since boot that was
+// not spent in one.
+func (f *freezer) runningTime() (d time.Duration) {
+	f.whileThawed(func() { d = f.ran + time.Since(f.since) })
+	return d
+}
+
+func writeSetting(path, value string) error { return os.WriteFile(path, []byte(value), 0) }
+
+// awaitLine polls a kernel file until it has the given line.
+func awaitLine(path, line string, limit time.Duration) error {
+	for start, delay := time.Now(), time.Millisecond; ; delay = min(2*delay, 20*time.Millisecond) {
+		text, err := os.ReadFile(path)
+		if err != nil {
+			return err
+		}
+		if bytes.Contains(append([]byte("\n"), text...), []byte("\n"+line+"\n")) {
+			return nil
+		}
+		if time.Since(start) > limit {
+			return fmt.Errorf("%s did not read %q within %v", path, line, limit)
+		}
+		time.Sleep(delay)
+	}
+}

@@ -1,0 +1,277 @@
+package agent
+
+import (
+	"errors"
+	"io/fs"
+	"log"
+	"os"
+	"sync"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"wsfs/internal/guest/proto"
+)
+
+// job is a command with its descendants, and the tail of its output.
+type job struct {
+	id, cgroup string
+	stdin      *os.File // nil unless the job takes input
+	terminal   *os.File // the job's end of its terminal, if any; without it ours would read as ended
+	number     int64    // counts the jobs of this boot, from 1
+
+	writing   sync.Mutex // orders writes to stdin, and guards lastToken
+	lastToken uint64
+
+	mu      sync.Mutex
+	state   proto.Job
+	output  [2]tail
+	exited  bool // the command has, though output may be on its way
+	held    bool
+	paced   time.Time     // until when it waits for a reader that is no holder
+	taken   [2]int64      // what the holder has received
+	changed chan struct{} // closed and replaced whenever the above change
+}
+
+// announce wakes those in await. The caller holds mu.
+func (j *job) announce() {
+	close(j.changed)
+	j.changed = make(chan struct{})
+}
+
+// await returns when ready holds or expired fires. The caller holds mu, which
+// is dropped while waiting.
+func (j *job) await(expired <-chan time.Time, ready func() bool) {
+	for !ready() {
+		changed := j.changed
+		j.mu.Unlock()
+		select {
+		case <-changed:
+			j.mu.Lock()
+		case <-expired:
+			j.mu.Lock()
+			return
+		}
+	}
+}
+
+// run collects the job's output and status. The job is done when its command
+// has exited and all that was written by then is collected: a daemon that it
+// left behind may keep the pipes open for ever.
+func (j *job) run(exit <-chan syscall.WaitStatus, pipes []*os.File) {
+	var caughtUp sync.WaitGroup
+	for stream, pipe := range pipes {
+		caughtUp.Add(1)
+		go j.collect(stream, pipe, sync.OnceFunc(caughtUp.Done))
+	}
+	status := <-exit
+	// The victim may be a child, such as the program that a script has started.
+	starved := kernelNumber(j.cgroup+"/memory.events", "oom_kill ") > 0
+	j.mu.Lock()
+	j.exited = true
+	j.mu.Unlock()
+	for _, pipe := range pipes {
+		_ = pipe.SetReadDeadline(time.Unix(1, 0)) // fails if collect has finished
+	}
+	caughtUp.Wait()
+	closeAll([]*os.File{j.stdin, j.terminal})
+
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.state.Done, j.state.ExitCode, j.state.OutOfMemory = true, status.ExitStatus(), starved
+	if status.Signaled() {
+		j.state.ExitCode = 128 + int(status.Signal())
+	}
+	j.announce()
+}
+
+// collect copies a pipe into the job's output. An expired deadline on the pipe
+// tells it that the command has exited.
+func (j *job) collect(stream int, pipe *os.File, caughtUp func()) {
+	defer pipe.Close()
+	defer caughtUp()
+	buf := make([]byte, 32<<10)
+	exited, owed := false, 0
+	for {
+		n, err := pipe.Read(buf)
+		j.add(stream, buf[:n])
+		owed -= n
+		if errors.Is(err, os.ErrDeadlineExceeded) && j.terminal != nil {
+			drainTerminal(pipe, buf, func(data []byte) { j.add(stream, data) })
+		} else if errors.Is(err, os.ErrDeadlineExceeded) {
+			exited, owed = true, unread(pipe)
+			err = pipe.SetReadDeadline(time.Time{})
+		}
+		if err != nil {
+			return
+		}
+		if exited && owed <= 0 {
+			caughtUp()
+		}
+	}
+}
+
+// unread returns the number of bytes that wait in a pipe.
+func unread(pipe *os.File) (n int) {
+	if raw, err := pipe.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { n, _ = unix.IoctlGetInt(int(fd), unix.TIOCINQ) })
+	}
+	return n
+}
+
+func (j *job) add(stream int, data []byte) {
+	if len(data) == 0 {
+		return
+	}
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	out := &j.output[stream]
+	fits := func() bool { return out.end+int64(len(data))-j.taken[stream] <= proto.OutputBuffer }
+	j.await(nil, func() bool { return !j.held || fits() })
+	if !fits() && time.Now().Before(j.paced) {
+		j.await(time.After(time.Until(j.paced)), fits)
+	}
+	out.write(data)
+	j.state.StdoutBytes, j.state.StderrBytes = j.output[0].end, j.output[1].end
+	j.announce()
+}
+
+// enforce kills the job once it has run for limit.
+func (j *job) enforce(limit time.Duration, f *freezer) {
+	start := f.runningTime()
+	for left := limit; left > 0; left = limit - (f.runningTime() - start) {
+		if j.wait(left).Done {
+			return
+		}
+	}
+	j.mu.Lock()
+	j.state.TimedOut = !j.exited
+	expired := j.state.TimedOut
+	j.mu.Unlock()
+	if expired {
+		if err := j.signal(unix.SIGKILL); err != nil {
+			log.Print("kill a job that timed out: ", err)
+		}
+	}
+}
+
+func (j *job) wait(patience time.Duration) proto.Job {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if patience > 0 {
+		j.await(time.After(patience), func() bool { return j.state.Done })
+	}
+	return j.state
+}
+
+func (j *job) read(r proto.Read) (proto.Output, []byte) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if r.Holder || r.Pace > 0 && !j.held {
+		j.taken, j.paced = r.Offsets, time.Now().Add(r.Pace)
+		j.announce()
+	}
+	j.await(time.After(r.Patience), func() bool {
+		return j.state.Done || j.output[0].end > r.Offsets[0] || j.output[1].end > r.Offsets[1]
+	})
+	out := proto.Output{Job: j.state, End: j.state.Done}
+	var data []byte
+	for stream := range j.output {
+		before := len(data)
+		data, out.Offsets[stream] = j.output[stream].appendFrom(data, r.Offsets[stream], proto.MaxChunk)
+		out.Sizes[stream] = len(data) - before
+		out.End = out.End && out.Offsets[stream]+int64(out.Sizes[stream]) >= j.output[stream].end
+	}
+	return out, data
+}
+
+func (j *job) write(w proto.Write, data []byte) error {
+	j.writing.Lock()
+	defer j.writing.Unlock()
+	if w.Token == j.lastToken {
+		return nil
+	}
+	if w.Close && j.terminal != nil {
+		const ctrlD = 4
+		data, w.Close = append(data, ctrlD), false
+	}
+	if len(data) > 0 {
+		if _, err := j.stdin.Write(data); err != nil {
+			return failure(proto.CodeStdinClosed, "the stdin of job %s is closed", j.id)
+		}
+	}
+	j.lastToken = w.Token
+	if w.Close {
+		j.closeStdin()
+	}
+	return nil
+}
+
+func (j *job) closeStdin() { closeAll([]*os.File{j.stdin}) }
+
+func (j *job) signal(signal unix.Signal) error {
+	var err error
+	if signal == unix.SIGKILL {
+		err = writeSetting(j.cgroup+"/cgroup.kill", "1")
+	} else if state := j.wait(0); !state.Done {
+		err = unix.Kill(-state.PID, signal)
+	}
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ESRCH) {
+		return nil
+	}
+	return err
+}
+
+func (j *job) release() {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if j.held {
+		if j.held = false; j.terminal == nil {
+			j.closeStdin()
+		}
+		j.announce()
+	}
+}
+
+// remains reports whether the job may be forgotten, and the memory that frees.
+func (j *job) remains() (size int, finished bool) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if !j.state.Done || j.held {
+		return 0, false
+	}
+	return len(j.output[0].ring) + len(j.output[1].ring), true
+}
+
+// tail keeps the last OutputBuffer bytes of a stream.
+type tail struct {
+	ring []byte // grows to OutputBuffer; byte i of the stream is at i mod that
+	end  int64  // the length of the stream
+}
+
+func (t *tail) write(data []byte) {
+	for len(data) > 0 {
+		at := int(t.end % proto.OutputBuffer)
+		n := min(len(data), proto.OutputBuffer-at)
+		if at == len(t.ring) {
+			t.ring = append(t.ring, data[:n]...)
+		} else {
+			copy(t.ring[at:], data[:n])
+		}
+		t.end += int64(n)
+		data = data[n:]
+	}
+}
+
+// appendFrom appends at most limit bytes from offset, or from the oldest byte
+// kept if that is later, and returns where they begin.
+func (t *tail) appendFrom(b []byte, offset int64, limit int) ([]byte, int64) {
+	offset = max(offset, t.end-int64(len(t.ring)))
+	if offset >= t.end {
+		return b, offset
+	}
+	at := int(offset % proto.OutputBuffer)
+	n := min(limit, int(t.end-offset), len(t.ring)-at)
+	return append(b, t.ring[at:at+n]...), offset
+}

@@ -1,0 +1,83 @@
+package agent
+
+import (
+	"errors"
+	"log"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+)
+
+// agentMemory is kept from the jobs, for the agent, the relays and the kernel.
+const agentMemory = 32 << 20
+
+// limits keeps the jobs from starving the agent, and one job the others, of
+// processes, memory and processor time. It guards against accidents only: root
+// in the guest can lift them all.
+type limits struct {
+	set    bool
+	perJob string // tasks; empty if the kernel cannot limit them
+}
+
+// makeCgroup makes the cgroup of a job.
+func (l *limits) makeCgroup(path string) error {
+	if !l.set {
+		l.set = true
+		l.limitAll()
+	}
+	if err := os.Mkdir(path, 0o755); err != nil {
+		return err
+	}
+	if l.perJob != "" {
+		_ = writeSetting(path+"/pids.max", l.perJob) // fails if root has taken the controller away
+	}
+	return nil
+}
+
+// limitAll does what the kernel offers, and notes the rest on the console.
+func (l *limits) limitAll() {
+	const control = "/cgroup.subtree_control"
+	root := filepath.Dir(jobsCgroup)
+	tasks := min(kernelNumber("/proc/sys/kernel/threads-max", ""), kernelNumber("/proc/sys/kernel/pid_max", ""))
+	memory := kernelNumber("/proc/meminfo", "MemAvailable:") << 10
+	pids := errors.Join(
+		writeSetting(root+control, "+pids"),
+		writeSetting(jobsCgroup+control, "+pids"),
+		writeSetting(jobsCgroup+"/pids.max", strconv.FormatInt(tasks*3/4, 10)),
+	)
+	if pids == nil {
+		// So many small processes still fit into memory, where more would make all jobs thrash.
+		l.perJob = strconv.FormatInt(tasks/4, 10)
+	}
+	err := errors.Join(pids,
+		writeSetting(root+control, "+cpu"),
+		writeSetting(jobsCgroup+control, "+cpu"),
+		writeSetting(root+control, "+memory"),
+		writeSetting(jobsCgroup+control, "+memory"), // so that each job counts its own kills
+		writeSetting(jobsCgroup+"/memory.max", strconv.FormatInt(max(memory-agentMemory, memory/2), 10)),
+	)
+	if err != nil {
+		log.Print("the jobs run without some of their limits: ", err)
+	}
+}
+
+// kernelNumbers returns the numbers on the first line of a kernel file that
+// starts with label.
+func kernelNumbers(path, label string) (numbers []int64) {
+	text, _ := os.ReadFile(path) // what this kernel lacks has no numbers
+	for line := range strings.Lines(string(text)) {
+		if rest, ok := strings.CutPrefix(line, label); ok {
+			for field := range strings.FieldsSeq(rest) {
+				if n, err := strconv.ParseInt(field, 10, 64); err == nil {
+					numbers = append(numbers, n)
+				}
+			}
+			break
+		}
+	}
+	return numbers
+}
+
+// kernelNumber returns the first of kernelNumbers, or zero.
+func kernelNumber(path, label string) int64 { return append(kernelNumbers(path, label), 0)[0] }

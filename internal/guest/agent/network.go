@@ -1,0 +1,155 @@
+package agent
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"log"
+	"net/netip"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"wsfs/internal/guest/netmux"
+	"wsfs/internal/guest/proto"
+)
+
+// network is the guest's end of egress and exposed ports. It decides nothing.
+type network struct {
+	starting     sync.Mutex
+	serving      bool
+	intercepting atomic.Bool
+	link         netmux.Link
+}
+
+// callNetwork serves the calls whose names start with "net.".
+func (a *agent) callNetwork(op proto.Op, body json.RawMessage, _ []byte) (result any, out []byte, err error) {
+	if op != proto.OpNetStart {
+		return nil, nil, unknown(string(op))
+	}
+	return nil, nil, with(body, a.network.start)
+}
+
+func (n *network) start(s proto.NetStart) error {
+	n.starting.Lock()
+	defer n.starting.Unlock()
+	if !n.serving {
+		stream, err := openStream(s.Stream)
+		if err != nil {
+			return err
+		}
+		n.serving, n.link.Serve = true, n.serveInbound
+		go func() {
+			if overVsock() {
+				log.Print("the network has ended: ", n.serveListener(stream))
+			} else {
+				log.Print("the network has ended: ", n.serve(stream, true))
+			}
+		}()
+	}
+	if s.Intercept && !n.intercepting.Load() {
+		if err := intercept(&n.link); err != nil {
+			return err
+		}
+		n.intercepting.Store(true)
+	}
+	return nil
+}
+
+// serveListener serves a listener's newest connection.
+func (n *network) serveListener(listener *os.File) error {
+	hangUp := func() {}
+	for {
+		conn, err := awaitHost(listener)
+		if hangUp(); err != nil {
+			return err
+		}
+		var serving sync.WaitGroup
+		serving.Go(func() {
+			defer conn.Close()
+			_ = n.serve(conn, false) // the host dials again
+		})
+		hangUp = func() {
+			_ = conn.Close()
+			serving.Wait()
+		}
+	}
+}
+
+// serve returns when the stream fails, or ends unless it is a serial port.
+func (n *network) serve(stream *os.File, serial bool) error {
+	var dec proto.Decoder
+	var session *netmux.Session
+	end := func() {
+		if session != nil {
+			session.End()
+		}
+	}
+	defer end()
+	write := func(b []byte) { _, _ = stream.Write(b) } // the host notices a failure, and begins another session
+	greet := func(tag uint64) {
+		if end(); session != nil {
+			session.Settle() // the host skips a frame of the last session only before the hello
+		}
+		write(proto.Hello{Tag: tag, Version: proto.Version}.Append(nil))
+	}
+	for {
+		frame, ok, err := dec.Next()
+		switch {
+		case ok && frame.Hello != nil:
+			greet(frame.Hello.Tag)
+			session = n.link.Begin(frame.Hello.Tag, write)
+		case err != nil, ok && session.Receive(frame.ID, frame.Payload) != nil:
+			dec.EndSession()
+			greet(0)
+		case !ok:
+			if err := fill(&dec, stream); serial && errors.Is(err, io.EOF) {
+				time.Sleep(hangupPoll) // this news can come after the next hello, so it ends no session
+			} else if err != nil {
+				return err
+			}
+		}
+	}
+}
+
+func fill(dec *proto.Decoder, stream *os.File) error {
+	raw, err := stream.SyscallConn()
+	if err != nil {
+		return err
+	}
+	var n int
+	var errno unix.Errno
+	err = raw.Read(func(fd uintptr) bool {
+		n, errno = readPages(int(fd), dec.Space(), dec.Missing())
+		return errno != unix.EAGAIN
+	})
+	switch dec.Filled(n); {
+	case err != nil || n > 0 || errno == unix.EINTR:
+		return err
+	case errno != 0:
+		return errno
+	}
+	return io.EOF
+}
+
+// serveInbound joins a connection from the host to a port of the guest.
+func (n *network) serveInbound(c *netmux.Conn, r netmux.Request) {
+	if r.Service != netmux.Inbound {
+		return
+	}
+	addrs := []netip.Addr{loopback4, netip.IPv6Loopback()}
+	if n.intercepting.Load() {
+		addrs = append(addrs, ownAddr, inFamily(ownAddr, true))
+	}
+	for _, addr := range addrs {
+		if s, err := dialSocket(c.Context(), netip.AddrPortFrom(addr, r.Port)); err == nil {
+			c.Accept()
+			c.Splice(context.Background(), s)
+			return
+		}
+	}
+}

@@ -1,0 +1,257 @@
+package agent
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"runtime"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"wsfs/internal/guest/proto"
+)
+
+// task is the work behind a pipe. Its stream fails once ctx has ended.
+type task func(ctx context.Context, args json.RawMessage, stream io.ReadWriter) (result any, err error)
+
+// rememberedPipes is how many closed pipes are kept from being opened by a call
+// that their closing has overtaken.
+const rememberedPipes = 256
+
+var (
+	errOutsideWindow = errors.New("a chunk lies outside its pipe's window")
+	errAbandoned     = failure(proto.CodeAbandoned, "the sandbox was stopped or paused during the call")
+)
+
+// pipeTable holds the open pipes. The zero value is ready to use.
+type pipeTable struct {
+	mu     sync.Mutex
+	pipes  map[uint64]*pipe
+	closed []uint64
+}
+
+// pipe is the agent's end of a guestproto pipe, and its task's stream.
+type pipe struct {
+	ctx   context.Context
+	abort context.CancelFunc
+	ended chan struct{} // closed after done is set
+
+	forFile bool
+
+	mu      sync.Mutex
+	changed *sync.Cond
+	thread  int // of the task
+
+	in      map[uint64][]byte // chunks that have come and are not yet taken
+	taken   uint64
+	unread  []byte
+	inEnded bool
+
+	out     [][]byte // chunks from outFrom on, which the host may still ask for
+	outFrom uint64
+
+	done   bool
+	result json.RawMessage
+	err    error
+}
+
+func (t *pipeTable) open(id uint64, run task, args json.RawMessage) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.pipes[id] != nil || slices.Contains(t.closed, id) {
+		return nil
+	}
+	forFile, files := isFileCall(args), 0
+	for _, p := range t.pipes {
+		if p.forFile {
+			files++
+		}
+	}
+	if len(t.pipes) >= proto.MaxPipes || forFile && files >= proto.MaxFilePipes {
+		return failure(proto.CodeNoPipe, "the sandbox has %d transfers under way, which is the limit; wait for one to end", len(t.pipes))
+	}
+	p := &pipe{forFile: forFile, ended: make(chan struct{}), in: map[uint64][]byte{}}
+	p.changed = sync.NewCond(&p.mu)
+	p.ctx, p.abort = context.WithCancel(context.Background())
+	if t.pipes == nil {
+		t.pipes = map[uint64]*pipe{}
+	}
+	t.pipes[id] = p
+	go p.run(run, args)
+	return nil
+}
+
+func (t *pipeTable) close(c proto.PipeCall) error {
+	t.mu.Lock()
+	p := t.pipes[c.Pipe]
+	t.closed = append(t.closed[max(0, len(t.closed)-rememberedPipes+1):], c.Pipe)
+	t.mu.Unlock()
+	if p == nil {
+		return nil
+	}
+	p.abort()
+	p.wake()
+	<-p.ended
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	delete(t.pipes, c.Pipe)
+	return nil
+}
+
+// abandon aborts the file calls, or else the other pipes, whose callers have gone
+// or are about to. File calls clear up once the jobs are thawed, and then wait returns.
+func (t *pipeTable) abandon(files bool) (wait func()) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	var closing sync.WaitGroup
+	for id, p := range t.pipes {
+		if p.forFile == files {
+			p.abort()
+			closing.Go(func() { _ = t.close(proto.PipeCall{Pipe: id}) }) // it cannot fail
+		}
+	}
+	return closing.Wait
+}
+
+// serve answers a call that reads, writes or waits.
+func (t *pipeTable) serve(op proto.Op, c proto.PipeCall, data []byte) (state proto.PipeState, out []byte, err error) {
+	t.mu.Lock()
+	p := t.pipes[c.Pipe]
+	t.mu.Unlock()
+	if p == nil {
+		return state, nil, errAbandoned
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	switch op {
+	case proto.OpPipeRead:
+		return p.give(c)
+	case proto.OpPipeWrite:
+		state, err = p.accept(c, data)
+	default:
+		state, err = p.await(c.Patience, func() bool { return false })
+		state.Result = p.result
+	}
+	return state, nil, err
+}
+
+// run gives the task a thread of its own, whose clock shows that it is working.
+func (p *pipe) run(do task, args json.RawMessage) {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	p.mu.Lock()
+	p.thread = unix.Gettid()
+	p.mu.Unlock()
+	var encoded []byte
+	result, err := do(p.ctx, args, p)
+	if err == nil {
+		encoded, err = json.Marshal(result)
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.done, p.result, p.err = true, encoded, err
+	p.changed.Broadcast()
+	close(p.ended)
+}
+
+func (p *pipe) work() time.Duration {
+	const perThreadRuntime = 6 // the low bits of a clock that pthread_getcpuclockid makes
+	var used unix.Timespec
+	_ = unix.ClockGettime(int32(^p.thread<<3|perThreadRuntime), &used) // zero shows no progress
+	return time.Duration(used.Nano())
+}
+
+func (p *pipe) wake() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.changed.Broadcast()
+}
+
+// await waits, with the lock held, until ready holds or the task has ended.
+func (p *pipe) await(patience time.Duration, ready func() bool) (proto.PipeState, error) {
+	limit := time.Now().Add(patience)
+	defer time.AfterFunc(patience, p.wake).Stop()
+	for !ready() {
+		if p.done {
+			return proto.PipeState{Ready: true}, p.err
+		} else if !time.Now().Before(limit) {
+			return proto.PipeState{Work: p.work()}, nil
+		}
+		p.changed.Wait()
+	}
+	return proto.PipeState{Ready: true}, nil
+}
+
+func (p *pipe) give(c proto.PipeCall) (proto.PipeState, []byte, error) {
+	for len(p.out) > 0 && p.outFrom+proto.PipeWindow <= c.Offset {
+		p.out, p.outFrom = slices.Delete(p.out, 0, 1), p.outFrom+1
+		p.changed.Broadcast()
+	}
+	written := func() bool { return c.Offset < p.outFrom+uint64(len(p.out)) }
+	state, err := p.await(c.Patience, written)
+	if c.Offset < p.outFrom {
+		return state, nil, errOutsideWindow
+	} else if !written() {
+		return state, nil, err
+	}
+	return state, p.out[c.Offset-p.outFrom], nil
+}
+
+// accept drops what comes for a task that has succeeded without it.
+func (p *pipe) accept(c proto.PipeCall, data []byte) (proto.PipeState, error) {
+	if len(data) > proto.PipeChunk || c.Offset >= p.taken+proto.PipeWindow && !p.done {
+		return proto.PipeState{}, errOutsideWindow
+	}
+	if c.Offset >= p.taken && !p.done {
+		p.in[c.Offset] = data
+		p.changed.Broadcast()
+	}
+	return p.await(c.Patience, func() bool { return c.Offset < p.taken })
+}
+
+// Read implements the task's stream.
+func (p *pipe) Read(b []byte) (int, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for len(p.unread) == 0 {
+		chunk, come := p.in[p.taken]
+		switch {
+		case p.inEnded:
+			return 0, io.EOF
+		case p.ctx.Err() != nil:
+			return 0, p.ctx.Err()
+		case !come:
+			p.changed.Wait()
+			continue
+		}
+		delete(p.in, p.taken)
+		p.taken, p.unread, p.inEnded = p.taken+1, chunk, len(chunk) == 0
+		p.changed.Broadcast()
+	}
+	n := copy(b, p.unread)
+	p.unread = p.unread[n:]
+	return n, nil
+}
+
+// Write implements the task's stream.
+func (p *pipe) Write(b []byte) (n int, err error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for n < len(b) {
+		if err := p.ctx.Err(); err != nil {
+			return n, err
+		} else if len(p.out) == proto.PipeWindow {
+			p.changed.Wait()
+			continue
+		}
+		chunk := b[n:min(len(b), n+proto.PipeChunk)]
+		p.out, n = append(p.out, bytes.Clone(chunk)), n+len(chunk)
+		p.changed.Broadcast()
+	}
+	return n, nil
+}

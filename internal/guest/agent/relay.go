@@ -1,0 +1,310 @@
+package agent
+
+import (
+	"cmp"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"os/signal"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"wsfs/internal/guest/proto"
+)
+
+// RelayName is the name under which the agent runs itself as a relay.
+const RelayName = "snapd-relay"
+
+// The descriptors that a relay inherits.
+const (
+	relayDevice = 3
+	relayPort   = 4 // from openStream
+)
+
+const (
+	// A request up to smallRequest is copied into its slot. A larger one keeps
+	// the buffer that it was read into, of which there are at most maxBuffers.
+	smallRequest = 32 << 10
+	maxBuffers   = 5
+
+	// burstGap is the silence after which a burst of requests counts as over. It
+	// is well above a timer tick, so that waiting need not reprogram the timer.
+	burstGap = 50 * time.Millisecond
+)
+
+// Relay carries one mount's FUSE messages between /dev/fuse and its stream. It
+// returns only on failure.
+func Relay() error {
+	// A job that signals every process does not mean this one.
+	signal.Ignore(unix.SIGTERM, unix.SIGINT, unix.SIGHUP, unix.SIGQUIT)
+	return runRelay(relayDevice, relayPort)
+}
+
+// relay is a single-threaded event loop, because under emulation a switch
+// between threads costs more than all else that a request needs. It never
+// blocks on a write to the host, which may itself be writing a reply.
+type relay struct {
+	device   int
+	listener int // -1 on a serial port
+	port     int // -1 while a listener has no connection
+
+	dec proto.Decoder
+	tag uint64 // of the session; zero outside one
+
+	slots [proto.Slots]slot
+	free  []uint32 // slots without a request
+
+	buffers [][]byte // unused read buffers
+	lent    int      // read buffers that slots keep
+
+	out      []byte   // frames to send first, in one write
+	large    [][]byte // frames to send after out, in order
+	sent     int      // how much of out is sent
+	deferred int      // FORGETs in out, if it holds nothing else
+}
+
+type slot struct {
+	frame  []byte // header and request; empty when the slot is free
+	small  []byte // this slot's own memory
+	unique uint64
+}
+
+func runRelay(device, port int) error {
+	if err := errors.Join(unix.SetNonblock(device, true), unix.SetNonblock(port, true)); err != nil {
+		return err
+	}
+	r := &relay{device: device, listener: -1, port: port}
+	if isListener(port) {
+		r.listener, r.port = port, -1
+		defer r.hangUp()
+	}
+	for id := range uint32(proto.Slots) {
+		r.free = append(r.free, id)
+	}
+	for {
+		if err := r.step(); err != nil {
+			return err
+		}
+	}
+}
+
+func (r *relay) step() error {
+	fds := [3]unix.PollFd{{Fd: -1}, {Fd: int32(r.port), Events: unix.POLLIN}, {Fd: int32(r.listener), Events: unix.POLLIN}}
+	if r.deferred == 0 && r.unsent() {
+		fds[1].Events |= unix.POLLOUT
+	} else if r.tag != 0 && len(r.free) > 0 && r.lent < maxBuffers {
+		fds[0] = unix.PollFd{Fd: int32(r.device), Events: unix.POLLIN}
+	}
+	switch ready := pollBriefly(fds[:], burstGap); {
+	case ready == 0 && r.deferred > 0:
+		r.deferred = 0
+	case ready == 0:
+		if _, err := unix.Poll(fds[:], -1); err != nil && !errors.Is(err, unix.EINTR) {
+			return fmt.Errorf("poll: %w", err)
+		}
+	}
+	if fds[2].Revents != 0 {
+		return r.accept()
+	}
+	if fds[1].Revents&^unix.POLLOUT != 0 {
+		if err := r.receive(); err != nil {
+			return err
+		}
+	}
+	if fds[0].Revents != 0 && r.tag != 0 && len(r.large) == 0 {
+		if err := r.takeRequest(); err != nil {
+			return err
+		}
+	}
+	return r.send()
+}
+
+// accept moves to a new connection, since the host has then given up the last.
+func (r *relay) accept() error {
+	conn, err := acceptHost(r.listener)
+	if conn >= 0 {
+		r.hangUp()
+		r.port = conn
+	}
+	return err
+}
+
+// hangUp ends a listener's connection. The requests stay in their slots.
+func (r *relay) hangUp() {
+	if r.port >= 0 {
+		_ = unix.Close(r.port)
+	}
+	r.port, r.dec = -1, proto.Decoder{}
+	r.tag, r.sent, r.deferred, r.out, r.large = 0, 0, 0, r.out[:0], nil
+}
+
+func (r *relay) unsent() bool { return len(r.out) > 0 || len(r.large) > 0 }
+
+// takeRequest moves one request from the kernel to a slot, and queues it.
+func (r *relay) takeRequest() error {
+	if len(r.buffers) == 0 {
+		r.buffers = append(r.buffers, make([]byte, proto.MaxFrame))
+	}
+	buf := r.buffers[len(r.buffers)-1]
+	room := buf[proto.HeaderSize:][:proto.MaxPayload]
+	n, errno := rawIO(unix.SYS_READ, r.device, room)
+	switch errno {
+	case 0:
+	case unix.EAGAIN, unix.EINTR, unix.ENOENT:
+		return nil
+	default:
+		return fmt.Errorf("read /dev/fuse: %w", errno)
+	}
+	header, ok := proto.ParseFuseHeader(room[:n])
+	if !ok {
+		return errors.New("/dev/fuse gave a malformed request")
+	}
+	if header.Opcode == proto.FuseInterrupt {
+		// The host finishes what it has begun; ENOSYS stops the kernel asking.
+		r.refuse(header.Unique, unix.ENOSYS)
+		return nil
+	} else if header.Opcode == proto.FuseFlush {
+		markKilledFlush(room[:n])
+	}
+
+	id := r.free[len(r.free)-1]
+	r.free = r.free[:len(r.free)-1]
+	s := &r.slots[id]
+	proto.AppendHeader(buf[:0], id, n)
+	s.frame, s.unique = buf[:proto.HeaderSize+n], header.Unique
+	if len(s.frame) <= smallRequest {
+		s.small = append(s.small[:0], s.frame...)
+		s.frame = s.small
+	} else {
+		r.buffers = r.buffers[:len(r.buffers)-1]
+		r.lent++
+	}
+	if header.IsForget() && r.deferred < proto.MaxDeferred && (r.deferred > 0 || !r.unsent()) {
+		r.deferred++
+	} else {
+		r.deferred = 0
+	}
+	r.queue(s)
+	return nil
+}
+
+func (r *relay) queue(s *slot) {
+	if len(s.frame) <= smallRequest && len(r.large) == 0 {
+		r.out = proto.AppendTrailer(append(r.out, s.frame...), r.tag)
+	} else {
+		r.large = append(r.large, proto.AppendTrailer(s.frame, r.tag))
+	}
+}
+
+// send writes as much of the queue as the port takes.
+func (r *relay) send() error {
+	for r.deferred == 0 && r.unsent() {
+		next := r.out[r.sent:]
+		if len(r.out) == 0 {
+			next = r.large[0]
+		}
+		n, errno := rawIO(unix.SYS_WRITE, r.port, next)
+		switch {
+		case errno == unix.EAGAIN || errno == unix.EINTR:
+			return nil
+		case errno != 0 && r.listener >= 0:
+			r.hangUp()
+		case errno != 0:
+			return fmt.Errorf("write to the host: %w", errno)
+		case len(r.out) == 0 && n == len(next):
+			r.large = slices.Delete(r.large, 0, 1)
+		case len(r.out) == 0:
+			r.large[0] = next[n:]
+		case n == len(next):
+			r.out, r.sent = r.out[:0], 0
+		default:
+			r.sent += n
+		}
+	}
+	return nil
+}
+
+// receive reads from the host once, and acts on every frame that is whole.
+func (r *relay) receive() error {
+	n, errno := readPages(r.port, r.dec.Space(), r.dec.Missing())
+	switch {
+	case errno == unix.EAGAIN || errno == unix.EINTR:
+		return nil
+	case n == 0 && r.listener >= 0:
+		r.hangUp()
+		return nil
+	case errno != 0:
+		return fmt.Errorf("read from the host: %w", errno)
+	case n == 0 && r.dec.Partial():
+		r.dec.EndSession()
+		r.greet(0)
+	case n == 0:
+		time.Sleep(hangupPoll)
+	}
+	r.dec.Filled(n)
+	for {
+		frame, ok, err := r.dec.Next()
+		switch {
+		case err != nil:
+			r.greet(0)
+		case !ok:
+			return nil
+		case frame.Hello != nil:
+			r.greet(frame.Hello.Tag)
+		default:
+			r.deliver(frame.ID, frame.Payload)
+		}
+	}
+}
+
+// greet begins a session, and sends again what is unanswered, in the kernel's
+// order. With a zero tag it asks the host for a session instead.
+func (r *relay) greet(tag uint64) {
+	r.tag, r.sent, r.deferred, r.large = tag, 0, 0, nil
+	r.out = proto.Hello{Tag: tag, Version: proto.Version}.Append(r.out[:0])
+	if tag == 0 {
+		return
+	}
+	var unanswered []*slot
+	for id := range r.slots {
+		if len(r.slots[id].frame) > 0 {
+			unanswered = append(unanswered, &r.slots[id])
+		}
+	}
+	slices.SortFunc(unanswered, func(a, b *slot) int { return cmp.Compare(a.unique, b.unique) })
+	for _, s := range unanswered {
+		r.queue(s)
+	}
+}
+
+// deliver hands a reply to the kernel and frees its slot.
+func (r *relay) deliver(id uint32, reply []byte) {
+	if id >= proto.Slots || len(r.slots[id].frame) == 0 {
+		return
+	}
+	s := &r.slots[id]
+	if len(reply) > 0 {
+		// ENOENT means that the caller has gone. After any other refusal it may
+		// still be waiting.
+		if _, errno := rawIO(unix.SYS_WRITE, r.device, reply); errno != 0 && errno != unix.ENOENT {
+			r.refuse(s.unique, unix.EIO)
+		}
+	}
+	if len(s.frame) > smallRequest {
+		r.buffers = append(r.buffers, s.frame[:proto.MaxFrame])
+		r.lent--
+	}
+	s.frame = nil
+	r.free = append(r.free, id)
+}
+
+// refuse answers a request with an error, if it is still open.
+func (r *relay) refuse(unique uint64, errno unix.Errno) {
+	var reply [16]byte
+	binary.NativeEndian.PutUint32(reply[0:], uint32(len(reply)))
+	binary.NativeEndian.PutUint32(reply[4:], -uint32(errno))
+	binary.NativeEndian.PutUint64(reply[8:], unique)
+	_, _ = unix.Write(r.device, reply[:])
+}

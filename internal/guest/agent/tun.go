@@ -1,0 +1,117 @@
+package agent
+
+import (
+	"cmp"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"log"
+	"net/netip"
+	"os"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"wsfs/internal/guest/proto"
+)
+
+const (
+	tunName = "snap0"
+
+	// tunMTU is large because each packet costs the agent two system calls.
+	tunMTU = 65000
+)
+
+// openTun makes the device that every packet without a better route goes to. It
+// lasts until the file is closed.
+func openTun() (tun *os.File, index uint32, err error) {
+	fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
+	if err != nil {
+		return nil, 0, fmt.Errorf("open /dev/net/tun: %w; egress needs a guest kernel with the tun driver", err)
+	}
+	request, err := unix.NewIfreq(tunName)
+	if err == nil {
+		request.SetUint16(unix.IFF_TUN | unix.IFF_NO_PI)
+		err = unix.IoctlIfreq(fd, unix.TUNSETIFF, request)
+	}
+	if err == nil {
+		err = raiseTun(request)
+	}
+	if err != nil {
+		_ = unix.Close(fd)
+		return nil, 0, fmt.Errorf("make the device %s: %w", tunName, err)
+	}
+	return os.NewFile(uintptr(fd), tunName), request.Uint32(), nil
+}
+
+// raiseTun leaves the device's index in request.
+func raiseTun(request *unix.Ifreq) error {
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	request.SetUint32(tunMTU)
+	err = unix.IoctlIfreq(fd, unix.SIOCSIFMTU, request)
+	request.SetUint16(unix.IFF_UP)
+	return cmp.Or(err, unix.IoctlIfreq(fd, unix.SIOCSIFFLAGS, request), unix.IoctlIfreq(fd, unix.SIOCGIFINDEX, request))
+}
+
+// routeAll gives a device an address, and the default route of that family.
+func routeAll(index uint32, addr netip.Addr) error {
+	family, device := byte(unix.AF_INET), binary.NativeEndian.AppendUint32(nil, index)
+	if addr.Is6() {
+		family = unix.AF_INET6
+	}
+	err := netlinkAdd(unix.RTM_NEWADDR,
+		append([]byte{family, byte(addr.BitLen()), unix.IFA_F_NODAD, unix.RT_SCOPE_UNIVERSE}, device...), unix.IFA_LOCAL, addr.AsSlice())
+	if err == nil {
+		err = netlinkAdd(unix.RTM_NEWROUTE,
+			[]byte{family, 0, 0, 0, unix.RT_TABLE_MAIN, unix.RTPROT_BOOT, unix.RT_SCOPE_LINK, unix.RTN_UNICAST, 0, 0, 0, 0}, unix.RTA_OIF, device)
+	}
+	return os.NewSyscallError("route to "+tunName, err)
+}
+
+// netlinkAdd sends a request with one attribute, whose size is a multiple of four.
+func netlinkAdd(kind uint16, head []byte, attribute uint16, value []byte) error {
+	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	ne := binary.NativeEndian
+	body := slices.Concat(head, ne.AppendUint16(ne.AppendUint16(nil, uint16(unix.SizeofRtAttr+len(value))), attribute), value)
+	header := make([]byte, unix.SizeofNlMsghdr)
+	ne.PutUint32(header, uint32(len(header)+len(body)))
+	ne.PutUint16(header[4:], kind)
+	ne.PutUint16(header[6:], unix.NLM_F_REQUEST|unix.NLM_F_ACK|unix.NLM_F_CREATE|unix.NLM_F_REPLACE)
+	if _, err := unix.Write(fd, slices.Concat(header, body)); err != nil {
+		return err
+	}
+	var answer [256]byte
+	if _, err := unix.Read(fd, answer[:]); err != nil {
+		return err
+	}
+	if code := int32(ne.Uint32(answer[unix.SizeofNlMsghdr:])); code != 0 {
+		return unix.Errno(-code)
+	}
+	return nil
+}
+
+// pointResolverHere replaces whatever the image has, also a link that leads nowhere.
+func pointResolverHere() error {
+	const path = "/etc/resolv.conf"
+	text := "nameserver " + resolverAddr.String() + "\n"
+	if disk, err := checkDisk(); err == nil && disk != (proto.Health{}) {
+		// The sandbox must start all the same, so cover the file with one in memory.
+		const inMemory = "/dev/.resolv.conf"
+		if err := errors.Join(os.WriteFile(inMemory, []byte(text), 0o644), unix.Mount(inMemory, path, "", unix.MS_BIND, "")); err != nil {
+			log.Printf("the root disk has no room for %s, so names cannot be looked up: %v", path, err)
+		}
+		return nil
+	}
+	if err := errors.Join(os.MkdirAll("/etc", 0o755), os.RemoveAll(path)); err != nil {
+		return err
+	}
+	return os.WriteFile(path, []byte(text), 0o644)
+}

@@ -1,0 +1,104 @@
+package agent
+
+import (
+	"io"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+
+	"wsfs/internal/guest/proto"
+)
+
+// account is a user as the guest's own files have it.
+type account struct {
+	syscall.Credential
+	name, home string
+}
+
+// lookupUser resolves NAME or UID, with or without :GROUP or :GID. As with
+// Docker, a number need not be listed, and then has group 0 and the home "/".
+func lookupUser(spec string) (account, error) {
+	return resolveUser(spec, readTable("/etc/passwd"), readTable("/etc/group"))
+}
+
+// readTable cannot be held up by a FIFO or a huge file that a job has put there.
+func readTable(path string) string {
+	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		return ""
+	}
+	defer file.Close()
+	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
+		return ""
+	}
+	text, _ := io.ReadAll(io.LimitReader(file, 4<<20))
+	return string(text)
+}
+
+func parseID(text string) (uint32, bool) {
+	id, err := strconv.ParseUint(text, 10, 32)
+	return uint32(id), err == nil && id != 1<<32-1
+}
+
+// rows returns the lines of a table that have at least so many fields, and a
+// number in the third.
+func rows(table string, fields int) (all [][]string) {
+	for line := range strings.Lines(table) {
+		if row := strings.Split(strings.TrimSpace(line), ":"); len(row) >= fields {
+			if _, ok := parseID(row[2]); ok {
+				all = append(all, row)
+			}
+		}
+	}
+	return all
+}
+
+// findRow returns the number that a name or number stands for, and its row if any.
+func findRow(all [][]string, want string) (id uint32, row []string, ok bool) {
+	id, ok = parseID(want)
+	for _, row := range all {
+		if listed, _ := parseID(row[2]); ok && listed == id || !ok && row[0] == want {
+			return listed, row, true
+		}
+	}
+	return id, nil, ok || want == "root"
+}
+
+func resolveUser(spec, passwd, group string) (account, error) {
+	user, primary, _ := strings.Cut(spec, ":")
+	if user == "" {
+		user = "0"
+	}
+	uid, row, ok := findRow(rows(passwd, 6), user)
+	if !ok {
+		return account{}, failure(proto.CodeNoUser, "the guest's /etc/passwd has no user %.100q; give one that it has, or a number", user)
+	}
+	a := account{Credential: syscall.Credential{Uid: uid}, home: "/"}
+	if row != nil {
+		a.Gid, _ = parseID(row[3])
+		a.name, a.home = row[0], row[5]
+	} else if uid == 0 {
+		a.name, a.home = "root", "/root"
+	}
+	groups := rows(group, 4)
+	if primary != "" {
+		if a.Gid, _, ok = findRow(groups, primary); !ok {
+			return account{}, failure(proto.CodeNoUser, "the guest's /etc/group has no group %.100q; give one that it has, or a number", primary)
+		}
+		return a, nil
+	}
+	for _, row := range groups {
+		if a.name != "" && slices.Contains(strings.Split(row[3], ","), a.name) {
+			gid, _ := parseID(row[2])
+			a.Groups = append(a.Groups, gid)
+		}
+	}
+	return a, nil
+}
+
+func probe(p proto.Probe) (proto.Features, error) {
+	a, err := lookupUser(p.User)
+	return proto.Features{FUSE: hasFUSE(), Account: proto.Account{UID: a.Uid, GID: a.Gid}}, err
+}

@@ -1,0 +1,190 @@
+package link
+
+import (
+	"context"
+	crand "crypto/rand"
+	"math"
+	"math/rand/v2"
+	"time"
+
+	"wsfs/internal/guest/proto"
+)
+
+// do makes a call that has no result.
+func (c *Client) do(ctx context.Context, op proto.Op, args any, data []byte) error {
+	_, err := c.call(ctx, op, args, data, nil)
+	return err
+}
+
+// Ready waits until the agent answers.
+func (c *Client) Ready(ctx context.Context) error { return c.do(ctx, proto.OpList, nil, nil) }
+
+// Configure names the guest, sets its clock and reseeds its kernel.
+func (c *Client) Configure(ctx context.Context, hostname string) error {
+	entropy := make([]byte, 64)
+	_, _ = crand.Read(entropy) // never fails
+	return c.do(ctx, proto.OpConfigure, proto.Configure{Hostname: hostname, Now: time.Now(), Entropy: entropy}, nil)
+}
+
+// Mount mounts a stream, which a Relay must be serving.
+func (c *Client) Mount(ctx context.Context, m proto.Mount) error {
+	return c.do(ctx, proto.OpMount, m, nil)
+}
+
+// Park moves a mount out of its directory, until Unpark. Both may be repeated.
+func (c *Client) Park(ctx context.Context, stream int) error {
+	return c.do(ctx, proto.OpPark, proto.Place{Stream: stream}, nil)
+}
+
+// Unpark moves a mount back to where Park found it.
+func (c *Client) Unpark(ctx context.Context, stream int) error {
+	return c.do(ctx, proto.OpUnpark, proto.Place{Stream: stream}, nil)
+}
+
+// Features says what the guest's kernel has, and who a user is there.
+func (c *Client) Features(ctx context.Context, user string) (f proto.Features, err error) {
+	_, err = c.call(ctx, proto.OpFeatures, proto.Probe{User: user}, nil, &f)
+	return f, err
+}
+
+// Notify returns once the guest's kernel has acted on FUSE notifications, which
+// are laid end to end.
+func (c *Client) Notify(ctx context.Context, stream int, messages []byte) error {
+	return c.do(ctx, proto.OpNotify, proto.Notify{Stream: stream}, messages)
+}
+
+// Freeze stops the jobs. After an error they may be stopped too.
+func (c *Client) Freeze(ctx context.Context) error { return c.do(ctx, proto.OpFreeze, nil, nil) }
+
+// Flush returns once the host has all that the guest wrote to its mounts.
+func (c *Client) Flush(ctx context.Context, f proto.Flush) error {
+	return c.do(ctx, proto.OpFlush, f, nil)
+}
+
+// Refresh checks the mounts, and renews the attributes of their open files.
+func (c *Client) Refresh(ctx context.Context) error { return c.do(ctx, proto.OpRefresh, nil, nil) }
+
+// Thaw lets the jobs run.
+func (c *Client) Thaw(ctx context.Context, t proto.Thaw) error {
+	return c.do(ctx, proto.OpThaw, t, nil)
+}
+
+// Abandon aborts the pipes of a daemon that has died.
+func (c *Client) Abandon(ctx context.Context) error { return c.do(ctx, proto.OpAbandon, nil, nil) }
+
+// EndJobs ends every process of every job.
+func (c *Client) EndJobs(ctx context.Context) error { return c.do(ctx, proto.OpEndJobs, nil, nil) }
+
+// Start starts a job.
+func (c *Client) Start(ctx context.Context, s proto.Start) (proto.Job, error) {
+	var job proto.Job
+	_, err := c.call(ctx, proto.OpStart, s, nil, &job)
+	return checkJob(job, s.ID), err
+}
+
+// Wait returns a job's state once it is done, or after patience.
+func (c *Client) Wait(ctx context.Context, id string, patience time.Duration) (proto.Job, error) {
+	var job proto.Job
+	_, err := c.call(ctx, proto.OpWait, proto.Wait{ID: id, Patience: patience}, nil, &job)
+	return checkJob(job, id), err
+}
+
+// Jobs lists the jobs that the agent remembers, oldest first.
+func (c *Client) Jobs(ctx context.Context) (jobs []proto.Job, err error) {
+	listed, err := c.NumberedJobs(ctx)
+	for _, job := range listed {
+		jobs = append(jobs, job.Job)
+	}
+	return jobs, err
+}
+
+// NumberedJobs is Jobs with each job's number.
+func (c *Client) NumberedJobs(ctx context.Context) ([]proto.ListedJob, error) {
+	// An array, since a slice would grow to forty times the size of a reply of "{},".
+	var listed [proto.MaxJobs + 1]*proto.ListedJob
+	if _, err := c.call(ctx, proto.OpList, nil, nil, &listed); err != nil {
+		return nil, err
+	}
+	if listed[proto.MaxJobs] != nil {
+		return nil, errBadReply
+	}
+	var jobs []proto.ListedJob
+	for _, job := range listed {
+		if job != nil {
+			jobs = append(jobs, proto.ListedJob{Job: checkJob(job.Job, Printable(job.ID, 64)), Number: max(0, job.Number)})
+		}
+	}
+	return jobs, nil
+}
+
+// Read returns a piece of a job's stdout and of its stderr.
+func (c *Client) Read(ctx context.Context, r proto.Read) (proto.Output, [2][]byte, error) {
+	var out proto.Output
+	data, err := c.call(ctx, proto.OpRead, r, nil, &out)
+	if err != nil {
+		return out, [2][]byte{}, err
+	}
+	out.Job = checkJob(out.Job, r.ID)
+	pieces, err := splitOutput(r, out, data)
+	return out, pieces, err
+}
+
+func splitOutput(r proto.Read, out proto.Output, data []byte) (pieces [2][]byte, err error) {
+	for i, size := range out.Sizes {
+		if size < 0 || size > min(len(data), proto.MaxChunk) ||
+			out.Offsets[i] < r.Offsets[i] || out.Offsets[i] > math.MaxInt64-proto.MaxChunk {
+			return [2][]byte{}, errBadReply
+		}
+		pieces[i], data = data[:size], data[size:]
+	}
+	return pieces, nil
+}
+
+// Write adds at most proto.MaxChunk bytes to a job's stdin, and waits for
+// its pipe to take them.
+func (c *Client) Write(ctx context.Context, id string, data []byte, thenClose bool) error {
+	return c.do(ctx, proto.OpWrite, proto.Write{ID: id, Token: rand.Uint64() | 1, Close: thenClose}, data)
+}
+
+// Signal signals a job.
+func (c *Client) Signal(ctx context.Context, id string, signal int) error {
+	return c.do(ctx, proto.OpSignal, proto.Signal{ID: id, Signal: signal}, nil)
+}
+
+// Release lets a held job go on without its reader.
+func (c *Client) Release(ctx context.Context, id string) error {
+	return c.do(ctx, proto.OpRelease, proto.Release{ID: id}, nil)
+}
+
+// Resize changes the size of a job's terminal.
+func (c *Client) Resize(ctx context.Context, id string, size proto.TerminalSize) error {
+	return c.do(ctx, proto.OpResize, proto.Resize{ID: id, Size: size}, nil)
+}
+
+// Usage measures the guest. No figure is negative.
+func (c *Client) Usage(ctx context.Context) (u proto.Usage, err error) {
+	if _, err = c.call(ctx, proto.OpUsage, nil, nil, &u); err == nil && (u.CPUPercent < 0 || min(u.Memory, u.Disk, u.Tasks) < 0) {
+		err = errBadReply
+	}
+	return u, err
+}
+
+// Check fails unless every mount is in place and answers.
+func (c *Client) Check(ctx context.Context) (h proto.Health, err error) {
+	_, err = c.call(ctx, proto.OpCheck, nil, nil, &h)
+	return h, err
+}
+
+// checkJob brings what a guest says of job id within bounds.
+func checkJob(job proto.Job, id string) proto.Job {
+	job.ID = id
+	job.Command = Printable(job.Command, proto.MaxSummary)
+	job.StdoutBytes, job.StderrBytes = max(0, job.StdoutBytes), max(0, job.StderrBytes)
+	if job.ExitCode < 0 || job.ExitCode > math.MaxUint8 {
+		job.ExitCode = math.MaxUint8
+	}
+	if job.Started = job.Started.UTC(); job.Started.Year() < 0 || job.Started.Year() > 9999 {
+		job.Started = time.Time{} // JSON cannot hold it
+	}
+	return job
+}

@@ -1,0 +1,134 @@
+// Package api serves snapd's REST API, and describes it as OpenAPI. The rules
+// live in the packages beneath; the request and reply types are those of
+// package client.
+package api
+
+import (
+	"context"
+	"log/slog"
+	"net/http"
+	"sync"
+
+	"github.com/danielgtaylor/huma/v2"
+	"github.com/danielgtaylor/huma/v2/adapters/humago"
+
+	"wsfs/client"
+	"wsfs/internal/base/audit"
+	"wsfs/internal/base/metrics"
+	"wsfs/internal/storage/volume"
+	"wsfs/sandbox"
+	"wsfs/sandbox/policy"
+)
+
+// Config says what a handler serves, and to whom.
+type Config struct {
+	Namespaces map[string]Namespace
+	Health     client.Health
+	Audit      *audit.Log
+	Log        *slog.Logger
+
+	// Keys lead callers to their namespaces. With none, the handler serves Home to
+	// the programs on this host, and must listen on loopback.
+	Keys policy.Keyring
+	Home string
+}
+
+// Namespace is all that its callers can reach.
+type Namespace struct {
+	Manager *sandbox.Manager
+	Store   *volume.Store
+	Policy  *policy.Namespace
+}
+
+// server is the API of one namespace.
+type server struct {
+	Namespace
+	daemon *guard
+	mux    *http.ServeMux
+	api    huma.API
+	log    *slog.Logger
+}
+
+// New returns the handler of the whole API. Once that is out of use, release frees
+// its metrics and its connections to other daemons.
+func New(cfg Config) (_ http.Handler, release func()) {
+	g := &guard{Config: cfg, servers: map[string]*server{}, peers: newPeers(cfg.Log), probes: Probes(cfg.Ready), metrics: sync.OnceValue(metrics.Handler)}
+	g.strangers.Log = cfg.Audit
+	for name, n := range cfg.Namespaces {
+		g.servers[name] = newServer(n, g)
+	}
+	forget := g.addMetrics()
+	return g, func() {
+		forget()
+		g.peers.near.CloseIdleConnections()
+		g.peers.far.CloseIdleConnections()
+	}
+}
+
+func newServer(n Namespace, g *guard) *server {
+	description := huma.DefaultConfig("snapd", "1")
+	description.Info.Description = "MicroVM sandboxes on wsfs workspaces."
+	description.Components.SecuritySchemes = map[string]*huma.SecurityScheme{"key": {Type: "http", Scheme: "bearer"}}
+	description.Security = []map[string][]string{{"key": {}}, {}}
+	// The documentation page would load scripts from the internet.
+	description.DocsPath, description.SchemasPath, description.CreateHooks = "", "", nil
+	description.RejectUnknownQueryParameters = true
+
+	s := &server{Namespace: n, daemon: g, mux: http.NewServeMux(), log: n.Store.Log()}
+	s.api = humago.New(s.mux, description)
+	s.api.UseMiddleware(describeCall, s.placeOperation)
+	route(s, "health", http.MethodGet, "/health", "Say how this daemon runs VMs",
+		func(context.Context, *struct{}) (client.Health, error) {
+			health := g.Health
+			health.Draining = n.Manager.Draining()
+			return health, nil
+		})
+	s.operatorRoutes()
+	s.sandboxRoutes()
+	s.jobRoutes()
+	s.fileRoutes()
+	s.portRoutes()
+	s.imageRoutes()
+	s.archiveRoutes()
+	s.workspaceRoutes()
+	s.foreignRoutes()
+	s.mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
+		refuse(w, client.CodeNotFound, "there is no such route; /openapi.json describes them all")
+	})
+	return s
+}
+
+func operation(id, method, path, summary string) huma.Operation {
+	return huma.Operation{OperationID: id, Method: method, Path: "/v1" + path, Summary: summary}
+}
+
+// register adds an operation whose errors become the API's.
+func register[In, Out any](s *server, op huma.Operation, handle func(context.Context, *In) (*Out, error)) {
+	huma.Register(s.api, op, func(ctx context.Context, in *In) (*Out, error) {
+		out, err := handle(ctx, in)
+		if err != nil {
+			return nil, s.translate(op.OperationID, err)
+		}
+		return out, nil
+	})
+}
+
+type reply[T any] struct{ Body T }
+
+// jsonReply adapts a handler that returns the body of its reply.
+func jsonReply[In, Out any](handle func(context.Context, *In) (Out, error)) func(context.Context, *In) (*reply[Out], error) {
+	return func(ctx context.Context, in *In) (*reply[Out], error) {
+		out, err := handle(ctx, in)
+		return &reply[Out]{out}, err
+	}
+}
+
+// route adds an operation that replies with JSON.
+func route[In, Out any](s *server, id, method, path, summary string, handle func(context.Context, *In) (Out, error)) {
+	register(s, operation(id, method, path, summary), jsonReply(handle))
+}
+
+// action adds an operation that replies with no content.
+func action[In any](s *server, op huma.Operation, handle func(context.Context, *In) error) {
+	register(s, op, func(ctx context.Context, in *In) (*struct{}, error) { return nil, handle(ctx, in) })
+}

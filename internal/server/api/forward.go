@@ -1,0 +1,273 @@
+package api
+
+import (
+	"bytes"
+	"context"
+	"crypto/sha256"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"net"
+	"net/http"
+	"net/http/httputil"
+	"net/netip"
+	"net/url"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"wsfs/client"
+	"wsfs/sandbox"
+)
+
+// Daemons of different releases exchange these, so they cannot change.
+const (
+	// daemonHeader names the daemon that a request is meant for, by its sign. In the
+	// reply to a greeting it is that daemon's countersign.
+	daemonHeader = "Snapd-Daemon"
+	// callerHeader is the address from which a forwarded call first came.
+	callerHeader = "Snapd-Caller"
+)
+
+// greetLimit is how long a daemon has to show that it is there.
+const greetLimit = 5 * time.Second
+
+// The signs come from a daemon's Home, which only those who can read the store
+// know. Neither gives the other away.
+func sign(home string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte("sign "+home))) }
+func countersign(home string) string {
+	return fmt.Sprintf("%x", sha256.Sum256([]byte("countersign "+home)))
+}
+
+// ParseAdvertised reads the URL at which daemons reach another. Its error does not
+// quote the text, which may hold a password.
+func ParseAdvertised(text string) (*url.URL, error) {
+	u, err := url.Parse(text)
+	if err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "" || u.User != nil ||
+		u.Path != "" && u.Path != "/" || u.RawQuery != "" || u.Fragment != "" {
+		return nil, errors.New("give http://HOST:PORT or https://HOST:PORT")
+	}
+	if ip, err := netip.ParseAddr(u.Hostname()); err == nil && ip.Unmap().IsUnspecified() {
+		return nil, errors.New("give one address of this host, not all of them")
+	}
+	return &url.URL{Scheme: u.Scheme, Host: u.Host}, nil
+}
+
+// Why an owner is not even tried.
+var (
+	errNoURL     = errors.New("it advertises no address")
+	errLoopback  = errors.New("it advertises a loopback address of another machine")
+	errCleartext = errors.New("it advertises plain HTTP, over which a daemon with TLS sends no key")
+)
+
+// peers reaches other daemons.
+type peers struct {
+	near, far *http.Transport // far dials no address that means this machine
+	log       *slog.Logger
+	forwarded atomic.Int64
+}
+
+func newPeers(log *slog.Logger) *peers {
+	transport := func(control func(_, address string, _ syscall.RawConn) error) *http.Transport {
+		// A host that dies during a call is noticed within 20 s.
+		alive := net.KeepAliveConfig{Enable: true, Idle: 5 * time.Second, Interval: 5 * time.Second, Count: 3}
+		return &http.Transport{
+			DialContext:         (&net.Dialer{Timeout: greetLimit, KeepAliveConfig: alive, Control: control}).DialContext,
+			TLSClientConfig:     &tls.Config{MinVersion: tls.VersionTLS12},
+			TLSHandshakeTimeout: greetLimit,
+			MaxIdleConns:        256, MaxIdleConnsPerHost: 16, IdleConnTimeout: 30 * time.Second,
+			ExpectContinueTimeout: time.Hour, // an upload waits for a pause or a resume that is under way
+			DisableCompression:    true,
+		}
+	}
+	return &peers{log: log, near: transport(nil), far: transport(func(_, address string, _ syscall.RawConn) error {
+		if to, err := netip.ParseAddrPort(address); err != nil || to.Addr().IsLoopback() || to.Addr().Unmap().IsUnspecified() {
+			return errLoopback
+		}
+		return nil
+	})}
+}
+
+func (p *peers) transport(owner *sandbox.Owner) *http.Transport {
+	if owner.Near {
+		return p.near
+	}
+	return p.far
+}
+
+// greet makes sure, before any key is sent, that the owner's address answers and is
+// still that daemon's. A call may rightly take hours, so only this can be timed.
+func (p *peers) greet(r *http.Request, owner *sandbox.Owner) error {
+	to, err := ParseAdvertised(owner.URL)
+	if err != nil {
+		return errNoURL
+	} else if r.TLS != nil && to.Scheme != "https" {
+		return errCleartext
+	}
+	ctx, cancel := context.WithTimeoutCause(r.Context(), greetLimit, fmt.Errorf("no answer within %v", greetLimit))
+	defer cancel()
+	greeting, err := http.NewRequestWithContext(ctx, http.MethodHead, to.String()+livePath, nil)
+	if err != nil {
+		return err
+	}
+	greeting.Header.Set(daemonHeader, sign(owner.Home))
+	reply, err := p.transport(owner).RoundTrip(greeting)
+	if errors.Is(err, errLoopback) {
+		return errLoopback
+	} else if err != nil {
+		return err
+	}
+	defer reply.Body.Close()
+	if reply.Header.Get(daemonHeader) != countersign(owner.Home) {
+		return errors.New("something else now answers at its address")
+	}
+	return nil
+}
+
+// unreachable says why an owner's greeting has failed.
+func unreachable(owner *sandbox.Owner, why error) error {
+	where := fmt.Sprintf("sandbox %s is %s on host %q", owner.Sandbox, owner.State, owner.Host)
+	ends := owner.Expires.Format(time.RFC3339)
+	if errors.Is(why, errNoURL) || errors.Is(why, errLoopback) || errors.Is(why, errCleartext) {
+		return newProblem(client.CodeBusy, "%s, and the call cannot be passed on: %v; ask the daemon that holds it, "+
+			"or give that an --advertise that the others can use; if it has died, its lease ends at %s", where, why, ends)
+	}
+	return newProblem(client.CodeUnavailable, "%s, whose daemon cannot be reached: %v; if that has died, its lease ends at %s, "+
+		"and any daemon can then start the sandbox", where, why, ends)
+}
+
+// misdirected tells the daemon that forwarded a call to look again. It has the
+// audit entry, if there is to be one.
+func misdirected(w http.ResponseWriter, r *http.Request) {
+	recorderOf(r.Context()).done = true
+	w.Header().Set("Connection", "close") // or the sender would still send its upload
+	(&problem{Status: http.StatusMisdirectedRequest, Code: client.CodeBusy, Message: "the call is not for this daemon"}).write(w)
+}
+
+var errMoved = errors.New("the sandbox has moved")
+
+// forward passes a call to an owner that has been greeted. It reports moved if
+// that no longer has the sandbox, and the call can be made again.
+func (p *peers) forward(w http.ResponseWriter, r *http.Request, c placed, owner *sandbox.Owner) (moved bool, err error) {
+	to, err := ParseAdvertised(owner.URL)
+	if err != nil {
+		return false, err
+	}
+	call, body := recorderOf(r.Context()), &relayedBody{src: r.Body, conn: http.NewResponseController(w), slow: c.slow}
+	defer body.finish()
+	if c.upload {
+		_ = body.conn.SetReadDeadline(time.Time{}) // each read sets its own
+	}
+	proxy := httputil.ReverseProxy{
+		Transport: p.transport(owner),
+		ErrorLog:  slog.NewLogLogger(p.log.Handler(), slog.LevelDebug),
+		Rewrite: func(pr *httputil.ProxyRequest) {
+			out := pr.Out
+			out.URL.Scheme, out.URL.Host, out.Host = to.Scheme, to.Host, ""
+			out.URL.RawQuery = r.URL.RawQuery // the proxy drops a parameter with a semicolon, which the routes take
+			out.Header.Set(daemonHeader, sign(owner.Home))
+			out.Header.Set(callerHeader, r.RemoteAddr)
+			if origin, err := url.Parse(out.Header.Get("Origin")); err == nil && origin.Host == r.Host {
+				out.Header.Del("Origin") // a WebSocket's would look foreign there
+			}
+			out.Header.Del("Expect")
+			switch {
+			case c.upload && out.Body != nil:
+				// Nothing is read before the owner asks for it.
+				out.Header.Set("Expect", "100-continue")
+				out.Body = io.NopCloser(body)
+			case len(c.body) > 0:
+				out.Body, out.ContentLength, out.TransferEncoding = io.NopCloser(bytes.NewReader(c.body)), int64(len(c.body)), nil
+			default:
+				out.Body, out.ContentLength, out.TransferEncoding = nil, 0, nil
+			}
+		},
+		ModifyResponse: func(reply *http.Response) error {
+			if reply.StatusCode == http.StatusMisdirectedRequest {
+				return errMoved
+			}
+			p.forwarded.Add(1)
+			call.done = true // the owner has the audit entry
+			clear(w.Header())
+			return nil
+		},
+		ErrorHandler: func(_ http.ResponseWriter, _ *http.Request, failed error) { err = failed },
+	}
+	proxy.ServeHTTP(&relayedReply{ResponseWriter: w, interim: http.Header{}, begun: &call.done}, r)
+	switch {
+	case err == nil || call.done:
+		return false, nil
+	case errors.Is(err, errMoved) && !body.finish():
+		return true, nil
+	}
+	return false, newProblem(client.CodeUnavailable, "the call to the daemon of sandbox %s on host %q broke off, and may have taken effect: %v",
+		owner.Sandbox, owner.Host, err)
+}
+
+// relayedBody is an upload on its way to the owner. The transport reads it in a
+// goroutine of its own, which may outlast the reply.
+type relayedBody struct {
+	src  io.Reader
+	conn *http.ResponseController
+	slow bool
+
+	mu             sync.Mutex
+	used, finished bool
+}
+
+func (b *relayedBody) Read(p []byte) (int, error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.finished {
+		return 0, http.ErrBodyReadAfterClose
+	}
+	if b.used = true; b.slow {
+		return b.src.Read(p)
+	}
+	return readMoving(b.conn, b.src, p)
+}
+
+// finish ends the reading, and reports whether there has been any.
+func (b *relayedBody) finish() (used bool) {
+	for !b.mu.TryLock() {
+		// A sender that is idle must not hold up the owner's reply.
+		_ = b.conn.SetReadDeadline(time.Now())
+		time.Sleep(time.Millisecond)
+	}
+	defer b.mu.Unlock()
+	b.finished = true
+	return b.used
+}
+
+// relayedReply is the owner's reply on its way to the caller.
+type relayedReply struct {
+	http.ResponseWriter
+	interim http.Header // of the owner's "100 Continue", which is not for the caller
+	begun   *bool
+}
+
+func (r *relayedReply) Header() http.Header {
+	if !*r.begun {
+		return r.interim
+	}
+	return r.ResponseWriter.Header()
+}
+
+func (r *relayedReply) WriteHeader(status int) {
+	if status >= http.StatusOK {
+		r.ResponseWriter.WriteHeader(status)
+	}
+}
+
+func (r *relayedReply) Write(b []byte) (int, error) {
+	if r.Header().Get("Content-Type") != eventsType {
+		_ = http.NewResponseController(r.ResponseWriter).SetWriteDeadline(time.Now().Add(stallLimit))
+	}
+	return r.ResponseWriter.Write(b)
+}
+
+// Unwrap is for http.ResponseController.
+func (r *relayedReply) Unwrap() http.ResponseWriter { return r.ResponseWriter }

@@ -1,0 +1,89 @@
+package api
+
+import (
+	"context"
+	"net/http"
+	"strings"
+
+	"github.com/danielgtaylor/huma/v2"
+
+	"wsfs/client"
+	"wsfs/internal/storage/objstore"
+)
+
+// Named is a path's sandbox or workspace. Like all that is embedded in an
+// input, it is exported for huma to see.
+type Named struct {
+	Name string `path:"name"`
+}
+
+func (s *server) sandboxRoutes() {
+	m := s.Manager
+	create := operation("create-sandbox", http.MethodPost, "/sandboxes", "Create a sandbox and start it")
+	create.DefaultStatus = http.StatusCreated
+	register(s, create, jsonReply(func(ctx context.Context, in *struct{ Body client.Spec }) (client.Sandbox, error) {
+		e := entryOf(ctx)
+		e.Sandbox, e.Labels = in.Body.Name, in.Body.Labels
+		if _, _, err := objstore.ParseS3URL(in.Body.Workspace); err == nil || !strings.Contains(in.Body.Workspace, ":") {
+			e.Workspace = in.Body.Workspace // a URL that is refused may hold keys
+		}
+		auditImage(ctx, in.Body.Image)
+		return m.Create(ctx, in.Body)
+	}))
+	route(s, "list-sandboxes", http.MethodGet, "/sandboxes", "List the namespace's sandboxes",
+		func(ctx context.Context, in *struct {
+			Labels []string `query:"label,explode" doc:"K=V, or just K, that each must have"`
+		}) ([]client.Sandbox, error) {
+			return m.List(ctx, in.Labels...)
+		})
+	route(s, "get-sandbox", http.MethodGet, "/sandboxes/{name}", "Describe a sandbox",
+		func(ctx context.Context, in *Named) (client.Sandbox, error) { return m.Get(ctx, in.Name) })
+	remove := operation("remove-sandbox", http.MethodDelete, "/sandboxes/{name}", "Delete a sandbox; a named workspace is kept")
+	remove.Responses = map[string]*huma.Response{"204": {Description: "It is removed, with no notices"}}
+	register(s, remove, s.removeSandbox)
+	action(s, operation("check-resume-sandbox", http.MethodPost, "/sandboxes/{name}/check-resume", "Fail as a resume on this daemon would, and change nothing"),
+		func(ctx context.Context, in *Named) error { return m.CheckResume(ctx, in.Name) })
+	fork := operation("fork-sandbox", http.MethodPost, "/sandboxes/{name}/fork", "Copy a running or paused sandbox, with its memory and workspace")
+	fork.DefaultStatus = http.StatusCreated
+	register(s, fork, jsonReply(func(ctx context.Context, in *struct {
+		Named
+		Body client.ForkSpec
+	}) (client.Sandbox, error) {
+		entryOf(ctx).Target = in.Body.Name
+		return m.Fork(ctx, in.Name, in.Body)
+	}))
+
+	for _, change := range []struct {
+		verb, summary string
+		do            func(context.Context, string) (client.Sandbox, error)
+	}{
+		{"pause", "Move a sandbox, with its memory and disks, into the store", m.Pause},
+		{"resume", "Continue a paused sandbox on this daemon", m.Resume},
+		{"resume-cold", "Give up a paused sandbox's memory, and boot it on its disks and workspace", m.ResumeCold},
+		{"kill", "Stop a sandbox without waiting for its guest, and keep what the host has", m.Kill},
+		{"stop", "End a sandbox's processes, and keep its disk and workspace", m.Stop},
+		{"start", "Boot a stopped or lost sandbox on this daemon", m.Start},
+	} {
+		route(s, change.verb+"-sandbox", http.MethodPost, "/sandboxes/{name}/"+change.verb, change.summary,
+			func(ctx context.Context, in *Named) (client.Sandbox, error) { return change.do(ctx, in.Name) })
+	}
+}
+
+type removeRequest struct {
+	Named
+	Force bool   `query:"force" doc:"Give up writes that cannot be stored"`
+	ID    string `query:"id" doc:"Fail with not_found unless the sandbox has this ID"`
+}
+
+type removeReply struct {
+	Status int
+	Body   client.Removal
+}
+
+func (s *server) removeSandbox(ctx context.Context, in *removeRequest) (*removeReply, error) {
+	result, err := s.Manager.Delete(ctx, in.Name, client.DeleteOptions{Force: in.Force, ID: in.ID})
+	if len(result.Notices) == 0 {
+		return &removeReply{Status: http.StatusNoContent}, err
+	}
+	return &removeReply{Status: http.StatusOK, Body: result}, err
+}

@@ -1,0 +1,165 @@
+package api
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"time"
+
+	"wsfs/client"
+	"wsfs/fs"
+	"wsfs/internal/base/rawname"
+	"wsfs/internal/storage/volume"
+	"wsfs/snapshot"
+)
+
+func (s *server) workspaces() *fs.Store { return (*fs.Store)(s.Store) }
+
+// convert returns an empty list rather than nil, which JSON would show as null.
+func convert[From, To any](list []From, each func(From) To) []To {
+	converted := make([]To, len(list))
+	for i, item := range list {
+		converted[i] = each(item)
+	}
+	return converted
+}
+
+func changeOf(c snapshot.Change) client.Change {
+	return client.Change{
+		Path: c.Path, Kind: c.Kind, Type: c.Type, From: c.From, Fields: c.Fields,
+		RawPath: rawname.Bytes(c.Path), RawFrom: rawname.Bytes(c.From),
+	}
+}
+
+func fileOf(f snapshot.File) client.File {
+	return client.File{
+		Name: f.Name, Type: f.Type, Mode: f.Mode, UID: f.UID, GID: f.GID, Links: f.Links, Size: f.Size,
+		Modified: f.Modified, Target: f.Target, RawName: rawname.Bytes(f.Name), RawTarget: rawname.Bytes(f.Target),
+	}
+}
+
+func (s *server) workspaceRoutes() {
+	const one = "/workspaces/{name}"
+	route(s, "list-workspaces", http.MethodGet, "/workspaces", "List the workspaces", s.listWorkspaces)
+	action(s, operation("remove-workspace", http.MethodDelete, one, "Delete a workspace, or WORKSPACE@SNAPSHOT"),
+		func(ctx context.Context, in *Named) error { return snapshot.Remove(ctx, s.workspaces(), in.Name) })
+
+	route(s, "list-snapshots", http.MethodGet, one+"/snapshots", "List a workspace's snapshots, the oldest first",
+		func(ctx context.Context, in *Named) ([]client.Snapshot, error) {
+			list, err := snapshot.List(ctx, s.workspaces(), in.Name)
+			return convert(list, func(i snapshot.Info) client.Snapshot { return client.Snapshot(i) }), err
+		})
+	take := operation("take-snapshot", http.MethodPost, one+"/snapshots", "Take a snapshot")
+	take.DefaultStatus = http.StatusCreated
+	register(s, take, jsonReply(func(ctx context.Context, in *snapshotInput) (client.Snapshot, error) {
+		info, err := snapshot.Create(ctx, s.workspaces(), in.Name, in.Body.Name, in.Body.Labels)
+		return client.Snapshot(info), err
+	}))
+	action(s, operation("fork", http.MethodPost, one+"/fork", "Make a workspace from another, or from WORKSPACE@SNAPSHOT"),
+		func(ctx context.Context, in *forkInput) error {
+			return snapshot.Fork(ctx, s.workspaces(), in.Name, in.Body.Name)
+		})
+	route(s, "restore", http.MethodPost, one+"/restore", "Make a workspace what it was in a snapshot",
+		func(ctx context.Context, in *restoreInput) (client.Restored, error) {
+			if err := volume.CheckName("workspace", in.Name); err != nil {
+				return client.Restored{}, err
+			}
+			kept, err := snapshot.Restore(ctx, s.workspaces(), in.Name+"@"+in.Body.Snapshot)
+			return client.Restored{Kept: kept}, err
+		})
+	route(s, "diff", http.MethodGet, one+"/diff", "List what differs between two workspaces or snapshots",
+		func(ctx context.Context, in *diffInput) ([]client.Change, error) {
+			changes, err := snapshot.Diff(ctx, s.workspaces(), in.Name, in.To)
+			return convert(changes, changeOf), err
+		})
+
+	route(s, "list-files", http.MethodGet, one+"/files", "List a directory of a workspace or snapshot", s.listFiles)
+	byteStream(s, operation("read-file", http.MethodGet, one+"/content", "Read a file of a workspace or snapshot"),
+		func(ctx context.Context, in *Located, out *download) error {
+			return snapshot.ReadFile(ctx, s.workspaces(), in.Name, in.Path, out)
+		})
+	s.transferRoute("import", "Copy ordinary objects into a workspace", snapshot.Import)
+	s.transferRoute("export", "Copy a workspace or snapshot to ordinary objects", snapshot.Export)
+	route(s, "gc", http.MethodPost, "/gc", "Free what nothing in the namespace needs", s.collect)
+}
+
+type snapshotInput struct {
+	Named
+	Body struct {
+		Name   string            `json:"name"`
+		Labels map[string]string `json:"labels,omitempty"`
+	}
+}
+
+type forkInput struct {
+	Named
+	Body struct {
+		Name string `json:"name" doc:"Of the new workspace"`
+	}
+}
+
+type restoreInput struct {
+	Named
+	Body struct {
+		Snapshot string `json:"snapshot"`
+	}
+}
+
+type diffInput struct {
+	Named
+	To string `query:"to" required:"true" doc:"WORKSPACE or WORKSPACE@SNAPSHOT"`
+}
+
+// Located is a file in a path's workspace or snapshot.
+type Located struct {
+	Named
+	Path string `query:"path" doc:"From the workspace's root; no symbolic link is followed"`
+}
+
+type listFilesInput struct {
+	Located
+	Skip  int `query:"skip" minimum:"0" doc:"Entries to leave out at the start"`
+	Limit int `query:"limit" minimum:"1" maximum:"100000" default:"100000" doc:"A shorter reply is the last page"`
+}
+
+func (s *server) listWorkspaces(ctx context.Context, _ *struct{}) ([]client.Workspace, error) {
+	list, err := s.workspaces().List(ctx)
+	return convert(list, func(w fs.Workspace) client.Workspace {
+		out := client.Workspace{
+			Name: w.Name, Bytes: w.Bytes, Inodes: w.Inodes, Created: w.Created, LastCommit: w.LastCommit,
+			Origin: w.Origin, Recovered: w.Recovered,
+		}
+		if w.Holder != nil {
+			out.HeldBy = w.Holder.String()
+		}
+		return out
+	}), err
+}
+
+func (s *server) listFiles(ctx context.Context, in *listFilesInput) ([]client.File, error) {
+	page, full, skip := []client.File{}, errors.New("the page is full"), in.Skip
+	err := snapshot.ReadDir(ctx, s.workspaces(), in.Name, in.Path, func(f snapshot.File) error {
+		if skip--; skip < 0 {
+			page = append(page, fileOf(f))
+		}
+		if len(page) == in.Limit {
+			return full
+		}
+		return nil
+	})
+	if errors.Is(err, full) {
+		err = nil
+	}
+	return page, err
+}
+
+func (s *server) collect(ctx context.Context, in *struct{ Body *client.GCOptions }) (client.Collected, error) {
+	opts := snapshot.GCOptions{Grace: snapshot.DefaultGrace}
+	if in.Body != nil {
+		if opts.DryRun = in.Body.DryRun; in.Body.GraceSeconds != nil {
+			opts.Grace = time.Duration(*in.Body.GraceSeconds * float64(time.Second))
+		}
+	}
+	result, err := snapshot.GC(ctx, s.workspaces(), opts)
+	return client.Collected(result), err
+}

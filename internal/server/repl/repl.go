@@ -1,0 +1,236 @@
+// Package repl runs code in interpreters that keep their state.
+//
+// An interpreter is a service job, which the daemon finds again by its command.
+// All its state is thus in the guest, and lasts through a pause and a change of
+// daemon. It reads a line of JSON for each run from the job's stdin, which the code
+// does not have, and puts the run's output on each stream between two marks that
+// are new each time.
+package repl
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	_ "embed"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"wsfs/client"
+	"wsfs/internal/base/keylock"
+	"wsfs/internal/coded"
+	"wsfs/sandbox"
+)
+
+const (
+	// MaxOutput is the most that a run keeps of each stream. With its marks it fits
+	// into the guest's buffer, so no less is lost to a slow daemon.
+	MaxOutput = 1000 << 10
+
+	// startPatience is how long a run may take to begin: the interpreter may be
+	// starting, or still be in a run that a pause has parted from its caller.
+	startPatience = time.Minute
+
+	// grace is how long code has to give way to an interrupt.
+	grace = 5 * time.Second
+
+	longPoll = 20 * time.Second
+)
+
+var (
+	//go:embed interpreter.py
+	pythonSource string
+	//go:embed interpreter.js
+	nodeSource string
+)
+
+// Language is a kind of interpreter.
+type Language struct {
+	Program string
+	args    []string
+}
+
+// The languages.
+var (
+	Python = Language{"python3", []string{"-u", "-c", pythonSource}}
+	Node   = Language{"node", []string{"-e", nodeSource}}
+)
+
+// signature begins an interpreter's command. Its number is the protocol's version.
+func (l Language) signature() string { return ": snapd-repl-1 " + l.Program + ";" }
+
+func (l Language) argv() []string {
+	return slices.Concat([]string{"/bin/sh", "-c", l.signature() + ` exec "$@" 3<&0 4>&1 5>&2 </dev/null`, "sh", l.Program}, l.args)
+}
+
+// Result is what a run printed. An exception is only output.
+type Result struct {
+	Stdout, Stderr []byte
+	Truncated      bool
+
+	// Trouble, if set, says why the run did not come to its end, and whether the
+	// interpreter's state is lost.
+	Trouble string
+}
+
+// Interpreters are those of one namespace's sandboxes.
+type Interpreters struct {
+	Manager *sandbox.Manager
+	queues  keylock.Queues
+}
+
+// Run waits for its turn at a sandbox's interpreter, starts one if there is none,
+// and runs code. After timeout, or if ctx ends, the code is interrupted, and if that
+// does not help the interpreter is killed.
+func (in *Interpreters) Run(ctx context.Context, name string, l Language, code string, timeout time.Duration) (Result, error) {
+	done, err := in.queues.Take(ctx, fmt.Sprintf("%s in sandbox %s", l.Program, name))
+	if err != nil {
+		return Result{}, err
+	}
+	defer done()
+	job, err := in.find(ctx, name, l)
+	if err != nil {
+		return Result{}, err
+	}
+	// The control character keeps code that prints its callers' variables from printing a mark.
+	token := rand.Text()
+	begin, end := "\x1ebegin "+token+"\n", "\x1eend "+token+"\n"
+	request, err := json.Marshal(map[string]string{"begin": begin, "end": end, "code": code})
+	if err != nil {
+		return Result{}, err
+	}
+	r := &run{m: in.Manager, sandbox: name, language: l, job: job, offsets: [2]int64{job.StdoutBytes, job.StderrBytes}}
+	for i := range r.streams {
+		r.streams[i] = capture{begin: []byte(begin), end: []byte(end)}
+	}
+	// The first newline ends a request that was cut off.
+	return r.perform(ctx, fmt.Appendf(nil, "\n%s\n", request), timeout)
+}
+
+func (in *Interpreters) find(ctx context.Context, name string, l Language) (client.Job, error) {
+	jobs, err := in.Manager.Jobs(ctx, name)
+	if err != nil {
+		return client.Job{}, err
+	}
+	for _, job := range jobs {
+		if job.Service && !job.Done && strings.HasPrefix(job.Command, "/bin/sh -c "+l.signature()) {
+			return job, nil
+		}
+	}
+	return in.Manager.Detach(ctx, name, client.Command{Argv: l.argv(), Stdin: true, Service: true})
+}
+
+// run is one piece of code on its way through an interpreter.
+type run struct {
+	m        *sandbox.Manager
+	sandbox  string
+	language Language
+	job      client.Job
+	offsets  [2]int64
+	streams  [2]capture
+	exited   bool
+	stray    []byte // the last of stderr, for an interpreter that does not start
+}
+
+func (r *run) begun() bool { return r.streams[0].begun }
+func (r *run) over() bool  { return r.exited || r.streams[0].ended && r.streams[1].ended }
+
+// submit waits until the run has begun or the interpreter has exited. It interrupts
+// an earlier run that is in the way for too long, and gives up if that does not help.
+func (r *run) submit(ctx context.Context, request []byte) error {
+	sending, cancel := context.WithTimeout(ctx, startPatience)
+	defer cancel()
+	err := r.m.WriteStdin(sending, r.sandbox, r.job.ID, bytes.NewReader(request), false)
+	if err != nil && sending.Err() != nil {
+		return nil
+	} else if err != nil && client.CodeOf(err) != client.CodeStdinClosed {
+		return err
+	}
+	taken := func() bool { return r.begun() || r.exited }
+	if err := r.read(ctx, startPatience, taken); err != nil || taken() {
+		return err
+	}
+	return r.interrupt(ctx, taken)
+}
+
+func (r *run) interrupt(ctx context.Context, enough func() bool) error {
+	if err := r.m.Signal(ctx, r.sandbox, r.job.ID, int(syscall.SIGINT)); err != nil {
+		return err
+	}
+	return r.read(ctx, grace, enough)
+}
+
+func (r *run) perform(ctx context.Context, request []byte, timeout time.Duration) (Result, error) {
+	// A caller that hangs up now must not cost the interpreter its life: only code that runs can be interrupted.
+	err := r.submit(context.WithoutCancel(ctx), request)
+	if err == nil && r.begun() {
+		err = r.read(ctx, timeout, r.over)
+	}
+	if err != nil && ctx.Err() == nil {
+		return Result{}, err
+	}
+	var trouble string
+	switch {
+	case !r.over():
+		if trouble = fmt.Sprintf("the run timed out after %v", timeout); !r.begun() {
+			trouble = "the interpreter did not take the run"
+		}
+		kept, err := r.abort(context.WithoutCancel(ctx))
+		if err != nil {
+			return Result{}, err
+		} else if !kept {
+			trouble += "; the interpreter was ended, and the next run starts a new one"
+		}
+	case r.exited && !r.begun():
+		return Result{}, coded.Errorf(client.CodeCannotRun,
+			"%s ended with status %d before the run began; does the image have it? It said %q", r.language.Program, r.job.ExitCode, r.stray)
+	case r.job.OutOfMemory:
+		trouble = "the interpreter ran out of memory; the next run starts a new one"
+	case r.exited:
+		trouble = fmt.Sprintf("the interpreter exited with status %d; the next run starts a new one", r.job.ExitCode)
+	}
+	stdout, stderr := &r.streams[0], &r.streams[1]
+	stdout.finish()
+	stderr.finish()
+	return Result{stdout.kept, stderr.kept, stdout.truncated || stderr.truncated, trouble}, ctx.Err()
+}
+
+// abort ends the run, and reports whether the interpreter has outlived it.
+func (r *run) abort(ctx context.Context) (kept bool, err error) {
+	if err := r.interrupt(ctx, r.over); err != nil || r.over() {
+		return !r.exited, err
+	}
+	if err := r.m.Signal(ctx, r.sandbox, r.job.ID, int(syscall.SIGKILL)); err != nil {
+		return false, err
+	}
+	// The next run must not find it dying.
+	return false, r.read(ctx, startPatience, func() bool { return r.exited })
+}
+
+// read takes in output until enough holds, for at most patience.
+func (r *run) read(ctx context.Context, patience time.Duration, enough func() bool) error {
+	for deadline := time.Now().Add(patience); !enough() && time.Now().Before(deadline); {
+		out, err := r.m.ReadOutput(ctx, r.sandbox, r.job.ID, r.offsets, max(0, min(longPoll, time.Until(deadline))))
+		if err != nil {
+			return err
+		}
+		next := [2]int64{out.StdoutOffset, out.StderrOffset}
+		for i, piece := range [2][]byte{out.Stdout, out.Stderr} {
+			if next[i]-int64(len(piece)) > r.offsets[i] {
+				r.streams[i].skip()
+			}
+			r.streams[i].add(piece)
+		}
+		if len(out.Stderr) > 0 {
+			r.stray = bytes.Clone(out.Stderr[max(0, len(out.Stderr)-500):])
+		}
+		if next == r.offsets && !out.End {
+			time.Sleep(50 * time.Millisecond) // a guest that does not wait must not make the host spin
+		}
+		r.offsets, r.job, r.exited = next, out.Job, out.End
+	}
+	return nil
+}

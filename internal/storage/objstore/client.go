@@ -1,0 +1,167 @@
+package objstore
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"strings"
+	"sync"
+
+	"github.com/minio/minio-go/v7"
+	"github.com/minio/minio-go/v7/pkg/encrypt"
+)
+
+// Client is an S3 connection with this package's settings and deadlines, for
+// callers that work on ordinary objects rather than on a store. It sends each
+// request once: pass errors through Explain, and repeat with a Backoff.
+type Client struct {
+	*minio.Core
+	endpoint  *url.URL
+	region    string
+	keySource string
+	sse       encrypt.ServerSide // nil for none
+}
+
+// NewClient uses all of cfg except its URL. It sends no request.
+func NewClient(cfg Config) (*Client, error) {
+	endpoint, region, err := cfg.endpoint()
+	if err != nil {
+		return nil, err
+	}
+	sse, err := parseSSE(cfg.SSE)
+	if err != nil {
+		return nil, err
+	}
+	creds, source, err := cfg.credentials()
+	if err != nil {
+		return nil, err
+	}
+	transport, err := newTransport(cmp.Or(cfg.Timeout, DefaultTimeout))
+	if err != nil {
+		return nil, err
+	}
+	core, err := minio.NewCore(endpoint.Host, &minio.Options{
+		Creds:      creds,
+		Secure:     endpoint.Scheme == "https",
+		Region:     region,
+		Transport:  transport,
+		MaxRetries: 1,
+	})
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrConfig, err)
+	}
+	return &Client{Core: core, endpoint: endpoint, region: region, keySource: source, sse: sse}, nil
+}
+
+// Explain turns an error of minio-go, or of a reply's body, into one of this
+// package's. ctx is that of the request. A nil error stays nil.
+func (c *Client) Explain(ctx context.Context, bucket string, err error) error {
+	explained := c.explain(ctx, bucket, err)
+	var cause interface{ Timeout() bool }
+	if Transient(explained) && errors.As(err, &cause) && cause.Timeout() {
+		return timeoutError{explained}
+	}
+	return explained
+}
+
+func (c *Client) explain(ctx context.Context, bucket string, err error) error {
+	var (
+		reply       minio.ErrorResponse
+		certificate *tls.CertificateVerificationError
+		record      tls.RecordHeaderError
+		request     *url.Error
+	)
+	switch {
+	case err == nil:
+		return nil
+	case ctx.Err() != nil:
+		return ctx.Err()
+	case errors.As(err, &reply):
+		return c.explainReply(bucket, reply)
+	case errors.Is(err, errNotEncrypted):
+		return c.encryptionError(fmt.Sprintf("%s: %v", c.endpoint, errNotEncrypted))
+	case errors.Is(err, http.ErrSchemeMismatch), errors.As(err, &record):
+		return &Error{ErrScheme, c.endpoint.Host + " does not speak TLS", "use the endpoint http://" + c.endpoint.Host}
+	case errors.As(err, &certificate):
+		return &Error{ErrCertificate, certificate.Err.Error(), "check the endpoint's name, or point AWS_CA_BUNDLE at its authority's certificate"}
+	case errors.As(err, &request):
+		cause := request.Err.Error()
+		if strings.Contains(cause, "closed by foreign host") {
+			cause = "the connection was closed without a reply"
+		}
+		return &Error{ErrUnreachable, fmt.Sprintf("%s: %s", c.endpoint, cause), "check that the server runs, and --endpoint or AWS_ENDPOINT_URL"}
+	}
+	return &Error{ErrUnavailable, fmt.Sprintf("broken reply from %s: %v", c.endpoint, err), ""}
+}
+
+// explainReply does not pass on the server's words about keys, since some
+// servers repeat what they were sent.
+func (c *Client) explainReply(bucket string, r minio.ErrorResponse) error {
+	seen := fmt.Sprintf("%s answered %s", c.endpoint, r.Code)
+	switch r.Code {
+	case "NoSuchKey":
+		return ErrNotFound
+	case "PreconditionFailed":
+		return ErrConflict
+	case "NoSuchBucket":
+		return &Error{ErrNoBucket, fmt.Sprintf("%q at %s", bucket, c.endpoint), "create it, or correct the s3:// URL"}
+	case "InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "InvalidTokenId", "ExpiredToken":
+		return &Error{ErrBadKeys, seen, "check the access key, secret key and session token in " + c.keySource}
+	case "RequestTimeTooSkewed":
+		return &Error{ErrDenied, seen, "set this machine's clock"}
+	case "AuthorizationHeaderMalformed", "InvalidRegion", "PermanentRedirect", "IllegalLocationConstraintException":
+		return &Error{ErrRegion, fmt.Sprintf("%s for %s", seen, c.region), "set AWS_REGION to " + cmp.Or(r.Region, "the bucket's region")}
+	case "ConditionalRequestConflict", "OperationAborted", "RequestTimeout", "IncompleteBody", "SlowDown", "InternalError", "KMS.ThrottlingException":
+		return &Error{ErrUnavailable, seen, ""}
+	}
+
+	message, _, _ := strings.Cut(strings.TrimSpace(r.Message), "\n")
+	switch status := r.StatusCode; {
+	case status == http.StatusBadRequest && c.endpoint.Scheme == "http" && strings.Contains(r.Message, "HTTPS"):
+		return &Error{ErrScheme, c.endpoint.Host + " expects TLS", "use the endpoint https://" + c.endpoint.Host}
+	case aboutEncryption(r):
+		return c.encryptionError(seen + ": " + message)
+	case status == http.StatusUnauthorized, status == http.StatusForbidden:
+		return &Error{ErrDenied, seen, fmt.Sprintf("the keys in %s must be allowed to get, put, list and delete objects in %q", c.keySource, bucket)}
+	case transientStatus(status):
+		return &Error{ErrUnavailable, fmt.Sprintf("%s: %.200s", seen, message), ""}
+	}
+	return fmt.Errorf("%s: %.200s", seen, message)
+}
+
+func transientStatus(status int) bool {
+	return status == http.StatusRequestTimeout || status == http.StatusTooManyRequests || status == 499 ||
+		status >= 500 && status != http.StatusNotImplemented && status != http.StatusInsufficientStorage
+}
+
+// Lend returns a request body that reads data until it is closed. net/http may
+// go on reading a body after the request has failed; once Close has returned,
+// data can be reused all the same.
+func Lend(data []byte) io.ReadCloser { return &loan{r: bytes.NewReader(data)} }
+
+type loan struct {
+	mu sync.Mutex
+	r  *bytes.Reader // nil once closed
+}
+
+func (l *loan) Read(p []byte) (int, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.r == nil {
+		return 0, io.ErrClosedPipe
+	}
+	return l.r.Read(p)
+}
+
+func (l *loan) Close() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.r = nil
+	return nil
+}

@@ -1,0 +1,175 @@
+package objstore
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"net/http/httptrace"
+	"os"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// A probe is a short-lived object that tests conditional writes. Its writes race,
+// because some servers check a condition and write later. They pass any test that
+// sends one request at a time, and then let several writers win.
+
+const (
+	probePrefix = "wsfs-probe-"
+	// A probe that is older than probeLifetime belongs to a process that died.
+	probeLifetime  = time.Hour
+	cleanupTimeout = 10 * time.Second
+
+	racers = 4
+	// replaceRaces is the number of races with If-Match, on which every commit
+	// rests. One with If-None-Match comes first.
+	replaceRaces = 2
+	// startWait bounds how long a racer waits for the others to connect.
+	startWait = time.Second
+)
+
+func noConditions(detail string) error {
+	return &Error{ErrNoConditions, detail, "two writers could overwrite each other, so use AWS S3, a MinIO from 2025 or later, or a local directory"}
+}
+
+// probe tests both kinds of condition on an object under prefix. It removes the
+// object even if ctx has ended.
+func probe(ctx context.Context, s Store, prefix string) (err, deleteErr error) {
+	key := prefix + probePrefix + rand.Text()
+	etag, err := race(ctx, s, key, Condition{Absent: true}, "If-None-Match")
+	for i := 0; i < replaceRaces && err == nil; i++ {
+		etag, err = race(ctx, s, key, Condition{ETag: etag}, "If-Match")
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanupTimeout)
+	defer cancel()
+	return err, s.Delete(ctx, key)
+}
+
+// race sends several writes at once under a condition that holds until one of
+// them succeeds. Exactly one must, and race returns its ETag.
+func race(ctx context.Context, s Store, key string, c Condition, header string) (etag string, err error) {
+	var (
+		running sync.WaitGroup
+		etags   [racers]string
+		errs    [racers]error
+	)
+	text, start := rand.Text(), newStartLine()
+	for i := range racers {
+		running.Go(func() {
+			arrive := sync.OnceFunc(start.arrive)
+			trace := &httptrace.ClientTrace{GotConn: func(httptrace.GotConnInfo) { arrive(); start.wait() }}
+			etags[i], errs[i] = s.Put(httptrace.WithClientTrace(ctx, trace), key, fmt.Append(nil, text, i), c)
+			arrive() // it may never have connected
+		})
+	}
+	running.Wait()
+
+	winners := 0
+	for i, err := range errs {
+		if err == nil {
+			etag, winners = etags[i], winners+1
+		} else if !errors.Is(err, ErrConflict) {
+			return "", err
+		}
+	}
+	if winners > 1 {
+		return "", noConditions(fmt.Sprintf("it accepted %d of %d writes that raced with the same %s", winners, racers, header))
+	} else if winners == 1 {
+		return etag, nil
+	}
+	// The winner conflicts with itself if its first reply was lost.
+	data, info, err := s.Get(ctx, key, Range{})
+	if errors.Is(err, ErrNotFound) || err == nil && !bytes.HasPrefix(data, []byte(text)) {
+		return "", noConditions("it refused a write whose " + header + " held")
+	}
+	return info.ETag, err
+}
+
+// startLine holds the racers until all have a connection, since connecting can
+// take longer than the gap between a server's check and its write.
+type startLine struct {
+	arrived atomic.Int32
+	full    chan struct{}
+}
+
+func newStartLine() *startLine { return &startLine{full: make(chan struct{})} }
+
+func (l *startLine) arrive() {
+	if l.arrived.Add(1) == racers {
+		close(l.full)
+	}
+}
+
+func (l *startLine) wait() {
+	select {
+	case <-l.full:
+	case <-time.After(startWait):
+	}
+}
+
+// ProbeOnce makes h probe its endpoint before its first conditional write, with
+// an object under prefix, unless the directory notes shows that this host has
+// done so. Reading needs no probe, so it works with read-only keys and on a server
+// that fails the probe. Call ProbeOnce before any other use of h.
+func (h *Handle) ProbeOnce(notes, prefix string) {
+	if h.endpoint == "" {
+		return
+	}
+	p := &prober{Store: h.Store, prefix: prefix, turn: make(chan struct{}, 1)}
+	p.note = filepath.Join(notes, fmt.Sprintf("%s-%x", h.id, sha256.Sum256([]byte(h.endpoint))))
+	if h.probed {
+		p.passed()
+	} else if _, err := os.Stat(p.note); err != nil {
+		h.Store = p
+	}
+}
+
+// prober is a Store that refuses conditional writes until a probe has passed.
+type prober struct {
+	Store
+	prefix string
+	note   string // the file that records a pass
+
+	turn    chan struct{} // held through a probe; guards the fields below
+	decided bool
+	verdict error
+}
+
+func (p *prober) Put(ctx context.Context, key string, data []byte, c Condition) (string, error) {
+	if c != (Condition{}) {
+		if err := p.check(ctx); err != nil {
+			return "", fmt.Errorf("test the server's conditional writes: %w", err)
+		}
+	}
+	return p.Store.Put(ctx, key, data, c)
+}
+
+func (p *prober) check(ctx context.Context) error {
+	select {
+	case p.turn <- struct{}{}:
+		defer func() { <-p.turn }()
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	if p.decided {
+		return p.verdict
+	}
+	p.verdict, _ = probe(ctx, p.Store, p.prefix) // keys that may not delete can still write
+	p.decided = p.verdict == nil || errors.Is(p.verdict, ErrNoConditions)
+	if p.verdict == nil {
+		p.passed()
+	}
+	return p.verdict
+}
+
+// passed writes the note. A failure only means that the next process probes again.
+func (p *prober) passed() {
+	if os.MkdirAll(filepath.Dir(p.note), 0o700) == nil {
+		_ = os.WriteFile(p.note, nil, 0o600)
+	}
+}

@@ -1,0 +1,119 @@
+package pack
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"wsfs/internal/storage/objstore"
+)
+
+// ErrWouldWait is the result of a call made with NoWait that needs the store.
+var ErrWouldWait = errors.New("the call would have to wait")
+
+type noWait struct{ context.Context }
+
+// NoWait is a context under which a call either finishes with what this host
+// has, or changes nothing and fails with ErrWouldWait. It is recognised by
+// identity, so a context derived from it is an ordinary one.
+var NoWait context.Context = &noWait{context.Background()}
+
+// Read puts the plain bytes of a blob in dst, which must be ref.Size long. It
+// never returns bytes that do not match the hash: a bad copy is dropped and
+// read again, and only then reported as ErrDamaged.
+func (p *Packs) Read(ctx context.Context, ref Ref, dst []byte) error {
+	if ref.Codec == Plain && ref.Stored == ref.Size {
+		return p.ReadBoth(ctx, ref, dst, dst)
+	}
+	buf := scratch.Get().(*[]byte)
+	defer scratch.Put(buf)
+	return p.ReadBoth(ctx, ref, sized(buf, int(ref.Stored)), dst)
+}
+
+// ReadBoth is Read that also fills stored, which must be ref.Stored long, with
+// the blob as the pack holds it.
+func (p *Packs) ReadBoth(ctx context.Context, ref Ref, stored, dst []byte) error {
+	at, offset := p.locate(ref)
+	err := p.blocks.read(ctx, at, offset, stored)
+	if err == nil {
+		err = decode(ref, stored, dst)
+	}
+	if !errors.Is(err, ErrDamaged) {
+		return err
+	}
+	if ctx == NoWait {
+		return ErrWouldWait
+	}
+	p.blocks.forget(at, offset, len(stored))
+	return p.readAfresh(ctx, ref, stored, dst)
+}
+
+// locate says where a blob is expected, as far as this process knows.
+func (p *Packs) locate(ref Ref) (layout, int64) {
+	if index, ok := p.moved.Get(ref.Pack); ok {
+		if now, ok := index.Blobs[ref.Hash]; ok {
+			return layout{ref.Pack, index.ETag}, int64(now.Offset)
+		}
+	}
+	return layout{pack: ref.Pack}, int64(ref.Offset)
+}
+
+// readAfresh goes past the caches, and by the pack's current index.
+func (p *Packs) readAfresh(ctx context.Context, ref Ref, stored, dst []byte) error {
+	for {
+		index, err := p.Index(ctx, ref.Pack)
+		if errors.Is(err, ErrDamaged) && !errors.Is(err, ErrMissing) {
+			// The blob may be whole even if the index is not.
+			index = &Index{Blobs: map[Hash]Ref{ref.Hash: ref}}
+		} else if err != nil {
+			return err
+		}
+		now, ok := index.Blobs[ref.Hash]
+		if !ok || now.Stored != ref.Stored {
+			return fmt.Errorf("pack %s lacks blob %x: %w", ref.Pack, ref.Hash[:8], ErrDamaged)
+		}
+		data, info, err := p.get(ctx, ref.Pack, objstore.Range{Offset: int64(now.Offset), Length: int64(now.Stored)})
+		if err != nil {
+			return err
+		}
+		if index.ETag != "" && info.ETag != index.ETag {
+			continue // compacted between the two requests
+		}
+		if now.Offset != ref.Offset {
+			p.moved.Add(ref.Pack, index, int64(len(index.Blobs)))
+		}
+		if copy(stored, data) < len(stored) {
+			err = ErrDamaged
+		} else {
+			err = decode(ref, stored, dst)
+		}
+		if err != nil {
+			return fmt.Errorf("blob %x in pack %s: %w", ref.Hash[:8], ref.Pack, err)
+		}
+		return nil
+	}
+}
+
+// Prefetch starts to fetch blobs that will be read soon, and does not wait.
+// It is a hint: past the bound on read-ahead, it does nothing.
+func (p *Packs) Prefetch(refs []Ref) {
+	var wanted []block
+	for _, ref := range refs {
+		if ref.IsZero() {
+			continue
+		}
+		at, offset := p.locate(ref)
+		for n := offset / blockSize; n*blockSize < offset+int64(ref.Stored); n++ {
+			if b := (block{at, n}); len(wanted) == 0 || wanted[len(wanted)-1] != b {
+				wanted = append(wanted, b)
+			}
+		}
+	}
+	// Parallel workers fill a pack, so a file's blobs are only roughly in order.
+	slices.SortStableFunc(wanted, func(a, b block) int {
+		return cmp.Or(cmp.Compare(a.pack.Epoch, b.pack.Epoch), cmp.Compare(a.pack.Seq, b.pack.Seq), cmp.Compare(a.n, b.n))
+	})
+	p.blocks.prefetch(slices.Compact(wanted))
+}

@@ -1,0 +1,183 @@
+package s3io
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"mime"
+	"net/http"
+	"path"
+	"strings"
+
+	"github.com/minio/minio-go/v7"
+
+	"wsfs/internal/storage/objstore"
+)
+
+// UploadMemory is the most that Prefix.Put holds of an object of up to 15 GiB.
+const UploadMemory = sendBudget + minPartSize
+
+// MaxObjectSize is the most that Prefix.Put can write.
+const MaxObjectSize = 3 << 40
+
+// Prefix is the ordinary objects beneath s3://BUCKET/PREFIX, by keys relative to
+// that. It retries what may pass, and is safe for concurrent use.
+type Prefix struct {
+	root object // its key is empty, or ends in a slash
+}
+
+// OpenPrefix returns the Prefix at cfg.URL. It sends no request.
+func OpenPrefix(cfg objstore.Config) (*Prefix, error) {
+	bucket, key, err := objstore.ParseS3URL(cfg.URL)
+	if err != nil {
+		return nil, err
+	} else if key != "" {
+		key += "/"
+	}
+	client, err := objstore.NewClient(cfg)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", cfg.URL, err)
+	}
+	backoff := objstore.Backoff{For: cfg.RetryFor}
+	return &Prefix{object{"s3://" + bucket + "/" + key, bucket, key, client, backoff, backoff}}, nil
+}
+
+// Key returns what goes before every relative key.
+func (p *Prefix) Key() string { return p.root.key }
+
+func (p *Prefix) object(key string) object {
+	o := p.root
+	o.name, o.key = o.name+key, o.key+key
+	return o
+}
+
+// StoreBeneath returns the relative key, ending in a slash, under which the
+// store that cfg names would lie beneath the S3 URL name.
+func StoreBeneath(name string, cfg objstore.Config) (key string, beneath bool) {
+	if !cfg.IsS3() || !objstore.IsS3URL(name) || canonical(name) == "" {
+		return "", false
+	}
+	return strings.CutPrefix(canonical(cfg.URL), canonical(name))
+}
+
+// Read returns up to length bytes from offset, and the version that they are of.
+// It wants the version in known, whose Size may otherwise be a guess, unless its
+// ETag is empty. Any other version is then ErrChanged. With no ETag, offset is 0
+// and a missing object is objstore.ErrNotFound.
+func (p *Prefix) Read(ctx context.Context, known objstore.Info, offset, length int64) (data []byte, info objstore.Info, err error) {
+	o, ranged := p.object(known.Key), known.Size > length
+	err = o.retry(ctx, o.backoff, func() error {
+		var opts minio.GetObjectOptions
+		if known.ETag != "" {
+			opts.Set("If-Match", `"`+known.ETag+`"`)
+		}
+		if ranged {
+			opts.Set("Range", fmt.Sprintf("bytes=%d-%d", offset, offset+length-1))
+		}
+		body, got, header, err := o.client.GetObject(ctx, o.bucket, o.key, opts)
+		if minio.ToErrorResponse(err).StatusCode == http.StatusRequestedRangeNotSatisfiable {
+			// It has been replaced by a shorter one, which an attempt without a range finds.
+			body, got, header, err = o.client.GetObject(ctx, o.bucket, o.key, minio.GetObjectOptions{})
+		}
+		if err != nil {
+			return err
+		}
+		defer body.Close()
+		first := int64(0)
+		info, data = objstore.Info{Key: known.Key, Size: got.Size, ETag: got.ETag, Modified: got.LastModified}, nil
+		if text := header.Get("Content-Range"); text != "" {
+			if first, info.Size, err = objstore.ParseContentRange(text); err != nil {
+				return err
+			}
+		}
+		if first != offset || info.Size < offset {
+			return nil // told apart below
+		}
+		data = make([]byte, min(length, info.Size-offset))
+		_, err = io.ReadFull(body, data)
+		return err
+	})
+	switch {
+	case known.ETag != "" && (errors.Is(err, objstore.ErrConflict) || errors.Is(err, objstore.ErrNotFound) || err == nil && info.ETag != known.ETag):
+		err = ErrChanged
+	case err == nil && data == nil:
+		err = errors.New("the server does not give sizes or ranges of objects")
+	}
+	if err != nil {
+		return nil, info, fmt.Errorf("read %q: %w", o.name, err)
+	}
+	return data, info, nil
+}
+
+// expect returns objstore.ErrConflict unless the object has that ETag.
+func (o object) expect(ctx context.Context, etag string) (info minio.ObjectInfo, err error) {
+	err = o.retry(ctx, o.backoff, func() (err error) {
+		info, err = o.client.StatObject(ctx, o.bucket, o.key, minio.StatObjectOptions{})
+		return err
+	})
+	if err == nil && info.ETag != etag {
+		err = objstore.ErrConflict
+	}
+	return info, err
+}
+
+// Written is the result of Put.
+type Written struct {
+	ETag string
+	// Dropped names the headers of the replaced object that described its bytes.
+	// The new object has all the others, and its tags.
+	Dropped []string
+}
+
+// Put makes an object of the size bytes that fill writes. It replaces only the
+// version with the ETag old, or if that is empty, none. Anything else is
+// objstore.ErrConflict, which may also follow a lost reply.
+func (p *Prefix) Put(ctx context.Context, key, old string, size int64, fill func(io.Writer) error) (_ Written, err error) {
+	o := p.object(key)
+	u := newUpload(ctx, o)
+	u.only, u.buf = objstore.Condition{Absent: old == "", ETag: old}, make([]byte, 0, min(size, minPartSize))
+	u.description.header = map[string]string{"Content-Type": mime.TypeByExtension(path.Ext(key))}
+	if old != "" {
+		// Some servers let a condition pass where the object has been deleted.
+		var replaced minio.ObjectInfo
+		if replaced, err = o.expect(ctx, old); err == nil {
+			u.description, err = o.inherit(ctx, replaced)
+		}
+		if err != nil {
+			err = fmt.Errorf("write %q: %w", o.name, err)
+		}
+	}
+	if err == nil {
+		err = fill(u)
+	}
+	if err == nil {
+		err = u.Commit()
+	} else {
+		err = errors.Join(err, u.Abort())
+	}
+	if errors.Is(err, objstore.ErrNotFound) && old != "" {
+		err = fmt.Errorf("write %q: %w", o.name, objstore.ErrConflict)
+	}
+	return Written{u.etag, u.dropped}, err
+}
+
+// Remove deletes the version of an object that has that ETag. Another version is
+// objstore.ErrConflict, unless it comes in the instant between the look and the
+// deletion, which S3 libraries cannot make conditional. A missing one is no error.
+func (p *Prefix) Remove(ctx context.Context, key, etag string) error {
+	o := p.object(key)
+	once := o
+	once.backoff = objstore.Backoff{For: -1}
+	// Every attempt looks anew.
+	err := o.backoff.Do(ctx, func() error {
+		if _, err := once.expect(ctx, etag); err != nil {
+			return err
+		}
+		return o.client.Explain(ctx, o.bucket, o.client.RemoveObject(ctx, o.bucket, o.key, minio.RemoveObjectOptions{}))
+	})
+	if err != nil && !errors.Is(err, objstore.ErrNotFound) {
+		return fmt.Errorf("delete %q: %w", o.name, err)
+	}
+	return nil
+}

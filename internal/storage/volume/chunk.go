@@ -1,0 +1,156 @@
+package volume
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+
+	"wsfs/internal/storage/pack"
+)
+
+// ChunkSize is the length of the pieces that files are cut into. A stored chunk
+// omits its trailing zeros.
+const ChunkSize = 128 << 10
+
+// Chunk is a range of a chunk as one transaction saw it. It stays readable
+// after the transaction, until a commit trims the journal: then Read fails with
+// os.ErrClosed, and the caller asks for the Chunk again.
+type Chunk struct {
+	Ref        pack.Ref // the stored bytes beneath the patches
+	start, end int32
+	patches    []patch
+}
+
+// Clean reports whether the range is just as Ref has it.
+func (c Chunk) Clean() bool { return len(c.patches) == 0 }
+
+// CanShare reports whether c.Ref may be put under another key in place of the
+// range. A journal can outlive its writer's unpublished packs, so no record may
+// refer to those.
+func (tx *Tx) CanShare(c Chunk) bool {
+	first := tx.o.unpublished
+	return c.Clean() && (c.Ref.IsZero() || c.Ref.Pack.Epoch != first.Epoch || c.Ref.Pack.Seq < first.Seq)
+}
+
+// Prefix returns the first length bytes of the range.
+func (c Chunk) Prefix(length int) Chunk {
+	prefix := Chunk{Ref: c.Ref, start: c.start, end: c.start + int32(length)}
+	prefix.layOver(&cell{patches: c.patches})
+	return prefix
+}
+
+// Chunk returns length bytes from offset of the chunk at key. One that does not
+// exist reads as zeros.
+func (tx *Tx) Chunk(key string, offset, length int) Chunk {
+	chunk := Chunk{start: int32(offset), end: int32(offset + length)}
+	var cells [2]*cell // the newest first
+	value, settled := "", false
+	for i, l := range tx.layers() {
+		if l != nil && !settled {
+			if cells[i], _ = l.cells.Get(key); cells[i] != nil {
+				value, settled = cells[i].value, cells[i].kind != cellInherit
+			}
+		}
+	}
+	chunk.layOver(cells[1])
+	chunk.layOver(cells[0])
+	if !settled && !chunk.covered() {
+		value, _ = tx.stored(key)
+	}
+	var err error
+	if chunk.Ref, err = pack.DecodeRef(value); err != nil {
+		tx.Fail(err)
+	}
+	return chunk
+}
+
+func (c *Chunk) layOver(top *cell) {
+	if top == nil {
+		return
+	}
+	from, to := overlapping(top.patches, c.start, c.end)
+	for _, p := range top.patches[from:to] {
+		c.patches = overwrite(c.patches, p.clip(c.start, c.end))
+	}
+}
+
+// covered reports whether the patches hide all of the range that is stored.
+func (c Chunk) covered() bool { return c.coveredUpTo() >= c.end }
+
+func (c Chunk) coveredUpTo() int32 {
+	at := c.start
+	for _, p := range c.patches {
+		if p.start > at {
+			break
+		}
+		at = p.end
+	}
+	return at
+}
+
+// Read fills dst, which has the length of the range. It honours pack.NoWait.
+func (c Chunk) Read(ctx context.Context, s *Store, dst []byte) error {
+	filled := c.coveredUpTo()
+	if stored := min(c.end, int32(c.Ref.Size)); filled < stored {
+		if err := s.readPart(ctx, c.Ref, int(c.start), dst[:stored-c.start]); err != nil {
+			if errors.Is(err, pack.ErrDamaged) {
+				s.NoteDamage(c.Ref.Pack)
+			}
+			return err
+		}
+		filled = stored
+	}
+	clear(dst[filled-c.start:])
+	for _, p := range c.patches {
+		part := dst[p.start-c.start : p.end-c.start]
+		if p.src == nil {
+			clear(part)
+		} else if _, err := p.src.ReadAt(part, p.pos); err != nil {
+			return fmt.Errorf("read from the journal: %w", err)
+		}
+	}
+	return nil
+}
+
+// readPart keeps a blob that is read in part, since the rest is likely to follow.
+func (s *Store) readPart(ctx context.Context, ref pack.Ref, offset int, dst []byte) error {
+	plain, ok := s.chunks.Get(ref.Hash)
+	if !ok {
+		if len(dst) == int(ref.Size) {
+			return s.packs.Read(ctx, ref, dst)
+		}
+		plain = make([]byte, ref.Size)
+		if err := s.packs.Read(ctx, ref, plain); err != nil {
+			return err
+		}
+		s.chunks.Add(ref.Hash, plain, int64(len(plain)))
+	}
+	if offset+len(dst) > len(plain) {
+		return pack.ErrDamaged
+	}
+	copy(dst, plain[offset:])
+	return nil
+}
+
+var zeroBlock [512]byte
+
+// TrimZeros returns a chunk's bytes as they are stored and hashed.
+func TrimZeros(b []byte) []byte {
+	for bytes.HasSuffix(b, zeroBlock[:]) {
+		b = b[:len(b)-len(zeroBlock)]
+	}
+	return bytes.TrimRight(b, "\x00")
+}
+
+// storeChunk returns the Ref of a chunk with these bytes. That is old if it has
+// them already, and the zero Ref if they are all zeros.
+func storeChunk(out *pack.Writer, plain []byte, old pack.Ref) (pack.Ref, error) {
+	if plain = TrimZeros(plain); len(plain) == 0 {
+		return pack.Ref{}, nil
+	}
+	if hash := pack.Sum(plain); hash != old.Hash {
+		return out.Add(hash, plain)
+	}
+	return old, nil
+}

@@ -1,0 +1,114 @@
+package volume
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+
+	"wsfs/internal/storage/pack"
+)
+
+// Close commits everything and releases the lease. If that fails, the journal
+// stays for the next command on the workspace to replay. Either way the Writer
+// is of no further use. ErrWriteLost means that it did close.
+func (w *Writer) Close(ctx context.Context) error {
+	var loss error
+	err := w.closeAs(ctx, func() {
+		if w.head.Lost != nil && !w.opts.KeepsTree {
+			w.head.Lost, loss = nil, w.lossError()
+		}
+	})
+	if err != nil && loss != nil {
+		return fmt.Errorf("%w; also, %s", err, loss.Error()) // ErrWriteLost would say that it had closed
+	}
+	return cmp.Or(err, loss)
+}
+
+// closeAs is Close with a last change to the head, made under w.mu.
+func (w *Writer) closeAs(ctx context.Context, change func()) error {
+	w.mu.Lock()
+	w.closing = true
+	w.mu.Unlock()
+	err := w.Commit(ctx)
+	if err == nil {
+		// Only now, with the journal empty: a released lease says that no host
+		// has anything more to add.
+		w.mu.Lock()
+		if w.releasing = true; !w.opts.KeepsTree {
+			w.head.Session = 0
+		}
+		change()
+		w.headChanged()
+		w.mu.Unlock()
+		err = w.awaitStore(ctx, func() bool {
+			// Whoever has the workspace by now has it with every change of ours.
+			return w.published.version >= w.version || w.lostErr() != nil
+		})
+	}
+	if errors.Is(err, ErrLeaseLost) {
+		select {
+		case <-w.recoveryTried:
+			err = w.Status().LastError
+		case <-ctx.Done():
+		}
+	}
+	w.stop(err == nil)
+	return err
+}
+
+// Abandon ends the Writer as the death of its process would: the lease stays
+// until it expires, and the journal until it is replayed.
+func (w *Writer) Abandon() { w.stop(false) }
+
+func (w *Writer) stop(removeJournal bool) {
+	w.stopped.Do(func() {
+		w.cancel()
+		w.running.Wait()
+		if w.unmeter != nil {
+			w.unmeter()
+		}
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		w.ended, w.closed = cmp.Or(w.ended, ErrClosed), true
+		w.broadcast()
+		if w.journal != nil {
+			_ = w.journal.Close() // every write has been checked already
+		}
+		if removeJournal {
+			_ = os.RemoveAll(w.local.dir) // an empty journal that stays does no harm
+		}
+		w.local.unlock()
+	})
+}
+
+// Delete replaces the workspace by a tombstone and closes the Writer. It fails
+// with ErrInUse, and stays open, while a paused sandbox needs the workspace.
+func (w *Writer) Delete(ctx context.Context) error {
+	snapshots, err := w.Snapshots(ctx)
+	if err != nil {
+		return err
+	}
+	for _, snapshot := range snapshots {
+		if snapshot.Kind == KindPause {
+			return fmt.Errorf("workspace %s is %w by a paused sandbox (snapshot %s): resume or remove the sandbox first", w.name, ErrInUse, snapshot.Name)
+		}
+	}
+	id := w.Status().ID
+	err = w.closeAs(ctx, func() { w.head.State, w.head.Snapshots, w.base = Deleted, pack.Ref{}, Root{} })
+	if err != nil || !w.Status().Lost {
+		return err
+	}
+	if h, err := w.store.ReadHead(ctx, w.name); err != nil || h.State != Live || h.ID != id {
+		return err
+	}
+	return w.Status().LastError
+}
+
+// Closed reports whether Close or Abandon has closed the journal.
+func (w *Writer) Closed() bool {
+	w.mu.RLock()
+	defer w.mu.RUnlock()
+	return w.closed
+}

@@ -1,0 +1,71 @@
+package volume
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"wsfs/internal/storage/objstore"
+)
+
+// Fork makes a workspace that starts as what from names in the store, and
+// shares its data. It has no snapshots.
+func (s *Store) Fork(ctx context.Context, from Spec, name string) error {
+	return s.fork(ctx, name, func() (Point, error) { return s.Resolve(ctx, from) }, func(h *Head) { h.Origin = from.String() })
+}
+
+// Clone is Fork of a workspace as it is now, together with its snapshots.
+func (s *Store) Clone(ctx context.Context, from, name string) error {
+	return s.fork(ctx, name, func() (Point, error) {
+		h, err := s.LiveHead(ctx, from)
+		if err != nil {
+			return Point{}, err
+		}
+		p := h.point()
+		p.snapshots = h.Snapshots
+		return p, nil
+	}, func(h *Head) {
+		if !IsInternal(from) {
+			h.Origin = from
+		}
+	})
+}
+
+func (s *Store) fork(ctx context.Context, name string, source func() (Point, error), adjust func(*Head)) error {
+	exists := fmt.Errorf("workspace %s %w: choose another name, or remove it first", name, ErrExists)
+	h, err := s.ReadHead(ctx, name)
+	if err != nil {
+		return err
+	} else if h.State == Live {
+		return exists
+	}
+	claimed := false
+	_, err = secure(source, func(p Point) error {
+		// Each try has a new ID, by which a collector notices it.
+		h, claimed = h.successor(Pending), true
+		h.Root, h.Log, h.Applied, h.NextIno, h.Committed = p.Root, p.Log, p.Applied, p.NextIno, h.Created
+		h.Snapshots = p.snapshots
+		_, err := s.putHead(ctx, h)
+		return err
+	})
+	if err == nil {
+		h.State, h.Seq = Live, h.Seq+1
+		adjust(h)
+		var found *Head
+		if found, err = s.putHead(ctx, h); found != nil && found.ID == h.ID && found.State == Live {
+			return nil // the reply was lost, and somebody is using the fork already
+		}
+	} else if claimed {
+		_ = s.DropPending(ctx, h) // or else the collector will
+	}
+	if errors.Is(err, objstore.ErrConflict) {
+		return fmt.Errorf("workspace %s is %w: something else changed it during the fork; try again", name, ErrInUse)
+	}
+	return err
+}
+
+// DropPending replaces a pending head by a tombstone, unless it has changed.
+func (s *Store) DropPending(ctx context.Context, h *Head) error {
+	_, err := s.putHead(ctx, h.successor(Deleted))
+	return err
+}

@@ -1,0 +1,285 @@
+package volume
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/pack"
+	"wsfs/internal/storage/wire"
+)
+
+// FormatVersion is the newest version of heads, pins, records and snapshot
+// entries that this program understands.
+const FormatVersion = 1
+
+// State says whether a head stands for a workspace.
+type State string
+
+// A head is never deleted, because a store cannot delete conditionally.
+const (
+	Live    State = "live"
+	Pending State = "pending" // a fork that has yet to confirm its source
+	Deleted State = "deleted"
+)
+
+// Token is a random number that identifies a workspace, an epoch or a journal.
+type Token uint64
+
+// NewToken returns a Token that has not been used before.
+func NewToken() Token {
+	var b [8]byte
+	_, _ = rand.Read(b[:]) // documented never to fail
+	return Token(binary.BigEndian.Uint64(b[:]))
+}
+
+func (t Token) String() string { return fmt.Sprintf("%016x", uint64(t)) }
+
+// MarshalText keeps a Token out of JSON's inexact numbers.
+func (t Token) MarshalText() ([]byte, error) { return []byte(t.String()), nil }
+
+// UnmarshalText is the inverse of MarshalText.
+func (t *Token) UnmarshalText(text []byte) error {
+	n, err := strconv.ParseUint(string(text), 16, 64)
+	*t = Token(n)
+	return err
+}
+
+// Usage is what a tree holds.
+type Usage struct {
+	Bytes  int64 `json:"bytes"`
+	Inodes int64 `json:"inodes"`
+	// Unlinked counts the inodes that have no name but were still in use.
+	Unlinked int64 `json:"unlinked,omitempty"`
+}
+
+// Root is one stored state of a workspace.
+type Root struct {
+	Ref pack.Ref `json:"ref"`
+	Usage
+}
+
+// Head is the one mutable object of a workspace.
+type Head struct {
+	Format    int      `json:"format"`
+	Requires  []string `json:"requires,omitempty"` // features that a reader must understand
+	Hash      string   `json:"hash"`
+	ChunkSize int      `json:"chunk_size"`
+
+	State   State     `json:"state"`
+	ID      Token     `json:"id"`
+	Created time.Time `json:"created"`
+	// Origin is the WORKSPACE[@SNAPSHOT] that this one was forked or recovered from.
+	Origin    string `json:"origin,omitempty"`
+	Recovered bool   `json:"recovered,omitempty"`
+
+	// Epoch and Seq tell a writer whether a head is its own, and make every
+	// version's bytes, and so its ETag, differ.
+	Epoch Token  `json:"epoch"`
+	Seq   uint64 `json:"seq"`
+	Lease *Lease `json:"lease,omitempty"`
+
+	Root      Root      `json:"root"`
+	Snapshots pack.Ref  `json:"snapshots"`
+	NextIno   uint64    `json:"next_ino"`
+	Committed time.Time `json:"committed"`
+
+	// Root and Log together are the state after record Applied of Journal.
+	Journal Token  `json:"journal"`
+	Applied uint64 `json:"applied"`
+	Log     []byte `json:"-"`
+
+	// Session is set while a kernel that has seen every change may be waiting
+	// for its server; see Options.
+	Session Token `json:"session,omitzero"`
+
+	// Takeovers lists writers that were replaced at the present state. It must
+	// become their snapshots before anything else changes.
+	Takeovers []Takeover `json:"takeovers,omitempty"`
+
+	// Lost is set until the loss of a write has been reported or repaired.
+	Lost *LostWrites `json:"lost,omitempty"`
+
+	Name     string    `json:"-"`
+	ETag     string    `json:"-"` // empty if the head has never been stored
+	Modified time.Time `json:"-"`
+}
+
+// Takeover is the place at which a replaced writer's journal can be replayed.
+type Takeover struct {
+	Journal Token  `json:"journal"`
+	Applied uint64 `json:"applied"`
+	Holder  string `json:"holder"`
+}
+
+// successor returns a head for a new workspace that replaces h.
+func (h *Head) successor(state State) *Head {
+	return &Head{
+		Format: FormatVersion, Hash: pack.HashName, ChunkSize: ChunkSize,
+		State: state, ID: NewToken(), Created: time.Now().UTC(), Epoch: NewToken(), Seq: h.Seq + 1,
+		Name: h.Name, ETag: h.ETag,
+	}
+}
+
+// encode returns a line of JSON, the log, and the checksum of both.
+func (h *Head) encode() ([]byte, error) {
+	b, err := json.Marshal(h)
+	b = append(append(b, '\n'), h.Log...)
+	return binary.BigEndian.AppendUint32(b, wire.Checksum(0, b)), err
+}
+
+func decodeHead(data []byte) (*Head, error) {
+	line, rest, _ := bytes.Cut(data, []byte{'\n'})
+	h := &Head{}
+	if err := DecodeVersioned(line, h); err != nil {
+		return nil, err
+	}
+	if len(rest) < 4 || wire.Checksum(0, data[:len(data)-4]) != binary.BigEndian.Uint32(data[len(data)-4:]) {
+		return nil, pack.ErrDamaged
+	}
+	if len(h.Requires) > 0 || h.Hash != pack.HashName || h.ChunkSize != ChunkSize {
+		return nil, fmt.Errorf("%w (it needs features %q, hash %q, chunk size %d): upgrade this one", ErrVersion, h.Requires, h.Hash, h.ChunkSize)
+	}
+	h.Log = rest[:len(rest)-4]
+	return h, nil
+}
+
+// DecodeVersioned reads a stored JSON document that has a "format" field. It
+// reads that first, because a newer version may give any other field another shape.
+func DecodeVersioned(doc []byte, into any) error {
+	var v struct{ Format int }
+	if json.Unmarshal(doc, &v) != nil || v.Format < 1 {
+		return pack.ErrDamaged
+	}
+	if v.Format > FormatVersion {
+		return fmt.Errorf("%w (format version %d; this one knows %d): upgrade this one", ErrVersion, v.Format, FormatVersion)
+	}
+	if json.Unmarshal(doc, into) != nil {
+		return pack.ErrDamaged
+	}
+	return nil
+}
+
+const headsPrefix = "heads/"
+
+// ReadHead returns the head of a workspace in whatever state it is. A name that
+// has never been used reads as Deleted.
+func (s *Store) ReadHead(ctx context.Context, name string) (*Head, error) {
+	if err := checkStoredName("workspace", name); err != nil {
+		return nil, err
+	}
+	data, info, err := s.objects.Get(ctx, s.Key(headsPrefix+name), objstore.Range{})
+	if errors.Is(err, objstore.ErrNotFound) {
+		return &Head{State: Deleted, Name: name}, nil
+	}
+	var h *Head
+	if err == nil {
+		h, err = decodeHead(data)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("read the head of workspace %s: %w", name, err)
+	}
+	h.Name, h.ETag, h.Modified = name, info.ETag, info.Modified
+	return h, nil
+}
+
+// readStoredHead is ReadHead for a head that is known to have been stored. Heads
+// are never deleted, so if it is missing, the store is at fault.
+func (s *Store) readStoredHead(ctx context.Context, name string) (*Head, error) {
+	h, err := s.ReadHead(ctx, name)
+	if err == nil && h.ETag == "" {
+		return nil, fmt.Errorf("%w: it had the head of workspace %s, and now says that there is none", objstore.ErrUnavailable, name)
+	}
+	return h, err
+}
+
+// LiveHead returns the head of a workspace that exists, or ErrNotFound.
+func (s *Store) LiveHead(ctx context.Context, name string) (*Head, error) {
+	h, err := s.ReadHead(ctx, name)
+	if err == nil && h.State != Live {
+		return nil, notFound(name)
+	}
+	return h, err
+}
+
+// HeadNames returns the name of every head, without reading any.
+func (s *Store) HeadNames(ctx context.Context) ([]string, error) {
+	infos, err := s.objects.List(ctx, s.Key(headsPrefix))
+	names := make([]string, len(infos))
+	for i, info := range infos {
+		names[i] = strings.TrimPrefix(info.Key, s.Key(headsPrefix))
+	}
+	return names, err
+}
+
+// InternalNames returns the names that InternalName has made for a purpose, and
+// whose heads were last written before a time.
+func (s *Store) InternalNames(ctx context.Context, purpose string, before time.Time) (names []string, err error) {
+	infos, err := s.objects.List(ctx, s.Key(headsPrefix+InternalName(purpose, "")))
+	for _, info := range infos {
+		if info.Modified.Before(before) {
+			names = append(names, strings.TrimPrefix(info.Key, s.Key(headsPrefix)))
+		}
+	}
+	return names, err
+}
+
+// Heads returns every head, in any state and internal ones too, by name. Those
+// of known that have not changed are not read again.
+func (s *Store) Heads(ctx context.Context, known []*Head) ([]*Head, error) {
+	infos, err := s.objects.List(ctx, s.Key(headsPrefix))
+	if err != nil {
+		return nil, err
+	}
+	byName := map[string]*Head{}
+	for _, h := range known {
+		byName[h.Name] = h
+	}
+	heads := make([]*Head, len(infos))
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(16)
+	for i, info := range infos {
+		name := strings.TrimPrefix(info.Key, s.Key(headsPrefix))
+		if heads[i] = byName[name]; heads[i] == nil || heads[i].ETag != info.ETag {
+			group.Go(func() (err error) {
+				heads[i], err = s.readStoredHead(ctx, name)
+				return err
+			})
+		}
+	}
+	return heads, group.Wait()
+}
+
+// putHead stores h in place of the version that h.ETag names, and updates
+// h.ETag. On a conflict it returns objstore.ErrConflict and the head that it found
+// instead. Its own write, of which only the reply was lost, is no conflict.
+func (s *Store) putHead(ctx context.Context, h *Head) (found *Head, err error) {
+	data, err := h.encode()
+	if err != nil {
+		return nil, err
+	}
+	etag, err := s.objects.Put(ctx, s.Key(headsPrefix+h.Name), data, objstore.Condition{Absent: h.ETag == "", ETag: h.ETag})
+	if errors.Is(err, objstore.ErrConflict) {
+		if found, err = s.readStoredHead(ctx, h.Name); err != nil {
+			return nil, err
+		}
+		if found.Epoch != h.Epoch || found.Seq != h.Seq {
+			return found, objstore.ErrConflict
+		}
+		etag = found.ETag
+	} else if err != nil {
+		return nil, fmt.Errorf("write the head of workspace %s: %w", h.Name, err)
+	}
+	h.ETag = etag
+	return nil, nil
+}

@@ -1,0 +1,169 @@
+package volume
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/pack"
+)
+
+// ErrWriteLost reports a write to part of a chunk whose other bytes cannot be
+// read. It matches pack.ErrDamaged. The call that returns it has done its own
+// work in full.
+var ErrWriteLost = fmt.Errorf("a write is lost, because it went to part of a chunk whose %w; "+
+	"`wsfs fsck` names the file, which must be written again or removed", pack.ErrDamaged)
+
+const (
+	// damagedTries is how often a chunk with wrong bytes is read before a write to
+	// it is given up.
+	damagedTries = 3
+	// missingPatience is how long a pack must stay missing, while the store has
+	// the workspace's head, to count as gone.
+	missingPatience = 30 * time.Second
+	// maxLostChunks bounds LostWrites.Chunks.
+	maxLostChunks = 100
+)
+
+// LostWrites is the head's record of the writes that commits had to give up. It
+// is stored so that no crash, replay or scheduled snapshot can hide them. A value
+// is never changed, since a head that is being published may share it.
+type LostWrites struct {
+	// Chunks are the keys that have not been written again or removed since.
+	Chunks [][]byte `json:"chunks,omitempty"`
+	// More is set if there were too many to list.
+	More bool `json:"more,omitempty"`
+	// Told lists the kinds of call that have reported the latest loss.
+	Told []reporter `json:"told,omitempty"`
+}
+
+// reporter is a kind of call that reports a lost write once.
+type reporter string
+
+const (
+	byFsync    reporter = "fsync"
+	bySync     reporter = "sync" // also a pause, which syncs and then takes a snapshot
+	bySnapshot reporter = "snapshot"
+)
+
+// after returns the record that follows a commit of merged, which gave up the
+// writes to lost. Both l and the result are nil if there is nothing to report.
+func (l *LostWrites) after(merged *layer, lost []string) *LostWrites {
+	var next LostWrites
+	if l != nil {
+		next = *l
+	}
+	next.Chunks = slices.DeleteFunc(slices.Clone(next.Chunks), func(key []byte) bool {
+		_, changed := merged.cells.Get(string(key))
+		return changed
+	})
+	for _, key := range lost {
+		next.Told = nil
+		if len(next.Chunks) == maxLostChunks {
+			next.More = true
+			break
+		}
+		next.Chunks = append(next.Chunks, []byte(key))
+	}
+	if len(next.Chunks) == 0 && !next.More {
+		return nil
+	}
+	return &next
+}
+
+// reportLoss returns ErrWriteLost if there is a loss that no call of this kind
+// has reported yet.
+func (w *Writer) reportLoss(by reporter) error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.head.Lost == nil || slices.Contains(w.head.Lost.Told, by) {
+		return nil
+	}
+	next := *w.head.Lost
+	next.Told = append(slices.Clone(next.Told), by)
+	w.head.Lost = &next
+	return w.lossError()
+}
+
+func (w *Writer) lossError() error { return fmt.Errorf("workspace %s: %w", w.name, ErrWriteLost) }
+
+// reportLossInSnapshot follows the making of a snapshot.
+func (w *Writer) reportLossInSnapshot(s Snapshot) error {
+	switch s.Kind {
+	case KindUser:
+		if err := w.reportLoss(bySnapshot); err != nil {
+			return fmt.Errorf("snapshot %s was made, but it lacks a change: %w", s.Name, err)
+		}
+	case KindPause:
+		if err := w.reportLoss(bySync); err != nil {
+			return err
+		}
+		// An earlier attempt has reported any loss, so the Close that ends this
+		// pause must not fail it again.
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		w.head.Lost = nil
+	}
+	return nil
+}
+
+// damageJudge decides, during one commit, whether a chunk that cannot be read is
+// damaged for good. It is safe for concurrent use.
+type damageJudge struct {
+	w *Writer
+
+	mu           sync.Mutex
+	missingSince map[pack.ID]time.Time
+	lost         []string // the keys whose writes were given up
+}
+
+// read is chunk.Read that fails with pack.ErrDamaged only if trying again is of no use.
+func (j *damageJudge) read(ctx context.Context, chunk Chunk, dst []byte) error {
+	for wrong := 0; ; {
+		err := chunk.Read(ctx, j.w.store, dst)
+		pause := 20 * time.Millisecond
+		switch {
+		case errors.Is(err, pack.ErrMissing):
+			// A store that hides the head too is out of order, for however long.
+			if _, err := j.w.store.readStoredHead(ctx, j.w.name); err != nil {
+				return fmt.Errorf("%w: pack %s is missing, and the head cannot be read either", objstore.ErrUnavailable, chunk.Ref.Pack)
+			}
+			missing := j.missingFor(chunk.Ref.Pack)
+			if missing >= missingPatience {
+				return err
+			}
+			objstore.Report(ctx, objstore.Moved) // the store answers, and this wait has an end of its own
+			pause = min(pause+missing/4, time.Second, j.w.opts.SyncTimeout/2)
+		case errors.Is(err, pack.ErrDamaged):
+			if wrong++; wrong == damagedTries {
+				return err
+			}
+		default:
+			return err
+		}
+		if err := sleep(ctx, pause); err != nil {
+			return err
+		}
+	}
+}
+
+func (j *damageJudge) missingFor(id pack.ID) time.Duration {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if _, known := j.missingSince[id]; !known {
+		j.missingSince[id] = time.Now()
+	}
+	return time.Since(j.missingSince[id])
+}
+
+// giveUp records that the writes to a chunk cannot be stored.
+func (j *damageJudge) giveUp(key string, cause error) {
+	j.w.store.Log().Error("a write is lost", "workspace", j.w.name, "error", cause)
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.lost = append(j.lost, key)
+}

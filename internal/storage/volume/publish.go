@@ -1,0 +1,204 @@
+package volume
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"wsfs/internal/storage/objstore"
+)
+
+// publishLoop is the only writer of the head while the lease is held. It
+// publishes when asked to, and often enough to keep the lease.
+func (w *Writer) publishLoop() {
+	renew := time.NewTimer(w.opts.Lease / 3)
+	defer renew.Stop()
+	var last round
+	for failures := 0; ; {
+		select {
+		case <-w.publishNow:
+			if failures == 0 && !w.worthPublishing() {
+				continue
+			}
+		case <-renew.C:
+		case <-w.ctx.Done():
+			return
+		}
+		w.gather(last)
+		renew.Reset(w.opts.Lease / 3)
+		switch err := w.publish(&last); {
+		case errors.Is(err, ErrLeaseLost):
+			w.lose(err)
+			return
+		case err != nil:
+			failures++
+			w.backOff(err, failures)
+			w.publishNow.send()
+		default:
+			failures = 0
+		}
+	}
+}
+
+// round is what one PUT of the head suggests about the next.
+type round struct {
+	syncers int       // how many it served or kept waiting
+	until   time.Time // how long it pays to wait for them to come again
+}
+
+// gather waits a moment for those who synced in the last round, since they are
+// likely to be back. Otherwise the first of them gets a PUT to itself, and the
+// rest wait for two.
+func (w *Writer) gather(last round) {
+	for {
+		w.mu.RLock()
+		missing := last.syncers - w.waiting
+		w.mu.RUnlock()
+		wait := time.Until(last.until)
+		if missing <= 0 || wait <= 0 {
+			return
+		}
+		select {
+		case <-w.publishNow:
+		case <-time.After(wait):
+		}
+	}
+}
+
+// worthPublishing reports whether a head would bring a waiter any nearer.
+func (w *Writer) worthPublishing() bool {
+	w.mu.RLock()
+	defer w.mu.RUnlock()
+	_, applied := w.inlineLog()
+	return w.wanted.version > w.published.version || min(w.wanted.applied, applied) > w.published.applied
+}
+
+// inlineLog returns the longest run of records after the tree that a head can
+// carry, and the number of the last. That number never goes back past what
+// was published or synced.
+func (w *Writer) inlineLog() (parts [2][]byte, applied uint64) {
+	if w.frozen != nil {
+		if parts[0] = w.frozen.log; w.frozen.logged < w.frozen.last {
+			return parts, w.frozen.logged
+		}
+	}
+	parts[1] = w.active.log
+	return parts, w.active.logged
+}
+
+// nextHead returns the head that describes the writer now. The caller holds w.mu.
+func (w *Writer) nextHead() *Head {
+	w.head.Seq++
+	h := w.head
+	w.active.keepLog()
+	log, applied := w.inlineLog()
+	if h.Root != w.base || h.Applied != applied {
+		h.Committed = time.Now().UTC()
+	}
+	h.Root, h.Log, h.Applied, h.NextIno = w.base, slices.Concat(log[0], log[1]), applied, w.nextIno.Load()
+	if w.releasing {
+		h.Lease = nil
+		return &h
+	}
+	h.Lease = &Lease{Holder: w.holder, Expires: time.Now().Add(w.opts.Lease).UTC(), Packs: w.nextPack.Load()}
+	for _, first := range w.uploading {
+		h.Lease.Packs = min(h.Lease.Packs, first)
+	}
+	for ref := range w.holds {
+		h.Lease.Holds = append(h.Lease.Holds, *ref)
+	}
+	return &h
+}
+
+func (w *Writer) publish(last *round) error {
+	start := time.Now()
+	w.mu.Lock()
+	h, version, merged, served := w.nextHead(), w.version, w.merged, w.waiting
+	w.waiting = 0
+	ctx := w.ctx
+	if !w.published.reaches(progress{h.Applied, version}) {
+		ctx = w.events.From(ctx) // a mere renewal brings no waiter any nearer
+	}
+	w.mu.Unlock()
+
+	found, err := w.store.putHead(ctx, h)
+	if errors.Is(err, objstore.ErrConflict) {
+		if found.Epoch != w.epoch {
+			return w.replacedBy(found)
+		}
+		// An earlier PUT of ours had been applied after all.
+		w.mu.Lock()
+		w.head.ETag = found.ETag
+		w.mu.Unlock()
+	}
+	if err != nil {
+		return err
+	}
+
+	w.mu.Lock()
+	w.head.ETag, w.head.Root, w.head.Applied, w.head.Committed, w.head.Lease = h.ETag, h.Root, h.Applied, h.Committed, h.Lease
+	if h.Applied == w.active.last {
+		w.behind = time.Time{}
+	} else if h.Applied > w.published.applied {
+		w.behind = start
+	}
+	w.published = progress{h.Applied, version}
+	if h.Lease != nil {
+		w.unpublished.Seq = h.Lease.Packs
+	}
+	w.trouble.current = false
+	const longestGather = 10 * time.Millisecond
+	*last = round{served + w.waiting, time.Now().Add(min(time.Since(start), longestGather))}
+	removeFiles, trims := w.journal.Trim(merged), merged > w.trimmed
+	w.broadcast()
+	w.mu.Unlock()
+	if trims {
+		w.running.Go(func() { w.finishTrim(merged, removeFiles) })
+	}
+	return nil
+}
+
+// finishTrim removes journal files, which is too slow to make an fsync wait for.
+func (w *Writer) finishTrim(through uint64, removeFiles func() error) {
+	if err := removeFiles(); err != nil {
+		w.store.Log().Warn("cannot remove a committed journal file", "workspace", w.name, "error", err)
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if through > w.trimmed {
+		w.trimmed = through
+		w.broadcast()
+	}
+}
+
+func (w *Writer) replacedBy(h *Head) error {
+	if h.Lease != nil {
+		return fmt.Errorf("workspace %s: %w (now held by %s)", w.name, ErrLeaseLost, h.Lease.Holder)
+	}
+	return fmt.Errorf("workspace %s: %w", w.name, ErrLeaseLost)
+}
+
+// lose ends a writer that has been replaced, and moves what it had not
+// committed to the store at once, in case this host is about to be thrown away.
+func (w *Writer) lose(err error) {
+	w.mu.Lock()
+	releasing := w.releasing
+	w.ended, w.trouble = err, trouble{err, time.Now(), true}
+	w.broadcast()
+	w.mu.Unlock()
+	defer close(w.recoveryTried)
+	if releasing {
+		return
+	}
+	w.store.Log().Error("the lease is lost; the workspace is read-only here from now on", "workspace", w.name, "error", err)
+	recovered, recoverErr := w.store.recoverJournal(w.ctx, w.name, w.local, w.opts)
+	if recoverErr != nil {
+		err = fmt.Errorf("%w; what was not committed is kept in %s, and the next command on the workspace tries again to store it: %w", err, w.local.dir, recoverErr)
+	} else if recovered != "" {
+		err = fmt.Errorf("%w; what was not committed is in workspace %s", err, recovered)
+	}
+	w.mu.Lock()
+	w.ended, w.trouble.err = err, err
+	w.mu.Unlock()
+}

@@ -1,0 +1,128 @@
+package volume
+
+import (
+	"context"
+	"fmt"
+	"sync/atomic"
+
+	"wsfs/internal/storage/pack"
+)
+
+// Point is one state of a workspace in the store.
+type Point struct {
+	Workspace Token // its ID
+	Root      Root
+	Log       []byte // records that follow Root
+	Applied   uint64 // number of the last of them
+	NextIno   uint64
+
+	snapshots pack.Ref // set only for Clone
+}
+
+// Resolve returns what spec names at this moment.
+func (s *Store) Resolve(ctx context.Context, spec Spec) (Point, error) {
+	h, err := s.LiveHead(ctx, spec.Workspace)
+	if err != nil {
+		return Point{}, err
+	}
+	if spec.Snapshot == "" {
+		return h.point(), nil
+	}
+	snapshot, err := s.findSnapshot(ctx, h.Snapshots, spec)
+	return Point{Workspace: h.ID, Root: snapshot.Root, NextIno: h.NextIno}, err
+}
+
+func (h *Head) point() Point {
+	return Point{Workspace: h.ID, Root: h.Root, Log: h.Log, Applied: h.Applied, NextIno: h.NextIno}
+}
+
+// maxChase bounds the tries to get hold of a workspace that keeps committing.
+const maxChase = 50
+
+// secure gets hold of what resolve names, with no clock involved. It calls
+// claim, which must tell the collector of the Point, and then checks that the
+// source still has that Point: only then is it certain that no collector has
+// missed both.
+func secure(resolve func() (Point, error), claim func(Point) error) (Point, error) {
+	p, err := resolve()
+	for try := 0; err == nil; try++ {
+		if try == maxChase {
+			return p, fmt.Errorf("the source is %w and changes too fast: take a snapshot of it, and use that", ErrInUse)
+		}
+		if err = claim(p); err != nil {
+			break
+		}
+		claimed := p
+		if p, err = resolve(); err == nil && p.Workspace == claimed.Workspace && p.Root == claimed.Root && p.snapshots == claimed.snapshots {
+			return claimed, nil
+		}
+	}
+	return p, err
+}
+
+// Reader is a read-only Volume of one Point.
+type Reader struct {
+	overlay
+	point Point
+	unpin func()
+}
+
+// At returns a Reader of a Point that the caller keeps from the collector.
+func (s *Store) At(p Point) (*Reader, error) {
+	r := s.AtRoot(p.Root)
+	r.point = p
+	var err error
+	r.active, err = layerOfLog(p.Log, p.Root.Usage, 0)
+	return r, err
+}
+
+// AtRoot is At for a tree with no log.
+func (s *Store) AtRoot(root Root) *Reader {
+	return &Reader{
+		overlay: overlay{store: s, nextIno: new(atomic.Uint64), base: root, active: newLayer(root.Usage, 0)},
+		point:   Point{Root: root}, unpin: func() {},
+	}
+}
+
+// Read returns a Reader of what spec names now. It needs no lease, and pins
+// what it reads until it is closed.
+func (s *Store) Read(ctx context.Context, spec Spec) (*Reader, error) {
+	unpin := func() {}
+	p, err := secure(func() (Point, error) { return s.Resolve(ctx, spec) }, func(p Point) (err error) {
+		unpin()
+		unpin, err = s.pin(ctx, p.Root.Ref)
+		return err
+	})
+	var r *Reader
+	if err == nil {
+		r, err = s.At(p)
+	}
+	if err != nil {
+		unpin()
+		return nil, err
+	}
+	r.unpin = unpin
+	return r, nil
+}
+
+// ReadAgain is Read for the Point of a Reader that has just died, whose pin
+// still stands.
+func (s *Store) ReadAgain(ctx context.Context, p Point) (*Reader, error) {
+	r, err := s.At(p)
+	if err == nil {
+		r.unpin, err = s.pin(ctx, p.Root.Ref)
+	}
+	return r, err
+}
+
+// Point returns the state that r reads.
+func (r *Reader) Point() Point { return r.point }
+
+// LogKeys returns the keys that the Point's log changes.
+func (r *Reader) LogKeys() []string { return r.active.cells.Keys() }
+
+// Update implements Volume, and fails with ErrReadOnly.
+func (r *Reader) Update(context.Context, func(*Tx) error) error { return ErrReadOnly }
+
+// Close drops the pin.
+func (r *Reader) Close() { r.unpin() }

@@ -1,0 +1,172 @@
+package volume
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"wsfs/internal/storage/journal"
+)
+
+// Replay stores what dead local writers of a workspace left in their journals.
+// With none, it costs no request. It leaves one whose lease stands under another
+// name for this host.
+func (s *Store) Replay(ctx context.Context, name string) error {
+	if checkStoredName("workspace", name) != nil || !s.HasDeadJournal(ctx, name) {
+		return nil
+	}
+	w, err := s.Open(ctx, name, Options{Purpose: "journal replay", KeepsTree: true})
+	var busy *BusyError
+	if errors.As(err, &busy) || errors.Is(err, ErrNotFound) {
+		return s.recoverOthers(ctx, name, Options{})
+	} else if err != nil {
+		return err
+	}
+	return w.Close(ctx)
+}
+
+// ReplayAll is Replay for every workspace of the namespace.
+func (s *Store) ReplayAll(ctx context.Context) (err error) {
+	entries, _ := os.ReadDir(s.localDir(""))
+	for _, e := range entries {
+		err = errors.Join(err, s.Replay(ctx, e.Name()))
+	}
+	return err
+}
+
+// Stranded returns the journals, and parts of journals, that this host has set
+// aside in the namespace because they cannot be replayed.
+func (s *Store) Stranded() (paths []string) {
+	workspaces, _ := os.ReadDir(s.localDir(""))
+	for _, w := range workspaces {
+		entries, _ := os.ReadDir(s.localDir(w.Name()))
+		for _, e := range entries {
+			if strings.HasPrefix(e.Name(), journal.StrandedPrefix) {
+				paths = append(paths, filepath.Join(s.localDir(w.Name()), e.Name()))
+			}
+		}
+	}
+	return paths
+}
+
+// HasDeadJournal reports whether Replay has, or may have, something left to store.
+func (s *Store) HasDeadJournal(ctx context.Context, name string) bool {
+	if entries, _ := os.ReadDir(s.localDir(name)); len(entries) == 0 {
+		return false
+	}
+	found, err := s.deadJournals(ctx, name)
+	found.unlock()
+	return err != nil || len(found.dead) > 0
+}
+
+func (s *Store) deadJournals(ctx context.Context, name string) (localJournals, error) {
+	done, err := s.takeTurn(ctx, name)
+	if err != nil {
+		return localJournals{}, err
+	}
+	defer done()
+	return s.findJournals(name)
+}
+
+// recoverOthers deals with the dead journals that the head no longer names.
+func (s *Store) recoverOthers(ctx context.Context, name string, opts Options) error {
+	found, err := s.deadJournals(ctx, name)
+	if err != nil {
+		return err
+	}
+	defer found.unlock()
+	for _, j := range found.dead {
+		if _, err := s.recoverJournal(ctx, name, j, opts); err != nil {
+			return fmt.Errorf("recover the journal in %s: %w", j.dir, err)
+		}
+	}
+	return nil
+}
+
+// recoverJournal replays the journal of a replaced writer into a workspace of
+// its own, and returns the name of that, if the journal had anything to add.
+// It can be cut short at any point and run again.
+func (s *Store) recoverJournal(ctx context.Context, name string, j *localJournal, opts Options) (string, error) {
+	if files, err := os.ReadDir(j.dir); err != nil || len(files) == 0 {
+		return "", os.RemoveAll(j.dir)
+	}
+	_, takeover, err := s.findTakeover(ctx, name, j.id)
+	if errors.Is(err, errStillCurrent) {
+		return "", nil
+	} else if errors.Is(err, ErrNotFound) {
+		aside := filepath.Join(filepath.Dir(j.dir), journal.StrandedPrefix+filepath.Base(j.dir))
+		s.Log().Error("a journal cannot be replayed, since its workspace or takeover snapshot was removed", "workspace", name, "kept_in", aside)
+		return "", os.Rename(j.dir, aside)
+	} else if err != nil {
+		return "", err
+	}
+	records, _, err := journal.Open(j.dir, uint64(j.id), takeover.Applied, func([]byte, journal.Position) error { return nil })
+	if err != nil {
+		return "", err
+	}
+	if err := records.Close(); err != nil || records.Last() == takeover.Applied {
+		return "", errors.Join(err, os.RemoveAll(j.dir))
+	}
+
+	suffix := "-recovered-" + j.id.String()[:8]
+	visible := strings.TrimPrefix(name, internalPrefix) // users must be able to reach it
+	target := visible[:min(len(visible), maxName-len(suffix))] + suffix
+	source := func() (Point, error) {
+		p, _, err := s.findTakeover(ctx, name, j.id)
+		return p, err
+	}
+	err = s.fork(ctx, target, source, func(h *Head) {
+		// It starts out as if its writer had just died, with this journal.
+		h.Origin, h.Recovered, h.Journal, h.Applied = name, true, j.id, takeover.Applied
+		h.Lease = &Lease{Holder: thisProcess("recovery"), Expires: time.Now().Add(DefaultLease).UTC()}
+	})
+	if err != nil && !errors.Is(err, ErrExists) {
+		return "", err
+	}
+	if err := os.MkdirAll(s.localDir(target), 0o700); err != nil {
+		return "", err
+	}
+	if err := os.Rename(j.dir, s.journalDir(target, j.id)); err != nil {
+		return "", err
+	}
+	j.unlock()
+	w, err := s.Open(ctx, target, Options{Purpose: "recovery", KeepsTree: true, SyncTimeout: opts.SyncTimeout})
+	if err == nil {
+		err = w.Close(ctx)
+	}
+	if busy := new(BusyError); err != nil && !errors.As(err, &busy) {
+		return "", fmt.Errorf("fill workspace %s: %w", target, err)
+	}
+	s.Log().Warn("changes of a replaced writer are in a recovery workspace", "workspace", name, "recovery", target)
+	return target, nil
+}
+
+var errStillCurrent = errors.New("the journal is the workspace's current one")
+
+// findTakeover returns the state at which the writer of a journal was replaced.
+func (s *Store) findTakeover(ctx context.Context, name string, id Token) (Point, Takeover, error) {
+	h, err := s.readStoredHead(ctx, name)
+	if err != nil {
+		return Point{}, Takeover{}, err
+	} else if h.State != Live {
+		return Point{}, Takeover{}, notFound(name)
+	} else if h.Journal == id {
+		return Point{}, Takeover{}, errStillCurrent
+	}
+	for _, t := range h.Takeovers {
+		if t.Journal == id {
+			return h.point(), t, nil
+		}
+	}
+	snapshot, err := s.findSnapshot(ctx, h.Snapshots, Spec{name, takeoverName(id)})
+	if err != nil {
+		return Point{}, Takeover{}, err
+	} else if snapshot.Takeover == nil {
+		return Point{}, Takeover{}, ErrNotFound
+	}
+	return Point{Workspace: h.ID, Root: snapshot.Root, NextIno: h.NextIno}, *snapshot.Takeover, nil
+}

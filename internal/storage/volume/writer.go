@@ -1,0 +1,219 @@
+package volume
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"wsfs/internal/storage/journal"
+	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/pack"
+)
+
+const (
+	// Past these, a commit starts without waiting for its interval.
+	commitBytes  = 32 << 20
+	commitWeight = 12 << 20
+	// commitLog applies to a log that is being published for Sync. Every head
+	// repeats the log, and every commit the chunks that are half written, so with
+	// more callers at once it pays to let the log grow further.
+	commitLog = 112 << 10
+
+	// maxWeight bounds the memory of the active layer, and so of the frozen one.
+	maxWeight = 24 << 20
+)
+
+// Writer is a workspace that is open for writing, under its lease. It is safe
+// for concurrent use.
+type Writer struct {
+	overlay
+	name    string
+	opts    Options
+	holder  Holder
+	epoch   Token
+	local   *localJournal
+	created bool
+
+	sessionGoesOn bool
+
+	ctx           context.Context // ends the background goroutines
+	cancel        context.CancelFunc
+	running       sync.WaitGroup
+	commitNow     signal
+	publishNow    signal
+	written       signal        // sent for each change
+	commitSlot    chan struct{} // held through a commit; taken before mu
+	nextPack      atomic.Uint32
+	recoveryTried chan struct{} // closed once a lost lease has been dealt with
+	stopped       sync.Once
+	unmeter       func()         // takes it out of the metrics; nil until start
+	events        objstore.Relay // of the requests that bring the store up to date
+
+	// All below is guarded by overlay.mu.
+	journal   *journal.Journal
+	head      Head   // what to publish, apart from the fields that nextHead fills in
+	merged    uint64 // number of the last record in base
+	trimmed   uint64 // number of the last record in the published tree
+	version   uint64 // counts changes to head and base
+	published progress
+	wanted    progress                // what callers are waiting to see published
+	waiting   int                     // callers of Sync that the next head would satisfy
+	uploading map[*pack.Writer]uint32 // the first number that each may have used
+	holds     map[*pack.Ref]struct{}
+	barrier   uint64 // updates wait until this version is published
+	closing   bool   // no more updates
+	releasing bool   // the next head has no lease
+	closed    bool
+	ended     error // why the writer does nothing more
+	trouble   trouble
+	behind    time.Time // since when the store may lack a change; zero if it has all
+	lastWrite time.Time
+	changed   chan struct{} // closed and replaced whenever a waiter should look again
+}
+
+// progress is how far a head reaches.
+type progress struct{ applied, version uint64 }
+
+func (p progress) reaches(q progress) bool { return p.applied >= q.applied && p.version >= q.version }
+
+// signal wakes a goroutine; wake-ups that it has not seen yet count as one.
+type signal chan struct{}
+
+func (s signal) send() {
+	select {
+	case s <- struct{}{}:
+	default:
+	}
+}
+
+// Name returns the name of the workspace.
+func (w *Writer) Name() string { return w.name }
+
+// broadcast wakes all waiters. The caller holds w.mu.
+func (w *Writer) broadcast() {
+	close(w.changed)
+	w.changed = make(chan struct{})
+}
+
+// await returns once done, which runs under w.mu, reports true.
+func (w *Writer) await(ctx context.Context, done func() bool) error {
+	for {
+		w.mu.RLock()
+		ok, ended, changed := done(), w.ended, w.changed
+		w.mu.RUnlock()
+		switch {
+		case ok:
+			return nil
+		case ended != nil:
+			return ended
+		case ctx == pack.NoWait:
+			return pack.ErrWouldWait
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
+}
+
+var errNoRoom = errors.New("the local budget is used up")
+
+// Update implements Volume. When it returns nil the change is in the journal.
+// While the journal or the memory for changes is full, it waits for a commit.
+func (w *Writer) Update(ctx context.Context, fn func(*Tx) error) error {
+	for tidied := false; ; {
+		size := 0
+		err := w.transact(ctx, &w.mu, fn, func(tx *Tx) error {
+			size = len(tx.data)
+			return w.record(tx)
+		})
+		switch {
+		case err == nil:
+			return nil
+		case errors.Is(err, errNoRoom):
+			err = w.await(ctx, func() bool { return w.hasRoom(size) })
+		case !tidied && errors.Is(err, journal.ErrDiskFull):
+			tidied, err = true, w.freeDisk(ctx)
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+// hasRoom reports whether a record with this much data may be added now. The
+// last part of the journal is kept for changes without data, so that they do
+// not queue behind writes.
+func (w *Writer) hasRoom(data int) bool {
+	if w.published.version < w.barrier {
+		return false
+	}
+	budget := w.store.journalBudget()
+	if data > 0 {
+		budget -= budget/16 + int64(data)
+	}
+	// Stopping at half lets the next layer fill while this one is uploaded.
+	if w.journal.Size() < budget && w.active.bytes < budget/2 && w.active.weight < maxWeight {
+		return true
+	}
+	w.commitNow.send()
+	return false
+}
+
+// record journals and applies a transaction. The caller holds w.mu.
+func (w *Writer) record(tx *Tx) error {
+	switch {
+	case w.ended != nil:
+		return w.ended
+	case w.closing:
+		return ErrClosed
+	case !w.hasRoom(len(tx.data)):
+		return errNoRoom
+	}
+	if tx.Announce != nil {
+		tx.Announce(w.journal.Last() + 1)
+	}
+	at, err := w.journal.Append(tx.head, tx.data)
+	if err != nil {
+		if tx.Announce != nil {
+			tx.Announce(0)
+		}
+		return err
+	}
+	return w.apply(tx.head, tx.data, at)
+}
+
+func (w *Writer) apply(head, tail []byte, at journal.Position) error {
+	nextIno, err := w.active.applyRecord(head, len(head)+len(tail), at.File, at.Offset)
+	if err != nil {
+		return err
+	}
+	if nextIno > w.nextIno.Load() { // only in a replay
+		w.nextIno.Store(nextIno)
+	}
+	w.active.count(head, tail)
+	w.lastWrite = time.Now()
+	w.written.send()
+	if w.behind.IsZero() {
+		w.behind = w.lastWrite
+	}
+	if w.active.bytes >= commitBytes || w.active.weight >= commitWeight {
+		w.commitNow.send()
+	}
+	return nil
+}
+
+// freeDisk gives up all the local space that can be given up without loss.
+func (w *Writer) freeDisk(ctx context.Context) error {
+	if ctx == pack.NoWait {
+		return pack.ErrWouldWait
+	}
+	if err := w.Commit(ctx); err != nil {
+		w.store.Log().Warn("the local disk is full and the journal cannot be emptied", "workspace", w.name, "error", err)
+	}
+	w.store.packs.ShedCache()
+	return nil
+}

@@ -1,0 +1,144 @@
+package control
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"syscall"
+
+	"wsfs/internal/storage/volume"
+	"wsfs/internal/workspace/vfs"
+	"wsfs/tarutil"
+)
+
+// HydrateOptions says how an archive becomes a workspace's tree.
+type HydrateOptions struct {
+	tarutil.ReadOptions
+	// Merge keeps what the archive does not name, where the default removes it.
+	Merge bool
+	// Owner, if set, owns every member, whatever the archive says.
+	Owner *vfs.Owner
+	// Adopt gives the members to the owner of the workspace's root, unless the
+	// archive replaces that root. It suits a caller who is not root, and could
+	// not otherwise write to them.
+	Adopt bool
+	// Swap is applied to the owners in the archive.
+	Swap vfs.OwnerMap
+}
+
+var fileTypes = map[tarutil.Type]uint32{
+	tarutil.File: syscall.S_IFREG, tarutil.Dir: syscall.S_IFDIR, tarutil.Symlink: syscall.S_IFLNK, tarutil.FIFO: syscall.S_IFIFO,
+}
+
+func hydrate(ctx context.Context, fs *vfs.FS, req Request, src io.Reader) (Reply, error) {
+	opts := req.Hydrate
+	archive, err := tarutil.NewReader(ctx, src, opts.ReadOptions)
+	if err != nil {
+		return Reply{}, fmt.Errorf("%w: %w", volume.ErrInvalid, err)
+	}
+	defer archive.Close()
+	root, err := fs.Stat(ctx, vfs.RootIno)
+	if err != nil {
+		return Reply{}, err
+	}
+	b, err := fs.NewBuilder(ctx)
+	if err != nil {
+		return Reply{}, err
+	}
+	defer b.Close()
+	b.ImpliedOwner = vfs.Owner{UID: uint32(os.Geteuid()), GID: uint32(os.Getegid())} // as with tar
+	b.Veto = func(before, after volume.Root) error {
+		return keepSubmounts(ctx, fs.Store(), req.mountpoint, before, after)
+	}
+
+	holes := holeBudget{limit: cmp.Or(opts.Limits.Bytes, tarutil.DefaultLimits().Bytes)}
+	for first := true; ; first = false {
+		e, err := archive.Next()
+		if errors.Is(err, io.EOF) {
+			break
+		} else if err != nil {
+			return Reply{}, err
+		}
+		if first && opts.Adopt && opts.Owner == nil && (opts.Merge || e.Path != ".") {
+			opts.Owner = &root.Owner
+		}
+		owner := *cmp.Or(opts.Owner, new(opts.Swap.Swap(vfs.Owner{UID: e.UID, GID: e.GID})))
+		e.UID, e.GID = owner.UID, owner.GID
+		if opts.Owner != nil || opts.Adopt && e.Path == "." {
+			b.ImpliedOwner = owner
+		}
+		if err := addMember(b, archive, e, &holes); err != nil {
+			return Reply{}, explain(e.Path, err)
+		}
+	}
+
+	if err := archive.CheckReplace(fs.Usage().Inodes > 1); err != nil && !opts.Merge { // the root directory counts
+		return Reply{}, err
+	}
+
+	reply := Reply{Summary: archive.Summary()}
+	var keep *volume.Snapshot
+	if !req.fresh {
+		keep = keeping(OpHydrate)
+		reply.Snapshot = keep.Name
+	}
+	return reply, explain("", b.Install(keep, opts.Merge))
+}
+
+func addMember(b *vfs.Builder, archive *tarutil.Reader, e *tarutil.Entry, holes *holeBudget) error {
+	if e.Type == tarutil.HardLink {
+		return b.Link(e.Path, e.Link)
+	}
+	var xattrs []vfs.Xattr
+	for name, value := range e.Xattrs {
+		xattrs = append(xattrs, vfs.Xattr{Name: name, Value: value})
+	}
+	spec := vfs.Inode{
+		Mode: fileTypes[e.Type] | e.Mode, Owner: vfs.Owner{UID: e.UID, GID: e.GID},
+		Mtime: vfs.TimeOf(e.ModTime), Size: uint64(e.Size), Target: e.Link,
+	}
+	err := b.Add(e.Path, spec, xattrs)
+	for end := int64(0); err == nil && e.Size > 0; {
+		offset, data, readErr := archive.ReadRun()
+		if errors.Is(readErr, io.EOF) {
+			break
+		} else if readErr != nil {
+			return readErr
+		} else if !holes.spend(min(offset-end, offset%volume.ChunkSize), int64(len(data))) {
+			return &tarutil.Error{Member: e.Path, Reason: "has so many tiny extents that storing them passes the limit on bytes; raise it with --max-bytes"}
+		}
+		err, end = b.Write(uint64(offset), data), offset+int64(len(data))
+	}
+	return err
+}
+
+// holeBudget bounds the zeros that stand in for holes within a chunk. Limits
+// charge only data, so without it each byte of an archive could cost a chunk.
+type holeBudget struct{ limit, spent int64 }
+
+// spend charges zeros, less the most that real data of that length can need:
+// the extents of a real file are whole blocks.
+func (h *holeBudget) spend(zeros, data int64) bool {
+	h.spent += zeros - data*(volume.ChunkSize/vfs.BlockSize)
+	return h.spent <= h.limit
+}
+
+// explain puts the filesystem's refusals into words.
+func explain(member string, err error) error {
+	if clash, ok := errors.AsType[*vfs.MergeError](err); ok {
+		return &tarutil.Error{Member: clash.Path, Reason: "is a directory on one side only, and cannot be merged; remove the existing one first, or do not use --merge"}
+	}
+	errno, _ := err.(syscall.Errno) //nolint:errorlint // a wrapped one is not the filesystem's
+	switch errno {
+	case syscall.ENOSPC:
+		return fmt.Errorf("the archive does not fit the workspace's quota: mount with a larger --quota, or raise the daemon's --workspace-quota or caps.workspace: %w", err)
+	case syscall.E2BIG:
+		return &tarutil.Error{Member: member, Reason: "has more extended attributes than a workspace allows a file: 256 KiB, with 64 KiB of names"}
+	case syscall.EFBIG:
+		return &tarutil.Error{Member: member, Reason: "is larger than the 1 PiB that a workspace allows a file"}
+	}
+	return err
+}

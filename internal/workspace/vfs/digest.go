@@ -1,0 +1,57 @@
+package vfs
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/binary"
+	"hash"
+
+	"wsfs/internal/storage/pack"
+	"wsfs/internal/storage/volume"
+)
+
+// Digest stands for the bytes of a regular file, however they are stored. It is
+// made of the hashes of chunks, so a tree gives it without reading any data.
+type Digest [16]byte
+
+// Digest returns the Digest of a regular file in a tree that does not change.
+func (f *FS) Digest(ctx context.Context, n Inode) (Digest, error) {
+	d, chunks := NewDigester(), storedChunks{f: f, ino: n.Ino, last: n.chunks == 0}
+	for d.size = n.Size; ; {
+		e, err := chunks.next(ctx)
+		if err != nil || e.Ref.Hash == (pack.Hash{}) {
+			return d.Sum(), err
+		}
+		d.chunk(e.Offset, e.Ref.Hash)
+	}
+}
+
+// Digester computes the Digest of bytes that are in no tree.
+type Digester struct {
+	hash hash.Hash
+	size uint64
+}
+
+// NewDigester returns the Digester of an empty file.
+func NewDigester() *Digester { return &Digester{hash: sha256.New()} }
+
+// Add takes the next bytes. All but the last must be whole chunks.
+func (d *Digester) Add(data []byte) {
+	for len(data) > 0 {
+		n := min(len(data), chunkSize)
+		if plain := volume.TrimZeros(data[:n]); len(plain) > 0 {
+			d.chunk(d.size, pack.Sum(plain))
+		}
+		d.size, data = d.size+uint64(n), data[n:]
+	}
+}
+
+func (d *Digester) chunk(offset uint64, sum pack.Hash) {
+	d.hash.Write(binary.BigEndian.AppendUint64(sum[:], offset))
+}
+
+// Sum ends the Digester.
+func (d *Digester) Sum() Digest {
+	d.hash.Write(binary.BigEndian.AppendUint64(nil, d.size))
+	return Digest(d.hash.Sum(nil))
+}

@@ -1,0 +1,168 @@
+package vfs
+
+import (
+	"context"
+	"errors"
+	"os"
+	"syscall"
+
+	"wsfs/internal/storage/pack"
+	"wsfs/internal/storage/volume"
+)
+
+// A read that passes a milestone starts to fetch what follows: more the further
+// it has come, up to maxAhead. Milestones grow apart likewise, up to aheadStep,
+// so that the requests get large.
+const (
+	firstAhead = 2 << 20
+	aheadStep  = 8 << 20
+	maxAhead   = 32 << 20
+)
+
+func passesMilestone(from, to uint64) bool {
+	step := uint64(aheadStep)
+	if from < aheadStep {
+		step = firstAhead
+	}
+	return from == 0 || from/step != to/step
+}
+
+// piece is the part of a byte range that lies in one chunk.
+type piece struct {
+	index          uint64
+	offset, length int
+}
+
+// pieces calls fn for the pieces of [from, to), in order.
+func pieces(from, to uint64, fn func(piece)) {
+	for from < to {
+		p := piece{index: from / chunkSize, offset: int(from % chunkSize)}
+		p.length = int(min(to-from, uint64(chunkSize-p.offset)))
+		fn(p)
+		from += uint64(p.length)
+	}
+}
+
+// Read reads from a regular file. It returns fewer bytes than asked for only at
+// the end of the file.
+func (f *FS) Read(ctx context.Context, ino, offset uint64, dst []byte) (int, error) {
+	type part struct {
+		chunk  volume.Chunk
+		length int
+	}
+	for {
+		var size uint64
+		parts := make([]part, 0, 2)
+		err := f.view(ctx, func(t *txn) error {
+			n, err := t.file(ino)
+			if err != nil || offset >= n.Size {
+				return err
+			}
+			size, parts = n.Size, parts[:0]
+			pieces(offset, min(size, offset+uint64(len(dst))), func(p piece) {
+				parts = append(parts, part{t.Chunk(chunkKey(ino, p.index), p.offset, p.length), p.length})
+			})
+			return nil
+		})
+		if err == nil && size > firstAhead/2 && passesMilestone(offset, offset+uint64(len(dst))) {
+			f.prefetch(ino, offset, min(firstAhead+3*offset, maxAhead))
+		}
+		done := 0
+		for i := 0; err == nil && i < len(parts); i++ {
+			err = parts[i].chunk.Read(ctx, f.Store(), dst[done:][:parts[i].length])
+			done += parts[i].length
+		}
+		if err == nil {
+			return done, nil
+		}
+		// A commit took the bytes from the journal to the store meanwhile.
+		if !errors.Is(err, os.ErrClosed) || f.writer == nil {
+			return 0, err
+		} else if f.writer.Closed() {
+			return 0, volume.ErrClosed
+		}
+	}
+}
+
+func (f *FS) prefetch(ino, offset, length uint64) {
+	var refs []pack.Ref
+	_ = f.view(pack.NoWait, func(t *txn) error { // a hint may fall short
+		t.Scan(chunkKey(ino, offset/chunkSize), chunkKey(ino, (offset+length)/chunkSize), func(_, value string) bool {
+			ref, err := pack.DecodeRef(value)
+			refs = append(refs, ref)
+			return err == nil
+		})
+		return nil
+	})
+	f.Store().Packs().Prefetch(refs)
+}
+
+// Seek is lseek with SEEK_HOLE if hole is set, and else with SEEK_DATA.
+func (f *FS) Seek(ctx context.Context, ino, offset uint64, hole bool) (found uint64, err error) {
+	err = f.view(ctx, func(t *txn) error {
+		n, err := t.file(ino)
+		if err != nil {
+			return err
+		} else if offset >= n.Size {
+			return syscall.ENXIO
+		}
+		if !n.HasHoles() {
+			if found = offset; hole {
+				found = n.Size
+			}
+			return nil
+		}
+		index, data := offset/chunkSize, false
+		t.Scan(chunkKey(ino, index), endOf(ino, kindChunk), func(key, _ string) bool {
+			next, _ := splitNumber(key)
+			if !hole {
+				index, data = next, true
+			} else if next == index {
+				index++
+				return true
+			}
+			return false
+		})
+		if !hole && !data {
+			return syscall.ENXIO
+		}
+		found = min(max(offset, index*chunkSize), n.Size)
+		return nil
+	})
+	return found, err
+}
+
+// Extent is a chunk of a file that is not a hole.
+type Extent struct {
+	Offset uint64
+	volume.Chunk
+}
+
+// Extents returns up to limit extents that start at or after offset. Each
+// reads as volume.ChunkSize bytes, with zeros past the end of the file.
+func (f *FS) Extents(ctx context.Context, ino, offset uint64, limit int) (page []Extent, err error) {
+	err = f.view(ctx, func(t *txn) error {
+		page = page[:0]
+		t.Scan(chunkKey(ino, (offset+chunkSize-1)/chunkSize), endOf(ino, kindChunk), func(key, _ string) bool {
+			index, _ := splitNumber(key)
+			page = append(page, Extent{index * chunkSize, t.Chunk(key, 0, chunkSize)})
+			return len(page) < limit
+		})
+		return nil
+	})
+	return page, err
+}
+
+// EachExtent calls fn for the extents of a file in a tree that does not change.
+func (f *FS) EachExtent(ctx context.Context, ino uint64, fn func(Extent) error) error {
+	for offset := uint64(0); ; {
+		page, err := f.Extents(ctx, ino, offset, pageSize)
+		for i := 0; err == nil && i < len(page); i++ {
+			err = fn(page[i])
+		}
+		if err != nil || len(page) < pageSize {
+			return err
+		}
+		offset = page[len(page)-1].Offset + 1
+	}
+}

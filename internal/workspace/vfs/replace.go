@@ -1,0 +1,183 @@
+package vfs
+
+import (
+	"context"
+	"errors"
+
+	"wsfs/internal/storage/btree"
+	"wsfs/internal/storage/pack"
+	"wsfs/internal/storage/volume"
+)
+
+// Watcher is whoever caches the tree, and must hear when it is replaced.
+type Watcher interface {
+	// Suspend returns once the Watcher has no call under way, and makes no new
+	// one until resume is called. That is given the trees before and after, which
+	// are the same if nothing changed, and returns when the caches are right.
+	Suspend(ctx context.Context) (resume func(ctx context.Context, before, after volume.Root) error, err error)
+}
+
+// Watch sets the one Watcher. If catchUp is not nil, it is first called with the
+// tree as it is now, which no Replace can change meanwhile.
+func (f *FS) Watch(ctx context.Context, w Watcher, catchUp func(now volume.Root) error) error {
+	f.replacing.Lock()
+	defer f.replacing.Unlock()
+	if catchUp != nil && f.writer != nil {
+		if err := f.writer.Commit(ctx); err != nil {
+			return err
+		}
+		now, release := f.writer.Hold()
+		defer release()
+		if err := catchUp(now); err != nil {
+			return err
+		}
+	}
+	f.watcher = w
+	return nil
+}
+
+// Unwatch removes w if it is the Watcher. It waits for a Replace under way.
+func (f *FS) Unwatch(w Watcher) {
+	f.replacing.Lock()
+	defer f.replacing.Unlock()
+	if f.watcher == w {
+		f.watcher = nil
+	}
+}
+
+// Replace is volume.Writer.Replace for a tree that may be mounted. It returns
+// once the store has the new tree and programs on the mount see it.
+func (f *FS) Replace(ctx context.Context, keep *volume.Snapshot, build func(old volume.Root) (volume.Root, error)) error {
+	if f.writer == nil {
+		return volume.ErrReadOnly
+	}
+	f.replacing.Lock()
+	defer f.replacing.Unlock()
+	resume := func(context.Context, volume.Root, volume.Root) error { return nil }
+	if f.watcher != nil {
+		// Most of the upload can be done while programs still run.
+		err := f.writer.Commit(ctx)
+		if err == nil {
+			resume, err = f.watcher.Suspend(ctx)
+		}
+		if err != nil {
+			return err
+		}
+	}
+
+	var before, after volume.Root
+	var undo []func()
+	defer func() {
+		for _, fn := range undo {
+			fn()
+		}
+	}()
+	hold := func() volume.Root {
+		root, release := f.writer.Hold()
+		undo = append(undo, release)
+		return root
+	}
+	err := f.writer.Replace(ctx, keep, func(old volume.Root) (root volume.Root, err error) {
+		before = hold()
+		if root, err = build(old); err != nil || root.Unlinked == 0 {
+			return root, err
+		}
+		draft := f.writer.NewDraft(ctx, root)
+		undo = append(undo, draft.Close)
+		if err := New(draft).Sweep(ctx); err != nil {
+			return root, err
+		}
+		return draft.Root()
+	})
+	f.replaced.Add(1)
+	// From here on there is no way back, so the caller cannot cancel.
+	ctx = context.WithoutCancel(ctx)
+	if err != nil {
+		if resumeErr := resume(ctx, before, before); resumeErr != nil {
+			return errors.Join(err, resumeErr)
+		}
+		return err // as it is, since a bare errno is the filesystem's own refusal
+	}
+	after = hold()
+	return errors.Join(resume(ctx, before, after), f.writer.Sync(ctx))
+}
+
+// Delta is what differs about one inode between two trees.
+type Delta struct {
+	Ino uint64
+	// Before and After are set if the attributes differ. A zero Mode then stands
+	// for no inode.
+	Before, After Inode
+	Content       bool // its data differs, or its size
+	Xattrs        bool
+}
+
+// Compare reports how two trees differ, at a cost that follows the difference.
+// It calls name for each entry that comes, goes or leads to another inode, and
+// inode once for each inode that differs in any way, after its names.
+func Compare(ctx context.Context, s *volume.Store, before, after volume.Root, name func(Link) error, inode func(Delta) error) error {
+	var delta Delta
+	flush := func() error {
+		if delta.Ino == 0 {
+			return nil
+		}
+		return inode(delta)
+	}
+	err := btree.Diff(ctx, s.Nodes(), before.Ref, after.Ref, func(d btree.Difference) error {
+		ino, k, suffix := splitKey(d.Key)
+		if ino != delta.Ino {
+			if err := flush(); err != nil {
+				return err
+			}
+			delta = Delta{Ino: ino}
+		}
+		var errBefore, errAfter error
+		switch k {
+		case kindInode:
+			if d.InOld {
+				errBefore = delta.Before.decode(ino, d.Old)
+			}
+			if d.InNew {
+				errAfter = delta.After.decode(ino, d.New)
+			}
+			delta.Content = delta.Before.Size != delta.After.Size
+		case kindChunk:
+			var a, b pack.Ref
+			a, errBefore = pack.DecodeRef(d.Old)
+			b, errAfter = pack.DecodeRef(d.New)
+			delta.Content = delta.Content || a.Hash != b.Hash
+		case kindXattr:
+			delta.Xattrs = true
+		case kindName:
+			// An absent entry does not decode, and leads to no inode.
+			a, _ := decodeEntry(d.Key, d.Old)
+			if b, _ := decodeEntry(d.Key, d.New); a.Ino != b.Ino {
+				return name(Link{ino, suffix})
+			}
+		}
+		return errors.Join(errBefore, errAfter)
+	})
+	if err != nil {
+		return err
+	}
+	return flush()
+}
+
+// Revive copies an inode out of an earlier tree of the workspace, as an unlinked
+// file with a new number, for a program that still has it open. Programs are
+// held up meanwhile, so it waits no longer for the store than Sync would.
+func (f *FS) Revive(ctx context.Context, earlier *FS, ino uint64) (revived uint64, err error) {
+	ctx, cancel := f.writer.WithSyncTimeout(ctx)
+	defer cancel()
+	n, err := earlier.Stat(ctx, ino)
+	if err == nil {
+		err = f.view(ctx, func(t *txn) error {
+			revived = t.NewIno()
+			return nil
+		})
+	}
+	if err != nil {
+		return 0, err
+	}
+	return revived, f.copyInode(ctx, earlier, n, revived)
+}

@@ -1,0 +1,144 @@
+package sandbox
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"maps"
+	"math"
+	"path"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"wsfs/client"
+	"wsfs/internal/guest/proto"
+)
+
+const (
+	defaultJobTimeout = 300 * time.Second
+	maxJobTimeout     = 365 * 24 * time.Hour
+
+	defaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+)
+
+func (v *vm) startJob(ctx context.Context, cmd client.Command, attached bool) (client.Job, error) {
+	r := v.claim.record()
+	env, err := v.m.environment(r)
+	if err != nil {
+		return client.Job{}, err
+	}
+	secrets, err := v.m.policy.SecretValues(r.Secrets)
+	if err != nil {
+		return client.Job{}, err
+	}
+	start, err := newStart(cmd, r, env, attached)
+	if err != nil {
+		return client.Job{}, err
+	}
+	start.Summary = summarize(conceal(strings.Join(start.Argv, " "), secrets))
+	// A start that was under way at a pause would take place after the resume,
+	// with its caller told that it failed.
+	v.gate.RLock()
+	defer v.gate.RUnlock()
+	if err := ctx.Err(); err != nil {
+		return client.Job{}, err
+	}
+	ctx, cancel := v.deadline(context.WithoutCancel(ctx), 0)
+	defer cancel()
+	job, err := v.guest.Start(ctx, start)
+	if refused, ok := errors.AsType[*proto.Error](err); ok {
+		refused.Message = conceal(refused.Message, secrets)
+	}
+	return client.Job(job), err
+}
+
+// conceal replaces the secrets that a caller has spelled out in a command.
+func conceal(text string, secrets map[string]string) string {
+	longestFirst := func(a, b string) int { return len(b) - len(a) }
+	for _, value := range slices.SortedFunc(maps.Values(secrets), longestFirst) {
+		if quoted := strconv.Quote(value); value != "" {
+			text = strings.NewReplacer(value, "***", quoted[1:len(quoted)-1], "***").Replace(text)
+		}
+	}
+	return text
+}
+
+func summarize(text string) string {
+	if len(text) > proto.MaxSummary {
+		return strings.ToValidUTF8(text[:proto.MaxSummary-3], "") + "..."
+	}
+	return text
+}
+
+func newStart(cmd client.Command, r record, sandboxEnv map[string]string, attached bool) (start proto.Start, err error) {
+	start = proto.Start{
+		ID: newID()[:8], Argv: cmd.Argv, Dir: cmd.Dir, User: cmp.Or(cmd.User, r.user()),
+		Stdin: cmd.Stdin, Hold: attached, Service: cmd.Service,
+	}
+	if cmd.Script != "" {
+		start.Argv = []string{"/bin/sh", "-c", cmd.Script}
+	}
+	if !path.IsAbs(start.Dir) {
+		start.Dir = path.Join(r.workDir(), start.Dir)
+	}
+	if r.workDir() != r.root() {
+		start.WorkDir = &proto.WorkDir{Path: r.workDir(), Owner: proto.Account(r.Account)}
+	}
+	switch {
+	case (len(cmd.Argv) == 0) == (cmd.Script == ""):
+		return start, failure(client.CodeInvalid, "a command needs either argv or a script")
+	case strings.Contains(strings.Join(start.Argv, "")+cmd.Dir+cmd.User, "\x00"):
+		return start, failure(client.CodeInvalid, "a command holds no NUL; pass such bytes on stdin")
+	case len(cmd.Input) > proto.MaxInput:
+		return start, failure(client.CodeInvalid, "a command's input may have %d bytes; keep stdin open, and write more to that", proto.MaxInput)
+	case len(cmd.Input) > 0 && cmd.Terminal != nil:
+		return start, failure(client.CodeInvalid, "a terminal takes no input with its command; write to its stdin once it runs")
+	}
+	if start.Timeout, err = jobTimeout(cmd.TimeoutSeconds, attached); err != nil {
+		return start, err
+	}
+	if err := checkEnv(cmd.Env); err != nil {
+		return start, err
+	}
+	env := map[string]string{"PATH": defaultPath}
+	if cmd.Terminal != nil {
+		env["TERM"] = "xterm-256color"
+		if start.Terminal, err = terminalSize(*cmd.Terminal); err != nil {
+			return start, err
+		}
+	}
+	maps.Copy(env, sandboxEnv)
+	maps.Copy(env, cmd.Env)
+	for _, name := range slices.Sorted(maps.Keys(env)) {
+		start.Env = append(start.Env, name+"="+env[name])
+	}
+	if encoded, err := json.Marshal(start); err != nil || len(encoded) > proto.MaxCommand {
+		return start, failure(client.CodeInvalid,
+			"a command and its environment may have %d bytes; pass more on stdin", proto.MaxCommand)
+	}
+	start.Input = cmd.Input
+	return start, nil
+}
+
+// jobTimeout returns zero for none.
+func jobTimeout(given float64, attached bool) (time.Duration, error) {
+	switch {
+	case given == client.NoTimeout || given == 0 && !attached:
+		return 0, nil
+	case given == 0:
+		return defaultJobTimeout, nil
+	case given < 0 || given > maxJobTimeout.Seconds():
+		return 0, failure(client.CodeInvalid, "a time-out is at most a year, or -1 for none")
+	}
+	return max(seconds(given), time.Millisecond), nil
+}
+
+func terminalSize(size client.TerminalSize) (*proto.TerminalSize, error) {
+	if min(size.Rows, size.Cols) < 0 || max(size.Rows, size.Cols) > math.MaxUint16 {
+		return nil, failure(client.CodeInvalid, "a terminal has at most %d rows and columns; 0 stands for 24 and 80", math.MaxUint16)
+	}
+	return &proto.TerminalSize{Rows: uint16(cmp.Or(size.Rows, 24)), Cols: uint16(cmp.Or(size.Cols, 80))}, nil
+}

@@ -1,0 +1,174 @@
+package firecracker
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+
+	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
+	ops "github.com/firecracker-microvm/firecracker-go-sdk/client/operations"
+
+	"wsfs/sandbox/vmm"
+)
+
+const (
+	apiSocket   = "api.sock"
+	vsockSocket = "vsock.sock"
+
+	// A snapshot goes to new files, since the VM may have the old memory mapped,
+	// and share it with others.
+	newSuffix = ".new"
+)
+
+type machine struct {
+	*vmm.Process
+	home    home
+	api     *api
+	streams streams
+
+	// Save and Continue, which do not overlap, keep these.
+	stopped bool // it may have been paused
+	reset   bool // it is paused, and has since queued a reset of vsock for the guest
+}
+
+// start runs Firecracker with the disks and the named files, and waits until it
+// takes requests.
+func (d *driver) start(ctx context.Context, dir string, files ...string) (*machine, error) {
+	home, err := makeHome(d.opts, dir)
+	if err != nil {
+		return nil, err
+	}
+	for _, name := range append(files, vmm.ImageFile, vmm.DiskFile) {
+		if err := home.share(name, name == vmm.DiskFile); err != nil {
+			return nil, fmt.Errorf("fill the jail: %w", err)
+		}
+	}
+	m := &machine{home: home}
+	if m.Process, err = home.start(); err != nil {
+		return nil, fmt.Errorf("start Firecracker: %w", err)
+	}
+	m.connectAPI()
+	var version string
+	err = m.Poll(ctx, func() (bool, error) {
+		// An answer also shows that the API's thread has set its filter.
+		info, err := m.api.DescribeInstance(ops.NewDescribeInstanceParamsWithContext(ctx))
+		if err == nil && info.Payload.VmmVersion != nil {
+			version = vmm.FindVersion([]byte(*info.Payload.VmmVersion))
+		}
+		return err == nil, nil
+	})
+	if err == nil && version != d.platform.Version {
+		// Its VM would be recorded with the wrong snapshot format, and never resume.
+		err = fmt.Errorf("%s is now version %s, and was %s when this daemon started; restart the daemon", d.opts.Path, version, d.platform.Version)
+	}
+	if err == nil && !hasOwnFilter(m.PID()) {
+		err = fmt.Errorf("%s was built without seccomp filters, as debug and glibc builds are; use a release's", d.opts.Path)
+	}
+	if err != nil {
+		return nil, m.Abandon(fmt.Errorf("start Firecracker: %w", err))
+	}
+	return m, nil
+}
+
+func (m *machine) connectAPI() {
+	m.api = newAPI(func(ctx context.Context) (net.Conn, error) { return m.dialSocket(ctx, apiSocket) })
+}
+
+func (d *driver) Adopt(ctx context.Context, monitor *vmm.Process) (vmm.Machine, error) {
+	m := &machine{Process: monitor, home: findHome(d.opts, monitor.Dir())}
+	m.connectAPI()
+	info, err := m.api.DescribeInstance(ops.NewDescribeInstanceParamsWithContext(ctx))
+	if err != nil {
+		return nil, err
+	}
+	m.stopped = info.Payload.State != nil && *info.Payload.State == models.InstanceInfoStatePaused
+	if err := m.Continue(ctx); err != nil {
+		return nil, err
+	}
+	return m, nil
+}
+
+var filterCount = regexp.MustCompile(`(?m)^Seccomp_filters:\s*(\d+)`)
+
+// hasOwnFilter reports whether a thread of a process has more seccomp filters
+// than it inherited from this one, or else that the kernel does not tell.
+func hasOwnFilter(pid int) bool {
+	count := func(status string) int {
+		text, _ := os.ReadFile(status)
+		if match := filterCount.FindSubmatch(text); match != nil {
+			n, _ := strconv.Atoi(string(match[1]))
+			return n
+		}
+		return -1
+	}
+	inherited := count("/proc/self/status")
+	threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/status", pid))
+	return inherited < 0 || len(threads) == 0 || slices.ContainsFunc(threads, func(status string) bool { return count(status) > inherited })
+}
+
+func (m *machine) dialSocket(ctx context.Context, name string) (net.Conn, error) {
+	return m.DialSocket(ctx, filepath.Join(m.home.root, name))
+}
+
+func (m *machine) Save(ctx context.Context) error {
+	files := []string{vmm.MemoryFile, vmm.DevicesFile}
+	for _, name := range files {
+		defer m.home.remove(name + newSuffix)
+		if err := m.home.create(name + newSuffix); err != nil {
+			return err
+		}
+	}
+	if err := m.snapshot(ctx, vmm.MemoryFile+newSuffix, vmm.DevicesFile+newSuffix); err != nil {
+		return err
+	}
+	for _, name := range files {
+		if err := os.Rename(filepath.Join(m.home.dir, name+newSuffix), filepath.Join(m.home.dir, name)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (m *machine) snapshot(ctx context.Context, memory, devices string) error {
+	m.stopped = true
+	m.streams.hold()
+	if err := m.setState(ctx, models.VMStatePaused); err != nil {
+		return err
+	}
+	files := &models.SnapshotCreateParams{MemFilePath: &memory, SnapshotPath: &devices, SnapshotType: models.SnapshotCreateParamsSnapshotTypeFull}
+	_, err := m.api.CreateSnapshot(ops.NewCreateSnapshotParamsWithContext(ctx).WithBody(files))
+	m.reset = err == nil
+	return err
+}
+
+func (m *machine) Continue(ctx context.Context) error {
+	if !m.stopped {
+		return nil
+	}
+	// When Firecracker 1.16 resumes, it holds back all vsock data until the guest
+	// has acknowledged a reset, which only a snapshot sends. One that cannot be
+	// written does so too, and costs nothing.
+	if !m.reset {
+		if err := m.snapshot(ctx, ".", "."); err != nil && !errors.Is(err, errRefused) {
+			return err
+		}
+	}
+	m.reset = false
+	if err := m.setState(ctx, models.VMStateResumed); err != nil {
+		return err
+	}
+	m.stopped = false
+	m.streams.release()
+	return nil
+}
+
+func (m *machine) setState(ctx context.Context, state string) error {
+	_, err := m.api.PatchVM(ops.NewPatchVMParamsWithContext(ctx).WithBody(&models.VM{State: &state}))
+	return err
+}

@@ -1,0 +1,175 @@
+// Package egress makes a guest's connections for it, as far as the policy allows.
+// It trusts nothing that the guest says, and keeps nothing from one request to
+// the next: each connection is checked by name, resolved here, and made to an
+// address that was checked.
+package egress
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net"
+	"net/netip"
+	"strconv"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+
+	"wsfs/client"
+	"wsfs/internal/coded"
+	"wsfs/internal/guest/netmux"
+	"wsfs/sandbox/policy"
+)
+
+const (
+	// maxConnections and maxLookups bound what one guest has under way.
+	maxConnections = 256
+	maxLookups     = 16
+
+	lookupLimit = 10 * time.Second
+	dialLimit   = 30 * time.Second
+
+	// attemptLimit is the wait for one address while there are others to try.
+	attemptLimit = 3 * time.Second
+	maxAttempts  = 8
+)
+
+// Gate serves one guest.
+type Gate struct {
+	rules policy.Egress
+	audit func(action, target string, err error)
+
+	resolve func(ctx context.Context, network, name string) ([]netip.Addr, error)
+	dial    func(ctx context.Context, to netip.AddrPort) (netmux.Socket, error)
+
+	connections, lookups *semaphore.Weighted
+}
+
+// New returns a gate that tells audit of each connection and each failed look-up.
+func New(rules policy.Egress, audit func(action, target string, err error)) *Gate {
+	return &Gate{
+		rules: rules, audit: audit, resolve: net.DefaultResolver.LookupNetIP,
+		dial: func(ctx context.Context, to netip.AddrPort) (netmux.Socket, error) {
+			return new(net.Dialer).DialTCP(ctx, "tcp", netip.AddrPort{}, to)
+		},
+		connections: semaphore.NewWeighted(maxConnections), lookups: semaphore.NewWeighted(maxLookups),
+	}
+}
+
+// Serve answers one request, and carries its connection until that or life ends.
+func (g *Gate) Serve(life context.Context, c *netmux.Conn, r netmux.Request) {
+	switch r.Service {
+	case netmux.Lookup:
+		err := g.rules.Name(r.Host)
+		if err == nil {
+			_, err = g.locate(life, c.Context(), r.Host)
+		}
+		if err != nil {
+			g.audit("lookup", r.Host, err)
+			c.Refuse(refusal(err))
+			return
+		}
+		c.Accept()
+	case netmux.Connect:
+		var socket netmux.Socket
+		err := g.rules.Connect(r.Host, int(r.Port))
+		if err == nil && !g.connections.TryAcquire(1) {
+			err = coded.Errorf(client.CodeLimit, "the sandbox has %d connections open", maxConnections)
+		} else if err == nil {
+			defer g.connections.Release(1)
+			socket, err = g.connect(life, c.Context(), r)
+		}
+		if g.audit("connect", net.JoinHostPort(r.Host, strconv.Itoa(int(r.Port))), err); err != nil {
+			c.Refuse(refusal(err))
+			return
+		}
+		c.Accept()
+		c.Splice(life, socket)
+	}
+}
+
+func refusal(err error) netmux.Refusal {
+	switch dns, _ := errors.AsType[*net.DNSError](err); {
+	case client.CodeOf(err) == client.CodeForbidden:
+		return netmux.Denied
+	case client.CodeOf(err) == client.CodeLimit:
+		return netmux.Busy
+	case dns != nil && dns.IsNotFound:
+		return netmux.NoHost
+	}
+	return netmux.Failed
+}
+
+// locate returns the addresses of a host that the rules allow by name.
+func (g *Gate) locate(life, request context.Context, host string) ([]netip.Addr, error) {
+	addr, name := g.rules.Locate(host)
+	if addr.IsValid() {
+		return []netip.Addr{addr}, nil
+	}
+	waiting, cancel := context.WithTimeout(request, lookupLimit)
+	defer cancel()
+	if g.lookups.Acquire(waiting, 1) != nil {
+		return nil, cmp.Or[error](request.Err(),
+			coded.Errorf(client.CodeLimit, "the sandbox has %d look-ups under way", maxLookups))
+	}
+	defer g.lookups.Release(1)
+	// Not the request's context: a guest that hangs up must not get its place back
+	// while the query is still out.
+	ctx, cancel := context.WithTimeout(life, lookupLimit)
+	defer cancel()
+	addrs, err := g.resolve(ctx, "ip", name)
+	if err == nil && len(addrs) == 0 {
+		err = &net.DNSError{Err: "no address", Name: name, IsNotFound: true}
+	}
+	return addrs, err
+}
+
+// connect refuses a host if any of its addresses is not allowed.
+func (g *Gate) connect(life, request context.Context, r netmux.Request) (socket netmux.Socket, err error) {
+	addrs, err := g.locate(life, request, r.Host)
+	if err != nil {
+		return nil, err
+	}
+	for _, addr := range addrs {
+		if err := g.rules.Socket(r.Host, netip.AddrPortFrom(addr, r.Port)); err != nil {
+			return nil, err
+		}
+	}
+	ctx, cancel := context.WithTimeout(request, dialLimit)
+	defer cancel()
+	addrs = alternate(addrs)
+	addrs = addrs[:min(len(addrs), maxAttempts)]
+	for i, addr := range addrs {
+		limit := attemptLimit
+		if i == len(addrs)-1 {
+			limit = dialLimit
+		}
+		attempt, cancel := context.WithTimeout(ctx, limit)
+		socket, err = g.dial(attempt, netip.AddrPortFrom(addr, r.Port))
+		if cancel(); err == nil {
+			break
+		}
+	}
+	return socket, err
+}
+
+// alternate takes the families in turn, so that a broken one costs one attempt.
+// The addresses come back in the form in which the policy judged them.
+func alternate(addrs []netip.Addr) (turns []netip.Addr) {
+	var first, second []netip.Addr
+	for _, addr := range addrs {
+		if addr = addr.Unmap().WithZone(""); addr.Is4() == addrs[0].Unmap().Is4() {
+			first = append(first, addr)
+		} else {
+			second = append(second, addr)
+		}
+	}
+	for i := range addrs {
+		for _, family := range [][]netip.Addr{first, second} {
+			if i < len(family) {
+				turns = append(turns, family[i])
+			}
+		}
+	}
+	return turns
+}

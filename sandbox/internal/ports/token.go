@@ -1,0 +1,100 @@
+package ports
+
+import (
+	"crypto/hmac"
+	"crypto/sha256"
+	"encoding/base64"
+	"encoding/binary"
+	"errors"
+	"net/http"
+	"net/url"
+	"slices"
+	"strings"
+	"time"
+
+	"wsfs/client"
+)
+
+// cookiePrefix is followed by the host's port. A browser sends each cookie to
+// every port of a host, so all of that name are kept from every guest.
+const cookiePrefix = "snapd_token_"
+
+var (
+	errNoToken  = errors.New("this port needs a token; `snapd expose` gives one")
+	errBadToken = errors.New("the token is not one for this port; `snapd expose` gives one")
+	errExpired  = errors.New("the token has expired; `snapd expose` gives a new one")
+	errForeign  = errors.New("the cookie counts only for this port's own pages")
+)
+
+// Token returns a token that a gate with this key takes until expires. It is that
+// time with a signature, so nothing needs to remember it.
+func Token(key []byte, expires time.Time) string {
+	stamp := binary.BigEndian.AppendUint64(nil, uint64(expires.UnixNano()))
+	mac := hmac.New(sha256.New, key)
+	mac.Write(stamp)
+	return base64.RawURLEncoding.EncodeToString(mac.Sum(stamp)[:30])
+}
+
+func checkToken(key []byte, token string) (expires time.Time, err error) {
+	raw, err := base64.RawURLEncoding.DecodeString(token)
+	if token == "" {
+		return expires, errNoToken
+	} else if err != nil || len(raw) < 8 {
+		return expires, errBadToken
+	}
+	expires = time.Unix(0, int64(binary.BigEndian.Uint64(raw)))
+	if !hmac.Equal([]byte(token), []byte(Token(key, expires))) {
+		return expires, errBadToken
+	} else if time.Now().After(expires) {
+		return expires, errExpired
+	}
+	return expires, nil
+}
+
+// takeToken returns a query without its tokens, and otherwise as it was written.
+func takeToken(query string) (rest, token string) {
+	return strings.Join(slices.DeleteFunc(strings.Split(query, "&"), func(pair string) bool {
+		name, value, _ := strings.Cut(pair, "=")
+		if name, _ = url.QueryUnescape(name); name != client.PortTokenParameter {
+			return false
+		}
+		token = value
+		return true
+	}), "&"), token
+}
+
+func isOurCookie(text string) bool { return strings.HasPrefix(strings.TrimSpace(text), cookiePrefix) }
+
+// scrub removes tokens from wherever a client or a browser puts them in headers.
+func scrub(h http.Header) {
+	h.Del(client.PortTokenHeader)
+	cookies := slices.DeleteFunc(strings.Split(strings.Join(h.Values("Cookie"), "; "), ";"), isOurCookie)
+	h.Del("Cookie")
+	if rest := strings.TrimSpace(strings.Join(cookies, ";")); rest != "" {
+		h.Set("Cookie", rest)
+	}
+	for i, referer := range h["Referer"] {
+		if page, query, ok := strings.Cut(referer, "?"); ok {
+			query, _ = takeToken(query)
+			h["Referer"][i] = strings.TrimSuffix(page+"?"+query, "?")
+		}
+	}
+}
+
+// navigates reports whether a browser is opening a page. Over plain HTTP to
+// another host it sends only the second header.
+func navigates(r *http.Request) bool {
+	return r.Method == http.MethodGet && (r.Header.Get("Sec-Fetch-Mode") == "navigate" || r.Header.Get("Upgrade-Insecure-Requests") == "1")
+}
+
+// foreign reports whether another origin's page makes a request. To SameSite,
+// another sandbox's port is the same site.
+func foreign(r *http.Request) bool {
+	site := r.Header.Get("Sec-Fetch-Site")
+	if site == "same-origin" || site == "none" || navigates(r) {
+		return false
+	}
+	origin := r.Header.Get("Origin")
+	_, host, _ := strings.Cut(origin, "://")
+	return site != "" || origin != "" && host != r.Host
+}

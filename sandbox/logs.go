@@ -1,0 +1,169 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"math"
+	"slices"
+	"time"
+
+	"wsfs/client"
+	"wsfs/internal/guest/proto"
+)
+
+// logPoll is how often a guest whose log is followed is asked for its jobs.
+const logPoll = 250 * time.Millisecond
+
+// logPart is a stretch of one stream of a job, of which the guest may have
+// dropped the start. With droppedJobs, it stands for jobs that the guest has
+// forgotten altogether.
+type logPart struct {
+	job         string
+	stream      int
+	from, to    int64
+	droppedJobs int64
+}
+
+// logPosition is how far a reader has come in a sandbox's log.
+type logPosition struct {
+	shown  map[string]proto.Job // the jobs as last listed
+	newest int64                // the number of the newest of them
+}
+
+// advance returns what is new in a list of jobs, and moves past it.
+func (p *logPosition) advance(jobs []proto.ListedJob) (parts []logPart) {
+	listed := map[string]proto.Job{}
+	for _, job := range jobs {
+		listed[job.ID] = job.Job
+	}
+	// These have ended and been forgotten since the last look.
+	var unfinished int64
+	for id, job := range p.shown {
+		if _, kept := listed[id]; !kept && !job.Done {
+			unfinished++
+		}
+	}
+	if unfinished > 0 {
+		parts = append(parts, logPart{droppedJobs: unfinished})
+	}
+	for _, job := range jobs {
+		if gap := job.Number - p.newest - 1; gap > 0 {
+			parts = append(parts, logPart{droppedJobs: gap})
+		}
+		p.newest = max(p.newest, job.Number)
+		before := p.shown[job.ID]
+		parts = append(parts,
+			logPart{job: job.ID, stream: 0, from: before.StdoutBytes, to: job.StdoutBytes},
+			logPart{job: job.ID, stream: 1, from: before.StderrBytes, to: job.StderrBytes})
+	}
+	p.shown = listed
+	return parts
+}
+
+// Logs emits the output that a guest keeps: job by job, and of each its stdout
+// before its stderr. It says where output is missing. A log that is followed
+// ends with its job, if it has one.
+func (m *Manager) Logs(ctx context.Context, name string, opts client.LogOptions, emit func(client.Event) error) error {
+	return m.withGuest(ctx, name, func(v *vm) error {
+		var position logPosition
+		for first := true; ; first = false {
+			jobs, done, err := v.loggedJobs(ctx, opts.Job)
+			if err != nil {
+				return err
+			}
+			parts := position.advance(jobs)
+			if first && opts.Tail != nil {
+				if parts, err = v.lastLines(ctx, parts, *opts.Tail); err != nil {
+					return err
+				}
+			}
+			for _, part := range parts {
+				if err := v.readPart(ctx, part, emit); err != nil {
+					return err
+				}
+			}
+			if done || !opts.Follow {
+				return nil
+			}
+			select {
+			case <-time.After(logPoll):
+			case <-ctx.Done():
+				return context.Cause(ctx)
+			}
+		}
+	})
+}
+
+// loggedJobs returns every job, or only the one named and whether it is done.
+func (v *vm) loggedJobs(ctx context.Context, only string) (jobs []proto.ListedJob, done bool, err error) {
+	if only == "" {
+		jobs, err = v.jobs(ctx)
+		return jobs, false, err
+	}
+	job, err := v.wait(ctx, only, 0)
+	return []proto.ListedJob{{Job: proto.Job(job)}}, job.Done, err
+}
+
+// readPart emits events that account for every byte of a part, as data or as dropped.
+func (v *vm) readPart(ctx context.Context, part logPart, emit func(client.Event) error) error {
+	if part.droppedJobs > 0 {
+		return emit(client.Event{DroppedJobs: part.droppedJobs})
+	}
+	const never = math.MaxInt64 / 2
+	for part.from < part.to {
+		read := proto.Read{ID: part.job, Offsets: [2]int64{never, never}}
+		read.Offsets[part.stream] = part.from
+		out, pieces, err := v.readOutput(ctx, read)
+		refused, ok := errors.AsType[*proto.Error](err)
+		if forgotten := ok && refused.Code == proto.CodeNoJob; err != nil && !forgotten {
+			return err
+		}
+		offset, data := min(out.Offsets[part.stream], part.to), pieces[part.stream]
+		if len(data) == 0 {
+			offset = part.to
+		}
+		data = data[:min(int64(len(data)), part.to-offset)]
+		err = emit(client.Event{JobID: part.job, Stream: streamNames[part.stream], Offset: offset, Data: data, Dropped: offset - part.from})
+		if err != nil {
+			return err
+		}
+		part.from = offset + int64(len(data))
+	}
+	return nil
+}
+
+// lastLines shortens parts to their last lines. The end of a part ends a line.
+// Output that was dropped stays in, if the lines reach back to it.
+func (v *vm) lastLines(ctx context.Context, parts []logPart, lines int) ([]logPart, error) {
+	for i, part := range slices.Backward(parts) {
+		if lines == 0 {
+			return parts[i+1:], nil
+		}
+		kept := max(part.from, part.to-proto.OutputBuffer)
+		for end := part.to; end > kept; end -= proto.MaxChunk {
+			var events []client.Event
+			chunk := logPart{job: part.job, stream: part.stream, from: max(kept, end-proto.MaxChunk), to: end}
+			err := v.readPart(ctx, chunk, func(e client.Event) error {
+				events = append(events, e)
+				return nil
+			})
+			if err != nil {
+				return nil, err
+			}
+			for _, e := range slices.Backward(events) {
+				for at, b := range slices.Backward(e.Data) {
+					if next := e.Offset + int64(at) + 1; b == '\n' && next < part.to {
+						if lines--; lines == 0 {
+							parts[i].from = next
+							return parts[i:], nil
+						}
+					}
+				}
+			}
+		}
+		if part.from < part.to {
+			lines-- // the part's first
+		}
+	}
+	return parts, nil
+}

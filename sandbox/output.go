@@ -1,0 +1,114 @@
+package sandbox
+
+import (
+	"context"
+	"time"
+
+	"wsfs/client"
+	"wsfs/internal/guest/proto"
+)
+
+const (
+	// terminalPace is how long a terminal waits for a viewer that is a whole
+	// buffer behind, or has gone.
+	terminalPace = 10 * time.Second
+
+	// emptyGap keeps a guest that does not wait for output from making the host spin.
+	emptyGap = 50 * time.Millisecond
+)
+
+var streamNames = [2]string{"stdout", "stderr"}
+
+// Attach emits a job's events from the given offsets of stdout and stderr,
+// until it ends.
+func (m *Manager) Attach(ctx context.Context, name, id string, offsets [2]int64, emit func(client.Event) error) error {
+	return m.attachJob(ctx, name, id, proto.Read{Offsets: offsets}, emit)
+}
+
+// AttachTerminal is Attach for a viewer that the job slows down for.
+func (m *Manager) AttachTerminal(ctx context.Context, name, id string, offset int64, emit func(client.Event) error) error {
+	return m.attachJob(ctx, name, id, proto.Read{Offsets: [2]int64{offset}, Pace: terminalPace}, emit)
+}
+
+func (m *Manager) attachJob(ctx context.Context, name, id string, read proto.Read, emit func(client.Event) error) error {
+	return m.withGuest(ctx, name, func(v *vm) error {
+		job, err := v.wait(ctx, id, 0)
+		if err != nil {
+			return err
+		} else if read.Pace > 0 && !job.Terminal {
+			return failure(client.CodeInvalid, "job %s has no terminal; read its output, or start it with one", id)
+		}
+		return v.follow(ctx, job, read, emit)
+	})
+}
+
+// ReadOutput returns what a job has written from the given offsets. It waits up
+// to patience for any output, or for the job's end.
+func (m *Manager) ReadOutput(ctx context.Context, name, id string, offsets [2]int64, patience time.Duration) (client.Output, error) {
+	var data [2][]byte
+	var result client.Output
+	read := proto.Read{ID: id, Offsets: offsets, Patience: patience}
+	err := m.withGuest(ctx, name, func(v *vm) error {
+		// One more than a full buffer takes, since the guest's ring wraps round.
+		for round := range proto.OutputBuffer/proto.MaxChunk + 1 {
+			out, pieces, err := v.readOutput(ctx, read)
+			if err != nil || round > 0 && out.Offsets != read.Offsets {
+				return err // a gap comes only at the start of a reply
+			}
+			if err := v.endedByDaemon(out.End); err != nil {
+				return err
+			}
+			for stream, piece := range pieces {
+				result.Dropped += out.Offsets[stream] - read.Offsets[stream]
+				data[stream], read.Offsets[stream] = append(data[stream], piece...), out.Offsets[stream]+int64(len(piece))
+			}
+			result.Job, result.End, read.Patience = client.Job(out.Job), out.End, 0
+			if read.Offsets[0] >= out.Job.StdoutBytes && read.Offsets[1] >= out.Job.StderrBytes {
+				break
+			}
+		}
+		return nil
+	})
+	result.Stdout, result.Stderr = append([]byte{}, data[0]...), append([]byte{}, data[1]...)
+	result.StdoutOffset, result.StderrOffset = read.Offsets[0], read.Offsets[1]
+	return result, err
+}
+
+func (v *vm) readOutput(ctx context.Context, read proto.Read) (out proto.Output, pieces [2][]byte, err error) {
+	err = v.outlastPause(ctx, read.Patience, func(ctx context.Context) (err error) {
+		out, pieces, err = v.guest.Read(ctx, read)
+		return err
+	})
+	return out, pieces, err
+}
+
+func (v *vm) follow(ctx context.Context, job client.Job, read proto.Read, emit func(client.Event) error) error {
+	if err := emit(client.Event{Job: &job}); err != nil {
+		return err
+	}
+	read.ID, read.Patience = job.ID, longPoll
+	for {
+		asked := time.Now()
+		out, pieces, err := v.readOutput(ctx, read)
+		if err != nil {
+			return err
+		}
+		for stream, data := range pieces {
+			dropped := out.Offsets[stream] - read.Offsets[stream]
+			read.Offsets[stream] = out.Offsets[stream] + int64(len(data))
+			if len(data) == 0 {
+				continue
+			}
+			if err := emit(client.Event{Stream: streamNames[stream], Offset: out.Offsets[stream], Data: data, Dropped: dropped}); err != nil {
+				return err
+			}
+		}
+		if err := v.endedByDaemon(out.End); err != nil {
+			return err
+		} else if out.End {
+			return emit(client.Event{Job: new(client.Job(out.Job))})
+		} else if out.Sizes == [2]int{} {
+			time.Sleep(emptyGap - time.Since(asked))
+		}
+	}
+}

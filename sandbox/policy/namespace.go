@@ -1,0 +1,241 @@
+package policy
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"path"
+	"slices"
+	"strings"
+	"time"
+
+	"wsfs/client"
+	"wsfs/internal/base/units"
+	"wsfs/internal/coded"
+	"wsfs/internal/storage/objstore"
+)
+
+// DefaultImage is the image of a sandbox for which nobody names one.
+const DefaultImage = "python:3.11-slim"
+
+// builtinAliases are the names that microsandbox's clients ask for by themselves.
+var builtinAliases = map[string]string{"microsandbox/python": DefaultImage, "microsandbox/node": "node:22-slim"}
+
+// Namespace is what the callers of one namespace may do. What a list does not
+// name is denied, apart from the defaults.
+type Namespace struct {
+	Keys          []Key         `yaml:"keys"`
+	Buckets       []Bucket      `yaml:"buckets"`
+	Images        []string      `yaml:"images"`
+	LoadImages    bool          `yaml:"load_images"`
+	Secrets       []string      `yaml:"secrets"`
+	Egress        []Destination `yaml:"egress"`
+	PublicPorts   bool          `yaml:"public_ports"`
+	ReadOnlyPaths []string      `yaml:"read_only_paths"`
+	Defaults      Defaults      `yaml:"defaults"`
+	Caps          Caps          `yaml:"caps"`
+
+	name   string
+	config *Config
+	open   bool // the file lists no namespaces, so nothing is restricted
+}
+
+// Bucket is a prefix that may be mounted, copied, and used for archives.
+type Bucket struct {
+	URL      string `yaml:"url"`
+	ReadOnly bool   `yaml:"read_only"`
+	// These are for mounts only.
+	Endpoint string `yaml:"endpoint"`
+	Profile  string `yaml:"profile"`
+}
+
+// Defaults stand in for what a caller leaves out. An empty list is not left out.
+type Defaults struct {
+	Image   string        `yaml:"image"`
+	Egress  []Destination `yaml:"egress"`
+	Secrets []string      `yaml:"secrets"`
+}
+
+// Caps are upper bounds. Zero is one that the file leaves out.
+type Caps struct {
+	Memory    Size          `yaml:"memory"`
+	CPUs      Count         `yaml:"cpus"`
+	Disk      Size          `yaml:"disk"`
+	Workspace Size          `yaml:"workspace"`
+	Lifetime  time.Duration `yaml:"lifetime"` // of running time
+	Sandboxes Count         `yaml:"sandboxes"`
+}
+
+// Name returns the namespace's name.
+func (n *Namespace) Name() string { return n.name }
+
+// Ports says where its guests' ports are exposed.
+func (n *Namespace) Ports() Ports { return n.config.Ports }
+
+func (n *Namespace) setting(name string) string { return "namespaces." + n.name + "." + name }
+
+func (n *Namespace) deny(setting, format string, args ...any) error {
+	return coded.Errorf(client.CodeForbidden, "%s; the operator decides that in %s", fmt.Sprintf(format, args...), n.setting(setting))
+}
+
+func invalid(format string, args ...any) error {
+	return coded.Errorf(client.CodeInvalid, format, args...)
+}
+
+func (n *Namespace) check() (setting string, err error) {
+	at := func(list string, i int) string { return fmt.Sprintf("%s[%d]", list, i) }
+	for i, key := range n.Keys {
+		if err := key.check(); err != nil {
+			return at("keys", i), err
+		}
+	}
+	for i, b := range n.Buckets {
+		if _, _, err := objstore.ParseS3URL(b.URL); err != nil {
+			return at("buckets", i), err
+		} else if strings.Contains(b.URL, "*") {
+			return at("buckets", i), errors.New("a URL takes no wildcard: it allows all that lies beneath it")
+		} else if b.Endpoint != "" && b.Profile == "" {
+			return at("buckets", i), errors.New("an endpoint needs a profile")
+		}
+	}
+	for i, pattern := range n.Images {
+		if _, err := path.Match(pattern, ""); err != nil || pattern == "" {
+			return at("images", i), errors.New("give an image, with * within a part of its name or ** for all the rest")
+		}
+	}
+	for i, name := range slices.Concat(n.Secrets, n.Defaults.Secrets) {
+		if setting = at("secrets", i); i >= len(n.Secrets) {
+			setting = at("defaults.secrets", i-len(n.Secrets))
+		}
+		if n.config.Secrets[name] == nil {
+			return setting, errors.New("no secret of this name is defined under the top-level `secrets`")
+		}
+	}
+	for i, p := range n.ReadOnlyPaths {
+		if n.ReadOnlyPaths[i], err = CleanPath(p); err != nil {
+			return at("read_only_paths", i), err
+		}
+	}
+	return "", nil
+}
+
+// CleanPath returns a path within a workspace as it is stored: relative, or "."
+// for all of it.
+func CleanPath(p string) (string, error) {
+	const maxPath = 1024
+	clean := path.Clean(p)
+	if rest, ok := strings.CutPrefix(clean+"/", "/workspace/"); ok {
+		clean = path.Clean(rest)
+	}
+	if p == "" || len(p) > maxPath || path.IsAbs(clean) || strings.HasPrefix(clean+"/", "../") || strings.ContainsAny(p, "*\\\x00") {
+		return "", errors.New("give a path within the workspace, such as .git or src/vendor, without wildcards")
+	}
+	return clean, nil
+}
+
+// FillDefaults completes what a caller has left out of a spec.
+func (n *Namespace) FillDefaults(spec *client.Spec) {
+	spec.Image = cmp.Or(spec.Image, n.defaultImage())
+	if spec.Secrets == nil {
+		spec.Secrets = n.Defaults.Secrets
+	}
+	if spec.Egress == nil {
+		for _, d := range n.Defaults.Egress {
+			spec.Egress = append(spec.Egress, d.String())
+		}
+	}
+	spec.TTLSeconds = cmp.Or(spec.TTLSeconds, n.Caps.Lifetime.Seconds())
+}
+
+func (n *Namespace) defaultImage() string {
+	return cmp.Or(n.Defaults.Image, n.config.DefaultImage, DefaultImage)
+}
+
+// Image returns what a name stands for after the aliases, or why it may not be
+// used. The operator's aliases override the built-in ones, and apply to their targets.
+func (n *Namespace) Image(name string) (string, error) {
+	known := name
+	if n.config.ImageAliases[name] == "" {
+		known = cmp.Or(builtinAliases[name], name)
+	}
+	target := cmp.Or(n.config.ImageAliases[known], known)
+	if n.open || name == n.defaultImage() || known == n.defaultImage() || slices.ContainsFunc([]string{name, known, target}, n.listsImage) {
+		return target, nil
+	}
+	if registry, _, ok := strings.Cut(name, "/"); ok && strings.Contains(registry, "@") {
+		return "", invalid("an image's name cannot hold credentials; the daemon takes them from Docker's files")
+	}
+	return "", n.deny("images", "this namespace may not use the image %.300q", name)
+}
+
+// listsImage lets no * stand for a slash: python:* must not admit the registry
+// python:5000.
+func (n *Namespace) listsImage(name string) bool {
+	return !strings.Contains(name, "..") && slices.ContainsFunc(n.Images, func(pattern string) bool {
+		if prefix, ok := strings.CutSuffix(pattern, "**"); ok {
+			return strings.HasPrefix(name, prefix)
+		}
+		matches, _ := path.Match(pattern, name)
+		return matches
+	})
+}
+
+// MayLoadImages returns why callers may not bring images of their own.
+func (n *Namespace) MayLoadImages() error {
+	if n.open || n.LoadImages {
+		return nil
+	}
+	return n.deny("load_images", "this namespace may not load images")
+}
+
+// MayPublishPorts returns why callers may not expose a port without a token.
+func (n *Namespace) MayPublishPorts() error {
+	if n.open || n.PublicPorts {
+		return nil
+	}
+	return n.deny("public_ports", "this namespace may not make a port public")
+}
+
+// MayUse returns why the objects at or beneath a URL may not be used as want says.
+func (n *Namespace) MayUse(want Bucket) error {
+	bucket, key, err := objstore.ParseS3URL(want.URL)
+	if err != nil || n.open {
+		return err
+	}
+	readable := false
+	for _, b := range n.Buckets {
+		allowed, prefix, _ := objstore.ParseS3URL(b.URL) // it has been checked
+		if allowed == bucket && (prefix == "" || strings.HasPrefix(key+"/", prefix+"/")) && b.Endpoint == want.Endpoint && b.Profile == want.Profile {
+			if readable = true; want.ReadOnly || !b.ReadOnly {
+				return nil
+			}
+		}
+	}
+	if readable {
+		return n.deny("buckets", "this namespace may only read %q", want.URL)
+	}
+	return n.deny("buckets", "this namespace may not use %q with that endpoint and profile", want.URL)
+}
+
+// Fits returns the cap that a sandbox is over.
+func (n *Namespace) Fits(s client.Sandbox) error {
+	switch c := n.Caps; {
+	case c.Memory > 0 && int64(s.MemoryMiB)<<20 > int64(c.Memory):
+		return n.deny("caps.memory", "a sandbox may have %d MiB of memory, not %d", c.Memory>>20, s.MemoryMiB)
+	case c.CPUs > 0 && s.CPUs > int(c.CPUs):
+		return n.deny("caps.cpus", "a sandbox may have %d CPUs, not %d", c.CPUs, s.CPUs)
+	case c.Disk > 0 && s.DiskBytes > int64(c.Disk):
+		return n.deny("caps.disk", "a sandbox may have a disk of %d MiB, not %d", c.Disk>>20, s.DiskBytes>>20)
+	case c.Lifetime > 0 && s.TTLSeconds > c.Lifetime.Seconds():
+		return n.deny("caps.lifetime", "a sandbox may have a time to live of %s", units.FormatDuration(c.Lifetime))
+	}
+	return nil
+}
+
+// Holds returns why the namespace may not have so many sandboxes.
+func (n *Namespace) Holds(sandboxes int) error {
+	if limit := int(n.Caps.Sandboxes); limit > 0 && sandboxes > limit {
+		return n.deny("caps.sandboxes", "this namespace has its %d sandboxes, in whatever state, so remove one", limit)
+	}
+	return nil
+}

@@ -1,0 +1,142 @@
+package qemu
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"net"
+	"os"
+	"path/filepath"
+
+	"wsfs/sandbox/vmm"
+)
+
+const monitorSocket = "qmp.sock"
+
+type machine struct{ *vmm.Process }
+
+// start runs QEMU and waits until it takes commands.
+func (d *driver) start(ctx context.Context, dir string, args []string) (*machine, error) {
+	process, err := vmm.StartProcess(dir, d.path, args...)
+	if err != nil {
+		return nil, fmt.Errorf("start QEMU: %w", err)
+	}
+	m := &machine{process}
+	err = m.Poll(ctx, func() (bool, error) {
+		return m.command(ctx, func(*monitor) error { return nil }) == nil, nil
+	})
+	if err != nil {
+		return nil, m.Abandon(fmt.Errorf("start QEMU: %w", err))
+	}
+	go m.retryFailedWrites()
+	return m, nil
+}
+
+func (d *driver) Adopt(ctx context.Context, monitor *vmm.Process) (vmm.Machine, error) {
+	m := &machine{monitor}
+	// QEMU refuses while it finishes a save that was under way.
+	var refusal error
+	err := m.Poll(ctx, func() (bool, error) {
+		refusal = m.Continue(ctx)
+		return refusal == nil, nil
+	})
+	if err != nil {
+		return nil, errors.Join(err, refusal)
+	}
+	go m.retryFailedWrites()
+	return m, nil
+}
+
+func (m *machine) Dial(ctx context.Context, stream int) (net.Conn, error) {
+	return m.DialSocket(ctx, streamSocket(stream))
+}
+
+// Save takes the device state through a pipe, since QEMU 11 refuses the descriptor
+// of a regular file. The state is small, and does not grow with memory.
+func (m *machine) Save(ctx context.Context) error {
+	path := filepath.Join(m.Dir(), vmm.DevicesFile)
+	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	ours, theirs, err := os.Pipe()
+	if err != nil {
+		return err
+	}
+	defer ours.Close()
+	defer theirs.Close()
+	defer context.AfterFunc(ctx, func() { _ = ours.Close() })()
+	var state []byte
+	read := make(chan error, 1)
+	go func() {
+		var err error
+		state, err = io.ReadAll(ours)
+		read <- err
+	}()
+	err = m.command(ctx, func(q *monitor) error {
+		if err := q.run("stop", nil, nil); err != nil {
+			return err
+		}
+		return m.migrate(ctx, q, "migrate", theirs)
+	})
+	if err != nil {
+		return err
+	}
+	if err := <-read; err != nil {
+		return fmt.Errorf("read the state from QEMU: %w", cmp.Or(context.Cause(ctx), err))
+	}
+	return os.WriteFile(path, state, 0o600)
+}
+
+// load gives a QEMU that waits for it the device state that Save wrote.
+func (m *machine) load(ctx context.Context, state []byte) error {
+	theirs, ours, err := os.Pipe()
+	if err != nil {
+		return err
+	}
+	defer ours.Close()
+	defer theirs.Close()
+	go func() { _, _ = ours.Write(state); _ = ours.Close() }() // QEMU reports a state that is cut short
+	return m.command(ctx, func(q *monitor) error { return m.migrate(ctx, q, "migrate-incoming", theirs) })
+}
+
+func (m *machine) Continue(ctx context.Context) error {
+	return m.command(ctx, func(q *monitor) error {
+		if err := q.run("migrate_cancel", nil, nil); err != nil {
+			return err
+		}
+		return q.run("cont", nil, nil)
+	})
+}
+
+// migrate moves the device state through one end of a pipe, which it hands over to
+// QEMU. RAM is left out: it is in the memory file, which QEMU maps shared.
+func (m *machine) migrate(ctx context.Context, q *monitor, verb string, pipe *os.File) error {
+	ignoreRAM := object{"capabilities": []object{{"capability": "x-ignore-shared", "state": true}}}
+	if err := q.run("migrate-set-capabilities", ignoreRAM, nil); err != nil {
+		return err
+	}
+	if err := errors.Join(q.sendFile("devices", pipe), pipe.Close()); err != nil {
+		return err
+	}
+	if err := q.run(verb, object{"uri": "fd:devices"}, nil); err != nil {
+		return err
+	}
+	return m.Poll(ctx, func() (bool, error) {
+		var migration, vm struct {
+			Status string `json:"status"`
+			Error  string `json:"error-desc"`
+		}
+		if err := q.run("query-migrate", nil, &migration); err != nil {
+			return false, err
+		}
+		if migration.Status == "failed" || migration.Status == "cancelled" {
+			return false, fmt.Errorf("%s %s: %s", verb, migration.Status, migration.Error)
+		}
+		// The run state follows a moment later, and "cont" is refused until then.
+		err := q.run("query-status", nil, &vm)
+		return migration.Status == "completed" && vm.Status != "finish-migrate" && vm.Status != "inmigrate", err
+	})
+}

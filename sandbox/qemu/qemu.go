@@ -1,0 +1,177 @@
+// Package qemu runs sandboxes on QEMU's microvm machine, with KVM or emulated.
+package qemu
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strconv"
+
+	"wsfs/sandbox/vmm"
+)
+
+const (
+	program = "qemu-system-x86_64"
+
+	// A guest's kernel fills each serial port's queue with pages as it boots, and
+	// panics if it runs out.
+	streamMemoryMiB = 4
+	leastMemoryMiB  = 128
+
+	// Before 11.1, QEMU let a guest make every virtio queue 1,024 entries long. A QEMU
+	// that has this property loads the state of such a guest only if it is set.
+	queueSizeProperty = "x-override-queue-size"
+)
+
+type driver struct {
+	path     string
+	platform vmm.Platform
+
+	hasQueueSizeProperty bool
+}
+
+// New returns a driver for the QEMU on PATH, which boots VMs with a CPU model.
+// With kvm it boots them on KVM, which the caller must have found to work.
+func New(ctx context.Context, kvm bool, cpuModel string) (vmm.Driver, error) {
+	if runtime.GOARCH != "amd64" {
+		return nil, fmt.Errorf("the QEMU driver runs on amd64 only, and this host is %s", runtime.GOARCH)
+	}
+	path, err := exec.LookPath(program)
+	if err != nil {
+		return nil, errors.New(program + " is not on PATH; install the package qemu-system-x86")
+	}
+	out, err := exec.CommandContext(ctx, path, "--version").Output()
+	if err != nil {
+		return nil, fmt.Errorf("%s --version: %w", path, err)
+	}
+	platform := vmm.Platform{Driver: "qemu", Version: vmm.FindVersion(out), Accelerator: vmm.TCG, CPUModel: cpuModel}
+	if kvm {
+		platform.Accelerator = vmm.KVM
+	}
+	if platform, err = vmm.HostProcessor().Complete(platform); err != nil {
+		return nil, err
+	}
+	properties, err := exec.CommandContext(ctx, path, "-device", "virtio-mmio,help").Output()
+	if err != nil {
+		return nil, fmt.Errorf("%s -device virtio-mmio,help: %w", path, err)
+	}
+	return &driver{path: path, platform: platform, hasQueueSizeProperty: bytes.Contains(properties, []byte(queueSizeProperty))}, nil
+}
+
+func (d *driver) Platform() vmm.Platform { return d.platform }
+
+// CanRestore refuses the state of a later release, because the microvm machine
+// has no versions that would hold a later QEMU to what an earlier one knows.
+func (d *driver) CanRestore(saved vmm.Platform) error {
+	if err := vmm.HostProcessor().CanRestore(saved, d.platform); err != nil {
+		return err
+	}
+	if slices.Compare(vmm.Release(saved.Version), vmm.Release(d.platform.Version)) > 0 {
+		return fmt.Errorf("it was saved by QEMU %s, and this host has the older %s", saved.Version, d.platform.Version)
+	}
+	return nil
+}
+
+func (d *driver) Restored(saved vmm.Platform) vmm.Platform { return saved.RestoredOn(d.platform) }
+
+func (d *driver) Boot(ctx context.Context, dir string, shape vmm.Shape) (vmm.Machine, error) {
+	if need := leastMemoryMiB + streamMemoryMiB*shape.Streams; shape.MemoryMiB < need {
+		return nil, fmt.Errorf("on QEMU, a guest with this many mounts needs %d MiB; give it more memory, or fewer mounts", need)
+	}
+	// A reboot or panic ends the monitor; the rest skips absent hardware.
+	cmdline := "console=ttyS0 quiet reboot=t panic=-1 pci=off i8042.noaux i8042.nokbd cryptomgr.notests no_timer_check"
+	if d.platform.Accelerator == vmm.TCG {
+		// Calibrating the TSC can hang on a busy host. An emulated CPU does not
+		// speculate, so the defences against that would only cost time.
+		cmdline += fmt.Sprintf(" tsc_early_khz=%d tsc=reliable mitigations=off", tscKHz())
+	}
+	args := append(d.hardware(shape, d.platform), "-kernel", vmm.KernelFile, "-initrd", vmm.InitrdFile, "-append", cmdline)
+	m, err := d.start(ctx, dir, args)
+	if err != nil {
+		return nil, err
+	}
+	return m, nil
+}
+
+func (d *driver) Restore(ctx context.Context, dir string, shape vmm.Shape, saved vmm.Platform) (vmm.Machine, error) {
+	if err := d.CanRestore(saved); err != nil {
+		return nil, err
+	}
+	state, err := os.ReadFile(filepath.Join(dir, vmm.DevicesFile))
+	if err != nil {
+		return nil, err
+	}
+	firmware, err := placeFirmware(dir, state)
+	if err != nil {
+		return nil, err
+	}
+	// The kernel is in RAM already, but its boot ROM is part of the device state.
+	args := slices.Concat(d.hardware(shape, saved), firmware, []string{"-option-rom", "linuxboot_dma.bin", "-incoming", "defer"})
+	m, err := d.start(ctx, dir, args)
+	if err != nil {
+		return nil, err
+	}
+	if err = m.load(ctx, state); err == nil {
+		err = m.Continue(ctx)
+	}
+	if err != nil {
+		return nil, m.Abandon(fmt.Errorf("load the state that QEMU %s saved into QEMU %s: %w", saved.Version, d.platform.Version, err))
+	}
+	return m, nil
+}
+
+// cpuEmulated hides the claims that REP MOVSB is fast. Guests that believe them
+// copy and clear memory with it, which the emulator does a byte at a time.
+const cpuEmulated = "max,-erms,-fsrm"
+
+const cpuV2 = "qemu64,enforce,-svm,+aes,+pclmulqdq,+popcnt,+sse4.1,+sse4.2,+ssse3"
+
+var baselines = map[string]string{
+	vmm.BaselineV2: cpuV2,
+	// Without XSAVEOPT, QEMU 7.2 does not let an emulated guest turn XSAVE on.
+	vmm.BaselineV3: cpuV2 + ",+abm,+avx,+avx2,+bmi1,+bmi2,+f16c,+fma,+movbe,+xsave,+xsaveopt",
+}
+
+// hardware describes the machine. Saved VMs depend on every device here.
+func (d *driver) hardware(shape vmm.Shape, p vmm.Platform) []string {
+	accel, cpu := "tcg,tb-size=256", cpuEmulated
+	if p.Accelerator == vmm.KVM {
+		accel, cpu = "kvm", "host"
+	}
+	if baseline, ok := baselines[p.CPUModel]; ok {
+		cpu = baseline
+	}
+	args := []string{
+		"-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio",
+		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny",
+		"-machine", "microvm,acpi=on,rtc=on,memory-backend=ram",
+		"-accel", accel, "-cpu", cpu, "-smp", strconv.Itoa(shape.CPUs), "-m", strconv.Itoa(shape.MemoryMiB),
+		"-object", fmt.Sprintf("memory-backend-file,id=ram,size=%dM,mem-path=%s,share=on", shape.MemoryMiB, vmm.MemoryFile),
+		"-qmp", "unix:" + monitorSocket + ",server=on,wait=off",
+		"-qmp", "unix:" + eventSocket + ",server=on,wait=off",
+		"-global", "virtio-mmio.force-legacy=false",
+		"-drive", "if=none,id=image,format=raw,readonly=on,file=" + vmm.ImageFile,
+		"-device", "virtio-blk-device,drive=image",
+		// With this cache, a guest's flush syncs the file. For werror, see retryFailedWrites.
+		"-drive", "if=none,id=disk,format=raw,discard=unmap,cache=writeback,werror=stop,file=" + vmm.DiskFile,
+		"-device", "virtio-blk-device,drive=disk",
+		"-device", fmt.Sprintf("virtio-serial-device,max_ports=%d", shape.Streams+1),
+	}
+	if d.hasQueueSizeProperty {
+		args = append(args, "-global", "virtio-mmio."+queueSizeProperty+"=1024")
+	}
+	for stream := range shape.Streams {
+		args = append(args,
+			"-chardev", fmt.Sprintf("socket,id=stream%d,path=%s,server=on,wait=off", stream, streamSocket(stream)),
+			"-device", fmt.Sprintf("virtserialport,chardev=stream%d,nr=%d", stream, stream+1))
+	}
+	return args
+}
+
+func streamSocket(stream int) string { return fmt.Sprintf("stream%d.sock", stream) }

@@ -1,0 +1,173 @@
+package sandbox
+
+import (
+	"cmp"
+	"path"
+	"slices"
+	"strings"
+	"time"
+	"unicode"
+
+	"wsfs/client"
+	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/volume"
+	"wsfs/sandbox/policy"
+	"wsfs/sandbox/vmm"
+)
+
+// The defaults and bounds of a sandbox.
+const (
+	defaultMemoryMiB, minMemoryMiB, maxMemoryMiB = 512, 192, 64 << 10
+	defaultDiskBytes, minDiskBytes, maxDiskBytes = 10 << 30, 64 << 20, 1 << 40
+
+	maxCPUs, maxMounts, maxPath = 64, 64, 1024
+
+	// streamStep rounds the number of streams, so that sandboxes with a few
+	// mounts more or less share a template.
+	streamStep = 8
+
+	// maxSettings bounds the environment and the labels together, since the
+	// record is written at every renewal.
+	maxSettings = 64 << 10
+)
+
+// newRecord checks a spec, and returns its record with the defaults filled in.
+// A default gives way to a cap.
+func newRecord(spec client.Spec, caps policy.Caps) (record, error) {
+	r := record{
+		Name: spec.Name, ID: newID(), Created: time.Now().UTC(),
+		Image: spec.Image, Workspace: spec.Workspace, ReadOnly: spec.ReadOnly,
+		DiskBytes: cmp.Or(spec.DiskBytes, capped(defaultDiskBytes, caps.Disk)), Env: spec.Env, Labels: spec.Labels,
+		Mode: spec.WorkspaceMode, Cold: spec.Cold, Lifetime: spec.Lifetime,
+		User: spec.User, Egress: spec.Egress, Secrets: spec.Secrets,
+		Shape: vmm.Shape{
+			MemoryMiB: cmp.Or(spec.MemoryMiB, int(capped(defaultMemoryMiB<<20, caps.Memory)>>20)),
+			CPUs:      cmp.Or(spec.CPUs, 1),
+		},
+	}
+	r.enter(client.Starting)
+	if err := volume.CheckName("sandbox", r.Name); err != nil {
+		return r, err
+	}
+	if err := r.setPaths(spec); err != nil {
+		return r, err
+	}
+	if err := r.setMounts(spec.Mounts); err != nil {
+		return r, err
+	}
+	// Besides the mounts, calls have the first stream and the network the last.
+	r.Shape.Streams = ((len(r.plan())+1)/streamStep + 1) * streamStep
+	if r.Workspace != "" && r.hasWorkspace() {
+		if _, err := volume.ParseSpec(r.Workspace); err != nil {
+			return r, err
+		}
+	}
+	size := 0
+	for _, settings := range []map[string]string{r.Env, r.Labels} {
+		for name, value := range settings {
+			size += len(name) + len(value)
+		}
+	}
+	_, unnamedLabel := r.Labels[""]
+	switch {
+	case len(r.Image) > maxPath || len(r.User) > maxPath || len(r.Secrets) > maxMounts:
+		return r, failure(client.CodeInvalid, "an image and a user have at most %d bytes, and a sandbox at most %d secrets", maxPath, maxMounts)
+	case r.ReadOnly && r.hasWorkspace() && !strings.Contains(r.Workspace, "@"):
+		return r, failure(client.CodeInvalid, "only a snapshot or a bucket can be read-only: give the workspace as WORKSPACE@SNAPSHOT")
+	case r.Mode != "" && r.Mode != client.FUSE && r.Mode != client.Bridge:
+		return r, failure(client.CodeInvalid, "the workspace mode is fuse or bridge")
+	case r.Mode == client.Bridge && !r.hasWorkspace():
+		return r, failure(client.CodeInvalid, "a bucket cannot be bridged; `wsfs import` copies its objects into a workspace")
+	case !validTime(r.IdlePauseSeconds) || !validTime(r.TTLSeconds) || !validTime(r.ExpirePausedSeconds):
+		return r, failure(client.CodeInvalid, "an idle time, a time to live and an expiry are between a second and ten years, or 0 for never")
+	case r.Shape.MemoryMiB < minMemoryMiB || r.Shape.MemoryMiB > maxMemoryMiB:
+		return r, failure(client.CodeInvalid, "memory must be between %d and %d MiB", minMemoryMiB, maxMemoryMiB)
+	case r.Shape.CPUs < 1 || r.Shape.CPUs > maxCPUs:
+		return r, failure(client.CodeInvalid, "a sandbox has between 1 and %d CPUs", maxCPUs)
+	case r.DiskBytes < minDiskBytes || r.DiskBytes > maxDiskBytes:
+		return r, failure(client.CodeInvalid, "the disk must be between 64M and 1T")
+	case size > maxSettings:
+		return r, failure(client.CodeInvalid, "environment and labels may have %d bytes together", maxSettings)
+	case unnamedLabel:
+		return r, failure(client.CodeInvalid, "a label needs a name")
+	}
+	return r, checkEnv(r.Env)
+}
+
+func capped(size int64, limit policy.Size) int64 { return min(size, cmp.Or(int64(limit), size)) }
+
+// mountPoint returns the one spelling of a path that something can be mounted on.
+func mountPoint(given string) (string, error) {
+	p := path.Clean(given)
+	top, _, _ := strings.Cut(strings.TrimPrefix(p, "/"), "/")
+	if !path.IsAbs(p) || len(p) > maxPath || strings.ContainsFunc(p, unicode.IsControl) {
+		return "", failure(client.CodeInvalid, "mount point %.200q: write an absolute path of up to %d bytes, without control characters", p, maxPath)
+	} else if slices.Contains([]string{"", "dev", "proc", "sys"}, top) {
+		return "", failure(client.CodeInvalid, "mount point %q: the guest needs /, /dev, /proc and /sys; choose another", p)
+	}
+	return p, nil
+}
+
+func (r *record) setPaths(spec client.Spec) (err error) {
+	if spec.WorkspacePath != "" {
+		if r.WorkspacePath, err = mountPoint(spec.WorkspacePath); err != nil {
+			return err
+		}
+	}
+	if len(spec.ReadOnlyPaths) > maxMounts {
+		return failure(client.CodeInvalid, "a sandbox has at most %d read-only paths", maxMounts)
+	}
+	for _, given := range spec.ReadOnlyPaths {
+		clean, err := policy.CleanPath(strings.TrimPrefix(given, r.root()+"/"))
+		if err != nil {
+			return failure(client.CodeInvalid, "read-only path %.200q: %v", given, err)
+		}
+		r.ReadOnlyPaths = append(r.ReadOnlyPaths, clean)
+	}
+	return nil
+}
+
+func validTime(seconds float64) bool {
+	return seconds == 0 || seconds >= 1 && seconds <= 10*365*24*3600
+}
+
+// setMounts checks the bucket mounts. One at the workspace's path is the workspace.
+func (r *record) setMounts(mounts []client.Mount) error {
+	if mounts = slices.Clone(mounts); !r.hasWorkspace() {
+		mounts = append(mounts, client.Mount{Source: r.Workspace, Path: r.root(), ReadOnly: r.ReadOnly})
+	}
+	if len(mounts) > maxMounts {
+		return failure(client.CodeInvalid, "a sandbox has at most %d bucket mounts", maxMounts)
+	}
+	taken := map[string]bool{r.root(): r.Workspace != "" && r.hasWorkspace()}
+	for _, m := range mounts {
+		if _, _, err := objstore.ParseS3URL(m.Source); err != nil {
+			return err
+		}
+		var err error
+		switch m.Path, err = mountPoint(m.Path); {
+		case err != nil:
+			return err
+		case taken[m.Path]:
+			return failure(client.CodeInvalid, "two things are to be mounted at %q; choose another path for one", m.Path)
+		case m.Endpoint != "" && m.Profile == "":
+			return failure(client.CodeInvalid, "the mount at %q names an endpoint, so it needs a profile too: the daemon's own keys go only to its own", m.Path)
+		case strings.Contains(m.Endpoint, "@") || len(m.Endpoint)+len(m.Profile) > maxPath:
+			return failure(client.CodeInvalid, "the mount at %q: an endpoint is a short URL without keys", m.Path)
+		case m.Path == r.root():
+			r.Workspace, r.ReadOnly = m.Source, m.ReadOnly
+		}
+		taken[m.Path], r.Mounts = true, append(r.Mounts, m)
+	}
+	return nil
+}
+
+// checkEnv quotes no value, since that may be a secret.
+func checkEnv(env map[string]string) error {
+	for name, value := range env {
+		if name == "" || strings.ContainsAny(name, "=\x00") || strings.Contains(value, "\x00") {
+			return failure(client.CodeInvalid, "an environment variable needs a name without '=', and holds no NUL")
+		}
+	}
+	return nil
+}

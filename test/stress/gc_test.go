@@ -1,0 +1,369 @@
+package stress
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"wsfs/fs"
+	"wsfs/internal/storage/pack"
+	"wsfs/internal/storage/volume"
+	"wsfs/internal/testenv"
+	"wsfs/internal/workspace/vfs"
+	"wsfs/snapshot"
+)
+
+// Collectors with no grace period at all race writers, forks, deletes and
+// crashes. Any of them may stall at any request, for longer than a lease.
+func TestCollectorRacesEveryone(t *testing.T) {
+	var freed, compacted, revoked, forked, checked atomic.Int64
+	eachSeed(t, 18, func(t *testing.T, seed uint64) {
+		real := testenv.NewMemory()
+		for round := range uint64(3) {
+			var actors, collectors sync.WaitGroup
+			done := make(chan struct{})
+			for i := range uint64(6) {
+				a := newActor(t, real, newDice(seed, round<<8|i))
+				if i < 2 {
+					collectors.Go(func() {
+						for running := true; running; {
+							result := a.collect()
+							freed.Add(int64(result.Deleted))
+							compacted.Add(int64(result.Compacted))
+							revoked.Add(int64(len(result.Revoked)))
+							select {
+							case <-done:
+								running = false
+							case <-time.After(2 * time.Millisecond):
+							}
+						}
+					})
+					continue
+				}
+				actors.Go(func() {
+					for range 12 {
+						a.act()
+					}
+					forked.Add(a.forks)
+				})
+			}
+			actors.Wait()
+			close(done)
+			collectors.Wait()
+			checked.Add(fsck(t, real).Chunks)
+		}
+		deleteEverything(t, real)
+	})
+	counts := fmt.Sprintf("%d packs freed, %d compacted, %d writers revoked, %d forks, %d chunks checked", freed.Load(), compacted.Load(), revoked.Load(), forked.Load(), checked.Load())
+	if t.Log(counts); os.Getenv("WSFS_RUNS") == "" && min(freed.Load(), compacted.Load(), revoked.Load(), forked.Load(), checked.Load()) == 0 {
+		t.Error("the race left something out")
+	}
+}
+
+const raceLease = 25 * time.Millisecond
+
+type actor struct {
+	t       *testing.T
+	ctx     context.Context
+	dice    *dice
+	objects *testenv.Hooked
+	dir     string
+	forks   int64
+}
+
+func newActor(t *testing.T, real *testenv.Memory, d *dice) *actor {
+	a := &actor{t: t, ctx: deadline(t), dice: d, objects: testenv.WithHooks(real), dir: t.TempDir()}
+	a.objects.Before(func(context.Context, testenv.Call) error {
+		if d.oneIn(25) {
+			time.Sleep(time.Duration(d.n(int(3 * raceLease))))
+		}
+		return nil
+	})
+	return a
+}
+
+// start returns a new process, with nothing in memory that could hide a loss.
+func (a *actor) start() *volume.Store {
+	_ = os.RemoveAll(a.dir + "/cache")
+	return process(a.t, a.objects, a.dir)
+}
+
+func (a *actor) collect() snapshot.Collected {
+	result, err := snapshot.GC(a.ctx, (*fs.Store)(a.start()), snapshot.GCOptions{})
+	if err != nil && !errors.Is(err, fs.ErrInUse) && !errors.Is(err, fs.ErrLeaseLost) {
+		a.t.Errorf("gc: %v", err)
+	}
+	return result
+}
+
+func (a *actor) anyName() string { return fmt.Sprint("w", a.dice.n(10)) }
+
+// name is mostly that of a workspace that exists.
+func (a *actor) name() string {
+	names := []string{a.anyName()}
+	heads, _ := a.start().Heads(a.ctx, nil)
+	for _, h := range heads {
+		if h.State == volume.Live && !volume.IsInternal(h.Name) {
+			names = append(names, h.Name)
+		}
+	}
+	return pick(a.dice, names)
+}
+
+func (a *actor) spec() string { return a.name() + pick(a.dice, []string{"", "", "", "@s0", "@s1"}) }
+
+// act does one thing. Most fail at times, by meeting somebody else; fsck judges.
+func (a *actor) act() {
+	s := a.start()
+	switch a.dice.n(8) {
+	case 0, 1:
+		// A move, so that the fork alone holds the data.
+		from := a.spec()
+		if snapshot.Fork(a.ctx, (*fs.Store)(s), from, a.anyName()) == nil {
+			a.forks++
+			_ = snapshot.Remove(a.ctx, (*fs.Store)(s), from)
+		}
+	case 2:
+		_ = snapshot.Remove(a.ctx, (*fs.Store)(s), a.spec())
+	case 3:
+		a.readPinned(s)
+	default:
+		a.write(s)
+	}
+}
+
+func (a *actor) readPinned(s *volume.Store) {
+	r, err := s.Read(a.ctx, volume.Spec{Workspace: a.name()})
+	if err != nil {
+		return
+	}
+	defer r.Close()
+	time.Sleep(time.Duration(a.dice.n(int(2 * raceLease))))
+	if _, err := load(a.ctx, vfs.New(r)); err != nil {
+		a.t.Errorf("a pinned tree cannot be read: %v", err)
+	}
+}
+
+func (a *actor) write(s *volume.Store) {
+	opts := volume.Options{Create: true, Lease: raceLease, CommitInterval: 3 * time.Millisecond}
+	f, err := vfs.Open(a.ctx, s, a.name(), vfs.Options{Options: opts})
+	if err != nil {
+		return
+	}
+	w := f.Writer()
+	defer w.Abandon()
+	m, err := load(a.ctx, f)
+	for steps := a.dice.n(40); steps > 0 && err == nil; steps-- {
+		name := fmt.Sprint("s", a.dice.n(2))
+		switch a.dice.n(16) {
+		case 0:
+			_, _ = w.Snapshot(a.ctx, volume.Snapshot{Name: name})
+		case 1:
+			err = w.RemoveSnapshots(a.ctx, func(all []volume.Snapshot) (names []string, _ error) {
+				for _, s := range all {
+					names = append(names, s.Name)
+				}
+				return names, nil
+			})
+		case 2:
+			_ = f.Replace(a.ctx, nil, func(volume.Root) (volume.Root, error) {
+				kept, err := w.FindSnapshot(a.ctx, name)
+				return kept.Root, err
+			})
+			m, err = load(a.ctx, f)
+		case 3:
+			if err = a.rebuild(f, m); err == nil {
+				m, err = load(a.ctx, f)
+			}
+		case 4, 5:
+			err = w.Commit(a.ctx)
+		default:
+			err = m.step(a.ctx, a.dice, f)
+		}
+	}
+	if !a.dice.oneIn(3) {
+		_ = f.Close(a.ctx)
+	}
+}
+
+// rebuild is a hydrate that reuses chunks, which the workspace drops meanwhile.
+func (a *actor) rebuild(f *vfs.FS, m model) error {
+	b, err := f.NewBuilder(a.ctx)
+	if err != nil {
+		return err
+	}
+	defer b.Close()
+	for _, name := range m.paths(syscall.S_IFREG) {
+		n := m[name]
+		_, truncateErr := f.SetAttr(a.ctx, n.ino, vfs.SetSize, vfs.Inode{})
+		if err := errors.Join(truncateErr, b.Add(name, vfs.Inode{Mode: n.mode, Size: uint64(len(n.data))}, nil), b.Write(0, n.data)); err != nil {
+			return err
+		}
+	}
+	if err := f.Writer().Commit(a.ctx); err != nil {
+		return err
+	}
+	time.Sleep(time.Duration(a.dice.n(int(raceLease))))
+	return b.Install(nil, false)
+}
+
+func deleteEverything(t *testing.T, real *testenv.Memory) {
+	ctx, s := deadline(t), process(t, real, t.TempDir())
+	heads, err := s.Heads(ctx, nil)
+	must(t, err)
+	for _, h := range heads {
+		switch h.State {
+		case volume.Live:
+			w, err := s.Open(ctx, h.Name, volume.Options{TakeOver: true})
+			must(t, err)
+			must(t, w.Delete(ctx))
+		case volume.Pending:
+			must(t, s.DropPending(ctx, h))
+		}
+	}
+	_, err = snapshot.GC(ctx, (*fs.Store)(s), snapshot.GCOptions{})
+	must(t, err)
+	left, err := real.List(ctx, "")
+	must(t, err)
+	for _, object := range left {
+		name, isHead := strings.CutPrefix(object.Key, s.Key("heads/"))
+		if h, _ := s.ReadHead(ctx, name); !isHead || h.State != volume.Deleted {
+			t.Errorf("%s is left after everything was deleted", object.Key)
+		}
+	}
+}
+
+// The orders of events that the race is unlikely to meet, each forced.
+func TestCollectorSeesForksMadeWhileItLooks(t *testing.T) {
+	for _, moves := range []int{1, 2, 3} {
+		real, ctx := testenv.NewMemory(), deadline(t)
+		other := (*fs.Store)(process(t, real, t.TempDir()))
+		content := fill(t, other, "w0")
+
+		// Whenever the collector is about to read the head that has the data, the
+		// data moves on to a workspace that its listing did not show.
+		hooked, at := testenv.WithHooks(real), 0
+		var listings int
+		var mu sync.Mutex
+		hooked.Before(func(_ context.Context, c testenv.Call) error {
+			mu.Lock()
+			defer mu.Unlock()
+			if c.Op == testenv.OpList && strings.HasSuffix(c.Key, "packs/") {
+				listings++
+			}
+			if c.Op != testenv.OpGet || listings < 2 || at >= (listings-1)*moves || !strings.HasSuffix(c.Key, fmt.Sprint("heads/w", at)) {
+				return nil
+			}
+			at++
+			return errors.Join(snapshot.Fork(ctx, other, fmt.Sprint("w", at-1), fmt.Sprint("w", at)), snapshot.Remove(ctx, other, fmt.Sprint("w", at-1)))
+		})
+		result, err := snapshot.GC(ctx, (*fs.Store)(process(t, hooked, t.TempDir())), snapshot.GCOptions{})
+		if must(t, err); at < moves || result.LiveBytes < int64(len(content)) {
+			t.Fatalf("after %d moves the collector found %d live bytes", at, result.LiveBytes)
+		}
+		expectFile(t, real, fmt.Sprint("w", at), content)
+	}
+}
+
+func TestForkThatStallsPastItsSourceFails(t *testing.T) {
+	real, ctx := testenv.NewMemory(), deadline(t)
+	other := (*fs.Store)(process(t, real, t.TempDir()))
+	fill(t, other, "source")
+	hooked := testenv.WithHooks(real)
+	stall := sync.OnceValue(func() error {
+		err := snapshot.Remove(ctx, other, "source")
+		_, gcErr := snapshot.GC(ctx, other, snapshot.GCOptions{})
+		return errors.Join(err, gcErr)
+	})
+	hooked.Before(func(_ context.Context, c testenv.Call) error {
+		if c.Op == testenv.OpPut {
+			return stall()
+		}
+		return nil
+	})
+	if err := snapshot.Fork(ctx, (*fs.Store)(process(t, hooked, t.TempDir())), "source", "late"); !errors.Is(err, fs.ErrNotFound) {
+		t.Fatalf("fork: %v, want ErrNotFound", err)
+	}
+	if list, err := other.List(ctx); err != nil || len(list) > 0 {
+		t.Fatalf("workspaces: %v, %v", list, err)
+	}
+}
+
+// A fork that stalled claims a tree that is gone, until it checks its source.
+func TestCollectorDoesNotTakeAStalledForkForDamage(t *testing.T) {
+	real, ctx := testenv.NewMemory(), deadline(t)
+	other := (*fs.Store)(process(t, real, t.TempDir()))
+	fill(t, other, "source")
+	collect := func() error {
+		_, err := snapshot.GC(ctx, (*fs.Store)(process(t, real, t.TempDir())), snapshot.GCOptions{})
+		return err
+	}
+	hooked, claimed := testenv.WithHooks(real), false
+	var meanwhile error
+	hooked.Before(func(_ context.Context, c testenv.Call) error {
+		if c.Op == testenv.OpPut && !claimed {
+			claimed = true
+			return errors.Join(snapshot.Remove(ctx, other, "source"), collect())
+		} else if claimed && strings.HasSuffix(c.Key, "heads/source") {
+			meanwhile = collect()
+		}
+		return nil
+	})
+	if err := snapshot.Fork(ctx, (*fs.Store)(process(t, hooked, t.TempDir())), "source", "late"); !errors.Is(err, fs.ErrNotFound) {
+		t.Fatalf("fork: %v, want ErrNotFound", err)
+	}
+	if !errors.Is(meanwhile, fs.ErrInUse) || errors.Is(meanwhile, pack.ErrDamaged) {
+		t.Fatalf("gc beside the fork: %v, want ErrInUse", meanwhile)
+	}
+	must(t, collect())
+}
+
+func TestCollectorStopsAtAFailedListing(t *testing.T) {
+	real, ctx := testenv.NewMemory(), deadline(t)
+	content := fill(t, (*fs.Store)(process(t, real, t.TempDir())), "w")
+	for _, broken := range []string{"heads/", "heads/w", "pins/", "packs/"} {
+		hooked := testenv.WithHooks(real)
+		hooked.Before(func(_ context.Context, c testenv.Call) error {
+			if strings.Contains(c.Key, broken) && (c.Op == testenv.OpList || broken != "heads/" && c.Op == testenv.OpGet) {
+				return pack.ErrDamaged
+			}
+			return nil
+		})
+		if _, err := snapshot.GC(ctx, (*fs.Store)(process(t, hooked, t.TempDir())), snapshot.GCOptions{}); err == nil {
+			t.Errorf("gc succeeded without %s", broken)
+		}
+		expectFile(t, real, "w", content)
+	}
+}
+
+func fill(t *testing.T, s *fs.Store, name string) []byte {
+	ctx := deadline(t)
+	content := make([]byte, 300_000)
+	for i, d := 0, newDice(1, 1); i < len(content); i++ {
+		content[i] = byte(d.n(256))
+	}
+	f, err := vfs.Open(ctx, (*volume.Store)(s), name, vfs.Options{Options: volume.Options{Create: true}})
+	must(t, err)
+	n, err := f.Create(ctx, vfs.RootIno, "file", vfs.Inode{Mode: syscall.S_IFREG | 0o644})
+	must(t, err)
+	_, err = f.Write(ctx, n.Ino, 0, content, 0)
+	must(t, errors.Join(err, f.Close(ctx)))
+	return content
+}
+
+func expectFile(t *testing.T, real *testenv.Memory, name string, want []byte) {
+	t.Helper()
+	var got bytes.Buffer
+	must(t, snapshot.ReadFile(deadline(t), (*fs.Store)(process(t, real, t.TempDir())), name, "file", &got))
+	if !bytes.Equal(got.Bytes(), want) {
+		t.Fatalf("the file in %s has changed", name)
+	}
+}
