@@ -7,6 +7,7 @@ import (
 	"io"
 
 	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/workspace/control"
 	"wsfs/internal/workspace/persist"
@@ -21,7 +22,7 @@ func (m *Manager) reachable(ctx context.Context, name string) (record, error) {
 	if err == nil && (r.State == client.Removing || r.Lease != nil && r.Lease.Home != m.home) {
 		err = refusal(r)
 	} else if err == nil && !r.hasWorkspace() {
-		err = failure(client.CodeInvalid, "the workspace of sandbox %s is a bucket mount, which no archive holds; "+
+		err = errcode.Errorf(errcode.Invalid, "the workspace of sandbox %s is a bucket mount, which no archive holds; "+
 			"`wsfs import` copies objects into a workspace", name)
 	} else if v := m.vm(name); v != nil {
 		v.touch()
@@ -56,7 +57,7 @@ func (m *Manager) Hydrate(ctx context.Context, name string, src io.Reader, opts 
 	if err != nil {
 		return client.Hydrated{}, err
 	} else if r.ReadOnly {
-		return client.Hydrated{}, failure(client.CodeForbidden, "the workspace of sandbox %s is read-only", name)
+		return client.Hydrated{}, errcode.Errorf(errcode.Forbidden, "the workspace of sandbox %s is read-only", name)
 	}
 	how := control.HydrateOptions{ReadOptions: opts.ReadOptions, Merge: opts.Merge, Owner: opts.Owner, Adopt: opts.Adopt}
 	reply, err := control.Call(ctx, m.store, r.mounted(), control.Request{Op: control.OpHydrate, Hydrate: how}, src)

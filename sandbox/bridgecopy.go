@@ -9,7 +9,7 @@ import (
 	"strings"
 	"syscall"
 
-	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/guest/proto"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/workspace/control"
@@ -24,7 +24,7 @@ const (
 	keptBase     = "kept" // it has been copied to a workspace of its own
 )
 
-var errDiskFull = failure(client.CodeLimit, "does not fit the free space of the root disk; remove files, or create a sandbox with a larger --disk")
+var errDiskFull = errcode.Errorf(errcode.Limit, "does not fit the free space of the root disk; remove files, or create a sandbox with a larger --disk")
 
 func baseOf(root volume.Root) string { return fmt.Sprintf("%x", root.Ref.Hash[:]) }
 
@@ -145,7 +145,7 @@ func (b *bridge) hydrate(ctx context.Context, tree *vfs.FS, base string) error {
 	v, r := b.v, b.v.claim.record()
 	used := tree.Usage()
 	if used.Bytes > r.DiskBytes {
-		return failure(client.CodeLimit, "the workspace, of %d bytes, does not fit a disk of %d bytes; create a sandbox with a larger --disk",
+		return errcode.Errorf(errcode.Limit, "the workspace, of %d bytes, does not fit a disk of %d bytes; create a sandbox with a larger --disk",
 			used.Bytes, r.DiskBytes)
 	}
 	owners, err := tree.MapOwner(ctx, v.user.owner())

@@ -10,6 +10,7 @@ import (
 	"strconv"
 
 	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/fuse/bucketfs"
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/s3io"
@@ -58,7 +59,7 @@ func (m *Manager) checkBuckets(ctx context.Context, r record, strict bool) error
 	for _, mt := range r.Mounts {
 		// Whatever the endpoint, since one server has many names.
 		if s3io.InsideStore(mt.Source, own) || s3io.InsideStore(own.URL, objstore.Config{URL: mt.Source}) {
-			return failure(client.CodeForbidden, "%q holds the store, or lies inside it; mount a prefix beside it", mt.Source)
+			return errcode.Errorf(errcode.Forbidden, "%q holds the store, or lies inside it; mount a prefix beside it", mt.Source)
 		}
 		if err := bucketfs.Check(ctx, m.bucketConfig(mt)); err != nil && strict {
 			return fmt.Errorf("the mount at %s: %w", mt.Path, err)

@@ -12,10 +12,11 @@ import (
 	"time"
 
 	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/storage/objstore"
 )
 
-var errTakenOver = failure(client.CodeBusy, "another daemon has taken the sandbox over; `snapd list` shows which")
+var errTakenOver = errcode.Errorf(errcode.Busy, "another daemon has taken the sandbox over; `snapd list` shows which")
 
 // claim is this daemon's lease on one record, renewed until it is ended.
 type claim struct {

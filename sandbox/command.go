@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/guest/proto"
 )
 
@@ -89,13 +90,13 @@ func newStart(cmd client.Command, r record, sandboxEnv map[string]string, attach
 	}
 	switch {
 	case (len(cmd.Argv) == 0) == (cmd.Script == ""):
-		return start, failure(client.CodeInvalid, "a command needs either argv or a script")
+		return start, errcode.Errorf(errcode.Invalid, "a command needs either argv or a script")
 	case strings.Contains(strings.Join(start.Argv, "")+cmd.Dir+cmd.User, "\x00"):
-		return start, failure(client.CodeInvalid, "a command holds no NUL; pass such bytes on stdin")
+		return start, errcode.Errorf(errcode.Invalid, "a command holds no NUL; pass such bytes on stdin")
 	case len(cmd.Input) > proto.MaxInput:
-		return start, failure(client.CodeInvalid, "a command's input may have %d bytes; keep stdin open, and write more to that", proto.MaxInput)
+		return start, errcode.Errorf(errcode.Invalid, "a command's input may have %d bytes; keep stdin open, and write more to that", proto.MaxInput)
 	case len(cmd.Input) > 0 && cmd.Terminal != nil:
-		return start, failure(client.CodeInvalid, "a terminal takes no input with its command; write to its stdin once it runs")
+		return start, errcode.Errorf(errcode.Invalid, "a terminal takes no input with its command; write to its stdin once it runs")
 	}
 	if start.Timeout, err = jobTimeout(cmd.TimeoutSeconds, attached); err != nil {
 		return start, err
@@ -116,7 +117,7 @@ func newStart(cmd client.Command, r record, sandboxEnv map[string]string, attach
 		start.Env = append(start.Env, name+"="+env[name])
 	}
 	if encoded, err := json.Marshal(start); err != nil || len(encoded) > proto.MaxCommand {
-		return start, failure(client.CodeInvalid,
+		return start, errcode.Errorf(errcode.Invalid,
 			"a command and its environment may have %d bytes; pass more on stdin", proto.MaxCommand)
 	}
 	start.Input = cmd.Input
@@ -131,14 +132,14 @@ func jobTimeout(given float64, attached bool) (time.Duration, error) {
 	case given == 0:
 		return defaultJobTimeout, nil
 	case given < 0 || given > maxJobTimeout.Seconds():
-		return 0, failure(client.CodeInvalid, "a time-out is at most a year, or -1 for none")
+		return 0, errcode.Errorf(errcode.Invalid, "a time-out is at most a year, or -1 for none")
 	}
 	return max(seconds(given), time.Millisecond), nil
 }
 
 func terminalSize(size client.TerminalSize) (*proto.TerminalSize, error) {
 	if min(size.Rows, size.Cols) < 0 || max(size.Rows, size.Cols) > math.MaxUint16 {
-		return nil, failure(client.CodeInvalid, "a terminal has at most %d rows and columns; 0 stands for 24 and 80", math.MaxUint16)
+		return nil, errcode.Errorf(errcode.Invalid, "a terminal has at most %d rows and columns; 0 stands for 24 and 80", math.MaxUint16)
 	}
 	return &proto.TerminalSize{Rows: uint16(cmp.Or(size.Rows, 24)), Cols: uint16(cmp.Or(size.Cols, 80))}, nil
 }

@@ -8,7 +8,7 @@ import (
 	"sync"
 	"time"
 
-	"wsfs/client"
+	"wsfs/internal/base/errcode"
 )
 
 // handOverLimit is how long after a drain's pause a call waits for the drained
@@ -16,7 +16,7 @@ import (
 const handOverLimit = 10 * time.Second
 
 var (
-	errDraining = failure(client.CodeUnavailable, "this daemon is drained, and brings up no sandbox; ask another, or run `snapd drain --undo`")
+	errDraining = errcode.Errorf(errcode.Unavailable, "this daemon is drained, and brings up no sandbox; ask another, or run `snapd drain --undo`")
 
 	errStoreSilent = errors.New("the store does not answer")
 )
@@ -112,7 +112,7 @@ func (m *Manager) pickUp(ctx context.Context, r record) error {
 // awaitHandOver reports, after a short wait, whether a resume of r that failed with
 // err is worth another try.
 func awaitHandOver(ctx context.Context, r record, err error) bool {
-	if !r.Moving || client.CodeOf(err) != client.CodeBusy || time.Since(r.Changed).Abs() > handOverLimit {
+	if !r.Moving || errcode.Of(err) != errcode.Busy || time.Since(r.Changed).Abs() > handOverLimit {
 		return false
 	}
 	select {

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/base/rawname"
 	"wsfs/internal/guest/link"
 	"wsfs/internal/guest/proto"
@@ -28,20 +29,20 @@ const (
 	maxEntryText = 8 << 10
 )
 
-var fileCodes = map[string]client.Code{
-	proto.CodeNoFile:       client.CodeNoFile,
-	proto.CodeFileExists:   client.CodeFileExists,
-	proto.CodePermission:   client.CodePermission,
-	proto.CodeReadOnly:     client.CodeReadOnly,
-	proto.CodeIsDirectory:  client.CodeIsDirectory,
-	proto.CodeNotDirectory: client.CodeNotDirectory,
-	proto.CodeNotEmpty:     client.CodeNotEmpty,
-	proto.CodeSpecialFile:  client.CodeSpecialFile,
-	proto.CodeNoSpace:      client.CodeNoSpace,
-	proto.CodeBadPath:      client.CodeInvalid,
-	proto.CodeBadArchive:   client.CodeUnsafeTar,
-	proto.CodeNoPipe:       client.CodeLimit,
-	proto.CodeAbandoned:    client.CodeWrongState,
+var fileCodes = map[string]errcode.Code{
+	proto.CodeNoFile:       errcode.NoFile,
+	proto.CodeFileExists:   errcode.FileExists,
+	proto.CodePermission:   errcode.Permission,
+	proto.CodeReadOnly:     errcode.GuestReadOnly,
+	proto.CodeIsDirectory:  errcode.IsDirectory,
+	proto.CodeNotDirectory: errcode.NotDirectory,
+	proto.CodeNotEmpty:     errcode.NotEmpty,
+	proto.CodeSpecialFile:  errcode.SpecialFile,
+	proto.CodeNoSpace:      errcode.GuestNoSpace,
+	proto.CodeBadPath:      errcode.Invalid,
+	proto.CodeBadArchive:   errcode.BadArchive,
+	proto.CodeNoPipe:       errcode.Limit,
+	proto.CodeAbandoned:    errcode.WrongState,
 }
 
 // Files is the daemon's side of [client.Files], whose methods say what these do.
@@ -59,13 +60,13 @@ type fileCall = proto.FileCall
 func (f Files) call(ctx context.Context, name string, call link.FileCall) error {
 	switch {
 	case name == "" || strings.Contains(name+string(call.Name), "\x00") || max(len(name), len(call.Name)) > proto.MaxPath:
-		return failure(client.CodeInvalid, "a path has 1 to %d bytes, and no NUL", proto.MaxPath)
+		return errcode.Errorf(errcode.Invalid, "a path has 1 to %d bytes, and no NUL", proto.MaxPath)
 	case len(f.user) > maxUserName:
-		return failure(client.CodeInvalid, "a user's name has at most %d bytes", maxUserName)
+		return errcode.Errorf(errcode.Invalid, "a user's name has at most %d bytes", maxUserName)
 	case call.Mode != nil && *call.Mode > 0o7777:
-		return failure(client.CodeInvalid, "a mode is at most 7777, in octal")
+		return errcode.Errorf(errcode.Invalid, "a mode is at most 7777, in octal")
 	case call.Offset < 0 || call.Length < 0:
-		return failure(client.CodeInvalid, "an offset or a length cannot be negative")
+		return errcode.Errorf(errcode.Invalid, "an offset or a length cannot be negative")
 	}
 	return f.m.withGuest(ctx, f.sandbox, func(v *vm) error {
 		r := v.claim.record()
@@ -76,7 +77,7 @@ func (f Files) call(ctx context.Context, name string, call link.FileCall) error 
 		call.Stall, call.Frozen, call.Gate = v.m.opts.GuestTimeout, v.frozen, v.gate.RLocker()
 		err := v.guest.CallFile(ctx, call)
 		if refused, ok := errors.AsType[*proto.Error](err); ok && fileCodes[refused.Code] != "" {
-			return failure(fileCodes[refused.Code], "%s", refused.Message)
+			return errcode.Errorf(fileCodes[refused.Code], "%s", refused.Message)
 		} else if err == nil && r.ModeInUse == client.FUSE && mayHaveWritten(call, r.root()) {
 			return v.awaitWorkspace(ctx)
 		}
@@ -141,7 +142,7 @@ func (f Files) List(ctx context.Context, name, cursor string, limit int) (client
 	page := client.FilePage{Entries: []client.FileInfo{}}
 	after, err := base64.RawURLEncoding.DecodeString(cursor)
 	if err != nil || limit < 1 || limit > proto.MaxListing {
-		return page, failure(client.CodeInvalid, "a page has 1 to %d entries, and its cursor is the \"next\" of the one before", proto.MaxListing)
+		return page, errcode.Errorf(errcode.Invalid, "a page has 1 to %d entries, and its cursor is the \"next\" of the one before", proto.MaxListing)
 	}
 	text := &boundedText{room: (limit + 1) * maxEntryText}
 	call := fileCall{Op: proto.FileList, Name: after, Length: int64(limit)}

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/workspace/control"
 )
@@ -54,10 +55,10 @@ func (m *Manager) fork(ctx context.Context, name string, spec client.ForkSpec) (
 	case v == nil && (source.State != client.Paused || source.Lease != nil):
 		return false, refusal(source)
 	case source.writesBuckets() && !spec.ShareMounts:
-		return false, failure(client.CodeInvalid, "sandbox %s has a writable bucket mount, and its copy would write to the same objects; "+
+		return false, errcode.Errorf(errcode.Invalid, "sandbox %s has a writable bucket mount, and its copy would write to the same objects; "+
 			"--share-mounts allows that", name)
 	case spec.Workspace != "" && (!source.hasWorkspace() || source.ReadOnly):
-		return false, failure(client.CodeInvalid, "sandbox %s has no writable workspace to copy; leave --workspace out", name)
+		return false, errcode.Errorf(errcode.Invalid, "sandbox %s has no writable workspace to copy; leave --workspace out", name)
 	}
 	if err := m.admit(source); err != nil {
 		return false, err
@@ -117,7 +118,7 @@ func (m *Manager) copyPaused(ctx context.Context, source record, to *claim) (err
 		err = m.copyStored(ctx, source, to)
 	}
 	if now, readErr := m.fetch(ctx, source.Name); readErr != nil || now.etag != source.etag {
-		return cmp.Or(readErr, failure(client.CodeBusy, "sandbox %s changed its state during the fork; try again", source.Name))
+		return cmp.Or(readErr, errcode.Errorf(errcode.Busy, "sandbox %s changed its state during the fork; try again", source.Name))
 	}
 	return err
 }

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/base/keylock"
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/volume"
@@ -116,7 +117,7 @@ func (m *Manager) Images(ctx context.Context) ([]client.Image, error) {
 	return images, err
 }
 
-var errBuiltIn = failure(client.CodeInvalid, "the image %s is made of this host's busybox, and cannot be pulled, loaded or removed", boot.BusyboxHost)
+var errBuiltIn = errcode.Errorf(errcode.Invalid, "the image %s is made of this host's busybox, and cannot be pulled, loaded or removed", boot.BusyboxHost)
 
 // imageName returns what a caller's name stands for, if the policy allows it.
 func (m *Manager) imageName(given string) (oci.Name, error) {
@@ -197,7 +198,7 @@ func (m *Manager) pull(ctx context.Context, name oci.Name, refresh bool) (r imag
 // importing runs a pull or a load with a scratch directory. A daemon that dies
 // leaves that to the next one's sweep.
 func (m *Manager) importing(ctx context.Context, do func(ctx context.Context, dir string) error) error {
-	ctx, cancel := context.WithTimeoutCause(ctx, importTimeout, failure(client.CodeUnavailable, "it took more than %v", importTimeout))
+	ctx, cancel := context.WithTimeoutCause(ctx, importTimeout, errcode.Errorf(errcode.Unavailable, "it took more than %v", importTimeout))
 	defer cancel()
 	defer context.AfterFunc(m.ctx, cancel)()
 	leave, err := m.images.imports.Enter(ctx, "", importsAtOnce)
@@ -250,13 +251,13 @@ func (m *Manager) namesIn(images []oci.Tagged, given string) ([][]oci.Name, erro
 	names := make([][]oci.Name, len(images))
 	for i, tagged := range images {
 		if given != "" && tagged.Digest() != images[0].Digest() {
-			return nil, failure(client.CodeInvalid, "the archive holds several images, which cannot share a name; leave --name out")
+			return nil, errcode.Errorf(errcode.Invalid, "the archive holds several images, which cannot share a name; leave --name out")
 		} else if given != "" && i > 0 {
 			continue
 		} else if given != "" {
 			tagged.Names = []string{given}
 		} else if len(tagged.Names) == 0 {
-			return nil, failure(client.CodeInvalid, "the archive has no name for the image %s; give one with --name", tagged.Digest())
+			return nil, errcode.Errorf(errcode.Invalid, "the archive has no name for the image %s; give one with --name", tagged.Digest())
 		}
 		for _, text := range tagged.Names {
 			name, err := m.loadableName(text)
@@ -272,7 +273,7 @@ func (m *Manager) namesIn(images []oci.Tagged, given string) ([][]oci.Name, erro
 func (m *Manager) loadableName(given string) (oci.Name, error) {
 	name, err := m.imageName(given)
 	if err == nil && name.Pinned() {
-		err = failure(client.CodeInvalid, "only a registry can vouch for the digest in %s; give a name with a tag, with --name", name)
+		err = errcode.Errorf(errcode.Invalid, "only a registry can vouch for the digest in %s; give a name with a tag, with --name", name)
 	}
 	return name, err
 }
@@ -307,7 +308,7 @@ func (m *Manager) addImage(ctx context.Context, from *oci.Image, name oci.Name, 
 // templates have forks of their own.
 func (m *Manager) RemoveImage(ctx context.Context, given string) error {
 	name, err := m.imageName(given)
-	if client.CodeOf(err) == client.CodeForbidden {
+	if errcode.Of(err) == errcode.Forbidden {
 		name, err = oci.ParseName(given) // what may no longer be used can still go
 	}
 	if err != nil {
@@ -315,7 +316,7 @@ func (m *Manager) RemoveImage(ctx context.Context, given string) error {
 	}
 	r, err := m.readImageRecord(ctx, m.imageKey(name))
 	if errors.Is(err, objstore.ErrNotFound) {
-		return failure(client.CodeNotFound, "there is no image %s; `snapd image list` shows those that exist", name)
+		return errcode.Errorf(errcode.NotFound, "there is no image %s; `snapd image list` shows those that exist", name)
 	} else if err != nil {
 		return err
 	}

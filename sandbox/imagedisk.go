@@ -11,7 +11,7 @@ import (
 	"slices"
 	"time"
 
-	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/vmimage/boot"
 	"wsfs/internal/vmimage/oci"
@@ -106,7 +106,7 @@ func (v *vm) makeFirstDisks(ctx context.Context, r record) error {
 		err = v.m.fetchDisk(ctx, source, v.dir)
 	}
 	if errors.Is(err, volume.ErrNotFound) {
-		return failure(client.CodeNotFound, "its image %s has just been removed or replaced; create the sandbox again", r.Image)
+		return errcode.Errorf(errcode.NotFound, "its image %s has just been removed or replaced; create the sandbox again", r.Image)
 	} else if err != nil {
 		return fmt.Errorf("fetch the disk of its image: %w", err)
 	}

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/guest/link"
 	"wsfs/internal/guest/proto"
 )
@@ -36,21 +37,21 @@ func (v *vm) fromGuest(err error) error {
 	}
 	if refused, ok := errors.AsType[*proto.Error](err); ok {
 		if code, ok := guestCodes[refused.Code]; ok {
-			return failure(code, "%s", refused.Message)
+			return errcode.Errorf(code, "%s", refused.Message)
 		}
 	}
 	return err
 }
 
-var guestCodes = map[string]client.Code{
-	proto.CodeUnknownOp:   client.CodeIncompatible,
-	proto.CodeNoUser:      client.CodeInvalid,
-	proto.CodeNoJob:       client.CodeNotFound,
-	proto.CodeTooManyJobs: client.CodeLimit,
-	proto.CodeNoCommand:   client.CodeNoCommand,
-	proto.CodeCannotRun:   client.CodeCannotRun,
-	proto.CodeStdinClosed: client.CodeStdinClosed,
-	proto.CodeNoTerminal:  client.CodeInvalid,
+var guestCodes = map[string]errcode.Code{
+	proto.CodeUnknownOp:   errcode.Incompatible,
+	proto.CodeNoUser:      errcode.Invalid,
+	proto.CodeNoJob:       errcode.NotFound,
+	proto.CodeTooManyJobs: errcode.Limit,
+	proto.CodeNoCommand:   errcode.NoCommand,
+	proto.CodeCannotRun:   errcode.CannotRun,
+	proto.CodeStdinClosed: errcode.StdinClosed,
+	proto.CodeNoTerminal:  errcode.Invalid,
 }
 
 // Detach starts a job that nobody follows.
@@ -126,7 +127,7 @@ func (m *Manager) WriteStdin(ctx context.Context, name, id string, input io.Read
 		for written := false; ; {
 			n, err := input.Read(buf)
 			if err != nil && !errors.Is(err, io.EOF) {
-				return failure(client.CodeInvalid, "read the request: %v", err)
+				return errcode.Errorf(errcode.Invalid, "read the request: %v", err)
 			}
 			end := err != nil
 			if end && n == 0 && !thenClose && written {

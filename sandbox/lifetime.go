@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/guest/proto"
 )
 
@@ -120,7 +121,7 @@ func (m *Manager) use(ctx context.Context, name string) (v *vm, done func(), err
 			defer m.mu.Unlock()
 			traceOf(ctx, name).find(Finding{Acted: true})
 			if v.calls >= maxCalls {
-				return nil, nil, failure(client.CodeLimit, "sandbox %s has %d calls waiting; let some finish", name, maxCalls)
+				return nil, nil, errcode.Errorf(errcode.Limit, "sandbox %s has %d calls waiting; let some finish", name, maxCalls)
 			}
 			v.calls++
 			return v, func() {

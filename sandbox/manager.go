@@ -22,8 +22,8 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
-	"wsfs/client"
 	"wsfs/internal/base/audit"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/base/lru"
 	"wsfs/internal/fuse/bucketfs"
 	"wsfs/internal/storage/volume"
@@ -36,7 +36,7 @@ const pausesAtOnce = 4
 // DefaultGuestTimeout is longer than the agent's own waits, whose errors say more.
 const DefaultGuestTimeout = 90 * time.Second
 
-var errShutdown = failure(client.CodeUnavailable, "the daemon is shutting down")
+var errShutdown = errcode.Errorf(errcode.Unavailable, "the daemon is shutting down")
 
 // Manager runs the sandboxes of one store and namespace on this host. It is safe
 // for concurrent use; the changes of one sandbox's state take turns.

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/guest/link"
 	"wsfs/internal/guest/proto"
 )
@@ -111,7 +112,7 @@ func (v *vm) makeMounts(r record) {
 func (v *vm) chooseMode(r record, has proto.Features) (client.WorkspaceMode, error) {
 	switch {
 	case !has.FUSE && (r.Mode == client.FUSE || len(r.Mounts) > 0 || len(v.m.readOnlyPaths(r)) > 0):
-		return "", failure(client.CodeIncompatible, "this host's guest kernel has no FUSE, which bucket mounts, read-only paths and "+
+		return "", errcode.Errorf(errcode.Incompatible, "this host's guest kernel has no FUSE, which bucket mounts, read-only paths and "+
 			"--workspace-mode fuse need; give `snapd setup` a kernel that has it")
 	case v.noBridge && has.FUSE:
 		v.claim.notify("the workspace does not fit the free space of the root disk, so it is served by FUSE; " +

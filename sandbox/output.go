@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/guest/proto"
 )
 
@@ -36,7 +37,7 @@ func (m *Manager) attachJob(ctx context.Context, name, id string, read proto.Rea
 		if err != nil {
 			return err
 		} else if read.Pace > 0 && !job.Terminal {
-			return failure(client.CodeInvalid, "job %s has no terminal; read its output, or start it with one", id)
+			return errcode.Errorf(errcode.Invalid, "job %s has no terminal; read its output, or start it with one", id)
 		}
 		return v.follow(ctx, job, read, emit)
 	})

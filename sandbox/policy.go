@@ -8,7 +8,7 @@ import (
 
 	"wsfs/client"
 	"wsfs/internal/base/audit"
-	"wsfs/internal/coded"
+	"wsfs/internal/base/errcode"
 	"wsfs/sandbox/policy"
 )
 
@@ -33,7 +33,7 @@ func (m *Manager) admit(r record) error {
 		return err
 	}
 	if len(m.readOnlyPaths(r)) > 0 && (r.Mode == client.Bridge || r.ModeInUse == client.Bridge || !r.hasWorkspace()) {
-		return failure(client.CodeForbidden, "read-only paths, which --read-only-path or the operator's read_only_paths asks for, "+
+		return errcode.Errorf(errcode.Forbidden, "read-only paths, which --read-only-path or the operator's read_only_paths asks for, "+
 			"can be enforced only on a workspace that is served by FUSE; leave out --workspace-mode bridge, and mount buckets with --mount")
 	}
 	_, err := m.policy.SecretValues(r.Secrets)
@@ -83,8 +83,8 @@ func (m *Manager) entry(actor, action string, r record, err error) audit.Entry {
 	if err == nil {
 		return e
 	}
-	code := client.CodeOf(err)
-	e.Outcome, e.Code, e.Reason = coded.Outcome(code), string(code), err.Error()
+	code := errcode.Of(err)
+	e.Outcome, e.Code, e.Reason = audit.OutcomeOf(code), string(code), err.Error()
 	return e
 }
 

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/guest/netmux"
 	"wsfs/sandbox/internal/ports"
 )
@@ -73,9 +74,9 @@ func (m *Manager) Ports(ctx context.Context, name string) ([]client.Port, error)
 func (m *Manager) Expose(ctx context.Context, name string, port int, spec client.PortSpec) (client.Port, error) {
 	switch ttl := spec.TTLSeconds; {
 	case ttl != 0 && spec.Public:
-		return client.Port{}, failure(client.CodeInvalid, "a public port has no token to expire; leave the time out, or keep the port private")
+		return client.Port{}, errcode.Errorf(errcode.Invalid, "a public port has no token to expire; leave the time out, or keep the port private")
 	case ttl != 0 && (ttl < 1 || ttl > maxTokenLife.Seconds()):
-		return client.Port{}, failure(client.CodeInvalid, "a token is good for between 1s and %.0fh", maxTokenLife.Hours())
+		return client.Port{}, errcode.Errorf(errcode.Invalid, "a token is good for between 1s and %.0fh", maxTokenLife.Hours())
 	case spec.Public:
 		if err := m.policy.MayPublishPorts(); err != nil {
 			return client.Port{}, err
@@ -84,7 +85,7 @@ func (m *Manager) Expose(ctx context.Context, name string, port int, spec client
 	var e exposure
 	err := m.changePorts(ctx, name, func(r record) (ports []exposure, err error) {
 		if ports = r.portsBut(port); len(ports) >= maxExposures {
-			return nil, failure(client.CodeLimit, "sandbox %s has %d exposed ports; close one with `snapd unexpose`", name, maxExposures)
+			return nil, errcode.Errorf(errcode.Limit, "sandbox %s has %d exposed ports; close one with `snapd unexpose`", name, maxExposures)
 		}
 		if e, err = m.openPort(r, port); err != nil {
 			return nil, err
@@ -159,15 +160,15 @@ func (m *Manager) dialExposed(ctx context.Context, s *exposedSandbox, e exposure
 	// Whoever uses a port need not know the daemon's affairs.
 	message := "the sandbox cannot be reached; the daemon's log says why"
 	switch _, refused := errors.AsType[netmux.Refusal](err); {
-	case errors.Is(err, errPortGone), client.CodeOf(err) == client.CodeNotFound:
+	case errors.Is(err, errPortGone), errcode.Of(err) == errcode.NotFound:
 		return nil, errPortGone
-	case errors.Is(err, netmux.Busy), client.CodeOf(err) == client.CodeLimit:
+	case errors.Is(err, netmux.Busy), errcode.Of(err) == errcode.Limit:
 		return nil, errPortBusy
 	case refused:
 		return nil, &ports.Error{Status: http.StatusBadGateway, Message: "nothing listens on port " + strconv.Itoa(e.Port) + " in the sandbox"}
-	case client.CodeOf(err) == client.CodeBusy:
+	case errcode.Of(err) == errcode.Busy:
 		message = "another daemon has the sandbox or its workspace; expose the port there"
-	case client.CodeOf(err) == client.CodeWrongState:
+	case errcode.Of(err) == errcode.WrongState:
 		message = "the sandbox is not running; `snapd start` boots it"
 	default:
 		s.complaints.Do(func() {
@@ -184,7 +185,7 @@ func (m *Manager) reach(ctx context.Context, s *exposedSandbox, e exposure) (*ne
 			return nil, nil, err
 		}
 		v, done, err := m.use(ctx, s.name)
-		if client.CodeOf(err) == client.CodeWrongState {
+		if errcode.Of(err) == errcode.WrongState {
 			continue
 		} else if err != nil {
 			return nil, nil, err

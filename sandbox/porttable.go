@@ -28,8 +28,8 @@ import (
 	"golang.org/x/sync/semaphore"
 	"golang.org/x/sys/unix"
 
-	"wsfs/client"
 	"wsfs/internal/base/audit"
+	"wsfs/internal/base/errcode"
 	"wsfs/sandbox/internal/ports"
 )
 
@@ -265,7 +265,7 @@ func (m *Manager) listenAnywhere() (net.Listener, error) {
 			return listener, err
 		}
 	}
-	return nil, failure(client.CodeLimit, "this host has no free port to expose another on; close one, or the operator can widen ports.range")
+	return nil, errcode.Errorf(errcode.Limit, "this host has no free port to expose another on; close one, or the operator can widen ports.range")
 }
 
 // openGate is called with the table's lock held. The gate starts out private.
@@ -275,7 +275,7 @@ func (m *Manager) openGate(s *exposedSandbox, r record, e exposure, listener net
 		Key: m.ports.keyOf(e), Public: g.public.Load, TLS: m.ports.tls, Log: m.log.With("sandbox", r.Name, "port", e.Port),
 		Dial: func(ctx context.Context) (io.ReadWriteCloser, error) { return m.dialExposed(ctx, s, e) },
 		Denied: func(remote string, why error) {
-			entry := m.entry("anonymous", "port-request", r, failure(client.CodeUnauthorized, "%v", why))
+			entry := m.entry("anonymous", "port-request", r, errcode.Errorf(errcode.Unauthorized, "%v", why))
 			entry.Remote, entry.Target = remote, strconv.Itoa(e.Port)
 			s.audit.Record(entry)
 		},

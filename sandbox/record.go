@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"wsfs/client"
-	"wsfs/internal/coded"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/guest/proto"
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/volume"
@@ -228,7 +228,7 @@ func decodeFormat(data []byte, newest int, into any) error {
 		return err
 	}
 	if head.Format > newest {
-		return failure(client.CodeIncompatible,
+		return errcode.Errorf(errcode.Incompatible,
 			"it has format %d, and this snapd reads up to %d; upgrade snapd", head.Format, newest)
 	}
 	return json.Unmarshal(data, into)
@@ -277,9 +277,9 @@ func (m *Manager) existing(ctx context.Context, name string) (record, error) {
 // missing is the error for a tombstone.
 func (r *record) missing() error {
 	if r.Reason == "" {
-		return failure(client.CodeNotFound, "there is no sandbox %s; `snapd list` shows those that exist", r.Name)
+		return errcode.Errorf(errcode.NotFound, "there is no sandbox %s; `snapd list` shows those that exist", r.Name)
 	}
-	err := failure(client.CodeNotFound, "sandbox %s was removed at %s, because %s", r.Name, r.Changed.Format(time.RFC3339), r.Reason)
+	err := errcode.Errorf(errcode.NotFound, "sandbox %s was removed at %s, because %s", r.Name, r.Changed.Format(time.RFC3339), r.Reason)
 	return withNotices(err, r.unreported())
 }
 
@@ -298,19 +298,15 @@ func (m *Manager) describe(r record) client.Sandbox {
 	return s
 }
 
-func failure(code client.Code, format string, args ...any) error {
-	return coded.Errorf(code, format, args...)
-}
-
 // refusal says why a sandbox is in no state for what was asked of this daemon.
 func refusal(r record) error {
 	if r.Lease != nil {
-		return failure(client.CodeBusy, "sandbox %s is %s on host %q; ask the daemon that holds it, "+
+		return errcode.Errorf(errcode.Busy, "sandbox %s is %s on host %q; ask the daemon that holds it, "+
 			"or if that has died, wait until %s", r.Name, r.State, r.Lease.Host, r.Lease.Expires.Format(time.RFC3339))
 	}
 	verb := map[client.State]string{client.Paused: "resume", client.Removing: "rm"}[r.State]
 	if verb == "" {
 		verb = "start"
 	}
-	return failure(client.CodeWrongState, "sandbox %s is %s; run `snapd %s %s`", r.Name, r.State, verb, r.Name)
+	return errcode.Errorf(errcode.WrongState, "sandbox %s is %s; run `snapd %s %s`", r.Name, r.State, verb, r.Name)
 }

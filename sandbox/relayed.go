@@ -7,7 +7,7 @@ import (
 	"syscall"
 	"time"
 
-	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/guest/link"
 	"wsfs/internal/guest/proto"
 )
@@ -64,7 +64,7 @@ func (r *relayed) auditWrites(handle link.Handler) link.Handler {
 	return func(request []byte, reply func([]byte)) {
 		handle(request, func(answer []byte) {
 			if len(answer) >= 8 && -int32(binary.NativeEndian.Uint32(answer[4:])) == int32(syscall.EROFS) {
-				r.v.audit("write", r.at.path, failure(client.CodeForbidden, "the mount at %q was made read-only", r.at.path))
+				r.v.audit("write", r.at.path, errcode.Errorf(errcode.Forbidden, "the mount at %q was made read-only", r.at.path))
 			}
 			reply(answer)
 		})

@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/guest/proto"
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/volume"
@@ -21,7 +22,7 @@ func (m *Manager) Delete(ctx context.Context, name string, opts client.DeleteOpt
 		if err != nil {
 			return err
 		} else if opts.ID != "" && opts.ID != r.ID {
-			return failure(client.CodeNotFound, "the sandbox that is now called %s has another ID", name)
+			return errcode.Errorf(errcode.NotFound, "the sandbox that is now called %s has another ID", name)
 		}
 		err = m.remove(ctx, r, v, removal{force: opts.Force})
 		if result.Notices = m.unreportedAfter(ctx, r); err != nil {
@@ -31,7 +32,7 @@ func (m *Manager) Delete(ctx context.Context, name string, opts client.DeleteOpt
 	})
 	if errors.Is(err, objstore.ErrNoBucket) || errors.Is(err, volume.ErrNotFound) {
 		// Callers take "not found" to mean that the sandbox was gone already.
-		err = failure(client.CodeFailed, "%v", err)
+		err = errcode.Errorf(errcode.Failed, "%v", err)
 	}
 	return result, err
 }
@@ -49,7 +50,7 @@ func (m *Manager) remove(ctx context.Context, r record, v *vm, how removal) erro
 	case r.Lease != nil:
 		return refusal(r)
 	case !how.force && r.named() && r.ModeInUse == client.Bridge && (r.DiskAhead || r.State == client.Lost):
-		return failure(client.CodeWrongState, "the disk of sandbox %s may have writes that its workspace lacks; "+
+		return errcode.Errorf(errcode.WrongState, "the disk of sandbox %s may have writes that its workspace lacks; "+
 			"`snapd start %[1]s` persists them, and `snapd rm --force %[1]s` gives them up", r.Name)
 	}
 	return m.removeStored(ctx, r, how)
@@ -77,10 +78,10 @@ func (v *vm) remove(ctx context.Context, how removal) error {
 	if err := v.claim.update(ctx, func(*record) {}); err != nil {
 		return err
 	}
-	r, fate := v.claim.record(), failure(client.CodeNotFound, "sandbox %s was removed", v.name)
+	r, fate := v.claim.record(), errcode.Errorf(errcode.NotFound, "sandbox %s was removed", v.name)
 	if how.reason != "" {
 		// The jobs are about to be ended, which their readers must not take for a result.
-		fate = failure(client.CodeNotFound, "sandbox %s was removed, because %s", v.name, how.reason)
+		fate = errcode.Errorf(errcode.NotFound, "sandbox %s was removed, because %s", v.name, how.reason)
 		v.endedBy.Store(&fate)
 	}
 	var unclean error

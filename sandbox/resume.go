@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/base/metrics"
 	"wsfs/internal/storage/volume"
 	"wsfs/sandbox/vmm"
@@ -90,7 +91,7 @@ func (v *vm) restore(ctx context.Context) error {
 	if err == nil {
 		err = v.stage("restore the VM", func() error {
 			err := v.restoreMachine(ctx, r.Shape, saved.Platform)
-			if err != nil && ctx.Err() == nil && client.CodeOf(err) == "" {
+			if err != nil && ctx.Err() == nil && !hasCode(err) {
 				return cannotResume(v.name, v.explain(err))
 			}
 			return err
@@ -148,7 +149,7 @@ func (m *Manager) canResume(r record, saved savedVM) error {
 }
 
 func cannotResume(name string, cause error) error {
-	return failure(client.CodeIncompatible, "%v; `snapd resume --cold %s` gives up its memory, and boots it on its disks and workspace", cause, name)
+	return errcode.Errorf(errcode.Incompatible, "%v; `snapd resume --cold %s` gives up its memory, and boots it on its disks and workspace", cause, name)
 }
 
 // CheckResume returns why Resume would fail on this host, as far as that can be

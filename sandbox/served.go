@@ -7,7 +7,7 @@ import (
 	"path/filepath"
 	"slices"
 
-	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/fuse/ledger"
 	"wsfs/internal/fuse/workspacefs"
 	"wsfs/internal/guest/link"
@@ -98,11 +98,11 @@ func (s *servedWorkspace) refused(r vfs.Refusal) {
 	if slices.Contains(s.v.m.policy.ReadOnlyPaths, r.Rule) {
 		setting = "namespaces." + s.v.m.policy.Name() + ".read_only_paths"
 	}
-	s.v.audit("write", r.Path, failure(client.CodeForbidden, "%s makes %q read-only", setting, r.Rule))
+	s.v.audit("write", r.Path, errcode.Errorf(errcode.Forbidden, "%s makes %q read-only", setting, r.Rule))
 }
 
 func (m *Manager) errOverQuota() error {
-	return failure(client.CodeLimit, "the workspace would hold more than a quota of %d bytes allows; "+
+	return errcode.Errorf(errcode.Limit, "the workspace would hold more than a quota of %d bytes allows; "+
 		"remove files, or raise the daemon's --workspace-quota or caps.workspace", m.opts.WorkspaceQuota)
 }
 

@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/sandbox/firecracker"
 	"wsfs/sandbox/vmm"
 )
@@ -64,7 +64,7 @@ func (m *Manager) needRoom() error {
 		m.freeCaches()
 	}
 	if full := m.diskProblem(); full != "" {
-		return failure(client.CodeLimit, "%s; free some of it first", full)
+		return errcode.Errorf(errcode.Limit, "%s; free some of it first", full)
 	}
 	return nil
 }
@@ -102,7 +102,7 @@ func (m *Manager) withRoom(what string, write func() error) error {
 		err = write()
 	}
 	if full(err) {
-		return failure(client.CodeLimit, "the disk of the state directory %s on host %q has no room for %s; "+
+		return errcode.Errorf(errcode.Limit, "the disk of the state directory %s on host %q has no room for %s; "+
 			"free some, pause other sandboxes, or use another host", m.store.Config().StateDir, m.opts.HostName, what)
 	}
 	return err

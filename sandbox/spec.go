@@ -9,6 +9,7 @@ import (
 	"unicode"
 
 	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/volume"
 	"wsfs/sandbox/policy"
@@ -71,25 +72,25 @@ func newRecord(spec client.Spec, caps policy.Caps) (record, error) {
 	_, unnamedLabel := r.Labels[""]
 	switch {
 	case len(r.Image) > maxPath || len(r.User) > maxPath || len(r.Secrets) > maxMounts:
-		return r, failure(client.CodeInvalid, "an image and a user have at most %d bytes, and a sandbox at most %d secrets", maxPath, maxMounts)
+		return r, errcode.Errorf(errcode.Invalid, "an image and a user have at most %d bytes, and a sandbox at most %d secrets", maxPath, maxMounts)
 	case r.ReadOnly && r.hasWorkspace() && !strings.Contains(r.Workspace, "@"):
-		return r, failure(client.CodeInvalid, "only a snapshot or a bucket can be read-only: give the workspace as WORKSPACE@SNAPSHOT")
+		return r, errcode.Errorf(errcode.Invalid, "only a snapshot or a bucket can be read-only: give the workspace as WORKSPACE@SNAPSHOT")
 	case r.Mode != "" && r.Mode != client.FUSE && r.Mode != client.Bridge:
-		return r, failure(client.CodeInvalid, "the workspace mode is fuse or bridge")
+		return r, errcode.Errorf(errcode.Invalid, "the workspace mode is fuse or bridge")
 	case r.Mode == client.Bridge && !r.hasWorkspace():
-		return r, failure(client.CodeInvalid, "a bucket cannot be bridged; `wsfs import` copies its objects into a workspace")
+		return r, errcode.Errorf(errcode.Invalid, "a bucket cannot be bridged; `wsfs import` copies its objects into a workspace")
 	case !validTime(r.IdlePauseSeconds) || !validTime(r.TTLSeconds) || !validTime(r.ExpirePausedSeconds):
-		return r, failure(client.CodeInvalid, "an idle time, a time to live and an expiry are between a second and ten years, or 0 for never")
+		return r, errcode.Errorf(errcode.Invalid, "an idle time, a time to live and an expiry are between a second and ten years, or 0 for never")
 	case r.Shape.MemoryMiB < minMemoryMiB || r.Shape.MemoryMiB > maxMemoryMiB:
-		return r, failure(client.CodeInvalid, "memory must be between %d and %d MiB", minMemoryMiB, maxMemoryMiB)
+		return r, errcode.Errorf(errcode.Invalid, "memory must be between %d and %d MiB", minMemoryMiB, maxMemoryMiB)
 	case r.Shape.CPUs < 1 || r.Shape.CPUs > maxCPUs:
-		return r, failure(client.CodeInvalid, "a sandbox has between 1 and %d CPUs", maxCPUs)
+		return r, errcode.Errorf(errcode.Invalid, "a sandbox has between 1 and %d CPUs", maxCPUs)
 	case r.DiskBytes < minDiskBytes || r.DiskBytes > maxDiskBytes:
-		return r, failure(client.CodeInvalid, "the disk must be between 64M and 1T")
+		return r, errcode.Errorf(errcode.Invalid, "the disk must be between 64M and 1T")
 	case size > maxSettings:
-		return r, failure(client.CodeInvalid, "environment and labels may have %d bytes together", maxSettings)
+		return r, errcode.Errorf(errcode.Invalid, "environment and labels may have %d bytes together", maxSettings)
 	case unnamedLabel:
-		return r, failure(client.CodeInvalid, "a label needs a name")
+		return r, errcode.Errorf(errcode.Invalid, "a label needs a name")
 	}
 	return r, checkEnv(r.Env)
 }
@@ -101,9 +102,9 @@ func mountPoint(given string) (string, error) {
 	p := path.Clean(given)
 	top, _, _ := strings.Cut(strings.TrimPrefix(p, "/"), "/")
 	if !path.IsAbs(p) || len(p) > maxPath || strings.ContainsFunc(p, unicode.IsControl) {
-		return "", failure(client.CodeInvalid, "mount point %.200q: write an absolute path of up to %d bytes, without control characters", p, maxPath)
+		return "", errcode.Errorf(errcode.Invalid, "mount point %.200q: write an absolute path of up to %d bytes, without control characters", p, maxPath)
 	} else if slices.Contains([]string{"", "dev", "proc", "sys"}, top) {
-		return "", failure(client.CodeInvalid, "mount point %q: the guest needs /, /dev, /proc and /sys; choose another", p)
+		return "", errcode.Errorf(errcode.Invalid, "mount point %q: the guest needs /, /dev, /proc and /sys; choose another", p)
 	}
 	return p, nil
 }
@@ -115,12 +116,12 @@ func (r *record) setPaths(spec client.Spec) (err error) {
 		}
 	}
 	if len(spec.ReadOnlyPaths) > maxMounts {
-		return failure(client.CodeInvalid, "a sandbox has at most %d read-only paths", maxMounts)
+		return errcode.Errorf(errcode.Invalid, "a sandbox has at most %d read-only paths", maxMounts)
 	}
 	for _, given := range spec.ReadOnlyPaths {
 		clean, err := policy.CleanPath(strings.TrimPrefix(given, r.root()+"/"))
 		if err != nil {
-			return failure(client.CodeInvalid, "read-only path %.200q: %v", given, err)
+			return errcode.Errorf(errcode.Invalid, "read-only path %.200q: %v", given, err)
 		}
 		r.ReadOnlyPaths = append(r.ReadOnlyPaths, clean)
 	}
@@ -137,7 +138,7 @@ func (r *record) setMounts(mounts []client.Mount) error {
 		mounts = append(mounts, client.Mount{Source: r.Workspace, Path: r.root(), ReadOnly: r.ReadOnly})
 	}
 	if len(mounts) > maxMounts {
-		return failure(client.CodeInvalid, "a sandbox has at most %d bucket mounts", maxMounts)
+		return errcode.Errorf(errcode.Invalid, "a sandbox has at most %d bucket mounts", maxMounts)
 	}
 	taken := map[string]bool{r.root(): r.Workspace != "" && r.hasWorkspace()}
 	for _, m := range mounts {
@@ -149,11 +150,11 @@ func (r *record) setMounts(mounts []client.Mount) error {
 		case err != nil:
 			return err
 		case taken[m.Path]:
-			return failure(client.CodeInvalid, "two things are to be mounted at %q; choose another path for one", m.Path)
+			return errcode.Errorf(errcode.Invalid, "two things are to be mounted at %q; choose another path for one", m.Path)
 		case m.Endpoint != "" && m.Profile == "":
-			return failure(client.CodeInvalid, "the mount at %q names an endpoint, so it needs a profile too: the daemon's own keys go only to its own", m.Path)
+			return errcode.Errorf(errcode.Invalid, "the mount at %q names an endpoint, so it needs a profile too: the daemon's own keys go only to its own", m.Path)
 		case strings.Contains(m.Endpoint, "@") || len(m.Endpoint)+len(m.Profile) > maxPath:
-			return failure(client.CodeInvalid, "the mount at %q: an endpoint is a short URL without keys", m.Path)
+			return errcode.Errorf(errcode.Invalid, "the mount at %q: an endpoint is a short URL without keys", m.Path)
 		case m.Path == r.root():
 			r.Workspace, r.ReadOnly = m.Source, m.ReadOnly
 		}
@@ -166,7 +167,7 @@ func (r *record) setMounts(mounts []client.Mount) error {
 func checkEnv(env map[string]string) error {
 	for name, value := range env {
 		if name == "" || strings.ContainsAny(name, "=\x00") || strings.Contains(value, "\x00") {
-			return failure(client.CodeInvalid, "an environment variable needs a name without '=', and holds no NUL")
+			return errcode.Errorf(errcode.Invalid, "an environment variable needs a name without '=', and holds no NUL")
 		}
 	}
 	return nil

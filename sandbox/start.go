@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/base/metrics"
 	"wsfs/internal/guest/link"
 	"wsfs/internal/guest/proto"
@@ -80,7 +81,7 @@ func (m *Manager) Create(ctx context.Context, spec client.Spec) (client.Sandbox,
 	return m.Get(m.ctx, spec.Name)
 }
 
-var errNameTaken = failure(client.CodeExists, "exists; choose another name")
+var errNameTaken = errcode.Errorf(errcode.Exists, "exists; choose another name")
 
 func errExists(name string) error {
 	return fmt.Errorf("sandbox %s %w, or run `snapd rm %[1]s`", name, errNameTaken)
@@ -127,7 +128,7 @@ func (m *Manager) startFrom(ctx context.Context, name string, via client.State, 
 		if !slices.Contains(from, before.State) {
 			return refusal(before)
 		} else if before.Recovering {
-			return failure(client.CodeBusy, "the disk of sandbox %s is not in the store yet; its host keeps trying to upload it", name)
+			return errcode.Errorf(errcode.Busy, "the disk of sandbox %s is not in the store yet; its host keeps trying to upload it", name)
 		} else if err := m.admit(before); err != nil {
 			return err
 		}
@@ -289,8 +290,14 @@ func (v *vm) recordRunning(ctx context.Context, run string, up record) error {
 func (v *vm) explain(err error) error {
 	if errors.Is(err, link.ErrClosed) {
 		return errors.New("the VM ended" + v.whyEnded())
-	} else if full := v.m.diskProblem(); full != "" && err != nil && client.CodeOf(err) == "" {
+	} else if full := v.m.diskProblem(); full != "" && err != nil && !hasCode(err) {
 		return fmt.Errorf("%s: %w", full, err)
 	}
 	return err
+}
+
+// hasCode reports whether the cause of an error has been named already.
+func hasCode(err error) bool {
+	_, ok := errors.AsType[errcode.Error](err)
+	return ok
 }

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/sandbox/vmm"
 )
 
@@ -133,7 +134,7 @@ func (m *Manager) adoptOrKill(ctx context.Context, id string) (adopted bool, _ e
 // swept refuses a sandbox whose directory the sweep has not been able to judge.
 func (m *Manager) swept(r record) error {
 	if why, ok := m.unswept.Load(r.ID); ok {
-		return failure(client.CodeBusy, "sandbox %s may still have a VM on this host, which the daemon keeps trying to adopt: %v", r.Name, why)
+		return errcode.Errorf(errcode.Busy, "sandbox %s may still have a VM on this host, which the daemon keeps trying to adopt: %v", r.Name, why)
 	}
 	return nil
 }

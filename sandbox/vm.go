@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/guest/link"
 	"wsfs/internal/guest/proto"
 	"wsfs/sandbox/vmm"
@@ -118,7 +119,7 @@ func (v *vm) connect(ctx context.Context, machine vmm.Machine) error {
 	v.m.watches.Go(func() {
 		select {
 		case <-machine.Exited():
-			v.endLife(failure(client.CodeWrongState, "the VM of sandbox %s has ended%s; run `snapd start %[1]s`", v.name, v.whyEnded()))
+			v.endLife(errcode.Errorf(errcode.WrongState, "the VM of sandbox %s has ended%s; run `snapd start %[1]s`", v.name, v.whyEnded()))
 		case <-v.life.Done():
 		}
 		v.guest.Close()
@@ -298,7 +299,7 @@ func (v *vm) lose(ctx context.Context, reason string) {
 
 // forfeit ends a claimed sandbox as lost, and has its disks stored.
 func (v *vm) forfeit(ctx context.Context, reason string) {
-	ended := v.end(ctx, failure(client.CodeWrongState, "sandbox %s is lost: %s", v.name, reason))
+	ended := v.end(ctx, errcode.Errorf(errcode.WrongState, "sandbox %s is lost: %s", v.name, reason))
 	err := v.claim.update(ctx, func(r *record) {
 		r.enter(client.Lost)
 		r.Reason = reason

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/workspace/control"
 	"wsfs/internal/workspace/vfs"
@@ -70,7 +71,7 @@ func (m *Manager) openWritable(ctx context.Context, name string, opts volume.Opt
 }
 
 func workspaceBusy(holder volume.Holder, until time.Time) error {
-	return failure(client.CodeBusy, "its workspace is held by %s until %s, or for as long as that renews its lease; release it there",
+	return errcode.Errorf(errcode.Busy, "its workspace is held by %s until %s, or for as long as that renews its lease; release it there",
 		holder, until.Format(time.RFC3339))
 }
 

@@ -3,6 +3,8 @@ package tarutil
 import (
 	"fmt"
 	"strconv"
+
+	"wsfs/internal/base/errcode"
 )
 
 // ErrorCode is the stable code of every [Error].
@@ -26,6 +28,9 @@ func (e *Error) Error() string {
 	}
 	return ErrorCode + ": member " + quote(e.Member) + ": " + e.Reason
 }
+
+// ErrorCode returns the constant ErrorCode.
+func (e *Error) ErrorCode() errcode.Code { return errcode.BadArchive }
 
 func refuse(member, format string, args ...any) error {
 	return &Error{Member: member, Reason: fmt.Sprintf(format, args...)}

@@ -12,8 +12,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/cli"
-	"wsfs/internal/coded"
 	"wsfs/internal/storage/s3io"
 	"wsfs/tarutil"
 )
@@ -138,7 +138,7 @@ func (c *copying) run(ctx context.Context) error {
 	if err != nil {
 		return err
 	} else if target.Type == client.TypeSymlink {
-		return coded.Errorf(client.CodeFileExists, "%q is a symlink, which nothing of a sandbox is written through; name its target, or end it with a slash", c.to.path)
+		return errcode.Errorf(errcode.FileExists, "%q is a symlink, which nothing of a sandbox is written through; name its target, or end it with a slash", c.to.path)
 	}
 	dir, name := c.to.split()
 	whole := c.to.path
@@ -151,7 +151,7 @@ func (c *copying) run(ctx context.Context) error {
 		}
 		dir, whole = c.to.path, strings.TrimSuffix(c.to.path, "/")+"/"+name
 	case isDir && !missing:
-		return coded.Errorf(client.CodeNotDirectory, "a directory cannot be copied over %q, which is a %s", c.to.path, target.Type)
+		return errcode.Errorf(errcode.NotDirectory, "a directory cannot be copied over %q, which is a %s", c.to.path, target.Type)
 	}
 	if missing && dir != "." {
 		if err := c.to.Mkdir(ctx, dir, client.MkdirOptions{Parents: true}); err != nil {

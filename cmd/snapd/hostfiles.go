@@ -15,7 +15,7 @@ import (
 
 	"wsfs/client"
 	"wsfs/internal/base/atomicfile"
-	"wsfs/internal/coded"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/storage/s3io"
 	"wsfs/tarutil"
 )
@@ -69,9 +69,9 @@ func (hostFiles) Write(_ context.Context, name string, src io.Reader, opts clien
 	switch old, err := os.Lstat(name); {
 	case err != nil || old.Mode().IsRegular():
 	case old.IsDir():
-		return info, coded.Errorf(client.CodeIsDirectory, "a file cannot be copied over the directory %q", name)
+		return info, errcode.Errorf(errcode.IsDirectory, "a file cannot be copied over the directory %q", name)
 	case old.Mode().Type() == fs.ModeSymlink && !isDescriptor(name):
-		return info, coded.Errorf(client.CodeFileExists, "%q is a symlink, which no file of a sandbox is written through; name its target, or remove it", name)
+		return info, errcode.Errorf(errcode.FileExists, "%q is a symlink, which no file of a sandbox is written through; name its target, or remove it", name)
 	default:
 		return writeSpecial(name, src)
 	}

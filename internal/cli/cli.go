@@ -17,63 +17,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"wsfs/internal/base/rawname"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/base/version"
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/volume"
-	"wsfs/internal/workspace/control"
-	"wsfs/tarutil"
 )
-
-// Exit codes.
-const (
-	exitFailure = 1
-	exitUsage   = 2
-	// exitBrokenPipe is what a shell reports for a death by SIGPIPE.
-	exitBrokenPipe = 128 + int(syscall.SIGPIPE)
-)
-
-// ExitError ends the program with this code and no message.
-type ExitError int
-
-func (e ExitError) Error() string { return fmt.Sprintf("exit status %d", int(e)) }
-
-type usageError struct{ error }
-
-func (e usageError) Unwrap() error { return e.error }
-
-// Usagef returns an error that says the command line is wrong.
-func Usagef(format string, args ...any) error { return usageError{fmt.Errorf(format, args...)} }
-
-// Failure is an error as --json prints it. An error that is a *Failure keeps
-// its code.
-type Failure struct {
-	Code    string         `json:"code"`
-	Message string         `json:"message"`
-	Member  string         `json:"member,omitempty"`
-	Reason  string         `json:"reason,omitempty"`
-	Holder  *volume.Holder `json:"holder,omitempty"`
-	// MemberBase64 holds the bytes of a Member that is not UTF-8.
-	MemberBase64 string `json:"member_base64,omitempty"`
-}
-
-func (f *Failure) Error() string { return f.Message }
-
-// FailureOf describes any error.
-func FailureOf(err error) *Failure {
-	f := Failure{Code: control.Code(err)}
-	if known, ok := errors.AsType[*Failure](err); ok {
-		f = *known
-	} else if bad, ok := errors.AsType[*tarutil.Error](err); ok {
-		f.Member, f.MemberBase64, f.Reason = bad.Member, rawname.Base64(bad.Member), bad.Reason
-	} else if busy, ok := errors.AsType[*volume.BusyError](err); ok {
-		f.Holder = &busy.Holder
-	} else if _, ok := errors.AsType[usageError](err); ok {
-		f.Code = control.Code(volume.ErrInvalid)
-	}
-	f.Message = err.Error()
-	return &f
-}
 
 // Program holds what a program may add before it calls Main.
 var Program = struct {
@@ -132,7 +80,7 @@ func Main(root *cobra.Command) int {
 	if _, wrong := errors.AsType[usageError](err); wrong && !logging.json {
 		fmt.Fprintf(os.Stderr, "Usage: %s\nSee `%s --help`.\n", cmd.UseLine(), cmd.CommandPath())
 	}
-	if failure.Code == control.Code(volume.ErrInvalid) {
+	if failure.ErrorCode() == errcode.Invalid {
 		return exitUsage
 	}
 	return exitFailure
@@ -151,7 +99,7 @@ func interrupted(err error) error {
 	if _, unsaved := errors.AsType[*volume.NotDurableError](err); unsaved || strings.Contains(err.Error(), "\n") {
 		return fmt.Errorf("interrupted: %w", err)
 	}
-	return &Failure{Code: control.Code(context.Canceled), Message: "interrupted"}
+	return errcode.New(errcode.Interrupted, "interrupted")
 }
 
 // noteStart lets Main tell cobra's own complaints from a command's failure.

@@ -1,16 +1,15 @@
 package cli
 
 import (
-	"context"
 	"fmt"
 	"os"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/spf13/cobra"
+	"wsfs/internal/base/errcode"
 
-	"wsfs/internal/workspace/control"
+	"github.com/spf13/cobra"
 )
 
 // A signal cancels a command's context, but some waits do not end with that: opening
@@ -47,7 +46,7 @@ func enforceStopLimit(root *cobra.Command, returned <-chan struct{}) {
 	time.AfterFunc(time.Second, func() { os.Exit(exitFailure) })
 	cmd, _, _ := root.Find(os.Args[1:]) // it may have sent its result elsewhere
 	report(cmd, &Failure{
-		Code:    control.Code(context.Canceled),
+		Code:    string(errcode.Interrupted),
 		Message: fmt.Sprintf("interrupted, and still waiting after %s: a change that was under way may yet take effect", Program.StopLimit),
 	}, WantsJSON(root))
 	os.Exit(exitFailure)

@@ -10,8 +10,7 @@ import (
 	"strconv"
 	"strings"
 
-	"wsfs/client"
-	"wsfs/internal/coded"
+	"wsfs/internal/base/errcode"
 )
 
 // MaxEgress bounds the entries of one sandbox's egress list.
@@ -150,7 +149,7 @@ func (e Egress) Connect(host string, port int) error {
 }
 
 func (e Egress) refusal(target string) error {
-	return coded.Errorf(client.CodeForbidden,
+	return errcode.Errorf(errcode.Forbidden,
 		"%.300q is not in the sandbox's egress list; name it with --egress, or the operator can in %s", target, e.n.setting("defaults.egress"))
 }
 
@@ -174,7 +173,7 @@ func (e Egress) Address(host string, addr netip.Addr) error {
 		slices.ContainsFunc(e.n.config.PrivateNetworks, func(n Network) bool { return holds(n.prefix) }) {
 		return nil
 	}
-	return coded.Errorf(client.CodeForbidden,
+	return errcode.Errorf(errcode.Forbidden,
 		"%.300q leads to %s, which is not a public address; the operator can allow it in private_networks", host, addr)
 }
 
@@ -213,7 +212,7 @@ func (c *Config) checkHosts() (string, error) {
 func (e Egress) Socket(host string, to netip.AddrPort) error {
 	api, addr := e.n.config.API, to.Addr().Unmap()
 	if to.Port() == api.Port() && (addr.IsLoopback() || addr.IsUnspecified() || addr == api.Addr().Unmap()) {
-		return coded.Errorf(client.CodeForbidden, "%.300q leads to the daemon's own API, which no setting allows", host)
+		return errcode.Errorf(errcode.Forbidden, "%.300q leads to the daemon's own API, which no setting allows", host)
 	}
 	return e.Address(host, addr)
 }

@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/base/units"
-	"wsfs/internal/coded"
 	"wsfs/internal/storage/objstore"
 )
 
@@ -75,11 +75,11 @@ func (n *Namespace) Ports() Ports { return n.config.Ports }
 func (n *Namespace) setting(name string) string { return "namespaces." + n.name + "." + name }
 
 func (n *Namespace) deny(setting, format string, args ...any) error {
-	return coded.Errorf(client.CodeForbidden, "%s; the operator decides that in %s", fmt.Sprintf(format, args...), n.setting(setting))
+	return errcode.Errorf(errcode.Forbidden, "%s; the operator decides that in %s", fmt.Sprintf(format, args...), n.setting(setting))
 }
 
 func invalid(format string, args ...any) error {
-	return coded.Errorf(client.CodeInvalid, format, args...)
+	return errcode.Errorf(errcode.Invalid, format, args...)
 }
 
 func (n *Namespace) check() (setting string, err error) {

@@ -14,8 +14,7 @@ import (
 	"strings"
 	"unicode/utf8"
 
-	"wsfs/client"
-	"wsfs/internal/coded"
+	"wsfs/internal/base/errcode"
 )
 
 const maxSecret = 32 << 10
@@ -81,7 +80,7 @@ func (n *Namespace) SecretValues(names []string) (map[string]string, error) {
 		}
 		value, err := secret.read()
 		if err != nil {
-			return nil, coded.Errorf(client.CodeUnavailable, "secret %q: %v; tell the operator", name, err)
+			return nil, errcode.Errorf(errcode.Unavailable, "secret %q: %v; tell the operator", name, err)
 		}
 		values[cmp.Or(secret.As, name)] = value
 	}

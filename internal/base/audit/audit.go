@@ -10,6 +10,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"wsfs/internal/base/errcode"
 )
 
 // The outcomes of an Entry.
@@ -143,4 +145,12 @@ func (l *Limiter) flush() {
 	defer l.mu.Unlock()
 	l.last.Skipped, l.skipped = l.skipped-1, 0
 	l.Log.Record(l.last)
+}
+
+// OutcomeOf returns the outcome of a failure: Denied for a refusal, and else Failed.
+func OutcomeOf(code errcode.Code) string {
+	if code == errcode.Unauthorized || code == errcode.Forbidden || code == errcode.Limit {
+		return Denied
+	}
+	return Failed
 }

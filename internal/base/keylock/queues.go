@@ -7,8 +7,7 @@ import (
 	"errors"
 	"time"
 
-	"wsfs/client"
-	"wsfs/internal/coded"
+	"wsfs/internal/base/errcode"
 )
 
 const (
@@ -23,10 +22,10 @@ type Queues struct{ stile Stile }
 
 // Take waits for the turn at a thing, which is named as an error should name it.
 func (t *Queues) Take(ctx context.Context, thing string) (done func(), err error) {
-	ctx, cancel := context.WithTimeoutCause(ctx, maxWait, coded.Errorf(client.CodeBusy, "%s has been in use for %v; try again later", thing, maxWait))
+	ctx, cancel := context.WithTimeoutCause(ctx, maxWait, errcode.Errorf(errcode.Busy, "%s has been in use for %v; try again later", thing, maxWait))
 	defer cancel()
 	if done, err = t.stile.enter(ctx, thing, 1, 1+MaxWaiting); errors.Is(err, errCrowded) {
-		err = coded.Errorf(client.CodeLimit, "%d calls are waiting for %s; let some finish", MaxWaiting, thing)
+		err = errcode.Errorf(errcode.Limit, "%d calls are waiting for %s; let some finish", MaxWaiting, thing)
 	}
 	return done, err
 }

@@ -7,7 +7,7 @@ import (
 	"testing"
 	"testing/synctest"
 
-	"wsfs/client"
+	"wsfs/internal/base/errcode"
 )
 
 func TestQueuesAreOrderedAndBounded(t *testing.T) {
@@ -28,7 +28,7 @@ func TestQueuesAreOrderedAndBounded(t *testing.T) {
 		if _, err := queues.Take(gone, "a"); !errors.Is(err, context.Canceled) {
 			t.Fatalf("a caller that has gone got %v", err)
 		}
-		if _, err := queues.Take(t.Context(), "a"); client.CodeOf(err) != client.CodeBusy {
+		if _, err := queues.Take(t.Context(), "a"); errcode.Of(err) != errcode.Busy {
 			t.Fatalf("a wait without end got %v", err)
 		}
 		var order []int
@@ -39,7 +39,7 @@ func TestQueuesAreOrderedAndBounded(t *testing.T) {
 			}()
 			synctest.Wait()
 		}
-		if _, err := queues.Take(t.Context(), "a"); client.CodeOf(err) != client.CodeLimit || len(order) > 0 {
+		if _, err := queues.Take(t.Context(), "a"); errcode.Of(err) != errcode.Limit || len(order) > 0 {
 			t.Fatalf("one too many got %v, and %v went ahead", err, order)
 		}
 		first()

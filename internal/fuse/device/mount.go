@@ -10,6 +10,8 @@ import (
 	"os/exec"
 	"path/filepath"
 
+	"wsfs/internal/base/errcode"
+
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 )
@@ -22,7 +24,7 @@ const (
 )
 
 // ErrBusy reports that programs are still using a mount.
-var ErrBusy = errors.New("programs are still using it")
+var ErrBusy = errcode.New(errcode.MountBusy, "programs are still using it")
 
 // Check returns why this user cannot mount, and the way out.
 func Check() error {

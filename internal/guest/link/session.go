@@ -13,6 +13,7 @@ import (
 	"net"
 	"time"
 
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/guest/proto"
 )
 
@@ -20,7 +21,7 @@ import (
 type DialFunc func(ctx context.Context) (net.Conn, error)
 
 // ErrNewerGuest reports an agent that speaks a protocol from a later snapd.
-var ErrNewerGuest = errors.New("the sandbox's agent is newer than this snapd; upgrade snapd")
+var ErrNewerGuest = errcode.New(errcode.Incompatible, "the sandbox's agent is newer than this snapd; upgrade snapd")
 
 const (
 	// A hello that goes unanswered is repeated on a new connection. The gap

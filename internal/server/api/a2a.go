@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/base/keylock"
 	"wsfs/internal/storage/volume"
 )
@@ -187,11 +188,11 @@ func (a *a2a) run(ctx context.Context, name string, argv []string, timeout float
 	if result.Truncated {
 		out.note(truncatedNote)
 	}
-	switch code := client.CodeOf(err); {
-	case code == client.CodeNoCommand:
+	switch code := errcode.Of(err); {
+	case code == errcode.NoCommand:
 		out.ExitCode = exitNoCommand
 		out.note("snapd: " + err.Error())
-	case code == client.CodeCannotRun:
+	case code == errcode.CannotRun:
 		out.ExitCode = exitCannotRun
 		out.note("snapd: " + err.Error())
 	case err != nil:

@@ -11,7 +11,7 @@ import (
 
 	"wsfs/client"
 	"wsfs/internal/base/audit"
-	"wsfs/internal/coded"
+	"wsfs/internal/base/errcode"
 )
 
 // recorder writes a request's audit entry as soon as its outcome is known: a
@@ -85,7 +85,7 @@ func (r *recorder) finish() {
 		if r.entry.Code == "" && r.status == http.StatusForbidden {
 			r.entry.Code = string(client.CodeForbidden) // a WebSocket's handshake is refused in plain text
 		}
-		r.entry.Outcome = coded.Outcome(client.Code(r.entry.Code))
+		r.entry.Outcome = audit.OutcomeOf(errcode.Code(r.entry.Code))
 	case r.entry.Action == "health" || r.entry.Action == "metrics":
 		return
 	default:

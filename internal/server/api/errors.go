@@ -12,10 +12,7 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 
 	"wsfs/client"
-	"wsfs/internal/guest/link"
-	"wsfs/internal/storage/objstore"
-	"wsfs/internal/storage/volume"
-	"wsfs/internal/workspace/control"
+	"wsfs/internal/base/errcode"
 	"wsfs/tarutil"
 )
 
@@ -47,21 +44,21 @@ var statuses = map[client.Code]int{
 	client.CodeNoSpace:      http.StatusInsufficientStorage,
 }
 
-// workspaceCodes translates control.Code, which also knows the causes of an error
-// that has come over a workspace's control socket.
-var workspaceCodes = map[string]client.Code{
-	tarutil.ErrorCode:  client.CodeUnsafeTar,
-	"invalid_argument": client.CodeInvalid,
-	"already_exists":   client.CodeExists,
-	"workspace_busy":   client.CodeBusy,
-	"in_use":           client.CodeBusy,
-	"lease_lost":       client.CodeBusy,
-	"closed":           client.CodeBusy,
-	"read_only":        client.CodeForbidden,
-	"no_space":         client.CodeLimit,
-	"newer_format":     client.CodeIncompatible,
-	"not_durable":      client.CodeUnavailable,
-	"interrupted":      client.CodeUnavailable,
+// repliedAs has the codes that the API calls by another name. The others keep their
+// name if it is one of statuses, and else are "failed".
+var repliedAs = map[errcode.Code]client.Code{
+	errcode.WorkspaceBusy:    client.CodeBusy,
+	errcode.InUse:            client.CodeBusy,
+	errcode.LeaseLost:        client.CodeBusy,
+	errcode.Closed:           client.CodeBusy,
+	errcode.ReadOnly:         client.CodeForbidden,
+	errcode.NoSpace:          client.CodeLimit,
+	errcode.GuestNoSpace:     client.CodeNoSpace,
+	errcode.NewerFormat:      client.CodeIncompatible,
+	errcode.NoBucket:         client.CodeNotFound,
+	errcode.NotDurable:       client.CodeUnavailable,
+	errcode.Interrupted:      client.CodeUnavailable,
+	errcode.StoreUnavailable: client.CodeUnavailable,
 }
 
 // problem is a client.Error that huma can send.
@@ -110,18 +107,9 @@ func (s *server) translate(operation string, err error) *problem {
 }
 
 func codeOf(err error) client.Code {
-	if code := cmp.Or(client.CodeOf(err), workspaceCodes[control.Code(err)]); code != "" {
+	kind := errcode.Of(err)
+	if code := cmp.Or(repliedAs[kind], client.Code(kind)); statuses[code] != 0 {
 		return code
-	}
-	switch {
-	case errors.Is(err, volume.ErrNotFound), errors.Is(err, objstore.ErrNoBucket):
-		return client.CodeNotFound
-	case errors.Is(err, objstore.ErrInvalidKey), errors.Is(err, objstore.ErrConfig):
-		return client.CodeInvalid
-	case errors.Is(err, link.ErrNewerGuest):
-		return client.CodeIncompatible
-	case objstore.Transient(err):
-		return client.CodeUnavailable
 	}
 	return client.CodeFailed
 }

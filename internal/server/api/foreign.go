@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"wsfs/client"
+	"wsfs/internal/base/errcode"
 )
 
 // The bounds that huma puts on the JSON bodies of the other routes.
@@ -90,7 +91,7 @@ func (s *server) runForeign(ctx context.Context, name string, cmd client.Command
 }
 
 func ignoreMissing(err error) error {
-	if client.CodeOf(err) == client.CodeNotFound {
+	if errcode.Of(err) == errcode.NotFound {
 		return nil
 	}
 	return err

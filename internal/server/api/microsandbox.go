@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/base/keylock"
 	"wsfs/internal/base/lru"
 	"wsfs/internal/server/microsandbox"
@@ -115,7 +116,7 @@ func (s *microsandboxAPI) start(ctx context.Context, call *microsandbox.Request)
 	box, err := s.Manager.Get(ctx, name)
 	e.Target, e.Labels = config.Image, box.Labels
 	switch {
-	case client.CodeOf(err) == client.CodeNotFound:
+	case errcode.Of(err) == errcode.NotFound:
 		spec := client.Spec{
 			Name: name, Image: config.Image, MemoryMiB: statedMemory(config.Memory), CPUs: config.CPUs, Env: config.Env(),
 			Labels: map[string]string{madeLabel: name}, Lifetime: client.Lifetime{IdlePauseSeconds: idlePauseSeconds},

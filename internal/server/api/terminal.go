@@ -17,6 +17,7 @@ import (
 	"github.com/danielgtaylor/huma/v2/adapters/humago"
 
 	"wsfs/client"
+	"wsfs/internal/base/errcode"
 )
 
 // A terminal's peer is pinged every pingEvery, and dropped when it has not
@@ -138,7 +139,7 @@ func (t *terminal) receive(ctx, socket context.Context) error {
 		}
 		t.typing.Store(false)
 		// That the job has ended is for its output to tell.
-		if err != nil && client.CodeOf(err) != client.CodeStdinClosed {
+		if err != nil && errcode.Of(err) != errcode.StdinClosed {
 			return err
 		}
 	}

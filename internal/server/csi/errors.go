@@ -4,38 +4,38 @@ import (
 	"context"
 	"errors"
 
+	"wsfs/internal/base/errcode"
+
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-
-	"wsfs/internal/cli"
-	"wsfs/internal/storage/objstore"
 )
 
-// grpcCodes translates the codes that wsfs prints with --json.
-var grpcCodes = map[string]codes.Code{
-	"invalid_argument": codes.InvalidArgument,
-	"not_found":        codes.NotFound,
-	"already_exists":   codes.AlreadyExists,
-	"workspace_busy":   codes.FailedPrecondition,
-	"in_use":           codes.FailedPrecondition,
-	"mount_busy":       codes.FailedPrecondition,
-	"newer_format":     codes.FailedPrecondition,
-	"not_durable":      codes.Unavailable,
-	"conflict":         codes.Aborted,
-	"interrupted":      codes.Canceled,
-	"no_space":         codes.ResourceExhausted,
-	"damaged":          codes.DataLoss,
+// grpcCodes leaves out errcode.NoBucket, since NotFound would say that a volume is gone.
+var grpcCodes = map[errcode.Code]codes.Code{
+	errcode.Invalid:       codes.InvalidArgument,
+	errcode.NotFound:      codes.NotFound,
+	errcode.NoHostFile:    codes.NotFound,
+	errcode.Exists:        codes.AlreadyExists,
+	errcode.WorkspaceBusy: codes.FailedPrecondition,
+	errcode.InUse:         codes.FailedPrecondition,
+	errcode.MountBusy:     codes.FailedPrecondition,
+	errcode.NewerFormat:   codes.FailedPrecondition,
+	errcode.NotDurable:    codes.Unavailable,
+	errcode.Conflict:      codes.Aborted,
+	errcode.Interrupted:   codes.Canceled,
+	errcode.NoSpace:       codes.ResourceExhausted,
+	errcode.Damaged:       codes.DataLoss,
 }
 
 func statusOf(err error) *status.Status {
 	if st, ok := status.FromError(err); ok {
 		return st
 	}
-	code, known := grpcCodes[cli.FailureOf(err).Code]
+	code, known := grpcCodes[errcode.Of(err)]
 	switch {
 	case errors.Is(err, context.DeadlineExceeded):
 		code = codes.DeadlineExceeded
-	case !known || errors.Is(err, objstore.ErrNoBucket): // NotFound would say that a volume is gone
+	case !known:
 		code = codes.Internal
 	}
 	return status.New(code, err.Error())

@@ -20,8 +20,8 @@ import (
 	"time"
 
 	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/base/keylock"
-	"wsfs/internal/coded"
 	"wsfs/sandbox"
 )
 
@@ -146,7 +146,7 @@ func (r *run) submit(ctx context.Context, request []byte) error {
 	err := r.m.WriteStdin(sending, r.sandbox, r.job.ID, bytes.NewReader(request), false)
 	if err != nil && sending.Err() != nil {
 		return nil
-	} else if err != nil && client.CodeOf(err) != client.CodeStdinClosed {
+	} else if err != nil && errcode.Of(err) != errcode.StdinClosed {
 		return err
 	}
 	taken := func() bool { return r.begun() || r.exited }
@@ -185,7 +185,7 @@ func (r *run) perform(ctx context.Context, request []byte, timeout time.Duration
 			trouble += "; the interpreter was ended, and the next run starts a new one"
 		}
 	case r.exited && !r.begun():
-		return Result{}, coded.Errorf(client.CodeCannotRun,
+		return Result{}, errcode.Errorf(errcode.CannotRun,
 			"%s ended with status %d before the run began; does the image have it? It said %q", r.language.Program, r.job.ExitCode, r.stray)
 	case r.job.OutOfMemory:
 		trouble = "the interpreter ran out of memory; the next run starts a new one"

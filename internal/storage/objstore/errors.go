@@ -3,32 +3,34 @@ package objstore
 import (
 	"errors"
 	"fmt"
+
+	"wsfs/internal/base/errcode"
 )
 
 // The causes below are matched with errors.Is. The error that carries one also
 // says what to do about it, and never holds a key or a token.
 var (
-	ErrConfig       = errors.New("invalid store setting")
-	ErrInvalidKey   = errors.New("invalid object key")
+	ErrConfig       = errcode.New(errcode.Invalid, "invalid store setting")
+	ErrInvalidKey   = errcode.New(errcode.Invalid, "invalid object key")
 	ErrNoKeys       = errors.New("no S3 keys")
-	ErrBadKeys      = errors.New("the S3 keys were rejected")
-	ErrDenied       = errors.New("access denied")
-	ErrNoBucket     = errors.New("no such bucket")
+	ErrBadKeys      = errcode.New(errcode.StoreDenied, "the S3 keys were rejected")
+	ErrDenied       = errcode.New(errcode.StoreDenied, "access denied")
+	ErrNoBucket     = errcode.New(errcode.NoBucket, "no such bucket")
 	ErrRegion       = errors.New("wrong region")
 	ErrScheme       = errors.New("wrong endpoint scheme")
 	ErrCertificate  = errors.New("untrusted TLS certificate")
 	ErrNoConditions = errors.New("the server does not enforce conditional writes")
 	ErrEncryption   = errors.New("server-side encryption does not work")
 	ErrForeign      = errors.New("the location holds data that is not a wsfs store's")
-	ErrVersion      = errors.New("the store has a newer format")
+	ErrVersion      = errcode.New(errcode.NewerFormat, "the store has a newer format")
 
 	// ErrUnavailable reports a failure that may pass: a 5xx, a stalled request
 	// or a reply that was cut short.
-	ErrUnavailable = errors.New("the store is unavailable")
+	ErrUnavailable = errcode.New(errcode.StoreUnavailable, "the store is unavailable")
 
 	// ErrUnreachable reports that the endpoint gave no reply at all. Open gives
 	// up on it quickly; an open store treats it like ErrUnavailable.
-	ErrUnreachable = errors.New("cannot reach the endpoint")
+	ErrUnreachable = errcode.New(errcode.StoreUnavailable, "cannot reach the endpoint")
 )
 
 // Transient reports whether the request that returned err is worth repeating.

@@ -9,6 +9,8 @@ import (
 	"context"
 	"errors"
 	"time"
+
+	"wsfs/internal/base/errcode"
 )
 
 var (
@@ -18,7 +20,7 @@ var (
 	// ErrConflict reports that the condition of a Put did not hold. A Put whose
 	// reply was lost conflicts with itself when it is retried, so a caller must
 	// read the object before concluding that somebody else wrote it.
-	ErrConflict = errors.New("the object was changed by someone else")
+	ErrConflict = errcode.New(errcode.Conflict, "the object was changed by someone else")
 )
 
 // Info describes one version of an object.

@@ -1,19 +1,19 @@
 package pack
 
 import (
-	"errors"
 	"fmt"
 	"math"
 	"sync"
 
 	"github.com/klauspost/compress/zstd"
 
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/storage/wire"
 )
 
 // ErrDamaged reports a blob that the store no longer has, or that does not
 // match its hash even when read afresh.
-var ErrDamaged = errors.New("stored data is damaged")
+var ErrDamaged = errcode.New(errcode.Damaged, "stored data is damaged")
 
 // Frames carry no checksum of their own, because every read checks the hash.
 var (

@@ -5,20 +5,21 @@ import (
 	"fmt"
 	"time"
 
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/storage/wire"
 )
 
 // Causes of failure, to be matched with errors.Is.
 var (
-	ErrInvalid  = errors.New("invalid argument")
-	ErrNotFound = errors.New("not found")
-	ErrExists   = errors.New("already exists")
-	ErrInUse    = errors.New("in use")
-	ErrReadOnly = errors.New("read-only")
-	ErrClosed   = errors.New("the workspace is closed")
+	ErrInvalid  = errcode.New(errcode.Invalid, "invalid argument")
+	ErrNotFound = errcode.New(errcode.NotFound, "not found")
+	ErrExists   = errcode.New(errcode.Exists, "already exists")
+	ErrInUse    = errcode.New(errcode.InUse, "in use")
+	ErrReadOnly = errcode.New(errcode.ReadOnly, "read-only")
+	ErrClosed   = errcode.New(errcode.Closed, "the workspace is closed")
 	ErrVersion  = wire.ErrVersion
 	// ErrLeaseLost reports that another writer has taken the workspace over.
-	ErrLeaseLost = errors.New("another writer took the workspace over")
+	ErrLeaseLost = errcode.New(errcode.LeaseLost, "another writer took the workspace over")
 )
 
 // BusyError reports that another writer holds a workspace.
@@ -41,6 +42,9 @@ func (e *BusyError) Error() string {
 		"release it there, or mount with --wait or --take-over", e.Workspace, e.Holder, e.Until.Format(time.RFC3339))
 }
 
+// ErrorCode implements errcode.Error.
+func (e *BusyError) ErrorCode() errcode.Code { return errcode.WorkspaceBusy }
+
 // NotDurableError reports that a wait for the store ended before the store had
 // everything. The changes are still in the journal, and nothing was discarded.
 type NotDurableError struct {
@@ -60,6 +64,9 @@ func (e *NotDurableError) Error() string {
 }
 
 func (e *NotDurableError) Unwrap() error { return e.Cause }
+
+// ErrorCode implements errcode.Error.
+func (e *NotDurableError) ErrorCode() errcode.Code { return errcode.NotDurable }
 
 func notFound(name string) error {
 	return fmt.Errorf("workspace %s: %w: `wsfs list` shows those that exist", name, ErrNotFound)

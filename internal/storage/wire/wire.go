@@ -6,13 +6,15 @@ import (
 	"encoding/binary"
 	"errors"
 	"hash/crc32"
+
+	"wsfs/internal/base/errcode"
 )
 
 // ErrMalformed reports bytes that are not what the format says.
 var ErrMalformed = errors.New("malformed data")
 
 // ErrVersion reports a format that this program does not know yet.
-var ErrVersion = errors.New("written by a newer wsfs")
+var ErrVersion = errcode.New(errcode.NewerFormat, "written by a newer wsfs")
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 

@@ -13,9 +13,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/klauspost/compress/zstd"
+	"wsfs/internal/base/errcode"
 
-	"wsfs/client"
+	"github.com/klauspost/compress/zstd"
 )
 
 func TestWhiteouts(t *testing.T) {
@@ -138,7 +138,7 @@ func TestBadLayers(t *testing.T) {
 		"damaged":                bytes.Repeat([]byte("not a tar"), 100),
 	} {
 		_, err := buildArchive(t, saved(bad))
-		refused(t, err, client.CodeInvalid, want)
+		refused(t, err, errcode.Invalid, want)
 	}
 }
 
@@ -155,14 +155,14 @@ func TestAlteredArchives(t *testing.T) {
 			file("c", `{"os": "linux", "architecture": "amd64"}`)),
 	} {
 		_, err := buildArchive(t, bad)
-		refused(t, err, client.CodeInvalid, want)
+		refused(t, err, errcode.Invalid, want)
 	}
 }
 
 func TestBomb(t *testing.T) {
 	frame := must(zstd.NewWriter(nil)).EncodeAll(make([]byte, 8<<20), nil)
 	_, err := buildArchive(t, bytes.Repeat(frame, 1000))
-	refused(t, err, client.CodeInvalid, "decompression bomb")
+	refused(t, err, errcode.Invalid, "decompression bomb")
 }
 
 func newTestTree(t *testing.T) *tree {
@@ -174,7 +174,7 @@ func newTestTree(t *testing.T) *tree {
 func TestMemberLimit(t *testing.T) {
 	merged := newTestTree(t)
 	merged.members = maxMembers - 2
-	refused(t, merged.apply(bytes.NewReader(layer(file("implied/too/x", "")))), client.CodeInvalid, "1000000 members")
+	refused(t, merged.apply(bytes.NewReader(layer(file("implied/too/x", "")))), errcode.Invalid, "1000000 members")
 }
 
 // checkMerged requires a stream that names each file once, beneath directories
@@ -212,7 +212,7 @@ func mergeAndCheck(t *testing.T, layers ...[]byte) {
 	if err == nil {
 		err = merged.complete("/work")
 	}
-	if client.CodeOf(err) == client.CodeInvalid {
+	if errcode.Of(err) == errcode.Invalid {
 		return
 	}
 	var stream bytes.Buffer
@@ -250,7 +250,7 @@ func FuzzArchiveIndex(f *testing.F) {
 	f.Add(false, `{"manifests": [{"digest": "sha256:`+strings.Repeat("0", 64)+`"}]}`, "")
 	f.Fuzz(func(t *testing.T, docker bool, index, config string) {
 		name := map[bool]string{true: "manifest.json", false: "index.json"}[docker]
-		if _, err := buildArchive(t, layer(file(name, index), file("c", config))); err != nil && client.CodeOf(err) != client.CodeInvalid {
+		if _, err := buildArchive(t, layer(file(name, index), file("c", config))); err != nil && errcode.Of(err) != errcode.Invalid {
 			t.Fatal(err)
 		}
 	})

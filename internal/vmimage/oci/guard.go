@@ -10,8 +10,7 @@ import (
 	"syscall"
 	"time"
 
-	"wsfs/client"
-	"wsfs/internal/coded"
+	"wsfs/internal/base/errcode"
 )
 
 const (
@@ -74,7 +73,7 @@ func (g *guard) allow(to *url.URL, addr netip.Addr) error {
 }
 
 func errPlainHTTP(to *url.URL) error {
-	return coded.Errorf(client.CodeForbidden, "%.200q was not reached by HTTPS, and plain HTTP is only for loopback; "+
+	return errcode.Errorf(errcode.Forbidden, "%.200q was not reached by HTTPS, and plain HTTP is only for loopback; "+
 		"check its address and its certificate", to.Host)
 }
 

@@ -13,7 +13,7 @@ import (
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/tarball"
 
-	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/testenv/registry"
 	"wsfs/internal/vmimage/boot"
 )
@@ -131,9 +131,9 @@ func (d disk) lists(t *testing.T, dir, want string) {
 	}
 }
 
-func refused(t *testing.T, err error, code client.Code, part string) {
+func refused(t *testing.T, err error, code errcode.Code, part string) {
 	t.Helper()
-	if client.CodeOf(err) != code || !strings.Contains(err.Error(), part) {
-		t.Errorf("got %v (%s), want %s with %q", err, client.CodeOf(err), code, part)
+	if errcode.Of(err) != code || !strings.Contains(err.Error(), part) {
+		t.Errorf("got %v (%s), want %s with %q", err, errcode.Of(err), code, part)
 	}
 }

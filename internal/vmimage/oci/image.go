@@ -20,13 +20,12 @@ import (
 	"slices"
 	"strings"
 
+	"wsfs/internal/base/errcode"
+
 	"github.com/google/go-containerregistry/pkg/name"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/klauspost/compress/gzip"
 	"github.com/klauspost/compress/zstd"
-
-	"wsfs/client"
-	"wsfs/internal/coded"
 )
 
 const (
@@ -46,13 +45,13 @@ const (
 )
 
 func invalid(format string, args ...any) error {
-	return coded.Errorf(client.CodeInvalid, format, args...)
+	return errcode.Errorf(errcode.Invalid, format, args...)
 }
 
 // malformed blames the image for an error, unless that has a known cause.
 func malformed(err error) error {
 	_, local := errors.AsType[*os.PathError](err)
-	if err == nil || local || client.CodeOf(err) != "" || errors.Is(err, context.Canceled) {
+	if err == nil || local || errcode.Of(err) != "" || errors.Is(err, context.Canceled) {
 		return err
 	}
 	return invalid("it is damaged or cut short: %.300q", err.Error())

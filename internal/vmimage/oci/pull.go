@@ -10,14 +10,13 @@ import (
 	"net/http"
 	"net/netip"
 
+	"wsfs/internal/base/errcode"
+
 	"github.com/google/go-containerregistry/pkg/authn"
 	"github.com/google/go-containerregistry/pkg/name"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/remote"
 	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
-
-	"wsfs/client"
-	"wsfs/internal/coded"
 )
 
 // AddressCheck returns why an address that host led to may not be connected to.
@@ -67,7 +66,7 @@ func (r *repository) credentials() (authn.Authenticator, error) {
 		}
 	case <-ctx.Done():
 	}
-	return nil, r.failure(client.CodeFailed, "has credentials that the daemon cannot read; check its Docker config.json, and that the helper named there is on its PATH and works")
+	return nil, r.failure(errcode.Failed, "has credentials that the daemon cannot read; check its Docker config.json, and that the helper named there is on its PATH and works")
 }
 
 func (r *repository) get(ref name.Reference) ([]byte, error) {
@@ -107,13 +106,13 @@ type download struct {
 func (d download) Read(p []byte) (int, error) {
 	n, err := d.ReadCloser.Read(p)
 	if _, broken := errors.AsType[*net.OpError](err); broken || errors.Is(err, io.ErrUnexpectedEOF) {
-		err = d.from.failure(client.CodeUnavailable, "broke off a download; try again")
+		err = d.from.failure(errcode.Unavailable, "broke off a download; try again")
 	}
 	return n, err
 }
 
-func (r *repository) failure(code client.Code, format string, args ...any) error {
-	return coded.Errorf(code, "the registry %s %s", r.repo.RegistryStr(), fmt.Sprintf(format, args...))
+func (r *repository) failure(code errcode.Code, format string, args ...any) error {
+	return errcode.Errorf(code, "the registry %s %s", r.repo.RegistryStr(), fmt.Sprintf(format, args...))
 }
 
 // explain quotes no reply and no URL. Either may hold credentials, and a reply
@@ -121,21 +120,21 @@ func (r *repository) failure(code client.Code, format string, args ...any) error
 func (r *repository) explain(err error) error {
 	if r.ctx.Err() != nil {
 		return context.Cause(r.ctx)
-	} else if refusal, ok := errors.AsType[*client.Error](err); ok {
+	} else if refusal, ok := errors.AsType[errcode.Error](err); ok {
 		return refusal
 	} else if reply, ok := errors.AsType[*transport.Error](err); ok {
 		switch status := reply.StatusCode; status {
 		case http.StatusUnauthorized, http.StatusForbidden:
-			return r.failure(client.CodeForbidden, "denies access (HTTP %d); check the name, and the credentials in the daemon's Docker config.json", status)
+			return r.failure(errcode.Forbidden, "denies access (HTTP %d); check the name, and the credentials in the daemon's Docker config.json", status)
 		case http.StatusNotFound:
-			return r.failure(client.CodeNotFound, "does not have it; check the name and the tag")
+			return r.failure(errcode.NotFound, "does not have it; check the name and the tag")
 		default:
-			return r.failure(client.CodeUnavailable, "answered %d %s; try again later", status, http.StatusText(status))
+			return r.failure(errcode.Unavailable, "answered %d %s; try again later", status, http.StatusText(status))
 		}
 	} else if cause, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
-		return r.failure(client.CodeUnavailable, "has a certificate that the daemon does not trust: %.200q; SSL_CERT_FILE names other authorities", cause.Err.Error())
+		return r.failure(errcode.Unavailable, "has a certificate that the daemon does not trust: %.200q; SSL_CERT_FILE names other authorities", cause.Err.Error())
 	} else if cause, ok := errors.AsType[*net.OpError](err); ok {
-		return r.failure(client.CodeUnavailable, "cannot be reached: %v; `snapd image load` and the image busybox:host need none", cause)
+		return r.failure(errcode.Unavailable, "cannot be reached: %v; `snapd image load` and the image busybox:host need none", cause)
 	}
-	return r.failure(client.CodeUnavailable, "did not answer as a registry should: it speaks no HTTPS, sent something damaged, or referred to a private address")
+	return r.failure(errcode.Unavailable, "did not answer as a registry should: it speaks no HTTPS, sent something damaged, or referred to a private address")
 }

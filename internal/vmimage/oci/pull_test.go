@@ -17,7 +17,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/static"
 	"github.com/google/go-containerregistry/pkg/v1/types"
 
-	"wsfs/client"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/testenv/registry"
 )
 
@@ -32,14 +32,14 @@ func TestNames(t *testing.T) {
 	}
 	for _, text := range []string{"", "Python", "a b", "https://a.example/app", "a.example/x/../app", "me:secret@a.example/app"} {
 		_, err := ParseName(text)
-		if refused(t, err, client.CodeInvalid, "not valid"); err != nil && strings.Contains(err.Error(), "secret") {
+		if refused(t, err, errcode.Invalid, "not valid"); err != nil && strings.Contains(err.Error(), "secret") {
 			t.Error(err)
 		}
 	}
 }
 
 func denyAll(host string, _ netip.Addr) error {
-	return &client.Error{Code: client.CodeForbidden, Message: host + " is not public"}
+	return errcode.New(errcode.Forbidden, host+" is not public")
 }
 
 // TestAddresses connects to nothing.
@@ -89,7 +89,7 @@ func TestPlatforms(t *testing.T) {
 	both := must(server.Push("app:both", mutate.AppendManifests(empty.Index, entry("arm64"), entry("amd64"))))
 	must(pull(t, both, denyAll)).says(t, "cat /arch", "amd64")
 	_, err := pull(t, must(server.Push("app:arm", mutate.AppendManifests(empty.Index, entry("arm64")))), denyAll)
-	refused(t, err, client.CodeInvalid, "not for linux/amd64")
+	refused(t, err, errcode.Invalid, "not for linux/amd64")
 }
 
 func TestTestImagesAreSound(t *testing.T) {

@@ -4,15 +4,9 @@
 package control
 
 import (
-	"context"
-	"errors"
-	"io/fs"
-	"syscall"
 	"time"
 
-	"wsfs/internal/fuse/device"
 	"wsfs/internal/storage/objstore"
-	"wsfs/internal/storage/pack"
 	"wsfs/internal/storage/volume"
 	"wsfs/tarutil"
 )
@@ -98,75 +92,4 @@ type Status struct {
 	LastErrorAt        time.Time      `json:"last_error_at,omitzero"`
 	// Requests counts what the local process has asked of the store.
 	Requests objstore.Stats `json:"requests,omitzero"`
-}
-
-// Stable codes of errors, for --json output and for the socket.
-const (
-	codeBusy       = "workspace_busy"
-	codeNotDurable = "not_durable"
-	codeOther      = "failed"
-)
-
-var causes = []struct {
-	code  string
-	cause error
-}{
-	{"lease_lost", volume.ErrLeaseLost}, {"invalid_argument", volume.ErrInvalid}, {"not_found", volume.ErrNotFound},
-	{"already_exists", volume.ErrExists}, {"in_use", volume.ErrInUse}, {"read_only", volume.ErrReadOnly},
-	{"closed", volume.ErrClosed}, {"newer_format", volume.ErrVersion}, {"newer_format", objstore.ErrVersion},
-	{"damaged", pack.ErrDamaged}, {"mount_busy", device.ErrBusy}, {"no_space", syscall.ENOSPC},
-	{"not_found", fs.ErrNotExist}, {"invalid_argument", objstore.ErrConfig}, {"interrupted", context.Canceled},
-	{"conflict", objstore.ErrConflict}, {"not_found", objstore.ErrNoBucket},
-}
-
-// Code returns the stable code of an error's cause.
-func Code(err error) string {
-	if remote, ok := errors.AsType[*remoteError](err); ok {
-		return remote.Code
-	} else if _, ok := errors.AsType[*tarutil.Error](err); ok {
-		return tarutil.ErrorCode
-	} else if _, ok := errors.AsType[*volume.BusyError](err); ok {
-		return codeBusy
-	} else if _, ok := errors.AsType[*volume.NotDurableError](err); ok {
-		return codeNotDurable
-	}
-	for _, c := range causes {
-		if errors.Is(err, c.cause) {
-			return c.code
-		}
-	}
-	return codeOther
-}
-
-// remoteError is an error that has crossed the socket, and still matches its cause.
-type remoteError struct {
-	Code    string `json:"code"`
-	Message string `json:"message"`
-	Member  []byte `json:"member,omitempty"` // need not be UTF-8
-	Reason  string `json:"reason,omitempty"`
-}
-
-func toRemote(err error) *remoteError {
-	if err == nil {
-		return nil
-	}
-	e := &remoteError{Code: Code(err), Message: err.Error()}
-	if bad, ok := errors.AsType[*tarutil.Error](err); ok {
-		e.Member, e.Reason = []byte(bad.Member), bad.Reason
-	}
-	return e
-}
-
-func (e *remoteError) Error() string { return e.Message }
-
-func (e *remoteError) Unwrap() error {
-	if e.Code == tarutil.ErrorCode {
-		return &tarutil.Error{Member: string(e.Member), Reason: e.Reason}
-	}
-	for _, c := range causes {
-		if c.code == e.Code {
-			return c.cause
-		}
-	}
-	return nil
 }

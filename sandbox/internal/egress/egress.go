@@ -15,8 +15,7 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
-	"wsfs/client"
-	"wsfs/internal/coded"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/guest/netmux"
 	"wsfs/sandbox/policy"
 )
@@ -74,7 +73,7 @@ func (g *Gate) Serve(life context.Context, c *netmux.Conn, r netmux.Request) {
 		var socket netmux.Socket
 		err := g.rules.Connect(r.Host, int(r.Port))
 		if err == nil && !g.connections.TryAcquire(1) {
-			err = coded.Errorf(client.CodeLimit, "the sandbox has %d connections open", maxConnections)
+			err = errcode.Errorf(errcode.Limit, "the sandbox has %d connections open", maxConnections)
 		} else if err == nil {
 			defer g.connections.Release(1)
 			socket, err = g.connect(life, c.Context(), r)
@@ -90,9 +89,9 @@ func (g *Gate) Serve(life context.Context, c *netmux.Conn, r netmux.Request) {
 
 func refusal(err error) netmux.Refusal {
 	switch dns, _ := errors.AsType[*net.DNSError](err); {
-	case client.CodeOf(err) == client.CodeForbidden:
+	case errcode.Of(err) == errcode.Forbidden:
 		return netmux.Denied
-	case client.CodeOf(err) == client.CodeLimit:
+	case errcode.Of(err) == errcode.Limit:
 		return netmux.Busy
 	case dns != nil && dns.IsNotFound:
 		return netmux.NoHost
@@ -110,7 +109,7 @@ func (g *Gate) locate(life, request context.Context, host string) ([]netip.Addr,
 	defer cancel()
 	if g.lookups.Acquire(waiting, 1) != nil {
 		return nil, cmp.Or[error](request.Err(),
-			coded.Errorf(client.CodeLimit, "the sandbox has %d look-ups under way", maxLookups))
+			errcode.Errorf(errcode.Limit, "the sandbox has %d look-ups under way", maxLookups))
 	}
 	defer g.lookups.Release(1)
 	// Not the request's context: a guest that hangs up must not get its place back
