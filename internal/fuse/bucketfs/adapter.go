@@ -193,7 +193,7 @@ func (a *adapter) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.AttrO
 func (c *Conn) resize(ctx context.Context, request uint64, n *node, size uint64, open bool) error {
 	if n.Dir {
 		return syscall.EISDIR
-	} else if ctx == pack.NoWait {
+	} else if pack.IsNoWait(ctx) {
 		return pack.ErrWouldWait
 	}
 	return c.claimed(ctx, exclusive, place{node: n}, func() error {

@@ -57,7 +57,7 @@ func (b *bucket) explain(ctx context.Context, err error) error {
 
 // retry repeats a call of minio-go, and explains its error.
 func (b *bucket) retry(ctx context.Context, call func() error) error {
-	if ctx == pack.NoWait {
+	if pack.IsNoWait(ctx) {
 		return pack.ErrWouldWait
 	}
 	return b.backoff.Do(ctx, func() error { return b.explain(ctx, call()) })

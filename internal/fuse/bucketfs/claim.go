@@ -91,7 +91,7 @@ func await(ctx context.Context, done <-chan struct{}) error {
 		return nil
 	default:
 	}
-	if ctx == pack.NoWait {
+	if pack.IsNoWait(ctx) {
 		return pack.ErrWouldWait
 	}
 	select {

@@ -156,7 +156,7 @@ func (c *Conn) prepare(ctx context.Context, n *node, keep, room int64, ready fun
 				ready()
 			}
 			return err
-		case min(keep, n.Size) > 0 && ctx == pack.NoWait:
+		case min(keep, n.Size) > 0 && pack.IsNoWait(ctx):
 			return pack.ErrWouldWait
 		}
 		keep, etag = min(keep, n.Size), n.ETag

@@ -96,7 +96,7 @@ func (c *Conn) open(ctx context.Context, request uint64, n *node, flags uint32) 
 		return 0, syscall.EISDIR
 	case c.opts.ReadOnly && (writes(flags) || truncates):
 		return 0, syscall.EROFS
-	case ctx == pack.NoWait:
+	case pack.IsNoWait(ctx):
 		return 0, pack.ErrWouldWait
 	}
 	if err := c.setAside(ctx, n); err != nil {

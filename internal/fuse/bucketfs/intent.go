@@ -48,7 +48,7 @@ type outcome struct {
 
 // change serves a request by an intent, unless an earlier process began to.
 func (c *Conn) change(ctx context.Context, in *intent, places ...place) error {
-	if ctx == pack.NoWait {
+	if pack.IsNoWait(ctx) {
 		return pack.ErrWouldWait
 	} else if earlier := c.outcomes[in.Request]; earlier != nil {
 		if err := await(ctx, earlier.done); err != nil {

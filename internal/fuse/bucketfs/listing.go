@@ -151,7 +151,7 @@ func (c *Conn) mergeLocal(dir *node, local map[*node]bool, entries []entry, q qu
 func (e entry) local() bool { return e.Size < 0 }
 
 func (c *Conn) readDir(ctx context.Context, h *handle, offset uint64, out *fuse.DirEntryList, plus bool) error {
-	if ctx == pack.NoWait && offset == 0 {
+	if pack.IsNoWait(ctx) && offset == 0 {
 		return pack.ErrWouldWait
 	}
 	c.mu.Lock()
@@ -163,7 +163,7 @@ func (c *Conn) readDir(ctx context.Context, h *handle, offset uint64, out *fuse.
 		c.setListing(h, listing{})
 	}
 	for l := h.Listing; !l.Last && index >= l.First+uint64(len(l.Entries)); {
-		if ctx == pack.NoWait {
+		if pack.IsNoWait(ctx) {
 			return pack.ErrWouldWait
 		}
 		h.reading = true

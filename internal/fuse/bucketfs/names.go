@@ -36,7 +36,7 @@ func (c *Conn) recall(p place, found func(*node)) error {
 // lookup calls found under Conn.mu with the node at a place.
 func (c *Conn) lookup(ctx context.Context, p place, found func(*node)) error {
 	recall := func() error { return c.recall(p, found) }
-	if err := c.locked(recall); !errors.Is(err, pack.ErrWouldWait) || ctx == pack.NoWait {
+	if err := c.locked(recall); !errors.Is(err, pack.ErrWouldWait) || pack.IsNoWait(ctx) {
 		return err
 	}
 	return c.claimed(ctx, shared, p, func() error {

@@ -88,7 +88,7 @@ func (c *Conn) publishAs(ctx context.Context, n *node, asked bool) error {
 	c.mu.Unlock()
 	if !dirty {
 		return nil
-	} else if ctx == pack.NoWait {
+	} else if pack.IsNoWait(ctx) {
 		return pack.ErrWouldWait
 	} else if err != nil {
 		return err

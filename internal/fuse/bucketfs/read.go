@@ -126,7 +126,7 @@ func (c *Conn) read(ctx context.Context, h *handle, position uint64, buf []byte)
 		}
 	}
 	// A request that has to wait comes again, and counts then.
-	if len(blocks) > 0 && (ctx != pack.NoWait || allReady(ctx, blocks) == nil) {
+	if len(blocks) > 0 && (!pack.IsNoWait(ctx) || allReady(ctx, blocks) == nil) {
 		c.readAhead(h, offset, int64(len(buf)))
 	}
 	c.mu.Unlock()
@@ -148,7 +148,7 @@ func (c *Conn) read(ctx context.Context, h *handle, position uint64, buf []byte)
 	}
 	if err == nil || ctx.Err() != nil {
 		return done, err
-	} else if ctx == pack.NoWait {
+	} else if pack.IsNoWait(ctx) {
 		return 0, pack.ErrWouldWait
 	}
 	return c.readDirectly(ctx, n, offset, buf)

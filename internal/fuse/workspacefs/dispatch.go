@@ -171,7 +171,7 @@ func (d *Dispatcher) serve(ctx context.Context, server *fuse.ProtocolServer, arr
 	if err := d.gate.enter(ctx); err == nil {
 		answer = call(server, request, out)
 		d.gate.leave()
-	} else if ctx == pack.NoWait {
+	} else if pack.IsNoWait(ctx) {
 		return false
 	} else {
 		answer = statusReply(out, request, fuse.EIO)

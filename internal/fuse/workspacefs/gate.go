@@ -25,7 +25,7 @@ func (g *gate) enter(ctx context.Context) error {
 		g.mu.Unlock()
 		if closed == nil {
 			return nil
-		} else if ctx == pack.NoWait {
+		} else if pack.IsNoWait(ctx) {
 			return pack.ErrWouldWait
 		}
 		select {

@@ -106,7 +106,7 @@ func (b *blocks) readBlock(ctx context.Context, k block, offset int64, dst []byt
 			metrics.DiskCache.Hits.Add(1)
 			return nil
 		}
-		if ctx == NoWait {
+		if IsNoWait(ctx) {
 			return ErrWouldWait // counted when the caller comes again
 		}
 		metrics.MemoryCache.Misses.Add(1)

@@ -51,6 +51,22 @@ func expect(ctx context.Context, t *testing.T, p *Packs, ref Ref, want []byte) {
 	}
 }
 
+func TestContextDerivedFromNoWaitDoesNotWait(t *testing.T) {
+	objects := objstore.Count(testenv.NewMemory())
+	refs, blobs := write(t, open(t, objects, t.TempDir(), 64<<20), 1, 4000)
+	reader := open(t, objects, t.TempDir(), 64<<20)
+	child, cancel := context.WithCancel(NoWait)
+	defer cancel()
+	for _, ctx := range []context.Context{child, context.WithoutCancel(child)} {
+		if err := reader.Read(ctx, refs[0], blobs[0]); !errors.Is(err, ErrWouldWait) {
+			t.Errorf("a cold read under %v: %v", ctx, err)
+		}
+	}
+	if gets := objects.Stats().Gets; gets != 0 {
+		t.Errorf("%d requests went to the store", gets)
+	}
+}
+
 func TestManySmallBlobsCostFewRequests(t *testing.T) {
 	objects := objstore.Count(testenv.NewMemory())
 	writer := open(t, objects, t.TempDir(), 64<<20)

@@ -10,16 +10,6 @@ import (
 	"wsfs/internal/storage/objstore"
 )
 
-// ErrWouldWait is the result of a call made with NoWait that needs the store.
-var ErrWouldWait = errors.New("the call would have to wait")
-
-type noWait struct{ context.Context }
-
-// NoWait is a context under which a call either finishes with what this host
-// has, or changes nothing and fails with ErrWouldWait. It is recognised by
-// identity, so a context derived from it is an ordinary one.
-var NoWait context.Context = &noWait{context.Background()}
-
 // Read puts the plain bytes of a blob in dst, which must be ref.Size long. It
 // never returns bytes that do not match the hash: a bad copy is dropped and
 // read again, and only then reported as ErrDamaged.
@@ -43,7 +33,7 @@ func (p *Packs) ReadBoth(ctx context.Context, ref Ref, stored, dst []byte) error
 	if !errors.Is(err, ErrDamaged) {
 		return err
 	}
-	if ctx == NoWait {
+	if IsNoWait(ctx) {
 		return ErrWouldWait
 	}
 	p.blocks.forget(at, offset, len(stored))

@@ -55,7 +55,7 @@ func (o *overlay) transact(ctx context.Context, lock sync.Locker, fn, finish fun
 	tx.o, tx.nodes.shared = o, o.store.nodes
 	for ahead := 1; ; ahead *= 4 {
 		err := tx.attempt(lock, fn, finish)
-		if !errors.Is(tx.err, pack.ErrWouldWait) || ctx == pack.NoWait {
+		if !errors.Is(tx.err, pack.ErrWouldWait) || pack.IsNoWait(ctx) {
 			return err
 		}
 		if err := tx.fetch(ctx, ahead); err != nil {

@@ -45,7 +45,7 @@ func (w *Writer) AwaitStored(ctx context.Context) error {
 		defer w.mu.Unlock()
 		return w.lostErr()
 	}
-	if ctx == pack.NoWait {
+	if pack.IsNoWait(ctx) {
 		w.mu.Unlock()
 		return pack.ErrWouldWait
 	}
@@ -126,7 +126,7 @@ var errStalled = errors.New("the store has accepted nothing")
 // SyncLocal returns once every change made before the call is on the local
 // disk, where it survives a loss of power.
 func (w *Writer) SyncLocal(ctx context.Context) error {
-	if ctx == pack.NoWait {
+	if pack.IsNoWait(ctx) {
 		return pack.ErrWouldWait
 	}
 	w.mu.RLock()

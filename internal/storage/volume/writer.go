@@ -108,7 +108,7 @@ func (w *Writer) await(ctx context.Context, done func() bool) error {
 			return nil
 		case ended != nil:
 			return ended
-		case ctx == pack.NoWait:
+		case pack.IsNoWait(ctx):
 			return pack.ErrWouldWait
 		}
 		select {
@@ -208,7 +208,7 @@ func (w *Writer) apply(head, tail []byte, at journal.Position) error {
 
 // freeDisk gives up all the local space that can be given up without loss.
 func (w *Writer) freeDisk(ctx context.Context) error {
-	if ctx == pack.NoWait {
+	if pack.IsNoWait(ctx) {
 		return pack.ErrWouldWait
 	}
 	if err := w.Commit(ctx); err != nil {

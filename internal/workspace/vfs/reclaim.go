@@ -40,7 +40,7 @@ func (f *FS) Reclaim(ctx context.Context, ino uint64) error {
 		})
 		if err != nil || !more {
 			return err
-		} else if ctx == pack.NoWait {
+		} else if pack.IsNoWait(ctx) {
 			return pack.ErrWouldWait
 		}
 	}

@@ -23,7 +23,7 @@ func (f *FS) thin(ctx context.Context, ino, from, to uint64, shrink bool) error 
 			end := min(to, n.Size)
 			if cut = t.lastStep(ino, from, end); cut == from {
 				return nil
-			} else if ctx == pack.NoWait {
+			} else if pack.IsNoWait(ctx) {
 				return pack.ErrWouldWait
 			} else if shrink {
 				return t.resize(n, cut)
