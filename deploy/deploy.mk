@@ -14,4 +14,4 @@ kubernetes-tools:
 csi-sanity:
 	@scripts/install.sh go test
 	go -C deploy/testdata/upstream tool csi-sanity --version
-	go test -tags sanity -count=1 -v -run TestSanity ./cmd/wsfs-csi
+	go test -tags sanity -count=1 -v -run TestSanity ./test/e2e/csi

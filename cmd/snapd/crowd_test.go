@@ -25,6 +25,21 @@ import (
 	"wsfs/internal/testenv"
 )
 
+// patience bounds every wait. It is far above what a busy machine needs.
+const patience = 2 * time.Minute
+
+func TestMain(m *testing.M) {
+	testenv.PreferMemory()
+	testenv.Main(m)
+}
+
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
+}
+
 // member is one sandbox of the crowd, with what its file should hold.
 type member struct {
 	api        *client.Client
@@ -124,12 +139,12 @@ func holdings() (descriptors []string, goroutines int) {
 func TestTenSandboxesLeaveNothing(t *testing.T) {
 	ctx, cancel := context.WithTimeout(t.Context(), 5*patience)
 	defer cancel()
-	s := newShell(t, testenv.S3(t))
-	(&daemon{shell: s}).plantTemplate()
+	env, stateDir := testenv.S3(t), t.TempDir()
+	t.Cleanup(must(testenv.WatchMonitors(stateDir)))
 	agent := filepath.Join(filepath.Dir(must(os.Executable())), "snapd-guest")
 	must(0, os.Symlink(testenv.Binary(t, "snapd-guest"), agent))
 	defer func() { _ = os.Remove(agent) }()
-	o := serveOptions{listen: "127.0.0.1:0", store: volume.Config{Store: s.env.Config, StateDir: s.stateDir, Log: slog.New(slog.NewTextHandler(t.Output(), nil))}}
+	o := serveOptions{listen: "127.0.0.1:0", store: volume.Config{Store: env.Config, StateDir: stateDir, Log: slog.New(slog.NewTextHandler(t.Output(), nil))}}
 	o.host.register(pflag.NewFlagSet("", pflag.PanicOnError))
 	must(0, o.host.check())
 
@@ -145,7 +160,7 @@ func TestTenSandboxesLeaveNothing(t *testing.T) {
 	created.Add(crowd)
 	for i := range crowd {
 		m := &member{api: api, web: web, name: fmt.Sprint("box", i), text: fmt.Sprint("text-", i)}
-		spec := client.Spec{Name: m.name, MemoryMiB: 256, Workspace: m.name, Mounts: []client.Mount{{Source: s.env.URL(m.name), Path: "/bucket"}}}
+		spec := client.Spec{Name: m.name, MemoryMiB: 256, Workspace: m.name, Mounts: []client.Mount{{Source: env.URL(m.name), Path: "/bucket"}}}
 		lives.Go(func() {
 			if err := m.live(ctx, spec, rand.New(rand.NewPCG(7, uint64(i))), &created); err != nil {
 				t.Errorf("%s: %v", m.name, err)
@@ -173,6 +188,8 @@ func TestTenSandboxesLeaveNothing(t *testing.T) {
 		open, running := holdings()
 		return len(open) <= len(descriptors) && running <= goroutines
 	})
-	s.nothingRemains()
-	equal(t, "mounts are left", strings.Contains(string(must(os.ReadFile("/proc/self/mountinfo"))), s.stateDir), false)
+	testenv.CheckNothingRemains(t, env, stateDir)
+	if strings.Contains(string(must(os.ReadFile("/proc/self/mountinfo"))), stateDir) {
+		t.Error("mounts are left")
+	}
 }

@@ -1,0 +1,171 @@
+package snapd_test
+
+import (
+	"regexp"
+	"strings"
+	"testing"
+
+	"wsfs/client"
+	"wsfs/internal/testenv"
+)
+
+func TestABridgedWorkspace(t *testing.T) {
+	t.Parallel()
+	env := testenv.S3(t)
+	shared := newDaemon(t, env, "--workspace-quota", "4M")
+	putObject(t, env, "inner/object", "inner\n")
+	shared.run(tarOf(map[string]string{"dir/seed": "seed\n", "a/hidden": "beneath a mount"}), "snapd", "hydrate", "--workspace", "work", "-")
+	shared.create("box", "--workspace", "work", "--workspace-mode", "bridge", "--disk", "64M",
+		"--mount", env.URL("inner")+":/workspace/a/b", "--mount", env.URL("outer")+":/workspace/a")
+	run := func(name string, test func(*testing.T, *daemon)) {
+		if !t.Run(name, func(t *testing.T) { test(t, shared.in(t)) }) {
+			t.FailNow() // each goes on from the last
+		}
+	}
+	merge := func(d *daemon, name, content string) outcome {
+		return d.try(tarOf(map[string]string{name: content}), "wsfs", "hydrate", "work", "-", "--merge")
+	}
+
+	run("a persist has the disk, and no mount", func(t *testing.T, d *daemon) {
+		equal(t, "the guest", d.sh("box", `grep ' /workspace ' /proc/mounts | cut -d' ' -f3; cat dir/seed a/b/object
+			echo out > a/out; dd if=/dev/urandom of=big bs=100k count=15; ln big link; mknod device c 1 3
+			mkdir own; mount -t tmpfs own own; echo mine > own/file`), "ext4\nseed\ninner\n")
+		archive := d.snapd("persist", "box", "-", "--compression", "none")
+		files := filesOf(archive)
+		equal(t, "files", len(files), 3)
+		equal(t, "what a mount hides", files["a/hidden"], "beneath a mount")
+		equal(t, "the large file", files["big"], d.sh("box", "cat link"))
+		equal(t, "the object", object(t, env, "outer/out"), "out\n")
+
+		d.wsfs("snapshot", "work", "v1")
+		d.sh("box", "chmod 755 dir/seed") // as it is
+		d.wsfs("snapshot", "work", "v2")
+		store := d.openStore()
+		all := must(store.Snapshots(t.Context(), must(store.LiveHead(t.Context(), "work")).Snapshots))
+		equal(t, "snapshots", len(all), 2)
+		equal(t, "the root after no change", all[1].Root, all[0].Root)
+	})
+
+	run("changes from outside lose no write", func(t *testing.T, d *daemon) {
+		d.sh("box", "echo first > unpersisted")
+		equal(t, "a merge", merge(d, "merged", "merged\n").status, 0)
+		putObject(t, env, "source/imported", "imported\n")
+		d.wsfs("import", "work", env.URL("source"))
+		equal(t, "after them", d.sh("box", "cat unpersisted merged imported; echo second > unpersisted"), "first\nmerged\nimported\n")
+		kept := regexp.MustCompile(`before-restore-[\w-]+`).FindString(d.wsfs("restore", "work@v1"))
+		equal(t, "in what the restore kept", d.wsfs("cat", "work@"+kept, "unpersisted"), "second\n")
+		equal(t, "after the restore", d.sh("box", "echo *; cat own/file a/b/object; stat -c %h big"), "a big device dir link own\nmine\ninner\n2\n")
+
+		refused := d.try(tarOf(map[string]string{"own": "a file"}), "snapd", "hydrate", "box", "-")
+		contains(t, refused.stderr, "the workspace is as it was", `"own" while something is mounted`)
+		equal(t, "the workspace", d.wsfs("cat", "work", "dir/seed"), "seed\n")
+		equal(t, "the guest", d.sh("box", "cat dir/seed own/file a/b/object"), "seed\nmine\ninner\n")
+	})
+
+	run("mounts come back after a failed tar", func(t *testing.T, d *daemon) {
+		d.sh("box", `n=$(printf %0200d 0); p=$n/$n/$n/$n/$n/$n/$n/$n/$n/$n/$n; mkdir -p deep/$p x/$p; mv x deep/$p`)
+		contains(t, d.fails(1, "pause", "box"), "runs on", "unsafe_or_invalid_tar")
+		d.sh("box", `mv deep/*/*/*/*/*/*/*/*/*/*/*/x .; rm -r deep x; cat big big big > huge`)
+		contains(t, d.fails(1, "persist", "box", "-"), "--workspace-quota")
+		equal(t, "the mounts", d.sh("box", "rm huge; cat a/out a/b/object"), "out\ninner\n")
+	})
+
+	run("a resume and a fork keep open files", func(t *testing.T, d *daemon) {
+		job := d.detach("box", `cd dir; exec 3>>log; echo one >&3; touch /tmp/ready
+			until [ -e /tmp/go ]; do sleep 0.1; done; echo two >&3; cat log new`)
+		d.await("box", "[ -e /tmp/ready ]")
+		d.snapd("pause", "box")
+		equal(t, "persisted by the pause", d.wsfs("cat", "work", "dir/log"), "one\n")
+		equal(t, "a merge", merge(d, "dir/new", "new\n").status, 0)
+		d.snapd("resume", "box")
+		d.sh("box", "touch /tmp/go")
+		equal(t, "the job", d.snapd("attach", "box", job), "one\ntwo\nnew\n")
+
+		d.snapd("fork", "box", "copy", "--workspace", "copied", "--share-mounts")
+		d.sh("copy", "echo three >> dir/log")
+		d.snapd("rm", "copy")
+		equal(t, "persisted by rm", d.wsfs("cat", "copied", "dir/log"), "one\ntwo\nthree\n")
+		equal(t, "persisted by the fork", d.wsfs("cat", "work", "dir/log"), "one\ntwo\n")
+	})
+
+	run("a resume that does not fit can be tried again", func(t *testing.T, d *daemon) {
+		d.sh("box", "echo full > dir/new; fallocate -l 64M /filler || :")
+		d.snapd("pause", "box")
+		d.wsfs("snapshot", "work", "small")
+		for _, size := range []int{2 << 20, 64 << 20} { // more than is free, then more than the disk
+			equal(t, "a merge", merge(d, "huge", strings.Repeat("x", size)).status, 0)
+			contains(t, d.fails(1, "resume", "box"), "stays paused", "--disk")
+		}
+		d.wsfs("restore", "work@small")
+		d.snapd("resume", "box")
+		equal(t, "the guest", d.sh("box", "rm /filler; cat dir/new own/file"), "full\nmine\n")
+	})
+
+	unpersisted := func(d *daemon) []string {
+		return regexp.MustCompile(`box-unpersisted-[\w-]+`).FindAllString(d.wsfs("list"), -1)
+	}
+	run("a start keeps what a kill left on the disk", func(t *testing.T, d *daemon) {
+		d.sh("box", "echo survives > late; chown 7:8 .; sync")
+		d.snapd("kill", "box")
+		contains(t, d.fails(1, "rm", "box"), "`snapd start box` persists", "--force")
+		d.snapd("start", "box")
+		equal(t, "the root is its user's again", d.sh("box", "echo disk > both; sync; stat -c %u:%g . late"), "0:0\n7:8\n")
+		d.snapd("kill", "box")
+		equal(t, "persisted by the start", d.wsfs("cat", "work", "late"), "survives\n")
+		equal(t, "kept aside", len(unpersisted(d)), 0)
+
+		equal(t, "a merge", merge(d, "both", "workspace\n").status, 0)
+		contains(t, d.snapd("start", "box"), "kept as the workspace box-unpersisted-")
+		equal(t, "after both changed", d.sh("box", "cat both"), "workspace\n")
+		equal(t, "kept aside", len(unpersisted(d)), 1)
+		equal(t, "the disk's version", d.wsfs("cat", unpersisted(d)[0], "both"), "disk\n")
+	})
+
+	// The lease of this daemon runs out during the next subtests.
+	run("another daemon persists, and dies", func(t *testing.T, d *daemon) {
+		d.snapd("pause", "box")
+		first := newDaemon(t, env, "--lease", "8s", "--snapshot-every", "1s")
+		first.snapd("resume", "box")
+		first.sh("box", "echo newer > both")
+		eventually(t, "a scheduled snapshot has persisted it", func() bool { return d.wsfs("cat", "work", "both") == "newer\n" })
+		first.crashHost()
+	})
+
+	run("a failed persist leaves the writes on the disk", func(t *testing.T, d *daemon) {
+		d.create("full", "--workspace", "small", "--workspace-mode", "bridge", "--disk", "64M")
+		d.sh("full", "echo late > late; dd if=/dev/urandom of=huge bs=1M count=5")
+		contains(t, d.fails(1, "stop", "full"), "is stopped", "only on its disk", "--workspace-quota")
+		contains(t, d.fails(1, "rm", "full"), "`snapd start full` persists", "--force")
+		d.snapd("start", "full")
+		equal(t, "the guest", d.sh("full", "cat late"), "late\n")
+		contains(t, d.fails(1, "rm", "full"), "is stopped", "only on its disk", "--workspace-quota")
+		equal(t, "after rm", d.state("full"), client.Stopped)
+		d.snapd("rm", "--force", "full")
+		equal(t, "after rm --force", d.state("full"), "")
+		equal(t, "finding it in the workspace", d.try(nil, "wsfs", "cat", "small", "late").status, 1)
+	})
+
+	run("read-only", func(t *testing.T, d *daemon) {
+		d.create("reader", "--workspace", "work@v1", "--read-only", "--workspace-mode", "bridge", "--disk", "64M",
+			"--mount", env.URL("inner")+":/workspace/new/point")
+		contains(t, d.fails(1, "exec", "reader", "--", "touch", "dir/seed"), "Read-only")
+		d.sh("reader", "mount -o remount,bind,rw /workspace; echo changed > dir/seed")
+		d.snapd("pause", "reader")
+		equal(t, "its workspace", filesOf(d.snapd("persist", "reader", "-", "--compression", "none"))["dir/seed"], "seed\n")
+		equal(t, "its state", d.state("reader"), client.Paused)
+
+		d.snapd("resume", "reader")
+		d.sh("reader", "cd /; "+fillBlocks)
+		d.snapd("stop", "reader")
+		contains(t, d.snapd("start", "reader"), "too full to copy /workspace again")
+		d.sh("reader", "rm /big")
+	})
+
+	run("an older disk does not win", func(t *testing.T, d *daemon) {
+		eventually(t, "it starts elsewhere", func() bool { return d.try(nil, "snapd", "start", "box").status == 0 })
+		equal(t, "the guest", d.sh("box", "cat both; echo last > both"), "newer\n")
+		equal(t, "kept aside", len(unpersisted(d)), 1)
+		d.snapd("stop", "box")
+		equal(t, "persisted by the stop", d.wsfs("cat", "work", "both"), "last\n")
+	})
+}

@@ -1,0 +1,54 @@
+package snapd_test
+
+import (
+	"strings"
+	"sync"
+
+	"wsfs/internal/storage/objstore"
+	"wsfs/internal/testenv"
+)
+
+// seedSecret is given to the sandbox that leaves the seed, which must not hold it.
+const seedSecret = "very-private"
+
+// seed holds the objects of the template that most tests' sandboxes start from.
+var seed struct {
+	sync.Mutex
+	objects map[string][]byte
+}
+
+// plantTemplate spares a test the boot that its first sandbox would need.
+func (d *daemon) plantTemplate() {
+	seed.Lock()
+	if seed.objects == nil {
+		defer seed.Unlock()
+		seed.objects = d.makeTemplate()
+	} else {
+		seed.Unlock()
+	}
+	ctx, objects := d.t.Context(), d.env.Open(d.t)
+	if len(must(objects.List(ctx, "ns/default/heads/_template."))) > 0 {
+		return
+	}
+	// Nothing may point to what is not there yet.
+	for _, heads := range []bool{false, true} {
+		for key, data := range seed.objects {
+			if strings.Contains(key, "/heads/") == heads {
+				must(objects.Put(ctx, key, data, objstore.Condition{}))
+			}
+		}
+	}
+}
+
+func (d *daemon) makeTemplate() map[string][]byte {
+	maker := newDaemon(d.t, testenv.Dir(d.t))
+	maker.snapd("run", "--memory", "256", "--env", "TOKEN="+seedSecret, "-c", "echo $TOKEN | tee /root/token token")
+	ctx, objects, made := d.t.Context(), maker.env.Open(d.t), map[string][]byte{}
+	for _, prefix := range []string{"ns/default/packs/", "ns/default/heads/_template.", "ns/default/heads/_image."} {
+		for _, info := range must(objects.List(ctx, prefix)) {
+			data, _, err := objects.Get(ctx, info.Key, objstore.Range{})
+			made[info.Key] = must(data, err)
+		}
+	}
+	return made
+}
