@@ -5,27 +5,34 @@ import (
 	"encoding/binary"
 	"fmt"
 	"os"
+	"strconv"
 
 	"wsfs/internal/guest/proto"
 )
 
-// markKilledFlush tells the host when a FLUSH comes from a process that SIGKILL is
-// ending, as after a job's time-out. The kernel's request does not say, and a bucket
-// mount would take half a file for a whole one. Only bucket mounts get FLUSH.
+// markKilledFlush marks a FLUSH request if it comes from a process that a signal is
+// killing, as after a job's time-out. The kernel's request does not say so, and a
+// bucket mount would upload the half-written file as if it were complete. Only bucket
+// mounts receive FLUSH.
 func markKilledFlush(request []byte) {
 	const pidAt, unusedAt = 32, 48
-	if len(request) >= unusedAt+4 && endsBySIGKILL(binary.NativeEndian.Uint32(request[pidAt:])) {
+	if len(request) >= unusedAt+4 && killedBySignal(binary.NativeEndian.Uint32(request[pidAt:])) {
 		binary.NativeEndian.PutUint32(request[unusedAt:], proto.FlushKilled)
 	}
 }
 
-func endsBySIGKILL(thread uint32) bool {
-	// A thread that exits gives up its memory before it closes its files. This check
-	// must come first: reading stat waits for an exec, which may be waiting for us.
+// killedBySignal reports whether a thread is exiting because of a fatal signal.
+func killedBySignal(thread uint32) bool {
+	// An exiting thread releases its memory before it closes its files, so one that has
+	// a VmSize is not exiting. This check must come first: reading stat blocks during
+	// an exec, and the exec may be waiting for this FLUSH.
 	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", thread))
 	if err != nil || bytes.Contains(status, []byte("\nVmSize:")) {
 		return false
 	}
+	// The last field of stat is the wait status, whose low seven bits are the signal.
 	stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", thread))
-	return bytes.HasSuffix(stat, []byte(" 9\n")) // the last field is the wait status
+	lastField := bytes.TrimSpace(stat[bytes.LastIndexByte(stat, ' ')+1:])
+	waitStatus, err := strconv.Atoi(string(lastField))
+	return err == nil && waitStatus&0x7f != 0
 }
