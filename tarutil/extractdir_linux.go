@@ -98,7 +98,7 @@ func extractInto(ctx context.Context, r *Reader, dir string, merge bool, u *upda
 	// Otherwise a power cut could leave neither the old files nor the new. The
 	// caller of UpdateDir still has the tree.
 	if s.displaces && u == nil {
-		if err := unix.Syncfs(root); err != nil {
+		if err := syncStaged(root); err != nil {
 			return s.rollBack(fmt.Errorf("sync %s: %w", dir, err))
 		}
 	}
@@ -107,6 +107,23 @@ func extractInto(ctx context.Context, r *Reader, dir string, merge bool, u *upda
 	}
 	s.commit()
 	return nil
+}
+
+// syncStaged makes the files that were extracted beneath the directory fd durable.
+//
+// On FUSE it syncs only the directory, because syncfs on a bucket mount would upload
+// files that other programs are still writing. That is enough: a bucket mount uploaded
+// each extracted file when it was closed, and on a workspace any fsync covers all
+// earlier changes.
+func syncStaged(fd int) error {
+	var info unix.Statfs_t
+	if err := retry(func() error { return unix.Fstatfs(fd, &info) }); err != nil {
+		return err
+	}
+	if info.Type == unix.FUSE_SUPER_MAGIC {
+		return retry(func() error { return unix.Fsync(fd) })
+	}
+	return unix.Syncfs(fd)
 }
 
 // openTarget opens dir and locks it against another ExtractDir.

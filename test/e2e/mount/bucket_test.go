@@ -18,6 +18,7 @@ import (
 	"wsfs/fs"
 	"wsfs/internal/testenv/archives"
 	"wsfs/internal/testenv/hosts"
+	"wsfs/tarutil"
 )
 
 func TestBucketWithOtherTools(t *testing.T) {
@@ -179,6 +180,23 @@ func TestBucketWrites(t *testing.T) {
 		wantErrno(t, "past the spool", os.Truncate(file, 65<<20), unix.ENOSPC)
 		wantErrno(t, "past S3's limit", os.Truncate(file, 6<<40), unix.EFBIG)
 	})
+}
+
+func TestHydrateIntoABucketLeavesOpenFilesAlone(t *testing.T) {
+	s := newBucketSite(t)
+	s.put("busy", []byte("old"))
+	s.put("dir/f", []byte("old"))
+	archive := bytes.NewReader(archives.Tar(archives.File("f", "new")))
+	busy := open(t, s.m.Path("busy"))
+	_, err := busy.WriteString("half")
+	must(t, err)
+	// In this process, because a child would inherit the descriptor, and closing it uploads the file.
+	_, err = tarutil.ExtractDir(t.Context(), archive, s.m.Path("dir"), tarutil.ExtractOptions{})
+	must(t, err)
+	s.wantObject("dir/f", "new")
+	s.wantObject("busy", "old")
+	must(t, busy.Close())
+	s.wantObject("busy", "half")
 }
 
 func TestBucketDirectoryOfTwoPages(t *testing.T) {
