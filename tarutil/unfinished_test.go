@@ -107,3 +107,15 @@ func TestTemporaryFilesAreLeftOut(t *testing.T) {
 	must(t, err)
 	wantEqual(t, "files in a copy", s.Files, 4)
 }
+
+func TestExcludesCannotHideAKilledHydrate(t *testing.T) {
+	t.Parallel()
+	const marker = stagePrefix + "AAAAAAAAAA" + swapSuffix
+	src := tree(t, "mkdir d; touch d/"+marker)
+	for _, opts := range []WriteOptions{{Exclude: []string{".*"}}, {Skip: []string{"d/" + marker}}} {
+		_, err := ArchiveDir(t.Context(), io.Discard, src, opts)
+		wantRefusal(t, err, "d/"+marker, "partly old and partly new")
+	}
+	// If the whole directory is excluded, none of the mixed tree is archived.
+	persist(t, src, WriteOptions{Exclude: []string{"d"}})
+}

@@ -181,11 +181,15 @@ func (w *Writer) add(e Entry, c Content) error {
 	}
 	omitted := w.open[len(w.open)-1].omitted
 	w.unused.see(e.Path, e.Type == Dir, omitted != nil)
-	if omitted != nil {
+	switch {
+	case omitted != nil:
 		omitted.count(e.Size)
-	} else if omitted = w.omit(&e); omitted == nil && !w.opts.KeepUnfinished && isSwapMarker(path.Base(e.Path)) {
+	case !w.opts.KeepUnfinished && isSwapMarker(path.Base(e.Path)):
+		// This comes before the filter, so that a pattern such as ".*" cannot hide the marker.
 		return refuse(e.Path, "a hydrate is replacing this directory, or was killed while it did, so it is partly old and partly new; "+
 			"hydrate it again, or remove this file to archive it as it is")
+	default:
+		omitted = w.omit(&e)
 	}
 	if e.Type == Dir {
 		w.open = append(w.open, openDir{e.Path, omitted})
