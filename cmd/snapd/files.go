@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -35,7 +36,15 @@ func (a *app) fileCommands() []*cobra.Command {
 	follow := cmd.Flags().BoolP("follow-link", "L", false, "if FROM is a symlink, copy what it leads to")
 	cmd.Flags().BoolP("recursive", "r", false, "has no effect: a directory is always copied whole")
 	return []*cobra.Command{a.remote(cmd, func(ctx context.Context, args []string) error {
-		c := &copying{from: a.place(args[0], *user), to: a.place(args[1], *user), follow: *follow}
+		from, err := a.place(args[0], *user, cli.Source)
+		if err != nil {
+			return err
+		}
+		to, err := a.place(args[1], *user, cli.Destination)
+		if err != nil {
+			return err
+		}
+		c := &copying{from: from, to: to, follow: *follow}
 		switch {
 		case c.from.onHost() == c.to.onHost():
 			return cli.Usagef("exactly one of FROM and TO must be NAME:PATH; write ./a:b for a file of this host with a colon")
@@ -45,7 +54,7 @@ func (a *app) fileCommands() []*cobra.Command {
 			a.root.SetOut(os.Stderr)
 		}
 		c.bar = cli.NewProgress("cp")
-		err := c.run(ctx)
+		err = c.run(ctx)
 		if c.bar.Close(); err != nil {
 			return err
 		}
@@ -93,14 +102,18 @@ type place struct {
 	path string
 }
 
-func (a *app) place(arg, user string) place {
+// place parses an argument of cp. hostPath checks and expands a path on the host.
+func (a *app) place(arg, user string, hostPath func(string) (string, error)) (place, error) {
 	name, inside, found := strings.Cut(arg, ":")
 	if !found || name == "" || strings.Contains(name, "/") {
-		return place{hostFiles{}, arg}
-	} else if inside == "" {
-		inside = "."
+		expanded, err := hostPath(arg)
+		return place{hostFiles{}, expanded}, err
 	}
-	return place{a.client.Files(name, user), inside}
+	if strings.HasPrefix(inside, "~") {
+		return place{}, cli.Usagef("the path %q starts with ~, which is not expanded in a sandbox; "+
+			"give the full path, such as /root/.ssh, or put ./ in front for a name that really starts with ~", inside)
+	}
+	return place{a.client.Files(name, user), cmp.Or(inside, ".")}, nil
 }
 
 func (p place) onHost() bool  { return p.filesystem == hostFiles{} }

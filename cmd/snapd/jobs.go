@@ -298,16 +298,21 @@ func (a *app) jobsCommand() *cobra.Command {
 		return a.print(jobs, func(w io.Writer) {
 			fmt.Fprintln(w, "JOB\tPID\tSTARTED\tSTATE\tCOMMAND")
 			for _, job := range jobs {
-				state := "running"
-				if job.TimedOut {
-					state = "timed out"
-				} else if job.OutOfMemory {
-					state = "out of memory"
-				} else if job.Done {
-					state = fmt.Sprint("exit ", job.ExitCode)
-				}
-				fmt.Fprintf(w, "%s\t%d\t%s\t%s\t%s\n", job.ID, job.PID, cli.Time(job.Started), state, job.Command)
+				fmt.Fprintf(w, "%s\t%d\t%s\t%s\t%s\n", job.ID, job.PID, cli.Time(job.Started), jobState(job), job.Command)
 			}
 		})
 	})
+}
+
+func jobState(job client.Job) string {
+	switch {
+	case job.TimedOut:
+		return "timed out"
+	case job.OutOfMemory:
+		// The kernel may have killed only a child, and the job may still have succeeded.
+		return fmt.Sprintf("exit %d, out of memory", job.ExitCode)
+	case job.Done:
+		return fmt.Sprint("exit ", job.ExitCode)
+	}
+	return "running"
 }
