@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import io
+import itertools
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import IO, TypeVar
 
 from agents.sandbox.errors import WorkspaceArchiveReadError, WorkspaceArchiveWriteError
@@ -20,6 +21,20 @@ from ._mounts import guest_manifest
 T = TypeVar("T")
 
 log = logging.getLogger(__package__)
+
+# Other backends archive an empty workspace as one tar record of this size. A larger archive without members is
+# probably a file of zeros from a failed copy, and must not empty the workspace.
+EMPTY_ARCHIVE_BYTES = 10240
+
+
+def _peek_size(source: Iterator[bytes], limit: int) -> tuple[Iterator[bytes], bool]:
+    """Returns the same data as `source`, and whether it has at most `limit` bytes."""
+    start = b""
+    for piece in source:
+        start += piece
+        if len(start) > limit:
+            return itertools.chain([start], source), False
+    return iter([start]), True
 
 
 class Archives(SessionPart):
@@ -48,7 +63,8 @@ class Archives(SessionPart):
             sandbox = self._machine.sandbox
             # As with tar, only root's files keep their owners.
             adopt = sandbox.info.user.partition(":")[0] not in ("", "0", "root")
-            done = await sandbox.hydrate(pieces(data, root), merge=merge, adopt=adopt, allow_empty=True)
+            source, small = _peek_size(pieces(data, root), EMPTY_ARCHIVE_BYTES)
+            done = await sandbox.hydrate(source, merge=merge, adopt=adopt, allow_empty=small)
         except errors.Error as error:
             message = f"cannot hydrate {root.as_posix()}: {error}"
             raise WorkspaceArchiveWriteError(path=root, message=message, **details(error)) from error
