@@ -7,6 +7,7 @@ import (
 	"os"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"wsfs/internal/fuse/device"
@@ -59,6 +60,8 @@ type Mount struct {
 	ready      chan struct{} // closed once the fields above are set
 	done       chan struct{} // closed once err is set
 	err        error
+	// awaited is set while an unmount is under way whose caller will get err.
+	awaited atomic.Bool
 }
 
 // Mount mounts WORKSPACE or WORKSPACE@SNAPSHOT on dir, and returns once that is
@@ -224,6 +227,9 @@ func (m *Mount) release() (err error) {
 		ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
 		defer cancel()
 		_ = m.fs.Sweep(ctx)
+		if !m.awaited.Load() {
+			return errors.Join(err, m.fs.Writer().CloseUnattended(context.Background()))
+		}
 	}
 	return errors.Join(err, m.fs.Close(context.Background()))
 }
@@ -261,6 +267,20 @@ func (m *Mount) Unmount(ctx context.Context, force bool) error {
 	return m.unmount(ctx, force)
 }
 
+// Shutdown is Unmount with force, for a program that was told to end and can only
+// log the result. If a write was lost, the next command on the workspace reports
+// that again, as it does after a plain umount.
+func (m *Mount) Shutdown(ctx context.Context) error {
+	if m.fs.Writer() != nil {
+		_ = control.Flush(ctx, m.dir, m.commit) // the mount goes in any case
+	}
+	if err := m.detach(true); err != nil {
+		return err
+	}
+	<-m.done
+	return m.err
+}
+
 func (m *Mount) unmount(ctx context.Context, force bool) error {
 	<-m.ready
 	if !force {
@@ -268,6 +288,8 @@ func (m *Mount) unmount(ctx context.Context, force bool) error {
 			return fmt.Errorf("%s stays mounted: %w", m.dir, err)
 		}
 	}
+	m.awaited.Store(true)
+	defer m.awaited.Store(false)
 	if err := m.detach(force); err != nil {
 		return err
 	}

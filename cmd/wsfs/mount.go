@@ -175,7 +175,7 @@ func serve(ctx context.Context, cfg volume.Config, spec, dir string, opts fs.Mou
 	dir = m.Status().Mountpoint
 	remember(cfg, dir)
 	defer forget(cfg, dir)
-	return attend(ctx, cfg, m, m.Created(), ready)
+	return attend(ctx, cfg, m, m.Created(), m.Shutdown, ready)
 }
 
 // serveBucket is serve for a bucket mount.
@@ -187,18 +187,18 @@ func serveBucket(ctx context.Context, cfg volume.Config, url, dir string, opts f
 	if err != nil {
 		return err
 	}
-	return attend(ctx, cfg, m, false, ready)
+	shutdown := func(ctx context.Context) error { return m.Unmount(ctx, true) }
+	return attend(ctx, cfg, m, false, shutdown, ready)
 }
 
 type anyMount interface {
 	Status() fs.Status
 	NoWait() error
-	Unmount(ctx context.Context, force bool) error
 	Wait() error
 }
 
-// attend announces a mount, and unmounts it when ctx ends.
-func attend(ctx context.Context, cfg volume.Config, m anyMount, created bool, ready func(mounted) error) error {
+// attend announces a mount, and calls shutdown when ctx ends.
+func attend(ctx context.Context, cfg volume.Config, m anyMount, created bool, shutdown func(context.Context) error, ready func(mounted) error) error {
 	status := m.Status()
 	if err := m.NoWait(); err != nil {
 		status.Problems = append(status.Problems, "`umount` and `sync -f` will not wait for the store, so use `wsfs unmount` and `wsfs sync`: "+err.Error())
@@ -211,7 +211,7 @@ func attend(ctx context.Context, cfg volume.Config, m anyMount, created bool, re
 		_ = m.Wait() // its error is returned below
 	}()
 	defer context.AfterFunc(ctx, func() {
-		if err := m.Unmount(context.WithoutCancel(ctx), true); err != nil && !device.Dead(status.Mountpoint) {
+		if err := shutdown(context.WithoutCancel(ctx)); err != nil && !device.Dead(status.Mountpoint) {
 			cfg.Log.Warn("unmount", "error", err)
 		}
 	})()

@@ -12,12 +12,29 @@ import (
 
 // Close commits everything and releases the lease. If that fails, the journal
 // stays for the next command on the workspace to replay. Either way the Writer
-// is of no further use. ErrWriteLost means that it did close.
+// is of no further use.
+//
+// If a write was lost, Close closes all the same, returns ErrWriteLost, and clears
+// the head's report of the loss. So the caller must pass that error on to a user.
 func (w *Writer) Close(ctx context.Context) error {
+	return w.closeReporting(ctx, true)
+}
+
+// CloseUnattended is Close for when no user waits for the result. The report of a
+// lost write stays in the head, for the next command on the workspace to return.
+func (w *Writer) CloseUnattended(ctx context.Context) error {
+	return w.closeReporting(ctx, false)
+}
+
+func (w *Writer) closeReporting(ctx context.Context, clearReport bool) error {
 	var loss error
 	err := w.closeAs(ctx, func() {
-		if w.head.Lost != nil && !w.opts.KeepsTree {
-			w.head.Lost, loss = nil, w.lossError()
+		if w.head.Lost == nil || w.opts.KeepsTree {
+			return
+		}
+		loss = w.lossError()
+		if clearReport {
+			w.head.Lost = nil
 		}
 	})
 	if err != nil && loss != nil {

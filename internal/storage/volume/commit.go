@@ -99,12 +99,14 @@ func (w *Writer) commitFrozen(ctx context.Context, change edit) (err error) {
 	if err := out.Flush(); err != nil {
 		return err
 	}
+	replaced := w.replacedLosses(ctx, merged, root)
 
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if frozen != nil {
 		w.merged, w.head.Lost = frozen.last, w.head.Lost.after(frozen, judge.lost)
 	}
+	w.head.Lost = w.head.Lost.without(func(key string) bool { return replaced[key] })
 	if len(judge.lost) > 0 {
 		w.trouble = trouble{err: w.lossError(), at: time.Now()}
 	}

@@ -1,6 +1,7 @@
 package volume
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"wsfs/internal/storage/btree"
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/pack"
 )
@@ -53,14 +55,14 @@ const (
 // after returns the record that follows a commit of merged, which gave up the
 // writes to lost. Both l and the result are nil if there is nothing to report.
 func (l *LostWrites) after(merged *layer, lost []string) *LostWrites {
-	var next LostWrites
-	if l != nil {
-		next = *l
-	}
-	next.Chunks = slices.DeleteFunc(slices.Clone(next.Chunks), func(key []byte) bool {
-		_, changed := merged.cells.Get(string(key))
+	l = l.without(func(key string) bool {
+		_, changed := merged.cells.Get(key)
 		return changed
 	})
+	if len(lost) == 0 {
+		return l
+	}
+	next := cmp.Or(l, &LostWrites{}) // without has made a copy
 	for _, key := range lost {
 		next.Told = nil
 		if len(next.Chunks) == maxLostChunks {
@@ -69,10 +71,50 @@ func (l *LostWrites) after(merged *layer, lost []string) *LostWrites {
 		}
 		next.Chunks = append(next.Chunks, []byte(key))
 	}
+	return next
+}
+
+// without returns a copy that lacks the chunks for which repaired returns true.
+// Both l and the result are nil if there is nothing to report.
+func (l *LostWrites) without(repaired func(key string) bool) *LostWrites {
+	if l == nil {
+		return nil
+	}
+	next := *l
+	next.Chunks = slices.DeleteFunc(slices.Clone(next.Chunks), func(key []byte) bool { return repaired(string(key)) })
 	if len(next.Chunks) == 0 && !next.More {
 		return nil
 	}
 	return &next
+}
+
+// replacedLosses returns the lost chunks that differ between two trees, as they do
+// when a restore or hydrate has replaced or removed their file. A chunk that cannot
+// be compared is left out, so its loss is still reported.
+func (w *Writer) replacedLosses(ctx context.Context, before, after Root) map[string]bool {
+	w.mu.RLock()
+	lost := w.head.Lost
+	w.mu.RUnlock()
+	if lost == nil || before == after {
+		return nil
+	}
+	replaced := map[string]bool{}
+	for _, key := range lost.Chunks {
+		old, _, oldErr := btree.Get(ctx, w.store.nodes, before.Ref, string(key))
+		now, _, nowErr := btree.Get(ctx, w.store.nodes, after.Ref, string(key))
+		replaced[string(key)] = oldErr == nil && nowErr == nil && !sameBlob(old, now)
+	}
+	return replaced
+}
+
+// sameBlob reports whether two values of a chunk point to the same stored bytes. It
+// ignores the hash, which a lost write spoils on purpose. So a restore of the damaged
+// chunk itself does not count as a repair.
+func sameBlob(a, b string) bool {
+	refA, errA := pack.DecodeRef(a)
+	refB, errB := pack.DecodeRef(b)
+	refA.Hash = refB.Hash
+	return errA != nil || errB != nil || refA == refB
 }
 
 // reportLoss returns ErrWriteLost if there is a loss that no call of this kind
@@ -133,7 +175,8 @@ func (j *damageJudge) read(ctx context.Context, chunk Chunk, dst []byte) error {
 				return fmt.Errorf("%w: pack %s is missing, and the head cannot be read either", objstore.ErrUnavailable, chunk.Ref.Pack)
 			}
 			missing := j.missingFor(chunk.Ref.Pack)
-			if missing >= missingPatience {
+			if _, gone := j.w.gonePacks.Load(chunk.Ref.Pack); gone || missing >= missingPatience {
+				j.w.gonePacks.Store(chunk.Ref.Pack, nil)
 				return err
 			}
 			objstore.Report(ctx, objstore.Moved) // the store answers, and this wait has an end of its own

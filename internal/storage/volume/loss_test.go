@@ -22,12 +22,28 @@ func patchedChunk(t *testing.T) (*Writer, *testenv.Hooked) {
 	// A second commit moves the tree out of the chunk's pack.
 	check(t, errors.Join(write(t.Context(), w, "other", 10), w.Close(t.Context())))
 	w = open(t, newHost(t, objects), Options{})
+	patchChunk(t, w)
+	return w, objects
+}
+
+func patchChunk(t *testing.T, w *Writer) {
 	check(t, w.Update(t.Context(), func(tx *Tx) error {
 		tx.Attach([]byte("new"))
 		tx.Patch("chunk", 0, 3)
 		return nil
 	}))
-	return w, objects
+}
+
+// replaceChunk replaces the tree, as a hydrate does, by one with a new chunk at key.
+func replaceChunk(t *testing.T, w *Writer, key string) error {
+	return w.Replace(t.Context(), nil, func(old Root) (Root, error) {
+		draft := w.NewDraft(t.Context(), old)
+		t.Cleanup(draft.Close)
+		ref, err := draft.StoreChunk([]byte("repaired"), pack.Ref{})
+		check(t, err)
+		check(t, draft.Update(t.Context(), func(tx *Tx) error { tx.Put(key, ref.Encode()); return nil }))
+		return draft.Root()
+	})
 }
 
 const firstPack = "-00000000"
@@ -133,6 +149,34 @@ func TestLostWriteIsReported(t *testing.T) {
 			w.Abandon()
 			check(t, w.store.Replay(t.Context(), "w"))
 			wantLoss(t, "Close on another host", open(t, newHost(t, w.store.objects), Options{}).Close(t.Context()))
+		},
+		"until a new tree has another chunk": func(t *testing.T, w *Writer) {
+			check(t, replaceChunk(t, w, "chunk"))
+			check(t, errors.Join(w.Sync(t.Context()), w.Close(t.Context())))
+		},
+		"while a new tree has the same chunk": func(t *testing.T, w *Writer) {
+			check(t, replaceChunk(t, w, "another"))
+			wantLoss(t, "Sync", w.Sync(t.Context()))
+		},
+		"after a restore of the damaged chunk": func(t *testing.T, w *Writer) {
+			before := w.base
+			check(t, w.Replace(t.Context(), nil, func(Root) (Root, error) { return before, nil }))
+			wantLoss(t, "Sync", w.Sync(t.Context()))
+		},
+		"until a new tree lacks the chunk": func(t *testing.T, w *Writer) {
+			check(t, w.Replace(t.Context(), nil, func(Root) (Root, error) { return Root{}, nil }))
+			check(t, w.Sync(t.Context()))
+		},
+		"without a second wait for the same pack": func(t *testing.T, w *Writer) {
+			check(t, w.Commit(t.Context()))
+			wantLoss(t, "the first Sync", w.Sync(t.Context()))
+			patchChunk(t, w)
+			start := time.Now() // on the simulated clock
+			check(t, w.Commit(t.Context()))
+			if waited := time.Since(start); waited >= missingPatience {
+				t.Errorf("the second commit waited for %s", waited)
+			}
+			wantLoss(t, "the second Sync", w.Sync(t.Context()))
 		},
 		"until the chunk is written again": func(t *testing.T, w *Writer) {
 			check(t, errors.Join(w.Commit(t.Context()), write(t.Context(), w, "chunk", ChunkSize), w.Close(t.Context())))

@@ -50,6 +50,9 @@ type Writer struct {
 	stopped       sync.Once
 	unmeter       func()         // takes it out of the metrics; nil until start
 	events        objstore.Relay // of the requests that bring the store up to date
+	// gonePacks has the pack.ID of each pack that stayed missing for missingPatience.
+	// A later commit still tries to read such a pack, but does not wait for it.
+	gonePacks sync.Map
 
 	// All below is guarded by overlay.mu.
 	journal   *journal.Journal
