@@ -11,6 +11,7 @@ import (
 	"sync"
 	"time"
 
+	"wsfs/internal/base/mountpoint"
 	"wsfs/internal/fuse/bucketfs"
 	"wsfs/internal/fuse/device"
 	"wsfs/internal/fuse/keeper"
@@ -224,7 +225,7 @@ func (m *BucketMount) Wait() error {
 // NAME.partial-XXXXXXXX. The error names those.
 func (m *BucketMount) Unmount(ctx context.Context, force bool) error {
 	if !m.readOnly {
-		if err := device.Flush(ctx, m.dir, func(context.Context) error { return nil }); err != nil && !force {
+		if err := mountpoint.Flush(ctx, m.dir, func(context.Context) error { return nil }); err != nil && !force {
 			return fmt.Errorf("%s stays mounted: %w", m.dir, err)
 		}
 	}

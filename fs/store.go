@@ -13,7 +13,7 @@ import (
 	"log/slog"
 	"time"
 
-	"wsfs/internal/fuse/device"
+	"wsfs/internal/base/mountpoint"
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/pack"
 	"wsfs/internal/storage/volume"
@@ -29,7 +29,7 @@ var (
 	ErrInUse      = volume.ErrInUse
 	ErrLeaseLost  = volume.ErrLeaseLost
 	ErrDamaged    = pack.ErrDamaged
-	ErrMountBusy  = device.ErrBusy
+	ErrMountBusy  = mountpoint.ErrBusy
 	ErrConflict   = objstore.ErrConflict
 	ErrEncryption = objstore.ErrEncryption
 )

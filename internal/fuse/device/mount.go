@@ -10,7 +10,7 @@ import (
 	"os/exec"
 	"path/filepath"
 
-	"wsfs/internal/base/errcode"
+	"wsfs/internal/base/mountpoint"
 
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
@@ -22,9 +22,6 @@ const (
 	device  = "/dev/fuse"
 	helper  = "fusermount3"
 )
-
-// ErrBusy reports that programs are still using a mount.
-var ErrBusy = errcode.New(errcode.MountBusy, "programs are still using it")
 
 // Check returns why this user cannot mount, and the way out.
 func Check() error {
@@ -134,7 +131,7 @@ func attachDirectly(dir, source, options string, readOnly bool) (fd int, noWait,
 	options = fmt.Sprintf("fd=%d,rootmode=40000,user_id=0,group_id=%d,%s", fd, os.Getegid(), options)
 	if readOnly {
 		flags |= unix.MS_RDONLY
-	} else if _, noWait = findProgram("umount"); noWait == nil { // for Device.Unmount
+	} else if _, noWait = mountpoint.FindProgram("umount"); noWait == nil { // for Device.Unmount
 		if noWait = mountOnLoopDevice(source, dir, flags, options); noWait == nil {
 			return fd, nil, nil
 		}

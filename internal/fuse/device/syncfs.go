@@ -9,6 +9,8 @@ import (
 	"sync"
 	"time"
 
+	"wsfs/internal/base/mountpoint"
+
 	"golang.org/x/sys/unix"
 )
 
@@ -64,7 +66,7 @@ func (s *syncer) handle(request []byte, reply func([]byte)) {
 	id, thread := idOf(request), order.Uint32(request[callerOffset:])
 	s.running.Go(func() {
 		var status unix.Errno
-		if !isFlush(thread) && s.storeFor(thread) != nil {
+		if !mountpoint.IsFlush(thread) && s.storeFor(thread) != nil {
 			status = unix.EIO
 		}
 		reply(bareReply(id, status))

@@ -7,11 +7,13 @@ import (
 	"strings"
 	"time"
 
+	"wsfs/internal/base/mountpoint"
+
 	"golang.org/x/sys/unix"
 )
 
 // Unmount removes the mount on dir. With detach it does so even while programs
-// use it, and otherwise fails with ErrBusy. The process that serves the mount
+// use it, and otherwise fails with mountpoint.ErrBusy. The process that serves the mount
 // must use Device.Unmount instead, once it has called Serve.
 func Unmount(dir string, detach bool) error {
 	if os.Geteuid() != 0 {
@@ -40,7 +42,7 @@ func (d *Device) Unmount(dir string, detach bool) error {
 	} else if !d.onBlockDevice() {
 		return Unmount(dir, detach)
 	}
-	program, err := findProgram("umount")
+	program, err := mountpoint.FindProgram("umount")
 	if err != nil {
 		return fmt.Errorf("unmount %s: %w", dir, err)
 	}
@@ -62,7 +64,7 @@ func retryWhileBusy(dir string, unmount func() error) error {
 		case !strings.HasSuffix(strings.TrimSuffix(err.Error(), "."), " busy"): // how the kernel and each helper put it
 			return fmt.Errorf("unmount %s: %w", dir, err)
 		case time.Since(start) > patience:
-			return fmt.Errorf("unmount %s: %w: end them (`fuser -vm` lists them), or use --force", dir, ErrBusy)
+			return fmt.Errorf("unmount %s: %w: end them (`fuser -vm` lists them), or use --force", dir, mountpoint.ErrBusy)
 		}
 	}
 }

@@ -13,7 +13,7 @@ import (
 	"syscall"
 	"time"
 
-	"wsfs/internal/fuse/device"
+	"wsfs/internal/base/mountpoint"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/workspace/vfs"
 )
@@ -99,10 +99,10 @@ func (c *Client) Do(ctx context.Context, req Request, body io.Reader) (Reply, er
 	return c.exchange(ctx, req, body)
 }
 
-// Flush is device.Flush that ends when commit fails, which it does once the
+// Flush is mountpoint.Flush that ends when commit fails, which it does once the
 // store has been away for too long.
 func Flush(ctx context.Context, dir string, commit func(context.Context) error) error {
-	return device.Flush(ctx, dir, func(ctx context.Context) error {
+	return mountpoint.Flush(ctx, dir, func(ctx context.Context) error {
 		// Without the lease the pages are refused, so they do not wait.
 		if err := commit(ctx); !errors.Is(err, volume.ErrLeaseLost) {
 			return err

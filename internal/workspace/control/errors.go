@@ -7,7 +7,7 @@ import (
 	"syscall"
 
 	"wsfs/internal/base/errcode"
-	"wsfs/internal/fuse/device"
+	"wsfs/internal/base/mountpoint"
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/pack"
 	"wsfs/internal/storage/volume"
@@ -26,7 +26,7 @@ type remoteError struct {
 // causes are the errors that callers match with errors.Is.
 var causes = []error{
 	volume.ErrLeaseLost, volume.ErrInvalid, volume.ErrNotFound, volume.ErrExists, volume.ErrInUse, volume.ErrReadOnly,
-	volume.ErrClosed, volume.ErrVersion, pack.ErrDamaged, objstore.ErrConflict, objstore.ErrNoBucket, device.ErrBusy,
+	volume.ErrClosed, volume.ErrVersion, pack.ErrDamaged, objstore.ErrConflict, objstore.ErrNoBucket, mountpoint.ErrBusy,
 	syscall.ENOSPC, fs.ErrNotExist, context.Canceled,
 }
 

@@ -1,4 +1,4 @@
-package device
+package mountpoint
 
 import (
 	"context"
@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 )
 
@@ -19,17 +20,10 @@ import (
 // long to wait for that.
 const flushVariable = "_WSFS_FLUSH=1"
 
-func isFlush(thread uint32) bool {
+// IsFlush reports whether a thread that called syncfs belongs to the child of Flush.
+func IsFlush(thread uint32) bool {
 	environment, _ := os.ReadFile(fmt.Sprintf("/proc/%d/environ", thread))
 	return slices.Contains(strings.Split(string(environment), "\x00"), flushVariable)
-}
-
-// findProgram also finds a basic program for a process that has no PATH.
-func findProgram(name string) (string, error) {
-	if path, err := exec.LookPath(name); err == nil {
-		return path, nil
-	}
-	return exec.LookPath("/bin/" + name)
 }
 
 // Flush has the kernel send the pages that programs wrote through mmap. Those
@@ -39,7 +33,7 @@ func findProgram(name string) (string, error) {
 // A child does the waiting, since a process cannot exit while it waits for pages,
 // and the one that serves dir would then wait for itself for ever.
 func Flush(ctx context.Context, dir string, stalled func(context.Context) error) error {
-	program, err := findProgram("sync")
+	program, err := FindProgram("sync")
 	cmd := exec.Command(program, append([]string{"-f", dir}, mappedFiles(dir)...)...)
 	cmd.Env = append(os.Environ(), flushVariable)
 	if err == nil {
@@ -71,10 +65,11 @@ func Flush(ctx context.Context, dir string, stalled func(context.Context) error)
 // in sight has mapped shared. On FUSE, syncfs only starts to write their pages;
 // closing any descriptor of a file also waits for them.
 func mappedFiles(dir string) (paths []string) {
-	m, _ := Find(dir)
-	if m == nil {
+	mounts, _ := mountinfo.GetMounts(func(m *mountinfo.Info) (skip, stop bool) { return m.Mountpoint != dir, false })
+	if len(mounts) == 0 {
 		return nil
 	}
+	m := mounts[len(mounts)-1] // the one on top
 	seen := map[string]bool{}
 	processes, _ := filepath.Glob("/proc/[0-9]*")
 	for _, process := range processes {
