@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"encoding/json"
 	"errors"
+	"flag"
 	"fmt"
 	"os"
 	"os/exec"
@@ -28,6 +29,10 @@ func TestMain(m *testing.M) {
 }
 
 func withDaemon(m *testing.M) error {
+	flag.Parse()
+	if testing.Short() {
+		return nil // the examples need VMs
+	}
 	if _, err := exec.LookPath("qemu-system-x86_64"); err != nil && !testenv.InCI() {
 		fmt.Fprintln(os.Stderr, "skipping the examples:", err)
 		return nil

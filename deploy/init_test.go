@@ -19,7 +19,7 @@ import (
 
 // asContainer makes cmd the first process of a namespace, which ends with the test.
 func asContainer(t *testing.T, cmd *exec.Cmd) {
-	needRoot(t)
+	testenv.RequireRoot(t)
 	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWPID}
 	must(0, cmd.Start())
 	t.Cleanup(func() { _, _ = cmd.Process.Kill(), cmd.Wait() }) // it may have ended
@@ -56,9 +56,9 @@ func TestInit(t *testing.T) {
 	}
 	await("up")
 
-	hosts.Eventually(t, "the orphan to have outlived its parent", func() bool { return len(children(cmd, "tail")) == 1 })
+	testenv.Eventually(t, "the orphan to have outlived its parent", func() bool { return len(children(cmd, "tail")) == 1 })
 	must(0, syscall.Kill(children(cmd, "tail")[0], syscall.SIGKILL))
-	hosts.Eventually(t, "the orphan to be reaped", func() bool { return len(children(cmd, "tail")) == 0 })
+	testenv.Eventually(t, "the orphan to be reaped", func() bool { return len(children(cmd, "tail")) == 0 })
 
 	must(0, cmd.Process.Signal(syscall.SIGUSR2))
 	await("USR2")
@@ -77,6 +77,7 @@ func TestInit(t *testing.T) {
 
 // This plays the kubelet to the DaemonSet's container, with other ports and directories.
 func TestTheLifeOfASnapdPod(t *testing.T) {
+	testenv.RequireVM(t)
 	t.Parallel()
 	all := objects()
 	c := all[slices.IndexFunc(all, func(o object) bool { return o.Kind == "DaemonSet" && o.Metadata.Name == "snapd" })].Spec.Template.Spec.Containers[0]
@@ -118,11 +119,11 @@ func TestTheLifeOfASnapdPod(t *testing.T) {
 		return err == nil && reply.Body.Close() == nil && reply.StatusCode == http.StatusOK
 	}
 	up := func() bool { return passes(c.Startup) && passes(c.Liveness) && passes(c.Readiness) }
-	hosts.Eventually(t, "the probes", up)
+	testenv.Eventually(t, "the probes", up)
 
 	crashed := children(cmd, "snapd")[0]
 	must(0, syscall.Kill(crashed, syscall.SIGKILL))
-	hosts.Eventually(t, "the next daemon", func() bool { return !slices.Contains(children(cmd, "snapd"), crashed) && up() })
+	testenv.Eventually(t, "the next daemon", func() bool { return !slices.Contains(children(cmd, "snapd"), crashed) && up() })
 
 	hook := c.Lifecycle.PreStop.Exec.Command
 	if r := host.Finish(host.Program(testenv.Binary(t, hook[0]), hook[1:]...)); r.Code != 0 || !strings.Contains(r.Stdout, "node-1") {

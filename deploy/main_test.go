@@ -25,9 +25,3 @@ func freePort() string {
 	defer l.Close()
 	return strconv.Itoa(l.Addr().(*net.TCPAddr).Port)
 }
-
-func needRoot(t *testing.T) {
-	if os.Geteuid() != 0 && !testenv.InCI() {
-		t.Skip("needs root")
-	}
-}

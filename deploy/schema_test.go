@@ -68,7 +68,7 @@ func startAPIServer(t *testing.T) *apiServer {
 	s.write("config", fmt.Sprintf(`{"apiVersion": "v1", "kind": "Config", "current-context": "test",
 		"contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}], "users": [{"name": "test", "user": {"token": %q}}],
 		"clusters": [{"name": "test", "cluster": {"server": "https://127.0.0.1:%s", "certificate-authority": "apiserver.crt"}}]}`, token, port))
-	hosts.Eventually(t, "the API server", func() bool {
+	testenv.Eventually(t, "the API server", func() bool {
 		log := read(filepath.Join(s.dir, "kube-apiserver.log"))
 		select {
 		case <-ended:
@@ -106,7 +106,7 @@ func (s *apiServer) defineSnapshots() {
 		"github.com/kubernetes-csi/external-snapshotter/client/v8").Output()), &module))
 	definitions := filepath.Join(module.Dir, "config", "crd", "snapshot.storage.k8s.io_")
 	s.run("create", "-f", definitions+"volumesnapshotclasses.yaml", "-f", definitions+"volumesnapshots.yaml")
-	hosts.Eventually(s.t, "the snapshot API", func() bool {
+	testenv.Eventually(s.t, "the snapshot API", func() bool {
 		out, _ := s.try("api-resources", "--api-group=snapshot.storage.k8s.io", "--output=name")
 		return strings.Count(out, "volumesnapshot") == 2
 	})

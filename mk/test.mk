@@ -1,35 +1,59 @@
 # The tests and the linters. The Makefile includes this.
-PKGS ?= ./...
+#
+#   make test-short   all that needs no VM, mount or MinIO
+#   make test         that, the race detector on the engine, and each feature once on the real thing
+#   make test-long    everything: also soaks, many cycles, old releases and the release archives
+#
+# internal/testenv/levels.go decides which Go tests run at each level, and
+# sdk/python/tests/conftest.py which Python tests.
+
+# The slowest package comes first, so that the others run beside it.
+PKGS ?= ./test/e2e/snapd ./...
 # Tests start MinIO, mounts and VMs, so two packages at a time fill two cores.
-# The last package is alone, and needs a third test for the time that two wait.
-# Vetting is left to lint, since it goes through every dependency again.
-TESTFLAGS ?= -p 2 -parallel 3 -vet=off -timeout 30m
+# Many tests wait for a time-out, so a package runs three of them at a time.
+# `make lint` runs go vet, which would go through every dependency again here.
+TESTFLAGS ?= -p 2 -parallel 3 -vet=off -timeout 60m
 PYTESTFLAGS ?= -q --durations=5
 
-.PHONY: test test-tools test-go test-python race lint
+# Runs targets two at a time, also after one has failed. Each prints when it has ended.
+side_by_side = $(MAKE) --no-print-directory --keep-going --jobs=2 --output-sync=target
+# Without bytecode, each process of the suite would compile the tested clients again.
+pytest = cd sdk/python && PYTHONDONTWRITEBYTECODE= ../../.tools/python-env/bin/python -m pytest $(PYTESTFLAGS)
 
-# The two suites run side by side; each prints when it has ended.
+.PHONY: test-short test test-long test-tools test-go test-python test-race python-env lint
+
+test-short: python-env
+	@scripts/install.sh go
+	go test -short -p 4 -vet=off $(PKGS)
+	$(pytest) --short
+
 test:
-	@$(MAKE) --no-print-directory --keep-going --jobs=2 --output-sync=target test-go test-python
+	@$(side_by_side) test-go test-python test-race
+
+test-long: export WSFS_TEST_LONG = 1
+test-long: test
+	CGO_ENABLED=1 go test -race $(TESTFLAGS) -run TestTenSandboxes ./cmd/snapd
+	@$(MAKE) --no-print-directory check-dist
 
 # Go compiles while the packages are installed. That includes the tests, which the
 # linter and go test would otherwise both compile, side by side.
 test-tools:
 	@scripts/install.sh go
 	@GOGC=400 go list -e -export -test $(PKGS) ./cmd/... >/dev/null & scripts/install.sh test; status=$$?; wait; exit $$status
-	go run -ldflags=-s ./cmd/snapd setup
+	go run -buildvcs=false -ldflags=-s ./cmd/snapd setup
 
 test-go: test-tools
 	go test $(TESTFLAGS) $(PKGS)
 
-# Without bytecode, each process of the suite would compile the clients again.
-test-python: test-tools
-	@scripts/python-env.sh
-	cd sdk/python && PYTHONDONTWRITEBYTECODE= ../../.tools/python-env/bin/python -m pytest $(PYTESTFLAGS)
+test-python: test-tools python-env
+	$(pytest)
 
-# The race detector needs a C compiler, and compiles everything again.
-race: test-tools
-	CGO_ENABLED=1 go test -race -timeout 30m -run TestTenSandboxes ./cmd/snapd
+# The race detector needs a C compiler, and compiles every dependency again.
+test-race: test-tools
+	CGO_ENABLED=1 go test -race -short $(TESTFLAGS) ./sandbox/... ./internal/server/...
+
+python-env:
+	@scripts/python-env.sh
 
 lint:
 	@scripts/install.sh go lint

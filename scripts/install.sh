@@ -39,6 +39,7 @@ provided() {
 	e2fsprogs) have mke2fs ;;
 	xz-utils) have xz ;;
 	libarchive-tools) have bsdtar ;;
+	libc6-dev) [[ -e /usr/include/stdlib.h ]] ;; # the race detector is linked with cgo
 	attr) have setfattr ;;
 	python3-venv) /usr/bin/python3 -c 'import ensurepip, venv' 2>/dev/null ;; # the test images hold the system's Python
 	*) have "$1" ;;
@@ -87,7 +88,7 @@ have_minio_client() {
 }
 
 demo_packages=(qemu-system-x86 busybox-static fuse3 e2fsprogs)
-test_packages=(git zstd xz-utils bzip2 libarchive-tools fio attr rsync sqlite3 python3 python3-venv npm curl)
+test_packages=(git zstd xz-utils bzip2 libarchive-tools fio attr rsync sqlite3 python3 python3-venv npm curl gcc libc6-dev)
 
 (($#)) || die "name a group: go, demo, test, bench or lint"
 for group; do

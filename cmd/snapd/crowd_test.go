@@ -134,9 +134,11 @@ func holdings() (descriptors []string, goroutines int) {
 	return descriptors, pprof.Lookup("goroutine").Count()
 }
 
-// The daemon runs in this process, so that `make race` covers it and its
+// The daemon runs in this process, so that the race detector covers it and its
 // goroutines can be counted. No other test may run meanwhile.
 func TestTenSandboxesLeaveNothing(t *testing.T) {
+	testenv.Long(t)
+	testenv.RequireVM(t)
 	ctx, cancel := context.WithTimeout(t.Context(), 5*patience)
 	defer cancel()
 	env, stateDir := testenv.S3(t), t.TempDir()
@@ -181,7 +183,7 @@ func TestTenSandboxesLeaveNothing(t *testing.T) {
 		}
 	}
 	settles("goroutines of a sandbox", func() bool {
-		return !strings.Contains(stacks.String(), "sandbox.(*vm)") && !strings.Contains(stacks.String(), "guestlink.") && !strings.Contains(stacks.String(), "bucketfs.")
+		return !strings.Contains(stacks.String(), "sandbox.(*vm)") && !strings.Contains(stacks.String(), "guest/link.") && !strings.Contains(stacks.String(), "bucketfs.")
 	})
 	must(0, stop())
 	settles("descriptors or goroutines", func() bool {

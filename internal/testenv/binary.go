@@ -13,7 +13,7 @@ import (
 // builds maps a command's name to the func() (string, error) that builds it once.
 var builds sync.Map
 
-// binDir is open to all, for tests that run a binary as another user.
+// binDir is readable by all users, because some tests run a binary as another user.
 var binDir = sync.OnceValues(func() (string, error) {
 	dir, err := newScratch()
 	if err != nil {
@@ -27,7 +27,8 @@ var binDir = sync.OnceValues(func() (string, error) {
 // forbidCaching keeps go test from caching this run's result. The cache knows the
 // files that the test process itself read, but not the sources of the programs
 // that it built, so it would report a pass after they had changed. The process
-// lists the files that it read in a log, and go test caches nothing without one.
+// lists the files that it read in a log. This function removes that log, and go
+// test caches no result without it.
 func forbidCaching() error {
 	log := flag.Lookup("test.testlogfile")
 	if log == nil || log.Value.String() == "" {
@@ -67,12 +68,15 @@ func build(name string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	path := filepath.Join(dir, name)
-	return path, goBuild(root, path, "./cmd/"+name)
+	return filepath.Join(dir, name), goBuild(root, "./cmd/"+name, dir)
 }
 
-func goBuild(module, output string, packages ...string) error {
-	return runIn(module, "go", append([]string{"build", "-buildvcs=false", "-ldflags=-s", "-o", output}, packages...)...)
+// goBuild puts the program of a module's main package into dir. Go caches the
+// programs that `go run` links, but not those of `go build`. So this is a `go run`
+// that copies the program instead of running it, and the test processes of all
+// packages share one link.
+func goBuild(module, pkg, dir string) error {
+	return runIn(module, "go", "run", "-buildvcs=false", "-ldflags=-s", "-exec=cp", pkg, dir)
 }
 
 // runIn runs a program in dir, with the environment that this process started with.

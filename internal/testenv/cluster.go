@@ -16,7 +16,7 @@ import (
 )
 
 // Cluster is one bucket on a distributed MinIO, whose nodes are processes with one
-// drive each. Of four, writes need three and reads two.
+// drive each. With four nodes, writes need three and reads need two.
 //
 // In a container, MinIO wants its peers at addresses outside 127.0.0.0/8. So the
 // nodes have a network of their own, and each is published on a loopback port.
@@ -30,6 +30,7 @@ type Cluster struct {
 // NewCluster starts a cluster, which ends with the test.
 func NewCluster(t testing.TB, nodes int) *Cluster {
 	t.Helper()
+	skipIfShort(t, "MinIO")
 	check := func(err error) {
 		t.Helper()
 		if err != nil {
@@ -99,7 +100,8 @@ func awaitQuorum(ctx context.Context, endpoint string) error {
 	request.Close = true
 	for {
 		if reply, err := http.DefaultClient.Do(request); err == nil {
-			if _ = reply.Body.Close(); reply.StatusCode == http.StatusOK {
+			_ = reply.Body.Close()
+			if reply.StatusCode == http.StatusOK {
 				return nil
 			}
 		}

@@ -24,7 +24,7 @@ import (
 type Env struct {
 	Config objstore.Config
 	Bucket string        // empty for a directory
-	Client *minio.Client // for looking behind the store, never through a proxy; nil for a directory
+	Client *minio.Client // reaches the bucket directly, never through a proxy; nil for a directory
 }
 
 var sharedServer = sync.OnceValues(func() (*Server, error) {
@@ -37,14 +37,19 @@ var sharedServer = sync.OnceValues(func() (*Server, error) {
 	return s, err
 })
 
-// MinIO returns a fresh bucket on this process's MinIO, emptied when the test
-// ends. Outside CI, on a machine without minio, it returns a directory.
+// MinIO returns a fresh bucket on this process's MinIO, which is removed when the
+// test ends. It returns a directory instead under -short, and outside CI on a
+// machine without minio.
 func MinIO(t testing.TB) *Env {
 	t.Helper()
+	if testing.Short() {
+		return Dir(t)
+	}
 	server, err := sharedServer()
 	if errors.Is(err, ErrNoMinIO) && !InCI() {
 		return Dir(t)
-	} else if err != nil {
+	}
+	if err != nil {
 		t.Fatal(err)
 	}
 	env, err := server.NewEnv(t.Context())
@@ -61,7 +66,7 @@ func MinIO(t testing.TB) *Env {
 	return env
 }
 
-// S3 is MinIO for tests that a directory cannot serve: it skips them instead.
+// S3 is like MinIO, but skips the test where MinIO would return a directory.
 func S3(t testing.TB) *Env {
 	t.Helper()
 	env := MinIO(t)
@@ -76,6 +81,7 @@ func Dir(t testing.TB) *Env {
 
 func (e *Env) requireS3(t testing.TB) {
 	t.Helper()
+	skipIfShort(t, "MinIO")
 	if !e.Config.IsS3() {
 		t.Skip("needs S3:", ErrNoMinIO)
 	}
@@ -133,8 +139,8 @@ func (e *Env) Proxy(t testing.TB) *Proxy {
 	return p
 }
 
-// MC runs MinIO's own client, to which the bucket's server is the alias "minio",
-// and returns what it prints.
+// MC runs MinIO's own client, and returns what it prints. In its arguments, the
+// bucket's server has the alias "minio".
 func (e *Env) MC(t testing.TB, stdin []byte, args ...string) []byte {
 	t.Helper()
 	e.requireS3(t)

@@ -10,7 +10,7 @@ import (
 // Op is a kind of store operation.
 type Op string
 
-// The operations of a objstore.Store.
+// The operations of an objstore.Store.
 const (
 	OpGet    Op = "get"
 	OpPut    Op = "put"
@@ -37,7 +37,7 @@ type Call struct {
 // objstore.Retry repeats. Hooks run concurrently, under no lock, and may block.
 type Hook func(ctx context.Context, c Call) error
 
-// Hooked is a objstore.Store that calls hooks around each operation of another.
+// Hooked is an objstore.Store that calls hooks around each operation of another.
 type Hooked struct {
 	next          objstore.Store
 	before, after atomic.Pointer[Hook]

@@ -25,13 +25,16 @@ var kmsServer = sync.OnceValues(func() (*Server, error) {
 	return s, err
 })
 
-// KMS is S3 on a second MinIO, which can encrypt. The first one cannot.
+// KMS is like S3, but uses a second MinIO that has an encryption key. The one that
+// S3 uses cannot encrypt.
 func KMS(t testing.TB) *Env {
 	t.Helper()
+	skipIfShort(t, "MinIO")
 	server, err := kmsServer()
-	if errors.Is(err, ErrNoMinIO) && !InCI() {
-		t.Skip("needs S3:", err)
-	} else if err != nil {
+	if errors.Is(err, ErrNoMinIO) {
+		Require(t, err)
+	}
+	if err != nil {
 		t.Fatal(err)
 	}
 	env, err := server.NewEnv(t.Context())
@@ -41,7 +44,8 @@ func KMS(t testing.TB) *Env {
 	return env
 }
 
-// OnDisk reports whether the server's own files for a bucket from KMS hold text.
+// OnDisk reports whether text appears in the files in which MinIO keeps a bucket
+// from KMS.
 // Nothing may be writing to that bucket.
 func OnDisk(t testing.TB, env *Env, text []byte) (found bool) {
 	t.Helper()

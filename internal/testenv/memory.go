@@ -15,7 +15,7 @@ import (
 	"wsfs/internal/storage/objstore"
 )
 
-// Memory is a objstore.Store in memory. It starts empty, without a marker.
+// Memory is an objstore.Store in memory. It starts empty, without a marker.
 type Memory struct {
 	mu      sync.Mutex // guards the fields below
 	objects map[string]object

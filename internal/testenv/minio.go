@@ -104,7 +104,7 @@ func (s *Server) start(binary string, vars []string) error {
 
 	started, exited := make(chan error), make(chan struct{})
 	go func() {
-		// The death signal follows the thread that started the child.
+		// The kernel sends Pdeathsig when the thread that started the child exits.
 		runtime.LockOSThread()
 		defer close(exited)
 		err := cmd.Start()

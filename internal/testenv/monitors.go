@@ -19,22 +19,23 @@ import (
 //go:embed end-monitors.sh
 var endMonitors string
 
-// WatchMonitors has the processes that work beneath dir, as a daemon's VMs do in
-// its state directory, killed when end is called or this process dies.
+// WatchMonitors makes sure that a daemon's VMs end with the test. When end is called
+// or this process dies, a script kills the processes whose working directory is
+// beneath dir, the daemon's state directory.
 func WatchMonitors(dir string) (end func(), err error) {
 	if dir, err = filepath.EvalSymlinks(dir); err != nil {
 		return nil, err
 	}
 	cmd := exec.Command("sh", "-c", endMonitors, "end-monitors", dir)
-	cmd.Dir, cmd.SysProcAttr = "/", &syscall.SysProcAttr{Setsid: true} // beyond the reach of Ctrl-C
-	lifeline, err := cmd.StdinPipe()
+	cmd.Dir, cmd.SysProcAttr = "/", &syscall.SysProcAttr{Setsid: true} // so that Ctrl-C does not reach it
+	stdin, err := cmd.StdinPipe()
 	if err != nil {
 		return nil, err
 	}
 	if err := cmd.Start(); err != nil {
 		return nil, err
 	}
-	return func() { _, _ = lifeline.Close(), cmd.Wait() }, nil
+	return func() { _, _ = stdin.Close(), cmd.Wait() }, nil
 }
 
 // Monitors returns the processes whose working directory is beneath a daemon's

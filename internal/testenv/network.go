@@ -2,6 +2,7 @@ package testenv
 
 import (
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"os"
@@ -12,33 +13,36 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// privateAddress is that of a network's loopback device, beside 127.0.0.1.
+// privateAddress is the second address of a network's loopback device.
 var privateAddress = net.IPv4(203, 0, 113, 1).To4()
 
 // network is a network namespace that has only a loopback device, and no way out.
 type network struct{ calls chan func() }
 
-// newNetwork makes one for the length of a test. It takes root.
+// newNetwork makes one for the length of a test. It needs root.
 func newNetwork(t testing.TB) *network {
 	t.Helper()
 	n, made := &network{calls: make(chan func())}, make(chan error)
 	go n.serve(made)
 	t.Cleanup(func() { close(n.calls) })
-	if err := <-made; errors.Is(err, unix.EPERM) && !InCI() {
-		t.Skip("a network namespace needs root")
-	} else if err != nil {
+	err := <-made
+	if errors.Is(err, unix.EPERM) {
+		Require(t, fmt.Errorf("a network namespace needs root: %w", err))
+	}
+	if err != nil {
 		t.Fatal("make a network namespace: ", err)
 	}
 	return n
 }
 
-// serve lends the namespace a thread. That must live on afterwards, since its end
-// would signal the processes that other tests have started from it.
+// serve moves one thread into a new namespace, and runs n.calls on it. Afterwards
+// it moves the thread back instead of letting it exit. An exit would send the
+// parent-death signal to the processes that other tests started from that thread.
 func (n *network) serve(made chan<- error) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	if unix.Gettid() == unix.Getpid() {
-		// This thread stands for the whole process in /proc, so it is kept from the job.
+		// /proc/self shows the namespace of the main thread, so use another thread.
 		other := make(chan error)
 		go n.serve(other)
 		made <- <-other
@@ -84,7 +88,8 @@ func (n *network) inside(do func() error) error {
 	return <-done
 }
 
-// publish relays a port of the test's own loopback to an address inside, and returns it.
+// publish listens on the test's own loopback, and relays connections to an address
+// in the namespace. It returns the address that it listens on.
 func (n *network) publish(t testing.TB, address string) string {
 	t.Helper()
 	listener, err := net.Listen("tcp", "127.0.0.1:0")

@@ -106,7 +106,7 @@ func (p *Proxy) Close() {
 }
 
 // Set replaces the faults for the requests to come; with none, the proxy is
-// healthy again. A request suffers the first fault that applies to it.
+// healthy again. A request gets the first fault that applies to it.
 func (p *Proxy) Set(faults ...Fault) {
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -1,6 +1,7 @@
 package testenv
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -21,11 +22,7 @@ func ReleasedSnapd(t testing.TB) string {
 		t.Fatal(err)
 	}
 	if err := runIn(root, "git", "cat-file", "-e", releasedCommit+"^{commit}"); err != nil {
-		giveUp := t.Skipf
-		if InCI() {
-			giveUp = t.Fatalf
-		}
-		giveUp("this test builds the released commit, which is not in this checkout; in a shallow clone, run `git fetch --unshallow`: %v", err)
+		Require(t, fmt.Errorf("this test builds the released commit, which is not in this checkout; in a shallow clone, run `git fetch --unshallow`: %w", err))
 	}
 	path, err := buildReleased()
 	if err != nil {
@@ -44,14 +41,17 @@ var buildReleased = sync.OnceValues(func() (string, error) {
 		return "", err
 	}
 	dir = filepath.Join(dir, "released")
-	return filepath.Join(dir, "snapd"), goBuild(source, dir+"/", "./cmd/snapd", "./cmd/snapd-guest")
+	if err := os.Mkdir(dir, 0o755); err != nil {
+		return "", err
+	}
+	return filepath.Join(dir, "snapd"), errors.Join(goBuild(source, "./cmd/snapd", dir), goBuild(source, "./cmd/snapd-guest", dir))
 })
 
 // cacheDir is read early, like startEnv.
 var cacheDir, errNoCacheDir = os.UserCacheDir()
 
 // unpackReleased returns the directory of the release's sources. It is the same
-// in every run, because Go's build cache knows a package by its directory.
+// in every run, because Go's build cache identifies a package by its directory.
 func unpackReleased() (string, error) {
 	if errNoCacheDir != nil {
 		return "", errNoCacheDir

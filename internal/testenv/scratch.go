@@ -49,7 +49,8 @@ func PreferMemory() {
 	}
 }
 
-// sweepScratch spares young directories, whose owner may not have locked them yet.
+// sweepScratch removes the directories of processes that have died. It skips new
+// directories, whose process may not have locked them yet.
 func sweepScratch() {
 	paths, _ := filepath.Glob(filepath.Join(os.TempDir(), scratchPattern))
 	for _, path := range paths {

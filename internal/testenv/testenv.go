@@ -1,5 +1,6 @@
-// Package testenv gives tests and benchmarks their surroundings: a real MinIO,
+// Package testenv provides what tests and benchmarks run against: a real MinIO,
 // a proxy and hooks that inject faults, a store in memory, and our own binaries.
+// It also decides which tests run at each level; see levels.go.
 //
 // A package that uses MinIO, S3 or Binary should clean up after them with
 //
@@ -14,6 +15,7 @@ import (
 	"path/filepath"
 	"sync"
 	"testing"
+	"time"
 )
 
 // Main runs the tests, calls Cleanup and exits.
@@ -50,13 +52,6 @@ func Cleanup() error {
 	return err
 }
 
-// InCI reports whether the variable CI is set. There, a missing tool fails a
-// test that would otherwise be skipped.
-func InCI() bool {
-	value := os.Getenv("CI")
-	return value != "" && value != "0" && value != "false"
-}
-
 // startDir is read early, because tests may change directory.
 var startDir, _ = os.Getwd()
 
@@ -89,10 +84,22 @@ func LookTool(name string) (string, error) {
 func Tool(t testing.TB, name string) string {
 	t.Helper()
 	path, err := LookTool(name)
-	if err != nil && InCI() {
-		t.Fatalf("%s is required in CI: %v", name, err)
-	} else if err != nil {
-		t.Skipf("%s is not installed; make test installs it", name)
+	if err != nil {
+		Require(t, fmt.Errorf("%s is not installed; make test installs it: %w", name, err))
 	}
 	return path
+}
+
+// Eventually polls until done reports true, and fails the test after two minutes.
+// It polls less often as time passes, because done often starts a process.
+func Eventually(t testing.TB, what string, done func() bool) {
+	t.Helper()
+	start := time.Now()
+	for !done() {
+		waited := time.Since(start)
+		if waited > 2*time.Minute {
+			t.Fatal("gave up waiting: " + what)
+		}
+		time.Sleep(min(time.Millisecond+waited/8, 250*time.Millisecond))
+	}
 }

@@ -51,6 +51,7 @@ func TestMissingMinIO(t *testing.T) {
 }
 
 func TestMinIODiesWithItsProcess(t *testing.T) {
+	skipIfShort(t, "MinIO")
 	Tool(t, "minio")
 	cmd := child(t)
 	if _, err := cmd.StdinPipe(); err != nil {

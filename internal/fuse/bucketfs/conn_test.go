@@ -19,7 +19,6 @@ import (
 
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv"
-	"wsfs/internal/testenv/hosts"
 )
 
 func TestKeysThatCannotBePaths(t *testing.T) {
@@ -195,7 +194,7 @@ func TestFailedUploadIsTriedAgain(t *testing.T) {
 	expect(t, "pending files", k.Status().PendingFiles, 1)
 	proxy.Set()
 	k.Handle(request(opLookup, 1, text("file")), func([]byte) {}) // ends the drain
-	hosts.Eventually(t, "the upload", func() bool { return k.Status().PendingFiles == 0 })
+	testenv.Eventually(t, "the upload", func() bool { return k.Status().PendingFiles == 0 })
 	expect(t, "the object", string(proxy.Env.MC(t, nil, "cat", "minio/"+proxy.Env.Bucket+"/store/file")), "text")
 	expect(t, "problems", len(k.Status().Problems), 0)
 }

@@ -44,9 +44,8 @@ for line in sys.stdin:
 `
 
 func newPaused(t *testing.T) *paused {
-	if err := device.Check(); err != nil && !testenv.InCI() {
-		t.Skip(err)
-	}
+	testenv.RequireMount(t)
+	testenv.Require(t, device.Check())
 	p, dir := &paused{outsider: outsider{t, testenv.S3(t)}}, t.TempDir()
 	python := testenv.Tool(t, "python3")
 	p.opts = options(t, p.env.Config)

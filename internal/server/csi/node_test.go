@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"os"
 	"path/filepath"
 	"sync"
 	"sync/atomic"
@@ -18,7 +17,6 @@ import (
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv"
-	"wsfs/internal/testenv/hosts"
 )
 
 // After a reboot the plugin may well be up before the store is, and each of the
@@ -57,7 +55,7 @@ func TestAJournalIsStoredOnceTheStoreAnswers(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
 	watching.Go(func() { n.watch(ctx, time.Millisecond, limit) })
-	hosts.Eventually(t, "the journal to be stored, and the lease released", func() bool {
+	testenv.Eventually(t, "the journal to be stored, and the lease released", func() bool {
 		if requests.Load() <= refusals {
 			return false
 		}
@@ -67,9 +65,7 @@ func TestAJournalIsStoredOnceTheStoreAnswers(t *testing.T) {
 }
 
 func TestABareStagingPathIsNotPublished(t *testing.T) {
-	if os.Geteuid() != 0 && !testenv.InCI() {
-		t.Skip("needs root")
-	}
+	testenv.RequireRoot(t)
 	v, target := &staged{Volume: "v", Path: t.TempDir()}, filepath.Join(t.TempDir(), "pod")
 	if err := v.bind(target); status.Code(err) != codes.Unavailable {
 		t.Errorf("got %v, want Unavailable", err)

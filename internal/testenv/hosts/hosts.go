@@ -117,7 +117,7 @@ type Mount struct {
 	LogPath string `json:"log"`
 	host    *Host
 
-	// These refer to those very processes, even once their IDs are reused.
+	// These are pidfds, so a signal cannot reach a process that reuses an ID.
 	process, keeper *os.Process
 }
 
@@ -131,6 +131,7 @@ func (h *Host) Mount(spec string, flags ...string) *Mount {
 // which frees whatever hangs on it, or when the test ends.
 func (h *Host) MountOn(dir, spec string, flags ...string) *Mount {
 	h.t.Helper()
+	testenv.RequireMount(h.t)
 	m := &Mount{host: h}
 	h.JSON(m, append([]string{"mount", spec, dir}, flags...)...)
 	var err error
@@ -154,8 +155,8 @@ func (h *Host) MountOn(dir, spec string, flags ...string) *Mount {
 	return m
 }
 
-// keeperOf returns the process that would restart a server, which is its parent
-// if that runs the same program, and otherwise the server itself.
+// keeperOf returns the server's parent, which restarts it, if the parent runs the
+// same program. Otherwise it returns the server itself.
 func keeperOf(server *os.Process) *os.Process {
 	_, rest, _ := strings.Cut(statusOf(server.Pid), "\nPPid:")
 	var parent int
@@ -218,15 +219,5 @@ func (m *Mount) Kill() {
 // Wait returns once the serving process and its keeper have ended.
 func (m *Mount) Wait() {
 	m.host.t.Helper()
-	Eventually(m.host.t, "the serving process to end", func() bool { return hasEnded(m.process) && hasEnded(m.keeper) })
-}
-
-// Eventually polls until done reports true, and fails the test after two minutes.
-func Eventually(t testing.TB, what string, done func() bool) {
-	t.Helper()
-	for start := time.Now(); !done(); time.Sleep(min(time.Millisecond+time.Since(start)/10, 100*time.Millisecond)) {
-		if time.Since(start) > 2*time.Minute {
-			t.Fatalf("gave up waiting for %s", what)
-		}
-	}
+	testenv.Eventually(m.host.t, "the serving process to end", func() bool { return hasEnded(m.process) && hasEnded(m.keeper) })
 }

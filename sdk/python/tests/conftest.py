@@ -1,4 +1,7 @@
-"""One MinIO, one registry and one daemon for all tests, on loopback."""
+"""One MinIO, one registry and one daemon for all tests, on loopback.
+
+With --short, the tests that need them are skipped. A test marked `long` runs only if WSFS_TEST_LONG is set.
+"""
 
 import contextlib
 import ctypes
@@ -25,10 +28,30 @@ PATIENCE = 120
 PR_SET_PDEATHSIG = 1
 
 
+def is_set(variable):
+    return os.environ.get(variable, "") not in ("", "0", "false")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--short", action="store_true", help="skip the tests that need a VM or MinIO")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "long: runs only in `make test-long`")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if config.getoption("--short") and "minio" in item.fixturenames:
+            item.add_marker(pytest.mark.skip(reason="--short leaves out the tests that need a VM or MinIO"))
+        elif item.get_closest_marker("long") and not is_set("WSFS_TEST_LONG"):
+            item.add_marker(pytest.mark.skip(reason="runs only in `make test-long`"))
+
+
 def tool(name):
     path = shutil.which(name, path=f"{ROOT}/.tools/bin{os.pathsep}{os.environ['PATH']}")
     if path is None:
-        give_up = pytest.skip if os.environ.get("CI", "") in ("", "0", "false") else pytest.fail
+        give_up = pytest.fail if is_set("CI") else pytest.skip
         give_up(f"{name} is missing; `make test` installs it")
     return path
 
@@ -45,7 +68,7 @@ def running(*argv, **options):
 
 
 def ending_monitors(state_dir):
-    """A context at whose end, or this process's death, the VMs that a daemon has left are killed."""
+    """A context that kills a daemon's VMs when it ends, or when this process dies."""
     script = ROOT / "internal/testenv/end-monitors.sh"
     return subprocess.Popen(["sh", script, state_dir.resolve()], stdin=subprocess.PIPE, start_new_session=True)
 
@@ -106,10 +129,11 @@ def scratch():
 
 @pytest.fixture(scope="session")
 def programs(scratch):
-    """The directory of our programs. With the flags of internal/testenv, Go's cache has most of the work."""
-    packages = ["./cmd/wsfs", "./cmd/snapd", "./cmd/snapd-guest", "./internal/testenv/registry/serve"]
-    argv = [tool("go"), "build", "-buildvcs=false", "-ldflags=-s", "-o", f"{scratch}/bin/", *packages]
-    subprocess.run(argv, cwd=ROOT, env={**os.environ, "CGO_ENABLED": "0", "PWD": str(ROOT)}, check=True)
+    """The directory of our programs. They are built as internal/testenv builds them, so Go links each only once."""
+    (scratch / "bin").mkdir()
+    for package in ["./cmd/wsfs", "./cmd/snapd", "./cmd/snapd-guest", "./internal/testenv/registry/serve"]:
+        argv = [tool("go"), "run", "-buildvcs=false", "-ldflags=-s", "-exec=cp", package, scratch / "bin"]
+        subprocess.run(argv, cwd=ROOT, env={**os.environ, "CGO_ENABLED": "0", "PWD": str(ROOT)}, check=True)
     return scratch / "bin"
 
 

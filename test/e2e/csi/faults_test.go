@@ -40,7 +40,7 @@ func TestNodeRestarts(t *testing.T) {
 		expect(t, "the store before the restart", stored(name), "")
 	}
 	repaired := func() {
-		hosts.Eventually(t, "the repair", func() bool {
+		testenv.Eventually(t, "the repair", func() bool {
 			return !device.Dead(u.target("pod")) && !device.Dead(u.target("reader"))
 		})
 		expect(t, "the reader stays one", unix.Mkdir(u.target("reader")+"/dir", 0o755), error(unix.EROFS))
@@ -90,7 +90,7 @@ func TestNodeRestarts(t *testing.T) {
 	}
 	node.check(unix.Unmount(u.staging, unix.MNT_DETACH))
 	node.start("first")
-	hosts.Eventually(t, "the journal to be stored", func() bool { return stored("rebooted") == "text" })
+	testenv.Eventually(t, "the journal to be stored", func() bool { return stored("rebooted") == "text" })
 	expect(t, "it is mounted", must(device.IsMount(u.staging)), false)
 	node.check(u.publish("pod", false))
 	expect(t, "a pod gets the volume, not the bare staging path", u.read("rebooted"), "text")
@@ -142,7 +142,7 @@ func TestCallsCutShort(t *testing.T) {
 			ctx, cancel := context.WithCancel(t.Context())
 			ended := make(chan error, 1)
 			go func() { ended <- call(ctx) }()
-			hosts.Eventually(t, "the call to end or stall", func() bool { return len(ended) > 0 || proxy.Count("PUT", "") > step })
+			testenv.Eventually(t, "the call to end or stall", func() bool { return len(ended) > 0 || proxy.Count("PUT", "") > step })
 			cut := proxy.Count("PUT", "") > step
 			controller.kill()
 			cancel()

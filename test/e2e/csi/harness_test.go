@@ -49,8 +49,8 @@ func expectCode(t *testing.T, what string, err error, want codes.Code) {
 
 func errorOf[T any](_ T, err error) error { return err }
 
-// driver is the real program as the manifests run it: under wsfs-init, in a
-// container, for which namespaces of processes and of the host's name stand.
+// driver is the real program as the manifests run it, under wsfs-init. A PID
+// namespace and a UTS namespace stand in for its container.
 type driver struct {
 	pb.ControllerClient
 	pb.NodeClient
@@ -66,9 +66,8 @@ func newController(t *testing.T, env *testenv.Env) *driver { return newDriver(t,
 func newNode(t *testing.T, env *testenv.Env) *driver { return newDriver(t, env, "--node-id=node") }
 
 func newDriver(t *testing.T, env *testenv.Env, flags ...string) *driver {
-	if os.Geteuid() != 0 && !testenv.InCI() {
-		t.Skip("needs root")
-	}
+	testenv.RequireMount(t)
+	testenv.RequireRoot(t)
 	// The path is short, for a socket, and open to all, for pods that are not root.
 	d := &driver{Host: hosts.New(t, env), t: t, dir: must(os.MkdirTemp("", "csi-")), flags: flags}
 	must(0, os.Chmod(d.dir, 0o755))
@@ -131,7 +130,7 @@ func listener(socket string) (pid int) {
 // await returns the process that listens, once that is not the former one, and
 // the client has left any connection to that.
 func (d *driver) await(former int) (pid int) {
-	hosts.Eventually(d.t, "the driver to listen", func() bool {
+	testenv.Eventually(d.t, "the driver to listen", func() bool {
 		pid = listener(d.socket)
 		return pid != 0 && pid != former && errorOf(d.ControllerGetCapabilities(d.t.Context(), &pb.ControllerGetCapabilitiesRequest{})) == nil
 	})
@@ -219,7 +218,7 @@ func (d *driver) mount(v *pb.Volume) *use {
 
 // patiently repeats a call that was aborted, as by the driver's own repairs.
 func (d *driver) patiently(call func(context.Context) error) (err error) {
-	hosts.Eventually(d.t, "a call not to be aborted", func() bool {
+	testenv.Eventually(d.t, "a call not to be aborted", func() bool {
 		err = call(d.t.Context())
 		return status.Code(err) != codes.Aborted
 	})

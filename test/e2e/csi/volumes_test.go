@@ -192,7 +192,7 @@ func TestVolumes(t *testing.T) {
 			drivers <- d
 		}
 		together(cap(drivers), func() { _, _ = (<-drivers).CreateVolume(t.Context(), cloning("raced", "mine")) })
-		hosts.Eventually(t, "a call to succeed", func() bool { return errorOf(controller.CreateVolume(t.Context(), cloning("raced", "mine"))) == nil })
+		testenv.Eventually(t, "a call to succeed", func() bool { return errorOf(controller.CreateVolume(t.Context(), cloning("raced", "mine"))) == nil })
 		expect(t, "the volume", outside.Run("cat", "raced", "file"), "now")
 		controller.check(controller.remove("raced"))
 		expect(t, "it is known as the driver's", outside.Try("ls", "raced").Code, 1)

@@ -16,8 +16,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"wsfs/fs"
+	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/archives"
-	"wsfs/internal/testenv/hosts"
 	"wsfs/tarutil"
 )
 
@@ -39,7 +39,7 @@ func TestBucketWithOtherTools(t *testing.T) {
 	wantErrno(t, "stat", err, unix.ENOENT)
 	s.put("new", []byte("x"))
 	s.remove("dir/moved")
-	hosts.Eventually(t, "the changes to show", func() bool {
+	testenv.Eventually(t, "the changes to show", func() bool {
 		_, newErr := os.Stat(s.m.Path("new"))
 		_, dirErr := os.Stat(s.m.Path("dir"))
 		return newErr == nil && os.IsNotExist(dirErr)
@@ -122,7 +122,7 @@ func TestBucketWrites(t *testing.T) {
 		must(t, f.Close())
 		s.wantOutput(`: > kept; { echo a; /bin/echo b; echo c; } > shell; cat shell`, "a\nb\nc\n")
 		s.wantObject("shell", "a\nb\nc\n")
-		hosts.Eventually(t, "the upload", func() bool { return s.object("kept") == "" })
+		testenv.Eventually(t, "the upload", func() bool { return s.object("kept") == "" })
 	})
 
 	t.Run("open files that lose their names", func(t *testing.T) {

@@ -11,7 +11,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"wsfs/internal/testenv"
-	"wsfs/internal/testenv/hosts"
 )
 
 // during runs change while the first request that matches is held up, so that
@@ -23,7 +22,7 @@ func (s *bucketSite) during(method, path string, hold time.Duration, action func
 	defer s.proxy.Set()
 	result, unseen := make(chan error), time.Now()
 	go func() { result <- action() }()
-	hosts.Eventually(s.t, "the request", func() bool {
+	testenv.Eventually(s.t, "the request", func() bool {
 		now := time.Now()
 		seen := s.proxy.Count(method, path) > 0
 		if !seen {

@@ -8,10 +8,10 @@ import (
 	"strings"
 	"testing"
 
+	"wsfs/internal/testenv"
+
 	"github.com/minio/minio-go/v7"
 	"golang.org/x/sys/unix"
-
-	"wsfs/internal/testenv/hosts"
 )
 
 func TestDamagedCacheIsReadAgain(t *testing.T) {
@@ -82,7 +82,7 @@ func TestDamagedChunkInTheStore(t *testing.T) {
 	if !bytes.HasPrefix(data, got) {
 		t.Error("the read returned wrong bytes")
 	}
-	hosts.Eventually(t, "the log to name the file", func() bool { return strings.Contains(m.Log(), "file=deep/down/victim") })
+	testenv.Eventually(t, "the log to name the file", func() bool { return strings.Contains(m.Log(), "file=deep/down/victim") })
 	wantFile(t, m.Path("sound"), noise(2, mib))
 
 	writeFile(t, m.Path("deep/down/victim"), noise(3, mib))

@@ -16,7 +16,7 @@ func TestStatusShowsAStoreThatHangs(t *testing.T) {
 	s.proxy.Set(testenv.Fault{Latency: hosts.Deadline})
 	defer s.proxy.Set()
 	writeFile(t, m.Path("file"), noise(1, kib))
-	hosts.Eventually(t, "status to show it", func() bool { return strings.Contains(s.Run("status", m.Dir), "has not answered") })
+	testenv.Eventually(t, "status to show it", func() bool { return strings.Contains(s.Run("status", m.Dir), "has not answered") })
 
 	// By name too, which must not itself wait for the store.
 	var status fs.Status

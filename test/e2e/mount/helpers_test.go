@@ -41,7 +41,8 @@ type site struct {
 
 func newSite(t *testing.T) *site {
 	t.Helper()
-	require(t, device.Check())
+	testenv.RequireMount(t)
+	testenv.Require(t, device.Check())
 	env := testenv.MinIO(t)
 	return &site{Host: hosts.New(t, env), t: t, env: env}
 }
@@ -109,23 +110,6 @@ func wantFailure(t *testing.T, h *hosts.Host, code string, args ...string) failu
 		t.Fatalf("wsfs %q should fail with %s: %s", args, code, r)
 	}
 	return out.Error
-}
-
-// require skips the test for what this machine lacks, except in CI.
-func require(t *testing.T, lack error) {
-	t.Helper()
-	if lack != nil && testenv.InCI() {
-		t.Fatal(lack)
-	} else if lack != nil {
-		t.Skip(lack)
-	}
-}
-
-func requireRoot(t *testing.T) {
-	t.Helper()
-	if os.Geteuid() != 0 {
-		require(t, errors.New("this test needs root"))
-	}
 }
 
 func must(t *testing.T, err error) {

@@ -30,7 +30,7 @@ func TestBusyWorkspaceNamesItsHolder(t *testing.T) {
 	s.proxy.ResetCounts()
 	unmounted := make(chan hosts.Result, 1)
 	go func() {
-		hosts.Eventually(t, "the second mount to wait", func() bool { return s.proxy.Count("GET", workspace) > 3 })
+		testenv.Eventually(t, "the second mount to wait", func() bool { return s.proxy.Count("GET", workspace) > 3 })
 		unmounted <- first.Try("unmount", m.Dir)
 	}()
 	wantFile(t, s.Mount(workspace, "--wait=3m").Path("file"), []byte("first"))

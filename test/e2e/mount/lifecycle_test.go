@@ -24,7 +24,7 @@ func (s *site) wantReleased() {
 
 func TestDefaultStoreIsALocalDirectory(t *testing.T) {
 	t.Parallel()
-	require(t, device.Check())
+	testenv.Require(t, device.Check())
 	h, home := hosts.New(t, &testenv.Env{}), t.TempDir()
 	h.Vars = append(h.Vars, "WSFS_STATE_DIR=", "XDG_DATA_HOME="+home+"/data", "XDG_STATE_HOME="+home+"/state")
 	m := h.MountOn(home+"/new/dir, with \\ odd name", workspace)
@@ -70,7 +70,7 @@ func TestForegroundMountEndsWithItsUnmount(t *testing.T) {
 	t.Cleanup(func() { _ = device.Unmount(dir, true) })
 	cmd := s.Command("mount", workspace, dir, "--foreground")
 	done := start(t, cmd)
-	hosts.Eventually(t, "the mount", func() bool { return s.Try("status", dir).Code == 0 })
+	testenv.Eventually(t, "the mount", func() bool { return s.Try("status", dir).Code == 0 })
 	writeFile(t, filepath.Join(dir, "file"), noise(1, mib))
 	must(t, device.Unmount(dir, false)) // as umount does, behind the server's back
 	if <-done; !cmd.ProcessState.Success() {
@@ -144,7 +144,7 @@ func TestStatusFollowsTheJournal(t *testing.T) {
 	m := s.Mount(workspace)
 	s.proxy.Set(testenv.Fault{Status: 403})
 	writeFile(t, m.Path("file"), noise(1, mib))
-	hosts.Eventually(t, "an error", func() bool { return s.status(m).LastError != "" })
+	testenv.Eventually(t, "an error", func() bool { return s.status(m).LastError != "" })
 	before := s.status(m)
 	if before.Holder.PID != m.PID || before.UncommittedBytes < mib || !strings.Contains(before.LastError, "denied") {
 		t.Errorf("status while the store refuses: %+v", before)
@@ -154,7 +154,7 @@ func TestStatusFollowsTheJournal(t *testing.T) {
 		wantText(t, s.Run(args...), m.Dir, "holder", "uncommitted", "last commit", "denied")
 	}
 	s.proxy.Set()
-	hosts.Eventually(t, "a commit that nobody asked for", func() bool { return s.status(m).UncommittedBytes == 0 })
+	testenv.Eventually(t, "a commit that nobody asked for", func() bool { return s.status(m).UncommittedBytes == 0 })
 	if after := s.status(m); !after.LastCommit.After(before.LastCommit) {
 		t.Errorf("status after a commit: %+v", after)
 	}

@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/trees"
 )
 
@@ -15,9 +16,9 @@ import (
 // WSFS_MODEL_STEPS the number of calls for each.
 func TestModel(t *testing.T) {
 	t.Parallel()
-	requireRoot(t)
-	first, steps := setting(t, "WSFS_MODEL_SEED", 1), setting(t, "WSFS_MODEL_STEPS", 6000)
-	for seed := first; seed < first+setting(t, "WSFS_MODEL_RUNS", 3); seed++ {
+	testenv.RequireRoot(t)
+	first, steps := setting(t, "WSFS_MODEL_SEED", 1), setting(t, "WSFS_MODEL_STEPS", testenv.Scale(3000, 6000))
+	for seed := first; seed < first+setting(t, "WSFS_MODEL_RUNS", testenv.Scale(1, 3)); seed++ {
 		t.Run(fmt.Sprint("seed=", seed), func(t *testing.T) { runModel(t, uint64(seed), steps) })
 	}
 }

@@ -12,9 +12,9 @@ import (
 	"strings"
 	"testing"
 
-	"golang.org/x/sys/unix"
+	"wsfs/internal/testenv"
 
-	"wsfs/internal/testenv/hosts"
+	"golang.org/x/sys/unix"
 )
 
 func lstat(t *testing.T, path string) (st unix.Stat_t) {
@@ -157,7 +157,7 @@ func TestUnnamedFilesLiveWhileOpen(t *testing.T) {
 	}
 	must(t, unix.Linkat(unix.AT_FDCWD, fmt.Sprint("/proc/self/fd/", named.Fd()), unix.AT_FDCWD, m.Path("named"), unix.AT_SYMLINK_FOLLOW))
 	must(t, errors.Join(named.Close(), unnamed.Close(), unlinked.Close()))
-	hosts.Eventually(t, "closed files to be freed", func() bool { return s.status(m).Bytes == 2*mib })
+	testenv.Eventually(t, "closed files to be freed", func() bool { return s.status(m).Bytes == 2*mib })
 
 	m.Kill()
 	m = s.MountOn(m.Dir, workspace)
@@ -205,9 +205,10 @@ func TestListingWhileTheDirectoryChanges(t *testing.T) {
 	}
 }
 
-func TestMillionEntries(t *testing.T) {
+func TestAHugeDirectory(t *testing.T) {
 	t.Parallel()
-	const count = 1_000_000
+	count := testenv.Scale(50_000, 1_000_000)
+	middle, last := fmt.Sprintf("%07d", count/2), fmt.Sprintf("%07d", count-1)
 	s := newProxiedSite(t)
 	hydrate := s.Command("hydrate", workspace, "-")
 	pipe, err := hydrate.StdinPipe()
@@ -227,13 +228,13 @@ func TestMillionEntries(t *testing.T) {
 	must(t, os.RemoveAll(s.StateDir))
 	s.proxy.ResetCounts()
 	m := s.Mount(workspace)
-	s.Shell(m.Dir, "cd big; rm 0500000; mv 0999999 last; echo data >0000000; mkdir new; test ! -e 1000000")
+	s.Shell(m.Dir, fmt.Sprintf("cd big; rm %s; mv %s last; echo data >0000000; mkdir new; test ! -e %07d", middle, last, count))
 	if requests := s.proxy.Count("GET", "/packs/"); requests > 50 {
 		t.Errorf("a mount and five calls took %d reads of the store", requests)
 	}
 	m = s.move(m)
 	names := listNames(t, m.Path("big"))
-	if len(names) != count || len(slices.Compact(names)) != count || slices.Contains(names, "0500000") || !slices.Equal(names[count-3:], []string{"0999998", "last", "new"}) {
+	if len(names) != count || len(slices.Compact(names)) != count || slices.Contains(names, middle) || !slices.Equal(names[count-3:], []string{fmt.Sprintf("%07d", count-2), "last", "new"}) {
 		t.Errorf("the listing has %d names, and ends with %q", len(names), names[max(0, len(names)-3):])
 	}
 	wantFile(t, m.Path("big/0000000"), []byte("data\n"))

@@ -11,7 +11,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"wsfs/internal/testenv"
-	"wsfs/internal/testenv/hosts"
 )
 
 func TestPassingFaultsAreNotSeen(t *testing.T) {
@@ -58,7 +57,7 @@ func TestFailedSyncDiscardsNothing(t *testing.T) {
 			data := noise(1, mib)
 			writeFile(t, m.Path("file"), data)
 			wantErrno(t, "fsync", fsync(m.Path("file")), unix.EIO)
-			hosts.Eventually(t, "a line in the log", func() bool { return m.Log() != "" })
+			testenv.Eventually(t, "a line in the log", func() bool { return m.Log() != "" })
 			wantText(t, m.Log(), "only local")
 			for _, command := range []string{"sync", "unmount"} {
 				wantText(t, wantFailure(t, s.Host, "not_durable", command, m.Dir).Message, "only local", s.StateDir)
@@ -99,7 +98,7 @@ func (s *site) startCopy(source, target string) (*exec.Cmd, <-chan struct{}) {
 func waitUntilStuck(t *testing.T, cmd *exec.Cmd) {
 	t.Helper()
 	last, since := "", time.Now()
-	hosts.Eventually(t, "a writer to wait", func() bool {
+	testenv.Eventually(t, "a writer to wait", func() bool {
 		counts, err := os.ReadFile(fmt.Sprintf("/proc/%d/io", cmd.Process.Pid))
 		must(t, err)
 		var read int
@@ -125,7 +124,7 @@ func TestWritersWaitAtTheBudget(t *testing.T) {
 	killed, killedDone := s.startCopy(source, m.Path("killed"))
 	waitUntilStuck(t, killed)
 	must(t, killed.Process.Kill())
-	hosts.Eventually(t, "a waiting writer to die", func() bool { return ended(killedDone) })
+	testenv.Eventually(t, "a waiting writer to die", func() bool { return ended(killedDone) })
 
 	uncache(t, m.Path("cached"))
 	wantFile(t, m.Path("cached"), noise(2, mib))
@@ -166,7 +165,7 @@ func TestACrowdOfWaitingWritersHoldsUpNobodyElse(t *testing.T) {
 	uncache(t, m.Path("cached"))
 	bystander := s.Program("bash", "-c", `cd "$0" && ls -l && cat cached && mkdir dir`, m.Dir)
 	served := start(t, bystander)
-	hosts.Eventually(t, "a listing and a cached read", func() bool { return ended(served) })
+	testenv.Eventually(t, "a listing and a cached read", func() bool { return ended(served) })
 	s.proxy.Set()
 	for i := range crowd {
 		<-done[i]
@@ -213,9 +212,9 @@ func TestEvictionSparesWhatIsNotUploaded(t *testing.T) {
 
 func TestFullStateDisk(t *testing.T) {
 	t.Parallel()
-	requireRoot(t)
+	testenv.RequireRoot(t)
 	s := newProxiedSite(t)
-	require(t, unix.Mount("tmpfs", s.StateDir, "tmpfs", 0, "size=12m"))
+	testenv.Require(t, unix.Mount("tmpfs", s.StateDir, "tmpfs", 0, "size=12m"))
 	t.Cleanup(func() { must(t, unix.Unmount(s.StateDir, unix.MNT_DETACH)) })
 	m := s.Mount(workspace, "--sync-timeout=2s")
 

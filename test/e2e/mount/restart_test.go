@@ -24,7 +24,7 @@ func (s *site) killServer(m *hosts.Mount) {
 	status, err := fs.MountStatus(s.t.Context(), m.Dir)
 	must(s.t, err)
 	must(s.t, unix.Kill(status.PID, unix.SIGKILL))
-	hosts.Eventually(s.t, "the server to end", func() bool { return unix.Kill(status.PID, 0) != nil })
+	testenv.Eventually(s.t, "the server to end", func() bool { return unix.Kill(status.PID, 0) != nil })
 }
 
 func TestAMountOutlivesItsServer(t *testing.T) {
@@ -64,7 +64,7 @@ func TestAMountOutlivesItsServer(t *testing.T) {
 		}
 		swapped <- err
 	}()
-	kills := setting(t, "WSFS_KILL_RUNS", 10)
+	kills := setting(t, "WSFS_KILL_RUNS", testenv.Scale(4, 10))
 	for i := range kills {
 		time.Sleep(time.Duration(r.IntN(150)+2000*min(i/25, 1)) * time.Millisecond) // a keeper gives up at 30 a minute
 		s.killServer(m)
@@ -85,7 +85,7 @@ func TestAMountOutlivesItsServer(t *testing.T) {
 	}
 	before := s.status(m).Bytes
 	must(t, unlinked.Close())
-	hosts.Eventually(t, "its space to be freed", func() bool { return s.status(m).Bytes <= before-mib })
+	testenv.Eventually(t, "its space to be freed", func() bool { return s.status(m).Bytes <= before-mib })
 	if got := strings.Count(m.Log(), "the serving process died"); got != kills {
 		t.Errorf("%d servers died, want %d", got, kills)
 	}
@@ -107,7 +107,7 @@ func TestANewServerWaitsForTheStore(t *testing.T) {
 	s.killServer(m)
 	s.killServer(view)
 	copied := start(t, s.Program("cp", m.Path("file"), m.Path("copy")))
-	hosts.Eventually(t, "a new server to fail", func() bool { return strings.Contains(m.Log(), "denied") })
+	testenv.Eventually(t, "a new server to fail", func() bool { return strings.Contains(m.Log(), "denied") })
 	s.proxy.Set(testenv.Fault{})
 	<-copied
 	wantFile(t, m.Path("copy"), []byte("second"))
@@ -135,7 +135,7 @@ func TestAKeeperWaitsUntilItCanStartAServer(t *testing.T) {
 	must(t, unix.Prlimit(m.Keeper().Pid, unix.RLIMIT_NOFILE, nil, &limit))
 	must(t, unix.Prlimit(m.Keeper().Pid, unix.RLIMIT_NOFILE, &unix.Rlimit{Max: limit.Max}, nil))
 	s.killServer(m)
-	hosts.Eventually(t, "a start to fail", func() bool { return strings.Contains(m.Log(), "too many open files") })
+	testenv.Eventually(t, "a start to fail", func() bool { return strings.Contains(m.Log(), "too many open files") })
 	must(t, unix.Prlimit(m.Keeper().Pid, unix.RLIMIT_NOFILE, &limit, nil))
 	writeFile(t, m.Path("file"), nil)
 	wantMounted(t, m.Dir, true)
@@ -179,8 +179,8 @@ func TestAServerDiesWhileANotificationWaitsForIt(t *testing.T) {
 		s.proxy.ResetCounts()
 		reader := s.Program("head", "-c1", m.Path("log"))
 		done := start(t, reader)
-		hosts.Eventually(t, "a read", func() bool { return s.proxy.Count("GET", "/packs/") > 0 })
-		hosts.Eventually(t, "the notification to wait", func() bool {
+		testenv.Eventually(t, "a read", func() bool { return s.proxy.Count("GET", "/packs/") > 0 })
+		testenv.Eventually(t, "the notification to wait", func() bool {
 			write(t, log, "more")
 			return anyBlocked(m.PID, m.Keeper().Pid)
 		})
@@ -188,13 +188,14 @@ func TestAServerDiesWhileANotificationWaitsForIt(t *testing.T) {
 			s.elsewhere().Mount(workspace, "--take-over").Unmount()
 		}
 		m.Signal(unix.SIGKILL)
-		hosts.Eventually(t, "the reader to end", func() bool { return ended(done) })
+		testenv.Eventually(t, "the reader to end", func() bool { return ended(done) })
 		if reader.ProcessState.Success() != adoptable {
 			t.Errorf("adoptable: %v, but the reader ended with %v", adoptable, reader.ProcessState)
 		} else if !adoptable {
 			m.Wait()
+			wantErrno(t, "a write to the dead mount", os.WriteFile(m.Path("new"), nil, 0o644), unix.ENOTCONN)
 		}
-		wantMounted(t, m.Dir, adoptable)
+		wantMounted(t, m.Dir, true) // a mount that has failed stays in place
 	}
 }
 
@@ -204,12 +205,12 @@ func TestAProgramSignalledUnderOneServerCanBeKilledUnderTheNext(t *testing.T) {
 	s.proxy.Set(testenv.Fault{Method: "HEAD", Path: "slow", Latency: hosts.Deadline})
 	cmd := s.Program("cat", s.m.Path("slow"))
 	done := start(t, cmd)
-	hosts.Eventually(t, "a lookup", func() bool { return s.proxy.Count("HEAD", "slow") > 0 })
+	testenv.Eventually(t, "a lookup", func() bool { return s.proxy.Count("HEAD", "slow") > 0 })
 	must(t, cmd.Process.Signal(unix.SIGSTOP))
-	hosts.Eventually(t, "the kernel to tell the server", func() bool { return anyBlocked(cmd.Process.Pid) })
+	testenv.Eventually(t, "the kernel to tell the server", func() bool { return anyBlocked(cmd.Process.Pid) })
 	s.killServer(s.m)
 	must(t, cmd.Process.Kill())
-	hosts.Eventually(t, "the program to die", func() bool { return ended(done) })
+	testenv.Eventually(t, "the program to die", func() bool { return ended(done) })
 	if s.proxy.Count("HEAD", "slow") > 2 {
 		t.Error("it died only once the request had timed out")
 	}
@@ -223,13 +224,14 @@ func TestSIGTERMToBothProcessesUploads(t *testing.T) {
 	s.proxy.Set(testenv.Fault{Status: 503})
 	s.proxy.ResetCounts()
 	s.m.Signal(unix.SIGTERM)
-	hosts.Eventually(t, "an upload", func() bool { return s.proxy.Count("HEAD", "file") > 0 })
+	testenv.Eventually(t, "an upload", func() bool { return s.proxy.Count("HEAD", "file") > 0 })
 	must(t, s.m.Keeper().Signal(unix.SIGTERM))
 	tries := s.proxy.Count("HEAD", "file")
-	hosts.Eventually(t, "another try", func() bool { return s.proxy.Count("HEAD", "file") > tries || unix.Kill(s.m.PID, 0) != nil })
+	testenv.Eventually(t, "another try", func() bool { return s.proxy.Count("HEAD", "file") > tries || unix.Kill(s.m.PID, 0) != nil })
 	s.proxy.Set()
 	s.m.Wait()
-	s.wantObject("file", "half")
+	s.wantObject("file", "missing") // it was still being written
+	s.wantObject(strings.Join(s.keys("file.partial-"), " "), "half")
 }
 
 func TestAMountThatCannotBeAdoptedIsCleanedUp(t *testing.T) {

@@ -32,8 +32,8 @@ func TestFioVerifies(t *testing.T) {
 	t.Parallel()
 	testenv.Tool(t, "fio")
 	s := newSite(t)
-	m := s.Mount(workspace, "--cache-size=32M")
-	const fio = `fio --size=16M --verify=crc32c --verify_fatal=1 --verify_state_save=0 --randseed=7 $only \
+	m := s.Mount(workspace, "--cache-size="+testenv.Scale("16M", "32M"))
+	fio := "fio --size=" + testenv.Scale("4M", "16M") + ` --verify=crc32c --verify_fatal=1 --verify_state_save=0 --randseed=7 $only \
 		--name=sequential --rw=write --bs=1M \
 		--name=random --rw=randwrite --bsrange=1k-200k --bs_unaligned --fsync=64 \
 		--name=direct --rw=randwrite --bs=4k --direct=1 --numjobs=2 \

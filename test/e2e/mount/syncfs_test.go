@@ -41,8 +41,8 @@ func requireSyncfs(t *testing.T) {
 
 func requireLoopDevices(t *testing.T) {
 	t.Helper()
-	requireRoot(t)
-	require(t, unix.Access("/dev/loop-control", unix.W_OK))
+	testenv.RequireRoot(t)
+	testenv.Require(t, unix.Access("/dev/loop-control", unix.W_OK))
 }
 
 // loopDevices returns the directories in /sys of those that belong to mounts beneath dir.
@@ -58,7 +58,7 @@ func loopDevices(dir string) (found []string) {
 
 func awaitNoLoopDevice(t *testing.T, dir string) {
 	t.Helper()
-	hosts.Eventually(t, "the loop devices to go", func() bool { return len(loopDevices(dir)) == 0 })
+	testenv.Eventually(t, "the loop devices to go", func() bool { return len(loopDevices(dir)) == 0 })
 }
 
 func TestUmountWaitsForTheStore(t *testing.T) {
@@ -178,7 +178,7 @@ func TestSyncOfTheMachineLeavesOpenFilesOfABucketAlone(t *testing.T) {
 		<-done
 		must(t, device.Unmount(dir, true))
 	})
-	hosts.Eventually(t, "the mount", func() bool { return unix.Access(dir+"/file", unix.F_OK) == nil })
+	testenv.Eventually(t, "the mount", func() bool { return unix.Access(dir+"/file", unix.F_OK) == nil })
 	s.halfWrite("file")
 	s.Shell("/", "sync -f "+dir)
 	s.wantObject("file", "good")
@@ -198,7 +198,7 @@ func TestSyncfsReportsALostWriteAndRestoreLeavesTheReport(t *testing.T) {
 	h := s.elsewhere()
 	m = h.Mount(workspace)
 	h.Shell(m.Dir, "printf new | dd of=victim bs=1K seek=500 conv=notrunc")
-	hosts.Eventually(t, "the commit", func() bool { return strings.Contains(m.Log(), "a write is lost") })
+	testenv.Eventually(t, "the commit", func() bool { return strings.Contains(m.Log(), "a write is lost") })
 	wantText(t, h.Shell(m.Dir, "! LC_ALL=C sync -f . 2>&1"), "Input/output error")
 	wantText(t, h.Try("restore", workspace+"@before").Stderr+h.Try("sync", m.Dir).Stderr, "a write is lost")
 }

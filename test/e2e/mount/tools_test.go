@@ -59,6 +59,9 @@ func TestTools(t *testing.T) {
 			`sqlite3 db 'PRAGMA journal_mode; PRAGMA integrity_check; SELECT n, (SELECT count(*) FROM rows) FROM total'`, "wal\nok\n200|200\n"},
 	} {
 		t.Run(c.tool, func(t *testing.T) {
+			if c.tool != "git" && c.tool != "sqlite3" {
+				testenv.Long(t)
+			}
 			t.Parallel()
 			testenv.Tool(t, c.tool)
 			s := newSite(t)

@@ -17,7 +17,7 @@ const asUser = `as() { setpriv --reuid=$1 --regid=$1 --groups=500 bash -euo pipe
 
 func TestPermissionsAreThoseOfTheDisk(t *testing.T) {
 	t.Parallel()
-	requireRoot(t)
+	testenv.RequireRoot(t)
 	s := newSite(t)
 	m := s.Mount(workspace)
 	const script = asUser + `
@@ -60,7 +60,7 @@ func TestPermissionsAreThoseOfTheDisk(t *testing.T) {
 // does not tell the server a caller's groups.
 func TestSetGIDWithoutGroupExecuteStays(t *testing.T) {
 	t.Parallel()
-	requireRoot(t)
+	testenv.RequireRoot(t)
 	s := newSite(t)
 	got := s.Shell(s.Mount(workspace).Dir, asUser+": >file; chown 1:600 file; chmod 6767 file; as 2 'echo x >>file'; stat -c %a file")
 	if got != "2767\n" {
@@ -70,7 +70,7 @@ func TestSetGIDWithoutGroupExecuteStays(t *testing.T) {
 
 func TestOwnerIsMapped(t *testing.T) {
 	t.Parallel()
-	requireRoot(t)
+	testenv.RequireRoot(t)
 	s := newSite(t)
 	m := s.Mount(workspace)
 	s.Shell(m.Dir, ": >first; : >third; chown 7:8 third")
@@ -89,9 +89,9 @@ func TestOwnerIsMapped(t *testing.T) {
 // ends the namespace, as in a container.
 func isolated(t *testing.T, h *hosts.Host, dir, script string) string {
 	t.Helper()
-	requireRoot(t)
+	testenv.RequireRoot(t)
 	if r := h.Finish(h.Program("unshare", "--mount", "--pid", "--fork", "true")); r.Code != 0 {
-		require(t, os.NewSyscallError(r.String(), os.ErrPermission))
+		testenv.Require(t, os.NewSyscallError(r.String(), os.ErrPermission))
 	}
 	// The copies of other tests' mounts would keep those alive.
 	const prologue = `
@@ -106,7 +106,7 @@ func isolated(t *testing.T, h *hosts.Host, dir, script string) string {
 
 func TestOrdinaryUserMounts(t *testing.T) {
 	t.Parallel()
-	requireRoot(t)
+	testenv.RequireRoot(t)
 	testenv.Tool(t, "fusermount3")
 	s := &site{t: t, env: testenv.S3(t)}
 	s.Host = s.elsewhere()

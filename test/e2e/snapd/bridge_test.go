@@ -127,7 +127,7 @@ func TestABridgedWorkspace(t *testing.T) {
 		first := newDaemon(t, env, "--lease", "8s", "--snapshot-every", "1s")
 		first.snapd("resume", "box")
 		first.sh("box", "echo newer > both")
-		eventually(t, "a scheduled snapshot has persisted it", func() bool { return d.wsfs("cat", "work", "both") == "newer\n" })
+		testenv.Eventually(t, "a scheduled snapshot has persisted it", func() bool { return d.wsfs("cat", "work", "both") == "newer\n" })
 		first.crashHost()
 	})
 
@@ -146,6 +146,7 @@ func TestABridgedWorkspace(t *testing.T) {
 	})
 
 	run("read-only", func(t *testing.T, d *daemon) {
+		testenv.Long(t)
 		d.create("reader", "--workspace", "work@v1", "--read-only", "--workspace-mode", "bridge", "--disk", "64M",
 			"--mount", env.URL("inner")+":/workspace/new/point")
 		contains(t, d.fails(1, "exec", "reader", "--", "touch", "dir/seed"), "Read-only")
@@ -162,7 +163,7 @@ func TestABridgedWorkspace(t *testing.T) {
 	})
 
 	run("an older disk does not win", func(t *testing.T, d *daemon) {
-		eventually(t, "it starts elsewhere", func() bool { return d.try(nil, "snapd", "start", "box").status == 0 })
+		testenv.Eventually(t, "it starts elsewhere", func() bool { return d.try(nil, "snapd", "start", "box").status == 0 })
 		equal(t, "the guest", d.sh("box", "cat both; echo last > both"), "newer\n")
 		equal(t, "kept aside", len(unpersisted(d)), 1)
 		d.snapd("stop", "box")

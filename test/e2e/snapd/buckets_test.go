@@ -54,13 +54,14 @@ const threeWriters = `
 { i=0; until [ -e /tmp/stop ]; do i=$((i+1)); echo $i; done; echo $i >/tmp/last; } | tee count a/count a/b/count >/dev/null
 cat /tmp/last`
 
-func TestThreeMountsThroughTwentyPauses(t *testing.T) {
+func TestThreeMountsThroughManyPauses(t *testing.T) {
+	t.Parallel()
 	env := testenv.S3(t)
 	daemons := []*daemon{newDaemon(t, env), newDaemon(t, env)}
 	d := daemons[0]
 	d.create("box", "--workspace", "work", "--mount", env.URL("inner")+":/workspace/a/b", "--mount", env.URL("outer")+":/workspace/a")
 	job := d.detach("box", threeWriters)
-	for i := range 20 {
+	for i := range testenv.Scale(2, 20) {
 		d.sh("box", `size() { stat -c %s a/b/count 2>/dev/null || :; }; was=$(size); while [ "$(size)" = "$was" ]; do sleep 0.05; done`)
 		d.snapd("pause", "box")
 		if i%10 == 0 {
@@ -148,7 +149,7 @@ func TestBucketsInAGuest(t *testing.T) {
 		d.await("box", "[ -s in/data/contested ]")
 		putObject(t, env, "data/contested", "theirs")
 		d.sh("box", "touch /tmp/close")
-		eventually(t, "it is reported", func() bool { return strings.Contains(d.snapd("status", "box"), "contested") })
+		testenv.Eventually(t, "it is reported", func() bool { return strings.Contains(d.snapd("status", "box"), "contested") })
 		contains(t, d.snapd("status", "box"), "problem", "/mnt/fixed, read-only")
 		equal(t, "the object", object(t, env, "data/contested"), "theirs")
 	})

@@ -23,6 +23,7 @@ const jailUser = "61234"
 // SNAPD_FIRECRACKER names it, and also under the jailer that SNAPD_TEST_JAILER
 // names. Then it must work, and so must QEMU on KVM.
 func TestConformance(t *testing.T) {
+	t.Parallel()
 	firecracker, jailer := os.Getenv("SNAPD_FIRECRACKER"), os.Getenv("SNAPD_TEST_JAILER")
 	accelerator := "auto"
 	if firecracker != "" {
@@ -43,6 +44,9 @@ func TestConformance(t *testing.T) {
 			// Each mode has a CPU model of its own, which spares a third run.
 			for _, mode := range [][2]string{{"fuse", "host"}, {"bridge", "x86-64-v2"}} {
 				t.Run(mode[0], func(t *testing.T) {
+					if mode[0] == "bridge" && target.needs == "" {
+						testenv.Long(t) // TestABridgedWorkspace runs the bridge on QEMU
+					}
 					c := &conformance{driver: target.driver, jailed: target.name == "jailer", mode: mode[0], cpuModel: mode[1]}
 					c.flags = append([]string{"--driver", target.driver, "--cpu-model", c.cpuModel}, target.flags...)
 					c.run(t)
@@ -95,7 +99,7 @@ func (c *conformance) run(t *testing.T) {
 func (c *conformance) monitor(d *daemon) string {
 	d.t.Helper()
 	var pids []int
-	eventually(d.t, "the daemon has one monitor", func() bool {
+	testenv.Eventually(d.t, "the daemon has one monitor", func() bool {
 		pids = childrenOf(d.process.Process.Pid)
 		return len(pids) == 1
 	})
@@ -224,7 +228,7 @@ func (c *conformance) crash(d *daemon) {
 	process := must(os.FindProcess(must(strconv.Atoi(filepath.Base(monitor)))))
 	d.crashHost()
 	_ = process.Kill() // a jailed one is not found by its directory
-	eventually(d.t, "the monitor has died", func() bool {
+	testenv.Eventually(d.t, "the monitor has died", func() bool {
 		status, err := os.ReadFile(monitor + "/status")
 		return err != nil || strings.Contains(string(status), "State:\tZ")
 	})

@@ -40,7 +40,7 @@ func TestAGuestHarmsOnlyItself(t *testing.T) {
 
 	run("a flood of output", func(t *testing.T, d *daemon) {
 		job := d.detach("bad", "cat /dev/zero >&2 & exec cat /dev/zero")
-		eventually(t, "it floods", func() bool { return must(d.api.WaitFor(t.Context(), "bad", job, 0)).StdoutBytes > 8<<20 })
+		testenv.Eventually(t, "it floods", func() bool { return must(d.api.WaitFor(t.Context(), "bad", job, 0)).StdoutBytes > 8<<20 })
 		othersGoOn(d)
 		d.snapd("signal", "bad", job)
 		d.fails(137, "wait", "bad", job)
@@ -54,15 +54,16 @@ func TestAGuestHarmsOnlyItself(t *testing.T) {
 	})
 
 	run("forks without end", func(t *testing.T, d *daemon) {
+		testenv.Long(t)
 		job := d.detach("bad", "b() { b & b & wait; }; while :; do (b) || :; done 2> /dev/null")
-		eventually(t, "a limit stops it", func() bool {
+		testenv.Eventually(t, "a limit stops it", func() bool {
 			time.Sleep(time.Second / 2) // each look takes the guest's time from the bomb
 			return d.sh("bad", "cat /sys/fs/cgroup/jobs/"+job+"/pids.events") != "max 0\n"
 		})
 		othersGoOn(d)
 		d.snapd("signal", "bad", job)
 		d.fails(137, "wait", "bad", job)
-		eventually(t, "nothing of it is left", func() bool { return must(d.api.Stats(t.Context(), "bad")).Tasks == 0 })
+		testenv.Eventually(t, "nothing of it is left", func() bool { return must(d.api.Stats(t.Context(), "bad")).Tasks == 0 })
 		equal(t, "afterwards", d.sh("bad", "echo usable > file; cat file"), "usable\n")
 	})
 
@@ -70,6 +71,7 @@ func TestAGuestHarmsOnlyItself(t *testing.T) {
 		if must(d.api.Health(t.Context())).Driver != "qemu" {
 			t.Skip("the streams of this driver are no serial ports")
 		}
+		d.sh("bad", "echo usable > before-garbage")
 		const relay = "$(ps | awk '/snapd-[r]elay/ && !/awk/ {print $1}')"
 		job := d.snapd("exec", "bad", "--dir", "/", "--detach", "-c", "guestcheck garbage "+relay+" & sleep 1; kill $!; guestcheck false-relay "+relay)
 		othersGoOn(d)
@@ -77,12 +79,12 @@ func TestAGuestHarmsOnlyItself(t *testing.T) {
 		othersGoOn(d)
 
 		d.snapd("exec", "bad", "--dir", "/", "--detach", "-c", "sleep 1; exec guestcheck garbage 1")
-		eventually(t, "its agent is drowned out", func() bool {
+		testenv.Eventually(t, "its agent is drowned out", func() bool {
 			return strings.HasPrefix(must(d.api.CheckHealth(t.Context(), "bad", time.Second)).Problem, "agent")
 		})
 		othersGoOn(d)
 		d.snapd("kill", "bad")
-		equal(t, "its workspace", d.wsfs("cat", "work", "file"), "usable\n")
+		equal(t, "its workspace", d.wsfs("cat", "work", "before-garbage"), "usable\n")
 	})
 
 	shared.crashHost()

@@ -11,9 +11,11 @@ import (
 	"wsfs/internal/testenv"
 )
 
-// This packs the programs that the other tests use. `make check-dist` does the
+// This packs the programs that the other tests use. `make test-long` does the
 // same with a release's own build, and with `go install`.
 func TestArchiveRunsTheDemoOutsideTheCheckout(t *testing.T) {
+	t.Parallel()
+	testenv.RequireVM(t)
 	root, programs, outside, temp := must(testenv.Root()), t.TempDir(), t.TempDir(), t.TempDir()
 	s := newShell(t, testenv.Dir(t), "TMPDIR="+temp)
 	run := func(program string, args ...string) string {

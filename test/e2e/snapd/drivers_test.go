@@ -25,6 +25,7 @@ func brokenFirecracker(t *testing.T, version string) (path string, starts func()
 }
 
 func TestWrongDriverSettingsAreRefused(t *testing.T) {
+	testenv.RequireVM(t)
 	s := newShell(t, testenv.Dir(t), "SNAPD_FIRECRACKER=")
 	old, _ := brokenFirecracker(t, "1.9.1")
 	recent, _ := brokenFirecracker(t, "1.16.1")
@@ -52,6 +53,7 @@ func TestWrongDriverSettingsAreRefused(t *testing.T) {
 }
 
 func TestAFirecrackerThatCannotBootIsPassedOver(t *testing.T) {
+	testenv.RequireVM(t)
 	if unix.Access("/dev/kvm", unix.R_OK|unix.W_OK) != nil {
 		t.Skip("without /dev/kvm, Firecracker is not tried")
 	}
@@ -73,6 +75,7 @@ func TestAFirecrackerThatCannotBootIsPassedOver(t *testing.T) {
 }
 
 func TestDoctorFindsAQEMUThatBootsButCannotRestore(t *testing.T) {
+	testenv.RequireVM(t)
 	t.Parallel()
 	s := newShell(t, testenv.Dir(t), firstOnPath(wrapQEMU(t, "echo out of order; exit 1")))
 	o := s.try(nil, "snapd", "doctor", "--driver", "qemu", "--accel", "tcg")

@@ -58,6 +58,7 @@ func copyFixture(t *testing.T) (*testenv.Env, *hosts.Host) {
 }
 
 func TestFixtureWorkspaces(t *testing.T) {
+	testenv.RequireMount(t)
 	testenv.Tool(t, "getfattr")
 	env, h := copyFixture(t)
 	// It has no journals, so it sees only what the store has.
@@ -110,6 +111,7 @@ func TestFixtureWorkspaces(t *testing.T) {
 }
 
 func TestFixtureSandbox(t *testing.T) {
+	testenv.Long(t)
 	env, _ := copyFixture(t)
 	d := newDaemon(t, env)
 	contains(t, d.snapd("image", "list"), "fixture.invalid/tiny:1")

@@ -107,6 +107,7 @@ func (d *daemon) recordOf(name string) string {
 }
 
 func TestAFleetOutlivesANodeAndAHost(t *testing.T) {
+	testenv.Long(t)
 	t.Parallel()
 	// Half of the races come before the node's death, and half during and after it.
 	const tracks, mountsInAHalf, resumesInAHalf = 6, 16, 4
@@ -184,7 +185,7 @@ func TestAFleetOutlivesANodeAndAHost(t *testing.T) {
 
 	drained := f.owner("box")
 	contains(t, drained.snapd("drain"), "paused box", "is drained")
-	eventually(t, "another daemon has resumed it unasked", func() bool { return must(drained.api.Sandboxes(ctx))[0].State == client.Running })
+	testenv.Eventually(t, "another daemon has resumed it unasked", func() bool { return must(drained.api.Sandboxes(ctx))[0].State == client.Running })
 	doomed := f.owner("box")
 	equal(t, "it is back on the drained host", doomed == drained, false)
 	write(drained, "moved")
@@ -197,7 +198,7 @@ func TestAFleetOutlivesANodeAndAHost(t *testing.T) {
 	}
 	contains(t, heir.fails(1, "start", "box"), "cannot be reached", "its lease ends at")
 	equal(t, "the state while the lease stands", must(heir.api.Sandbox(ctx, "box")).State, client.Running)
-	eventually(t, "it is lost", func() bool { return must(heir.api.Sandboxes(ctx))[0].State == client.Lost })
+	testenv.Eventually(t, "it is lost", func() bool { return must(heir.api.Sandboxes(ctx))[0].State == client.Lost })
 	contains(t, heir.recordOf("box"), `"state":"running"`) // its own daemon could still adopt it
 	contains(t, drained.fails(1, "start", "box"), "drained")
 	heir.snapd("start", "box")
@@ -215,6 +216,7 @@ func TestAFleetOutlivesANodeAndAHost(t *testing.T) {
 }
 
 func TestADrainThatFailsStrandsNothing(t *testing.T) {
+	testenv.Long(t)
 	t.Parallel()
 	ctx, proxy := t.Context(), testenv.S3(t).Proxy(t)
 	d, other := newDaemon(t, proxy.Env), newDaemon(t, proxy.Env)
@@ -250,7 +252,7 @@ func TestADrainThatFailsStrandsNothing(t *testing.T) {
 		kept += string(must(os.ReadFile(path)))
 	}
 	contains(t, kept, "half\n", proxy.Env.URL("data/file"))
-	eventually(t, "the log names it", func() bool { return strings.Contains(other.log.String(), "/unpublished/stuck-") })
+	testenv.Eventually(t, "the log names it", func() bool { return strings.Contains(other.log.String(), "/unpublished/stuck-") })
 }
 
 func TestNotesAreActedOnAsTheirRecordsWereRead(t *testing.T) {
@@ -267,7 +269,7 @@ func TestNotesAreActedOnAsTheirRecordsWereRead(t *testing.T) {
 	}
 	d := newDaemon(t, proxy.Env, "--lease", "1h")
 	d.snapd("drain", "--undo") // which asks for another look
-	eventually(t, "the first look has ended", func() bool {
+	testenv.Eventually(t, "the first look has ended", func() bool {
 		return proxy.Count("GET", "sandboxes/pausing") > 1 || proxy.Count("DELETE", ".pausing") > 0
 	})
 	notes := fmt.Sprint(must(objects.List(ctx, "ns/default/due/")))

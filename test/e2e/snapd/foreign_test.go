@@ -37,6 +37,7 @@ func (d *daemon) rpc(key, method, params string) string {
 }
 
 func TestForeignCallsKeepToThePolicy(t *testing.T) {
+	testenv.Long(t)
 	t.Parallel()
 	const ours, theirs = "key-of-default", "key-of-rivals"
 	p := newPolicy(t, `
@@ -101,9 +102,9 @@ namespaces:
 		return slices.ContainsFunc(must(d.api.Jobs(ctx, "box")), func(j client.Job) bool { return !j.Done })
 	}
 	go d.foreign(call, ours, "POST", "/a2a/v1/sandboxes/box/exec", `{"script":"sleep 600"}`)
-	eventually(t, "the job runs", running)
+	testenv.Eventually(t, "the job runs", running)
 	hangUp()
-	eventually(t, "the job has ended with its caller", func() bool { return !running() })
+	testenv.Eventually(t, "the job has ended with its caller", func() bool { return !running() })
 
 	// A fork has its source's labels, but was not made by a start.
 	d.snapd("fork", "box", "sandbox-0123abcd")

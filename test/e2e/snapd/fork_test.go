@@ -83,6 +83,7 @@ func TestATemplateHoldsNothingOfASandbox(t *testing.T) {
 }
 
 func TestKillDoesNotWaitForTheGuest(t *testing.T) {
+	testenv.Long(t)
 	d := newDaemon(t, testenv.Dir(t), "--guest-timeout", "1h")
 	for _, stuck := range []bool{false, true} {
 		d.create("box", "--workspace", "work")

@@ -110,12 +110,12 @@ func TestCallsFollowTheirSandbox(t *testing.T) {
 	var drained outcome
 	var calls sync.WaitGroup
 	calls.Go(func() { drained = back.as(root).try(nil, "snapd", "drain", "--json") })
-	eventually(t, "it is not ready", func() bool { return strings.HasPrefix(back.probe("/readyz"), "503 this daemon is drained") })
+	testenv.Eventually(t, "it is not ready", func() bool { return strings.HasPrefix(back.probe("/readyz"), "503 this daemon is drained") })
 	frontGets = front.metric(root, storeGets)
 	calls.Go(func() {
 		_, err = front.api.Files("box", "").Write(ctx, "late", bytes.NewReader(data), client.WriteFileOptions{})
 	})
-	eventually(t, "the call has found the owner", func() bool { return front.metric(root, storeGets) > frontGets })
+	testenv.Eventually(t, "the call has found the owner", func() bool { return front.metric(root, storeGets) > frontGets })
 	must(0, syscall.Kill(vm, syscall.SIGCONT))
 	calls.Wait()
 	equal(t, "the upload", err, nil)
@@ -131,7 +131,7 @@ func TestCallsFollowTheirSandbox(t *testing.T) {
 	contains(t, front.fails(1, "resume", "box"), "drained")
 	runsOn := func(host string) {
 		t.Helper()
-		eventually(t, "it runs on "+host, func() bool {
+		testenv.Eventually(t, "it runs on "+host, func() bool {
 			s := must(back.api.Sandboxes(ctx))[0]
 			return s.State == client.Running && s.Host == host && !s.Moving
 		})
@@ -148,7 +148,7 @@ func TestCallsFollowTheirSandbox(t *testing.T) {
 	front.as(root).snapd("drain")
 	equal(t, "moving after a pause", must(back.api.Pause(ctx, "box")).Moving, false)
 	front.as(root).snapd("drain", "--undo")
-	eventually(t, "no note is left", func() bool { return len(must(env.Open(t).List(ctx, "ns/default/due/"))) == 0 })
+	testenv.Eventually(t, "no note is left", func() bool { return len(must(env.Open(t).List(ctx, "ns/default/due/"))) == 0 })
 	equal(t, "state", front.state("box"), client.Paused)
 	backGets = back.metric(root, storeGets)
 	contains(t, back.fails(1, "jobs", "box"), "snapd resume box")
@@ -234,15 +234,16 @@ func TestKeysGoOnlyToTheOwner(t *testing.T) {
 }
 
 func TestRecordsCostNothingUntilListedAndThenOnce(t *testing.T) {
+	testenv.RequireVM(t)
 	t.Parallel()
-	const records = 10_000
+	records := testenv.Scale(300, 10_000)
 	env := testenv.Dir(t)
 	env.Open(t)
 	for i := range records {
 		plantRecord(env, fmt.Sprint("box", i), client.Paused, nil)
 	}
 	d := newDaemon(t, env, "--lease", "1h")
-	eventually(t, "it has looked for notes", func() bool { return d.metric("", `wsfs_store_requests_total{operation="list"`) > 0 })
+	testenv.Eventually(t, "it has looked for notes", func() bool { return d.metric("", `wsfs_store_requests_total{operation="list"`) > 0 })
 	cost := func(do func()) int {
 		before := d.metric("", storeRequests)
 		do()
@@ -280,7 +281,7 @@ func TestReadinessFollowsTheStore(t *testing.T) {
 	apart.url = "http://" + free.Addr().String()
 	becomes := func(want string) {
 		t.Helper()
-		eventually(t, "both listeners say "+want, func() bool { return d.probe("/readyz") == want && apart.probe("/readyz") == want })
+		testenv.Eventually(t, "both listeners say "+want, func() bool { return d.probe("/readyz") == want && apart.probe("/readyz") == want })
 	}
 	becomes("200 ok\n")
 	equal(t, "metrics with no key", regexp.MustCompile(`(?s)^200 .*\nsnapd_draining 0\n`).MatchString(apart.probe("/metrics")), true)

@@ -28,7 +28,8 @@ import (
 // patience bounds every wait. It is far above what a busy machine needs.
 const patience = 2 * time.Minute
 
-// The VMs of the packages client and internal/sandbox stay on the disk.
+// These tests keep their VMs' files in memory. Those of the packages client and
+// sandbox cover VMs on a disk.
 func TestMain(m *testing.M) {
 	testenv.PreferMemory()
 	testenv.Main(m)
@@ -57,15 +58,6 @@ func contains(t *testing.T, text string, parts ...string) {
 	}
 }
 
-func eventually(t *testing.T, what string, holds func() bool) {
-	t.Helper()
-	for start := time.Now(); !holds(); time.Sleep(50 * time.Millisecond) {
-		if time.Since(start) > patience {
-			t.Fatal("waited in vain until " + what)
-		}
-	}
-}
-
 // shell runs our commands as one user on one host would.
 type shell struct {
 	t        *testing.T
@@ -75,7 +67,7 @@ type shell struct {
 }
 
 func newShell(t *testing.T, env *testenv.Env, vars ...string) *shell {
-	testenv.Binary(t, "snapd-guest")
+	testenv.Binary(t, "snapd-guest") // snapd looks for it in its own directory
 	s := &shell{t: t, env: env, stateDir: t.TempDir()}
 	t.Cleanup(must(testenv.WatchMonitors(s.stateDir)))
 	// No command may fall back to the default port, where a real daemon may be, or
@@ -179,7 +171,7 @@ func (s *shell) nothingRemains() {
 	testenv.CheckNothingRemains(s.t, s.env, s.stateDir)
 }
 
-// openStore opens the store behind the commands' backs.
+// openStore opens the store directly, without a command.
 func (s *shell) openStore() *volume.Store {
 	store := must(volume.OpenStore(s.t.Context(), volume.Config{Store: s.env.Config, StateDir: s.t.TempDir()}))
 	s.t.Cleanup(store.Close)
@@ -234,6 +226,7 @@ func (s *shell) serve(flags ...string) *daemon {
 
 func (s *shell) start(serve *exec.Cmd) *daemon {
 	s.t.Helper()
+	testenv.RequireVM(s.t)
 	d := &daemon{process: serve}
 	var log logBuffer
 	d.log, d.process.Stderr = &log, &log
@@ -262,7 +255,7 @@ func (d *daemon) awaitURL() {
 	d.shell = &shell{s.t, s.env, s.stateDir, append(slices.Clone(s.vars), "SNAPD_URL="+d.url)}
 }
 
-// signal ends the daemon, and returns its exit status.
+// signal sends a signal that ends the daemon, and returns the daemon's exit status.
 func (d *daemon) signal(signal syscall.Signal) int {
 	if d.process.ProcessState == nil {
 		_ = d.process.Process.Signal(signal) // it may have ended
@@ -278,7 +271,7 @@ func (d *daemon) crashHost() {
 }
 
 func (s *shell) killMonitors() {
-	eventually(s.t, "the monitors have ended", func() bool {
+	testenv.Eventually(s.t, "the monitors have ended", func() bool {
 		pids := s.monitors()
 		for _, pid := range pids {
 			_ = syscall.Kill(pid, syscall.SIGKILL) // it may have ended

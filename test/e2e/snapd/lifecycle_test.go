@@ -55,7 +55,7 @@ func TestStopCrashAndRemove(t *testing.T) {
 	equal(t, "after the crash", d.sh("box", "cat /root/a /root/b unsynced"), "stopped\ncrashed\nacknowledged\n")
 
 	contains(t, d.fails(1, "exec", "box", "--", "sh", "-c", "echo 1 > /proc/sys/kernel/sysrq; echo c > /proc/sysrq-trigger"), "Kernel panic")
-	eventually(t, "a guest that panicked is lost", func() bool { return d.state("box") == client.Lost })
+	testenv.Eventually(t, "a guest that panicked is lost", func() bool { return d.state("box") == client.Lost })
 
 	d.snapd("rm", "box")
 	d.nothingRemains()
@@ -65,6 +65,7 @@ func TestStopCrashAndRemove(t *testing.T) {
 }
 
 func TestRunCleansUpAndKeepsANamedWorkspace(t *testing.T) {
+	t.Parallel()
 	d := newDaemon(t, testenv.MinIO(t))
 	d.plantTemplate()
 	got := d.try(nil, "snapd", "run", "--memory", "256", "--workspace", "kept", "--", "sh", "-c", "echo made | tee file; exit 6")
@@ -108,6 +109,7 @@ func TestWrongUsageExitsWithTwo(t *testing.T) {
 }
 
 func TestDoctor(t *testing.T) {
+	testenv.RequireVM(t)
 	t.Parallel()
 	contains(t, newShell(t, testenv.Dir(t)).snapd("doctor"), "kernel", "QEMU", "accelerator")
 

@@ -12,20 +12,21 @@ import (
 
 func (d *daemon) reaches(name string, state client.State) {
 	d.t.Helper()
-	eventually(d.t, name+" is "+string(state), func() bool {
+	testenv.Eventually(d.t, name+" is "+string(state), func() bool {
 		s, err := d.api.Sandbox(d.t.Context(), name)
 		return s.State == state && (err == nil || client.CodeOf(err) == client.CodeNotFound)
 	})
 }
 
 func TestAnIdleSandboxPausesAndWakes(t *testing.T) {
+	testenv.Long(t)
 	d := newDaemon(t, testenv.Dir(t))
 	d.create("box", "--workspace", "work", "--idle-pause", "1s")
 	service := d.snapd("exec", "box", "--service", "--json", "--", "sleep", "1000")
 
 	job := d.detach("box", "sleep 4; echo done > file")
 	since := must(d.api.Sandbox(t.Context(), "box")).Changed
-	eventually(t, "the job is done", func() bool {
+	testenv.Eventually(t, "the job is done", func() bool {
 		s := must(d.api.Sandbox(t.Context(), "box"))
 		done := d.try(nil, "wsfs", "ls", "work", "file").status == 0
 		if !done && (s.State != client.Running || !s.Changed.Equal(since)) {

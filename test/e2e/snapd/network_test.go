@@ -27,7 +27,7 @@ hosts: {files.test: 127.0.0.1, a.wild.test: 127.0.0.1, other.test: 127.0.0.1, in
 // expect waits for an entry whose reason has all the parts.
 func (p policed) expect(t *testing.T, sandbox, action, target, outcome string, parts ...string) {
 	t.Helper()
-	eventually(t, fmt.Sprintf("the audit log has %s %s %s %s %q", sandbox, action, target, outcome, parts), func() bool {
+	testenv.Eventually(t, fmt.Sprintf("the audit log has %s %s %s %s %q", sandbox, action, target, outcome, parts), func() bool {
 		for line := range strings.Lines(p.log()) {
 			if !strings.HasSuffix(line, "\n") {
 				break
@@ -136,7 +136,7 @@ func TestEgress(t *testing.T) {
 	t.Run("a pause resets connections and keeps stand-ins", func(t *testing.T) {
 		d := d.in(t)
 		job := d.detach("box", fmt.Sprintf("nc files.test %d -e sh -c 'cat >/dev/null 2>/tmp/why'", endless))
-		eventually(t, "the download has begun", func() bool { return streams.Load() == 1 })
+		testenv.Eventually(t, "the download has begun", func() bool { return streams.Load() == 1 })
 		d.snapd("pause", "box")
 		d.snapd("resume", "box")
 		d.fails(1, "wait", "box", job)
@@ -146,12 +146,13 @@ func TestEgress(t *testing.T) {
 		equal(t, "after a fork", d.sh("box", fetch)+d.sh("copy", fetch), "hellohello")
 	})
 	t.Run("a flood harms only its sandbox", func(t *testing.T) {
+		testenv.Long(t)
 		const maxConnections = 256 // as the manual says
 		d := d.in(t)
 		job := d.detach("box", fmt.Sprintf("mkfifo /tmp/never; exec 3<>/tmp/never; for i in $(seq %d); do nc %s %d <&3 & done; wait",
 			maxConnections+4, standIns[0], silent))
 		config.expect(t, "box", "connect", fmt.Sprint("files.test:", silent), audit.Denied, "connections open")
-		eventually(t, "the server has them all", func() bool { return held.Load() == maxConnections })
+		testenv.Eventually(t, "the server has them all", func() bool { return held.Load() == maxConnections })
 		equal(t, "another sandbox", d.sh("copy", fetch), "hello")
 		must(0, d.api.Signal(t.Context(), "box", job, 9))
 		d.await("box", fetch)

@@ -38,7 +38,7 @@ func TestMetricsLogAndCompletion(t *testing.T) {
 		"wsfs_fuse_request_duration_seconds_sum operation write", "wsfs_fuse_request_duration_seconds_sum operation fsync")
 
 	writer := d.detach("box", "while :; do echo more >>file; sleep 0.1; done")
-	eventually(t, "a scrape shows uncommitted changes", func() bool {
+	testenv.Eventually(t, "a scrape shows uncommitted changes", func() bool {
 		now := scrape()
 		return now.Sum("wsfs_uncommitted_bytes") > 0 && now.Sum("wsfs_commit_age_seconds") > 0
 	})

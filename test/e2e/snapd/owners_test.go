@@ -26,6 +26,7 @@ const commit = `git init -q; echo %s | tee -a log >%[1]s; git add -A; git -c use
 
 // Its parts share a store, so that the image is built and booted once.
 func TestAnImageWithAUser(t *testing.T) {
+	testenv.Long(t)
 	t.Parallel()
 	s, _ := imageShell(t, testenv.MinIO(t))
 	d, image := s.serve(), registry.PythonUser(t)
@@ -43,9 +44,7 @@ print(os.getuid(), os.getcwd(), os.environ["GREETING"], socket.gethostbyname("lo
 }
 
 func testOneRepository(t *testing.T, d *daemon, image string) {
-	if os.Geteuid() != 0 {
-		t.Skip("only root can be another user")
-	}
+	testenv.RequireRoot(t) // to be another user
 	testenv.Tool(t, "fusermount3")
 	if d.env.Bucket == "" {
 		t.Skip("another user cannot reach the directory store")

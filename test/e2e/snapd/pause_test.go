@@ -46,6 +46,7 @@ func (d *daemon) finishCounter(sandbox, job string) {
 }
 
 func TestAJobLivesThroughThreeDaemons(t *testing.T) {
+	testenv.Long(t)
 	t.Parallel()
 	env := testenv.MinIO(t)
 	d := newDaemon(t, env)
@@ -71,6 +72,7 @@ func TestAJobLivesThroughThreeDaemons(t *testing.T) {
 }
 
 func TestPauseAndResumeUnderTrouble(t *testing.T) {
+	testenv.Long(t)
 	t.Parallel()
 	proxy := testenv.S3(t).Proxy(t)
 	d := newDaemon(t, proxy.Env)
@@ -164,25 +166,25 @@ func TestASandboxIsFrozenWhileItsLeaseIsInDoubt(t *testing.T) {
 		_, err := d.api.Attach(t.Context(), "box", ticker, client.Streams{Stdout: ticks})
 		ended <- err
 	}()
-	eventually(t, "it ticks", func() bool { return quiet() < time.Second })
+	testenv.Eventually(t, "it ticks", func() bool { return quiet() < time.Second })
 
 	outage := testenv.Fault{Method: http.MethodPut, Path: "sandboxes/box", Status: http.StatusForbidden}
 	proxy.Set(outage)
-	eventually(t, "it is frozen", func() bool { return quiet() > 2*time.Second })
+	testenv.Eventually(t, "it is frozen", func() bool { return quiet() > 2*time.Second })
 	proxy.Set()
-	eventually(t, "it is thawed", func() bool { return quiet() < time.Second })
+	testenv.Eventually(t, "it is thawed", func() bool { return quiet() < time.Second })
 
 	// A call that hangs in a write to the record keeps every renewal waiting.
 	proxy.Set(testenv.Fault{Method: http.MethodPut, Path: "sandboxes/box", Down: true})
 	removed := make(chan error, 1)
 	go func() { removed <- d.api.Remove(t.Context(), "box") }()
-	eventually(t, "it is frozen again", func() bool { return quiet() > 2*time.Second })
+	testenv.Eventually(t, "it is frozen again", func() bool { return quiet() > 2*time.Second })
 	equal(t, "calls that gave up before the freeze", len(removed), 0)
 
 	// Once its record has another writer, it ends here.
 	must(env.Open(t).Put(t.Context(), boxRecord, []byte(`{"format":1,"writer":"other","name":"box","state":"removed"}`), objstore.Condition{}))
 	proxy.Set()
-	eventually(t, "its VM has ended", func() bool { return len(d.monitors()) == 0 })
+	testenv.Eventually(t, "its VM has ended", func() bool { return len(d.monitors()) == 0 })
 	equal(t, "what its reader is told", client.CodeOf(<-ended), client.CodeBusy)
 }
 

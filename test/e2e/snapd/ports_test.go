@@ -152,7 +152,7 @@ func TestExposedPorts(t *testing.T) {
 	d.snapd("unexpose", "copy", "80") // it has none, which is no error
 	other.snapd("rm", "box")
 	equal(t, "rm frees the port", isFree(moved), true)
-	eventually(t, "the first daemon has freed its ports", func() bool { return isFree(web) && isFree(unused) })
+	testenv.Eventually(t, "the first daemon has freed its ports", func() bool { return isFree(web) && isFree(unused) })
 }
 
 func TestPortsUnderThePolicyAndIdlePause(t *testing.T) {
@@ -176,7 +176,7 @@ func TestPortsUnderThePolicyAndIdlePause(t *testing.T) {
 		equal(t, "the connection is open", echoes(), true)
 	}
 	d.snapd("unexpose", "box", "81")
-	eventually(t, "it is paused", func() bool { return d.state("box") == client.Paused })
+	testenv.Eventually(t, "it is paused", func() bool { return d.state("box") == client.Paused })
 	web := d.expose("box", 80)
 	equal(t, "state after expose", d.state("box"), client.Paused)
 	equal(t, "a request that wakes it", visit(web.URL), "200 page")

@@ -72,7 +72,7 @@ func TestWatchingASandbox(t *testing.T) {
 
 	run("the console", func(t *testing.T, d *daemon) {
 		d.sh("box", `printf 'first\nan\033[2Jescape\n' > /dev/console`)
-		eventually(t, "it shows the line", func() bool { return d.snapd("logs", "box", "--console", "--tail", "1") == "an [2Jescape\n" })
+		testenv.Eventually(t, "it shows the line", func() bool { return d.snapd("logs", "box", "--console", "--tail", "1") == "an [2Jescape\n" })
 	})
 
 	run("stats", func(t *testing.T, d *daemon) {
@@ -80,7 +80,7 @@ func TestWatchingASandbox(t *testing.T) {
 		d.sh("box", "dd if=/dev/zero of=/dev/shm/m bs=1M count=24; dd if=/dev/zero of=/root/d bs=1M count=2 conv=fsync; head -c 8192 /dev/zero > w")
 		spinner := d.detach("box", "while :; do :; done")
 		var after client.Stats
-		eventually(t, "the CPU is busy", func() bool {
+		testenv.Eventually(t, "the CPU is busy", func() bool {
 			after = decode[[]client.Stats](d.snapd("stats", "--json"))[0]
 			return after.CPUPercent > 50
 		})
@@ -88,7 +88,7 @@ func TestWatchingASandbox(t *testing.T) {
 		if after.MemoryBytes-before.MemoryBytes < 12<<20 || after.DiskBytes-before.DiskBytes < 2<<20 || after.WorkspaceBytes-before.WorkspaceBytes != 8192 || after.Tasks != 1 {
 			t.Fatalf("before: %+v\nafter: %+v", before, after)
 		}
-		eventually(t, "the CPU is idle", func() bool { return must(d.api.Stats(t.Context(), "box")).CPUPercent < 50 })
+		testenv.Eventually(t, "the CPU is idle", func() bool { return must(d.api.Stats(t.Context(), "box")).CPUPercent < 50 })
 		contains(t, d.snapd("stats", "box"), "running", "/ 256 MiB")
 	})
 
@@ -104,7 +104,7 @@ func TestWatchingASandbox(t *testing.T) {
 
 	run("looking neither keeps awake nor wakes", func(t *testing.T, d *daemon) {
 		d.create("dozy", "--idle-pause", "1s")
-		eventually(t, "it is paused", func() bool { return must(d.api.Stats(t.Context(), "dozy")).State == client.Paused })
+		testenv.Eventually(t, "it is paused", func() bool { return must(d.api.Stats(t.Context(), "dozy")).State == client.Paused })
 		equal(t, "health", strings.TrimSpace(d.try(nil, "snapd", "health", "dozy").stdout), "dozy is not healthy: it is paused")
 		contains(t, d.fails(1, "logs", "dozy", "--console"), "paused")
 		equal(t, "state", d.state("dozy"), client.Paused)

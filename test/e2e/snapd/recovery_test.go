@@ -66,13 +66,13 @@ func TestTheNewestDiskIsNeverThrownAway(t *testing.T) {
 
 	proxy.Set()
 	reboot(a, "stored")
-	eventually(t, "its host has stored the disk", func() bool { return len(a.vmFiles("*")) == 0 })
+	testenv.Eventually(t, "its host has stored the disk", func() bool { return len(a.vmFiles("*")) == 0 })
 	s := start(b, "box")
 	equal(t, "where it then starts, and with what notices", fmt.Sprint(s.Host, s.Notices), "b[]")
 	equal(t, "on the other host", b.sh("box", "cat /root/log; echo gone >> /root/log; echo late > file; sync"), "host\nguest\nstored\n")
 
 	b.restartHost()
-	eventually(t, "it is lost", func() bool { return a.state("box") == client.Lost })
+	testenv.Eventually(t, "it is lost", func() bool { return a.state("box") == client.Lost })
 	notices := strings.Join(start(a, "box").Notices, "\n")
 	contains(t, notices, "the root disk that was stored at "+time.Now().UTC().Format("2006-"), "s ago", `only on host "b"`)
 	equal(t, "on the older disk", a.sh("box", "cat /root/log"), "host\nguest\nstored\n")
@@ -108,7 +108,7 @@ func TestNoTroubleOfADaemonEndsItsVM(t *testing.T) {
 	proxy.ResetCounts()
 	proxy.Set(testenv.Fault{Path: "heads/_vm.", Down: true})
 	must(0, d.process.Process.Signal(syscall.SIGTERM))
-	eventually(t, "the pause waits for the store", func() bool { return proxy.Count("", "heads/_vm.") > 0 })
+	testenv.Eventually(t, "the pause waits for the store", func() bool { return proxy.Count("", "heads/_vm.") > 0 })
 	equal(t, "the daemon's exit status", d.signal(syscall.SIGTERM), 1)
 	proxy.Set()
 	d = d.serve()
@@ -130,7 +130,7 @@ func TestNoTroubleOfADaemonEndsItsVM(t *testing.T) {
 	d = d.serve()
 	equal(t, "in a listing", d.state("box"), client.Unreadable)
 	must(objects.Put(t.Context(), boxRecord, bytes.Replace(record, []byte(`"driver":"`), []byte(`"driver":"not-`), 1), objstore.Condition{}))
-	eventually(t, "a VM of another driver is left alone", func() bool { return strings.Contains(d.fails(1, "start", "box"), "--driver not-") })
+	testenv.Eventually(t, "a VM of another driver is left alone", func() bool { return strings.Contains(d.fails(1, "start", "box"), "--driver not-") })
 	must(objects.Put(t.Context(), boxRecord, record, objstore.Condition{}))
 	d.reaches("box", client.Running)
 	runsOn("a damaged record")
@@ -156,10 +156,9 @@ func TestALiveLeaseIsRespectedInEveryState(t *testing.T) {
 }
 
 func TestAFullStateDiskKillsNoVM(t *testing.T) {
+	testenv.RequireVM(t)
 	t.Parallel()
-	if os.Geteuid() != 0 {
-		t.Skip("only root can mount a small disk")
-	}
+	testenv.RequireRoot(t) // to mount a small disk
 	small := t.TempDir()
 	must(0, syscall.Mount("small", small, "tmpfs", 0, "size=400m"))
 	t.Cleanup(func() { _ = syscall.Unmount(small, syscall.MNT_DETACH) })
@@ -225,7 +224,7 @@ func TestWhatAnEndedVMLeftIsKept(t *testing.T) {
 
 			s.serve()
 			newShell(t, s.env).wsfs("cat", "work", "uncommitted")
-			eventually(t, "the directory is cleared", func() bool { return len(s.vmFiles("*")) == 0 })
+			testenv.Eventually(t, "the directory is cleared", func() bool { return len(s.vmFiles("*")) == 0 })
 			kept := must(filepath.Glob(s.stateDir + "/unpublished/box-*/1"))
 			equal(t, "the half-written file is kept, unless the pause has stored it", len(kept) == 1, name != "it was paused here")
 			if c.diskIn != "" {

@@ -29,6 +29,7 @@ func wrapQEMU(t *testing.T, beforeRestore string) string {
 func firstOnPath(dir string) string { return "PATH=" + dir + ":" + os.Getenv("PATH") }
 
 func TestAVMThatTheReleasePausedResumes(t *testing.T) {
+	testenv.Long(t)
 	t.Parallel()
 	// The host has been upgraded too, and its QEMU has firmware of another size.
 	firmware := t.TempDir()

@@ -52,14 +52,14 @@ func TestVMsOutliveTheirDaemon(t *testing.T) {
 	// changed returns once the daemon that runs now has made or removed a file.
 	changed := func() {
 		seen := map[int64]bool{}
-		eventually(t, "the guest writes", func() bool {
+		testenv.Eventually(t, "the guest writes", func() bool {
 			if status := decode[fs.Status](d.wsfs("status", "work", "--json")); status.PID == d.process.Process.Pid {
 				seen[status.Inodes] = true
 			}
 			return len(seen) > 1
 		})
 	}
-	for i := range 10 {
+	for i := range testenv.Scale(3, 10) {
 		changed()
 		time.Sleep(time.Duration(random.IntN(200)) * time.Millisecond)
 		if d.signal(syscall.SIGKILL); i%4 == 0 {
@@ -85,7 +85,7 @@ func TestVMsOutliveTheirDaemon(t *testing.T) {
 	d.sh("box", "echo running > /tmp/memory")
 	proxy.Set(testenv.Fault{Method: "PUT", Path: "heads/_vm.", Latency: patience})
 	must(0, d.command("snapd", "pause", "box").Start())
-	eventually(t, "the VM is saved", func() bool { return len(must(filepath.Glob(d.stateDir+"/vms/*/*/*/vm.json"))) > 0 })
+	testenv.Eventually(t, "the VM is saved", func() bool { return len(must(filepath.Glob(d.stateDir+"/vms/*/*/*/vm.json"))) > 0 })
 	d = d.restart()
 	equal(t, "after a pause that was cut short", d.sh("box", "cat /tmp/memory bucket/half"), "running\nbegun\nended\n")
 	equal(t, "its snapshot is left", strings.Contains(d.wsfs("log", "work"), "pause"), false)
@@ -95,7 +95,7 @@ func TestVMsOutliveTheirDaemon(t *testing.T) {
 	d.signal(syscall.SIGKILL)
 	d.run(tarOf(map[string]string{"foreign": "x"}), "wsfs", "hydrate", "--merge", "work", "-")
 	d = d.serve()
-	eventually(t, "it is lost", func() bool { return d.state("box") == client.Lost })
+	testenv.Eventually(t, "it is lost", func() bool { return d.state("box") == client.Lost })
 	contains(t, d.snapd("status", "box"), "could not be adopted", "another writer")
 	equal(t, "monitors", len(d.monitors()), 0)
 	equal(t, "its last write", d.wsfs("cat", "work", "last"), "acknowledged\n")
@@ -103,6 +103,7 @@ func TestVMsOutliveTheirDaemon(t *testing.T) {
 }
 
 func TestAnUpgradeKeepsTheVMs(t *testing.T) {
+	testenv.RequireVM(t)
 	t.Parallel()
 	dir := t.TempDir()
 	program, config := filepath.Join(dir, "snapd"), filepath.Join(dir, "config.yaml")
@@ -132,7 +133,7 @@ func TestAnUpgradeKeepsTheVMs(t *testing.T) {
 
 	install("exit 3")
 	must(0, d.process.Process.Signal(syscall.SIGUSR2))
-	eventually(t, "a broken program is refused", func() bool { return strings.Contains(d.log.String(), "this daemon goes on") })
+	testenv.Eventually(t, "a broken program is refused", func() bool { return strings.Contains(d.log.String(), "this daemon goes on") })
 	upgrade("new")
 	d.sh("box", "touch /tmp/stop")
 	equal(t, "the job's output", d.snapd("attach", "box", job), "after\n")
@@ -140,8 +141,8 @@ func TestAnUpgradeKeepsTheVMs(t *testing.T) {
 
 	must(0, os.WriteFile(config, []byte("namespaces: {default: {caps: {memory: 128M}}}"), 0o600))
 	upgrade("strict")
-	eventually(t, "what the policy now forbids is paused", func() bool { return d.state("box") == client.Paused })
-	eventually(t, "its monitor is reaped", func() bool { return syscall.Kill(monitor, 0) != nil })
+	testenv.Eventually(t, "what the policy now forbids is paused", func() bool { return d.state("box") == client.Paused })
+	testenv.Eventually(t, "its monitor is reaped", func() bool { return syscall.Kill(monitor, 0) != nil })
 }
 
 func TestAReaderWaitsForTheDaemonOfABridgedVM(t *testing.T) {
@@ -168,11 +169,11 @@ func TestAStopDuringAnUpgradeIsNotForgotten(t *testing.T) {
 	// The upgrade waits for this change, which waits for the store.
 	proxy.Set(testenv.Fault{Path: "sandboxes/box", Latency: 200 * time.Millisecond, Down: true})
 	must(0, d.command("snapd", "pause", "box").Start())
-	eventually(t, "the change has begun", func() bool { return proxy.Count("", "sandboxes/box") > 0 })
+	testenv.Eventually(t, "the change has begun", func() bool { return proxy.Count("", "sandboxes/box") > 0 })
 	must(0, d.process.Process.Signal(syscall.SIGUSR2))
-	eventually(t, "the upgrade has begun", func() bool { return strings.Contains(d.log.String(), "starting again") })
+	testenv.Eventually(t, "the upgrade has begun", func() bool { return strings.Contains(d.log.String(), "starting again") })
 	must(0, d.process.Process.Signal(syscall.SIGTERM))
-	eventually(t, "it stops", func() bool { return strings.Contains(d.log.String(), "pausing all sandboxes") })
+	testenv.Eventually(t, "it stops", func() bool { return strings.Contains(d.log.String(), "pausing all sandboxes") })
 	proxy.Set()
 	equal(t, "the end of the daemon", d.process.Wait(), nil)
 }
@@ -211,7 +212,7 @@ func TestATroubledStartKeepsTheVMs(t *testing.T) {
 	p.set("namespaces: {default: {}}")
 	d = d.serve("--config", p.path("config.yaml"))
 	late.Wait()
-	eventually(t, "the adoption has ended", func() bool {
+	testenv.Eventually(t, "the adoption has ended", func() bool {
 		return strings.Contains(d.log.String(), "runs on without egress") || len(d.monitors()) == 0
 	})
 	contains(t, visit(d.expose("box", 80).URL), "nothing listens on port 80")
@@ -220,10 +221,9 @@ func TestATroubledStartKeepsTheVMs(t *testing.T) {
 
 // A Kubernetes pod that replaces another finds its journals, under another host name.
 func TestAJournalIsStoredOnceAnotherNamesLeaseEnds(t *testing.T) {
+	testenv.RequireVM(t)
 	t.Parallel()
-	if os.Geteuid() != 0 {
-		t.Skip("only root can give a process another host name")
-	}
+	testenv.RequireRoot(t) // to give a process another host name
 	ctx, s := t.Context(), newShell(t, testenv.Dir(t))
 	serve := s.command("snapd", "serve", "--json", "--listen", "127.0.0.1:0", "--lease", "2s")
 	serve.Path = testenv.Tool(t, "unshare")
@@ -241,7 +241,7 @@ func TestAJournalIsStoredOnceAnotherNamesLeaseEnds(t *testing.T) {
 
 	s.start(serve)
 	elsewhere := newShell(t, s.env)
-	eventually(t, "the store has the file", func() bool {
+	testenv.Eventually(t, "the store has the file", func() bool {
 		time.Sleep(time.Second)
 		return elsewhere.try(nil, "wsfs", "cat", "work", "uncommitted").status == 0
 	})

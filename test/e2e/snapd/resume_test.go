@@ -24,7 +24,7 @@ func (d *daemon) killDuring(proxy *testenv.Proxy, at testenv.Fault, args ...stri
 	proxy.Set(at)
 	cmd := d.command("snapd", args...)
 	must(0, cmd.Start())
-	eventually(d.t, "the request has come", func() bool { return proxy.Count(at.Method, at.Path) > before })
+	testenv.Eventually(d.t, "the request has come", func() bool { return proxy.Count(at.Method, at.Path) > before })
 	d.crashHost()
 	_ = cmd.Wait()
 	proxy.Set()
@@ -111,6 +111,8 @@ func TestResumeIsCheckedOrCold(t *testing.T) {
 }
 
 func TestAKernelWithoutFUSEGetsTheBridge(t *testing.T) {
+	testenv.Long(t)
+	testenv.RequireVM(t)
 	t.Parallel()
 	guest := t.TempDir()
 	must(0, os.CopyFS(guest, os.DirFS(must(boot.DefaultDir()))))

@@ -72,6 +72,8 @@ func TestAFlagForTheGuestGetsAHint(t *testing.T) {
 }
 
 func TestSetupAndTheShapeOfAMachine(t *testing.T) {
+	t.Parallel()
+	testenv.RequireVM(t)
 	installed := must(boot.LoadKernel(must(boot.DefaultDir())))
 	guestDir := t.TempDir()
 	s := newShell(t, testenv.Dir(t), "SNAPD_GUEST_DIR="+guestDir)

@@ -8,7 +8,8 @@ import (
 	"wsfs/internal/testenv"
 )
 
-// seedSecret is given to the sandbox that leaves the seed, which must not hold it.
+// seedSecret is given to the sandbox whose boot makes the shared template. The
+// template must not contain it.
 const seedSecret = "very-private"
 
 // seed holds the objects of the template that most tests' sandboxes start from.
@@ -17,7 +18,8 @@ var seed struct {
 	objects map[string][]byte
 }
 
-// plantTemplate spares a test the boot that its first sandbox would need.
+// plantTemplate copies the shared template into the test's store, so that the test's
+// first sandbox needs no boot. The first call in the process makes that template.
 func (d *daemon) plantTemplate() {
 	seed.Lock()
 	if seed.objects == nil {
@@ -30,7 +32,7 @@ func (d *daemon) plantTemplate() {
 	if len(must(objects.List(ctx, "ns/default/heads/_template."))) > 0 {
 		return
 	}
-	// Nothing may point to what is not there yet.
+	// The packs go first, because the heads refer to them.
 	for _, heads := range []bool{false, true} {
 		for key, data := range seed.objects {
 			if strings.Contains(key, "/heads/") == heads {

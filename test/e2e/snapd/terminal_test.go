@@ -75,7 +75,7 @@ func (s *seat) types(keys string) { must(s.master.WriteString(keys)) }
 func (s *seat) sees(pattern string) (found string) {
 	s.t.Helper()
 	want := regexp.MustCompile(pattern)
-	eventually(s.t, "the terminal shows "+pattern, func() bool {
+	testenv.Eventually(s.t, "the terminal shows "+pattern, func() bool {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		at := want.FindSubmatchIndex(s.screen)
@@ -161,7 +161,7 @@ func TestTerminals(t *testing.T) {
 		var read client.Output
 		var screen string
 		readUntil := func(enough func() bool) {
-			eventually(t, "the output has come", func() bool {
+			testenv.Eventually(t, "the output has come", func() bool {
 				_, text := d.request("GET", fmt.Sprint(job, "/read?wait_seconds=5&stdout_offset=", read.StdoutOffset), "")
 				read = decode[client.Output](text)
 				screen += string(read.Stdout)

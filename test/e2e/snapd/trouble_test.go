@@ -27,6 +27,7 @@ func (d *daemon) createSilent(name string, flags ...string) {
 }
 
 func TestSilentGuestsHoldUpNothing(t *testing.T) {
+	testenv.Long(t)
 	const timeout = 5 * time.Second
 	env := testenv.Dir(t)
 	d, observer := newDaemon(t, env, "--guest-timeout", timeout.String()), newDaemon(t, env)
@@ -43,9 +44,9 @@ func TestSilentGuestsHoldUpNothing(t *testing.T) {
 	time.Sleep(timeout / 3) // nothing shows that the two have begun
 
 	must(0, d.process.Process.Signal(syscall.SIGTERM))
-	eventually(t, "the sound sandbox is paused", func() bool { return observer.state("well") == client.Paused })
+	testenv.Eventually(t, "the sound sandbox is paused", func() bool { return observer.state("well") == client.Paused })
 	equal(t, "stuck changes that ended first", len(paused)+len(removed), 0)
-	eventually(t, "the stuck changes end", func() bool { return len(paused)+len(removed) == 2 })
+	testenv.Eventually(t, "the stuck changes end", func() bool { return len(paused)+len(removed) == 2 })
 	contains(t, fmt.Sprint(<-paused), "is lost", "did not answer")
 	contains(t, fmt.Sprint(<-removed), "is removed, but", "may be lost", "end_jobs", "flush")
 	must(0, d.process.Wait())
@@ -54,6 +55,7 @@ func TestSilentGuestsHoldUpNothing(t *testing.T) {
 }
 
 func TestMappedPagesArriveOrAreReported(t *testing.T) {
+	t.Parallel()
 	d := newDaemon(t, testenv.Dir(t), "--workspace-quota", "24M")
 	d.run(tarOf(map[string]string{"guestcheck": guestcheck(t)}), "snapd", "hydrate", "--workspace", "work", "-")
 	d.create("box", "--workspace", "work")
@@ -77,6 +79,7 @@ func TestMappedPagesArriveOrAreReported(t *testing.T) {
 }
 
 func TestHydrateKeepsWhatItReplacesInAPrivateWorkspace(t *testing.T) {
+	t.Parallel()
 	d := newDaemon(t, testenv.Dir(t))
 	name := strings.Repeat("long", 25)
 	d.create(name)

@@ -43,6 +43,7 @@ func visitsWheel() []byte {
 }
 
 func TestAPythonAppIsInstalledServedAndWoken(t *testing.T) {
+	testenv.Long(t)
 	t.Parallel()
 	wheel := visitsWheel()
 	index := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write(wheel) }))
@@ -58,7 +59,7 @@ func TestAPythonAppIsInstalledServedAndWoken(t *testing.T) {
 		venv/bin/python -m visits >/dev/null 2>&1 &`)
 	page := d.expose("box", 8000)
 	var first string
-	eventually(t, "the app listens", func() bool {
+	testenv.Eventually(t, "the app listens", func() bool {
 		first = visit(page.URL)
 		return !strings.HasPrefix(first, "502")
 	})

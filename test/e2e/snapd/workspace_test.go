@@ -195,13 +195,13 @@ func TestScheduledSnapshotsAndCollection(t *testing.T) {
 	}
 	for _, text := range []string{"1", "2", "3"} {
 		d.sh("box", "printf "+text+" > /tmp/new; dd if=/tmp/new of=file conv=notrunc")
-		eventually(t, "version "+text+" is in a snapshot", func() bool { return strings.HasSuffix(kept(), text) })
+		testenv.Eventually(t, "version "+text+" is in a snapshot", func() bool { return strings.HasSuffix(kept(), text) })
 	}
-	eventually(t, "two are kept beside the user's", func() bool {
+	testenv.Eventually(t, "two are kept beside the user's", func() bool {
 		all := must(d.api.Snapshots(t.Context(), "work"))
 		return len(all) == 3 && all[0].Name == "scheduled-by-a-user" && !strings.Contains(kept(), "1")
 	})
-	eventually(t, "the garbage is collected", func() bool {
+	testenv.Eventually(t, "the garbage is collected", func() bool {
 		for key := range packs() {
 			if garbage[key] {
 				return false

@@ -87,13 +87,13 @@ func TestBucketMountOutlivesItsServer(t *testing.T) {
 	killed := 0
 	for i := range 10 {
 		var status fs.Status
-		hosts.Eventually(t, "a new server", func() bool {
+		testenv.Eventually(t, "a new server", func() bool {
 			h.JSON(&status, "status", m.Dir)
 			return status.PID != killed
 		})
 		method := []string{"PUT", "DELETE", "POST"}[i%3]
 		proxy.ResetCounts()
-		hosts.Eventually(t, "a "+method, func() bool {
+		testenv.Eventually(t, "a "+method, func() bool {
 			select {
 			case <-ended:
 				t.Fatal(user.Wait(), complaints.String())

@@ -23,6 +23,7 @@ const plainGit = "export GIT_CONFIG_GLOBAL=/dev/null GIT_CONFIG_NOSYSTEM=1\n"
 // A real source tree goes through a mount, git, a second host, an archive in
 // the bucket, stock tar and hydrate.
 func TestGoSourceTreeEndToEnd(t *testing.T) {
+	testenv.Long(t)
 	env := testenv.S3(t)
 	first, second, third := hosts.New(t, env), hosts.New(t, env), hosts.New(t, env)
 	extras := t.TempDir()

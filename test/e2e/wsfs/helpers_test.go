@@ -44,15 +44,6 @@ func expectIn(t *testing.T, text string, parts ...string) {
 	}
 }
 
-func needRoot(t *testing.T) {
-	t.Helper()
-	if os.Geteuid() != 0 && testenv.InCI() {
-		t.Fatal("CI must run this test as root")
-	} else if os.Geteuid() != 0 {
-		t.Skip("needs root")
-	}
-}
-
 // fails runs wsfs with --json, and expects that exit status and error code.
 func fails(t *testing.T, h *hosts.Host, exit int, code string, args ...string) cli.Failure {
 	t.Helper()

@@ -130,7 +130,7 @@ func TestPlainDirectories(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			home, source := trees.TempDir(t), trees.TempDir(t)
 			if user != nil {
-				needRoot(t)
+				testenv.RequireRoot(t)
 				check(t, os.Chmod(filepath.Dir(home), 0o755))
 				check(t, os.Chown(home, int(user.Uid), int(user.Gid)))
 			}

@@ -52,7 +52,7 @@ func TestInterruptedPersistLeavesNothing(t *testing.T) {
 
 	proxy.Set(testenv.Fault{Method: "POST", Path: "uploadId", Down: true})
 	interrupt(t, hosts.New(t, proxy.Env).Command("persist", "ws", env.URL("a.tar")), syscall.SIGINT, func() {
-		hosts.Eventually(t, "the last step of the upload", func() bool { return proxy.Count("POST", "uploadId") > 0 })
+		testenv.Eventually(t, "the last step of the upload", func() bool { return proxy.Count("POST", "uploadId") > 0 })
 	})
 	stored, _ := objects(t, env, "a.tar")
 	expect(t, "objects left", len(stored), 0)
@@ -118,7 +118,7 @@ func TestKilledHydrateChangesNothing(t *testing.T) {
 		check(t, cmd.Start())
 		_, err = pipe.Write(data[:len(data)-2048])
 		check(t, err)
-		hosts.Eventually(t, "an upload", func() bool { return packBytes(t, env) > 1<<20 })
+		testenv.Eventually(t, "an upload", func() bool { return packBytes(t, env) > 1<<20 })
 		check(t, cmd.Process.Kill())
 		expectIn(t, fmt.Sprint(cmd.Wait()), "killed")
 		h.Run("snapshot", "ws", "after")

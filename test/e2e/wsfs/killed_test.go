@@ -16,7 +16,7 @@ import (
 // or without.
 func awaitFileIn(t *testing.T, cmd *exec.Cmd, dir string) {
 	t.Helper()
-	hosts.Eventually(t, "an unfinished file", func() bool {
+	testenv.Eventually(t, "an unfinished file", func() bool {
 		descriptors, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", cmd.Process.Pid))
 		for _, descriptor := range descriptors {
 			if path, _ := os.Readlink(descriptor); strings.HasPrefix(path, dir+"/") {

@@ -75,7 +75,7 @@ func TestMountServesMetricsAndLogsJSON(t *testing.T) {
 	check(t, os.WriteFile(m.Path("new"), []byte(noise(2, size)), 0o644))
 	sync := h.Command("sync", m.Dir)
 	check(t, sync.Start())
-	hosts.Eventually(t, "a PUT to fail", func() bool { return metric(requests, "operation", "put", "outcome", "error") > 0 })
+	testenv.Eventually(t, "a PUT to fail", func() bool { return metric(requests, "operation", "put", "outcome", "error") > 0 })
 	atLeast(size, "wsfs_uncommitted_bytes")
 	age := metric("wsfs_commit_age_seconds")
 	expect(t, "the age grows", age > 0 && metric("wsfs_commit_age_seconds") > age, true)

@@ -59,7 +59,7 @@ func TestAppendAfterOutsideChange(t *testing.T) {
 				_, err := f.WriteString("+")
 				check(t, err)
 				expect(t, "stored "+f.Name(), o.Run("cat", "ws", filepath.Base(f.Name())), want+"+")
-				hosts.Eventually(t, "the append to show in "+f.Name(), func() bool { return content(t, f.Name()) == want+"+" })
+				testenv.Eventually(t, "the append to show in "+f.Name(), func() bool { return content(t, f.Name()) == want+"+" })
 			}
 		}
 		for _, f := range files {
@@ -128,7 +128,7 @@ func TestRemovedDirectoryComesBack(t *testing.T) {
 }
 
 func TestMountBeneathSurvivesOutsideChange(t *testing.T) {
-	needRoot(t)
+	testenv.RequireRoot(t)
 	eachOutsideChange(t, "mkdir -p a/point; touch a/f", func(t *testing.T, o outside) {
 		mountOn := func(name string) (unmount func()) {
 			check(t, unix.Mount("tmpfs", o.Path(name), "tmpfs", 0, ""))

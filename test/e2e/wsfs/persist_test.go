@@ -34,7 +34,7 @@ func TestPersistReportsWhatItLeavesOut(t *testing.T) {
 }
 
 func TestPersistNamesTheDevicesThatItSkips(t *testing.T) {
-	needRoot(t)
+	testenv.RequireRoot(t)
 	h := hosts.New(t, testenv.MinIO(t))
 	m, archive := h.Mount("ws"), filepath.Join(t.TempDir(), "a.tar")
 	h.Shell(m.Dir, "mknod char c 1 3; mknod block b 7 0; touch file")

@@ -77,7 +77,7 @@ func TestEveryCommandEndsOnSIGTERM(t *testing.T) {
 			cmd.Stderr = &stderr
 		}
 		check(t, cmd.Start())
-		hosts.Eventually(t, fmt.Sprint(cmd.Args[1:], " to be stuck"), stuck)
+		testenv.Eventually(t, fmt.Sprint(cmd.Args[1:], " to be stuck"), stuck)
 		check(t, cmd.Process.Signal(syscall.SIGTERM))
 		running.Go(func() {
 			// A wait for the store would end by itself after a minute.
