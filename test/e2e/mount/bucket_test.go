@@ -35,6 +35,9 @@ func TestBucketWithOtherTools(t *testing.T) {
 
 	s.put("dir/moved", []byte("replaced"))
 	s.wantOutput("cat dir/moved", "replaced") // an open never waits for the refresh
+	// The mount keeps a directory that its rename may have emptied, until a lookup
+	// after the refresh time finds objects in it.
+	s.wantOutput("sleep 0.5; cat dir/moved", "replaced")
 	_, err := os.Stat(s.m.Path("new"))
 	wantErrno(t, "stat", err, unix.ENOENT)
 	s.put("new", []byte("x"))
