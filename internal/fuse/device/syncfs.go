@@ -90,7 +90,8 @@ func (s *syncer) storeFor(thread uint32) error {
 			}
 		}
 	})
-	// The request is the same for both calls. A thread outside our PID namespace has
-	// the ID 0, and is most likely the host of our container.
-	return s.store(ctx, thread != 0 && systemCallOf(thread) != unix.SYS_SYNC)
+	// The kernel sends the same request for sync, syncfs and umount. A caller that we
+	// cannot inspect, such as one outside our PID namespace, counts as sync: that is the
+	// choice which neither uploads a half-written file nor uses up a report of a loss.
+	return s.store(ctx, systemCallOf(thread) == unix.SYS_SYNCFS)
 }
