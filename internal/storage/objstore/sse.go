@@ -60,6 +60,9 @@ func (c Config) Beside(url, endpoint, profile string) Config {
 	return other
 }
 
+// Encrypts reports whether the Client was configured to ask for encryption.
+func (c *Client) Encrypts() bool { return c.sse != nil }
+
 // PutObject is minio-go's, with the Client's encryption.
 func (c *Client) PutObject(ctx context.Context, bucket, key string, data io.Reader, size int64, md5, sha256 string,
 	opts minio.PutObjectOptions,

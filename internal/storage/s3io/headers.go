@@ -11,7 +11,10 @@ import (
 	"github.com/minio/minio-go/v7"
 )
 
-const metadataPrefix = "X-Amz-Meta-"
+const (
+	metadataPrefix   = "X-Amz-Meta-"
+	encryptionPrefix = "X-Amz-Server-Side-Encryption"
+)
 
 var inheritedHeaders = []string{
 	"Content-Type", "Content-Encoding", "Content-Language", "Content-Disposition", "Cache-Control",
@@ -52,8 +55,11 @@ type description struct {
 func (o object) inherit(ctx context.Context, old minio.ObjectInfo) (description, error) {
 	d := description{header: map[string]string{}}
 	for name := range old.Metadata {
-		// The time and our own tokens are those of one write.
-		if Inherited(name) && name != metadataPrefix+"Mtime" && !strings.HasPrefix(name, metadataPrefix+"Wsfs-") {
+		// The time and our own tokens belong to the write that made the old object.
+		ofOldWrite := name == metadataPrefix+"Mtime" || strings.HasPrefix(name, metadataPrefix+"Wsfs-")
+		// Encryption that the user asked for replaces that of the old object.
+		overridden := o.client.Encrypts() && strings.HasPrefix(name, encryptionPrefix)
+		if Inherited(name) && !ofOldWrite && !overridden {
 			d.header[name] = old.Metadata.Get(name)
 		}
 	}

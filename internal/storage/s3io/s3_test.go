@@ -9,6 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/minio/minio-go/v7"
+
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/testenv"
 )
@@ -127,5 +129,24 @@ func TestDownloadNeverYieldsOtherBytes(t *testing.T) {
 				t.Errorf("got %d bytes and %v, want 500 and %v", len(got), err, c.want)
 			}
 		})
+	}
+}
+
+func TestOwnEncryptionWinsOverInherited(t *testing.T) {
+	env := testenv.KMS(t)
+	var etag string
+	for _, step := range []struct{ setting, want string }{{"s3", "AES256"}, {"kms:" + testenv.KMSKey, "aws:kms"}, {"", "aws:kms"}, {"s3", "AES256"}} {
+		cfg := env.Config
+		cfg.URL, cfg.SSE = env.URL("data"), step.setting
+		p, err := OpenPrefix(cfg)
+		must(t, err)
+		written, err := p.Put(t.Context(), "file", etag, 0, func(io.Writer) error { return nil })
+		must(t, err)
+		etag = written.ETag
+		info, err := env.Client.StatObject(t.Context(), env.Bucket, "data/file", minio.StatObjectOptions{})
+		must(t, err)
+		if got := info.Metadata.Get("X-Amz-Server-Side-Encryption"); got != step.want {
+			t.Errorf("with the setting %q the object is encrypted with %q, want %q", step.setting, got, step.want)
+		}
 	}
 }
