@@ -132,6 +132,10 @@ func (m *BucketMount) connect(ctx context.Context, stateDir string, opts bucketf
 			s := m.conn.Status()
 			status.UncommittedBytes, status.UncommittedChanges = s.PendingBytes, uint64(s.PendingFiles)
 			status.Problems = append(s.Problems, m.abandoned...)
+			if s.Overdue != "" {
+				status.Requests.Overdue = s.Overdue
+				status.Problems = append(status.Problems, s.Overdue)
+			}
 		}
 		return status
 	}, func(ctx context.Context) error { return m.conn.Sync(ctx) })
@@ -164,6 +168,9 @@ func (m *BucketMount) serve(adopted bool) {
 	}
 	<-m.detached
 	m.server.Stop()
+	// After an aborted connection, as by umount -f, programs still have files open. One
+	// that was opened with O_TRUNC must not replace its object.
+	m.conn.Interrupt()
 	err := m.conn.Publish(context.Background())
 	m.conn.Close()
 	m.device.Stop()
@@ -245,6 +252,9 @@ func (m *BucketMount) unmount(ctx context.Context, force bool) error {
 		m.conn.Interrupt()
 	}
 	if err := m.detach(force); err != nil {
+		if force {
+			m.conn.CancelInterrupt() // the mount stays in use
+		}
 		return err
 	}
 	<-m.done

@@ -24,6 +24,7 @@ type bucket struct {
 	backoff  objstore.Backoff
 	budget   *Budget
 	copyPart int64
+	pending  objstore.Pending
 }
 
 func newBucket(cfg objstore.Config, budget *Budget) (*bucket, error) {
@@ -35,7 +36,7 @@ func newBucket(cfg objstore.Config, budget *Budget) (*bucket, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &bucket{client, name, dirKey(prefix), objstore.Backoff{For: cfg.RetryFor}, budget, copyPart}, nil
+	return &bucket{client: client, name: name, prefix: dirKey(prefix), backoff: objstore.Backoff{For: cfg.RetryFor}, budget: budget, copyPart: copyPart}, nil
 }
 
 func (b *bucket) url(key string) string { return "s3://" + b.name + "/" + key }
@@ -56,11 +57,11 @@ func (b *bucket) explain(ctx context.Context, err error) error {
 }
 
 // retry repeats a call of minio-go, and explains its error.
-func (b *bucket) retry(ctx context.Context, call func() error) error {
+func (b *bucket) retry(ctx context.Context, call func(context.Context) error) error {
 	if pack.IsNoWait(ctx) {
 		return pack.ErrWouldWait
 	}
-	return b.backoff.Do(ctx, func() error { return b.explain(ctx, call()) })
+	return b.pending.Do(ctx, b.backoff, func(ctx context.Context) error { return b.explain(ctx, call(ctx)) })
 }
 
 // entry is an object or a common prefix. The zero entry stands for neither.
@@ -93,7 +94,7 @@ func (o object) token() string { return o.header.Get(tokenHeader) }
 
 // stat returns the zero object for a missing key.
 func (b *bucket) stat(ctx context.Context, key string) (o object, err error) {
-	err = b.retry(ctx, func() (err error) {
+	err = b.retry(ctx, func(ctx context.Context) (err error) {
 		o, err = b.statOnce(ctx, key)
 		return err
 	})
@@ -126,7 +127,7 @@ type page struct {
 func (b *bucket) list(ctx context.Context, q query) (p page, err error) {
 	for {
 		var result minio.ListBucketV2Result
-		if err := b.retry(ctx, func() (err error) {
+		if err := b.retry(ctx, func(ctx context.Context) (err error) {
 			result, err = b.listOnce(ctx, q)
 			return err
 		}); err != nil {
@@ -229,7 +230,7 @@ func (b *bucket) get(ctx context.Context, key, etag string, offset, length int64
 
 // read fills buf from one version.
 func (b *bucket) read(ctx context.Context, key, etag string, offset int64, buf []byte) error {
-	return b.retry(ctx, func() error {
+	return b.retry(ctx, func(ctx context.Context) error {
 		return b.get(ctx, key, etag, offset, int64(len(buf)), func(r io.Reader) error {
 			_, err := io.ReadFull(r, buf)
 			return err
@@ -239,7 +240,9 @@ func (b *bucket) read(ctx context.Context, key, etag string, offset int64, buf [
 
 // remove deletes whatever version there is.
 func (b *bucket) remove(ctx context.Context, key string) error {
-	err := b.retry(ctx, func() error { return b.client.RemoveObject(ctx, b.name, key, minio.RemoveObjectOptions{}) })
+	err := b.retry(ctx, func(ctx context.Context) error {
+		return b.client.RemoveObject(ctx, b.name, key, minio.RemoveObjectOptions{})
+	})
 	if errors.Is(err, objstore.ErrNotFound) {
 		return nil
 	}
@@ -249,7 +252,7 @@ func (b *bucket) remove(ctx context.Context, key string) error {
 // removeVersion leaves any other version alone, and then gives objstore.ErrConflict.
 // It looks first, since many servers have no conditional delete.
 func (b *bucket) removeVersion(ctx context.Context, key, etag string) error {
-	err := b.retry(ctx, func() error {
+	err := b.retry(ctx, func(ctx context.Context) error {
 		if o, err := b.statOnce(ctx, key); err != nil || !o.exists() {
 			return err
 		} else if o.ETag != etag {

@@ -85,29 +85,30 @@ type Conn struct {
 	outcomes map[uint64]*outcome
 	opened   map[uint64]uint64 // handles
 
-	mu        guard
-	trail     trail
-	intents   map[uint64]*intent // by request
-	root      *node
-	nodes     map[uint64]*node
-	handles   map[uint64]*handle
-	lastID    uint64              // of nodes and handles
-	local     map[*node]bool      // those that exist whatever the bucket says
-	absent    map[place]time.Time // names that the bucket did not have
-	claims    map[*claim]bool
-	drafts    map[*node]bool
-	discarded []*draft                // to be removed once the trail no longer names them
-	spooled   int64                   // bytes reserved for drafts
-	kept      int                     // nodes with Kept set
-	listings  int                     // handles of directories
-	listed    int                     // entries that they hold
-	uploads   map[*node]chan struct{} // in the background; closed at their end
-	retry     *time.Timer             // armed while a failed upload waits
-	notices   [][]byte
-	notifying bool
-	pruned    time.Time
-	problems  problems
-	copies    []Kept // for Rescue to return
+	mu          guard
+	trail       trail
+	intents     map[uint64]*intent // by request
+	root        *node
+	nodes       map[uint64]*node
+	handles     map[uint64]*handle
+	lastID      uint64              // of nodes and handles
+	local       map[*node]bool      // those that exist whatever the bucket says
+	absent      map[place]time.Time // names that the bucket did not have
+	claims      map[*claim]bool
+	drafts      map[*node]bool
+	discarded   []*draft                // to be removed once the trail no longer names them
+	spooled     int64                   // bytes reserved for drafts
+	kept        int                     // nodes with Kept set
+	listings    int                     // handles of directories
+	listed      int                     // entries that they hold
+	uploads     map[*node]chan struct{} // in the background; closed at their end
+	retry       *time.Timer             // armed while a failed upload waits
+	notices     [][]byte
+	notifying   bool
+	pruned      time.Time
+	problems    problems
+	interrupted bool   // Interrupt is in effect
+	copies      []Kept // for Rescue to return
 }
 
 // Check returns why the bucket cannot be listed, if it cannot.

@@ -195,7 +195,7 @@ func (c *Conn) download(ctx context.Context, key, etag string, to *os.File, size
 		length := min(downloadPart, size-offset)
 		group.Go(func() error {
 			var diskErr error
-			err := c.bucket.retry(ctx, func() error {
+			err := c.bucket.retry(ctx, func(ctx context.Context) error {
 				return c.bucket.get(ctx, key, etag, offset, length, func(r io.Reader) error {
 					_, err := io.CopyN(io.NewOffsetWriter(to, offset), r, length)
 					if _, ours := errors.AsType[*os.PathError](err); ours {

@@ -59,6 +59,10 @@ func (c *Conn) newHandle(n *node, f handleFacts) (id uint64, err error) {
 	}
 	c.lastID++
 	c.addHandle(c.lastID, n, f)
+	if f.Write && c.interrupted {
+		n.Interrupted = true
+		c.touch(n)
+	}
 	return c.lastID, nil
 }
 

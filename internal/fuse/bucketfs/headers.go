@@ -23,7 +23,7 @@ func (w *write) inherit(ctx context.Context, from object) error {
 	if !from.tagged {
 		return nil
 	}
-	return w.retry(ctx, func() error {
+	return w.retry(ctx, func(ctx context.Context) error {
 		tags, err := w.client.GetObjectTagging(ctx, w.name, from.Key, minio.GetObjectTaggingOptions{})
 		if err == nil {
 			w.tags = tags.ToMap()

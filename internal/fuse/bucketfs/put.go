@@ -66,7 +66,7 @@ func (w *write) conditional(opts minio.PutObjectOptions) minio.PutObjectOptions 
 // commit sends the request that makes the object. Before it does so again, and
 // with look also the first time, it sees what is there: an earlier attempt may
 // have worked, and MinIO lets If-Match pass on a missing key.
-func (w *write) commit(ctx context.Context, look bool, send func() (minio.UploadInfo, error)) (etag string, err error) {
+func (w *write) commit(ctx context.Context, look bool, send func(context.Context) (minio.UploadInfo, error)) (etag string, err error) {
 	landed := func() (bool, error) {
 		o, err := w.statOnce(ctx, w.key)
 		if err == nil && o.token() == w.token {
@@ -77,14 +77,14 @@ func (w *write) commit(ctx context.Context, look bool, send func() (minio.Upload
 		}
 		return false, err
 	}
-	err = w.retry(ctx, func() error {
+	err = w.retry(ctx, func(ctx context.Context) error {
 		if look {
 			if done, err := landed(); done || err != nil {
 				return err
 			}
 		}
 		look = true
-		info, err := send()
+		info, err := send(ctx)
 		etag = info.ETag
 		if reply, ok := errors.AsType[minio.ErrorResponse](err); ok && (reply.Code == minio.PreconditionFailed || reply.StatusCode == http.StatusNotFound) {
 			if done, err := landed(); done || err != nil {
@@ -121,7 +121,7 @@ func (w *write) upload(ctx context.Context, data io.ReaderAt, size int64) (etag 
 				return "", err
 			}
 			var part minio.ObjectPart
-			err = w.retry(ctx, func() (err error) {
+			err = w.retry(ctx, func(ctx context.Context) (err error) {
 				part, err = w.client.PutObjectPart(ctx, w.name, w.key, id, number, io.NewSectionReader(data, offset, length), length,
 					minio.PutObjectPartOptions{Md5Base64: sum, DisableContentSha256: true})
 				return err
@@ -132,7 +132,7 @@ func (w *write) upload(ctx context.Context, data io.ReaderAt, size int64) (etag 
 	err = w.sending(ctx, func() error {
 		sum, err := digest(data, 0, size)
 		if err == nil {
-			etag, err = w.commit(ctx, false, func() (minio.UploadInfo, error) {
+			etag, err = w.commit(ctx, false, func(ctx context.Context) (minio.UploadInfo, error) {
 				return w.client.PutObject(ctx, w.name, w.key, io.NewSectionReader(data, 0, size), size, sum, "", w.conditional(w.description()))
 			})
 		}
@@ -162,7 +162,7 @@ func (w *write) copy(ctx context.Context, key, etag string) (string, error) {
 			length = -1 // S3 takes no range of a small object
 		}
 		var part minio.CompletePart
-		err := w.retry(ctx, func() (err error) {
+		err := w.retry(ctx, func(ctx context.Context) (err error) {
 			if part, err = w.client.CopyObjectPart(ctx, w.name, key, w.name, w.key, id, number, offset, length, condition); err == nil && part.ETag == "" {
 				err = errors.New("a copy failed after its status was sent")
 			}
@@ -179,7 +179,7 @@ type partSender func(ctx context.Context, id string, number int, offset, length 
 
 func (w *write) inParts(ctx context.Context, size, partSize int64, send partSender) (etag string, err error) {
 	var id string
-	if err := w.retry(ctx, func() (err error) {
+	if err := w.retry(ctx, func(ctx context.Context) (err error) {
 		id, err = w.client.NewMultipartUpload(ctx, w.name, w.key, w.description())
 		return err
 	}); err != nil {
@@ -200,7 +200,7 @@ func (w *write) inParts(ctx context.Context, size, partSize int64, send partSend
 		})
 	}
 	if err = group.Wait(); err == nil {
-		etag, err = w.commit(ctx, true, func() (minio.UploadInfo, error) {
+		etag, err = w.commit(ctx, true, func(ctx context.Context) (minio.UploadInfo, error) {
 			return w.client.CompleteMultipartUpload(ctx, w.name, w.key, id, parts, w.conditional(minio.PutObjectOptions{}))
 		})
 	}

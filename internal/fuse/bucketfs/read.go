@@ -104,7 +104,9 @@ func (c *Conn) fetch(n *node, blocks []*block) {
 			if err != nil || content != first.content {
 				return errRewritten
 			}
-			return c.bucket.get(c.ctx, key, etag, first.index*blockSize, length, fill)
+			ctx, end := c.bucket.pending.Begin(c.ctx)
+			defer end()
+			return c.bucket.get(ctx, key, etag, first.index*blockSize, length, fill)
 		})
 		finish(len(blocks), err)
 	}) {

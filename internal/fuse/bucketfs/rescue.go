@@ -46,19 +46,27 @@ func sortKept(all []Kept) []Kept {
 }
 
 // Interrupt says that the programs which use the mount are about to be killed. The
-// kernel closes a killed program's files, which looks like any other close. So from
-// now on, closing a file that is open for writing at this moment stores it beside its
-// object, as a partial copy. An fsync still replaces the object, since only a living
-// program sends one. Files that are opened later are not affected.
+// kernel closes a killed program's files, which looks like any other close. So closing
+// a file that is open for writing, or is opened for writing later, stores it beside its
+// object as a partial copy. An fsync still replaces the object, since only a living
+// program sends one.
 func (c *Conn) Interrupt() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.interrupted = true
 	for _, h := range c.handles {
 		if h.Write {
 			h.node.Interrupted = true
 			c.touch(h.node)
 		}
 	}
+}
+
+// CancelInterrupt ends the effect of Interrupt on files that are opened from here on.
+func (c *Conn) CancelInterrupt() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.interrupted = false
 }
 
 // setKilled notes whether a close is that of a killed process. Such a close uploads

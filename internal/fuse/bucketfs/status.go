@@ -19,10 +19,13 @@ type Status struct {
 	// Problems are the latest keys seen that cannot be paths, conflicts, uploads
 	// that have failed and not worked since, and the last other failure.
 	Problems []string `json:"problems,omitempty"`
+	// Overdue describes a request to the bucket that has made no progress for some seconds.
+	Overdue string `json:"overdue,omitempty"`
 }
 
 // Status never waits for the bucket.
 func (c *Conn) Status() (s Status) {
+	s.Overdue = c.bucket.pending.Overdue()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for n := range c.drafts {

@@ -6,7 +6,6 @@ import (
 	"os"
 	"slices"
 	"strings"
-	"time"
 )
 
 // Handle is an open Store whose transient failures are retried. It needs no
@@ -17,7 +16,7 @@ type Handle struct {
 	endpoint string // empty for a directory
 	probed   bool   // Open has tested conditional writes
 	counter  *Counter
-	pending  pending
+	pending  Pending
 }
 
 // ID returns the random identifier that the store got at its first use. It
@@ -28,12 +27,7 @@ func (h *Handle) ID() string { return h.id }
 // Stats counts the requests since Open began, each retry separately.
 func (h *Handle) Stats() Stats {
 	stats := h.counter.Stats()
-	if since := h.pending.overdueSince(); !since.IsZero() {
-		stats.Overdue = fmt.Sprintf("the store has not answered a request for %v", time.Since(since).Round(time.Second))
-		if last := h.counter.lastFailure.Load(); last != nil && last.at.After(since) {
-			stats.Overdue += ": " + last.err.Error()
-		}
-	}
+	stats.Overdue = h.pending.overdue(h.counter.lastFailure.Load())
 	return stats
 }
 
@@ -61,8 +55,8 @@ func Open(ctx context.Context, cfg Config) (*Handle, error) {
 	if isDir {
 		dir.sweep()
 	}
-	h := &Handle{id: m.ID, probed: m.probed, counter: counter, pending: pending{Store: Retry(counter, backoff)}}
-	h.Store = &h.pending
+	h := &Handle{id: m.ID, probed: m.probed, counter: counter}
+	h.Store = trackedStore{Retry(counter, backoff), &h.pending}
 	if s3, ok := b.(*s3Store); ok {
 		h.endpoint = s3.client.endpoint.String()
 	}

@@ -217,3 +217,16 @@ func TestBucketFaults(t *testing.T) {
 		wantFile(t, path, []byte("forced"))
 	})
 }
+
+func TestAbortedConnectionLeavesATruncatedObjectAlone(t *testing.T) {
+	t.Parallel()
+	testenv.RequireRoot(t)
+	s := newBucketSite(t)
+	s.put("file", []byte("good"))
+	f, err := os.OpenFile(s.m.Path("file"), os.O_WRONLY|os.O_TRUNC, 0)
+	must(t, err)
+	defer f.Close()
+	must(t, unix.Unmount(s.m.Dir, unix.MNT_FORCE|unix.MNT_DETACH))
+	s.m.Wait()
+	s.wantObject("file", "good")
+}
