@@ -7,6 +7,7 @@ import (
 	"os"
 	"strconv"
 
+	"wsfs/internal/base/fusemsg"
 	"wsfs/internal/guest/proto"
 )
 
@@ -14,10 +15,10 @@ import (
 // killing, as after a job's time-out. The kernel's request does not say so, and a
 // bucket mount would upload the half-written file as if it were complete. Only bucket
 // mounts receive FLUSH.
-func markKilledFlush(request []byte) {
-	const pidAt, unusedAt = 32, 48
-	if len(request) >= unusedAt+4 && killedBySignal(binary.NativeEndian.Uint32(request[pidAt:])) {
-		binary.NativeEndian.PutUint32(request[unusedAt:], proto.FlushKilled)
+func markKilledFlush(request fusemsg.Request) {
+	const unusedAt = 8 // in struct fuse_flush_in
+	if body := request.Body(); len(body) >= unusedAt+4 && killedBySignal(request.Thread()) {
+		binary.NativeEndian.PutUint32(body[unusedAt:], proto.FlushKilled)
 	}
 }
 

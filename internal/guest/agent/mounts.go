@@ -1,7 +1,6 @@
 package agent
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -17,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"wsfs/internal/base/fusemsg"
 	"wsfs/internal/guest/proto"
 )
 
@@ -142,10 +142,10 @@ func (t *mountTable) notify(stream int, messages []byte) error {
 		return nil // nothing is cached yet
 	}
 	for len(messages) > 0 {
-		if len(messages) < 4 || binary.NativeEndian.Uint32(messages)-1 >= uint32(len(messages)) {
+		if len(messages) < fusemsg.LengthSize || fusemsg.Length(messages) == 0 || fusemsg.Length(messages) > len(messages) {
 			return errors.New("a notification is cut short")
 		}
-		size := binary.NativeEndian.Uint32(messages)
+		size := fusemsg.Length(messages)
 		_, _ = unix.Write(m.device, messages[:size]) // fails for what is not cached
 		messages = messages[size:]
 	}

@@ -2,7 +2,6 @@ package agent
 
 import (
 	"cmp"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"os/signal"
@@ -11,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"wsfs/internal/base/fusemsg"
 	"wsfs/internal/guest/proto"
 )
 
@@ -157,23 +157,23 @@ func (r *relay) takeRequest() error {
 	default:
 		return fmt.Errorf("read /dev/fuse: %w", errno)
 	}
-	header, ok := proto.ParseFuseHeader(room[:n])
-	if !ok {
+	request := fusemsg.Request(room[:n])
+	if !request.Valid() {
 		return errors.New("/dev/fuse gave a malformed request")
 	}
-	if header.Opcode == proto.FuseInterrupt {
+	if request.Opcode() == fusemsg.Interrupt {
 		// The host finishes what it has begun; ENOSYS stops the kernel asking.
-		r.refuse(header.Unique, unix.ENOSYS)
+		r.refuse(request.ID(), unix.ENOSYS)
 		return nil
-	} else if header.Opcode == proto.FuseFlush {
-		markKilledFlush(room[:n])
+	} else if request.Opcode() == fusemsg.Flush {
+		markKilledFlush(request)
 	}
 
 	id := r.free[len(r.free)-1]
 	r.free = r.free[:len(r.free)-1]
 	s := &r.slots[id]
 	proto.AppendHeader(buf[:0], id, n)
-	s.frame, s.unique = buf[:proto.HeaderSize+n], header.Unique
+	s.frame, s.unique = buf[:proto.HeaderSize+n], request.ID()
 	if len(s.frame) <= smallRequest {
 		s.small = append(s.small[:0], s.frame...)
 		s.frame = s.small
@@ -181,7 +181,7 @@ func (r *relay) takeRequest() error {
 		r.buffers = r.buffers[:len(r.buffers)-1]
 		r.lent++
 	}
-	if header.IsForget() && r.deferred < proto.MaxDeferred && (r.deferred > 0 || !r.unsent()) {
+	if request.Opcode().IsForget() && r.deferred < proto.MaxDeferred && (r.deferred > 0 || !r.unsent()) {
 		r.deferred++
 	} else {
 		r.deferred = 0
@@ -302,9 +302,5 @@ func (r *relay) deliver(id uint32, reply []byte) {
 
 // refuse answers a request with an error, if it is still open.
 func (r *relay) refuse(unique uint64, errno unix.Errno) {
-	var reply [16]byte
-	binary.NativeEndian.PutUint32(reply[0:], uint32(len(reply)))
-	binary.NativeEndian.PutUint32(reply[4:], -uint32(errno))
-	binary.NativeEndian.PutUint64(reply[8:], unique)
-	_, _ = unix.Write(r.device, reply[:])
+	_, _ = unix.Write(r.device, fusemsg.AppendReply(nil, unique, errno))
 }

@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"wsfs/internal/base/fusemsg"
 	"wsfs/internal/guest/link"
 	"wsfs/internal/guest/proto"
 )
@@ -163,7 +164,7 @@ func checkRelay(t *testing.T, port int, dial link.DialFunc) {
 	request := func(unique uint64) []byte {
 		switch unique % 5 {
 		case 1, 2:
-			return fuseRequest(proto.FuseForget, unique, 48)
+			return fuseRequest(uint32(fusemsg.Forget), unique, 48)
 		case 3:
 			return fuseRequest(fuseWrite, unique, 3*smallRequest)
 		}
@@ -176,14 +177,14 @@ func checkRelay(t *testing.T, port int, dial link.DialFunc) {
 	var mu sync.Mutex
 	runs := map[uint64]int{}
 	host := link.NewRelay(func(got []byte, reply func([]byte)) {
-		header, _ := proto.ParseFuseHeader(got)
-		if !bytes.Equal(got, request(header.Unique)) {
-			t.Errorf("request %d arrived damaged", header.Unique)
+		header := fusemsg.Request(got)
+		if !bytes.Equal(got, request(header.ID())) {
+			t.Errorf("request %d arrived damaged", header.ID())
 		}
 		mu.Lock()
-		runs[header.Unique]++
+		runs[header.ID()]++
 		mu.Unlock()
-		if answer := bytes.Clone(got[:16]); header.Unique%2 == 0 {
+		if answer := bytes.Clone(got[:16]); header.ID()%2 == 0 {
 			go reply(answer)
 		} else {
 			reply(answer)

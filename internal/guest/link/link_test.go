@@ -13,6 +13,7 @@ import (
 	"time"
 	"unicode"
 
+	"wsfs/internal/base/fusemsg"
 	"wsfs/internal/guest/proto"
 )
 
@@ -158,12 +159,12 @@ func FuzzRelay(f *testing.F) {
 	}
 	f.Add(flood)
 	f.Add(proto.AppendFrame(proto.AppendFrame(nil, 1, 0, fuseRequest(1, 1)), 1, 0, fuseRequest(1, 2)))
-	f.Add(proto.AppendFrame(nil, 1, 0, fuseRequest(proto.FuseForget, 1)[:39]))
+	f.Add(proto.AppendFrame(nil, 1, 0, fuseRequest(uint32(fusemsg.Forget), 1)[:39]))
 	f.Fuzz(func(t *testing.T, stream []byte) {
 		running := 0
 		r := NewRelay(func(request []byte, _ func([]byte)) {
-			header, ok := proto.ParseFuseHeader(request)
-			if !header.IsForget() {
+			ok := fusemsg.Request(request).Valid()
+			if ok && !fusemsg.Request(request).Opcode().IsForget() {
 				running++
 			}
 			if !ok || running > proto.Slots {

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sync"
 
+	"wsfs/internal/base/fusemsg"
 	"wsfs/internal/guest/proto"
 )
 
@@ -116,16 +117,15 @@ func (r *Relay) setSession(s *session) {
 }
 
 // receive acts on one request, and reports whether it kept to the protocol.
-func (r *Relay) receive(from *session, id uint32, request []byte) bool {
-	header, ok := proto.ParseFuseHeader(request)
-	if !ok || id >= proto.Slots || header.Opcode == proto.FuseInterrupt {
+func (r *Relay) receive(from *session, id uint32, request fusemsg.Request) bool {
+	if !request.Valid() || id >= proto.Slots || request.Opcode() == fusemsg.Interrupt {
 		return false
 	}
 	r.mu.Lock()
 	s := &r.slots[id]
-	if s.running || s.answered && s.unique == header.Unique {
+	if s.running || s.answered && s.unique == request.ID() {
 		defer r.mu.Unlock()
-		if s.unique != header.Unique {
+		if s.unique != request.ID() {
 			return false
 		}
 		if s.asker = from; !s.running {
@@ -133,15 +133,15 @@ func (r *Relay) receive(from *session, id uint32, request []byte) bool {
 		}
 		return true
 	}
-	s.unique, s.running, s.answered, s.asker = header.Unique, true, false, from
+	s.unique, s.running, s.answered, s.asker = request.ID(), true, false, from
 	r.mu.Unlock()
 
-	if header.IsForget() {
+	if request.Opcode().IsForget() {
 		r.handle(request, func([]byte) {})
 		r.finish(id, nil, true)
 	} else {
 		// A READ changes nothing, and is cheaper to repeat than to keep.
-		r.handle(request, func(reply []byte) { r.finish(id, reply, header.Opcode != proto.FuseRead) })
+		r.handle(request, func(reply []byte) { r.finish(id, reply, request.Opcode() != fusemsg.Read) })
 	}
 	return true
 }

@@ -14,35 +14,6 @@ const (
 	MaxDeferred = 16
 )
 
-// The FUSE opcodes that the relay treats specially.
-const (
-	FuseForget      = 2
-	FuseRead        = 15
-	FuseFlush       = 25
-	FuseInterrupt   = 36
-	FuseBatchForget = 42
-)
-
 // FlushKilled, in the field of a FLUSH request that the kernel leaves unused, says
 // that the file is closed because its process was killed. The relay sets it.
 const FlushKilled = 1
-
-// FuseHeader is the start of a FUSE request.
-type FuseHeader struct {
-	Opcode uint32
-	Unique uint64
-}
-
-// ParseFuseHeader reports false unless request is exactly one FUSE request.
-func ParseFuseHeader(request []byte) (FuseHeader, bool) {
-	const size = 40
-	if len(request) < size || int(le.Uint32(request)) != len(request) {
-		return FuseHeader{}, false
-	}
-	return FuseHeader{Opcode: le.Uint32(request[4:]), Unique: le.Uint64(request[8:])}, true
-}
-
-// IsForget reports whether the request is one that the kernel does not wait for.
-func (h FuseHeader) IsForget() bool {
-	return h.Opcode == FuseForget || h.Opcode == FuseBatchForget
-}

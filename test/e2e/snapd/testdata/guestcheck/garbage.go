@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"wsfs/internal/base/fusemsg"
 	"wsfs/internal/guest/proto"
 )
 
@@ -63,7 +64,7 @@ func falseRelay(pid string) {
 		request := make([]byte, 40+random.IntN(200))
 		must(source.Read(request))
 		opcode := random.Uint32N(56)
-		if opcode == proto.FuseInterrupt || (proto.FuseHeader{Opcode: opcode}).IsForget() {
+		if !fusemsg.Opcode(opcode).WantsReply() {
 			opcode = 1 // these get no answer to go on from
 		}
 		binary.LittleEndian.PutUint32(request, uint32(len(request)))
