@@ -62,7 +62,7 @@ func Main(root *cobra.Command) int {
 	defer profile()()
 	started := false
 	noteStart(root, &started)
-	cmd, err := root.ExecuteContextC(ctx)
+	cmd, err := executeOffMainThread(ctx, root)
 	if exit, ok := errors.AsType[ExitError](err); ok || err == nil {
 		return int(exit)
 	}
