@@ -168,6 +168,7 @@ def test_a_named_sandbox_keeps_its_files(snapd, wait, client):
     client.sandbox("project.named").remove()
 
 
+@pytest.mark.long
 def test_anothers_sandbox_dozes_and_outlives_stop(snapd, wait, client):
     with client.create("sandbox-0123abcd", image="microsandbox/python", idle_pause_seconds=1) as native:
         with Box(snapd, wait, PythonSandbox, name=native.name) as box:

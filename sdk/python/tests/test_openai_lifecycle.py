@@ -94,6 +94,7 @@ async def test_an_ordinary_run_leaves_only_the_frameworks_archive(agents, tmp_pa
     assert len(list(tmp_path.rglob("*.tar"))) == 1
 
 
+@pytest.mark.long
 async def test_a_venv_survives_an_archive(agents, python_image, tmp_path):
     manifest = Manifest(entries={**NOTE, "scratch": File(content=b"again", ephemeral=True)})
     snapshot, chosen = LocalSnapshotSpec(base_path=tmp_path), options(image=python_image, memory_mib=None)
