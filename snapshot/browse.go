@@ -82,7 +82,8 @@ func ReadFile(ctx context.Context, s *fs.Store, spec, name string, dst io.Writer
 	return open(ctx, s, spec, name, func(tree *vfs.FS, n vfs.Inode) error {
 		if n.Target != "" {
 			return fmt.Errorf("%w: %q is a symbolic link to %q: give that path", fs.ErrInvalid, name, n.Target)
-		} else if !n.IsRegular() {
+		}
+		if !n.IsRegular() {
 			return fmt.Errorf("%w: %q is a %s, not a file", fs.ErrInvalid, name, typeNames[n.Type()])
 		}
 		buf := make([]byte, min(n.Size, 1<<20))

@@ -96,7 +96,8 @@ type checker struct {
 }
 
 func (c *checker) report(spec volume.Spec, path, problem string) {
-	if c.result.Damaged++; c.result.Damaged <= maxProblems {
+	c.result.Damaged++
+	if c.result.Damaged <= maxProblems {
 		c.result.Problems = append(c.result.Problems, Problem{spec.String(), path, problem})
 	}
 }
@@ -157,7 +158,8 @@ func (c *checker) tree(spec volume.Spec) error {
 		if _, ok := index.Blobs[ref.Hash]; ok {
 			return nil
 		}
-		if c.store.NoteDamage(ref.Pack); ino != reported {
+		c.store.NoteDamage(ref.Pack)
+		if ino != reported {
 			reported = ino
 			fault(ino, fmt.Sprintf("data in pack %s is missing or damaged", ref.Pack))
 		}
@@ -178,7 +180,8 @@ func (c *checker) index(id pack.ID) (index *pack.Index, err error) {
 	if c.data {
 		read = c.store.Packs().Verify
 	}
-	if index, err = read(c.ctx, id); errors.Is(err, pack.ErrDamaged) {
+	index, err = read(c.ctx, id)
+	if errors.Is(err, pack.ErrDamaged) {
 		index, err = &pack.Index{}, nil
 	}
 	if err == nil {

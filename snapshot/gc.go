@@ -73,7 +73,8 @@ func GC(ctx context.Context, s *fs.Store, opts GCOptions) (result Collected, err
 			return c.result, err
 		}
 	}
-	if err = c.loadSentences(ctx); err == nil {
+	err = c.loadSentences(ctx)
+	if err == nil {
 		err = c.pass(ctx)
 	}
 	if err == nil && opts.Grace == 0 && c.result.Waiting > 0 {
@@ -150,7 +151,8 @@ func (c *collector) dropAbandoned(ctx context.Context) error {
 			err = c.store.DropPending(ctx, h)
 		case h.Lease != nil && time.Since(h.Lease.Expires) > c.opts.Grace && (nextPack[uint64(h.Epoch)] > h.Lease.Packs || len(h.Lease.Holds) > 0):
 			var w *volume.Writer
-			if w, err = c.store.Open(ctx, h.Name, volume.Options{Purpose: "gc", KeepsTree: true}); err == nil {
+			w, err = c.store.Open(ctx, h.Name, volume.Options{Purpose: "gc", KeepsTree: true})
+			if err == nil {
 				err, c.result.Revoked = w.Close(ctx), append(c.result.Revoked, h.Name)
 			}
 		}
@@ -254,7 +256,8 @@ func (c *collector) carryOut(ctx context.Context, p pack.Listed, s sentence, liv
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.result.FreedBytes += freed; live.bytes == 0 {
+	c.result.FreedBytes += freed
+	if live.bytes == 0 {
 		c.result.Deleted++
 	} else {
 		c.result.Compacted++

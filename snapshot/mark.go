@@ -110,7 +110,8 @@ func (m *marking) pins(ctx context.Context) error {
 		m.walked = map[pack.Ref]bool{}
 		enter := func(ref pack.Ref) bool { return !walked[ref] && m.enter(ref) }
 		pinErr := btree.Walk(ctx, m.store.Nodes(), pin.Root, enter, m.leaf)
-		if m.walked = walked; !errors.Is(pinErr, pack.ErrDamaged) {
+		m.walked = walked
+		if !errors.Is(pinErr, pack.ErrDamaged) {
 			err = errors.Join(err, pinErr)
 		}
 	}

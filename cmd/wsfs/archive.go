@@ -87,7 +87,8 @@ func writeArchive(cmd *cobra.Command, name string, opts *tarutil.WriteOptions, w
 	if err != nil {
 		return err
 	}
-	if err = s3io.Check(name); err == nil && opts.Compression == "" {
+	err = s3io.Check(name)
+	if err == nil && opts.Compression == "" {
 		opts.Compression, err = tarutil.CompressionForName(name)
 	}
 	if err == nil {
@@ -109,7 +110,8 @@ func writeArchive(cmd *cobra.Command, name string, opts *tarutil.WriteOptions, w
 	} else if dst.w != nil {
 		err = errors.Join(err, dst.w.Abort())
 	}
-	if bar.Close(); err != nil {
+	bar.Close()
+	if err != nil {
 		return err
 	}
 	return cli.Print(cmd, summary, func(w io.Writer) { cli.PrintSummary(w, summary) })
@@ -194,7 +196,8 @@ func hydrateCommand() *cobra.Command {
 		Long:  "Make a workspace hold the tree in a tarball. A bad archive changes nothing,\nand what a good one replaces is kept as a snapshot." + archiveHelp,
 		Args:  cobra.ExactArgs(2),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			if opts.Owner, opts.Adopt = owner.Value, os.Geteuid() != 0; plainDir {
+			opts.Owner, opts.Adopt = owner.Value, os.Geteuid() != 0
+			if plainDir {
 				return hydrateDir(cmd, args[0], args[1], opts)
 			}
 			if err := volume.CheckName("workspace", args[0]); err != nil {
@@ -208,7 +211,8 @@ func hydrateCommand() *cobra.Command {
 					return err
 				}
 				return cli.Print(cmd, result, func(w io.Writer) {
-					if cli.PrintSummary(w, result.Summary); result.Created {
+					cli.PrintSummary(w, result.Summary)
+					if result.Created {
 						fmt.Fprintf(w, "created workspace %s\n", args[0])
 					} else {
 						printKept(w, args[0], result.Kept)

@@ -67,7 +67,8 @@ func lsCommand() *cobra.Command {
 			})
 			if err != nil {
 				return err
-			} else if asJSON {
+			}
+			if asJSON {
 				fmt.Fprintf(out, "%s]\n", strings.TrimSuffix(before, ","))
 			}
 			return out.Flush()

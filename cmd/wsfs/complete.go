@@ -69,7 +69,8 @@ func workspaceNames(ctx context.Context, s *volume.Store, prefix, suffix string)
 	})
 	var group errgroup.Group
 	for i, name := range names {
-		if names[i] += suffix; len(names) > maxHeadsRead {
+		names[i] += suffix
+		if len(names) > maxHeadsRead {
 			continue
 		}
 		group.Go(func() error {

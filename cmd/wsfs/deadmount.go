@@ -52,7 +52,8 @@ func unmountDead(ctx context.Context, dir string) error {
 	m, err := device.Find(dir)
 	if err != nil {
 		return err
-	} else if m == nil {
+	}
+	if m == nil {
 		return fmt.Errorf("%w: %s is beneath the mount: give its top", fs.ErrInvalid, dir)
 	}
 	if err := device.Unmount(dir, true); err != nil {

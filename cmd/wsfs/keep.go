@@ -80,7 +80,8 @@ func anchorVariables() error {
 			path, err := filepath.Abs(path)
 			if err != nil {
 				return err
-			} else if err := os.Setenv(name, path); err != nil {
+			}
+			if err := os.Setenv(name, path); err != nil {
 				return err
 			}
 		}

@@ -48,7 +48,8 @@ func transferCommand(transfer transferFunc, cmd *cobra.Command, deleteUsage, for
 		bar := cli.NewProgress(cmd.Name())
 		opts.Progress = bar.Set
 		result, err := transfer(cmd.Context(), s, args[0], args[1], opts)
-		if bar.Close(); err != nil && !errors.Is(err, snapshot.ErrConflict) {
+		bar.Close()
+		if err != nil && !errors.Is(err, snapshot.ErrConflict) {
 			// What a forced export has destroyed is told, however that ends.
 			printNotes(cmd.ErrOrStderr(), "overwritten", result.Overwritten)
 			return err

@@ -143,7 +143,8 @@ func (b *builder) emit(level, count int) {
 	hash := pack.Sum(b.buf)
 	ref, ok := b.opened[hash]
 	if !ok {
-		if ref, b.err = b.out.Add(hash, b.buf); b.err == nil {
+		ref, b.err = b.out.Add(hash, b.buf)
+		if b.err == nil {
 			_, b.err = b.nodes.admit(hash, b.buf)
 		}
 	}

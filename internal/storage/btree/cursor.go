@@ -94,7 +94,8 @@ func (c *Cursor) settle() {
 // climb leaves exhausted nodes, and ends the walk at the end of the range.
 func (c *Cursor) climb() {
 	for c.Valid() && c.top().i == len(c.top().node.spans) {
-		if c.stack = c.stack[:len(c.stack)-1]; c.Valid() {
+		c.stack = c.stack[:len(c.stack)-1]
+		if c.Valid() {
 			c.top().i++
 		}
 	}

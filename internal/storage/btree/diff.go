@@ -69,7 +69,8 @@ func atTop(ctx context.Context, src Source, root pack.Ref) *Cursor {
 	c := &Cursor{ctx: ctx, src: src, to: End}
 	if !root.IsZero() {
 		var n *Node
-		if n, c.err = src.Node(ctx, root); c.err == nil {
+		n, c.err = src.Node(ctx, root)
+		if c.err == nil {
 			c.stack = []frame{{node: n}}
 		}
 	}
@@ -89,7 +90,8 @@ func Walk(ctx context.Context, src Source, root pack.Ref, enter func(pack.Ref) b
 			continue
 		}
 		var child pack.Ref
-		if child, err = n.child(i); err == nil {
+		child, err = n.child(i)
+		if err == nil {
 			err = Walk(ctx, src, child, enter, leaf)
 		}
 	}

@@ -77,7 +77,8 @@ func (j *Journal) replay(name string, apply func([]byte, Position) error) (gap b
 	}
 	before := j.last
 	err = scan(bufio.NewReader(f), info.Size(), j.seed, func(number uint64, payload []byte, offset int64) error {
-		if gap = gap || number > j.last+1; gap || number <= j.last {
+		gap = gap || number > j.last+1
+		if gap || number <= j.last {
 			return nil
 		}
 		j.last = number

@@ -64,7 +64,8 @@ func ParseS3URL(name string) (bucket, key string, err error) {
 	if err := s3utils.CheckValidBucketName(bucket); err != nil {
 		return "", "", &Error{ErrConfig, fmt.Sprintf("bucket %q: %v", bucket, err), "write s3://BUCKET/PREFIX"}
 	}
-	if key = strings.TrimRight(key, "/"); key != "" {
+	key = strings.TrimRight(key, "/")
+	if key != "" {
 		if err := CheckKey(key); err != nil {
 			return "", "", fmt.Errorf("%w: %q: %w", ErrConfig, key, err)
 		}

@@ -58,7 +58,8 @@ func Diagnose(ctx context.Context, cfg Config) []Check {
 		return r
 	}
 	// The probe is encrypted like any other object.
-	if err = s.checkConditions(ctx); errors.Is(err, ErrEncryption) {
+	err = s.checkConditions(ctx)
+	if errors.Is(err, ErrEncryption) {
 		r.add("encryption", "", err)
 	} else if r.add("conditional writes", "enforced; put and delete work", err) && cfg.SSE != "" {
 		r.add("encryption", cfg.SSE+", which the server confirms", nil)

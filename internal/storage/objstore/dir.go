@@ -99,7 +99,8 @@ func (d *dirStore) walkDir(ctx context.Context, dir, prefix string, visit func(I
 			err = &Error{ErrForeign, d.path(key) + " is neither a file nor a directory", "remove it, or choose an empty directory"}
 		default:
 			var st fs.FileInfo
-			if st, err = entry.Info(); err == nil {
+			st, err = entry.Info()
+			if err == nil {
 				err = visit(fileInfo(key, st))
 			} else if missing(err) {
 				err = nil

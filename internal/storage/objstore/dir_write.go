@@ -57,7 +57,8 @@ func (d *dirStore) put(ctx context.Context, key string, data []byte, c Condition
 		return "", err
 	}
 	for range maxPublishAttempts {
-		if etag, err = d.publish(ctx, temp, key, c); !errors.Is(err, fs.ErrNotExist) {
+		etag, err = d.publish(ctx, temp, key, c)
+		if !errors.Is(err, fs.ErrNotExist) {
 			break
 		}
 	}

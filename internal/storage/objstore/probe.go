@@ -79,7 +79,8 @@ func race(ctx context.Context, s Store, key string, c Condition, header string) 
 	}
 	if winners > 1 {
 		return "", noConditions(fmt.Sprintf("it accepted %d of %d writes that raced with the same %s", winners, racers, header))
-	} else if winners == 1 {
+	}
+	if winners == 1 {
 		return etag, nil
 	}
 	// The winner conflicts with itself if its first reply was lost.

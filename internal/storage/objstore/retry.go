@@ -56,7 +56,8 @@ func (b Backoff) Do(ctx context.Context, op func() error) error {
 			break
 		}
 		last := err
-		if err = sleep(ctx, min(wait/2+rand.N(wait/2), left)); err == nil {
+		err = sleep(ctx, min(wait/2+rand.N(wait/2), left))
+		if err == nil {
 			began := time.Now()
 			err = op()
 			if took := time.Since(began); took > limit/10 && setbacks < maxSetbacks && !errors.As(err, new(timeoutError)) {

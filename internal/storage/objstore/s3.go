@@ -144,7 +144,8 @@ func (s *s3Store) Put(ctx context.Context, key string, data []byte, c Condition)
 	}
 
 	status := statusOf(err)
-	if err = s.client.Explain(ctx, s.bucket, err); c != (Condition{}) && status == http.StatusNotImplemented && !errors.Is(err, ErrEncryption) {
+	err = s.client.Explain(ctx, s.bucket, err)
+	if c != (Condition{}) && status == http.StatusNotImplemented && !errors.Is(err, ErrEncryption) {
 		err = noConditions("it answers 501 Not Implemented to them")
 	} else if c.ETag != "" && errors.Is(err, ErrNotFound) {
 		err = ErrConflict

@@ -31,7 +31,8 @@ func CheckSSE(setting string) error {
 func parseSSE(setting string) (encrypt.ServerSide, error) {
 	kind, key, hasKey := strings.Cut(strings.TrimPrefix(setting, "aws:"), ":")
 	unprintable := func(r rune) bool { return r <= ' ' || r > '~' }
-	switch kind = strings.ToLower(kind); {
+	kind = strings.ToLower(kind)
+	switch {
 	case setting == "":
 		return nil, nil
 	case !hasKey && (kind == "s3" || kind == "aes256"):
@@ -47,7 +48,8 @@ func parseSSE(setting string) (encrypt.ServerSide, error) {
 // profile that is not empty replaces c's. Encryption is asked only of c's server.
 func (c Config) Beside(url, endpoint, profile string) Config {
 	other := c
-	if other.URL = url; endpoint != "" {
+	other.URL = url
+	if endpoint != "" {
 		other.Endpoint = endpoint
 	}
 	if profile != "" {

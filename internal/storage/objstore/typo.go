@@ -26,7 +26,8 @@ var (
 // was meant, or nothing. The result continues a sentence that starts with the
 // location's name, and does not quote the text, which may hold a secret.
 func Mistyped(text string) (cause string) {
-	if cause = badStart(text); cause == "" {
+	cause = badStart(text)
+	if cause == "" {
 		cause = badEnd(text)
 	}
 	return cause

@@ -48,7 +48,8 @@ func (tx *Tx) Chunk(key string, offset, length int) Chunk {
 	value, settled := "", false
 	for i, l := range tx.layers() {
 		if l != nil && !settled {
-			if cells[i], _ = l.cells.Get(key); cells[i] != nil {
+			cells[i], _ = l.cells.Get(key)
+			if cells[i] != nil {
 				value, settled = cells[i].value, cells[i].kind != cellInherit
 			}
 		}
@@ -146,7 +147,8 @@ func TrimZeros(b []byte) []byte {
 // storeChunk returns the Ref of a chunk with these bytes. That is old if it has
 // them already, and the zero Ref if they are all zeros.
 func storeChunk(out *pack.Writer, plain []byte, old pack.Ref) (pack.Ref, error) {
-	if plain = TrimZeros(plain); len(plain) == 0 {
+	plain = TrimZeros(plain)
+	if len(plain) == 0 {
 		return pack.Ref{}, nil
 	}
 	if hash := pack.Sum(plain); hash != old.Hash {

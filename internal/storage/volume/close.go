@@ -53,7 +53,8 @@ func (w *Writer) closeAs(ctx context.Context, change func()) error {
 		// Only now, with the journal empty: a released lease says that no host
 		// has anything more to add.
 		w.mu.Lock()
-		if w.releasing = true; !w.opts.KeepsTree {
+		w.releasing = true
+		if !w.opts.KeepsTree {
 			w.head.Session = 0
 		}
 		change()

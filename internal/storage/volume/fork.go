@@ -36,7 +36,8 @@ func (s *Store) fork(ctx context.Context, name string, source func() (Point, err
 	h, err := s.ReadHead(ctx, name)
 	if err != nil {
 		return err
-	} else if h.State == Live {
+	}
+	if h.State == Live {
 		return exists
 	}
 	claimed := false
@@ -52,7 +53,8 @@ func (s *Store) fork(ctx context.Context, name string, source func() (Point, err
 		h.State, h.Seq = Live, h.Seq+1
 		adjust(h)
 		var found *Head
-		if found, err = s.putHead(ctx, h); found != nil && found.ID == h.ID && found.State == Live {
+		found, err = s.putHead(ctx, h)
+		if found != nil && found.ID == h.ID && found.State == Live {
 			return nil // the reply was lost, and somebody is using the fork already
 		}
 	} else if claimed {

@@ -250,7 +250,8 @@ func (s *Store) Heads(ctx context.Context, known []*Head) ([]*Head, error) {
 	group.SetLimit(16)
 	for i, info := range infos {
 		name := strings.TrimPrefix(info.Key, s.Key(headsPrefix))
-		if heads[i] = byName[name]; heads[i] == nil || heads[i].ETag != info.ETag {
+		heads[i] = byName[name]
+		if heads[i] == nil || heads[i].ETag != info.ETag {
 			group.Go(func() (err error) {
 				heads[i], err = s.readStoredHead(ctx, name)
 				return err

@@ -126,7 +126,8 @@ func (s *Store) UnstoredFiles(ctx context.Context, name string) ([]string, error
 		segments, err := journal.Segments(dir)
 		if err != nil {
 			return nil, err
-		} else if len(segments) > 0 {
+		}
+		if len(segments) > 0 {
 			files[dir] = segments
 		}
 	}

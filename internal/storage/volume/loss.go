@@ -182,7 +182,8 @@ func (j *damageJudge) read(ctx context.Context, chunk Chunk, dst []byte) error {
 			objstore.Report(ctx, objstore.Moved) // the store answers, and this wait has an end of its own
 			pause = min(pause+missing/4, time.Second, j.w.opts.SyncTimeout/2)
 		case errors.Is(err, pack.ErrDamaged):
-			if wrong++; wrong == damagedTries {
+			wrong++
+			if wrong == damagedTries {
 				return err
 			}
 		default:

@@ -61,7 +61,8 @@ func (s *Store) Open(ctx context.Context, name string, opts Options) (*Writer, e
 	if err != nil {
 		return nil, err
 	}
-	if err = w.replay(); err == nil {
+	err = w.replay()
+	if err == nil {
 		tookOver := len(w.head.Takeovers) > 0
 		w.start()
 		if tookOver {
@@ -119,9 +120,11 @@ func (s *Store) tryAcquire(ctx context.Context, name string, opts Options, me Ho
 	created := h.State != Live
 	if opts.Rejoin && (created || h.Session != opts.Session) {
 		return nil, ErrSessionEnded
-	} else if created && !opts.Create {
+	}
+	if created && !opts.Create {
 		return nil, notFound(name)
-	} else if created {
+	}
+	if created {
 		h = h.successor(Live)
 		h.NextIno = FirstIno
 	}
@@ -138,7 +141,8 @@ func (s *Store) tryAcquire(ctx context.Context, name string, opts Options, me Ho
 	}
 	if journalLost && opts.Rejoin {
 		return nil, ErrSessionEnded
-	} else if journalLost {
+	}
+	if journalLost {
 		h.Takeovers = append(h.Takeovers, Takeover{h.Journal, h.Applied, h.Lease.Holder.String()})
 	}
 	sessionGoesOn := h.passSession(opts, journalLost)

@@ -79,7 +79,8 @@ func (w *Writer) worthPublishing() bool {
 // was published or synced.
 func (w *Writer) inlineLog() (parts [2][]byte, applied uint64) {
 	if w.frozen != nil {
-		if parts[0] = w.frozen.log; w.frozen.logged < w.frozen.last {
+		parts[0] = w.frozen.log
+		if w.frozen.logged < w.frozen.last {
 			return parts, w.frozen.logged
 		}
 	}

@@ -53,7 +53,8 @@ func secure(resolve func() (Point, error), claim func(Point) error) (Point, erro
 			break
 		}
 		claimed := p
-		if p, err = resolve(); err == nil && p.Workspace == claimed.Workspace && p.Root == claimed.Root && p.snapshots == claimed.snapshots {
+		p, err = resolve()
+		if err == nil && p.Workspace == claimed.Workspace && p.Root == claimed.Root && p.snapshots == claimed.snapshots {
 			return claimed, nil
 		}
 	}

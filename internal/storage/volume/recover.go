@@ -97,7 +97,8 @@ func (s *Store) recoverJournal(ctx context.Context, name string, j *localJournal
 	_, takeover, err := s.findTakeover(ctx, name, j.id)
 	if errors.Is(err, errStillCurrent) {
 		return "", nil
-	} else if errors.Is(err, ErrNotFound) {
+	}
+	if errors.Is(err, ErrNotFound) {
 		aside := filepath.Join(filepath.Dir(j.dir), journal.StrandedPrefix+filepath.Base(j.dir))
 		s.Log().Error("a journal cannot be replayed, since its workspace or takeover snapshot was removed", "workspace", name, "kept_in", aside)
 		return "", os.Rename(j.dir, aside)
@@ -152,9 +153,11 @@ func (s *Store) findTakeover(ctx context.Context, name string, id Token) (Point,
 	h, err := s.readStoredHead(ctx, name)
 	if err != nil {
 		return Point{}, Takeover{}, err
-	} else if h.State != Live {
+	}
+	if h.State != Live {
 		return Point{}, Takeover{}, notFound(name)
-	} else if h.Journal == id {
+	}
+	if h.Journal == id {
 		return Point{}, Takeover{}, errStillCurrent
 	}
 	for _, t := range h.Takeovers {
@@ -165,7 +168,8 @@ func (s *Store) findTakeover(ctx context.Context, name string, id Token) (Point,
 	snapshot, err := s.findSnapshot(ctx, h.Snapshots, Spec{name, takeoverName(id)})
 	if err != nil {
 		return Point{}, Takeover{}, err
-	} else if snapshot.Takeover == nil {
+	}
+	if snapshot.Takeover == nil {
 		return Point{}, Takeover{}, ErrNotFound
 	}
 	return Point{Workspace: h.ID, Root: snapshot.Root, NextIno: h.NextIno}, *snapshot.Takeover, nil

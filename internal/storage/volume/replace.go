@@ -56,7 +56,8 @@ func (w *Writer) Replace(ctx context.Context, keep *Snapshot, build func(old Roo
 
 		w.mu.Lock()
 		defer w.mu.Unlock()
-		if w.barrier = before; err == nil {
+		w.barrier = before
+		if err == nil {
 			w.barrier = w.version
 		}
 		w.broadcast()

@@ -13,7 +13,8 @@ var ErrSessionEnded = errors.New("another writer has had the workspace meanwhile
 // passSession sets the session of a head whose lease is being taken, and reports
 // whether that is the one it had.
 func (h *Head) passSession(opts Options, journalLost bool) (goesOn bool) {
-	if goesOn = h.Session != 0 && !journalLost && (opts.Rejoin || opts.KeepsTree); !goesOn {
+	goesOn = h.Session != 0 && !journalLost && (opts.Rejoin || opts.KeepsTree)
+	if !goesOn {
 		h.Session = opts.Session
 	}
 	return goesOn

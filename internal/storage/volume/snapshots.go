@@ -88,7 +88,8 @@ func (s *Store) findSnapshot(ctx context.Context, table pack.Ref, spec Spec) (Sn
 	value, ok, err := btree.Get(ctx, s.nodes, table, spec.Snapshot)
 	if err != nil {
 		return Snapshot{}, err
-	} else if !ok {
+	}
+	if !ok {
 		return Snapshot{}, fmt.Errorf("snapshot %s: %w: `wsfs log %s` shows those that exist", spec, ErrNotFound, spec.Workspace)
 	}
 	return DecodeSnapshot(spec.Snapshot, value)

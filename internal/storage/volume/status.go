@@ -47,7 +47,8 @@ func (w *Writer) Status() Status {
 
 // uncommitted returns how much only this host has. The caller holds w.mu.
 func (w *Writer) uncommitted() (changes uint64, bytes int64) {
-	if changes = w.active.last - w.published.applied; changes > 0 {
+	changes = w.active.last - w.published.applied
+	if changes > 0 {
 		bytes = w.journal.Size()
 	}
 	return changes, bytes

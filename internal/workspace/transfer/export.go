@@ -64,7 +64,8 @@ func Export(ctx context.Context, s *volume.Store, spec volume.Spec, url string, 
 	}
 	pass := func() (clashed bool, err error) {
 		ex := &exporter{job: j, memory: semaphore.NewWeighted(exportMemory)}
-		if err = runSteps(ctx, width, ex.plan); !j.DryRun {
+		err = runSteps(ctx, width, ex.plan)
+		if !j.DryRun {
 			j.record.save(ctx, func(context.Context) (volume.Token, error) { return r.Point().Workspace, nil })
 		}
 		return ex.clashed, err
@@ -249,7 +250,8 @@ func (ex *exporter) write(ctx context.Context, r *row) (o outcome, err error) {
 		return o, nil
 	}
 	// It may be our own, from an attempt whose reply was lost.
-	if o.pair, err = ex.inspect(ctx, objstore.Info{Key: r.key, Size: o.pair.size}); o.pair == nil || o.pair.digest != r.digest {
+	o.pair, err = ex.inspect(ctx, objstore.Info{Key: r.key, Size: o.pair.size})
+	if o.pair == nil || o.pair.digest != r.digest {
 		o = outcome{report: &ex.result.Conflicts, reason: changedDuring}
 	}
 	return o, err
@@ -269,7 +271,8 @@ func (ex *exporter) upload(ctx context.Context, r *row, old string) (s3io.Writte
 			n, err := ex.tree.Read(ctx, r.file.Ino, uint64(offset), buf)
 			if err != nil {
 				return fmt.Errorf("read %q: %w", ex.path(r.key), err)
-			} else if _, err := w.Write(buf[:n]); err != nil {
+			}
+			if _, err := w.Write(buf[:n]); err != nil {
 				return err
 			}
 			ex.advance(int64(n), 0)

@@ -45,7 +45,8 @@ func (j *job) read(ctx context.Context, v version, take func([]byte) error) (*pa
 					data, _, err = j.objects.Read(s.ctx, v.Info, offset, pieceSize)
 					return err
 				}, func() error {
-					if <-held; s.ctx.Err() != nil {
+					<-held
+					if s.ctx.Err() != nil {
 						return nil // an earlier piece is missing
 					}
 					digester.Add(data)

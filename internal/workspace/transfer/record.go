@@ -71,7 +71,8 @@ func newCursor(data []byte) *cursor {
 	default:
 		// With no concurrency it starts no goroutine, and needs no closing.
 		var plain *zstd.Decoder
-		if plain, c.err = zstd.NewReader(bytes.NewReader(body[1:]), zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(recordWindow)); c.err == nil {
+		plain, c.err = zstd.NewReader(bytes.NewReader(body[1:]), zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(recordWindow))
+		if c.err == nil {
 			c.in = bufio.NewReaderSize(plain, maxPairSize)
 			c.advance()
 		}

@@ -37,7 +37,8 @@ func runSteps(ctx context.Context, width int, plan func(*steps) error) error {
 		s.check(plan(s))
 	}()
 	for next := range s.queue {
-		if next.worked.Wait(); next.err == nil {
+		next.worked.Wait()
+		if next.err == nil {
 			s.check(next.finish())
 		}
 	}

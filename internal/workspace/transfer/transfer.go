@@ -115,7 +115,8 @@ func newJob(ctx context.Context, s *volume.Store, url string, opts Options, mayH
 // URL, as it does if its endpoint is only another name for the same server.
 func (j *job) reachesStore(ctx context.Context) (bool, error) {
 	own, there := j.store.Config().Store, j.remote
-	if there.URL = own.URL; there.ID() == own.ID() {
+	there.URL = own.URL
+	if there.ID() == own.ID() {
 		return true, nil
 	}
 	marker, _, err := s3io.Open(ctx, strings.TrimRight(own.URL, "/")+"/"+objstore.MarkerKey, there)
@@ -132,12 +133,14 @@ func cleanPath(path string) (string, error) {
 	for name := range strings.SplitSeq(path, "/") {
 		if name == "" || name == "." {
 			continue
-		} else if why := whyNoPath(name); why != "" {
+		}
+		if why := whyNoPath(name); why != "" {
 			return "", fmt.Errorf("%w: the path %.300q %s; name a directory from the workspace's root", volume.ErrInvalid, path, why)
 		}
 		names = append(names, name)
 	}
-	if path = strings.Join(names, "/"); len(path) > vfs.MaxTarget {
+	path = strings.Join(names, "/")
+	if len(path) > vfs.MaxTarget {
 		return "", fmt.Errorf("%w: the path has more than %d bytes", volume.ErrInvalid, vfs.MaxTarget)
 	}
 	return path, nil
@@ -149,7 +152,8 @@ func (j *job) open(ctx context.Context, r *volume.Reader) error {
 	dir, err := j.tree.Resolve(ctx, j.Path)
 	if errors.Is(err, syscall.ENOTDIR) || err == nil && !dir.IsDir() {
 		return fmt.Errorf("%w: %q is not a directory in the workspace, and symbolic links are not followed", volume.ErrInvalid, j.Path)
-	} else if err != nil && !errors.Is(err, syscall.ENOENT) {
+	}
+	if err != nil && !errors.Is(err, syscall.ENOENT) {
 		return err
 	}
 	j.dir = dir.Ino
@@ -166,7 +170,8 @@ func (j *job) at(ctx context.Context, key string) (n vfs.Inode, obstructed bool,
 		return n, false, nil
 	}
 	n, err = j.tree.Resolve(ctx, j.path(key))
-	if obstructed = errors.Is(err, syscall.ENOTDIR); obstructed || errors.Is(err, syscall.ENOENT) {
+	obstructed = errors.Is(err, syscall.ENOTDIR)
+	if obstructed || errors.Is(err, syscall.ENOENT) {
 		return vfs.Inode{}, obstructed, nil
 	}
 	return n, false, err

@@ -41,7 +41,8 @@ func (f *FS) SetAttr(ctx context.Context, ino uint64, fields Field, to Inode) (r
 	err = f.update(ctx, func(t *txn) error {
 		n, err := t.inode(ino)
 		if err == nil && fields&SetSize != 0 {
-			if _, err = t.file(ino); err == nil {
+			_, err = t.file(ino)
+			if err == nil {
 				err = t.resize(n, to.Size)
 			}
 		}

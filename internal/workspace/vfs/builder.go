@@ -181,7 +181,8 @@ func (t *txn) place(dirIno uint64, name string, spec Inode, xattrs []Xattr) (n *
 	if err != nil {
 		return nil, err
 	}
-	if n = dir; name != "." {
+	n = dir
+	if name != "." {
 		if n, err = t.displace(dir, name, spec.IsDir()); err != nil {
 			return nil, err
 		}
@@ -229,7 +230,8 @@ func (b *Builder) Link(name, target string) error {
 	n, err := b.staged.Resolve(b.ctx, target)
 	if err != nil {
 		return err
-	} else if n.IsDir() {
+	}
+	if n.IsDir() {
 		return syscall.EPERM
 	}
 	dir, base := path.Split(name)

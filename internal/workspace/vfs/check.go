@@ -31,7 +31,8 @@ func (f *FS) Check(ctx context.Context, fault func(ino uint64, problem string), 
 		}
 		if err != nil {
 			return err
-		} else if len(page) < batchSize {
+		}
+		if len(page) < batchSize {
 			break
 		}
 	}

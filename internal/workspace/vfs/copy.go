@@ -111,7 +111,8 @@ func (f *FS) copyInode(ctx context.Context, src *FS, n Inode, ino uint64) error 
 		err := f.updateWithin(ctx, 0, func(t *txn) error {
 			if first {
 				copied := n
-				if copied.Ino, copied.Nlink = ino, 0; n.IsDir() {
+				copied.Ino, copied.Nlink = ino, 0
+				if n.IsDir() {
 					copied.Size = 0
 				}
 				t.add(copied)

@@ -161,7 +161,8 @@ func sameContent(ctx context.Context, a *FS, inoA uint64, b *FS, inoB uint64) (b
 		q, err := y.next(ctx)
 		if err != nil || p.Offset != q.Offset || p.Ref.Hash != q.Ref.Hash {
 			return false, err
-		} else if p.Ref.Hash == (pack.Hash{}) {
+		}
+		if p.Ref.Hash == (pack.Hash{}) {
 			return true, nil
 		}
 	}
@@ -187,12 +188,14 @@ func (s *storedChunks) next(ctx context.Context) (e Extent, err error) {
 			return Extent{}, err
 		}
 		e, s.page = s.page[0], s.page[1:]
-		if s.offset = e.Offset + 1; !e.Clean() {
+		s.offset = e.Offset + 1
+		if !e.Clean() {
 			plain := make([]byte, chunkSize)
 			if err := e.Read(ctx, s.f.Store(), plain); err != nil {
 				return Extent{}, err
 			}
-			if e.Ref, plain = (pack.Ref{}), volume.TrimZeros(plain); len(plain) > 0 {
+			e.Ref, plain = (pack.Ref{}), volume.TrimZeros(plain)
+			if len(plain) > 0 {
 				e.Ref.Hash = pack.Sum(plain)
 			}
 		}

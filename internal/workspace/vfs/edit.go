@@ -119,9 +119,11 @@ func (e *editor) enter(at string, edit Edit) (Inode, error) {
 		walked = path.Join(walked, name)
 		if dir, err = find(e.ctx, e.onto, parent.Ino, name); err != nil || dir.IsDir() {
 			continue
-		} else if edit.Kind != PutFile && edit.Kind != PutDir {
+		}
+		if edit.Kind != PutFile && edit.Kind != PutDir {
 			return Inode{}, nil
-		} else if dir.Ino != 0 {
+		}
+		if dir.Ino != 0 {
 			if !edit.Clears {
 				e.unseen(walked)
 			}
@@ -207,7 +209,8 @@ func (e *editor) put(dir Inode, name string, old Inode, stagedIno uint64) error 
 		})
 	}
 	// A file with other names is left to those.
-	if staged.Owner = dir.Owner; old.IsRegular() {
+	staged.Owner = dir.Owner
+	if old.IsRegular() {
 		staged.Mode, staged.Owner = old.Mode, old.Owner
 	}
 	if old.Ino != 0 {

@@ -78,7 +78,8 @@ func (g *graft) dir(at string, ino uint64, staged Inode, isNew bool) error {
 		if err != nil {
 			return err
 		}
-		if n.Ctime = t.now; !described {
+		n.Ctime = t.now
+		if !described {
 			n.Mtime = t.now
 		}
 		return nil
@@ -193,7 +194,8 @@ func (g *graft) namesLeadTo(old, staged Inode) (bool, error) {
 		n, err := g.from.Resolve(g.ctx, at)
 		if errors.Is(err, syscall.ENOENT) || errors.Is(err, syscall.ENOTDIR) {
 			return false, nil
-		} else if err != nil || n.Ino != staged.Ino {
+		}
+		if err != nil || n.Ino != staged.Ino {
 			return false, err
 		}
 	}
@@ -240,7 +242,8 @@ func (g *graft) rewrite(ino uint64, staged Inode) error {
 func (g *graft) sameAttributes(old, staged Inode) (same bool, xattrs []Xattr, err error) {
 	var oldXattrs []Xattr
 	if old.HasXattrs() || staged.HasXattrs() {
-		if xattrs, err = g.from.Xattrs(g.ctx, staged.Ino); err == nil {
+		xattrs, err = g.from.Xattrs(g.ctx, staged.Ino)
+		if err == nil {
 			oldXattrs, err = g.onto.Xattrs(g.ctx, old.Ino)
 		}
 	}

@@ -102,7 +102,8 @@ func (g *guard) check(t *txn, replaced uint64) (*Refusal, error) {
 		fixed, isFixed := g.fence.names[r.Link]
 		if isFixed && (!fixed.mayDir || !t.madeDir(r.ino)) {
 			return &Refusal{t.pathOf(r.Link), fixed.rule}, nil
-		} else if rule, _ := g.covering(t, r.Dir); rule != "" {
+		}
+		if rule, _ := g.covering(t, r.Dir); rule != "" {
 			return &Refusal{t.pathOf(r.Link), rule}, nil
 		}
 		extended = extended || isFixed
@@ -110,7 +111,8 @@ func (g *guard) check(t *txn, replaced uint64) (*Refusal, error) {
 	for _, l := range t.inodes {
 		if l.before.Mode == 0 {
 			continue
-		} else if rule, via := g.covering(t, l.before.Ino); rule != "" {
+		}
+		if rule, via := g.covering(t, l.before.Ino); rule != "" {
 			return &Refusal{t.pathOf(via), rule}, nil
 		}
 	}
@@ -124,14 +126,16 @@ func (g *guard) check(t *txn, replaced uint64) (*Refusal, error) {
 func (g *guard) covering(t *txn, ino uint64) (rule string, via Link) {
 	if g.writable[ino] {
 		return "", via
-	} else if rule := g.fence.tops[ino]; rule != "" {
+	}
+	if rule := g.fence.tops[ino]; rule != "" {
 		return rule, t.firstLink(ino)
 	}
 	t.scanKind(ino, kindParent, "", func(key, _ string) bool {
 		via.Dir, via.Name = splitNumber(key)
 		// The bound keeps a damaged tree from leading round in a circle.
 		for dir, left := via.Dir, t.Usage.Inodes; dir != 0 && !g.writable[dir] && left > 0; left-- {
-			if rule = g.fence.tops[dir]; rule != "" {
+			rule = g.fence.tops[dir]
+			if rule != "" {
 				break
 			}
 			dir = t.firstLink(dir).Dir
@@ -159,7 +163,8 @@ func (f *fence) trace(t *txn, rule, mountPath string) error {
 		case name == "" || name == ".":
 			continue
 		case outside != "":
-			if outside = path.Join(outside, name); outside == mountPath {
+			outside = path.Join(outside, name)
+			if outside == mountPath {
 				outside = ""
 			}
 			continue
@@ -191,9 +196,11 @@ func (f *fence) trace(t *txn, rule, mountPath string) error {
 		case syscall.S_IFLNK:
 			n, err := t.peek(e.Ino)
 			f.tops[e.Ino] = rule
-			if hops++; err != nil || hops > maxHops {
+			hops++
+			if err != nil || hops > maxHops {
 				return err
-			} else if path.IsAbs(n.Target) {
+			}
+			if path.IsAbs(n.Target) {
 				dirs, outside = dirs[:1], "/"
 			}
 			rest = append(strings.Split(n.Target, "/"), rest...)

@@ -107,7 +107,8 @@ func (n *Inode) decode(ino uint64, value string) error {
 	for _, t := range n.times() {
 		*t = Time{in.Int(), uint32(in.Uint())}
 	}
-	if n.Target = in.Bytes(); in.Err() != nil {
+	n.Target = in.Bytes()
+	if in.Err() != nil {
 		return fmt.Errorf("malformed inode %d: %w", ino, pack.ErrDamaged)
 	}
 	return nil

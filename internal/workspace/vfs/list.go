@@ -25,7 +25,8 @@ func (f *FS) list(ctx context.Context, from, to string, limit int, withInodes bo
 		page = page[:0]
 		t.Scan(from, to, func(key, value string) bool {
 			var l Listed
-			if l.Entry, err = decodeEntry(key, value); err == nil && withInodes {
+			l.Entry, err = decodeEntry(key, value)
+			if err == nil && withInodes {
 				l.Inode, err = t.peek(l.Ino)
 			}
 			page = append(page, l)
@@ -117,9 +118,11 @@ func (f *FS) Resolve(ctx context.Context, path string) (n Inode, err error) {
 		for name := range strings.SplitSeq(path, "/") {
 			if name == "" || name == "." {
 				continue
-			} else if e.Type != syscall.S_IFDIR {
+			}
+			if e.Type != syscall.S_IFDIR {
 				return syscall.ENOTDIR
-			} else if e, err = t.entry(e.Ino, name); err != nil {
+			}
+			if e, err = t.entry(e.Ino, name); err != nil {
 				return err
 			}
 		}

@@ -47,7 +47,8 @@ func (t *txn) vacant(dirIno uint64, name string) (*Inode, error) {
 // alone. A directory must be empty.
 func (t *txn) attach(dir *Inode, name string, cookie uint64, n *Inode) {
 	t.addEntry(dir, name, cookie, n)
-	if n.Nlink++; n.IsDir() {
+	n.Nlink++
+	if n.IsDir() {
 		n.Nlink++
 	}
 }
@@ -55,7 +56,8 @@ func (t *txn) attach(dir *Inode, name string, cookie uint64, n *Inode) {
 // detach is the inverse of attach.
 func (t *txn) detach(dir *Inode, e Entry, n *Inode) {
 	t.dropEntry(dir, e)
-	if n.Nlink--; n.IsDir() {
+	n.Nlink--
+	if n.IsDir() {
 		n.Nlink = 0
 	}
 }
@@ -140,7 +142,8 @@ func (t *txn) newInode(dir *Inode, spec Inode) (*Inode, error) {
 	case syscall.S_IFLNK:
 		if len(spec.Target) > MaxTarget {
 			return nil, syscall.ENAMETOOLONG
-		} else if spec.Target == "" {
+		}
+		if spec.Target == "" {
 			return nil, syscall.ENOENT
 		}
 		n.Mode, n.Target, n.Size = syscall.S_IFLNK|0o777, spec.Target, uint64(len(spec.Target))
@@ -167,7 +170,8 @@ func (f *FS) Link(ctx context.Context, ino, dirIno uint64, name string) (n Inode
 		target, err := t.inode(ino)
 		if err != nil {
 			return err
-		} else if target.IsDir() {
+		}
+		if target.IsDir() {
 			return syscall.EPERM
 		}
 		t.attach(dir, name, t.NewIno(), target)
@@ -212,7 +216,8 @@ func (t *txn) named(dirIno uint64, name string) (dir *Inode, e Entry, n *Inode, 
 	if dir, err = t.dir(dirIno); err != nil {
 		return nil, e, nil, err
 	}
-	if e, err = t.entry(dirIno, name); err == nil {
+	e, err = t.entry(dirIno, name)
+	if err == nil {
 		n, err = t.inode(e.Ino)
 	}
 	return dir, e, n, err

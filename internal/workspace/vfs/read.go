@@ -78,7 +78,8 @@ func (f *FS) Read(ctx context.Context, ino, offset uint64, dst []byte) (int, err
 		// A commit took the bytes from the journal to the store meanwhile.
 		if !errors.Is(err, os.ErrClosed) || f.writer == nil {
 			return 0, err
-		} else if f.writer.Closed() {
+		}
+		if f.writer.Closed() {
 			return 0, volume.ErrClosed
 		}
 	}
@@ -103,11 +104,13 @@ func (f *FS) Seek(ctx context.Context, ino, offset uint64, hole bool) (found uin
 		n, err := t.file(ino)
 		if err != nil {
 			return err
-		} else if offset >= n.Size {
+		}
+		if offset >= n.Size {
 			return syscall.ENXIO
 		}
 		if !n.HasHoles() {
-			if found = offset; hole {
+			found = offset
+			if hole {
 				found = n.Size
 			}
 			return nil

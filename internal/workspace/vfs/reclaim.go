@@ -21,12 +21,14 @@ func (f *FS) Reclaim(ctx context.Context, ino uint64) error {
 			n, err := t.inode(ino)
 			if errors.Is(err, syscall.ESTALE) {
 				return nil
-			} else if err != nil || !n.unlinked() {
+			}
+			if err != nil || !n.unlinked() {
 				return err
 			}
 			if deleted := 0; n.chunks > 0 || n.HasXattrs() {
 				t.Scan(keyOf(ino, kindChunk, ""), endOf(ino, kindXattr), func(key, _ string) bool {
-					if more = deleted == batchSize; !more {
+					more = deleted == batchSize
+					if !more {
 						t.Delete(key)
 						deleted++
 					}
@@ -40,7 +42,8 @@ func (f *FS) Reclaim(ctx context.Context, ino uint64) error {
 		})
 		if err != nil || !more {
 			return err
-		} else if pack.IsNoWait(ctx) {
+		}
+		if pack.IsNoWait(ctx) {
 			return pack.ErrWouldWait
 		}
 	}
@@ -71,7 +74,8 @@ func (f *FS) EachUnlinked(ctx context.Context, fn func(ino uint64) error) error 
 		if errors.Is(err, pack.ErrDamaged) {
 			f.Store().Log().Error("cannot remove unlinked files", "error", err)
 			return nil
-		} else if err != nil || len(page) < batchSize {
+		}
+		if err != nil || len(page) < batchSize {
 			return err
 		}
 		from = unlinkedKey(page[len(page)-1] + 1)

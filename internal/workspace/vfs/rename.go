@@ -54,7 +54,8 @@ func (f *FS) Rename(ctx context.Context, fromDir uint64, fromName string, toDir 
 		t.addEntry(to, toName, cookie, moved)
 		from.touch(t.now)
 		to.touch(t.now)
-		if moved.Ctime = t.now; other != nil {
+		moved.Ctime = t.now
+		if other != nil {
 			other.Ctime = t.now
 		}
 		unlinked = other.inoIfUnlinked()

@@ -17,15 +17,19 @@ func (f *FS) thin(ctx context.Context, ino, from, to uint64, shrink bool) error 
 		var cut uint64
 		err := f.update(ctx, func(t *txn) error {
 			n, err := t.inode(ino)
-			if cut = from; err != nil || n.chunks <= maxFreed {
+			cut = from
+			if err != nil || n.chunks <= maxFreed {
 				return err
 			}
 			end := min(to, n.Size)
-			if cut = t.lastStep(ino, from, end); cut == from {
+			cut = t.lastStep(ino, from, end)
+			if cut == from {
 				return nil
-			} else if pack.IsNoWait(ctx) {
+			}
+			if pack.IsNoWait(ctx) {
 				return pack.ErrWouldWait
-			} else if shrink {
+			}
+			if shrink {
 				return t.resize(n, cut)
 			}
 			t.punch(n, cut, end)

@@ -60,7 +60,8 @@ func (b *Builder) installBeside(carry []string) error {
 			_, err := g.from.Lookup(b.ctx, RootIno, e.Name)
 			if !errors.Is(err, syscall.ENOENT) {
 				return err
-			} else if slices.Contains(carry, e.Name) {
+			}
+			if slices.Contains(carry, e.Name) {
 				return nil
 			}
 			return g.remove(RootIno, e.Entry, 0)

@@ -80,7 +80,8 @@ func (f *FS) updateWithin(ctx context.Context, quota int64, fn func(*txn) error)
 		}
 		if !full && !exceeds(quota, before, tx.Usage) {
 			return nil
-		} else if t.guarded {
+		}
+		if t.guarded {
 			refusal = &Refusal{Path: t.subject()}
 		}
 		return syscall.ENOSPC

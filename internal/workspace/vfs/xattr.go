@@ -15,7 +15,8 @@ type Xattr struct{ Name, Value string }
 func (f *FS) GetXattr(ctx context.Context, ino uint64, name string) (value string, err error) {
 	err = f.view(ctx, func(t *txn) error {
 		var ok bool
-		if value, ok = t.Get(keyOf(ino, kindXattr, name)); !ok {
+		value, ok = t.Get(keyOf(ino, kindXattr, name))
+		if !ok {
 			return syscall.ENODATA
 		}
 		return nil
@@ -71,7 +72,8 @@ func (f *FS) SetXattr(ctx context.Context, ino uint64, name, value string, flags
 				return syscall.ENOSPC
 			}
 		}
-		if t.addXattr(n, Xattr{name, value}); n.xattrBytes > maxXattrBytes {
+		t.addXattr(n, Xattr{name, value})
+		if n.xattrBytes > maxXattrBytes {
 			return syscall.ENOSPC
 		}
 		n.Ctime = t.now
@@ -85,7 +87,8 @@ func (f *FS) RemoveXattr(ctx context.Context, ino uint64, name string) error {
 		n, err := t.inode(ino)
 		if err != nil {
 			return err
-		} else if !t.removeXattr(n, name) {
+		}
+		if !t.removeXattr(n, name) {
 			return syscall.ENODATA
 		}
 		n.Ctime = t.now
