@@ -26,7 +26,7 @@ type File struct {
 	Size     int64     `json:"size"` // for a directory, its number of entries
 	Modified time.Time `json:"modified"`
 	Target   string    `json:"target,omitempty"`
-	// These hold the bytes of a Name or Target that is not UTF-8, which JSON alters.
+	// These have the bytes of a Name or Target that is not UTF-8, which JSON alters.
 	NameBase64   string `json:"name_base64,omitempty"`
 	TargetBase64 string `json:"target_base64,omitempty"`
 }
@@ -110,7 +110,7 @@ type Change struct {
 	// Fields says what was modified: "type", "content", "mode", "owner", "mtime"
 	// or "xattrs".
 	Fields []string `json:"fields,omitempty"`
-	// These hold the bytes of a Path or From that is not UTF-8, which JSON alters.
+	// These have the bytes of a Path or From that is not UTF-8, which JSON alters.
 	PathBase64 string `json:"path_base64,omitempty"`
 	FromBase64 string `json:"from_base64,omitempty"`
 }

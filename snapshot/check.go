@@ -46,7 +46,7 @@ type Problem struct {
 
 const maxProblems = 10_000
 
-// Check verifies what the store holds, past every cache, and repairs nothing.
+// Check verifies the data in the store, bypassing every cache, and repairs nothing.
 // Damage is reported in the result; an error means that the check did not finish.
 func Check(ctx context.Context, s *fs.Store, opts CheckOptions) (Checked, error) {
 	const indexedBlobs = 500_000
@@ -171,7 +171,7 @@ func (c *checker) tree(spec volume.Spec) error {
 	return c.reportDamage(spec, "part of its tree", err)
 }
 
-// index returns the blobs of a pack that can be counted on.
+// index returns the blobs of a pack that are intact.
 func (c *checker) index(id pack.ID) (index *pack.Index, err error) {
 	if index, ok := c.indexes.Get(id); ok {
 		return index, nil

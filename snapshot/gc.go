@@ -73,7 +73,7 @@ func GC(ctx context.Context, s *fs.Store, opts GCOptions) (result Collected, err
 			return c.result, err
 		}
 	}
-	err = c.loadSentences(ctx)
+	err = c.loadGarbageList(ctx)
 	if err == nil {
 		err = c.pass(ctx)
 	}
@@ -81,35 +81,37 @@ func GC(ctx context.Context, s *fs.Store, opts GCOptions) (result Collected, err
 		err = c.pass(ctx)
 	}
 	if err == nil && !opts.DryRun {
-		err = c.saveSentences(ctx)
+		err = c.saveGarbageList(ctx)
 	}
 	return c.result, err
 }
 
 type collector struct {
-	store     *volume.Store
-	opts      GCOptions
-	condemned condemned
+	store   *volume.Store
+	opts    GCOptions
+	garbage garbageList
 
 	mu     sync.Mutex
 	result Collected
 }
 
-// condemned is the stored list of packs that an earlier marking found wanting.
-type condemned struct {
-	Format int                 `json:"format"`
-	Packs  map[string]sentence `json:"packs"`
+// garbageList is the stored list of the packs in which an earlier marking found garbage.
+type garbageList struct {
+	Format int                     `json:"format"`
+	Packs  map[string]garbageEntry `json:"packs"`
 }
 
-// sentence condemns every blob of a pack but those in Keep.
-type sentence struct {
+// garbageEntry says that every blob of a pack, except those in Keep, has been garbage
+// since a time.
+type garbageEntry struct {
 	Since time.Time      `json:"since"`
 	Keep  []volume.Token `json:"keep,omitempty"` // by shortHash, in order
 }
 
-const condemnedKey = "gc/condemned"
+const garbageKey = "gc/condemned"
 
-// takeLease borrows the lease of a workspace that never holds anything.
+// takeLease keeps other collectors out, by taking the lease of an empty internal
+// workspace.
 func (c *collector) takeLease(ctx context.Context) (release func() error, err error) {
 	w, err := c.store.Open(ctx, volume.InternalName("gc", "lease"), volume.Options{Create: true, Purpose: "gc"})
 	if busy, ok := errors.AsType[*volume.BusyError](err); ok {
@@ -131,8 +133,9 @@ func (c *collector) takeLease(ctx context.Context) (release func() error, err er
 	return release, nil
 }
 
-// dropAbandoned ends the claims of those who have been silent for the grace
-// period. Each goes by conditional PUT, so one who wakes up finds out.
+// dropAbandoned removes what keeps garbage alive for processes that have been silent for
+// the grace period: unfinished forks and expired leases. It uses conditional PUTs, so a
+// process that wakes up finds out. It also deletes expired pins.
 func (c *collector) dropAbandoned(ctx context.Context) error {
 	packs, packsErr := c.store.Packs().List(ctx)
 	heads, headsErr := c.store.Heads(ctx, nil)
@@ -149,7 +152,7 @@ func (c *collector) dropAbandoned(ctx context.Context) error {
 		switch {
 		case h.State == volume.Pending && time.Since(h.Created) > c.opts.Grace+volume.DefaultLease:
 			err = c.store.DropPending(ctx, h)
-		case h.Lease != nil && time.Since(h.Lease.Expires) > c.opts.Grace && (nextPack[uint64(h.Epoch)] > h.Lease.Packs || len(h.Lease.Holds) > 0):
+		case h.Lease != nil && time.Since(h.Lease.Expires) > c.opts.Grace && (nextPack[uint64(h.Epoch)] > h.Lease.Packs || len(h.Lease.Pinned) > 0):
 			var w *volume.Writer
 			w, err = c.store.Open(ctx, h.Name, volume.Options{Purpose: "gc", KeepsTree: true})
 			if err == nil {
@@ -170,39 +173,40 @@ func (c *collector) dropAbandoned(ctx context.Context) error {
 	return nil
 }
 
-func (c *collector) loadSentences(ctx context.Context) error {
-	data, _, err := c.store.Objects().Get(ctx, c.store.Key(condemnedKey), objstore.Range{})
+func (c *collector) loadGarbageList(ctx context.Context) error {
+	data, _, err := c.store.Objects().Get(ctx, c.store.Key(garbageKey), objstore.Range{})
 	if err == nil {
-		err = volume.DecodeVersioned(data, &c.condemned)
+		err = volume.DecodeVersioned(data, &c.garbage)
 	}
 	if errors.Is(err, objstore.ErrNotFound) || errors.Is(err, pack.ErrDamaged) {
-		c.condemned = condemned{} // losing the list only starts the grace period again
+		c.garbage = garbageList{} // losing the list only starts the grace period again
 		return nil
 	}
 	return err
 }
 
-func (c *collector) saveSentences(ctx context.Context) error {
-	if len(c.condemned.Packs) == 0 {
-		return c.store.Objects().Delete(ctx, c.store.Key(condemnedKey))
+func (c *collector) saveGarbageList(ctx context.Context) error {
+	if len(c.garbage.Packs) == 0 {
+		return c.store.Objects().Delete(ctx, c.store.Key(garbageKey))
 	}
-	c.condemned.Format = volume.FormatVersion
-	data, err := json.Marshal(c.condemned)
+	c.garbage.Format = volume.FormatVersion
+	data, err := json.Marshal(c.garbage)
 	if err == nil {
-		_, err = c.store.Objects().Put(ctx, c.store.Key(condemnedKey), data, objstore.Condition{})
+		_, err = c.store.Objects().Put(ctx, c.store.Key(garbageKey), data, objstore.Condition{})
 	}
 	return err
 }
 
-// pass marks once, carries out the sentences that are due and passes new ones.
+// pass marks once. It frees the garbage whose grace period is over, and adds new garbage
+// to the list.
 func (c *collector) pass(ctx context.Context) error {
 	started := time.Now()
 	m, err := mark(ctx, c.store)
 	if err != nil {
 		return err
 	}
-	earlier := c.condemned.Packs
-	c.condemned.Packs = map[string]sentence{}
+	earlier := c.garbage.Packs
+	c.garbage.Packs = map[string]garbageEntry{}
 	c.result.Waiting, c.result.WaitingBytes, c.result.LiveBytes = 0, 0, 0
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(8)
@@ -213,28 +217,29 @@ func (c *collector) pass(ctx context.Context) error {
 		}
 		c.result.LiveBytes += live.bytes
 		gain := p.Size - live.bytes
-		if m.isShielded(p.ID) || live.bytes > 0 && (gain < live.bytes || gain < minGain) {
+		if m.mayBePublished(p.ID) || live.bytes > 0 && (gain < live.bytes || gain < minGain) {
 			continue
 		}
 		s, known := earlier[p.ID.String()]
 		if !known || live.bytes == 0 && len(s.Keep) > 0 {
-			s = sentence{Since: time.Now().UTC()}
+			s = garbageEntry{Since: time.Now().UTC()}
 			for _, short := range slices.Sorted(maps.Keys(live.blobs)) {
 				s.Keep = append(s.Keep, volume.Token(short))
 			}
 		}
 		if started.Sub(s.Since) < c.opts.Grace || !started.After(s.Since) {
-			c.condemned.Packs[p.ID.String()] = s
+			c.garbage.Packs[p.ID.String()] = s
 			c.result.Waiting++
 			c.result.WaitingBytes += gain
 			continue
 		}
-		group.Go(func() error { return c.carryOut(ctx, p, s, live) })
+		group.Go(func() error { return c.free(ctx, p, s, live) })
 	}
 	return group.Wait()
 }
 
-func (c *collector) carryOut(ctx context.Context, p pack.Listed, s sentence, live *liveSet) (err error) {
+// free deletes a pack that has nothing live, and otherwise compacts it.
+func (c *collector) free(ctx context.Context, p pack.Listed, s garbageEntry, live *liveSet) (err error) {
 	freed := p.Size - live.bytes
 	switch {
 	case c.opts.DryRun:

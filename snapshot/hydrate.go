@@ -31,10 +31,9 @@ type Hydrated struct {
 	Kept string `json:"kept,omitempty"`
 }
 
-// Hydrate makes a workspace hold the tree in an archive, and makes the
-// workspace if there is none. It changes nothing unless the whole archive checks
-// out, and then returns once the result is in the store. A bad archive is a
-// *tarutil.Error.
+// Hydrate gives a workspace the tree in an archive, and makes the workspace if there is
+// none. It changes nothing unless the whole archive checks out, and then returns once the
+// result is in the store. A bad archive is a *tarutil.Error.
 func Hydrate(ctx context.Context, s *fs.Store, workspace string, src io.Reader, opts HydrateOptions) (Hydrated, error) {
 	if err := volume.CheckName("workspace", workspace); err != nil {
 		return Hydrated{}, err

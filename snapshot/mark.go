@@ -16,24 +16,24 @@ import (
 
 // marking is all that was in use in the packs of one listing.
 //
-// What it finds dead stays dead, whatever happens meanwhile and however long it
-// takes. The packs are listed before any head is read, so each one's epoch has
-// ended or is in a head. A writer only reuses what its head holds or shields.
-// And a reference gets into another workspace only by a fork, whose head is
-// written while the source still has it: so the heads are listed again until
-// none is new, and then no fork can have been missed.
+// What it finds dead stays dead, whatever happens meanwhile and however long it takes.
+// There are three reasons. The packs are listed before any head is read, so each pack's
+// epoch has ended or is in a head. A writer reuses only what its head refers to, pins or
+// may still publish. And a reference gets into another workspace only by a fork, whose
+// head is written while the source still has the reference. So the heads are listed again
+// until none is new, and then no fork can have been missed.
 type marking struct {
 	store  *volume.Store
 	packs  []pack.Listed
 	live   map[pack.ID]*liveSet
 	walked map[pack.Ref]bool
-	// shielded gives, for each running epoch, the first pack that may be
-	// published yet.
-	shielded map[uint64]uint32
+	// unpublished gives, for each running epoch, the first pack that may be published
+	// yet.
+	unpublished map[uint64]uint32
 }
 
-// liveSet holds blobs by the start of their hash. Two that share it only keep
-// each other alive.
+// liveSet has a pack's live blobs, by the start of their hash. A collision is harmless:
+// it only keeps a dead blob.
 type liveSet struct {
 	blobs map[uint64]struct{}
 	bytes int64
@@ -44,7 +44,7 @@ func shortHash(h pack.Hash) uint64 { return binary.BigEndian.Uint64(h[:]) }
 const maxListings = 100
 
 func mark(ctx context.Context, s *volume.Store) (m *marking, err error) {
-	m = &marking{store: s, live: map[pack.ID]*liveSet{}, walked: map[pack.Ref]bool{}, shielded: map[uint64]uint32{}}
+	m = &marking{store: s, live: map[pack.ID]*liveSet{}, walked: map[pack.Ref]bool{}, unpublished: map[uint64]uint32{}}
 	if m.packs, err = s.Packs().List(ctx); err != nil {
 		return nil, err
 	}
@@ -67,8 +67,8 @@ func mark(ctx context.Context, s *volume.Store) (m *marking, err error) {
 	}
 	for _, h := range found {
 		if err := m.head(ctx, h); h.State == volume.Pending && errors.Is(err, pack.ErrDamaged) {
-			// A fork that stalled may claim what is gone, and has yet to find that out.
-			// Real damage looks the same from here, so nothing is freed on a guess.
+			// A fork that stalled may refer to what is gone, and has yet to find that
+			// out. Real damage looks the same from here, so nothing is freed on a guess.
 			return nil, fmt.Errorf("workspace %s is %w by a fork that has not finished, so nothing was collected: try again later", h.Name, fs.ErrInUse)
 		} else if err != nil {
 			return nil, fmt.Errorf("workspace %s cannot be read, so nothing was collected (`wsfs fsck` tells more): %w", h.Name, err)
@@ -81,11 +81,11 @@ func (m *marking) head(ctx context.Context, h *volume.Head) error {
 	if h.State == volume.Deleted {
 		return nil
 	}
-	// The log needs no marking: it only copies references that these hold.
+	// The log needs no marking: it only copies references that these trees have.
 	roots := []pack.Ref{h.Root.Ref}
 	if h.Lease != nil {
-		m.shielded[uint64(h.Epoch)] = h.Lease.Packs
-		roots = append(roots, h.Lease.Holds...)
+		m.unpublished[uint64(h.Epoch)] = h.Lease.Packs
+		roots = append(roots, h.Lease.Pinned...)
 	}
 	err := btree.Walk(ctx, m.store.Nodes(), h.Snapshots, m.enter, func(name, value string) error {
 		s, err := volume.DecodeSnapshot(name, value)
@@ -151,7 +151,7 @@ func (m *marking) keep(ref pack.Ref) {
 	}
 }
 
-func (m *marking) isShielded(id pack.ID) bool {
-	first, running := m.shielded[id.Epoch]
+func (m *marking) mayBePublished(id pack.ID) bool {
+	first, running := m.unpublished[id.Epoch]
 	return running && id.Seq >= first
 }

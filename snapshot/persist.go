@@ -17,10 +17,9 @@ type PersistOptions struct {
 	Progress func(done, total int64)
 }
 
-// Persist writes spec to dst as an archive of one point in time. It needs no
-// mount, and does not hold the workspace's writer up. The same snapshot gives
-// the same bytes. After an error, dst holds an unfinished archive that no
-// reader of ours accepts.
+// Persist writes spec to dst as an archive of one point in time. It needs no mount, and
+// does not block the workspace's writer. The same snapshot gives the same bytes. After an
+// error, dst holds an unfinished archive that no reader of ours accepts.
 func Persist(ctx context.Context, s *fs.Store, spec string, dst io.Writer, opts PersistOptions) (tarutil.Summary, error) {
 	parsed, err := volume.ParseSpec(spec)
 	if err != nil {

@@ -29,8 +29,8 @@ type TransferOptions struct {
 	Progress func(done, total int64)
 }
 
-// Transferred is the result of Import or Export. Each Report counts in full and
-// names its first 1,000, by their keys beneath the prefix.
+// Transferred is the result of Import or Export. Each Report counts all its entries, and
+// names the first 1,000 by their keys beneath the prefix.
 type Transferred struct {
 	Copied  tarutil.Report `json:"copied"`
 	Removed tarutil.Report `json:"removed"`
@@ -56,7 +56,8 @@ type Transferred struct {
 	Kept string `json:"kept,omitempty"`
 }
 
-// ErrConflict comes with a whole Transferred, once all but its Conflicts is done.
+// ErrConflict reports that a transfer did everything except its Conflicts. It comes with
+// a complete Transferred.
 var ErrConflict = transfer.ErrConflict
 
 // Import copies the objects beneath s3://BUCKET/PREFIX that have changed into a

@@ -56,9 +56,9 @@ func persistCommand() *cobra.Command {
 	return cmd
 }
 
-// destination makes its file at the first Write, by when persist has chosen its
-// point in time. So an archive that is written into the workspace's own mount
-// does not hold its own beginning.
+// destination creates its file at the first Write. By then persist has chosen its point
+// in time. So an archive that is written into the workspace's own mount does not contain
+// its own beginning.
 type destination struct {
 	create func() (s3io.Writer, error)
 	w      s3io.Writer
@@ -145,7 +145,8 @@ func persistDir(cmd *cobra.Command, dst *destination, bar *cli.Progress, dir, ar
 		}
 	}
 	out := bar.Writer(dst)
-	// By this ArchiveDir knows the file that is being written, and leaves it out.
+	// The Stat method lets ArchiveDir recognize the file that is being written, and leave
+	// it out.
 	if file, ok := dst.w.(statter); ok {
 		out = struct {
 			io.Writer
@@ -192,8 +193,8 @@ func hydrateCommand() *cobra.Command {
 	var plainDir bool
 	cmd := &cobra.Command{
 		Use:   "hydrate WORKSPACE ARCHIVE",
-		Short: "Make a workspace hold the tree in a tarball",
-		Long:  "Make a workspace hold the tree in a tarball. A bad archive changes nothing,\nand what a good one replaces is kept as a snapshot." + archiveHelp,
+		Short: "Fill a workspace from a tarball",
+		Long:  "Fill a workspace from a tarball. A bad archive changes nothing,\nand what a good one replaces is kept as a snapshot." + archiveHelp,
 		Args:  cobra.ExactArgs(2),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			opts.Owner, opts.Adopt = owner.Value, os.Geteuid() != 0

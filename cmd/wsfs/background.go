@@ -17,9 +17,9 @@ import (
 	"wsfs/internal/storage/volume"
 )
 
-// A mount in the background is this program run again with the same arguments
-// and this variable, as a keeper. One report is due on its descriptor 3, which it
-// passes to its first server.
+// To mount in the background, this program runs itself again with the same arguments and
+// this variable. The new process is the keeper. It passes its descriptor 3 to its first
+// server, and exactly one report is written there.
 const backgroundVariable = "_WSFS_BACKGROUND"
 
 type report struct {
@@ -62,7 +62,7 @@ func startBackground(ctx context.Context) (mounted, error) {
 	case r.Failure != nil:
 		return mounted{}, r.Failure
 	}
-	return mounted{}, fmt.Errorf("the serving process ended without a word (--foreground shows why): %w", errors.Join(exit, err))
+	return mounted{}, fmt.Errorf("the serving process ended without giving a reason (--foreground shows why): %w", errors.Join(exit, err))
 }
 
 func reportsOn(fd int) *os.File {
@@ -108,7 +108,8 @@ func serveInBackground(cfg volume.Config, logName string, successor bool, serve 
 	})
 }
 
-// logFile keeps the last few MiB: when it is full, it replaces the one before.
+// logFile keeps the last few MiB: when it is full, it is renamed to NAME.old, and a new
+// file starts.
 type logFile struct {
 	path string
 

@@ -29,14 +29,15 @@ func recordPath(stateDir, mountpoint string) string {
 	return filepath.Join(stateDir, "run", fmt.Sprintf("mount-%.8x.json", sha256.Sum256([]byte(mountpoint))))
 }
 
-// remember writes the record of a mount. Without it, the flags have to do.
-func remember(cfg volume.Config, dir string) {
+// saveMountRecord writes the record of a mount. A failure is ignored, since the user can
+// still name the store with flags.
+func saveMountRecord(cfg volume.Config, dir string) {
 	if data, err := json.Marshal(mountRecord{volume.FormatVersion, cfg.Store, cfg.Namespace}); err == nil {
 		_ = os.WriteFile(recordPath(cfg.StateDir, dir), data, 0o600)
 	}
 }
 
-func forget(cfg volume.Config, dir string) {
+func removeMountRecord(cfg volume.Config, dir string) {
 	// The directory may have been mounted again already.
 	if again, _ := device.IsMount(dir); !again {
 		_ = os.Remove(recordPath(cfg.StateDir, dir))
@@ -63,19 +64,20 @@ func unmountDead(ctx context.Context, dir string) error {
 	isWorkspace := !objstore.IsS3URL(m.Source) && !strings.Contains(m.Source, "@")
 	cfg, err := settings.Config()
 	if err == nil && isWorkspace {
-		since, err = recall(&cfg, dir)
+		since, err = loadMountRecord(&cfg, dir)
 	}
 	if err != nil {
 		return notStored(m.Source, dir, err)
 	}
-	if err := salvage(ctx, cfg, m.Source, dir); err != nil || !isWorkspace || !strings.HasPrefix(m.VFSOptions, "rw") {
+	if err := storeDeadJournal(ctx, cfg, m.Source, dir); err != nil || !isWorkspace || !strings.HasPrefix(m.VFSOptions, "rw") {
 		return err
 	}
 	return reportRecovered(ctx, cfg, m.Source, dir, since)
 }
 
-// recall sets the store that a mount had, and returns when its last server started.
-func recall(cfg *volume.Config, dir string) (since time.Time, err error) {
+// loadMountRecord sets cfg to the store that a mount had, and returns when the mount's
+// last server started.
+func loadMountRecord(cfg *volume.Config, dir string) (since time.Time, err error) {
 	path := recordPath(cfg.StateDir, dir)
 	info, err := os.Stat(path)
 	if err != nil {
@@ -90,8 +92,8 @@ func recall(cfg *volume.Config, dir string) (since time.Time, err error) {
 	return info.ModTime(), err
 }
 
-// reportRecovered fails if changes to a workspace have gone to a recovery workspace
-// since a time. The keeper, or any command, may have put a dead mount's there.
+// reportRecovered fails if changes to a workspace have gone to a recovery workspace since
+// a time. The keeper, or any command, may have moved a dead mount's changes there.
 func reportRecovered(ctx context.Context, cfg volume.Config, workspace, dir string, since time.Time) error {
 	s, err := volume.OpenStore(ctx, cfg)
 	var heads []*volume.Head
@@ -114,9 +116,9 @@ func reportRecovered(ctx context.Context, cfg volume.Config, workspace, dir stri
 	return nil
 }
 
-// salvage stores the journal of a mount whose server has died. For a bucket mount
+// storeDeadJournal stores the journal of a mount whose server has died. For a bucket mount
 // it fails if that had files which were not uploaded.
-func salvage(ctx context.Context, cfg volume.Config, source, dir string) error {
+func storeDeadJournal(ctx context.Context, cfg volume.Config, source, dir string) error {
 	if objstore.IsS3URL(source) {
 		if left := bucketfs.Abandoned(cfg.StateDir, dir); len(left) > 0 {
 			return fmt.Errorf("the mount on %s has ended, and:\n%s", dir, strings.Join(left, "\n"))
@@ -135,7 +137,7 @@ func salvage(ctx context.Context, cfg volume.Config, source, dir string) error {
 	if err != nil {
 		return notStored(source, dir, err)
 	}
-	forget(cfg, dir)
+	removeMountRecord(cfg, dir)
 	return nil
 }
 

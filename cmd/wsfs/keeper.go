@@ -15,8 +15,8 @@ import (
 	"wsfs/internal/storage/volume"
 )
 
-// successorVariable gives a server that follows a dead one the paths that its
-// arguments may have relative to a directory which nobody has kept.
+// successorVariable passes absolute paths to a server that takes over from a dead one.
+// Its arguments may have relative paths, and it does not start in the user's directory.
 const successorVariable = "_WSFS_SUCCESSOR"
 
 type resolvedPaths struct{ Store, StateDir string }
@@ -31,8 +31,8 @@ func asSuccessor(cfg *volume.Config) bool {
 	return true
 }
 
-// keep is the keeper of a mount: it runs servers until one ends the mount, and
-// cleans up if none can. The first gets reports, if that is not nil.
+// keep runs as the keeper of a mount. It starts servers until one ends the mount, and
+// cleans up if none can. It passes reports, if not nil, to the first server.
 func keep(ctx context.Context, cfg volume.Config, source, dir string, reports *os.File) error {
 	dir, err := filepath.Abs(dir)
 	if err != nil {
@@ -55,7 +55,7 @@ func keep(ctx context.Context, cfg volume.Config, source, dir string, reports *o
 			cmd.ExtraFiles = append(cmd.ExtraFiles, reports)
 		}
 		return func() {
-			// The directory that we were started in may be unmounted one day.
+			// Leave the working directory, so that it can be unmounted.
 			_, _ = os.Chdir("/"), reports.Close()
 		}
 	})
@@ -89,11 +89,11 @@ func anchorVariables() error {
 	return nil
 }
 
-// clearFailed follows a server that died, perhaps after it had unmounted.
+// clearFailed cleans up after a server that died, which may have unmounted already.
 func clearFailed(ctx context.Context, cfg volume.Config, source, dir string, remove bool) error {
 	dir, err := device.Canonical(dir)
 	if ours, _ := device.IsMount(dir); remove && ours && device.Dead(dir) {
 		err = device.Unmount(dir, true)
 	}
-	return errors.Join(err, salvage(ctx, cfg, source, dir))
+	return errors.Join(err, storeDeadJournal(ctx, cfg, source, dir))
 }

@@ -51,99 +51,133 @@ func (m mounted) print(cmd *cobra.Command) error {
 	})
 }
 
+// mountRequest is the arguments and flags of the mount command.
+type mountRequest struct {
+	source, dir    string
+	opts           fs.MountOptions
+	bucket         fs.BucketOptions
+	owner          cli.OwnerFlag
+	foreground     bool
+	fsync          string
+	metricsAddress string
+}
+
 func mountCommand() *cobra.Command {
-	var opts fs.MountOptions
-	var bucket fs.BucketOptions
-	var owner cli.OwnerFlag
-	var foreground bool
-	var fsync, metricsAddress string
+	var r mountRequest
 	cmd := &cobra.Command{
 		Use:   "mount WORKSPACE[@SNAPSHOT]|s3://BUCKET/PREFIX DIR",
 		Short: "Mount a workspace, creating it if it is new, or a bucket's objects",
 		Long:  "Mount a workspace, creating it if it is new, or show a bucket's ordinary objects as files.\nReturns once DIR is usable. SIGTERM makes the serving process commit and unmount; if it is killed, another takes over.",
 		Args:  cobra.ExactArgs(2),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			switch {
-			case fsync != "store" && fsync != "local":
-				return cli.Usagef("--fsync %q: give store or local", fsync)
-			case opts.Lease < time.Second || opts.SyncTimeout <= 0 || bucket.Refresh <= 0:
-				return cli.Usagef("--lease must be at least 1s, and --sync-timeout and --refresh above zero")
-			}
-			spec, dir, isBucket := args[0], args[1], objstore.IsS3URL(args[0])
-			if err := checkFlagsFit(cmd, isBucket); err != nil {
+			r.source, r.dir = args[0], args[1]
+			if err := r.applyFlags(cmd); err != nil {
 				return err
 			}
-			opts.FsyncLocal, opts.Owner = fsync == "local", owner.Value
-			bucket.ReadOnly, bucket.Owner, bucket.SyncTimeout = opts.ReadOnly, opts.Owner, opts.SyncTimeout
-			cfg, err := settings.Config()
-			if err != nil {
-				return err
-			}
-			ctx, isServer := keeper.Attach(cmd.Context())
-			successor := isServer && asSuccessor(&cfg)
-			logName, run := cfg.Namespace+"."+spec, func(cfg volume.Config, ready func(mounted) error) error {
-				if successor {
-					ready = func(m mounted) error {
-						cfg.Log.Info("took over from the serving process that died", "mountpoint", m.Mountpoint, "pid", m.PID)
-						return nil
-					}
-				}
-				if metricsAddress != "" {
-					if _, stop, err := metrics.Listen(metricsAddress, nil, cfg.Log); err == nil {
-						defer stop()
-					} else if !successor {
-						return err
-					} else {
-						cfg.Log.Warn("there will be no metrics", "error", err)
-					}
-				}
-				if isBucket {
-					return serveBucket(ctx, cfg, spec, dir, bucket, ready)
-				}
-				return serve(ctx, cfg, spec, dir, opts, ready)
-			}
-			if isBucket {
-				var name string
-				name, _, err = objstore.ParseS3URL(spec)
-				logName = fmt.Sprintf("s3.%s.%.4x", name, sha256.Sum256([]byte(spec)))
-			} else {
-				_, err = volume.ParseSpec(spec)
-			}
-			switch {
-			case err != nil:
-				return err
-			case isServer && isBackground():
-				return serveInBackground(cfg, logName, successor, run)
-			case isServer:
-				return run(cfg, func(m mounted) error { return m.print(cmd) })
-			case isBackground():
-				return keepInBackground(cfg, logName, func(cfg volume.Config, reports *os.File) error { return keep(ctx, cfg, spec, dir, reports) })
-			case foreground:
-				return keep(ctx, cfg, spec, dir, nil)
-			}
-			m, err := startBackground(ctx)
-			if err != nil {
-				return err
-			}
-			return m.print(cmd)
+			return r.run(cmd)
 		},
 	}
 	flags := cmd.Flags()
-	flags.BoolVar(&foreground, "foreground", false, "stay until the mount ends, and log to stderr")
-	flags.StringVar(&metricsAddress, "metrics-listen", "", "serve Prometheus metrics at /metrics of this `ADDR`")
-	flags.BoolVar(&opts.ReadOnly, "read-only", false, "refuse changes; take no lease, and show a workspace as it is now")
-	flags.StringVar(&fsync, "fsync", "store", "what fsync waits for: store, or local for this host's disk")
-	flags.Var((*cli.Size)(&opts.Quota), "quota", "limit on the data in the workspace")
-	flags.Var(&owner, "owner", "show the workspace's owner as this one (default for a user other than root: that user)")
-	cli.DurationVar(flags, &opts.Wait, "wait", 0, "wait this long for another writer to let go")
-	flags.BoolVar(&opts.TakeOver, "take-over", false, "replace another writer; what it has not committed goes to a recovery workspace")
-	cli.DurationVar(flags, &opts.Lease, "lease", volume.DefaultLease, "how long others wait if this writer goes silent")
-	cli.DurationVar(flags, &opts.SyncTimeout, "sync-timeout", volume.DefaultSyncTimeout, "how long fsync, sync and unmount wait for a store that accepts nothing")
-	flags.StringVar(&bucket.Profile, "profile", "", "for a bucket: the AWS profile with its keys ($AWS_PROFILE)")
-	cli.DurationVar(flags, &bucket.Refresh, "refresh", bucketfs.DefaultRefresh, "for a bucket: how soon the changes of others show")
-	bucket.SpoolSize = bucketfs.DefaultSpoolLimit
-	flags.Var((*cli.PositiveSize)(&bucket.SpoolSize), "spool-size", "for a bucket: local disk for the files being written")
+	flags.BoolVar(&r.foreground, "foreground", false, "stay until the mount ends, and log to stderr")
+	flags.StringVar(&r.metricsAddress, "metrics-listen", "", "serve Prometheus metrics at /metrics of this `ADDR`")
+	flags.BoolVar(&r.opts.ReadOnly, "read-only", false, "refuse changes; take no lease, and show a workspace as it is now")
+	flags.StringVar(&r.fsync, "fsync", "store", "what fsync waits for: store, or local for this host's disk")
+	flags.Var((*cli.Size)(&r.opts.Quota), "quota", "limit on the data in the workspace")
+	flags.Var(&r.owner, "owner", "show the workspace's owner as this one (default for a user other than root: that user)")
+	cli.DurationVar(flags, &r.opts.Wait, "wait", 0, "wait this long for another writer to let go")
+	flags.BoolVar(&r.opts.TakeOver, "take-over", false, "replace another writer; what it has not committed goes to a recovery workspace")
+	cli.DurationVar(flags, &r.opts.Lease, "lease", volume.DefaultLease, "how long others wait if this writer goes silent")
+	cli.DurationVar(flags, &r.opts.SyncTimeout, "sync-timeout", volume.DefaultSyncTimeout, "how long fsync, sync and unmount wait for a store that accepts nothing")
+	flags.StringVar(&r.bucket.Profile, "profile", "", "for a bucket: the AWS profile with its keys ($AWS_PROFILE)")
+	cli.DurationVar(flags, &r.bucket.Refresh, "refresh", bucketfs.DefaultRefresh, "for a bucket: how soon the changes of others show")
+	r.bucket.SpoolSize = bucketfs.DefaultSpoolLimit
+	flags.Var((*cli.PositiveSize)(&r.bucket.SpoolSize), "spool-size", "for a bucket: local disk for the files being written")
 	return cmd
+}
+
+func (r *mountRequest) isBucket() bool { return objstore.IsS3URL(r.source) }
+
+// applyFlags checks the flags, and completes the options from them.
+func (r *mountRequest) applyFlags(cmd *cobra.Command) error {
+	switch {
+	case r.fsync != "store" && r.fsync != "local":
+		return cli.Usagef("--fsync %q: give store or local", r.fsync)
+	case r.opts.Lease < time.Second || r.opts.SyncTimeout <= 0 || r.bucket.Refresh <= 0:
+		return cli.Usagef("--lease must be at least 1s, and --sync-timeout and --refresh above zero")
+	}
+	r.opts.FsyncLocal, r.opts.Owner = r.fsync == "local", r.owner.Value
+	r.bucket.ReadOnly, r.bucket.Owner, r.bucket.SyncTimeout = r.opts.ReadOnly, r.opts.Owner, r.opts.SyncTimeout
+	return checkFlagsFit(cmd, r.isBucket())
+}
+
+// run does this process's part of a mount. Up to three processes run the command with
+// the same arguments. The user's starts a keeper in the background, or with
+// --foreground is the keeper. The keeper starts a server, and another if that one dies.
+func (r *mountRequest) run(cmd *cobra.Command) error {
+	cfg, err := settings.Config()
+	if err != nil {
+		return err
+	}
+	ctx, isServer := keeper.Attach(cmd.Context())
+	successor := isServer && asSuccessor(&cfg)
+	logName, err := r.logName(cfg.Namespace)
+	if err != nil {
+		return err
+	}
+	switch {
+	case isServer && isBackground():
+		return serveInBackground(cfg, logName, successor, func(cfg volume.Config, ready func(mounted) error) error {
+			return r.runServer(ctx, cfg, successor, ready)
+		})
+	case isServer:
+		return r.runServer(ctx, cfg, successor, func(m mounted) error { return m.print(cmd) })
+	case isBackground():
+		return keepInBackground(cfg, logName, func(cfg volume.Config, reports *os.File) error {
+			return keep(ctx, cfg, r.source, r.dir, reports)
+		})
+	case r.foreground:
+		return keep(ctx, cfg, r.source, r.dir, nil)
+	}
+	m, err := startBackground(ctx)
+	if err != nil {
+		return err
+	}
+	return m.print(cmd)
+}
+
+// logName checks the source, and returns the name of its log file.
+func (r *mountRequest) logName(namespace string) (string, error) {
+	if r.isBucket() {
+		bucket, _, err := objstore.ParseS3URL(r.source)
+		return fmt.Sprintf("s3.%s.%.4x", bucket, sha256.Sum256([]byte(r.source))), err
+	}
+	_, err := volume.ParseSpec(r.source)
+	return namespace + "." + r.source, err
+}
+
+// runServer serves the mount until it ends. Only the first server calls ready.
+func (r *mountRequest) runServer(ctx context.Context, cfg volume.Config, successor bool, ready func(mounted) error) error {
+	if successor {
+		ready = func(m mounted) error {
+			cfg.Log.Info("took over from the serving process that died", "mountpoint", m.Mountpoint, "pid", m.PID)
+			return nil
+		}
+	}
+	if r.metricsAddress != "" {
+		_, stop, err := metrics.Listen(r.metricsAddress, nil, cfg.Log)
+		switch {
+		case err == nil:
+			defer stop()
+		case successor:
+			cfg.Log.Warn("there will be no metrics", "error", err)
+		default:
+			return err
+		}
+	}
+	if r.isBucket() {
+		return serveBucket(ctx, cfg, r.source, r.dir, r.bucket, ready)
+	}
+	return serve(ctx, cfg, r.source, r.dir, r.opts, ready)
 }
 
 // checkFlagsFit refuses the flags that are for the other kind of mount.
@@ -173,9 +207,9 @@ func serve(ctx context.Context, cfg volume.Config, spec, dir string, opts fs.Mou
 		return err
 	}
 	dir = m.Status().Mountpoint
-	remember(cfg, dir)
-	defer forget(cfg, dir)
-	return attend(ctx, cfg, m, m.Created(), m.Shutdown, ready)
+	saveMountRecord(cfg, dir)
+	defer removeMountRecord(cfg, dir)
+	return runUntilUnmounted(ctx, cfg, m, m.Created(), m.Shutdown, ready)
 }
 
 // serveBucket is serve for a bucket mount.
@@ -188,7 +222,7 @@ func serveBucket(ctx context.Context, cfg volume.Config, url, dir string, opts f
 		return err
 	}
 	shutdown := func(ctx context.Context) error { return m.Unmount(ctx, true) }
-	return attend(ctx, cfg, m, false, shutdown, ready)
+	return runUntilUnmounted(ctx, cfg, m, false, shutdown, ready)
 }
 
 type anyMount interface {
@@ -197,14 +231,14 @@ type anyMount interface {
 	Wait() error
 }
 
-// attend announces a mount, and calls shutdown when ctx ends.
-func attend(ctx context.Context, cfg volume.Config, m anyMount, created bool, shutdown func(context.Context) error, ready func(mounted) error) error {
+// runUntilUnmounted announces a mount, and calls shutdown when ctx ends.
+func runUntilUnmounted(ctx context.Context, cfg volume.Config, m anyMount, created bool, shutdown func(context.Context) error, ready func(mounted) error) error {
 	status := m.Status()
 	if err := m.NoWait(); err != nil {
 		status.Problems = append(status.Problems, "`umount` and `sync -f` will not wait for the store, so use `wsfs unmount` and `wsfs sync`: "+err.Error())
 	}
-	// The last commit takes as long as the store needs. The rest may be cut short,
-	// such as a report to a pipe that nobody reads.
+	// After SIGTERM, the process waits for the last commit however long the store needs.
+	// Anything else may be cut short, such as a report to a pipe that nobody reads.
 	committed := cli.FinishFirst()
 	go func() {
 		defer committed()
@@ -215,7 +249,7 @@ func attend(ctx context.Context, cfg volume.Config, m anyMount, created bool, sh
 			cfg.Log.Warn("unmount", "error", err)
 		}
 	})()
-	// The directory that we were started in may be unmounted one day.
+	// Leave the working directory, so that it can be unmounted.
 	if err := errors.Join(os.Chdir("/"), ready(mounted{
 		Workspace: status.Workspace, Bucket: status.Bucket, Mountpoint: status.Mountpoint,
 		Created: created, ReadOnly: status.ReadOnly, PID: os.Getpid(), Problems: status.Problems,
@@ -229,8 +263,8 @@ func attend(ctx context.Context, cfg volume.Config, m anyMount, created bool, sh
 // user has chosen otherwise.
 func tuneRuntime() {
 	if os.Getenv("GOMAXPROCS") == "" {
-		// With slots to spare, the loop never queues behind a commit's workers:
-		// the kernel shares the cores out, in much finer slices.
+		// With spare Ps, the FUSE read loop never queues behind a commit's workers in
+		// Go's scheduler. The kernel shares the cores instead, in much finer slices.
 		runtime.GOMAXPROCS(runtime.GOMAXPROCS(0) + 2)
 	}
 	if os.Getenv("GOGC") == "" && os.Getenv("GOMEMLIMIT") == "" {

@@ -42,9 +42,9 @@ func statusCommand() *cobra.Command {
 	}
 }
 
-// statusPatience is how long status waits to open the store, if a process on this
+// statusOpenTimeout is how long status waits to open the store, if a process on this
 // host can answer instead.
-const statusPatience = 2 * time.Second
+const statusOpenTimeout = 2 * time.Second
 
 func workspaceStatus(cmd *cobra.Command, name string) (fs.Status, error) {
 	cfg, err := settings.Config()
@@ -52,7 +52,7 @@ func workspaceStatus(cmd *cobra.Command, name string) (fs.Status, error) {
 		return fs.Status{}, err
 	}
 	// Only the store's ID tells for certain which process holds the workspace. If the
-	// store is out of order, the names will do.
+	// store is out of order, match by its URL instead.
 	local, _ := control.Statuses(cmd.Context(), cfg.StateDir) // Status below reports a holder that is silent
 	holder := slices.IndexFunc(local, func(s fs.Status) bool {
 		return s.Store == cfg.Store.URL && s.Namespace == cfg.Namespace && s.Workspace == name && !s.ReadOnly && !s.Lost
@@ -60,7 +60,7 @@ func workspaceStatus(cmd *cobra.Command, name string) (fs.Status, error) {
 	opening := cmd.Context()
 	if holder >= 0 {
 		var cancel context.CancelFunc
-		opening, cancel = context.WithTimeout(opening, statusPatience)
+		opening, cancel = context.WithTimeout(opening, statusOpenTimeout)
 		defer cancel()
 	}
 	s, err := volume.OpenStore(opening, cfg)

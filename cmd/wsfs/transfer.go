@@ -50,7 +50,7 @@ func transferCommand(transfer transferFunc, cmd *cobra.Command, deleteUsage, for
 		result, err := transfer(cmd.Context(), s, args[0], args[1], opts)
 		bar.Close()
 		if err != nil && !errors.Is(err, snapshot.ErrConflict) {
-			// What a forced export has destroyed is told, however that ends.
+			// Say what a forced export has overwritten, even if it then failed.
 			printNotes(cmd.ErrOrStderr(), "overwritten", result.Overwritten)
 			return err
 		}

@@ -7,8 +7,8 @@ import (
 	"wsfs/internal/storage/pack"
 )
 
-// Nodes are cut at targetNode bytes once there is half as much again, so that
-// what is left over makes a fair node too. One below minNode takes in its
+// A node is cut off at targetNode bytes once one and a half times that has gathered, so
+// that the rest makes a reasonable node too. A node below minNode is merged with its
 // right neighbour.
 const (
 	targetNode = 16 << 10
@@ -37,8 +37,8 @@ func (s *Nodes) Apply(ctx context.Context, w *pack.Writer, root pack.Ref, change
 	return b.finish(), b.err
 }
 
-// builder writes a tree from left to right, holding the unfinished node of
-// each level. After a failure it does nothing more.
+// builder writes a tree from left to right, keeping the unfinished node of each level.
+// After a failure it does nothing more.
 type builder struct {
 	ctx    context.Context
 	nodes  *Nodes
@@ -49,6 +49,7 @@ type builder struct {
 	err    error
 }
 
+// run is the unfinished node of one level.
 type run struct {
 	entries []entry
 	size    int
@@ -56,6 +57,7 @@ type run struct {
 
 func (e entry) size() int { return len(e.key) + len(e.value) + 2 }
 
+// rewrite adds the subtree at ref with changes applied. It reuses untouched children.
 func (b *builder) rewrite(ref pack.Ref, changes []Change) {
 	var n *Node
 	if n, b.err = b.nodes.Node(b.ctx, ref); b.err != nil {

@@ -86,7 +86,7 @@ func decodeNode(data string) (*Node, error) {
 	return n, nil
 }
 
-// Source gives nodes.
+// Source loads nodes.
 type Source interface {
 	Node(ctx context.Context, ref pack.Ref) (*Node, error)
 }
@@ -115,6 +115,7 @@ func (s *Nodes) Node(ctx context.Context, ref pack.Ref) (*Node, error) {
 	return s.admit(ref.Hash, plain)
 }
 
+// admit decodes a node and caches it.
 func (s *Nodes) admit(hash pack.Hash, plain []byte) (*Node, error) {
 	n, err := decodeNode(string(plain))
 	if err != nil {

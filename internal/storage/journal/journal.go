@@ -109,7 +109,7 @@ func writeError(err error) error {
 	return fmt.Errorf("write to the journal: %w", err)
 }
 
-// writeAt writes head and tail, as a rule with one system call.
+// writeAt writes head and tail, usually with one system call.
 func writeAt(f *os.File, head, tail []byte, offset int64) error {
 	n, err := unix.Pwritev(int(f.Fd()), [][]byte{head, tail}, offset)
 	if err == nil && n == len(head)+len(tail) {
@@ -146,9 +146,9 @@ func (j *Journal) Seal() {
 	}
 }
 
-// Trim drops the sealed segments that hold no record after number through. It
-// returns a function that removes their files, which can be slow, and may run
-// beside other calls.
+// Trim drops the sealed segments that hold no record after number through. It returns a
+// function that removes their files, which can be slow, and may run at the same time as
+// other calls.
 func (j *Journal) Trim(through uint64) (remove func() error) {
 	var dropped []*segment
 	for len(j.segments) > 0 && j.segments[0].last <= through && (j.sealed || len(j.segments) > 1) {
@@ -164,9 +164,9 @@ func (j *Journal) Trim(through uint64) (remove func() error) {
 	}
 }
 
-// Syncer returns a function that puts every record so far on the disk itself,
-// and may run beside other calls. If that succeeds, pass Last as it is now to
-// MarkSynced, to spare the next one the same work.
+// Syncer returns a function that syncs every record so far to the disk, and may run at
+// the same time as other calls. If it succeeds, call MarkSynced with the value that Last
+// had at the call of Syncer. That spares the next sync the same work.
 func (j *Journal) Syncer() func() error {
 	var files []*os.File
 	fresh := false

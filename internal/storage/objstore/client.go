@@ -100,8 +100,8 @@ func (c *Client) explain(ctx context.Context, bucket string, err error) error {
 	return &Error{ErrUnavailable, fmt.Sprintf("broken reply from %s: %v", c.endpoint, err), ""}
 }
 
-// explainReply does not pass on the server's words about keys, since some
-// servers repeat what they were sent.
+// explainReply leaves out the server's message if it is about keys, since some servers
+// repeat what they were sent.
 func (c *Client) explainReply(bucket string, r minio.ErrorResponse) error {
 	seen := fmt.Sprintf("%s answered %s", c.endpoint, r.Code)
 	switch r.Code {
@@ -143,14 +143,14 @@ func transientStatus(status int) bool {
 // Lend returns a request body that reads data until it is closed. net/http may
 // go on reading a body after the request has failed; once Close has returned,
 // data can be reused all the same.
-func Lend(data []byte) io.ReadCloser { return &loan{r: bytes.NewReader(data)} }
+func Lend(data []byte) io.ReadCloser { return &lentBody{r: bytes.NewReader(data)} }
 
-type loan struct {
+type lentBody struct {
 	mu sync.Mutex
 	r  *bytes.Reader // nil once closed
 }
 
-func (l *loan) Read(p []byte) (int, error) {
+func (l *lentBody) Read(p []byte) (int, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.r == nil {
@@ -159,7 +159,7 @@ func (l *loan) Read(p []byte) (int, error) {
 	return l.r.Read(p)
 }
 
-func (l *loan) Close() error {
+func (l *lentBody) Close() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.r = nil

@@ -23,8 +23,8 @@ const (
 	// tempGrace covers the moment between creating such a file and locking it.
 	tempGrace = time.Minute
 
-	// maxPublishAttempts bounds the races that a Put can lose against Deletes
-	// which remove its directory for being empty.
+	// maxPublishAttempts bounds a Put's retries when a concurrent Delete keeps removing
+	// its empty directory.
 	maxPublishAttempts = 100
 )
 
@@ -192,8 +192,8 @@ func locked(ctx context.Context, f *os.File, fn func() error) error {
 	return errors.Join(fn(), unix.Flock(int(f.Fd()), unix.LOCK_UN))
 }
 
-// lock polls, since a blocking flock could not be cancelled while its holder
-// is stopped.
+// lock polls, since a blocking flock could not be cancelled while the process that has
+// the lock is stopped.
 func lock(ctx context.Context, f *os.File) error {
 	deadline := time.Now().Add(DefaultTimeout)
 	for wait := 50 * time.Microsecond; ; wait = min(2*wait, 10*time.Millisecond) {

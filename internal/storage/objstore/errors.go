@@ -54,7 +54,7 @@ func (e *Error) Error() string {
 
 func (e *Error) Unwrap() error { return e.Cause }
 
-// timeoutError marks a Transient error whose request was spent waiting in vain.
+// timeoutError marks a Transient error whose request timed out.
 type timeoutError struct{ error }
 
 func (e timeoutError) Unwrap() error { return e.error }

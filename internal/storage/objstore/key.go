@@ -14,7 +14,7 @@ const (
 	maxSegmentLen = 255
 )
 
-// CheckKey returns ErrInvalidKey unless every implementation can hold key.
+// CheckKey returns ErrInvalidKey unless every implementation can store key.
 func CheckKey(key string) error {
 	if len(key) > maxKeyLen || !utf8.ValidString(key) || strings.ContainsFunc(key, unicode.IsControl) {
 		return fmt.Errorf("%w: it must be at most %d bytes of UTF-8 without control characters", ErrInvalidKey, maxKeyLen)

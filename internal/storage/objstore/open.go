@@ -63,8 +63,8 @@ func Open(ctx context.Context, cfg Config) (*Handle, error) {
 	return h, nil
 }
 
-// OpenExisting is Open for a glance: it makes nothing, retries nothing, and
-// fails if there is no store yet.
+// OpenExisting is Open for a quick look: it makes nothing, retries nothing, and fails if
+// there is no store yet.
 func OpenExisting(ctx context.Context, cfg Config) (*Handle, error) {
 	b, err := newBackend(cfg)
 	if err != nil {

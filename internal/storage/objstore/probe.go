@@ -58,7 +58,7 @@ func race(ctx context.Context, s Store, key string, c Condition, header string) 
 		etags   [racers]string
 		errs    [racers]error
 	)
-	text, start := rand.Text(), newStartLine()
+	text, start := rand.Text(), newStartBarrier()
 	for i := range racers {
 		running.Go(func() {
 			arrive := sync.OnceFunc(start.arrive)
@@ -91,37 +91,37 @@ func race(ctx context.Context, s Store, key string, c Condition, header string) 
 	return info.ETag, err
 }
 
-// startLine holds the racers until all have a connection, since connecting can
-// take longer than the gap between a server's check and its write.
-type startLine struct {
+// startBarrier blocks the racers until all have a connection, since connecting can take
+// longer than the gap between a server's check and its write.
+type startBarrier struct {
 	arrived atomic.Int32
 	full    chan struct{}
 }
 
-func newStartLine() *startLine { return &startLine{full: make(chan struct{})} }
+func newStartBarrier() *startBarrier { return &startBarrier{full: make(chan struct{})} }
 
-func (l *startLine) arrive() {
+func (l *startBarrier) arrive() {
 	if l.arrived.Add(1) == racers {
 		close(l.full)
 	}
 }
 
-func (l *startLine) wait() {
+func (l *startBarrier) wait() {
 	select {
 	case <-l.full:
 	case <-time.After(startWait):
 	}
 }
 
-// ProbeOnce makes h probe its endpoint before its first conditional write, with
-// an object under prefix, unless the directory notes shows that this host has
-// done so. Reading needs no probe, so it works with read-only keys and on a server
-// that fails the probe. Call ProbeOnce before any other use of h.
+// ProbeOnce makes h probe its endpoint before its first conditional write, with an object
+// under prefix. A file in the directory notes records a pass, so each host probes only
+// once. Reading needs no probe, so it works with read-only keys and on a server that
+// fails the probe. Call ProbeOnce before any other use of h.
 func (h *Handle) ProbeOnce(notes, prefix string) {
 	if h.endpoint == "" {
 		return
 	}
-	p := &prober{Store: h.Store, prefix: prefix, turn: make(chan struct{}, 1)}
+	p := &prober{Store: h.Store, prefix: prefix, probing: make(chan struct{}, 1)}
 	p.note = filepath.Join(notes, fmt.Sprintf("%s-%x", h.id, sha256.Sum256([]byte(h.endpoint))))
 	if h.probed {
 		p.passed()
@@ -136,7 +136,7 @@ type prober struct {
 	prefix string
 	note   string // the file that records a pass
 
-	turn    chan struct{} // held through a probe; guards the fields below
+	probing chan struct{} // a lock, held through a probe; guards the fields below
 	decided bool
 	verdict error
 }
@@ -152,8 +152,8 @@ func (p *prober) Put(ctx context.Context, key string, data []byte, c Condition) 
 
 func (p *prober) check(ctx context.Context) error {
 	select {
-	case p.turn <- struct{}{}:
-		defer func() { <-p.turn }()
+	case p.probing <- struct{}{}:
+		defer func() { <-p.probing }()
 	case <-ctx.Done():
 		return ctx.Err()
 	}

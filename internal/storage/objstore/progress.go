@@ -8,9 +8,9 @@ import (
 	"time"
 )
 
-// Event is news of a request, for whoever has to tell a slow store from one
-// that does nothing. Observers travel in the request's context, as those of
-// net/http/httptrace do, and never change what the request does.
+// Event reports on a request, so that a caller can tell a slow store from one that does
+// nothing. Observers travel in the request's context, as those of net/http/httptrace do,
+// and never change what the request does.
 type Event int
 
 const (
@@ -74,10 +74,10 @@ func (r *Relay) To(ctx context.Context) (stop func()) {
 	}
 }
 
-// maxSetbacks is how often a transfer may fail after it has moved bytes, before
+// maxFailedTransfers is how often a transfer may fail after it has moved bytes, before
 // moving them again no longer counts as progress. Without a bound, a server that
 // reads each upload and then refuses it would keep a caller waiting for ever.
-const maxSetbacks = 3
+const maxFailedTransfers = 3
 
 // WithIdleTimeout is context.WithTimeoutCause for work on a store: the time
 // starts again whenever a request under the returned context makes progress.
@@ -85,23 +85,23 @@ func WithIdleTimeout(ctx context.Context, timeout time.Duration, cause error) (c
 	ctx, cancel := context.WithCancelCause(ctx)
 	timer := time.AfterFunc(timeout, func() { cancel(cause) })
 	var (
-		mu       sync.Mutex // guards the two below
-		moved    bool       // since the last setback, so that uploads which fail together count once
-		setbacks int
+		mu              sync.Mutex // guards the two below
+		moved           bool       // since the last failure, so that uploads which fail together count once
+		failedTransfers int
 	)
 	ctx = observe(ctx, func(e Event) {
 		mu.Lock()
 		defer mu.Unlock()
 		switch {
 		case e == Stored:
-			moved, setbacks = false, 0
+			moved, failedTransfers = false, 0
 			timer.Reset(timeout)
-		case e == Moved && setbacks < maxSetbacks:
+		case e == Moved && failedTransfers < maxFailedTransfers:
 			moved = true
 			timer.Reset(timeout)
 		case e == Wasted && moved:
 			moved = false
-			setbacks++
+			failedTransfers++
 		}
 	})
 	return ctx, func() {

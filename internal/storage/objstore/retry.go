@@ -42,13 +42,13 @@ func (b Backoff) FirstContact() Backoff {
 func (b Backoff) Do(ctx context.Context, op func() error) error {
 	err := op()
 	start, wait := time.Now(), firstWait
-	excused, setbacks := time.Duration(0), 0
+	uncounted, failedTransfers := time.Duration(0), 0
 	for attempts := 1; Transient(err); attempts++ {
 		limit := cmp.Or(b.For, DefaultRetryFor)
 		if b.firstContact && errors.Is(err, ErrUnreachable) {
 			limit = min(limit, briefRetry)
 		}
-		left := limit + excused - time.Since(start)
+		left := limit + uncounted - time.Since(start)
 		if left <= 0 {
 			if attempts > 1 {
 				return fmt.Errorf("%w (%d attempts in %v)", err, attempts, time.Since(start).Round(100*time.Millisecond))
@@ -60,9 +60,9 @@ func (b Backoff) Do(ctx context.Context, op func() error) error {
 		if err == nil {
 			began := time.Now()
 			err = op()
-			if took := time.Since(began); took > limit/10 && setbacks < maxSetbacks && !errors.As(err, new(timeoutError)) {
-				excused += took
-				setbacks++
+			if took := time.Since(began); took > limit/10 && failedTransfers < maxFailedTransfers && !errors.As(err, new(timeoutError)) {
+				uncounted += took
+				failedTransfers++
 			}
 		}
 		if ctx.Err() != nil && errors.Is(err, ctx.Err()) {

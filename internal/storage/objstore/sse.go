@@ -18,7 +18,8 @@ const (
 	sseSetting = "--sse or WSFS_SSE"
 )
 
-// errNotEncrypted is the transport's word for a server that ignored the request.
+// errNotEncrypted is the transport's error for a server that ignored the request to
+// encrypt.
 var errNotEncrypted = errors.New("it took an object without encrypting it")
 
 // CheckSSE returns what is wrong with the form of a Config.SSE.

@@ -37,7 +37,7 @@ type Range struct {
 	Length int64 // zero reads to the end
 }
 
-// Condition guards a Put. The zero Condition always holds.
+// Condition makes a Put conditional. The zero Condition always holds.
 type Condition struct {
 	Absent bool   // the key must name no object
 	ETag   string // the object must have this ETag

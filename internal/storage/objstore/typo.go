@@ -11,9 +11,9 @@ import (
 	"unicode/utf8"
 )
 
-// Almost any text is a valid path, so a mistyped location would become a new,
-// empty store. The checks here refuse what is probably a slip. Whoever means
-// such a name says so by starting it with "./" or ending it with "/".
+// Almost any text is a valid path, so a mistyped location would become a new, empty
+// store. The checks here refuse what is probably a typo. Whoever means such a name says
+// so by starting it with "./" or ending it with "/".
 
 const quotes = "\"'`‘’“”"
 

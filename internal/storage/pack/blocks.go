@@ -39,7 +39,7 @@ func (b block) fileName() string {
 	return fmt.Sprintf("%s.%x.%d", b.pack, wire.Checksum(0, []byte(b.etag)), b.n)
 }
 
-// fetch is a block on its way. Its results are set before done is closed.
+// fetch is the download of one block. Its results are set before done is closed.
 type fetch struct {
 	done chan struct{}
 	data []byte
@@ -48,8 +48,8 @@ type fetch struct {
 
 type getter func(context.Context, ID, objstore.Range) ([]byte, objstore.Info, error)
 
-// blocks reads ranges of packs through memory and disk. It vouches for
-// nothing: its caller checks hashes.
+// blocks reads ranges of packs through memory and disk. It verifies nothing: its caller
+// checks hashes.
 type blocks struct {
 	get    getter
 	memory *lru.Cache[block, []byte]
@@ -60,7 +60,7 @@ type blocks struct {
 	cancel  context.CancelFunc
 	running sync.WaitGroup
 	slots   chan struct{}
-	events  objstore.Relay // all fetches share one link, so each reader hears of them all
+	events  objstore.Relay // fetches share one network link, so any fetch's progress counts for every reader
 	caching atomic.Int64   // fetched blocks on their way to the disk
 
 	mu       sync.Mutex
@@ -130,8 +130,8 @@ func (b *blocks) readBlock(ctx context.Context, k block, offset int64, dst []byt
 	return nil
 }
 
-// demand returns the fetch of k. A reader that has come through the block
-// before is likely to go on, so the ones after are fetched too.
+// demand returns the fetch of k. If the previous block is in memory, the reader is
+// probably sequential, so the following blocks are fetched too.
 func (b *blocks) demand(k block) *fetch {
 	b.mu.Lock()
 	if b.inFlight[k] == nil {
@@ -202,7 +202,7 @@ func (b *blocks) start(run []block) {
 		if err != nil {
 			return
 		}
-		// A disk that cannot keep up misses blocks, rather than have them pile up.
+		// If the disk cannot keep up, skip caching these blocks instead of queueing them.
 		defer b.caching.Add(-int64(len(run)))
 		if b.caching.Add(int64(len(run))) > maxAheadBlocks {
 			return

@@ -18,8 +18,8 @@ var ErrDamaged = errcode.New(errcode.Damaged, "stored data is damaged")
 // Frames carry no checksum of their own, because every read checks the hash.
 var (
 	encoder = sync.OnceValue(func() *zstd.Encoder {
-		// The window comes first, or the level halves the block size, and a whole
-		// chunk takes the slower way of two blocks with a history between them.
+		// Set the window before the level. Otherwise the level halves the block size, and
+		// a whole chunk is encoded as two dependent blocks, which is slower.
 		return must(zstd.NewWriter(nil, zstd.WithWindowSize(MaxBlob), zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithEncoderCRC(false)))
 	})
 	decoder = sync.OnceValue(func() *zstd.Decoder {

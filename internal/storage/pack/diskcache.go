@@ -24,16 +24,16 @@ const (
 // diskCache keeps blocks as files. It only ever holds copies of what the store
 // has, so it may lose any of them, and its failures are not errors.
 //
-// Processes share the directory without a lock. Each counts what it adds, and
-// looks at the directory again whenever that could have filled it.
+// Processes share the directory without a lock. Each counts what it adds, and scans the
+// directory again whenever that could have filled it.
 type diskCache struct {
 	dir    string
 	budget int64
 	open   *lru.Cache[block, *os.File]
 
 	mu      sync.Mutex
-	room    int64 // what may be added before the next look
-	writing int64 // reserved for files that a look may not see in full
+	room    int64 // bytes that may be added before the next scan
+	writing int64 // bytes reserved for files that a scan may not see in full
 
 	lastAdded time.Time
 	streamed  int64
@@ -99,8 +99,9 @@ func (c *diskCache) add(k block, data []byte) {
 	c.open.Remove(k)
 }
 
-// write lets a stream of blocks bypass the kernel's page cache. That has the
-// files they belong to already, and filling it twice costs as much as the transfer.
+// write bypasses the kernel's page cache during a long stream of blocks. The page cache
+// already has the mounted files that the blocks belong to, and filling it twice costs as
+// much as the transfer.
 func (c *diskCache) write(f *os.File, data []byte) error {
 	c.mu.Lock()
 	if time.Since(c.lastAdded) > streamGap {
@@ -110,8 +111,8 @@ func (c *diskCache) write(f *os.File, data []byte) error {
 	direct := c.streamed > streamBytes && len(data) == blockSize
 	c.mu.Unlock()
 	if direct {
-		// Whatever refuses it, such as the filesystem or the buffer's alignment,
-		// the ordinary way remains.
+		// The filesystem or the buffer's alignment may rule out O_DIRECT. Then fall back
+		// to an ordinary write.
 		if _, err := unix.FcntlInt(f.Fd(), unix.F_SETFL, unix.O_DIRECT); err == nil {
 			if _, err := f.WriteAt(data, 0); err == nil {
 				return nil
@@ -164,6 +165,6 @@ func (c *diskCache) trim(target int64) (total int64) {
 		_ = os.Remove(filepath.Join(c.dir, files[0].Name()))
 		total -= files[0].Size() + fileOverhead
 	}
-	c.open.Clear() // an open file would hold on to its space
+	c.open.Clear() // a removed file keeps its space while it is open
 	return total
 }

@@ -50,7 +50,7 @@ func (p *Packs) locate(ref Ref) (layout, int64) {
 	return layout{pack: ref.Pack}, int64(ref.Offset)
 }
 
-// readAfresh goes past the caches, and by the pack's current index.
+// readAfresh bypasses the caches, and finds the blob through the pack's current index.
 func (p *Packs) readAfresh(ctx context.Context, ref Ref, stored, dst []byte) error {
 	for {
 		index, err := p.Index(ctx, ref.Pack)

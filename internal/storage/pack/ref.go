@@ -1,9 +1,9 @@
 // Package pack stores blobs in the object store and reads them back.
 //
-// A blob is a chunk of a file or a node of a tree, named by the hash of its
-// plain bytes. A pack is one object that holds many blobs and their index. A
-// Ref says which pack holds a blob. An epoch is one writer's time with one
-// workspace, and names the packs written in it.
+// A blob is a chunk of a file or a node of a tree, named by the hash of its plain bytes.
+// A pack is one object that holds many blobs and their index. A Ref says which pack holds
+// a blob. An epoch is the time for which one writer holds one workspace. Its random ID is
+// part of the name of each pack written in it.
 package pack
 
 import (

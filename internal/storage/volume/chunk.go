@@ -25,9 +25,9 @@ type Chunk struct {
 // Clean reports whether the range is just as Ref has it.
 func (c Chunk) Clean() bool { return len(c.patches) == 0 }
 
-// CanShare reports whether c.Ref may be put under another key in place of the
-// range. A journal can outlive its writer's unpublished packs, so no record may
-// refer to those.
+// CanShare reports whether c.Ref may be put under another key instead of copying the
+// range. It may not if its pack is unpublished, because a journal can outlive such a
+// pack.
 func (tx *Tx) CanShare(c Chunk) bool {
 	first := tx.o.unpublished
 	return c.Clean() && (c.Ref.IsZero() || c.Ref.Pack.Epoch != first.Epoch || c.Ref.Pack.Seq < first.Seq)
@@ -114,7 +114,8 @@ func (c Chunk) Read(ctx context.Context, s *Store, dst []byte) error {
 	return nil
 }
 
-// readPart keeps a blob that is read in part, since the rest is likely to follow.
+// readPart reads part of a blob. It caches a blob that is not read whole, since a read of
+// the rest is likely to follow.
 func (s *Store) readPart(ctx context.Context, ref pack.Ref, offset int, dst []byte) error {
 	plain, ok := s.chunks.Get(ref.Hash)
 	if !ok {

@@ -50,8 +50,8 @@ func (w *Writer) closeAs(ctx context.Context, change func()) error {
 	w.mu.Unlock()
 	err := w.Commit(ctx)
 	if err == nil {
-		// Only now, with the journal empty: a released lease says that no host
-		// has anything more to add.
+		// Release the lease only now that the journal is empty. A released lease tells
+		// others that no host has further changes.
 		w.mu.Lock()
 		w.releasing = true
 		if !w.opts.KeepsTree {
@@ -61,7 +61,7 @@ func (w *Writer) closeAs(ctx context.Context, change func()) error {
 		w.headChanged()
 		w.mu.Unlock()
 		err = w.awaitStore(ctx, func() bool {
-			// Whoever has the workspace by now has it with every change of ours.
+			// If another writer has taken over by now, it already has all our changes.
 			return w.published.version >= w.version || w.lostErr() != nil
 		})
 	}
@@ -92,7 +92,7 @@ func (w *Writer) stop(removeJournal bool) {
 		w.ended, w.closed = cmp.Or(w.ended, ErrClosed), true
 		w.broadcast()
 		if w.journal != nil {
-			_ = w.journal.Close() // every write has been checked already
+			_ = w.journal.Close() // each write has returned its own error
 		}
 		if removeJournal {
 			_ = os.RemoveAll(w.local.dir) // an empty journal that stays does no harm

@@ -32,6 +32,7 @@ func (w *Writer) commitLoop() {
 	}
 }
 
+// withCommitSlot runs fn while no other commit runs.
 func (w *Writer) withCommitSlot(ctx context.Context, fn func() error) error {
 	select {
 	case w.commitSlot <- struct{}{}:
@@ -42,15 +43,15 @@ func (w *Writer) withCommitSlot(ctx context.Context, fn func() error) error {
 	}
 }
 
-// edit is a change to the head that rides on a commit. It is given the merged
-// root and the snapshot table, and may replace either.
+// edit is a change to the head that is published together with a commit. It is given the
+// merged root and the snapshot table, and may replace either.
 type edit func(out *pack.Writer, root *Root, snapshots *pack.Ref) error
 
 // commit merges every change so far into the tree, applies change if that is
 // not nil, and hands the result to the publisher. The caller holds commitSlot.
 //
-// From then on the writer builds on that result, whatever becomes of the PUT.
-// Going back would be unsafe, since a PUT that failed may yet have been applied.
+// From then on the writer builds on that result, whether or not the PUT succeeds. Going
+// back would be unsafe, since a PUT that failed may yet have been applied.
 func (w *Writer) commit(ctx context.Context, change edit) error {
 	w.mu.RLock()
 	leftOver := w.frozen != nil
@@ -63,7 +64,7 @@ func (w *Writer) commit(ctx context.Context, change edit) error {
 	w.mu.Lock()
 	ended, dirty := w.ended, !w.active.empty()
 	select {
-	case <-w.commitNow: // this commit covers whatever asked for another
+	case <-w.commitNow: // this commit also serves a pending request
 	default:
 	}
 	if ended == nil && dirty {
@@ -78,15 +79,18 @@ func (w *Writer) commit(ctx context.Context, change edit) error {
 	return w.commitFrozen(ctx, change)
 }
 
+// commitFrozen merges the frozen layer, if there is one, applies change, and uploads the
+// packs. It then makes the result the writer's base, and asks for the head to be
+// published.
 func (w *Writer) commitFrozen(ctx context.Context, change edit) (err error) {
 	w.mu.RLock()
 	root, snapshots, frozen := w.base, w.head.Snapshots, w.frozen
 	w.mu.RUnlock()
 	out, done := w.startUpload(ctx)
 	defer done()
-	judge := &damageJudge{w: w, missingSince: map[pack.ID]time.Time{}}
+	detector := &lossDetector{w: w, missingSince: map[pack.ID]time.Time{}}
 	if frozen != nil {
-		if root, err = w.store.merge(w.events.From(ctx), out, root, frozen, judge); err != nil {
+		if root, err = w.store.merge(w.events.From(ctx), out, root, frozen, detector); err != nil {
 			return err
 		}
 	}
@@ -104,17 +108,17 @@ func (w *Writer) commitFrozen(ctx context.Context, change edit) (err error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if frozen != nil {
-		w.merged, w.head.Lost = frozen.last, w.head.Lost.after(frozen, judge.lost)
+		w.merged, w.head.Lost = frozen.last, w.head.Lost.after(frozen, detector.lost)
 	}
 	w.head.Lost = w.head.Lost.without(func(key string) bool { return replaced[key] })
-	if len(judge.lost) > 0 {
-		w.trouble = trouble{err: w.lossError(), at: time.Now()}
+	if len(detector.lost) > 0 {
+		w.lastFailure = lastFailure{err: w.lossError(), at: time.Now()}
 	}
 	if root != merged {
 		w.active.usage = root.Usage // Replace has kept the layer empty
 	}
 	if snapshots != w.head.Snapshots {
-		w.head.Snapshots, w.head.Takeovers = snapshots, nil // the first edit is keepTakeovers
+		w.head.Snapshots, w.head.Takeovers = snapshots, nil // keepTakeovers is a writer's first edit, so these are snapshots now
 	}
 	w.base, w.frozen = root, nil
 	delete(w.uploading, out)
@@ -154,7 +158,7 @@ func (w *Writer) backOff(err error, failures int) {
 		return
 	}
 	w.mu.Lock()
-	w.trouble = trouble{err, time.Now(), true}
+	w.lastFailure = lastFailure{err, time.Now(), true}
 	w.mu.Unlock()
 	if failures&(failures-1) == 0 {
 		w.store.Log().Warn("cannot commit; changes are kept in the journal", "workspace", w.name, "failures", failures, "error", err)

@@ -7,9 +7,9 @@ import (
 	"wsfs/internal/storage/pack"
 )
 
-// Draft is a tree in the making, for bulk work that would gain nothing from the
-// journal. It goes straight to packs, and counts for nothing until its root is
-// given to Writer.Replace. It takes whole chunks, not patches.
+// Draft is a new tree under construction, for bulk work that would gain nothing from the
+// journal. Its data goes straight to packs. It has no effect on the workspace until its
+// root is given to Writer.Replace. It takes whole chunks, not patches.
 type Draft struct {
 	overlay
 	ctx  context.Context
@@ -17,15 +17,16 @@ type Draft struct {
 	done func()
 }
 
-// NewDraft starts from a tree that is empty, held, or kept in some other way
-// until the Draft is closed. Its uploads end with ctx.
+// NewDraft starts from the tree from. Unless that is empty, the caller must keep it from
+// the collector until the Draft is closed. The Draft's uploads end with ctx.
 func (w *Writer) NewDraft(ctx context.Context, from Root) *Draft {
 	d := &Draft{ctx: ctx, overlay: overlay{store: w.store, nextIno: w.nextIno, base: from, active: newLayer(from.Usage, 0)}}
 	d.out, d.done = w.startUpload(ctx)
 	return d
 }
 
-// Close lets the collector have whatever the workspace has not taken over.
+// Close ends the Draft. The collector may then free the packs that the workspace does not
+// refer to.
 func (d *Draft) Close() { d.done() }
 
 // Update implements Volume.
@@ -47,7 +48,7 @@ func (d *Draft) StoreChunk(plain []byte, old pack.Ref) (pack.Ref, error) {
 	return storeChunk(d.out, plain, old)
 }
 
-// Root stores the Draft as it is now.
+// Root stores the Draft as it is now, and returns its tree.
 func (d *Draft) Root() (Root, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -58,7 +59,7 @@ func (d *Draft) Root() (Root, error) {
 func (d *Draft) flush() error {
 	// The chunks go up while the tree is built.
 	d.out.Send()
-	root, err := d.store.merge(d.ctx, d.out, d.base, d.active, nil) // without patches, none is lost
+	root, err := d.store.merge(d.ctx, d.out, d.base, d.active, nil) // without patches, no write can be lost
 	if err == nil {
 		err = d.out.Flush()
 	}

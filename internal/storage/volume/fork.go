@@ -40,10 +40,10 @@ func (s *Store) fork(ctx context.Context, name string, source func() (Point, err
 	if h.State == Live {
 		return exists
 	}
-	claimed := false
-	_, err = secure(source, func(p Point) error {
-		// Each try has a new ID, by which a collector notices it.
-		h, claimed = h.successor(Pending), true
+	pending := false
+	_, err = protect(source, func(p Point) error {
+		// Each try has a new ID, so that a running collector sees it as a new head.
+		h, pending = h.successor(Pending), true
 		h.Root, h.Log, h.Applied, h.NextIno, h.Committed = p.Root, p.Log, p.Applied, p.NextIno, h.Created
 		h.Snapshots = p.snapshots
 		_, err := s.putHead(ctx, h)
@@ -57,7 +57,7 @@ func (s *Store) fork(ctx context.Context, name string, source func() (Point, err
 		if found != nil && found.ID == h.ID && found.State == Live {
 			return nil // the reply was lost, and somebody is using the fork already
 		}
-	} else if claimed {
+	} else if pending {
 		_ = s.DropPending(ctx, h) // or else the collector will
 	}
 	if errors.Is(err, objstore.ErrConflict) {

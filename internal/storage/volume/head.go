@@ -26,7 +26,8 @@ const FormatVersion = 1
 // State says whether a head stands for a workspace.
 type State string
 
-// A head is never deleted, because a store cannot delete conditionally.
+// The states. A removed workspace keeps its head as a tombstone, because a store cannot
+// delete conditionally.
 const (
 	Live    State = "live"
 	Pending State = "pending" // a fork that has yet to confirm its source
@@ -99,12 +100,12 @@ type Head struct {
 	Applied uint64 `json:"applied"`
 	Log     []byte `json:"-"`
 
-	// Session is set while a kernel that has seen every change may be waiting
-	// for its server; see Options.
+	// Session is set while a kernel that has seen every change may be waiting for a new
+	// server. See session.go.
 	Session Token `json:"session,omitzero"`
 
-	// Takeovers lists writers that were replaced at the present state. It must
-	// become their snapshots before anything else changes.
+	// Takeovers lists writers that were replaced at the present state. Each must get a
+	// takeover snapshot before anything else changes.
 	Takeovers []Takeover `json:"takeovers,omitempty"`
 
 	// Lost is set until the loss of a write has been reported or repaired.
@@ -234,8 +235,8 @@ func (s *Store) InternalNames(ctx context.Context, purpose string, before time.T
 	return names, err
 }
 
-// Heads returns every head, in any state and internal ones too, by name. Those
-// of known that have not changed are not read again.
+// Heads returns every head, in any state and internal ones too, by name. A head in known
+// is not read again if it has not changed.
 func (s *Store) Heads(ctx context.Context, known []*Head) ([]*Head, error) {
 	infos, err := s.objects.List(ctx, s.Key(headsPrefix))
 	if err != nil {
@@ -261,9 +262,9 @@ func (s *Store) Heads(ctx context.Context, known []*Head) ([]*Head, error) {
 	return heads, group.Wait()
 }
 
-// putHead stores h in place of the version that h.ETag names, and updates
-// h.ETag. On a conflict it returns objstore.ErrConflict and the head that it found
-// instead. Its own write, of which only the reply was lost, is no conflict.
+// putHead stores h in place of the version that h.ETag names, and updates h.ETag. On a
+// conflict it returns objstore.ErrConflict and the head that it found instead. Finding
+// its own write, whose reply was lost, does not count as a conflict.
 func (s *Store) putHead(ctx context.Context, h *Head) (found *Head, err error) {
 	data, err := h.encode()
 	if err != nil {

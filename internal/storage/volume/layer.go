@@ -75,8 +75,8 @@ func overwrite(patches []patch, p patch) []patch {
 	return slices.Replace(patches, from, to, parts...)
 }
 
-// layer holds consecutive records that the tree does not have yet. Once frozen,
-// it is never changed and may be read without a lock.
+// layer contains consecutive records that the tree does not have yet. Once frozen, it is
+// never changed and may be read without a lock.
 type layer struct {
 	cells  ordered.Map[string, *cell]
 	usage  Usage  // after the last record
@@ -118,7 +118,8 @@ func (l *layer) patch(key string, p patch) {
 	l.weight += patchWeight
 }
 
-// count numbers the record just applied, and keeps a copy while the log has room.
+// count gives the record just applied its number, and copies it to the log while that has
+// room.
 func (l *layer) count(head, tail []byte) {
 	if size := len(head) + len(tail); l.logged == l.last && len(l.log)+size <= maxLog {
 		l.log = append(append(binary.AppendUvarint(l.log, uint64(size)), head...), tail...)

@@ -10,16 +10,17 @@ import (
 	"wsfs/internal/storage/pack"
 )
 
-// Lease is a writer's claim on a workspace. Its time only decides when another
-// writer may step in; conditional writes keep the two apart whatever the clocks say.
+// Lease is a writer's exclusive right to a workspace. Its expiry only decides when
+// another writer may take over. Conditional writes keep the two apart, whatever the
+// clocks say.
 type Lease struct {
 	Holder  Holder    `json:"holder"`
 	Expires time.Time `json:"expires"`
-	// Packs of the head's epoch from this number on may be published yet, so
-	// the collector leaves them alone.
+	// Packs is the first pack number of the head's epoch that may still be published. The
+	// collector leaves those packs alone.
 	Packs uint32 `json:"packs"`
-	// Holds are trees that the writer may still copy references from.
-	Holds []pack.Ref `json:"holds,omitempty"`
+	// Pinned lists trees that the writer may still copy references from.
+	Pinned []pack.Ref `json:"holds,omitempty"`
 }
 
 // Standing reports whether the lease keeps this process from becoming the writer.

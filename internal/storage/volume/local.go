@@ -141,10 +141,11 @@ func (s *Store) UnstoredFiles(ctx context.Context, name string) ([]string, error
 	return files[s.journalDir(name, h.Journal)], nil
 }
 
-// takeTurn keeps local processes from judging a workspace's journals at the same
-// time, when each would take those that the other has locked for alive. It is
-// only a courtesy: after a while the caller goes ahead, and the lease decides.
-func (s *Store) takeTurn(ctx context.Context, name string) (done func(), err error) {
+// lockJournalList keeps local processes from examining a workspace's journals at the same
+// time. Each would take the journals that the other has locked for live ones. Correctness
+// does not depend on this lock: after ten seconds the caller goes ahead, and the lease
+// decides.
+func (s *Store) lockJournalList(ctx context.Context, name string) (done func(), err error) {
 	if err := os.MkdirAll(s.localDir(name), 0o700); err != nil {
 		return nil, fmt.Errorf("make the journal's directory: %w", err)
 	}

@@ -24,23 +24,23 @@ const (
 	// damagedTries is how often a chunk with wrong bytes is read before a write to
 	// it is given up.
 	damagedTries = 3
-	// missingPatience is how long a pack must stay missing, while the store has
-	// the workspace's head, to count as gone.
-	missingPatience = 30 * time.Second
+	// missingTimeout is how long a pack must stay missing to count as gone. The store
+	// must serve the workspace's head all that time.
+	missingTimeout = 30 * time.Second
 	// maxLostChunks bounds LostWrites.Chunks.
 	maxLostChunks = 100
 )
 
-// LostWrites is the head's record of the writes that commits had to give up. It
-// is stored so that no crash, replay or scheduled snapshot can hide them. A value
-// is never changed, since a head that is being published may share it.
+// LostWrites is the head's record of the writes that commits had to give up. It is stored
+// so that no crash, replay or scheduled snapshot can hide them. A value is copied and
+// never changed in place, since a head that is being published may share it.
 type LostWrites struct {
 	// Chunks are the keys that have not been written again or removed since.
 	Chunks [][]byte `json:"chunks,omitempty"`
 	// More is set if there were too many to list.
 	More bool `json:"more,omitempty"`
-	// Told lists the kinds of call that have reported the latest loss.
-	Told []reporter `json:"told,omitempty"`
+	// Reported lists the kinds of call that have reported the latest loss.
+	Reported []reporter `json:"told,omitempty"`
 }
 
 // reporter is a kind of call that reports a lost write once.
@@ -52,8 +52,9 @@ const (
 	bySnapshot reporter = "snapshot"
 )
 
-// after returns the record that follows a commit of merged, which gave up the
-// writes to lost. Both l and the result are nil if there is nothing to report.
+// after returns the record as it stands after a commit. The commit merged a layer, and
+// gave up the writes to the keys in lost. Both l and the result are nil if there is
+// nothing to report.
 func (l *LostWrites) after(merged *layer, lost []string) *LostWrites {
 	l = l.without(func(key string) bool {
 		_, changed := merged.cells.Get(key)
@@ -64,7 +65,7 @@ func (l *LostWrites) after(merged *layer, lost []string) *LostWrites {
 	}
 	next := cmp.Or(l, &LostWrites{}) // without has made a copy
 	for _, key := range lost {
-		next.Told = nil
+		next.Reported = nil
 		if len(next.Chunks) == maxLostChunks {
 			next.More = true
 			break
@@ -122,18 +123,19 @@ func sameBlob(a, b string) bool {
 func (w *Writer) reportLoss(by reporter) error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.head.Lost == nil || slices.Contains(w.head.Lost.Told, by) {
+	if w.head.Lost == nil || slices.Contains(w.head.Lost.Reported, by) {
 		return nil
 	}
 	next := *w.head.Lost
-	next.Told = append(slices.Clone(next.Told), by)
+	next.Reported = append(slices.Clone(next.Reported), by)
 	w.head.Lost = &next
 	return w.lossError()
 }
 
 func (w *Writer) lossError() error { return fmt.Errorf("workspace %s: %w", w.name, ErrWriteLost) }
 
-// reportLossInSnapshot follows the making of a snapshot.
+// reportLossInSnapshot returns ErrWriteLost if a snapshot that was just taken is the
+// first of a user or a pause to lack a write.
 func (w *Writer) reportLossInSnapshot(s Snapshot) error {
 	switch s.Kind {
 	case KindUser:
@@ -144,8 +146,8 @@ func (w *Writer) reportLossInSnapshot(s Snapshot) error {
 		if err := w.reportLoss(bySync); err != nil {
 			return err
 		}
-		// An earlier attempt has reported any loss, so the Close that ends this
-		// pause must not fail it again.
+		// Any loss has been reported by now. Clear it, so that the Close that ends this
+		// pause does not fail for it again.
 		w.mu.Lock()
 		defer w.mu.Unlock()
 		w.head.Lost = nil
@@ -153,9 +155,9 @@ func (w *Writer) reportLossInSnapshot(s Snapshot) error {
 	return nil
 }
 
-// damageJudge decides, during one commit, whether a chunk that cannot be read is
+// lossDetector decides, during one commit, whether a chunk that cannot be read is
 // damaged for good. It is safe for concurrent use.
-type damageJudge struct {
+type lossDetector struct {
 	w *Writer
 
 	mu           sync.Mutex
@@ -164,23 +166,24 @@ type damageJudge struct {
 }
 
 // read is chunk.Read that fails with pack.ErrDamaged only if trying again is of no use.
-func (j *damageJudge) read(ctx context.Context, chunk Chunk, dst []byte) error {
+func (d *lossDetector) read(ctx context.Context, chunk Chunk, dst []byte) error {
 	for wrong := 0; ; {
-		err := chunk.Read(ctx, j.w.store, dst)
+		err := chunk.Read(ctx, d.w.store, dst)
 		pause := 20 * time.Millisecond
 		switch {
 		case errors.Is(err, pack.ErrMissing):
-			// A store that hides the head too is out of order, for however long.
-			if _, err := j.w.store.readStoredHead(ctx, j.w.name); err != nil {
+			// If the head is missing too, the store is out of order. That is no loss,
+			// however long it lasts.
+			if _, err := d.w.store.readStoredHead(ctx, d.w.name); err != nil {
 				return fmt.Errorf("%w: pack %s is missing, and the head cannot be read either", objstore.ErrUnavailable, chunk.Ref.Pack)
 			}
-			missing := j.missingFor(chunk.Ref.Pack)
-			if _, gone := j.w.gonePacks.Load(chunk.Ref.Pack); gone || missing >= missingPatience {
-				j.w.gonePacks.Store(chunk.Ref.Pack, nil)
+			missing := d.missingFor(chunk.Ref.Pack)
+			if _, gone := d.w.gonePacks.Load(chunk.Ref.Pack); gone || missing >= missingTimeout {
+				d.w.gonePacks.Store(chunk.Ref.Pack, nil)
 				return err
 			}
-			objstore.Report(ctx, objstore.Moved) // the store answers, and this wait has an end of its own
-			pause = min(pause+missing/4, time.Second, j.w.opts.SyncTimeout/2)
+			objstore.Report(ctx, objstore.Moved) // no sync should time out: the store answers, and this wait is bounded
+			pause = min(pause+missing/4, time.Second, d.w.opts.SyncTimeout/2)
 		case errors.Is(err, pack.ErrDamaged):
 			wrong++
 			if wrong == damagedTries {
@@ -195,19 +198,19 @@ func (j *damageJudge) read(ctx context.Context, chunk Chunk, dst []byte) error {
 	}
 }
 
-func (j *damageJudge) missingFor(id pack.ID) time.Duration {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	if _, known := j.missingSince[id]; !known {
-		j.missingSince[id] = time.Now()
+func (d *lossDetector) missingFor(id pack.ID) time.Duration {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if _, known := d.missingSince[id]; !known {
+		d.missingSince[id] = time.Now()
 	}
-	return time.Since(j.missingSince[id])
+	return time.Since(d.missingSince[id])
 }
 
 // giveUp records that the writes to a chunk cannot be stored.
-func (j *damageJudge) giveUp(key string, cause error) {
-	j.w.store.Log().Error("a write is lost", "workspace", j.w.name, "error", cause)
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	j.lost = append(j.lost, key)
+func (d *lossDetector) giveUp(key string, cause error) {
+	d.w.store.Log().Error("a write is lost", "workspace", d.w.name, "error", cause)
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.lost = append(d.lost, key)
 }

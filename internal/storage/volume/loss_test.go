@@ -173,7 +173,7 @@ func TestLostWriteIsReported(t *testing.T) {
 			patchChunk(t, w)
 			start := time.Now() // on the simulated clock
 			check(t, w.Commit(t.Context()))
-			if waited := time.Since(start); waited >= missingPatience {
+			if waited := time.Since(start); waited >= missingTimeout {
 				t.Errorf("the second commit waited for %s", waited)
 			}
 			wantLoss(t, "the second Sync", w.Sync(t.Context()))

@@ -16,8 +16,8 @@ import (
 var chunkBuffers = sync.Pool{New: func() any { return new([ChunkSize]byte) }}
 
 // merge returns base with the frozen layer l applied. New blobs go to out. Only
-// a layer with patches needs a judge.
-func (s *Store) merge(ctx context.Context, out *pack.Writer, base Root, l *layer, judge *damageJudge) (Root, error) {
+// a layer with patches needs a detector.
+func (s *Store) merge(ctx context.Context, out *pack.Writer, base Root, l *layer, detector *lossDetector) (Root, error) {
 	type patched struct {
 		cell   *cell
 		change int
@@ -38,7 +38,7 @@ func (s *Store) merge(ctx context.Context, out *pack.Writer, base Root, l *layer
 	for range min(runtime.NumCPU(), len(chunks)) {
 		group.Go(func() error {
 			for i := next.Add(1) - 1; i < int64(len(chunks)); i = next.Add(1) - 1 {
-				if err := s.mergeChunk(groupCtx, out, base.Ref, chunks[i].cell, &changes[chunks[i].change], judge); err != nil {
+				if err := s.mergeChunk(groupCtx, out, base.Ref, chunks[i].cell, &changes[chunks[i].change], detector); err != nil {
 					next.Store(int64(len(chunks)))
 					return err
 				}
@@ -54,7 +54,7 @@ func (s *Store) merge(ctx context.Context, out *pack.Writer, base Root, l *layer
 }
 
 // mergeChunk stores a patched chunk, and makes change point to it.
-func (s *Store) mergeChunk(ctx context.Context, out *pack.Writer, base pack.Ref, c *cell, change *btree.Change, judge *damageJudge) (err error) {
+func (s *Store) mergeChunk(ctx context.Context, out *pack.Writer, base pack.Ref, c *cell, change *btree.Change, detector *lossDetector) (err error) {
 	value := c.value
 	if c.kind == cellInherit {
 		if value, _, err = btree.Get(ctx, s.nodes, base, change.Key); err != nil {
@@ -71,20 +71,21 @@ func (s *Store) mergeChunk(ctx context.Context, out *pack.Writer, base pack.Ref,
 	if chunk.end > ChunkSize {
 		return pack.ErrDamaged
 	}
-	err = judge.read(ctx, chunk, buf[:chunk.end])
+	err = detector.read(ctx, chunk, buf[:chunk.end])
 	if errors.Is(err, pack.ErrDamaged) {
-		// The chunk can neither be completed with made-up bytes nor hold up every
-		// other change for ever. With a hash that nothing has it stays unreadable,
-		// and its old bytes never pass for current ones, even if they come back.
+		// The write is given up, since the chunk can neither be completed with made-up
+		// bytes nor block all other changes for ever. A random hash keeps the chunk
+		// unreadable. So its old bytes never pass for current ones, even if the pack
+		// comes back.
 		old.Hash = pack.Sum([]byte(NewToken().String()))
 		change.Value = old.Encode()
-		judge.giveUp(change.Key, err)
+		detector.giveUp(change.Key, err)
 		return nil
 	} else if err != nil {
 		return err
 	}
 	if chunk.covered() {
-		old = pack.Ref{} // it was not read, so it may be the damage that this write repairs
+		old = pack.Ref{} // do not reuse it: it was not read, and may be damaged
 	}
 	ref, err := storeChunk(out, buf[:chunk.end], old)
 	change.Value = ref.Encode()

@@ -24,8 +24,8 @@ func CheckName(kind, name string) error {
 }
 
 // InternalName returns the name of a workspace that users can neither form nor
-// list. Its purpose is a short word, and owner has passed CheckName.
-func InternalName(purpose, owner string) string { return internalPrefix + purpose + "." + owner }
+// list. Its purpose is a short word, and name has passed CheckName.
+func InternalName(purpose, name string) string { return internalPrefix + purpose + "." + name }
 
 // IsInternal reports whether InternalName made name.
 func IsInternal(name string) bool { return strings.HasPrefix(name, internalPrefix) }

@@ -24,17 +24,17 @@ const (
 // FirstIno is the first number that Tx.NewIno gives. Lower ones are fixed.
 const FirstIno = 2
 
-// Options says how to open a workspace for writing. The zero value will do.
+// Options says how to open a workspace for writing. The zero value is ready to use.
 type Options struct {
 	Create   bool          // make the workspace if there is none
 	Purpose  string        // shown to those who find it busy
 	Wait     time.Duration // how long to wait for another writer
 	TakeOver bool          // replace another writer, once Wait has passed
 
-	// Session, if set, lets a successor go on for this writer should it die. That
-	// one gives the same Session and Rejoin, and fails with ErrSessionEnded unless
-	// every writer in between promised, by KeepsTree, to change no file. Such a
-	// writer's Close leaves the report of a lost write to the next one.
+	// Session, if set, lets a successor take over if this writer dies. The successor
+	// gives the same Session, and sets Rejoin. It fails with ErrSessionEnded unless every
+	// writer in between set KeepsTree, which promises to change no file. With KeepsTree,
+	// Close also leaves the report of a lost write to the next writer.
 	Session           Token
 	Rejoin, KeepsTree bool
 
@@ -79,8 +79,9 @@ func (s *Store) Open(ctx context.Context, name string, opts Options) (*Writer, e
 	return w, nil
 }
 
+// acquire takes the lease. It retries for Options.Wait, and after each conflict.
 func (s *Store) acquire(ctx context.Context, name string, opts Options) (*Writer, error) {
-	// A local holder that has just been killed needs a moment to let go.
+	// A local holder that has just been killed needs a moment to exit.
 	const dyingHolder = time.Second
 	me := thisProcess(opts.Purpose)
 	for start, pause := time.Now(), 10*time.Millisecond; ; pause = min(2*pause, 500*time.Millisecond) {
@@ -103,7 +104,7 @@ func (s *Store) acquire(ctx context.Context, name string, opts Options) (*Writer
 }
 
 func (s *Store) tryAcquire(ctx context.Context, name string, opts Options, me Holder, force bool) (*Writer, error) {
-	done, err := s.takeTurn(ctx, name)
+	done, err := s.lockJournalList(ctx, name)
 	if err != nil {
 		return nil, err
 	}
@@ -129,8 +130,9 @@ func (s *Store) tryAcquire(ctx context.Context, name string, opts Options, me Ho
 		h.NextIno = FirstIno
 	}
 
-	// A dead journal that the head names simply goes on. Any other writer that
-	// did not release its lease may have changes elsewhere, and gets a snapshot.
+	// If the head names a journal whose writer died on this host, we continue that
+	// journal. Any other writer that did not release its lease may have changes
+	// elsewhere. It gets a takeover snapshot to replay them on.
 	local := journals.dead[h.Journal]
 	journalLost := h.Lease != nil && local == nil
 	if lease := h.Lease; lease != nil {
@@ -165,7 +167,7 @@ func (s *Store) tryAcquire(ctx context.Context, name string, opts Options, me Ho
 		commitNow: make(signal, 1), publishNow: make(signal, 1), written: make(signal, 1), commitSlot: make(chan struct{}, 1),
 		recoveryTried: make(chan struct{}), changed: make(chan struct{}),
 		head: *h, published: progress{applied: h.Applied},
-		uploading: map[*pack.Writer]uint32{}, holds: map[*pack.Ref]struct{}{},
+		uploading: map[*pack.Writer]uint32{}, pinned: map[*pack.Ref]struct{}{},
 	}
 	w.nextIno.Store(h.NextIno)
 	w.ctx, w.cancel = context.WithCancel(context.Background())
@@ -185,7 +187,7 @@ func (w *Writer) replay() (err error) {
 		func(payload []byte, at journal.Position) error { return w.apply(payload, nil, at) })
 	if len(stranded) > 0 {
 		w.store.Log().Error("the journal has a gap; the files after it were set aside", "workspace", w.name, "files", stranded)
-		w.trouble = trouble{err: fmt.Errorf("the journal has a gap; the changes after it could not be replayed, and are kept in %q", stranded), at: time.Now()}
+		w.lastFailure = lastFailure{err: fmt.Errorf("the journal has a gap; the changes after it could not be replayed, and are kept in %q", stranded), at: time.Now()}
 	}
 	return err
 }

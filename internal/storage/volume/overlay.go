@@ -48,7 +48,8 @@ func (o *overlay) View(ctx context.Context, fn func(*Tx) error) error {
 
 var txPool = sync.Pool{New: func() any { return new(Tx) }}
 
-// transact runs fn until it has all that it reads, then finish, both under lock.
+// transact runs fn until all that it reads is on this host, and then runs finish. Both
+// run under lock.
 func (o *overlay) transact(ctx context.Context, lock sync.Locker, fn, finish func(*Tx) error) error {
 	tx := txPool.Get().(*Tx)
 	defer tx.release()
@@ -82,8 +83,8 @@ func (tx *Tx) attempt(lock sync.Locker, fn, finish func(*Tx) error) error {
 // fetch loads the nodes that the failed read wanted, with no lock held. A scan
 // that keeps missing gets more entries each time, to keep its cost linear.
 func (tx *Tx) fetch(ctx context.Context, entries int) error {
-	if tx.nodes.pinned == nil {
-		tx.nodes.pinned = map[pack.Hash]*btree.Node{}
+	if tx.nodes.retained == nil {
+		tx.nodes.retained = map[pack.Hash]*btree.Node{}
 	}
 	c := btree.Seek(ctx, &tx.nodes, tx.missed.root, tx.missed.from, tx.missed.to)
 	for n := 0; n < min(entries, 1<<20) && c.Valid(); n++ {
@@ -100,20 +101,21 @@ func (tx *Tx) release() {
 	}
 }
 
-// pinnedNodes is a btree.Source that, once a transaction has had to wait, holds
-// on to all it loads, so that eviction cannot make it wait for ever.
-type pinnedNodes struct {
-	shared *btree.Nodes
-	pinned map[pack.Hash]*btree.Node
+// retainedNodes is a transaction's btree.Source. Once the transaction has had to wait for
+// the store, it keeps every node that it loads. Otherwise the cache could evict them, and
+// the transaction would never finish.
+type retainedNodes struct {
+	shared   *btree.Nodes
+	retained map[pack.Hash]*btree.Node
 }
 
-func (p *pinnedNodes) Node(ctx context.Context, ref pack.Ref) (*btree.Node, error) {
-	if n, ok := p.pinned[ref.Hash]; ok {
+func (p *retainedNodes) Node(ctx context.Context, ref pack.Ref) (*btree.Node, error) {
+	if n, ok := p.retained[ref.Hash]; ok {
 		return n, nil
 	}
 	n, err := p.shared.Node(ctx, ref)
-	if err == nil && p.pinned != nil {
-		p.pinned[ref.Hash] = n
+	if err == nil && p.retained != nil {
+		p.retained[ref.Hash] = n
 	}
 	return n, err
 }

@@ -26,8 +26,9 @@ type Pin struct {
 	Key     string    `json:"-"`
 }
 
-// pin stores a Pin and renews it until unpin is called. It never returns a nil
-// function. Keys that may only read get no Pin, and rely on the grace period.
+// pin stores a Pin and renews it until unpin is called. It never returns a nil function.
+// With read-only S3 keys no Pin is stored, and the reader relies on the collector's grace
+// period.
 func (s *Store) pin(ctx context.Context, root pack.Ref) (unpin func(), err error) {
 	key := s.Key(pinsPrefix + NewToken().String())
 	put := func(ctx context.Context) error {

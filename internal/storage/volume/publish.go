@@ -41,15 +41,15 @@ func (w *Writer) publishLoop() {
 	}
 }
 
-// round is what one PUT of the head suggests about the next.
+// round describes the last PUT of the head, for gather.
 type round struct {
-	syncers int       // how many it served or kept waiting
-	until   time.Time // how long it pays to wait for them to come again
+	syncers int       // callers of Sync that it served or kept waiting
+	until   time.Time // until when it pays to wait for their next calls
 }
 
-// gather waits a moment for those who synced in the last round, since they are
-// likely to be back. Otherwise the first of them gets a PUT to itself, and the
-// rest wait for two.
+// gather delays the next PUT a little, until the callers that synced in the last round
+// have called again, as they are likely to. Otherwise the first of them would get a PUT
+// to itself, and the rest would wait for two PUTs.
 func (w *Writer) gather(last round) {
 	for {
 		w.mu.RLock()
@@ -66,7 +66,8 @@ func (w *Writer) gather(last round) {
 	}
 }
 
-// worthPublishing reports whether a head would bring a waiter any nearer.
+// worthPublishing reports whether a new head would contain anything that a caller is
+// waiting for.
 func (w *Writer) worthPublishing() bool {
 	w.mu.RLock()
 	defer w.mu.RUnlock()
@@ -106,8 +107,8 @@ func (w *Writer) nextHead() *Head {
 	for _, first := range w.uploading {
 		h.Lease.Packs = min(h.Lease.Packs, first)
 	}
-	for ref := range w.holds {
-		h.Lease.Holds = append(h.Lease.Holds, *ref)
+	for ref := range w.pinned {
+		h.Lease.Pinned = append(h.Lease.Pinned, *ref)
 	}
 	return &h
 }
@@ -119,7 +120,7 @@ func (w *Writer) publish(last *round) error {
 	w.waiting = 0
 	ctx := w.ctx
 	if !w.published.reaches(progress{h.Applied, version}) {
-		ctx = w.events.From(ctx) // a mere renewal brings no waiter any nearer
+		ctx = w.events.From(ctx) // a mere renewal does not count as progress
 	}
 	w.mu.Unlock()
 
@@ -148,7 +149,7 @@ func (w *Writer) publish(last *round) error {
 	if h.Lease != nil {
 		w.unpublished.Seq = h.Lease.Packs
 	}
-	w.trouble.current = false
+	w.lastFailure.current = false
 	const longestGather = 10 * time.Millisecond
 	*last = round{served + w.waiting, time.Now().Add(min(time.Since(start), longestGather))}
 	removeFiles, trims := w.journal.Trim(merged), merged > w.trimmed
@@ -160,7 +161,8 @@ func (w *Writer) publish(last *round) error {
 	return nil
 }
 
-// finishTrim removes journal files, which is too slow to make an fsync wait for.
+// finishTrim removes journal files, in the background, since that is too slow for an
+// fsync to wait for.
 func (w *Writer) finishTrim(through uint64, removeFiles func() error) {
 	if err := removeFiles(); err != nil {
 		w.store.Log().Warn("cannot remove a committed journal file", "workspace", w.name, "error", err)
@@ -180,12 +182,12 @@ func (w *Writer) replacedBy(h *Head) error {
 	return fmt.Errorf("workspace %s: %w", w.name, ErrLeaseLost)
 }
 
-// lose ends a writer that has been replaced, and moves what it had not
-// committed to the store at once, in case this host is about to be thrown away.
+// lose ends a writer that another has replaced. It at once moves the uncommitted changes
+// to a recovery workspace, in case this host is about to be thrown away.
 func (w *Writer) lose(err error) {
 	w.mu.Lock()
 	releasing := w.releasing
-	w.ended, w.trouble = err, trouble{err, time.Now(), true}
+	w.ended, w.lastFailure = err, lastFailure{err, time.Now(), true}
 	w.broadcast()
 	w.mu.Unlock()
 	defer close(w.recoveryTried)
@@ -200,6 +202,6 @@ func (w *Writer) lose(err error) {
 		err = fmt.Errorf("%w; what was not committed is in workspace %s", err, recovered)
 	}
 	w.mu.Lock()
-	w.ended, w.trouble.err = err, err
+	w.ended, w.lastFailure.err = err, err
 	w.mu.Unlock()
 }

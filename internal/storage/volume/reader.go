@@ -36,26 +36,26 @@ func (h *Head) point() Point {
 	return Point{Workspace: h.ID, Root: h.Root, Log: h.Log, Applied: h.Applied, NextIno: h.NextIno}
 }
 
-// maxChase bounds the tries to get hold of a workspace that keeps committing.
-const maxChase = 50
+// maxProtectTries bounds the tries to protect a workspace that keeps committing.
+const maxProtectTries = 50
 
-// secure gets hold of what resolve names, with no clock involved. It calls
-// claim, which must tell the collector of the Point, and then checks that the
-// source still has that Point: only then is it certain that no collector has
-// missed both.
-func secure(resolve func() (Point, error), claim func(Point) error) (Point, error) {
+// protect keeps the Point that resolve returns from the collector, without relying on a
+// clock. It calls announce, which must store something that tells the collector of the
+// Point. It then checks that the source still has that Point. Only then is it certain
+// that every collector has seen either the source or the announcement.
+func protect(resolve func() (Point, error), announce func(Point) error) (Point, error) {
 	p, err := resolve()
 	for try := 0; err == nil; try++ {
-		if try == maxChase {
+		if try == maxProtectTries {
 			return p, fmt.Errorf("the source is %w and changes too fast: take a snapshot of it, and use that", ErrInUse)
 		}
-		if err = claim(p); err != nil {
+		if err = announce(p); err != nil {
 			break
 		}
-		claimed := p
+		announced := p
 		p, err = resolve()
-		if err == nil && p.Workspace == claimed.Workspace && p.Root == claimed.Root && p.snapshots == claimed.snapshots {
-			return claimed, nil
+		if err == nil && p.Workspace == announced.Workspace && p.Root == announced.Root && p.snapshots == announced.snapshots {
+			return announced, nil
 		}
 	}
 	return p, err
@@ -89,7 +89,7 @@ func (s *Store) AtRoot(root Root) *Reader {
 // what it reads until it is closed.
 func (s *Store) Read(ctx context.Context, spec Spec) (*Reader, error) {
 	unpin := func() {}
-	p, err := secure(func() (Point, error) { return s.Resolve(ctx, spec) }, func(p Point) (err error) {
+	p, err := protect(func() (Point, error) { return s.Resolve(ctx, spec) }, func(p Point) (err error) {
 		unpin()
 		unpin, err = s.pin(ctx, p.Root.Ref)
 		return err
@@ -106,8 +106,8 @@ func (s *Store) Read(ctx context.Context, spec Spec) (*Reader, error) {
 	return r, nil
 }
 
-// ReadAgain is Read for the Point of a Reader that has just died, whose pin
-// still stands.
+// ReadAgain is Read for the Point of a Reader whose process has just died, and whose pin
+// has not expired.
 func (s *Store) ReadAgain(ctx context.Context, p Point) (*Reader, error) {
 	r, err := s.At(p)
 	if err == nil {

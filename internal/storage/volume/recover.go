@@ -12,9 +12,9 @@ import (
 	"wsfs/internal/storage/journal"
 )
 
-// Replay stores what dead local writers of a workspace left in their journals.
-// With none, it costs no request. It leaves one whose lease stands under another
-// name for this host.
+// Replay stores what dead local writers of a workspace left in their journals. If there
+// is no such journal, it costs no request. It skips a journal whose lease is still
+// running under another name for this host.
 func (s *Store) Replay(ctx context.Context, name string) error {
 	if checkStoredName("workspace", name) != nil || !s.HasDeadJournal(ctx, name) {
 		return nil
@@ -64,7 +64,7 @@ func (s *Store) HasDeadJournal(ctx context.Context, name string) bool {
 }
 
 func (s *Store) deadJournals(ctx context.Context, name string) (localJournals, error) {
-	done, err := s.takeTurn(ctx, name)
+	done, err := s.lockJournalList(ctx, name)
 	if err != nil {
 		return localJournals{}, err
 	}
@@ -72,7 +72,7 @@ func (s *Store) deadJournals(ctx context.Context, name string) (localJournals, e
 	return s.findJournals(name)
 }
 
-// recoverOthers deals with the dead journals that the head no longer names.
+// recoverOthers recovers the dead writers' journals that the head no longer names.
 func (s *Store) recoverOthers(ctx context.Context, name string, opts Options) error {
 	found, err := s.deadJournals(ctx, name)
 	if err != nil {
@@ -121,7 +121,7 @@ func (s *Store) recoverJournal(ctx context.Context, name string, j *localJournal
 		return p, err
 	}
 	err = s.fork(ctx, target, source, func(h *Head) {
-		// It starts out as if its writer had just died, with this journal.
+		// The new workspace looks as if its writer had just died and left this journal.
 		h.Origin, h.Recovered, h.Journal, h.Applied = name, true, j.id, takeover.Applied
 		h.Lease = &Lease{Holder: thisProcess("recovery"), Expires: time.Now().Add(DefaultLease).UTC()}
 	})

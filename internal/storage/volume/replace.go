@@ -12,12 +12,12 @@ import (
 func (w *Writer) Hold() (root Root, release func()) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	held := w.base
-	w.holds[&held.Ref] = struct{}{}
-	return held, func() {
+	pinned := w.base
+	w.pinned[&pinned.Ref] = struct{}{}
+	return pinned, func() {
 		w.mu.Lock()
 		defer w.mu.Unlock()
-		delete(w.holds, &held.Ref)
+		delete(w.pinned, &pinned.Ref)
 	}
 }
 
@@ -42,7 +42,7 @@ func (w *Writer) Replace(ctx context.Context, keep *Snapshot, build func(old Roo
 		w.barrier = math.MaxUint64
 		w.mu.Unlock()
 
-		// First on its own, so that build can read the old tree from the store.
+		// Commit separately first, so that build can read the old tree from the store.
 		err := w.commit(ctx, nil)
 		if err == nil {
 			err = w.commit(ctx, func(out *pack.Writer, root *Root, table *pack.Ref) (err error) {

@@ -2,16 +2,16 @@ package volume
 
 import "errors"
 
-// A session is a run of writers that serve one kernel, each the successor of one
-// that died. The head names it for as long as the workspace has had no other
-// change, and has lost none of the session's. Only then do the kernel's caches
-// still hold, and the numbers of the journal's records mean what they meant.
+// A session is a series of writers that serve the same kernel, each taking over from one
+// that died. The head names the session as long as no other writer has changed the
+// workspace and none of the session's changes was lost. Only then are the kernel's caches
+// still valid, and the journal's record numbers still the ones that the session knows.
 
 // ErrSessionEnded reports that Options.Rejoin came too late.
 var ErrSessionEnded = errors.New("another writer has had the workspace meanwhile")
 
-// passSession sets the session of a head whose lease is being taken, and reports
-// whether that is the one it had.
+// passSession sets the session in a head whose lease is being taken. It reports whether
+// the head's earlier session continues.
 func (h *Head) passSession(opts Options, journalLost bool) (goesOn bool) {
 	goesOn = h.Session != 0 && !journalLost && (opts.Rejoin || opts.KeepsTree)
 	if !goesOn {

@@ -5,14 +5,14 @@ import (
 	"time"
 )
 
-// trouble is the latest failure of the background work.
-type trouble struct {
+// lastFailure is the latest failure of the background work.
+type lastFailure struct {
 	err     error
 	at      time.Time
 	current bool // no head has been published since
 }
 
-// Status is what a Writer knows of its workspace.
+// Status describes a Writer's workspace.
 type Status struct {
 	ID                 Token
 	Holder             Holder
@@ -26,13 +26,13 @@ type Status struct {
 	Lost               bool // another writer has taken over
 }
 
-// Status never waits for the store.
+// Status describes the workspace. It never waits for the store.
 func (w *Writer) Status() Status {
 	w.mu.RLock()
 	defer w.mu.RUnlock()
 	st := Status{
 		ID: w.head.ID, Holder: w.holder, Usage: w.active.usage, LastCommit: w.head.Committed,
-		LastError: w.trouble.err, LastErrorAt: w.trouble.at, Lost: w.lostErr() != nil,
+		LastError: w.lastFailure.err, LastErrorAt: w.lastFailure.at, Lost: w.lostErr() != nil,
 	}
 	// A request that hangs has no error yet.
 	if overdue := w.store.Requests().Overdue; overdue != "" && !st.Lost {
@@ -45,7 +45,7 @@ func (w *Writer) Status() Status {
 	return st
 }
 
-// uncommitted returns how much only this host has. The caller holds w.mu.
+// uncommitted counts the changes that are not in the store yet. The caller holds w.mu.
 func (w *Writer) uncommitted() (changes uint64, bytes int64) {
 	changes = w.active.last - w.published.applied
 	if changes > 0 {
@@ -54,8 +54,8 @@ func (w *Writer) uncommitted() (changes uint64, bytes int64) {
 	return changes, bytes
 }
 
-// backlog returns the bytes that only this host has, and for how long the store
-// has been behind without catching up any.
+// backlog returns the bytes that are not in the store yet, and how long ago the store
+// last caught up with any.
 func (w *Writer) backlog() (bytes int64, age time.Duration) {
 	w.mu.RLock()
 	defer w.mu.RUnlock()

@@ -1,6 +1,6 @@
-// Package volume makes a workspace durable. It holds a workspace as an ordered
-// map whose keys it does not interpret, and owns the head, the lease, the
-// journal's records, commits and the snapshot table.
+// Package volume makes a workspace durable. It keeps a workspace as an ordered map whose
+// keys it does not interpret. It manages the head, the lease, the journal's records,
+// commits and the snapshot table.
 //
 // A change goes to the journal and to a layer in memory. A commit freezes that
 // layer and merges it into the stored tree. Publishing writes the head, which
@@ -32,7 +32,7 @@ const (
 	chunkMemory = 16 << 20
 )
 
-// Config says which store to use and what it may take of this host.
+// Config says which store to use and which of this host's resources.
 type Config struct {
 	Store     objstore.Config // an empty URL means DefaultStore
 	Namespace string          // empty means DefaultNamespace
@@ -136,8 +136,8 @@ func (s Store) withCaches(diskBytes int64) *Store {
 	return &s
 }
 
-// Uncached returns a Store that believes nothing this host has cached. The
-// caller must Close it.
+// Uncached returns a Store that ignores everything this host has cached. The caller must
+// Close it.
 func (s *Store) Uncached() *Store { return s.withCaches(0) }
 
 // Close frees the caches. Close every Writer and Reader first.
@@ -149,7 +149,7 @@ func (s *Store) Config() Config { return s.cfg }
 // ID returns the store's random identifier.
 func (s *Store) ID() string { return s.id }
 
-// Log returns the logger for what no caller can be told.
+// Log returns the logger for errors that have no caller to return to.
 func (s *Store) Log() *slog.Logger { return s.cfg.Log }
 
 // Objects returns the whole object store. Form keys for it with Key.
@@ -174,7 +174,7 @@ func (s *Store) Requests() objstore.Stats {
 
 func (s *Store) journalBudget() int64 { return min(s.cfg.CacheSize/2, maxJournal) }
 
-// localDir holds the journals of a workspace.
+// localDir returns the directory with the journals of a workspace.
 func (s *Store) localDir(name string) string {
 	return filepath.Join(s.cfg.StateDir, "workspaces", s.id, s.cfg.Namespace, name)
 }

@@ -19,8 +19,8 @@ func (w *Writer) Sync(ctx context.Context) error {
 	return w.reportLoss(bySync)
 }
 
-// Fsync is AwaitStored for a program, or with local SyncLocal. The first one
-// after a commit has lost a write returns ErrWriteLost.
+// Fsync is AwaitStored for a program, or SyncLocal if local is set. The first one after a
+// commit has lost a write returns ErrWriteLost.
 func (w *Writer) Fsync(ctx context.Context, local bool) error {
 	wait := w.AwaitStored
 	if local {
@@ -66,7 +66,8 @@ func (w *Writer) requestPublish() {
 	w.publishNow.send()
 }
 
-// lostErr keeps a writer that was replaced from vouching for the workspace.
+// lostErr returns the error of a lost lease, or nil. A writer that was replaced must not
+// claim that the store has its changes.
 func (w *Writer) lostErr() error {
 	if errors.Is(w.ended, ErrLeaseLost) {
 		return w.ended
@@ -114,8 +115,8 @@ func (w *Writer) awaitStore(ctx context.Context, done func() bool) error {
 	if errors.Is(err, errStalled) {
 		err = fmt.Errorf("%w for %s", err, w.opts.SyncTimeout)
 	}
-	if w.trouble.current {
-		err = fmt.Errorf("%w; last error: %w", err, w.trouble.err)
+	if w.lastFailure.current {
+		err = fmt.Errorf("%w; last error: %w", err, w.lastFailure.err)
 	}
 	changes, size := w.uncommitted()
 	return &NotDurableError{Workspace: w.name, Changes: changes, Bytes: size, Journal: w.local.dir, Cause: err}

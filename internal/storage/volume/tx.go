@@ -17,12 +17,13 @@ import (
 type Tx struct {
 	// Usage is the volume's total. An Update adjusts it.
 	Usage Usage
-	// Announce, if an Update sets it, hears the number of its record just before
-	// that is journaled, and 0 if that fails. No other record comes between.
+	// Announce, if an Update sets it, is called with the record's number just before the
+	// record is journaled. It is called again with 0 if that fails. No other record comes
+	// between.
 	Announce func(record uint64)
 
 	o      *overlay
-	nodes  pinnedNodes
+	nodes  retainedNodes
 	err    error
 	missed struct {
 		root     pack.Ref

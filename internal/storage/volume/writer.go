@@ -16,9 +16,9 @@ const (
 	// Past these, a commit starts without waiting for its interval.
 	commitBytes  = 32 << 20
 	commitWeight = 12 << 20
-	// commitLog applies to a log that is being published for Sync. Every head
-	// repeats the log, and every commit the chunks that are half written, so with
-	// more callers at once it pays to let the log grow further.
+	// commitLog is the size of the head's log at which a Sync starts a commit. Every head
+	// repeats the log, but every commit repeats the chunks that are half written. So the
+	// limit grows with the number of callers that sync at once.
 	commitLog = 112 << 10
 
 	// maxWeight bounds the memory of the active layer, and so of the frozen one.
@@ -48,40 +48,41 @@ type Writer struct {
 	nextPack      atomic.Uint32
 	recoveryTried chan struct{} // closed once a lost lease has been dealt with
 	stopped       sync.Once
-	unmeter       func()         // takes it out of the metrics; nil until start
-	events        objstore.Relay // of the requests that bring the store up to date
-	// gonePacks has the pack.ID of each pack that stayed missing for missingPatience.
+	unmeter       func()         // removes the writer from the metrics; nil until start
+	events        objstore.Relay // progress of the uploads, for the callers who wait
+	// gonePacks has the pack.ID of each pack that stayed missing for missingTimeout.
 	// A later commit still tries to read such a pack, but does not wait for it.
 	gonePacks sync.Map
 
 	// All below is guarded by overlay.mu.
-	journal   *journal.Journal
-	head      Head   // what to publish, apart from the fields that nextHead fills in
-	merged    uint64 // number of the last record in base
-	trimmed   uint64 // number of the last record in the published tree
-	version   uint64 // counts changes to head and base
-	published progress
-	wanted    progress                // what callers are waiting to see published
-	waiting   int                     // callers of Sync that the next head would satisfy
-	uploading map[*pack.Writer]uint32 // the first number that each may have used
-	holds     map[*pack.Ref]struct{}
-	barrier   uint64 // updates wait until this version is published
-	closing   bool   // no more updates
-	releasing bool   // the next head has no lease
-	closed    bool
-	ended     error // why the writer does nothing more
-	trouble   trouble
-	behind    time.Time // since when the store may lack a change; zero if it has all
-	lastWrite time.Time
-	changed   chan struct{} // closed and replaced whenever a waiter should look again
+	journal     *journal.Journal
+	head        Head   // what to publish, apart from the fields that nextHead fills in
+	merged      uint64 // number of the last record in base
+	trimmed     uint64 // number of the last record in the published tree
+	version     uint64 // counts changes to head and base
+	published   progress
+	wanted      progress                // what callers are waiting to see published
+	waiting     int                     // callers of Sync that the next head would satisfy
+	uploading   map[*pack.Writer]uint32 // the first pack number that each may have used
+	pinned      map[*pack.Ref]struct{}
+	barrier     uint64 // updates wait until this version is published
+	closing     bool   // no more updates
+	releasing   bool   // the next head has no lease
+	closed      bool
+	ended       error // why the writer has stopped, or nil
+	lastFailure lastFailure
+	behind      time.Time // since when the store has lacked a change; zero if it has all
+	lastWrite   time.Time
+	changed     chan struct{} // closed and replaced whenever a waiter should look again
 }
 
-// progress is how far a head reaches.
+// progress says what a head contains: the records up to applied, and the changes to the
+// head up to version.
 type progress struct{ applied, version uint64 }
 
 func (p progress) reaches(q progress) bool { return p.applied >= q.applied && p.version >= q.version }
 
-// signal wakes a goroutine; wake-ups that it has not seen yet count as one.
+// signal wakes a goroutine. Several sends before it wakes count as one.
 type signal chan struct{}
 
 func (s signal) send() {
@@ -127,7 +128,7 @@ var errNoRoom = errors.New("the local budget is used up")
 // Update implements Volume. When it returns nil the change is in the journal.
 // While the journal or the memory for changes is full, it waits for a commit.
 func (w *Writer) Update(ctx context.Context, fn func(*Tx) error) error {
-	for tidied := false; ; {
+	for freedDisk := false; ; {
 		size := 0
 		err := w.transact(ctx, &w.mu, fn, func(tx *Tx) error {
 			size = len(tx.data)
@@ -138,8 +139,8 @@ func (w *Writer) Update(ctx context.Context, fn func(*Tx) error) error {
 			return nil
 		case errors.Is(err, errNoRoom):
 			err = w.await(ctx, func() bool { return w.hasRoom(size) })
-		case !tidied && errors.Is(err, journal.ErrDiskFull):
-			tidied, err = true, w.freeDisk(ctx)
+		case !freedDisk && errors.Is(err, journal.ErrDiskFull):
+			freedDisk, err = true, w.freeDisk(ctx)
 		}
 		if err != nil {
 			return err
@@ -209,7 +210,7 @@ func (w *Writer) apply(head, tail []byte, at journal.Position) error {
 	return nil
 }
 
-// freeDisk gives up all the local space that can be given up without loss.
+// freeDisk frees all the local space that it can without loss: the journal and the cache.
 func (w *Writer) freeDisk(ctx context.Context) error {
 	if pack.IsNoWait(ctx) {
 		return pack.ErrWouldWait

@@ -18,7 +18,7 @@ import (
 	"wsfs/tarutil"
 )
 
-// exportMemory bounds the data on its way, up or down.
+// exportMemory bounds the data being uploaded or downloaded.
 const exportMemory = 3 * s3io.UploadMemory
 
 const (
@@ -30,10 +30,10 @@ type exporter struct {
 	*job
 	memory *semaphore.Weighted
 
-	// These belong to the plan.
+	// Only the goroutine that runs plan uses these.
 	steps   *steps
 	listing *s3io.Listing
-	inWay   []string // directories to come whose names are those of objects
+	inWay   []string // upcoming directories whose name an object has
 	clashed bool     // a file had to wait for objects in its way
 }
 
@@ -84,7 +84,7 @@ func Export(ctx context.Context, s *volume.Store, spec volume.Spec, url string, 
 		}
 		return j.result, err
 	}
-	return j.result, j.result.verdict()
+	return j.result, j.result.conflictError()
 }
 
 func (ex *exporter) plan(s *steps) error {
@@ -96,14 +96,14 @@ func (ex *exporter) plan(s *steps) error {
 func (ex *exporter) visit(r *row) error {
 	ex.inWay = slices.DeleteFunc(ex.inWay, func(dir string) bool { return r.key > dir && !strings.HasPrefix(r.key, dir) })
 	if r.unfit != "" {
-		// An object of that name is not this file's, nor is the name free to delete.
+		// Leave an object of that name alone: it is neither overwritten nor deleted.
 		return ex.settle(r, outcome{report: &ex.result.LeftOut, reason: r.unfit})
 	}
 	switch {
 	case r.file == nil && r.object == nil:
 		return ex.steps.then(func() { ex.record.set(r.key, nil) })
 	case r.file == nil:
-		return ex.stray(r)
+		return ex.visitWithoutFile(r)
 	case r.isDir() && (r.object != nil || r.file.Size > 0):
 		return nil
 	case r.object == nil:
@@ -118,14 +118,14 @@ func (ex *exporter) visit(r *row) error {
 			ex.clashed = true
 			return ex.settle(r, outcome{report: &ex.result.Conflicts, reason: "would make one name both an object and a directory; use --delete"})
 		}
-	case r.objectAsLast() && r.fileAsLast():
+	case r.objectUnchanged() && r.fileUnchanged():
 		return ex.settle(r, outcome{})
 	}
 	return ex.start(r, ex.write)
 }
 
-// stray decides on an object that has no file.
-func (ex *exporter) stray(r *row) error {
+// visitWithoutFile decides on an object that has no file.
+func (ex *exporter) visitWithoutFile(r *row) error {
 	if why := whyNoFile(r.object); why != "" && ex.Delete {
 		return ex.settle(r, outcome{report: &ex.result.LeftOut, reason: why + ", so it is not deleted"})
 	} else if why != "" {
@@ -142,10 +142,12 @@ func (ex *exporter) stray(r *row) error {
 	return ex.start(r, ex.remove)
 }
 
+// settle queues the outcome of a key that needs no request.
 func (ex *exporter) settle(r *row, o outcome) error {
 	return ex.steps.then(func() { ex.finish(r, o) })
 }
 
+// start runs work for a key in the background, and queues its outcome.
 func (ex *exporter) start(r *row, work func(context.Context, *row) (outcome, error)) error {
 	var o outcome
 	return ex.steps.add(func() (err error) {
@@ -208,26 +210,26 @@ func (ex *exporter) inspect(ctx context.Context, object objstore.Info) (*pair, e
 	return got, err
 }
 
-// write makes the object of a file, unless that has the file's bytes or someone
-// else's.
+// write uploads a file. It does not if the object has the same bytes already, or, without
+// Force, if someone else has changed the object.
 func (ex *exporter) write(ctx context.Context, r *row) (o outcome, err error) {
 	o = outcome{report: &ex.result.Copied, reason: "is new"}
 	old := ""
 	if r.object != nil {
 		o.reason, old = "has changed", r.object.ETag
-		asLast := r.objectAsLast()
-		if !asLast && r.mayBeKnown() {
+		unchanged := r.objectUnchanged()
+		if !unchanged && r.mayBeKnown() {
 			got, err := ex.inspect(ctx, *r.object)
 			if err != nil || got != nil && got.digest == r.digest {
 				return outcome{pair: got}, err
 			}
-			asLast = got != nil && got.etag == old && r.last != nil && got.digest == r.last.digest
+			unchanged = got != nil && got.etag == old && r.last != nil && got.digest == r.last.digest
 		}
 		switch {
-		case asLast:
+		case unchanged:
 		case ex.Force:
 			o.overwritten = true
-		case r.fileAsLast():
+		case r.fileUnchanged():
 			return outcome{report: &ex.result.Newer, reason: "was changed only in the bucket"}, nil
 		case r.last == nil:
 			return outcome{report: &ex.result.Conflicts, reason: "has an object with other content, which was never imported" + forceHint}, nil
@@ -249,7 +251,7 @@ func (ex *exporter) write(ctx context.Context, r *row) (o outcome, err error) {
 	case r.isDir():
 		return o, nil
 	}
-	// It may be our own, from an attempt whose reply was lost.
+	// The conflicting object may be our own, from an attempt whose reply was lost.
 	o.pair, err = ex.inspect(ctx, objstore.Info{Key: r.key, Size: o.pair.size})
 	if o.pair == nil || o.pair.digest != r.digest {
 		o = outcome{report: &ex.result.Conflicts, reason: changedDuring}
@@ -283,15 +285,15 @@ func (ex *exporter) upload(ctx context.Context, r *row, old string) (s3io.Writte
 
 // remove deletes an object that has no file, unless its bytes are someone else's.
 func (ex *exporter) remove(ctx context.Context, r *row) (o outcome, err error) {
-	asLast := r.isDir() || r.objectAsLast()
-	if !asLast && r.last != nil && r.last.size == r.object.Size {
+	unchanged := r.isDir() || r.objectUnchanged()
+	if !unchanged && r.last != nil && r.last.size == r.object.Size {
 		got, err := ex.inspect(ctx, *r.object)
 		if err != nil {
 			return o, err
 		}
-		asLast = got != nil && got.etag == r.object.ETag && got.digest == r.last.digest
+		unchanged = got != nil && got.etag == r.object.ETag && got.digest == r.last.digest
 	}
-	if !asLast && !ex.Force {
+	if !unchanged && !ex.Force {
 		return outcome{report: &ex.result.Conflicts, reason: "has no file, but its content was never imported" + forceHint}, nil
 	}
 	if !ex.DryRun {
@@ -300,5 +302,5 @@ func (ex *exporter) remove(ctx context.Context, r *row) (o outcome, err error) {
 	if errors.Is(err, objstore.ErrConflict) {
 		return outcome{report: &ex.result.Conflicts, reason: changedDuring}, nil
 	}
-	return outcome{report: &ex.result.Removed, reason: "has no file", overwritten: !asLast}, err
+	return outcome{report: &ex.result.Removed, reason: "has no file", overwritten: !unchanged}, err
 }

@@ -33,10 +33,10 @@ func (j *job) read(ctx context.Context, v version, take func([]byte) error) (*pa
 	err := take(v.first)
 	if err == nil && v.Size > pieceSize {
 		err = runSteps(ctx, piecesAhead, func(s *steps) error {
-			held := make(chan struct{}, piecesAhead)
+			buffered := make(chan struct{}, piecesAhead)
 			for offset := int64(pieceSize); offset < v.Size; offset += pieceSize {
 				select {
-				case held <- struct{}{}:
+				case buffered <- struct{}{}:
 				case <-s.ctx.Done():
 					return nil
 				}
@@ -45,7 +45,7 @@ func (j *job) read(ctx context.Context, v version, take func([]byte) error) (*pa
 					data, _, err = j.objects.Read(s.ctx, v.Info, offset, pieceSize)
 					return err
 				}, func() error {
-					<-held
+					<-buffered
 					if s.ctx.Err() != nil {
 						return nil // an earlier piece is missing
 					}

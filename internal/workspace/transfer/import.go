@@ -66,7 +66,7 @@ func Import(ctx context.Context, s *volume.Store, workspace, url string, opts Op
 			return point.Workspace, err
 		})
 	}
-	return j.result, j.result.verdict()
+	return j.result, j.result.conflictError()
 }
 
 func (im *importer) holder() *control.Importer {
@@ -167,7 +167,7 @@ func (im *importer) remove(kind vfs.EditKind, r *row) error {
 	return im.steps.add(nil, func() error {
 		size := int64(0)
 		if kind == vfs.RemoveFile {
-			if size = int64(r.file.Size); !r.fileAsLast() {
+			if size = int64(r.file.Size); !r.fileUnchanged() {
 				note(&im.result.Overwritten, r.key, size, "had content that was never exported, and is removed")
 			}
 			im.record.set(r.key, nil)
@@ -211,8 +211,8 @@ func (im *importer) take(r *row) error {
 			im.copied(r, 0, clash)
 			return im.edit(vfs.PutDir, r, clash)
 		})
-	case r.file != nil && r.objectAsLast() && (r.fileAsLast() || !im.Force):
-		return im.steps.then(func() { im.unchanged(r, r.fileAsLast()) })
+	case r.file != nil && r.objectUnchanged() && (r.fileUnchanged() || !im.Force):
+		return im.steps.then(func() { im.unchanged(r, r.fileUnchanged()) })
 	case im.DryRun && !r.mayBeKnown():
 		return im.steps.then(func() { im.copied(r, size, clash) })
 	}
@@ -233,7 +233,7 @@ func (im *importer) copied(r *row, size int64, clash bool) {
 	case clash:
 		note(&im.result.Overwritten, r.key, 0, "had something of another type in its way")
 	case r.file != nil:
-		if why = "has changed"; !r.fileAsLast() {
+		if why = "has changed"; !r.fileUnchanged() {
 			note(&im.result.Overwritten, r.key, int64(r.file.Size), "had content that was never exported")
 		}
 	}

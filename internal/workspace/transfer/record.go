@@ -58,7 +58,7 @@ type cursor struct {
 	err  error
 }
 
-// newCursor takes no data for an empty record.
+// newCursor reads a stored record. Empty data is an empty record.
 func newCursor(data []byte) *cursor {
 	c := new(cursor)
 	body, ok := bytes.CutPrefix(data, []byte(recordMagic))
@@ -107,7 +107,7 @@ func (c *cursor) advance() {
 // in either direction. It takes changes in the order of their keys.
 type record struct {
 	store *volume.Store
-	name  string // stands for the directory and the prefix
+	name  string // a hash of the directory and the prefix
 	base  string // goes before each of a job's keys
 	data  []byte
 
@@ -117,8 +117,8 @@ type record struct {
 	new *bytes.Buffer
 }
 
-// newRecord drops the names in which both dir and the prefix end, so that a
-// transfer of a subdirectory shares the record of the whole.
+// newRecord drops the trailing path elements that dir and the prefix have in common, so
+// that a transfer of a subdirectory shares the record of the whole.
 func newRecord(s *volume.Store, dir string, remote objstore.Config) *record {
 	r := &record{store: s}
 	bucket, prefix, _ := objstore.ParseS3URL(remote.URL) // the caller has checked it
@@ -137,7 +137,7 @@ func (r *record) key(workspace volume.Token) string {
 	return r.store.Key(recordsPrefix + workspace.String() + "/" + r.name)
 }
 
-// load takes a record that is missing or damaged for an empty one.
+// load reads the record. One that is missing or damaged counts as empty.
 func (r *record) load(ctx context.Context, workspace volume.Token) error {
 	data, _, err := r.store.Objects().Get(ctx, r.key(workspace), objstore.Range{})
 	if errors.Is(err, objstore.ErrNotFound) {
@@ -199,8 +199,8 @@ func (r *record) write(p pair) {
 	}
 }
 
-// save stores the changes, even if ctx has ended. A failure is only logged,
-// since the transfer stands without its record.
+// save stores the changes, even if ctx has ended. A failure is only logged, since the
+// transfer is valid without its record.
 func (r *record) save(ctx context.Context, workspace func(context.Context) (volume.Token, error)) {
 	if r.out == nil {
 		return

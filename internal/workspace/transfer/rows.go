@@ -15,26 +15,28 @@ import (
 // maxKey is S3's limit on the bytes of a key.
 const maxKey = 1024
 
-// row is all that is known of one key. That of a directory ends in a slash.
+// row is all that is known of one key. A directory's key ends in a slash.
 type row struct {
 	key    string
 	file   *vfs.Inode // of any type
 	digest vfs.Digest // of a regular file
-	unfit  string     // why no object can stand for the file, or nothing
+	unfit  string     // why the file cannot be an object; empty if it can
 	object *objstore.Info
-	last   *pair
+	last   *pair // from the record of the last transfer, or nil
 }
 
 func (r *row) isDir() bool { return strings.HasSuffix(r.key, "/") }
 
-func (r *row) fileAsLast() bool { return r.last != nil && r.last.digest == r.digest }
+// fileUnchanged reports whether the file is as it was at the last transfer.
+func (r *row) fileUnchanged() bool { return r.last != nil && r.last.digest == r.digest }
 
-func (r *row) objectAsLast() bool {
+// objectUnchanged reports whether the object is as it was at the last transfer.
+func (r *row) objectUnchanged() bool {
 	return r.last != nil && r.last.etag == r.object.ETag && r.last.size == r.object.Size
 }
 
-// mayBeKnown reports whether an object that the record does not vouch for may
-// yet have the bytes of its file, or those that the record has.
+// mayBeKnown reports whether an object with an unrecorded ETag could still have the bytes
+// of its file, or the recorded bytes. It goes by size.
 func (r *row) mayBeKnown() bool {
 	return r.file != nil && (r.object.Size == int64(r.file.Size) || r.last != nil && r.object.Size == r.last.size)
 }
@@ -97,8 +99,8 @@ func (j *job) walk(ctx context.Context, dir uint64, at string, visit func(*row) 
 		}
 		return j.walk(ctx, n.Ino, key, visit)
 	}
-	// The directory "a" comes after "a.txt", as "a/". Of those that wait for their
-	// turn, the latest is always the first.
+	// As a key, the directory "a" is "a/", which sorts after "a.txt". So directories wait
+	// on a stack until their key is due. The one on top always has the smallest key.
 	var waiting []vfs.Listed
 	until := func(name string) error {
 		for len(waiting) > 0 {

@@ -12,7 +12,8 @@ const (
 	backlog = 1024
 )
 
-// steps does work in parallel, and finishes it in the order that it was given.
+// steps runs the work functions of steps in parallel, and then their finish functions one
+// at a time, in the order in which the steps were added.
 type steps struct {
 	ctx   context.Context // ends at the first failure, which is its cause
 	fail  context.CancelCauseFunc
@@ -26,8 +27,8 @@ type step struct {
 	finish func() error
 }
 
-// runSteps returns once all that plan gave it has ended. Work that succeeds is
-// finished even after a failure elsewhere.
+// runSteps calls plan, which adds steps, and returns once they have all ended. Work that
+// succeeds is finished even after a failure elsewhere.
 func runSteps(ctx context.Context, width int, plan func(*steps) error) error {
 	s := &steps{slots: make(chan struct{}, width), queue: make(chan *step, backlog)}
 	s.ctx, s.fail = context.WithCancelCause(ctx)

@@ -1,7 +1,6 @@
-// Package transfer copies between a workspace and ordinary objects, where path
-// equals key. It goes through both in the order of their keys, beside the
-// record of what was equal at the last transfer, so its memory does not follow
-// their number. docs/transfer.md has the rules.
+// Package transfer copies between a workspace and ordinary objects, where path equals
+// key. It reads three lists in key order: the files, the objects, and the record of which
+// were equal at the last transfer. So it never has the listings in memory.
 package transfer
 
 import (
@@ -54,8 +53,8 @@ func note(r *tarutil.Report, path string, bytes int64, reason string) {
 	}
 }
 
-// verdict is the error of a transfer that ran to its end.
-func (r Result) verdict() error {
+// conflictError returns the error of a transfer that ran to its end: ErrConflict or nil.
+func (r Result) conflictError() error {
 	if r.Conflicts.Count == 0 {
 		return nil
 	}
@@ -75,15 +74,16 @@ type job struct {
 	tree   *vfs.FS // nil if there is no workspace yet
 	dir    uint64  // the inode at Path, or zero
 	record *record
-	result Result // only the finish of a step may touch it
+	result Result // only a step's finish function may touch it
 
 	progress    sync.Mutex // guards done and total
 	done, total int64
 }
 
-// newJob checks the arguments. Only a job that neither writes nor deletes
-// anything for want of an object may have the store among its objects.
-func newJob(ctx context.Context, s *volume.Store, url string, opts Options, mayHoldStore bool) (j *job, err error) {
+// newJob checks the arguments. mayContainStore allows the store to lie beneath the
+// prefix. That is safe only for a job that writes no objects, and deletes no file for
+// lack of an object.
+func newJob(ctx context.Context, s *volume.Store, url string, opts Options, mayContainStore bool) (j *job, err error) {
 	own := s.Config().Store
 	j = &job{Options: opts, store: s, url: url, remote: own.Beside(url, opts.Endpoint, opts.Profile)}
 	if j.Path, err = cleanPath(opts.Path); err != nil {
@@ -94,9 +94,9 @@ func newJob(ctx context.Context, s *volume.Store, url string, opts Options, mayH
 		return nil, err
 	}
 	j.record = newRecord(s, j.Path, j.remote)
-	hidden, holdsStore := s3io.StoreBeneath(url, own)
+	hidden, containsStore := s3io.StoreBeneath(url, own)
 	inStore := s3io.InsideStore(url, own)
-	if !inStore && !holdsStore {
+	if !inStore && !containsStore {
 		return j, nil
 	}
 	switch same, err := j.reachesStore(ctx); {
@@ -104,7 +104,7 @@ func newJob(ctx context.Context, s *volume.Store, url string, opts Options, mayH
 		return j, err
 	case inStore:
 		return nil, fmt.Errorf("%w: %q lies inside it; choose a prefix outside %s", ErrStore, url, own.URL)
-	case !mayHoldStore:
+	case !mayContainStore:
 		return nil, fmt.Errorf("%w: %q contains it; choose a prefix beside %s", ErrStore, url, own.URL)
 	}
 	j.hidden = hidden
@@ -146,7 +146,7 @@ func cleanPath(path string) (string, error) {
 	return path, nil
 }
 
-// open makes r the tree, and loads the record.
+// open sets the job's tree to r, and loads the record.
 func (j *job) open(ctx context.Context, r *volume.Reader) error {
 	j.tree = vfs.New(r)
 	dir, err := j.tree.Resolve(ctx, j.Path)

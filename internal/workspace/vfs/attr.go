@@ -34,7 +34,7 @@ const (
 // SetAttr copies the chosen fields from to, and returns the result.
 func (f *FS) SetAttr(ctx context.Context, ino uint64, fields Field, to Inode) (result Inode, err error) {
 	if fields&SetSize != 0 {
-		if err := f.thin(ctx, ino, to.Size, MaxFileSize, true); err != nil {
+		if err := f.freeInSteps(ctx, ino, to.Size, MaxFileSize, true); err != nil {
 			return result, err
 		}
 	}

@@ -17,7 +17,7 @@ import (
 type Builder struct {
 	// ImpliedOwner owns the directories that are needed but never described.
 	ImpliedOwner Owner
-	// Veto, if set, may fail Install once the new tree is known.
+	// Veto, if set, is called once the new tree is known. An error from it fails Install.
 	Veto func(before, after volume.Root) error
 
 	ctx     context.Context
@@ -59,9 +59,9 @@ func (f *FS) NewBuilder(ctx context.Context) (*Builder, error) {
 	}
 	b := &Builder{target: f, open: []openDir{{ino: RootIno, old: RootIno}}, implied: map[uint64]bool{RootIno: true}}
 	b.ctx, b.cancel = context.WithCancel(ctx)
-	var held volume.Root
-	held, b.release = f.writer.Hold()
-	b.old, b.damaged = At(f.Store(), held), f.Store().DamagedPacks()
+	var pinned volume.Root
+	pinned, b.release = f.writer.Hold()
+	b.old, b.damaged = At(f.Store(), pinned), f.Store().DamagedPacks()
 	b.draft = f.writer.NewDraft(b.ctx, volume.Root{})
 	b.staged = &FS{vol: b.draft, quota: f.quota}
 	b.chunks = newChunkPipeline(b)
@@ -119,12 +119,12 @@ func (b *Builder) subdir(parent openDir, name string) (openDir, error) {
 	if err == nil && !n.IsDir() {
 		err = syscall.ENOTDIR
 	}
-	return openDir{name, n.Ino, b.formerly(parent, name, syscall.S_IFDIR)}, err
+	return openDir{name, n.Ino, b.oldInode(parent, name, syscall.S_IFDIR)}, err
 }
 
-// formerly returns the old tree's inode of that name and type, or zero. It only
+// oldInode returns the old tree's inode of that name and type, or zero. It only
 // serves to save uploads, so an old tree that cannot be read is no obstacle.
-func (b *Builder) formerly(parent openDir, name string, fileType uint32) uint64 {
+func (b *Builder) oldInode(parent openDir, name string, fileType uint32) uint64 {
 	if parent.old == 0 {
 		return 0
 	}
@@ -134,9 +134,9 @@ func (b *Builder) formerly(parent openDir, name string, fileType uint32) uint64 
 	return 0
 }
 
-// Add puts a file of any type at a clean path, with the Mode, Owner, Mtime, Size
-// and Target of spec. It replaces an earlier file there, and describes an
-// earlier directory anew. A regular file is all holes until Write fills it.
+// Add puts a file of any type at a clean path, with the Mode, Owner, Mtime, Size and
+// Target of spec. It replaces an earlier file there, or gives an earlier directory the
+// new attributes. A regular file is all holes until Write fills it.
 func (b *Builder) Add(name string, spec Inode, xattrs []Xattr) error {
 	if err := b.chunks.endFile(); err != nil {
 		return err
@@ -161,7 +161,7 @@ func (b *Builder) Add(name string, spec Inode, xattrs []Xattr) error {
 	}
 	delete(b.implied, n.Ino)
 	if n.IsRegular() {
-		b.chunks.startFile(n, b.formerly(parent, base, syscall.S_IFREG))
+		b.chunks.startFile(n, b.oldInode(parent, base, syscall.S_IFREG))
 	}
 	return nil
 }
@@ -256,11 +256,11 @@ func (b *Builder) Link(name, target string) error {
 	})
 }
 
-// Write gives data to the file last added, after all that it was given before.
+// Write gives data to the file last added, at an offset beyond its earlier data.
 func (b *Builder) Write(offset uint64, data []byte) error { return b.chunks.write(offset, data) }
 
-// Install makes the tree the workspace's, or with merge lays it over that. For
-// keep and what holds on return, see Replace.
+// Install makes the tree the workspace's, or with merge lays it over that. For keep and
+// the guarantees on return, see FS.Replace.
 func (b *Builder) Install(keep *volume.Snapshot, merge bool) error {
 	if err := b.chunks.finish(); err != nil {
 		return err
@@ -280,8 +280,8 @@ func (b *Builder) Install(keep *volume.Snapshot, merge bool) error {
 	})
 }
 
-// replace gives the workspace the tree that build returns or, if build calls
-// onto for a copy of the old tree, what it has made of that copy.
+// replace gives the workspace a new tree. build either returns that tree, or calls onto
+// for a writable copy of the old tree and edits the copy.
 func (b *Builder) replace(keep *volume.Snapshot, build func(staged, old volume.Root, onto func() *FS) (volume.Root, error)) error {
 	staged, err := b.draft.Root()
 	if err != nil {

@@ -136,7 +136,7 @@ func (c *checker) visitEntry(key, value string) error {
 	return c.inodeIs(e.Ino, problem, func(n *Inode) bool { return n.Type() == e.Type })
 }
 
-// endInode holds an inode against the keys that were counted for it.
+// endInode compares an inode with the keys that were counted for it.
 func (c *checker) endInode() (err error) {
 	n := &c.n
 	if n.Ino == 0 {

@@ -28,12 +28,12 @@ type Difference struct {
 // Diff returns the differences between two trees, by path. It looks only where
 // their keys differ, so a renamed directory is one difference, whatever it holds.
 func Diff(ctx context.Context, before, after *volume.Reader) ([]Difference, error) {
-	d := differ{ctx: ctx, a: New(before), b: New(after), suspects: map[string]bool{}}
+	d := differ{ctx: ctx, a: New(before), b: New(after), candidates: map[string]bool{}}
 	err := btree.Diff(ctx, before.Store().Nodes(), before.Point().Root.Ref, after.Point().Root.Ref,
-		func(key btree.Difference) error { return d.suspect(key.Key) })
+		func(key btree.Difference) error { return d.addCandidates(key.Key) })
 	for _, key := range slices.Concat(before.LogKeys(), after.LogKeys()) {
 		if err == nil {
-			err = d.suspect(key)
+			err = d.addCandidates(key)
 		}
 	}
 	if err != nil {
@@ -41,7 +41,7 @@ func Diff(ctx context.Context, before, after *volume.Reader) ([]Difference, erro
 	}
 	var found []Difference
 	renamed := map[string]bool{}
-	for _, at := range slices.Sorted(maps.Keys(d.suspects)) {
+	for _, at := range slices.Sorted(maps.Keys(d.candidates)) {
 		diff, err := d.compare(at, renamed)
 		if err != nil {
 			return nil, err
@@ -54,15 +54,15 @@ func Diff(ctx context.Context, before, after *volume.Reader) ([]Difference, erro
 }
 
 type differ struct {
-	ctx      context.Context
-	a, b     *FS
-	suspects map[string]bool
-	ino      uint64   // of the last key
-	paths    []string // of that inode, in either tree
+	ctx        context.Context
+	a, b       *FS
+	candidates map[string]bool
+	ino        uint64   // of the last key
+	paths      []string // of that inode, in either tree
 }
 
-// suspect notes the paths that a key has a bearing on.
-func (d *differ) suspect(key string) error {
+// addCandidates notes the paths that may differ because a key does.
+func (d *differ) addCandidates(key string) error {
 	ino, k, name := splitKey(key)
 	if ino != d.ino {
 		before, err := d.a.Paths(d.ctx, ino)
@@ -79,7 +79,7 @@ func (d *differ) suspect(key string) error {
 		if k == kindName {
 			at = path.Join(at, name)
 		}
-		d.suspects[at] = true
+		d.candidates[at] = true
 	}
 	return nil
 }
@@ -145,7 +145,7 @@ func (d *differ) fields(a, b Inode) (fields []string, err error) {
 	note("content", !same)
 	note("mode", a.Mode != b.Mode)
 	note("owner", a.Owner != b.Owner)
-	note("mtime", a.Mtime != b.Mtime && !a.IsDir()) // a directory's only echoes its entries
+	note("mtime", a.Mtime != b.Mtime && !a.IsDir()) // a directory's mtime only follows its entries
 	note("xattrs", !slices.Equal(xattrsA, xattrsB))
 	return fields, errors.Join(err, errA, errB)
 }
@@ -168,8 +168,8 @@ func sameContent(ctx context.Context, a *FS, inoA uint64, b *FS, inoB uint64) (b
 	}
 }
 
-// storedChunks yields the extents that are not all zeros, then the zero Extent.
-// Of their Refs only the hash counts, which covers what is not committed too.
+// storedChunks yields the extents that are not all zeros, then the zero Extent. Only the
+// hash of their Refs is valid, and it includes uncommitted writes.
 type storedChunks struct {
 	f      *FS
 	ino    uint64

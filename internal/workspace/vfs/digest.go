@@ -10,8 +10,8 @@ import (
 	"wsfs/internal/storage/volume"
 )
 
-// Digest stands for the bytes of a regular file, however they are stored. It is
-// made of the hashes of chunks, so a tree gives it without reading any data.
+// Digest identifies the bytes of a regular file, however they are stored. It is made of
+// the hashes of chunks, so a tree gives it without reading any data.
 type Digest [16]byte
 
 // Digest returns the Digest of a regular file in a tree that does not change.
@@ -50,7 +50,7 @@ func (d *Digester) chunk(offset uint64, sum pack.Hash) {
 	d.hash.Write(binary.BigEndian.AppendUint64(sum[:], offset))
 }
 
-// Sum ends the Digester.
+// Sum returns the Digest. The Digester cannot be used afterwards.
 func (d *Digester) Sum() Digest {
 	d.hash.Write(binary.BigEndian.AppendUint64(nil, d.size))
 	return Digest(d.hash.Sum(nil))

@@ -39,8 +39,8 @@ type Edit struct {
 // ErrUnchanged reports Edits that found the workspace as they would leave it.
 var ErrUnchanged = errors.New("nothing to change")
 
-// Stage starts the content of a file that is meant for a path, which Write then
-// fills. It counts for nothing unless an Edit names it.
+// Stage starts the content of a file that is meant for a path, which Write then fills. It
+// has no effect unless an Edit names it.
 func (b *Builder) Stage(name string, size uint64, mtime Time) (staged uint64, err error) {
 	if err := b.chunks.endFile(); err != nil {
 		return 0, err
@@ -61,9 +61,9 @@ func (b *Builder) Stage(name string, size uint64, mtime Time) (staged uint64, er
 	return n.Ino, err
 }
 
-// Apply is Install for a Builder that was given only to Stage. It makes all the
-// Edits at once, to the workspace as it is by then. It tells unseen of each path
-// where that removes something that the Edit's author had not seen.
+// Apply is Install for a Builder that was filled only through Stage. It makes all the
+// Edits at once, to the workspace as it is by then. It calls unseen for each path where
+// that removes something that the Edit's author had not seen.
 func (b *Builder) Apply(keep *volume.Snapshot, edits iter.Seq2[Edit, error], unseen func(path string)) error {
 	if err := b.chunks.finish(); err != nil {
 		return err
@@ -85,6 +85,7 @@ func (b *Builder) Apply(keep *volume.Snapshot, edits iter.Seq2[Edit, error], uns
 	})
 }
 
+// editor applies Edits to a copy of the workspace's tree.
 type editor struct {
 	graft
 	unseen  func(path string)
@@ -194,6 +195,8 @@ func (e *editor) apply(edit Edit) error {
 	return e.put(dir, name, old, edit.Staged)
 }
 
+// put gives a name the content of a staged file. old is what has the name now, if
+// anything.
 func (e *editor) put(dir Inode, name string, old Inode, stagedIno uint64) error {
 	staged, err := e.from.Stat(e.ctx, stagedIno)
 	if err != nil {
@@ -208,7 +211,7 @@ func (e *editor) put(dir Inode, name string, old Inode, stagedIno uint64) error 
 			return nil
 		})
 	}
-	// A file with other names is left to those.
+	// If the old file has other hard links, they keep the old content.
 	staged.Owner = dir.Owner
 	if old.IsRegular() {
 		staged.Mode, staged.Owner = old.Mode, old.Owner

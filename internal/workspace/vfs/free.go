@@ -6,13 +6,13 @@ import (
 	"wsfs/internal/storage/pack"
 )
 
-// maxFreed bounds the chunks that one transaction frees, which is 4 GiB of data,
-// and so its record and the nodes that it holds in memory.
+// maxFreed bounds the chunks that one transaction frees, to 4 GiB of data. That bounds
+// the size of its record, and the nodes that it keeps in memory.
 const maxFreed = 32 << 10
 
-// thin prepares to free [from, to) of a file. It frees the end of that range in
-// steps, shrinking the file if asked to, until one transaction can do the rest.
-func (f *FS) thin(ctx context.Context, ino, from, to uint64, shrink bool) error {
+// freeInSteps prepares to free [from, to) of a file. It frees the end of that range in
+// steps, shrinking the file if asked to, until one transaction can free the rest.
+func (f *FS) freeInSteps(ctx context.Context, ino, from, to uint64, shrink bool) error {
 	for {
 		var cut uint64
 		err := f.update(ctx, func(t *txn) error {

@@ -24,11 +24,11 @@ func (e *MergeError) Error() string {
 type graft struct {
 	ctx        context.Context
 	from, onto *FS
-	merge      bool // keep what the staged tree does not have
-	implied    map[uint64]bool
+	merge      bool              // keep what the staged tree does not have
+	implied    map[uint64]bool   // staged directories that the archive needed but did not list
 	damaged    map[pack.ID]bool  // an old file with a chunk in these gets the staged chunks
-	placed     map[uint64]uint64 // staged files with several names → their new number
-	kept       map[uint64]bool   // old files with several names that stand for a staged one
+	placed     map[uint64]uint64 // hard-linked staged files → their inode number in onto
+	kept       map[uint64]bool   // hard-linked old files that were reused for a staged one
 }
 
 func (g *graft) root() error {
@@ -39,6 +39,8 @@ func (g *graft) root() error {
 	return g.dir(".", RootIno, staged, false)
 }
 
+// dir makes the directory ino, at the path at, match a staged one. isNew says that ino is
+// a fresh copy of it, with no entries yet.
 func (g *graft) dir(at string, ino uint64, staged Inode, isNew bool) error {
 	changed := false
 	if !g.merge && !isNew {
@@ -62,11 +64,12 @@ func (g *graft) dir(at string, ino uint64, staged Inode, isNew bool) error {
 	if err != nil || isNew {
 		return err
 	}
-	// A directory that nothing describes stays as it was, unless this is a
-	// replacement and it differs from what a new one would be.
+	// In a merge, a directory that the archive did not list keeps its attributes. In a
+	// replacement it gets those of a new directory, but for the mtime. The root always
+	// keeps its own.
 	described := !g.implied[staged.Ino]
 	if described || !g.merge && ino != RootIno {
-		if err := g.describe(ino, staged, described); err != nil {
+		if err := g.copyAttributes(ino, staged, described); err != nil {
 			return err
 		}
 	}
@@ -86,7 +89,7 @@ func (g *graft) dir(at string, ino uint64, staged Inode, isNew bool) error {
 	})
 }
 
-// entry makes dir hold a staged entry, and reports whether it had to change dir.
+// entry puts a staged entry into dir, and reports whether it had to change dir.
 func (g *graft) entry(at string, dir uint64, staged Listed) (bool, error) {
 	old, err := g.onto.Lookup(g.ctx, dir, staged.Name)
 	exists := err == nil
@@ -113,7 +116,7 @@ func (g *graft) entry(at string, dir uint64, staged Listed) (bool, error) {
 	}
 	if !placed {
 		ino = staged.Ino
-		g.note(staged.Inode, staged.Inode)
+		g.rememberLinks(staged.Inode, staged.Inode)
 		if err := g.onto.copyInode(g.ctx, g.from, staged.Inode, ino); err != nil {
 			return false, err
 		}
@@ -135,8 +138,9 @@ func (g *graft) entry(at string, dir uint64, staged Listed) (bool, error) {
 	return true, err
 }
 
-// note remembers that chosen stands for staged, where another name may ask.
-func (g *graft) note(staged, chosen Inode) {
+// rememberLinks records that staged has become the inode chosen, for the other hard links
+// of either.
+func (g *graft) rememberLinks(staged, chosen Inode) {
 	if staged.IsDir() {
 		return
 	}
@@ -148,9 +152,9 @@ func (g *graft) note(staged, chosen Inode) {
 	}
 }
 
-// reuse makes an old file stand for a staged one, unless that would change what
-// some other name leads to. A regular file may get new content, so that a log
-// that is open for appending goes on in it, as after a restore.
+// reuse keeps an old inode for a staged file, unless that would change what some other
+// hard link leads to. A regular file may get new content. So a program that has a log
+// open for appending goes on writing to the same file, as it does after a restore.
 func (g *graft) reuse(old, staged Inode) (reused bool, err error) {
 	if old.Type() != staged.Type() || old.Target != staged.Target || g.kept[old.Ino] {
 		return false, nil
@@ -180,8 +184,8 @@ func (g *graft) reuse(old, staged Inode) (reused bool, err error) {
 			return false, err
 		}
 	}
-	g.note(staged, old)
-	return true, g.describe(old.Ino, staged, true)
+	g.rememberLinks(staged, old)
+	return true, g.copyAttributes(old.Ino, staged, true)
 }
 
 // namesLeadTo reports whether every name of an old file is one of a staged file.
@@ -250,8 +254,8 @@ func (g *graft) sameAttributes(old, staged Inode) (same bool, xattrs []Xattr, er
 	return old.Mode == staged.Mode && old.Owner == staged.Owner && old.Mtime == staged.Mtime && slices.Equal(xattrs, oldXattrs), xattrs, err
 }
 
-// describe gives an inode the attributes of a staged one, if they differ.
-func (g *graft) describe(ino uint64, staged Inode, withMtime bool) error {
+// copyAttributes gives an inode the attributes of a staged one, if they differ.
+func (g *graft) copyAttributes(ino uint64, staged Inode, withMtime bool) error {
 	old, err := g.onto.Stat(g.ctx, ino)
 	if err != nil {
 		return err

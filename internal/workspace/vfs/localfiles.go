@@ -19,11 +19,11 @@ import (
 	"wsfs/internal/storage/volume"
 )
 
-// SaveFiles makes the root directory hold exactly the given local files, keyed
-// by their names there, in one change that is in the store on return. Zeros
-// take no space, and a chunk that the file of that name had at the same place
-// is not uploaded again. The local files must not change meanwhile. The files
-// that carry names stay as well, as they are and at no cost.
+// SaveFiles replaces the content of the root directory, in one change that is in the
+// store on return. files maps each new name to the path of a local file, which must not
+// change meanwhile. The existing files named in carry stay as they are, at no cost. All
+// others are removed. Zeros take no space, and a chunk is not uploaded again if the old
+// file of that name had it at the same offset.
 func (f *FS) SaveFiles(ctx context.Context, files map[string]string, carry ...string) error {
 	b, err := f.NewBuilder(ctx)
 	if err != nil {

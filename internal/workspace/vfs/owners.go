@@ -21,7 +21,7 @@ func swap(id, a, b uint32) uint32 {
 	return id
 }
 
-// MapOwner returns the map under which the root is shown's.
+// MapOwner returns the map that makes the root appear to belong to shown.
 func (f *FS) MapOwner(ctx context.Context, shown Owner) (OwnerMap, error) {
 	root, err := f.Stat(ctx, RootIno)
 	return OwnerMap{root.Owner, shown}, err

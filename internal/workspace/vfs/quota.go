@@ -6,10 +6,11 @@ import (
 	"wsfs/internal/storage/volume"
 )
 
-// entryCost is what a name and its inode are taken to need of a quota.
+// entryCost is the bytes of quota that a name and its inode count for.
 const entryCost = 1024
 
-// errOverQuota becomes ENOSPC, which also has other causes, as its update ends.
+// errOverQuota lets an update tell the quota from other causes of ENOSPC. The update
+// returns ENOSPC in its place.
 var errOverQuota = errors.New("over the quota")
 
 // inodeQuota keeps empty files from getting round a quota of bytes.
@@ -20,8 +21,8 @@ func exceeds(quota int64, before, after volume.Usage) bool {
 	return quota > 0 && (after.Bytes > max(quota, before.Bytes) || after.Inodes > max(inodeQuota(quota), before.Inodes))
 }
 
-// charged returns the bytes that n counts for in the usage. They include what
-// the count of inodes does not bound: further names, and a long target.
+// charged returns the bytes that n counts for in the usage. They include what the count
+// of inodes does not bound: further hard links, and a long target.
 func (n *Inode) charged() int64 {
 	bytes := n.Allocated()
 	if n.Nlink > 1 && !n.IsDir() {

@@ -10,9 +10,9 @@ import (
 	"wsfs/internal/storage/volume"
 )
 
-// A read that passes a milestone starts to fetch what follows: more the further
-// it has come, up to maxAhead. Milestones grow apart likewise, up to aheadStep,
-// so that the requests get large.
+// Reads start a prefetch at certain offsets of a file, called milestones. These are
+// firstAhead apart near the start and aheadStep apart later, so that the requests get
+// large. The further into the file a read is, the more it prefetches, up to maxAhead.
 const (
 	firstAhead = 2 << 20
 	aheadStep  = 8 << 20
@@ -87,7 +87,7 @@ func (f *FS) Read(ctx context.Context, ino, offset uint64, dst []byte) (int, err
 
 func (f *FS) prefetch(ino, offset, length uint64) {
 	var refs []pack.Ref
-	_ = f.view(pack.NoWait, func(t *txn) error { // a hint may fall short
+	_ = f.view(pack.NoWait, func(t *txn) error { // a prefetch may be incomplete
 		t.Scan(chunkKey(ino, offset/chunkSize), chunkKey(ino, (offset+length)/chunkSize), func(_, value string) bool {
 			ref, err := pack.DecodeRef(value)
 			refs = append(refs, ref)

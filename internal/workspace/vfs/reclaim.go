@@ -11,8 +11,9 @@ import (
 // batchSize bounds the keys that one step of a long job changes.
 const batchSize = 4096
 
-// Reclaim removes an inode if it has no name. The caller knows that nothing has
-// it open. It goes in steps, so under pack.NoWait some may have been taken.
+// Reclaim removes an inode if it has no name. The caller knows that nothing has it open.
+// It works in steps, so it may have done part of the work when it returns
+// pack.ErrWouldWait.
 func (f *FS) Reclaim(ctx context.Context, ino uint64) error {
 	for {
 		more := false

@@ -9,11 +9,11 @@ import (
 	"wsfs/internal/storage/volume"
 )
 
-// Watcher is whoever caches the tree, and must hear when it is replaced.
+// Watcher caches the tree, as a kernel does, and must be told when the tree is replaced.
 type Watcher interface {
-	// Suspend returns once the Watcher has no call under way, and makes no new
-	// one until resume is called. That is given the trees before and after, which
-	// are the same if nothing changed, and returns when the caches are right.
+	// Suspend returns once the Watcher has no call under way. The Watcher then makes no
+	// new one until resume is called. resume is given the trees before and after, which
+	// are the same if nothing changed. It returns when the caches are up to date.
 	Suspend(ctx context.Context) (resume func(ctx context.Context, before, after volume.Root) error, err error)
 }
 
@@ -72,13 +72,13 @@ func (f *FS) Replace(ctx context.Context, keep *volume.Snapshot, build func(old 
 			fn()
 		}
 	}()
-	hold := func() volume.Root {
+	pin := func() volume.Root {
 		root, release := f.writer.Hold()
 		undo = append(undo, release)
 		return root
 	}
 	err := f.writer.Replace(ctx, keep, func(old volume.Root) (root volume.Root, err error) {
-		before = hold()
+		before = pin()
 		if root, err = build(old); err != nil || root.Unlinked == 0 {
 			return root, err
 		}
@@ -98,7 +98,7 @@ func (f *FS) Replace(ctx context.Context, keep *volume.Snapshot, build func(old 
 		}
 		return err // as it is, since a bare errno is the filesystem's own refusal
 	}
-	after = hold()
+	after = pin()
 	return errors.Join(resume(ctx, before, after), f.writer.Sync(ctx))
 }
 
@@ -163,9 +163,9 @@ func Compare(ctx context.Context, s *volume.Store, before, after volume.Root, na
 	return flush()
 }
 
-// Revive copies an inode out of an earlier tree of the workspace, as an unlinked
-// file with a new number, for a program that still has it open. Programs are
-// held up meanwhile, so it waits no longer for the store than Sync would.
+// Revive copies an inode out of an earlier tree of the workspace, as an unlinked file
+// with a new number, for a program that still has it open. Programs are blocked
+// meanwhile, so it waits no longer for the store than Sync would.
 func (f *FS) Revive(ctx context.Context, earlier *FS, ino uint64) (revived uint64, err error) {
 	ctx, cancel := f.writer.WithSyncTimeout(ctx)
 	defer cancel()

@@ -86,8 +86,9 @@ func (f *FS) updateWithin(ctx context.Context, quota int64, fn func(*txn) error)
 		}
 		return syscall.ENOSPC
 	})
-	// Any other error has replaced a verdict that rested on a failed read.
-	if _, bare := err.(syscall.Errno); bare && refusal != nil { //nolint:errorlint // as above
+	// Report a refusal only if it was the result. If a read failed, its error has
+	// replaced the errno, and the refusal may be wrong.
+	if _, bare := err.(syscall.Errno); bare && refusal != nil { //nolint:errorlint // a wrapped errno is not the filesystem's
 		f.guard.Refused(*refusal)
 	}
 	return err

@@ -2,10 +2,10 @@
 // ordered map of package volume. It addresses files by inode number, and knows
 // nothing of kernels or mounts.
 //
-// It checks no permissions, which is the job of the kernel in front of it. Every
-// call is atomic, but for freeing more than 4 GiB of a file. A broken rule is a syscall.Errno, and an inode that does not
-// exist is ESTALE. Every call that takes a context honours pack.NoWait, except
-// those that work on a whole tree.
+// It checks no permissions, which is the job of the kernel in front of it. Every call is
+// atomic, unless it frees more than 4 GiB of a file. A call that POSIX refuses returns a
+// bare syscall.Errno, and an inode that does not exist is ESTALE. Every call that takes a
+// context honours pack.NoWait, except those that work on a whole tree.
 package vfs
 
 import (
@@ -53,9 +53,9 @@ func New(vol volume.Volume) *FS { return &FS{vol: vol} }
 // collector.
 func At(s *volume.Store, root volume.Root) *FS { return New(s.AtRoot(root)) }
 
-// Open opens a workspace for writing. The root of a new one belongs to this
-// process's user. Files that were unlinked but open under an earlier writer
-// are removed, unless its session goes on.
+// Open opens a workspace for writing. The root of a new one belongs to this process's
+// user. Files that were unlinked but open under an earlier writer are removed, unless
+// that writer's session continues.
 func Open(ctx context.Context, s *volume.Store, name string, opts Options) (*FS, error) {
 	w, err := s.Open(ctx, name, opts.Options)
 	if err != nil {
@@ -120,9 +120,8 @@ func (f *FS) Usage() (usage volume.Usage) {
 	return usage
 }
 
-// Space returns what the tree holds and how much more it can take. Without a
-// quota, that is the free space of a directory store; a bucket has no end, and
-// is given a nominal one.
+// Space returns what the tree holds and how much more it can take. Without a quota, that
+// is the free space of a directory store; a bucket has no limit, and gets a nominal one.
 func (f *FS) Space() (used, free volume.Usage) {
 	used, free = f.Usage(), volume.Usage{Bytes: 1 << 50, Inodes: 1 << 40}
 	var disk syscall.Statfs_t

@@ -1,8 +1,8 @@
 package vfs
 
-// Unwatched returns the same tree for the use of its Watcher, who is not told
-// of a Replace there, and may make one even within Suspend or its resume. It
-// must not be closed.
+// Unwatched returns the same tree for its Watcher's own use. A Replace on the result does
+// not call the Watcher, so the Watcher may make one even within Suspend or resume. The
+// result must not be closed.
 func (f *FS) Unwatched() *FS {
 	return &FS{vol: f.vol, writer: f.writer, quota: f.quota, local: f.local, replaced: f.replaced}
 }

@@ -59,14 +59,16 @@ func endOfRange(offset, length uint64) (uint64, error) {
 	return offset + length, nil
 }
 
-// written does what follows any change to content that reaches up to end.
+// written updates the size, times and capabilities after a change to content that reaches
+// up to end.
 func (t *txn) written(n *Inode, end uint64) {
 	n.Size = max(n.Size, end)
 	n.touch(t.now)
 	t.dropCapabilities(n)
 }
 
-// hasChunk relies on there being no chunk past the end of a file.
+// hasChunk reports whether a chunk exists. It relies on there being none past the end of
+// a file.
 func (t *txn) hasChunk(n *Inode, index uint64) bool {
 	if index*chunkSize >= n.Size {
 		return false
@@ -137,7 +139,7 @@ func (f *FS) Fallocate(ctx context.Context, ino, offset, length uint64, mode uin
 	}
 	end, err := endOfRange(offset, length)
 	if err == nil && action != 0 {
-		err = f.thin(ctx, ino, offset, end, false)
+		err = f.freeInSteps(ctx, ino, offset, end, false)
 	}
 	if err != nil {
 		return err

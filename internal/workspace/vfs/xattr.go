@@ -115,7 +115,7 @@ func (t *txn) removeXattr(n *Inode, name string) (existed bool) {
 	return existed
 }
 
-// replaceXattrs makes all the attributes of n.
+// replaceXattrs gives n exactly the attributes in all.
 func (t *txn) replaceXattrs(n *Inode, all []Xattr) {
 	if n.HasXattrs() {
 		for _, x := range t.xattrs(n.Ino) {
