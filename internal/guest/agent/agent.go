@@ -17,6 +17,7 @@ import (
 	"wsfs/internal/guest/proto"
 )
 
+// agent is the state of process 1. Its call method runs the host's calls.
 type agent struct {
 	disk    *os.File // the root of the writable disk
 	freezer *freezer
@@ -26,7 +27,7 @@ type agent struct {
 	bridge  bridge
 	network network
 
-	checking sync.Mutex // keeps a mount that hangs from taking a thread for each check
+	checking sync.Mutex // limits a hung mount to blocking one thread, however many checks arrive
 }
 
 func (a *agent) call(arrival uint64, op proto.Op, body json.RawMessage, data []byte) (result any, out []byte, err error) {
@@ -61,10 +62,10 @@ func (a *agent) call(arrival uint64, op proto.Op, body json.RawMessage, data []b
 	case proto.OpThaw:
 		err = with(body, func(t proto.Thaw) error { return a.thaw(arrival, t) })
 	case proto.OpAbandon:
-		a.pipes.abandon(true)
-		a.pipes.abandon(false)()
+		a.pipes.abandon(filePipes)
+		a.pipes.abandon(otherPipes)()
 	case proto.OpEndJobs:
-		a.pipes.abandon(true)()
+		a.pipes.abandon(filePipes)()
 		err = a.jobs.endAll()
 	case proto.OpList:
 		result = a.jobs.list()
@@ -120,7 +121,7 @@ func (a *agent) call(arrival uint64, op proto.Op, body json.RawMessage, data []b
 }
 
 func unknown(call string) error {
-	return failure(proto.CodeUnknownOp, "this sandbox's agent has no call %q; stop and start the sandbox to renew it", call)
+	return failure(proto.CodeUnknownOp, "this sandbox's agent has no call %q; stop and start the sandbox to upgrade its agent", call)
 }
 
 func (a *agent) openPipe(o proto.PipeOpen) error {
@@ -133,7 +134,7 @@ func (a *agent) openPipe(o proto.PipeOpen) error {
 	case proto.TaskBridgeUpdate:
 		run = func(ctx context.Context, args json.RawMessage, stream io.ReadWriter) (result any, err error) {
 			err = with(args, func(base proto.Base) (err error) {
-				result, err = a.bridge.update(ctx, base, stream, a.mounts.parkedHomes())
+				result, err = a.bridge.update(ctx, base, stream, a.mounts.parkedPaths())
 				return err
 			})
 			return result, err
@@ -146,7 +147,7 @@ func (a *agent) openPipe(o proto.PipeOpen) error {
 	return a.pipes.open(o.Pipe, run, o.Args)
 }
 
-// with runs f on the decoded body.
+// with decodes a call's arguments and passes them to f.
 func with[T any](body json.RawMessage, f func(T) error) error {
 	var args T
 	if err := json.Unmarshal(body, &args); err != nil {
@@ -155,7 +156,7 @@ func with[T any](body json.RawMessage, f func(T) error) error {
 	return f(args)
 }
 
-// withJob runs f on the decoded body and the job that it names.
+// withJob decodes a call's arguments, finds the job that they name, and passes both to f.
 func withJob[T any](jobs *jobTable, body json.RawMessage, f func(*job, T) error) error {
 	return with(body, func(ref struct{ ID string }) error {
 		j := jobs.find(ref.ID)
@@ -168,7 +169,7 @@ func withJob[T any](jobs *jobTable, body json.RawMessage, f func(*job, T) error)
 
 func (a *agent) thaw(arrival uint64, t proto.Thaw) error {
 	if t.Release {
-		a.pipes.abandon(true)
+		a.pipes.abandon(filePipes)
 		for _, j := range a.jobs.all() {
 			j.release()
 		}
@@ -181,11 +182,11 @@ func (a *agent) flush(f proto.Flush) error {
 	if err := a.mounts.flush(); err != nil || !f.Disk {
 		return err
 	}
-	a.mounts.survey()
+	a.mounts.noteDetached()
 	if err := unix.Syncfs(int(a.disk.Fd())); err != nil {
 		return os.NewSyscallError("sync the disk", err)
 	}
-	// Trimming only saves space, and not every VMM offers it.
+	// Trimming only saves space, and not every monitor supports it, so errors are ignored.
 	const fitrim = 0xc0185879
 	span := [3]uint64{0, math.MaxUint64, 0}
 	_ = ioctl(a.disk, fitrim, unsafe.Pointer(&span))
@@ -201,8 +202,8 @@ func configure(c proto.Configure) error {
 	)
 }
 
-// reseed makes the kernel's generator depend on entropy at once, so that two
-// runs of one saved VM do not draw the same numbers.
+// reseed mixes entropy into the kernel's random generator and reseeds it immediately, so that two
+// VMs restored from one saved state do not draw the same numbers.
 func reseed(entropy []byte) error {
 	random, err := os.OpenFile("/dev/urandom", os.O_WRONLY, 0)
 	if err != nil {

@@ -20,8 +20,8 @@ import (
 // deviceWait bounds the wait for a device that the kernel is still probing.
 const deviceWait = 30 * time.Second
 
-// Init is the life of process 1. It returns only on failure, which the kernel
-// turns into the end of the VM.
+// Init runs as process 1: it boots the guest and then serves the host's calls. It returns only on
+// failure, and the kernel then ends the VM.
 func Init() error {
 	disk, err := boot()
 	if err != nil {
@@ -63,13 +63,13 @@ func mountAll(specs ...mountSpec) error {
 	return nil
 }
 
-// boot moves from the initramfs to the image under its writable layer, and
-// returns the root directory of the writable disk.
+// boot switches from the initramfs to the real root, an overlay of the writable disk on the image.
+// It returns the root directory of the writable disk.
 func boot() (*os.File, error) {
-	const inert = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
+	const restricted = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
 	err := mountAll(
 		mountSpec{"devtmpfs", "dev", "/dev", unix.MS_NOSUID, "mode=755"},
-		mountSpec{"sysfs", "sys", "/sys", inert, ""},
+		mountSpec{"sysfs", "sys", "/sys", restricted, ""},
 	)
 	if err != nil {
 		return nil, err
@@ -85,13 +85,13 @@ func boot() (*os.File, error) {
 		return nil, err
 	}
 	err = mountAll(
-		mountSpec{"proc", "proc", "/proc", inert, ""},
+		mountSpec{"proc", "proc", "/proc", restricted, ""},
 		mountSpec{"devpts", "devpts", "/dev/pts", unix.MS_NOSUID | unix.MS_NOEXEC, "gid=5,mode=620,ptmxmode=666"},
 		mountSpec{"tmpfs", "shm", "/dev/shm", unix.MS_NOSUID | unix.MS_NODEV, "mode=1777"},
-		mountSpec{"cgroup2", "cgroup", filepath.Dir(jobsCgroup), inert, ""},
+		mountSpec{"cgroup2", "cgroup", filepath.Dir(jobsCgroup), restricted, ""},
 	)
 	if err == nil && hasFUSE() {
-		err = mountAll(mountSpec{"fusectl", "fusectl", fuseConnections, inert, ""})
+		err = mountAll(mountSpec{"fusectl", "fusectl", fuseConnections, restricted, ""})
 	}
 	if err != nil {
 		return nil, err
@@ -102,7 +102,7 @@ func boot() (*os.File, error) {
 		os.Symlink("fd/1", "/dev/stdout"),
 		os.Symlink("fd/2", "/dev/stderr"),
 		os.Mkdir(jobsCgroup, 0o755),
-		raiseLoopback(),
+		bringUpLoopback(),
 	)
 }
 
@@ -133,7 +133,7 @@ func mountRoot(target string) (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	// Inode tables in a sparse file read as zeros already.
+	// noinit_itable skips zeroing the inode tables, which already read as zeros in a sparse file.
 	err = mountAll(
 		mountSpec{"ext4", image, "/image", unix.MS_RDONLY, ""},
 		mountSpec{"ext4", disk, "/disk", unix.MS_NOATIME, "noinit_itable"},
@@ -155,8 +155,8 @@ func mountRoot(target string) (*os.File, error) {
 	return os.Open("/disk")
 }
 
-// findDisk tells the disks apart by their write protection, because their
-// order depends on the VMM.
+// findDisk returns the read-only or the writable disk. It cannot go by device name, because the
+// order of the disks depends on the monitor.
 func findDisk(readOnly bool) (string, error) {
 	return awaitDevice("/dev/vd?", func(path string) bool {
 		flag, err := os.ReadFile("/sys/block/" + filepath.Base(path) + "/ro")
@@ -196,7 +196,7 @@ func switchRoot(root string) error {
 	return os.NewSyscallError("chroot", unix.Chroot("."))
 }
 
-func raiseLoopback() error {
+func bringUpLoopback() error {
 	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return os.NewSyscallError("socket", err)

@@ -26,20 +26,20 @@ const (
 	bridgeMark = "workspace.json"
 )
 
-// clockTick is more than the step of the clock that files take their times from.
+// clockTick is longer than the resolution of the clock that sets file times.
 const clockTick = 20 * time.Millisecond
 
-// bridge is a workspace on the writable disk. Jobs see it through a bind mount.
-// The agent goes through the disk's own mount, where it is always writable and
-// nothing is mounted inside it. The zero value is one that is not mounted.
+// bridge is a workspace that lives on the writable disk. Jobs see it through a bind mount. The
+// agent goes through the disk's own mount, where the directory is always writable and has nothing
+// mounted inside it. The zero value is not mounted.
 type bridge struct {
-	mu   sync.Mutex // held through each call and task
+	mu   sync.Mutex // guards the fields below; held for the whole of each call and task
 	dir  *os.File
 	path string // of the bind mount
 	mark *markFile
 
-	stamp   string // of the last check or update
-	stamped time.Time
+	fingerprint     string // the tree's fingerprint at the last check or update
+	fingerprintedAt time.Time
 }
 
 func fdPath(f *os.File) string { return fmt.Sprintf("/proc/self/fd/%d", f.Fd()) }
@@ -94,15 +94,16 @@ func (b *bridge) locked(do func() (any, error)) (any, error) {
 	return result, noSpace(err)
 }
 
-// takeStamp syncs first. So no mark is ever newer than the files that a power
-// cut leaves, and the next write to a mapped page changes its file's times.
-func (b *bridge) takeStamp(ctx context.Context) (err error) {
-	b.stamp = ""
+// takeFingerprint syncs the disk and then fingerprints the tree. The sync has two purposes: the
+// mark is never newer than the files that survive a power cut, and the next write to a mapped page
+// updates its file's times.
+func (b *bridge) takeFingerprint(ctx context.Context) (err error) {
+	b.fingerprint = ""
 	if err := unix.Syncfs(int(b.dir.Fd())); err != nil {
 		return os.NewSyscallError("sync the disk", err)
 	}
-	b.stamp, err = stampOf(ctx, b.dir)
-	b.stamped = time.Now()
+	b.fingerprint, err = fingerprintOf(ctx, b.dir)
+	b.fingerprintedAt = time.Now()
 	return err
 }
 
@@ -111,10 +112,10 @@ func (b *bridge) check(ctx context.Context, _ json.RawMessage, _ io.ReadWriter) 
 		if b.mark.Base == "" {
 			return proto.BridgeState{}, nil
 		}
-		if err := b.takeStamp(ctx); err != nil {
+		if err := b.takeFingerprint(ctx); err != nil {
 			return nil, err
 		}
-		state := proto.BridgeState{Base: b.mark.Base, Changed: b.stamp != b.mark.Stamp, Owners: b.mark.Owners}
+		state := proto.BridgeState{Base: b.mark.Base, Changed: b.fingerprint != b.mark.Fingerprint, Owners: b.mark.Owners}
 		if state.Changed {
 			return state, nil
 		}
@@ -123,7 +124,7 @@ func (b *bridge) check(ctx context.Context, _ json.RawMessage, _ io.ReadWriter) 
 }
 
 func (b *bridge) seal(base string, owners proto.Owners) error {
-	return b.mark.store(mark{Base: base, Stamp: b.stamp, Owners: owners, Sealed: true})
+	return b.mark.write(mark{Base: base, Fingerprint: b.fingerprint, Owners: owners, Sealed: true})
 }
 
 func (b *bridge) setBase(base proto.Base) error {
@@ -131,17 +132,17 @@ func (b *bridge) setBase(base proto.Base) error {
 	return err
 }
 
-// unseal comes before the jobs run.
+// unseal records that jobs may write to the workspace. Call it before they are thawed.
 func (b *bridge) unseal() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.dir == nil {
 		return
 	}
-	// A write within the tick of the one before it would leave the stamp as it is.
-	time.Sleep(clockTick - time.Since(b.stamped))
-	if err := b.mark.store(mark{Base: b.mark.Base, Stamp: b.mark.Stamp, Owners: b.mark.Owners}); err != nil {
-		log.Print("note that the workspace is in use: ", err)
+	// A write in the same clock tick as the previous one would not change the fingerprint.
+	time.Sleep(clockTick - time.Since(b.fingerprintedAt))
+	if err := b.mark.write(mark{Base: b.mark.Base, Fingerprint: b.mark.Fingerprint, Owners: b.mark.Owners}); err != nil {
+		log.Print("record that the workspace is in use: ", err)
 	}
 }
 
@@ -153,11 +154,11 @@ func (b *bridge) archive(ctx context.Context, _ json.RawMessage, stream io.ReadW
 	})
 }
 
-// guestLimits leaves the bound on bytes to the disk, and to the host.
+// guestLimits sets no limit on bytes: the disk and the host enforce their own.
 var guestLimits = tarutil.Limits{Bytes: 1 << 62}
 
-// update is asked for only when all that the directory holds is in the store.
-// parked is where the host's mounts belong.
+// update makes the directory match the archive in stream. The host calls it only when everything in
+// the directory is already in the store. parked lists the paths that parked mounts will return to.
 func (b *bridge) update(ctx context.Context, base proto.Base, stream io.Reader, parked []string) (any, error) {
 	return b.locked(func() (any, error) {
 		points, err := b.mountPoints(parked)
@@ -165,20 +166,20 @@ func (b *bridge) update(ctx context.Context, base proto.Base, stream io.Reader, 
 			return nil, err
 		}
 		before := proto.Base{Name: b.mark.Base, Owners: b.mark.Owners}
-		if err := b.mark.store(mark{}); err != nil { // half a tree must never be taken for new work
+		if err := b.mark.write(mark{}); err != nil { // after a crash, a half-updated tree must not look like the user's changes
 			return nil, err
 		}
 		summary, failed := tarutil.UpdateDir(ctx, stream, fdPath(b.dir), tarutil.ReadOptions{Limits: guestLimits}, points)
 		if failed != nil {
 			base = before
 		}
-		// Jobs may go on to write here, so it needs a base even without a stamp.
-		err = b.takeStamp(context.WithoutCancel(ctx))
+		// Jobs may write here next, so the mark needs a base even if fingerprinting fails.
+		err = b.takeFingerprint(context.WithoutCancel(ctx))
 		return omissions(summary), errors.Join(failed, err, b.seal(base.Name, base.Owners))
 	})
 }
 
-// mountPoints returns where anything is mounted inside the workspace.
+// mountPoints returns the mount points inside the workspace, relative to it.
 func (b *bridge) mountPoints(parked []string) (points []string, err error) {
 	mounts, err := mountinfo.GetMounts(nil)
 	for _, m := range mounts {
@@ -192,14 +193,14 @@ func (b *bridge) mountPoints(parked []string) (points []string, err error) {
 	return points, err
 }
 
-// parkedHomes returns where the mounts that are parked belong.
-func (t *mountTable) parkedHomes() (homes []string) {
+// parkedPaths returns the paths that parked mounts will return to.
+func (t *mountTable) parkedPaths() (paths []string) {
 	for _, m := range t.all() {
 		m.moving.Lock()
-		homes = append(homes, m.home)
+		paths = append(paths, m.parkedFrom)
 		m.moving.Unlock()
 	}
-	return homes
+	return paths
 }
 
 func omissions(s tarutil.Summary) proto.Omissions {

@@ -15,7 +15,7 @@ import (
 	"wsfs/internal/guest/proto"
 )
 
-// callFunc runs one call. Calls run concurrently; arrival gives their order.
+// callFunc runs one call. Calls run concurrently; arrival numbers them in the order received.
 type callFunc func(arrival uint64, op proto.Op, body json.RawMessage, data []byte) (result any, out []byte, err error)
 
 // controlServer answers the calls of a serial port, or of one connection.
@@ -48,9 +48,10 @@ func serveControlListener(listener *os.File, call callFunc) error {
 		go func() {
 			defer close(ended)
 			defer conn.Close()
-			_ = (&controlServer{port: conn, call: call, arrivals: &arrivals}).serve(false) // the host dials again
+			_ = (&controlServer{port: conn, call: call, arrivals: &arrivals}).serve(false) // the host reconnects
 		}()
-		// No call of an earlier connection may arrive after one of the next.
+		// Wait for the old connection's reader, so that none of its calls is numbered after a call
+		// on the new connection.
 		hangUp = func() {
 			_ = conn.Close()
 			<-ended
@@ -58,7 +59,8 @@ func serveControlListener(listener *os.File, call callFunc) error {
 	}
 }
 
-// serve returns when the port fails, or ends unless it is a serial one.
+// serve returns when reading the port fails. End of file counts as a failure, except on a serial
+// port, where it only means that the host is not connected.
 func (s *controlServer) serve(serial bool) error {
 	var dec proto.Decoder
 	for {
@@ -93,8 +95,8 @@ func (s *controlServer) greet(tag uint64) {
 	s.write(proto.Hello{Tag: tag, Version: proto.Version}.Append(nil))
 }
 
-// write leaves a failure to the host, which repeats the call. The console is
-// too slow to note each one that a snapshot causes.
+// write ignores errors, because the host repeats a call that gets no reply. They are not logged
+// either: every VM snapshot causes some, and the console is slow.
 func (s *controlServer) write(b []byte) { _, _ = s.port.Write(b) }
 
 func (s *controlServer) answer(tag, arrival uint64, id uint32, request []byte) {

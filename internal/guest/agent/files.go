@@ -20,18 +20,18 @@ const (
 	// filesCgroup holds the workers. It freezes with the jobs.
 	filesCgroup = jobsCgroup + "/files"
 
-	// tidyGrace is the running time in which an aborted worker may clear up.
-	tidyGrace = 20 * time.Second
+	// cleanupGrace is how long an aborted worker has to clean up, not counting frozen time.
+	cleanupGrace = 20 * time.Second
 
 	maxOutcome = proto.MaxPayload / 2
 )
 
-// callFile refuses the calls whose names start with "file.": all go through pipes.
+// callFile refuses every call named "file.*": file operations are pipe tasks, not calls.
 func (a *agent) callFile(op proto.Op, _ json.RawMessage, _ []byte) (result any, out []byte, err error) {
 	return nil, nil, unknown(string(op))
 }
 
-// fileTask returns the task of a pipe whose name starts with "file.", or nil.
+// fileTask returns the task for a pipe that runs a file call, or nil for any other name.
 func (a *agent) fileTask(name proto.Task) task {
 	if name != proto.TaskFile {
 		return nil
@@ -44,10 +44,12 @@ func isFileCall(args json.RawMessage) bool {
 	return json.Unmarshal(args, &call) == nil && call.Op != ""
 }
 
-// worker is the process of one file call. As a process it has its user's rights
-// and no more, can be killed wherever it waits, and stands still in a freeze. And
-// no job is forked with a copy of its descriptors, whose closing would have a
-// bucket mount upload half a file.
+// worker is the process that runs one file call. A separate process has four advantages:
+//   - It has exactly its user's permissions.
+//   - It can be killed wherever it is blocked.
+//   - It is frozen together with the jobs.
+//   - No job inherits its descriptors in a fork. Closing such a copy would make a
+//     bucket mount upload a half-written file.
 type worker struct {
 	pid                   int
 	exit                  <-chan syscall.WaitStatus
@@ -60,8 +62,8 @@ func (a *agent) runFileCall(ctx context.Context, args json.RawMessage, stream io
 		return nil, err
 	}
 	defer closeAll([]*os.File{w.input, w.output, w.report})
-	go func() { // until the pipe is closed, at the latest
-		// Only an input that is whole is ever ended.
+	go func() { // ends when the pipe is closed, at the latest
+		// The worker sees end of file only if the whole input arrived.
 		if _, err := io.Copy(w.input, chunked{stream}); err == nil {
 			_ = w.input.Close()
 		}
@@ -71,7 +73,7 @@ func (a *agent) runFileCall(ctx context.Context, args json.RawMessage, stream io
 	ended := make(chan struct{})
 	go func() {
 		defer close(ended)
-		// Whatever fails here also leaves the outcome unreadable, or has ended ctx.
+		// Errors here can be ignored: they make the outcome unreadable, or come from ctx ending.
 		_, _ = io.Copy(stream, chunked{w.output})
 		outcome, _ = io.ReadAll(io.LimitReader(w.report, maxOutcome))
 		_ = w.report.Close()
@@ -87,18 +89,18 @@ func (a *agent) runFileCall(ctx context.Context, args json.RawMessage, stream io
 	}
 	var m proto.Message
 	if json.Unmarshal(outcome, &m) != nil {
-		return nil, fmt.Errorf("the file call's process was ended, with status %#x; the guest may be out of memory, or stopping", status)
+		return nil, fmt.Errorf("the file call's process died with status %#x; the guest may be out of memory, or stopping", status)
 	} else if m.Error != nil {
 		return nil, m.Error
 	}
 	return m.Body, nil
 }
 
-// chunked makes io.Copy move a pipe's chunk at a time.
+// chunked makes io.Copy move data in pieces of proto.PipeChunk bytes.
 type chunked struct{ io.Reader }
 
 func (c chunked) WriteTo(w io.Writer) (int64, error) {
-	// Most calls have no stream, and should not pay for a buffer.
+	// Most calls carry little or no data, so allocate the large buffer only when needed.
 	n, err := io.CopyN(struct{ io.Writer }{w}, c.Reader, 4096)
 	if err != nil {
 		if errors.Is(err, io.EOF) {
@@ -130,7 +132,8 @@ func (a *agent) startWorker(ctx context.Context, args json.RawMessage) (_ *worke
 	w := &worker{}
 	var theirs [3]*os.File
 	defer func() {
-		if closeAll(theirs[:]); err != nil {
+		closeAll(theirs[:])
+		if err != nil {
 			closeAll([]*os.File{w.input, w.output, w.report})
 		}
 	}()
@@ -162,11 +165,11 @@ func (a *agent) startWorker(ctx context.Context, args json.RawMessage) (_ *worke
 	return w, nil
 }
 
-// abortWorker does not wait for a worker that it had to kill, since a mount may
-// hold that for good.
+// abortWorker sends SIGTERM, and SIGKILL after cleanupGrace. It does not wait after SIGKILL,
+// because a process that is blocked on a hung mount may never exit.
 func (a *agent) abortWorker(w *worker, ended <-chan struct{}) {
 	a.signalWorker(w, unix.SIGTERM)
-	for limit := a.freezer.runningTime() + tidyGrace; a.freezer.runningTime() < limit; {
+	for limit := a.freezer.runningTime() + cleanupGrace; a.freezer.runningTime() < limit; {
 		select {
 		case <-ended:
 			return
@@ -176,7 +179,7 @@ func (a *agent) abortWorker(w *worker, ended <-chan struct{}) {
 	a.signalWorker(w, unix.SIGKILL)
 }
 
-// signalWorker spares a process that has been given the number of one that ended.
+// signalWorker signals a worker unless it has exited, when its PID may have been reused.
 func (a *agent) signalWorker(w *worker, signal unix.Signal) {
 	r := a.mounts.reaper
 	r.mu.Lock()

@@ -24,11 +24,11 @@ import (
 // FileWorkerName is the argv[0] under which the agent's program runs FileWorker.
 const FileWorkerName = "snapd-file"
 
-// workerReport is the descriptor on which a worker gives its outcome.
+// workerReport is the descriptor to which a worker writes its result or error.
 const workerReport = 3
 
-// FileWorker runs the file call that is its argument, on stdin and stdout.
-// SIGTERM aborts it.
+// FileWorker runs the file call given as the program's argument, with the call's data on stdin and
+// stdout. SIGTERM aborts it.
 func FileWorker() error {
 	var call proto.FileCall
 	if len(os.Args) != 2 || json.Unmarshal([]byte(os.Args[1]), &call) != nil {
@@ -42,7 +42,7 @@ func FileWorker() error {
 	if err != nil {
 		outcome.Error = fileFailure(call, err)
 	}
-	_ = os.Stdout.Close() // the agent reads that to its end first
+	_ = os.Stdout.Close() // the agent reads stdout to its end before it reads the report
 	return json.NewEncoder(os.NewFile(workerReport, "report")).Encode(outcome)
 }
 
@@ -63,16 +63,16 @@ func runFileOp(c proto.FileCall) (any, error) {
 	case proto.FileRemove:
 		return nil, removeFile(name, c.Recursive)
 	case proto.FilePack:
-		return brief(tarutil.Pack(context.Background(), os.Stdout, name, string(c.Name)))
+		return shortenPaths(tarutil.Pack(context.Background(), os.Stdout, name, string(c.Name)))
 	case proto.FileUnpack:
 		ctx, input := abortableInput()
-		return brief(tarutil.Unpack(ctx, input, name, string(c.Name)))
+		return shortenPaths(tarutil.Unpack(ctx, input, name, string(c.Name)))
 	}
 	return nil, unknown("file." + string(c.Op))
 }
 
-// brief shortens the paths in a summary, so that it fits a frame.
-func brief(s tarutil.Summary, err error) (tarutil.Summary, error) {
+// shortenPaths shortens the paths in a summary, so that it fits in one frame.
+func shortenPaths(s tarutil.Summary, err error) (tarutil.Summary, error) {
 	const keep = 128
 	for _, notes := range [][]tarutil.Note{s.LeftOut.First, s.Changed.First} {
 		for i, n := range notes {
@@ -84,8 +84,8 @@ func brief(s tarutil.Summary, err error) (tarutil.Summary, error) {
 	return s, err
 }
 
-// abortableInput is for an operation that has something to clear up. SIGTERM then
-// fails its input and its context, where it would end the process.
+// abortableInput returns a context and stdin for an operation that must clean up when it is
+// aborted. SIGTERM then cancels the context and fails the read, instead of killing the process.
 func abortableInput() (context.Context, io.Reader) {
 	ctx, _ := signal.NotifyContext(context.Background(), unix.SIGTERM)
 	_ = unix.SetNonblock(0, true) // it is a pipe
@@ -113,8 +113,9 @@ func fileFailure(c proto.FileCall, err error) *proto.Error {
 		code = errnoCodes[errno]
 	}
 	if failed, ok := errors.AsType[*fs.PathError](err); ok && c.Op != proto.FileUnpack {
-		// Only a parent or a descendant says more than the caller's path does.
-		if err = failed.Err; path.IsAbs(failed.Path) && failed.Path != string(c.Path) {
+		// Name the failing path only if it differs from the caller's: a parent or a descendant.
+		err = failed.Err
+		if path.IsAbs(failed.Path) && failed.Path != string(c.Path) {
 			err = fmt.Errorf("at %.300q: %w", failed.Path, err)
 		}
 	}
@@ -131,27 +132,28 @@ func regularOnly(mode uint32) error {
 	return failure(proto.CodeSpecialFile, "it is a FIFO, device or socket; run a command to use it")
 }
 
-// openRegular opens nothing else, since that alone may block or have an effect.
+// openRegular opens a file only if it is regular. Merely opening a FIFO or a device may block or
+// have side effects.
 func openRegular(name string, flags int) (fd int, stat unix.Stat_t, err error) {
-	pin, err := unix.Open(name, unix.O_PATH|unix.O_CLOEXEC, 0)
+	pathFD, err := unix.Open(name, unix.O_PATH|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return -1, stat, err
 	}
-	defer unix.Close(pin)
-	if err = unix.Fstat(pin, &stat); err == nil {
+	defer unix.Close(pathFD)
+	if err = unix.Fstat(pathFD, &stat); err == nil {
 		err = regularOnly(stat.Mode)
 	}
 	if err != nil {
 		return -1, stat, err
 	}
-	if fd, err = unix.Open(fmt.Sprint("/proc/self/fd/", pin), flags|unix.O_NONBLOCK|unix.O_CLOEXEC, 0); err == nil {
-		_ = unix.Fstat(fd, &stat) // opening may have brought a newer size
+	if fd, err = unix.Open(fmt.Sprint("/proc/self/fd/", pathFD), flags|unix.O_NONBLOCK|unix.O_CLOEXEC, 0); err == nil {
+		_ = unix.Fstat(fd, &stat) // opening may have refreshed the size
 	}
 	return fd, stat, err
 }
 
-// readFile stops at the size that the file had at first, so that one which grows
-// has an end. The kernel's own files state none, and end where they would block.
+// readFile reads up to the size that the file had when it was opened, so that reading a growing
+// file ends. Kernel files, as in /proc, report no size; they are read until a read would block.
 func readFile(dst io.Writer, name string, offset, length int64) error {
 	fd, stat, err := openRegular(name, unix.O_RDONLY)
 	if err != nil {
@@ -188,8 +190,8 @@ func readFile(dst io.Writer, name string, offset, length int64) error {
 	return nil
 }
 
-// resolve returns an absolute path without symlinks, as realpath -m does: from
-// the first name that is missing, it goes by the text.
+// resolve returns an absolute path without symlinks, as realpath -m does. From the first missing
+// component on, it resolves the path lexically.
 func resolve(name string, followLast bool) (string, error) {
 	const maxLinks = 40
 	done, links := "/", 0
@@ -209,7 +211,8 @@ func resolve(name string, followLast bool) (string, error) {
 		case links == maxLinks:
 			return "", unix.ELOOP
 		default:
-			if links++; path.IsAbs(target) {
+			links++
+			if path.IsAbs(target) {
 				done = "/"
 			}
 			if more {
@@ -232,7 +235,7 @@ func describe(name string, follow bool) (proto.FileInfo, error) {
 	}
 	info := proto.FileInfo{Mode: st.Mode, Size: st.Size, UID: st.Uid, GID: st.Gid, ModTime: proto.UnixTime{st.Mtim.Sec, st.Mtim.Nsec}}
 	if st.Mode&unix.S_IFMT == unix.S_IFLNK {
-		target, _ := os.Readlink(name) // some in /proc are not for everyone
+		target, _ := os.Readlink(name) // some links in /proc are not readable by every user
 		info.Target = []byte(target)
 	}
 	return info, nil
@@ -248,7 +251,8 @@ func statFile(name string, follow, missingOK bool) (proto.FileInfo, error) {
 	return info, err
 }
 
-// listDir reads the whole directory for each page, and holds two pages at most.
+// listDir writes one page of a directory listing. It reads the whole directory for each page, but
+// keeps at most two pages of names in memory.
 func listDir(dst io.Writer, name, after string, limit int) error {
 	dir, err := os.OpenFile(name, os.O_RDONLY|unix.O_DIRECTORY, 0)
 	if err != nil {
@@ -288,7 +292,7 @@ func listDir(dst io.Writer, name, after string, limit int) error {
 	return json.NewEncoder(dst).Encode(listing)
 }
 
-// makeDir leaves the mode of a directory that exists alone.
+// makeDir creates a directory. It never changes the mode of one that already exists.
 func makeDir(name string, mode *uint32, parents bool) error {
 	first := uint32(0o777)
 	if mode != nil {
@@ -311,7 +315,8 @@ func makeDir(name string, mode *uint32, parents bool) error {
 	return err
 }
 
-// removeFile never follows a symlink at name, nor empties a mount on the way.
+// removeFile removes name without following a symlink there. It refuses to remove a tree that has a
+// mount point in it.
 func removeFile(name string, recursive bool) error {
 	name = strings.TrimRight(name, "/")
 	if _, last := path.Split(name); last == "" || last == "." || last == ".." {

@@ -15,10 +15,11 @@ import (
 	"wsfs/internal/guest/proto"
 )
 
-// errIrreplaceable says that a file can only be written where it is.
+// errIrreplaceable means that a file cannot be replaced by a rename, and must be overwritten in
+// place.
 var errIrreplaceable = errors.New("the file cannot be replaced")
 
-// writeFile leaves the file as it is until all of src has come.
+// writeFile writes src to a file. The file does not change until all of src has arrived.
 func writeFile(src io.Reader, c proto.FileCall) (info proto.FileInfo, err error) {
 	name := string(c.Path)
 	if _, last := path.Split(name); last == "" || last == "." || last == ".." {
@@ -28,7 +29,7 @@ func writeFile(src io.Reader, c proto.FileCall) (info proto.FileInfo, err error)
 	if err = unix.Statx(unix.AT_FDCWD, name, 0, unix.STATX_BASIC_STATS, old); errors.Is(err, unix.ENOENT) {
 		old, err = nil, nil
 	} else if err == nil {
-		// A rename would ask only for the directory's permission.
+		// A rename checks only the directory's permissions, so check the file's here.
 		if err = regularOnly(uint32(old.Mode)); err == nil {
 			err = unix.Access(name, unix.W_OK)
 		}
@@ -52,7 +53,7 @@ func writeFile(src io.Reader, c proto.FileCall) (info proto.FileInfo, err error)
 		return info, err
 	}
 	if info, err = describe(resolved, true); errors.Is(err, unix.ENOENT) {
-		err = nil // a job has taken it already
+		err = nil // a job has already removed or renamed it
 	}
 	info.Path = []byte(resolved)
 	return info, err
@@ -65,7 +66,8 @@ func modTimeOf(c proto.FileCall) time.Time {
 	return time.Unix(c.ModTime[0], c.ModTime[1])
 }
 
-// replaceFile has read nothing if it fails with errIrreplaceable.
+// replaceFile writes a temporary file and renames it to name. If it returns errIrreplaceable, it
+// has read nothing from src.
 func replaceFile(src io.Reader, name string, old *unix.Statx_t, c proto.FileCall) error {
 	if old != nil && (old.Nlink != 1 || old.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0) {
 		return errIrreplaceable
@@ -75,29 +77,29 @@ func replaceFile(src io.Reader, name string, old *unix.Statx_t, c proto.FileCall
 		return err
 	}
 	defer unix.Close(dir)
-	draft, err := atomicfile.Begin(dir, path.Base(name))
+	temp, err := atomicfile.Begin(dir, path.Base(name))
 	if err != nil {
-		// The directory is not this user's, or is one of the kernel's.
+		// This user cannot write to the directory, or it is a kernel directory such as /proc.
 		if old != nil && (errors.Is(err, os.ErrPermission) || errors.Is(err, unix.ENOENT)) {
 			return errIrreplaceable
 		}
 		return err
 	}
-	defer draft.Discard()
+	defer temp.Discard()
 	mode := uint32(0o644)
 	if old != nil {
 		mode = uint32(old.Mode) & 0o777
-		if draft.Chown(int(old.Uid), int(old.Gid)) != nil || copyXattrs(int(draft.Fd()), name) != nil {
+		if temp.Chown(int(old.Uid), int(old.Gid)) != nil || copyXattrs(int(temp.Fd()), name) != nil {
 			return errIrreplaceable
 		}
 	}
 	if c.Mode != nil {
 		mode = *c.Mode
 	}
-	if _, err := io.Copy(draft, chunked{src}); err != nil {
+	if _, err := io.Copy(temp, chunked{src}); err != nil {
 		return err
 	}
-	return draft.Commit(mode, modTimeOf(c))
+	return temp.Commit(mode, modTimeOf(c))
 }
 
 func copyXattrs(fd int, from string) error {
@@ -119,14 +121,15 @@ func copyXattrs(fd int, from string) error {
 	return nil
 }
 
-// overwrite collects src elsewhere first, and finishes once it has begun on name.
+// overwrite copies src to a temporary file, and then writes that over name in place. Once it starts
+// to change name, it cannot be aborted.
 func overwrite(src io.Reader, name string, c proto.FileCall) error {
-	spool, err := newSpool()
+	temp, err := newTempFile()
 	if err != nil {
 		return err
 	}
-	defer spool.Close()
-	size, err := io.Copy(spool, chunked{src})
+	defer temp.Close()
+	size, err := io.Copy(temp, chunked{src})
 	if err != nil {
 		return err
 	}
@@ -136,7 +139,7 @@ func overwrite(src io.Reader, name string, c proto.FileCall) error {
 	}
 	file := os.NewFile(uintptr(fd), name)
 	defer file.Close()
-	// What can be refused comes before the old content goes.
+	// Do the steps that may be refused before destroying the old content.
 	if c.Mode != nil && *c.Mode != stat.Mode&0o7777 {
 		if err := unix.Fchmod(fd, *c.Mode); err != nil {
 			return err
@@ -145,7 +148,7 @@ func overwrite(src io.Reader, name string, c proto.FileCall) error {
 	if err := unix.Fallocate(fd, unix.FALLOC_FL_KEEP_SIZE, 0, size); errors.Is(err, unix.ENOSPC) {
 		return err
 	}
-	written, err := io.CopyBuffer(struct{ io.Writer }{file}, io.NewSectionReader(spool, 0, size), make([]byte, proto.PipeChunk))
+	written, err := io.CopyBuffer(struct{ io.Writer }{file}, io.NewSectionReader(temp, 0, size), make([]byte, proto.PipeChunk))
 	if err == nil && stat.Size > size {
 		err = file.Truncate(size)
 	}
@@ -156,18 +159,18 @@ func overwrite(src io.Reader, name string, c proto.FileCall) error {
 		return fmt.Errorf("%w; the file may now hold a mixture of its old and new content", errno)
 	}
 	if err == nil && c.ModTime != nil {
-		_ = os.Chtimes(name, time.Time{}, modTimeOf(c)) // only its owner may, and the reply has the time
+		_ = os.Chtimes(name, time.Time{}, modTimeOf(c)) // only the owner may set times; the reply shows the actual time
 	}
 	return err
 }
 
-func newSpool() (*os.File, error) {
+func newTempFile() (*os.File, error) {
 	var err error
 	for _, dir := range []string{"/var/tmp", "/tmp", "/dev/shm"} {
-		var spool *os.File
-		if spool, err = os.OpenFile(dir, os.O_RDWR|unix.O_TMPFILE, 0o600); err == nil {
-			return spool, nil
+		var temp *os.File
+		if temp, err = os.OpenFile(dir, os.O_RDWR|unix.O_TMPFILE, 0o600); err == nil {
+			return temp, nil
 		}
 	}
-	return nil, fmt.Errorf("find a place to collect the data: %w", err)
+	return nil, fmt.Errorf("create a temporary file for the data: %w", err)
 }

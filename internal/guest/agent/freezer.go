@@ -9,21 +9,21 @@ import (
 )
 
 const (
-	// jobsCgroup holds a cgroup for each job, and neither the agent nor a relay.
+	// jobsCgroup is the parent of every job's cgroup. The agent and the relays are outside it.
 	jobsCgroup = "/sys/fs/cgroup/jobs"
 
 	// settleWait bounds the wait for processes to freeze or a mount to drain.
 	settleWait = time.Minute
 )
 
-// freezer stops and restarts all jobs, and keeps the time that they have run.
+// freezer freezes and thaws all jobs, and counts the time spent unfrozen.
 type freezer struct {
-	mu     sync.Mutex
+	mu     sync.Mutex // guards the fields below
 	thawed *sync.Cond
 	frozen bool
-	latest uint64        // the arrival of the last call that took effect
-	since  time.Time     // the last thaw
-	ran    time.Duration // before since
+	latest uint64        // the arrival number of the last call that took effect
+	since  time.Time     // when the jobs were last thawed
+	ran    time.Duration // unfrozen time before that
 }
 
 func newFreezer() *freezer {
@@ -39,21 +39,23 @@ func (f *freezer) freeze(arrival uint64) error {
 	return awaitLine(jobsCgroup+"/cgroup.events", "frozen 1", settleWait)
 }
 
-// set ignores a call that a later one has overtaken: a freeze that the host has
-// given up on must not undo the thaw that followed it.
+// set freezes or thaws the jobs, unless a later call has already run. A freeze that the host gave
+// up on must not undo the thaw that followed it.
 func (f *freezer) set(arrival uint64, frozen bool) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if arrival < f.latest {
 		return nil
 	}
-	if f.latest = arrival; frozen == f.frozen {
+	f.latest = arrival
+	if frozen == f.frozen {
 		return nil
 	}
 	if err := writeSetting(jobsCgroup+"/cgroup.freeze", map[bool]string{false: "0", true: "1"}[frozen]); err != nil {
 		return err
 	}
-	if f.frozen = frozen; frozen {
+	f.frozen = frozen
+	if frozen {
 		f.ran += time.Since(f.since)
 	} else {
 		f.since = time.Now()
@@ -62,7 +64,7 @@ func (f *freezer) set(arrival uint64, frozen bool) error {
 	return nil
 }
 
-// whileThawed runs do with no freeze in force or beginning. A fork into a
+// whileThawed waits until the jobs are thawed, and keeps them so while do runs. A fork into a
 // frozen cgroup would block the forking thread, and with it the Go runtime.
 func (f *freezer) whileThawed(do func()) {
 	f.mu.Lock()
@@ -73,8 +75,7 @@ func (f *freezer) whileThawed(do func()) {
 	do()
 }
 
-// runningTime waits out a freeze, then returns the time since boot that was
-// not spent in one.
+// runningTime waits until the jobs are thawed, and returns the unfrozen time since boot.
 func (f *freezer) runningTime() (d time.Duration) {
 	f.whileThawed(func() { d = f.ran + time.Since(f.since) })
 	return d

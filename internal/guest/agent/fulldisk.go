@@ -16,18 +16,19 @@ import (
 // so nobody could remove the files that fill the disk. This file finds that room.
 
 const (
-	// overlayInodes is the three files that the kernel makes to test the disk, and one to spare.
+	// overlayInodes covers the three files that the kernel creates to test the disk, plus one
+	// spare.
 	overlayInodes = 4
 
-	// borrowedList, in the root of the disk, holds the files whose inodes are
-	// borrowed. It is empty unless a boot was cut short.
+	// borrowedList is a file in the root of the disk that saves the files whose inodes are
+	// borrowed. It is empty unless a boot was interrupted.
 	borrowedList = "borrowed.json"
 
 	maxBorrowedSize = 256 << 10
 )
 
-// withReservedBlocks lets do use the blocks that ext4 keeps back from everybody,
-// root included: 2% of the disk, up to 16 MiB.
+// withReservedBlocks lets do use the blocks that ext4 normally reserves even from root: 2% of the
+// disk, up to 16 MiB.
 func withReservedBlocks(device string, do func() error) error {
 	setting := "/sys/fs/ext4/" + filepath.Base(device) + "/reserved_clusters"
 	reserve, err := os.ReadFile(setting)
@@ -40,11 +41,11 @@ func withReservedBlocks(device string, do func() error) error {
 	return errors.Join(do(), writeSetting(setting, string(reserve)))
 }
 
-// withFreeInodes runs do with overlayInodes free on a disk that nothing else uses.
+// withFreeInodes runs do with at least overlayInodes free. Nothing else may be using the disk.
 //
-// ext4 keeps no inodes back. If too few are free, it saves some small files in
-// borrowedList, removes them, and makes them again afterwards. They differ only in
-// their inode numbers and change times. After a crash, the next call finishes the job.
+// ext4 reserves no inodes. If too few are free, this function saves some small files in
+// borrowedList, removes them, and recreates them afterwards. The new files differ only in inode
+// number and change time. After a crash, the next call restores them.
 func withFreeInodes(disk string, do func() error) error {
 	list := filepath.Join(disk, borrowedList)
 	var borrowed []borrowedFile
@@ -57,7 +58,7 @@ func withFreeInodes(disk string, do func() error) error {
 			return do()
 		}
 		borrowed = findSmallFiles(disk, overlayInodes)
-		_ = os.Remove(filepath.Join(disk, "lost+found")) // for the list's own inode, the first time
+		_ = os.Remove(filepath.Join(disk, "lost+found")) // frees an inode for the list itself, the first time
 		if err := saveBorrowed(list, borrowed); err != nil {
 			return fmt.Errorf("the root disk has no free inode: %w", err)
 		}
@@ -65,7 +66,7 @@ func withFreeInodes(disk string, do func() error) error {
 	return lendInodes(list, borrowed, do)
 }
 
-// lendInodes runs do without the files that the list holds.
+// lendInodes removes the borrowed files, runs do, and restores them.
 func lendInodes(list string, borrowed []borrowedFile, do func() error) error {
 	for _, f := range borrowed {
 		if err := os.Remove(string(f.Path)); err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -81,8 +82,7 @@ func lendInodes(list string, borrowed []borrowedFile, do func() error) error {
 	return errors.Join(failed, saveBorrowed(list, nil))
 }
 
-// saveBorrowed replaces the list, after all earlier changes are on the disk, and
-// returns once the list is too.
+// saveBorrowed syncs all earlier changes to the disk, then rewrites the list and syncs that too.
 func saveBorrowed(list string, borrowed []borrowedFile) error {
 	file, err := os.OpenFile(list, os.O_WRONLY|os.O_CREATE, 0o600)
 	if err != nil {
@@ -98,7 +98,7 @@ func saveBorrowed(list string, borrowed []borrowedFile) error {
 	return errors.Join(err, os.NewSyscallError("sync the disk", unix.Syncfs(int(file.Fd()))))
 }
 
-// borrowedFile is all that there is to a file, a link or an empty directory.
+// borrowedFile is everything needed to recreate a file, a symlink or an empty directory.
 type borrowedFile struct {
 	Path     []byte           `json:"path"`
 	Mode     uint32           `json:"mode"`
@@ -123,7 +123,7 @@ func findSmallFiles(disk string, count int) (found []borrowedFile) {
 					found = append(found, f)
 				}
 			}
-			return nil // what cannot be read is passed over
+			return nil // skip what cannot be read
 		})
 	}
 	return found
@@ -147,7 +147,7 @@ func describeSmallFile(path string) (f borrowedFile, ok bool) {
 		entries, err := os.ReadDir(path)
 		return f, err == nil && len(entries) == 0
 	case unix.S_IFREG:
-		// Holes would come back as data, for which there may be no room.
+		// Restoring would fill the holes with zeros, for which there may be no room.
 		if st.Blocks*512 < st.Size {
 			return f, false
 		}

@@ -14,41 +14,43 @@ import (
 	"wsfs/internal/guest/netmux"
 )
 
-// The guest's addresses come from the range that is reserved for benchmarks.
-// Each has a twin in IPv6, whose last four bytes it is.
+// The guest's addresses come from 198.18.0.0/15, which is reserved for benchmarks. Each has an IPv6
+// counterpart: ipv6Prefix followed by the IPv4 address.
 var (
-	ownAddr      = netip.MustParseAddr("198.19.0.1")
-	resolverAddr = netip.MustParseAddr("198.19.0.2")
-	firstStandIn = netip.MustParseAddr("198.18.0.1")
-	firstAlias   = netip.MustParseAddr("198.19.128.1")
-	twins        = netip.MustParsePrefix("fd73:6e61:7064::/96")
-	loopback4    = netip.MustParseAddr("127.0.0.1")
+	ownAddr       = netip.MustParseAddr("198.19.0.1")
+	resolverAddr  = netip.MustParseAddr("198.19.0.2")
+	firstNameAddr = netip.MustParseAddr("198.18.0.1")   // of the addresses that DNS gives to host names
+	firstAlias    = netip.MustParseAddr("198.19.128.1") // of the addresses that stand for a destination; see interceptor
+	ipv6Prefix    = netip.MustParsePrefix("fd73:6e61:7064::/96")
+	loopback4     = netip.MustParseAddr("127.0.0.1")
 )
 
 const (
-	// catchPort is where the interceptor listens, on the guest's own addresses.
-	catchPort = 1
+	// listenPort is where the interceptor listens, on the guest's own addresses.
+	listenPort = 1
 
-	// openLimit bounds the wait for the host's answer. It is longer than the host's own.
+	// openLimit bounds the wait for the host's answer. It is longer than the host's own time-out.
 	openLimit = time.Minute
 
-	// handshakeLimit is how long a program has to take a connection that the host has made.
+	// handshakeLimit is how long a program has to complete the TCP handshake after the host has
+	// connected.
 	handshakeLimit = 30 * time.Second
 
 	poolSize = 1 << 14
 )
 
-// inFamily returns an IPv4 address, or its twin.
-func inFamily(addr netip.Addr, six bool) netip.Addr {
-	if !six {
+// inFamily returns an IPv4 address as it is, or its IPv6 counterpart.
+func inFamily(addr netip.Addr, ipv6 bool) netip.Addr {
+	if !ipv6 {
 		return addr
 	}
-	twin := twins.Addr().As16()
-	copy(twin[12:], addr.AsSlice())
-	return netip.AddrFrom16(twin)
+	mapped := ipv6Prefix.Addr().As16()
+	copy(mapped[12:], addr.AsSlice())
+	return netip.AddrFrom16(mapped)
 }
 
-// pool gives keys addresses. When it is full, it reuses the oldest that is not held.
+// pool assigns an address to each key. When it is full, it reuses the oldest address that is not in
+// use.
 type pool[K comparable] struct {
 	first  netip.Addr
 	slots  []poolSlot[K]
@@ -58,23 +60,24 @@ type pool[K comparable] struct {
 
 type poolSlot[K comparable] struct {
 	key   K
-	holds int
+	users int
 }
 
 func newPool[K comparable](first netip.Addr) pool[K] {
 	return pool[K]{first: first, index: map[K]int{}}
 }
 
-// add returns the slot of key. Fewer than poolSize may be held.
+// add returns the slot of key, assigning one if needed. Fewer than poolSize slots may be in use.
 func (p *pool[K]) add(key K) int {
 	i, ok := p.index[key]
 	if ok {
 		return i
 	}
-	if i = len(p.slots); i < poolSize {
+	i = len(p.slots)
+	if i < poolSize {
 		p.slots = append(p.slots, poolSlot[K]{})
 	} else {
-		for i = p.oldest; p.slots[i].holds > 0; {
+		for i = p.oldest; p.slots[i].users > 0; {
 			i = (i + 1) % poolSize
 		}
 		p.oldest = (i + 1) % poolSize
@@ -84,39 +87,41 @@ func (p *pool[K]) add(key K) int {
 	return i
 }
 
-func (p *pool[K]) addr(slot int, six bool) netip.Addr {
-	return inFamily(netip.AddrFrom4([4]byte(be.AppendUint32(nil, be.Uint32(p.first.AsSlice())+uint32(slot)))), six)
+func (p *pool[K]) addr(slot int, ipv6 bool) netip.Addr {
+	return inFamily(netip.AddrFrom4([4]byte(be.AppendUint32(nil, be.Uint32(p.first.AsSlice())+uint32(slot)))), ipv6)
 }
 
 func (p *pool[K]) keyAt(addr netip.Addr) (key K, ok bool) {
 	bytes := addr.As16()
 	slot := be.Uint32(bytes[12:]) - be.Uint32(p.first.AsSlice())
-	if addr.Is6() && !twins.Contains(addr) || slot >= uint32(len(p.slots)) {
+	if addr.Is6() && !ipv6Prefix.Contains(addr) || slot >= uint32(len(p.slots)) {
 		return key, false
 	}
 	return p.slots[slot].key, true
 }
 
-// interceptor leads the guest's connections to the host, and leaves TCP to the
-// kernel. It holds back a connection's first packet until the host has answered,
-// so a program's connect fails if the host's does. From then on it turns each
-// packet round: one for a destination comes back as one from that destination's
-// alias to catchPort, and the other way about.
+// interceptor forwards the guest's outgoing connections to the host, and leaves TCP itself to the
+// guest's kernel.
+//
+// It delays a connection's first packet until the host has connected, so a program's connect fails
+// if the host's does. After that it rewrites each packet and sends it back into the kernel. A
+// packet to a destination becomes a packet from that destination's alias address to listenPort,
+// where the interceptor accepts the connection. Replies are rewritten the opposite way.
 type interceptor struct {
 	link *netmux.Link
 	tun  *os.File
-	six  bool // the kernel has IPv6
+	ipv6 bool // the kernel has IPv6
 
-	lookups chan struct{} // has an element for each that is under way
+	lookups chan struct{} // a semaphore, with one element for each DNS look-up in progress
 
-	mu       sync.Mutex
-	standIns pool[string]
-	aliases  pool[netip.AddrPort]
-	opening  map[flow]chan socket // nil until the host has connected
+	mu        sync.Mutex // guards the fields below
+	nameAddrs pool[string]
+	aliases   pool[netip.AddrPort]
+	opening   map[flow]chan socket // connections not yet accepted; a channel is nil until the host has connected
 }
 
 type flow struct {
-	port uint16 // the program's
+	port uint16 // the program's source port
 	to   netip.AddrPort
 }
 
@@ -127,16 +132,16 @@ func intercept(link *netmux.Link) error {
 	}
 	in := &interceptor{
 		link: link, tun: tun, lookups: make(chan struct{}, maxLookups), opening: map[flow]chan socket{},
-		standIns: newPool[string](firstStandIn), aliases: newPool[netip.AddrPort](firstAlias),
+		nameAddrs: newPool[string](firstNameAddr), aliases: newPool[netip.AddrPort](firstAlias),
 	}
-	if err = pointResolverHere(); err == nil {
+	if err = setNameserver(resolverAddr); err == nil {
 		err = in.listen(index, ownAddr)
 	}
 	if err != nil {
 		_ = tun.Close()
 		return err
 	}
-	in.six = in.listen(index, inFamily(ownAddr, true)) == nil
+	in.ipv6 = in.listen(index, inFamily(ownAddr, true)) == nil
 	go in.run()
 	return nil
 }
@@ -145,7 +150,7 @@ func (in *interceptor) listen(device uint32, addr netip.Addr) error {
 	if err := routeAll(device, addr); err != nil {
 		return err
 	}
-	listener, err := listenSocket(netip.AddrPortFrom(addr, catchPort))
+	listener, err := listenSocket(netip.AddrPortFrom(addr, listenPort))
 	if err != nil {
 		return err
 	}
@@ -161,7 +166,7 @@ func (in *interceptor) listen(device uint32, addr netip.Addr) error {
 	return nil
 }
 
-// send leaves a failure to the program, as the loss of a packet.
+// send ignores errors, which the program sees as a lost packet.
 func (in *interceptor) send(raw []byte) { _, _ = in.tun.Write(raw) }
 
 func (in *interceptor) run() {
@@ -171,27 +176,29 @@ func (in *interceptor) run() {
 			log.Print("egress has ended: ", err)
 			return
 		}
-		switch p, ok := parsePacket(buf[:n]); {
+		p, ok := parsePacket(buf[:n])
+		switch {
 		case !ok || p.from.Addr() != inFamily(ownAddr, p.to.Addr().Is6()) || p.to.Addr().IsMulticast():
 		case p.protocol == unix.IPPROTO_TCP:
-			if raw := in.turn(p); raw != nil {
+			if raw := in.rewrite(p); raw != nil {
 				in.send(raw)
 			}
 		case p.protocol == unix.IPPROTO_UDP && p.to.Port() == dnsPort:
 			in.lookUp(p)
 		default:
-			// The kernel sends no error about an error, so this cannot go on for ever.
+			// The kernel never answers an ICMP error with another, so this cannot loop.
 			in.send(p.prohibited())
 		}
 	}
 }
 
-// turn returns what a TCP packet comes back as, if anything yet.
-func (in *interceptor) turn(p packet) []byte {
+// rewrite returns the packet to send back into the kernel in place of p, or nil if there is none
+// yet.
+func (in *interceptor) rewrite(p packet) []byte {
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	own := p.from.Addr()
-	if to, ok := in.aliases.keyAt(p.to.Addr()); ok && p.from.Port() == catchPort && to.Addr().Is6() == own.Is6() {
+	if to, ok := in.aliases.keyAt(p.to.Addr()); ok && p.from.Port() == listenPort && to.Addr().Is6() == own.Is6() {
 		p.redirect(to, netip.AddrPortFrom(own, p.to.Port()))
 		return p.raw
 	}
@@ -212,14 +219,14 @@ func (in *interceptor) turn(p packet) []byte {
 	if !ok {
 		return nil
 	}
-	p.redirect(netip.AddrPortFrom(in.aliases.addr(slot, own.Is6()), p.from.Port()), netip.AddrPortFrom(own, catchPort))
+	p.redirect(netip.AddrPortFrom(in.aliases.addr(slot, own.Is6()), p.from.Port()), netip.AddrPortFrom(own, listenPort))
 	return p.raw
 }
 
-// connect is the life of one connection.
+// connect asks the host to open a connection, and then copies its data until it ends.
 func (in *interceptor) connect(f flow, first packet) {
 	in.mu.Lock()
-	host, ok := in.standIns.keyAt(f.to.Addr())
+	host, ok := in.nameAddrs.keyAt(f.to.Addr())
 	in.mu.Unlock()
 	if !ok {
 		host = f.to.Addr().String()
@@ -236,10 +243,10 @@ func (in *interceptor) connect(f flow, first packet) {
 	}
 	taken, slot := make(chan socket, 1), in.aliases.add(f.to)
 	in.opening[f] = taken
-	in.aliases.slots[slot].holds++
+	in.aliases.slots[slot].users++
 	in.mu.Unlock()
 
-	in.send(in.turn(first))
+	in.send(in.rewrite(first))
 	giveUp := time.AfterFunc(handshakeLimit, func() {
 		in.mu.Lock()
 		defer in.mu.Unlock()
@@ -255,10 +262,10 @@ func (in *interceptor) connect(f flow, first packet) {
 	_ = conn.Close()
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	in.aliases.slots[slot].holds--
+	in.aliases.slots[slot].users--
 }
 
-// handOver gives an accepted socket to the connect that waits for it.
+// handOver passes an accepted socket to the call of connect that is waiting for it.
 func (in *interceptor) handOver(s socket, peer netip.AddrPort) {
 	in.mu.Lock()
 	defer in.mu.Unlock()

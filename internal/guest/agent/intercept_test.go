@@ -14,7 +14,7 @@ func TestAFullPoolReusesTheOldestThatIsNotHeld(t *testing.T) {
 	for key := range poolSize {
 		p.add(key)
 	}
-	p.slots[0].holds++
+	p.slots[0].users++
 	for i, want := range []int{1, 2} {
 		slot := p.add(poolSize + i)
 		if key, _ := p.keyAt(p.addr(slot, i == 0)); slot != want || key != poolSize+i {
@@ -31,8 +31,8 @@ func checksumHolds(p packet) bool {
 }
 
 func FuzzPacket(f *testing.F) {
-	for _, six := range []bool{false, true} {
-		p := packet{from: netip.AddrPortFrom(inFamily(ownAddr, six), 1), to: netip.AddrPortFrom(inFamily(firstStandIn, six), 2)}
+	for _, ipv6 := range []bool{false, true} {
+		p := packet{from: netip.AddrPortFrom(inFamily(ownAddr, ipv6), 1), to: netip.AddrPortFrom(inFamily(firstNameAddr, ipv6), 2)}
 		f.Add(p.reply(unix.IPPROTO_TCP, make([]byte, tcpHeader+3), 16))
 		f.Add(p.reply(unix.IPPROTO_UDP, make([]byte, udpHeader), 6))
 	}
@@ -45,9 +45,9 @@ func FuzzPacket(f *testing.F) {
 		replies := [][]byte{p.datagram([]byte("odd"))}
 		if p.protocol == unix.IPPROTO_TCP {
 			replies = append(replies, p.reset())
-			held, to := checksumHolds(p), netip.AddrPortFrom(inFamily(ownAddr, p.to.Addr().Is6()), catchPort)
+			held, to := checksumHolds(p), netip.AddrPortFrom(inFamily(ownAddr, p.to.Addr().Is6()), listenPort)
 			p.redirect(p.to, to)
-			if turned, _ := parsePacket(p.raw); turned.to != to || turned.from != p.to || checksumHolds(turned) != held {
+			if rewritten, _ := parsePacket(p.raw); rewritten.to != to || rewritten.from != p.to || checksumHolds(rewritten) != held {
 				t.Errorf("it was redirected into %x", p.raw)
 			}
 		}
@@ -64,7 +64,7 @@ func FuzzQuery(f *testing.F) {
 	f.Add(query)
 	f.Fuzz(func(t *testing.T, query []byte) {
 		const plainLimit = 512
-		reply := answerQuery(query, func(string) ([]netip.Addr, error) { return []netip.Addr{firstStandIn}, nil })
+		reply := answerQuery(query, func(string) ([]netip.Addr, error) { return []netip.Addr{firstNameAddr}, nil })
 		var m dnsmessage.Message
 		if reply != nil && (m.Unpack(reply) != nil || !m.Response || m.ID != be.Uint16(query) || len(reply) > plainLimit) {
 			t.Errorf("the reply is %x", reply)

@@ -18,30 +18,30 @@ import (
 type job struct {
 	id, cgroup string
 	stdin      *os.File // nil unless the job takes input
-	terminal   *os.File // the job's end of its terminal, if any; without it ours would read as ended
+	terminal   *os.File // the job's end of its terminal, if any; kept open so that our end does not read EOF
 	number     int64    // counts the jobs of this boot, from 1
 
 	writing   sync.Mutex // orders writes to stdin, and guards lastToken
 	lastToken uint64
 
-	mu      sync.Mutex
-	state   proto.Job
-	output  [2]tail
-	exited  bool // the command has, though output may be on its way
-	held    bool
-	paced   time.Time     // until when it waits for a reader that is no holder
-	taken   [2]int64      // what the holder has received
-	changed chan struct{} // closed and replaced whenever the above change
+	mu         sync.Mutex // guards the fields below
+	state      proto.Job
+	output     [2]tail
+	exited     bool          // the command has exited, though some output may not be collected yet
+	lossless   bool          // the job waits for its primary reader rather than drop output
+	pacedUntil time.Time     // until then, the job also waits for a reader that is not the primary one
+	taken      [2]int64      // for each stream, how much the reader that the job waits for has received
+	changed    chan struct{} // closed and replaced whenever the fields above change
 }
 
-// announce wakes those in await. The caller holds mu.
-func (j *job) announce() {
+// broadcast wakes every call of await. The caller holds mu.
+func (j *job) broadcast() {
 	close(j.changed)
 	j.changed = make(chan struct{})
 }
 
-// await returns when ready holds or expired fires. The caller holds mu, which
-// is dropped while waiting.
+// await returns when ready is true or expired fires. The caller holds mu, which is released while
+// waiting.
 func (j *job) await(expired <-chan time.Time, ready func() bool) {
 	for !ready() {
 		changed := j.changed
@@ -56,9 +56,9 @@ func (j *job) await(expired <-chan time.Time, ready func() bool) {
 	}
 }
 
-// run collects the job's output and status. The job is done when its command
-// has exited and all that was written by then is collected: a daemon that it
-// left behind may keep the pipes open for ever.
+// run collects the job's output and exit status. The job is done once its command has exited and
+// everything written up to then is collected. It does not wait for the pipes to close, because a
+// background process may keep them open for ever.
 func (j *job) run(exit <-chan syscall.WaitStatus, pipes []*os.File) {
 	var caughtUp sync.WaitGroup
 	for stream, pipe := range pipes {
@@ -66,8 +66,8 @@ func (j *job) run(exit <-chan syscall.WaitStatus, pipes []*os.File) {
 		go j.collect(stream, pipe, sync.OnceFunc(caughtUp.Done))
 	}
 	status := <-exit
-	// The victim may be a child, such as the program that a script has started.
-	starved := kernelNumber(j.cgroup+"/memory.events", "oom_kill ") > 0
+	// The kernel may have killed a child rather than the command, so ask the cgroup.
+	outOfMemory := kernelNumber(j.cgroup+"/memory.events", "oom_kill ") > 0
 	j.mu.Lock()
 	j.exited = true
 	j.mu.Unlock()
@@ -79,11 +79,11 @@ func (j *job) run(exit <-chan syscall.WaitStatus, pipes []*os.File) {
 
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	j.state.Done, j.state.ExitCode, j.state.OutOfMemory = true, status.ExitStatus(), starved
+	j.state.Done, j.state.ExitCode, j.state.OutOfMemory = true, status.ExitStatus(), outOfMemory
 	if status.Signaled() {
 		j.state.ExitCode = 128 + int(status.Signal())
 	}
-	j.announce()
+	j.broadcast()
 }
 
 // collect copies a pipe into the job's output. An expired deadline on the pipe
@@ -128,17 +128,17 @@ func (j *job) add(stream int, data []byte) {
 	defer j.mu.Unlock()
 	out := &j.output[stream]
 	fits := func() bool { return out.end+int64(len(data))-j.taken[stream] <= proto.OutputBuffer }
-	j.await(nil, func() bool { return !j.held || fits() })
-	if !fits() && time.Now().Before(j.paced) {
-		j.await(time.After(time.Until(j.paced)), fits)
+	j.await(nil, func() bool { return !j.lossless || fits() })
+	if !fits() && time.Now().Before(j.pacedUntil) {
+		j.await(time.After(time.Until(j.pacedUntil)), fits)
 	}
 	out.write(data)
 	j.state.StdoutBytes, j.state.StderrBytes = j.output[0].end, j.output[1].end
-	j.announce()
+	j.broadcast()
 }
 
-// enforce kills the job once it has run for limit.
-func (j *job) enforce(limit time.Duration, f *freezer) {
+// enforceTimeout kills the job once it has run for limit, not counting frozen time.
+func (j *job) enforceTimeout(limit time.Duration, f *freezer) {
 	start := f.runningTime()
 	for left := limit; left > 0; left = limit - (f.runningTime() - start) {
 		if j.wait(left).Done {
@@ -156,11 +156,11 @@ func (j *job) enforce(limit time.Duration, f *freezer) {
 	}
 }
 
-func (j *job) wait(patience time.Duration) proto.Job {
+func (j *job) wait(maxWait time.Duration) proto.Job {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	if patience > 0 {
-		j.await(time.After(patience), func() bool { return j.state.Done })
+	if maxWait > 0 {
+		j.await(time.After(maxWait), func() bool { return j.state.Done })
 	}
 	return j.state
 }
@@ -168,9 +168,9 @@ func (j *job) wait(patience time.Duration) proto.Job {
 func (j *job) read(r proto.Read) (proto.Output, []byte) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	if r.Holder || r.Pace > 0 && !j.held {
-		j.taken, j.paced = r.Offsets, time.Now().Add(r.Pace)
-		j.announce()
+	if r.Holder || r.Pace > 0 && !j.lossless {
+		j.taken, j.pacedUntil = r.Offsets, time.Now().Add(r.Pace)
+		j.broadcast()
 	}
 	j.await(time.After(r.Patience), func() bool {
 		return j.state.Done || j.output[0].end > r.Offsets[0] || j.output[1].end > r.Offsets[1]
@@ -226,19 +226,20 @@ func (j *job) signal(signal unix.Signal) error {
 func (j *job) release() {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	if j.held {
-		if j.held = false; j.terminal == nil {
+	if j.lossless {
+		j.lossless = false
+		if j.terminal == nil {
 			j.closeStdin()
 		}
-		j.announce()
+		j.broadcast()
 	}
 }
 
-// remains reports whether the job may be forgotten, and the memory that frees.
-func (j *job) remains() (size int, finished bool) {
+// forgettable reports whether the job may be forgotten, and how much memory that would free.
+func (j *job) forgettable() (size int, finished bool) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	if !j.state.Done || j.held {
+	if !j.state.Done || j.lossless {
 		return 0, false
 	}
 	return len(j.output[0].ring) + len(j.output[1].ring), true
@@ -246,7 +247,7 @@ func (j *job) remains() (size int, finished bool) {
 
 // tail keeps the last OutputBuffer bytes of a stream.
 type tail struct {
-	ring []byte // grows to OutputBuffer; byte i of the stream is at i mod that
+	ring []byte // grows to OutputBuffer; byte i of the stream is at i % OutputBuffer
 	end  int64  // the length of the stream
 }
 

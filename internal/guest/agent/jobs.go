@@ -12,7 +12,7 @@ import (
 )
 
 const (
-	// keptOutput bounds the output that is remembered of finished jobs.
+	// keptOutput bounds the total output that is kept for finished jobs.
 	keptOutput = 16 << 20
 
 	// termGrace is the time between SIGTERM and SIGKILL when a sandbox stops.
@@ -23,11 +23,11 @@ type jobTable struct {
 	reaper  *reaper
 	freezer *freezer
 
-	starting sync.Mutex // makes a repeated start find the first
+	starting sync.Mutex // serialises starts, so that a repeated start finds the job from the first
 	limits   limits     // guarded by starting
 
-	mu      sync.Mutex
-	jobs    []*job // oldest first
+	mu      sync.Mutex // guards jobs and started; taken after starting, and before a job's mu
+	jobs    []*job     // oldest first
 	started int64
 }
 
@@ -46,7 +46,7 @@ func (t *jobTable) find(id string) *job {
 	return nil
 }
 
-// notFound is the error for an ID that no job has.
+// notFound returns the error for an unknown job ID.
 func (t *jobTable) notFound(id string) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -86,29 +86,29 @@ func (t *jobTable) start(s proto.Start) (proto.Job, error) {
 	return j.wait(0), nil
 }
 
-// makeRoom forgets the oldest finished jobs that no reader holds, as far as
-// the bounds demand, and reports whether another job fits.
+// makeRoom forgets the oldest finished jobs until the table is within its limits, and reports
+// whether another job fits. It keeps jobs whose primary reader is still there.
 func (t *jobTable) makeRoom() bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	count, size := len(t.jobs), 0
 	for _, j := range t.jobs {
-		n, _ := j.remains()
+		n, _ := j.forgettable()
 		size += n
 	}
 	t.jobs = slices.DeleteFunc(t.jobs, func(j *job) bool {
-		n, finished := j.remains()
+		n, finished := j.forgettable()
 		if !finished || count < proto.MaxJobs && size <= keptOutput {
 			return false
 		}
 		count, size = count-1, size-n
-		_ = os.Remove(j.cgroup) // stays while a descendant lives
+		_ = os.Remove(j.cgroup) // fails while a descendant is alive
 		return true
 	})
 	return count < proto.MaxJobs
 }
 
-// endAll asks the jobs to end, and then ends whatever remains of them.
+// endAll sends the jobs SIGTERM, and after termGrace kills whatever is left.
 func (t *jobTable) endAll() error {
 	for _, j := range t.all() {
 		j.release()

@@ -28,7 +28,7 @@ func (t *jobTable) launch(s proto.Start) (_ *job, err error) {
 	if err != nil {
 		return nil, err
 	}
-	j := &job{id: s.ID, cgroup: filepath.Join(jobsCgroup, s.ID), held: s.Hold, changed: make(chan struct{})}
+	j := &job{id: s.ID, cgroup: filepath.Join(jobsCgroup, s.ID), lossless: s.Hold, changed: make(chan struct{})}
 	if err := t.limits.makeCgroup(j.cgroup); err != nil {
 		return nil, err
 	}
@@ -72,21 +72,21 @@ func (t *jobTable) launch(s proto.Start) (_ *job, err error) {
 	j.state = proto.Job{ID: s.ID, Command: s.Summary, PID: pid, Started: time.Now(), Service: s.Service, Terminal: j.terminal != nil}
 	go j.run(exit, io.output)
 	if s.Timeout > 0 {
-		go j.enforce(s.Timeout, t.freezer)
+		go j.enforceTimeout(s.Timeout, t.freezer)
 	}
 	return j, nil
 }
 
-// stdio is the files between the agent and a command.
+// stdio is the pipes or the terminal between the agent and a command.
 type stdio struct {
 	input    *os.File
 	output   []*os.File
-	theirs   [3]*os.File // nil where the terminal stands in
+	theirs   [3]*os.File // the command's ends; nil if it gets the terminal instead
 	terminal *os.File
 }
 
 func (io *stdio) openPipes(s proto.Start, user account) (err error) {
-	// A process can open /dev/stdout only if the pipe is its user's.
+	// A process can open /dev/stdout only if its user owns the pipe.
 	pipe := func() (r, w *os.File, err error) {
 		if r, w, err = os.Pipe(); err == nil && user.Uid != 0 {
 			err = r.Chown(int(user.Uid), int(user.Gid))
@@ -96,7 +96,8 @@ func (io *stdio) openPipes(s proto.Start, user account) (err error) {
 	for stream := 1; stream < len(io.theirs); stream++ {
 		var ours *os.File
 		ours, io.theirs[stream], err = pipe()
-		if io.output = append(io.output, ours); err != nil {
+		io.output = append(io.output, ours)
+		if err != nil {
 			return err
 		}
 	}
@@ -107,7 +108,7 @@ func (io *stdio) openPipes(s proto.Start, user account) (err error) {
 	if io.theirs[0], io.input, err = pipe(); err != nil || len(s.Input) == 0 {
 		return err
 	}
-	// The pipe holds all of the input, so none is lost with the caller.
+	// Make the pipe large enough for the whole input, so that none is lost if the caller goes away.
 	const usual = 64 << 10
 	if _, err := unix.FcntlInt(io.theirs[0].Fd(), unix.F_SETPIPE_SZ, max(usual, len(s.Input))); err != nil {
 		return os.NewSyscallError("make room for the input", err)
@@ -129,7 +130,7 @@ func withAccount(env []string, user account) []string {
 	return env
 }
 
-// makeWorkDir leaves a failure for findCommand to report.
+// makeWorkDir creates dir if it is missing. findCommand reports any failure.
 func makeWorkDir(dir *proto.WorkDir) {
 	if dir == nil {
 		return

@@ -9,15 +9,15 @@ import (
 	"strings"
 )
 
-// agentMemory is kept from the jobs, for the agent, the relays and the kernel.
+// agentMemory is reserved for the agent, the relays and the kernel.
 const agentMemory = 32 << 20
 
-// limits keeps the jobs from starving the agent, and one job the others, of
-// processes, memory and processor time. It guards against accidents only: root
-// in the guest can lift them all.
+// limits shares out processes, memory and CPU time, so that the jobs cannot starve the agent and
+// one job cannot starve the others. It only prevents accidents: root in the guest can lift every
+// limit.
 type limits struct {
 	set    bool
-	perJob string // tasks; empty if the kernel cannot limit them
+	perJob string // the value of each job's pids.max; empty if the kernel has no such limit
 }
 
 // makeCgroup makes the cgroup of a job.
@@ -30,12 +30,12 @@ func (l *limits) makeCgroup(path string) error {
 		return err
 	}
 	if l.perJob != "" {
-		_ = writeSetting(path+"/pids.max", l.perJob) // fails if root has taken the controller away
+		_ = writeSetting(path+"/pids.max", l.perJob) // fails if root has disabled the controller
 	}
 	return nil
 }
 
-// limitAll does what the kernel offers, and notes the rest on the console.
+// limitAll sets the limits that this kernel supports, and logs the others to the console.
 func (l *limits) limitAll() {
 	const control = "/cgroup.subtree_control"
 	root := filepath.Dir(jobsCgroup)
@@ -47,14 +47,14 @@ func (l *limits) limitAll() {
 		writeSetting(jobsCgroup+"/pids.max", strconv.FormatInt(tasks*3/4, 10)),
 	)
 	if pids == nil {
-		// So many small processes still fit into memory, where more would make all jobs thrash.
+		// This many small processes still fit in memory. More would make all jobs thrash.
 		l.perJob = strconv.FormatInt(tasks/4, 10)
 	}
 	err := errors.Join(pids,
 		writeSetting(root+control, "+cpu"),
 		writeSetting(jobsCgroup+control, "+cpu"),
 		writeSetting(root+control, "+memory"),
-		writeSetting(jobsCgroup+control, "+memory"), // so that each job counts its own kills
+		writeSetting(jobsCgroup+control, "+memory"), // so that each job counts its own out-of-memory kills
 		writeSetting(jobsCgroup+"/memory.max", strconv.FormatInt(max(memory-agentMemory, memory/2), 10)),
 	)
 	if err != nil {
@@ -65,7 +65,7 @@ func (l *limits) limitAll() {
 // kernelNumbers returns the numbers on the first line of a kernel file that
 // starts with label.
 func kernelNumbers(path, label string) (numbers []int64) {
-	text, _ := os.ReadFile(path) // what this kernel lacks has no numbers
+	text, _ := os.ReadFile(path) // a missing file gives no numbers
 	for line := range strings.Lines(string(text)) {
 		if rest, ok := strings.CutPrefix(line, label); ok {
 			for field := range strings.FieldsSeq(rest) {

@@ -22,20 +22,21 @@ import (
 const (
 	markFormat = 1
 
-	// markSize is one sector, which is written whole and needs no new space.
+	// markSize is one sector, so that a write is atomic and needs no new space.
 	markSize = 512
 )
 
-// mark says which tree a bridged workspace last matched.
+// mark records which of the host's trees a bridged workspace last matched (Base), and the
+// directory's fingerprint at that time.
 type mark struct {
-	Format int    `json:"format"`
-	Base   string `json:"base,omitempty"`
-	Stamp  string `json:"stamp,omitempty"`
+	Format      int    `json:"format"`
+	Base        string `json:"base,omitempty"`
+	Fingerprint string `json:"stamp,omitempty"`
 
 	Owners proto.Owners `json:"owners,omitzero"`
 
-	// Sealed is set while no job has run since Stamp was taken. Otherwise that
-	// counts only until a power cut, which can keep a write and lose its time.
+	// Sealed is set while no job has run since Fingerprint was taken. An unsealed fingerprint is
+	// not trusted after a reboot, because a power cut can keep a write but lose its change time.
 	Sealed bool `json:"sealed,omitempty"`
 }
 
@@ -54,13 +55,13 @@ func openMark(path string) (*markFile, error) {
 	switch {
 	case err != nil:
 	case len(bytes.Trim(text, "\x00")) == 0:
-		err = m.store(mark{})
+		err = m.write(mark{})
 	case json.Unmarshal(text, &m.mark) != nil:
-		m.mark = mark{Base: "unknown"} // so the host keeps what is there
+		m.mark = mark{Base: "unknown"} // so that the host keeps the directory's contents
 	case m.Format > markFormat:
 		err = fmt.Errorf("the workspace on its disk has format %d, and this snapd reads up to %d; upgrade snapd", m.Format, markFormat)
 	case !m.Sealed:
-		m.Stamp = ""
+		m.Fingerprint = ""
 	}
 	if err != nil {
 		return nil, errors.Join(err, file.Close())
@@ -68,9 +69,10 @@ func openMark(path string) (*markFile, error) {
 	return m, nil
 }
 
-// store returns once the disk has the mark.
-func (m *markFile) store(next mark) error {
-	if next.Format = markFormat; next == m.mark {
+// write replaces the mark, and returns once it is on the disk.
+func (m *markFile) write(next mark) error {
+	next.Format = markFormat
+	if next == m.mark {
 		return nil
 	}
 	text, err := json.Marshal(next)
@@ -89,17 +91,17 @@ func (m *markFile) store(next mark) error {
 	return nil
 }
 
-// stampOf sums up the names, inodes and change times of a tree, one of which
-// every write alters. It reads no data.
-func stampOf(ctx context.Context, dir *os.File) (string, error) {
+// fingerprintOf hashes the names, inode numbers, sizes and change times in a tree. Every write
+// changes one of those, so no file data needs to be read.
+func fingerprintOf(ctx context.Context, dir *os.File) (string, error) {
 	sum := fnv.New128a()
-	if err := stampEntry(ctx, sum, int(dir.Fd()), "."); err != nil {
+	if err := fingerprintEntry(ctx, sum, int(dir.Fd()), "."); err != nil {
 		return "", fmt.Errorf("look for changes in the workspace: %w", err)
 	}
 	return hex.EncodeToString(sum.Sum(nil)), nil
 }
 
-func stampEntry(ctx context.Context, sum hash.Hash, parent int, name string) error {
+func fingerprintEntry(ctx context.Context, sum hash.Hash, parent int, name string) error {
 	var st unix.Stat_t
 	if err := errors.Join(ctx.Err(), unix.Fstatat(parent, name, &st, unix.AT_SYMLINK_NOFOLLOW)); err != nil {
 		return err
@@ -108,7 +110,8 @@ func stampEntry(ctx context.Context, sum hash.Hash, parent int, name string) err
 	for _, n := range [...]uint64{st.Ino, uint64(st.Size), uint64(st.Ctim.Nano())} {
 		record = binary.LittleEndian.AppendUint64(record, n)
 	}
-	if sum.Write(record); st.Mode&unix.S_IFMT != unix.S_IFDIR {
+	sum.Write(record)
+	if st.Mode&unix.S_IFMT != unix.S_IFDIR {
 		return nil
 	}
 	fd, err := unix.Openat(parent, name, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
@@ -121,7 +124,7 @@ func stampEntry(ctx context.Context, sum hash.Hash, parent int, name string) err
 	slices.Sort(names)
 	for _, child := range names {
 		if err == nil {
-			err = stampEntry(ctx, sum, fd, child)
+			err = fingerprintEntry(ctx, sum, fd, child)
 		}
 	}
 	return err

@@ -28,18 +28,18 @@ type mount struct {
 	device int // /dev/fuse, shared with the relay
 	dev    uint64
 
-	// givenUp is set while a job has unmounted or covered it, which is that job's
-	// business and must not keep the sandbox from resuming.
-	givenUp atomic.Bool
+	// detached is set while a job has unmounted this mount or mounted over it. Jobs may do that,
+	// and it must not keep the sandbox from resuming.
+	detached atomic.Bool
 
-	moving sync.Mutex // guards home
-	home   string     // where it belongs while it is parked
+	moving     sync.Mutex // guards parkedFrom
+	parkedFrom string     // the path to return to while the mount is parked; otherwise empty
 }
 
 type mountTable struct {
 	reaper *reaper
 
-	mu     sync.Mutex
+	mu     sync.Mutex     // guards mounts
 	mounts map[int]*mount // by stream
 }
 
@@ -85,7 +85,7 @@ func (t *mountTable) mount(spec proto.Mount) (err error) {
 	if err := t.startRelay(m, spec.Stream); err != nil {
 		return err
 	}
-	// This waits for the answer to INIT, which would undo the tuning.
+	// The stat waits for the reply to INIT, which would otherwise overwrite the settings below.
 	var stat unix.Stat_t
 	if err := unix.Stat(m.path, &stat); err != nil {
 		return fmt.Errorf("stat %s: %w", m.path, err)
@@ -102,8 +102,8 @@ func (t *mountTable) mount(spec proto.Mount) (err error) {
 	return nil
 }
 
-// startRelay gives the mount a process of its own. Within the agent, a fork
-// whose directory is on the mount could stop the Go runtime that must serve it.
+// startRelay runs the mount's relay as a separate process. Inside the agent it could deadlock: a
+// fork whose working directory is on the mount would block the Go runtime that has to serve it.
 func (t *mountTable) startRelay(m *mount, stream int) error {
 	port, err := openStream(stream)
 	if err != nil {
@@ -119,7 +119,7 @@ func (t *mountTable) startRelay(m *mount, stream int) error {
 		return fmt.Errorf("start the relay: %w", err)
 	}
 	go func() {
-		// Without its relay the mount would hang its users, where an error helps.
+		// Without its relay the mount would hang. Abort it, so that its users get an error.
 		log.Printf("the relay of %s ended with status %#x", m.path, <-exit)
 		for _, other := range t.all() {
 			if other == m {
@@ -135,7 +135,8 @@ func (m *mount) control(name string) string {
 	return fmt.Sprintf("%s/%d/%s", fuseConnections, unix.Minor(m.dev), name)
 }
 
-// notify may block until requests in flight are answered.
+// notify passes FUSE notifications to the kernel. It may block until the requests in flight are
+// answered.
 func (t *mountTable) notify(stream int, messages []byte) error {
 	m := t.on(stream)
 	if m == nil {
@@ -146,15 +147,17 @@ func (t *mountTable) notify(stream int, messages []byte) error {
 			return errors.New("a notification is cut short")
 		}
 		size := fusemsg.Length(messages)
-		_, _ = unix.Write(m.device, messages[:size]) // fails for what is not cached
+		_, _ = unix.Write(m.device, messages[:size]) // fails if the kernel has not cached the node
 		messages = messages[size:]
 	}
 	return nil
 }
 
-// flush pushes dirty pages out. The kernel counts a page as written once it is
-// in a request, so only an idle connection shows that the host has them all. A
-// request counts as waiting from when it is queued, before there is room for it.
+// flush sends all dirty pages to the host.
+//
+// The kernel considers a page written as soon as it is in a request, so only an idle connection
+// proves that the host has every page. The connection's "waiting" count includes requests that are
+// still queued, so zero does mean idle.
 func (t *mountTable) flush() error {
 	mounts := t.all()
 	if len(mounts) == 0 {
@@ -169,7 +172,7 @@ func (t *mountTable) flush() error {
 	}
 	var lost []string
 	for _, m := range mounts {
-		if err := m.refusedPages(); err != nil {
+		if err := m.writebackError(); err != nil {
 			lost = append(lost, fmt.Sprintf("pages written to %s through mmap were not stored: %v", m.path, err))
 		}
 	}
@@ -179,10 +182,10 @@ func (t *mountTable) flush() error {
 	return nil
 }
 
-// refusedPages reports, once, that the host has refused to write a page back, as
-// it does past the quota. The kernel takes such a page for clean, and sync is
-// silent about it. A mount that a job has given up cannot be asked.
-func (m *mount) refusedPages() error {
+// writebackError reports, once, that the host refused to write a page back, as it does over the
+// quota. The kernel marks such a page clean, and sync does not report it, but syncfs does. A mount
+// that a job has detached cannot be checked.
+func (m *mount) writebackError() error {
 	fd, err := unix.Open(m.path, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return nil
@@ -195,7 +198,7 @@ func (m *mount) refusedPages() error {
 	return unix.Syncfs(fd)
 }
 
-// check asks the mount's server through the mount's path.
+// check verifies that the mount is at its path and that its server answers.
 func (m *mount) check() error {
 	stat, err := statFresh(m.path)
 	if err != nil {
@@ -207,38 +210,38 @@ func (m *mount) check() error {
 	return nil
 }
 
-// survey notes which mounts are in place.
-func (t *mountTable) survey() {
+// noteDetached records which mounts are not in place, before the VM is saved.
+func (t *mountTable) noteDetached() {
 	for _, m := range t.all() {
-		m.givenUp.Store(m.check() != nil)
+		m.detached.Store(m.check() != nil)
 	}
 }
 
-// refresh checks the mounts that survey found, and fetches the attributes of the
-// files open in them: the kernel takes the offset of an O_APPEND write from the
-// size that it last saw, even when that is invalidated.
+// refresh checks the mounts that were in place when the VM was saved, and fetches fresh attributes
+// for the files open in them. Invalidating is not enough: the kernel takes the offset of an
+// O_APPEND write from the last size that it saw.
 func (t *mountTable) refresh() error {
 	mounts := t.all()
 	for _, m := range mounts {
-		if err := m.check(); err != nil && !m.givenUp.Load() {
+		if err := m.check(); err != nil && !m.detached.Load() {
 			return err
 		}
 	}
 	for _, descriptor := range jobDescriptors() {
 		target, _ := os.Readlink(descriptor)
 		if slices.ContainsFunc(mounts, func(m *mount) bool { return strings.HasPrefix(target, m.path+"/") }) {
-			_, _ = statFresh(descriptor) // its owner meets any error at the next use
+			_, _ = statFresh(descriptor) // the process that has it open sees any error on its next use
 		}
 	}
 	return nil
 }
 
-// jobDescriptors returns the paths in /proc of all that jobs have open. Going by
-// their cgroups spares a look at each of the kernel's threads.
+// jobDescriptors returns the /proc path of every descriptor that a job has open. It finds the
+// processes through their cgroups, which avoids looking at every kernel thread.
 func jobDescriptors() (paths []string) {
 	_ = filepath.WalkDir(jobsCgroup, func(dir string, entry fs.DirEntry, err error) error {
 		if err != nil || !entry.IsDir() {
-			return nil // a cgroup that has gone has no processes
+			return nil // a removed cgroup has no processes
 		}
 		pids, _ := os.ReadFile(dir + "/cgroup.procs")
 		for pid := range strings.FieldsSeq(string(pids)) {

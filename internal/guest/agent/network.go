@@ -18,9 +18,9 @@ import (
 	"wsfs/internal/guest/proto"
 )
 
-// network is the guest's end of egress and exposed ports. It decides nothing.
+// network is the guest's end of egress and exposed ports. All policy is on the host.
 type network struct {
-	starting     sync.Mutex
+	starting     sync.Mutex // serialises start, and guards serving
 	serving      bool
 	intercepting atomic.Bool
 	link         netmux.Link
@@ -65,13 +65,14 @@ func (n *network) serveListener(listener *os.File) error {
 	hangUp := func() {}
 	for {
 		conn, err := awaitHost(listener)
-		if hangUp(); err != nil {
+		hangUp()
+		if err != nil {
 			return err
 		}
 		var serving sync.WaitGroup
 		serving.Go(func() {
 			defer conn.Close()
-			_ = n.serve(conn, false) // the host dials again
+			_ = n.serve(conn, false) // the host reconnects
 		})
 		hangUp = func() {
 			_ = conn.Close()
@@ -80,7 +81,8 @@ func (n *network) serveListener(listener *os.File) error {
 	}
 }
 
-// serve returns when the stream fails, or ends unless it is a serial port.
+// serve returns when reading the stream fails. End of file counts as a failure, except on a serial
+// port, where it only means that the host is not connected.
 func (n *network) serve(stream *os.File, serial bool) error {
 	var dec proto.Decoder
 	var session *netmux.Session
@@ -90,10 +92,11 @@ func (n *network) serve(stream *os.File, serial bool) error {
 		}
 	}
 	defer end()
-	write := func(b []byte) { _, _ = stream.Write(b) } // the host notices a failure, and begins another session
+	write := func(b []byte) { _, _ = stream.Write(b) } // the host notices a failure, and starts a new session
 	greet := func(tag uint64) {
-		if end(); session != nil {
-			session.Settle() // the host skips a frame of the last session only before the hello
+		end()
+		if session != nil {
+			session.WaitForWrite() // the host skips stale frames only if they come before the hello
 		}
 		write(proto.Hello{Tag: tag, Version: proto.Version}.Append(nil))
 	}
@@ -108,7 +111,7 @@ func (n *network) serve(stream *os.File, serial bool) error {
 			greet(0)
 		case !ok:
 			if err := fill(&dec, stream); serial && errors.Is(err, io.EOF) {
-				time.Sleep(hangupPoll) // this news can come after the next hello, so it ends no session
+				time.Sleep(hangupPoll) // a late EOF can follow the next hello, so it must not end the session
 			} else if err != nil {
 				return err
 			}
@@ -127,7 +130,8 @@ func fill(dec *proto.Decoder, stream *os.File) error {
 		n, errno = readPages(int(fd), dec.Space(), dec.Missing())
 		return errno != unix.EAGAIN
 	})
-	switch dec.Filled(n); {
+	dec.Filled(n)
+	switch {
 	case err != nil || n > 0 || errno == unix.EINTR:
 		return err
 	case errno != 0:
@@ -136,7 +140,7 @@ func fill(dec *proto.Decoder, stream *os.File) error {
 	return io.EOF
 }
 
-// serveInbound joins a connection from the host to a port of the guest.
+// serveInbound connects a connection from the host to a port in the guest.
 func (n *network) serveInbound(c *netmux.Conn, r netmux.Request) {
 	if r.Service != netmux.Inbound {
 		return

@@ -21,12 +21,12 @@ const (
 type packet struct {
 	raw      []byte
 	addrs    []byte // source and destination
-	body     []byte // from the header of its protocol on
+	body     []byte // starts at the TCP, UDP or ICMP header
 	protocol byte
 	from, to netip.AddrPort // with ports for TCP and UDP
 }
 
-// parsePacket refuses fragments, which no program needs with this MTU.
+// parsePacket rejects fragments, which no program needs with this MTU.
 func parsePacket(raw []byte) (p packet, ok bool) {
 	switch {
 	case len(raw) >= ip4Header && raw[0]>>4 == 4:
@@ -51,8 +51,8 @@ func parsePacket(raw []byte) (p packet, ok bool) {
 
 func (p packet) opensConnection() bool { return p.body[13]&(tcpSYN|tcpRST|tcpACK) == tcpSYN }
 
-// sum is the Internet checksum's, not yet complemented. Only the last part may
-// have an odd length.
+// sum computes the Internet checksum, without the final complement. Only the last part may have an
+// odd length.
 func sum(start uint32, parts ...[]byte) uint16 {
 	total := uint64(start)
 	for _, b := range parts {
@@ -69,7 +69,8 @@ func sum(start uint32, parts ...[]byte) uint16 {
 	return uint16(total)
 }
 
-// redirect changes both ends of a TCP packet, within its family, without reading its data.
+// redirect rewrites a TCP packet's source and destination, within one address family. It updates
+// the checksum incrementally, without reading the payload.
 func (p packet) redirect(from, to netip.AddrPort) {
 	before := sum(0, p.addrs, p.body[:4])
 	copy(p.addrs, from.Addr().AsSlice())
@@ -78,16 +79,16 @@ func (p packet) redirect(from, to netip.AddrPort) {
 	be.PutUint16(p.body[2:], to.Port())
 	be.PutUint16(p.body[16:], ^sum(uint32(^be.Uint16(p.body[16:]))+uint32(^before), p.addrs, p.body[:4]))
 	if from.Addr().Is4() {
-		sealHeader(p.raw[:len(p.raw)-len(p.body)])
+		setHeaderChecksum(p.raw[:len(p.raw)-len(p.body)])
 	}
 }
 
-func sealHeader(header []byte) {
+func setHeaderChecksum(header []byte) {
 	be.PutUint16(header[10:], 0)
 	be.PutUint16(header[10:], ^sum(0, header))
 }
 
-// reply returns a packet to p's sender. It fills in the checksum that body has at an offset.
+// reply builds a packet to p's sender. checksum is the offset of the checksum field in body.
 func (p packet) reply(protocol byte, body []byte, checksum int) []byte {
 	const hops = 64
 	addrs := slices.Concat(p.to.Addr().AsSlice(), p.from.Addr().AsSlice())
@@ -97,20 +98,20 @@ func (p packet) reply(protocol byte, body []byte, checksum int) []byte {
 	}
 	check := ^sum(uint32(pseudo), body)
 	if check == 0 {
-		check = 0xffff // the same number, where zero would mean none to UDP
+		check = 0xffff // equivalent in ones' complement; in UDP, zero means "no checksum"
 	}
 	be.PutUint16(body[checksum:], check)
 	if p.to.Addr().Is6() {
 		return slices.Concat(be.AppendUint16([]byte{0x60, 0, 0, 0}, uint16(len(body))), []byte{protocol, hops}, addrs, body)
 	}
 	raw := slices.Concat(be.AppendUint16([]byte{0x45, 0}, uint16(ip4Header+len(body))), []byte{0, 0, 0, 0, hops, protocol, 0, 0}, addrs, body)
-	sealHeader(raw[:ip4Header])
+	setHeaderChecksum(raw[:ip4Header])
 	return raw
 }
 
 func (p packet) replyPorts() []byte { return slices.Concat(p.body[2:4], p.body[:2]) }
 
-// reset refuses the connection that p opens.
+// reset returns the TCP RST that refuses the connection that p opens.
 func (p packet) reset() []byte {
 	segment := be.AppendUint32(be.AppendUint32(p.replyPorts(), 0), be.Uint32(p.body[4:])+1)
 	return p.reply(unix.IPPROTO_TCP, append(segment, tcpHeader/4<<4, tcpRST|tcpACK, 0, 0, 0, 0, 0, 0), 16)
@@ -121,7 +122,7 @@ func (p packet) datagram(data []byte) []byte {
 	return p.reply(unix.IPPROTO_UDP, slices.Concat(header, []byte{0, 0}, data), 6)
 }
 
-// prohibited tells p's sender that nothing of its kind gets out.
+// prohibited returns the ICMP error "administratively prohibited" for p.
 func (p packet) prohibited() []byte {
 	quoted := p.raw[:len(p.raw)-len(p.body)+udpHeader]
 	if p.to.Addr().Is6() {

@@ -11,11 +11,11 @@ import (
 	"wsfs/internal/guest/proto"
 )
 
-// parkingDir is on a filesystem of its own, which nothing is mounted over.
+// parkingDir is on a separate filesystem, which nothing is mounted over.
 const parkingDir = "/dev/.parked/"
 
-// park moves a mount aside. Unlike an unmount, that works while files are open,
-// and keeps working directories. A mount that a job has removed is left alone.
+// park moves a mount out of the way. Unlike unmounting, this works while files are open, and keeps
+// working directories valid. It does nothing if a job has unmounted the mount.
 func (t *mountTable) park(p proto.Place) error {
 	m := t.on(p.Stream)
 	if m == nil {
@@ -23,10 +23,10 @@ func (t *mountTable) park(p proto.Place) error {
 	}
 	m.moving.Lock()
 	defer m.moving.Unlock()
-	if m.home != "" {
+	if m.parkedFrom != "" {
 		return nil
 	}
-	// A job may have renamed a directory above it.
+	// Look the mount up by device, because a job may have renamed a directory above it.
 	found, err := mountinfo.GetMounts(func(i *mountinfo.Info) (skip, stop bool) {
 		ours := unix.Mkdev(uint32(i.Major), uint32(i.Minor)) == m.dev && i.Root == "/"
 		return !ours, ours
@@ -37,7 +37,7 @@ func (t *mountTable) park(p proto.Place) error {
 	if err := moveMount(found[0].Mountpoint, parkingDir+strconv.Itoa(p.Stream)); err != nil {
 		return err
 	}
-	m.home = found[0].Mountpoint
+	m.parkedFrom = found[0].Mountpoint
 	return nil
 }
 
@@ -48,13 +48,13 @@ func (t *mountTable) unpark(p proto.Place) error {
 	}
 	m.moving.Lock()
 	defer m.moving.Unlock()
-	if m.home == "" {
+	if m.parkedFrom == "" {
 		return nil
 	}
-	if err := moveMount(parkingDir+strconv.Itoa(p.Stream), m.home); err != nil {
+	if err := moveMount(parkingDir+strconv.Itoa(p.Stream), m.parkedFrom); err != nil {
 		return err
 	}
-	m.home = ""
+	m.parkedFrom = ""
 	return nil
 }
 

@@ -16,11 +16,11 @@ import (
 	"wsfs/internal/guest/proto"
 )
 
-// task is the work behind a pipe. Its stream fails once ctx has ended.
+// task is the work that a pipe runs. Reads and writes on its stream fail once ctx has ended.
 type task func(ctx context.Context, args json.RawMessage, stream io.ReadWriter) (result any, err error)
 
-// rememberedPipes is how many closed pipes are kept from being opened by a call
-// that their closing has overtaken.
+// rememberedPipes is how many closed pipe IDs are remembered. Calls run concurrently, so a close
+// can overtake its open, and the late open must then do nothing.
 const rememberedPipes = 256
 
 var (
@@ -28,14 +28,22 @@ var (
 	errAbandoned     = failure(proto.CodeAbandoned, "the sandbox was stopped or paused during the call")
 )
 
+// pipeKind selects the pipes to abandon.
+type pipeKind bool
+
+const (
+	filePipes  pipeKind = true
+	otherPipes pipeKind = false
+)
+
 // pipeTable holds the open pipes. The zero value is ready to use.
 type pipeTable struct {
-	mu     sync.Mutex
+	mu     sync.Mutex // guards pipes and closed
 	pipes  map[uint64]*pipe
 	closed []uint64
 }
 
-// pipe is the agent's end of a guestproto pipe, and its task's stream.
+// pipe is the agent's end of a pipe, as package proto describes it. It is also its task's stream.
 type pipe struct {
 	ctx   context.Context
 	abort context.CancelFunc
@@ -43,11 +51,11 @@ type pipe struct {
 
 	forFile bool
 
-	mu      sync.Mutex
+	mu      sync.Mutex // guards the fields below
 	changed *sync.Cond
-	thread  int // of the task
+	thread  int // the ID of the task's thread
 
-	in      map[uint64][]byte // chunks that have come and are not yet taken
+	in      map[uint64][]byte // chunks that have arrived and that the task has not read yet
 	taken   uint64
 	unread  []byte
 	inEnded bool
@@ -103,14 +111,14 @@ func (t *pipeTable) close(c proto.PipeCall) error {
 	return nil
 }
 
-// abandon aborts the file calls, or else the other pipes, whose callers have gone
-// or are about to. File calls clear up once the jobs are thawed, and then wait returns.
-func (t *pipeTable) abandon(files bool) (wait func()) {
+// abandon aborts the pipes of one kind, whose callers have gone or are about to. The function that
+// it returns waits for them to end. File calls can end only while the jobs are thawed.
+func (t *pipeTable) abandon(kind pipeKind) (wait func()) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	var closing sync.WaitGroup
 	for id, p := range t.pipes {
-		if p.forFile == files {
+		if pipeKind(p.forFile) == kind {
 			p.abort()
 			closing.Go(func() { _ = t.close(proto.PipeCall{Pipe: id}) }) // it cannot fail
 		}
@@ -140,7 +148,8 @@ func (t *pipeTable) serve(op proto.Op, c proto.PipeCall, data []byte) (state pro
 	return state, nil, err
 }
 
-// run gives the task a thread of its own, whose clock shows that it is working.
+// run locks the task to a thread, so that the thread's CPU time shows whether it is making
+// progress.
 func (p *pipe) run(do task, args json.RawMessage) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
@@ -160,9 +169,9 @@ func (p *pipe) run(do task, args json.RawMessage) {
 }
 
 func (p *pipe) work() time.Duration {
-	const perThreadRuntime = 6 // the low bits of a clock that pthread_getcpuclockid makes
+	const perThreadRuntime = 6 // the low bits of a clock ID from pthread_getcpuclockid
 	var used unix.Timespec
-	_ = unix.ClockGettime(int32(^p.thread<<3|perThreadRuntime), &used) // zero shows no progress
+	_ = unix.ClockGettime(int32(^p.thread<<3|perThreadRuntime), &used) // on failure it is zero, which reads as no progress
 	return time.Duration(used.Nano())
 }
 
@@ -172,10 +181,10 @@ func (p *pipe) wake() {
 	p.changed.Broadcast()
 }
 
-// await waits, with the lock held, until ready holds or the task has ended.
-func (p *pipe) await(patience time.Duration, ready func() bool) (proto.PipeState, error) {
-	limit := time.Now().Add(patience)
-	defer time.AfterFunc(patience, p.wake).Stop()
+// await waits until ready is true, the task has ended or maxWait has passed. The caller holds mu.
+func (p *pipe) await(maxWait time.Duration, ready func() bool) (proto.PipeState, error) {
+	limit := time.Now().Add(maxWait)
+	defer time.AfterFunc(maxWait, p.wake).Stop()
 	for !ready() {
 		if p.done {
 			return proto.PipeState{Ready: true}, p.err
@@ -202,7 +211,7 @@ func (p *pipe) give(c proto.PipeCall) (proto.PipeState, []byte, error) {
 	return state, p.out[c.Offset-p.outFrom], nil
 }
 
-// accept drops what comes for a task that has succeeded without it.
+// accept takes a chunk of input. It drops the chunk if the task has already finished.
 func (p *pipe) accept(c proto.PipeCall, data []byte) (proto.PipeState, error) {
 	if len(data) > proto.PipeChunk || c.Offset >= p.taken+proto.PipeWindow && !p.done {
 		return proto.PipeState{}, errOutsideWindow
@@ -219,13 +228,13 @@ func (p *pipe) Read(b []byte) (int, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for len(p.unread) == 0 {
-		chunk, come := p.in[p.taken]
+		chunk, arrived := p.in[p.taken]
 		switch {
 		case p.inEnded:
 			return 0, io.EOF
 		case p.ctx.Err() != nil:
 			return 0, p.ctx.Err()
-		case !come:
+		case !arrived:
 			p.changed.Wait()
 			continue
 		}

@@ -7,9 +7,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// The calls in this file bypass the Go scheduler. An ordinary system call wakes
-// the runtime's monitor thread, whose 20 µs naps cost an emulated CPU more than
-// the relay's own work. None of them blocks for long.
+// The calls in this file bypass the Go scheduler. An ordinary system call wakes the runtime's
+// sysmon thread, whose 20 µs sleeps cost an emulated CPU more than the relay's own work. None of
+// these calls blocks for long.
 
 // rawIO reads or writes a non-blocking descriptor. b must not be empty.
 func rawIO(trap uintptr, fd int, b []byte) (int, unix.Errno) {
@@ -20,8 +20,8 @@ func rawIO(trap uintptr, fd int, b []byte) (int, unix.Errno) {
 	return int(n), 0
 }
 
-// readPages reads into b, of which about expected bytes are on their way. A
-// serial port gives one page to each read, but one to each part of a readv.
+// readPages reads into b, when about expected bytes are due. A serial port returns at most one page
+// for each read, but one page for each buffer of a readv.
 func readPages(fd int, b []byte, expected int) (int, unix.Errno) {
 	const page = 4096
 	if expected <= page {

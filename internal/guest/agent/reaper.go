@@ -11,7 +11,7 @@ import (
 // reaper starts every child of process 1 and collects every exit, those of
 // orphans included. Nothing else in the agent may wait for a process.
 type reaper struct {
-	mu      sync.Mutex // held across a fork, so that no exit is seen before its child is known
+	mu      sync.Mutex // guards waiting; held across a fork, so that a child is listed before its exit is seen
 	waiting map[int]chan<- syscall.WaitStatus
 }
 
@@ -19,7 +19,7 @@ func startReaper() *reaper {
 	r := &reaper{waiting: map[int]chan<- syscall.WaitStatus{}}
 	exits := make(chan os.Signal, 1)
 	signal.Notify(exits, syscall.SIGCHLD)
-	// Go would exit on these, and the kernel panics when process 1 does.
+	// Go would exit on these signals, and the kernel panics if process 1 exits.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP, syscall.SIGQUIT)
 	go func() {
 		for range exits {

@@ -24,27 +24,27 @@ const (
 )
 
 const (
-	// A request up to smallRequest is copied into its slot. A larger one keeps
-	// the buffer that it was read into, of which there are at most maxBuffers.
+	// A request of up to smallRequest bytes is copied into its slot. A larger one keeps the buffer
+	// that it was read into. At most maxBuffers are in use that way.
 	smallRequest = 32 << 10
 	maxBuffers   = 5
 
-	// burstGap is the silence after which a burst of requests counts as over. It
-	// is well above a timer tick, so that waiting need not reprogram the timer.
+	// burstGap is the idle time after which a burst of requests is considered over. It is well
+	// above a timer tick, so that a wait does not need to reprogram the timer.
 	burstGap = 50 * time.Millisecond
 )
 
 // Relay carries one mount's FUSE messages between /dev/fuse and its stream. It
 // returns only on failure.
 func Relay() error {
-	// A job that signals every process does not mean this one.
+	// Ignore a job that signals every process, as kill -1 does.
 	signal.Ignore(unix.SIGTERM, unix.SIGINT, unix.SIGHUP, unix.SIGQUIT)
 	return runRelay(relayDevice, relayPort)
 }
 
-// relay is a single-threaded event loop, because under emulation a switch
-// between threads costs more than all else that a request needs. It never
-// blocks on a write to the host, which may itself be writing a reply.
+// relay is a single-threaded event loop, because under emulation a thread switch costs more than
+// the rest of a request. It never blocks on a write to the host, because the host may itself be
+// blocked writing a reply.
 type relay struct {
 	device   int
 	listener int // -1 on a serial port
@@ -57,17 +57,17 @@ type relay struct {
 	free  []uint32 // slots without a request
 
 	buffers [][]byte // unused read buffers
-	lent    int      // read buffers that slots keep
+	lent    int      // the number of read buffers that slots are using
 
 	out      []byte   // frames to send first, in one write
 	large    [][]byte // frames to send after out, in order
 	sent     int      // how much of out is sent
-	deferred int      // FORGETs in out, if it holds nothing else
+	deferred int      // the number of FORGETs in out, if it has nothing else; they wait for the next request
 }
 
 type slot struct {
 	frame  []byte // header and request; empty when the slot is free
-	small  []byte // this slot's own memory
+	small  []byte // the slot's own buffer, for small requests
 	unique uint64
 }
 
@@ -121,7 +121,7 @@ func (r *relay) step() error {
 	return r.send()
 }
 
-// accept moves to a new connection, since the host has then given up the last.
+// accept switches to a new connection. The host connects again only after abandoning the old one.
 func (r *relay) accept() error {
 	conn, err := acceptHost(r.listener)
 	if conn >= 0 {
@@ -162,10 +162,11 @@ func (r *relay) takeRequest() error {
 		return errors.New("/dev/fuse gave a malformed request")
 	}
 	if request.Opcode() == fusemsg.Interrupt {
-		// The host finishes what it has begun; ENOSYS stops the kernel asking.
+		// The host always finishes a request. ENOSYS stops the kernel from sending interrupts.
 		r.refuse(request.ID(), unix.ENOSYS)
 		return nil
-	} else if request.Opcode() == fusemsg.Flush {
+	}
+	if request.Opcode() == fusemsg.Flush {
 		markKilledFlush(request)
 	}
 
@@ -226,7 +227,7 @@ func (r *relay) send() error {
 	return nil
 }
 
-// receive reads from the host once, and acts on every frame that is whole.
+// receive reads from the host once, and handles every complete frame.
 func (r *relay) receive() error {
 	n, errno := readPages(r.port, r.dec.Space(), r.dec.Missing())
 	switch {
@@ -259,8 +260,8 @@ func (r *relay) receive() error {
 	}
 }
 
-// greet begins a session, and sends again what is unanswered, in the kernel's
-// order. With a zero tag it asks the host for a session instead.
+// greet starts a session, and resends the unanswered requests in the kernel's order. With a zero
+// tag it asks the host to start a session instead.
 func (r *relay) greet(tag uint64) {
 	r.tag, r.sent, r.deferred, r.large = tag, 0, 0, nil
 	r.out = proto.Hello{Tag: tag, Version: proto.Version}.Append(r.out[:0])
@@ -286,8 +287,8 @@ func (r *relay) deliver(id uint32, reply []byte) {
 	}
 	s := &r.slots[id]
 	if len(reply) > 0 {
-		// ENOENT means that the caller has gone. After any other refusal it may
-		// still be waiting.
+		// ENOENT means that the caller has gone. After any other error it may still be waiting, so
+		// send it EIO.
 		if _, errno := rawIO(unix.SYS_WRITE, r.device, reply); errno != 0 && errno != unix.ENOENT {
 			r.refuse(s.unique, unix.EIO)
 		}
@@ -300,7 +301,7 @@ func (r *relay) deliver(id uint32, reply []byte) {
 	r.free = append(r.free, id)
 }
 
-// refuse answers a request with an error, if it is still open.
+// refuse answers a request with an error. That has no effect if the request is already finished.
 func (r *relay) refuse(unique uint64, errno unix.Errno) {
 	_, _ = unix.Write(r.device, fusemsg.AppendReply(nil, unique, errno))
 }

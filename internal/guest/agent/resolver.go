@@ -17,10 +17,10 @@ const (
 	dnsPort    = 53
 	maxQuery   = 4096
 	maxLookups = 128
-	standInTTL = 300 // seconds
+	answerTTL  = 300 // seconds
 )
 
-// lookUp answers a query, to whichever server it was sent.
+// lookUp answers a DNS query, whichever server it was addressed to.
 func (in *interceptor) lookUp(p packet) {
 	if len(p.raw) > maxQuery {
 		return
@@ -42,10 +42,11 @@ func (in *interceptor) lookUp(p packet) {
 	}
 }
 
-// finder returns the addresses of a name in lower case, or a netmux.Refusal.
+// finder returns the addresses of a lower-case name, or a netmux.Refusal.
 type finder func(name string) ([]netip.Addr, error)
 
-// find gives a name that the host allows its stand-in addresses.
+// find asks the host whether a name is allowed and exists, and assigns it addresses from the pool.
+// The guest never learns the real ones.
 func (in *interceptor) find(name string) ([]netip.Addr, error) {
 	own, _ := os.Hostname()
 	switch {
@@ -57,7 +58,7 @@ func (in *interceptor) find(name string) ([]netip.Addr, error) {
 		return nil, netmux.NoHost
 	}
 	in.mu.Lock()
-	_, known := in.standIns.index[name]
+	_, known := in.nameAddrs.index[name]
 	in.mu.Unlock()
 	if !known {
 		ctx, cancel := context.WithTimeout(context.Background(), openLimit)
@@ -70,15 +71,15 @@ func (in *interceptor) find(name string) ([]netip.Addr, error) {
 	}
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	slot := in.standIns.add(name)
-	addrs := []netip.Addr{in.standIns.addr(slot, false)}
-	if in.six {
-		addrs = append(addrs, in.standIns.addr(slot, true))
+	slot := in.nameAddrs.add(name)
+	addrs := []netip.Addr{in.nameAddrs.addr(slot, false)}
+	if in.ipv6 {
+		addrs = append(addrs, in.nameAddrs.addr(slot, true))
 	}
 	return addrs, nil
 }
 
-// answerQuery returns nil for what is no query.
+// answerQuery returns the DNS reply to a message, or nil if the message is not a query.
 func answerQuery(query []byte, find finder) []byte {
 	var parser dnsmessage.Parser
 	header, err := parser.Start(query)
@@ -111,7 +112,7 @@ func answerQuestion(q dnsmessage.Question, find finder) (answers []dnsmessage.Re
 	} else if err != nil {
 		return nil, dnsmessage.RCodeServerFailure
 	}
-	header := dnsmessage.ResourceHeader{Name: q.Name, Class: dnsmessage.ClassINET, TTL: standInTTL}
+	header := dnsmessage.ResourceHeader{Name: q.Name, Class: dnsmessage.ClassINET, TTL: answerTTL}
 	for _, addr := range addrs {
 		if q.Type == dnsmessage.TypeA && addr.Is4() {
 			answers = append(answers, dnsmessage.Resource{Header: header, Body: &dnsmessage.AResource{A: addr.As4()}})

@@ -25,7 +25,8 @@ func newSocket(addr netip.Addr) (socket, error) {
 	if err != nil {
 		return socket{}, os.NewSyscallError("socket", err)
 	}
-	// The program at the far end has chosen how to cut its data. Accepted sockets inherit this.
+	// Pass data on without delay: the program at the far end has already batched it. Accepted
+	// sockets inherit this option.
 	_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NODELAY, 1)
 	return socket{os.NewFile(uintptr(fd), "socket")}, nil
 }
@@ -50,7 +51,7 @@ func (s socket) CloseWrite() error {
 	return s.control(func(fd int) error { return unix.Shutdown(fd, unix.SHUT_WR) })
 }
 
-// SetLinger is that of net.TCPConn.
+// SetLinger works like that of net.TCPConn.
 func (s socket) SetLinger(seconds int) error {
 	var linger unix.Linger
 	if seconds >= 0 {
@@ -67,7 +68,7 @@ func dialSocket(ctx context.Context, to netip.AddrPort) (socket, error) {
 	defer context.AfterFunc(ctx, func() { _ = s.Close() })()
 	raw, err := s.SyscallConn()
 	if err == nil {
-		// A repeated connect tells how the first has ended.
+		// Calling connect again reports the result of the first call.
 		closed := raw.Write(func(fd uintptr) bool {
 			err = unix.Connect(int(fd), sockaddr(to))
 			return !errors.Is(err, unix.EINPROGRESS) && !errors.Is(err, unix.EALREADY)
@@ -86,7 +87,7 @@ func listenSocket(at netip.AddrPort) (socket, error) {
 		return s, err
 	}
 	err = s.control(func(fd int) error {
-		// An IPv6 address is usable only a moment after it was added.
+		// A new IPv6 address takes a moment to become usable, so allow binding before then.
 		_ = unix.SetsockoptInt(fd, unix.IPPROTO_IP, unix.IP_FREEBIND, 1)
 		return cmp.Or(unix.Bind(fd, sockaddr(at)), unix.Listen(fd, netmux.MaxConns))
 	})

@@ -13,21 +13,20 @@ import (
 )
 
 const (
-	// hangupPoll is how often a serial port is tried while the host is away. It
-	// reads as ended for as long as that lasts, and cannot be waited on.
+	// hangupPoll is how often a serial port is read while the host is disconnected. The port
+	// returns EOF for that whole time, so poll cannot wait on it.
 	hangupPoll = 5 * time.Millisecond
 
-	// shortagePause is the wait after a job has used up the memory or the files
-	// that a connection needs.
+	// shortagePause is the wait before accepting again, when jobs have used up the memory or the
+	// descriptors that a connection needs.
 	shortagePause = 100 * time.Millisecond
 )
 
-// overVsock is true only in process 1.
+// overVsock reports whether the streams use vsock. Only process 1 has the variable that says so.
 func overVsock() bool { return os.Getenv(proto.VsockVariable) == "1" }
 
-// openStream opens the guest's end of a stream, which stays open across
-// sessions. It is a serial port, or a vsock listener: a snapshot resets every
-// connection, but a listener lives on.
+// openStream opens the guest's end of a stream, which stays open across sessions. It is a serial
+// port or a vsock listener. A VM snapshot resets every vsock connection, but a listener survives.
 func openStream(stream int) (*os.File, error) {
 	if overVsock() {
 		return listenVsock(uint32(proto.VsockPort + stream))
@@ -66,14 +65,15 @@ func isListener(fd int) bool {
 func acceptHost(listener int) (int, error) {
 	for {
 		conn, peer, err := unix.Accept4(listener, unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK)
-		switch vm, isVsock := peer.(*unix.SockaddrVM); {
+		vm, isVsock := peer.(*unix.SockaddrVM)
+		switch {
 		case errors.Is(err, unix.EAGAIN):
 			return -1, nil
 		case errors.Is(err, unix.EBADF), errors.Is(err, unix.EINVAL):
 			return -1, os.NewSyscallError("accept", err)
 		case errors.Is(err, unix.ENOMEM), errors.Is(err, unix.ENOBUFS), errors.Is(err, unix.ENFILE), errors.Is(err, unix.EMFILE):
 			time.Sleep(shortagePause)
-		case err != nil: // that connection was reset while it waited
+		case err != nil: // the connection was reset while it was in the backlog
 		case isVsock && vm.CID != unix.VMADDR_CID_HOST:
 			_ = unix.Close(conn)
 		default:
@@ -82,7 +82,7 @@ func acceptHost(listener int) (int, error) {
 	}
 }
 
-// awaitHost is acceptHost for goroutines.
+// awaitHost blocks the calling goroutine until the host connects.
 func awaitHost(listener *os.File) (*os.File, error) {
 	raw, err := listener.SyscallConn()
 	if err != nil {

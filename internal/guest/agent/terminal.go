@@ -11,7 +11,7 @@ import (
 	"wsfs/internal/guest/proto"
 )
 
-// terminalBacklog is more than the kernel holds of a terminal's output.
+// terminalBacklog is more than the kernel buffers of a terminal's output.
 const terminalBacklog = 256 << 10
 
 // withFD runs do on a file's descriptor. Unlike Fd, it leaves deadlines working.
@@ -66,8 +66,8 @@ func (j *job) resize(size proto.TerminalSize) error {
 	return nil
 }
 
-// drainTerminal passes on what a terminal holds. No call counts all of that, as
-// one does for a pipe, but a read waits for what is on its way.
+// drainTerminal passes a terminal's buffered output to keep. Unlike a pipe, a terminal has no ioctl
+// that counts all of it, but a non-blocking read first flushes what is pending.
 func drainTerminal(master *os.File, buf []byte, keep func([]byte)) {
 	for left := terminalBacklog; left > 0; {
 		var n int

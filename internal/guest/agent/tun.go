@@ -22,8 +22,7 @@ const (
 	tunMTU = 65000
 )
 
-// openTun makes the device that every packet without a better route goes to. It
-// lasts until the file is closed.
+// openTun creates the TUN device for the default route. The device exists until the file is closed.
 func openTun() (tun *os.File, index uint32, err error) {
 	fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
 	if err != nil {
@@ -35,7 +34,7 @@ func openTun() (tun *os.File, index uint32, err error) {
 		err = unix.IoctlIfreq(fd, unix.TUNSETIFF, request)
 	}
 	if err == nil {
-		err = raiseTun(request)
+		err = bringUpTun(request)
 	}
 	if err != nil {
 		_ = unix.Close(fd)
@@ -44,8 +43,8 @@ func openTun() (tun *os.File, index uint32, err error) {
 	return os.NewFile(uintptr(fd), tunName), request.Uint32(), nil
 }
 
-// raiseTun leaves the device's index in request.
-func raiseTun(request *unix.Ifreq) error {
+// bringUpTun brings the device up, and leaves its index in request.
+func bringUpTun(request *unix.Ifreq) error {
 	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return err
@@ -98,12 +97,13 @@ func netlinkAdd(kind uint16, head []byte, attribute uint16, value []byte) error 
 	return nil
 }
 
-// pointResolverHere replaces whatever the image has, also a link that leads nowhere.
-func pointResolverHere() error {
+// setNameserver replaces the image's /etc/resolv.conf, even if that is a dangling symlink.
+func setNameserver(addr netip.Addr) error {
 	const path = "/etc/resolv.conf"
-	text := "nameserver " + resolverAddr.String() + "\n"
+	text := "nameserver " + addr.String() + "\n"
 	if disk, err := checkDisk(); err == nil && disk != (proto.Health{}) {
-		// The sandbox must start all the same, so cover the file with one in memory.
+		// The disk is full or read-only, but the sandbox must still start. Mount a file in memory
+		// over the old one.
 		const inMemory = "/dev/.resolv.conf"
 		if err := errors.Join(os.WriteFile(inMemory, []byte(text), 0o644), unix.Mount(inMemory, path, "", unix.MS_BIND, "")); err != nil {
 			log.Printf("the root disk has no room for %s, so names cannot be looked up: %v", path, err)

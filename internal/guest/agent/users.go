@@ -11,19 +11,20 @@ import (
 	"wsfs/internal/guest/proto"
 )
 
-// account is a user as the guest's own files have it.
+// account is a user as the guest's /etc/passwd and /etc/group describe it.
 type account struct {
 	syscall.Credential
 	name, home string
 }
 
-// lookupUser resolves NAME or UID, with or without :GROUP or :GID. As with
-// Docker, a number need not be listed, and then has group 0 and the home "/".
+// lookupUser resolves NAME or UID, with an optional :GROUP or :GID. As in Docker, a UID need not be
+// listed; it then gets group 0 and the home directory "/".
 func lookupUser(spec string) (account, error) {
 	return resolveUser(spec, readTable("/etc/passwd"), readTable("/etc/group"))
 }
 
-// readTable cannot be held up by a FIFO or a huge file that a job has put there.
+// readTable reads /etc/passwd or /etc/group. It cannot be blocked by a FIFO or a huge file that a
+// job has put there.
 func readTable(path string) string {
 	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
 	if err != nil {
@@ -42,8 +43,8 @@ func parseID(text string) (uint32, bool) {
 	return uint32(id), err == nil && id != 1<<32-1
 }
 
-// rows returns the lines of a table that have at least so many fields, and a
-// number in the third.
+// rows returns the lines of a table that have at least the given number of fields, with an ID in
+// the third.
 func rows(table string, fields int) (all [][]string) {
 	for line := range strings.Lines(table) {
 		if row := strings.Split(strings.TrimSpace(line), ":"); len(row) >= fields {
@@ -55,7 +56,7 @@ func rows(table string, fields int) (all [][]string) {
 	return all
 }
 
-// findRow returns the number that a name or number stands for, and its row if any.
+// findRow returns the ID for a name or a number, and its row if it has one.
 func findRow(all [][]string, want string) (id uint32, row []string, ok bool) {
 	id, ok = parseID(want)
 	for _, row := range all {

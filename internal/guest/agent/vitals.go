@@ -11,8 +11,7 @@ import (
 	"wsfs/internal/guest/proto"
 )
 
-// cpuSample is how long the processors are watched. The kernel counts in
-// hundredths of a second.
+// cpuSample is how long CPU use is sampled. The kernel counts in hundredths of a second.
 const cpuSample = 250 * time.Millisecond
 
 func measure(disk *os.File) (u proto.Usage, err error) {
@@ -30,7 +29,7 @@ func measure(disk *os.File) (u proto.Usage, err error) {
 }
 
 func cpuTicks() (busy, all int64) {
-	const idle, iowait, steal = 3, 4, 7 // the columns after these repeat earlier ones
+	const idle, iowait, steal = 3, 4, 7 // the columns after steal are already counted in earlier ones
 	for column, ticks := range kernelNumbers("/proc/stat", "cpu ") {
 		if column <= steal {
 			all += ticks
@@ -42,11 +41,11 @@ func cpuTicks() (busy, all int64) {
 	return busy, all
 }
 
-// checkDisk says what keeps the root from being written.
+// checkDisk reports what, if anything, prevents writes to the root filesystem.
 func checkDisk() (proto.Health, error) {
 	// Writes fail a little before the last block is taken.
 	const leastSpace = 1 << 20
-	var space unix.Statfs_t // the overlay reports that of the writable disk
+	var space unix.Statfs_t // the overlay reports the figures of the writable disk
 	if err := unix.Statfs("/", &space); err != nil {
 		return proto.Health{}, os.NewSyscallError("measure the root disk", err)
 	}
@@ -57,8 +56,8 @@ func checkDisk() (proto.Health, error) {
 	}, nil
 }
 
-// health is checkDisk that also sees ext4 turn read-only beneath the overlay,
-// as it does after an I/O error.
+// health is checkDisk, but also detects that ext4 has become read-only beneath the overlay, as it
+// does after an I/O error.
 func (a *agent) health() (proto.Health, error) {
 	health, err := checkDisk()
 	var disk unix.Statfs_t
@@ -68,17 +67,17 @@ func (a *agent) health() (proto.Health, error) {
 	return health, err
 }
 
-// checkMounts passes over a mount that the host has parked.
+// checkMounts checks every mount that the host has not parked.
 func (a *agent) checkMounts() (err error) {
 	a.checking.Lock()
 	defer a.checking.Unlock()
 	for _, m := range a.mounts.all() {
 		if failed := m.check(); failed != nil {
 			m.moving.Lock()
-			parked := m.home != ""
+			parked := m.parkedFrom != ""
 			m.moving.Unlock()
 			if !parked {
-				err = errors.Join(err, m.check()) // again, since it may just have come back
+				err = errors.Join(err, m.check()) // check again, since it may just have been unparked
 			}
 		}
 	}

@@ -12,30 +12,30 @@ import (
 // maxOmissionText bounds one line of proto.Omissions.
 const maxOmissionText = 512
 
-// MountBridge shows the bridged directory at a path.
+// MountBridge mounts the bridged workspace at a path in the guest.
 func (c *Client) MountBridge(ctx context.Context, m proto.Mount) error {
 	return c.do(ctx, proto.OpBridgeMount, m, nil)
 }
 
-// MarkBridge records durably that the directory, as last checked, is base.
+// MarkBridge records durably that the directory, as of the last check, matches the tree base.
 func (c *Client) MarkBridge(ctx context.Context, base string) error {
 	return c.do(ctx, proto.OpBridgeMark, proto.Base{Name: base}, nil)
 }
 
-// CheckBridge says how the directory stands. For stall, see OpenPipe.
+// CheckBridge reports the directory's base, and whether it has changed. For stall, see OpenPipe.
 func (c *Client) CheckBridge(ctx context.Context, stall time.Duration) (state proto.BridgeState, err error) {
 	err = c.runTask(ctx, proto.TaskBridgeCheck, nil, stall, &state, func(*Pipe) error { return nil })
 	return state, err
 }
 
-// ArchiveBridge has consume read an archive of the directory to its end.
+// ArchiveBridge passes an archive of the directory to consume, which must read all of it.
 func (c *Client) ArchiveBridge(ctx context.Context, stall time.Duration, consume func(io.Reader) error) (o proto.Omissions, err error) {
 	err = c.runTask(ctx, proto.TaskBridgeArchive, nil, stall, &o, func(p *Pipe) error { return consume(p) })
 	return checkOmissions(o), err
 }
 
-// UpdateBridge makes the directory hold the archive that produce writes, which
-// is the tree base. If the guest reports a failure, the directory is as it was.
+// UpdateBridge makes the directory match the archive that produce writes, and records base as its
+// base. If the guest reports a failure, the directory is unchanged.
 func (c *Client) UpdateBridge(ctx context.Context, stall time.Duration, base proto.Base, produce func(io.Writer) error) (o proto.Omissions, err error) {
 	err = c.runTask(ctx, proto.TaskBridgeUpdate, base, stall, &o, func(p *Pipe) error {
 		if err := produce(p); err != nil {

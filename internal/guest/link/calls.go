@@ -19,7 +19,7 @@ func (c *Client) do(ctx context.Context, op proto.Op, args any, data []byte) err
 // Ready waits until the agent answers.
 func (c *Client) Ready(ctx context.Context) error { return c.do(ctx, proto.OpList, nil, nil) }
 
-// Configure names the guest, sets its clock and reseeds its kernel.
+// Configure sets the guest's host name and clock, and reseeds its random generator.
 func (c *Client) Configure(ctx context.Context, hostname string) error {
 	entropy := make([]byte, 64)
 	_, _ = crand.Read(entropy) // never fails
@@ -31,7 +31,7 @@ func (c *Client) Mount(ctx context.Context, m proto.Mount) error {
 	return c.do(ctx, proto.OpMount, m, nil)
 }
 
-// Park moves a mount out of its directory, until Unpark. Both may be repeated.
+// Park moves a mount out of the way, until Unpark. Both calls are idempotent.
 func (c *Client) Park(ctx context.Context, stream int) error {
 	return c.do(ctx, proto.OpPark, proto.Place{Stream: stream}, nil)
 }
@@ -41,27 +41,27 @@ func (c *Client) Unpark(ctx context.Context, stream int) error {
 	return c.do(ctx, proto.OpUnpark, proto.Place{Stream: stream}, nil)
 }
 
-// Features says what the guest's kernel has, and who a user is there.
+// Features reports what the guest's kernel supports, and resolves a user to a UID and GID.
 func (c *Client) Features(ctx context.Context, user string) (f proto.Features, err error) {
 	_, err = c.call(ctx, proto.OpFeatures, proto.Probe{User: user}, nil, &f)
 	return f, err
 }
 
-// Notify returns once the guest's kernel has acted on FUSE notifications, which
-// are laid end to end.
+// Notify sends concatenated FUSE notifications, and returns once the guest's kernel has handled
+// them.
 func (c *Client) Notify(ctx context.Context, stream int, messages []byte) error {
 	return c.do(ctx, proto.OpNotify, proto.Notify{Stream: stream}, messages)
 }
 
-// Freeze stops the jobs. After an error they may be stopped too.
+// Freeze freezes the jobs. They may be frozen even if it returns an error.
 func (c *Client) Freeze(ctx context.Context) error { return c.do(ctx, proto.OpFreeze, nil, nil) }
 
-// Flush returns once the host has all that the guest wrote to its mounts.
+// Flush returns once the host has everything that the guest wrote to its mounts.
 func (c *Client) Flush(ctx context.Context, f proto.Flush) error {
 	return c.do(ctx, proto.OpFlush, f, nil)
 }
 
-// Refresh checks the mounts, and renews the attributes of their open files.
+// Refresh checks the mounts, and refreshes the attributes of their open files.
 func (c *Client) Refresh(ctx context.Context) error { return c.do(ctx, proto.OpRefresh, nil, nil) }
 
 // Thaw lets the jobs run.
@@ -69,7 +69,7 @@ func (c *Client) Thaw(ctx context.Context, t proto.Thaw) error {
 	return c.do(ctx, proto.OpThaw, t, nil)
 }
 
-// Abandon aborts the pipes of a daemon that has died.
+// Abandon aborts the pipes that a dead daemon left open.
 func (c *Client) Abandon(ctx context.Context) error { return c.do(ctx, proto.OpAbandon, nil, nil) }
 
 // EndJobs ends every process of every job.
@@ -82,10 +82,10 @@ func (c *Client) Start(ctx context.Context, s proto.Start) (proto.Job, error) {
 	return checkJob(job, s.ID), err
 }
 
-// Wait returns a job's state once it is done, or after patience.
-func (c *Client) Wait(ctx context.Context, id string, patience time.Duration) (proto.Job, error) {
+// Wait returns a job's state once it is done, or after maxWait.
+func (c *Client) Wait(ctx context.Context, id string, maxWait time.Duration) (proto.Job, error) {
 	var job proto.Job
-	_, err := c.call(ctx, proto.OpWait, proto.Wait{ID: id, Patience: patience}, nil, &job)
+	_, err := c.call(ctx, proto.OpWait, proto.Wait{ID: id, Patience: maxWait}, nil, &job)
 	return checkJob(job, id), err
 }
 
@@ -100,7 +100,8 @@ func (c *Client) Jobs(ctx context.Context) (jobs []proto.Job, err error) {
 
 // NumberedJobs is Jobs with each job's number.
 func (c *Client) NumberedJobs(ctx context.Context) ([]proto.ListedJob, error) {
-	// An array, since a slice would grow to forty times the size of a reply of "{},".
+	// Decode into an array to bound memory. Given a reply full of "{},", a slice would grow to
+	// forty times the reply's size.
 	var listed [proto.MaxJobs + 1]*proto.ListedJob
 	if _, err := c.call(ctx, proto.OpList, nil, nil, &listed); err != nil {
 		return nil, err
@@ -151,7 +152,7 @@ func (c *Client) Signal(ctx context.Context, id string, signal int) error {
 	return c.do(ctx, proto.OpSignal, proto.Signal{ID: id, Signal: signal}, nil)
 }
 
-// Release lets a held job go on without its reader.
+// Release lets a job that waits for its primary reader continue without that reader.
 func (c *Client) Release(ctx context.Context, id string) error {
 	return c.do(ctx, proto.OpRelease, proto.Release{ID: id}, nil)
 }
@@ -175,7 +176,7 @@ func (c *Client) Check(ctx context.Context) (h proto.Health, err error) {
 	return h, err
 }
 
-// checkJob brings what a guest says of job id within bounds.
+// checkJob sanitises the guest's description of job id.
 func checkJob(job proto.Job, id string) proto.Job {
 	job.ID = id
 	job.Command = Printable(job.Command, proto.MaxSummary)
@@ -183,8 +184,9 @@ func checkJob(job proto.Job, id string) proto.Job {
 	if job.ExitCode < 0 || job.ExitCode > math.MaxUint8 {
 		job.ExitCode = math.MaxUint8
 	}
-	if job.Started = job.Started.UTC(); job.Started.Year() < 0 || job.Started.Year() > 9999 {
-		job.Started = time.Time{} // JSON cannot hold it
+	job.Started = job.Started.UTC()
+	if job.Started.Year() < 0 || job.Started.Year() > 9999 {
+		job.Started = time.Time{} // JSON cannot encode such a year
 	}
 	return job
 }

@@ -19,14 +19,14 @@ var ErrClosed = errors.New("the guest channel is closed")
 // maxErrorText bounds an error message from the guest.
 const maxErrorText = 1024
 
-// Client makes calls to a VM's agent. Its methods are safe for concurrent use.
-// A call that loses its session is repeated in the next, until its context ends.
+// Client makes calls to a VM's agent. It is safe for concurrent use. If the session breaks during a
+// call, the call is repeated in the next session, until its context ends.
 type Client struct {
 	stop context.CancelCauseFunc
 	done chan struct{}
 	err  error // why done was closed
 
-	mu      sync.Mutex
+	mu      sync.Mutex    // guards the fields below
 	current *callSession  // nil between sessions
 	changed chan struct{} // closed and replaced when current changes
 	lastID  uint32
@@ -144,8 +144,8 @@ func (c *Client) attempt(ctx context.Context, s *callSession, request []byte) ([
 	}
 }
 
-// call runs op, decodes its result unless that is nil, and returns its data.
-// What the agent refuses is a *proto.Error.
+// call runs op, decodes the reply into result unless that is nil, and returns the reply's binary
+// data. An error from the agent is a *proto.Error.
 func (c *Client) call(ctx context.Context, op proto.Op, args any, data []byte, result any) ([]byte, error) {
 	body, err := json.Marshal(args)
 	if err != nil {
@@ -178,8 +178,8 @@ func decodeReply(payload []byte, result any) ([]byte, error) {
 
 var errBadReply = errors.New("the sandbox's agent sent a malformed reply")
 
-// Printable cuts text from a guest to about limit bytes, and makes it one line
-// that cannot steer a terminal.
+// Printable truncates text from a guest to about limit bytes, and replaces line breaks and control
+// characters with spaces.
 func Printable(text string, limit int) string {
 	return strings.Map(func(r rune) rune {
 		if unicode.IsPrint(r) {

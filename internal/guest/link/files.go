@@ -12,25 +12,26 @@ import (
 	"wsfs/internal/guest/proto"
 )
 
-// slowMount is how long a guest that answers may keep a file call waiting. The
-// upload of a large file to a bucket is one system call, and shows no progress.
+// slowMount is how long a responsive guest may keep a file call waiting. It is long because
+// uploading a large file to a bucket is one system call, which shows no progress.
 const slowMount = 30 * time.Minute
 
-// slack is what excuses a file call that does not move. Nil excuses nothing.
-type slack struct{ frozenAt atomic.Pointer[time.Time] }
+// fileGrace gives a file call extra time without progress: up to slowMount, and for as long as the
+// guest is frozen. A nil *fileGrace gives none.
+type fileGrace struct{ frozenAt atomic.Pointer[time.Time] }
 
-func (s *slack) lastFrozen() time.Time {
+func (s *fileGrace) lastFrozen() time.Time {
 	if s == nil || s.frozenAt.Load() == nil {
 		return time.Time{}
 	}
 	return *s.frozenAt.Load()
 }
 
-func (s *slack) covers(began time.Time) bool {
+func (s *fileGrace) covers(began time.Time) bool {
 	return s != nil && min(time.Since(began), time.Since(s.lastFrozen())) < slowMount
 }
 
-func (s *slack) watch(ctx context.Context, every time.Duration, frozen func() bool) {
+func (s *fileGrace) watch(ctx context.Context, every time.Duration, frozen func() bool) {
 	for tick := time.Tick(every); ; {
 		select {
 		case <-tick:
@@ -43,18 +44,18 @@ func (s *slack) watch(ctx context.Context, every time.Duration, frozen func() bo
 	}
 }
 
-// FileCall is a file call with the host's part in it.
+// FileCall is a proto.FileCall with the host's streams and limits.
 type FileCall struct {
 	proto.FileCall
 	Input  io.Reader // for an operation that reads a stream; an error aborts the call
 	Output io.Writer // for one that writes a stream
 	Result any       // for one that has a result
 
-	// Stall is how long the guest may take to answer, or to have room for the
-	// call. It does not run out while Frozen holds.
+	// Stall is how long the guest may take to answer, or to have a free pipe for the call. Time
+	// does not count while Frozen returns true.
 	Stall  time.Duration
 	Frozen func() bool
-	// Gate is held while the call is started.
+	// Gate is locked while the call is being started.
 	Gate sync.Locker
 }
 
@@ -65,9 +66,9 @@ func (c *Client) CallFile(ctx context.Context, call FileCall) error {
 		return err
 	}
 	var watcher sync.WaitGroup
-	watcher.Go(func() { p.slack.watch(p.ctx, call.Stall/(2*pollsPerStall), call.Frozen) })
+	watcher.Go(func() { p.grace.watch(p.ctx, call.Stall/(2*pollsPerStall), call.Frozen) })
 	defer watcher.Wait()
-	defer func() { _ = p.Close() }() // the outcome is settled by then
+	defer func() { _ = p.Close() }() // the result is known by then
 	if call.Input != nil {
 		err = p.sendAll(call.Input)
 	} else if call.Output != nil {
@@ -81,7 +82,7 @@ func (c *Client) CallFile(ctx context.Context, call FileCall) error {
 	return p.Wait(call.Result)
 }
 
-// sendAll fills each chunk, since a call costs the guest more than its bytes do.
+// sendAll sends src in full chunks, because each call costs the guest more than its bytes do.
 func (p *Pipe) sendAll(src io.Reader) error {
 	chunks := bufio.NewWriterSize(p, proto.PipeChunk)
 	if _, err := chunks.ReadFrom(src); err != nil {
@@ -95,7 +96,7 @@ func (p *Pipe) sendAll(src io.Reader) error {
 func (c *Client) openFilePipe(ctx context.Context, call FileCall) (*Pipe, error) {
 	for began, delay := time.Now(), 50*time.Millisecond; ; delay = min(2*delay, time.Second) {
 		call.Gate.Lock()
-		p, err := c.openPipe(ctx, proto.TaskFile, call.FileCall, call.Stall, &slack{})
+		p, err := c.openPipe(ctx, proto.TaskFile, call.FileCall, call.Stall, &fileGrace{})
 		call.Gate.Unlock()
 		if refused, ok := errors.AsType[*proto.Error](err); !ok || refused.Code != proto.CodeNoPipe || time.Since(began) > call.Stall {
 			return p, err

@@ -15,10 +15,10 @@ func (c *Client) StartNetwork(ctx context.Context, s proto.NetStart) error {
 	return c.do(ctx, proto.OpNetStart, s, nil)
 }
 
-// ServeNetwork gives a link one session after another, until ctx ends.
+// ServeNetwork runs link over the guest's network stream, and reconnects until ctx ends.
 func ServeNetwork(ctx context.Context, dial DialFunc, link *netmux.Link) {
 	defer link.Wait()
-	// The control stream reports a guest that is too new.
+	// Ignore ErrNewerGuest: the control stream reports it.
 	_ = keepConnected(ctx, padded(dial), func(s *session) {
 		mux := link.Begin(s.tag, func(frame []byte) { s.write(frame) })
 		defer mux.End()
@@ -31,9 +31,9 @@ func ServeNetwork(ctx context.Context, dial DialFunc, link *netmux.Link) {
 	})
 }
 
-// padded starts each connection with enough zeros to fill any frame. A guest that
-// was saved in the middle of a download would otherwise take the hello for more
-// of it, and the resume would wait for a second one.
+// padded starts each connection with enough zeros to complete any frame. A guest that was saved in
+// the middle of a frame would otherwise read the hello as part of that frame, and the resume would
+// be delayed until a second hello.
 func padded(dial DialFunc) DialFunc {
 	return func(ctx context.Context) (net.Conn, error) {
 		conn, err := dial(ctx)

@@ -13,10 +13,10 @@ import (
 	"wsfs/internal/guest/proto"
 )
 
-// ErrStalled reports a pipe whose guest neither moved bytes nor worked on them.
+// ErrStalled reports a pipe whose task neither transferred data nor used CPU time.
 var ErrStalled = errors.New("the VM made no progress in time")
 
-// pollsPerStall is how often a task is asked about before it counts as stuck.
+// pollsPerStall is how many times a task is polled before it counts as stalled.
 const pollsPerStall = 4
 
 // Pipe is the host's end of a task in the agent. One goroutine may read while
@@ -25,11 +25,11 @@ type Pipe struct {
 	c     *Client
 	id    uint64
 	stall time.Duration
-	slack *slack // nil but for a file call
+	grace *fileGrace // nil except for a file call
 	ctx   context.Context
 	fail  context.CancelCauseFunc
 
-	mu    sync.Mutex // keeps a call from starting once Close waits for them
+	mu    sync.Mutex // keeps a new call from starting once Close is waiting for calls
 	calls sync.WaitGroup
 
 	reads, writes window
@@ -37,30 +37,30 @@ type Pipe struct {
 	ended         bool // the last chunk has been read
 }
 
-// window is the calls under way in one direction, oldest first.
+// window is the calls in flight in one direction, oldest first.
 type window struct {
 	next    uint64
 	pending []chan []byte
 }
 
-// OpenPipe starts a task. The pipe lasts until ctx ends, or the guest has kept it
-// waiting for stall without any progress. The caller must Close it.
+// OpenPipe starts a task. The pipe fails when ctx ends, or when the guest makes no progress for the
+// duration stall. The caller must Close it.
 func (c *Client) OpenPipe(ctx context.Context, task proto.Task, args any, stall time.Duration) (*Pipe, error) {
 	return c.openPipe(ctx, task, args, stall, nil)
 }
 
-func (c *Client) openPipe(ctx context.Context, task proto.Task, args any, stall time.Duration, slack *slack) (*Pipe, error) {
+func (c *Client) openPipe(ctx context.Context, task proto.Task, args any, stall time.Duration, grace *fileGrace) (*Pipe, error) {
 	body, err := json.Marshal(args)
 	if err != nil {
 		return nil, err
 	}
-	p := &Pipe{c: c, id: rand.Uint64(), stall: stall, slack: slack}
+	p := &Pipe{c: c, id: rand.Uint64(), stall: stall, grace: grace}
 	p.ctx, p.fail = context.WithCancelCause(ctx)
 	opening, cancel := context.WithTimeoutCause(p.ctx, stall, ErrStalled)
 	defer cancel()
 	if err := c.do(opening, proto.OpPipeOpen, proto.PipeOpen{Pipe: p.id, Task: task, Args: body}, nil); err != nil {
 		p.fail(err)
-		_ = p.Close() // the task may have started; the first error says more
+		_ = p.Close() // the task may have started; the first error is the useful one
 		return nil, err
 	}
 	return p, nil
@@ -78,8 +78,12 @@ func (p *Pipe) poll(op proto.Op, offset uint64, data []byte) (proto.PipeState, [
 		cancel()
 		if err == nil {
 			err = checkChunk(state, out)
-		} else if limit = p.slack.lastFrozen().Add(p.stall); errors.Is(err, ErrStalled) && time.Now().Before(limit) && p.ctx.Err() == nil {
-			continue
+		} else {
+			// Time that the guest spent frozen does not count as a stall.
+			limit = p.grace.lastFrozen().Add(p.stall)
+			if errors.Is(err, ErrStalled) && time.Now().Before(limit) && p.ctx.Err() == nil {
+				continue
+			}
 		}
 		if err != nil {
 			p.fail(err)
@@ -87,10 +91,10 @@ func (p *Pipe) poll(op proto.Op, offset uint64, data []byte) (proto.PipeState, [
 		} else if state.Ready {
 			return state, out, nil
 		}
-		if state.Work > work && p.slack == nil || p.slack.covers(began) {
+		if state.Work > work && p.grace == nil || p.grace.covers(began) {
 			work, limit = state.Work, time.Now().Add(p.stall)
 		}
-		select { // a guest that does not wait must not make the host spin
+		select { // a guest that replies at once must not make the host spin
 		case <-time.After(time.Until(asked.Add(args.Patience / 2))):
 		case <-p.ctx.Done():
 		}
@@ -150,8 +154,8 @@ func (p *Pipe) Read(b []byte) (n int, err error) {
 	return n, nil
 }
 
-// Write adds to the task's input. It returns before the task has it all, so a
-// failure may show only later.
+// Write adds to the task's input. It returns before the task has read the data, so an error may
+// appear only on a later call.
 func (p *Pipe) Write(b []byte) (n int, err error) {
 	for n < len(b) {
 		chunk := b[n:min(len(b), n+proto.PipeChunk)]
@@ -176,7 +180,7 @@ func (p *Pipe) send(chunk []byte) error {
 	return context.Cause(p.ctx)
 }
 
-// Wait decodes the result of the task, once that has ended.
+// Wait waits for the task to end, and decodes its result.
 func (p *Pipe) Wait(result any) error {
 	state, _, err := p.poll(proto.OpPipeWait, 0, nil)
 	if err == nil && json.Unmarshal(state.Result, result) != nil {
@@ -185,18 +189,18 @@ func (p *Pipe) Wait(result any) error {
 	return err
 }
 
-// Close aborts the task if it still runs, and waits for its end even if the
-// pipe's context has ended. A guest that has stalled gets only a moment.
+// Close aborts the task if it is still running, and waits for it to end, even if the pipe's context
+// has ended. It waits at most a second for a guest that has stalled.
 func (p *Pipe) Close() error {
 	p.mu.Lock()
 	p.fail(io.ErrClosedPipe)
 	p.mu.Unlock()
 	p.calls.Wait()
-	patience := p.stall
+	maxWait := p.stall
 	if errors.Is(context.Cause(p.ctx), ErrStalled) {
-		patience = min(patience, time.Second)
+		maxWait = min(maxWait, time.Second)
 	}
-	ctx, cancel := context.WithTimeoutCause(context.WithoutCancel(p.ctx), patience, ErrStalled)
+	ctx, cancel := context.WithTimeoutCause(context.WithoutCancel(p.ctx), maxWait, ErrStalled)
 	defer cancel()
 	return p.c.do(ctx, proto.OpPipeClose, proto.PipeCall{Pipe: p.id}, nil)
 }

@@ -9,9 +9,9 @@ import (
 	"wsfs/internal/guest/proto"
 )
 
-// Handler runs one FUSE request, which is valid only during the call. Calls do
-// not overlap. Unless the request is a FORGET, it calls reply once, then or
-// later; reply keeps no reference to its argument.
+// Handler runs one FUSE request, whose bytes are valid only during the call. Calls do not overlap.
+// Unless the request is a FORGET, the handler must call reply exactly once, before or after it
+// returns. reply does not retain its argument.
 type Handler func(request []byte, reply func([]byte))
 
 // Answer is the last request that a slot carried, with its reply.
@@ -21,14 +21,14 @@ type Answer struct {
 	Reply  []byte `json:"reply,omitempty"`
 }
 
-// Relay serves one mount of a guest, and runs each request once however often
-// the stream breaks.
+// Relay serves one mount of a guest. It runs each request exactly once, however often the stream
+// breaks.
 type Relay struct {
 	handle Handler
 	stop   context.CancelFunc
 	ended  chan struct{} // closed when the last Connect has stopped calling handle
 
-	mu      sync.Mutex // also orders writes to the session
+	mu      sync.Mutex // guards the fields below, and orders writes to the session
 	session *session   // nil between sessions
 	slots   [proto.Slots]relaySlot
 	out     []byte // deferred acknowledgements
@@ -36,15 +36,15 @@ type Relay struct {
 }
 
 type relaySlot struct {
-	unique   uint64
-	running  bool
-	answered bool     // reply is the answer to unique
-	asker    *session // the last to send this request; only that one gets the reply
-	reply    []byte
+	unique    uint64
+	running   bool
+	answered  bool     // reply is the answer to unique
+	requester *session // the last session that sent this request; only it gets the reply
+	reply     []byte
 }
 
-// NewRelay returns a Relay that is not yet connected. The answers are those of
-// an earlier Relay of the same mount, if there was one.
+// NewRelay returns a Relay that is not yet connected. answers comes from the Answers method of an
+// earlier Relay for the same mount, if there was one.
 func NewRelay(handle Handler, answers []Answer) *Relay {
 	r := &Relay{handle: handle, stop: func() {}, ended: make(chan struct{})}
 	close(r.ended)
@@ -56,8 +56,8 @@ func NewRelay(handle Handler, answers []Answer) *Relay {
 	return r
 }
 
-// Connect serves a stream until Disconnect, in place of any earlier one. It never
-// waits. Calls of the two must not overlap.
+// Connect serves a stream until Disconnect, replacing any earlier stream. It does not block.
+// Connect and Disconnect must not be called concurrently.
 func (r *Relay) Connect(dial DialFunc) {
 	r.stop()
 	ctx, stop := context.WithCancel(context.Background())
@@ -66,14 +66,14 @@ func (r *Relay) Connect(dial DialFunc) {
 	go func() {
 		defer close(ended)
 		<-earlier
-		// The control stream reports a guest that is too new.
+		// Ignore ErrNewerGuest: the control stream reports it.
 		_ = keepConnected(ctx, dial, func(s *session) { r.serve(ctx, s) })
 	}()
 }
 
-// Disconnect ends the stream, and waits until the Handler is not being called
-// and will not be again; requests that it has begun go on. If ctx ends first,
-// the call that is blocked is the last. It may be repeated.
+// Disconnect ends the stream, and waits until the Handler has returned for the last time. Requests
+// that it has started keep running. If ctx ends first, the Handler call that is blocked is still
+// the last one. Disconnect is idempotent.
 func (r *Relay) Disconnect(ctx context.Context) error {
 	r.stop()
 	select {
@@ -84,8 +84,8 @@ func (r *Relay) Disconnect(ctx context.Context) error {
 	}
 }
 
-// Answers returns the replies that the guest may not have received. They are
-// complete when the Relay is disconnected and the Handler has answered all.
+// Answers returns the replies that the guest may not have received. The list is complete once the
+// Relay is disconnected and the Handler has answered every request.
 func (r *Relay) Answers() []Answer {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -106,7 +106,7 @@ func (r *Relay) serve(ctx context.Context, s *session) {
 			break
 		}
 	}
-	_ = s.conn.Close() // frees a writer that holds mu
+	_ = s.conn.Close() // unblocks a writer that holds mu
 	r.setSession(nil)
 }
 
@@ -116,7 +116,7 @@ func (r *Relay) setSession(s *session) {
 	r.session, r.out, r.acks = s, r.out[:0], 0
 }
 
-// receive acts on one request, and reports whether it kept to the protocol.
+// receive handles one request, and reports whether it follows the protocol.
 func (r *Relay) receive(from *session, id uint32, request fusemsg.Request) bool {
 	if !request.Valid() || id >= proto.Slots || request.Opcode() == fusemsg.Interrupt {
 		return false
@@ -128,19 +128,20 @@ func (r *Relay) receive(from *session, id uint32, request fusemsg.Request) bool 
 		if s.unique != request.ID() {
 			return false
 		}
-		if s.asker = from; !s.running {
+		s.requester = from
+		if !s.running {
 			r.send(id, s.reply)
 		}
 		return true
 	}
-	s.unique, s.running, s.answered, s.asker = request.ID(), true, false, from
+	s.unique, s.running, s.answered, s.requester = request.ID(), true, false, from
 	r.mu.Unlock()
 
 	if request.Opcode().IsForget() {
 		r.handle(request, func([]byte) {})
 		r.finish(id, nil, true)
 	} else {
-		// A READ changes nothing, and is cheaper to repeat than to keep.
+		// A READ changes nothing, so repeating it is cheaper than keeping its reply.
 		r.handle(request, func(reply []byte) { r.finish(id, reply, request.Opcode() != fusemsg.Read) })
 	}
 	return true
@@ -154,14 +155,14 @@ func (r *Relay) finish(id uint32, reply []byte, keep bool) {
 	if keep {
 		s.reply = append(s.reply[:0], reply...)
 	}
-	if s.asker == r.session && r.session != nil {
+	if s.requester == r.session && r.session != nil {
 		r.send(id, reply)
 	}
-	s.asker = nil
+	s.requester = nil
 }
 
-// send writes a reply in one system call with the acknowledgements that were
-// waiting for one. The caller holds mu.
+// send writes a reply, together with any deferred acknowledgements, in one system call. The caller
+// holds mu.
 func (r *Relay) send(id uint32, reply []byte) {
 	r.out = proto.AppendHeader(r.out, id, len(reply))
 	head := len(r.out)

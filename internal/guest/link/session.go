@@ -1,8 +1,8 @@
 // Package link is the host's end of the guest protocol: calls to the agent,
 // and the serving side of its FUSE relay. Both reconnect by themselves.
 //
-// The guest is untrusted. Whatever it sends is bounded and checked here, and the
-// worst that it can do is to fail its own calls.
+// The guest is untrusted. Everything that it sends is bounded and checked here, so the worst that
+// it can do is make its own calls fail.
 package link
 
 import (
@@ -24,16 +24,16 @@ type DialFunc func(ctx context.Context) (net.Conn, error)
 var ErrNewerGuest = errcode.New(errcode.Incompatible, "the sandbox's agent is newer than this snapd; upgrade snapd")
 
 const (
-	// A hello that goes unanswered is repeated on a new connection. The gap
-	// before that lets a guest that was cut off in mid-frame notice the break.
-	firstPatience, maxPatience = 2 * time.Second, 16 * time.Second
-	firstGap, maxGap           = 20 * time.Millisecond, time.Second
+	// An unanswered hello is repeated on a new connection. The gap before reconnecting lets a guest
+	// that was cut off in the middle of a frame notice the break.
+	firstHelloTimeout, maxHelloTimeout = 2 * time.Second, 16 * time.Second
+	firstGap, maxGap                   = 20 * time.Millisecond, time.Second
 
-	// maxStale bounds what a guest may send before it answers a hello. An honest
-	// one has at most a full set of requests on their way.
+	// maxStale bounds what a guest may send before it answers a hello. A correct guest has at most
+	// one full set of requests in flight.
 	maxStale = 16 << 20
 
-	// writeTimeout gives up a session whose guest has stopped reading.
+	// writeTimeout ends a session whose guest has stopped reading.
 	writeTimeout = time.Minute
 )
 
@@ -47,17 +47,17 @@ type session struct {
 // keepConnected runs serve on one session after another, until ctx ends or the
 // guest turns out to be too new. The connection is closed when ctx ends.
 func keepConnected(ctx context.Context, dial DialFunc, serve func(*session)) error {
-	patience, gap := firstPatience, firstGap
+	helloTimeout, gap := firstHelloTimeout, firstGap
 	for {
 		began := time.Now()
-		err := connect(ctx, dial, patience, serve)
+		err := connect(ctx, dial, helloTimeout, serve)
 		switch {
 		case errors.Is(err, ErrNewerGuest):
 			return err
 		case err != nil:
-			patience = min(2*patience, maxPatience)
+			helloTimeout = min(2*helloTimeout, maxHelloTimeout)
 		case time.Since(began) > maxGap:
-			patience, gap = firstPatience, firstGap
+			helloTimeout, gap = firstHelloTimeout, firstGap
 		}
 		select {
 		case <-ctx.Done():
@@ -68,7 +68,7 @@ func keepConnected(ctx context.Context, dial DialFunc, serve func(*session)) err
 	}
 }
 
-func connect(ctx context.Context, dial DialFunc, patience time.Duration, serve func(*session)) error {
+func connect(ctx context.Context, dial DialFunc, helloTimeout time.Duration, serve func(*session)) error {
 	conn, err := dial(ctx)
 	if err != nil {
 		return err
@@ -76,22 +76,22 @@ func connect(ctx context.Context, dial DialFunc, patience time.Duration, serve f
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	s := &session{conn: conn, tag: rand.Uint64() | 1}
-	if err := s.handshake(patience); err != nil {
+	if err := s.handshake(helloTimeout); err != nil {
 		return err
 	}
 	serve(s)
 	return nil
 }
 
-func (s *session) handshake(patience time.Duration) error {
-	if err := s.conn.SetDeadline(time.Now().Add(patience)); err != nil {
+func (s *session) handshake(helloTimeout time.Duration) error {
+	if err := s.conn.SetDeadline(time.Now().Add(helloTimeout)); err != nil {
 		return err
 	}
 	if _, err := s.conn.Write(proto.Hello{Tag: s.tag, Version: proto.Version}.Append(nil)); err != nil {
 		return err
 	}
 	for stale := 0; stale <= maxStale; {
-		frame, ok, _ := s.dec.Next() // outside a session nothing counts as garbled
+		frame, ok, _ := s.dec.Next() // outside a session, Next never returns an error
 		switch {
 		case !ok:
 			n, err := s.fill()
@@ -117,7 +117,7 @@ func (s *session) fill() (int, error) {
 	return n, err
 }
 
-// next returns the next message, which is valid until the call after.
+// next returns the next message, which is valid until the following call.
 func (s *session) next() (proto.Frame, error) {
 	for {
 		frame, ok, err := s.dec.Next()
@@ -135,7 +135,7 @@ func (s *session) next() (proto.Frame, error) {
 	}
 }
 
-// write sends whole frames, or else ends the session. Callers take turns.
+// write sends whole frames, and ends the session if it cannot. It must not be called concurrently.
 func (s *session) write(parts ...[]byte) {
 	err := s.conn.SetWriteDeadline(time.Now().Add(writeTimeout))
 	if err == nil {

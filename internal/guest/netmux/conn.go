@@ -19,9 +19,9 @@ type Conn struct {
 	cancel context.CancelFunc
 
 	// The rest is guarded by the session's mu.
-	news    sync.Cond
+	changed sync.Cond
 	unread  bytes.Buffer
-	owed    int // read, and not yet given back as credit
+	owed    int // bytes read but not yet returned to the sender as credit
 	credit  int
 	refusal Refusal
 
@@ -39,7 +39,8 @@ func (c *Conn) send(kind byte, body []byte) {
 	s.mu.Lock()
 	over := c.closeSent || s.ended
 	if !over && kind == kindClose {
-		// No sooner, or a side that never reads could have goroutines pile up here.
+		// Free the connection only now. Otherwise a peer that never reads could keep opening
+		// connections, and goroutines would pile up here.
 		c.closeSent = true
 		s.drop(c)
 	}
@@ -54,14 +55,14 @@ func (c *Conn) send(kind byte, body []byte) {
 func (c *Conn) wake() {
 	c.s.mu.Lock()
 	defer c.s.mu.Unlock()
-	c.news.Broadcast()
+	c.changed.Broadcast()
 }
 
 func (c *Conn) awaitAnswer(ctx context.Context) error {
 	defer context.AfterFunc(ctx, c.wake)()
 	c.s.mu.Lock()
 	defer c.s.mu.Unlock()
-	for ; !c.accepted; c.news.Wait() {
+	for ; !c.accepted; c.changed.Wait() {
 		switch {
 		case c.gotClose:
 			return c.refusal
@@ -74,7 +75,7 @@ func (c *Conn) awaitAnswer(ctx context.Context) error {
 	return nil
 }
 
-// Accept answers the side that opened the connection.
+// Accept tells the side that opened the connection that it is accepted.
 func (c *Conn) Accept() {
 	c.s.mu.Lock()
 	c.accepted = true
@@ -89,7 +90,7 @@ func (c *Conn) Refuse(why Refusal) {
 	c.send(kindClose, []byte{byte(why)})
 }
 
-// Close is a reset for the other side's reader, unless CloseWrite came first.
+// Close closes the connection. The peer's reader sees a reset, unless CloseWrite came first.
 func (c *Conn) Close() error {
 	c.Refuse(Failed)
 	return nil
@@ -104,14 +105,15 @@ func (c *Conn) CloseWrite() error {
 func (c *Conn) Read(p []byte) (int, error) {
 	c.s.mu.Lock()
 	for c.unread.Len() == 0 && !c.gotEnd && c.ctx.Err() == nil {
-		c.news.Wait()
+		c.changed.Wait()
 	}
 	n, err := c.unread.Read(p)
 	if err != nil && !c.gotEnd {
 		err = ErrReset
 	}
 	credit := 0
-	if c.owed += n; c.owed >= window/4 {
+	c.owed += n
+	if c.owed >= window/4 {
 		credit, c.owed = c.owed, 0
 	}
 	c.s.mu.Unlock()
@@ -125,7 +127,7 @@ func (c *Conn) Write(p []byte) (n int, err error) {
 	for n < len(p) {
 		c.s.mu.Lock()
 		for c.credit == 0 && c.ctx.Err() == nil {
-			c.news.Wait()
+			c.changed.Wait()
 		}
 		size := min(len(p)-n, c.credit, maxData)
 		c.credit -= size
@@ -148,17 +150,18 @@ type Socket interface {
 	SetWriteDeadline(time.Time) error
 }
 
-// resetGrace is how long a socket has to take the data that came before a reset.
+// resetGrace is how long a socket has to accept the data that arrived before a reset.
 const resetGrace = time.Second
 
-// Splice copies both ways until both have ended, or ctx has, and closes the two.
-// Data that was cut short ends in a reset, so that it never passes for whole.
+// Splice copies data in both directions until both have ended or ctx ends, and then closes c and
+// socket. A stream that was cut short ends in a reset, so that it cannot be mistaken for a complete
+// one.
 func (c *Conn) Splice(ctx context.Context, socket Socket) {
 	defer socket.Close()
 	defer c.Close()
 	defer context.AfterFunc(ctx, func() { _, _ = socket.Close(), c.Close() })()
 	defer context.AfterFunc(c.ctx, func() {
-		_ = socket.SetReadDeadline(time.Now()) // there is nobody to pass more to
+		_ = socket.SetReadDeadline(time.Now()) // nobody is left to receive more data
 		c.s.mu.Lock()
 		defer c.s.mu.Unlock()
 		if !c.gotEnd {
@@ -170,23 +173,23 @@ func (c *Conn) Splice(ctx context.Context, socket Socket) {
 	var sending sync.WaitGroup
 	defer sending.Wait()
 	sending.Go(func() {
-		if pour(c, socket) != nil {
+		if copyAndCloseWrite(c, socket) != nil {
 			_ = c.Close()
 		}
 	})
-	// After a failure the other direction fails too, once it has passed on what
-	// the socket had received.
-	if pour(socket, c) == nil {
+	// If this fails, the other direction fails too, after passing on what the socket had already
+	// received.
+	if copyAndCloseWrite(socket, c) == nil {
 		_ = socket.SetLinger(-1)
 	}
 }
 
-func pour(to interface {
+func copyAndCloseWrite(to interface {
 	io.Writer
 	CloseWrite() error
 }, from io.Reader,
 ) error {
-	// The wrappers hide ReadFrom and WriteTo, which would bring buffers of their own.
+	// The wrappers hide ReadFrom and WriteTo, which would allocate their own buffers.
 	if _, err := io.CopyBuffer(struct{ io.Writer }{to}, struct{ io.Reader }{from}, make([]byte, maxData)); err != nil {
 		return err
 	}

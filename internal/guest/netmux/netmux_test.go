@@ -37,7 +37,7 @@ func join(t *testing.T, links ...*Link) (end func()) {
 
 func echo(c *Conn, _ Request) {
 	c.Accept()
-	_ = pour(c, c)
+	_ = copyAndCloseWrite(c, c)
 }
 
 func open(t *testing.T, l *Link, r Request) *Conn {
@@ -62,7 +62,7 @@ func TestAStalledConnectionHoldsUpNoOther(t *testing.T) {
 		}()
 		for _, l := range []*Link{host, guest} {
 			c := open(t, l, Request{})
-			go func() { _ = pour(c, bytes.NewReader(data)) }()
+			go func() { _ = copyAndCloseWrite(c, bytes.NewReader(data)) }()
 			if got, err := io.ReadAll(c); err != nil || !bytes.Equal(got, data) {
 				t.Errorf("got %d bytes back, and %v", len(got), err)
 			}

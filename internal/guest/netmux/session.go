@@ -1,11 +1,11 @@
-// Package netmux carries many connections, opened by either side, in the frames
-// of one guest stream.
+// Package netmux multiplexes many connections, opened by either side, over one guest stream.
 //
-// A frame's ID names a connection, odd if the host opened it, and its payload
-// starts with a kind. A connection is opened, then accepted or closed. Each
-// side sends data within the credit that the other has given, may end its data,
-// and closes exactly once; a close with no end before it is a reset. So the
-// receiver of a frame never waits, and holds a bounded amount whatever the other
+// A frame's ID identifies a connection, and is odd if the host opened it. The first byte of its
+// payload is its kind. A connection is opened, and then accepted or closed. Each side sends data
+// only within the credit that the other has granted, may end its data, and closes exactly once. A
+// close that no end precedes is a reset.
+//
+// The receiver of a frame therefore never blocks, and buffers a bounded amount whatever the other
 // side does. Connections do not outlive their session.
 //
 // The agent links statically, so this package must not import net.
@@ -27,7 +27,7 @@ const (
 	window  = 128 << 10 // unread bytes of one direction of a connection
 	maxHost = 254
 
-	// maxData makes the largest frame one write to a serial port.
+	// maxData is chosen so that the largest frame takes one write to a serial port.
 	maxData = MaxFrame - proto.HeaderSize - 1 - proto.TrailerSize
 	// MaxFrame is the size of the largest frame on the wire.
 	MaxFrame = 32 << 10
@@ -39,7 +39,7 @@ const (
 	kindData              // the bytes
 	kindCredit            // how many more bytes may be sent
 	kindEnd               // nothing
-	kindClose             // a Refusal, which counts only in place of an accept
+	kindClose             // a Refusal, which matters only if the connection was not accepted
 )
 
 var le = binary.LittleEndian
@@ -47,7 +47,7 @@ var le = binary.LittleEndian
 // Service is what a connection is opened for.
 type Service byte
 
-// The services. The first two are the host's.
+// The services. The host serves the first two, and the guest the third.
 const (
 	Lookup  Service = iota + 1 // accepted if Host may be used and exists; carries no data
 	Connect                    // TCP to Host and Port
@@ -92,17 +92,17 @@ var (
 	errProtocol = errors.New("a frame breaks the network protocol")
 )
 
-// Link is one side's series of sessions. It must not be copied.
+// Link is one side's end of the stream, across all its sessions. It must not be copied.
 type Link struct {
 	// Host is true on the host's side.
 	Host bool
-	// Serve answers what the other side opens, in a goroutine of its own. The
-	// connection is closed when it returns.
+	// Serve handles each connection that the other side opens, in its own goroutine. The connection
+	// is closed when Serve returns.
 	Serve func(*Conn, Request)
 
 	serving sync.WaitGroup
 
-	mu      sync.Mutex
+	mu      sync.Mutex // guards current and changed
 	current *Session
 	changed chan struct{} // closed when current changes
 }
@@ -116,15 +116,15 @@ type Session struct {
 	write   func([]byte)
 	out     []byte
 
-	mu     sync.Mutex // also guards the state of every Conn
+	mu     sync.Mutex // guards the fields below, and the state of every Conn
 	conns  map[uint32]*Conn
 	counts [2]int // of conns, by the parity of their IDs
 	lastID uint32
 	ended  bool
 }
 
-// Begin starts a session, which is to be ended before the next. Calls of write
-// do not overlap; one that fails must lead to the session's end.
+// Begin starts a session, which the caller must end before starting another. Calls of write do not
+// overlap. If one fails, the caller must end the session.
 func (l *Link) Begin(tag uint64, write func(frame []byte)) *Session {
 	s := &Session{link: l, tag: tag, write: write, conns: map[uint32]*Conn{}}
 	if l.Host {
@@ -137,7 +137,8 @@ func (l *Link) Begin(tag uint64, write func(frame []byte)) *Session {
 func (l *Link) set(s *Session) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.current = s; l.changed != nil {
+	l.current = s
+	if l.changed != nil {
 		close(l.changed)
 		l.changed = nil
 	}
@@ -168,8 +169,8 @@ func (l *Link) await(ctx context.Context, not *Session) (*Session, error) {
 	}
 }
 
-// Open returns an accepted connection, or a Refusal. A request that loses its
-// session is repeated in the next.
+// Open returns an accepted connection, or a Refusal. If the session breaks first, the request is
+// repeated in the next one.
 func (l *Link) Open(ctx context.Context, r Request) (*Conn, error) {
 	if len(r.Host) > maxHost {
 		return nil, NoHost
@@ -186,7 +187,7 @@ func (l *Link) Open(ctx context.Context, r Request) (*Conn, error) {
 	}
 }
 
-// Wait returns when every call of Serve has. No session may be under way.
+// Wait waits for every call of Serve to return. No session may be active.
 func (l *Link) Wait() { l.serving.Wait() }
 
 func (s *Session) open(ctx context.Context, r Request) (*Conn, error) {
@@ -216,7 +217,7 @@ func (s *Session) open(ctx context.Context, r Request) (*Conn, error) {
 // add and drop are called with mu held.
 func (s *Session) add(id uint32) *Conn {
 	c := &Conn{s: s, id: id, credit: window}
-	c.news.L = &s.mu
+	c.changed.L = &s.mu
 	c.ctx, c.cancel = context.WithCancel(context.Background())
 	s.conns[id] = c
 	s.counts[id%2]++
@@ -230,7 +231,7 @@ func (s *Session) drop(c *Conn) {
 	}
 }
 
-// Receive acts on a frame without waiting. After an error the session must be ended.
+// Receive handles a frame without blocking. After an error the caller must end the session.
 func (s *Session) Receive(id uint32, payload []byte) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -252,7 +253,7 @@ func (s *Session) Receive(id uint32, payload []byte) error {
 	if c == nil || c.gotClose {
 		return errProtocol
 	}
-	defer c.news.Broadcast()
+	defer c.changed.Broadcast()
 	switch {
 	case kind == kindAccept && ours && !c.accepted:
 		c.accepted = true
@@ -272,7 +273,7 @@ func (s *Session) Receive(id uint32, payload []byte) error {
 	return nil
 }
 
-// End resets the connections. It may be repeated until the next session begins.
+// End resets all connections. It may be called again, until the next session begins.
 func (s *Session) End() {
 	s.link.set(nil)
 	s.mu.Lock()
@@ -281,12 +282,12 @@ func (s *Session) End() {
 	clear(s.counts[:])
 	for _, c := range s.conns {
 		c.cancel()
-		c.news.Broadcast()
+		c.changed.Broadcast()
 	}
 }
 
-// Settle waits, after End, for a write that was under way. There is none after it.
-func (s *Session) Settle() {
+// WaitForWrite, called after End, waits for a write in progress. No write follows it.
+func (s *Session) WaitForWrite() {
 	s.writing.Lock()
 	defer s.writing.Unlock()
 	s.out = nil

@@ -10,8 +10,8 @@ import (
 // ControlStream is the stream that carries calls.
 const ControlStream = 0
 
-// Op names a call. Every call may be repeated: the host sends it again when
-// the session breaks before the reply.
+// Op names a call. Every call must be idempotent, because the host sends it again if the session
+// breaks before the reply.
 type Op string
 
 // The calls, with their arguments and results.
@@ -21,8 +21,8 @@ const (
 	OpPark      Op = "mount.park"   // Place; moves a mount out of its directory, with its open files
 	OpUnpark    Op = "mount.unpark" // Place; moves it back, making the directory if that is gone
 	OpFeatures  Op = "features"     // Probe → Features
-	OpNotify    Op = "notify"       // Notify, with FUSE notifications, end to end, as data
-	OpFreeze    Op = "freeze"       // returns once no job runs
+	OpNotify    Op = "notify"       // Notify, with concatenated FUSE notifications as data
+	OpFreeze    Op = "freeze"       // returns once all jobs are frozen
 	OpFlush     Op = "flush"        // Flush
 	OpRefresh   Op = "refresh"      // checks the mounts, and stats the files open in them
 	OpThaw      Op = "thaw"         // Thaw
@@ -36,7 +36,7 @@ const (
 	OpSignal    Op = "job.signal"   // Signal
 	OpRelease   Op = "job.release"  // Release
 	OpResize    Op = "job.resize"   // Resize
-	OpUsage     Op = "usage"        // → Usage; takes a moment, to measure the processors
+	OpUsage     Op = "usage"        // → Usage; takes a moment, to sample CPU use
 	OpCheck     Op = "check"        // → Health; fails unless every mount is in place and answers
 )
 
@@ -102,12 +102,12 @@ const (
 	CodeStdinClosed = "stdin_closed"
 	CodeNoTerminal  = "no_terminal"
 
-	// CodePagesLost fails one Flush after the host has refused pages that were
-	// written through mmap. Everything else has reached the host.
+	// CodePagesLost is returned by one Flush after the host has refused pages that were written
+	// through mmap. Everything else has reached the host.
 	CodePagesLost = "pages_lost"
 )
 
-// Configure sets what differs between two runs of one saved VM.
+// Configure sets what must differ between two VMs restored from one saved state.
 type Configure struct {
 	Hostname string    `json:"hostname"`
 	Now      time.Time `json:"now"`
@@ -131,13 +131,13 @@ type Probe struct {
 	User string `json:"user,omitempty"` // NAME or UID, with or without :GROUP; empty is root
 }
 
-// Features says what the guest's kernel has, and who the Probe's user is there.
+// Features reports what the guest's kernel supports, and the IDs of the Probe's user.
 type Features struct {
 	FUSE    bool    `json:"fuse"`
 	Account Account `json:"account"`
 }
 
-// Account is a user's numbers.
+// Account is a user's UID and GID.
 type Account struct {
 	UID uint32 `json:"uid"`
 	GID uint32 `json:"gid"`
@@ -158,7 +158,7 @@ type Flush struct {
 
 // Thaw lets the jobs run again.
 type Thaw struct {
-	// Release releases every job, because no reader has lived through a pause.
+	// Release applies OpRelease to every job. It is set after a pause, which no reader survives.
 	Release bool `json:"release,omitempty"`
 }
 
@@ -173,17 +173,17 @@ type Start struct {
 	Input   []byte        `json:"input,omitempty"`   // the start of stdin
 	Stdin   bool          `json:"stdin,omitempty"`   // keep stdin open for Write
 	Timeout time.Duration `json:"timeout,omitempty"` // of unfrozen time; zero is none
-	Service bool          `json:"service,omitempty"` // only repeated in Job
+	Service bool          `json:"service,omitempty"` // has no effect in the guest; copied to Job
 
-	// Hold makes the job wait, rather than lose output, when its reader is a
-	// whole buffer behind. It lasts until Release.
+	// Hold makes the job block, rather than drop output, when its primary reader is a whole buffer
+	// behind. It lasts until Release.
 	Hold bool `json:"hold,omitempty"`
 
 	// Terminal gives the job a terminal for all three streams. Its output counts
 	// as stdout, and its input stays open.
 	Terminal *TerminalSize `json:"terminal,omitempty"`
 
-	// WorkDir is made first, if it is missing.
+	// WorkDir is created first, if it is missing.
 	WorkDir *WorkDir `json:"work_dir,omitempty"`
 }
 
@@ -193,7 +193,7 @@ type WorkDir struct {
 	Owner Account `json:"owner"`
 }
 
-// TerminalSize counts characters.
+// TerminalSize is a terminal's size in characters.
 type TerminalSize struct {
 	Rows uint16 `json:"rows"`
 	Cols uint16 `json:"cols"`
@@ -219,8 +219,8 @@ type Job struct {
 // ListedJob is a job in the list of those that the agent remembers.
 type ListedJob struct {
 	Job
-	// Number counts the jobs since the boot, from 1, so a gap is jobs that were
-	// forgotten. An older agent leaves it 0.
+	// Number counts the jobs since the boot, from 1, so a gap means that jobs were forgotten. An
+	// older agent leaves it 0.
 	Number int64 `json:"number,omitempty"`
 }
 
@@ -230,30 +230,30 @@ type Wait struct {
 	Patience time.Duration `json:"patience,omitempty"`
 }
 
-// Read returns a job's output from Offsets (stdout, stderr), waiting up to
-// Patience for some.
+// Read returns a job's output from Offsets (stdout, stderr). If there is none yet, it waits up to
+// Patience.
 type Read struct {
 	ID       string        `json:"id"`
 	Offsets  [2]int64      `json:"offsets"`
 	Patience time.Duration `json:"patience,omitempty"`
 
-	// Holder marks the reader for whom a held job waits.
+	// Holder marks the primary reader, which a job started with Hold waits for.
 	Holder bool `json:"holder,omitempty"`
 
-	// Pace makes any job wait for this reader too, but only for so long.
+	// Pace makes any job wait for this reader too, for at most this long.
 	Pace time.Duration `json:"pace,omitempty"`
 }
 
 // Output describes the data of a Read's reply.
 type Output struct {
-	Offsets [2]int64 `json:"offsets"` // beyond those asked for if output was dropped
+	Offsets [2]int64 `json:"offsets"` // larger than those asked for if output was dropped
 	Sizes   [2]int   `json:"sizes"`
 	End     bool     `json:"end,omitempty"` // the job is done, and this is the last of its output
 	Job     Job      `json:"job"`
 }
 
-// Write adds to a job's stdin. A repeat of the last Token is not written again.
-// On a terminal, Close types Ctrl-D.
+// Write adds to a job's stdin. A call with the same Token as the previous one is a retry, and
+// writes nothing. On a terminal, Close types Ctrl-D.
 type Write struct {
 	ID    string `json:"id"`
 	Token uint64 `json:"token"`
@@ -287,8 +287,8 @@ type Health struct {
 	NoInodes bool `json:"no_inodes,omitempty"`
 }
 
-// Release ends a job's Hold, for a reader that has gone. It closes the job's
-// stdin, unless that is a terminal.
+// Release tells a job that its primary reader has gone, so that it stops waiting for it. It also
+// closes the job's stdin, unless that is a terminal.
 type Release struct {
 	ID string `json:"id"`
 }

@@ -1,7 +1,7 @@
 package proto
 
-// TaskFile runs a FileCall. It takes a pipe even where no bytes flow, so that a
-// repeat does nothing twice.
+// TaskFile runs a FileCall. It uses a pipe even for operations without data, so that a retried call
+// does not run the operation twice.
 const TaskFile Task = "file.call"
 
 // FileOp is what a FileCall does.
@@ -12,7 +12,7 @@ const (
 	FileRead   FileOp = "read"  // writes the bytes
 	FileWrite  FileOp = "write" // reads the bytes → FileInfo
 	FileStat   FileOp = "stat"  // → FileInfo
-	FileList   FileOp = "list"  // writes a Listing as JSON, which a frame might not hold
+	FileList   FileOp = "list"  // writes a Listing as JSON, since it may not fit in a frame
 	FileMkdir  FileOp = "mkdir"
 	FileRemove FileOp = "remove"
 	FilePack   FileOp = "pack"   // writes an archive → tarutil.Summary
@@ -39,8 +39,8 @@ const (
 	CodeBadArchive   = "bad_archive"
 )
 
-// FileCall is one operation, as one user. Names are bytes, since JSON's strings
-// are UTF-8.
+// FileCall is one file operation, run as one user. Names are byte slices, because JSON strings must
+// be UTF-8.
 type FileCall struct {
 	Op   FileOp `json:"file_op"`
 	Path []byte `json:"path"` // absolute
@@ -53,11 +53,11 @@ type FileCall struct {
 	Recursive bool      `json:"recursive,omitempty"`  // write, mkdir: make parents; remove
 	NoFollow  bool      `json:"no_follow,omitempty"`  // stat
 	MissingOK bool      `json:"missing_ok,omitempty"` // stat
-	Name      []byte    `json:"name,omitempty"`       // list: the one before the first; pack, unpack: as in tarutil
+	Name      []byte    `json:"name,omitempty"`       // list: start after this name; pack, unpack: as in tarutil
 }
 
-// UnixTime is seconds and nanoseconds. A file's time may lie outside the years
-// that JSON can name.
+// UnixTime is seconds and nanoseconds. It replaces time.Time, whose JSON form cannot express every
+// year that a file's time may have.
 type UnixTime [2]int64
 
 // FileInfo describes a file.
@@ -71,9 +71,9 @@ type FileInfo struct {
 	Target  []byte   `json:"target,omitempty"`
 }
 
-// Listing is a part of a directory, in the order of the names' bytes.
+// Listing is one page of a directory, sorted by the bytes of the names.
 type Listing struct {
 	Dir     []byte     `json:"dir"` // resolved
 	Entries []FileInfo `json:"entries"`
-	Next    []byte     `json:"next,omitempty"` // the Name that asks for the rest, if there is any
+	Next    []byte     `json:"next,omitempty"` // the Name to send for the next page, if there is one
 }

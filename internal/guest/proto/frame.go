@@ -1,14 +1,15 @@
-// Package proto is what snapd and the agent inside a VM say to each other.
+// Package proto defines the protocol between snapd and the agent inside a VM.
 //
-// A VM has numbered byte streams. Stream 0 carries control calls, and each
-// further stream carries the FUSE messages of one mount. A stream may break at
-// any byte, and a serial port may hide the break from the guest, so a stream is
-// a series of sessions: the host opens one with a hello that holds a random
-// tag, the guest echoes it, and every frame ends with that tag. A frame that
-// was spliced from two sessions therefore never passes for a whole one.
+// A VM has numbered byte streams. Stream 0 carries control calls, and each further stream carries
+// the FUSE messages of one mount, or the network.
 //
-// A paused VM holds the agent that it booted with, which makes this a stored
-// format: a later snapd must go on speaking every earlier Version.
+// A stream may break at any byte, and a serial port may hide the break from the guest. A stream is
+// therefore a series of sessions. The host opens a session with a hello that has a random tag, the
+// guest echoes the hello, and every frame ends with the tag. A frame spliced together from two
+// sessions ends with the wrong tag, and is rejected.
+//
+// A paused VM keeps the agent that it booted with, which makes this a stored format: a later snapd
+// must still speak every earlier Version.
 //
 // The agent links statically, so this package must not import net or os/user.
 package proto
@@ -33,7 +34,7 @@ const (
 	// MaxFrame is the size of the largest frame on the wire.
 	MaxFrame = HeaderSize + MaxPayload + TrailerSize
 
-	// magic opens a hello. Read as a frame's length, it is far above MaxPayload.
+	// magic starts a hello. Read as a frame's length, it is far above MaxPayload.
 	magic     = "\xffwsfsvm\xff"
 	helloSize = len(magic) + 8 + 4
 
@@ -43,7 +44,7 @@ const (
 
 var le = binary.LittleEndian
 
-// ErrGarbled reports bytes that are no frame of the current session.
+// ErrGarbled reports bytes that are not a frame of the current session.
 var ErrGarbled = errors.New("the guest channel lost its framing")
 
 // Hello opens a session. A guest that has lost the framing sends one with a
@@ -63,7 +64,7 @@ func AppendHeader(b []byte, id uint32, size int) []byte {
 	return le.AppendUint32(le.AppendUint32(b, uint32(size)), id)
 }
 
-// AppendTrailer ends a frame of the session tag.
+// AppendTrailer ends a frame with its session's tag.
 func AppendTrailer(b []byte, tag uint64) []byte { return le.AppendUint64(b, tag) }
 
 // AppendFrame adds a whole frame to b.
@@ -78,9 +79,9 @@ type Frame struct {
 	Payload []byte // valid until the next call of Space
 }
 
-// Decoder cuts a stream into frames. It does no I/O, so that an event loop can
-// drive it: read into Space, call Filled, then call Next until it has no more.
-// Outside a session it skips everything up to the next hello.
+// Decoder splits a stream into frames. It does no I/O, so that an event loop can drive it: read
+// into Space, call Filled, then call Next until it returns no frame. Outside a session it skips
+// everything up to the next hello.
 type Decoder struct {
 	buf        []byte
 	start, end int
@@ -94,11 +95,11 @@ func (d *Decoder) Space() []byte {
 		d.start, d.end = 0, 0
 	}
 	if len(d.buf)-d.end < minSpace {
-		held := d.buf[d.start:d.end]
-		if len(d.buf)-len(held) < minSpace {
-			d.buf = make([]byte, len(held)+d.Missing()+2*minSpace)
+		buffered := d.buf[d.start:d.end]
+		if len(d.buf)-len(buffered) < minSpace {
+			d.buf = make([]byte, len(buffered)+d.Missing()+2*minSpace)
 		}
-		d.start, d.end = 0, copy(d.buf, held)
+		d.start, d.end = 0, copy(d.buf, buffered)
 	}
 	return d.buf[d.end:]
 }
@@ -106,19 +107,19 @@ func (d *Decoder) Space() []byte {
 // Filled records that n bytes were read into Space.
 func (d *Decoder) Filled(n int) { d.end += n }
 
-// Missing returns how many bytes a frame that has begun is known to lack.
+// Missing returns how many more bytes the current partial frame needs, or 0 if that is unknown.
 func (d *Decoder) Missing() int {
-	held := d.buf[d.start:d.end]
-	if !d.inSession || len(held) < HeaderSize || le.Uint32(held) > MaxPayload {
+	buffered := d.buf[d.start:d.end]
+	if !d.inSession || len(buffered) < HeaderSize || le.Uint32(buffered) > MaxPayload {
 		return 0
 	}
-	return max(0, HeaderSize+int(le.Uint32(held))+TrailerSize-len(held))
+	return max(0, HeaderSize+int(le.Uint32(buffered))+TrailerSize-len(buffered))
 }
 
-// Partial reports whether a frame of the session has begun and not ended.
+// Partial reports whether only part of a frame has been received.
 func (d *Decoder) Partial() bool { return d.inSession && d.start < d.end }
 
-// EndSession makes the decoder look for a hello, also in the bytes it holds.
+// EndSession makes the decoder look for a hello, starting with the bytes that it has buffered.
 func (d *Decoder) EndSession() { d.inSession = false }
 
 // Next returns the next frame, or false if that needs more bytes. ErrGarbled
@@ -132,31 +133,31 @@ func (d *Decoder) Next() (Frame, bool, error) {
 		}
 		d.start += at
 	}
-	held := d.buf[d.start:d.end]
-	if len(held) < HeaderSize {
+	buffered := d.buf[d.start:d.end]
+	if len(buffered) < HeaderSize {
 		return Frame{}, false, nil
 	}
-	if string(held[:len(magic)]) == magic {
-		if len(held) < helloSize {
+	if string(buffered[:len(magic)]) == magic {
+		if len(buffered) < helloSize {
 			return Frame{}, false, nil
 		}
-		hello := &Hello{Tag: le.Uint64(held[len(magic):]), Version: le.Uint32(held[len(magic)+8:])}
+		hello := &Hello{Tag: le.Uint64(buffered[len(magic):]), Version: le.Uint32(buffered[len(magic)+8:])}
 		d.start += helloSize
 		d.tag, d.inSession = hello.Tag, true
 		return Frame{Hello: hello}, true, nil
 	}
-	if le.Uint32(held) > MaxPayload {
+	if le.Uint32(buffered) > MaxPayload {
 		d.inSession = false
 		return Frame{}, false, ErrGarbled
 	}
-	end := HeaderSize + int(le.Uint32(held))
-	if len(held) < end+TrailerSize {
+	end := HeaderSize + int(le.Uint32(buffered))
+	if len(buffered) < end+TrailerSize {
 		return Frame{}, false, nil
 	}
-	if le.Uint64(held[end:]) != d.tag {
+	if le.Uint64(buffered[end:]) != d.tag {
 		d.inSession = false
 		return Frame{}, false, ErrGarbled
 	}
 	d.start += end + TrailerSize
-	return Frame{ID: le.Uint32(held[4:]), Payload: held[HeaderSize:end:end]}, true, nil
+	return Frame{ID: le.Uint32(buffered[4:]), Payload: buffered[HeaderSize:end:end]}, true, nil
 }

@@ -1,12 +1,12 @@
 package proto
 
-// OpNetStart takes a NetStart. A repeat changes nothing that is already on.
+// OpNetStart takes a NetStart. Repeating it does not disturb what is already running.
 const OpNetStart Op = "net.start"
 
-// NetStart makes the agent carry connections on a stream, as package netmux says.
+// NetStart makes the agent carry connections on a stream, using package netmux.
 type NetStart struct {
 	Stream int `json:"stream"`
 
-	// Intercept also leads the guest's look-ups and connections to the host.
+	// Intercept also forwards the guest's DNS look-ups and outgoing connections to the host.
 	Intercept bool `json:"intercept,omitempty"`
 }

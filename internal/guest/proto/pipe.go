@@ -5,10 +5,9 @@ import (
 	"time"
 )
 
-// A pipe is a task in the agent, with a stream of bytes to it and one from it.
-// Each stream is cut into chunks, whose offsets count chunks from zero, so that
-// several calls can be under way and any of them can be repeated. An empty chunk
-// ends a stream.
+// A pipe is a task in the agent, with one byte stream to it and one from it. Each stream is split
+// into chunks, numbered from zero by their Offset, so that several calls can be in flight and any
+// of them can be retried. An empty chunk ends a stream.
 const (
 	OpPipeOpen  Op = "pipe.open"  // PipeOpen
 	OpPipeRead  Op = "pipe.read"  // PipeCall → PipeState, with the chunk as data; ready once there is one
@@ -20,11 +19,11 @@ const (
 // The bounds of pipes.
 const (
 	MaxPipes     = 16        // open at once
-	MaxFilePipes = 12        // of those, so that a bridge always finds one
+	MaxFilePipes = 12        // of those, so that one is always free for the bridge
 	PipeChunk    = 256 << 10 // bytes in a chunk
 
-	// PipeWindow is the number of chunks under way in one direction. A call for
-	// chunk N says that the one for chunk N - PipeWindow has been answered.
+	// PipeWindow is the number of chunks in flight in one direction. A call for chunk N
+	// acknowledges the reply for chunk N - PipeWindow.
 	PipeWindow = 4
 )
 
@@ -37,7 +36,7 @@ const (
 // Task names what a pipe does.
 type Task string
 
-// PipeOpen starts a task, unless that pipe is open or was lately closed.
+// PipeOpen starts a task, unless that pipe is already open or was recently closed.
 type PipeOpen struct {
 	Pipe uint64          `json:"pipe"`
 	Task Task            `json:"task"`
@@ -55,8 +54,7 @@ type PipeCall struct {
 // PipeState answers a PipeCall.
 type PipeState struct {
 	Ready bool `json:"ready,omitempty"`
-	// Work is the processor time of a task that is not ready, by which one that is
-	// busy differs from one that is stuck.
+	// Work is the CPU time of a task that is not ready. It tells a busy task from a stuck one.
 	Work   time.Duration   `json:"work,omitempty"`
 	Result json.RawMessage `json:"result,omitempty"` // of OpPipeWait
 }
