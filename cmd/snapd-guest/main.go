@@ -9,6 +9,7 @@ import (
 
 	"wsfs/internal/base/version"
 	"wsfs/internal/guest/agent"
+	"wsfs/internal/guest/agent/fileworker"
 	"wsfs/internal/guest/proto"
 )
 
@@ -19,8 +20,8 @@ func main() {
 		err = agent.Init()
 	case os.Args[0] == agent.RelayName:
 		err = agent.Relay()
-	case os.Args[0] == agent.FileWorkerName:
-		if err = agent.FileWorker(); err == nil {
+	case os.Args[0] == fileworker.Name:
+		if err = fileworker.Main(); err == nil {
 			return
 		}
 	default:

@@ -2,9 +2,7 @@ package agent
 
 import (
 	"context"
-	"encoding/binary"
 	"encoding/json"
-	"errors"
 	"io"
 	"math"
 	"os"
@@ -115,13 +113,9 @@ func (a *agent) call(arrival uint64, op proto.Op, body json.RawMessage, data []b
 	case proto.OpBridgeMark:
 		err = with(body, a.bridge.setBase)
 	default:
-		err = unknown(string(op))
+		err = proto.UnknownCall(string(op))
 	}
 	return result, out, err
-}
-
-func unknown(call string) error {
-	return failure(proto.CodeUnknownOp, "this sandbox's agent has no call %q; stop and start the sandbox to upgrade its agent", call)
 }
 
 func (a *agent) openPipe(o proto.PipeOpen) error {
@@ -141,7 +135,7 @@ func (a *agent) openPipe(o proto.PipeOpen) error {
 		}
 	default:
 		if run = a.fileTask(o.Task); run == nil {
-			return unknown(string(o.Task))
+			return proto.UnknownCall(string(o.Task))
 		}
 	}
 	return a.pipes.open(o.Pipe, run, o.Args)
@@ -190,38 +184,5 @@ func (a *agent) flush(f proto.Flush) error {
 	const fitrim = 0xc0185879
 	span := [3]uint64{0, math.MaxUint64, 0}
 	_ = ioctl(a.disk, fitrim, unsafe.Pointer(&span))
-	return nil
-}
-
-func configure(c proto.Configure) error {
-	now := unix.NsecToTimespec(c.Now.UnixNano())
-	return errors.Join(
-		os.NewSyscallError("set the clock", unix.ClockSettime(unix.CLOCK_REALTIME, &now)),
-		os.NewSyscallError("set the host name", unix.Sethostname([]byte(c.Hostname))),
-		os.NewSyscallError("reseed", reseed(c.Entropy)),
-	)
-}
-
-// reseed mixes entropy into the kernel's random generator and reseeds it immediately, so that two
-// VMs restored from one saved state do not draw the same numbers.
-func reseed(entropy []byte) error {
-	random, err := os.OpenFile("/dev/urandom", os.O_WRONLY, 0)
-	if err != nil {
-		return err
-	}
-	defer random.Close()
-	info := binary.NativeEndian.AppendUint32(nil, uint32(8*len(entropy)))
-	info = binary.NativeEndian.AppendUint32(info, uint32(len(entropy)))
-	info = append(info, entropy...)
-	if err := ioctl(random, unix.RNDADDENTROPY, unsafe.Pointer(&info[0])); err != nil {
-		return err
-	}
-	return ioctl(random, unix.RNDRESEEDCRNG, nil)
-}
-
-func ioctl(f *os.File, request uintptr, arg unsafe.Pointer) error {
-	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, f.Fd(), request, uintptr(arg)); errno != 0 {
-		return errno
-	}
 	return nil
 }

@@ -1,7 +1,3 @@
-// Package agent runs inside a sandbox's VM: it assembles the root
-// filesystem, runs jobs, and relays FUSE mounts to the host.
-//
-// It must link statically, so it imports neither net nor os/user.
 package agent
 
 import (

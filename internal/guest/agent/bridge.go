@@ -78,7 +78,7 @@ func (b *bridge) mount(disk *os.File, spec proto.Mount) error {
 
 func noSpace(err error) error {
 	if errors.Is(err, unix.ENOSPC) {
-		return failure(proto.CodeNoSpace, "%v", err)
+		return proto.Errorf(proto.CodeNoSpace, "%v", err)
 	}
 	return err
 }
@@ -191,16 +191,6 @@ func (b *bridge) mountPoints(parked []string) (points []string, err error) {
 		}
 	}
 	return points, err
-}
-
-// parkedPaths returns the paths that parked mounts will return to.
-func (t *mountTable) parkedPaths() (paths []string) {
-	for _, m := range t.all() {
-		m.moving.Lock()
-		paths = append(paths, m.parkedFrom)
-		m.moving.Unlock()
-	}
-	return paths
 }
 
 func omissions(s tarutil.Summary) proto.Omissions {

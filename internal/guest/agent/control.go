@@ -131,7 +131,3 @@ func (s *controlServer) run(arrival uint64, request []byte) ([]byte, error) {
 	}
 	return proto.Message{Body: body}.Encode(out)
 }
-
-func failure(code, format string, args ...any) error {
-	return &proto.Error{Code: code, Message: fmt.Sprintf(format, args...)}
-}

@@ -1,9 +1,6 @@
 package agent
 
 import (
-	"bytes"
-	"fmt"
-	"os"
 	"sync"
 	"time"
 )
@@ -79,23 +76,4 @@ func (f *freezer) whileThawed(do func()) {
 func (f *freezer) runningTime() (d time.Duration) {
 	f.whileThawed(func() { d = f.ran + time.Since(f.since) })
 	return d
-}
-
-func writeSetting(path, value string) error { return os.WriteFile(path, []byte(value), 0) }
-
-// awaitLine polls a kernel file until it has the given line.
-func awaitLine(path, line string, limit time.Duration) error {
-	for start, delay := time.Now(), time.Millisecond; ; delay = min(2*delay, 20*time.Millisecond) {
-		text, err := os.ReadFile(path)
-		if err != nil {
-			return err
-		}
-		if bytes.Contains(append([]byte("\n"), text...), []byte("\n"+line+"\n")) {
-			return nil
-		}
-		if time.Since(start) > limit {
-			return fmt.Errorf("%s did not read %q within %v", path, line, limit)
-		}
-		time.Sleep(delay)
-	}
 }

@@ -65,9 +65,9 @@ func (t *jobTable) launch(s proto.Start) (_ *job, err error) {
 	var exit <-chan syscall.WaitStatus
 	t.freezer.whileThawed(func() { pid, exit, err = t.reaper.spawn(path, s.Argv, attr) })
 	if errors.Is(err, unix.EAGAIN) {
-		return nil, failure(proto.CodeTooManyJobs, "the sandbox has as many processes as its memory allows; kill a job")
+		return nil, proto.Errorf(proto.CodeTooManyJobs, "the sandbox has as many processes as its memory allows; kill a job")
 	} else if err != nil {
-		return nil, failure(proto.CodeCannotRun, "cannot run %q as user %d in %q: %v", s.Argv[0], user.Uid, s.Dir, err)
+		return nil, proto.Errorf(proto.CodeCannotRun, "cannot run %q as user %d in %q: %v", s.Argv[0], user.Uid, s.Dir, err)
 	}
 	j.state = proto.Job{ID: s.ID, Command: s.Summary, PID: pid, Started: time.Now(), Service: s.Service, Terminal: j.terminal != nil}
 	go j.run(exit, io.output)
@@ -143,10 +143,10 @@ func makeWorkDir(dir *proto.WorkDir) {
 // findCommand resolves a job's command as a shell in its directory would.
 func findCommand(s proto.Start) (string, error) {
 	if len(s.Argv) == 0 {
-		return "", failure(proto.CodeNoCommand, "no command was given")
+		return "", proto.Errorf(proto.CodeNoCommand, "no command was given")
 	}
 	if info, err := os.Stat(s.Dir); err != nil || !info.IsDir() {
-		return "", failure(proto.CodeCannotRun, "%q is not a directory in the sandbox", s.Dir)
+		return "", proto.Errorf(proto.CodeCannotRun, "%q is not a directory in the sandbox", s.Dir)
 	}
 	resolve := func(path string) string {
 		if filepath.IsAbs(path) {
@@ -159,7 +159,7 @@ func findCommand(s proto.Start) (string, error) {
 		if _, err := os.Stat(resolve(name)); !errors.Is(err, fs.ErrNotExist) {
 			return name, nil
 		}
-		return "", failure(proto.CodeNoCommand, "%q does not exist in the sandbox", name)
+		return "", proto.Errorf(proto.CodeNoCommand, "%q does not exist in the sandbox", name)
 	}
 	var search string
 	for _, entry := range s.Env {
@@ -173,5 +173,5 @@ func findCommand(s proto.Start) (string, error) {
 			return path, nil
 		}
 	}
-	return "", failure(proto.CodeNoCommand, "%q is not on the sandbox's PATH", name)
+	return "", proto.Errorf(proto.CodeNoCommand, "%q is not on the sandbox's PATH", name)
 }

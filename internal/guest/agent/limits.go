@@ -6,7 +6,6 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
-	"strings"
 )
 
 // agentMemory is reserved for the agent, the relays and the kernel.
@@ -61,23 +60,3 @@ func (l *limits) limitAll() {
 		log.Print("the jobs run without some of their limits: ", err)
 	}
 }
-
-// kernelNumbers returns the numbers on the first line of a kernel file that
-// starts with label.
-func kernelNumbers(path, label string) (numbers []int64) {
-	text, _ := os.ReadFile(path) // a missing file gives no numbers
-	for line := range strings.Lines(string(text)) {
-		if rest, ok := strings.CutPrefix(line, label); ok {
-			for field := range strings.FieldsSeq(rest) {
-				if n, err := strconv.ParseInt(field, 10, 64); err == nil {
-					numbers = append(numbers, n)
-				}
-			}
-			break
-		}
-	}
-	return numbers
-}
-
-// kernelNumber returns the first of kernelNumbers, or zero.
-func kernelNumber(path, label string) int64 { return append(kernelNumbers(path, label), 0)[0] }

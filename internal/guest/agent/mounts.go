@@ -177,7 +177,7 @@ func (t *mountTable) flush() error {
 		}
 	}
 	if len(lost) > 0 {
-		return failure(proto.CodePagesLost, "%s", strings.Join(lost, "; "))
+		return proto.Errorf(proto.CodePagesLost, "%s", strings.Join(lost, "; "))
 	}
 	return nil
 }

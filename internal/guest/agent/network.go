@@ -6,7 +6,6 @@ import (
 	"errors"
 	"io"
 	"log"
-	"net/netip"
 	"os"
 	"sync"
 	"sync/atomic"
@@ -14,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"wsfs/internal/guest/agent/guestnet"
 	"wsfs/internal/guest/netmux"
 	"wsfs/internal/guest/proto"
 )
@@ -29,7 +29,7 @@ type network struct {
 // callNetwork serves the calls whose names start with "net.".
 func (a *agent) callNetwork(op proto.Op, body json.RawMessage, _ []byte) (result any, out []byte, err error) {
 	if op != proto.OpNetStart {
-		return nil, nil, unknown(string(op))
+		return nil, nil, proto.UnknownCall(string(op))
 	}
 	return nil, nil, with(body, a.network.start)
 }
@@ -52,7 +52,7 @@ func (n *network) start(s proto.NetStart) error {
 		}()
 	}
 	if s.Intercept && !n.intercepting.Load() {
-		if err := intercept(&n.link); err != nil {
+		if err := guestnet.Intercept(&n.link, setNameserver); err != nil {
 			return err
 		}
 		n.intercepting.Store(true)
@@ -145,15 +145,8 @@ func (n *network) serveInbound(c *netmux.Conn, r netmux.Request) {
 	if r.Service != netmux.Inbound {
 		return
 	}
-	addrs := []netip.Addr{loopback4, netip.IPv6Loopback()}
-	if n.intercepting.Load() {
-		addrs = append(addrs, ownAddr, inFamily(ownAddr, true))
-	}
-	for _, addr := range addrs {
-		if s, err := dialSocket(c.Context(), netip.AddrPortFrom(addr, r.Port)); err == nil {
-			c.Accept()
-			c.Splice(context.Background(), s)
-			return
-		}
+	if s, err := guestnet.DialLocal(c.Context(), r.Port, n.intercepting.Load()); err == nil {
+		c.Accept()
+		c.Splice(context.Background(), s)
 	}
 }

@@ -67,3 +67,13 @@ func moveMount(from, to string) error {
 	}
 	return nil
 }
+
+// parkedPaths returns the paths that parked mounts will return to.
+func (t *mountTable) parkedPaths() (paths []string) {
+	for _, m := range t.all() {
+		m.moving.Lock()
+		paths = append(paths, m.parkedFrom)
+		m.moving.Unlock()
+	}
+	return paths
+}

@@ -25,7 +25,7 @@ const rememberedPipes = 256
 
 var (
 	errOutsideWindow = errors.New("a chunk lies outside its pipe's window")
-	errAbandoned     = failure(proto.CodeAbandoned, "the sandbox was stopped or paused during the call")
+	errAbandoned     = proto.Errorf(proto.CodeAbandoned, "the sandbox was stopped or paused during the call")
 )
 
 // pipeKind selects the pipes to abandon.
@@ -81,7 +81,7 @@ func (t *pipeTable) open(id uint64, run task, args json.RawMessage) error {
 		}
 	}
 	if len(t.pipes) >= proto.MaxPipes || forFile && files >= proto.MaxFilePipes {
-		return failure(proto.CodeNoPipe, "the sandbox has %d transfers under way, which is the limit; wait for one to end", len(t.pipes))
+		return proto.Errorf(proto.CodeNoPipe, "the sandbox has %d transfers under way, which is the limit; wait for one to end", len(t.pipes))
 	}
 	p := &pipe{forFile: forFile, ended: make(chan struct{}), in: map[uint64][]byte{}}
 	p.changed = sync.NewCond(&p.mu)

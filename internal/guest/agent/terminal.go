@@ -60,7 +60,7 @@ func setSize(master *os.File, size proto.TerminalSize) error {
 
 func (j *job) resize(size proto.TerminalSize) error {
 	if j.terminal == nil {
-		return failure(proto.CodeNoTerminal, "job %s has no terminal; start it with one", j.id)
+		return proto.Errorf(proto.CodeNoTerminal, "job %s has no terminal; start it with one", j.id)
 	}
 	_ = setSize(j.stdin, size) // fails only once the job has ended
 	return nil

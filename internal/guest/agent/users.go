@@ -74,7 +74,7 @@ func resolveUser(spec, passwd, group string) (account, error) {
 	}
 	uid, row, ok := findRow(rows(passwd, 6), user)
 	if !ok {
-		return account{}, failure(proto.CodeNoUser, "the guest's /etc/passwd has no user %.100q; give one that it has, or a number", user)
+		return account{}, proto.Errorf(proto.CodeNoUser, "the guest's /etc/passwd has no user %.100q; give one that it has, or a number", user)
 	}
 	a := account{Credential: syscall.Credential{Uid: uid}, home: "/"}
 	if row != nil {
@@ -86,7 +86,7 @@ func resolveUser(spec, passwd, group string) (account, error) {
 	groups := rows(group, 4)
 	if primary != "" {
 		if a.Gid, _, ok = findRow(groups, primary); !ok {
-			return account{}, failure(proto.CodeNoUser, "the guest's /etc/group has no group %.100q; give one that it has, or a number", primary)
+			return account{}, proto.Errorf(proto.CodeNoUser, "the guest's /etc/group has no group %.100q; give one that it has, or a number", primary)
 		}
 		return a, nil
 	}

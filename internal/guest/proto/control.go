@@ -90,6 +90,16 @@ type Error struct {
 
 func (e *Error) Error() string { return e.Message }
 
+// Errorf returns an *Error with a code.
+func Errorf(code, format string, args ...any) error {
+	return &Error{Code: code, Message: fmt.Sprintf(format, args...)}
+}
+
+// UnknownCall returns the agent's error for a call or a task that it does not have.
+func UnknownCall(name string) error {
+	return Errorf(CodeUnknownOp, "this sandbox's agent has no call %q; stop and start the sandbox to upgrade its agent", name)
+}
+
 // The codes of an Error.
 const (
 	CodeFailed      = "failed"

@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"wsfs/internal/guest/agent/fileworker"
 	"wsfs/internal/guest/proto"
 )
 
@@ -28,7 +29,7 @@ const (
 
 // callFile refuses every call named "file.*": file operations are pipe tasks, not calls.
 func (a *agent) callFile(op proto.Op, _ json.RawMessage, _ []byte) (result any, out []byte, err error) {
-	return nil, nil, unknown(string(op))
+	return nil, nil, proto.UnknownCall(string(op))
 }
 
 // fileTask returns the task for a pipe that runs a file call, or nil for any other name.
@@ -64,7 +65,7 @@ func (a *agent) runFileCall(ctx context.Context, args json.RawMessage, stream io
 	defer closeAll([]*os.File{w.input, w.output, w.report})
 	go func() { // ends when the pipe is closed, at the latest
 		// The worker sees end of file only if the whole input arrived.
-		if _, err := io.Copy(w.input, chunked{stream}); err == nil {
+		if _, err := io.Copy(w.input, fileworker.Chunked{Reader: stream}); err == nil {
 			_ = w.input.Close()
 		}
 	}()
@@ -74,7 +75,7 @@ func (a *agent) runFileCall(ctx context.Context, args json.RawMessage, stream io
 	go func() {
 		defer close(ended)
 		// Errors here can be ignored: they make the outcome unreadable, or come from ctx ending.
-		_, _ = io.Copy(stream, chunked{w.output})
+		_, _ = io.Copy(stream, fileworker.Chunked{Reader: w.output})
 		outcome, _ = io.ReadAll(io.LimitReader(w.report, maxOutcome))
 		_ = w.report.Close()
 		status = <-w.exit
@@ -94,22 +95,6 @@ func (a *agent) runFileCall(ctx context.Context, args json.RawMessage, stream io
 		return nil, m.Error
 	}
 	return m.Body, nil
-}
-
-// chunked makes io.Copy move data in pieces of proto.PipeChunk bytes.
-type chunked struct{ io.Reader }
-
-func (c chunked) WriteTo(w io.Writer) (int64, error) {
-	// Most calls carry little or no data, so allocate the large buffer only when needed.
-	n, err := io.CopyN(struct{ io.Writer }{w}, c.Reader, 4096)
-	if err != nil {
-		if errors.Is(err, io.EOF) {
-			err = nil
-		}
-		return n, err
-	}
-	rest, err := io.CopyBuffer(struct{ io.Writer }{w}, struct{ io.Reader }{c.Reader}, make([]byte, proto.PipeChunk))
-	return n + rest, err
 }
 
 func (a *agent) startWorker(ctx context.Context, args json.RawMessage) (_ *worker, err error) {
@@ -152,10 +137,10 @@ func (a *agent) startWorker(ctx context.Context, args json.RawMessage) (_ *worke
 			err = errAbandoned
 			return
 		}
-		w.pid, w.exit, err = a.mounts.reaper.spawn("/proc/self/exe", []string{FileWorkerName, string(args)}, &syscall.ProcAttr{
+		w.pid, w.exit, err = a.mounts.reaper.spawn("/proc/self/exe", []string{fileworker.Name, string(args)}, &syscall.ProcAttr{
 			Dir:   "/",
 			Env:   []string{"GOMAXPROCS=1", "GODEBUG=asyncpreemptoff=1"},
-			Files: []uintptr{theirs[0].Fd(), theirs[1].Fd(), 2, workerReport: theirs[2].Fd()},
+			Files: []uintptr{theirs[0].Fd(), theirs[1].Fd(), 2, fileworker.ReportFD: theirs[2].Fd()},
 			Sys:   &syscall.SysProcAttr{Setsid: true, Credential: &user.Credential, UseCgroupFD: true, CgroupFD: int(cgroup.Fd())},
 		})
 	})

@@ -1,4 +1,4 @@
-package agent
+package fileworker
 
 import (
 	"errors"
@@ -96,7 +96,7 @@ func replaceFile(src io.Reader, name string, old *unix.Statx_t, c proto.FileCall
 	if c.Mode != nil {
 		mode = *c.Mode
 	}
-	if _, err := io.Copy(temp, chunked{src}); err != nil {
+	if _, err := io.Copy(temp, Chunked{src}); err != nil {
 		return err
 	}
 	return temp.Commit(mode, modTimeOf(c))
@@ -129,7 +129,7 @@ func overwrite(src io.Reader, name string, c proto.FileCall) error {
 		return err
 	}
 	defer temp.Close()
-	size, err := io.Copy(temp, chunked{src})
+	size, err := io.Copy(temp, Chunked{src})
 	if err != nil {
 		return err
 	}

@@ -1,4 +1,4 @@
-package agent
+package guestnet
 
 import (
 	"cmp"
@@ -12,6 +12,10 @@ import (
 
 	"wsfs/internal/guest/netmux"
 )
+
+// shortagePause is the wait before accepting again, when jobs have used up the memory
+// or the descriptors that a connection needs.
+const shortagePause = 100 * time.Millisecond
 
 // socket is a TCP socket, without package net.
 type socket struct{ *os.File }
@@ -58,6 +62,22 @@ func (s socket) SetLinger(seconds int) error {
 		linger = unix.Linger{Onoff: 1, Linger: int32(seconds)}
 	}
 	return s.control(func(fd int) error { return unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &linger) })
+}
+
+// DialLocal connects to a TCP port in the guest. It tries the loopback addresses and,
+// if Intercept has been called, the addresses of the TUN device.
+func DialLocal(ctx context.Context, port uint16, intercepting bool) (_ netmux.Socket, err error) {
+	addrs := []netip.Addr{loopback4, netip.IPv6Loopback()}
+	if intercepting {
+		addrs = append(addrs, ownAddr, inFamily(ownAddr, true))
+	}
+	for _, addr := range addrs {
+		var s socket
+		if s, err = dialSocket(ctx, netip.AddrPortFrom(addr, port)); err == nil {
+			return s, nil
+		}
+	}
+	return nil, err
 }
 
 func dialSocket(ctx context.Context, to netip.AddrPort) (socket, error) {

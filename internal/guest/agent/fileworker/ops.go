@@ -1,126 +1,20 @@
-package agent
+package fileworker
 
 import (
-	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"os"
-	"os/signal"
 	"path"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
 	"wsfs/internal/guest/proto"
-	"wsfs/tarutil"
 )
-
-// FileWorkerName is the argv[0] under which the agent's program runs FileWorker.
-const FileWorkerName = "snapd-file"
-
-// workerReport is the descriptor to which a worker writes its result or error.
-const workerReport = 3
-
-// FileWorker runs the file call given as the program's argument, with the call's data on stdin and
-// stdout. SIGTERM aborts it.
-func FileWorker() error {
-	var call proto.FileCall
-	if len(os.Args) != 2 || json.Unmarshal([]byte(os.Args[1]), &call) != nil {
-		return errors.New("only the agent starts " + FileWorkerName)
-	}
-	var outcome proto.Message
-	result, err := runFileOp(call)
-	if err == nil {
-		outcome.Body, err = json.Marshal(result)
-	}
-	if err != nil {
-		outcome.Error = fileFailure(call, err)
-	}
-	_ = os.Stdout.Close() // the agent reads stdout to its end before it reads the report
-	return json.NewEncoder(os.NewFile(workerReport, "report")).Encode(outcome)
-}
-
-func runFileOp(c proto.FileCall) (any, error) {
-	name := string(c.Path)
-	switch c.Op {
-	case proto.FileRead:
-		return nil, readFile(os.Stdout, name, c.Offset, c.Length)
-	case proto.FileWrite:
-		_, input := abortableInput()
-		return writeFile(input, c)
-	case proto.FileStat:
-		return statFile(name, !c.NoFollow, c.MissingOK)
-	case proto.FileList:
-		return nil, listDir(os.Stdout, name, string(c.Name), int(c.Length))
-	case proto.FileMkdir:
-		return nil, makeDir(name, c.Mode, c.Recursive)
-	case proto.FileRemove:
-		return nil, removeFile(name, c.Recursive)
-	case proto.FilePack:
-		return shortenPaths(tarutil.Pack(context.Background(), os.Stdout, name, string(c.Name)))
-	case proto.FileUnpack:
-		ctx, input := abortableInput()
-		return shortenPaths(tarutil.Unpack(ctx, input, name, string(c.Name)))
-	}
-	return nil, unknown("file." + string(c.Op))
-}
-
-// shortenPaths shortens the paths in a summary, so that it fits in one frame.
-func shortenPaths(s tarutil.Summary, err error) (tarutil.Summary, error) {
-	const keep = 128
-	for _, notes := range [][]tarutil.Note{s.LeftOut.First, s.Changed.First} {
-		for i, n := range notes {
-			if len(n.Path) > 2*keep {
-				notes[i].Path = n.Path[:keep] + "..." + n.Path[len(n.Path)-keep:]
-			}
-		}
-	}
-	return s, err
-}
-
-// abortableInput returns a context and stdin for an operation that must clean up when it is
-// aborted. SIGTERM then cancels the context and fails the read, instead of killing the process.
-func abortableInput() (context.Context, io.Reader) {
-	ctx, _ := signal.NotifyContext(context.Background(), unix.SIGTERM)
-	_ = unix.SetNonblock(0, true) // it is a pipe
-	input := os.NewFile(0, "input")
-	context.AfterFunc(ctx, func() { _ = input.SetReadDeadline(time.Now()) })
-	return ctx, input
-}
-
-var errnoCodes = map[unix.Errno]string{
-	unix.ENOENT: proto.CodeNoFile, unix.EEXIST: proto.CodeFileExists,
-	unix.EACCES: proto.CodePermission, unix.EPERM: proto.CodePermission, unix.EROFS: proto.CodeReadOnly,
-	unix.EISDIR: proto.CodeIsDirectory, unix.ENOTDIR: proto.CodeNotDirectory, unix.ENOTEMPTY: proto.CodeNotEmpty,
-	unix.ENOSPC: proto.CodeNoSpace, unix.EDQUOT: proto.CodeNoSpace, unix.EFBIG: proto.CodeNoSpace,
-	unix.ELOOP: proto.CodeBadPath, unix.ENAMETOOLONG: proto.CodeBadPath, unix.EILSEQ: proto.CodeBadPath,
-	unix.EINVAL: proto.CodeBadPath, unix.EBUSY: proto.CodeBadPath,
-}
-
-func fileFailure(c proto.FileCall, err error) *proto.Error {
-	code := proto.CodeFailed
-	if known, ok := errors.AsType[*proto.Error](err); ok {
-		code = known.Code
-	} else if _, ok := errors.AsType[*tarutil.Error](err); ok {
-		code = proto.CodeBadArchive
-	} else if errno, ok := errors.AsType[unix.Errno](err); ok && errnoCodes[errno] != "" {
-		code = errnoCodes[errno]
-	}
-	if failed, ok := errors.AsType[*fs.PathError](err); ok && c.Op != proto.FileUnpack {
-		// Name the failing path only if it differs from the caller's: a parent or a descendant.
-		err = failed.Err
-		if path.IsAbs(failed.Path) && failed.Path != string(c.Path) {
-			err = fmt.Errorf("at %.300q: %w", failed.Path, err)
-		}
-	}
-	return &proto.Error{Code: code, Message: fmt.Sprintf("%s %.300q: %v", c.Op, c.Path, err)}
-}
 
 func regularOnly(mode uint32) error {
 	switch mode & unix.S_IFMT {
@@ -129,7 +23,7 @@ func regularOnly(mode uint32) error {
 	case unix.S_IFDIR:
 		return unix.EISDIR
 	}
-	return failure(proto.CodeSpecialFile, "it is a FIFO, device or socket; run a command to use it")
+	return proto.Errorf(proto.CodeSpecialFile, "it is a FIFO, device or socket; run a command to use it")
 }
 
 // openRegular opens a file only if it is regular. Merely opening a FIFO or a device may block or
@@ -320,7 +214,7 @@ func makeDir(name string, mode *uint32, parents bool) error {
 func removeFile(name string, recursive bool) error {
 	name = strings.TrimRight(name, "/")
 	if _, last := path.Split(name); last == "" || last == "." || last == ".." {
-		return failure(proto.CodeBadPath, `the root, "." and ".." cannot be removed; give the directory's own name`)
+		return proto.Errorf(proto.CodeBadPath, `the root, "." and ".." cannot be removed; give the directory's own name`)
 	}
 	err := os.Remove(name)
 	if !recursive || !errors.Is(err, unix.ENOTEMPTY) {
@@ -333,7 +227,9 @@ func removeFile(name string, recursive bool) error {
 	if mounts, err := mountinfo.GetMounts(mountinfo.PrefixFilter(resolved)); err != nil {
 		return err
 	} else if len(mounts) > 0 {
-		return failure(proto.CodeBadPath, "a filesystem is mounted at %q; remove what is in it or beside it", mounts[0].Mountpoint)
+		return proto.Errorf(proto.CodeBadPath, "a filesystem is mounted at %q; remove what is in it or beside it", mounts[0].Mountpoint)
 	}
 	return os.RemoveAll(resolved)
 }
+
+func fdPath(f *os.File) string { return fmt.Sprintf("/proc/self/fd/%d", f.Fd()) }

@@ -51,10 +51,10 @@ func (t *jobTable) notFound(id string) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if forgotten := t.started - int64(len(t.jobs)); forgotten > 0 {
-		return failure(proto.CodeNoJob, "there is no job %q; it may be one of the %d finished jobs that were dropped, "+
+		return proto.Errorf(proto.CodeNoJob, "there is no job %q; it may be one of the %d finished jobs that were dropped, "+
 			"with their output, to make room for newer ones", id, forgotten)
 	}
-	return failure(proto.CodeNoJob, "there is no job %q", id)
+	return proto.Errorf(proto.CodeNoJob, "there is no job %q", id)
 }
 
 func (t *jobTable) list() []proto.ListedJob {
@@ -72,7 +72,7 @@ func (t *jobTable) start(s proto.Start) (proto.Job, error) {
 		return j.wait(0), nil
 	}
 	if !t.makeRoom() {
-		return proto.Job{}, failure(proto.CodeTooManyJobs,
+		return proto.Job{}, proto.Errorf(proto.CodeTooManyJobs,
 			"%d jobs are running; wait for one or kill it", proto.MaxJobs)
 	}
 	j, err := t.launch(s)

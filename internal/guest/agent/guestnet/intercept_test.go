@@ -1,4 +1,4 @@
-package agent
+package guestnet
 
 import (
 	"net/netip"
