@@ -15,12 +15,11 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// ArchiveDir writes the tree at dir to dst. It follows dir itself if that is a
-// symlink, and no other, and it descends into mounts. If dst is a file in the
-// tree, and has a Stat method to say so, it is left out.
+// ArchiveDir writes the tree at dir to dst. It follows no symlink except dir itself, and it
+// descends into mounts. If dst is a file inside the tree and has a Stat method, it is left out.
 //
-// A file that changes while it is read is named in Summary.Changed, and one that
-// shrinks is an error. After an error dst holds an unfinished archive.
+// A file that changes while it is read is listed in Summary.Changed, and one that shrinks is an
+// error. After an error, dst has an incomplete archive.
 func ArchiveDir(ctx context.Context, dst io.Writer, dir string, opts WriteOptions) (Summary, error) {
 	root, err := openRoot(dir)
 	if err != nil {
@@ -56,19 +55,20 @@ func ArchiveDir(ctx context.Context, dst io.Writer, dir string, opts WriteOption
 	return w.Close()
 }
 
-// archiver walks a directory through descriptors, so that neither a long path
-// nor a symlink swapped in meanwhile can lead it astray.
+// archiver walks a directory by file descriptors. That works for paths of any length, and cannot be
+// redirected by a symlink that is swapped in during the walk.
 type archiver struct {
 	ctx  context.Context
 	w    *Writer
 	self FileID // the archive being written
 	buf  []byte
 
-	// lenientBeneath, if set, is the one path that must be readable.
-	lenientBeneath string
+	// If mustRead is set, only that path must be readable. Anything else that permissions keep from
+	// being read is left out instead of failing the archive.
+	mustRead string
 }
 
-// visit adds one name. What is excluded is only counted, and need not be readable.
+// visit adds one file or tree. Excluded files are only counted, and need not be readable.
 func (a *archiver) visit(parent int, name, path string, excluded bool) error {
 	if a.ctx.Err() != nil {
 		return context.Cause(a.ctx)
@@ -111,9 +111,9 @@ func (a *archiver) unreadable(path string, excluded bool, err error) error {
 	case errors.Is(err, fs.ErrNotExist):
 		a.w.summary.LeftOut.add(path, 0, "it was removed while the archive was written")
 		return nil
-	case errors.Is(err, fs.ErrPermission) && path == a.lenientBeneath:
+	case errors.Is(err, fs.ErrPermission) && path == a.mustRead:
 		return fmt.Errorf("read %s: %w", quote(path), err)
-	case errors.Is(err, fs.ErrPermission) && a.lenientBeneath != "":
+	case errors.Is(err, fs.ErrPermission) && a.mustRead != "":
 		a.w.summary.LeftOut.add(path, 0, err.Error())
 		return nil
 	case errors.Is(err, fs.ErrPermission):
@@ -210,10 +210,11 @@ func (a *archiver) copy(d *DataWriter, fd int, extents []Extent) error {
 	return nil
 }
 
-// minHole is the size up to which a file is not worth asking for its holes.
+// minHole is the size up to which a file is not checked for holes.
 const minHole = 4096
 
-// findExtents takes a file for dense where the filesystem cannot tell.
+// findExtents returns the ranges of a file that have data. If the filesystem cannot report holes,
+// it assumes that there are none.
 func findExtents(fd int, size int64) (extents []Extent, err error) {
 	for at := int64(0); at < size; {
 		hole, err := unix.Seek(fd, at, unix.SEEK_HOLE)

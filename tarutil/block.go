@@ -11,7 +11,7 @@ const blockSize = 512
 // block is one tar header.
 type block [blockSize]byte
 
-// field is the place of a value in a block.
+// field is the position of a value in a block.
 type field struct{ start, size int }
 
 var (
@@ -49,7 +49,7 @@ func cString(p []byte) string {
 	return string(p)
 }
 
-// name joins the name with the prefix that only the POSIX format has.
+// name returns the member's name, joined with the prefix field if the header is in POSIX format.
 func (b *block) name() string {
 	name := cString(b.at(fieldName))
 	if string(b.at(fieldMagic)[:6]) != ustarMagic[:6] {
@@ -86,7 +86,7 @@ func parseNumber(p []byte) (n int64, ok bool) {
 // fits reports whether n can be written to f in octal.
 func (f field) fits(n int64) bool { return n >= 0 && n < 1<<(3*(f.size-1)) }
 
-// setNumber writes octal where that fits, and GNU's binary form elsewhere.
+// setNumber writes n in octal if it fits, and otherwise in GNU's binary form.
 func (b *block) setNumber(f field, n int64) {
 	p := b.at(f)
 	if f.fits(n) {
@@ -102,7 +102,7 @@ func (b *block) setNumber(f field, n int64) {
 	p[0] |= 0x80
 }
 
-// sum adds up the bytes as the checksum does, with spaces in its own place.
+// sum computes the header's checksum, for which the checksum field counts as spaces.
 func (b *block) sum() int64 {
 	sum := int64(fieldChecksum.size * ' ')
 	for _, c := range b {

@@ -9,7 +9,7 @@ import (
 // Compression names how an archive is compressed.
 type Compression string
 
-// A Reader takes all of these. A Writer writes the first three.
+// A Reader accepts all of these. A Writer writes the first three.
 const (
 	Plain Compression = "none"
 	Gzip  Compression = "gzip"
@@ -19,9 +19,9 @@ const (
 	LZ4   Compression = "lz4"
 )
 
-// CompressionForName returns the compression that a file name or key asks for.
-// For a name that does not say, it returns "", which leaves the choice to the
-// Writer. It fails for a name that promises a format no Writer produces.
+// CompressionForName returns the compression that the extension of a file name or key implies. For
+// an unknown extension it returns "", which leaves the choice to the Writer. It fails for the
+// extension of a format that a Writer cannot produce.
 func CompressionForName(name string) (Compression, error) {
 	dot := strings.LastIndexByte(name, '.')
 	if dot < 0 {
@@ -45,8 +45,8 @@ func startsWithHeader(head []byte) bool {
 	return len(head) >= blockSize && (*block)(head).checksumOK()
 }
 
-// detect looks for a tar header first, since a member's name can start like
-// any magic number.
+// detect identifies the compression from the first bytes. It checks for a tar header first, because
+// a member's name can start with any magic number.
 func detect(head []byte) Compression {
 	has := func(magic string) bool { return bytes.HasPrefix(head, []byte(magic)) }
 	switch {
@@ -68,8 +68,8 @@ func detect(head []byte) Compression {
 	return Plain
 }
 
-// otherCompressors and otherArchives give the magic numbers of what a Reader does
-// not take. No magic number starts with another.
+// otherCompressors and otherArchives map magic numbers to the formats that a Reader does not
+// support. No magic number is a prefix of another.
 var (
 	otherCompressors = map[string]string{
 		"LZIP": "lzip", "\x5d\x00\x00": "lzma", "\x1f\x9d": "compress", "\x1f\x1e": "pack", "\x89LZO": "lzop", "LRZI": "lrzip",
@@ -92,7 +92,7 @@ func nameByMagic(names map[string]string, head []byte) string {
 	return ""
 }
 
-// describeForeign says what the start of something other than a tar stream is.
+// describeForeign explains what an input that is not a tar stream appears to be.
 func describeForeign(head []byte) string {
 	text := strings.ToLower(strings.TrimLeft(strings.TrimPrefix(string(head), "\ufeff"), " \t\r\n"))
 	compressor, archive := nameByMagic(otherCompressors, head), nameByMagic(otherArchives, head)
@@ -106,7 +106,7 @@ func describeForeign(head []byte) string {
 		return "this is " + archive + ", not a tar archive; unpack it and make a tar archive of its files"
 	case detect(head) != Plain:
 		return "this is compressed twice; decompress it once first"
-	// This comes after the magic numbers, because a fast compressor leaves the word legible.
+	// This comes after the magic numbers, because a fast compressor leaves "ustar" readable.
 	case bytes.Contains(head, []byte("ustar")) && bytes.IndexByte(head, 0) >= 0 && len(head) == blockSize:
 		return "the first header is damaged: its checksum is wrong"
 	case strings.HasPrefix(text, "<") && (strings.Contains(text, "html") || strings.Contains(text, "<head") || strings.Contains(text, "<body")):

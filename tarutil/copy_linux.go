@@ -15,13 +15,13 @@ import (
 	"wsfs/internal/base/atomicfile"
 )
 
-// copyLimits leaves the bound on bytes to the disk.
+// copyLimits sets no limit on bytes: the disk is the limit.
 var copyLimits = Limits{Bytes: 1 << 62}
 
-// Pack is the reading half of cp -R. It writes a plain archive that has what is
-// at path under the name as, which is one component, or "." for what a directory
-// holds. A symlink at path is followed only if path goes on with "/" or "/.".
-// What it may not read beneath path goes into Summary.LeftOut.
+// Pack is the reading half of cp -R. It writes an uncompressed archive of the file or tree at path,
+// under the name as. That name is a single component, or "." to archive only a directory's
+// contents. A symlink at path is followed only if path ends in "/" or "/.". Files beneath path that
+// cannot be read are listed in Summary.LeftOut.
 func Pack(ctx context.Context, dst io.Writer, path, as string) (Summary, error) {
 	if clean, err := cleanName(as, 0); err != nil || clean != as || strings.Contains(as, "/") {
 		return Summary{}, fmt.Errorf("%s is not the name of a file: %w", quote(as), unix.EINVAL)
@@ -36,21 +36,20 @@ func Pack(ctx context.Context, dst io.Writer, path, as string) (Summary, error) 
 	if err != nil {
 		return Summary{}, err
 	}
-	a := &archiver{ctx: ctx, w: w, buf: make([]byte, 256<<10), lenientBeneath: as}
+	a := &archiver{ctx: ctx, w: w, buf: make([]byte, 256<<10), mustRead: as}
 	if err := a.visit(unix.AT_FDCWD, path, as, false); err != nil {
 		return Summary{}, err
 	}
 	return w.Close()
 }
 
-// Unpack is the writing half of cp -R: it adds an archive's members to dir, one
-// by one, and follows no symlink beneath dir. Unless only is ".", a member that
-// is neither that name nor beneath it is refused.
+// Unpack is the writing half of cp -R. It adds an archive's members to dir one by one, and follows
+// no symlink beneath dir. Unless only is ".", every member must be named only or lie beneath it.
 //
-// Modes, times, links and "user." extended attributes are kept. Everything
-// belongs to the caller and has no set-ID bit, and dir itself keeps its mode.
-// A member that its place does not take goes into Summary.LeftOut. After an
-// error the earlier members stay, and no file is there in part.
+// Modes, times, links and "user." extended attributes are kept. Every file belongs to the caller
+// and has no set-ID bit, and dir itself keeps its mode. A member that cannot be created at its path
+// is listed in Summary.LeftOut. After an error the earlier members remain, and no file is left
+// partly written.
 func Unpack(ctx context.Context, src io.Reader, dir, only string) (Summary, error) {
 	root, err := openAt(unix.AT_FDCWD, dir+"/.", unix.O_PATH|unix.O_DIRECTORY, 0)
 	if err != nil {
@@ -62,7 +61,7 @@ func Unpack(ctx context.Context, src io.Reader, dir, only string) (Summary, erro
 		return Summary{}, err
 	}
 	defer r.Close()
-	u := &unpacker{r: r, dirs: []enteredDir{{path: ".", fd: root}}, links: cursor{root: root}, missed: map[pathKey]bool{}}
+	u := &unpacker{r: r, dirs: []enteredDir{{path: ".", fd: root}}, links: cursor{root: root}, leftOut: map[pathKey]bool{}}
 	defer u.links.close()
 	err = u.addAll(only)
 	u.leaveFor(".")
@@ -73,16 +72,16 @@ func Unpack(ctx context.Context, src io.Reader, dir, only string) (Summary, erro
 }
 
 type unpacker struct {
-	r      *Reader
-	dirs   []enteredDir // the root, and the way from there to the last member
-	links  cursor
-	missed map[pathKey]bool // members that were left out
+	r       *Reader
+	dirs    []enteredDir // the root, and each directory from there down to the last member
+	links   cursor
+	leftOut map[pathKey]bool // members that were left out
 }
 
 type enteredDir struct {
 	path  string
 	fd    int
-	entry *Entry // applied on leaving it; nil if the archive only implies it
+	entry *Entry // applied when leaving the directory; nil if the archive has no member for it
 }
 
 func within(path, dir string) bool {
@@ -102,8 +101,8 @@ func (u *unpacker) addAll(only string) error {
 		case !within(e.Path, only):
 			return refuse(e.Path, "it lies outside %s, which was asked for", quote(only))
 		}
-		if parent, _ := splitPath(e.Path); u.missed[keyOf(parent)] {
-			u.missed[keyOf(e.Path)] = true
+		if parent, _ := splitPath(e.Path); u.leftOut[keyOf(parent)] {
+			u.leftOut[keyOf(e.Path)] = true
 			u.r.summary.LeftOut.count(e.Size)
 			continue
 		}
@@ -111,8 +110,8 @@ func (u *unpacker) addAll(only string) error {
 		case u.r.err != nil:
 			return u.r.err
 		case err == nil:
-		case e.Path != only && slices.ContainsFunc(refusals, func(refusal error) bool { return errors.Is(err, refusal) }):
-			u.missed[keyOf(e.Path)] = true
+		case e.Path != only && slices.ContainsFunc(memberErrors, func(refusal error) bool { return errors.Is(err, refusal) }):
+			u.leftOut[keyOf(e.Path)] = true
 			u.r.summary.LeftOut.add(e.Path, e.Size, err.Error())
 		default:
 			return fmt.Errorf("write %s: %w", quote(e.Path), err)
@@ -122,23 +121,24 @@ func (u *unpacker) addAll(only string) error {
 
 var (
 	errSpecialInTheWay = errors.New("a device, socket or FIFO has that name")
-	errLinkMissed      = errors.New("it is a hard link to a file that was left out")
+	errLinkLeftOut     = errors.New("it is a hard link to a file that was left out")
 
-	// refusals concern one member, and leave hope for the next.
-	refusals = []error{
-		errSpecialInTheWay, errLinkMissed, unix.EACCES, unix.EPERM, unix.EROFS, unix.EISDIR, unix.ENOTDIR, unix.ELOOP,
+	// memberErrors affect only one member, so unpacking continues after them.
+	memberErrors = []error{
+		errSpecialInTheWay, errLinkLeftOut, unix.EACCES, unix.EPERM, unix.EROFS, unix.EISDIR, unix.ENOTDIR, unix.ELOOP,
 		unix.EBUSY, unix.EXDEV, unix.EMLINK, unix.EILSEQ, unix.EINVAL, unix.ENAMETOOLONG, unix.ENOTSUP,
 	}
 )
 
-// leaveFor finishes the directories that do not lead to path.
+// leaveFor sets the attributes of the open directories that are not ancestors of path, and closes
+// them.
 func (u *unpacker) leaveFor(path string) {
 	for d := u.dirs[len(u.dirs)-1]; !within(path, d.path); d = u.dirs[len(u.dirs)-1] {
 		if d.entry != nil {
 			n := node{fd: d.fd}
 			u.setXattrs(n, d.entry)
 			st, err := n.stat()
-			if err == nil { // a set-group-ID bit that it has inherited stays
+			if err == nil { // keep an inherited set-group-ID bit
 				err = n.chmod(d.entry.Mode&^(unix.S_ISUID|unix.S_ISGID) | st.Mode&unix.S_ISGID)
 			}
 			if err == nil {
@@ -185,7 +185,7 @@ func (u *unpacker) add(e *Entry) error {
 		}
 		d.entry = e
 		if st, err := (node{fd: d.fd}).stat(); err == nil && st.Mode&0o700 != 0o700 {
-			_ = node{fd: d.fd}.chmod(st.Mode | 0o700) // if it matters, its members are left out
+			_ = node{fd: d.fd}.chmod(st.Mode | 0o700) // if this fails, its members are left out
 		}
 		return nil
 	}
@@ -213,27 +213,28 @@ func (u *unpacker) add(e *Entry) error {
 }
 
 func (u *unpacker) addFile(n node, e *Entry) error {
-	draft, err := atomicfile.Begin(n.fd, n.name)
+	temp, err := atomicfile.Begin(n.fd, n.name)
 	if err != nil {
 		return err
 	}
-	defer draft.Discard()
-	if err := writeRuns(int(draft.Fd()), e.Size, u.r); err != nil {
+	defer temp.Discard()
+	if err := writeRuns(int(temp.Fd()), e.Size, u.r); err != nil {
 		return err
 	}
-	u.setXattrs(node{fd: int(draft.Fd())}, e)
-	return draft.Commit(e.Mode, e.ModTime)
+	u.setXattrs(node{fd: int(temp.Fd())}, e)
+	return temp.Commit(e.Mode, e.ModTime)
 }
 
 func (u *unpacker) addOther(n node, e *Entry) error {
-	if e.Type == HardLink && u.missed[keyOf(e.Link)] {
-		return errLinkMissed
+	if e.Type == HardLink && u.leftOut[keyOf(e.Link)] {
+		return errLinkLeftOut
 	}
 	temp := node{n.fd, atomicfile.TempName("")}
 	if _, err := create(temp, e, &u.links); err != nil {
 		return fmt.Errorf("make a %s: %w", e.Type, err)
 	}
-	// A rename between two names of one file leaves both.
+	// Renaming does nothing if both names are links to the same file, so remove the temporary name
+	// in any case.
 	defer func() { _ = unix.Unlinkat(temp.fd, temp.name, 0) }()
 	if e.Type == FIFO {
 		if err := temp.chmod(e.Mode); err != nil {
@@ -248,8 +249,9 @@ func (u *unpacker) addOther(n node, e *Entry) error {
 	return retry(func() error { return unix.Renameat(temp.fd, temp.name, n.fd, n.name) })
 }
 
-// setXattrs leaves out those that grant rights, as capabilities and ACLs do. A
-// security label belongs to the place, and is not worth a note.
+// setXattrs sets only "user." attributes, and reports the rest, such as capabilities and ACLs,
+// which grant rights. An SELinux label depends on the destination, so it is dropped without a
+// report.
 func (u *unpacker) setXattrs(n node, e *Entry) {
 	for _, name := range slices.Sorted(maps.Keys(e.Xattrs)) {
 		if name != "security.selinux" && (!strings.HasPrefix(name, "user.") || n.setXattr(name, e.Xattrs[name]) != nil) {

@@ -8,18 +8,17 @@ import (
 	"github.com/klauspost/compress/zstd"
 )
 
-// maxFrameLength bounds the plain length of a frame given to WriteFrameAt.
+// maxFrameLength bounds the uncompressed length of a frame given to WriteFrameAt.
 const maxFrameLength = 16 << 20
 
-// Content is what a Writer needs of an entry beyond its attributes. The
-// functions are called during Add, at most once each, and only for a file whose
-// data goes into the archive.
+// Content is what a Writer needs to know about an entry besides its attributes. The functions are
+// called during Add, at most once each, and only for a file whose data goes into the archive.
 type Content struct {
 	// ID is the same for all names of one file, and differs between files. Leave
 	// it zero for a file with one name, so that it need not be remembered.
 	ID FileID
-	// Extents returns the ranges that hold data, in ascending order. They may
-	// touch, and need no alignment. If it is nil, the file has no holes.
+	// Extents returns the ranges that have data, in ascending order. They may be adjacent, and need
+	// no alignment. If Extents is nil, the file has no holes.
 	Extents func() ([]Extent, error)
 	// Copy writes every byte of the extents and no other, in ascending order.
 	Copy func(*DataWriter) error
@@ -30,12 +29,12 @@ type FileID struct {
 	Device, Inode uint64
 }
 
-// DataWriter takes the data of one file. It is valid during Content.Copy only,
-// and keeps none of the slices it is given.
+// DataWriter receives the data of one file. It is valid only during Content.Copy, and does not
+// retain the slices that it is given.
 type DataWriter struct {
 	out     *output
-	due     []Extent // what the caller has yet to write
-	stored  []Extent // what the archive has yet to hold: due, widened with zeros
+	pending []Extent // what the caller has yet to write
+	stored  []Extent // what the archive still needs: pending, widened with zeros
 	scratch []byte
 	err     error
 }
@@ -52,13 +51,13 @@ func (d *DataWriter) WriteAt(p []byte, offset int64) (int, error) {
 	return len(p), nil
 }
 
-// WriteFrameAt is like WriteAt for a piece of length plain bytes, at most
-// 16 MiB, that is given as one standard zstd frame without a dictionary. Plain
-// and gzip archives decompress it. A zstd archive checks its framing and takes
-// it over as it is, so the caller vouches for its content.
+// WriteFrameAt is like WriteAt for data that is already compressed as one standard zstd frame
+// without a dictionary. length is the uncompressed size, at most 16 MiB. For plain and gzip
+// archives the frame is decompressed. For a zstd archive only its framing is checked and it is
+// copied as it is, so the caller is responsible for its content.
 //
-// Each such frame ends the one before it, which costs about 150 bytes and the
-// context shared with other files. Give small files to WriteAt.
+// Each such frame ends the archive's current frame, which costs about 150 bytes and the compression
+// context shared with other files. Use WriteAt for small files.
 func (d *DataWriter) WriteFrameAt(frame []byte, offset int64, length int) error {
 	if d.err == nil {
 		d.err = checkFrame(frame, length)
@@ -68,9 +67,10 @@ func (d *DataWriter) WriteFrameAt(frame []byte, offset int64, length int) error 
 	}
 	if d.out.compression == Zstd {
 		d.out.writeFrame(frame)
-	} else if d.err = d.decode(frame, length); d.err != nil {
-		return d.err
 	} else {
+		if d.err = d.decode(frame, length); d.err != nil {
+			return d.err
+		}
 		d.out.write(d.scratch)
 	}
 	d.err = d.out.err
@@ -118,18 +118,19 @@ func checkFrame(frame []byte, length int) error {
 	return nil
 }
 
-// advance checks that the n bytes at offset are due next, writes the zeros in
-// front of them, and reports whether the caller should now write them.
+// advance checks that the n bytes at offset are the next expected data, and writes any zeros that
+// precede them. It reports whether the caller should now write the bytes.
 func (d *DataWriter) advance(offset, n int64) bool {
 	if d.err != nil || n == 0 {
 		return false
 	}
-	if len(d.due) == 0 || offset != d.due[0].Offset || n > d.due[0].Length {
+	if len(d.pending) == 0 || offset != d.pending[0].Offset || n > d.pending[0].Length {
 		d.err = fmt.Errorf("%d bytes at offset %d are not the next data of the file", n, offset)
 		return false
 	}
-	if d.due[0] = (Extent{offset + n, d.due[0].Length - n}); d.due[0].Length == 0 {
-		d.due = d.due[1:]
+	d.pending[0] = Extent{offset + n, d.pending[0].Length - n}
+	if d.pending[0].Length == 0 {
+		d.pending = d.pending[1:]
 	}
 	for d.stored[0].end() <= offset {
 		d.out.writeZeros(d.stored[0].Length)
@@ -140,10 +141,11 @@ func (d *DataWriter) advance(offset, n int64) bool {
 	return true
 }
 
-// copyFile writes the stored extents of a file, of which c supplies the due ones.
-func (d *DataWriter) copyFile(c Content, due, stored []Extent) error {
-	d.due, d.stored = due, stored
-	if len(due) > 0 && c.Copy != nil {
+// copyFile writes a file's stored extents. c supplies the data of the pending ones, and the rest is
+// zeros.
+func (d *DataWriter) copyFile(c Content, pending, stored []Extent) error {
+	d.pending, d.stored = pending, stored
+	if len(pending) > 0 && c.Copy != nil {
 		if err := c.Copy(d); err != nil {
 			return err
 		}
@@ -151,15 +153,15 @@ func (d *DataWriter) copyFile(c Content, due, stored []Extent) error {
 	if d.err != nil {
 		return d.err
 	}
-	if len(d.due) > 0 {
-		return fmt.Errorf("its data ends early, at offset %d", d.due[0].Offset)
+	if len(d.pending) > 0 {
+		return fmt.Errorf("its data ends early, at offset %d", d.pending[0].Offset)
 	}
 	d.out.writeZeros(dataSize(d.stored))
 	return nil
 }
 
-// dueExtents returns the extents of a file, joined where they touch.
-func dueExtents(c Content, size int64) ([]Extent, error) {
+// dataExtents returns the extents of a file, with adjacent ones merged.
+func dataExtents(c Content, size int64) ([]Extent, error) {
 	if size == 0 {
 		return nil, nil
 	}

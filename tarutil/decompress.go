@@ -15,8 +15,8 @@ import (
 
 var errTrailingData = errors.New("other data follows it")
 
-// decompress returns the plain stream, which ends only when raw has ended. All
-// formats may be followed by zeros: bsdtar pads what it writes to a pipe.
+// decompress returns the uncompressed stream, which ends only when raw has ended. Every format may
+// be followed by zeros, because bsdtar pads what it writes to a pipe.
 func decompress(c Compression, raw *bufio.Reader) (plain io.Reader, release func(), err error) {
 	release = func() {}
 	switch c {
@@ -24,7 +24,7 @@ func decompress(c Compression, raw *bufio.Reader) (plain io.Reader, release func
 		z, err := gzip.NewReader(raw)
 		return &gzipMembers{z: z, raw: raw}, release, err
 	case Zstd:
-		// The decoder's own pipeline pays only where it has cores to itself.
+		// The decoder's concurrency helps only if it has spare cores.
 		z, err := zstd.NewReader(&frames{raw: raw, next: new(zstdLayout).next}, zstd.WithDecoderMaxWindow(maxWindow),
 			zstd.WithDecoderLowmem(false), zstd.WithDecoderConcurrency(min(max(runtime.GOMAXPROCS(0)-1, 1), 4)))
 		if err != nil {
@@ -83,7 +83,7 @@ func (g *gzipMembers) Read(p []byte) (int, error) {
 	return n, err
 }
 
-// lastBytes remembers the last two bytes that a decoder took.
+// lastBytes remembers the last two bytes that a decoder read.
 type lastBytes struct {
 	*bufio.Reader
 	last uint16
@@ -95,8 +95,8 @@ func (l *lastBytes) ReadByte() (byte, error) {
 	return c, err
 }
 
-// bzip2Streams reads up to any padding. The decoder finds it only by failing on
-// its first two bytes, after the checksum of the last stream was verified.
+// bzip2Streams reads concatenated bzip2 streams, up to any padding. The decoder notices padding
+// only by failing on its first two bytes, after it has verified the last stream's checksum.
 type bzip2Streams struct {
 	z   io.Reader
 	raw *lastBytes

@@ -10,7 +10,8 @@ import (
 const (
 	// markerSize is the length of the zeros that end an archive.
 	markerSize = 2 * blockSize
-	// maxRecord bounds what usual writers add after that, to fill their last record.
+	// maxRecord bounds the padding that common writers add after the marker, to fill their last
+	// record.
 	maxRecord = 32 << 10
 )
 
@@ -20,9 +21,9 @@ type ending struct {
 	leftovers int64 // other bytes after those
 }
 
-// readEnding reads all that follows the last member, of which seen zeros have
-// been read, and returns io.EOF if it is acceptable. Draining the input is what
-// makes the decompressor verify its last checksum.
+// readEnding reads everything after the last member, and returns io.EOF if it is acceptable. seen
+// is the number of zeros already read. Reading to the very end makes the decompressor verify its
+// last checksum.
 func (s *scanner) readEnding(seen int64) error {
 	for s.ending.zeros = seen; s.ending.zeros <= blockSize+maxPadding; {
 		p, err := s.in.take(maxPadding)
@@ -37,17 +38,17 @@ func (s *scanner) readEnding(seen int64) error {
 				"copy or make it again, or use --allow-unterminated if you know that it is whole", s.where())
 		}
 		rest := bytes.TrimLeft(p, "\x00")
-		if s.ending.zeros += int64(len(p) - len(rest)); len(rest) > 0 {
+		s.ending.zeros += int64(len(p) - len(rest))
+		if len(rest) > 0 {
 			return s.readLeftovers(rest)
 		}
 	}
 	return refuse("", "more than %d bytes of padding follow the end marker %s", maxPadding, s.where())
 }
 
-// readLeftovers accepts the few bytes that a writer may leave after the end
-// marker, such as a signature or the rest of its buffer. It refuses anything that
-// could hold members: a second archive, or the rest of one in which damage has
-// turned a header into zeros.
+// readLeftovers accepts the few bytes that a writer may leave after the end marker, such as a
+// signature or the rest of its buffer. It refuses anything that could contain members: a second
+// archive, or the rest of one in which damage has turned a header into zeros.
 func (s *scanner) readLeftovers(start []byte) error {
 	tail := make([]byte, maxRecord+1)
 	n := copy(tail, start)
@@ -64,7 +65,7 @@ func (s *scanner) readLeftovers(start []byte) error {
 	return io.EOF
 }
 
-// reportEnding notes what is doubtful about an ending that was accepted.
+// reportEnding reports anything suspicious about an ending that was accepted.
 func (s *scanner) reportEnding(summary *Summary) {
 	switch zeros := s.ending.zeros; {
 	case zeros < markerSize:
@@ -73,19 +74,18 @@ func (s *scanner) reportEnding(summary *Summary) {
 		summary.Changed.add(".", 0, fmt.Sprintf("the archive ends in %d zeros %s; if its download failed, data is missing", zeros, s.where()))
 	}
 	if n := s.ending.leftovers; n > 0 {
-		summary.LeftOut.add(".", n, fmt.Sprintf("%d bytes after the end marker, which are no member", n))
+		summary.LeftOut.add(".", n, fmt.Sprintf("%d bytes after the end marker, which are not a member", n))
 	}
 }
 
-// isOwnRoot reports whether b is, to the byte, the header that a Writer gives
-// the root directory e.
+// isOwnRoot reports whether b is exactly the header that a Writer writes for the root directory e.
 func isOwnRoot(b *block, e Entry) bool {
 	e.Path, e.Type = ".", Dir
 	return bytes.HasSuffix(new(headerEncoder).encode(&e, 0, false), b[:])
 }
 
-// isOwnEmptyTree reports whether the archive, read to its end, is what a Writer
-// makes of an empty tree: the root, and an end marker without padding.
+// isOwnEmptyTree reports whether the archive, once read to its end, is a Writer's archive of an
+// empty tree: the root, and an end marker without padding.
 func (s *scanner) isOwnEmptyTree() bool {
 	return s.members == 1 && s.ownRoot && s.ending == ending{zeros: markerSize}
 }

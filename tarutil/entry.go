@@ -1,14 +1,3 @@
-// Package tarutil reads and writes tar archives of a directory tree under one
-// policy: whatever a [Writer] writes a [Reader] accepts, and whatever a Reader
-// yields is safe to apply in order.
-//
-// An archive is a tar stream, plain or compressed. A member is one named item
-// in it, and an [Entry] is a member after validation. A file's data is its
-// bytes outside holes; limits and counts are charged on data, never on holes.
-// A symlink is data too: its target is kept as it is and never followed.
-//
-// [ArchiveDir], [ExtractDir] and [UpdateDir] connect both to a plain directory.
-// [Pack] and [Unpack] are the two halves of a copy such as cp makes.
 package tarutil
 
 import (
@@ -31,7 +20,7 @@ const (
 	Device
 )
 
-// String returns the type as messages name it.
+// String returns the type's name, as used in messages.
 func (t Type) String() string {
 	if t < File || t > Device {
 		return fmt.Sprintf("type %d", uint8(t))
@@ -41,11 +30,11 @@ func (t Type) String() string {
 
 // Entry describes one name in a tree.
 type Entry struct {
-	// Path is clean, relative and slash-separated, and may hold any byte but
-	// NUL. The root is ".".
+	// Path is clean, relative and slash-separated, and may contain any byte except NUL. The root is
+	// ".".
 	Path string
 	Type Type
-	// Mode holds the 12 permission bits, as chmod(2) takes them.
+	// Mode is the 12 permission bits, as chmod(2) takes them.
 	Mode     uint32
 	UID, GID uint32
 	// ModTime has nanosecond precision. It may lie outside the years that
@@ -53,14 +42,14 @@ type Entry struct {
 	ModTime time.Time
 	// Size is the length of a File, holes included, and zero for other types.
 	Size int64
-	// Link is the target of a Symlink, or the Path of the earlier File, Symlink or
-	// FIFO that a HardLink shares. A HardLink takes all other attributes from that.
+	// Link is the target of a Symlink. For a HardLink it is the Path of an earlier File, Symlink or
+	// FIFO, from which the HardLink takes all its other attributes.
 	Link string
 	// Xattrs maps the names of extended attributes to their raw values.
 	Xattrs map[string]string
 }
 
-// Extent is a range of a file that holds data.
+// Extent is a range of a file that has data.
 type Extent struct {
 	Offset, Length int64
 }

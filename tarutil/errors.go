@@ -10,9 +10,9 @@ import (
 // ErrorCode is the stable code of every [Error].
 const ErrorCode = "unsafe_or_invalid_tar"
 
-// Error reports an archive, or a tree being archived, that breaks the policy.
-// Trying again cannot help. A failure of the source, the destination or the
-// context is never an Error; it is returned wrapped, for errors.Is.
+// Error reports an archive, or a tree being archived, that breaks the policy. Retrying cannot help.
+// A failure of the source, the destination or the context is never an Error; it is returned
+// wrapped, for errors.Is.
 type Error struct {
 	// Member is the raw name of the offending member, and is not safe to print.
 	// It is empty when the fault lies with the archive as a whole.
@@ -36,7 +36,7 @@ func refuse(member, format string, args ...any) error {
 	return &Error{Member: member, Reason: fmt.Sprintf(format, args...)}
 }
 
-// quote makes untrusted bytes short and harmless to a terminal or a log.
+// quote shortens and escapes untrusted bytes, so that they are safe in a terminal or a log.
 func quote(s string) string {
 	const keep = 100
 	if len(s) > 2*keep {

@@ -16,22 +16,21 @@ import (
 // ExtractOptions configures ExtractDir. The zero value is ready to use.
 type ExtractOptions struct {
 	ReadOptions
-	// Merge keeps what the archive does not name, where the default removes it.
-	// A directory on one side and anything else on the other is an error.
+	// Merge keeps existing files that are not in the archive. By default they are removed. It is an
+	// error if a path is a directory on only one side.
 	Merge bool
 }
 
-// ExtractDir makes dir hold the tree in the archive src. It creates dir if it is
-// missing, but not its parent.
+// ExtractDir makes dir match the archive src. It creates dir if it is missing, but not its parent.
 //
-// It unpacks into a private directory inside dir and, once the whole archive has
-// checked out, renames the result into place. So dir itself stays, and may be a
-// mount point or a working directory. Nothing outside dir is written, and an
-// error or a cancellation leaves dir as it was. Before it gives up an old file,
-// it syncs the new ones. Without Merge, [Reader.CheckReplace] applies.
+// It unpacks into a private directory inside dir and, once the whole archive is validated, renames
+// the result into place. dir itself is not replaced, so it may be a mount point or a working
+// directory. Nothing outside dir is written, and an error or a cancellation leaves dir unchanged.
+// The new files are synced before any old file is removed. Without Merge, [Reader.CheckReplace]
+// applies.
 //
-// Only root restores owners. An owner or an extended attribute that cannot be
-// set is no error, and is reported in Summary.Changed.
+// Only root restores owners. An owner or an extended attribute that cannot be set is not an error,
+// and is reported in Summary.Changed.
 func ExtractDir(ctx context.Context, src io.Reader, dir string, opts ExtractOptions) (Summary, error) {
 	r, err := NewReader(ctx, src, opts.ReadOptions)
 	if err != nil {
@@ -56,7 +55,7 @@ func ExtractDir(ctx context.Context, src io.Reader, dir string, opts ExtractOpti
 	return Summary{}, err
 }
 
-// alsoFailed adds a failure to clean up to the error that called for it.
+// alsoFailed adds the error of a failed clean-up to the error that made the clean-up necessary.
 func alsoFailed(err error, what string, cleanup error) error {
 	if cleanup == nil {
 		return err
@@ -95,8 +94,8 @@ func extractInto(ctx context.Context, r *Reader, dir string, merge bool, u *upda
 	if err := plan("."); err != nil {
 		return s.rollBack(err)
 	}
-	// Otherwise a power cut could leave neither the old files nor the new. The
-	// caller of UpdateDir still has the tree.
+	// Without a sync, a power cut could lose both the old files and the new. UpdateDir skips it,
+	// because its caller has another copy of the tree.
 	if s.displaces && u == nil {
 		if err := syncStaged(root); err != nil {
 			return s.rollBack(fmt.Errorf("sync %s: %w", dir, err))
@@ -132,7 +131,7 @@ func openTarget(dir string, merge bool) (int, error) {
 	if err != nil {
 		return -1, err
 	}
-	// A filesystem without locks is used all the same.
+	// If the filesystem does not support locks, continue without one.
 	if errors.Is(unix.Flock(fd, unix.LOCK_EX|unix.LOCK_NB), unix.EWOULDBLOCK) {
 		err = fmt.Errorf("%s is locked, probably by another hydrate; wait for that to end", dir)
 	} else if !merge {
@@ -145,14 +144,14 @@ func openTarget(dir string, merge bool) (int, error) {
 	return fd, nil
 }
 
-// closeTarget unlocks first: closing is not enough while a child process that is
-// being started still shares the descriptor.
+// closeTarget unlocks fd and closes it. Closing alone would not release the lock while a child
+// process that is being started still shares the descriptor.
 func closeTarget(fd int) {
-	_ = unix.Flock(fd, unix.LOCK_UN) // fails only where locking did
+	_ = unix.Flock(fd, unix.LOCK_UN) // fails only if locking failed too
 	closeFD(fd)
 }
 
-// checkNoMounts refuses to replace a tree that has others mounted inside it.
+// checkNoMounts refuses to replace a tree that has mount points inside it.
 func checkNoMounts(fd int) error {
 	dir, err := os.Readlink(fdPath(fd))
 	if err != nil {

@@ -25,14 +25,14 @@ func ReadExcludes(src io.Reader) (patterns []string, err error) {
 	case err != nil:
 		return nil, err
 	case bytes.IndexByte(text, 0) >= 0:
-		return nil, errors.New("it holds a NUL byte: save it as UTF-8 text, with one pattern to a line")
+		return nil, errors.New("it contains a NUL byte: save it as UTF-8 text, with one pattern per line")
 	case len(text) > maxExcludeFile:
 		return nil, fmt.Errorf("it is larger than %d bytes", maxExcludeFile)
 	case bytes.IndexByte(text, '\n') < 0 && bytes.ContainsRune(bytes.TrimRight(text, "\r"), '\r'):
 		return nil, errors.New("its lines end in CR alone: save it with LF or CRLF")
 	}
 	for i, line := range strings.Split(string(text), "\n") {
-		// Files that were joined have their byte order marks in the middle.
+		// Concatenated files may have byte order marks in the middle.
 		line = strings.TrimPrefix(line, "\ufeff")
 		if p, err := checkedPattern(line); err != nil {
 			return nil, fmt.Errorf("line %d, %s: %w", i+1, quote(p.text), err)
@@ -43,7 +43,7 @@ func ReadExcludes(src io.Reader) (patterns []string, err error) {
 	return patterns, nil
 }
 
-// filter decides which paths a Writer was asked to leave out. It never changes.
+// filter decides which paths a Writer was asked to leave out. It is immutable.
 type filter struct {
 	patterns []pattern
 	skip     map[string]bool
@@ -70,7 +70,7 @@ func newFilter(exclude, skip []string) (*filter, error) {
 	return f, nil
 }
 
-// reason says why path is removed, or returns "". It does not look at ancestors.
+// reason returns why path is excluded, or "" if it is not. It does not check ancestors.
 func (f *filter) reason(path string, isDir bool) string {
 	if f.skip[path] {
 		return "skipped"
@@ -98,10 +98,11 @@ func newUnmatched(f *filter) unmatched {
 	return unmatched{slices.Clone(f.patterns), maps.Clone(f.skip)}
 }
 
-// see strikes off all that matches path, whether or not that decides its fate.
-// Beneath a directory that is left out, "!" takes nothing back and so does not count.
+// see removes every pattern that matches path, even if another pattern overrides it. Beneath an
+// omitted directory a "!" pattern has no effect, so it does not count as a match.
 func (u *unmatched) see(path string, isDir, beneathOmitted bool) {
-	if delete(u.skip, path); len(u.patterns) == 0 {
+	delete(u.skip, path)
+	if len(u.patterns) == 0 {
 		return
 	}
 	parts := strings.Split(path, "/")

@@ -9,12 +9,12 @@ import (
 	"github.com/klauspost/compress/zstd"
 )
 
-// frames passes whole zstd or lz4 frames on to their decoder, and ends at the
-// padding after them, which the decoder would take for damage.
+// frames passes whole zstd or lz4 frames to their decoder, and stops at the padding after them,
+// which the decoder would report as damage.
 type frames struct {
 	raw *bufio.Reader
-	// next looks at the header of the frame or block that comes next in raw, and
-	// returns how far it is to the header after that.
+	// next peeks at the next frame or block header in raw, and returns the distance to the header
+	// after it.
 	next func(raw *bufio.Reader) (int64, error)
 	left int64
 }
@@ -30,8 +30,8 @@ func (f *frames) Read(p []byte) (n int, err error) {
 	return n, unexpected(err)
 }
 
-// errCutFrame is a truncation that a decoder cannot mistake for a clean end, as
-// zstd's does io.ErrUnexpectedEOF at the start of a frame.
+// errCutFrame reports a truncated frame. It wraps io.ErrUnexpectedEOF, because the zstd decoder
+// treats the bare error at the start of a frame as a clean end.
 var errCutFrame = errors.Join(io.ErrUnexpectedEOF)
 
 func unexpected(err error) error {
@@ -41,7 +41,7 @@ func unexpected(err error) error {
 	return err
 }
 
-// isSkippable reports whether p starts a frame that both zstd and lz4 pass over.
+// isSkippable reports whether p starts a skippable frame, which both zstd and lz4 ignore.
 func isSkippable(p []byte) bool {
 	return len(p) >= 4 && p[0]&0xf0 == 0x50 && string(p[1:4]) == "\x2a\x4d\x18"
 }
@@ -145,7 +145,8 @@ func (l *lz4Layout) next(raw *bufio.Reader) (int64, error) {
 			const uncompressed = 1 << 31
 			return lz4Word + int64(binary.LittleEndian.Uint32(word)&^uncompressed) + l.field(lz4HasBlockChecksums, lz4Word), nil
 		case string(word) == lz4LegacyMagic && l.legacy:
-			// It changes nothing, and the decoder would go one call deeper for each.
+			// Drop a repeated magic number: it has no effect, and the decoder recurses for each
+			// one.
 			if _, err := raw.Discard(lz4Word); err != nil {
 				return 0, err
 			}
@@ -161,7 +162,8 @@ func (l *lz4Layout) next(raw *bufio.Reader) (int64, error) {
 		case len(p) < skippableHeader:
 			return 0, errCutFrame
 		}
-		if l.legacy = false; isSkippable(word) {
+		l.legacy = false
+		if isSkippable(word) {
 			return skippableLength(p), nil
 		}
 		l.inFrame, l.flags = true, p[lz4Word]

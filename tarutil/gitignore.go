@@ -27,7 +27,7 @@ func (s *byteSet) addRange(low, high byte) *byteSet {
 	return s
 }
 
-// literals holds, for each byte, the set of that byte alone.
+// literals has, for each byte, the set that contains only that byte.
 var literals = func() (sets [256]byteSet) {
 	for c := range sets {
 		sets[c][c] = true
@@ -55,7 +55,8 @@ func parsePattern(line string) (pattern, error) {
 	line, p.negated = strings.CutPrefix(line, "!")
 	line, p.dirOnly = strings.CutSuffix(line, "/")
 	p.anchored = strings.Contains(line, "/")
-	if line = strings.TrimPrefix(line, "/"); line == "" {
+	line = strings.TrimPrefix(line, "/")
+	if line == "" {
 		return p, nil
 	}
 	for more := true; more; {
@@ -65,7 +66,8 @@ func parsePattern(line string) (pattern, error) {
 		}
 		line, more = strings.CutPrefix(rest, "/")
 		if p.anchored && len(seg) > 1 && onlyStars(seg) {
-			if seg = nil; !more {
+			seg = nil
+			if !more {
 				// A final "**" matches what is inside a directory, but not the directory.
 				p.segments = append(p.segments, segment{nil})
 			}
@@ -75,10 +77,9 @@ func parsePattern(line string) (pattern, error) {
 	return p, nil
 }
 
-// CheckPattern returns what is wrong with a pattern that a person wrote. Beyond
-// what a [Writer] refuses, that is the habit of tar and the shell to start with
-// "./": git takes it for a pattern that matches nothing, and the archive would
-// hold what was meant to stay out.
+// CheckPattern validates a pattern that a person wrote. Besides what a [Writer] refuses, it rejects
+// a leading "./", which is usual with tar and the shell. In a .gitignore such a pattern matches
+// nothing, so the archive would contain files that were meant to be excluded.
 func CheckPattern(line string) error {
 	_, err := checkedPattern(line)
 	return err
@@ -120,7 +121,8 @@ func parseSegment(s string) (seg segment, rest string, err error) {
 	for s != "" && s[0] != '/' {
 		var set *byteSet
 		c := s[0]
-		switch s = s[1:]; c {
+		s = s[1:]
+		switch c {
 		case '*':
 		case '?':
 			set = new(byteSet).addRange(0, 255)
@@ -178,7 +180,8 @@ func parseBracket(s string) (set *byteSet, rest string, err error) {
 			continue
 		}
 		low := literal()
-		if set[low] = true; len(s) > 1 && s[0] == '-' && s[1] != ']' {
+		set[low] = true
+		if len(s) > 1 && s[0] == '-' && s[1] != ']' {
 			s = s[1:]
 			set.addRange(low, literal())
 		}
@@ -204,8 +207,8 @@ func (seg segment) matches(name string) bool {
 		func(i, j int) bool { return seg[i][name[j]] })
 }
 
-// wildcard matches n items against m tokens, each a star or a test of one item.
-// It goes back to the last star only, so it takes at most m*n steps.
+// wildcard matches n items against m tokens, each of which is a star or a test of one item. It
+// backtracks only to the last star, so it takes at most m*n steps.
 func wildcard(m, n int, isStar func(token int) bool, accepts func(token, item int) bool) bool {
 	star, resume := -1, 0
 	for token, item := 0, 0; token < m || item < n; {

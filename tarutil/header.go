@@ -8,8 +8,8 @@ import (
 	"unicode/utf8"
 )
 
-// headerEncoder makes the headers of members. It adds a PAX header only for
-// what a ustar header cannot hold. The zero value is ready to use.
+// headerEncoder encodes the headers of members. It adds a PAX header only for values that do not
+// fit in a ustar header. The zero value is ready to use.
 type headerEncoder struct {
 	records []byte // of the last member
 	out     []byte
@@ -18,8 +18,8 @@ type headerEncoder struct {
 
 var typeflags = [...]byte{File: '0', Dir: '5', Symlink: '2', HardLink: '1', FIFO: '6'}
 
-// encode returns the blocks in front of the stored bytes of e, which start with
-// a PAX sparse 1.0 map if sparse is set. They are valid until the next call.
+// encode returns the header blocks for e, which are valid until the next call. stored is the number
+// of bytes that follow them. If sparse is set, those start with a PAX sparse 1.0 map.
 func (h *headerEncoder) encode(e *Entry, stored int64, sparse bool) []byte {
 	h.records, h.out, h.binary = h.records[:0], h.out[:0], false
 	var b block
@@ -102,12 +102,13 @@ func (h *headerEncoder) setNames(b *block, e *Entry, sparse bool) {
 		h.add(paxSparse+"minor", "0")
 		h.addName(paxSparse+"name", name)
 		h.add(paxSparse+"realsize", strconv.FormatInt(e.Size, 10))
-		// A program that knows no sparse files must not pass the map off as the file.
+		// Use another name, so that a program without sparse support does not extract the map as
+		// the file.
 		_, base := splitPath(e.Path)
 		copy(b.at(fieldName), "./GNUSparseFile.0/"+base)
 	} else if !b.setName(name) {
 		h.addName("path", name)
-		// Cut short at a slash, the stand-in would mark a directory.
+		// A truncated name that ends in a slash would mark a directory.
 		copy(b.at(fieldName), strings.TrimRight(name[:fieldName.size], "/"))
 	}
 	link := e.Link

@@ -21,13 +21,13 @@ const (
 // so that it can never be passed on as the end of a valid archive.
 var errEndOfInput = errors.New("end of input")
 
-// source hashes the stored archive and remembers whether reading it failed,
-// which decompressors do not reliably pass on.
+// source hashes the archive as it is read, and remembers a read error, because decompressors do not
+// reliably pass errors on.
 type source struct {
 	ctx context.Context
 	r   io.Reader
 
-	mu     sync.Mutex // a decompressor may read from a goroutine of its own
+	mu     sync.Mutex // guards the fields below, since a decompressor may read from its own goroutine
 	digest hash.Hash
 	size   int64
 	err    error
@@ -56,11 +56,11 @@ func (s *source) failure() error {
 // input is the decompressed stream, produced by a goroutine that lives until
 // the stream ends or ctx is cancelled.
 type input struct {
-	ctx        context.Context
-	full, free chan []byte
-	held, rest []byte // the buffer being consumed, and what is left of it
+	ctx           context.Context
+	full, free    chan []byte
+	current, rest []byte // the buffer being consumed, and what is left of it
 
-	// These belong to the goroutine until it closes full.
+	// Only the goroutine may use these, until it closes full.
 	src         *source
 	compression Compression
 	err         error
@@ -106,8 +106,8 @@ func (in *input) produce() error {
 			buf = make([]byte, aheadBufferSize)
 		}
 		buf = buf[:cap(buf)]
-		// A consumer that has run dry gets what there is, so that a slow source
-		// does not delay a refusal.
+		// If the consumer is waiting, hand over a partly filled buffer, so that a slow source does
+		// not delay finding an invalid member.
 		filled := 0
 		for err == nil && filled < len(buf) && (filled == 0 || len(in.full) > 0) {
 			var n int
@@ -122,7 +122,7 @@ func (in *input) produce() error {
 	return err
 }
 
-// explain decides whether the source or the archive is to blame.
+// explain turns an error into either a failure of the source or a fault of the archive.
 func (in *input) explain(err error) error {
 	switch failure := in.src.failure(); {
 	case in.ctx.Err() != nil:
@@ -141,8 +141,8 @@ func (in *input) explain(err error) error {
 	return refuse("", "the %s stream is damaged (%v); copy or make the archive again", in.compression, err)
 }
 
-// readError wraps a failure of the source. One that wraps io.EOF, as a dropped
-// connection can, must not match io.EOF and pass for the end of the archive.
+// readError wraps a failure of the source. The result never matches io.EOF, which the error of a
+// dropped connection can, so it cannot be mistaken for the end of the archive.
 func readError(err error) error {
 	if errors.Is(err, io.EOF) {
 		return fmt.Errorf("read archive: %s: %w", err.Error(), io.ErrUnexpectedEOF)
@@ -155,16 +155,16 @@ func (in *input) cancelled() error { return readError(context.Cause(in.ctx)) }
 // take returns between 1 and limit bytes, which are valid until the next call.
 func (in *input) take(limit int64) ([]byte, error) {
 	for len(in.rest) == 0 {
-		if in.held != nil {
-			in.free <- in.held
-			in.held = nil
+		if in.current != nil {
+			in.free <- in.current
+			in.current = nil
 		}
 		select {
 		case buf, ok := <-in.full:
 			if !ok {
 				return nil, in.err
 			}
-			in.held, in.rest = buf, buf
+			in.current, in.rest = buf, buf
 		case <-in.ctx.Done():
 			return nil, in.cancelled()
 		}

@@ -8,10 +8,11 @@ import (
 
 // Limits bounds an archive. A zero field takes its value from [DefaultLimits].
 type Limits struct {
-	// Bytes bounds the data of all files together. Headers count too, where one
-	// member has more than 32 KiB of them.
+	// Bytes bounds the data of all files together. A member's headers count too, beyond their first
+	// 32 KiB.
 	Bytes int64
-	// Members bounds the number of members, plus the directories they only imply.
+	// Members bounds the number of members, plus parent directories that have no member of their
+	// own.
 	Members int64
 	// Depth bounds the number of components in a path.
 	Depth int
@@ -38,7 +39,7 @@ const (
 	maxPadding      = 16 << 20  // of zeros after the end of an archive
 	maxWindow       = 128 << 20 // of a zstd or xz decoder
 	maxID           = math.MaxUint32 - 1
-	noID            = math.MaxUint32 // -1, which to chown means "as it is"
+	noID            = math.MaxUint32 // -1, which tells chown to leave the ID unchanged
 	maxInt64        = math.MaxInt64
 )
 

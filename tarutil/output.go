@@ -37,9 +37,8 @@ type batch struct {
 	flate  *flate.Writer
 }
 
-// output compresses batches in parallel and writes them in order. Only the
-// caller's goroutine touches dst, and each other goroutine ends with its batch,
-// so an abandoned output leaves nothing behind.
+// output compresses batches in parallel and writes them in order. Only the caller's goroutine
+// touches dst. Every other goroutine ends with its batch, so abandoning an output leaks nothing.
 type output struct {
 	dst         io.Writer
 	compression Compression
@@ -96,7 +95,8 @@ func (o *output) writeFrame(frame []byte) {
 	}
 	b := o.filling
 	b.frames = append(b.frames, Extent{int64(len(b.in)), int64(len(frame))})
-	if b.in = append(b.in, frame...); len(b.in) >= batchSize {
+	b.in = append(b.in, frame...)
+	if len(b.in) >= batchSize {
 		o.submit()
 	}
 }
@@ -109,14 +109,15 @@ func (o *output) submit() {
 	case Gzip:
 		b.done.Go(func() { b.err = b.deflate() })
 	}
-	if o.queue = append(o.queue, b); len(o.queue) > o.maxQueue {
+	o.queue = append(o.queue, b)
+	if len(o.queue) > o.maxQueue {
 		o.filling = o.retire()
 	} else {
 		o.filling = &batch{in: make([]byte, 0, batchSize)}
 	}
 }
 
-// retire writes out the oldest batch and returns it empty.
+// retire writes out the oldest batch, and returns it emptied for reuse.
 func (o *output) retire() *batch {
 	b := o.queue[0]
 	o.queue = o.queue[1:]
@@ -176,8 +177,8 @@ func (b *batch) compressZstd(encoder *zstd.Encoder) {
 	}
 }
 
-// deflate ends the batch on a byte boundary without ending the stream. That
-// makes the archive one gzip member, which is all that some readers take.
+// deflate compresses the batch, and ends on a byte boundary without ending the stream. The archive
+// is then a single gzip member, which is all that some readers support.
 func (b *batch) deflate() (err error) {
 	out := bytes.NewBuffer(b.out)
 	if b.flate != nil {

@@ -85,7 +85,8 @@ func parsePAXTime(s string) (time.Time, bool) {
 	}
 	var nsec int64
 	for i := range 9 {
-		if nsec *= 10; i < len(fraction) {
+		nsec *= 10
+		if i < len(fraction) {
 			nsec += int64(fraction[i] - '0')
 		}
 	}
@@ -107,8 +108,8 @@ func formatPAXTime(t time.Time) string {
 	return sign + strconv.FormatInt(sec, 10) + "." + strings.TrimRight(strconv.FormatInt(1e9+nsec, 10)[1:], "0")
 }
 
-// xattrsOf collects extended attributes. libarchive writes each one twice, and
-// only its own record says exactly how the name is escaped.
+// xattrsOf collects extended attributes from PAX records. libarchive writes each one twice, and
+// only its own record has unambiguous escaping of the name.
 func xattrsOf(records map[string]string) (map[string]string, error) {
 	var xattrs map[string]string
 	for key, value := range records {

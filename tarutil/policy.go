@@ -7,8 +7,8 @@ import (
 	"strings"
 )
 
-// pathKey stands for a path in 16 bytes, whatever its length. The hashes are
-// seeded at random, so an archive cannot be built to collide.
+// pathKey is a 16-byte hash that stands in for a path of any length. The seeds are random, so an
+// archive cannot be crafted to cause collisions.
 type pathKey [16]byte
 
 var pathSeeds = [2]maphash.Seed{maphash.MakeSeed(), maphash.MakeSeed()}
@@ -37,9 +37,8 @@ func joinPath(parent, name string) string {
 	return parent + "/" + name
 }
 
-// cleanName turns a member's name into a Path, less its first strip components.
-// As in GNU tar, "." counts as a component. The result is empty if stripping
-// leaves nothing.
+// cleanName turns a member's name into a Path, without its first strip components. As in GNU tar,
+// "." counts as a component. The result is empty if stripping leaves nothing.
 func cleanName(name string, strip int) (string, error) {
 	switch {
 	case name == "":
@@ -59,7 +58,8 @@ func cleanName(name string, strip int) (string, error) {
 		if part == "" {
 			continue
 		}
-		if seen++; seen <= strip || part == "." {
+		seen++
+		if seen <= strip || part == "." {
 			continue
 		}
 		if path.Len() > 0 {
@@ -76,13 +76,13 @@ func cleanName(name string, strip int) (string, error) {
 	return path.String(), nil
 }
 
-// policy holds the rules that Reader and Writer share, and what they must
-// remember of earlier members. Its errors are reasons, for an Error.
+// policy has the rules that Reader and Writer share, and what those rules must remember about
+// earlier members. Its errors are plain, and become the Reason of an Error.
 type policy struct {
 	limits         Limits
 	members, bytes int64
 	types          map[pathKey]Type
-	// climbed holds the paths that a confined symlink passes before a "..".
+	// climbed has the paths that a confined symlink's target passes through before a "..".
 	climbed map[pathKey]struct{}
 	// replaced is set if the last entry admitted has the path of an earlier one.
 	replaced bool
@@ -111,14 +111,15 @@ func (p *policy) charge(data, headers int64) error {
 }
 
 func (p *policy) chargeName() error {
-	if p.members++; p.members > p.limits.Members {
+	p.members++
+	if p.members > p.limits.Members {
 		return fmt.Errorf("the archive holds more than the limit of %d members; raise it with --max-members", p.limits.Members)
 	}
 	return nil
 }
 
-// admit checks an entry with a clean Path, alone and against the earlier ones,
-// and remembers it.
+// admit checks an entry with a clean Path, both by itself and against the earlier entries, and
+// remembers it.
 func (p *policy) admit(e *Entry) error {
 	if err := p.checkPath(e.Path); err != nil {
 		return err
@@ -128,7 +129,8 @@ func (p *policy) admit(e *Entry) error {
 	}
 	t := e.Type
 	if t == HardLink {
-		switch t = p.types[keyOf(e.Link)]; t {
+		t = p.types[keyOf(e.Link)]
+		switch t {
 		case 0:
 			return fmt.Errorf("hard link to %s, which is not an earlier file of the archive", quote(e.Link))
 		case Dir:
@@ -218,9 +220,9 @@ func checkXattr(name, value string) error {
 
 // confine checks that a symlink cannot lead out of the root.
 //
-// Counting ".." is not enough: with "a/up -> ..", the target "a/up/.." looks as
-// if it stayed inside. So no symlink may be passed on the way to a "..", in
-// whichever order the two arrive.
+// Counting ".." is not enough: with "a/up -> ..", the target "a/up/.." appears to stay inside. A
+// target must therefore not pass through any symlink before a "..", whichever of the two symlinks
+// comes first in the archive.
 func (p *policy) confine(path, target string) error {
 	if strings.HasPrefix(target, "/") {
 		return fmt.Errorf("the symlink has the absolute target %s", quote(target))

@@ -17,32 +17,31 @@ type ReadOptions struct {
 	Limits Limits
 	// Strict also refuses symlinks that could lead out of the root.
 	Strict bool
-	// SHA256, if set, is the digest in hex that the stored archive must have.
+	// SHA256, if set, is the digest in hex that the archive must have, before decompression.
 	SHA256 string
-	// StripComponents removes that many leading components from every name, and
-	// drops the members that have no more. As in GNU tar, "./" is a component.
+	// StripComponents removes that many leading components from every name, and drops members that
+	// have no components left. As in GNU tar, "./" is a component.
 	StripComponents int
-	// AllowEmpty lets an archive with nothing in it replace a tree; see
-	// [Reader.CheckReplace].
+	// AllowEmpty lets an empty archive replace a tree; see [Reader.CheckReplace].
 	AllowEmpty bool
-	// AllowUnterminated accepts an archive that ends after a whole member without
-	// its end marker. Such an archive may have been cut short.
+	// AllowUnterminated accepts an archive that ends after a complete member but has no end marker.
+	// Such an archive may be truncated.
 	AllowUnterminated bool
 }
 
 // Reader validates an archive while it yields its entries.
 //
 // A consumer may apply the entries in order without checks of its own:
-//   - Every ancestor of an entry is a directory. It may come later or never, so
-//     the consumer creates missing ones.
+//   - Every ancestor of an entry is a directory. The ancestor's own entry may come
+//     later or never, so the consumer creates missing ones.
 //   - A Dir whose path exists changes that directory's attributes. Any other
-//     entry whose path exists takes the place of an earlier non-directory: the
-//     consumer unlinks that name, and does not write through it.
-//   - A HardLink names another path, which exists and is no directory at that
-//     moment. If that is a symlink, the consumer links to it and does not follow it.
+//     entry whose path exists replaces an earlier non-directory: the consumer
+//     unlinks that name, and does not write through it.
+//   - A HardLink names another path, which exists at that moment and is not a
+//     directory. If it is a symlink, the consumer links to it and does not follow it.
 //
-// Nothing is certain until Next returns io.EOF, so stage what it yields. After
-// an error a Reader stays failed. It is not safe for concurrent use.
+// The archive is not known to be valid until Next returns io.EOF, so keep the entries in a staging
+// area until then. After an error a Reader stays failed. It is not safe for concurrent use.
 type Reader struct {
 	opts    ReadOptions
 	cancel  context.CancelCauseFunc
@@ -51,18 +50,17 @@ type Reader struct {
 	summary Summary
 	err     error
 
-	extents []Extent // of the current file, still to be read
-	held    []byte   // its data, if that had to be read in advance
-	ahead   *member  // the member after it, if that had to be read too
-	ended   bool     // the scanner has returned io.EOF
-	filled  bool     // an entry other than the root has been yielded
+	extents  []Extent // of the current file, still to be read
+	buffered []byte   // its data, if that had to be read in advance
+	ahead    *member  // the member after it, if that had to be read too
+	ended    bool     // the scanner has returned io.EOF
+	filled   bool     // an entry other than the root has been yielded
 }
 
 var errClosed = errors.New("the archive is closed")
 
-// NewReader starts to decompress src ahead of the consumer, and fails only on
-// invalid options. Cancelling ctx fails the Reader even while src is stalled.
-// The caller must call Close.
+// NewReader starts to decompress src in the background, and fails only on invalid options.
+// Cancelling ctx fails the Reader even while a read of src is blocked. The caller must call Close.
 func NewReader(ctx context.Context, src io.Reader, opts ReadOptions) (*Reader, error) {
 	policy, err := newPolicy(opts.Limits)
 	if err != nil {
@@ -82,16 +80,16 @@ func NewReader(ctx context.Context, src io.Reader, opts ReadOptions) (*Reader, e
 	return &Reader{opts: opts, cancel: cancel, policy: policy, scan: scan}, nil
 }
 
-// Close stops reading ahead. It does not close the source, nor wait for a Read
-// of it that is under way.
+// Close stops reading ahead. It does not close the source, or wait for a Read of it that is in
+// progress.
 func (r *Reader) Close() { r.cancel(errClosed) }
 
 // Summary describes the archive. It is complete once Next has returned io.EOF.
 func (r *Reader) Summary() Summary { return r.summary }
 
-// Next returns the next entry, which the caller may keep, and skips any unread
-// data of the last. It returns io.EOF only when the whole archive has checked
-// out, and an [*Error] if the archive is at fault.
+// Next returns the next entry, which the caller may keep, and skips any unread data of the previous
+// one. It returns io.EOF only once the whole archive is validated, and an [*Error] if the archive
+// is invalid.
 func (r *Reader) Next() (*Entry, error) {
 	for r.err == nil {
 		var e *Entry
@@ -103,10 +101,10 @@ func (r *Reader) Next() (*Entry, error) {
 	return nil, r.err
 }
 
-// ReadRun returns the next run of the current file's data and its offset, or
-// io.EOF after the last. Runs ascend, are not empty and have no fixed size or
-// alignment. What no run covers, up to Entry.Size, is a hole. The bytes are
-// valid until the next call on the Reader.
+// ReadRun returns the next run of the current file's data and its offset, or io.EOF after the last.
+// Runs come in ascending order, are never empty, and have no fixed size or alignment. Any range up
+// to Entry.Size that no run covers is a hole. The bytes are valid until the next call on the
+// Reader.
 func (r *Reader) ReadRun() (offset int64, data []byte, err error) {
 	if r.err != nil {
 		return 0, nil, r.err
@@ -118,8 +116,8 @@ func (r *Reader) ReadRun() (offset int64, data []byte, err error) {
 		return 0, nil, io.EOF
 	}
 	e := &r.extents[0]
-	if r.held != nil {
-		data, r.held = r.held[:e.Length], r.held[e.Length:]
+	if r.buffered != nil {
+		data, r.buffered = r.buffered[:e.Length], r.buffered[e.Length:]
 	} else if data, r.err = r.scan.take(e.Length); r.err != nil {
 		return 0, nil, r.err
 	}
@@ -129,9 +127,9 @@ func (r *Reader) ReadRun() (offset int64, data []byte, err error) {
 	return offset, data, nil
 }
 
-// step consumes one member. It returns no entry for one that is dropped.
+// step consumes one member. It returns a nil entry if the member is dropped.
 func (r *Reader) step() (*Entry, error) {
-	r.extents, r.held = nil, nil
+	r.extents, r.buffered = nil, nil
 	if r.scan.in.ctx.Err() != nil {
 		return nil, r.scan.in.cancelled()
 	}
@@ -181,7 +179,7 @@ func (r *Reader) nextMember() (*member, error) {
 	return m, nil
 }
 
-// admit cleans the names of m and applies the policy. Its errors are reasons.
+// admit cleans the names of m and applies the policy. Its errors become the Reason of an Error.
 func (r *Reader) admit(m *member) (keep bool, err error) {
 	name := m.Path
 	if m.Path, err = cleanName(name, r.opts.StripComponents); err != nil {
@@ -200,7 +198,7 @@ func (r *Reader) admit(m *member) (keep bool, err error) {
 			return false, fmt.Errorf("hard link to %s, which stripping components removed", quote(target))
 		}
 	}
-	r.dropUnfitXattrs(m)
+	r.dropUnsupportedXattrs(m)
 	if err := r.policy.admit(&m.Entry); err != nil {
 		return false, err
 	}
@@ -218,9 +216,9 @@ func (r *Reader) admit(m *member) (keep bool, err error) {
 	return true, nil
 }
 
-// dropUnfitXattrs removes and reports the extended attributes that Linux cannot
-// hold, such as the large resource forks of macOS.
-func (r *Reader) dropUnfitXattrs(m *member) {
+// dropUnsupportedXattrs removes and reports the extended attributes that Linux cannot store, such
+// as the large resource forks of macOS.
+func (r *Reader) dropUnsupportedXattrs(m *member) {
 	if len(m.Xattrs) == 0 {
 		return
 	}
@@ -248,10 +246,12 @@ func (r *Reader) finish() error {
 	return io.EOF
 }
 
-// CheckReplace is for a consumer that replaces a tree by the archive's, once Next
-// has returned io.EOF. It returns an [*Error] if the archive has no members, as
-// a file of zeros has none, or if it has only the root directory and occupied says
-// that the tree has more. It accepts what a [Writer] made of an empty tree, and
+// CheckReplace protects a tree from being emptied by accident. Call it after Next has returned
+// io.EOF, before replacing a tree with the archive's. occupied says whether that tree has any
+// files.
+//
+// It returns an [*Error] if the archive has no members, as with a file of zeros, or if it has only
+// the root directory and occupied is true. It accepts a [Writer]'s archive of an empty tree, and
 // with AllowEmpty any archive.
 func (r *Reader) CheckReplace(occupied bool) error {
 	const hint = "; use --allow-empty if you want an empty tree"
@@ -267,8 +267,8 @@ func (r *Reader) CheckReplace(occupied bool) error {
 	return nil
 }
 
-// Validate reads a whole archive and applies every check of a [Reader], as for
-// a tree that is new.
+// Validate reads a whole archive and applies every check of a [Reader], as if it were extracted
+// into a new directory.
 func Validate(ctx context.Context, src io.Reader, opts ReadOptions) (Summary, error) {
 	r, err := NewReader(ctx, src, opts)
 	if err != nil {

@@ -10,8 +10,8 @@ import (
 	"time"
 )
 
-// member is what the headers say, before the policy has seen it. Path and Link
-// are as the archive spells them.
+// member is what the headers say, before the policy has checked it. Path and Link are exactly as in
+// the archive.
 type member struct {
 	Entry
 	extents     []Extent // of the data that follows the headers
@@ -21,15 +21,15 @@ type member struct {
 	hasACL      bool     // has an ACL in text form, and not as an extended attribute
 }
 
-// scanner splits a tar stream into members. It stands in for archive/tar, which
-// hides where a file's holes are and takes a cut archive for a whole one.
+// scanner splits a tar stream into members. It replaces archive/tar, which hides where a file's
+// holes are and accepts a truncated archive as complete.
 type scanner struct {
 	in                *input
 	allowUnterminated bool
 
 	block   block
 	global  map[string]string
-	name    string // of the member last begun, for errors
+	name    string // of the most recent member, for errors
 	started bool
 	unread  int64 // bytes up to the next header
 	members int64
@@ -37,7 +37,7 @@ type scanner struct {
 	ending  ending
 }
 
-// extensions is what the headers in front of a member say about it.
+// extensions is what the extension headers before a member say about it.
 type extensions struct {
 	name, link string
 	records    map[string]string
@@ -49,7 +49,7 @@ type extensions struct {
 // follows it have been checked.
 func (s *scanner) next() (*member, error) {
 	if err := s.in.skip(s.unread); err != nil {
-		return nil, s.cut(err)
+		return nil, s.errorInMember(err)
 	}
 	s.unread = 0
 	var ext extensions
@@ -83,8 +83,8 @@ func (s *scanner) where() string {
 	return "after member " + quote(s.name)
 }
 
-// cut explains an error met inside the current member.
-func (s *scanner) cut(err error) error {
+// errorInMember explains an error that occurred inside the current member.
+func (s *scanner) errorInMember(err error) error {
 	if errors.Is(err, errEndOfInput) {
 		return refuse(s.name, "the archive is truncated inside this member; copy or make it again")
 	}
@@ -94,16 +94,16 @@ func (s *scanner) cut(err error) error {
 	return err
 }
 
-// cutBetween explains an error met between members.
-func (s *scanner) cutBetween(err error) error {
+// errorBetweenMembers explains an error that occurred between members.
+func (s *scanner) errorBetweenMembers(err error) error {
 	if errors.Is(err, errEndOfInput) {
 		return refuse("", "the archive is truncated %s; copy or make it again", s.where())
 	}
 	return err
 }
 
-// readHeader reads a valid header or, at the end of the archive, up to a block of
-// zeros. It returns how many bytes that was.
+// readHeader reads a valid header or, at the end of the archive, up to one block of zeros. It
+// returns the number of bytes read.
 func (s *scanner) readHeader() (int, error) {
 	n, err := s.in.readFull(s.block[:])
 	switch {
@@ -115,7 +115,7 @@ func (s *scanner) readHeader() (int, error) {
 	case !s.started:
 		return 0, refuse("", "%s", describeForeign(s.block[:n]))
 	case err != nil:
-		return 0, s.cutBetween(err)
+		return 0, s.errorBetweenMembers(err)
 	}
 	return 0, refuse("", "the header %s is damaged: its checksum is wrong", s.where())
 }
@@ -128,7 +128,7 @@ func (s *scanner) readExtension(ext *extensions) error {
 	ext.bytes += size
 	body := make([]byte, size+padding(size))
 	if _, err := s.in.readFull(body); err != nil {
-		return s.cutBetween(err)
+		return s.errorBetweenMembers(err)
 	}
 	body = body[:size]
 	var err error
@@ -188,7 +188,7 @@ func (s *scanner) parseMember(ext *extensions) (*member, error) {
 		maps.Copy(records, ext.records)
 	}
 	m := &member{headerBytes: ext.bytes, ownFile: records["comment"] == ownFileComment}
-	// The clones let go of the header that the names are part of.
+	// Clone the names, so that they do not keep the whole header in memory.
 	m.Path = strings.Clone(cmp.Or(records[paxSparse+"name"], records["path"], ext.name, s.block.name()))
 	s.name = m.Path
 	if err := m.setAttributes(&s.block, records); err != nil {
@@ -197,13 +197,14 @@ func (s *scanner) parseMember(ext *extensions) (*member, error) {
 	if err := m.setType(s.block[typeflagAt]); err != nil {
 		return nil, refuse(m.Path, "%v", err)
 	}
-	if s.members++; s.members == 1 {
+	s.members++
+	if s.members == 1 {
 		s.ownRoot = m.Path == "./" && isOwnRoot(&s.block, m.Entry)
 	}
 	switch m.Type {
 	case Dir:
 		if m.Path == "" || m.Path == "/" {
-			m.Path = "./" // Python's tarfile names the root so, given arcname=""
+			m.Path = "./" // Python's tarfile gives the root this name with arcname=""
 		}
 	case Symlink, HardLink:
 		m.Link = strings.Clone(cmp.Or(records["linkpath"], ext.link, cString(s.block.at(fieldLink))))
@@ -211,7 +212,7 @@ func (s *scanner) parseMember(ext *extensions) (*member, error) {
 		if err := s.readExtents(m, ext); errors.Is(err, errSparseMap) {
 			return nil, refuse(m.Path, "%v", err)
 		} else if err != nil {
-			return nil, s.cut(err)
+			return nil, s.errorInMember(err)
 		}
 	}
 	s.unread = m.stored + padding(m.stored)
@@ -240,8 +241,8 @@ func (m *member) setAttributes(b *block, records map[string]string) (err error) 
 		return errors.New("the header has an invalid mode")
 	}
 	m.Mode = uint32(mode & 0o7777)
-	// A member without an owner belongs to whoever extracts it, as with tar, but
-	// gets none of that user's rights.
+	// As with tar, a member without an owner belongs to whoever extracts it. Clear its set-ID bit,
+	// so that it does not get that user's rights.
 	if m.UID == noID {
 		m.UID, m.Mode = uint32(max(os.Geteuid(), 0)), m.Mode&^0o4000
 	}
@@ -266,8 +267,9 @@ func (m *member) setAttributes(b *block, records map[string]string) (err error) 
 func (m *member) setType(flag byte) error {
 	switch flag {
 	case 0, '0', '7', 'S':
-		if m.Type = File; strings.HasSuffix(m.Path, "/") {
-			m.Type = Dir // the oldest way to mark one
+		m.Type = File
+		if strings.HasSuffix(m.Path, "/") {
+			m.Type = Dir // the oldest formats mark a directory only by a trailing slash
 		}
 	case '1':
 		m.Type = HardLink
@@ -297,7 +299,7 @@ func (m *member) setType(flag byte) error {
 func (s *scanner) take(limit int64) ([]byte, error) {
 	p, err := s.in.take(limit)
 	if err != nil {
-		return nil, s.cut(err)
+		return nil, s.errorInMember(err)
 	}
 	s.unread -= int64(len(p))
 	return p, nil

@@ -13,8 +13,8 @@ var (
 	errManyExtents = fmt.Errorf("%w: it has more than %d extents", errSparseMap, maxExtents)
 )
 
-// readExtents sets the size and the extents of a file, in whichever of GNU's
-// four sparse formats it comes, or in none.
+// readExtents sets the size and the extents of a file, which may be in any of GNU's four sparse
+// formats, or not sparse.
 func (s *scanner) readExtents(m *member, ext *extensions) (err error) {
 	record := func(key string) string { return ext.records[paxSparse+key] }
 	size := cmp.Or(record("realsize"), record("size")) // GNU tar takes either in any version
@@ -38,7 +38,8 @@ func (s *scanner) readExtents(m *member, ext *extensions) (err error) {
 	case record("realsize") != "":
 		return errSparseMap
 	default:
-		if m.Size = m.stored; m.Size > 0 {
+		m.Size = m.stored
+		if m.Size > 0 {
 			m.extents = []Extent{{0, m.Size}}
 		}
 		return nil
@@ -96,15 +97,16 @@ func parseCommaMap(text string) (numbers []int64, err error) {
 		if !ok {
 			return nil, errSparseMap
 		}
-		if numbers = append(numbers, n); len(numbers) > 2*maxExtents {
+		numbers = append(numbers, n)
+		if len(numbers) > 2*maxExtents {
 			return nil, errManyExtents
 		}
 	}
 	return numbers, nil
 }
 
-// readDataMap reads PAX sparse 1.0: whole blocks in front of the data, with a
-// count and then offsets and lengths, one to a line.
+// readDataMap reads PAX sparse 1.0: whole blocks before the data, with a count and then offsets and
+// lengths, one per line.
 func (s *scanner) readDataMap(m *member) ([]int64, error) {
 	const maxDigits = 20
 	var (
@@ -124,7 +126,8 @@ func (s *scanner) readDataMap(m *member) ([]int64, error) {
 			rest, m.stored, m.headerBytes = b[:], m.stored-blockSize, m.headerBytes+blockSize
 		}
 		c := rest[0]
-		if rest = rest[1:]; c != '\n' && len(digits) < maxDigits {
+		rest = rest[1:]
+		if c != '\n' && len(digits) < maxDigits {
 			digits = append(digits, c)
 			continue
 		}
@@ -132,15 +135,17 @@ func (s *scanner) readDataMap(m *member) ([]int64, error) {
 		if !ok || c != '\n' {
 			return nil, errSparseMap
 		}
-		if numbers, digits = append(numbers, n), digits[:0]; numbers[0] > maxExtents {
+		numbers, digits = append(numbers, n), digits[:0]
+		if numbers[0] > maxExtents {
 			return nil, errManyExtents
 		}
 	}
 	return numbers[1:], nil
 }
 
-// storedExtents widens valid extents to whole blocks, because GNU tar starts
-// each one on a block, and further if there are too many for a Reader.
+// storedExtents widens valid extents to whole blocks, because GNU tar starts each one on a block
+// boundary. If there are more than a Reader accepts, it widens them further until enough have
+// merged.
 func storedExtents(extents []Extent, size int64) []Extent {
 	for unit := int64(blockSize); ; unit *= 2 {
 		var wide []Extent

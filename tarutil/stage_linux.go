@@ -13,28 +13,28 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// stage unpacks entries into a private, empty directory. Directories stay
-// writable: their attributes wait for applyDir, when nothing more goes into them.
+// stage unpacks entries into a private, empty directory. Directories stay writable: applyDir sets
+// their attributes later, once they are full.
 type stage struct {
 	tree, links cursor
 	dirs        map[pathKey]dirAttributes
-	spool       *os.File // the extended attributes of dirs, which could fill the memory
-	update      *update  // nil but for UpdateDir
+	xattrFile   *os.File // a temporary file for the extended attributes of dirs, which could fill the memory
+	update      *update  // nil except for UpdateDir
 
-	isRoot    bool
-	uid, gid  uint32 // the owner that a new file gets
-	changed   *Report
-	otherIDs  int64 // entries that did not get their owner
-	lastOwner error // why not
+	isRoot       bool
+	uid, gid     uint32 // the owner that a new file gets
+	changed      *Report
+	ownersNotSet int64 // the number of entries whose owner could not be set
+	ownerErr     error // the last reason for that
 }
 
 type dirAttributes struct {
 	mode, uid, gid, nsec uint32
 	sec                  int64
-	xattrsAt             int64 // in the spool, or -1
+	xattrsAt             int64 // the offset in xattrFile, or -1
 }
 
-// fill returns nil only when the whole archive has checked out.
+// fill extracts every entry. It returns nil only once the whole archive is validated.
 func (s *stage) fill(r *Reader) error {
 	for {
 		e, err := r.Next()
@@ -60,7 +60,8 @@ func (s *stage) add(e *Entry, r *Reader) error {
 	return s.addNew(e, r, nil)
 }
 
-// addNew calls catchUp, if set, to write the data that was taken from r already.
+// addNew creates an entry. If catchUp is set, it is called first to write the data that was already
+// read from r.
 func (s *stage) addNew(e *Entry, r *Reader, catchUp func(fd int) error) error {
 	n, err := s.tree.node(e.Path)
 	if err != nil {
@@ -69,7 +70,7 @@ func (s *stage) addNew(e *Entry, r *Reader, catchUp func(fd int) error) error {
 	fd, err := create(n, e, &s.links)
 	if errors.Is(err, unix.EEXIST) {
 		if !r.policy.replaced {
-			return errors.New("this filesystem takes another name in the archive for the same one; use one that tells case apart")
+			return errors.New("this filesystem treats it as the same name as an earlier member; use a case-sensitive filesystem")
 		}
 		if err = unix.Unlinkat(n.fd, n.name, 0); err == nil {
 			fd, err = create(n, e, &s.links)
@@ -141,14 +142,14 @@ func (s *stage) addDir(e *Entry) (err error) {
 	}
 	d := dirAttributes{mode: e.Mode, uid: e.UID, gid: e.GID, sec: e.ModTime.Unix(), nsec: uint32(e.ModTime.Nanosecond()), xattrsAt: -1}
 	if len(e.Xattrs) > 0 {
-		if d.xattrsAt, err = s.spool.Seek(0, io.SeekEnd); err != nil {
+		if d.xattrsAt, err = s.xattrFile.Seek(0, io.SeekEnd); err != nil {
 			return err
 		}
-		var pairs [][2][]byte // as strings, JSON would alter them
+		var pairs [][2][]byte // not strings, which JSON would alter unless they are UTF-8
 		for name, value := range e.Xattrs {
 			pairs = append(pairs, [2][]byte{[]byte(name), []byte(value)})
 		}
-		if err := json.NewEncoder(s.spool).Encode(pairs); err != nil {
+		if err := json.NewEncoder(s.xattrFile).Encode(pairs); err != nil {
 			return err
 		}
 	}
@@ -156,8 +157,8 @@ func (s *stage) addDir(e *Entry) (err error) {
 	return nil
 }
 
-// applyDir gives an open directory what the archive says about path. A fresh
-// directory that the archive only implies gets mode 0755.
+// applyDir sets the attributes that the archive gives for path on an open directory. A new
+// directory that has no member in the archive gets mode 0755.
 func (s *stage) applyDir(fd int, path string, fresh bool) error {
 	n := node{fd: fd}
 	d, ok := s.dirs[keyOf(path)]
@@ -170,7 +171,7 @@ func (s *stage) applyDir(fd int, path string, fresh bool) error {
 	e := &Entry{Path: path, Type: Dir, Mode: d.mode, UID: d.uid, GID: d.gid}
 	if d.xattrsAt >= 0 {
 		var pairs [][2][]byte
-		if err := json.NewDecoder(io.NewSectionReader(s.spool, d.xattrsAt, maxInt64)).Decode(&pairs); err != nil {
+		if err := json.NewDecoder(io.NewSectionReader(s.xattrFile, d.xattrsAt, maxInt64)).Decode(&pairs); err != nil {
 			return err
 		}
 		e.Xattrs = map[string]string{}
@@ -192,7 +193,7 @@ func (s *stage) apply(n node, e *Entry, fresh bool) error {
 		return err
 	}
 	if len(e.Xattrs) > 0 {
-		// In reverse, "user." comes before an ACL that takes away write permission.
+		// Reverse order sets "user." attributes before an ACL that may remove write permission.
 		for _, name := range slices.Backward(slices.Sorted(maps.Keys(e.Xattrs))) {
 			if err := n.setXattr(name, e.Xattrs[name]); errors.Is(err, unix.EIO) {
 				return fmt.Errorf("set extended attribute %s: %w", quote(name), err)
@@ -207,24 +208,26 @@ func (s *stage) apply(n node, e *Entry, fresh bool) error {
 	return os.NewSyscallError("chmod", n.chmod(mode))
 }
 
-// applyOwner returns the mode to set. A file that does not get its owner loses
-// its set-ID bits, which would otherwise lend it the caller's rights.
+// applyOwner sets the owner, and returns the mode to set. If the owner cannot be set, the mode
+// loses its set-ID bits, which would otherwise give the file the caller's rights.
 func (s *stage) applyOwner(n node, e *Entry, fresh bool) (mode uint32, err error) {
 	if e.UID == s.uid && e.GID == s.gid && (fresh || !s.isRoot) {
 		return e.Mode, nil
 	}
-	if err = unix.EPERM; s.isRoot {
+	err = unix.EPERM
+	if s.isRoot {
 		err = n.chown(e.UID, e.GID)
 	}
 	if err == nil {
 		return e.Mode, nil
 	}
-	// Root too is refused in a user namespace, and on some network filesystems.
+	// Even root may be refused, in a user namespace or on some network filesystems.
 	if !errors.Is(err, unix.EPERM) && !errors.Is(err, unix.EINVAL) && !errors.Is(err, unix.ENOTSUP) {
 		return 0, os.NewSyscallError("chown", err)
 	}
-	s.otherIDs, s.lastOwner = s.otherIDs+1, err
-	if mode = e.Mode; e.Type == File && e.UID != s.uid {
+	s.ownersNotSet, s.ownerErr = s.ownersNotSet+1, err
+	mode = e.Mode
+	if e.Type == File && e.UID != s.uid {
 		mode &^= unix.S_ISUID
 	}
 	if e.Type == File && e.GID != s.gid {
@@ -236,10 +239,11 @@ func (s *stage) applyOwner(n node, e *Entry, fresh bool) (mode uint32, err error
 	return mode, nil
 }
 
-// reportOwners makes one note for all, so that they do not crowd out the others.
+// reportOwners adds a single note for all owners that were not set, so that they do not crowd out
+// other notes.
 func (s *stage) reportOwners() {
-	if s.otherIDs > 0 {
+	if s.ownersNotSet > 0 {
 		s.changed.add(".", 0, fmt.Sprintf("%d entries belong to %d:%d and not to their owner in the archive: %v",
-			s.otherIDs, s.uid, s.gid, s.lastOwner))
+			s.ownersNotSet, s.uid, s.gid, s.ownerErr))
 	}
 }

@@ -5,7 +5,7 @@ import (
 	"unicode/utf8"
 )
 
-// Summary describes a whole archive, once it is written or has checked out.
+// Summary describes a whole archive, once it has been written or validated.
 type Summary struct {
 	// SHA256 and ArchiveBytes cover the archive as stored, after compression.
 	SHA256       string      `json:"sha256"`
@@ -22,20 +22,20 @@ type Summary struct {
 	// Bytes is the data of all files, without holes.
 	Bytes int64 `json:"bytes"`
 
-	// Excluded is what Exclude, Skip or StripComponents removed on request. An
-	// excluded directory is listed once and counted with all that it holds.
-	// Bytes adds up the length of each name, holes included.
+	// Excluded is what Exclude, Skip or StripComponents removed on request. An excluded directory
+	// is listed once, but everything in it is counted. Bytes adds up the file size for each name,
+	// holes included.
 	Excluded Report `json:"excluded,omitzero"`
 	// LeftOut is what could not be carried over, such as sockets.
 	LeftOut Report `json:"left_out,omitzero"`
 	// Changed is what was carried over, but not exactly.
 	Changed Report `json:"changed,omitzero"`
-	// Unmatched has, in place of paths, the patterns of Exclude and the paths of
-	// Skip that matched nothing in the tree.
+	// Unmatched lists the patterns of Exclude and the paths of Skip that matched nothing in the
+	// tree. Each is in the Path of a Note.
 	Unmatched Report `json:"unmatched,omitzero"`
 }
 
-// Report counts entries in full and lists the first 100.
+// Report counts all its entries, and lists the first 100.
 type Report struct {
 	Count int64  `json:"count"`
 	Bytes int64  `json:"bytes"`
@@ -68,7 +68,8 @@ func (n Note) MarshalJSON() ([]byte, error) {
 func (n *Note) UnmarshalJSON(data []byte) error {
 	var in noteJSON
 	err := json.Unmarshal(data, &in)
-	if *n = (Note{in.Path, in.Reason}); in.Raw != nil {
+	*n = Note{in.Path, in.Reason}
+	if in.Raw != nil {
 		n.Path = string(in.Raw)
 	}
 	return err

@@ -14,8 +14,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// swap brings a staged tree into the target by renames. Its steps are prepare,
-// plan, move and commit; until commit, rollBack undoes all of them.
+// swap moves a staged tree into the target directory by renames. Its steps are prepare, plan, move
+// and commit. Until commit, rollBack can undo them all.
 type swap struct {
 	ctx       context.Context
 	merge     bool
@@ -23,12 +23,12 @@ type swap struct {
 	stage     *stage
 	types     map[pathKey]Type // of the staged tree
 	buf       []byte
-	// Both cursors are rooted at the target, since a rename has two ends.
+	// Both cursors start at the target. There are two, because a rename needs two open directories.
 	source, target cursor
 
 	renames   []rename
 	displaces bool       // some of them move an old file away
-	marked    bool       // see swapSuffix
+	marked    bool       // the marker file exists; see swapSuffix
 	done      int        // how many renames have been made
 	visited   []savedDir // existing directories that may be changed, parents first
 	moved     []string   // new directories that are renamed, and so must stay writable
@@ -36,16 +36,16 @@ type swap struct {
 
 type rename struct {
 	from, to string
-	path     string // the end that the user knows
+	path     string // the path in the user's tree, for errors
 }
 
-// savedDir is how a directory was found.
+// savedDir is a directory's state before the swap.
 type savedDir struct {
-	path     string
-	mode     uint32
-	modTime  time.Time
-	unlocked bool
-	stays    bool // it is still there after the swap
+	path         string
+	mode         uint32
+	modTime      time.Time
+	madeWritable bool // its mode was changed to make it writable
+	stays        bool // it is still there after the swap
 }
 
 func (s *swap) newPath(path string) string {
@@ -55,8 +55,8 @@ func (s *swap) newPath(path string) string {
 	return s.stageName + "/new/" + path
 }
 
-// unlock records an existing directory and lets its owner change it.
-func (s *swap) unlock(path string, stays bool) error {
+// makeWritable records an existing directory's state, and gives its owner full access to it.
+func (s *swap) makeWritable(path string, stays bool) error {
 	n, err := s.target.node(path)
 	if err != nil {
 		return err
@@ -70,14 +70,14 @@ func (s *swap) unlock(path string, stays bool) error {
 		if err := n.chmod(st.Mode | 0o700); err != nil {
 			return err
 		}
-		d.unlocked = true
+		d.madeWritable = true
 	}
 	s.visited = append(s.visited, d)
 	return nil
 }
 
 func (s *swap) prepare(changed *Report) error {
-	if err := s.unlock(".", true); err != nil {
+	if err := s.makeWritable(".", true); err != nil {
 		return err
 	}
 	s.source.create = true
@@ -90,7 +90,7 @@ func (s *swap) prepare(changed *Report) error {
 		return err
 	}
 	// Everything staged would inherit the target's default ACL from here.
-	_ = unix.Fremovexattr(dir, "system.posix_acl_default") // there is mostly none
+	_ = unix.Fremovexattr(dir, "system.posix_acl_default") // usually there is none
 	if err := makeDirAt(dir, "new"); err != nil {
 		return err
 	}
@@ -102,30 +102,30 @@ func (s *swap) prepare(changed *Report) error {
 	if err != nil {
 		return err
 	}
-	spool, err := openAt(dir, "xattrs", unix.O_RDWR|unix.O_CREAT|unix.O_EXCL, 0o600)
+	xattrFile, err := openAt(dir, "xattrs", unix.O_RDWR|unix.O_CREAT|unix.O_EXCL, 0o600)
 	if err != nil {
 		closeFD(tree)
 		return err
 	}
 	s.stage = &stage{
 		tree: cursor{root: tree, create: true}, links: cursor{root: tree},
-		dirs: map[pathKey]dirAttributes{}, spool: os.NewFile(uintptr(spool), "xattrs"),
+		dirs: map[pathKey]dirAttributes{}, xattrFile: os.NewFile(uintptr(xattrFile), "xattrs"),
 		isRoot: os.Geteuid() == 0, uid: st.Uid, gid: st.Gid, changed: changed,
 	}
 	return unix.Unlinkat(dir, "xattrs", 0)
 }
 
-// clearLeftovers removes the private directories of hydrates that were killed, and
-// reports whether the target holds anything else. A directory into which old files
-// were moved has their only copy, so only a replace that succeeds removes it.
+// clearLeftovers removes the private directories that killed hydrates left behind, and reports
+// whether the target contains anything else. It keeps one into which old files were moved, because
+// that is their only copy. Only a successful replace removes it.
 func (s *swap) clearLeftovers() (occupied bool, err error) {
 	names, err := s.list(&s.target, ".")
 	for _, name := range names {
 		_, midway := slices.BinarySearch(names, name+swapSuffix)
 		switch {
 		case name == s.stageName:
-		case stagePattern.MatchString(name) && !midway && s.holdsNothingOld(name):
-			_ = removeTree(s.target.root, name, s.buf) // what stays is still left out of archives
+		case stagePattern.MatchString(name) && !midway && s.hasNoOldFiles(name):
+			_ = removeTree(s.target.root, name, s.buf) // if this fails, archives still leave it out
 		case isSwapMarker(name) && s.merge:
 			s.stage.changed.add(name, 0, "an earlier hydrate was killed halfway, and moved old files into "+
 				strings.TrimSuffix(name, swapSuffix)+"; remove both once the tree is as you want it")
@@ -136,7 +136,7 @@ func (s *swap) clearLeftovers() (occupied bool, err error) {
 	return occupied, err
 }
 
-func (s *swap) holdsNothingOld(stage string) bool {
+func (s *swap) hasNoOldFiles(stage string) bool {
 	c := cursor{root: s.target.root}
 	defer c.close()
 	names, err := s.list(&c, stage+"/old")
@@ -150,7 +150,7 @@ func (s *swap) close() {
 		s.stage.tree.close()
 		s.stage.links.close()
 		closeFD(s.stage.tree.root)
-		_ = s.stage.spool.Close() // its content is no longer needed
+		_ = s.stage.xattrFile.Close() // its content is no longer needed
 	}
 }
 
@@ -201,10 +201,10 @@ func (s *swap) planClearing() error {
 		if name == s.stageName {
 			continue
 		}
-		// Moving a directory rewrites its "..", which takes write permission.
+		// Moving a directory rewrites its "..", which needs write permission.
 		st, err := statAt(&s.target, name)
 		if err == nil && isDir(st) {
-			err = s.unlock(name, false)
+			err = s.makeWritable(name, false)
 		}
 		if err != nil {
 			return fmt.Errorf("replace %s: %w", quote(name), err)
@@ -234,7 +234,7 @@ func (s *swap) planEntry(path string) error {
 			ours, _ := entryOf(path, &staged)
 			return refuse(path, "a %s cannot be merged over the existing %s; remove that first, or do not use --merge", ours.Type, there.Type)
 		case isDir(old):
-			if err := s.unlock(path, true); err != nil {
+			if err := s.makeWritable(path, true); err != nil {
 				return fmt.Errorf("merge %s: %w", quote(path), err)
 			}
 			return s.plan(path)
@@ -288,8 +288,8 @@ func (s *swap) rename(from, to string) error {
 	return retry(func() error { return unix.Renameat(a.fd, a.name, b.fd, b.name) })
 }
 
-// mark makes the file that tells persist, should this process be killed, that the
-// tree is not whole.
+// mark creates the marker file. If this process is killed, the marker tells persist that the tree
+// is partly old and partly new.
 func (s *swap) mark() error {
 	fd, err := openAt(s.target.root, s.stageName+swapSuffix, unix.O_RDONLY|unix.O_CREAT|unix.O_EXCL, 0o644)
 	if err != nil {
@@ -339,8 +339,8 @@ func (s *swap) rollBack(cause error) error {
 	for _, d := range slices.Backward(s.visited) {
 		n, err := s.target.node(d.path)
 		if err == nil {
-			_ = n.setModTime(d.modTime) // only the owner may, and nothing else depends on it
-			if d.unlocked {
+			_ = n.setModTime(d.modTime) // only the owner may set it, and nothing depends on it
+			if d.madeWritable {
 				err = n.chmod(d.mode)
 			}
 		}
@@ -349,8 +349,8 @@ func (s *swap) rollBack(cause error) error {
 	return cause
 }
 
-// commit sets the remaining attributes and removes what was displaced. The new
-// tree is in place by now, so what fails here is reported and is no error.
+// commit sets the remaining attributes and removes the old files. The new tree is already in place,
+// so a failure here is reported in the summary and is not an error.
 func (s *swap) commit() {
 	note := func(path, what string, err error) {
 		if err != nil {
@@ -382,7 +382,7 @@ func (s *swap) finishExisting(d savedDir) error {
 		return err
 	}
 	if _, named := s.stage.dirs[keyOf(d.path)]; !named {
-		if d.unlocked {
+		if d.madeWritable {
 			return node{fd: fd}.chmod(d.mode)
 		}
 		return nil
@@ -393,8 +393,9 @@ func (s *swap) finishExisting(d savedDir) error {
 	return cmp.Or(s.stage.applyDir(fd, d.path, false), err)
 }
 
-// clearXattrs leaves labels and ACLs alone, which belong to the place and not the tree.
-// An update takes ACLs too, since it reaches every directory.
+// clearXattrs removes a directory's old extended attributes. It keeps security labels and ACLs,
+// which belong to the destination rather than to the tree. UpdateDir removes ACLs too, since it
+// visits every directory.
 func (s *swap) clearXattrs(fd int) error {
 	xattrs, err := node{fd: fd}.xattrs(s.buf)
 	for name := range xattrs {

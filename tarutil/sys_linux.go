@@ -34,8 +34,8 @@ func openDirAt(dir int, name string) (int, error) {
 	return openAt(dir, name, unix.O_RDONLY|unix.O_DIRECTORY, 0)
 }
 
-// openRoot opens the directory that the caller named. Only there is a symlink
-// followed, also one in /proc/self/fd to a place that has no path.
+// openRoot opens the directory that the caller named. This is the only place where a symlink is
+// followed, including one in /proc/self/fd to a directory that has no path.
 func openRoot(dir string) (fd int, err error) {
 	err = retry(func() error {
 		fd, err = unix.Open(dir, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
@@ -81,7 +81,7 @@ func listDir(fd int, buf []byte) (names []string, err error) {
 	}
 }
 
-// makeDirAt makes a directory that its owner can fill, whatever the umask.
+// makeDirAt creates a directory that its owner can write to, whatever the umask.
 func makeDirAt(dir int, name string) error {
 	if err := retry(func() error { return unix.Mkdirat(dir, name, 0o700) }); err != nil {
 		return err
@@ -102,7 +102,7 @@ type node struct {
 
 func fdPath(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
 
-// path is for the calls that have no *at form.
+// path returns a path for the system calls that have no *at form.
 func (n node) path() string {
 	if n.fd == unix.AT_FDCWD {
 		return n.name
@@ -124,10 +124,11 @@ func (n node) chown(uid, gid uint32) error {
 }
 
 func (n node) chmod(mode uint32) error {
-	if mode &= 0o7777; n.name == "" {
+	mode &= 0o7777
+	if n.name == "" {
 		return retry(func() error { return unix.Fchmod(n.fd, mode) })
 	}
-	// fchmodat follows symlinks, so the name is pinned first.
+	// fchmodat follows symlinks, so open the name with O_PATH and check it first.
 	fd, err := openAt(n.fd, n.name, unix.O_PATH, 0)
 	if err != nil {
 		return err
@@ -162,7 +163,7 @@ func (n node) setXattr(name, value string) error {
 
 // xattrs reads all extended attributes, through a buffer of at least 64 KiB.
 func (n node) xattrs(buf []byte) (map[string]string, error) {
-	// The kernel allocates as much as it is offered, so start small.
+	// The kernel allocates as much as the buffer's size, so start with a small one.
 	fetch := func(call func([]byte) (int, error)) (string, error) {
 		for size := 1 << 10; ; {
 			got, err := call(buf[:size])
@@ -222,7 +223,7 @@ func removeTree(parent int, name string, buf []byte) error {
 		return err
 	}
 	if st, err := (node{parent, name}).stat(); err == nil && st.Mode&0o700 != 0o700 {
-		_ = node{parent, name}.chmod(st.Mode | 0o700) // if it matters, a call below fails
+		_ = node{parent, name}.chmod(st.Mode | 0o700) // if this fails, so does a call below
 	}
 	fd, err := openDirAt(parent, name)
 	if err != nil {
@@ -244,8 +245,8 @@ func removeTree(parent int, name string, buf []byte) error {
 	return retry(func() error { return unix.Unlinkat(parent, name, unix.AT_REMOVEDIR) })
 }
 
-// cursor opens directories beneath a root one component at a time, and keeps
-// the last path open, since the next one mostly shares it.
+// cursor opens directories beneath a root one component at a time. It keeps the last path open,
+// since the next one usually shares a prefix with it.
 type cursor struct {
 	root   int
 	create bool // make missing directories

@@ -6,20 +6,20 @@ import (
 )
 
 const (
-	// stagePrefix starts the name of the private directory in which ExtractDir
-	// works. It holds the extracted tree in "new", and what that displaces in "old".
+	// stagePrefix starts the name of the private directory in which ExtractDir works. The extracted
+	// tree is in its subdirectory "new", and the files that it replaces are moved to "old".
 	stagePrefix = ".wsfs-hydrate-"
 	stageRandom = 10 // characters after the prefix
 
-	// swapSuffix follows the name of that directory in the name of an empty file
-	// beside it, which exists while the tree is partly old and partly new.
+	// swapSuffix is appended to that directory's name to form the name of the marker: an empty file
+	// that exists while the tree is partly old and partly new.
 	swapSuffix = ".incomplete"
 )
 
 var (
 	stagePattern = regexp.MustCompile(`^\.wsfs-hydrate-[A-Z2-7]{10}$`)
-	// partPattern matches the files that persist, snapd cp and the Python SDK fill
-	// before they give them their real names.
+	// partPattern matches the temporary files that persist, snapd cp and the Python SDK write
+	// before renaming them.
 	partPattern = regexp.MustCompile(`^\.(wsfs-partial-[A-Z2-7]{26}|snapd-part-[A-Z2-7]{10}(\.[^.]*)?|wsfs-part-[0-9a-f]{16})$`)
 )
 
@@ -29,8 +29,8 @@ func isTemporary(name string) bool {
 	return strings.HasPrefix(name, ".") && (stagePattern.MatchString(name) || partPattern.MatchString(name))
 }
 
-// isSwapMarker reports whether name says that a hydrate has replaced only a part
-// of the directory that holds it.
+// isSwapMarker reports whether name is the marker of a hydrate that has replaced only part of the
+// directory.
 func isSwapMarker(name string) bool {
 	stage, ok := strings.CutSuffix(name, swapSuffix)
 	return ok && stagePattern.MatchString(stage)

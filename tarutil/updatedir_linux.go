@@ -12,23 +12,24 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// UpdateDir is ExtractDir for an existing directory that programs are using, and
-// that stand still meanwhile. Directories that both trees have stay the inodes
-// that they are. So do files and FIFOs that differ in nothing, which take no
-// further space, and sockets and devices whose directory stays.
+// UpdateDir is ExtractDir for an existing directory that programs are using. Those programs must be
+// frozen during the call.
 //
-// mountPoints are paths, relative to dir, where something is mounted in another
-// view of it. They stay, and an archive that would replace one is an error.
+// Directories that are in both trees keep their inodes. So do files and FIFOs that are unchanged,
+// which therefore take no extra space, and sockets and devices whose directory remains.
+//
+// mountPoints are paths, relative to dir, where something is mounted in another view of dir, such
+// as a bind mount. They are kept, and an archive that would replace one is an error.
 func UpdateDir(ctx context.Context, src io.Reader, dir string, opts ReadOptions, mountPoints []string) (Summary, error) {
 	r, err := NewReader(ctx, src, opts)
 	if err != nil {
 		return Summary{}, err
 	}
 	defer r.Close()
-	u := &update{pinned: map[string]bool{}, claimed: map[uint64]bool{}, buf: make([]byte, aheadBufferSize)}
+	u := &update{mounted: map[string]bool{}, reused: map[uint64]bool{}, buf: make([]byte, aheadBufferSize)}
 	for _, point := range mountPoints {
 		for path := point; path != "." && path != ""; path, _ = splitPath(path) {
-			u.pinned[path] = true
+			u.mounted[path] = true
 		}
 	}
 	if err := extractInto(ctx, r, dir, false, u); err != nil {
@@ -37,17 +38,18 @@ func UpdateDir(ctx context.Context, src io.Reader, dir string, opts ReadOptions,
 	return r.Summary(), nil
 }
 
-// update is what UpdateDir adds to a swap. It stages what is unchanged as a hard
-// link to the old inode, which the plan then leaves where it is.
+// update is what UpdateDir adds to a swap. It stages each unchanged file as a hard link to the old
+// inode, and the plan then leaves that file in place.
 type update struct {
 	old     *cursor
-	pinned  map[string]bool // mount points and their ancestors
-	claimed map[uint64]bool // old inodes with several names that stand for an entry
+	mounted map[string]bool // mount points and their ancestors
+	reused  map[uint64]bool // old inodes with several names that were already reused for an entry
 	buf     []byte
 }
 
-// twin returns the old inode at e's path, if nothing but its data can differ.
-func (u *update) twin(e *Entry) (n node, st unix.Stat_t, ok bool) {
+// sameAttributes returns the old file at e's path, if it equals e in everything except possibly its
+// data.
+func (u *update) sameAttributes(e *Entry) (n node, st unix.Stat_t, ok bool) {
 	if e.Type != File && e.Type != FIFO {
 		return n, st, false
 	}
@@ -55,7 +57,7 @@ func (u *update) twin(e *Entry) (n node, st unix.Stat_t, ok bool) {
 	if err == nil {
 		st, err = n.stat()
 	}
-	if err != nil || u.claimed[st.Ino] {
+	if err != nil || u.reused[st.Ino] {
 		return n, st, false
 	}
 	was, _ := entryOf(e.Path, &st)
@@ -68,7 +70,7 @@ func (u *update) twin(e *Entry) (n node, st unix.Stat_t, ok bool) {
 
 // add stages an entry that is not a directory.
 func (u *update) add(s *stage, e *Entry, r *Reader) error {
-	old, st, ok := u.twin(e)
+	old, st, ok := u.sameAttributes(e)
 	if !ok {
 		return s.addNew(e, r, nil)
 	}
@@ -85,7 +87,7 @@ func (u *update) add(s *stage, e *Entry, r *Reader) error {
 		}
 	}
 	if st.Nlink > 1 {
-		u.claimed[st.Ino] = true
+		u.reused[st.Ino] = true
 	}
 	n, err := s.tree.node(e.Path)
 	if err == nil && r.policy.replaced {
@@ -97,8 +99,8 @@ func (u *update) add(s *stage, e *Entry, r *Reader) error {
 	return retry(func() error { return unix.Linkat(old.fd, old.name, n.fd, n.name, 0) })
 }
 
-// compare reads a file's data for as long as the old file has the same. If they
-// differ, it returns what writes the data that it has used up to a new file.
+// compare reads a file's data from r for as long as it equals that of the old file. If they differ,
+// it returns a function that writes the data read so far to a new file.
 func (u *update) compare(old int, size int64, r *Reader) (catchUp func(fd int) error, err error) {
 	extents, err := findExtents(old, size)
 	if err != nil {
@@ -116,11 +118,11 @@ func (u *update) compare(old int, size int64, r *Reader) (catchUp func(fd int) e
 			ahead = ahead[1:]
 		}
 		same := true
-		errHole := u.each(old, ahead, matched, offset, func(_ int64, had []byte) error {
+		errHole := u.readRange(old, ahead, matched, offset, func(_ int64, had []byte) error {
 			same = same && len(bytes.TrimLeft(had, "\x00")) == 0
 			return nil
 		})
-		errData := u.each(old, []Extent{{offset, int64(len(data))}}, offset, size, func(at int64, had []byte) error {
+		errData := u.readRange(old, []Extent{{offset, int64(len(data))}}, offset, size, func(at int64, had []byte) error {
 			same = same && bytes.Equal(had, data[at-offset:][:len(had)])
 			return nil
 		})
@@ -132,13 +134,13 @@ func (u *update) compare(old int, size int64, r *Reader) (catchUp func(fd int) e
 		}
 		return func(fd int) error {
 			write := func(at int64, had []byte) error { return writeAt(fd, had, at) }
-			return errors.Join(u.each(old, extents, 0, matched, write), write(offset, data))
+			return errors.Join(u.readRange(old, extents, 0, matched, write), write(offset, data))
 		}, nil
 	}
 }
 
-// each hands over what a file's extents hold between two offsets.
-func (u *update) each(fd int, extents []Extent, from, to int64, use func(at int64, data []byte) error) error {
+// readRange passes the data of a file's extents between two offsets to use.
+func (u *update) readRange(fd int, extents []Extent, from, to int64, use func(at int64, data []byte) error) error {
 	for _, e := range extents {
 		if e.Offset >= to {
 			break
@@ -151,9 +153,11 @@ func (u *update) each(fd int, extents []Extent, from, to int64, use func(at int6
 			})
 			if err != nil {
 				return os.NewSyscallError("read", err)
-			} else if n == 0 {
+			}
+			if n == 0 {
 				return errChanging
-			} else if err := use(at, u.buf[:n]); err != nil {
+			}
+			if err := use(at, u.buf[:n]); err != nil {
 				return err
 			}
 			at += int64(n)
@@ -178,7 +182,7 @@ func (s *swap) planUpdate(dir string) error {
 		}
 	}
 	if s.types[keyOf(dir)] != Dir {
-		return nil // it stays only for a mount
+		return nil // it is kept only because of a mount point
 	}
 	names, err = s.list(&s.stage.tree, dir)
 	for _, name := range names {
@@ -196,22 +200,24 @@ func (s *swap) planExisting(path string) error {
 	if err == nil && named {
 		staged, err = statAt(&s.stage.tree, path)
 	}
-	pinned := s.stage.update.pinned[path]
-	stays := isDir(old) && (isDir(staged) || pinned && !named)
+	mounted := s.stage.update.mounted[path]
+	stays := isDir(old) && (isDir(staged) || mounted && !named)
 	if err == nil && isDir(old) {
-		err = s.unlock(path, stays)
+		err = s.makeWritable(path, stays)
 	}
-	switch was, _ := entryOf(path, &old); {
+	was, _ := entryOf(path, &old)
+	switch {
 	case err != nil:
 		return fmt.Errorf("update %s: %w", quote(path), err)
 	case stays:
 		return s.planUpdate(path)
-	case named && staged.Ino == old.Ino, !named && (pinned || was.Type == Socket || was.Type == Device):
+	case named && staged.Ino == old.Ino, !named && (mounted || was.Type == Socket || was.Type == Device):
 		return nil
-	case pinned:
+	case mounted:
 		return fmt.Errorf("cannot replace %s while something is mounted there or beneath it", quote(path))
 	}
-	if s.displace(path); !named {
+	s.displace(path)
+	if !named {
 		return nil
 	}
 	return s.planEntry(path)

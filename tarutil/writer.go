@@ -20,13 +20,13 @@ type WriteOptions struct {
 	// stay inside the root, and no name with a backslash. Hard links become
 	// copies. It cannot be combined with Zstd.
 	Portable bool
-	// Roots are the absolute paths at which programs see the tree, such as
-	// /workspace. Portable makes symlinks to them, or beneath them, relative.
+	// Roots are the absolute paths at which programs see the tree, such as /workspace. With
+	// Portable, a symlink that points into one of them is made relative.
 	Roots []string
-	// Exclude holds the lines of a .gitignore file at the root.
+	// Exclude is a list of patterns, as in a .gitignore file at the root.
 	Exclude []string
-	// Skip holds exact paths, relative to the root, to leave out with all that
-	// lies beneath them.
+	// Skip is a list of exact paths, relative to the root, to leave out together with everything
+	// beneath them.
 	Skip []string
 	// KeepUnfinished also archives the temporary files of a hydrate, persist or
 	// copy that was killed or is still running. By default they are left out.
@@ -37,10 +37,9 @@ type WriteOptions struct {
 // Writer writes a PAX archive that a Reader with the same limits accepts. The
 // same calls give the same bytes.
 //
-// After an error a Writer stays failed, and never ends the archive, so that no
-// Reader takes a part for the whole. To give up, drop it without calling Close.
-// It writes to its destination only during calls, and is not safe for
-// concurrent use.
+// After an error a Writer stays failed and never writes the end marker, so no Reader can mistake
+// the partial archive for a complete one. To abort, drop the Writer without calling Close. It
+// writes to its destination only during calls, and is not safe for concurrent use.
 type Writer struct {
 	opts    WriteOptions
 	out     *output
@@ -64,7 +63,8 @@ type openDir struct {
 // NewWriter returns a Writer to dst. It fails only on invalid options.
 func NewWriter(dst io.Writer, opts WriteOptions) (w *Writer, err error) {
 	if opts.Portable {
-		if opts.Compression = cmp.Or(opts.Compression, Plain); opts.Compression == Zstd {
+		opts.Compression = cmp.Or(opts.Compression, Plain)
+		if opts.Compression == Zstd {
 			return nil, errors.New("a portable archive cannot use zstd: write a .tar or a .tar.gz")
 		}
 	}
@@ -88,10 +88,9 @@ func NewWriter(dst io.Writer, opts WriteOptions) (w *Writer, err error) {
 	return w, nil
 }
 
-// Add takes the next entry of a depth-first walk: the root first, each
-// directory directly before what it holds, and names in sorted order. Hand over
-// excluded entries too, so that they are counted. Every name of a file is given
-// as a File; the Writer decides which become hard links.
+// Add takes the next entry of a depth-first walk: the root first, each directory directly before
+// its contents, and names in sorted order. Pass excluded entries too, so that they are counted.
+// Pass every name of a file as a File; the Writer decides which become hard links.
 //
 // An entry that a Reader would refuse fails with an [*Error].
 func (w *Writer) Add(e *Entry, c Content) error {
@@ -201,7 +200,8 @@ func (w *Writer) add(e Entry, c Content) error {
 	return w.write(&e, c)
 }
 
-// omit returns the report in which it noted e, or nil if e is to be written.
+// omit decides whether to leave e out. It returns the report in which it recorded e, or nil if e is
+// to be written.
 func (w *Writer) omit(e *Entry) *Report {
 	report, reason := &w.summary.Excluded, w.filter.reason(e.Path, e.Type == Dir)
 	if reason == "" {
@@ -225,7 +225,7 @@ func (w *Writer) isUnfinished(name string) bool {
 	return !w.opts.KeepUnfinished && isTemporary(path.Base(name))
 }
 
-// makePortable adapts e to the portable subset, or says why it cannot.
+// makePortable adapts e to the portable subset, or returns why that is not possible.
 func (w *Writer) makePortable(e *Entry) (reason string) {
 	switch {
 	case strings.Contains(e.Path, `\`):
@@ -284,13 +284,13 @@ func (w *Writer) write(e *Entry, c Content) error {
 	if w.policy.replaced && e.Path != "." {
 		return errors.New("the path was added before")
 	}
-	due, err := dueExtents(c, e.Size)
+	pending, err := dataExtents(c, e.Size)
 	if err != nil {
 		return err
 	}
 	stored := []Extent{{0, e.Size}}
 	if !w.opts.Portable {
-		stored = storedExtents(due, e.Size)
+		stored = storedExtents(pending, e.Size)
 	}
 	size := dataSize(stored)
 	var sparseMap []byte
@@ -306,7 +306,7 @@ func (w *Writer) write(e *Entry, c Content) error {
 	}
 	w.out.write(header)
 	w.out.write(sparseMap)
-	if err := w.data.copyFile(c, due, stored); err != nil {
+	if err := w.data.copyFile(c, pending, stored); err != nil {
 		return err
 	}
 	w.out.writeZeros(padding(size))
