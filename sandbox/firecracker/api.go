@@ -15,20 +15,20 @@ import (
 	"github.com/go-openapi/strfmt"
 )
 
-// maxFault bounds what is read of a refusal.
+// maxFault bounds how much of an error reply is read.
 const maxFault = 16 << 10
 
 type object = map[string]any
 
-// api is the SDK's client of one Firecracker. The SDK's Machine is not used: it
-// ties the process to a context, gives each call half a second, and cannot
-// restore in a jail.
+// api is the SDK's client for one Firecracker process. The SDK's Machine type is not used: it ties
+// the process to a context, allows each call only half a second, and cannot restore in a jail.
 type api struct {
 	*ops.Client
 	transport runtime.ClientTransport
 }
 
-// newAPI makes each call on a connection of its own, bounded by its context alone.
+// newAPI returns a client that makes each call on a new connection, with no time-out except its
+// context's.
 func newAPI(dial func(context.Context) (net.Conn, error)) *api {
 	t := openapi.New("localhost", "/", []string{"http"})
 	t.Debug = false // the default comes from the variable DEBUG
@@ -40,7 +40,7 @@ func newAPI(dial func(context.Context) (net.Conn, error)) *api {
 	return &api{ops.New(explainer{t}, strfmt.Default), explainer{t}}
 }
 
-// put makes a request that is newer than the SDK.
+// put makes a request that the SDK does not support.
 func (a *api) put(ctx context.Context, path string, body any) error {
 	_, err := a.transport.Submit(&runtime.ClientOperation{
 		Method: http.MethodPut, PathPattern: path, Context: ctx,
@@ -50,10 +50,11 @@ func (a *api) put(ctx context.Context, path string, body any) error {
 	return err
 }
 
-// errRefused marks Firecracker's own answer that a request has failed.
+// errRefused marks an error reply from Firecracker, as opposed to a failure to reach it.
 var errRefused = errors.New("refused")
 
-// explainer words a failure in Firecracker's terms, where the SDK prints its structs.
+// explainer reports a failure with Firecracker's own message, where the SDK would print its
+// structs.
 type explainer struct{ runtime.ClientTransport }
 
 func (e explainer) Submit(op *runtime.ClientOperation) (any, error) {
@@ -63,7 +64,7 @@ func (e explainer) Submit(op *runtime.ClientOperation) (any, error) {
 			return success.ReadResponse(reply, decoder)
 		}
 		fault := models.Error{FaultMessage: reply.Message()}
-		_ = decoder.Consume(io.LimitReader(reply.Body(), maxFault), &fault) // else the status must do
+		_ = decoder.Consume(io.LimitReader(reply.Body(), maxFault), &fault) // on failure, the HTTP status is used
 		return nil, fmt.Errorf("%w: %q", errRefused, fault.FaultMessage)
 	})
 	result, err := e.ClientTransport.Submit(op)

@@ -38,8 +38,8 @@ var cpuidMasks = []cpuidMask{
 	{0x80000008, 0, "ebx", 0, 0},
 }
 
-// cpuTemplate returns the body of /cpu-config that hides all but a baseline.
-// Firecracker's own templates each run on only a few models of CPU.
+// cpuTemplate returns the body for /cpu-config that hides every CPU feature outside a baseline.
+// Firecracker's own templates each work on only a few CPU models.
 func cpuTemplate(model string) object {
 	masks := cpuidMasks
 	// Firecracker refuses a template for a leaf that the host lacks.
@@ -53,7 +53,7 @@ func cpuTemplate(model string) object {
 			keep |= m.addedByV3
 		}
 		if m.leaf == 7 || m.leaf == 0xd {
-			flags = 1 // KVM's mark of a leaf with subleaves
+			flags = 1 // KVM's flag for a leaf with subleaves
 		}
 		bitmap := "0b" + strings.ReplaceAll(fmt.Sprintf("%032b", keep), "1", "x")
 		leaves = append(leaves, object{

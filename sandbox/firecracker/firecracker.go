@@ -47,8 +47,8 @@ type Options struct {
 	Jailer   string
 	UID, GID int
 
-	// Older are more Firecrackers, which only restore the VMs that Path cannot.
-	// With a Jailer, OlderJailers must hold the jailer of each one's release.
+	// Older lists more Firecracker programs, used only to restore VMs that Path cannot. With a
+	// Jailer, OlderJailers must include the jailer of each one's release.
 	Older, OlderJailers []string
 }
 
@@ -58,8 +58,7 @@ type driver struct {
 	older    []*driver
 }
 
-// New returns a driver that boots VMs with a CPU model. The caller must find out
-// whether KVM works.
+// New returns a driver that boots VMs with the given CPU model. It does not check that KVM works.
 func New(ctx context.Context, opts Options, cpuModel string) (vmm.Driver, error) {
 	if runtime.GOARCH != "amd64" {
 		return nil, fmt.Errorf("the Firecracker driver runs on amd64 only, and this host is %s", runtime.GOARCH)
@@ -81,8 +80,8 @@ func New(ctx context.Context, opts Options, cpuModel string) (vmm.Driver, error)
 	return d, nil
 }
 
-// newRelease returns a driver for one Firecracker. If opts asks for a jail, it takes
-// the one of the jailers that is from the same release.
+// newRelease returns a driver for one Firecracker program. If opts asks for a jail, it picks the
+// jailer from the same release.
 func newRelease(ctx context.Context, opts Options, program string, jailers []string, cpuModel string) (*driver, error) {
 	path, err := findProgram(program)
 	if err != nil {
@@ -110,7 +109,7 @@ func newRelease(ctx context.Context, opts Options, program string, jailers []str
 	return &driver{opts: opts, platform: p}, nil
 }
 
-// findProgram resolves links, since the jailer names a jail after their target.
+// findProgram resolves symlinks, because the jailer names a jail after their target.
 func findProgram(name string) (path string, err error) {
 	if path, err = exec.LookPath(name); err != nil {
 		return "", err
@@ -152,8 +151,8 @@ func (d *driver) Restored(saved vmm.Platform) vmm.Platform {
 	return saved.RestoredOn(release.platform)
 }
 
-// releaseFor returns the driver of the first Firecracker that can restore a VM. Each
-// reads the snapshot formats of its own major version, up to its own minor one.
+// releaseFor returns the driver of the first Firecracker that can restore a VM. A Firecracker reads
+// snapshot formats with its own major version and a minor version up to its own.
 func (d *driver) releaseFor(saved vmm.Platform) (*driver, error) {
 	if err := vmm.HostProcessor().CanRestore(saved, d.platform); err != nil {
 		return nil, err
@@ -216,7 +215,7 @@ func (d *driver) boot(ctx context.Context, api *api, shape vmm.Shape) error {
 	return err
 }
 
-// Restore reads no memory: Firecracker maps the file privately.
+// Restore does not read the memory file: Firecracker maps it privately.
 func (d *driver) Restore(ctx context.Context, dir string, _ vmm.Shape, saved vmm.Platform) (vmm.Machine, error) {
 	release, err := d.releaseFor(saved)
 	if err != nil {
@@ -226,7 +225,7 @@ func (d *driver) Restore(ctx context.Context, dir string, _ vmm.Shape, saved vmm
 	if err != nil {
 		return nil, err
 	}
-	// The SDK's model of this request has only a deprecated way to name the memory.
+	// The SDK's type for this request has only a deprecated way to name the memory file.
 	err = m.api.put(ctx, "/snapshot/load", object{
 		"snapshot_path": vmm.DevicesFile,
 		"mem_backend":   object{"backend_type": "File", "backend_path": vmm.MemoryFile},

@@ -16,13 +16,13 @@ import (
 )
 
 const (
-	// jailDir is within the VM's directory, so that its files can be linked into
-	// the jail, and whatever removes them removes the jail.
+	// jailDir is inside the VM's directory, so that the VM's files can be hard-linked into the
+	// jail, and removing that directory removes the jail too.
 	jailDir = "jail"
 	jailID  = "vm"
 )
 
-// findJailer returns the one of the jailers that has Firecracker's version.
+// findJailer returns the jailer whose version matches Firecracker's.
 func findJailer(ctx context.Context, opts Options, jailers []string, version string) (string, error) {
 	var seen []string
 	for _, jailer := range jailers {
@@ -46,16 +46,16 @@ func findJailer(ctx context.Context, opts Options, jailers []string, version str
 	return "", fmt.Errorf("the jailer is version %s and Firecracker is %s; take both from one release", strings.Join(seen, " or "), version)
 }
 
-// home is the directory that a Firecracker works in: the VM's, or a jail within
-// that. A jailed Firecracker is not trusted, so nothing is opened by its name in
-// the jail: files are made outside, and linked in.
+// home is a Firecracker's working directory: the VM's directory, or a jail inside it. A jailed
+// Firecracker is not trusted, so no file is opened by its path in the jail. Files are created
+// outside, and hard-linked in.
 type home struct {
 	opts Options
 	dir  string // the VM's
 	root string // of the jail, relative to dir; empty without one
 }
 
-// makeHome clears away what an earlier Firecracker left in a VM's directory.
+// makeHome prepares a VM's directory, and removes what an earlier Firecracker left there.
 func makeHome(opts Options, dir string) (home, error) {
 	h := home{opts: opts, dir: dir}
 	for _, name := range []string{apiSocket, vsockSocket, jailDir} {
@@ -74,7 +74,7 @@ func makeHome(opts Options, dir string) (home, error) {
 	return h, os.MkdirAll(filepath.Join(dir, h.root), 0o700)
 }
 
-// findHome returns the home of a Firecracker that runs, jailed or not.
+// findHome returns the home of a running Firecracker, jailed or not.
 func findHome(opts Options, dir string) home {
 	h := home{opts: opts, dir: dir}
 	if programs, _ := os.ReadDir(filepath.Join(dir, jailDir)); len(programs) > 0 {
@@ -85,8 +85,8 @@ func findHome(opts Options, dir string) home {
 
 func jailRoot(program string) string { return filepath.Join(jailDir, program, jailID, "root") }
 
-// start runs Firecracker, whose seccomp filters are on unless it is told otherwise.
-// The jailer turns into Firecracker, so either way there is one process.
+// start runs Firecracker, whose seccomp filters are on by default. The jailer execs Firecracker, so
+// there is one process either way.
 func (h home) start() (*vmm.Process, error) {
 	args := []string{"--api-sock", apiSocket, "--level", "error"}
 	if h.root == "" {
@@ -98,8 +98,8 @@ func (h home) start() (*vmm.Process, error) {
 	}, args...)...)
 }
 
-// share lets Firecracker read a file of the VM's directory, or also write it.
-// One that it only reads may be linked into other jails too, and stays root's.
+// share links a file of the VM's directory into the jail. A read-only file may be linked into other
+// jails too, so root remains its owner.
 func (h home) share(name string, writable bool) error {
 	if h.root == "" {
 		return nil

@@ -21,8 +21,8 @@ const (
 	apiSocket   = "api.sock"
 	vsockSocket = "vsock.sock"
 
-	// A snapshot goes to new files, since the VM may have the old memory mapped,
-	// and share it with others.
+	// newSuffix marks the files of a snapshot in progress. They must be new files, because the VM
+	// may have the old memory file mapped, and may share it with other VMs.
 	newSuffix = ".new"
 )
 
@@ -32,13 +32,12 @@ type machine struct {
 	api     *api
 	streams streams
 
-	// Save and Continue, which do not overlap, keep these.
+	// Only Save and Continue use these, and they never run concurrently.
 	stopped bool // it may have been paused
-	reset   bool // it is paused, and has since queued a reset of vsock for the guest
+	reset   bool // it is paused, and a snapshot has since queued a vsock reset for the guest
 }
 
-// start runs Firecracker with the disks and the named files, and waits until it
-// takes requests.
+// start runs Firecracker with the disks and the named files, and waits until its API answers.
 func (d *driver) start(ctx context.Context, dir string, files ...string) (*machine, error) {
 	home, err := makeHome(d.opts, dir)
 	if err != nil {
@@ -56,7 +55,7 @@ func (d *driver) start(ctx context.Context, dir string, files ...string) (*machi
 	m.connectAPI()
 	var version string
 	err = m.Poll(ctx, func() (bool, error) {
-		// An answer also shows that the API's thread has set its filter.
+		// An answer also shows that the API thread has installed its seccomp filter.
 		info, err := m.api.DescribeInstance(ops.NewDescribeInstanceParamsWithContext(ctx))
 		if err == nil && info.Payload.VmmVersion != nil {
 			version = vmm.FindVersion([]byte(*info.Payload.VmmVersion))
@@ -96,8 +95,8 @@ func (d *driver) Adopt(ctx context.Context, monitor *vmm.Process) (vmm.Machine, 
 
 var filterCount = regexp.MustCompile(`(?m)^Seccomp_filters:\s*(\d+)`)
 
-// hasOwnFilter reports whether a thread of a process has more seccomp filters
-// than it inherited from this one, or else that the kernel does not tell.
+// hasOwnFilter reports whether any thread of a process has more seccomp filters than it inherited
+// from this one. It also returns true if the kernel does not report the number.
 func hasOwnFilter(pid int) bool {
 	count := func(status string) int {
 		text, _ := os.ReadFile(status)
@@ -137,7 +136,7 @@ func (m *machine) Save(ctx context.Context) error {
 
 func (m *machine) snapshot(ctx context.Context, memory, devices string) error {
 	m.stopped = true
-	m.streams.hold()
+	m.streams.suspend()
 	if err := m.setState(ctx, models.VMStatePaused); err != nil {
 		return err
 	}
@@ -151,9 +150,9 @@ func (m *machine) Continue(ctx context.Context) error {
 	if !m.stopped {
 		return nil
 	}
-	// When Firecracker 1.16 resumes, it holds back all vsock data until the guest
-	// has acknowledged a reset, which only a snapshot sends. One that cannot be
-	// written does so too, and costs nothing.
+	// When Firecracker 1.16 resumes, it blocks all vsock data until the guest has acknowledged a
+	// reset, and only a snapshot sends that reset. A snapshot to an unwritable path sends it too,
+	// and costs nothing.
 	if !m.reset {
 		if err := m.snapshot(ctx, ".", "."); err != nil && !errors.Is(err, errRefused) {
 			return err
@@ -164,7 +163,7 @@ func (m *machine) Continue(ctx context.Context) error {
 		return err
 	}
 	m.stopped = false
-	m.streams.release()
+	m.streams.resume()
 	return nil
 }
 

@@ -14,39 +14,39 @@ import (
 	"wsfs/internal/guest/proto"
 )
 
-// A guest can lose a request for a connection while its driver is loading, so
-// one that goes unanswered is repeated, with growing patience.
-const firstPatience, maxPatience = 250 * time.Millisecond, 8 * time.Second
+// A guest can miss a connection request while its driver is loading, so an unanswered request is
+// retried with a growing time-out.
+const firstConnectTimeout, maxConnectTimeout = 250 * time.Millisecond, 8 * time.Second
 
-// streams knows the connections to a guest. A snapshot resets them in the guest,
-// but Firecracker leaves the host's ends open, and a reader would wait for ever.
+// streams tracks the connections to a guest. A snapshot resets them in the guest, but Firecracker
+// leaves the host's ends open, so a reader would block for ever.
 type streams struct {
-	mu    sync.Mutex
-	conns map[int]net.Conn // the last of each stream
-	held  bool
+	mu        sync.Mutex       // guards the fields below
+	conns     map[int]net.Conn // the latest connection of each stream
+	suspended bool
 }
 
-// hold ends every connection, and admits none until release.
-func (s *streams) hold() {
+// suspend closes every connection, and allows no new one until resume.
+func (s *streams) suspend() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.held = true
+	s.suspended = true
 	for _, conn := range s.conns {
 		_ = conn.Close()
 	}
 }
 
-func (s *streams) release() {
+func (s *streams) resume() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.held = false
+	s.suspended = false
 }
 
 // open returns the connection that dial makes, or nil.
 func (s *streams) open(stream int, dial func() (net.Conn, error)) net.Conn {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.held {
+	if s.suspended {
 		return nil
 	}
 	conn, err := dial()
@@ -60,19 +60,19 @@ func (s *streams) open(stream int, dial func() (net.Conn, error)) net.Conn {
 	return conn
 }
 
-// Dial waits until the guest listens, and the VM runs.
+// Dial connects to a stream. It waits until the VM is running and the guest is listening.
 func (m *machine) Dial(ctx context.Context, stream int) (conn net.Conn, err error) {
-	patience := firstPatience
+	timeout := firstConnectTimeout
 	err = m.Poll(ctx, func() (bool, error) {
 		if conn = m.streams.open(stream, func() (net.Conn, error) { return m.dialSocket(ctx, vsockSocket) }); conn == nil {
 			return false, nil
 		}
-		err := connectPort(ctx, conn, proto.VsockPort+stream, patience)
+		err := connectPort(ctx, conn, proto.VsockPort+stream, timeout)
 		if err != nil {
 			_ = conn.Close()
 		}
 		if errors.Is(err, os.ErrDeadlineExceeded) {
-			patience = min(2*patience, maxPatience)
+			timeout = min(2*timeout, maxConnectTimeout)
 		}
 		return err == nil, nil
 	})
@@ -82,17 +82,17 @@ func (m *machine) Dial(ctx context.Context, stream int) (conn net.Conn, err erro
 	return conn, nil
 }
 
-// connectPort asks Firecracker to join conn to a port of the guest. It hangs up
-// if nothing listens there.
-func connectPort(ctx context.Context, conn net.Conn, port int, patience time.Duration) error {
+// connectPort asks Firecracker to connect conn to a port in the guest. Firecracker closes conn if
+// nothing listens there.
+func connectPort(ctx context.Context, conn net.Conn, port int, timeout time.Duration) error {
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
-	if err := conn.SetDeadline(time.Now().Add(patience)); err != nil {
+	if err := conn.SetDeadline(time.Now().Add(timeout)); err != nil {
 		return err
 	}
 	if _, err := fmt.Fprintf(conn, "CONNECT %d\n", port); err != nil {
 		return err
 	}
-	// The guest's bytes follow the line at once, so none may be read ahead.
+	// Read one byte at a time, because the guest's data directly follows the line.
 	var line [32]byte
 	for i := range line {
 		if _, err := io.ReadFull(conn, line[i:i+1]); err != nil {

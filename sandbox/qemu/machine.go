@@ -14,11 +14,11 @@ import (
 	"wsfs/sandbox/vmm"
 )
 
-const monitorSocket = "qmp.sock"
+const commandSocket = "qmp.sock"
 
 type machine struct{ *vmm.Process }
 
-// start runs QEMU and waits until it takes commands.
+// start runs QEMU and waits until it accepts commands.
 func (d *driver) start(ctx context.Context, dir string, args []string) (*machine, error) {
 	process, err := vmm.StartProcess(dir, d.path, args...)
 	if err != nil {
@@ -26,7 +26,7 @@ func (d *driver) start(ctx context.Context, dir string, args []string) (*machine
 	}
 	m := &machine{process}
 	err = m.Poll(ctx, func() (bool, error) {
-		return m.command(ctx, func(*monitor) error { return nil }) == nil, nil
+		return m.command(ctx, func(*qmpConn) error { return nil }) == nil, nil
 	})
 	if err != nil {
 		return nil, m.Abandon(fmt.Errorf("start QEMU: %w", err))
@@ -37,7 +37,7 @@ func (d *driver) start(ctx context.Context, dir string, args []string) (*machine
 
 func (d *driver) Adopt(ctx context.Context, monitor *vmm.Process) (vmm.Machine, error) {
 	m := &machine{monitor}
-	// QEMU refuses while it finishes a save that was under way.
+	// QEMU refuses to continue until it has finished a save that was in progress.
 	var refusal error
 	err := m.Poll(ctx, func() (bool, error) {
 		refusal = m.Continue(ctx)
@@ -54,8 +54,8 @@ func (m *machine) Dial(ctx context.Context, stream int) (net.Conn, error) {
 	return m.DialSocket(ctx, streamSocket(stream))
 }
 
-// Save takes the device state through a pipe, since QEMU 11 refuses the descriptor
-// of a regular file. The state is small, and does not grow with memory.
+// Save receives the device state through a pipe, because QEMU 11 refuses the descriptor of a
+// regular file. The state is small, and does not grow with the VM's memory.
 func (m *machine) Save(ctx context.Context) error {
 	path := filepath.Join(m.Dir(), vmm.DevicesFile)
 	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -75,7 +75,7 @@ func (m *machine) Save(ctx context.Context) error {
 		state, err = io.ReadAll(ours)
 		read <- err
 	}()
-	err = m.command(ctx, func(q *monitor) error {
+	err = m.command(ctx, func(q *qmpConn) error {
 		if err := q.run("stop", nil, nil); err != nil {
 			return err
 		}
@@ -90,7 +90,7 @@ func (m *machine) Save(ctx context.Context) error {
 	return os.WriteFile(path, state, 0o600)
 }
 
-// load gives a QEMU that waits for it the device state that Save wrote.
+// load sends the device state that Save wrote to a QEMU that was started with -incoming.
 func (m *machine) load(ctx context.Context, state []byte) error {
 	theirs, ours, err := os.Pipe()
 	if err != nil {
@@ -99,11 +99,11 @@ func (m *machine) load(ctx context.Context, state []byte) error {
 	defer ours.Close()
 	defer theirs.Close()
 	go func() { _, _ = ours.Write(state); _ = ours.Close() }() // QEMU reports a state that is cut short
-	return m.command(ctx, func(q *monitor) error { return m.migrate(ctx, q, "migrate-incoming", theirs) })
+	return m.command(ctx, func(q *qmpConn) error { return m.migrate(ctx, q, "migrate-incoming", theirs) })
 }
 
 func (m *machine) Continue(ctx context.Context) error {
-	return m.command(ctx, func(q *monitor) error {
+	return m.command(ctx, func(q *qmpConn) error {
 		if err := q.run("migrate_cancel", nil, nil); err != nil {
 			return err
 		}
@@ -111,9 +111,9 @@ func (m *machine) Continue(ctx context.Context) error {
 	})
 }
 
-// migrate moves the device state through one end of a pipe, which it hands over to
-// QEMU. RAM is left out: it is in the memory file, which QEMU maps shared.
-func (m *machine) migrate(ctx context.Context, q *monitor, verb string, pipe *os.File) error {
+// migrate transfers the device state through one end of a pipe, which it passes to QEMU. RAM is not
+// included: it is in the memory file, which QEMU maps shared.
+func (m *machine) migrate(ctx context.Context, q *qmpConn, verb string, pipe *os.File) error {
 	ignoreRAM := object{"capabilities": []object{{"capability": "x-ignore-shared", "state": true}}}
 	if err := q.run("migrate-set-capabilities", ignoreRAM, nil); err != nil {
 		return err
@@ -135,7 +135,7 @@ func (m *machine) migrate(ctx context.Context, q *monitor, verb string, pipe *os
 		if migration.Status == "failed" || migration.Status == "cancelled" {
 			return false, fmt.Errorf("%s %s: %s", verb, migration.Status, migration.Error)
 		}
-		// The run state follows a moment later, and "cont" is refused until then.
+		// The run state changes a moment later, and "cont" is refused until then.
 		err := q.run("query-status", nil, &vm)
 		return migration.Status == "completed" && vm.Status != "finish-migrate" && vm.Status != "inmigrate", err
 	})

@@ -19,8 +19,8 @@ import (
 const (
 	program = "qemu-system-x86_64"
 
-	// A guest's kernel fills each serial port's queue with pages as it boots, and
-	// panics if it runs out.
+	// A guest's kernel fills each serial port's queue with pages as it boots, and panics if it runs
+	// out of memory.
 	streamMemoryMiB = 4
 	leastMemoryMiB  = 128
 
@@ -36,8 +36,8 @@ type driver struct {
 	hasQueueSizeProperty bool
 }
 
-// New returns a driver for the QEMU on PATH, which boots VMs with a CPU model.
-// With kvm it boots them on KVM, which the caller must have found to work.
+// New returns a driver for the QEMU on PATH, which boots VMs with the given CPU model. With kvm it
+// uses KVM, and the caller must have checked that KVM works.
 func New(ctx context.Context, kvm bool, cpuModel string) (vmm.Driver, error) {
 	if runtime.GOARCH != "amd64" {
 		return nil, fmt.Errorf("the QEMU driver runs on amd64 only, and this host is %s", runtime.GOARCH)
@@ -66,8 +66,8 @@ func New(ctx context.Context, kvm bool, cpuModel string) (vmm.Driver, error) {
 
 func (d *driver) Platform() vmm.Platform { return d.platform }
 
-// CanRestore refuses the state of a later release, because the microvm machine
-// has no versions that would hold a later QEMU to what an earlier one knows.
+// CanRestore refuses state from a later QEMU. The microvm machine type is not versioned, so a later
+// QEMU may save state that an earlier one cannot read.
 func (d *driver) CanRestore(saved vmm.Platform) error {
 	if err := vmm.HostProcessor().CanRestore(saved, d.platform); err != nil {
 		return err
@@ -84,11 +84,11 @@ func (d *driver) Boot(ctx context.Context, dir string, shape vmm.Shape) (vmm.Mac
 	if need := leastMemoryMiB + streamMemoryMiB*shape.Streams; shape.MemoryMiB < need {
 		return nil, fmt.Errorf("on QEMU, a guest with this many mounts needs %d MiB; give it more memory, or fewer mounts", need)
 	}
-	// A reboot or panic ends the monitor; the rest skips absent hardware.
+	// A reboot or panic ends the monitor. The other options skip probing for absent hardware.
 	cmdline := "console=ttyS0 quiet reboot=t panic=-1 pci=off i8042.noaux i8042.nokbd cryptomgr.notests no_timer_check"
 	if d.platform.Accelerator == vmm.TCG {
-		// Calibrating the TSC can hang on a busy host. An emulated CPU does not
-		// speculate, so the defences against that would only cost time.
+		// Calibrating the TSC can hang on a busy host. An emulated CPU does not speculate, so the
+		// mitigations for speculation would only cost time.
 		cmdline += fmt.Sprintf(" tsc_early_khz=%d tsc=reliable mitigations=off", tscKHz())
 	}
 	args := append(d.hardware(shape, d.platform), "-kernel", vmm.KernelFile, "-initrd", vmm.InitrdFile, "-append", cmdline)
@@ -126,8 +126,8 @@ func (d *driver) Restore(ctx context.Context, dir string, shape vmm.Shape, saved
 	return m, nil
 }
 
-// cpuEmulated hides the claims that REP MOVSB is fast. Guests that believe them
-// copy and clear memory with it, which the emulator does a byte at a time.
+// cpuEmulated hides the CPU features that advertise a fast REP MOVSB. Guests would use it to copy
+// and clear memory, and the emulator runs it one byte at a time.
 const cpuEmulated = "max,-erms,-fsrm"
 
 const cpuV2 = "qemu64,enforce,-svm,+aes,+pclmulqdq,+popcnt,+sse4.1,+sse4.2,+ssse3"
@@ -153,7 +153,7 @@ func (d *driver) hardware(shape vmm.Shape, p vmm.Platform) []string {
 		"-machine", "microvm,acpi=on,rtc=on,memory-backend=ram",
 		"-accel", accel, "-cpu", cpu, "-smp", strconv.Itoa(shape.CPUs), "-m", strconv.Itoa(shape.MemoryMiB),
 		"-object", fmt.Sprintf("memory-backend-file,id=ram,size=%dM,mem-path=%s,share=on", shape.MemoryMiB, vmm.MemoryFile),
-		"-qmp", "unix:" + monitorSocket + ",server=on,wait=off",
+		"-qmp", "unix:" + commandSocket + ",server=on,wait=off",
 		"-qmp", "unix:" + eventSocket + ",server=on,wait=off",
 		"-global", "virtio-mmio.force-legacy=false",
 		"-drive", "if=none,id=image,format=raw,readonly=on,file=" + vmm.ImageFile,

@@ -48,7 +48,7 @@ var fakeState = strings.Repeat("device state ", 20_000)
 // install: it does not migrate through a regular file's descriptor, and it loads
 // the queues of an earlier QEMU's guest only if it is told their size.
 func fakeQEMU(args []string) {
-	listener := must(net.ListenUnix("unix", &net.UnixAddr{Name: monitorSocket}))
+	listener := must(net.ListenUnix("unix", &net.UnixAddr{Name: commandSocket}))
 	var file *os.File
 	migrate := func(incoming bool) error {
 		defer file.Close()

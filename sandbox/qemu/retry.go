@@ -6,21 +6,21 @@ import (
 )
 
 const (
-	// eventSocket is a second QMP socket, since each takes one connection at a time.
+	// eventSocket is a second QMP socket, since each accepts only one connection at a time.
 	eventSocket = "events.sock"
 
 	retryGap = time.Second
 )
 
-// retryFailedWrites runs until the monitor has ended. When the host refuses a write
-// to the root disk, as it does when its own disk is full, QEMU stops the VM and
-// keeps the write. This lets the VM try again until the write succeeds. Passing the
-// error on instead would lose data that the guest's programs believe written.
+// retryFailedWrites runs until QEMU exits. When the host fails a write to the root disk, as it does
+// when its own disk is full, QEMU stops the VM and keeps the write pending. This function continues
+// the VM, so that it retries until the write succeeds. Passing the error to the guest would lose
+// data that its programs believe is written.
 func (m *machine) retryFailedWrites() {
-	ctx := context.Background() // every call ends with the monitor
-	_ = m.commandOn(ctx, eventSocket, func(q *monitor) error {
+	ctx := context.Background() // every call ends when QEMU exits
+	_ = m.commandOn(ctx, eventSocket, func(q *qmpConn) error {
 		for {
-			// An event that overtakes the answer may have outdated it.
+			// If an event arrives before the reply, the reply may be out of date.
 			seen := q.events
 			stalled, err := isStalled(q)
 			if stalled {
@@ -36,15 +36,15 @@ func (m *machine) retryFailedWrites() {
 	})
 }
 
-func isStalled(q *monitor) (bool, error) {
+func isStalled(q *qmpConn) (bool, error) {
 	var vm struct{ Status string }
 	err := q.run("query-status", nil, &vm)
 	return vm.Status == "io-error", err
 }
 
-// continueIfStalled cannot disturb a Save, because each holds the socket for
-// commands from start to end, and a VM that has been saved is in another state.
-func continueIfStalled(q *monitor) error {
+// continueIfStalled cannot disturb a Save. Each occupies the command socket from start to end, and
+// a saved VM's status is not "io-error".
+func continueIfStalled(q *qmpConn) error {
 	if stalled, err := isStalled(q); !stalled {
 		return err
 	}

@@ -5,8 +5,8 @@ import (
 	"time"
 )
 
-// tscKHz measures the host's time stamp counter, which an emulated guest reads
-// as its own. The rate in /proc/cpuinfo is another one, and varies with load.
+// tscKHz measures the rate of the host's time stamp counter, which an emulated guest reads as its
+// own. The rate in /proc/cpuinfo is the core's clock, which varies with load.
 var tscKHz = sync.OnceValue(func() int64 {
 	t0, c0 := sampleTSC()
 	time.Sleep(50 * time.Millisecond)
@@ -14,8 +14,7 @@ var tscKHz = sync.OnceValue(func() int64 {
 	return int64(float64(c1-c0) / t1.Sub(t0).Seconds() / 1000)
 })
 
-// sampleTSC reads the clock and the counter together, keeping the attempt that
-// was disturbed least.
+// sampleTSC reads the clock and the counter together, and keeps the fastest of several attempts.
 func sampleTSC() (at time.Time, count uint64) {
 	best := time.Duration(-1)
 	for range 32 {

@@ -14,7 +14,7 @@ import (
 	"github.com/pierrec/lz4/v4"
 )
 
-// Places in the header of the x86 boot protocol.
+// Offsets in the header of the x86 boot protocol.
 const (
 	setupSectorsAt   = 0x1f1
 	signatureAt      = 0x202
@@ -33,7 +33,7 @@ func isBzImage(image []byte) bool {
 	return len(image) >= headerEnd && bytes.HasPrefix(image[signatureAt:], []byte("HdrS"))
 }
 
-// kernelRelease reads a bzImage's release. It returns nothing for any other file.
+// kernelRelease returns a bzImage's release, or "" for any other file.
 func kernelRelease(image []byte) string {
 	if !isBzImage(image) {
 		return ""
@@ -48,7 +48,7 @@ func kernelRelease(image []byte) string {
 // unpackKernel returns the ELF kernel within a bzImage.
 func unpackKernel(image []byte) ([]byte, error) {
 	if !isBzImage(image) {
-		return nil, errors.New("it is no bzImage")
+		return nil, errors.New("it is not a bzImage")
 	}
 	le := binary.LittleEndian
 	start := (int64(image[setupSectorsAt])+1)*sectorSize + int64(le.Uint32(image[payloadOffsetAt:]))
@@ -60,7 +60,8 @@ func unpackKernel(image []byte) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	// The payload ends with its unpacked size, at which most decoders would choke.
+	// The payload ends with its unpacked size, which most decoders would reject as trailing data.
+	// So read exactly that many bytes.
 	size := int64(le.Uint32(image[end-4:]))
 	if size > maxUnpacked {
 		return nil, fmt.Errorf("it would unpack to more than %d MiB", maxUnpacked>>20)
@@ -70,12 +71,12 @@ func unpackKernel(image []byte) ([]byte, error) {
 		return nil, fmt.Errorf("unpack it: %w", err)
 	}
 	if !bytes.HasPrefix(program.Bytes(), []byte(elf.ELFMAG)) {
-		return nil, errors.New("it unpacks to something else")
+		return nil, errors.New("it does not unpack to an ELF file")
 	}
 	return program.Bytes(), nil
 }
 
-// decompress goes by the first bytes of data.
+// decompress picks a decoder by the magic number at the start of data.
 func decompress(data []byte) (io.Reader, error) {
 	packed := bytes.NewReader(data)
 	switch string(data[:min(len(data), 2)]) {
@@ -85,7 +86,7 @@ func decompress(data []byte) (io.Reader, error) {
 		// Unlike others, this decoder has the x86 filter that kernels are packed with.
 		return xz.NewReader(packed, 0)
 	case "\x28\xb5":
-		// Without concurrency the decoder holds nothing that needs closing.
+		// Without concurrency the decoder starts no goroutines, so it need not be closed.
 		return zstd.NewReader(packed, zstd.WithDecoderConcurrency(1))
 	case "\x02\x21":
 		return lz4.NewReader(packed), nil

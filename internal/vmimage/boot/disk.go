@@ -25,8 +25,8 @@ func makeFilesystem(ctx context.Context, path string, size int64, options ...str
 	if err := errors.Join(file.Truncate(size), file.Close()); err != nil {
 		return err
 	}
-	// The features are spelled out, since a host's defaults may be newer than
-	// the guest's kernel.
+	// List the features explicitly, since the host's defaults may be too new for the guest's
+	// kernel.
 	args := append([]string{"-q", "-F", "-b", "4096", "-I", "256", "-m", "0", "-O",
 		"none,has_journal,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super,large_file,huge_file,uninit_bg,dir_nlink,extra_isize",
 	}, options...)
@@ -93,8 +93,8 @@ func BuildRoot(ctx context.Context, path string) error {
 	return populate(ctx, path, script, files)
 }
 
-// populate runs a debugfs script, which can read files, on a filesystem. Unlike
-// mke2fs -d, that makes root the owner whoever runs it.
+// populate runs a debugfs script on a filesystem. The script can read the given files. Unlike with
+// mke2fs -d, root owns the new files whoever runs this.
 func populate(ctx context.Context, path string, script []string, files map[string]string) error {
 	work, err := os.MkdirTemp(filepath.Dir(path), "build-")
 	if err != nil {
@@ -111,7 +111,7 @@ func populate(ctx context.Context, path string, script []string, files map[strin
 	if err != nil {
 		return err
 	}
-	// debugfs exits with 0 whatever failed, so anything but its echo is an error.
+	// debugfs exits with 0 even after a failure, so treat any unexpected output as an error.
 	for line := range strings.Lines(string(out)) {
 		line = strings.TrimSpace(line)
 		if line != "" && !strings.HasPrefix(line, "debugfs") && !strings.HasPrefix(line, "Allocated inode") {

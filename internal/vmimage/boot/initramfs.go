@@ -24,7 +24,7 @@ func FindAgent() (string, error) {
 	return path, nil
 }
 
-// checkStatic refuses a program that needs a C library, which a guest lacks.
+// checkStatic refuses a dynamically linked program, because the initramfs has no C library.
 func checkStatic(path string) error {
 	program, err := elf.Open(path)
 	if err != nil {
@@ -39,9 +39,9 @@ func checkStatic(path string) error {
 	return nil
 }
 
-// WriteInitramfs writes an initramfs with the agent as init and the kernel's
-// modules, among them those of vsock if asked. It is not compressed, since an
-// emulated guest would pay for that.
+// WriteInitramfs writes an initramfs with the agent as init and the kernel's modules, including
+// those for vsock if requested. It is not compressed, because decompressing is slow in an emulated
+// guest.
 func (k *Kernel) WriteInitramfs(path, agent string, vsock bool) error {
 	modules := slices.Concat(k.Modules, k.Tun)
 	if vsock {
@@ -80,8 +80,8 @@ func (w *cpioWriter) addFile(name, source string) error {
 func (w *cpioWriter) add(name string, mode int, device [2]int, data []byte) {
 	w.entries++
 	w.buf.WriteString("070701")
-	// inode, mode, uid, gid, links, mtime, size, two numbers each for the device
-	// that holds it and the one that it is, name size, checksum
+	// The fields are: inode, mode, uid, gid, links, mtime, size, major and minor of the containing
+	// device, major and minor of the device node, name size, checksum.
 	for _, field := range []int{w.entries, mode, 0, 0, 1, 0, len(data), 0, 0, device[0], device[1], len(name) + 1, 0} {
 		fmt.Fprintf(&w.buf, "%08x", field)
 	}

@@ -18,7 +18,7 @@ import (
 // ErrNoKernel reports a guest directory in which no kernel is installed.
 var ErrNoKernel = errors.New("no guest kernel is installed; run `snapd setup`")
 
-// ErrNewerKernel reports a guest directory in a format that is not known here.
+// ErrNewerKernel reports a guest directory in a newer format than this program knows.
 var ErrNewerKernel = errors.New("a later snapd installed it; upgrade snapd, or run `snapd setup --force`")
 
 const (
@@ -27,8 +27,8 @@ const (
 	kernelELF    = "vmlinux"
 	manifestFile = "manifest.json"
 
-	// kernelFormat is the version of the manifest. Without one there is neither
-	// an ELF image nor the modules of tun and vsock.
+	// kernelFormat is the version of the manifest. An installation whose manifest has no version
+	// lacks the ELF image and the tun and vsock modules.
 	kernelFormat = 1
 )
 
@@ -50,7 +50,7 @@ type Kernel struct {
 // Path returns the path of the kernel's bzImage.
 func (k *Kernel) Path() string { return filepath.Join(k.dir, kernelImage) }
 
-// Outdated reports whether installing the kernel again would add to it.
+// Outdated reports whether the installation lacks files that reinstalling would add.
 func (k *Kernel) Outdated() bool { return k.Format < kernelFormat }
 
 // ELFPath returns the path of the uncompressed kernel.
@@ -101,13 +101,13 @@ type Source struct {
 	// Files is one bzImage, or the Debian packages of a kernel and its modules.
 	Files []string
 
-	// Modules is the directory of a bzImage's modules. The default is the one of
-	// that release in /lib/modules, and without it everything must be built in.
+	// Modules is the directory of a bzImage's modules. The default is that release's directory in
+	// /lib/modules. If there is none, every driver must be built in.
 	Modules string
 }
 
-// InstallKernel replaces the kernel in a guest directory, in one step, so that
-// daemons that boot VMs meanwhile always find one.
+// InstallKernel atomically replaces the kernel in a guest directory, so that a daemon that is
+// booting a VM always finds one.
 func InstallKernel(ctx context.Context, guestDir string, from Source) (*Kernel, error) {
 	if err := os.MkdirAll(guestDir, 0o755); err != nil {
 		return nil, err
@@ -143,7 +143,7 @@ func InstallKernel(ctx context.Context, guestDir string, from Source) (*Kernel, 
 	return LoadKernel(guestDir)
 }
 
-// replaceDir leaves what was at final, if anything, beside staged or in its place.
+// replaceDir renames staged to final. Anything that was at final ends up at staged, or next to it.
 func replaceDir(staged, final string) error {
 	if unix.Renameat2(unix.AT_FDCWD, staged, unix.AT_FDCWD, final, unix.RENAME_EXCHANGE) == nil {
 		return nil
@@ -152,7 +152,7 @@ func replaceDir(staged, final string) error {
 	if err := os.Rename(final, staged+".old"); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	// A set-up that ran at the same time and won has left as good a kernel.
+	// If a concurrent setup won the race, its kernel is just as good.
 	if err := os.Rename(staged, final); err != nil && !errors.Is(err, fs.ErrExist) {
 		return err
 	}

@@ -12,8 +12,8 @@ import (
 	"strings"
 )
 
-// The modules that the agent uses. One that a kernel has no file for is taken to
-// be built in. ext4 asks for crc32c at run time, not as a dependency.
+// The modules that the agent needs. A module that has no file is assumed to be built in. crc32c is
+// listed because ext4 requests it at run time, not as a dependency.
 var (
 	baseModules  = []string{"virtio_mmio", "virtio_blk", "virtio_console", "crc32c_generic", "ext4", "overlay", "fuse"}
 	tunModules   = []string{"tun"}
@@ -45,9 +45,9 @@ func findModules(dir string) (moduleFiles, error) {
 	return paths, nil
 }
 
-// take returns the named modules, each after those that it depends on, and none
-// that was taken before. It reads the modules themselves, because a package that
-// was only unpacked has no modules.dep.
+// take returns the named modules in load order with their dependencies, and removes them from paths
+// so that none is returned twice. It reads the dependencies from the modules themselves, because a
+// package that was only unpacked has no modules.dep.
 func (paths moduleFiles) take(names []string) (modules []module, err error) {
 	for _, name := range names {
 		name = moduleName(name)
@@ -69,7 +69,7 @@ func (paths moduleFiles) take(names []string) (modules []module, err error) {
 	return modules, nil
 }
 
-// moduleName spells a name as the kernel does, to which - and _ are the same.
+// moduleName normalises a name. The kernel treats - and _ as the same.
 func moduleName(name string) string { return strings.ReplaceAll(name, "-", "_") }
 
 func readModule(path string) (code []byte, depends []string, err error) {

@@ -13,7 +13,7 @@ import (
 	"slices"
 )
 
-// metapackages lead to a kernel for virtual machines, on Debian and on Ubuntu.
+// metapackages depend on a kernel for virtual machines, on Debian and on Ubuntu.
 var metapackages = []string{"linux-image-cloud-amd64", "linux-image-virtual"}
 
 // kernelDependency matches the packages that hold a kernel or its basic modules,
@@ -46,7 +46,8 @@ func downloadPackages(ctx context.Context, dir string) ([]string, error) {
 	return files, err
 }
 
-// dependencies returns nothing for a package that apt does not know.
+// dependencies returns the kernel packages that a package depends on, or none if apt does not know
+// it.
 func dependencies(ctx context.Context, name string) (names []string) {
 	out, _ := runTool(ctx, "", "apt-cache", "depends", name)
 	for _, match := range kernelDependency.FindAllSubmatch(out, -1) {
@@ -69,7 +70,7 @@ func unpackPackages(ctx context.Context, packages []string, root string) ([]stri
 	return filesIn(root, "usr/lib/modules/*/vmlinuz")
 }
 
-// filesIn globs below dir, whose own name is no pattern.
+// filesIn matches a glob pattern beneath dir. Glob characters in dir itself are literal.
 func filesIn(dir, pattern string) ([]string, error) {
 	names, err := fs.Glob(os.DirFS(dir), pattern)
 	for i, name := range names {

@@ -20,17 +20,17 @@ const (
 	maxArchiveNames   = 100
 )
 
-// Archive is a tar archive of an OCI layout, or what `docker save` wrote. Its
-// images can be built until it is closed.
+// Archive is a tar archive of an OCI layout, or the output of `docker save`. Its images can be
+// built until it is closed.
 type Archive struct {
 	Images []Tagged
 
-	spool *spool
-	files map[string]span
-	links map[string]string // Docker links a layer that it has written before
+	contents *dataFile
+	files    map[string]span
+	links    map[string]string // docker save writes a repeated layer as a link
 }
 
-// Tagged is an image with the names that an archive has for it, if any.
+// Tagged is an image with its names in the archive, if any.
 type Tagged struct {
 	*Image
 	Names []string
@@ -38,11 +38,11 @@ type Tagged struct {
 
 // ReadArchive copies an archive, which may be compressed, into a file within dir.
 func ReadArchive(ctx context.Context, src io.Reader, dir string) (*Archive, error) {
-	data, err := newSpool(dir)
+	data, err := newDataFile(dir)
 	if err != nil {
 		return nil, err
 	}
-	a := &Archive{spool: data, files: map[string]span{}, links: map[string]string{}}
+	a := &Archive{contents: data, files: map[string]span{}, links: map[string]string{}}
 	if err = a.receive(src, &budget{ctx: ctx}); err == nil {
 		err = a.findImages()
 	}
@@ -54,7 +54,7 @@ func ReadArchive(ctx context.Context, src io.Reader, dir string) (*Archive, erro
 }
 
 // Close frees the copy.
-func (a *Archive) Close() { a.spool.close() }
+func (a *Archive) Close() { a.contents.close() }
 
 func (a *Archive) receive(src io.Reader, b *budget) error {
 	plain, release, err := b.decompress(b.input(src))
@@ -69,15 +69,15 @@ func (a *Archive) receive(src io.Reader, b *budget) error {
 			if _, err := io.Copy(io.Discard, plain); err != nil {
 				return malformed(err)
 			}
-			return a.spool.flush()
+			return a.contents.flush()
 		} else if err != nil && !errors.Is(err, tar.ErrInsecurePath) {
 			return malformed(err)
 		} else if len(h.Name)+len(h.Linkname) > maxPath {
-			return invalid("a member's name may have %d bytes", maxPath)
+			return invalid("a member's name may have at most %d bytes", maxPath)
 		}
 		switch name := path.Join("/", h.Name); h.Typeflag {
 		case tar.TypeReg, tar.TypeGNUSparse:
-			if a.files[name], err = a.spool.add(members, h.Size, b); err != nil {
+			if a.files[name], err = a.contents.add(members, h.Size, b); err != nil {
 				return err
 			}
 		case tar.TypeSymlink:
@@ -86,7 +86,7 @@ func (a *Archive) receive(src io.Reader, b *budget) error {
 			a.links[name] = path.Join("/", h.Linkname)
 		}
 	}
-	return invalid("it may have %d members", maxArchiveMembers)
+	return invalid("it may have at most %d members", maxArchiveMembers)
 }
 
 func (a *Archive) find(name string) (span, bool) {
@@ -101,7 +101,7 @@ func (a *Archive) file(name string, digest v1.Hash) blob {
 		if !ok {
 			return nil, invalid("the archive lacks %.200q; save the image again, for linux/amd64", name)
 		}
-		return io.NopCloser(a.spool.open(at)), nil
+		return io.NopCloser(a.contents.open(at)), nil
 	}}
 }
 
@@ -119,7 +119,7 @@ func (a *Archive) decode(name string, into any) error {
 	return malformed(json.Unmarshal(text, into))
 }
 
-var errTooManyImages = invalid("it may have %d images and names; save fewer at a time", maxArchiveNames)
+var errTooManyImages = invalid("it may have at most %d images and names; save fewer at a time", maxArchiveNames)
 
 func (a *Archive) findImages() (err error) {
 	if _, ok := a.find("manifest.json"); ok {
@@ -143,10 +143,11 @@ func (a *Archive) readDocker() error {
 	}
 	names := 0
 	for _, entry := range entries {
-		if names += max(1, len(entry.RepoTags)); names > maxArchiveNames {
+		names += max(1, len(entry.RepoTags))
+		if names > maxArchiveNames {
 			return errTooManyImages
 		}
-		// Nothing but the file's name states this digest, if that does.
+		// The configuration's digest is given only by its file name, and not always.
 		var stated v1.Hash
 		if hash, err := v1.NewHash("sha256:" + strings.TrimSuffix(strings.TrimPrefix(path.Base(entry.Config), "sha256:"), ".json")); err == nil {
 			stated = hash
@@ -189,7 +190,7 @@ func (a *Archive) readLayout() error {
 		if tagged.Image, err = resolve(a, text); err != nil {
 			return err
 		}
-		// The second is often a tag alone, which names nothing.
+		// The second annotation is often only a tag, which is not a usable name.
 		name := cmp.Or(entry.Annotations["io.containerd.image.name"], entry.Annotations["org.opencontainers.image.ref.name"])
 		if strings.ContainsAny(name, ":/") {
 			tagged.Names = []string{name}

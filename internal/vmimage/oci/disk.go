@@ -22,14 +22,14 @@ import (
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 )
 
-// Build writes the image's disk to a new file, and needs as much room again
-// beside it meanwhile. The same image always gives the same bytes.
+// Build writes the image's disk to a new file. It temporarily needs as much space again in the same
+// directory. The same image always gives the same bytes.
 func (i *Image) Build(ctx context.Context, disk string) (Config, error) {
 	config, diffIDs, err := i.readConfig()
 	if err != nil {
 		return config, err
 	}
-	data, err := newSpool(filepath.Dir(disk))
+	data, err := newDataFile(filepath.Dir(disk))
 	if err != nil {
 		return config, err
 	}
@@ -70,11 +70,11 @@ func (i *Image) readConfig() (config Config, diffIDs []v1.Hash, err error) {
 	case file.OS != "linux" || file.Architecture != "amd64":
 		err = errPlatform
 	case len(i.layers) > maxLayers:
-		err = invalid("it has %d layers, and may have %d", len(i.layers), maxLayers)
+		err = invalid("it has %d layers, and the limit is %d", len(i.layers), maxLayers)
 	case len(file.RootFS.DiffIDs) != len(i.layers) || slices.Contains(file.RootFS.DiffIDs, v1.Hash{}):
 		err = invalid("its configuration does not give a digest for each of its %d layers", len(i.layers))
 	case len(settings) > maxSettings || strings.Contains(settings, "\x00"):
-		err = invalid("its ENV, USER and WORKDIR may have %d KiB together, and no NUL", maxSettings>>10)
+		err = invalid("its ENV, USER and WORKDIR may have at most %d KiB together, and no NUL", maxSettings>>10)
 	}
 	return config, file.RootFS.DiffIDs, err
 }
@@ -85,7 +85,7 @@ func (t *tree) applyBlob(layer blob, diffID v1.Hash) error {
 		return err
 	}
 	defer src.Close()
-	// The diff ID says all about a layer that is not compressed.
+	// For an uncompressed layer the digest is the diff ID, so one check is enough.
 	packed := t.budget.input(src)
 	check := func() error { return nil }
 	if layer.digest != diffID && layer.digest != (v1.Hash{}) {
@@ -106,10 +106,10 @@ func (t *tree) applyBlob(layer blob, diffID v1.Hash) error {
 	return check()
 }
 
-// complete adds what a container runtime would provide.
+// complete adds the files and directories that a container runtime would provide.
 func (t *tree) complete(workDir string) error {
 	t.layer++
-	// The guest mounts over the first three, and the disk's format has the last.
+	// The guest mounts over the first three, and ext4 expects lost+found.
 	for name, mode := range map[string]int64{"dev": 0o755, "proc": 0o555, "sys": 0o555, "lost+found": 0o700} {
 		if n := t.root.children[name]; n == nil || !n.isDir() {
 			if _, err := t.put(t.root, name, newDir(mode)); err != nil {
@@ -117,7 +117,7 @@ func (t *tree) complete(workDir string) error {
 			}
 		}
 	}
-	if tmp, _ := t.walk("/tmp", false); tmp == nil || !tmp.isDir() { // also for a loop of links
+	if tmp, _ := t.walk("/tmp", false); tmp == nil || !tmp.isDir() { // a symlink loop is replaced too
 		if _, err := t.put(t.root, "tmp", t.implied(t.root, "tmp")); err != nil {
 			return err
 		}
@@ -128,7 +128,7 @@ func (t *tree) complete(workDir string) error {
 	if _, err := t.walk(workDir, true); err != nil {
 		return fmt.Errorf("make its WORKDIR: %w", err)
 	}
-	return t.spool.flush()
+	return t.contents.flush()
 }
 
 var localhostLine = regexp.MustCompile(`(?m)^[ \t]*127\.0\.0\.1[ \t]([^#\n]*[ \t])?localhost(\s|$)`)
@@ -137,17 +137,17 @@ func (t *tree) nameLocalhost() error {
 	var hosts []byte
 	etc, err := t.walk("/etc", true)
 	if err == nil {
-		err = t.spool.flush()
+		err = t.contents.flush()
 	}
 	if old, _ := t.walk("/etc/hosts", false); err == nil && old != nil && old.data.size <= maxDocument {
-		hosts, err = io.ReadAll(t.spool.open(old.data))
+		hosts, err = io.ReadAll(t.contents.open(old.data))
 	}
 	if err != nil || localhostLine.Match(hosts) {
 		return err
 	}
 	text, file := "127.0.0.1 localhost\n::1 localhost\n"+string(hosts), newDir(0o644)
 	file.kind = tar.TypeReg
-	if file.data, err = t.spool.add(strings.NewReader(text), int64(len(text)), t.budget); err == nil {
+	if file.data, err = t.contents.add(strings.NewReader(text), int64(len(text)), t.budget); err == nil {
 		_, err = t.put(etc, "hosts", file)
 	}
 	return err
@@ -175,8 +175,8 @@ func (t *tree) writeDisk(name string) error {
 	return errors.Join(err, disk.Close())
 }
 
-// padInodeBitmaps sets the bits past each group's last inode, which e2fsck
-// demands and tar2ext4 leaves clear.
+// padInodeBitmaps sets the bits after each group's last inode. e2fsck requires that, and tar2ext4
+// leaves them clear.
 func padInodeBitmaps(disk *os.File) error {
 	const block, descriptor, bitmapField = 4096, 32, 4
 	super, err := tar2ext4.ReadExt4SuperBlockReadSeeker(io.NewSectionReader(disk, 0, block))
@@ -213,7 +213,7 @@ func (t *tree) writeTar(dst io.Writer) error {
 		}
 		err := errors.Join(out.WriteHeader(h), context.Cause(t.budget.ctx))
 		if err == nil && h.Size > 0 {
-			_, err = io.CopyBuffer(out, t.spool.open(n.data), buf)
+			_, err = io.CopyBuffer(out, t.contents.open(n.data), buf)
 		}
 		for _, child := range slices.Sorted(maps.Keys(n.children)) {
 			if err == nil {

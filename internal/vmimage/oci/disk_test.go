@@ -122,13 +122,13 @@ func headerOnly(size int64) []byte {
 
 func TestBadLayers(t *testing.T) {
 	for want, bad := range map[string][]byte{
-		"no file of the image":   layer(hardlink("x", "/etc/passwd")),
+		"not a file in the image":   layer(hardlink("x", "/etc/passwd")),
 		`hard link to "d"`:       layer(dir("d"), hardlink("x", "d")),
 		"loop of symbolic links": layer(symlink("a", "b"), symlink("b", "a"), file("a/x", "")),
 		"is not a directory":     layer(file("a", ""), file("a/x", "")),
 		"root must be":           layer(symlink(".", "/etc")),
 		"each part of it 255":    layer(file(strings.Repeat("n", 256), "")),
-		"may have 4095 bytes":    layer(file(strings.Repeat("d/", 2048)+"x", "")),
+		"may have at most 4095 bytes":    layer(file(strings.Repeat("d/", 2048)+"x", "")),
 		"fit in 4 KiB":           layer(file("x", "").xattr("user.x", strings.Repeat("v", 5000))),
 		"is not an ACL":          layer(file("x", "").xattr("system.posix_acl_access", "x")),
 		"owner":                  layer(file("x", "").with(func(h *tar.Header) { h.Uid = 1 << 32 })),
@@ -166,7 +166,7 @@ func TestBomb(t *testing.T) {
 }
 
 func newTestTree(t *testing.T) *tree {
-	data := must(newSpool(t.TempDir()))
+	data := must(newDataFile(t.TempDir()))
 	t.Cleanup(data.close)
 	return newTree(data, &budget{ctx: t.Context()})
 }
@@ -201,8 +201,8 @@ func checkMerged(stream io.Reader) error {
 func mergeAndCheck(t *testing.T, layers ...[]byte) {
 	merged := newTestTree(t)
 	merged.budget.plain = freeBytes - 1<<20 // keeps sparse members small
-	merged.spool.size = merged.budget.plain
-	must(merged.spool.file.Seek(merged.spool.size, io.SeekStart))
+	merged.contents.size = merged.budget.plain
+	must(merged.contents.file.Seek(merged.contents.size, io.SeekStart))
 	var err error
 	for _, l := range layers {
 		if err == nil {

@@ -1,9 +1,9 @@
 // Package oci turns an OCI image, from a registry or an archive, into a
 // read-only ext4 disk.
 //
-// Nothing in an image is trusted, and no name in one ever becomes a host path:
-// the layers are merged into a tree in memory, whose files' data lies in one
-// spool file, and the disk is written from that.
+// Nothing in an image is trusted, and no name in one is ever used as a path on the host. The layers
+// are merged into a tree in memory, with the files' data in one temporary file, and the disk is
+// written from that.
 package oci
 
 import (
@@ -32,7 +32,7 @@ const (
 	// MaxBytes bounds an archive, and all layers of an image once unpacked.
 	MaxBytes = 32 << 30
 
-	// What is compressed may grow by maxRatio, and by freeBytes besides.
+	// Compressed data may expand to maxRatio times its size, plus freeBytes.
 	maxRatio, freeBytes = 100, 512 << 20
 
 	maxDocument   = 4 << 20 // a manifest, an index or a configuration
@@ -48,7 +48,7 @@ func invalid(format string, args ...any) error {
 	return errcode.Errorf(errcode.Invalid, format, args...)
 }
 
-// malformed blames the image for an error, unless that has a known cause.
+// malformed reports an error as a damaged image, unless it already has a known cause.
 func malformed(err error) error {
 	_, local := errors.AsType[*os.PathError](err)
 	if err == nil || local || errcode.Of(err) != "" || errors.Is(err, context.Canceled) {
@@ -71,7 +71,7 @@ func ParseName(text string) (Name, error) {
 	}
 	if err != nil || len(text) > maxName || strings.Contains(text, "..") || strings.Contains(text, "//") {
 		if strings.Contains(text, "@") {
-			text = "with an @" // a password may come before it
+			text = "with an @" // do not quote it: a password may precede the @
 		} else {
 			text = fmt.Sprintf("%.200q", text)
 		}
@@ -80,7 +80,7 @@ func ParseName(text string) (Name, error) {
 	return Name{ref}, nil
 }
 
-// String returns the same text for all spellings of a name: the shortest that has its tag.
+// String returns the canonical form of the name: the shortest that includes its tag.
 func (n Name) String() string {
 	full := n.ref.Name()
 	short, ok := strings.CutPrefix(full, name.DefaultRegistry+"/")
@@ -95,7 +95,7 @@ func (n Name) String() string {
 	return full
 }
 
-// Pinned reports whether the name holds a digest.
+// Pinned reports whether the name includes a digest.
 func (n Name) Pinned() bool {
 	_, ok := n.ref.(name.Digest)
 	return ok
@@ -114,11 +114,11 @@ type Image struct {
 	layers []blob
 }
 
-// Digest returns that of the image's configuration, which Docker calls its ID.
-// It covers every layer, however that is compressed or carried.
+// Digest returns the digest of the image's configuration, which Docker calls its ID. It covers
+// every layer, however the layer is compressed or transported.
 func (i *Image) Digest() string { return i.config.digest.String() }
 
-// blob is some bytes of an image.
+// blob is a manifest, a configuration or a layer.
 type blob struct {
 	digest v1.Hash // zero for a layer of `docker save`, which has only its diff ID
 	open   func() (io.ReadCloser, error)
@@ -172,7 +172,7 @@ func resolve(from source, text []byte) (*Image, error) {
 	return nil, invalid("its indexes are nested more than %d deep", maxIndexDepth)
 }
 
-// read returns a small blob, verified.
+// read returns a small blob, after verifying its digest.
 func (b blob) read() ([]byte, error) {
 	src, err := b.open()
 	if err != nil {
@@ -184,7 +184,7 @@ func (b blob) read() ([]byte, error) {
 	if err != nil {
 		return nil, malformed(err)
 	} else if len(data) > maxDocument {
-		return nil, invalid("a manifest or configuration may have %d MiB", maxDocument>>20)
+		return nil, invalid("a manifest or configuration may have at most %d MiB", maxDocument>>20)
 	}
 	return data, content.check(b.digest)
 }
@@ -203,17 +203,17 @@ func (v verifier) sum() v1.Hash {
 	return v1.Hash{Algorithm: "sha256", Hex: fmt.Sprintf("%x", v.hash.Sum(nil))}
 }
 
-// check reads what is left, and compares the digest unless that is zero.
+// check reads the remaining data, and compares its digest with want unless that is zero.
 func (v verifier) check(want v1.Hash) error {
 	if _, err := io.Copy(io.Discard, v); err != nil {
 		return malformed(err)
 	} else if want != (v1.Hash{}) && v.sum() != want {
-		return invalid("what should have the digest %s has %s, so it is damaged or was altered", want, v.sum())
+		return invalid("a blob should have the digest %s but has %s, so it is damaged or was altered", want, v.sum())
 	}
 	return nil
 }
 
-// budget counts the bytes that come in, and what they grow to.
+// budget counts compressed and uncompressed bytes, to enforce the limits on size.
 type budget struct {
 	ctx           context.Context
 	packed, plain int64

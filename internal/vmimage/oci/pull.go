@@ -19,28 +19,28 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
 )
 
-// AddressCheck returns why an address that host led to may not be connected to.
+// AddressCheck returns an error if a pull may not connect to addr, which host resolved to.
 type AddressCheck func(host string, addr netip.Addr) error
 
-// repository is one of a registry, for as long as ctx lasts.
+// repository is a repository in a registry. It can be used until ctx ends.
 type repository struct {
 	ctx    context.Context
 	repo   name.Repository
 	puller *remote.Puller
 }
 
-// Pull reads an image's manifest from its registry, with Docker's credentials.
-// The image can be built until ctx ends, which the caller must see to. Every
-// other server that the registry refers to must pass check.
+// Pull reads an image's manifest from its registry, using Docker's credentials. The image can be
+// built until ctx ends, and the caller must end ctx to release its connections. Every other server
+// that the registry refers to must pass check.
 func Pull(ctx context.Context, n Name, check AddressCheck) (*Image, error) {
 	r := &repository{ctx: ctx, repo: n.ref.Context()}
 	auth, err := r.credentials()
 	if err != nil {
 		return nil, err
 	}
-	guard := newGuard(r.repo.RegistryStr(), check)
-	context.AfterFunc(ctx, guard.close)
-	if r.puller, err = remote.NewPuller(remote.WithAuth(auth), remote.WithTransport(guard), remote.WithUserAgent("snapd")); err != nil {
+	checked := newCheckedTransport(r.repo.RegistryStr(), check)
+	context.AfterFunc(ctx, checked.close)
+	if r.puller, err = remote.NewPuller(remote.WithAuth(auth), remote.WithTransport(checked), remote.WithUserAgent("snapd")); err != nil {
 		return nil, err
 	}
 	text, err := r.get(n.ref)
@@ -50,13 +50,13 @@ func Pull(ctx context.Context, n Name, check AddressCheck) (*Image, error) {
 	return resolve(r, text)
 }
 
-// credentials does not wait for ever, though a helper program may.
+// credentials looks up the registry's credentials, with a time-out in case a helper program hangs.
 func (r *repository) credentials() (authn.Authenticator, error) {
 	ctx, cancel := context.WithTimeout(r.ctx, stallLimit)
 	defer cancel()
 	found := make(chan authn.Authenticator, 1)
 	go func() {
-		auth, _ := authn.Resolve(ctx, authn.DefaultKeychain, r.repo) // the error may quote the file or the helper
+		auth, _ := authn.Resolve(ctx, authn.DefaultKeychain, r.repo) // the error is dropped, since it may quote secrets
 		found <- auth
 	}()
 	select {
@@ -74,7 +74,7 @@ func (r *repository) get(ref name.Reference) ([]byte, error) {
 	if err != nil {
 		return nil, r.explain(err)
 	} else if len(got.Manifest) > maxDocument {
-		return nil, invalid("a manifest may have %d MiB", maxDocument>>20)
+		return nil, invalid("a manifest may have at most %d MiB", maxDocument>>20)
 	}
 	return got.Manifest, nil
 }
@@ -83,7 +83,7 @@ func (r *repository) manifest(digest v1.Hash) ([]byte, error) {
 	return r.get(r.repo.Digest(digest.String()))
 }
 
-// blob asks by digest alone, so the URLs of a foreign layer are never used.
+// blob fetches by digest only, so the URLs of a foreign layer are never used.
 func (r *repository) blob(digest v1.Hash) blob {
 	return blob{digest, func() (io.ReadCloser, error) {
 		layer, err := r.puller.Layer(r.ctx, r.repo.Digest(digest.String()))
@@ -115,14 +115,16 @@ func (r *repository) failure(code errcode.Code, format string, args ...any) erro
 	return errcode.Errorf(code, "the registry %s %s", r.repo.RegistryStr(), fmt.Sprintf(format, args...))
 }
 
-// explain quotes no reply and no URL. Either may hold credentials, and a reply
-// may come from a server that the caller could not have read.
+// explain turns an error into a message that quotes no reply and no URL. Either may contain
+// credentials, and a reply may come from a server that the caller has no access to.
 func (r *repository) explain(err error) error {
 	if r.ctx.Err() != nil {
 		return context.Cause(r.ctx)
-	} else if refusal, ok := errors.AsType[errcode.Error](err); ok {
+	}
+	if refusal, ok := errors.AsType[errcode.Error](err); ok {
 		return refusal
-	} else if reply, ok := errors.AsType[*transport.Error](err); ok {
+	}
+	if reply, ok := errors.AsType[*transport.Error](err); ok {
 		switch status := reply.StatusCode; status {
 		case http.StatusUnauthorized, http.StatusForbidden:
 			return r.failure(errcode.Forbidden, "denies access (HTTP %d); check the name, and the credentials in the daemon's Docker config.json", status)
@@ -131,10 +133,12 @@ func (r *repository) explain(err error) error {
 		default:
 			return r.failure(errcode.Unavailable, "answered %d %s; try again later", status, http.StatusText(status))
 		}
-	} else if cause, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
+	}
+	if cause, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
 		return r.failure(errcode.Unavailable, "has a certificate that the daemon does not trust: %.200q; SSL_CERT_FILE names other authorities", cause.Err.Error())
-	} else if cause, ok := errors.AsType[*net.OpError](err); ok {
-		return r.failure(errcode.Unavailable, "cannot be reached: %v; `snapd image load` and the image busybox:host need none", cause)
+	}
+	if cause, ok := errors.AsType[*net.OpError](err); ok {
+		return r.failure(errcode.Unavailable, "cannot be reached: %v; `snapd image load` and the image busybox:host need no registry", cause)
 	}
 	return r.failure(errcode.Unavailable, "did not answer as a registry should: it speaks no HTTPS, sent something damaged, or referred to a private address")
 }

@@ -44,7 +44,7 @@ func denyAll(host string, _ netip.Addr) error {
 
 // TestAddresses connects to nothing.
 func TestAddresses(t *testing.T) {
-	g := newGuard("registry.example", denyAll)
+	g := newCheckedTransport("registry.example", denyAll)
 	for _, c := range []struct {
 		url, addr string
 		allowed   bool

@@ -12,8 +12,8 @@ import (
 )
 
 const (
-	// These bound the memory of a build, over all layers. Names count each time
-	// that they are met, as do attributes and the targets of links.
+	// These bound the memory of a build, over all layers. A name counts each time that it occurs,
+	// and so do attributes and link targets.
 	maxMembers, maxNameBytes = 1_000_000, 256 << 20
 
 	// The limits of Linux.
@@ -42,18 +42,18 @@ type node struct {
 	parent   *node // the root's is the root
 	children map[string]*node
 	length   int // of its path
-	layer    int // the last that has it or something beneath it
-	cleared  int // the last layer that hid all that lower ones put beneath it
+	layer    int // the last layer that contains it or something beneath it
+	cleared  int // the last layer that hid everything that lower layers put beneath it
 }
 
 func (n *node) isDir() bool { return n.kind == tar.TypeDir }
 
 // tree is the layers so far, merged.
 type tree struct {
-	root   *node
-	layer  int // counted from 1
-	spool  *spool
-	budget *budget
+	root     *node
+	layer    int // counted from 1
+	contents *dataFile
+	budget   *budget
 
 	members, nameBytes int
 }
@@ -62,21 +62,21 @@ func newDir(mode int64) *inode {
 	return &inode{kind: tar.TypeDir, mode: mode, modified: time.Unix(0, 0)}
 }
 
-func newTree(s *spool, b *budget) *tree {
+func newTree(s *dataFile, b *budget) *tree {
 	root := &node{inode: newDir(0o755)}
 	root.parent = root
-	return &tree{root: root, spool: s, budget: b}
+	return &tree{root: root, contents: s, budget: b}
 }
 
 func (t *tree) charge(members, nameBytes int) error {
 	t.members, t.nameBytes = t.members+members, t.nameBytes+nameBytes
 	if t.members > maxMembers || t.nameBytes > maxNameBytes {
-		return invalid("an image may have %d members, and %d MiB of names and attributes", maxMembers, maxNameBytes>>20)
+		return invalid("an image may have at most %d members, and %d MiB of names and attributes", maxMembers, maxNameBytes>>20)
 	}
 	return nil
 }
 
-// apply lays a plain tar stream over the tree.
+// apply applies one layer, an uncompressed tar stream, to the tree.
 func (t *tree) apply(layer io.Reader) error {
 	t.layer++
 	for members := tar.NewReader(layer); ; {
@@ -92,7 +92,7 @@ func (t *tree) apply(layer io.Reader) error {
 	}
 }
 
-// split takes a member's name as within the root, which is its own parent.
+// split splits a member's name into directory and base. A ".." cannot climb above the root.
 func split(name string) (dir, base string) { return path.Split(path.Clean("/" + name)) }
 
 func (t *tree) add(h *tar.Header, content io.Reader) error {
@@ -105,7 +105,7 @@ func (t *tree) add(h *tar.Header, content io.Reader) error {
 	}
 	dirName, base := split(h.Name)
 	hidden, whiteout := strings.CutPrefix(base, whiteoutPrefix)
-	// The guest's overlay would take this device for a whiteout too.
+	// The guest's overlayfs would also treat device 0:0 as a whiteout.
 	if h.Typeflag == tar.TypeChar && h.Devmajor == 0 && h.Devminor == 0 {
 		whiteout = true
 	}
@@ -139,7 +139,7 @@ func (t *tree) add(h *tar.Header, content io.Reader) error {
 	return err
 }
 
-// hide applies a whiteout, which spares what its own layer has.
+// hide applies a whiteout, which does not affect files of its own layer.
 func (t *tree) hide(dir *node, name string) {
 	if n := dir.children[name]; n != nil && n.layer == t.layer {
 		t.clear(n)
@@ -157,11 +157,11 @@ func (t *tree) clear(dir *node) {
 	}
 }
 
-// put gives a file a name, in place of all that had it.
+// put adds a file to a directory, replacing anything of that name.
 func (t *tree) put(dir *node, name string, file *inode) (*node, error) {
 	n := &node{inode: file, parent: dir, length: dir.length + 1 + len(name), layer: t.layer}
 	if len(name) > maxComponent || n.length > maxPath {
-		return nil, invalid("a path may have %d bytes, and each part of it %d", maxPath, maxComponent)
+		return nil, invalid("a path may have at most %d bytes, and each part of it %d", maxPath, maxComponent)
 	}
 	if dir.children == nil {
 		dir.children = map[string]*node{}
@@ -170,9 +170,9 @@ func (t *tree) put(dir *node, name string, file *inode) (*node, error) {
 	return n, t.charge(0, n.length)
 }
 
-// walk returns what a path leads to, or nil. It follows symbolic links as a
-// process would whose root is the tree's. With create it returns a directory,
-// which then belongs to the current layer, and makes any that are missing.
+// walk returns the node at a path, or nil. It follows symlinks as a process chrooted into the tree
+// would. With create, it creates missing directories and returns a directory, which is marked as
+// part of the current layer.
 func (t *tree) walk(name string, create bool) (_ *node, err error) {
 	at := t.root
 	for hops := 0; name != ""; {
@@ -185,12 +185,15 @@ func (t *tree) walk(name string, create bool) (_ *node, err error) {
 		case part == "..":
 			next = at.parent
 		case next != nil && next.kind == tar.TypeSymlink:
-			if hops++; hops > maxHops {
+			hops++
+			if hops > maxHops {
 				return nil, invalid("its path leads through a loop of symbolic links")
-			} else if err := t.charge(0, len(next.target)+len(name)); err != nil {
+			}
+			if err := t.charge(0, len(next.target)+len(name)); err != nil {
 				return nil, err
 			}
-			if name = next.target + "/" + name; path.IsAbs(name) {
+			name = next.target + "/" + name
+			if path.IsAbs(name) {
 				at = t.root
 			}
 			continue
@@ -215,7 +218,7 @@ func (t *tree) walk(name string, create bool) (_ *node, err error) {
 	return at, nil
 }
 
-// implied returns a directory that is needed, and that no member describes.
+// implied returns the inode for a directory that is needed but has no member.
 func (t *tree) implied(parent *node, name string) *inode {
 	if parent == t.root && name == "tmp" {
 		return newDir(0o1777)
@@ -230,7 +233,7 @@ func (t *tree) inodeOf(h *tar.Header, content io.Reader) (_ *inode, err error) {
 		if err != nil {
 			return nil, err
 		} else if dir == nil || dir.children[base] == nil || dir.children[base].isDir() {
-			return nil, invalid("it is a hard link to %.200q, which is no file of the image", h.Linkname)
+			return nil, invalid("it is a hard link to %.200q, which is not a file in the image", h.Linkname)
 		}
 		return dir.children[base].inode, nil
 	}
@@ -244,13 +247,15 @@ func (t *tree) inodeOf(h *tar.Header, content io.Reader) (_ *inode, err error) {
 	switch h.Typeflag {
 	case tar.TypeReg, tar.TypeCont, tar.TypeGNUSparse:
 		file.kind = tar.TypeReg
-		file.data, err = t.spool.add(content, h.Size, t.budget)
+		file.data, err = t.contents.add(content, h.Size, t.budget)
 	case tar.TypeSymlink:
-		if file.target = strings.Clone(h.Linkname); file.target == "" || len(file.target) > maxPath {
-			err = invalid("the target of a symbolic link has 1 to %d bytes", maxPath)
+		file.target = strings.Clone(h.Linkname)
+		if file.target == "" || len(file.target) > maxPath {
+			err = invalid("the target of a symbolic link must have 1 to %d bytes", maxPath)
 		}
 	case tar.TypeChar, tar.TypeBlock:
-		if file.major, file.minor = h.Devmajor, h.Devminor; min(file.major, file.minor) < 0 || file.major > maxMajor || file.minor > maxMinor {
+		file.major, file.minor = h.Devmajor, h.Devminor
+		if min(file.major, file.minor) < 0 || file.major > maxMajor || file.minor > maxMinor {
 			err = invalid("its device number %d:%d is out of range", file.major, file.minor)
 		}
 	case tar.TypeDir, tar.TypeFifo:

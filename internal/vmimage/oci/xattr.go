@@ -13,13 +13,12 @@ const (
 	// takes up to xattrOverhead bytes besides its name and value.
 	xattrBlock, xattrOverhead = 4060, 22
 
-	// maxXattrs is as many as tar2ext4 is sure to put in the order that the kernel searches.
+	// maxXattrs is the most that tar2ext4 reliably sorts into the order that the kernel expects.
 	maxXattrs = 12
 )
 
-// xattrsOf returns the PAX records of a member's attributes, as ext4 stores them.
-// It leaves out those that Linux does not know, and those that would steer the
-// guest's overlay.
+// xattrsOf returns the PAX records of a member's attributes, in the form that ext4 stores. It drops
+// those that Linux does not know, and those that control the guest's overlayfs.
 func xattrsOf(h *tar.Header) (records map[string]string, err error) {
 	size := 0
 	for key, value := range h.PAXRecords {
@@ -35,8 +34,9 @@ func xattrsOf(h *tar.Header) (records map[string]string, err error) {
 		case space != "user" && space != "security" && space != "trusted":
 			continue
 		}
-		if size += len(name) + len(value) + xattrOverhead; size > xattrBlock || len(name) > maxComponent || len(records) == maxXattrs {
-			return nil, invalid("a file may have %d extended attributes, which must fit in 4 KiB, and each name in %d bytes", maxXattrs, maxComponent)
+		size += len(name) + len(value) + xattrOverhead
+		if size > xattrBlock || len(name) > maxComponent || len(records) == maxXattrs {
+			return nil, invalid("a file may have at most %d extended attributes, which must fit in 4 KiB, and each name in %d bytes", maxXattrs, maxComponent)
 		}
 		if records == nil {
 			records = map[string]string{}

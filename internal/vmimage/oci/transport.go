@@ -18,29 +18,29 @@ const (
 	stallLimit = 2 * time.Minute
 )
 
-// guard decides where a pull may connect. The registry was named by the caller
-// and allowed by the policy, so it may be private; whatever it then refers to,
-// by a redirect or as its token server, must pass the check. Addresses are
-// judged as they are dialled, so no answer of DNS gets round that.
-type guard struct {
+// checkedTransport restricts where a pull may connect. The registry itself may have a private
+// address, because the caller named it and the policy allowed it. Any other server that it refers
+// to, by a redirect or as its token server, must pass the check. Addresses are checked as they are
+// dialled, so no DNS answer can bypass this.
+type checkedTransport struct {
 	registry string
 	check    AddressCheck
 	base     *http.Transport
 }
 
-// route is the key of a dial's AddressCheck in its context.
-type route struct{}
+// allowKey is the context key for the function that checks a dial's address.
+type allowKey struct{}
 
-func newGuard(registry string, check AddressCheck) *guard {
-	g := &guard{registry: registry, check: check}
-	g.base = &http.Transport{
+func newCheckedTransport(registry string, check AddressCheck) *checkedTransport {
+	t := &checkedTransport{registry: registry, check: check}
+	t.base = &http.Transport{
 		Proxy: http.ProxyFromEnvironment, DialContext: dial, ForceAttemptHTTP2: true,
 		TLSHandshakeTimeout: dialLimit, MaxResponseHeaderBytes: 1 << 20, IdleConnTimeout: dialLimit,
 	}
-	return g
+	return t
 }
 
-func (g *guard) close() { g.base.CloseIdleConnections() }
+func (t *checkedTransport) close() { t.base.CloseIdleConnections() }
 
 func isLoopback(hostPort string) bool {
 	host := (&url.URL{Host: hostPort}).Hostname()
@@ -48,28 +48,29 @@ func isLoopback(hostPort string) bool {
 	return host == "localhost" || strings.HasSuffix(host, ".localhost") || err == nil && addr.IsLoopback()
 }
 
-func (g *guard) RoundTrip(r *http.Request) (*http.Response, error) {
+func (t *checkedTransport) RoundTrip(r *http.Request) (*http.Response, error) {
 	if r.URL.Scheme != "https" && !isLoopback(r.URL.Host) {
 		return nil, errPlainHTTP(r.URL)
 	}
-	proxy, _ := g.base.Proxy(r) // the transport meets any error again
+	proxy, _ := t.base.Proxy(r) // the transport reports any error itself
 	allow := func(addr netip.Addr) error {
 		if proxy != nil {
-			return nil // it is the operator's, and resolves names itself
+			return nil // the operator chose the proxy, and it resolves names itself
 		}
-		return g.allow(r.URL, addr)
+		return t.allow(r.URL, addr)
 	}
-	return g.base.RoundTrip(r.WithContext(context.WithValue(r.Context(), route{}, allow)))
+	return t.base.RoundTrip(r.WithContext(context.WithValue(r.Context(), allowKey{}, allow)))
 }
 
-func (g *guard) allow(to *url.URL, addr netip.Addr) error {
-	named := strings.TrimSuffix(to.Host, ":443") == strings.TrimSuffix(g.registry, ":443")
-	if addr = addr.Unmap(); to.Scheme != "https" && !addr.IsLoopback() {
+func (t *checkedTransport) allow(to *url.URL, addr netip.Addr) error {
+	named := strings.TrimSuffix(to.Host, ":443") == strings.TrimSuffix(t.registry, ":443")
+	addr = addr.Unmap()
+	if to.Scheme != "https" && !addr.IsLoopback() {
 		return errPlainHTTP(to)
 	} else if named && (addr.IsLoopback() || addr.IsGlobalUnicast()) {
 		return nil
 	}
-	return g.check(to.Host, addr)
+	return t.check(to.Host, addr)
 }
 
 func errPlainHTTP(to *url.URL) error {
@@ -78,7 +79,7 @@ func errPlainHTTP(to *url.URL) error {
 }
 
 func dial(ctx context.Context, network, address string) (net.Conn, error) {
-	allow := ctx.Value(route{}).(func(netip.Addr) error)
+	allow := ctx.Value(allowKey{}).(func(netip.Addr) error)
 	dialer := net.Dialer{Timeout: dialLimit, Control: func(_, address string, _ syscall.RawConn) error {
 		to, err := netip.ParseAddrPort(address)
 		if err != nil {
@@ -90,13 +91,13 @@ func dial(ctx context.Context, network, address string) (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	return impatient{conn}, nil
+	return idleTimeoutConn{conn}, nil
 }
 
-// impatient is a connection that may not stall.
-type impatient struct{ net.Conn }
+// idleTimeoutConn fails a read that gets no data for stallLimit.
+type idleTimeoutConn struct{ net.Conn }
 
-func (c impatient) Read(p []byte) (int, error) {
+func (c idleTimeoutConn) Read(p []byte) (int, error) {
 	if err := c.SetReadDeadline(time.Now().Add(stallLimit)); err != nil {
 		return 0, err
 	}

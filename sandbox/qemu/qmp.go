@@ -12,21 +12,21 @@ import (
 
 type object = map[string]any
 
-// monitor is a connection that speaks QMP.
-type monitor struct {
+// qmpConn is a connection that speaks QMP, QEMU's control protocol.
+type qmpConn struct {
 	conn *net.UnixConn
 	dec  *json.Decoder
 
-	events int // that were passed over on the way to an answer
+	events int // the number of events skipped while waiting for replies
 }
 
-// command runs do on a connection of its own, which ends with ctx. A command
-// that was given up can thus never be taken for the answer to the next.
-func (m *machine) command(ctx context.Context, do func(*monitor) error) error {
-	return m.commandOn(ctx, monitorSocket, do)
+// command runs do on a new connection, which is closed when ctx ends. A late reply to an abandoned
+// command can therefore never be read as the reply to the next.
+func (m *machine) command(ctx context.Context, do func(*qmpConn) error) error {
+	return m.commandOn(ctx, commandSocket, do)
 }
 
-func (m *machine) commandOn(ctx context.Context, socket string, do func(*monitor) error) error {
+func (m *machine) commandOn(ctx context.Context, socket string, do func(*qmpConn) error) error {
 	conn, err := m.DialSocket(ctx, socket)
 	if err != nil {
 		return fmt.Errorf("connect to QEMU: %w", err)
@@ -37,7 +37,7 @@ func (m *machine) commandOn(ctx context.Context, socket string, do func(*monitor
 	if !ok {
 		return errors.New("QEMU's monitor is not a Unix socket")
 	}
-	q := &monitor{conn: unixConn, dec: json.NewDecoder(conn)}
+	q := &qmpConn{conn: unixConn, dec: json.NewDecoder(conn)}
 	if err = q.run("qmp_capabilities", nil, nil); err == nil {
 		err = do(q)
 	}
@@ -47,19 +47,19 @@ func (m *machine) commandOn(ctx context.Context, socket string, do func(*monitor
 	return err
 }
 
-func (q *monitor) run(command string, args object, result any) error {
+func (q *qmpConn) run(command string, args object, result any) error {
 	return q.exchange(command, args, nil, result)
 }
 
 // awaitEvent returns when QEMU next reports an event.
-func (q *monitor) awaitEvent() error { return q.dec.Decode(&struct{}{}) }
+func (q *qmpConn) awaitEvent() error { return q.dec.Decode(&struct{}{}) }
 
-// sendFile gives QEMU a descriptor under a name.
-func (q *monitor) sendFile(name string, file *os.File) error {
+// sendFile passes a file descriptor to QEMU, under a name.
+func (q *qmpConn) sendFile(name string, file *os.File) error {
 	return q.exchange("getfd", object{"fdname": name}, syscall.UnixRights(int(file.Fd())), nil)
 }
 
-func (q *monitor) exchange(command string, args object, rights []byte, result any) error {
+func (q *qmpConn) exchange(command string, args object, rights []byte, result any) error {
 	request, err := json.Marshal(struct {
 		Execute   string `json:"execute"`
 		Arguments object `json:"arguments,omitempty"`
