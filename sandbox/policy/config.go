@@ -1,5 +1,5 @@
-// Package policy is the operator's config file, and the decisions that follow
-// from it. It only decides: those who act ask it first.
+// Package policy reads the operator's config file, and decides what it allows. It enforces nothing
+// itself: code that acts must ask it first.
 package policy
 
 import (
@@ -26,8 +26,8 @@ const (
 	maxFileSize = 1 << 20
 )
 
-// Config is the file. The zero Config leaves everything to the callers, apart
-// from private addresses.
+// Config is the contents of the file. The zero Config allows callers everything except connecting
+// to private addresses.
 type Config struct {
 	Version         int                   `yaml:"version"`
 	AuditLog        string                `yaml:"audit_log"`
@@ -124,8 +124,8 @@ func parse(text []byte) (*Config, error) {
 	return c, nil
 }
 
-// yamlDetail is what the decoder quotes of a value, which may be a secret that
-// was put in the wrong place, and its names for our types.
+// yamlDetail matches the part of a decoder error that quotes the value and names our Go types. It
+// is removed, because the value may be a secret that was put in the wrong place.
 var yamlDetail = regexp.MustCompile("(?s)cannot unmarshal .*")
 
 func tidy(err error) error {
@@ -134,14 +134,14 @@ func tidy(err error) error {
 		text = wrong.Errors[0]
 	} else {
 		if !strings.HasPrefix(text, "line ") && !strings.Contains(text, "anchor") {
-			text = "line 1: " + text // which the decoder leaves out
+			text = "line 1: " + text // the decoder omits the number of the first line
 		}
 		text += "; in YAML, indent with plain spaces, and put a value that starts with * in quotes"
 	}
 	return errors.New(yamlDetail.ReplaceAllString(text, "the value is not of the kind that this setting takes"))
 }
 
-// check returns the first setting that cannot stand.
+// check validates the file, and returns the path of the first invalid setting.
 func (c *Config) check() (setting string, err error) {
 	if (c.TLS.Cert == "") != (c.TLS.Key == "") {
 		return "tls", errors.New("give both cert and key")
@@ -178,8 +178,8 @@ func (c *Config) check() (setting string, err error) {
 	return "", nil
 }
 
-// Namespace returns the rules of a namespace, or nil if it is not served. A
-// file that lists none leaves every one unrestricted.
+// Namespace returns the rules of a namespace, or nil if it is not served. If the file lists no
+// namespaces, all are served without restrictions.
 func (c *Config) Namespace(name string) *Namespace {
 	if len(c.Namespaces) == 0 {
 		return &Namespace{name: name, config: c, open: true}

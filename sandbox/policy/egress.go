@@ -30,12 +30,12 @@ const AnyPort = -1
 
 var hostName = regexp.MustCompile(`^([a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}$`)
 
-// canonical returns the one spelling of a name or address, or "" if it is neither.
+// canonical returns the canonical form of a name or address, or "" if it is neither.
 func canonical(host string) string {
 	if addr, err := netip.ParseAddr(host); err == nil && addr.Zone() == "" {
 		return addr.Unmap().String()
 	}
-	// Only ASCII is folded: the Kelvin sign must not pass for a k.
+	// Lower-case only ASCII, so that the Kelvin sign does not become a k.
 	host = strings.Map(func(r rune) rune {
 		if 'A' <= r && r <= 'Z' {
 			return r + 'a' - 'A'
@@ -53,20 +53,23 @@ func ParseDestination(text string) (d Destination, err error) {
 	return d, d.UnmarshalText([]byte(text))
 }
 
-// UnmarshalText is ParseDestination. It quotes nothing, since a URL may hold a password.
+// UnmarshalText is ParseDestination. Its error does not quote the text, since a URL may contain a
+// password.
 func (d *Destination) UnmarshalText(text []byte) error {
-	wrong := errors.New("write a host as example.com, *.example.com or *, with :PORT or :* unless 80 and 443 will do")
+	wrong := errors.New("write a host as example.com, *.example.com or *, adding :PORT or :* for ports other than 80 and 443")
 	host := strings.TrimSpace(string(text))
 	*d = Destination{}
 	if name, port, err := net.SplitHostPort(host); err == nil {
-		if host, d.Port = name, parsePort(port); port == "*" {
+		host, d.Port = name, parsePort(port)
+		if port == "*" {
 			d.Port = AnyPort
 		} else if d.Port == 0 {
 			return wrong
 		}
 	}
 	domain, wild := strings.CutPrefix(host, "*.")
-	switch d.Host = canonical(strings.Trim(domain, "[]")); {
+	d.Host = canonical(strings.Trim(domain, "[]"))
+	switch {
 	case host == "*":
 		d.Host = host
 	case d.Host == "" || wild && isAddress(d.Host):
@@ -101,7 +104,7 @@ func (d Destination) covers(other Destination) bool {
 	return d.coversHost(other.Host) && (d.Port == AnyPort || d.Port == other.Port || d.Port == 0 && (other.Port == 80 || other.Port == 443))
 }
 
-// Egress is where one sandbox may connect to.
+// Egress is the set of destinations that one sandbox may connect to.
 type Egress struct {
 	list []Destination
 	n    *Namespace
@@ -129,7 +132,7 @@ func (n *Namespace) EgressOf(list []string) (Egress, error) {
 // Empty reports whether nothing is allowed.
 func (e Egress) Empty() bool { return len(e.list) == 0 }
 
-// Name returns why a guest may not look a host name up.
+// Name returns an error if the guest may not look up a host name.
 func (e Egress) Name(host string) error {
 	name := canonical(host)
 	if !slices.ContainsFunc(e.list, func(d Destination) bool { return d.coversHost(name) }) {
@@ -138,8 +141,8 @@ func (e Egress) Name(host string) error {
 	return nil
 }
 
-// Connect returns why a guest may not connect to a host name or address.
-// Whatever that leads to must then pass Address.
+// Connect returns an error if the guest may not connect to a host name or address. The address that
+// it resolves to must then pass Address.
 func (e Egress) Connect(host string, port int) error {
 	want := Destination{canonical(host), port}
 	if port < 1 || port > 65535 || !slices.ContainsFunc(e.list, func(d Destination) bool { return d.covers(want) }) {
@@ -153,8 +156,8 @@ func (e Egress) refusal(target string) error {
 		"%.300q is not in the sandbox's egress list; name it with --egress, or the operator can in %s", target, e.n.setting("defaults.egress"))
 }
 
-// notPublic is what netip's own tests leave out: shared and reserved ranges, and
-// those of IPv6 that wrap an IPv4 address.
+// notPublic lists the non-public ranges that netip's own methods miss: shared and reserved ranges,
+// and IPv6 ranges that embed an IPv4 address.
 var notPublic = func() (all []netip.Prefix) {
 	for _, text := range []string{
 		"0.0.0.0/8", "100.64.0.0/10", "192.0.0.0/24", "198.18.0.0/15", "240.0.0.0/4", "168.63.129.16/32",
@@ -165,7 +168,7 @@ var notPublic = func() (all []netip.Prefix) {
 	return all
 }()
 
-// Address returns why the address that host led to may not be connected to.
+// Address returns an error if the guest may not connect to addr, which host resolved to.
 func (e Egress) Address(host string, addr netip.Addr) error {
 	addr = addr.Unmap().WithZone("")
 	holds := func(p netip.Prefix) bool { return p.Contains(addr) }
@@ -177,9 +180,9 @@ func (e Egress) Address(host string, addr netip.Addr) error {
 		"%.300q leads to %s, which is not a public address; the operator can allow it in private_networks", host, addr)
 }
 
-// Locate returns the address of a host that needs no resolver: a literal one, or
-// one in the operator's hosts. For any other it returns the name to resolve,
-// which ends in a dot so that no search domain can make it another.
+// Locate returns the address of a host that needs no resolver: an address literal, or a name in the
+// operator's hosts. For any other host it returns the name to resolve, which ends in a dot so that
+// no search domain is appended.
 func (e Egress) Locate(host string) (addr netip.Addr, name string) {
 	host = canonical(host)
 	if addr, err := netip.ParseAddr(host); err == nil {
@@ -190,11 +193,12 @@ func (e Egress) Locate(host string) (addr netip.Addr, name string) {
 	return addr, host + "."
 }
 
-// checkHosts gives the names their one spelling, or returns one that cannot stand.
+// checkHosts puts the names in Hosts into canonical form, or returns the first invalid one.
 func (c *Config) checkHosts() (string, error) {
 	hosts := map[string]netip.Addr{}
 	for _, written := range slices.Sorted(maps.Keys(c.Hosts)) {
-		switch name, addr := canonical(written), c.Hosts[written]; {
+		name, addr := canonical(written), c.Hosts[written]
+		switch {
 		case name == "" || isAddress(name) || !addr.IsValid():
 			return written, errors.New("write `NAME: ADDRESS`, with no port or wildcard")
 		case hosts[name].IsValid():
@@ -207,8 +211,8 @@ func (c *Config) checkHosts() (string, error) {
 	return "", nil
 }
 
-// Socket is Address that also keeps a guest from the daemon's own API, which may
-// have no key, whatever private_networks says.
+// Socket is like Address, but also refuses the daemon's own API, whatever private_networks says.
+// The API may be running without a key.
 func (e Egress) Socket(host string, to netip.AddrPort) error {
 	api, addr := e.n.config.API, to.Addr().Unmap()
 	if to.Port() == api.Port() && (addr.IsLoopback() || addr.IsUnspecified() || addr == api.Addr().Unmap()) {

@@ -11,13 +11,13 @@ import (
 	"go.yaml.in/yaml/v3"
 )
 
-// maxSettings bounds a file whose aliases repeat each other.
+// maxSettings bounds the expansion of YAML aliases that refer to each other.
 const maxSettings = 100_000
 
-// lines gives the line of each setting, by a path such as "secrets.token.env".
+// lines maps a setting's path, such as "secrets.token.env", to its line number.
 type lines map[string]int
 
-// of returns the line of a setting, or of the nearest that would hold it.
+// of returns the line of a setting, or of its nearest ancestor that is in the file.
 func (l lines) of(setting string) int {
 	for l[setting] == 0 && setting != "" {
 		setting = setting[:max(0, strings.LastIndexAny(setting, ".["))]
@@ -25,9 +25,8 @@ func (l lines) of(setting string) int {
 	return l[setting]
 }
 
-// walk notes the lines, and refuses what the decoder would pass over in silence
-// or report without a line: unknown keys, bad values, and lists left empty by
-// mistake.
+// walk records the line numbers. It also rejects what the decoder would ignore or report without a
+// line: unknown keys, bad values, and lists left empty by mistake.
 func (l lines) walk(n *yaml.Node, t reflect.Type, path string) error {
 	if l[path] == 0 {
 		l[path] = n.Line
@@ -53,17 +52,19 @@ func (l lines) walk(n *yaml.Node, t reflect.Type, path string) error {
 	case scalar || kind != reflect.Struct && kind != reflect.Map && kind != reflect.Slice:
 		if n.Kind != yaml.ScalarNode {
 			return wrong(errors.New("give a single value"))
-		} else if scalar {
+		}
+		switch {
+		case scalar:
 			if err := value.UnmarshalText([]byte(n.Value)); err != nil {
 				return wrong(err)
 			}
-		} else if t == reflect.TypeFor[time.Duration]() {
+		case t == reflect.TypeFor[time.Duration]():
 			d, err := parseLifetime(n.Value)
 			if err != nil {
 				return wrong(err)
 			}
-			n.SetString(d.String()) // the decoder knows no days
-		} else if n.Decode(reflect.New(t).Interface()) != nil || kind == reflect.Int && n.Tag != "!!int" {
+			n.SetString(d.String()) // the decoder does not understand days
+		case n.Decode(reflect.New(t).Interface()) != nil || kind == reflect.Int && n.Tag != "!!int":
 			return wrong(errors.New(wanted(t)))
 		}
 	case kind == reflect.Slice && n.Kind != yaml.SequenceNode:
@@ -110,14 +111,16 @@ func (l lines) walkMapping(n *yaml.Node, t reflect.Type, path string) error {
 	return nil
 }
 
-// fieldOf returns the type of a key's value, or nil, and the keys that there are.
+// fieldOf returns the type of a key's value, or nil if the key is unknown, and the list of valid
+// keys.
 func fieldOf(t reflect.Type, key string) (field reflect.Type, known []string) {
 	if t.Kind() == reflect.Map {
 		return t.Elem(), []string{"names of your own"}
 	}
 	for _, f := range reflect.VisibleFields(t) {
 		if name := f.Tag.Get("yaml"); name != "" && name != "-" && name[0] != ',' {
-			if known = append(known, name); name == key {
+			known = append(known, name)
+			if name == key {
 				field = f.Type
 			}
 		}

@@ -19,7 +19,7 @@ import (
 
 const maxSecret = 32 << 10
 
-// Source says where the daemon finds a value that the file must not hold.
+// Source says where the daemon finds a value that must not be in the config file itself.
 type Source struct {
 	Env  string `yaml:"env"`
 	File string `yaml:"file"`
@@ -27,8 +27,8 @@ type Source struct {
 
 var variableName = regexp.MustCompile(`^[A-Za-z_][A-Za-z0-9_]*$`)
 
-// read looks each time, so that a file can be rotated. Its errors quote neither
-// the value nor the setting, which may be a value that was typed there.
+// read returns the value. It reads the file on every call, so that it can be rotated. Its errors
+// quote neither the value nor the setting, where someone may have typed the secret by mistake.
 func (s Source) read() (value string, err error) {
 	if s.File == "" {
 		if value = os.Getenv(s.Env); value == "" {
@@ -43,7 +43,8 @@ func (s Source) read() (value string, err error) {
 	return value, nil
 }
 
-// readStart drops what editors add to a file.
+// readStart reads the start of a file, without the byte order mark and final newline that editors
+// add.
 func readStart(path string) (string, error) {
 	file, err := os.Open(path)
 	if err != nil {
@@ -74,7 +75,7 @@ func (n *Namespace) SecretValues(names []string) (map[string]string, error) {
 	values := map[string]string{}
 	for _, name := range names {
 		secret := n.config.Secrets[name]
-		// The two cases read alike, so that one namespace learns nothing of another's.
+		// Both cases give the same error, so that a namespace cannot discover another's secrets.
 		if secret == nil || !n.open && !slices.Contains(n.Secrets, name) && !slices.Contains(n.Defaults.Secrets, name) {
 			return nil, n.deny("secrets", "there is no secret %.100q for this namespace", name)
 		}
@@ -93,7 +94,7 @@ type Key struct {
 	Source `yaml:",inline"`
 	SHA256 string `yaml:"sha256"`
 
-	// Operator also allows what concerns the whole daemon, such as a drain.
+	// Operator also allows actions on the whole daemon, such as a drain.
 	Operator bool `yaml:"operator"`
 }
 
@@ -107,14 +108,14 @@ func (k Key) check() error {
 	return nil
 }
 
-// Caller is whom a key stands for.
+// Caller is the identity that a key authenticates.
 type Caller struct {
 	Name, Namespace string
 	Operator        bool
 }
 
-// Keyring finds callers by the hashes of their keys, so that the time of a
-// look-up tells nothing of a key.
+// Keyring maps the hashes of keys to callers. Hashing keeps the time of a look-up from revealing
+// anything about a key.
 type Keyring map[[sha256.Size]byte]Caller
 
 // Find returns the caller with a key.
@@ -123,7 +124,8 @@ func (r Keyring) Find(key string) (Caller, bool) {
 	return caller, ok && key != ""
 }
 
-// Keyring reads the file's keys, and adds an operator's for the namespace home unless it is empty.
+// Keyring reads the keys in the file. Unless key is empty, it adds that as an operator's key for
+// the namespace home.
 func (c *Config) Keyring(home, key string) (Keyring, error) {
 	ring := Keyring{}
 	if key != "" {
@@ -136,7 +138,7 @@ func (c *Config) Keyring(home, key string) (Keyring, error) {
 		for _, k := range c.Namespaces[name].Keys {
 			var sum [sha256.Size]byte
 			if k.SHA256 != "" {
-				_, _ = hex.Decode(sum[:], []byte(k.SHA256)) // it has been checked
+				_, _ = hex.Decode(sum[:], []byte(k.SHA256)) // check has validated it
 			} else if value, err := k.read(); err != nil {
 				return nil, fmt.Errorf("key %q of namespace %s: %w", k.Name, name, err)
 			} else {

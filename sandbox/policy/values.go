@@ -10,7 +10,7 @@ import (
 	"wsfs/internal/base/units"
 )
 
-// errZeroCap refuses a 0, which some would write for "no cap" and others for "none allowed".
+// errZeroCap refuses 0, which is ambiguous between "no cap" and "none allowed".
 var errZeroCap = errors.New("a cap of 0 would allow nothing; give a larger one, or leave it out for no cap")
 
 // Size is a cap on a number of bytes, written with a unit.
@@ -19,7 +19,8 @@ type Size int64
 // UnmarshalText refuses a bare number, which is more likely meant as MiB.
 func (s *Size) UnmarshalText(text []byte) error {
 	n, err := units.ParseSize(string(text))
-	switch *s = Size(n); {
+	*s = Size(n)
+	switch {
 	case err == nil && n == 0:
 		return errZeroCap
 	case err != nil || n < 1<<20:
@@ -31,10 +32,11 @@ func (s *Size) UnmarshalText(text []byte) error {
 // Count is a cap on a number of things.
 type Count int
 
-// UnmarshalText reads a decimal number. YAML itself would take 010 for 8.
+// UnmarshalText reads a decimal number. YAML itself would read 010 as octal.
 func (c *Count) UnmarshalText(text []byte) error {
 	n, err := strconv.Atoi(strings.TrimSpace(string(text)))
-	switch *c = Count(n); {
+	*c = Count(n)
+	switch {
 	case err != nil:
 		return errors.New("give a whole number")
 	case n < 0:
@@ -80,13 +82,14 @@ type PortRange struct{ First, Last int }
 // UnmarshalText implements encoding.TextUnmarshaler.
 func (r *PortRange) UnmarshalText(text []byte) error {
 	first, last, _ := strings.Cut(string(text), "-")
-	if r.First, r.Last = parsePort(first), parsePort(last); r.First == 0 || r.Last < r.First {
+	r.First, r.Last = parsePort(first), parsePort(last)
+	if r.First == 0 || r.Last < r.First {
 		return errors.New("give a range of ports, such as 20000-29999")
 	}
 	return nil
 }
 
-// parsePort returns zero for what is no port.
+// parsePort returns zero if text is not a valid port.
 func parsePort(text string) int {
 	port, err := strconv.ParseUint(strings.TrimSpace(text), 10, 16)
 	if err != nil {

@@ -1,10 +1,10 @@
-// Package csi serves the Container Storage Interface, by which Kubernetes gives
-// pods workspaces.
+// Package csi implements the Container Storage Interface, through which Kubernetes gives workspaces
+// to pods.
 //
-// A volume is a workspace, and its ID the workspace's name. A snapshot's ID is
-// WORKSPACE@NAME. The controller service makes and removes both, and keeps a
-// record of each in the store. The node service stages a volume by running
-// `wsfs mount`, and publishes it to a pod by a bind mount.
+// A volume is a workspace, and its ID is the workspace's name. A snapshot's ID is WORKSPACE@NAME.
+// The controller service creates and removes both, and keeps a record of each in the store. The
+// node service stages a volume by running `wsfs mount`, and publishes it to a pod with a bind
+// mount.
 package csi
 
 import (
@@ -29,11 +29,12 @@ import (
 // driverName is stored in every PersistentVolume, so it can never change.
 const driverName = "csi.wsfs"
 
-// stopLimit bounds each step of a shutdown: the calls under way, then the last sync.
+// stopLimit bounds each step of a shutdown: finishing the calls in progress, and then the last
+// sync.
 const stopLimit = time.Minute
 
-// ShutdownTime is how long Serve needs once its context has ended. Only a mount
-// whose server is stopped can hold it up for longer.
+// ShutdownTime is how long Serve needs to return once its context has ended. It takes longer only
+// if a mount's server process is stopped.
 const ShutdownTime = 2*stopLimit + 10*time.Second
 
 // Options configures Serve.
@@ -77,23 +78,24 @@ func Serve(ctx context.Context, s *volume.Store, opts Options) error {
 	return nil
 }
 
-// listen replaces the socket of a driver that has died, and nothing else.
+// listen listens on a Unix socket. It replaces a stale socket from a driver that died, but no other
+// file.
 func listen(socket string) (net.Listener, error) {
 	if info, err := os.Lstat(socket); err == nil && info.Mode().Type() == os.ModeSocket {
 		if conn, err := net.Dial("unix", socket); err == nil {
 			return nil, errors.Join(fmt.Errorf("%s is %w: stop the driver that listens there, or choose another --socket", socket, volume.ErrInUse), conn.Close())
 		}
-		_ = os.Remove(socket) // if it stays, Listen says so
+		_ = os.Remove(socket) // if this fails, Listen reports it
 	}
 	listener, err := net.Listen("unix", socket)
 	if err != nil {
-		return nil, fmt.Errorf("%w: --socket is a new name in a directory that exists, of at most 107 bytes in all", err)
+		return nil, fmt.Errorf("%w: --socket must be a new name in an existing directory, and at most 107 bytes long", err)
 	}
 	return listener, nil
 }
 
-// report gives errors their codes, and logs them. It never logs a request,
-// which may hold secrets.
+// report converts errors to gRPC statuses, and logs them. It never logs a request, which may
+// contain secrets.
 func report(log *slog.Logger) grpc.UnaryServerInterceptor {
 	return func(ctx context.Context, req any, info *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
 		reply, err := handle(ctx, req)
@@ -106,14 +108,14 @@ func report(log *slog.Logger) grpc.UnaryServerInterceptor {
 	}
 }
 
-// claims lets one call at a time work on each thing.
-type claims struct{ held sync.Map }
+// tryLocks is a set of named locks, so that only one call at a time works on each volume or path.
+type tryLocks struct{ held sync.Map }
 
-// take refuses a second caller, who tries again: the interface asks for that,
-// and no queue builds up behind a call that hangs.
-func (c *claims) take(thing string) (release func(), err error) {
-	if _, busy := c.held.LoadOrStore(thing, nil); busy {
-		return nil, status.Errorf(codes.Aborted, "another call is working on %s: try again", thing)
+// take locks a name, or fails at once if it is locked. The CSI specification asks for that: the
+// caller retries, and no queue builds up behind a call that hangs.
+func (c *tryLocks) take(name string) (release func(), err error) {
+	if _, busy := c.held.LoadOrStore(name, nil); busy {
+		return nil, status.Errorf(codes.Aborted, "another call is working on %s: try again", name)
 	}
-	return func() { c.held.Delete(thing) }, nil
+	return func() { c.held.Delete(name) }, nil
 }

@@ -10,7 +10,7 @@ import (
 	"google.golang.org/grpc/status"
 )
 
-// grpcCodes leaves out errcode.NoBucket, since NotFound would say that a volume is gone.
+// grpcCodes omits errcode.NoBucket, because NotFound would tell Kubernetes that the volume is gone.
 var grpcCodes = map[errcode.Code]codes.Code{
 	errcode.Invalid:       codes.InvalidArgument,
 	errcode.NotFound:      codes.NotFound,
@@ -45,7 +45,7 @@ func invalid(format string, args ...any) error {
 	return status.Errorf(codes.InvalidArgument, format, args...)
 }
 
-// required takes the names of a request's fields and their values, in turns.
+// required takes alternating field names and values, and fails if a value is empty.
 func required(namesAndValues ...string) error {
 	for i := 0; i < len(namesAndValues); i += 2 {
 		if namesAndValues[i+1] == "" {

@@ -15,7 +15,8 @@ func (i *identity) GetPluginInfo(context.Context, *pb.GetPluginInfoRequest) (*pb
 	return &pb.GetPluginInfoResponse{Name: driverName, VendorVersion: i.version}, nil
 }
 
-// Probe does not ask the store: a restart would not bring that back, and would end the mounts.
+// Probe does not check the store. A failed probe restarts the driver, which would not fix the store
+// and would end the mounts.
 func (*identity) Probe(context.Context, *pb.ProbeRequest) (*pb.ProbeResponse, error) {
 	return &pb.ProbeResponse{}, nil
 }

@@ -27,7 +27,7 @@ func (n *node) NodePublishVolume(ctx context.Context, req *pb.NodePublishVolumeR
 	if req.Readonly {
 		use.Attributes |= unix.MOUNT_ATTR_RDONLY
 	}
-	release, err := n.claims.take(req.VolumeId)
+	release, err := n.locks.take(req.VolumeId)
 	if err != nil {
 		return nil, err
 	}
@@ -42,7 +42,8 @@ func (n *node) NodePublishVolume(ctx context.Context, req *pb.NodePublishVolumeR
 		return nil, status.Errorf(codes.FailedPrecondition, "volume %s is not staged on %s: stage it first", req.VolumeId, path)
 	}
 	for other, itsUse := range v.Targets {
-		switch there, _ := inspect(v.Volume, other); {
+		there, _ := inspect(v.Volume, other)
+		switch {
 		case there == absent:
 			delete(v.Targets, other)
 		case other == target && itsUse != use:
@@ -61,17 +62,17 @@ func (n *node) NodePublishVolume(ctx context.Context, req *pb.NodePublishVolumeR
 	return &pb.NodePublishVolumeResponse{}, v.bind(target)
 }
 
-// bind makes sure that a target shows the mount on the staging path. It covers a
-// dead mount and leaves it there: a container that started on the bare directory
-// would write to the node's disk, and never know.
+// bind makes sure that the mount on the staging path is visible at target. It mounts over a dead
+// mount rather than removing it first. Otherwise a container could start on the bare directory, and
+// write to the node's disk without noticing.
 func (v *staged) bind(target string) error {
 	there, err := inspect(v.Volume, target)
 	if err != nil || there == alive {
 		return err
 	}
-	// The attributes are set before the mount is attached. Those of a remount
-	// would not reach its copies outside this container. It is private, or what
-	// covers it one day would spread to the other targets, with these attributes.
+	// Set the attributes before attaching the mount, because a remount would not reach its copies
+	// outside this container. Make the mount private, or a mount that later covers it would
+	// propagate to the other targets with this target's attributes.
 	tree, err := unix.OpenTree(unix.AT_FDCWD, v.Path, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
 	if err == nil {
 		defer unix.Close(tree) //nolint:errcheck // nothing was written
@@ -102,7 +103,7 @@ func (n *node) NodeUnpublishVolume(_ context.Context, req *pb.NodeUnpublishVolum
 	if err = cmp.Or(required("the volume ID", req.VolumeId), err); err != nil {
 		return nil, err
 	}
-	release, err := n.claims.take(req.VolumeId)
+	release, err := n.locks.take(req.VolumeId)
 	if err != nil {
 		return nil, err
 	}
@@ -119,7 +120,7 @@ func (n *node) NodeUnpublishVolume(_ context.Context, req *pb.NodeUnpublishVolum
 		} else if there == absent {
 			break
 		}
-		// Nothing is lost by detaching: the mount on the staging path goes on.
+		// Detaching loses nothing, because the mount on the staging path remains.
 		if err := device.Unmount(target, true); err != nil {
 			return nil, err
 		}
@@ -142,7 +143,7 @@ func (n *node) NodeGetVolumeStats(_ context.Context, req *pb.NodeGetVolumeStatsR
 	if err != nil {
 		return nil, err
 	}
-	release, err := n.claims.take(path)
+	release, err := n.locks.take(path)
 	if err != nil {
 		return nil, err
 	}

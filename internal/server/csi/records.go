@@ -19,7 +19,7 @@ import (
 	"wsfs/snapshot"
 )
 
-// kind is the folder of the store that holds a kind of record.
+// kind is the key prefix in the store for one kind of record.
 type kind string
 
 const (
@@ -27,13 +27,13 @@ const (
 	snapshots kind = "csi/snapshots/"
 )
 
-// record says that the driver made a workspace, and from what request. It is
-// written before the workspace and removed after it.
+// record says that the driver created a workspace, and for which request. It is written before the
+// workspace is created, and deleted after the workspace is.
 type record struct {
 	Format int    `json:"format"`
 	Name   string `json:"name"`             // as the orchestrator gave it
 	Source string `json:"source,omitempty"` // what the workspace is a fork of
-	// ID is the workspace's, and is set once that is complete.
+	// ID is the workspace's ID. It is set once the workspace is complete.
 	ID      volume.Token `json:"id,omitempty"`
 	Created time.Time    `json:"created,omitzero"`
 	// Bytes is a volume's quota, or the data in a snapshot.
@@ -43,16 +43,16 @@ type record struct {
 	workspace, key, etag string
 }
 
-// owns reports whether h is the workspace that was made for r, and not one that
-// somebody else has made under the same name.
-func (r *record) owns(h *volume.Head) bool {
+// matches reports whether h is the workspace that was created for r, and not one that somebody else
+// created under the same name.
+func (r *record) matches(h *volume.Head) bool {
 	if r.ID != 0 {
 		return h.State == volume.Live && h.ID == r.ID
 	}
 	return h.State == volume.Live && h.Origin == r.Source && (r.Source != "" || h.Root.Inodes <= 1 && len(h.Log) == 0)
 }
 
-// readRecord returns nil if there is none.
+// readRecord returns the record of a workspace, or nil if there is none.
 func readRecord(ctx context.Context, s *volume.Store, k kind, workspace string) (*record, error) {
 	r := &record{workspace: workspace, key: s.Key(string(k) + workspace)}
 	data, info, err := s.Objects().Get(ctx, r.key, objstore.Range{})
@@ -68,7 +68,7 @@ func readRecord(ctx context.Context, s *volume.Store, k kind, workspace string) 
 	return r, nil
 }
 
-// write fails if the record has changed since it was read.
+// write stores the record. It fails if the stored one has changed since it was read.
 func (r *record) write(ctx context.Context, s *volume.Store) error {
 	r.Format = volume.FormatVersion
 	data, err := json.Marshal(r)
@@ -95,19 +95,19 @@ func findVolume(ctx context.Context, s *volume.Store, id string) (*volume.Head, 
 		return h, nil, err
 	}
 	r, err := readRecord(ctx, s, volumes, id)
-	if r != nil && !r.owns(h) {
+	if r != nil && !r.matches(h) {
 		r = nil
 	}
 	return h, r, err
 }
 
-// provide returns the record of the workspace for a request, and makes both if
-// need be. It can be cut short anywhere and called again. build is told whether
-// an earlier try left the workspace behind.
+// provide returns the record of the workspace for a request, and creates both if needed. It is
+// idempotent, so it may be interrupted anywhere and called again. build creates the workspace;
+// exists tells it that an earlier attempt already did.
 func (c *controller) provide(ctx context.Context, k kind, want record, build func(r *record, exists bool) error) (*record, error) {
 	want.workspace = workspaceFor(want.Name)
 	want.key = c.store.Key(string(k) + want.workspace)
-	release, err := c.claims.take(want.workspace)
+	release, err := c.locks.take(want.workspace)
 	if err != nil {
 		return nil, err
 	}
@@ -134,7 +134,7 @@ func (c *controller) provide(ctx context.Context, k kind, want record, build fun
 		if err := r.write(ctx, c.store); err != nil {
 			return nil, err
 		}
-	case r == nil || !r.owns(h) || r.Name != want.Name || r.Source != want.Source || !maps.Equal(r.Parameters, want.Parameters):
+	case r == nil || !r.matches(h) || r.Name != want.Name || r.Source != want.Source || !maps.Equal(r.Parameters, want.Parameters):
 		return nil, taken
 	case r.ID != 0:
 		return r, nil
@@ -142,15 +142,15 @@ func (c *controller) provide(ctx context.Context, k kind, want record, build fun
 	if err := build(r, exists); errors.Is(err, volume.ErrExists) {
 		return nil, status.Errorf(codes.Aborted, "workspace %s was made during the call: try again", r.workspace)
 	} else if err != nil {
-		// After these the orchestrator gives up, and will never ask for a removal.
+		// After these codes the orchestrator gives up, and never asks for a removal.
 		if code := statusOf(err).Code(); !exists && (code == codes.NotFound || code == codes.OutOfRange) {
-			_ = c.store.Objects().Delete(ctx, r.key) // one that stays is not listed
+			_ = c.store.Objects().Delete(ctx, r.key) // if this fails, the incomplete record is never listed
 		}
 		return nil, err
 	}
 	if h, err = c.store.LiveHead(ctx, r.workspace); err != nil {
 		return nil, err
-	} else if !r.owns(h) {
+	} else if !r.matches(h) {
 		return nil, taken
 	}
 	r.ID, r.Created = h.ID, h.Created
@@ -158,12 +158,12 @@ func (c *controller) provide(ctx context.Context, k kind, want record, build fun
 	return r, r.write(ctx, c.store)
 }
 
-// discard removes a workspace if the driver made it, and leaves any other alone.
+// discard removes a workspace and its record, but only if the driver created that workspace.
 func (c *controller) discard(ctx context.Context, k kind, workspace string) error {
 	if volume.CheckName("workspace", workspace) != nil {
 		return nil
 	}
-	release, err := c.claims.take(workspace)
+	release, err := c.locks.take(workspace)
 	if err != nil {
 		return err
 	}
@@ -176,7 +176,7 @@ func (c *controller) discard(ctx context.Context, k kind, workspace string) erro
 	if err != nil {
 		return err
 	}
-	if r.owns(h) {
+	if r.matches(h) {
 		if err := snapshot.Remove(ctx, (*fs.Store)(c.store), workspace); err != nil {
 			return err
 		}
@@ -187,18 +187,21 @@ func (c *controller) discard(ctx context.Context, k kind, workspace string) erro
 
 const (
 	tokenPrefix = "from:"
-	// maxPage keeps a reply within the 4 MiB that gRPC clients take.
+	// maxPage keeps a reply within the 4 MiB that gRPC clients accept.
 	maxPage = 5000
 )
 
-// page lists the complete records that match, by workspace, and returns the token of the next page.
+// page lists the complete records that match, sorted by workspace, and returns the token of the
+// next page.
 func (c *controller) page(ctx context.Context, k kind, token string, size int32, match func(*record) bool) (found []*record, next string, err error) {
 	from, ours := strings.CutPrefix(token, tokenPrefix)
 	if token != "" && !ours {
 		return nil, "", status.Errorf(codes.Aborted, "starting token %.60q is not from this driver: start the list again", token)
-	} else if size < 0 {
+	}
+	if size < 0 {
 		return nil, "", invalid("the number of entries cannot be negative")
-	} else if size == 0 || size > maxPage {
+	}
+	if size == 0 || size > maxPage {
 		size = maxPage
 	}
 	folder := c.store.Key(string(k))

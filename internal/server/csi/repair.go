@@ -17,8 +17,8 @@ const (
 	volumesAtOnce = 8
 )
 
-// watch mounts again what has died, as all mounts do with the driver's container. It
-// gives a repair up, until the next round, once the store has made no progress for limit.
+// watch remounts volumes whose mounts have died, as they all do when the driver's container
+// restarts. If the store makes no progress for limit, it postpones that repair to the next round.
 func (n *node) watch(ctx context.Context, every, limit time.Duration) {
 	for {
 		n.eachStaged("cannot repair a volume yet", func(v *staged) error {
@@ -34,27 +34,28 @@ func (n *node) watch(ctx context.Context, every, limit time.Duration) {
 	}
 }
 
-// repair replaces dead mounts. A volume that has no mounts, as after a reboot,
-// may be wanted on another node by now, so it only has its journal stored.
+// repair replaces dead mounts. A volume with no mounts at all, as after a reboot, may be needed on
+// another node by now, so repair only commits its journal.
 func (n *node) repair(ctx context.Context, v *staged) error {
 	staging, _ := inspect(v.Volume, v.Path)
 	if staging == alive && len(v.deadTargets()) == 0 {
 		return nil
 	}
-	release, err := n.claims.take(v.Volume)
+	release, err := n.locks.take(v.Volume)
 	if err != nil {
-		return nil // a call is at work, and the next round sees what it leaves
+		return nil // a call is working on the volume; the next round checks again
 	}
 	defer release()
-	// A call may have changed the volume before the claim.
+	// A call may have changed the volume before we locked it.
 	if v, err = n.load(v.Volume); v == nil {
 		return err
 	}
 	targets := v.deadTargets()
-	if staging, _ = inspect(v.Volume, v.Path); staging != dead && len(targets) == 0 {
+	staging, _ = inspect(v.Volume, v.Path)
+	if staging != dead && len(targets) == 0 {
 		return n.store.Replay(ctx, v.Volume)
 	}
-	// Until this works the targets stay dead, which is better than an empty directory.
+	// Until this succeeds the targets stay dead, which is safer than showing an empty directory.
 	if err := n.mount(ctx, v); err != nil {
 		return err
 	}
@@ -76,8 +77,8 @@ func (v *staged) deadTargets() (targets []string) {
 	return targets
 }
 
-// syncAll stores what has been written, since the mounts may end with the driver,
-// and the node may never come back.
+// syncAll commits every volume, because the mounts may end with the driver and the node may never
+// come back.
 func (n *node) syncAll() {
 	ctx, cancel := context.WithTimeout(context.Background(), stopLimit)
 	defer cancel()
@@ -89,7 +90,7 @@ func (n *node) syncAll() {
 	})
 }
 
-// eachStaged logs the failures of do with a message.
+// eachStaged calls do for every staged volume, and logs each failure with message.
 func (n *node) eachStaged(message string, do func(*staged) error) {
 	var group errgroup.Group
 	group.SetLimit(volumesAtOnce)

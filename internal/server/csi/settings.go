@@ -17,8 +17,8 @@ import (
 	"wsfs/internal/storage/volume"
 )
 
-// workspaceFor returns the workspace for a name that the orchestrator chose,
-// which may be any text: that name if it can be, and otherwise one made from it.
+// workspaceFor returns the workspace for a name that the orchestrator chose, which may be any text.
+// That is the name itself if it is valid, and otherwise one derived from it.
 func workspaceFor(name string) string {
 	if volume.CheckName("workspace", name) == nil {
 		return name
@@ -32,7 +32,8 @@ func workspaceFor(name string) string {
 	return fmt.Sprintf("csi-%.60s-%.12x", readable, sha256.Sum256([]byte(name)))
 }
 
-// parseID reads the ID of a volume or snapshot. One that wsfs cannot have is not found.
+// parseID parses the ID of a volume or snapshot. An ID that cannot be valid is reported as not
+// found.
 func parseID(id string) (volume.Spec, error) {
 	spec, err := volume.ParseSpec(id)
 	if err != nil {
@@ -45,13 +46,13 @@ func parseID(id string) (volume.Spec, error) {
 type access struct {
 	// Attributes are those of mount_setattr(2).
 	Attributes uint64 `json:"attributes"`
-	// Alone allows no second pod.
+	// Alone means that no second pod may use the volume.
 	Alone bool `json:"alone,omitempty"`
 }
 
 func (a access) readOnly() bool { return a.Attributes&unix.MOUNT_ATTR_RDONLY != 0 }
 
-// mountOptions holds zero for what every wsfs mount is anyway.
+// mountOptions maps an option to its attribute, or to zero if every wsfs mount has it already.
 var mountOptions = map[string]uint64{
 	"ro": unix.MOUNT_ATTR_RDONLY, "noexec": unix.MOUNT_ATTR_NOEXEC, "rw": 0, "nosuid": 0, "nodev": 0, "noatime": 0,
 }
@@ -62,13 +63,13 @@ func parseCapability(c *pb.VolumeCapability) (a access, err error) {
 	case c == nil:
 		return a, invalid("the volume capability is missing")
 	case mount == nil:
-		return a, invalid("a workspace is no block device: use volumeMode Filesystem")
+		return a, invalid("a workspace is not a block device: use volumeMode Filesystem")
 	case mount.FsType != "" && mount.FsType != "wsfs":
 		return a, invalid("fsType %.40q: leave it out, or give wsfs", mount.FsType)
 	}
 	for i, option := range mount.MountFlags {
 		attribute, known := mountOptions[option]
-		if !known { // it may hold a secret, so it is not quoted
+		if !known { // do not quote it, since it may contain a secret
 			return a, invalid("mount option number %d is unknown: give any of %s", i+1, strings.Join(slices.Sorted(maps.Keys(mountOptions)), ", "))
 		}
 		a.Attributes |= attribute
@@ -97,13 +98,13 @@ func checkCapabilities(all []*pb.VolumeCapability) error {
 	return nil
 }
 
-// addedByKubernetes reports whether a parameter is not one of the user's for this driver.
+// addedByKubernetes reports whether Kubernetes, rather than the user, added a parameter.
 func addedByKubernetes(key string) bool {
 	return strings.HasPrefix(key, "csi.storage.k8s.io/") || strings.HasPrefix(key, "storage.kubernetes.io/")
 }
 
-// parseParameters returns our part of a StorageClass's parameters or a volume's
-// attributes. Each is the flag of that name of `wsfs mount`.
+// parseParameters returns this driver's part of a StorageClass's parameters or a volume's
+// attributes. Each is passed to `wsfs mount` as the flag of the same name.
 func parseParameters(given map[string]string) (map[string]string, error) {
 	ours := map[string]string{}
 	for key, value := range given {
@@ -116,7 +117,7 @@ func parseParameters(given map[string]string) (map[string]string, error) {
 		case key == "quota":
 			err = new(cli.Size).Set(value)
 		case key != "fsync":
-			err = errors.New("there is none of that name: there are owner, fsync and quota")
+			err = errors.New("it is unknown: the parameters are owner, fsync and quota")
 		case value != "store" && value != "local":
 			err = errors.New("give store or local")
 		}
@@ -128,7 +129,7 @@ func parseParameters(given map[string]string) (map[string]string, error) {
 	return ours, nil
 }
 
-// capacityFor returns the quota for a range. Zero is none.
+// capacityFor returns the quota for a capacity range. Zero means no quota.
 func capacityFor(r *pb.CapacityRange) (int64, error) {
 	least, most := r.GetRequiredBytes(), r.GetLimitBytes()
 	if least < 0 || most < 0 || most > 0 && least > most {
@@ -139,7 +140,7 @@ func capacityFor(r *pb.CapacityRange) (int64, error) {
 	return least, nil
 }
 
-// within reports whether a quota, of which zero is none, lies in a range.
+// within reports whether a quota lies in a range. A quota of zero is unlimited.
 func within(capacity int64, r *pb.CapacityRange) bool {
 	least, most := r.GetRequiredBytes(), r.GetLimitBytes()
 	if capacity == 0 {

@@ -15,14 +15,15 @@ import (
 	"wsfs/snapshot"
 )
 
-// A snapshot is taken in a fork of the volume, under this name. A fork needs no
-// lease, which the volume's node has, and it outlives the volume.
+// snapshotName is the name of every snapshot that the driver takes. Each is taken in a new fork of
+// the volume, because forking does not need the lease that the volume's node holds, and a fork
+// outlives the volume.
 const snapshotName = "csi"
 
 func parseSnapshotID(id string) (volume.Spec, error) {
 	spec, err := parseID(id)
 	if err == nil && spec.Snapshot == "" {
-		err = status.Errorf(codes.NotFound, "%s is no snapshot: give WORKSPACE@SNAPSHOT", id)
+		err = status.Errorf(codes.NotFound, "%s is not a snapshot: give WORKSPACE@SNAPSHOT", id)
 	}
 	return spec, err
 }
@@ -93,7 +94,8 @@ func (c *controller) ListSnapshots(ctx context.Context, req *pb.ListSnapshotsReq
 	return reply, err
 }
 
-// findSnapshot describes any snapshot, whoever took it. It returns nil if the workspace has none of that name.
+// findSnapshot describes a snapshot, whether or not the driver took it. It returns nil if the
+// workspace has none of that name.
 func (c *controller) findSnapshot(ctx context.Context, id string) (*pb.Snapshot, error) {
 	spec, err := parseSnapshotID(id)
 	if err != nil {

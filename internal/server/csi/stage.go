@@ -26,11 +26,11 @@ type node struct {
 	pb.UnimplementedNodeServer
 	store       *volume.Store
 	id, program string
-	claims      claims // on volume IDs, and on the paths being measured
+	locks       tryLocks // on volume IDs, and on the paths being measured
 }
 
-// canonical returns a request's path as the table of mounts spells it, also
-// before the directory is made.
+// canonical returns a request's path as it appears in the mount table, even if the directory does
+// not exist yet.
 func canonical(what, path string) (string, error) {
 	if path == "" {
 		return "", required(what, path)
@@ -45,7 +45,7 @@ func canonical(what, path string) (string, error) {
 	return device.Canonical(filepath.Join(parent, filepath.Base(path)))
 }
 
-// condition is what a path has of a volume.
+// condition is the state of a volume's mount at a path.
 type condition int
 
 const (
@@ -54,7 +54,8 @@ const (
 	alive
 )
 
-// inspect fails if another volume is mounted on the path.
+// inspect returns the state of volume id's mount at path. It fails if another volume is mounted
+// there.
 func inspect(id, path string) (condition, error) {
 	switch m, err := device.Find(path); {
 	case m == nil:
@@ -75,7 +76,7 @@ func (n *node) NodeStageVolume(ctx context.Context, req *pb.NodeStageVolumeReque
 	if err := cmp.Or(required("the volume ID", req.VolumeId), badPath, badUse, badParameter, badID); err != nil {
 		return nil, err
 	}
-	release, err := n.claims.take(req.VolumeId)
+	release, err := n.locks.take(req.VolumeId)
 	if err != nil {
 		return nil, err
 	}
@@ -84,28 +85,30 @@ func (n *node) NodeStageVolume(ctx context.Context, req *pb.NodeStageVolumeReque
 	old, err := n.load(v.Volume)
 	if err != nil {
 		return nil, err
-	} else if old != nil && old.Path == v.Path && old.ReadOnly == v.ReadOnly && maps.Equal(old.Parameters, v.Parameters) {
-		v = old
-	} else if old != nil {
-		if there, _ := inspect(old.Volume, old.Path); there != absent {
+	}
+	if old != nil {
+		if old.Path == v.Path && old.ReadOnly == v.ReadOnly && maps.Equal(old.Parameters, v.Parameters) {
+			v = old
+		} else if there, _ := inspect(old.Volume, old.Path); there != absent {
 			return nil, status.Errorf(codes.AlreadyExists, "volume %s is staged on %s in another way: unstage it first", old.Volume, old.Path)
 		}
 	}
 	err = n.mount(ctx, v)
-	// The orchestrator does not unstage what was refused.
+	// The orchestrator does not unstage a volume whose staging failed, so clean up here.
 	if there, _ := inspect(v.Volume, v.Path); err != nil && there == absent && old == nil && v.Journal == 0 {
-		_ = n.forget(v) // it may not have been noted yet
+		_ = n.forget(v) // it may not have been saved yet
 	}
 	return &pb.NodeStageVolumeResponse{}, err
 }
 
-// mount makes sure that the volume is alive on its staging path. The caller has the claim on it.
+// mount makes sure that the volume has a live mount on its staging path. The caller holds the
+// volume's lock.
 func (n *node) mount(ctx context.Context, v *staged) error {
 	there, err := inspect(v.Volume, v.Path)
 	if err != nil || there == alive && (v.ReadOnly || v.Journal != 0) {
 		return err
 	}
-	// A volume that is missing must not turn into an empty one, as `wsfs mount` would have it.
+	// Check that the volume exists, because `wsfs mount` would create an empty one.
 	_, made, err := findVolume(ctx, n.store, v.Volume)
 	if err != nil {
 		return err
@@ -143,7 +146,7 @@ func (n *node) NodeUnstageVolume(ctx context.Context, req *pb.NodeUnstageVolumeR
 	if err = cmp.Or(required("the volume ID", req.VolumeId), err); err != nil {
 		return nil, err
 	}
-	release, err := n.claims.take(req.VolumeId)
+	release, err := n.locks.take(req.VolumeId)
 	if err != nil {
 		return nil, err
 	}
@@ -175,12 +178,13 @@ func (n *node) NodeUnstageVolume(ctx context.Context, req *pb.NodeUnstageVolumeR
 	return &pb.NodeUnstageVolumeResponse{}, n.forget(v)
 }
 
-// storeJournal commits what a mount that died has left, and fails while it cannot.
+// storeJournal commits the journal that a dead mount left behind, and fails until that is possible.
 func (n *node) storeJournal(ctx context.Context, v *staged) error {
 	if err := n.store.Replay(ctx, v.Volume); err != nil || v.Journal == 0 {
 		return err
 	}
-	// A host that has changed its name, as a new pod does, has to wait for its own lease.
+	// A host whose name has changed, as a new pod's does, has to wait for its own old lease to
+	// expire.
 	h, err := n.store.ReadHead(ctx, v.Volume)
 	if err == nil && h.State == volume.Live && h.Journal == v.Journal && h.Lease != nil && h.Lease.Standing() {
 		return status.Errorf(codes.Unavailable, "the journal of volume %s cannot be stored before the lease of %s has ended: try again", v.Volume, h.Lease.Holder)
@@ -188,7 +192,7 @@ func (n *node) storeJournal(ctx context.Context, v *staged) error {
 	return err
 }
 
-// wsfs runs that program with the driver's store and state directory.
+// wsfs runs the wsfs program with the driver's store and state directory.
 func (n *node) wsfs(ctx context.Context, args ...string) error {
 	cfg := n.store.Config()
 	cmd := exec.CommandContext(ctx, n.program, append(args, "--json",

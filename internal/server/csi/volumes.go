@@ -16,8 +16,8 @@ import (
 
 type controller struct {
 	pb.UnimplementedControllerServer
-	store  *volume.Store
-	claims claims // on workspaces
+	store *volume.Store
+	locks tryLocks // on workspaces
 }
 
 func (r *record) volume() *pb.Volume {
@@ -78,7 +78,7 @@ func (c *controller) makeEmpty(ctx context.Context, workspace string) error {
 	if err != nil {
 		return err
 	}
-	// A call that is cancelled still gives the lease back.
+	// Release the lease even if the call was cancelled.
 	return tree.Close(context.WithoutCancel(ctx))
 }
 
@@ -116,8 +116,8 @@ func (c *controller) ValidateVolumeCapabilities(ctx context.Context, req *pb.Val
 	}}, nil
 }
 
-// ControllerExpandVolume refuses a volume that is being written, since a mount
-// keeps the quota that it started with.
+// ControllerExpandVolume refuses a volume that is mounted for writing, because a mount keeps the
+// quota that it started with.
 func (c *controller) ControllerExpandVolume(ctx context.Context, req *pb.ControllerExpandVolumeRequest) (*pb.ControllerExpandVolumeResponse, error) {
 	capacity, err := capacityFor(req.CapacityRange)
 	if err = cmp.Or(required("the volume ID", req.VolumeId), err); err != nil {
@@ -125,7 +125,7 @@ func (c *controller) ControllerExpandVolume(ctx context.Context, req *pb.Control
 	} else if capacity == 0 {
 		return nil, invalid("the capacity is missing")
 	}
-	release, err := c.claims.take(req.VolumeId)
+	release, err := c.locks.take(req.VolumeId)
 	if err != nil {
 		return nil, err
 	}

@@ -21,7 +21,7 @@ type staged struct {
 	ReadOnly bool   `json:"read_only,omitempty"`
 	// Parameters are as parseParameters returns them.
 	Parameters map[string]string `json:"parameters,omitempty"`
-	// Journal is the one that the mount writes.
+	// Journal identifies the journal that the mount writes to.
 	Journal volume.Token `json:"journal,omitempty"`
 	// Targets are the paths at which the volume is published.
 	Targets map[string]access `json:"targets"`
@@ -36,7 +36,7 @@ func (n *node) stagedDir() string {
 
 // stagedIDs returns the IDs of the volumes that are staged.
 func (n *node) stagedIDs() (ids []string) {
-	entries, _ := os.ReadDir(n.stagedDir()) // there is none before the first volume
+	entries, _ := os.ReadDir(n.stagedDir()) // the directory does not exist before the first volume
 	for _, e := range entries {
 		if id, ok := strings.CutSuffix(e.Name(), stagedSuffix); ok && !strings.HasPrefix(id, ".") {
 			ids = append(ids, id)
@@ -45,7 +45,7 @@ func (n *node) stagedIDs() (ids []string) {
 	return ids
 }
 
-// load returns nil if the volume is not staged.
+// load returns a volume's staging record, or nil if it is not staged.
 func (n *node) load(id string) (*staged, error) {
 	if _, err := volume.ParseSpec(id); err != nil {
 		return nil, nil
@@ -73,16 +73,16 @@ func (n *node) save(v *staged) error {
 		return err
 	}
 	defer dir.Close()
-	draft, err := atomicfile.Begin(int(dir.Fd()), v.Volume+stagedSuffix)
+	temp, err := atomicfile.Begin(int(dir.Fd()), v.Volume+stagedSuffix)
 	if err == nil {
-		defer draft.Discard()
+		defer temp.Discard()
 		v.Format = volume.FormatVersion
-		if err = json.NewEncoder(draft).Encode(v); err == nil {
-			err = draft.CommitDurably()
+		if err = json.NewEncoder(temp).Encode(v); err == nil {
+			err = temp.CommitDurably()
 		}
 	}
 	if err != nil {
-		return fmt.Errorf("note volume %s in %s: %w", v.Volume, dir.Name(), err)
+		return fmt.Errorf("record volume %s in %s: %w", v.Volume, dir.Name(), err)
 	}
 	return nil
 }
