@@ -20,7 +20,7 @@ RULES = [
 
 
 def generated() -> dict[Path, str]:
-    """Returns what each file of wsfs/_sync should hold."""
+    """Returns what each file of wsfs/_sync should contain."""
     files = {}
     for source in sorted((PACKAGE / "_async").glob("*.py")):
         text = source.read_text()

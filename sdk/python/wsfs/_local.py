@@ -1,4 +1,4 @@
-"""The caller's end of a transfer. A name with async_ or Async stands in for the one without, see generate.py."""
+"""The caller's end of a transfer. Each async_ or Async name has a blocking twin without it; see generate.py."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ async def _in_thread(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
 
 @contextlib.contextmanager
 def opened(sink: Sink) -> Iterator[Writable]:
-    """Opens a sink. A regular file is replaced, keeping its permissions, only if the block ends well."""
+    """Opens a sink. A regular file is replaced, keeping its permissions, only if the block raises no exception."""
     if not isinstance(sink, str | os.PathLike):
         yield sink
         return

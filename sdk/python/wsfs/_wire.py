@@ -19,23 +19,23 @@ from .errors import DisconnectedError, Error, IncompatibleError, InvalidArgument
 T = TypeVar("T")
 
 HANDLE_FORMAT = 1
-# Bounds what is held of a stream: an event, or what surrounds the bytes of a download.
-MAX_HELD = 64 << 20
+# Bounds what is buffered of a stream: an event, or the framing around the bytes of a download.
+MAX_BUFFERED = 64 << 20
 
 
 def route(*segments: str | int) -> str:
-    """Joins path segments, which may hold any text. An empty one must not lead to another route."""
+    """Escapes path segments, which may contain any text, and joins them. An empty one selects no other route."""
     return "".join("/" + quote(str(s) or " ", safe="", errors="replace").replace(".", "%2E") for s in segments)
 
 
 def query(values: Mapping[str, Any]) -> str:
-    """Leaves out None and False, and repeats the name of a list."""
+    """Encodes a query. It leaves out None and False, and repeats the name for each item of a list."""
     given = {k: "true" if v is True else v for k, v in values.items() if v is not None and v is not False}
     return "?" + urlencode(given, doseq=True, errors="surrogateescape") if given else ""
 
 
 def body(values: Mapping[str, Any]) -> bytes:
-    """Leaves out None, and refuses what JSON would change silently."""
+    """Encodes a JSON body. It leaves out None, and refuses values that JSON would change silently."""
     given = {k: v for k, v in values.items() if v is not None}
     try:
         return json.dumps(given, ensure_ascii=False, allow_nan=False).encode()
@@ -44,7 +44,7 @@ def body(values: Mapping[str, Any]) -> bytes:
 
 
 def strings(name: str, values: Sequence[str] | None) -> list[str] | None:
-    """Refuses a lone string, which would pass for a list of its characters."""
+    """Refuses a single string, which would otherwise be read as a list of its characters."""
     if isinstance(values, str):
         raise InvalidArgumentError(f"{name} takes a list of strings, not one string")
     return None if values is None else list(values)
@@ -69,7 +69,7 @@ def parse(data: bytes | bytearray) -> Any:
 
 
 def event(data: bytes | bytearray) -> dict[str, Any]:
-    """Parses a part of a stream, and raises the error that it may hold."""
+    """Parses one message of a stream, and raises the error that it reports, if any."""
     value: dict[str, Any] = parse(data)
     if value.get("error"):
         raise _reported(value["error"])
@@ -80,7 +80,7 @@ def failure(url: str, status: int, data: bytes) -> Error:
     try:
         error = _reported(json.loads(data))
     except (ValueError, KeyError, TypeError):
-        # A gateway says so when the daemon behind it is gone.
+        # A gateway returns these statuses when the daemon behind it is down.
         kind = DisconnectedError if status in (502, 503, 504) else Error
         error = kind(f"{url} answered with status {status}, and not as snapd does")
     error.status = status
@@ -88,7 +88,7 @@ def failure(url: str, status: int, data: bytes) -> Error:
 
 
 def decode(kind: type[T], value: Any) -> T:
-    """Builds a model. Unknown members are ignored, and those left out are zero, as in Go."""
+    """Builds a model. Unknown members are ignored, and missing ones are zero, as in Go."""
     return cast(T, _decode(kind, value))
 
 
@@ -119,7 +119,7 @@ def _member(kind: Any, value: dict[str, Any], name: str) -> Any:
 
 
 def notices(removal: Any) -> list[str]:
-    """Returns those in the reply to a removal, which has no body if there are none."""
+    """Returns the notices in the reply to a removal, which has no body if there are none."""
     return decode(list[str], (removal or {}).get("notices"))
 
 
@@ -141,36 +141,36 @@ def load_handle(saved: str, *members: str) -> list[str]:
 
 
 class TwoParts:
-    """Parses a download as it arrives: multipart/mixed, with bytes and then JSON that says how they ended."""
+    """Parses a download as it arrives: multipart/mixed, with the data and then JSON that says if it is complete."""
 
     def __init__(self, content_type: str) -> None:
         _, found, boundary = content_type.partition("boundary=")
         if not found:
             raise Error("the reply is not snapd's; check the daemon's URL")
         self._delimiter = b"\r\n--" + boundary.strip('"').encode()
-        self._held = bytearray()
+        self._buffer = bytearray()
         self._begun = self._ended = False
 
     def feed(self, data: bytes) -> bytes:
         """Returns what is now known to belong to the first part."""
-        self._held += data
-        if len(self._held) > MAX_HELD:
+        self._buffer += data
+        if len(self._buffer) > MAX_BUFFERED:
             raise Error("a part of the reply is too long to be snapd's")
-        if not self._begun and (at := self._held.find(b"\r\n\r\n")) >= 0:
-            del self._held[: at + 4]
+        if not self._begun and (at := self._buffer.find(b"\r\n\r\n")) >= 0:
+            del self._buffer[: at + 4]
             self._begun = True
         if not self._begun or self._ended:
             return b""
-        at = self._held.find(self._delimiter)
+        at = self._buffer.find(self._delimiter)
         self._ended = at >= 0
-        sure = at if self._ended else max(0, len(self._held) - len(self._delimiter))
-        content = bytes(self._held[:sure])
-        del self._held[:sure]
+        sure = at if self._ended else max(0, len(self._buffer) - len(self._delimiter))
+        content = bytes(self._buffer[:sure])
+        del self._buffer[:sure]
         return content
 
     def finish(self) -> dict[str, Any]:
-        """Returns the second part, or raises unless the first was whole."""
-        end, closed, _ = self._held.partition(b"\r\n\r\n")[2].partition(self._delimiter + b"--")
+        """Returns the second part, or raises if the first was incomplete."""
+        end, closed, _ = self._buffer.partition(b"\r\n\r\n")[2].partition(self._delimiter + b"--")
         if not (self._ended and closed):
             raise DisconnectedError("the download was cut short")
         return event(end)

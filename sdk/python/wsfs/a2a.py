@@ -17,15 +17,15 @@ from .models import Chunk, Timeouts
 
 __all__ = ["SandboxClient", "SandboxHandle"]
 
-# How long the daemon lets a one-shot wait for its workspace.
+# How long the daemon lets a one-shot command wait for its workspace.
 _QUEUE_SECONDS = 1200
 
 
 class SandboxClient(a2a.SandboxClient):
-    """Runs sandboxes on the daemon at `url`, as `wsfs.AsyncClient` finds it. Failures are those of `wsfs.errors`.
+    """Runs sandboxes on the daemon at `url`, which defaults as in `wsfs.AsyncClient`. It raises `wsfs.errors`.
 
-    `default_workspace` is for a spec without one, and `timeout_seconds` for a command without a time-out. It keeps no
-    connection, since a2a-pack calls it from several event loops and never closes it.
+    `default_workspace` applies to a spec without a workspace, and `timeout_seconds` to a command without a time-out.
+    The client keeps no connection open, because a2a-pack calls it from several event loops and never closes it.
     """
 
     def __init__(
@@ -55,14 +55,14 @@ class SandboxClient(a2a.SandboxClient):
         _warn(name, _wire.notices(await self._call("DELETE", _wire.route("sandboxes", name))))
 
     async def run_python(self, code: str, *, image: str = "python:3.11-slim", **kwargs: Any) -> a2a.ExecResult:
-        """Is `run_shell` for `python -c`."""
+        """Like `run_shell`, but runs `code` with `python -c`."""
         return await self._one_shot("/run_python", {"code": code}, image=image, **kwargs)
 
     async def run_shell(self, script: str, *, image: str = "python:3.11-slim", **kwargs: Any) -> a2a.ExecResult:
         """Runs a script in a sandbox of its own, and returns once its writes are durable.
 
-        It takes `timeout_seconds` and the fields of a spec. The daemon queues the one-shots of a workspace, and removes
-        the sandbox also if the call is cancelled.
+        It takes `timeout_seconds` and the fields of a spec. The daemon runs one such command at a time on each
+        workspace, and removes the sandbox even if the call is cancelled.
         """
         return await self._one_shot("/run_shell", {"script": script}, image=image, **kwargs)
 
@@ -104,7 +104,7 @@ class SandboxClient(a2a.SandboxClient):
 class SandboxHandle(a2a.SandboxHandle):
     """A sandbox, by its name. As in a shell, a time-out is the exit code 124, and a missing program 127.
 
-    `stop` and `kill` leave alone another sandbox that has since taken the name.
+    `stop` and `kill` do not affect another sandbox that has since taken the name.
     """
 
     def __init__(self, client: SandboxClient, name: str, id: str | None = None) -> None:
@@ -134,7 +134,7 @@ class SandboxHandle(a2a.SandboxHandle):
                 _warn(self.name, (await sandbox.kill()).notices)
 
     async def logs(self, *, tail: int | None = None) -> str:
-        """Returns the output that the guest keeps of its commands, which ends with a stop."""
+        """Returns the output that the guest has kept of its commands. A stopped sandbox has none."""
         async with self._client._native(self.name, self._id) as sandbox:
             if sandbox.info.state == "stopped":
                 return ""

@@ -1,4 +1,4 @@
-"""What calls raise: a class for each code of the REST API, and a few for what only the client can tell."""
+"""The exceptions: a class for each code of the REST API, and a few for failures that only the client can detect."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from .models import JobInfo, Result, Transferred
 
 
 class Error(Exception):
-    """The base of all, and itself the class of `failed` and of codes that this version does not know."""
+    """The base class. It is also raised for the code `failed`, and for codes that this version does not know."""
 
     code = "failed"
     status: int | None = None
@@ -17,13 +17,13 @@ class Error(Exception):
 
 
 class DisconnectedError(Error, ConnectionError):
-    """The daemon did not answer, or not to the end. The call may have taken effect."""
+    """The daemon did not answer, or its reply was cut short. The call may have taken effect."""
 
     code = "disconnected"
 
 
 class CallTimeoutError(Error, TimeoutError):
-    """The client gave up waiting. What it asked for may still be going on."""
+    """The client gave up waiting. The daemon may still be working on the call."""
 
     code = "call_timeout"
 
@@ -45,7 +45,7 @@ class ExitError(Error):
 
 
 class ConflictError(Error):
-    """An import or export did all but its conflicts."""
+    """An import or export transferred everything except its conflicts."""
 
     code = "conflict"
     result: Transferred
@@ -129,7 +129,7 @@ class UnsafeArchiveError(Error):
 
 
 class FileError(Error, OSError):
-    """The guest's filesystem refused a call. Where Python has a class for the cause, the error is of that too."""
+    """The guest's filesystem refused a call. Subclasses also derive from Python's own class for the cause, if any."""
 
 
 class NoFileError(FileError, FileNotFoundError):
@@ -169,11 +169,11 @@ class NoSpaceError(FileError):
 
 
 class NoticeWarning(UserWarning):
-    """Something was lost, or kept in another place, by a call that has no result to say so."""
+    """Something was lost, or kept in another place, by a call that has no result in which to report it."""
 
 
 def _warn(sandbox: str, notices: list[str]) -> None:
-    """The warning names the line that called this function's caller."""
+    """Warns of each notice. The warning points at the line that called this function's caller."""
     for notice in notices:
         warnings.warn(f"sandbox {sandbox}: {notice}", NoticeWarning, stacklevel=3)
 

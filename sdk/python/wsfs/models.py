@@ -1,4 +1,4 @@
-"""What calls take and return. Members are named as in the REST API, whose /openapi.json describes each.
+"""The arguments and results of calls. Members are named as in the REST API, whose /openapi.json describes each.
 
 A file's name that is not UTF-8 has surrogate escapes, as from `os.fsdecode`, and can be passed back as it is.
 """
@@ -19,14 +19,14 @@ class Timeouts:
     state: float | None = 900
     """Creating a sandbox, changing its state, and snapshots, forks and restores."""
     transfer: float | None = 1800
-    """Between two pieces of a file, an archive or a job's input."""
+    """Between two chunks of a file, an archive or a job's input."""
     bulk: float | None = 7200
     """What the daemon copies by itself: pulls, imports, exports, archives in S3, and garbage collection."""
 
 
 @dataclass(frozen=True)
 class Mount:
-    """Shows the objects beneath `source`, s3://BUCKET/PREFIX, as files at `path`. The keys stay on the host."""
+    """Shows the objects beneath `source`, s3://BUCKET/PREFIX, as files at `path`. Credentials stay on the host."""
 
     source: str
     path: str
@@ -74,7 +74,7 @@ class SandboxInfo:
     """starting, running, paused, resuming, stopped, lost or removing."""
     reason: str
     moving: bool
-    """A drain has paused it, and it goes on by itself."""
+    """A drain has paused it, and it will resume automatically."""
     host: str
     image: str
     user: str
@@ -152,7 +152,7 @@ class Result(JobInfo):
 
 @dataclass(frozen=True)
 class Output:
-    """A stretch of a job's output, with the offsets at which the next begins."""
+    """A part of a job's output, with the offsets at which the next part begins."""
 
     job: JobInfo
     stdout: bytes
@@ -168,7 +168,7 @@ class Chunk:
     """A piece of `stream`, stdout or stderr.
 
     `dropped` counts the bytes just before `offset` that the guest no longer had. In a log, `dropped_jobs` counts
-    the finished jobs that it has forgotten at this place. With either, `data` may be empty.
+    the finished jobs at this point whose output it has dropped. With either, `data` may be empty.
     """
 
     job_id: str
@@ -181,7 +181,7 @@ class Chunk:
 
 @dataclass(frozen=True)
 class FileInfo:
-    """A file in a guest. Its names are the guest's word, and not safe to print."""
+    """A file in a guest. Its names come from the guest, and are not safe to print."""
 
     name: str
     path: str
@@ -274,7 +274,7 @@ class Note:
 
 @dataclass(frozen=True)
 class Report:
-    """Counts files in full, and names the first."""
+    """Counts all the files, and lists the first few."""
 
     count: int
     bytes: int
@@ -306,7 +306,7 @@ class Summary:
 class Hydrated(Summary):
     created: bool
     kept: str
-    """The snapshot, or with `kept_is_workspace` the workspace, that holds what was replaced."""
+    """The snapshot, or with `kept_is_workspace` the workspace, that keeps the replaced files."""
     kept_is_workspace: bool
 
 

@@ -13,7 +13,7 @@ from .errors import InvalidArgumentError, NotFoundError, _warn
 
 __all__ = ["BgJob", "ExecResult", "SandboxBackend", "SandboxHandle"]
 
-# Prints the shell to use and, if the home is not yet the user's to write to, that user.
+# Prints the shell to use and, if the user cannot write to the home directory yet, the user's UID:GID.
 _PROBE = 'command -v bash || echo /bin/sh; mkdir -p "$1" && test -w "$1" || echo "$(id -u):$(id -g)"'
 
 
@@ -25,7 +25,7 @@ class ExecResult:
 
 
 class BgJob:
-    """A background process, which only its sandbox's lifetime bounds."""
+    """A background process. It has no time-out except its sandbox's lifetime."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -111,7 +111,7 @@ class SandboxBackend:
                 script = 'mkdir -p "$1" && chown "$2" "$1"'
                 sandbox.exec(["/bin/sh", "-c", script, "sh", self._home, *owner], user="0", check=True)
         except BaseException:
-            with suppress(Exception):  # its lifetime ends it otherwise
+            with suppress(Exception):  # if this fails, the sandbox's TTL removes it
                 _warn(sandbox.name, sandbox.remove())
             raise
         return SandboxHandle(sandbox, self._home, shell)

@@ -26,7 +26,7 @@ class AsyncConnection:
     def __init__(self, url: str | None, api_key: str | None, timeouts: Timeouts, retries: int) -> None:
         self.url = (url or os.environ.get("SNAPD_URL") or DEFAULT_URL).rstrip("/")
         key = (os.environ.get("SNAPD_API_KEY", "") if api_key is None else api_key).strip()
-        # Neither is quoted in an error, since a URL too may hold a password.
+        # Errors quote neither the key nor the URL, which may contain a password.
         if not re.fullmatch(r"[ -~]*", key):
             raise InvalidArgumentError("the API key must be printable ASCII")
         try:
@@ -36,7 +36,7 @@ class AsyncConnection:
         if parsed.scheme not in ("http", "https") or not parsed.host or re.search("[@?#]", self.url):
             raise InvalidArgumentError(f"the daemon's URL must look like {DEFAULT_URL}")
         self._timeouts, self._retries = timeouts, retries
-        # Calls that wait for jobs must not keep others from a connection.
+        # No limit on connections, so that calls that wait for jobs cannot block other calls.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=20)
         self._http = httpx.AsyncClient(
             headers={"Authorization": "Bearer " + key} if key else None,
@@ -67,10 +67,11 @@ class AsyncConnection:
         repeatable: bool = False,
         whole: bool = False,
     ) -> AsyncIterator[httpx.Response]:
-        """Gives a reply that is a success, and with `whole` has read it.
+        """Yields a successful reply. With `whole`, its body has already been read.
 
-        `wait` is added to the time-out of `kind`; None lifts that. A request is repeated if it never left, or if it
-        is a GET or `repeatable` and the daemon was lost or unavailable. A time-out is never followed by a repeat.
+        `wait` is added to the time-out of `kind`; None removes the time-out. A request is retried if it was never
+        sent. A GET or a `repeatable` request is also retried if the connection was lost or the daemon was
+        unavailable. A request that timed out is never retried.
         """
         limit = getattr(self._timeouts, kind)
         silence = None if limit is None or wait is None else limit + wait
@@ -86,8 +87,8 @@ class AsyncConnection:
                 reply = await self._send(request, whole)
                 break
             except (DisconnectedError, UnavailableError) as error:
-                never_left = isinstance(error.__cause__, httpx.ConnectError)
-                if attempt >= self._retries or not (never_left or repeatable or method == "GET"):
+                never_sent = isinstance(error.__cause__, httpx.ConnectError)
+                if attempt >= self._retries or not (never_sent or repeatable or method == "GET"):
                     raise
             await _local.async_sleep(min(0.2 * 2**attempt, 5) * random.uniform(0.5, 1))
         async with aclosing(reply):
@@ -126,20 +127,20 @@ class AsyncConnection:
                 yield piece
 
     async def events(self, reply: httpx.Response) -> AsyncGenerator[dict[str, Any], None]:
-        """Yields a reply's lines of JSON, and raises an error that is among them."""
-        held = b""
+        """Yields a reply's lines of JSON, and raises any error that one of them reports."""
+        partial = b""
         async with aclosing(self.pieces(reply)) as pieces:
             async for piece in pieces:
-                *lines, held = (held + piece).split(b"\n")
+                *lines, partial = (partial + piece).split(b"\n")
                 for line in lines:
                     yield _wire.event(line)
-                if len(held) > _wire.MAX_HELD:
+                if len(partial) > _wire.MAX_BUFFERED:
                     raise Error("a line of the reply is too long to be snapd's")
-        if held:
+        if partial:
             raise DisconnectedError("the stream was cut short")
 
     async def download(self, path: str, query: Mapping[str, Any], sink: _local.Sink) -> Any:
-        """Copies the first part of a reply to `sink`, and returns the summary that vouches for it."""
+        """Copies the first part of a reply to `sink`, and returns the summary that confirms it is complete."""
         with _local.opened(sink) as file:
             async with self.open("GET", path, query={**query, "summary": True}, kind="transfer") as reply:
                 parts = _wire.TwoParts(reply.headers.get("Content-Type", ""))

@@ -25,7 +25,7 @@ def check_timeout(job: JobInfo) -> None:
 
 
 class AsyncJob:
-    """A command with all its descendants. It outlives its caller and a pause. `info` is how it was last seen."""
+    """A command with all its descendants. It outlives its caller and a pause. `info` is its last known state."""
 
     def __init__(self, sandbox: AsyncSandbox, info: JobInfo) -> None:
         self.sandbox, self.info, self.id = sandbox, info, info.id
@@ -36,7 +36,7 @@ class AsyncJob:
         return f"<AsyncJob {self.id} in {self.sandbox.name}>"
 
     def to_json(self) -> str:
-        """Returns what `attach_job` takes, in any process. It holds neither the daemon's URL nor its key."""
+        """Returns a handle that `attach_job` accepts in any process. It has neither the daemon's URL nor its key."""
         return _wire.save_handle(sandbox=self.sandbox.name, sandbox_id=self.sandbox.id, job=self.id)
 
     async def refresh(self) -> JobInfo:
@@ -50,7 +50,7 @@ class AsyncJob:
     async def wait(self, timeout: float | None = None) -> JobInfo:
         """Returns the finished job.
 
-        After `timeout` seconds it raises CallTimeoutError, and the job goes on. If the job's own time-out has killed
+        After `timeout` seconds it raises CallTimeoutError, and the job continues. If the job's own time-out has killed
         it, it raises JobTimeoutError.
         """
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
@@ -70,7 +70,7 @@ class AsyncJob:
 
     @asynccontextmanager
     async def stream(self, stdout_offset: int = 0, stderr_offset: int = 0) -> AsyncIterator[AsyncJobStream]:
-        """Follows the output from the offsets, as far back as the guest keeps it. Leaving does not end the job."""
+        """Follows the output from the offsets, as far back as the guest has it. The job outlives the `with` block."""
         query = {"stdout_offset": stdout_offset, "stderr_offset": stderr_offset}
         async with self._api.open("GET", self._path + "/output", query=query, wait=None) as reply:
             async with aclosing(self._api.events(reply)) as events:

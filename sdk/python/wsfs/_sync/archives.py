@@ -32,9 +32,9 @@ class Tree:
     ) -> Summary:
         """Writes a tar archive of the workspace at one point in time.
 
-        `to` is an open file, a local path, which changes only once all has come, or s3://BUCKET/KEY, which the daemon
-        writes with its own keys. `compression` is "zstd", "gzip" or "none". `exclude_from` is a local file of gitignore
-        patterns, which come before those of `exclude`.
+        `to` is an open file, a local path or s3://BUCKET/KEY. A local path changes only once the whole archive has
+        arrived, and the daemon writes to S3 with its own credentials. `compression` is "zstd", "gzip" or "none".
+        `exclude_from` is a local file of gitignore patterns, which come before those of `exclude`.
         """
         query = {
             "compression": compression,
@@ -66,11 +66,11 @@ class Tree:
         allow_unterminated: bool = False,
         limits: Limits | None = None,
     ) -> Hydrated:
-        """Makes the workspace that of a tar archive, or with `merge` adds to it. A bad archive changes nothing.
+        """Makes the workspace match a tar archive, or with `merge` adds to it. An invalid archive changes nothing.
 
         `archive` is bytes, an open file, an iterable of bytes, a local path, or s3://BUCKET/KEY, which the daemon
-        reads with its own keys. `owner` is UID:GID. `allow_empty` lets an archive with nothing in it replace the tree,
-        and `allow_unterminated` accepts one without its end marker, though that may be cut short.
+        reads with its own credentials. `owner` is UID:GID. `allow_empty` lets an empty archive replace the tree.
+        `allow_unterminated` accepts an archive without its end marker, which may be truncated.
         """
         query = {
             "merge": merge,

@@ -17,10 +17,10 @@ from .workspace import Workspace
 
 
 class Client:
-    """Calls one daemon, and may make many calls at once. Closing it leaves the sandboxes as they are.
+    """The client of one daemon. It can make concurrent calls. Closing it does not affect the sandboxes.
 
-    `url` and `api_key` default to SNAPD_URL, or else http://127.0.0.1:5555, and SNAPD_API_KEY. A call that is safe to
-    repeat is tried up to `retries` more times if the daemon is lost or unavailable.
+    `url` defaults to SNAPD_URL, or else http://127.0.0.1:5555. `api_key` defaults to SNAPD_API_KEY. A call that is
+    safe to repeat is retried up to `retries` times if the connection is lost or the daemon is unavailable.
     """
 
     def __init__(
@@ -72,10 +72,10 @@ class Client:
         ttl_seconds: float | None = None,
         expire_paused_seconds: float | None = None,
     ) -> Sandbox:
-        """Makes a sandbox, by default with a random name, and returns once it takes commands.
+        """Creates a sandbox, by default with a random name, and returns once it accepts commands.
 
-        None stands for the daemon's default, so `egress=[]` and `secrets=[]` are the way to ask for none. With
-        `if_absent`, a sandbox of that name is returned in whatever state it has, and its `made` is false.
+        None means the daemon's default, so use `egress=[]` and `secrets=[]` to ask for none. With `if_absent`, an
+        existing sandbox of that name is returned in whatever state it is in, and its `made` is false.
         """
         spec = {
             "name": name_or_new(name),
@@ -99,7 +99,7 @@ class Client:
             "ttl_seconds": ttl_seconds,
             "expire_paused_seconds": expire_paused_seconds,
         }
-        # The daemon's reply to if_absent does not say who made the sandbox, so the first request goes without it.
+        # With if_absent, the reply does not say whether this call created the sandbox, so try without it first.
         try:
             reply = self._api.call("POST", "/sandboxes", json=spec, kind="state", repeatable=if_absent)
             return Sandbox(self._api, reply, made=True)
@@ -111,36 +111,36 @@ class Client:
         return Sandbox(self._api, reply)
 
     def sandbox(self, name: str) -> Sandbox:
-        """Returns the sandbox that has a name now, in whatever state."""
+        """Returns the sandbox that currently has this name, in any state."""
         return Sandbox(self._api, self._api.call("GET", _wire.route("sandboxes", name)))
 
     def sandboxes(self, labels: Mapping[str, str | None] | None = None) -> list[Sandbox]:
-        """Lists the sandboxes, on whichever host, that have all the labels. None matches any value."""
+        """Lists the sandboxes on all hosts that have all the labels. A value of None matches any value."""
         query = {"label": [key if value is None else f"{key}={value}" for key, value in (labels or {}).items()]}
         return [Sandbox(self._api, item) for item in self._api.call("GET", "/sandboxes", query=query) or ()]
 
     def attach(self, saved: str) -> Sandbox:
-        """Returns the sandbox of a sandbox's or a job's `to_json`, in whatever state, and no other of that name."""
+        """Returns the sandbox saved by a sandbox's or a job's `to_json`, in any state, and never its replacement."""
         name, id = _wire.load_handle(saved, "sandbox", "sandbox_id")
         sandbox = self.sandbox(name)
         check_identity(sandbox.info, id)
         return sandbox
 
     def attach_job(self, saved: str) -> Job:
-        """Returns the job of a `to_json`. Its sandbox must be running, or wake by itself."""
+        """Returns the job saved by `to_json`. Its sandbox must be running, or paused for being idle."""
         (id,) = _wire.load_handle(saved, "job")
         sandbox = self.attach(saved)
         return sandbox.job(id)
 
     def workspace(self, name: str) -> Workspace:
-        """Names WORKSPACE or WORKSPACE@SNAPSHOT, without a call. A hydrate or an import makes one that is new."""
+        """Returns a handle on WORKSPACE or WORKSPACE@SNAPSHOT, without a call. A hydrate or import creates it."""
         return Workspace(self._api, name)
 
     def workspaces(self) -> list[WorkspaceInfo]:
         return _wire.decode(list[WorkspaceInfo], self._api.call("GET", "/workspaces"))
 
     def gc(self, *, grace_seconds: float | None = None, dry_run: bool = False) -> Collected:
-        """Frees what nothing in the namespace needs."""
+        """Deletes the data that nothing in the namespace uses."""
         body = {"grace_seconds": grace_seconds, "dry_run": dry_run}
         return _wire.decode(Collected, self._api.call("POST", "/gc", json=body, kind="bulk"))
 
@@ -148,7 +148,7 @@ class Client:
         return _wire.decode(list[Image], self._api.call("GET", "/images"))
 
     def pull_image(self, name: str) -> Image:
-        """Makes a name stand for what its registry has now."""
+        """Fetches an image from its registry, and points the name at the current version."""
         reply = self._api.call("POST", "/images/pull", query={"image": name}, kind="bulk", repeatable=True)
         return _wire.decode(Image, reply)
 

@@ -19,12 +19,12 @@ from .jobs import Job, JobStream, check_timeout, first_event
 
 
 class Sandbox(Tree):
-    """A microVM. `info` is how it was last seen.
+    """A microVM. `info` is its last known state.
 
-    `made` is whether the call that returned this handle made the sandbox. Only then does leaving the handle as a
-    context manager remove it.
+    `made` is whether the call that returned this handle created the sandbox. Only then does leaving its `with` block
+    remove the sandbox.
 
-    A change of state may be repeated. It raises ReplacedError if the name has passed to another sandbox.
+    Changes of state are idempotent. They raise ReplacedError if another sandbox has taken the name.
     """
 
     def __init__(self, api: Connection, reply: Any, *, made: bool = False) -> None:
@@ -44,7 +44,7 @@ class Sandbox(Tree):
             _warn(self.name, self.remove())
 
     def to_json(self) -> str:
-        """Returns what `attach` takes, in any process. It holds neither the daemon's URL nor its key."""
+        """Returns a handle that `attach` accepts in any process. It has neither the daemon's URL nor its key."""
         return _wire.save_handle(sandbox=self.name, sandbox_id=self.id)
 
     def refresh(self) -> SandboxInfo:
@@ -64,7 +64,7 @@ class Sandbox(Tree):
         return self._change("pause")
 
     def resume(self, *, cold: bool = False) -> SandboxInfo:
-        """Continues a paused sandbox on this daemon. `cold` gives up its memory, and boots it on its disks."""
+        """Continues a paused sandbox on this daemon. `cold` discards its memory, and boots it on its disks."""
         return self._change("resume-cold" if cold else "resume", repeatable=not cold)
 
     def check_resume(self) -> None:
@@ -73,7 +73,7 @@ class Sandbox(Tree):
 
     def stop(self) -> SandboxInfo:
         """Ends the processes, and keeps the root disk and the workspace."""
-        # A repeat would succeed, and so hide that the first try may have lost writes.
+        # A retry would succeed, and so hide that the first attempt may have lost writes.
         return self._change("stop", repeatable=False)
 
     def kill(self) -> SandboxInfo:
@@ -85,7 +85,7 @@ class Sandbox(Tree):
         return self._change("start")
 
     def remove(self, *, force: bool = False) -> list[str]:
-        """Deletes the sandbox, unless it is gone, but no named workspace. `force` gives up what cannot be stored.
+        """Deletes the sandbox if it exists, and keeps a named workspace. `force` discards what cannot be stored.
 
         Returns the notices, which say what was lost or kept in another place.
         """
@@ -144,7 +144,7 @@ class Sandbox(Tree):
         stdin: bool = False,
         terminal: tuple[int, int] | None = None,
     ) -> Iterator[JobStream]:
-        """Runs a command and gives all its output: the job waits for a slow reader. Leaving does not end the job."""
+        """Runs a command and yields all its output: the job waits for a slow reader. It outlives the `with` block."""
         body = _command(command, env, cwd, user, timeout, input, stdin, terminal)
         with self._api.open("POST", self._path + "/exec/stream", json=body, wait=timeout) as reply:
             with closing(self._api.events(reply)) as events:
@@ -165,8 +165,8 @@ class Sandbox(Tree):
     ) -> Job:
         """Starts a command in the background. The guest keeps the last MiB of each stream.
 
-        `stdin` keeps its input open for `write`. `terminal` runs it on one of (rows, columns), where all output is
-        stdout. A `service` does not keep the sandbox from an idle pause.
+        `stdin` keeps its input open for `write`. `terminal` runs it on a terminal of (rows, columns), where all output
+        is stdout. With `service`, the sandbox may pause when idle even while the job runs.
         """
         body = {**_command(command, env, cwd, user, timeout, input, stdin, terminal), "service": service}
         return Job(self, _wire.decode(JobInfo, self._api.call("POST", self._path + "/jobs", json=body)))
@@ -190,7 +190,7 @@ class Sandbox(Tree):
                     yield _wire.decode(Chunk, event)
 
     def console(self) -> str:
-        """Returns the last that the VM's kernel, agent and monitor have said."""
+        """Returns the most recent messages of the VM's kernel, agent and monitor."""
         return str((self._api.call("GET", self._path + "/console"))["text"])
 
     def stats(self) -> Stats:
@@ -201,7 +201,7 @@ class Sandbox(Tree):
         return _wire.decode(SandboxHealth, reply)
 
     def expose(self, port: int, *, public: bool = False, ttl_seconds: float | None = None) -> Port:
-        """Serves a guest's port on the daemon's host. A repeat keeps the address, and gives one more token."""
+        """Serves a guest's port on the daemon's host. Calling it again keeps the address, and adds a token."""
         path, body = self._path + _wire.route("ports", port), {"public": public, "ttl_seconds": ttl_seconds}
         return _wire.decode(Port, self._api.call("PUT", path, json=body, repeatable=True))
 

@@ -19,7 +19,7 @@ PAGE = 100_000
 
 
 class Workspace(Tree):
-    """A workspace, or as WORKSPACE@SNAPSHOT one of its snapshots. It may be in a sandbox that runs on this daemon."""
+    """A workspace, or as WORKSPACE@SNAPSHOT one of its snapshots. A sandbox on this daemon may be using it."""
 
     def __init__(self, api: Connection, name: str) -> None:
         super().__init__(api, _wire.route("workspaces", name))
@@ -36,11 +36,11 @@ class Workspace(Tree):
         return _wire.decode(Snapshot, self._api.call("POST", self._path + "/snapshots", json=body, kind="state"))
 
     def snapshots(self) -> list[Snapshot]:
-        """Lists them, the oldest first."""
+        """Lists the workspace's snapshots, the oldest first."""
         return _wire.decode(list[Snapshot], self._api.call("GET", self._path + "/snapshots"))
 
     def restore(self, snapshot: str) -> str:
-        """Makes the workspace what it was, and returns the name of the snapshot that keeps what this replaced."""
+        """Restores a snapshot, and returns the name of a new snapshot that keeps the files that were replaced."""
         reply = self._api.call("POST", self._path + "/restore", json={"snapshot": snapshot}, kind="state")
         return str(reply["kept"])
 
@@ -63,7 +63,7 @@ class Workspace(Tree):
         return data.getvalue()
 
     def download(self, path: str, to: _local.Sink) -> None:
-        """Streams a regular file to an open file, or to a local path, which changes only once all has come."""
+        """Streams a regular file to an open file, or to a local path, which changes only once all data has arrived."""
         with _local.opened(to) as file:
             with self._api.open("GET", self._path + "/content", query={"path": path}, kind="transfer") as reply:
                 with closing(self._api.pieces(reply)) as pieces:
@@ -73,7 +73,7 @@ class Workspace(Tree):
     def import_from(
         self, url: str, *, path: str | None = None, delete: bool = False, force: bool = False, dry_run: bool = False
     ) -> Transferred:
-        """Copies the changed objects beneath s3://BUCKET/PREFIX in. Conflicts raise ConflictError, after the rest."""
+        """Imports the changed objects beneath s3://BUCKET/PREFIX. Conflicts raise ConflictError, after the rest."""
         return self._transfer("/import", url=url, path=path, delete=delete, force=force, dry_run=dry_run)
 
     def export_to(
@@ -91,7 +91,7 @@ class Workspace(Tree):
         return result
 
     def list(self, path: str = "/") -> Generator[StoredFile, None, None]:
-        """Yields what a directory holds. Past 100,000 entries, only a snapshot's listing is one point in time."""
+        """Yields a directory's entries. Beyond 100,000 of them, only a snapshot's listing is consistent."""
         for skip in itertools.count(0, PAGE):
             page = self._api.call("GET", self._path + "/files", query={"path": path, "skip": skip, "limit": PAGE})
             for entry in page or ():

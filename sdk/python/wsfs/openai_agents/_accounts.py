@@ -1,4 +1,4 @@
-"""A manifest's users and groups, made in one command that needs no useradd."""
+"""Creates a manifest's users and groups, in one command that does not need useradd."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from agents.sandbox import Manifest
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]{0,31}")
 
-# Each function leaves alone what exists, since a sandbox that was lost may have any part.
+# Each function skips what already exists, since a lost sandbox may have been partly set up.
 _FUNCTIONS = r"""
 set -e
 touch /etc/passwd /etc/group
@@ -37,7 +37,7 @@ member() {
 def account_script(manifest: Manifest) -> str | None:
     """Returns a script for root's shell, or None if the manifest has no accounts.
 
-    Numbers are given in the manifest's order, so that a replacement sandbox has the same
+    IDs are assigned in the manifest's order, so that a replacement sandbox has the same
     ones as the files of its workspace.
     """
     calls = [["group", group.name] for group in manifest.groups]

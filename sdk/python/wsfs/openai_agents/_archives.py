@@ -61,14 +61,14 @@ class Archives(SessionPart):
         root = self._workspace_root_path()
         try:
             sandbox = self._machine.sandbox
-            # As with tar, only root's files keep their owners.
+            # As with tar, owners are kept only when root extracts.
             adopt = sandbox.info.user.partition(":")[0] not in ("", "0", "root")
             source, small = _peek_size(pieces(data, root), EMPTY_ARCHIVE_BYTES)
             done = await sandbox.hydrate(source, merge=merge, adopt=adopt, allow_empty=small)
         except errors.Error as error:
             message = f"cannot hydrate {root.as_posix()}: {error}"
             raise WorkspaceArchiveWriteError(path=root, message=message, **details(error)) from error
-        if done.kept_is_workspace:  # a copy of a private workspace, which would outlive it
+        if done.kept_is_workspace:  # a copy of a private workspace, which would otherwise outlive it
             try:
                 await self._machine.api.workspace(done.kept).remove()
             except errors.Error as error:
@@ -79,7 +79,7 @@ class Archives(SessionPart):
         operation: Callable[[], Awaitable[T]],
         kind: type[WorkspaceArchiveReadError] | type[WorkspaceArchiveWriteError],
     ) -> T:
-        """Runs an operation with the guest's own mounts off, in the framework's order. The host's can stay."""
+        """Runs an operation with the guest's own mounts removed, in the framework's order. Bucket mounts can stay."""
         view = copy.copy(self)
         view.state = self.state.model_copy(update={"manifest": guest_manifest(self.state.manifest)})
         return await with_ephemeral_mounts_removed(
@@ -91,5 +91,5 @@ class Archives(SessionPart):
         )
 
     async def _terminate_ambiguous_mount_transition(self) -> None:
-        # The framework would shut down, and a private workspace would go unsaved. The next start mounts anew.
+        # The framework would shut down, and lose a private workspace's unsaved files. The next start mounts again.
         await self._machine.sandbox.stop()

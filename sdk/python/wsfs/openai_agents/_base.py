@@ -10,7 +10,7 @@ from ._options import SnapdSandboxSessionState
 
 
 class SessionPart(BaseSandboxSession):
-    # The framework replaces `state` with copies, so nothing else may hold on to it.
+    # The framework replaces `state` with copies, so nothing else may keep a reference to it.
     state: SnapdSandboxSessionState
 
     def __init__(self, state: SnapdSandboxSessionState, machine: Machine) -> None:

@@ -60,7 +60,7 @@ class SnapdSandboxClient(BaseSandboxClient[SnapdSandboxClientOptions | None]):
             sandbox_name="agents-" + id.hex,
             workspace=_workspace(options.workspace, snapshot),
         )
-        # The daemon goes on when a create is cancelled, and nobody would have a session to end.
+        # The daemon finishes a create even if it is cancelled, so wait for the sandbox and then remove it.
         making = asyncio.ensure_future(self.resume(state))
         try:
             return await asyncio.shield(making)
@@ -70,9 +70,9 @@ class SnapdSandboxClient(BaseSandboxClient[SnapdSandboxClientOptions | None]):
             raise
 
     async def resume(self, state: SandboxSessionState) -> SandboxSession:
-        """Wakes or starts the state's sandbox, or replaces one that is gone."""
+        """Resumes or starts the state's sandbox, or replaces it if it is gone."""
         state = _ours(state)
-        host_mounts(state.manifest, state.options.mount_profiles)  # first, since its refusals name our way out
+        host_mounts(state.manifest, state.options.mount_profiles)  # first, because its errors suggest the fix for snapd
         state.assert_path_grants_rebound()
         account_script(state.manifest)
         machine = Machine(self._connect)
@@ -91,7 +91,7 @@ class SnapdSandboxClient(BaseSandboxClient[SnapdSandboxClientOptions | None]):
         return session
 
     async def destroy(self, state: SandboxSessionState) -> None:
-        """Removes a state's sandbox, and a workspace made for its SnapdSnapshot, but none that the options name."""
+        """Removes a state's sandbox, and any workspace created for its SnapdSnapshot, but not one named in options."""
         state = _ours(state)
         async with self._connect() as api:
             with suppress(errors.NotFoundError):
@@ -106,7 +106,7 @@ class SnapdSandboxClient(BaseSandboxClient[SnapdSandboxClientOptions | None]):
 
 
 class _Instrumented(SandboxSession):
-    """The framework's wrapper would apply a manifest by itself, with useradd and a mount helper in the guest."""
+    """Overrides the framework's wrapper, which would apply a manifest with useradd and a mount helper in the guest."""
 
     async def _apply_manifest(
         self, *, only_ephemeral: bool = False, provision_accounts: bool = True
@@ -132,7 +132,7 @@ def _ours(state: SandboxSessionState) -> SnapdSandboxSessionState:
 
 
 def _workspace(chosen: str | None, snapshot: SnapshotBase) -> str | None:
-    """Returns the named workspace that a sandbox is to have. A private one could keep no snapshot."""
+    """Returns the named workspace for a sandbox, if it needs one. A private workspace cannot keep snapshots."""
     native = isinstance(snapshot, SnapdSnapshot)
     if chosen and chosen.startswith("s3://"):
         if native:

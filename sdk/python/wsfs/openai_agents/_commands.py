@@ -25,12 +25,12 @@ TERMINAL = (24, 80)
 
 
 class Commands(SessionPart):
-    """Output waits in the guest until it is asked for, so a process needs only its offsets to outlive this one."""
+    """Output stays in the guest until it is read, so another Python process can continue from the saved offsets."""
 
     def __init__(self, state: SnapdSandboxSessionState, machine: Machine) -> None:
         super().__init__(state, machine)
         self._jobs: dict[int, AsyncJob] = {}
-        self._turns: dict[int, asyncio.Lock] = {}
+        self._read_locks: dict[int, asyncio.Lock] = {}
 
     async def exec(
         self,
@@ -39,7 +39,7 @@ class Commands(SessionPart):
         shell: bool | list[str] = True,
         user: str | User | None = None,
     ) -> ExecResult:
-        argv = self._prepare_exec_command(*command, shell=shell, user=None)  # which would add sudo
+        argv = self._prepare_exec_command(*command, shell=shell, user=None)  # given a user, it would add sudo
         return await self._exec_internal(*argv, timeout=timeout, user=user_name(user))
 
     async def _exec_internal(
@@ -115,7 +115,7 @@ class Commands(SessionPart):
         wait = pty_types.resolve_pty_write_yield_time_ms(yield_time_ms=asked, input_empty=not chars)
         try:
             if chars:
-                with suppress(errors.StdinClosedError):  # it has ended, as the update will say
+                with suppress(errors.StdinClosedError):  # the process has ended, which the update reports
                     await (await self._job(session_id)).write(chars.encode())
             return await self._collect(session_id, wait, max_output_tokens)
         except errors.NotFoundError as error:
@@ -138,11 +138,11 @@ class Commands(SessionPart):
 
     def _forget(self, *ids: int) -> None:
         for id in ids:
-            for table in self.state.processes, self._jobs, self._turns:
+            for table in self.state.processes, self._jobs, self._read_locks:
                 table.pop(id, None)
 
     async def _terminate(self, id: int) -> None:
-        with suppress(errors.Error, PtySessionNotFoundError):  # so that a guest's silence does not prevent a save
+        with suppress(errors.Error, PtySessionNotFoundError):  # an unresponsive guest must not prevent a save
             await (await self._job(id)).kill()
         self._forget(id)
 
@@ -156,7 +156,7 @@ class Commands(SessionPart):
 
     async def _collect(self, id: int, wait_ms: int, max_tokens: int | None) -> PtyExecUpdate:
         """Reads until the process ends or the time is up. A call that fails or is cancelled consumes nothing."""
-        async with self._turns.setdefault(id, asyncio.Lock()):
+        async with self._read_locks.setdefault(id, asyncio.Lock()):
             process, job = self._process(id), await self._job(id)
             deadline = time.monotonic() + wait_ms / 1000
             out, err = (codecs.getincrementaldecoder("utf-8")("replace") for _ in range(2))
@@ -169,7 +169,7 @@ class Commands(SessionPart):
                 text.add(out.decode(read.stdout, read.end) + err.decode(read.stderr, read.end))
                 if read.end or time.monotonic() >= deadline and not read.job.done:
                     break
-            # The start of a character is read again with its rest.
+            # Step back over an incomplete UTF-8 character, so that it is read again with its remaining bytes.
             process.stdout_offset = offsets[0] - len(out.getstate()[0])
             process.stderr_offset = offsets[1] - len(err.getstate()[0])
             if read.end:

@@ -1,4 +1,4 @@
-"""Turns the daemon's failures into the framework's."""
+"""Converts the daemon's errors to the framework's."""
 
 from __future__ import annotations
 
@@ -10,19 +10,19 @@ from agents.sandbox.errors import ExecTransportError, WorkspaceStartError
 
 from .. import errors
 
-_PASSING = (errors.DisconnectedError, errors.UnavailableError, errors.LimitError, errors.BusyError)
+_TEMPORARY = (errors.DisconnectedError, errors.UnavailableError, errors.LimitError, errors.BusyError)
 
 
 def details(error: errors.Error, **context: object) -> dict[str, Any]:
-    """Returns the arguments that tell one of the framework's errors about ours, whose code is the reason."""
+    """Returns the arguments that describe our error to one of the framework's. Our code becomes its reason."""
     context = {"reason": error.code, "detail": str(error), **context}
     if isinstance(error, errors.UnsafeArchiveError):
         context |= {"member": error.member, "detail": error.reason}
-    return {"context": context, "cause": error, "retryable": isinstance(error, _PASSING)}
+    return {"context": context, "cause": error, "retryable": isinstance(error, _TEMPORARY)}
 
 
 def exec_error(error: errors.Error, argv: Sequence[str]) -> ExecTransportError:
-    # After a broken connection the command may have run, so nobody should repeat it unasked.
+    # After a broken connection the command may have run, so it must not be retried automatically.
     ran = isinstance(error, errors.DisconnectedError)
     return ExecTransportError(command=argv, message=str(error), **details(error) | ({"retryable": None} if ran else {}))
 

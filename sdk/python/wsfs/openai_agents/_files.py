@@ -38,7 +38,7 @@ class Files(SessionPart):
             if info.path == allowed.as_posix():
                 return allowed, info.type
         except errors.FileError:
-            pass  # the call itself will meet that, and say so
+            pass  # the actual call hits the same error, and reports it
         except errors.Error as error:
             kind = WorkspaceArchiveWriteError if for_write else WorkspaceArchiveReadError
             raise kind(path=allowed, **details(error)) from error
@@ -106,7 +106,7 @@ def pieces(data: io.IOBase, path: Path) -> Iterator[bytes]:
 
 
 async def spooled(fill: Callable[[IO[bytes]], Awaitable[Any]]) -> io.IOBase:
-    """Returns what `fill` writes, in a temporary file, since the guest chooses how much that is."""
+    """Returns what `fill` writes, in a temporary file, because the guest decides how large it is."""
     file = tempfile.TemporaryFile()
     try:
         await fill(file)

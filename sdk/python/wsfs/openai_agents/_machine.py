@@ -1,4 +1,4 @@
-"""Finds, wakes or replaces the sandbox of a session, and lets it go."""
+"""Finds, resumes or replaces the sandbox of a session, and releases it."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from ._options import SnapdSandboxSessionState
 
 
 class Machine:
-    """Holds a connection from `acquire` to `release`, so a session's client has nothing to close.
+    """Keeps a connection open from `acquire` to `release`, so that a session's client has nothing to close.
 
-    `made` and `booted` say what `acquire` had to do, until the session has made up for it.
+    `made` and `booted` record what `acquire` had to do, until the session has finished its set-up and calls `settle`.
     """
 
     def __init__(self, connect: Callable[[], AsyncClient]) -> None:
         self._connect = connect
-        self._held: tuple[AsyncClient, AsyncSandbox] | None = None
+        self._acquired: tuple[AsyncClient, AsyncSandbox] | None = None
         self.made = False
         """The root disk is new."""
         self.booted = False
@@ -27,13 +27,13 @@ class Machine:
         self.made_workspace = False
 
     @property
-    def held(self) -> bool:
-        return self._held is not None
+    def acquired(self) -> bool:
+        return self._acquired is not None
 
     def _both(self) -> tuple[AsyncClient, AsyncSandbox]:
-        if self._held is None:
+        if self._acquired is None:
             raise errors.WrongStateError("the session was shut down; call start(), or resume its state")
-        return self._held
+        return self._acquired
 
     @property
     def api(self) -> AsyncClient:
@@ -44,12 +44,12 @@ class Machine:
         return self._both()[1]
 
     async def acquire(self, state: SnapdSandboxSessionState) -> None:
-        """Returns once the sandbox runs. It may be repeated."""
-        api = self.api if self.held else self._connect()
+        """Returns once the sandbox is running. It is idempotent."""
+        api = self.api if self.acquired else self._connect()
         try:
-            self._held = api, await self._wake(api, state) or await self._create(api, state)
+            self._acquired = api, await self._wake(api, state) or await self._create(api, state)
         finally:
-            if not self.held:
+            if not self.acquired:
                 await api.aclose()
 
     async def _wake(self, api: AsyncClient, state: SnapdSandboxSessionState) -> AsyncSandbox | None:
@@ -102,7 +102,7 @@ class Machine:
                 with suppress(errors.Error):
                     await remove_own_workspace(api, state)
             raise
-        if not sandbox.made:  # another process has resumed the same state, so a failed start here must not remove it
+        if not sandbox.made:  # another process created it from the same state, so a failed start must not remove it
             return await self._wake(api, state) or sandbox
         self.made, self.booted, self.made_workspace = True, True, new
         return sandbox
@@ -111,8 +111,8 @@ class Machine:
         self.made = self.booted = self.made_workspace = False
 
     async def running(self) -> bool:
-        """A sandbox that its next call wakes counts as running."""
-        if not self.held:
+        """Whether the sandbox is running. One that its next call would resume counts as running."""
+        if not self.acquired:
             return False
         try:
             info = await self.sandbox.refresh()
@@ -121,19 +121,19 @@ class Machine:
         return info.state == "running" or info.state == "paused" and info.idle_pause_seconds > 0
 
     async def release(self, *, keep: bool) -> None:
-        """Pauses the sandbox, or else removes it. It may be repeated, and after a failure tries again."""
-        if not self.held:
+        """Pauses the sandbox if `keep` is set, and otherwise removes it. It is idempotent, and can be retried."""
+        if not self.acquired:
             return
         if not keep:
             _warn(self.sandbox.name, await self.sandbox.remove())
         elif await self.running():
             _warn(self.sandbox.name, (await self.sandbox.pause()).notices)
-        api, self._held = self.api, None
+        api, self._acquired = self.api, None
         await api.aclose()
 
 
 async def remove_own_workspace(api: AsyncClient, state: SnapdSandboxSessionState) -> None:
-    """Removes a workspace that was made for a SnapdSnapshot, and none that the options name."""
+    """Removes a workspace that was created for a SnapdSnapshot, but never one named in the options."""
     if state.workspace not in (None, state.options.workspace):
         with suppress(errors.NotFoundError):
             await api.workspace(str(state.workspace)).remove()

@@ -1,7 +1,7 @@
-"""Which of a manifest's mounts the host serves, and which are refused.
+"""Decides which of a manifest's mounts the host serves, and which are refused.
 
-The framework accepts no strategy but its own, so an S3Mount names an in-container one,
-which is never run. Any other mount is the guest's affair, and may hold no keys.
+The framework accepts only its own mount strategies, so an S3Mount names an in-container strategy, which is never run.
+Any other mount is left to the guest, and must not contain credentials.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ def _bucket_mount(mount: S3Mount, path: Path, profile: str | None) -> models.Mou
 
 def _refuse(path: Path, why: str) -> NoReturn:
     error = MountConfigError(message=f"the mount at {path.as_posix()} is refused: {why}")
-    _mark_mount_error_data_safe(error)  # or the framework replaces the message
+    _mark_mount_error_data_safe(error)  # otherwise the framework replaces the message
     raise error
 
 

@@ -1,4 +1,4 @@
-"""What a caller chooses, and what is saved between runs."""
+"""The options that a caller chooses, and the state that is saved between runs."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class SnapdSandboxClientOptions(BaseSandboxClientOptions):
-    """Describes a session's sandbox. What is None is left to the daemon."""
+    """Describes a session's sandbox. None means the daemon's default."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -23,7 +23,7 @@ class SnapdSandboxClientOptions(BaseSandboxClientOptions):
     """A workspace that outlives the session, WORKSPACE@SNAPSHOT for a private fork, or
     s3://BUCKET/PREFIX. By default a private, empty one."""
     user: str | None = None
-    """Who owns the workspace, and makes the calls that name no user."""
+    """The user that owns the workspace, and that calls run as unless they name another."""
     memory_mib: int | None = None
     cpus: int | None = None
     disk_bytes: int | None = None
@@ -46,13 +46,13 @@ class SnapdSandboxClientOptions(BaseSandboxClientOptions):
     exposed_port_url_ttl_s: _Seconds = 3600
 
     portable_archives: bool = False
-    """Persist only what the framework's other backends accept, which a venv is not."""
+    """Persist only what the framework's other backends accept. A venv does not qualify."""
     exec_timeout_s: _Seconds | None = 300
     """For an `exec` that names no time-out. The model's own commands have none."""
 
 
 class Process(BaseModel):
-    """A command that the model can return to, and how much of its output it has had."""
+    """A command that the model can return to, and how much of its output the model has read."""
 
     job: str
     tty: bool
@@ -69,7 +69,7 @@ class SnapdSandboxSessionState(SandboxSessionState):
     options: SnapdSandboxClientOptions
     sandbox_name: str
     sandbox_id: str | None = None
-    """Of the sandbox on which a start last succeeded."""
+    """The ID of the sandbox on which a start last succeeded."""
     workspace: str | None = None
     """The named workspace that the sandbox has, if it has one."""
     processes: dict[int, Process] = Field(default_factory=dict)

@@ -26,7 +26,7 @@ from ._snapshot import SnapdSnapshot
 
 log = logging.getLogger(__package__)
 
-# On the root disk. It tells of a start that a saved state is too old to know about.
+# A marker on the root disk. It shows that a start succeeded, even if the saved state is older than that start.
 STARTED = "/.agents-session-started"
 
 
@@ -39,7 +39,7 @@ class Session(Commands, Files, Archives):
 
     @property
     def _started_here(self) -> bool:
-        return self._machine.held and self._machine.sandbox.id == self.state.sandbox_id
+        return self._machine.acquired and self._machine.sandbox.id == self.state.sandbox_id
 
     async def running(self) -> bool:
         """False also before `start`, and if the daemon does not answer, so that the framework calls `start`."""
@@ -54,7 +54,7 @@ class Session(Commands, Files, Archives):
             self._forget(*self.state.processes)
 
     async def _start_workspace(self) -> None:
-        """Fills a workspace that is new. Unlike the framework's, it deletes nothing from one that has survived."""
+        """Fills a new workspace. Unlike the framework's version, it deletes nothing from one that has survived."""
         machine, snapshot = self._machine, self.state.snapshot
         self._filling = True
         if machine.booted or not self._started_here:
@@ -79,7 +79,7 @@ class Session(Commands, Files, Archives):
         return await snapshot.restorable(dependencies=self.dependencies)
 
     async def _survived(self) -> bool:
-        """Whether the workspace is an earlier run's, and so at least as new as any snapshot of it."""
+        """Whether the workspace is from an earlier run, and so at least as new as any snapshot of it."""
         machine, state = self._machine, self.state
         if machine.made_workspace:
             return False
@@ -90,18 +90,18 @@ class Session(Commands, Files, Archives):
         if isinstance(state.snapshot, SnapdSnapshot):
             if await _snapshot.taken(state.snapshot, machine.api.workspace(str(state.workspace))):
                 return True
-        # The mark goes with a root disk that was replaced or lost, and then only the files can tell.
+        # The marker is gone if the root disk was replaced or lost. Then only the files show an earlier run.
         used = bool(state.sandbox_id) or await self._has_archive()
-        return used and (state.durable or machine.booted) and await self._holds_files()
+        return used and (state.durable or machine.booted) and await self._has_files()
 
-    async def _holds_files(self, directory: Path = Path()) -> bool:
-        """Whether there is anything but mount points, and the directories that lead to them."""
+    async def _has_files(self, directory: Path = Path()) -> bool:
+        """Whether there is anything besides mount points and their parent directories."""
         mounts, files = self._mount_relpaths_within_workspace(), self._machine.sandbox.files.as_user("0")
         async with aclosing(files.list((self._workspace_root_path() / directory).as_posix())) as entries:
             async for entry in entries:
                 path = directory / entry.name
                 leads = any(path in mount.parents for mount in mounts)
-                if path not in mounts and (not leads or await self._holds_files(path)):
+                if path not in mounts and (not leads or await self._has_files(path)):
                     return True
         return False
 
@@ -110,10 +110,10 @@ class Session(Commands, Files, Archives):
         self._machine.settle()
 
     async def _after_start_failed(self) -> None:
-        """Clears up, since no `async with` will."""
+        """Cleans up after a failed start, since no `async with` will."""
         machine = self._machine
         try:
-            if machine.made and machine.held:
+            if machine.made and machine.acquired:
                 _warn(machine.sandbox.name, await machine.sandbox.remove())
                 if machine.made_workspace:
                     await remove_own_workspace(machine.api, self.state)
@@ -147,12 +147,12 @@ class Session(Commands, Files, Archives):
 
     async def _persist_snapshot(self) -> None:
         machine, snapshot = self._machine, self.state.snapshot
-        # A start that was cancelled has left part of a manifest, which must not pass for all of it.
-        if not machine.held or self.state.on_bucket or (self._filling and machine.made):
+        # A cancelled start has applied only part of the manifest, which must not be saved as if it were complete.
+        if not machine.acquired or self.state.on_bucket or (self._filling and machine.made):
             return
         if isinstance(snapshot, SnapdSnapshot):
             if not self._started_here:
-                return  # or the next start would take the workspace for a filled one
+                return  # otherwise the next start would assume that the workspace is filled
             workspace = str(self.state.workspace)
             try:
                 await _snapshot.take(snapshot, machine.api.workspace(workspace))
@@ -163,7 +163,7 @@ class Session(Commands, Files, Archives):
             await super()._persist_snapshot()
             self._unsaved = False
         else:
-            # It may have been kept after a failed save, and be newer than the archive.
+            # The sandbox may have been kept after a failed save, and be newer than the archive.
             self._unsaved = not machine.made and not self.state.durable
 
     def skip_save(self) -> None:
@@ -178,7 +178,7 @@ class Session(Commands, Files, Archives):
 
     async def _shutdown_backend(self) -> None:
         keep = self.state.options.pause_on_exit or self._unsaved
-        if self._unsaved and self._machine.held:
+        if self._unsaved and self._machine.acquired:
             log.warning("sandbox %s is not removed, since its workspace could not be saved", self.state.sandbox_name)
         try:
             await self._machine.release(keep=keep)

@@ -49,7 +49,7 @@ class SnapdSnapshotSpec(SnapshotSpec):
 
 
 async def taken(snapshot: SnapdSnapshot, workspace: AsyncWorkspace) -> list[str]:
-    """Returns the names of a snapshot's points in a workspace, the oldest first."""
+    """Returns the names of the workspace snapshots that were taken for `snapshot`, the oldest first."""
     return [s.name for s in await workspace.snapshots() if s.labels.get(_LABEL) == snapshot.id]
 
 
