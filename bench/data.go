@@ -21,8 +21,8 @@ import (
 // fixedTime is the time of every generated file.
 var fixedTime = time.Date(2020, 1, 1, 0, 0, 0, 0, time.UTC)
 
-// A manifest maps the paths of regular files to their git blob ids, so that a
-// commit can be checked against it like a directory or an archive.
+// A manifest maps the paths of regular files to their git blob IDs, so that a commit can be checked
+// against it in the same way as a directory or an archive.
 type manifest map[string]string
 
 func (m manifest) add(name string, data []byte) {
@@ -84,7 +84,7 @@ func (s *scope) manifestOfCommit(dir string) manifest {
 	return m
 }
 
-// tarball writes a plain archive, with a member for each directory implied.
+// tarball writes an uncompressed archive, and adds a member for each parent directory.
 type tarball struct {
 	buffer *bufio.Writer
 	tar    *tar.Writer
@@ -134,9 +134,9 @@ func (s *scope) wholeTree() tree { return s.goSource("tree", s.treeFiles) }
 
 func (s *scope) subset() tree { return s.goSource("subset", s.subsetFiles) }
 
-// goSource takes count files of the Go source tree, or with 0 all. They are
-// evenly spaced runs of neighbours in the order of a walk, which keeps both the
-// mix of sizes and the number of files in a directory near the whole tree's.
+// goSource archives count files of the Go source tree, or all of them if count is 0. It picks
+// evenly spaced runs of neighbouring files, which keeps both the mix of sizes and the number of
+// files per directory close to the whole tree's.
 func (s *scope) goSource(label string, count int) tree {
 	const neighbours = 30
 	root := s.goEnv("GOROOT")
@@ -173,8 +173,7 @@ func noise(seed byte, size int64) io.Reader {
 	return io.LimitReader(rand.NewChaCha8([32]byte{seed}), size)
 }
 
-// A checksum is a writer that keeps up with gigabytes. Equal streams give equal
-// values.
+// A checksum is a writer that is fast enough for gigabytes. Equal streams give equal values.
 type checksum struct {
 	size int64
 	crc  uint32

@@ -3,9 +3,8 @@
 //
 //	make bench ARGS='-row everyday,large -skip-peers'
 //
-// A missed target is only reported. Wrong bytes, a failed command or a passed
-// deadline make it exit with 1. Scratch space is taken from $TMPDIR, whose
-// filesystem is "the local disk".
+// A missed target is only reported. Wrong data, a failed command or a time-out makes it exit with
+// 1. Scratch files go in $TMPDIR, whose filesystem is what the report calls "the local disk".
 package main
 
 import (
@@ -52,7 +51,7 @@ var rows = []row{
 	{"fleet", "Many mounted workspaces and paused sandboxes on one daemon", fleetRow},
 }
 
-// scale holds every size that -quick shrinks.
+// scale has every size that -quick shrinks.
 type scale struct {
 	treeFiles, subsetFiles int // at least this many; 0 is all
 	largeBytes             int64
@@ -92,7 +91,7 @@ func main() {
 
 	chosen, err := choose(*names)
 	if err == nil && (b.runs < 1 || flag.NArg() > 0) {
-		err = errors.New("-runs is at least 1, and there are no arguments but flags")
+		err = errors.New("-runs must be at least 1, and only flags are accepted")
 	}
 	if err != nil {
 		progress("%v", err)
@@ -140,8 +139,8 @@ func choose(names string) ([]row, error) {
 	return chosen, nil
 }
 
-// prepare starts MinIO, and gives child processes an environment that holds
-// none of the user's settings, keys or proxies.
+// prepare starts MinIO, and gives child processes an environment without the user's settings, keys
+// or proxies.
 func (s *scope) prepare(wsfs string) {
 	s.onExit(testenv.Cleanup)
 	s.repo = must(testenv.Root())
@@ -163,7 +162,7 @@ func (s *scope) prepare(wsfs string) {
 	s.onExit(s.server.Close)
 }
 
-// runRows goes on after a row has failed, and fails at the end.
+// runRows runs every row even if one fails, and then fails at the end.
 func (s *scope) runRows(chosen []row, out string) {
 	began := time.Now()
 	rep := report{setting: s.describeSetting(), quick: s.quick}

@@ -69,7 +69,7 @@ func (s *scope) use(env *testenv.Env) {
 	)
 }
 
-// emptyCache gives the wsfs commands to come a new state directory.
+// emptyCache gives later wsfs commands a new state directory.
 func (s *scope) emptyCache() string {
 	dir := s.mkdir("s")
 	s.setenv("WSFS_STATE_DIR=" + dir)
@@ -81,12 +81,12 @@ type place struct {
 	*daemon // nil on the local disk
 	dir     string
 	cache   string
-	sync    func() // returns once all that was written is durable
+	sync    func() // returns once everything written is durable
 	unmount func()
 }
 
-// An opener returns a place on a bucket, with an empty cache. Opened again on
-// that bucket in the same scope, it shows what was made durable.
+// An opener returns a place on a bucket, with an empty cache. Opening the same bucket again in the
+// same scope shows what was made durable.
 type opener func(*scope, *testenv.Env) *place
 
 func onDisk(s *scope, _ *testenv.Env) *place {
@@ -95,8 +95,8 @@ func onDisk(s *scope, _ *testenv.Env) *place {
 	return &place{dir: dir, sync: func() { s.run("sync", "--file-system", dir) }, unmount: func() {}}
 }
 
-// mountpoint returns a directory that is detached when s ends. It must be made
-// before its daemon, so that the daemon is dead by then.
+// mountpoint returns a directory that is unmounted when s ends. Call it before starting the mount's
+// daemon, so that the daemon is killed first.
 func (s *scope) mountpoint() string {
 	dir := must(filepath.EvalSymlinks(s.mkdir("mnt")))
 	s.onExit(func() error {

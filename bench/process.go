@@ -21,8 +21,8 @@ const (
 	exitLimit    = 30 * time.Second
 )
 
-// command prepares a process in a group of its own, so that Ctrl-C reaches only
-// us, and the end of ctx kills a whole pipeline.
+// command prepares a process in its own process group, so that Ctrl-C reaches only the benchmark,
+// and the end of ctx kills a whole pipeline.
 func (s *scope) command(ctx context.Context, args []string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, args[0], args[1:]...)
 	cmd.Env = s.env
@@ -51,24 +51,24 @@ func (s *scope) run(args ...string) string {
 	return stdout.String()
 }
 
-// sh returns the output of a script that runs in dir, with args as $1 and on.
+// sh runs a script in dir, with args as $1, $2 and so on, and returns its output.
 func (s *scope) sh(dir, script string, args ...string) string {
 	return s.run(shell(dir, script, args...)...)
 }
 
-// shell leaves changing directory to bash. Between fork and exec it could wait
-// for a mount, that for our proxy, and that for the thread which is forking.
+// shell lets bash change directory. Doing that between fork and exec could deadlock: the child
+// waits for a mount, the mount for our proxy, and the proxy for the forking thread.
 func shell(dir, script string, args ...string) []string {
 	return append([]string{"bash", "--norc", "-o", "pipefail", "-ec", `cd "$0"; ` + script, dir}, args...)
 }
 
 func tail(log []byte) []byte { return bytes.TrimSpace(log[max(0, len(log)-2000):]) }
 
-// daemon is a process that is killed when its scope ends, if not before. That
-// also fails our own system calls if they hang in its mount.
+// daemon is a process that is killed when its scope ends, at the latest. Killing it also unblocks
+// any of our system calls that hang in its mount.
 type daemon struct {
 	pid    int
-	server int // the child that a mount's keeper serves through, if any
+	server int // the server process beneath a mount's keeper, if any
 	stdout *os.File
 	log    string
 	exited chan struct{}
@@ -91,7 +91,7 @@ func (s *scope) start(args ...string) *daemon {
 	d.pid = cmd.Process.Pid
 	go func() {
 		defer close(d.exited)
-		_ = cmd.Wait() // a daemon is judged by the bytes that it served
+		_ = cmd.Wait() // the exit status is ignored; the data that it served is checked
 	}()
 	s.onExit(func() error {
 		d.kill()
@@ -114,7 +114,7 @@ func (d *daemon) fail(err error) {
 	failf("process %d: %w\n%s", d.pid, err, tail(log))
 }
 
-// ready reads the JSON with which our own daemons announce that they serve.
+// ready reads the JSON that our daemons print once they are serving.
 func (d *daemon) ready(announcement any) {
 	check(d.stdout.SetReadDeadline(time.Now().Add(startLimit)))
 	if err := json.NewDecoder(d.stdout).Decode(announcement); err != nil {

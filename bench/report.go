@@ -120,7 +120,7 @@ func (r *result) markdown() string {
 	return text
 }
 
-// table writes Markdown that also lines up in a terminal. The first line is the head.
+// table formats a Markdown table that also lines up in a terminal. The first line is the header.
 func table(lines [][]string) string {
 	widths := make([]int, len(lines[0]))
 	for _, line := range lines {

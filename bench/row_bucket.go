@@ -10,7 +10,7 @@ import (
 	"wsfs/internal/testenv"
 )
 
-// onBucket mounts the prefix that onRclone does.
+// onBucket mounts the same prefix as onRclone.
 func onBucket(s *scope, env *testenv.Env) *place { return s.mountWsfs(env.URL("files")) }
 
 func bucketReadRow(s *scope) {
@@ -40,8 +40,8 @@ func bucketReadRow(s *scope) {
 
 func listedName(i int) string { return fmt.Sprintf("object-%07d", i) }
 
-// populate has MinIO unpack an archive, which spares a request for each object.
-// item adds the objects for each number below n.
+// populate creates objects by having MinIO unpack an archive, which avoids a request for each. item
+// adds the objects for each number below n.
 func (s *scope) populate(env *testenv.Env, n int, item func(i int, add func(key string, data []byte))) {
 	const batch = 5000
 	progress("%s: making %d items in the bucket", s.result.name, n)

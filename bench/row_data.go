@@ -100,7 +100,7 @@ func fsyncRow(s *scope) {
 				}
 				check(group.Wait())
 			}))
-			// While the writer is still mounted, only fsync can have stored the bytes.
+			// The writer is still mounted, so if the store has the bytes, fsync put them there.
 			reader := s.mountWsfs(workspace, "--read-only")
 			got, want := manifest{}, manifest{}
 			for i := range writers {

@@ -45,7 +45,7 @@ func fleetRow(s *scope) {
 	})
 	s.record("daemon's peak resident memory", inBytes, d.peakResident())
 
-	// A copy that resumes shows that the records were those of real sandboxes.
+	// Resuming a copy shows that the copied records are valid.
 	last := pausedName(s.pausedRecords - 1)
 	must(d.api.Resume(s.ctx, last))
 	expect("what the last paused sandbox holds", string(must(d.sh(s, last, "cat /dev/shm/note note"))), "memory\nworkspace\n")
@@ -81,8 +81,8 @@ func smallest(name, workspace string) client.Spec {
 	return client.Spec{Name: name, Workspace: workspace, MemoryMiB: smallestGuestMiB, DiskBytes: 64 << 20}
 }
 
-// makePaused pauses one sandbox, and copies in the store what a fork would: the
-// record, and the heads of its two internal workspaces.
+// makePaused pauses one sandbox, and then copies it in the store as a fork would: the record, and
+// the heads of its two internal workspaces.
 func (s *scope) makePaused(env *testenv.Env) {
 	d := s.serveSnapd()
 	first := must(d.api.Create(s.ctx, smallest(pausedName(0), "")))
@@ -115,7 +115,7 @@ func (s *scope) makePaused(env *testenv.Env) {
 	})
 }
 
-// measureRecords uses a daemon that holds nothing else, whose growth is all theirs.
+// measureRecords uses a daemon with no VMs, so that its growth is due to the records alone.
 func measureRecords(s *scope) {
 	var d *snapd
 	s.time("daemon's start", func() { d = s.serveSnapd() })
@@ -126,7 +126,7 @@ func measureRecords(s *scope) {
 	s.timeListing(d, "no VMs, warm", 0)
 }
 
-// measureWorkspaces leaves out the first tenth, which fills the caches that all share.
+// measureWorkspaces does not count the first tenth of the workspaces, which fill the shared caches.
 func (s *scope) measureWorkspaces(d *snapd) {
 	warmUp := max(1, s.mounted/10)
 	s.startGuests(d, 0, warmUp)
@@ -171,9 +171,9 @@ func (s *scope) startGuests(d *snapd, from, to int) {
 	}
 }
 
-// measureIdle returns requests a second.
+// measureIdle returns the idle daemon's requests per second.
 func (s *scope) measureIdle(d *snapd) (puts, lists, gets float64) {
-	s.sleep(2 * volume.DefaultCommitInterval) // the last files are merged into their trees
+	s.sleep(2 * volume.DefaultCommitInterval) // let the last files be committed
 	monitors := d.monitors()
 	before, cpu, theirs := d.scrape(s), d.cpuTime(), cpuTime(monitors)
 	took := timed(func() { s.sleep(s.fleetIdle) })
@@ -208,7 +208,7 @@ func (s *scope) timeListing(d *snapd, which string, running int) float64 {
 	return gets() - before
 }
 
-// monitors returns the processes that work in the daemon's state directory.
+// monitors returns the processes whose working directory is in the daemon's state directory.
 func (d *snapd) monitors() (pids []int) {
 	for _, link := range must(filepath.Glob("/proc/[0-9]*/cwd")) {
 		if dir, _ := os.Readlink(link); strings.HasPrefix(dir, d.stateDir+"/") {

@@ -29,8 +29,8 @@ func guestRow(s *scope) {
 	defer archive.Close()
 	s.pipe(archive, nil, job("/root", "cat >tree.tar; mkdir disk")...)
 
-	// A timed pass removes its files, so bytes are checked in a pass of their
-	// own, which also warms the guest up.
+	// A timed pass removes its files, so the data is checked in a separate pass, which also warms
+	// the guest up.
 	for _, dir := range []string{"/root/disk", "/workspace"} {
 		t.files.expect(s.manifestOfTar(job(dir, "tar -xf /root/tree.tar; tar -cf - src; rm -r src")...))
 	}

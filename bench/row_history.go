@@ -26,8 +26,7 @@ func (s *scope) copyOf(t tree, p *place) string {
 	return p.dir
 }
 
-// edit adds a line to one file of the copy of t in dir, and returns what that
-// copy then holds.
+// edit adds a line to one file of the copy of t in dir, and returns the copy's new manifest.
 func edit(t tree, dir string) manifest {
 	files := maps.Clone(t.files)
 	name := slices.Sorted(maps.Keys(files))[len(files)/2]

@@ -7,8 +7,8 @@ import (
 	"wsfs/internal/testenv"
 )
 
-// pauseRow also times the first job after each start, since a VM that is reported
-// early but answers late would be no gain.
+// pauseRow also times the first job after each start, since reporting a VM as ready early gains
+// nothing if it answers late.
 func pauseRow(s *scope) {
 	s.alternate(contender{"snapd", always, func(s *scope) {
 		env := s.newBucket()

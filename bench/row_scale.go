@@ -10,11 +10,11 @@ import (
 	"time"
 )
 
-// numbered names the files of a generated workspace, a hundred to a directory.
-// The names sort as their numbers do, and each file holds its own name.
+// numbered names the files of a generated workspace, a hundred per directory. The names sort in
+// numeric order, and each file contains its own name.
 func numbered(i int) string { return fmt.Sprintf("d%03d/d%02d/file%02d", i/10000, i/100%100, i%100) }
 
-// generate hydrates a workspace of so many files, and returns its name.
+// generate hydrates a workspace with the given number of files, and returns its name.
 func (s *scope) generate(files int) string {
 	progress("%s: making a workspace of %d files", s.result.name, files)
 	r, w := io.Pipe()
@@ -86,7 +86,7 @@ func findRow(s *scope) {
 	s.result.ratio("time against a tenth of the files", key{many.name, "time"}, key{tenth.name, "time"}, atMost, 12)
 }
 
-// idleRow watches a mount that has worked, and so has caches and garbage.
+// idleRow measures a mount that has done some work, and so has caches and garbage.
 func idleRow(s *scope) {
 	t := s.subset()
 	p := onWsfs(s, s.newBucket())

@@ -21,9 +21,9 @@ const (
 	statusScript = "git status --porcelain"
 )
 
-// everyday times the phases back to back: a pause to check bytes would be free
-// time for uploads. The repository lies beside the tree and outlives it, so the
-// commit shows afterwards what git read, and git fsck what was stored.
+// everyday times the phases back to back, because a pause to check the data would give uploads free
+// time. The git repository is next to the tree and outlives it, so afterwards the commit shows what
+// git read, and git fsck checks what was stored.
 //
 // It returns how many of the removed entries a fresh mount still shows.
 func (s *scope) everyday(t tree, open opener, env *testenv.Env) (left int) {
@@ -43,7 +43,7 @@ func (s *scope) everyday(t tree, open opener, env *testenv.Env) (left int) {
 	expect("git status", status, "")
 	p.unmount()
 
-	s.use(env) // past any proxy
+	s.use(env) // bypass any proxy
 	p = open(s, env)
 	t.files.expect(s.manifestOfCommit(p.dir))
 	s.sh(p.dir, "git fsck --no-progress")
@@ -55,8 +55,8 @@ func everydayRow(s *scope) {
 	on := func(t tree, open opener) func(*scope) {
 		return func(s *scope) { expect("the entries left", s.everyday(t, open, s.newBucket()), 0) }
 	}
-	// rclone can leave behind some of what is renamed and removed during its
-	// uploads. That is less work, so it does not flatter wsfs.
+	// rclone can leave behind some files that are renamed and removed during their upload. That
+	// saves it work, so the comparison does not favour wsfs.
 	rclone := func(s *scope) {
 		if left := s.everyday(subset, onRclone(), s.newBucket()); left > 0 {
 			s.result.notef("rclone left %d of the removed entries in the bucket.", left)
@@ -89,7 +89,7 @@ func latencyRow(s *scope) {
 	s.result.ratio("time with 20 ms against without", key{"wsfs, 20 ms", "total"}, key{"wsfs", "total"}, atMost, 1.15)
 }
 
-// untarRow is apart from the everyday workload, which has no sync after its untar.
+// untarRow is separate from the everyday workload, which has no sync after its untar.
 func untarRow(s *scope) {
 	whole, subset := s.wholeTree(), s.subset()
 	on := func(t tree, open opener, counts bool) func(*scope) {
@@ -121,8 +121,8 @@ func untarRow(s *scope) {
 
 func coldRow(s *scope) {
 	whole, subset := s.wholeTree(), s.subset()
-	// Written through a mount, as a workspace usually is, because that decides
-	// which files share a pack.
+	// Write the tree through a mount, as a workspace usually is, because that decides which files
+	// share a pack.
 	fill := func(t tree) *testenv.Env {
 		env := s.newBucket()
 		p := onWsfs(s, env)
@@ -151,7 +151,7 @@ func coldRow(s *scope) {
 	s.alternate(
 		contender{"wsfs", always, on(whole, wholeEnv, onWsfs)},
 		contender{"wsfs, subset", peer, on(subset, subsetEnv, onWsfs)},
-		// These flags spare rclone a HEAD for each file.
+		// These flags save rclone a HEAD request for each file.
 		contender{"rclone, subset", slowPeer, on(subset, subsetEnv, onRclone("--use-server-modtime", "--vfs-fast-fingerprint"))},
 	)
 	s.result.limit("store requests", key{"wsfs", "requests"}, under, 200)

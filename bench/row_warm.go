@@ -5,26 +5,26 @@ import (
 	"strings"
 )
 
-// goEnv asks in the user's own environment, which knows the toolchain and caches.
+// goEnv runs `go env` in the user's own environment, which has the toolchain and caches.
 func (s *scope) goEnv(name string) string {
 	return strings.TrimSpace(string(must(exec.CommandContext(s.ctx, "go", "env", name).Output())))
 }
 
-// warm prepares a directory on the disk and a mount alike, then gives them turns.
-func (s *scope) warm(prepare, turn func(s *scope, dir string)) {
+// warm prepares the local disk and a mount in the same way, and then alternates runs on them.
+func (s *scope) warm(prepare, run func(s *scope, dir string)) {
 	env := s.newBucket()
 	on := func(open opener) func(*scope) {
 		p := open(s, env)
 		prepare(s, p.dir)
 		return func(s *scope) {
 			p.sync()
-			turn(s, p.dir)
+			run(s, p.dir)
 		}
 	}
 	s.alternate(contender{"disk", always, on(onDisk)}, contender{"wsfs", always, on(onWsfs)})
 }
 
-// mean records the mean time of several calls of something too short to time once.
+// mean records the mean time of several calls, for work that is too short to time once.
 func (s *scope) mean(metric string, calls int, f func()) {
 	s.record(metric, seconds, timed(func() {
 		for range calls {

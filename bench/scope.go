@@ -12,18 +12,18 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A scope owns a scratch directory, and the processes, mounts and buckets made
-// in it. The run, each row and each turn of a contender have one.
+// A scope is a scratch directory, with the processes, mounts and buckets created in it, all
+// released when the scope ends. The whole benchmark, each row and each run of a contender have one.
 //
-// As in a test, a failed step ends its scope at once: check, must and failf
-// unwind to the nearest try. Only the goroutine that is in try may call them.
+// As in a test, a failed step ends its scope at once: check, must and failf unwind to the nearest
+// try. Only the goroutine that called try may call them.
 type scope struct {
 	*bench
 	ctx    context.Context
 	dir    string
 	env    []string // of child processes; the last setting of a name wins
 	result *result
-	who    string // the contender whose turn it is
+	who    string // the contender that is running
 	exits  []func() error
 }
 
@@ -48,7 +48,7 @@ func expect[T comparable](what string, got, want T) {
 	}
 }
 
-// try runs f in a new scope within s, and releases that however f ends.
+// try runs f in a new scope inside s, and releases that scope however f ends.
 func (s *scope) try(f func(*scope)) (err error) {
 	inner := *s
 	inner.env, inner.exits = slices.Clone(s.env), nil
@@ -76,7 +76,8 @@ func (s *scope) try(f func(*scope)) (err error) {
 	return nil
 }
 
-// onExit registers a release. They run last first, and must not unwind.
+// onExit registers a clean-up. Clean-ups run in reverse order, and must not call check, must or
+// failf.
 func (s *scope) onExit(f func() error) { s.exits = append(s.exits, f) }
 
 func (s *scope) setenv(settings ...string) { s.env = append(s.env, settings...) }
@@ -94,8 +95,8 @@ func (s *scope) sleep(d time.Duration) {
 	}
 }
 
-// settle writes out the disk's dirty pages, so that what is timed next does not
-// pay for what came before.
+// settle writes out the disk's dirty pages, so that the next measurement does not pay for earlier
+// writes.
 func (s *scope) settle() {
 	dir := must(os.Open(s.dir))
 	defer dir.Close()
@@ -119,13 +120,13 @@ func timed(f func()) float64 {
 	return time.Since(began).Seconds()
 }
 
-// pace says when a contender may be left out.
-type pace int
+// skipRule says when a contender may be left out.
+type skipRule int
 
 const (
-	always pace = 0
-	peer   pace = 1 // not with -skip-peers
-	slow   pace = 2 // only once, if all its runs would take over slowLimit
+	always skipRule = 0
+	peer   skipRule = 1 // skipped with -skip-peers
+	slow   skipRule = 2 // run only once, if all its runs would take over slowLimit
 
 	slowPeer = peer | slow
 
@@ -134,17 +135,17 @@ const (
 
 type contender struct {
 	name string
-	pace pace
-	turn func(*scope)
+	skip skipRule
+	run  func(*scope)
 }
 
-// alternate gives the contenders their turns in rounds, every other round in
-// reverse, so that a drift of the machine favours none of them.
+// alternate runs the contenders in rounds, reversing their order each round, so that drift in the
+// machine's speed favours none of them.
 func (s *scope) alternate(contenders ...contender) {
 	done := map[string]bool{}
 	for round := range s.runs {
 		for _, c := range contenders {
-			if done[c.name] || s.skipPeers && c.pace&peer != 0 {
+			if done[c.name] || s.skipPeers && c.skip&peer != 0 {
 				continue
 			}
 			progress("%s: %s, run %d of %d", s.result.name, c.name, round+1, s.runs)
@@ -152,11 +153,11 @@ func (s *scope) alternate(contenders ...contender) {
 			if err := s.try(func(s *scope) {
 				s.who = c.name
 				s.settle()
-				c.turn(s)
+				c.run(s)
 			}); err != nil {
 				failf("%s: %w", c.name, err)
 			}
-			if round == 0 && s.runs > 1 && c.pace&slow != 0 && time.Since(began) > slowLimit/time.Duration(s.runs) {
+			if round == 0 && s.runs > 1 && c.skip&slow != 0 && time.Since(began) > slowLimit/time.Duration(s.runs) {
 				done[c.name] = true
 				s.result.notef("%s ran once: %d runs would take over a minute.", c.name, s.runs)
 			}

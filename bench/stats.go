@@ -176,7 +176,7 @@ func (r *result) limit(label string, k key, b bound, goal float64) {
 	r.absolute(label, k, b, goal, series.median)
 }
 
-// ceiling sets a target for the largest value, as a budget must hold every time.
+// ceiling sets a target for the largest value, for a budget that must be met on every run.
 func (r *result) ceiling(label string, k key, b bound, goal float64) {
 	r.absolute(label, k, b, goal, func(s series) float64 { return slices.Max(s.values) })
 }

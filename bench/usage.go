@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// procField returns the value of the first "name: value" line in a file of /proc.
+// procField returns the value of the first "name: value" line in a file in /proc.
 func procField(path, name string) string {
 	for line := range strings.Lines(string(must(os.ReadFile(path)))) {
 		if label, value, _ := strings.Cut(line, ":"); strings.TrimSpace(label) == name {
@@ -42,7 +42,7 @@ func (d *daemon) statusBytes(name string) (total float64) {
 	return total
 }
 
-// resident is in bytes.
+// resident returns the resident memory, in bytes.
 func (d *daemon) resident() float64 { return d.statusBytes("VmRSS") }
 
 // peakResident is the kernel's own high-water mark, in bytes.
@@ -50,8 +50,8 @@ func (d *daemon) peakResident() float64 { return d.statusBytes("VmHWM") }
 
 func (d *daemon) cpuTime() time.Duration { return cpuTime(d.pids()) }
 
-// cpuTime reads the clocks that clock_getcpuclockid(3) names. The ticks in /proc
-// are too coarse for an idle process.
+// cpuTime reads the clocks that clock_getcpuclockid(3) returns. The ticks in /proc are too coarse
+// for an idle process.
 func cpuTime(pids []int) (total time.Duration) {
 	const schedulerClock = 2
 	for _, pid := range pids {
@@ -62,8 +62,8 @@ func cpuTime(pids []int) (total time.Duration) {
 	return total
 }
 
-// diskUse returns the bytes allocated beneath dir, with those of the files that
-// the daemon has unlinked there and still holds open.
+// diskUse returns the bytes allocated beneath dir, including files that the daemon has unlinked but
+// still has open.
 func (d *daemon) diskUse(dir string) (total int64) {
 	seen := map[uint64]bool{}
 	count := func(path string) {

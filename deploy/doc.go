@@ -1,3 +1,3 @@
-// Package deploy has only tests, of the files beside it that run wsfs and snapd
-// in a container, on Kubernetes and under systemd.
+// Package deploy contains only tests. They cover the files in this directory, which run wsfs and
+// snapd in a container, on Kubernetes and under systemd.
 package deploy

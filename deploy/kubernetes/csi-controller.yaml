@@ -72,7 +72,7 @@ spec:
       volumes:
         - name: socket
           emptyDir: {}
-        # The controller writes no user's data, so it has no journal to keep.
+        # The controller writes no user data, so it has no journal to keep.
         - name: state
           emptyDir: {}
 ---

@@ -7,8 +7,8 @@ spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: wsfs-csi-node
-  # A node's mounts end with the driver's container. So a pod is replaced only
-  # when you delete it, and there is no liveness probe and no memory limit.
+  # A node's mounts end with the driver's container. So a pod is replaced only when you delete it, and it has no
+  # liveness probe and no memory limit.
   updateStrategy:
     type: OnDelete
   template:
@@ -22,12 +22,12 @@ spec:
       tolerations:
         - operator: Exists
       automountServiceAccountToken: false
-      # Leases then name the node, and the next pod takes them back without a wait.
+      # Leases then carry the node's host name, so the next pod can take them over without waiting.
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
-      # A mount must see its callers, to flush what they have mapped and to let go of those that are killed.
+      # A mount must see its callers' processes, to flush their mapped pages and to release those that are killed.
       hostPID: true
-      # A minute for the calls under way, and one for the last sync.
+      # One minute for the calls in progress, and one for the last sync.
       terminationGracePeriodSeconds: 150
       containers:
         - name: driver

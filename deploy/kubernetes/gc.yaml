@@ -1,4 +1,4 @@
-# Frees the bucket's space of what has been deleted. Each run removes what the one before found.
+# Frees the space of deleted data in the bucket. Each run removes the garbage that the previous run found.
 apiVersion: batch/v1
 kind: CronJob
 metadata:

@@ -35,7 +35,7 @@ spec:
             - --metrics-listen=:9555
             - --advertise=http://$(POD_IP):5555 # with IPv6, http://[$(POD_IP)]:5555
             - --host-name=$(NODE_NAME)
-            - --cpu-model=x86-64-v3 # so that a sandbox can go on where the CPU differs
+            - --cpu-model=x86-64-v3 # so that a sandbox can resume on a node with another CPU
           envFrom:
             - secretRef:
                 name: wsfs-store
@@ -74,7 +74,7 @@ spec:
               port: metrics
             periodSeconds: 5
             timeoutSeconds: 5
-          # Patient, since wsfs-init restarts a daemon that crashes, and that keeps the VMs.
+          # Slow to fail, because wsfs-init restarts a crashed daemon without losing the VMs.
           livenessProbe:
             httpGet:
               path: /healthz
@@ -87,9 +87,9 @@ spec:
               exec:
                 command: [snapd, drain]
           securityContext:
-            privileged: true # nothing less lets a container open a host's device
-          # The VMs run in this container, so request what they will take. Past a
-          # memory limit the kernel would kill them all.
+            privileged: true # the only way for a container to open a host's device
+          # The VMs run in this container, so request what they will use. Set no memory limit: on reaching it, the
+          # kernel would kill them all.
           resources:
             requests:
               cpu: "1"
