@@ -10,7 +10,7 @@ import (
 	"wsfs/tarutil"
 )
 
-// Tree names what an archive is made from or put into.
+// Tree identifies the workspace that an archive is written from or extracted into.
 type Tree struct{ collection, name string }
 
 // OfSandbox is the workspace of a sandbox in any state.
@@ -19,19 +19,19 @@ func OfSandbox(name string) Tree { return Tree{"sandboxes", name} }
 // OfWorkspace is a workspace, or for persisting also WORKSPACE@SNAPSHOT.
 func OfWorkspace(spec string) Tree { return Tree{"workspaces", spec} }
 
-// PersistOptions configures Persist. Without Roots, a portable archive takes
-// the tree to be at /workspace. [tarutil.ReadExcludes] reads a file of patterns.
+// PersistOptions configures Persist. Without Roots, a portable archive assumes that the tree is at
+// /workspace. [tarutil.ReadExcludes] reads a file of patterns.
 type PersistOptions = tarutil.WriteOptions
 
 // HydrateOptions configures Hydrate. The zero value is ready to use.
 type HydrateOptions struct {
 	tarutil.ReadOptions
-	// Merge keeps what the archive does not name.
+	// Merge keeps existing files that are not in the archive.
 	Merge bool
-	// Owner, as UID:GID, owns every member.
+	// Owner, as UID:GID, becomes the owner of every member.
 	Owner string
-	// Adopt gives the members to the owner of the workspace's root, unless the
-	// archive replaces that root.
+	// Adopt gives every member the same owner as the workspace's root directory, unless the archive
+	// replaces that directory.
 	Adopt bool
 }
 
@@ -39,12 +39,12 @@ type HydrateOptions struct {
 type Hydrated struct {
 	tarutil.Summary
 	Created bool   `json:"created" doc:"The workspace was new"`
-	Kept    string `json:"kept,omitempty" doc:"The snapshot, or the workspace, that holds what was replaced"`
+	Kept    string `json:"kept,omitempty" doc:"The snapshot, or the workspace, that keeps the replaced files"`
 
 	KeptIsWorkspace bool `json:"kept_is_workspace,omitempty" doc:"Kept names a new workspace, since a private one has no snapshots"`
 }
 
-// query leaves out the values that are zero.
+// query encodes query parameters, leaving out zero values.
 func query(values map[string]any) url.Values {
 	q := url.Values{}
 	for name, value := range values {
@@ -85,24 +85,24 @@ func hydrateQuery(o HydrateOptions, s3URL string) string {
 	}).Encode()
 }
 
-// Persist writes an archive of one point in time to dst. After an error, dst
-// holds an unfinished one.
+// Persist writes an archive of one point in time to dst. After an error, dst has an incomplete
+// archive.
 func (c *Client) Persist(ctx context.Context, from Tree, dst io.Writer, opts PersistOptions) (tarutil.Summary, error) {
 	return c.download(ctx, route(from.collection, from.name, "archive")+persistQuery(opts, "summary", true), dst)
 }
 
-// PersistTo has the daemon write an archive to s3://BUCKET/KEY, with its own keys.
+// PersistTo makes the daemon write an archive to s3://BUCKET/KEY, with its own credentials.
 func (c *Client) PersistTo(ctx context.Context, from Tree, s3URL string, opts PersistOptions) (tarutil.Summary, error) {
 	return call[tarutil.Summary](ctx, c, http.MethodPost, route(from.collection, from.name, "persist")+persistQuery(opts, "url", s3URL), nil)
 }
 
-// Hydrate makes a tree that of an archive, and makes a workspace that is new. A
-// bad archive changes nothing, and fails with CodeUnsafeTar.
+// Hydrate makes a workspace match an archive, and creates the workspace if it does not exist. An
+// invalid archive changes nothing, and fails with CodeUnsafeTar.
 func (c *Client) Hydrate(ctx context.Context, into Tree, src io.Reader, opts HydrateOptions) (Hydrated, error) {
 	return call[Hydrated](ctx, c, http.MethodPut, route(into.collection, into.name, "archive")+hydrateQuery(opts, ""), src)
 }
 
-// HydrateFrom is Hydrate from s3://BUCKET/KEY, which the daemon reads with its own keys.
+// HydrateFrom is Hydrate from s3://BUCKET/KEY, which the daemon reads with its own credentials.
 func (c *Client) HydrateFrom(ctx context.Context, into Tree, s3URL string, opts HydrateOptions) (Hydrated, error) {
 	return call[Hydrated](ctx, c, http.MethodPost, route(into.collection, into.name, "hydrate")+hydrateQuery(opts, s3URL), nil)
 }

@@ -19,8 +19,8 @@ const DefaultURL = "http://127.0.0.1:5555"
 // maxErrorBody bounds what is read of a failed call's reply.
 const maxErrorBody = 64 << 10
 
-// Client calls one daemon. It is safe for concurrent use. Calls have no time-out
-// but their context's, and what the daemon refuses is an *Error.
+// Client calls one daemon. It is safe for concurrent use. Calls have no time-out except their
+// context's. A failure that the daemon reports is an *Error.
 type Client struct {
 	base string
 	key  string
@@ -49,8 +49,8 @@ func New(baseURL string, opts Options) (*Client, error) {
 
 // Health describes a daemon.
 type Health struct {
-	Host        string `json:"host" doc:"What listings call its host"`
-	Draining    bool   `json:"draining" doc:"Whether it has been drained, and brings up no sandbox"`
+	Host        string `json:"host" doc:"The host's name, as shown in listings"`
+	Draining    bool   `json:"draining" doc:"Whether it has been drained, and starts no sandbox"`
 	Driver      string `json:"driver" doc:"The virtual machine monitor"`
 	Version     string `json:"version" doc:"The monitor's version"`
 	Accelerator string `json:"accelerator" enum:"kvm,tcg" doc:"tcg is emulation"`
@@ -65,25 +65,25 @@ func (c *Client) Health(ctx context.Context) (Health, error) {
 	return call[Health](ctx, c, http.MethodGet, route("health"), nil)
 }
 
-// route joins path segments, which may hold any text.
+// route escapes path segments, which may contain any text, and joins them.
 func route(segments ...string) string {
 	path := "/v1"
 	for _, s := range segments {
 		if s == "" {
-			s = " " // no name is valid like this, where nothing would be another route
+			s = " " // an invalid name; an empty segment would select another route
 		}
 		path += "/" + strings.ReplaceAll(url.PathEscape(s), ".", "%2E")
 	}
 	return path
 }
 
-// send makes a request. A body that is no io.Reader is sent as JSON. The reply
-// is a success, and the caller closes it.
+// send makes a request. A body that is not an io.Reader is sent as JSON. It returns only a
+// successful reply, which the caller must close.
 func (c *Client) send(ctx context.Context, method, path string, body any) (*http.Response, error) {
 	content, raw := body.(io.Reader)
 	kind := "application/octet-stream"
 	if raw {
-		content = io.NopCloser(content) // it stays the caller's to close
+		content = io.NopCloser(content) // the caller remains responsible for closing it
 	} else if body != nil {
 		encoded, err := json.Marshal(body)
 		if err != nil {

@@ -17,15 +17,14 @@ type DrainedSandbox struct {
 	Name      string `json:"name"`
 }
 
-// Drain makes the daemon bring up no more sandboxes, and pauses those that it
-// runs, in all namespaces; other daemons then resume them. One that cannot be paused
-// runs on, and is named in the error. Drain needs an operator's key, may be
-// repeated, and goes on if ctx ends.
+// Drain stops the daemon from starting sandboxes, and pauses those that it runs, in all namespaces.
+// Other daemons then resume them. A sandbox that cannot be paused keeps running, and is named in
+// the error. Drain needs an operator's key, is idempotent, and continues on the daemon if ctx ends.
 func (c *Client) Drain(ctx context.Context) (Drained, error) {
 	return call[Drained](ctx, c, http.MethodPost, route("drain"), nil)
 }
 
-// Undrain makes a drained daemon take sandboxes again. It needs an operator's key.
+// Undrain makes a drained daemon accept sandboxes again. It needs an operator's key.
 func (c *Client) Undrain(ctx context.Context) error {
 	return c.do(ctx, http.MethodDelete, route("drain"), nil)
 }

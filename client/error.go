@@ -26,9 +26,9 @@ const (
 
 // The codes with which a guest's filesystem refuses a file call.
 const (
-	CodeNoFile       Code = "file_not_found" // where CodeNotFound is a missing sandbox
+	CodeNoFile       Code = "file_not_found" // a missing sandbox is CodeNotFound
 	CodeFileExists   Code = "file_exists"
-	CodePermission   Code = "permission_denied" // where CodeForbidden is the daemon's policy
+	CodePermission   Code = "permission_denied" // a refusal by the daemon's policy is CodeForbidden
 	CodeReadOnly     Code = "read_only_filesystem"
 	CodeIsDirectory  Code = "is_a_directory"
 	CodeNotDirectory Code = "not_a_directory"
@@ -41,7 +41,7 @@ const (
 type Error struct {
 	Status  int    `json:"status" doc:"The HTTP status"`
 	Code    Code   `json:"code" doc:"A stable name for the kind of failure"`
-	Message string `json:"message" doc:"The cause and the way out, for people"`
+	Message string `json:"message" doc:"The cause and how to fix it, for people to read"`
 
 	// Member and Reason come with CodeUnsafeTar. Member is not safe to print, and
 	// is empty when the fault lies with the archive as a whole.
@@ -51,7 +51,7 @@ type Error struct {
 
 func (e *Error) Error() string { return e.Message }
 
-// CodeOf returns the code of the Error that err wraps, or nothing.
+// CodeOf returns the code of the Error that err wraps, or "" if there is none.
 func CodeOf(err error) Code {
 	if e, ok := errors.AsType[*Error](err); ok {
 		return e.Code

@@ -26,22 +26,22 @@ const (
 	TypeMissing   FileType = "missing" // only with StatOptions.MissingOK
 )
 
-// FileInfo describes a file in a guest. Its names are the guest's, and not safe
-// to print. A Client puts their exact bytes into Name, Path and Target.
+// FileInfo describes a file in a guest. Its names come from the guest, and are not safe to print. A
+// Client decodes their exact bytes into Name, Path and Target.
 type FileInfo struct {
 	Name    string    `json:"name"`
-	Path    string    `json:"path" doc:"Absolute, and through no symbolic link"`
+	Path    string    `json:"path" doc:"The absolute path, with symbolic links resolved"`
 	Type    FileType  `json:"type" enum:"file,directory,symlink,fifo,socket,device,missing"`
 	Size    int64     `json:"size"`
 	Mode    uint32    `json:"mode" doc:"The 12 permission bits"`
 	UID     uint32    `json:"uid"`
 	GID     uint32    `json:"gid"`
 	ModTime time.Time `json:"mod_time"`
-	Target  string    `json:"target,omitempty" doc:"Of a symbolic link"`
+	Target  string    `json:"target,omitempty" doc:"The target of a symbolic link"`
 
 	NameBase64   string `json:"name_base64,omitempty" doc:"The bytes of a name that is not UTF-8"`
-	PathBase64   string `json:"path_base64,omitempty" doc:"Likewise"`
-	TargetBase64 string `json:"target_base64,omitempty" doc:"Likewise"`
+	PathBase64   string `json:"path_base64,omitempty" doc:"The bytes of a path that is not UTF-8"`
+	TargetBase64 string `json:"target_base64,omitempty" doc:"The bytes of a target that is not UTF-8"`
 }
 
 func (i FileInfo) exact() FileInfo {
@@ -53,21 +53,21 @@ func (i FileInfo) exact() FileInfo {
 	return i
 }
 
-// FilePage is a part of a directory, in the order of the names' bytes.
+// FilePage is one page of a directory listing, sorted by the bytes of the names.
 type FilePage struct {
 	Entries []FileInfo `json:"entries"`
 	Next    string     `json:"next,omitempty" doc:"The cursor of the next page, if there is one"`
 }
 
-// Files reaches the files of a sandbox as one user. A relative path starts where
-// commands do.
+// Files accesses the files of a sandbox as one user. A relative path starts in the default working
+// directory of commands.
 type Files struct {
 	c             *Client
 	sandbox, user string
 }
 
-// Files returns a sandbox's files as user sees them: NAME or UID, with or without
-// :GROUP, or nothing for the sandbox's own user.
+// Files returns a sandbox's files as user sees them. user is NAME or UID with an optional :GROUP,
+// or "" for the sandbox's own user.
 func (c *Client) Files(sandbox, user string) Files { return Files{c, sandbox, user} }
 
 func (f Files) route(call, path string, values map[string]any) string {
@@ -82,10 +82,10 @@ func octal(mode *uint32) string {
 	return fmt.Sprintf("%04o", *mode)
 }
 
-// FileRange chooses a range of a file. A Length of zero is all the rest.
+// FileRange selects a range of a file. A Length of zero means up to the end.
 type FileRange struct{ Offset, Length int64 }
 
-// Read copies a regular file to dst. After an error, dst may hold a part of it.
+// Read copies a regular file to dst. After an error, dst may have part of it.
 func (f Files) Read(ctx context.Context, path string, dst io.Writer, opts FileRange) error {
 	_, err := f.c.download(ctx, f.route("", path, map[string]any{"offset": opts.Offset, "length": opts.Length, "summary": true}), dst)
 	return err
@@ -97,11 +97,12 @@ type WriteFileOptions struct {
 	// exists keeps its own.
 	Mode    *uint32
 	ModTime time.Time
-	// NoParents fails where a missing directory would be made.
+	// NoParents makes a missing parent directory an error. By default it is created.
 	NoParents bool
 }
 
-// Write makes a file hold src. The file changes only once src has ended well.
+// Write replaces a file's content with src. The file changes only after src has been read to its
+// end without an error.
 func (f Files) Write(ctx context.Context, path string, src io.Reader, opts WriteFileOptions) (FileInfo, error) {
 	values := map[string]any{"mode": octal(opts.Mode), "no_parents": opts.NoParents}
 	if !opts.ModTime.IsZero() {
@@ -115,8 +116,8 @@ func (f Files) Write(ctx context.Context, path string, src io.Reader, opts Write
 type StatOptions struct {
 	// NoFollow describes a symbolic link itself.
 	NoFollow bool
-	// MissingOK gives TypeMissing, and the Path that a write would make, in place of
-	// an error with CodeNoFile.
+	// MissingOK makes Stat of a missing file return TypeMissing and the Path that a write would
+	// create, instead of an error with CodeNoFile.
 	MissingOK bool
 }
 
@@ -127,8 +128,8 @@ func (f Files) Stat(ctx context.Context, path string, opts StatOptions) (FileInf
 	return info.exact(), err
 }
 
-// List yields what a directory holds, in the order of the names' bytes, and
-// fetches it page by page. An error is the last thing that it yields.
+// List yields a directory's entries, sorted by the bytes of their names, and fetches them page by
+// page. It stops after yielding an error.
 func (f Files) List(ctx context.Context, path string) iter.Seq2[FileInfo, error] {
 	return func(yield func(FileInfo, error) bool) {
 		for cursor, more := "", true; more; more = cursor != "" {
@@ -164,13 +165,13 @@ func (f Files) Remove(ctx context.Context, path string) error {
 	return f.c.do(ctx, http.MethodDelete, f.route("", path, map[string]any{}), nil)
 }
 
-// RemoveTree is like Remove, but also takes a directory with all that it holds.
+// RemoveTree is like Remove, but also removes a directory with everything in it.
 func (f Files) RemoveTree(ctx context.Context, path string) error {
 	return f.c.do(ctx, http.MethodDelete, f.route("", path, map[string]any{"recursive": true}), nil)
 }
 
-// Pack runs [tarutil.Pack] in the guest. The archive is the guest's word, to be
-// read with a reader that trusts nothing, such as [tarutil.Unpack].
+// Pack runs [tarutil.Pack] in the guest. The guest is untrusted, so read the archive with a
+// validating reader, such as [tarutil.Unpack].
 func (f Files) Pack(ctx context.Context, dst io.Writer, path, as string) (tarutil.Summary, error) {
 	return f.c.download(ctx, f.route("/tree", path, map[string]any{"as": as, "summary": true}), dst)
 }

@@ -17,12 +17,12 @@ import (
 // NoTimeout, as a Command's TimeoutSeconds, lets it run for ever.
 const NoTimeout = -1
 
-// MaxOutput is the most that a Result holds of each stream.
+// MaxOutput is the most that a Result keeps of each stream.
 const MaxOutput = 8 << 20
 
-// ErrDisconnected marks the failure of a call about a job when the daemon did
-// not answer, or not to the end. The job may have started, and may still run. A
-// job that fails or times out is no error.
+// ErrDisconnected marks a call about a job that failed because the daemon did not answer, or its
+// reply was cut short. The job may have started, and may still be running. A job that fails or
+// times out is not an error.
 var ErrDisconnected = errors.New("lost the connection to snapd")
 
 // Command describes a job to run. It has either Argv or Script.
@@ -30,17 +30,17 @@ type Command struct {
 	Argv           []string          `json:"argv,omitempty" doc:"A program and its arguments; no shell is involved"`
 	Script         string            `json:"script,omitempty" doc:"In place of argv, a script for /bin/sh -c"`
 	Env            map[string]string `json:"env,omitempty"`
-	Dir            string            `json:"dir,omitempty" doc:"By default the image's WORKDIR, or the workspace; a relative one lies beneath that"`
+	Dir            string            `json:"dir,omitempty" doc:"By default the image's WORKDIR, or the workspace; a relative path starts there"`
 	User           string            `json:"user,omitempty" doc:"NAME[:GROUP], or numbers; by default the sandbox's"`
-	TimeoutSeconds float64           `json:"timeout_seconds,omitempty" doc:"Of running time; -1 for none. By default 300, or none for a detached job."`
+	TimeoutSeconds float64           `json:"timeout_seconds,omitempty" doc:"The limit on running time; -1 for none. By default 300, or none for a detached job."`
 	Input          []byte            `json:"input,omitempty" doc:"Up to 512 KiB for stdin"`
 	Stdin          bool              `json:"stdin,omitempty" doc:"Keep stdin open for writing; otherwise it ends after input"`
 	Terminal       *TerminalSize     `json:"terminal,omitempty" doc:"Run on a terminal of this size; all output is then stdout, and stdin stays open"`
-	Service        bool              `json:"service,omitempty" doc:"It does not keep the sandbox from an idle pause"`
+	Service        bool              `json:"service,omitempty" doc:"The sandbox may pause when idle even while this job runs"`
 	MaxOutputBytes int               `json:"max_output_bytes,omitempty" minimum:"0" maximum:"8388608" doc:"Where output is collected, the cap on each stream; 8 MiB by default"`
 }
 
-// check refuses what JSON would silently change.
+// check refuses text that is not UTF-8, which JSON would silently change.
 func (c Command) check() error {
 	valid := utf8.ValidString(c.Dir) && utf8.ValidString(c.Script) && utf8.ValidString(c.User)
 	for _, arg := range c.Argv {
@@ -59,7 +59,7 @@ func (c Command) check() error {
 type Job struct {
 	ID       string    `json:"id"`
 	Command  string    `json:"command" doc:"A printable summary"`
-	PID      int       `json:"pid" doc:"In the guest"`
+	PID      int       `json:"pid" doc:"The process ID in the guest"`
 	Started  time.Time `json:"started"`
 	Done     bool      `json:"done"`
 	ExitCode int       `json:"exit_code" doc:"Once done; 128 + N after signal N"`
@@ -67,7 +67,7 @@ type Job struct {
 	Service  bool      `json:"service"`
 	Terminal bool      `json:"terminal"`
 
-	OutOfMemory bool  `json:"out_of_memory" doc:"The guest's kernel killed one of the job's processes for want of memory"`
+	OutOfMemory bool  `json:"out_of_memory" doc:"The guest's kernel killed one of the job's processes because memory ran out"`
 	StdoutBytes int64 `json:"stdout_bytes" doc:"Written so far, kept or not"`
 	StderrBytes int64 `json:"stderr_bytes"`
 }
@@ -103,20 +103,20 @@ func (c collector) Write(b []byte) (int, error) {
 // or a Job that is done.
 type Event struct {
 	Job    *Job   `json:"job,omitempty"`
-	JobID  string `json:"job_id,omitempty" doc:"In a log, whose output this is"`
+	JobID  string `json:"job_id,omitempty" doc:"In a log, the job that wrote this output"`
 	Stream string `json:"stream,omitempty" enum:"stdout,stderr"`
-	Offset int64  `json:"offset,omitempty" doc:"Of data within its stream; a gap is output that was dropped"`
+	Offset int64  `json:"offset,omitempty" doc:"The position of data within its stream; a gap is output that was dropped"`
 	Data   []byte `json:"data,omitempty"`
 	Error  *Error `json:"error,omitempty"`
 
 	Dropped     int64 `json:"dropped,omitempty" doc:"Bytes of this stream, just before offset, that the guest no longer had"`
-	DroppedJobs int64 `json:"dropped_jobs,omitempty" doc:"In a log, the finished jobs at this place that the guest has forgotten, with their output"`
+	DroppedJobs int64 `json:"dropped_jobs,omitempty" doc:"In a log, the number of finished jobs at this point whose output the guest has dropped"`
 }
 
 // Streams connects a job to the caller. Any field may be nil.
 type Streams struct {
-	// Stdin is copied to the job by a goroutine, which ends with the Read that is
-	// under way when the call returns.
+	// Stdin is copied to the job by a goroutine. If the call returns during a Read of Stdin, the
+	// goroutine ends when that Read does.
 	Stdin          io.Reader
 	Stdout, Stderr io.Writer
 
@@ -137,8 +137,8 @@ func (c *Client) Run(ctx context.Context, sandbox string, cmd Command) (Result, 
 	return jobCall[Result](ctx, c, http.MethodPost, route("sandboxes", sandbox, "exec"), cmd)
 }
 
-// Exec runs a command to its end and streams all its output. If the call fails
-// or ctx ends, the job goes on, and the Job returned has its ID if it started.
+// Exec runs a command to its end and streams all its output. If the call fails or ctx ends, the job
+// keeps running, and the Job returned has its ID if it started.
 func (c *Client) Exec(ctx context.Context, sandbox string, cmd Command, s Streams) (Job, error) {
 	if err := cmd.check(); err != nil {
 		return Job{}, err
@@ -155,7 +155,8 @@ func (c *Client) Detach(ctx context.Context, sandbox string, cmd Command) (Job, 
 	return jobCall[Job](ctx, c, http.MethodPost, route("sandboxes", sandbox, "jobs"), cmd)
 }
 
-// Attach streams what is kept of a job's output, and the rest until it ends.
+// Attach streams the output that the guest has kept of a job, and then new output until the job
+// ends.
 func (c *Client) Attach(ctx context.Context, sandbox, job string, s Streams) (Job, error) {
 	return c.follow(ctx, http.MethodGet, route("sandboxes", sandbox, "jobs", job, "output"), nil, sandbox, s)
 }
@@ -170,12 +171,11 @@ func (c *Client) Wait(ctx context.Context, sandbox, job string) (Job, error) {
 	return c.WaitFor(ctx, sandbox, job, math.MaxInt64)
 }
 
-// WaitFor returns a job once it is done, or as it is after patience, which may
-// be zero.
-func (c *Client) WaitFor(ctx context.Context, sandbox, job string, patience time.Duration) (Job, error) {
+// WaitFor returns a job once it is done, or its current state after timeout, which may be zero.
+func (c *Client) WaitFor(ctx context.Context, sandbox, job string, timeout time.Duration) (Job, error) {
 	const poll = 30 * time.Second
 	for start := time.Now(); ; {
-		left := max(0, patience-time.Since(start))
+		left := max(0, timeout-time.Since(start))
 		path := fmt.Sprintf("%s?wait_seconds=%f", route("sandboxes", sandbox, "jobs", job), min(left, poll).Seconds())
 		if j, err := jobCall[Job](ctx, c, http.MethodGet, path, nil); err != nil || j.Done || left <= poll {
 			return j, err
@@ -189,7 +189,7 @@ func jobCall[T any](ctx context.Context, c *Client, method, path string, body an
 	return result, disconnected(ctx, err)
 }
 
-// disconnected marks a call's error, unless the daemon or ctx is its source.
+// disconnected wraps a call's error in ErrDisconnected, unless it came from the daemon or from ctx.
 func disconnected(ctx context.Context, err error) error {
 	switch {
 	case err == nil || CodeOf(err) != "":
@@ -226,15 +226,15 @@ func (c *Client) follow(ctx context.Context, method, path string, body any, sand
 		if err := events.Decode(&e); err != nil {
 			return job, disconnected(ctx, err)
 		}
-		done, err := s.take(e, &job, offsets, func(id string) { c.feed(ctx, sandbox, id, s.Stdin, cancel) })
+		done, err := s.handle(e, &job, offsets, func(id string) { c.feed(ctx, sandbox, id, s.Stdin, cancel) })
 		if done {
 			return job, err
 		}
 	}
 }
 
-// take acts on one of a job's events, and reports whether it was the last.
-func (s Streams) take(e Event, job *Job, offsets map[string]int64, feed func(id string)) (done bool, err error) {
+// handle processes one of a job's events, and reports whether it was the last.
+func (s Streams) handle(e Event, job *Job, offsets map[string]int64, feed func(id string)) (done bool, err error) {
 	switch {
 	case e.Error != nil:
 		return true, e.Error
@@ -242,7 +242,10 @@ func (s Streams) take(e Event, job *Job, offsets map[string]int64, feed func(id 
 		err = s.deliver(e, offsets)
 		return err != nil, err
 	}
-	if done, *job = job.ID != "", *e.Job; done {
+	// The first Job event announces the job, and the second is its final state.
+	announced := job.ID != ""
+	*job = *e.Job
+	if announced {
 		return true, nil
 	}
 	if s.Started != nil {
@@ -254,8 +257,8 @@ func (s Streams) take(e Event, job *Job, offsets map[string]int64, feed func(id 
 	return false, nil
 }
 
-// feed copies input to a job. That the job takes no more, or that its sandbox
-// has ended, is left for the stream of its output to tell.
+// feed copies input to a job. It stops silently if the job closes its stdin or the sandbox ends,
+// because the output stream reports that.
 func (c *Client) feed(ctx context.Context, sandbox, job string, input io.Reader, fail context.CancelCauseFunc) {
 	buf := make([]byte, 256<<10)
 	for {

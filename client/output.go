@@ -11,7 +11,7 @@ import (
 	"time"
 )
 
-// Output is a stretch of a job's output.
+// Output is a part of a job's output.
 type Output struct {
 	Job          Job    `json:"job"`
 	Stdout       []byte `json:"stdout"`
@@ -22,23 +22,22 @@ type Output struct {
 	End          bool   `json:"end" doc:"The job is done, and this is the last of its output"`
 }
 
-// ReadOutput returns what a job has written from the given offsets. It waits up
-// to patience, at most five minutes, for any output or for the job's end.
-func (c *Client) ReadOutput(ctx context.Context, sandbox, job string, stdoutOffset, stderrOffset int64, patience time.Duration) (Output, error) {
-	query := fmt.Sprintf("?stdout_offset=%d&stderr_offset=%d&wait_seconds=%f", stdoutOffset, stderrOffset, patience.Seconds())
+// ReadOutput returns what a job has written from the given offsets. It waits up to timeout, at most
+// five minutes, for any output or for the job's end.
+func (c *Client) ReadOutput(ctx context.Context, sandbox, job string, stdoutOffset, stderrOffset int64, timeout time.Duration) (Output, error) {
+	query := fmt.Sprintf("?stdout_offset=%d&stderr_offset=%d&wait_seconds=%f", stdoutOffset, stderrOffset, timeout.Seconds())
 	return jobCall[Output](ctx, c, http.MethodGet, route("sandboxes", sandbox, "jobs", job, "read")+query, nil)
 }
 
 // LogOptions selects output. The zero value is all that the guest keeps.
 type LogOptions struct {
 	Job    string // only this job's
-	Tail   *int   // only so many of the last lines
-	Follow bool   // go on with new output, until Job ends
+	Tail   *int   // only this many lines from the end
+	Follow bool   // keep streaming new output, until Job ends
 }
 
-// Logs calls each with the output of a sandbox's jobs: job by job, and of each
-// its stdout before its stderr. Where output is missing, an event has Dropped or
-// DroppedJobs, and may have no Data.
+// Logs calls each with the output of a sandbox's jobs, job by job, with each job's stdout before
+// its stderr. Where output is missing, an event has Dropped or DroppedJobs, and may have no Data.
 func (c *Client) Logs(ctx context.Context, sandbox string, opts LogOptions, each func(Event) error) error {
 	query := fmt.Sprintf("?job=%s&follow=%t", url.QueryEscape(opts.Job), opts.Follow)
 	if opts.Tail != nil {

@@ -7,7 +7,7 @@ import (
 	"time"
 )
 
-// State is where a sandbox is in its life.
+// State is a stage in a sandbox's lifecycle.
 type State string
 
 // The states of a sandbox.
@@ -28,15 +28,15 @@ type WorkspaceMode string
 
 // The modes of a workspace. By default it is FUSE if the guest's kernel has that.
 const (
-	// FUSE serves the workspace from the host, call by call.
+	// FUSE serves the workspace from the host, one filesystem call at a time.
 	FUSE WorkspaceMode = "fuse"
 	// Bridge keeps it on the guest's own disk. Writes are durable only once a
 	// pause, stop, persist or snapshot has copied them out.
 	Bridge WorkspaceMode = "bridge"
 )
 
-// Mount shows the objects under a prefix as files in a guest. The keys to them
-// stay on the host.
+// Mount shows the objects under a prefix as files in a guest. The credentials for them stay on the
+// host.
 type Mount struct {
 	Source   string `json:"source" doc:"s3://BUCKET/PREFIX"`
 	Path     string `json:"path" doc:"An absolute path in the guest"`
@@ -45,9 +45,9 @@ type Mount struct {
 	Profile  string `json:"profile,omitempty" doc:"A credential profile on the daemon's host"`
 }
 
-// Lifetime says when a sandbox pauses or ends by itself. Zero is never.
+// Lifetime says when a sandbox is paused or removed automatically. Zero means never.
 type Lifetime struct {
-	IdlePauseSeconds    float64 `json:"idle_pause_seconds,omitempty" doc:"Pause it after this long with no call and no running job but services; a call then wakes it"`
+	IdlePauseSeconds    float64 `json:"idle_pause_seconds,omitempty" doc:"Pause it after this long with no API call and no running job except services; a call then resumes it"`
 	TTLSeconds          float64 `json:"ttl_seconds,omitempty" doc:"Commit and remove it after this much running time"`
 	ExpirePausedSeconds float64 `json:"expire_paused_seconds,omitempty" doc:"Remove it once it has been paused for this long"`
 }
@@ -56,15 +56,15 @@ type Lifetime struct {
 type Spec struct {
 	Name          string            `json:"name"`
 	Image         string            `json:"image,omitempty" doc:"An OCI reference or an alias; python:3.11-slim unless the operator sets another default"`
-	User          string            `json:"user,omitempty" doc:"NAME or UID, with or without :GROUP, whom jobs run as and who owns the workspace; by default the image's"`
+	User          string            `json:"user,omitempty" doc:"The user that jobs run as and that owns the workspace: NAME or UID, with an optional :GROUP; by default the image's"`
 	Workspace     string            `json:"workspace,omitempty" doc:"A workspace, which is created if new, WORKSPACE@SNAPSHOT for a private fork, or s3://BUCKET/PREFIX for a bucket mount. By default a private, empty one."`
 	ReadOnly      bool              `json:"read_only,omitempty" doc:"Mount WORKSPACE@SNAPSHOT or s3://BUCKET/PREFIX read-only"`
 	WorkspaceMode WorkspaceMode     `json:"workspace_mode,omitempty" enum:"fuse,bridge" doc:"By default fuse, if the guest's kernel has it"`
-	WorkspacePath string            `json:"workspace_path,omitempty" doc:"Where the guest has its workspace, /workspace by default"`
+	WorkspacePath string            `json:"workspace_path,omitempty" doc:"Where the workspace is mounted in the guest, /workspace by default"`
 	ReadOnlyPaths []string          `json:"read_only_paths,omitempty" doc:"Parts of the workspace that the guest cannot change"`
 	Mounts        []Mount           `json:"mounts,omitempty"`
-	Egress        []string          `json:"egress,omitzero" doc:"The hosts that the guest may reach: HOST or *.DOMAIN, with :PORT or :* unless 80 and 443 will do. Left out, the operator's default; empty, none."`
-	Secrets       []string          `json:"secrets,omitzero" doc:"The names of the operator's secrets that go into the environment of every job. Left out, the operator's default."`
+	Egress        []string          `json:"egress,omitzero" doc:"The hosts that the guest may reach: HOST or *.DOMAIN, adding :PORT or :* for ports other than 80 and 443. If omitted, the operator's default applies. An empty list allows none."`
+	Secrets       []string          `json:"secrets,omitzero" doc:"The names of the operator's secrets that go into the environment of every job. If omitted, the operator's default applies."`
 	MemoryMiB     int               `json:"memory_mib,omitempty" doc:"512 by default"`
 	CPUs          int               `json:"cpus,omitempty" doc:"1 by default"`
 	DiskBytes     int64             `json:"disk_bytes,omitempty" doc:"The size of the writable root disk, 10 GiB by default"`
@@ -75,7 +75,7 @@ type Spec struct {
 	Lifetime
 }
 
-// Platform is what a VM runs on, and so what its saved memory needs.
+// Platform is what a VM runs on. Its saved memory can be restored only on a compatible one.
 type Platform struct {
 	Driver      string `json:"driver"`
 	Version     string `json:"version"`
@@ -86,10 +86,10 @@ type Platform struct {
 // Sandbox describes a sandbox.
 type Sandbox struct {
 	Name          string            `json:"name"`
-	ID            string            `json:"id" doc:"Differs between two sandboxes that had one name"`
+	ID            string            `json:"id" doc:"Differs between two sandboxes that had the same name"`
 	State         State             `json:"state" enum:"starting,running,paused,resuming,stopped,lost,removing,unreadable"`
 	Reason        string            `json:"reason,omitempty" doc:"Why it is lost or unreadable"`
-	Moving        bool              `json:"moving,omitempty" doc:"A drain has paused it, and it goes on by itself"`
+	Moving        bool              `json:"moving,omitempty" doc:"A drain has paused it, and it will resume automatically"`
 	Host          string            `json:"host,omitempty" doc:"The host whose daemon holds it"`
 	Image         string            `json:"image"`
 	Workspace     string            `json:"workspace,omitempty" doc:"As given at creation"`
@@ -109,14 +109,14 @@ type Sandbox struct {
 	Labels        map[string]string `json:"labels,omitempty"`
 	EnvNames      []string          `json:"env_names,omitempty" doc:"The names of the variables that it was created with; never their values"`
 	Cold          bool              `json:"cold,omitempty" doc:"It was booted, rather than started from the image's template"`
-	Notices       []string          `json:"notices,omitempty" doc:"What was lost, or kept in another place. The reply to a change of state has those that no reply has carried yet; otherwise these are the last 32, each after its time."`
+	Notices       []string          `json:"notices,omitempty" doc:"What was lost, or kept in another place. The reply to a change of state has the notices that were not reported yet. Other replies have the last 32, each starting with its time."`
 	Created       time.Time         `json:"created"`
-	Changed       time.Time         `json:"changed" doc:"When its state was last recorded anew"`
+	Changed       time.Time         `json:"changed" doc:"When its state last changed"`
 	RanSeconds    float64           `json:"ran_seconds" doc:"Its running time, as last recorded"`
 	Lifetime
 }
 
-// Create makes a sandbox, and returns once it takes commands.
+// Create creates a sandbox, and returns once it accepts commands.
 func (c *Client) Create(ctx context.Context, spec Spec) (Sandbox, error) {
 	return call[Sandbox](ctx, c, http.MethodPost, route("sandboxes"), spec)
 }
@@ -126,14 +126,14 @@ func (c *Client) Sandbox(ctx context.Context, name string) (Sandbox, error) {
 	return call[Sandbox](ctx, c, http.MethodGet, route("sandboxes", name), nil)
 }
 
-// Sandboxes lists the sandboxes of the caller's namespace, on whichever host, by
-// name. Each label, K=V or just K, is one that they must have.
+// Sandboxes lists the sandboxes of the caller's namespace on all hosts, sorted by name. If labels
+// are given, each as K=V or just K, it lists only sandboxes that have all of them.
 func (c *Client) Sandboxes(ctx context.Context, labels ...string) ([]Sandbox, error) {
 	return call[[]Sandbox](ctx, c, http.MethodGet, route("sandboxes")+"?"+url.Values{"label": labels}.Encode(), nil)
 }
 
-// Pause moves a sandbox, with its memory and disks, into the store. Like the
-// other changes of state it may be repeated, and goes on if ctx ends.
+// Pause moves a sandbox, with its memory and disks, into the store. Like the other changes of
+// state, it is idempotent and continues on the daemon if ctx ends.
 func (c *Client) Pause(ctx context.Context, name string) (Sandbox, error) {
 	return call[Sandbox](ctx, c, http.MethodPost, route("sandboxes", name, "pause"), nil)
 }
@@ -143,13 +143,13 @@ func (c *Client) Resume(ctx context.Context, name string) (Sandbox, error) {
 	return call[Sandbox](ctx, c, http.MethodPost, route("sandboxes", name, "resume"), nil)
 }
 
-// CheckResume returns why Resume would fail on this daemon, and changes nothing.
+// CheckResume returns the error that Resume would return on this daemon, and changes nothing.
 func (c *Client) CheckResume(ctx context.Context, name string) error {
 	return c.do(ctx, http.MethodPost, route("sandboxes", name, "check-resume"), nil)
 }
 
-// ResumeCold gives up a paused sandbox's memory, and boots it on its disks and
-// workspace. If that fails, it stays paused.
+// ResumeCold discards a paused sandbox's memory, and boots it on its disks and workspace. If that
+// fails, the sandbox stays paused.
 func (c *Client) ResumeCold(ctx context.Context, name string) (Sandbox, error) {
 	return call[Sandbox](ctx, c, http.MethodPost, route("sandboxes", name, "resume-cold"), nil)
 }
@@ -167,7 +167,8 @@ func (c *Client) ForkSandbox(ctx context.Context, name string, spec ForkSpec) (S
 	return call[Sandbox](ctx, c, http.MethodPost, route("sandboxes", name, "fork"), spec)
 }
 
-// Kill is Stop that does not wait for the guest. It keeps what the host has.
+// Kill is like Stop, but does not wait for the guest. It keeps only the writes that have reached
+// the host.
 func (c *Client) Kill(ctx context.Context, name string) (Sandbox, error) {
 	return call[Sandbox](ctx, c, http.MethodPost, route("sandboxes", name, "kill"), nil)
 }
@@ -184,8 +185,8 @@ func (c *Client) Start(ctx context.Context, name string) (Sandbox, error) {
 
 // DeleteOptions says how to remove a sandbox.
 type DeleteOptions struct {
-	// Force gives up what cannot be stored: a bridge's writes that were never
-	// persisted. Half-written files that cannot be uploaded stay on the daemon's host.
+	// Force discards what cannot be stored: a bridge's writes that were never persisted.
+	// Half-written files that cannot be uploaded stay on the daemon's host.
 	Force bool
 	// ID, if set, makes the call fail with CodeNotFound unless the sandbox has that ID.
 	ID string

@@ -14,7 +14,8 @@ import (
 	"wsfs/tarutil"
 )
 
-// source remembers its failure, which the transport would blame on the daemon.
+// source remembers a read error, which the HTTP transport would otherwise report as a failure of
+// the daemon.
 type source struct {
 	io.Reader
 	failure atomic.Pointer[error]
@@ -43,7 +44,7 @@ type ArchiveEnd struct {
 	Error   *Error          `json:"error,omitempty"`
 }
 
-// download takes a reply of two parts: bytes, and an ArchiveEnd.
+// download reads a multipart reply: the data, which it copies to dst, and then an ArchiveEnd.
 func (c *Client) download(ctx context.Context, path string, dst io.Writer) (tarutil.Summary, error) {
 	var end ArchiveEnd
 	reply, err := c.send(ctx, http.MethodGet, path, nil)
@@ -51,7 +52,7 @@ func (c *Client) download(ctx context.Context, path string, dst io.Writer) (taru
 		return end.Summary, err
 	}
 	defer reply.Body.Close()
-	_, params, _ := mime.ParseMediaType(reply.Header.Get("Content-Type")) // no boundary fails below
+	_, params, _ := mime.ParseMediaType(reply.Header.Get("Content-Type")) // a missing boundary makes the next step fail
 	parts := multipart.NewReader(reply.Body, params["boundary"])
 	part, err := parts.NextRawPart()
 	if err == nil {

@@ -15,7 +15,7 @@ import (
 // MaxTerminalMessage bounds a message on a terminal's WebSocket, either way.
 const MaxTerminalMessage = 128 << 10
 
-// TerminalSize counts characters.
+// TerminalSize is a terminal's size in characters.
 type TerminalSize struct {
 	Rows int `json:"rows,omitempty" doc:"24 by default"`
 	Cols int `json:"cols,omitempty" doc:"80 by default"`
@@ -33,9 +33,9 @@ func (c *Client) Resize(ctx context.Context, sandbox, job string, size TerminalS
 	return c.do(ctx, http.MethodPost, route("sandboxes", sandbox, "jobs", job, "resize")+query, nil)
 }
 
-// AttachTerminal is Attach for a job with a terminal, over one WebSocket. It
-// gives the terminal each size that arrives. If reading Stdin fails, it leaves
-// the job running and returns that error; the end of Stdin has no effect.
+// AttachTerminal is Attach for a job with a terminal, over one WebSocket. It resizes the terminal
+// to each size received from sizes. If reading Stdin fails, it returns that error and leaves the
+// job running. The end of Stdin has no effect.
 func (c *Client) AttachTerminal(ctx context.Context, sandbox, id string, s Streams, sizes <-chan TerminalSize) (job Job, err error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
@@ -45,7 +45,7 @@ func (c *Client) AttachTerminal(ctx context.Context, sandbox, id string, s Strea
 	}
 	defer func() { _ = conn.CloseNow() }()
 	conn.SetReadLimit(MaxTerminalMessage)
-	// A write that fails is left for the reads to tell.
+	// Write errors are ignored, because the read below fails too.
 	go func() {
 		for {
 			select {
@@ -66,7 +66,7 @@ func (c *Client) AttachTerminal(ctx context.Context, sandbox, id string, s Strea
 		if err != nil {
 			return job, disconnected(ctx, err)
 		}
-		done, err := s.take(e, &job, offsets, func(string) { cancel(sendKeys(ctx, conn, s.Stdin)) })
+		done, err := s.handle(e, &job, offsets, func(string) { cancel(sendKeys(ctx, conn, s.Stdin)) })
 		if done {
 			return job, err
 		}

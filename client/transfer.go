@@ -11,24 +11,24 @@ import (
 
 // TransferOptions configures Import and Export. The zero value is ready to use.
 type TransferOptions struct {
-	// Path is the directory of the workspace that stands for the prefix.
+	// Path is the directory of the workspace that corresponds to the prefix.
 	Path string
 	// Delete removes from the destination what the source lacks.
 	Delete bool
-	// Force lets the source win where the destination has changed.
+	// Force overwrites files that have changed at the destination.
 	Force bool
 	// DryRun changes nothing, and reports what would be done.
 	DryRun bool
 }
 
-// Transferred is the result of Import or Export. Each Report counts in full and
-// names its first 1,000, by their keys beneath the prefix.
+// Transferred is the result of Import or Export. Each Report counts all its files, and lists the
+// first 1,000 by their keys beneath the prefix.
 type Transferred struct {
 	Copied      tarutil.Report `json:"copied"`
 	Removed     tarutil.Report `json:"removed"`
 	Newer       tarutil.Report `json:"newer" doc:"Changed only at the destination, and left as they are"`
 	Overwritten tarutil.Report `json:"overwritten" doc:"Copied over or removed, though the source never had their content"`
-	Conflicts   tarutil.Report `json:"conflicts" doc:"Left as they are; the transfer is whole only if there are none"`
+	Conflicts   tarutil.Report `json:"conflicts" doc:"Left as they are; the transfer is complete only if there are none"`
 	LeftOut     tarutil.Report `json:"left_out" doc:"Files that cannot be objects, and keys that cannot be paths"`
 	Changed     tarutil.Report `json:"changed" doc:"Hard links, which became separate objects"`
 
@@ -37,17 +37,18 @@ type Transferred struct {
 	Kept      string `json:"kept,omitempty" doc:"The snapshot of what an import replaced"`
 }
 
-// ErrConflict comes with a whole Transferred, once all but its Conflicts is done.
+// ErrConflict is returned, together with a complete Transferred, when everything except its
+// Conflicts was transferred.
 var ErrConflict = errors.New("conflicts were left as they are")
 
-// Import copies the objects beneath s3://BUCKET/PREFIX that have changed into a
-// workspace, all at once, and makes one that is new. The daemon uses its own keys.
+// Import atomically copies the changed objects beneath s3://BUCKET/PREFIX into a workspace, which
+// it creates if needed. The daemon uses its own credentials.
 func (c *Client) Import(ctx context.Context, workspace, s3URL string, opts TransferOptions) (Transferred, error) {
 	return c.transfer(ctx, route("workspaces", workspace, "import"), s3URL, opts)
 }
 
-// Export copies the changed files of a workspace, or of WORKSPACE@SNAPSHOT, to
-// objects beneath s3://BUCKET/PREFIX. The daemon uses its own keys.
+// Export copies the changed files of a workspace, or of WORKSPACE@SNAPSHOT, to objects beneath
+// s3://BUCKET/PREFIX. The daemon uses its own credentials.
 func (c *Client) Export(ctx context.Context, spec, s3URL string, opts TransferOptions) (Transferred, error) {
 	return c.transfer(ctx, route("workspaces", spec, "export"), s3URL, opts)
 }

@@ -17,7 +17,7 @@ type Workspace struct {
 	LastCommit time.Time `json:"last_commit,omitzero"`
 	HeldBy     string    `json:"held_by,omitempty" doc:"Who has its lease"`
 	Origin     string    `json:"origin,omitempty" doc:"What it was forked or recovered from"`
-	Recovered  bool      `json:"recovered,omitempty" doc:"It holds what a replaced writer of origin had not committed"`
+	Recovered  bool      `json:"recovered,omitempty" doc:"It has the changes that a replaced writer of origin had not committed"`
 }
 
 // Snapshot describes a snapshot.
@@ -36,12 +36,12 @@ type Snapshot struct {
 type Change struct {
 	Path   string   `json:"path"`
 	Kind   string   `json:"kind" enum:"added,removed,modified,renamed"`
-	Type   string   `json:"type" doc:"As of a file"`
+	Type   string   `json:"type" doc:"The file's type"`
 	From   string   `json:"from,omitempty" doc:"The path before a rename"`
 	Fields []string `json:"fields,omitempty" doc:"What was modified: type, content, mode, owner, mtime or xattrs"`
 
 	RawPath []byte `json:"path_base64,omitempty" doc:"The bytes of a path that is not UTF-8"`
-	RawFrom []byte `json:"from_base64,omitempty" doc:"Likewise"`
+	RawFrom []byte `json:"from_base64,omitempty" doc:"The bytes of from, if it is not UTF-8"`
 }
 
 // File describes a stored file of any type. A Client puts the exact bytes into
@@ -58,7 +58,7 @@ type File struct {
 	Target   string    `json:"target,omitempty"`
 
 	RawName   []byte `json:"name_base64,omitempty" doc:"The bytes of a name that is not UTF-8"`
-	RawTarget []byte `json:"target_base64,omitempty" doc:"Likewise"`
+	RawTarget []byte `json:"target_base64,omitempty" doc:"The bytes of a target that is not UTF-8"`
 }
 
 // GCOptions configures GC. The zero value is ready to use.
@@ -70,13 +70,13 @@ type GCOptions struct {
 // Collected is the result of GC.
 type Collected struct {
 	DryRun       bool     `json:"dry_run"`
-	Deleted      int      `json:"deleted" doc:"Packs"`
-	Compacted    int      `json:"compacted" doc:"Packs"`
+	Deleted      int      `json:"deleted" doc:"The number of packs deleted"`
+	Compacted    int      `json:"compacted" doc:"The number of packs compacted"`
 	FreedBytes   int64    `json:"freed_bytes"`
 	Waiting      int      `json:"waiting" doc:"Packs with garbage that is within its grace period"`
 	WaitingBytes int64    `json:"waiting_bytes"`
 	LiveBytes    int64    `json:"live_bytes"`
-	Revoked      []string `json:"revoked,omitempty" doc:"Workspaces whose silent writer was replaced"`
+	Revoked      []string `json:"revoked,omitempty" doc:"Workspaces whose unresponsive writer was replaced"`
 }
 
 // Restored is the result of Restore.
@@ -95,7 +95,8 @@ func (c *Client) RemoveWorkspace(ctx context.Context, spec string) error {
 	return c.do(ctx, http.MethodDelete, route("workspaces", spec), nil)
 }
 
-// Snapshot takes a snapshot, with all that a sandbox on this daemon has written.
+// Snapshot takes a snapshot. It includes everything that a sandbox on this daemon has written to
+// the workspace.
 func (c *Client) Snapshot(ctx context.Context, workspace, name string, labels map[string]string) (Snapshot, error) {
 	body := map[string]any{"name": name}
 	if labels != nil {
@@ -109,7 +110,7 @@ func (c *Client) Snapshots(ctx context.Context, workspace string) ([]Snapshot, e
 	return call[[]Snapshot](ctx, c, http.MethodGet, route("workspaces", workspace, "snapshots"), nil)
 }
 
-// Fork makes a workspace that starts as spec, WORKSPACE or WORKSPACE@SNAPSHOT.
+// Fork creates the workspace name as a copy of spec, which is WORKSPACE or WORKSPACE@SNAPSHOT.
 func (c *Client) Fork(ctx context.Context, spec, name string) error {
 	return c.do(ctx, http.MethodPost, route("workspaces", spec, "fork"), map[string]string{"name": name})
 }
@@ -137,14 +138,15 @@ func (c *Client) ReadDir(ctx context.Context, spec, path string) (all []File, er
 		for i, f := range page {
 			page[i].Name, page[i].Target = cmp.Or(string(f.RawName), f.Name), cmp.Or(string(f.RawTarget), f.Target)
 		}
-		if all = append(all, page...); err != nil || len(page) < MaxFilesPerPage {
+		all = append(all, page...)
+		if err != nil || len(page) < MaxFilesPerPage {
 			return all, err
 		}
 	}
 }
 
-// MaxFilesPerPage bounds one reply to a listing. The pages of a longer listing
-// are one point in time only if they are read from a snapshot.
+// MaxFilesPerPage bounds one page of a listing. The pages of a longer listing are consistent with
+// each other only if they are read from a snapshot.
 const MaxFilesPerPage = 100_000
 
 // ReadFile copies a regular file of spec to dst. It follows no symbolic link.
@@ -158,7 +160,7 @@ func (c *Client) ReadFile(ctx context.Context, spec, path string, dst io.Writer)
 	return err
 }
 
-// GC frees what nothing in the daemon's namespace needs.
+// GC deletes the data that nothing in the daemon's namespace uses.
 func (c *Client) GC(ctx context.Context, opts GCOptions) (Collected, error) {
 	return call[Collected](ctx, c, http.MethodPost, route("gc"), opts)
 }

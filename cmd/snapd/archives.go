@@ -17,9 +17,9 @@ import (
 	"wsfs/tarutil"
 )
 
-const archiveHelp = "ARCHIVE is a file, - or s3://BUCKET/KEY. The daemon reaches S3 with its own keys."
+const archiveHelp = "ARCHIVE is a file, - or s3://BUCKET/KEY. The daemon accesses S3 with its own credentials."
 
-// treeFlag adds --workspace, and returns what gives NAME its meaning.
+// treeFlag adds --workspace, and returns a function that reads NAME as a sandbox or a workspace.
 func treeFlag(cmd *cobra.Command) func(name string) client.Tree {
 	workspace := cmd.Flags().Bool("workspace", false, "NAME is a workspace, not a sandbox")
 	return func(name string) client.Tree {
@@ -76,13 +76,13 @@ func (a *app) persist(ctx context.Context, from client.Tree, archive string, opt
 }
 
 func (a *app) hydrateCommand() *cobra.Command {
-	const short = "Make a sandbox's workspace hold the tree in an archive"
+	const short = "Fill a sandbox's workspace from an archive"
 	cmd := &cobra.Command{Use: "hydrate NAME ARCHIVE", Short: short, Long: short + ".\n" + archiveHelp, Args: cobra.ExactArgs(2)}
 	var opts client.HydrateOptions
 	var owner cli.OwnerFlag
 	cli.ReadFlags(cmd.Flags(), &opts.ReadOptions)
-	cmd.Flags().BoolVar(&opts.Merge, "merge", false, "keep what the archive does not name")
-	cmd.Flags().Var(&owner, "owner", "give every member to this owner")
+	cmd.Flags().BoolVar(&opts.Merge, "merge", false, "keep existing files that are not in the archive")
+	cmd.Flags().Var(&owner, "owner", "set the owner of every member")
 	tree := treeFlag(cmd)
 	return a.remote(cmd, func(ctx context.Context, args []string) error {
 		opts.Owner = owner.String()

@@ -27,7 +27,7 @@ func init() {
 	}
 }
 
-// fromDaemon asks the daemon that the command being typed would call.
+// fromDaemon completes from the daemon that the command being typed would call.
 func fromDaemon(list func(ctx context.Context, c *client.Client, typed string) ([]string, error)) cobra.CompletionFunc {
 	return cli.Names(func(ctx context.Context, cmd *cobra.Command, typed string) (names []string, err error) {
 		a := &app{root: cmd.Root()}
@@ -46,7 +46,7 @@ func fromDaemon(list func(ctx context.Context, c *client.Client, typed string) (
 	})
 }
 
-// completeSandbox offers the sandboxes in these states, or with none in any.
+// completeSandbox offers the sandboxes in the given states, or all of them if no state is given.
 func completeSandbox(states ...client.State) cobra.CompletionFunc {
 	return fromDaemon(func(ctx context.Context, c *client.Client, _ string) (names []string, err error) {
 		all, err := c.Sandboxes(ctx)

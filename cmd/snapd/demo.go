@@ -27,8 +27,8 @@ const (
 	demoSandbox = "demo"
 	demoCount   = 20
 
-	// demoTask counts through one open file. Halfway it waits to be told to go
-	// on, so that the pause catches it on a host of any speed.
+	// demoTask writes numbers to one open file. Halfway through it waits for a signal file, so that
+	// the pause happens in mid-task on a host of any speed.
 	demoTask = `exec 3>> count.txt
 for n in $(seq "$1"); do
 	echo $n >&3
@@ -39,7 +39,7 @@ for n in $(seq "$1"); do
 done`
 )
 
-// demo is a run of `snapd demo`: two daemons in turn, as if on two hosts.
+// demo is a run of `snapd demo`. It uses two daemons, one after the other, as if on two hosts.
 type demo struct {
 	dir    string
 	host   hostFlags
@@ -58,7 +58,7 @@ type demoStep struct {
 }
 
 func (a *app) demoCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "demo", Short: "Show the whole job, on a temporary store", Args: cobra.NoArgs}
+	cmd := &cobra.Command{Use: "demo", Short: "Pause, move and resume a sample task, on a temporary store", Args: cobra.NoArgs}
 	d := &demo{}
 	d.host.register(cmd.Flags())
 	return local(cmd, func(ctx context.Context, _ []string) (err error) {
@@ -143,8 +143,7 @@ func (d *demo) startTask(ctx context.Context) (_ string, err error) {
 	return d.sh(ctx, fmt.Sprintf("until [ -e /tmp/halfway ]; do sleep 0.1; done; echo process %d has written; cat count.txt", d.job.PID))
 }
 
-// childrenOf returns the processes that one has started. An idle daemon's are
-// its monitors.
+// childrenOf returns a process's children. An idle daemon's only children are its monitors.
 func childrenOf(parent int) (pids []int) {
 	paths, _ := filepath.Glob("/proc/[0-9]*/status")
 	for _, path := range paths {

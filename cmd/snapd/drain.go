@@ -12,11 +12,11 @@ import (
 
 func (a *app) drainCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use: "drain", Short: "Move a daemon's sandboxes to the others, and have it take no more", Args: cobra.NoArgs,
+		Use: "drain", Short: "Move a daemon's sandboxes to other daemons, and stop it accepting new ones", Args: cobra.NoArgs,
 		Long: "Pause all of a daemon's sandboxes, which the other daemons on its store then resume.\n" +
-			"It brings up no sandbox, and is not ready, until it is restarted or the drain is undone.",
+			"The daemon starts no sandbox, and reports that it is not ready, until it is restarted or the drain is undone.",
 	}
-	undo := cmd.Flags().Bool("undo", false, "take sandboxes again")
+	undo := cmd.Flags().Bool("undo", false, "accept sandboxes again")
 	return a.remote(cmd, func(ctx context.Context, _ []string) error {
 		if *undo {
 			if err := a.client.Undrain(ctx); err != nil {

@@ -19,10 +19,10 @@ import (
 
 func (a *app) imageCommands() []*cobra.Command {
 	group := &cobra.Command{Use: "image", Short: "Pull, load, list and remove images", Args: cobra.NoArgs}
-	group.RunE = func(*cobra.Command, []string) error { return cli.Usagef("say pull, load, list or rm") }
+	group.RunE = func(*cobra.Command, []string) error { return cli.Usagef("give a subcommand: pull, load, list or rm") }
 	pull := &cobra.Command{Use: "pull IMAGE", Short: "Fetch an image from its registry, or refresh it", Args: cobra.ExactArgs(1)}
 	list := &cobra.Command{Use: "list", Aliases: []string{"ls"}, Short: "List the namespace's images", Args: cobra.NoArgs}
-	rm := &cobra.Command{Use: "rm IMAGE", Short: "Forget an image; sandboxes keep their disks", Args: cobra.ExactArgs(1)}
+	rm := &cobra.Command{Use: "rm IMAGE", Short: "Remove an image; existing sandboxes keep their disks", Args: cobra.ExactArgs(1)}
 	group.AddCommand(
 		a.remote(pull, func(ctx context.Context, args []string) error {
 			image, err := a.client.PullImage(ctx, args[0])
@@ -62,7 +62,7 @@ func (a *app) loadCommand() *cobra.Command {
 	const short = "Add the images of an OCI layout or of `docker save`"
 	cmd := &cobra.Command{Use: "load PATH", Short: short, Args: cobra.ExactArgs(1),
 		Long: short + ".\nPATH is a directory, or a tar archive, which may be compressed, or - for stdin."}
-	name := cmd.Flags().String("name", "", "call the one image `IMAGE`, whatever the archive says")
+	name := cmd.Flags().String("name", "", "name the image `IMAGE`; the archive must have only one")
 	return a.remote(cmd, func(ctx context.Context, args []string) error {
 		src, size, err := openImages(ctx, args[0])
 		if err != nil {
@@ -71,7 +71,8 @@ func (a *app) loadCommand() *cobra.Command {
 		defer src.Close()
 		bar := cli.NewProgress("load")
 		images, err := a.client.LoadImages(ctx, bar.Reader(src, size), *name)
-		if bar.Close(); err != nil {
+		bar.Close()
+		if err != nil {
 			return err
 		}
 		return a.print(images, imageTable(images...))
@@ -86,7 +87,7 @@ func openImages(ctx context.Context, path string) (io.ReadCloser, int64, error) 
 	}
 	_, noLayout := os.Stat(filepath.Join(path, "index.json"))
 	if _, err := os.Stat(filepath.Join(path, "manifest.json")); err != nil && noLayout != nil {
-		return nil, 0, fmt.Errorf("the directory is no OCI layout: %w", noLayout)
+		return nil, 0, fmt.Errorf("the directory is not an OCI layout: %w", noLayout)
 	}
 	archive, pipe := io.Pipe()
 	go func() {

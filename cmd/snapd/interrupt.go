@@ -8,14 +8,14 @@ import (
 	"wsfs/internal/cli"
 )
 
-// Most commands have cli.DefaultStopLimit to end after SIGINT or SIGTERM. These
-// are for those that have a job or a sandbox to see to first.
+// Most commands have cli.DefaultStopLimit to end after SIGINT or SIGTERM. These limits are for
+// commands that must first end a job or remove a sandbox.
 const (
 	jobGrace     = 5 * time.Second  // for a job that was sent SIGTERM
 	sandboxGrace = 30 * time.Second // for the daemon to create, or to remove, the sandbox of a run
 )
 
-// finishFirst runs a request that an interrupt cancels only after sandboxGrace.
+// finishFirst runs a request, and after an interrupt lets it continue for up to sandboxGrace.
 func finishFirst(ctx context.Context, request func(context.Context) error) error {
 	defer cli.FinishFirst()()
 	longer, cancel := context.WithCancel(context.WithoutCancel(ctx))
@@ -24,8 +24,8 @@ func finishFirst(ctx context.Context, request func(context.Context) error) error
 	return request(longer)
 }
 
-// followUntil returns what follow does, but no later than ctx ends. It may leave
-// follow behind, blocked on a pipe or terminal that nobody reads.
+// followUntil runs follow, but returns early if ctx ends. follow may then still be running, blocked
+// on a pipe or terminal that nobody reads.
 func followUntil(ctx context.Context, follow func() (client.Job, error)) (client.Job, error) {
 	defer cli.FinishFirst()() // the caller decides what a signal means
 	var job client.Job

@@ -9,21 +9,24 @@ import (
 	"math"
 	"os"
 	"os/signal"
+	"strconv"
+	"strings"
 	"sync/atomic"
 	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
+	"golang.org/x/sys/unix"
 
 	"wsfs/client"
 	"wsfs/internal/cli"
 )
 
-// The exit statuses of a job that has none of its own, as timeout(1) and the
-// shells have them.
+// The exit statuses for a job that has none of its own. They match those of timeout(1) and the
+// shells.
 const (
-	statusStillRuns = 123 // a wait has timed out, and not its job
+	statusStillRuns = 123 // `snapd wait` timed out, and the job is still running
 	statusTimedOut  = 124
 	statusNoDaemon  = 125
 	statusCannotRun = 126
@@ -42,8 +45,8 @@ type jobOptions struct {
 	env     []string
 	timeout time.Duration
 
-	// beforeReport is called when the job has ended or been left, before a word is
-	// printed of that, since printing may block.
+	// beforeReport is called once the job has ended or we have detached from it, before anything is
+	// printed about that, since printing may block.
 	beforeReport func()
 }
 
@@ -51,12 +54,12 @@ func jobFlags(cmd *cobra.Command) *jobOptions {
 	o := &jobOptions{cmd: cmd, beforeReport: func() {}}
 	cmd.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		if _, unknown := errors.AsType[*pflag.NotExistError](err); unknown {
-			return fmt.Errorf("%w; if it is meant for the guest's command, put -- before that", err)
+			return fmt.Errorf("%w; if it is meant for the guest's command, put -- before that command", err)
 		}
 		return err
 	})
 	cmd.Flags().BoolVarP(&o.stdin, "interactive", "i", false, "pass stdin to the command")
-	cmd.Flags().BoolVarP(&o.tty, "tty", "t", false, "run the command on a terminal; with -i, Enter ~ . leaves it")
+	cmd.Flags().BoolVarP(&o.tty, "tty", "t", false, "run the command on a terminal; with -i, type Enter ~ . to detach")
 	cmd.Flags().BoolVarP(&o.script, "script", "c", false, "COMMAND is one script, for sh -c")
 	cmd.Flags().StringVar(&o.dir, "dir", "", "the working directory (default the image's WORKDIR, or the workspace)")
 	cli.DurationVar(cmd.Flags(), &o.timeout, "timeout", 0, "kill the job after this much running time; 0 is never (default 5m, unless detached or -it)")
@@ -87,8 +90,8 @@ func (a *app) execCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "exec NAME -- COMMAND...", Short: "Run a command in a sandbox, and exit with its status", Args: cobra.MinimumNArgs(2)}
 	job := jobFlags(cmd)
 	cmd.Flags().StringArrayVarP(&job.env, "env", "e", nil, "`K=V` for the command's environment; may be repeated")
-	cmd.Flags().BoolVar(&job.service, "service", false, "do not keep the sandbox from an idle pause; implies --detach")
-	cmd.Flags().StringVarP(&job.user, "user", "u", "", "`NAME[:GROUP]`, or numbers, whom it runs as (default the sandbox's)")
+	cmd.Flags().BoolVar(&job.service, "service", false, "let the sandbox pause when idle even while this job runs; implies --detach")
+	cmd.Flags().StringVarP(&job.user, "user", "u", "", "the user to run as: `NAME[:GROUP]`, or numeric IDs (default the sandbox's)")
 	openStdin := cmd.Flags().Bool("open-stdin", false, "keep stdin open for attach -i; implies --detach")
 	detach := cmd.Flags().Bool("detach", false, "print the job's ID and return at once")
 	return a.remote(cmd, func(ctx context.Context, args []string) error {
@@ -120,11 +123,11 @@ func (a *app) exec(ctx context.Context, sandbox string, argv []string, o *jobOpt
 		if err != nil {
 			return a.jobFailure(err)
 		}
-		ended, err := a.lendTerminal(ctx, sandbox, job.ID)
+		ended, err := a.attachTerminal(ctx, sandbox, job.ID)
 		o.beforeReport()
-		return a.finishTerminal(ended, err, o.wayBack(sandbox, job.ID))
+		return a.finishTerminal(ended, err, o.attachHint(sandbox, job.ID))
 	}
-	// An interrupt is for the job, which then decides how this ends.
+	// Pass an interrupt on to the job. This command then ends when the job does.
 	signals := make(chan os.Signal, 2)
 	signal.Notify(signals, os.Interrupt, syscall.SIGTERM)
 	defer signal.Stop(signals)
@@ -135,7 +138,7 @@ func (a *app) exec(ctx context.Context, sandbox string, argv []string, o *jobOpt
 	defer leave(nil)
 	started := make(chan string, 1)
 	go a.forwardSignals(ctx, signals, sandbox, started, leave)
-	// A closed stdout is to be an error here, not the death of this process.
+	// Get an error from a closed stdout, rather than being killed by SIGPIPE.
 	signal.Ignore(syscall.SIGPIPE)
 
 	streams, result := a.streams()
@@ -153,29 +156,30 @@ func (a *app) exec(ctx context.Context, sandbox string, argv []string, o *jobOpt
 	if brokenPipe && a.client.Signal(ctx, sandbox, job, int(syscall.SIGPIPE)) == nil {
 		return cli.ExitError(statusSignalled + syscall.SIGPIPE)
 	}
-	if o.beforeReport(); err == nil {
+	o.beforeReport()
+	if err == nil {
 		return a.finish(result.Job, result)
 	}
 	if job != "" && client.CodeOf(err) != client.CodeNotFound {
-		err = fmt.Errorf("%w%s", err, o.wayBack(sandbox, job))
+		err = fmt.Errorf("%w%s", err, o.attachHint(sandbox, job))
 	}
 	return a.jobFailure(err)
 }
 
-// wayBack ends a message about a job that was left. The sandbox of a run is
-// about to be removed.
-func (o *jobOptions) wayBack(sandbox, job string) string {
+// attachHint returns the end of a message that says how to attach to a job again. `snapd run` gets
+// none, because its sandbox is about to be removed.
+func (o *jobOptions) attachHint(sandbox, job string) string {
 	if o.cmd.Name() == "run" {
 		return ""
 	}
-	return wayBack(sandbox, job)
+	return attachHint(sandbox, job)
 }
 
-func wayBack(sandbox, job string) string {
-	return fmt.Sprintf("; if job %s lives on, `snapd attach %s %[1]s` finds it", job, sandbox)
+func attachHint(sandbox, job string) string {
+	return fmt.Sprintf("; if job %s is still running, use `snapd attach %s %[1]s`", job, sandbox)
 }
 
-// jobFailure gives an error the exit status that tells it from a job's failure.
+// jobFailure gives an error an exit status that distinguishes it from a job that ran and failed.
 func (a *app) jobFailure(err error) error {
 	switch code := client.CodeOf(err); {
 	case code == client.CodeNoCommand:
@@ -188,8 +192,8 @@ func (a *app) jobFailure(err error) error {
 	return err
 }
 
-// forwardSignals passes the first signal to the job. It leaves on the second, or
-// if the job outlives a SIGTERM by jobGrace.
+// forwardSignals passes the first signal to the job. It detaches on the second, or if the job is
+// still running jobGrace after a SIGTERM.
 func (a *app) forwardSignals(ctx context.Context, signals <-chan os.Signal, sandbox string, started <-chan string, leave context.CancelCauseFunc) {
 	var overdue <-chan time.Time
 	var first syscall.Signal
@@ -207,7 +211,8 @@ func (a *app) forwardSignals(ctx context.Context, signals <-chan os.Signal, sand
 				leave(errors.New("interrupted twice"))
 				return
 			}
-			if first, _ = got.(syscall.Signal); first == syscall.SIGTERM {
+			first, _ = got.(syscall.Signal)
+			if first == syscall.SIGTERM {
 				overdue = time.After(jobGrace)
 			}
 		}
@@ -221,7 +226,7 @@ func (a *app) forwardSignals(ctx context.Context, signals <-chan os.Signal, sand
 	}
 }
 
-// streams sends a job's output to ours, or with --json into the result.
+// streams sends a job's output to this process's stdout and stderr, or with --json into the result.
 func (a *app) streams() (client.Streams, *client.Result) {
 	result := &client.Result{Stdout: []byte{}, Stderr: []byte{}}
 	if a.json() {
@@ -233,7 +238,7 @@ func (a *app) streams() (client.Streams, *client.Result) {
 	}}, result
 }
 
-// finish prints result if JSON is wanted, and ends with the job's status.
+// finish prints result if --json was given, and exits with the job's status.
 func (a *app) finish(job client.Job, result any) error {
 	switch err := a.print(result, func(io.Writer) {}); {
 	case err != nil:
@@ -252,14 +257,14 @@ func (a *app) finish(job client.Job, result any) error {
 
 func (a *app) attachCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "attach NAME JOB", Short: "Print a job's output, or return to its terminal, and exit with its status", Args: cobra.ExactArgs(2)}
-	stdin := cmd.Flags().BoolP("interactive", "i", false, "pass stdin to a job that has kept its own open")
+	stdin := cmd.Flags().BoolP("interactive", "i", false, "pass stdin to a job that was started with --open-stdin")
 	return a.remote(cmd, func(ctx context.Context, args []string) (err error) {
 		if a.atTerminal() {
 			if job, err := a.client.WaitFor(ctx, args[0], args[1], 0); err != nil {
 				return a.jobFailure(err)
 			} else if job.Terminal && !job.Done {
-				ended, err := a.lendTerminal(ctx, args[0], job.ID)
-				return a.finishTerminal(ended, err, wayBack(args[0], job.ID))
+				ended, err := a.attachTerminal(ctx, args[0], job.ID)
+				return a.finishTerminal(ended, err, attachHint(args[0], job.ID))
 			}
 		}
 		streams, result := a.streams()
@@ -315,4 +320,22 @@ func jobState(job client.Job) string {
 		return fmt.Sprint("exit ", job.ExitCode)
 	}
 	return "running"
+}
+
+func (a *app) signalCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "signal NAME JOB [SIGNAL]", Short: "Kill a job with all its descendants, or send it another signal", Args: cobra.RangeArgs(2, 3)}
+	return a.remote(cmd, func(ctx context.Context, args []string) error {
+		name := append(args, "KILL")[2]
+		number, err := strconv.Atoi(name)
+		if err != nil {
+			number = int(unix.SignalNum("SIG" + strings.TrimPrefix(strings.ToUpper(name), "SIG")))
+		}
+		if number < 1 || number > 64 {
+			return cli.Usagef("%q is not a signal; give a name such as TERM, or a number up to 64", name)
+		}
+		if err := a.client.Signal(ctx, args[0], args[1], number); err != nil {
+			return err
+		}
+		return a.print(map[string]any{"job": args[1], "signal": number}, func(io.Writer) {})
+	})
 }

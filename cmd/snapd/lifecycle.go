@@ -36,7 +36,7 @@ func (a *app) stateCommands() (commands []*cobra.Command) {
 	}{
 		{"pause", "Move a sandbox, with its memory and disks, into the store", (*client.Client).Pause},
 		{"stop", "End a sandbox's processes, and keep its disk and workspace", (*client.Client).Stop},
-		{"kill", "Stop a sandbox without waiting for its guest, and keep what the host has", (*client.Client).Kill},
+		{"kill", "Stop a sandbox without waiting for its guest, keeping only the writes that have reached the host", (*client.Client).Kill},
 		{"start", "Boot a stopped or lost sandbox", (*client.Client).Start},
 	} {
 		cmd := &cobra.Command{Use: change.verb + " NAME", Short: change.short, Args: cobra.ExactArgs(1)}
@@ -49,8 +49,8 @@ func (a *app) stateCommands() (commands []*cobra.Command) {
 
 func (a *app) resumeCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "resume NAME", Short: "Continue a paused sandbox", Args: cobra.ExactArgs(1)}
-	check := cmd.Flags().Bool("check", false, "only say whether this daemon could")
-	cold := cmd.Flags().Bool("cold", false, "give up its memory, and boot it on its disks and workspace")
+	check := cmd.Flags().Bool("check", false, "only check whether this daemon can resume it")
+	cold := cmd.Flags().Bool("cold", false, "discard its memory, and boot it on its disks and workspace")
 	return a.remote(cmd, func(ctx context.Context, args []string) error {
 		switch {
 		case *check && *cold:
@@ -71,7 +71,7 @@ func (a *app) forkCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "fork NAME NEW", Short: "Copy a running or paused sandbox, with its memory and workspace", Args: cobra.ExactArgs(2)}
 	var spec client.ForkSpec
 	cmd.Flags().StringVar(&spec.Workspace, "workspace", "", "a new workspace for the copy (default a private one)")
-	cmd.Flags().BoolVar(&spec.ShareMounts, "share-mounts", false, "let both write to the same buckets")
+	cmd.Flags().BoolVar(&spec.ShareMounts, "share-mounts", false, "let the original and the copy write to the same bucket mounts")
 	return a.remote(cmd, func(ctx context.Context, args []string) error {
 		spec.Name = args[1]
 		return a.printState(a.client.ForkSandbox(ctx, args[0], spec))
@@ -85,7 +85,7 @@ func (a *app) rmCommand() *cobra.Command {
 			"With --json it prints one object for each sandbox that it has removed.",
 	}
 	var opts client.DeleteOptions
-	cmd.Flags().BoolVar(&opts.Force, "force", false, "give up writes that cannot be stored")
+	cmd.Flags().BoolVar(&opts.Force, "force", false, "discard writes that cannot be stored")
 	return a.remote(cmd, func(ctx context.Context, names []string) (failures error) {
 		for _, name := range names {
 			result, err := a.client.Delete(ctx, name, opts)
@@ -95,7 +95,8 @@ func (a *app) rmCommand() *cobra.Command {
 					printNotices(w, result.Notices)
 				})
 			}
-			if failures = errors.Join(failures, err); ctx.Err() != nil {
+			failures = errors.Join(failures, err)
+			if ctx.Err() != nil {
 				break
 			}
 		}

@@ -1,5 +1,5 @@
-// Command snapd runs microVM sandboxes on wsfs workspaces, and is the client of
-// its own daemon. It has nothing to do with Canonical's snapd.
+// Command snapd is both the daemon that runs microVM sandboxes on wsfs workspaces and that daemon's
+// client. It is unrelated to Canonical's snapd.
 package main
 
 import (
@@ -36,14 +36,14 @@ func main() {
 
 type runFunc func(ctx context.Context, args []string) error
 
-// local completes a command that needs no daemon.
+// local sets the run function of a command that needs no daemon.
 func local(cmd *cobra.Command, run runFunc) *cobra.Command {
 	cmd.RunE = func(cmd *cobra.Command, args []string) error { return withCode(run(cmd.Context(), args)) }
 	return cmd
 }
 
-// remote completes a command that calls the daemon. The key has no flag, where
-// any user of the host could read it.
+// remote sets the run function of a command that calls the daemon. The API key has no flag, because
+// any user of the host can read a command line.
 func (a *app) remote(cmd *cobra.Command, run runFunc) *cobra.Command {
 	url := cmd.Flags().String("url", "", "the daemon's `URL` ($SNAPD_URL; default "+client.DefaultURL+")")
 	return local(cmd, func(ctx context.Context, args []string) (err error) {
@@ -55,7 +55,7 @@ func (a *app) remote(cmd *cobra.Command, run runFunc) *cobra.Command {
 	})
 }
 
-// withCode lets --json and the exit status show the daemon's code.
+// withCode converts the daemon's error, so that --json and the exit status show its code.
 func withCode(err error) error {
 	if e, ok := errors.AsType[*client.Error](err); ok {
 		return &cli.Failure{Code: string(e.Code), Message: err.Error(), Member: e.Member, Reason: e.Reason}
@@ -63,7 +63,7 @@ func withCode(err error) error {
 	return err
 }
 
-// exitWith reports err, and ends with a status of its own.
+// exitWith reports err, and exits with the given status.
 func (a *app) exitWith(status int, err error) error {
 	failure := cli.FailureOf(withCode(err))
 	progress(failure.Message)

@@ -28,8 +28,8 @@ func parsePort(text string) (int, error) {
 func (a *app) exposeCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "expose NAME PORT", Short: "Serve a guest's HTTP port on the daemon's host, and print its URL", Args: cobra.ExactArgs(2)}
 	var spec client.PortSpec
-	cmd.Flags().BoolVar(&spec.Public, "public", false, "need no token")
-	ttl := cli.Duration(cmd.Flags(), "ttl", 0, "how long the token is good (default 1h)")
+	cmd.Flags().BoolVar(&spec.Public, "public", false, "do not require a token")
+	ttl := cli.Duration(cmd.Flags(), "ttl", 0, "how long the token is valid (default 1h)")
 	return a.remote(cmd, func(ctx context.Context, args []string) error {
 		port, err := parsePort(args[1])
 		if err != nil {
@@ -63,7 +63,7 @@ func (a *app) portsCommand() *cobra.Command {
 }
 
 func (a *app) unexposeCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "unexpose NAME PORT", Short: "Close an exposed port, and end its tokens", Args: cobra.ExactArgs(2)}
+	cmd := &cobra.Command{Use: "unexpose NAME PORT", Short: "Close an exposed port, and revoke its tokens", Args: cobra.ExactArgs(2)}
 	return a.remote(cmd, func(ctx context.Context, args []string) error {
 		port, err := parsePort(args[1])
 		if err == nil {

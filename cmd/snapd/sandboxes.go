@@ -19,23 +19,24 @@ import (
 	"wsfs/internal/storage/objstore"
 )
 
-// specFlags adds the flags that describe a sandbox, and returns their reader.
+// specFlags adds the flags that describe a sandbox, and returns a function that builds a Spec from
+// them.
 func specFlags(cmd *cobra.Command) func(name string) (client.Spec, error) {
 	var spec client.Spec
 	var env, labels, mounts []string
 	flags := cmd.Flags()
 	flags.StringVar(&spec.Image, "image", "", "an OCI image, an alias or busybox:host (default python:3.11-slim, unless the daemon has another)")
-	flags.StringVar(&spec.User, "user", "", "`NAME[:GROUP]`, or numbers, whom jobs run as (default the image's)")
+	flags.StringVar(&spec.User, "user", "", "the user that jobs run as: `NAME[:GROUP]`, or numeric IDs (default the image's)")
 	flags.StringVar(&spec.Workspace, "workspace", "", "a workspace, WORKSPACE@SNAPSHOT for a private fork, or s3://BUCKET/PREFIX (default a private, empty one)")
 	flags.BoolVar(&spec.ReadOnly, "read-only", false, "mount WORKSPACE@SNAPSHOT or s3://BUCKET/PREFIX read-only")
 	flags.StringVar((*string)(&spec.WorkspaceMode), "workspace-mode", "", "fuse, or bridge for a copy on the guest's disk (default fuse, if the guest's kernel has it)")
-	flags.StringArrayVar(&mounts, "mount", nil, "show objects as files: `"+mountSyntax+"`; may be repeated")
-	flags.StringVar(&spec.WorkspacePath, "workspace-path", "", "where the guest has its workspace (default /workspace)")
+	flags.StringArrayVar(&mounts, "mount", nil, "mount a bucket's objects as files: `"+mountSyntax+"`; may be repeated")
+	flags.StringVar(&spec.WorkspacePath, "workspace-path", "", "where the workspace is mounted in the guest (default /workspace)")
 	flags.StringArrayVar(&spec.ReadOnlyPaths, "read-only-path", nil, "a `PATH` in the workspace that the guest cannot change; may be repeated")
 	flags.StringSliceVar(&spec.Egress, "egress", nil, "a `HOST[:PORT]` or *.DOMAIN that the guest may reach; may be repeated; '' for none (default the daemon's)")
 	flags.StringSliceVar(&spec.Secrets, "secret", nil, "the `NAME` of a secret for the jobs' environment; may be repeated; '' for none (default the daemon's)")
 	flags.BoolVar(&spec.Cold, "cold", false, "boot, rather than start from the image's template")
-	idle := cli.Duration(flags, "idle-pause", 0, "pause after this long with no call and no job but services; a call wakes it")
+	idle := cli.Duration(flags, "idle-pause", 0, "pause after this long with no API call and no running job except services; a call resumes it")
 	ttl := cli.Duration(flags, "ttl", 0, "commit and remove after this much running time")
 	expire := cli.Duration(flags, "expire-paused", 0, "remove once it has been paused for this long")
 	flags.Var((*cli.MiB)(&spec.MemoryMiB), "memory", "memory, such as 2G; a bare number counts MiB (default 512M)")
@@ -65,7 +66,7 @@ func specFlags(cmd *cobra.Command) func(name string) (client.Spec, error) {
 
 const mountSyntax = "s3://BUCKET/PREFIX:/PATH[:ro,endpoint=URL,profile=NAME]"
 
-// parseMount does not quote what it refuses, which may hold a key.
+// parseMount parses a --mount. Its errors do not quote the text, which may contain a key.
 func parseMount(text string) (m client.Mount, err error) {
 	const scheme = len("s3://")
 	if !objstore.IsS3URL(text) || !strings.Contains(text[scheme:], ":/") || !utf8.ValidString(text) {
@@ -93,7 +94,7 @@ func parseMount(text string) (m client.Mount, err error) {
 func (a *app) createCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "create NAME", Short: "Create a sandbox and start it", Args: cobra.ExactArgs(1)}
 	readSpec := specFlags(cmd)
-	ifAbsent := cmd.Flags().Bool("if-absent", false, "leave a sandbox of this name as it is, if there is one")
+	ifAbsent := cmd.Flags().Bool("if-absent", false, "do nothing if a sandbox of this name already exists")
 	return a.remote(cmd, func(ctx context.Context, args []string) error {
 		spec, err := readSpec(args[0])
 		if err != nil {
@@ -105,18 +106,18 @@ func (a *app) createCommand() *cobra.Command {
 }
 
 func (a *app) runCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "run [flags] -- COMMAND...", Short: "Run one command in a new sandbox, and remove that", Args: cobra.MinimumNArgs(1)}
+	cmd := &cobra.Command{Use: "run [flags] -- COMMAND...", Short: "Run one command in a new sandbox, then remove the sandbox", Args: cobra.MinimumNArgs(1)}
 	cmd.Flags().SetInterspersed(false)
 	readSpec, job := specFlags(cmd), jobFlags(cmd)
 	return a.remote(cmd, func(ctx context.Context, args []string) error {
 		spec, err := readSpec("run-" + strings.ToLower(rand.Text()[:10]))
 		if err == nil {
-			_, err = job.command(args) // before it has cost a VM
+			_, err = job.command(args) // validate it before starting a VM
 		}
 		if err != nil {
 			return err
 		}
-		// An interrupt must not leave a sandbox whose creation was under way.
+		// An interrupt must not leave behind a sandbox that was being created.
 		err = finishFirst(ctx, func(ctx context.Context) error {
 			_, err := a.client.Create(ctx, spec)
 			if err != nil && ctx.Err() != nil {

@@ -40,7 +40,7 @@ func printStatus(w io.Writer, s client.Sandbox) {
 	}
 	line("state", fmt.Sprintf("%s since %s", s.State, cli.Time(s.Changed)))
 	line("reason", s.Reason)
-	line("moving", when(s.Moving, "a drain has paused it, and it goes on by itself"))
+	line("moving", when(s.Moving, "a drain has paused it, and it will resume automatically"))
 	line("id", s.ID)
 	line("created", cli.Time(s.Created))
 	line("host", s.Host)

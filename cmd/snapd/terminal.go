@@ -16,7 +16,7 @@ import (
 
 var errDetached = errors.New("detached")
 
-// atTerminal reports whether a person's terminal can be lent to a job.
+// atTerminal reports whether the user's terminal can be attached to a job.
 func (a *app) atTerminal() bool { return !a.json() && term.IsTerminal(syscall.Stdin) }
 
 // terminalSize returns the size of our terminal, or zeros without one.
@@ -29,22 +29,22 @@ func terminalSize() client.TerminalSize {
 	return client.TerminalSize{}
 }
 
-// finishTerminal reports what lendTerminal has returned, and ends with the job's status.
-func (a *app) finishTerminal(job client.Job, err error, wayBack string) error {
+// finishTerminal reports the result of attachTerminal, and exits with the job's status.
+func (a *app) finishTerminal(job client.Job, err error, attachHint string) error {
 	if err == nil {
 		return a.finish(job, job)
 	}
 	fmt.Fprintln(os.Stderr) // the cursor may be anywhere in a line
 	if errors.Is(err, errDetached) {
-		progress("detached" + wayBack)
+		progress("detached" + attachHint)
 		return nil
 	}
-	return a.jobFailure(fmt.Errorf("%w%s", err, wayBack))
+	return a.jobFailure(fmt.Errorf("%w%s", err, attachHint))
 }
 
-// lendTerminal lends our terminal to a job, until that ends or is left.
-func (a *app) lendTerminal(ctx context.Context, sandbox, id string) (client.Job, error) {
-	// Whatever would end this process must let it restore the terminal first.
+// attachTerminal connects our terminal to a job, until the job ends or the user detaches.
+func (a *app) attachTerminal(ctx context.Context, sandbox, id string) (client.Job, error) {
+	// Catch every signal that would end this process, so that it can restore the terminal first.
 	signal.Ignore(syscall.SIGPIPE)
 	signals := make(chan os.Signal, 8)
 	signal.Notify(signals, syscall.SIGWINCH, syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTERM)
@@ -84,12 +84,12 @@ func (a *app) lendTerminal(ctx context.Context, sandbox, id string) (client.Job,
 	return followUntil(ctx, func() (client.Job, error) { return a.client.AttachTerminal(ctx, sandbox, id, streams, sizes) })
 }
 
-// escapeReader passes keys on until a line starts with "~.", as in ssh. There,
+// escapeReader passes keys on until a line starts with "~.", as in ssh. At the start of a line,
 // "~~" stands for one tilde.
 type escapeReader struct {
 	keys    io.Reader
 	midLine bool
-	tilde   bool // one is held back
+	tilde   bool // a tilde was read and not yet passed on
 	ready   []byte
 	err     error
 }
@@ -106,14 +106,16 @@ func (e *escapeReader) Read(b []byte) (int, error) {
 			if e.tilde && key != '~' {
 				e.ready = append(e.ready, '~')
 			}
-			if e.tilde = key == '~' && !e.midLine; !e.tilde {
+			e.tilde = key == '~' && !e.midLine
+			if !e.tilde {
 				e.ready = append(e.ready, key)
 			}
 			e.midLine = key != '\r' && key != '\n'
 		}
 	}
 	n := copy(b, e.ready)
-	if e.ready = e.ready[n:]; n > 0 {
+	e.ready = e.ready[n:]
+	if n > 0 {
 		return n, nil
 	}
 	return 0, e.err

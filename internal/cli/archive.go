@@ -21,8 +21,8 @@ func Source(arg string) (string, error) {
 	return name, nil
 }
 
-// Destination is Source for what a command creates if it is missing, where a slip
-// in the name would go unnoticed.
+// Destination is Source for a path that a command may create. It also rejects common typos, which
+// would otherwise silently create the wrong file.
 func Destination(arg string) (string, error) {
 	if cause := objstore.Mistyped(arg); cause != "" {
 		if _, err := os.Lstat(arg); err != nil {
@@ -45,7 +45,7 @@ func ReadFlags(flags *pflag.FlagSet, opts *tarutil.ReadOptions) {
 	flags.BoolVar(&opts.Strict, "strict", false, "also refuse symbolic links that lead out of the root")
 	flags.StringVar(&opts.SHA256, "sha256", "", "refuse the archive unless it has this digest, in `HEX`")
 	flags.IntVar(&opts.StripComponents, "strip-components", 0, "remove `N` leading components from every name")
-	flags.BoolVar(&opts.AllowEmpty, "allow-empty", false, "let an archive with nothing in it replace a tree")
+	flags.BoolVar(&opts.AllowEmpty, "allow-empty", false, "let an empty archive replace a tree")
 	flags.BoolVar(&opts.AllowUnterminated, "allow-unterminated", false, "accept an archive without its end marker, though it may be cut short")
 	limitFlags(flags, &opts.Limits)
 }
@@ -66,8 +66,8 @@ func (p *patterns) String() string { return strings.Join(*p, " ") }
 
 func (*patterns) Type() string { return "PATTERN" }
 
-// patternFile is a flag that adds the patterns in a file to the same list, so that
-// all count in the order of the command line.
+// patternFile is a flag that adds the patterns in a file to the same list as --exclude, so that all
+// of them apply in command-line order.
 type patternFile []string
 
 func (p *patternFile) Set(name string) (err error) {
@@ -75,7 +75,8 @@ func (p *patternFile) Set(name string) (err error) {
 	if name != "-" {
 		if name, err = Source(name); err != nil {
 			return err
-		} else if file, err = os.Open(name); err != nil {
+		}
+		if file, err = os.Open(name); err != nil {
 			return err
 		}
 		defer file.Close()
@@ -92,7 +93,7 @@ func (*patternFile) Type() string { return "FILE" }
 // WriteFlags adds the flags of a command that writes an archive.
 func WriteFlags(flags *pflag.FlagSet, opts *tarutil.WriteOptions) {
 	flags.Var((*patterns)(&opts.Exclude), "exclude", "leave out what this gitignore `PATTERN` matches (repeatable)")
-	flags.Var((*patternFile)(&opts.Exclude), "exclude-from", "take such patterns from `FILE`, one to a line (repeatable)")
+	flags.Var((*patternFile)(&opts.Exclude), "exclude-from", "read exclude patterns from `FILE`, one per line (repeatable)")
 	flags.StringArrayVar(&opts.Skip, "skip", nil, "leave out this exact `PATH` and all beneath it (repeatable)")
 	flags.BoolVar(&opts.KeepUnfinished, "keep-unfinished", false, "also archive the temporary files of a killed hydrate, persist or cp")
 	flags.BoolVar(&opts.Portable, "portable", false, "write only what the strictest readers accept, and report the rest")

@@ -23,11 +23,12 @@ import (
 	"wsfs/internal/storage/volume"
 )
 
-// Program holds what a program may add before it calls Main.
+// Program has the settings that a program may change before it calls Main.
 var Program = struct {
 	Formats     map[string]int // for --version
 	Completions Completions
-	// StopLimit is how long a command may go on after SIGINT or SIGTERM. Zero means no limit.
+	// StopLimit is how long a command may keep running after SIGINT or SIGTERM. Zero means no
+	// limit.
 	StopLimit time.Duration
 }{Formats: map[string]int{"store": objstore.Version, "workspace": volume.FormatVersion}}
 
@@ -42,7 +43,8 @@ func Main(root *cobra.Command) int {
 	returned := make(chan struct{})
 	defer close(returned)
 	context.AfterFunc(ctx, func() {
-		if stop(); Program.StopLimit > 0 {
+		stop()
+		if Program.StopLimit > 0 {
 			enforceStopLimit(root, returned)
 		}
 	})
@@ -93,8 +95,8 @@ func report(cmd *cobra.Command, failure *Failure, asJSON bool) {
 	}
 }
 
-// interrupted keeps of a cancelled command's error only what the user must act
-// on: changes that are not stored, or a second error from tidying up.
+// interrupted shortens a cancelled command's error to "interrupted", unless the user must act on
+// it: changes were not stored, or cleaning up failed too.
 func interrupted(err error) error {
 	if _, unsaved := errors.AsType[*volume.NotDurableError](err); unsaved || strings.Contains(err.Error(), "\n") {
 		return fmt.Errorf("interrupted: %w", err)
@@ -102,7 +104,8 @@ func interrupted(err error) error {
 	return errcode.New(errcode.Interrupted, "interrupted")
 }
 
-// noteStart lets Main tell cobra's own complaints from a command's failure.
+// noteStart sets *started when a command begins to run, so that Main can tell cobra's usage errors
+// from a command's failure.
 func noteStart(cmd *cobra.Command, started *bool) {
 	if run := cmd.RunE; run != nil {
 		cmd.RunE = func(cmd *cobra.Command, args []string) error {

@@ -13,10 +13,10 @@ import (
 // completionLimit is how long a press of Tab may wait for a store or a daemon.
 const completionLimit = 2 * time.Second
 
-// Completions says what Tab offers. A key is a placeholder in a command's usage
-// line, such as "WORKSPACE", or a flag, such as "--driver". With the command's
-// name and a space in front, it holds for that command alone. A placeholder with
-// no entry gets nothing, and a flag with none gets file names.
+// Completions says what Tab offers. A key is a placeholder in a command's usage line, such as
+// "WORKSPACE", or a flag, such as "--driver". A key that starts with a command's name and a space
+// applies only to that command. A placeholder with no entry completes to nothing, and a flag with
+// no entry completes to file names.
 type Completions map[string]cobra.CompletionFunc
 
 // Choices completes from a fixed list.
@@ -74,7 +74,7 @@ func (c Completions) find(cmd *cobra.Command, key string) cobra.CompletionFunc {
 func (c Completions) attach(cmd *cobra.Command) {
 	cmd.LocalFlags().VisitAll(func(flag *pflag.Flag) {
 		if f := c.find(cmd, "--"+flag.Name); f != nil {
-			_ = cmd.RegisterFlagCompletionFunc(flag.Name, f) // a command's own comes first
+			_ = cmd.RegisterFlagCompletionFunc(flag.Name, f) // fails if the command has registered its own, which wins
 		}
 	})
 	for _, sub := range cmd.Commands() {
@@ -108,8 +108,8 @@ func placeholder(use string, position int) string {
 	return word
 }
 
-// addCompletion adds the command that prints the shells' scripts, and, if a
-// script is calling, what they offer.
+// addCompletion adds the command that prints the shells' completion scripts. If one of those
+// scripts is the caller, it also attaches the completions.
 func addCompletion(root *cobra.Command, args []string) {
 	if len(args) > 0 && strings.HasPrefix(args[0], cobra.ShellCompRequestCmd) {
 		Program.Completions.attach(root)
@@ -117,7 +117,8 @@ func addCompletion(root *cobra.Command, args []string) {
 	root.InitDefaultCompletionCmd(args...)
 	for _, cmd := range root.Commands() {
 		if cmd.Name() == "completion" {
-			// cobra would print its help and succeed, into a file that a shell then runs.
+			// Without a shell's name, cobra would print its help and succeed, and the user's shell
+			// would then run that text.
 			cmd.Short, cmd.Args = "Print the script that completes commands in bash, zsh or fish", cobra.ArbitraryArgs
 			cmd.RunE = func(*cobra.Command, []string) error { return Usagef("name a shell: bash, zsh or fish") }
 		}

@@ -50,7 +50,7 @@ func (f *Failure) Error() string { return f.Message }
 // ErrorCode implements errcode.Error.
 func (f *Failure) ErrorCode() errcode.Code { return errcode.Code(f.Code) }
 
-// printedAs has the codes that --json does not tell apart from another.
+// printedAs maps the codes that --json prints as another, more general code.
 var printedAs = map[errcode.Code]errcode.Code{
 	errcode.NoBucket:         errcode.NotFound,
 	errcode.NoHostFile:       errcode.NotFound,

@@ -20,8 +20,7 @@ import (
 	"wsfs/internal/workspace/vfs"
 )
 
-// StoreFlags are the settings that name a store, and those of the log. A flag wins
-// over its variable.
+// StoreFlags are the settings for the store and the log. A flag overrides its environment variable.
 type StoreFlags struct{ cfg volume.Config }
 
 // Register adds the flags to a set.
@@ -127,8 +126,8 @@ func (m *MiB) String() string { return new(Size(*m) << 20).String() }
 // Type implements pflag.Value.
 func (*MiB) Type() string { return "SIZE" }
 
-// DurationVar adds a flag for a time, as units.ParseDuration reads it. Use it in
-// place of the flag set's own method, which knows no days.
+// DurationVar adds a flag for a time, as units.ParseDuration reads it. Use it instead of the flag
+// set's own method, which does not understand days.
 func DurationVar(flags *pflag.FlagSet, p *time.Duration, name string, value time.Duration, usage string) {
 	*p = value
 	flags.Var((*duration)(p), name, usage)
@@ -153,7 +152,7 @@ func (d *duration) Set(text string) error {
 
 func (d *duration) String() string {
 	if *d == 0 {
-		return "0" // which the help does not show as a default
+		return "0" // the help does not show "0" as a default
 	}
 	return units.FormatDuration(time.Duration(*d))
 }

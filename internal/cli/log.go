@@ -24,7 +24,7 @@ var logLevels = map[string]slog.Level{"debug": slog.LevelDebug, "info": slog.Lev
 
 func registerLogFlags(flags *pflag.FlagSet) {
 	flags.StringVar(&logging.formatFlag, "log-format", "", "the `FORMAT` of the log: text or json ($WSFS_LOG_FORMAT; default text)")
-	flags.StringVar(&logging.levelFlag, "log-level", "", "the least `LEVEL` that is logged: debug, info, warn or error ($WSFS_LOG_LEVEL; default info)")
+	flags.StringVar(&logging.levelFlag, "log-level", "", "the lowest `LEVEL` that is logged: debug, info, warn or error ($WSFS_LOG_LEVEL; default info)")
 }
 
 func resolveLogging() error {
@@ -41,9 +41,8 @@ func resolveLogging() error {
 	return nil
 }
 
-// LogTo sends the log of the process to w, with what libraries print through
-// package log, and returns its logger. It follows StoreFlags.Config, which
-// settles the format and the level.
+// LogTo sends the process's log to w, including what libraries print through package log, and
+// returns the logger. Call it after StoreFlags.Config, which sets the format and the level.
 func LogTo(w io.Writer) *slog.Logger {
 	opts := &slog.HandlerOptions{Level: logging.level}
 	log := slog.New(slog.NewTextHandler(w, opts))
@@ -54,8 +53,8 @@ func LogTo(w io.Writer) *slog.Logger {
 	return log
 }
 
-// Say tells the user something on stderr. If the log is JSON it does so there,
-// so that every line stays a record.
+// Say prints a message for the user on stderr. If the log is JSON, it logs the message instead, so
+// that every line is still a JSON record.
 func Say(program string, level slog.Level, message string) {
 	if logging.json {
 		slog.Log(context.Background(), level, message)

@@ -26,8 +26,8 @@ func WantsJSON(cmd *cobra.Command) bool {
 	return on
 }
 
-// Print prints a result: as JSON with --json, and else by calling text, whose
-// tabs line up as columns.
+// Print prints a result as JSON if --json was given. Otherwise it calls text, and aligns its
+// tab-separated output in columns.
 func Print(cmd *cobra.Command, result any, text func(w io.Writer)) error {
 	if WantsJSON(cmd) {
 		return printJSON(cmd.OutOrStdout(), result)
@@ -37,8 +37,8 @@ func Print(cmd *cobra.Command, result any, text func(w io.Writer)) error {
 	return w.Flush()
 }
 
-// Text returns a user's string as it is, or quoted if a terminal could take
-// part of it for something else.
+// Text returns a user's string unchanged, or quoted if it has characters that a terminal could
+// misinterpret.
 func Text(s string) string {
 	if !utf8.ValidString(s) || strings.HasPrefix(s, `"`) || strings.ContainsFunc(s, func(r rune) bool { return !strconv.IsPrint(r) }) {
 		return strconv.Quote(s)
@@ -57,7 +57,7 @@ func printable(message string) string {
 	return strings.Join(lines, "\n")
 }
 
-// Bytes returns a size for people.
+// Bytes formats a size for people to read.
 func Bytes(n int64) string { return humanize.IBytes(uint64(max(n, 0))) }
 
 // Count returns a number with its noun, which is given in the singular.
@@ -65,7 +65,7 @@ func Count[N ~int | ~int64 | ~uint64](n N, noun string) string {
 	return english.Plural(int(n), noun, "")
 }
 
-// Time returns a time for people, or "-" for the zero time.
+// Time formats a time for people to read, or returns "-" for the zero time.
 func Time(t time.Time) string {
 	if t.IsZero() {
 		return "-"
@@ -73,7 +73,7 @@ func Time(t time.Time) string {
 	return t.Local().Format(time.DateTime)
 }
 
-// PrintChecks prints a doctor's findings, and fails if any did.
+// PrintChecks prints the results of a doctor command, and fails if any check failed.
 func PrintChecks(cmd *cobra.Command, checks []objstore.Check) error {
 	err := Print(cmd, checks, func(w io.Writer) {
 		for _, c := range checks {

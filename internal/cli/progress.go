@@ -12,8 +12,8 @@ import (
 	"golang.org/x/term"
 )
 
-// Progress is a bar on stderr, if that is a terminal. It counts bytes, and may
-// be moved from any goroutine, even after Close.
+// Progress is a progress bar on stderr, shown only if that is a terminal. It counts bytes, and may
+// be updated from any goroutine, even after Close.
 type Progress struct {
 	done, total atomic.Int64
 	close       func()
@@ -33,7 +33,7 @@ func NewProgress(label string) *Progress {
 		close(stop)
 		bars.Wait()
 	})
-	// Telling the bar is slow, so the work does not do it.
+	// Updating the bar is slow, so this goroutine does it rather than the one doing the work.
 	go func() {
 		for tick := time.Tick(50 * time.Millisecond); ; {
 			select {

@@ -25,7 +25,7 @@ const (
 	// maxText bounds each field that a caller or a guest can fill.
 	maxText = 1024
 
-	// A Limiter lets burst entries through at once, and then one each refill.
+	// A Limiter allows burst entries at once, and then one more every refill.
 	burst, refill = 500, 50 * time.Millisecond
 )
 
@@ -43,29 +43,29 @@ type Entry struct {
 	Outcome   string            `json:"outcome"`
 	Code      string            `json:"code,omitempty"`
 	Reason    string            `json:"reason,omitempty"`
-	// Skipped counts entries of a flood that came before this one, and have no line.
+	// Skipped counts the entries before this one that the rate limit dropped.
 	Skipped int `json:"skipped,omitempty"`
 }
 
 // Log appends to a file. A nil Log records nothing.
 type Log struct {
-	path    string
-	trouble *slog.Logger
+	path     string
+	errorLog *slog.Logger
 
-	mu      sync.Mutex
+	mu      sync.Mutex // orders writes, and guards failing
 	failing bool
 }
 
-// Open checks that the file can be written. Later failures go to trouble.
-func Open(path string, trouble *slog.Logger) (*Log, error) {
-	l := &Log{path: path, trouble: trouble}
+// Open checks that the file can be written. Later failures are logged to errorLog.
+func Open(path string, errorLog *slog.Logger) (*Log, error) {
+	l := &Log{path: path, errorLog: errorLog}
 	if err := l.append(nil); err != nil {
 		return nil, fmt.Errorf("open the audit log: %w", err)
 	}
 	return l, nil
 }
 
-// append opens the file each time, so that rotating it takes no signal.
+// append opens the file for every line, so that it can be rotated without signalling the daemon.
 func (l *Log) append(line []byte) error {
 	file, err := os.OpenFile(l.path, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o600)
 	if err != nil {
@@ -95,7 +95,7 @@ func (l *Log) Record(e Entry) {
 		err = l.append(append(line, '\n'))
 	}
 	if err != nil && !l.failing {
-		l.trouble.Error("the audit log cannot be written, and is losing entries", "error", err)
+		l.errorLog.Error("the audit log cannot be written, and is losing entries", "error", err)
 	}
 	l.failing = err != nil
 }
@@ -111,18 +111,19 @@ func clip(labels map[string]string) map[string]string {
 	return kept
 }
 
-// Limiter keeps one source that nobody vouches for, such as a guest, from filling
-// the disk. What it holds back is counted in a later line.
+// Limiter keeps an untrusted source, such as a guest, from filling the disk. The entries that it
+// drops are counted in a later line.
 type Limiter struct {
 	Log *Log
 
-	mu      sync.Mutex
-	full    time.Time // when it could let a whole burst through again
-	last    Entry     // the latest that was held back
+	mu      sync.Mutex // guards the fields below
+	full    time.Time  // when it could let a whole burst through again
+	last    Entry      // the latest entry that was over the limit
 	skipped int
 }
 
-// Record adds a line, now or, in a flood, within a second as part of a count.
+// Record adds a line at once or, if over the rate limit, counts it in a line written within a
+// second.
 func (l *Limiter) Record(e Entry) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -135,7 +136,8 @@ func (l *Limiter) Record(e Entry) {
 		l.Log.Record(e)
 		return
 	}
-	if l.last, l.skipped = e, l.skipped+1; l.skipped == 1 {
+	l.last, l.skipped = e, l.skipped+1
+	if l.skipped == 1 {
 		time.AfterFunc(time.Second, l.flush)
 	}
 }
@@ -147,7 +149,7 @@ func (l *Limiter) flush() {
 	l.Log.Record(l.last)
 }
 
-// OutcomeOf returns the outcome of a failure: Denied for a refusal, and else Failed.
+// OutcomeOf returns the outcome for an error code: Denied for a refusal, and otherwise Failed.
 func OutcomeOf(code errcode.Code) string {
 	if code == errcode.Unauthorized || code == errcode.Forbidden || code == errcode.Limit {
 		return Denied

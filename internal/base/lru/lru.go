@@ -16,14 +16,14 @@ type Cache[K comparable, V any] struct {
 	budget  int64
 	dropped func(V)
 
-	mu    sync.Mutex
+	mu    sync.Mutex // guards the fields below
 	cost  int64
 	items map[K]*item[K, V]
 	ring  item[K, V] // ring.next is the most recently used
 }
 
-// New returns a cache that holds at most budget. If dropped is not nil, it is
-// called under the cache's lock with every value that leaves.
+// New returns a cache whose total cost is at most budget. If dropped is not nil, it is called under
+// the cache's lock with every value that is removed.
 func New[K comparable, V any](budget int64, dropped func(V)) *Cache[K, V] {
 	c := &Cache[K, V]{budget: budget, dropped: dropped, items: map[K]*item[K, V]{}}
 	c.ring.prev, c.ring.next = &c.ring, &c.ring
@@ -43,7 +43,7 @@ func (c *Cache[K, V]) Get(key K) (value V, ok bool) {
 	return it.value, true
 }
 
-// Add sets the value of key, and drops old entries until the budget holds.
+// Add sets the value of key, and drops old entries until the cache is within its budget.
 func (c *Cache[K, V]) Add(key K, value V, cost int64) {
 	c.mu.Lock()
 	defer c.mu.Unlock()

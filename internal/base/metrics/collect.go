@@ -6,14 +6,14 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 )
 
-// A Series is a number that its owner keeps.
+// A Series is a metric whose value another package keeps.
 type Series struct {
 	// Name follows Prometheus's conventions: snapd_..., base units, and _total
 	// at the end of a counter's.
 	Name, Help string
 	// Labels tell the series of one Name apart. Their values come from a fixed set.
 	Labels map[string]string
-	// Counter says that the number never falls.
+	// Counter says that the value never decreases.
 	Counter bool
 	// Read is called at each scrape, and must not wait for the store.
 	Read func() float64
@@ -29,8 +29,8 @@ func Add(s Series) (forget func()) {
 	return func() { added.Delete(&s) }
 }
 
-// collector turns this package's variables into metrics. Every series is there
-// from the start, so that a rate sees its first event.
+// collector turns this package's variables into metrics. Every series exists from the start, so
+// that a rate includes its first event.
 type collector struct{}
 
 // Describe sends nothing, because the added series change.

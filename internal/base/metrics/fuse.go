@@ -2,8 +2,8 @@ package metrics
 
 import "time"
 
-// fuseOperations names the opcodes that a workspace serves. The rest share the
-// first entry, which is no opcode.
+// fuseOperations names the opcodes that a workspace serves. All others are counted under index 0,
+// which is not an opcode.
 var fuseOperations = [...]string{
 	0: "other", 1: "lookup", 2: "forget", 3: "getattr", 4: "setattr", 5: "readlink", 6: "symlink",
 	8: "mknod", 9: "mkdir", 10: "unlink", 11: "rmdir", 12: "rename", 13: "link",

@@ -18,8 +18,8 @@ var (
 	transitionBounds = &bounds{50 * ms, 100 * ms, 250 * ms, 500 * ms, sec, 2500 * ms, 5 * sec, 10 * sec, 30 * sec, 60 * sec, 120 * sec, 300 * sec}
 )
 
-// histogram counts durations. Unlike the client's own it is ready as a zero
-// value, and costs two additions.
+// histogram counts durations. Unlike the Prometheus client's histogram, its zero value is ready to
+// use, and recording costs two atomic additions.
 type histogram struct {
 	counts [len(bounds{}) + 1]atomic.Uint64
 	sum    atomic.Uint64 // nanoseconds

@@ -1,4 +1,4 @@
-// Package metrics counts what a process does, and serves that to Prometheus.
+// Package metrics counts what a process does, and serves the counts to Prometheus.
 //
 // Recording is a few atomic additions to static variables. No registry is built
 // until Handler is called, so a short command does not pay for one. No label
@@ -25,7 +25,7 @@ const (
 // A StoreOutcome is how a request to the store ended.
 type StoreOutcome int
 
-// Only Failed is a fault: the others are answers.
+// Only Failed is a fault. The others are normal results.
 const (
 	OK StoreOutcome = iota
 	NotFound
@@ -61,7 +61,8 @@ func StoreRequest(op StoreOperation, outcome StoreOutcome, bytes int, took time.
 // Cache counts the look-ups in one level of the cache of packs.
 type Cache struct{ Hits, Misses atomic.Int64 }
 
-// A miss in memory is looked up on the disk, and a miss there waits for the store.
+// The two levels of the cache. A miss in memory is looked up on the disk, and a miss there goes to
+// the store.
 var MemoryCache, DiskCache Cache
 
 var (
@@ -92,12 +93,11 @@ type workspaceReader func() (uncommittedBytes int64, commitAge time.Duration)
 // workspaces is a set of *workspaceReader.
 var workspaces sync.Map
 
-// Workspace reports a workspace that is open for writing, until forget is
-// called. Each scrape calls read, which must not wait for the store, and may do
-// so once more while forget returns. commitAge is how long the oldest
-// uncommitted change has waited, and zero if there is none.
+// Workspace reports a workspace that is open for writing, until forget is called. Each scrape calls
+// read, which must not wait for the store. A scrape in progress may call it once more after forget.
+// commitAge is how long the oldest uncommitted change has waited, or zero if there is none.
 //
-// Workspaces come and go without bound, so only their sum and maximum are served.
+// The number of workspace names is unbounded, so only sums and maximums are served.
 func Workspace(read func() (uncommittedBytes int64, commitAge time.Duration)) (forget func()) {
 	key := (*workspaceReader)(&read)
 	workspaces.Store(key, nil)

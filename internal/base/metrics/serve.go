@@ -13,7 +13,7 @@ import (
 	"golang.org/x/net/netutil"
 )
 
-// Whoever reaches the port needs no key, so what they can hold is bounded.
+// The port needs no API key, so these bound the resources that a client can tie up.
 const (
 	maxConnections = 64
 	maxScrapes     = 8
@@ -27,9 +27,8 @@ func Handler() http.Handler {
 	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes})
 }
 
-// Listen serves Handler at /metrics of addr until stop is called, and logs the
-// URL, which tells the port if addr has port 0. If rest is not nil, it gets the
-// requests for other paths.
+// Listen serves Handler at /metrics on addr until stop is called. It logs the URL, which shows the
+// actual port if addr has port 0. If rest is not nil, it handles the requests for other paths.
 func Listen(addr string, rest http.Handler, log *slog.Logger) (url string, stop func(), err error) {
 	listener, err := net.Listen("tcp", addr)
 	if err != nil {

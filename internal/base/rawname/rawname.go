@@ -6,7 +6,7 @@ import (
 	"unicode/utf8"
 )
 
-// Bytes returns the bytes of a name that JSON would alter, and else nil.
+// Bytes returns the bytes of a name that is not UTF-8, which JSON would alter, and otherwise nil.
 func Bytes(name string) []byte {
 	if utf8.ValidString(name) {
 		return nil

@@ -11,8 +11,8 @@ import (
 	"github.com/dustin/go-humanize"
 )
 
-// sizePattern takes no comma, which could mean thousands or decimals. For the
-// same reason ParseSize takes a point only before a unit.
+// sizePattern accepts no comma, which could separate thousands or decimals. For the same reason,
+// ParseSize accepts a point only in a number that has a unit.
 var sizePattern = regexp.MustCompile(`^(\d*\.?\d+)\p{Zs}*(?:([kmgtp])i?)?b?$`)
 
 // ParseSize reads a number of bytes. K, M, G and T count in 1024s, with or
@@ -39,7 +39,8 @@ func ParseSize(text string) (int64, error) {
 // ParseMiB reads a size as ParseSize does, except that a bare number counts MiB.
 // It returns MiB, and refuses a size that is not a whole number of them.
 func ParseMiB(text string) (int, error) {
-	if text = strings.TrimSpace(text); strings.Trim(text, "0123456789") == "" {
+	text = strings.TrimSpace(text)
+	if strings.Trim(text, "0123456789") == "" {
 		text += "M"
 	}
 	n, err := ParseSize(text)

@@ -14,7 +14,7 @@ import (
 	"strings"
 )
 
-// stamp is the release's name, which scripts/dist.sh has the linker set.
+// stamp is the release's name. scripts/dist.sh sets it at link time.
 var stamp string
 
 // Info is what --version prints.
@@ -43,8 +43,7 @@ func Of(program string, formats map[string]int) Info {
 	return info
 }
 
-// Print answers a command line that holds --version, and reports whether args
-// are one.
+// Print prints the version if args include --version, and reports whether they do.
 func (i Info) Print(w io.Writer, args []string) (asked bool, err error) {
 	if !slices.Contains(args, "--version") {
 		return false, nil

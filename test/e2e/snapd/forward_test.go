@@ -127,7 +127,7 @@ func TestCallsFollowTheirSandbox(t *testing.T) {
 
 	// With nobody to take it, it waits for a daemon that starts or is undrained.
 	front.as(root).snapd("drain")
-	contains(t, back.snapd("status", "box"), "paused", "goes on by itself")
+	contains(t, back.snapd("status", "box"), "paused", "resume automatically")
 	contains(t, front.fails(1, "resume", "box"), "drained")
 	runsOn := func(host string) {
 		t.Helper()

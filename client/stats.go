@@ -7,8 +7,8 @@ import (
 	"time"
 )
 
-// Stats is what a sandbox uses. Unless it runs, only its limits are set. All but
-// the limits and the workspace's size is the guest's own account.
+// Stats is a sandbox's resource use. If it is not running, only the limits are set. Every figure
+// except the limits and the workspace's size is reported by the guest, which is untrusted.
 type Stats struct {
 	Name             string  `json:"name"`
 	State            State   `json:"state"`
@@ -22,7 +22,7 @@ type Stats struct {
 	Tasks            int64   `json:"tasks" doc:"The processes and threads of all jobs"`
 }
 
-// Stats measures a sandbox, without waking it or keeping it awake.
+// Stats measures a sandbox. It neither resumes an idle sandbox nor counts as activity.
 func (c *Client) Stats(ctx context.Context, sandbox string) (Stats, error) {
 	return call[Stats](ctx, c, http.MethodGet, route("sandboxes", sandbox, "stats"), nil)
 }
@@ -35,10 +35,10 @@ type SandboxHealth struct {
 	Problem string `json:"problem,omitempty"`
 }
 
-// CheckHealth gives a sandbox up to patience to prove healthy. It neither wakes
-// it nor keeps it awake.
-func (c *Client) CheckHealth(ctx context.Context, sandbox string, patience time.Duration) (SandboxHealth, error) {
-	query := fmt.Sprintf("?timeout_seconds=%f", patience.Seconds())
+// CheckHealth checks a sandbox, waiting up to timeout for it to answer. It neither resumes an idle
+// sandbox nor counts as activity.
+func (c *Client) CheckHealth(ctx context.Context, sandbox string, timeout time.Duration) (SandboxHealth, error) {
+	query := fmt.Sprintf("?timeout_seconds=%f", timeout.Seconds())
 	return call[SandboxHealth](ctx, c, http.MethodGet, route("sandboxes", sandbox, "health")+query, nil)
 }
 
@@ -47,7 +47,7 @@ type Console struct {
 	Text string `json:"text" doc:"Lines of printable characters"`
 }
 
-// Console returns what a running sandbox's kernel, agent and monitor have said.
+// Console returns the messages of a running sandbox's kernel, agent and monitor.
 func (c *Client) Console(ctx context.Context, sandbox string) (Console, error) {
 	return call[Console](ctx, c, http.MethodGet, route("sandboxes", sandbox, "console"), nil)
 }

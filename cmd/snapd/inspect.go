@@ -7,13 +7,11 @@ import (
 	"io"
 	"os"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/sync/errgroup"
-	"golang.org/x/sys/unix"
 
 	"wsfs/client"
 	"wsfs/internal/cli"
@@ -23,32 +21,17 @@ func (a *app) processCommands() []*cobra.Command {
 	return []*cobra.Command{a.signalCommand(), a.logsCommand(), a.statsCommand(), a.healthCommand()}
 }
 
-func (a *app) signalCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "signal NAME JOB [SIGNAL]", Short: "Kill a job with all its descendants, or send it another signal", Args: cobra.RangeArgs(2, 3)}
-	return a.remote(cmd, func(ctx context.Context, args []string) error {
-		name := append(args, "KILL")[2]
-		number, err := strconv.Atoi(name)
-		if err != nil {
-			number = int(unix.SignalNum("SIG" + strings.TrimPrefix(strings.ToUpper(name), "SIG")))
-		}
-		if number < 1 || number > 64 {
-			return cli.Usagef("%q is no signal; give a name such as TERM, or a number up to 64", name)
-		}
-		if err := a.client.Signal(ctx, args[0], args[1], number); err != nil {
-			return err
-		}
-		return a.print(map[string]any{"job": args[1], "signal": number}, func(io.Writer) {})
-	})
-}
-
 func (a *app) logsCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "logs NAME [JOB]", Short: "Print the output of a sandbox's jobs, or its console", Args: cobra.RangeArgs(1, 2)}
 	var opts client.LogOptions
 	tail := cmd.Flags().IntP("tail", "n", 0, "only the last `N` lines")
-	cmd.Flags().BoolVarP(&opts.Follow, "follow", "f", false, "go on with new output")
-	console := cmd.Flags().Bool("console", false, "print what the VM's kernel and agent have said, from its boot on")
+	cmd.Flags().BoolVarP(&opts.Follow, "follow", "f", false, "keep printing new output")
+	console := cmd.Flags().Bool("console", false, "print the messages of the VM's kernel and agent since it booted")
 	return a.remote(cmd, func(ctx context.Context, args []string) error {
-		if opts.Job = append(args, "")[1]; cmd.Flags().Changed("tail") {
+		if len(args) > 1 {
+			opts.Job = args[1]
+		}
+		if cmd.Flags().Changed("tail") {
 			opts.Tail = tail
 		}
 		switch {
@@ -93,7 +76,7 @@ func (a *app) printConsole(ctx context.Context, sandbox string, tail *int) error
 }
 
 func (a *app) statsCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "stats [NAME...]", Short: "Show what sandboxes use; by default, all that run on the daemon"}
+	cmd := &cobra.Command{Use: "stats [NAME...]", Short: "Show the resource use of sandboxes; by default, of all that run on the daemon"}
 	return a.remote(cmd, func(ctx context.Context, names []string) error {
 		all, err := a.measureSandboxes(ctx, names)
 		if err != nil {
@@ -113,8 +96,9 @@ func (a *app) statsCommand() *cobra.Command {
 	})
 }
 
-// measureSandboxes without names passes over those that cannot be measured: they
-// run elsewhere, have just gone, or are noted on stderr.
+// measureSandboxes returns the statistics of the named sandboxes. Without names it measures all
+// that are running, and skips those that it cannot: silently if they run on another daemon or have
+// just been removed, and otherwise with a note on stderr.
 func (a *app) measureSandboxes(ctx context.Context, names []string) ([]client.Stats, error) {
 	named := len(names) > 0
 	if !named {
@@ -133,9 +117,12 @@ func (a *app) measureSandboxes(ctx context.Context, names []string) ([]client.St
 	group.SetLimit(16)
 	for i, name := range names {
 		group.Go(func() (err error) {
-			if all[i], err = a.client.Stats(ctx, name); named || client.CodeOf(err) == "" {
+			all[i], err = a.client.Stats(ctx, name)
+			code := client.CodeOf(err)
+			if named || code == "" {
 				return err
-			} else if code := client.CodeOf(err); code != client.CodeBusy && code != client.CodeNotFound {
+			}
+			if code != client.CodeBusy && code != client.CodeNotFound {
 				progress(name + ": " + err.Error())
 			}
 			return nil
@@ -147,7 +134,7 @@ func (a *app) measureSandboxes(ctx context.Context, names []string) ([]client.St
 
 func (a *app) healthCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "health NAME", Short: "Check a sandbox's agent, mounts and root disk", Args: cobra.ExactArgs(1)}
-	timeout := cli.Duration(cmd.Flags(), "timeout", 10*time.Second, "how long they may take")
+	timeout := cli.Duration(cmd.Flags(), "timeout", 10*time.Second, "how long the checks may take")
 	return a.remote(cmd, func(ctx context.Context, args []string) error {
 		health, err := a.client.CheckHealth(ctx, args[0], *timeout)
 		if err != nil {

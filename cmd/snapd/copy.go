@@ -22,9 +22,9 @@ import (
 const (
 	setIDBits = 0o6000
 
-	cpHelp = `One side names a sandbox, where a relative path starts as commands do.
-If TO is a directory, FROM goes into it; DIR/. stands for what DIR holds.
-Missing parents of TO are made, and so is TO if it ends with a slash.
+	cpHelp = `One side is in a sandbox, where a relative path starts in the commands' working directory.
+If TO is a directory, FROM goes into it; DIR/. means the contents of DIR.
+Missing parents of TO are created, and so is TO if it ends with a slash.
 - is stdin or stdout, for the bytes of one file.
 Modes, times and symlinks are kept; owners and set-ID bits are not.`
 )
@@ -33,7 +33,7 @@ func (a *app) fileCommands() []*cobra.Command {
 	const short = "Copy a file or a tree to or from a sandbox"
 	cmd := &cobra.Command{Use: "cp [NAME:]FROM [NAME:]TO", Short: short, Long: short + ".\n" + cpHelp, Args: cobra.ExactArgs(2)}
 	user := cmd.Flags().StringP("user", "u", "", "act in the sandbox as `USER[:GROUP]` (default: the sandbox's user)")
-	follow := cmd.Flags().BoolP("follow-link", "L", false, "if FROM is a symlink, copy what it leads to")
+	follow := cmd.Flags().BoolP("follow-link", "L", false, "if FROM is a symlink, copy its target")
 	cmd.Flags().BoolP("recursive", "r", false, "has no effect: a directory is always copied whole")
 	return []*cobra.Command{a.remote(cmd, func(ctx context.Context, args []string) error {
 		from, err := a.place(args[0], *user, cli.Source)
@@ -47,7 +47,7 @@ func (a *app) fileCommands() []*cobra.Command {
 		c := &copying{from: from, to: to, follow: *follow}
 		switch {
 		case c.from.onHost() == c.to.onHost():
-			return cli.Usagef("exactly one of FROM and TO must be NAME:PATH; write ./a:b for a file of this host with a colon")
+			return cli.Usagef("exactly one of FROM and TO must be NAME:PATH; for a local file with a colon in its name, write ./a:b")
 		case c.from.path == "" || c.to.path == "":
 			return cli.Usagef("a path is empty")
 		case c.to.isStdio():
@@ -55,7 +55,8 @@ func (a *app) fileCommands() []*cobra.Command {
 		}
 		c.bar = cli.NewProgress("cp")
 		err = c.run(ctx)
-		if c.bar.Close(); err != nil {
+		c.bar.Close()
+		if err != nil {
 			return err
 		}
 		return a.reportCopy(c.result)
@@ -97,6 +98,7 @@ type filesystem interface {
 	Unpack(ctx context.Context, src io.Reader, dir, only string) (tarutil.Summary, error)
 }
 
+// place is one side of a copy.
 type place struct {
 	filesystem
 	path string
@@ -119,7 +121,7 @@ func (a *app) place(arg, user string, hostPath func(string) (string, error)) (pl
 func (p place) onHost() bool  { return p.filesystem == hostFiles{} }
 func (p place) isStdio() bool { return p.onHost() && p.path == s3io.Stdio }
 
-// split is like path.Split, but cleans nothing, and takes "a/" for "a".
+// split is like path.Split, but does not clean the path, and treats "a/" as "a".
 func (p place) split() (dir, name string) {
 	dir, name = path.Split(strings.TrimRight(p.path, "/"))
 	if dir == "" {
@@ -135,7 +137,8 @@ type copying struct {
 	result   copied
 }
 
-// run takes every name from the command line, and none from the guest.
+// run does the copy. Every destination name comes from the command line, and none from the
+// untrusted guest.
 func (c *copying) run(ctx context.Context) error {
 	if c.from.isStdio() || c.to.isStdio() {
 		return c.file(ctx, c.to.path, 0, client.WriteFileOptions{})
@@ -144,14 +147,14 @@ func (c *copying) run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	// An earlier copy may have brought a symlink of this name to the host.
+	// Do not follow a symlink on the host: an earlier copy from the guest may have created it.
 	_, toHost := c.to.filesystem.(hostFiles)
-	wary := toHost && !strings.HasSuffix(c.to.path, "/") && !isDescriptor(c.to.path)
-	target, err := c.to.Stat(ctx, c.to.path, client.StatOptions{MissingOK: true, NoFollow: wary})
+	noFollow := toHost && !strings.HasSuffix(c.to.path, "/") && !isDescriptor(c.to.path)
+	target, err := c.to.Stat(ctx, c.to.path, client.StatOptions{MissingOK: true, NoFollow: noFollow})
 	if err != nil {
 		return err
 	} else if target.Type == client.TypeSymlink {
-		return errcode.Errorf(errcode.FileExists, "%q is a symlink, which nothing of a sandbox is written through; name its target, or end it with a slash", c.to.path)
+		return errcode.Errorf(errcode.FileExists, "%q is a symlink, and cp does not write a sandbox's files through one; name its target, or end it with a slash", c.to.path)
 	}
 	dir, name := c.to.split()
 	whole := c.to.path
@@ -159,7 +162,8 @@ func (c *copying) run(ctx context.Context) error {
 	namesDirectory := !isDir && strings.HasSuffix(c.to.path, "/") || name == "." || name == ".."
 	switch {
 	case target.Type == client.TypeDirectory || missing && namesDirectory:
-		if _, name = c.from.split(); name == "" || name == ".." {
+		_, name = c.from.split()
+		if name == "" || name == ".." {
 			name = "."
 		}
 		dir, whole = c.to.path, strings.TrimSuffix(c.to.path, "/")+"/"+name
@@ -184,8 +188,8 @@ func (c *copying) run(ctx context.Context) error {
 	return c.tree(ctx, from, dir, name)
 }
 
-// file does not go through an archive, which must know a size that stdin and the
-// files of /proc do not state.
+// file copies one file as a plain stream. An archive would need its size in advance, which stdin
+// and the files in /proc do not have.
 func (c *copying) file(ctx context.Context, to string, size int64, opts client.WriteFileOptions) error {
 	return connect(ctx, func(ctx context.Context, w io.Writer) error {
 		return c.from.Read(ctx, c.from.path, w, client.FileRange{})
@@ -219,8 +223,8 @@ func joined(a, b tarutil.Report) tarutil.Report {
 	return tarutil.Report{Count: a.Count + b.Count, Bytes: a.Bytes + b.Bytes, First: append(a.First, b.First...)}
 }
 
-// connect feeds consume from produce, and returns the error that came first. After
-// a failure it does not wait for produce, which may be reading a terminal.
+// connect pipes the output of produce into consume, and returns the first error. After a failure it
+// does not wait for produce, which may be blocked reading a terminal.
 func connect(ctx context.Context, produce func(context.Context, io.Writer) error, consume func(io.Reader) error) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()

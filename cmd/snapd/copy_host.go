@@ -20,7 +20,7 @@ import (
 	"wsfs/tarutil"
 )
 
-// hostFiles is this host as one side of cp, with only the options that cp uses.
+// hostFiles is the host's side of cp. It supports only the options that cp uses.
 type hostFiles struct{}
 
 var hostTypes = map[fs.FileMode]client.FileType{
@@ -43,7 +43,7 @@ func (hostFiles) Stat(_ context.Context, name string, opts client.StatOptions) (
 	info := client.FileInfo{Type: hostTypes[found.Mode().Type()], Size: found.Size(), ModTime: found.ModTime()}
 	info.Mode = found.Sys().(*syscall.Stat_t).Mode & 0o7777
 	if info.Path, err = filepath.EvalSymlinks(name); err != nil {
-		info.Path = name // what a link leads to need not have a name
+		info.Path = name // the target may have no path, as with a pipe
 	}
 	return info, nil
 }
@@ -60,7 +60,8 @@ func (hostFiles) Read(_ context.Context, name string, dst io.Writer, _ client.Fi
 	return err
 }
 
-// Write follows no symlink but to a descriptor, since an earlier copy may have brought it.
+// Write refuses to follow a symlink, because an earlier copy from the guest may have created it.
+// The exceptions are /dev/stdout, /dev/stderr and /dev/fd/N.
 func (hostFiles) Write(_ context.Context, name string, src io.Reader, opts client.WriteFileOptions) (info client.FileInfo, err error) {
 	if name == s3io.Stdio {
 		info.Size, err = io.Copy(os.Stdout, src)
@@ -71,7 +72,7 @@ func (hostFiles) Write(_ context.Context, name string, src io.Reader, opts clien
 	case old.IsDir():
 		return info, errcode.Errorf(errcode.IsDirectory, "a file cannot be copied over the directory %q", name)
 	case old.Mode().Type() == fs.ModeSymlink && !isDescriptor(name):
-		return info, errcode.Errorf(errcode.FileExists, "%q is a symlink, which no file of a sandbox is written through; name its target, or remove it", name)
+		return info, errcode.Errorf(errcode.FileExists, "%q is a symlink, and cp does not write a sandbox's files through one; name its target, or remove it", name)
 	default:
 		return writeSpecial(name, src)
 	}
@@ -81,15 +82,15 @@ func (hostFiles) Write(_ context.Context, name string, src io.Reader, opts clien
 		return info, err
 	}
 	defer dir.Close()
-	draft, err := atomicfile.Begin(int(dir.Fd()), base)
+	temp, err := atomicfile.Begin(int(dir.Fd()), base)
 	if err != nil {
 		return info, &fs.PathError{Op: "write", Path: name, Err: err}
 	}
-	defer draft.Discard()
-	if info.Size, err = io.Copy(draft, src); err != nil {
+	defer temp.Discard()
+	if info.Size, err = io.Copy(temp, src); err != nil {
 		return info, err
 	}
-	if err := draft.Commit(*opts.Mode, opts.ModTime); err != nil {
+	if err := temp.Commit(*opts.Mode, opts.ModTime); err != nil {
 		return info, &fs.PathError{Op: "write", Path: name, Err: err}
 	}
 	return info, nil

@@ -1,4 +1,5 @@
-// Package atomicfile writes a file beside its name, and puts it there when it is whole.
+// Package atomicfile writes a file under a temporary name, or none, and gives it its real name only
+// once it is complete.
 package atomicfile
 
 import (
@@ -12,11 +13,11 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// maxExtension bounds what a temporary name takes over from the real one.
+// maxExtension bounds the extension that a temporary name copies from the real one.
 const maxExtension = 16
 
-// TempName returns a name to stand in for another. It has the same extension,
-// from which a bucket mount takes an object's content type.
+// TempName returns a temporary name for a file. It keeps the extension, because a bucket mount
+// derives an object's content type from that.
 func TempName(name string) string {
 	extension := path.Ext(name)
 	if len(extension) > maxExtension {
@@ -25,8 +26,8 @@ func TempName(name string) string {
 	return ".snapd-part-" + rand.Text()[:10] + extension
 }
 
-// Draft is a new file. Where the filesystem allows that, it has no name until it
-// is whole, so that a killed process leaves nothing. Elsewhere it has a temporary one.
+// Draft is a file being written. If the filesystem supports O_TMPFILE, it has no name until it is
+// complete, so a killed process leaves nothing behind. Otherwise it has a temporary name.
 type Draft struct {
 	*os.File
 	dir        int
@@ -34,14 +35,14 @@ type Draft struct {
 	linked     bool // temp exists
 }
 
-// Begin starts a file of mode 0600 that is to be name in the directory dir, which
-// must stay open. The caller must call Discard, also after Commit.
+// Begin starts a file of mode 0600 that will become name in the directory dir. dir must stay open.
+// The caller must call Discard, even after Commit.
 func Begin(dir int, name string) (*Draft, error) { return BeginAs(dir, name, TempName(name), 0o600) }
 
 // BeginAs is Begin with a temporary name and a mode, to which the umask applies.
 func BeginAs(dir int, name, temp string, mode uint32) (*Draft, error) {
 	d := &Draft{dir: dir, name: name, temp: temp}
-	// Only by way of /proc can every user give a name to a file that has none.
+	// An unprivileged user can link an unnamed file only through /proc.
 	if unix.Access("/proc/self/fd", unix.F_OK) == nil && d.open(".", unix.O_TMPFILE, mode) == nil {
 		return d, nil
 	}
@@ -94,7 +95,7 @@ func (d *Draft) CommitDurably() error {
 	err := d.Sync()
 	if err == nil && !d.linked {
 		if err = d.link(); err == nil {
-			err = d.Sync() // its count of links
+			err = d.Sync() // linking changed the file's link count
 		}
 	}
 	if err == nil {
@@ -131,11 +132,11 @@ func (d *Draft) rename() error {
 	return err
 }
 
-// Discard drops a file that was not committed. The name goes first, so that a
-// bucket mount has nothing to upload.
+// Discard deletes the file unless it was committed. It unlinks before closing, so that a bucket
+// mount does not upload the file.
 func (d *Draft) Discard() {
 	if d.linked {
 		d.linked = retry(func() error { return unix.Unlinkat(d.dir, d.temp, 0) }) != nil
 	}
-	_ = d.Close() // Commit has checked it, if it matters
+	_ = d.Close() // if the file was committed, Commit checked this error
 }
