@@ -145,7 +145,7 @@ func TestBadLayers(t *testing.T) {
 func TestAlteredArchives(t *testing.T) {
 	good := saved(layer(file("x", "original")))
 	for want, bad := range map[string][]byte{
-		"layer 1: what should have the digest": bytes.Replace(good, []byte("original"), []byte("replaced"), 1),
+		"layer 1: a blob should have the digest": bytes.Replace(good, []byte("original"), []byte("replaced"), 1),
 		"was altered":                          bytes.Replace(good, []byte("amd64"), []byte("arm64"), 1),
 		"cut short":                            good[:700],
 		"holds no image":                       layer(file("x", "")),
