@@ -51,7 +51,8 @@ func invalid(format string, args ...any) error {
 // malformed reports an error as a damaged image, unless it already has a known cause.
 func malformed(err error) error {
 	_, local := errors.AsType[*os.PathError](err)
-	if err == nil || local || errcode.Of(err) != "" || errors.Is(err, context.Canceled) {
+	_, coded := errors.AsType[errcode.Error](err)
+	if err == nil || local || coded || errors.Is(err, context.Canceled) {
 		return err
 	}
 	return invalid("it is damaged or cut short: %.300q", err.Error())
