@@ -224,7 +224,8 @@ func findExtents(fd int, size int64) (extents []Extent, err error) {
 		case err != nil || hole < at || hole == at && at > 0:
 			hole = size
 		}
-		if hole = min(hole, size); hole > at {
+		hole = min(hole, size)
+		if hole > at {
 			extents = append(extents, Extent{at, hole - at})
 		}
 		if hole == size {

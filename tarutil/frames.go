@@ -58,7 +58,8 @@ const (
 func zstdBlock(p []byte) (length int, last bool) {
 	const repeatedByte = 1
 	h := int(p[0]) | int(p[1])<<8 | int(p[2])<<16
-	if length = h >> 3; h>>1&3 == repeatedByte {
+	length = h >> 3
+	if h>>1&3 == repeatedByte {
 		length = 1
 	}
 	return zstdBlockHeader + length, h&1 != 0

@@ -64,7 +64,8 @@ func (s *streams) open(stream int, dial func() (net.Conn, error)) net.Conn {
 func (m *machine) Dial(ctx context.Context, stream int) (conn net.Conn, err error) {
 	timeout := firstConnectTimeout
 	err = m.Poll(ctx, func() (bool, error) {
-		if conn = m.streams.open(stream, func() (net.Conn, error) { return m.dialSocket(ctx, vsockSocket) }); conn == nil {
+		conn = m.streams.open(stream, func() (net.Conn, error) { return m.dialSocket(ctx, vsockSocket) })
+		if conn == nil {
 			return false, nil
 		}
 		err := connectPort(ctx, conn, proto.VsockPort+stream, timeout)

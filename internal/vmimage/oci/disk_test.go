@@ -122,20 +122,20 @@ func headerOnly(size int64) []byte {
 
 func TestBadLayers(t *testing.T) {
 	for want, bad := range map[string][]byte{
-		"not a file in the image":   layer(hardlink("x", "/etc/passwd")),
-		`hard link to "d"`:       layer(dir("d"), hardlink("x", "d")),
-		"loop of symbolic links": layer(symlink("a", "b"), symlink("b", "a"), file("a/x", "")),
-		"is not a directory":     layer(file("a", ""), file("a/x", "")),
-		"root must be":           layer(symlink(".", "/etc")),
-		"each part of it 255":    layer(file(strings.Repeat("n", 256), "")),
-		"may have at most 4095 bytes":    layer(file(strings.Repeat("d/", 2048)+"x", "")),
-		"fit in 4 KiB":           layer(file("x", "").xattr("user.x", strings.Repeat("v", 5000))),
-		"is not an ACL":          layer(file("x", "").xattr("system.posix_acl_access", "x")),
-		"owner":                  layer(file("x", "").with(func(h *tar.Header) { h.Uid = 1 << 32 })),
-		"unknown type":           layer(special('Z', "x", "")),
-		"larger than 32 GiB":     headerOnly(1 << 40),
-		"cut short":              headerOnly(1 << 20),
-		"damaged":                bytes.Repeat([]byte("not a tar"), 100),
+		"not a file in the image":     layer(hardlink("x", "/etc/passwd")),
+		`hard link to "d"`:            layer(dir("d"), hardlink("x", "d")),
+		"loop of symbolic links":      layer(symlink("a", "b"), symlink("b", "a"), file("a/x", "")),
+		"is not a directory":          layer(file("a", ""), file("a/x", "")),
+		"root must be":                layer(symlink(".", "/etc")),
+		"each part of it 255":         layer(file(strings.Repeat("n", 256), "")),
+		"may have at most 4095 bytes": layer(file(strings.Repeat("d/", 2048)+"x", "")),
+		"fit in 4 KiB":                layer(file("x", "").xattr("user.x", strings.Repeat("v", 5000))),
+		"is not an ACL":               layer(file("x", "").xattr("system.posix_acl_access", "x")),
+		"owner":                       layer(file("x", "").with(func(h *tar.Header) { h.Uid = 1 << 32 })),
+		"unknown type":                layer(special('Z', "x", "")),
+		"larger than 32 GiB":          headerOnly(1 << 40),
+		"cut short":                   headerOnly(1 << 20),
+		"damaged":                     bytes.Repeat([]byte("not a tar"), 100),
 	} {
 		_, err := buildArchive(t, saved(bad))
 		refused(t, err, errcode.Invalid, want)
@@ -146,11 +146,11 @@ func TestAlteredArchives(t *testing.T) {
 	good := saved(layer(file("x", "original")))
 	for want, bad := range map[string][]byte{
 		"layer 1: a blob should have the digest": bytes.Replace(good, []byte("original"), []byte("replaced"), 1),
-		"was altered":                          bytes.Replace(good, []byte("amd64"), []byte("arm64"), 1),
-		"cut short":                            good[:700],
-		"holds no image":                       layer(file("x", "")),
-		"the archive lacks":                    layer(file("manifest.json", `[{"Config": "../../etc/passwd"}]`)),
-		"not for linux/amd64":                  layer(file("manifest.json", `[{"Config": "c"}]`), file("c", `{"os": "linux", "architecture": "arm64"}`)),
+		"was altered":                            bytes.Replace(good, []byte("amd64"), []byte("arm64"), 1),
+		"cut short":                              good[:700],
+		"holds no image":                         layer(file("x", "")),
+		"the archive lacks":                      layer(file("manifest.json", `[{"Config": "../../etc/passwd"}]`)),
+		"not for linux/amd64":                    layer(file("manifest.json", `[{"Config": "c"}]`), file("c", `{"os": "linux", "architecture": "arm64"}`)),
 		"a digest for each": layer(file("manifest.json", `[{"Config": "c", "Layers": ["c"]}]`),
 			file("c", `{"os": "linux", "architecture": "amd64"}`)),
 	} {

@@ -218,7 +218,7 @@ func TestVolumes(t *testing.T) {
 			},
 			"fsType":              func(r *pb.CreateVolumeRequest) { r.VolumeCapabilities[0].GetMount().FsType = "ext4" },
 			"mount option":        func(r *pb.CreateVolumeRequest) { r.VolumeCapabilities[0].GetMount().MountFlags = []string{secret} },
-			"it is unknown":   func(r *pb.CreateVolumeRequest) { r.Parameters = map[string]string{"store": "/etc"} },
+			"it is unknown":       func(r *pb.CreateVolumeRequest) { r.Parameters = map[string]string{"store": "/etc"} },
 			"such as 1000:1000":   func(r *pb.CreateVolumeRequest) { r.Parameters = map[string]string{"owner": "me"} },
 			"give store or local": func(r *pb.CreateVolumeRequest) { r.Parameters = map[string]string{"fsync": "never"} },
 			"for static volumes":  func(r *pb.CreateVolumeRequest) { r.Parameters = map[string]string{"quota": "1G"} },
