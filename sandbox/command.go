@@ -13,9 +13,10 @@ import (
 	"strings"
 	"time"
 
-	"wsfs/client"
 	"wsfs/internal/base/errcode"
 	"wsfs/internal/guest/proto"
+	"wsfs/sandbox/internal/record"
+	"wsfs/sandbox/model"
 )
 
 const (
@@ -25,35 +26,30 @@ const (
 	defaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 )
 
-func (v *vm) startJob(ctx context.Context, cmd client.Command, attached bool) (client.Job, error) {
-	r := v.claim.record()
-	env, err := v.m.environment(r)
+func (run jobRunner) start(ctx context.Context, cmd model.Command, attached bool) (model.Job, error) {
+	r := run.vm.claim.Record()
+	// Secrets are read anew for each job, and kept nowhere on the host.
+	secrets, err := run.vm.policy.SecretValues(r.Secrets)
 	if err != nil {
-		return client.Job{}, err
+		return model.Job{}, err
 	}
-	secrets, err := v.m.policy.SecretValues(r.Secrets)
+	start, err := newStart(cmd, r, secrets, attached)
 	if err != nil {
-		return client.Job{}, err
-	}
-	start, err := newStart(cmd, r, env, attached)
-	if err != nil {
-		return client.Job{}, err
+		return model.Job{}, err
 	}
 	start.Summary = summarize(conceal(strings.Join(start.Argv, " "), secrets))
-	// A start that was under way at a pause would take place after the resume,
-	// with its caller told that it failed.
-	v.gate.RLock()
-	defer v.gate.RUnlock()
+	run.guest.NewCalls.Lock()
+	defer run.guest.NewCalls.Unlock()
 	if err := ctx.Err(); err != nil {
-		return client.Job{}, err
+		return model.Job{}, err
 	}
-	ctx, cancel := v.deadline(context.WithoutCancel(ctx), 0)
+	ctx, cancel := run.guest.Deadline(context.WithoutCancel(ctx), 0)
 	defer cancel()
-	job, err := v.guest.Start(ctx, start)
+	job, err := run.guest.Agent.Start(ctx, start)
 	if refused, ok := errors.AsType[*proto.Error](err); ok {
 		refused.Message = conceal(refused.Message, secrets)
 	}
-	return client.Job(job), err
+	return model.Job(job), err
 }
 
 // conceal replaces the secrets that a caller has spelled out in a command.
@@ -74,19 +70,20 @@ func summarize(text string) string {
 	return text
 }
 
-func newStart(cmd client.Command, r record, sandboxEnv map[string]string, attached bool) (start proto.Start, err error) {
+// newStart checks a command, and turns it into the call that starts it.
+func newStart(cmd model.Command, r record.Record, secrets map[string]string, attached bool) (start proto.Start, err error) {
 	start = proto.Start{
-		ID: newID()[:8], Argv: cmd.Argv, Dir: cmd.Dir, User: cmp.Or(cmd.User, r.user()),
+		ID: record.NewID()[:8], Argv: cmd.Argv, Dir: cmd.Dir, User: cmp.Or(cmd.User, r.JobUser()),
 		Stdin: cmd.Stdin, Hold: attached, Service: cmd.Service,
 	}
 	if cmd.Script != "" {
 		start.Argv = []string{"/bin/sh", "-c", cmd.Script}
 	}
 	if !path.IsAbs(start.Dir) {
-		start.Dir = path.Join(r.workDir(), start.Dir)
+		start.Dir = path.Join(r.WorkDir(), start.Dir)
 	}
-	if r.workDir() != r.root() {
-		start.WorkDir = &proto.WorkDir{Path: r.workDir(), Owner: proto.Account(r.Account)}
+	if r.WorkDir() != r.WorkspaceDir() {
+		start.WorkDir = &proto.WorkDir{Path: r.WorkDir(), Owner: proto.Account(r.Account)}
 	}
 	switch {
 	case (len(cmd.Argv) == 0) == (cmd.Script == ""):
@@ -98,10 +95,10 @@ func newStart(cmd client.Command, r record, sandboxEnv map[string]string, attach
 	case len(cmd.Input) > 0 && cmd.Terminal != nil:
 		return start, errcode.Errorf(errcode.Invalid, "a terminal takes no input with its command; write to its stdin once it runs")
 	}
-	if start.Timeout, err = jobTimeout(cmd.TimeoutSeconds, attached); err != nil {
+	if start.Timeout, err = jobTimeout(cmd.Timeout, attached); err != nil {
 		return start, err
 	}
-	if err := checkEnv(cmd.Env); err != nil {
+	if err := record.CheckEnv(cmd.Env); err != nil {
 		return start, err
 	}
 	env := map[string]string{"PATH": defaultPath}
@@ -111,7 +108,13 @@ func newStart(cmd client.Command, r record, sandboxEnv map[string]string, attach
 			return start, err
 		}
 	}
-	maps.Copy(env, sandboxEnv)
+	for _, setting := range r.Root.Env {
+		if name, value, ok := strings.Cut(setting, "="); ok && name != "" {
+			env[name] = value
+		}
+	}
+	maps.Copy(env, r.Env)
+	maps.Copy(env, secrets)
 	maps.Copy(env, cmd.Env)
 	for _, name := range slices.Sorted(maps.Keys(env)) {
 		start.Env = append(start.Env, name+"="+env[name])
@@ -125,19 +128,19 @@ func newStart(cmd client.Command, r record, sandboxEnv map[string]string, attach
 }
 
 // jobTimeout returns zero for none.
-func jobTimeout(given float64, attached bool) (time.Duration, error) {
+func jobTimeout(given time.Duration, attached bool) (time.Duration, error) {
 	switch {
-	case given == client.NoTimeout || given == 0 && !attached:
+	case given == model.NoTimeout || given == 0 && !attached:
 		return 0, nil
 	case given == 0:
 		return defaultJobTimeout, nil
-	case given < 0 || given > maxJobTimeout.Seconds():
+	case given < 0 || given > maxJobTimeout:
 		return 0, errcode.Errorf(errcode.Invalid, "a time-out is at most a year, or -1 for none")
 	}
-	return max(seconds(given), time.Millisecond), nil
+	return max(given, time.Millisecond), nil
 }
 
-func terminalSize(size client.TerminalSize) (*proto.TerminalSize, error) {
+func terminalSize(size model.TerminalSize) (*proto.TerminalSize, error) {
 	if min(size.Rows, size.Cols) < 0 || max(size.Rows, size.Cols) > math.MaxUint16 {
 		return nil, errcode.Errorf(errcode.Invalid, "a terminal has at most %d rows and columns; 0 stands for 24 and 80", math.MaxUint16)
 	}

@@ -11,114 +11,77 @@ import (
 	"wsfs/internal/base/errcode"
 )
 
-// handOverLimit is how long after a drain's pause a call waits for the drained
-// daemon to release the workspace, which it does after it has written the record.
-const handOverLimit = 10 * time.Second
+// ErrDraining reports that a call would bring a sandbox up on a daemon that is drained. The
+// call has changed nothing.
+var ErrDraining = errcode.New(errcode.Unavailable, "this daemon is drained, and brings up no sandbox; ask another, or run `snapd drain --undo`")
 
-var (
-	errDraining = errcode.Errorf(errcode.Unavailable, "this daemon is drained, and brings up no sandbox; ask another, or run `snapd drain --undo`")
-
-	errStoreSilent = errors.New("the store does not answer")
-)
+var errStoreSilent = errors.New("the store does not answer")
 
 // Draining reports whether the daemon refuses to bring sandboxes up.
-func (m *Manager) Draining() bool { return m.draining.Load() }
+func (m *Manager) Draining() bool { return m.registry.draining.Load() }
 
 // Running returns how many sandboxes run here.
-func (m *Manager) Running() int { return len(m.running()) }
+func (m *Manager) Running() int { return len(m.registry.all()) }
 
-// Ready returns why callers had better ask another daemon. It makes no request,
-// and its errors name nothing.
+// Ready returns why callers had better ask another daemon. It makes no request to the store,
+// and its errors hold no names. It needs StartScheduler, whose requests show that the store
+// answers.
 func (m *Manager) Ready() error {
-	m.mu.Lock()
-	defer m.mu.Unlock()
 	switch {
-	case m.closing:
+	case m.registry.isClosed():
 		return errShutdown
 	case m.Draining():
-		return errDraining
-	case time.Since(m.answered) > 2*m.opts.Lease: // the notes are listed once a lease
+		return ErrDraining
+	case time.Since(m.records.LastAnswer()) > 2*m.opts.Lease: // the reminders are listed once a lease
 		return errStoreSilent
 	}
 	return nil
 }
 
-func (m *Manager) storeAnswered() {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.answered = time.Now()
-}
-
-// Drain stops bringing sandboxes up, and pauses those that run here as moving, for
-// any daemon that is not drained to resume. It returns their names. One that
-// cannot be paused runs on, and is named in the error.
+// Drain stops bringing sandboxes up. It pauses those that run here as moving, for any daemon
+// that is not drained to resume, and returns their names. A sandbox that cannot be paused
+// runs on, and the error names it.
 func (m *Manager) Drain() (paused []string, err error) {
-	m.draining.Store(true)
+	m.registry.draining.Store(true)
 	var mu sync.Mutex
-	err = m.eachVM(func(v *vm) error {
-		return v.inTurn(func(ctx context.Context) error {
+	err = m.registry.eachVM(func(v *vm) error {
+		return v.withLock(func(ctx context.Context) error {
 			if !m.Draining() {
 				return fmt.Errorf("sandbox %s runs on, since the drain was undone", v.name)
 			}
-			err := m.audited("drain", v.claim.record(), v.move(ctx))
-			if err == nil {
-				mu.Lock()
-				defer mu.Unlock()
-				paused = append(paused, v.name)
+			if err := m.lifecycle.audited("drain", v.claim.Record(), v.move(ctx)); err != nil {
+				return err
 			}
-			return err
+			mu.Lock()
+			defer mu.Unlock()
+			paused = append(paused, v.name)
+			return nil
 		})
 	})
 	slices.Sort(paused)
 	return paused, err
 }
 
-// Undrain lets the daemon bring sandboxes up again, first of all the moving ones
-// that no other has taken.
+// Undrain lets the daemon bring sandboxes up again. It begins with the moving ones that no
+// other daemon has taken.
 func (m *Manager) Undrain() {
-	m.draining.Store(false)
-	select {
-	case m.lookNow <- struct{}{}:
-	default:
-	}
+	m.registry.draining.Store(false)
+	m.scheduler.checkRemindersSoon()
 }
 
+// move pauses the sandbox for another daemon to resume.
 func (v *vm) move(ctx context.Context) error {
-	// Whoever lets a paused sandbox expire before a daemon is sure to have looked
-	// does not want it back.
-	r := v.claim.record()
-	v.claim.moving.Store(r.ExpirePausedSeconds == 0 || seconds(r.ExpirePausedSeconds) >= v.m.opts.Lease)
-	defer v.claim.moving.Store(false)
+	// A sandbox that expires sooner than the other daemons look is not wanted back.
+	if expiry := v.claim.Record().ExpirePaused.Duration(); expiry == 0 || expiry >= v.opts.Lease {
+		v.activity.enter(moving)
+		defer v.activity.enter(serving)
+	}
 	err := v.pause(ctx)
-	if r = v.claim.record(); r.Moving {
-		// The note that the pause left is gone if the record took a lease to write.
-		if failed := v.m.note(ctx, r.Name, r.Changed); failed != nil {
-			v.log.Warn("cannot renew the note of a moving sandbox", "error", failed)
+	if r := v.claim.Record(); r.Moving {
+		// If the record took longer than a lease to write, a daemon has dropped the first reminder.
+		if err := v.records.Remind(ctx, r.Name, r.Changed); err != nil {
+			v.log.Warn("cannot renew the reminder of a moving sandbox", "error", err)
 		}
 	}
 	return err
-}
-
-// pickUp resumes a moving sandbox, unless its record has changed since it was read
-// as r: a user's pause may have called the move off.
-func (m *Manager) pickUp(ctx context.Context, r record) error {
-	err := m.resume(ctx, r)
-	if errors.Is(err, errTakenOver) || errors.Is(err, errDraining) {
-		return nil // it is another daemon's
-	}
-	return m.audited("pick-up", r, err)
-}
-
-// awaitHandOver reports, after a short wait, whether a resume of r that failed with
-// err is worth another try.
-func awaitHandOver(ctx context.Context, r record, err error) bool {
-	if !r.Moving || errcode.Of(err) != errcode.Busy || time.Since(r.Changed).Abs() > handOverLimit {
-		return false
-	}
-	select {
-	case <-time.After(100 * time.Millisecond):
-		return true
-	case <-ctx.Done():
-		return false
-	}
 }

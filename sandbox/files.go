@@ -14,11 +14,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"wsfs/client"
 	"wsfs/internal/base/errcode"
-	"wsfs/internal/base/rawname"
 	"wsfs/internal/guest/link"
 	"wsfs/internal/guest/proto"
+	"wsfs/sandbox/model"
 	"wsfs/tarutil"
 )
 
@@ -29,31 +28,15 @@ const (
 	maxEntryText = 8 << 10
 )
 
-var fileCodes = map[string]errcode.Code{
-	proto.CodeNoFile:       errcode.NoFile,
-	proto.CodeFileExists:   errcode.FileExists,
-	proto.CodePermission:   errcode.Permission,
-	proto.CodeReadOnly:     errcode.GuestReadOnly,
-	proto.CodeIsDirectory:  errcode.IsDirectory,
-	proto.CodeNotDirectory: errcode.NotDirectory,
-	proto.CodeNotEmpty:     errcode.NotEmpty,
-	proto.CodeSpecialFile:  errcode.SpecialFile,
-	proto.CodeNoSpace:      errcode.GuestNoSpace,
-	proto.CodeBadPath:      errcode.Invalid,
-	proto.CodeBadArchive:   errcode.BadArchive,
-	proto.CodeNoPipe:       errcode.Limit,
-	proto.CodeAbandoned:    errcode.WrongState,
-}
-
-// Files is the daemon's side of [client.Files], whose methods say what these do.
-// A call stands still while the jobs are frozen, and fails if the VM leaves.
+// Files is the files of one sandbox, as one of its users sees them. A relative path starts
+// where commands do. A call waits while the jobs are frozen, and fails if the VM leaves.
 type Files struct {
-	m             *Manager
+	lifecycle     *lifecycle
 	sandbox, user string
 }
 
 // Files returns a sandbox's files as user sees them, or else as its own user does.
-func (m *Manager) Files(sandbox, user string) Files { return Files{m, sandbox, user} }
+func (m *Manager) Files(sandbox, user string) Files { return Files{m.lifecycle, sandbox, user} }
 
 type fileCall = proto.FileCall
 
@@ -68,20 +51,21 @@ func (f Files) call(ctx context.Context, name string, call link.FileCall) error 
 	case call.Offset < 0 || call.Length < 0:
 		return errcode.Errorf(errcode.Invalid, "an offset or a length cannot be negative")
 	}
-	return f.m.withGuest(ctx, f.sandbox, func(v *vm) error {
-		r := v.claim.record()
+	return f.lifecycle.withGuest(ctx, f.sandbox, func(v *vm) error {
+		r := v.claim.Record()
 		if !path.IsAbs(name) {
-			name = r.workDir() + "/" + name // not cleaned: ".." after a symlink is the guest's to resolve
+			name = r.WorkDir() + "/" + name // not cleaned: ".." after a symlink is the guest's to resolve
 		}
-		call.Path, call.User = []byte(name), cmp.Or(f.user, r.user())
-		call.Stall, call.Frozen, call.Gate = v.m.opts.GuestTimeout, v.frozen, v.gate.RLocker()
-		err := v.guest.CallFile(ctx, call)
-		if refused, ok := errors.AsType[*proto.Error](err); ok && fileCodes[refused.Code] != "" {
-			return errcode.Errorf(fileCodes[refused.Code], "%s", refused.Message)
-		} else if err == nil && r.ModeInUse == client.FUSE && mayHaveWritten(call, r.root()) {
-			return v.awaitWorkspace(ctx)
+		call.Path, call.User = []byte(name), cmp.Or(f.user, r.JobUser())
+		call.Stall, call.Frozen, call.Gate = v.guest.Timeout, v.guest.Frozen, v.guest.NewCalls
+		err := v.guest.Agent.CallFile(ctx, call)
+		if err != nil || r.ModeInUse != model.FUSE || !mayHaveWritten(call, r.WorkspaceDir()) {
+			return err
 		}
-		return err
+		if err := v.mounts.Workspace.AwaitStored(ctx); err != nil {
+			return fmt.Errorf("the sandbox has the files, but the store does not yet have its workspace: %w", err)
+		}
+		return nil
 	})
 }
 
@@ -94,32 +78,13 @@ func mayHaveWritten(call link.FileCall, dir string) bool {
 	return call.Op == proto.FileUnpack
 }
 
-// awaitWorkspace returns once the store has all that the guest has written to its workspace.
-func (v *vm) awaitWorkspace(ctx context.Context) error {
-	if w := v.workspace.writer(); w != nil {
-		if err := w.AwaitStored(ctx); err != nil {
-			return fmt.Errorf("the sandbox has the files, but the store does not yet have its workspace: %w", err)
-		}
-	}
-	return nil
-}
-
-// frozen reports whether the jobs are frozen or being thawed, without waiting.
-func (v *vm) frozen() bool {
-	if !v.freezing.TryLock() {
-		return true
-	}
-	defer v.freezing.Unlock()
-	return v.freezes > 0
-}
-
 // Read copies a regular file to dst.
-func (f Files) Read(ctx context.Context, name string, dst io.Writer, part client.FileRange) error {
+func (f Files) Read(ctx context.Context, name string, dst io.Writer, part model.FileRange) error {
 	return f.call(ctx, name, link.FileCall{FileCall: fileCall{Op: proto.FileRead, Offset: part.Offset, Length: part.Length}, Output: dst})
 }
 
-// Write makes a file hold src.
-func (f Files) Write(ctx context.Context, name string, src io.Reader, opts client.WriteFileOptions) (client.FileInfo, error) {
+// Write makes a file hold src. The file changes only once src has ended without an error.
+func (f Files) Write(ctx context.Context, name string, src io.Reader, opts model.WriteFileOptions) (model.FileInfo, error) {
 	call := fileCall{Op: proto.FileWrite, Mode: opts.Mode, Recursive: !opts.NoParents}
 	if !opts.ModTime.IsZero() {
 		call.ModTime = &proto.UnixTime{opts.ModTime.Unix(), int64(opts.ModTime.Nanosecond())}
@@ -130,7 +95,7 @@ func (f Files) Write(ctx context.Context, name string, src io.Reader, opts clien
 }
 
 // Stat describes a file.
-func (f Files) Stat(ctx context.Context, name string, opts client.StatOptions) (client.FileInfo, error) {
+func (f Files) Stat(ctx context.Context, name string, opts model.StatOptions) (model.FileInfo, error) {
 	var info proto.FileInfo
 	call := fileCall{Op: proto.FileStat, NoFollow: opts.NoFollow, MissingOK: opts.MissingOK}
 	err := f.call(ctx, name, link.FileCall{FileCall: call, Result: &info})
@@ -138,8 +103,8 @@ func (f Files) Stat(ctx context.Context, name string, opts client.StatOptions) (
 }
 
 // List returns up to limit entries of a directory, from an earlier page's Next on.
-func (f Files) List(ctx context.Context, name, cursor string, limit int) (client.FilePage, error) {
-	page := client.FilePage{Entries: []client.FileInfo{}}
+func (f Files) List(ctx context.Context, name, cursor string, limit int) (model.FilePage, error) {
+	page := model.FilePage{}
 	after, err := base64.RawURLEncoding.DecodeString(cursor)
 	if err != nil || limit < 1 || limit > proto.MaxListing {
 		return page, errcode.Errorf(errcode.Invalid, "a page has 1 to %d entries, and its cursor is the \"next\" of the one before", proto.MaxListing)
@@ -149,7 +114,7 @@ func (f Files) List(ctx context.Context, name, cursor string, limit int) (client
 	if err := f.call(ctx, name, link.FileCall{FileCall: call, Output: text}); err != nil {
 		return page, err
 	}
-	// An array of fixed size keeps a guest from making much of little text.
+	// An array of fixed size bounds the memory that a short but hostile reply can claim.
 	var listing struct {
 		proto.Listing
 		Entries [proto.MaxListing]*proto.FileInfo `json:"entries"`
@@ -186,7 +151,7 @@ func (t *boundedText) Write(b []byte) (int, error) {
 }
 
 // Mkdir makes a directory.
-func (f Files) Mkdir(ctx context.Context, name string, opts client.MkdirOptions) error {
+func (f Files) Mkdir(ctx context.Context, name string, opts model.MkdirOptions) error {
 	return f.call(ctx, name, link.FileCall{FileCall: fileCall{Op: proto.FileMkdir, Mode: opts.Mode, Recursive: opts.Parents}})
 }
 
@@ -219,18 +184,17 @@ func checkSummary(s tarutil.Summary) tarutil.Summary {
 	return s
 }
 
-var fileTypes = map[uint32]client.FileType{
-	0: client.TypeMissing, unix.S_IFREG: client.TypeFile, unix.S_IFDIR: client.TypeDirectory,
-	unix.S_IFLNK: client.TypeSymlink, unix.S_IFIFO: client.TypeFIFO, unix.S_IFSOCK: client.TypeSocket,
+var fileTypes = map[uint32]model.FileType{
+	0: model.TypeMissing, unix.S_IFREG: model.TypeFile, unix.S_IFDIR: model.TypeDirectory,
+	unix.S_IFLNK: model.TypeSymlink, unix.S_IFIFO: model.TypeFIFO, unix.S_IFSOCK: model.TypeSocket,
 }
 
-func fileInfo(name string, i proto.FileInfo) client.FileInfo {
+func fileInfo(name string, i proto.FileInfo) model.FileInfo {
 	const firstJSONTime, lastJSONTime = -62135596800, 253402300799 // the years 1 and 9999
 	base, target := path.Base(name), string(i.Target)
-	return client.FileInfo{
+	return model.FileInfo{
 		Name: base, Path: name, Target: target,
-		NameBase64: rawname.Base64(base), PathBase64: rawname.Base64(name), TargetBase64: rawname.Base64(target),
-		Type: cmp.Or(fileTypes[i.Mode&unix.S_IFMT], client.TypeDevice), Mode: i.Mode & 0o7777, Size: i.Size, UID: i.UID, GID: i.GID,
+		Type: cmp.Or(fileTypes[i.Mode&unix.S_IFMT], model.TypeDevice), Mode: i.Mode & 0o7777, Size: i.Size, UID: i.UID, GID: i.GID,
 		ModTime: time.Unix(min(max(i.ModTime[0], firstJSONTime), lastJSONTime), min(max(i.ModTime[1], 0), 999_999_999)).UTC(),
 	}
 }

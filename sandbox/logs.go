@@ -7,8 +7,8 @@ import (
 	"slices"
 	"time"
 
-	"wsfs/client"
 	"wsfs/internal/guest/proto"
+	"wsfs/sandbox/model"
 )
 
 // logPoll is how often a guest whose log is followed is asked for its jobs.
@@ -63,22 +63,22 @@ func (p *logPosition) advance(jobs []proto.ListedJob) (parts []logPart) {
 // Logs emits the output that a guest keeps: job by job, and of each its stdout
 // before its stderr. It says where output is missing. A log that is followed
 // ends with its job, if it has one.
-func (m *Manager) Logs(ctx context.Context, name string, opts client.LogOptions, emit func(client.Event) error) error {
-	return m.withGuest(ctx, name, func(v *vm) error {
+func (j Jobs) Logs(ctx context.Context, opts model.LogOptions, emit func(model.Event) error) error {
+	return j.with(ctx, func(run jobRunner) error {
 		var position logPosition
 		for first := true; ; first = false {
-			jobs, done, err := v.loggedJobs(ctx, opts.Job)
+			jobs, done, err := run.loggedJobs(ctx, opts.Job)
 			if err != nil {
 				return err
 			}
 			parts := position.advance(jobs)
 			if first && opts.Tail != nil {
-				if parts, err = v.lastLines(ctx, parts, *opts.Tail); err != nil {
+				if parts, err = run.lastLines(ctx, parts, *opts.Tail); err != nil {
 					return err
 				}
 			}
 			for _, part := range parts {
-				if err := v.readPart(ctx, part, emit); err != nil {
+				if err := run.readPart(ctx, part, emit); err != nil {
 					return err
 				}
 			}
@@ -95,25 +95,25 @@ func (m *Manager) Logs(ctx context.Context, name string, opts client.LogOptions,
 }
 
 // loggedJobs returns every job, or only the one named and whether it is done.
-func (v *vm) loggedJobs(ctx context.Context, only string) (jobs []proto.ListedJob, done bool, err error) {
+func (run jobRunner) loggedJobs(ctx context.Context, only string) (jobs []proto.ListedJob, done bool, err error) {
 	if only == "" {
-		jobs, err = v.jobs(ctx)
+		jobs, err = run.list(ctx)
 		return jobs, false, err
 	}
-	job, err := v.wait(ctx, only, 0)
+	job, err := run.wait(ctx, only, 0)
 	return []proto.ListedJob{{Job: proto.Job(job)}}, job.Done, err
 }
 
 // readPart emits events that account for every byte of a part, as data or as dropped.
-func (v *vm) readPart(ctx context.Context, part logPart, emit func(client.Event) error) error {
+func (run jobRunner) readPart(ctx context.Context, part logPart, emit func(model.Event) error) error {
 	if part.droppedJobs > 0 {
-		return emit(client.Event{DroppedJobs: part.droppedJobs})
+		return emit(model.Event{DroppedJobs: part.droppedJobs})
 	}
 	const never = math.MaxInt64 / 2
 	for part.from < part.to {
 		read := proto.Read{ID: part.job, Offsets: [2]int64{never, never}}
 		read.Offsets[part.stream] = part.from
-		out, pieces, err := v.readOutput(ctx, read)
+		out, pieces, err := run.readOutput(ctx, read)
 		refused, ok := errors.AsType[*proto.Error](err)
 		if forgotten := ok && refused.Code == proto.CodeNoJob; err != nil && !forgotten {
 			return err
@@ -123,7 +123,7 @@ func (v *vm) readPart(ctx context.Context, part logPart, emit func(client.Event)
 			offset = part.to
 		}
 		data = data[:min(int64(len(data)), part.to-offset)]
-		err = emit(client.Event{JobID: part.job, Stream: streamNames[part.stream], Offset: offset, Data: data, Dropped: offset - part.from})
+		err = emit(model.Event{JobID: part.job, Stream: streamNames[part.stream], Offset: offset, Data: data, Dropped: offset - part.from})
 		if err != nil {
 			return err
 		}
@@ -134,16 +134,16 @@ func (v *vm) readPart(ctx context.Context, part logPart, emit func(client.Event)
 
 // lastLines shortens parts to their last lines. The end of a part ends a line.
 // Output that was dropped stays in, if the lines reach back to it.
-func (v *vm) lastLines(ctx context.Context, parts []logPart, lines int) ([]logPart, error) {
+func (run jobRunner) lastLines(ctx context.Context, parts []logPart, lines int) ([]logPart, error) {
 	for i, part := range slices.Backward(parts) {
 		if lines == 0 {
 			return parts[i+1:], nil
 		}
 		kept := max(part.from, part.to-proto.OutputBuffer)
 		for end := part.to; end > kept; end -= proto.MaxChunk {
-			var events []client.Event
+			var events []model.Event
 			chunk := logPart{job: part.job, stream: part.stream, from: max(kept, end-proto.MaxChunk), to: end}
-			err := v.readPart(ctx, chunk, func(e client.Event) error {
+			err := run.readPart(ctx, chunk, func(e model.Event) error {
 				events = append(events, e)
 				return nil
 			})

@@ -3,85 +3,75 @@ package sandbox
 import (
 	"context"
 	"fmt"
-	"sync"
 
-	"golang.org/x/sync/semaphore"
+	"wsfs/sandbox/internal/record"
 )
 
-// When a VM dies, its root disk is newer than the stored one, and only its host has
-// it. That host uploads the disk, so that any other can start the sandbox on it.
+// When a VM dies, its root disk is newer than the stored one, and only its host has it. That
+// host uploads the disk, so that any other host can start the sandbox on it.
 //
-// Until the upload is through, the daemon keeps the lease of the lost sandbox, so
-// other daemons pass a start on to it. On this host the lease does not count: a
-// change of state interrupts the upload, and finds the disk where it is.
+// Until the upload is through, the daemon keeps its claim on the lost sandbox, so other
+// daemons pass a start on to it. On this host the claim does not count: a change of state
+// interrupts the upload, and finds the disk where it is.
 
-// diskUploads are the uploads under way, by the name of their sandbox.
-type diskUploads struct {
-	slots      *semaphore.Weighted
-	interrupts sync.Map // of func(), which returns once the upload has ended its claim
-}
-
-func (u *diskUploads) running(name string) bool {
-	_, ok := u.interrupts.Load(name)
-	return ok
-}
-
-// interrupt needs the sandbox's turn, which keeps a new upload from beginning.
-func (u *diskUploads) interrupt(name string) {
-	if interrupt, ok := u.interrupts.Load(name); ok {
-		interrupt.(func())()
-	}
-}
-
-// storeLost takes over the claim of a sandbox that is recorded as lost, and whose
-// newest disks are here. It rescues the half-written files, and begins the upload.
-// The caller has the sandbox's turn.
-func (m *Manager) storeLost(ctx context.Context, c *claim) error {
-	r := c.record()
-	m.keepOnlyDisks(ctx, c)
-	if err := c.update(ctx, func(*record) {}); err != nil { // which records the notices
-		c.end()
+// storeLost takes over the claim of a sandbox that is recorded as lost, and whose newest disks
+// are here. It rescues the half-written files, and begins the upload. It needs the sandbox's lock.
+func (rc *recovery) storeLost(ctx context.Context, c *record.Claim) error {
+	r := c.Record()
+	rc.keepOnlyDisks(ctx, c)
+	if err := c.Update(ctx, nil); err != nil { // which stores the notices
+		c.End()
 		return err
 	}
-	ctx, cancel := context.WithCancel(m.ctx)
+	ctx, cancel := context.WithCancel(rc.tasks.ctx)
 	ended := make(chan struct{})
-	m.uploads.interrupts.Store(r.Name, func() {
+	rc.uploads.Store(r.Name, func() {
 		cancel()
 		<-ended
 	})
-	m.watches.Go(func() {
+	rc.tasks.others.Go(func() {
 		defer cancel()
-		err := m.uploadDisks(ctx, c)
+		err := rc.uploadDisks(ctx, c)
 		// After a failure the lease is not released: it lasts until the next try renews it.
-		c.end()
-		m.uploads.interrupts.Delete(r.Name)
+		c.End()
+		rc.uploads.Delete(r.Name)
 		close(ended)
 		if err == nil {
 			return
-		} else if ctx.Err() == nil {
-			m.log.Warn("the root disk of a lost sandbox is still only on this host", "sandbox", r.Name, "error", err)
 		}
-		m.recoverDirLater(r.ID)
+		if ctx.Err() == nil {
+			rc.log.Warn("the root disk of a lost sandbox is still only on this host", "sandbox", r.Name, "error", err)
+		}
+		rc.recoverDirLater(r.ID)
 	})
 	return nil
 }
 
-func (m *Manager) uploadDisks(ctx context.Context, c *claim) error {
+// interruptUpload returns once no upload has a claim on the sandbox. It needs the sandbox's
+// lock, which keeps a new upload from beginning.
+func (rc *recovery) interruptUpload(name string) {
+	if interrupt, ok := rc.uploads.Load(name); ok {
+		interrupt.(func())()
+	}
+}
+
+func (rc *recovery) uploadDisks(ctx context.Context, c *record.Claim) error {
 	// Once the lease is released, another host may start it on the workspace's last commit.
-	if err := m.replayJournal(ctx, c.record()); err != nil {
+	if err := rc.replayJournal(ctx, c.Record()); err != nil {
 		return fmt.Errorf("store its last writes: %w", err)
-	} else if err := m.uploads.slots.Acquire(ctx, 1); err != nil {
+	}
+	if err := rc.uploadSlots.Acquire(ctx, 1); err != nil {
 		return err
 	}
-	defer m.uploads.slots.Release(1)
-	id := c.record().ID
-	saved, err := m.storeFiles(ctx, c, m.local.vmDir(id), savedVM{}, diskFiles)
+	defer rc.uploadSlots.Release(1)
+	id := c.Record().ID
+	manifestID, err := rc.saved.SaveDisks(ctx, c, rc.dir.VM(id))
 	if err == nil {
-		err = c.release(ctx, func(r *record) { r.stored(saved) })
+		err = c.Release(ctx, func(r *record.Record) { r.SetStored(manifestID) })
 	}
 	if err != nil {
 		return fmt.Errorf("store its disks: %w", err)
 	}
-	m.dropFiles(id)
+	rc.dir.Remove(id)
 	return nil
 }

@@ -1,9 +1,3 @@
-// Package sandbox runs microVMs on workspaces, and pauses them into the store so
-// that any host can resume them.
-//
-// A sandbox is a record in the store. The daemon that runs it holds a claim, which
-// is the record's lease, and a vm, which is the monitor with its mounts. Its disks
-// and, when paused, its memory are files of its VM workspace, an internal one.
 package sandbox
 
 import (
@@ -12,9 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"maps"
 	"os"
-	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -22,285 +14,197 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
+	"wsfs/fs"
 	"wsfs/internal/base/audit"
-	"wsfs/internal/base/errcode"
-	"wsfs/internal/base/lru"
-	"wsfs/internal/fuse/bucketfs"
+	"wsfs/internal/guest/proto"
 	"wsfs/internal/storage/volume"
+	"wsfs/sandbox/internal/guest"
+	"wsfs/sandbox/internal/images"
+	"wsfs/sandbox/internal/mounts"
+	"wsfs/sandbox/internal/ports"
+	"wsfs/sandbox/internal/record"
+	"wsfs/sandbox/internal/saved"
+	"wsfs/sandbox/internal/statedir"
+	"wsfs/sandbox/internal/workspaces"
 	"wsfs/sandbox/policy"
+	"wsfs/sandbox/vmm"
 )
 
-// pausesAtOnce bounds the VMs that a shutdown or a drain stores at the same time.
-const pausesAtOnce = 4
+// DefaultGuestTimeout is the default of Options.GuestTimeout.
+const DefaultGuestTimeout = guest.DefaultTimeout
 
-// DefaultGuestTimeout is longer than the agent's own waits, whose errors say more.
-const DefaultGuestTimeout = 90 * time.Second
-
-var errShutdown = errcode.Errorf(errcode.Unavailable, "the daemon is shutting down")
-
-// Manager runs the sandboxes of one store and namespace on this host. It is safe
-// for concurrent use; the changes of one sandbox's state take turns.
-type Manager struct {
-	store    *volume.Store
-	host     *Host
-	log      *slog.Logger
-	opts     Options
-	local    *localState
-	home     string // tells this daemon's leases from those of others
-	buffers  *bucketfs.Budget
-	digests  digests
-	policy   *policy.Namespace
-	images   imageStore
-	ports    portTable
-	counting sync.Mutex // held from a new record until the sandboxes are counted
-	unstored sync.Map   // has as keys the workspaces whose dead journals wait for another try
-	uploads  diskUploads
-
-	// These have sandboxes' IDs as keys.
-	found     sync.Map // the *vmm.Process that a dead daemon left, until it is adopted or killed
-	unswept   sync.Map // the error that has kept the sweep from judging a directory
-	unwritten sync.Map // the []notice that an ended claim could not store
-
-	listed   *lru.Cache[string, listed] // by the record's key
-	draining atomic.Bool
-	lookNow  chan struct{} // asks for a look at the notes
-
-	// fault, if set, runs each stage of a change of state in its place.
-	fault func(stage string, run func() error) error
-
-	ctx     context.Context // ends when a shutdown runs out of time
-	cancel  context.CancelCauseFunc
-	watches sync.WaitGroup
-
-	working   context.Context // ends when the daemon begins to stop
-	endChores context.CancelFunc
-	chores    sync.WaitGroup
-
-	mu        sync.Mutex
-	closing   bool
-	answered  time.Time                // when the store last did
-	turns     map[string]chan struct{} // closed when the change under way ends
-	claims    map[string]string        // the token of each claim
-	vms       map[string]*vm           // those that are recorded as running
-	abandoned []string                 // the names of those that are left for the next daemon
-}
-
-// Options configures a Manager. The zero value schedules nothing.
+// Options configures a Manager. The zero value is ready to use.
 type Options struct {
 	// Policy is the namespace's rules. Nil restricts nothing.
 	Policy *policy.Namespace
-	Audit  *audit.Log
+	// Audit is snapd's audit log. Nil records nothing.
+	Audit *audit.Log
 
-	// HostName is what listings call this host. Empty means the kernel's name for it.
+	// HostName is what listings call this host. The default is the kernel's name for it.
 	HostName string
 	// URL is where other daemons reach this one's API, if they can.
 	URL string
 
-	// Lease is how long the daemon's leases outlast it. Zero means volume.DefaultLease.
+	// Lease is how long the daemon's leases outlast it. The default is 30 seconds.
 	Lease time.Duration
 
-	// GuestTimeout bounds a call to a VM's agent or monitor. Zero means
-	// DefaultGuestTimeout.
+	// GuestTimeout bounds a call to a VM's agent or monitor.
 	GuestTimeout time.Duration
 
-	// WorkspaceQuota bounds the file data that a guest can bring its workspace
-	// to, and what it has yet to upload to its bucket mounts. Zero means no bound.
+	// WorkspaceQuota bounds the file data in a guest's workspace, and the data that it has
+	// yet to upload to its bucket mounts. Zero means no bound.
 	WorkspaceQuota int64
 
-	// SnapshotEvery is how often the named workspace of each running sandbox
-	// gets a snapshot, if it has changed. Of such snapshots the last SnapshotKeep
-	// stay, and those younger than SnapshotKeepFor.
+	// SnapshotEvery is how often the named workspace of each running sandbox gets a
+	// snapshot, if it has changed. Of these snapshots the last SnapshotKeep stay, and so do
+	// those younger than SnapshotKeepFor. Zero means never.
 	SnapshotEvery   time.Duration
 	SnapshotKeep    int
 	SnapshotKeepFor time.Duration
 
-	// GCEvery is how often garbage is collected, with the grace period GCGrace.
+	// GCEvery is how often garbage is collected, with the grace period GCGrace. Zero means never.
 	GCEvery, GCGrace time.Duration
 }
 
-// Open returns the manager of a store. Only one may use a state directory for it.
-func Open(ctx context.Context, store *volume.Store, host *Host, opts Options) (*Manager, error) {
-	opts.Lease = cmp.Or(opts.Lease, volume.DefaultLease)
-	opts.GuestTimeout = cmp.Or(opts.GuestTimeout, DefaultGuestTimeout)
+// Manager runs the sandboxes of one store and namespace on this host. It is safe for
+// concurrent use.
+//
+// Changes of one sandbox's state happen one at a time. Once a change has begun, it goes
+// on if the caller's context ends. A call for a sandbox that another daemon holds fails
+// with a *model.HeldElsewhereError.
+type Manager struct{ *parts }
+
+// parts is what a Manager is made of. Nothing here changes after Open.
+type parts struct {
+	opts   Options
+	log    *slog.Logger
+	store  *volume.Store
+	host   vmm.Host
+	policy *policy.Namespace
+	id     string // tells this daemon's leases from those of others
+
+	dir        *statedir.Dir
+	records    *record.Store
+	workspaces *workspaces.Store
+	saved      *saved.Store
+	images     *images.Store
+	mounts     *mounts.Provider
+	ports      *ports.Table
+
+	tasks     *tasks
+	registry  *registry
+	lifecycle *lifecycle
+	recovery  *recovery
+	scheduler *scheduler
+
+	aroundStage func(stage string, run func() error) error // for tests: see guest.Config
+}
+
+// Open returns the manager of a store. It first adopts the VMs that an earlier Manager
+// left running. Only one Manager at a time can use a store's state directory.
+func Open(ctx context.Context, store *fs.Store, host vmm.Host, opts Options) (*Manager, error) {
+	volumes := (*volume.Store)(store)
 	hostname, err := os.Hostname()
 	if err != nil {
 		return nil, err
 	}
 	opts.HostName = cmp.Or(opts.HostName, hostname)
-	local, err := openLocalState(store)
+	opts.Lease = cmp.Or(opts.Lease, volume.DefaultLease)
+	opts.GuestTimeout = cmp.Or(opts.GuestTimeout, DefaultGuestTimeout)
+	dir, err := statedir.Open(volumes, opts.HostName)
 	if err != nil {
 		return nil, err
 	}
-	m := &Manager{
-		store: store, host: host, log: store.Log(), opts: opts,
-		local: local, home: local.id + "@" + opts.HostName, buffers: bucketfs.NewBudget(bucketMemory),
-		listed: lru.New[string, listed](listMemory, nil), lookNow: make(chan struct{}, 1),
-		turns: map[string]chan struct{}{}, claims: map[string]string{}, vms: map[string]*vm{},
-	}
-	m.policy = cmp.Or(opts.Policy, new(policy.Config).Namespace(store.Config().Namespace))
-	m.ctx, m.cancel = context.WithCancelCause(context.Background())
-	m.working, m.endChores = context.WithCancel(m.ctx)
-	m.uploads.slots = semaphore.NewWeighted(pausesAtOnce)
-	if err := m.sweep(ctx); err != nil {
-		m.endChores()
-		local.close()
+
+	p := &parts{opts: opts, log: volumes.Log(), store: volumes, host: host, dir: dir, tasks: newTasks()}
+	p.policy = cmp.Or(opts.Policy, new(policy.Config).Namespace(volumes.Config().Namespace))
+	p.id = record.DaemonID(dir.ID, opts.HostName)
+	p.records = record.NewStore(volumes, record.Daemon{ID: p.id, Host: opts.HostName, URL: opts.URL, Lease: opts.Lease})
+	p.workspaces = &workspaces.Store{Volumes: volumes, Lease: opts.Lease, Quota: opts.WorkspaceQuota}
+	p.saved = &saved.Store{Workspaces: p.workspaces, Dir: dir}
+	p.images = images.New(p.tasks.ctx, p.saved, p.policy)
+	p.mounts = mounts.NewProvider(p.saved, p.policy)
+	p.ports = ports.Load(ports.Config{Dir: dir, Policy: p.policy, Audit: opts.Audit, Log: p.log, Dial: portServer{p}.dial})
+	p.registry = newRegistry(p.tasks.ctx)
+	p.lifecycle = &lifecycle{parts: p, counting: semaphore.NewWeighted(1)}
+	p.recovery = &recovery{parts: p, uploadSlots: semaphore.NewWeighted(savesAtOnce)}
+	p.scheduler = &scheduler{parts: p, lookNow: make(chan struct{}, 1)}
+
+	if err := p.recovery.sweep(ctx); err != nil {
+		p.tasks.beginStop()
+		dir.Close()
 		return nil, err
 	}
-	m.openPorts(ctx)
-	m.storeAnswered()
-	return m, nil
+	portServer{p}.start(ctx)
+	return &Manager{p}, nil
 }
 
-// StartChores begins the scheduled work, and the taking of moving sandboxes. It is
-// called once, when the daemon is sure to serve, and before Close or Leave.
-func (m *Manager) StartChores() {
-	ctx := m.working
-	m.every(ctx, time.Second, m.keepRoom())
-	m.every(ctx, m.opts.SnapshotEvery, m.takeSnapshots)
-	m.chores.Go(func() { m.followNotes(ctx) })
-	m.every(ctx, m.opts.GCEvery, m.collectGarbage)
-	m.every(ctx, m.opts.Lease/2, m.retryJournals)
+// ID identifies this daemon in the namespace's leases. Only those who can read the store
+// can learn it.
+func (m *Manager) ID() string { return m.id }
+
+// Formats returns the newest version of each format that daemons share through the store,
+// by the name that --version shows.
+func Formats() map[string]int {
+	return map[string]int{"sandbox_record": record.Format, "saved_vm": saved.Format, "image": images.Format, "guest_protocol": proto.Version}
 }
 
-// Close pauses every sandbox that runs here, as moving if the daemon is drained. One
-// that cannot be paused, or not before ctx ends, runs on for the next daemon to adopt.
-// The error names it, and the process must then end.
+// Close pauses every sandbox that runs here. After a drain, it pauses them as moving. A
+// sandbox that cannot be paused before ctx ends runs on, for the next daemon to adopt.
+// The error then names it, and the process must end.
 func (m *Manager) Close(ctx context.Context) error {
-	defer m.cancel(errShutdown)
-	defer context.AfterFunc(ctx, func() { m.cancel(context.Cause(ctx)) })()
-	m.endChores()
+	defer m.tasks.cancel(errShutdown)
+	defer context.AfterFunc(ctx, func() { m.tasks.cancel(context.Cause(ctx)) })()
+	m.tasks.beginStop()
 	if m.Draining() {
 		_, _ = m.Drain() // what it leaves is tried once more, and reported, below
 	}
-	m.mu.Lock()
-	m.closing = true
-	m.mu.Unlock()
-	m.chores.Wait()
-	var failed atomic.Bool
-	err := m.eachVM(func(v *vm) (err error) {
-		// Once one has waited for the store in vain, the others need not.
-		if safe, _ := v.claim.standing(); safe > 0 || !failed.Load() {
-			err = v.pause(m.ctx)
+	m.registry.close()
+	m.tasks.periodic.Wait()
+
+	var oneFailed atomic.Bool
+	err := m.registry.eachVM(func(v *vm) (err error) {
+		// Once one pause has waited for the store in vain, those whose leases have run out need not.
+		if left, _ := v.claim.Remaining(); left > 0 || !oneFailed.Load() {
+			err = v.pause(m.tasks.ctx)
 		}
-		if m.vm(v.name) == v {
-			failed.Store(true)
+		if m.registry.has(v) {
+			oneFailed.Store(true)
 			v.abandon()
 		}
 		return err
 	})
-	m.watches.Wait()
-	m.closePorts()
-	if len(m.abandoned) == 0 {
-		m.local.close()
+	m.tasks.others.Wait()
+	m.ports.Close()
+	abandoned := m.registry.abandonedNames()
+	if len(abandoned) == 0 {
+		m.dir.Close()
 		return err
 	}
-	// The state directory stays locked while this process still serves their mounts.
-	slices.Sort(m.abandoned)
+	// The state directory stays locked, since this process still serves their mounts.
 	return errors.Join(err, fmt.Errorf("these sandboxes are not paused, and their VMs wait for the next `snapd serve` on this state directory: %s",
-		strings.Join(m.abandoned, ", ")))
+		strings.Join(abandoned, ", ")))
 }
 
-// eachVM runs do for the VMs that are here once the changes under way have
-// ended, pausesAtOnce at a time.
-func (m *Manager) eachVM(do func(*vm) error) error {
-	m.mu.Lock()
-	turns := maps.Clone(m.turns)
-	names := slices.AppendSeq(slices.Collect(maps.Keys(m.vms)), maps.Keys(turns))
-	m.mu.Unlock()
-	slices.Sort(names)
-	names = slices.Compact(names)
-
-	errs, slots := make([]error, len(names)), make(chan struct{}, pausesAtOnce)
-	var pauses sync.WaitGroup
-	for i, name := range names {
-		pauses.Go(func() {
-			// Each waits only for its own change, so one that is stuck holds up no other.
-			if turn := turns[name]; turn != nil {
-				<-turn
+// Leave ends the Manager's work without ending its VMs, for a successor that is about to
+// start on the same state directory. The process must then end. Changes of state that are
+// still under way when ctx ends are left to the successor too.
+func (m *Manager) Leave(ctx context.Context) {
+	m.tasks.beginStop()
+	m.registry.close()
+	if m.registry.awaitChanges(ctx) != nil {
+		return
+	}
+	var syncs sync.WaitGroup
+	for _, v := range m.registry.all() {
+		syncs.Go(func() {
+			workspace := v.mounts.Workspace
+			workspace.LeaveToSuccessor()
+			// The journal has what is not stored, but only this process knows of a lost write.
+			if workspace.Sync(ctx) == nil && workspace.TakeLoss() != nil {
+				_ = v.claim.Update(ctx, nil) // which stores the notice
 			}
-			v := m.vm(name)
-			if v == nil {
-				return
-			}
-			slots <- struct{}{}
-			defer func() { <-slots }()
-			errs[i] = do(v)
 		})
 	}
-	pauses.Wait()
-	return errors.Join(errs...)
-}
-
-// change runs do in the turn of a name. Once begun, it goes on when ctx ends: a
-// caller that hangs up must not leave a sandbox half changed, nor the audit log
-// without the outcome.
-func (m *Manager) change(ctx context.Context, name string, do func(context.Context) error) error {
-	turn, err := m.takeTurn(ctx, name)
-	if err != nil {
-		return err
-	}
-	defer func() {
-		m.mu.Lock()
-		defer m.mu.Unlock()
-		delete(m.turns, name)
-		close(turn)
-	}()
-	if m.vm(name) != nil {
-		traceOf(ctx, name).find(Finding{Acted: true})
-	}
-	return do(keepTrace(ctx, m.ctx))
-}
-
-func (m *Manager) takeTurn(ctx context.Context, name string) (chan struct{}, error) {
-	for {
-		m.mu.Lock()
-		closing, before := m.closing, m.turns[name]
-		if !closing && before == nil {
-			defer m.mu.Unlock()
-			m.turns[name] = make(chan struct{})
-			return m.turns[name], nil
-		}
-		m.mu.Unlock()
-		if closing {
-			return nil, errShutdown
-		}
-		select {
-		case <-before:
-		case <-ctx.Done():
-			return nil, context.Cause(ctx)
-		}
-	}
-}
-
-// changing reports whether a sandbox runs here, or its state is being changed.
-func (m *Manager) changing(name string) bool {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	return m.vms[name] != nil || m.turns[name] != nil
-}
-
-func (m *Manager) vm(name string) *vm {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	return m.vms[name]
-}
-
-func (m *Manager) running() []*vm {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	return slices.Collect(maps.Values(m.vms))
-}
-
-func (m *Manager) claimOn(name string) string {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	return m.claims[name]
-}
-
-func (m *Manager) setClaim(name, token string) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if m.claims[name] = token; token == "" {
-		delete(m.claims, name)
-	}
+	syncs.Wait()
 }

@@ -4,9 +4,9 @@ import (
 	"context"
 	"time"
 
-	"wsfs/client"
 	"wsfs/internal/base/errcode"
 	"wsfs/internal/guest/proto"
+	"wsfs/sandbox/model"
 )
 
 const (
@@ -22,48 +22,49 @@ var streamNames = [2]string{"stdout", "stderr"}
 
 // Attach emits a job's events from the given offsets of stdout and stderr,
 // until it ends.
-func (m *Manager) Attach(ctx context.Context, name, id string, offsets [2]int64, emit func(client.Event) error) error {
-	return m.attachJob(ctx, name, id, proto.Read{Offsets: offsets}, emit)
+func (j Jobs) Attach(ctx context.Context, id string, offsets [2]int64, emit func(model.Event) error) error {
+	return j.attach(ctx, id, proto.Read{Offsets: offsets}, emit)
 }
 
-// AttachTerminal is Attach for a viewer that the job slows down for.
-func (m *Manager) AttachTerminal(ctx context.Context, name, id string, offset int64, emit func(client.Event) error) error {
-	return m.attachJob(ctx, name, id, proto.Read{Offsets: [2]int64{offset}, Pace: terminalPace}, emit)
+// AttachTerminal is Attach for a job on a terminal. The job slows down for a viewer that falls behind.
+func (j Jobs) AttachTerminal(ctx context.Context, id string, offset int64, emit func(model.Event) error) error {
+	return j.attach(ctx, id, proto.Read{Offsets: [2]int64{offset}, Pace: terminalPace}, emit)
 }
 
-func (m *Manager) attachJob(ctx context.Context, name, id string, read proto.Read, emit func(client.Event) error) error {
-	return m.withGuest(ctx, name, func(v *vm) error {
-		job, err := v.wait(ctx, id, 0)
+func (j Jobs) attach(ctx context.Context, id string, read proto.Read, emit func(model.Event) error) error {
+	return j.with(ctx, func(run jobRunner) error {
+		job, err := run.wait(ctx, id, 0)
 		if err != nil {
 			return err
-		} else if read.Pace > 0 && !job.Terminal {
+		}
+		if read.Pace > 0 && !job.Terminal {
 			return errcode.Errorf(errcode.Invalid, "job %s has no terminal; read its output, or start it with one", id)
 		}
-		return v.follow(ctx, job, read, emit)
+		return run.follow(ctx, job, read, emit)
 	})
 }
 
 // ReadOutput returns what a job has written from the given offsets. It waits up
 // to patience for any output, or for the job's end.
-func (m *Manager) ReadOutput(ctx context.Context, name, id string, offsets [2]int64, patience time.Duration) (client.Output, error) {
+func (j Jobs) ReadOutput(ctx context.Context, id string, offsets [2]int64, patience time.Duration) (model.Output, error) {
 	var data [2][]byte
-	var result client.Output
+	var result model.Output
 	read := proto.Read{ID: id, Offsets: offsets, Patience: patience}
-	err := m.withGuest(ctx, name, func(v *vm) error {
-		// One more than a full buffer takes, since the guest's ring wraps round.
+	err := j.with(ctx, func(run jobRunner) error {
+		// A full buffer takes one more round, since the guest's ring buffer wraps around.
 		for round := range proto.OutputBuffer/proto.MaxChunk + 1 {
-			out, pieces, err := v.readOutput(ctx, read)
+			out, pieces, err := run.readOutput(ctx, read)
 			if err != nil || round > 0 && out.Offsets != read.Offsets {
 				return err // a gap comes only at the start of a reply
 			}
-			if err := v.endedByDaemon(out.End); err != nil {
+			if err := run.endedByDaemon(out.End); err != nil {
 				return err
 			}
 			for stream, piece := range pieces {
 				result.Dropped += out.Offsets[stream] - read.Offsets[stream]
 				data[stream], read.Offsets[stream] = append(data[stream], piece...), out.Offsets[stream]+int64(len(piece))
 			}
-			result.Job, result.End, read.Patience = client.Job(out.Job), out.End, 0
+			result.Job, result.End, read.Patience = model.Job(out.Job), out.End, 0
 			if read.Offsets[0] >= out.Job.StdoutBytes && read.Offsets[1] >= out.Job.StderrBytes {
 				break
 			}
@@ -75,22 +76,22 @@ func (m *Manager) ReadOutput(ctx context.Context, name, id string, offsets [2]in
 	return result, err
 }
 
-func (v *vm) readOutput(ctx context.Context, read proto.Read) (out proto.Output, pieces [2][]byte, err error) {
-	err = v.outlastPause(ctx, read.Patience, func(ctx context.Context) (err error) {
-		out, pieces, err = v.guest.Read(ctx, read)
+func (run jobRunner) readOutput(ctx context.Context, read proto.Read) (out proto.Output, pieces [2][]byte, err error) {
+	err = run.guest.CallAcrossSaves(ctx, read.Patience, func(ctx context.Context) (err error) {
+		out, pieces, err = run.guest.Agent.Read(ctx, read)
 		return err
 	})
 	return out, pieces, err
 }
 
-func (v *vm) follow(ctx context.Context, job client.Job, read proto.Read, emit func(client.Event) error) error {
-	if err := emit(client.Event{Job: &job}); err != nil {
+func (run jobRunner) follow(ctx context.Context, job model.Job, read proto.Read, emit func(model.Event) error) error {
+	if err := emit(model.Event{Job: &job}); err != nil {
 		return err
 	}
 	read.ID, read.Patience = job.ID, longPoll
 	for {
 		asked := time.Now()
-		out, pieces, err := v.readOutput(ctx, read)
+		out, pieces, err := run.readOutput(ctx, read)
 		if err != nil {
 			return err
 		}
@@ -100,15 +101,17 @@ func (v *vm) follow(ctx context.Context, job client.Job, read proto.Read, emit f
 			if len(data) == 0 {
 				continue
 			}
-			if err := emit(client.Event{Stream: streamNames[stream], Offset: out.Offsets[stream], Data: data, Dropped: dropped}); err != nil {
+			if err := emit(model.Event{Stream: streamNames[stream], Offset: out.Offsets[stream], Data: data, Dropped: dropped}); err != nil {
 				return err
 			}
 		}
-		if err := v.endedByDaemon(out.End); err != nil {
+		if err := run.endedByDaemon(out.End); err != nil {
 			return err
-		} else if out.End {
-			return emit(client.Event{Job: new(client.Job(out.Job))})
-		} else if out.Sizes == [2]int{} {
+		}
+		if out.End {
+			return emit(model.Event{Job: new(model.Job(out.Job))})
+		}
+		if out.Sizes == [2]int{} {
 			time.Sleep(emptyGap - time.Since(asked))
 		}
 	}

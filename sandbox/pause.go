@@ -5,243 +5,222 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
-	"wsfs/client"
 	"wsfs/internal/base/metrics"
 	"wsfs/internal/guest/proto"
+	"wsfs/sandbox/internal/guest"
+	"wsfs/sandbox/internal/record"
+	"wsfs/sandbox/internal/saved"
+	"wsfs/sandbox/model"
 )
 
-// Pause moves a sandbox into the store, leaving no process, lease or file of it
-// on this host. If it cannot be stored, it runs on. One that is moving stays paused.
-func (m *Manager) Pause(ctx context.Context, name string) (client.Sandbox, error) {
-	return m.transition(ctx, name, func(ctx context.Context, r record, v *vm) error {
+// uploadWait bounds how long a pause waits for a job that is closing a file in a bucket mount.
+const uploadWait = 9 * time.Minute
+
+// Pause moves a sandbox into the store, and leaves no process, lease or file of it on this
+// host. If it cannot be stored, it runs on. Pausing a sandbox that is moving cancels the move.
+func (m *Manager) Pause(ctx context.Context, name string) (model.Sandbox, error) {
+	return m.lifecycle.transition(ctx, name, func(ctx context.Context, r record.Record, v *vm) error {
 		switch {
 		case v != nil:
 			return v.pause(ctx)
-		case r.State != client.Paused:
-			return refusal(r)
+		case r.State != model.Paused:
+			return m.records.Refuse(r)
 		case !r.Moving:
 			return nil
 		}
-		c, err := m.claim(ctx, r, func(*record) {})
-		if err != nil {
-			return err
-		}
-		return c.release(ctx, func(r *record) { r.Moving = false })
+		return m.lifecycle.editStored(ctx, r, func(r *record.Record) { r.Moving = false })
 	})
 }
 
-// suspension is how far a pause has come, and so what undoing it takes.
-type suspension struct {
-	thaw     func() error
-	detached int  // mounts, from the innermost, that may have been taken down
-	stopped  bool // the monitor was asked to save
-}
-
+// pause stores the VM and ends it. In the phase moving, it asks other daemons to resume it.
 func (v *vm) pause(ctx context.Context) (err error) {
-	began := time.Now()
+	began, isMove := time.Now(), v.activity.current() == moving
 	defer func() { metrics.Transition("pause", time.Since(began), err) }()
-	v.gate.Lock()
-	defer v.gate.Unlock()
+	defer v.guest.NewCalls.Block()()
 
-	s := &suspension{thaw: func() error { return nil }}
-	saved, err := v.suspend(ctx, s)
+	s := newSuspension(v)
+	manifestID, err := s.save(ctx)
 	if err == nil {
-		err = v.m.planExpiry(ctx, v.claim.record(), time.Now())
+		err = v.records.RemindOfExpiry(ctx, v.claim.Record(), time.Now())
 	}
-	if err == nil && v.claim.moving.Load() {
-		// Without a note, no daemon would find it.
-		err = v.stage("note the move", func() error { return v.m.note(ctx, v.name, time.Now()) })
+	if err == nil && isMove {
+		// Without a reminder, no daemon would find it.
+		err = v.guest.Stage("note the move", func() error { return v.records.Remind(ctx, v.name, time.Now()) })
 	}
 	if err != nil {
-		return v.runOn(ctx, s, "paused", err)
+		return s.runOn(ctx, "paused", err)
 	}
 
-	// The point of no return: once this write may have landed, another host may
-	// resume the sandbox, so here it never runs again.
-	err = v.leave(ctx, client.Paused, saved, false)
+	// This is the point of no return. Once the write may have reached the store, another host
+	// may resume the sandbox, so it must never run here again.
+	err = v.leave(ctx, model.Paused, func(r *record.Record) {
+		r.SetStored(manifestID)
+		r.Moving = isMove
+	})
 	if err == nil {
 		v.log.Info("paused a sandbox", "took", time.Since(began).Round(time.Millisecond))
 	}
 	return err
 }
 
-// suspend stops the VM and stores it, and returns the ID of its manifest.
-func (v *vm) suspend(ctx context.Context, s *suspension) (saved string, err error) {
-	if err := v.m.needRoom(); err != nil {
+// suspension is one try at stopping and storing a VM, for a pause or a fork. It remembers
+// how far it has come, so that it can be undone.
+type suspension struct {
+	*vm
+	thaw    func() error
+	stopped bool // the monitor was asked to save
+}
+
+func newSuspension(v *vm) *suspension { return &suspension{vm: v, thaw: func() error { return nil }} }
+
+// save stops the VM and stores it, and returns the ID of its manifest.
+func (s *suspension) save(ctx context.Context) (manifestID string, err error) {
+	if err := s.dir.RequireRoom(); err != nil {
 		return "", err
 	}
-	err = v.stage("freeze the jobs", func() (err error) {
-		s.thaw, err = v.freeze(ctx)
-		return v.outwaitUploads(ctx, err)
-	})
-	if err == nil {
-		err = v.eachMount(ctx, "collect", mount.collect)
-	}
-	if err == nil {
-		err = v.stage("flush the guest", func() error { return v.flush(ctx, proto.Flush{Disk: true}) })
-	}
-	if err == nil {
-		// Commands that come from here on read the last commit, so it must be whole.
-		err = v.stage("commit the workspace", func() error { return v.workspace.sync(ctx) })
-	}
-	if err != nil {
+	stage := s.guest.Stage
+	if err := stage("freeze the jobs", func() error { return s.freeze(ctx) }); err != nil {
 		return "", err
 	}
-	v.workspace.stopListening()
-	manifest := savedVM{Platform: v.platform, Run: v.claim.record().Run, Mounts: make([]*savedMount, len(v.mounts))}
-	for i, mt := range slices.Backward(v.mounts) {
-		s.detached++
-		err := v.stage("unmount "+mt.site().path, func() (err error) {
-			manifest.Mounts[i], err = mt.detach(ctx)
-			return err
-		})
-		if err != nil {
-			return "", err
-		}
+	if err := s.mounts.Collect(ctx); err != nil {
+		return "", err
+	}
+	if err := stage("flush the guest", func() error { return s.guest.Flush(ctx, proto.Flush{Disk: true}) }); err != nil {
+		return "", err
+	}
+	// Commands that come after StopListening read the last commit, so it must have everything.
+	if err := stage("commit the workspace", func() error { return s.mounts.Workspace.Sync(ctx) }); err != nil {
+		return "", err
+	}
+	s.mounts.Workspace.StopListening()
+
+	manifest := saved.Manifest{Platform: s.platform, Run: s.claim.Record().Run}
+	if manifest.Mounts, err = s.mounts.Detach(ctx); err != nil {
+		return "", err
 	}
 	s.stopped = true
-	v.pauses.Add(1) // undo counts again; otherwise the VM ends, and so does every call
-	if err := v.stage("save the VM", func() error { return v.save(ctx) }); err != nil {
+	if err := stage("save the VM", func() error { return s.saveMachine(ctx) }); err != nil {
 		return "", err
 	}
-	err = v.stage("store the VM", func() (err error) {
-		saved, err = v.m.storeFiles(ctx, v.claim, v.dir, manifest, manifest.pausedFiles())
+	err = stage("store the VM", func() (err error) {
+		manifestID, err = s.saved.SavePaused(ctx, s.claim, s.path, manifest)
 		return err
 	})
-	return saved, err
+	return manifestID, err
 }
 
-// save stops the VM, and has its monitor write the state.
-func (v *vm) save(ctx context.Context) error {
-	if v.m.freeSpace() < lowSpace+int64(v.claim.record().Shape.MemoryMiB)<<20 {
-		v.m.freeCaches() // Firecracker writes all the memory anew
-	}
-	return v.bulkStep(ctx, v.machine.Save)
-}
-
-// uploadWait bounds how long a pause waits for a job that is closing a file.
-const uploadWait = 9 * time.Minute
-
-// outwaitUploads repeats a freeze that the agent has given up with err. A job
-// cannot be frozen while its close waits for an upload, however healthy that is.
-func (v *vm) outwaitUploads(ctx context.Context, err error) error {
-	for began := time.Now(); time.Since(began) < uploadWait && v.uploading(); err = v.steps(ctx, v.guest.Freeze) {
-		if _, refused := errors.AsType[*proto.Error](err); !refused {
+// freeze freezes the jobs. A job cannot be frozen while its close waits for an upload, and
+// the agent gives up after a while. So freeze tries again for as long as uploads go on.
+func (s *suspension) freeze(ctx context.Context) (err error) {
+	s.thaw, err = s.guest.Freeze(ctx)
+	for began := time.Now(); time.Since(began) < uploadWait && s.mounts.Uploading(); {
+		if _, gaveUp := errors.AsType[*proto.Error](err); !gaveUp {
 			break
 		}
 		time.Sleep(time.Second)
+		err = s.guest.Call(ctx, s.guest.Agent.Freeze)
 	}
 	return err
 }
 
-// runOn undoes a suspension whose purpose has ended with err, or been served. A
-// sandbox that cannot run on is lost, and that error comes first.
-func (v *vm) runOn(ctx context.Context, s *suspension, purpose string, err error) error {
-	err = v.explain(err)
-	// The flush may have filled the disk, and the guest then cannot be thawed yet.
-	if errors.Is(err, errGuestSilent) && !v.awaitRoom() {
-		v.abandon()
-		return fmt.Errorf("sandbox %s was not %s: %w", v.name, purpose, err)
-	}
-	if undone := v.undo(ctx, s); undone != nil {
-		if v.lose(ctx, "it could not run on after it was to be "+purpose); errors.Is(v.fate(), errShutdown) {
-			return fmt.Errorf("sandbox %s was not %s: %w", v.name, purpose, cmp.Or(err, undone))
-		}
-		if err != nil {
-			err = fmt.Errorf("before that, it was not %s: %w", purpose, err)
-		}
-		return errors.Join(fmt.Errorf("sandbox %s is lost: %w", v.name, v.explain(undone)), err)
-	} else if err != nil {
-		return fmt.Errorf("sandbox %s was not %s, and runs on: %w", v.name, purpose, err)
-	}
-	return nil
+// saveMachine stops the VM, and has its monitor write its state to its directory.
+func (v *vm) saveMachine(ctx context.Context) error {
+	v.dir.MakeRoom(int64(v.guest.MemoryMiB) << 20) // Firecracker writes all the memory anew
+	return v.guest.Save(ctx)
 }
 
-func (v *vm) undo(ctx context.Context, s *suspension) (err error) {
+// runOn undoes the suspension, whose purpose ("paused" or "forked") has ended with err. A
+// sandbox that cannot run on is lost, and that error comes first.
+func (s *suspension) runOn(ctx context.Context, purpose string, err error) error {
+	err = s.guest.Explain(err)
+	// The flush may have filled the host's disk. The guest then waits, and cannot be thawed yet.
+	if errors.Is(err, guest.ErrSilent) && !s.awaitRoom() {
+		s.abandon()
+		return fmt.Errorf("sandbox %s was not %s: %w", s.name, purpose, err)
+	}
+	undoErr := s.undo(ctx)
+	if undoErr == nil && err == nil {
+		return nil
+	} else if undoErr == nil {
+		return fmt.Errorf("sandbox %s was not %s, and runs on: %w", s.name, purpose, err)
+	}
+
+	s.giveUp(ctx, "it could not run on after it was to be "+purpose)
+	if errors.Is(s.guest.Err(), errShutdown) { // it is left for the next daemon
+		return fmt.Errorf("sandbox %s was not %s: %w", s.name, purpose, cmp.Or(err, undoErr))
+	}
+	if err != nil {
+		err = fmt.Errorf("before that, it was not %s: %w", purpose, err)
+	}
+	return errors.Join(fmt.Errorf("sandbox %s is lost: %w", s.name, s.guest.Explain(undoErr)), err)
+}
+
+// awaitRoom waits until the host's disk has room, or the VM has ended. It reports false if
+// the daemon begins to stop first.
+func (s *suspension) awaitRoom() bool {
+	for err := s.dir.RequireRoom(); err != nil && s.guest.Alive(); err = s.dir.RequireRoom() {
+		s.log.Warn("a guest waits for room", "error", err)
+		select {
+		case <-s.tasks.running.Done():
+			return false
+		case <-s.guest.Context().Done():
+		case <-time.After(s.opts.Lease / 4):
+		}
+	}
+	return true
+}
+
+func (s *suspension) undo(ctx context.Context) error {
 	if s.stopped {
-		err := v.stage("continue the VM", func() error {
-			if err := v.dropManifest(); err != nil {
+		err := s.guest.Stage("continue the VM", func() error {
+			if err := saved.RemoveLocalManifest(s.path); err != nil {
 				return err
 			}
-			return v.steps(ctx, v.machine.Continue)
+			return s.guest.Continue(ctx)
 		})
-		v.pauses.Add(1)
 		if err != nil {
 			return err
 		}
 	}
-	// Nothing can have changed meanwhile: the lease was held, and no command let in.
-	for _, mt := range v.mounts[len(v.mounts)-s.detached:] {
-		err = errors.Join(err, v.stage("remount "+mt.site().path, func() error { return mt.reattach(ctx) }))
-	}
-	if err != nil {
+	if err := s.mounts.Reattach(ctx); err != nil {
 		return err
 	}
-	v.workspace.listen()
+	s.listen(ctx)
 	if s.stopped {
-		if err := v.steps(ctx, v.configure); err != nil {
-			v.log.Warn("cannot set the clock of a VM that was stopped", "error", err)
+		if err := s.guest.Configure(ctx); err != nil {
+			s.log.Warn("cannot set the clock of a VM that was stopped", "error", err)
 		}
 	}
-	if err := v.stage("thaw the jobs", s.thaw); err != nil {
+	if err := s.guest.Stage("thaw the jobs", s.thaw); err != nil {
 		return err
 	}
-	v.workspace.dropPins(ctx)
+	s.mounts.Workspace.DropPauseSnapshots(ctx)
 	return nil
 }
 
-// leave records that a sandbox is in the store with the manifest saved, and then
-// clears it from this host.
-func (v *vm) leave(ctx context.Context, state client.State, saved string, diskAhead bool) error {
-	r := v.claim.record()
-	err := v.claim.settle(ctx, func(r *record) {
-		r.rest(state, saved)
-		r.DiskAhead = diskAhead
+// leave records that the store has all of the sandbox, which is now in state. Then it clears
+// the sandbox from this host.
+func (v *vm) leave(ctx context.Context, state model.State, change func(*record.Record)) error {
+	err := v.claim.ReleaseSurely(ctx, v.tasks.running.Done(), func(r *record.Record) {
+		r.Enter(state)
+		change(r)
 	})
-	fate := refusal(record{Name: v.name, State: state})
-	if err != nil && !errors.Is(err, errTakenOver) && v.alive() {
+	if err != nil && !errors.Is(err, record.ErrTakenOver) && v.guest.Alive() {
 		// The daemon is stopping. The next one reads the record, and kills or continues the VM.
 		v.abandon()
 		return fmt.Errorf("sandbox %s may not be %s: %w", v.name, state, err)
 	} else if err != nil {
-		fate = fmt.Errorf("sandbox %s has left this host, and `snapd list` shows in what state: %w", v.name, err)
-		ended := v.end(ctx, fate)
-		v.m.recoverDirLater(r.ID)
-		return errors.Join(fate, ended)
+		err = fmt.Errorf("sandbox %s has left this host, and `snapd list` shows in what state: %w", v.name, err)
+		endErr := v.end(ctx, err)
+		v.recovery.recoverDirLater(v.sandboxID)
+		return errors.Join(err, endErr)
 	}
-	err = errors.Join(v.end(ctx, fate), v.workspace.takeLoss())
-	v.m.dropFiles(r.ID)
+	err = errors.Join(v.end(ctx, v.stateError(state)), v.mounts.Workspace.TakeLoss())
+	v.dir.Remove(v.sandboxID)
 	if err != nil {
 		return fmt.Errorf("sandbox %s is %s, but: %w", v.name, state, err)
 	}
 	return nil
-}
-
-// finishPause completes the pause of a daemon that died, with its monitor, after it
-// had saved the VM, and reports whether there was one. The guest has not run
-// since, or its manifest would be gone.
-func (m *Manager) finishPause(ctx context.Context, r record) (found bool, err error) {
-	manifest, err := readManifest(m.local.vmDir(r.ID))
-	if err != nil || manifest.Run != r.Run {
-		return false, nil
-	}
-	c, err := m.claim(ctx, r, func(*record) {})
-	if err != nil {
-		return true, err
-	}
-	saved, err := m.storeFiles(ctx, c, m.local.vmDir(r.ID), manifest, manifest.pausedFiles())
-	if err == nil {
-		err = m.planExpiry(ctx, r, time.Now())
-	}
-	if err != nil {
-		return true, errors.Join(err, c.release(ctx, func(*record) {}))
-	}
-	if err := c.release(ctx, func(r *record) { r.rest(client.Paused, saved) }); err != nil {
-		return true, err
-	}
-	m.dropFiles(r.ID)
-	return true, nil
 }

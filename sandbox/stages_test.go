@@ -5,19 +5,21 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
-	"wsfs/client"
+	"wsfs/fs"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv"
 	"wsfs/internal/vmimage/boot"
 	"wsfs/internal/workspace/vfs"
+	"wsfs/sandbox/host"
+	"wsfs/sandbox/model"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }
@@ -45,17 +47,14 @@ type rig struct {
 func newRig(t *testing.T) *rig {
 	ctx, cancel := context.WithTimeout(context.Background(), 10*time.Minute)
 	t.Cleanup(cancel)
-	agent := filepath.Join(filepath.Dir(must(os.Executable())), "snapd-guest")
-	must(0, os.Symlink(testenv.Binary(t, "snapd-guest"), agent))
-	t.Cleanup(func() { _ = os.Remove(agent) })
 	r := &rig{T: t, ctx: ctx, env: testenv.S3(t)}
 	store := must(volume.OpenStore(ctx, volume.Config{Store: r.env.Config, StateDir: t.TempDir(), Log: slog.New(slog.DiscardHandler)}))
 	t.Cleanup(store.Close)
-	host := must(OpenHost(ctx, HostOptions{GuestDir: must(boot.DefaultDir()), Accelerator: "tcg"}))
-	r.Manager = must(Open(ctx, store, host, Options{}))
-	r.fault = r.runStage
+	machine := must(host.Open(ctx, host.Options{Agent: testenv.Binary(t, "snapd-guest"), Accelerator: "tcg"}))
+	r.Manager = must(Open(ctx, (*fs.Store)(store), machine, Options{}))
+	r.aroundStage = r.runStage
 	t.Cleanup(func() {
-		for _, v := range r.running() {
+		for _, v := range r.registry.all() {
 			_, _ = r.Kill(ctx, v.name)
 		}
 		must(0, r.Close(ctx))
@@ -77,7 +76,7 @@ func (r *rig) runStage(name string, run func() error) error {
 }
 
 // trace runs a change with some stages failing, and returns all that were begun.
-func (r *rig) trace(change func(context.Context, string) (client.Sandbox, error), late bool, failing ...string) ([]string, error) {
+func (r *rig) trace(change func(context.Context, string) (model.Sandbox, error), late bool, failing ...string) ([]string, error) {
 	r.mu.Lock()
 	r.failing, r.late, r.stages = failing, late, nil
 	r.mu.Unlock()
@@ -91,8 +90,8 @@ func (r *rig) trace(change func(context.Context, string) (client.Sandbox, error)
 func (r *rig) sh(script string) string {
 	r.Helper()
 	var out strings.Builder
-	var job client.Job
-	must(0, r.Exec(r.ctx, "box", client.Command{Argv: []string{"sh", "-ec", script}}, func(e client.Event) error {
+	var job model.Job
+	must(0, r.Jobs("box").Exec(r.ctx, model.Command{Argv: []string{"sh", "-ec", script}}, func(e model.Event) error {
 		if out.Write(e.Data); e.Job != nil {
 			job = *e.Job
 		}
@@ -104,7 +103,7 @@ func (r *rig) sh(script string) string {
 	return out.String()
 }
 
-func (r *rig) expect(state client.State, err error, inOrder ...string) {
+func (r *rig) expect(state model.State, err error, inOrder ...string) {
 	r.Helper()
 	if got := must(r.Get(r.ctx, "box")).State; got != state {
 		r.Fatalf("the sandbox is %s, want %s, after %v", got, state, err)
@@ -139,10 +138,10 @@ while :; do read line </tmp/in; echo $line >&3; echo $line >&4; echo $line >&5; 
 func TestEachStageFailsInTurn(t *testing.T) {
 	r := newRig(t)
 	const outer, middle, inner = "/workspace", "/workspace/a", "/workspace/a/b"
-	must(r.Create(r.ctx, client.Spec{Name: "box", Image: boot.BusyboxHost, Workspace: "work", MemoryMiB: 256, Mounts: []client.Mount{
+	must(r.Create(r.ctx, model.Spec{Name: "box", Image: boot.BusyboxHost, Workspace: "work", MemoryMiB: 256, Mounts: []model.Mount{
 		{Source: r.env.URL("b"), Path: inner}, {Source: r.env.URL("a"), Path: middle},
 	}}))
-	must(r.Detach(r.ctx, "box", client.Command{Argv: []string{"sh", "-ec", echoer}}))
+	must(r.Jobs("box").Detach(r.ctx, model.Command{Argv: []string{"sh", "-ec", echoer}}))
 	r.sh("until [ -e a/b/file ]; do sleep 0.1; done")
 	written := ""
 	writesOn := func(line string) {
@@ -166,17 +165,17 @@ func TestEachStageFailsInTurn(t *testing.T) {
 		for _, late := range []bool{false, true} {
 			stages, err := r.trace(r.Pause, late, stage)
 			r.expectStages(stages, pause[:i+1], undoOf[stage], []string{"thaw the jobs"})
-			r.expect(client.Running, err, "runs on", stage+": injected")
+			r.expect(model.Running, err, "runs on", stage+": injected")
 		}
 		writesOn(stage)
 	}
-	if pins := must(r.snapshotsOf(r.ctx, "work")); len(pins) > 0 {
-		t.Fatalf("failed pauses left %v", pins)
+	if snapshots := must(r.workspaces.Snapshots(r.ctx, "work")); len(snapshots) > 0 {
+		t.Fatalf("failed pauses left %v", snapshots)
 	}
 
 	stages, err := r.trace(r.Pause, false)
 	r.expectStages(stages, pause)
-	r.expect(client.Paused, err, "<nil>")
+	r.expect(model.Paused, err, "<nil>")
 	// A change from outside has the nested mounts come off while the guest is told.
 	r.changeWorkspace()
 	resume := slices.Concat([]string{"take the workspace", "reach the buckets", "fetch the VM", "restore the VM"},
@@ -185,23 +184,23 @@ func TestEachStageFailsInTurn(t *testing.T) {
 	for i, stage := range resume {
 		stages, err := r.trace(r.Resume, !strings.HasPrefix(stage, "update"), stage)
 		r.expectStages(stages[:i+1], resume[:i+1])
-		r.expect(client.Paused, err, "stays paused", stage+": injected")
-		if left := must(filepath.Glob(r.local.dir + "/*/*")); len(left) > 0 || must(r.store.ReadHead(r.ctx, "work")).Lease != nil {
+		r.expect(model.Paused, err, "stays paused", stage+": injected")
+		if left := must(filepath.Glob(r.dir.Path + "/*/*")); len(left) > 0 || must(r.store.ReadHead(r.ctx, "work")).Lease != nil {
 			t.Fatalf("a resume that failed at %q left a lease, or %q", stage, left)
 		}
 	}
 	stages, err = r.trace(r.Resume, false)
 	r.expectStages(stages, resume, []string{"thaw the jobs"})
-	r.expect(client.Running, err, "<nil>")
+	r.expect(model.Running, err, "<nil>")
 	writesOn("resumed")
 
 	// A mount that does not come back matters most, and the others are still tried.
 	stages, err = r.trace(r.Pause, false, "unmount "+outer, "remount "+middle)
 	r.expectStages(stages, pause[:len(pause)-2], each("remount", outer, middle, inner))
-	r.expect(client.Lost, err, "is lost", "remount "+middle+": injected", "unmount "+outer+": injected")
+	r.expect(model.Lost, err, "is lost", "remount "+middle+": injected", "unmount "+outer+": injected")
 	must(r.Start(r.ctx, "box"))
 	_, err = r.trace(r.Pause, false, "save the VM", "remount "+outer, "remount "+inner)
-	r.expect(client.Lost, err, "is lost", "remount "+outer+": injected", "remount "+inner+": injected", "save the VM: injected")
+	r.expect(model.Lost, err, "is lost", "remount "+outer+": injected", "remount "+inner+": injected", "save the VM: injected")
 	must(r.Start(r.ctx, "box"))
 	if got := r.sh("cat file"); got != written {
 		t.Fatalf("after two losses the workspace's file holds %q", got)
@@ -210,10 +209,11 @@ func TestEachStageFailsInTurn(t *testing.T) {
 	// Once it is recorded as running, the pause no longer stands.
 	must(r.Pause(r.ctx, "box"))
 	_, err = r.trace(r.Resume, false, "thaw the jobs")
-	r.expect(client.Lost, err, "is lost", "thaw the jobs: injected")
+	r.expect(model.Lost, err, "is lost", "thaw the jobs: injected")
 }
 
 func (r *rig) changeWorkspace() {
-	fs := must(vfs.Open(r.ctx, r.store, "work", vfs.Options{}))
-	must(0, errors.Join(makeDirs(r.ctx, fs, "from-outside"), fs.Close(r.ctx)))
+	files := must(vfs.Open(r.ctx, r.store, "work", vfs.Options{}))
+	must(files.Create(r.ctx, vfs.RootIno, "from-outside", vfs.Inode{Mode: syscall.S_IFDIR | 0o755}))
+	must(0, files.Close(r.ctx))
 }

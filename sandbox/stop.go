@@ -4,140 +4,125 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 
-	"wsfs/client"
 	"wsfs/internal/guest/proto"
+	"wsfs/sandbox/internal/record"
+	"wsfs/sandbox/model"
 )
 
-// Stop ends a sandbox's processes, or discards them if it is paused, and keeps
-// its disks and workspace in the store. A guest that does not shut down is stopped
-// all the same, and the error says so.
-func (m *Manager) Stop(ctx context.Context, name string) (client.Sandbox, error) {
-	return m.halt(ctx, name, false)
-}
-
-// Kill is Stop that waits neither for the guest nor for a change of state that
-// does. It keeps all that the host has.
-func (m *Manager) Kill(ctx context.Context, name string) (client.Sandbox, error) {
-	if v := m.vm(name); v != nil {
-		v.killOnPurpose()
-	}
-	return m.halt(ctx, name, true)
-}
-
-func (m *Manager) halt(ctx context.Context, name string, force bool) (client.Sandbox, error) {
-	return m.transition(ctx, name, func(ctx context.Context, r record, v *vm) error {
-		switch {
-		case v != nil && force:
-			v.killed.Store(true) // it may have come up only since
-			return v.shelve(ctx, nil)
-		case v != nil:
-			return v.stop(ctx)
-		case r.State == client.Paused:
-			return m.stopPaused(ctx, r, force)
-		case r.State == client.Stopped && r.Lease == nil:
-			return nil
+// Stop ends a sandbox's processes, or discards them if it is paused. Its disks and workspace
+// stay in the store. A guest that does not shut down is stopped all the same, and the error
+// says so.
+func (m *Manager) Stop(ctx context.Context, name string) (model.Sandbox, error) {
+	return m.lifecycle.transition(ctx, name, func(ctx context.Context, r record.Record, v *vm) error {
+		if v == nil {
+			return m.lifecycle.stopStored(ctx, r, false)
 		}
-		return refusal(r)
+		defer v.guest.NewCalls.Block()()
+		return v.storeStopped(ctx, v.shutDown(ctx, proto.Flush{Disk: true}))
 	})
 }
 
-// killOnPurpose ends the VM outside its turn. Whoever has that then stores it as stopped.
-func (v *vm) killOnPurpose() {
-	v.killed.Store(true)
-	v.kill(refusal(record{Name: v.name, State: client.Stopped}))
+// Kill is Stop that does not wait for the guest, nor for a change of state that is waiting
+// for the guest. It keeps all that the host has.
+func (m *Manager) Kill(ctx context.Context, name string) (model.Sandbox, error) {
+	if v := m.registry.vm(name); v != nil {
+		v.kill()
+	}
+	return m.lifecycle.transition(ctx, name, func(ctx context.Context, r record.Record, v *vm) error {
+		if v == nil {
+			return m.lifecycle.stopStored(ctx, r, true)
+		}
+		v.kill() // it may have come up since the first look
+		return v.storeStopped(ctx, nil)
+	})
 }
 
-func (m *Manager) stopPaused(ctx context.Context, before record, force bool) error {
-	c, err := m.claimToEnd(ctx, before, client.Stopped, force)
+// kill ends the VM on purpose. It does not need the sandbox's lock.
+func (v *vm) kill() {
+	v.activity.enter(killed)
+	v.guest.Kill(v.stateError(model.Stopped))
+}
+
+// stopStored stops a sandbox that has no VM.
+func (l *lifecycle) stopStored(ctx context.Context, r record.Record, force bool) error {
+	if r.State == model.Stopped && r.Lease == nil {
+		return nil
+	} else if r.State != model.Paused {
+		return l.records.Refuse(r)
+	}
+	c, err := l.claimWithoutMemory(ctx, r, model.Stopped, force)
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(m.discardMemory(ctx, c), m.unpin(ctx, before)); err != nil {
-		m.log.Warn("a stopped sandbox keeps part of its pause until it is started or removed", "sandbox", before.Name, "error", err)
+	if err := errors.Join(l.saved.DiscardMemory(ctx, c), l.workspaces.DropPauseSnapshots(ctx, r)); err != nil {
+		l.log.Warn("a stopped sandbox keeps part of its pause until it is started or removed", "sandbox", r.Name, "error", err)
 	}
-	return c.release(ctx, func(*record) {})
+	return c.Release(ctx, nil)
 }
 
-// claimToEnd moves a sandbox that does not run into a state without memory. With
-// force, it does so even if the files that a paused one was writing cannot be
-// uploaded, which are then kept on this host.
-func (m *Manager) claimToEnd(ctx context.Context, before record, state client.State, force bool) (*claim, error) {
-	if before.State != client.Paused || !before.writesBuckets() {
-		return m.claim(ctx, before, func(r *record) { r.enter(state) })
+// claimWithoutMemory moves a sandbox that has no VM into a state without saved memory. It
+// first uploads the files that a paused guest had half written. If that fails, it goes on
+// only with force, and then keeps those files on this host.
+func (l *lifecycle) claimWithoutMemory(ctx context.Context, before record.Record, state model.State, force bool) (*record.Claim, error) {
+	if before.State != model.Paused || !before.WritesBuckets() {
+		return l.claim(ctx, before, enter(state))
 	}
-	// Nobody else may resume it meanwhile, and if this daemon dies it is paused.
-	c, err := m.claim(ctx, before, func(r *record) { r.enter(client.Resuming) })
+	// In the state "resuming" nobody else can resume it, and it is paused again if this daemon dies.
+	c, err := l.claim(ctx, before, enter(model.Resuming))
 	if err != nil {
 		return nil, err
 	}
-	if err = m.closeSavedFiles(ctx, c, force); err == nil {
-		err = c.update(ctx, func(r *record) { r.enter(state) })
+	if err = l.mounts.RescuePausedFiles(ctx, c, force); err == nil {
+		err = c.Update(ctx, enter(state))
 	}
 	if err != nil {
-		return nil, errors.Join(err, m.revert(ctx, c, before))
+		return nil, errors.Join(err, l.revert(ctx, c, before))
 	}
 	return c, nil
 }
 
-func (v *vm) stop(ctx context.Context) error {
-	v.gate.Lock()
-	defer v.gate.Unlock()
-	return v.shelve(ctx, v.wrapUp(ctx, proto.Flush{Disk: true}))
-}
+var errOnlyOnDisk = errors.New("its latest writes to the workspace are only on its disk")
 
-// shelve ends the VM, and stores the sandbox as stopped. What went wrong before
-// comes with the result.
-func (v *vm) shelve(ctx context.Context, unclean error) error {
-	v.kill(refusal(record{Name: v.name, State: client.Stopped}))
-	diskAhead := (v.killed.Swap(false) || errors.Is(unclean, errUncollected)) && v.claim.record().ModeInUse == client.Bridge
-	unclean = errors.Join(unclean, v.finishMounts(ctx))
-	saved, err := v.m.storeFiles(ctx, v.claim, v.dir, savedVM{}, diskFiles)
-	if err == nil {
-		err = v.workspace.sync(ctx)
+// shutDown ends the jobs, and gets all that they wrote out of the guest. If it cannot end
+// them, it still saves what it can.
+func (v *vm) shutDown(ctx context.Context, flush proto.Flush) error {
+	v.mounts.InterruptWriters()
+	err := v.guest.Call(ctx, v.guest.Agent.EndJobs)
+	collectErr := v.mounts.Collect(ctx)
+	if collectErr != nil {
+		collectErr = fmt.Errorf("%w: %w", errOnlyOnDisk, v.guest.Explain(collectErr))
+		flush.Disk = true
 	}
-	if err != nil {
-		v.lose(ctx, "it could not be stored when it was stopped")
-		return errors.Join(fmt.Errorf("sandbox %s is lost, and its disk stays on this host until it can be stored: %w", v.name, err), unclean)
+	if err = errors.Join(err, v.guest.Flush(ctx, flush)); err != nil {
+		err = fmt.Errorf("its guest did not shut down cleanly, so writes that it had not synced may be lost: %w", v.guest.Explain(err))
 	}
-	if err := v.leave(ctx, client.Stopped, saved, diskAhead); err != nil || unclean == nil {
-		return errors.Join(err, unclean)
-	}
-	return fmt.Errorf("sandbox %s is stopped, but %w", v.name, unclean)
-}
-
-// finishMounts follows the end of the VM. What cannot be stored stays on this host.
-func (v *vm) finishMounts(ctx context.Context) (err error) {
-	for _, mt := range slices.Backward(v.mounts) {
-		if failed := mt.finish(ctx); failed != nil {
-			err = errors.Join(err, fmt.Errorf("the files that were open in %s: %w", mt.site().path, failed))
-			mt.close()
-		}
-	}
-	if err != nil {
-		v.m.keepUnpublished(v.claim, v.dir)
-	}
-	return err
-}
-
-var errUncollected = errors.New("its latest writes to the workspace are only on its disk")
-
-// wrapUp ends the jobs, and gets all that they wrote out of the guest. If it
-// cannot end them, it still saves what it can.
-func (v *vm) wrapUp(ctx context.Context, f proto.Flush) error {
-	v.interruptWriters()
-	err := v.steps(ctx, v.guest.EndJobs)
-	uncollected := v.eachMount(ctx, "collect", mount.collect)
-	if uncollected != nil {
-		uncollected = fmt.Errorf("%w: %w", errUncollected, v.explain(uncollected))
-		f.Disk = true
-	}
-	if err = errors.Join(err, v.flush(ctx, f)); err != nil {
-		err = fmt.Errorf("its guest did not shut down cleanly, so writes that it had not synced may be lost: %w", v.explain(err))
-	}
-	if err = errors.Join(uncollected, err); err != nil {
+	if err = errors.Join(collectErr, err); err != nil {
 		v.log.Warn("a guest did not shut down", "error", err) // the caller may have hung up
 	}
 	return err
+}
+
+// storeStopped ends the VM, and stores the sandbox as stopped. unclean is what went wrong
+// in its shutdown, and becomes part of the result.
+func (v *vm) storeStopped(ctx context.Context, unclean error) error {
+	v.guest.Kill(v.stateError(model.Stopped))
+	notCollected := v.activity.current() == killed || errors.Is(unclean, errOnlyOnDisk)
+	unclean = errors.Join(unclean, v.mounts.Finish(ctx))
+	manifestID, err := v.saved.SaveDisks(ctx, v.claim, v.path)
+	if err == nil {
+		err = v.mounts.Workspace.Sync(ctx)
+	}
+	if err != nil {
+		v.markLost(ctx, "it could not be stored when it was stopped")
+		return errors.Join(fmt.Errorf("sandbox %s is lost, and its disk stays on this host until it can be stored: %w", v.name, err), unclean)
+	}
+	err = v.leave(ctx, model.Stopped, func(r *record.Record) {
+		r.SetStored(manifestID)
+		r.DiskAhead = notCollected && r.ModeInUse == model.Bridge
+	})
+	if err != nil || unclean == nil {
+		return errors.Join(err, unclean)
+	}
+	return fmt.Errorf("sandbox %s is stopped, but %w", v.name, unclean)
 }

@@ -6,149 +6,124 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
-	"os"
+	"path/filepath"
 	"sync"
 	"time"
 
 	"wsfs/internal/guest/proto"
 	"wsfs/internal/storage/volume"
-	"wsfs/internal/vmimage/boot"
+	"wsfs/sandbox/internal/record"
+	"wsfs/sandbox/internal/saved"
+	"wsfs/sandbox/internal/workspaces"
 	"wsfs/sandbox/vmm"
 )
 
-// A template is the VM workspace of a guest that has just booted, and has been
-// told nothing: no name, environment, secret or mount. A new sandbox restores it
-// instead of booting, and stores only what it has changed since.
+// A template is the VM workspace of a guest that has just booted, and has been told nothing:
+// no name, environment, secret or mount. A new sandbox restores it instead of booting, and
+// stores only what it has changed since.
 const (
 	templatePurpose = "template"
 
-	// templateLife is how long a template is kept. One that is still wanted is
-	// made again, at the cost of one boot.
+	// templateLife is how long a template is kept. One that is still wanted is made again,
+	// at the cost of one boot.
 	templateLife = 14 * 24 * time.Hour
 )
 
-// templateName names the template for a sandbox by all that its memory depends on.
-func (m *Manager) templateName(r record) (string, error) {
-	root := r.Root.Digest
-	if root == "" {
-		busybox, err := boot.FindBusybox()
-		if err != nil {
-			return "", err
-		}
-		if root, err = m.digests.of(busybox); err != nil {
-			return "", err
-		}
-	}
-	agent, err := m.digests.of(m.host.agent)
+// templateName names the template for a sandbox, by all that its memory depends on.
+func templateName(host vmm.Host, r record.Record) (string, error) {
+	fingerprint, err := host.Fingerprint(r.Root.Digest == "")
 	if err != nil {
 		return "", err
 	}
-	kernel, err := m.digests.of(m.host.kernel.Path())
-	if err != nil {
-		return "", err
-	}
-	key, err := json.Marshal([]any{savedFormat, root, agent, kernel, m.host.kernel, m.host.driver.Platform(), r.Shape, r.DiskBytes})
+	key, err := json.Marshal([]any{saved.Format, r.Root.Digest, fingerprint, r.Shape, r.DiskBytes})
 	return volume.InternalName(templatePurpose, fmt.Sprintf("%.16x", sha256.Sum256(key))), err
 }
 
-// digests remembers the hashes of files for as long as they look the same.
-type digests struct{ known sync.Map }
-
-func (d *digests) of(path string) (string, error) {
-	file, err := os.Open(path)
-	if err != nil {
-		return "", err
-	}
-	defer file.Close()
-	info, err := file.Stat()
-	if err != nil {
-		return "", err
-	}
-	looks := fmt.Sprint(path, info.Size(), info.ModTime().UnixNano())
-	if sum, ok := d.known.Load(looks); ok {
-		return sum.(string), nil
-	}
-	hash := sha256.New()
-	if _, err := io.Copy(hash, file); err != nil {
-		return "", err
-	}
-	sum := fmt.Sprintf("%x", hash.Sum(nil))
-	d.known.Store(looks, sum)
-	return sum, nil
-}
-
-// startNew brings up the VM of a sandbox that has no disks yet.
-func (v *vm) startNew(ctx context.Context, r record) error {
-	template, err := v.m.templateName(r)
+// startNew brings up the VM of a sandbox that has no disks yet: from its template, or else
+// by a boot that becomes the template.
+func (v *vm) startNew(ctx context.Context, r record.Record) error {
+	template, err := templateName(v.host, r)
 	if err != nil {
 		return err
 	}
 	if !r.Cold {
-		platform, err := v.fetchTemplate(ctx, r, template)
-		if err == nil {
-			if err = v.restoreMachine(ctx, r.Shape, platform); err == nil || v.machine != nil {
-				return err
-			}
+		err := v.restoreTemplate(ctx, r, template)
+		if err == nil || v.guest.Machine != nil { // a guest gets only one monitor
+			return err
 		}
 		if !errors.Is(err, volume.ErrNotFound) {
 			v.log.Warn("booting, because a template cannot be used", "template", template, "error", err)
 		}
 	}
-	if err := v.emptyDir(); err != nil {
-		return err
-	}
 	if err := v.makeFirstDisks(ctx, r); err != nil {
 		return err
 	}
-	if err := v.bootMachine(ctx, r.Shape); err != nil || r.Cold {
+	if err := v.bootMachine(ctx); err != nil || r.Cold {
 		return err
 	}
 	return v.saveTemplate(ctx, r, template)
 }
 
-func (v *vm) fetchTemplate(ctx context.Context, r record, template string) (vmm.Platform, error) {
-	if err := v.emptyDir(); err != nil {
-		return vmm.Platform{}, err
+func (v *vm) makeFirstDisks(ctx context.Context, r record.Record) error {
+	err := v.dir.Reset(r.ID)
+	if err != nil {
+		return err
+	}
+	if r.Root.Digest == "" {
+		err = v.host.MakeBuiltInImage(ctx, filepath.Join(v.path, vmm.ImageFile))
+	} else {
+		err = v.images.Place(ctx, r, v.path)
+	}
+	if err != nil {
+		return err
+	}
+	return v.host.MakeDisk(ctx, filepath.Join(v.path, vmm.DiskFile), r.DiskBytes)
+}
+
+func (v *vm) restoreTemplate(ctx context.Context, r record.Record, template string) error {
+	if err := v.dir.Reset(r.ID); err != nil {
+		return err
 	}
 	var forking sync.WaitGroup
-	defer forking.Wait()
-	saved, err := v.m.fetchFiles(ctx, template, v.dir, func(saved savedVM) ([]string, error) {
-		// Without the fork, the first pause only has more to upload.
-		forking.Go(func() { _ = v.m.store.Fork(ctx, volume.Spec{Workspace: template}, r.vmWorkspace()) })
-		return saved.pausedFiles(), v.m.host.driver.CanRestore(saved.Platform)
+	manifest, err := v.saved.Fetch(ctx, template, v.path, func(manifest saved.Manifest) ([]string, error) {
+		// If this fork fails, the first pause only has more to upload.
+		forking.Go(func() { _ = v.store.Fork(ctx, volume.Spec{Workspace: template}, r.VMWorkspace()) })
+		return manifest.PausedFiles(), v.host.CanRestore(manifest.Platform)
 	})
-	return saved.Platform, err
+	forking.Wait()
+	if err != nil {
+		return err
+	}
+	return v.restoreMachine(ctx, manifest.Platform)
 }
 
 // saveTemplate fails only if the VM cannot run on.
-func (v *vm) saveTemplate(ctx context.Context, r record, template string) error {
-	if err := v.flush(ctx, proto.Flush{Disk: true}); err != nil {
+func (v *vm) saveTemplate(ctx context.Context, r record.Record, template string) error {
+	if err := v.guest.Flush(ctx, proto.Flush{Disk: true}); err != nil {
 		return err
 	}
-	manifest := savedVM{Platform: v.platform}
-	err := v.save(ctx)
+	err := v.saveMachine(ctx)
 	if err == nil {
-		_, err = v.m.storeFiles(ctx, v.claim, v.dir, manifest, manifest.pausedFiles())
+		_, err = v.saved.SavePaused(ctx, v.claim, v.path, saved.Manifest{Platform: v.platform})
 	}
 	if err == nil {
-		err = v.m.store.Fork(ctx, volume.Spec{Workspace: r.vmWorkspace()}, template)
+		err = v.store.Fork(ctx, volume.Spec{Workspace: r.VMWorkspace()}, template)
 	}
 	if err == nil {
-		err = v.m.dropOldTemplates(ctx)
+		err = dropOldTemplates(ctx, v.workspaces)
 	}
 	// Another sandbox may have been faster.
 	if err != nil && !errors.Is(err, volume.ErrExists) && !errors.Is(err, volume.ErrInUse) {
 		v.log.Warn("cannot keep a template; the next sandbox boots too", "error", err)
 	}
-	return v.steps(ctx, v.machine.Continue)
+	return v.guest.Continue(ctx)
 }
 
 // dropOldTemplates is safe at any time, since sandboxes keep forks of their own.
-func (m *Manager) dropOldTemplates(ctx context.Context) error {
-	names, err := m.store.InternalNames(ctx, templatePurpose, time.Now().Add(-templateLife))
+func dropOldTemplates(ctx context.Context, store *workspaces.Store) error {
+	names, err := store.Volumes.InternalNames(ctx, templatePurpose, time.Now().Add(-templateLife))
 	for _, name := range names {
-		err = errors.Join(err, m.deleteWorkspace(ctx, name))
+		err = errors.Join(err, store.Delete(ctx, name))
 	}
 	return err
 }

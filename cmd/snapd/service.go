@@ -20,6 +20,7 @@ import (
 	"github.com/spf13/pflag"
 	"golang.org/x/net/netutil"
 
+	"wsfs/fs"
 	"wsfs/internal/base/audit"
 	"wsfs/internal/base/metrics"
 	"wsfs/internal/cli"
@@ -29,6 +30,7 @@ import (
 	"wsfs/internal/vmimage/boot"
 	"wsfs/sandbox"
 	"wsfs/sandbox/policy"
+	"wsfs/sandbox/vmm"
 )
 
 const (
@@ -186,9 +188,9 @@ func startDaemon(ctx context.Context, o serveOptions) (_ *service, err error) {
 		}
 	}
 	for _, n := range d.namespaces {
-		n.Manager.StartChores()
+		n.Manager.StartScheduler()
 	}
-	cfg.Namespaces, cfg.Health, cfg.Log = d.namespaces, host.Health(), log
+	cfg.Namespaces, cfg.Health, cfg.Log = d.namespaces, healthOf(host.Choice()), log
 	cfg.Health.Host = o.manager.HostName
 	log.Info("serving", "store", o.store.Store.URL, "namespaces", names, "host", o.manager.HostName, "advertise", o.manager.URL,
 		"driver", cfg.Health.Driver, "accelerator", cfg.Health.Accelerator, "reason", cfg.Health.Reason)
@@ -219,7 +221,7 @@ func boundBodies(next http.Handler) http.Handler {
 	})
 }
 
-func (d *service) openNamespace(ctx context.Context, o serveOptions, host *sandbox.Host, rules *policy.Namespace) error {
+func (d *service) openNamespace(ctx context.Context, o serveOptions, host vmm.Host, rules *policy.Namespace) error {
 	if limit := int64(rules.Caps.Workspace); limit > 0 {
 		o.manager.WorkspaceQuota = min(limit, cmp.Or(o.manager.WorkspaceQuota, limit))
 	}
@@ -231,7 +233,7 @@ func (d *service) openNamespace(ctx context.Context, o serveOptions, host *sandb
 	if err != nil {
 		return err
 	}
-	manager, err := sandbox.Open(ctx, volumes, host, o.manager)
+	manager, err := sandbox.Open(ctx, (*fs.Store)(volumes), host, o.manager)
 	if err != nil {
 		volumes.Close()
 		return err

@@ -20,8 +20,8 @@ import (
 	"wsfs/client"
 	"wsfs/internal/cli"
 	"wsfs/internal/vmimage/boot"
-	"wsfs/sandbox"
 	"wsfs/sandbox/firecracker"
+	"wsfs/sandbox/host"
 	"wsfs/sandbox/qemu"
 	"wsfs/sandbox/vmm"
 )
@@ -65,7 +65,7 @@ func (a *app) setupCommand() *cobra.Command {
 
 // hostFlags are the settings that choose how VMs run.
 type hostFlags struct {
-	opts       sandbox.HostOptions
+	opts       host.Options
 	jailerUser string
 }
 
@@ -124,13 +124,10 @@ func checkArchitecture() error {
 }
 
 // open chooses how to run VMs. It follows check.
-func (f *hostFlags) open(ctx context.Context, reprobe bool) (_ *sandbox.Host, err error) {
+func (f *hostFlags) open(ctx context.Context, reprobe bool) (*host.Host, error) {
 	opts := f.opts
-	if opts.GuestDir, err = boot.DefaultDir(); err != nil {
-		return nil, err
-	}
 	opts.Reprobe, opts.Progress = reprobe, func(message string) { cli.Say("snapd", slog.LevelInfo, message) }
-	return sandbox.OpenHost(ctx, opts)
+	return host.Open(ctx, opts)
 }
 
 type finding struct {
@@ -212,16 +209,16 @@ func examine(ctx context.Context, flags *hostFlags, reprobe bool) (findings []fi
 	}) {
 		check("ELF kernel", "is the form that Firecracker boots", kernel.ELFPath)
 	}
-	var host *sandbox.Host
+	var machine *host.Host
 	if !slices.ContainsFunc(findings, finding.fatal) && check("choice", "of monitor and accelerator", func() (_ string, err error) {
-		if host, err = flags.open(ctx, reprobe); err != nil {
+		if machine, err = flags.open(ctx, reprobe); err != nil {
 			return "", err
 		}
-		return describeDriver(host.Health()), nil
+		return describeDriver(healthOf(machine.Choice())), nil
 	}) {
 		check("boot", "and restore of a test VM", func() (string, error) {
 			began := time.Now()
-			err := host.Check(ctx)
+			err := machine.Check(ctx)
 			return fmt.Sprintf("it booted, was saved, and answered after a restore, all in %.1f s", time.Since(began).Seconds()), err
 		})
 	}
@@ -240,4 +237,11 @@ func describeDriver(h client.Health) string {
 		how += ", jailed"
 	}
 	return fmt.Sprintf("%s %s %s (%s)", name, h.Version, how, h.Reason)
+}
+
+func healthOf(c host.Choice) client.Health {
+	return client.Health{
+		Driver: c.Driver, Version: c.Version, Accelerator: c.Accelerator, CPUModel: c.CPUModel,
+		Jailed: c.Jailed, Reason: c.Reason, Kernel: c.Kernel,
+	}
 }

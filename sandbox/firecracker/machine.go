@@ -79,8 +79,9 @@ func (m *machine) connectAPI() {
 	m.api = newAPI(func(ctx context.Context) (net.Conn, error) { return m.dialSocket(ctx, apiSocket) })
 }
 
-func (d *driver) Adopt(ctx context.Context, monitor *vmm.Process) (vmm.Machine, error) {
-	m := &machine{Process: monitor, home: findHome(d.opts, monitor.Dir())}
+func (d *driver) Adopt(ctx context.Context, monitor vmm.Monitor) (vmm.Machine, error) {
+	process := monitor.(*vmm.Process)
+	m := &machine{Process: process, home: findHome(d.opts, process.Dir())}
 	m.connectAPI()
 	info, err := m.api.DescribeInstance(ops.NewDescribeInstanceParamsWithContext(ctx))
 	if err != nil {

@@ -9,10 +9,10 @@ import (
 	"strings"
 	"time"
 
-	"wsfs/client"
 	"wsfs/internal/base/errcode"
 	"wsfs/internal/base/units"
 	"wsfs/internal/storage/objstore"
+	"wsfs/sandbox/model"
 )
 
 // DefaultImage is the image of a sandbox for which nobody names one.
@@ -134,7 +134,7 @@ func CleanPath(p string) (string, error) {
 }
 
 // FillDefaults completes what a caller has left out of a spec.
-func (n *Namespace) FillDefaults(spec *client.Spec) {
+func (n *Namespace) FillDefaults(spec *model.Spec) {
 	spec.Image = cmp.Or(spec.Image, n.defaultImage())
 	if spec.Secrets == nil {
 		spec.Secrets = n.Defaults.Secrets
@@ -144,7 +144,7 @@ func (n *Namespace) FillDefaults(spec *client.Spec) {
 			spec.Egress = append(spec.Egress, d.String())
 		}
 	}
-	spec.TTLSeconds = cmp.Or(spec.TTLSeconds, n.Caps.Lifetime.Seconds())
+	spec.TTL = cmp.Or(spec.TTL, n.Caps.Lifetime)
 }
 
 func (n *Namespace) defaultImage() string {
@@ -218,7 +218,7 @@ func (n *Namespace) MayUse(want Bucket) error {
 }
 
 // Fits returns the cap that a sandbox is over.
-func (n *Namespace) Fits(s client.Sandbox) error {
+func (n *Namespace) Fits(s model.Sandbox) error {
 	switch c := n.Caps; {
 	case c.Memory > 0 && int64(s.MemoryMiB)<<20 > int64(c.Memory):
 		return n.deny("caps.memory", "a sandbox may have %d MiB of memory, not %d", c.Memory>>20, s.MemoryMiB)
@@ -226,7 +226,7 @@ func (n *Namespace) Fits(s client.Sandbox) error {
 		return n.deny("caps.cpus", "a sandbox may have %d CPUs, not %d", c.CPUs, s.CPUs)
 	case c.Disk > 0 && s.DiskBytes > int64(c.Disk):
 		return n.deny("caps.disk", "a sandbox may have a disk of %d MiB, not %d", c.Disk>>20, s.DiskBytes>>20)
-	case c.Lifetime > 0 && s.TTLSeconds > c.Lifetime.Seconds():
+	case c.Lifetime > 0 && s.TTL > c.Lifetime:
 		return n.deny("caps.lifetime", "a sandbox may have a time to live of %s", units.FormatDuration(c.Lifetime))
 	}
 	return nil

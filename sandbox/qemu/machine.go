@@ -35,8 +35,8 @@ func (d *driver) start(ctx context.Context, dir string, args []string) (*machine
 	return m, nil
 }
 
-func (d *driver) Adopt(ctx context.Context, monitor *vmm.Process) (vmm.Machine, error) {
-	m := &machine{monitor}
+func (d *driver) Adopt(ctx context.Context, monitor vmm.Monitor) (vmm.Machine, error) {
+	m := &machine{monitor.(*vmm.Process)}
 	// QEMU refuses to continue until it has finished a save that was in progress.
 	var refusal error
 	err := m.Poll(ctx, func() (bool, error) {

@@ -49,13 +49,27 @@ type Driver interface {
 	// DevicesFile may be hard links that other VMs share.
 	Restore(ctx context.Context, dir string, shape Shape, saved Platform) (Machine, error)
 
-	// Adopt takes over a monitor of this driver's that FindProcess has found, and
+	// Adopt takes over a monitor of this driver's that Host.FindMonitor has found, and
 	// lets its VM run on if a Save had stopped it.
-	Adopt(ctx context.Context, monitor *Process) (Machine, error)
+	Adopt(ctx context.Context, monitor Monitor) (Machine, error)
 }
 
-// Machine is a running monitor.
+// Monitor is a monitor's process. For the real drivers it is a *Process.
+type Monitor interface {
+	// Kill ends the monitor and waits for that. It may be repeated.
+	Kill()
+
+	// PID returns the monitor's process ID.
+	PID() int
+
+	// Exited is closed when the monitor has ended, for whatever reason.
+	Exited() <-chan struct{}
+}
+
+// Machine is a monitor that this process controls.
 type Machine interface {
+	Monitor
+
 	// Dial connects to a stream, and may wait until the guest has opened it. A
 	// stream has one connection at a time, and Save may break it.
 	Dial(ctx context.Context, stream int) (net.Conn, error)
@@ -69,15 +83,6 @@ type Machine interface {
 
 	// Outlive lets the monitor run on when this process ends.
 	Outlive()
-
-	// Kill ends the monitor and waits for that. It may be repeated.
-	Kill()
-
-	// PID returns the monitor's process ID.
-	PID() int
-
-	// Exited is closed when the monitor has ended, for whatever reason.
-	Exited() <-chan struct{}
 
 	// Console returns the last output of the guest's console and of the monitor.
 	// The guest controls this text.

@@ -117,3 +117,9 @@ func Of(err error) Code {
 	}
 	return Failed
 }
+
+// Has reports whether err was given a code, rather than Of having to guess one.
+func Has(err error) bool {
+	_, ok := errors.AsType[Error](err)
+	return ok
+}

@@ -1,5 +1,3 @@
-// Package keylock lets callers use something one or a few at a time, in the order in
-// which they came.
 package keylock
 
 import (
@@ -17,14 +15,15 @@ const (
 	maxWait = 20 * time.Minute
 )
 
-// Queues has a queue for each thing. The zero value is ready.
-type Queues struct{ stile Stile }
+// Queues is Locks for users' calls: the number of those who wait, and their time, are
+// bounded. The zero value is ready.
+type Queues struct{ locks Locks }
 
-// Take waits for the turn at a thing, which is named as an error should name it.
-func (t *Queues) Take(ctx context.Context, thing string) (done func(), err error) {
+// Take waits for the lock of a thing, which is named as an error should name it.
+func (q *Queues) Take(ctx context.Context, thing string) (done func(), err error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, maxWait, errcode.Errorf(errcode.Busy, "%s has been in use for %v; try again later", thing, maxWait))
 	defer cancel()
-	if done, err = t.stile.enter(ctx, thing, 1, 1+MaxWaiting); errors.Is(err, errCrowded) {
+	if done, err = q.locks.lock(ctx, thing, 1+MaxWaiting); errors.Is(err, errQueueFull) {
 		err = errcode.Errorf(errcode.Limit, "%d calls are waiting for %s; let some finish", MaxWaiting, thing)
 	}
 	return done, err

@@ -9,11 +9,13 @@ import (
 	"fmt"
 	"net/http"
 	"strings"
+	"time"
 
 	"wsfs/client"
 	"wsfs/internal/base/errcode"
 	"wsfs/internal/base/keylock"
 	"wsfs/internal/storage/volume"
+	"wsfs/sandbox/model"
 )
 
 // The statuses that a shell would give.
@@ -85,10 +87,10 @@ func (r *a2aResult) note(text string) {
 func (s *server) a2aRoutes() {
 	a := &a2a{server: s}
 	a2aRoute(s, "create", "POST /a2a/v1/sandboxes", func(ctx context.Context, _ string, in a2aCreate) (any, error) {
-		box, err := s.Manager.Create(ctx, in.noted(ctx, in.Name))
+		box, err := s.Manager.Create(ctx, in.audited(ctx, in.Name))
 		if err == nil && ctx.Err() != nil {
 			// Nobody knows of it, and it would hold its workspace for ever.
-			_, err = s.Manager.Delete(context.WithoutCancel(ctx), box.Name, client.DeleteOptions{ID: box.ID})
+			_, err = s.Manager.Delete(context.WithoutCancel(ctx), box.Name, model.DeleteOptions{ID: box.ID})
 			err = errors.Join(ctx.Err(), err)
 		}
 		return map[string]string{"name": box.Name, "id": box.ID}, err
@@ -102,8 +104,9 @@ func (s *server) a2aRoutes() {
 		return names, err
 	})
 	a2aRoute(s, "delete", "DELETE /a2a/v1/sandboxes/{name}", func(ctx context.Context, name string, _ struct{}) (any, error) {
-		removal, err := s.Manager.Delete(context.WithoutCancel(ctx), name, client.DeleteOptions{})
-		return removal, ignoreMissing(err)
+		removal, err := s.Manager.Delete(context.WithoutCancel(ctx), name, model.DeleteOptions{})
+		entryOf(ctx).Labels = removal.Labels
+		return client.Removal{Removed: name, Notices: removal.Notices}, ignoreMissing(err)
 	})
 	a2aRoute(s, "exec", "POST /a2a/v1/sandboxes/{name}/exec", func(ctx context.Context, name string, in a2aExec) (any, error) {
 		argv := append([]string{in.Cmd}, in.Args...)
@@ -136,25 +139,26 @@ func a2aRoute[In any](s *server, action, pattern string, handle func(context.Con
 		e := entryOf(r.Context())
 		e.Action, e.Sandbox = "a2a."+action, r.PathValue("name")
 		var in In
-		serve := func(w http.ResponseWriter, r *http.Request) {
-			if out, err := handle(r.Context(), e.Sandbox, in); err != nil {
-				s.foreignProblem(r.Context(), err).write(w)
-			} else {
-				sendJSON(w, http.StatusOK, out)
-			}
+		var out any
+		serve := func() (err error) {
+			out, err = handle(r.Context(), e.Sandbox, in)
+			return err
 		}
 		body, err := readBody(w, r)
 		if err == nil && r.Method == http.MethodPost {
 			err = decodeStrictly(body, &in)
 		}
 		if err == nil && e.Sandbox == "" {
-			serve(w, r)
+			err = serve()
 		} else if err == nil {
-			err = s.place(w, r, placed{sandbox: e.Sandbox, body: body, serve: serve})
+			s.place(placement{sandbox: e.Sandbox, r: r, body: body})
+			err = s.stepsAtHolder(r.Context(), e.Sandbox, serve)
 		}
 		if err != nil {
 			s.foreignProblem(r.Context(), err).write(w)
+			return
 		}
+		sendJSON(w, http.StatusOK, out)
 	})
 }
 
@@ -170,11 +174,11 @@ func decodeStrictly(body []byte, into any) error {
 	return nil
 }
 
-// noted returns the spec of a sandbox, after describing it in the audit entry.
-func (in a2aSpec) noted(ctx context.Context, name string) client.Spec {
+// audited returns the spec of a sandbox, after describing it in the audit entry.
+func (in a2aSpec) audited(ctx context.Context, name string) model.Spec {
 	e := entryOf(ctx)
 	e.Sandbox, e.Workspace, e.Target, e.Labels = name, in.Bucket, in.Image, in.Labels
-	return client.Spec{
+	return model.Spec{
 		Name: name, Workspace: in.Bucket, Image: in.Image, MemoryMiB: statedMemory(in.MemoryMiB), CPUs: in.CPUs,
 		Labels: in.Labels, Secrets: in.Secrets, Egress: in.Egress,
 	}
@@ -207,8 +211,8 @@ func (a *a2a) run(ctx context.Context, name string, argv []string, timeout float
 // oneShot runs a command in a sandbox of its own. It returns once that is gone,
 // and so once the workspace is committed and free for the next.
 func (a *a2a) oneShot(ctx context.Context, prefix string, in a2aOneShot, argv ...string) (result a2aResult, err error) {
-	spec := in.noted(ctx, prefix+strings.ToLower(rand.Text()[:16]))
-	spec.ExpirePausedSeconds = 1 // a daemon that shuts down pauses it, and nobody will come back for it
+	spec := in.audited(ctx, prefix+strings.ToLower(rand.Text()[:16]))
+	spec.ExpirePaused = time.Second // a daemon that shuts down pauses it, and nobody will come back for it
 	// Only a workspace that is given by its name has a lease.
 	if volume.CheckName("workspace", in.Bucket) == nil {
 		done, err := a.workspaces.Take(ctx, "workspace "+in.Bucket)
@@ -222,7 +226,7 @@ func (a *a2a) oneShot(ctx context.Context, prefix string, in a2aOneShot, argv ..
 	if err == nil {
 		result, err = a.run(ctx, spec.Name, argv, in.Timeout)
 	}
-	removal, failed := a.Manager.Delete(lasting, spec.Name, client.DeleteOptions{ID: box.ID})
+	removal, failed := a.Manager.Delete(lasting, spec.Name, model.DeleteOptions{ID: box.ID})
 	for _, notice := range removal.Notices {
 		result.note("snapd: " + notice)
 	}

@@ -1,6 +1,6 @@
-// Package api serves snapd's REST API, and describes it as OpenAPI. The rules
-// live in the packages beneath; the request and reply types are those of
-// package client.
+// Package api serves snapd's REST API, and describes it as OpenAPI. The rules are in
+// the packages beneath. Requests and replies have the types of package client, which
+// convert.go turns into the engine's.
 package api
 
 import (
@@ -43,7 +43,7 @@ type Namespace struct {
 // server is the API of one namespace.
 type server struct {
 	Namespace
-	daemon *guard
+	daemon *frontDoor
 	mux    *http.ServeMux
 	api    huma.API
 	log    *slog.Logger
@@ -52,7 +52,7 @@ type server struct {
 // New returns the handler of the whole API. Once that is out of use, release frees
 // its metrics and its connections to other daemons.
 func New(cfg Config) (_ http.Handler, release func()) {
-	g := &guard{Config: cfg, servers: map[string]*server{}, peers: newPeers(cfg.Log), probes: Probes(cfg.Ready), metrics: sync.OnceValue(metrics.Handler)}
+	g := &frontDoor{Config: cfg, servers: map[string]*server{}, peers: newPeers(cfg.Log), probes: Probes(cfg.Ready), metrics: sync.OnceValue(metrics.Handler)}
 	g.strangers.Log = cfg.Audit
 	for name, n := range cfg.Namespaces {
 		g.servers[name] = newServer(n, g)
@@ -65,7 +65,7 @@ func New(cfg Config) (_ http.Handler, release func()) {
 	}
 }
 
-func newServer(n Namespace, g *guard) *server {
+func newServer(n Namespace, g *frontDoor) *server {
 	description := huma.DefaultConfig("snapd", "1")
 	description.Info.Description = "MicroVM sandboxes on wsfs workspaces."
 	description.Components.SecuritySchemes = map[string]*huma.SecurityScheme{"key": {Type: "http", Scheme: "bearer"}}
@@ -102,10 +102,14 @@ func operation(id, method, path, summary string) huma.Operation {
 	return huma.Operation{OperationID: id, Method: method, Path: "/v1" + path, Summary: summary}
 }
 
-// register adds an operation whose errors become the API's.
+// register adds an operation, which is answered by the daemon that holds its sandbox.
 func register[In, Out any](s *server, op huma.Operation, handle func(context.Context, *In) (*Out, error)) {
 	huma.Register(s.api, op, func(ctx context.Context, in *In) (*Out, error) {
-		out, err := handle(ctx, in)
+		var out *Out
+		err := s.atHolder(ctx, func() (err error) {
+			out, err = handle(ctx, in)
+			return err
+		})
 		if err != nil {
 			return nil, s.translate(op.OperationID, err)
 		}

@@ -130,7 +130,14 @@ type trees struct {
 }
 
 func (s *server) archiveRoutes() {
-	trees{s, s.Manager.Persist, s.Manager.Hydrate}.routes("sandbox", "/sandboxes/{name}")
+	trees{
+		s,
+		s.Manager.Persist,
+		func(ctx context.Context, name string, src io.Reader, opts snapshot.HydrateOptions) (client.Hydrated, error) {
+			result, err := s.Manager.Hydrate(ctx, name, src, opts)
+			return toHydrated(result), err
+		},
+	}.routes("sandbox", "/sandboxes/{name}")
 	trees{
 		s,
 		func(ctx context.Context, spec string, dst io.Writer, opts snapshot.PersistOptions) (tarutil.Summary, error) {
@@ -226,7 +233,7 @@ type uploadInput struct {
 }
 
 func (t trees) upload(ctx context.Context, in *uploadInput) (client.Hydrated, error) {
-	src := in.guarded()
+	src := in.reader()
 	defer src.finish()
 	return t.hydrate(ctx, in.Name, src, in.options())
 }

@@ -100,7 +100,7 @@ func (s *server) translate(operation string, err error) *problem {
 	if bad, ok := errors.AsType[*tarutil.Error](err); ok {
 		p.Member, p.Reason = bad.Member, bad.Reason
 	}
-	if p.Code == client.CodeFailed {
+	if p.Code == client.CodeFailed && !errors.Is(err, errAnswered) {
 		s.log.Error("a request failed", "operation", operation, "error", err)
 	}
 	return p

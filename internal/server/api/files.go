@@ -12,6 +12,7 @@ import (
 
 	"wsfs/client"
 	"wsfs/sandbox"
+	"wsfs/sandbox/model"
 	"wsfs/tarutil"
 )
 
@@ -85,7 +86,7 @@ type readFileInput struct {
 
 func (s *server) readFile(ctx context.Context, in *readFileInput, out *download) error {
 	return s.sendFile(out, in.Summarized, func(dst io.Writer) (tarutil.Summary, error) {
-		return tarutil.Summary{}, s.files(in.GuestPath).Read(ctx, in.Path, dst, client.FileRange{Offset: in.Offset, Length: in.Length})
+		return tarutil.Summary{}, s.files(in.GuestPath).Read(ctx, in.Path, dst, model.FileRange{Offset: in.Offset, Length: in.Length})
 	})
 }
 
@@ -109,8 +110,9 @@ type writeFileInput struct {
 }
 
 func (s *server) writeFile(ctx context.Context, in *writeFileInput) (client.FileInfo, error) {
-	opts := client.WriteFileOptions{Mode: in.bits(), ModTime: in.ModTime, NoParents: in.NoParents}
-	return s.files(in.GuestPath).Write(ctx, in.Path, fileBody{in.guarded()}, opts)
+	opts := model.WriteFileOptions{Mode: in.bits(), ModTime: in.ModTime, NoParents: in.NoParents}
+	result, err := s.files(in.GuestPath).Write(ctx, in.Path, fileBody{in.reader()}, opts)
+	return toFileInfo(result), err
 }
 
 type removeFileInput struct {
@@ -129,7 +131,8 @@ type statFileInput struct {
 }
 
 func (s *server) statFile(ctx context.Context, in *statFileInput) (client.FileInfo, error) {
-	return s.files(in.GuestPath).Stat(ctx, in.Path, client.StatOptions{NoFollow: in.NoFollow, MissingOK: in.MissingOK})
+	result, err := s.files(in.GuestPath).Stat(ctx, in.Path, model.StatOptions{NoFollow: in.NoFollow, MissingOK: in.MissingOK})
+	return toFileInfo(result), err
 }
 
 type listDirectoryInput struct {
@@ -139,7 +142,8 @@ type listDirectoryInput struct {
 }
 
 func (s *server) listDirectory(ctx context.Context, in *listDirectoryInput) (client.FilePage, error) {
-	return s.files(in.GuestPath).List(ctx, in.Path, in.Cursor, in.Limit)
+	result, err := s.files(in.GuestPath).List(ctx, in.Path, in.Cursor, in.Limit)
+	return client.FilePage{Entries: convert(result.Entries, toFileInfo), Next: result.Next}, err
 }
 
 type makeDirectoryInput struct {
@@ -149,7 +153,7 @@ type makeDirectoryInput struct {
 }
 
 func (s *server) makeDirectory(ctx context.Context, in *makeDirectoryInput) error {
-	return s.files(in.GuestPath).Mkdir(ctx, in.Path, client.MkdirOptions{Mode: in.bits(), Parents: in.Parents})
+	return s.files(in.GuestPath).Mkdir(ctx, in.Path, model.MkdirOptions{Mode: in.bits(), Parents: in.Parents})
 }
 
 type readTreeInput struct {
@@ -171,5 +175,5 @@ type writeTreeInput struct {
 }
 
 func (s *server) writeTree(ctx context.Context, in *writeTreeInput) (tarutil.Summary, error) {
-	return s.files(in.GuestPath).Unpack(ctx, fileBody{in.guarded()}, in.Path, in.Only)
+	return s.files(in.GuestPath).Unpack(ctx, fileBody{in.reader()}, in.Path, in.Only)
 }

@@ -11,6 +11,7 @@ import (
 
 	"wsfs/client"
 	"wsfs/internal/base/errcode"
+	"wsfs/sandbox/model"
 )
 
 // The bounds that huma puts on the JSON bodies of the other routes.
@@ -72,7 +73,7 @@ func statedMemory(memoryMiB int) int {
 // wake resumes a sandbox that is paused, for which these protocols have no call.
 func (s *server) wake(ctx context.Context, name string) error {
 	box, err := s.Manager.Get(ctx, name)
-	if entryOf(ctx).Labels = box.Labels; err == nil && box.State == client.Paused && !box.Moving { // any call wakes a moving one
+	if err == nil && box.State == model.Paused && !box.Moving { // any call wakes a moving one
 		_, err = s.Manager.Resume(ctx, name)
 	}
 	return err
@@ -83,7 +84,7 @@ func (s *server) wake(ctx context.Context, name string) error {
 func (s *server) runForeign(ctx context.Context, name string, cmd client.Command) (client.Result, error) {
 	result, err := s.exec(ctx, &commandInput{Named{name}, cmd})
 	if err != nil && ctx.Err() != nil && result.ID != "" {
-		if err := s.Manager.Signal(context.WithoutCancel(ctx), name, result.ID, int(syscall.SIGKILL)); err != nil {
+		if err := s.Manager.Jobs(name).Signal(context.WithoutCancel(ctx), result.ID, int(syscall.SIGKILL)); err != nil {
 			s.log.Warn("cannot end the job of a caller that hung up", "sandbox", name, "job", result.ID, "error", err)
 		}
 	}

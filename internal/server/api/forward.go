@@ -20,7 +20,8 @@ import (
 	"time"
 
 	"wsfs/client"
-	"wsfs/sandbox"
+	"wsfs/internal/base/errcode"
+	"wsfs/sandbox/model"
 )
 
 // Daemons of different releases exchange these, so they cannot change.
@@ -35,11 +36,11 @@ const (
 // greetLimit is how long a daemon has to show that it is there.
 const greetLimit = 5 * time.Second
 
-// The signs come from a daemon's Home, which only those who can read the store
-// know. Neither gives the other away.
-func sign(home string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte("sign "+home))) }
-func countersign(home string) string {
-	return fmt.Sprintf("%x", sha256.Sum256([]byte("countersign "+home)))
+// A daemon's sign and countersign are derived from its ID, which only those who can read the
+// store know. Neither can be derived from the other.
+func sign(id string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte("sign "+id))) }
+func countersign(id string) string {
+	return fmt.Sprintf("%x", sha256.Sum256([]byte("countersign "+id)))
 }
 
 // ParseAdvertised reads the URL at which daemons reach another. Its error does not
@@ -56,7 +57,7 @@ func ParseAdvertised(text string) (*url.URL, error) {
 	return &url.URL{Scheme: u.Scheme, Host: u.Host}, nil
 }
 
-// Why an owner is not even tried.
+// Why a holder is not even tried.
 var (
 	errNoURL     = errors.New("it advertises no address")
 	errLoopback  = errors.New("it advertises a loopback address of another machine")
@@ -91,17 +92,17 @@ func newPeers(log *slog.Logger) *peers {
 	})}
 }
 
-func (p *peers) transport(owner *sandbox.Owner) *http.Transport {
-	if owner.Near {
+func (p *peers) transport(holder *model.HeldElsewhereError) *http.Transport {
+	if holder.Near {
 		return p.near
 	}
 	return p.far
 }
 
-// greet makes sure, before any key is sent, that the owner's address answers and is
+// greet makes sure, before any key is sent, that the holder's address answers and is
 // still that daemon's. A call may rightly take hours, so only this can be timed.
-func (p *peers) greet(r *http.Request, owner *sandbox.Owner) error {
-	to, err := ParseAdvertised(owner.URL)
+func (p *peers) greet(r *http.Request, holder *model.HeldElsewhereError) error {
+	to, err := ParseAdvertised(holder.URL)
 	if err != nil {
 		return errNoURL
 	} else if r.TLS != nil && to.Scheme != "https" {
@@ -113,101 +114,114 @@ func (p *peers) greet(r *http.Request, owner *sandbox.Owner) error {
 	if err != nil {
 		return err
 	}
-	greeting.Header.Set(daemonHeader, sign(owner.Home))
-	reply, err := p.transport(owner).RoundTrip(greeting)
+	greeting.Header.Set(daemonHeader, sign(holder.Daemon))
+	reply, err := p.transport(holder).RoundTrip(greeting)
 	if errors.Is(err, errLoopback) {
 		return errLoopback
 	} else if err != nil {
 		return err
 	}
 	defer reply.Body.Close()
-	if reply.Header.Get(daemonHeader) != countersign(owner.Home) {
+	if reply.Header.Get(daemonHeader) != countersign(holder.Daemon) {
 		return errors.New("something else now answers at its address")
 	}
 	return nil
 }
 
-// unreachable says why an owner's greeting has failed.
-func unreachable(owner *sandbox.Owner, why error) error {
-	where := fmt.Sprintf("sandbox %s is %s on host %q", owner.Sandbox, owner.State, owner.Host)
-	ends := owner.Expires.Format(time.RFC3339)
-	if errors.Is(why, errNoURL) || errors.Is(why, errLoopback) || errors.Is(why, errCleartext) {
-		return newProblem(client.CodeBusy, "%s, and the call cannot be passed on: %v; ask the daemon that holds it, "+
-			"or give that an --advertise that the others can use; if it has died, its lease ends at %s", where, why, ends)
-	}
-	return newProblem(client.CodeUnavailable, "%s, whose daemon cannot be reached: %v; if that has died, its lease ends at %s, "+
-		"and any daemon can then start the sandbox", where, why, ends)
+// unreachableError reports that a holder has not answered its greeting.
+type unreachableError struct {
+	holder *model.HeldElsewhereError
+	cause  error
 }
 
-// misdirected tells the daemon that forwarded a call to look again. It has the
-// audit entry, if there is to be one.
-func misdirected(w http.ResponseWriter, r *http.Request) {
-	recorderOf(r.Context()).done = true
-	w.Header().Set("Connection", "close") // or the sender would still send its upload
-	(&problem{Status: http.StatusMisdirectedRequest, Code: client.CodeBusy, Message: "the call is not for this daemon"}).write(w)
+// notTried reports whether the holder's address is of no use to this daemon.
+func (e *unreachableError) notTried() bool {
+	return errors.Is(e.cause, errNoURL) || errors.Is(e.cause, errLoopback) || errors.Is(e.cause, errCleartext)
+}
+
+func (e *unreachableError) ErrorCode() errcode.Code {
+	if e.notTried() {
+		return errcode.Busy
+	}
+	return errcode.Unavailable
+}
+
+func (e *unreachableError) Error() string {
+	where := fmt.Sprintf("sandbox %s is %s on host %q", e.holder.Sandbox, e.holder.State, e.holder.Host)
+	ends := e.holder.Expires.Format(time.RFC3339)
+	if e.notTried() {
+		return fmt.Sprintf("%s, and the call cannot be passed on: %v; ask the daemon that holds it, "+
+			"or give that an --advertise that the others can use; if it has died, its lease ends at %s", where, e.cause, ends)
+	}
+	return fmt.Sprintf("%s, whose daemon cannot be reached: %v; if that has died, its lease ends at %s, "+
+		"and any daemon can then start the sandbox", where, e.cause, ends)
 }
 
 var errMoved = errors.New("the sandbox has moved")
 
-// forward passes a call to an owner that has been greeted. It reports moved if
-// that no longer has the sandbox, and the call can be made again.
-func (p *peers) forward(w http.ResponseWriter, r *http.Request, c placed, owner *sandbox.Owner) (moved bool, err error) {
-	to, err := ParseAdvertised(owner.URL)
+// forward passes a call to a holder that has been greeted, and returns errAnswered once it has
+// relayed the reply. It returns errMoved if that daemon no longer has the sandbox, and the call
+// can be made again.
+func (p *peers) forward(call *call, holder *model.HeldElsewhereError) error {
+	to, err := ParseAdvertised(holder.URL)
 	if err != nil {
-		return false, err
+		return err
 	}
-	call, body := recorderOf(r.Context()), &relayedBody{src: r.Body, conn: http.NewResponseController(w), slow: c.slow}
+	request, r := call.placement, call.placement.r
+	body := &relayedBody{src: r.Body, conn: http.NewResponseController(call), slow: request.slow}
+	reply := &relayedReply{ResponseWriter: call, interim: http.Header{}}
 	defer body.finish()
-	if c.upload {
+	if request.upload {
 		_ = body.conn.SetReadDeadline(time.Time{}) // each read sets its own
 	}
 	proxy := httputil.ReverseProxy{
-		Transport: p.transport(owner),
+		Transport: p.transport(holder),
 		ErrorLog:  slog.NewLogLogger(p.log.Handler(), slog.LevelDebug),
 		Rewrite: func(pr *httputil.ProxyRequest) {
 			out := pr.Out
 			out.URL.Scheme, out.URL.Host, out.Host = to.Scheme, to.Host, ""
 			out.URL.RawQuery = r.URL.RawQuery // the proxy drops a parameter with a semicolon, which the routes take
-			out.Header.Set(daemonHeader, sign(owner.Home))
+			out.Header.Set(daemonHeader, sign(holder.Daemon))
 			out.Header.Set(callerHeader, r.RemoteAddr)
 			if origin, err := url.Parse(out.Header.Get("Origin")); err == nil && origin.Host == r.Host {
 				out.Header.Del("Origin") // a WebSocket's would look foreign there
 			}
 			out.Header.Del("Expect")
 			switch {
-			case c.upload && out.Body != nil:
-				// Nothing is read before the owner asks for it.
+			case request.upload && out.Body != nil:
+				// Nothing is read before the holder asks for it.
 				out.Header.Set("Expect", "100-continue")
 				out.Body = io.NopCloser(body)
-			case len(c.body) > 0:
-				out.Body, out.ContentLength, out.TransferEncoding = io.NopCloser(bytes.NewReader(c.body)), int64(len(c.body)), nil
+			case len(request.body) > 0:
+				out.Body, out.ContentLength, out.TransferEncoding = io.NopCloser(bytes.NewReader(request.body)), int64(len(request.body)), nil
 			default:
 				out.Body, out.ContentLength, out.TransferEncoding = nil, 0, nil
 			}
 		},
-		ModifyResponse: func(reply *http.Response) error {
-			if reply.StatusCode == http.StatusMisdirectedRequest {
+		ModifyResponse: func(answer *http.Response) error {
+			if answer.StatusCode == http.StatusMisdirectedRequest {
 				return errMoved
 			}
 			p.forwarded.Add(1)
-			call.done = true // the owner has the audit entry
-			clear(w.Header())
+			reply.begun, call.audited = true, true // the holder writes the audit entry
+			clear(call.Header())
 			return nil
 		},
 		ErrorHandler: func(_ http.ResponseWriter, _ *http.Request, failed error) { err = failed },
 	}
-	proxy.ServeHTTP(&relayedReply{ResponseWriter: w, interim: http.Header{}, begun: &call.done}, r)
+	proxy.ServeHTTP(reply, r)
 	switch {
-	case err == nil || call.done:
-		return false, nil
+	case err == nil || reply.begun:
+		call.answered = true
+		return errAnswered
 	case errors.Is(err, errMoved) && !body.finish():
-		return true, nil
+		return errMoved
 	}
-	return false, newProblem(client.CodeUnavailable, "the call to the daemon of sandbox %s on host %q broke off, and may have taken effect: %v",
-		owner.Sandbox, owner.Host, err)
+	return newProblem(client.CodeUnavailable, "the call to the daemon of sandbox %s on host %q broke off, and may have taken effect: %v",
+		holder.Sandbox, holder.Host, err)
 }
 
-// relayedBody is an upload on its way to the owner. The transport reads it in a
+// relayedBody is an upload on its way to the holder. The transport reads it in a
 // goroutine of its own, which may outlast the reply.
 type relayedBody struct {
 	src  io.Reader
@@ -224,7 +238,8 @@ func (b *relayedBody) Read(p []byte) (int, error) {
 	if b.finished {
 		return 0, http.ErrBodyReadAfterClose
 	}
-	if b.used = true; b.slow {
+	b.used = true
+	if b.slow {
 		return b.src.Read(p)
 	}
 	return readMoving(b.conn, b.src, p)
@@ -233,7 +248,7 @@ func (b *relayedBody) Read(p []byte) (int, error) {
 // finish ends the reading, and reports whether there has been any.
 func (b *relayedBody) finish() (used bool) {
 	for !b.mu.TryLock() {
-		// A sender that is idle must not hold up the owner's reply.
+		// A sender that is idle must not hold up the holder's reply.
 		_ = b.conn.SetReadDeadline(time.Now())
 		time.Sleep(time.Millisecond)
 	}
@@ -242,15 +257,15 @@ func (b *relayedBody) finish() (used bool) {
 	return b.used
 }
 
-// relayedReply is the owner's reply on its way to the caller.
+// relayedReply is the holder's reply on its way to the caller.
 type relayedReply struct {
 	http.ResponseWriter
-	interim http.Header // of the owner's "100 Continue", which is not for the caller
-	begun   *bool
+	interim http.Header // of the holder's "100 Continue", which is not for the caller
+	begun   bool
 }
 
 func (r *relayedReply) Header() http.Header {
-	if !*r.begun {
+	if !r.begun {
 		return r.interim
 	}
 	return r.ResponseWriter.Header()

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"wsfs/client"
+	"wsfs/sandbox/model"
 )
 
 // NamedJob is a path's sandbox and job.
@@ -21,9 +22,9 @@ type commandInput struct {
 	Body client.Command
 }
 
-// noted returns the command, after naming its program in the audit entry. The
+// audited returns the command, after naming its program in the audit entry. The
 // arguments may hold secrets, also where a caller has put them all into one.
-func (in *commandInput) noted(ctx context.Context) client.Command {
+func (in *commandInput) audited(ctx context.Context) model.Command {
 	program := "sh"
 	if len(in.Body.Argv) > 0 {
 		program = in.Body.Argv[0]
@@ -32,7 +33,7 @@ func (in *commandInput) noted(ctx context.Context) client.Command {
 		program = program[:end]
 	}
 	entryOf(ctx).Target = fmt.Sprintf("%.256s", program)
-	return in.Body
+	return fromCommand(in.Body)
 }
 
 // Offsets is where a caller has come to in a job's output.
@@ -41,24 +42,26 @@ type Offsets struct {
 	Stderr int64 `query:"stderr_offset" minimum:"0" maximum:"9007199254740991"`
 }
 
-func seconds(s float64) time.Duration { return time.Duration(s * float64(time.Second)) }
-
 func (s *server) jobRoutes() {
 	const jobs = "/sandboxes/{name}/jobs"
 	m := s.Manager
 	route(s, "exec", http.MethodPost, "/sandboxes/{name}/exec", "Run a command to its end, and return its output", s.exec)
 	eventStream(s, operation("exec-stream", http.MethodPost, "/sandboxes/{name}/exec/stream", "Run a command, and stream all its output"),
-		func(ctx context.Context, in *commandInput, emit func(client.Event) error) error {
-			return m.Exec(ctx, in.Name, in.noted(ctx), emit)
+		func(ctx context.Context, in *commandInput, emit func(model.Event) error) error {
+			return m.Jobs(in.Name).Exec(ctx, in.audited(ctx), emit)
 		})
 
 	detach := operation("start-job", http.MethodPost, jobs, "Start a command, and return at once")
 	detach.DefaultStatus = http.StatusCreated
 	register(s, detach, jsonReply(func(ctx context.Context, in *commandInput) (client.Job, error) {
-		return m.Detach(ctx, in.Name, in.noted(ctx))
+		result, err := m.Jobs(in.Name).Detach(ctx, in.audited(ctx))
+		return toJob(result), err
 	}))
 	route(s, "list-jobs", http.MethodGet, jobs, "List a sandbox's jobs",
-		func(ctx context.Context, in *Named) ([]client.Job, error) { return m.Jobs(ctx, in.Name) })
+		func(ctx context.Context, in *Named) ([]client.Job, error) {
+			result, err := m.Jobs(in.Name).List(ctx)
+			return convert(result, toJob), err
+		})
 
 	type waitInput struct {
 		NamedJob
@@ -66,7 +69,8 @@ func (s *server) jobRoutes() {
 	}
 	route(s, "get-job", http.MethodGet, jobs+"/{job}", "Describe a job, or wait for it",
 		func(ctx context.Context, in *waitInput) (client.Job, error) {
-			return m.Job(ctx, in.Name, in.Job, seconds(in.Wait))
+			result, err := m.Jobs(in.Name).Wait(ctx, in.Job, seconds(in.Wait))
+			return toJob(result), err
 		})
 
 	type outputInput struct {
@@ -74,8 +78,8 @@ func (s *server) jobRoutes() {
 		Offsets
 	}
 	eventStream(s, operation("follow-job", http.MethodGet, jobs+"/{job}/output", "Stream a job's output until it ends"),
-		func(ctx context.Context, in *outputInput, emit func(client.Event) error) error {
-			return m.Attach(ctx, in.Name, in.Job, [2]int64{in.Stdout, in.Stderr}, emit)
+		func(ctx context.Context, in *outputInput, emit func(model.Event) error) error {
+			return m.Jobs(in.Name).Attach(ctx, in.Job, [2]int64{in.Stdout, in.Stderr}, emit)
 		})
 
 	type readInput struct {
@@ -85,7 +89,8 @@ func (s *server) jobRoutes() {
 	}
 	route(s, "read-job", http.MethodGet, jobs+"/{job}/read", "Return the output that a job has from given offsets",
 		func(ctx context.Context, in *readInput) (client.Output, error) {
-			return m.ReadOutput(ctx, in.Name, in.Job, [2]int64{in.Stdout, in.Stderr}, seconds(in.Wait))
+			result, err := m.Jobs(in.Name).ReadOutput(ctx, in.Job, [2]int64{in.Stdout, in.Stderr}, seconds(in.Wait))
+			return toOutput(result), err
 		})
 
 	type stdinInput struct {
@@ -96,7 +101,7 @@ func (s *server) jobRoutes() {
 	action(s, takesBytes(operation("write-stdin", http.MethodPost, jobs+"/{job}/stdin", "Write to a job's stdin")),
 		func(ctx context.Context, in *stdinInput) error {
 			_ = in.conn.SetReadDeadline(time.Time{}) // input may be as slow as it likes
-			return m.WriteStdin(ctx, in.Name, in.Job, in.body, in.Close)
+			return m.Jobs(in.Name).WriteStdin(ctx, in.Job, in.body, in.Close)
 		})
 
 	type signalInput struct {
@@ -104,7 +109,9 @@ func (s *server) jobRoutes() {
 		Signal int `query:"signal" minimum:"1" maximum:"64" default:"9" doc:"9 ends all the job's descendants; others go to its process group"`
 	}
 	action(s, operation("signal-job", http.MethodPost, jobs+"/{job}/signal", "Signal a job"),
-		func(ctx context.Context, in *signalInput) error { return m.Signal(ctx, in.Name, in.Job, in.Signal) })
+		func(ctx context.Context, in *signalInput) error {
+			return m.Jobs(in.Name).Signal(ctx, in.Job, in.Signal)
+		})
 
 	s.terminalRoutes()
 	s.watchRoutes()
@@ -120,17 +127,23 @@ func (s *server) watchRoutes() {
 		Follow bool   `query:"follow" doc:"Go on with new output"`
 	}
 	eventStream(s, operation("read-logs", http.MethodGet, "/sandboxes/{name}/logs", "Stream the output that the guest keeps of its jobs"),
-		func(ctx context.Context, in *logsInput, emit func(client.Event) error) error {
-			opts := client.LogOptions{Job: in.Job, Follow: in.Follow}
+		func(ctx context.Context, in *logsInput, emit func(model.Event) error) error {
+			opts := model.LogOptions{Job: in.Job, Follow: in.Follow}
 			if in.Tail >= 0 {
 				opts.Tail = &in.Tail
 			}
-			return m.Logs(ctx, in.Name, opts, emit)
+			return m.Jobs(in.Name).Logs(ctx, opts, emit)
 		})
 	route(s, "read-console", http.MethodGet, "/sandboxes/{name}/console", "Return the last output of the VM's console",
-		func(ctx context.Context, in *Named) (client.Console, error) { return m.Console(ctx, in.Name) })
+		func(ctx context.Context, in *Named) (client.Console, error) {
+			result, err := m.Console(ctx, in.Name)
+			return client.Console{Text: result}, err
+		})
 	route(s, "get-stats", http.MethodGet, "/sandboxes/{name}/stats", "Measure a sandbox, without waking it",
-		func(ctx context.Context, in *Named) (client.Stats, error) { return m.Stats(ctx, in.Name) })
+		func(ctx context.Context, in *Named) (client.Stats, error) {
+			result, err := m.Stats(ctx, in.Name)
+			return toStats(result), err
+		})
 
 	type healthInput struct {
 		Named
@@ -138,17 +151,18 @@ func (s *server) watchRoutes() {
 	}
 	route(s, "check-sandbox", http.MethodGet, "/sandboxes/{name}/health", "Check a sandbox's agent, mounts and root disk, without waking it",
 		func(ctx context.Context, in *healthInput) (client.SandboxHealth, error) {
-			return m.CheckHealth(ctx, in.Name, seconds(in.Timeout))
+			result, err := m.CheckHealth(ctx, in.Name, seconds(in.Timeout))
+			return toHealth(result), err
 		})
 }
 
 func (s *server) exec(ctx context.Context, in *commandInput) (client.Result, error) {
 	result := client.Result{Stdout: []byte{}, Stderr: []byte{}}
 	stdout, stderr := result.Writers(in.Body.MaxOutputBytes)
-	err := s.Manager.Exec(ctx, in.Name, in.noted(ctx), func(e client.Event) (err error) {
+	err := s.Manager.Jobs(in.Name).Exec(ctx, in.audited(ctx), func(e model.Event) (err error) {
 		switch {
 		case e.Job != nil:
-			result.Job = *e.Job
+			result.Job = toJob(*e.Job)
 		case e.Stream == "stderr":
 			_, err = stderr.Write(e.Data)
 		default:

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/http"
 	"strings"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -14,6 +15,7 @@ import (
 	"wsfs/internal/base/lru"
 	"wsfs/internal/server/microsandbox"
 	"wsfs/internal/server/repl"
+	"wsfs/sandbox/model"
 )
 
 const (
@@ -24,8 +26,8 @@ const (
 	madeLabel = "microsandbox"
 
 	// These clear up after a client that never calls stop.
-	idlePauseSeconds     = 10 * 60
-	expireUnnamedSeconds = 7 * 24 * 3600
+	idlePause     = 10 * time.Minute
+	expireUnnamed = 7 * 24 * time.Hour
 
 	// measuredAtOnce is how many guests one call asks for their figures at a time.
 	measuredAtOnce = 16
@@ -60,17 +62,32 @@ func (s *microsandboxAPI) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if e := entryOf(r.Context()); call.Method != "" {
 		e.Action, e.Sandbox = call.Method, call.Name()
 	}
-	serve := func(w http.ResponseWriter, r *http.Request) {
-		result, err := s.dispatch(r.Context(), &call)
-		s.reply(w, r, microsandbox.Reply{ID: call.ID, Result: result}, err)
-	}
 	if refusal != nil {
 		s.reply(w, r, microsandbox.Reply{ID: call.ID, Error: refusal}, nil)
-	} else if !call.Exact() {
-		serve(w, r)
-	} else if err := s.place(w, r, placed{sandbox: call.Name(), body: body, fromStore: call.Method == microsandbox.GetMetrics, serve: serve}); err != nil {
-		s.reply(w, r, microsandbox.Reply{ID: call.ID}, err)
+		return
 	}
+	result, err := s.answer(r, body, &call)
+	s.reply(w, r, microsandbox.Reply{ID: call.ID, Result: result}, err)
+}
+
+// answer has a call about one sandbox answered by the daemon that holds it.
+func (s *microsandboxAPI) answer(r *http.Request, body []byte, call *microsandbox.Request) (result any, err error) {
+	ctx, name := r.Context(), call.Name()
+	if !call.Exact() {
+		return s.dispatch(ctx, call)
+	}
+	s.place(placement{sandbox: name, r: r, body: body})
+	if call.Method == microsandbox.GetMetrics {
+		if err := s.preferHolder(ctx, func() error { return s.Manager.Locate(ctx, name) }); err != nil {
+			return nil, err
+		}
+		return s.metrics(ctx, call)
+	}
+	err = s.stepsAtHolder(ctx, name, func() (err error) {
+		result, err = s.dispatch(ctx, call)
+		return err
+	})
+	return result, err
 }
 
 // reply sends err in place of the result, if there is one.
@@ -109,7 +126,7 @@ func (s *microsandboxAPI) dispatch(ctx context.Context, call *microsandbox.Reque
 	return s.stop(ctx, call)
 }
 
-func madeByStart(box client.Sandbox) bool { return box.Labels[madeLabel] == box.Name }
+func madeByStart(box model.Sandbox) bool { return box.Labels[madeLabel] == box.Name }
 
 func (s *microsandboxAPI) start(ctx context.Context, call *microsandbox.Request) error {
 	name, config, e := call.Name(), call.Config, entryOf(ctx)
@@ -117,17 +134,21 @@ func (s *microsandboxAPI) start(ctx context.Context, call *microsandbox.Request)
 	e.Target, e.Labels = config.Image, box.Labels
 	switch {
 	case errcode.Of(err) == errcode.NotFound:
-		spec := client.Spec{
+		spec := model.Spec{
 			Name: name, Image: config.Image, MemoryMiB: statedMemory(config.Memory), CPUs: config.CPUs, Env: config.Env(),
-			Labels: map[string]string{madeLabel: name}, Lifetime: client.Lifetime{IdlePauseSeconds: idlePauseSeconds},
+			Labels: map[string]string{madeLabel: name}, Lifetime: model.Lifetime{IdlePause: idlePause},
 		}
-		if e.Labels = spec.Labels; call.Unnamed() {
-			spec.ExpirePausedSeconds = expireUnnamedSeconds
+		e.Labels = spec.Labels
+		if call.Unnamed() {
+			spec.ExpirePaused = expireUnnamed
 		}
 		box, err = s.Manager.Create(context.WithoutCancel(ctx), spec)
+		if errcode.Of(err) == errcode.Exists {
+			return s.start(ctx, call) // another daemon has just made it
+		}
 		if err == nil && ctx.Err() != nil && call.Unnamed() {
 			// A client does not stop what it has not seen start.
-			if _, err = s.Manager.Delete(context.WithoutCancel(ctx), name, client.DeleteOptions{ID: box.ID}); err == nil {
+			if _, err = s.Manager.Delete(context.WithoutCancel(ctx), name, model.DeleteOptions{ID: box.ID}); err == nil {
 				err = ctx.Err()
 			}
 		}
@@ -135,7 +156,7 @@ func (s *microsandboxAPI) start(ctx context.Context, call *microsandbox.Request)
 	case err != nil:
 	case madeByStart(box) && config.Image != "" && config.Image != box.Image:
 		err = newProblem(client.CodeExists, "sandbox %s was made from the image %s; choose another name, or run `snapd rm %[1]s`", name, box.Image)
-	case box.State == client.Paused:
+	case box.State == model.Paused:
 		_, err = s.Manager.Resume(ctx, name)
 	default:
 		_, err = s.Manager.Start(ctx, name)
@@ -161,10 +182,10 @@ func (s *microsandboxAPI) stop(ctx context.Context, call *microsandbox.Request) 
 		s.otherClients.Add(box.ID, others-1, 1)
 		return fmt.Sprintf("Sandbox %s was started by another client too, and is left as it is", call.Sandbox), nil
 	case call.Unnamed():
-		var removal client.Removal
-		removal, err = s.Manager.Delete(ctx, box.Name, client.DeleteOptions{ID: box.ID})
+		var removal model.Removal
+		removal, err = s.Manager.Delete(ctx, box.Name, model.DeleteOptions{ID: box.ID})
 		notices = append(removal.Notices, "it had no name of its own, so its files are removed")
-	case box.State != client.Lost:
+	case box.State != model.Lost:
 		box, err = s.Manager.Stop(ctx, box.Name)
 		notices = box.Notices
 	}
@@ -224,13 +245,14 @@ func (s *microsandboxAPI) metrics(ctx context.Context, call *microsandbox.Reques
 		if !ok {
 			continue
 		}
-		m := &microsandbox.Metrics{Namespace: namespace, Name: name, Running: box.State == client.Running || box.State == client.Paused}
-		if list = append(list, m); box.State != client.Running {
+		m := &microsandbox.Metrics{Namespace: namespace, Name: name, Running: box.State == model.Running || box.State == model.Paused}
+		list = append(list, m)
+		if box.State != model.Running {
 			continue
 		}
 		measuring.Go(func() error {
 			// One that runs elsewhere, or has just ended, has no figures.
-			if stats, err := s.Manager.Stats(ctx, box.Name); err == nil && stats.State == client.Running {
+			if stats, err := s.Manager.Stats(ctx, box.Name); err == nil && stats.State == model.Running {
 				m.CPUPercent, m.MemoryMiB, m.DiskBytes = &stats.CPUPercent, new(stats.MemoryBytes>>20), new(stats.DiskBytes+stats.WorkspaceBytes)
 			}
 			return nil
@@ -240,7 +262,7 @@ func (s *microsandboxAPI) metrics(ctx context.Context, call *microsandbox.Reques
 	return map[string]any{"sandboxes": list}, err
 }
 
-func (s *microsandboxAPI) candidates(ctx context.Context, call *microsandbox.Request) ([]client.Sandbox, error) {
+func (s *microsandboxAPI) candidates(ctx context.Context, call *microsandbox.Request) ([]model.Sandbox, error) {
 	if !call.Exact() {
 		return s.Manager.List(ctx)
 	}
@@ -249,5 +271,5 @@ func (s *microsandboxAPI) candidates(ctx context.Context, call *microsandbox.Req
 		return nil, ignoreMissing(err)
 	}
 	entryOf(ctx).Labels = box.Labels
-	return []client.Sandbox{box}, nil
+	return []model.Sandbox{box}, nil
 }

@@ -46,7 +46,7 @@ func (s *server) operatorRoutes() {
 	})
 }
 
-func (g *guard) addMetrics() (forget func()) {
+func (g *frontDoor) addMetrics() (forget func()) {
 	var forgets []func()
 	for _, series := range []metrics.Series{
 		{Name: "snapd_running_sandboxes", Help: "Sandboxes that run on this daemon, in all namespaces.", Read: func() (sum float64) {
@@ -77,14 +77,14 @@ func (g *guard) addMetrics() (forget func()) {
 }
 
 func operatorOnly(ctx context.Context) error {
-	if recorderOf(ctx).operator {
+	if callOf(ctx).operator {
 		return nil
 	}
 	return newProblem(client.CodeForbidden, "this concerns all of the daemon's namespaces; use the daemon's own SNAPD_API_KEY, "+
 		"or a key that its config file marks with `operator: true`")
 }
 
-func (g *guard) drain() (client.Drained, error) {
+func (g *frontDoor) drain() (client.Drained, error) {
 	names := slices.Sorted(maps.Keys(g.Namespaces))
 	paused, errs := make([][]string, len(names)), make([]error, len(names))
 	var draining sync.WaitGroup

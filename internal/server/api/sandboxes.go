@@ -9,6 +9,7 @@ import (
 
 	"wsfs/client"
 	"wsfs/internal/storage/objstore"
+	"wsfs/sandbox/model"
 )
 
 // Named is a path's sandbox or workspace. Like all that is embedded in an
@@ -28,16 +29,18 @@ func (s *server) sandboxRoutes() {
 			e.Workspace = in.Body.Workspace // a URL that is refused may hold keys
 		}
 		auditImage(ctx, in.Body.Image)
-		return m.Create(ctx, in.Body)
+		result, err := m.Create(ctx, fromSpec(in.Body))
+		return toSandbox(result), err
 	}))
 	route(s, "list-sandboxes", http.MethodGet, "/sandboxes", "List the namespace's sandboxes",
 		func(ctx context.Context, in *struct {
 			Labels []string `query:"label,explode" doc:"K=V, or just K, that each must have"`
 		}) ([]client.Sandbox, error) {
-			return m.List(ctx, in.Labels...)
+			result, err := m.List(ctx, in.Labels...)
+			return convert(result, toSandbox), err
 		})
 	route(s, "get-sandbox", http.MethodGet, "/sandboxes/{name}", "Describe a sandbox",
-		func(ctx context.Context, in *Named) (client.Sandbox, error) { return m.Get(ctx, in.Name) })
+		describing(m.Get))
 	remove := operation("remove-sandbox", http.MethodDelete, "/sandboxes/{name}", "Delete a sandbox; a named workspace is kept")
 	remove.Responses = map[string]*huma.Response{"204": {Description: "It is removed, with no notices"}}
 	register(s, remove, s.removeSandbox)
@@ -50,12 +53,13 @@ func (s *server) sandboxRoutes() {
 		Body client.ForkSpec
 	}) (client.Sandbox, error) {
 		entryOf(ctx).Target = in.Body.Name
-		return m.Fork(ctx, in.Name, in.Body)
+		result, err := m.Fork(ctx, in.Name, model.ForkSpec(in.Body))
+		return toSandbox(result), err
 	}))
 
 	for _, change := range []struct {
 		verb, summary string
-		do            func(context.Context, string) (client.Sandbox, error)
+		do            func(context.Context, string) (model.Sandbox, error)
 	}{
 		{"pause", "Move a sandbox, with its memory and disks, into the store", m.Pause},
 		{"resume", "Continue a paused sandbox on this daemon", m.Resume},
@@ -64,8 +68,18 @@ func (s *server) sandboxRoutes() {
 		{"stop", "End a sandbox's processes, and keep its disk and workspace", m.Stop},
 		{"start", "Boot a stopped or lost sandbox on this daemon", m.Start},
 	} {
-		route(s, change.verb+"-sandbox", http.MethodPost, "/sandboxes/{name}/"+change.verb, change.summary,
-			func(ctx context.Context, in *Named) (client.Sandbox, error) { return change.do(ctx, in.Name) })
+		route(s, change.verb+"-sandbox", http.MethodPost, "/sandboxes/{name}/"+change.verb, change.summary, describing(change.do))
+	}
+}
+
+// describing adapts a call of the engine's that returns the sandbox which it was given.
+func describing(do func(context.Context, string) (model.Sandbox, error)) func(context.Context, *Named) (client.Sandbox, error) {
+	return func(ctx context.Context, in *Named) (client.Sandbox, error) {
+		result, err := do(ctx, in.Name)
+		if err == nil {
+			callOf(ctx).setLabels(result.Labels)
+		}
+		return toSandbox(result), err
 	}
 }
 
@@ -81,9 +95,12 @@ type removeReply struct {
 }
 
 func (s *server) removeSandbox(ctx context.Context, in *removeRequest) (*removeReply, error) {
-	result, err := s.Manager.Delete(ctx, in.Name, client.DeleteOptions{Force: in.Force, ID: in.ID})
+	result, err := s.Manager.Delete(ctx, in.Name, model.DeleteOptions{Force: in.Force, ID: in.ID})
+	if result.Labels != nil {
+		entryOf(ctx).Labels = result.Labels
+	}
 	if len(result.Notices) == 0 {
 		return &removeReply{Status: http.StatusNoContent}, err
 	}
-	return &removeReply{Status: http.StatusOK, Body: result}, err
+	return &removeReply{Status: http.StatusOK, Body: client.Removal{Removed: in.Name, Notices: result.Notices}}, err
 }

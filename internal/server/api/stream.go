@@ -14,6 +14,7 @@ import (
 	"github.com/danielgtaylor/huma/v2/adapters/humago"
 
 	"wsfs/client"
+	"wsfs/sandbox/model"
 )
 
 const (
@@ -48,23 +49,23 @@ func (u *Upload) Resolve(ctx huma.Context) []error {
 	return nil
 }
 
-// guardedBody is a body that may not stall, and that a goroutine which reads
+// uploadBody is a body that may not stall, and that a goroutine which reads
 // ahead cannot touch once its handler has returned.
-type guardedBody struct {
+type uploadBody struct {
 	upload   *Upload
 	mu       sync.Mutex
 	finished bool
 }
 
-func (u *Upload) guarded() *guardedBody { return &guardedBody{upload: u} }
+func (u *Upload) reader() *uploadBody { return &uploadBody{upload: u} }
 
-func (g *guardedBody) Read(b []byte) (int, error) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if g.finished {
+func (u *uploadBody) Read(b []byte) (int, error) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if u.finished {
 		return 0, http.ErrBodyReadAfterClose
 	}
-	return readMoving(g.upload.conn, g.upload.body, b)
+	return readMoving(u.upload.conn, u.upload.body, b)
 }
 
 // readMoving reads from a request's body, unless that stalls.
@@ -79,10 +80,10 @@ func readMoving(conn *http.ResponseController, body io.Reader, b []byte) (int, e
 	return n, err
 }
 
-func (g *guardedBody) finish() {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	g.finished = true
+func (u *uploadBody) finish() {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	u.finished = true
 }
 
 // download is a streamed reply. Until its first byte, a failure is an ordinary
@@ -120,7 +121,8 @@ func byteStream[In any](s *server, op huma.Operation, handle func(context.Contex
 		return &huma.StreamResponse{Body: func(hctx huma.Context) {
 			_, w := humago.Unwrap(hctx)
 			out := &download{w: w, kind: binaryType}
-			if err := handle(ctx, in, out); err != nil && !out.begun {
+			err := s.atHolder(ctx, func() error { return handle(ctx, in, out) })
+			if err != nil && !out.begun {
 				s.translate(op.OperationID, err).write(w)
 			} else if err != nil {
 				s.log.Warn("a download was cut short", "operation", op.OperationID, "error", err)
@@ -132,7 +134,7 @@ func byteStream[In any](s *server, op huma.Operation, handle func(context.Contex
 
 // eventStream adds an operation whose reply is a job's events. A failure after
 // the first of them is the last.
-func eventStream[In any](s *server, op huma.Operation, handle func(context.Context, *In, func(client.Event) error) error) {
+func eventStream[In any](s *server, op huma.Operation, handle func(context.Context, *In, func(model.Event) error) error) {
 	events := map[string]*huma.MediaType{eventsType: {Schema: s.schema(reflect.TypeFor[client.Event]())}}
 	op.Responses = map[string]*huma.Response{"200": {Description: "One event to a line", Content: events}, "default": s.errorReply()}
 	register(s, op, func(ctx context.Context, in *In) (*huma.StreamResponse, error) {
@@ -140,7 +142,9 @@ func eventStream[In any](s *server, op huma.Operation, handle func(context.Conte
 			_, w := humago.Unwrap(hctx)
 			out := &download{w: w, kind: eventsType, patient: true}
 			lines := json.NewEncoder(out)
-			err := handle(ctx, in, func(e client.Event) error { return lines.Encode(e) })
+			err := s.atHolder(ctx, func() error {
+				return handle(ctx, in, func(e model.Event) error { return lines.Encode(toEvent(e)) })
+			})
 			switch {
 			case err == nil && !out.begun:
 				w.Header().Set("Content-Type", eventsType)

@@ -18,6 +18,8 @@ import (
 
 	"wsfs/client"
 	"wsfs/internal/base/errcode"
+	"wsfs/sandbox"
+	"wsfs/sandbox/model"
 )
 
 // A terminal's peer is pinged every pingEvery, and dropped when it has not
@@ -38,7 +40,7 @@ func (s *server) terminalRoutes() {
 	}
 	action(s, operation("resize-job", http.MethodPost, job+"/resize", "Change the size of a job's terminal"),
 		func(ctx context.Context, in *resizeInput) error {
-			return s.Manager.Resize(ctx, in.Name, in.Job, client.TerminalSize{Rows: in.Rows, Cols: in.Cols})
+			return s.Manager.Jobs(in.Name).Resize(ctx, in.Job, model.TerminalSize{Rows: in.Rows, Cols: in.Cols})
 		})
 
 	op := operation("attach-terminal", http.MethodGet, job+"/terminal", "Use a job's terminal over a WebSocket")
@@ -64,6 +66,8 @@ type terminal struct {
 	typing atomic.Bool     // input waits for the job, so no pong is being read
 }
 
+func (t *terminal) jobs() sandbox.Jobs { return t.s.Manager.Jobs(t.Name) }
+
 var errNoUpgrade = errors.New("the WebSocket's handshake failed")
 
 func (t *terminal) serve(ctx context.Context, w http.ResponseWriter, r *http.Request) {
@@ -75,7 +79,7 @@ func (t *terminal) serve(ctx context.Context, w http.ResponseWriter, r *http.Req
 	defer hangUp()
 	defer end(nil)
 
-	err := t.s.Manager.AttachTerminal(ctx, t.Name, t.Job, t.Offset, func(e client.Event) (err error) {
+	emit := func(e model.Event) (err error) {
 		if t.conn == nil {
 			if t.conn, err = websocket.Accept(w, r, nil); err != nil {
 				return errNoUpgrade
@@ -84,11 +88,12 @@ func (t *terminal) serve(ctx context.Context, w http.ResponseWriter, r *http.Req
 			helpers.Go(func() { end(t.receive(ctx, socket)) })
 			helpers.Go(func() { end(t.keepAlive(socket)) })
 		}
-		if err := t.send(socket, e); err != nil {
+		if err := t.send(socket, toEvent(e)); err != nil {
 			end(errPeerGone)
 		}
 		return context.Cause(ctx)
-	})
+	}
+	err := t.s.atHolder(ctx, func() error { return t.jobs().AttachTerminal(ctx, t.Job, t.Offset, emit) })
 	if t.conn == nil {
 		if !errors.Is(err, errNoUpgrade) && ctx.Err() == nil { // Accept has replied
 			t.s.translate("attach-terminal", err).write(w)
@@ -133,12 +138,12 @@ func (t *terminal) receive(ctx, socket context.Context) error {
 		}
 		t.typing.Store(true)
 		if kind == websocket.MessageBinary {
-			err = t.s.Manager.WriteStdin(ctx, t.Name, t.Job, bytes.NewReader(data), false)
+			err = t.jobs().WriteStdin(ctx, t.Job, bytes.NewReader(data), false)
 		} else {
 			err = t.control(ctx, data)
 		}
 		t.typing.Store(false)
-		// That the job has ended is for its output to tell.
+		// If the job has ended, its output stream will say so.
 		if err != nil && errcode.Of(err) != errcode.StdinClosed {
 			return err
 		}
@@ -149,9 +154,9 @@ func (t *terminal) control(ctx context.Context, message []byte) error {
 	var c client.TerminalControl
 	switch err := json.Unmarshal(message, &c); {
 	case err == nil && c.Resize != nil && c.Signal == 0:
-		return t.s.Manager.Resize(ctx, t.Name, t.Job, *c.Resize)
+		return t.jobs().Resize(ctx, t.Job, model.TerminalSize(*c.Resize))
 	case err == nil && c.Resize == nil && c.Signal >= 1 && c.Signal <= 64:
-		return t.s.Manager.Signal(ctx, t.Name, t.Job, c.Signal)
+		return t.jobs().Signal(ctx, t.Job, c.Signal)
 	}
 	return newProblem(client.CodeInvalid, `a text message is {"resize": {"rows": R, "cols": C}} or {"signal": N}; send keys as binary messages`)
 }

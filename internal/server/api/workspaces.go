@@ -15,15 +15,6 @@ import (
 
 func (s *server) workspaces() *fs.Store { return (*fs.Store)(s.Store) }
 
-// convert returns an empty list rather than nil, which JSON would show as null.
-func convert[From, To any](list []From, each func(From) To) []To {
-	converted := make([]To, len(list))
-	for i, item := range list {
-		converted[i] = each(item)
-	}
-	return converted
-}
-
 func changeOf(c snapshot.Change) client.Change {
 	return client.Change{
 		Path: c.Path, Kind: c.Kind, Type: c.Type, From: c.From, Fields: c.Fields,

@@ -13,16 +13,17 @@ import (
 	"crypto/rand"
 	_ "embed"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
 	"syscall"
 	"time"
 
-	"wsfs/client"
 	"wsfs/internal/base/errcode"
 	"wsfs/internal/base/keylock"
 	"wsfs/sandbox"
+	"wsfs/sandbox/model"
 )
 
 const (
@@ -102,33 +103,37 @@ func (in *Interpreters) Run(ctx context.Context, name string, l Language, code s
 	if err != nil {
 		return Result{}, err
 	}
-	r := &run{m: in.Manager, sandbox: name, language: l, job: job, offsets: [2]int64{job.StdoutBytes, job.StderrBytes}}
+	r := &run{jobs: in.Manager.Jobs(name), language: l, job: job, offsets: [2]int64{job.StdoutBytes, job.StderrBytes}}
 	for i := range r.streams {
 		r.streams[i] = capture{begin: []byte(begin), end: []byte(end)}
 	}
 	// The first newline ends a request that was cut off.
-	return r.perform(ctx, fmt.Appendf(nil, "\n%s\n", request), timeout)
+	result, err := r.perform(ctx, fmt.Appendf(nil, "\n%s\n", request), timeout)
+	if _, moved := errors.AsType[*model.HeldElsewhereError](err); moved {
+		// The code may have begun to run, so the call must not be repeated at the new holder.
+		err = errcode.Errorf(errcode.Busy, "the run was cut off: %v", err)
+	}
+	return result, err
 }
 
-func (in *Interpreters) find(ctx context.Context, name string, l Language) (client.Job, error) {
-	jobs, err := in.Manager.Jobs(ctx, name)
+func (in *Interpreters) find(ctx context.Context, name string, l Language) (model.Job, error) {
+	jobs, err := in.Manager.Jobs(name).List(ctx)
 	if err != nil {
-		return client.Job{}, err
+		return model.Job{}, err
 	}
 	for _, job := range jobs {
 		if job.Service && !job.Done && strings.HasPrefix(job.Command, "/bin/sh -c "+l.signature()) {
 			return job, nil
 		}
 	}
-	return in.Manager.Detach(ctx, name, client.Command{Argv: l.argv(), Stdin: true, Service: true})
+	return in.Manager.Jobs(name).Detach(ctx, model.Command{Argv: l.argv(), Stdin: true, Service: true})
 }
 
 // run is one piece of code on its way through an interpreter.
 type run struct {
-	m        *sandbox.Manager
-	sandbox  string
+	jobs     sandbox.Jobs
 	language Language
-	job      client.Job
+	job      model.Job
 	offsets  [2]int64
 	streams  [2]capture
 	exited   bool
@@ -143,7 +148,7 @@ func (r *run) over() bool  { return r.exited || r.streams[0].ended && r.streams[
 func (r *run) submit(ctx context.Context, request []byte) error {
 	sending, cancel := context.WithTimeout(ctx, startPatience)
 	defer cancel()
-	err := r.m.WriteStdin(sending, r.sandbox, r.job.ID, bytes.NewReader(request), false)
+	err := r.jobs.WriteStdin(sending, r.job.ID, bytes.NewReader(request), false)
 	if err != nil && sending.Err() != nil {
 		return nil
 	} else if err != nil && errcode.Of(err) != errcode.StdinClosed {
@@ -157,7 +162,7 @@ func (r *run) submit(ctx context.Context, request []byte) error {
 }
 
 func (r *run) interrupt(ctx context.Context, enough func() bool) error {
-	if err := r.m.Signal(ctx, r.sandbox, r.job.ID, int(syscall.SIGINT)); err != nil {
+	if err := r.jobs.Signal(ctx, r.job.ID, int(syscall.SIGINT)); err != nil {
 		return err
 	}
 	return r.read(ctx, grace, enough)
@@ -187,7 +192,7 @@ func (r *run) perform(ctx context.Context, request []byte, timeout time.Duration
 	case r.exited && !r.begun():
 		return Result{}, errcode.Errorf(errcode.CannotRun,
 			"%s ended with status %d before the run began; does the image have it? It said %q", r.language.Program, r.job.ExitCode, r.stray)
-	case r.job.OutOfMemory:
+	case r.exited && r.job.OutOfMemory && r.job.ExitCode == 128+int(syscall.SIGKILL): // not just a child of it
 		trouble = "the interpreter ran out of memory; the next run starts a new one"
 	case r.exited:
 		trouble = fmt.Sprintf("the interpreter exited with status %d; the next run starts a new one", r.job.ExitCode)
@@ -203,7 +208,7 @@ func (r *run) abort(ctx context.Context) (kept bool, err error) {
 	if err := r.interrupt(ctx, r.over); err != nil || r.over() {
 		return !r.exited, err
 	}
-	if err := r.m.Signal(ctx, r.sandbox, r.job.ID, int(syscall.SIGKILL)); err != nil {
+	if err := r.jobs.Signal(ctx, r.job.ID, int(syscall.SIGKILL)); err != nil {
 		return false, err
 	}
 	// The next run must not find it dying.
@@ -213,7 +218,7 @@ func (r *run) abort(ctx context.Context) (kept bool, err error) {
 // read takes in output until enough holds, for at most patience.
 func (r *run) read(ctx context.Context, patience time.Duration, enough func() bool) error {
 	for deadline := time.Now().Add(patience); !enough() && time.Now().Before(deadline); {
-		out, err := r.m.ReadOutput(ctx, r.sandbox, r.job.ID, r.offsets, max(0, min(longPoll, time.Until(deadline))))
+		out, err := r.jobs.ReadOutput(ctx, r.job.ID, r.offsets, max(0, min(longPoll, time.Until(deadline))))
 		if err != nil {
 			return err
 		}

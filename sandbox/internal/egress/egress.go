@@ -33,8 +33,8 @@ const (
 	maxAttempts  = 8
 )
 
-// Gate serves one guest.
-type Gate struct {
+// Proxy serves one guest.
+type Proxy struct {
 	rules policy.Egress
 	audit func(action, target string, err error)
 
@@ -44,9 +44,9 @@ type Gate struct {
 	connections, lookups *semaphore.Weighted
 }
 
-// New returns a gate that tells audit of each connection and each failed look-up.
-func New(rules policy.Egress, audit func(action, target string, err error)) *Gate {
-	return &Gate{
+// New returns a proxy that tells audit of each connection and each failed look-up.
+func New(rules policy.Egress, audit func(action, target string, err error)) *Proxy {
+	return &Proxy{
 		rules: rules, audit: audit, resolve: net.DefaultResolver.LookupNetIP,
 		dial: func(ctx context.Context, to netip.AddrPort) (netmux.Socket, error) {
 			return new(net.Dialer).DialTCP(ctx, "tcp", netip.AddrPort{}, to)
@@ -56,29 +56,29 @@ func New(rules policy.Egress, audit func(action, target string, err error)) *Gat
 }
 
 // Serve answers one request, and carries its connection until that or life ends.
-func (g *Gate) Serve(life context.Context, c *netmux.Conn, r netmux.Request) {
+func (p *Proxy) Serve(life context.Context, c *netmux.Conn, r netmux.Request) {
 	switch r.Service {
 	case netmux.Lookup:
-		err := g.rules.Name(r.Host)
+		err := p.rules.Name(r.Host)
 		if err == nil {
-			_, err = g.locate(life, c.Context(), r.Host)
+			_, err = p.locate(life, c.Context(), r.Host)
 		}
 		if err != nil {
-			g.audit("lookup", r.Host, err)
+			p.audit("lookup", r.Host, err)
 			c.Refuse(refusal(err))
 			return
 		}
 		c.Accept()
 	case netmux.Connect:
 		var socket netmux.Socket
-		err := g.rules.Connect(r.Host, int(r.Port))
-		if err == nil && !g.connections.TryAcquire(1) {
+		err := p.rules.Connect(r.Host, int(r.Port))
+		if err == nil && !p.connections.TryAcquire(1) {
 			err = errcode.Errorf(errcode.Limit, "the sandbox has %d connections open", maxConnections)
 		} else if err == nil {
-			defer g.connections.Release(1)
-			socket, err = g.connect(life, c.Context(), r)
+			defer p.connections.Release(1)
+			socket, err = p.connect(life, c.Context(), r)
 		}
-		if g.audit("connect", net.JoinHostPort(r.Host, strconv.Itoa(int(r.Port))), err); err != nil {
+		if p.audit("connect", net.JoinHostPort(r.Host, strconv.Itoa(int(r.Port))), err); err != nil {
 			c.Refuse(refusal(err))
 			return
 		}
@@ -100,23 +100,23 @@ func refusal(err error) netmux.Refusal {
 }
 
 // locate returns the addresses of a host that the rules allow by name.
-func (g *Gate) locate(life, request context.Context, host string) ([]netip.Addr, error) {
-	addr, name := g.rules.Locate(host)
+func (p *Proxy) locate(life, request context.Context, host string) ([]netip.Addr, error) {
+	addr, name := p.rules.Locate(host)
 	if addr.IsValid() {
 		return []netip.Addr{addr}, nil
 	}
 	waiting, cancel := context.WithTimeout(request, lookupLimit)
 	defer cancel()
-	if g.lookups.Acquire(waiting, 1) != nil {
+	if p.lookups.Acquire(waiting, 1) != nil {
 		return nil, cmp.Or[error](request.Err(),
 			errcode.Errorf(errcode.Limit, "the sandbox has %d look-ups under way", maxLookups))
 	}
-	defer g.lookups.Release(1)
+	defer p.lookups.Release(1)
 	// Not the request's context: a guest that hangs up must not get its place back
 	// while the query is still out.
 	ctx, cancel := context.WithTimeout(life, lookupLimit)
 	defer cancel()
-	addrs, err := g.resolve(ctx, "ip", name)
+	addrs, err := p.resolve(ctx, "ip", name)
 	if err == nil && len(addrs) == 0 {
 		err = &net.DNSError{Err: "no address", Name: name, IsNotFound: true}
 	}
@@ -124,13 +124,13 @@ func (g *Gate) locate(life, request context.Context, host string) ([]netip.Addr,
 }
 
 // connect refuses a host if any of its addresses is not allowed.
-func (g *Gate) connect(life, request context.Context, r netmux.Request) (socket netmux.Socket, err error) {
-	addrs, err := g.locate(life, request, r.Host)
+func (p *Proxy) connect(life, request context.Context, r netmux.Request) (socket netmux.Socket, err error) {
+	addrs, err := p.locate(life, request, r.Host)
 	if err != nil {
 		return nil, err
 	}
 	for _, addr := range addrs {
-		if err := g.rules.Socket(r.Host, netip.AddrPortFrom(addr, r.Port)); err != nil {
+		if err := p.rules.Socket(r.Host, netip.AddrPortFrom(addr, r.Port)); err != nil {
 			return nil, err
 		}
 	}
@@ -144,7 +144,7 @@ func (g *Gate) connect(life, request context.Context, r netmux.Request) (socket 
 			limit = dialLimit
 		}
 		attempt, cancel := context.WithTimeout(ctx, limit)
-		socket, err = g.dial(attempt, netip.AddrPortFrom(addr, r.Port))
+		socket, err = p.dial(attempt, netip.AddrPortFrom(addr, r.Port))
 		if cancel(); err == nil {
 			break
 		}
@@ -154,7 +154,7 @@ func (g *Gate) connect(life, request context.Context, r netmux.Request) (socket 
 
 // alternate takes the families in turn, so that a broken one costs one attempt.
 // The addresses come back in the form in which the policy judged them.
-func alternate(addrs []netip.Addr) (turns []netip.Addr) {
+func alternate(addrs []netip.Addr) (mixed []netip.Addr) {
 	var first, second []netip.Addr
 	for _, addr := range addrs {
 		if addr = addr.Unmap().WithZone(""); addr.Is4() == addrs[0].Unmap().Is4() {
@@ -166,9 +166,9 @@ func alternate(addrs []netip.Addr) (turns []netip.Addr) {
 	for i := range addrs {
 		for _, family := range [][]netip.Addr{first, second} {
 			if i < len(family) {
-				turns = append(turns, family[i])
+				mixed = append(mixed, family[i])
 			}
 		}
 	}
-	return turns
+	return mixed
 }

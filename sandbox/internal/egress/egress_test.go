@@ -18,10 +18,10 @@ import (
 	"wsfs/sandbox/policy"
 )
 
-// rig is a gate whose resolver and dialer only take notes. Nothing in this file
+// rig is a proxy whose resolver and dialer only take notes. Nothing in this file
 // opens a socket, and every dial fails.
 type rig struct {
-	gate  *Gate
+	proxy *Proxy
 	guest netmux.Link
 
 	mu                       sync.Mutex
@@ -48,19 +48,19 @@ func newRig(t *testing.T, settings string, list ...string) *rig {
 		defer r.mu.Unlock()
 		*list = append(*list, strings.TrimSpace(fmt.Sprintln(what...)))
 	}
-	r.gate = New(rules, func(action, target string, err error) { note(&r.audits, action, target, err) })
-	r.gate.resolve = func(_ context.Context, _, name string) (addrs []netip.Addr, _ error) {
+	r.proxy = New(rules, func(action, target string, err error) { note(&r.audits, action, target, err) })
+	r.proxy.resolve = func(_ context.Context, _, name string) (addrs []netip.Addr, _ error) {
 		for text := range strings.FieldsSeq(r.answers[min(len(r.resolved), len(r.answers)-1)]) {
 			addrs = append(addrs, netip.MustParseAddr(text))
 		}
 		note(&r.resolved, name)
 		return addrs, nil
 	}
-	r.gate.dial = func(_ context.Context, to netip.AddrPort) (netmux.Socket, error) {
+	r.proxy.dial = func(_ context.Context, to netip.AddrPort) (netmux.Socket, error) {
 		note(&r.dialed, to)
 		return nil, errors.New("not dialed")
 	}
-	host := &netmux.Link{Host: true, Serve: func(c *netmux.Conn, q netmux.Request) { r.gate.Serve(t.Context(), c, q) }}
+	host := &netmux.Link{Host: true, Serve: func(c *netmux.Conn, q netmux.Request) { r.proxy.Serve(t.Context(), c, q) }}
 	var sessions [2]*netmux.Session
 	for i, l := range []*netmux.Link{host, &r.guest} {
 		sessions[i] = l.Begin(1, func(frame []byte) {
@@ -146,7 +146,7 @@ func TestHangingUpFreesNoLookup(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		r := newRig(t, "", "*.test")
 		out := make(chan struct{}, 10*maxLookups)
-		r.gate.resolve = func(ctx context.Context, _, name string) ([]netip.Addr, error) {
+		r.proxy.resolve = func(ctx context.Context, _, name string) ([]netip.Addr, error) {
 			out <- struct{}{}
 			<-ctx.Done()
 			return nil, &net.DNSError{Name: name, IsTimeout: true}

@@ -11,8 +11,12 @@ import (
 	"slices"
 	"strings"
 	"time"
+)
 
-	"wsfs/client"
+// A request carries its token in one of these, or in a cookie.
+const (
+	tokenParameter = "snapd_token"
+	tokenHeader    = "Snapd-Token"
 )
 
 // cookiePrefix is followed by the host's port. A browser sends each cookie to
@@ -26,9 +30,9 @@ var (
 	errForeign  = errors.New("the cookie counts only for this port's own pages")
 )
 
-// Token returns a token that a gate with this key takes until expires. It is that
+// makeToken returns a token that a proxy with this key takes until expires. It is that
 // time with a signature, so nothing needs to remember it.
-func Token(key []byte, expires time.Time) string {
+func makeToken(key []byte, expires time.Time) string {
 	stamp := binary.BigEndian.AppendUint64(nil, uint64(expires.UnixNano()))
 	mac := hmac.New(sha256.New, key)
 	mac.Write(stamp)
@@ -43,7 +47,7 @@ func checkToken(key []byte, token string) (expires time.Time, err error) {
 		return expires, errBadToken
 	}
 	expires = time.Unix(0, int64(binary.BigEndian.Uint64(raw)))
-	if !hmac.Equal([]byte(token), []byte(Token(key, expires))) {
+	if !hmac.Equal([]byte(token), []byte(makeToken(key, expires))) {
 		return expires, errBadToken
 	} else if time.Now().After(expires) {
 		return expires, errExpired
@@ -55,7 +59,7 @@ func checkToken(key []byte, token string) (expires time.Time, err error) {
 func takeToken(query string) (rest, token string) {
 	return strings.Join(slices.DeleteFunc(strings.Split(query, "&"), func(pair string) bool {
 		name, value, _ := strings.Cut(pair, "=")
-		if name, _ = url.QueryUnescape(name); name != client.PortTokenParameter {
+		if name, _ = url.QueryUnescape(name); name != tokenParameter {
 			return false
 		}
 		token = value
@@ -67,7 +71,7 @@ func isOurCookie(text string) bool { return strings.HasPrefix(strings.TrimSpace(
 
 // scrub removes tokens from wherever a client or a browser puts them in headers.
 func scrub(h http.Header) {
-	h.Del(client.PortTokenHeader)
+	h.Del(tokenHeader)
 	cookies := slices.DeleteFunc(strings.Split(strings.Join(h.Values("Cookie"), "; "), ";"), isOurCookie)
 	h.Del("Cookie")
 	if rest := strings.TrimSpace(strings.Join(cookies, ";")); rest != "" {

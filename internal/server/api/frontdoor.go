@@ -1,0 +1,104 @@
+package api
+
+import (
+	"context"
+	"net"
+	"net/http"
+	"net/netip"
+	"strings"
+
+	"wsfs/client"
+	"wsfs/internal/base/audit"
+	"wsfs/sandbox/policy"
+)
+
+// IsLoopback reports whether a host, with or without a port, certainly means
+// this machine. No name but localhost does: DNS is not ours to trust.
+func IsLoopback(address string) bool {
+	host, _, err := net.SplitHostPort(address)
+	if err != nil {
+		host = strings.Trim(address, "[]")
+	}
+	ip, err := netip.ParseAddr(host)
+	return strings.EqualFold(host, "localhost") || err == nil && ip.IsLoopback()
+}
+
+// frontDoor authenticates each request, and hands it to the server of its key's namespace.
+type frontDoor struct {
+	Config
+	servers   map[string]*server
+	strangers audit.Limiter
+	peers     *peers
+	probes    http.Handler
+	metrics   func() http.Handler
+}
+
+func (g *frontDoor) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	w.Header().Set("X-Content-Type-Options", "nosniff")
+	if r.Method == http.MethodGet && r.URL.Path == microsandboxHealth {
+		w.Header().Set("Connection", "close") // as for any stranger
+		sendJSON(w, http.StatusOK, map[string]string{"message": "Service is healthy"})
+		return
+	}
+	if r.URL.Path == livePath || r.URL.Path == readyPath {
+		g.probe(w, r)
+		return
+	}
+	c := &call{ResponseWriter: w, record: g.Audit.Record, entry: audit.Entry{
+		Actor: "anonymous", Remote: r.RemoteAddr, Action: r.Method + " " + r.URL.Path,
+	}}
+	defer c.finish()
+	caller, refusal := g.identify(r)
+	if refusal != nil {
+		c.record = g.strangers.Record
+		if refusal.Code == client.CodeUnauthorized {
+			w.Header().Set("WWW-Authenticate", "Bearer")
+		}
+		// The connection is not kept, so that a stranger's body is never waited for.
+		w.Header().Set("Connection", "close")
+		refusal.write(c)
+		return
+	}
+	c.entry.Actor, c.entry.Namespace, c.operator = caller.Name, caller.Namespace, caller.Operator
+	s := g.servers[caller.Namespace]
+	if meant := r.Header.Get(daemonHeader); meant != "" {
+		if meant != sign(s.Manager.ID()) {
+			w.Header().Set("Connection", "close")
+			refuse(c, client.CodeForbidden, "the call was forwarded to a daemon on which its key leads to another namespace; give all daemons the same keys")
+			return
+		}
+		c.forwardedHere, c.entry.Remote = true, r.Header.Get(callerHeader)+" via "+r.RemoteAddr
+	}
+	s.mux.ServeHTTP(c, r.WithContext(context.WithValue(r.Context(), callKey{}, c)))
+}
+
+// probe also answers the greeting of another daemon. Only such a connection is kept open.
+func (g *frontDoor) probe(w http.ResponseWriter, r *http.Request) {
+	w.Header().Set("Connection", "close")
+	for _, n := range g.Namespaces {
+		if id := n.Manager.ID(); r.Header.Get(daemonHeader) == sign(id) {
+			w.Header().Set(daemonHeader, countersign(id))
+			w.Header().Del("Connection")
+		}
+	}
+	g.probes.ServeHTTP(w, r)
+}
+
+// identify finds the caller by its key. A daemon without keys refuses only web pages, which
+// can reach loopback directly or by rebinding their own name.
+func (g *frontDoor) identify(r *http.Request) (policy.Caller, *problem) {
+	if len(g.Keys) > 0 {
+		scheme, key, _ := strings.Cut(r.Header.Get("Authorization"), " ")
+		if caller, ok := g.Keys.Find(key); ok && strings.EqualFold(scheme, "Bearer") {
+			return caller, nil
+		}
+		return policy.Caller{}, newProblem(client.CodeUnauthorized, "this daemon needs an API key: set SNAPD_API_KEY, or send it as a bearer token")
+	}
+	switch site := r.Header.Get("Sec-Fetch-Site"); {
+	case r.Header.Get("Origin") != "" || site != "" && site != "none":
+		return policy.Caller{}, newProblem(client.CodeForbidden, "without an API key, this daemon refuses requests from web pages; start it with SNAPD_API_KEY")
+	case !IsLoopback(r.Host):
+		return policy.Caller{}, newProblem(client.CodeForbidden, "without an API key, this daemon answers only as localhost or a loopback address; start it with SNAPD_API_KEY")
+	}
+	return policy.Caller{Name: "anonymous", Namespace: g.Home, Operator: true}, nil
+}

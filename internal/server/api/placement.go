@@ -1,0 +1,146 @@
+package api
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"net/http"
+	"strings"
+
+	"github.com/danielgtaylor/huma/v2"
+	"github.com/danielgtaylor/huma/v2/adapters/humago"
+
+	"wsfs/client"
+	"wsfs/sandbox"
+	"wsfs/sandbox/model"
+)
+
+// Any daemon takes any call. If another daemon holds the sandbox, the engine changes nothing
+// and returns a *model.HeldElsewhereError, and atHolder passes the request on to that daemon.
+
+// maxMoves is how often one call follows its sandbox to another daemon.
+const maxMoves = 8
+
+// errAnswered reports that the caller has its reply already, from the holder.
+var errAnswered = errors.New("another daemon has answered the call")
+
+// placement is a request about one sandbox or workspace, in a form that can be passed on.
+type placement struct {
+	sandbox string // empty if it is about a workspace
+	r       *http.Request
+
+	body   []byte // all of it, unless it is an upload
+	upload bool   // the body is streamed, and nothing reads it before the call has reached its holder
+	slow   bool   // the upload may stall for as long as it likes
+}
+
+// place notes that a request is about a sandbox.
+func (s *server) place(p placement) {
+	c := callOf(p.r.Context())
+	c.placement = &p
+	if p.sandbox != "" && s.daemon.Audit != nil {
+		c.findLabels(s.Manager, p.sandbox)
+	}
+}
+
+// placeOperation is the middleware that places the API's own operations.
+func (s *server) placeOperation(ctx huma.Context, next func(huma.Context)) {
+	op, name := ctx.Operation(), ctx.Param("name")
+	if name == "" {
+		next(ctx)
+		return
+	}
+	r, w := humago.Unwrap(ctx)
+	p := placement{r: r}
+	if strings.HasPrefix(op.Path, "/v1/sandboxes/") {
+		p.sandbox = name
+	}
+	var err error
+	if op.RequestBody != nil {
+		p.upload, p.slow = op.RequestBody.Content[binaryType] != nil, op.OperationID == "write-stdin"
+		if !p.upload {
+			p.body, err = readBody(w, r)
+			r.Body = io.NopCloser(bytes.NewReader(p.body))
+		}
+	}
+	s.place(p)
+
+	// These operations would succeed here, from the store, but the holder knows more.
+	switch {
+	case err != nil:
+	case p.sandbox == "":
+		workspace, _, _ := strings.Cut(name, "@")
+		err = s.preferHolder(r.Context(), func() error { return s.Manager.LocateWorkspace(r.Context(), workspace) })
+	case op.OperationID == "get-sandbox" || op.OperationID == "list-ports":
+		err = s.preferHolder(r.Context(), func() error { return s.Manager.Locate(r.Context(), name) })
+	}
+	if err != nil {
+		s.translate(op.OperationID, err).write(w)
+		return
+	}
+	next(ctx)
+}
+
+// atHolder runs do. If do finds that another daemon holds the request's sandbox, atHolder
+// forwards the request, relays the reply, and returns errAnswered. If the sandbox has moved
+// on by then, it runs do again.
+func (s *server) atHolder(ctx context.Context, do func() error) error {
+	c := callOf(ctx)
+	var silent *unreachableError
+	for range maxMoves {
+		err := do()
+		if wrong, ok := errors.AsType[*model.StateError](err); ok && c.placement != nil && wrong.Sandbox == c.placement.sandbox {
+			c.setLabels(wrong.Labels)
+		}
+		holder, elsewhere := errors.AsType[*model.HeldElsewhereError](err)
+		switch {
+		case c.placement == nil:
+			return err
+		case c.forwardedHere && (elsewhere || s.isDrainedOf(c.placement.sandbox, err)):
+			// A call is forwarded only once. The caller's daemon looks again.
+			c.misdirected()
+			return errAnswered
+		case !elsewhere:
+			return err
+		case silent != nil && silent.holder.Daemon == holder.Daemon:
+			// This second look shows that the holder did not just let go and leave.
+			return &unreachableError{holder, silent.cause}
+		}
+		if err := s.daemon.peers.greet(c.placement.r, holder); err != nil {
+			silent = &unreachableError{holder, err}
+		} else if err := s.daemon.peers.forward(c, holder); !errors.Is(err, errMoved) {
+			return err
+		}
+	}
+	return newProblem(client.CodeBusy, "the sandbox is changing hands, and no daemon has taken this call; try again")
+}
+
+// isDrainedOf reports whether a call has failed only because a drain has moved its sandbox
+// away. Another daemon can then do what this one will not.
+func (s *server) isDrainedOf(name string, err error) bool {
+	_, runsHere := s.Manager.RunsHere(name)
+	return errors.Is(err, sandbox.ErrDraining) && !runsHere
+}
+
+// preferHolder is atHolder for a call that this daemon can answer too. It returns nil if the
+// call is to be answered here: because nobody else holds it, or the holder cannot be reached.
+func (s *server) preferHolder(ctx context.Context, locate func() error) error {
+	err := s.atHolder(ctx, locate)
+	if _, ok := errors.AsType[*unreachableError](err); ok {
+		return nil
+	}
+	return err
+}
+
+// stepsAtHolder is atHolder for a call that takes several steps, as those of other sandboxes'
+// protocols do. It asks for the holder before the first step, since a step may act on what only
+// this daemon knows.
+func (s *server) stepsAtHolder(ctx context.Context, name string, steps func() error) error {
+	return s.atHolder(ctx, func() error {
+		if err := s.Manager.Locate(ctx, name); err != nil {
+			return err
+		}
+		return steps()
+	})
+}

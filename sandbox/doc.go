@@ -1,0 +1,46 @@
+// Package sandbox runs microVMs on workspaces, and pauses them into the store so that any
+// host can resume them. It is the engine of snapd, and needs no daemon: a program opens a
+// [Manager] on a store and a host, as the example shows. Here, "daemon" means any process
+// with a Manager.
+//
+// # Parts
+//
+// A sandbox is a record in the store. The daemon that runs it holds a claim, which is a
+// lease on that record. Its disks and, while it is paused, its memory are the files of an
+// internal workspace, its VM workspace.
+//
+// In this package, Manager checks calls and hands them to the other types:
+//
+//	lifecycle  changes the state of sandboxes, whether or not they run here
+//	vm         is one sandbox while it runs here: boot, pause, resume, stop, adopt
+//	registry   has the VMs that run here, and a lock for each sandbox
+//	recovery   adopts or salvages what a dead daemon or VM has left on this host
+//	scheduler  expires and picks up paused sandboxes, takes snapshots, collects garbage
+//	Jobs, Files, Ports, Images  are what callers reach through the Manager
+//
+// They are built on the packages under internal:
+//
+//	record      records, claims, and the table of states (state.go)
+//	guest       calls to a running VM, with their deadlines
+//	mounts      the guest's workspace and bucket mounts
+//	saved       a VM's disks and memory in the store
+//	workspaces  whole workspaces, and the snapshots of pauses
+//	images      OCI images as disks
+//	statedir    the VMs' directories on this host
+//	network, egress, ports  connections out of a guest, and into it
+//
+// # Locks
+//
+// A goroutine takes these in this order, and may hold them across calls to the store or a
+// guest:
+//
+//  1. the sandbox's lock, from registry.withLock; two are taken in the order of their names
+//  2. lifecycle.counting
+//  3. the guest's NewCalls barrier
+//  4. a bridge's copying lock
+//  5. the guest's freezing lock
+//  6. the claim's writing lock
+//
+// They are channels and semaphores, so that the simulation's fake clock can advance while
+// a goroutine waits for one. Every sync.Mutex guards only memory, and is taken last.
+package sandbox

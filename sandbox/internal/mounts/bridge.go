@@ -1,0 +1,239 @@
+package mounts
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"wsfs/internal/guest/proto"
+	"wsfs/internal/storage/volume"
+	"wsfs/internal/workspace/control"
+	"wsfs/internal/workspace/vfs"
+	"wsfs/sandbox/internal/guest"
+	"wsfs/sandbox/internal/saved"
+)
+
+// bridge is a workspace that lives on the guest's own disk. A persist copies the disk's tree
+// to the workspace as an archive, and a hydrate copies the other way. The guest remembers
+// its base: the tree at which the two were last the same.
+type bridge struct {
+	set *Set
+	at  site
+	fs  *vfs.FS // the workspace, without calls to Suspend when the bridge itself replaces its tree
+
+	// copying is a lock that is held while the two are compared or copied. It guards the
+	// fields below. Others who replace the tree take it within vfs.FS.Replace.
+	copying chan struct{}
+
+	// workspaceAhead is set while the workspace may have changes that the disk lacks.
+	// Otherwise the disk is the newer one, even if a persist has failed halfway.
+	workspaceAhead bool
+
+	// owners is the pair of owners that the last hydrate swapped.
+	owners vfs.OwnerMap
+
+	adopted bool // until catchUp
+}
+
+func newBridge(set *Set, at site) *bridge {
+	return &bridge{set: set, at: at, copying: make(chan struct{}, 1)}
+}
+
+func (b *bridge) site() site { return b.at }
+
+func (b *bridge) attach(ctx context.Context, state *saved.Mount) (err error) {
+	w := b.set.Workspace
+	b.fs = w.fs.Unwatched()
+	if state == nil {
+		err = b.boot(ctx)
+	} else {
+		_, b.workspaceAhead, err = w.sincePause(ctx, state.Snapshot)
+	}
+	if err != nil {
+		return err
+	}
+	return w.fs.Watch(ctx, b, nil)
+}
+
+func (b *bridge) adopt(ctx context.Context) error {
+	b.fs, b.adopted = b.set.Workspace.fs.Unwatched(), !b.at.readOnly
+	return b.set.Workspace.fs.Watch(ctx, b, nil)
+}
+
+// boot fills the disk of a guest that has just booted. It does not thaw after a failure,
+// so that the disk still shows that no job has run on it.
+func (b *bridge) boot(ctx context.Context) error {
+	thaw, err := b.set.guest.Freeze(ctx)
+	if err == nil {
+		spec := proto.Mount{Path: b.at.path, ReadOnly: b.at.readOnly}
+		err = b.set.guest.Call(ctx, func(ctx context.Context) error { return b.set.guest.Agent.MountBridge(ctx, spec) })
+	}
+	if err != nil {
+		return err
+	}
+	b.workspaceAhead = true
+	if err := b.fillDisk(ctx); err != nil {
+		return err
+	}
+	return thaw()
+}
+
+func (b *bridge) fillDisk(ctx context.Context) error {
+	if b.at.readOnly {
+		return b.hydrateReadOnly(ctx)
+	}
+	if err := b.reconcile(ctx); err != nil {
+		return b.unlessDiskAhead(err)
+	}
+	if err := b.updateOwners(ctx); err != nil {
+		b.set.claim.Notify("the files in %s may not belong to the sandbox's user: %v", b.at.path, err)
+	}
+	return nil
+}
+
+// hydrateReadOnly renews the disk's copy of a workspace that never changes. A
+// disk that is too full for that keeps the copy that it has.
+func (b *bridge) hydrateReadOnly(ctx context.Context) error {
+	err := b.hydrate(ctx, b.fs, readOnlyBase)
+	if !errors.Is(err, ErrBridgeDoesNotFit) {
+		return err
+	}
+	if disk, failed := b.set.guest.Agent.CheckBridge(ctx, b.set.guest.Timeout); failed != nil || disk.Base != readOnlyBase {
+		return errors.Join(err, failed)
+	}
+	b.set.claim.Notify("the root disk is too full to copy %s again, so it is as the last run left it", b.at.path)
+	return nil
+}
+
+// unlessDiskAhead turns the error of a reconcile into a notice, if only the persist has failed.
+// The sandbox must run then, since only a job can remove the files that made it fail.
+func (b *bridge) unlessDiskAhead(err error) error {
+	if err == nil || b.workspaceAhead {
+		return err
+	}
+	b.set.claim.Notify("the latest writes to %s are only on the sandbox's disk: %v", b.at.path, err)
+	return nil
+}
+
+// updateOwners hydrates the disk again if the root's owner, or the IDs of the sandbox's
+// user, have changed since the last hydrate. The disk must equal the workspace.
+func (b *bridge) updateOwners(ctx context.Context) error {
+	owners, err := b.fs.MapOwner(ctx, vfs.Owner(b.set.user))
+	if err != nil || owners == b.owners {
+		return err
+	}
+	root, release := b.fs.Writer().Hold()
+	defer release()
+	return b.hydrateRoot(ctx, root)
+}
+
+func (b *bridge) catchUp(ctx context.Context) error {
+	if b.adopted {
+		// The dead daemon may have been copying, in either direction.
+		b.adopted, b.workspaceAhead = false, true
+		if err := b.set.guest.Call(ctx, b.set.guest.Agent.Freeze); err != nil {
+			return err
+		}
+		return b.unlessDiskAhead(b.collect(ctx))
+	} else if !b.workspaceAhead {
+		return nil
+	}
+	return b.collect(ctx)
+}
+
+func (b *bridge) collect(ctx context.Context) error {
+	if b.at.readOnly {
+		return nil
+	}
+	if err := b.lock(ctx); err != nil {
+		return err
+	}
+	defer b.unlock()
+	return b.reconcile(ctx)
+}
+
+func (b *bridge) detach(ctx context.Context) (*saved.Mount, error) {
+	snapshot, err := b.set.Workspace.snapshotForPause(ctx)
+	return &saved.Mount{Snapshot: snapshot}, err
+}
+
+// reattach and finish have nothing to do: the host serves and holds nothing.
+func (b *bridge) reattach(context.Context) error { return nil }
+func (b *bridge) finish(context.Context) error   { return nil }
+
+func (b *bridge) close() { b.set.Workspace.fs.Unwatch(b) }
+
+func (b *bridge) lock(ctx context.Context) error {
+	select {
+	case b.copying <- struct{}{}:
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+func (b *bridge) unlock() { <-b.copying }
+
+// persistAndFreeze persists, and keeps the jobs frozen until letRun is called. What a
+// guest that has ended did not persist is left to its next start.
+func (b *bridge) persistAndFreeze(ctx context.Context) (letRun func() error, err error) {
+	if err := b.lock(ctx); err != nil {
+		return nil, err
+	}
+	thaw, err := b.set.guest.Freeze(ctx)
+	letRun = func() error {
+		defer b.unlock()
+		return guest.UnlessEnded(thaw())
+	}
+	if err == nil {
+		err = b.reconcile(ctx)
+	}
+	if err = guest.UnlessEnded(err); err != nil {
+		return nil, fmt.Errorf("persist sandbox %s: %w", b.set.guest.Sandbox, errors.Join(err, letRun()))
+	}
+	return letRun, nil
+}
+
+// aroundCommand persists before a command. For one that replaces the tree, Suspend does that
+// later instead, so that the jobs do not wait for an archive to arrive.
+func (b *bridge) aroundCommand(ctx context.Context, op control.Op, run func() error) error {
+	if op != control.OpHydrate && op != control.OpRestore {
+		letRun, err := b.persistAndFreeze(ctx)
+		if err == nil {
+			err = letRun()
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return run()
+}
+
+// Suspend implements vfs.Watcher. Before the tree is replaced, it persists the guest's
+// writes. Afterwards it gives the guest the new tree, and only then lets the jobs run.
+func (b *bridge) Suspend(ctx context.Context) (func(context.Context, volume.Root, volume.Root) error, error) {
+	letRun, err := b.persistAndFreeze(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return func(ctx context.Context, before, after volume.Root) (err error) {
+		if before != after {
+			err = b.follow(ctx, before, after)
+		}
+		return errors.Join(err, letRun())
+	}, nil
+}
+
+// follow gives the guest a tree that has replaced the workspace's, or else puts
+// the earlier one back.
+func (b *bridge) follow(ctx context.Context, before, after volume.Root) error {
+	b.workspaceAhead = true
+	err := guest.UnlessEnded(b.hydrateRoot(ctx, after))
+	if err == nil {
+		return nil
+	}
+	if undone := b.fs.Replace(ctx, nil, func(volume.Root) (volume.Root, error) { return before, nil }); undone != nil {
+		return errors.Join(fmt.Errorf("sandbox %s does not have the new tree: %w", b.set.guest.Sandbox, err), undone)
+	}
+	return fmt.Errorf("sandbox %s cannot take the new tree, so the workspace is as it was: %w", b.set.guest.Sandbox, err)
+}

@@ -1,0 +1,98 @@
+// Package network carries a VM's connections, in both directions, on its last stream. A
+// guest has no network device that leads anywhere: the host makes each connection for it.
+package network
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync"
+	"sync/atomic"
+
+	"wsfs/internal/guest/link"
+	"wsfs/internal/guest/netmux"
+	"wsfs/internal/guest/proto"
+	"wsfs/sandbox/internal/egress"
+	"wsfs/sandbox/internal/guest"
+	"wsfs/sandbox/policy"
+)
+
+// Config says what a guest may reach.
+type Config struct {
+	Stream int
+	Egress policy.Egress
+	Log    *slog.Logger
+
+	// Audit is told of each attempt to reach a host. Audited says that there is an audit log.
+	Audit   func(action, target string, err error)
+	Audited bool
+
+	// Inherited is set for a guest that was resumed or adopted, rather than booted.
+	Inherited bool
+}
+
+// Network is the connections of one VM.
+type Network struct {
+	guest   *guest.Guest
+	stream  int
+	link    netmux.Link
+	started atomic.Bool // the agent listens on the stream
+	serving sync.Once
+}
+
+// Start serves a guest's connections until the guest ends.
+func Start(ctx context.Context, g *guest.Guest, cfg Config) (*Network, error) {
+	outbound := egress.New(cfg.Egress, func(action, target string, err error) {
+		cfg.Audit(action, link.Printable(target, 300), err)
+	})
+	n := &Network{guest: g, stream: cfg.Stream}
+	n.link.Host = true
+	n.link.Serve = func(c *netmux.Conn, r netmux.Request) { outbound.Serve(g.Context(), c, r) }
+
+	// A guest that does not intercept its connections fails them by itself, at no cost.
+	// It has to intercept them only to let them out, or to record that they were refused.
+	if cfg.Egress.Empty() && !cfg.Audited {
+		if cfg.Inherited {
+			// Another daemon may have made it intercept them, and its requests need an answer.
+			g.Go(func() { _ = n.connect(g.Context(), false) })
+		}
+		return n, nil
+	}
+	err := g.Call(ctx, func(ctx context.Context) error { return n.connect(ctx, true) }, n.link.Ready)
+	if _, refused := errors.AsType[*proto.Error](err); refused && cfg.Egress.Empty() {
+		cfg.Log.Warn("a guest has no network, and the audit log will not show its attempts", "error", err)
+	} else if err != nil {
+		return nil, fmt.Errorf("connect the network: %w", g.CallError(err))
+	}
+	return n, nil
+}
+
+// connect makes the agent listen, and keeps the link connected from then on.
+func (n *Network) connect(ctx context.Context, intercept bool) error {
+	if n.started.Load() {
+		return nil
+	}
+	if err := n.guest.Agent.StartNetwork(ctx, proto.NetStart{Stream: n.stream, Intercept: intercept}); err != nil {
+		return err
+	}
+	n.serving.Do(func() {
+		go link.ServeNetwork(n.guest.Context(), guest.Dialer(n.guest.Machine, n.stream), &n.link)
+	})
+	n.started.Store(true)
+	return nil
+}
+
+// Dial connects to a port of the guest.
+func (n *Network) Dial(ctx context.Context, port int) (conn *netmux.Conn, err error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(n.guest.Context(), cancel)()
+	err = n.guest.CallAcrossSaves(ctx, 0, func(ctx context.Context) (err error) {
+		if err = n.connect(ctx, false); err == nil {
+			conn, err = n.link.Open(ctx, netmux.Request{Service: netmux.Inbound, Port: uint16(port)})
+		}
+		return err
+	})
+	return conn, err
+}

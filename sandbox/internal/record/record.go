@@ -1,0 +1,271 @@
+// Package record keeps the record of each sandbox in the store: its settings, its state,
+// and which daemon holds it.
+//
+// A daemon changes a record only through a Claim, which is its lease on it. Every write
+// is a conditional PUT, so two daemons never both succeed, whatever their clocks say.
+// The lease's time only decides when another daemon may try.
+package record
+
+import (
+	"cmp"
+	"crypto/rand"
+	"encoding/hex"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"wsfs/internal/base/audit"
+	"wsfs/internal/base/errcode"
+	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/volume"
+	"wsfs/sandbox/model"
+	"wsfs/sandbox/vmm"
+)
+
+// Format is the newest version of a record.
+const Format = 1
+
+const defaultWorkspacePath = "/workspace"
+
+// Record is a sandbox as the store has it. Its JSON is a stored format.
+type Record struct {
+	Format int    `json:"format"`
+	Seq    uint64 `json:"seq"`
+	Writer string `json:"writer"` // the token of the claim that wrote it
+	Lease  *Lease `json:"lease,omitempty"`
+
+	Name    string      `json:"name"`
+	ID      string      `json:"id,omitempty"`
+	State   model.State `json:"state"`
+	Reason  string      `json:"reason,omitempty"` // why it is lost, or why a daemon removed it by itself
+	Created time.Time   `json:"created,omitzero"`
+	Changed time.Time   `json:"changed"`
+
+	// These are its settings.
+	Image         string              `json:"image,omitempty"`
+	Root          Image               `json:"root,omitzero"` // what Image stood for at the creation
+	User          string              `json:"user,omitempty"`
+	WorkspacePath string              `json:"workspace_path,omitempty"`
+	ReadOnlyPaths []string            `json:"read_only_paths,omitempty"`
+	Egress        []string            `json:"egress,omitempty"`
+	Secrets       []string            `json:"secrets,omitempty"` // their names
+	Ports         []Exposure          `json:"ports,omitempty"`
+	Workspace     string              `json:"workspace,omitempty"` // as the user gave it
+	ReadOnly      bool                `json:"read_only,omitempty"`
+	Mode          model.WorkspaceMode `json:"workspace_mode,omitempty"` // as the user gave it
+	Mounts        []Mount             `json:"mounts,omitempty"`         // including a bucket that stands in for the workspace
+	Cold          bool                `json:"cold,omitempty"`
+	Shape         vmm.Shape           `json:"shape,omitzero"`
+	DiskBytes     int64               `json:"disk_bytes,omitempty"`
+	Env           map[string]string   `json:"env,omitempty"`
+	Labels        map[string]string   `json:"labels,omitempty"`
+	IdlePause     Seconds             `json:"idle_pause_seconds,omitempty"`
+	TTL           Seconds             `json:"ttl_seconds,omitempty"`
+	ExpirePaused  Seconds             `json:"expire_paused_seconds,omitempty"`
+
+	// These are set each time that it starts to run.
+	ModeInUse model.WorkspaceMode `json:"mode_in_use,omitempty"`
+	Account   Account             `json:"account,omitzero"`
+	Platform  vmm.Platform        `json:"platform,omitzero"`
+
+	// Ran is the time that it has spent running, up to this write.
+	Ran time.Duration `json:"ran_ns,omitempty"`
+	// DiskAhead is set if a bridged sandbox was stopped without a persist.
+	DiskAhead bool `json:"disk_ahead,omitempty"`
+	// ForkedFrom is the ID of the sandbox whose pause snapshot a fork's workspace began with.
+	ForkedFrom string `json:"pinned_by,omitempty"`
+	// Moving is set from a drain's pause until the sandbox is neither paused nor resuming.
+	Moving bool `json:"moving,omitempty"`
+
+	// Saved is the ID of the manifest that the last pause or stop stored.
+	Saved string `json:"saved,omitempty"`
+	// Run is set while a host has newer disks than Saved. It is the ID in the run mark of
+	// that directory, and RunHome is the daemon that has the directory.
+	Run     string `json:"run,omitempty"`
+	RunHome string `json:"run_home,omitempty"`
+	// LeftBehind lists earlier runs whose disks were not used by a start on another host.
+	LeftBehind []Run `json:"left_behind,omitempty"`
+	// Recovering is set on a sandbox that is made to keep such disks, until it has them.
+	Recovering bool `json:"recovering,omitempty"`
+
+	// Notices are oldest first. A tombstone keeps them.
+	Notices []Notice `json:"notices,omitempty"`
+
+	etag string // empty if the store has no record
+}
+
+// Lease says which daemon holds a sandbox.
+type Lease struct {
+	Host    string    `json:"host"`
+	Home    string    `json:"home"` // the daemon's ID
+	Expires time.Time `json:"expires"`
+
+	// URL is where other daemons reach it. A loopback address works only for those in
+	// the same Network.
+	URL     string `json:"url,omitempty"`
+	Network string `json:"network,omitempty"`
+}
+
+// Image is what an image's name stood for. It is zero for busybox:host.
+type Image struct {
+	Digest  string   `json:"digest,omitempty"`
+	Env     []string `json:"env,omitempty"`
+	User    string   `json:"user,omitempty"`
+	WorkDir string   `json:"work_dir,omitempty"`
+}
+
+// Mount is a bucket mount.
+type Mount struct {
+	Source   string `json:"source"`
+	Path     string `json:"path"`
+	ReadOnly bool   `json:"read_only,omitempty"`
+	Endpoint string `json:"endpoint,omitempty"`
+	Profile  string `json:"profile,omitempty"`
+}
+
+// Account is the sandbox's user, as its guest numbers it.
+type Account struct {
+	UID uint32 `json:"uid"`
+	GID uint32 `json:"gid"`
+}
+
+// Exposure is a guest's port that a host serves. It exists for as long as the record has
+// it. One daemon serves it, and only that one can make its tokens.
+type Exposure struct {
+	ID       string `json:"id"` // new each time that the port is opened, which ends older tokens
+	Port     int    `json:"port"`
+	Public   bool   `json:"public,omitempty"`
+	Daemon   string `json:"daemon"` // the ID of its state directory
+	Host     string `json:"host"`
+	HostPort int    `json:"host_port"`
+	TLS      bool   `json:"tls,omitempty"`
+}
+
+// Seconds is a duration as records store it.
+type Seconds float64
+
+func secondsOf(d time.Duration) Seconds { return Seconds(d) / Seconds(time.Second) }
+
+// Duration converts s.
+func (s Seconds) Duration() time.Duration { return time.Duration(s*Seconds(time.Second) + 0.5) }
+
+// NewID returns 16 random hex digits.
+func NewID() string {
+	var id [8]byte
+	_, _ = rand.Read(id[:]) // never fails
+	return hex.EncodeToString(id[:])
+}
+
+// SameVersion reports whether nobody has written the record between two reads.
+func (r *Record) SameVersion(other Record) bool { return r.etag == other.etag }
+
+// EverStored reports whether the store has a record of this name, if only a tombstone.
+func (r *Record) EverStored() bool { return r.etag != "" }
+
+// NeverRan reports whether the sandbox has no disks yet.
+func (r *Record) NeverRan() bool { return r.Saved == "" && r.Run == "" }
+
+// JobUser returns whom jobs run as, unless they say otherwise. Empty means root.
+func (r *Record) JobUser() string { return cmp.Or(r.User, r.Root.User) }
+
+// WorkspaceDir returns where the guest has its workspace.
+func (r *Record) WorkspaceDir() string { return cmp.Or(r.WorkspacePath, defaultWorkspacePath) }
+
+// WorkDir returns where commands start, and what relative paths are relative to.
+func (r *Record) WorkDir() string {
+	if r.Root.WorkDir == "" || r.Root.WorkDir == "/" || r.WorkspacePath != "" {
+		return r.WorkspaceDir()
+	}
+	return r.Root.WorkDir
+}
+
+// HasWorkspace reports false if a bucket mount stands in for the workspace.
+func (r *Record) HasWorkspace() bool { return !objstore.IsS3URL(r.Workspace) }
+
+// HasPrivateWorkspace reports whether the workspace is deleted with the sandbox.
+func (r *Record) HasPrivateWorkspace() bool {
+	return r.HasWorkspace() && (r.Workspace == "" || strings.Contains(r.Workspace, "@"))
+}
+
+// HasNamedWorkspace reports whether the workspace outlives the sandbox.
+func (r *Record) HasNamedWorkspace() bool { return r.HasWorkspace() && !r.HasPrivateWorkspace() }
+
+// WorkspaceName names the workspace that the guest sees.
+func (r *Record) WorkspaceName() string {
+	if r.HasPrivateWorkspace() {
+		return volume.InternalName("private", r.ID)
+	}
+	return r.Workspace
+}
+
+// VMWorkspace names the internal workspace that has the disks and the saved memory.
+func (r *Record) VMWorkspace() string { return volume.InternalName("vm", r.ID) }
+
+// WritesBuckets reports whether it has a writable bucket mount.
+func (r *Record) WritesBuckets() bool {
+	return slices.ContainsFunc(r.Mounts, func(m Mount) bool { return !m.ReadOnly })
+}
+
+// AllMounts returns the bucket mounts and the workspace, outermost first. The workspace
+// has no Source. A mount's index in this list names its stream and its spool directory.
+func (r *Record) AllMounts() []Mount {
+	all := slices.Clone(r.Mounts)
+	if r.HasWorkspace() {
+		all = append(all, Mount{Path: r.WorkspaceDir(), ReadOnly: r.ReadOnly})
+	}
+	slices.SortFunc(all, func(a, b Mount) int { return strings.Compare(a.Path, b.Path) })
+	return all
+}
+
+// MountPointsBeneath returns the mount points beneath dir, relative to it.
+func (r *Record) MountPointsBeneath(dir string) (points []string) {
+	for _, m := range r.AllMounts() {
+		if point, ok := strings.CutPrefix(m.Path, dir+"/"); ok {
+			points = append(points, point)
+		}
+	}
+	return points
+}
+
+// Exposes reports whether the exposure with this ID is to be served.
+func (r *Record) Exposes(id string) bool {
+	return r.State != model.Removing && slices.ContainsFunc(r.Ports, func(e Exposure) bool { return e.ID == id })
+}
+
+// Describe returns the sandbox as callers see it.
+func (r *Record) Describe() model.Sandbox {
+	s := model.Sandbox{
+		Name: r.Name, ID: r.ID, State: r.State, Reason: r.Reason, Moving: r.Moving,
+		Created: r.Created, Changed: r.Changed, Ran: r.Ran,
+		Image: r.Image, User: r.JobUser(), Workspace: r.Workspace, ReadOnly: r.ReadOnly,
+		WorkspaceMode: cmp.Or(r.ModeInUse, r.Mode), WorkspacePath: r.WorkspaceDir(), ReadOnlyPaths: r.ReadOnlyPaths,
+		Egress: r.Egress, Secrets: r.Secrets, MemoryMiB: r.Shape.MemoryMiB, CPUs: r.Shape.CPUs, DiskBytes: r.DiskBytes,
+		EnvNames: slices.Sorted(maps.Keys(r.Env)), Labels: r.Labels, Cold: r.Cold,
+		Lifetime: model.Lifetime{IdlePause: r.IdlePause.Duration(), TTL: r.TTL.Duration(), ExpirePaused: r.ExpirePaused.Duration()},
+		Platform: model.Platform{
+			Driver: r.Platform.Driver, Version: r.Platform.Version, Accelerator: r.Platform.Accelerator,
+			CPU: cmp.Or(r.Platform.CPU, r.Platform.CPUModel),
+		},
+	}
+	if r.Lease != nil {
+		s.Host = r.Lease.Host
+	}
+	for _, m := range r.Mounts {
+		s.Mounts = append(s.Mounts, model.Mount(m))
+	}
+	for _, n := range r.Notices {
+		s.Notices = append(s.Notices, n.At.Format(time.RFC3339)+": "+n.Text)
+	}
+	return s
+}
+
+// AuditEntry describes what actor did to the sandbox, with the outcome err.
+func (r *Record) AuditEntry(namespace, actor, action string, err error) audit.Entry {
+	e := audit.Entry{Namespace: namespace, Actor: actor, Action: action, Sandbox: r.Name, Labels: r.Labels, Outcome: audit.OK}
+	if err != nil {
+		code := errcode.Of(err)
+		e.Outcome, e.Code, e.Reason = audit.OutcomeOf(code), string(code), err.Error()
+	}
+	return e
+}

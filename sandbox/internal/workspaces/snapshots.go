@@ -1,0 +1,97 @@
+package workspaces
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"wsfs/internal/storage/volume"
+	"wsfs/sandbox/internal/record"
+)
+
+// A pause takes a snapshot of the workspace. Others may change the workspace while the
+// sandbox is paused, and a resume compares the two to tell the guest's kernel what its
+// caches must forget. The snapshot is removed once the sandbox runs or stops.
+
+// sandboxIDLabel marks a pause snapshot with the ID of its sandbox.
+const sandboxIDLabel = "sandbox-id"
+
+// NewPauseSnapshot describes the snapshot for a sandbox's pause.
+func NewPauseSnapshot(r record.Record) volume.Snapshot {
+	labels := map[string]string{"sandbox": r.Name, sandboxIDLabel: r.ID}
+	return volume.Snapshot{Name: volume.GeneratedName("pause"), Kind: volume.KindPause, Labels: labels}
+}
+
+// SandboxIDOf returns the ID of the sandbox whose pause took a snapshot.
+func SandboxIDOf(s volume.Snapshot) string { return s.Labels[sandboxIDLabel] }
+
+// PauseSnapshotsOf selects the pause snapshots of a sandbox, and the one that it
+// inherited if it is a fork.
+func PauseSnapshotsOf(r record.Record) func(volume.Snapshot) bool {
+	return func(s volume.Snapshot) bool {
+		id := SandboxIDOf(s)
+		return s.Kind == volume.KindPause && (id == r.ID || id != "" && id == r.ForkedFrom)
+	}
+}
+
+// Snapshots returns nothing for a workspace that does not exist.
+func (s *Store) Snapshots(ctx context.Context, name string) ([]volume.Snapshot, error) {
+	head, err := s.Volumes.ReadHead(ctx, name)
+	if err != nil || head.State != volume.Live {
+		return nil, err
+	}
+	return s.Volumes.Snapshots(ctx, head.Snapshots)
+}
+
+// RemoveSnapshots removes the selected snapshots of a workspace that this daemon holds.
+func RemoveSnapshots(ctx context.Context, w *volume.Writer, selected func(volume.Snapshot) bool) error {
+	if all, err := w.Snapshots(ctx); err != nil || !slices.ContainsFunc(all, selected) {
+		return err
+	}
+	return w.RemoveSnapshots(ctx, func(all []volume.Snapshot) (names []string, _ error) {
+		for _, s := range all {
+			if selected(s) {
+				names = append(names, s.Name)
+			}
+		}
+		return names, nil
+	})
+}
+
+// DropSnapshots is RemoveSnapshots for a sandbox that does not run. It needs the
+// workspace's lease only if there is a snapshot to remove.
+func (s *Store) DropSnapshots(ctx context.Context, r record.Record, selected func(volume.Snapshot) bool) error {
+	if all, err := s.Snapshots(ctx, r.WorkspaceName()); err != nil || !slices.ContainsFunc(all, selected) {
+		return err
+	}
+	w, err := s.Volumes.Open(ctx, r.WorkspaceName(), volume.Options{Purpose: Purpose(r.Name)})
+	if err != nil {
+		return err
+	}
+	return errors.Join(RemoveSnapshots(ctx, w, selected), w.Close(ctx))
+}
+
+// DropPauseSnapshots removes the pause snapshots of a sandbox that does not run.
+func (s *Store) DropPauseSnapshots(ctx context.Context, r record.Record) error {
+	if !r.HasWorkspace() {
+		return nil
+	}
+	if err := s.DropSnapshots(ctx, r, PauseSnapshotsOf(r)); err != nil {
+		return fmt.Errorf("remove the snapshot of its pause: %w", err)
+	}
+	return nil
+}
+
+// CanDropPauseSnapshots fails if someone else has the lease that DropPauseSnapshots needs.
+func (s *Store) CanDropPauseSnapshots(ctx context.Context, r record.Record) error {
+	head, err := s.Volumes.ReadHead(ctx, r.WorkspaceName())
+	if err != nil || head.State != volume.Live || head.Lease == nil || !head.Lease.Standing() {
+		return err
+	}
+	all, err := s.Volumes.Snapshots(ctx, head.Snapshots)
+	if err == nil && slices.ContainsFunc(all, PauseSnapshotsOf(r)) {
+		return Busy(head.Lease.Holder, head.Lease.Expires)
+	}
+	return err
+}

@@ -1,0 +1,65 @@
+package model
+
+import "time"
+
+// FileType is the kind of a file in a guest.
+type FileType string
+
+// The types of a FileInfo.
+const (
+	TypeFile      FileType = "file"
+	TypeDirectory FileType = "directory"
+	TypeSymlink   FileType = "symlink"
+	TypeFIFO      FileType = "fifo"
+	TypeSocket    FileType = "socket"
+	TypeDevice    FileType = "device"
+	TypeMissing   FileType = "missing" // only with StatOptions.MissingOK
+)
+
+// FileInfo describes a file in a guest. The guest chose its names, so they are not
+// safe to print.
+type FileInfo struct {
+	Name    string
+	Path    string // absolute, and through no symbolic link
+	Type    FileType
+	Size    int64
+	Mode    uint32 // the 12 permission bits
+	UID     uint32
+	GID     uint32
+	ModTime time.Time
+	Target  string // of a symbolic link
+}
+
+// FilePage is part of a directory's listing.
+type FilePage struct {
+	Entries []FileInfo
+	Next    string // the cursor of the next page, if there is one
+}
+
+// FileRange is part of a file. A Length of zero means all the rest.
+type FileRange struct{ Offset, Length int64 }
+
+// WriteFileOptions configures the writing of a file.
+type WriteFileOptions struct {
+	// Mode is the 12 permission bits. By default a new file gets 0644, and an existing
+	// one keeps its own.
+	Mode    *uint32
+	ModTime time.Time
+	// NoParents fails where a missing directory would be made.
+	NoParents bool
+}
+
+// StatOptions configures the description of a file.
+type StatOptions struct {
+	// NoFollow describes a symbolic link itself.
+	NoFollow bool
+	// MissingOK gives TypeMissing, and the Path that a write would make, in place of an error.
+	MissingOK bool
+}
+
+// MkdirOptions configures the making of a directory.
+type MkdirOptions struct {
+	Mode *uint32 // 0755 by default
+	// Parents makes missing parents too, and accepts a directory that exists.
+	Parents bool
+}

@@ -1,0 +1,187 @@
+// Package model has the values that package sandbox takes and returns.
+//
+// They are not a wire format. The REST API, the stored records and the guest protocol
+// each have types of their own, so a change here alters none of those.
+package model
+
+import "time"
+
+// State is where a sandbox is in its life.
+type State string
+
+// The states of a sandbox.
+const (
+	Starting State = "starting"
+	Running  State = "running"
+	Paused   State = "paused"
+	Resuming State = "resuming"
+	Stopped  State = "stopped"
+	Lost     State = "lost" // it was running when its VM or daemon died
+	Removing State = "removing"
+
+	// Unreadable shows only in a listing, for a record that is damaged or from a newer release.
+	Unreadable State = "unreadable"
+)
+
+// WorkspaceMode is how a guest gets its workspace.
+type WorkspaceMode string
+
+// The modes of a workspace. The default is FUSE, if the guest's kernel has it.
+const (
+	// FUSE serves the workspace from the host, call by call.
+	FUSE WorkspaceMode = "fuse"
+	// Bridge keeps the workspace on the guest's own disk. Writes are durable only once a
+	// pause, stop, persist or snapshot has copied them out.
+	Bridge WorkspaceMode = "bridge"
+)
+
+// Mount shows the objects under a prefix as files in a guest. The keys to the bucket
+// stay on the host.
+type Mount struct {
+	Source   string // s3://BUCKET/PREFIX
+	Path     string // an absolute path in the guest
+	ReadOnly bool
+	Endpoint string // the store's by default; another one needs a Profile
+	Profile  string // a credential profile on the host
+}
+
+// Lifetime says when a sandbox pauses or ends by itself. Zero means never.
+type Lifetime struct {
+	// IdlePause pauses it after this long with no call and no job but services. The next
+	// call resumes it.
+	IdlePause time.Duration
+	// TTL removes it after this much running time.
+	TTL time.Duration
+	// ExpirePaused removes it once it has been paused for this long.
+	ExpirePaused time.Duration
+}
+
+// Spec describes a sandbox to create. Only Name is required.
+type Spec struct {
+	Name  string
+	Image string // an OCI reference, an alias of the policy's, or "busybox:host"
+	User  string // NAME or UID, with or without :GROUP; the image's by default
+
+	// Workspace names a workspace, which is created if it is new. WORKSPACE@SNAPSHOT gives
+	// a private fork, and s3://BUCKET/PREFIX a bucket mount. The default is a private,
+	// empty workspace, which is deleted with the sandbox.
+	Workspace     string
+	ReadOnly      bool // only for a snapshot or a bucket
+	WorkspaceMode WorkspaceMode
+	WorkspacePath string   // /workspace by default
+	ReadOnlyPaths []string // parts of the workspace that the guest cannot change
+	Mounts        []Mount
+
+	// Egress lists the hosts that the guest may reach. Nil means the policy's default,
+	// and an empty list means none.
+	Egress []string
+	// Secrets names the policy's secrets that every job gets as variables. Nil means the
+	// policy's default.
+	Secrets []string
+
+	MemoryMiB int   // 512 by default
+	CPUs      int   // 1 by default
+	DiskBytes int64 // the size of the root disk; 10 GiB by default
+	Env       map[string]string
+	Labels    map[string]string
+	Lifetime
+
+	Cold     bool // boot it, rather than start it from the image's template
+	IfAbsent bool // if a sandbox of this name exists, return it as it is
+}
+
+// Platform is what a VM runs on, and so what its saved memory needs.
+type Platform struct {
+	Driver      string
+	Version     string
+	Accelerator string
+	CPU         string
+}
+
+// Sandbox describes a sandbox. The fields that it shares with Spec have the defaults
+// filled in.
+type Sandbox struct {
+	Name    string
+	ID      string // differs between two sandboxes that had the same name
+	State   State
+	Reason  string // why it is lost or unreadable
+	Moving  bool   // a drain has paused it, and another daemon will resume it
+	Host    string // the host whose daemon holds it
+	Created time.Time
+	Changed time.Time     // when it entered its state
+	Ran     time.Duration // its running time, as last recorded
+
+	Image         string
+	User          string
+	Workspace     string
+	ReadOnly      bool
+	WorkspaceMode WorkspaceMode
+	WorkspacePath string
+	ReadOnlyPaths []string
+	Mounts        []Mount
+	Egress        []string
+	Secrets       []string
+	MemoryMiB     int
+	CPUs          int
+	DiskBytes     int64
+	EnvNames      []string // the names of Spec.Env, without their values
+	Labels        map[string]string
+	Lifetime
+	Cold bool
+
+	Platform Platform // what it last ran on
+
+	// Problems says what its bucket mounts cannot show or upload, and whether its host's
+	// disk is full. A listing leaves it empty.
+	Problems []string
+	// Notices says what was lost, or kept in an unexpected place. The result of a change
+	// of state has those that no result has carried yet. Other results have the last 32,
+	// each after its time.
+	Notices []string
+}
+
+// ForkSpec describes the copy that a fork makes.
+type ForkSpec struct {
+	Name      string
+	Workspace string // a new workspace for the copy; a private one by default
+	// ShareMounts allows a fork of a sandbox with a writable bucket mount. Both then
+	// write to the same objects.
+	ShareMounts bool
+}
+
+// DeleteOptions configures the removal of a sandbox.
+type DeleteOptions struct {
+	// Force gives up a bridge's writes that were never persisted. Half-written files that
+	// cannot be uploaded stay on the host.
+	Force bool
+	// ID, if set, makes the call fail with CodeNotFound unless the sandbox has this ID.
+	ID string
+}
+
+// Removal is the result of removing a sandbox.
+type Removal struct {
+	Labels  map[string]string // those that it had
+	Notices []string          // what was lost, or kept in an unexpected place
+}
+
+// Stats is what a sandbox uses. One that does not run uses nothing.
+type Stats struct {
+	Name             string
+	State            State
+	CPUPercent       float64 // over a quarter of a second; 100 for each busy CPU
+	CPUs             int
+	MemoryBytes      int64 // without caches that can be dropped
+	MemoryLimitBytes int64
+	DiskBytes        int64 // on the root disk
+	DiskLimitBytes   int64
+	WorkspaceBytes   int64
+	Tasks            int64 // the processes and threads of all jobs
+}
+
+// Health is the result of a check of a sandbox.
+type Health struct {
+	Name    string
+	State   State
+	Healthy bool // it runs, its agent and mounts answer, and its root disk can be written
+	Problem string
+}

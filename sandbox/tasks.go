@@ -1,0 +1,56 @@
+package sandbox
+
+import (
+	"context"
+	"sync"
+	"time"
+)
+
+// tasks owns a Manager's goroutines. A shutdown has two steps: first no new work begins,
+// and only if it runs out of time is the work under way cancelled.
+type tasks struct {
+	// running ends when the daemon begins to stop.
+	running   context.Context
+	beginStop context.CancelFunc
+
+	// ctx ends when the shutdown is over, or has run out of time.
+	ctx    context.Context
+	cancel context.CancelCauseFunc
+
+	periodic sync.WaitGroup // Close waits for these before it pauses the VMs
+	others   sync.WaitGroup // and for these afterwards
+}
+
+func newTasks() *tasks {
+	t := &tasks{}
+	t.ctx, t.cancel = context.WithCancelCause(context.Background())
+	t.running, t.beginStop = context.WithCancel(t.ctx)
+	return t
+}
+
+// every runs a task at an interval, unless that is zero, until the daemon begins to stop.
+func (t *tasks) every(interval time.Duration, task func(context.Context)) {
+	if interval <= 0 {
+		return
+	}
+	t.periodic.Go(func() {
+		for ticks := time.Tick(interval); ; {
+			select {
+			case <-t.running.Done():
+				return
+			case <-ticks:
+				task(t.running)
+			}
+		}
+	})
+}
+
+// sleep waits for d, and reports false if the daemon begins to stop first.
+func (t *tasks) sleep(d time.Duration) bool {
+	select {
+	case <-t.running.Done():
+		return false
+	case <-time.After(d):
+		return true
+	}
+}
