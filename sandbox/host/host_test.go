@@ -27,6 +27,7 @@ func must[T any](value T, err error) T {
 
 // This takes a driver where no command can. It is Firecracker if that is named.
 func TestAGuestAnswersAfterSavesThatWereGivenUp(t *testing.T) {
+	testenv.RequireVM(t)
 	const streams = 16
 	ctx, cancel := context.WithTimeout(t.Context(), 4*time.Minute)
 	defer cancel()

@@ -42,9 +42,8 @@ func askQEMU(ctx context.Context, machine vmm.Machine, query string, result any)
 }
 
 func TestOnQEMUAGuestsWritesOutlastAFullHostDiskAndAreFlushed(t *testing.T) {
-	if os.Geteuid() != 0 {
-		t.Skip("mounting a small filesystem needs root")
-	}
+	testenv.RequireVM(t)
+	testenv.RequireRoot(t) // to mount a small filesystem
 	ctx, cancel := context.WithTimeout(t.Context(), 4*time.Minute)
 	defer cancel()
 	h := &Host{opts: Options{GuestDir: must(boot.DefaultDir()), Accelerator: vmm.TCG}}
