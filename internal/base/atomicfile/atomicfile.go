@@ -26,9 +26,9 @@ func TempName(name string) string {
 	return ".snapd-part-" + rand.Text()[:10] + extension
 }
 
-// Draft is a file being written. If the filesystem supports O_TMPFILE, it has no name until it is
+// A File is a file being written. If the filesystem supports O_TMPFILE, it has no name until it is
 // complete, so a killed process leaves nothing behind. Otherwise it has a temporary name.
-type Draft struct {
+type File struct {
 	*os.File
 	dir        int
 	name, temp string
@@ -37,27 +37,27 @@ type Draft struct {
 
 // Begin starts a file of mode 0600 that will become name in the directory dir. dir must stay open.
 // The caller must call Discard, even after Commit.
-func Begin(dir int, name string) (*Draft, error) { return BeginAs(dir, name, TempName(name), 0o600) }
+func Begin(dir int, name string) (*File, error) { return BeginAs(dir, name, TempName(name), 0o600) }
 
 // BeginAs is Begin with a temporary name and a mode, to which the umask applies.
-func BeginAs(dir int, name, temp string, mode uint32) (*Draft, error) {
-	d := &Draft{dir: dir, name: name, temp: temp}
+func BeginAs(dir int, name, temp string, mode uint32) (*File, error) {
+	f := &File{dir: dir, name: name, temp: temp}
 	// An unprivileged user can link an unnamed file only through /proc.
-	if unix.Access("/proc/self/fd", unix.F_OK) == nil && d.open(".", unix.O_TMPFILE, mode) == nil {
-		return d, nil
+	if unix.Access("/proc/self/fd", unix.F_OK) == nil && f.open(".", unix.O_TMPFILE, mode) == nil {
+		return f, nil
 	}
-	if err := d.open(temp, unix.O_CREAT|unix.O_EXCL, mode); err != nil {
+	if err := f.open(temp, unix.O_CREAT|unix.O_EXCL, mode); err != nil {
 		return nil, err
 	}
-	d.linked = true
-	return d, nil
+	f.linked = true
+	return f, nil
 }
 
-func (d *Draft) open(name string, flags int, mode uint32) error {
+func (f *File) open(name string, flags int, mode uint32) error {
 	return retry(func() error {
-		fd, err := unix.Openat(d.dir, name, flags|unix.O_WRONLY|unix.O_CLOEXEC, mode)
+		fd, err := unix.Openat(f.dir, name, flags|unix.O_WRONLY|unix.O_CLOEXEC, mode)
 		if err == nil {
-			d.File = os.NewFile(uintptr(fd), d.name)
+			f.File = os.NewFile(uintptr(fd), f.name)
 		}
 		return err
 	})
@@ -71,42 +71,42 @@ func retry(call func() error) error {
 	}
 }
 
-func (d *Draft) path() string { return "/proc/self/fd/" + strconv.Itoa(int(d.Fd())) }
+func (f *File) path() string { return "/proc/self/fd/" + strconv.Itoa(int(f.Fd())) }
 
 // Commit gives the file its mode, its time unless that is zero, and its name.
 // Whatever had that name is replaced, and a symlink there is not followed.
-func (d *Draft) Commit(mode uint32, modTime time.Time) error {
-	err := retry(func() error { return unix.Fchmod(int(d.Fd()), mode) })
+func (f *File) Commit(mode uint32, modTime time.Time) error {
+	err := retry(func() error { return unix.Fchmod(int(f.Fd()), mode) })
 	if err == nil && !modTime.IsZero() {
 		times := []unix.Timespec{{Nsec: unix.UTIME_OMIT}, {Sec: modTime.Unix(), Nsec: int64(modTime.Nanosecond())}}
-		err = retry(func() error { return unix.UtimesNano(d.path(), times) })
+		err = retry(func() error { return unix.UtimesNano(f.path(), times) })
 	}
 	if err == nil {
-		err = d.link()
+		err = f.link()
 	}
 	if err == nil {
-		err = d.rename()
+		err = f.rename()
 	}
 	return err
 }
 
 // CommitDurably gives the file its name, and returns once both are on the disk.
-func (d *Draft) CommitDurably() error {
-	err := d.Sync()
-	if err == nil && !d.linked {
-		if err = d.link(); err == nil {
-			err = d.Sync() // linking changed the file's link count
+func (f *File) CommitDurably() error {
+	err := f.Sync()
+	if err == nil && !f.linked {
+		if err = f.link(); err == nil {
+			err = f.Sync() // linking changed the file's link count
 		}
 	}
 	if err == nil {
-		err = d.rename()
+		err = f.rename()
 	}
 	if err != nil {
 		return err
 	}
 	var dir int
 	err = retry(func() (err error) {
-		dir, err = unix.Openat(d.dir, ".", unix.O_RDONLY|unix.O_CLOEXEC, 0)
+		dir, err = unix.Openat(f.dir, ".", unix.O_RDONLY|unix.O_CLOEXEC, 0)
 		return err
 	})
 	if err != nil {
@@ -115,28 +115,28 @@ func (d *Draft) CommitDurably() error {
 	return errors.Join(retry(func() error { return unix.Fsync(dir) }), unix.Close(dir))
 }
 
-func (d *Draft) link() (err error) {
-	if !d.linked {
-		err = retry(func() error { return unix.Linkat(unix.AT_FDCWD, d.path(), d.dir, d.temp, unix.AT_SYMLINK_FOLLOW) })
-		d.linked = err == nil
+func (f *File) link() (err error) {
+	if !f.linked {
+		err = retry(func() error { return unix.Linkat(unix.AT_FDCWD, f.path(), f.dir, f.temp, unix.AT_SYMLINK_FOLLOW) })
+		f.linked = err == nil
 	}
 	return err
 }
 
-func (d *Draft) rename() error {
-	err := d.Close() // a bucket mount uploads here
+func (f *File) rename() error {
+	err := f.Close() // a bucket mount uploads here
 	if err == nil {
-		err = retry(func() error { return unix.Renameat(d.dir, d.temp, d.dir, d.name) })
+		err = retry(func() error { return unix.Renameat(f.dir, f.temp, f.dir, f.name) })
 	}
-	d.linked = d.linked && err != nil
+	f.linked = f.linked && err != nil
 	return err
 }
 
 // Discard deletes the file unless it was committed. It unlinks before closing, so that a bucket
 // mount does not upload the file.
-func (d *Draft) Discard() {
-	if d.linked {
-		d.linked = retry(func() error { return unix.Unlinkat(d.dir, d.temp, 0) }) != nil
+func (f *File) Discard() {
+	if f.linked {
+		f.linked = retry(func() error { return unix.Unlinkat(f.dir, f.temp, 0) }) != nil
 	}
-	_ = d.Close() // if the file was committed, Commit checked this error
+	_ = f.Close() // if the file was committed, Commit checked this error
 }

@@ -43,7 +43,7 @@ func openFile(name string) (io.ReadCloser, int64, error) {
 type fileWriter struct {
 	ctx   context.Context
 	file  *os.File
-	draft *atomicfile.Draft
+	draft *atomicfile.File
 	dir   *os.File // the draft's
 	err   error    // the first failure, or errFinished
 }
