@@ -8,6 +8,7 @@ import (
 
 	"wsfs/internal/fuse/bucketfs"
 	"wsfs/internal/fuse/device"
+	"wsfs/internal/fuse/dispatch"
 	"wsfs/internal/fuse/keeper"
 	"wsfs/internal/fuse/ledger"
 	"wsfs/internal/fuse/workspacefs"
@@ -31,7 +32,7 @@ func (m *Mount) deposit(ctx context.Context, kept keptMount) error {
 	if safe == nil {
 		return nil
 	}
-	return m.device.Deposit(safe, m.dir, m.fs.Store().Config().StateDir, workspacefs.MaxMessage, kept, m.ledgerFile)
+	return m.device.Deposit(safe, m.dir, m.fs.Store().Config().StateDir, dispatch.MaxMessage, kept, m.ledgerFile)
 }
 
 // newLedger keeps the connection's state in a file only if there is a keeper.

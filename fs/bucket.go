@@ -14,8 +14,8 @@ import (
 	"wsfs/internal/base/mountpoint"
 	"wsfs/internal/fuse/bucketfs"
 	"wsfs/internal/fuse/device"
+	"wsfs/internal/fuse/dispatch"
 	"wsfs/internal/fuse/keeper"
-	"wsfs/internal/fuse/workspacefs"
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/s3io"
 	"wsfs/internal/storage/volume"
@@ -114,7 +114,7 @@ func (m *BucketMount) mount(ctx context.Context, cfg volume.Config, dir string, 
 	}
 	err = m.connect(ctx, cfg.StateDir, opts, bucketfs.New)
 	if safe := keeper.From(ctx); safe != nil && err == nil {
-		if err = m.device.Deposit(safe, m.dir, cfg.StateDir, workspacefs.MaxMessage, keptBucket{m.spoolDir}, m.spool); err != nil {
+		if err = m.device.Deposit(safe, m.dir, cfg.StateDir, dispatch.MaxMessage, keptBucket{m.spoolDir}, m.spool); err != nil {
 			m.conn.Close()
 			m.conn = nil
 		}
@@ -151,11 +151,11 @@ func (m *BucketMount) connect(ctx context.Context, stateDir string, opts bucketf
 func (m *BucketMount) serve(adopted bool) {
 	served := make(chan error)
 	go func() {
-		err := m.device.Serve(workspacefs.MaxMessage, func(request []byte, reply func([]byte)) {
+		err := m.device.Serve(dispatch.MaxMessage, func(request []byte, reply func([]byte)) {
 			m.handling.Lock()
 			defer m.handling.Unlock()
 			if m.ended {
-				workspacefs.Refuse(request, reply)
+				dispatch.Refuse(request, reply)
 			} else {
 				m.conn.Handle(request, reply)
 			}

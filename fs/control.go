@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"wsfs/internal/fuse/device"
-	"wsfs/internal/fuse/workspacefs"
+	"wsfs/internal/fuse/dispatch"
 	"wsfs/internal/workspace/control"
 )
 
@@ -34,7 +34,7 @@ func dialMount(ctx context.Context, dir string) (*control.Client, error) {
 		return nil, fmt.Errorf("%s: %w: mount it again, or run `wsfs unmount` on it", path, ErrDeadMount)
 	}
 	socket := make([]byte, unix.PathMax)
-	n, err := unix.Getxattr(path, workspacefs.ControlXattr, socket)
+	n, err := unix.Getxattr(path, dispatch.ControlXattr, socket)
 	var c *control.Client
 	if err == nil {
 		c, err = control.Dial(ctx, string(socket[:n]))

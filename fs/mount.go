@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"wsfs/internal/fuse/device"
+	"wsfs/internal/fuse/dispatch"
 	"wsfs/internal/fuse/keeper"
 	"wsfs/internal/fuse/ledger"
 	"wsfs/internal/fuse/workspacefs"
@@ -179,7 +180,7 @@ func (m *Mount) connect(ctx context.Context, spec volume.Spec, shown *Owner, ope
 }
 
 func (m *Mount) serve() {
-	m.err = errors.Join(m.device.Serve(workspacefs.MaxMessage, m.conn.Handle, m.syncfs), m.release())
+	m.err = errors.Join(m.device.Serve(dispatch.MaxMessage, m.conn.Handle, m.syncfs), m.release())
 	close(m.done)
 }
 

@@ -10,8 +10,8 @@ import (
 
 	"wsfs/internal/cli"
 	"wsfs/internal/fuse/device"
+	"wsfs/internal/fuse/dispatch"
 	"wsfs/internal/fuse/keeper"
-	"wsfs/internal/fuse/workspacefs"
 	"wsfs/internal/storage/volume"
 )
 
@@ -47,7 +47,7 @@ func keep(ctx context.Context, cfg volume.Config, source, dir string, reports *o
 	}
 	defer cli.FinishFirst()() // each server has its own limit
 	restarted := false
-	outcome, err := keeper.Run(ctx, cfg.Log, device.Deliver(workspacefs.MaxMessage), func(cmd *exec.Cmd, first bool) func() {
+	outcome, err := keeper.Run(ctx, cfg.Log, device.Deliver(dispatch.MaxMessage), func(cmd *exec.Cmd, first bool) func() {
 		restarted = !first
 		if restarted {
 			cmd.Env = append(cmd.Env, successorVariable+"="+string(paths))

@@ -10,22 +10,22 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
-	"wsfs/internal/fuse/workspacefs"
+	"wsfs/internal/base/fusemsg"
+	"wsfs/internal/fuse/dispatch"
 	"wsfs/internal/guest/proto"
-	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/pack"
 	"wsfs/internal/workspace/vfs"
 )
 
-// served gives the size of the fixed part of each request that is served. The
-// kernel turns ENOSYS for the rest into EOPNOTSUPP, or does without.
-var served = map[uint32]int{
-	1: 0, 2: 8, 3: 16, 4: 88, 6: 0, // LOOKUP FORGET GETATTR SETATTR SYMLINK
-	8: 16, 9: 8, 10: 0, 11: 0, 12: 8, 13: 8, // MKNOD MKDIR UNLINK RMDIR RENAME LINK
-	14: 8, 15: 40, 16: 40, 17: 0, 18: 24, 20: 16, // OPEN READ WRITE STATFS RELEASE FSYNC
-	22: 8, 25: 24, 26: 16, 27: 8, 28: 40, 29: 24, // GETXATTR FLUSH INIT OPENDIR READDIR RELEASEDIR
-	35: 16, 36: 8, 38: 0, 42: 8, 44: 40, 45: 16, // CREATE INTERRUPT DESTROY BATCH_FORGET READDIRPLUS RENAME2
-}
+// served lists the requests that a bucket mount serves. For any other, the kernel turns
+// ENOSYS into EOPNOTSUPP, or does without.
+var served = dispatch.Opcodes(
+	fusemsg.Lookup, fusemsg.GetAttr, fusemsg.SetAttr, fusemsg.GetXattr, fusemsg.StatFs,
+	fusemsg.Symlink, fusemsg.Mknod, fusemsg.Mkdir, fusemsg.Link,
+	fusemsg.Unlink, fusemsg.Rmdir, fusemsg.Rename, fusemsg.Rename2,
+	fusemsg.Create, fusemsg.Open, fusemsg.Read, fusemsg.Write, fusemsg.Flush, fusemsg.Fsync, fusemsg.Release,
+	fusemsg.OpenDir, fusemsg.ReadDir, fusemsg.ReadDirPlus, fusemsg.ReleaseDir,
+)
 
 // attrLifetime can be long: a node changes only through its kernel, and the
 // changes of others give its name a new node.
@@ -35,34 +35,21 @@ const attrLifetime = 24 * time.Hour
 type adapter struct {
 	fuse.RawFileSystem
 	*Conn
-	fixed context.Context // for every request; nil to use each one's own
+	contextOf dispatch.ContextFunc
 }
 
+// status returns the answer to a request, and reports an unexpected failure.
 func (c *Conn) status(err error) fuse.Status {
-	// Only a bare number is a verdict. A wrapped one is about some file of ours.
-	if errno, ok := err.(syscall.Errno); ok || err == nil { //nolint:errorlint // as above
-		return fuse.Status(errno)
-	}
-	switch {
-	case errors.Is(err, pack.ErrWouldWait):
-		return workspacefs.MustWait
-	case errors.Is(err, objstore.ErrConflict):
-		return fuse.Status(syscall.ESTALE)
-	case errors.Is(err, context.Canceled):
-		return fuse.EIO
+	status, report := dispatch.Status(dispatch.Bucket, err)
+	if !report {
+		return status
 	}
 	if _, reported := errors.AsType[uploadError](err); !reported {
 		c.mu.Lock()
 		c.report("failure", "a request failed: %v", err)
 		c.mu.Unlock()
 	}
-	switch {
-	case errors.Is(err, objstore.ErrDenied), errors.Is(err, objstore.ErrBadKeys):
-		return fuse.EACCES
-	case errors.Is(err, syscall.ENOSPC):
-		return fuse.Status(syscall.ENOSPC)
-	}
-	return fuse.EIO
+	return status
 }
 
 func (c *Conn) node(id uint64) (*node, error) {
@@ -77,11 +64,8 @@ func (c *Conn) node(id uint64) (*node, error) {
 // on runs a request's work on the node that the request names.
 func (a *adapter) on(h *fuse.InHeader, fn func(context.Context, *node) error) fuse.Status {
 	n, err := a.node(h.NodeId)
-	if ctx := a.fixed; err == nil {
-		if ctx == nil {
-			ctx = a.dispatcher.Context(h)
-		}
-		err = fn(ctx, n)
+	if err == nil {
+		err = fn(a.contextOf(h), n)
 	}
 	return a.status(err)
 }
@@ -374,7 +358,7 @@ func (a *adapter) GetXAttr(_ <-chan struct{}, h *fuse.InHeader, name string, des
 	switch value := a.opts.Control; {
 	case value == "":
 		return 0, fuse.ENOSYS // the kernel asks no more
-	case name != workspacefs.ControlXattr || cmp.Or(h.NodeId, fuse.FUSE_ROOT_ID) != fuse.FUSE_ROOT_ID:
+	case name != dispatch.ControlXattr || cmp.Or(h.NodeId, fuse.FUSE_ROOT_ID) != fuse.FUSE_ROOT_ID:
 		return 0, fuse.ENOTSUP
 	case copy(dest, value) < len(value):
 		return uint32(len(value)), fuse.ERANGE

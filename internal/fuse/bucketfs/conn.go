@@ -31,7 +31,8 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
-	"wsfs/internal/fuse/workspacefs"
+	"wsfs/internal/base/fusemsg"
+	"wsfs/internal/fuse/dispatch"
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/workspace/vfs"
 )
@@ -72,7 +73,7 @@ type Options struct {
 type Conn struct {
 	opts       Options
 	bucket     *bucket
-	dispatcher *workspacefs.Dispatcher
+	dispatcher *dispatch.Dispatcher
 	ctx        context.Context
 	cancel     context.CancelFunc
 	running    sync.WaitGroup
@@ -184,11 +185,11 @@ func newConn(opts Options) (*Conn, error) {
 
 // dispatch makes the Dispatcher, once the trail has its ledger.
 func (c *Conn) dispatch() {
-	c.dispatcher = workspacefs.NewDispatcher(workspacefs.Service{
+	c.dispatcher = dispatch.New(dispatch.Service{
 		Served: served, Capabilities: fuse.CAP_ATOMIC_O_TRUNC, Killed: c.opts.Killed, Failed: c.status,
 		Ledger: c.trail.ledger, LastChange: c.trail.number,
-		Adapter: func(fixed context.Context) fuse.RawFileSystem {
-			return &adapter{fuse.NewDefaultRawFileSystem(), c, fixed}
+		NewAdapter: func(contextOf dispatch.ContextFunc) fuse.RawFileSystem {
+			return &adapter{fuse.NewDefaultRawFileSystem(), c, contextOf}
 		},
 	})
 }
@@ -217,7 +218,7 @@ func (c *Conn) pinMountPoints() error {
 	return nil
 }
 
-// Handle serves one request, as workspacefs.Dispatcher.Handle does. It never waits
+// Handle serves one request, as dispatch.Dispatcher.Handle does. It never waits
 // for the bucket.
 func (c *Conn) Handle(request []byte, reply func([]byte)) {
 	c.drained.Store(false)
@@ -296,7 +297,7 @@ func (c *Conn) dropName(p place) {
 	if c.opts.Notify == nil || len(c.notices) >= maxNodes {
 		return
 	}
-	if c.notices = append(c.notices, workspacefs.InvalidateEntry(p.node.ID, p.name)); !c.notifying {
+	if c.notices = append(c.notices, fusemsg.InvalidateEntry(p.node.ID, p.name)); !c.notifying {
 		c.notifying = c.spawn(c.sendNotices)
 	}
 }

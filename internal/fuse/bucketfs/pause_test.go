@@ -17,7 +17,7 @@ import (
 	"github.com/minio/minio-go/v7"
 
 	"wsfs/internal/fuse/device"
-	"wsfs/internal/fuse/workspacefs"
+	"wsfs/internal/fuse/dispatch"
 	"wsfs/internal/testenv"
 )
 
@@ -57,7 +57,7 @@ func newPaused(t *testing.T) *paused {
 	check(t, err)
 	served := make(chan error)
 	go func() {
-		err := device.Serve(workspacefs.MaxMessage, func(request []byte, reply func([]byte)) {
+		err := device.Serve(dispatch.MaxMessage, func(request []byte, reply func([]byte)) {
 			p.mu.Lock()
 			defer p.mu.Unlock()
 			p.conn.Handle(request, reply)

@@ -14,7 +14,7 @@ import (
 	"syscall"
 	"time"
 
-	"wsfs/internal/fuse/workspacefs"
+	"wsfs/internal/base/fusemsg"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/storage/wire"
 )
@@ -75,7 +75,7 @@ func (c *Conn) Save() (state []byte, files []string, err error) {
 	if len(c.uploads) > 0 || len(c.intents) > 0 {
 		return nil, nil, errors.New("a bucket mount cannot be saved before it is drained")
 	}
-	s := savedState{Format: savedFormat, URL: c.bucket.url(c.bucket.prefix), Greeting: c.dispatcher.Greeting(), LastID: c.lastID, Problems: c.problems, Copies: c.copies}
+	s := savedState{Format: savedFormat, URL: c.bucket.url(c.bucket.prefix), Greeting: c.dispatcher.InitRequest(), LastID: c.lastID, Problems: c.problems, Copies: c.copies}
 	var add func(n *node)
 	add = func(n *node) {
 		saved := n.saved()
@@ -139,7 +139,7 @@ func (c *Conn) load(saved []byte) error {
 	var s savedState
 	if err := decode(saved, savedFormat, &s); err != nil {
 		return err
-	} else if !c.dispatcher.Replay(s.Greeting) {
+	} else if !c.dispatcher.ReplayInit(s.Greeting) {
 		return wire.ErrMalformed
 	}
 	return c.restore(s)
@@ -249,7 +249,7 @@ func (c *Conn) Invalidate(ctx context.Context) error {
 		case n.Dir || n.handles > 0:
 			inUse, places = append(inUse, n), append(places, place{n.parent, n.Name})
 		default:
-			messages = append(messages, workspacefs.InvalidateEntry(n.parent.ID, n.Name))
+			messages = append(messages, fusemsg.InvalidateEntry(n.parent.ID, n.Name))
 		}
 	}
 	c.mu.Unlock()
@@ -261,7 +261,7 @@ func (c *Conn) Invalidate(ctx context.Context) error {
 		if err == nil && current != inUse[i] || errors.Is(err, syscall.ENOENT) {
 			c.mu.Lock()
 			defer c.mu.Unlock()
-			messages = append(messages, workspacefs.InvalidateEntry(places[i].node.ID, places[i].name))
+			messages = append(messages, fusemsg.InvalidateEntry(places[i].node.ID, places[i].name))
 		}
 		return nil
 	})

@@ -10,8 +10,6 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/hanwen/go-fuse/v2/fuse"
-
 	"wsfs/internal/fuse/ledger"
 )
 
@@ -99,12 +97,12 @@ func (c *Conn) touchHandle(h *handle) {
 // mark tells a successor that a request took effect, if this step is written.
 func (c *Conn) mark(request uint64) {
 	if c.trail.changing() {
-		c.dispatcher.Mark(&fuse.InHeader{Unique: request}, c.trail.number+1)
+		c.dispatcher.Mark(request, c.trail.number+1)
 	}
 }
 
 // marked reports whether a request took effect in an earlier process.
-func (c *Conn) marked(request uint64) bool { return c.dispatcher.Done(&fuse.InHeader{Unique: request}) }
+func (c *Conn) marked(request uint64) bool { return c.dispatcher.Done(request) }
 
 // leave ends each holding of Conn.mu.
 func (c *Conn) leave() {

@@ -2,99 +2,48 @@ package workspacefs
 
 import (
 	"context"
-	"errors"
 	"syscall"
-	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
-	"wsfs/internal/storage/journal"
-	"wsfs/internal/storage/pack"
+	"wsfs/internal/base/fusemsg"
+	"wsfs/internal/fuse/dispatch"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/workspace/vfs"
 )
 
-// cacheSeconds is how long the kernel may keep entries and attributes. Whatever
-// changes behind its back is invalidated.
+// served lists the requests that a workspace serves. The kernel remembers ENOSYS for any
+// other, and does without it. Leaving out OPEN, OPENDIR and FLUSH is what makes open files
+// stateless, and leaving out the lock requests keeps locks in the kernel.
+var served = dispatch.Opcodes(
+	fusemsg.Lookup, fusemsg.GetAttr, fusemsg.SetAttr, fusemsg.Readlink, fusemsg.StatFs,
+	fusemsg.Symlink, fusemsg.Mknod, fusemsg.Mkdir, fusemsg.Tmpfile, fusemsg.Link,
+	fusemsg.Unlink, fusemsg.Rmdir, fusemsg.Rename, fusemsg.Rename2,
+	fusemsg.Read, fusemsg.Write, fusemsg.Fsync, fusemsg.Release,
+	fusemsg.Fallocate, fusemsg.Lseek, fusemsg.CopyFileRange,
+	fusemsg.SetXattr, fusemsg.GetXattr, fusemsg.ListXattr, fusemsg.RemoveXattr,
+	fusemsg.ReadDir, fusemsg.ReadDirPlus, fusemsg.FsyncDir,
+)
+
+// cacheSeconds is how long the kernel may cache names and attributes. It can be long,
+// because we invalidate whatever changes from outside the mount.
 const cacheSeconds = 365 * 24 * 60 * 60
 
 // adapter turns go-fuse's raw calls into calls of the filesystem.
 type adapter struct {
 	fuse.RawFileSystem
 	*Conn
-	fs    *vfs.FS         // hides the Conn's, which has no Guard
-	fixed context.Context // for every request; nil to use each one's own
+	fs        *vfs.FS // Conn.fs with Options.Guard applied; it shadows that field
+	contextOf dispatch.ContextFunc
 }
 
 // on runs a request's work on the inode that the request names.
 func (a *adapter) on(h *fuse.InHeader, fn func(ctx context.Context, ino uint64) error) fuse.Status {
 	ino, _, err := a.nodes.resolve(h.NodeId)
 	if err == nil {
-		err = fn(a.context(h), ino)
+		err = fn(a.contextOf(h), ino)
 	}
 	return a.status(ino, err)
-}
-
-func (a *adapter) context(h *fuse.InHeader) context.Context {
-	if a.fixed != nil {
-		return a.fixed
-	}
-	return a.Context(h)
-}
-
-func (c *Conn) status(ino uint64, err error) fuse.Status {
-	// Only a bare number is the filesystem's verdict. A wrapped one is about some
-	// file of ours, and would mislead the caller.
-	if errno, ok := err.(syscall.Errno); ok || err == nil { //nolint:errorlint // as above
-		return fuse.Status(errno)
-	}
-	switch {
-	case errors.Is(err, pack.ErrWouldWait):
-		return MustWait
-	case errors.Is(err, volume.ErrReadOnly), errors.Is(err, volume.ErrLeaseLost):
-		return fuse.EROFS
-	case errors.Is(err, context.Canceled):
-		return fuse.EIO
-	}
-	c.logFailure(ino, err)
-	if errors.Is(err, journal.ErrDiskFull) {
-		return fuse.Status(syscall.ENOSPC)
-	}
-	return fuse.EIO
-}
-
-// logBudget lets a few lines through each second.
-type logBudget struct {
-	second int64
-	lines  int
-}
-
-func (c *Conn) logFailure(ino uint64, err error) {
-	const linesPerSecond = 20
-	c.mu.Lock()
-	if now := time.Now().Unix(); now != c.logBudget.second {
-		c.logBudget = logBudget{second: now}
-	}
-	c.logBudget.lines++
-	allowed := c.logBudget.lines <= linesPerSecond
-	c.mu.Unlock()
-	if !allowed {
-		return
-	}
-	report := func(paths []string) {
-		c.fs.Store().Log().Error("a file operation failed", "file", append(paths, "")[0], "inode", ino, "error", err)
-	}
-	if paths, err := c.fs.Paths(pack.NoWait, ino); !errors.Is(err, pack.ErrWouldWait) {
-		report(paths)
-		return
-	}
-	// The name has to come from the store, which the request must not wait for.
-	c.running.Go(func() {
-		ctx, cancel := context.WithTimeout(c.ctx, 10*time.Second)
-		defer cancel()
-		paths, _ := c.fs.Paths(ctx, ino)
-		report(paths)
-	})
 }
 
 func (a *adapter) fillAttr(out *fuse.Attr, id uint64, n *vfs.Inode) {
@@ -110,7 +59,7 @@ func (a *adapter) fillAttr(out *fuse.Attr, id uint64, n *vfs.Inode) {
 	}
 }
 
-// fillEntry hands an inode to the kernel.
+// fillEntry describes an inode in a reply, and counts that as a lookup by the kernel.
 func (a *adapter) fillEntry(out *fuse.EntryOut, n *vfs.Inode) {
 	out.NodeId, out.EntryValid, out.AttrValid = a.nodes.remember(n.Ino), cacheSeconds, cacheSeconds
 	a.fillAttr(&out.Attr, out.NodeId, n)
@@ -147,7 +96,7 @@ func (a *adapter) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.AttrO
 	}
 	if fields == 0 {
 		// The kernel sends this for chown(-1, -1), and before it changes the
-		// content of a set-id file; in both cases it leaves the rest to us.
+		// content of a set-id file. In both cases we must clear the set-id bits.
 		fields = vfs.DropSetID
 	}
 	const maxNsec = 999_999_999
@@ -166,7 +115,8 @@ func (a *adapter) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.AttrO
 func (a *adapter) Readlink(_ <-chan struct{}, h *fuse.InHeader) (target []byte, status fuse.Status) {
 	status = a.on(h, func(ctx context.Context, ino uint64) error {
 		n, err := a.fs.Stat(ctx, ino)
-		if target = []byte(n.Target); err == nil && n.Type() != syscall.S_IFLNK {
+		target = []byte(n.Target)
+		if err == nil && n.Type() != syscall.S_IFLNK {
 			return syscall.EINVAL
 		}
 		return err

@@ -34,7 +34,7 @@ func (a *adapter) Writev(_ <-chan struct{}, in *fuse.WriteIn, parts [][]byte) (u
 	if in.WriteFlags&fuse.WRITE_KILL_SUIDGID != 0 {
 		mode |= vfs.Unprivileged
 	}
-	ctx := a.context(&in.InHeader)
+	ctx := a.contextOf(&in.InHeader)
 	if e.staleSize && in.Flags&syscall.O_APPEND != 0 && in.WriteFlags&fuse.WRITE_CACHE == 0 {
 		err = a.appendAfterChange(ctx, in, ino, parts[0], mode)
 	} else {
@@ -46,9 +46,9 @@ func (a *adapter) Writev(_ <-chan struct{}, in *fuse.WriteIn, parts [][]byte) (u
 	return in.Size, a.status(ino, err)
 }
 
-// appendAfterChange appends to a file that was changed from outside. If a
-// restore gave the file a new node, the data follows it there, so that a log
-// that was open goes on where people will look for it.
+// appendAfterChange appends to a file that was changed from outside the mount. If a
+// restore gave its name a new node, the data goes to that node. A log that was open during
+// the restore thus continues under its name.
 func (a *adapter) appendAfterChange(ctx context.Context, in *fuse.WriteIn, ino uint64, data []byte, mode vfs.WriteMode) error {
 	target := ino
 	if n, err := a.fs.Stat(ctx, shownIno(in.NodeId)); err == nil && n.Nlink > 0 {

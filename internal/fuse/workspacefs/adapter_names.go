@@ -3,7 +3,6 @@ package workspacefs
 import (
 	"cmp"
 	"context"
-
 	"syscall"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
@@ -40,8 +39,9 @@ func (a *adapter) create(h *fuse.InHeader, name string, spec vfs.Inode, out *fus
 	})
 }
 
-// addName makes an entry once. The kernel keeps the directory locked until it has
-// the reply, so one that an earlier server made is still there.
+// addName makes a directory entry, unless an earlier server has made it for this request.
+// In that case the entry is still there, because the kernel keeps the directory locked
+// until it has the reply.
 func (a *adapter) addName(ctx context.Context, h *fuse.InHeader, dir uint64, name string, out *fuse.EntryOut, add func(*vfs.FS) (vfs.Inode, error)) error {
 	var n vfs.Inode
 	earlier, err := a.once(h, func(fs *vfs.FS) (err error) {
@@ -57,8 +57,9 @@ func (a *adapter) addName(ctx context.Context, h *fuse.InHeader, dir uint64, nam
 	return err
 }
 
-// dropName makes a change once that may take an inode's last name.
-func (a *adapter) dropName(h *fuse.InHeader, drop func(*vfs.FS) (unlinked uint64, err error)) error {
+// removeName makes a change that may remove an inode's last name, unless an earlier server
+// has made it for this request.
+func (a *adapter) removeName(h *fuse.InHeader, drop func(*vfs.FS) (unlinked uint64, err error)) error {
 	_, err := a.once(h, func(fs *vfs.FS) error {
 		ino, err := drop(fs)
 		if err == nil {
@@ -99,7 +100,8 @@ func (a *adapter) Link(_ <-chan struct{}, in *fuse.LinkIn, name string, out *fus
 		ino, e, err := a.nodes.resolve(in.Oldnodeid)
 		if err != nil {
 			return err
-		} else if e.ino != 0 {
+		}
+		if e.ino != 0 {
 			return syscall.ENOENT // as for any file that has lost its last name
 		}
 		return a.addName(ctx, &in.InHeader, dir, name, out, func(fs *vfs.FS) (vfs.Inode, error) { return fs.Link(ctx, ino, dir, name) })
@@ -108,7 +110,7 @@ func (a *adapter) Link(_ <-chan struct{}, in *fuse.LinkIn, name string, out *fus
 
 func (a *adapter) remove(h *fuse.InHeader, name string, wantDir bool) fuse.Status {
 	return a.on(h, func(ctx context.Context, dir uint64) error {
-		return a.dropName(h, func(fs *vfs.FS) (uint64, error) { return fs.Remove(ctx, dir, name, wantDir) })
+		return a.removeName(h, func(fs *vfs.FS) (uint64, error) { return fs.Remove(ctx, dir, name, wantDir) })
 	})
 }
 
@@ -126,7 +128,7 @@ func (a *adapter) Rename(_ <-chan struct{}, in *fuse.RenameIn, oldName, newName 
 		if err != nil {
 			return err
 		}
-		return a.dropName(&in.InHeader, func(fs *vfs.FS) (uint64, error) { return fs.Rename(ctx, from, oldName, to, newName, in.Flags) })
+		return a.removeName(&in.InHeader, func(fs *vfs.FS) (uint64, error) { return fs.Rename(ctx, from, oldName, to, newName, in.Flags) })
 	})
 }
 
@@ -149,7 +151,8 @@ func (a *adapter) list(ctx context.Context, dir uint64, in *fuse.ReadIn, out *fu
 	page, err := a.fs.ReadDir(ctx, dir, max(in.Offset, dots)-dots, int(in.Size)/smallestEntry+1, plus)
 	if in.Offset < dots {
 		links, linksErr := a.fs.Links(ctx, dir)
-		if err = cmp.Or(err, linksErr); len(links) > 0 {
+		err = cmp.Or(err, linksErr)
+		if len(links) > 0 {
 			parent = links[0].Dir
 		}
 	}
@@ -168,7 +171,8 @@ func (a *adapter) list(ctx context.Context, dir uint64, in *fuse.ReadIn, out *fu
 		return entry != nil
 	}
 	for _, e := range [dots]fuse.DirEntry{{Name: ".", Ino: dir, Off: 1}, {Name: "..", Ino: parent, Off: 2}} {
-		if e.Mode = syscall.S_IFDIR; e.Off > in.Offset && !add(e, nil) {
+		e.Mode = syscall.S_IFDIR
+		if e.Off > in.Offset && !add(e, nil) {
 			return nil
 		}
 	}

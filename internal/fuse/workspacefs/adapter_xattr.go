@@ -7,6 +7,7 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
+	"wsfs/internal/fuse/dispatch"
 	"wsfs/internal/workspace/vfs"
 )
 
@@ -31,7 +32,7 @@ func (a *adapter) GetXAttr(_ <-chan struct{}, h *fuse.InHeader, name string, des
 		switch {
 		case servedXattr(name):
 			value, err = a.fs.GetXattr(ctx, ino, name)
-		case name != ControlXattr || ino != vfs.RootIno || value == "":
+		case name != dispatch.ControlXattr || ino != vfs.RootIno || value == "":
 			err = syscall.EOPNOTSUPP
 		}
 		if err == nil {

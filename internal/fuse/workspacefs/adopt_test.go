@@ -12,6 +12,7 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
+	"wsfs/internal/base/fusemsg"
 	"wsfs/internal/fuse/ledger"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/workspace/vfs"
@@ -96,8 +97,8 @@ func TestARequestThatComesAgainRunsOnce(t *testing.T) {
 			if ran {
 				m.send(c.opcode, c.node, c.body)
 				m.last -= 2
-			} else if wantsReply(c.opcode) {
-				m.Mark(&fuse.InHeader{Unique: m.last + 2}, m.fs.Writer().LastRecord()+1)
+			} else if fusemsg.Opcode(c.opcode).WantsReply() {
+				m.dispatcher.Mark(m.last+2, m.fs.Writer().LastRecord()+1)
 			}
 			// The first successor dies too, once another change has taken that number.
 			m.check(m.die(func(s *volume.Store) { m.check(s.Replay(t.Context(), "w")) }))
@@ -111,7 +112,7 @@ func TestARequestThatComesAgainRunsOnce(t *testing.T) {
 }
 
 func TestTheLastOfACrowdRunsOnce(t *testing.T) {
-	const mkdir, crowd = 9, 2 * keptMarks
+	const mkdir, crowd = 9, 512 // twice the marks that the dispatcher keeps after their replies
 	m := newMortal(t)
 	first := m.last
 	m.last += 2 * crowd // the requests that were waiting, and had not run
@@ -123,19 +124,6 @@ func TestTheLastOfACrowdRunsOnce(t *testing.T) {
 	}
 	if status := m.send(mkdir, 1, words(0o755, 0), []byte("last\x00")); status != fuse.OK {
 		t.Fatal(status)
-	}
-}
-
-func TestMarksAreBounded(t *testing.T) {
-	m := newMortal(t)
-	for range 3 {
-		for range maxUnanswered + 1 {
-			m.send(opForget, 99, words(1, 0))
-		}
-		if n := len(m.ledger.Keys(spaceMarks)); n != keptMarks {
-			t.Fatalf("%d marks", n)
-		}
-		m.check(m.die(nothing))
 	}
 }
 

@@ -1,12 +1,11 @@
-// Package workspacefs is the server's side of one kernel's FUSE connection to a
-// workspace, whatever carries the messages: this host's /dev/fuse, or a stream
-// from a guest. It trusts nothing that it is sent.
+// Package workspacefs serves a workspace to one kernel over FUSE, whatever carries the
+// messages: this host's /dev/fuse, or a stream from a guest. It trusts nothing that it is
+// sent.
 //
-// Handles are stateless, so all that a connection remembers is its INIT message
-// and which nodes the kernel knows. That can be saved, and resumed on another host.
-// It is kept in a ledger, from which a successor on this host can adopt it.
-//
-// Its Dispatcher and its notifications also serve bucket mounts.
+// Open files have no state here, so a connection remembers only its INIT request and which
+// nodes the kernel knows. Save and Resume move that state to another host. It is also kept
+// in a ledger, from which a successor on this host can adopt the connection if the server
+// dies.
 package workspacefs
 
 import (
@@ -16,60 +15,57 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
+	"wsfs/internal/fuse/dispatch"
 	"wsfs/internal/fuse/ledger"
 	"wsfs/internal/workspace/vfs"
 )
 
-// MaxMessage bounds a request and a reply.
-const MaxMessage = vfs.MaxWrite + 4096
-
-// ControlXattr is a hidden attribute of the root that holds Conn.Control.
-const ControlXattr = "system.wsfs.control"
-
 // Options configures a connection.
 type Options struct {
-	// Notify writes messages to the kernel's /dev/fuse, one write each, and
-	// returns when they are done. Errors from single writes only mean that the
-	// kernel had nothing cached. A write can wait for a request to be answered,
-	// so it must not hold up calls to Handle or their replies.
+	// Notify writes notifications to the kernel's /dev/fuse, one write each, and returns
+	// when all are written. It ignores the error of a single write, which only means that
+	// the kernel had nothing cached. A write can block until some request is answered, so
+	// Notify must not block calls of Handle or their replies.
 	Notify func(ctx context.Context, messages [][]byte) error
-	// Owner, if set, swaps places with the owner of the workspace's root: each
-	// is shown for the other and stored for the other.
+	// Owner, if set, is shown in place of the owner of the workspace's root, and the other
+	// way round. The same swap applies to the owners that are stored.
 	Owner *vfs.Owner
 	// Guard, if set, restricts what the kernel's requests can change.
 	Guard *vfs.Guard
-	// Killed, if set, reports whether a thread has been sent a fatal signal. Its
-	// request is then given up instead of waiting for the store.
+	// Killed is as in dispatch.Service.
 	Killed func(thread uint32) bool
-	// OverflowDir, if set, holds the writes that wait and do not fit in memory,
-	// which otherwise make Handle wait. It can take 1 GiB, so it is not for a guest.
+	// OverflowDir, if set, takes the waiting writes that do not fit in memory, which would
+	// otherwise block Handle. It can grow to 1 GiB, so do not set it for a guest.
 	OverflowDir string
-	// Ledger, if set, is empty, unless it is for Adopt. The caller closes it.
+	// Ledger, if set, receives the connection's state. It must be empty, except for Adopt.
+	// The caller closes it.
 	Ledger *ledger.Ledger
 }
 
 // Conn serves one kernel.
 type Conn struct {
-	*Dispatcher
-	// Control tells programs on the mount where its server listens. Set it before Handle.
+	// Control is the path of the server's control socket, which programs on the mount read
+	// from dispatch.ControlXattr. Set it before the first call of Handle.
 	Control string
 
-	fs     *vfs.FS
-	opts   Options
-	ledger *ledger.Ledger
-	nodes  nodeTable
-	owners atomic.Pointer[vfs.OwnerMap]
+	dispatcher *dispatch.Dispatcher
+	fs         *vfs.FS
+	opts       Options
+	ledger     *ledger.Ledger
+	nodes      nodeTable
+	owners     atomic.Pointer[vfs.OwnerMap]
 
-	mu        sync.Mutex
+	outdated [][]byte // the notifications that Resume prepared, for Invalidate to send
+
+	mu        sync.Mutex      // guards the fields below; no other lock is taken under it
 	reclaims  []uint64        // inodes whose removal has to wait; the first is under way
-	notices   map[uint64]bool // nodes to invalidate
-	outdated  [][]byte        // what Resume found, for Invalidate to send
-	notifying bool            // a goroutine is sending notices
+	stale     map[uint64]bool // nodes that the kernel must be told to invalidate
+	notifying bool            // a goroutine is running sendInvalidations
 	logBudget logBudget
 }
 
-// New returns a connection whose first request will be INIT. It is told when
-// the tree is replaced, until it is closed.
+// New returns a connection whose first request will be INIT. Until Close, it watches fs
+// for a replacement of the tree.
 func New(ctx context.Context, fs *vfs.FS, opts Options) (*Conn, error) {
 	c := newConn(fs, opts)
 	if _, err := c.mapOwners(ctx); err != nil {
@@ -79,8 +75,11 @@ func New(ctx context.Context, fs *vfs.FS, opts Options) (*Conn, error) {
 }
 
 func newConn(fs *vfs.FS, opts Options) *Conn {
-	l := ledgerOf(opts.Ledger)
-	c := &Conn{fs: fs, opts: opts, ledger: l, nodes: nodeTable{ledger: l, ids: map[uint64]uint64{}}, notices: map[uint64]bool{}}
+	l := opts.Ledger
+	if l == nil {
+		l = ledger.Create(nil)
+	}
+	c := &Conn{fs: fs, opts: opts, ledger: l, nodes: nodeTable{ledger: l, ids: map[uint64]uint64{}}, stale: map[uint64]bool{}}
 	var lastChange uint64
 	if w := fs.Writer(); w != nil {
 		lastChange = w.LastRecord()
@@ -88,11 +87,11 @@ func newConn(fs *vfs.FS, opts Options) *Conn {
 	if opts.Guard != nil {
 		fs = fs.Guarded(*opts.Guard)
 	}
-	c.Dispatcher = NewDispatcher(Service{
+	c.dispatcher = dispatch.New(dispatch.Service{
 		Served: served, Capabilities: fuse.CAP_NO_OPENDIR_SUPPORT, Killed: opts.Killed, OverflowDir: opts.OverflowDir,
 		Ledger: l, LastChange: lastChange,
-		Adapter: func(fixed context.Context) fuse.RawFileSystem {
-			return &adapter{fuse.NewDefaultRawFileSystem(), c, fs, fixed}
+		NewAdapter: func(contextOf dispatch.ContextFunc) fuse.RawFileSystem {
+			return &adapter{fuse.NewDefaultRawFileSystem(), c, fs, contextOf}
 		},
 		// A transaction that does not finish changes nothing, so going on is safe.
 		Failed: func(err error) fuse.Status { return c.status(0, err) },
@@ -100,10 +99,17 @@ func newConn(fs *vfs.FS, opts Options) *Conn {
 	return c
 }
 
-// Close gives up the requests that are waiting, and returns once none is left.
+// Handle serves one request, as dispatch.Dispatcher.Handle does.
+func (c *Conn) Handle(request []byte, reply func([]byte)) { c.dispatcher.Handle(request, reply) }
+
+// Drain returns once every request so far has been answered. The caller has stopped
+// calling Handle.
+func (c *Conn) Drain(ctx context.Context) error { return c.dispatcher.Drain(ctx) }
+
+// Close cancels the requests that are waiting, and returns once none is left.
 // Handle must not be called again. Unlinked files stay in the workspace, for
 // Resume or Adopt; if the kernel is gone for good, the next vfs.Open sweeps them.
 func (c *Conn) Close() {
-	c.Dispatcher.Close()
+	c.dispatcher.Close()
 	c.fs.Unwatch(c)
 }

@@ -2,6 +2,7 @@ package workspacefs
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
 	"log/slog"
 	"slices"
@@ -12,12 +13,17 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
+	"wsfs/internal/base/fusemsg"
 	"wsfs/internal/storage/pack"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/storage/wire"
 	"wsfs/internal/testenv"
 	"wsfs/internal/workspace/vfs"
 )
+
+const opForget, opRead, opInit = 2, 15, 26
+
+var order = binary.NativeEndian
 
 var quiet = Options{Notify: func(context.Context, [][]byte) error { return nil }}
 
@@ -84,13 +90,13 @@ func (k *kernel) send(opcode uint32, node uint64, body ...[]byte) fuse.Status {
 	var replies [][]byte
 	k.Handle(request, func(reply []byte) { replies = append(replies, slices.Clone(reply)) })
 	k.check(k.Drain(context.Background()))
-	if !wantsReply(opcode) && len(replies) == 0 {
+	if !fusemsg.Opcode(opcode).WantsReply() && len(replies) == 0 {
 		return fuse.OK
 	}
 	if len(replies) != 1 || int(order.Uint32(replies[0])) != len(replies[0]) || order.Uint64(replies[0][8:]) != k.last {
 		k.t.Fatalf("opcode %d got the replies %x", opcode, replies)
 	}
-	return statusOf(replies[0])
+	return fuse.Status(fusemsg.Reply(replies[0]).Errno())
 }
 
 func TestHostileRequestsAreRefused(t *testing.T) {

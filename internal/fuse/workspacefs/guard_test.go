@@ -4,6 +4,7 @@ import (
 	"math/rand/v2"
 	"testing"
 
+	"wsfs/internal/base/fusemsg"
 	"wsfs/internal/workspace/vfs"
 )
 
@@ -29,10 +30,10 @@ func TestForgedRequestsChangeNothingProtected(t *testing.T) {
 	tails := []string{"", "x", "dir\x00", "file\x00", "new\x00", "user.a\x00", "dir\x00new\x00", "new\x00dir\x00", "file\x00new\x00", "new\x00file\x00"}
 	for range 30_000 {
 		opcode := random.Uint32N(52)
-		if !wantsReply(opcode) {
+		if !fusemsg.Opcode(opcode).WantsReply() {
 			continue
 		}
-		body := make([]byte, served[opcode])
+		body := make([]byte, served[fusemsg.Opcode(opcode)])
 		for i := 0; i < len(body); i += 8 {
 			body[i] = byte(random.UintN(4))
 		}

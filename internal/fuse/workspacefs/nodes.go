@@ -4,16 +4,16 @@ import (
 	"sync"
 	"syscall"
 
+	"wsfs/internal/fuse/dispatch"
 	"wsfs/internal/fuse/ledger"
 	"wsfs/internal/workspace/vfs"
 )
 
-// A node ID is an inode number with an incarnation above it. When an inode is
-// replaced or comes back, it gets the next free incarnation, so that the kernel
-// takes it for a new file; st_ino stays the stored number.
+// A node ID is an inode number, with an incarnation number in the bits above it. When an
+// inode is replaced or comes back, its node gets the next free incarnation, so that the
+// kernel takes it for a new file. st_ino stays the stored inode number.
 const (
 	incarnation = 1 << 48
-	rootAlias   = 0
 	noInode     = incarnation - 1 // a node that stands for it answers ESTALE
 )
 
@@ -50,7 +50,8 @@ func (e exception) flags() (flags uint64) {
 	return flags
 }
 
-// nodeTable holds the nodes that the kernel knows.
+// nodeTable holds the nodes that the kernel knows. Their lookup counts and exceptions are
+// in the ledger. mu guards those entries and ids.
 type nodeTable struct {
 	mu     sync.Mutex
 	ledger *ledger.Ledger
@@ -68,8 +69,8 @@ func (t *nodeTable) setException(id uint64, e exception) {
 	t.ledger.Set(spaceExceptions, id, e.flags()*incarnation+e.ino)
 }
 
-// index completes a table whose ledger was filled elsewhere, and returns the
-// nodes of which the kernel may have a wrong size.
+// index rebuilds ids from a ledger that Adopt or Resume provided. It returns the nodes for
+// which the kernel may have a wrong size.
 func (t *nodeTable) index() (stale []uint64) {
 	for _, id := range t.ledger.Keys(spaceExceptions) {
 		if t.lookups(id) == 0 {
@@ -90,7 +91,7 @@ func (t *nodeTable) index() (stale []uint64) {
 
 // resolve returns the inode behind a node ID from the kernel.
 func (t *nodeTable) resolve(id uint64) (ino uint64, e exception, err error) {
-	if id == rootAlias || id == vfs.RootIno {
+	if id == dispatch.RootAlias || id == vfs.RootIno {
 		return vfs.RootIno, e, nil
 	}
 	t.mu.Lock()
@@ -123,7 +124,7 @@ func (t *nodeTable) findLocked(ino uint64) (id uint64, ok bool) {
 	return ino, ino == vfs.RootIno || t.lookups(ino) > 0 && t.exception(ino).ino == 0
 }
 
-// remember counts an entry that is handed to the kernel, and returns its node ID.
+// remember counts a lookup of an inode by the kernel, and returns its node ID.
 func (t *nodeTable) remember(ino uint64) uint64 {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -140,7 +141,7 @@ func (t *nodeTable) remember(ino uint64) uint64 {
 	return id
 }
 
-// forget returns the inode to reclaim, if any.
+// forget subtracts from the lookups of a node. It returns the inode to reclaim, or 0.
 func (t *nodeTable) forget(id, count uint64) (reclaim uint64) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -161,8 +162,8 @@ func (t *nodeTable) forget(id, count uint64) (reclaim uint64) {
 	return 0
 }
 
-// amend changes the exception of an inode's node, and reports whether it has a node.
-func (t *nodeTable) amend(ino uint64, change func(*exception)) bool {
+// changeException changes the exception of an inode's node, and reports whether it has a node.
+func (t *nodeTable) changeException(ino uint64, change func(*exception)) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	id, ok := t.findLocked(ino)

@@ -6,7 +6,8 @@ import (
 	"wsfs/internal/workspace/vfs"
 )
 
-// mapOwners sets the map from the root's owner, and reports whether it changed.
+// mapOwners derives the swap of owners from the current owner of the root, and reports
+// whether the swap has changed.
 func (c *Conn) mapOwners(ctx context.Context) (changed bool, err error) {
 	var m vfs.OwnerMap
 	if c.opts.Owner != nil {

@@ -16,7 +16,7 @@ const savedVersion = 1
 // Save returns all that Resume needs besides the workspace. Call it after Drain,
 // and keep the workspace's tree as it then is in a snapshot.
 func (c *Conn) Save() []byte {
-	b := wire.AppendBytes([]byte{savedVersion}, c.init)
+	b := wire.AppendBytes([]byte{savedVersion}, c.dispatcher.InitRequest())
 	m := c.owners.Load()
 	for _, id := range [...]uint32{m.Stored.UID, m.Stored.GID, m.Shown.UID, m.Shown.GID} {
 		b = binary.AppendUvarint(b, uint64(id))
@@ -34,7 +34,7 @@ func (c *Conn) Save() []byte {
 }
 
 // Resume returns a connection for a kernel that was served until Save, when the
-// workspace's tree was before. The caller keeps that tree from the collector
+// workspace had the tree before. The caller pins that tree
 // until it has committed the workspace again.
 //
 // Start passing requests to Handle, then call Invalidate, and only then let
@@ -74,7 +74,7 @@ func (c *Conn) load(saved []byte) error {
 	if v := in.Fixed(1); v > savedVersion {
 		return fmt.Errorf("%w (version %d): upgrade this one", volume.ErrVersion, v)
 	}
-	if !c.Replay(in.Bytes()) {
+	if !c.dispatcher.ReplayInit(in.Bytes()) {
 		return wire.ErrMalformed
 	}
 	owner := func() vfs.Owner { return vfs.Owner{UID: uint32(in.Uint()), GID: uint32(in.Uint())} }

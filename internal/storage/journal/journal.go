@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/storage/wire"
 )
 
@@ -100,7 +101,7 @@ func (j *Journal) Append(head, tail []byte) (Position, error) {
 }
 
 // ErrDiskFull reports that the journal's filesystem has no room for a record.
-var ErrDiskFull = errors.New("the disk of the state directory is full")
+var ErrDiskFull = errcode.New(errcode.NoSpace, "the disk of the state directory is full")
 
 func writeError(err error) error {
 	if errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) {

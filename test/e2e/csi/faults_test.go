@@ -14,7 +14,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"wsfs/internal/fuse/device"
-	"wsfs/internal/fuse/workspacefs"
+	"wsfs/internal/fuse/dispatch"
 	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/hosts"
 )
@@ -56,7 +56,7 @@ func TestNodeRestarts(t *testing.T) {
 
 	t.Log("nor does a crash of the mount's serving process")
 	socket := make([]byte, unix.PathMax)
-	server := listener(string(socket[:must(unix.Getxattr(u.staging, workspacefs.ControlXattr, socket))]))
+	server := listener(string(socket[:must(unix.Getxattr(u.staging, dispatch.ControlXattr, socket))]))
 	expect(t, "the server is found", server > 0, true)
 	if server > 0 {
 		node.check(syscall.Kill(server, syscall.SIGKILL))

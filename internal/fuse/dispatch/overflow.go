@@ -1,4 +1,4 @@
-package workspacefs
+package dispatch
 
 import (
 	"context"
@@ -14,9 +14,9 @@ const (
 	maxOverflowFiles = 1024
 )
 
-// overflow keeps the writes that wait for the store: in memory up to a bound,
-// and past it in unnamed files. Were Handle to wait for memory instead, a crowd
-// of writers would hold up every read and listing.
+// overflow keeps the writes that wait for the store: in memory up to a bound, and past it
+// in unnamed files. If Handle waited for memory instead, many writers would delay every
+// read and listing.
 type overflow struct {
 	dir           string
 	memory, files *semaphore.Weighted
@@ -26,11 +26,11 @@ func newOverflow(dir string) *overflow {
 	return &overflow{dir, semaphore.NewWeighted(maxWriteBytes), semaphore.NewWeighted(maxOverflowFiles)}
 }
 
-// kept is a request that was put away. Call it once: it passes the request to
-// use, unless it fails, and frees it.
-type kept func(ctx context.Context, use func(request []byte)) error
+// savedRequest is a copy of a request. Call it exactly once: it passes the request to use,
+// unless it fails, and then frees the copy.
+type savedRequest func(ctx context.Context, use func(request []byte)) error
 
-func keepInMemory(request []byte, freed func()) kept {
+func saveInMemory(request []byte, freed func()) savedRequest {
 	buf := getBuffer(len(request))
 	copy(*buf, request)
 	return func(_ context.Context, use func([]byte)) error {
@@ -41,20 +41,22 @@ func keepInMemory(request []byte, freed func()) kept {
 	}
 }
 
-// keep waits only if there is room neither in memory nor on the disk.
-func (o *overflow) keep(ctx context.Context, request []byte) (kept, error) {
+// save copies a request. It waits only if there is room neither in memory nor on the disk.
+func (o *overflow) save(ctx context.Context, request []byte) (savedRequest, error) {
 	size := int64(len(request))
 	if !o.memory.TryAcquire(size) {
-		if onDisk := o.keepOnDisk(request); onDisk != nil {
+		if onDisk := o.saveOnDisk(request); onDisk != nil {
 			return onDisk, nil
-		} else if err := o.memory.Acquire(ctx, size); err != nil {
+		}
+		if err := o.memory.Acquire(ctx, size); err != nil {
 			return nil, err
 		}
 	}
-	return keepInMemory(request, func() { o.memory.Release(size) }), nil
+	return saveInMemory(request, func() { o.memory.Release(size) }), nil
 }
 
-func (o *overflow) keepOnDisk(request []byte) kept {
+// saveOnDisk returns nil if the request cannot be written to a file.
+func (o *overflow) saveOnDisk(request []byte) savedRequest {
 	if !o.files.TryAcquire(1) {
 		return nil
 	}
