@@ -17,7 +17,7 @@ import (
 )
 
 // A mount that the wsfs command makes has a keeper, which it finds in the context.
-// When the keeper's safe is full, Mount and MountBucket do not mount, but go on
+// When the keeper's handover is full, Mount and MountBucket do not mount, but go on
 // for a server that died.
 
 // keptMount is what the successor of a workspace's server must know.
@@ -26,13 +26,13 @@ type keptMount struct {
 	Point   *volume.Point // of a read-only mount
 }
 
-// deposit gives the mount to its keeper, if it has one.
-func (m *Mount) deposit(ctx context.Context, kept keptMount) error {
-	safe := keeper.From(ctx)
-	if safe == nil {
+// handOver gives the mount to its keeper, if it has one.
+func (m *Mount) handOver(ctx context.Context, kept keptMount) error {
+	handover := keeper.From(ctx)
+	if handover == nil {
 		return nil
 	}
-	return m.device.Deposit(safe, m.dir, m.fs.Store().Config().StateDir, dispatch.MaxMessage, kept, m.ledgerFile)
+	return m.device.HandOver(handover, m.dir, m.fs.Store().Config().StateDir, dispatch.MaxMessage, kept, m.ledgerFile)
 }
 
 // newLedger keeps the connection's state in a file only if there is a keeper.
@@ -44,11 +44,11 @@ func (m *Mount) newLedger(ctx context.Context) (err error) {
 	return err
 }
 
-// adopt fills m from the safe. After a failure the process must end.
+// adopt fills m from the handover. After a failure the process must end.
 func (s *Store) adopt(ctx context.Context, m *Mount, spec volume.Spec, opts MountOptions) (err error) {
 	var kept keptMount
-	safe := keeper.From(ctx)
-	if m.device, m.dir, m.ledgerFile, err = device.Reclaim(safe, &kept); err == nil {
+	handover := keeper.From(ctx)
+	if m.device, m.dir, m.ledgerFile, err = device.Adopt(handover, &kept); err == nil {
 		m.ledger, err = ledger.Open(m.ledgerFile)
 	}
 	if err == nil && kept.Point != nil {
@@ -65,7 +65,7 @@ func (s *Store) adopt(ctx context.Context, m *Mount, spec volume.Spec, opts Moun
 		err = m.connect(ctx, spec, opts.Owner, workspacefs.Adopt)
 	}
 	if errors.Is(err, volume.ErrSessionEnded) || errors.Is(err, workspacefs.ErrAmidReplace) || errors.Is(err, ledger.ErrUnusable) {
-		safe.Empty()
+		handover.Clear()
 	}
 	return cannotAdopt(m.dir, err)
 }
@@ -80,17 +80,17 @@ func cannotAdopt(dir string, err error) error {
 // keptBucket is keptMount for a bucket mount.
 type keptBucket struct{ Spool string }
 
-// adopt fills m from the safe. After a failure the process must end.
+// adopt fills m from the handover. After a failure the process must end.
 func (m *BucketMount) adopt(ctx context.Context, stateDir string, opts bucketfs.Options) (err error) {
 	var kept keptBucket
 	var spool *os.File
-	safe := keeper.From(ctx)
-	if m.device, m.dir, spool, err = device.Reclaim(safe, &kept); err == nil {
+	handover := keeper.From(ctx)
+	if m.device, m.dir, spool, err = device.Adopt(handover, &kept); err == nil {
 		m.spool, m.spoolDir = spool, kept.Spool
 		err = m.connect(ctx, stateDir, opts, bucketfs.Adopt)
 	}
 	if err != nil {
-		safe.Empty() // nothing here depends on the bucket, so another try would fail too
+		handover.Clear() // nothing here depends on the bucket, so another try would fail too
 	}
 	return cannotAdopt(m.dir, err)
 }

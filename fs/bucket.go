@@ -83,7 +83,7 @@ func MountBucket(ctx context.Context, url, dir string, opts BucketOptions) (*Buc
 		Config: bucket, ReadOnly: opts.ReadOnly, SpoolLimit: opts.SpoolSize, Refresh: opts.Refresh,
 		Owner: *cmp.Or(opts.Owner, &Owner{UID: uint32(os.Geteuid()), GID: uint32(os.Getegid())}), Killed: device.Killed, Log: cfg.Log,
 	}
-	adopting := keeper.From(ctx).Holding()
+	adopting := keeper.From(ctx).HasFiles()
 	if adopting {
 		m.err = m.adopt(ctx, cfg.StateDir, served)
 	} else {
@@ -113,8 +113,8 @@ func (m *BucketMount) mount(ctx context.Context, cfg volume.Config, dir string, 
 		return errors.Join(err, m.release())
 	}
 	err = m.connect(ctx, cfg.StateDir, opts, bucketfs.New)
-	if safe := keeper.From(ctx); safe != nil && err == nil {
-		if err = m.device.Deposit(safe, m.dir, cfg.StateDir, dispatch.MaxMessage, keptBucket{m.spoolDir}, m.spool); err != nil {
+	if handover := keeper.From(ctx); handover != nil && err == nil {
+		if err = m.device.HandOver(handover, m.dir, cfg.StateDir, dispatch.MaxMessage, keptBucket{m.spoolDir}, m.spool); err != nil {
 			m.conn.Close()
 			m.conn = nil
 		}

@@ -74,7 +74,7 @@ func (s *Store) Mount(ctx context.Context, name, dir string, opts MountOptions) 
 		return nil, err
 	}
 	m := &Mount{ready: make(chan struct{}), done: make(chan struct{})}
-	if keeper.From(ctx).Holding() {
+	if keeper.From(ctx).HasFiles() {
 		err = s.adopt(ctx, m, spec, opts)
 		close(m.ready)
 	} else {
@@ -150,7 +150,7 @@ func (m *Mount) attach(ctx context.Context, spec volume.Spec, shown *Owner, kept
 		err = m.connect(ctx, spec, shown, workspacefs.New)
 	}
 	if err == nil {
-		err = m.deposit(ctx, kept)
+		err = m.handOver(ctx, kept)
 	}
 	if err != nil {
 		return errors.Join(err, device.Unmount(m.dir, true))

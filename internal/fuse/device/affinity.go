@@ -8,137 +8,161 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"wsfs/internal/base/fusemsg"
 )
 
 const (
-	// burstLength is how many requests make a burst, and how often in one the
-	// escort looks where the caller runs.
+	// burstLength is how many requests make a burst. During one, it is also how often
+	// the loop checks on which core the caller runs.
 	burstLength = 48
-	// patience is how long the loop may go without a request while it escorts.
-	patience = time.Millisecond
+	// burstGap is the time without a request after which a burst is over.
+	burstGap = time.Millisecond
+	// maxBurstRequest keeps large writes from counting: their time goes to copying.
+	maxBurstRequest = 64 << 10
 
-	minHoldOff = 2 * time.Millisecond
-	maxHoldOff = 256 * time.Millisecond
+	minBackoff = 2 * time.Millisecond
+	maxBackoff = 256 * time.Millisecond
 )
 
-// escort keeps the read loop's thread on the core of a program that sends one
-// request after another. The two then take turns there. Left to itself, the
-// scheduler gives each a core, and every reply has to wake a halted one, which in
-// a virtual machine costs several times what serving the request does.
+// affinity keeps the read loop's thread on the core of a program that sends a burst of
+// requests, so that the two alternate there. Otherwise the scheduler gives each a core,
+// and every reply has to wake a halted one. In a virtual machine that costs several times
+// as much as serving the request.
 //
-// The program only stays on a core that looks idle, so the thread runs as
-// SCHED_IDLE meanwhile. Anything else that wants the core would then starve it. So
-// a watchdog ends the escort as soon as requests stop being served, and after a
-// starvation the next one is put off for longer each time.
-type escort struct {
+// The program only stays on a core that looks idle, so the thread runs as SCHED_IDLE
+// during the burst. Any other thread that wants the core would then starve it. So a
+// watchdog restores the thread as soon as requests stop being served. After each
+// starvation, the loop waits longer before it shares a core again.
+//
+// It only affects speed. Nothing but readLoop calls it.
+type affinity struct {
 	device  int
-	thread  int
+	thread  int // the read loop's
 	allowed unix.CPUSet
 	usable  bool
 
-	served   atomic.Uint64
-	serving  atomic.Bool // a request has been read and not yet answered
-	active   atomic.Bool
-	lowering atomic.Bool // the loop is about to change its own policy
-	burst    int         // requests since the last look; only the loop uses it
-	core     int         // that the loop was last moved to; likewise
-	stat     [512]byte
+	served   atomic.Uint64 // requests that were answered in place
+	serving  atomic.Bool   // a request has been read and not yet answered
+	active   atomic.Bool   // the loop is on the caller's core
+	lowering atomic.Bool   // the loop is about to change its own policy
 
-	begun chan struct{}
-	ended chan struct{}
+	// Only the loop uses these.
+	burst int       // requests since it last checked the caller's core
+	core  int       // the core that it last moved to
+	stat  [512]byte // a buffer for /proc/THREAD/stat
 
-	mu      sync.Mutex // taken by the loop only while it has its usual priority
-	holdOff time.Duration
-	next    time.Time
+	begun chan struct{} // wakes the watchdog; closed to end it
+	ended chan struct{} // closed when the watchdog has ended
+
+	mu      sync.Mutex // guards the fields below; the loop takes it only at its usual priority
+	backoff time.Duration
+	next    time.Time // when the loop may share a core again
 }
 
-// newEscort is called on the loop's thread, which is locked to its goroutine.
-func newEscort(device int) *escort {
-	e := &escort{device: device, thread: unix.Gettid(), begun: make(chan struct{}, 1), ended: make(chan struct{})}
-	e.usable = unix.SchedGetaffinity(0, &e.allowed) == nil && e.allowed.Count() > 1 && canLeaveIdlePolicy()
-	go e.watch()
-	return e
+// newAffinity is called on the loop's thread, which is locked to its goroutine.
+func newAffinity(device int) *affinity {
+	a := &affinity{device: device, thread: unix.Gettid(), begun: make(chan struct{}, 1), ended: make(chan struct{})}
+	a.usable = unix.SchedGetaffinity(0, &a.allowed) == nil && a.allowed.Count() > 1 && canLeaveIdlePolicy()
+	go a.watch()
+	return a
 }
 
 func setPolicy(thread int, policy uint32) error {
 	return unix.SchedSetAttr(thread, &unix.SchedAttr{Policy: policy}, 0)
 }
 
-// canLeaveIdlePolicy tries it on a thread that ends afterwards. It takes the
-// capability SYS_NICE, or a limit that allows raising priorities. A process that
-// was given another priority keeps it, and goes without an escort.
+// canLeaveIdlePolicy reports whether a thread can return from SCHED_IDLE, by trying it on
+// a spare one. That takes the capability SYS_NICE, or a resource limit that allows raising
+// priorities. It reports false for a process that was given another priority, which must
+// keep it.
 func canLeaveIdlePolicy() bool {
 	return onSpareThread(func() bool {
-		now, err := unix.SchedGetAttr(0, 0)
-		return err == nil && now.Policy == unix.SCHED_NORMAL && now.Nice == 0 &&
+		current, err := unix.SchedGetAttr(0, 0)
+		return err == nil && current.Policy == unix.SCHED_NORMAL && current.Nice == 0 &&
 			setPolicy(0, unix.SCHED_IDLE) == nil && setPolicy(0, unix.SCHED_NORMAL) == nil
 	})
 }
 
-func (e *escort) close() {
-	close(e.begun)
-	<-e.ended
+func (a *affinity) close() {
+	close(a.begun)
+	<-a.ended
 }
 
-// slept tells the escort that the loop had to wait for a request.
-func (e *escort) slept(d time.Duration) {
-	if d > patience {
-		e.burst = 0
+// sharesCore reports whether the loop is on the caller's core, where it must not spin.
+func (a *affinity) sharesCore() bool { return a.active.Load() }
+
+// afterSleep is called when the loop had to wait for a request.
+func (a *affinity) afterSleep(d time.Duration) {
+	if d > burstGap {
+		a.burst = 0
 	}
 }
 
-// note is told of each request that was answered in place, and who sent it.
-func (e *escort) note(caller uint32) {
-	e.served.Add(1)
-	if e.burst++; e.burst < burstLength || caller == 0 || !e.usable {
+func (a *affinity) beforeRequest() { a.serving.Store(true) }
+
+// beforeReply must come before the write, which gives the core to the caller.
+func (a *affinity) beforeReply() { a.serving.Store(false) }
+
+// afterRequest counts a request that was answered in place. After a burst of them, it
+// moves the loop to the caller's core.
+func (a *affinity) afterRequest(request fusemsg.Request) {
+	if unanswered := a.serving.Swap(false); unanswered || len(request) >= maxBurstRequest {
 		return
 	}
-	e.burst = 0
-	if e.active.Load() {
-		if core := e.coreOf(caller); core != e.core {
-			e.moveTo(core)
+	a.served.Add(1)
+	a.burst++
+	caller := request.Thread()
+	if a.burst < burstLength || caller == 0 || !a.usable {
+		return
+	}
+	a.burst = 0
+	if a.active.Load() {
+		if core := a.coreOf(caller); core != a.core {
+			a.moveTo(core)
 		}
-		// The watchdog may have ended the escort just before that move.
-		if !e.active.Load() {
-			_ = unix.SchedSetaffinity(0, &e.allowed)
+		// The watchdog may have restored the thread just before that move.
+		if !a.active.Load() {
+			_ = unix.SchedSetaffinity(0, &a.allowed)
 		}
 		return
 	}
-	e.mu.Lock()
-	due := time.Now().After(e.next)
-	e.mu.Unlock()
-	if due && e.moveTo(e.coreOf(caller)) {
-		// The watchdog repeats its rescue until the loop has been seen past this.
-		e.lowering.Store(true)
-		e.active.Store(true)
-		e.begun <- struct{}{}
-		_ = setPolicy(0, unix.SCHED_IDLE) // without it the escort only helps less
-		e.lowering.Store(false)
+	a.mu.Lock()
+	due := time.Now().After(a.next)
+	a.mu.Unlock()
+	if due && a.moveTo(a.coreOf(caller)) {
+		// While lowering is set, the watchdog restores the policy again and again.
+		a.lowering.Store(true)
+		a.active.Store(true)
+		a.begun <- struct{}{}
+		_ = setPolicy(0, unix.SCHED_IDLE) // a failure only makes sharing the core less effective
+		a.lowering.Store(false)
 	}
 }
 
-func (e *escort) moveTo(core int) bool {
-	if core < 0 || !e.allowed.IsSet(core) {
+func (a *affinity) moveTo(core int) bool {
+	if core < 0 || !a.allowed.IsSet(core) {
 		return false
 	}
 	var only unix.CPUSet
 	only.Set(core)
-	e.core = core
+	a.core = core
 	return unix.SchedSetaffinity(0, &only) == nil
 }
 
 // coreOf returns where a thread last ran, or -1.
-func (e *escort) coreOf(thread uint32) int {
+func (a *affinity) coreOf(thread uint32) int {
 	fd, err := unix.Open("/proc/"+strconv.Itoa(int(thread))+"/stat", unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return -1
 	}
-	n, _ := unix.Read(fd, e.stat[:])
+	n, _ := unix.Read(fd, a.stat[:])
 	_ = unix.Close(fd)
-	return parseCore(e.stat[:max(n, 0)])
+	return parseCore(a.stat[:max(n, 0)])
 }
 
-// parseCore reads the 39th field. The second is a name, which may hold anything.
+// parseCore returns the 39th field of /proc/THREAD/stat, or -1. The second field is a name
+// in parentheses, which may contain any character.
 func parseCore(stat []byte) int {
 	fields := bytes.Fields(stat[bytes.LastIndexByte(stat, ')')+1:])
 	const index = 39 - 3
@@ -150,33 +174,36 @@ func parseCore(stat []byte) int {
 	return -1
 }
 
-func (e *escort) watch() {
-	defer close(e.ended)
-	for range e.begun {
-		start, first := time.Now(), e.served.Load()
-		for before := ^uint64(0); e.served.Load() != before; time.Sleep(patience) {
-			before = e.served.Load()
+// watch is the watchdog. After each burst it restores the loop's policy and its set of
+// cores.
+func (a *affinity) watch() {
+	defer close(a.ended)
+	for range a.begun {
+		start, first := time.Now(), a.served.Load()
+		for before := ^uint64(0); a.served.Load() != before; time.Sleep(burstGap) {
+			before = a.served.Load()
 		}
-		waiting, _ := unix.Poll([]unix.PollFd{{Fd: int32(e.device), Events: unix.POLLIN}}, 0)
-		// An escort that ends at once was as useless as one that starved.
-		starved := waiting > 0 || e.serving.Load() || e.served.Load()-first < burstLength
+		waiting, _ := unix.Poll([]unix.PollFd{{Fd: int32(a.device), Events: unix.POLLIN}}, 0)
+		// A burst that ends at once gained nothing, so it counts as a starvation.
+		starved := waiting > 0 || a.serving.Load() || a.served.Load()-first < burstLength
 		for again := true; again; {
-			again = e.lowering.Load()
-			if _ = setPolicy(e.thread, unix.SCHED_NORMAL); again { // shown to work by canLeaveIdlePolicy
-				time.Sleep(patience)
+			again = a.lowering.Load()
+			_ = setPolicy(a.thread, unix.SCHED_NORMAL) // canLeaveIdlePolicy has shown that it works
+			if again {
+				time.Sleep(burstGap)
 			}
 		}
 
-		e.mu.Lock()
-		if time.Since(start) > 16*patience {
-			e.holdOff = 0
+		a.mu.Lock()
+		if time.Since(start) > 16*burstGap {
+			a.backoff = 0
 		}
 		if starved {
-			e.holdOff = min(max(2*e.holdOff, minHoldOff), maxHoldOff)
-			e.next = time.Now().Add(e.holdOff)
+			a.backoff = min(max(2*a.backoff, minBackoff), maxBackoff)
+			a.next = time.Now().Add(a.backoff)
 		}
-		e.active.Store(false)
-		_ = unix.SchedSetaffinity(e.thread, &e.allowed)
-		e.mu.Unlock()
+		a.active.Store(false)
+		_ = unix.SchedSetaffinity(a.thread, &a.allowed)
+		a.mu.Unlock()
 	}
 }

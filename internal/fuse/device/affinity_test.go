@@ -18,8 +18,8 @@ func FuzzParseCore(f *testing.F) {
 	})
 }
 
-func TestEscortFindsARealThread(t *testing.T) {
-	e := newEscort(-1)
+func TestAffinityFindsARealThread(t *testing.T) {
+	e := newAffinity(-1)
 	defer e.close()
 	if core := e.coreOf(uint32(os.Getpid())); core < 0 || !e.allowed.IsSet(core) {
 		t.Errorf("this process runs on core %d", core)

@@ -2,7 +2,6 @@ package device
 
 import (
 	"bytes"
-	"encoding/binary"
 	"errors"
 	"maps"
 	"os"
@@ -12,42 +11,30 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"wsfs/internal/base/fusemsg"
 )
 
 const (
-	// A request starts with its length, its opcode and its ID, and a reply with its
-	// length, its status and that ID.
-	inHeaderSize, outHeaderSize = 40, 16
-	opcodeOffset, idOffset      = 4, 8
-
-	// slots is more than the requests that a server lets wait. One that does not
-	// fit its slot has only its header there.
+	// There are more slots than a server lets requests wait. A request that is larger than
+	// a slot has only its start there.
 	slots, slotSize = 8192, 512
 )
 
-var order = binary.NativeEndian
-
-func idOf(message []byte) uint64 { return order.Uint64(message[idOffset:]) }
-
-// wantsReply is false for FORGET, INTERRUPT and BATCH_FORGET.
-func wantsReply(request []byte) bool {
-	opcode := order.Uint32(request[opcodeOffset:])
-	return opcode != 2 && opcode != 36 && opcode != 42
-}
-
-// inbox has every request that the kernel has handed over and is still waiting
-// on, in memory that outlives this process. The kernel writes each straight into
-// it, so only one that has to wait is copied.
+// inbox has every request that the kernel has handed over and is still waiting on, in
+// memory that outlives this process. The kernel writes each request straight into it, so
+// only a request that has to wait is copied.
 type inbox struct {
-	shared, large *os.File // large has a place for the whole of each slot's request
-	mapping       []byte
-	current       []byte // the last request that was read
+	shared  *os.File // in memory: the slots, and then current
+	large   *os.File // on disk: the whole of each request that does not fit its slot
+	mapping []byte
+	current fusemsg.Request // the last request that was read
 
-	mu       sync.Mutex
-	serving  uint64         // the ID of current, until it has its reply
-	held     map[uint64]int // slots by ID
-	free     []int
-	neverHad int // slots from this one on are free too
+	mu          sync.Mutex     // guards the fields below, and the slots
+	serving     uint64         // the ID of current, until it has its reply
+	slotOf      map[uint64]int // by request ID
+	free        []int
+	firstUnused int // slots from this one on are free too
 }
 
 func newInbox(maxMessage int, dir string) (*inbox, error) {
@@ -79,9 +66,9 @@ func openInbox(shared, large *os.File, maxMessage int) (*inbox, error) {
 	if err != nil {
 		return nil, errors.Join(os.NewSyscallError("mmap", err), shared.Close(), large.Close())
 	}
-	b := &inbox{shared: shared, large: large, mapping: mapping, current: mapping[slots*slotSize:], held: map[uint64]int{}}
+	b := &inbox{shared: shared, large: large, mapping: mapping, current: mapping[slots*slotSize:], slotOf: map[uint64]int{}}
 	// The kernel does not fault a page in for a dying process: it fails the
-	// request with EIO instead. So they are all here, and if allowed stay.
+	// request with EIO instead. So touch every page, and lock them if we may.
 	for i := 0; i < len(b.current); i += os.Getpagesize() {
 		atomic.AddUint32(wordAt(b.current[i:]), 0)
 	}
@@ -91,97 +78,110 @@ func openInbox(shared, large *os.File, maxMessage int) (*inbox, error) {
 
 func wordAt(b []byte) *uint32 { return (*uint32)(unsafe.Pointer(&b[0])) }
 
-func (b *inbox) slot(i int) []byte { return b.mapping[i*slotSize:][:slotSize] }
+func (b *inbox) slot(i int) fusemsg.Request { return b.mapping[i*slotSize:][:slotSize] }
 
 func (b *inbox) largeAt(i int) int64 { return int64(i) * int64(len(b.current)) }
 
-// begin precedes the handling of the current request, and end follows it.
+// recording returns a Handler for the current request. If handle returns without a reply,
+// the request is copied to a slot.
+func (b *inbox) recording(handle Handler) Handler {
+	return func(request []byte, reply func([]byte)) {
+		b.begin()
+		handle(request, reply)
+		b.end()
+	}
+}
+
 func (b *inbox) begin() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.serving = idOf(b.current)
+	b.serving = b.current.ID()
 }
 
 func (b *inbox) end() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.serving != 0 && wantsReply(b.current) {
-		b.hold(b.current[:order.Uint32(b.current)])
+	if b.serving != 0 && b.current.Opcode().WantsReply() {
+		b.save(b.current[:fusemsg.Length(b.current)])
 	}
 	b.serving = 0
 }
 
-func (b *inbox) hold(request []byte) {
-	i := b.neverHad
+// save copies a request to a free slot. The length is written last, and marks the slot as
+// used.
+func (b *inbox) save(request fusemsg.Request) {
+	i := b.firstUnused
 	if last := len(b.free) - 1; last >= 0 {
 		i, b.free = b.free[last], b.free[:last]
-	} else if b.neverHad == slots {
+	} else if b.firstUnused == slots {
 		return
 	} else {
-		b.neverHad++
+		b.firstUnused++
 	}
 	if len(request) > slotSize {
-		// The start goes last, and is how a successor tells that the rest is there.
-		if _, err := b.large.WriteAt(request[inHeaderSize:], b.largeAt(i)+inHeaderSize); err == nil {
-			_, _ = b.large.WriteAt(request[:inHeaderSize], b.largeAt(i))
+		// The header is written last. It tells a successor that the body is there.
+		if _, err := b.large.WriteAt(request[fusemsg.RequestHeaderSize:], b.largeAt(i)+fusemsg.RequestHeaderSize); err == nil {
+			_, _ = b.large.WriteAt(request[:fusemsg.RequestHeaderSize], b.largeAt(i))
 		}
 	}
-	copy(b.slot(i)[4:], request[4:])
+	copy(b.slot(i)[fusemsg.LengthSize:], request[fusemsg.LengthSize:])
 	atomic.StoreUint32(wordAt(b.slot(i)), uint32(len(request)))
-	b.held[idOf(request)] = i
+	b.slotOf[request.ID()] = i
 }
 
-// answered follows the write of a reply.
+// answered frees the slot of a request, after its reply has been written.
 func (b *inbox) answered(id uint64) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if id == b.serving {
 		b.serving = 0
-	} else if i, ok := b.held[id]; ok {
-		delete(b.held, id)
+	} else if i, ok := b.slotOf[id]; ok {
+		delete(b.slotOf, id)
 		b.release(i)
 	}
 }
 
 func (b *inbox) release(i int) {
 	if atomic.SwapUint32(wordAt(b.slot(i)), 0) > slotSize {
-		// What is not given back only takes space.
+		// A failure only wastes disk space.
 		_ = unix.Fallocate(int(b.large.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, b.largeAt(i), int64(len(b.current)))
 	}
 	b.free = append(b.free, i)
 }
 
-// takeOver keeps those of a dead server's requests that are pending, and returns
-// their IDs in the kernel's order.
+// takeOver keeps those of a dead server's requests that the kernel still waits for, and
+// returns their IDs in the order in which the kernel sent them.
 func (b *inbox) takeOver(pending func(id uint64) bool) []uint64 {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	// Slots are used from the first on, and reading one makes it take memory.
-	for ; b.neverHad < slots && idOf(b.slot(b.neverHad)) != 0; b.neverHad++ {
-		if i, request := b.neverHad, b.slot(b.neverHad); order.Uint32(request) != 0 && pending(idOf(request)) {
-			b.held[idOf(request)] = i
+	// Slots are used in order. Stop at the first unused one, since reading a slot makes
+	// it take memory.
+	for ; b.firstUnused < slots && b.slot(b.firstUnused).ID() != 0; b.firstUnused++ {
+		i, request := b.firstUnused, b.slot(b.firstUnused)
+		if fusemsg.Length(request) != 0 && pending(request.ID()) {
+			b.slotOf[request.ID()] = i
 		} else {
 			b.release(i)
 		}
 	}
-	size := int(order.Uint32(b.current))
-	if _, held := b.held[idOf(b.current)]; !held && size >= inHeaderSize && wantsReply(b.current) && pending(idOf(b.current)) {
-		b.hold(b.current[:size])
+	size := fusemsg.Length(b.current)
+	if _, saved := b.slotOf[b.current.ID()]; !saved && size >= fusemsg.RequestHeaderSize && b.current.Opcode().WantsReply() && pending(b.current.ID()) {
+		b.save(b.current[:size])
 	}
-	return slices.Sorted(maps.Keys(b.held))
+	return slices.Sorted(maps.Keys(b.slotOf))
 }
 
-// request returns a copy of one that is held, or nil if the disk had no room for it.
+// request returns a copy of a saved request, or nil if the disk had no room for it.
 func (b *inbox) request(id uint64) []byte {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	i := b.held[id]
-	size := order.Uint32(b.slot(i))
+	i := b.slotOf[id]
+	size := fusemsg.Length(b.slot(i))
 	if size <= slotSize {
 		return bytes.Clone(b.slot(i)[:size])
 	}
-	request := make([]byte, size)
-	if _, err := b.large.ReadAt(request, b.largeAt(i)); err != nil || idOf(request) != id {
+	request := make(fusemsg.Request, size)
+	if _, err := b.large.ReadAt(request, b.largeAt(i)); err != nil || request.ID() != id {
 		return nil
 	}
 	return request

@@ -22,13 +22,13 @@ const (
 	loopAttempts = 100
 )
 
-// mountOnLoopDevice is unix.Mount for the type fuseblk. The kernel frees the loop
-// device when the mount goes, or at once if this fails or the process is killed.
+// mountOnLoopDevice is unix.Mount for the type fuseblk. The kernel frees the loop device
+// when the mount goes, or at once if this fails or the process is killed.
 //
-// The kernel takes source for the path of the device, while the table of mounts
-// must go on showing what is mounted. So the device gets a node of that very name,
-// in a temporary filesystem that only one thread can see. That also works in a
-// container, whose /dev lacks the loop devices that were added after its start.
+// The kernel reads source as the path of the device, but we want the mount table to show
+// what is mounted. So the device gets a node with exactly that name, in a temporary
+// filesystem that only one thread can see. That also works in a container, whose /dev
+// lacks the loop devices that were added after its start.
 func mountOnLoopDevice(source, dir string, flags uintptr, options string) error {
 	source = strings.TrimRight(source, "/")
 	return onSpareThread(func() error {
@@ -54,7 +54,7 @@ func onSpareThread[T any](fn func() T) T {
 	go func() {
 		runtime.LockOSThread()
 		if unix.Gettid() == unix.Getpid() {
-			// The main thread does not end, so hold it and use another.
+			// The main thread does not end, so keep it busy and use another.
 			defer runtime.UnlockOSThread()
 			result <- onSpareThread(fn)
 			return
@@ -113,7 +113,7 @@ func newLoopDevice(node, dir string) (*os.File, error) {
 		if taken := errors.Is(err, unix.EBUSY) || errors.Is(err, unix.ENXIO); !taken || attempt == loopAttempts {
 			return nil, fmt.Errorf("set up a loop device: %w", err)
 		}
-		_ = os.Remove(node) // if it stays, the next attempt says so
+		_ = os.Remove(node) // if this fails, the next attempt reports it
 	}
 }
 

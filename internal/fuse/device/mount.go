@@ -23,7 +23,8 @@ const (
 	helper  = "fusermount3"
 )
 
-// Check returns why this user cannot mount, and the way out.
+// Check returns an error that says why this user cannot mount, and what to do about it, or
+// nil.
 func Check() error {
 	switch err := unix.Access(device, unix.R_OK|unix.W_OK); {
 	case errors.Is(err, unix.ENOENT):
@@ -53,7 +54,8 @@ func Find(dir string) (*mountinfo.Info, error) {
 	mounts, err := mountinfo.GetMounts(func(m *mountinfo.Info) (skip, stop bool) { return m.Mountpoint != dir, false })
 	if err != nil || len(mounts) == 0 {
 		return nil, err
-	} else if top := mounts[len(mounts)-1]; top.FSType == fsType || top.FSType == blockType {
+	}
+	if top := mounts[len(mounts)-1]; top.FSType == fsType || top.FSType == blockType {
 		return top, nil
 	}
 	return nil, nil
@@ -82,11 +84,14 @@ func Prepare(dir string) error {
 		m, err := Find(dir)
 		if err != nil {
 			return err
-		} else if m == nil {
+		}
+		if m == nil {
 			break
-		} else if !Dead(dir) {
+		}
+		if !Dead(dir) {
 			return fmt.Errorf("%s is already a mount of %s: run `wsfs unmount` on it, or choose another directory", dir, m.Source)
-		} else if err := Unmount(dir, true); err != nil {
+		}
+		if err := Unmount(dir, true); err != nil {
 			return err
 		}
 	}
@@ -120,7 +125,8 @@ func Attach(dir, source string, readOnly bool) (*Device, error) {
 	return d, nil
 }
 
-// attachDirectly puts a writable mount on a loop device, or else says in noWait why not.
+// attachDirectly mounts as root. It puts a writable mount on a loop device. If it cannot,
+// it makes an ordinary FUSE mount, and returns the reason in noWait.
 func attachDirectly(dir, source, options string, readOnly bool) (fd int, noWait, err error) {
 	// A child that inherited the descriptor would keep a dead mount hanging.
 	fd, err = unix.Open(device, unix.O_RDWR|unix.O_CLOEXEC, 0)
@@ -131,8 +137,12 @@ func attachDirectly(dir, source, options string, readOnly bool) (fd int, noWait,
 	options = fmt.Sprintf("fd=%d,rootmode=40000,user_id=0,group_id=%d,%s", fd, os.Getegid(), options)
 	if readOnly {
 		flags |= unix.MS_RDONLY
-	} else if _, noWait = mountpoint.FindProgram("umount"); noWait == nil { // for Device.Unmount
-		if noWait = mountOnLoopDevice(source, dir, flags, options); noWait == nil {
+	} else {
+		_, noWait = mountpoint.FindProgram("umount") // Device.Unmount needs it
+		if noWait == nil {
+			noWait = mountOnLoopDevice(source, dir, flags, options)
+		}
+		if noWait == nil {
 			return fd, nil, nil
 		}
 	}
@@ -145,7 +155,7 @@ func attachDirectly(dir, source, options string, readOnly bool) (fd int, noWait,
 	return fd, noWait, nil
 }
 
-// attachByHelper has the set-uid helper mount, and pass the descriptor back.
+// attachByHelper has the set-uid program fusermount3 mount, and pass the descriptor back.
 func attachByHelper(dir, options string) (int, error) {
 	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC, 0)
 	if err != nil {

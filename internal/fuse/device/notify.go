@@ -9,20 +9,23 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"wsfs/internal/base/fusemsg"
+	"wsfs/internal/fuse/dispatch"
 )
 
-// The write of a notification can wait for a lock that a program holds until its
-// request is answered, and no signal ends that wait. A server that was killed in
-// it would never finish dying, and so never get a successor. Where there is a
-// keeper, that does the writing.
+// Writing a notification can block on a kernel lock, which a program holds until its
+// request is answered. No signal ends that wait. A server that was killed during it would
+// never finish exiting, and so would never get a successor. So where there is a keeper,
+// the keeper does the writing.
 //
-// The server gives it a clone of the connection and a socket. On that it sends the
-// messages, each of which starts with its length, and then a length of zero, to
-// which the keeper answers with a byte.
+// The server passes the keeper a clone of the connection and a socket. On the socket it
+// sends the notifications, each of which starts with its length, and then a length of
+// zero. The keeper answers with one byte when it has written them all.
 
 const ioctlClone = 0x8004e500 // FUSE_DEV_IOC_CLONE
 
-// Notify sends messages that no request asked for.
+// Notify writes notifications to the kernel, through the keeper if there is one.
 func (d *Device) Notify(ctx context.Context, messages [][]byte) error {
 	if d.notifyByKeeper(ctx, messages) == nil {
 		return nil
@@ -37,27 +40,28 @@ func (d *Device) Notify(ctx context.Context, messages [][]byte) error {
 }
 
 func (d *Device) notifyByKeeper(ctx context.Context, messages [][]byte) error {
-	line, err := d.callKeeper()
+	socket, err := d.callKeeper()
 	if err != nil {
 		return err
 	}
-	defer line.Close()
-	defer context.AfterFunc(ctx, func() { _ = line.SetDeadline(time.Now()) })()
-	out := bufio.NewWriter(line)
+	defer socket.Close()
+	defer context.AfterFunc(ctx, func() { _ = socket.SetDeadline(time.Now()) })()
+	out := bufio.NewWriter(socket)
 	for _, message := range messages {
 		_, _ = out.Write(message) // Flush reports a failure
 	}
-	_, _ = out.Write(make([]byte, 4))
+	_, _ = out.Write(make([]byte, fusemsg.LengthSize))
 	if err = out.Flush(); err == nil {
-		_, err = line.Read(make([]byte, 1))
+		_, err = socket.Read(make([]byte, 1))
 	}
 	return err
 }
 
+// callKeeper starts Deliver in the keeper, and returns a socket that leads to it.
 func (d *Device) callKeeper() (*os.File, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.safe == nil {
+	if d.handover == nil {
 		return nil, errors.ErrUnsupported
 	}
 	// Unlike a duplicate, a clone does not keep alive the requests that were read here.
@@ -73,18 +77,19 @@ func (d *Device) callKeeper() (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := errors.Join(d.safe.Ask(clone, pair[1]), unix.Close(pair[1])); err != nil {
+	if err := errors.Join(d.handover.StartTask(clone, pair[1]), unix.Close(pair[1])); err != nil {
 		return nil, errors.Join(err, unix.Close(pair[0]))
 	}
 	return os.NewFile(uintptr(pair[0]), "keeper"), nil
 }
 
-// Deliver returns a keeper's side of Notify, for requests of up to maxMessage
-// bytes. Once no server is left, it fails the requests that a write waits for.
+// Deliver returns the keeper's side of Notify, as a task for keeper.Run. Once no server is
+// left, the task itself refuses the kernel's requests, of up to maxMessage bytes, since
+// its write may be waiting for one of them.
 func Deliver(maxMessage int) func(fds []int, ended <-chan struct{}) {
 	return func(fds []int, ended <-chan struct{}) {
-		line := os.NewFile(uintptr(fds[1]), "server")
-		defer line.Close()
+		socket := os.NewFile(uintptr(fds[1]), "server")
+		defer socket.Close()
 		d, err := newDevice(fds[0], "")
 		if err != nil {
 			_ = unix.Close(fds[0]) // the server then writes by itself
@@ -95,31 +100,28 @@ func Deliver(maxMessage int) func(fds []int, ended <-chan struct{}) {
 		go func() {
 			defer close(done)
 			defer d.Stop()
-			d.deliver(line)
+			d.deliver(socket)
 		}()
 		select {
 		case <-done:
 		case <-ended:
-			_ = d.serve(maxMessage, func(request []byte, reply func([]byte)) {
-				if wantsReply(request) {
-					reply(bareReply(idOf(request), unix.ENOTCONN))
-				}
-			})
+			_ = d.readLoop(maxMessage, dispatch.Refuse)
 			<-done
 		}
 	}
 }
 
-func (d *Device) deliver(line io.ReadWriter) {
-	for in := bufio.NewReader(line); ; {
-		length, err := in.Peek(4)
+func (d *Device) deliver(socket io.ReadWriter) {
+	for in := bufio.NewReader(socket); ; {
+		length, err := in.Peek(fusemsg.LengthSize)
 		if err != nil {
 			return
-		} else if order.Uint32(length) == 0 {
-			_, _ = line.Write([]byte{0}) // the server may have given up
+		}
+		if fusemsg.Length(length) == 0 {
+			_, _ = socket.Write([]byte{0}) // the server may have given up
 			return
 		}
-		message := make([]byte, order.Uint32(length))
+		message := make([]byte, fusemsg.Length(length))
 		if _, err := io.ReadFull(in, message); err != nil {
 			return
 		}

@@ -9,28 +9,25 @@ import (
 	"sync"
 	"time"
 
+	"wsfs/internal/base/fusemsg"
 	"wsfs/internal/base/mountpoint"
 
 	"golang.org/x/sys/unix"
 )
 
-// The kernel sends these only for a mount on a block device.
-const (
-	opDestroy = 38
-	opSyncfs  = 50
-)
-
-// StoreFunc returns once a mount's changes so far are stored. With named, somebody
-// has asked that of this very mount, by syncfs. Otherwise it is for sync(2), which any
-// user may call for the whole machine, and which reports no error.
+// StoreFunc returns once a mount's changes so far are stored. named is true if the caller
+// named this mount, by syncfs(2). It is false for sync(2), which any user may call for the
+// whole machine and which reports no error, and for umount.
 type StoreFunc func(ctx context.Context, named bool) error
 
-// systemCallOf returns the number of the call that a thread waits in, or else -1.
+// systemCallOf returns the number of the system call that a thread waits in, or -1 if that
+// cannot be seen.
 func systemCallOf(thread uint32) int {
 	var text []byte
 	// A caller may not be asleep yet when its request arrives.
 	for range 1000 {
-		if text, _ = os.ReadFile(fmt.Sprintf("/proc/%d/syscall", thread)); string(text) != "running\n" {
+		text, _ = os.ReadFile(fmt.Sprintf("/proc/%d/syscall", thread))
+		if string(text) != "running\n" {
 			break
 		}
 		time.Sleep(time.Millisecond)
@@ -62,19 +59,19 @@ func (s *syncer) close() {
 	s.running.Wait()
 }
 
-func (s *syncer) handle(request []byte, reply func([]byte)) {
-	id, thread := idOf(request), order.Uint32(request[callerOffset:])
+func (s *syncer) handle(request fusemsg.Request, reply func([]byte)) {
+	id, thread := request.ID(), request.Thread()
 	s.running.Go(func() {
 		var status unix.Errno
 		if !mountpoint.IsFlush(thread) && s.storeFor(thread) != nil {
 			status = unix.EIO
 		}
-		reply(bareReply(id, status))
+		reply(fusemsg.AppendReply(nil, id, status))
 	})
 }
 
-// storeFor gives up if the calling thread is killed, which cannot end before it
-// has a reply.
+// storeFor calls the StoreFunc on behalf of a thread. It cancels the call if the thread is
+// killed, because the thread cannot exit before it has a reply.
 func (s *syncer) storeFor(thread uint32) error {
 	ctx, cancel := context.WithCancel(s.ctx)
 	defer cancel()

@@ -30,16 +30,17 @@ func Unmount(dir string, detach bool) error {
 	return retryWhileBusy(dir, func() error { return unix.Unmount(dir, flags) })
 }
 
-// Unmount is the function Unmount for the Device's own mount. It may wait until
-// Close, so it must not keep that from being called.
+// Unmount is the function Unmount for the Device's own mount. It may block until Close, so
+// the caller must not keep Close from being called.
 //
-// A child does that waiting, which no signal ends. If this process did, and were
-// killed meanwhile, it would wait for itself for ever.
+// A child process does the waiting, because no signal can end it. If this process were
+// killed in that wait, it would wait for its own answer for ever.
 func (d *Device) Unmount(dir string, detach bool) error {
 	// Somebody else may have unmounted it, and mounted something new.
 	if !d.MountedOn(dir) {
 		return nil
-	} else if !d.onBlockDevice() {
+	}
+	if !d.onBlockDevice() {
 		return Unmount(dir, detach)
 	}
 	program, err := mountpoint.FindProgram("umount")
@@ -54,14 +55,14 @@ func (d *Device) Unmount(dir string, detach bool) error {
 }
 
 func retryWhileBusy(dir string, unmount func() error) error {
-	// A program that has just ended, or a child between fork and exec, holds on
-	// to files for a moment.
+	// A program that has just ended, or a child between fork and exec, keeps
+	// its files open for a moment.
 	const patience = 2 * time.Second
 	for start := time.Now(); ; time.Sleep(50 * time.Millisecond) {
 		switch err := unmount(); {
 		case err == nil:
 			return nil
-		case !strings.HasSuffix(strings.TrimSuffix(err.Error(), "."), " busy"): // how the kernel and each helper put it
+		case !strings.HasSuffix(strings.TrimSuffix(err.Error(), "."), " busy"): // the text of EBUSY, and of each helper
 			return fmt.Errorf("unmount %s: %w", dir, err)
 		case time.Since(start) > patience:
 			return fmt.Errorf("unmount %s: %w: end them (`fuser -vm` lists them), or use --force", dir, mountpoint.ErrBusy)

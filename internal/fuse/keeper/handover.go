@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	// serverVariable is set for a server, whose descriptors 3 and 4 are the Safe.
+	// serverVariable is set for a server, whose descriptors 3 and 4 are the Handover.
 	serverVariable = "_WSFS_KEPT"
 	// NextFD is the descriptor of the first extra file that Run's caller adds.
 	NextFD = 5
@@ -21,38 +21,42 @@ const (
 	maxFiles = 8
 )
 
-// Safe keeps open files from one server to the next. It is a pair of sockets with
-// a message that nobody takes out, so the keeper need not do a thing. Errands go
-// the other way. Holding and Empty may be called on nil.
-type Safe struct{ in, out *os.File }
+// Handover passes open files from one server to the next. It is a pair of sockets that the
+// keeper has open. The files are in a message that stays queued there, because servers
+// only peek at it, so the keeper has nothing to do for them. Requests for tasks travel in
+// the other direction.
+//
+// HasFiles and Clear may be called on nil.
+type Handover struct{ in, out *os.File }
 
-func newSafe() (*Safe, error) {
+func newHandover() (*Handover, error) {
 	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return nil, os.NewSyscallError("socketpair", err)
 	}
-	return safeOf(pair[0], pair[1]), nil
+	return handoverOf(pair[0], pair[1]), nil
 }
 
-func safeOf(in, out int) *Safe {
-	return &Safe{os.NewFile(uintptr(in), "safe"), os.NewFile(uintptr(out), "safe")}
+func handoverOf(in, out int) *Handover {
+	return &Handover{os.NewFile(uintptr(in), "handover"), os.NewFile(uintptr(out), "handover")}
 }
 
-// shut empties the Safe, and ends asked.
-func (s *Safe) shut() {
-	s.Empty()
-	_ = unix.Shutdown(int(s.in.Fd()), unix.SHUT_RD) // cannot fail on a socket pair
+// shutDown clears the Handover, and ends the sequence of tasks.
+func (h *Handover) shutDown() {
+	h.Clear()
+	_ = unix.Shutdown(int(h.in.Fd()), unix.SHUT_RD) // cannot fail on a socket pair
 }
 
-func (s *Safe) close() { _, _ = s.in.Close(), s.out.Close() }
+func (h *Handover) close() { _, _ = h.in.Close(), h.out.Close() }
 
-type safeKey struct{}
+type handoverKey struct{}
 
-// Attach reports whether this process is a keeper's server, and if so puts the
-// Safe in the context. Call it once.
+// Attach reports whether a keeper started this process as its server, and if so puts the
+// Handover in the context. Call it once.
 //
-// From then on SIGTERM does not kill a server, which gets it twice when both
-// processes are signalled. A second one to the keeper still ends both.
+// From then on SIGTERM does not kill the server. It gets that signal twice when both
+// processes are signalled: directly, and from the keeper. A second SIGTERM to the keeper
+// still ends both.
 func Attach(ctx context.Context) (_ context.Context, isServer bool) {
 	if os.Getenv(serverVariable) == "" {
 		return ctx, false
@@ -60,25 +64,26 @@ func Attach(ctx context.Context) (_ context.Context, isServer bool) {
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGTERM)
 	syscall.CloseOnExec(3)
 	syscall.CloseOnExec(4)
-	return context.WithValue(ctx, safeKey{}, safeOf(3, 4)), true
+	return context.WithValue(ctx, handoverKey{}, handoverOf(3, 4)), true
 }
 
-// From returns the Safe that Attach put in a context, or nil.
-func From(ctx context.Context) *Safe {
-	s, _ := ctx.Value(safeKey{}).(*Safe)
-	return s
+// From returns the Handover that Attach put in a context, or nil.
+func From(ctx context.Context) *Handover {
+	h, _ := ctx.Value(handoverKey{}).(*Handover)
+	return h
 }
 
-// Put fills an empty Safe. The files stay open until Empty, whatever this process does.
-func (s *Safe) Put(fds ...int) error { return send(s.in, fds...) }
+// Put stores files in an empty Handover. They stay open until Clear, even if this process
+// dies.
+func (h *Handover) Put(fds ...int) error { return send(h.in, fds...) }
 
-// Ask has the keeper start its errand on two files.
-func (s *Safe) Ask(first, second int) error { return send(s.out, first, second) }
+// StartTask has the keeper run the task that was given to Run, on two files.
+func (h *Handover) StartTask(first, second int) error { return send(h.out, first, second) }
 
-// asked yields the files of each Ask.
-func (s *Safe) asked(yield func([]int) bool) {
+// tasks yields the files of each StartTask.
+func (h *Handover) tasks(yield func([]int) bool) {
 	for {
-		switch fds, err := receive(s.in, 0); {
+		switch fds, err := receive(h.in, 0); {
 		case errors.Is(err, io.EOF):
 			return
 		case len(fds) != 2: // we are out of descriptors
@@ -100,7 +105,8 @@ func receive(socket *os.File, flags int) ([]int, error) {
 	n, size, _, _, err := unix.Recvmsg(int(socket.Fd()), make([]byte, 1), control, flags|unix.MSG_CMSG_CLOEXEC)
 	if err != nil {
 		return nil, os.NewSyscallError("recvmsg", err)
-	} else if n == 0 {
+	}
+	if n == 0 {
 		return nil, io.EOF
 	}
 	messages, err := unix.ParseSocketControlMessage(control[:size])
@@ -110,27 +116,27 @@ func receive(socket *os.File, flags int) ([]int, error) {
 	return unix.ParseUnixRights(&messages[0])
 }
 
-// Holding reports whether the Safe has been filled, and not emptied.
-func (s *Safe) Holding() bool {
-	if s == nil {
+// HasFiles reports whether Put has been called, and Clear has not.
+func (h *Handover) HasFiles() bool {
+	if h == nil {
 		return false
 	}
-	n, _, _ := unix.Recvfrom(int(s.out.Fd()), make([]byte, 1), unix.MSG_PEEK|unix.MSG_DONTWAIT)
+	n, _, _ := unix.Recvfrom(int(h.out.Fd()), make([]byte, 1), unix.MSG_PEEK|unix.MSG_DONTWAIT)
 	return n > 0
 }
 
-// Copy returns new descriptors of what was put in, and leaves that there.
-func (s *Safe) Copy() ([]int, error) {
-	fds, err := receive(s.out, unix.MSG_PEEK|unix.MSG_DONTWAIT)
+// Copy returns new descriptors for the stored files, which stay stored.
+func (h *Handover) Copy() ([]int, error) {
+	fds, err := receive(h.out, unix.MSG_PEEK|unix.MSG_DONTWAIT)
 	if err != nil {
 		return nil, fmt.Errorf("take over from the server that died: %w", err)
 	}
 	return fds, nil
 }
 
-// Empty lets go of the files, and so tells the keeper to start no other server.
-func (s *Safe) Empty() {
-	if s != nil {
-		_, _, _ = unix.Recvfrom(int(s.out.Fd()), make([]byte, 1), unix.MSG_DONTWAIT) // it may be empty
+// Clear drops the stored files. The keeper then starts no other server.
+func (h *Handover) Clear() {
+	if h != nil {
+		_, _, _ = unix.Recvfrom(int(h.out.Fd()), make([]byte, 1), unix.MSG_DONTWAIT) // it may be empty
 	}
 }

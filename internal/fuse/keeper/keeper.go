@@ -1,6 +1,7 @@
-// Package keeper lets a mount outlive its server. The keeper is the server's
-// parent. It holds a Safe open, starts a new server when one dies, and runs the
-// errands in which a server could not die. No request passes through it.
+// Package keeper lets a mount outlive the process that serves it. The keeper is that
+// server's parent. It keeps the mount's files open in a Handover, and starts a new server
+// when one dies. It also runs the tasks that can block where no signal ends them, since a
+// server in such a task could not die. No request passes through it.
 package keeper
 
 import (
@@ -18,73 +19,76 @@ import (
 )
 
 const (
-	// The keeper gives up after maxCrashes within crashWindow, and when for
-	// failureLimit no server has managed to take over.
+	// The keeper gives up after maxCrashes within crashWindow, or when no server has
+	// managed to adopt the mount for failureLimit.
 	maxCrashes   = 30
 	crashWindow  = time.Minute
 	failureLimit = 10 * time.Minute
 
-	// exitFailure is the status of a server that has said what went wrong. Go ends
-	// with another after a fatal error.
+	// exitFailure is the exit status of a server that has reported its own error. A panic
+	// or a fatal error of the Go runtime gives another status.
 	exitFailure = 1
 )
 
 // Outcome is how the last server ended.
 type Outcome struct {
 	Status int // its exit status, or 1 if it was killed
-	// Unclean is set if it, or one before it, died, and no successor has ended the
-	// mount in good order. The connection to the kernel is closed by now.
+	// Unclean is set if a server died and no successor has ended the mount in good order.
+	// The connection to the kernel is closed in any case.
 	Unclean bool
 }
 
-// Run starts this program again with the same arguments, as a server, and goes on
-// doing so while one ends with something in the Safe. It passes the end of ctx on
-// as SIGTERM. prepare completes each command, and may add ExtraFiles after the
-// Safe's two. A server does not outlive the keeper.
+// Run starts this program again with the same arguments, as a server. It starts another
+// whenever a server ends and leaves files in the Handover. When ctx ends, the server gets
+// SIGTERM. A server does not outlive the keeper.
 //
-// errand gets the two files of each Safe.Ask, to close, and a channel that is
-// closed once the last server has ended and the Safe is empty. Run waits for it.
-func Run(ctx context.Context, log *slog.Logger, errand func(fds []int, ended <-chan struct{}), prepare func(cmd *exec.Cmd, first bool) (started func())) (Outcome, error) {
-	// The death signal is tied to the thread that forked.
+// prepare completes each command, and may add ExtraFiles after the Handover's two.
+//
+// task runs for each Handover.StartTask. It gets the two files, which it must close, and a
+// channel that is closed once the last server has ended and the Handover is empty. Run
+// waits for every task.
+func Run(ctx context.Context, log *slog.Logger, task func(fds []int, ended <-chan struct{}), prepare func(cmd *exec.Cmd, first bool) (started func())) (Outcome, error) {
+	// The server gets its Pdeathsig when the thread that started it ends.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	safe, err := newSafe()
+	handover, err := newHandover()
 	if err != nil {
 		return Outcome{}, err
 	}
-	var errands sync.WaitGroup
+	var tasks sync.WaitGroup
 	ended := make(chan struct{})
-	errands.Go(func() {
-		for fds := range safe.asked {
-			errands.Go(func() { errand(fds, ended) })
+	tasks.Go(func() {
+		for fds := range handover.tasks {
+			tasks.Go(func() { task(fds, ended) })
 		}
 	})
 	defer func() {
-		safe.shut()
+		handover.shutDown()
 		close(ended)
-		errands.Wait()
-		safe.close()
+		tasks.Wait()
+		handover.close()
 	}()
 	var crashes []time.Time
 	for first, lastCrash := true, time.Now(); ; first = false {
-		cmd := command(ctx, safe)
+		cmd := command(ctx, handover)
 		started := prepare(cmd, first)
 		status, err := exitFailure, cmd.Start()
-		if started(); err == nil {
+		started()
+		if err == nil {
 			err = cmd.Wait()
 			status = cmd.ProcessState.ExitCode()
 		} else if first {
 			return Outcome{Status: exitFailure}, fmt.Errorf("start the serving process: %w", err)
 		} else {
-			// The host may still lack the memory for want of which the last one died.
+			// The last server may have died for lack of memory, which the host may still lack.
 			log.Warn("cannot start a serving process", "error", err)
 		}
-		outcome := Outcome{Status: status, Unclean: status < 0 || status != 0 && (!first || safe.Holding())}
+		outcome := Outcome{Status: status, Unclean: status < 0 || status != 0 && (!first || handover.HasFiles())}
 		if status < 0 {
 			outcome.Status = exitFailure
 		}
 		switch {
-		case ctx.Err() != nil || !safe.Holding():
+		case ctx.Err() != nil || !handover.HasFiles():
 			if status < 0 {
 				return outcome, fmt.Errorf("the serving process ended: %w", err)
 			}
@@ -108,8 +112,9 @@ func Run(ctx context.Context, log *slog.Logger, errand func(fds []int, ended <-c
 	}
 }
 
-func command(ctx context.Context, safe *Safe) *exec.Cmd {
-	// The path gives the process its name, but may lead to another release by now.
+func command(ctx context.Context, handover *Handover) *exec.Cmd {
+	// The path gives the process its name, but the file may have been replaced by
+	// another release.
 	const running = "/proc/self/exe"
 	program, _ := os.Executable()
 	named, _ := os.Stat(program)
@@ -118,7 +123,7 @@ func command(ctx context.Context, safe *Safe) *exec.Cmd {
 	}
 	cmd := exec.CommandContext(ctx, program, os.Args[1:]...)
 	cmd.Args[0], cmd.Env = os.Args[0], append(os.Environ(), serverVariable+"=1")
-	cmd.Stdout, cmd.Stderr, cmd.ExtraFiles = os.Stdout, os.Stderr, []*os.File{safe.in, safe.out}
+	cmd.Stdout, cmd.Stderr, cmd.ExtraFiles = os.Stdout, os.Stderr, []*os.File{handover.in, handover.out}
 	// In a group of its own, it gets a terminal's signals once, from us.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
 	cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) }

@@ -1,8 +1,8 @@
 // Package ledger is a table of numbers that outlives the death of its process.
 //
-// It lives in a shared mapping of a file, so a change costs no system call, and
-// each change is one store to memory, so no death can tear it. Nothing is synced:
-// a ledger is for state that ends with the host's boot anyway.
+// It lives in a shared mapping of a file, so a change costs no system call. Each change is
+// one write of a word, so a crash cannot leave it half made. Nothing is synced, because a
+// ledger is for state that a restart of the host ends anyway.
 package ledger
 
 import (
@@ -17,7 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Space is one of a Ledger's independent sets of keys, from 1 to 15.
+// Space names one of the independent sets of keys in a Ledger. It is from 1 to 15.
 type Space uint64
 
 // The file is 64-bit words in the host's byte order: the magic number with the
@@ -41,13 +41,13 @@ var ErrUnusable = errors.New("the ledger cannot be used")
 //
 // If its file cannot grow, it marks that as unusable and goes on in memory.
 type Ledger struct {
-	mu      sync.Mutex
-	file    *os.File // nil once it is only in memory
+	mu      sync.Mutex // guards all fields
+	file    *os.File   // nil once it is only in memory
 	mapping []byte
 	words   []uint64
-	rows    map[uint64]int // where each label is
-	free    []int
-	end     int // rows from here on have never been used
+	rows    map[uint64]int // the index in words of the row with each label
+	free    []int          // rows that can be used again
+	end     int            // rows from here on have never been used
 }
 
 func inMemory() *Ledger { return &Ledger{rows: map[uint64]int{}, end: 1} }
@@ -59,7 +59,8 @@ func Create(file *os.File) *Ledger {
 	if file != nil && file.Truncate(0) == nil {
 		l.file = file
 	}
-	if l.grow(); l.file != nil {
+	l.grow()
+	if l.file != nil {
 		atomic.StoreUint64(&l.words[0], magic|version)
 	}
 	return l
@@ -72,7 +73,8 @@ func Open(file *os.File) (*Ledger, error) {
 	info, err := file.Stat()
 	if err == nil && info.Size() < minGrowth {
 		return nil, fmt.Errorf("%w: it is cut short", ErrUnusable)
-	} else if err == nil {
+	}
+	if err == nil {
 		err = l.remap(int(info.Size()))
 	}
 	if err == nil {
@@ -118,13 +120,14 @@ func (l *Ledger) remap(size int) (err error) {
 func (l *Ledger) grow() {
 	size := 8 * len(l.words)
 	size += min(max(size, minGrowth), maxGrowth)
-	// A store to a page for which the disk has no room would end the process.
+	// Allocate the blocks first. Writing to a mapped page for which the disk has no room
+	// would kill the process.
 	if l.file != nil && unix.Fallocate(int(l.file.Fd()), 0, 0, int64(size)) == nil && l.remap(size) == nil {
 		return
 	}
 	words := make([]uint64, size/8)
 	if copy(words, l.words) > 0 {
-		atomic.StoreUint64(&l.words[0], 0)
+		atomic.StoreUint64(&l.words[0], 0) // marks the file as unusable
 	}
 	l.unmap()
 	l.words = words
@@ -145,6 +148,8 @@ func (l *Ledger) Close() {
 	l.rows, l.free, l.end = map[uint64]int{}, nil, 1
 }
 
+// locate returns the label of the row that has a key, and the index of its value in that
+// row.
 func locate(s Space, key uint64) (label uint64, column int) {
 	return uint64(s)<<(64-keyBits) | key>>keyBits, 1 + int(key%(1<<keyBits))
 }
@@ -168,7 +173,8 @@ func (l *Ledger) Set(s Space, key, value uint64) {
 	row, ok := l.rows[label]
 	if !ok && value == 0 {
 		return
-	} else if !ok {
+	}
+	if !ok {
 		row = l.addRow(label)
 	}
 	atomic.StoreUint64(&l.words[row+column], value)
@@ -182,8 +188,12 @@ func (l *Ledger) Set(s Space, key, value uint64) {
 func (l *Ledger) addRow(label uint64) (row int) {
 	if last := len(l.free) - 1; last >= 0 {
 		row, l.free = l.free[last], l.free[:last]
-	} else if row, l.end = l.end, l.end+rowWords; l.end > len(l.words) {
-		l.grow()
+	} else {
+		row = l.end
+		l.end += rowWords
+		if l.end > len(l.words) {
+			l.grow()
+		}
 	}
 	clear(l.words[row : row+rowWords])
 	atomic.StoreUint64(&l.words[row], label)
