@@ -55,7 +55,7 @@ func (d *Dispatcher) Handle(message []byte, reply func([]byte)) {
 		d.marks.answered(id)
 	default:
 		if op.IsForget() {
-			d.marks.markForget(id)
+			d.Forgotten(id)
 		}
 		if request.Node() == fuse.FUSE_ROOT_ID {
 			request.SetNode(RootAlias)

@@ -43,6 +43,14 @@ func (d *Dispatcher) Mark(request, change uint64) {
 // its reply.
 func (d *Dispatcher) Done(request uint64) bool { return d.marks.done(request) }
 
+// Forgotten marks a FORGET as done, so that a successor ignores it if it comes again.
+// Handle does that before it runs one. If the process dies in between, a node is kept for
+// too long, which is harmless. Running a FORGET twice could drop a node that is in use.
+func (d *Dispatcher) Forgotten(request uint64) {
+	d.marks.ledger.Set(spaceMarks, request, 1)
+	d.marks.answered(request)
+}
+
 // inherit keeps the marks of the changes up to number last, and removes the others.
 func (m *marks) inherit(last uint64) {
 	m.inherited = map[uint64]bool{}
@@ -59,13 +67,6 @@ func (m *marks) done(id uint64) bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	return m.inherited[id]
-}
-
-// markForget marks a FORGET before it runs. If the process dies in between, a node is
-// kept for too long, which is harmless. Running it twice could drop a node that is in use.
-func (m *marks) markForget(id uint64) {
-	m.ledger.Set(spaceMarks, id, 1)
-	m.answered(id)
 }
 
 // answered is called after the reply to a request. If the request has a mark, that takes

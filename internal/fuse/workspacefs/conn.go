@@ -106,6 +106,10 @@ func (c *Conn) Handle(request []byte, reply func([]byte)) { c.dispatcher.Handle(
 // calling Handle.
 func (c *Conn) Drain(ctx context.Context) error { return c.dispatcher.Drain(ctx) }
 
+// Forgotten records the ID of a FORGET request that was served before Resume, so that a
+// successor ignores it if it comes again.
+func (c *Conn) Forgotten(request uint64) { c.dispatcher.Forgotten(request) }
+
 // Close cancels the requests that are waiting, and returns once none is left.
 // Handle must not be called again. Unlinked files stay in the workspace, for
 // Resume or Adopt; if the kernel is gone for good, the next vfs.Open sweeps them.
