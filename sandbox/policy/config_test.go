@@ -10,7 +10,7 @@ import (
 
 // sample returns the config file that the docs show.
 func sample(t testing.TB) string {
-	page, err := os.ReadFile("../../docs/policy.md")
+	page, err := os.ReadFile("../../docs/security.md")
 	_, rest, _ := strings.Cut(string(page), "```yaml\n")
 	text, _, found := strings.Cut(rest, "```")
 	if err != nil || !found {
