@@ -50,7 +50,7 @@ func dialMount(ctx context.Context, dir string) (*control.Client, error) {
 func Sync(ctx context.Context, dir string) error {
 	c, err := dialMount(ctx, dir)
 	if err == nil {
-		_, err = c.Do(ctx, control.Request{Op: control.OpSync}, nil)
+		err = c.Sync(ctx)
 	}
 	return err
 }
@@ -65,8 +65,7 @@ func Unmount(ctx context.Context, dir string, force bool) error {
 	if path, _ := device.Canonical(dir); path != c.Status.Mountpoint {
 		return fmt.Errorf("%w: %s is not the top of the mount: give %s", ErrInvalid, dir, c.Status.Mountpoint)
 	}
-	_, err = c.Do(ctx, control.Request{Op: control.OpUnmount, Force: force}, nil)
-	return err
+	return c.Unmount(ctx, force)
 }
 
 // MountStatus describes the mount that holds dir.

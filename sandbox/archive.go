@@ -8,7 +8,8 @@ import (
 	"wsfs/internal/base/errcode"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/workspace/control"
-	"wsfs/internal/workspace/persist"
+	"wsfs/internal/workspace/ops"
+	"wsfs/internal/workspace/vfs"
 	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/model"
 	"wsfs/snapshot"
@@ -50,7 +51,12 @@ func (m *Manager) Persist(ctx context.Context, name string, dst io.Writer, opts 
 	if err != nil {
 		return tarutil.Summary{}, err
 	}
-	return persist.Write(ctx, m.store, volume.Spec{Workspace: r.WorkspaceName()}, dst, persist.Options(opts))
+	tree, err := control.Read(ctx, m.store, volume.Spec{Workspace: r.WorkspaceName()})
+	if err != nil {
+		return tarutil.Summary{}, err
+	}
+	defer tree.Close()
+	return ops.Persist(ctx, vfs.New(tree), dst, ops.PersistOptions(opts))
 }
 
 // Commit returns once the store has all that a sandbox has written to a named workspace.
@@ -75,22 +81,21 @@ func (m *Manager) Hydrate(ctx context.Context, name string, src io.Reader, opts 
 	} else if r.ReadOnly {
 		return Hydrated{}, errcode.Errorf(errcode.Forbidden, "the workspace of sandbox %s is read-only", name)
 	}
-	how := control.HydrateOptions{ReadOptions: opts.ReadOptions, Merge: opts.Merge, Owner: opts.Owner, Adopt: opts.Adopt}
-	reply, err := control.Call(ctx, m.store, r.WorkspaceName(), control.Request{Op: control.OpHydrate, Hydrate: how}, src)
+	how := ops.HydrateOptions{ReadOptions: opts.ReadOptions, Merge: opts.Merge, Owner: opts.Owner, Adopt: opts.Adopt}
+	hydrated, err := control.Hydrate(ctx, m.store, r.WorkspaceName(), src, how)
 	if err != nil {
 		return Hydrated{}, err
 	}
-	result := Hydrated{Summary: reply.Summary, Created: reply.Created, Kept: reply.Snapshot}
-	if !r.HasPrivateWorkspace() || reply.Snapshot == "" {
+	result := Hydrated{Summary: hydrated.Summary, Created: hydrated.Created, Kept: hydrated.Kept}
+	if !r.HasPrivateWorkspace() || hydrated.Kept == "" {
 		return result, nil
 	}
 	// The tree is replaced, so this goes on if the caller hangs up.
-	if result.Kept, err = m.workspaces.KeepReplaced(m.tasks.ctx, r, reply.Snapshot); err != nil {
+	if result.Kept, err = m.workspaces.KeepReplaced(m.tasks.ctx, r, hydrated.Kept); err != nil {
 		return Hydrated{}, fmt.Errorf("sandbox %s is hydrated, but what that replaced becomes a workspace only at `snapd rm %[1]s`: %w", name, err)
 	}
 	result.KeptIsWorkspace = result.Kept != ""
-	drop := control.Request{Op: control.OpRemoveSnapshot, Snapshot: reply.Snapshot}
-	if _, err := control.Call(m.tasks.ctx, m.store, r.WorkspaceName(), drop, nil); err != nil {
+	if err := control.RemoveSnapshot(m.tasks.ctx, m.store, r.WorkspaceName(), hydrated.Kept); err != nil {
 		m.log.Warn("the snapshot of what a hydrate replaced stays until the sandbox is removed", "sandbox", name, "error", err)
 	}
 	return result, nil

@@ -19,6 +19,7 @@ import (
 	"wsfs/fs"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/workspace/control"
+	"wsfs/internal/workspace/ops"
 )
 
 func inner(s *fs.Store) *volume.Store { return (*volume.Store)(s) }
@@ -36,15 +37,8 @@ type Info struct {
 	Inodes  int64             `json:"inodes"`
 }
 
-func infoOf(workspace, name string, s volume.Snapshot) Info {
-	return Info{workspace, name, string(s.Kind), s.Created, s.Labels, s.Root.Bytes, s.Root.Inodes}
-}
-
-func call(ctx context.Context, s *fs.Store, workspace string, req control.Request) (control.Reply, error) {
-	if err := volume.CheckName("workspace", workspace); err != nil {
-		return control.Reply{}, err
-	}
-	return control.Call(ctx, inner(s), workspace, req, nil)
+func infoOf(workspace string, s volume.Snapshot) Info {
+	return Info{workspace, s.Name, string(s.Kind), s.Created, s.Labels, s.Root.Bytes, s.Root.Inodes}
 }
 
 // Create takes a snapshot, and returns once it is in the store.
@@ -58,18 +52,25 @@ func Create(ctx context.Context, s *fs.Store, workspace, name string, labels map
 			return Info{}, fmt.Errorf("%w: label %.60q is not UTF-8", fs.ErrInvalid, key)
 		}
 	}
-	reply, err := call(ctx, s, workspace, control.Request{Op: control.OpSnapshot, Snapshot: name, Labels: labels})
-	return infoOf(workspace, name, reply.Entry), err
+	if err := volume.CheckName("workspace", workspace); err != nil {
+		return Info{}, err
+	}
+	entry, err := control.Snapshot(ctx, inner(s), workspace, name, labels)
+	entry.Name = name // after a failure too
+	return infoOf(workspace, entry), err
 }
 
 // CreateScheduled takes a snapshot with a generated name, which Prune may
 // remove. It returns nil if nothing has changed since the last such snapshot.
 func CreateScheduled(ctx context.Context, s *fs.Store, workspace string) (*Info, error) {
-	reply, err := call(ctx, s, workspace, control.Request{Op: control.OpSnapshot})
-	if err != nil || reply.Snapshot == "" {
+	if err := volume.CheckName("workspace", workspace); err != nil {
 		return nil, err
 	}
-	return new(infoOf(workspace, reply.Snapshot, reply.Entry)), nil
+	entry, err := control.ScheduledSnapshot(ctx, inner(s), workspace)
+	if err != nil || entry.Name == "" {
+		return nil, err
+	}
+	return new(infoOf(workspace, entry)), nil
 }
 
 // Retention says which automatic snapshots Prune keeps: those that any field
@@ -83,8 +84,10 @@ type Retention struct {
 // Prune removes the snapshots of kind "scheduled" and "replaced" that the rule,
 // applied to each kind apart, does not keep. It returns their names.
 func Prune(ctx context.Context, s *fs.Store, workspace string, rule Retention) ([]string, error) {
-	reply, err := call(ctx, s, workspace, control.Request{Op: control.OpPrune, Retention: control.Retention(rule)})
-	return reply.Removed, err
+	if err := volume.CheckName("workspace", workspace); err != nil {
+		return nil, err
+	}
+	return control.Prune(ctx, inner(s), workspace, ops.Retention(rule))
 }
 
 // List returns a workspace's snapshots, the oldest first.
@@ -102,7 +105,7 @@ func List(ctx context.Context, s *fs.Store, workspace string) ([]Info, error) {
 	all, err := inner(s).Snapshots(ctx, h.Snapshots)
 	list := make([]Info, len(all))
 	for i, entry := range all {
-		list[i] = infoOf(workspace, entry.Name, entry)
+		list[i] = infoOf(workspace, entry)
 	}
 	return list, err
 }
@@ -132,11 +135,11 @@ func Restore(ctx context.Context, s *fs.Store, spec string) (kept string, err er
 	} else if from.Snapshot == "" {
 		return "", fmt.Errorf("%w: name the snapshot to restore, as %s@SNAPSHOT", fs.ErrInvalid, spec)
 	}
-	reply, err := call(ctx, s, from.Workspace, control.Request{Op: control.OpRestore, Snapshot: from.Snapshot})
+	kept, err = control.Restore(ctx, inner(s), from.Workspace, from.Snapshot)
 	if err != nil {
 		return "", err
 	}
-	return reply.Snapshot, nil
+	return kept, nil
 }
 
 // Remove deletes a snapshot, or a workspace with all its snapshots. Forks are
@@ -147,8 +150,7 @@ func Remove(ctx context.Context, s *fs.Store, spec string) error {
 	if err != nil {
 		return err
 	} else if target.Snapshot != "" {
-		_, err := call(ctx, s, target.Workspace, control.Request{Op: control.OpRemoveSnapshot, Snapshot: target.Snapshot})
-		return err
+		return control.RemoveSnapshot(ctx, inner(s), target.Workspace, target.Snapshot)
 	}
 	w, err := inner(s).Open(ctx, target.Workspace, volume.Options{Purpose: "rm"})
 	if err != nil {

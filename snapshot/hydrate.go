@@ -7,6 +7,7 @@ import (
 	"wsfs/fs"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/workspace/control"
+	"wsfs/internal/workspace/ops"
 	"wsfs/tarutil"
 )
 
@@ -38,10 +39,10 @@ func Hydrate(ctx context.Context, s *fs.Store, workspace string, src io.Reader, 
 	if err := volume.CheckName("workspace", workspace); err != nil {
 		return Hydrated{}, err
 	}
-	how := control.HydrateOptions{ReadOptions: opts.ReadOptions, Merge: opts.Merge, Owner: opts.Owner, Adopt: opts.Adopt}
-	reply, err := control.Call(ctx, inner(s), workspace, control.Request{Op: control.OpHydrate, Hydrate: how}, src)
+	how := ops.HydrateOptions{ReadOptions: opts.ReadOptions, Merge: opts.Merge, Owner: opts.Owner, Adopt: opts.Adopt}
+	result, err := control.Hydrate(ctx, inner(s), workspace, src, how)
 	if err != nil {
 		return Hydrated{}, err
 	}
-	return Hydrated{reply.Summary, reply.Created, reply.Snapshot}, nil
+	return Hydrated{result.Summary, result.Created, result.Kept}, nil
 }

@@ -25,7 +25,11 @@ import (
 // hold keeps a workspace open and answers for it, as a mount does.
 func hold(t *testing.T, s *fs.Store, workspace string) {
 	t.Helper()
-	tree, err := vfs.Open(t.Context(), (*volume.Store)(s), workspace, vfs.Options{})
+	// With a Store of its own, the holder is reached through its socket.
+	other, err := volume.OpenStore(t.Context(), (*volume.Store)(s).Config())
+	noError(t, err)
+	t.Cleanup(other.Close)
+	tree, err := vfs.Open(t.Context(), other, workspace, vfs.Options{})
 	noError(t, err)
 	server, err := control.Serve(tree, volume.Spec{Workspace: workspace}, control.Hooks{})
 	noError(t, err)

@@ -5,8 +5,8 @@ import (
 	"io"
 
 	"wsfs/fs"
-	"wsfs/internal/storage/volume"
-	"wsfs/internal/workspace/persist"
+	"wsfs/internal/workspace/ops"
+	"wsfs/internal/workspace/vfs"
 	"wsfs/tarutil"
 )
 
@@ -21,9 +21,10 @@ type PersistOptions struct {
 // does not block the workspace's writer. The same snapshot gives the same bytes. After an
 // error, dst holds an unfinished archive that no reader of ours accepts.
 func Persist(ctx context.Context, s *fs.Store, spec string, dst io.Writer, opts PersistOptions) (tarutil.Summary, error) {
-	parsed, err := volume.ParseSpec(spec)
+	r, err := read(ctx, s, spec)
 	if err != nil {
 		return tarutil.Summary{}, err
 	}
-	return persist.Write(ctx, inner(s), parsed, dst, persist.Options(opts))
+	defer r.Close()
+	return ops.Persist(ctx, vfs.New(r), dst, ops.PersistOptions(opts))
 }

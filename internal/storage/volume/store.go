@@ -14,6 +14,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"sync"
 
 	"wsfs/internal/base/lru"
 	"wsfs/internal/storage/btree"
@@ -94,6 +95,7 @@ type Store struct {
 	packs   *pack.Packs
 	nodes   *btree.Nodes
 	chunks  *lru.Cache[pack.Hash, []byte] // plain chunks that were read in part
+	servers *sync.Map
 }
 
 // OpenStore opens the store that cfg names, and makes it if there is none.
@@ -125,7 +127,7 @@ func NewStore(objects objstore.Store, id string, cfg Config) (*Store, error) {
 	if err := os.MkdirAll(cfg.StateDir, 0o700); err != nil {
 		return nil, fmt.Errorf("make the state directory: %w (choose another with --state-dir)", err)
 	}
-	s := Store{cfg: cfg, id: id, objects: objects}
+	s := Store{cfg: cfg, id: id, objects: objects, servers: new(sync.Map)}
 	return s.withCaches(cfg.CacheSize - s.journalBudget()), nil
 }
 
@@ -163,6 +165,10 @@ func (s *Store) Packs() *pack.Packs { return s.packs }
 
 // Nodes returns the source of tree nodes.
 func (s *Store) Nodes() *btree.Nodes { return s.nodes }
+
+// Servers returns package control's table of the workspaces that are held through this
+// Store, by name. It lives here so that each Store has a table of its own.
+func (s *Store) Servers() *sync.Map { return s.servers }
 
 // Requests returns the counts of requests made so far, if they are kept.
 func (s *Store) Requests() objstore.Stats {

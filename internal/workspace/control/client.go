@@ -2,39 +2,33 @@ package control
 
 import (
 	"bufio"
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"net"
-	"slices"
 	"syscall"
 	"time"
 
-	"wsfs/internal/base/mountpoint"
 	"wsfs/internal/storage/volume"
-	"wsfs/internal/workspace/vfs"
+	"wsfs/internal/workspace/ops"
 )
 
 const (
-	socketSuffix = ".sock"
 	// greetingTimeout is how long a holder that is stopped can keep a caller waiting.
 	greetingTimeout = 10 * time.Second
-	// localWait is how long a command queues behind another on the same workspace,
-	// or waits for a holder that is starting or ending.
-	localWait = 30 * time.Second
 	// cancelWait is how long a caller that gives up waits to hear the outcome.
 	cancelWait = 2 * time.Second
 )
 
-// Client is a connection to a Server, good for one Request.
+// Client is a connection to a Server's socket. It carries one operation, which closes it.
 type Client struct {
-	Status Status
-	socket string
-	conn   *net.UnixConn
-	in     *bufio.Reader
+	Status        Status // as it was when the Client connected
+	importVersion int
+	socket        string
+	conn          *net.UnixConn
+	in            *bufio.Reader
 }
 
 // Dial connects to the Server at a socket.
@@ -44,10 +38,11 @@ func Dial(ctx context.Context, socket string) (*Client, error) {
 	defer cancel()
 	silent := fmt.Errorf("the process that holds the workspace does not answer on %s, and may be stopped", socket)
 	err := c.connect()
-	for p := newPatience(); errors.Is(err, syscall.EAGAIN); err = c.connect() { // its backlog is full
-		if err := p.wait(ctx, silent); err != nil {
+	for retry := newRetrier(); errors.Is(err, syscall.EAGAIN); { // its backlog is full
+		if err := retry.wait(ctx, silent); err != nil {
 			return nil, err
 		}
+		err = c.connect()
 	}
 	if err != nil {
 		return nil, fmt.Errorf("connect to %s: %w", socket, err)
@@ -55,7 +50,8 @@ func Dial(ctx context.Context, socket string) (*Client, error) {
 	c.in = bufio.NewReader(c.conn)
 	stop := context.AfterFunc(ctx, c.Close)
 	var hello greeting
-	if err = readLine(c.in, &hello); !stop() {
+	err = readLine(c.in, &hello)
+	if !stop() {
 		err = fmt.Errorf("%w: %w", silent, ctx.Err())
 	} else if err == nil && hello.Version > protocolVersion {
 		err = fmt.Errorf("the process that holds the workspace was %w: upgrade this one", volume.ErrVersion)
@@ -64,7 +60,7 @@ func Dial(ctx context.Context, socket string) (*Client, error) {
 		c.Close()
 		return nil, err
 	}
-	c.Status = hello.Status
+	c.Status, c.importVersion = hello.Status, hello.ImportVersion
 	return c, nil
 }
 
@@ -78,175 +74,130 @@ func (c *Client) connect() error {
 // Close ends the connection.
 func (c *Client) Close() { _ = c.conn.Close() }
 
-// Do sends a Request, with a body for OpHydrate, and closes the Client.
-func (c *Client) Do(ctx context.Context, req Request, body io.Reader) (Reply, error) {
+// Sync returns once everything written to the mount is in the store or the bucket.
+func (c *Client) Sync(ctx context.Context) error {
+	_, err := c.do(ctx, request{Op: OpSync}, nil)
+	return err
+}
+
+// Unmount has the Server call its Hooks.Unmount.
+func (c *Client) Unmount(ctx context.Context, force bool) error {
+	_, err := c.do(ctx, request{Op: OpUnmount, Force: force}, nil)
+	return err
+}
+
+// commitThen is Server.commitThen across the socket.
+func (c *Client) commitThen(ctx context.Context, fn func()) error {
 	defer c.Close()
-	if c.Status.Mountpoint != "" && !c.Status.ReadOnly {
-		err := Flush(ctx, c.Status.Mountpoint, func(ctx context.Context) error {
-			if c.Status.Bucket != "" {
-				return nil // its pages go to the local disk, and never wait for the bucket
-			}
-			second, err := Dial(ctx, c.socket)
-			if err == nil {
-				_, err = second.exchange(ctx, Request{Op: OpCommit}, nil)
-			}
-			return err
-		})
-		if err != nil && !req.Force {
-			return Reply{}, err
-		}
+	if err := c.flush(ctx); err != nil {
+		return err
+	}
+	if _, err := c.exchange(ctx, request{Op: OpCommit, StayFrozen: true}, nil); err != nil {
+		return err
+	}
+	fn()
+	return nil
+}
+
+func (c *Client) snapshot(ctx context.Context, name string, labels map[string]string) (volume.Snapshot, error) {
+	r, err := c.do(ctx, request{Op: OpSnapshot, Snapshot: name, Labels: labels}, nil)
+	r.Entry.Name = r.Snapshot
+	return r.Entry, err
+}
+
+func (c *Client) removeSnapshot(ctx context.Context, name string) error {
+	_, err := c.do(ctx, request{Op: OpRemoveSnapshot, Snapshot: name}, nil)
+	return err
+}
+
+func (c *Client) prune(ctx context.Context, rule ops.Retention) (removed []string, err error) {
+	r, err := c.do(ctx, request{Op: OpPrune, Retention: rule}, nil)
+	return r.Removed, err
+}
+
+func (c *Client) restore(ctx context.Context, snapshot string) (kept string, err error) {
+	r, err := c.do(ctx, request{Op: OpRestore, Snapshot: snapshot}, nil)
+	return r.Snapshot, err
+}
+
+func (c *Client) hydrate(ctx context.Context, src io.Reader, opts ops.HydrateOptions) (ops.Hydrated, error) {
+	r, err := c.do(ctx, request{Op: OpHydrate, Hydrate: opts}, copyArchive(src))
+	return ops.Hydrated{Summary: r.Summary, Kept: r.Snapshot}, err
+}
+
+func (c *Client) importFrom(ctx context.Context, src ops.ImportSource) (ops.Imported, error) {
+	if c.importVersion != importVersion {
+		c.Close()
+		return ops.Imported{}, fmt.Errorf("%w: workspace %s is held by process %d, which is of another release and cannot take this import: "+
+			"remount the workspace, or restart snapd if a sandbox has it", volume.ErrInvalid, c.Status.Workspace, c.Status.PID)
+	}
+	sourceCtx, stopSource := context.WithCancel(ctx)
+	defer stopSource()
+	r, err := c.do(ctx, request{Op: OpImport}, encodeImport(sourceCtx, src))
+	return ops.Imported{Kept: r.Snapshot, Overwritten: r.Overwritten}, err
+}
+
+// do flushes the holder's mount, runs a request, and closes the Client.
+func (c *Client) do(ctx context.Context, req request, body bodyWriter) (reply, error) {
+	defer c.Close()
+	if err := c.flush(ctx); err != nil && !req.Force {
+		return reply{}, err
 	}
 	return c.exchange(ctx, req, body)
 }
 
-// Flush is mountpoint.Flush that ends when commit fails, which it does once the
-// store has been away for too long.
-func Flush(ctx context.Context, dir string, commit func(context.Context) error) error {
-	return mountpoint.Flush(ctx, dir, func(ctx context.Context) error {
-		// Without the lease the pages are refused, so they do not wait.
-		if err := commit(ctx); !errors.Is(err, volume.ErrLeaseLost) {
+// flush is Flush for the holder's mount, if it has a writable one.
+func (c *Client) flush(ctx context.Context) error {
+	if c.Status.Mountpoint == "" || c.Status.ReadOnly {
+		return nil
+	}
+	return Flush(ctx, c.Status.Mountpoint, func(ctx context.Context) error {
+		if c.Status.Bucket != "" {
+			return nil // its pages go to the local disk, and never wait for the bucket
+		}
+		second, err := Dial(ctx, c.socket)
+		if err != nil {
 			return err
 		}
-		return nil
+		defer second.Close()
+		_, err = second.exchange(ctx, request{Op: OpCommit}, nil)
+		return err
 	})
 }
 
-func (c *Client) exchange(ctx context.Context, req Request, body io.Reader) (Reply, error) {
-	defer c.Close()
+// exchange sends a request with its body, which may be nil, and reads the reply.
+func (c *Client) exchange(ctx context.Context, req request, body bodyWriter) (reply, error) {
 	defer context.AfterFunc(ctx, c.giveUp)()
 	err := json.NewEncoder(c.conn).Encode(req)
-	failedSource := make(chan error, 1)
+	sourceFailed := make(chan error, 1)
 	if err == nil && body != nil {
-		go c.send(body, failedSource)
+		go c.sendBody(body, sourceFailed)
 	}
-	var reply Reply
+	var r reply
 	if err == nil {
-		err = readLine(c.in, &reply)
+		err = readLine(c.in, &r)
 	}
-	if err == nil && reply.Error == nil {
-		if req.whileHeld != nil {
-			req.whileHeld()
-		}
-		return reply, nil
+	if err == nil && r.Error == nil {
+		return r, nil
 	}
 	select {
-	case err := <-failedSource:
-		return reply, err
+	case err := <-sourceFailed:
+		return r, err
 	default:
 	}
 	switch {
 	case ctx.Err() != nil:
-		return reply, context.Cause(ctx)
-	case reply.Error != nil:
-		return reply, reply.Error
+		return r, context.Cause(ctx)
+	case r.Error != nil:
+		return r, r.Error
 	}
-	return reply, fmt.Errorf("%w: the process that held it ended during the command: %w", volume.ErrClosed, err)
+	return r, fmt.Errorf("%w: the process that held it ended during the command: %w", volume.ErrClosed, err)
 }
 
-// giveUp makes the holder cancel the Request. Its reply still tells whether that
+// giveUp makes the holder cancel the request. Its reply still tells whether that
 // came too late.
 func (c *Client) giveUp() {
 	// If these fail, the connection has ended already.
 	_ = c.conn.CloseWrite()
 	_ = c.conn.SetReadDeadline(time.Now().Add(cancelWait))
-}
-
-// Stat asks a workspace's local holder, or else the store. A holder that cannot be
-// reached is the Status's LastError.
-func Stat(ctx context.Context, s *volume.Store, name string) (Status, error) {
-	c, unreached := dialWriter(ctx, s, name)
-	if c != nil {
-		c.Close()
-		return c.Status, nil
-	}
-	if err := s.Replay(ctx, name); err != nil {
-		return Status{}, err
-	}
-	h, err := s.LiveHead(ctx, name)
-	if err != nil {
-		return Status{}, err
-	}
-	st := newStatus(s, name, h.Root.Usage)
-	if st.LastCommit = h.Committed; h.Lease != nil {
-		st.Holder, st.LeaseExpires = &h.Lease.Holder, h.Lease.Expires
-	}
-	if unreached != nil {
-		st.LastError, st.LastErrorAt = unreached.Error(), time.Now()
-	}
-	return st, nil
-}
-
-// Settle makes the store's copy of a workspace include every change that was
-// acknowledged on this host. Call it before reading the workspace from there.
-func Settle(ctx context.Context, s *volume.Store, name string) error {
-	return WhileSettled(ctx, s, name, func() error { return nil })
-}
-
-// WhileSettled is Settle that then runs take, which should be brief. A guest
-// that has the workspace stands still meanwhile, so take sees one point in time
-// even of what is written through mmap.
-func WhileSettled(ctx context.Context, s *volume.Store, name string, take func() error) error {
-	for {
-		c, err := findWriterOrStore(ctx, s, name)
-		if err != nil {
-			return err
-		} else if c == nil {
-			return take()
-		}
-		var taken error
-		_, err = c.Do(ctx, Request{Op: OpCommit, Hold: true, whileHeld: func() { taken = take() }}, nil)
-		if !errors.Is(err, volume.ErrClosed) {
-			return cmp.Or(err, taken)
-		}
-	}
-}
-
-// Read opens what spec names for reading, settled.
-func Read(ctx context.Context, s *volume.Store, spec volume.Spec) (r *volume.Reader, err error) {
-	if spec.Snapshot != "" {
-		return s.Read(ctx, spec)
-	}
-	err = WhileSettled(ctx, s, spec.Workspace, func() (err error) {
-		r, err = s.Read(ctx, spec)
-		return err
-	})
-	return r, err
-}
-
-// Call runs a Request on a workspace, in its local holder if it has one.
-// OpHydrate makes the workspace if there is none.
-func Call(ctx context.Context, s *volume.Store, name string, req Request, body io.Reader) (Reply, error) {
-	keepsTree := slices.Contains([]Op{OpSync, OpCommit, OpSnapshot, OpRemoveSnapshot, OpPrune}, req.Op)
-	for p := newPatience(); ; {
-		c, err := findWriter(ctx, s, name)
-		if err != nil {
-			return Reply{}, err
-		} else if c != nil {
-			return c.Do(ctx, req, body)
-		}
-		fs, err := vfs.Open(ctx, s, name, vfs.Options{
-			Options: volume.Options{Create: req.Op == OpHydrate, KeepsTree: keepsTree, Purpose: string(req.Op)}, Quota: s.Config().Quota,
-		})
-		if err == nil {
-			return runAndClose(ctx, fs, req, body)
-		}
-		if !volume.BusyLocally(err) {
-			return Reply{}, err
-		} else if err := p.wait(ctx, err); err != nil {
-			return Reply{}, err
-		}
-	}
-}
-
-func runAndClose(ctx context.Context, fs *vfs.FS, req Request, body io.Reader) (Reply, error) {
-	created := fs.Writer().Created()
-	req.fresh = created
-	reply, err := run(ctx, fs, req, body)
-	reply.Created = created
-	// An interrupted command still gives the lease back.
-	ctx = context.WithoutCancel(ctx)
-	if err != nil && created {
-		return Reply{}, errors.Join(err, fs.Writer().Delete(ctx))
-	}
-	return reply, errors.Join(err, fs.Close(ctx))
 }

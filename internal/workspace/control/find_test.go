@@ -24,7 +24,7 @@ var spec = volume.Spec{Workspace: "work"}
 // held is a workspace whose holder has acknowledged a file that the store lacks.
 type held struct {
 	t      *testing.T
-	store  *volume.Store
+	store  *volume.Store // not the holder's, so calls need the socket
 	fs     *vfs.FS
 	server *Server
 	// allowPuts ends the outage that keeps the holder from storing by itself.
@@ -41,13 +41,10 @@ func check(t *testing.T, err error) {
 func hold(t *testing.T, hooks Hooks) *held {
 	t.Helper()
 	objects := testenv.WithHooks(testenv.NewMemory())
-	cfg, err := volume.Config{StateDir: t.TempDir()}.Resolve()
-	check(t, err)
-	h := &held{t: t}
-	h.store, err = volume.NewStore(objects, "memory", cfg)
-	check(t, err)
-	t.Cleanup(h.store.Close)
-	h.fs, err = vfs.Open(t.Context(), h.store, spec.Workspace, vfs.Options{Options: volume.Options{Create: true}})
+	stateDir := t.TempDir()
+	h := &held{t: t, store: newStore(t, objects, stateDir)}
+	var err error
+	h.fs, err = vfs.Open(t.Context(), newStore(t, objects, stateDir), spec.Workspace, vfs.Options{Options: volume.Options{Create: true}})
 	check(t, err)
 	t.Cleanup(h.fs.Writer().Abandon)
 	check(t, h.fs.Writer().Commit(t.Context()))
@@ -167,7 +164,7 @@ func TestDeadHolderIsAwaitedWhileItsVMLives(t *testing.T) {
 	h.wantRefusal("lives on")
 	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
 	defer cancel()
-	if _, err := Call(ctx, h.store, spec.Workspace, Request{Op: OpSnapshot, Snapshot: "s"}, nil); !errors.Is(err, errNotListening) {
+	if _, err := Snapshot(ctx, h.store, spec.Workspace, "s", nil); !errors.Is(err, errNotListening) {
 		t.Errorf("a snapshot gave %v", err)
 	}
 	check(t, vm.Process.Kill())

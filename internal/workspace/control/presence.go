@@ -12,27 +12,27 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// presence says that a workspace has a holder on this host, whether or not its socket
-// works. It is a file in the state directory, which the holder keeps locked. It lies
-// apart from the sockets, so that it outlasts a clean-up of those.
+// presence is a file that says that a workspace has a holder on this host, whether or not
+// the holder's socket works. The holder keeps it locked. It is in the state directory, but
+// not beside the sockets, so that it is still there if someone deletes those.
 type presence struct {
 	Socket string `json:"socket"` // its name within socketDir
 	PID    int    `json:"pid"`
-	// Survivor is Hooks.Survivor. While that lives, a holder that died will be back.
+	// Survivor is Hooks.Survivor. While that process lives, a dead holder will have a successor.
 	Survivor     int    `json:"survivor,omitempty"`
-	SurvivorMark string `json:"survivor_mark,omitempty"`
+	SurvivorMark string `json:"survivor_mark,omitempty"` // its processMark
 }
 
 func presencePath(stateDir, socketPrefix string) string {
 	return filepath.Join(stateDir, "holders", strings.TrimSuffix(socketPrefix, "-"))
 }
 
-// processMark tells a process from any other that has had its ID. It is empty if
-// the process has ended.
+// processMark returns a string that differs between any two processes with the same ID.
+// It is empty if the process has ended.
 func processMark(pid int) string {
 	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
-	// These are counted from the end of the process's name, which may hold anything.
+	// These are counted from the end of the process's name, which may contain spaces.
 	const state, startTime = 0, 19
 	fields := strings.Fields(string(stat[strings.LastIndexByte(string(stat), ')')+1:]))
 	if len(fields) <= startTime || fields[state] == "Z" {
@@ -41,8 +41,8 @@ func processMark(pid int) string {
 	return strings.TrimSpace(string(boot)) + " " + fields[startTime]
 }
 
-// announce replaces the presence of any earlier holder, and returns the locked file.
-func announce(path, socket string, survivor int) (*os.File, error) {
+// writePresence replaces the presence of any earlier holder, and returns the locked file.
+func writePresence(path, socket string, survivor int) (*os.File, error) {
 	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 		return nil, err
 	}
@@ -50,9 +50,10 @@ func announce(path, socket string, survivor int) (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	// On a full disk the file stays empty, and its lock still tells of the holder.
+	// On a full disk the file stays empty, and its lock alone shows that there is a holder.
 	_ = json.NewEncoder(f).Encode(presence{filepath.Base(socket), os.Getpid(), survivor, processMark(survivor)})
-	if err = unix.Flock(int(f.Fd()), unix.LOCK_EX); err == nil {
+	err = unix.Flock(int(f.Fd()), unix.LOCK_EX)
+	if err == nil {
 		err = os.Rename(f.Name(), path)
 	}
 	if err != nil {
@@ -61,8 +62,9 @@ func announce(path, socket string, survivor int) (*os.File, error) {
 	return f, nil
 }
 
-// withdraw removes a presence, unless ours is closed or a writer that took over has replaced it.
-func withdraw(path string, ours *os.File) {
+// removePresence removes the file at path. It does nothing if ours has been closed, or if
+// a writer that took over has replaced the file.
+func removePresence(path string, ours *os.File) {
 	mine, _ := ours.Stat()
 	if there, _ := os.Stat(path); os.SameFile(mine, there) {
 		_ = os.Remove(path) // one that stays counts only while its survivor lives
@@ -85,7 +87,8 @@ func readPresence(path string) (p *presence, running bool, err error) {
 	}
 	p = &presence{}
 	_ = json.Unmarshal(text, p) // a full disk or a loss of power may have left it empty
-	switch err := unix.Flock(int(f.Fd()), unix.LOCK_SH|unix.LOCK_NB); {
+	err = unix.Flock(int(f.Fd()), unix.LOCK_SH|unix.LOCK_NB)
+	switch {
 	case errors.Is(err, unix.EWOULDBLOCK):
 		return p, true, nil
 	case err != nil:

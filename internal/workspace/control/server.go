@@ -1,271 +1,200 @@
 package control
 
 import (
-	"bufio"
 	"context"
-	"crypto/sha256"
-	"encoding/json"
-	"errors"
 	"fmt"
-	"io"
 	"net"
 	"os"
-	"path/filepath"
 	"sync"
 	"time"
 
 	"wsfs/internal/storage/volume"
+	"wsfs/internal/workspace/ops"
 	"wsfs/internal/workspace/vfs"
 )
 
-// holdLimit is how long a caller that is stuck can keep a guest frozen.
-const holdLimit = time.Minute
+// freezeLimit is how long a caller of WhileSettled that is stuck can keep a guest frozen.
+const freezeLimit = time.Minute
 
 // Hooks connects a Server to whatever uses the workspace. All are optional.
 type Hooks struct {
 	// Mountpoint is where this host has the workspace mounted.
 	Mountpoint string
-	// Around runs each operation that commits or replaces the tree, so that it
-	// can first bring in what a guest has written, and hold the guest still.
+	// Around wraps each operation that commits or replaces the tree. It can collect
+	// what a guest has written, and freeze the guest, before it calls run.
 	Around func(ctx context.Context, op Op, run func() error) error
 	// Unmount serves OpUnmount. It may call Stop.
 	Unmount func(ctx context.Context, force bool) error
-	// Survivor is the ID of a process that outlives this one, and with it writes that
-	// only a successor can collect: a mount's keeper, or a VM. If this process dies,
-	// callers wait for that successor, and then fail, for as long as Survivor lives.
+	// Survivor is the ID of a process that outlives this one: a mount's keeper, or a VM.
+	// It may have writes that only this process's successor can collect. So if this
+	// process dies while Survivor lives, callers wait for the successor, and fail if
+	// none comes. It takes effect with Listen.
 	Survivor int
 }
 
-// Server answers for one open workspace, or one bucket mount.
+// Server runs callers' operations on one open workspace, or on one bucket mount.
 type Server struct {
-	status   func() Status
-	do       func(context.Context, Request, io.Reader) (Reply, error)
-	hooks    Hooks
-	socket   string
-	listener net.Listener
+	name      string        // of the workspace
+	workspace ops.Workspace // zero for a bucket mount
+	hooks     Hooks
+	status    func() Status
+	sync      func(context.Context) error
 
-	presence     *os.File // nil unless it serves a writer
+	ctx     context.Context // ends when the Server stops
+	cancel  context.CancelCauseFunc
+	running sync.RWMutex // each operation has a read lock, so that Stop can wait for all
+
+	// Listen sets these.
+	socket       string
+	listener     net.Listener
+	presence     *os.File // nil unless the workspace is writable
 	presencePath string
-
-	ctx      context.Context
-	cancel   context.CancelCauseFunc
-	mu       sync.RWMutex // read-held by each operation that uses the filesystem
-	handlers sync.WaitGroup
+	handlers     sync.WaitGroup // the goroutines that serve the socket
 }
 
-func socketDir(stateDir string) string { return filepath.Join(stateDir, "run") }
-
-// socketPrefix starts the name of every socket of one workspace's writers. There
-// can be several, since a writer that has been replaced goes on listening.
-func socketPrefix(s *volume.Store, name string) string {
-	sum := sha256.Sum256([]byte(s.ID() + "/" + s.Key(name)))
-	return fmt.Sprintf("%x-", sum[:8])
-}
-
-// inDir calls fn with a name for path that fits a socket address, however long
-// the path of its directory is.
-func inDir(path string, fn func(short string) error) error {
-	dir, err := os.Open(filepath.Dir(path))
-	if err != nil {
-		return err
-	}
-	defer dir.Close()
-	return fn(fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), filepath.Base(path)))
-}
-
-// Serve starts to answer for fs, which spec names. Close the Server before fs.
-func Serve(fs *vfs.FS, spec volume.Spec, hooks Hooks) (*Server, error) {
-	stateDir, prefix := fs.Store().Config().StateDir, socketPrefix(fs.Store(), spec.Workspace)
-	if fs.Writer() == nil {
-		prefix = "reader-" // so that one which is stopped holds up no command on the workspace
-	}
-	s, err := listen(stateDir, prefix, &Server{
-		hooks:  hooks,
-		status: func() Status { return workspaceStatus(fs, spec) },
-		do:     func(ctx context.Context, req Request, body io.Reader) (Reply, error) { return run(ctx, fs, req, body) },
-	})
-	if err != nil || fs.Writer() == nil {
-		return s, err
-	}
-	s.presencePath = presencePath(stateDir, prefix)
-	if s.presence, err = announce(s.presencePath, s.socket, hooks.Survivor); err != nil {
-		s.Close()
-		return nil, fmt.Errorf("note in %s that the workspace is held: %w", stateDir, err)
-	}
-	return s, nil
-}
-
-// ServeBucket starts to answer for a bucket mount, which can only be synced and unmounted.
-func ServeBucket(stateDir string, hooks Hooks, status func() Status, sync func(context.Context) error) (*Server, error) {
-	return listen(stateDir, "bucket-", &Server{hooks: hooks, status: status, do: func(ctx context.Context, req Request, _ io.Reader) (Reply, error) {
-		if req.Op != OpSync {
-			return Reply{}, fmt.Errorf("%w: a bucket mount cannot do %q", volume.ErrInvalid, req.Op)
-		}
-		return Reply{}, sync(ctx)
-	}})
-}
-
-func listen(stateDir, prefix string, s *Server) (*Server, error) {
-	dir, token := socketDir(stateDir), volume.NewToken().String()
-	s.socket = filepath.Join(dir, prefix+token+socketSuffix)
-	// Callers remove a socket that refuses them, so it gets its name once it listens.
-	early := filepath.Join(dir, token)
-	err := os.MkdirAll(dir, 0o700)
-	if err == nil {
-		err = inDir(early, func(short string) error {
-			listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: short})
-			if err != nil {
-				return err
-			}
-			listener.SetUnlinkOnClose(false)
-			s.listener = listener
-			if err := os.Rename(early, s.socket); err != nil {
-				return errors.Join(err, listener.Close())
-			}
-			return nil
-		})
-	}
-	if err != nil {
-		return nil, fmt.Errorf("listen for commands in %s: %w", dir, err)
-	}
+func newServer(hooks Hooks, status func() Status, sync func(context.Context) error) *Server {
+	s := &Server{hooks: hooks, status: status, sync: sync}
 	s.ctx, s.cancel = context.WithCancelCause(context.Background())
-	s.handlers.Go(s.accept)
+	return s
+}
+
+// Register returns a Server for fs, which spec names. From then on, this process's
+// calls with the same volume.Store run on fs. Register makes no socket, file or
+// goroutine: other processes can call only after Listen. Close the Server before fs.
+func Register(fs *vfs.FS, spec volume.Spec, hooks Hooks) *Server {
+	s := newServer(hooks, func() Status { return workspaceStatus(fs, spec) }, fs.Sync)
+	s.name, s.workspace = spec.Workspace, ops.Workspace{FS: fs, Mountpoint: hooks.Mountpoint}
+	if fs.Writer() != nil {
+		fs.Store().Servers().Store(s.name, s)
+	}
+	return s
+}
+
+// registered returns the Server through which this process holds a workspace. It returns
+// nil if there is none, or if another writer has taken the workspace over.
+func registered(store *volume.Store, name string) *Server {
+	value, _ := store.Servers().Load(name)
+	s, found := value.(*Server)
+	if !found || s.workspace.FS.Writer().Status().Lost {
+		return nil
+	}
+	return s
+}
+
+// Serve is Register and then Listen.
+func Serve(fs *vfs.FS, spec volume.Spec, hooks Hooks) (*Server, error) {
+	s := Register(fs, spec, hooks)
+	if err := s.Listen(); err != nil {
+		s.Close()
+		return nil, err
+	}
 	return s, nil
 }
 
-// Socket returns the path that the Server listens on.
-func (s *Server) Socket() string { return s.socket }
+// ServeBucket listens for a bucket mount, which can only be synced and unmounted.
+func ServeBucket(stateDir string, hooks Hooks, status func() Status, sync func(context.Context) error) (*Server, error) {
+	s := newServer(hooks, status, sync)
+	if err := s.listen(stateDir, "bucket-"); err != nil {
+		s.Close()
+		return nil, err
+	}
+	return s, nil
+}
 
-// Stop cancels the operations under way and refuses new ones. Once it returns,
-// nothing of the Server uses the filesystem. Callers then read the workspace from
-// the store, as soon as its journal has been committed.
+// Stop cancels the operations under way and refuses new ones. Once it returns, the
+// Server does not use the filesystem. Callers then read the workspace from the store,
+// as soon as its journal has been committed.
 func (s *Server) Stop() {
-	withdraw(s.presencePath, s.presence)
+	removePresence(s.presencePath, s.presence)
 	s.Leave()
 }
 
-// Leave is Stop for a holder that a successor will follow. Callers wait for that, as
-// after a crash, if there is a Hooks.Survivor. A later Stop or Close does not end that.
+// Leave is Stop for a holder that will have a successor. If there is a Hooks.Survivor,
+// callers wait for the successor as they do after a crash, even if Stop or Close follows.
 func (s *Server) Leave() {
+	if fs := s.workspace.FS; fs != nil {
+		fs.Store().Servers().CompareAndDelete(s.name, s)
+	}
 	s.cancel(volume.ErrClosed)
-	_ = s.presence.Close()  // it may be nil, or closed already
-	_ = os.Remove(s.socket) // one that stays is removed by the next caller
-	_ = s.listener.Close()
-	s.mu.Lock()
-	defer s.mu.Unlock()
+	_ = s.presence.Close() // it may be nil, or closed already
+	s.closeSocket()
+	s.running.Lock() // waits for the operations
+	defer s.running.Unlock()
 }
 
-// Close is Stop that also waits until every caller has had its reply.
+// Close is Stop that also waits until every caller on the socket has had its reply.
 func (s *Server) Close() {
 	s.Stop()
 	s.handlers.Wait()
 }
 
-func (s *Server) accept() {
-	for s.ctx.Err() == nil {
-		conn, err := s.listener.Accept()
-		if err != nil {
-			time.Sleep(time.Millisecond) // closed, or out of descriptors for now
-			continue
+// call runs an operation for a caller in this process.
+func (s *Server) call(ctx context.Context, op Op, operation func(context.Context) error) error {
+	if dir := s.hooks.Mountpoint; dir != "" {
+		if err := Flush(ctx, dir, s.workspace.FS.Writer().Commit); err != nil {
+			return err
 		}
-		s.handlers.Go(func() {
-			defer conn.Close()
-			s.handle(conn)
-		})
 	}
+	err := s.run(ctx, op, operation)
+	if err != nil && ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	return err
 }
 
-func (s *Server) handle(conn net.Conn) {
-	defer context.AfterFunc(s.ctx, func() { _ = conn.SetReadDeadline(time.Now()) })()
-	out, in := json.NewEncoder(conn), bufio.NewReader(conn)
-	var req Request
-	if out.Encode(greeting{protocolVersion, s.Status()}) != nil || readLine(in, &req) != nil {
-		return
+// run runs an operation for any caller, within Hooks.Around. The operation's context
+// also ends when the Server stops.
+func (s *Server) run(ctx context.Context, op Op, operation func(context.Context) error) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(s.ctx, func() { cancel(context.Cause(s.ctx)) })()
+	s.running.RLock()
+	defer s.running.RUnlock()
+
+	var err error
+	switch {
+	case s.ctx.Err() != nil:
+		err = context.Cause(s.ctx)
+	case s.hooks.Around != nil && op.usesTree():
+		err = s.hooks.Around(ctx, op, func() error { return operation(ctx) })
+	default:
+		err = operation(ctx)
 	}
-	ctx, cancel := context.WithCancel(s.ctx)
-	defer cancel()
-	body := receiveBody(in)
-	if req.Op != OpHydrate {
-		close(body.ended)
+	if err != nil && s.ctx.Err() != nil {
+		return fmt.Errorf("%w: its holder let go of it during the command: %w", volume.ErrClosed, err)
 	}
-	s.handlers.Go(func() {
-		select {
-		case <-body.ended:
-			_, _ = io.Copy(io.Discard, in) // ends when the caller gives up, or conn is closed
-			cancel()
-		case <-ctx.Done():
-		}
-	})
-	req.mountpoint = s.hooks.Mountpoint
-	reply, err := s.run(ctx, req, body, func() {
-		if !req.Hold || out.Encode(Reply{}) != nil {
-			return
-		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(holdLimit):
-		}
-	})
-	if err != nil && s.ctx.Err() != nil && req.Op != OpUnmount {
-		err = fmt.Errorf("%w: its holder let go of it during the command: %w", volume.ErrClosed, err)
-	}
-	reply.Error = toRemote(err)
-	_ = conn.SetWriteDeadline(time.Now().Add(greetingTimeout))
-	_ = out.Encode(reply) // nobody is left to tell of a failure
+	return err
 }
 
-func readLine(in *bufio.Reader, into any) error {
-	line, err := in.ReadBytes('\n')
-	if err != nil {
+// commitThen commits, and runs fn while Hooks.Around is still in force. It returns nil
+// exactly if fn has run. A slow fn delays neither Stop nor, past freezeLimit, a guest.
+func (s *Server) commitThen(ctx context.Context, fn func()) error {
+	var done chan struct{}
+	err := s.call(ctx, OpCommit, func(ctx context.Context) error {
+		if err := s.workspace.FS.Writer().Commit(ctx); err != nil {
+			return err
+		}
+		done = make(chan struct{})
+		go func() {
+			defer close(done)
+			fn()
+		}()
+		stayFrozen(ctx, done)
+		return nil
+	})
+	if done == nil {
 		return err
 	}
-	return json.Unmarshal(line, into)
+	<-done
+	return nil
 }
 
-// run calls done after a success, while Hooks.Around is still in force.
-func (s *Server) run(ctx context.Context, req Request, body io.Reader, done func()) (reply Reply, err error) {
-	if req.Op == OpUnmount && s.hooks.Unmount != nil {
-		return Reply{}, s.hooks.Unmount(ctx, req.Force)
+// stayFrozen keeps an operation within Hooks.Around until done is closed or ctx ends,
+// and for at most freezeLimit.
+func stayFrozen(ctx context.Context, done <-chan struct{}) {
+	select {
+	case <-done:
+	case <-ctx.Done():
+	case <-time.After(freezeLimit):
 	}
-	s.mu.RLock()
-	defer s.mu.RUnlock()
-	if err := context.Cause(s.ctx); err != nil {
-		return Reply{}, err
-	}
-	if s.hooks.Around == nil || req.Op == OpPrune || req.Op == OpRemoveSnapshot {
-		return s.do(ctx, req, body)
-	}
-	err = s.hooks.Around(ctx, req.Op, func() (err error) {
-		if reply, err = s.do(ctx, req, body); err == nil {
-			done()
-		}
-		return err
-	})
-	return reply, err
-}
-
-// Status never waits for the store.
-func (s *Server) Status() Status {
-	st := s.status()
-	st.Local, st.PID, st.Mountpoint = true, os.Getpid(), s.hooks.Mountpoint
-	return st
-}
-
-func workspaceStatus(fs *vfs.FS, spec volume.Spec) Status {
-	st := newStatus(fs.Store(), spec.String(), fs.Usage())
-	st.Requests = fs.Store().Requests()
-	if st.ReadOnly = fs.Writer() == nil; st.ReadOnly {
-		return st
-	}
-	w := fs.Writer().Status()
-	st.Holder, st.LeaseExpires, st.Lost, st.LastCommit = &w.Holder, w.LeaseExpires, w.Lost, w.LastCommit
-	st.UncommittedBytes, st.UncommittedChanges = w.UncommittedBytes, w.UncommittedChanges
-	if w.LastError != nil {
-		st.LastError, st.LastErrorAt = w.LastError.Error(), w.LastErrorAt
-	}
-	return st
-}
-
-func newStatus(s *volume.Store, name string, usage volume.Usage) Status {
-	return Status{Workspace: name, Store: s.Config().Store.URL, Namespace: s.Config().Namespace, Bytes: usage.Bytes, Inodes: usage.Inodes}
 }

@@ -26,7 +26,7 @@ type importer struct {
 	*job
 	ctx       context.Context // of the whole import
 	workspace string
-	out       *control.Importer // nil until the first edit
+	out       *editStream // nil until the first edit
 
 	// These belong to the plan.
 	steps   *steps
@@ -69,9 +69,11 @@ func Import(ctx context.Context, s *volume.Store, workspace, url string, opts Op
 	return j.result, j.result.conflictError()
 }
 
-func (im *importer) holder() *control.Importer {
+// edits starts the import in the workspace, at the first call. An import that finds
+// nothing to change thus needs no lease.
+func (im *importer) edits() *editStream {
 	if im.out == nil {
-		im.out = control.StartImport(im.ctx, im.store, im.workspace)
+		im.out = startEdits(im.ctx, im.store, im.workspace)
 	}
 	return im.out
 }
@@ -80,16 +82,16 @@ func (im *importer) edit(kind vfs.EditKind, r *row, clears bool) error {
 	if im.DryRun {
 		return nil
 	}
-	return im.holder().Edit(vfs.Edit{Kind: kind, Path: im.path(r.key), Seen: r.digest, Clears: clears})
+	return im.edits().edit(vfs.Edit{Kind: kind, Path: im.path(r.key), Seen: r.digest, Clears: clears})
 }
 
 func (im *importer) commit(failure error) error {
 	if im.out == nil {
 		return failure
 	}
-	reply, err := im.out.Finish(failure)
-	im.result.Created, im.result.Kept = reply.Created, reply.Snapshot
-	unseen := reply.Summary.Changed
+	imported, err := im.out.finish(failure)
+	im.result.Created, im.result.Kept = imported.Created, imported.Kept
+	unseen := imported.Overwritten
 	for _, n := range unseen.First {
 		note(&im.result.Overwritten, strings.TrimPrefix(n.Path, im.Path+"/"), 0, n.Reason)
 	}
@@ -278,12 +280,12 @@ func (im *importer) put(ctx context.Context, r *row, v version, clash bool) erro
 	// What is in memory whole is compared first, which may spare the workspace's
 	// holder the call.
 	whole := v.Size <= pieceSize
-	take, stage := discard, func() error { return im.holder().Stage(im.path(r.key), v.Size, v.Modified) }
+	take, stage := discard, func() error { return im.edits().stage(im.path(r.key), v.Size, v.Modified) }
 	if !whole && !im.DryRun {
 		if err := stage(); err != nil {
 			return err
 		}
-		take = im.out.Data
+		take = im.out.data
 	}
 	got, err := im.read(ctx, v, func(data []byte) error {
 		im.advance(int64(len(data)), 0)
@@ -300,7 +302,7 @@ func (im *importer) put(ctx context.Context, r *row, v version, clash bool) erro
 	if whole && !im.DryRun {
 		if err := stage(); err != nil {
 			return err
-		} else if err := im.out.Data(v.first); err != nil {
+		} else if err := im.out.data(v.first); err != nil {
 			return err
 		}
 	}

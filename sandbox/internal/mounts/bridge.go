@@ -197,7 +197,7 @@ func (b *bridge) persistAndFreeze(ctx context.Context) (letRun func() error, err
 // aroundCommand persists before a command. For one that replaces the tree, Suspend does that
 // later instead, so that the jobs do not wait for an archive to arrive.
 func (b *bridge) aroundCommand(ctx context.Context, op control.Op, run func() error) error {
-	if op != control.OpHydrate && op != control.OpRestore {
+	if !op.ReplacesTree() {
 		letRun, err := b.persistAndFreeze(ctx)
 		if err == nil {
 			err = letRun()

@@ -12,8 +12,7 @@ import (
 	"wsfs/internal/base/errcode"
 	"wsfs/internal/guest/proto"
 	"wsfs/internal/storage/volume"
-	"wsfs/internal/workspace/control"
-	"wsfs/internal/workspace/persist"
+	"wsfs/internal/workspace/ops"
 	"wsfs/internal/workspace/vfs"
 	"wsfs/sandbox/internal/workspaces"
 	"wsfs/tarutil"
@@ -93,11 +92,11 @@ func archiveLimits(diskBytes int64) tarutil.Limits {
 // copyDisk makes a workspace hold the disk's tree. A bad archive changes nothing.
 func (b *bridge) copyDisk(ctx context.Context, to *vfs.FS) error {
 	set, r := b.set, b.set.claim.Record()
-	opts := control.HydrateOptions{ReadOptions: tarutil.ReadOptions{Limits: archiveLimits(r.DiskBytes)}, Swap: b.owners}
+	opts := ops.HydrateOptions{ReadOptions: tarutil.ReadOptions{Limits: archiveLimits(r.DiskBytes)}, Swap: b.owners}
 	return set.withoutNested(ctx, b.at.path, func() error {
 		return set.guest.Stage("archive "+b.at.path, func() error {
 			omitted, err := set.guest.Agent.ArchiveBridge(ctx, set.guest.Timeout, func(archive io.Reader) error {
-				return control.Overwrite(ctx, to, archive, opts)
+				return ops.Overwrite(ctx, to, archive, opts)
 			})
 			if omitted.Count > 0 {
 				set.claim.Notify("some of %s is only on the sandbox's disk: %s", b.at.path, describeOmissions(omitted))
@@ -159,12 +158,12 @@ func (b *bridge) hydrate(ctx context.Context, tree *vfs.FS, base string) error {
 		return err
 	}
 	update := proto.Base{Name: base, Owners: proto.Owners{Stored: idsOf(owners.Stored), Shown: idsOf(owners.Shown)}}
-	opts := persist.Options{WriteOptions: tarutil.WriteOptions{Compression: tarutil.Plain, Limits: archiveLimits(r.DiskBytes), KeepUnfinished: true}}
+	opts := ops.PersistOptions{WriteOptions: tarutil.WriteOptions{Compression: tarutil.Plain, Limits: archiveLimits(r.DiskBytes), KeepUnfinished: true}}
 	return set.withoutNested(ctx, b.at.path, func() error {
 		return set.guest.Stage("hydrate "+b.at.path, func() error {
 			var sent tarutil.Summary
 			omitted, err := set.guest.Agent.UpdateBridge(ctx, set.guest.Timeout, update, func(archive io.Writer) (err error) {
-				sent, err = persist.WriteTree(ctx, tree.Showing(owners), archive, opts)
+				sent, err = ops.Persist(ctx, tree.Showing(owners), archive, opts)
 				return err
 			})
 			if refused, ok := errors.AsType[*proto.Error](err); ok && refused.Code == proto.CodeNoSpace {

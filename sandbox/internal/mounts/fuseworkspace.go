@@ -137,9 +137,9 @@ func (s *fuseWorkspace) Suspend(ctx context.Context) (func(context.Context, volu
 }
 
 // aroundCommand freezes the jobs during a command, so that it sees one point in time. For a
-// hydrate it only flushes, or the jobs would wait for the whole archive to arrive.
+// hydrate or import it only flushes, or the jobs would wait for all the data to arrive.
 func (s *fuseWorkspace) aroundCommand(ctx context.Context, op control.Op, run func() error) error {
-	if op != control.OpHydrate {
+	if !op.Streams() {
 		return s.set.guest.WhileFlushed(ctx, run)
 	}
 	if err := s.set.guest.WhileFlushed(ctx, func() error { return nil }); err != nil {

@@ -113,8 +113,9 @@ func (w *Workspace) writer() *volume.Writer {
 	return w.fs.Writer()
 }
 
-// Listen lets commands on this host, such as `wsfs snapshot`, reach the workspace.
-func (w *Workspace) Listen() (err error) {
+// Listen lets commands on this host, such as `wsfs snapshot`, reach the workspace. If it
+// fails, the daemon's own commands still do.
+func (w *Workspace) Listen() error {
 	if w.writer() == nil || w.server != nil {
 		return nil
 	}
@@ -126,8 +127,8 @@ func (w *Workspace) Listen() (err error) {
 	if w.set.claim.Record().ModeInUse == model.Bridge {
 		hooks.Survivor = w.set.guest.Machine.PID() // its disk has writes that no journal has
 	}
-	w.server, err = control.Serve(w.fs, volume.Spec{Workspace: w.name}, hooks)
-	return err
+	w.server = control.Register(w.fs, volume.Spec{Workspace: w.name}, hooks)
+	return w.server.Listen()
 }
 
 // HasCommands reports whether such a command is under way.

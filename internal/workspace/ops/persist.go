@@ -1,6 +1,4 @@
-// Package persist writes a stored tree as an archive. Unlike package snapshot,
-// it takes internal workspaces too.
-package persist
+package ops
 
 import (
 	"context"
@@ -11,48 +9,31 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"wsfs/internal/storage/volume"
-	"wsfs/internal/workspace/control"
 	"wsfs/internal/workspace/vfs"
 	"wsfs/tarutil"
 )
 
-// Options has the fields of snapshot.PersistOptions.
-type Options struct {
+// PersistOptions has the fields of snapshot.PersistOptions.
+type PersistOptions struct {
 	tarutil.WriteOptions
 	Progress func(done, total int64)
 }
 
-// Write keeps the contract of snapshot.Persist.
-func Write(ctx context.Context, s *volume.Store, spec volume.Spec, dst io.Writer, opts Options) (tarutil.Summary, error) {
+// Persist writes a tree to dst as an archive. The tree must not change meanwhile, so it
+// is usually a volume.Reader's. One goroutine walks the tree and reads ahead, while
+// another writes the archive.
+func Persist(ctx context.Context, tree *vfs.FS, dst io.Writer, opts PersistOptions) (tarutil.Summary, error) {
 	out, err := tarutil.NewWriter(dst, opts.WriteOptions)
 	if err != nil {
 		return tarutil.Summary{}, fmt.Errorf("%w: %w", volume.ErrInvalid, err)
 	}
-	r, err := control.Read(ctx, s, spec)
-	if err != nil {
-		return tarutil.Summary{}, err
-	}
-	defer r.Close()
-	return write(ctx, vfs.New(r), out, opts)
-}
-
-// WriteTree is Write for a tree that does not change meanwhile.
-func WriteTree(ctx context.Context, tree *vfs.FS, dst io.Writer, opts Options) (tarutil.Summary, error) {
-	out, err := tarutil.NewWriter(dst, opts.WriteOptions)
-	if err != nil {
-		return tarutil.Summary{}, fmt.Errorf("%w: %w", volume.ErrInvalid, err)
-	}
-	return write(ctx, tree, out, opts)
-}
-
-func write(ctx context.Context, tree *vfs.FS, out *tarutil.Writer, opts Options) (tarutil.Summary, error) {
 	src := source{tree: tree, passFrames: opts.Compression == tarutil.Zstd || opts.Compression == "" && !opts.Portable}
 	p := &persister{source: src, out: out, progress: opts.Progress, total: tree.Usage().Bytes}
-	batches, spent := make(chan *batch, 2), make(chan *batch, 4)
+	batches, reusable := make(chan *batch, 2), make(chan *batch, 4)
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error {
 		defer close(batches)
-		return (&walker{source: src, ctx: ctx, out: out, maxName: max(opts.Limits.NameLength, longestPath), full: batches, spent: spent}).walk()
+		return (&walker{source: src, ctx: ctx, out: out, maxName: max(opts.Limits.NameLength, longestPath), full: batches, reusable: reusable}).walk()
 	})
 	group.Go(func() error {
 		for b := range batches {
@@ -62,7 +43,7 @@ func write(ctx context.Context, tree *vfs.FS, out *tarutil.Writer, opts Options)
 				}
 			}
 			select {
-			case spent <- b:
+			case reusable <- b:
 			default:
 			}
 		}
@@ -74,6 +55,7 @@ func write(ctx context.Context, tree *vfs.FS, out *tarutil.Writer, opts Options)
 	return out.Close()
 }
 
+// persister adds members to the archive.
 type persister struct {
 	source
 	out         *tarutil.Writer
@@ -148,7 +130,8 @@ func (p *persister) copyData(ctx context.Context, w *tarutil.DataWriter, m *memb
 }
 
 func (p *persister) write(w *tarutil.DataWriter, piece piece) (err error) {
-	if p.done += int64(piece.length); p.progress != nil {
+	p.done += int64(piece.length)
+	if p.progress != nil {
 		p.progress(min(p.done, p.total), p.total)
 	}
 	if piece.frame {

@@ -1,4 +1,4 @@
-package persist
+package ops
 
 import (
 	"context"
@@ -21,8 +21,8 @@ const (
 	batchBytes   = 1 << 20
 	batchMembers = 512
 
-	// longestPath stops the walk of an excluded tree, which no limit of the
-	// archive would, before its depth exhausts the stack.
+	// longestPath stops the walk of a very deep tree before it exhausts the stack. The
+	// archive's own limits would not, if the tree is excluded.
 	longestPath = 16 << 10
 )
 
@@ -51,9 +51,10 @@ func (s *source) load(ctx context.Context, buf *[]byte, m *member, x vfs.Extent)
 	start := len(*buf)
 	*buf = slices.Grow(*buf, size)[:start+size]
 	p.data = (*buf)[start:]
-	if err = ctx.Err(); err != nil {
+	if err := ctx.Err(); err != nil {
 		return p, err
-	} else if p.frame {
+	}
+	if p.frame {
 		// Reading checks the hash, so a damaged frame never gets into an archive.
 		s.scratch = slices.Grow(s.scratch[:0], volume.ChunkSize)[:p.length]
 		err = s.tree.Store().Packs().ReadBoth(ctx, ref, p.data, s.scratch)
@@ -66,33 +67,36 @@ func (s *source) load(ctx context.Context, buf *[]byte, m *member, x vfs.Extent)
 	return p, nil
 }
 
+// member is a file on its way into the archive.
 type member struct {
 	name   string
 	inode  vfs.Inode
-	loaded bool
+	loaded bool // pieces has all its data
 	pieces []piece
 }
 
+// batch is a run of members, with the buffer that their pieces point into.
 type batch struct {
 	members []member
 	data    []byte
 }
 
 // walker lists a tree in the archive's order and reads its small files, on a
-// core of its own.
+// goroutine of its own.
 type walker struct {
 	source
-	ctx     context.Context
-	out     *tarutil.Writer
-	maxName int
-	full    chan<- *batch
-	spent   <-chan *batch
-	batch   *batch
+	ctx      context.Context
+	out      *tarutil.Writer
+	maxName  int
+	full     chan<- *batch
+	reusable <-chan *batch
+	batch    *batch
 }
 
 func (w *walker) walk() error {
 	root, err := w.tree.Stat(w.ctx, vfs.RootIno)
-	if w.batch = new(batch); err == nil {
+	w.batch = new(batch)
+	if err == nil {
 		err = w.visit(".", root)
 	}
 	if err != nil {
@@ -110,7 +114,8 @@ func (w *walker) visit(name string, n vfs.Inode) error {
 			m.pieces = append(m.pieces, p)
 			return err
 		})
-		// The archive may yet leave the file out. If not, it is read again then.
+		// An error does not count yet, since the archive may leave the file out. If it
+		// does not, the persister reads the file again and reports the error.
 		m.loaded = err == nil
 	}
 	w.batch.members = append(w.batch.members, m)
@@ -134,7 +139,7 @@ func (w *walker) send() error {
 		return context.Cause(w.ctx)
 	}
 	select {
-	case w.batch = <-w.spent:
+	case w.batch = <-w.reusable:
 		w.batch.members, w.batch.data = w.batch.members[:0], w.batch.data[:0]
 	default:
 		w.batch = new(batch)

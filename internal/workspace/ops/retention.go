@@ -1,4 +1,4 @@
-package control
+package ops
 
 import (
 	"context"
@@ -9,9 +9,9 @@ import (
 	"wsfs/internal/storage/volume"
 )
 
-// Retention says which automatic snapshots to keep: those that any field names.
-// It applies to scheduled snapshots, and apart from those to the ones that keep
-// what a restore or hydrate replaced. It never takes any other.
+// Retention says which automatic snapshots to keep. A snapshot stays if any field keeps
+// it. The rule applies to two kinds, each counted on its own: scheduled snapshots, and
+// those that keep what a restore, hydrate or import replaced. All other kinds stay.
 type Retention struct {
 	Last   int           `json:"last,omitempty"`   // the newest so many
 	Within time.Duration `json:"within,omitempty"` // all that are younger
@@ -29,10 +29,12 @@ func (r Retention) expired(snapshots []volume.Snapshot, now time.Time) (names []
 			seen++
 			day := s.Created.UTC().Format(time.DateOnly)
 			newestOfDay := day != lastDay
-			if lastDay = day; newestOfDay {
+			lastDay = day
+			if newestOfDay {
 				days++
 			}
-			if seen > r.Last && (r.Within == 0 || now.Sub(s.Created) >= r.Within) && (!newestOfDay || days > r.Daily) {
+			kept := seen <= r.Last || r.Within != 0 && now.Sub(s.Created) < r.Within || newestOfDay && days <= r.Daily
+			if !kept {
 				names = append(names, s.Name)
 			}
 		}
@@ -40,13 +42,14 @@ func (r Retention) expired(snapshots []volume.Snapshot, now time.Time) (names []
 	return names
 }
 
-func prune(ctx context.Context, w *volume.Writer, r Retention) (reply Reply, err error) {
+// Prune removes the automatic snapshots that a rule does not keep, and returns their names.
+func (w Workspace) Prune(ctx context.Context, r Retention) (removed []string, err error) {
 	if r == (Retention{}) || r.Last < 0 || r.Within < 0 || r.Daily < 0 {
-		return reply, fmt.Errorf("%w: a retention rule must keep something, and has no negative value", volume.ErrInvalid)
+		return nil, fmt.Errorf("%w: a retention rule must keep something, and has no negative value", volume.ErrInvalid)
 	}
-	err = w.RemoveSnapshots(ctx, func(all []volume.Snapshot) ([]string, error) {
-		reply.Removed = r.expired(all, time.Now())
-		return reply.Removed, nil
+	err = w.FS.Writer().RemoveSnapshots(ctx, func(all []volume.Snapshot) ([]string, error) {
+		removed = r.expired(all, time.Now())
+		return removed, nil
 	})
-	return reply, err
+	return removed, err
 }

@@ -1,4 +1,4 @@
-package control
+package ops
 
 import (
 	"cmp"
@@ -14,10 +14,11 @@ import (
 	"wsfs/tarutil"
 )
 
-// HydrateOptions says how an archive becomes a workspace's tree.
+// HydrateOptions says how an archive becomes a workspace's tree. It crosses the control
+// socket as JSON, so its fields cannot be renamed.
 type HydrateOptions struct {
 	tarutil.ReadOptions
-	// Merge keeps what the archive does not name, where the default removes it.
+	// Merge keeps the files that the archive does not name. By default they are removed.
 	Merge bool
 	// Owner, if set, owns every member, whatever the archive says.
 	Owner *vfs.Owner
@@ -33,26 +34,47 @@ var fileTypes = map[tarutil.Type]uint32{
 	tarutil.File: syscall.S_IFREG, tarutil.Dir: syscall.S_IFDIR, tarutil.Symlink: syscall.S_IFLNK, tarutil.FIFO: syscall.S_IFIFO,
 }
 
-func hydrate(ctx context.Context, fs *vfs.FS, req Request, src io.Reader) (Reply, error) {
-	opts := req.Hydrate
+// Hydrated is the result of Hydrate.
+type Hydrated struct {
+	Summary tarutil.Summary
+	Created bool   // Workspace.Created
+	Kept    string // the snapshot of what was replaced, unless the workspace was new
+}
+
+// Overwrite is Hydrate that takes no snapshot of what it replaces. An archive of the tree
+// as it is changes nothing.
+func Overwrite(ctx context.Context, fs *vfs.FS, src io.Reader, opts HydrateOptions) error {
+	_, err := Workspace{FS: fs}.hydrate(ctx, src, opts, nil)
+	return err
+}
+
+// Hydrate gives the workspace the tree in an archive. It changes nothing unless the whole
+// archive is valid. A bad archive is a *tarutil.Error.
+func (w Workspace) Hydrate(ctx context.Context, src io.Reader, opts HydrateOptions) (Hydrated, error) {
+	undo, kept := w.undoSnapshot("hydrate")
+	summary, err := w.hydrate(ctx, src, opts, undo)
+	if err != nil {
+		return Hydrated{}, err
+	}
+	return Hydrated{Summary: summary, Created: w.Created, Kept: kept}, nil
+}
+
+func (w Workspace) hydrate(ctx context.Context, src io.Reader, opts HydrateOptions, undo *volume.Snapshot) (tarutil.Summary, error) {
 	archive, err := tarutil.NewReader(ctx, src, opts.ReadOptions)
 	if err != nil {
-		return Reply{}, fmt.Errorf("%w: %w", volume.ErrInvalid, err)
+		return tarutil.Summary{}, fmt.Errorf("%w: %w", volume.ErrInvalid, err)
 	}
 	defer archive.Close()
-	root, err := fs.Stat(ctx, vfs.RootIno)
+	root, err := w.FS.Stat(ctx, vfs.RootIno)
 	if err != nil {
-		return Reply{}, err
+		return tarutil.Summary{}, err
 	}
-	b, err := fs.NewBuilder(ctx)
+	b, err := w.newBuilder(ctx)
 	if err != nil {
-		return Reply{}, err
+		return tarutil.Summary{}, err
 	}
 	defer b.Close()
 	b.ImpliedOwner = vfs.Owner{UID: uint32(os.Geteuid()), GID: uint32(os.Getegid())} // as with tar
-	b.Veto = func(before, after volume.Root) error {
-		return keepSubmounts(ctx, fs.Store(), req.mountpoint, before, after)
-	}
 
 	holes := holeBudget{limit: cmp.Or(opts.Limits.Bytes, tarutil.DefaultLimits().Bytes)}
 	for first := true; ; first = false {
@@ -60,32 +82,28 @@ func hydrate(ctx context.Context, fs *vfs.FS, req Request, src io.Reader) (Reply
 		if errors.Is(err, io.EOF) {
 			break
 		} else if err != nil {
-			return Reply{}, err
+			return tarutil.Summary{}, err
 		}
 		if first && opts.Adopt && opts.Owner == nil && (opts.Merge || e.Path != ".") {
 			opts.Owner = &root.Owner
 		}
-		owner := *cmp.Or(opts.Owner, new(opts.Swap.Swap(vfs.Owner{UID: e.UID, GID: e.GID})))
+		owner := opts.Swap.Swap(vfs.Owner{UID: e.UID, GID: e.GID})
+		if opts.Owner != nil {
+			owner = *opts.Owner
+		}
 		e.UID, e.GID = owner.UID, owner.GID
 		if opts.Owner != nil || opts.Adopt && e.Path == "." {
 			b.ImpliedOwner = owner
 		}
 		if err := addMember(b, archive, e, &holes); err != nil {
-			return Reply{}, explain(e.Path, err)
+			return tarutil.Summary{}, explainHydrate(e.Path, err)
 		}
 	}
 
-	if err := archive.CheckReplace(fs.Usage().Inodes > 1); err != nil && !opts.Merge { // the root directory counts
-		return Reply{}, err
+	if err := archive.CheckReplace(w.FS.Usage().Inodes > 1); err != nil && !opts.Merge { // the root directory counts
+		return tarutil.Summary{}, err
 	}
-
-	reply := Reply{Summary: archive.Summary()}
-	var keep *volume.Snapshot
-	if !req.fresh {
-		keep = keeping(OpHydrate)
-		reply.Snapshot = keep.Name
-	}
-	return reply, explain("", b.Install(keep, opts.Merge))
+	return archive.Summary(), explainHydrate("", b.Install(undo, opts.Merge))
 }
 
 func addMember(b *vfs.Builder, archive *tarutil.Reader, e *tarutil.Entry, holes *holeBudget) error {
@@ -107,7 +125,8 @@ func addMember(b *vfs.Builder, archive *tarutil.Reader, e *tarutil.Entry, holes 
 			break
 		} else if readErr != nil {
 			return readErr
-		} else if !holes.spend(min(offset-end, offset%volume.ChunkSize), int64(len(data))) {
+		}
+		if !holes.spend(min(offset-end, offset%volume.ChunkSize), int64(len(data))) {
 			return &tarutil.Error{Member: e.Path, Reason: "has so many tiny extents that storing them passes the limit on bytes; raise it with --max-bytes"}
 		}
 		err, end = b.Write(uint64(offset), data), offset+int64(len(data))
@@ -115,19 +134,20 @@ func addMember(b *vfs.Builder, archive *tarutil.Reader, e *tarutil.Entry, holes 
 	return err
 }
 
-// holeBudget bounds the zeros that stand in for holes within a chunk. Limits
-// charge only data, so without it each byte of an archive could cost a chunk.
+// holeBudget bounds the zeros that are stored for holes within a chunk. The archive's
+// limits count only data, so without this each byte of an archive could cost a chunk.
 type holeBudget struct{ limit, spent int64 }
 
-// spend charges zeros, less the most that real data of that length can need:
-// the extents of a real file are whole blocks.
+// spend counts the zeros before a run of data, and reports whether the budget allows them.
+// An ordinary sparse file never uses the budget up. Its extents are whole blocks, and
+// each block of data earns the zeros of a whole chunk.
 func (h *holeBudget) spend(zeros, data int64) bool {
 	h.spent += zeros - data*(volume.ChunkSize/vfs.BlockSize)
 	return h.spent <= h.limit
 }
 
-// explain puts the filesystem's refusals into words.
-func explain(member string, err error) error {
+// explainHydrate puts the filesystem's refusals into words.
+func explainHydrate(member string, err error) error {
 	if clash, ok := errors.AsType[*vfs.MergeError](err); ok {
 		return &tarutil.Error{Member: clash.Path, Reason: "is a directory on one side only, and cannot be merged; remove the existing one first, or do not use --merge"}
 	}
