@@ -1,5 +1,5 @@
-// Package snapshot is the history of workspaces, and their way into and out of
-// archives.
+// Package snapshot works on the history of workspaces, and copies them to and from
+// archives and ordinary objects.
 //
 // A snapshot is an immutable point in a workspace's history, written
 // WORKSPACE@NAME. Where a function takes a spec, that is WORKSPACE or
@@ -46,7 +46,8 @@ func Create(ctx context.Context, s *fs.Store, workspace, name string, labels map
 	if err := volume.CheckName("snapshot", name); err != nil {
 		return Info{}, err
 	}
-	// On the way to a holder, JSON would alter these where it must refuse them.
+	// Check here, because JSON would silently repair such a label on its way to another
+	// process.
 	for key, value := range labels {
 		if !utf8.ValidString(key) || !utf8.ValidString(value) {
 			return Info{}, fmt.Errorf("%w: label %.60q is not UTF-8", fs.ErrInvalid, key)
@@ -73,16 +74,16 @@ func CreateScheduled(ctx context.Context, s *fs.Store, workspace string) (*Info,
 	return new(infoOf(workspace, entry)), nil
 }
 
-// Retention says which automatic snapshots Prune keeps: those that any field
-// names. At least one must be above zero.
+// Retention says which automatic snapshots Prune keeps. A snapshot stays if any field
+// keeps it. At least one field must be above zero.
 type Retention struct {
 	Last   int           // the newest so many
 	Within time.Duration // all that are younger
 	Daily  int           // the newest of each of the last so many days (UTC) that have one
 }
 
-// Prune removes the snapshots of kind "scheduled" and "replaced" that the rule,
-// applied to each kind apart, does not keep. It returns their names.
+// Prune removes the snapshots of kind "scheduled" and "replaced" that the rule does not
+// keep, and returns their names. Each kind is counted on its own.
 func Prune(ctx context.Context, s *fs.Store, workspace string, rule Retention) ([]string, error) {
 	if err := volume.CheckName("workspace", workspace); err != nil {
 		return nil, err
@@ -132,7 +133,8 @@ func Restore(ctx context.Context, s *fs.Store, spec string) (kept string, err er
 	from, err := volume.ParseSpec(spec)
 	if err != nil {
 		return "", err
-	} else if from.Snapshot == "" {
+	}
+	if from.Snapshot == "" {
 		return "", fmt.Errorf("%w: name the snapshot to restore, as %s@SNAPSHOT", fs.ErrInvalid, spec)
 	}
 	kept, err = control.Restore(ctx, inner(s), from.Workspace, from.Snapshot)
@@ -149,7 +151,8 @@ func Remove(ctx context.Context, s *fs.Store, spec string) error {
 	target, err := volume.ParseSpec(spec)
 	if err != nil {
 		return err
-	} else if target.Snapshot != "" {
+	}
+	if target.Snapshot != "" {
 		return control.RemoveSnapshot(ctx, inner(s), target.Workspace, target.Snapshot)
 	}
 	w, err := inner(s).Open(ctx, target.Workspace, volume.Options{Purpose: "rm"})

@@ -123,7 +123,8 @@ func addMember(b *vfs.Builder, archive *tarutil.Reader, e *tarutil.Entry, holes 
 		offset, data, readErr := archive.ReadRun()
 		if errors.Is(readErr, io.EOF) {
 			break
-		} else if readErr != nil {
+		}
+		if readErr != nil {
 			return readErr
 		}
 		if !holes.spend(min(offset-end, offset%volume.ChunkSize), int64(len(data))) {

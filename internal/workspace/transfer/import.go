@@ -16,7 +16,7 @@ import (
 )
 
 const (
-	// importMemory bounds the first pieces that wait for their turn.
+	// importMemory bounds the first pieces of objects that have been fetched ahead.
 	importMemory = 64 << 20
 	// maxVersions is how often an object may change under an import.
 	maxVersions = 4
@@ -28,7 +28,7 @@ type importer struct {
 	workspace string
 	out       *editStream // nil until the first edit
 
-	// These belong to the plan.
+	// Only the goroutine that runs plan uses these.
 	steps   *steps
 	listing *s3io.Listing
 	memory  *semaphore.Weighted
@@ -37,7 +37,7 @@ type importer struct {
 
 type openDir struct {
 	key   string
-	stays bool // something beneath it does
+	stays bool // something beneath it is not removed
 }
 
 // Import keeps the contract of snapshot.Import.
@@ -85,6 +85,7 @@ func (im *importer) edit(kind vfs.EditKind, r *row, clears bool) error {
 	return im.edits().edit(vfs.Edit{Kind: kind, Path: im.path(r.key), Seen: r.digest, Clears: clears})
 }
 
+// commit makes the edits, or drops them if failure is not nil.
 func (im *importer) commit(failure error) error {
 	if im.out == nil {
 		return failure
@@ -99,6 +100,7 @@ func (im *importer) commit(failure error) error {
 	return err
 }
 
+// plan adds the steps for every key.
 func (im *importer) plan(s *steps) error {
 	im.steps, im.listing = s, im.objects.List(s.ctx, im.hidden)
 	defer im.listing.Close()
@@ -127,7 +129,8 @@ func (im *importer) leave(key string) error {
 		if strings.HasPrefix(key, dir.key) {
 			break
 		}
-		if im.open = im.open[:len(im.open)-1]; dir.stays {
+		im.open = im.open[:len(im.open)-1]
+		if dir.stays {
 			im.stay()
 		} else if err := im.remove(vfs.RemoveDir, &row{key: dir.key}); err != nil {
 			return err
@@ -153,7 +156,7 @@ func (im *importer) visit(r *row) error {
 	switch {
 	case r.object != nil:
 		im.stay()
-		return im.take(r)
+		return im.visitObject(r)
 	case r.file == nil:
 		return im.steps.then(func() { im.record.set(r.key, nil) })
 	case !im.Delete:
@@ -169,7 +172,8 @@ func (im *importer) remove(kind vfs.EditKind, r *row) error {
 	return im.steps.add(nil, func() error {
 		size := int64(0)
 		if kind == vfs.RemoveFile {
-			if size = int64(r.file.Size); !r.fileUnchanged() {
+			size = int64(r.file.Size)
+			if !r.fileUnchanged() {
 				note(&im.result.Overwritten, r.key, size, "had content that was never exported, and is removed")
 			}
 			im.record.set(r.key, nil)
@@ -179,8 +183,8 @@ func (im *importer) remove(kind vfs.EditKind, r *row) error {
 	})
 }
 
-// take decides on a key that has an object.
-func (im *importer) take(r *row) error {
+// visitObject decides on a key that has an object.
+func (im *importer) visitObject(r *row) error {
 	size, why := r.object.Size, whyNoFile(r.object)
 	if why == "" && !r.isDir() {
 		if beneath, err := im.listing.Beneath(r.key); err != nil {
@@ -235,14 +239,15 @@ func (im *importer) copied(r *row, size int64, clash bool) {
 	case clash:
 		note(&im.result.Overwritten, r.key, 0, "had something of another type in its way")
 	case r.file != nil:
-		if why = "has changed"; !r.fileUnchanged() {
+		why = "has changed"
+		if !r.fileUnchanged() {
 			note(&im.result.Overwritten, r.key, int64(r.file.Size), "had content that was never exported")
 		}
 	}
 	note(&im.result.Copied, r.key, size, why)
 }
 
-// copy fetches the first piece of an object ahead, and the rest in its turn.
+// copy fetches the first piece of an object ahead, and the rest when its step finishes.
 func (im *importer) copy(r *row, clash bool) error {
 	ctx, weight := im.steps.ctx, min(r.object.Size, pieceSize)
 	if err := im.memory.Acquire(ctx, weight); err != nil {
@@ -253,7 +258,8 @@ func (im *importer) copy(r *row, clash bool) error {
 	var gone bool
 	fetch := func() (err error) {
 		v, err = im.fetch(ctx, *r.object)
-		if gone = errors.Is(err, objstore.ErrNotFound); gone {
+		gone = errors.Is(err, objstore.ErrNotFound)
+		if gone {
 			return nil
 		}
 		return err
@@ -261,11 +267,14 @@ func (im *importer) copy(r *row, clash bool) error {
 	return im.steps.add(fetch, func() (err error) {
 		defer im.memory.Release(weight)
 		for try := 1; !gone && ctx.Err() == nil; try++ {
-			if err = im.put(ctx, r, v, clash); !errors.Is(err, s3io.ErrChanged) {
+			err = im.put(ctx, r, v, clash)
+			if !errors.Is(err, s3io.ErrChanged) {
 				return err
-			} else if try == maxVersions {
+			}
+			if try == maxVersions {
 				return fmt.Errorf("%w, %d times over, so nothing is imported; try again once it is at rest", err, try)
-			} else if err = fetch(); err != nil {
+			}
+			if err = fetch(); err != nil {
 				return err
 			}
 		}
@@ -274,11 +283,11 @@ func (im *importer) copy(r *row, clash bool) error {
 	})
 }
 
-// put makes the file hold one version of its object, unless the bytes turn out
-// to be what the file or the record has.
+// put gives the file one version of its object, unless the bytes turn out to be what the
+// file or the record has.
 func (im *importer) put(ctx context.Context, r *row, v version, clash bool) error {
-	// What is in memory whole is compared first, which may spare the workspace's
-	// holder the call.
+	// An object that is in memory whole is compared first, so that an unchanged one is
+	// never sent to the workspace.
 	whole := v.Size <= pieceSize
 	take, stage := discard, func() error { return im.edits().stage(im.path(r.key), v.Size, v.Modified) }
 	if !whole && !im.DryRun {
