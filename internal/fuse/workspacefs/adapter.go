@@ -33,7 +33,7 @@ const cacheSeconds = 365 * 24 * 60 * 60
 type adapter struct {
 	fuse.RawFileSystem
 	*Conn
-	fs        *vfs.FS // Conn.fs with Options.Guard applied; it shadows that field
+	fs        *vfs.FS // Conn.fs with Options.Rules applied; it shadows that field
 	contextOf dispatch.ContextFunc
 }
 

@@ -30,8 +30,8 @@ type Options struct {
 	// Owner, if set, is shown in place of the owner of the workspace's root, and the other
 	// way round. The same swap applies to the owners that are stored.
 	Owner *vfs.Owner
-	// Guard, if set, restricts what the kernel's requests can change.
-	Guard *vfs.Guard
+	// Rules, if set, restrict what the kernel's requests can change.
+	Rules *vfs.Rules
 	// Killed is as in dispatch.Service.
 	Killed func(thread uint32) bool
 	// OverflowDir, if set, takes the waiting writes that do not fit in memory, which would
@@ -84,8 +84,8 @@ func newConn(fs *vfs.FS, opts Options) *Conn {
 	if w := fs.Writer(); w != nil {
 		lastChange = w.LastRecord()
 	}
-	if opts.Guard != nil {
-		fs = fs.Guarded(*opts.Guard)
+	if opts.Rules != nil {
+		fs = fs.WithRules(*opts.Rules)
 	}
 	c.dispatcher = dispatch.New(dispatch.Service{
 		Served: served, Capabilities: fuse.CAP_NO_OPENDIR_SUPPORT, Killed: opts.Killed, OverflowDir: opts.OverflowDir,

@@ -7,9 +7,9 @@ import (
 	"wsfs/internal/storage/pack"
 )
 
-// Hold returns the committed tree, and keeps the collector from it until
+// Pin returns the committed tree, and keeps the collector from it until
 // release is called, so that references may be copied out of it.
-func (w *Writer) Hold() (root Root, release func()) {
+func (w *Writer) Pin() (root Root, release func()) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	pinned := w.base

@@ -30,7 +30,7 @@ func matchesLastScheduled(ctx context.Context, w *volume.Writer) (bool, error) {
 	if err := w.Commit(ctx); err != nil {
 		return false, err
 	}
-	root, release := w.Hold()
+	root, release := w.Pin()
 	release()
 	all, err := w.Snapshots(ctx)
 	all = slices.DeleteFunc(all, func(s volume.Snapshot) bool { return s.Kind != volume.KindScheduled })

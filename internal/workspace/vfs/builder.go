@@ -60,7 +60,7 @@ func (f *FS) NewBuilder(ctx context.Context) (*Builder, error) {
 	b := &Builder{target: f, open: []openDir{{ino: RootIno, old: RootIno}}, implied: map[uint64]bool{RootIno: true}}
 	b.ctx, b.cancel = context.WithCancel(ctx)
 	var pinned volume.Root
-	pinned, b.release = f.writer.Hold()
+	pinned, b.release = f.writer.Pin()
 	b.old, b.damaged = At(f.Store(), pinned), f.Store().DamagedPacks()
 	b.draft = f.writer.NewDraft(b.ctx, volume.Root{})
 	b.staged = &FS{vol: b.draft, quota: f.quota}

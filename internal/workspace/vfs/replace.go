@@ -26,7 +26,7 @@ func (f *FS) Watch(ctx context.Context, w Watcher, catchUp func(now volume.Root)
 		if err := f.writer.Commit(ctx); err != nil {
 			return err
 		}
-		now, release := f.writer.Hold()
+		now, release := f.writer.Pin()
 		defer release()
 		if err := catchUp(now); err != nil {
 			return err
@@ -73,7 +73,7 @@ func (f *FS) Replace(ctx context.Context, keep *volume.Snapshot, build func(old 
 		}
 	}()
 	pin := func() volume.Root {
-		root, release := f.writer.Hold()
+		root, release := f.writer.Pin()
 		undo = append(undo, release)
 		return root
 	}

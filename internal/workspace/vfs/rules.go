@@ -8,55 +8,58 @@ import (
 	"syscall"
 )
 
-// Guard says what a user of the tree who is not trusted may not change.
-type Guard struct {
-	// ReadOnly holds clean relative paths, with "." for the whole tree. Nothing at
-	// or beneath one can change or be made, through any name, and neither can the
-	// names that lead there. Symbolic links on the way are followed.
+// Rules restrict what an untrusted user of the tree, such as a guest, may change.
+type Rules struct {
+	// ReadOnly lists clean relative paths, with "." for the whole tree. Nothing at or
+	// beneath one can be changed or created, even through a hard link elsewhere. The
+	// names that lead there cannot change either. Symbolic links on the way are followed.
 	ReadOnly []string
-	// MountPath is where that user has the tree, for links that leave and come back.
+	// MountPath is where that user has the tree mounted. It is needed to follow symbolic
+	// links that leave the tree and come back.
 	MountPath string
-	// Refused hears of each call that ReadOnly or the quota has refused, before it
+	// Refused is called for each call that ReadOnly or the quota has refused, before it
 	// returns. It must not wait.
 	Refused func(Refusal)
 }
 
-// Refusal is a change that a Guard did not allow.
+// Refusal is a change that the Rules did not allow.
 type Refusal struct {
 	Path string // from the root; empty for a file that has no name
-	Rule string // the member of Guard.ReadOnly; empty if it was the quota
+	Rule string // the member of Rules.ReadOnly; empty if it was the quota
 }
 
-// Guarded returns the same tree, on which a change that g forbids fails with
+// WithRules returns the same tree, on which a change that the rules forbid fails with
 // EROFS. It is only for calls on single files, and must not be closed.
-func (f *FS) Guarded(g Guard) *FS {
-	guarded := f.Unwatched()
+func (f *FS) WithRules(rules Rules) *FS {
+	restricted := f.Unwatched()
 	if f.writer != nil {
-		guarded.guard = &guard{Guard: g}
+		restricted.rules = &ruleChecker{Rules: rules}
 	}
-	return guarded
+	return restricted
 }
 
 const (
-	// maxWritable bounds guard.writable.
+	// maxWritable bounds ruleChecker.writable.
 	maxWritable = 32 << 10
 	// maxHops is how many symbolic links Linux follows in one path.
 	maxHops = 40
 )
 
-// guard is used only within updates, so the volume's lock guards it.
+// ruleChecker enforces Rules. It is used only within updates, so the volume's lock guards
+// it.
 //
-// No change that it allows moves an inode into or out of the protected part.
-// What it has found out therefore holds until the tree is replaced.
-type guard struct {
-	Guard
-	replaced uint64          // FS.replaced when the rest was found
-	fence    *fence          // nil if it has to be found anew
-	writable map[uint64]bool // some of the inodes that are not protected
+// No change that it allows moves an inode into or out of the protected part. So what it
+// has found out stays true until the tree is replaced.
+type ruleChecker struct {
+	Rules
+	replaced   uint64          // FS.replaced when the rest was found
+	protection *protection     // nil if it has to be found anew
+	writable   map[uint64]bool // some of the inodes that are not protected
 }
 
-// fence is Guard.ReadOnly in terms of one tree. Its strings are members of that.
-type fence struct {
+// protection is Rules.ReadOnly resolved in one tree. Each of its strings is the path in
+// ReadOnly that gives the protection.
+type protection struct {
 	tops  map[uint64]string // the inodes that the paths lead to
 	names map[Link]fixedName
 }
@@ -74,36 +77,36 @@ type renamed struct {
 }
 
 func (t *txn) noteEntry(dir *Inode, e Entry) {
-	if t.guarded {
+	if t.restricted {
 		t.renamed = append(t.renamed, renamed{Link{dir.Ino, e.Name}, e.Ino})
 	}
 }
 
-// check judges a transaction by all that it has loaded to change, so that no
-// call needs a check of its own.
-func (g *guard) check(t *txn, replaced uint64) (*Refusal, error) {
-	if len(g.ReadOnly) == 0 {
+// check looks at every inode and name that a transaction would change, so that no call
+// needs a check of its own.
+func (c *ruleChecker) check(t *txn, replaced uint64) (*Refusal, error) {
+	if len(c.ReadOnly) == 0 {
 		return nil, nil
 	}
-	if g.fence == nil || g.replaced != replaced {
-		found := &fence{map[uint64]string{}, map[Link]fixedName{}}
-		for _, rule := range g.ReadOnly {
-			if err := found.trace(t, rule, g.MountPath); err != nil {
+	if c.protection == nil || c.replaced != replaced {
+		found := &protection{map[uint64]string{}, map[Link]fixedName{}}
+		for _, rule := range c.ReadOnly {
+			if err := found.trace(t, rule, c.MountPath); err != nil {
 				return nil, err
 			}
 		}
-		if !t.sound() {
+		if !t.readsWorked() {
 			return nil, nil // the transaction fails, or runs again
 		}
-		g.fence, g.replaced, g.writable = found, replaced, map[uint64]bool{}
+		c.protection, c.replaced, c.writable = found, replaced, map[uint64]bool{}
 	}
 	extended := false
 	for _, r := range t.renamed {
-		fixed, isFixed := g.fence.names[r.Link]
+		fixed, isFixed := c.protection.names[r.Link]
 		if isFixed && (!fixed.mayDir || !t.madeDir(r.ino)) {
 			return &Refusal{t.pathOf(r.Link), fixed.rule}, nil
 		}
-		if rule, _ := g.covering(t, r.Dir); rule != "" {
+		if rule, _ := c.covering(t, r.Dir); rule != "" {
 			return &Refusal{t.pathOf(r.Link), rule}, nil
 		}
 		extended = extended || isFixed
@@ -112,29 +115,30 @@ func (g *guard) check(t *txn, replaced uint64) (*Refusal, error) {
 		if l.before.Mode == 0 {
 			continue
 		}
-		if rule, via := g.covering(t, l.before.Ino); rule != "" {
+		if rule, via := c.covering(t, l.before.Ino); rule != "" {
 			return &Refusal{t.pathOf(via), rule}, nil
 		}
 	}
 	if extended {
-		g.fence = nil
+		c.protection = nil
 	}
 	return nil, nil
 }
 
-// covering returns the rule that protects an inode, if any, and the name by which.
-func (g *guard) covering(t *txn, ino uint64) (rule string, via Link) {
-	if g.writable[ino] {
+// covering returns the rule that protects an inode, if any, and the hard link through
+// which it applies.
+func (c *ruleChecker) covering(t *txn, ino uint64) (rule string, via Link) {
+	if c.writable[ino] {
 		return "", via
 	}
-	if rule := g.fence.tops[ino]; rule != "" {
+	if rule := c.protection.tops[ino]; rule != "" {
 		return rule, t.firstLink(ino)
 	}
 	t.scanKind(ino, kindParent, "", func(key, _ string) bool {
 		via.Dir, via.Name = splitNumber(key)
 		// The bound keeps a damaged tree from leading round in a circle.
-		for dir, left := via.Dir, t.Usage.Inodes; dir != 0 && !g.writable[dir] && left > 0; left-- {
-			rule = g.fence.tops[dir]
+		for dir, left := via.Dir, t.Usage.Inodes; dir != 0 && !c.writable[dir] && left > 0; left-- {
+			rule = c.protection.tops[dir]
 			if rule != "" {
 				break
 			}
@@ -142,18 +146,18 @@ func (g *guard) covering(t *txn, ino uint64) (rule string, via Link) {
 		}
 		return rule == ""
 	})
-	if rule == "" && t.sound() {
-		if len(g.writable) >= maxWritable {
-			clear(g.writable)
+	if rule == "" && t.readsWorked() {
+		if len(c.writable) >= maxWritable {
+			clear(c.writable)
 		}
-		g.writable[ino], g.writable[via.Dir] = true, true
+		c.writable[ino], c.writable[via.Dir] = true, true
 	}
 	return rule, via
 }
 
 // trace follows a path as a kernel that has the tree at mountPath would, and
 // fixes each name that it passes.
-func (f *fence) trace(t *txn, rule, mountPath string) error {
+func (p *protection) trace(t *txn, rule, mountPath string) error {
 	dirs, rest := []uint64{RootIno}, strings.Split(rule, "/")
 	outside := "" // where the walk is while it has left the tree
 	for hops := 0; len(rest) > 0; {
@@ -180,22 +184,23 @@ func (f *fence) trace(t *txn, rule, mountPath string) error {
 		link := Link{dirs[len(dirs)-1], name}
 		e, err := t.entry(link.Dir, name)
 		if errors.Is(err, syscall.ENOENT) {
-			// Were it made, a later ".." would lead to files that were open to change.
+			// If it were created, a later ".." would lead to files that have been
+			// writable.
 			mayDir := !isEnd(rest) && !slices.Contains(rest, "..")
-			if earlier, ok := f.names[link]; !ok || earlier.mayDir {
-				f.names[link] = fixedName{rule, mayDir}
+			if earlier, ok := p.names[link]; !ok || earlier.mayDir {
+				p.names[link] = fixedName{rule, mayDir}
 			}
 			return nil
 		} else if err != nil {
 			return err
 		}
-		f.names[link] = fixedName{rule: rule}
+		p.names[link] = fixedName{rule: rule}
 		switch e.Type {
 		case syscall.S_IFDIR:
 			dirs = append(dirs, e.Ino)
 		case syscall.S_IFLNK:
 			n, err := t.peek(e.Ino)
-			f.tops[e.Ino] = rule
+			p.tops[e.Ino] = rule
 			hops++
 			if err != nil || hops > maxHops {
 				return err
@@ -206,15 +211,15 @@ func (f *fence) trace(t *txn, rule, mountPath string) error {
 			rest = append(strings.Split(n.Target, "/"), rest...)
 		default:
 			if isEnd(rest) {
-				f.tops[e.Ino] = rule
+				p.tops[e.Ino] = rule
 			}
 			return nil
 		}
 	}
 	if outside == "" {
-		f.tops[dirs[len(dirs)-1]] = rule
+		p.tops[dirs[len(dirs)-1]] = rule
 	} else if strings.HasPrefix(mountPath, strings.TrimSuffix(outside, "/")+"/") {
-		f.tops[RootIno] = rule // the whole tree lies beneath where it leads
+		p.tops[RootIno] = rule // the whole tree lies beneath where it leads
 	}
 	return nil
 }
@@ -224,9 +229,9 @@ func isEnd(rest []string) bool {
 	return !slices.ContainsFunc(rest, func(name string) bool { return name != "" && name != "." })
 }
 
-// sound reports whether all reads so far have worked. After one has not, no
+// readsWorked reports whether all reads so far have worked. After one has not, no
 // other finds anything.
-func (t *txn) sound() bool {
+func (t *txn) readsWorked() bool {
 	_, ok := t.Get(inodeKey(RootIno))
 	return ok
 }

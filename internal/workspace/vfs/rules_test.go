@@ -45,7 +45,7 @@ type sight struct {
 	end string
 }
 
-// look resolves a path by whole names, which the guard never does.
+// look resolves a path by whole names, which ruleChecker never does.
 func look(ctx context.Context, f *FS, rule string) (s sight) {
 	at, rest := mountPath, strings.Split(rule, "/")
 	for hops := 0; len(rest) > 0; {
@@ -157,7 +157,7 @@ func (c *caller) next() (call func(*FS) error, idle bool) {
 }
 
 // No call changes what a protected path leads to, and one that is refused would have.
-func TestGuardAgainstRandomCalls(t *testing.T) {
+func TestRulesAgainstRandomCalls(t *testing.T) {
 	ctx, allowed, refused := t.Context(), 0, 0
 	for seed := range uint64(40) {
 		f := openOn(t, testenv.NewMemory(), 0)
@@ -171,13 +171,13 @@ func TestGuardAgainstRandomCalls(t *testing.T) {
 			_ = call(f) // many make no sense
 		}
 		var refusals []Refusal
-		guarded := f.Guarded(Guard{ReadOnly: rules, MountPath: mountPath, Refused: func(r Refusal) { refusals = append(refusals, r) }})
+		restricted := f.WithRules(Rules{ReadOnly: rules, MountPath: mountPath, Refused: func(r Refusal) { refusals = append(refusals, r) }})
 		lookAll := func() []sight { return []sight{look(ctx, f, rules[0]), look(ctx, f, rules[1])} }
 		for step := range 300 {
 			before := lookAll()
 			call, idle := c.next()
 			refusals = nil
-			err := call(guarded)
+			err := call(restricted)
 			if !slices.EqualFunc(before, lookAll(), func(a, b sight) bool {
 				return a.end == b.end && len(a.way) <= len(b.way) && slices.Equal(a.way, b.way[:len(a.way)])
 			}) {
@@ -206,7 +206,7 @@ func TestGuardAgainstRandomCalls(t *testing.T) {
 }
 
 // A read that has to wait finds nothing, which must not pass for "not protected".
-func TestGuardWithNothingCached(t *testing.T) {
+func TestRulesWithNothingCached(t *testing.T) {
 	ctx, objects := t.Context(), testenv.NewMemory()
 	f := openOn(t, objects, 0)
 	dir, files := uint64(RootIno), []uint64{}
@@ -222,13 +222,13 @@ func TestGuardWithNothingCached(t *testing.T) {
 	}
 	must(0, f.Close(ctx))
 	refusals, waits := 0, 0
-	guarded := openOn(t, objects, 0).Guarded(Guard{ReadOnly: []string{"d"}, Refused: func(Refusal) { refusals++ }})
+	restricted := openOn(t, objects, 0).WithRules(Rules{ReadOnly: []string{"d"}, Refused: func(Refusal) { refusals++ }})
 	for _, ino := range slices.Backward(files) {
-		must(guarded.Stat(ctx, ino))
-		_, err := guarded.Write(pack.NoWait, ino, 0, []byte("x"), 0)
+		must(restricted.Stat(ctx, ino))
+		_, err := restricted.Write(pack.NoWait, ino, 0, []byte("x"), 0)
 		if errors.Is(err, pack.ErrWouldWait) {
 			waits++
-			_, err = guarded.Write(ctx, ino, 0, []byte("x"), 0)
+			_, err = restricted.Write(ctx, ino, 0, []byte("x"), 0)
 		}
 		if !errors.Is(err, syscall.EROFS) {
 			t.Fatalf("inode %d: %v", ino, err)
@@ -261,7 +261,7 @@ func TestQuotaHasNoWayRound(t *testing.T) {
 		}},
 	} {
 		var refusals []Refusal
-		f := openOn(t, testenv.NewMemory(), quota).Guarded(Guard{Refused: func(r Refusal) { refusals = append(refusals, r) }})
+		f := openOn(t, testenv.NewMemory(), quota).WithRules(Rules{Refused: func(r Refusal) { refusals = append(refusals, r) }})
 		ino := must(f.Create(ctx, RootIno, "file", file)).Ino
 		var err error
 		for i := 0; i <= c.most && err == nil; i++ {
@@ -274,12 +274,12 @@ func TestQuotaHasNoWayRound(t *testing.T) {
 	}
 }
 
-func BenchmarkGuardedWrite(b *testing.B) {
+func BenchmarkWriteWithRules(b *testing.B) {
 	for name, rules := range map[string][]string{"none": nil, "restricted": {".git", "src/vendor"}} {
 		b.Run(name, func(b *testing.B) {
 			ctx, f := b.Context(), openOn(b, testenv.NewMemory(), 0)
 			ino, data := must(f.Create(ctx, RootIno, "file", Inode{Mode: syscall.S_IFREG})).Ino, make([]byte, 64)
-			for f = f.Guarded(Guard{ReadOnly: rules}); b.Loop(); {
+			for f = f.WithRules(Rules{ReadOnly: rules}); b.Loop(); {
 				must(f.Write(ctx, ino, 0, data, 0))
 			}
 		})

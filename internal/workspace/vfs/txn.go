@@ -20,8 +20,8 @@ type txn struct {
 	spare  []*loaded
 	owners OwnerMap
 
-	guarded bool
-	renamed []renamed // kept only if guarded
+	restricted bool
+	renamed    []renamed // kept only if restricted
 }
 
 type loaded struct {
@@ -38,7 +38,7 @@ func begin(tx *volume.Tx) *txn {
 
 func (t *txn) end() {
 	t.Tx, t.spare, t.inodes = nil, append(t.spare, t.inodes...), t.inodes[:0]
-	t.owners, t.guarded, t.renamed = OwnerMap{}, false, t.renamed[:0]
+	t.owners, t.restricted, t.renamed = OwnerMap{}, false, t.renamed[:0]
 	txnPool.Put(t)
 }
 
@@ -51,8 +51,8 @@ func (f *FS) view(ctx context.Context, fn func(*txn) error) error {
 	})
 }
 
-// update runs fn, and refuses its result if that would grow past the quota
-// or get past the guard.
+// update runs fn, and refuses its result if that would grow past the quota or break the
+// Rules.
 func (f *FS) update(ctx context.Context, fn func(*txn) error) error {
 	return f.updateWithin(ctx, f.quota, fn)
 }
@@ -62,7 +62,7 @@ func (f *FS) updateWithin(ctx context.Context, quota int64, fn func(*txn) error)
 	err := f.vol.Update(ctx, func(tx *volume.Tx) error {
 		t := begin(tx)
 		defer t.end()
-		t.now, t.guarded, refusal = TimeOf(time.Now()), f.guard != nil, nil
+		t.now, t.restricted, refusal = TimeOf(time.Now()), f.rules != nil, nil
 		before := tx.Usage
 		tx.Announce = f.announce
 		err := fn(t)
@@ -70,8 +70,8 @@ func (f *FS) updateWithin(ctx context.Context, quota int64, fn func(*txn) error)
 		if err != nil && !full {
 			return err
 		}
-		if t.guarded {
-			if refusal, err = f.guard.check(t, f.replaced.Load()); err != nil || refusal != nil {
+		if t.restricted {
+			if refusal, err = f.rules.check(t, f.replaced.Load()); err != nil || refusal != nil {
 				return cmp.Or(err, error(syscall.EROFS))
 			}
 		}
@@ -81,7 +81,7 @@ func (f *FS) updateWithin(ctx context.Context, quota int64, fn func(*txn) error)
 		if !full && !exceeds(quota, before, tx.Usage) {
 			return nil
 		}
-		if t.guarded {
+		if t.restricted {
 			refusal = &Refusal{Path: t.subject()}
 		}
 		return syscall.ENOSPC
@@ -89,7 +89,7 @@ func (f *FS) updateWithin(ctx context.Context, quota int64, fn func(*txn) error)
 	// Report a refusal only if it was the result. If a read failed, its error has
 	// replaced the errno, and the refusal may be wrong.
 	if _, bare := err.(syscall.Errno); bare && refusal != nil { //nolint:errorlint // a wrapped errno is not the filesystem's
-		f.guard.Refused(*refusal)
+		f.rules.Refused(*refusal)
 	}
 	return err
 }

@@ -27,7 +27,7 @@ type FS struct {
 	quota  int64
 	local  bool // Fsync stops at the local disk
 
-	guard    *guard         // nil unless it is from Guarded
+	rules    *ruleChecker   // nil unless it is from WithRules
 	owners   OwnerMap       // zero unless it is from Showing
 	announce func(uint64)   // nil unless it is from Announcing
 	replaced *atomic.Uint64 // counts the calls of Replace; set with writer

@@ -11,6 +11,6 @@ func (f *FS) Unwatched() *FS {
 // volume.Tx.Announce. It must not be closed.
 func (f *FS) Announcing(announce func(record uint64)) *FS {
 	view := f.Unwatched()
-	view.guard, view.announce = f.guard, announce
+	view.rules, view.announce = f.rules, announce
 	return view
 }

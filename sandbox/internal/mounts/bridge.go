@@ -122,7 +122,7 @@ func (b *bridge) updateOwners(ctx context.Context) error {
 	if err != nil || owners == b.owners {
 		return err
 	}
-	root, release := b.fs.Writer().Hold()
+	root, release := b.fs.Writer().Pin()
 	defer release()
 	return b.hydrateRoot(ctx, root)
 }

@@ -35,7 +35,7 @@ func idsOf(o vfs.Owner) [2]uint32     { return [2]uint32{o.UID, o.GID} }
 // committed commits a workspace, and holds its tree until release is called.
 func committed(ctx context.Context, fs *vfs.FS) (root volume.Root, release func(), err error) {
 	err = fs.Writer().Commit(ctx)
-	root, release = fs.Writer().Hold()
+	root, release = fs.Writer().Pin()
 	return root, release, err
 }
 
@@ -73,7 +73,7 @@ func (b *bridge) persist(ctx context.Context) error {
 	if err := b.copyDisk(ctx, b.fs); err != nil {
 		return err
 	}
-	root, release := b.fs.Writer().Hold()
+	root, release := b.fs.Writer().Pin()
 	release()
 	return b.setBase(baseOf(root))
 }
@@ -126,7 +126,7 @@ func (b *bridge) keepDisk(ctx context.Context, now volume.Root) error {
 		return errors.Join(err, p.workspaces.Delete(b.set.guest.Daemon, name))
 	}
 	err = b.copyDisk(ctx, kept)
-	root, release := kept.Writer().Hold()
+	root, release := kept.Writer().Pin()
 	release()
 	if err != nil || root == now || root.Inodes <= 1 { // the root directory counts
 		err = errors.Join(err, kept.Close(b.set.guest.Daemon), p.workspaces.Delete(b.set.guest.Daemon, name))

@@ -39,7 +39,7 @@ func (s *fuseWorkspace) attach(ctx context.Context, state *saved.Mount) (err err
 	if state != nil {
 		return s.resume(ctx, state)
 	}
-	if r := s.set.claim.Record(); len(opts.Guard.ReadOnly) > 0 {
+	if r := s.set.claim.Record(); len(opts.Rules.ReadOnly) > 0 {
 		// The guest may not be allowed to make these. It reports one that is missing.
 		for _, point := range r.MountPointsBeneath(s.at.path) {
 			_ = makeDirs(ctx, w.fs, point)
@@ -82,8 +82,8 @@ func (s *fuseWorkspace) adopt(ctx context.Context) (err error) {
 }
 
 func (s *fuseWorkspace) options() workspacefs.Options {
-	guard := vfs.Guard{ReadOnly: s.set.provider.ReadOnlyPaths(s.set.claim.Record()), MountPath: s.at.path, Refused: s.refused}
-	return workspacefs.Options{Notify: s.notify, Owner: new(vfs.Owner(s.set.user)), Guard: &guard, Ledger: s.ledger}
+	rules := vfs.Rules{ReadOnly: s.set.provider.ReadOnlyPaths(s.set.claim.Record()), MountPath: s.at.path, Refused: s.refused}
+	return workspacefs.Options{Notify: s.notify, Owner: new(vfs.Owner(s.set.user)), Rules: &rules, Ledger: s.ledger}
 }
 
 func (s *fuseWorkspace) watchAndServe(ctx context.Context, state *saved.Mount) (err error) {

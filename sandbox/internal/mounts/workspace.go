@@ -227,7 +227,7 @@ func (w *Workspace) sincePause(ctx context.Context, name string) (before volume.
 	} else if err == nil {
 		err = w.writer().Commit(ctx)
 	}
-	now, release := w.writer().Hold()
+	now, release := w.writer().Pin()
 	release()
 	return snapshot.Root, now != snapshot.Root, err
 }

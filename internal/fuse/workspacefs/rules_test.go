@@ -13,7 +13,7 @@ func TestForgedRequestsChangeNothingProtected(t *testing.T) {
 	k, ctx, refusals := newKernel(t), t.Context(), 0
 	k.check(k.fs.SetXattr(ctx, 3, "user.a", "value", 0))
 	opts := quiet
-	opts.Guard = &vfs.Guard{ReadOnly: []string{"dir"}, Refused: func(vfs.Refusal) { refusals++ }}
+	opts.Rules = &vfs.Rules{ReadOnly: []string{"dir"}, Refused: func(vfs.Refusal) { refusals++ }}
 	saved := k.Save()
 	k.Close()
 	k.Conn = newConn(k.fs, opts)
