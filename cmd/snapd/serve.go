@@ -25,8 +25,8 @@ const (
 
 	defaultWorkspaceQuota = 100 << 30
 
-	// replyLimit bounds the wait, after the sandboxes are paused, for requests
-	// that need no sandbox, such as a download.
+	// replyLimit bounds the wait for requests that need no sandbox, such as a download, after the
+	// sandboxes are paused.
 	replyLimit = 5 * time.Second
 )
 
@@ -43,24 +43,24 @@ func (a *app) serveCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "serve", Short: "Run the daemon", Args: cobra.NoArgs,
 		Long: "Run the daemon. If SNAPD_API_KEY is set or the config file has keys, every request must carry one.\n" +
-			"SIGTERM or SIGINT pauses the daemon's sandboxes before it exits. SIGUSR2 starts the program again, for an upgrade\n" +
-			"or a changed config file; as after a crash, the sandboxes run on.",
+			"SIGTERM or SIGINT pauses the daemon's sandboxes before it exits. SIGUSR2 restarts the program, for an upgrade\n" +
+			"or a changed config file; the sandboxes keep running, as they do after a crash.",
 	}
 	var o serveOptions
 	flags := cmd.Flags()
 	var store cli.StoreFlags
 	store.Register(flags)
-	flags.StringVar(&o.listen, "listen", "127.0.0.1:5555", "the `ADDR` to listen on; any but loopback needs an API key")
+	flags.StringVar(&o.listen, "listen", "127.0.0.1:5555", "the `ADDR` to listen on; an address other than loopback needs an API key")
 	config := flags.String("config", "", "the policy: a YAML `FILE` with keys, namespaces, secrets and caps")
-	image := flags.String("default-image", "", "the `IMAGE` of a sandbox that names none ($SNAPD_DEFAULT_IMAGE; default "+policy.DefaultImage+")")
+	image := flags.String("default-image", "", "the `IMAGE` for a sandbox that does not name one ($SNAPD_DEFAULT_IMAGE; default "+policy.DefaultImage+")")
 	o.service.register(flags)
 	o.host.register(flags)
-	cli.DurationVar(flags, &o.manager.Lease, "lease", volume.DefaultLease, "how long this daemon's leases outlast it")
+	cli.DurationVar(flags, &o.manager.Lease, "lease", volume.DefaultLease, "how long this daemon's leases last if it stops renewing them")
 	cli.DurationVar(flags, &o.manager.GuestTimeout, "guest-timeout", sandbox.DefaultGuestTimeout, "how long a VM may take to answer a call")
 	o.manager.WorkspaceQuota = defaultWorkspaceQuota
 	flags.Var((*cli.Size)(&o.manager.WorkspaceQuota), "workspace-quota", "limit on the data in each sandbox's workspace; 0 for none")
 	cli.DurationVar(flags, &o.manager.SnapshotEvery, "snapshot-every", 0, "snapshot the named workspaces of running sandboxes this often, if changed")
-	flags.IntVar(&o.manager.SnapshotKeep, "snapshot-keep", 24, "how many scheduled snapshots to keep of a workspace")
+	flags.IntVar(&o.manager.SnapshotKeep, "snapshot-keep", 24, "how many scheduled snapshots to keep for each workspace")
 	cli.DurationVar(flags, &o.manager.SnapshotKeepFor, "snapshot-keep-for", 0, "also keep the scheduled snapshots younger than this")
 	cli.DurationVar(flags, &o.manager.GCEvery, "gc-every", 0, "collect garbage this often")
 	cli.DurationVar(flags, &o.manager.GCGrace, "gc-grace", snapshot.DefaultGrace, "how long garbage waits before it is removed")
@@ -77,7 +77,8 @@ func (a *app) serveCommand() *cobra.Command {
 		case m.SnapshotKeep < 1:
 			return cli.Usagef("--snapshot-keep is at least 1")
 		}
-		if o.config = new(policy.Config); cmd.Flags().Changed("config") {
+		o.config = new(policy.Config)
+		if cmd.Flags().Changed("config") {
 			if o.config, err = policy.Load(*config); err != nil {
 				return cli.Usagef("%w", err)
 			}
@@ -117,7 +118,7 @@ func (a *app) serve(ctx context.Context, o serveOptions) error {
 			if err := d.become(ctx, program); err != nil {
 				return err
 			}
-			<-signals // the one that ended ctx
+			<-signals // drain the signal that ended ctx
 			serving = false
 		}
 	}

@@ -34,12 +34,12 @@ import (
 )
 
 const (
-	// maxConnections is how many the API has open before more must wait.
+	// maxConnections bounds the API's open connections. Further ones wait.
 	maxConnections = 4096
 	headerLimit    = 10 * time.Second
 )
 
-// serviceFlags say how others reach the daemon.
+// serviceFlags are the settings for how other daemons and monitoring reach this daemon.
 type serviceFlags struct{ advertise, hostName, metricsListen string }
 
 func (f *serviceFlags) register(flags *pflag.FlagSet) {
@@ -69,7 +69,7 @@ func (f *serviceFlags) resolve(secure bool) (err error) {
 	return err
 }
 
-// advertised returns the URL for other daemons, or nothing if there is none.
+// advertised returns the URL for other daemons, or "" if there is none.
 func (f *serviceFlags) advertised(listening string) string {
 	if _, err := api.ParseAdvertised(listening); err != nil {
 		return f.advertise
@@ -80,11 +80,11 @@ func (f *serviceFlags) advertised(listening string) string {
 // service is a running daemon.
 type service struct {
 	url        string
-	failed     chan error // the listener's end
+	failed     chan error // receives the error that ended the listener
 	namespaces map[string]api.Namespace
 	server     *http.Server
 	serving    atomic.Pointer[api.Config] // nil while it starts
-	releases   []func()                   // for when it has stopped
+	releases   []func()                   // clean-ups to run once it has stopped
 }
 
 func (d *service) ready() error {
@@ -94,7 +94,7 @@ func (d *service) ready() error {
 	return errors.New("the daemon is starting")
 }
 
-// access returns who may call, and the namespaces that they reach.
+// access returns the API keys, and the names of the namespaces to serve.
 func (o serveOptions) access() (cfg api.Config, names []string, err error) {
 	cfg.Home = cmp.Or(o.store.Namespace, volume.DefaultNamespace)
 	if cfg.Keys, err = o.config.Keyring(cfg.Home, o.key); err != nil {
@@ -130,13 +130,15 @@ func (o serveOptions) bind(keyless bool) (_ net.Listener, url string, err error)
 	if keyless && !api.IsLoopback(address) {
 		return nil, "", errors.Join(fmt.Errorf("%s leads to %s, which is not loopback; listen on 127.0.0.1", o.listen, address), listener.Close())
 	}
-	if listener = netutil.LimitListener(listener, maxConnections); secure != nil {
+	listener = netutil.LimitListener(listener, maxConnections)
+	if secure != nil {
 		return tls.NewListener(listener, secure), "https://" + address, nil
 	}
 	return listener, "http://" + address, nil
 }
 
-// startDaemon, given no config, needs no registry.
+// startDaemon starts serving the API. Without o.config, the default image is busybox:host, which
+// needs no registry.
 func startDaemon(ctx context.Context, o serveOptions) (_ *service, err error) {
 	o.config = cmp.Or(o.config, &policy.Config{DefaultImage: boot.BusyboxHost})
 	cfg, names, err := o.access()
@@ -154,7 +156,8 @@ func startDaemon(ctx context.Context, o serveOptions) (_ *service, err error) {
 	d := &service{url: url, failed: make(chan error, 1), namespaces: map[string]api.Namespace{}}
 	defer func() {
 		if err != nil {
-			// What it has adopted runs on. A pause could fail as the start has, and end the VMs.
+			// Leave the adopted VMs running. A pause could fail for the same reason as the start
+			// did, and end them.
 			d.leave(ctx)
 			clear(d.namespaces)
 			err = errors.Join(err, listener.Close(), d.stop(ctx))
@@ -208,8 +211,8 @@ func startDaemon(ctx context.Context, o serveOptions) (_ *service, err error) {
 	return d, nil
 }
 
-// boundBodies ends the wait for a body that no route reads, which the server
-// would otherwise drain for ever. Routes that read one set their own deadlines.
+// boundBodies sets a deadline for reading a request's body. The server would otherwise wait for
+// ever to drain a body that no route reads. Routes that read one set their own deadlines.
 func boundBodies(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		bound := func() { _ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(headerLimit)) }
@@ -242,7 +245,8 @@ func (d *service) openNamespace(ctx context.Context, o serveOptions, host vmm.Ho
 	return nil
 }
 
-// stop pauses the sandboxes first, so that their callers are told of it.
+// stop pauses the sandboxes, and only then closes the server, so that their callers get an answer
+// that says so.
 func (d *service) stop(ctx context.Context) (err error) {
 	defer objstore.CloseIdleConnections()
 	for _, release := range d.releases {
@@ -261,7 +265,7 @@ func (d *service) stop(ctx context.Context) (err error) {
 	ctx, cancel := context.WithTimeout(ctx, replyLimit)
 	defer cancel()
 	if d.server != nil && d.server.Shutdown(ctx) != nil {
-		_ = d.server.Close() // cuts what is left
+		_ = d.server.Close() // closes the remaining connections
 	}
 	return err
 }

@@ -11,10 +11,11 @@ import (
 	"time"
 )
 
-// leaveLimit is how long an upgrade waits for pauses and the like that are under way.
+// leaveLimit is how long an upgrade waits for pauses and other changes of state in progress.
 const leaveLimit = time.Minute
 
-// successor returns the program that is now where this one was started from, if it runs.
+// successor returns the path that this program was started from, after checking that the program
+// now there can run.
 func successor(ctx context.Context) (string, error) {
 	path, err := exec.LookPath(os.Args[0])
 	if err != nil {
@@ -28,8 +29,8 @@ func successor(ctx context.Context) (string, error) {
 	return path, nil
 }
 
-// leave ends the daemon's work, but not its VMs. To them it is like a crash, but
-// nothing is left half done.
+// leave stops the daemon's work, but leaves its VMs running. To them it looks like a crash, except
+// that no operation is left half done.
 func (d *service) leave(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, leaveLimit)
 	defer cancel()
@@ -40,15 +41,16 @@ func (d *service) leave(ctx context.Context) {
 	leaving.Wait()
 }
 
-// become replaces this process by a program that adopts its VMs. If ctx ends first
-// it returns nil, and the daemon must be stopped: the program would not know that
-// this was asked for.
+// become replaces this process with program, which adopts its VMs. If ctx ends first, it returns
+// nil and the caller must stop the daemon, because the new program would not know that a stop was
+// requested.
 func (d *service) become(ctx context.Context, program string) error {
 	d.leave(ctx)
-	// Short calls get their replies. Streams are cut, and their jobs go on.
+	// Give short calls time to get their replies. Streams are cut, and their jobs keep running.
 	replies, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
-	if _ = d.server.Shutdown(replies); ctx.Err() != nil {
+	_ = d.server.Shutdown(replies)
+	if ctx.Err() != nil {
 		return nil
 	}
 	return fmt.Errorf("run %s; the VMs wait for the next daemon: %w", program, syscall.Exec(program, os.Args, os.Environ()))

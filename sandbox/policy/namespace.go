@@ -15,14 +15,14 @@ import (
 	"wsfs/sandbox/model"
 )
 
-// DefaultImage is the image of a sandbox for which nobody names one.
+// DefaultImage is the image of a sandbox when neither the caller nor the operator names one.
 const DefaultImage = "python:3.11-slim"
 
-// builtinAliases are the names that microsandbox's clients ask for by themselves.
+// builtinAliases are the names that microsandbox's clients use by default.
 var builtinAliases = map[string]string{"microsandbox/python": DefaultImage, "microsandbox/node": "node:22-slim"}
 
-// Namespace is what the callers of one namespace may do. What a list does not
-// name is denied, apart from the defaults.
+// Namespace is what the callers of one namespace may do. Anything that is not in a list or in the
+// defaults is denied.
 type Namespace struct {
 	Keys          []Key         `yaml:"keys"`
 	Buckets       []Bucket      `yaml:"buckets"`
@@ -49,14 +49,14 @@ type Bucket struct {
 	Profile  string `yaml:"profile"`
 }
 
-// Defaults stand in for what a caller leaves out. An empty list is not left out.
+// Defaults apply to the settings that a caller omits. An empty list does not count as omitted.
 type Defaults struct {
 	Image   string        `yaml:"image"`
 	Egress  []Destination `yaml:"egress"`
 	Secrets []string      `yaml:"secrets"`
 }
 
-// Caps are upper bounds. Zero is one that the file leaves out.
+// Caps are upper bounds. Zero means that the file sets no cap.
 type Caps struct {
 	Memory    Size          `yaml:"memory"`
 	CPUs      Count         `yaml:"cpus"`
@@ -92,9 +92,11 @@ func (n *Namespace) check() (setting string, err error) {
 	for i, b := range n.Buckets {
 		if _, _, err := objstore.ParseS3URL(b.URL); err != nil {
 			return at("buckets", i), err
-		} else if strings.Contains(b.URL, "*") {
+		}
+		if strings.Contains(b.URL, "*") {
 			return at("buckets", i), errors.New("a URL takes no wildcard: it allows all that lies beneath it")
-		} else if b.Endpoint != "" && b.Profile == "" {
+		}
+		if b.Endpoint != "" && b.Profile == "" {
 			return at("buckets", i), errors.New("an endpoint needs a profile")
 		}
 	}
@@ -104,7 +106,8 @@ func (n *Namespace) check() (setting string, err error) {
 		}
 	}
 	for i, name := range slices.Concat(n.Secrets, n.Defaults.Secrets) {
-		if setting = at("secrets", i); i >= len(n.Secrets) {
+		setting = at("secrets", i)
+		if i >= len(n.Secrets) {
 			setting = at("defaults.secrets", i-len(n.Secrets))
 		}
 		if n.config.Secrets[name] == nil {
@@ -119,8 +122,7 @@ func (n *Namespace) check() (setting string, err error) {
 	return "", nil
 }
 
-// CleanPath returns a path within a workspace as it is stored: relative, or "."
-// for all of it.
+// CleanPath returns a path within a workspace in its stored form: relative, or "." for the root.
 func CleanPath(p string) (string, error) {
 	const maxPath = 1024
 	clean := path.Clean(p)
@@ -133,7 +135,7 @@ func CleanPath(p string) (string, error) {
 	return clean, nil
 }
 
-// FillDefaults completes what a caller has left out of a spec.
+// FillDefaults fills in what a caller has omitted from a spec.
 func (n *Namespace) FillDefaults(spec *model.Spec) {
 	spec.Image = cmp.Or(spec.Image, n.defaultImage())
 	if spec.Secrets == nil {
@@ -151,8 +153,8 @@ func (n *Namespace) defaultImage() string {
 	return cmp.Or(n.Defaults.Image, n.config.DefaultImage, DefaultImage)
 }
 
-// Image returns what a name stands for after the aliases, or why it may not be
-// used. The operator's aliases override the built-in ones, and apply to their targets.
+// Image applies the aliases to an image's name, or returns an error if the image is not allowed.
+// The operator's aliases override the built-in ones, and also apply to their targets.
 func (n *Namespace) Image(name string) (string, error) {
 	known := name
 	if n.config.ImageAliases[name] == "" {
@@ -168,8 +170,8 @@ func (n *Namespace) Image(name string) (string, error) {
 	return "", n.deny("images", "this namespace may not use the image %.300q", name)
 }
 
-// listsImage lets no * stand for a slash: python:* must not admit the registry
-// python:5000.
+// listsImage reports whether a pattern in Images matches name. A single * never matches a slash, so
+// that python:* does not allow the registry python:5000.
 func (n *Namespace) listsImage(name string) bool {
 	return !strings.Contains(name, "..") && slices.ContainsFunc(n.Images, func(pattern string) bool {
 		if prefix, ok := strings.CutSuffix(pattern, "**"); ok {
@@ -180,7 +182,7 @@ func (n *Namespace) listsImage(name string) bool {
 	})
 }
 
-// MayLoadImages returns why callers may not bring images of their own.
+// MayLoadImages returns an error if callers may not load their own images.
 func (n *Namespace) MayLoadImages() error {
 	if n.open || n.LoadImages {
 		return nil
@@ -188,7 +190,7 @@ func (n *Namespace) MayLoadImages() error {
 	return n.deny("load_images", "this namespace may not load images")
 }
 
-// MayPublishPorts returns why callers may not expose a port without a token.
+// MayPublishPorts returns an error if callers may not expose a port without a token.
 func (n *Namespace) MayPublishPorts() error {
 	if n.open || n.PublicPorts {
 		return nil
@@ -196,7 +198,7 @@ func (n *Namespace) MayPublishPorts() error {
 	return n.deny("public_ports", "this namespace may not make a port public")
 }
 
-// MayUse returns why the objects at or beneath a URL may not be used as want says.
+// MayUse returns an error if the objects at or beneath want.URL may not be used as want describes.
 func (n *Namespace) MayUse(want Bucket) error {
 	bucket, key, err := objstore.ParseS3URL(want.URL)
 	if err != nil || n.open {
@@ -204,9 +206,10 @@ func (n *Namespace) MayUse(want Bucket) error {
 	}
 	readable := false
 	for _, b := range n.Buckets {
-		allowed, prefix, _ := objstore.ParseS3URL(b.URL) // it has been checked
+		allowed, prefix, _ := objstore.ParseS3URL(b.URL) // check has validated it
 		if allowed == bucket && (prefix == "" || strings.HasPrefix(key+"/", prefix+"/")) && b.Endpoint == want.Endpoint && b.Profile == want.Profile {
-			if readable = true; want.ReadOnly || !b.ReadOnly {
+			readable = true
+			if want.ReadOnly || !b.ReadOnly {
 				return nil
 			}
 		}
@@ -217,7 +220,7 @@ func (n *Namespace) MayUse(want Bucket) error {
 	return n.deny("buckets", "this namespace may not use %q with that endpoint and profile", want.URL)
 }
 
-// Fits returns the cap that a sandbox is over.
+// Fits returns an error if a sandbox exceeds a cap.
 func (n *Namespace) Fits(s model.Sandbox) error {
 	switch c := n.Caps; {
 	case c.Memory > 0 && int64(s.MemoryMiB)<<20 > int64(c.Memory):
@@ -232,10 +235,13 @@ func (n *Namespace) Fits(s model.Sandbox) error {
 	return nil
 }
 
-// Holds returns why the namespace may not have so many sandboxes.
+// MayHaveSandboxes returns an error if the namespace may not have that many sandboxes.
 func (n *Namespace) Holds(sandboxes int) error {
 	if limit := int(n.Caps.Sandboxes); limit > 0 && sandboxes > limit {
 		return n.deny("caps.sandboxes", "this namespace has its %d sandboxes, in whatever state, so remove one", limit)
 	}
 	return nil
 }
+
+// TLS names the files with which the namespace's exposed ports are served, if any.
+func (n *Namespace) TLS() TLS { return n.config.TLS }
