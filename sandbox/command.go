@@ -74,7 +74,7 @@ func summarize(text string) string {
 func newStart(cmd model.Command, r record.Record, secrets map[string]string, attached bool) (start proto.Start, err error) {
 	start = proto.Start{
 		ID: record.NewID()[:8], Argv: cmd.Argv, Dir: cmd.Dir, User: cmp.Or(cmd.User, r.JobUser()),
-		Stdin: cmd.Stdin, Hold: attached, Service: cmd.Service,
+		Stdin: cmd.Stdin, Lossless: attached, Service: cmd.Service,
 	}
 	if cmd.Script != "" {
 		start.Argv = []string{"/bin/sh", "-c", cmd.Script}

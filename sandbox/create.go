@@ -80,7 +80,7 @@ func (l *lifecycle) claimNew(ctx context.Context, tombstone, first record.Record
 	// therefore sees the other's sandbox.
 	all, err := l.records.List(ctx)
 	if err == nil {
-		err = l.policy.Holds(len(all))
+		err = l.policy.MayHaveSandboxes(len(all))
 	}
 	if err != nil {
 		return nil, errors.Join(err, l.erase(ctx, c, ""))

@@ -57,7 +57,7 @@ func (f Files) call(ctx context.Context, name string, call link.FileCall) error 
 			name = r.WorkDir() + "/" + name // not cleaned: ".." after a symlink is the guest's to resolve
 		}
 		call.Path, call.User = []byte(name), cmp.Or(f.user, r.JobUser())
-		call.Stall, call.Frozen, call.Gate = v.guest.Timeout, v.guest.Frozen, v.guest.NewCalls
+		call.Stall, call.Frozen, call.StartLock = v.guest.Timeout, v.guest.Frozen, v.guest.NewCalls
 		err := v.guest.Agent.CallFile(ctx, call)
 		if err != nil || r.ModeInUse != model.FUSE || !mayHaveWritten(call, r.WorkspaceDir()) {
 			return err

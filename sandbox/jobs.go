@@ -54,7 +54,7 @@ func (j Jobs) Exec(ctx context.Context, cmd model.Command, emit func(model.Event
 			return err
 		}
 		defer run.release(job.ID)
-		return run.follow(ctx, job, proto.Read{Holder: true}, emit)
+		return run.follow(ctx, job, proto.Read{Primary: true}, emit)
 	})
 }
 

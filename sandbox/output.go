@@ -49,7 +49,7 @@ func (j Jobs) attach(ctx context.Context, id string, read proto.Read, emit func(
 func (j Jobs) ReadOutput(ctx context.Context, id string, offsets [2]int64, patience time.Duration) (model.Output, error) {
 	var data [2][]byte
 	var result model.Output
-	read := proto.Read{ID: id, Offsets: offsets, Patience: patience}
+	read := proto.Read{ID: id, Offsets: offsets, MaxWait: patience}
 	err := j.with(ctx, func(run jobRunner) error {
 		// A full buffer takes one more round, since the guest's ring buffer wraps around.
 		for round := range proto.OutputBuffer/proto.MaxChunk + 1 {
@@ -64,7 +64,7 @@ func (j Jobs) ReadOutput(ctx context.Context, id string, offsets [2]int64, patie
 				result.Dropped += out.Offsets[stream] - read.Offsets[stream]
 				data[stream], read.Offsets[stream] = append(data[stream], piece...), out.Offsets[stream]+int64(len(piece))
 			}
-			result.Job, result.End, read.Patience = model.Job(out.Job), out.End, 0
+			result.Job, result.End, read.MaxWait = model.Job(out.Job), out.End, 0
 			if read.Offsets[0] >= out.Job.StdoutBytes && read.Offsets[1] >= out.Job.StderrBytes {
 				break
 			}
@@ -77,7 +77,7 @@ func (j Jobs) ReadOutput(ctx context.Context, id string, offsets [2]int64, patie
 }
 
 func (run jobRunner) readOutput(ctx context.Context, read proto.Read) (out proto.Output, pieces [2][]byte, err error) {
-	err = run.guest.CallAcrossSaves(ctx, read.Patience, func(ctx context.Context) (err error) {
+	err = run.guest.CallAcrossSaves(ctx, read.MaxWait, func(ctx context.Context) (err error) {
 		out, pieces, err = run.guest.Agent.Read(ctx, read)
 		return err
 	})
@@ -88,7 +88,7 @@ func (run jobRunner) follow(ctx context.Context, job model.Job, read proto.Read,
 	if err := emit(model.Event{Job: &job}); err != nil {
 		return err
 	}
-	read.ID, read.Patience = job.ID, longPoll
+	read.ID, read.MaxWait = job.ID, longPoll
 	for {
 		asked := time.Now()
 		out, pieces, err := run.readOutput(ctx, read)

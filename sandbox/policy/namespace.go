@@ -236,7 +236,7 @@ func (n *Namespace) Fits(s model.Sandbox) error {
 }
 
 // MayHaveSandboxes returns an error if the namespace may not have that many sandboxes.
-func (n *Namespace) Holds(sandboxes int) error {
+func (n *Namespace) MayHaveSandboxes(sandboxes int) error {
 	if limit := int(n.Caps.Sandboxes); limit > 0 && sandboxes > limit {
 		return n.deny("caps.sandboxes", "this namespace has its %d sandboxes, in whatever state, so remove one", limit)
 	}

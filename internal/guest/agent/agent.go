@@ -74,7 +74,7 @@ func (a *agent) call(arrival uint64, op proto.Op, body json.RawMessage, data []b
 		})
 	case proto.OpWait:
 		err = withJob(a.jobs, body, func(j *job, w proto.Wait) error {
-			result = j.wait(w.Patience)
+			result = j.wait(w.MaxWait)
 			return nil
 		})
 	case proto.OpRead:

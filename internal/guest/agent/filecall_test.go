@@ -51,7 +51,7 @@ func TestWhatAFileCallOutlasts(t *testing.T) {
 				return host, nil
 			})
 			defer client.Close()
-			err := client.CallFile(t.Context(), link.FileCall{Stall: stall, Gate: new(sync.Mutex), Frozen: func() bool { return c.frozen }})
+			err := client.CallFile(t.Context(), link.FileCall{Stall: stall, StartLock: new(sync.Mutex), Frozen: func() bool { return c.frozen }})
 			if !errors.Is(err, c.want) {
 				t.Fatalf("got %v, want %v", err, c.want)
 			}

@@ -168,11 +168,11 @@ func (j *job) wait(maxWait time.Duration) proto.Job {
 func (j *job) read(r proto.Read) (proto.Output, []byte) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	if r.Holder || r.Pace > 0 && !j.lossless {
+	if r.Primary || r.Pace > 0 && !j.lossless {
 		j.taken, j.pacedUntil = r.Offsets, time.Now().Add(r.Pace)
 		j.broadcast()
 	}
-	j.await(time.After(r.Patience), func() bool {
+	j.await(time.After(r.MaxWait), func() bool {
 		return j.state.Done || j.output[0].end > r.Offsets[0] || j.output[1].end > r.Offsets[1]
 	})
 	out := proto.Output{Job: j.state, End: j.state.Done}

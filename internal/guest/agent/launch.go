@@ -28,7 +28,7 @@ func (t *jobTable) launch(s proto.Start) (_ *job, err error) {
 	if err != nil {
 		return nil, err
 	}
-	j := &job{id: s.ID, cgroup: filepath.Join(jobsCgroup, s.ID), lossless: s.Hold, changed: make(chan struct{})}
+	j := &job{id: s.ID, cgroup: filepath.Join(jobsCgroup, s.ID), lossless: s.Lossless, changed: make(chan struct{})}
 	if err := t.limits.makeCgroup(j.cgroup); err != nil {
 		return nil, err
 	}

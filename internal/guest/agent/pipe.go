@@ -142,7 +142,7 @@ func (t *pipeTable) serve(op proto.Op, c proto.PipeCall, data []byte) (state pro
 	case proto.OpPipeWrite:
 		state, err = p.accept(c, data)
 	default:
-		state, err = p.await(c.Patience, func() bool { return false })
+		state, err = p.await(c.MaxWait, func() bool { return false })
 		state.Result = p.result
 	}
 	return state, nil, err
@@ -202,7 +202,7 @@ func (p *pipe) give(c proto.PipeCall) (proto.PipeState, []byte, error) {
 		p.changed.Broadcast()
 	}
 	written := func() bool { return c.Offset < p.outFrom+uint64(len(p.out)) }
-	state, err := p.await(c.Patience, written)
+	state, err := p.await(c.MaxWait, written)
 	if c.Offset < p.outFrom {
 		return state, nil, errOutsideWindow
 	} else if !written() {
@@ -220,7 +220,7 @@ func (p *pipe) accept(c proto.PipeCall, data []byte) (proto.PipeState, error) {
 		p.in[c.Offset] = data
 		p.changed.Broadcast()
 	}
-	return p.await(c.Patience, func() bool { return c.Offset < p.taken })
+	return p.await(c.MaxWait, func() bool { return c.Offset < p.taken })
 }
 
 // Read implements the task's stream.

@@ -85,7 +85,7 @@ func (c *Client) Start(ctx context.Context, s proto.Start) (proto.Job, error) {
 // Wait returns a job's state once it is done, or after maxWait.
 func (c *Client) Wait(ctx context.Context, id string, maxWait time.Duration) (proto.Job, error) {
 	var job proto.Job
-	_, err := c.call(ctx, proto.OpWait, proto.Wait{ID: id, Patience: maxWait}, nil, &job)
+	_, err := c.call(ctx, proto.OpWait, proto.Wait{ID: id, MaxWait: maxWait}, nil, &job)
 	return checkJob(job, id), err
 }
 

@@ -55,8 +55,8 @@ type FileCall struct {
 	// does not count while Frozen returns true.
 	Stall  time.Duration
 	Frozen func() bool
-	// Gate is locked while the call is being started.
-	Gate sync.Locker
+	// StartLock is locked while the call is being started.
+	StartLock sync.Locker
 }
 
 // CallFile runs a file call to its end.
@@ -95,9 +95,9 @@ func (p *Pipe) sendAll(src io.Reader) error {
 
 func (c *Client) openFilePipe(ctx context.Context, call FileCall) (*Pipe, error) {
 	for began, delay := time.Now(), 50*time.Millisecond; ; delay = min(2*delay, time.Second) {
-		call.Gate.Lock()
+		call.StartLock.Lock()
 		p, err := c.openPipe(ctx, proto.TaskFile, call.FileCall, call.Stall, &fileGrace{})
-		call.Gate.Unlock()
+		call.StartLock.Unlock()
 		if refused, ok := errors.AsType[*proto.Error](err); !ok || refused.Code != proto.CodeNoPipe || time.Since(began) > call.Stall {
 			return p, err
 		}

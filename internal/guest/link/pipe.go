@@ -68,7 +68,7 @@ func (c *Client) openPipe(ctx context.Context, task proto.Task, args any, stall 
 
 // poll repeats a call until the pipe is ready for it.
 func (p *Pipe) poll(op proto.Op, offset uint64, data []byte) (proto.PipeState, []byte, error) {
-	args := proto.PipeCall{Pipe: p.id, Offset: offset, Patience: p.stall / pollsPerStall}
+	args := proto.PipeCall{Pipe: p.id, Offset: offset, MaxWait: p.stall / pollsPerStall}
 	began := time.Now()
 	for work, limit := time.Duration(0), time.Now().Add(p.stall); ; {
 		var state proto.PipeState
@@ -95,7 +95,7 @@ func (p *Pipe) poll(op proto.Op, offset uint64, data []byte) (proto.PipeState, [
 			work, limit = state.Work, time.Now().Add(p.stall)
 		}
 		select { // a guest that replies at once must not make the host spin
-		case <-time.After(time.Until(asked.Add(args.Patience / 2))):
+		case <-time.After(time.Until(asked.Add(args.MaxWait / 2))):
 		case <-p.ctx.Done():
 		}
 	}

@@ -185,9 +185,9 @@ type Start struct {
 	Timeout time.Duration `json:"timeout,omitempty"` // of unfrozen time; zero is none
 	Service bool          `json:"service,omitempty"` // has no effect in the guest; copied to Job
 
-	// Hold makes the job block, rather than drop output, when its primary reader is a whole buffer
+	// Lossless makes the job block, rather than drop output, when its primary reader is a whole buffer
 	// behind. It lasts until Release.
-	Hold bool `json:"hold,omitempty"`
+	Lossless bool `json:"hold,omitempty"`
 
 	// Terminal gives the job a terminal for all three streams. Its output counts
 	// as stdout, and its input stays open.
@@ -234,21 +234,21 @@ type ListedJob struct {
 	Number int64 `json:"number,omitempty"`
 }
 
-// Wait returns a job's state once it is done, or after Patience.
+// Wait returns a job's state once it is done, or after MaxWait.
 type Wait struct {
-	ID       string        `json:"id"`
-	Patience time.Duration `json:"patience,omitempty"`
+	ID      string        `json:"id"`
+	MaxWait time.Duration `json:"patience,omitempty"`
 }
 
 // Read returns a job's output from Offsets (stdout, stderr). If there is none yet, it waits up to
-// Patience.
+// MaxWait.
 type Read struct {
-	ID       string        `json:"id"`
-	Offsets  [2]int64      `json:"offsets"`
-	Patience time.Duration `json:"patience,omitempty"`
+	ID      string        `json:"id"`
+	Offsets [2]int64      `json:"offsets"`
+	MaxWait time.Duration `json:"patience,omitempty"`
 
-	// Holder marks the primary reader, which a job started with Hold waits for.
-	Holder bool `json:"holder,omitempty"`
+	// Primary marks the primary reader, which a job started with Lossless waits for.
+	Primary bool `json:"holder,omitempty"`
 
 	// Pace makes any job wait for this reader too, for at most this long.
 	Pace time.Duration `json:"pace,omitempty"`

@@ -43,12 +43,12 @@ type PipeOpen struct {
 	Args json.RawMessage `json:"args,omitempty"`
 }
 
-// PipeCall waits up to Patience for a pipe to be ready. Once its task has
+// PipeCall waits up to MaxWait for a pipe to be ready. Once its task has
 // failed, a call that would wait fails with the task's error.
 type PipeCall struct {
-	Pipe     uint64        `json:"pipe"`
-	Offset   uint64        `json:"offset,omitempty"`
-	Patience time.Duration `json:"patience,omitempty"`
+	Pipe    uint64        `json:"pipe"`
+	Offset  uint64        `json:"offset,omitempty"`
+	MaxWait time.Duration `json:"patience,omitempty"`
 }
 
 // PipeState answers a PipeCall.
