@@ -3,10 +3,13 @@ package control
 import (
 	"context"
 	"fmt"
+	"math"
 	"net"
 	"os"
 	"sync"
 	"time"
+
+	"golang.org/x/sync/semaphore"
 
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/workspace/ops"
@@ -42,7 +45,7 @@ type Server struct {
 
 	ctx     context.Context // ends when the Server stops
 	cancel  context.CancelCauseFunc
-	running sync.RWMutex // each operation has a read lock, so that Stop can wait for all
+	running *semaphore.Weighted // each operation holds a weight of one, so that Stop can wait for all
 
 	// Listen sets these.
 	socket       string
@@ -53,7 +56,7 @@ type Server struct {
 }
 
 func newServer(hooks Hooks, status func() Status, sync func(context.Context) error) *Server {
-	s := &Server{hooks: hooks, status: status, sync: sync}
+	s := &Server{hooks: hooks, status: status, sync: sync, running: semaphore.NewWeighted(math.MaxInt64)}
 	s.ctx, s.cancel = context.WithCancelCause(context.Background())
 	return s
 }
@@ -118,8 +121,8 @@ func (s *Server) Leave() {
 	s.cancel(volume.ErrClosed)
 	_ = s.presence.Close() // it may be nil, or closed already
 	s.closeSocket()
-	s.running.Lock() // waits for the operations
-	defer s.running.Unlock()
+	_ = s.running.Acquire(context.Background(), math.MaxInt64) // waits for the operations
+	s.running.Release(math.MaxInt64)
 }
 
 // Close is Stop that also waits until every caller on the socket has had its reply.
@@ -148,8 +151,8 @@ func (s *Server) run(ctx context.Context, op Op, operation func(context.Context)
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	defer context.AfterFunc(s.ctx, func() { cancel(context.Cause(s.ctx)) })()
-	s.running.RLock()
-	defer s.running.RUnlock()
+	_ = s.running.Acquire(context.Background(), 1) // fails only by its context
+	defer s.running.Release(1)
 
 	var err error
 	switch {

@@ -12,10 +12,10 @@ import (
 	"context"
 	"errors"
 	"os"
-	"sync"
 	"sync/atomic"
 	"syscall"
 
+	"wsfs/internal/base/keylock"
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/volume"
 )
@@ -32,7 +32,7 @@ type FS struct {
 	announce func(uint64)   // nil unless it is from Announcing
 	replaced *atomic.Uint64 // counts the calls of Replace; set with writer
 
-	replacing sync.Mutex // held through Replace; guards watcher
+	replacing keylock.Mutex // held through Replace; guards watcher
 	watcher   Watcher
 }
 
