@@ -64,6 +64,11 @@ type Options struct {
 
 	// GCEvery is how often garbage is collected, with the grace period GCGrace. Zero means never.
 	GCEvery, GCGrace time.Duration
+
+	// NoControlSocket makes no socket for the workspaces of running sandboxes. Other processes
+	// on this host, such as `wsfs snapshot`, then cannot reach them. It is for tests under
+	// testing/synctest, whose clock stands still while a socket listens.
+	NoControlSocket bool
 }
 
 // Manager runs the sandboxes of one store and namespace on this host. It is safe for
@@ -124,6 +129,7 @@ func Open(ctx context.Context, store *fs.Store, host vmm.Host, opts Options) (*M
 	p.saved = &saved.Store{Workspaces: p.workspaces, Dir: dir}
 	p.images = images.New(p.tasks.ctx, p.saved, p.policy)
 	p.mounts = mounts.NewProvider(p.saved, p.policy)
+	p.mounts.NoControlSocket = opts.NoControlSocket
 	p.ports = ports.Load(ports.Config{Dir: dir, Policy: p.policy, Audit: opts.Audit, Log: p.log, Dial: portServer{p}.dial})
 	p.registry = newRegistry(p.tasks.ctx)
 	p.lifecycle = &lifecycle{parts: p, counting: semaphore.NewWeighted(1)}

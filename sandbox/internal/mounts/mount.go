@@ -59,6 +59,9 @@ type site struct {
 
 // Provider is what the mounts of a daemon's VMs share.
 type Provider struct {
+	// NoControlSocket leaves workspaces open to this process's commands only.
+	NoControlSocket bool
+
 	volumes    *volume.Store
 	workspaces *workspaces.Store
 	saved      *saved.Store

@@ -128,6 +128,9 @@ func (w *Workspace) Listen() error {
 		hooks.Survivor = w.set.guest.Machine.PID() // its disk has writes that no journal has
 	}
 	w.server = control.Register(w.fs, volume.Spec{Workspace: w.name}, hooks)
+	if w.set.provider.NoControlSocket {
+		return nil
+	}
 	return w.server.Listen()
 }
 
