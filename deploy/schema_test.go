@@ -113,6 +113,9 @@ func (s *apiServer) defineSnapshots() {
 }
 
 func TestKubernetesAcceptsTheManifests(t *testing.T) {
+	if testing.Short() {
+		t.Skip("-short starts no Kubernetes API server")
+	}
 	t.Parallel()
 	s := startAPIServer(t)
 	s.defineSnapshots()

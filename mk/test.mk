@@ -20,10 +20,11 @@ side_by_side = $(MAKE) --no-print-directory --keep-going --jobs=2 --output-sync=
 # Without bytecode, each process of the suite would compile the tested clients again.
 pytest = cd sdk/python && PYTHONDONTWRITEBYTECODE= ../../.tools/python-env/bin/python -m pytest $(PYTESTFLAGS)
 
-.PHONY: test-short test test-long test-tools test-go test-python test-race python-env lint
+.PHONY: test-short test test-long test-tools test-go test-python test-race lint
 
-test-short: python-env
-	@scripts/install.sh go
+test-short:
+	@scripts/install.sh go test-short
+	@scripts/python-env.sh
 	go test -short -p 4 -vet=off $(PKGS)
 	$(pytest) --short
 
@@ -45,15 +46,13 @@ test-tools:
 test-go: test-tools
 	go test $(TESTFLAGS) $(PKGS)
 
-test-python: test-tools python-env
+test-python: test-tools
+	@scripts/python-env.sh
 	$(pytest)
 
 # The race detector needs a C compiler, and compiles every dependency again.
 test-race: test-tools
 	CGO_ENABLED=1 go test -race -short $(TESTFLAGS) ./sandbox/... ./internal/server/...
-
-python-env:
-	@scripts/python-env.sh
 
 lint:
 	@scripts/install.sh go lint

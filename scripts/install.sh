@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what the named groups need and this machine lacks.
 #
-#   scripts/install.sh go|demo|test|bench|lint ...
+#   scripts/install.sh go|demo|test-short|test|bench|lint ...
 #
 # System packages come from apt. The rest goes into .tools/, with its programs
 # in .tools/bin.
@@ -88,9 +88,10 @@ have_minio_client() {
 }
 
 demo_packages=(qemu-system-x86 busybox-static fuse3 e2fsprogs)
-test_packages=(git zstd xz-utils bzip2 libarchive-tools fio attr rsync sqlite3 python3 python3-venv npm curl gcc libc6-dev)
+short_packages=(busybox-static e2fsprogs git zstd xz-utils bzip2 libarchive-tools attr python3 python3-venv npm curl)
+test_packages=(qemu-system-x86 fuse3 fio rsync sqlite3 gcc libc6-dev)
 
-(($#)) || die "name a group: go, demo, test, bench or lint"
+(($#)) || die "name a group: go, demo, test-short, test, bench or lint"
 for group; do
 	case $group in
 	go)
@@ -99,8 +100,11 @@ for group; do
 	demo)
 		apt_install "${demo_packages[@]}"
 		;;
+	test-short)
+		apt_install "${short_packages[@]}"
+		;;
 	test)
-		apt_install "${demo_packages[@]}" "${test_packages[@]}"
+		apt_install "${short_packages[@]}" "${test_packages[@]}"
 		if ! need_minio; then
 			in_ci && die "CI needs minio"
 			say "without minio, tests use the directory store and skip what needs S3"

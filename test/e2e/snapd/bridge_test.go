@@ -17,11 +17,7 @@ func TestABridgedWorkspace(t *testing.T) {
 	shared.run(tarOf(map[string]string{"dir/seed": "seed\n", "a/hidden": "beneath a mount"}), "snapd", "hydrate", "--workspace", "work", "-")
 	shared.create("box", "--workspace", "work", "--workspace-mode", "bridge", "--disk", "64M",
 		"--mount", env.URL("inner")+":/workspace/a/b", "--mount", env.URL("outer")+":/workspace/a")
-	run := func(name string, test func(*testing.T, *daemon)) {
-		if !t.Run(name, func(t *testing.T) { test(t, shared.in(t)) }) {
-			t.FailNow() // each goes on from the last
-		}
-	}
+	run := shared.step
 	merge := func(d *daemon, name, content string) outcome {
 		return d.try(tarOf(map[string]string{name: content}), "wsfs", "hydrate", "work", "-", "--merge")
 	}
@@ -146,7 +142,6 @@ func TestABridgedWorkspace(t *testing.T) {
 	})
 
 	run("read-only", func(t *testing.T, d *daemon) {
-		testenv.Long(t)
 		d.create("reader", "--workspace", "work@v1", "--read-only", "--workspace-mode", "bridge", "--disk", "64M",
 			"--mount", env.URL("inner")+":/workspace/new/point")
 		contains(t, d.fails(1, "exec", "reader", "--", "touch", "dir/seed"), "Read-only")

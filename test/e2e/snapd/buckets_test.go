@@ -97,9 +97,7 @@ func TestBucketsInAGuest(t *testing.T) {
 	putObject(t, other.Env, "far/note", "far\n")
 	shared.create("box", "--workspace", "work", "--mount", env.URL("data")+":/workspace/in/data", "--mount", env.URL("fixed")+":/mnt/fixed:ro",
 		"--mount", other.Env.URL("far")+":/mnt/fixed/far:profile=second,endpoint="+other.Env.Config.Endpoint)
-	run := func(name string, test func(*testing.T, *daemon)) {
-		t.Run(name, func(t *testing.T) { test(t, shared.in(t)) })
-	}
+	run := shared.subtest
 
 	run("an object from mc is edited", func(t *testing.T, d *daemon) {
 		d.sh("box", "sed -i s/mc/the-guest/ in/data/note; echo more >> in/data/note")

@@ -34,9 +34,7 @@ func TestAGuestHarmsOnlyItself(t *testing.T) {
 			d.t.Fatalf("the daemon has grown by %d KiB", grown)
 		}
 	}
-	run := func(name string, test func(*testing.T, *daemon)) {
-		t.Run(name, func(t *testing.T) { test(t, shared.in(t)) })
-	}
+	run := shared.subtest
 
 	run("a flood of output", func(t *testing.T, d *daemon) {
 		job := d.detach("bad", "cat /dev/zero >&2 & exec cat /dev/zero")
@@ -54,7 +52,6 @@ func TestAGuestHarmsOnlyItself(t *testing.T) {
 	})
 
 	run("forks without end", func(t *testing.T, d *daemon) {
-		testenv.Long(t)
 		job := d.detach("bad", "b() { b & b & wait; }; while :; do (b) || :; done 2> /dev/null")
 		testenv.Eventually(t, "a limit stops it", func() bool {
 			time.Sleep(time.Second / 2) // each look takes the guest's time from the bomb
@@ -71,7 +68,6 @@ func TestAGuestHarmsOnlyItself(t *testing.T) {
 		if must(d.api.Health(t.Context())).Driver != "qemu" {
 			t.Skip("the streams of this driver are no serial ports")
 		}
-		d.sh("bad", "echo usable > before-garbage")
 		const relay = "$(ps | awk '/snapd-[r]elay/ && !/awk/ {print $1}')"
 		job := d.snapd("exec", "bad", "--dir", "/", "--detach", "-c", "guestcheck garbage "+relay+" & sleep 1; kill $!; guestcheck false-relay "+relay)
 		othersGoOn(d)
@@ -84,7 +80,7 @@ func TestAGuestHarmsOnlyItself(t *testing.T) {
 		})
 		othersGoOn(d)
 		d.snapd("kill", "bad")
-		equal(t, "its workspace", d.wsfs("cat", "work", "before-garbage"), "usable\n")
+		equal(t, "its workspace", d.wsfs("cat", "work", "file"), "usable\n")
 	})
 
 	shared.crashHost()

@@ -17,7 +17,6 @@ const (
 )
 
 func TestAFullRootDisk(t *testing.T) {
-	testenv.Long(t)
 	t.Parallel()
 	d := newDaemon(t, testenv.Dir(t))
 	d.snapd("create", "box", "--memory", "256", "--disk", "64M", "--cold", "--workspace", "work", "--workspace-mode", "bridge", "--egress", "example.test")

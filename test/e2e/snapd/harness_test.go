@@ -58,7 +58,7 @@ func contains(t *testing.T, text string, parts ...string) {
 	}
 }
 
-// shell runs our commands as one user on one host would.
+// shell runs our commands with the settings and the state directory of one host.
 type shell struct {
 	t        *testing.T
 	env      *testenv.Env
@@ -287,6 +287,19 @@ func (d *daemon) in(t *testing.T) *daemon {
 	return &sub
 }
 
+// subtest runs a subtest that shares this daemon and its sandboxes.
+func (d *daemon) subtest(name string, test func(*testing.T, *daemon)) bool {
+	return d.t.Run(name, func(t *testing.T) { test(t, d.in(t)) })
+}
+
+// step is a subtest that later ones depend on. If it fails, the whole test ends.
+func (d *daemon) step(name string, test func(*testing.T, *daemon)) {
+	if !d.subtest(name, test) {
+		d.t.FailNow()
+	}
+}
+
+// create makes a small sandbox from the shared template.
 func (d *daemon) create(name string, flags ...string) {
 	d.t.Helper()
 	d.plantTemplate()

@@ -23,9 +23,7 @@ func TestJobs(t *testing.T) {
 	rules := newPolicy(t, "secrets: {TOKEN: {env: DAEMONS_TOKEN}}")
 	shared := newShell(t, testenv.Dir(t), "DAEMONS_TOKEN="+secret).serve("--config", rules.path("config.yaml"))
 	shared.create("box", "--secret", "TOKEN", "--env", "FROM=sandbox", "--env", "KEPT=a,b=c")
-	run := func(name string, test func(*testing.T, *daemon)) {
-		t.Run(name, func(t *testing.T) { test(t, shared.in(t)) })
-	}
+	run := shared.subtest
 
 	run("streams and status", func(t *testing.T, d *daemon) {
 		got := d.try([]byte("unread"), "snapd", "exec", "box", "--", "sh", "-c", "cat; echo out; echo err >&2; exit 3")

@@ -14,9 +14,7 @@ func TestWatchingASandbox(t *testing.T) {
 	t.Parallel()
 	shared := newDaemon(t, testenv.Dir(t))
 	shared.create("box")
-	run := func(name string, test func(*testing.T, *daemon)) {
-		t.Run(name, func(t *testing.T) { test(t, shared.in(t)) })
-	}
+	run := shared.subtest
 
 	run("logs", func(t *testing.T, d *daemon) {
 		logs := func(args ...string) outcome { return d.try(nil, "snapd", append([]string{"logs", "box"}, args...)...) }

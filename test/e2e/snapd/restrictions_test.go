@@ -35,11 +35,7 @@ namespaces:
 	shared.snapd("hydrate", "--workspace", "work", seed+".tar")
 	shared.create("box", "--workspace", "work", "--read-only-path", "/workspace/top/locked", "--read-only-path", "link",
 		"--mount", env.URL("data")+":/workspace/real/point:ro")
-	run := func(name string, test func(*testing.T, *daemon)) {
-		if !t.Run(name, func(t *testing.T) { test(t, shared.in(t)) }) {
-			t.FailNow() // each goes on from the last
-		}
-	}
+	run := shared.step
 	// denials returns those that are new since its last call.
 	seen := 0
 	denials := func() (entries []audit.Entry) {

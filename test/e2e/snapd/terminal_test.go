@@ -99,9 +99,7 @@ func TestTerminals(t *testing.T) {
 	t.Parallel()
 	shared := newDaemon(t, testenv.Dir(t))
 	shared.create("box")
-	run := func(name string, test func(*testing.T, *daemon)) {
-		t.Run(name, func(t *testing.T) { test(t, shared.in(t)) })
-	}
+	run := shared.subtest
 
 	run("a shell outlives a detach, a signal and a pause", func(t *testing.T, d *daemon) {
 		s := d.sit("exec", "box", "-it", "--user", "nobody", "--", "sh")

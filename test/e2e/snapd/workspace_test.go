@@ -53,9 +53,7 @@ func TestTheWorkspaceInAGuest(t *testing.T) {
 	shared.run(tarOf(map[string]string{"guestcheck": guestcheck(t)}), "snapd", "hydrate", "--workspace", "work", "-")
 	shared.create("box", "--workspace", "work")
 	shared.sh("box", "cp guestcheck /bin/")
-	run := func(name string, test func(*testing.T, *daemon)) {
-		t.Run(name, func(t *testing.T) { test(t, shared.in(t)) })
-	}
+	run := shared.subtest
 
 	for _, check := range []string{"locks", "mmap", "rename"} {
 		run(check, func(_ *testing.T, d *daemon) { d.snapd("exec", "box", "--", "./guestcheck", check) })
