@@ -12,6 +12,8 @@ import (
 	"strings"
 	"testing"
 
+	"wsfs/internal/testenv"
+
 	"github.com/klauspost/compress/zstd"
 	"github.com/ulikunitz/xz"
 )
@@ -26,6 +28,7 @@ func must[T any](value T, err error) T {
 // distributionKernel returns the kernel that `snapd setup` installed.
 func distributionKernel(t *testing.T) *Kernel {
 	t.Helper()
+	testenv.RequireVM(t)
 	k, err := LoadKernel(must(DefaultDir()))
 	if err != nil {
 		t.Fatal(err)
