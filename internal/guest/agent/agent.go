@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"wsfs/internal/guest/agent/pipes"
 	"wsfs/internal/guest/proto"
 )
 
@@ -21,7 +22,7 @@ type agent struct {
 	freezer *freezer
 	jobs    *jobTable
 	mounts  *mountTable
-	pipes   pipeTable
+	pipes   pipes.Table
 	bridge  bridge
 	network network
 
@@ -60,10 +61,10 @@ func (a *agent) call(arrival uint64, op proto.Op, body json.RawMessage, data []b
 	case proto.OpThaw:
 		err = with(body, func(t proto.Thaw) error { return a.thaw(arrival, t) })
 	case proto.OpAbandon:
-		a.pipes.abandon(filePipes)
-		a.pipes.abandon(otherPipes)()
+		a.pipes.Abandon(pipes.FileCalls)
+		a.pipes.Abandon(pipes.Others)()
 	case proto.OpEndJobs:
-		a.pipes.abandon(filePipes)()
+		a.pipes.Abandon(pipes.FileCalls)()
 		err = a.jobs.endAll()
 	case proto.OpList:
 		result = a.jobs.list()
@@ -103,11 +104,11 @@ func (a *agent) call(arrival uint64, op proto.Op, body json.RawMessage, data []b
 		err = with(body, a.openPipe)
 	case proto.OpPipeRead, proto.OpPipeWrite, proto.OpPipeWait:
 		err = with(body, func(c proto.PipeCall) (err error) {
-			result, out, err = a.pipes.serve(op, c, data)
+			result, out, err = a.pipes.Serve(op, c, data)
 			return err
 		})
 	case proto.OpPipeClose:
-		err = with(body, a.pipes.close)
+		err = with(body, a.pipes.Close)
 	case proto.OpBridgeMount:
 		err = with(body, func(m proto.Mount) error { return a.bridge.mount(a.disk, m) })
 	case proto.OpBridgeMark:
@@ -119,7 +120,7 @@ func (a *agent) call(arrival uint64, op proto.Op, body json.RawMessage, data []b
 }
 
 func (a *agent) openPipe(o proto.PipeOpen) error {
-	var run task
+	var run pipes.Task
 	switch o.Task {
 	case proto.TaskBridgeCheck:
 		run = a.bridge.check
@@ -138,7 +139,7 @@ func (a *agent) openPipe(o proto.PipeOpen) error {
 			return proto.UnknownCall(string(o.Task))
 		}
 	}
-	return a.pipes.open(o.Pipe, run, o.Args)
+	return a.pipes.Open(o.Pipe, run, o.Args)
 }
 
 // with decodes a call's arguments and passes them to f.
@@ -163,7 +164,7 @@ func withJob[T any](jobs *jobTable, body json.RawMessage, f func(*job, T) error)
 
 func (a *agent) thaw(arrival uint64, t proto.Thaw) error {
 	if t.Release {
-		a.pipes.abandon(filePipes)
+		a.pipes.Abandon(pipes.FileCalls)
 		for _, j := range a.jobs.all() {
 			j.release()
 		}

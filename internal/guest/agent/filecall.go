@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"wsfs/internal/guest/agent/fileworker"
+	"wsfs/internal/guest/agent/pipes"
 	"wsfs/internal/guest/proto"
 )
 
@@ -33,16 +34,11 @@ func (a *agent) callFile(op proto.Op, _ json.RawMessage, _ []byte) (result any, 
 }
 
 // fileTask returns the task for a pipe that runs a file call, or nil for any other name.
-func (a *agent) fileTask(name proto.Task) task {
+func (a *agent) fileTask(name proto.Task) pipes.Task {
 	if name != proto.TaskFile {
 		return nil
 	}
 	return a.runFileCall
-}
-
-func isFileCall(args json.RawMessage) bool {
-	var call proto.FileCall
-	return json.Unmarshal(args, &call) == nil && call.Op != ""
 }
 
 // worker is the process that runs one file call. A separate process has four advantages:
@@ -86,7 +82,7 @@ func (a *agent) runFileCall(ctx context.Context, args json.RawMessage, stream io
 		a.abortWorker(w, ended)
 	}
 	if ctx.Err() != nil {
-		return nil, errAbandoned
+		return nil, pipes.ErrAbandoned
 	}
 	var m proto.Message
 	if json.Unmarshal(outcome, &m) != nil {
@@ -134,7 +130,7 @@ func (a *agent) startWorker(ctx context.Context, args json.RawMessage) (_ *worke
 	}
 	a.freezer.whileThawed(func() {
 		if ctx.Err() != nil {
-			err = errAbandoned
+			err = pipes.ErrAbandoned
 			return
 		}
 		w.pid, w.exit, err = a.mounts.reaper.spawn("/proc/self/exe", []string{fileworker.Name, string(args)}, &syscall.ProcAttr{

@@ -39,7 +39,7 @@ func TestWhatAFileCallOutlasts(t *testing.T) {
 			var a agent
 			call := func(arrival uint64, op proto.Op, body json.RawMessage, data []byte) (any, []byte, error) {
 				if op == proto.OpPipeOpen {
-					return nil, nil, with(body, func(o proto.PipeOpen) error { return a.pipes.open(o.Pipe, slow, o.Args) })
+					return nil, nil, with(body, func(o proto.PipeOpen) error { return a.pipes.Open(o.Pipe, slow, o.Args) })
 				} else if c.silent {
 					<-over
 				}

@@ -13,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"wsfs/internal/guest/agent/pipes"
 	"wsfs/internal/guest/link"
 	"wsfs/internal/guest/proto"
 )
@@ -33,11 +34,11 @@ func (l *briefLine) Read(b []byte) (int, error) {
 }
 
 // serveTask connects a host to an agent whose every pipe runs one task.
-func serveTask(t *testing.T, lineLife int, run task) (*link.Client, *atomic.Int32) {
+func serveTask(t *testing.T, lineLife int, run pipes.Task) (*link.Client, *atomic.Int32) {
 	var a agent
 	call := func(arrival uint64, op proto.Op, body json.RawMessage, data []byte) (any, []byte, error) {
 		if op == proto.OpPipeOpen {
-			return nil, nil, with(body, func(o proto.PipeOpen) error { return a.pipes.open(o.Pipe, run, o.Args) })
+			return nil, nil, with(body, func(o proto.PipeOpen) error { return a.pipes.Open(o.Pipe, run, o.Args) })
 		}
 		return a.call(arrival, op, body, data)
 	}
@@ -106,14 +107,14 @@ func TestPipesAreBoundedAndClosingAborts(t *testing.T) {
 		defer ended.Add(1)
 		return io.Copy(stream, rand.NewChaCha8([32]byte{}))
 	})
-	var pipes []*link.Pipe
+	var open []*link.Pipe
 	for range proto.MaxPipes {
-		pipes = append(pipes, openPipe(t, c, time.Minute))
+		open = append(open, openPipe(t, c, time.Minute))
 	}
 	if _, err := c.OpenPipe(t.Context(), "test", nil, time.Minute); err == nil || !strings.Contains(err.Error(), "the limit") {
 		t.Errorf("one pipe too many: got %v", err)
 	}
-	for i, p := range pipes {
+	for i, p := range open {
 		if err := p.Close(); err != nil || int(ended.Load()) != i+1 {
 			t.Fatalf("after %d closes, %d tasks have ended: %v", i+1, ended.Load(), err)
 		}

@@ -1,4 +1,6 @@
-package agent
+// Package pipes is the agent's end of the pipes that package proto describes. It needs no
+// guest kernel, so the fake guest of the tests uses it too.
+package pipes
 
 import (
 	"bytes"
@@ -16,8 +18,8 @@ import (
 	"wsfs/internal/guest/proto"
 )
 
-// task is the work that a pipe runs. Reads and writes on its stream fail once ctx has ended.
-type task func(ctx context.Context, args json.RawMessage, stream io.ReadWriter) (result any, err error)
+// Task is the work that a pipe runs. Reads and writes on its stream fail once ctx has ended.
+type Task func(ctx context.Context, args json.RawMessage, stream io.ReadWriter) (result any, err error)
 
 // rememberedPipes is how many closed pipe IDs are remembered. Calls run concurrently, so a close
 // can overtake its open, and the late open must then do nothing.
@@ -25,19 +27,22 @@ const rememberedPipes = 256
 
 var (
 	errOutsideWindow = errors.New("a chunk lies outside its pipe's window")
-	errAbandoned     = proto.Errorf(proto.CodeAbandoned, "the sandbox was stopped or paused during the call")
+
+	// ErrAbandoned is the error of a pipe that the agent has closed.
+	ErrAbandoned = proto.Errorf(proto.CodeAbandoned, "the sandbox was stopped or paused during the call")
 )
 
-// pipeKind selects the pipes to abandon.
-type pipeKind bool
+// Kind selects the pipes to abandon.
+type Kind bool
 
+// The kinds.
 const (
-	filePipes  pipeKind = true
-	otherPipes pipeKind = false
+	FileCalls Kind = true
+	Others    Kind = false
 )
 
-// pipeTable holds the open pipes. The zero value is ready to use.
-type pipeTable struct {
+// Table holds the open pipes. The zero value is ready to use.
+type Table struct {
 	mu     sync.Mutex // guards pipes and closed
 	pipes  map[uint64]*pipe
 	closed []uint64
@@ -68,7 +73,8 @@ type pipe struct {
 	err    error
 }
 
-func (t *pipeTable) open(id uint64, run task, args json.RawMessage) error {
+// Open starts a task, unless that pipe is open or was recently closed.
+func (t *Table) Open(id uint64, run Task, args json.RawMessage) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.pipes[id] != nil || slices.Contains(t.closed, id) {
@@ -94,7 +100,8 @@ func (t *pipeTable) open(id uint64, run task, args json.RawMessage) error {
 	return nil
 }
 
-func (t *pipeTable) close(c proto.PipeCall) error {
+// Close aborts a task, and waits for it to end.
+func (t *Table) Close(c proto.PipeCall) error {
 	t.mu.Lock()
 	p := t.pipes[c.Pipe]
 	t.closed = append(t.closed[max(0, len(t.closed)-rememberedPipes+1):], c.Pipe)
@@ -111,28 +118,28 @@ func (t *pipeTable) close(c proto.PipeCall) error {
 	return nil
 }
 
-// abandon aborts the pipes of one kind, whose callers have gone or are about to. The function that
+// Abandon aborts the pipes of one kind, whose callers have gone or are about to. The function that
 // it returns waits for them to end. File calls can end only while the jobs are thawed.
-func (t *pipeTable) abandon(kind pipeKind) (wait func()) {
+func (t *Table) Abandon(kind Kind) (wait func()) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	var closing sync.WaitGroup
 	for id, p := range t.pipes {
-		if pipeKind(p.forFile) == kind {
+		if Kind(p.forFile) == kind {
 			p.abort()
-			closing.Go(func() { _ = t.close(proto.PipeCall{Pipe: id}) }) // it cannot fail
+			closing.Go(func() { _ = t.Close(proto.PipeCall{Pipe: id}) }) // it cannot fail
 		}
 	}
 	return closing.Wait
 }
 
-// serve answers a call that reads, writes or waits.
-func (t *pipeTable) serve(op proto.Op, c proto.PipeCall, data []byte) (state proto.PipeState, out []byte, err error) {
+// Serve answers a call that reads, writes or waits.
+func (t *Table) Serve(op proto.Op, c proto.PipeCall, data []byte) (state proto.PipeState, out []byte, err error) {
 	t.mu.Lock()
 	p := t.pipes[c.Pipe]
 	t.mu.Unlock()
 	if p == nil {
-		return state, nil, errAbandoned
+		return state, nil, ErrAbandoned
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -150,7 +157,7 @@ func (t *pipeTable) serve(op proto.Op, c proto.PipeCall, data []byte) (state pro
 
 // run locks the task to a thread, so that the thread's CPU time shows whether it is making
 // progress.
-func (p *pipe) run(do task, args json.RawMessage) {
+func (p *pipe) run(do Task, args json.RawMessage) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	p.mu.Lock()
@@ -263,4 +270,9 @@ func (p *pipe) Write(b []byte) (n int, err error) {
 		p.changed.Broadcast()
 	}
 	return n, nil
+}
+
+func isFileCall(args json.RawMessage) bool {
+	var call proto.FileCall
+	return json.Unmarshal(args, &call) == nil && call.Op != ""
 }
