@@ -1,0 +1,134 @@
+package fakevm
+
+import (
+	"archive/tar"
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"path"
+	"slices"
+	"syscall"
+
+	"wsfs/internal/guest/agent/pipes"
+	"wsfs/internal/guest/proto"
+	"wsfs/tarutil"
+)
+
+var errnoCodes = map[syscall.Errno]string{
+	syscall.ENOENT: proto.CodeNoFile, syscall.EEXIST: proto.CodeFileExists, syscall.EROFS: proto.CodeReadOnly,
+	syscall.EACCES: proto.CodePermission, syscall.EPERM: proto.CodePermission,
+	syscall.EISDIR: proto.CodeIsDirectory, syscall.ENOTDIR: proto.CodeNotDirectory, syscall.ENOTEMPTY: proto.CodeNotEmpty,
+	syscall.ENOSPC: proto.CodeNoSpace, syscall.EBUSY: proto.CodeBadPath,
+}
+
+// runFileCall is a pipes.Task. It takes all its input, acts in one step, and then gives all
+// its output.
+func (m *Machine) runFileCall(ctx context.Context, args json.RawMessage, stream io.ReadWriter) (result any, err error) {
+	c := argsOf[proto.FileCall](args)
+	if _, err := lookupUser(c.User); err != nil {
+		return nil, err
+	}
+	var input []byte
+	if c.Op == proto.FileWrite || c.Op == proto.FileUnpack {
+		if input, err = io.ReadAll(stream); err != nil {
+			return nil, pipes.ErrAbandoned
+		}
+	}
+	var output bytes.Buffer
+	err = m.onCPU(func() error {
+		return m.step(func() (err error) {
+			if ctx.Err() == nil {
+				result, err = m.fileOp(ctx, c, input, &output)
+			}
+			return err
+		})
+	})
+	if err == nil {
+		_, err = output.WriteTo(stream)
+	}
+	if ctx.Err() != nil {
+		return nil, pipes.ErrAbandoned
+	}
+	if errno, ok := errors.AsType[syscall.Errno](err); ok {
+		err = proto.Errorf(cmp.Or(errnoCodes[errno], proto.CodeFailed), "%s %q: %v", c.Op, c.Path, err)
+	}
+	return result, err
+}
+
+func (m *Machine) fileOp(ctx context.Context, c proto.FileCall, input []byte, output io.Writer) (any, error) {
+	name := path.Clean(string(c.Path))
+	modeOr := func(usual uint32) uint32 { return *cmp.Or(c.Mode, &usual) }
+	switch c.Op {
+	case proto.FileRead:
+		data, err := m.readFile(name)
+		if err == nil {
+			_, err = io.Copy(output, io.NewSectionReader(bytes.NewReader(data), c.Offset, cmp.Or(c.Length, int64(len(data)))))
+		}
+		return nil, err
+	case proto.FileWrite:
+		if c.Recursive {
+			_ = m.mkdirAll(path.Dir(name), 0o755) // the write reports a failure
+		}
+		if err := m.writeFile(name, replacing, modeOr(0o644), input); err != nil {
+			return nil, err
+		}
+		return m.describe(name, false)
+	case proto.FileStat:
+		return m.describe(name, c.MissingOK)
+	case proto.FileList:
+		return nil, m.listPage(output, name, string(c.Name), int(c.Length))
+	case proto.FileMkdir:
+		if c.Recursive {
+			return nil, m.mkdirAll(name, modeOr(0o755))
+		}
+		return nil, m.mkdir(name, modeOr(0o755))
+	case proto.FileRemove:
+		return nil, m.remove(name, c.Recursive)
+	case proto.FilePack:
+		var summary tarutil.Summary
+		archive := tar.NewWriter(output)
+		err := m.pack(archive, name, cmp.Or(string(c.Name), path.Base(name)), &summary)
+		return summary, cmp.Or(err, archive.Close())
+	case proto.FileUnpack:
+		summary, err := tarutil.Validate(ctx, bytes.NewReader(input), tarutil.ReadOptions{})
+		if err != nil {
+			return nil, proto.Errorf(proto.CodeBadArchive, "%v", err)
+		}
+		_, err = m.unpack(input, name)
+		return summary, err
+	}
+	return nil, proto.UnknownCall("file." + string(c.Op))
+}
+
+func (m *Machine) describe(name string, missingOK bool) (proto.FileInfo, error) {
+	info, err := m.stat(name)
+	if missingOK && errors.Is(err, syscall.ENOENT) {
+		info, err = proto.FileInfo{}, nil
+	}
+	info.Path = []byte(name)
+	return info, err
+}
+
+func (m *Machine) listPage(output io.Writer, dir, after string, limit int) error {
+	names, err := m.list(dir)
+	if err != nil {
+		return err
+	}
+	names = slices.DeleteFunc(names, func(name string) bool { return name <= after })
+	listing := proto.Listing{Dir: []byte(dir)}
+	if len(names) > limit {
+		names, listing.Next = names[:limit], []byte(names[limit-1])
+	}
+	for _, name := range names {
+		info, err := m.stat(path.Join(dir, name))
+		if err != nil {
+			return err
+		}
+		info.Path = []byte(name)
+		listing.Entries = append(listing.Entries, info)
+	}
+	return json.NewEncoder(output).Encode(listing)
+}
