@@ -14,26 +14,26 @@ import (
 
 var repository = os.DirFS("../..")
 
-// layers has the packages from the top down, each with all beneath its directory.
-// One may import its own layer and those below. A package that is not named, such
-// as a new one, is held to the layer of each package that imports it.
+// layers has the packages from the top down, each with all beneath its directory unless a
+// longer path is named too. A package may import its own layer and those below.
 var layers = [][]string{
-	{"cmd", "bench", "test", "internal/testenv"},
-	{"internal/server", "internal/cli"},
+	{"cmd", "bench", "deploy", "test", "internal/testenv"},
+	{"internal/server"},
+	{"client", "internal/cli"}, // so nothing beneath the server imports the client
 	{"sandbox"},
-	{"sandbox/vmm", "sandbox/qemu", "sandbox/firecracker", "sandbox/policy", "sandbox/internal", "internal/guest", "internal/vmimage", "client"},
+	{"sandbox/host"},
+	{"sandbox/internal"},
+	{"sandbox/qemu", "sandbox/firecracker", "sandbox/policy"},
+	{"sandbox/vmm", "sandbox/model"},
 	{"snapshot"},
 	{"fs"},
-	{"internal/fuse/bucketfs"},
 	{"internal/fuse"},
-	{"internal/workspace/transfer"},
-	{"internal/workspace/control"},
-	{"internal/workspace/ops"},
 	{"internal/workspace"},
 	{"internal/storage/volume"},
-	{"internal/storage"},
+	{"internal/storage", "internal/guest", "internal/vmimage"},
 	{"internal/storage/objstore"},
 	{"tarutil"},
+	{"internal/base"},
 }
 
 // storeless are linked by other programs or run in a guest, and must not bring the
@@ -105,6 +105,9 @@ func TestImportsPointDown(t *testing.T) {
 		t.Fatal("the imports were not found")
 	}
 	for pkg := range graph {
+		if layerOf(pkg) < 0 {
+			t.Errorf("%s is in no layer", pkg)
+		}
 		seen := map[string]bool{}
 		var visit func(from string)
 		visit = func(from string) {
@@ -113,7 +116,7 @@ func TestImportsPointDown(t *testing.T) {
 					continue
 				}
 				seen[to] = true
-				if layer := layerOf(to); layer >= 0 && layer < layerOf(pkg) {
+				if layerOf(to) < layerOf(pkg) {
 					t.Errorf("%s depends on %s, which is above it; the import is in %s", pkg, to, from)
 				} else if to == "internal/storage/objstore" && slices.Contains(storeless, pkg) {
 					t.Errorf("%s depends on the store; the import is in %s", pkg, from)
