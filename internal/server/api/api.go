@@ -7,6 +7,8 @@ import (
 	"context"
 	"log/slog"
 	"net/http"
+	"net/url"
+	"strings"
 	"sync"
 
 	"github.com/danielgtaylor/huma/v2"
@@ -76,7 +78,7 @@ func newServer(n Namespace, g *frontDoor) *server {
 
 	s := &server{Namespace: n, daemon: g, mux: http.NewServeMux(), log: n.Store.Log()}
 	s.api = humago.New(s.mux, description)
-	s.api.UseMiddleware(describeCall, s.placeOperation)
+	s.api.UseMiddleware(describeCall, checkQuery, s.placeOperation)
 	route(s, "health", http.MethodGet, "/health", "Say how this daemon runs VMs",
 		func(context.Context, *struct{}) (client.Health, error) {
 			health := g.Health
@@ -96,6 +98,18 @@ func newServer(n Namespace, g *frontDoor) *server {
 		refuse(w, client.CodeNotFound, "there is no such route; /openapi.json describes them all")
 	})
 	return s
+}
+
+// checkQuery refuses a query that net/url cannot parse, and lets a semicolon stand for itself.
+// Otherwise huma would silently drop such a parameter, and with it a filter or an exclusion.
+func checkQuery(ctx huma.Context, next func(huma.Context)) {
+	r, w := humago.Unwrap(ctx)
+	r.URL.RawQuery = strings.ReplaceAll(r.URL.RawQuery, ";", "%3B")
+	if _, err := url.ParseQuery(r.URL.RawQuery); err != nil {
+		refuse(w, client.CodeInvalid, "query: "+err.Error()+"; percent-encode each value, and give fewer than 10,000")
+		return
+	}
+	next(ctx)
 }
 
 func operation(id, method, path, summary string) huma.Operation {

@@ -9,7 +9,6 @@ import (
 	"mime/multipart"
 	"net/http"
 	"net/textproto"
-	"net/url"
 	"slices"
 	"strings"
 
@@ -43,25 +42,18 @@ type Persisting struct {
 	Compression string   `query:"compression" enum:"zstd,gzip,none" doc:"By default as the key's name says, else zstd, or none if portable"`
 	Portable    bool     `query:"portable" doc:"Write only what the strictest readers accept, and report the rest"`
 	Roots       []string `query:"root,explode" doc:"With portable, links beneath these become relative; /workspace by default"`
-	Exclude     []string `query:"exclude,explode" doc:"gitignore patterns to leave out"`
+	Exclude     []string `query:"exclude,explode" doc:"gitignore patterns to leave out; fewer than 10,000, in a request of up to 256 KiB"`
 	Skip        []string `query:"skip,explode" doc:"Exact paths to leave out"`
 
 	ExcludeFrom    string `query:"exclude_from" doc:"The content of a file of gitignore patterns, which come before those of exclude"`
 	KeepUnfinished bool   `query:"keep_unfinished" doc:"Also archive the temporary files of a killed hydrate, persist or copy"`
 }
 
-// Resolve reads the repeatable parameters again. Huma drops those that net/url cannot
-// parse, or all but one if there are too many, and the archive would then hold what
-// was meant to stay out.
-func (p *Persisting) Resolve(ctx huma.Context) []error {
-	query, err := url.ParseQuery(strings.ReplaceAll(ctx.URL().RawQuery, ";", "%3B"))
-	if err != nil {
-		return []error{&huma.ErrorDetail{Location: "query", Message: err.Error() + "; encode each pattern and path, and give fewer than 10,000"}}
+// Resolve implements huma.Resolver. It drops empty values, as in "?exclude=".
+func (p *Persisting) Resolve(huma.Context) []error {
+	for _, list := range []*[]string{&p.Roots, &p.Exclude, &p.Skip} {
+		*list = slices.DeleteFunc(*list, func(value string) bool { return value == "" })
 	}
-	values := func(name string) []string {
-		return slices.DeleteFunc(query[name], func(v string) bool { return v == "" })
-	}
-	p.Roots, p.Exclude, p.Skip = values("root"), values("exclude"), values("skip")
 	return nil
 }
 

@@ -64,7 +64,7 @@ var (
 	errCleartext = errors.New("it advertises plain HTTP, over which a daemon with TLS sends no key")
 )
 
-// peers reaches other daemons.
+// peers reaches other daemons, always directly: proxy variables are ignored.
 type peers struct {
 	near, far *http.Transport // far dials no address that means this machine
 	log       *slog.Logger
@@ -180,7 +180,6 @@ func (p *peers) forward(call *call, holder *model.HeldElsewhereError) error {
 		Rewrite: func(pr *httputil.ProxyRequest) {
 			out := pr.Out
 			out.URL.Scheme, out.URL.Host, out.Host = to.Scheme, to.Host, ""
-			out.URL.RawQuery = r.URL.RawQuery // the proxy drops a parameter with a semicolon, which the routes take
 			out.Header.Set(daemonHeader, sign(holder.Daemon))
 			out.Header.Set(callerHeader, r.RemoteAddr)
 			if origin, err := url.Parse(out.Header.Get("Origin")); err == nil && origin.Host == r.Host {
