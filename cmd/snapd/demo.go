@@ -220,6 +220,9 @@ func (d *demo) cleanUp(ctx context.Context) (err error) {
 	if d.daemon != nil {
 		if err = d.api.Remove(ctx, demoSandbox); client.CodeOf(err) == client.CodeNotFound {
 			err = nil
+		} else if err != nil {
+			// A daemon leaves a VM that it cannot pause running, and nobody would adopt this one.
+			_, _ = d.api.Kill(ctx, demoSandbox)
 		}
 		err = errors.Join(err, d.daemon.stop(ctx))
 	}

@@ -46,6 +46,9 @@ type Mount struct {
 }
 
 // Lifetime says when a sandbox pauses or ends by itself. Zero means never.
+//
+// The TTL is kept to within a second, the idle time to within half its length, and the expiry
+// to within a lease. If a daemon is killed, up to a quarter of a lease of running time is not counted.
 type Lifetime struct {
 	// IdlePause pauses it after this long with no call and no job but services. The next
 	// call resumes it.
@@ -69,7 +72,7 @@ type Spec struct {
 	ReadOnly      bool // only for a snapshot or a bucket
 	WorkspaceMode WorkspaceMode
 	WorkspacePath string   // /workspace by default
-	ReadOnlyPaths []string // parts of the workspace that the guest cannot change
+	ReadOnlyPaths []string // parts of the workspace that the guest cannot change; a bucket mount beneath one goes by its own ReadOnly
 	Mounts        []Mount
 
 	// Egress lists the hosts that the guest may reach. Nil means the policy's default,

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"os"
 	"path"
+	"path/filepath"
 	"strconv"
 	"time"
 
@@ -139,4 +140,23 @@ func (f *File) Discard() {
 		f.linked = retry(func() error { return unix.Unlinkat(f.dir, f.temp, 0) }) != nil
 	}
 	_ = f.Close() // if the file was committed, Commit checked this error
+}
+
+// WriteFile replaces the file at path by one of mode 0600 that holds data. When it returns, the
+// new file would survive a power cut.
+func WriteFile(path string, data []byte) error {
+	dir, err := os.Open(filepath.Dir(path))
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	file, err := Begin(int(dir.Fd()), filepath.Base(path))
+	if err != nil {
+		return err
+	}
+	defer file.Discard()
+	if _, err := file.Write(data); err != nil {
+		return err
+	}
+	return file.CommitDurably()
 }

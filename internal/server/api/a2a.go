@@ -25,7 +25,8 @@ const (
 	exitNoCommand = 127
 )
 
-// a2a serves the protocol of a2a-pack's HttpSandboxClient.
+// a2a serves the protocol of a2a-pack's HttpSandboxClient. That client waits only 10 s for a
+// removal, which goes on after that. Notices go into a one-shot's stderr, and the reply to DELETE.
 type a2a struct {
 	*server
 	workspaces keylock.Queues

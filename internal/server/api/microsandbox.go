@@ -128,6 +128,8 @@ func (s *microsandboxAPI) dispatch(ctx context.Context, call *microsandbox.Reque
 
 func madeByStart(box model.Sandbox) bool { return box.Labels[madeLabel] == box.Name }
 
+// start creates a sandbox, or brings an existing one up. That keeps the size and variables
+// that it had, whatever the call says.
 func (s *microsandboxAPI) start(ctx context.Context, call *microsandbox.Request) error {
 	name, config, e := call.Name(), call.Config, entryOf(ctx)
 	box, err := s.Manager.Get(ctx, name)

@@ -68,21 +68,13 @@ func (n *node) save(v *staged) error {
 	if err := os.MkdirAll(n.stagedDir(), 0o700); err != nil {
 		return err
 	}
-	dir, err := os.Open(n.stagedDir())
-	if err != nil {
-		return err
-	}
-	defer dir.Close()
-	temp, err := atomicfile.Begin(int(dir.Fd()), v.Volume+stagedSuffix)
+	v.Format = volume.FormatVersion
+	text, err := json.Marshal(v)
 	if err == nil {
-		defer temp.Discard()
-		v.Format = volume.FormatVersion
-		if err = json.NewEncoder(temp).Encode(v); err == nil {
-			err = temp.CommitDurably()
-		}
+		err = atomicfile.WriteFile(filepath.Join(n.stagedDir(), v.Volume+stagedSuffix), text)
 	}
 	if err != nil {
-		return fmt.Errorf("record volume %s in %s: %w", v.Volume, dir.Name(), err)
+		return fmt.Errorf("record volume %s in %s: %w", v.Volume, n.stagedDir(), err)
 	}
 	return nil
 }

@@ -86,6 +86,9 @@ type Interpreters struct {
 // Run waits for its turn at a sandbox's interpreter, starts one if there is none,
 // and runs code. After timeout, or if ctx ends, the code is interrupted, and if that
 // does not help the interpreter is killed.
+//
+// The code is parsed as a whole. Node accepts await at the top level, and Python's sys.exit
+// ends only the run. What is printed between runs is only in the job's log.
 func (in *Interpreters) Run(ctx context.Context, name string, l Language, code string, timeout time.Duration) (Result, error) {
 	done, err := in.queues.Take(ctx, fmt.Sprintf("%s in sandbox %s", l.Program, name))
 	if err != nil {

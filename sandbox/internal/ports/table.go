@@ -30,6 +30,7 @@ import (
 	"golang.org/x/sync/semaphore"
 	"golang.org/x/sys/unix"
 
+	"wsfs/internal/base/atomicfile"
 	"wsfs/internal/base/audit"
 	"wsfs/internal/base/errcode"
 	"wsfs/sandbox/internal/record"
@@ -132,16 +133,11 @@ func (t *Table) add(name string) *exposedSandbox {
 
 // save needs t.mu.
 func (t *Table) save() error {
-	path := filepath.Join(t.cfg.Dir.Path, savedFile)
-	file, err := os.OpenFile(path+".new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	text, err := json.Marshal(savedTable{savedFormat, t.key, slices.Sorted(maps.Keys(t.sandboxes))})
 	if err != nil {
 		return err
 	}
-	err = json.NewEncoder(file).Encode(savedTable{savedFormat, t.key, slices.Sorted(maps.Keys(t.sandboxes))})
-	if err = errors.Join(err, file.Sync(), file.Close()); err != nil {
-		return err
-	}
-	return os.Rename(file.Name(), path)
+	return atomicfile.WriteFile(filepath.Join(t.cfg.Dir.Path, savedFile), text)
 }
 
 // Sandboxes names those that may have ports here.

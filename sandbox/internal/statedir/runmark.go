@@ -49,20 +49,7 @@ func (d *Dir) WriteMark(id string, mark Mark) error {
 			return err
 		}
 	}
-	parent, err := os.Open(d.VM(id))
-	if err != nil {
-		return err
-	}
-	defer parent.Close()
-	file, err := atomicfile.Begin(int(parent.Fd()), markFile)
-	if err != nil {
-		return err
-	}
-	defer file.Discard()
-	if _, err := fmt.Fprint(file, mark.Boot, " ", mark.Sandbox, " ", mark.Run); err != nil {
-		return err
-	}
-	return file.CommitDurably()
+	return atomicfile.WriteFile(filepath.Join(d.VM(id), markFile), fmt.Append(nil, mark.Boot, " ", mark.Sandbox, " ", mark.Run))
 }
 
 // RemoveMark succeeds if there is no mark.
