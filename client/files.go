@@ -103,6 +103,10 @@ type WriteFileOptions struct {
 
 // Write replaces a file's content with src. The file changes only after src has been read to its
 // end without an error.
+//
+// It follows symlinks. The new file gets the old one's owner, permissions and extended
+// attributes, and needs room beside it. A crash may leave a file named .snapd-part-*, and a
+// snapshot that is taken meanwhile may contain one.
 func (f Files) Write(ctx context.Context, path string, src io.Reader, opts WriteFileOptions) (FileInfo, error) {
 	values := map[string]any{"mode": octal(opts.Mode), "no_parents": opts.NoParents}
 	if !opts.ModTime.IsZero() {

@@ -33,6 +33,8 @@ func (c *Client) PullImage(ctx context.Context, name string) (Image, error) {
 // LoadImages adds the images in a tar archive of an OCI layout, or in the output of `docker save`,
 // under their names in the archive. If name is set, the archive must have exactly one image, which
 // gets that name instead.
+//
+// If one of several images fails, those before it stay.
 func (c *Client) LoadImages(ctx context.Context, archive io.Reader, name string) ([]Image, error) {
 	return call[[]Image](ctx, c, http.MethodPost, imageRoute(name, "images", "load"), archive)
 }

@@ -41,6 +41,10 @@ func portRoute(name string, port int) string {
 
 // Expose serves a guest's port on a port of the daemon's host. Calling it again keeps the address
 // and returns a new token; earlier tokens stay valid until they expire.
+//
+// A repeated call also switches between public and private. An open connection outlasts its
+// token. If the sandbox runs on another daemon by then, the port moves there, with a new address
+// and new tokens.
 func (c *Client) Expose(ctx context.Context, name string, port int, spec PortSpec) (Port, error) {
 	return call[Port](ctx, c, http.MethodPut, portRoute(name, port), spec)
 }

@@ -48,6 +48,9 @@ type Console struct {
 }
 
 // Console returns the messages of a running sandbox's kernel, agent and monitor.
+//
+// It has the last 64 KiB since the VM came up on its host. The kernel prints only errors there;
+// dmesg in the guest has the rest.
 func (c *Client) Console(ctx context.Context, sandbox string) (Console, error) {
 	return call[Console](ctx, c, http.MethodGet, route("sandboxes", sandbox, "console"), nil)
 }

@@ -68,6 +68,9 @@ type BucketMount struct {
 // MountBucket shows the objects under s3://BUCKET/PREFIX as files in dir, and
 // returns once that is usable. A file is uploaded by the time that its close or
 // fsync returns. ctx bounds only the mounting.
+//
+// Inode numbers last only while the kernel caches a file. A seekdir to an earlier page of a
+// listing is exact only if the directory has not changed.
 func MountBucket(ctx context.Context, url, dir string, opts BucketOptions) (*BucketMount, error) {
 	cfg, err := volume.Config{Store: objstore.Config{URL: opts.Store}, StateDir: opts.StateDir, Log: opts.Log}.Resolve()
 	if err != nil {

@@ -39,7 +39,8 @@ type MountOptions struct {
 	// Lease is how long others wait for a writer that has gone silent: 30 s by default.
 	Lease time.Duration
 	// SyncTimeout is how long fsync, syncfs, umount, Sync and Unmount wait for a
-	// store that accepts nothing: a minute by default.
+	// store that accepts nothing: a minute by default. It does not bound a wait for room
+	// in the journal, nor sync(2) while the serving process is stopped.
 	SyncTimeout time.Duration
 }
 

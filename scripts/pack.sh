@@ -15,7 +15,7 @@ trap 'rm -rf "$work"' EXIT
 top=$work/$name
 mkdir -p "$top"/{bin,completions/{bash,zsh,fish}}
 cp "$programs"/* "$top/bin/"
-cp -R "$root"/{README.md,docs,deploy} "$top/"
+cp -R "$root"/{README.md,CHANGELOG.md,CONTRIBUTING.md,docs,deploy} "$top/"
 for program in wsfs snapd; do
 	"$native/$program" completion bash >"$top/completions/bash/$program"
 	"$native/$program" completion zsh >"$top/completions/zsh/_$program"

@@ -35,6 +35,8 @@ type Hydrated struct {
 // Hydrate gives a workspace the tree in an archive, and makes the workspace if there is
 // none. It changes nothing unless the whole archive checks out, and then returns once the
 // result is in the store. A bad archive is a *tarutil.Error.
+//
+// If the process is killed, a workspace that it was making exists and is empty.
 func Hydrate(ctx context.Context, s *fs.Store, workspace string, src io.Reader, opts HydrateOptions) (Hydrated, error) {
 	if err := volume.CheckName("workspace", workspace); err != nil {
 		return Hydrated{}, err

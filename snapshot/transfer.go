@@ -14,7 +14,8 @@ type TransferOptions struct {
 	// Path is the directory of the workspace that stands for the prefix; by
 	// default its root.
 	Path string
-	// Delete removes from the destination what the source lacks.
+	// Delete removes from the destination what the source lacks. It spares files and
+	// keys that could never be copied, such as symlinks.
 	Delete bool
 	// Force lets the source win where only the destination has changed, and in
 	// every conflict but a change that is made during an Export.
@@ -64,6 +65,10 @@ var ErrConflict = transfer.ErrConflict
 // workspace, and makes the workspace if there is none. It makes all its changes
 // at once, and returns when the store has them; after any error but ErrConflict
 // there are none. Where a file has changed too, the object wins.
+//
+// An object that is deleted before it is read is left out, and one with a Content-Encoding is
+// not decoded. A prefix that contains the store is allowed only without Delete, and the store is
+// skipped.
 func Import(ctx context.Context, s *fs.Store, workspace, url string, opts TransferOptions) (Transferred, error) {
 	if err := volume.CheckName("workspace", workspace); err != nil {
 		return Transferred{}, err

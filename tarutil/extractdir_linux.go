@@ -31,6 +31,9 @@ type ExtractOptions struct {
 //
 // Only root restores owners. An owner or an extended attribute that cannot be set is not an error,
 // and is reported in Summary.Changed.
+//
+// It needs /proc. A mount inside dir stops a replace, and a merge that would write into that
+// mount.
 func ExtractDir(ctx context.Context, src io.Reader, dir string, opts ExtractOptions) (Summary, error) {
 	r, err := NewReader(ctx, src, opts.ReadOptions)
 	if err != nil {

@@ -25,6 +25,7 @@ const (
 	cpHelp = `One side is in a sandbox, where a relative path starts in the commands' working directory.
 If TO is a directory, FROM goes into it; DIR/. means the contents of DIR.
 Missing parents of TO are created, and so is TO if it ends with a slash.
+A symlink named as TO is followed in a sandbox, but on this host only with a trailing slash.
 - is stdin or stdout, for the bytes of one file.
 Modes, times and symlinks are kept; owners and set-ID bits are not.`
 )

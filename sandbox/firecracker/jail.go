@@ -49,6 +49,9 @@ func findJailer(ctx context.Context, opts Options, jailers []string, version str
 // home is a Firecracker's working directory: the VM's directory, or a jail inside it. A jailed
 // Firecracker is not trusted, so no file is opened by its path in the jail. Files are created
 // outside, and hard-linked in.
+//
+// A jailed Firecracker has its own mount namespace, but stays in the daemon's cgroup and in its
+// PID and network namespaces.
 type home struct {
 	opts Options
 	dir  string // the VM's

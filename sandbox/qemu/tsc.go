@@ -7,6 +7,9 @@ import (
 
 // tscKHz measures the rate of the host's time stamp counter, which an emulated guest reads as its
 // own. The rate in /proc/cpuinfo is the core's clock, which varies with load.
+//
+// After a resume on another host, an emulated guest's clock runs at the ratio of the two hosts'
+// counters.
 var tscKHz = sync.OnceValue(func() int64 {
 	t0, c0 := sampleTSC()
 	time.Sleep(50 * time.Millisecond)

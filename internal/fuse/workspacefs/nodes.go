@@ -11,7 +11,8 @@ import (
 
 // A node ID is an inode number, with an incarnation number in the bits above it. When an
 // inode is replaced or comes back, its node gets the next free incarnation, so that the
-// kernel takes it for a new file. st_ino stays the stored inode number.
+// kernel takes it for a new file. st_ino stays the stored inode number. So a workspace can
+// use 2^48 inode numbers in its life; links and renames use them up too.
 const (
 	incarnation = 1 << 48
 	noInode     = incarnation - 1 // a node that stands for it answers ESTALE

@@ -59,7 +59,11 @@ class SandboxHandle:
     def exec(
         self, cmd: str, *, envs: Mapping[str, str] | None = None, cwd: str | None = None, timeout: float | None = 60
     ) -> ExecResult:
-        """Runs a shell command. After `timeout` seconds, unless that is None or 0, kills it and raises TimeoutError."""
+        """Runs a shell command. After `timeout` seconds, unless that is None or 0, kills it and raises TimeoutError.
+
+        It runs in `bash -c`, or in `/bin/sh -c` without bash, and reads no profile. It keeps 8 MiB of each stream, and
+        notes a cut in stderr.
+        """
         result = self.sandbox.exec([self._shell, "-c", cmd], env=envs, cwd=self._path(cwd), timeout=timeout or None)
         stdout, stderr = result.stdout.decode(errors="replace"), result.stderr.decode(errors="replace")
         return ExecResult(result.exit_code, stdout, stderr + ("\n[snapd: output truncated]\n" * result.truncated))

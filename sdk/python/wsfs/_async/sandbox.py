@@ -23,7 +23,8 @@ class AsyncSandbox(AsyncTree):
     `made` is whether the call that returned this handle created the sandbox. Only then does leaving its `with` block
     remove the sandbox.
 
-    Changes of state are idempotent. They raise ReplacedError if another sandbox has taken the name.
+    Changes of state are idempotent. They raise ReplacedError if another sandbox has taken the name. Only
+    `remove` has the daemon check that in the same step; the others check it with a request just before.
     """
 
     def __init__(self, api: AsyncConnection, reply: Any, *, made: bool = False) -> None:

@@ -20,7 +20,8 @@ class Client:
     """The client of one daemon. It can make concurrent calls. Closing it does not affect the sandboxes.
 
     `url` defaults to SNAPD_URL, or else http://127.0.0.1:5555. `api_key` defaults to SNAPD_API_KEY. A call that is
-    safe to repeat is retried up to `retries` times if the connection is lost or the daemon is unavailable.
+    safe to repeat is retried up to `retries` times if the connection is lost or the daemon is unavailable. Local
+    files are written on the calling thread.
     """
 
     def __init__(

@@ -1,7 +1,8 @@
 """Decides which of a manifest's mounts the host serves, and which are refused.
 
 The framework accepts only its own mount strategies, so an S3Mount names an in-container strategy, which is never run.
-Any other mount is left to the guest, and must not contain credentials.
+Any other mount is left to the guest, and must not contain credentials. It needs its helper programs and egress there,
+and is tested only with stand-ins. An S3Mount's region is not used.
 """
 
 from __future__ import annotations

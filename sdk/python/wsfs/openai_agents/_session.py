@@ -54,7 +54,10 @@ class Session(Commands, Files, Archives):
             self._forget(*self.state.processes)
 
     async def _start_workspace(self) -> None:
-        """Fills a new workspace. Unlike the framework's version, it deletes nothing from one that has survived."""
+        """Fills a new workspace. Unlike the framework's version, it deletes nothing from one that has survived.
+
+        A new session on a named workspace applies its manifest, unless its snapshot has been taken before.
+        """
         machine, snapshot = self._machine, self.state.snapshot
         self._filling = True
         if machine.booted or not self._started_here:
