@@ -27,7 +27,7 @@ func (l *lifecycle) admit(r record.Record) error {
 	if _, err := l.policy.EgressOf(r.Egress); err != nil {
 		return err
 	}
-	if len(l.mounts.ReadOnlyPaths(r)) > 0 && (r.Mode == model.Bridge || r.ModeInUse == model.Bridge || !r.HasWorkspace()) {
+	if len(l.mountProvider.ReadOnlyPaths(r)) > 0 && (r.Mode == model.Bridge || r.ModeInUse == model.Bridge || !r.HasWorkspace()) {
 		return errcode.Errorf(errcode.Forbidden, "read-only paths, which --read-only-path or the operator's read_only_paths asks for, "+
 			"can be enforced only on a workspace that is served by FUSE; leave out --workspace-mode bridge, and mount buckets with --mount")
 	}

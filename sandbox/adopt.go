@@ -65,7 +65,7 @@ func (v *vm) takeOver(ctx context.Context, monitor vmm.Monitor) error {
 		r.Egress = nil
 	}
 	if err := v.reconnect(ctx, monitor, r.Egress); err != nil {
-		if v.tasks.running.Err() != nil {
+		if v.tasks.untilStop.Err() != nil {
 			v.abandon()
 			return err
 		}

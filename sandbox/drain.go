@@ -74,7 +74,7 @@ func (v *vm) move(ctx context.Context) error {
 	// A sandbox that expires sooner than the other daemons look is not wanted back.
 	if expiry := v.claim.Record().ExpirePaused.Duration(); expiry == 0 || expiry >= v.opts.Lease {
 		v.activity.enter(moving)
-		defer v.activity.enter(serving)
+		defer v.serveIfStillHere()
 	}
 	err := v.pause(ctx)
 	if r := v.claim.Record(); r.Moving {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"time"
 
@@ -42,14 +43,14 @@ func (m *Manager) Fork(ctx context.Context, name string, spec model.ForkSpec) (m
 	copied, err := m.Resume(m.tasks.ctx, spec.Name)
 	if err != nil {
 		// The call has had an effect, so its error must not look like one that allows a repeat.
-		err = errcode.Errorf(errcode.Of(err), "the copy is made, but %v", err)
+		err = fmt.Errorf("the copy is made, but %w", errcode.Opaque(err))
 	}
 	return copied, err
 }
 
 // fork makes a paused copy, and reports whether the source is running.
 func (l *lifecycle) fork(ctx context.Context, name string, spec model.ForkSpec) (sourceRuns bool, err error) {
-	source, v, err := l.current(ctx, name)
+	source, v, err := l.readForChange(ctx, name)
 	switch {
 	case err != nil:
 		return false, err

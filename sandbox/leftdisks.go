@@ -102,7 +102,7 @@ func (rc *recovery) keepLeftDisks(ctx context.Context, aside string) error {
 		manifest, err := saved.ReadLocalManifest(rc.dir.VM(aside))
 		switch {
 		case err == nil && manifest.ID == r.Saved: // an earlier try has stored it
-		case r.State != record.Removed && (r.ID != first.ID || !r.Recovering):
+		case r.State != record.Removed && (r.ID != first.ID || !r.Recovering || r.State == model.Removing):
 			return errExists(first.Name)
 		default:
 			if err := rc.storeRecovered(ctx, r, first, source, rc.dir.VM(aside)); err != nil {
@@ -129,7 +129,7 @@ func (rc *recovery) storeRecovered(ctx context.Context, before, first, source re
 			return err
 		}
 	}
-	rc.mounts.RescueSpools(ctx, c, dir)
+	rc.mountProvider.RescueSpools(ctx, c, dir)
 	manifestID, err := rc.saved.SaveDisks(ctx, c, dir)
 	if err != nil {
 		return err

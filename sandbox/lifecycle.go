@@ -30,10 +30,10 @@ type lifecycle struct {
 	counting *semaphore.Weighted // held from the write of a new record until the sandboxes are counted
 }
 
-// current returns a sandbox's record, and its VM if it runs here. Both stay true for as long
+// readForChange returns a sandbox's record, and its VM if it runs here. Both stay true for as long
 // as the caller holds the sandbox's lock, unless another daemon claims the record. The caller
 // is about to change the sandbox, so an upload of its disks gives way.
-func (l *lifecycle) current(ctx context.Context, name string) (record.Record, *vm, error) {
+func (l *lifecycle) readForChange(ctx context.Context, name string) (record.Record, *vm, error) {
 	if v := l.registry.vm(name); v != nil {
 		return v.claim.Record(), v, nil
 	}
@@ -57,7 +57,7 @@ type changeFunc func(ctx context.Context, r record.Record, v *vm) error
 func (l *lifecycle) change(ctx context.Context, name string, do changeFunc) error {
 	return l.registry.withLock(ctx, name, func(ctx context.Context) (err error) {
 		for range maxStaleReads {
-			r, v, readErr := l.current(ctx, name)
+			r, v, readErr := l.readForChange(ctx, name)
 			if refused := cmp.Or(l.records.HeldElsewhere(r), readErr); refused != nil {
 				return refused
 			}

@@ -76,9 +76,8 @@ func (v *vm) pauseIfIdle(ctx context.Context, idleTime time.Duration) error {
 	if v.mounts.Workspace.HasCommands() || !v.activity.beginIdlePause(idleTime) {
 		return nil
 	}
-	// After a failure, the next try comes one idle time later.
-	defer v.activity.enter(serving)
-	defer v.activity.touch()
+	defer v.serveIfStillHere()
+	defer v.activity.touch() // after a failure, the next try comes one idle time later
 	v.log.Info("pausing a sandbox that is idle")
 	return v.lifecycle.audited("idle-pause", v.claim.Record(), v.pause(ctx))
 }

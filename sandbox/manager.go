@@ -81,20 +81,20 @@ type Manager struct{ *parts }
 
 // parts is what a Manager is made of. Nothing here changes after Open.
 type parts struct {
-	opts   Options
-	log    *slog.Logger
-	store  *volume.Store
-	host   vmm.Host
-	policy *policy.Namespace
-	id     string // tells this daemon's leases from those of others
+	opts     Options
+	log      *slog.Logger
+	store    *volume.Store
+	host     vmm.Host
+	policy   *policy.Namespace
+	daemonID string // tells this daemon's leases from those of others
 
-	dir        *statedir.Dir
-	records    *record.Store
-	workspaces *workspaces.Store
-	saved      *saved.Store
-	images     *images.Store
-	mounts     *mounts.Provider
-	ports      *ports.Table
+	dir           *statedir.Dir
+	records       *record.Store
+	workspaces    *workspaces.Store
+	saved         *saved.Store
+	images        *images.Store
+	mountProvider *mounts.Provider
+	ports         *ports.Table
 
 	tasks     *tasks
 	registry  *registry
@@ -123,13 +123,13 @@ func Open(ctx context.Context, store *fs.Store, host vmm.Host, opts Options) (*M
 
 	p := &parts{opts: opts, log: volumes.Log(), store: volumes, host: host, dir: dir, tasks: newTasks()}
 	p.policy = cmp.Or(opts.Policy, new(policy.Config).Namespace(volumes.Config().Namespace))
-	p.id = record.DaemonID(dir.ID, opts.HostName)
-	p.records = record.NewStore(volumes, record.Daemon{ID: p.id, Host: opts.HostName, URL: opts.URL, Lease: opts.Lease})
+	p.daemonID = record.DaemonID(dir.ID, opts.HostName)
+	p.records = record.NewStore(volumes, record.Daemon{ID: p.daemonID, Host: opts.HostName, URL: opts.URL, Lease: opts.Lease})
 	p.workspaces = &workspaces.Store{Volumes: volumes, Lease: opts.Lease, Quota: opts.WorkspaceQuota}
 	p.saved = &saved.Store{Workspaces: p.workspaces, Dir: dir}
 	p.images = images.New(p.tasks.ctx, p.saved, p.policy)
-	p.mounts = mounts.NewProvider(p.saved, p.policy)
-	p.mounts.NoControlSocket = opts.NoControlSocket
+	p.mountProvider = mounts.NewProvider(p.saved, p.policy)
+	p.mountProvider.NoControlSocket = opts.NoControlSocket
 	p.ports = ports.Load(ports.Config{Dir: dir, Policy: p.policy, Audit: opts.Audit, Log: p.log, Dial: portServer{p}.dial})
 	p.registry = newRegistry(p.tasks.ctx)
 	p.lifecycle = &lifecycle{parts: p, counting: semaphore.NewWeighted(1)}
@@ -147,7 +147,7 @@ func Open(ctx context.Context, store *fs.Store, host vmm.Host, opts Options) (*M
 
 // ID identifies this daemon in the namespace's leases. Only those who can read the store
 // can learn it.
-func (m *Manager) ID() string { return m.id }
+func (m *Manager) ID() string { return m.daemonID }
 
 // Formats returns the newest version of each format that daemons share through the store,
 // by the name that --version shows.

@@ -55,7 +55,7 @@ func (v *vm) pause(ctx context.Context) (err error) {
 
 	// This is the point of no return. Once the write may have reached the store, another host
 	// may resume the sandbox, so it must never run here again.
-	err = v.leave(ctx, model.Paused, func(r *record.Record) {
+	err = v.releaseAndEnd(ctx, model.Paused, func(r *record.Record) {
 		r.SetStored(manifestID)
 		r.Moving = isMove
 	})
@@ -147,7 +147,7 @@ func (s *suspension) runOn(ctx context.Context, purpose string, err error) error
 		return fmt.Errorf("sandbox %s was not %s, and runs on: %w", s.name, purpose, err)
 	}
 
-	s.giveUp(ctx, "it could not run on after it was to be "+purpose)
+	s.cannotRunOn(ctx, "it could not run on after it was to be "+purpose)
 	if errors.Is(s.guest.Err(), errShutdown) { // it is left for the next daemon
 		return fmt.Errorf("sandbox %s was not %s: %w", s.name, purpose, cmp.Or(err, undoErr))
 	}
@@ -163,7 +163,7 @@ func (s *suspension) awaitRoom() bool {
 	for err := s.dir.RequireRoom(); err != nil && s.guest.Alive(); err = s.dir.RequireRoom() {
 		s.log.Warn("a guest waits for room", "error", err)
 		select {
-		case <-s.tasks.running.Done():
+		case <-s.tasks.untilStop.Done():
 			return false
 		case <-s.guest.Context().Done():
 		case <-time.After(s.opts.Lease / 4):
@@ -200,10 +200,10 @@ func (s *suspension) undo(ctx context.Context) error {
 	return nil
 }
 
-// leave records that the store has all of the sandbox, which is now in state. Then it clears
+// releaseAndEnd records that the store has all of the sandbox, which is now in state. Then it clears
 // the sandbox from this host.
-func (v *vm) leave(ctx context.Context, state model.State, change func(*record.Record)) error {
-	err := v.claim.ReleaseSurely(ctx, v.tasks.running.Done(), func(r *record.Record) {
+func (v *vm) releaseAndEnd(ctx context.Context, state model.State, change func(*record.Record)) error {
+	err := v.claim.ReleaseSurely(ctx, v.tasks.untilStop.Done(), func(r *record.Record) {
 		r.Enter(state)
 		change(r)
 	})

@@ -28,7 +28,7 @@ func (s portServer) start(ctx context.Context) {
 	s.checkRecords(ctx)
 	s.tasks.others.Go(func() {
 		for s.tasks.sleep(portCheckLeases * s.opts.Lease) {
-			s.checkRecords(s.tasks.running)
+			s.checkRecords(s.tasks.untilStop)
 		}
 	})
 }

@@ -40,8 +40,8 @@ func (rc *recovery) retry(id string, work func(context.Context) error) {
 	rc.tasks.others.Go(func() {
 		logged := ""
 		for wait := firstRetry; rc.tasks.sleep(wait); wait = min(2*wait, rc.opts.Lease/4) {
-			err := work(rc.tasks.running)
-			if err == nil || rc.tasks.running.Err() != nil {
+			err := work(rc.tasks.untilStop)
+			if err == nil || rc.tasks.untilStop.Err() != nil {
 				return
 			}
 			if err.Error() != logged {
@@ -105,7 +105,7 @@ func (rc *recovery) recoverRun(ctx context.Context, r record.Record, id string, 
 
 // removeOrphan clears a directory that belongs to no sandbox.
 func (rc *recovery) removeOrphan(ctx context.Context, id, name string) {
-	for _, text := range rc.mounts.KeepSpools(name, rc.dir.VM(id)) {
+	for _, text := range rc.mountProvider.KeepSpools(name, rc.dir.VM(id)) {
 		rc.log.Warn(text, "sandbox", name) // the result of its removal has said where such files go
 	}
 	rc.dir.Remove(id)
@@ -161,7 +161,7 @@ func (rc *recovery) finishPause(ctx context.Context, r record.Record, manifest s
 // rescues the half-written files of its bucket mounts.
 func (rc *recovery) keepOnlyDisks(ctx context.Context, c *record.Claim) {
 	id := c.Record().ID
-	rc.mounts.RescueSpools(ctx, c, rc.dir.VM(id))
+	rc.mountProvider.RescueSpools(ctx, c, rc.dir.VM(id))
 	rc.dir.RemoveAllButDisks(id)
 }
 

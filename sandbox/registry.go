@@ -3,6 +3,7 @@ package sandbox
 import (
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"sync"
@@ -14,11 +15,14 @@ import (
 // savesAtOnce bounds the VMs that a shutdown, a drain or a recovery stores at the same time.
 const savesAtOnce = 4
 
-var errShutdown = errcode.New(errcode.Unavailable, "the daemon is shutting down")
+var (
+	errShutdown           = errcode.New(errcode.Unavailable, "the daemon is shutting down")
+	errShutdownAfterDrain = fmt.Errorf("%w: %w", errShutdown, ErrDraining)
+)
 
 // registry has the VMs that run on this host, and a lock for each sandbox's name.
 type registry struct {
-	daemon   context.Context // of the changes
+	ctx      context.Context // the daemon's, in which changes run
 	draining atomic.Bool
 
 	mu        sync.Mutex
@@ -28,8 +32,8 @@ type registry struct {
 	abandoned []string                 // the names of those that are left for the next daemon
 }
 
-func newRegistry(daemon context.Context) *registry {
-	return &registry{daemon: daemon, changes: map[string]chan struct{}{}, vms: map[string]*vm{}}
+func newRegistry(ctx context.Context) *registry {
+	return &registry{ctx: ctx, changes: map[string]chan struct{}{}, vms: map[string]*vm{}}
 }
 
 // withLock runs do while it holds a sandbox's lock. ctx bounds only the wait for the lock.
@@ -45,7 +49,7 @@ func (g *registry) withLock(ctx context.Context, name string, do func(context.Co
 		close(g.changes[name])
 		delete(g.changes, name)
 	}()
-	return do(g.daemon)
+	return do(g.ctx)
 }
 
 func (g *registry) lock(ctx context.Context, name string) error {
@@ -58,7 +62,9 @@ func (g *registry) lock(ctx context.Context, name string) error {
 			return nil
 		}
 		g.mu.Unlock()
-		if closed {
+		if closed && g.draining.Load() {
+			return errShutdownAfterDrain
+		} else if closed {
 			return errShutdown
 		}
 		if err := await(ctx, change); err != nil {

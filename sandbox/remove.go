@@ -96,7 +96,7 @@ func (v *vm) remove(ctx context.Context, how removal) error {
 		}
 	}
 	if err := v.claim.Update(ctx, enter(model.Removing)); err != nil {
-		v.giveUp(ctx, "its removal could not be recorded")
+		v.cannotRunOn(ctx, "its removal could not be recorded")
 		return errors.Join(err, unclean)
 	}
 	err := v.end(ctx, removed)
@@ -112,7 +112,7 @@ func (v *vm) remove(ctx context.Context, how removal) error {
 func (l *lifecycle) erase(ctx context.Context, c *record.Claim, reason string) error {
 	r := c.Record()
 	l.recovery.notifyOfDisksGivenUp(ctx, c)
-	l.mounts.RescueSpools(ctx, c, l.dir.VM(r.ID))
+	l.mountProvider.RescueSpools(ctx, c, l.dir.VM(r.ID))
 	l.dir.Remove(r.ID)
 	l.ports.Drop(r.Name)
 	err := l.workspaces.Delete(ctx, r.VMWorkspace())

@@ -36,7 +36,7 @@ func (m *Manager) ResumeCold(ctx context.Context, name string) (model.Sandbox, e
 	})
 }
 
-// resume is a changeFunc.
+// resume continues a paused sandbox, and does nothing for one that runs here already.
 func (l *lifecycle) resume(ctx context.Context, before record.Record, running *vm) (err error) {
 	if running != nil {
 		return nil
@@ -61,7 +61,7 @@ func (l *lifecycle) resume(ctx context.Context, before record.Record, running *v
 	err = v.guest.Stage("thaw the jobs", func() error { return v.guest.ThawInherited(ctx) })
 	v.serve(ctx)
 	if err != nil {
-		v.giveUp(ctx, "it could not be thawed")
+		v.cannotRunOn(ctx, "it could not be thawed")
 		return fmt.Errorf("sandbox %s is lost: %w", v.name, v.guest.Explain(err))
 	}
 	v.log.Info("resumed a sandbox", "took", time.Since(began).Round(time.Millisecond))
@@ -75,7 +75,7 @@ func (v *vm) restore(ctx context.Context) error {
 	if err := stage("take the workspace", func() error { return v.mounts.TakeWorkspace(ctx, false) }); err != nil {
 		return err
 	}
-	if err := stage("reach the buckets", func() error { return v.parts.mounts.CheckBuckets(ctx, r, true) }); err != nil {
+	if err := stage("reach the buckets", func() error { return v.mountProvider.CheckBuckets(ctx, r, true) }); err != nil {
 		return err
 	}
 	var manifest saved.Manifest
@@ -174,7 +174,7 @@ func (l *lifecycle) checkSaved(ctx context.Context, r record.Record) error {
 	if err := canResume(l.host, r, manifest); err != nil {
 		return err
 	}
-	if err := l.mounts.CheckBuckets(ctx, r, true); err != nil || !r.HasWorkspace() || r.ReadOnly {
+	if err := l.mountProvider.CheckBuckets(ctx, r, true); err != nil || !r.HasWorkspace() || r.ReadOnly {
 		return err
 	}
 	head, err := l.store.LiveHead(ctx, r.WorkspaceName())

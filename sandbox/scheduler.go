@@ -26,7 +26,7 @@ func (m *Manager) StartScheduler() {
 	s.tasks.every(s.opts.SnapshotEvery, s.takeSnapshots)
 	s.tasks.every(s.opts.GCEvery, s.collectGarbage)
 	s.tasks.every(s.opts.Lease/2, s.recovery.retryJournals)
-	s.tasks.periodic.Go(func() { s.followReminders(s.tasks.running) })
+	s.tasks.periodic.Go(func() { s.followReminders(s.tasks.untilStop) })
 }
 
 // watchDisk frees the caches in time, and tells users of a full disk where that can cost a

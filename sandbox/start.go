@@ -74,7 +74,7 @@ func (v *vm) boot(ctx context.Context, opts bootOptions) (err error) {
 			err = errors.Join(fmt.Errorf("start sandbox %s: %w", v.name, v.guest.Explain(err)), v.end(ctx, err))
 		}
 	}()
-	if err := v.parts.mounts.CheckBuckets(ctx, r, r.NeverRan()); err != nil {
+	if err := v.mountProvider.CheckBuckets(ctx, r, r.NeverRan()); err != nil {
 		return err
 	}
 	if err := v.mounts.TakeWorkspace(ctx, false); err != nil {
@@ -106,7 +106,7 @@ func (v *vm) boot(ctx context.Context, opts bootOptions) (err error) {
 		return err
 	}
 	if opts.wasPaused {
-		if err := v.parts.mounts.RescuePausedFiles(ctx, v.claim, false); err != nil {
+		if err := v.mountProvider.RescuePausedFiles(ctx, v.claim, false); err != nil {
 			return err
 		}
 	}
@@ -180,7 +180,7 @@ func (v *vm) recordRunning(ctx context.Context, run string, mode model.Workspace
 			r.LeaveBehind(v.disksStoredAt)
 		}
 		r.Enter(model.Running)
-		r.DiskAhead, r.Run, r.RunHome = false, run, v.id
+		r.DiskAhead, r.Run, r.RunHome = false, run, v.daemonID
 		r.ModeInUse, r.Account, r.Platform = mode, account, v.platform
 	})
 }

@@ -73,7 +73,7 @@ func (l *lifecycle) claimWithoutMemory(ctx context.Context, before record.Record
 	if err != nil {
 		return nil, err
 	}
-	if err = l.mounts.RescuePausedFiles(ctx, c, force); err == nil {
+	if err = l.mountProvider.RescuePausedFiles(ctx, c, force); err == nil {
 		err = c.Update(ctx, enter(state))
 	}
 	if err != nil {
@@ -117,7 +117,7 @@ func (v *vm) storeStopped(ctx context.Context, unclean error) error {
 		v.markLost(ctx, "it could not be stored when it was stopped")
 		return errors.Join(fmt.Errorf("sandbox %s is lost, and its disk stays on this host until it can be stored: %w", v.name, err), unclean)
 	}
-	err = v.leave(ctx, model.Stopped, func(r *record.Record) {
+	err = v.releaseAndEnd(ctx, model.Stopped, func(r *record.Record) {
 		r.SetStored(manifestID)
 		r.DiskAhead = notCollected && r.ModeInUse == model.Bridge
 	})

@@ -9,8 +9,8 @@ import (
 // tasks owns a Manager's goroutines. A shutdown has two steps: first no new work begins,
 // and only if it runs out of time is the work under way cancelled.
 type tasks struct {
-	// running ends when the daemon begins to stop.
-	running   context.Context
+	// untilStop ends when the daemon begins to stop.
+	untilStop context.Context
 	beginStop context.CancelFunc
 
 	// ctx ends when the shutdown is over, or has run out of time.
@@ -24,7 +24,7 @@ type tasks struct {
 func newTasks() *tasks {
 	t := &tasks{}
 	t.ctx, t.cancel = context.WithCancelCause(context.Background())
-	t.running, t.beginStop = context.WithCancel(t.ctx)
+	t.untilStop, t.beginStop = context.WithCancel(t.ctx)
 	return t
 }
 
@@ -36,10 +36,10 @@ func (t *tasks) every(interval time.Duration, task func(context.Context)) {
 	t.periodic.Go(func() {
 		for ticks := time.Tick(interval); ; {
 			select {
-			case <-t.running.Done():
+			case <-t.untilStop.Done():
 				return
 			case <-ticks:
-				task(t.running)
+				task(t.untilStop)
 			}
 		}
 	})
@@ -48,7 +48,7 @@ func (t *tasks) every(interval time.Duration, task func(context.Context)) {
 // sleep waits for d, and reports false if the daemon begins to stop first.
 func (t *tasks) sleep(d time.Duration) bool {
 	select {
-	case <-t.running.Done():
+	case <-t.untilStop.Done():
 		return false
 	case <-time.After(d):
 		return true

@@ -45,7 +45,7 @@ func newVM(p *parts, c *record.Claim) *vm {
 		Daemon: p.tasks.ctx, Go: p.tasks.others.Go,
 		Notify: c.Notify, HostProblem: p.dir.Problem, AroundStage: p.aroundStage,
 	})
-	v.mounts = p.mounts.NewSet(c, v.guest, v.audit)
+	v.mounts = p.mountProvider.NewSet(c, v.guest, v.audit)
 	return v
 }
 
@@ -57,6 +57,14 @@ func (v *vm) serve(ctx context.Context) {
 	v.registry.add(v)
 	v.tasks.others.Go(v.watch)
 	v.tasks.others.Go(v.enforceLifetime)
+}
+
+// serveIfStillHere ends the phase of a pause that has failed. After one that has succeeded,
+// the phase stays, so that a caller who has just looked the VM up does not use it.
+func (v *vm) serveIfStillHere() {
+	if v.registry.has(v) {
+		v.activity.enter(serving)
+	}
 }
 
 // listen lets commands on this host reach the workspace. The sandbox is running by now,
@@ -88,7 +96,7 @@ func (v *vm) watch() {
 	}
 	// During a shutdown the lock is refused, and Close cleans up instead.
 	_ = v.withLock(func(ctx context.Context) error {
-		v.giveUp(ctx, reason)
+		v.cannotRunOn(ctx, reason)
 		return nil
 	})
 }
@@ -149,8 +157,9 @@ func (v *vm) abandon() {
 	v.mounts.Workspace.LeaveToSuccessor()
 }
 
-// giveUp deals with a registered VM that cannot run on. Usually that makes it lost.
-func (v *vm) giveUp(ctx context.Context, reason string) {
+// cannotRunOn ends a registered VM that has died, or that a change has left unusable. It
+// chooses among abandon, storeStopped and, usually, markLost.
+func (v *vm) cannotRunOn(ctx context.Context, reason string) {
 	switch {
 	case ctx.Err() != nil && v.guest.Alive():
 		v.abandon() // the VM is sound, and a shutdown that ran out of time has cut the work short

@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"syscall"
@@ -50,18 +49,9 @@ func (f *Failure) Error() string { return f.Message }
 // ErrorCode implements errcode.Error.
 func (f *Failure) ErrorCode() errcode.Code { return errcode.Code(f.Code) }
 
-// printedAs maps the codes that --json prints as another, more general code.
-var printedAs = map[errcode.Code]errcode.Code{
-	errcode.NoBucket:         errcode.NotFound,
-	errcode.NoHostFile:       errcode.NotFound,
-	errcode.StoreUnavailable: errcode.Failed,
-	errcode.StoreDenied:      errcode.Failed,
-}
-
 // FailureOf describes any error.
 func FailureOf(err error) *Failure {
-	code := errcode.Of(err)
-	f := Failure{Code: string(cmp.Or(printedAs[code], code))}
+	f := Failure{Code: string(errcode.Of(err).InCommand())}
 	if known, ok := errors.AsType[*Failure](err); ok {
 		f = *known
 	} else if bad, ok := errors.AsType[*tarutil.Error](err); ok {

@@ -2,9 +2,9 @@
 // arises, and keeps it however it is wrapped. Each edge of the program has one table
 // that says how a code looks from outside:
 //
-//	internal/server/api     the HTTP status, and the code in the reply
+//	internal/server/api     the HTTP status
 //	internal/server/csi     the gRPC status
-//	internal/cli            the exit status, and the code that --json prints
+//	internal/cli            the exit status
 //	internal/fuse/dispatch  the errno
 package errcode
 
@@ -16,8 +16,7 @@ import (
 	"syscall"
 )
 
-// Code is a kind of failure. The values cross a workspace's control socket between
-// programs of different releases, so they cannot change.
+// Code is a kind of failure. Users see most of the values, so they cannot change.
 type Code string
 
 // Failures of any operation.
@@ -122,4 +121,13 @@ func Of(err error) Code {
 func Has(err error) bool {
 	_, ok := errors.AsType[Error](err)
 	return ok
+}
+
+// Opaque returns an error with the code and message of err, which matches nothing else. It is
+// for an error that would tell callers that nothing has happened, after something has.
+func Opaque(err error) error {
+	if err == nil {
+		return nil
+	}
+	return New(Of(err), err.Error())
 }

@@ -112,6 +112,9 @@ func (c *call) finish() {
 	c.record(c.entry)
 }
 
+// labelsTimeout is how long a reply waits for the labels of its audit entry.
+const labelsTimeout = 2 * time.Second
+
 // findLabels sees to it that the audit entry gets a sandbox's labels. It reads the record only
 // if the sandbox does not run here, and the call has not come across them.
 func (c *call) findLabels(m *sandbox.Manager, name string) {
@@ -123,7 +126,10 @@ func (c *call) findLabels(m *sandbox.Manager, name string) {
 		if labels, ok := m.RunsHere(name); ok {
 			return labels
 		}
-		described, _ := m.Get(c.placement.r.Context(), name) // the entry is worth more than its labels
+		// The caller may have hung up, and the store may be why the call has failed.
+		ctx, cancel := context.WithTimeout(context.Background(), labelsTimeout)
+		defer cancel()
+		described, _ := m.Get(ctx, name)
 		return described.Labels
 	}
 }

@@ -1,7 +1,6 @@
 package api
 
 import (
-	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -42,23 +41,6 @@ var statuses = map[client.Code]int{
 	client.CodePermission:   http.StatusUnprocessableEntity, // 403 is for what the daemon denies
 	client.CodeReadOnly:     http.StatusUnprocessableEntity,
 	client.CodeNoSpace:      http.StatusInsufficientStorage,
-}
-
-// repliedAs has the codes that the API calls by another name. The others keep their
-// name if it is one of statuses, and else are "failed".
-var repliedAs = map[errcode.Code]client.Code{
-	errcode.WorkspaceBusy:    client.CodeBusy,
-	errcode.InUse:            client.CodeBusy,
-	errcode.LeaseLost:        client.CodeBusy,
-	errcode.Closed:           client.CodeBusy,
-	errcode.ReadOnly:         client.CodeForbidden,
-	errcode.NoSpace:          client.CodeLimit,
-	errcode.GuestNoSpace:     client.CodeNoSpace,
-	errcode.NewerFormat:      client.CodeIncompatible,
-	errcode.NoBucket:         client.CodeNotFound,
-	errcode.NotDurable:       client.CodeUnavailable,
-	errcode.Interrupted:      client.CodeUnavailable,
-	errcode.StoreUnavailable: client.CodeUnavailable,
 }
 
 // problem is a client.Error that huma can send.
@@ -107,8 +89,7 @@ func (s *server) translate(operation string, err error) *problem {
 }
 
 func codeOf(err error) client.Code {
-	kind := errcode.Of(err)
-	if code := cmp.Or(repliedAs[kind], client.Code(kind)); statuses[code] != 0 {
+	if code := client.Code(errcode.Of(err).InAPI()); statuses[code] != 0 {
 		return code
 	}
 	return client.CodeFailed

@@ -87,7 +87,7 @@ func (s *server) placeOperation(ctx huma.Context, next func(huma.Context)) {
 // on by then, it runs do again.
 func (s *server) atHolder(ctx context.Context, do func() error) error {
 	c := callOf(ctx)
-	var silent *unreachableError
+	var unreachable *unreachableError // the last holder that did not answer
 	for range maxMoves {
 		err := do()
 		if wrong, ok := errors.AsType[*model.StateError](err); ok && c.placement != nil && wrong.Sandbox == c.placement.sandbox {
@@ -97,18 +97,18 @@ func (s *server) atHolder(ctx context.Context, do func() error) error {
 		switch {
 		case c.placement == nil:
 			return err
-		case c.forwardedHere && (elsewhere || s.isDrainedOf(c.placement.sandbox, err)):
+		case c.forwardedHere && (elsewhere || s.refusedByDrain(c.placement.sandbox, err)):
 			// A call is forwarded only once. The caller's daemon looks again.
 			c.misdirected()
 			return errAnswered
 		case !elsewhere:
 			return err
-		case silent != nil && silent.holder.Daemon == holder.Daemon:
+		case unreachable != nil && unreachable.holder.Daemon == holder.Daemon:
 			// This second look shows that the holder did not just let go and leave.
-			return &unreachableError{holder, silent.cause}
+			return &unreachableError{holder, unreachable.cause}
 		}
 		if err := s.daemon.peers.greet(c.placement.r, holder); err != nil {
-			silent = &unreachableError{holder, err}
+			unreachable = &unreachableError{holder, err}
 		} else if err := s.daemon.peers.forward(c, holder); !errors.Is(err, errMoved) {
 			return err
 		}
@@ -116,9 +116,9 @@ func (s *server) atHolder(ctx context.Context, do func() error) error {
 	return newProblem(client.CodeBusy, "the sandbox is changing hands, and no daemon has taken this call; try again")
 }
 
-// isDrainedOf reports whether a call has failed only because a drain has moved its sandbox
-// away. Another daemon can then do what this one will not.
-func (s *server) isDrainedOf(name string, err error) bool {
+// refusedByDrain reports whether a call has failed only because this daemon is drained, and the
+// sandbox has left it. Another daemon can then do what this one will not.
+func (s *server) refusedByDrain(name string, err error) bool {
 	_, runsHere := s.Manager.RunsHere(name)
 	return errors.Is(err, sandbox.ErrDraining) && !runsHere
 }

@@ -13,7 +13,6 @@ import (
 	"crypto/rand"
 	_ "embed"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -112,11 +111,11 @@ func (in *Interpreters) Run(ctx context.Context, name string, l Language, code s
 	}
 	// The first newline ends a request that was cut off.
 	result, err := r.perform(ctx, fmt.Appendf(nil, "\n%s\n", request), timeout)
-	if _, moved := errors.AsType[*model.HeldElsewhereError](err); moved {
-		// The code may have begun to run, so the call must not be repeated at the new holder.
-		err = errcode.Errorf(errcode.Busy, "the run was cut off: %v", err)
+	if ctx.Err() != nil {
+		return result, err
 	}
-	return result, err
+	// If the sandbox has moved, the code may have begun to run, and must not be run again there.
+	return result, errcode.Opaque(err)
 }
 
 func (in *Interpreters) find(ctx context.Context, name string, l Language) (model.Job, error) {

@@ -3,7 +3,6 @@ package control
 import (
 	"context"
 	"errors"
-	"io/fs"
 	"syscall"
 
 	"wsfs/internal/base/errcode"
@@ -26,15 +25,15 @@ type remoteError struct {
 // causes are the errors that callers match with errors.Is.
 var causes = []error{
 	volume.ErrLeaseLost, volume.ErrInvalid, volume.ErrNotFound, volume.ErrExists, volume.ErrInUse, volume.ErrReadOnly,
-	volume.ErrClosed, volume.ErrVersion, pack.ErrDamaged, objstore.ErrConflict, objstore.ErrNoBucket, mountpoint.ErrBusy,
-	syscall.ENOSPC, fs.ErrNotExist, context.Canceled,
+	volume.ErrClosed, volume.ErrVersion, pack.ErrDamaged, objstore.ErrConflict, mountpoint.ErrBusy,
+	syscall.ENOSPC, context.Canceled,
 }
 
 func toRemote(err error) *remoteError {
 	if err == nil {
 		return nil
 	}
-	e := &remoteError{Code: errcode.Of(err), Message: err.Error()}
+	e := &remoteError{Code: errcode.Of(err).InCommand(), Message: err.Error()}
 	if bad, ok := errors.AsType[*tarutil.Error](err); ok {
 		e.Member, e.Reason = []byte(bad.Member), bad.Reason
 	}

@@ -264,7 +264,7 @@ func (r *Record) Describe() model.Sandbox {
 func (r *Record) AuditEntry(namespace, actor, action string, err error) audit.Entry {
 	e := audit.Entry{Namespace: namespace, Actor: actor, Action: action, Sandbox: r.Name, Labels: r.Labels, Outcome: audit.OK}
 	if err != nil {
-		code := errcode.Of(err)
+		code := errcode.Of(err).InAPI()
 		e.Outcome, e.Code, e.Reason = audit.OutcomeOf(code), string(code), err.Error()
 	}
 	return e

@@ -94,7 +94,7 @@ func (s *Store) Current(ctx context.Context, name string) (Record, error) {
 		return r, err
 	}
 	if r.State == model.Running {
-		r.RunHome = r.Lease.Home // format 1 leaves it out
+		r.RunHome = r.Lease.Home // older daemons do not write RunHome
 	}
 	live := time.Now().Before(r.Lease.Expires)
 	if s.IsOurs(r) {
