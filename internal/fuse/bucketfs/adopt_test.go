@@ -17,6 +17,7 @@ import (
 	"github.com/minio/minio-go/v7"
 
 	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/s3io"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv"
 )
@@ -52,7 +53,7 @@ func TestOthersAndCrashes(t *testing.T) {
 	m.must(opOpen, m.find(1, "edited"), words(0, 0))
 	node, handle := m.halfWrite(1, "new", "ours")
 	m.put("edited", "theirs")
-	check(t, m.locked(func() error { m.doubt(place{m.root, "edited"}); return nil }))
+	check(t, m.tryUpdate(func() error { m.nodes.expire(place{m.nodes.root, "edited"}); return nil }))
 	m.find(1, "edited")
 	m.dieOnce(beforeReply)
 	m.refused(syscall.EBUSY, "a rename over their version", opRename, 1, words(1, 0), text("new"), text("edited"))
@@ -75,11 +76,11 @@ func TestUploadOfTheDeadLandsLate(t *testing.T) {
 	m.dieOnce(beforeWrite)
 	_ = m.Sync(t.Context()) // nobody hears from the dead
 	m.must(opWrite, node, transfer(handle, 1, 1), []byte("2"))
-	token := m.nodes[uint64(node)].draft.Unsure[0]
+	token := m.nodes.byID[uint64(node)].spool.Unconfirmed[0]
 	m.intercept = func(*http.Request) {
 		m.intercept = nil
 		if _, err := m.env.Client.PutObject(t.Context(), m.env.Bucket, "store/file", strings.NewReader("1"), 1,
-			minio.PutObjectOptions{UserMetadata: map[string]string{tokenHeader: token}}); err != nil {
+			minio.PutObjectOptions{UserMetadata: map[string]string{s3io.TokenHeader: token}}); err != nil {
 			t.Error(err)
 		}
 	}
@@ -131,18 +132,18 @@ func TestListingGoesOnAfterAdoption(t *testing.T) {
 	expect(t, "the rest is right", slices.Equal(k.listAll(1, handle, dots+pageSize+10), names[pageSize+10:]), true)
 }
 
-func TestTrailIsBounded(t *testing.T) {
+func TestRecoveryLogIsBounded(t *testing.T) {
 	opts := options(t, newOddBucket(t).config)
 	k := newKernel(t, opts)
 	node, handle := k.halfWrite(1, strings.Repeat("\x01", 255), "half")
-	for range 2 * trailSlack / (6 * 255) {
+	for range 2 * logSlack / (6 * 255) {
 		k.must(opSetAttr, node, setAttr(fuse.FATTR_MODE, 0, 0o600))
 	}
 	k.must(opWrite, node, transfer(handle, 4, 1), []byte("+"))
-	info, err := os.Stat(filepath.Join(opts.Dir, trailName))
+	info, err := os.Stat(filepath.Join(opts.Dir, logName))
 	check(t, err)
-	expect(t, "the trail was rewritten", info.Size() < trailSlack+64<<10, true)
-	checkTrail(t, k.Conn)
+	expect(t, "the recovery log was rewritten", info.Size() < logSlack+64<<10, true)
+	checkLog(t, k.Conn)
 
 	down := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) }))
 	defer down.Close()
@@ -155,10 +156,10 @@ func TestTrailIsBounded(t *testing.T) {
 	}
 }
 
-func TestTrailThatCannotBeWritten(t *testing.T) {
+func TestRecoveryLogThatCannotBeWritten(t *testing.T) {
 	opts := options(t, newOddBucket(t).config)
 	k := newKernel(t, opts)
-	check(t, k.trail.file.Close())
+	check(t, k.log.file.Close())
 	node, handle := k.halfWrite(1, "file", "half")
 	expect(t, "the file", string(k.must(opRead, node, transfer(handle, 0, 9))), "half")
 	expect(t, "it is reported", strings.Contains(fmt.Sprint(k.Status().Problems), "will not outlive a crash"), true)
@@ -169,57 +170,57 @@ func TestTrailThatCannotBeWritten(t *testing.T) {
 	expect(t, "leftovers", len(Leftovers(opts.Dir)), 1)
 }
 
-// busyTrail returns the files that a busyKernel's server leaves amid a rename.
-func busyTrail(t testing.TB, b *oddBucket) (trail, ledger []byte, draft string) {
+// busyLog returns the files that a busyKernel's server leaves amid a rename.
+func busyLog(t testing.TB, b *oddBucket) (steps, ledger []byte, draft string) {
 	k := busyKernel(t, options(t, b.config))
 	draft = strings.Repeat("A", 26)
-	check(t, k.locked(func() error {
-		k.intend(&intent{
-			Request: 9, Kind: doRename, Names: []name{{1, "dir"}, {1, "new"}}, Token: draft,
+	check(t, k.tryUpdate(func() error {
+		k.intents.record(&intent{
+			Request: 9, Kind: doRename, Names: []savedPlace{{1, "dir"}, {1, "new"}}, Token: draft,
 			Plan: &plan{Objects: []entry{{Key: "file", ETag: "e"}}}, Copies: []string{"e"},
 		})
 		return nil
 	}))
-	trail, err := os.ReadFile(filepath.Join(k.opts.Dir, trailName))
+	steps, err := os.ReadFile(filepath.Join(k.opts.Dir, logName))
 	check(t, err)
 	ledger, err = os.ReadFile(filepath.Join(k.opts.Dir, ledgerName))
 	check(t, err)
-	return bytes.ReplaceAll(trail, []byte(k.nodes[5].draft.File), []byte(draft)), ledger, draft
+	return bytes.ReplaceAll(steps, []byte(k.nodes.byID[5].spool.File), []byte(draft)), ledger, draft
 }
 
-func adoptFiles(t *testing.T, b *oddBucket, trail, ledger []byte, draft string) (*Conn, error) {
+func adoptFiles(t *testing.T, b *oddBucket, steps, ledger []byte, draft string) (*Conn, error) {
 	opts := options(t, b.config)
-	for name, data := range map[string][]byte{trailName: trail, ledgerName: ledger, draft: []byte("half")} {
+	for name, data := range map[string][]byte{logName: steps, ledgerName: ledger, draft: []byte("half")} {
 		check(t, os.WriteFile(filepath.Join(opts.Dir, name), data, 0o600))
 	}
 	return Adopt(t.Context(), opts)
 }
 
-func TestBadTrails(t *testing.T) {
+func TestBadRecoveryLogs(t *testing.T) {
 	b := newOddBucket(t, "dir/file", "other")
-	trail, ledger, draft := busyTrail(t, b)
-	c, err := adoptFiles(t, b, trail, ledger, draft)
+	steps, ledger, draft := busyLog(t, b)
+	c, err := adoptFiles(t, b, steps, ledger, draft)
 	check(t, err)
 	useBusy(t, c, b)
-	expect(t, "the name of the directory", c.nodes[2].Name, "new")
+	expect(t, "the name of the directory", c.nodes.byID[2].Name, "new")
 	if _, err := adoptFiles(t, b, []byte(`{"format":2,"url":7}`+"\n"), ledger, draft); !errors.Is(err, volume.ErrVersion) {
 		t.Errorf("a newer format: %v", err)
 	}
 	for _, change := range [][2]string{{draft, "../" + draft}, {`"name":"new"`, `"name":".."`}, {"bucket/p/", "bucket/q/"}, {`"rename"`, `"rmdir"`}, {`"parent":1`, `"parent":2`}} {
-		if _, err := adoptFiles(t, b, bytes.ReplaceAll(trail, []byte(change[0]), []byte(change[1])), ledger, draft); err == nil {
-			t.Errorf("a trail with %s was accepted", change[1])
+		if _, err := adoptFiles(t, b, bytes.ReplaceAll(steps, []byte(change[0]), []byte(change[1])), ledger, draft); err == nil {
+			t.Errorf("a recovery log with %s was accepted", change[1])
 		}
 	}
 }
 
 func FuzzAdopt(f *testing.F) {
 	b := newOddBucket(f, "dir/file", "other")
-	trail, ledger, draft := busyTrail(f, b)
-	f.Add(trail)
-	f.Add(trail[:len(trail)-9])
-	f.Add(bytes.ReplaceAll(trail, []byte(`"objects":[{"key":"file"`), []byte(`"objects":[{"key":"../../x"`)))
-	f.Fuzz(func(t *testing.T, trail []byte) {
-		if c, err := adoptFiles(t, b, trail, ledger, draft); err == nil {
+	steps, ledger, draft := busyLog(f, b)
+	f.Add(steps)
+	f.Add(steps[:len(steps)-9])
+	f.Add(bytes.ReplaceAll(steps, []byte(`"objects":[{"key":"file"`), []byte(`"objects":[{"key":"../../x"`)))
+	f.Fuzz(func(t *testing.T, steps []byte) {
+		if c, err := adoptFiles(t, b, steps, ledger, draft); err == nil {
 			useBusy(t, c, b)
 		}
 	})

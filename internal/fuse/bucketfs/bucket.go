@@ -6,24 +6,27 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"os"
 	"slices"
 	"strings"
 	"syscall"
 
 	"github.com/minio/minio-go/v7"
+	"golang.org/x/sync/errgroup"
 
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/pack"
+	"wsfs/internal/storage/s3io"
 )
 
-// bucket makes the requests. Its keys are whole, prefix included.
+// bucket sends the S3 requests of a mount. The keys that it takes include the prefix.
 type bucket struct {
 	client   *objstore.Client
 	name     string
 	prefix   string // empty, or ends in a slash
 	backoff  objstore.Backoff
 	budget   *Budget
-	copyPart int64
+	copyPart int64 // the size of a part in a copy
 	pending  objstore.Pending
 }
 
@@ -41,6 +44,7 @@ func newBucket(cfg objstore.Config, budget *Budget) (*bucket, error) {
 
 func (b *bucket) url(key string) string { return "s3://" + b.name + "/" + key }
 
+// explain turns an error of minio-go into an errno or an error of objstore.
 func (b *bucket) explain(ctx context.Context, err error) error {
 	if _, ok := errors.AsType[*objstore.Error](err); ok || errors.Is(err, objstore.ErrConflict) {
 		return err
@@ -56,7 +60,7 @@ func (b *bucket) explain(ctx context.Context, err error) error {
 	return b.client.Explain(ctx, b.name, err)
 }
 
-// retry repeats a call of minio-go, and explains its error.
+// retry repeats a call of minio-go, and explains its error. It honours pack.NoWait.
 func (b *bucket) retry(ctx context.Context, call func(context.Context) error) error {
 	if pack.IsNoWait(ctx) {
 		return pack.ErrWouldWait
@@ -90,7 +94,7 @@ type object struct {
 	tagged bool
 }
 
-func (o object) token() string { return o.header.Get(tokenHeader) }
+func (o object) token() string { return o.header.Get(s3io.TokenHeader) }
 
 // stat returns the zero object for a missing key.
 func (b *bucket) stat(ctx context.Context, key string) (o object, err error) {
@@ -123,7 +127,7 @@ type page struct {
 	token   string  // empty on the last page
 }
 
-// list returns an empty page only at the end.
+// list returns one page, which is empty only at the end of the listing.
 func (b *bucket) list(ctx context.Context, q query) (p page, err error) {
 	for {
 		var result minio.ListBucketV2Result
@@ -134,9 +138,9 @@ func (b *bucket) list(ctx context.Context, q query) (p page, err error) {
 			return page{}, err
 		}
 		add := func(e entry) {
-			var ours bool
-			if e.Key, ours = strings.CutPrefix(e.Key, q.prefix); ours && (q.after == "" || e.Key > q.after) {
-				e.Key = strings.Clone(e.Key)
+			key, beneath := strings.CutPrefix(e.Key, q.prefix)
+			if beneath && (q.after == "" || key > q.after) {
+				e.Key = strings.Clone(key)
 				p.entries = append(p.entries, e)
 			}
 		}
@@ -152,18 +156,21 @@ func (b *bucket) list(ctx context.Context, q query) (p page, err error) {
 		p.entries = slices.CompactFunc(p.entries, func(a, b entry) bool { return a.Key == b.Key })
 		if !result.IsTruncated {
 			return p, nil
-		} else if result.NextContinuationToken == q.token {
+		}
+		if result.NextContinuationToken == q.token {
 			return page{}, errors.New("the server's listing does not advance")
 		}
-		if q.token = result.NextContinuationToken; len(p.entries) > 0 {
+		q.token = result.NextContinuationToken
+		if len(p.entries) > 0 {
 			p.token = q.token
 			return p, nil
 		}
 	}
 }
 
-// listOnce leaves a request that is given up to the transport's deadline, since
-// minio-go has no call for one page that takes a context.
+// listOnce requests one page. minio-go has no such call that takes a context, so a
+// cancelled request runs on until the transport times it out. Budget.listers bounds how
+// many do.
 func (b *bucket) listOnce(ctx context.Context, q query) (minio.ListBucketV2Result, error) {
 	delimiter, after := "/", ""
 	if q.recursive {
@@ -238,6 +245,41 @@ func (b *bucket) read(ctx context.Context, key, etag string, offset int64, buf [
 	})
 }
 
+// downloadPart is the size of the ranges in which download fetches an object.
+const downloadPart = 8 << 20
+
+// download copies the first size bytes of one version to a file.
+func (b *bucket) download(ctx context.Context, key, etag string, to *os.File, size int64) error {
+	if size == 0 {
+		return nil
+	}
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(partsAtOnce)
+	for offset := int64(0); offset < size && ctx.Err() == nil; offset += downloadPart {
+		length := min(downloadPart, size-offset)
+		group.Go(func() error {
+			var diskErr error
+			err := b.retry(ctx, func(ctx context.Context) error {
+				return b.get(ctx, key, etag, offset, length, func(r io.Reader) error {
+					_, err := io.CopyN(io.NewOffsetWriter(to, offset), r, length)
+					if _, onDisk := errors.AsType[*os.PathError](err); onDisk { // a retry would not help
+						diskErr, err = err, nil
+					}
+					return err
+				})
+			})
+			return errors.Join(err, diskErr)
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return err
+	}
+	if info, err := to.Stat(); err != nil || info.Size() != size {
+		return errors.Join(err, context.Canceled) // the loop ended early
+	}
+	return nil
+}
+
 // remove deletes whatever version there is.
 func (b *bucket) remove(ctx context.Context, key string) error {
 	err := b.retry(ctx, func(ctx context.Context) error {
@@ -249,16 +291,19 @@ func (b *bucket) remove(ctx context.Context, key string) error {
 	return err
 }
 
-// removeVersion leaves any other version alone, and then gives objstore.ErrConflict.
-// It looks first, since many servers have no conditional delete.
+// removeVersion deletes one version. If it finds another, it leaves that and gives
+// objstore.ErrConflict. It checks the ETag first, since many servers have no conditional
+// delete.
 func (b *bucket) removeVersion(ctx context.Context, key, etag string) error {
 	err := b.retry(ctx, func(ctx context.Context) error {
-		if o, err := b.statOnce(ctx, key); err != nil || !o.exists() {
+		o, err := b.statOnce(ctx, key)
+		if err != nil || !o.exists() {
 			return err
-		} else if o.ETag != etag {
+		}
+		if o.ETag != etag {
 			return objstore.ErrConflict
 		}
-		err := b.client.RemoveObject(objstore.IfMatch(ctx, etag), b.name, key, minio.RemoveObjectOptions{})
+		err = b.client.RemoveObject(objstore.IfMatch(ctx, etag), b.name, key, minio.RemoveObjectOptions{})
 		if reply, ok := errors.AsType[minio.ErrorResponse](err); ok && reply.StatusCode == http.StatusNotImplemented {
 			return b.client.RemoveObject(ctx, b.name, key, minio.RemoveObjectOptions{})
 		}

@@ -17,7 +17,8 @@ const (
 	maxSenders = 32
 	maxListers = 128
 
-	// unreadGrace is how long a block that was read ahead is safe from other read-ahead.
+	// unreadGrace is how long a block that was read ahead cannot be evicted by other
+	// read-ahead.
 	unreadGrace = 2 * time.Second
 )
 
@@ -28,13 +29,13 @@ type Budget struct {
 	senders, listers *semaphore.Weighted
 	buffers          sync.Pool // of *[blockSize]byte
 
-	mu     sync.Mutex
+	mu     sync.Mutex // guards the fields below
 	used   int64
 	blocks map[blockID]*block
-	idle   list.List // the blocks that nobody holds, oldest first
+	idle   list.List // the blocks that nobody uses, oldest first
 }
 
-// NewBudget returns a Budget that holds so many bytes of objects.
+// NewBudget returns a Budget that buffers at most so many bytes of objects.
 func NewBudget(bytes int64) *Budget {
 	return &Budget{
 		limit: bytes, blocks: map[blockID]*block{},
@@ -50,7 +51,7 @@ type blockID struct {
 	index   int64
 }
 
-// block is a piece of an object. Once ready is closed, data and err are fixed.
+// block is a piece of an object. Once ready is closed, data and err do not change.
 type block struct {
 	id    blockID
 	data  []byte
@@ -58,21 +59,22 @@ type block struct {
 	ready chan struct{}
 
 	// Guarded by Budget.mu.
-	holders int
-	served  int
-	since   time.Time
+	users   int
+	served  int       // bytes that reads have taken from it
+	since   time.Time // when it became idle
 	element *list.Element
 }
 
 func cost(size int) int64 { return int64(max(size, minBlockCost)) }
 
-// hold returns a block, or nil if there is no room. The caller releases it, and
-// if it is new, fills it first.
-func (b *Budget) hold(id blockID, size int, ahead bool) (_ *block, isNew bool) {
+// acquire returns a block, or nil if there is no room. If the block is new, the caller
+// fills it. In any case the caller releases it.
+func (b *Budget) acquire(id blockID, size int, ahead bool) (_ *block, isNew bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if k := b.blocks[id]; k != nil {
-		if k.holders++; k.element != nil {
+		k.users++
+		if k.element != nil {
 			b.idle.Remove(k.element)
 			k.element = nil
 		}
@@ -89,7 +91,7 @@ func (b *Budget) hold(id blockID, size int, ahead bool) (_ *block, isNew bool) {
 		b.idle.Remove(oldest.element)
 		b.free(oldest)
 	}
-	k := &block{id: id, ready: make(chan struct{}), holders: 1}
+	k := &block{id: id, ready: make(chan struct{}), users: 1}
 	if size == blockSize {
 		k.data = b.buffers.Get().(*[blockSize]byte)[:]
 	} else {
@@ -100,22 +102,24 @@ func (b *Budget) hold(id blockID, size int, ahead bool) (_ *block, isNew bool) {
 	return k, true
 }
 
-// share adds a holder to a block that has one.
+// share adds a user to a block that already has one.
 func (b *Budget) share(k *block) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	k.holders++
+	k.users++
 }
 
-// release frees a block at once when all of it was served, since the kernel
-// caches it from then on.
+// release ends one use of a block. A block that has been served whole is freed at once,
+// since the kernel caches it from then on.
 func (b *Budget) release(k *block, served int) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	k.served += served
-	if k.holders--; k.holders > 0 {
+	k.users--
+	if k.users > 0 {
 		return
-	} else if k.err != nil || k.served >= len(k.data) {
+	}
+	if k.err != nil || k.served >= len(k.data) {
 		b.free(k)
 		return
 	}
@@ -124,7 +128,8 @@ func (b *Budget) release(k *block, served int) {
 
 func (b *Budget) free(k *block) {
 	delete(b.blocks, k.id)
-	if b.used -= cost(len(k.data)); len(k.data) == blockSize {
+	b.used -= cost(len(k.data))
+	if len(k.data) == blockSize {
 		b.buffers.Put((*[blockSize]byte)(k.data))
 	}
 }

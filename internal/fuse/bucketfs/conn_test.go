@@ -69,8 +69,8 @@ func TestLongListing(t *testing.T) {
 	}
 	before := b.requests.Load()
 	wantFrom(dots)
-	if requests := b.requests.Load() - before; requests > 30 || k.listed > pageSize {
-		t.Errorf("it took %d requests, and holds %d entries", requests, k.listed)
+	if requests := b.requests.Load() - before; requests > 30 || k.handles.listed > pageSize {
+		t.Errorf("it took %d requests, and holds %d entries", requests, k.handles.listed)
 	}
 	k.list(dir, handle, 9500) // backwards
 	state, _, err := k.Save()
@@ -86,7 +86,7 @@ func TestLongListing(t *testing.T) {
 	for i := 0; i < 1000; i += 2 {
 		k.find(dir, want[i])
 	}
-	if requests := b.requests.Load() - before; requests > 4*sweepAfter {
+	if requests := b.requests.Load() - before; requests > 4*refreshAfter {
 		t.Errorf("500 lookups took %d requests", requests)
 	}
 	k.refused(syscall.EXDEV, "a rename of the directory", opRename, 1, words(1, 0), text("d"), text("new"))
@@ -118,7 +118,7 @@ func TestBadRequests(t *testing.T) {
 	k.refused(syscall.EROFS, "mkdir beneath a mount", opMkdir, k.find(mnt, "inner"), words(0o755, 0), text("x"))
 	k.must(opForget, mnt, words(100, 0))
 	expect(t, "the mount point's node", k.find(1, "mnt"), mnt)
-	for range maxListings {
+	for range maxOpenDirs {
 		k.openDir(1)
 	}
 	k.refused(syscall.ENFILE, "one directory too many", opOpenDir, 1, words(0, 0))
@@ -140,9 +140,9 @@ func TestNodesAreBounded(t *testing.T) {
 		return nil
 	}
 	k := newKernel(t, opts)
-	check(t, k.locked(func() (err error) {
-		for i := 0; len(k.nodes) < maxNodes && err == nil; i++ {
-			_, err = k.add(place{k.root, fmt.Sprint(i)}, entry{ETag: "e"})
+	check(t, k.tryUpdate(func() (err error) {
+		for i := 0; len(k.nodes.byID) < maxNodes && err == nil; i++ {
+			_, err = k.nodes.add(place{k.nodes.root, fmt.Sprint(i)}, entry{ETag: "e"})
 		}
 		return err
 	}))
@@ -185,7 +185,7 @@ func TestCopyInPartsAndSmallBudgets(t *testing.T) {
 func TestFailedUploadIsTriedAgain(t *testing.T) {
 	proxy := testenv.S3(t).Proxy(t)
 	k := newKernel(t, options(t, proxy.Env.Config))
-	k.retryAfter = time.Millisecond
+	k.uploader.retryAfter = time.Millisecond
 	proxy.Set(testenv.Fault{Method: "PUT", Status: http.StatusForbidden})
 	node, handle := k.createFile(1, "file")
 	k.must(opWrite, node, transfer(handle, 0, 4), []byte("text"))

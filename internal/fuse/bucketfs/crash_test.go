@@ -174,7 +174,7 @@ func (p *program) call(kind int) bool {
 		p.refused(syscall.ESTALE, "a close after a conflict", opFlush, open.id, words(open.handle, 0, 0, 0, 0, 0))
 		p.must(opRelease, open.id, words(open.handle, 0, 0, 0, 0, 0))
 		dir, name := open.parent, open.name
-		open.moveTo(dir, p.nodes[uint64(open.id)].Name)
+		open.moveTo(dir, p.nodes.byID[uint64(open.id)].Name)
 		expect(p.t, "the conflict copy's node", p.find(dir.id, open.name), open.id)
 		open.handle, open.dirty, p.open = 0, false, slices.DeleteFunc(p.open, func(y *thing) bool { return open == y })
 		theirs.id = p.find(dir.id, name)
@@ -191,9 +191,9 @@ func (p *program) compare() {
 	for _, x := range p.open {
 		expect(p.t, "the content of "+x.path(), string(p.must(opRead, x.id, transfer(x.handle, 0, 4096))), x.content)
 	}
-	expect(p.t, "handles", len(p.handles), len(p.open))
+	expect(p.t, "handles", len(p.handles.byID), len(p.open))
 	for _, x := range p.root.all()[1:] {
-		n := p.nodes[uint64(x.id)]
+		n := p.nodes.byID[uint64(x.id)]
 		if n == nil || n.Name != x.name || n.Lookups < uint64(x.lookups) || n.Perm != x.perm || n.Size != int64(len(x.content)) {
 			p.t.Fatalf("%s should be %+v, but is %+v", x.path(), x, n)
 		}

@@ -1,242 +1,154 @@
 package bucketfs
 
-import (
-	"cmp"
-	"context"
-	"syscall"
-	"time"
-
-	"wsfs/internal/storage/objstore"
-	"wsfs/internal/storage/pack"
-)
+import "syscall"
 
 const (
 	maxHandles  = 65_536
-	maxListings = 4096
+	maxOpenDirs = 4096
 )
 
-// handleFacts is what a pause and the trail keep of a handle.
-type handleFacts struct {
+// handleRecord is the part of a handle that Save and the recovery log record.
+type handleRecord struct {
 	Request  uint64   `json:"request,omitempty"` // that opened it
 	Write    bool     `json:"write,omitempty"`
 	Diverted bool     `json:"diverted,omitempty"` // its writes go to a conflict copy or a partial copy
 	Killed   bool     `json:"killed,omitempty"`   // the last process to close it was killed
-	Listing  *listing `json:"listing,omitempty"`  // of a directory
+	Listing  *listing `json:"listing,omitempty"`  // of a directory; nil once it is closed
 }
 
+// handle is an open file or directory.
 type handle struct {
-	handleFacts
+	handleRecord
 	id      uint64
 	node    *node
 	stream  stream
 	reading bool // a request is fetching a page of Listing
 }
 
-func (c *Conn) roomForHandle(dir bool) error {
-	if len(c.handles) >= maxHandles || dir && c.listings >= maxListings {
+// handleTable has the open handles.
+type handleTable struct {
+	log   *recoveryLog
+	nodes *nodeTable
+
+	byID        map[uint64]*handle
+	inherited   map[uint64]uint64 // the IDs of an earlier process's handles, by request
+	openDirs    int
+	listed      int  // entries in the listings of all open directories
+	interrupted bool // Conn.Interrupt is in effect
+}
+
+func (t *handleTable) checkRoom(dir bool) error {
+	if len(t.byID) >= maxHandles || dir && t.openDirs >= maxOpenDirs {
 		return syscall.ENFILE
 	}
 	return nil
 }
 
-func (c *Conn) addHandle(id uint64, n *node, f handleFacts) {
-	c.handles[id] = &handle{handleFacts: f, id: id, node: n}
-	c.touchHandle(c.handles[id])
-	if n.handles++; f.Write {
-		n.writers++
+// open makes a handle, and returns its ID.
+func (t *handleTable) open(n *node, r handleRecord) (uint64, error) {
+	if t.nodes.byID[n.ID] != n {
+		return 0, syscall.ESTALE // the kernel has forgotten it meanwhile
 	}
-	if f.Listing != nil {
-		c.listings++
-		c.listed += len(f.Listing.Entries)
-	}
-}
-
-func (c *Conn) newHandle(n *node, f handleFacts) (id uint64, err error) {
-	if c.nodes[n.ID] != n {
-		return 0, syscall.ESTALE // forgotten meanwhile
-	} else if err := c.roomForHandle(n.Dir); err != nil {
+	if err := t.checkRoom(n.Dir); err != nil {
 		return 0, err
 	}
-	c.lastID++
-	c.addHandle(c.lastID, n, f)
-	if f.Write && c.interrupted {
-		n.Interrupted = true
-		c.touch(n)
+	id := t.nodes.newID()
+	t.add(id, n, r)
+	if r.Write && t.interrupted {
+		t.markInterrupted(n)
 	}
-	return c.lastID, nil
+	return id, nil
 }
 
-// reopened returns the handle that an earlier process made for a request, if any.
-// A second one would never be released, and keep its file from being uploaded.
-func (c *Conn) reopened(request uint64) *handle { return c.handles[c.opened[request]] }
+func (t *handleTable) add(id uint64, n *node, r handleRecord) {
+	h := &handle{handleRecord: r, id: id, node: n}
+	t.byID[id] = h
+	t.log.handleChanged(h)
+	n.handles++
+	if r.Write {
+		n.writers++
+	}
+	if r.Listing != nil {
+		t.openDirs++
+		t.listed += len(r.Listing.Entries)
+	}
+}
 
-func (c *Conn) closeHandle(id uint64) {
-	h := c.handles[id]
-	delete(c.handles, id)
-	c.touchHandle(h)
-	if h.node.handles--; h.Write {
+// openedEarlier returns the handle that an earlier process made for a request, or nil. A
+// second handle would never be released, and would keep its file from being uploaded.
+func (t *handleTable) openedEarlier(request uint64) *handle { return t.byID[t.inherited[request]] }
+
+func (t *handleTable) close(id uint64) {
+	h := t.byID[id]
+	delete(t.byID, id)
+	t.log.handleChanged(h)
+	h.node.handles--
+	if h.Write {
 		h.node.writers--
 	}
 	if h.Killed && h.node.writers == 0 {
-		h.node.Interrupted = true
-		c.touch(h.node)
+		t.markInterrupted(h.node)
 	}
 	if h.Listing != nil {
-		c.listings--
-		c.setListing(h, listing{})
+		t.openDirs--
+		t.setListing(h, listing{})
 		h.Listing = nil
 	}
-	c.tidy(h.node)
+	t.nodes.freeUnused(h.node)
 }
 
-func writes(flags uint32) bool { return flags&syscall.O_ACCMODE != syscall.O_RDONLY }
-
-// open makes sure that the node is the current version. If it is not, ESTALE has
-// the kernel look the name up again and retry, so programs never see that.
-func (c *Conn) open(ctx context.Context, request uint64, n *node, flags uint32) (id uint64, err error) {
-	truncates := flags&syscall.O_TRUNC != 0
-	switch {
-	case n.Dir:
-		return 0, syscall.EISDIR
-	case c.opts.ReadOnly && (writes(flags) || truncates):
-		return 0, syscall.EROFS
-	case pack.IsNoWait(ctx):
-		return 0, pack.ErrWouldWait
+// closeAll is for a kernel that is gone.
+func (t *handleTable) closeAll() {
+	for id, h := range t.byID {
+		// Data that no close has uploaded may be half a file. A handle without such data
+		// may only have missed its RELEASE, which the kernel does not wait for.
+		if n := h.node; h.Write && n.dirty() && n.spool.Written {
+			t.markInterrupted(n)
+		}
+		t.close(id)
 	}
-	if err := c.setAside(ctx, n); err != nil {
-		return 0, err
-	}
-	if id, err = c.openHandle(ctx, request, n, writes(flags)); err != nil || !truncates {
-		return id, err
-	}
-	if err = c.claimed(ctx, exclusive, place{node: n}, func() error { return c.truncate(ctx, request, n, 0, false) }); err != nil {
-		c.release(id)
-	}
-	return id, err
 }
 
-func (c *Conn) openHandle(ctx context.Context, request uint64, n *node, write bool) (uint64, error) {
-	c.mu.Lock()
-	h := c.reopened(request)
-	c.mu.Unlock()
-	if h != nil {
-		return h.id, nil
-	} else if err := c.verify(ctx, n, !write); err != nil {
-		return 0, err
-	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if !n.Opened || n.Unseen {
-		n.Opened, n.Unseen = true, false
-		c.touch(n)
-	}
-	return c.newHandle(n, handleFacts{Request: request, Write: write})
+// setListing replaces the page of an open directory.
+func (t *handleTable) setListing(h *handle, l listing) {
+	t.listed += len(l.Entries) - len(h.Listing.Entries)
+	*h.Listing = l
+	t.log.handleChanged(h)
 }
 
-// verify asks the bucket about a file. For a first reader it does so by fetching
-// the first block, so that a small file costs one request.
-func (c *Conn) verify(ctx context.Context, n *node, reader bool) error {
-	var k *block
-	var isNew bool
-	c.mu.Lock()
-	ours, misnamed := n.dirty() || n.Unlinked, n.Misnamed
-	if !ours && reader && !n.Opened && n.draft == nil && n.Size > 0 {
-		k, isNew = c.needBlock(n, 0)
+// setKilled records whether a close is that of a killed process. Such a close uploads
+// nothing, and the file becomes a partial copy at its release. A later close of the same
+// handle by a living process undoes that, as when a parent outlives a child that had
+// inherited the descriptor.
+func (t *handleTable) setKilled(h *handle, killed bool) {
+	if h.Write && h.Killed != killed {
+		h.Killed = killed
+		t.log.handleChanged(h)
 	}
-	c.mu.Unlock()
-	if k != nil {
-		fetched := isNew && allReady(ctx, []*block{k}) == nil
-		if c.opts.Budget.release(k, 0); fetched {
-			return nil
+}
+
+// interrupt marks every file that is open for writing, or will be, as interrupted.
+func (t *handleTable) interrupt() {
+	t.interrupted = true
+	for _, h := range t.byID {
+		if h.Write {
+			t.markInterrupted(h.node)
 		}
 	}
-	if misnamed {
-		return syscall.ESTALE
-	} else if ours {
-		return nil
-	}
-	return c.claimed(ctx, shared, place{node: n}, func() error {
-		c.mu.Lock()
-		key, err := c.key(place{node: n})
-		ours = n.dirty() || n.Unlinked
-		c.mu.Unlock()
-		if ours {
-			return nil
-		} else if err != nil {
-			return err
+}
+
+func (t *handleTable) markInterrupted(n *node) {
+	n.Interrupted = true
+	t.log.nodeChanged(n)
+}
+
+// markDiverted marks each handle of a file that has become a conflict copy or a partial
+// copy.
+func (t *handleTable) markDiverted(n *node) {
+	for _, h := range t.byID {
+		if h.node == n {
+			h.Diverted = true
+			t.log.handleChanged(h)
 		}
-		at := time.Now()
-		o, err := c.bucket.stat(ctx, key)
-		return c.locked(func() error {
-			if err == nil && o.ETag != n.ETag {
-				c.outdate(n)
-				return objstore.ErrConflict
-			} else if err == nil && at.After(n.checked) {
-				n.checked = at
-			}
-			return err
-		})
-	})
-}
-
-// release uploads what no close has: pages written through mmap, and a file that
-// was only created or truncated.
-func (c *Conn) release(id uint64) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if h := c.handles[id]; h != nil {
-		c.closeHandle(id)
-		c.publishSoon(h.node)
 	}
-}
-
-// create makes an empty draft and opens it, and calls found with its node under Conn.mu.
-func (c *Conn) create(ctx context.Context, request uint64, p place, perm, flags uint32, found func(*node)) (id uint64, err error) {
-	err = c.claimed(ctx, exclusive, p, func() error {
-		return c.locked(func() error {
-			if h := c.reopened(request); h != nil {
-				id = h.id
-				found(h.node)
-				return nil
-			} else if c.marked(request) && p.child() != nil { // by mknod, which keeps no handle
-				found(p.child())
-				return nil
-			} else if err := cmp.Or(c.checkChange(p), c.roomForHandle(false)); err != nil {
-				return err
-			} else if p.child() != nil && flags&syscall.O_EXCL != 0 {
-				return syscall.EEXIST
-			} else if p.child() != nil {
-				return syscall.ESTALE // the kernel then finds it, and opens it
-			}
-			d, err := c.newDraft(0)
-			if err != nil {
-				return err
-			}
-			n, err := c.add(p, entry{})
-			if err != nil {
-				c.discard(d)
-				return err
-			}
-			n.draft, c.drafts[n], n.Opened = d, true, true
-			c.soil(n, false)
-			c.born(n, perm)
-			found(n)
-			c.mark(request)
-			id, err = c.newHandle(n, handleFacts{Request: request, Write: writes(flags)})
-			return err
-		})
-	})
-	return id, err
-}
-
-// born finishes a node that was made through the mount.
-func (c *Conn) born(n *node, perm uint32) {
-	if perm &= 0o777; perm != n.Perm {
-		n.Perm = perm
-		c.keep(n)
-	}
-	n.Mtime, n.checked = now(), time.Now()
-	n.parent.Mtime = n.Mtime
-	c.touch(n)
-	c.touch(n.parent)
 }

@@ -32,7 +32,7 @@ func TestKilledWriters(t *testing.T) {
 	// The next try opens the file before the partial copy is stored.
 	first := m.overwrite("retried").write(0, "fi")
 	first.closeKilled()
-	check(t, m.locked(func() error { m.closeHandle(uint64(first.handle)); return nil }))
+	check(t, m.tryUpdate(func() error { m.handles.close(uint64(first.handle)); return nil }))
 	m.refused(syscall.ESTALE, "opening the killed writer's node", opOpen, first.node, words(syscall.O_WRONLY|syscall.O_TRUNC, 0))
 	expect(t, "the next try's close", m.overwrite("retried").write(0, "second").close(), 0)
 	expect(t, "the bucket", m.objects(), "half=good half.partial=ha inherited=whole retried=second retried.partial=fi truncated=good")

@@ -14,40 +14,37 @@ import (
 
 const (
 	pageSize = 1000
-	// Once open directories hold maxListed entries, further pages are small.
+	// Once open directories have maxListed entries, further pages are small.
 	maxListed     = 200_000
 	smallPageSize = 32
 
 	// dots is the number of offsets that "." and ".." take.
 	dots = 2
-	// unknownIno is shown for a name that has no node. Programs skip a zero.
+	// unknownIno is shown for a name that has no node. Programs skip an entry
+	// whose inode number is zero.
 	unknownIno = 0xffffffff
-
-	badName = `a part of it is empty, ".", "..", over 255 bytes long or not text`
 )
 
-// listing is the one page that an open directory holds. An entry's offset is its
-// number since the start, and one reply never spans two pages, so the kernel
-// comes back to this page or the next. Any other offset is found by counting anew.
+// listing is the current page of an open directory. An entry's offset is its number since
+// the start of the directory. One reply never spans two pages, so the kernel's next
+// request is for this page or the next. Any other offset is found by listing again from
+// the start.
 type listing struct {
 	First   uint64  `json:"first,omitempty"` // the number of Entries[0]
 	Entries []entry `json:"entries,omitempty"`
 	After   string  `json:"after,omitempty"` // the key after which the next page starts
 	Last    bool    `json:"last,omitempty"`
 
-	token string
-	at    time.Time
+	token string    // continues the listing in the bucket
+	at    time.Time // when the page was requested; zero if its entries must not make nodes
 }
 
-func (c *Conn) setListing(h *handle, l listing) {
-	c.listed += len(l.Entries) - len(h.Listing.Entries)
-	*h.Listing = l
-	c.touchHandle(h)
-}
+// lister reads directories.
+type lister struct{ *state }
 
-// listDir returns those entries of a page that can be names, and reports the rest.
-func (c *Conn) listDir(ctx context.Context, q query) (names []entry, raw page, err error) {
-	if raw, err = c.bucket.list(ctx, q); err != nil {
+// listNames returns the entries of a page that can be file names, and reports the others.
+func (ls *lister) listNames(ctx context.Context, q query) (names []entry, raw page, err error) {
+	if raw, err = ls.bucket.list(ctx, q); err != nil {
 		return nil, raw, err
 	}
 	names = make([]entry, 0, len(raw.entries))
@@ -57,14 +54,14 @@ func (c *Conn) listDir(ctx context.Context, q query) (names []entry, raw page, e
 		case e.Key == "" && e.Size == 0:
 			continue // the directory's own object
 		case e.Key == "":
-			why = "it ends in a slash, but has content"
+			why = dirWithContent
 		case checkName(e.name()) != nil:
 			why = badName
 		case !e.Dir:
 			twin := entry{Key: e.Key + "/"}
 			_, hidden := slices.BinarySearchFunc(raw.entries, twin, byKey)
 			if raw.token != "" && twin.Key > raw.entries[len(raw.entries)-1].Key {
-				if hidden, err = c.bucket.isDir(ctx, q.prefix+e.Key); err != nil {
+				if hidden, err = ls.bucket.isDir(ctx, q.prefix+e.Key); err != nil {
 					return nil, raw, err
 				}
 			}
@@ -76,35 +73,33 @@ func (c *Conn) listDir(ctx context.Context, q query) (names []entry, raw page, e
 			names = append(names, e)
 			continue
 		}
-		c.mu.Lock()
-		c.reportKey(q.prefix+e.Key, why)
-		c.mu.Unlock()
+		ls.update(func() { ls.reports.hiddenKey(q.prefix+e.Key, why) })
 	}
 	return names, raw, nil
 }
 
-// turnPage replaces a handle's page with the next.
-func (c *Conn) turnPage(ctx context.Context, h *handle) error {
-	return c.claimed(ctx, shared, place{node: h.node}, func() error {
+// nextPage replaces a handle's page with the next.
+func (ls *lister) nextPage(ctx context.Context, h *handle) error {
+	return ls.withPathLock(ctx, shared, place{node: h.node}, func() error {
 		var q query
 		var before map[*node]bool
-		if err := c.locked(func() error {
-			key, err := c.key(place{node: h.node})
+		if err := ls.tryUpdate(func() error {
+			key, err := ls.nodes.keyOf(h.node)
 			if err != nil || h.Listing == nil {
 				return syscall.ENOENT
 			}
 			q = query{prefix: dirKey(key), after: h.Listing.After, token: h.Listing.token, limit: pageSize}
-			if c.listed > maxListed {
+			if ls.handles.listed > maxListed {
 				q.limit = smallPageSize
 			}
-			before = c.localChildren(h.node)
+			before = ls.nodes.localChildren(h.node)
 			return nil
 		}); err != nil {
 			return err
 		}
 		at := time.Now()
-		entries, raw, err := c.listDir(ctx, q)
-		return c.locked(func() error {
+		entries, raw, err := ls.listNames(ctx, q)
+		return ls.tryUpdate(func() error {
 			if err != nil || h.Listing == nil {
 				return err
 			}
@@ -112,23 +107,25 @@ func (c *Conn) turnPage(ctx context.Context, h *handle) error {
 			if !l.Last {
 				l.After = raw.entries[len(raw.entries)-1].Key
 			}
-			if l.Entries = c.mergeLocal(h.node, before, entries, q, l); len(l.Entries) > q.limit {
+			l.Entries = ls.mergeLocal(h.node, before, entries, q, l)
+			if len(l.Entries) > q.limit {
 				l.Entries = slices.Clone(l.Entries[:q.limit])
 				l.After, l.Last, l.token = l.Entries[q.limit-1].Key, false, ""
 			}
-			c.setListing(h, l)
+			ls.handles.setListing(h, l)
 			return nil
 		})
 	})
 }
 
-// mergeLocal adds to a page the local children that fall within it. They are
-// those from before the request, since one may have been uploaded just after it.
-func (c *Conn) mergeLocal(dir *node, local map[*node]bool, entries []entry, q query, l listing) []entry {
+// mergeLocal adds to a page the local children whose names fall within it. local has the
+// children from before the page was requested, since one of them may have been uploaded
+// just too late to be listed.
+func (ls *lister) mergeLocal(dir *node, local map[*node]bool, entries []entry, q query, l listing) []entry {
 	entries = slices.DeleteFunc(entries, func(e entry) bool {
 		n := dir.children[e.name()]
 		if local[n] && n.Dir && !e.Dir {
-			c.reportKey(q.prefix+e.Key, hiddenByDir)
+			ls.reports.hiddenKey(q.prefix+e.Key, hiddenByDir)
 		}
 		return local[n] && n.Dir != e.Dir
 	})
@@ -150,31 +147,51 @@ func (c *Conn) mergeLocal(dir *node, local map[*node]bool, entries []entry, q qu
 // local reports whether an entry came from mergeLocal, and so says nothing of the bucket.
 func (e entry) local() bool { return e.Size < 0 }
 
-func (c *Conn) readDir(ctx context.Context, h *handle, offset uint64, out *fuse.DirEntryList, plus bool) error {
+// readDir adds to out the entries from an offset on. With plus, it also hands their nodes
+// to the kernel.
+func (ls *lister) readDir(ctx context.Context, h *handle, offset uint64, out *fuse.DirEntryList, plus bool) error {
 	if pack.IsNoWait(ctx) && offset == 0 {
 		return pack.ErrWouldWait
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
 	index := max(offset, dots) - dots
-	if h.reading || h.Listing == nil {
-		return syscall.EBADF // a kernel sends one request at a time, and none after the last
-	} else if offset == 0 || index < h.Listing.First {
-		c.setListing(h, listing{})
-	}
-	for l := h.Listing; !l.Last && index >= l.First+uint64(len(l.Entries)); {
+	needsPage := false
+	// answer fills out if the handle's page has the offset, and otherwise sets needsPage.
+	answer := func() error {
+		page := h.Listing
+		if page.Last || index < page.First+uint64(len(page.Entries)) {
+			ls.fill(h, offset, out, plus)
+			return nil
+		}
 		if pack.IsNoWait(ctx) {
 			return pack.ErrWouldWait
 		}
-		h.reading = true
-		c.mu.Unlock()
-		err := c.turnPage(ctx, h)
-		c.mu.Lock()
-		if h.reading = false; err != nil || h.Listing == nil {
-			return err
-		}
+		h.reading, needsPage = true, true
+		return nil
 	}
+	err := ls.tryUpdate(func() error {
+		if h.reading || h.Listing == nil {
+			return syscall.EBADF // a kernel sends one request at a time, and none after the release
+		}
+		if offset == 0 || index < h.Listing.First {
+			ls.handles.setListing(h, listing{})
+		}
+		return answer()
+	})
+	for needsPage {
+		fetchErr := ls.nextPage(ctx, h)
+		err = ls.tryUpdate(func() error {
+			h.reading, needsPage = false, false
+			if fetchErr != nil || h.Listing == nil {
+				return fetchErr
+			}
+			return answer()
+		})
+	}
+	return err
+}
 
+// fill adds to out as much of a handle's page as fits. Call it inside update.
+func (ls *lister) fill(h *handle, offset uint64, out *fuse.DirEntryList, plus bool) {
 	dir, l := h.node, h.Listing
 	add := func(e fuse.DirEntry, n *node) bool {
 		if !plus {
@@ -182,7 +199,7 @@ func (c *Conn) readDir(ctx context.Context, h *handle, offset uint64, out *fuse.
 		}
 		lookup := out.AddDirLookupEntry(e)
 		if lookup != nil && n != nil {
-			c.fillEntry(lookup, n)
+			ls.nodes.fillEntry(lookup, n)
 		}
 		return lookup != nil
 	}
@@ -190,17 +207,21 @@ func (c *Conn) readDir(ctx context.Context, h *handle, offset uint64, out *fuse.
 		if n == nil {
 			n = dir
 		}
-		if e := (fuse.DirEntry{Name: ".."[:i+1], Ino: n.ID, Mode: syscall.S_IFDIR, Off: uint64(i + 1)}); e.Off > offset && !add(e, nil) {
-			return nil
+		e := fuse.DirEntry{Name: ".."[:i+1], Ino: n.ID, Mode: syscall.S_IFDIR, Off: uint64(i + 1)}
+		if e.Off > offset && !add(e, nil) {
+			return
 		}
 	}
+	index := max(offset, dots) - dots
 	for fits := true; fits && index-l.First < uint64(len(l.Entries)); index++ {
 		e := l.Entries[index-l.First]
 		p := place{dir, strings.TrimSuffix(e.Key, "/")}
 		n := p.child()
 		known := n != nil
-		if plus && !e.local() && dir.named() && !l.at.IsZero() && (!dir.changed.After(l.at) || known && n.ETag == e.ETag && n.Dir == e.Dir) {
-			n, _ = c.observe(p, e, l.at) // without a node, the kernel looks the name up
+		// The page may predate a change to the directory, unless the entry matches our node.
+		current := !l.at.IsZero() && (!dir.changed.After(l.at) || known && n.ETag == e.ETag && n.Dir == e.Dir)
+		if plus && current && !e.local() && dir.named() {
+			n, _ = ls.nodes.observe(p, e, l.at) // without a node, the kernel looks the name up
 		}
 		shown := fuse.DirEntry{Name: p.name, Ino: unknownIno, Mode: syscall.S_IFREG, Off: index + dots + 1}
 		if n != nil {
@@ -209,10 +230,10 @@ func (c *Conn) readDir(ctx context.Context, h *handle, offset uint64, out *fuse.
 		if e.Dir {
 			shown.Mode = syscall.S_IFDIR
 		}
-		if fits = add(shown, n); !fits && !known && n != nil {
-			n.checked = time.Time{} // dropping it must not put other listings in doubt
+		fits = add(shown, n)
+		if !fits && !known && n != nil {
+			n.checked = time.Time{} // so that freeing it does not advance dir.changed
 		}
-		c.tidy(n)
+		ls.nodes.freeUnused(n)
 	}
-	return nil
 }

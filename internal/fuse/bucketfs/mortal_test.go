@@ -20,8 +20,8 @@ import (
 
 // The moments at which a server can die.
 const (
-	beforeStep  = "before a step of the trail"
-	afterStep   = "after a step of the trail"
+	beforeStep  = "before a step of the recovery log"
+	afterStep   = "after a step of the recovery log"
 	beforeWrite = "before a write to the bucket"
 	afterWrite  = "after a write to the bucket"
 	beforeReply = "before a reply"
@@ -106,20 +106,16 @@ func (m *mortal) watch(c *Conn) {
 	l := m.life
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.mu.leaving = func() {
-		if !c.trail.changed {
-			c.leave()
-			return
-		}
+	c.aroundStep = func(write func()) {
 		m.pass(l, beforeStep)
-		c.leave()
+		write()
 		m.pass(l, afterStep)
 	}
 	m.Conn = c
 	l.conn.Store(c)
 }
 
-// pass reports whether a server is dead after a moment. It expects Conn.mu to be held.
+// pass reports whether a server is dead after a moment. It expects state.mu to be held.
 func (m *mortal) pass(l *life, moment string) bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -132,8 +128,8 @@ func (m *mortal) pass(l *life, moment string) bool {
 		m.outsider.t.Error(err)
 	}
 	if moment == beforeStep {
-		trail, _ := os.ReadFile(filepath.Join(next, trailName))
-		_ = os.WriteFile(filepath.Join(next, trailName), append(trail, `{"number":99999,"gone":[1]}`...), 0o600)
+		steps, _ := os.ReadFile(filepath.Join(next, logName))
+		_ = os.WriteFile(filepath.Join(next, logName), append(steps, `{"number":99999,"gone":[1]}`...), 0o600)
 	}
 	l.next.Store(&next)
 	return true
@@ -145,7 +141,10 @@ func (m *mortal) passLocking(l *life, moment string) bool {
 		return false
 	}
 	c.mu.Lock()
-	defer c.mu.Mutex.Unlock()
+	defer c.mu.Unlock()
+	if c.log.changed {
+		m.outsider.t.Error("a recorded field was changed outside state.update")
+	}
 	return m.pass(l, moment)
 }
 
@@ -207,35 +206,35 @@ func (m *mortal) deliver(request []byte, reply func([]byte)) {
 			m.outsider.t.Errorf("opcode %d wrote %s %d times", order.Uint32(request[4:]), key, count)
 		}
 	}
-	checkTrail(m.outsider.t, m.Conn)
+	checkLog(m.outsider.t, m.Conn)
 }
 
-// checkTrail finds a change that was made without a touch.
-func checkTrail(t testing.TB, c *Conn) {
+// checkLog finds a change that was made without telling the recovery log.
+func checkLog(t testing.TB, c *Conn) {
 	t.Helper()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	past, err := readTrail(filepath.Join(c.opts.Dir, trailName))
+	past, err := readLog(filepath.Join(c.opts.Dir, logName))
 	check(t, err)
-	if len(past.nodes) != len(c.nodes) || len(past.handles) != len(c.handles) || len(past.intents) != len(c.intents) {
-		t.Fatalf("the trail has %d nodes, %d handles and %d intents, not %d, %d and %d",
-			len(past.nodes), len(past.handles), len(past.intents), len(c.nodes), len(c.handles), len(c.intents))
+	if len(past.nodes) != len(c.nodes.byID) || len(past.handles) != len(c.handles.byID) || len(past.intents) != len(c.intents.byRequest) {
+		t.Fatalf("the recovery log has %d nodes, %d handles and %d intents, not %d, %d and %d",
+			len(past.nodes), len(past.handles), len(past.intents), len(c.nodes.byID), len(c.handles.byID), len(c.intents.byRequest))
 	}
-	for id, n := range c.nodes {
-		if got := past.nodes[id]; got != nil && got.Draft != nil {
+	for id, n := range c.nodes.byID {
+		if got := past.nodes[id]; got != nil && got.Spool != nil {
 			got.Size = n.Size // its file tells
 		}
 		if want := n.saved(); !reflect.DeepEqual(past.nodes[id], &want) {
-			t.Fatalf("the trail has %+v, not %+v", past.nodes[id], want)
+			t.Fatalf("the recovery log has %+v, not %+v", past.nodes[id], want)
 		}
 	}
-	for id, h := range c.handles {
+	for id, h := range c.handles.byID {
 		got, want := past.handles[id], h.saved()
 		if got.Listing != nil && got.Listing.First == want.Listing.First && len(got.Listing.Entries) == len(want.Listing.Entries) {
 			got.Listing = want.Listing
 		}
 		if got != want {
-			t.Fatalf("the trail has %+v, not %+v", got, want)
+			t.Fatalf("the recovery log has %+v, not %+v", got, want)
 		}
 	}
 }

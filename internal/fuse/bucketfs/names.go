@@ -2,271 +2,249 @@ package bucketfs
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"strings"
 	"syscall"
 	"time"
-	"unicode/utf8"
-
-	"golang.org/x/sync/errgroup"
 
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/pack"
+	"wsfs/internal/storage/wire"
 )
 
-// sweepAfter is how many lookups of expired names in a directory make it cheaper
-// to list the names that follow.
-const sweepAfter = 16
-
-// recall answers a lookup from memory, or gives pack.ErrWouldWait.
-func (c *Conn) recall(p place, found func(*node)) error {
-	if err := c.checkPlace(p); err != nil {
-		return err
-	}
-	switch n := p.child(); {
-	case n != nil && (n.pinned || n.dirty() || c.fresh(n.checked)):
-		found(n)
-		return nil
-	case n == nil && (c.fresh(c.absent[p]) || c.fresh(p.node.whole)):
-		return syscall.ENOENT
-	}
-	return pack.ErrWouldWait
+// nameChanger serves mkdir, unlink, rmdir and rename, each through an intent.
+type nameChanger struct {
+	*state
+	editor   *editor
+	uploader *uploader
+	// outcomes has the intents of an earlier process, by request. The map does not change
+	// after Adopt has returned.
+	outcomes map[uint64]*outcome
 }
 
-// lookup calls found under Conn.mu with the node at a place.
-func (c *Conn) lookup(ctx context.Context, p place, found func(*node)) error {
-	recall := func() error { return c.recall(p, found) }
-	if err := c.locked(recall); !errors.Is(err, pack.ErrWouldWait) || pack.IsNoWait(ctx) {
-		return err
-	}
-	return c.claimed(ctx, shared, p, func() error {
-		c.sweep(ctx, p)
-		if err := c.locked(recall); !errors.Is(err, pack.ErrWouldWait) {
-			return err
-		}
-		c.mu.Lock()
-		key, err := c.key(p)
-		wasDir := p.child() != nil && p.child().Dir
-		c.mu.Unlock()
-		if err != nil {
-			return err
-		}
-		at := time.Now()
-		e, err := c.probe(ctx, key, wasDir)
-		return c.locked(func() error {
-			if err != nil {
-				return err
-			} else if !p.node.named() {
-				return syscall.ENOENT
-			}
-			n, err := c.observe(p, e, at)
-			if err == nil {
-				found(n)
-			}
-			return err
-		})
-	})
+// outcome is the result of an inherited intent. err is set before done is closed.
+type outcome struct {
+	done chan struct{}
+	err  error
 }
 
-// probe finds out what a key is. A directory wins over an object of its name.
-func (c *Conn) probe(ctx context.Context, key string, wasDir bool) (entry, error) {
-	var isDir bool
-	var group errgroup.Group
-	group.Go(func() (err error) {
-		isDir, err = c.bucket.isDir(ctx, key)
-		return err
-	})
-	if wasDir {
-		if err := group.Wait(); err != nil || isDir {
-			return entry{Dir: true}, err
+// change carries out an intent on its places. If an earlier process began to serve the same
+// request, it returns the result of that instead.
+func (c *nameChanger) change(ctx context.Context, in *intent, places ...place) error {
+	if pack.IsNoWait(ctx) {
+		return pack.ErrWouldWait
+	}
+	if earlier := c.outcomes[in.Request]; earlier != nil {
+		if err := await(ctx, earlier.done); err != nil {
+			return err
 		}
+		return earlier.err
 	}
-	o, err := c.bucket.stat(ctx, key)
-	if listErr := group.Wait(); err == nil {
-		err = listErr
-	}
-	if err != nil || !isDir {
-		return o.entry, err
-	}
-	if o.exists() {
+	if c.doneEarlier(in.Request) {
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		c.reportKey(key, hiddenByDir)
+		if n := places[len(places)-1].child(); n != nil && n.Unremoved == in.Request {
+			return syscall.EIO // Status has the cause
+		}
+		return nil
 	}
-	return entry{Dir: true}, nil
+	unlock, err := c.lockPaths(ctx, exclusive, places...)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	in.Token = rand.Text()
+	if err := c.tryUpdate(func() error {
+		for _, p := range places {
+			if err := c.nodes.checkChange(p); err != nil {
+				return err
+			}
+			in.Names = append(in.Names, savedPlace{p.node.ID, p.name})
+		}
+		c.intents.record(in)
+		return nil
+	}); err != nil {
+		return err
+	}
+	return c.carryOut(ctx, in, places)
 }
 
-// sweep confirms a page of files with one request, for programs that list a large
-// directory first and look at its files only once the listing has expired.
-func (c *Conn) sweep(ctx context.Context, p place) {
-	c.mu.Lock()
-	key, err := c.key(place{node: p.node})
-	if n := p.child(); n != nil && !n.Dir {
-		p.node.misses++
+// inherit takes the path lock of an earlier process's intent, and returns a task that
+// finishes the intent. Nothing else is running yet.
+func (c *nameChanger) inherit(in *intent) (finish func(), err error) {
+	count := map[string]int{doMkdir: 1, doUnlink: 1, doRmdir: 1, doRename: 2}[in.Kind]
+	if count == 0 || len(in.Names) != count || !randomText.MatchString(in.Token) {
+		return nil, wire.ErrMalformed
 	}
-	due := err == nil && p.node.misses >= sweepAfter && len(p.node.children) >= 4*sweepAfter
-	if due {
-		p.node.misses = 0
+	var places []place
+	for _, saved := range in.Names {
+		p := place{c.nodes.byID[saved.Dir], saved.Name}
+		if p.node == nil || c.nodes.checkChange(p) != nil {
+			return nil, wire.ErrMalformed
+		}
+		places = append(places, p)
 	}
-	c.mu.Unlock()
-	if !due {
-		return
+	unlock, err := c.lockPaths(pack.NoWait, exclusive, places...)
+	if err != nil {
+		return nil, wire.ErrMalformed // the logged intents all held their locks at one time
 	}
-	at := time.Now()
-	_, last := utf8.DecodeLastRuneInString(p.name)
-	entries, _, _ := c.listDir(ctx, query{prefix: dirKey(key), after: p.name[:len(p.name)-last], limit: pageSize}) // the lookup meets any failure
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for _, e := range entries {
-		if n := p.node.children[e.Key]; n != nil && !n.Dir && n.ETag == e.ETag && at.After(n.checked) {
-			n.checked = at
+	o := &outcome{done: make(chan struct{})}
+	in.inherited = true
+	c.intents.byRequest[in.Request], c.outcomes[in.Request] = in, o
+	return func() {
+		defer close(o.done)
+		defer unlock()
+		o.err = c.carryOut(c.tasks.ctx, in, places)
+	}, nil
+}
+
+// awaitInherited returns once the intents of an earlier process have ended.
+func (c *nameChanger) awaitInherited(ctx context.Context) error {
+	for _, o := range c.outcomes {
+		if err := await(ctx, o.done); err != nil {
+			return err
 		}
 	}
+	return nil
 }
 
-// checkChange checks a name that the kernel wants to make or remove.
-func (c *Conn) checkChange(p place) error {
-	if c.opts.ReadOnly || p.node.covered {
-		return syscall.EROFS
+// carryOut does the work of an intent. The caller holds an exclusive lock on its places.
+func (c *nameChanger) carryOut(ctx context.Context, in *intent, places []place) error {
+	defer c.update(func() {
+		if !c.tasks.cancelled() { // a successor finishes what Close has cut short
+			c.intents.end(in)
+		}
+	})
+	p := places[0]
+	c.mu.Lock()
+	key, err := c.nodes.key(p)
+	n := p.child()
+	c.mu.Unlock()
+	switch {
+	case err != nil:
+		return syscall.ENOENT
+	case in.Kind == doMkdir:
+		return c.mkdir(ctx, in, p, key, n)
+	case n == nil:
+		return syscall.ESTALE // the kernel then looks the name up again
+	case in.Kind == doUnlink:
+		return c.unlink(ctx, in, p, key, n)
+	case in.Kind == doRmdir:
+		return c.rmdir(ctx, in, p, key, n)
 	}
-	return c.checkPlace(p)
+	return (&move{nameChanger: c, in: in, from: p, to: places[1]}).run()
 }
 
-// doubt makes the next lookup of a name ask the bucket.
-func (c *Conn) doubt(p place) {
-	delete(c.absent, p)
-	p.node.whole, p.node.changed = time.Time{}, time.Now()
-	if n := p.child(); n != nil {
-		n.checked = time.Time{}
-	}
+// succeed ends an intent, and marks its request as done. Call it inside the update that
+// makes the change visible.
+func (c *nameChanger) succeed(in *intent) {
+	c.markDone(in.Request)
+	c.intents.end(in)
 }
 
 // mkdir writes the empty object that consoles and other tools take for a directory.
-func (c *Conn) mkdir(ctx context.Context, in *intent, p place, key string, n *node) error {
-	if n != nil {
+func (c *nameChanger) mkdir(ctx context.Context, in *intent, p place, key string, existing *node) error {
+	if existing != nil {
 		return syscall.EEXIST
-	} else if len(key) >= maxKey {
+	}
+	if len(key) >= maxKey {
 		return syscall.ENAMETOOLONG
 	}
 	_, err := c.bucket.newWrite(key+"/", "", in.Token).upload(ctx, strings.NewReader(""), 0)
-	return c.locked(func() error {
-		if errors.Is(err, objstore.ErrConflict) {
-			err = syscall.EEXIST
-		}
+	if errors.Is(err, objstore.ErrConflict) {
+		err = syscall.EEXIST
+	}
+	return c.tryUpdate(func() error {
 		if err != nil {
-			c.doubt(p)
+			c.nodes.expire(p)
 			return err
 		}
-		empty, ok := c.absent[p] // when it was last known to have no keys
+		emptyAt, ok := c.nodes.absent[p] // when it was last known to have no keys
 		if !ok {
-			empty = p.node.whole
+			emptyAt = p.node.complete
 		}
-		n, err := c.observe(p, entry{Dir: true}, time.Now())
-		if err == nil {
-			n.whole = empty
-			c.born(n, in.Mode)
-			c.fulfil(in)
+		n, err := c.nodes.observe(p, entry{Dir: true}, time.Now())
+		if err != nil {
+			return err
 		}
-		return err
+		n.complete = emptyAt
+		c.nodes.setCreated(n, in.Mode)
+		c.succeed(in)
+		return nil
 	})
 }
 
-// made is lookup for a name that the request has just made, however long ago that is.
-func (c *Conn) made(ctx context.Context, p place, found func(*node)) error {
-	c.mu.Lock()
-	n := p.child()
-	if n != nil {
-		found(n)
-	}
-	if c.mu.Unlock(); n != nil {
-		return nil
-	}
-	return c.lookup(ctx, p, found)
-}
-
-// vacate notes that we took a name out of a directory. A directory that only its
-// objects imply would vanish with the last, under the feet of rm -r.
-func (c *Conn) vacate(dir *node) {
-	c.touch(dir)
-	if dir.Mtime, dir.changed = now(), time.Now(); dir.parent != nil {
-		dir.Emptied, c.local[dir] = true, true
-	}
-}
-
-// unlinked takes its name from a node that we removed or replaced.
-func (c *Conn) unlinked(n *node) {
-	if n.Unlinked = true; n.draft != nil {
-		c.clean(n)
-	}
-	c.detach(n, time.Now())
-}
-
-func (c *Conn) unlink(ctx context.Context, in *intent, p place, key string, n *node) (err error) {
+func (c *nameChanger) unlink(ctx context.Context, in *intent, p place, key string, n *node) (err error) {
 	if n.Dir {
 		return syscall.EISDIR
 	}
-	c.preserve(ctx, n)
+	c.editor.preserve(ctx, n)
 	c.mu.Lock()
 	dirty := n.dirty()
 	c.mu.Unlock()
 	switch {
 	case dirty:
 		err = c.removeBase(ctx, n, key)
-	case in.inherited: // another version may have come after the removal
-		err = c.removeOurs(ctx, key, n.ETag)
+	case in.inherited: // it may have been removed already, and another version stored since
+		err = c.removeVersion(ctx, key, n.ETag)
 	default:
 		err = c.bucket.remove(ctx, key)
 	}
-	return c.locked(func() error {
-		if c.doubt(p); err == nil {
-			c.vacate(p.node)
-			c.unlinked(n)
-			if listed := p.child(); listed != nil && !listed.Dir {
-				c.detach(listed, time.Now())
-			}
-			c.fulfil(in)
+	c.update(func() {
+		c.nodes.expire(p)
+		if err != nil {
+			return
 		}
-		return err
+		c.nodes.markEmptied(p.node)
+		c.nodes.detachRemoved(n)
+		if listed := p.child(); listed != nil && !listed.Dir { // a listing found it meanwhile
+			c.nodes.detach(listed, time.Now())
+		}
+		c.succeed(in)
 	})
+	return err
 }
 
-// removeBase removes the version that a dirty file started from. Another one was
-// never shown here, so it stays.
-func (c *Conn) removeBase(ctx context.Context, n *node, key string) error {
-	if len(n.draft.Unsure) > 0 {
-		if _, err := c.look(ctx, n, key); err != nil {
+// removeBase removes the version that a dirty file is based on. Any other version was never
+// shown here, so it stays.
+func (c *nameChanger) removeBase(ctx context.Context, n *node, key string) error {
+	if len(n.spool.Unconfirmed) > 0 {
+		if _, err := c.uploader.stat(ctx, n, key); err != nil {
 			return err
 		}
 	}
 	if n.ETag == "" {
 		return nil
 	}
-	return c.removeOurs(ctx, key, n.ETag)
+	return c.removeVersion(ctx, key, n.ETag)
 }
 
-// removeOurs is removeVersion that only reports a version of someone else's.
-func (c *Conn) removeOurs(ctx context.Context, key, etag string) error {
+// removeVersion removes one version of an object. If it finds another version, it leaves
+// that, reports a problem, and succeeds.
+func (c *nameChanger) removeVersion(ctx context.Context, key, etag string) error {
 	err := c.bucket.removeVersion(ctx, key, etag)
 	if !errors.Is(err, objstore.ErrConflict) {
 		return err
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.report("/"+key, "%q was changed by someone else while it was being moved or removed here, so their version stays", c.bucket.url(key))
+	c.update(func() {
+		c.reports.problem(keyTopic(key), "%q was changed by someone else while it was being moved or removed here, so their version stays", c.bucket.url(key))
+	})
 	return nil
 }
 
-// checkEmpty returns the ETag of the directory's own object, if it has one.
-func (c *Conn) checkEmpty(ctx context.Context, key string, dir *node) (marker string, err error) {
-	if err := c.locked(func() error {
-		if dir != nil && dir.pinned {
-			return syscall.EBUSY
-		} else if dir != nil && len(c.localChildren(dir)) > 0 {
-			return syscall.ENOTEMPTY
-		}
-		return nil
-	}); err != nil {
-		return "", err
+// checkEmpty fails unless a directory can be removed or replaced. dir may be nil. It
+// returns the ETag of the directory's own object, if it has one.
+func (c *nameChanger) checkEmpty(ctx context.Context, key string, dir *node) (marker string, err error) {
+	c.mu.Lock()
+	permanent := dir != nil && dir.permanent
+	hasLocalChildren := dir != nil && len(c.nodes.localChildren(dir)) > 0
+	c.mu.Unlock()
+	if permanent {
+		return "", syscall.EBUSY
+	}
+	if hasLocalChildren {
+		return "", syscall.ENOTEMPTY
 	}
 	p, err := c.bucket.list(ctx, query{prefix: key + "/", limit: 2})
 	for _, e := range p.entries {
@@ -278,7 +256,7 @@ func (c *Conn) checkEmpty(ctx context.Context, key string, dir *node) (marker st
 	return marker, err
 }
 
-func (c *Conn) rmdir(ctx context.Context, in *intent, p place, key string, n *node) error {
+func (c *nameChanger) rmdir(ctx context.Context, in *intent, p place, key string, n *node) error {
 	if !n.Dir {
 		return syscall.ENOTDIR
 	}
@@ -286,12 +264,13 @@ func (c *Conn) rmdir(ctx context.Context, in *intent, p place, key string, n *no
 	if err == nil {
 		err = c.bucket.remove(ctx, key+"/")
 	}
-	return c.locked(func() error {
-		if c.doubt(p); err == nil {
-			c.vacate(p.node)
-			c.unlinked(n)
-			c.fulfil(in)
+	c.update(func() {
+		c.nodes.expire(p)
+		if err == nil {
+			c.nodes.markEmptied(p.node)
+			c.nodes.detachRemoved(n)
+			c.succeed(in)
 		}
-		return err
 	})
+	return err
 }

@@ -1,121 +1,89 @@
 package bucketfs
 
 import (
+	"errors"
+	"fmt"
+	"strconv"
 	"strings"
-	"sync/atomic"
 	"syscall"
 	"time"
-	"unicode/utf8"
 
+	"github.com/hanwen/go-fuse/v2/fuse"
+
+	"wsfs/internal/storage/objstore"
 	"wsfs/internal/workspace/vfs"
 )
 
 const (
-	maxKey = 1024 // S3's limit
-
-	// Past pruneAbove nodes the kernel is asked to forget some. One that will not
+	// Past pruneAbove nodes, the kernel is asked to forget some. A kernel that does not
 	// gets ENFILE at maxNodes.
-	pruneAbove = 200_000
-	pruneBatch = 50_000
-	maxNodes   = 400_000
-	maxKept    = 100_000
-	maxAbsent  = 4096
-
-	filePerm = 0o644
-	dirPerm  = 0o755
+	pruneAbove  = 200_000
+	pruneBatch  = 50_000
+	maxNodes    = 400_000
+	maxRetained = 100_000
+	maxAbsent   = 4096
 )
 
-// facts is what a pause and the trail keep of a node.
-type facts struct {
-	ID      uint64   `json:"id"`
-	Name    string   `json:"name,omitempty"`
-	Lookups uint64   `json:"lookups,omitempty"`
-	ETag    string   `json:"etag,omitempty"` // empty for a file that was never uploaded
-	Size    int64    `json:"size,omitempty"` // of the draft, if there is one
-	Perm    uint32   `json:"perm"`
-	Dir     bool     `json:"dir,omitempty"`
-	Mtime   vfs.Time `json:"mtime"`
+// nodeTable is the tree of the nodes that the mount knows.
+type nodeTable struct {
+	opts          *Options
+	bucket        *bucket // only for its prefix and URLs
+	log           *recoveryLog
+	spool         *spool
+	locks         pathLocks
+	reports       *reporter
+	invalidations *invalidator
 
-	// Kept holds on to a node that the kernel forgets, for its mode, time or Unseen.
-	Kept bool `json:"kept,omitempty"`
-	// Emptied keeps a directory whose last object we may have removed.
-	Emptied bool `json:"emptied,omitempty"`
-	// Unlinked tells a node that lost its name through us from a stale one.
-	Unlinked bool `json:"unlinked,omitempty"`
-	Opened   bool `json:"opened,omitempty"`
-	// Unseen marks someone else's replacement of a version that was opened here,
-	// until it is opened too.
-	Unseen bool `json:"unseen,omitempty"`
-	// Misnamed marks a conflict copy that the kernel knows only by its old name.
-	Misnamed bool `json:"misnamed,omitempty"`
-	// Resizing marks a file whose upload is for a request under way to make.
-	Resizing bool `json:"resizing,omitempty"`
-	// Interrupted marks a file whose writer may have been killed, until it is closed
-	// and has nothing more to upload.
-	Interrupted bool `json:"interrupted,omitempty"`
-	// Refused is the last request that was not allowed to rename over it.
-	Refused uint64 `json:"refused,omitempty"`
-	// Unremoved is the last request that renamed it and could not remove its old key.
-	Unremoved uint64 `json:"unremoved,omitempty"`
+	root     *node
+	byID     map[uint64]*node
+	lastID   uint64              // of nodes and handles
+	local    map[*node]bool      // the nodes that exist whatever the bucket says
+	absent   map[place]time.Time // names that the bucket did not have, and when
+	retained int                 // nodes with Retained set
+	pruned   time.Time
 }
 
-type node struct {
-	facts
-	parent   *node // nil for the root, and once it has lost its name
-	children map[string]*node
-	draft    *draft
-	content  uint64 // names its bytes in the Budget
-	handles  int
-	writers  int
-	pinned   bool // a mount point, or an ancestor of one
-	covered  bool // a mount point
-	touched  bool // it is due in the next step of the trail
-
-	checked time.Time // when it was last known to be what the bucket has
-	expires time.Time // when the kernel will ask for its name again
-	changed time.Time // of a directory: a listing from before may be wrong about names without a node
-	whole   time.Time // of a directory: when it had no names but its children
-	misses  int       // of a directory: lookups of expired children since the last sweep
-}
-
-var contents atomic.Uint64
-
-func newNode(f facts) *node {
-	n := &node{facts: f, content: contents.Add(1)}
-	if f.Dir {
-		n.children = map[string]*node{}
+func newNodeTable(s *state) *nodeTable {
+	root := newNode(nodeRecord{ID: fuse.FUSE_ROOT_ID, Dir: true, Perm: dirPerm, Mtime: now()})
+	root.permanent = true
+	return &nodeTable{
+		opts: &s.opts, bucket: s.bucket, log: s.log, spool: s.spool, locks: s.locks, reports: s.reports, invalidations: s.invalidations,
+		root: root, byID: map[uint64]*node{root.ID: root}, lastID: root.ID, local: map[*node]bool{}, absent: map[place]time.Time{},
 	}
-	return n
 }
 
-func now() vfs.Time {
-	t := time.Now()
-	return vfs.Time{Sec: t.Unix(), Nsec: uint32(t.Nanosecond())}
-}
-
-func (n *node) dirty() bool { return n.draft != nil && n.draft.Dirty }
-
-func (n *node) named() bool { return n.parent != nil || n.pinned }
-
-func (n *node) within(dir *node) bool {
-	for ; n != nil; n = n.parent {
-		if n == dir {
-			return true
+// addMountPoints makes the directories of Options.MountPoints.
+func (t *nodeTable) addMountPoints() error {
+	for _, path := range t.opts.MountPoints {
+		dir := t.root
+		for name := range strings.SplitSeq(path, "/") {
+			err := t.checkPlace(place{dir, name})
+			n := dir.children[name]
+			if err == nil && n == nil {
+				n, err = t.add(place{dir, name}, entry{Dir: true})
+			}
+			if err == nil && !n.Dir {
+				err = errors.New("a file is in its way")
+			}
+			if err != nil {
+				return fmt.Errorf("%w: the mount point %q in %s: %w", objstore.ErrConfig, path, t.opts.Config.URL, err)
+			}
+			n.permanent, t.local[n] = true, true
+			dir = n
 		}
+		dir.mountPoint = true
 	}
-	return false
+	return nil
 }
 
-// place is a name in a directory, or without a name the node itself.
-type place struct {
-	node *node
-	name string
+// newID returns an ID for a node or a handle.
+func (t *nodeTable) newID() uint64 {
+	t.lastID++
+	return t.lastID
 }
 
-func (p place) child() *node { return p.node.children[p.name] }
-
-// key has no slash at its end.
-func (c *Conn) key(p place) (string, error) {
+// key returns the whole key of a place, with no slash at its end.
+func (t *nodeTable) key(p place) (string, error) {
 	if !p.node.named() {
 		return "", syscall.ESTALE
 	}
@@ -127,152 +95,205 @@ func (c *Conn) key(p place) (string, error) {
 			key = n.Name + "/" + key
 		}
 	}
-	return strings.TrimSuffix(c.bucket.prefix+key, "/"), nil
+	return strings.TrimSuffix(t.bucket.prefix+key, "/"), nil
 }
 
-// dirKey returns the prefix of the keys in a directory.
-func dirKey(key string) string {
-	if key == "" {
-		return ""
-	}
-	return key + "/"
-}
+// keyOf is key for a node.
+func (t *nodeTable) keyOf(n *node) (string, error) { return t.key(place{node: n}) }
 
-// checkName refuses what cannot be both a file's name and a part of a key. Some
-// servers take a backslash for a slash, and trim blanks, before they resolve "..".
-func checkName(name string) error {
-	switch {
-	case len(name) > vfs.MaxName:
-		return syscall.ENAMETOOLONG
-	case !utf8.ValidString(name):
-		return syscall.EILSEQ
-	case name == "" || strings.ContainsAny(name, "/\x00"):
-		return syscall.EINVAL
+// lockPath returns the path by which a place is locked. A node without a name gets a path
+// that no key can have.
+func (t *nodeTable) lockPath(p place) string {
+	if key, err := t.key(p); err == nil {
+		return dirKey(key)
 	}
-	for part := range strings.SplitSeq(name, `\`) {
-		if part = strings.TrimSpace(part); part == "." || part == ".." {
-			return syscall.EINVAL
-		}
-	}
-	return nil
+	return "\x00" + strconv.FormatUint(p.node.ID, 10) + "/"
 }
 
 // checkPlace checks a name that came from the kernel.
-func (c *Conn) checkPlace(p place) error {
+func (t *nodeTable) checkPlace(p place) error {
 	if !p.node.Dir {
 		return syscall.ENOTDIR
-	} else if err := checkName(p.name); err != nil {
+	}
+	if err := checkName(p.name); err != nil {
 		return err
 	}
-	key, err := c.key(p)
+	key, err := t.key(p)
 	if err != nil {
 		return syscall.ENOENT // as in any directory that was removed
-	} else if len(key) > maxKey {
+	}
+	if len(key) > maxKey {
 		return syscall.ENAMETOOLONG
 	}
 	return nil
 }
 
-// add makes a node, which the caller hands to the kernel or tidies.
-func (c *Conn) add(p place, e entry) (*node, error) {
-	if len(c.nodes) > pruneAbove {
-		c.prune()
+// checkChange checks a name that the kernel wants to make or remove.
+func (t *nodeTable) checkChange(p place) error {
+	if t.opts.ReadOnly || p.node.mountPoint {
+		return syscall.EROFS
 	}
-	if len(c.nodes) >= maxNodes {
+	return t.checkPlace(p)
+}
+
+// add makes a node. The caller hands it to the kernel, or calls freeUnused.
+func (t *nodeTable) add(p place, e entry) (*node, error) {
+	if len(t.byID) > pruneAbove {
+		t.prune()
+	}
+	if len(t.byID) >= maxNodes {
 		return nil, syscall.ENFILE
 	}
-	c.lastID++
-	n := newNode(facts{ID: c.lastID, Dir: e.Dir, ETag: e.ETag, Size: e.Size, Perm: filePerm, Mtime: vfs.Time{Sec: e.Modified}})
+	n := newNode(nodeRecord{ID: t.newID(), Dir: e.Dir, ETag: e.ETag, Size: e.Size, Perm: filePerm, Mtime: vfs.Time{Sec: e.Modified}})
 	if e.Dir {
-		n.Perm, n.Mtime = dirPerm, c.root.Mtime
+		n.Perm, n.Mtime = dirPerm, t.root.Mtime
 	}
-	c.nodes[n.ID] = n
-	c.attach(n, p)
+	t.link(n, p)
 	return n, nil
 }
 
-func (c *Conn) attach(n *node, p place) {
+// setCreated gives a mode and a time to a node that was made through the mount.
+func (t *nodeTable) setCreated(n *node, perm uint32) {
+	perm &= 0o777
+	if perm != n.Perm {
+		n.Perm = perm
+		t.retain(n)
+	}
+	n.Mtime, n.checked = now(), time.Now()
+	n.parent.Mtime = n.Mtime
+	t.log.nodeChanged(n)
+	t.log.nodeChanged(n.parent)
+}
+
+// link puts a node in a directory.
+func (t *nodeTable) link(n *node, p place) {
 	n.parent, n.Name = p.node, strings.Clone(p.name)
-	p.node.children[n.Name], c.nodes[n.ID] = n, n
-	delete(c.absent, p)
-	c.touch(n)
+	p.node.children[n.Name], t.byID[n.ID] = n, n
+	delete(t.absent, p)
+	t.log.nodeChanged(n)
 }
 
-// unhook takes a node out of its directory, as known at some time.
-func (c *Conn) unhook(n *node, at time.Time) {
-	c.touch(n)
-	if dir := n.parent; dir != nil {
-		delete(dir.children, n.Name)
-		if n.parent, dir.whole = nil, (time.Time{}); at.After(dir.changed) {
-			dir.changed = at
-		}
+// unlink takes a node out of its directory. A listing from before the time at may still
+// show the name.
+func (t *nodeTable) unlink(n *node, at time.Time) {
+	t.log.nodeChanged(n)
+	dir := n.parent
+	if dir == nil {
+		return
+	}
+	delete(dir.children, n.Name)
+	n.parent = nil
+	dir.complete = time.Time{}
+	if at.After(dir.changed) {
+		dir.changed = at
 	}
 }
 
-// detach takes their names from a node and all beneath it.
-func (c *Conn) detach(n *node, at time.Time) {
+// detach unlinks a node and all beneath it for good, and frees those that are unused.
+func (t *nodeTable) detach(n *node, at time.Time) {
 	for _, child := range n.children {
-		c.detach(child, at)
+		t.detach(child, at)
 	}
-	c.unhook(n, at)
-	if n.Kept {
-		n.Kept = false
-		c.kept--
+	t.unlink(n, at)
+	if n.Retained {
+		n.Retained = false
+		t.retained--
 	}
 	n.Emptied = false
-	delete(c.local, n)
-	c.tidy(n)
+	delete(t.local, n)
+	t.freeUnused(n)
 }
 
-// outdate acts on finding that someone else has replaced or removed a file.
-func (c *Conn) outdate(n *node) {
+// detachRemoved is detach for a node that this mount has removed or replaced.
+func (t *nodeTable) detachRemoved(n *node) {
+	n.Unlinked = true
+	if n.spool != nil {
+		t.markClean(n)
+	}
+	t.detach(n, time.Now())
+}
+
+// markEmptied records that this mount has taken a name out of a directory. A directory
+// that only its objects imply would otherwise vanish with the last of them, in the middle
+// of an rm -r.
+func (t *nodeTable) markEmptied(dir *node) {
+	t.log.nodeChanged(dir)
+	dir.Mtime, dir.changed = now(), time.Now()
+	if dir.parent != nil {
+		dir.Emptied, t.local[dir] = true, true
+	}
+}
+
+// markStale is called on finding that someone else has replaced or removed a file. It has
+// the kernel look the name up again.
+func (t *nodeTable) markStale(n *node) {
 	if n.parent != nil && !n.dirty() {
 		n.checked = time.Time{}
 		n.parent.changed = time.Now()
-		c.dropName(place{n.parent, n.Name})
+		t.invalidations.dropName(place{n.parent, n.Name})
 	}
 }
 
-// tidy frees what is no longer needed of a node, and of its ancestors.
-func (c *Conn) tidy(n *node) {
+// expire makes the next lookup of a name ask the bucket.
+func (t *nodeTable) expire(p place) {
+	delete(t.absent, p)
+	p.node.complete, p.node.changed = time.Time{}, time.Now()
+	if n := p.child(); n != nil {
+		n.checked = time.Time{}
+	}
+}
+
+// forget subtracts from the kernel's lookups of a node.
+func (t *nodeTable) forget(id, count uint64) {
+	if n := t.byID[id]; n != nil {
+		n.Lookups -= min(count, n.Lookups)
+		t.log.nodeChanged(n)
+		t.freeUnused(n)
+	}
+}
+
+// freeUnused drops what is not needed any more: a node's Interrupted mark, its spool file,
+// the node itself, and then its ancestors. n may be nil.
+func (t *nodeTable) freeUnused(n *node) {
 	if n != nil && n.Interrupted && n.writers == 0 && !n.dirty() {
 		n.Interrupted = false
-		c.touch(n)
+		t.log.nodeChanged(n)
 	}
 	for n != nil && n.handles == 0 {
-		if n.draft != nil && (!n.draft.Dirty || n.Unlinked) {
-			c.dropDraft(n)
+		if n.spool != nil && (!n.spool.Dirty || n.Unlinked) {
+			t.spool.detach(n)
 		}
-		if n.Lookups > 0 || n.pinned || n.Kept || c.local[n] || len(n.children) > 0 {
+		if n.Lookups > 0 || n.permanent || n.Retained || t.local[n] || len(n.children) > 0 {
 			return
 		}
 		dir := n.parent
-		c.unhook(n, n.checked)
-		delete(c.nodes, n.ID)
+		t.unlink(n, n.checked)
+		delete(t.byID, n.ID)
 		n = dir
 	}
 }
 
-func (c *Conn) keep(n *node) {
-	if !n.Kept && n.parent != nil && c.kept < maxKept {
-		n.Kept = true
-		c.kept++
-		c.touch(n)
+// retain keeps a node after the kernel forgets it, unless too many are kept already.
+func (t *nodeTable) retain(n *node) {
+	if !n.Retained && n.parent != nil && t.retained < maxRetained {
+		n.Retained = true
+		t.retained++
+		t.log.nodeChanged(n)
 	}
 }
 
-// prune asks the kernel to forget idle files, and if those are few, directories
-// without children. With memory to spare it would never do so by itself.
-func (c *Conn) prune() {
-	if c.notifying || time.Since(c.pruned) < time.Second {
+// prune asks the kernel to forget idle files, and if those are few, directories without
+// children. A kernel with memory to spare would never do that by itself.
+func (t *nodeTable) prune() {
+	if t.invalidations.busy() || time.Since(t.pruned) < time.Second {
 		return
 	}
-	c.pruned = time.Now()
+	t.pruned = time.Now()
 	count := 0
 	for _, dirs := range []bool{false, true} {
-		for _, n := range c.nodes {
-			if count < pruneBatch && n.Dir == dirs && n.parent != nil && n.handles == 0 && len(n.children) == 0 && !n.Kept && !c.local[n] {
-				c.dropName(place{n.parent, n.Name})
+		for _, n := range t.byID {
+			if count < pruneBatch && n.Dir == dirs && n.parent != nil && n.handles == 0 && len(n.children) == 0 && !n.Retained && !t.local[n] {
+				t.invalidations.dropName(place{n.parent, n.Name})
 				count++
 			}
 		}
@@ -280,9 +301,9 @@ func (c *Conn) prune() {
 }
 
 // localChildren returns the children of dir that exist whatever the bucket says.
-func (c *Conn) localChildren(dir *node) map[*node]bool {
+func (t *nodeTable) localChildren(dir *node) map[*node]bool {
 	children := map[*node]bool{}
-	for n := range c.local {
+	for n := range t.local {
 		for n != nil && n.parent != dir {
 			n = n.parent
 		}
@@ -293,53 +314,64 @@ func (c *Conn) localChildren(dir *node) map[*node]bool {
 	return children
 }
 
-// needed reports whether a directory must stay though the bucket has none.
-func (c *Conn) needed(dir *node) bool {
-	path := c.claimPaths([]place{{node: dir}})[0]
-	for other := range c.claims {
-		if other.exclusive && (&claim{paths: []string{path}, exclusive: true}).excludes(other) {
-			return true
-		}
-	}
-	return c.local[dir] || len(c.localChildren(dir)) > 0
+// needed reports whether a directory must stay although the bucket does not have it.
+func (t *nodeTable) needed(dir *node) bool {
+	return t.locks.exclusiveBeneath(t.lockPath(place{node: dir})) || t.local[dir] || len(t.localChildren(dir)) > 0
 }
 
-func (c *Conn) fresh(at time.Time) bool { return time.Since(at) < c.opts.Refresh }
+// fresh reports whether what the bucket said at some time can still be trusted.
+func (t *nodeTable) fresh(at time.Time) bool { return time.Since(at) < t.opts.Refresh }
 
-// observe takes in what the bucket had at a place at some time, and returns the
-// node that is there now, or ENOENT.
-func (c *Conn) observe(p place, e entry, at time.Time) (*node, error) {
+// observe records that the bucket had e at a place at some time. It returns the node that
+// is there as a result, or ENOENT.
+func (t *nodeTable) observe(p place, e entry, at time.Time) (*node, error) {
 	old := p.child()
-	switch {
-	case old == nil:
-	case old.dirty() || old.checked.After(at):
-		return old, nil
-	case old.Dir && e.Dir:
-		if old.Emptied && at.After(old.changed) && !old.pinned {
-			old.Emptied = false
-			delete(c.local, old)
-			c.touch(old)
+	if old != nil {
+		if old.dirty() || old.checked.After(at) {
+			return old, nil // we know better
 		}
-		fallthrough
-	case !old.Dir && !e.Dir && e.exists() && e.ETag == old.ETag, old.Dir && c.needed(old):
-		old.checked = at
-		return old, nil
-	default:
-		c.detach(old, at)
+		if t.confirm(old, e, at) {
+			return old, nil
+		}
+		t.detach(old, at)
 	}
 	if !e.exists() {
-		if len(c.absent) >= maxAbsent {
-			clear(c.absent)
+		if len(t.absent) >= maxAbsent {
+			clear(t.absent)
 		}
-		c.absent[p] = at
+		t.absent[p] = at
 		return nil, syscall.ENOENT
 	}
-	n, err := c.add(p, e)
-	if err == nil {
-		n.checked, n.Unseen = at, old != nil && !n.Dir && (old.Opened || old.Unseen)
-		if n.Unseen {
-			c.keep(n)
-		}
+	n, err := t.add(p, e)
+	if err != nil {
+		return nil, err
 	}
-	return n, err
+	n.checked = at
+	n.Unseen = old != nil && !n.Dir && (old.Opened || old.Unseen)
+	if n.Unseen {
+		t.retain(n)
+	}
+	return n, nil
+}
+
+// confirm reports whether a node stays, given that the bucket had e in its place at some
+// time. If so, it counts as checked at that time.
+func (t *nodeTable) confirm(n *node, e entry, at time.Time) (stays bool) {
+	switch {
+	case n.Dir && e.Dir:
+		stays = true
+		if n.Emptied && at.After(n.changed) && !n.permanent { // it was not empty after all
+			n.Emptied = false
+			delete(t.local, n)
+			t.log.nodeChanged(n)
+		}
+	case n.Dir:
+		stays = t.needed(n)
+	default:
+		stays = !e.Dir && e.exists() && e.ETag == n.ETag
+	}
+	if stays {
+		n.checked = at
+	}
+	return stays
 }

@@ -3,88 +3,111 @@ package bucketfs
 import (
 	"context"
 	"slices"
-	"strconv"
 	"strings"
 
 	"wsfs/internal/storage/pack"
 )
 
-// claim is a turn at some paths. An exclusive one keeps all others from them and
-// from all beneath them. Turns go in the order of asking.
-type claim struct {
-	paths     []string
-	exclusive bool
-	done      chan struct{}
+// lockMode says whether a path lock keeps others out.
+type lockMode bool
+
+const (
+	shared    lockMode = false
+	exclusive lockMode = true
+)
+
+// pathLock is a lock on some paths, which is held while work on them waits for the bucket.
+// An exclusive one keeps all other locks off its paths and off everything beneath them.
+// Locks are granted in the order in which they were asked for.
+type pathLock struct {
+	paths    []string // from nodeTable.lockPath
+	mode     lockMode
+	released chan struct{}
 }
 
-const shared, exclusive = false, true
-
-func (a *claim) excludes(b *claim) bool {
-	return a.exclusive && slices.ContainsFunc(a.paths, func(outer string) bool {
+// excludes reports whether a is exclusive and covers a path of b.
+func (a *pathLock) excludes(b *pathLock) bool {
+	return a.mode == exclusive && slices.ContainsFunc(a.paths, func(outer string) bool {
 		return slices.ContainsFunc(b.paths, func(inner string) bool { return strings.HasPrefix(inner, outer) })
 	})
 }
 
-func (c *Conn) claimPaths(places []place) []string {
-	paths := make([]string, len(places))
-	for i, p := range places {
-		if key, err := c.key(p); err == nil {
-			paths[i] = dirKey(key)
-		} else {
-			paths[i] = "\x00" + strconv.FormatUint(p.node.ID, 10) + "/"
+// pathLocks is the set of locks that are held or waited for.
+type pathLocks map[*pathLock]bool
+
+// add queues a lock, and returns the earlier ones that it must wait for.
+func (locks pathLocks) add(lock *pathLock) (earlier []*pathLock) {
+	for other := range locks {
+		if lock.excludes(other) || other.excludes(lock) {
+			earlier = append(earlier, other)
 		}
 	}
-	return paths
+	locks[lock] = true
+	return earlier
 }
 
-// claim waits for a turn at places. Whoever holds one must not ask for another.
-func (c *Conn) claim(ctx context.Context, exclusive bool, places ...place) (release func(), err error) {
-	for {
-		var earlier []*claim
-		c.mu.Lock()
-		mine := &claim{c.claimPaths(places), exclusive, make(chan struct{})}
-		for other := range c.claims {
-			if mine.excludes(other) || other.excludes(mine) {
-				earlier = append(earlier, other)
-			}
+// exclusiveBeneath reports whether there is an exclusive lock at or beneath a path.
+func (locks pathLocks) exclusiveBeneath(path string) bool {
+	whole := &pathLock{paths: []string{path}, mode: exclusive}
+	for other := range locks {
+		if other.mode == exclusive && whole.excludes(other) {
+			return true
 		}
-		c.claims[mine] = true
-		c.mu.Unlock()
-		release = func() {
-			c.mu.Lock()
-			defer c.mu.Unlock()
-			delete(c.claims, mine)
-			close(mine.done)
+	}
+	return false
+}
+
+// lockPaths waits for a lock on some places. The caller holds neither a path lock nor mu.
+func (s *state) lockPaths(ctx context.Context, mode lockMode, places ...place) (unlock func(), err error) {
+	currentPaths := func() []string {
+		paths := make([]string, len(places))
+		for i, p := range places {
+			paths[i] = s.nodes.lockPath(p)
+		}
+		return paths
+	}
+	for {
+		s.mu.Lock()
+		lock := &pathLock{currentPaths(), mode, make(chan struct{})}
+		earlier := s.locks.add(lock)
+		s.mu.Unlock()
+		unlock = func() {
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			delete(s.locks, lock)
+			close(lock.released)
 		}
 		if len(earlier) == 0 {
-			return release, nil
+			return unlock, nil
 		}
 		for _, other := range earlier {
-			if err := await(ctx, other.done); err != nil {
-				release()
+			if err := await(ctx, other.released); err != nil {
+				unlock()
 				return nil, err
 			}
 		}
-		c.mu.Lock()
-		moved := !slices.Equal(mine.paths, c.claimPaths(places))
-		c.mu.Unlock()
+		// A rename that we waited for may have given the places other paths.
+		s.mu.Lock()
+		moved := !slices.Equal(lock.paths, currentPaths())
+		s.mu.Unlock()
 		if !moved {
-			return release, nil
+			return unlock, nil
 		}
-		release()
+		unlock()
 	}
 }
 
-// claimed runs fn in a turn at one place.
-func (c *Conn) claimed(ctx context.Context, exclusive bool, p place, fn func() error) error {
-	release, err := c.claim(ctx, exclusive, p)
+// withPathLock runs fn under a lock on one place.
+func (s *state) withPathLock(ctx context.Context, mode lockMode, p place, fn func() error) error {
+	unlock, err := s.lockPaths(ctx, mode, p)
 	if err != nil {
 		return err
 	}
-	defer release()
+	defer unlock()
 	return fn()
 }
 
+// await waits until done is closed. It honours pack.NoWait.
 func await(ctx context.Context, done <-chan struct{}) error {
 	select {
 	case <-done:

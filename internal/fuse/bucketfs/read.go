@@ -11,29 +11,35 @@ import (
 )
 
 const (
-	// In blocks: how much one request fetches, and how far a stream reads ahead.
+	// maxRun is how many blocks one request fetches, and maxAhead is how many a stream
+	// reads ahead.
 	maxRun   = 8
 	maxAhead = 64
-	// disorder is how far the kernel's reads of one stream overtake each other.
-	disorder = 4 * blockSize
+	// reorderWindow is how far the kernel's reads of one stream may overtake each other.
+	reorderWindow = 4 * blockSize
 )
 
 var errRewritten = errors.New("the file was written meanwhile")
 
-// stream follows the reads of one handle.
+// reader reads files: from the spool file if there is one, and otherwise from the bucket,
+// in blocks that the Budget pays for.
+type reader struct{ *state }
+
+// stream follows the reads of one handle. A streak is a run of sequential reads.
 type stream struct {
 	end   int64 // of the furthest read of this streak
 	bytes int64 // read in this streak
 	next  int64 // the first block that has not been asked for
 }
 
-// readAhead fetches further ahead the longer a streak lasts, in runs that go in parallel.
-func (c *Conn) readAhead(h *handle, offset, length int64) {
+// readAhead fetches further ahead the longer a streak lasts, in runs of blocks that are
+// fetched in parallel. The caller holds state.mu.
+func (r *reader) readAhead(h *handle, offset, length int64) {
 	s, n := &h.stream, h.node
-	if offset < s.end-disorder || offset > s.end+disorder {
+	if offset < s.end-reorderWindow || offset > s.end+reorderWindow {
 		*s = stream{}
 	}
-	window := min(4*s.bytes/blockSize, maxAhead, c.opts.Budget.limit/blockSize/2)
+	window := min(4*s.bytes/blockSize, maxAhead, r.opts.Budget.limit/blockSize/2)
 	s.end, s.bytes = max(s.end, offset+length), s.bytes+length
 	current := (s.end + blockSize - 1) / blockSize
 	s.next = max(s.next, current)
@@ -42,38 +48,43 @@ func (c *Conn) readAhead(h *handle, offset, length int64) {
 		var blocks []*block
 		full := false
 		for end := min(s.next+run, last); s.next < end; s.next++ {
-			k, isNew := c.holdBlock(n, s.next, true)
-			if full = k == nil; full {
+			k, isNew := r.acquireBlock(n, s.next, true)
+			if k == nil {
+				full = true
 				break
-			} else if !isNew {
-				c.opts.Budget.release(k, 0)
+			}
+			if !isNew {
+				r.opts.Budget.release(k, 0)
 				s.next++
 				break
 			}
 			blocks = append(blocks, k)
 		}
-		if c.fetch(n, blocks); full {
+		r.fetch(n, blocks)
+		if full {
 			return
 		}
 	}
 }
 
-func (c *Conn) holdBlock(n *node, index int64, ahead bool) (*block, bool) {
-	return c.opts.Budget.hold(blockID{n.content, index}, int(min(blockSize, n.Size-index*blockSize)), ahead)
+func (r *reader) acquireBlock(n *node, index int64, ahead bool) (*block, bool) {
+	return r.opts.Budget.acquire(blockID{n.content, index}, int(min(blockSize, n.Size-index*blockSize)), ahead)
 }
 
-// needBlock returns a block that is filled or will be, or nil. The caller releases it.
-func (c *Conn) needBlock(n *node, index int64) (k *block, isNew bool) {
-	if k, isNew = c.holdBlock(n, index, false); isNew {
-		c.opts.Budget.share(k)
-		c.fetch(n, []*block{k})
+// needBlock returns a block that is filled or will be, or nil if the Budget has no room.
+// The caller holds state.mu, and releases the block.
+func (r *reader) needBlock(n *node, index int64) (k *block, isNew bool) {
+	k, isNew = r.acquireBlock(n, index, false)
+	if isNew {
+		r.opts.Budget.share(k)
+		r.fetch(n, []*block{k})
 	}
 	return k, isNew
 }
 
-// fetch fills and releases adjacent blocks in the background. It tries once:
-// whoever needs a block that failed asks for itself.
-func (c *Conn) fetch(n *node, blocks []*block) {
+// fetch fills and releases adjacent blocks in the background. It tries only once: a read
+// that needs a block which failed calls readDirectly. The caller holds state.mu.
+func (r *reader) fetch(n *node, blocks []*block) {
 	if len(blocks) == 0 {
 		return
 	}
@@ -82,31 +93,31 @@ func (c *Conn) fetch(n *node, blocks []*block) {
 		for _, k := range blocks[:count] {
 			k.err = err
 			close(k.ready)
-			c.opts.Budget.release(k, 0)
+			r.opts.Budget.release(k, 0)
 		}
 		blocks = blocks[count:]
 	}
-	fill := func(r io.Reader) error {
+	fill := func(body io.Reader) error {
 		for len(blocks) > 0 {
-			if _, err := io.ReadFull(r, blocks[0].data); err != nil {
+			if _, err := io.ReadFull(body, blocks[0].data); err != nil {
 				return err
 			}
 			finish(1, nil)
 		}
 		return nil
 	}
-	if !c.spawn(func() {
-		err := c.claimed(c.ctx, shared, place{node: n}, func() error {
-			c.mu.Lock()
-			key, err := c.key(place{node: n})
+	if !r.tasks.start(func() {
+		err := r.withPathLock(r.tasks.ctx, shared, place{node: n}, func() error {
+			r.mu.Lock()
+			key, err := r.nodes.keyOf(n)
 			etag, content := n.ETag, n.content
-			c.mu.Unlock()
+			r.mu.Unlock()
 			if err != nil || content != first.content {
 				return errRewritten
 			}
-			ctx, end := c.bucket.pending.Begin(c.ctx)
+			ctx, end := r.bucket.pending.Begin(r.tasks.ctx)
 			defer end()
-			return c.bucket.get(ctx, key, etag, first.index*blockSize, length, fill)
+			return r.bucket.get(ctx, key, etag, first.index*blockSize, length, fill)
 		})
 		finish(len(blocks), err)
 	}) {
@@ -115,84 +126,83 @@ func (c *Conn) fetch(n *node, blocks []*block) {
 }
 
 // read fills as much of buf as the file has.
-func (c *Conn) read(ctx context.Context, h *handle, position uint64, buf []byte) (int, error) {
+func (r *reader) read(ctx context.Context, h *handle, position uint64, buf []byte) (int, error) {
 	n, offset := h.node, int64(min(position, math.MaxInt64))
 	var blocks []*block
-	c.mu.Lock()
-	d := n.draft
+	r.mu.Lock()
+	spooled := n.spool
 	buf = buf[:min(int64(len(buf)), max(n.Size-offset, 0))]
-	if d == nil && len(buf) > 0 {
+	if spooled == nil && len(buf) > 0 {
 		for index := offset / blockSize; index*blockSize < offset+int64(len(buf)); index++ {
-			k, _ := c.needBlock(n, index)
+			k, _ := r.needBlock(n, index)
 			blocks = append(blocks, k)
 		}
 	}
-	// A request that has to wait comes again, and counts then.
-	if len(blocks) > 0 && (!pack.IsNoWait(ctx) || allReady(ctx, blocks) == nil) {
-		c.readAhead(h, offset, int64(len(buf)))
+	// A request that has to wait is served again, and counts towards the streak then.
+	if len(blocks) > 0 && (!pack.IsNoWait(ctx) || awaitBlocks(ctx, blocks) == nil) {
+		r.readAhead(h, offset, int64(len(buf)))
 	}
-	c.mu.Unlock()
+	r.mu.Unlock()
 	if len(buf) == 0 {
 		return 0, nil
-	} else if d != nil {
-		return d.readAt(buf, offset)
+	}
+	if spooled != nil {
+		return spooled.readAt(buf, offset)
 	}
 
-	err, done := allReady(ctx, blocks), 0
+	err, done := awaitBlocks(ctx, blocks), 0
 	for _, k := range blocks {
 		served := 0
 		if err == nil {
 			served = copy(buf[done:], k.data[(offset+int64(done))%blockSize:])
 		}
-		if done += served; k != nil {
-			c.opts.Budget.release(k, served)
+		done += served
+		if k != nil {
+			r.opts.Budget.release(k, served)
 		}
 	}
 	if err == nil || ctx.Err() != nil {
 		return done, err
-	} else if pack.IsNoWait(ctx) {
+	}
+	if pack.IsNoWait(ctx) {
 		return 0, pack.ErrWouldWait
 	}
-	return c.readDirectly(ctx, n, offset, buf)
+	return r.readDirectly(ctx, n, offset, buf)
 }
 
-func allReady(ctx context.Context, blocks []*block) error {
+// awaitBlocks waits until all the blocks are filled.
+func awaitBlocks(ctx context.Context, blocks []*block) error {
 	for _, k := range blocks {
 		if k == nil {
 			return errors.New("no room for a block")
-		} else if err := await(ctx, k.ready); err != nil {
+		}
+		if err := await(ctx, k.ready); err != nil {
 			return err
-		} else if k.err != nil {
+		}
+		if k.err != nil {
 			return k.err
 		}
 	}
 	return nil
 }
 
-func (d *draft) readAt(buf []byte, offset int64) (int, error) {
-	count, err := d.file.ReadAt(buf, offset)
-	if errors.Is(err, io.EOF) {
-		err = nil // it was truncated meanwhile
-	}
-	return count, err
-}
-
-func (c *Conn) readDirectly(ctx context.Context, n *node, offset int64, buf []byte) (count int, err error) {
-	err = c.claimed(ctx, shared, place{node: n}, func() error {
-		c.mu.Lock()
-		key, err := c.key(place{node: n})
-		d, etag := n.draft, n.ETag
+// readDirectly is read without blocks, and with retries.
+func (r *reader) readDirectly(ctx context.Context, n *node, offset int64, buf []byte) (count int, err error) {
+	err = r.withPathLock(ctx, shared, place{node: n}, func() error {
+		r.mu.Lock()
+		key, err := r.nodes.keyOf(n)
+		spooled, etag := n.spool, n.ETag
 		count = int(min(int64(len(buf)), max(n.Size-offset, 0)))
-		c.mu.Unlock()
-		if d != nil {
-			count, err = d.readAt(buf[:count], offset)
+		r.mu.Unlock()
+		if spooled != nil {
+			count, err = spooled.readAt(buf[:count], offset)
 		} else if err == nil && count > 0 {
-			err = c.bucket.read(ctx, key, etag, offset, buf[:count])
+			err = r.bucket.read(ctx, key, etag, offset, buf[:count])
 		}
 		if errors.Is(err, objstore.ErrConflict) {
-			c.mu.Lock()
-			defer c.mu.Unlock()
-			c.outdate(n)
+			r.mu.Lock()
+			defer r.mu.Unlock()
+			r.nodes.markStale(n)
 		}
 		return err
 	})

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/s3io"
 	"wsfs/internal/storage/wire"
 )
 
@@ -21,7 +22,7 @@ const maxRenamed = 10_000
 // move is a rename under way. It copies first and deletes afterwards, so whatever
 // interrupts it, each object is under one name or both.
 type move struct {
-	*Conn
+	*nameChanger
 	in             *intent
 	from, to       place
 	fromKey, toKey string
@@ -34,57 +35,62 @@ type plan struct {
 	Marked  bool    `json:"marked,omitempty"`  // the target has its own object
 }
 
-func (c *Conn) rename(in *intent, from, to place) error {
-	m := &move{Conn: c, in: in, from: from, to: to}
-	err := c.locked(m.check)
-	if err != nil || from == to {
+// run carries the rename out. It uses the mount's context and not the request's, so that
+// the death of the calling program cannot leave it half done.
+func (m *move) run() error {
+	err := m.tryUpdate(m.check)
+	if err != nil || m.from == m.to {
 		return err
 	}
-	// From here on the death of the caller must not leave it half done.
 	if m.source.Dir {
-		err = m.directory(c.ctx)
+		err = m.moveDirectory(m.tasks.ctx)
 	} else {
-		err = m.file(c.ctx)
+		err = m.moveFile(m.tasks.ctx)
 	}
 	if err == nil {
 		return nil
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.doubt(from)
-	c.doubt(to)
-	switch {
-	case errors.Is(err, errSourceChanged):
-		return syscall.ESTALE // the kernel tries again, with the new version
-	case errors.Is(err, objstore.ErrConflict):
-		return m.refuse()
-	}
-	return err
+	return m.tryUpdate(func() error {
+		m.nodes.expire(m.from)
+		m.nodes.expire(m.to)
+		switch {
+		case errors.Is(err, s3io.ErrChanged):
+			return syscall.ESTALE // the kernel tries again, with the source's new version
+		case errors.Is(err, objstore.ErrConflict):
+			return m.refuse()
+		}
+		return err
+	})
 }
 
-// refuse does not answer ESTALE, on which the kernel would try again and overwrite.
+// refuse reports that someone else has changed the target, and returns the errno. That is
+// not ESTALE, on which the kernel would try again and overwrite the target. Call it inside
+// update.
 func (m *move) refuse() error {
-	m.report("/"+m.toKey, "%q was changed by someone else, so %q was not renamed over it", m.bucket.url(m.toKey), m.bucket.url(m.fromKey))
+	m.reports.problem(keyTopic(m.toKey), "%q was changed by someone else, so %q was not renamed over it", m.bucket.url(m.toKey), m.bucket.url(m.fromKey))
 	if m.target == nil {
 		return syscall.EEXIST
 	}
-	m.target.Opened, m.target.Unseen, m.target.Refused = false, false, m.in.Request // it has been said once
-	m.touch(m.target)
+	m.target.Opened, m.target.Unseen = false, false // the user has been told, so a second try works
+	m.target.Refused = m.in.Request
+	m.log.nodeChanged(m.target)
 	return syscall.EBUSY
 }
 
+// check finds the nodes and keys, and returns an error if the rename is not allowed. Call
+// it inside update.
 func (m *move) check() error {
 	m.source, m.target = m.from.child(), m.to.child()
-	m.fromKey, _ = m.key(m.from)
-	m.toKey, _ = m.key(m.to)
+	m.fromKey, _ = m.nodes.key(m.from)
+	m.toKey, _ = m.nodes.key(m.to)
 	switch source, target := m.source, m.target; {
 	case source == nil:
 		return syscall.ESTALE
-	case source.pinned || target != nil && target.pinned:
+	case source.permanent || target != nil && target.permanent:
 		return syscall.EBUSY
 	case m.to.node.within(source):
 		return syscall.EINVAL
-	case len(m.toKey)+depth(source) > maxKey:
+	case len(m.toKey)+longestSuffix(source) > maxKey:
 		return syscall.ENAMETOOLONG
 	case target == nil:
 		return nil
@@ -95,18 +101,20 @@ func (m *move) check() error {
 	case !source.Dir && target.Dir:
 		return syscall.EISDIR
 	case !m.adopted.IsZero() && target.Refused == m.in.Request:
-		return syscall.EBUSY
+		return syscall.EBUSY // an earlier process refused this very request
 	case target.Unseen && source.ID < target.ID:
-		// As with sed -i: the replacement was begun from a version that has since gone.
+		// As with sed -i: the source was begun from a version of the target that someone
+		// else has since replaced.
 		return m.refuse()
 	}
 	return nil
 }
 
-// depth returns how much longer than a node's key those beneath it are.
-func depth(n *node) (longest int) {
+// longestSuffix returns by how much the longest key beneath a node is longer than the
+// node's own.
+func longestSuffix(n *node) (longest int) {
 	for name, child := range n.children {
-		longest = max(longest, len(name)+depth(child))
+		longest = max(longest, len(name)+longestSuffix(child))
 	}
 	if n.Dir {
 		longest++
@@ -114,103 +122,114 @@ func depth(n *node) (longest int) {
 	return longest
 }
 
-// copied notes that the new objects all exist, so that the old ones may go.
-func (m *move) copied(etags []string) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.in.Copies = etags
-	m.intend(m.in)
+// recordCopies logs that the new objects all exist, so that the old ones may be removed.
+func (m *move) recordCopies(etags []string) {
+	m.update(func() {
+		m.in.Copies = etags
+		m.intents.record(m.in)
+	})
 }
 
-func (m *move) file(ctx context.Context) (err error) {
+func (m *move) moveFile(ctx context.Context) (err error) {
 	if len(m.in.Copies) == 0 {
 		etag, err := m.copyFile(ctx)
 		if err != nil {
 			return err
 		}
-		m.copied([]string{etag})
+		m.recordCopies([]string{etag})
 	}
 	if m.source.ETag != "" {
-		err = m.removeOurs(ctx, m.fromKey, m.source.ETag)
+		err = m.removeVersion(ctx, m.fromKey, m.source.ETag)
 	}
 	if err != nil && ctx.Err() != nil {
-		return err // a successor goes on from here
+		return err // the Conn is closing, and a successor finishes the rename
 	}
-	return m.locked(func() error {
-		if m.source.ETag = m.in.Copies[0]; m.source.dirty() {
-			m.clean(m.source)
+	return m.tryUpdate(func() error {
+		m.source.ETag = m.in.Copies[0]
+		if m.source.dirty() {
+			m.nodes.markClean(m.source)
 		}
 		return m.finish(err)
 	})
 }
 
 func (m *move) copyFile(ctx context.Context) (etag string, err error) {
-	m.mu.Lock()
-	dirty, token := m.source.dirty(), m.in.Token
-	if dirty {
-		token = m.token(m.source)
-	}
-	m.mu.Unlock()
-	there, err := m.look(ctx, m.target, m.toKey)
+	var dirty bool
+	token := m.in.Token
+	m.update(func() {
+		dirty = m.source.dirty()
+		if dirty {
+			token = m.nodes.uploadToken(m.source)
+		}
+	})
+	there, err := m.uploader.stat(ctx, m.target, m.toKey)
 	if err != nil || there.token() == token {
 		return there.ETag, err
-	} else if there.exists() && (m.target == nil || there.ETag != m.target.ETag) {
+	}
+	if there.exists() && (m.target == nil || there.ETag != m.target.ETag) {
 		return "", objstore.ErrConflict
 	}
 	if m.target != nil {
-		m.preserve(ctx, m.target)
+		m.editor.preserve(ctx, m.target)
 	}
 	w := m.bucket.newWrite(m.toKey, there.ETag, token)
 	if !dirty {
 		return w.copy(ctx, m.fromKey, m.source.ETag)
 	}
-	like, err := m.look(ctx, m.source, m.fromKey)
+	like, err := m.uploader.stat(ctx, m.source, m.fromKey)
 	if err != nil {
 		return "", err
 	}
-	return m.send(ctx, m.source, w, like)
+	return m.uploader.send(ctx, m.source, w, like)
 }
 
-// finish moves the node, also if the old keys could not all be removed.
+// finish moves the node, even if removing the old keys failed with the error removal. Call
+// it inside update.
 func (m *move) finish(removal error) error {
 	at := time.Now()
-	m.fulfil(m.in)
-	m.touch(m.to.node)
-	m.vacate(m.from.node)
-	m.unhook(m.source, at)
+	m.succeed(m.in)
+	m.log.nodeChanged(m.to.node)
+	m.nodes.markEmptied(m.from.node)
+	m.nodes.unlink(m.source, at)
 	if there := m.to.child(); there != nil {
-		m.unlinked(there)
+		m.nodes.detachRemoved(there)
 	}
-	m.attach(m.source, m.to)
-	m.source.checked, m.source.Misnamed, m.to.node.Mtime = at, false, now()
-	for n := range m.drafts {
+	m.nodes.link(m.source, m.to)
+	m.source.checked, m.source.Misnamed = at, false
+	m.to.node.Mtime = now()
+	for n := range m.spool.nodes {
 		if n.dirty() && n.within(m.source) {
-			m.writeNote(n)
+			m.nodes.writeURLFile(n)
 		}
 	}
-	if m.tidy(m.source); removal == nil {
+	m.nodes.freeUnused(m.source)
+	if removal == nil {
 		return nil
 	}
 	m.source.Unremoved = m.in.Request
-	m.touch(m.source)
-	m.dropName(m.from)
-	m.dropName(m.to)
+	m.log.nodeChanged(m.source)
+	m.invalidations.dropName(m.from)
+	m.invalidations.dropName(m.to)
 	err := fmt.Errorf("%q was copied to %q, but not removed: %w", m.bucket.url(m.fromKey), m.bucket.url(m.toKey), removal)
-	m.report("/"+m.fromKey, "%v", err)
+	m.reports.problem(keyTopic(m.fromKey), "%v", err)
 	return err
 }
 
-// contents lists all beneath the source.
-func (m *move) contents(ctx context.Context) (all []entry, err error) {
+// listSource lists every object beneath the source.
+func (m *move) listSource(ctx context.Context) (all []entry, err error) {
 	for q := (query{prefix: m.fromKey + "/", limit: pageSize, recursive: true}); ; {
 		p, err := m.bucket.list(ctx, q)
 		if err != nil {
 			return nil, err
-		} else if all = append(all, p.entries...); len(all) > maxRenamed {
+		}
+		all = append(all, p.entries...)
+		if len(all) > maxRenamed {
 			return nil, syscall.EXDEV
-		} else if q.token = p.token; q.token == "" {
+		}
+		if p.token == "" {
 			return all, nil
 		}
+		q.token = p.token
 	}
 }
 
@@ -222,9 +241,7 @@ func (m *move) checkKeys(all []entry) error {
 		}
 		for name := range strings.SplitSeq(e.name(), "/") {
 			if e.Key != "" && checkName(name) != nil {
-				m.mu.Lock()
-				m.reportKey(m.fromKey+"/"+e.Key, badName)
-				m.mu.Unlock()
+				m.update(func() { m.reports.hiddenKey(m.fromKey+"/"+e.Key, badName) })
 				return syscall.EINVAL
 			}
 		}
@@ -232,9 +249,9 @@ func (m *move) checkKeys(all []entry) error {
 	return nil
 }
 
-// each runs fn for the numbers below count, several at once, and starts no more
-// after a failure. Those under way go on, so that their outcome is known.
-func each(ctx context.Context, count int, fn func(i int) error) error {
+// inParallel runs fn for each number below count, several at once. After a failure it
+// starts no more calls, but lets those under way finish, so that their outcome is known.
+func inParallel(ctx context.Context, count int, fn func(i int) error) error {
 	group, failed := errgroup.WithContext(ctx)
 	group.SetLimit(objectsAtOnce)
 	for i := range count {
@@ -248,20 +265,20 @@ func each(ctx context.Context, count int, fn func(i int) error) error {
 	return group.Wait()
 }
 
-// lookAtDrafts finds the uploads beneath the source that landed unknown to us.
-// Their copies will have another token.
-func (m *move) lookAtDrafts(ctx context.Context) error {
-	var unsure []*node
+// confirmUploads finds out which unconfirmed uploads beneath the source have succeeded.
+// That cannot be done after the rename, since the copies have another token.
+func (m *move) confirmUploads(ctx context.Context) error {
+	var unconfirmed []*node
 	var keys []string
 	m.mu.Lock()
-	for n := range m.drafts {
-		if key, err := m.key(place{node: n}); err == nil && len(n.draft.Unsure) > 0 && n.within(m.source) {
-			unsure, keys = append(unsure, n), append(keys, key)
+	for n := range m.spool.nodes {
+		if key, err := m.nodes.keyOf(n); err == nil && len(n.spool.Unconfirmed) > 0 && n.within(m.source) {
+			unconfirmed, keys = append(unconfirmed, n), append(keys, key)
 		}
 	}
 	m.mu.Unlock()
-	return each(ctx, len(unsure), func(i int) error {
-		_, err := m.look(ctx, unsure[i], keys[i])
+	return inParallel(ctx, len(unconfirmed), func(i int) error {
+		_, err := m.uploader.stat(ctx, unconfirmed[i], keys[i])
 		return err
 	})
 }
@@ -270,25 +287,26 @@ func (m *move) makePlan(ctx context.Context) error {
 	marker, err := m.checkEmpty(ctx, m.toKey, m.target)
 	if err != nil {
 		return err
-	} else if err := m.lookAtDrafts(ctx); err != nil {
+	}
+	if err := m.confirmUploads(ctx); err != nil {
 		return err
 	}
-	all, err := m.contents(ctx)
+	all, err := m.listSource(ctx)
 	if err != nil {
 		return err
 	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.in.Plan = &plan{all, marker != ""}
-	m.intend(m.in)
+	m.update(func() {
+		m.in.Plan = &plan{all, marker != ""}
+		m.intents.record(m.in)
+	})
 	return nil
 }
 
-// copyAll returns the ETags of the copies. If one fails, it removes the others.
+// copyAll returns the ETags of the copies. If one copy fails, it removes the others.
 func (m *move) copyAll(ctx context.Context, all []entry) (copies []string, err error) {
 	copies = make([]string, len(all))
 	if m.in.inherited {
-		err = each(ctx, len(all), func(i int) error {
+		err = inParallel(ctx, len(all), func(i int) error {
 			o, err := m.bucket.stat(ctx, m.toKey+"/"+all[i].Key)
 			if err == nil && o.token() == m.in.Token {
 				copies[i] = o.ETag
@@ -297,7 +315,7 @@ func (m *move) copyAll(ctx context.Context, all []entry) (copies []string, err e
 		})
 	}
 	if err == nil {
-		err = each(ctx, len(all), func(i int) error {
+		err = inParallel(ctx, len(all), func(i int) error {
 			e := all[i]
 			if copies[i] != "" || e.Key == "" && m.in.Plan.Marked {
 				return nil
@@ -312,20 +330,20 @@ func (m *move) copyAll(ctx context.Context, all []entry) (copies []string, err e
 	if err == nil {
 		return copies, nil
 	}
-	if undo := each(ctx, len(all), func(i int) error {
+	if undo := inParallel(ctx, len(all), func(i int) error {
 		if copies[i] == "" {
 			return nil
 		}
-		return m.removeOurs(ctx, m.toKey+"/"+all[i].Key, copies[i])
+		return m.removeVersion(ctx, m.toKey+"/"+all[i].Key, copies[i])
 	}); undo != nil {
-		m.mu.Lock()
-		defer m.mu.Unlock()
-		m.report("/"+m.toKey+"/", "a rename of %q failed, and left copies in %q: %v", m.bucket.url(m.fromKey), m.bucket.url(m.toKey), undo)
+		m.update(func() {
+			m.reports.problem(keyTopic(m.toKey+"/"), "a rename of %q failed, and left copies in %q: %v", m.bucket.url(m.fromKey), m.bucket.url(m.toKey), undo)
+		})
 	}
 	return nil, err
 }
 
-func (m *move) directory(ctx context.Context) error {
+func (m *move) moveDirectory(ctx context.Context) error {
 	if m.in.Plan == nil {
 		if err := m.makePlan(ctx); err != nil {
 			return err
@@ -335,19 +353,20 @@ func (m *move) directory(ctx context.Context) error {
 	err := m.checkKeys(all)
 	if err != nil {
 		return err
-	} else if len(copies) == 0 {
+	}
+	if len(copies) == 0 {
 		if copies, err = m.copyAll(ctx, all); err != nil {
 			return err
 		}
-		m.copied(copies)
+		m.recordCopies(copies)
 	} else if len(copies) != len(all) {
 		return wire.ErrMalformed
 	}
-	err = each(ctx, len(all), func(i int) error { return m.removeOurs(ctx, m.fromKey+"/"+all[i].Key, all[i].ETag) })
+	err = inParallel(ctx, len(all), func(i int) error { return m.removeVersion(ctx, m.fromKey+"/"+all[i].Key, all[i].ETag) })
 	if err != nil && ctx.Err() != nil {
-		return err // a successor goes on from here
+		return err // the Conn is closing, and a successor finishes the rename
 	}
-	return m.locked(func() error {
+	return m.tryUpdate(func() error {
 		for i, e := range all {
 			n := m.source
 			for name := range strings.SplitSeq(e.Key, "/") {
@@ -357,10 +376,10 @@ func (m *move) directory(ctx context.Context) error {
 			}
 			if n != nil && !n.Dir && n.ETag == e.ETag {
 				n.ETag, n.checked = copies[i], time.Now()
-				m.touch(n)
+				m.log.nodeChanged(n)
 			}
 		}
-		for _, h := range m.handles {
+		for _, h := range m.handles.byID {
 			if h.Listing != nil && h.node.within(m.source) {
 				h.Listing.token, h.Listing.at = "", time.Time{} // both are about the old keys
 			}

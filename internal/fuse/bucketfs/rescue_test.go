@@ -69,11 +69,11 @@ func halfDone(t *testing.T) (*kernel, outsider) {
 	k.overwrite("truncated")
 	k.begin("new").write(0, "ne")
 	closed := []writer{k.overwrite("closed").write(0, "whole"), k.overwrite("contested").write(0, "ours")}
-	k.mu.Lock()
-	for _, w := range closed { // as after a close whose upload failed
-		k.closeHandle(uint64(w.handle))
-	}
-	k.mu.Unlock()
+	k.update(func() {
+		for _, w := range closed { // as after a close whose upload failed
+			k.handles.close(uint64(w.handle))
+		}
+	})
 	o.put("contested", "theirs")
 	return k, o
 }
@@ -120,19 +120,19 @@ func TestRescueSpool(t *testing.T) {
 	k, o := halfDone(t)
 	k.Close()
 	torn := filepath.Join(k.opts.Dir, "TORN")
-	for path, content := range map[string]string{filepath.Join(k.opts.Dir, trailName): "\x00\x00", torn: "data", torn + noteSuffix: ""} {
+	for path, content := range map[string]string{filepath.Join(k.opts.Dir, logName): "\x00\x00", torn: "data", torn + urlSuffix: ""} {
 		check(t, os.WriteFile(path, []byte(content), 0o600))
 	}
 	for range 2 {
 		opts := copySpool(t, k.opts)
 		kept, err := RescueSpool(t.Context(), opts)
 		if err == nil || !strings.Contains(err.Error(), "TORN is not stored") {
-			t.Errorf("a draft whose note is torn: %v", err)
+			t.Errorf("a spool file whose URL file is torn: %v", err)
 		}
 		expect(t, "the list", summary(kept), "[closed>closed.partial contested>contested.partial half>half.partial new>new.partial]")
 		expect(t, "the bucket", o.objects(),
 			"closed=good closed.partial=whole contested=theirs contested.partial=ours half=good half.partial=ha new.partial=ne truncated=good")
-		expect(t, "drafts left", len(Leftovers(opts.Dir)), 1)
+		expect(t, "spool files left", len(Leftovers(opts.Dir)), 1)
 	}
 }
 

@@ -32,74 +32,78 @@ const (
 type savedState struct {
 	Format   int           `json:"format"`
 	URL      string        `json:"url"`
-	Greeting []byte        `json:"greeting"`
+	Init     []byte        `json:"greeting"`
 	LastID   uint64        `json:"last_id"`
 	Nodes    []savedNode   `json:"nodes"` // the root first, and each after its parent
 	Handles  []savedHandle `json:"handles"`
-	Problems problems      `json:"problems"`
+	Problems problemList   `json:"problems"`
 	Copies   []Kept        `json:"copies,omitempty"`
 }
 
 type savedNode struct {
-	facts
-	Parent uint64      `json:"parent,omitempty"`
-	Draft  *draftFacts `json:"draft,omitempty"`
-	Cached bool        `json:"cached,omitempty"` // the kernel may still trust its name
+	nodeRecord
+	Parent uint64       `json:"parent,omitempty"`
+	Spool  *spoolRecord `json:"draft,omitempty"`
+	Cached bool         `json:"cached,omitempty"` // the kernel may still trust its name
 }
 
 type savedHandle struct {
-	handleFacts
+	handleRecord
 	ID   uint64 `json:"id"`
 	Node uint64 `json:"node"`
 }
 
 func (n *node) saved() savedNode {
-	s := savedNode{facts: n.facts}
+	s := savedNode{nodeRecord: n.nodeRecord}
 	if n.parent != nil {
 		s.Parent = n.parent.ID
 	}
-	if n.draft != nil {
-		s.Draft = &n.draft.draftFacts
+	if n.spool != nil {
+		s.Spool = &n.spool.spoolRecord
 	}
 	return s
 }
 
-func (h *handle) saved() savedHandle { return savedHandle{h.handleFacts, h.id, h.node.ID} }
+func (h *handle) saved() savedHandle { return savedHandle{h.handleRecord, h.id, h.node.ID} }
 
 // Save returns all that Resume needs: a state, and the names of files in
 // Options.Dir. Call it after Drain. The files stay as they are until the next
 // call of Handle, Sync or Publish.
 func (c *Conn) Save() (state []byte, files []string, err error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if len(c.uploads) > 0 || len(c.intents) > 0 {
+	c.update(func() { state, files, err = c.save() })
+	return state, files, err
+}
+
+// save is Save inside update.
+func (c *Conn) save() (state []byte, files []string, err error) {
+	if len(c.uploader.running) > 0 || len(c.intents.byRequest) > 0 {
 		return nil, nil, errors.New("a bucket mount cannot be saved before it is drained")
 	}
-	s := savedState{Format: savedFormat, URL: c.bucket.url(c.bucket.prefix), Greeting: c.dispatcher.InitRequest(), LastID: c.lastID, Problems: c.problems, Copies: c.copies}
+	s := savedState{Format: savedFormat, URL: c.bucket.url(c.bucket.prefix), Init: c.dispatcher.InitRequest(), LastID: c.nodes.lastID, Problems: c.reports.problems, Copies: c.reports.copies}
 	var add func(n *node)
 	add = func(n *node) {
 		saved := n.saved()
 		saved.Cached = time.Since(n.expires) < expirySlack || time.Since(c.adopted) < c.opts.Refresh+expirySlack
 		if n.dirty() {
-			c.token(n) // so that all who resume this state know each other's upload of it
+			c.nodes.uploadToken(n) // so that mounts which resume this state recognize each other's uploads
 		} else if n.parent != nil {
-			saved.Draft = nil // it is in the bucket
+			saved.Spool = nil // it is in the bucket
 		}
-		if saved.Draft != nil {
-			files = append(files, n.draft.File)
+		if saved.Spool != nil {
+			files = append(files, n.spool.File)
 		}
 		s.Nodes = append(s.Nodes, saved)
 		for _, name := range slices.Sorted(maps.Keys(n.children)) {
 			add(n.children[name])
 		}
 	}
-	add(c.root)
-	for _, n := range c.nodes {
+	add(c.nodes.root)
+	for _, n := range c.nodes.byID {
 		if !n.named() {
 			add(n)
 		}
 	}
-	for _, h := range c.handles {
+	for _, h := range c.handles.byID {
 		s.Handles = append(s.Handles, h.saved())
 	}
 	state, err = json.Marshal(s)
@@ -139,12 +143,15 @@ func (c *Conn) load(saved []byte) error {
 	var s savedState
 	if err := decode(saved, savedFormat, &s); err != nil {
 		return err
-	} else if !c.dispatcher.ReplayInit(s.Greeting) {
+	}
+	if !c.dispatcher.ReplayInit(s.Init) {
 		return wire.ErrMalformed
 	}
-	return c.restore(s)
+	return c.tryUpdate(func() error { return c.restore(s) })
 }
 
+// restore fills the empty tables from a saved state, which it does not trust. Call it
+// inside update.
 func (c *Conn) restore(s savedState) error {
 	switch {
 	case len(s.Nodes) == 0 || len(s.Nodes) > maxNodes || len(s.Handles) > maxHandles || s.LastID > maxID || len(s.Problems.Latest) > maxProblems:
@@ -152,100 +159,113 @@ func (c *Conn) restore(s savedState) error {
 	case s.URL != c.bucket.url(c.bucket.prefix):
 		return fmt.Errorf("%w: it is that of %q", volume.ErrInvalid, s.URL)
 	}
-	c.drained.Store(true)
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.lastID, c.problems, c.copies = s.LastID, s.Problems, s.Copies
+	c.uploader.retriesPaused.Store(true)
+	c.nodes.lastID, c.reports.problems, c.reports.copies = s.LastID, s.Problems, s.Copies
 	root := s.Nodes[0]
-	if root.ID != c.root.ID || root.ID > s.LastID || !root.Dir {
+	if root.ID != c.nodes.root.ID || root.ID > s.LastID || !root.Dir {
 		return wire.ErrMalformed
 	}
-	c.root.Perm, c.root.Mtime = root.Perm&0o777, root.Mtime
+	c.nodes.root.Perm, c.nodes.root.Mtime = root.Perm&0o777, root.Mtime
 	for _, n := range s.Nodes[1:] {
-		if err := c.loadNode(n); err != nil {
+		if err := c.nodes.load(n); err != nil {
 			return err
 		}
 	}
 	for _, h := range s.Handles {
-		n := c.nodes[h.Node]
-		if n == nil || c.handles[h.ID] != nil || h.ID > s.LastID || n.Dir != (h.Listing != nil) ||
+		n := c.nodes.byID[h.Node]
+		if n == nil || c.handles.byID[h.ID] != nil || h.ID > s.LastID || n.Dir != (h.Listing != nil) ||
 			n.Dir && slices.ContainsFunc(h.Listing.Entries, func(e entry) bool { return checkName(e.name()) != nil }) {
 			return wire.ErrMalformed
 		}
-		c.addHandle(h.ID, n, h.handleFacts)
+		c.handles.add(h.ID, n, h.handleRecord)
 	}
-	if len(c.drafts) > 0 {
-		c.retryLater()
+	if len(c.spool.nodes) > 0 {
+		c.uploader.retryLater()
 	}
 	return nil
 }
 
-// randomText matches the names of drafts, and tokens.
+// randomText matches the names of spool files, and tokens.
 var randomText = regexp.MustCompile(`^[A-Z2-7]{26,64}$`)
 
-func (d *draftFacts) valid() bool {
+func (r *spoolRecord) valid() bool {
 	token := func(s string) bool { return s == "" || randomText.MatchString(s) }
-	return randomText.MatchString(d.File) && token(d.Token) && token(d.Aside) && !slices.Contains(d.Unsure, "")
+	return randomText.MatchString(r.File) && token(r.Token) && token(r.ConflictToken) && !slices.Contains(r.Unconfirmed, "")
 }
 
-func (c *Conn) loadNode(s savedNode) error {
-	n, p := newNode(s.facts), place{c.nodes[s.Parent], s.Name}
-	if s.ID == 0 || s.ID > c.lastID || c.nodes[s.ID] != nil || s.Size < 0 || s.Perm > 0o777 || s.Emptied && !s.Dir ||
-		s.Parent != 0 && (p.node == nil || s.Unlinked || c.checkPlace(p) != nil || p.child() != nil) {
+// load adds a saved node. Its parent has been loaded.
+func (t *nodeTable) load(s savedNode) error {
+	n, p := newNode(s.nodeRecord), place{t.byID[s.Parent], s.Name}
+	if s.ID == 0 || s.ID > t.lastID || t.byID[s.ID] != nil || s.Size < 0 || s.Perm > 0o777 || s.Emptied && !s.Dir ||
+		s.Parent != 0 && (p.node == nil || s.Unlinked || t.checkPlace(p) != nil || p.child() != nil) {
 		return wire.ErrMalformed
 	}
-	if c.nodes[n.ID] = n; s.Parent != 0 {
-		c.attach(n, p)
+	t.byID[n.ID] = n
+	if s.Parent != 0 {
+		t.link(n, p)
 	}
-	if n.Kept {
-		c.kept++
+	if n.Retained {
+		t.retained++
 	}
 	if n.Emptied {
-		c.local[n] = true
+		t.local[n] = true
 	}
 	if s.Cached {
-		n.expires = time.Now().Add(c.opts.Refresh)
+		n.expires = time.Now().Add(t.opts.Refresh)
 	}
-	if s.Draft == nil {
+	if s.Spool == nil {
 		return nil
-	} else if s.Dir || !s.Draft.valid() || s.Draft.Dirty && s.Parent == 0 {
+	}
+	if s.Dir || !s.Spool.valid() || s.Spool.Dirty && s.Parent == 0 {
 		return wire.ErrMalformed
-	} else if c.opts.ReadOnly {
+	}
+	if t.opts.ReadOnly {
 		return fmt.Errorf("%w: it has files being written, so it cannot become read-only", volume.ErrInvalid)
 	}
-	file, err := os.OpenFile(filepath.Join(c.opts.Dir, s.Draft.File), os.O_RDWR, 0)
+	if err := t.spool.load(n, *s.Spool); err != nil {
+		return err
+	}
+	if n.dirty() {
+		t.local[n] = true
+		t.writeURLFile(n)
+	}
+	return nil
+}
+
+// load opens the spool file of a saved node. It does not enforce the limit, since the file
+// exists already.
+func (s *spool) load(n *node, r spoolRecord) error {
+	file, err := os.OpenFile(filepath.Join(s.dir, r.File), os.O_RDWR, 0)
 	if err != nil {
 		return err
 	}
-	n.draft, c.drafts[n] = &draft{draftFacts: *s.Draft, file: file, reserved: n.Size}, true
-	c.spooled += n.Size
-	if info, err := file.Stat(); err != nil {
+	s.attach(n, &spoolFile{spoolRecord: r, file: file, reserved: n.Size})
+	s.used += n.Size
+	info, err := file.Stat()
+	if err != nil {
 		return err
-	} else if info.Size() != n.Size {
-		return fmt.Errorf("%w: %s has %d bytes, not %d", wire.ErrMalformed, file.Name(), info.Size(), n.Size)
 	}
-	if n.draft.Dirty {
-		c.local[n] = true
-		c.writeNote(n)
+	if info.Size() != n.Size {
+		return fmt.Errorf("%w: %s has %d bytes, not %d", wire.ErrMalformed, file.Name(), info.Size(), n.Size)
 	}
 	return nil
 }
 
-// Invalidate makes a resumed kernel see what has changed since Save. Its clock
-// stood still, so it trusts the names that it got last. An adopted kernel's clock
+// Invalidate makes a resumed kernel see what has changed since Save. That kernel's clock
+// stood still, so it still trusts the names that it got last. An adopted kernel's clock
 // ran on, so its names expire in time by themselves.
 //
-// A directory or an open file is only dropped if it did change, since that takes
-// its path from the programs that use it. If the bucket does not say, the name
-// expires by itself.
+// The name of a directory or of an open file is invalidated only if it did change, since
+// that takes the path away from the programs that use it. If the bucket does not answer,
+// the name is left to expire.
 func (c *Conn) Invalidate(ctx context.Context) error {
 	var messages [][]byte
 	var inUse []*node
 	var places []place
 	c.mu.Lock()
-	for _, n := range c.nodes {
+	for _, n := range c.nodes.byID {
 		switch {
-		case n.parent == nil || n.pinned || n.dirty() || n.expires.IsZero():
+		case n.parent == nil || n.permanent || n.dirty() || n.expires.IsZero():
 		case n.Dir || n.handles > 0:
 			inUse, places = append(inUse, n), append(places, place{n.parent, n.Name})
 		default:
@@ -255,9 +275,9 @@ func (c *Conn) Invalidate(ctx context.Context) error {
 	c.mu.Unlock()
 	limited, cancel := context.WithTimeout(ctx, recheckLimit)
 	defer cancel()
-	_ = each(limited, len(places), func(i int) error {
+	_ = inParallel(limited, len(places), func(i int) error {
 		var current *node
-		err := c.lookup(limited, places[i], func(n *node) { current = n })
+		err := c.resolver.lookup(limited, places[i], func(n *node) { current = n })
 		if err == nil && current != inUse[i] || errors.Is(err, syscall.ENOENT) {
 			c.mu.Lock()
 			defer c.mu.Unlock()

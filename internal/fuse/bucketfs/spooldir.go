@@ -11,7 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// spoolsOf returns the start of the paths of a host mount's spools.
+// spoolsOf returns the directory that has the spool directories of host mounts, and the
+// prefix of the names of those for one mount point.
 func spoolsOf(stateDir, mountpoint string) (dir, prefix string) {
 	return filepath.Join(stateDir, "spool"), fmt.Sprintf("%.8x-", sha256.Sum256([]byte(mountpoint)))
 }
@@ -34,14 +35,15 @@ func lockSpool(dir string) (*os.File, error) {
 	f, err := os.Open(dir)
 	if err != nil {
 		return nil, err
-	} else if err := unix.Flock(int(f.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
+	}
+	if err := unix.Flock(int(f.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
 		return nil, errors.Join(err, f.Close())
 	}
 	return f, nil
 }
 
-// Abandoned describes the dirty drafts that earlier mounts on a directory left,
-// and removes the rest of their spools. Nothing uploads such a draft by itself,
+// Abandoned describes the dirty spool files that earlier mounts on a directory have left,
+// and removes everything else that they left. Nothing uploads such a file automatically,
 // since it may be half of a file whose last version is good.
 func Abandoned(stateDir, mountpoint string) (left []string) {
 	dir, prefix := spoolsOf(stateDir, mountpoint)
@@ -56,23 +58,23 @@ func Abandoned(stateDir, mountpoint string) (left []string) {
 		}
 	}
 	if len(left) > maxProblems {
-		left = append(left[:maxProblems], fmt.Sprintf("%d more are in %s, each beside a file %s that names its object", len(left)-maxProblems, dir, noteSuffix))
+		left = append(left[:maxProblems], fmt.Sprintf("%d more are in %s, each beside a file %s that names its object", len(left)-maxProblems, dir, urlSuffix))
 	}
 	return left
 }
 
-// Leftovers is Abandoned for one spool, whose Conn has ended. After it, nobody can
-// adopt that Conn.
+// Leftovers is Abandoned for one spool directory, whose Conn has ended. After it, nobody
+// can adopt that Conn.
 func Leftovers(spool string) (left []string) {
 	files, _ := os.ReadDir(spool)
 	// What cannot be removed only takes space.
 	for _, e := range files {
 		path := filepath.Join(spool, e.Name())
-		if draft, isNote := strings.CutSuffix(path, noteSuffix); isNote {
-			if _, err := os.Stat(draft); errors.Is(err, os.ErrNotExist) {
+		if spooled, isURLFile := strings.CutSuffix(path, urlSuffix); isURLFile {
+			if _, err := os.Stat(spooled); errors.Is(err, os.ErrNotExist) {
 				_ = os.Remove(path)
 			}
-		} else if url, err := os.ReadFile(path + noteSuffix); errors.Is(err, os.ErrNotExist) {
+		} else if url, err := os.ReadFile(path + urlSuffix); errors.Is(err, os.ErrNotExist) {
 			_ = os.Remove(path)
 		} else {
 			left = append(left, fmt.Sprintf("what was written to %q was not uploaded, and may be incomplete: move %s there, or remove it", url, path))

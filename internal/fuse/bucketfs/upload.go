@@ -5,9 +5,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"path"
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -20,232 +22,327 @@ import (
 
 const (
 	retryAfter    = 10 * time.Second
-	maxUnsure     = 16
 	objectsAtOnce = 16
-	conflictMark  = ".conflict-"
+
+	// The name of a copy is the file's name, one of these, and the start of a token.
+	conflictMark = ".conflict-"
+	partialMark  = ".partial-"
 )
 
-// uploadError is a failure that Status has been told of.
+// uploadError is a failure that Status already shows.
 type uploadError struct{ error }
 
 func (e uploadError) Unwrap() error { return e.error }
 
-// look returns the object at a file's key. If an upload that seemed to fail made
-// it, the file now starts from that version. The caller has an exclusive claim.
-func (c *Conn) look(ctx context.Context, n *node, key string) (object, error) {
-	o, err := c.bucket.stat(ctx, key)
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if err == nil && n != nil && n.draft != nil && slices.Contains(n.draft.Unsure, o.token()) {
-		n.ETag = o.ETag
-		c.touch(n)
-	}
+// uploader turns dirty spool files into objects.
+type uploader struct {
+	*state
+	retryAfter    time.Duration
+	retriesPaused atomic.Bool // from a drain until the next request
+	listConflicts atomic.Bool // conflict copies are added to what Rescue returns
+
+	// Guarded by state.mu.
+	running map[*node]chan struct{} // uploads in the background; each channel is closed at the end
+	retry   *time.Timer             // set while a failed upload waits for its next try
+}
+
+// stat returns the object at a file's key. If one of the file's unconfirmed uploads made
+// that object, it becomes the version that the file is based on. n may be nil. The caller
+// holds an exclusive path lock.
+func (u *uploader) stat(ctx context.Context, n *node, key string) (object, error) {
+	o, err := u.bucket.stat(ctx, key)
+	u.update(func() {
+		if err == nil && n != nil && n.spool != nil && slices.Contains(n.spool.Unconfirmed, o.token()) {
+			n.ETag = o.ETag
+			u.log.nodeChanged(n)
+		}
+	})
 	return o, err
 }
 
-// send uploads a dirty draft as w says, in the manner of the object like. The
-// caller has an exclusive claim.
-func (c *Conn) send(ctx context.Context, n *node, w *write, like object) (etag string, err error) {
-	c.mu.Lock()
-	d, size, mtime := n.draft, n.Size, n.Mtime
-	c.mu.Unlock()
+// send uploads a dirty file through w, with the headers and tags of the object like. The
+// caller holds an exclusive path lock.
+func (u *uploader) send(ctx context.Context, n *node, w *objectWrite, like object) (etag string, err error) {
+	u.mu.Lock()
+	f, size, mtime := n.spool, n.Size, n.Mtime
+	u.mu.Unlock()
 	if err := w.describeNewContent(ctx, like, mtime); err != nil {
 		return "", err
 	}
-	return w.upload(ctx, d.file, size)
+	return w.upload(ctx, f.file, size)
 }
 
-// put makes a dirty draft the object at a key, unless an earlier upload has. It
-// replaces only the version base, or one of the draft's own. The caller has an
-// exclusive claim.
-func (c *Conn) put(ctx context.Context, n *node, key, base string) (string, error) {
-	c.mu.Lock()
-	token, ours := c.token(n), n.draft.Unsure
-	c.mu.Unlock()
-	// An upload of earlier content may land between the look and the write.
-	for again := len(ours) > 1; ; again = false {
-		o, err := c.look(ctx, n, key)
+// put makes a dirty file the object at a key, unless an earlier upload has done so. It
+// replaces only the version with the ETag base, or an earlier upload of the same file. The
+// caller holds an exclusive path lock.
+func (u *uploader) put(ctx context.Context, n *node, key, base string) (etag string, err error) {
+	var token string
+	var ours []string
+	u.update(func() {
+		token = u.nodes.uploadToken(n)
+		ours = n.spool.Unconfirmed
+	})
+	// An upload of earlier content may arrive between the stat and the write. If there
+	// is such an upload, a conflict is worth one more try.
+	for tryAgain := len(ours) > 1; ; tryAgain = false {
+		o, err := u.stat(ctx, n, key)
 		if err != nil || o.token() == token {
 			return o.ETag, err
-		} else if o.ETag != base && !slices.Contains(ours, o.token()) {
+		}
+		if o.ETag != base && !slices.Contains(ours, o.token()) {
 			return "", objstore.ErrConflict
 		}
-		if etag, err := c.send(ctx, n, c.bucket.newWrite(key, o.ETag, token), o); !again || !errors.Is(err, objstore.ErrConflict) {
+		etag, err = u.send(ctx, n, u.bucket.newWrite(key, o.ETag, token), o)
+		if !tryAgain || !errors.Is(err, objstore.ErrConflict) {
 			return etag, err
 		}
 	}
 }
 
-// publish uploads a file if it is dirty. The caller has an exclusive claim.
-func (c *Conn) publish(ctx context.Context, n *node) error { return c.publishAs(ctx, n, false) }
-
-// publishAs is publish that, if the writer has asked for the upload, replaces the
-// object of an interrupted file too.
-func (c *Conn) publishAs(ctx context.Context, n *node, asked bool) error {
-	c.mu.Lock()
-	dirty, partial := n.dirty(), n.Interrupted && !asked
-	key, err := c.key(place{node: n})
-	c.mu.Unlock()
-	if !dirty {
+// upload stores a file if it is dirty. An interrupted file becomes a partial copy, unless
+// its writer has asked for the upload by fsync. The caller holds an exclusive path lock.
+func (u *uploader) upload(ctx context.Context, n *node, fsync bool) error {
+	u.mu.Lock()
+	dirty, partial := n.dirty(), n.Interrupted && !fsync
+	key, err := u.nodes.keyOf(n)
+	u.mu.Unlock()
+	switch {
+	case !dirty:
 		return nil
-	} else if pack.IsNoWait(ctx) {
+	case pack.IsNoWait(ctx):
 		return pack.ErrWouldWait
-	} else if err != nil {
+	case err != nil:
 		return err
-	} else if partial {
-		return c.publishPartial(ctx, n, key)
+	case partial:
+		return u.uploadPartial(ctx, n, key)
 	}
-	etag, err := c.put(ctx, n, key, n.ETag)
-	var aside string
+	etag, err := u.put(ctx, n, key, n.ETag)
+	var copyName, copyKey string
 	if errors.Is(err, objstore.ErrConflict) {
-		c.mu.Lock()
-		n.draft.Aside = cmp.Or(n.draft.Aside, n.draft.Token)
-		aside = nameBeside(n.Name, conflictMark, n.draft.Aside, len(key)-len(n.Name))
-		c.touch(n)
-		c.mu.Unlock()
-		etag, err = c.put(ctx, n, strings.TrimSuffix(key, n.Name)+aside, "")
+		u.update(func() {
+			n.spool.ConflictToken = cmp.Or(n.spool.ConflictToken, n.spool.Token)
+			u.log.nodeChanged(n)
+			dir := strings.TrimSuffix(key, n.Name)
+			copyName = nameOfCopy(n.Name, conflictMark, n.spool.ConflictToken, len(dir))
+			copyKey = dir + copyName
+		})
+		etag, err = u.put(ctx, n, copyKey, "")
 	}
-
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if errors.Is(err, objstore.ErrConflict) { // that name is taken too, so the next try gets another
-		n.draft.Token, n.draft.Aside = "", ""
-		c.touch(n)
-	}
-	if err != nil {
-		return c.uploadFailed(n, key, err)
-	}
-	n.ETag, n.checked = etag, time.Now()
-	if c.clean(n); aside != "" {
-		if c.rescuing.Load() {
-			c.noteCopy(Kept{c.bucket.url(key), c.bucket.url(strings.TrimSuffix(key, n.Name) + aside)})
+	return u.tryUpdate(func() error {
+		if errors.Is(err, objstore.ErrConflict) { // that name is taken too, so the next try gets another
+			n.spool.Token, n.spool.ConflictToken = "", ""
+			u.log.nodeChanged(n)
 		}
-		c.divert(n, aside)
-		err = fmt.Errorf("%q: %w; what was written here is beside it, as %q", c.bucket.url(key), objstore.ErrConflict, aside)
-		c.report(aside, "%v", err)
+		if err != nil {
+			return u.failed(n, key, err)
+		}
+		n.ETag, n.checked = etag, time.Now()
+		u.nodes.markClean(n)
+		if copyName != "" {
+			if u.listConflicts.Load() {
+				u.reports.copyMade(Kept{u.bucket.url(key), u.bucket.url(copyKey)})
+			}
+			u.renameToCopy(n, copyName)
+			err = fmt.Errorf("%q: %w; what was written here is beside it, as %q", u.bucket.url(key), objstore.ErrConflict, copyName)
+			u.reports.problem(copyName, "%v", err)
+		}
+		u.nodes.freeUnused(n)
+		return err
+	})
+}
+
+// uploadPartial is upload for an interrupted file, whose node becomes the partial copy.
+func (u *uploader) uploadPartial(ctx context.Context, n *node, key string) error {
+	var f *spoolFile
+	var size int64
+	var mtime vfs.Time
+	var written bool
+	u.update(func() {
+		f, size, mtime, written = n.spool, n.Size, n.Mtime, n.spool.Written
+		if !written && n.writers == 0 { // it was only opened, so let the name show the object again
+			p := place{n.parent, n.Name}
+			u.nodes.markClean(n)
+			u.invalidations.dropName(p)
+			u.nodes.expire(p)
+			u.nodes.detach(n, time.Now())
+		}
+	})
+	if !written {
+		return nil
 	}
-	c.tidy(n)
-	return err
+	copied, err := u.bucket.putPartial(ctx, key, f.file, size, mtime)
+	return u.tryUpdate(func() error {
+		if err != nil {
+			return u.failed(n, key, err)
+		}
+		n.ETag, n.checked, n.Interrupted = copied.ETag, time.Now(), false
+		u.nodes.markClean(n)
+		u.renameToCopy(n, path.Base(copied.Key))
+		kept := Kept{u.bucket.url(key), u.bucket.url(copied.Key)}
+		u.reports.copyMade(kept)
+		u.reports.problem(keyTopic(copied.Key), "%v", kept)
+		u.nodes.freeUnused(n)
+		return nil
+	})
 }
 
-func (c *Conn) uploadFailed(n *node, key string, err error) error {
-	c.report(n.draft.File, "%q is not uploaded, and waits in %s: %v", c.bucket.url(key), n.draft.file.Name(), err)
-	c.retryLater()
-	return uploadError{fmt.Errorf("upload %q: %w", c.bucket.url(key), err)}
+// uploadInterrupted stores what a killed writer has left of a file. It is called before
+// anybody opens the file again, so that the name leads to the object and not to half a file.
+func (u *uploader) uploadInterrupted(ctx context.Context, n *node) error {
+	u.mu.Lock()
+	abandoned := n.Interrupted && n.writers == 0
+	u.mu.Unlock()
+	if !abandoned {
+		return nil
+	}
+	return u.lockAndUpload(ctx, n, false)
 }
 
-// nameBeside returns the name for a copy of a file, in a directory whose key is so long.
-func nameBeside(name, mark, token string, dirLength int) string {
+func (u *uploader) lockAndUpload(ctx context.Context, n *node, fsync bool) error {
+	return u.withPathLock(ctx, exclusive, place{node: n}, func() error { return u.upload(ctx, n, fsync) })
+}
+
+// failed reports an upload that failed, and arranges another try. Call it inside update.
+func (u *uploader) failed(n *node, key string, err error) error {
+	u.reports.problem(n.spool.File, "%q is not uploaded, and waits in %s: %v", u.bucket.url(key), n.spool.file.Name(), err)
+	u.retryLater()
+	return uploadError{fmt.Errorf("upload %q: %w", u.bucket.url(key), err)}
+}
+
+// nameOfCopy returns the name for a copy of a file. It shortens the file's name if the
+// result would be too long for a directory whose key has dirLength bytes.
+func nameOfCopy(name, mark, token string, dirLength int) string {
 	suffix := mark + strings.ToLower(token[:8])
 	room := max(min(vfs.MaxName, maxKey-dirLength)-len(suffix), 0)
 	return strings.ToValidUTF8(name[:min(len(name), room)], "") + suffix
 }
 
-// divert makes a file its own conflict copy or partial copy. Its writers hear of that
-// at every close, since the first to hear may be a shell that does not listen.
-func (c *Conn) divert(n *node, name string) {
+// renameToCopy gives a node the name of the copy that it was stored as. Its writers get an
+// error at every close from then on, since the first to close may be a shell that ignores
+// errors. Call it inside update.
+func (u *uploader) renameToCopy(n *node, name string) {
 	dir := n.parent
-	c.dropName(place{dir, n.Name})
-	c.unhook(n, time.Now())
+	u.invalidations.dropName(place{dir, n.Name})
+	u.nodes.unlink(n, time.Now())
 	if other := dir.children[name]; other != nil {
-		c.detach(other, time.Now())
+		u.nodes.detach(other, time.Now())
 	}
-	c.attach(n, place{dir, name})
+	u.nodes.link(n, place{dir, name})
 	n.Misnamed = true
-	for _, h := range c.handles {
-		if h.node == n {
-			h.Diverted = true
-			c.touchHandle(h)
-		}
-	}
+	u.handles.markDiverted(n)
 }
 
-// flush serves a close, or with sync an fsync.
-func (c *Conn) flush(ctx context.Context, h *handle, sync bool) error {
-	c.mu.Lock()
-	due := h.node.dirty() && (sync || h.Write && h.node.draft.Written)
-	c.mu.Unlock()
+// flush serves a close or an fsync.
+func (u *uploader) flush(ctx context.Context, h *handle, fsync bool) error {
+	u.mu.Lock()
+	due := h.node.dirty() && (fsync || h.Write && h.node.spool.Written)
+	u.mu.Unlock()
 	if due {
-		if err := c.claimed(ctx, exclusive, place{node: h.node}, func() error { return c.publishAs(ctx, h.node, sync) }); err != nil {
+		if err := u.lockAndUpload(ctx, h.node, fsync); err != nil {
 			return err
 		}
 	}
-	return c.locked(func() error {
-		if h.Diverted && (sync || h.Write) {
-			return syscall.ESTALE
-		}
-		return nil
-	})
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if h.Diverted && (fsync || h.Write) {
+		return syscall.ESTALE
+	}
+	return nil
 }
 
-// publishSoon uploads a dirty file in the background, if nobody is writing it.
-func (c *Conn) publishSoon(n *node) {
+// uploadSoon uploads a dirty file in the background, if nobody has it open for writing.
+// The caller holds state.mu.
+func (u *uploader) uploadSoon(n *node) {
 	due := func() bool { return n.dirty() && n.writers == 0 }
-	if !due() || c.uploads[n] != nil {
+	if !due() || u.running[n] != nil {
 		return
 	}
 	done := make(chan struct{})
-	if c.spawn(func() {
-		err := c.claimed(c.ctx, exclusive, place{node: n}, func() error {
-			c.mu.Lock()
-			still := due()
-			c.mu.Unlock()
-			if !still {
+	task := func() {
+		err := u.withPathLock(u.tasks.ctx, exclusive, place{node: n}, func() error {
+			u.mu.Lock()
+			stillDue := due()
+			u.mu.Unlock()
+			if !stillDue {
 				return nil
 			}
-			return c.publish(c.ctx, n) // which reports a failure
+			return u.upload(u.tasks.ctx, n, false) // it reports its own failure
 		})
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		if delete(c.uploads, n); err == nil {
-			c.publishSoon(n) // it may have been written and closed again
+		u.mu.Lock()
+		defer u.mu.Unlock()
+		delete(u.running, n)
+		if err == nil {
+			u.uploadSoon(n) // it may have been written and closed again
 		}
 		close(done)
-	}) {
-		c.uploads[n] = done
+	}
+	if u.tasks.start(task) {
+		u.running[n] = done
 	}
 }
 
-// retryLater arranges another try of the dirty files that nobody has open.
-func (c *Conn) retryLater() {
-	if c.retry != nil || c.ctx.Err() != nil {
+// awaitRunning returns once no upload is running in the background.
+func (u *uploader) awaitRunning(ctx context.Context) error {
+	for {
+		var done chan struct{}
+		u.mu.Lock()
+		for _, done = range u.running {
+			break
+		}
+		u.mu.Unlock()
+		if done == nil {
+			return nil
+		}
+		if err := await(ctx, done); err != nil {
+			return err
+		}
+	}
+}
+
+// retryLater arranges another try of the dirty files that nobody is writing. The caller
+// holds state.mu.
+func (u *uploader) retryLater() {
+	if u.retry != nil || u.tasks.cancelled() {
 		return
 	}
-	c.retry = time.AfterFunc(c.retryAfter, func() {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		if c.retry = nil; c.drained.Load() {
-			c.retryLater()
+	u.retry = time.AfterFunc(u.retryAfter, func() {
+		u.mu.Lock()
+		defer u.mu.Unlock()
+		u.retry = nil
+		if u.retriesPaused.Load() {
+			u.retryLater()
 			return
 		}
-		for n := range c.drafts {
-			c.publishSoon(n)
+		for n := range u.spool.nodes {
+			u.uploadSoon(n)
 		}
 	})
 }
 
-// Sync uploads every dirty file, open or not. A file that someone else has
-// changed is stored as a conflict copy, and gives objstore.ErrConflict.
-func (c *Conn) Sync(ctx context.Context) error { return c.sync(ctx, true) }
+// stopRetrying cancels retryLater. The caller holds state.mu.
+func (u *uploader) stopRetrying() {
+	if u.retry != nil {
+		u.retry.Stop()
+	}
+}
 
-// SyncClosed is Sync for the files that nobody has open for writing.
-func (c *Conn) SyncClosed(ctx context.Context) error { return c.sync(ctx, false) }
-
-func (c *Conn) sync(ctx context.Context, open bool) error {
+// uploadAll uploads the dirty files. Unless includeOpen is set, it leaves out those that
+// are open for writing.
+func (u *uploader) uploadAll(ctx context.Context, includeOpen bool) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	defer context.AfterFunc(c.ctx, func() { cancel(nil) })()
+	defer context.AfterFunc(u.tasks.ctx, func() { cancel(nil) })()
 	var dirty []*node
-	c.mu.Lock()
-	for n := range c.drafts {
-		if n.dirty() && (open || n.writers == 0) {
+	u.mu.Lock()
+	for n := range u.spool.nodes {
+		if n.dirty() && (includeOpen || n.writers == 0) {
 			dirty = append(dirty, n)
 		}
 	}
-	c.mu.Unlock()
+	u.mu.Unlock()
 
 	var group errgroup.Group
-	var mu sync.Mutex
+	var mu sync.Mutex // guards failures
 	var failures []error
 	group.SetLimit(objectsAtOnce)
 	for _, n := range dirty {
@@ -253,14 +350,14 @@ func (c *Conn) sync(ctx context.Context, open bool) error {
 			if ctx.Err() != nil {
 				return context.Cause(ctx)
 			}
-			err := c.claimed(ctx, exclusive, place{node: n}, func() error { return c.publish(ctx, n) })
+			err := u.lockAndUpload(ctx, n, false)
 			mu.Lock()
 			defer mu.Unlock()
 			if err != nil && ctx.Err() == nil && len(failures) < maxProblems {
 				failures = append(failures, err)
 			}
 			if objstore.Transient(err) {
-				cancel(err) // the rest would each wait as long
+				cancel(err) // each of the rest would retry for as long
 			}
 			return err
 		})
@@ -269,43 +366,4 @@ func (c *Conn) sync(ctx context.Context, open bool) error {
 		return err
 	}
 	return errors.Join(failures...)
-}
-
-// Publish is Sync for when the kernel is gone for good. It empties Options.Dir
-// unless a file cannot be uploaded, and may be repeated. Its error also says where
-// the partial copies are.
-func (c *Conn) Publish(ctx context.Context) error {
-	err := c.drainRequests(ctx)
-	if err != nil {
-		return err
-	}
-	err = c.publishAll(ctx)
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for _, k := range c.copies {
-		err = errors.Join(err, errors.New(k.String()))
-	}
-	return err
-}
-
-// publishAll closes every handle and uploads every file, once the requests are drained.
-func (c *Conn) publishAll(ctx context.Context) error {
-	c.mu.Lock()
-	for id, h := range c.handles {
-		// Data that no close has uploaded may be half a file. A handle without any may
-		// only have missed its release, which the kernel does not wait for.
-		if n := h.node; h.Write && n.dirty() && n.draft.Written {
-			n.Interrupted = true
-			c.touch(n)
-		}
-		c.closeHandle(id)
-	}
-	c.mu.Unlock()
-	err := c.Sync(ctx)
-	if c.Status().PendingFiles == 0 {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.removeTrail()
-	}
-	return err
 }

@@ -76,22 +76,19 @@ func (o object) inherit(ctx context.Context, old minio.ObjectInfo) (description,
 	return d, err
 }
 
-// forContent returns the options of an upload whose bytes start with head, and the
-// headers that it drops because they described other bytes.
-func (d description) forContent(head []byte) (opts minio.PutObjectOptions, dropped []string) {
-	opts = minio.PutObjectOptions{UserMetadata: map[string]string{}, UserTags: d.tags}
+// headerFor returns the headers for an object whose bytes start with head. It also returns
+// the names of those that it drops, because they described other bytes.
+func (d description) headerFor(head []byte) (header map[string]string, dropped []string) {
+	header = map[string]string{}
 	for _, name := range slices.Sorted(maps.Keys(d.header)) {
 		value := d.header[name]
 		magic, known := encodingMagic[strings.ToLower(value)]
 		stillEncoded := name == "Content-Encoding" && known && bytes.HasPrefix(head, []byte(magic))
-		switch {
-		case name == "Content-Type":
-			opts.ContentType = value
-		case DescribesContent(name) && !stillEncoded:
+		if DescribesContent(name) && !stillEncoded {
 			dropped = append(dropped, name)
-		default:
-			opts.UserMetadata[name] = value
+		} else {
+			header[name] = value
 		}
 	}
-	return opts, dropped
+	return header, dropped
 }

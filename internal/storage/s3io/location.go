@@ -153,3 +153,10 @@ func (o object) retry(ctx context.Context, b objstore.Backoff, call func() error
 		return o.client.Explain(ctx, o.bucket, err)
 	})
 }
+
+// retrier returns retry with a backoff, as Write.Retry.
+func (o object) retrier(b objstore.Backoff) func(context.Context, func(context.Context) error) error {
+	return func(ctx context.Context, call func(context.Context) error) error {
+		return o.retry(ctx, b, func() error { return call(ctx) })
+	}
+}

@@ -82,7 +82,7 @@ func TestUnfinishedUploadLeavesNothing(t *testing.T) {
 
 func TestPartsHoldTerabytes(t *testing.T) {
 	var total int64
-	for number := 1; number <= maxParts; number++ {
+	for number := 1; number <= MaxParts; number++ {
 		total += int64(partSize(number))
 	}
 	if total < 3<<40 {

@@ -5,63 +5,54 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"slices"
-	"sync"
+	"io"
 	"time"
 
-	"github.com/minio/minio-go/v7"
 	"golang.org/x/sync/semaphore"
 
 	"wsfs/internal/storage/objstore"
 )
 
 const (
-	maxParts    = 10000 // S3's limit
 	minPartSize = 8 << 20
 	maxPartSize = 512 << 20
 
-	// sendBudget bounds the bytes on their way; a larger part goes alone. With
-	// the part being filled, an upload holds 40 MiB up to its 15th GiB, and later
-	// two parts.
+	// sendBudget bounds the bytes that are being sent. A part that is larger goes alone.
+	// With the part that is being filled, an upload buffers 40 MiB up to its 15th GiB, and
+	// two parts after that.
 	sendBudget = 4 * minPartSize
 
 	abortTimeout = 10 * time.Second
-
-	// tokenField is the metadata by which an upload recognizes its own object.
-	tokenField = "Wsfs-Upload"
 )
 
-// partSize returns the size of a part, counted from 1. The total is not known
-// in advance, so parts grow, and the most that fits is above 3 TiB.
+// partSize returns the size of the part with a number, counted from 1. Since the total is
+// not known, parts grow as the upload goes on. The largest object that fits is above 3
+// TiB.
 func partSize(number int) int {
 	doublings := max(0, (number-1)/500-1)
 	return int(min(int64(minPartSize)<<doublings, maxPartSize))
 }
 
-// upload writes an object with one PUT if it fits into a part, and otherwise
-// sends parts in the background.
+// upload is a Writer for an object whose size is not known in advance. It sends one PUT if
+// the object fits into a part, and otherwise cuts the stream into the parts of a
+// Multipart.
 type upload struct {
 	object
 	ctx  context.Context // ends at the first failure, which is its cause
 	fail context.CancelCauseFunc
 
-	buf      []byte // the part being filled
-	sent     int    // parts handed to senders
-	id       string // of the multipart upload, once there is one
-	token    string
-	finished bool
+	buf       []byte     // the part being filled
+	sent      int        // parts handed to multipart
+	multipart *Multipart // nil until the first part is full
+	finished  bool
 
 	description description
-	dropped     []string           // the headers of that which do not fit the new bytes
+	dropped     []string           // the headers of description that do not fit the new bytes
 	only        objstore.Condition // on the object that the upload replaces
 	etag        string             // of the new object, after Commit
 
-	budget  *semaphore.Weighted
-	senders sync.WaitGroup
-	spare   chan []byte
-
-	mu    sync.Mutex // guards parts
-	parts []minio.CompletePart
+	budget *semaphore.Weighted // of sendBudget
+	spare  chan []byte         // buffers that have been sent, for reuse
 }
 
 func newUpload(ctx context.Context, o object) *upload {
@@ -70,7 +61,6 @@ func newUpload(ctx context.Context, o object) *upload {
 		object: o,
 		ctx:    ctx,
 		fail:   fail,
-		token:  rand.Text(),
 		budget: semaphore.NewWeighted(sendBudget),
 		spare:  make(chan []byte, sendBudget/minPartSize),
 	}
@@ -114,59 +104,47 @@ func (u *upload) emptyBuffer(size int) []byte {
 	return make([]byte, 0, size)
 }
 
-// options describes the object. The buffer must still hold its first bytes.
-func (u *upload) options() (opts minio.PutObjectOptions) {
-	opts, u.dropped = u.description.forContent(u.buf)
-	return opts
+// newWrite returns the write of the object. The buffer must still have its first bytes.
+func (u *upload) newWrite() *Write {
+	w := &Write{Client: u.client, Bucket: u.bucket, Key: u.key, Retry: u.retrier(u.opening), Tags: u.description.tags, Only: u.only}
+	w.Header, u.dropped = u.description.headerFor(u.buf)
+	return w
 }
 
-// sendPart hands the buffer to a sender, once the budget allows.
-func (u *upload) sendPart() error {
-	if u.sent == maxParts {
-		return fmt.Errorf("too large for the %d parts that an object can have", maxParts)
+func bodyOf(data []byte) Body {
+	return Body{Size: int64(len(data)), Open: func() io.Reader { return objstore.Lend(data) }}
+}
+
+// sendPart hands the buffer to the multipart upload, once the budget allows.
+func (u *upload) sendPart() (err error) {
+	if u.sent == MaxParts {
+		return fmt.Errorf("too large for the %d parts that an object can have", MaxParts)
 	}
-	if u.id == "" {
-		opts := u.options()
-		opts.UserMetadata[tokenField] = u.token
-		err := u.retry(u.ctx, u.opening, func() (err error) {
-			u.id, err = u.client.NewMultipartUpload(u.ctx, u.bucket, u.key, opts)
-			return err
-		})
-		if err != nil {
+	if u.multipart == nil {
+		w := u.newWrite()
+		w.Token = rand.Text()
+		if u.multipart, err = w.StartMultipart(u.ctx); err != nil {
 			return err
 		}
+		w.Retry = u.retrier(u.backoff) // the server has answered, so its address is right
 	}
 	weight := int64(min(len(u.buf), sendBudget))
 	if err := u.budget.Acquire(u.ctx, weight); err != nil {
 		return err
 	}
-	u.sent++
-	number, data := u.sent, u.buf
+	data := u.buf
 	u.buf = nil
-	u.senders.Go(func() {
+	u.sent++
+	u.multipart.PutPart(bodyOf(data), func(err error) {
 		defer u.budget.Release(weight)
-		if err := u.retry(u.ctx, u.backoff, func() error { return u.putPart(number, data) }); err != nil {
-			u.fail(fmt.Errorf("part %d: %w", number, err))
+		if err != nil {
+			u.fail(err)
 		}
 		select {
 		case u.spare <- data:
 		default:
 		}
 	})
-	return nil
-}
-
-func (u *upload) putPart(number int, data []byte) error {
-	body := objstore.Lend(data)
-	defer body.Close()
-	part, err := u.client.PutObjectPart(u.ctx, u.bucket, u.key, u.id, number, body, int64(len(data)),
-		minio.PutObjectPartOptions{DisableContentSha256: true})
-	if err != nil {
-		return err
-	}
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	u.parts = append(u.parts, minio.CompletePart{PartNumber: number, ETag: part.ETag})
 	return nil
 }
 
@@ -179,56 +157,18 @@ func (u *upload) Commit() error {
 	return nil
 }
 
-func (u *upload) commit() error {
+func (u *upload) commit() (err error) {
 	if err := u.ctx.Err(); err != nil {
 		return err
 	}
-	if u.id == "" {
-		return u.retry(u.ctx, u.opening, func() error {
-			body := objstore.Lend(u.buf)
-			defer body.Close()
-			opts := u.conditional(u.options())
-			opts.DisableContentSha256 = true
-			info, err := u.client.PutObject(u.ctx, u.bucket, u.key, body, int64(len(u.buf)), "", "", opts)
-			u.etag = info.ETag
-			return err
-		})
+	if u.multipart == nil {
+		u.etag, err = u.newWrite().Put(u.ctx, bodyOf(u.buf))
+		return err
 	}
-
 	if err := u.sendPart(); err != nil {
 		return err
 	}
-	u.senders.Wait()
-	if err := u.ctx.Err(); err != nil {
-		return err
-	}
-	slices.SortFunc(u.parts, func(a, b minio.CompletePart) int { return a.PartNumber - b.PartNumber })
-	return u.retry(u.ctx, u.backoff, u.complete)
-}
-
-func (u *upload) conditional(opts minio.PutObjectOptions) minio.PutObjectOptions {
-	if u.only.Absent {
-		opts.SetMatchETagExcept("*")
-	} else if u.only.ETag != "" {
-		opts.SetMatchETag(u.only.ETag)
-	}
-	return opts
-}
-
-func (u *upload) complete() error {
-	done, err := u.client.CompleteMultipartUpload(u.ctx, u.bucket, u.key, u.id, u.parts, u.conditional(minio.PutObjectOptions{}))
-	if u.etag = done.ETag; !hasCode(err, minio.NoSuchUpload) {
-		return err
-	}
-	// An earlier attempt may have completed the upload and lost its reply.
-	info, statErr := u.client.StatObject(u.ctx, u.bucket, u.key, minio.StatObjectOptions{})
-	if statErr != nil && !hasCode(statErr, minio.NoSuchKey) {
-		return statErr
-	}
-	if info.UserMetadata[tokenField] == u.token {
-		u.etag = info.ETag
-		return nil
-	}
+	u.etag, err = u.multipart.Complete()
 	return err
 }
 
@@ -238,25 +178,11 @@ func (u *upload) Abort() error {
 	}
 	u.finished = true
 	u.fail(errFinished)
-	u.senders.Wait()
-	if u.id == "" {
+	if u.multipart == nil {
 		return nil
 	}
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(u.ctx), abortTimeout)
-	defer cancel()
-	err := u.retry(ctx, u.backoff, func() error {
-		if err := u.client.AbortMultipartUpload(ctx, u.bucket, u.key, u.id); !hasCode(err, minio.NoSuchUpload) {
-			return err
-		}
-		return nil
-	})
-	if err != nil {
+	if err := u.multipart.Abort(abortTimeout); err != nil {
 		return fmt.Errorf("the parts of the unfinished upload to %s remain in the bucket: %w", u.name, err)
 	}
 	return nil
-}
-
-func hasCode(err error, code string) bool {
-	var reply minio.ErrorResponse
-	return errors.As(err, &reply) && reply.Code == code
 }
