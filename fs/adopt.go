@@ -16,23 +16,23 @@ import (
 	"wsfs/internal/workspace/vfs"
 )
 
-// A mount that the wsfs command makes has a keeper, which it finds in the context.
-// When the keeper's handover is full, Mount and MountBucket do not mount, but go on
-// for a server that died.
+// A mount that the wsfs command makes has a keeper, whose Handover it finds in the context.
+// If that has files, Mount and MountBucket do not mount anything. They adopt the mount of a
+// server that died.
 
-// keptMount is what the successor of a workspace's server must know.
-type keptMount struct {
+// mountState is what the successor of a workspace's server must know.
+type mountState struct {
 	Session volume.Token
 	Point   *volume.Point // of a read-only mount
 }
 
 // handOver gives the mount to its keeper, if it has one.
-func (m *Mount) handOver(ctx context.Context, kept keptMount) error {
+func (m *Mount) handOver(ctx context.Context, saved mountState) error {
 	handover := keeper.From(ctx)
 	if handover == nil {
 		return nil
 	}
-	return m.device.HandOver(handover, m.dir, m.fs.Store().Config().StateDir, dispatch.MaxMessage, kept, m.ledgerFile)
+	return m.device.HandOver(handover, m.dir, m.fs.Store().Config().StateDir, dispatch.MaxMessage, saved, m.ledgerFile)
 }
 
 // newLedger keeps the connection's state in a file only if there is a keeper.
@@ -44,20 +44,21 @@ func (m *Mount) newLedger(ctx context.Context) (err error) {
 	return err
 }
 
-// adopt fills m from the handover. After a failure the process must end.
+// adopt fills m from the keeper's Handover. After a failure the process must exit.
 func (s *Store) adopt(ctx context.Context, m *Mount, spec volume.Spec, opts MountOptions) (err error) {
-	var kept keptMount
+	var saved mountState
 	handover := keeper.From(ctx)
-	if m.device, m.dir, m.ledgerFile, err = device.Adopt(handover, &kept); err == nil {
+	if m.device, m.dir, m.ledgerFile, err = device.Adopt(handover, &saved); err == nil {
 		m.ledger, err = ledger.Open(m.ledgerFile)
 	}
-	if err == nil && kept.Point != nil {
+	if err == nil && saved.Point != nil {
 		var r *volume.Reader
-		r, err = s.inner().ReadAgain(ctx, *kept.Point)
+		r, err = s.inner().ReadAgain(ctx, *saved.Point)
 		m.fs = vfs.New(r)
 	} else if err == nil {
-		open := m.writerOptions(opts, kept.Session)
-		// Whoever holds the workspace for the session only replays or snapshots it.
+		open := m.writerOptions(opts, saved.Session)
+		// Another process may hold the lease for this session, but only briefly, to
+		// replay the journal or take a snapshot.
 		open.Rejoin, open.TakeOver, open.Wait = true, false, volume.DefaultLease
 		m.fs, err = vfs.Open(ctx, s.inner(), spec.Workspace, open)
 	}
@@ -77,16 +78,16 @@ func cannotAdopt(dir string, err error) error {
 	return nil
 }
 
-// keptBucket is keptMount for a bucket mount.
-type keptBucket struct{ Spool string }
+// bucketState is mountState for a bucket mount.
+type bucketState struct{ Spool string }
 
-// adopt fills m from the handover. After a failure the process must end.
+// adopt fills m from the keeper's Handover. After a failure the process must exit.
 func (m *BucketMount) adopt(ctx context.Context, stateDir string, opts bucketfs.Options) (err error) {
-	var kept keptBucket
+	var saved bucketState
 	var spool *os.File
 	handover := keeper.From(ctx)
-	if m.device, m.dir, spool, err = device.Adopt(handover, &kept); err == nil {
-		m.spool, m.spoolDir = spool, kept.Spool
+	if m.device, m.dir, spool, err = device.Adopt(handover, &saved); err == nil {
+		m.spool, m.spoolDir = spool, saved.Spool
 		err = m.connect(ctx, stateDir, opts, bucketfs.Adopt)
 	}
 	if err != nil {

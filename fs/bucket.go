@@ -49,14 +49,14 @@ type BucketOptions struct {
 type BucketMount struct {
 	dir       string
 	readOnly  bool
-	abandoned []string
+	abandoned []string // describes the files that earlier mounts did not upload
 	spool     *os.File // holds the lock of spoolDir
 	spoolDir  string
 	server    *control.Server
 	conn      *bucketfs.Conn
 	device    *device.Device
 
-	unmounting sync.Mutex
+	unmounting sync.Mutex    // held while detach runs; taken before handling
 	handling   sync.Mutex    // held by each call of conn.Handle; guards ended
 	ended      bool          // conn gets no more requests
 	detached   chan struct{} // closed when ended is set
@@ -103,7 +103,8 @@ func MountBucket(ctx context.Context, url, dir string, opts BucketOptions) (*Buc
 func (m *BucketMount) mount(ctx context.Context, cfg volume.Config, dir string, opts bucketfs.Options) (err error) {
 	if err := bucketfs.Check(ctx, opts.Config); err != nil {
 		return err
-	} else if m.dir, err = prepare(dir, cfg); err != nil {
+	}
+	if m.dir, err = prepare(dir, cfg); err != nil {
 		return err
 	}
 	m.abandoned = bucketfs.Abandoned(cfg.StateDir, m.dir)
@@ -117,7 +118,7 @@ func (m *BucketMount) mount(ctx context.Context, cfg volume.Config, dir string, 
 	}
 	err = m.connect(ctx, cfg.StateDir, opts, bucketfs.New)
 	if handover := keeper.From(ctx); handover != nil && err == nil {
-		if err = m.device.HandOver(handover, m.dir, cfg.StateDir, dispatch.MaxMessage, keptBucket{m.spoolDir}, m.spool); err != nil {
+		if err = m.device.HandOver(handover, m.dir, cfg.StateDir, dispatch.MaxMessage, bucketState{m.spoolDir}, m.spool); err != nil {
 			m.conn.Close()
 			m.conn = nil
 		}
@@ -131,7 +132,8 @@ func (m *BucketMount) mount(ctx context.Context, cfg volume.Config, dir string, 
 func (m *BucketMount) connect(ctx context.Context, stateDir string, opts bucketfs.Options, open func(context.Context, bucketfs.Options) (*bucketfs.Conn, error)) (err error) {
 	m.server, err = control.ServeBucket(stateDir, control.Hooks{Mountpoint: m.dir, Unmount: m.unmount}, func() Status {
 		status := Status{Bucket: opts.Config.URL, ReadOnly: m.readOnly}
-		if <-m.ready; m.conn != nil {
+		<-m.ready
+		if m.conn != nil {
 			s := m.conn.Status()
 			status.UncommittedBytes, status.UncommittedChanges = s.PendingBytes, uint64(s.PendingFiles)
 			status.Problems = append(s.Problems, m.abandoned...)
@@ -149,8 +151,9 @@ func (m *BucketMount) connect(ctx context.Context, stateDir string, opts bucketf
 	return err
 }
 
-// serve goes on answering, with errors, while the last files are uploaded: a
-// notification under way may wait for an answer.
+// serve runs the mount until it is unmounted, and then uploads the last files. During that
+// upload it still answers requests, with errors, because a notification may be blocked
+// until one of them is answered.
 func (m *BucketMount) serve(adopted bool) {
 	served := make(chan error)
 	go func() {
@@ -167,7 +170,7 @@ func (m *BucketMount) serve(adopted bool) {
 		served <- err
 	}()
 	if adopted {
-		_ = m.conn.Invalidate(context.Background()) // what it misses expires by itself
+		_ = m.conn.Invalidate(context.Background()) // a name that it misses expires by itself
 	}
 	<-m.detached
 	m.server.Stop()
@@ -181,8 +184,8 @@ func (m *BucketMount) serve(adopted bool) {
 	close(m.done)
 }
 
-// syncfs uploads open files only if asked by name. Somebody's sync(1) must not put a
-// half-written file in the place of a good object.
+// syncfs uploads open files only for syncfs(2) on this mount. A sync(1) of the whole
+// machine must not replace a good object by a half-written file.
 func (m *BucketMount) syncfs(ctx context.Context, named bool) error {
 	if named {
 		return m.conn.Sync(ctx)
@@ -190,6 +193,7 @@ func (m *BucketMount) syncfs(ctx context.Context, named bool) error {
 	return m.conn.SyncClosed(ctx)
 }
 
+// end stops passing requests to conn.
 func (m *BucketMount) end() {
 	m.handling.Lock()
 	defer m.handling.Unlock()
@@ -199,7 +203,7 @@ func (m *BucketMount) end() {
 	}
 }
 
-// release undoes as much as attach did.
+// release undoes whatever part of mount has been done.
 func (m *BucketMount) release() (err error) {
 	if m.server != nil {
 		m.server.Stop()
@@ -216,11 +220,11 @@ func (m *BucketMount) release() (err error) {
 // Status describes the mount.
 func (m *BucketMount) Status() Status { return m.server.Status() }
 
-// NoWait is as for a Mount.
+// NoWait is like Mount.NoWait.
 func (m *BucketMount) NoWait() error { return m.device.NoWait() }
 
 // Wait returns once the directory has been unmounted, by whatever means, and
-// every file uploaded. Its error says where those are kept that could not be.
+// every file uploaded. Its error says where the files are that could not be uploaded.
 func (m *BucketMount) Wait() error {
 	<-m.done
 	m.server.Close()
@@ -243,7 +247,8 @@ func (m *BucketMount) Unmount(ctx context.Context, force bool) error {
 }
 
 func (m *BucketMount) unmount(ctx context.Context, force bool) error {
-	if <-m.ready; m.conn == nil {
+	<-m.ready
+	if m.conn == nil {
 		return m.err
 	}
 	if !force && m.device.MountedOn(m.dir) {

@@ -32,7 +32,7 @@ type MountOptions struct {
 	// Owner is shown in place of the owner of the workspace's root, and the other
 	// way round. For a user other than root, the default is that user.
 	Owner *Owner
-	// Wait is how long to wait for another writer to let go.
+	// Wait is how long to wait for another writer to release the lease.
 	Wait time.Duration
 	// TakeOver replaces another writer, once Wait has passed.
 	TakeOver bool
@@ -44,9 +44,9 @@ type MountOptions struct {
 	SyncTimeout time.Duration
 }
 
-// Mount is a workspace that this process serves on a directory. Other
-// processes should use it: one that waits on its own mount can hang for ever if
-// it is killed, forks or faults at that moment.
+// Mount is a workspace that this process serves on a directory. Only other
+// processes should use the directory. A process that waits on its own mount can hang
+// for ever if it is killed, forks or faults at that moment.
 type Mount struct {
 	dir    string
 	fs     *vfs.FS
@@ -92,28 +92,30 @@ func (s *Store) mount(ctx context.Context, m *Mount, spec volume.Spec, dir strin
 	if m.dir, err = prepare(dir, s.inner().Config()); err != nil {
 		return err
 	}
-	var kept keptMount
+	var saved mountState
 	if spec.Snapshot != "" || opts.ReadOnly {
 		r, err := control.Read(ctx, s.inner(), spec)
 		if err != nil {
 			return err
 		}
-		m.fs, kept.Point = vfs.New(r), new(r.Point())
+		m.fs, saved.Point = vfs.New(r), new(r.Point())
 	} else {
 		if keeper.From(ctx) != nil {
-			kept.Session = volume.NewToken()
+			saved.Session = volume.NewToken()
 		}
-		if m.fs, err = vfs.Open(ctx, s.inner(), spec.Workspace, m.writerOptions(opts, kept.Session)); err != nil {
+		if m.fs, err = vfs.Open(ctx, s.inner(), spec.Workspace, m.writerOptions(opts, saved.Session)); err != nil {
 			return err
 		}
 	}
-	err = m.attach(ctx, spec, opts.Owner, kept)
-	if close(m.ready); err != nil {
+	err = m.attach(ctx, spec, opts.Owner, saved)
+	close(m.ready)
+	if err != nil {
 		return errors.Join(err, m.release())
 	}
 	return nil
 }
 
+// prepare returns the canonical path of a mount point, which it makes ready for a mount.
 func prepare(dir string, cfg volume.Config) (string, error) {
 	dir, err := device.Canonical(dir)
 	if err == nil {
@@ -143,7 +145,7 @@ func (m *Mount) writerOptions(opts MountOptions, session volume.Token) vfs.Optio
 	}
 }
 
-func (m *Mount) attach(ctx context.Context, spec volume.Spec, shown *Owner, kept keptMount) (err error) {
+func (m *Mount) attach(ctx context.Context, spec volume.Spec, shown *Owner, saved mountState) (err error) {
 	if m.device, err = device.Attach(m.dir, spec.String(), m.fs.Writer() == nil); err != nil {
 		return err
 	}
@@ -151,7 +153,7 @@ func (m *Mount) attach(ctx context.Context, spec volume.Spec, shown *Owner, kept
 		err = m.connect(ctx, spec, shown, workspacefs.New)
 	}
 	if err == nil {
-		err = m.handOver(ctx, kept)
+		err = m.handOver(ctx, saved)
 	}
 	if err != nil {
 		return errors.Join(err, device.Unmount(m.dir, true))
@@ -173,7 +175,8 @@ func (m *Mount) connect(ctx context.Context, spec volume.Spec, shown *Owner, ope
 	if keeper.From(ctx) != nil {
 		hooks.Survivor = os.Getppid()
 	}
-	// Only now, or a restore could replace the tree behind an adopted kernel's back.
+	// The control socket opens last. Otherwise a restore could replace the tree before the
+	// connection watches it, and an adopted kernel would not be told.
 	if m.server, err = control.Serve(m.fs, spec, hooks); err == nil {
 		m.conn.Control = m.server.Socket()
 	}
@@ -206,7 +209,7 @@ func (m *Mount) commit(ctx context.Context) error {
 	return nil
 }
 
-// release undoes as much as attach did, and commits.
+// release undoes whatever part of attach has been done, and commits.
 func (m *Mount) release() (err error) {
 	if m.server != nil {
 		m.server.Stop()
@@ -221,11 +224,11 @@ func (m *Mount) release() (err error) {
 	}
 	if m.ledger != nil {
 		m.ledger.Close()
-		_ = m.ledgerFile.Close() // it is only memory, or nil
+		_ = m.ledgerFile.Close() // it is a file in memory, or nil
 	}
 	if m.fs.Writer() != nil {
-		// The kernel does not forget files at an unmount. What cannot be swept
-		// soon is left to the next writer.
+		// The kernel sends no FORGET at an unmount, so unlinked files are swept here. What
+		// cannot be swept soon is left to the next writer.
 		ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
 		defer cancel()
 		_ = m.fs.Sweep(ctx)

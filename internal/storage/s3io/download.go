@@ -12,9 +12,9 @@ import (
 	"wsfs/internal/storage/objstore"
 )
 
-// download reads one version of an object, over as many connections as it
-// takes. Its errors never match io.ErrUnexpectedEOF, so that a broken
-// connection is not mistaken for a truncated archive.
+// download reads one version of an object, and resumes after a broken connection. Its
+// errors never match io.ErrUnexpectedEOF, so that a broken connection is not mistaken for
+// a truncated archive.
 type download struct {
 	object
 	ctx    context.Context
@@ -22,7 +22,7 @@ type download struct {
 	etag   string
 	size   int64
 	offset int64
-	err    error // sticks
+	err    error // once set, every Read returns it
 }
 
 func openObject(ctx context.Context, o object) (io.ReadCloser, int64, error) {
@@ -45,7 +45,8 @@ func (d *download) Read(p []byte) (n int, err error) {
 	if d.err != nil || len(p) == 0 {
 		return 0, d.err
 	}
-	// Any progress returns from Do, so every break gets the full time to heal.
+	// Do returns as soon as any bytes arrive, so each broken connection gets the full
+	// time for retries.
 	err = d.backoff.Do(d.ctx, func() (err error) {
 		n, err = d.read(p)
 		return err
@@ -114,7 +115,7 @@ func (d *download) resume() error {
 
 func (d *download) disconnect() {
 	if d.body != nil {
-		_ = d.body.Close() // nothing depends on how a download ends
+		_ = d.body.Close() // the bytes that were read are good either way
 		d.body = nil
 	}
 }

@@ -38,14 +38,14 @@ func openFile(name string) (io.ReadCloser, int64, error) {
 	return f, st.Size(), nil
 }
 
-// fileWriter writes a draft that Commit puts in place, or, if it has none,
-// straight to its destination.
+// fileWriter writes a temporary file that Commit puts in place. For a pipe, a device or an
+// inherited descriptor it has none, and writes straight to the destination.
 type fileWriter struct {
-	ctx   context.Context
-	file  *os.File
-	draft *atomicfile.File
-	dir   *os.File // the draft's
-	err   error    // the first failure, or errFinished
+	ctx  context.Context
+	file *os.File
+	temp *atomicfile.File
+	dir  *os.File // the directory of temp
+	err  error    // the first failure, or errFinished
 }
 
 // IsStdout reports whether name is one of the usual names of standard output.
@@ -85,15 +85,15 @@ func createFile(ctx context.Context, name string) (Writer, error) {
 	if err != nil {
 		return nil, fmt.Errorf("create %s: %w", name, errors.Unwrap(err))
 	}
-	draft, err := atomicfile.BeginAs(int(dir.Fd()), filepath.Base(final), ".wsfs-partial-"+rand.Text(), uint32(perm))
+	temp, err := atomicfile.BeginAs(int(dir.Fd()), filepath.Base(final), ".wsfs-partial-"+rand.Text(), uint32(perm))
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("create %s: %w", name, err), dir.Close())
 	}
-	return &fileWriter{ctx: ctx, file: draft.File, draft: draft, dir: dir}, nil
+	return &fileWriter{ctx: ctx, file: temp.File, temp: temp, dir: dir}, nil
 }
 
-// followLinks returns the path that writing to name would change, which need
-// not exist, and whether that is a process's descriptor, such as /dev/fd/3.
+// followLinks returns the path that writing to name would change, which need not exist. It
+// also reports whether that path is a process's descriptor, such as /dev/fd/3.
 func followLinks(name string) (path string, inherited bool, err error) {
 	for range maxLinks {
 		dir, base := filepath.Split(name)
@@ -124,7 +124,7 @@ func (w *fileWriter) Write(p []byte) (n int, err error) {
 	if w.err == nil {
 		w.err = w.ctx.Err()
 	}
-	if w.err == nil && w.draft == nil {
+	if w.err == nil && w.temp == nil {
 		n, w.err = Interruptible(w.ctx, w.file).Write(p)
 	} else if w.err == nil {
 		n, w.err = w.file.Write(p)
@@ -132,9 +132,9 @@ func (w *fileWriter) Write(p []byte) (n int, err error) {
 	return n, w.err
 }
 
-// Interruptible returns a Writer that fails once ctx ends, even while w is
-// stuck, as a full pipe is. The Write that it abandons may go on reading its
-// bytes, so what w gets after that is undefined.
+// Interruptible returns a Writer that fails once ctx ends, even while w is blocked, as a
+// full pipe is. The abandoned Write may go on reading its bytes, so what w gets after that
+// is undefined.
 func Interruptible(ctx context.Context, w io.Writer) io.Writer { return interruptible{ctx, w} }
 
 type interruptible struct {
@@ -165,10 +165,10 @@ func (w *fileWriter) Commit() error {
 	if w.err == nil {
 		w.err = w.ctx.Err()
 	}
-	if w.err == nil && w.draft == nil {
+	if w.err == nil && w.temp == nil {
 		w.err = w.sync()
 	} else if w.err == nil {
-		if err := w.draft.CommitDurably(); err != nil {
+		if err := w.temp.CommitDurably(); err != nil {
 			w.err = fmt.Errorf("finish %s: %w", filepath.Join(w.dir.Name(), w.file.Name()), err)
 		}
 	}
@@ -189,9 +189,10 @@ func (w *fileWriter) Abort() error {
 	if errors.Is(w.err, errFinished) {
 		return nil
 	}
-	switch w.err = errFinished; {
-	case w.draft != nil:
-		w.draft.Discard()
+	w.err = errFinished
+	switch {
+	case w.temp != nil:
+		w.temp.Discard()
 		return w.dir.Close()
 	case w.file == os.Stdout:
 		return nil

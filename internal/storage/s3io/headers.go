@@ -21,8 +21,8 @@ var inheritedHeaders = []string{
 	"X-Amz-Storage-Class", "X-Amz-Server-Side-Encryption", "X-Amz-Server-Side-Encryption-Aws-Kms-Key-Id",
 }
 
-// Inherited reports whether an object takes over a header from the one that it
-// replaces, if their bytes are the same.
+// Inherited reports whether a new object takes over a header from the object that it
+// replaces. If their bytes differ, DescribesContent must be checked too.
 func Inherited(header string) bool {
 	return slices.Contains(inheritedHeaders, header) || strings.HasPrefix(header, metadataPrefix)
 }
@@ -37,7 +37,8 @@ var contentMetadata = regexp.MustCompile(`(?i)` + strings.Join([]string{
 	`^x-amz-`, // the envelope of client-side encryption
 }, "|"))
 
-// DescribesContent reports whether a header may be wrong for any other bytes.
+// DescribesContent reports whether a header describes an object's bytes, and so may be
+// wrong for new ones.
 func DescribesContent(header string) bool {
 	name, isMetadata := strings.CutPrefix(header, metadataPrefix)
 	return header == "Content-Encoding" || isMetadata && contentMetadata.MatchString(name)
@@ -46,7 +47,7 @@ func DescribesContent(header string) bool {
 // encodingMagic has the encodings that can be told from an object's first bytes.
 var encodingMagic = map[string]string{"gzip": "\x1f\x8b", "zstd": "\x28\xb5\x2f\xfd"}
 
-// description is what an object has beside its bytes.
+// description is the headers, metadata and tags of an object.
 type description struct {
 	header, tags map[string]string
 }

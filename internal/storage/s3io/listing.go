@@ -13,12 +13,11 @@ import (
 	"wsfs/internal/storage/objstore"
 )
 
-// lookahead is how many objects a Listing holds.
+// lookahead is how many objects a Listing buffers.
 const lookahead = 500
 
-// Listing yields the objects of a Prefix in the order of their keys. After a
-// failure that may pass, it goes on from where it was. It is not safe for
-// concurrent use.
+// Listing yields the objects of a Prefix in the order of their keys. After a transient
+// failure it continues from where it was. It is not safe for concurrent use.
 type Listing struct {
 	prefix *Prefix
 	ctx    context.Context
@@ -27,7 +26,7 @@ type Listing struct {
 	pull     func() (minio.ObjectInfo, bool) // nil between connections
 	stop     func()
 	after    string // the last key that came from the server
-	answered bool
+	answered bool   // the server has replied once
 	ended    bool
 	ahead    []objstore.Info
 }
@@ -58,16 +57,20 @@ func (l *Listing) Peek() (*objstore.Info, error) {
 			next = l.receive()
 			return next.Err
 		})
-		if l.answered = true; err != nil {
+		l.answered = true
+		if err != nil {
 			return nil, fmt.Errorf("list %s: %w", root.name, err)
-		} else if l.ended {
+		}
+		if l.ended {
 			break
 		}
 		key, beneath := strings.CutPrefix(next.Key, root.key)
-		switch l.after = next.Key; {
+		l.after = next.Key
+		switch {
 		case next.Key <= before || !beneath:
 			return nil, fmt.Errorf("list %s: the server does not list keys in order: %q came after %q", root.name, next.Key, before)
 		case l.hidden != "" && strings.HasPrefix(key, l.hidden):
+			// Skip the hidden keys by starting a new request after them.
 			l.after = max(l.after, root.key+l.hidden+string(utf8.MaxRune))
 			l.Close()
 		case key == "": // the marker of the prefix itself
@@ -90,7 +93,7 @@ func (l *Listing) receive() minio.ObjectInfo {
 			minio.ListObjectsOptions{Prefix: root.key, StartAfter: l.after, Recursive: true}))
 	}
 	next, more := l.pull()
-	if !more { // which it also is when cancelled
+	if !more { // the iterator also ends, with no error, when it is cancelled
 		next.Err = l.ctx.Err()
 		l.ended = next.Err == nil
 	}
@@ -103,7 +106,7 @@ func (l *Listing) receive() minio.ObjectInfo {
 // Advance moves past the object that Peek returned.
 func (l *Listing) Advance() { l.ahead = l.ahead[1:] }
 
-// Beneath reports whether any key to come starts with key and a slash.
+// Beneath reports whether any key that is still to come starts with key and a slash.
 func (l *Listing) Beneath(key string) (found bool, err error) {
 	dir := key + "/"
 	i, _ := slices.BinarySearchFunc(l.ahead, dir, func(o objstore.Info, dir string) int { return strings.Compare(o.Key, dir) })

@@ -1,8 +1,9 @@
-// Package s3io reads and writes the places where an archive can be: a file,
-// "-" for standard input or output, or s3://BUCKET/KEY. It also reaches the
-// ordinary objects beneath a prefix.
+// Package s3io reads and writes the places where an archive can be: a file, "-" for
+// standard input or output, or s3://BUCKET/KEY. Prefix reaches the ordinary objects
+// beneath a prefix, and Write is how any ordinary object is written.
 //
-// Of a objstore.Config only the means of reaching S3 are used, not its URL.
+// The functions that take a name use an objstore.Config only to reach S3, and ignore its
+// URL.
 package s3io
 
 import (
@@ -80,8 +81,8 @@ func InsideStore(name string, cfg objstore.Config) bool {
 	return inner != "" && outer != "" && strings.HasPrefix(inner, outer)
 }
 
-// canonical returns one spelling of name that ends in a slash, or nothing if
-// name is invalid.
+// canonical returns the one spelling of name that ends in a slash, or "" if name is
+// invalid.
 func canonical(name string) string {
 	if objstore.IsS3URL(name) {
 		bucket, key, err := objstore.ParseS3URL(name)
@@ -109,11 +110,13 @@ type object struct {
 	opening           objstore.Backoff // for the first request
 }
 
-// Check returns what is wrong with the form of name, and looks at nothing else.
+// Check returns an error if name does not have the form of a file, - or an object. It does
+// not look for what name stands for.
 func Check(name string) (err error) {
 	if name == "" {
 		return errors.New("the name is empty: an archive is a file, - or s3://BUCKET/KEY")
-	} else if isURL(name) {
+	}
+	if isURL(name) {
 		_, _, err = parseObject(name)
 	}
 	return err
@@ -124,7 +127,8 @@ func parseObject(name string) (bucket, key string, err error) {
 		scheme, _, _ := strings.Cut(name, "://")
 		return "", "", fmt.Errorf("unknown scheme %q: an archive is a file, - or s3://BUCKET/KEY", scheme)
 	}
-	if bucket, key, err = objstore.ParseS3URL(name); err == nil && (key == "" || strings.HasSuffix(name, "/")) {
+	bucket, key, err = objstore.ParseS3URL(name)
+	if err == nil && (key == "" || strings.HasSuffix(name, "/")) {
 		err = fmt.Errorf("%s names no object: write s3://BUCKET/KEY", name)
 	}
 	return bucket, key, err

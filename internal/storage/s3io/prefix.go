@@ -15,14 +15,14 @@ import (
 	"wsfs/internal/storage/objstore"
 )
 
-// UploadMemory is the most that Prefix.Put holds of an object of up to 15 GiB.
+// UploadMemory is the most that Prefix.Put buffers of an object of up to 15 GiB.
 const UploadMemory = sendBudget + minPartSize
 
 // MaxObjectSize is the most that Prefix.Put can write.
 const MaxObjectSize = 3 << 40
 
-// Prefix is the ordinary objects beneath s3://BUCKET/PREFIX, by keys relative to
-// that. It retries what may pass, and is safe for concurrent use.
+// Prefix is the ordinary objects beneath s3://BUCKET/PREFIX. Its methods take keys
+// relative to that, and retry transient failures. It is safe for concurrent use.
 type Prefix struct {
 	root object // its key is empty, or ends in a slash
 }
@@ -32,7 +32,8 @@ func OpenPrefix(cfg objstore.Config) (*Prefix, error) {
 	bucket, key, err := objstore.ParseS3URL(cfg.URL)
 	if err != nil {
 		return nil, err
-	} else if key != "" {
+	}
+	if key != "" {
 		key += "/"
 	}
 	client, err := objstore.NewClient(cfg)
@@ -43,7 +44,7 @@ func OpenPrefix(cfg objstore.Config) (*Prefix, error) {
 	return &Prefix{object{"s3://" + bucket + "/" + key, bucket, key, client, backoff, backoff}}, nil
 }
 
-// Key returns what goes before every relative key.
+// Key returns the prefix that goes before every relative key.
 func (p *Prefix) Key() string { return p.root.key }
 
 func (p *Prefix) object(key string) object {
@@ -61,10 +62,11 @@ func StoreBeneath(name string, cfg objstore.Config) (key string, beneath bool) {
 	return strings.CutPrefix(canonical(cfg.URL), canonical(name))
 }
 
-// Read returns up to length bytes from offset, and the version that they are of.
-// It wants the version in known, whose Size may otherwise be a guess, unless its
-// ETag is empty. Any other version is then ErrChanged. With no ETag, offset is 0
-// and a missing object is objstore.ErrNotFound.
+// Read returns up to length bytes from offset, and the version of the object that they are
+// from.
+//
+// If known has an ETag, any other version gives ErrChanged. If it has none, offset must be
+// 0, known.Size may be a guess, and a missing object gives objstore.ErrNotFound.
 func (p *Prefix) Read(ctx context.Context, known objstore.Info, offset, length int64) (data []byte, info objstore.Info, err error) {
 	o, ranged := p.object(known.Key), known.Size > length
 	err = o.retry(ctx, o.backoff, func() error {
@@ -92,7 +94,7 @@ func (p *Prefix) Read(ctx context.Context, known objstore.Info, offset, length i
 			}
 		}
 		if first != offset || info.Size < offset {
-			return nil // told apart below
+			return nil // data stays nil, and the switch below finds the cause
 		}
 		data = make([]byte, min(length, info.Size-offset))
 		_, err = io.ReadFull(body, data)
@@ -125,14 +127,15 @@ func (o object) expect(ctx context.Context, etag string) (info minio.ObjectInfo,
 // Written is the result of Put.
 type Written struct {
 	ETag string
-	// Dropped names the headers of the replaced object that described its bytes.
+	// Dropped names the headers of the replaced object that described its bytes, and
+	// were left out.
 	// The new object has all the others, and its tags.
 	Dropped []string
 }
 
-// Put makes an object of the size bytes that fill writes. It replaces only the
-// version with the ETag old, or if that is empty, none. Anything else is
-// objstore.ErrConflict, which may also follow a lost reply.
+// Put makes an object of the size bytes that fill writes. It replaces only the version
+// with the ETag old. If old is empty, there must be no object. Otherwise it gives
+// objstore.ErrConflict, which can also be the result of a lost reply.
 func (p *Prefix) Put(ctx context.Context, key, old string, size int64, fill func(io.Writer) error) (_ Written, err error) {
 	o := p.object(key)
 	u := newUpload(ctx, o)
@@ -162,14 +165,14 @@ func (p *Prefix) Put(ctx context.Context, key, old string, size int64, fill func
 	return Written{u.etag, u.dropped}, err
 }
 
-// Remove deletes the version of an object that has that ETag. Another version is
-// objstore.ErrConflict, unless it comes in the instant between the look and the
-// deletion, which S3 libraries cannot make conditional. A missing one is no error.
+// Remove deletes the version of an object that has an ETag. A missing object is no error.
+// Another version gives objstore.ErrConflict, unless it arrives in the instant between the
+// check and the deletion, which S3 libraries cannot make conditional.
 func (p *Prefix) Remove(ctx context.Context, key, etag string) error {
 	o := p.object(key)
 	once := o
 	once.backoff = objstore.Backoff{For: -1}
-	// Every attempt looks anew.
+	// Every attempt checks the version again.
 	err := o.backoff.Do(ctx, func() error {
 		if _, err := once.expect(ctx, etag); err != nil {
 			return err
