@@ -115,13 +115,11 @@ func (l *lifecycle) erase(ctx context.Context, c *record.Claim, reason string) e
 	l.mountProvider.RescueSpools(ctx, c, l.dir.VM(r.ID))
 	l.dir.Remove(r.ID)
 	l.ports.Drop(r.Name)
-	err := l.workspaces.Delete(ctx, r.VMWorkspace())
-	if r.HasPrivateWorkspace() {
-		err = errors.Join(err, l.workspaces.DeletePrivate(ctx, r))
-	} else if !r.NeverRan() {
-		err = errors.Join(err, l.workspaces.DropPauseSnapshots(ctx, r))
-	}
-	if err != nil {
+	err := l.deleteWorkspaces(ctx, c)
+	if errors.Is(err, record.ErrTakenOver) {
+		c.End()
+		return err
+	} else if err != nil {
 		err = fmt.Errorf("sandbox %s is only partly removed; run `snapd rm %[1]s` again: %w", r.Name, err)
 		return errors.Join(err, c.Release(ctx, enter(model.Removing)))
 	}
@@ -130,4 +128,23 @@ func (l *lifecycle) erase(ctx context.Context, c *record.Claim, reason string) e
 		r.Enter(record.Removed)
 		r.Reason = reason
 	})
+}
+
+// deleteWorkspaces deletes a sandbox's own workspaces, whoever holds them. It first records
+// the state "removing". Otherwise the lease might have lapsed, and another daemon might have
+// started the sandbox on them.
+func (l *lifecycle) deleteWorkspaces(ctx context.Context, c *record.Claim) error {
+	r := c.Record()
+	if r.State != model.Removing {
+		if err := c.Update(ctx, enter(model.Removing)); err != nil {
+			return err
+		}
+	}
+	err := l.workspaces.Delete(ctx, r.VMWorkspace())
+	if r.HasPrivateWorkspace() {
+		return errors.Join(err, l.workspaces.DeletePrivate(ctx, r))
+	} else if !r.NeverRan() {
+		return errors.Join(err, l.workspaces.DropPauseSnapshots(ctx, r))
+	}
+	return err
 }

@@ -23,8 +23,7 @@ var changes = map[model.State][]model.State{
 		model.Paused,   // the copy of a fork is complete
 		model.Stopped,  // a start has failed, or a recovered disk is stored
 		model.Lost,     // the start of a lost sandbox has failed, or the lease has lapsed
-		model.Removing, // a create has failed, and so has its clean-up
-		Removed,        // a create has failed
+		model.Removing, // a create or a fork has failed
 	},
 	model.Running: {
 		model.Paused,
