@@ -133,6 +133,12 @@ func (l *lifecycle) claim(ctx context.Context, r record.Record, change func(*rec
 	if r.State == record.Removed && l.registry.draining.Load() {
 		return nil, ErrDraining // it was admitted before the drain began
 	}
+	// The record has no lease. So if this daemon still has an upload or a VM under the name,
+	// another daemon has taken that sandbox over meanwhile.
+	l.recovery.interruptUpload(r.Name)
+	if stale := l.registry.vm(r.Name); stale != nil {
+		stale.markLost(ctx, reasonTakenOver)
+	}
 	if err := l.recovery.setAsideLeftDisks(ctx, r); err != nil {
 		return nil, err
 	}

@@ -87,10 +87,12 @@ func (v *vm) withLock(do func(context.Context) error) error {
 	})
 }
 
+const reasonTakenOver = "another daemon took it over"
+
 // watch runs for as long as the VM does, and cleans up if it dies.
 func (v *vm) watch() {
 	v.freezeWhileLeaseIsInDoubt()
-	reason := "another daemon took it over"
+	reason := reasonTakenOver
 	if !errors.Is(v.guest.Err(), record.ErrTakenOver) {
 		reason = "its VM ended" + v.guest.WhyEnded()
 	}
