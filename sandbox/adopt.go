@@ -103,6 +103,8 @@ func (v *vm) reconnect(ctx context.Context, monitor vmm.Monitor, egress []string
 	if err != nil {
 		return err
 	}
+	v.guest.InheritFreeze()
+	v.watchLease()
 	if err := v.mounts.Adopt(ctx); err != nil {
 		return err
 	}
@@ -112,7 +114,7 @@ func (v *vm) reconnect(ctx context.Context, monitor vmm.Monitor, egress []string
 	if err := v.startNetwork(ctx, egress); err != nil {
 		return err
 	}
-	return v.guest.ThawInherited(ctx)
+	return v.guest.ThawInherited()
 }
 
 // retakeWorkspace waits for as long as the store is away, since a failure ends the VM.

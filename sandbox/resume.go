@@ -58,7 +58,7 @@ func (l *lifecycle) resume(ctx context.Context, before record.Record, running *v
 		err = fmt.Errorf("sandbox %s stays paused: %w", v.name, v.guest.Explain(err))
 		return errors.Join(err, v.end(ctx, err), l.revert(ctx, c, before))
 	}
-	err = v.guest.Stage("thaw the jobs", func() error { return v.guest.ThawInherited(ctx) })
+	err = v.guest.Stage("thaw the jobs", v.guest.ThawInherited)
 	v.serve(ctx)
 	if err != nil {
 		v.cannotRunOn(ctx, "it could not be thawed")
@@ -96,6 +96,8 @@ func (v *vm) restore(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	v.guest.InheritFreeze()
+	v.watchLease()
 	if err := v.mounts.Restore(ctx, manifest.Mounts); err != nil {
 		return err
 	}

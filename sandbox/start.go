@@ -110,6 +110,7 @@ func (v *vm) boot(ctx context.Context, opts bootOptions) (err error) {
 			return err
 		}
 	}
+	v.watchLease()
 	if err := v.recordRunning(ctx, run, r.ModeInUse, r.Account); err != nil {
 		return err
 	}

@@ -91,7 +91,7 @@ const reasonTakenOver = "another daemon took it over"
 
 // watch runs for as long as the VM does, and cleans up if it dies.
 func (v *vm) watch() {
-	v.freezeWhileLeaseIsInDoubt()
+	<-v.guest.Context().Done()
 	reason := reasonTakenOver
 	if !errors.Is(v.guest.Err(), record.ErrTakenOver) {
 		reason = "its VM ended" + v.guest.WhyEnded()
@@ -102,6 +102,10 @@ func (v *vm) watch() {
 		return nil
 	})
 }
+
+// watchLease must be called once the guest is connected, and before its jobs can run. Any
+// later step may wait for the store until the lease has lapsed.
+func (v *vm) watchLease() { v.tasks.others.Go(v.freezeWhileLeaseIsInDoubt) }
 
 // freezeWhileLeaseIsInDoubt keeps the jobs frozen whenever another host may be starting the
 // sandbox, and kills the VM if one has. It goes by its own timer, because a write to the

@@ -24,7 +24,9 @@ func (g *Guest) thaw() error {
 	if g.freezes > 0 {
 		return nil
 	}
-	return g.CallAcrossSaves(g.Daemon, 0, func(ctx context.Context) error { return g.Agent.Thaw(ctx, proto.Thaw{}) })
+	how := proto.Thaw{Release: g.inherited}
+	g.inherited = false
+	return g.CallAcrossSaves(g.Daemon, 0, func(ctx context.Context) error { return g.Agent.Thaw(ctx, how) })
 }
 
 func (g *Guest) lockFreezes() { _ = g.freezing.Acquire(context.Background(), 1) } // fails only by its context
@@ -38,11 +40,18 @@ func (g *Guest) Frozen() bool {
 	return g.freezes > 0
 }
 
-// ThawInherited thaws a guest that was frozen before it was resumed or adopted. Nobody
-// who was reading a job's output is left, so it also lets the jobs go on without them.
-func (g *Guest) ThawInherited(ctx context.Context) error {
-	return g.Call(ctx, func(ctx context.Context) error { return g.Agent.Thaw(ctx, proto.Thaw{Release: true}) })
+// InheritFreeze takes over the freeze that a resumed guest has, and an adopted one may have.
+// No other caller's thaw lets the jobs run before ThawInherited.
+func (g *Guest) InheritFreeze() {
+	g.lockFreezes()
+	defer g.freezing.Release(1)
+	g.freezes++
+	g.inherited = true
 }
+
+// ThawInherited is the thaw for InheritFreeze. Nobody who was reading a job's output is left,
+// so the jobs go on without them.
+func (g *Guest) ThawInherited() error { return g.thaw() }
 
 // Flush has the guest write its dirty pages. The jobs should be frozen.
 func (g *Guest) Flush(ctx context.Context, f proto.Flush) error {

@@ -59,8 +59,9 @@ type Guest struct {
 
 	saves atomic.Uint64 // odd from the start of a save until the VM continues
 
-	freezing *semaphore.Weighted // guards freezes, and is held through a thaw
-	freezes  int                 // how many callers want the jobs frozen
+	freezing  *semaphore.Weighted // guards the two below, and is held through a thaw
+	freezes   int                 // how many callers want the jobs frozen
+	inherited bool                // the next thaw ends a freeze from before a resume or adoption
 
 	endReason atomic.Pointer[error] // see AnnounceEnd
 }
