@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"wsfs/internal/base/errcode"
@@ -45,7 +46,7 @@ func (l *lifecycle) start(ctx context.Context, before record.Record, via model.S
 	if err != nil {
 		return err
 	}
-	opts := bootOptions{wasPaused: before.State == model.Paused}
+	opts := bootOptions{wasPaused: before.State == model.Paused, wasLost: before.State == model.Lost}
 	err = newVM(l.parts, c).boot(ctx, opts)
 	if errors.Is(err, mounts.ErrBridgeDoesNotFit) {
 		// Only a job can free the disk, so boot it with FUSE. The disk has no writes that the
@@ -61,6 +62,7 @@ func (l *lifecycle) start(ctx context.Context, before record.Record, via model.S
 
 type bootOptions struct {
 	wasPaused   bool // its saved memory is given up, so its half-written files need rescuing
+	wasLost     bool // its last writes to the workspace may be in a recovery workspace
 	avoidBridge bool
 }
 
@@ -79,6 +81,11 @@ func (v *vm) boot(ctx context.Context, opts bootOptions) (err error) {
 	}
 	if err := v.mounts.TakeWorkspace(ctx, false); err != nil {
 		return err
+	}
+	if opts.wasLost {
+		if err := v.notifyOfRecoveryWorkspaces(ctx, r); err != nil {
+			return err
+		}
 	}
 	run, err := v.startMachine(ctx, r)
 	if err != nil {
@@ -117,6 +124,19 @@ func (v *vm) boot(ctx context.Context, opts bootOptions) (err error) {
 	v.serve(ctx)
 	v.log.Info("started a sandbox", "took", time.Since(began).Round(time.Millisecond))
 	return nil
+}
+
+// notifyOfRecoveryWorkspaces says where writes are that the workspace lacks. A start on another
+// host that fails can cause that, although it leaves no disk behind and so no other notice.
+func (v *vm) notifyOfRecoveryWorkspaces(ctx context.Context, r record.Record) error {
+	names, err := v.workspaces.RecoveryWorkspaces(ctx, r)
+	for _, name := range names {
+		text := "its workspace was taken over before its last writes were stored, and lacks them; they are in the workspace " + name
+		if !slices.ContainsFunc(r.Notices, func(n record.Notice) bool { return n.Text == text }) {
+			v.claim.Notify("%s", text)
+		}
+	}
+	return err
 }
 
 // startMachine starts the VM on the newest disks that this host can get, and returns the

@@ -87,6 +87,13 @@ func (s *Store) recoverOthers(ctx context.Context, name string, opts Options) er
 	return nil
 }
 
+// RecoveryName names the workspace that gets the changes in the journal of a replaced writer.
+func RecoveryName(workspace string, journalID Token) string {
+	suffix := "-recovered-" + journalID.String()[:8]
+	visible := strings.TrimPrefix(workspace, internalPrefix) // users must be able to reach it
+	return visible[:min(len(visible), maxName-len(suffix))] + suffix
+}
+
 // recoverJournal replays the journal of a replaced writer into a workspace of
 // its own, and returns the name of that, if the journal had anything to add.
 // It can be cut short at any point and run again.
@@ -113,9 +120,7 @@ func (s *Store) recoverJournal(ctx context.Context, name string, j *localJournal
 		return "", errors.Join(err, os.RemoveAll(j.dir))
 	}
 
-	suffix := "-recovered-" + j.id.String()[:8]
-	visible := strings.TrimPrefix(name, internalPrefix) // users must be able to reach it
-	target := visible[:min(len(visible), maxName-len(suffix))] + suffix
+	target := RecoveryName(name, j.id)
 	source := func() (Point, error) {
 		p, _, err := s.findTakeover(ctx, name, j.id)
 		return p, err

@@ -95,3 +95,28 @@ func (s *Store) CanDropPauseSnapshots(ctx context.Context, r record.Record) erro
 	}
 	return err
 }
+
+// RecoveryWorkspaces names the workspaces with the last changes of writers that were replaced
+// in a sandbox's workspace during its life.
+func (s *Store) RecoveryWorkspaces(ctx context.Context, r record.Record) (names []string, _ error) {
+	if !r.HasWorkspace() {
+		return nil, nil
+	}
+	all, err := s.Snapshots(ctx, r.WorkspaceName())
+	if err != nil {
+		return nil, err
+	}
+	for _, snapshot := range all {
+		if snapshot.Takeover == nil || snapshot.Created.Before(r.Created) {
+			continue
+		}
+		head, err := s.Volumes.ReadHead(ctx, volume.RecoveryName(r.WorkspaceName(), snapshot.Takeover.Journal))
+		if err != nil {
+			return nil, err
+		}
+		if head.State == volume.Live {
+			names = append(names, head.Name)
+		}
+	}
+	return names, nil
+}
