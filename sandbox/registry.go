@@ -29,7 +29,7 @@ type registry struct {
 	closed    bool
 	changes   map[string]chan struct{} // the locks that are held; each is closed at its release
 	vms       map[string]*vm           // those that are recorded as running
-	abandoned []string                 // the names of those that are left for the next daemon
+	abandoned []*vm                    // those that are left for the next daemon
 }
 
 func newRegistry(ctx context.Context) *registry {
@@ -120,13 +120,17 @@ func (g *registry) abandon(v *vm) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	delete(g.vms, v.name)
-	g.abandoned = append(g.abandoned, v.name)
+	g.abandoned = append(g.abandoned, v)
 }
 
-func (g *registry) abandonedNames() []string {
+func (g *registry) abandonedNames() (names []string) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	return slices.Sorted(slices.Values(g.abandoned))
+	for _, v := range g.abandoned {
+		names = append(names, v.name)
+	}
+	slices.Sort(names)
+	return names
 }
 
 // close makes withLock fail from now on. Once the changes under way have ended, the caller

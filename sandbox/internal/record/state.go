@@ -56,8 +56,11 @@ var changes = map[model.State][]model.State{
 	},
 }
 
+// MayFollow reports whether one write may take a record from one state to another.
+func MayFollow(from, to model.State) bool { return from == to || slices.Contains(changes[from], to) }
+
 func checkChange(name string, from, to model.State) error {
-	if from != to && !slices.Contains(changes[from], to) {
+	if !MayFollow(from, to) {
 		return fmt.Errorf("sandbox %s cannot go from %s to %s", name, from, to)
 	}
 	return nil

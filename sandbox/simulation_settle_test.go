@@ -1,0 +1,334 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"wsfs/internal/storage/volume"
+	"wsfs/internal/workspace/vfs"
+	"wsfs/sandbox/internal/record"
+	"wsfs/sandbox/internal/saved"
+	"wsfs/sandbox/model"
+)
+
+// simPatience is how long anything may take once the faults have ended. Some of the storage
+// layer's leases and time-outs do not shrink with simLease.
+const simPatience = 3 * time.Minute
+
+// settle ends the faults, starts every sandbox, and checks what they and the hosts have.
+func (s *simulation) settle() {
+	s.tracef("HEAL")
+	for _, h := range s.hosts {
+		h.outage.Store(nil)
+	}
+	if simChance(s.dice, 50) && len(s.managers()) > 0 {
+		s.bringUp() // before the hosts that have stayed away are back
+	}
+	close(s.returning)
+	if !s.awaitCalls() || !s.awaitAllRunning() {
+		return
+	}
+	settled := time.Now()
+	s.checkMemory()
+	s.checkDisks()
+	for _, m := range s.managers() {
+		if err := m.Close(context.Background()); err != nil {
+			s.failf(brokeSettling, "close the daemon of host %s: %v", m.opts.HostName, err)
+		}
+	}
+	s.checkWorkspaces()
+	s.checkNothingLeft(settled)
+}
+
+// managers returns those of the daemons that are up.
+func (s *simulation) managers() (all []*Manager) {
+	for _, h := range s.hosts {
+		if m := h.daemon.Load().manager.Load(); m != nil {
+			all = append(all, m)
+		}
+	}
+	return all
+}
+
+// runner returns the Manager that runs a sandbox, or nil.
+func (s *simulation) runner(name string) *Manager {
+	for _, m := range s.managers() {
+		if _, ok := m.RunsHere(name); ok {
+			return m
+		}
+	}
+	return nil
+}
+
+func (s *simulation) awaitCalls() bool {
+	returned := make(chan struct{})
+	go func() {
+		s.calls.Wait()
+		close(returned)
+	}()
+	select {
+	case <-returned:
+		return true
+	case <-time.After(simPatience):
+		s.failf(brokeSettling, "a call has not returned")
+		return false
+	}
+}
+
+// living returns the sandboxes that exist, by name.
+func (s *simulation) living() (all []*simHistory) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, key := range slices.Sorted(maps.Keys(s.leased)) {
+		h := s.histories[s.leased[key].record.ID]
+		// A sandbox that was to keep a disk stays empty if the host with that disk is gone.
+		if h != nil && (!h.record.Recovering || !h.holder.host.gone) {
+			all = append(all, h)
+		}
+	}
+	return all
+}
+
+func (s *simulation) recordOf(h *simHistory) record.Record {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return h.record
+}
+
+// bringUp tries once to get each sandbox running, or removed if that has begun.
+func (s *simulation) bringUp() {
+	verbs := map[model.State]simVerb{model.Paused: simResume, model.Stopped: simStart, model.Lost: simStart, model.Removing: simRemove}
+	for _, h := range s.living() {
+		name := s.recordOf(h).Name
+		if state, _ := s.look(name); verbs[state] != "" {
+			_ = s.call(s.dice, simPick(s.dice, s.hosts...), verbs[state], name) // the trace has the result
+		}
+	}
+}
+
+func (s *simulation) awaitAllRunning() bool {
+	deadline := time.Now().Add(simPatience)
+	for wait := simLease / 16; ; wait = min(2*wait, simLease) {
+		time.Sleep(wait)
+		s.bringUp()
+		problem := s.unsettled()
+		if problem == "" {
+			return true
+		} else if time.Now().After(deadline) {
+			s.failf(brokeSettling, "%s", problem)
+			return false
+		}
+	}
+}
+
+// unsettled says what is still to happen, or returns "".
+func (s *simulation) unsettled() string {
+	running := map[string]bool{} // the directories of those that run
+	for _, h := range s.living() {
+		r := s.recordOf(h)
+		m := s.runner(r.Name)
+		if m == nil || r.State != model.Running || r.RunHome != m.ID() || !time.Now().Before(r.Lease.Expires.Add(-simLease/2)) {
+			return fmt.Sprintf("sandbox %s does not run; its record says %s", r.Name, r.State)
+		}
+		running[m.dir.VM(r.ID)] = true
+	}
+	for _, h := range s.hosts {
+		d := h.daemon.Load()
+		if h.gone {
+			continue
+		} else if d.manager.Load() == nil {
+			return fmt.Sprintf("%s has not started", d)
+		}
+		for _, dir := range d.listVMDirs() {
+			if !running[dir] {
+				return "the directory " + dir + " is still there"
+			}
+		}
+		for workspace := range d.manager.Load().recovery.journals.Range {
+			return fmt.Sprintf("%s has not stored its journal of workspace %s", d, workspace)
+		}
+	}
+	return ""
+}
+
+func (d *simDaemon) listVMDirs() (dirs []string) {
+	entries, err := os.ReadDir(d.vmDirs())
+	d.sim.must(err)
+	for _, entry := range entries {
+		if entry.IsDir() {
+			dirs = append(dirs, filepath.Join(d.vmDirs(), entry.Name()))
+		}
+	}
+	return dirs
+}
+
+// checkMemory checks that each sandbox's jobs run, unless a user has had it stopped or booted.
+func (s *simulation) checkMemory() {
+	before := map[*simHistory]map[string]int{}
+	s.mu.Lock()
+	for _, h := range s.histories {
+		if h.heartbeat != "" && !h.erased {
+			before[h] = maps.Clone(h.beats)
+		}
+	}
+	s.mu.Unlock()
+	time.Sleep(simLease / 8)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for h, beats := range before {
+		if maps.Equal(h.beats, beats) {
+			s.failf(brokeMemory, "the jobs of %s do not run, and nobody has ended them", h.record.Name)
+		}
+	}
+}
+
+// writesTo returns copies of a sandbox's writes to one file.
+func (s *simulation) writesTo(h *simHistory, path string) (writes []simWrite) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, w := range h.writes {
+		if w.path == path {
+			writes = append(writes, *w)
+		}
+	}
+	return writes
+}
+
+// checkDisks checks that each durable write to a root disk is still there. If not, a notice
+// must have named a recovered sandbox, and that must have the write.
+func (s *simulation) checkDisks() {
+	for _, h := range s.living() {
+		name := s.recordOf(h).Name
+		writes := slices.DeleteFunc(s.writesTo(h, simDiskFile), func(w simWrite) bool { return !w.durable })
+		if len(writes) == 0 {
+			continue
+		}
+		lines := s.readDisk(name)
+		for _, w := range writes {
+			s.mu.Lock()
+			told := h.leftBehind(&w)
+			s.mu.Unlock()
+			switch {
+			case slices.Contains(lines, w.line):
+			case !told:
+				s.failf(brokeLoss, "the disk of %s lacks line %s, and no notice says so", name, w.line)
+			case w.vm.host.gone:
+				s.reach(reachedWriteGoneWithHost)
+			case slices.Contains(s.readDisk(record.RecoveredName(name, w.vm.run)), w.line):
+				s.reach(reachedRecoveredDisk)
+			default:
+				s.failf(brokeLoss, "line %s is neither on the disk of %s nor in a recovered sandbox", w.line, name)
+			}
+		}
+	}
+}
+
+func (s *simulation) readDisk(name string) []string {
+	m := s.runner(name)
+	if m == nil {
+		return nil
+	}
+	var text strings.Builder
+	if err := m.Files(name, "").Read(context.Background(), simDiskFile, &text, model.FileRange{}); model.CodeOf(err) != model.CodeNoFile {
+		s.must(err)
+	}
+	return strings.Fields(text.String())
+}
+
+// checkWorkspaces checks that the store has each write to a workspace that still exists. One
+// that was not durable may instead be in a recovery workspace, if a notice has said so. Only a
+// loss of power may take it altogether.
+func (s *simulation) checkWorkspaces() {
+	store, err := volume.NewStore(s.objects, simStoreID, volume.Config{StateDir: s.dir})
+	s.must(err)
+	defer store.Close()
+	store = store.Uncached()
+	defer store.Close()
+
+	s.mu.Lock()
+	histories := slices.Collect(maps.Values(s.histories))
+	s.mu.Unlock()
+	for _, h := range histories {
+		r, writes := s.recordOf(h), s.writesTo(h, simWorkspaceFile)
+		if len(writes) == 0 || h.erased && r.HasPrivateWorkspace() {
+			continue
+		}
+		lines := s.readWorkspace(store, r.WorkspaceName())
+		for _, w := range writes {
+			switch {
+			case slices.Contains(lines, w.line):
+			case w.durable:
+				s.failf(brokeLoss, "the workspace of %s lacks line %s, which was durable", r.Name, w.line)
+			case w.powerCut:
+				s.reach(reachedWriteGoneWithHost)
+			default:
+				s.checkRecovered(store, h, w)
+			}
+		}
+	}
+}
+
+func (s *simulation) checkRecovered(store *volume.Store, h *simHistory, w simWrite) {
+	heads, err := store.Heads(context.Background(), nil)
+	s.must(err)
+	for _, head := range heads {
+		if head.Recovered && slices.Contains(s.readWorkspace(store, head.Name), w.line) {
+			s.reach(reachedRecoveredJournal)
+			if !h.erased && !h.leftBehind(&w) && !h.wasTold(head.Name) {
+				s.failf(brokeSilence, "line %s of %s is only in workspace %s", w.line, h.record.Name, head.Name)
+			}
+			return
+		}
+	}
+	s.failf(brokeLoss, "line %s is neither in the workspace of %s nor in a recovery workspace", w.line, h.record.Name)
+}
+
+func (s *simulation) readWorkspace(store *volume.Store, name string) []string {
+	ctx := context.Background()
+	reader, err := store.Read(ctx, volume.Spec{Workspace: name})
+	if err != nil {
+		s.failf(brokeLoss, "%v", err)
+		return nil
+	}
+	defer reader.Close()
+	text, _, err := saved.ReadFile(ctx, vfs.New(reader), filepath.Base(simWorkspaceFile))
+	if !errors.Is(err, fs.ErrNotExist) {
+		s.must(err)
+	}
+	return strings.Fields(string(text))
+}
+
+// checkNothingLeft checks the hosts and the leases once every daemon has closed. A lease from
+// before the sandboxes had settled is left to run out.
+func (s *simulation) checkNothingLeft(settled time.Time) {
+	for _, h := range s.hosts {
+		if h.gone {
+			continue
+		}
+		d := h.daemon.Load()
+		if dirs, monitors := d.listVMDirs(), h.vms.Machines(); len(dirs)+len(monitors) > 0 {
+			s.failf(brokeCleanUp, "host %s has %d monitors, and the directories %v", h.name, len(monitors), dirs)
+		}
+		// A journal whose writer could not close stays until its workspace is next opened on that
+		// host. checkWorkspaces has shown that no guest's write is only there.
+		files, _ := filepath.Glob(filepath.Join(d.stateDir, "workspaces", simStoreID, volume.DefaultNamespace, "*", "*", "*"))
+		if len(files) > 0 && !h.troubled {
+			s.failf(brokeCleanUp, "host %s has the journal files %v", h.name, files)
+		}
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for key, o := range s.leased {
+		if time.Now().Before(o.expires) && o.last.sent.After(settled) {
+			s.failf(brokeCleanUp, "%s still has a lease on %s", o.last.by, key)
+		}
+	}
+}
