@@ -1,11 +1,10 @@
-package sandbox
+package sandbox_test
 
 import (
 	"context"
 	"errors"
 	"fmt"
 	"log/slog"
-	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -16,50 +15,48 @@ import (
 	"wsfs/fs"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv"
-	"wsfs/internal/vmimage/boot"
+	"wsfs/internal/testenv/fleet"
 	"wsfs/internal/workspace/vfs"
+	"wsfs/sandbox"
 	"wsfs/sandbox/host"
 	"wsfs/sandbox/model"
+	"wsfs/snapshot"
 )
 
-func TestMain(m *testing.M) { testenv.Main(m) }
+func TestEachStageFailsInTurn(t *testing.T) {
+	fleet.Run(t, func(f *fleet.Fleet) {
+		a := f.Start("a")
+		r := &rig{T: f.T, Manager: a.Manager, store: a.Store}
+		r.failEachStage("s3://bucket/", "open file; open a/file; open a/b/file; loop; read line; put $line; echo")
+	})
+}
 
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
+func TestEachStageFailsInTurnOnARealVM(t *testing.T) {
+	testenv.Long(t)
+	testenv.RequireVM(t)
+	env := testenv.S3(t)
+	store := must(volume.OpenStore(ctx, volume.Config{Store: env.Config, StateDir: t.TempDir(), Log: slog.New(slog.DiscardHandler)}))
+	t.Cleanup(store.Close)
+	machine := must(host.Open(ctx, host.Options{Agent: testenv.Binary(t, "snapd-guest"), Accelerator: "tcg"}))
+	r := &rig{T: t, Manager: must(sandbox.Open(ctx, (*fs.Store)(store), machine, sandbox.Options{})), store: store}
+	t.Cleanup(func() {
+		_, _ = r.Kill(ctx, "box") // it is lost, unless the test has failed
+		must(0, r.Close(ctx))
+	})
+	r.failEachStage(env.URL(""), `exec 3>>file 4>>a/file 5>>a/b/file
+while read line; do echo $line >&3; echo $line >&4; echo $line >&5; echo; done`)
 }
 
 // rig is a manager with one sandbox, whose stages can be made to fail.
 type rig struct {
 	*testing.T
-	*Manager
-	ctx context.Context
-	env *testenv.Env
+	*sandbox.Manager
+	store *volume.Store
 
 	mu      sync.Mutex
 	failing []string
 	late    bool // a stage does its work before it fails
 	stages  []string
-}
-
-func newRig(t *testing.T) *rig {
-	ctx, cancel := context.WithTimeout(context.Background(), 10*time.Minute)
-	t.Cleanup(cancel)
-	r := &rig{T: t, ctx: ctx, env: testenv.S3(t)}
-	store := must(volume.OpenStore(ctx, volume.Config{Store: r.env.Config, StateDir: t.TempDir(), Log: slog.New(slog.DiscardHandler)}))
-	t.Cleanup(store.Close)
-	machine := must(host.Open(ctx, host.Options{Agent: testenv.Binary(t, "snapd-guest"), Accelerator: "tcg"}))
-	r.Manager = must(Open(ctx, (*fs.Store)(store), machine, Options{}))
-	r.aroundStage = r.runStage
-	t.Cleanup(func() {
-		for _, v := range r.registry.all() {
-			_, _ = r.Kill(ctx, v.name)
-		}
-		must(0, r.Close(ctx))
-	})
-	return r
 }
 
 func (r *rig) runStage(name string, run func() error) error {
@@ -80,32 +77,18 @@ func (r *rig) trace(change func(context.Context, string) (model.Sandbox, error),
 	r.mu.Lock()
 	r.failing, r.late, r.stages = failing, late, nil
 	r.mu.Unlock()
-	_, err := change(r.ctx, "box")
+	_, err := change(ctx, "box")
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.failing = nil
 	return r.stages, err
 }
 
-func (r *rig) sh(script string) string {
-	r.Helper()
-	var out strings.Builder
-	var job model.Job
-	must(0, r.Jobs("box").Exec(r.ctx, model.Command{Argv: []string{"sh", "-ec", script}}, func(e model.Event) error {
-		if out.Write(e.Data); e.Job != nil {
-			job = *e.Job
-		}
-		return nil
-	}))
-	if job.ExitCode != 0 {
-		r.Fatalf("%s: status %d: %s", script, job.ExitCode, &out)
-	}
-	return out.String()
-}
+func (r *rig) sh(script string) string { return shIn(r.Jobs("box"), script) }
 
 func (r *rig) expect(state model.State, err error, inOrder ...string) {
 	r.Helper()
-	if got := must(r.Get(r.ctx, "box")).State; got != state {
+	if got := must(r.Get(ctx, "box")).State; got != state {
 		r.Fatalf("the sandbox is %s, want %s, after %v", got, state, err)
 	}
 	rest := fmt.Sprint(err)
@@ -131,26 +114,27 @@ func each(verb string, paths ...string) (stages []string) {
 	return stages
 }
 
-// echoer adds each line from a FIFO to a file in every mount, which it keeps open.
-const echoer = `mkfifo /tmp/in /tmp/out; exec 3>>file 4>>a/file 5>>a/b/file
-while :; do read line </tmp/in; echo $line >&3; echo $line >&4; echo $line >&5; echo >/tmp/out; done`
-
-func TestEachStageFailsInTurn(t *testing.T) {
-	r := newRig(t)
+// failEachStage needs an echoer: a script that keeps a file open in every mount, adds each
+// line of its stdin to them all, and then prints an empty line.
+func (r *rig) failEachStage(bucketURL, echoer string) {
 	const outer, middle, inner = "/workspace", "/workspace/a", "/workspace/a/b"
-	must(r.Create(r.ctx, model.Spec{Name: "box", Image: boot.BusyboxHost, Workspace: "work", MemoryMiB: 256, Mounts: []model.Mount{
-		{Source: r.env.URL("b"), Path: inner}, {Source: r.env.URL("a"), Path: middle},
+	r.SetAroundStage(r.runStage)
+	must(r.Create(ctx, model.Spec{Name: "box", Image: fleet.Image, Workspace: "work", MemoryMiB: 256, Mounts: []model.Mount{
+		{Source: bucketURL + "b", Path: inner}, {Source: bucketURL + "a", Path: middle},
 	}}))
-	must(r.Jobs("box").Detach(r.ctx, model.Command{Argv: []string{"sh", "-ec", echoer}}))
-	r.sh("until [ -e a/b/file ]; do sleep 0.1; done")
+	jobs := r.Jobs("box")
+	job := must(jobs.Detach(ctx, model.Command{Script: echoer, Stdin: true}))
 	written := ""
 	writesOn := func(line string) {
 		r.Helper()
+		must(0, jobs.WriteStdin(ctx, job.ID, strings.NewReader(line+"\n"), false))
+		must(jobs.ReadOutput(ctx, job.ID, [2]int64{int64(strings.Count(written, "\n"))}, time.Minute))
 		written += line + "\n"
-		if got := r.sh("echo " + line + " >/tmp/in; read done </tmp/out; cat file a/file a/b/file"); got != strings.Repeat(written, 3) {
+		if got := r.sh("cat file a/file a/b/file"); got != strings.Repeat(written, 3) {
 			r.Fatalf("after %q the files hold %q", line, got)
 		}
 	}
+	writesOn("created")
 
 	pause := slices.Concat([]string{"freeze the jobs"}, each("collect", outer, middle, inner), []string{"flush the guest", "commit the workspace"},
 		each("unmount", inner, middle, outer), []string{"save the VM", "store the VM"})
@@ -169,8 +153,8 @@ func TestEachStageFailsInTurn(t *testing.T) {
 		}
 		writesOn(stage)
 	}
-	if snapshots := must(r.workspaces.Snapshots(r.ctx, "work")); len(snapshots) > 0 {
-		t.Fatalf("failed pauses left %v", snapshots)
+	if snapshots := must(snapshot.List(ctx, (*fs.Store)(r.store), "work")); len(snapshots) > 0 {
+		r.Fatalf("failed pauses left %v", snapshots)
 	}
 
 	stages, err := r.trace(r.Pause, false)
@@ -185,8 +169,8 @@ func TestEachStageFailsInTurn(t *testing.T) {
 		stages, err := r.trace(r.Resume, !strings.HasPrefix(stage, "update"), stage)
 		r.expectStages(stages[:i+1], resume[:i+1])
 		r.expect(model.Paused, err, "stays paused", stage+": injected")
-		if left := must(filepath.Glob(r.dir.Path + "/*/*")); len(left) > 0 || must(r.store.ReadHead(r.ctx, "work")).Lease != nil {
-			t.Fatalf("a resume that failed at %q left a lease, or %q", stage, left)
+		if left := vmDirs(r.store.Config().StateDir); len(left) > 0 || must(r.store.ReadHead(ctx, "work")).Lease != nil {
+			r.Fatalf("a resume that failed at %q left a lease, or %q", stage, left)
 		}
 	}
 	stages, err = r.trace(r.Resume, false)
@@ -198,22 +182,22 @@ func TestEachStageFailsInTurn(t *testing.T) {
 	stages, err = r.trace(r.Pause, false, "unmount "+outer, "remount "+middle)
 	r.expectStages(stages, pause[:len(pause)-2], each("remount", outer, middle, inner))
 	r.expect(model.Lost, err, "is lost", "remount "+middle+": injected", "unmount "+outer+": injected")
-	must(r.Start(r.ctx, "box"))
+	must(r.Start(ctx, "box"))
 	_, err = r.trace(r.Pause, false, "save the VM", "remount "+outer, "remount "+inner)
 	r.expect(model.Lost, err, "is lost", "remount "+outer+": injected", "remount "+inner+": injected", "save the VM: injected")
-	must(r.Start(r.ctx, "box"))
+	must(r.Start(ctx, "box"))
 	if got := r.sh("cat file"); got != written {
-		t.Fatalf("after two losses the workspace's file holds %q", got)
+		r.Fatalf("after two losses the workspace's file holds %q", got)
 	}
 
 	// Once it is recorded as running, the pause no longer stands.
-	must(r.Pause(r.ctx, "box"))
+	must(r.Pause(ctx, "box"))
 	_, err = r.trace(r.Resume, false, "thaw the jobs")
 	r.expect(model.Lost, err, "is lost", "thaw the jobs: injected")
 }
 
 func (r *rig) changeWorkspace() {
-	files := must(vfs.Open(r.ctx, r.store, "work", vfs.Options{}))
-	must(files.Create(r.ctx, vfs.RootIno, "from-outside", vfs.Inode{Mode: syscall.S_IFDIR | 0o755}))
-	must(0, files.Close(r.ctx))
+	files := must(vfs.Open(ctx, r.store, "work", vfs.Options{}))
+	must(files.Create(ctx, vfs.RootIno, "from-outside", vfs.Inode{Mode: syscall.S_IFDIR | 0o755}))
+	must(0, files.Close(ctx))
 }

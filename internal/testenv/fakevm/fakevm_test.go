@@ -33,7 +33,7 @@ func TestAJobGoesOnAfterAMoveAnAdoptionAndBrokenStreams(t *testing.T) {
 		_, err = b.Resume(f.Context(), "box")
 		f.Check(err)
 		f.Pass(time.Second)
-		b = b.Die().Start()
+		b = b.Die().Serve()
 		f.Pass(time.Second)
 		b.Host.Machine("box").BreakStreams()
 		f.Pass(1250 * time.Millisecond)

@@ -17,7 +17,6 @@ import (
 
 	"wsfs/fs"
 	"wsfs/internal/base/audit"
-	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/fakevm"
@@ -34,8 +33,7 @@ const silent = slog.LevelError + 1
 type Fleet struct {
 	*testing.T
 	Objects *testenv.Memory
-	// Buckets is where the bucket mounts of daemons that start later go.
-	Buckets objstore.Config
+	Bucket  *Bucket // for bucket mounts and archives
 
 	inBubble bool
 
@@ -45,15 +43,17 @@ type Fleet struct {
 
 // New returns a fleet on the real clock, for a test that needs sockets or other programs.
 func New(t *testing.T) *Fleet {
-	return &Fleet{T: t, Objects: testenv.NewMemory(), Buckets: objstore.Config{URL: "s3://store/prefix"}}
+	return &Fleet{T: t, Objects: testenv.NewMemory(), Bucket: startBucket(t)}
 }
 
 // Run runs a test in a synctest bubble, where waiting takes no time. It also fails the test
 // if a goroutine is left once the daemons have stopped.
 func Run(t *testing.T, test func(*Fleet)) {
+	f := New(t)
 	synctest.Test(t, func(t *testing.T) {
-		f := New(t)
-		f.inBubble = true
+		f.T, f.inBubble = t, true
+		// The clock stops when the clean-ups are over, so let short sleeps end first.
+		t.Cleanup(func() { time.Sleep(time.Minute) })
 		test(f)
 	})
 }
@@ -77,15 +77,7 @@ func (f *Fleet) noteTick(tick fakevm.Tick) {
 	f.ticks = append(f.ticks, tick)
 }
 
-// Check ends the test if there is an error.
-func (f *Fleet) Check(err error) {
-	f.Helper()
-	if err != nil {
-		f.Fatal(err)
-	}
-}
-
-// Daemon is a Manager on a host. Before Start, a test may change Options and Namespace.
+// Daemon is a Manager on a host. Before Serve, a test may change Options and Namespace.
 type Daemon struct {
 	*sandbox.Manager
 	Options   sandbox.Options
@@ -116,11 +108,11 @@ func (f *Fleet) NewDaemon(hostName string) *Daemon {
 // Start starts a daemon on a new host.
 func (f *Fleet) Start(hostName string) *Daemon {
 	f.Helper()
-	return f.NewDaemon(hostName).Start()
+	return f.NewDaemon(hostName).Serve()
 }
 
-// Start opens the Manager, and starts its scheduler.
-func (d *Daemon) Start() *Daemon {
+// Serve opens the Manager, and starts its scheduler.
+func (d *Daemon) Serve() *Daemon {
 	d.fleet.Helper()
 	d.fleet.Check(d.Open(d.fleet.Context()))
 	d.StartScheduler()
@@ -133,7 +125,7 @@ func (d *Daemon) Open(ctx context.Context) (err error) {
 	d.process, d.lifeline = d.Host.NewDaemon(), testenv.WithHooks(d.Objects)
 	d.logLevel.Set(slog.LevelWarn)
 	log := slog.New(slog.NewTextHandler(f.Output(), &slog.HandlerOptions{Level: &d.logLevel})).With("host", d.Host.Name)
-	cfg := volume.Config{Store: f.Buckets, Namespace: d.Namespace, StateDir: d.StateDir, Log: log}
+	cfg := volume.Config{Store: f.Bucket.storeConfig(), Namespace: d.Namespace, StateDir: d.StateDir, Log: log}
 	if d.Store, err = volume.NewStore(d.lifeline, "store", cfg); err != nil {
 		return err
 	}
@@ -160,8 +152,7 @@ func (d *Daemon) cleanUp() {
 		return
 	}
 	d.logLevel.Set(silent)
-	d.Objects.Before(nil)
-	d.Objects.After(nil)
+	d.Heal()
 	d.process.Die()
 	testenv.Eventually(d.fleet, "the end of the VMs", func() bool { return d.Running() == 0 })
 	_ = d.Close(context.Background()) // it fails if the daemon has died
