@@ -19,6 +19,15 @@ func (s *Store) Replay(ctx context.Context, name string) error {
 	if checkStoredName("workspace", name) != nil || !s.HasDeadJournal(ctx, name) {
 		return nil
 	}
+	h, err := s.ReadHead(ctx, name)
+	if err != nil {
+		return err
+	}
+	// A writer on another host whose lease has run out may only be late. Journals that it has
+	// replaced go to recovery workspaces, which is no reason to replace it in turn.
+	if _, err := os.Stat(s.journalDir(name, h.Journal)); h.Lease != nil && errors.Is(err, os.ErrNotExist) {
+		return s.recoverOthers(ctx, name, Options{})
+	}
 	w, err := s.Open(ctx, name, Options{Purpose: "journal replay", KeepsTree: true})
 	var busy *BusyError
 	if errors.As(err, &busy) || errors.Is(err, ErrNotFound) {
