@@ -7,6 +7,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"wsfs/internal/storage/volume"
 	"wsfs/sandbox/model"
 )
 
@@ -125,5 +126,34 @@ func TestAStartNamesTheWorkspaceWithTheLastWrites(t *testing.T) {
 		if err != nil || !strings.Contains(strings.Join(result.Notices, "\n"), "-recovered-") {
 			s.failf(brokeSilence, "the start gave the notices %q and the error %v", result.Notices, err)
 		}
+	})
+}
+
+func TestAnOldJournalDoesNotTakeTheWorkspaceOfARunningSandbox(t *testing.T) {
+	simCase(t, func(s *simulation, a, b *simHost) {
+		s.do(a, simCreate)
+		a.crash(simWithVMs, 3*simLease)
+		time.Sleep(simLease * 5 / 4)
+		s.do(b, simStart)
+		b.beginOutage(5*simLease/2, 100, simRefused) // A is back when B's leases have lapsed
+		time.Sleep(4 * simLease)
+		s.do(b, simPause)
+	})
+}
+
+// A workspace's lease can lapse and be taken while the sandbox's is only late.
+func TestASandboxThatHasLostItsWorkspaceIsStoppedAndStarted(t *testing.T) {
+	simCase(t, func(s *simulation, a, _ *simHost) {
+		s.do(a, simCreate)
+		a.beginOutage(2*simLease, 100, simRefused)
+		s.must(simRunJob(context.Background(), a.daemon.Load().manager.Load(), "one", simAppend(simWorkspaceFile, "last", false)))
+		time.Sleep(simLease * 5 / 4)
+		var workspace string
+		s.withHistory("one", func(h *simHistory) { workspace = h.record.WorkspaceName() })
+		w, err := s.hosts[1].daemon.Load().manager.Load().store.Open(context.Background(), workspace, volume.Options{})
+		if err == nil {
+			err = w.Close(context.Background())
+		}
+		s.must(err)
 	})
 }

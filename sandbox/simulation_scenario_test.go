@@ -82,11 +82,14 @@ func (s *simulation) runEpisode() {
 
 	// A call takes about this long, if all goes well.
 	const callTime = 120 * time.Millisecond
-	callAt, faultAt := time.Duration(0), simBetween(dice, 0, callTime)
+	verb, callAt, faultAt := simVerb(""), time.Duration(0), simBetween(dice, 0, callTime)
 	if simChance(dice, 35) {
 		callAt, faultAt = simPick(dice, time.Millisecond, simLease/8, simLease*3/4), 0
+		if simChance(dice, 25) {
+			verb = simRemove // it is the one call that writes the record while the jobs still run
+		}
 	}
-	s.launch(callAt, host, "", name)
+	s.launch(callAt, host, verb, name)
 	length := simPick(dice, 3*callTime, simLease*3/2, simLease*3/2)
 	for range simPick(dice, 1, 2, 2, 3) {
 		at := simPick(dice, simBetween(dice, 0, 3*callTime), simBetween(dice, length*2/3, length), simBetween(dice, length*2/3, length))

@@ -108,10 +108,26 @@ func (s *simulation) bringUp() {
 	verbs := map[model.State]simVerb{model.Paused: simResume, model.Stopped: simStart, model.Lost: simStart, model.Removing: simRemove}
 	for _, h := range s.living() {
 		name := s.recordOf(h).Name
-		if state, _ := s.look(name); verbs[state] != "" {
+		state, host := s.look(name)
+		if verbs[state] != "" {
 			_ = s.call(s.dice, simPick(s.dice, s.hosts...), verbs[state], name) // the trace has the result
+		} else if s.hasLostWorkspace(h) {
+			_ = s.call(s.dice, host, simStop, name)
 		}
 	}
+}
+
+// hasLostWorkspace reports whether a sandbox runs, although the lease of its workspace has
+// lapsed and been taken. Its guest's writes then fail, until a user stops and starts it.
+func (s *simulation) hasLostWorkspace(h *simHistory) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	m := h.holder.manager.Load()
+	if m == nil || h.holder.crashed() || h.record.State != model.Running {
+		return false
+	}
+	_, runs := m.RunsHere(h.record.Name)
+	return runs && s.object(simHeads+h.record.WorkspaceName()).last.by != h.holder
 }
 
 func (s *simulation) awaitAllRunning() bool {
@@ -138,6 +154,9 @@ func (s *simulation) unsettled() string {
 		if m == nil || r.State != model.Running || r.RunHome != m.ID() || !time.Now().Before(r.Lease.Expires.Add(-simLease/2)) {
 			return fmt.Sprintf("sandbox %s does not run; its record says %s", r.Name, r.State)
 		}
+		if !s.holdsWorkspace(h) {
+			return fmt.Sprintf("sandbox %s runs without the lease of its workspace", r.Name)
+		}
 		running[m.dir.VM(r.ID)] = true
 	}
 	for _, h := range s.hosts {
@@ -157,6 +176,13 @@ func (s *simulation) unsettled() string {
 		}
 	}
 	return ""
+}
+
+func (s *simulation) holdsWorkspace(h *simHistory) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	head := s.object(simHeads + h.record.WorkspaceName())
+	return time.Until(head.expires) > simLease/2 && head.last.by == h.holder
 }
 
 func (d *simDaemon) listVMDirs() (dirs []string) {
