@@ -143,8 +143,11 @@ func (f *FS) LoadFile(ctx context.Context, name, path string) (err error) {
 	group, ctx := errgroup.WithContext(ctx)
 	for range 4 * runtime.NumCPU() { // most of them wait for the store
 		group.Go(func() error {
-			buf := make([]byte, chunkSize)
+			var buf []byte
 			for e := range extents {
+				if buf == nil { // a small file needs few of the workers
+					buf = make([]byte, chunkSize)
+				}
 				if err := e.Read(ctx, f.Store(), buf); err != nil {
 					return fmt.Errorf("load %s: %w", name, err)
 				}

@@ -63,6 +63,10 @@ func newChunkPipeline(b *Builder) *chunkPipeline {
 	p.finish = sync.OnceValue(func() error {
 		err := p.send()
 		close(p.queue)
+		if err == nil { // send has taken a new batch, which nothing will fill
+			batches.Put(p.batch)
+			p.batch = &batch{}
+		}
 		if failed := p.workers.Wait(); failed != nil {
 			return failed
 		}
