@@ -2,12 +2,12 @@ package mounts
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
 	"syscall"
 	"time"
 
 	"wsfs/internal/base/errcode"
+	"wsfs/internal/base/fusemsg"
 	"wsfs/internal/guest/link"
 	"wsfs/internal/guest/proto"
 	"wsfs/sandbox/internal/guest"
@@ -65,7 +65,7 @@ func (r *relayed) serve(ctx context.Context, server fuseServer, state *saved.Mou
 func (r *relayed) auditWrites(handle link.Handler) link.Handler {
 	return func(request []byte, reply func([]byte)) {
 		handle(request, func(answer []byte) {
-			if len(answer) >= 8 && -int32(binary.NativeEndian.Uint32(answer[4:])) == int32(syscall.EROFS) {
+			if len(answer) >= fusemsg.ReplyHeaderSize && fusemsg.Reply(answer).Errno() == syscall.EROFS {
 				r.set.audit("write", r.at.path, errcode.Errorf(errcode.Forbidden, "the mount at %q was made read-only", r.at.path))
 			}
 			reply(answer)
