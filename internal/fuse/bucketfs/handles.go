@@ -54,9 +54,6 @@ func (t *handleTable) open(n *node, r handleRecord) (uint64, error) {
 	}
 	id := t.nodes.newID()
 	t.add(id, n, r)
-	if r.Write && t.interrupted {
-		t.markInterrupted(n)
-	}
 	return id, nil
 }
 
@@ -86,7 +83,10 @@ func (t *handleTable) close(id uint64) {
 	if h.Write {
 		h.node.writers--
 	}
-	if h.Killed && h.node.writers == 0 {
+	// A program that is killed during its open never gets to close the file, so no close
+	// says that it was killed.
+	onlyTruncated := t.interrupted && h.Write && h.node.dirty() && !h.node.spool.Written
+	if (h.Killed || onlyTruncated) && h.node.writers == 0 {
 		t.markInterrupted(h.node)
 	}
 	if h.Listing != nil {
@@ -127,7 +127,7 @@ func (t *handleTable) setKilled(h *handle, killed bool) {
 	}
 }
 
-// interrupt marks every file that is open for writing, or will be, as interrupted.
+// interrupt marks every file that is open for writing as interrupted.
 func (t *handleTable) interrupt() {
 	t.interrupted = true
 	for _, h := range t.byID {

@@ -43,9 +43,11 @@ func sortKept(all []Kept) []Kept {
 
 // Interrupt says that the programs which use the mount are about to be killed. The
 // kernel closes a killed program's files, which looks like any other close. So closing
-// a file that is open for writing, or is opened for writing later, stores it beside its
-// object as a partial copy. An fsync still replaces the object, since only a living
-// program sends one.
+// a file that is open for writing stores it beside its object as a partial copy. An fsync
+// still replaces the object, since only a living program sends one.
+//
+// A file that is opened later, as by a handler of SIGTERM, is stored as usual, unless it
+// is only truncated or its close is marked as that of a killed process.
 func (c *Conn) Interrupt() { c.update(c.handles.interrupt) }
 
 // CancelInterrupt ends the effect of Interrupt on files that are opened from here on.

@@ -180,17 +180,17 @@ func TestInterrupt(t *testing.T) {
 	expect(t, "the bucket", m.objects(), "half=good half.partial=hal idle=whole later=whole synced=whole truncated=good")
 }
 
-func TestInterruptCoversFilesThatAreOpenedLater(t *testing.T) {
+func TestAfterInterruptOnlyAWrittenFileReplacesItsObject(t *testing.T) {
 	o := outsider{t, testenv.S3(t)}
-	for _, name := range []string{"half", "spared", "truncated"} {
+	for _, name := range []string{"saved", "truncated", "emptied"} {
 		o.put(name, "good")
 	}
 	k := newKernel(t, options(t, o.env.Config))
 	k.Interrupt()
 	expect(t, "closing a file that was only truncated", k.overwrite("truncated").close(), 0)
-	expect(t, "closing half a file", k.overwrite("half").write(0, "ha").close(), syscall.ESTALE)
-	expect(t, "closing half a new file", k.begin("new").write(0, "ne").close(), syscall.ESTALE)
+	expect(t, "closing what a handler of SIGTERM wrote", k.overwrite("saved").write(0, "whole").close(), 0)
 	k.CancelInterrupt()
-	expect(t, "closing a file after CancelInterrupt", k.overwrite("spared").write(0, "whole").close(), 0)
-	expect(t, "the bucket", o.objects(), "half=good half.partial=ha new.partial=ne spared=whole truncated=good")
+	expect(t, "closing a truncated file after CancelInterrupt", k.overwrite("emptied").close(), 0)
+	expect(t, "the uploads", k.SyncClosed(t.Context()), nil)
+	expect(t, "the bucket", o.objects(), "emptied= saved=whole truncated=good")
 }
