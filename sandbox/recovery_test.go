@@ -224,6 +224,9 @@ func TestNoTroubleOfADaemonEndsItsVM(t *testing.T) {
 			f.Equal(arrived.Load(), true)
 			return a
 		},
+		"an exit right after the adoption": func(_ *fleet.Fleet, a *fleet.Daemon) *fleet.Daemon {
+			return a.Serve().Die().Serve()
+		},
 		"a start that is given up": func(f *fleet.Fleet, a *fleet.Daemon) *fleet.Daemon {
 			cancelled, cancel := context.WithCancel(ctx)
 			cancel()

@@ -195,6 +195,21 @@ func TestABridgesUnpersistedWritesAreNeverDroppedSilently(t *testing.T) {
 	}
 }
 
+func TestAReadOnlyBridgeNeverPersists(t *testing.T) {
+	fleet.Run(t, func(f *fleet.Fleet) {
+		a := f.Start("a")
+		hydrate(f, a, "work", files{"file": "stored\n"})
+		must(snapshot.Create(ctx, a.FS(), "work", "s", nil))
+		create(a, model.Spec{Workspace: "work@s", WorkspaceMode: model.Bridge, ReadOnly: true})
+		// The guest's root can reach the directory beneath the read-only mount.
+		f.Equal(sh(a, "write /.bridge/file changed; cat file"), "changed\n")
+		must(a.Stop(ctx, "box"))
+		f.Equal(persisted(f, a), files{"file": "stored\n"})
+		must(a.Start(ctx, "box"))
+		f.Equal(sh(a, "cat file"), "stored\n")
+	})
+}
+
 func TestAnOlderDiskDoesNotWinOverTheStoredWorkspace(t *testing.T) {
 	fleet.Run(t, func(f *fleet.Fleet) {
 		a, b := f.Start("a"), f.Start("b")

@@ -135,7 +135,11 @@ func (f *fuseMount) open(name string, flags int, mode uint32) (openFile, error) 
 	entry, err := f.lookup(name)
 	switch {
 	case errors.Is(err, syscall.ENOENT) && flags&syscall.O_CREAT != 0:
-		return f.create(name, flags, syscall.S_IFREG|mode)
+		file, err := f.create(name, flags, syscall.S_IFREG|mode)
+		if errors.Is(err, syscall.EEXIST) { // another job was faster
+			return f.open(name, flags, mode)
+		}
+		return file, err
 	case err != nil:
 		return openFile{}, err
 	case isDir(entry.Mode):
@@ -167,6 +171,13 @@ func (f *fuseMount) readAll(file openFile) (data []byte, _ error) {
 }
 
 func (f *fuseMount) append(file openFile, data []byte) error {
+	// A kernel holds the inode's lock from reading the size until the write is done.
+	if err := f.machine.await(forever, func() bool { return !f.appending }); err != nil {
+		return err
+	}
+	f.appending = true
+	defer f.machine.changed.Broadcast()
+	defer func() { f.appending = false }()
 	attr, err := f.getAttr(file.Node)
 	for offset := attr.Size; err == nil && len(data) > 0; {
 		piece := data[:min(len(data), maxTransfer)]

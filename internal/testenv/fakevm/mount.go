@@ -17,6 +17,8 @@ type fuseMount struct {
 	Parked bool
 	LastID uint64 // of a request
 
+	appending bool // a lock, which all its files share
+
 	machine *Machine
 	session *session   // the latest
 	pending []*request // oldest first
