@@ -151,6 +151,9 @@ func newObject(name string, cfg objstore.Config) (object, error) {
 func (o object) retry(ctx context.Context, b objstore.Backoff, call func() error) error {
 	return b.Do(ctx, func() error {
 		err := call()
+		if errors.Is(err, objstore.ErrConflict) {
+			return err // Write has worked that out, and Explain knows only minio-go's errors
+		}
 		if hasCode(err, "XMinioInvalidObjectName") || hasCode(err, "XMinioInvalidResourceName") || hasCode(err, "KeyTooLongError") {
 			return fmt.Errorf("%w: %w", objstore.ErrInvalidKey, err)
 		}

@@ -150,3 +150,20 @@ func TestOwnEncryptionWinsOverInherited(t *testing.T) {
 		}
 	}
 }
+
+func TestAnObjectThatAppearsDuringAnUploadIsAConflict(t *testing.T) {
+	env := testenv.S3(t)
+	cfg := env.Config
+	cfg.RetryFor = time.Second
+	prefix, err := OpenPrefix(cfg.Beside(env.URL("p"), "", ""))
+	must(t, err)
+	for key, size := range map[string]int{"small": 1, "multipart": minPartSize + 1} {
+		_, err = prefix.Put(t.Context(), key, "", int64(size), func(w io.Writer) error {
+			must(t, begin(t.Context(), t, env.URL("p/"+key), cfg, []byte("theirs")).Commit())
+			_, err := w.Write(noise(size))
+			return err
+		})
+		wantErr(t, err, objstore.ErrConflict)
+		wantContent(t, env.URL("p/"+key), cfg, []byte("theirs"))
+	}
+}

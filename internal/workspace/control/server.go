@@ -131,10 +131,12 @@ func (s *Server) Close() {
 	s.handlers.Wait()
 }
 
-// call runs an operation for a caller in this process.
+// call runs an operation for a caller in this process. Once the operation has replaced the
+// tree, it finishes even if ctx ends, so that the caller learns the true outcome.
 func (s *Server) call(ctx context.Context, op Op, operation func(context.Context) error) error {
 	if dir := s.hooks.Mountpoint; dir != "" {
-		if err := Flush(ctx, dir, s.workspace.FS.Writer().Commit); err != nil {
+		commit := func(ctx context.Context) error { return s.run(ctx, OpCommit, s.workspace.FS.Writer().Commit) }
+		if err := Flush(ctx, dir, commit); err != nil {
 			return err
 		}
 	}

@@ -51,7 +51,9 @@ func (f *FS) Replace(ctx context.Context, keep *volume.Snapshot, build func(old 
 	if f.writer == nil {
 		return volume.ErrReadOnly
 	}
-	f.replacing.Lock()
+	if err := f.replacing.LockContext(ctx); err != nil {
+		return err
+	}
 	defer f.replacing.Unlock()
 	resume := func(context.Context, volume.Root, volume.Root) error { return nil }
 	if f.watcher != nil {
