@@ -221,7 +221,7 @@ func (m *BucketMount) release() (err error) {
 func (m *BucketMount) Status() Status { return m.server.Status() }
 
 // NoWait is like Mount.NoWait.
-func (m *BucketMount) NoWait() error { return m.device.NoWait() }
+func (m *BucketMount) NoWait() error { return m.device.NoBlockDevice() }
 
 // Wait returns once the directory has been unmounted, by whatever means, and
 // every file uploaded. Its error says where the files are that could not be uploaded.

@@ -247,7 +247,7 @@ func (m *Mount) Status() Status { return m.server.Status() }
 
 // NoWait returns why umount and syncfs will not wait for the store, although root
 // made this writable mount. It is nil for any other mount.
-func (m *Mount) NoWait() error { return m.device.NoWait() }
+func (m *Mount) NoWait() error { return m.device.NoBlockDevice() }
 
 // Wait returns once the directory has been unmounted, by whatever means, and
 // the workspace committed and released. If that failed, the journal is kept.

@@ -74,9 +74,9 @@ func (r report) send(reports *os.File) error {
 	return errors.Join(json.NewEncoder(reports).Encode(r), reports.Close())
 }
 
-// logged runs do with the mount's log file, and gives its error to whoever waits
+// withLogFile runs do with the mount's log file, and gives its error to whoever waits
 // for a report, or else to that log.
-func logged(cfg volume.Config, logName string, reports *os.File, do func(cfg volume.Config, logPath string) error) error {
+func withLogFile(cfg volume.Config, logName string, reports *os.File, do func(cfg volume.Config, logPath string) error) error {
 	log, err := openLog(filepath.Join(cfg.StateDir, "logs", logName+".log"))
 	if err == nil {
 		cfg.Log = cli.LogTo(log)
@@ -91,7 +91,7 @@ func logged(cfg volume.Config, logName string, reports *os.File, do func(cfg vol
 // keepInBackground runs keep in the process that startBackground began.
 func keepInBackground(cfg volume.Config, logName string, keep func(cfg volume.Config, reports *os.File) error) error {
 	reports := reportsOn(3)
-	return logged(cfg, logName, reports, func(cfg volume.Config, _ string) error { return keep(cfg, reports) })
+	return withLogFile(cfg, logName, reports, func(cfg volume.Config, _ string) error { return keep(cfg, reports) })
 }
 
 // serveInBackground runs serve in a child of that process.
@@ -100,7 +100,7 @@ func serveInBackground(cfg volume.Config, logName string, successor bool, serve 
 	if !successor {
 		reports = reportsOn(keeper.NextFD)
 	}
-	return logged(cfg, logName, reports, func(cfg volume.Config, logPath string) error {
+	return withLogFile(cfg, logName, reports, func(cfg volume.Config, logPath string) error {
 		return serve(cfg, func(m mounted) error {
 			m.Log = logPath
 			return report{Mounted: m}.send(reports)

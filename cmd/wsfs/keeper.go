@@ -31,9 +31,9 @@ func asSuccessor(cfg *volume.Config) bool {
 	return true
 }
 
-// keep runs as the keeper of a mount. It starts servers until one ends the mount, and
+// runKeeper is the keeper of a mount. It starts servers until one ends the mount, and
 // cleans up if none can. It passes reports, if not nil, to the first server.
-func keep(ctx context.Context, cfg volume.Config, source, dir string, reports *os.File) error {
+func runKeeper(ctx context.Context, cfg volume.Config, source, dir string, reports *os.File) error {
 	dir, err := filepath.Abs(dir)
 	if err != nil {
 		return err

@@ -133,10 +133,10 @@ func (r *mountRequest) run(cmd *cobra.Command) error {
 		return r.runServer(ctx, cfg, successor, func(m mounted) error { return m.print(cmd) })
 	case isBackground():
 		return keepInBackground(cfg, logName, func(cfg volume.Config, reports *os.File) error {
-			return keep(ctx, cfg, r.source, r.dir, reports)
+			return runKeeper(ctx, cfg, r.source, r.dir, reports)
 		})
 	case r.foreground:
-		return keep(ctx, cfg, r.source, r.dir, nil)
+		return runKeeper(ctx, cfg, r.source, r.dir, nil)
 	}
 	m, err := startBackground(ctx)
 	if err != nil {
@@ -177,7 +177,7 @@ func (r *mountRequest) runServer(ctx context.Context, cfg volume.Config, success
 	if r.isBucket() {
 		return serveBucket(ctx, cfg, r.source, r.dir, r.bucket, ready)
 	}
-	return serve(ctx, cfg, r.source, r.dir, r.opts, ready)
+	return serveWorkspace(ctx, cfg, r.source, r.dir, r.opts, ready)
 }
 
 // checkFlagsFit refuses the flags that are for the other kind of mount.
@@ -194,8 +194,8 @@ func checkFlagsFit(cmd *cobra.Command, isBucket bool) error {
 	return nil
 }
 
-// serve mounts, calls ready, and returns once the mount is gone.
-func serve(ctx context.Context, cfg volume.Config, spec, dir string, opts fs.MountOptions, ready func(mounted) error) error {
+// serveWorkspace mounts, calls ready, and returns once the mount is gone.
+func serveWorkspace(ctx context.Context, cfg volume.Config, spec, dir string, opts fs.MountOptions, ready func(mounted) error) error {
 	tuneRuntime()
 	s, err := volume.OpenStore(ctx, cfg)
 	if err != nil {
@@ -212,7 +212,7 @@ func serve(ctx context.Context, cfg volume.Config, spec, dir string, opts fs.Mou
 	return runUntilUnmounted(ctx, cfg, m, m.Created(), m.Shutdown, ready)
 }
 
-// serveBucket is serve for a bucket mount.
+// serveBucket is serveWorkspace for a bucket mount.
 func serveBucket(ctx context.Context, cfg volume.Config, url, dir string, opts fs.BucketOptions, ready func(mounted) error) error {
 	tuneRuntime()
 	opts.Endpoint, opts.Store, opts.StateDir, opts.Log = cfg.Store.Endpoint, cfg.Store.URL, cfg.StateDir, cfg.Log

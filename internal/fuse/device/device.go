@@ -27,9 +27,9 @@ type Device struct {
 	// machine. Every process that has fd also has namespace, so the unmount comes after
 	// both are closed.
 	namespace *os.File
-	// noWait is why root's writable mount is not on a block device. Without one, the
+	// noBlockDevice is why root's writable mount is not on a block device. Without one, the
 	// kernel does not tell us of syncfs and umount.
-	noWait error
+	noBlockDevice error
 
 	// These are set if the mount has a keeper.
 	handover *keeper.Handover // set under mu
@@ -58,9 +58,9 @@ func newDevice(fd int, number string) (*Device, error) {
 // number 0.
 func (d *Device) onBlockDevice() bool { return !strings.HasPrefix(d.number, "0:") }
 
-// NoWait returns why umount and syncfs will not wait for a writable mount by root,
+// NoBlockDevice returns why umount and syncfs will not wait for a writable mount by root,
 // or nil if they will.
-func (d *Device) NoWait() error { return d.noWait }
+func (d *Device) NoBlockDevice() error { return d.noBlockDevice }
 
 // UmountWaits reports whether Serve returned because the mount's last user has
 // unmounted it. That program now waits until Close.

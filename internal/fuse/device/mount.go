@@ -105,9 +105,9 @@ func Prepare(dir string) error {
 func Attach(dir, source string, readOnly bool) (*Device, error) {
 	options := "default_permissions"
 	var fd int
-	var err, noWait error
+	var err, noBlockDevice error
 	if os.Geteuid() == 0 {
-		fd, noWait, err = attachDirectly(dir, source, options+",allow_other", readOnly)
+		fd, noBlockDevice, err = attachDirectly(dir, source, options+",allow_other", readOnly)
 	} else {
 		if readOnly {
 			options += ",ro"
@@ -121,13 +121,13 @@ func Attach(dir, source string, readOnly bool) (*Device, error) {
 	if err != nil {
 		return nil, errors.Join(err, unix.Close(fd), Unmount(dir, true))
 	}
-	d.noWait = noWait
+	d.noBlockDevice = noBlockDevice
 	return d, nil
 }
 
 // attachDirectly mounts as root. It puts a writable mount on a loop device. If it cannot,
-// it makes an ordinary FUSE mount, and returns the reason in noWait.
-func attachDirectly(dir, source, options string, readOnly bool) (fd int, noWait, err error) {
+// it makes an ordinary FUSE mount, and returns the reason in noBlockDevice.
+func attachDirectly(dir, source, options string, readOnly bool) (fd int, noBlockDevice, err error) {
 	// A child that inherited the descriptor would keep a dead mount hanging.
 	fd, err = unix.Open(device, unix.O_RDWR|unix.O_CLOEXEC, 0)
 	if err != nil {
@@ -138,11 +138,11 @@ func attachDirectly(dir, source, options string, readOnly bool) (fd int, noWait,
 	if readOnly {
 		flags |= unix.MS_RDONLY
 	} else {
-		_, noWait = mountpoint.FindProgram("umount") // Device.Unmount needs it
-		if noWait == nil {
-			noWait = mountOnLoopDevice(source, dir, flags, options)
+		_, noBlockDevice = mountpoint.FindProgram("umount") // Device.Unmount needs it
+		if noBlockDevice == nil {
+			noBlockDevice = mountOnLoopDevice(source, dir, flags, options)
 		}
-		if noWait == nil {
+		if noBlockDevice == nil {
 			return fd, nil, nil
 		}
 	}
@@ -152,7 +152,7 @@ func attachDirectly(dir, source, options string, readOnly bool) (fd int, noWait,
 		}
 		return 0, nil, errors.Join(err, unix.Close(fd))
 	}
-	return fd, noWait, nil
+	return fd, noBlockDevice, nil
 }
 
 // attachByHelper has the set-uid program fusermount3 mount, and pass the descriptor back.

@@ -20,9 +20,9 @@ const spinTime = 100 * time.Microsecond
 type Handler func(request []byte, reply func([]byte))
 
 // Serve passes requests of up to maxMessage bytes to handle, one at a time, until the
-// mount is gone or Stop is called. It answers sync and syncfs itself, by calling store.
-func (d *Device) Serve(maxMessage int, handle Handler, store StoreFunc) error {
-	syncs := newSyncer(store)
+// mount is gone or Stop is called. It answers sync and syncfs itself, by calling sync.
+func (d *Device) Serve(maxMessage int, handle Handler, sync SyncFunc) error {
+	syncs := newSyncer(sync)
 	defer syncs.close()
 	return d.readLoop(maxMessage, func(request []byte, reply func([]byte)) {
 		// The kernel sends SYNCFS and DESTROY only for a mount on a block device.

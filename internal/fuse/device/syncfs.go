@@ -15,10 +15,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// StoreFunc returns once a mount's changes so far are stored. named is true if the caller
+// SyncFunc returns once a mount's changes so far are stored. named is true if the caller
 // named this mount, by syncfs(2). It is false for sync(2), which any user may call for the
 // whole machine and which reports no error, and for umount.
-type StoreFunc func(ctx context.Context, named bool) error
+type SyncFunc func(ctx context.Context, named bool) error
 
 // systemCallOf returns the number of the system call that a thread waits in, or -1 if that
 // cannot be seen.
@@ -41,14 +41,14 @@ func systemCallOf(thread uint32) int {
 
 // syncer answers syncfs, each call on a goroutine of its own.
 type syncer struct {
-	store   StoreFunc
+	sync    SyncFunc
 	ctx     context.Context
 	cancel  context.CancelFunc
 	running sync.WaitGroup
 }
 
-func newSyncer(store StoreFunc) *syncer {
-	s := &syncer{store: store}
+func newSyncer(sync SyncFunc) *syncer {
+	s := &syncer{sync: sync}
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	return s
 }
@@ -63,16 +63,16 @@ func (s *syncer) handle(request fusemsg.Request, reply func([]byte)) {
 	id, thread := request.ID(), request.Thread()
 	s.running.Go(func() {
 		var status unix.Errno
-		if !mountpoint.IsFlush(thread) && s.storeFor(thread) != nil {
+		if !mountpoint.IsFlush(thread) && s.syncFor(thread) != nil {
 			status = unix.EIO
 		}
 		reply(fusemsg.AppendReply(nil, id, status))
 	})
 }
 
-// storeFor calls the StoreFunc on behalf of a thread. It cancels the call if the thread is
+// syncFor calls the SyncFunc on behalf of a thread. It cancels the call if the thread is
 // killed, because the thread cannot exit before it has a reply.
-func (s *syncer) storeFor(thread uint32) error {
+func (s *syncer) syncFor(thread uint32) error {
 	ctx, cancel := context.WithCancel(s.ctx)
 	defer cancel()
 	s.running.Go(func() {
@@ -90,5 +90,5 @@ func (s *syncer) storeFor(thread uint32) error {
 	// The kernel sends the same request for sync, syncfs and umount. A caller that we
 	// cannot inspect, such as one outside our PID namespace, counts as sync: that is the
 	// choice which neither uploads a half-written file nor uses up a report of a loss.
-	return s.store(ctx, systemCallOf(thread) == unix.SYS_SYNCFS)
+	return s.sync(ctx, systemCallOf(thread) == unix.SYS_SYNCFS)
 }

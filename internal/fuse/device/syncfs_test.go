@@ -46,11 +46,11 @@ func TestOnlySyncfsCountsAsNamingTheMount(t *testing.T) {
 		return nil
 	})
 	defer s.close()
-	if err := s.storeFor(uint32(cat.Process.Pid)); err != nil {
+	if err := s.syncFor(uint32(cat.Process.Pid)); err != nil {
 		t.Errorf("a caller in another system call: %v", err)
 	}
 	_, _ = in.Close(), cat.Wait()
-	if err := s.storeFor(uint32(cat.Process.Pid)); err != nil {
+	if err := s.syncFor(uint32(cat.Process.Pid)); err != nil {
 		t.Errorf("a caller whose system call is unknown: %v", err)
 	}
 }

@@ -152,7 +152,7 @@ func a2aRoute[In any](s *server, action, pattern string, handle func(context.Con
 		if err == nil && e.Sandbox == "" {
 			err = serve()
 		} else if err == nil {
-			s.place(placement{sandbox: e.Sandbox, r: r, body: body})
+			s.keepForForwarding(forwardable{sandbox: e.Sandbox, r: r, body: body})
 			err = s.stepsAtHolder(r.Context(), e.Sandbox, serve)
 		}
 		if err != nil {

@@ -78,7 +78,7 @@ func newServer(n Namespace, g *frontDoor) *server {
 
 	s := &server{Namespace: n, daemon: g, mux: http.NewServeMux(), log: n.Store.Log()}
 	s.api = humago.New(s.mux, description)
-	s.api.UseMiddleware(describeCall, checkQuery, s.placeOperation)
+	s.api.UseMiddleware(describeCall, checkQuery, s.prepareForwarding)
 	route(s, "health", http.MethodGet, "/health", "Say how this daemon runs VMs",
 		func(context.Context, *struct{}) (client.Health, error) {
 			health := g.Health

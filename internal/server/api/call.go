@@ -26,7 +26,7 @@ type call struct {
 	// labels returns the sandbox's labels, for an entry whose handler has not set them.
 	labels func() map[string]string
 
-	placement *placement // nil unless it is about one sandbox or workspace
+	forwardable *forwardable // nil unless it is about one sandbox or workspace
 
 	operator      bool // the caller is one
 	forwardedHere bool // by another daemon

@@ -167,7 +167,7 @@ func (p *peers) forward(call *call, holder *model.HeldElsewhereError) error {
 	if err != nil {
 		return err
 	}
-	request, r := call.placement, call.placement.r
+	request, r := call.forwardable, call.forwardable.r
 	body := &relayedBody{src: r.Body, conn: http.NewResponseController(call), slow: request.slow}
 	reply := &relayedReply{ResponseWriter: call, interim: http.Header{}}
 	defer body.finish()

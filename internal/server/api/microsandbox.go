@@ -76,7 +76,7 @@ func (s *microsandboxAPI) answer(r *http.Request, body []byte, call *microsandbo
 	if !call.Exact() {
 		return s.dispatch(ctx, call)
 	}
-	s.place(placement{sandbox: name, r: r, body: body})
+	s.keepForForwarding(forwardable{sandbox: name, r: r, body: body})
 	if call.Method == microsandbox.GetMetrics {
 		if err := s.preferHolder(ctx, func() error { return s.Manager.Locate(ctx, name) }); err != nil {
 			return nil, err

@@ -43,16 +43,16 @@ func (w *Writer) withCommitSlot(ctx context.Context, fn func() error) error {
 	}
 }
 
-// edit is a change to the head that is published together with a commit. It is given the
+// headEdit is a change to the head that is published together with a commit. It is given the
 // merged root and the snapshot table, and may replace either.
-type edit func(out *pack.Writer, root *Root, snapshots *pack.Ref) error
+type headEdit func(out *pack.Writer, root *Root, snapshots *pack.Ref) error
 
 // commit merges every change so far into the tree, applies change if that is
 // not nil, and hands the result to the publisher. The caller holds commitSlot.
 //
 // From then on the writer builds on that result, whether or not the PUT succeeds. Going
 // back would be unsafe, since a PUT that failed may yet have been applied.
-func (w *Writer) commit(ctx context.Context, change edit) error {
+func (w *Writer) commit(ctx context.Context, change headEdit) error {
 	w.mu.RLock()
 	leftOver := w.frozen != nil
 	w.mu.RUnlock()
@@ -82,7 +82,7 @@ func (w *Writer) commit(ctx context.Context, change edit) error {
 // commitFrozen merges the frozen layer, if there is one, applies change, and uploads the
 // packs. It then makes the result the writer's base, and asks for the head to be
 // published.
-func (w *Writer) commitFrozen(ctx context.Context, change edit) (err error) {
+func (w *Writer) commitFrozen(ctx context.Context, change headEdit) (err error) {
 	w.mu.RLock()
 	root, snapshots, frozen := w.base, w.head.Snapshots, w.frozen
 	w.mu.RUnlock()

@@ -35,7 +35,7 @@ func (d *Draft) Update(ctx context.Context, fn func(*Tx) error) error {
 		if len(tx.data) > 0 {
 			return errors.New("a draft takes no patches")
 		}
-		if _, err := d.active.applyRecord(tx.head, len(tx.head), nil, 0); err != nil || d.active.weight < maxWeight {
+		if _, err := d.active.applyRecord(tx.header, len(tx.header), nil, 0); err != nil || d.active.weight < maxWeight {
 			return err
 		}
 		return d.flush()

@@ -64,7 +64,7 @@ func FuzzLog(f *testing.F) {
 	tx.Delete("b")
 	tx.Patch("c", 5, 3)
 	tx.Zero("c", 6, 10)
-	f.Add(wire.AppendBytes(nil, append(appendRecordHead(nil, 3, Usage{1, 2, 0}, tx.ops), "xyz"...)))
+	f.Add(wire.AppendBytes(nil, append(appendRecordHeader(nil, 3, Usage{1, 2, 0}, tx.ops), "xyz"...)))
 	f.Fuzz(func(t *testing.T, log []byte) {
 		l, err := layerOfLog(log, Usage{}, 0)
 		if err != nil {

@@ -118,11 +118,11 @@ func (l *layer) patch(key string, p patch) {
 	l.weight += patchWeight
 }
 
-// count gives the record just applied its number, and copies it to the log while that has
+// logRecord gives the record just applied its number, and copies it to the log while that has
 // room.
-func (l *layer) count(head, tail []byte) {
-	if size := len(head) + len(tail); l.logged == l.last && len(l.log)+size <= maxLog {
-		l.log = append(append(binary.AppendUvarint(l.log, uint64(size)), head...), tail...)
+func (l *layer) logRecord(header, data []byte) {
+	if size := len(header) + len(data); l.logged == l.last && len(l.log)+size <= maxLog {
+		l.log = append(append(binary.AppendUvarint(l.log, uint64(size)), header...), data...)
 		l.logged++
 	} else {
 		// The layer needs a commit now. Until that ends, each renewal of the lease

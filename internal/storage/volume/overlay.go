@@ -76,7 +76,7 @@ func (tx *Tx) attempt(lock sync.Locker, fn, finish func(*Tx) error) error {
 	case err != nil || finish == nil || len(tx.ops) == 0:
 		return err
 	}
-	tx.head = appendRecordHead(tx.head[:0], tx.o.nextIno.Load(), tx.Usage, tx.ops)
+	tx.header = appendRecordHeader(tx.header[:0], tx.o.nextIno.Load(), tx.Usage, tx.ops)
 	return finish(tx)
 }
 
@@ -96,7 +96,7 @@ func (tx *Tx) fetch(ctx context.Context, entries int) error {
 func (tx *Tx) release() {
 	const keptBuffer = 64 << 10
 	if cap(tx.ops) <= keptBuffer {
-		*tx = Tx{ops: tx.ops, head: tx.head}
+		*tx = Tx{ops: tx.ops, header: tx.header}
 		txPool.Put(tx)
 	}
 }

@@ -19,7 +19,7 @@ const (
 	opZero   = 4 // key, offset, length
 )
 
-func appendRecordHead(b []byte, nextIno uint64, usage Usage, ops []byte) []byte {
+func appendRecordHeader(b []byte, nextIno uint64, usage Usage, ops []byte) []byte {
 	b = binary.AppendUvarint(b, nextIno)
 	for _, n := range [...]int64{usage.Bytes, usage.Inodes, usage.Unlinked} {
 		b = binary.AppendVarint(b, n)
@@ -31,10 +31,10 @@ func appendRecordHead(b []byte, nextIno uint64, usage Usage, ops []byte) []byte 
 // has size bytes, which can be read from src at pos; only its data may be
 // missing from payload.
 func (l *layer) applyRecord(payload []byte, size int, src io.ReaderAt, pos int64) (nextIno uint64, err error) {
-	head := wire.NewReader(payload)
-	nextIno, l.usage = head.Uint(), Usage{head.Int(), head.Int(), head.Int()}
-	ops := wire.NewReader(string(head.Bytes()))
-	data, end := pos+int64(len(payload)-head.Len()), pos+int64(size)
+	header := wire.NewReader(payload)
+	nextIno, l.usage = header.Uint(), Usage{header.Int(), header.Int(), header.Int()}
+	ops := wire.NewReader(string(header.Bytes()))
+	data, end := pos+int64(len(payload)-header.Len()), pos+int64(size)
 	l.weight += int64(ops.Len())
 	l.bytes += int64(size)
 	for ops.Len() > 0 {
@@ -58,7 +58,7 @@ func (l *layer) applyRecord(payload []byte, size int, src io.ReaderAt, pos int64
 			return 0, fmt.Errorf("journal operation %d: %w: upgrade this one", op, ErrVersion)
 		}
 	}
-	if head.Err() != nil || ops.Err() != nil || data != end {
+	if header.Err() != nil || ops.Err() != nil || data != end {
 		return 0, fmt.Errorf("journal record: %w", wire.ErrMalformed)
 	}
 	return nextIno, nil

@@ -189,7 +189,7 @@ func (w *Writer) keepTakeovers(ctx context.Context) error {
 }
 
 // editHead commits with change, and waits for the store to have the result.
-func (w *Writer) editHead(ctx context.Context, change edit) error {
+func (w *Writer) editHead(ctx context.Context, change headEdit) error {
 	if err := w.withCommitSlot(ctx, func() error { return w.commit(ctx, change) }); err != nil {
 		return err
 	}

@@ -31,7 +31,7 @@ type Tx struct {
 	}
 
 	ops, data []byte
-	head      []byte // the record without its data, once the function has returned
+	header    []byte // the record without its data, once the function has returned
 }
 
 // Fail makes the transaction fail with err, unless it has failed already.

@@ -180,25 +180,25 @@ func (w *Writer) record(tx *Tx) error {
 	if tx.Announce != nil {
 		tx.Announce(w.journal.Last() + 1)
 	}
-	at, err := w.journal.Append(tx.head, tx.data)
+	at, err := w.journal.Append(tx.header, tx.data)
 	if err != nil {
 		if tx.Announce != nil {
 			tx.Announce(0)
 		}
 		return err
 	}
-	return w.apply(tx.head, tx.data, at)
+	return w.apply(tx.header, tx.data, at)
 }
 
-func (w *Writer) apply(head, tail []byte, at journal.Position) error {
-	nextIno, err := w.active.applyRecord(head, len(head)+len(tail), at.File, at.Offset)
+func (w *Writer) apply(header, data []byte, at journal.Position) error {
+	nextIno, err := w.active.applyRecord(header, len(header)+len(data), at.File, at.Offset)
 	if err != nil {
 		return err
 	}
 	if nextIno > w.nextIno.Load() { // only in a replay
 		w.nextIno.Store(nextIno)
 	}
-	w.active.count(head, tail)
+	w.active.logRecord(header, data)
 	w.lastWrite = time.Now()
 	w.written.send()
 	if w.behind.IsZero() {

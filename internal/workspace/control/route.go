@@ -28,7 +28,7 @@ func route[Result any](ctx context.Context, s *volume.Store, name string, c call
 		case err != nil:
 			return result, err
 		case h.server != nil:
-			err = h.server.call(ctx, c.op, func(ctx context.Context) (err error) {
+			err = h.server.runLocal(ctx, c.op, func(ctx context.Context) (err error) {
 				result, err = c.direct(ctx, h.server.workspace)
 				return err
 			})

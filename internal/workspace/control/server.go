@@ -131,9 +131,9 @@ func (s *Server) Close() {
 	s.handlers.Wait()
 }
 
-// call runs an operation for a caller in this process. Once the operation has replaced the
-// tree, it finishes even if ctx ends, so that the caller learns the true outcome.
-func (s *Server) call(ctx context.Context, op Op, operation func(context.Context) error) error {
+// runLocal runs an operation for a caller in this process. Once the operation has replaced
+// the tree, it finishes even if ctx ends, so that the caller learns the true outcome.
+func (s *Server) runLocal(ctx context.Context, op Op, operation func(context.Context) error) error {
 	if dir := s.hooks.Mountpoint; dir != "" {
 		commit := func(ctx context.Context) error { return s.run(ctx, OpCommit, s.workspace.FS.Writer().Commit) }
 		if err := Flush(ctx, dir, commit); err != nil {
@@ -175,7 +175,7 @@ func (s *Server) run(ctx context.Context, op Op, operation func(context.Context)
 // exactly if fn has run. A slow fn delays neither Stop nor, past freezeLimit, a guest.
 func (s *Server) commitThen(ctx context.Context, fn func()) error {
 	var done chan struct{}
-	err := s.call(ctx, OpCommit, func(ctx context.Context) error {
+	err := s.runLocal(ctx, OpCommit, func(ctx context.Context) error {
 		if err := s.workspace.FS.Writer().Commit(ctx); err != nil {
 			return err
 		}

@@ -69,7 +69,7 @@ func (p *Provider) CheckBuckets(ctx context.Context, r record.Record, strict boo
 }
 
 func (b *bucketMount) attach(ctx context.Context, state *saved.Mount) (err error) {
-	b.opts.Notify = b.notify
+	b.opts.Notify = b.notifyKernel
 	if state == nil {
 		b.conn, err = bucketfs.New(ctx, b.opts)
 	} else {
@@ -82,7 +82,7 @@ func (b *bucketMount) attach(ctx context.Context, state *saved.Mount) (err error
 }
 
 func (b *bucketMount) adopt(ctx context.Context) (err error) {
-	b.opts.Notify = b.notify
+	b.opts.Notify = b.notifyKernel
 	if b.conn, err = bucketfs.Adopt(ctx, b.opts); err != nil {
 		return err
 	}

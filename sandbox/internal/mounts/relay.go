@@ -89,7 +89,7 @@ func (r *relayed) drain(ctx context.Context) (*saved.Mount, error) {
 	return &saved.Mount{Answers: r.relay.Answers()}, nil
 }
 
-func (r *relayed) notify(ctx context.Context, messages [][]byte) error {
+func (r *relayed) notifyKernel(ctx context.Context, messages [][]byte) error {
 	var batch []byte
 	for i, message := range messages {
 		if batch = append(batch, message...); len(batch) < notifyBatch && i < len(messages)-1 {

@@ -25,8 +25,8 @@ const maxMoves = 8
 // errAnswered reports that the caller has its reply already, from the holder.
 var errAnswered = errors.New("another daemon has answered the call")
 
-// placement is a request about one sandbox or workspace, in a form that can be passed on.
-type placement struct {
+// forwardable is a request about one sandbox or workspace, in a form that can be passed on.
+type forwardable struct {
 	sandbox string // empty if it is about a workspace
 	r       *http.Request
 
@@ -36,23 +36,23 @@ type placement struct {
 }
 
 // place notes that a request is about a sandbox.
-func (s *server) place(p placement) {
+func (s *server) keepForForwarding(p forwardable) {
 	c := callOf(p.r.Context())
-	c.placement = &p
+	c.forwardable = &p
 	if p.sandbox != "" && s.daemon.Audit != nil {
 		c.findLabels(s.Manager, p.sandbox)
 	}
 }
 
-// placeOperation is the middleware that places the API's own operations.
-func (s *server) placeOperation(ctx huma.Context, next func(huma.Context)) {
+// prepareForwarding is the middleware that places the API's own operations.
+func (s *server) prepareForwarding(ctx huma.Context, next func(huma.Context)) {
 	op, name := ctx.Operation(), ctx.Param("name")
 	if name == "" {
 		next(ctx)
 		return
 	}
 	r, w := humago.Unwrap(ctx)
-	p := placement{r: r}
+	p := forwardable{r: r}
 	if strings.HasPrefix(op.Path, "/v1/sandboxes/") {
 		p.sandbox = name
 	}
@@ -64,7 +64,7 @@ func (s *server) placeOperation(ctx huma.Context, next func(huma.Context)) {
 			r.Body = io.NopCloser(bytes.NewReader(p.body))
 		}
 	}
-	s.place(p)
+	s.keepForForwarding(p)
 
 	// These operations would succeed here, from the store, but the holder knows more.
 	switch {
@@ -90,14 +90,14 @@ func (s *server) atHolder(ctx context.Context, do func() error) error {
 	var unreachable *unreachableError // the last holder that did not answer
 	for range maxMoves {
 		err := do()
-		if wrong, ok := errors.AsType[*model.StateError](err); ok && c.placement != nil && wrong.Sandbox == c.placement.sandbox {
+		if wrong, ok := errors.AsType[*model.StateError](err); ok && c.forwardable != nil && wrong.Sandbox == c.forwardable.sandbox {
 			c.setLabels(wrong.Labels)
 		}
 		holder, elsewhere := errors.AsType[*model.HeldElsewhereError](err)
 		switch {
-		case c.placement == nil:
+		case c.forwardable == nil:
 			return err
-		case c.forwardedHere && (elsewhere || s.refusedByDrain(c.placement.sandbox, err)):
+		case c.forwardedHere && (elsewhere || s.refusedByDrain(c.forwardable.sandbox, err)):
 			// A call is forwarded only once. The caller's daemon looks again.
 			c.misdirected()
 			return errAnswered
@@ -107,7 +107,7 @@ func (s *server) atHolder(ctx context.Context, do func() error) error {
 			// This second look shows that the holder did not just let go and leave.
 			return &unreachableError{holder, unreachable.cause}
 		}
-		if err := s.daemon.peers.greet(c.placement.r, holder); err != nil {
+		if err := s.daemon.peers.greet(c.forwardable.r, holder); err != nil {
 			unreachable = &unreachableError{holder, err}
 		} else if err := s.daemon.peers.forward(c, holder); !errors.Is(err, errMoved) {
 			return err
