@@ -50,9 +50,9 @@ type MountOptions struct {
 type Mount struct {
 	dir    string
 	fs     *vfs.FS
-	server *control.Server
-	conn   *workspacefs.Conn
-	device *device.Device
+	server *control.Server   // takes commands, such as `wsfs snapshot`
+	conn   *workspacefs.Conn // turns FUSE requests into calls of fs
+	device *device.Device    // /dev/fuse
 
 	ledger     *ledger.Ledger
 	ledgerFile *os.File // nil without a keeper
@@ -145,6 +145,7 @@ func (m *Mount) writerOptions(opts MountOptions, session volume.Token) vfs.Optio
 	}
 }
 
+// attach makes the kernel's mount. Its requests go unanswered until serve runs.
 func (m *Mount) attach(ctx context.Context, spec volume.Spec, shown *Owner, saved mountState) (err error) {
 	if m.device, err = device.Attach(m.dir, spec.String(), m.fs.Writer() == nil); err != nil {
 		return err
@@ -161,6 +162,8 @@ func (m *Mount) attach(ctx context.Context, spec volume.Spec, shown *Owner, save
 	return nil
 }
 
+// connect sets m.conn and m.server. open is workspacefs.New, or workspacefs.Adopt in a
+// successor.
 func (m *Mount) connect(ctx context.Context, spec volume.Spec, shown *Owner, open func(context.Context, *vfs.FS, workspacefs.Options) (*workspacefs.Conn, error)) (err error) {
 	if shown == nil && os.Geteuid() != 0 {
 		shown = &Owner{UID: uint32(os.Geteuid()), GID: uint32(os.Getegid())}
@@ -183,6 +186,8 @@ func (m *Mount) connect(ctx context.Context, spec volume.Spec, shown *Owner, ope
 	return err
 }
 
+// serve is the mount's goroutine. It passes each FUSE request to m.conn until the mount is
+// gone, and then releases the workspace.
 func (m *Mount) serve() {
 	m.err = errors.Join(m.device.Serve(dispatch.MaxMessage, m.conn.Handle, m.syncfs), m.release())
 	close(m.done)

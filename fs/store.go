@@ -70,6 +70,8 @@ func Open(ctx context.Context, cfg Config) (*Store, error) {
 	return (*Store)(s), err
 }
 
+// inner converts the pointer back. A Store is a volume.Store without its methods, which
+// are not public.
 func (s *Store) inner() *volume.Store { return (*volume.Store)(s) }
 
 // Close frees the Store's caches. Unmount its mounts first.

@@ -53,7 +53,8 @@ func (l *lifecycle) recordOf(ctx context.Context, name string) (record.Record, e
 // changeFunc changes a sandbox. v is nil unless the sandbox runs here.
 type changeFunc func(ctx context.Context, r record.Record, v *vm) error
 
-// change runs do under the sandbox's lock, unless another daemon holds the sandbox.
+// change runs do under the sandbox's lock. If another daemon holds the sandbox, it returns a
+// *model.HeldElsewhereError instead, and package api forwards the call there.
 func (l *lifecycle) change(ctx context.Context, name string, do changeFunc) error {
 	return l.registry.withLock(ctx, name, func(ctx context.Context) (err error) {
 		for range maxStaleReads {

@@ -79,7 +79,8 @@ type Options struct {
 // with a *model.HeldElsewhereError.
 type Manager struct{ *parts }
 
-// parts is what a Manager is made of. Nothing here changes after Open.
+// parts is what a Manager is made of. lifecycle, vm, recovery and scheduler embed the same
+// parts, and reach each other through it. Nothing here changes after Open.
 type parts struct {
 	opts     Options
 	log      *slog.Logger

@@ -75,7 +75,8 @@ type suspension struct {
 
 func newSuspension(v *vm) *suspension { return &suspension{vm: v, thaw: func() error { return nil }} }
 
-// save stops the VM and stores it, and returns the ID of its manifest.
+// save stops the VM's CPUs and stores it, and returns the ID of its manifest. The record
+// still says that it runs.
 func (s *suspension) save(ctx context.Context) (manifestID string, err error) {
 	if err := s.dir.RequireRoom(); err != nil {
 		return "", err
@@ -97,6 +98,7 @@ func (s *suspension) save(ctx context.Context) (manifestID string, err error) {
 	s.mounts.Workspace.StopListening()
 
 	manifest := saved.Manifest{Platform: s.platform, Run: s.claim.Record().Run}
+	// Detach also takes the workspace's pause snapshot.
 	if manifest.Mounts, err = s.mounts.Detach(ctx); err != nil {
 		return "", err
 	}
@@ -200,8 +202,9 @@ func (s *suspension) undo(ctx context.Context) error {
 	return nil
 }
 
-// releaseAndEnd records that the store has all of the sandbox, which is now in state. Then it clears
-// the sandbox from this host.
+// releaseAndEnd puts the record in state and releases the claim, in one PUT. The store must
+// have all of the sandbox by then. Then it kills the VM, releases the workspace's lease, and
+// removes the VM's directory.
 func (v *vm) releaseAndEnd(ctx context.Context, state model.State, change func(*record.Record)) error {
 	err := v.claim.ReleaseSurely(ctx, v.tasks.untilStop.Done(), func(r *record.Record) {
 		r.Enter(state)

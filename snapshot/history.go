@@ -41,7 +41,8 @@ func infoOf(workspace string, s volume.Snapshot) Info {
 	return Info{workspace, s.Name, string(s.Kind), s.Created, s.Labels, s.Root.Bytes, s.Root.Inodes}
 }
 
-// Create takes a snapshot, and returns once it is in the store.
+// Create takes a snapshot, and returns once it is in the store. If a mount or a sandbox on
+// this host holds the workspace, that process takes it.
 func Create(ctx context.Context, s *fs.Store, workspace, name string, labels map[string]string) (Info, error) {
 	if err := volume.CheckName("snapshot", name); err != nil {
 		return Info{}, err

@@ -29,6 +29,8 @@ func printNotices(w io.Writer, notices []string) {
 	}
 }
 
+// stateCommands returns the commands that change a sandbox's state. Each calls a route that
+// sandboxRoutes in package api binds to the sandbox.Manager's method of the same name.
 func (a *app) stateCommands() (commands []*cobra.Command) {
 	for _, change := range []struct {
 		verb, short string

@@ -113,6 +113,7 @@ func (r *mountRequest) applyFlags(cmd *cobra.Command) error {
 // run does this process's part of a mount. Up to three processes run the command with
 // the same arguments. The user's starts a keeper in the background, or with
 // --foreground is the keeper. The keeper starts a server, and another if that one dies.
+// Only the server handles FUSE requests: follow runServer.
 func (r *mountRequest) run(cmd *cobra.Command) error {
 	cfg, err := settings.Config()
 	if err != nil {

@@ -58,8 +58,8 @@ func newDevice(fd int, number string) (*Device, error) {
 // number 0.
 func (d *Device) onBlockDevice() bool { return !strings.HasPrefix(d.number, "0:") }
 
-// NoBlockDevice returns why umount and syncfs will not wait for a writable mount by root,
-// or nil if they will.
+// NoBlockDevice returns why a writable mount by root got no block device, so that umount
+// and syncfs will not wait for the store. It is nil for any other mount.
 func (d *Device) NoBlockDevice() error { return d.noBlockDevice }
 
 // UmountWaits reports whether Serve returned because the mount's last user has

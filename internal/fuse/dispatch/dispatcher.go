@@ -58,7 +58,7 @@ type Service struct {
 	Capabilities uint64
 	// NewAdapter is called twice: for the requests that are tried in place, and for
 	// those that may wait. Under pack.NoWait, an adapter that would have to wait must
-	// change nothing and answer MustWait.
+	// change nothing and answer MustWait. Packages workspacefs and bucketfs each have one.
 	NewAdapter func(ContextFunc) fuse.RawFileSystem
 	// Failed gives the answer to a request that panicked, or whose bytes were lost.
 	Failed func(error) fuse.Status

@@ -94,8 +94,8 @@ func (d *Dispatcher) initialize(request fusemsg.Request) []byte {
 	return answer
 }
 
-// call has go-fuse run a request. It returns the reply in out, which is empty if the
-// kernel expects none.
+// call has go-fuse decode a request and call the matching method of the adapter from
+// Service.NewAdapter. It returns the reply in out, which is empty if the kernel expects none.
 func call(server *fuse.ProtocolServer, request fusemsg.Request, out []byte) fusemsg.Reply {
 	n, status := server.HandleRequest([][]byte{request}, [][]byte{out})
 	errno := syscall.Errno(status)

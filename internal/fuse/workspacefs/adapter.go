@@ -29,7 +29,8 @@ var served = dispatch.Opcodes(
 // because we invalidate whatever changes from outside the mount.
 const cacheSeconds = 365 * 24 * 60 * 60
 
-// adapter turns go-fuse's raw calls into calls of the filesystem.
+// adapter turns go-fuse's raw calls into calls of the filesystem. The Dispatcher reaches it
+// through go-fuse, which calls the method that is named after the request.
 type adapter struct {
 	fuse.RawFileSystem
 	*Conn

@@ -21,7 +21,7 @@ func (a *adapter) Read(_ <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse.Rea
 	return fuse.ReadResultData(buf[:n]), status
 }
 
-// Writev is given one slice, because Handle passes each request as one.
+// Writev serves WRITE. It is given one slice, because Handle passes each request as one.
 func (a *adapter) Writev(_ <-chan struct{}, in *fuse.WriteIn, parts [][]byte) (uint32, fuse.Status) {
 	ino, e, err := a.nodes.resolve(in.NodeId)
 	if err == nil && len(parts[0]) != int(in.Size) {

@@ -34,8 +34,8 @@ const (
 	burstGap = 50 * time.Millisecond
 )
 
-// Relay carries one mount's FUSE messages between /dev/fuse and its stream. It
-// returns only on failure.
+// Relay carries one mount's FUSE messages between /dev/fuse and its stream, at whose other
+// end is the host's link.Relay. It returns only on failure.
 func Relay() error {
 	// Ignore a job that signals every process, as kill -1 does.
 	signal.Ignore(unix.SIGTERM, unix.SIGINT, unix.SIGHUP, unix.SIGQUIT)
@@ -48,7 +48,7 @@ func Relay() error {
 type relay struct {
 	device   int
 	listener int // -1 on a serial port
-	port     int // -1 while a listener has no connection
+	port     int // the stream: a serial port or a vsock connection; -1 while a listener has none
 
 	dec proto.Decoder
 	tag uint64 // of the session; zero outside one

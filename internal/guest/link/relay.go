@@ -21,8 +21,8 @@ type Answer struct {
 	Reply  []byte `json:"reply,omitempty"`
 }
 
-// Relay serves one mount of a guest. It runs each request exactly once, however often the stream
-// breaks.
+// Relay serves one mount of a guest, whose requests agent.Relay sends. It runs each request
+// exactly once, however often the stream breaks.
 type Relay struct {
 	handle Handler
 	stop   context.CancelFunc

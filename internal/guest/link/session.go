@@ -1,5 +1,6 @@
 // Package link is the host's end of the guest protocol: calls to the agent,
-// and the serving side of its FUSE relay. Both reconnect by themselves.
+// and the serving side of its FUSE relay. Both reconnect by themselves. In the guest, the
+// method call of package agent answers each proto.Op.
 //
 // The guest is untrusted. Everything that it sends is bounded and checked here, so the worst that
 // it can do is make its own calls fail.

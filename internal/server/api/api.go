@@ -1,6 +1,10 @@
-// Package api serves snapd's REST API, and describes it as OpenAPI. The rules are in
-// the packages beneath. Requests and replies have the types of package client, which
-// convert.go turns into the engine's.
+// Package api serves snapd's REST API, and describes it as OpenAPI. The work is done by
+// the engine, which is package sandbox. Requests and replies have the types of package
+// client, which convert.go turns into the engine's.
+//
+// frontDoor authenticates a request, and passes it to the server of its namespace. There,
+// register has wrapped each handler in atHolder, which forwards the request if another
+// daemon holds its sandbox.
 package api
 
 import (
@@ -45,7 +49,7 @@ type Namespace struct {
 // server is the API of one namespace.
 type server struct {
 	Namespace
-	daemon *frontDoor
+	daemon *frontDoor // what all namespaces share
 	mux    *http.ServeMux
 	api    huma.API
 	log    *slog.Logger

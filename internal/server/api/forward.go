@@ -36,8 +36,9 @@ const (
 // greetLimit is how long a daemon has to show that it is there.
 const greetLimit = 5 * time.Second
 
-// A daemon's sign and countersign are derived from its ID, which only those who can read the
-// store know. Neither can be derived from the other.
+// sign and countersign are a challenge and its response, by which greet recognises a daemon.
+// Both are derived from its ID, which only those who can read the store know. Neither can be
+// derived from the other.
 func sign(id string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte("sign "+id))) }
 func countersign(id string) string {
 	return fmt.Sprintf("%x", sha256.Sum256([]byte("countersign "+id)))
@@ -66,7 +67,7 @@ var (
 
 // peers reaches other daemons, always directly: proxy variables are ignored.
 type peers struct {
-	near, far *http.Transport // far dials no address that means this machine
+	near, far *http.Transport // for holders that share our loopback, and for others; far refuses loopback
 	log       *slog.Logger
 	forwarded atomic.Int64
 }
@@ -100,7 +101,8 @@ func (p *peers) transport(holder *model.HeldElsewhereError) *http.Transport {
 }
 
 // greet makes sure, before any key is sent, that the holder's address answers and is
-// still that daemon's. A call may rightly take hours, so only this can be timed.
+// still that daemon's. frontDoor.probe answers it. A call may rightly take hours, so only
+// the greeting has a timeout.
 func (p *peers) greet(r *http.Request, holder *model.HeldElsewhereError) error {
 	to, err := ParseAdvertised(holder.URL)
 	if err != nil {

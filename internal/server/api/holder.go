@@ -35,7 +35,7 @@ type forwardable struct {
 	slow   bool   // the upload may stall for as long as it likes
 }
 
-// place notes that a request is about a sandbox.
+// keepForForwarding saves a request in its call, where atHolder finds it.
 func (s *server) keepForForwarding(p forwardable) {
 	c := callOf(p.r.Context())
 	c.forwardable = &p
@@ -44,7 +44,8 @@ func (s *server) keepForForwarding(p forwardable) {
 	}
 }
 
-// prepareForwarding is the middleware that places the API's own operations.
+// prepareForwarding is the middleware that keeps each request with a {name} in its path for
+// forwarding. It forwards at once those that the holder can answer better.
 func (s *server) prepareForwarding(ctx huma.Context, next func(huma.Context)) {
 	op, name := ctx.Operation(), ctx.Param("name")
 	if name == "" {
@@ -98,13 +99,15 @@ func (s *server) atHolder(ctx context.Context, do func() error) error {
 		case c.forwardable == nil:
 			return err
 		case c.forwardedHere && (elsewhere || s.refusedByDrain(c.forwardable.sandbox, err)):
-			// A call is forwarded only once. The caller's daemon looks again.
+			// A forwarded call is not forwarded further. The daemon that sent it gets errMoved
+			// from forward, and looks for the holder again.
 			c.misdirected()
 			return errAnswered
 		case !elsewhere:
 			return err
 		case unreachable != nil && unreachable.holder.Daemon == holder.Daemon:
-			// This second look shows that the holder did not just let go and leave.
+			// The daemon that failed its greeting still holds the sandbox, so it has not just
+			// released it and exited.
 			return &unreachableError{holder, unreachable.cause}
 		}
 		if err := s.daemon.peers.greet(c.forwardable.r, holder); err != nil {

@@ -72,7 +72,8 @@ func (s *server) sandboxRoutes() {
 	}
 }
 
-// describing adapts a call of the engine's that returns the sandbox which it was given.
+// describing makes a handler of a Manager's method that takes a sandbox's name and returns
+// its description.
 func describing(do func(context.Context, string) (model.Sandbox, error)) func(context.Context, *Named) (client.Sandbox, error) {
 	return func(ctx context.Context, in *Named) (client.Sandbox, error) {
 		result, err := do(ctx, in.Name)

@@ -9,7 +9,7 @@ import (
 )
 
 // Handle is an open Store whose transient failures are retried. It needs no
-// closing.
+// closing. A call passes through trackedStore, Retry and Counter to an s3Store or a dirStore.
 type Handle struct {
 	Store
 	id       string

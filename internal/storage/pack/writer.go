@@ -81,8 +81,8 @@ func (w *Writer) Add(hash Hash, plain []byte) (Ref, error) {
 	return ref, context.Cause(w.ctx)
 }
 
-// upload closes the open pack. It waits for a free slot while holding w.mu,
-// which is what slows producers down to the speed of the store.
+// upload closes the open pack, and PUTs it in a goroutine that Flush and Close wait for. It
+// waits for a free slot while holding w.mu, which slows producers to the speed of the store.
 func (w *Writer) upload() {
 	id, buf, blobBytes := w.id, w.buf, len(*w.buf)
 	*buf = appendIndex(*buf, w.refs)

@@ -48,7 +48,8 @@ func (w *Writer) withCommitSlot(ctx context.Context, fn func() error) error {
 type headEdit func(out *pack.Writer, root *Root, snapshots *pack.Ref) error
 
 // commit merges every change so far into the tree, applies change if that is
-// not nil, and hands the result to the publisher. The caller holds commitSlot.
+// not nil, and wakes publishLoop. Unlike Commit, it does not wait for the PUT of the head.
+// The caller holds commitSlot.
 //
 // From then on the writer builds on that result, whether or not the PUT succeeds. Going
 // back would be unsafe, since a PUT that failed may yet have been applied.

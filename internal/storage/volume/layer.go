@@ -84,7 +84,8 @@ type layer struct {
 	weight int64  // memory, roughly
 	bytes  int64  // size of the records
 
-	// log holds the first records, each after its length, up to number logged.
+	// log is what a head can carry of this layer: the first records, each after its length,
+	// up to number logged.
 	log    []byte
 	logged uint64
 	// keptBytes and keptLast are len(log) and logged at the last keepLog.
@@ -118,8 +119,8 @@ func (l *layer) patch(key string, p patch) {
 	l.weight += patchWeight
 }
 
-// logRecord gives the record just applied its number, and copies it to the log while that has
-// room.
+// logRecord gives the record just applied its number, and copies it to the log while that
+// has room.
 func (l *layer) logRecord(header, data []byte) {
 	if size := len(header) + len(data); l.logged == l.last && len(l.log)+size <= maxLog {
 		l.log = append(append(binary.AppendUvarint(l.log, uint64(size)), header...), data...)
@@ -132,7 +133,7 @@ func (l *layer) logRecord(header, data []byte) {
 	l.last++
 }
 
-// keepLog marks the log so far as needed by a head or by a caller of Sync.
+// keepLog marks the log so far as needed by a head or by a caller of AwaitStored.
 func (l *layer) keepLog() { l.keptBytes, l.keptLast = len(l.log), l.logged }
 
 // layerOfLog applies a head's log, whose last record has number applied.

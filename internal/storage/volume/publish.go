@@ -43,7 +43,7 @@ func (w *Writer) publishLoop() {
 
 // round describes the last PUT of the head, for gather.
 type round struct {
-	syncers int       // callers of Sync that it served or kept waiting
+	syncers int       // callers of AwaitStored that it served or kept waiting
 	until   time.Time // until when it pays to wait for their next calls
 }
 
@@ -113,6 +113,7 @@ func (w *Writer) nextHead() *Head {
 	return &h
 }
 
+// publish PUTs the next head, and wakes the callers that were waiting for it.
 func (w *Writer) publish(last *round) error {
 	start := time.Now()
 	w.mu.Lock()

@@ -2,9 +2,14 @@
 // keys it does not interpret. It manages the head, the lease, the journal's records,
 // commits and the snapshot table.
 //
-// A change goes to the journal and to a layer in memory. A commit freezes that
-// layer and merges it into the stored tree. Publishing writes the head, which
-// is the only moment at which the store's view of a workspace changes.
+// Writer.Update puts a change in the journal and in a layer in memory. The Writer's three
+// goroutines take it from there:
+//
+//   - commitLoop freezes that layer, merges it into the stored tree, and uploads the packs.
+//   - publishLoop PUTs the head, which is the only moment at which the store's view of a
+//     workspace changes. The head names the tree, and carries a short log of the records
+//     that came after it. So an fsync of a small change needs no commit, only this PUT.
+//   - quietLoop asks for such a PUT once the changes stop coming.
 package volume
 
 import (

@@ -10,8 +10,8 @@ import (
 	"wsfs/internal/storage/pack"
 )
 
-// Sync is AwaitStored for a command. The first one after a commit has lost a
-// write returns ErrWriteLost.
+// Sync is AwaitStored for a command, such as `wsfs sync`. If a commit has lost a write, the
+// next Sync returns ErrWriteLost.
 func (w *Writer) Sync(ctx context.Context) error {
 	if err := w.AwaitStored(ctx); err != nil {
 		return err
@@ -19,8 +19,8 @@ func (w *Writer) Sync(ctx context.Context) error {
 	return w.reportLoss(bySync)
 }
 
-// Fsync is AwaitStored for a program, or SyncLocal if local is set. The first one after a
-// commit has lost a write returns ErrWriteLost.
+// Fsync serves a program's fsync(2) with AwaitStored, or with SyncLocal if local is set. If
+// a commit has lost a write, the next Fsync returns ErrWriteLost.
 func (w *Writer) Fsync(ctx context.Context, local bool) error {
 	wait := w.AwaitStored
 	if local {
@@ -55,8 +55,8 @@ func (w *Writer) AwaitStored(ctx context.Context) error {
 	return w.awaitStore(ctx, func() bool { return w.published.reaches(goal) })
 }
 
-// requestPublish starts to store every change so far: in the head's log if they
-// fit, and otherwise by a commit. The caller holds w.mu.
+// requestPublish has publishLoop store every change so far, in the head's log. If they do
+// not fit, or the log is long, it wakes commitLoop too. The caller holds w.mu.
 func (w *Writer) requestPublish() {
 	w.wanted = progress{w.active.last, w.version}
 	w.active.keepLog()

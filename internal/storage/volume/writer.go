@@ -16,9 +16,9 @@ const (
 	// Past these, a commit starts without waiting for its interval.
 	commitBytes  = 32 << 20
 	commitWeight = 12 << 20
-	// commitLog is the size of the head's log at which a Sync starts a commit. Every head
-	// repeats the log, but every commit repeats the chunks that are half written. So the
-	// limit grows with the number of callers that sync at once.
+	// commitLog is the size of the head's log at which AwaitStored starts a commit. Every
+	// head repeats the log, but every commit repeats the chunks that are half written. So
+	// the limit grows with the number of callers that sync at once.
 	commitLog = 112 << 10
 
 	// maxWeight bounds the memory of the active layer, and so of the frozen one.
@@ -41,9 +41,9 @@ type Writer struct {
 	ctx           context.Context // ends the background goroutines
 	cancel        context.CancelFunc
 	running       sync.WaitGroup
-	commitNow     signal
-	publishNow    signal
-	written       signal        // sent for each change
+	commitNow     signal        // wakes commitLoop
+	publishNow    signal        // wakes publishLoop
+	written       signal        // wakes quietLoop; sent for each change
 	commitSlot    chan struct{} // held through a commit; taken before mu
 	nextPack      atomic.Uint32
 	recoveryTried chan struct{} // closed once a lost lease has been dealt with
@@ -56,13 +56,13 @@ type Writer struct {
 
 	// All below is guarded by overlay.mu.
 	journal     *journal.Journal
-	head        Head   // what to publish, apart from the fields that nextHead fills in
-	merged      uint64 // number of the last record in base
-	trimmed     uint64 // number of the last record in the published tree
-	version     uint64 // counts changes to head and base
-	published   progress
+	head        Head                    // what to publish, apart from the fields that nextHead fills in
+	merged      uint64                  // number of the last record in base
+	trimmed     uint64                  // number of the last record that is in the published tree and out of the journal
+	version     uint64                  // counts changes to head and base
+	published   progress                // what the store's head has
 	wanted      progress                // what callers are waiting to see published
-	waiting     int                     // callers of Sync that the next head would satisfy
+	waiting     int                     // callers of AwaitStored that the next head would satisfy
 	uploading   map[*pack.Writer]uint32 // the first pack number that each may have used
 	pinned      map[*pack.Ref]struct{}
 	barrier     uint64 // updates wait until this version is published
@@ -101,7 +101,8 @@ func (w *Writer) broadcast() {
 	w.changed = make(chan struct{})
 }
 
-// await returns once done, which runs under w.mu, reports true.
+// await returns once done reports true. It calls done under w.mu, at first and after each
+// broadcast.
 func (w *Writer) await(ctx context.Context, done func() bool) error {
 	for {
 		w.mu.RLock()
@@ -190,6 +191,7 @@ func (w *Writer) record(tx *Tx) error {
 	return w.apply(tx.header, tx.data, at)
 }
 
+// apply adds a journaled record to the active layer. In a replay, header is the whole record.
 func (w *Writer) apply(header, data []byte, at journal.Position) error {
 	nextIno, err := w.active.applyRecord(header, len(header)+len(data), at.File, at.Offset)
 	if err != nil {

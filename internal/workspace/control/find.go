@@ -15,9 +15,9 @@ import (
 	"wsfs/internal/storage/volume"
 )
 
-// A caller may read the store instead of asking a holder only if that holder is certain
-// to have no further changes. Any doubt is an error. Otherwise a persist or a fork could
-// lack writes that were acknowledged.
+// This file looks for a workspace's holder on this host. If it finds none, callers go to the
+// store. So a holder that may still have changes, but cannot be reached, is an error.
+// Otherwise a persist or a fork could lack writes that were acknowledged.
 
 // localWait is how long a command queues behind another on the same workspace, or waits
 // for a holder that is starting or ending.

@@ -15,7 +15,7 @@ type call[Result any] struct {
 	creates bool // it makes the workspace if there is none
 	// direct runs the operation in this process.
 	direct func(context.Context, ops.Workspace) (Result, error)
-	// remote asks another process to run it.
+	// remote asks another process to run it. There it arrives in Server.dispatch.
 	remote func(*Client) (Result, error)
 }
 

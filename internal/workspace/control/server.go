@@ -24,7 +24,8 @@ type Hooks struct {
 	// Mountpoint is where this host has the workspace mounted.
 	Mountpoint string
 	// Around wraps each operation that commits or replaces the tree. It can collect
-	// what a guest has written, and freeze the guest, before it calls run.
+	// what a guest has written, and freeze the guest, before it calls run. A sandbox sets
+	// it, in Workspace.Listen of package mounts.
 	Around func(ctx context.Context, op Op, run func() error) error
 	// Unmount serves OpUnmount. It may call Stop.
 	Unmount func(ctx context.Context, force bool) error
@@ -131,8 +132,9 @@ func (s *Server) Close() {
 	s.handlers.Wait()
 }
 
-// runLocal runs an operation for a caller in this process. Once the operation has replaced
-// the tree, it finishes even if ctx ends, so that the caller learns the true outcome.
+// runLocal runs an operation for a caller in this process. It first flushes the mount, as
+// Client.do does for a caller in another. Once the operation has replaced the tree, it
+// finishes even if ctx ends, so that the caller learns the true outcome.
 func (s *Server) runLocal(ctx context.Context, op Op, operation func(context.Context) error) error {
 	if dir := s.hooks.Mountpoint; dir != "" {
 		commit := func(ctx context.Context) error { return s.run(ctx, OpCommit, s.workspace.FS.Writer().Commit) }

@@ -23,7 +23,8 @@ import (
 // store on return. files maps each new name to the path of a local file, which must not
 // change meanwhile. The existing files named in carry stay as they are, at no cost. All
 // others are removed. Zeros take no space, and a chunk is not uploaded again if the old
-// file of that name had it at the same offset.
+// file of that name had it at the same offset. The data skips the journal: a Builder puts
+// it in packs, and Replace publishes the head.
 func (f *FS) SaveFiles(ctx context.Context, files map[string]string, carry ...string) error {
 	b, err := f.NewBuilder(ctx)
 	if err != nil {

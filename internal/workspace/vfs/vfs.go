@@ -22,7 +22,7 @@ import (
 
 // FS is a tree of files. It is safe for concurrent use.
 type FS struct {
-	vol    volume.Volume
+	vol    volume.Volume  // a *volume.Writer, Reader or Draft
 	writer *volume.Writer // nil unless vol is one
 	quota  int64
 	local  bool // Fsync stops at the local disk
@@ -92,7 +92,8 @@ func (f *FS) Sync(ctx context.Context) error {
 	return f.writer.Sync(ctx)
 }
 
-// Fsync is what fsync(2) does: Sync, unless Options.FsyncLocal was set.
+// Fsync serves fsync(2). It waits until the store has every change so far, to any file.
+// With Options.FsyncLocal it waits only for the local disk.
 func (f *FS) Fsync(ctx context.Context) error {
 	if f.writer == nil {
 		return nil

@@ -21,7 +21,8 @@ const (
 	Unprivileged
 )
 
-// Write writes all of data to a regular file, and returns where it went.
+// Write writes all of data to a regular file, and returns the offset at which it did. The
+// data is then in the journal, and reaches the store later: see package volume.
 func (f *FS) Write(ctx context.Context, ino, offset uint64, data []byte, mode WriteMode) (uint64, error) {
 	if len(data) > MaxWrite {
 		return 0, syscall.EINVAL

@@ -15,7 +15,8 @@ import (
 
 // bridge is a workspace that lives on the guest's own disk. A persist copies the disk's tree
 // to the workspace as an archive, and a hydrate copies the other way. The guest remembers
-// its base: the tree at which the two were last the same.
+// its base: the tree at which the two were last the same. A job's write and fsync reach only
+// that disk, and get to the store with the next persist.
 type bridge struct {
 	set *Set
 	at  site

@@ -32,7 +32,7 @@ func baseOf(root volume.Root) string { return fmt.Sprintf("%x", root.Ref.Hash[:]
 func ownerOf(ids [2]uint32) vfs.Owner { return vfs.Owner{UID: ids[0], GID: ids[1]} }
 func idsOf(o vfs.Owner) [2]uint32     { return [2]uint32{o.UID, o.GID} }
 
-// committed commits a workspace, and holds its tree until release is called.
+// committed commits a workspace, and pins its tree until release is called.
 func committed(ctx context.Context, fs *vfs.FS) (root volume.Root, release func(), err error) {
 	err = fs.Writer().Commit(ctx)
 	root, release = fs.Writer().Pin()
@@ -139,7 +139,7 @@ func (b *bridge) keepDisk(ctx context.Context, now volume.Root) error {
 	return b.setBase(keptBase)
 }
 
-// hydrateRoot gives the disk the workspace's tree, which the caller holds.
+// hydrateRoot gives the disk the workspace's tree, which the caller has pinned.
 func (b *bridge) hydrateRoot(ctx context.Context, root volume.Root) error {
 	err := b.hydrate(ctx, vfs.At(b.set.provider.volumes, root), baseOf(root))
 	b.workspaceAhead = err != nil

@@ -22,14 +22,16 @@ const (
 	handleGrace = time.Second
 )
 
-// fuseServer is the host's side of one kernel connection.
+// fuseServer is the host's side of one kernel connection: a *workspacefs.Conn or a
+// *bucketfs.Conn, as for `wsfs mount`.
 type fuseServer interface {
 	Handle(request []byte, reply func([]byte))
 	Drain(context.Context) error
 	Close()
 }
 
-// relayed is what the mounts have in common that the guest reaches by FUSE.
+// relayed is the part that fuseWorkspace and bucketMount share. It carries the guest's FUSE
+// requests from a link.Relay to a fuseServer.
 type relayed struct {
 	set *Set
 	at  site
@@ -89,6 +91,7 @@ func (r *relayed) drain(ctx context.Context) (*saved.Mount, error) {
 	return &saved.Mount{Answers: r.relay.Answers()}, nil
 }
 
+// notifyKernel sends FUSE notifications to the guest's kernel.
 func (r *relayed) notifyKernel(ctx context.Context, messages [][]byte) error {
 	var batch []byte
 	for i, message := range messages {

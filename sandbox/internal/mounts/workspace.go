@@ -24,8 +24,8 @@ type Workspace struct {
 	name string
 	fs   *vfs.FS // has no Writer if it is read-only
 
-	// around runs a command such as a snapshot with the guest's writes in the workspace.
-	// The mount that shows fs to the guest sets it.
+	// around brings the guest's writes into the workspace, and runs a command such as
+	// `wsfs snapshot`. Set.build sets it to the aroundCommand of fuseWorkspace or of bridge.
 	around   func(context.Context, control.Op, func() error) error
 	commands atomic.Int32 // how many are under way
 
@@ -172,7 +172,7 @@ func (w *Workspace) LeaveToSuccessor() {
 	w.StopListening()
 }
 
-// Sync returns once the store has all the guest's writes.
+// Sync returns once the store has all that the guest has sent to the host.
 func (w *Workspace) Sync(ctx context.Context) error {
 	if w == nil {
 		return nil

@@ -82,7 +82,8 @@ func (m Manifest) HasMountsOf(r record.Record) bool {
 	return len(m.Mounts) == len(r.AllMounts()) && !slices.Contains(m.Mounts, nil)
 }
 
-// ReadLocalManifest returns the manifest that Save has left in a VM's directory.
+// ReadLocalManifest returns the manifest that SavePaused or SaveDisks has left in a VM's
+// directory.
 func ReadLocalManifest(dir string) (manifest Manifest, err error) {
 	text, err := os.ReadFile(filepath.Join(dir, manifestFile))
 	if err == nil {
