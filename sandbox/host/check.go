@@ -36,7 +36,7 @@ func (h *Host) Check(ctx context.Context) error {
 		if err != nil {
 			return fmt.Errorf("a test VM booted, but could not be saved, so no sandbox could pause: %w", err)
 		}
-		if machine, err = h.Driver.Restore(ctx, dir, testShape, h.Driver.Platform()); err == nil {
+		if machine, err = h.Restore(ctx, dir, testShape, h.Platform()); err == nil {
 			defer machine.Kill()
 			err = ping(ctx, machine)
 		}
@@ -78,7 +78,7 @@ func (h *Host) inTestDir(ctx context.Context, use func(dir string) error) error 
 func (h *Host) bootTestVM(ctx context.Context, dir string, limit time.Duration) (vmm.Machine, error) {
 	ctx, cancel := answerWithin(ctx, limit)
 	defer cancel()
-	machine, err := h.Driver.Boot(ctx, dir, testShape)
+	machine, err := h.Boot(ctx, dir, testShape)
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", errNoBoot, err)
 	}

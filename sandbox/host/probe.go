@@ -73,7 +73,7 @@ func (h *Host) choose(ctx context.Context) (err error) {
 
 // setCPUModel follows the choice, so that one probe serves every CPU model.
 func (h *Host) setCPUModel(ctx context.Context) (err error) {
-	switch p, model := h.Driver.Platform(), h.opts.CPUModel; {
+	switch p, model := h.Platform(), h.opts.CPUModel; {
 	case model == "" || model == p.CPUModel:
 	case p.Driver == firecracker.Name:
 		h.Driver, err = firecracker.New(ctx, h.opts.Firecracker, model)
@@ -113,7 +113,7 @@ func (h *Host) proveKVM(ctx context.Context, last bool) (probeOutcome, error) {
 		limit = lastProbeTimeout
 	}
 	if h.opts.Progress != nil {
-		h.opts.Progress(fmt.Sprintf("trying to boot a VM with %s on KVM, for up to %v", h.Driver.Platform().Driver, limit))
+		h.opts.Progress(fmt.Sprintf("trying to boot a VM with %s on KVM, for up to %v", h.Platform().Driver, limit))
 	}
 	outcome := probeOutcome{Setting: setting, Works: true, Reason: "a test VM booted on KVM"}
 	switch err := h.tryBoot(ctx, limit); {
@@ -135,7 +135,7 @@ func (h *Host) probeSetting() (string, error) {
 	if err := unix.Uname(&host); err != nil {
 		return "", os.NewSyscallError("uname", err)
 	}
-	p := h.Driver.Platform()
+	p := h.Platform()
 	setting := fmt.Sprint(p, " guest ", h.kernel.Release, " host ", unix.ByteSliceToString(host.Release[:]))
 	if p.Driver == firecracker.Name {
 		o := h.opts.Firecracker // the older ones play no part in a boot

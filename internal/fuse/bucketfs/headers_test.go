@@ -21,19 +21,19 @@ func TestNewContentLosesWhatDescribedTheOld(t *testing.T) {
 	}
 	rename := func(from, to string) { k.must(opRename, 1, words(1, 0), text(from), text(to)) }
 	for name, change := range map[string]func(name string){
-		"overwritten": func(name string) { k.overwrite(name).write(0, "new").close() },
-		"edited":      func(name string) { edit(name).write(1, "x").close() },
-		"appended":    func(name string) { edit(name).write(3, "x").close() },
+		"overwritten": func(name string) { expect(t, name, k.overwrite(name).write(0, "new").close(), 0) },
+		"edited":      func(name string) { expect(t, name, edit(name).write(1, "x").close(), 0) },
+		"appended":    func(name string) { expect(t, name, edit(name).write(3, "x").close(), 0) },
 		"truncated":   func(name string) { k.must(opSetAttr, k.find(1, name), words(1<<3, 0, 0, 0, 1), make([]byte, 68)) },
 		"replaced": func(name string) {
-			k.begin("temporary").write(0, "new").close()
+			expect(t, name, k.begin("temporary").write(0, "new").close(), 0)
 			k.find(1, name)
 			rename("temporary", name)
 		},
 		"moved-while-open": func(name string) {
 			w := edit(name).write(0, "x")
 			rename(name, "open")
-			w.close()
+			expect(t, name, w.close(), 0)
 			rename("open", name)
 		},
 		"moved": func(name string) {

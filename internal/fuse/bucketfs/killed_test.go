@@ -18,7 +18,7 @@ func (w writer) release() { w.must(opRelease, w.node, words(w.handle, 0, 0, 0, 0
 func TestKilledWriters(t *testing.T) {
 	m := newMortal(t)
 	for _, name := range []string{"half", "inherited", "retried", "truncated"} {
-		m.outsider.put(name, "good")
+		m.put(name, "good")
 	}
 	for _, w := range []writer{m.overwrite("half").write(0, "ha"), m.overwrite("truncated")} {
 		m.dieOnce(beforeReply)
@@ -42,12 +42,12 @@ func TestFailureOutlivesItsServer(t *testing.T) {
 	m := newMortal(t)
 	w := m.begin("contested").write(0, "ours")
 	reader := order.Uint32(m.must(opOpen, w.node, words(syscall.O_RDONLY, 0)))
-	m.outsider.put("contested", "theirs")
+	m.put("contested", "theirs")
 	m.dieOnce(beforeReply)
 	m.refused(syscall.ESTALE, "a reader's fsync that meets a conflict", opFsync, w.node, words(reader, 0, 0, 0))
 	m.must(opFlush, w.node, words(reader, 0, 0, 0, 0, 0))
 
-	m.outsider.put("from", "data")
+	m.put("from", "data")
 	m.find(1, "from")
 	m.intercept = func(r *http.Request) {
 		if r.Method == http.MethodDelete {

@@ -155,7 +155,7 @@ func TestPartialCopyReplacesNothing(t *testing.T) {
 func TestInterrupt(t *testing.T) {
 	m := newMortal(t)
 	for _, name := range []string{"half", "idle", "synced", "truncated"} {
-		m.outsider.put(name, "good")
+		m.put(name, "good")
 	}
 	half, synced, truncated := m.overwrite("half").write(0, "ha"), m.overwrite("synced").write(0, "whole"), m.overwrite("truncated")
 	idle := writer{m.kernel, m.find(1, "idle"), 0}
