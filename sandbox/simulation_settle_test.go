@@ -217,9 +217,7 @@ func (s *simulation) checkMemory() {
 }
 
 // writesTo returns copies of a sandbox's writes to one file.
-func (s *simulation) writesTo(h *simHistory, path string) (writes []simWrite) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
+func (h *simHistory) writesTo(path string) (writes []simWrite) {
 	for _, w := range h.writes {
 		if w.path == path {
 			writes = append(writes, *w)
@@ -232,8 +230,9 @@ func (s *simulation) writesTo(h *simHistory, path string) (writes []simWrite) {
 // must have named a recovered sandbox, and that must have the write.
 func (s *simulation) checkDisks() {
 	for _, h := range s.living() {
-		name := s.recordOf(h).Name
-		writes := slices.DeleteFunc(s.writesTo(h, simDiskFile), func(w simWrite) bool { return !w.durable })
+		s.mu.Lock()
+		name, writes := h.record.Name, slices.DeleteFunc(h.writesTo(simDiskFile), func(w simWrite) bool { return !w.durable })
+		s.mu.Unlock()
 		if len(writes) == 0 {
 			continue
 		}
@@ -280,10 +279,9 @@ func (s *simulation) checkWorkspaces() {
 	defer store.Close()
 
 	s.mu.Lock()
-	histories := slices.Collect(maps.Values(s.histories))
-	s.mu.Unlock()
-	for _, h := range histories {
-		r, writes := s.recordOf(h), s.writesTo(h, simWorkspaceFile)
+	defer s.mu.Unlock() // this store makes nobody wait for the clock
+	for _, h := range s.histories {
+		r, writes := h.record, h.writesTo(simWorkspaceFile)
 		if len(writes) == 0 || h.erased && r.HasPrivateWorkspace() {
 			continue
 		}

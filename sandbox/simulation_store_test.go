@@ -137,7 +137,7 @@ func (s *simulation) checkHeadWrite(p *simPut) {
 	var head struct {
 		State volume.State
 		Epoch string
-		Lease *volume.Lease
+		Lease *struct{ Expires time.Time }
 	}
 	line, _, _ := bytes.Cut(p.data, []byte("\n"))
 	if err := json.Unmarshal(line, &head); err != nil {
