@@ -14,6 +14,13 @@ import (
 // daemons pass a start on to it. On this host the claim does not count: a change of state
 // interrupts the upload, and finds the disk where it is.
 
+// upload is one that is under way.
+type upload struct {
+	sandboxID string
+	cancel    context.CancelFunc
+	ended     chan struct{} // closed once its claim has ended
+}
+
 // storeLost takes over the claim of a sandbox that is recorded as lost, and whose newest disks
 // are here. It rescues the half-written files, and begins the upload. It needs the sandbox's lock.
 func (rc *recovery) storeLost(ctx context.Context, c *record.Claim) error {
@@ -25,10 +32,7 @@ func (rc *recovery) storeLost(ctx context.Context, c *record.Claim) error {
 	}
 	ctx, cancel := context.WithCancel(rc.tasks.ctx)
 	ended := make(chan struct{})
-	rc.uploads.Store(r.Name, func() {
-		cancel()
-		<-ended
-	})
+	rc.uploads.Store(r.Name, upload{r.ID, cancel, ended})
 	rc.tasks.others.Go(func() {
 		defer cancel()
 		err := rc.uploadDisks(ctx, c)
@@ -50,9 +54,15 @@ func (rc *recovery) storeLost(ctx context.Context, c *record.Claim) error {
 // interruptUpload returns once no upload has a claim on the sandbox. It needs the sandbox's
 // lock, which keeps a new upload from beginning.
 func (rc *recovery) interruptUpload(name string) {
-	if interrupt, ok := rc.uploads.Load(name); ok {
-		interrupt.(func())()
+	if u, ok := rc.uploads.Load(name); ok {
+		u.(upload).cancel()
+		<-u.(upload).ended
 	}
+}
+
+func (rc *recovery) isUploading(name, id string) bool {
+	u, ok := rc.uploads.Load(name)
+	return ok && u.(upload).sandboxID == id
 }
 
 func (rc *recovery) uploadDisks(ctx context.Context, c *record.Claim) error {

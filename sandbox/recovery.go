@@ -30,7 +30,7 @@ type recovery struct {
 	unswept  sync.Map // by sandbox ID, the error that has kept the sweep from judging a directory
 	journals sync.Map // its keys are the workspaces whose journals wait for another try
 
-	uploads     sync.Map // by sandbox name, a func() that interrupts the upload of its disks
+	uploads     sync.Map // by sandbox name, the upload of its disks
 	uploadSlots *semaphore.Weighted
 }
 
@@ -64,8 +64,8 @@ func (rc *recovery) recoverDir(ctx context.Context, id string) error {
 		return err // with no mark, the directory is gone, or a sandbox is coming up in it
 	}
 	return rc.registry.withLock(ctx, mark.Sandbox, func(context.Context) error {
-		_, uploading := rc.uploads.Load(mark.Sandbox)
-		if v := rc.registry.vm(mark.Sandbox); uploading || v != nil && v.sandboxID == id {
+		// The name may be a newer sandbox's by now, whose VM or upload has another directory.
+		if v := rc.registry.vm(mark.Sandbox); rc.isUploading(mark.Sandbox, id) || v != nil && v.sandboxID == id {
 			return nil
 		}
 		if now, _ := rc.dir.ReadMark(id); now != mark {

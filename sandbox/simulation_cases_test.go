@@ -67,13 +67,26 @@ func TestAFailedCreateLeavesASuccessorsSandboxAlone(t *testing.T) {
 	})
 }
 
-func TestACreateEndsTheVMOfARemovedNamesake(t *testing.T) {
+// replaceNamesake has B remove a sandbox while A is cut off. A's create of a new one then has
+// the sandbox's lock when A learns of the removal.
+func (s *simulation) replaceNamesake(a, b *simHost) {
+	s.do(a, simCreate)
+	a.beginOutage(simLease*3/2, 100, simHung)
+	time.Sleep(simLease * 5 / 4)
+	s.do(b, simRemove)
+	s.do(a, simCreate)
+}
+
+func TestACreateEndsTheVMOfARemovedNamesake(t *testing.T) { simCase(t, (*simulation).replaceNamesake) }
+
+func TestAnUploadDoesNotKeepTheDirectoryOfARemovedNamesake(t *testing.T) {
 	simCase(t, func(s *simulation, a, b *simHost) {
-		s.do(a, simCreate)
-		a.beginOutage(simLease*3/2, 100, simHung)
-		time.Sleep(simLease * 5 / 4)
-		s.do(b, simRemove)
-		s.do(a, simCreate) // which has the sandbox's lock when the daemon learns of the removal
+		s.replaceNamesake(a, b)
+		s.killVM(a, a.vms.Machines()[0])
+		s.awaitInstant(func(h *simHistory) bool { return h.record.State == model.Lost })
+		time.Sleep(20 * time.Millisecond)
+		a.beginOutage(simLease/2, 100, simRefused) // the upload is under way when the old directory is due
+		time.Sleep(simLease)
 	})
 }
 
