@@ -162,6 +162,7 @@ func enter(state model.State) func(*record.Record) {
 
 // revert ends a claim under which a sandbox did not come up, and puts its state back.
 func (l *lifecycle) revert(ctx context.Context, c *record.Claim, before record.Record) error {
+	l.recovery.journalsLeft.Store(true) // taking the workspace may have begun to recover one
 	if l.dir.HasNewestDisks(before) {
 		l.recovery.keepOnlyDisks(ctx, c)
 		defer l.recovery.recoverDirLater(before.ID)

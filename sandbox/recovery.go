@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/semaphore"
@@ -28,7 +29,8 @@ type recovery struct {
 
 	monitors sync.Map // by sandbox ID, the vmm.Monitor that a dead daemon left, until it is adopted or killed
 	unswept  sync.Map // by sandbox ID, the error that has kept the sweep from judging a directory
-	journals sync.Map // its keys are the workspaces whose journals wait for another try
+
+	journalsLeft atomic.Bool // a journal may have writes that the store lacks; see retryJournals
 
 	uploads     sync.Map // by sandbox name, the upload of its disks
 	uploadSlots *semaphore.Weighted
@@ -112,6 +114,7 @@ func (rc *recovery) removeOrphan(ctx context.Context, id, name string) {
 	// Its workspace may have outlived it, but no record says which one that is.
 	if err := rc.store.ReplayAll(ctx); err != nil {
 		rc.log.Warn("some writes are still only in a journal", "error", err)
+		rc.journalsLeft.Store(true)
 	}
 }
 
@@ -170,23 +173,25 @@ func (rc *recovery) replayJournal(ctx context.Context, r record.Record) error {
 	if !r.HasWorkspace() {
 		return nil
 	}
-	return rc.workspaces.ReplayJournal(ctx, r.WorkspaceName())
+	err := rc.workspaces.ReplayJournal(ctx, r.WorkspaceName())
+	if err != nil {
+		rc.journalsLeft.Store(true)
+	}
+	return err
 }
 
 // storeJournal is replayJournal that leaves a failure to retryJournals.
 func (rc *recovery) storeJournal(ctx context.Context, r record.Record) {
 	if err := rc.replayJournal(ctx, r); err != nil {
 		rc.log.Warn("a sandbox's last writes are still only in its journal, which will be tried again", "sandbox", r.Name, "error", err)
-		rc.journals.Store(r.WorkspaceName(), true)
 	}
 }
 
-// retryJournals goes on where storeJournal met an outage, or the lease of a dead daemon that
-// had another name for this host, as each Kubernetes pod does.
+// retryJournals goes on where a replay met a crash, an outage, or the lease of a dead daemon
+// that had another name for this host, as each Kubernetes pod does. It looks at all workspaces,
+// since the sandbox may be gone, or its journal may have moved to a recovery workspace.
 func (rc *recovery) retryJournals(ctx context.Context) {
-	for name := range rc.journals.Range {
-		if rc.workspaces.ReplayJournal(ctx, name.(string)) == nil {
-			rc.journals.Delete(name)
-		}
+	if rc.journalsLeft.Swap(false) && rc.workspaces.ReplayJournals(ctx) != nil {
+		rc.journalsLeft.Store(true)
 	}
 }

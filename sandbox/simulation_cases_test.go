@@ -170,3 +170,22 @@ func TestASandboxThatHasLostItsWorkspaceIsStoppedAndStarted(t *testing.T) {
 		s.must(err)
 	})
 }
+
+func TestARecoveryWorkspaceIsFilledAfterASecondCrash(t *testing.T) {
+	simCase(t, func(s *simulation, a, b *simHost) {
+		s.do(a, simCreate)
+		s.must(simRunJob(context.Background(), a.daemon.Load().manager.Load(), "one", simAppend(simWorkspaceFile, "last", false)))
+		a.crash(simWithVMs, 2*simLease)
+		time.Sleep(simLease * 5 / 4)
+		s.do(b, simStart)
+		s.awaitInstant(func(*simHistory) bool {
+			for key, head := range s.leased {
+				if strings.Contains(key, "-recovered-") && len(head.earlier) > 0 {
+					return true // the journal has moved to that workspace, which has been opened
+				}
+			}
+			return false
+		})
+		a.crash(simWithVMs, time.Millisecond)
+	})
+}

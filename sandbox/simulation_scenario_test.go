@@ -322,6 +322,9 @@ func (s *simulation) fork(ctx context.Context, d *simDaemon, name string) error 
 		return err
 	}
 	copied, ranThroughout := s.histories[result.ID], source.vm == v && result.State == model.Running
+	if copied.record.ForkedFrom == "" {
+		return nil // the copy was removed during the call, and the result describes a namesake
+	}
 	for _, w := range had {
 		if w.vm == v && ranThroughout || w.durable && (w.path == simWorkspaceFile || !source.leftBehind(&w)) {
 			copied.writes = append(copied.writes, &simWrite{path: w.path, line: w.line, durable: true})

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 
+	"wsfs/internal/storage/journal"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/workspace/vfs"
 	"wsfs/sandbox/internal/record"
@@ -171,8 +172,8 @@ func (s *simulation) unsettled() string {
 				return "the directory " + dir + " is still there"
 			}
 		}
-		for workspace := range d.manager.Load().recovery.journals.Range {
-			return fmt.Sprintf("%s has not stored its journal of workspace %s", d, workspace)
+		if d.hasJournalToStore() {
+			return fmt.Sprintf("%s has not stored all its journals", d)
 		}
 	}
 	return ""
@@ -183,6 +184,25 @@ func (s *simulation) holdsWorkspace(h *simHistory) bool {
 	defer s.mu.Unlock()
 	head := s.object(simHeads + h.record.WorkspaceName())
 	return time.Until(head.expires) > simLease/2 && head.last.by == h.holder
+}
+
+// hasJournalToStore reports whether a journal of a guest's has files, and no running sandbox.
+func (d *simDaemon) hasJournalToStore() bool {
+	inUse := map[string]bool{}
+	for _, v := range d.manager.Load().registry.all() {
+		r := v.claim.Record()
+		inUse[r.WorkspaceName()] = true
+	}
+	return slices.ContainsFunc(d.journalFiles(), func(file string) bool {
+		name := filepath.Base(filepath.Dir(filepath.Dir(file)))
+		isGuests := !volume.IsInternal(name) || record.IsPrivateWorkspace(name)
+		return isGuests && !inUse[name] && !strings.Contains(file, journal.StrandedPrefix)
+	})
+}
+
+func (d *simDaemon) journalFiles() []string {
+	files, _ := filepath.Glob(filepath.Join(d.stateDir, "workspaces", simStoreID, volume.DefaultNamespace, "*", "*", "*")) // fails only on a bad pattern
+	return files
 }
 
 func (d *simDaemon) listVMDirs() (dirs []string) {
@@ -341,10 +361,9 @@ func (s *simulation) checkNothingLeft(settled time.Time) {
 		if dirs, monitors := d.listVMDirs(), h.vms.Machines(); len(dirs)+len(monitors) > 0 {
 			s.failf(brokeCleanUp, "host %s has %d monitors, and the directories %v", h.name, len(monitors), dirs)
 		}
-		// A journal whose writer could not close stays until its workspace is next opened on that
-		// host. checkWorkspaces has shown that no guest's write is only there.
-		files, _ := filepath.Glob(filepath.Join(d.stateDir, "workspaces", simStoreID, volume.DefaultNamespace, "*", "*", "*"))
-		if len(files) > 0 && !h.troubled {
+		// After a fault, the journal of a VM workspace may stay, and so may one that was set aside.
+		// checkWorkspaces has shown that no guest's write is only there.
+		if files := d.journalFiles(); len(files) > 0 && !h.troubled || d.hasJournalToStore() {
 			s.failf(brokeCleanUp, "host %s has the journal files %v", h.name, files)
 		}
 	}

@@ -29,6 +29,7 @@ func (rc *recovery) sweep(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	rc.journalsLeft.Store(true) // not every journal that a dead daemon left has a directory
 	var group errgroup.Group
 	group.SetLimit(sweepsAtOnce)
 	for _, entry := range entries {

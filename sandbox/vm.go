@@ -152,7 +152,11 @@ func (v *vm) stateError(state model.State) error {
 func (v *vm) end(ctx context.Context, cause error) error {
 	v.guest.Kill(cause)
 	v.registry.remove(v)
-	return v.mounts.Close(ctx)
+	err := v.mounts.Close(ctx)
+	if err != nil {
+		v.recovery.journalsLeft.Store(true)
+	}
+	return err
 }
 
 // abandon leaves the VM as it is for the next daemon to adopt, as a crash of this one would.

@@ -40,11 +40,19 @@ func (s *Store) Replay(ctx context.Context, name string) error {
 
 // ReplayAll is Replay for every workspace of the namespace.
 func (s *Store) ReplayAll(ctx context.Context) (err error) {
-	entries, _ := os.ReadDir(s.localDir(""))
-	for _, e := range entries {
-		err = errors.Join(err, s.Replay(ctx, e.Name()))
+	for _, name := range s.LocalNames() {
+		err = errors.Join(err, s.Replay(ctx, name))
 	}
 	return err
+}
+
+// LocalNames returns the workspaces that may have a journal on this host.
+func (s *Store) LocalNames() (names []string) {
+	entries, _ := os.ReadDir(s.localDir(""))
+	for _, e := range entries {
+		names = append(names, e.Name())
+	}
+	return names
 }
 
 // Stranded returns the journals, and parts of journals, that this host has set

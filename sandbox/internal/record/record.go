@@ -194,9 +194,16 @@ func (r *Record) HasNamedWorkspace() bool { return r.HasWorkspace() && !r.HasPri
 // WorkspaceName names the workspace that the guest sees.
 func (r *Record) WorkspaceName() string {
 	if r.HasPrivateWorkspace() {
-		return volume.InternalName("private", r.ID)
+		return volume.InternalName(privatePurpose, r.ID)
 	}
 	return r.Workspace
+}
+
+const privatePurpose = "private"
+
+// IsPrivateWorkspace reports whether a name is that of a sandbox's private workspace.
+func IsPrivateWorkspace(name string) bool {
+	return strings.HasPrefix(name, volume.InternalName(privatePurpose, ""))
 }
 
 // VMWorkspace names the internal workspace that has the disks and the saved memory.

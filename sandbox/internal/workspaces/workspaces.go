@@ -122,3 +122,14 @@ func (s *Store) ReplayJournal(ctx context.Context, name string) error {
 	}
 	return err
 }
+
+// ReplayJournals is ReplayJournal for every named or private workspace. The journals of the
+// engine's other workspaces have nothing that a guest wrote.
+func (s *Store) ReplayJournals(ctx context.Context) (err error) {
+	for _, name := range s.Volumes.LocalNames() {
+		if !volume.IsInternal(name) || record.IsPrivateWorkspace(name) {
+			err = errors.Join(err, s.ReplayJournal(ctx, name))
+		}
+	}
+	return err
+}
