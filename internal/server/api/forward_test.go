@@ -1,11 +1,13 @@
 package api
 
 import (
+	"bufio"
 	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"strings"
@@ -199,6 +201,42 @@ func TestACallThatADrainCutsOffIsNotRepeated(t *testing.T) {
 			})
 		})
 	}
+}
+
+// slowSocket is the reply to a WebSocket's peer, which takes long to accept the word "slow".
+type slowSocket struct{ http.ResponseWriter }
+
+func (w slowSocket) Hijack() (net.Conn, *bufio.ReadWriter, error) {
+	conn, buffers, err := http.NewResponseController(w.ResponseWriter).Hijack()
+	if err == nil {
+		buffers.Writer.Reset(slowWriter{conn})
+	}
+	return conn, buffers, err
+}
+
+type slowWriter struct{ io.Writer }
+
+func (w slowWriter) Write(b []byte) (int, error) {
+	if bytes.Contains(b, []byte("slow")) {
+		time.Sleep(10 * time.Second)
+	}
+	return w.Writer.Write(b)
+}
+
+func TestAnOpenTerminalIsNotForwardedWhenAKeyFindsItsSandboxGone(t *testing.T) {
+	inCluster(t, func(c *cluster) {
+		a, b := c.start("a"), c.start("b")
+		a.create()
+		job := must(a.Detach(ctx, "box", client.Command{Script: "echo $WORD; cat", Env: map[string]string{"WORD": "slow"}, Terminal: &client.TerminalSize{}}))
+		a.intercept(func(w http.ResponseWriter, r *http.Request, daemon http.Handler) { daemon.ServeHTTP(slowSocket{w}, r) })
+		keys, typist := io.Pipe()
+		defer typist.Close()
+		attached := async(func() error { return errorOf(b.AttachTerminal(ctx, "box", job.ID, client.Streams{Stdin: keys}, nil)) })
+		c.Pass(time.Second)
+		must(a.daemon.Drain())
+		must(io.WriteString(typist, "key"))
+		c.wantError(attached(), 503, client.CodeUnavailable, "drained")
+	})
 }
 
 func TestOnlyTheHolderAuditsAForwardedCall(t *testing.T) {

@@ -147,7 +147,7 @@ func (t *terminal) receive(ctx, socket context.Context) error {
 		t.typing.Store(false)
 		// If the job has ended, its output stream will say so.
 		if err != nil && errcode.Of(err) != errcode.StdinClosed {
-			return err
+			return errcode.Opaque(err) // if the sandbox has moved, an open socket cannot be forwarded
 		}
 	}
 }
