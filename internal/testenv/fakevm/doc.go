@@ -38,8 +38,7 @@
 //	loop                repeat the rest of the script for ever; the rest must wait somewhere
 //	trap                ignore every signal but SIGKILL
 //	oom [child]         be killed for lack of memory, or have a child killed
-//	listen PORT         echo what connections to a port send, until the job is killed
-//	httpd PORT          likewise answer HTTP with the host name, the method and the target
+//	httpd PORT          answer HTTP with the host name, the method and the target, until killed
 //	connect HOST PORT   connect through the host, and print all that arrives
 //	python3, node       be an interpreter for package repl, whose language is these scripts
 package fakevm

@@ -1,7 +1,6 @@
 package fakevm
 
 import (
-	"cmp"
 	"fmt"
 	"io/fs"
 	"os"
@@ -19,8 +18,8 @@ import (
 type Host struct {
 	Name string
 
-	// A VM can be restored only on a host with the same Driver and CPU.
-	Driver, CPU string
+	// A VM can be restored only on a host with the same CPU.
+	CPU string
 	// Kernel is part of the fingerprint, so hosts that differ in it share no template.
 	Kernel string
 	// NoFUSE gives the guests that boot here a kernel without FUSE.
@@ -87,7 +86,7 @@ func (h *Host) before(op string, m *Machine) error {
 }
 
 func (h *Host) platform() vmm.Platform {
-	return vmm.Platform{Driver: cmp.Or(h.Driver, "fake"), Version: "1.0", Accelerator: vmm.TCG, CPUModel: vmm.HostCPU, CPU: h.CPU}
+	return vmm.Platform{Driver: "fake", Version: "1.0", Accelerator: vmm.TCG, CPUModel: vmm.HostCPU, CPU: h.CPU}
 }
 
 // add gives a monitor its process ID. The IDs are above any that Linux gives out.

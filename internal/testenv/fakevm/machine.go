@@ -185,11 +185,8 @@ func (m *Machine) BreakStreams() {
 	})
 }
 
-// Hang makes the agent leave new calls unanswered until Recover. The jobs run on.
+// Hang makes the agent leave all new calls unanswered. The jobs run on.
 func (m *Machine) Hang() { m.update(func() { m.hung = true }) }
-
-// Recover ends a Hang. The calls that arrived meanwhile run then.
-func (m *Machine) Recover() { m.update(func() { m.hung = false }) }
 
 // PID returns the monitor's process ID, which no real process has.
 func (m *Machine) PID() int { return m.pid }
@@ -199,13 +196,6 @@ func (m *Machine) Dir() string { return get(m, &m.dir) }
 
 // Hostname returns the name that the guest was last given.
 func (m *Machine) Hostname() string { return get(m, &m.Name) }
-
-// Runs reports whether jobs can make progress: the VM is not frozen, saved or ended.
-func (m *Machine) Runs() bool {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	return !m.Frozen && !m.stopped && m.life.Err() == nil
-}
 
 func (m *Machine) consoleText() string { return get(m, &m.console) }
 

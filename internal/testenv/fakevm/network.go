@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"slices"
 	"strconv"
 
 	"wsfs/internal/guest/netmux"
@@ -38,31 +39,21 @@ func (m *Machine) serveNetwork(s *session) {
 	}
 }
 
-// listen never ends. serveInbound finds the job by its command.
-func (process) listen() error { return until(never) }
+// httpd never ends. serveInbound finds the job by its command.
+func (process) httpd() error { return until(never) }
 
 // serveInbound takes mu.
 func (m *Machine) serveInbound(c *netmux.Conn, r netmux.Request) {
-	var server, hostname string
-	_ = m.onCPU(func() error { // if the VM has ended, nobody listens
-		for _, j := range m.Jobs {
-			if !j.Exiting && len(j.Todo) > 0 && len(j.Todo[0]) == 2 && j.Todo[0][1] == strconv.Itoa(int(r.Port)) {
-				server, hostname = j.Todo[0][0], m.Name
-			}
-		}
-		return nil
-	})
-	switch server {
-	case "listen":
-		c.Accept()
-		_, _ = io.Copy(c, c)
-	case "httpd":
-		c.Accept()
-		if request, err := http.ReadRequest(bufio.NewReader(c)); err == nil {
-			_, _ = fmt.Fprintf(c, "HTTP/1.0 200 OK\r\n\r\n%s %s %s", hostname, request.Method, request.RequestURI)
-		}
-	default:
+	server := command{"httpd", strconv.Itoa(int(r.Port))}
+	m.mu.Lock()
+	listens := slices.ContainsFunc(m.Jobs, func(j *job) bool { return !j.Exiting && len(j.Todo) > 0 && slices.Equal(j.Todo[0], server) })
+	m.mu.Unlock()
+	if !listens {
 		return
+	}
+	c.Accept()
+	if request, err := http.ReadRequest(bufio.NewReader(c)); err == nil {
+		_, _ = fmt.Fprintf(c, "HTTP/1.0 200 OK\r\n\r\n%s %s %s", m.Hostname(), request.Method, request.RequestURI)
 	}
 	_ = c.CloseWrite()
 }

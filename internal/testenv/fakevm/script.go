@@ -29,7 +29,6 @@ type process struct {
 // an effect that its repeat would double.
 var commands = map[string]func(process) error{
 	":":    func(process) error { return nil },
-	"true": func(process) error { return nil },
 	"echo": func(p process) error { return p.job.print(stdout, p.line(0)) },
 	"warn": func(p process) error { return p.job.print(stderr, p.line(0)) },
 	"exit": func(p process) error { p.job.exit(p.number(0)); return nil },
@@ -50,7 +49,7 @@ var commands = map[string]func(process) error{
 	"loop": process.loop, "oom": process.oom,
 	"cat": process.cat, "ls": process.ls, "open": process.keepOpen, "put": process.put,
 	"sync": process.sync, "fill": process.fill,
-	"listen": process.listen, "httpd": process.listen, "connect": process.connectOut,
+	"httpd": process.httpd, "connect": process.connectOut,
 	"python3": process.interpret, "node": process.interpret, markCommand: process.mark,
 }
 
