@@ -103,10 +103,16 @@ const simFullRun = 1000
 func TestSimulation(t *testing.T) {
 	first, _ := strconv.ParseUint(os.Getenv("WSFS_SEED"), 10, 64)
 	runs, _ := strconv.ParseUint(os.Getenv("WSFS_RUNS"), 10, 64)
-	if simUnderRace() {
-		runs = cmp.Or(runs, simFullRun/10)
-	} else {
-		runs = cmp.Or(runs, simFullRun)
+	switch {
+	case runs > 0:
+	case simUnderRace():
+		runs = simFullRun / 10
+	case testing.Short():
+		runs = simFullRun / 5
+	default:
+		runs = simFullRun
+	}
+	if !simUnderRace() {
 		// On one thread, goroutines run in nearly the same order each time, and at less cost.
 		defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
 	}
