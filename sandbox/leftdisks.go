@@ -85,6 +85,9 @@ func (rc *recovery) keepLeftDisks(ctx context.Context, aside string) error {
 		return err
 	}
 	if !strings.HasPrefix(aside, source.ID+".") {
+		if err := rc.removeHalfRecovered(ctx, mark); err != nil {
+			return err
+		}
 		rc.removeOrphan(ctx, aside, mark.Sandbox)
 		return nil
 	}
@@ -111,6 +114,19 @@ func (rc *recovery) keepLeftDisks(ctx context.Context, aside string) error {
 		}
 		rc.dir.Remove(aside)
 		return nil
+	})
+}
+
+// removeHalfRecovered removes the sandbox that an earlier try began to make of disks that have
+// since been given up. It could never be started.
+func (rc *recovery) removeHalfRecovered(ctx context.Context, mark statedir.Mark) error {
+	name := record.RecoveredName(mark.Sandbox, mark.Run)
+	return rc.registry.withLock(ctx, name, func(ctx context.Context) error {
+		r, err := rc.records.Current(ctx, name)
+		if err != nil || r.ID != mark.Run || !r.Recovering {
+			return err
+		}
+		return rc.lifecycle.removeStored(ctx, r, removal{reason: "the sandbox whose disk it was to keep was removed first"})
 	})
 }
 

@@ -189,3 +189,15 @@ func TestARecoveryWorkspaceIsFilledAfterASecondCrash(t *testing.T) {
 		a.crash(simWithVMs, time.Millisecond)
 	})
 }
+
+func TestAHalfMadeRecoveredSandboxGoesWithItsSource(t *testing.T) {
+	simCase(t, func(s *simulation, a, b *simHost) {
+		s.do(a, simCreate)
+		a.crash(simWithVMs, 2*simLease)
+		time.Sleep(simLease * 5 / 4)
+		s.do(b, simStart)
+		s.awaitInstant(func(*simHistory) bool { return len(s.histories) == 2 })
+		a.crash(simWithVMs, simLease)
+		s.do(b, simRemove)
+	})
+}
