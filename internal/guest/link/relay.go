@@ -142,7 +142,8 @@ func (r *Relay) receive(from *session, id uint32, request fusemsg.Request) bool 
 		r.finish(id, nil, true)
 	} else {
 		// A READ changes nothing, so repeating it is cheaper than keeping its reply.
-		r.handle(request, func(reply []byte) { r.finish(id, reply, request.Opcode() != fusemsg.Read) })
+		keep := request.Opcode() != fusemsg.Read // the reply may come when request has been overwritten
+		r.handle(request, func(reply []byte) { r.finish(id, reply, keep) })
 	}
 	return true
 }
