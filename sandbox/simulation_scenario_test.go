@@ -83,10 +83,14 @@ func (s *simulation) runEpisode() {
 	// A call takes about this long, if all goes well.
 	const callTime = 120 * time.Millisecond
 	verb, callAt, faultAt := simVerb(""), time.Duration(0), simBetween(dice, 0, callTime)
+	strike := s.strike
 	if simChance(dice, 35) {
 		callAt, faultAt = simPick(dice, time.Millisecond, simLease/8, simLease*3/4), 0
-		if simChance(dice, 25) {
-			verb = simRemove // it is the one call that writes the record while the jobs still run
+		if simChance(dice, 15) {
+			// A removal is the one call that waits long for a write of the record while jobs run.
+			// Chance alone would seldom bring it together with a partition and a takeover.
+			verb, strike = simRemove, func(h *simHost) { h.beginOutage(3*simLease/2, 100, simPick(dice, simRefused, simHung)) }
+			s.launch(simLease*5/4, simPick(dice, s.hosts...), simStart, name)
 		}
 	}
 	s.launch(callAt, host, verb, name)
@@ -97,7 +101,7 @@ func (s *simulation) runEpisode() {
 	}
 
 	time.Sleep(faultAt)
-	s.strike(host)
+	strike(host)
 	if simChance(dice, 35) { // a second fault, while the first is being dealt with
 		time.Sleep(simBetween(dice, 0, simPick(dice, callTime, length)))
 		s.strike(simPick(dice, host, simPick(dice, s.hosts...)))
