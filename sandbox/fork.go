@@ -94,6 +94,10 @@ func (l *lifecycle) copyRunning(ctx context.Context, v *vm, to *record.Claim) (e
 	if source.Saved, err = s.save(ctx); err == nil {
 		err = l.copyStored(ctx, source, to)
 	}
+	if err == nil {
+		// If the lease has lapsed meanwhile, what was copied may be another daemon's.
+		err = v.claim.Update(ctx, nil)
+	}
 	return s.runOn(ctx, "forked", err)
 }
 

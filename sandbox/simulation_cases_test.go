@@ -201,3 +201,22 @@ func TestAHalfMadeRecoveredSandboxGoesWithItsSource(t *testing.T) {
 		s.do(b, simRemove)
 	})
 }
+
+func TestAForkFailsIfItsSourceIsTakenOver(t *testing.T) {
+	simCase(t, func(s *simulation, a, b *simHost) {
+		s.do(a, simCreate)
+		// With these times, the copy is complete before a renewal of the source's lease gets through.
+		time.Sleep(850 * time.Millisecond)
+		began := time.Now()
+		s.launch(0, a, simFork, "one")
+		s.awaitInstant(func(h *simHistory) bool { // the VM is stored, and not yet copied
+			head := s.object(simHeads + h.record.VMWorkspace())
+			return head.last != nil && head.last.sent.After(began) && head.expires.IsZero()
+		})
+		a.beginOutage(2*simLease+100*time.Millisecond, 100, simHung)
+		time.Sleep(simLease * 5 / 4)
+		s.do(b, simStart)
+		s.do(b, simPause)
+		s.awaitCalls()
+	})
+}
