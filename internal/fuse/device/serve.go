@@ -41,10 +41,7 @@ func (d *Device) Serve(maxMessage int, handle Handler, sync SyncFunc) error {
 func (d *Device) readLoop(maxMessage int, handle Handler) error {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	affinity := newAffinity(d.fd)
-	defer affinity.close()
 	reply := func(message []byte) {
-		affinity.beforeReply()
 		// The write fails only if the request was withdrawn or the mount is gone.
 		_, _ = unix.Write(d.fd, message)
 		if d.inbox != nil {
@@ -66,9 +63,7 @@ func (d *Device) readLoop(maxMessage int, handle Handler) error {
 		n, _, errno := unix.RawSyscall(unix.SYS_READ, uintptr(d.fd), uintptr(unsafe.Pointer(&buf[0])), uintptr(len(buf)))
 		switch errno {
 		case 0:
-			affinity.beforeRequest()
 			handle(buf[:n], reply)
-			affinity.afterRequest(buf[:n])
 			idleSince = time.Time{}
 			if first { // that was INIT, whose reply resets the limits
 				d.raiseLimits()
@@ -78,7 +73,7 @@ func (d *Device) readLoop(maxMessage int, handle Handler) error {
 			if idleSince.IsZero() {
 				idleSince = time.Now()
 			}
-			if spin && !affinity.sharesCore() && time.Since(idleSince) < spinTime {
+			if spin && time.Since(idleSince) < spinTime {
 				// Let any other thread that wants this core go first.
 				_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
 				continue
@@ -86,7 +81,6 @@ func (d *Device) readLoop(maxMessage int, handle Handler) error {
 			if err := d.sleep(); err != nil {
 				return err
 			}
-			affinity.afterSleep(time.Since(idleSince))
 		case unix.EINTR, unix.ENOENT:
 		case unix.ENODEV, unix.ECONNABORTED:
 			return nil
