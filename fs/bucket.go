@@ -220,8 +220,8 @@ func (m *BucketMount) release() (err error) {
 // Status describes the mount.
 func (m *BucketMount) Status() Status { return m.server.Status() }
 
-// NoWait is like Mount.NoWait.
-func (m *BucketMount) NoWait() error { return m.device.NoBlockDevice() }
+// WhyUmountDoesNotWait is like Mount.WhyUmountDoesNotWait.
+func (m *BucketMount) WhyUmountDoesNotWait() error { return m.device.NoBlockDevice() }
 
 // Wait returns once the directory has been unmounted, by whatever means, and
 // every file uploaded. Its error says where the files are that could not be uploaded.

@@ -250,9 +250,9 @@ func (m *Mount) Created() bool { return m.fs.Writer() != nil && m.fs.Writer().Cr
 // Status describes the mount.
 func (m *Mount) Status() Status { return m.server.Status() }
 
-// NoWait returns why umount and syncfs will not wait for the store, although root
+// WhyUmountDoesNotWait returns why umount and syncfs will not wait for the store, although root
 // made this writable mount. It is nil for any other mount.
-func (m *Mount) NoWait() error { return m.device.NoBlockDevice() }
+func (m *Mount) WhyUmountDoesNotWait() error { return m.device.NoBlockDevice() }
 
 // Wait returns once the directory has been unmounted, by whatever means, and
 // the workspace committed and released. If that failed, the journal is kept.

@@ -47,12 +47,12 @@ func (m *Manager) Stats(ctx context.Context, name string) (model.Stats, error) {
 	}, err
 }
 
-// CheckHealth finds out within patience whether a sandbox runs, its agent
+// CheckHealth finds out within timeout whether a sandbox runs, its agent
 // answers, its mounts work and its root disk can be written.
-func (m *Manager) CheckHealth(ctx context.Context, name string, patience time.Duration) (model.Health, error) {
+func (m *Manager) CheckHealth(ctx context.Context, name string, timeout time.Duration) (model.Health, error) {
 	var problem string
 	r, seen, err := m.observe(ctx, name, func(v *vm) error {
-		ctx, cancel := context.WithTimeoutCause(ctx, patience, guest.ErrSilent)
+		ctx, cancel := context.WithTimeoutCause(ctx, timeout, guest.ErrSilent)
 		defer cancel()
 		part, err := "agent", v.guest.Agent.Ready(ctx)
 		if err == nil {

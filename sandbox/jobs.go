@@ -58,10 +58,10 @@ func (j Jobs) Exec(ctx context.Context, cmd model.Command, emit func(model.Event
 	})
 }
 
-// Wait returns a job once it is done, or after at most patience.
-func (j Jobs) Wait(ctx context.Context, id string, patience time.Duration) (job model.Job, err error) {
+// Wait returns a job once it is done, or after at most maxWait.
+func (j Jobs) Wait(ctx context.Context, id string, maxWait time.Duration) (job model.Job, err error) {
 	err = j.with(ctx, func(run jobRunner) error {
-		if job, err = run.wait(ctx, id, patience); err != nil {
+		if job, err = run.wait(ctx, id, maxWait); err != nil {
 			return err
 		}
 		return run.endedByDaemon(job.Done)
@@ -150,10 +150,10 @@ func (run jobRunner) list(ctx context.Context) (jobs []proto.ListedJob, err erro
 	return jobs, err
 }
 
-func (run jobRunner) wait(ctx context.Context, id string, patience time.Duration) (model.Job, error) {
+func (run jobRunner) wait(ctx context.Context, id string, maxWait time.Duration) (model.Job, error) {
 	var job proto.Job
-	err := run.guest.CallAcrossSaves(ctx, patience, func(ctx context.Context) (err error) {
-		job, err = run.guest.Agent.Wait(ctx, id, patience)
+	err := run.guest.CallAcrossSaves(ctx, maxWait, func(ctx context.Context) (err error) {
+		job, err = run.guest.Agent.Wait(ctx, id, maxWait)
 		return err
 	})
 	return model.Job(job), err

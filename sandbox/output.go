@@ -45,11 +45,11 @@ func (j Jobs) attach(ctx context.Context, id string, read proto.Read, emit func(
 }
 
 // ReadOutput returns what a job has written from the given offsets. It waits up
-// to patience for any output, or for the job's end.
-func (j Jobs) ReadOutput(ctx context.Context, id string, offsets [2]int64, patience time.Duration) (model.Output, error) {
+// to maxWait for any output, or for the job's end.
+func (j Jobs) ReadOutput(ctx context.Context, id string, offsets [2]int64, maxWait time.Duration) (model.Output, error) {
 	var data [2][]byte
 	var result model.Output
-	read := proto.Read{ID: id, Offsets: offsets, MaxWait: patience}
+	read := proto.Read{ID: id, Offsets: offsets, MaxWait: maxWait}
 	err := j.with(ctx, func(run jobRunner) error {
 		// A full buffer takes one more round, since the guest's ring buffer wraps around.
 		for round := range proto.OutputBuffer/proto.MaxChunk + 1 {

@@ -14,7 +14,7 @@ import (
 	"wsfs/sandbox/model"
 )
 
-// This file checks promise 4 and the table of states, on every write that the store takes.
+// This file checks the rules of leases and the table of states, on every write that the store takes.
 
 const (
 	simPrefix  = "ns/" + volume.DefaultNamespace + "/"

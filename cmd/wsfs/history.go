@@ -3,6 +3,7 @@ package main
 import (
 	"fmt"
 	"io"
+	"log/slog"
 	"maps"
 	"slices"
 	"strings"
@@ -89,6 +90,7 @@ func forkCommand() *cobra.Command {
 		Short: "Make a new workspace that shares the data of another",
 		Args:  cobra.ExactArgs(2),
 		RunE: withStore(func(cmd *cobra.Command, s *fs.Store, args []string) error {
+			warnIfHeldElsewhere(cmd, s, args[0])
 			if err := snapshot.Fork(cmd.Context(), s, args[0], args[1]); err != nil {
 				return err
 			}
@@ -110,5 +112,15 @@ func rmCommand() *cobra.Command {
 			}
 			return cli.Print(cmd, map[string]string{"removed": args[0]}, func(w io.Writer) { fmt.Fprintf(w, "removed %s\n", args[0]) })
 		}),
+	}
+}
+
+// warnIfHeldElsewhere comes before a command copies a workspace. A holder that this host
+// cannot ask may have newer writes than the store.
+func warnIfHeldElsewhere(cmd *cobra.Command, s *fs.Store, spec string) {
+	// A snapshot's spec is no workspace name, and the command itself reports any other error.
+	status, err := s.Status(cmd.Context(), spec)
+	if err == nil && !status.Local && status.Holder != nil {
+		cli.Say("wsfs", slog.LevelWarn, fmt.Sprintf("workspace %s is held by %s, so this copies only what that has stored", spec, status.Holder))
 	}
 }

@@ -228,14 +228,14 @@ func serveBucket(ctx context.Context, cfg volume.Config, url, dir string, opts f
 
 type anyMount interface {
 	Status() fs.Status
-	NoWait() error
+	WhyUmountDoesNotWait() error
 	Wait() error
 }
 
 // runUntilUnmounted announces a mount, and calls shutdown when ctx ends.
 func runUntilUnmounted(ctx context.Context, cfg volume.Config, m anyMount, created bool, shutdown func(context.Context) error, ready func(mounted) error) error {
 	status := m.Status()
-	if err := m.NoWait(); err != nil {
+	if err := m.WhyUmountDoesNotWait(); err != nil {
 		status.Problems = append(status.Problems, "`umount` and `sync -f` will not wait for the store, so use `wsfs unmount` and `wsfs sync`: "+err.Error())
 	}
 	// After SIGTERM, the process waits for the last commit however long the store needs.

@@ -45,6 +45,9 @@ func transferCommand(transfer transferFunc, cmd *cobra.Command, deleteUsage, for
 		return err
 	})
 	cmd.RunE = withStore(func(cmd *cobra.Command, s *fs.Store, args []string) error {
+		if cmd.Name() == "export" {
+			warnIfHeldElsewhere(cmd, s, args[0])
+		}
 		bar := cli.NewProgress(cmd.Name())
 		opts.Progress = bar.Set
 		result, err := transfer(cmd.Context(), s, args[0], args[1], opts)

@@ -379,6 +379,7 @@ func TestAHolderThatCannotBeReached(t *testing.T) {
 				b.Client = b.withKey("secret")
 				a.create()
 				must(a.Files("box", "").Write(ctx, "file", onceLine(), client.WriteFileOptions{}))
+				must(a.Snapshot(ctx, "work", "v1", nil))
 				cutOff(a)
 				c.wantError(errorOf(b.Run(ctx, "box", appendOnce)), 503, client.CodeUnavailable, `on host "a"`, cause, "its lease ends at")
 				b.wantAudited("exec", "failed unavailable", labels)
@@ -386,7 +387,10 @@ func TestAHolderThatCannotBeReached(t *testing.T) {
 				// The store answers what it can.
 				c.Equal(must(b.Sandbox(ctx, "box")).Host, "a")
 				c.Equal(len(must(b.Ports(ctx, "box"))), 0)
-				c.Equal(b.persisted(client.OfWorkspace("work")), files{"file": "once\n"})
+				c.Equal(b.persisted(client.OfWorkspace("work@v1")), files{"file": "once\n"})
+				// A copy of the live workspace could miss what only the holder has.
+				c.wantError(errorOf(b.Persist(ctx, client.OfWorkspace("work"), io.Discard, client.PersistOptions{})), 503, client.CodeUnavailable, cause)
+				c.wantError(b.Fork(ctx, "work", "copy"), 503, client.CodeUnavailable, cause)
 				c.want(b.rpc("metrics.get", `"sandbox": "box"`), 200, `"running":true`, `"cpu_usage":null`)
 
 				a.daemon.LosePower()

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"net/http"
+	"slices"
 	"strings"
 
 	"github.com/danielgtaylor/huma/v2"
@@ -21,6 +22,10 @@ import (
 
 // maxMoves is how often one call follows its sandbox to another daemon.
 const maxMoves = 8
+
+// copyingOperations make a lasting copy of a workspace. They fail if its holder cannot be
+// reached, since the store may lack writes that the holder has acknowledged.
+var copyingOperations = []string{"download-workspace", "persist-workspace", "fork", "export"}
 
 // errAnswered reports that the caller has its reply already, from the holder.
 var errAnswered = errors.New("another daemon has answered the call")
@@ -71,8 +76,13 @@ func (s *server) prepareForwarding(ctx huma.Context, next func(huma.Context)) {
 	switch {
 	case err != nil:
 	case p.sandbox == "":
-		workspace, _, _ := strings.Cut(name, "@")
-		err = s.preferHolder(r.Context(), func() error { return s.Manager.LocateWorkspace(r.Context(), workspace) })
+		workspace, _, isSnapshot := strings.Cut(name, "@")
+		locate := func() error { return s.Manager.LocateWorkspace(r.Context(), workspace) }
+		if slices.Contains(copyingOperations, op.OperationID) && !isSnapshot {
+			err = s.atHolder(r.Context(), locate)
+		} else {
+			err = s.preferHolder(r.Context(), locate)
+		}
 	case op.OperationID == "get-sandbox" || op.OperationID == "list-ports":
 		err = s.preferHolder(r.Context(), func() error { return s.Manager.Locate(r.Context(), name) })
 	}

@@ -217,9 +217,9 @@ func (r *run) abort(ctx context.Context) (kept bool, err error) {
 	return false, r.read(ctx, startPatience, func() bool { return r.exited })
 }
 
-// read takes in output until enough holds, for at most patience.
-func (r *run) read(ctx context.Context, patience time.Duration, enough func() bool) error {
-	for deadline := time.Now().Add(patience); !enough() && time.Now().Before(deadline); {
+// read takes in output until enough holds, for at most maxWait.
+func (r *run) read(ctx context.Context, maxWait time.Duration, enough func() bool) error {
+	for deadline := time.Now().Add(maxWait); !enough() && time.Now().Before(deadline); {
 		out, err := r.jobs.ReadOutput(ctx, r.job.ID, r.offsets, max(0, min(longPoll, time.Until(deadline))))
 		if err != nil {
 			return err

@@ -70,7 +70,7 @@ func (s *Store) Open(ctx context.Context, name string, opts Options) (*Writer, e
 		}
 	}
 	if err == nil {
-		err = s.recoverOthers(ctx, name, opts)
+		w.recovered, err = s.recoverOthers(ctx, name, opts)
 	}
 	if err != nil {
 		w.Abandon()

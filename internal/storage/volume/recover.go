@@ -26,12 +26,14 @@ func (s *Store) Replay(ctx context.Context, name string) error {
 	// A writer on another host whose lease has run out may only be late. Journals that it has
 	// replaced go to recovery workspaces, which is no reason to replace it in turn.
 	if _, err := os.Stat(s.journalDir(name, h.Journal)); h.Lease != nil && errors.Is(err, os.ErrNotExist) {
-		return s.recoverOthers(ctx, name, Options{})
+		_, err := s.recoverOthers(ctx, name, Options{})
+		return err
 	}
 	w, err := s.Open(ctx, name, Options{Purpose: "journal replay", KeepsTree: true})
 	var busy *BusyError
 	if errors.As(err, &busy) || errors.Is(err, ErrNotFound) {
-		return s.recoverOthers(ctx, name, Options{})
+		_, err := s.recoverOthers(ctx, name, Options{})
+		return err
 	} else if err != nil {
 		return err
 	}
@@ -89,20 +91,29 @@ func (s *Store) deadJournals(ctx context.Context, name string) (localJournals, e
 	return s.findJournals(name)
 }
 
-// recoverOthers recovers the dead writers' journals that the head no longer names.
-func (s *Store) recoverOthers(ctx context.Context, name string, opts Options) error {
+// recoverOthers recovers the dead writers' journals that the head no longer names, and
+// returns the recovery workspaces that it has made.
+func (s *Store) recoverOthers(ctx context.Context, name string, opts Options) (made []string, _ error) {
 	found, err := s.deadJournals(ctx, name)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	defer found.unlock()
 	for _, j := range found.dead {
-		if _, err := s.recoverJournal(ctx, name, j, opts); err != nil {
-			return fmt.Errorf("recover the journal in %s: %w", j.dir, err)
+		target, err := s.recoverJournal(ctx, name, j, opts)
+		if err != nil {
+			return made, fmt.Errorf("recover the journal in %s: %w", j.dir, err)
+		}
+		if target != "" {
+			made = append(made, target)
 		}
 	}
-	return nil
+	return made, nil
 }
+
+// Recovered names the recovery workspaces that Open has made, of writes that an earlier writer
+// on this host had not stored when another took over.
+func (w *Writer) Recovered() []string { return w.recovered }
 
 // RecoveryName names the workspace that gets the changes in the journal of a replaced writer.
 func RecoveryName(workspace string, journalID Token) string {

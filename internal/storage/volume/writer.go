@@ -29,12 +29,13 @@ const (
 // for concurrent use.
 type Writer struct {
 	overlay
-	name    string
-	opts    Options
-	holder  Holder
-	epoch   Token
-	local   *localJournal
-	created bool
+	name      string
+	opts      Options
+	holder    Holder
+	epoch     Token
+	local     *localJournal
+	created   bool
+	recovered []string
 
 	sessionGoesOn bool
 

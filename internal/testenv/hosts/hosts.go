@@ -111,11 +111,12 @@ func (h *Host) Shell(dir, script string) string {
 
 // Mount is a mount that `wsfs mount` left running in the background.
 type Mount struct {
-	Dir     string `json:"mountpoint"`
-	PID     int    `json:"pid"`
-	Created bool   `json:"created"`
-	LogPath string `json:"log"`
-	host    *Host
+	Dir      string   `json:"mountpoint"`
+	PID      int      `json:"pid"`
+	Created  bool     `json:"created"`
+	LogPath  string   `json:"log"`
+	Problems []string `json:"problems"`
+	host     *Host
 
 	// These are pidfds, so a signal cannot reach a process that reuses an ID.
 	process, keeper *os.Process

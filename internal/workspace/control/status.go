@@ -16,6 +16,7 @@ type Status struct {
 	// Its uncommitted changes are the files that are not uploaded yet.
 	Bucket string `json:"bucket,omitempty"`
 	// Problems lists a bucket mount's conflicts, failed uploads, and keys that cannot be paths.
+	// For a workspace, it names the recovery workspaces that its holder made when it began.
 	Problems []string `json:"problems,omitempty"`
 
 	Workspace string `json:"workspace"` // with @SNAPSHOT for a mount of one
@@ -99,6 +100,9 @@ func workspaceStatus(fs *vfs.FS, spec volume.Spec) Status {
 	w := fs.Writer().Status()
 	st.Holder, st.LeaseExpires, st.Lost, st.LastCommit = &w.Holder, w.LeaseExpires, w.Lost, w.LastCommit
 	st.UncommittedBytes, st.UncommittedChanges = w.UncommittedBytes, w.UncommittedChanges
+	for _, name := range fs.Writer().Recovered() {
+		st.Problems = append(st.Problems, "another writer took the workspace over before this host had stored its last writes; they are in the workspace "+name)
+	}
 	if w.LastError != nil {
 		st.LastError, st.LastErrorAt = w.LastError.Error(), w.LastErrorAt
 	}

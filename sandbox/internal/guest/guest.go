@@ -152,9 +152,9 @@ func (g *Guest) Configure(ctx context.Context) error {
 	})
 }
 
-// Deadline bounds a call that may rightly wait in the guest for patience.
-func (g *Guest) Deadline(ctx context.Context, patience time.Duration) (context.Context, context.CancelFunc) {
-	return context.WithTimeoutCause(ctx, g.Timeout+patience, ErrSilent)
+// Deadline bounds a call that may rightly wait in the guest for maxWait.
+func (g *Guest) Deadline(ctx context.Context, maxWait time.Duration) (context.Context, context.CancelFunc) {
+	return context.WithTimeoutCause(ctx, g.Timeout+maxWait, ErrSilent)
 }
 
 // Call runs calls to the VM in order, each under its own deadline, until one fails.
@@ -179,11 +179,11 @@ func (g *Guest) BulkCall(ctx context.Context, call func(context.Context) error) 
 }
 
 // CallAcrossSaves runs a call that can be repeated, and that may wait in the guest for
-// patience. It repeats the call if it times out while the VM is stopped for a save.
-func (g *Guest) CallAcrossSaves(ctx context.Context, patience time.Duration, call func(context.Context) error) error {
+// maxWait. It repeats the call if it times out while the VM is stopped for a save.
+func (g *Guest) CallAcrossSaves(ctx context.Context, maxWait time.Duration, call func(context.Context) error) error {
 	for {
 		saves := g.saves.Load()
-		attempt, cancel := g.Deadline(ctx, patience)
+		attempt, cancel := g.Deadline(ctx, maxWait)
 		err := call(attempt)
 		cancel()
 		ranThroughout := saves%2 == 0 && saves == g.saves.Load()

@@ -71,7 +71,7 @@ class SandboxInfo:
     name: str
     id: str
     state: str
-    """starting, running, paused, resuming, stopped, lost or removing."""
+    """starting, running, paused, resuming, stopped, lost or removing; in a listing, also unreadable."""
     reason: str
     moving: bool
     """A drain has paused it, and it will resume automatically."""

@@ -234,6 +234,20 @@ func TestSIGTERMToBothProcessesUploads(t *testing.T) {
 	s.wantObject(strings.Join(s.keys("file.partial-"), " "), "half")
 }
 
+func TestAMountNamesTheRecoveryWorkspaceThatItMakes(t *testing.T) {
+	t.Parallel()
+	s := newProxiedSite(t)
+	m := s.Mount(workspace)
+	s.proxy.Set(testenv.Fault{Status: 403})
+	must(t, os.WriteFile(m.Path("file"), []byte("acknowledged"), 0o644))
+	m.Kill()
+	s.elsewhere().Mount(workspace, "--take-over").Unmount()
+	s.proxy.Set(testenv.Fault{})
+
+	again := s.Mount(workspace)
+	wantText(t, strings.Join(again.Problems, "\n"), "are in the workspace "+workspace+"-recovered-")
+}
+
 func TestAMountThatCannotBeAdoptedIsCleanedUp(t *testing.T) {
 	t.Parallel()
 	s := newProxiedSite(t)
