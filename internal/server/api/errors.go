@@ -46,8 +46,9 @@ var statuses = map[client.Code]int{
 // problem is a client.Error that huma can send.
 type problem client.Error
 
-func (p *problem) Error() string  { return p.Message }
-func (p *problem) GetStatus() int { return p.Status }
+func (p *problem) Error() string           { return p.Message }
+func (p *problem) GetStatus() int          { return p.Status }
+func (p *problem) ErrorCode() errcode.Code { return errcode.Code(p.Code) }
 
 func newProblem(code client.Code, format string, args ...any) *problem {
 	return &problem{Status: statuses[code], Code: code, Message: fmt.Sprintf(format, args...)}
