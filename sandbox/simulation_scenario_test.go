@@ -56,7 +56,7 @@ func (s *simulation) runScenario() {
 	}
 	time.Sleep(time.Millisecond)
 	if simChance(s.dice, 85) { // otherwise the creation meets faults too
-		s.call(s.dice, s.hosts[0], simCreate, "one")
+		_ = s.call(s.dice, s.hosts[0], simCreate, "one") // the history has its outcome
 	}
 	for range simPick(s.dice, 1, 2, 2, 3) {
 		s.runEpisode()

@@ -48,6 +48,9 @@ func startBucket(t *testing.T) *Bucket {
 	b := &Bucket{objects: map[string]object{}}
 	b.server = httptest.NewUnstartedServer(http.HandlerFunc(b.serve))
 	b.server.Config.SetKeepAlivesEnabled(false)
+	// A request that is cancelled while it dials leaves a connection that nobody uses. Its reader
+	// would stop the bubble's clock for good.
+	b.server.Config.ReadHeaderTimeout = 2 * time.Second
 	b.server.Start()
 	t.Cleanup(b.server.Close)
 	return b
