@@ -19,9 +19,9 @@ import (
 // What it finds dead stays dead, whatever happens meanwhile and however long it takes.
 // There are three reasons. The packs are listed before any head is read, so each pack's
 // epoch has ended or is in a head. A writer reuses only what its head refers to, pins or
-// may still publish. And a reference gets into another workspace only by a fork, whose
-// head is written while the source still has the reference. So the heads are listed again
-// until none is new, and then no fork can have been missed.
+// may still publish. And a reference gets into another workspace only by a fork or a
+// borrowing, whose head is written while the source still has the reference. So the heads are
+// listed again until none is new or has borrowed more, and then neither can have been missed.
 type marking struct {
 	store  *volume.Store
 	packs  []pack.Listed
@@ -49,7 +49,11 @@ func mark(ctx context.Context, s *volume.Store) (m *marking, err error) {
 		return nil, err
 	}
 	var heads, found []*volume.Head
-	seen := map[volume.Token]bool{}
+	type generation struct {
+		workspace  volume.Token
+		borrowings uint64
+	}
+	seen := map[generation]bool{}
 	for listings, before := 0, -1; len(found) > before; listings++ {
 		if listings == maxListings {
 			return nil, errors.New("workspaces come and go too fast to get a full picture: try again later")
@@ -60,8 +64,8 @@ func mark(ctx context.Context, s *volume.Store) (m *marking, err error) {
 		}
 		for _, h := range heads {
 			// A new tombstone counts: its workspace may have been forked first.
-			if !seen[h.ID] {
-				seen[h.ID], found = true, append(found, h)
+			if g := (generation{h.ID, h.Borrowings}); !seen[g] {
+				seen[g], found = true, append(found, h)
 			}
 		}
 	}
@@ -84,7 +88,10 @@ func (m *marking) head(ctx context.Context, h *volume.Head) error {
 	// The log needs no marking: it only copies references that these trees have.
 	roots := []pack.Ref{h.Root.Ref}
 	if h.Lease != nil {
-		m.unpublished[uint64(h.Epoch)] = h.Lease.Packs
+		// Of two versions of a head, the earlier one leaves more packs alone.
+		if _, known := m.unpublished[uint64(h.Epoch)]; !known {
+			m.unpublished[uint64(h.Epoch)] = h.Lease.Packs
+		}
 		roots = append(roots, h.Lease.Pinned...)
 	}
 	err := btree.Walk(ctx, m.store.Nodes(), h.Snapshots, m.enter, func(name, value string) error {

@@ -30,7 +30,7 @@ var Program = struct {
 	// StopLimit is how long a command may keep running after SIGINT or SIGTERM. Zero means no
 	// limit.
 	StopLimit time.Duration
-}{Formats: map[string]int{"store": objstore.Version, "workspace": volume.FormatVersion}}
+}{Formats: map[string]int{"store": objstore.Version, "workspace": volume.NewestHead}}
 
 // Main runs a program and returns its exit code. It adds --json, --version and
 // shell completion.

@@ -1,10 +1,14 @@
 package pack
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
+
+	"golang.org/x/sync/errgroup"
 
 	"wsfs/internal/base/lru"
 	"wsfs/internal/base/metrics"
@@ -42,6 +46,7 @@ func (b block) fileName() string {
 // fetch is the download of one block. Its results are set before done is closed.
 type fetch struct {
 	done chan struct{}
+	kept chan struct{} // closed after done, once the block is on the disk or will not get there
 	data []byte
 	err  error
 }
@@ -170,11 +175,62 @@ func (b *blocks) prefetch(wanted []block) {
 	}
 }
 
+// cache is prefetch that skips nothing, and returns once the disk has every block.
+func (b *blocks) cache(ctx context.Context, wanted []block, requests int) error {
+	wanted = slices.DeleteFunc(wanted, b.disk.has)
+	group, groupCtx := errgroup.WithContext(ctx)
+	group.SetLimit(requests)
+	for len(wanted) > 0 && groupCtx.Err() == nil {
+		n := 1
+		for n < min(len(wanted), maxRun) && wanted[n] == (block{wanted[0].layout, wanted[n-1].n + 1}) {
+			n++
+		}
+		run := wanted[:n]
+		wanted = wanted[n:]
+		group.Go(func() error { return b.cacheRun(groupCtx, run) })
+	}
+	return cmp.Or(group.Wait(), context.Cause(ctx))
+}
+
+func (b *blocks) cacheRun(ctx context.Context, run []block) error {
+	b.mu.Lock()
+	// Another caller may have fetched some of them by now, or may be at it.
+	run = slices.DeleteFunc(run, b.disk.has)
+	fetches := make([]*fetch, len(run))
+	for from := 0; from < len(run); {
+		to := from
+		for to < len(run) && b.inFlight[run[to]] == nil && run[to].n-run[from].n == int64(to-from) {
+			to++
+		}
+		if to > from {
+			b.start(run[from:to])
+		}
+		for to = max(to, from+1); from < to; from++ {
+			fetches[from] = b.inFlight[run[from]]
+		}
+	}
+	b.mu.Unlock()
+	for i, f := range fetches {
+		select {
+		case <-f.kept:
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+		if f.err != nil {
+			return f.err
+		}
+		if len(f.data) > 0 && !b.disk.has(run[i]) { // the fetch has found the disk too busy
+			b.disk.add(run[i], f.data)
+		}
+	}
+	return nil
+}
+
 // start fetches adjacent blocks with one request. The caller holds b.mu.
 func (b *blocks) start(run []block) {
-	fetches := make([]*fetch, len(run))
+	fetches, kept := make([]*fetch, len(run)), make(chan struct{})
 	for i, k := range run {
-		fetches[i] = &fetch{done: make(chan struct{})}
+		fetches[i] = &fetch{done: make(chan struct{}), kept: kept}
 		b.inFlight[k] = fetches[i]
 	}
 	if b.ctx.Err() != nil {
@@ -182,9 +238,11 @@ func (b *blocks) start(run []block) {
 			f.err = b.ctx.Err()
 			close(f.done)
 		}
+		close(kept)
 		return
 	}
 	b.running.Go(func() {
+		defer close(kept)
 		b.slots <- struct{}{}
 		defer func() { <-b.slots }()
 		data, _, err := b.get(b.ctx, run[0].pack, objstore.Range{Offset: run[0].n * blockSize, Length: int64(len(run)) * blockSize})

@@ -88,8 +88,15 @@ func (p *Packs) readAfresh(ctx context.Context, ref Ref, stored, dst []byte) err
 
 // Prefetch starts to fetch blobs that will be read soon, and does not wait.
 // It is a hint: past the bound on read-ahead, it does nothing.
-func (p *Packs) Prefetch(refs []Ref) {
-	var wanted []block
+func (p *Packs) Prefetch(refs []Ref) { p.blocks.prefetch(p.blocksOf(refs)) }
+
+// Cache puts blobs into the disk cache, with at most so many requests at a time.
+func (p *Packs) Cache(ctx context.Context, refs []Ref, requests int) error {
+	return p.blocks.cache(ctx, p.blocksOf(refs), requests)
+}
+
+// blocksOf returns the blocks that have blobs, in the order of their packs.
+func (p *Packs) blocksOf(refs []Ref) (wanted []block) {
 	for _, ref := range refs {
 		if ref.IsZero() {
 			continue
@@ -105,5 +112,5 @@ func (p *Packs) Prefetch(refs []Ref) {
 	slices.SortStableFunc(wanted, func(a, b block) int {
 		return cmp.Or(cmp.Compare(a.pack.Epoch, b.pack.Epoch), cmp.Compare(a.pack.Seq, b.pack.Seq), cmp.Compare(a.n, b.n))
 	})
-	p.blocks.prefetch(slices.Compact(wanted))
+	return slices.Compact(wanted)
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 
+	"wsfs/internal/storage/btree"
 	"wsfs/internal/storage/pack"
 )
 
@@ -46,6 +47,28 @@ func (d *Draft) Update(ctx context.Context, fn func(*Tx) error) error {
 // and the zero Ref if they are all zeros. Calls may run in parallel.
 func (d *Draft) StoreChunk(plain []byte, old pack.Ref) (pack.Ref, error) {
 	return storeChunk(d.out, plain, old)
+}
+
+// Repeat makes in the Draft the changes that lead from one tree to another. The Draft must be
+// like the first in all the keys that those two differ in.
+func (d *Draft) Repeat(from, to Root) error {
+	err := btree.Diff(d.ctx, d.store.nodes, from.Ref, to.Ref, func(diff btree.Difference) error {
+		return d.Update(d.ctx, func(tx *Tx) error {
+			if diff.InNew {
+				tx.Put(diff.Key, diff.New)
+			} else {
+				tx.Delete(diff.Key)
+			}
+			return nil
+		})
+	})
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	usage := &d.active.usage
+	usage.Bytes += to.Bytes - from.Bytes
+	usage.Inodes += to.Inodes - from.Inodes
+	usage.Unlinked += to.Unlinked - from.Unlinked
+	return err
 }
 
 // Root stores the Draft as it is now, and returns its tree.

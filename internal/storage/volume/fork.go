@@ -11,22 +11,9 @@ import (
 // Fork makes a workspace that starts as what from names in the store, and
 // shares its data. It has no snapshots.
 func (s *Store) Fork(ctx context.Context, from Spec, name string) error {
-	return s.fork(ctx, name, func() (Point, error) { return s.Resolve(ctx, from) }, func(h *Head) { h.Origin = from.String() })
-}
-
-// Clone is Fork of a workspace as it is now, together with its snapshots.
-func (s *Store) Clone(ctx context.Context, from, name string) error {
-	return s.fork(ctx, name, func() (Point, error) {
-		h, err := s.LiveHead(ctx, from)
-		if err != nil {
-			return Point{}, err
-		}
-		p := h.point()
-		p.snapshots = h.Snapshots
-		return p, nil
-	}, func(h *Head) {
-		if !IsInternal(from) {
-			h.Origin = from
+	return s.fork(ctx, name, func() (Point, error) { return s.Resolve(ctx, from) }, func(h *Head) {
+		if !IsInternal(from.Workspace) {
+			h.Origin = from.String()
 		}
 	})
 }
@@ -45,7 +32,6 @@ func (s *Store) fork(ctx context.Context, name string, source func() (Point, err
 		// Each try has a new ID, so that a running collector sees it as a new head.
 		h, pending = h.successor(Pending), true
 		h.Root, h.Log, h.Applied, h.NextIno, h.Committed = p.Root, p.Log, p.Applied, p.NextIno, h.Created
-		h.Snapshots = p.snapshots
 		_, err := s.putHead(ctx, h)
 		return err
 	})

@@ -11,7 +11,7 @@ import (
 
 func TestHeadsThatCannotBeUnderstoodAreRefused(t *testing.T) {
 	for name, change := range map[string]func(*Head){
-		"format":     func(h *Head) { h.Format++ },
+		"format":     func(h *Head) { h.Format = NewestHead + 1 },
 		"feature":    func(h *Head) { h.Requires = []string{"encryption"} },
 		"hash":       func(h *Head) { h.Hash = "sha256" },
 		"chunk size": func(h *Head) { h.ChunkSize *= 2 },
@@ -23,7 +23,7 @@ func TestHeadsThatCannotBeUnderstoodAreRefused(t *testing.T) {
 			t.Errorf("%s: %v", name, err)
 		}
 	}
-	if _, err := decodeHead([]byte(`{"format":2,"root":["another shape"]}`)); !errors.Is(err, ErrVersion) {
+	if _, err := decodeHead([]byte(`{"format":3,"root":["another shape"]}`)); !errors.Is(err, ErrVersion) {
 		t.Error(err)
 	}
 }
@@ -49,7 +49,7 @@ func FuzzHead(f *testing.F) {
 	f.Add(data)
 	f.Add([]byte(`{"format":1,"kind":"user","root":{"ref":""}}`))
 	f.Fuzz(func(t *testing.T, data []byte) {
-		if h, err := decodeHead(data); err == nil && h.Format != FormatVersion {
+		if h, err := decodeHead(data); err == nil && h.Format > NewestHead {
 			t.Fatal("another version was accepted")
 		}
 		if s, err := DecodeSnapshot("s", string(data)); err == nil && s.Format != FormatVersion {

@@ -19,9 +19,14 @@ import (
 	"wsfs/internal/storage/wire"
 )
 
-// FormatVersion is the newest version of heads, pins, records and snapshot
-// entries that this program understands.
-const FormatVersion = 1
+const (
+	// FormatVersion is the version of pins, records and snapshot entries. A head starts with it too.
+	FormatVersion = 1
+
+	// NewestHead is the newest version of a head. A head gets it when it first needs it, so that
+	// older programs go on working with the others.
+	NewestHead = 2
+)
 
 // State says whether a head stands for a workspace.
 type State string
@@ -108,6 +113,9 @@ type Head struct {
 	// takeover snapshot before anything else changes.
 	Takeovers []Takeover `json:"takeovers,omitempty"`
 
+	// Borrowings counts the trees that have come from other workspaces. See Writer.Borrow.
+	Borrowings uint64 `json:"borrowings,omitempty"`
+
 	// Lost is set until the loss of a write has been reported or repaired.
 	Lost *LostWrites `json:"lost,omitempty"`
 
@@ -142,7 +150,7 @@ func (h *Head) encode() ([]byte, error) {
 func decodeHead(data []byte) (*Head, error) {
 	line, rest, _ := bytes.Cut(data, []byte{'\n'})
 	h := &Head{}
-	if err := DecodeVersioned(line, h); err != nil {
+	if err := decodeUpTo(NewestHead, line, h); err != nil {
 		return nil, err
 	}
 	if len(rest) < 4 || wire.Checksum(0, data[:len(data)-4]) != binary.BigEndian.Uint32(data[len(data)-4:]) {
@@ -157,13 +165,15 @@ func decodeHead(data []byte) (*Head, error) {
 
 // DecodeVersioned reads a stored JSON document that has a "format" field. It
 // reads that first, because a newer version may give any other field another shape.
-func DecodeVersioned(doc []byte, into any) error {
+func DecodeVersioned(doc []byte, into any) error { return decodeUpTo(FormatVersion, doc, into) }
+
+func decodeUpTo(newest int, doc []byte, into any) error {
 	var v struct{ Format int }
 	if json.Unmarshal(doc, &v) != nil || v.Format < 1 {
 		return pack.ErrDamaged
 	}
-	if v.Format > FormatVersion {
-		return fmt.Errorf("%w (format version %d; this one knows %d): upgrade this one", ErrVersion, v.Format, FormatVersion)
+	if v.Format > newest {
+		return fmt.Errorf("%w (format version %d; this one knows %d): upgrade this one", ErrVersion, v.Format, newest)
 	}
 	if json.Unmarshal(doc, into) != nil {
 		return pack.ErrDamaged
@@ -215,22 +225,19 @@ func (s *Store) LiveHead(ctx context.Context, name string) (*Head, error) {
 
 // HeadNames returns the name of every head, without reading any.
 func (s *Store) HeadNames(ctx context.Context) ([]string, error) {
-	infos, err := s.objects.List(ctx, s.Key(headsPrefix))
-	names := make([]string, len(infos))
-	for i, info := range infos {
-		names[i] = strings.TrimPrefix(info.Key, s.Key(headsPrefix))
-	}
-	return names, err
+	return s.namesStarting(ctx, "")
 }
 
-// InternalNames returns the names that InternalName has made for a purpose, and
-// whose heads were last written before a time.
-func (s *Store) InternalNames(ctx context.Context, purpose string, before time.Time) (names []string, err error) {
-	infos, err := s.objects.List(ctx, s.Key(headsPrefix+InternalName(purpose, "")))
+// InternalNames returns the names that InternalName has made for a purpose, whatever
+// the state of their heads.
+func (s *Store) InternalNames(ctx context.Context, purpose string) ([]string, error) {
+	return s.namesStarting(ctx, InternalName(purpose, ""))
+}
+
+func (s *Store) namesStarting(ctx context.Context, prefix string) (names []string, err error) {
+	infos, err := s.objects.List(ctx, s.Key(headsPrefix+prefix))
 	for _, info := range infos {
-		if info.Modified.Before(before) {
-			names = append(names, strings.TrimPrefix(info.Key, s.Key(headsPrefix)))
-		}
+		names = append(names, strings.TrimPrefix(info.Key, s.Key(headsPrefix)))
 	}
 	return names, err
 }

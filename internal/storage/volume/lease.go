@@ -33,6 +33,7 @@ type Holder struct {
 	Host    string `json:"host"`
 	PID     int    `json:"pid"`
 	Purpose string `json:"purpose"`
+	Rank    uint64 `json:"rank,omitempty"` // see Options.Rank
 	// Kernel identifies the boot and the PID namespace in which PID has meaning.
 	Kernel string `json:"kernel,omitempty"`
 }

@@ -30,6 +30,14 @@ func InternalName(purpose, name string) string { return internalPrefix + purpose
 // IsInternal reports whether InternalName made name.
 func IsInternal(name string) bool { return strings.HasPrefix(name, internalPrefix) }
 
+// PrivatePurpose is that of the only internal workspaces that have users' own files.
+const PrivatePurpose = "private"
+
+// HasUsersFiles reports false for a workspace that only this program can make sense of.
+func HasUsersFiles(name string) bool {
+	return !IsInternal(name) || strings.HasPrefix(name, InternalName(PrivatePurpose, ""))
+}
+
 // checkStoredName accepts the names of users and of InternalName.
 func checkStoredName(kind, name string) error {
 	if rest, ok := strings.CutPrefix(name, internalPrefix); ok && len(rest) <= 2*maxName && namePattern.MatchString(rest) {

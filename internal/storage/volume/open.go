@@ -31,6 +31,11 @@ type Options struct {
 	Wait     time.Duration // how long to wait for another writer
 	TakeOver bool          // replace another writer, once Wait has passed
 
+	// Rank, if set, replaces another writer at once, unless that has a higher rank or still runs
+	// on this state directory. It is for callers that have settled elsewhere whose turn it is.
+	// One that has stalled meanwhile then cannot replace its successor.
+	Rank uint64
+
 	// Session, if set, lets a successor take over if this writer dies. The successor
 	// gives the same Session, and sets Rejoin. It fails with ErrSessionEnded unless every
 	// writer in between set KeepsTree, which promises to change no file. With KeepsTree,
@@ -84,6 +89,7 @@ func (s *Store) acquire(ctx context.Context, name string, opts Options) (*Writer
 	// A local holder that has just been killed needs a moment to exit.
 	const dyingHolder = time.Second
 	me := thisProcess(opts.Purpose)
+	me.Rank = opts.Rank
 	for start, pause := time.Now(), 10*time.Millisecond; ; pause = min(2*pause, 500*time.Millisecond) {
 		waited := time.Since(start)
 		w, err := s.tryAcquire(ctx, name, opts, me, opts.TakeOver && waited >= opts.Wait)
@@ -94,7 +100,7 @@ func (s *Store) acquire(ctx context.Context, name string, opts Options) (*Writer
 			}
 		} else if !errors.Is(err, objstore.ErrConflict) {
 			return w, err
-		} else if opts.TakeOver {
+		} else if opts.TakeOver || opts.Rank > 0 {
 			pause = time.Millisecond // a busy writer changes the head often
 		}
 		if err := sleep(ctx, pause); err != nil {
@@ -137,7 +143,8 @@ func (s *Store) tryAcquire(ctx context.Context, name string, opts Options, me Ho
 	journalLost := h.Lease != nil && local == nil
 	if lease := h.Lease; lease != nil {
 		gone := local != nil && lease.Holder.Host == me.Host || !journals.alive[h.Journal] && lease.Holder.goneFrom(me)
-		if !gone && !force && time.Now().Before(lease.Expires) {
+		outranked := me.Rank > 0 && me.Rank >= lease.Holder.Rank && !journals.alive[h.Journal]
+		if !gone && !force && !outranked && time.Now().Before(lease.Expires) {
 			return nil, &BusyError{name, lease.Holder, lease.Expires, journals.alive[h.Journal]}
 		}
 	}
@@ -201,6 +208,9 @@ func (w *Writer) start() {
 	w.running.Go(w.publishLoop)
 	w.running.Go(w.quietLoop)
 }
+
+// Journal identifies the writer's journal. See RecoveryName.
+func (w *Writer) Journal() Token { return w.local.id }
 
 // Created reports whether Open made the workspace.
 func (w *Writer) Created() bool { return w.created }

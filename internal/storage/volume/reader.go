@@ -4,8 +4,6 @@ import (
 	"context"
 	"fmt"
 	"sync/atomic"
-
-	"wsfs/internal/storage/pack"
 )
 
 // Point is one state of a workspace in the store.
@@ -15,8 +13,6 @@ type Point struct {
 	Log       []byte // records that follow Root
 	Applied   uint64 // number of the last of them
 	NextIno   uint64
-
-	snapshots pack.Ref // set only for Clone
 }
 
 // Resolve returns what spec names at this moment.
@@ -54,7 +50,7 @@ func protect(resolve func() (Point, error), announce func(Point) error) (Point, 
 		}
 		announced := p
 		p, err = resolve()
-		if err == nil && p.Workspace == announced.Workspace && p.Root == announced.Root && p.snapshots == announced.snapshots {
+		if err == nil && p.Workspace == announced.Workspace && p.Root == announced.Root {
 			return announced, nil
 		}
 	}

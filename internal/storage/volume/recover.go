@@ -115,11 +115,21 @@ func (s *Store) recoverOthers(ctx context.Context, name string, opts Options) (m
 // on this host had not stored when another took over.
 func (w *Writer) Recovered() []string { return w.recovered }
 
+const recoveredInfix = "-recovered-"
+
 // RecoveryName names the workspace that gets the changes in the journal of a replaced writer.
 func RecoveryName(workspace string, journalID Token) string {
-	suffix := "-recovered-" + journalID.String()[:8]
+	suffix := recoveredInfix + journalID.String()[:8]
+	if !HasUsersFiles(workspace) {
+		return workspace + suffix
+	}
 	visible := strings.TrimPrefix(workspace, internalPrefix) // users must be able to reach it
 	return visible[:min(len(visible), maxName-len(suffix))] + suffix
+}
+
+// RecoveryNames returns the recovery workspaces of one that has no users' files, in any state.
+func (s *Store) RecoveryNames(ctx context.Context, workspace string) ([]string, error) {
+	return s.namesStarting(ctx, workspace+recoveredInfix)
 }
 
 // recoverJournal replays the journal of a replaced writer into a workspace of
@@ -133,7 +143,9 @@ func (s *Store) recoverJournal(ctx context.Context, name string, j *localJournal
 	if errors.Is(err, errStillCurrent) {
 		return "", nil
 	}
-	if errors.Is(err, ErrNotFound) {
+	if errors.Is(err, ErrNotFound) && !HasUsersFiles(name) {
+		return "", os.RemoveAll(j.dir) // its owner keeps the takeover snapshots that it wants
+	} else if errors.Is(err, ErrNotFound) {
 		aside := filepath.Join(filepath.Dir(j.dir), journal.StrandedPrefix+filepath.Base(j.dir))
 		s.Log().Error("a journal cannot be replayed, since its workspace or takeover snapshot was removed", "workspace", name, "kept_in", aside)
 		return "", os.Rename(j.dir, aside)

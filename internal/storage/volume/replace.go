@@ -1,6 +1,7 @@
 package volume
 
 import (
+	"cmp"
 	"context"
 	"math"
 
@@ -12,20 +13,15 @@ import (
 func (w *Writer) Pin() (root Root, release func()) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	pinned := w.base
-	w.pinned[&pinned.Ref] = struct{}{}
-	return pinned, func() {
-		w.mu.Lock()
-		defer w.mu.Unlock()
-		delete(w.pinned, &pinned.Ref)
-	}
+	return w.base, w.pinLocked(w.base.Ref)
 }
 
 // Replace commits, then puts the tree that build returns in place of the
 // workspace's. Updates wait meanwhile, and so do changes to the snapshots. If
-// keep is not nil, it is completed and added as a snapshot of what was replaced.
+// keep is not nil, it is completed and added as a snapshot: of its Root if it has
+// one, and otherwise of what was replaced.
 //
-// The new tree may refer to the old one, to snapshots and to open Drafts.
+// The new tree may refer to the old one, to snapshots, to borrowed trees and to open Drafts.
 //
 // Replace returns before the store has the change: call Sync for that. Until
 // then updates go on waiting, because their records would make no sense on the
@@ -50,7 +46,7 @@ func (w *Writer) Replace(ctx context.Context, keep *Snapshot, build func(old Roo
 				if *root, err = build(old); err != nil || keep == nil {
 					return err
 				}
-				return w.addSnapshots(ctx, out, table, old, keep)
+				return w.addSnapshots(ctx, out, table, cmp.Or(keep.Root, old), keep)
 			})
 		}
 

@@ -127,15 +127,32 @@ func (w *Writer) Snapshot(ctx context.Context, s Snapshot) (Snapshot, error) {
 	return s, err
 }
 
-// addSnapshots completes the entries and puts them in the table.
-func (w *Writer) addSnapshots(ctx context.Context, out *pack.Writer, table *pack.Ref, root Root, entries ...*Snapshot) (err error) {
-	var changes []btree.Change
+// KeepTree adds a snapshot of s.Root, which is pinned or borrowed. It replaces one of that name.
+func (w *Writer) KeepTree(ctx context.Context, s Snapshot) error {
+	if err := s.check(); err != nil {
+		return err
+	}
+	return w.editHead(ctx, func(out *pack.Writer, _ *Root, table *pack.Ref) error {
+		return w.putSnapshots(ctx, out, table, s.Root, &s)
+	})
+}
+
+// addSnapshots is putSnapshots for names that must be new.
+func (w *Writer) addSnapshots(ctx context.Context, out *pack.Writer, table *pack.Ref, root Root, entries ...*Snapshot) error {
 	for _, s := range entries {
 		if _, taken, err := btree.Get(ctx, w.store.nodes, *table, s.Name); err != nil {
 			return err
 		} else if taken {
 			return fmt.Errorf("snapshot %s %w: choose another name, or remove it first", Spec{w.name, s.Name}, ErrExists)
 		}
+	}
+	return w.putSnapshots(ctx, out, table, root, entries...)
+}
+
+// putSnapshots completes the entries and puts them in the table.
+func (w *Writer) putSnapshots(ctx context.Context, out *pack.Writer, table *pack.Ref, root Root, entries ...*Snapshot) (err error) {
+	var changes []btree.Change
+	for _, s := range entries {
 		s.Format, s.Kind, s.Created, s.Root = FormatVersion, cmp.Or(s.Kind, KindUser), time.Now().UTC(), root
 		value, err := json.Marshal(s)
 		if err != nil {
