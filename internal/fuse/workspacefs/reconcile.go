@@ -69,11 +69,13 @@ func (c *Conn) reconcile(ctx context.Context, before, after volume.Root, replace
 			return err
 		}
 		differs := d.Before != d.After
+		// A tree from another workspace uses the same numbers for other files.
+		unrelated := differs && d.Ino != vfs.RootIno && (d.After.Birth != n.Birth || d.After.Type() != n.Type())
 		d.Before, d.Content = n, d.Content && n.IsRegular()
 		switch {
 		case n.Nlink == 0 || differs && d.After.Nlink == 0:
 			gone = append(gone, vfs.Delta{Ino: d.Ino})
-		case d.Content && replaces(d):
+		case unrelated || d.Content && replaces(d):
 			gone = append(gone, d)
 			links, err := earlier.Links(ctx, d.Ino)
 			for _, link := range links {

@@ -46,6 +46,15 @@ func pieces(from, to uint64, fn func(piece)) {
 // Read reads from a regular file. It returns fewer bytes than asked for only at
 // the end of the file.
 func (f *FS) Read(ctx context.Context, ino, offset uint64, dst []byte) (int, error) {
+	return f.read(ctx, ino, offset, dst, true)
+}
+
+// ReadScattered is Read that fetches nothing ahead, for a file that is not read in order.
+func (f *FS) ReadScattered(ctx context.Context, ino, offset uint64, dst []byte) (int, error) {
+	return f.read(ctx, ino, offset, dst, false)
+}
+
+func (f *FS) read(ctx context.Context, ino, offset uint64, dst []byte, ahead bool) (int, error) {
 	type part struct {
 		chunk  volume.Chunk
 		length int
@@ -64,7 +73,7 @@ func (f *FS) Read(ctx context.Context, ino, offset uint64, dst []byte) (int, err
 			})
 			return nil
 		})
-		if err == nil && size > firstAhead/2 && passesMilestone(offset, offset+uint64(len(dst))) {
+		if err == nil && ahead && size > firstAhead/2 && passesMilestone(offset, offset+uint64(len(dst))) {
 			f.prefetch(ino, offset, min(firstAhead+3*offset, maxAhead))
 		}
 		done := 0
@@ -86,16 +95,22 @@ func (f *FS) Read(ctx context.Context, ino, offset uint64, dst []byte) (int, err
 }
 
 func (f *FS) prefetch(ino, offset, length uint64) {
-	var refs []pack.Ref
-	_ = f.view(pack.NoWait, func(t *txn) error { // a prefetch may be incomplete
-		t.Scan(chunkKey(ino, offset/chunkSize), chunkKey(ino, (offset+length)/chunkSize), func(_, value string) bool {
+	refs, _ := f.Blobs(pack.NoWait, ino, Range{offset, length}) // a prefetch may be incomplete
+	f.Store().Packs().Prefetch(refs)
+}
+
+// Blobs returns the stored blobs that reading a range of a file needs.
+func (f *FS) Blobs(ctx context.Context, ino uint64, r Range) (refs []pack.Ref, err error) {
+	err = f.view(ctx, func(t *txn) error {
+		refs = refs[:0]
+		t.Scan(chunkKey(ino, r.Offset/chunkSize), chunkKey(ino, (r.End()+chunkSize-1)/chunkSize), func(_, value string) bool {
 			ref, err := pack.DecodeRef(value)
 			refs = append(refs, ref)
 			return err == nil
 		})
 		return nil
 	})
-	f.Store().Packs().Prefetch(refs)
+	return refs, err
 }
 
 // Seek is lseek with SEEK_HOLE if hole is set, and else with SEEK_DATA.
