@@ -86,7 +86,10 @@ func (v *vm) takeOver(ctx context.Context, monitor vmm.Monitor) error {
 
 // reconnect serves a guest again, and undoes whatever the dead daemon had begun.
 func (v *vm) reconnect(ctx context.Context, monitor vmm.Monitor, egress []string) error {
-	if err := v.retakeWorkspace(ctx); err != nil {
+	if err := v.retake(ctx, v.files.Adopt); err != nil {
+		return err
+	}
+	if err := v.retake(ctx, func(ctx context.Context) error { return v.mounts.TakeWorkspace(ctx, true) }); err != nil {
 		return err
 	}
 	if err := saved.RemoveLocalManifest(v.path); err != nil {
@@ -111,16 +114,17 @@ func (v *vm) reconnect(ctx context.Context, monitor vmm.Monitor, egress []string
 	if err := v.guest.Configure(ctx); err != nil {
 		return err
 	}
-	if err := v.startNetwork(ctx, egress); err != nil {
+	if err := v.startNetwork(ctx, egress, true); err != nil {
 		return err
 	}
 	return v.guest.ThawInherited()
 }
 
-// retakeWorkspace waits for as long as the store is away, since a failure ends the VM.
-func (v *vm) retakeWorkspace(ctx context.Context) error {
+// retake takes a workspace of the VM's again. It waits for as long as the store is away, since a
+// failure ends the VM.
+func (v *vm) retake(ctx context.Context, take func(context.Context) error) error {
 	for refusedSince := time.Now(); ; {
-		err := v.mounts.TakeWorkspace(ctx, true)
+		err := take(ctx)
 		if objstore.Transient(err) {
 			refusedSince = time.Now()
 		}

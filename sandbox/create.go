@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,19 +13,27 @@ import (
 
 // Create makes a sandbox and starts it. If that fails, nothing of it remains.
 func (m *Manager) Create(ctx context.Context, spec model.Spec) (model.Sandbox, error) {
-	m.policy.FillDefaults(&spec)
-	first, err := record.New(spec, m.policy.Caps)
-	if err == nil {
-		err = m.lifecycle.admit(first)
+	create := m.lifecycle.createNew
+	if spec.From != "" {
+		create = m.lifecycle.createFrom
 	}
-	if err != nil {
-		return model.Sandbox{}, err
-	}
-	err = m.registry.withLock(ctx, spec.Name, func(ctx context.Context) error { return m.lifecycle.create(ctx, first) })
+	err := create(ctx, spec)
 	if err != nil && (!spec.IfAbsent || !errors.Is(err, errNameTaken)) {
 		return model.Sandbox{}, err
 	}
 	return m.Get(m.tasks.ctx, spec.Name)
+}
+
+func (l *lifecycle) createNew(ctx context.Context, spec model.Spec) error {
+	l.policy.FillDefaults(&spec)
+	first, err := record.New(spec, l.policy.Caps)
+	if err == nil {
+		err = l.admit(first)
+	}
+	if err != nil {
+		return err
+	}
+	return l.registry.withLock(ctx, spec.Name, func(ctx context.Context) error { return l.create(ctx, first) })
 }
 
 func (l *lifecycle) create(ctx context.Context, first record.Record) error {
@@ -44,6 +53,63 @@ func (l *lifecycle) create(ctx context.Context, first record.Record) error {
 		return errors.Join(err, l.erase(ctx, c, ""))
 	}
 	return nil
+}
+
+// createFrom makes a sandbox of a checkpoint.
+func (l *lifecycle) createFrom(ctx context.Context, spec model.Spec) error {
+	checkpoint, err := l.checkpoints.whole(ctx, spec.From)
+	if err != nil {
+		return err
+	}
+	warm := checkpoint.HasMemory() && !spec.Cold
+	spec.Image = cmp.Or(spec.Image, checkpoint.Image)
+	l.policy.FillDefaults(&spec)
+	first, err := checkpoint.Derive(spec, warm)
+	if err == nil {
+		err = l.admit(first)
+	}
+	if err == nil && warm {
+		err = l.checkpoints.checkWarm(checkpoint)
+	} else if err == nil {
+		err = l.mountProvider.CheckBuckets(ctx, first, true) // a boot on stored disks would not insist
+	}
+	if err != nil {
+		return err
+	}
+	return l.registry.withLock(ctx, spec.Name, func(ctx context.Context) error {
+		tombstone, err := l.tombstone(ctx, spec.Name)
+		if err != nil {
+			return err
+		}
+		c, err := l.claimNew(ctx, tombstone, first)
+		if err != nil {
+			return err
+		}
+		state, err := l.storedInstant(ctx, checkpoint, warm)
+		if err == nil {
+			err = l.copyInstant(ctx, state, c, workspaceFor(spec.Workspace, checkpoint, true))
+		}
+		if err != nil {
+			return errors.Join(fmt.Errorf("copy checkpoint %s: %w", checkpoint.Name, err), l.erase(ctx, c, ""))
+		}
+		return l.startCopy(ctx, c, warm)
+	})
+}
+
+// startCopy brings up a new sandbox that has its stored VM. If that fails, nothing of it remains.
+func (l *lifecycle) startCopy(ctx context.Context, c *record.Claim, warm bool) error {
+	if !warm {
+		if err := l.boot(ctx, c, bootOptions{}); err != nil {
+			return errors.Join(err, l.erase(ctx, c, ""))
+		}
+		return nil
+	}
+	v := newVM(l.parts, c)
+	if err := v.restore(ctx); err != nil {
+		err = fmt.Errorf("start sandbox %s: %w", v.name, v.guest.Explain(err))
+		return errors.Join(err, v.end(ctx, err), l.erase(ctx, c, ""))
+	}
+	return v.thawAndServe(ctx)
 }
 
 var errNameTaken = errcode.New(errcode.Exists, "exists; choose another name")

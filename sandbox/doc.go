@@ -15,14 +15,16 @@
 //	vm         is one sandbox while it runs here: boot, pause, resume, stop, adopt
 //	registry   has the VMs that run here, and a lock for each sandbox
 //	recovery   adopts or salvages what a dead daemon or VM has left on this host
-//	scheduler  expires and picks up paused sandboxes, takes snapshots, collects garbage
-//	Jobs, Files, Ports, Images  are what callers reach through the Manager
+//	scheduler  expires and picks up paused sandboxes, recovers lost ones, takes snapshots, collects garbage
+//	checkpointKeeper  makes and removes checkpoints
+//	Jobs, Files, Ports, Images, Checkpoints  are what callers reach through the Manager
 //
 // They are built on the packages under internal:
 //
 //	record      records, claims, and the table of states (state.go)
 //	guest       calls to a running VM, with their deadlines
 //	mounts      the guest's workspace and bucket mounts
+//	machine     a running VM's disks and memory, served from the store or copied whole
 //	saved       a VM's disks and memory in the store
 //	workspaces  whole workspaces, and the snapshots of pauses
 //	images      OCI images as disks
@@ -35,7 +37,7 @@
 // guest:
 //
 //  1. the sandbox's lock, from registry.withLock; two are taken in the order of their names
-//  2. lifecycle.counting
+//  2. lifecycle.counting, or a checkpoint's lock
 //  3. the guest's NewCalls barrier
 //  4. a bridge's copying lock
 //  5. the guest's freezing lock

@@ -176,7 +176,7 @@ func wantNothingHere(f *fleet.Fleet, d *fleet.Daemon) {
 
 // countInternal counts the engine's own workspaces of one kind.
 func countInternal(d *fleet.Daemon, purpose string) (count int) {
-	for _, name := range must(d.Store.InternalNames(ctx, purpose, time.Now().Add(time.Hour))) {
+	for _, name := range must(d.Store.InternalNames(ctx, purpose)) {
 		if _, err := d.Store.LiveHead(ctx, name); err == nil {
 			count++
 		}

@@ -139,7 +139,7 @@ func TestAReaderOutlastsAForkThatTakesLong(t *testing.T) {
 		exec := async(func() error { return a.Jobs("box").Exec(ctx, model.Command{Script: "sleep 2; echo done"}, r.add) })
 		f.Pass(time.Second)
 		a.SetStoreDelay(vmHeadKey, 10*time.Second)
-		must(a.Fork(ctx, "box", model.ForkSpec{Name: "copy"}))
+		must(a.Fork(ctx, "box", model.Spec{Name: "copy"}))
 		f.Check(exec())
 		f.Equal(r.stdout, "done\n")
 	})

@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strings"
 
-	"wsfs/internal/storage/volume"
 	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/internal/saved"
 	"wsfs/sandbox/internal/statedir"
@@ -18,11 +17,42 @@ import (
 // The start says so, and notes in the record which run it has left behind. If that host comes
 // back, it renames the VM's directory to ID.RUN, and keeps the disk as a new, stopped sandbox.
 
+// leaveRunBehind records that a claimed sandbox goes on without what its last host has not stored.
+// That must come before a served run's writer is fenced out, so that its host then looks for the
+// rest of the disk in the right place.
+func (rc *recovery) leaveRunBehind(ctx context.Context, c *record.Claim) (err error) {
+	var manifest saved.Manifest
+	if r := c.Record(); r.Saved != "" {
+		if manifest, _, err = rc.saved.ManifestOf(ctx, r); err != nil {
+			return err
+		}
+	}
+	err = c.Update(ctx, func(r *record.Record) {
+		r.LeaveBehind(manifest.StoredAt)
+		if r.Served {
+			r.Saved = r.Run // which names the snapshot that its journal goes on from
+		}
+		r.SetStored(r.Saved)
+	})
+	if err != nil {
+		return err
+	}
+	return rc.saved.FenceOut(ctx, c)
+}
+
 // isLeftBehind reports whether the sandbox has gone on without the disks in its directory here.
-// It does not rely on the record's list, which older daemons drop.
+// For whole disks it does not rely on the record's list, which older daemons drop.
 func (rc *recovery) isLeftBehind(r record.Record, mark statedir.Mark) bool {
+	if statedir.IsServed(rc.dir.VM(r.ID)) {
+		return r.HasLeftBehind(mark.Run)
+	}
+	return mark.Run != "" && mark.Run != r.Run && !rc.isStored(r)
+}
+
+// isStored reports whether the record names what was last stored from the sandbox's directory here.
+func (rc *recovery) isStored(r record.Record) bool {
 	manifest, err := saved.ReadLocalManifest(rc.dir.VM(r.ID))
-	return mark.Run != "" && mark.Run != r.Run && (err != nil || manifest.ID != r.Saved)
+	return err == nil && manifest.ID == r.Saved
 }
 
 // notifyOfDisksGivenUp says, as a sandbox is removed, what other hosts still have of it.
@@ -94,9 +124,9 @@ func (rc *recovery) keepLeftDisks(ctx context.Context, aside string) error {
 	rc.storeJournal(ctx, source)
 
 	// The new sandbox gets no labels, by which programs would take it for the source.
-	first := source.CopyAs(model.ForkSpec{Name: record.RecoveredName(mark.Sandbox, mark.Run)})
+	first := source.CopyAs(record.RecoveredName(mark.Sandbox, mark.Run))
 	first.ID, first.Labels, first.DiskAhead, first.Recovering = mark.Run, nil, false, true
-	first.IdlePause, first.TTL, first.ExpirePaused = 0, 0, 0
+	first.DropLifetimes()
 	return rc.registry.withLock(ctx, first.Name, func(ctx context.Context) error {
 		r, err := rc.records.Current(ctx, first.Name)
 		if err != nil {
@@ -138,15 +168,16 @@ func (rc *recovery) storeRecovered(ctx context.Context, before, first, source re
 		return err
 	}
 	defer c.End()
-	// If this fork fails, there is only more to upload.
-	_ = rc.store.Fork(ctx, volume.Spec{Workspace: source.VMWorkspace()}, first.VMWorkspace())
+	if err := rc.saved.ForkLeftDisk(ctx, source, first, dir); err != nil {
+		return err
+	}
 	if first.HasWorkspace() {
 		if err := rc.workspaces.ForkOrCreate(ctx, source.WorkspaceName(), first.WorkspaceName()); err != nil {
 			return err
 		}
 	}
 	rc.mountProvider.RescueSpools(ctx, c, dir)
-	manifestID, err := rc.saved.SaveDisks(ctx, c, dir)
+	manifestID, err := rc.saved.Save(ctx, c, dir, saved.Manifest{})
 	if err != nil {
 		return err
 	}

@@ -129,7 +129,7 @@ func TestEachStateRefusesTheCallsThatDoNotFitIt(t *testing.T) {
 				"resume": func() error { return errorOf(d.Resume(ctx, "box")) },
 				"cold":   func() error { return errorOf(d.ResumeCold(ctx, "box")) },
 				"check":  func() error { return d.CheckResume(ctx, "box") },
-				"fork":   func() error { return errorOf(d.Fork(ctx, "box", model.ForkSpec{Name: "copy"})) },
+				"fork":   func() error { return errorOf(d.Fork(ctx, "box", model.Spec{Name: "copy"})) },
 				"rm":     func() error { return errorOf(d.Delete(ctx, "box", model.DeleteOptions{})) },
 				"exec":   func() error { return errorOf(d.Jobs("box").List(ctx)) },
 				"screen": func() error { return errorOf(d.Console(ctx, "box")) },
@@ -417,7 +417,7 @@ func liveALife(m *sandbox.Manager, name string, bridged bool) error {
 	must(m.Create(ctx, spec))
 	must(m.Jobs(name).Detach(ctx, model.Command{Script: "open log; loop; put line; sleep 0.01"}))
 	must(m.Files(name, "").Write(ctx, "file", strings.NewReader(name), model.WriteFileOptions{}))
-	must(m.Fork(ctx, name, model.ForkSpec{Name: name + "-copy"}))
+	must(m.Fork(ctx, name, model.Spec{Name: name + "-copy"}))
 	must(m.Pause(ctx, name))
 	must(m.Resume(ctx, name))
 	must(m.Stop(ctx, name))

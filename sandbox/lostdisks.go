@@ -5,10 +5,11 @@ import (
 	"fmt"
 
 	"wsfs/sandbox/internal/record"
+	"wsfs/sandbox/internal/saved"
 )
 
-// When a VM dies, its root disk is newer than the stored one, and only its host has it. That
-// host uploads the disk, so that any other host can start the sandbox on it.
+// When a VM dies, its root disk is newer than the stored one: by seconds if it was served, and
+// otherwise by its whole run. Its host uploads the rest, so that any other host can start on it.
 //
 // Until the upload is through, the daemon keeps its claim on the lost sandbox, so other
 // daemons pass a start on to it. On this host the claim does not count: a change of state
@@ -75,7 +76,7 @@ func (rc *recovery) uploadDisks(ctx context.Context, c *record.Claim) error {
 	}
 	defer rc.uploadSlots.Release(1)
 	id := c.Record().ID
-	manifestID, err := rc.saved.SaveDisks(ctx, c, rc.dir.VM(id))
+	manifestID, err := rc.saved.Save(ctx, c, rc.dir.VM(id), saved.Manifest{})
 	if err == nil {
 		err = c.Release(ctx, func(r *record.Record) { r.SetStored(manifestID) })
 	}
@@ -83,5 +84,24 @@ func (rc *recovery) uploadDisks(ctx context.Context, c *record.Claim) error {
 		return fmt.Errorf("store its disks: %w", err)
 	}
 	rc.dir.Remove(id)
+	return nil
+}
+
+// endRun makes the store's disks of a claimed, lost sandbox the ones that count. If its last run was
+// on this host, it stores what that has written. Otherwise it leaves the run behind.
+func (rc *recovery) endRun(ctx context.Context, c *record.Claim) error {
+	r := c.Record()
+	if !rc.dir.HasNewestDisks(r) {
+		return rc.leaveRunBehind(ctx, c)
+	}
+	rc.keepOnlyDisks(ctx, c)
+	manifestID, err := rc.saved.Save(ctx, c, rc.dir.VM(r.ID), saved.Manifest{})
+	if err == nil {
+		err = c.Update(ctx, func(r *record.Record) { r.SetStored(manifestID) })
+	}
+	if err != nil {
+		return fmt.Errorf("store its disks: %w", err)
+	}
+	rc.dir.Remove(r.ID)
 	return nil
 }

@@ -20,6 +20,7 @@ import (
 	"wsfs/internal/storage/volume"
 	"wsfs/sandbox/internal/guest"
 	"wsfs/sandbox/internal/images"
+	"wsfs/sandbox/internal/machine"
 	"wsfs/sandbox/internal/mounts"
 	"wsfs/sandbox/internal/ports"
 	"wsfs/sandbox/internal/record"
@@ -79,8 +80,8 @@ type Options struct {
 // with a *model.HeldElsewhereError.
 type Manager struct{ *parts }
 
-// parts is what a Manager is made of. lifecycle, vm, recovery and scheduler embed the same
-// parts, and reach each other through it. Nothing here changes after Open.
+// parts is what a Manager is made of. lifecycle, vm, recovery, scheduler and checkpointKeeper
+// embed the same parts, and reach each other through it. Nothing here changes after Open.
 type parts struct {
 	opts     Options
 	log      *slog.Logger
@@ -94,6 +95,7 @@ type parts struct {
 	workspaces    *workspaces.Store
 	saved         *saved.Store
 	images        *images.Store
+	machines      *machine.Provider
 	mountProvider *mounts.Provider
 	ports         *ports.Table
 
@@ -102,6 +104,8 @@ type parts struct {
 	lifecycle *lifecycle
 	recovery  *recovery
 	scheduler *scheduler
+
+	checkpoints *checkpointKeeper
 
 	aroundStage func(stage string, run func() error) error // for tests: see guest.Config
 }
@@ -122,13 +126,22 @@ func Open(ctx context.Context, store *fs.Store, host vmm.Host, opts Options) (*M
 		return nil, err
 	}
 
+	fileServer, err := host.ServeFiles(dir.Path, volumes.Log())
+	if err != nil {
+		dir.Close()
+		return nil, err
+	}
+
 	p := &parts{opts: opts, log: volumes.Log(), store: volumes, host: host, dir: dir, tasks: newTasks()}
 	p.policy = cmp.Or(opts.Policy, new(policy.Config).Namespace(volumes.Config().Namespace))
 	p.daemonID = record.DaemonID(dir.ID, opts.HostName)
-	p.records = record.NewStore(volumes, record.Daemon{ID: p.daemonID, Host: opts.HostName, URL: opts.URL, Lease: opts.Lease})
+	daemon := record.Daemon{ID: p.daemonID, Host: opts.HostName, URL: opts.URL, Lease: opts.Lease}
+	p.records = record.NewStore(volumes, daemon)
+	p.checkpoints = &checkpointKeeper{parts: p, stored: record.NewCheckpointStore(volumes, daemon)}
 	p.workspaces = &workspaces.Store{Volumes: volumes, Lease: opts.Lease, Quota: opts.WorkspaceQuota}
 	p.saved = &saved.Store{Workspaces: p.workspaces, Dir: dir}
 	p.images = images.New(p.tasks.ctx, p.saved, p.policy)
+	p.machines = &machine.Provider{Host: host, Server: fileServer, Saved: p.saved, Images: p.images}
 	p.mountProvider = mounts.NewProvider(p.saved, p.policy)
 	p.mountProvider.NoControlSocket = opts.NoControlSocket
 	p.ports = ports.Load(ports.Config{Dir: dir, Policy: p.policy, Audit: opts.Audit, Log: p.log, Dial: portServer{p}.dial})
@@ -149,6 +162,10 @@ func Open(ctx context.Context, store *fs.Store, host vmm.Host, opts Options) (*M
 // ID identifies this daemon in the namespace's leases. Only those who can read the store
 // can learn it.
 func (m *Manager) ID() string { return m.daemonID }
+
+// WholeFiles returns why VMs on this host fetch their memory and disks whole, and keep their root
+// disks to themselves while they run. It is nil if those are served from the store.
+func (m *Manager) WholeFiles() error { return m.machines.Server.Unavailable() }
 
 // Formats returns the newest version of each format that daemons share through the store,
 // by the name that --version shows.
@@ -185,6 +202,7 @@ func (m *Manager) Close(ctx context.Context) error {
 	m.ports.Close()
 	abandoned := m.registry.abandonedNames()
 	if len(abandoned) == 0 {
+		m.machines.Server.Close()
 		m.dir.Close()
 		return err
 	}

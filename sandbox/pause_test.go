@@ -258,7 +258,7 @@ func TestAForkHasTheMemoryAndGoesItsOwnWay(t *testing.T) {
 				if state == model.Paused {
 					must(a.Pause(ctx, "box"))
 				}
-				f.Equal(must(a.Fork(ctx, "box", model.ForkSpec{Name: "copy", Workspace: "branch"})).State, state)
+				f.Equal(must(a.Fork(ctx, "box", model.Spec{Name: "copy", Workspace: "branch"})).State, state)
 				wantState(f, a, state)
 				for _, name := range []string{"box", "copy"} {
 					must(a.Resume(ctx, name))
@@ -282,10 +282,10 @@ func TestAForkThatIsRefusedOrFailsLeavesTheSourceAlone(t *testing.T) {
 		create(a, model.Spec{Name: "reader", Workspace: "s3://bucket/data", ReadOnly: true})
 		detach(f, a, ticker)
 		fork := func(name, workspace string) error {
-			return errorOf(a.Fork(ctx, "box", model.ForkSpec{Name: name, Workspace: workspace, ShareMounts: true}))
+			return errorOf(a.Fork(ctx, "box", model.Spec{Name: name, Workspace: workspace, ShareMounts: true}))
 		}
-		wantError(f, errorOf(a.Fork(ctx, "box", model.ForkSpec{Name: "copy"})), errcode.Invalid, "--share-mounts")
-		wantError(f, errorOf(a.Fork(ctx, "reader", model.ForkSpec{Name: "copy", Workspace: "w"})), errcode.Invalid, "no writable workspace")
+		wantError(f, errorOf(a.Fork(ctx, "box", model.Spec{Name: "copy"})), errcode.Invalid, "--share-mounts")
+		wantError(f, errorOf(a.Fork(ctx, "reader", model.Spec{Name: "copy", Workspace: "w"})), errcode.Invalid, "kind of workspace", "--cold")
 		wantError(f, fork("a/b", ""), errcode.Invalid)
 		wantError(f, fork("box", ""), errcode.Exists)
 		wantError(f, fork("reader", ""), errcode.Exists)

@@ -43,7 +43,7 @@ func TestThePolicyRefusesWhatItDoesNotList(t *testing.T) {
 		must(a.Pause(ctx, "box"))
 		wantError(f, b.CheckResume(ctx, "box"), errcode.Forbidden, "buckets")
 		wantError(f, errorOf(b.Resume(ctx, "box")), errcode.Forbidden, "buckets")
-		wantError(f, errorOf(b.Fork(ctx, "box", model.ForkSpec{Name: "copy"})), errcode.Forbidden, "buckets")
+		wantError(f, errorOf(b.Fork(ctx, "box", model.Spec{Name: "copy"})), errcode.Forbidden, "buckets")
 		must(b.Stop(ctx, "box"))
 		wantError(f, errorOf(b.Start(ctx, "box")), errcode.Forbidden, "buckets")
 	})

@@ -100,6 +100,9 @@ func (rc *recovery) recoverRun(ctx context.Context, r record.Record, id string, 
 		return rc.salvage(ctx, r, mark)
 	case rc.isLeftBehind(r, mark):
 		return rc.setAside(r, mark)
+	case statedir.IsServed(rc.dir.VM(id)) && !rc.isStored(r):
+		rc.removeOrphan(ctx, id, mark.Sandbox) // the record no longer waits for this run
+		return nil
 	}
 	rc.dir.Remove(id) // it was stored or is being removed, and only the clean-up was cut short
 	return nil
@@ -143,7 +146,7 @@ func (rc *recovery) finishPause(ctx context.Context, r record.Record, manifest s
 	if err != nil {
 		return err
 	}
-	manifestID, err := rc.saved.SavePaused(ctx, c, rc.dir.VM(r.ID), manifest)
+	manifestID, err := rc.saved.Save(ctx, c, rc.dir.VM(r.ID), manifest)
 	if err == nil {
 		err = rc.records.RemindOfExpiry(ctx, r, time.Now())
 	}

@@ -60,6 +60,9 @@ func (s *scheduler) followDue(ctx context.Context, before map[record.Reminder]ba
 			backoffs[reminder] = before[reminder]
 			continue
 		}
+		if v := s.registry.vm(reminder.Sandbox); v != nil && reminder.Watches(v.claim.Record()) {
+			continue // and so does not wait for a checkpoint that it is making
+		}
 		err := s.follow(ctx, reminder)
 		if ctx.Err() != nil {
 			break
@@ -67,7 +70,7 @@ func (s *scheduler) followDue(ctx context.Context, before map[record.Reminder]ba
 		if err != nil && !errors.Is(err, record.ErrTakenOver) {
 			wait := min(max(2*before[reminder].wait, s.opts.Lease/2), maxBackoff)
 			backoffs[reminder] = backoff{wait, now.Add(wait)}
-			s.log.Warn("cannot resume a moving sandbox, or remove an expired one; trying again later", "sandbox", reminder.Sandbox, "error", err)
+			s.log.Warn("cannot resume a moving sandbox, recover a lost one or remove an expired one; trying again later", "sandbox", reminder.Sandbox, "error", err)
 		}
 	}
 	return backoffs
@@ -100,6 +103,10 @@ func (s *scheduler) act(ctx context.Context, reminder record.Reminder) error {
 		return err
 	case r.Moving && !r.Expired():
 		return s.pickUp(ctx, r)
+	case reminder.Watches(r) && r.State == model.Lost && r.Orphaned && r.Lease == nil:
+		return s.recover(ctx, r)
+	case reminder.Watches(r):
+		return nil
 	case r.State == model.Running && reminder.Due.Unix() >= r.Changed.Unix() && time.Since(reminder.Due) < s.opts.Lease:
 		return nil // a drain's pause may be about to be recorded
 	}
@@ -117,6 +124,15 @@ func (s *scheduler) pickUp(ctx context.Context, r record.Record) error {
 		return nil // it is another daemon's
 	}
 	return s.lifecycle.audited("pick-up", r, err)
+}
+
+// recover lets a sandbox go on here whose host has died.
+func (s *scheduler) recover(ctx context.Context, r record.Record) error {
+	err := s.lifecycle.recoverOrphan(ctx, r)
+	if errors.Is(err, record.ErrTakenOver) || errors.Is(err, ErrDraining) {
+		return nil // it is another daemon's
+	}
+	return s.lifecycle.audited("recover", r, err)
 }
 
 // expire removes a sandbox that has been paused for too long, and reports whether the

@@ -130,7 +130,8 @@ func (l *lifecycle) erase(ctx context.Context, c *record.Claim, reason string) e
 	})
 }
 
-// deleteWorkspaces deletes a sandbox's own workspaces, whoever holds them. It first records
+// deleteWorkspaces deletes the own workspaces of a sandbox or checkpoint, whoever holds them, and
+// a sandbox's periodic checkpoints. It first records
 // the state "removing". Otherwise the lease might have lapsed, and another daemon might have
 // started the sandbox on them.
 func (l *lifecycle) deleteWorkspaces(ctx context.Context, c *record.Claim) error {
@@ -140,10 +141,10 @@ func (l *lifecycle) deleteWorkspaces(ctx context.Context, c *record.Claim) error
 			return err
 		}
 	}
-	err := l.workspaces.Delete(ctx, r.VMWorkspace())
+	err := errors.Join(l.saved.Delete(ctx, r), l.checkpoints.removePeriodic(ctx, r, r.Periodic))
 	if r.HasPrivateWorkspace() {
 		return errors.Join(err, l.workspaces.DeletePrivate(ctx, r))
-	} else if !r.NeverRan() {
+	} else if !r.NeverRan() || r.Copying {
 		return errors.Join(err, l.workspaces.DropPauseSnapshots(ctx, r))
 	}
 	return err

@@ -58,13 +58,21 @@ func (l *lifecycle) resume(ctx context.Context, before record.Record, running *v
 		err = fmt.Errorf("sandbox %s stays paused: %w", v.name, v.guest.Explain(err))
 		return errors.Join(err, v.end(ctx, err), l.revert(ctx, c, before))
 	}
-	err = v.guest.Stage("thaw the jobs", v.guest.ThawInherited)
+	if err := v.thawAndServe(ctx); err != nil {
+		return err
+	}
+	v.log.Info("resumed a sandbox", "took", time.Since(began).Round(time.Millisecond))
+	return nil
+}
+
+// thawAndServe follows restore.
+func (v *vm) thawAndServe(ctx context.Context) error {
+	err := v.guest.Stage("thaw the jobs", v.guest.ThawInherited)
 	v.serve(ctx)
 	if err != nil {
 		v.cannotRunOn(ctx, "it could not be thawed")
 		return fmt.Errorf("sandbox %s is lost: %w", v.name, v.guest.Explain(err))
 	}
-	v.log.Info("resumed a sandbox", "took", time.Since(began).Round(time.Millisecond))
 	return nil
 }
 
@@ -80,7 +88,7 @@ func (v *vm) restore(ctx context.Context) error {
 	}
 	var manifest saved.Manifest
 	err := stage("fetch the VM", func() (err error) {
-		manifest, err = v.fetchPaused(ctx, r)
+		manifest, err = v.loadPaused(ctx, r)
 		return err
 	})
 	if err != nil {
@@ -88,7 +96,7 @@ func (v *vm) restore(ctx context.Context) error {
 	}
 	err = stage("restore the VM", func() error {
 		err := v.restoreMachine(ctx, manifest.Platform)
-		if err != nil && ctx.Err() == nil && !errcode.Has(err) {
+		if err != nil && ctx.Err() == nil && !errcode.Has(err) && !v.files.Waiting() {
 			return saved.CannotResume(v.name, v.guest.Explain(err))
 		}
 		return err
@@ -104,33 +112,25 @@ func (v *vm) restore(ctx context.Context) error {
 	if err := stage("set the clock", func() error { return v.guest.Configure(ctx) }); err != nil {
 		return err
 	}
-	if err := stage("connect the network", func() error { return v.startNetwork(ctx, r.Egress) }); err != nil {
+	if err := stage("connect the network", func() error { return v.startNetwork(ctx, r.Egress, true) }); err != nil {
 		return err
 	}
-	return stage("record the state", func() error { return v.recordRunning(ctx, record.NewID(), r.ModeInUse, r.Account) })
+	return stage("record the state", func() error { return v.recordRunning(ctx, record.NewID(), nil) })
 }
 
-func (v *vm) fetchPaused(ctx context.Context, r record.Record) (saved.Manifest, error) {
-	if err := v.dir.Reset(r.ID); err != nil {
-		return saved.Manifest{}, err
-	}
-	manifest, err := v.saved.Fetch(ctx, r.VMWorkspace(), v.path, func(manifest saved.Manifest) ([]string, error) {
-		return manifest.PausedFiles(), canResume(v.host, r, manifest)
-	})
+func (v *vm) loadPaused(ctx context.Context, r record.Record) (saved.Manifest, error) {
+	manifest, err := v.files.LoadPaused(ctx, func(manifest saved.Manifest) error { return canResume(v.host, r, manifest) })
 	if saved.BeyondRepair(err) {
 		err = saved.CannotResume(v.name, err)
 	}
 	return manifest, err
 }
 
-// restoreMachine continues the VM whose files are in its directory.
+// restoreMachine continues the VM that its files have loaded.
 func (v *vm) restoreMachine(ctx context.Context, savedOn vmm.Platform) error {
 	v.platform = v.host.Restored(savedOn)
-	if err := v.reserveMemory(); err != nil {
-		return err
-	}
 	return v.guest.BulkCall(ctx, func(ctx context.Context) error {
-		machine, err := v.host.Restore(ctx, v.path, v.claim.Record().Shape, savedOn)
+		machine, err := v.files.Restore(ctx, savedOn)
 		if err != nil {
 			return err
 		}
@@ -169,7 +169,7 @@ func (m *Manager) CheckResume(ctx context.Context, name string) error {
 
 // checkSaved checks a paused sandbox's stored VM, its buckets and its workspace.
 func (l *lifecycle) checkSaved(ctx context.Context, r record.Record) error {
-	manifest, err := l.saved.FetchManifest(ctx, r.VMWorkspace())
+	manifest, _, err := l.saved.ManifestOf(ctx, r)
 	if err != nil {
 		return err
 	}

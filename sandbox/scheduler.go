@@ -18,7 +18,7 @@ type scheduler struct {
 
 // StartScheduler begins the work that a daemon does for the whole namespace and host. It
 // removes paused sandboxes that have expired, resumes those that another host has drained,
-// frees the caches when the disk fills up, and takes snapshots and collects garbage as
+// recovers those whose host has died, frees the caches when the disk fills up, and takes snapshots and collects garbage as
 // Options says. Call it at most once, and before Close or Leave.
 func (m *Manager) StartScheduler() {
 	s := m.scheduler
@@ -72,8 +72,8 @@ func (s *scheduler) takeSnapshots(ctx context.Context) {
 }
 
 func (s *scheduler) collectGarbage(ctx context.Context) {
-	if err := dropOldTemplates(ctx, s.workspaces); err != nil && ctx.Err() == nil {
-		s.log.Warn("cannot remove old templates", "error", err)
+	if err := s.checkpoints.dropUnwanted(ctx); err != nil && ctx.Err() == nil {
+		s.log.Warn("cannot remove old templates and checkpoints", "error", err)
 	}
 	result, err := snapshot.GC(ctx, (*fs.Store)(s.store), snapshot.GCOptions{Grace: s.opts.GCGrace})
 	switch {

@@ -318,7 +318,7 @@ func (s *simulation) fork(ctx context.Context, d *simDaemon, name string) error 
 		}
 	})
 	other := map[string]string{"one": "two", "two": "one"}[name]
-	result, err := d.manager.Load().Fork(ctx, name, model.ForkSpec{Name: other})
+	result, err := d.manager.Load().Fork(ctx, name, model.Spec{Name: other})
 
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -195,7 +195,7 @@ func (d *simDaemon) hasJournalToStore() bool {
 	}
 	return slices.ContainsFunc(d.journalFiles(), func(file string) bool {
 		name := filepath.Base(filepath.Dir(filepath.Dir(file)))
-		isGuests := !volume.IsInternal(name) || record.IsPrivateWorkspace(name)
+		isGuests := volume.HasUsersFiles(name)
 		return isGuests && !inUse[name] && !strings.Contains(file, journal.StrandedPrefix)
 	})
 }

@@ -166,9 +166,11 @@ func simWarmUp(t *testing.T, root string) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	path := root + "/text"
-	err = cmp.Or(os.WriteFile(path, []byte(strings.Repeat("text", 1000)), 0o600),
-		files.SaveFiles(t.Context(), map[string]string{"text": path}), files.LoadFile(t.Context(), "text", path), files.Close(t.Context()))
+	text := vfs.NewContent("text", strings.NewReader(strings.Repeat("text", 1000)), 4000)
+	err = files.Writer().Commit(t.Context())
+	base, _ := files.Writer().Pin()
+	err = cmp.Or(err, files.EditFiles(t.Context(), base, vfs.FilesEdit{Changes: []vfs.FileChange{text}}),
+		files.LoadFile(t.Context(), "text", root+"/text"), files.Close(t.Context()))
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -13,7 +13,6 @@ import (
 	"wsfs/sandbox/internal/guest"
 	"wsfs/sandbox/internal/mounts"
 	"wsfs/sandbox/internal/record"
-	"wsfs/sandbox/internal/saved"
 	"wsfs/sandbox/internal/statedir"
 	"wsfs/sandbox/model"
 )
@@ -36,8 +35,8 @@ func (m *Manager) Start(ctx context.Context, name string) (model.Sandbox, error)
 // start boots a sandbox that has no VM, and is in the state via until it runs. If that
 // fails, the sandbox is as it was.
 func (l *lifecycle) start(ctx context.Context, before record.Record, via model.State) error {
-	if before.Recovering {
-		return errcode.Errorf(errcode.Busy, "the disk of sandbox %s is not in the store yet; its host keeps trying to upload it", before.Name)
+	if err := checkComplete(before); err != nil {
+		return err
 	}
 	if err := l.admit(before); err != nil {
 		return err
@@ -46,18 +45,33 @@ func (l *lifecycle) start(ctx context.Context, before record.Record, via model.S
 	if err != nil {
 		return err
 	}
-	opts := bootOptions{wasPaused: before.State == model.Paused, wasLost: before.State == model.Lost}
-	err = newVM(l.parts, c).boot(ctx, opts)
+	if err := l.boot(ctx, c, bootOptions{wasPaused: before.State == model.Paused, wasLost: before.State == model.Lost}); err != nil {
+		return errors.Join(err, l.revert(ctx, c, before))
+	}
+	return nil
+}
+
+// checkComplete refuses a sandbox that has yet to get the disks which it was made for.
+func checkComplete(r record.Record) error {
+	switch {
+	case r.Recovering:
+		return errcode.Errorf(errcode.Busy, "the disk of sandbox %s is not in the store yet; its host keeps trying to upload it", r.Name)
+	case r.Copying:
+		return errcode.Errorf(errcode.WrongState, "sandbox %s is a copy that was cut short; run `snapd rm %[1]s`, and make it again", r.Name)
+	}
+	return nil
+}
+
+// boot is vm.boot for a sandbox whose disk may be too full for its bridge.
+func (l *lifecycle) boot(ctx context.Context, c *record.Claim, opts bootOptions) error {
+	err := newVM(l.parts, c).boot(ctx, opts)
 	if errors.Is(err, mounts.ErrBridgeDoesNotFit) {
 		// Only a job can free the disk, so boot it with FUSE. The disk has no writes that the
 		// store lacks, or the bridge would not have tried to replace its tree.
 		opts.avoidBridge = true
 		err = newVM(l.parts, c).boot(ctx, opts)
 	}
-	if err != nil {
-		return errors.Join(err, l.revert(ctx, c, before))
-	}
-	return nil
+	return err
 }
 
 type bootOptions struct {
@@ -87,7 +101,7 @@ func (v *vm) boot(ctx context.Context, opts bootOptions) (err error) {
 			return err
 		}
 	}
-	run, err := v.startMachine(ctx, r)
+	run, err := v.startMachine(ctx)
 	if err != nil {
 		return err
 	}
@@ -109,7 +123,7 @@ func (v *vm) boot(ctx context.Context, opts bootOptions) (err error) {
 	if err := v.mounts.Attach(ctx, r); err != nil {
 		return err
 	}
-	if err := v.startNetwork(ctx, r.Egress); err != nil {
+	if err := v.startNetwork(ctx, r.Egress, false); err != nil {
 		return err
 	}
 	if opts.wasPaused {
@@ -118,7 +132,11 @@ func (v *vm) boot(ctx context.Context, opts bootOptions) (err error) {
 		}
 	}
 	v.watchLease()
-	if err := v.recordRunning(ctx, run, r.ModeInUse, r.Account); err != nil {
+	err = v.recordRunning(ctx, run, func(next *record.Record) {
+		next.ModeInUse, next.Account = r.ModeInUse, r.Account
+		next.RecoverFrom, next.CheckpointedAt = nil, next.Ran // their processes are gone
+	})
+	if err != nil {
 		return err
 	}
 	v.serve(ctx)
@@ -141,7 +159,13 @@ func (v *vm) notifyOfRecoveryWorkspaces(ctx context.Context, r record.Record) er
 
 // startMachine starts the VM on the newest disks that this host can get, and returns the
 // ID of their run.
-func (v *vm) startMachine(ctx context.Context, r record.Record) (run string, err error) {
+func (v *vm) startMachine(ctx context.Context) (run string, err error) {
+	if v.claim.Record().Served {
+		if err := v.recovery.endRun(ctx, v.claim); err != nil {
+			return "", err
+		}
+	}
+	r := v.claim.Record()
 	if v.dir.HasNewestDisks(r) {
 		v.recovery.keepOnlyDisks(ctx, v.claim)
 		return r.Run, v.bootMachine(ctx)
@@ -149,12 +173,7 @@ func (v *vm) startMachine(ctx context.Context, r record.Record) (run string, err
 	if r.Saved == "" {
 		return record.NewID(), v.startNew(ctx, r)
 	}
-	if err := v.dir.Reset(r.ID); err != nil {
-		return "", err
-	}
-	// The manifest need not be the one that the record names. Disks that a later pause
-	// stored, and never recorded, are newer and just as good.
-	manifest, err := v.saved.Fetch(ctx, r.VMWorkspace(), v.path, func(saved.Manifest) ([]string, error) { return statedir.DiskFiles, nil })
+	manifest, err := v.files.LoadDisks(ctx)
 	if err != nil {
 		return "", err
 	}
@@ -162,17 +181,11 @@ func (v *vm) startMachine(ctx context.Context, r record.Record) (run string, err
 	return record.NewID(), v.bootMachine(ctx)
 }
 
-// bootMachine boots the disks that are in the VM's directory.
+// bootMachine boots the disks that the VM's files have loaded.
 func (v *vm) bootMachine(ctx context.Context) error {
-	if err := v.dir.WithRoom("the guest's kernel", func() error { return v.host.PlaceKernel(v.path) }); err != nil {
-		return err
-	}
-	if err := v.reserveMemory(); err != nil {
-		return err
-	}
 	ctx, cancel := context.WithTimeoutCause(ctx, bootTimeout, guest.ErrSilent)
 	defer cancel()
-	machine, err := v.host.Boot(ctx, v.path, v.claim.Record().Shape)
+	machine, err := v.files.Boot(ctx)
 	if err != nil {
 		return err
 	}
@@ -180,17 +193,12 @@ func (v *vm) bootMachine(ctx context.Context) error {
 	return v.guest.Connect(ctx, machine)
 }
 
-// reserveMemory keeps a full disk from killing a VM that touches new memory.
-func (v *vm) reserveMemory() error {
-	if !v.host.Traits().MapsMemoryFile {
-		return nil
+// recordRunning marks the sandbox running, and applies change in the same write if that is not
+// nil. From here on, its VM outlives the daemon.
+func (v *vm) recordRunning(ctx context.Context, run string, change func(*record.Record)) error {
+	if err := v.records.RemindToWatch(ctx, v.claim.Record()); err != nil {
+		return err
 	}
-	return v.dir.ReserveMemory(v.sandboxID, v.guest.MemoryMiB)
-}
-
-// recordRunning marks the sandbox running, and stores the mode, user and platform that it
-// started with. From here on, its VM outlives the daemon.
-func (v *vm) recordRunning(ctx context.Context, run string, mode model.WorkspaceMode, account record.Account) error {
 	mark := statedir.Mark{Boot: v.dir.Boot, Sandbox: v.name, Run: run}
 	if err := v.dir.WithRoom("its disks", func() error { return v.dir.WriteMark(v.sandboxID, mark) }); err != nil {
 		return err
@@ -202,6 +210,9 @@ func (v *vm) recordRunning(ctx context.Context, run string, mode model.Workspace
 		}
 		r.Enter(model.Running)
 		r.DiskAhead, r.Run, r.RunHome = false, run, v.daemonID
-		r.ModeInUse, r.Account, r.Platform = mode, account, v.platform
+		r.Saved, r.Served, r.Platform = v.files.Base(), v.files.Served(), v.platform
+		if change != nil {
+			change(r)
+		}
 	})
 }

@@ -7,6 +7,7 @@ import (
 
 	"wsfs/internal/guest/proto"
 	"wsfs/sandbox/internal/record"
+	"wsfs/sandbox/internal/saved"
 	"wsfs/sandbox/model"
 )
 
@@ -55,7 +56,8 @@ func (l *lifecycle) stopStored(ctx context.Context, r record.Record, force bool)
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(l.saved.DiscardMemory(ctx, c), l.workspaces.DropPauseSnapshots(ctx, r)); err != nil {
+	_, err = l.saved.DiscardMemory(ctx, c)
+	if err = errors.Join(err, l.workspaces.DropPauseSnapshots(ctx, r)); err != nil {
 		l.log.Warn("a stopped sandbox keeps part of its pause until it is started or removed", "sandbox", r.Name, "error", err)
 	}
 	return c.Release(ctx, nil)
@@ -109,7 +111,11 @@ func (v *vm) storeStopped(ctx context.Context, unclean error) error {
 	v.guest.Kill(v.stateError(model.Stopped))
 	notCollected := v.activity.current() == killed || errors.Is(unclean, errOnlyOnDisk)
 	unclean = errors.Join(unclean, v.mounts.Finish(ctx))
-	manifestID, err := v.saved.SaveDisks(ctx, v.claim, v.path)
+	var manifestID string
+	err := v.files.Capture(ctx, false)
+	if err == nil {
+		manifestID, _, err = v.files.Store(ctx, saved.Manifest{}, true)
+	}
 	if err == nil {
 		err = v.mounts.Workspace.Sync(ctx)
 	}

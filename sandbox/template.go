@@ -6,27 +6,12 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"path/filepath"
-	"sync"
-	"time"
 
 	"wsfs/internal/guest/proto"
 	"wsfs/internal/storage/volume"
 	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/internal/saved"
-	"wsfs/sandbox/internal/workspaces"
 	"wsfs/sandbox/vmm"
-)
-
-// A template is the VM workspace of a guest that has just booted, and has been told nothing:
-// no name, environment, secret or mount. A new sandbox restores it instead of booting, and
-// stores only what it has changed since.
-const (
-	templatePurpose = "template"
-
-	// templateLife is how long a template is kept. One that is still wanted is made again,
-	// at the cost of one boot.
-	templateLife = 14 * 24 * time.Hour
 )
 
 // templateName names the template for a sandbox, by all that its memory depends on.
@@ -36,7 +21,7 @@ func templateName(host vmm.Host, r record.Record) (string, error) {
 		return "", err
 	}
 	key, err := json.Marshal([]any{saved.Format, r.Root.Digest, fingerprint, r.Shape, r.DiskBytes})
-	return volume.InternalName(templatePurpose, fmt.Sprintf("%.16x", sha256.Sum256(key))), err
+	return saved.TemplateWorkspace(fmt.Sprintf("%.16x", sha256.Sum256(key))), err
 }
 
 // startNew brings up the VM of a sandbox that has no disks yet: from its template, or else
@@ -47,7 +32,10 @@ func (v *vm) startNew(ctx context.Context, r record.Record) error {
 		return err
 	}
 	if !r.Cold {
-		err := v.restoreTemplate(ctx, r, template)
+		manifest, err := v.files.LoadTemplate(ctx, template)
+		if err == nil {
+			err = v.restoreMachine(ctx, manifest.Platform)
+		}
 		if err == nil || v.guest.Machine != nil { // a guest gets only one monitor
 			return err
 		}
@@ -55,7 +43,7 @@ func (v *vm) startNew(ctx context.Context, r record.Record) error {
 			v.log.Warn("booting, because a template cannot be used", "template", template, "error", err)
 		}
 	}
-	if err := v.makeFirstDisks(ctx, r); err != nil {
+	if err := v.files.LoadNew(ctx); err != nil {
 		return err
 	}
 	if err := v.bootMachine(ctx); err != nil || r.Cold {
@@ -64,66 +52,32 @@ func (v *vm) startNew(ctx context.Context, r record.Record) error {
 	return v.saveTemplate(ctx, r, template)
 }
 
-func (v *vm) makeFirstDisks(ctx context.Context, r record.Record) error {
-	err := v.dir.Reset(r.ID)
-	if err != nil {
-		return err
-	}
-	if r.Root.Digest == "" {
-		err = v.host.MakeBuiltInImage(ctx, filepath.Join(v.path, vmm.ImageFile))
-	} else {
-		err = v.images.Place(ctx, r, v.path)
-	}
-	if err != nil {
-		return err
-	}
-	return v.host.MakeDisk(ctx, filepath.Join(v.path, vmm.DiskFile), r.DiskBytes)
-}
-
-func (v *vm) restoreTemplate(ctx context.Context, r record.Record, template string) error {
-	if err := v.dir.Reset(r.ID); err != nil {
-		return err
-	}
-	var forking sync.WaitGroup
-	manifest, err := v.saved.Fetch(ctx, template, v.path, func(manifest saved.Manifest) ([]string, error) {
-		// If this fork fails, the first pause only has more to upload.
-		forking.Go(func() { _ = v.store.Fork(ctx, volume.Spec{Workspace: template}, r.VMWorkspace()) })
-		return manifest.PausedFiles(), v.host.CanRestore(manifest.Platform)
-	})
-	forking.Wait()
-	if err != nil {
-		return err
-	}
-	return v.restoreMachine(ctx, manifest.Platform)
-}
-
 // saveTemplate fails only if the VM cannot run on.
 func (v *vm) saveTemplate(ctx context.Context, r record.Record, template string) error {
 	if err := v.guest.Flush(ctx, proto.Flush{Disk: true}); err != nil {
 		return err
 	}
-	err := v.saveMachine(ctx)
+	manifest := saved.Manifest{
+		Platform: v.platform, Template: saved.TemplateInfo{Image: r.Image, Digest: r.Root.Digest, Shape: r.Shape, DiskBytes: r.DiskBytes},
+	}
+	var tree volume.Spec
+	err := v.files.Prepare(ctx)
 	if err == nil {
-		_, err = v.saved.SavePaused(ctx, v.claim, v.path, saved.Manifest{Platform: v.platform})
+		err = v.captureMachine(ctx, true)
 	}
 	if err == nil {
-		err = v.store.Fork(ctx, volume.Spec{Workspace: r.VMWorkspace()}, template)
+		_, tree, err = v.files.Store(ctx, manifest, false)
 	}
 	if err == nil {
-		err = dropOldTemplates(ctx, v.workspaces)
+		err = v.store.Fork(ctx, tree, template)
+	}
+	v.files.Forget(ctx)
+	if err == nil {
+		err = v.checkpoints.dropOldTemplates(ctx)
 	}
 	// Another sandbox may have been faster.
 	if err != nil && !errors.Is(err, volume.ErrExists) && !errors.Is(err, volume.ErrInUse) {
 		v.log.Warn("cannot keep a template; the next sandbox boots too", "error", err)
 	}
-	return v.guest.Continue(ctx)
-}
-
-// dropOldTemplates is safe at any time, since sandboxes keep forks of their own.
-func dropOldTemplates(ctx context.Context, store *workspaces.Store) error {
-	names, err := store.Volumes.InternalNames(ctx, templatePurpose, time.Now().Add(-templateLife))
-	for _, name := range names {
-		err = errors.Join(err, store.Delete(ctx, name))
-	}
-	return err
+	return errors.Join(saved.RemoveLocalManifest(v.path), v.guest.Continue(ctx))
 }

@@ -10,6 +10,7 @@ import (
 	"wsfs/internal/base/audit"
 	"wsfs/internal/base/errcode"
 	"wsfs/sandbox/internal/guest"
+	"wsfs/sandbox/internal/machine"
 	"wsfs/sandbox/internal/mounts"
 	"wsfs/sandbox/internal/network"
 	"wsfs/sandbox/internal/record"
@@ -27,6 +28,7 @@ type vm struct {
 
 	claim    *record.Claim
 	guest    *guest.Guest
+	files    machine.Files
 	mounts   *mounts.Set
 	activity activity
 	limiters sync.Map // an *audit.Limiter for each action and outcome, so that no flood hides another kind
@@ -44,7 +46,9 @@ func newVM(p *parts, c *record.Claim) *vm {
 		Sandbox: r.Name, MemoryMiB: r.Shape.MemoryMiB, Timeout: p.opts.GuestTimeout,
 		Daemon: p.tasks.ctx, Go: p.tasks.others.Go,
 		Notify: c.Notify, HostProblem: p.dir.Problem, AroundStage: p.aroundStage,
+		WaitsForStore: func() bool { return v.files.Waiting() },
 	})
+	v.files = p.machines.NewFiles(c, v.guest)
 	v.mounts = p.mountProvider.NewSet(c, v.guest, v.audit)
 	return v
 }
@@ -57,6 +61,7 @@ func (v *vm) serve(ctx context.Context) {
 	v.registry.add(v)
 	v.tasks.others.Go(v.watch)
 	v.tasks.others.Go(v.enforceLifetime)
+	v.tasks.others.Go(v.checkpointPeriodically)
 }
 
 // serveIfStillHere ends the phase of a pause that has failed. After one that has succeeded,
@@ -147,14 +152,20 @@ func (v *vm) stateError(state model.State) error {
 	return &model.StateError{Sandbox: v.name, State: state, Labels: v.claim.Record().Labels}
 }
 
-// end kills the VM, then commits its workspace and releases that lease. Callers that are
+// end kills the VM, then commits its workspace and its root disk, and releases those leases. Callers that are
 // waiting on the guest get cause.
 func (v *vm) end(ctx context.Context, cause error) error {
 	v.guest.Kill(cause)
 	v.registry.remove(v)
+	filesClosed := make(chan error, 1)
+	go func() { filesClosed <- v.files.Close(ctx) }()
 	err := v.mounts.Close(ctx)
 	if err != nil {
 		v.recovery.journalsLeft.Store(true)
+	}
+	// Nothing is lost if this fails. Either the VM is stored, or its directory stays for recovery.
+	if err := <-filesClosed; err != nil {
+		v.log.Warn("cannot release the workspace of a VM", "error", err)
 	}
 	return err
 }
@@ -200,7 +211,8 @@ func (v *vm) markLost(ctx context.Context, reason string) {
 }
 
 // startNetwork lets the guest reach the allowed hosts, and lets the host reach its ports.
-func (v *vm) startNetwork(ctx context.Context, allowed []string) error {
+// inherited says that its jobs may have used the network before.
+func (v *vm) startNetwork(ctx context.Context, allowed []string, inherited bool) error {
 	rules, err := v.policy.EgressOf(allowed)
 	if err != nil {
 		return err
@@ -208,7 +220,7 @@ func (v *vm) startNetwork(ctx context.Context, allowed []string) error {
 	r := v.claim.Record()
 	v.network, err = network.Start(ctx, v.guest, network.Config{
 		Stream: r.Shape.Streams - 1, Egress: rules, Log: v.log,
-		Audit: v.audit, Audited: v.opts.Audit != nil, Inherited: r.State != model.Starting,
+		Audit: v.audit, Audited: v.opts.Audit != nil, Inherited: inherited,
 	})
 	return err
 }

@@ -45,7 +45,7 @@ type Mount struct {
 	Profile  string // a credential profile on the host
 }
 
-// Lifetime says when a sandbox pauses or ends by itself. Zero means never.
+// Lifetime says when a sandbox pauses, ends or is saved by itself. Zero means never.
 //
 // The TTL is kept to within a second, the idle time to within half its length, and the expiry
 // to within a lease. If a daemon is killed, up to a quarter of a lease of running time is not counted.
@@ -57,6 +57,12 @@ type Lifetime struct {
 	TTL time.Duration
 	// ExpirePaused removes it once it has been paused for this long.
 	ExpirePaused time.Duration
+
+	// CheckpointEvery makes a checkpoint after each such stretch of running time.
+	CheckpointEvery time.Duration
+	// Recover lets it go on from its last checkpoint, on any host, if its own host dies. What it
+	// has done outside since then may be done again. It needs CheckpointEvery.
+	Recover bool
 }
 
 // Spec describes a sandbox to create. Only Name is required.
@@ -64,6 +70,11 @@ type Spec struct {
 	Name  string
 	Image string // an OCI reference, an alias of the policy's, or "busybox:host"
 	User  string // NAME or UID, with or without :GROUP; the image's by default
+
+	// From names a checkpoint to start from. The sandbox has its image, disk, hardware and mounts,
+	// and a fork of its workspace. A Workspace that is new starts as that fork, and one that
+	// exists is used as it is.
+	From string
 
 	// Workspace names a workspace, which is created if it is new. WORKSPACE@SNAPSHOT gives
 	// a private fork, and s3://BUCKET/PREFIX a bucket mount. The default is a private,
@@ -89,7 +100,14 @@ type Spec struct {
 	Labels    map[string]string
 	Lifetime
 
-	Cold     bool // boot it, rather than start it from the image's template
+	// ShareMounts allows a writable bucket mount in a copy, and with Recover. Two sandboxes, or two
+	// runs of one task, may then write to the same objects.
+	ShareMounts bool
+	// LocalDisk keeps the root disk on the host while the sandbox runs, and stores it only at a
+	// pause, stop or checkpoint. Memory and disks are then fetched whole.
+	LocalDisk bool
+
+	Cold     bool // boot it, rather than start it from saved memory
 	IfAbsent bool // if a sandbox of this name exists, return it as it is
 }
 
@@ -130,7 +148,13 @@ type Sandbox struct {
 	EnvNames      []string // the names of Spec.Env, without their values
 	Labels        map[string]string
 	Lifetime
-	Cold bool
+	Cold      bool
+	LocalDisk bool
+	From      string // the checkpoint that it was created from
+
+	// LastCheckpoint is the newest checkpoint of its memory that was made while it ran, or that it
+	// was rolled back to, since it last booted. A recovery goes on from there.
+	LastCheckpoint string
 
 	Platform Platform // what it last ran on
 
@@ -141,15 +165,6 @@ type Sandbox struct {
 	// of state has those that no result has carried yet. Other results have the last 32,
 	// each after its time.
 	Notices []string
-}
-
-// ForkSpec describes the copy that a fork makes.
-type ForkSpec struct {
-	Name      string
-	Workspace string // a new workspace for the copy; a private one by default
-	// ShareMounts allows a fork of a sandbox with a writable bucket mount. Both then
-	// write to the same objects.
-	ShareMounts bool
 }
 
 // DeleteOptions configures the removal of a sandbox.

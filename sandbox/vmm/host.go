@@ -1,6 +1,9 @@
 package vmm
 
-import "context"
+import (
+	"context"
+	"log/slog"
+)
 
 // Host is a Driver together with the files that its VMs boot from. It is all that the
 // engine needs of the machine that it runs on.
@@ -23,6 +26,10 @@ type Host interface {
 	// from its shape and its disks. With builtInImage it covers that image too.
 	Fingerprint(builtInImage bool) (string, error)
 
+	// ServeFiles returns the FileServer for the VMs whose directories are in dir. It keeps its own
+	// files there too, and takes over from an earlier daemon's.
+	ServeFiles(dir string, log *slog.Logger) (FileServer, error)
+
 	// FindMonitor returns the monitor that an earlier daemon left running in dir, or
 	// ErrNoMonitor. After any other error a monitor may be running there.
 	FindMonitor(dir string) (Monitor, error)
@@ -30,8 +37,8 @@ type Host interface {
 
 // Traits are the differences between monitors that matter when the host's disk is full.
 type Traits struct {
-	// MapsMemoryFile is set if the guest's RAM is MemoryFile itself. The monitor then dies
-	// if a page that the guest touches finds no room.
+	// MapsMemoryFile is set if, with whole files, the guest's RAM is MemoryFile itself. The
+	// monitor then dies if a page that the guest touches finds no room.
 	MapsMemoryFile bool
 
 	// WaitsForSpace is set if a write to the root disk waits for room, rather than fail.

@@ -66,14 +66,15 @@ type Cache struct{ Hits, Misses atomic.Int64 }
 var MemoryCache, DiskCache Cache
 
 var (
-	transitionKinds    = [...]string{"start", "pause", "resume", "adopt"}
+	transitionKinds    = [...]string{"start", "pause", "resume", "adopt", "checkpoint", "rollback", "suspend"}
 	transitionOutcomes = [...]string{"ok", "error"}
 
 	transitions [len(transitionKinds)][len(transitionOutcomes)]histogram
 )
 
-// Transition records a sandbox's "start", "pause", "resume" or "adopt". Any
-// other kind is a mistake in the caller, and panics.
+// Transition records a sandbox's "start", "pause", "resume", "adopt", "checkpoint" or "rollback", or
+// as "suspend" the time for which its jobs stood still before they ran on. Any other kind
+// is a mistake in the caller, and panics.
 func Transition(kind string, took time.Duration, err error) {
 	outcome := 0
 	if err != nil {

@@ -53,7 +53,7 @@ func (s *server) sandboxRoutes() {
 		Body client.ForkSpec
 	}) (client.Sandbox, error) {
 		entryOf(ctx).Target = in.Body.Name
-		result, err := m.Fork(ctx, in.Name, model.ForkSpec(in.Body))
+		result, err := m.Fork(ctx, in.Name, model.Spec{Name: in.Body.Name, Workspace: in.Body.Workspace, ShareMounts: in.Body.ShareMounts})
 		return toSandbox(result), err
 	}))
 

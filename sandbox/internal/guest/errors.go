@@ -56,6 +56,9 @@ func (g *Guest) Explain(err error) error {
 	if errors.Is(err, link.ErrClosed) {
 		return errors.New("the VM ended" + g.WhyEnded())
 	}
+	if errors.Is(err, ErrSilent) && g.WaitsForStore() {
+		return fmt.Errorf("%w, since it is waiting for the store", err)
+	}
 	if problem := g.HostProblem(); problem != "" && err != nil && !errcode.Has(err) {
 		return fmt.Errorf("%s: %w", problem, err)
 	}

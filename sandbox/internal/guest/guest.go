@@ -39,6 +39,8 @@ type Config struct {
 	Notify func(format string, args ...any)
 	// HostProblem says what on the host may be making the VM fail, or returns "".
 	HostProblem func() string
+	// WaitsForStore reports whether the VM is held up by a read or write of its served files.
+	WaitsForStore func() bool
 	// AroundStage, if set, runs each stage. Tests use it to make a chosen one fail.
 	AroundStage func(stage string, run func() error) error
 }
@@ -179,14 +181,15 @@ func (g *Guest) BulkCall(ctx context.Context, call func(context.Context) error) 
 }
 
 // CallAcrossSaves runs a call that can be repeated, and that may wait in the guest for
-// maxWait. It repeats the call if it times out while the VM is stopped for a save.
+// maxWait. It repeats the call if it times out while the VM is stopped for a save, or waits for
+// the store.
 func (g *Guest) CallAcrossSaves(ctx context.Context, maxWait time.Duration, call func(context.Context) error) error {
 	for {
 		saves := g.saves.Load()
 		attempt, cancel := g.Deadline(ctx, maxWait)
 		err := call(attempt)
 		cancel()
-		ranThroughout := saves%2 == 0 && saves == g.saves.Load()
+		ranThroughout := saves%2 == 0 && saves == g.saves.Load() && !g.WaitsForStore()
 		if !errors.Is(err, ErrSilent) || ctx.Err() != nil || ranThroughout {
 			return err
 		}

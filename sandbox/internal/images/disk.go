@@ -52,6 +52,10 @@ func (s *Store) withLease(ctx context.Context, digest string, do func(leasedImag
 		return errors.Join(err, files.Close(ctx))
 	}
 	s.saved.EvictImage(ctx, files)
+	// The templates go first, so that a failure leaves something to remove again.
+	if dropErr := s.saved.DropTemplates(ctx, func(t saved.Template) bool { return t.Digest == digest }); dropErr != nil {
+		return errors.Join(err, dropErr, files.Close(ctx))
+	}
 	if deleteErr := files.Writer().Delete(ctx); deleteErr != nil {
 		files.Writer().Abandon()
 		return errors.Join(err, deleteErr)
@@ -102,6 +106,20 @@ func (s *Store) Place(ctx context.Context, r record.Record, dir string) error {
 	if errors.Is(err, fs.ErrNotExist) { // an earlier start has left the VM workspace empty
 		err = s.saved.FetchImage(ctx, source, dir)
 	}
+	return placingError(r, err)
+}
+
+// PlaceIn makes the image's tree that of a sandbox's VM workspace, which is open.
+func (s *Store) PlaceIn(ctx context.Context, r record.Record, files *vfs.FS) error {
+	root, release, err := files.Writer().Borrow(ctx, volume.Spec{Workspace: workspaceOf(r.Root.Digest)})
+	if err != nil {
+		return placingError(r, err)
+	}
+	defer release()
+	return files.Replace(ctx, nil, func(volume.Root) (volume.Root, error) { return root, nil })
+}
+
+func placingError(r record.Record, err error) error {
 	if errors.Is(err, volume.ErrNotFound) {
 		return errcode.Errorf(errcode.NotFound, "its image %s has just been removed or replaced; create the sandbox again", r.Image)
 	} else if err != nil {

@@ -318,8 +318,8 @@ func (s *Store) add(ctx context.Context, from *oci.Image, name oci.Name, loaded 
 	return r, err
 }
 
-// Remove forgets a name, and with the last one the disk. Sandboxes and
-// templates have forks of their own.
+// Remove forgets a name, and with the last one the disk and its templates. Sandboxes and
+// checkpoints have forks of their own.
 func (s *Store) Remove(ctx context.Context, given string) error {
 	name, err := s.parseName(given)
 	if errcode.Of(err) == errcode.Forbidden {

@@ -104,7 +104,7 @@ func (p *Provider) RescuePausedFiles(ctx context.Context, c *record.Claim, force
 		return err
 	}
 	defer func() { _ = os.RemoveAll(dir) }() // or else the next daemon removes it
-	manifest, err := p.saved.Fetch(ctx, r.VMWorkspace(), dir, func(manifest saved.Manifest) ([]string, error) {
+	manifest, err := p.saved.FetchOf(ctx, r, dir, func(manifest saved.Manifest) ([]string, error) {
 		if !manifest.HasMountsOf(r) {
 			return nil, saved.ErrMismatch
 		}

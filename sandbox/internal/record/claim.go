@@ -182,7 +182,7 @@ func (c *Claim) unregister() {
 // been stored all the same; the next write then replaces it.
 func (c *Claim) write(ctx context.Context, keepLease bool, change func(*Record)) error {
 	if c.writing.Acquire(ctx, 1) != nil {
-		return fmt.Errorf("write the record of sandbox %s: %w", c.Record().Name, context.Cause(ctx))
+		return fmt.Errorf("write the record of %s %s: %w", c.store.noun, c.Record().Name, context.Cause(ctx))
 	}
 	defer c.writing.Release(1)
 	c.mu.Lock()
@@ -233,11 +233,11 @@ func (c *Claim) put(ctx context.Context, before Record, next *Record) error {
 			return err
 		}
 		condition := objstore.Condition{ETag: before.etag, Absent: before.etag == ""}
-		if next.etag, err = s.store.Objects().Put(ctx, s.store.Key(keyPrefix+next.Name), data, condition); err == nil {
+		if next.etag, err = s.store.Objects().Put(ctx, s.store.Key(s.keyPrefix+next.Name), data, condition); err == nil {
 			s.noteAnswer()
 			return nil
 		} else if !errors.Is(err, objstore.ErrConflict) {
-			return fmt.Errorf("write the record of sandbox %s: %w", next.Name, err)
+			return fmt.Errorf("write the record of %s %s: %w", s.noun, next.Name, err)
 		}
 
 		// The other writer may be this claim, in a PUT whose reply was lost.

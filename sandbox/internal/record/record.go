@@ -24,11 +24,11 @@ import (
 )
 
 // Format is the newest version of a record.
-const Format = 1
+const Format = 2
 
 const defaultWorkspacePath = "/workspace"
 
-// Record is a sandbox as the store has it. Its JSON is a stored format.
+// Record is a sandbox or a checkpoint, as the store has it. Its JSON is a stored format.
 type Record struct {
 	Format int    `json:"format"`
 	Seq    uint64 `json:"seq"`
@@ -64,6 +64,11 @@ type Record struct {
 	TTL           Seconds             `json:"ttl_seconds,omitempty"`
 	ExpirePaused  Seconds             `json:"expire_paused_seconds,omitempty"`
 
+	CheckpointEvery Seconds       `json:"checkpoint_every_seconds,omitempty"`
+	Recover         bool          `json:"recover,omitempty"`
+	LocalDisk       bool          `json:"local_disk,omitempty"`
+	From            CheckpointRef `json:"from,omitzero"`
+
 	// These are set each time that it starts to run.
 	ModeInUse model.WorkspaceMode `json:"mode_in_use,omitempty"`
 	Account   Account             `json:"account,omitzero"`
@@ -73,19 +78,36 @@ type Record struct {
 	Ran time.Duration `json:"ran_ns,omitempty"`
 	// DiskAhead is set if a bridged sandbox was stopped without a persist.
 	DiskAhead bool `json:"disk_ahead,omitempty"`
-	// ForkedFrom is the ID of the sandbox whose pause snapshot a fork's workspace began with.
+	// ForkedFrom, in a fork of format 1, is the ID of the sandbox whose pause snapshot it began with.
 	ForkedFrom string `json:"pinned_by,omitempty"`
 	// Moving is set from a drain's pause until the sandbox is neither paused nor resuming.
 	Moving bool `json:"moving,omitempty"`
 
-	// Saved is the ID of the manifest that the last pause or stop stored.
+	// Periodic names its periodic checkpoints, oldest first. A name is added before it is used.
+	Periodic []string `json:"periodic,omitempty"`
+	// CheckpointedAt is Ran at the last of those.
+	CheckpointedAt time.Duration `json:"checkpointed_at_ns,omitempty"`
+	// RecoverFrom has the last checkpoints that its memory descends from, oldest first. A recovery
+	// goes on from the newest that still exists.
+	RecoverFrom []CheckpointRef `json:"recover_from,omitempty"`
+	// Orphaned is set from when a running sandbox loses its daemon until it has come up again.
+	Orphaned bool `json:"orphaned,omitempty"`
+
+	Checkpoint CheckpointInfo `json:"checkpoint,omitzero"`
+
+	// Saved names the stored state of the VM. After a pause or stop, it is the ID of the manifest.
 	Saved string `json:"saved,omitempty"`
 	// Run is set while a host has newer disks than Saved. It is the ID in the run mark of
 	// that directory, and RunHome is the daemon that has the directory.
 	Run     string `json:"run,omitempty"`
 	RunHome string `json:"run_home,omitempty"`
+	// Served is set if that run's root disk is in the VM workspace. The host then has only its
+	// last few seconds, in a journal.
+	Served bool `json:"served,omitempty"`
 	// LeftBehind lists earlier runs whose disks were not used by a start on another host.
 	LeftBehind []Run `json:"left_behind,omitempty"`
+	// Copying is set on a fork, or a sandbox made from a checkpoint, until it has its workspaces.
+	Copying bool `json:"copying,omitempty"`
 	// Recovering is set on a sandbox that is made to keep such disks, until it has them.
 	Recovering bool `json:"recovering,omitempty"`
 
@@ -194,16 +216,9 @@ func (r *Record) HasNamedWorkspace() bool { return r.HasWorkspace() && !r.HasPri
 // WorkspaceName names the workspace that the guest sees.
 func (r *Record) WorkspaceName() string {
 	if r.HasPrivateWorkspace() {
-		return volume.InternalName(privatePurpose, r.ID)
+		return volume.InternalName(volume.PrivatePurpose, r.ID)
 	}
 	return r.Workspace
-}
-
-const privatePurpose = "private"
-
-// IsPrivateWorkspace reports whether a name is that of a sandbox's private workspace.
-func IsPrivateWorkspace(name string) bool {
-	return strings.HasPrefix(name, volume.InternalName(privatePurpose, ""))
 }
 
 // VMWorkspace names the internal workspace that has the disks and the saved memory.
@@ -249,7 +264,11 @@ func (r *Record) Describe() model.Sandbox {
 		WorkspaceMode: cmp.Or(r.ModeInUse, r.Mode), WorkspacePath: r.WorkspaceDir(), ReadOnlyPaths: r.ReadOnlyPaths,
 		Egress: r.Egress, Secrets: r.Secrets, MemoryMiB: r.Shape.MemoryMiB, CPUs: r.Shape.CPUs, DiskBytes: r.DiskBytes,
 		EnvNames: slices.Sorted(maps.Keys(r.Env)), Labels: r.Labels, Cold: r.Cold,
-		Lifetime: model.Lifetime{IdlePause: r.IdlePause.Duration(), TTL: r.TTL.Duration(), ExpirePaused: r.ExpirePaused.Duration()},
+		LocalDisk: r.LocalDisk, From: r.From.Name,
+		Lifetime: model.Lifetime{
+			IdlePause: r.IdlePause.Duration(), TTL: r.TTL.Duration(), ExpirePaused: r.ExpirePaused.Duration(),
+			CheckpointEvery: r.CheckpointEvery.Duration(), Recover: r.Recover,
+		},
 		Platform: model.Platform{
 			Driver: r.Platform.Driver, Version: r.Platform.Version, Accelerator: r.Platform.Accelerator,
 			CPU: cmp.Or(r.Platform.CPU, r.Platform.CPUModel),
@@ -257,6 +276,9 @@ func (r *Record) Describe() model.Sandbox {
 	}
 	if r.Lease != nil {
 		s.Host = r.Lease.Host
+	}
+	if n := len(r.RecoverFrom); n > 0 {
+		s.LastCheckpoint = r.RecoverFrom[n-1].Name
 	}
 	for _, m := range r.Mounts {
 		s.Mounts = append(s.Mounts, model.Mount(m))

@@ -13,6 +13,7 @@ import (
 const reminderPrefix = "due/"
 
 // Reminder tells the daemons when to look at a paused sandbox that expires or is moving.
+// One that recovers has a reminder for all its life, which is due from its creation on.
 // It is an empty object named SECOND.NAME, so one short listing finds all that are due.
 // The record alone decides what then happens.
 type Reminder struct {
@@ -41,6 +42,23 @@ func (s *Store) RemindOfExpiry(ctx context.Context, r Record, paused time.Time) 
 		return fmt.Errorf("note when it expires: %w", err)
 	}
 	return nil
+}
+
+// RemindToWatch stores the reminder by which daemons notice the death of a sandbox's host, if it
+// is to recover from that. It must come before the sandbox is recorded as running.
+func (s *Store) RemindToWatch(ctx context.Context, r Record) error {
+	if !r.Recover {
+		return nil
+	}
+	if err := s.Remind(ctx, r.Name, r.Created); err != nil {
+		return fmt.Errorf("ask the other daemons to watch it: %w", err)
+	}
+	return nil
+}
+
+// Watches reports whether this is the reminder that RemindToWatch stores for a sandbox.
+func (reminder Reminder) Watches(r Record) bool {
+	return r.Recover && reminder.Due.Unix() == r.Created.Unix()
 }
 
 // DueReminders lists the reminders whose time has come.

@@ -41,15 +41,20 @@ func RecoveredName(sandbox, run string) string {
 	return sandbox[:min(len(sandbox), maxPrefix)] + "-recovered-" + run[:min(len(run), 8)]
 }
 
-// LeaveBehind notes that the sandbox starts without the disks of its newest run. It starts
-// on those that were stored at storedAt, or on new ones if that is zero.
+// LeaveBehind notes that the sandbox goes on without the disks of its newest run. It has those
+// that were stored at storedAt, or new ones if that is zero.
 func (r *Record) LeaveBehind(storedAt time.Time) {
 	run, disk := r.NewestRun(), "a new root disk, as at its creation at "+r.Created.Format(time.RFC3339)
 	if !storedAt.IsZero() {
 		disk = fmt.Sprintf("the root disk that was stored at %s, %v ago", storedAt.UTC().Format(time.RFC3339), time.Since(storedAt).Round(time.Second))
 	}
-	r.addNotices([]Notice{{At: time.Now().UTC(), Text: fmt.Sprintf("it started on %s, and on the last commit of its workspace. "+
+	r.addNotices([]Notice{{At: time.Now().UTC(), Text: fmt.Sprintf("it was taken over with %s, and with the last commit of its workspace. "+
 		"What it wrote later is only on %s; if that comes back with the disk, it keeps it as the sandbox %s",
 		disk, run.Host(), RecoveredName(r.Name, run.ID))}})
 	r.LeftBehind = append(slices.Clone(r.LeftBehind[max(0, len(r.LeftBehind)+1-maxLeftBehind):]), run)
+}
+
+// HasLeftBehind reports whether a run is among those that the record remembers as left behind.
+func (r *Record) HasLeftBehind(runID string) bool {
+	return slices.ContainsFunc(r.LeftBehind, func(run Run) bool { return run.ID == runID })
 }

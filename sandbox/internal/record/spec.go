@@ -44,6 +44,7 @@ func New(spec model.Spec, caps policy.Caps) (Record, error) {
 		DiskBytes: cmp.Or(spec.DiskBytes, capped(defaultDiskBytes, caps.Disk)), Env: spec.Env, Labels: spec.Labels,
 		Mode: spec.WorkspaceMode, Cold: spec.Cold,
 		IdlePause: secondsOf(spec.IdlePause), TTL: secondsOf(spec.TTL), ExpirePaused: secondsOf(spec.ExpirePaused),
+		CheckpointEvery: secondsOf(spec.CheckpointEvery), Recover: spec.Recover, LocalDisk: spec.LocalDisk,
 		User: spec.User, Egress: spec.Egress, Secrets: spec.Secrets,
 		Shape: vmm.Shape{
 			MemoryMiB: cmp.Or(spec.MemoryMiB, int(capped(defaultMemoryMiB<<20, caps.Memory)>>20)),
@@ -67,13 +68,6 @@ func New(spec model.Spec, caps policy.Caps) (Record, error) {
 			return r, err
 		}
 	}
-	size := 0
-	for _, settings := range []map[string]string{r.Env, r.Labels} {
-		for name, value := range settings {
-			size += len(name) + len(value)
-		}
-	}
-	_, unnamedLabel := r.Labels[""]
 	switch {
 	case len(r.Image) > maxPath || len(r.User) > maxPath || len(r.Secrets) > MaxMounts:
 		return r, errcode.Errorf(errcode.Invalid, "an image and a user have at most %d bytes, and a sandbox at most %d secrets", maxPath, MaxMounts)
@@ -85,18 +79,37 @@ func New(spec model.Spec, caps policy.Caps) (Record, error) {
 		return r, errcode.Errorf(errcode.Invalid, "a bucket cannot be bridged; `wsfs import` copies its objects into a workspace")
 	case !validTime(r.IdlePause) || !validTime(r.TTL) || !validTime(r.ExpirePaused):
 		return r, errcode.Errorf(errcode.Invalid, "an idle time, a time to live and an expiry are between a second and ten years, or 0 for never")
+	case !validTime(r.CheckpointEvery):
+		return r, errcode.Errorf(errcode.Invalid, "the time between checkpoints is between a second and ten years, or 0 for none")
+	case r.Recover && r.CheckpointEvery == 0:
+		return r, errcode.Errorf(errcode.Invalid, "--recover goes on from the last checkpoint, so it needs --checkpoint-every")
+	case r.Recover && r.WritesBuckets() && !spec.ShareMounts:
+		return r, errcode.Errorf(errcode.Invalid, "after a recovery, the task may write to its bucket mounts a second time; --share-mounts allows that")
 	case r.Shape.MemoryMiB < minMemoryMiB || r.Shape.MemoryMiB > maxMemoryMiB:
 		return r, errcode.Errorf(errcode.Invalid, "memory must be between %d and %d MiB", minMemoryMiB, maxMemoryMiB)
 	case r.Shape.CPUs < 1 || r.Shape.CPUs > maxCPUs:
 		return r, errcode.Errorf(errcode.Invalid, "a sandbox has between 1 and %d CPUs", maxCPUs)
 	case r.DiskBytes < minDiskBytes || r.DiskBytes > maxDiskBytes:
 		return r, errcode.Errorf(errcode.Invalid, "the disk must be between 64M and 1T")
-	case size > maxSettings:
-		return r, errcode.Errorf(errcode.Invalid, "environment and labels may have %d bytes together", maxSettings)
-	case unnamedLabel:
-		return r, errcode.Errorf(errcode.Invalid, "a label needs a name")
 	}
-	return r, CheckEnv(r.Env)
+	return r, r.checkSettings()
+}
+
+// checkSettings checks the environment and the labels.
+func (r *Record) checkSettings() error {
+	size := 0
+	for _, settings := range []map[string]string{r.Env, r.Labels} {
+		for name, value := range settings {
+			size += len(name) + len(value)
+		}
+	}
+	if size > maxSettings {
+		return errcode.Errorf(errcode.Invalid, "environment and labels may have %d bytes together", maxSettings)
+	}
+	if _, unnamed := r.Labels[""]; unnamed {
+		return errcode.Errorf(errcode.Invalid, "a label needs a name")
+	}
+	return CheckEnv(r.Env)
 }
 
 func capped(size int64, limit policy.Size) int64 { return min(size, cmp.Or(int64(limit), size)) }
@@ -177,17 +190,4 @@ func CheckEnv(env map[string]string) error {
 		}
 	}
 	return nil
-}
-
-// CopyAs returns the first record of a copy of the sandbox, which has nothing stored yet.
-func (r *Record) CopyAs(spec model.ForkSpec) Record {
-	c := *r
-	if c.HasWorkspace() && !c.ReadOnly {
-		c.Workspace = spec.Workspace
-	}
-	c.Name, c.ID, c.Created = spec.Name, NewID(), time.Now().UTC()
-	c.Ran, c.ForkedFrom, c.Ports, c.Notices, c.LeftBehind = 0, "", nil, nil, nil
-	c.SetStored("")
-	c.Enter(model.Starting)
-	return c
 }

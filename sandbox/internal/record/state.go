@@ -44,11 +44,13 @@ var changes = map[model.State][]model.State{
 	},
 	model.Stopped: {
 		model.Starting,
+		model.Paused, // a rollback to a checkpoint with memory
 		model.Removing,
 	},
 	model.Lost: {
 		model.Starting,
-		model.Paused, // a daemon has finished the pause of one that died
+		model.Paused,  // a daemon has finished the pause of one that died, or a rollback
+		model.Stopped, // a rollback to a cold checkpoint
 		model.Removing,
 	},
 	model.Removing: {
@@ -69,11 +71,14 @@ func checkChange(name string, from, to model.State) error {
 // Enter changes the state.
 func (r *Record) Enter(state model.State) {
 	r.State, r.Reason, r.Changed = state, "", time.Now().UTC()
+	r.Orphaned = r.Orphaned && (state == model.Lost || state == model.Starting)
 	r.Moving = r.Moving && (state == model.Paused || state == model.Resuming)
 }
 
 // SetStored notes that the store has the newest disks, with the given manifest.
-func (r *Record) SetStored(manifestID string) { r.Saved, r.Run, r.RunHome = manifestID, "", "" }
+func (r *Record) SetStored(manifestID string) {
+	r.Saved, r.Run, r.RunHome, r.Served = manifestID, "", "", false
+}
 
 // Lapse ends the lease of a daemon that is gone, and applies what that means for the
 // sandbox. Nobody writes this: every reader works it out.
@@ -82,6 +87,7 @@ func (r *Record) Lapse() {
 	case model.Resuming:
 		r.State = model.Paused // its jobs were never thawed, so the saved state is still true
 	case model.Starting, model.Running:
+		r.Orphaned = r.Orphaned || r.State == model.Running
 		r.State, r.Reason = model.Lost, fmt.Sprintf("its daemon on %s ended or lost the store", r.Lease.Host)
 	}
 	r.Lease = nil

@@ -17,7 +17,13 @@ import (
 	"wsfs/sandbox/model"
 )
 
-const keyPrefix = "sandboxes/"
+// kind is what the records of a Store stand for.
+type kind struct{ noun, keyPrefix, listCommand string }
+
+var (
+	sandboxes   = kind{"sandbox", "sandboxes/", "snapd list"}
+	checkpoints = kind{"checkpoint", "checkpoints/", "snapd checkpoint list"}
+)
 
 // errUndecodable is for a record that the store has delivered, but that is damaged or newer.
 var errUndecodable = errors.New("cannot decode the record")
@@ -32,6 +38,7 @@ type Daemon struct {
 
 // Store is one daemon's access to the records of a namespace. It is safe for concurrent use.
 type Store struct {
+	kind
 	store  *volume.Store
 	daemon Daemon
 	listed *lru.Cache[string, listed] // by the record's key
@@ -42,10 +49,17 @@ type Store struct {
 	answered  time.Time
 }
 
-// NewStore returns the records of a store that has just answered.
-func NewStore(store *volume.Store, daemon Daemon) *Store {
+// NewStore returns the records of the sandboxes in a store that has just answered.
+func NewStore(store *volume.Store, daemon Daemon) *Store { return newStore(sandboxes, store, daemon) }
+
+// NewCheckpointStore returns the records of the checkpoints.
+func NewCheckpointStore(store *volume.Store, daemon Daemon) *Store {
+	return newStore(checkpoints, store, daemon)
+}
+
+func newStore(of kind, store *volume.Store, daemon Daemon) *Store {
 	return &Store{
-		store: store, daemon: daemon, listed: lru.New[string, listed](listMemory, nil),
+		kind: of, store: store, daemon: daemon, listed: lru.New[string, listed](listMemory, nil),
 		claims: map[string]string{}, unwritten: map[string][]Notice{}, answered: time.Now(),
 	}
 }
@@ -53,21 +67,21 @@ func NewStore(store *volume.Store, daemon Daemon) *Store {
 // Read returns a record exactly as it is stored. A name that was never used reads as a
 // tombstone.
 func (s *Store) Read(ctx context.Context, name string) (Record, error) {
-	if err := volume.CheckName("sandbox", name); err != nil {
+	if err := volume.CheckName(s.noun, name); err != nil {
 		return Record{}, err
 	}
-	data, info, err := s.store.Objects().Get(ctx, s.store.Key(keyPrefix+name), objstore.Range{})
+	data, info, err := s.store.Objects().Get(ctx, s.store.Key(s.keyPrefix+name), objstore.Range{})
 	if errors.Is(err, objstore.ErrNotFound) {
 		return Record{Name: name, State: Removed}, nil
 	} else if err != nil {
-		return Record{}, fmt.Errorf("read the record of sandbox %s: %w", name, err)
+		return Record{}, fmt.Errorf("read the record of %s %s: %w", s.noun, name, err)
 	}
 	r := Record{etag: info.ETag}
 	if err = Decode(data, Format, &r); err == nil && r.State == "" {
 		err = errors.New("it has no state")
 	}
 	if err != nil {
-		return Record{}, fmt.Errorf("%w of sandbox %s: %w", errUndecodable, name, err)
+		return Record{}, fmt.Errorf("%w of %s %s: %w", errUndecodable, s.noun, name, err)
 	}
 	return r, nil
 }
@@ -114,11 +128,16 @@ func (s *Store) Existing(ctx context.Context, name string) (Record, error) {
 	if err != nil || r.State != Removed {
 		return r, err
 	}
+	return r, s.NotFound(r)
+}
+
+// NotFound returns the error for a tombstone.
+func (s *Store) NotFound(r Record) error {
 	if r.Reason == "" {
-		return r, errcode.Errorf(errcode.NotFound, "there is no sandbox %s; `snapd list` shows those that exist", r.Name)
+		return errcode.Errorf(errcode.NotFound, "there is no %s %s; `%s` shows those that exist", s.noun, r.Name, s.listCommand)
 	}
-	err = errcode.Errorf(errcode.NotFound, "sandbox %s was removed at %s, because %s", r.Name, r.Changed.Format(time.RFC3339), r.Reason)
-	return r, WithNotices(err, r.Unreported())
+	err := errcode.Errorf(errcode.NotFound, "%s %s was removed at %s, because %s", s.noun, r.Name, r.Changed.Format(time.RFC3339), r.Reason)
+	return WithNotices(err, r.Unreported())
 }
 
 // IsOurs reports whether a record has a lease of this daemon's.

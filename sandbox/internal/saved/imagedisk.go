@@ -4,6 +4,7 @@ import (
 	"context"
 	"maps"
 	"os"
+	"slices"
 
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/workspace/vfs"
@@ -52,22 +53,62 @@ func (s *Store) linkImage(ctx context.Context, files *vfs.FS, path string) error
 	return nil
 }
 
-// SaveWithImage is vfs.FS.SaveFiles for files among which is an image disk. That disk is
-// not even read if it is the cached copy of what the workspace has.
+// SaveWithImage makes a workspace hold these local files, by their names, and no others.
 func (s *Store) SaveWithImage(ctx context.Context, files *vfs.FS, paths map[string]string) error {
-	disk := paths[vmm.ImageFile]
-	if cached, err := s.cachedImage(ctx, files); err == nil && cached.Is(disk) {
-		paths = maps.Clone(paths)
-		delete(paths, vmm.ImageFile)
-		return files.SaveFiles(ctx, paths, vmm.ImageFile)
+	return s.copyInNow(ctx, files, vfs.FilesEdit{}, paths)
+}
+
+// WriteFirstDisks stores the new disks of a served VM, and returns the ID of their manifest. If
+// paths lacks the image's disk, the workspace has it already.
+func (s *Store) WriteFirstDisks(ctx context.Context, files *vfs.FS, paths map[string]string) (string, error) {
+	manifest := Manifest{}.Numbered()
+	edit, err := editWith(manifest)
+	if err != nil {
+		return "", err
 	}
-	if err := files.SaveFiles(ctx, paths); err != nil {
+	edit.Unchanged = []string{vmm.ImageFile}
+	return manifest.ID, s.copyInNow(ctx, files, edit, paths)
+}
+
+func (s *Store) copyInNow(ctx context.Context, files *vfs.FS, edit vfs.FilesEdit, paths map[string]string) error {
+	base, release, err := Committed(ctx, files)
+	if err != nil {
 		return err
 	}
-	if cached, err := s.cachedImage(ctx, files); err == nil {
-		cached.Fill(disk)
+	defer release()
+	return s.copyIn(ctx, files, base, edit, paths)
+}
+
+// copyIn adds local files to an edit, and makes it. An image disk is not even read if it is the
+// cached copy of what the workspace has.
+func (s *Store) copyIn(ctx context.Context, files *vfs.FS, base volume.Root, edit vfs.FilesEdit, paths map[string]string) error {
+	newImage := false
+	for _, name := range slices.Sorted(maps.Keys(paths)) {
+		if name == vmm.ImageFile {
+			if cached, err := s.cachedImage(ctx, files); err == nil && cached.Is(paths[name]) {
+				edit.Unchanged = append(slices.Clone(edit.Unchanged), name)
+				continue
+			}
+			newImage = true
+		}
+		file, err := os.Open(paths[name])
+		if err != nil {
+			return err
+		}
+		defer file.Close()
+		change, err := vfs.CopyOf(name, file)
+		if err != nil {
+			return err
+		}
+		edit.Changes = append(edit.Changes, change)
 	}
-	return nil
+	err := files.EditFiles(ctx, base, edit)
+	if err == nil && newImage {
+		if cached, err := s.cachedImage(ctx, files); err == nil {
+			cached.Fill(paths[vmm.ImageFile])
+		}
+	}
+	return err
 }
 
 // EvictImage drops the cached copy of a workspace's image disk, unless a VM uses it.

@@ -1,6 +1,7 @@
 package saved
 
 import (
+	"encoding/json"
 	"errors"
 	"os"
 	"path/filepath"
@@ -18,7 +19,7 @@ import (
 )
 
 // Format is the newest version of a Manifest.
-const Format = 1
+const Format = 2
 
 // manifestFile is in a VM workspace. While a pause or stop is being stored, it is in the
 // VM's directory too.
@@ -34,8 +35,27 @@ type Manifest struct {
 	Mounts   []*Mount     `json:"mounts,omitempty"` // in the order of the record's AllMounts
 	Run      string       `json:"run,omitempty"`    // the record's, when the VM was saved
 
-	StoredAt time.Time `json:"-"` // set by Fetch
+	Template TemplateInfo `json:"template,omitzero"`
+
+	StoredAt time.Time `json:"-"` // when its disk last changed in the store; set by ReadManifest
 }
+
+// TemplateInfo says what a template is for. Those of format 1 lack it.
+type TemplateInfo struct {
+	Image     string    `json:"image"`
+	Digest    string    `json:"digest,omitempty"`
+	Shape     vmm.Shape `json:"shape"`
+	DiskBytes int64     `json:"disk_bytes"`
+}
+
+// Numbered returns the manifest with a new ID, ready to be stored.
+func (m Manifest) Numbered() Manifest {
+	m.Format, m.ID = Format, record.NewID()
+	return m
+}
+
+// HasMemory reports false for the manifest of a VM that has ended.
+func (m Manifest) HasMemory() bool { return m.Platform.Driver != "" }
 
 // Mount is what a resume needs to serve a mount again.
 type Mount struct {
@@ -61,9 +81,12 @@ func (m Manifest) SpoolFiles() (names []string) {
 	return names
 }
 
-// PausedFiles returns all the files of a paused VM. The kernel is not among them: a
-// paused VM has it in memory, and a stopped one boots the host's.
-func (m Manifest) PausedFiles() []string {
+// Files returns all the files of the VM. The kernel is not among them: a paused VM has it in
+// memory, and a stopped one boots the host's.
+func (m Manifest) Files() []string {
+	if !m.HasMemory() {
+		return slices.Clone(statedir.DiskFiles)
+	}
 	return slices.Concat(statedir.DiskFiles, []string{vmm.MemoryFile, vmm.DevicesFile}, m.SpoolFiles())
 }
 
@@ -82,8 +105,16 @@ func (m Manifest) HasMountsOf(r record.Record) bool {
 	return len(m.Mounts) == len(r.AllMounts()) && !slices.Contains(m.Mounts, nil)
 }
 
-// ReadLocalManifest returns the manifest that SavePaused or SaveDisks has left in a VM's
-// directory.
+// WriteLocalManifest comes before the files in a VM's directory are stored for good.
+func (s *Store) WriteLocalManifest(dir string, manifest Manifest) error {
+	text, err := json.Marshal(manifest)
+	if err != nil {
+		return err
+	}
+	return s.Dir.WithRoom("its manifest", func() error { return os.WriteFile(filepath.Join(dir, manifestFile), text, 0o600) })
+}
+
+// ReadLocalManifest returns what WriteLocalManifest has left in a VM's directory.
 func ReadLocalManifest(dir string) (manifest Manifest, err error) {
 	text, err := os.ReadFile(filepath.Join(dir, manifestFile))
 	if err == nil {

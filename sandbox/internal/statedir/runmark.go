@@ -44,7 +44,11 @@ func (d *Dir) ReadMark(id string) (Mark, error) {
 
 // WriteMark returns once the mark, and the disks beside it, would survive a power cut.
 func (d *Dir) WriteMark(id string, mark Mark) error {
-	for _, name := range append([]string{".."}, DiskFiles...) {
+	names := []string{".."}
+	if !IsServed(d.VM(id)) {
+		names = append(names, DiskFiles...)
+	}
+	for _, name := range names {
 		if err := syncPath(filepath.Join(d.VM(id), name)); err != nil {
 			return err
 		}

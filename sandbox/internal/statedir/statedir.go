@@ -102,7 +102,7 @@ func (d *Dir) remove(id string) error { return errors.Join(d.RemoveMark(id), os.
 func (d *Dir) RemoveAllButDisks(id string) {
 	entries, err := os.ReadDir(d.VM(id))
 	for _, entry := range entries {
-		if entry.Name() != markFile && !slices.Contains(DiskFiles, entry.Name()) {
+		if entry.Name() != markFile && entry.Name() != servedFile && !slices.Contains(DiskFiles, entry.Name()) {
 			err = errors.Join(err, os.RemoveAll(filepath.Join(d.VM(id), entry.Name())))
 		}
 	}

@@ -123,11 +123,11 @@ func (s *Store) ReplayJournal(ctx context.Context, name string) error {
 	return err
 }
 
-// ReplayJournals is ReplayJournal for every named or private workspace. The journals of the
-// engine's other workspaces have nothing that a guest wrote.
+// ReplayJournals is ReplayJournal for every named or private workspace. The journal of a
+// VM workspace is replayed under the sandbox's claim, with the rest of its directory.
 func (s *Store) ReplayJournals(ctx context.Context) (err error) {
 	for _, name := range s.Volumes.LocalNames() {
-		if !volume.IsInternal(name) || record.IsPrivateWorkspace(name) {
+		if volume.HasUsersFiles(name) {
 			err = errors.Join(err, s.ReplayJournal(ctx, name))
 		}
 	}

@@ -75,8 +75,18 @@ func (d *daemon) editSaved(name, file, old, replacement string) {
 	must(0, files.LoadFile(ctx, file, path))
 	text := string(must(os.ReadFile(path)))
 	contains(d.t, text, old)
-	must(0, os.WriteFile(path, []byte(strings.Replace(text, old, replacement, 1)), 0o600))
-	must(0, files.SaveFiles(ctx, map[string]string{file: path}, others...))
+	text = strings.Replace(text, old, replacement, 1)
+	base, release := files.Writer().Pin()
+	defer release()
+	change := vfs.NewContent(file, strings.NewReader(text), uint64(len(text)))
+	must(0, files.EditFiles(ctx, base, vfs.FilesEdit{Changes: []vfs.FileChange{change}, Unchanged: others}))
+	// Without a snapshot, the current tree is the one that a resume takes.
+	must(0, files.Writer().RemoveSnapshots(ctx, func(all []volume.Snapshot) (names []string, _ error) {
+		for _, s := range all {
+			names = append(names, s.Name)
+		}
+		return names, nil
+	}))
 	must(0, files.Close(ctx))
 }
 

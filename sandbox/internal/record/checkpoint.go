@@ -1,0 +1,87 @@
+package record
+
+import (
+	"maps"
+	"slices"
+	"time"
+
+	"wsfs/internal/base/errcode"
+	"wsfs/internal/storage/volume"
+	"wsfs/sandbox/model"
+)
+
+// A checkpoint is stored as a copy of a sandbox that never runs: a Record under another prefix,
+// with workspaces of its own. It is "starting" while it is made, and then "paused" if it has
+// memory, or "stopped" if it is cold.
+
+// CheckpointInfo is what only the record of a checkpoint has.
+type CheckpointInfo struct {
+	Kind      model.CheckpointKind `json:"kind"`
+	Sandbox   string               `json:"sandbox"`
+	SandboxID string               `json:"sandbox_id"`
+}
+
+// CheckpointRef names a checkpoint. The ID tells it from a later one of the same name.
+type CheckpointRef struct {
+	Name string `json:"name"`
+	ID   string `json:"id"`
+}
+
+// Ref returns the reference to a checkpoint.
+func (r *Record) Ref() CheckpointRef { return CheckpointRef{r.Name, r.ID} }
+
+// NewCheckpoint checks a spec, and returns the first record of a checkpoint of the sandbox.
+func (r *Record) NewCheckpoint(spec model.CheckpointSpec) (Record, error) {
+	c := r.CopyAs(spec.Name)
+	c.Checkpoint = CheckpointInfo{Kind: spec.Kind, Sandbox: r.Name, SandboxID: r.ID}
+	c.Labels, c.Egress = spec.Labels, nil
+	c.DropLifetimes()
+	if spec.Config != nil {
+		c.Root.Env, c.Root.User, c.Root.WorkDir, c.User = spec.Config.Env, spec.Config.User, spec.Config.WorkDir, ""
+	}
+	if spec.Cold {
+		c.Env, c.Secrets = nil, nil
+	} else if spec.Config != nil {
+		return c, errcode.Errorf(errcode.Invalid, "only a cold checkpoint can change what its image says about jobs")
+	}
+	if err := volume.CheckName("checkpoint", c.Name); err != nil {
+		return c, err
+	}
+	return c, c.checkSettings()
+}
+
+// KeptCheckpoints is how many periodic checkpoints a sandbox keeps.
+const KeptCheckpoints = 3
+
+// NoteCheckpoint makes a checkpoint of its memory the first choice for a recovery.
+func (r *Record) NoteCheckpoint(ref CheckpointRef) {
+	r.RecoverFrom = append(slices.Clone(r.RecoverFrom[max(0, len(r.RecoverFrom)-KeptCheckpoints):]), ref)
+}
+
+// IsWhole reports whether a checkpoint is complete, and nobody is removing it.
+func (r *Record) IsWhole() bool { return r.State == model.Paused || r.State == model.Stopped }
+
+// HasMemory reports whether the store has the memory of a sandbox or checkpoint.
+func (r *Record) HasMemory() bool { return r.State == model.Paused }
+
+// DescribeCheckpoint returns a checkpoint as callers see it.
+func (r *Record) DescribeCheckpoint() model.Checkpoint {
+	s := r.Describe()
+	c := model.Checkpoint{
+		Name: r.Name, ID: r.ID, Kind: r.Checkpoint.Kind, Cold: r.State == model.Stopped, Sandbox: r.Checkpoint.Sandbox,
+		Created: r.Created, Labels: r.Labels,
+		Image: r.Image, Config: model.ImageConfig{Env: r.Root.Env, User: r.Root.User, WorkDir: r.Root.WorkDir},
+		User: s.User, WorkspacePath: s.WorkspacePath, Mounts: s.Mounts, MemoryMiB: s.MemoryMiB, CPUs: s.CPUs, DiskBytes: s.DiskBytes,
+		EnvNames: slices.Sorted(maps.Keys(r.Env)), Secrets: r.Secrets, Platform: s.Platform,
+	}
+	switch {
+	case r.IsWhole():
+	case r.State == model.Starting:
+		c.Problem = "it is still being made"
+	case r.Lease != nil:
+		c.Problem = "it is being removed"
+	default:
+		c.Problem = "making or removing it was cut short at " + r.Changed.Format(time.RFC3339)
+	}
+	return c
+}

@@ -1,0 +1,89 @@
+package saved
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"wsfs/internal/storage/volume"
+	"wsfs/sandbox/internal/record"
+	"wsfs/sandbox/model"
+	"wsfs/sandbox/vmm"
+)
+
+// A template is the VM workspace of a guest that has just booted, and has been told nothing:
+// no name, environment, secret or mount. A new sandbox restores it instead of booting, and
+// stores only what it has changed since.
+const (
+	templatePurpose = "template"
+
+	// TemplatePrefix starts the name under which a template is listed among the checkpoints.
+	TemplatePrefix = templatePurpose + "-"
+)
+
+// TemplateWorkspace names the workspace of the template with a key.
+func TemplateWorkspace(key string) string { return volume.InternalName(templatePurpose, key) }
+
+// Template is one that the store has.
+type Template struct {
+	TemplateInfo
+	Key      string
+	Created  time.Time
+	Platform vmm.Platform
+	Problem  error // why its manifest cannot be read
+}
+
+// Describe returns the template as callers see it.
+func (t Template) Describe() model.Checkpoint {
+	r := record.Record{
+		Name: TemplatePrefix + t.Key, ID: t.Key, State: model.Paused, Created: t.Created, Checkpoint: record.CheckpointInfo{Kind: model.KindTemplate},
+		Image: t.Image, Shape: t.Shape, DiskBytes: t.DiskBytes, Platform: t.Platform,
+	}
+	c := r.DescribeCheckpoint()
+	if t.Problem != nil {
+		c.Problem = t.Problem.Error()
+	}
+	return c
+}
+
+// Templates returns the templates in the order of their keys.
+func (s *Store) Templates(ctx context.Context) ([]Template, error) {
+	names, err := s.Workspaces.Volumes.InternalNames(ctx, templatePurpose)
+	if err != nil {
+		return nil, err
+	}
+	all := make([]Template, len(names))
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(record.Readers)
+	for i, name := range names {
+		group.Go(func() error {
+			head, err := s.Workspaces.Volumes.ReadHead(ctx, name)
+			if errors.Is(err, volume.ErrVersion) || err == nil && head.State != volume.Live {
+				return nil
+			} else if err != nil {
+				return err
+			}
+			manifest, problem := s.FetchManifest(ctx, volume.Spec{Workspace: name})
+			all[i] = Template{manifest.Template, strings.TrimPrefix(name, TemplateWorkspace("")), head.Created, manifest.Platform, problem}
+			return nil
+		})
+	}
+	err = group.Wait()
+	return slices.DeleteFunc(all, func(t Template) bool { return t.Key == "" }), err
+}
+
+// DropTemplates deletes the selected templates. That is safe at any time, since sandboxes keep
+// their own trees.
+func (s *Store) DropTemplates(ctx context.Context, selected func(Template) bool) error {
+	all, err := s.Templates(ctx)
+	for _, t := range all {
+		if selected(t) {
+			err = errors.Join(err, s.Workspaces.Delete(ctx, TemplateWorkspace(t.Key)))
+		}
+	}
+	return err
+}

@@ -1,0 +1,100 @@
+package workspaces
+
+import (
+	"context"
+	"errors"
+
+	"wsfs/internal/storage/volume"
+	"wsfs/internal/workspace/vfs"
+	"wsfs/sandbox/internal/record"
+)
+
+// Source is the workspace of a sandbox or checkpoint at one instant.
+type Source struct {
+	Tree volume.Spec // zero if a bucket stands in for it
+	// Seen is the pause snapshot, in the same workspace, of the tree that the saved memory has
+	// seen. It is empty if that memory is not wanted, or the workspace is read-only.
+	Seen string
+}
+
+// Copy makes the workspace of the sandbox or checkpoint r a fork of tree, and gives it the pause
+// snapshot of from. With mayExist, a workspace that exists is used as it is.
+func (s *Store) Copy(ctx context.Context, from Source, tree volume.Spec, r record.Record, mayExist bool) error {
+	if !r.HasWorkspace() {
+		return nil
+	}
+	if tree != (volume.Spec{}) {
+		if err := s.Volumes.Fork(ctx, tree, r.WorkspaceName()); err != nil && !(mayExist && errors.Is(err, volume.ErrExists)) {
+			return err
+		}
+	}
+	// A writer is needed for the snapshot, to make an empty workspace, or to merge the log that a
+	// fork may have, so that a rollback can borrow the tree.
+	if from.Seen == "" && tree != (volume.Spec{}) && r.Checkpoint.Kind == "" {
+		return nil
+	}
+	w, err := s.Volumes.Open(ctx, r.WorkspaceName(), volume.Options{Create: true, KeepsTree: true, Purpose: Purpose(r.Name), Lease: s.Lease})
+	if err != nil {
+		return unlessBusy(err)
+	}
+	return errors.Join(s.copyPauseSnapshot(ctx, w, from, r), w.Close(ctx))
+}
+
+func unlessBusy(err error) error {
+	if busy, ok := errors.AsType[*volume.BusyError](err); ok {
+		return Busy(busy.Holder, busy.Until)
+	}
+	return err
+}
+
+func (s *Store) copyPauseSnapshot(ctx context.Context, w *volume.Writer, from Source, r record.Record) error {
+	if from.Seen == "" {
+		return nil
+	}
+	source := volume.Spec{Workspace: from.Tree.Workspace, Snapshot: from.Seen}
+	seen, err := s.Volumes.Resolve(ctx, source)
+	if err != nil {
+		return err
+	}
+	own, release := w.Pin()
+	defer release()
+	if own != seen.Root {
+		if _, release, err = w.Borrow(ctx, source); err != nil {
+			return err
+		}
+		defer release()
+	}
+	snapshot := NewPauseSnapshot(r)
+	snapshot.Name, snapshot.Root = from.Seen, seen.Root
+	return w.KeepTree(ctx, snapshot)
+}
+
+// OpenForRollback takes the lease of a sandbox's workspace, and commits what earlier writers left.
+func (s *Store) OpenForRollback(ctx context.Context, r record.Record) (*vfs.FS, error) {
+	files, err := s.OpenWritable(ctx, r.WorkspaceName(), volume.Options{Purpose: Purpose(r.Name), Lease: s.Lease})
+	if err != nil {
+		return nil, unlessBusy(err)
+	}
+	if err := files.Writer().Commit(ctx); err != nil {
+		return nil, errors.Join(err, files.Close(ctx))
+	}
+	return files, nil
+}
+
+// RollBack gives a sandbox's workspace the tree and the pause snapshot of from. A named workspace
+// keeps what that replaces in its history.
+func (s *Store) RollBack(ctx context.Context, files *vfs.FS, from Source, r record.Record) error {
+	root, release, err := files.Writer().Borrow(ctx, from.Tree)
+	if err != nil {
+		return err
+	}
+	defer release()
+	var undo *volume.Snapshot
+	if r.HasNamedWorkspace() {
+		undo = &volume.Snapshot{Name: volume.GeneratedName("before-rollback"), Kind: volume.KindReplaced}
+	}
+	if err := files.Replace(ctx, undo, func(volume.Root) (volume.Root, error) { return root, nil }); err != nil {
+		return err
+	}
+	return s.copyPauseSnapshot(ctx, files.Writer(), from, r)
+}
