@@ -45,16 +45,20 @@ type Mount struct {
 	Profile  string `json:"profile,omitempty" doc:"A credential profile on the daemon's host"`
 }
 
-// Lifetime says when a sandbox is paused or removed automatically. Zero means never.
+// Lifetime says when a sandbox is paused, removed or saved automatically. Zero means never.
 type Lifetime struct {
 	IdlePauseSeconds    float64 `json:"idle_pause_seconds,omitempty" doc:"Pause it after this long with no API call and no running job except services; a call then resumes it"`
 	TTLSeconds          float64 `json:"ttl_seconds,omitempty" doc:"Commit and remove it after this much running time"`
 	ExpirePausedSeconds float64 `json:"expire_paused_seconds,omitempty" doc:"Remove it once it has been paused for this long"`
+
+	CheckpointEverySeconds float64 `json:"checkpoint_every_seconds,omitempty" doc:"Make a checkpoint after each such stretch of running time, and keep the last three"`
+	Recover                bool    `json:"recover,omitempty" doc:"If its host dies, go on from the last checkpoint on any host. What it did outside since then may be done again. Needs checkpoint_every_seconds, and with a writable bucket mount share_mounts."`
 }
 
 // Spec describes a sandbox to create. Only Name is required.
 type Spec struct {
 	Name          string            `json:"name"`
+	From          string            `json:"from,omitempty" doc:"A checkpoint to start from. Its image, user, hardware and mounts are then the defaults, and the workspace is a fork of its own unless one that exists is named. A warm start needs its env and secrets again."`
 	Image         string            `json:"image,omitempty" doc:"An OCI reference or an alias; python:3.11-slim unless the operator sets another default"`
 	User          string            `json:"user,omitempty" doc:"The user that jobs run as and that owns the workspace: NAME or UID, with an optional :GROUP; by default the image's"`
 	Workspace     string            `json:"workspace,omitempty" doc:"A workspace, which is created if new, WORKSPACE@SNAPSHOT for a private fork, or s3://BUCKET/PREFIX for a bucket mount. By default a private, empty one."`
@@ -62,15 +66,17 @@ type Spec struct {
 	WorkspaceMode WorkspaceMode     `json:"workspace_mode,omitempty" enum:"fuse,bridge" doc:"By default fuse, if the guest's kernel has it"`
 	WorkspacePath string            `json:"workspace_path,omitempty" doc:"Where the workspace is mounted in the guest, /workspace by default"`
 	ReadOnlyPaths []string          `json:"read_only_paths,omitempty" doc:"Parts of the workspace that the guest cannot change"`
-	Mounts        []Mount           `json:"mounts,omitempty"`
+	Mounts        []Mount           `json:"mounts,omitzero" doc:"If omitted, a copy has those of its source. An empty list means none."`
+	ShareMounts   bool              `json:"share_mounts,omitempty" doc:"Allow a writable bucket mount in a copy, or with recover. Two sandboxes, or two runs of one task, may then write to the same objects."`
 	Egress        []string          `json:"egress,omitzero" doc:"The hosts that the guest may reach: HOST or *.DOMAIN, adding :PORT or :* for ports other than 80 and 443. If omitted, the operator's default applies. An empty list allows none."`
 	Secrets       []string          `json:"secrets,omitzero" doc:"The names of the operator's secrets that go into the environment of every job. If omitted, the operator's default applies."`
 	MemoryMiB     int               `json:"memory_mib,omitempty" doc:"512 by default"`
 	CPUs          int               `json:"cpus,omitempty" doc:"1 by default"`
 	DiskBytes     int64             `json:"disk_bytes,omitempty" doc:"The size of the writable root disk, 10 GiB by default"`
+	LocalDisk     bool              `json:"local_disk,omitempty" doc:"Store the root disk only at a pause, stop or checkpoint. Memory and disks are then fetched whole."`
 	Env           map[string]string `json:"env,omitempty" doc:"Added to the environment of every job"`
 	Labels        map[string]string `json:"labels,omitempty"`
-	Cold          bool              `json:"cold,omitempty" doc:"Boot it, rather than start from the image's template"`
+	Cold          bool              `json:"cold,omitempty" doc:"Boot it, rather than start from saved memory: that of the image's template, a checkpoint or a fork's source"`
 	IfAbsent      bool              `json:"if_absent,omitempty" doc:"If a sandbox of this name exists, return it as it is"`
 	Lifetime
 }
@@ -85,34 +91,37 @@ type Platform struct {
 
 // Sandbox describes a sandbox.
 type Sandbox struct {
-	Name          string            `json:"name"`
-	ID            string            `json:"id" doc:"Differs between two sandboxes that had the same name"`
-	State         State             `json:"state" enum:"starting,running,paused,resuming,stopped,lost,removing,unreadable"`
-	Reason        string            `json:"reason,omitempty" doc:"Why it is lost or unreadable"`
-	Moving        bool              `json:"moving,omitempty" doc:"A drain has paused it, and it will resume automatically"`
-	Host          string            `json:"host,omitempty" doc:"The host whose daemon holds it"`
-	Image         string            `json:"image"`
-	Workspace     string            `json:"workspace,omitempty" doc:"As given at creation"`
-	ReadOnly      bool              `json:"read_only,omitempty"`
-	WorkspaceMode WorkspaceMode     `json:"workspace_mode,omitempty"`
-	Mounts        []Mount           `json:"mounts,omitempty"`
-	User          string            `json:"user,omitempty"`
-	WorkspacePath string            `json:"workspace_path"`
-	ReadOnlyPaths []string          `json:"read_only_paths,omitempty"`
-	Egress        []string          `json:"egress,omitempty"`
-	Secrets       []string          `json:"secrets,omitempty" doc:"Their names"`
-	Problems      []string          `json:"problems,omitempty" doc:"What its bucket mounts cannot show or upload, and a full disk on its host; not in a listing"`
-	Platform      Platform          `json:"platform,omitzero" doc:"What it last ran on"`
-	MemoryMiB     int               `json:"memory_mib"`
-	CPUs          int               `json:"cpus"`
-	DiskBytes     int64             `json:"disk_bytes"`
-	Labels        map[string]string `json:"labels,omitempty"`
-	EnvNames      []string          `json:"env_names,omitempty" doc:"The names of the variables that it was created with; never their values"`
-	Cold          bool              `json:"cold,omitempty" doc:"It was booted, rather than started from the image's template"`
-	Notices       []string          `json:"notices,omitempty" doc:"What was lost, or kept in another place. The reply to a change of state has the notices that were not reported yet. Other replies have the last 32, each starting with its time."`
-	Created       time.Time         `json:"created"`
-	Changed       time.Time         `json:"changed" doc:"When its state last changed"`
-	RanSeconds    float64           `json:"ran_seconds" doc:"Its running time, as last recorded"`
+	Name           string            `json:"name"`
+	ID             string            `json:"id" doc:"Differs between two sandboxes that had the same name"`
+	State          State             `json:"state" enum:"starting,running,paused,resuming,stopped,lost,removing,unreadable"`
+	Reason         string            `json:"reason,omitempty" doc:"Why it is lost or unreadable"`
+	Moving         bool              `json:"moving,omitempty" doc:"A drain has paused it, and it will resume automatically"`
+	Host           string            `json:"host,omitempty" doc:"The host whose daemon holds it"`
+	Image          string            `json:"image"`
+	Workspace      string            `json:"workspace,omitempty" doc:"As given at creation"`
+	ReadOnly       bool              `json:"read_only,omitempty"`
+	WorkspaceMode  WorkspaceMode     `json:"workspace_mode,omitempty"`
+	Mounts         []Mount           `json:"mounts,omitempty"`
+	User           string            `json:"user,omitempty"`
+	WorkspacePath  string            `json:"workspace_path"`
+	ReadOnlyPaths  []string          `json:"read_only_paths,omitempty"`
+	Egress         []string          `json:"egress,omitempty"`
+	Secrets        []string          `json:"secrets,omitempty" doc:"Their names"`
+	Problems       []string          `json:"problems,omitempty" doc:"What its bucket mounts cannot show or upload, and a full disk on its host; not in a listing"`
+	Platform       Platform          `json:"platform,omitzero" doc:"What it last ran on"`
+	MemoryMiB      int               `json:"memory_mib"`
+	CPUs           int               `json:"cpus"`
+	DiskBytes      int64             `json:"disk_bytes"`
+	Labels         map[string]string `json:"labels,omitempty"`
+	EnvNames       []string          `json:"env_names,omitempty" doc:"The names of the variables that it was created with; never their values"`
+	Cold           bool              `json:"cold,omitempty" doc:"It was booted, rather than started from the image's template"`
+	LocalDisk      bool              `json:"local_disk,omitempty" doc:"Its root disk is stored only at a pause, stop or checkpoint"`
+	From           string            `json:"from,omitempty" doc:"The checkpoint that it was created from"`
+	LastCheckpoint string            `json:"last_checkpoint,omitempty" doc:"The newest warm checkpoint that was made while it ran, or that it was rolled back to, since it booted. A recovery goes on from there."`
+	Notices        []string          `json:"notices,omitempty" doc:"What was lost, or kept in another place. The reply to a change of state has the notices that were not reported yet. Other replies have the last 32, each starting with its time."`
+	Created        time.Time         `json:"created"`
+	Changed        time.Time         `json:"changed" doc:"When its state last changed"`
+	RanSeconds     float64           `json:"ran_seconds" doc:"Its running time, as last recorded"`
 	Lifetime
 }
 
@@ -154,15 +163,15 @@ func (c *Client) ResumeCold(ctx context.Context, name string) (Sandbox, error) {
 	return call[Sandbox](ctx, c, http.MethodPost, route("sandboxes", name, "resume-cold"), nil)
 }
 
-// ForkSpec describes the copy of a sandbox. Only Name is required.
-type ForkSpec struct {
-	Name        string `json:"name"`
-	Workspace   string `json:"workspace,omitempty" doc:"A new workspace for the copy; by default it gets a private one"`
-	ShareMounts bool   `json:"share_mounts,omitempty" doc:"Let both write to the same buckets; without it a sandbox with a writable bucket mount is refused"`
-}
+// ForkSpec describes the copy of a sandbox. Only Name is required. A field that is zero or nil keeps
+// the source's setting, and Env, Labels and ReadOnlyPaths add to the source's.
+//
+// Workspace names a new workspace for the copy, which otherwise gets a private one. The image and
+// the size of the disk cannot change, and From must be empty.
+type ForkSpec Spec
 
-// ForkSandbox copies a running or paused sandbox, with its memory, disks and workspace.
-// The copy is in the same state.
+// ForkSandbox copies a running or paused sandbox, with its memory, disks and workspace. The copy is
+// in the same state. With spec.Cold it has no memory, so it boots, or is stopped if its source is paused.
 func (c *Client) ForkSandbox(ctx context.Context, name string, spec ForkSpec) (Sandbox, error) {
 	return call[Sandbox](ctx, c, http.MethodPost, route("sandboxes", name, "fork"), spec)
 }

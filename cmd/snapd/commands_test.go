@@ -12,21 +12,37 @@ import (
 	"github.com/spf13/cobra"
 )
 
-// runOnStub runs a client command in this process, against a daemon that gives
-// every request the same reply.
+// stub is a daemon that gives every request the same reply.
+type stub struct {
+	status   int
+	reply    string
+	requests []string // each as its method, target and body
+}
+
+func (s *stub) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	body, _ := io.ReadAll(r.Body)
+	s.requests = append(s.requests, r.Method+" "+r.RequestURI+" "+string(body))
+	w.Header().Set("Content-Type", "application/json")
+	w.WriteHeader(s.status)
+	_, _ = io.WriteString(w, s.reply)
+}
+
 func runOnStub(t *testing.T, status int, reply string, args ...string) (string, error) {
-	t.Setenv("SNAPD_API_KEY", "test")
-	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
-		w.Header().Set("Content-Type", "application/json")
-		w.WriteHeader(status)
-		_, _ = io.WriteString(w, reply)
-	}))
+	return (&stub{status: status, reply: reply}).run(t, args...)
+}
+
+// run runs a client command in this process.
+func (s *stub) run(t *testing.T, args ...string) (string, error) {
+	server := httptest.NewServer(s)
 	defer server.Close()
+	t.Setenv("SNAPD_API_KEY", "test")
+	t.Setenv("SNAPD_URL", server.URL)
 	a := &app{root: &cobra.Command{SilenceErrors: true, SilenceUsage: true}}
-	a.root.AddCommand(append(a.fileCommands(), a.jobsCommand())...)
+	a.root.AddCommand(a.jobsCommand(), a.createCommand(), a.runCommand(), a.forkCommand(), a.statusCommand())
+	a.root.AddCommand(append(a.fileCommands(), a.checkpointCommands()...)...)
 	var out strings.Builder
 	a.root.SetOut(&out)
-	a.root.SetArgs(append(args, "--url", server.URL))
+	a.root.SetArgs(args)
 	err := a.root.ExecuteContext(t.Context())
 	return out.String(), err
 }

@@ -19,7 +19,9 @@ func init() {
 	cli.Program.Completions = cli.Completions{
 		"NAME": completeSandbox(), "create NAME": cobra.NoFileCompletions,
 		"pause NAME": completeSandbox(client.Running), "resume NAME": completeSandbox(client.Paused),
-		"start NAME":  completeSandbox(client.Stopped, client.Lost),
+		"start NAME": completeSandbox(client.Stopped, client.Lost),
+		"CHECKPOINT": completeCheckpoint(func(client.Checkpoint) bool { return true }), "--from": completeCheckpoint(isUsable),
+		"rollback CHECKPOINT": completeRollback, "--sandbox": completeSandbox(),
 		"[NAME:]FROM": cli.Files, "[NAME:]TO": cli.Files, "load PATH": cli.Files,
 		"--workspace": fromDaemon(workspaceSpecs), "--workspace-mode": cli.Choices(string(client.FUSE), string(client.Bridge)),
 		"--driver": cli.Choices("auto", "firecracker", "qemu"), "--accel": cli.Choices("auto", vmm.KVM, vmm.TCG),
@@ -57,6 +59,46 @@ func completeSandbox(states ...client.State) cobra.CompletionFunc {
 		}
 		return names, err
 	})
+}
+
+// completeCheckpoint offers the checkpoints that are wanted.
+func completeCheckpoint(wanted func(client.Checkpoint) bool) cobra.CompletionFunc {
+	return fromDaemon(func(ctx context.Context, c *client.Client, _ string) ([]string, error) {
+		return checkpointNames(ctx, c, wanted)
+	})
+}
+
+func checkpointNames(ctx context.Context, c *client.Client, wanted func(client.Checkpoint) bool) (names []string, err error) {
+	all, err := c.Checkpoints(ctx, client.CheckpointFilter{})
+	for _, checkpoint := range all {
+		if wanted(checkpoint) {
+			names = append(names, cobra.CompletionWithDesc(checkpoint.Name, commaList(string(checkpoint.Kind), warmth(checkpoint))))
+		}
+	}
+	return names, err
+}
+
+// isUsable reports whether a sandbox can be told to start from a checkpoint.
+func isUsable(c client.Checkpoint) bool { return c.Problem == "" && c.Kind != client.KindTemplate }
+
+// completeRollback offers the checkpoints that the sandbox in the first argument can go back to.
+func completeRollback(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
+	return fromDaemon(func(ctx context.Context, c *client.Client, _ string) ([]string, error) {
+		s, err := c.Sandbox(ctx, args[0])
+		if err != nil {
+			return nil, err
+		}
+		return checkpointNames(ctx, c, func(c client.Checkpoint) bool { return isUsable(c) && (c.Sandbox == s.Name || c.Name == s.From) })
+	})(cmd, args, typed)
+}
+
+// completeNewCheckpoint offers a sandbox, and then nothing. The keys of Completions cannot tell
+// `checkpoint create` from `create`.
+func completeNewCheckpoint(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
+	if len(args) > 0 {
+		return nil, cobra.ShellCompDirectiveNoFileComp
+	}
+	return completeSandbox(client.Running, client.Paused, client.Stopped)(cmd, args, typed)
 }
 
 func workspaceSpecs(ctx context.Context, c *client.Client, typed string) (names []string, err error) {

@@ -1,13 +1,16 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"wsfs/client"
 	"wsfs/internal/cli"
@@ -70,14 +73,32 @@ func (a *app) resumeCommand() *cobra.Command {
 }
 
 func (a *app) forkCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "fork NAME NEW", Short: "Copy a running or paused sandbox, with its memory and workspace", Args: cobra.ExactArgs(2)}
-	var spec client.ForkSpec
-	cmd.Flags().StringVar(&spec.Workspace, "workspace", "", "a new workspace for the copy (default a private one)")
-	cmd.Flags().BoolVar(&spec.ShareMounts, "share-mounts", false, "let the original and the copy write to the same bucket mounts")
+	const short = "Copy a running or paused sandbox, with its memory and workspace"
+	cmd := &cobra.Command{Use: "fork NAME NEW", Short: short, Args: cobra.ExactArgs(2),
+		Long: short + ".\nThe copy has its source's settings, unless a flag gives others. --env, --label and --read-only-path add to the source's.\n" +
+			"Other hardware, mounts or user, another value for a variable, and fewer secrets need --cold."}
+	readSpec, flags := withLastingFlags(cmd, specFlags(cmd)), cmd.Flags()
+	flags.VisitAll(func(f *pflag.Flag) { f.Usage, _, _ = strings.Cut(f.Usage, " (default ") })
+	flags.Lookup("workspace").Usage = "a new workspace for the copy (default a private one)"
+	flags.Lookup("cold").Usage = "leave the memory out: the copy boots, or is stopped if its source is paused"
+	flags.Lookup("image").Hidden, flags.Lookup("disk").Hidden = true, true // they can only repeat the source's
 	return a.remote(cmd, func(ctx context.Context, args []string) error {
-		spec.Name = args[1]
-		return a.printState(a.client.ForkSandbox(ctx, args[0], spec))
+		spec, err := readSpec(args[1])
+		if err = cmp.Or(err, refuseTurningOff(flags)); err != nil {
+			return err
+		}
+		return a.printState(a.client.ForkSandbox(ctx, args[0], client.ForkSpec(spec)))
 	})
+}
+
+// refuseTurningOff fails for a flag of fork that is set to zero, which would keep the source's setting.
+func refuseTurningOff(flags *pflag.FlagSet) error {
+	for _, name := range []string{"idle-pause", "ttl", "expire-paused", "checkpoint-every", "recover", "local-disk"} {
+		if f := flags.Lookup(name); f.Changed && f.Value.String() == f.DefValue {
+			return cli.Usagef("a fork cannot turn --%s off; make a checkpoint, and run `snapd create --from`", name)
+		}
+	}
+	return nil
 }
 
 func (a *app) rmCommand() *cobra.Command {
@@ -88,20 +109,27 @@ func (a *app) rmCommand() *cobra.Command {
 	}
 	var opts client.DeleteOptions
 	cmd.Flags().BoolVar(&opts.Force, "force", false, "discard writes that cannot be stored")
-	return a.remote(cmd, func(ctx context.Context, names []string) (failures error) {
+	return a.remote(cmd, forEachName(func(ctx context.Context, name string) error {
+		result, err := a.client.Delete(ctx, name, opts)
+		if err != nil {
+			return err
+		}
+		return a.print(result, func(w io.Writer) {
+			fmt.Fprintln(w, name, "is removed")
+			printNotices(w, result.Notices)
+		})
+	}))
+}
+
+// forEachName runs do for each argument, also after a failure, until it is interrupted.
+func forEachName(do func(ctx context.Context, name string) error) runFunc {
+	return func(ctx context.Context, names []string) (failures error) {
 		for _, name := range names {
-			result, err := a.client.Delete(ctx, name, opts)
-			if err == nil {
-				err = a.print(result, func(w io.Writer) {
-					fmt.Fprintln(w, name, "is removed")
-					printNotices(w, result.Notices)
-				})
-			}
-			failures = errors.Join(failures, err)
+			failures = errors.Join(failures, do(ctx, name))
 			if ctx.Err() != nil {
 				break
 			}
 		}
 		return failures
-	})
+	}
 }

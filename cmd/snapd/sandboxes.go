@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strings"
 	"sync"
 	"unicode/utf8"
@@ -19,9 +20,12 @@ import (
 	"wsfs/internal/storage/objstore"
 )
 
-// specFlags adds the flags that describe a sandbox, and returns a function that builds a Spec from
-// them.
-func specFlags(cmd *cobra.Command) func(name string) (client.Spec, error) {
+// specReader builds a Spec from a command's flags. A flag that is not given leaves its field zero or
+// nil, so that the daemon can fill it in: with a default, or from the source of a copy.
+type specReader func(name string) (client.Spec, error)
+
+// specFlags adds the flags that describe any sandbox.
+func specFlags(cmd *cobra.Command) specReader {
 	var spec client.Spec
 	var env, labels, mounts []string
 	flags := cmd.Flags()
@@ -30,12 +34,13 @@ func specFlags(cmd *cobra.Command) func(name string) (client.Spec, error) {
 	flags.StringVar(&spec.Workspace, "workspace", "", "a workspace, WORKSPACE@SNAPSHOT for a private fork, or s3://BUCKET/PREFIX (default a private, empty one)")
 	flags.BoolVar(&spec.ReadOnly, "read-only", false, "mount WORKSPACE@SNAPSHOT or s3://BUCKET/PREFIX read-only")
 	flags.StringVar((*string)(&spec.WorkspaceMode), "workspace-mode", "", "fuse, or bridge for a copy on the guest's disk (default fuse, if the guest's kernel has it)")
-	flags.StringArrayVar(&mounts, "mount", nil, "mount a bucket's objects as files: `"+mountSyntax+"`; may be repeated")
+	flags.StringArrayVar(&mounts, "mount", nil, "mount a bucket's objects as files: `"+mountSyntax+"`; may be repeated; '' for none")
+	flags.BoolVar(&spec.ShareMounts, "share-mounts", false, "allow a writable bucket mount that a copy, or a second run of the task, writes to as well")
 	flags.StringVar(&spec.WorkspacePath, "workspace-path", "", "where the workspace is mounted in the guest (default /workspace)")
 	flags.StringArrayVar(&spec.ReadOnlyPaths, "read-only-path", nil, "a `PATH` in the workspace that the guest cannot change; may be repeated")
 	flags.StringSliceVar(&spec.Egress, "egress", nil, "a `HOST[:PORT]` or *.DOMAIN that the guest may reach; may be repeated; '' for none (default the daemon's)")
 	flags.StringSliceVar(&spec.Secrets, "secret", nil, "the `NAME` of a secret for the jobs' environment; may be repeated; '' for none (default the daemon's)")
-	flags.BoolVar(&spec.Cold, "cold", false, "boot, rather than start from the image's template")
+	flags.BoolVar(&spec.Cold, "cold", false, "boot, rather than start from the memory of a template or checkpoint")
 	idle := cli.Duration(flags, "idle-pause", 0, "pause after this long with no API call and no running job except services; a call resumes it")
 	ttl := cli.Duration(flags, "ttl", 0, "commit and remove after this much running time")
 	expire := cli.Duration(flags, "expire-paused", 0, "remove once it has been paused for this long")
@@ -50,18 +55,63 @@ func specFlags(cmd *cobra.Command) func(name string) (client.Spec, error) {
 		}
 		spec.Name = name
 		spec.Lifetime = client.Lifetime{IdlePauseSeconds: idle.Seconds(), TTLSeconds: ttl.Seconds(), ExpirePausedSeconds: expire.Seconds()}
-		for _, text := range mounts {
-			mount, err := parseMount(text)
-			if err != nil {
-				return spec, err
-			}
-			spec.Mounts = append(spec.Mounts, mount)
+		if spec.Mounts, err = parseMounts(mounts); err != nil {
+			return spec, err
 		}
 		if spec.Env, err = cli.Pairs("env", env); err == nil {
 			spec.Labels, err = cli.Pairs("label", labels)
 		}
 		return spec, err
 	}
+}
+
+// withFromFlag adds --from.
+func withFromFlag(cmd *cobra.Command, read specReader) specReader {
+	from := cmd.Flags().String("from", "", "start from `CHECKPOINT`, with its image, user, hardware and mounts and a fork of its workspace; "+
+		"without --cold, give its --env and --secret again")
+	return func(name string) (client.Spec, error) {
+		spec, err := read(name)
+		spec.From = *from
+		return spec, cmp.Or(err, refuseEmpty(cmd, "from"))
+	}
+}
+
+// withLastingFlags adds the flags for a sandbox that outlasts the command.
+func withLastingFlags(cmd *cobra.Command, read specReader) specReader {
+	flags := cmd.Flags()
+	every := cli.Duration(flags, "checkpoint-every", 0, "make a checkpoint after each such stretch of running time, and keep the last three")
+	recovers := flags.Bool("recover", false, "if its host dies, go on from the last checkpoint on any host; what the task did outside since then "+
+		"may be done again; needs --checkpoint-every, and with a writable bucket mount --share-mounts")
+	localDisk := flags.Bool("local-disk", false, "store the root disk only at a pause, stop or checkpoint; memory and disks are then fetched whole")
+	ifAbsent := flags.Bool("if-absent", false, "do nothing if a sandbox of this name already exists")
+	return func(name string) (client.Spec, error) {
+		spec, err := read(name)
+		spec.CheckpointEverySeconds, spec.Recover, spec.LocalDisk, spec.IfAbsent = every.Seconds(), *recovers, *localDisk, *ifAbsent
+		return spec, err
+	}
+}
+
+// refuseEmpty fails if a flag is given an empty name, which the daemon would take for no flag at all.
+func refuseEmpty(cmd *cobra.Command, flag string) error {
+	if f := cmd.Flags().Lookup(flag); f.Changed && f.Value.String() == "" {
+		return cli.Usagef("--%s needs a name", flag)
+	}
+	return nil
+}
+
+// parseMounts returns nil for no --mount, and an empty list for one that is empty.
+func parseMounts(texts []string) (mounts []client.Mount, _ error) {
+	if slices.Equal(texts, []string{""}) {
+		return []client.Mount{}, nil
+	}
+	for _, text := range texts {
+		mount, err := parseMount(text)
+		if err != nil {
+			return nil, err
+		}
+		mounts = append(mounts, mount)
+	}
+	return mounts, nil
 }
 
 const mountSyntax = "s3://BUCKET/PREFIX:/PATH[:ro,endpoint=URL,profile=NAME]"
@@ -93,14 +143,12 @@ func parseMount(text string) (m client.Mount, err error) {
 
 func (a *app) createCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "create NAME", Short: "Create a sandbox and start it", Args: cobra.ExactArgs(1)}
-	readSpec := specFlags(cmd)
-	ifAbsent := cmd.Flags().Bool("if-absent", false, "do nothing if a sandbox of this name already exists")
+	readSpec := withLastingFlags(cmd, withFromFlag(cmd, specFlags(cmd)))
 	return a.remote(cmd, func(ctx context.Context, args []string) error {
 		spec, err := readSpec(args[0])
 		if err != nil {
 			return err
 		}
-		spec.IfAbsent = *ifAbsent
 		return a.printState(a.client.Create(ctx, spec))
 	})
 }
@@ -108,7 +156,7 @@ func (a *app) createCommand() *cobra.Command {
 func (a *app) runCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "run [flags] -- COMMAND...", Short: "Run one command in a new sandbox, then remove the sandbox", Args: cobra.MinimumNArgs(1)}
 	cmd.Flags().SetInterspersed(false)
-	readSpec, job := specFlags(cmd), jobFlags(cmd)
+	readSpec, job := withFromFlag(cmd, specFlags(cmd)), jobFlags(cmd)
 	return a.remote(cmd, func(ctx context.Context, args []string) error {
 		spec, err := readSpec("run-" + strings.ToLower(rand.Text()[:10]))
 		if err == nil {
@@ -117,6 +165,7 @@ func (a *app) runCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
+		spec.LocalDisk = true // nobody will start it again
 		// An interrupt must not leave behind a sandbox that was being created.
 		err = finishFirst(ctx, func(ctx context.Context) error {
 			_, err := a.client.Create(ctx, spec)

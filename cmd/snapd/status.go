@@ -31,44 +31,71 @@ func (a *app) statusCommand() *cobra.Command {
 
 // printStatus writes a line for each setting, and none for an empty list.
 func printStatus(w io.Writer, s client.Sandbox) {
-	line := func(name string, values ...string) {
-		for _, value := range values {
-			if value = strings.TrimSpace(value); value != "" {
-				fmt.Fprintf(w, "%s\t%s\n", name, cli.Text(value))
-			}
+	d := details{w}
+	d.line("state", fmt.Sprintf("%s since %s", s.State, cli.Time(s.Changed)))
+	d.line("reason", s.Reason)
+	d.line("moving", when(s.Moving, "a drain has paused it, and it will resume automatically"))
+	d.line("id", s.ID)
+	d.line("created", cli.Time(s.Created))
+	d.line("host", s.Host)
+	d.line("from", s.From)
+	d.line("image", s.Image)
+	d.line("user", s.User)
+	d.hardware(s.MemoryMiB, s.CPUs, s.DiskBytes)
+	d.line("local-disk", when(s.LocalDisk, "yes"))
+	d.line("cold", when(s.Cold, "yes"))
+	d.line("workspace", commaList(cmp.Or(s.Workspace, "(private)")+" at "+s.WorkspacePath, string(s.WorkspaceMode), when(s.ReadOnly, "read-only")))
+	d.line("read-only", strings.Join(s.ReadOnlyPaths, " "))
+	d.mounts(s.Mounts)
+	d.line("egress", cmp.Or(strings.Join(s.Egress, " "), "none"))
+	d.line("secrets", strings.Join(s.Secrets, " "))
+	d.line("env", strings.Join(s.EnvNames, " "))
+	d.labels(s.Labels)
+	d.line("idle-pause", timeLimit(s.IdlePauseSeconds))
+	d.line("ttl", timeLimit(s.TTLSeconds))
+	d.line("expire-paused", timeLimit(s.ExpirePausedSeconds))
+	d.line("checkpoint-every", timeLimit(s.CheckpointEverySeconds))
+	d.line("recover", when(s.Recover, "yes"))
+	d.line("last checkpoint", s.LastCheckpoint)
+	d.platform(s.Platform)
+	d.line("running time", units.FormatDuration(time.Duration(s.RanSeconds)*time.Second))
+	d.line("problem", s.Problems...)
+	d.line("notice", s.Notices...)
+}
+
+// details writes the description of one sandbox or checkpoint.
+type details struct{ w io.Writer }
+
+// line writes each value that is not empty, after the name.
+func (d details) line(name string, values ...string) {
+	for _, value := range values {
+		if value = strings.TrimSpace(value); value != "" {
+			fmt.Fprintf(d.w, "%s\t%s\n", name, cli.Text(value))
 		}
 	}
-	line("state", fmt.Sprintf("%s since %s", s.State, cli.Time(s.Changed)))
-	line("reason", s.Reason)
-	line("moving", when(s.Moving, "a drain has paused it, and it will resume automatically"))
-	line("id", s.ID)
-	line("created", cli.Time(s.Created))
-	line("host", s.Host)
-	line("image", s.Image)
-	line("user", s.User)
-	line("memory", units.FormatSize(int64(s.MemoryMiB)<<20))
-	line("cpus", strconv.Itoa(s.CPUs))
-	line("disk", units.FormatSize(s.DiskBytes))
-	line("cold", when(s.Cold, "yes"))
-	line("workspace", commaList(cmp.Or(s.Workspace, "(private)")+" at "+s.WorkspacePath, string(s.WorkspaceMode), when(s.ReadOnly, "read-only")))
-	line("read-only", strings.Join(s.ReadOnlyPaths, " "))
-	for _, m := range s.Mounts {
-		line("mount", commaList(m.Source+" at "+m.Path, when(m.ReadOnly, "read-only"),
+}
+
+func (d details) hardware(memoryMiB, cpus int, diskBytes int64) {
+	d.line("memory", units.FormatSize(int64(memoryMiB)<<20))
+	d.line("cpus", strconv.Itoa(cpus))
+	d.line("disk", units.FormatSize(diskBytes))
+}
+
+func (d details) mounts(mounts []client.Mount) {
+	for _, m := range mounts {
+		d.line("mount", commaList(m.Source+" at "+m.Path, when(m.ReadOnly, "read-only"),
 			when(m.Endpoint != "", "endpoint "+m.Endpoint), when(m.Profile != "", "profile "+m.Profile)))
 	}
-	line("egress", cmp.Or(strings.Join(s.Egress, " "), "none"))
-	line("secrets", strings.Join(s.Secrets, " "))
-	line("env", strings.Join(s.EnvNames, " "))
-	for _, name := range slices.Sorted(maps.Keys(s.Labels)) {
-		line("label", name+"="+s.Labels[name])
+}
+
+func (d details) labels(labels map[string]string) {
+	for _, name := range slices.Sorted(maps.Keys(labels)) {
+		d.line("label", name+"="+labels[name])
 	}
-	line("idle-pause", timeLimit(s.IdlePauseSeconds))
-	line("ttl", timeLimit(s.TTLSeconds))
-	line("expire-paused", timeLimit(s.ExpirePausedSeconds))
-	line("platform", strings.Join([]string{s.Platform.Driver, s.Platform.Version, s.Platform.Accelerator, s.Platform.CPU}, " "))
-	line("running time", units.FormatDuration(time.Duration(s.RanSeconds)*time.Second))
-	line("problem", s.Problems...)
-	line("notice", s.Notices...)
+}
+
+func (d details) platform(p client.Platform) {
+	d.line("platform", strings.Join([]string{p.Driver, p.Version, p.Accelerator, p.CPU}, " "))
 }
 
 // when returns text if the condition holds, and otherwise nothing.

@@ -214,6 +214,7 @@ func (a *a2a) run(ctx context.Context, name string, argv []string, timeout float
 func (a *a2a) oneShot(ctx context.Context, prefix string, in a2aOneShot, argv ...string) (result a2aResult, err error) {
 	spec := in.audited(ctx, prefix+strings.ToLower(rand.Text()[:16]))
 	spec.ExpirePaused = time.Second // a daemon that shuts down pauses it, and nobody will come back for it
+	spec.LocalDisk = true
 	// Only a workspace that is given by its name has a lease.
 	if volume.CheckName("workspace", in.Bucket) == nil {
 		done, err := a.workspaces.Take(ctx, "workspace "+in.Bucket)

@@ -91,6 +91,7 @@ func newServer(n Namespace, g *frontDoor) *server {
 		})
 	s.operatorRoutes()
 	s.sandboxRoutes()
+	s.checkpointRoutes()
 	s.jobRoutes()
 	s.fileRoutes()
 	s.portRoutes()

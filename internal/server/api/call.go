@@ -46,7 +46,7 @@ func entryOf(ctx context.Context) *audit.Entry { return &callOf(ctx).entry }
 func describeCall(ctx huma.Context, next func(huma.Context)) {
 	op, e := ctx.Operation(), entryOf(ctx.Context())
 	e.Action = op.OperationID
-	for _, target := range []string{ctx.Param("job"), ctx.Param("port"), ctx.Query("path"), ctx.Query("url")} {
+	for _, target := range []string{ctx.Param("job"), ctx.Param("port"), ctx.Param("checkpoint"), ctx.Query("path"), ctx.Query("url")} {
 		// A URL with keys in it is refused, and must not be kept.
 		if target != "" && (!strings.Contains(target, "://") || !strings.Contains(target, "@")) {
 			e.Target = target

@@ -34,16 +34,22 @@ func convert[From, To any](list []From, one func(From) To) []To {
 	return converted
 }
 
+// fromSpec leaves nil what was not given, since a copy then inherits it.
 func fromSpec(s client.Spec) model.Spec {
+	var mounts []model.Mount
+	if s.Mounts != nil {
+		mounts = convert(s.Mounts, func(m client.Mount) model.Mount { return model.Mount(m) })
+	}
 	return model.Spec{
-		Name: s.Name, Image: s.Image, User: s.User,
+		Name: s.Name, From: s.From, Image: s.Image, User: s.User,
 		Workspace: s.Workspace, ReadOnly: s.ReadOnly, WorkspaceMode: model.WorkspaceMode(s.WorkspaceMode),
 		WorkspacePath: s.WorkspacePath, ReadOnlyPaths: s.ReadOnlyPaths,
-		Mounts: convert(s.Mounts, func(m client.Mount) model.Mount { return model.Mount(m) }),
+		Mounts: mounts, ShareMounts: s.ShareMounts, LocalDisk: s.LocalDisk,
 		Egress: s.Egress, Secrets: s.Secrets, MemoryMiB: s.MemoryMiB, CPUs: s.CPUs, DiskBytes: s.DiskBytes,
 		Env: s.Env, Labels: s.Labels, Cold: s.Cold, IfAbsent: s.IfAbsent,
 		Lifetime: model.Lifetime{
 			IdlePause: seconds(s.IdlePauseSeconds), TTL: seconds(s.TTLSeconds), ExpirePaused: seconds(s.ExpirePausedSeconds),
+			CheckpointEvery: seconds(s.CheckpointEverySeconds), Recover: s.Recover,
 		},
 	}
 }
@@ -55,13 +61,27 @@ func toSandbox(s model.Sandbox) client.Sandbox {
 		Image: s.Image, User: s.User,
 		Workspace: s.Workspace, ReadOnly: s.ReadOnly, WorkspaceMode: client.WorkspaceMode(s.WorkspaceMode),
 		WorkspacePath: s.WorkspacePath, ReadOnlyPaths: s.ReadOnlyPaths,
-		Mounts: convert(s.Mounts, func(m model.Mount) client.Mount { return client.Mount(m) }),
+		Mounts: convert(s.Mounts, toMount), LocalDisk: s.LocalDisk, From: s.From, LastCheckpoint: s.LastCheckpoint,
 		Egress: s.Egress, Secrets: s.Secrets, MemoryMiB: s.MemoryMiB, CPUs: s.CPUs, DiskBytes: s.DiskBytes,
 		EnvNames: s.EnvNames, Labels: s.Labels, Cold: s.Cold,
 		Platform: client.Platform(s.Platform), Problems: s.Problems, Notices: s.Notices,
 		Lifetime: client.Lifetime{
 			IdlePauseSeconds: inSeconds(s.IdlePause), TTLSeconds: inSeconds(s.TTL), ExpirePausedSeconds: inSeconds(s.ExpirePaused),
+			CheckpointEverySeconds: inSeconds(s.CheckpointEvery), Recover: s.Recover,
 		},
+	}
+}
+
+func toMount(m model.Mount) client.Mount { return client.Mount(m) }
+
+// toCheckpoint leaves out Config, which has the values of variables.
+func toCheckpoint(c model.Checkpoint) client.Checkpoint {
+	return client.Checkpoint{
+		Name: c.Name, ID: c.ID, Kind: client.CheckpointKind(c.Kind), Cold: c.Cold, Sandbox: c.Sandbox,
+		Created: c.Created, Labels: c.Labels, Problem: c.Problem,
+		Image: c.Image, User: c.User, WorkspacePath: c.WorkspacePath, Mounts: convert(c.Mounts, toMount),
+		MemoryMiB: c.MemoryMiB, CPUs: c.CPUs, DiskBytes: c.DiskBytes,
+		EnvNames: c.EnvNames, Secrets: c.Secrets, Platform: client.Platform(c.Platform),
 	}
 }
 

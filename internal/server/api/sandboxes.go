@@ -25,10 +25,11 @@ func (s *server) sandboxRoutes() {
 	register(s, create, jsonReply(func(ctx context.Context, in *struct{ Body client.Spec }) (client.Sandbox, error) {
 		e := entryOf(ctx)
 		e.Sandbox, e.Labels = in.Body.Name, in.Body.Labels
-		if _, _, err := objstore.ParseS3URL(in.Body.Workspace); err == nil || !strings.Contains(in.Body.Workspace, ":") {
-			e.Workspace = in.Body.Workspace // a URL that is refused may hold keys
-		}
+		auditWorkspace(ctx, in.Body.Workspace)
 		auditImage(ctx, in.Body.Image)
+		if in.Body.From != "" {
+			e.Target = "checkpoint " + in.Body.From
+		}
 		result, err := m.Create(ctx, fromSpec(in.Body))
 		return toSandbox(result), err
 	}))
@@ -47,13 +48,16 @@ func (s *server) sandboxRoutes() {
 	action(s, operation("check-resume-sandbox", http.MethodPost, "/sandboxes/{name}/check-resume", "Fail as a resume on this daemon would, and change nothing"),
 		func(ctx context.Context, in *Named) error { return m.CheckResume(ctx, in.Name) })
 	fork := operation("fork-sandbox", http.MethodPost, "/sandboxes/{name}/fork", "Copy a running or paused sandbox, with its memory and workspace")
+	fork.Description = "A member that is omitted or zero keeps the source's setting, whatever its default is for a new sandbox. " +
+		"env, labels and read_only_paths add to the source's. workspace names a new one. image and disk_bytes cannot change, and from is refused."
 	fork.DefaultStatus = http.StatusCreated
 	register(s, fork, jsonReply(func(ctx context.Context, in *struct {
 		Named
 		Body client.ForkSpec
 	}) (client.Sandbox, error) {
 		entryOf(ctx).Target = in.Body.Name
-		result, err := m.Fork(ctx, in.Name, model.Spec{Name: in.Body.Name, Workspace: in.Body.Workspace, ShareMounts: in.Body.ShareMounts})
+		auditWorkspace(ctx, in.Body.Workspace)
+		result, err := m.Fork(ctx, in.Name, fromSpec(client.Spec(in.Body)))
 		return toSandbox(result), err
 	}))
 
@@ -69,6 +73,13 @@ func (s *server) sandboxRoutes() {
 		{"start", "Boot a stopped or lost sandbox on this daemon", m.Start},
 	} {
 		route(s, change.verb+"-sandbox", http.MethodPost, "/sandboxes/{name}/"+change.verb, change.summary, describing(change.do))
+	}
+}
+
+// auditWorkspace leaves out a URL that is refused, since it may hold keys.
+func auditWorkspace(ctx context.Context, workspace string) {
+	if _, _, err := objstore.ParseS3URL(workspace); err == nil || !strings.Contains(workspace, ":") {
+		entryOf(ctx).Workspace = workspace
 	}
 }
 

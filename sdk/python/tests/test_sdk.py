@@ -43,7 +43,11 @@ def test_members_match_the_api(snapd):
     def members(schema):
         return {name for name in schemas[schema]["properties"] if not name.endswith("_base64")} - {"$schema"}
 
-    assert inspect.signature(wsfs.Client.create).parameters.keys() - {"self"} == members("Spec")
+    def keywords(method):
+        return {name.rstrip("_") for name in inspect.signature(method).parameters} - {"self"}
+
+    assert keywords(wsfs.Client.create) == members("Spec")
+    assert keywords(wsfs.Sandbox.fork) == members("ForkSpec") - {"from", "image", "disk_bytes", "if_absent"}
     renamed = {"SandboxInfo": "Sandbox", "JobInfo": "Job", "WorkspaceInfo": "Workspace", "StoredFile": "File"}
     for name, model in vars(models).items():
         if dataclasses.is_dataclass(model) and name not in ("Timeouts", "Limits", "Chunk"):
@@ -98,6 +102,34 @@ def test_streams_and_background_jobs(box):
     assert b"".join(chunk.data for chunk in box.logs(job=job.id, tail=1)) == b"two\n"
     with pytest.raises(errors.StdinClosedError):
         job.write(b"more")
+
+
+def test_checkpoints(client):
+    with client.create(memory_mib=256, env={"A": "1"}, egress=["mirror.test"], checkpoint_every_seconds=3600) as box:
+        box.files.write("/dev/shm/note", "before")
+        made = box.checkpoint("ready", labels={"suite": "checkpoints"})
+        assert (made.kind, made.cold, made.sandbox, made.env_names) == ("user", False, box.name, ["A"])
+        assert [client.checkpoint("ready")] == client.checkpoints({"suite": None}, sandbox=box.name) == [made]
+
+        box.files.write("/dev/shm/note", "after")
+        info = box.rollback("ready")
+        (kept,) = (c.name for c in client.checkpoints(sandbox=box.name) if c.kind == "replaced")
+        assert (info.last_checkpoint, box.files.read("/dev/shm/note")) == ("ready", b"before")
+        assert kept in info.notices[0]
+
+        box.pause()
+        with box.fork(cold=True, cpus=2, egress=[]) as copy:
+            assert (copy.info.state, copy.info.cpus, copy.info.egress) == ("stopped", 2, [])
+            assert (copy.info.memory_mib, copy.info.checkpoint_every_seconds) == (256, 3600)
+
+    with pytest.raises(errors.InvalidArgumentError, match="--env A"):
+        client.create(from_=kept)
+    with client.create(from_=kept, env={"A": "1"}) as new:
+        assert (new.info.from_, new.files.read("/dev/shm/note")) == (kept, b"after")
+    for name in ("ready", kept):
+        client.remove_checkpoint(name)
+    with pytest.raises(errors.NotFoundError):
+        client.checkpoint("ready")
 
 
 def test_terminal(box):

@@ -54,6 +54,23 @@ def mapping(values: Mapping[str, str] | None) -> dict[str, str] | None:
     return None if values is None else dict(values)
 
 
+def spec(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Builds the body of a create or a fork. It leaves out None and False, which a copy inherits from its source."""
+    given = {k: v for k, v in values.items() if v is not None and v is not False}
+    for name, value in given.items():
+        if name in ("read_only_paths", "egress", "secrets"):
+            given[name] = strings(name, value)
+        elif name in ("env", "labels"):
+            given[name] = mapping(value)
+        elif name == "mounts":
+            given[name] = [dataclasses.asdict(mount) for mount in value]
+    return given
+
+
+def selectors(labels: Mapping[str, str | None] | None) -> list[str]:
+    return [key if value is None else f"{key}={value}" for key, value in (labels or {}).items()]
+
+
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback

@@ -17,7 +17,7 @@ class Timeouts:
     call: float | None = 120
     """Any call not named below. A call that waits for a job gets this on top of the wait."""
     state: float | None = 900
-    """Creating a sandbox, changing its state, and snapshots, forks and restores."""
+    """Creating a sandbox, changing its state, and checkpoints, snapshots, forks and restores."""
     transfer: float | None = 1800
     """Between two chunks of a file, an archive or a job's input."""
     bulk: float | None = 7200
@@ -102,6 +102,40 @@ class SandboxInfo:
     idle_pause_seconds: float
     ttl_seconds: float
     expire_paused_seconds: float
+    checkpoint_every_seconds: float = 0
+    recover: bool = False
+    local_disk: bool = False
+    from_: str = ""
+    """The checkpoint that it was created from."""
+    last_checkpoint: str = ""
+    """Where a recovery would go on from."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A sandbox's workspace, root disk and, unless it is cold, memory at one instant."""
+
+    name: str
+    id: str
+    kind: str
+    """user, replaced, periodic, step or template."""
+    cold: bool
+    sandbox: str
+    created: datetime
+    labels: dict[str, str]
+    problem: str
+    """Why it cannot be used."""
+    image: str
+    user: str
+    workspace_path: str
+    mounts: list[Mount]
+    memory_mib: int
+    cpus: int
+    disk_bytes: int
+    env_names: list[str]
+    """A warm start must be given these variables, and `secrets`, again."""
+    secrets: list[str]
+    platform: Platform
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from typing import Literal
 
 from .. import _local, _wire
 from ..errors import AlreadyExistsError
-from ..models import Collected, Health, Image, Mount, Timeouts, WorkspaceInfo
+from ..models import Checkpoint, Collected, Health, Image, Mount, Timeouts, WorkspaceInfo
 from .connection import AsyncConnection
 from .jobs import AsyncJob
 from .sandbox import AsyncSandbox, check_identity, name_or_new
@@ -51,6 +50,7 @@ class AsyncClient:
         self,
         name: str | None = None,
         *,
+        from_: str | None = None,
         image: str | None = None,
         user: str | None = None,
         workspace: str | None = None,
@@ -58,12 +58,14 @@ class AsyncClient:
         workspace_mode: Literal["fuse", "bridge"] | None = None,
         workspace_path: str | None = None,
         read_only_paths: Sequence[str] | None = None,
-        mounts: Sequence[Mount] = (),
+        mounts: Sequence[Mount] | None = None,
+        share_mounts: bool = False,
         egress: Sequence[str] | None = None,
         secrets: Sequence[str] | None = None,
         memory_mib: int | None = None,
         cpus: int | None = None,
         disk_bytes: int | None = None,
+        local_disk: bool = False,
         env: Mapping[str, str] | None = None,
         labels: Mapping[str, str] | None = None,
         cold: bool = False,
@@ -71,34 +73,48 @@ class AsyncClient:
         idle_pause_seconds: float | None = None,
         ttl_seconds: float | None = None,
         expire_paused_seconds: float | None = None,
+        checkpoint_every_seconds: float | None = None,
+        recover: bool = False,
     ) -> AsyncSandbox:
         """Creates a sandbox, by default with a random name, and returns once it accepts commands.
 
         None means the daemon's default, so use `egress=[]` and `secrets=[]` to ask for none. With `if_absent`, an
         existing sandbox of that name is returned in whatever state it is in, and its `made` is false.
+
+        `from_` names a checkpoint to start from. Its image, user, hardware and mounts are then the defaults, and the
+        workspace is a fork of its own. Unless the start is `cold`, give the checkpoint's `env` and `secrets` again.
+
+        With `recover`, a sandbox whose host dies goes on from its last checkpoint, so what it did outside since then
+        may be done again. That needs `checkpoint_every_seconds`, and with a writable bucket mount `share_mounts`.
         """
-        spec = {
+        settings = {
             "name": name_or_new(name),
+            "from": from_,
             "image": image,
             "user": user,
             "workspace": workspace,
             "read_only": read_only,
             "workspace_mode": workspace_mode,
             "workspace_path": workspace_path,
-            "read_only_paths": _wire.strings("read_only_paths", read_only_paths),
-            "mounts": [asdict(mount) for mount in mounts],
-            "egress": _wire.strings("egress", egress),
-            "secrets": _wire.strings("secrets", secrets),
+            "read_only_paths": read_only_paths,
+            "mounts": mounts,
+            "share_mounts": share_mounts,
+            "egress": egress,
+            "secrets": secrets,
             "memory_mib": memory_mib,
             "cpus": cpus,
             "disk_bytes": disk_bytes,
-            "env": _wire.mapping(env),
-            "labels": _wire.mapping(labels),
+            "local_disk": local_disk,
+            "env": env,
+            "labels": labels,
             "cold": cold,
             "idle_pause_seconds": idle_pause_seconds,
             "ttl_seconds": ttl_seconds,
             "expire_paused_seconds": expire_paused_seconds,
+            "checkpoint_every_seconds": checkpoint_every_seconds,
+            "recover": recover,
         }
+        spec = _wire.spec(settings)
         # With if_absent, the reply does not say whether this call created the sandbox, so try without it first.
         try:
             reply = await self._api.call("POST", "/sandboxes", json=spec, kind="state", repeatable=if_absent)
@@ -116,7 +132,7 @@ class AsyncClient:
 
     async def sandboxes(self, labels: Mapping[str, str | None] | None = None) -> list[AsyncSandbox]:
         """Lists the sandboxes on all hosts that have all the labels. A value of None matches any value."""
-        query = {"label": [key if value is None else f"{key}={value}" for key, value in (labels or {}).items()]}
+        query = {"label": _wire.selectors(labels)}
         return [AsyncSandbox(self._api, item) for item in await self._api.call("GET", "/sandboxes", query=query) or ()]
 
     async def attach(self, saved: str) -> AsyncSandbox:
@@ -131,6 +147,21 @@ class AsyncClient:
         (id,) = _wire.load_handle(saved, "job")
         sandbox = await self.attach(saved)
         return await sandbox.job(id)
+
+    async def checkpoint(self, name: str) -> Checkpoint:
+        """Describes a checkpoint or a template. A sandbox's `checkpoint` makes one."""
+        return _wire.decode(Checkpoint, await self._api.call("GET", _wire.route("checkpoints", name)))
+
+    async def checkpoints(
+        self, labels: Mapping[str, str | None] | None = None, *, sandbox: str | None = None
+    ) -> list[Checkpoint]:
+        """Lists the checkpoints and templates that have all the labels, and were taken of `sandbox` if it is given."""
+        query = {"label": _wire.selectors(labels), "sandbox": sandbox}
+        return _wire.decode(list[Checkpoint], await self._api.call("GET", "/checkpoints", query=query))
+
+    async def remove_checkpoint(self, name: str) -> None:
+        """Deletes a checkpoint or a template. Sandboxes that came from it are not affected."""
+        await self._api.call("DELETE", _wire.route("checkpoints", name), kind="state")
 
     def workspace(self, name: str) -> AsyncWorkspace:
         """Returns a handle on WORKSPACE or WORKSPACE@SNAPSHOT, without a call. A hydrate or import creates it."""

@@ -6,11 +6,11 @@ import base64
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
-from typing import Any
+from typing import Any, Literal
 
 from .. import _wire
 from ..errors import ExitError, InvalidArgumentError, NotFoundError, ReplacedError, _warn
-from ..models import Chunk, JobInfo, Port, Result, SandboxHealth, SandboxInfo, Stats
+from ..models import Checkpoint, Chunk, JobInfo, Mount, Port, Result, SandboxHealth, SandboxInfo, Stats
 from .archives import AsyncTree
 from .connection import AsyncConnection
 from .files import AsyncFiles
@@ -23,8 +23,8 @@ class AsyncSandbox(AsyncTree):
     `made` is whether the call that returned this handle created the sandbox. Only then does leaving its `with` block
     remove the sandbox.
 
-    Changes of state are idempotent. They raise ReplacedError if another sandbox has taken the name. Only
-    `remove` has the daemon check that in the same step; the others check it with a request just before.
+    Changes of state are idempotent, except `rollback`. They raise ReplacedError if another sandbox has taken the
+    name. Only `remove` has the daemon check that in the same step; the others check it with a request just before.
     """
 
     def __init__(self, api: AsyncConnection, reply: Any, *, made: bool = False) -> None:
@@ -53,9 +53,9 @@ class AsyncSandbox(AsyncTree):
         self.info = info
         return info
 
-    async def _change(self, action: str, *, repeatable: bool = True) -> SandboxInfo:
+    async def _change(self, action: str, body: Mapping[str, Any] | None = None, *, repeatable: bool = True) -> SandboxInfo:
         await self.refresh()
-        reply = await self._api.call("POST", f"{self._path}/{action}", kind="state", repeatable=repeatable)
+        reply = await self._api.call("POST", f"{self._path}/{action}", json=body, kind="state", repeatable=repeatable)
         self.info = _wire.decode(SandboxInfo, reply)
         return self.info
 
@@ -96,13 +96,75 @@ class AsyncSandbox(AsyncTree):
         return _wire.notices(reply)
 
     async def fork(
-        self, name: str | None = None, *, workspace: str | None = None, share_mounts: bool = False
+        self,
+        name: str | None = None,
+        *,
+        user: str | None = None,
+        workspace: str | None = None,
+        read_only: bool = False,
+        workspace_mode: Literal["fuse", "bridge"] | None = None,
+        workspace_path: str | None = None,
+        read_only_paths: Sequence[str] | None = None,
+        mounts: Sequence[Mount] | None = None,
+        share_mounts: bool = False,
+        egress: Sequence[str] | None = None,
+        secrets: Sequence[str] | None = None,
+        memory_mib: int | None = None,
+        cpus: int | None = None,
+        local_disk: bool = False,
+        env: Mapping[str, str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        cold: bool = False,
+        idle_pause_seconds: float | None = None,
+        ttl_seconds: float | None = None,
+        expire_paused_seconds: float | None = None,
+        checkpoint_every_seconds: float | None = None,
+        recover: bool = False,
     ) -> AsyncSandbox:
-        """Copies a running or paused sandbox, with its memory. The copy's workspace is private unless it is named."""
+        """Copies a running or paused sandbox, with its memory. The copy's workspace is private unless it is named.
+
+        The keywords are those of the client's `create`. None, False and 0 keep this sandbox's setting, and `env`,
+        `labels` and `read_only_paths` add to its own. With `cold` the copy has no memory, so it boots, or is stopped
+        if this one is paused.
+        """
+        settings = {
+            "name": name_or_new(name),
+            "user": user,
+            "workspace": workspace,
+            "read_only": read_only,
+            "workspace_mode": workspace_mode,
+            "workspace_path": workspace_path,
+            "read_only_paths": read_only_paths,
+            "mounts": mounts,
+            "share_mounts": share_mounts,
+            "egress": egress,
+            "secrets": secrets,
+            "memory_mib": memory_mib,
+            "cpus": cpus,
+            "local_disk": local_disk,
+            "env": env,
+            "labels": labels,
+            "cold": cold,
+            "idle_pause_seconds": idle_pause_seconds,
+            "ttl_seconds": ttl_seconds,
+            "expire_paused_seconds": expire_paused_seconds,
+            "checkpoint_every_seconds": checkpoint_every_seconds,
+            "recover": recover,
+        }
         await self.refresh()
-        body = {"name": name_or_new(name), "workspace": workspace, "share_mounts": share_mounts}
-        reply = await self._api.call("POST", self._path + "/fork", json=body, kind="state")
+        reply = await self._api.call("POST", self._path + "/fork", json=_wire.spec(settings), kind="state")
         return AsyncSandbox(self._api, reply, made=True)
+
+    async def checkpoint(self, name: str, *, cold: bool = False, labels: Mapping[str, str] | None = None) -> Checkpoint:
+        """Keeps the workspace, the root disk and, unless `cold`, the memory. A running sandbox runs on."""
+        await self.refresh()
+        body = {"name": name, "cold": cold, "labels": _wire.mapping(labels)}
+        reply = await self._api.call("POST", self._path + "/checkpoints", json=body, kind="state")
+        return _wire.decode(Checkpoint, reply)
+
+    async def rollback(self, checkpoint: str, *, cold: bool = False) -> SandboxInfo:
+        """Goes back to one of its checkpoints. What that replaces becomes a checkpoint, which a notice names."""
+        return await self._change("rollback", {"checkpoint": checkpoint, "cold": cold}, repeatable=False)
 
     async def exec(
         self,
