@@ -32,7 +32,8 @@ func (m *Manager) Rollback(ctx context.Context, name, checkpoint string, opts mo
 			return err
 		}
 		how := rollback{target: target, warm: target.HasMemory() && !opts.Cold}
-		if err := l.checkRollback(r, how, v != nil); err != nil {
+		wasRunning = wasRunning || r.Moving // a drain has only paused it on its way
+		if err := l.checkRollback(r, how, v != nil || r.Moving); err != nil {
 			return err
 		}
 		if v != nil {
