@@ -40,7 +40,7 @@ func TestCheckpointsThroughTheCommands(t *testing.T) {
 	equal(t, "completion of rollback", offers("rollback box "), "ready\tuser, warm\n")
 	contains(t, offers("checkpoint rm ready "), "\ttemplate, warm\n")
 
-	contains(t, d.fails(1, "create", "warm", "--from", "ready"), "--env KEY", "--cold")
+	contains(t, d.fails(2, "create", "warm", "--from", "ready"), "--env KEY", "--cold")
 	d.snapd("create", "warm", "--from", "ready", "--env", "KEY=hunter2")
 	equal(t, "in a warm start", d.sh("warm", askTally), "2 old old\n")
 	d.snapd("create", "cold", "--from", "ready", "--cold")

@@ -53,7 +53,9 @@ class AsyncSandbox(AsyncTree):
         self.info = info
         return info
 
-    async def _change(self, action: str, body: Mapping[str, Any] | None = None, *, repeatable: bool = True) -> SandboxInfo:
+    async def _change(
+        self, action: str, body: Mapping[str, Any] | None = None, *, repeatable: bool = True
+    ) -> SandboxInfo:
         await self.refresh()
         reply = await self._api.call("POST", f"{self._path}/{action}", json=body, kind="state", repeatable=repeatable)
         self.info = _wire.decode(SandboxInfo, reply)

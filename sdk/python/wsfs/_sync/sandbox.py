@@ -54,7 +54,9 @@ class Sandbox(Tree):
         self.info = info
         return info
 
-    def _change(self, action: str, body: Mapping[str, Any] | None = None, *, repeatable: bool = True) -> SandboxInfo:
+    def _change(
+        self, action: str, body: Mapping[str, Any] | None = None, *, repeatable: bool = True
+    ) -> SandboxInfo:
         self.refresh()
         reply = self._api.call("POST", f"{self._path}/{action}", json=body, kind="state", repeatable=repeatable)
         self.info = _wire.decode(SandboxInfo, reply)
