@@ -60,6 +60,15 @@ func (r Request) Thread() uint32 { return order.Uint32(r[threadOffset:]) }
 // Body returns what follows the header.
 func (r Request) Body() []byte { return r[RequestHeaderSize:] }
 
+// DataSize returns how many bytes of a file a READ or WRITE asks to move, and 0 for other requests.
+func (r Request) DataSize() uint32 {
+	const offset = 16 // after the handle and the position
+	if op := r.Opcode(); op != Read && op != Write || len(r.Body()) < offset+4 {
+		return 0
+	}
+	return order.Uint32(r.Body()[offset:])
+}
+
 // Reply is the answer to a request. Its methods need a whole header.
 type Reply []byte
 

@@ -19,6 +19,7 @@ import (
 // agent is the state of process 1. Its call method runs the host's calls.
 type agent struct {
 	disk    *os.File // the root of the writable disk
+	layout  proto.Layout
 	freezer *freezer
 	jobs    *jobTable
 	mounts  *mountTable
@@ -56,6 +57,10 @@ func (a *agent) call(arrival uint64, op proto.Op, body json.RawMessage, data []b
 		err = a.freezer.freeze(arrival)
 	case proto.OpFlush:
 		err = with(body, a.flush)
+	case proto.OpShed:
+		err = with(body, a.mounts.shed)
+	case proto.OpLayout:
+		result = a.layout
 	case proto.OpRefresh:
 		err = a.mounts.refresh()
 	case proto.OpThaw:

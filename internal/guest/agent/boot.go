@@ -23,6 +23,7 @@ func Init() error {
 	if err != nil {
 		return err
 	}
+	shortenCPULists()
 	port, err := openStream(proto.ControlStream)
 	if err != nil {
 		return err
@@ -31,6 +32,7 @@ func Init() error {
 	freezer := newFreezer()
 	a := &agent{
 		disk:    disk,
+		layout:  findLayout(),
 		freezer: freezer,
 		jobs:    &jobTable{reaper: reaper, freezer: freezer},
 		mounts:  &mountTable{reaper: reaper},
@@ -99,6 +101,17 @@ func boot() (*os.File, error) {
 		os.Symlink("fd/2", "/dev/stderr"),
 		os.Mkdir(jobsCgroup, 0o755),
 		bringUpLoopback(),
+		writeBackSoon(),
+	)
+}
+
+// writeBackSoon has the kernel look twice a second for pages that have been dirty for a second.
+// The disk's journal follows within two more (commit=1, which the kernel rounds up). So what nobody
+// syncs is on the disk within four seconds. None of these timers runs while nothing is dirty.
+func writeBackSoon() error {
+	return errors.Join(
+		writeSetting("/proc/sys/vm/dirty_expire_centisecs", "100"),
+		writeSetting("/proc/sys/vm/dirty_writeback_centisecs", "50"),
 	)
 }
 
@@ -130,9 +143,10 @@ func mountRoot(target string) (*os.File, error) {
 		return nil, err
 	}
 	// noinit_itable skips zeroing the inode tables, which already read as zeros in a sparse file.
+	// For commit, see writeBackSoon.
 	err = mountAll(
 		mountSpec{"ext4", image, "/image", unix.MS_RDONLY, ""},
-		mountSpec{"ext4", disk, "/disk", unix.MS_NOATIME, "noinit_itable"},
+		mountSpec{"ext4", disk, "/disk", unix.MS_NOATIME, "noinit_itable,commit=1"},
 	)
 	if err != nil {
 		return nil, err

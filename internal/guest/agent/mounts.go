@@ -236,21 +236,29 @@ func (t *mountTable) refresh() error {
 	return nil
 }
 
-// jobDescriptors returns the /proc path of every descriptor that a job has open. It finds the
-// processes through their cgroups, which avoids looking at every kernel thread.
+// jobDescriptors returns the /proc path of every descriptor that a job has open.
 func jobDescriptors() (paths []string) {
+	for _, process := range jobProcesses() {
+		open, _ := filepath.Glob(process + "/fd/*")
+		paths = append(paths, open...)
+	}
+	return paths
+}
+
+// jobProcesses returns the /proc directory of every process of a job. It finds them through their
+// cgroups, which avoids looking at every kernel thread.
+func jobProcesses() (dirs []string) {
 	_ = filepath.WalkDir(jobsCgroup, func(dir string, entry fs.DirEntry, err error) error {
 		if err != nil || !entry.IsDir() {
 			return nil // a removed cgroup has no processes
 		}
 		pids, _ := os.ReadFile(dir + "/cgroup.procs")
 		for pid := range strings.FieldsSeq(string(pids)) {
-			open, _ := filepath.Glob("/proc/" + pid + "/fd/*")
-			paths = append(paths, open...)
+			dirs = append(dirs, "/proc/"+pid)
 		}
 		return nil
 	})
-	return paths
+	return dirs
 }
 
 func statFresh(path string) (stat unix.Statx_t, err error) {

@@ -61,6 +61,17 @@ func (c *Client) Flush(ctx context.Context, f proto.Flush) error {
 	return c.do(ctx, proto.OpFlush, f, nil)
 }
 
+// Shed drops clean pages of a mount.
+func (c *Client) Shed(ctx context.Context, s proto.Shed) error {
+	return c.do(ctx, proto.OpShed, s, nil)
+}
+
+// Layout tells how to find the guest's free memory.
+func (c *Client) Layout(ctx context.Context) (l proto.Layout, err error) {
+	_, err = c.call(ctx, proto.OpLayout, nil, nil, &l)
+	return l, err
+}
+
 // Refresh checks the mounts, and refreshes the attributes of their open files.
 func (c *Client) Refresh(ctx context.Context) error { return c.do(ctx, proto.OpRefresh, nil, nil) }
 

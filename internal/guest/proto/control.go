@@ -24,6 +24,8 @@ const (
 	OpNotify    Op = "notify"       // Notify, with concatenated FUSE notifications as data
 	OpFreeze    Op = "freeze"       // returns once all jobs are frozen
 	OpFlush     Op = "flush"        // Flush
+	OpShed      Op = "shed"         // Shed
+	OpLayout    Op = "layout"       // → Layout
 	OpRefresh   Op = "refresh"      // checks the mounts, and stats the files open in them
 	OpThaw      Op = "thaw"         // Thaw
 	OpAbandon   Op = "abandon"      // aborts every pipe, since the daemon that opened them has died
@@ -48,6 +50,7 @@ const (
 	MaxCommand   = 256 << 10 // bytes of an encoded Start, without its Input
 	MaxInput     = 512 << 10 // bytes of Start.Input
 	MaxSummary   = 256       // bytes of Job.Command
+	MaxShed      = 32 << 10  // entries of Shed.Nodes
 )
 
 // Message is the head of a control frame. Binary data may follow it.
@@ -164,6 +167,23 @@ type Flush struct {
 	// Disk prepares for saving the VM: it also syncs the writable disk, discards
 	// its unused blocks, and notes which mounts OpRefresh must find in place.
 	Disk bool `json:"disk,omitempty"`
+}
+
+// Shed drops the cached content of a mount's files, but not their names. It spares what a job has
+// mapped. The jobs should be frozen, and the mount flushed.
+type Shed struct {
+	Stream int      `json:"stream"`
+	Nodes  []uint64 `json:"nodes,omitempty"`
+
+	// All is for a host that cannot name the nodes. It covers the guest's other filesystems too.
+	All bool `json:"all,omitempty"`
+}
+
+// Layout tells how the host can find the guest's free memory. It is the same throughout a boot.
+type Layout struct {
+	// Address is what freepages.Find needs. It is zero if the kernel has no such description, or
+	// may rely on the content of free pages.
+	Address uint64 `json:"address,omitempty"`
 }
 
 // Thaw lets the jobs run again.

@@ -65,6 +65,8 @@ type Guest struct {
 	freezes   int                 // how many callers want the jobs frozen
 	inherited bool                // the next thaw ends a freeze from before a resume or adoption
 
+	layout atomic.Pointer[proto.Layout] // nil until LearnMemoryLayout has had an answer
+
 	endReason atomic.Pointer[error] // see AnnounceEnd
 }
 

@@ -41,6 +41,7 @@ type unruly struct {
 	archive []byte
 	last    func() (proto.Message, []byte) // answers a read past the archive; nil ends it
 	moves   []string
+	answers map[proto.Op]proto.Message // in place of the usual one
 }
 
 func answer(body any) proto.Message { return proto.Message{Body: must(json.Marshal(body))} }
@@ -49,7 +50,7 @@ func (u *unruly) call(m proto.Message) (proto.Message, []byte) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	switch m.Op {
-	case proto.OpPark, proto.OpUnpark:
+	case proto.OpPark, proto.OpUnpark, proto.OpShed:
 		u.moves = append(u.moves, string(m.Op)+string(m.Body))
 	case proto.OpPipeWait:
 		return answer(proto.PipeState{Ready: true, Result: []byte(`{"base":"x","changed":true,"first":["a\nsocket"]}`)}), nil
@@ -61,6 +62,9 @@ func (u *unruly) call(m proto.Message) (proto.Message, []byte) {
 			return u.last()
 		}
 		return answer(proto.PipeState{Ready: true}), rest[:min(len(rest), proto.PipeChunk)]
+	}
+	if reply, ok := u.answers[m.Op]; ok {
+		return reply, nil
 	}
 	return answer(proto.PipeState{Ready: true}), nil
 }

@@ -36,6 +36,8 @@ type relayed struct {
 	set *Set
 	at  site
 
+	cached cachedNodes
+
 	// These are set by serve.
 	server fuseServer
 	relay  *link.Relay
@@ -50,7 +52,7 @@ func (r *relayed) serve(ctx context.Context, server fuseServer, state *saved.Mou
 	if state != nil {
 		answers = state.Answers
 	}
-	handle := server.Handle
+	handle := r.cached.watch(server.Handle)
 	if r.at.readOnly {
 		handle = r.auditWrites(handle)
 	}

@@ -31,6 +31,8 @@ type Set struct {
 	mounts   []mount // outermost first
 	user     record.Account
 	detached int // how many mounts, from the innermost, Detach may have taken down
+
+	cachesUnknown bool // the guest may have cached what a dead daemon served
 }
 
 // NewSet returns the mounts of a claimed sandbox, none of which is served yet. audit is
@@ -109,6 +111,7 @@ func (set *Set) Restore(ctx context.Context, states []*saved.Mount) error {
 // Adopt serves a guest that a dead daemon served, and undoes what that had begun there.
 func (set *Set) Adopt(ctx context.Context) error {
 	set.build(set.claim.Record())
+	set.cachesUnknown = true
 	if err := set.each(ctx, "adopt", mount.adopt); err != nil {
 		return err
 	}
