@@ -1,6 +1,7 @@
 // Command snapd-guest is the init process and agent inside a sandbox's VM.
 // snapd puts it into the initramfs, where there is no C library, so nothing
-// that it imports may use cgo.
+// that it imports may use cgo. On the host, snapd runs it for the small jobs
+// of package holder.
 package main
 
 import (
@@ -8,12 +9,14 @@ import (
 	"os"
 
 	"wsfs/internal/base/version"
+	"wsfs/internal/fuse/holder"
 	"wsfs/internal/guest/agent"
 	"wsfs/internal/guest/agent/fileworker"
 	"wsfs/internal/guest/proto"
 )
 
 func main() {
+	holder.Main()
 	var err error
 	switch {
 	case os.Getpid() == 1:

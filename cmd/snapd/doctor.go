@@ -17,6 +17,9 @@ import (
 	"wsfs/sandbox/vmm"
 )
 
+const wholeFilesCost = "So each create, start and resume downloads all memory, disk and image, a pause reads all of them, " +
+	"a checkpoint stops the guest until it is uploaded, and between pauses the root disk is only on this host"
+
 // finding is the result of one of doctor's checks.
 type finding struct {
 	Check    string `json:"check"`
@@ -61,7 +64,7 @@ func (a *app) doctorCommand() *cobra.Command {
 
 func examine(ctx context.Context, flags *hostFlags, reprobe bool) (findings []finding) {
 	// One monitor is enough. If there is neither, the "choice" check fails.
-	optional := []string{"Firecracker", "QEMU", "ELF kernel"}
+	optional := []string{"Firecracker", "QEMU", "ELF kernel", "serving"}
 	check := func(name, purpose string, look func() (string, error)) bool {
 		detail, err := look()
 		if err != nil {
@@ -104,6 +107,12 @@ func examine(ctx context.Context, flags *hostFlags, reprobe bool) (findings []fi
 		}
 		return describeDriver(healthOf(machine.Choice())), nil
 	}) {
+		check("serving", "of memory and disks from the store", func() (string, error) {
+			if err := machine.WholeFiles(); err != nil {
+				return "", fmt.Errorf("VMs use whole files: %w. %s", err, wholeFilesCost)
+			}
+			return "VMs fetch what they touch, and their root disks are stored as they run", nil
+		})
 		check("boot", "and restore of a test VM", func() (string, error) {
 			began := time.Now()
 			err := machine.Check(ctx)

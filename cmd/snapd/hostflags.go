@@ -31,6 +31,7 @@ func (f *hostFlags) register(flags *pflag.FlagSet) {
 	flags.StringVar(&o.Driver, "driver", "auto", "firecracker, qemu, or auto for the first of them that boots")
 	flags.StringVar(&o.Accelerator, "accel", "auto", "kvm, tcg for emulation, or auto for KVM if it boots")
 	flags.StringVar(&o.CPUModel, "cpu-model", vmm.HostCPU, "the CPU of new VMs: host, or x86-64-v2 or x86-64-v3 to resume on other CPUs")
+	flags.BoolVar(&o.WholeFiles, "whole-files", false, "copy each VM's memory and disks to this host and back, rather than serve them from the store")
 	flags.StringVar(&o.Firecracker.Path, "firecracker", "", "the `PATH` of Firecracker ($SNAPD_FIRECRACKER; default from $PATH)")
 	flags.StringVar(&o.Firecracker.Jailer, "jailer", "", "run Firecracker under the jailer at this `PATH`; needs root")
 	flags.StringVar(&f.jailerUser, "jailer-user", "", "the `UID:GID` that a jailed Firecracker runs as")

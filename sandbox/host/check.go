@@ -21,22 +21,54 @@ const testTimeout = 2 * time.Minute
 // testShape is that of the VMs that only show whether this host works.
 var testShape = vmm.Shape{MemoryMiB: 192, CPUs: 1, Streams: 1}
 
+// testVM is one of the two ways to run a test VM.
+type testVM interface {
+	boot(ctx context.Context) (vmm.Machine, error)
+	save(ctx context.Context, machine vmm.Machine) error
+	restore(ctx context.Context, saved vmm.Platform) (vmm.Machine, error)
+}
+
+// wholeTest runs a test VM on the whole files in its directory.
+type wholeTest struct {
+	driver vmm.Driver
+	dir    string
+}
+
+func (t wholeTest) boot(ctx context.Context) (vmm.Machine, error) {
+	return t.driver.Boot(ctx, t.dir, testShape)
+}
+
+func (t wholeTest) save(ctx context.Context, machine vmm.Machine) error { return machine.Save(ctx) }
+
+func (t wholeTest) restore(ctx context.Context, saved vmm.Platform) (vmm.Machine, error) {
+	return t.driver.Restore(ctx, t.dir, testShape, saved)
+}
+
 // Check boots a throw-away VM, saves it, and restores it in a new monitor, as a
-// pause and a resume do.
+// pause and a resume do. The VM gets its files in the way that sandboxes will.
 func (h *Host) Check(ctx context.Context) error {
 	return h.inTestDir(ctx, func(dir string) error {
-		machine, err := h.bootTestVM(ctx, dir, testTimeout)
+		var vm testVM = wholeTest{h, dir}
+		if h.WholeFiles() == nil {
+			served, err := h.newServedTest(dir)
+			if err != nil {
+				return err
+			}
+			defer served.close()
+			vm = served
+		}
+		machine, err := bootTestVM(ctx, vm, testTimeout)
 		if err != nil {
 			return err
 		}
 		ctx, cancel := answerWithin(ctx, testTimeout)
 		defer cancel()
-		err = machine.Save(ctx)
+		err = vm.save(ctx, machine)
 		machine.Kill()
 		if err != nil {
 			return fmt.Errorf("a test VM booted, but could not be saved, so no sandbox could pause: %w", err)
 		}
-		if machine, err = h.Restore(ctx, dir, testShape, h.Platform()); err == nil {
+		if machine, err = vm.restore(ctx, h.Platform()); err == nil {
 			defer machine.Kill()
 			err = ping(ctx, machine)
 		}
@@ -49,7 +81,7 @@ func (h *Host) Check(ctx context.Context) error {
 
 func (h *Host) tryBoot(ctx context.Context, limit time.Duration) error {
 	return h.inTestDir(ctx, func(dir string) error {
-		machine, err := h.bootTestVM(ctx, dir, limit)
+		machine, err := bootTestVM(ctx, wholeTest{h, dir}, limit)
 		if err == nil {
 			machine.Kill()
 		}
@@ -75,10 +107,10 @@ func (h *Host) inTestDir(ctx context.Context, use func(dir string) error) error 
 }
 
 // bootTestVM returns a VM whose agent has answered.
-func (h *Host) bootTestVM(ctx context.Context, dir string, limit time.Duration) (vmm.Machine, error) {
+func bootTestVM(ctx context.Context, vm testVM, limit time.Duration) (vmm.Machine, error) {
 	ctx, cancel := answerWithin(ctx, limit)
 	defer cancel()
-	machine, err := h.Boot(ctx, dir, testShape)
+	machine, err := vm.boot(ctx)
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", errNoBoot, err)
 	}

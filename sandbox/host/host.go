@@ -4,6 +4,7 @@ package host
 
 import (
 	"context"
+	"sync"
 
 	"wsfs/internal/vmimage/boot"
 	"wsfs/sandbox/firecracker"
@@ -18,6 +19,12 @@ type Host struct {
 	kernel  *boot.Kernel
 	opts    Options
 	digests digests
+
+	serving struct { // set by WholeFiles
+		sync.Once
+		obstacle      error
+		userNamespace bool // each monitor needs one
+	}
 }
 
 // Options configures Open. An empty choice is "auto".
@@ -39,6 +46,10 @@ type Options struct {
 
 	// Firecracker configures that driver. With a jailer no other is tried.
 	Firecracker firecracker.Options
+
+	// WholeFiles copies each VM's memory and disks to this host and back, even if they could be
+	// served from the store.
+	WholeFiles bool
 
 	// Reprobe tries KVM again, rather than trust the remembered outcome.
 	Reprobe bool

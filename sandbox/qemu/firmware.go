@@ -17,6 +17,9 @@ const (
 // distributions and releases. The file can be blank, because the firmware's content is part of the
 // saved state.
 func placeFirmware(dir string, state []byte) ([]string, error) {
+	if !isMigration(state) {
+		return nil, nil // the state has no firmware
+	}
 	size := firmwareSize(state)
 	if size == 0 {
 		return nil, nil // QEMU says what is wrong with the state

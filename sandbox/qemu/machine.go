@@ -10,21 +10,26 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"sync/atomic"
 
 	"wsfs/sandbox/vmm"
 )
 
 const commandSocket = "qmp.sock"
 
-type machine struct{ *vmm.Process }
+type machine struct {
+	*vmm.Process
+	served bool        // its memory is mapped privately
+	saved  atomic.Bool // set from Save until Continue
+}
 
 // start runs QEMU and waits until it accepts commands.
 func (d *driver) start(ctx context.Context, dir string, args []string) (*machine, error) {
-	process, err := vmm.StartProcess(dir, d.path, args...)
+	process, err := d.launch.Start(dir, d.path, args...)
 	if err != nil {
 		return nil, fmt.Errorf("start QEMU: %w", err)
 	}
-	m := &machine{process}
+	m := &machine{Process: process, served: d.served != nil}
 	err = m.Poll(ctx, func() (bool, error) {
 		return m.command(ctx, func(*qmpConn) error { return nil }) == nil, nil
 	})
@@ -36,11 +41,13 @@ func (d *driver) start(ctx context.Context, dir string, args []string) (*machine
 }
 
 func (d *driver) Adopt(ctx context.Context, monitor vmm.Monitor) (vmm.Machine, error) {
-	m := &machine{monitor.(*vmm.Process)}
+	m := &machine{Process: monitor.(*vmm.Process)}
 	// QEMU refuses to continue until it has finished a save that was in progress.
 	var refusal error
 	err := m.Poll(ctx, func() (bool, error) {
-		refusal = m.Continue(ctx)
+		if refusal = m.command(ctx, m.findKind); refusal == nil {
+			refusal = m.Continue(ctx)
+		}
 		return refusal == nil, nil
 	})
 	if err != nil {
@@ -50,17 +57,43 @@ func (d *driver) Adopt(ctx context.Context, monitor vmm.Monitor) (vmm.Machine, e
 	return m, nil
 }
 
+func (m *machine) findKind(q *qmpConn) error {
+	var shared bool
+	err := q.run("qom-get", object{"path": "/objects/ram", "property": "share"}, &shared)
+	m.served = !shared
+	return err
+}
+
 func (m *machine) Dial(ctx context.Context, stream int) (net.Conn, error) {
 	return m.DialSocket(ctx, streamSocket(stream))
 }
 
-// Save receives the device state through a pipe, because QEMU 11 refuses the descriptor of a
-// regular file. The state is small, and does not grow with the VM's memory.
 func (m *machine) Save(ctx context.Context) error {
 	path := filepath.Join(m.Dir(), vmm.DevicesFile)
 	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
+	m.saved.Store(true)
+	if m.served {
+		return m.saveDevices(ctx)
+	}
+	return m.saveByMigration(ctx, path)
+}
+
+// saveDevices uses a command that was made for Xen, but does not need it. With "live", QEMU would
+// give up the disks.
+func (m *machine) saveDevices(ctx context.Context) error {
+	return m.command(ctx, func(q *qmpConn) error {
+		if err := q.run("stop", nil, nil); err != nil {
+			return err
+		}
+		return q.run("xen-save-devices-state", object{"filename": vmm.DevicesFile, "live": false}, nil)
+	})
+}
+
+// saveByMigration receives the device state through a pipe, because QEMU 11 refuses the descriptor
+// of a regular file. The state is small, and does not grow with the VM's memory.
+func (m *machine) saveByMigration(ctx context.Context, path string) error {
 	ours, theirs, err := os.Pipe()
 	if err != nil {
 		return err
@@ -79,7 +112,7 @@ func (m *machine) Save(ctx context.Context) error {
 		if err := q.run("stop", nil, nil); err != nil {
 			return err
 		}
-		return m.migrate(ctx, q, "migrate", theirs)
+		return m.migrate(ctx, q, "migrate", theirs, true)
 	})
 	if err != nil {
 		return err
@@ -98,11 +131,12 @@ func (m *machine) load(ctx context.Context, state []byte) error {
 	}
 	defer ours.Close()
 	defer theirs.Close()
-	go func() { _, _ = ours.Write(state); _ = ours.Close() }() // QEMU reports a state that is cut short
-	return m.command(ctx, func(q *qmpConn) error { return m.migrate(ctx, q, "migrate-incoming", theirs) })
+	go func() { _, _ = ours.Write(asMigration(state)); _ = ours.Close() }() // QEMU reports a state that is cut short
+	return m.command(ctx, func(q *qmpConn) error { return m.migrate(ctx, q, "migrate-incoming", theirs, isMigration(state)) })
 }
 
 func (m *machine) Continue(ctx context.Context) error {
+	m.saved.Store(false)
 	return m.command(ctx, func(q *qmpConn) error {
 		if err := q.run("migrate_cancel", nil, nil); err != nil {
 			return err
@@ -112,9 +146,9 @@ func (m *machine) Continue(ctx context.Context) error {
 }
 
 // migrate transfers the device state through one end of a pipe, which it passes to QEMU. RAM is not
-// included: it is in the memory file, which QEMU maps shared.
-func (m *machine) migrate(ctx context.Context, q *qmpConn, verb string, pipe *os.File) error {
-	ignoreRAM := object{"capabilities": []object{{"capability": "x-ignore-shared", "state": true}}}
+// included: it is in the memory file.
+func (m *machine) migrate(ctx context.Context, q *qmpConn, verb string, pipe *os.File, ignoresShared bool) error {
+	ignoreRAM := object{"capabilities": []object{{"capability": ignoreShared, "state": ignoresShared}}}
 	if err := q.run("migrate-set-capabilities", ignoreRAM, nil); err != nil {
 		return err
 	}

@@ -17,7 +17,8 @@ import (
 )
 
 const (
-	program = "qemu-system-x86_64"
+	program     = "qemu-system-x86_64"
+	machineType = "microvm"
 
 	// A guest's kernel fills each serial port's queue with pages as it boots, and panics if it runs
 	// out of memory.
@@ -34,6 +35,10 @@ type driver struct {
 	platform vmm.Platform
 
 	hasQueueSizeProperty bool
+
+	// These are set by On.
+	served *vmm.Served
+	launch vmm.Launch
 }
 
 // New returns a driver for the QEMU on PATH, which boots VMs with the given CPU model. With kvm it
@@ -147,19 +152,20 @@ func (d *driver) hardware(shape vmm.Shape, p vmm.Platform) []string {
 	if baseline, ok := baselines[p.CPUModel]; ok {
 		cpu = baseline
 	}
+	memory, image, disk := d.backing(shape)
 	args := []string{
 		"-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio",
 		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny",
-		"-machine", "microvm,acpi=on,rtc=on,memory-backend=ram",
+		"-machine", machineType + ",acpi=on,rtc=on,memory-backend=ram",
 		"-accel", accel, "-cpu", cpu, "-smp", strconv.Itoa(shape.CPUs), "-m", strconv.Itoa(shape.MemoryMiB),
-		"-object", fmt.Sprintf("memory-backend-file,id=ram,size=%dM,mem-path=%s,share=on", shape.MemoryMiB, vmm.MemoryFile),
+		"-object", memory,
 		"-qmp", "unix:" + commandSocket + ",server=on,wait=off",
 		"-qmp", "unix:" + eventSocket + ",server=on,wait=off",
 		"-global", "virtio-mmio.force-legacy=false",
-		"-drive", "if=none,id=image,format=raw,readonly=on,file=" + vmm.ImageFile,
+		"-drive", "if=none,id=image,format=raw,readonly=on,file=" + image,
 		"-device", "virtio-blk-device,drive=image",
 		// With this cache, a guest's flush syncs the file. For werror, see retryFailedWrites.
-		"-drive", "if=none,id=disk,format=raw,discard=unmap,cache=writeback,werror=stop,file=" + vmm.DiskFile,
+		"-drive", "if=none,id=disk,format=raw,discard=unmap,cache=writeback,werror=stop,file=" + disk,
 		"-device", "virtio-blk-device,drive=disk",
 		"-device", fmt.Sprintf("virtio-serial-device,max_ports=%d", shape.Streams+1),
 	}

@@ -42,7 +42,7 @@ func must[T any](value T, err error) T {
 }
 
 // fakeState is more than a pipe holds.
-var fakeState = strings.Repeat("device state ", 20_000)
+var fakeState = "QEVM\x00\x00\x00\x03\x07" + ignoreShared + strings.Repeat("device state ", 20_000)
 
 // fakeQEMU has the two rules in which QEMU 11.1 differs from those that CI can
 // install: it does not migrate through a regular file's descriptor, and it loads

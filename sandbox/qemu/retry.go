@@ -25,7 +25,7 @@ func (m *machine) retryFailedWrites() {
 			stalled, err := isStalled(q)
 			if stalled {
 				time.Sleep(retryGap)
-				_ = m.command(ctx, continueIfStalled) // the next round tries again
+				_ = m.command(ctx, m.continueIfStalled) // the next round tries again
 			} else if err == nil && q.events == seen {
 				err = q.awaitEvent()
 			}
@@ -43,9 +43,9 @@ func isStalled(q *qmpConn) (bool, error) {
 }
 
 // continueIfStalled cannot disturb a Save. Each occupies the command socket from start to end, and
-// a saved VM's status is not "io-error".
-func continueIfStalled(q *qmpConn) error {
-	if stalled, err := isStalled(q); !stalled {
+// a VM that was saved while it was stalled stays as it is.
+func (m *machine) continueIfStalled(q *qmpConn) error {
+	if stalled, err := isStalled(q); !stalled || m.saved.Load() {
 		return err
 	}
 	return q.run("cont", nil, nil)

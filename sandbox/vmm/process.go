@@ -43,7 +43,12 @@ type Process struct {
 // StartProcess runs a monitor in dir. The monitor gets no environment, since
 // ours holds the store's credentials; it does not get the terminal's signals,
 // so that Ctrl-C can pause it; and until Outlive it ends with this process.
-func StartProcess(dir, program string, args ...string) (_ *Process, err error) {
+func StartProcess(dir, program string, args ...string) (*Process, error) {
+	return Launch{}.Start(dir, program, args...)
+}
+
+// Start is StartProcess with l's additions.
+func (l Launch) Start(dir, program string, args ...string) (_ *Process, err error) {
 	output, err := makeConsole(dir)
 	if err != nil {
 		return nil, err
@@ -61,7 +66,7 @@ func StartProcess(dir, program string, args ...string) (_ *Process, err error) {
 	cmd, pidfd := exec.Command(program, args...), -1
 	cmd.Dir, cmd.Env, cmd.Stdin, cmd.Stdout, cmd.Stderr = dir, []string{}, p.stdin, output, output
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, PidFD: &pidfd}
-	if err = cmd.Start(); err == nil && pidfd < 0 {
+	if err = l.start(cmd); err == nil && pidfd < 0 {
 		_, _ = cmd.Process.Kill(), cmd.Wait()
 		err = errors.New("this kernel cannot watch a process by descriptor; snapd needs Linux 5.4 or later")
 	}

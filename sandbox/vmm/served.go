@@ -60,6 +60,14 @@ type FileServer interface {
 	Close()
 }
 
+// ServedDriver is a Driver that a FileServer can use.
+type ServedDriver interface {
+	// CanServe says why this release of the monitor cannot run on served files.
+	CanServe() error
+	// On returns a Driver whose Boot and Restore are those of FileServer, for one VM.
+	On(files Served, launch Launch) Driver
+}
+
 // Pages is a run of pages of a guest's memory.
 type Pages struct{ First, Count int64 }
 

@@ -17,7 +17,7 @@ import (
 // Device is an open /dev/fuse with a mount behind it.
 type Device struct {
 	fd        int
-	number    string // the filesystem's device number, as MAJOR:MINOR
+	number    string // the filesystem's device number, as MAJOR:MINOR; empty for a detached mount
 	stopped   atomic.Bool
 	destroyed atomic.Bool // the last umount is waiting for Close
 
@@ -31,7 +31,7 @@ type Device struct {
 	// kernel does not tell us of syncfs and umount.
 	noBlockDevice error
 
-	// These are set if the mount has a keeper.
+	// These are set if the mount has a keeper. A detached mount has only an inbox.
 	handover *keeper.Handover // set under mu
 	inbox    *inbox
 
@@ -78,8 +78,12 @@ func numberAt(dir string) string {
 func (d *Device) MountedOn(dir string) bool { return !d.stopped.Load() && numberAt(dir) == d.number }
 
 // raiseLimits lets the kernel read further ahead and keep more dirty pages than it does
-// for FUSE by default. Only root can do that, and a failure only costs speed.
+// for FUSE by default. Only root can do that, and a failure only costs speed. A detached
+// mount keeps the defaults.
 func (d *Device) raiseLimits() {
+	if d.number == "" {
+		return
+	}
 	dir := "/sys/class/bdi/" + d.number
 	if d.onBlockDevice() {
 		dir += "-fuseblk"

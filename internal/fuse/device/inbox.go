@@ -171,6 +171,16 @@ func (b *inbox) takeOver(pending func(id uint64) bool) []uint64 {
 	return slices.Sorted(maps.Keys(b.slotOf))
 }
 
+// all yields the start of each request that may be unanswered. Nothing may be using the inbox.
+func (b *inbox) all(yield func(fusemsg.Request) bool) {
+	for i := 0; i < slots && b.slot(i).ID() != 0; i++ {
+		if fusemsg.Length(b.slot(i)) != 0 && !yield(b.slot(i)) {
+			return
+		}
+	}
+	yield(b.current)
+}
+
 // request returns a copy of a saved request, or nil if the disk had no room for it.
 func (b *inbox) request(id uint64) []byte {
 	b.mu.Lock()

@@ -5,10 +5,11 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"runtime"
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"wsfs/internal/base/thread"
 )
 
 // The kernel tells a FUSE server of syncfs and umount, and has their callers wait
@@ -31,7 +32,7 @@ const (
 // lacks the loop devices that were added after its start.
 func mountOnLoopDevice(source, dir string, flags uintptr, options string) error {
 	source = strings.TrimRight(source, "/")
-	return onSpareThread(func() error {
+	return thread.Spare(func() error {
 		if err := enterEmptyDirectory(); err != nil {
 			return fmt.Errorf("make a place for the loop device's node: %w", err)
 		}
@@ -46,22 +47,6 @@ func mountOnLoopDevice(source, dir string, flags uintptr, options string) error 
 		defer loop.Close()
 		return unix.Mount(source, dir, blockType, flags, fmt.Sprintf("%s,blksize=%d", options, os.Getpagesize()))
 	})
-}
-
-// onSpareThread runs fn on a thread that ends afterwards, so fn may change it.
-func onSpareThread[T any](fn func() T) T {
-	result := make(chan T)
-	go func() {
-		runtime.LockOSThread()
-		if unix.Gettid() == unix.Getpid() {
-			// The main thread does not end, so keep it busy and use another.
-			defer runtime.UnlockOSThread()
-			result <- onSpareThread(fn)
-			return
-		}
-		result <- fn()
-	}()
-	return <-result
 }
 
 // enterEmptyDirectory gives this thread a working directory of its own, in a new

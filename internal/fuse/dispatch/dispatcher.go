@@ -1,4 +1,4 @@
-// Package dispatch is what the FUSE servers of workspaces and of bucket mounts share. It
+// Package dispatch is what the FUSE servers of workspaces, buckets and VMs share. It
 // checks the form of each request, decides where the request runs, and maps errors to
 // errno values. It trusts nothing that it is sent, since the kernel may be a guest's.
 //
@@ -8,6 +8,7 @@
 package dispatch
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -36,6 +37,8 @@ const (
 	// RootAlias is the node ID of the root in the header that an adapter sees. go-fuse
 	// reserves one file name in node 1 for itself, and the alias keeps that name usable.
 	RootAlias = 0
+
+	usualBackground = 64
 )
 
 // The spaces of a connection's ledger.
@@ -56,6 +59,8 @@ type Service struct {
 	Served map[fusemsg.Opcode]int
 	// Capabilities are asked of the kernel in addition to the usual ones.
 	Capabilities uint64
+	// MaxBackground, if set, replaces the usual bound on the kernel's read-ahead and write-back requests.
+	MaxBackground int
 	// NewAdapter is called twice: for the requests that are tried in place, and for
 	// those that may wait. Under pack.NoWait, an adapter that would have to wait must
 	// change nothing and answer MustWait. Packages workspacefs and bucketfs each have one.
@@ -110,7 +115,7 @@ func New(s Service) *Dispatcher {
 	}
 	settings := &fuse.MountOptions{
 		MaxWrite:      vfs.MaxWrite,
-		MaxBackground: 64,
+		MaxBackground: cmp.Or(s.MaxBackground, usualBackground),
 		// The kernel may trust its cache of a node until we invalidate it.
 		ExplicitDataCacheControl: true,
 		EnableSymlinkCaching:     true,
