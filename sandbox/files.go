@@ -160,6 +160,15 @@ func (f Files) Remove(ctx context.Context, name string, recursive bool) error {
 	return f.call(ctx, name, link.FileCall{FileCall: fileCall{Op: proto.FileRemove, Recursive: recursive}})
 }
 
+// Own gives files to the user, whoever has them now. Their names are relative to dir, and a
+// symbolic link is changed itself.
+func (f Files) Own(ctx context.Context, dir string, names ...string) error {
+	if len(names) == 0 {
+		return nil
+	}
+	return f.call(ctx, dir, link.FileCall{FileCall: fileCall{Op: proto.FileOwn}, Input: strings.NewReader(strings.Join(names, "\x00") + "\x00")})
+}
+
 // Pack runs [tarutil.Pack] in the guest.
 func (f Files) Pack(ctx context.Context, dst io.Writer, name, as string) (s tarutil.Summary, err error) {
 	err = f.call(ctx, name, link.FileCall{FileCall: fileCall{Op: proto.FilePack, Name: []byte(as)}, Output: dst, Result: &s})

@@ -128,6 +128,10 @@ func (a *agent) startWorker(ctx context.Context, args json.RawMessage) (_ *worke
 	for _, end := range theirs[:2] {
 		_, _ = unix.FcntlInt(end.Fd(), unix.F_SETPIPE_SZ, proto.PipeChunk) // only for speed
 	}
+	sys := &syscall.SysProcAttr{Setsid: true, Credential: &user.Credential, UseCgroupFD: true, CgroupFD: int(cgroup.Fd())}
+	if call.Op == proto.FileOwn {
+		sys.AmbientCaps = []uintptr{unix.CAP_CHOWN, unix.CAP_DAC_READ_SEARCH}
+	}
 	a.freezer.whileThawed(func() {
 		if ctx.Err() != nil {
 			err = pipes.ErrAbandoned
@@ -137,7 +141,7 @@ func (a *agent) startWorker(ctx context.Context, args json.RawMessage) (_ *worke
 			Dir:   "/",
 			Env:   []string{"GOMAXPROCS=1", "GODEBUG=asyncpreemptoff=1"},
 			Files: []uintptr{theirs[0].Fd(), theirs[1].Fd(), 2, fileworker.ReportFD: theirs[2].Fd()},
-			Sys:   &syscall.SysProcAttr{Setsid: true, Credential: &user.Credential, UseCgroupFD: true, CgroupFD: int(cgroup.Fd())},
+			Sys:   sys,
 		})
 	})
 	if err != nil {

@@ -17,6 +17,7 @@ const (
 	FileRemove FileOp = "remove"
 	FilePack   FileOp = "pack"   // writes an archive → tarutil.Summary
 	FileUnpack FileOp = "unpack" // reads an archive → tarutil.Summary
+	FileOwn    FileOp = "own"    // reads paths beneath Path, each ended by a NUL, and gives them to the user
 )
 
 // The bounds of file calls.

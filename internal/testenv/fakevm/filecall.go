@@ -32,7 +32,7 @@ func (m *Machine) runFileCall(ctx context.Context, args json.RawMessage, stream 
 		return nil, err
 	}
 	var input []byte
-	if c.Op == proto.FileWrite || c.Op == proto.FileUnpack {
+	if c.Op == proto.FileWrite || c.Op == proto.FileUnpack || c.Op == proto.FileOwn {
 		if input, err = io.ReadAll(stream); err != nil {
 			return nil, pipes.ErrAbandoned
 		}
@@ -87,6 +87,8 @@ func (m *Machine) fileOp(ctx context.Context, c proto.FileCall, input []byte, ou
 		return nil, m.mkdir(name, modeOr(0o755))
 	case proto.FileRemove:
 		return nil, m.remove(name, c.Recursive)
+	case proto.FileOwn:
+		return nil, nil // there are no permissions
 	case proto.FilePack:
 		var summary tarutil.Summary
 		archive := tar.NewWriter(output)

@@ -5,6 +5,7 @@
 package fileworker
 
 import (
+	"bufio"
 	"context"
 	"encoding/json"
 	"errors"
@@ -68,8 +69,25 @@ func runFileOp(c proto.FileCall) (any, error) {
 	case proto.FileUnpack:
 		ctx, input := abortableInput()
 		return shortenPaths(tarutil.Unpack(ctx, input, name, string(c.Name)))
+	case proto.FileOwn:
+		return nil, own(os.Stdin, name)
 	}
 	return nil, proto.UnknownCall("file." + string(c.Op))
+}
+
+// own gives the files that src names to this process's user and group.
+func own(src io.Reader, dir string) error {
+	for names := bufio.NewReader(src); ; {
+		name, err := names.ReadString(0)
+		if errors.Is(err, io.EOF) {
+			return nil
+		} else if err == nil {
+			err = os.Lchown(dir+"/"+name[:len(name)-1], os.Getuid(), os.Getgid())
+		}
+		if err != nil {
+			return err
+		}
+	}
 }
 
 // shortenPaths shortens the paths in a summary, so that it fits in one frame.
