@@ -20,6 +20,7 @@ var layers = [][]string{
 	{"cmd", "bench", "deploy", "test", "internal/testenv"},
 	{"internal/server"},
 	{"client", "internal/cli"}, // so nothing beneath the server imports the client
+	{"sandbox/build"},
 	{"sandbox"},
 	{"sandbox/host"},
 	{"sandbox/internal"},
