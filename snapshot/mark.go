@@ -139,8 +139,8 @@ func (m *marking) enter(node pack.Ref) bool {
 }
 
 func (m *marking) leaf(key, value string) error {
-	_, ref, err := vfs.ChunkOf(key, value)
-	if !ref.IsZero() {
+	_, chunk, err := vfs.ChunkOf(key, value)
+	for ref := range chunk.Blobs {
 		m.keep(ref)
 	}
 	return err

@@ -35,7 +35,7 @@ func TestCrashesLoseNothing(t *testing.T) {
 	if os.Getenv("WSFS_RUNS") != "" || t.Failed() {
 		return
 	}
-	for _, event := range []string{"store behind", "torn tail", "killed in replay", "recovered", "restored", "sync failed", "clean close"} {
+	for _, event := range []string{"store behind", "torn tail", "killed in replay", "recovered", "restored", "sync failed", "clean close", "paged"} {
 		if _, ok := seen.Load(event); !ok {
 			t.Errorf("no run came to %q", event)
 		}
@@ -91,6 +91,9 @@ func (r *run) stored(name string) model {
 	reader, err := process(r.t, r.real.Clone(), r.t.TempDir()).Read(r.ctx, volume.Spec{Workspace: name})
 	must(r.t, err)
 	defer reader.Close()
+	if reader.Point().Root.Paged {
+		r.note("paged")
+	}
 	return r.read(vfs.New(reader))
 }
 

@@ -82,7 +82,7 @@ func TestWriteIntoADamagedChunkIsReportedAndCanBeRepaired(t *testing.T) {
 	// The first two chunks come back damaged for a while.
 	hooked.After(func(_ context.Context, c testenv.Call) error {
 		for _, e := range extents {
-			if at := int64(e.Ref.Offset) - c.Range.Offset; c.Op == testenv.OpGet && strings.HasSuffix(c.Key, e.Ref.Pack.String()) && at >= 0 && at < int64(len(c.Data)) && c.Range.Offset >= 0 {
+			if at := int64(e.Stored.Plain().Offset) - c.Range.Offset; c.Op == testenv.OpGet && strings.HasSuffix(c.Key, e.Stored.Plain().Pack.String()) && at >= 0 && at < int64(len(c.Data)) && c.Range.Offset >= 0 {
 				c.Data[at]++
 			}
 		}

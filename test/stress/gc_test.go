@@ -24,7 +24,7 @@ import (
 // Collectors with no grace period at all race writers, forks, deletes and
 // crashes. Any of them may stall at any request, for longer than a lease.
 func TestCollectorRacesEveryone(t *testing.T) {
-	var freed, compacted, revoked, forked, checked atomic.Int64
+	var freed, compacted, revoked, forked, checked, paged atomic.Int64
 	eachSeed(t, testenv.Scale(6, 18), func(t *testing.T, seed uint64) {
 		real := testenv.NewMemory()
 		for round := range uint64(3) {
@@ -53,6 +53,7 @@ func TestCollectorRacesEveryone(t *testing.T) {
 						a.act()
 					}
 					forked.Add(a.forks)
+					paged.Add(a.paged)
 				})
 			}
 			actors.Wait()
@@ -62,8 +63,8 @@ func TestCollectorRacesEveryone(t *testing.T) {
 		}
 		deleteEverything(t, real)
 	})
-	counts := fmt.Sprintf("%d packs freed, %d compacted, %d writers revoked, %d forks, %d chunks checked", freed.Load(), compacted.Load(), revoked.Load(), forked.Load(), checked.Load())
-	if t.Log(counts); os.Getenv("WSFS_RUNS") == "" && min(freed.Load(), compacted.Load(), revoked.Load(), forked.Load(), checked.Load()) == 0 {
+	counts := fmt.Sprintf("%d packs freed, %d compacted, %d writers revoked, %d forks, %d chunks checked, %d paged trees", freed.Load(), compacted.Load(), revoked.Load(), forked.Load(), checked.Load(), paged.Load())
+	if t.Log(counts); os.Getenv("WSFS_RUNS") == "" && min(freed.Load(), compacted.Load(), revoked.Load(), forked.Load(), checked.Load(), paged.Load()) == 0 {
 		t.Error("the race left something out")
 	}
 }
@@ -77,6 +78,7 @@ type actor struct {
 	objects *testenv.Hooked
 	dir     string
 	forks   int64
+	paged   int64 // writers that ended with paged chunks
 }
 
 func newActor(t *testing.T, real *testenv.Memory, d *dice) *actor {
@@ -185,13 +187,34 @@ func (a *actor) write(s *volume.Store) {
 			}
 		case 4, 5:
 			err = w.Commit(a.ctx)
+		case 6:
+			if a.dice.oneIn(3) {
+				a.borrow(f)
+				m, err = load(a.ctx, f)
+			}
 		default:
 			err = m.step(a.ctx, a.dice, f)
 		}
 	}
+	root, release := w.Pin()
+	if release(); root.Paged {
+		a.paged++
+	}
 	if !a.dice.oneIn(3) {
 		_ = f.Close(a.ctx)
 	}
+}
+
+// borrow moves the tree of another workspace to f.
+func (a *actor) borrow(f *vfs.FS) {
+	from, _ := volume.ParseSpec(a.spec())
+	root, release, err := f.Writer().Borrow(a.ctx, from)
+	if err != nil {
+		return
+	}
+	defer release()
+	_ = snapshot.Remove(a.ctx, (*fs.Store)(a.start()), from.String())
+	_ = f.Replace(a.ctx, nil, func(volume.Root) (volume.Root, error) { return root, nil })
 }
 
 // rebuild is a hydrate that reuses chunks, which the workspace drops meanwhile.
@@ -270,6 +293,74 @@ func TestCollectorSeesForksMadeWhileItLooks(t *testing.T) {
 			t.Fatalf("after %d moves the collector found %d live bytes", at, result.LiveBytes)
 		}
 		expectFile(t, real, fmt.Sprint("w", at), content)
+	}
+}
+
+// The collector reads the borrower before the borrowing, and the source after its removal.
+func TestCollectorSeesABorrowingMadeWhileItLooks(t *testing.T) {
+	real, ctx := testenv.NewMemory(), deadline(t)
+	other := process(t, real, t.TempDir())
+	content := fill(t, (*fs.Store)(other), "source")
+	f, err := vfs.Open(ctx, other, "borrower", vfs.Options{Options: volume.Options{Create: true, Lease: time.Hour}})
+	must(t, err)
+	t.Cleanup(f.Writer().Abandon)
+	must(t, f.Writer().Commit(ctx))
+
+	hooked, borrowerRead := testenv.WithHooks(real), make(chan struct{})
+	var listings atomic.Int64
+	marking := func(c testenv.Call, name string) bool {
+		return listings.Load() == 2 && c.Op == testenv.OpGet && strings.HasSuffix(c.Key, "heads/"+name)
+	}
+	noteRead := sync.OnceFunc(func() { close(borrowerRead) })
+	hooked.After(func(_ context.Context, c testenv.Call) error {
+		if c.Op == testenv.OpList && strings.HasSuffix(c.Key, "packs/") {
+			listings.Add(1) // the first is not that of a marking
+		} else if marking(c, "borrower") {
+			noteRead()
+		}
+		return c.Err
+	})
+	move := sync.OnceValue(func() error {
+		<-borrowerRead
+		root, release, err := f.Writer().Borrow(ctx, volume.Spec{Workspace: "source"})
+		if err != nil {
+			return err
+		}
+		defer release()
+		err = f.Replace(ctx, nil, func(volume.Root) (volume.Root, error) { return root, nil })
+		return errors.Join(err, snapshot.Remove(ctx, (*fs.Store)(other), "source"))
+	})
+	hooked.Before(func(_ context.Context, c testenv.Call) error {
+		if marking(c, "source") {
+			return move()
+		}
+		return nil
+	})
+	result, err := snapshot.GC(ctx, (*fs.Store)(process(t, hooked, t.TempDir())), snapshot.GCOptions{Grace: time.Hour})
+	if must(t, err); result.LiveBytes < int64(len(content)) {
+		t.Fatalf("the collector found %d live bytes of %d", result.LiveBytes, len(content))
+	}
+	_, err = snapshot.GC(ctx, (*fs.Store)(other), snapshot.GCOptions{})
+	must(t, err)
+	expectFile(t, real, "borrower", content)
+}
+
+func TestBorrowingThatStallsPastItsSourceFails(t *testing.T) {
+	real, ctx := testenv.NewMemory(), deadline(t)
+	other, hooked := (*fs.Store)(process(t, real, t.TempDir())), testenv.WithHooks(real)
+	fill(t, other, "source")
+	w, err := process(t, hooked, t.TempDir()).Open(ctx, "late", volume.Options{Create: true, Lease: time.Hour})
+	must(t, err)
+	t.Cleanup(w.Abandon)
+	stall := sync.OnceValue(func() error { return snapshot.Remove(ctx, other, "source") })
+	hooked.Before(func(_ context.Context, c testenv.Call) error {
+		if c.Op == testenv.OpPut {
+			return stall()
+		}
+		return nil
+	})
+	if _, _, err := w.Borrow(ctx, volume.Spec{Workspace: "source"}); !errors.Is(err, fs.ErrNotFound) {
+		t.Fatalf("borrow: %v, want ErrNotFound", err)
 	}
 }
 

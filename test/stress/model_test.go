@@ -98,6 +98,9 @@ func (n *node) resize(size int) {
 	n.data = append(n.data[:min(size, len(n.data))], make([]byte, max(0, size-len(n.data)))...)
 }
 
+// largeFile is a size at which small overwrites are stored as pages.
+const largeFile = 1 << 20
+
 // offset favours the edges of chunks.
 func offset(d *dice) int {
 	return max(0, d.n(3)*volume.ChunkSize+pick(d, []int{0, 0, -1, 1, d.n(5000), -d.n(5000)}))
@@ -123,7 +126,19 @@ func (m model) step(ctx context.Context, d *dice, f *vfs.FS) error {
 	var apply func()
 	var unlinked uint64
 	var err error
-	switch op := d.n(14); {
+	switch op := d.n(20); {
+	case op >= 14 && len(n.data) < largeFile && d.oneIn(2):
+		// Only the first chunks get data. Those are the ones that the other steps change.
+		data := d.bytes(3 * volume.ChunkSize)
+		_, err = f.Write(ctx, n.ino, 0, data, 0)
+		apply = func() { n.write(0, data) }
+	case op >= 14 && len(n.data) < largeFile:
+		_, err = f.SetAttr(ctx, n.ino, vfs.SetSize, vfs.Inode{Size: largeFile})
+		apply = func() { n.resize(largeFile) }
+	case op >= 14:
+		at, data := d.n(3*volume.ChunkSize/volume.PageSize)*volume.PageSize, d.bytes(volume.PageSize)
+		_, err = f.Write(ctx, n.ino, uint64(at), data, 0)
+		apply = func() { n.write(at, data) }
 	case op == 0:
 		unlinked, err = f.Remove(ctx, parent, path.Base(file), false)
 		apply = func() { delete(m, file) }

@@ -67,6 +67,46 @@ func TestContextDerivedFromNoWaitDoesNotWait(t *testing.T) {
 	}
 }
 
+func TestCachedBlobsAreReadWithoutTheStore(t *testing.T) {
+	for _, compacted := range []bool{false, true} {
+		objects := objstore.Count(testenv.NewMemory())
+		writer := open(t, objects, t.TempDir(), 0)
+		refs, blobs := write(t, writer, 200, 100_000)
+		if compacted {
+			dead := map[Hash]bool{refs[0].Hash: true, refs[2].Hash: true}
+			_, err := writer.Compact(t.Context(), refs[0].Pack, func(h Hash) bool { return !dead[h] })
+			check(t, err)
+		}
+		refs, blobs = refs[3:], blobs[3:]
+		reader, before := open(t, objects, t.TempDir(), 64<<20), objects.Stats()
+		check(t, reader.Cache(t.Context(), append(refs, Ref{}), 2))
+		if gets := objects.Stats().Sub(before).Gets; !compacted && gets != 2 {
+			t.Errorf("%d requests for two packs", gets)
+		}
+		before = objects.Stats()
+		check(t, reader.Cache(t.Context(), refs, 2))
+		for i, ref := range refs {
+			at, offset := reader.locate(ref)
+			if reader.blocks.memory.Remove(block{at, offset / blockSize}); objects.Stats() != before {
+				t.Fatalf("compacted %v: the store was asked again", compacted)
+			}
+			expect(NoWait, t, reader, ref, blobs[i])
+		}
+	}
+}
+
+func TestCacheReportsAFailedRequest(t *testing.T) {
+	objects := testenv.WithHooks(testenv.NewMemory())
+	refs, _ := write(t, open(t, objects, t.TempDir(), 0), 4, 1000)
+	objects.Before(func(context.Context, testenv.Call) error { return objstore.ErrUnreachable })
+	reader := open(t, objects, t.TempDir(), 64<<20)
+	if err := reader.Cache(t.Context(), refs, 0); !errors.Is(err, objstore.ErrUnreachable) {
+		t.Fatal(err)
+	}
+	objects.Before(nil)
+	check(t, reader.Cache(t.Context(), refs, 1))
+}
+
 func TestManySmallBlobsCostFewRequests(t *testing.T) {
 	objects := objstore.Count(testenv.NewMemory())
 	writer := open(t, objects, t.TempDir(), 64<<20)

@@ -92,7 +92,29 @@ func (p *Packs) Prefetch(refs []Ref) { p.blocks.prefetch(p.blocksOf(refs)) }
 
 // Cache puts blobs into the disk cache, with at most so many requests at a time.
 func (p *Packs) Cache(ctx context.Context, refs []Ref, requests int) error {
-	return p.blocks.cache(ctx, p.blocksOf(refs), requests)
+	requests = max(1, requests)
+	wanted := p.blocksOf(refs)
+	if err := p.blocks.cache(ctx, slices.Clone(wanted), requests); err != nil {
+		return err
+	}
+	// A compaction keeps the order of blobs. So if any has moved, the last one has, and reading
+	// that finds the new places of all.
+	last := map[ID]Ref{}
+	for _, ref := range refs {
+		if !ref.IsZero() && ref.Offset >= last[ref.Pack].Offset {
+			last[ref.Pack] = ref
+		}
+	}
+	var buf []byte
+	for _, ref := range last {
+		if err := p.Read(ctx, ref, sized(&buf, int(ref.Size))); err != nil && !errors.Is(err, ErrDamaged) {
+			return err // damage is for the blob's reader to report
+		}
+	}
+	if now := p.blocksOf(refs); !slices.Equal(now, wanted) {
+		return p.blocks.cache(ctx, now, requests)
+	}
+	return nil
 }
 
 // blocksOf returns the blocks that have blobs, in the order of their packs.

@@ -71,7 +71,8 @@ type Ref struct {
 
 const (
 	entrySize = 4 + 4 + 4 + 1 + len(Hash{})
-	refSize   = 8 + 4 + entrySize
+	// RefSize is the length of an encoded Ref that is not zero.
+	RefSize = 8 + 4 + entrySize
 )
 
 // IsZero reports whether r is no blob.
@@ -85,7 +86,7 @@ func (r Ref) Encode() string {
 	if r.IsZero() {
 		return ""
 	}
-	b := binary.BigEndian.AppendUint64(make([]byte, 0, refSize), r.Pack.Epoch)
+	b := binary.BigEndian.AppendUint64(make([]byte, 0, RefSize), r.Pack.Epoch)
 	return string(r.appendEntry(binary.BigEndian.AppendUint32(b, r.Pack.Seq)))
 }
 
@@ -102,7 +103,7 @@ func DecodeRef(s string) (Ref, error) {
 	if s == "" {
 		return Ref{}, nil
 	}
-	if len(s) != refSize {
+	if len(s) != RefSize {
 		return Ref{}, fmt.Errorf("blob reference: %w", wire.ErrMalformed)
 	}
 	in := wire.NewReader(s)

@@ -1,12 +1,8 @@
 package volume
 
 import (
-	"bytes"
 	"context"
-	"errors"
 	"fmt"
-
-	"wsfs/internal/storage/pack"
 )
 
 // ChunkSize is the length of the pieces that files are cut into. A stored chunk
@@ -17,25 +13,30 @@ const ChunkSize = 128 << 10
 // after the transaction, until a commit trims the journal: then Read fails with
 // os.ErrClosed, and the caller asks for the Chunk again.
 type Chunk struct {
-	Ref        pack.Ref // the stored bytes beneath the patches
+	Stored     Stored // the bytes beneath the patches
 	start, end int32
 	patches    []patch
 }
 
-// Clean reports whether the range is just as Ref has it.
+// Clean reports whether the range is just as Stored has it.
 func (c Chunk) Clean() bool { return len(c.patches) == 0 }
 
-// CanShare reports whether c.Ref may be put under another key instead of copying the
-// range. It may not if its pack is unpublished, because a journal can outlive such a
+// CanShare reports whether c.Stored may be put under another key instead of copying the
+// range. It may not if a pack of it is unpublished, because a journal can outlive such a
 // pack.
 func (tx *Tx) CanShare(c Chunk) bool {
 	first := tx.o.unpublished
-	return c.Clean() && (c.Ref.IsZero() || c.Ref.Pack.Epoch != first.Epoch || c.Ref.Pack.Seq < first.Seq)
+	for ref := range c.Stored.Blobs {
+		if ref.Pack.Epoch == first.Epoch && ref.Pack.Seq >= first.Seq {
+			return false
+		}
+	}
+	return c.Clean()
 }
 
 // Prefix returns the first length bytes of the range.
 func (c Chunk) Prefix(length int) Chunk {
-	prefix := Chunk{Ref: c.Ref, start: c.start, end: c.start + int32(length)}
+	prefix := Chunk{Stored: c.Stored, start: c.start, end: c.start + int32(length)}
 	prefix.layOver(&cell{patches: c.patches})
 	return prefix
 }
@@ -60,7 +61,7 @@ func (tx *Tx) Chunk(key string, offset, length int) Chunk {
 		value, _ = tx.stored(key)
 	}
 	var err error
-	if chunk.Ref, err = pack.DecodeRef(value); err != nil {
+	if chunk.Stored, err = DecodeStored(value); err != nil {
 		tx.Fail(err)
 	}
 	return chunk
@@ -93,11 +94,8 @@ func (c Chunk) coveredUpTo() int32 {
 // Read fills dst, which has the length of the range. It honours pack.NoWait.
 func (c Chunk) Read(ctx context.Context, s *Store, dst []byte) error {
 	filled := c.coveredUpTo()
-	if stored := min(c.end, int32(c.Ref.Size)); filled < stored {
-		if err := s.readPart(ctx, c.Ref, int(c.start), dst[:stored-c.start]); err != nil {
-			if errors.Is(err, pack.ErrDamaged) {
-				s.NoteDamage(c.Ref.Pack)
-			}
+	if stored := min(c.end, c.Stored.length()); filled < stored {
+		if err := c.Stored.read(ctx, s, int(filled), dst[filled-c.start:stored-c.start]); err != nil {
 			return err
 		}
 		filled = stored
@@ -112,48 +110,4 @@ func (c Chunk) Read(ctx context.Context, s *Store, dst []byte) error {
 		}
 	}
 	return nil
-}
-
-// readPart reads part of a blob. It caches a blob that is not read whole, since a read of
-// the rest is likely to follow.
-func (s *Store) readPart(ctx context.Context, ref pack.Ref, offset int, dst []byte) error {
-	plain, ok := s.chunks.Get(ref.Hash)
-	if !ok {
-		if len(dst) == int(ref.Size) {
-			return s.packs.Read(ctx, ref, dst)
-		}
-		plain = make([]byte, ref.Size)
-		if err := s.packs.Read(ctx, ref, plain); err != nil {
-			return err
-		}
-		s.chunks.Add(ref.Hash, plain, int64(len(plain)))
-	}
-	if offset+len(dst) > len(plain) {
-		return pack.ErrDamaged
-	}
-	copy(dst, plain[offset:])
-	return nil
-}
-
-var zeroBlock [512]byte
-
-// TrimZeros returns a chunk's bytes as they are stored and hashed.
-func TrimZeros(b []byte) []byte {
-	for bytes.HasSuffix(b, zeroBlock[:]) {
-		b = b[:len(b)-len(zeroBlock)]
-	}
-	return bytes.TrimRight(b, "\x00")
-}
-
-// storeChunk returns the Ref of a chunk with these bytes. That is old if it has
-// them already, and the zero Ref if they are all zeros.
-func storeChunk(out *pack.Writer, plain []byte, old pack.Ref) (pack.Ref, error) {
-	plain = TrimZeros(plain)
-	if len(plain) == 0 {
-		return pack.Ref{}, nil
-	}
-	if hash := pack.Sum(plain); hash != old.Hash {
-		return out.Add(hash, plain)
-	}
-	return old, nil
 }

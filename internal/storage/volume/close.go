@@ -6,8 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-
-	"wsfs/internal/storage/pack"
 )
 
 // Close commits everything and releases the lease. If that fails, the journal
@@ -114,7 +112,10 @@ func (w *Writer) Delete(ctx context.Context) error {
 		}
 	}
 	id := w.Status().ID
-	err = w.closeAs(ctx, func() { w.head.State, w.head.Snapshots, w.base = Deleted, pack.Ref{}, Root{} })
+	err = w.closeAs(ctx, func() {
+		w.head.bury()
+		w.base = Root{}
+	})
 	if err != nil || !w.Status().Lost {
 		return err
 	}

@@ -91,7 +91,7 @@ func (w *Writer) commitFrozen(ctx context.Context, change headEdit) (err error) 
 	defer done()
 	detector := &lossDetector{w: w, missingSince: map[pack.ID]time.Time{}}
 	if frozen != nil {
-		if root, err = w.store.merge(w.events.From(ctx), out, root, frozen, detector); err != nil {
+		if root, err = w.store.merge(w.events.From(ctx), out, root, frozen, detector, w.opts.Pageable); err != nil {
 			return err
 		}
 	}
@@ -121,6 +121,7 @@ func (w *Writer) commitFrozen(ctx context.Context, change headEdit) (err error) 
 	if snapshots != w.head.Snapshots {
 		w.head.Snapshots, w.head.Takeovers = snapshots, nil // keepTakeovers is a writer's first edit, so these are snapshots now
 	}
+	w.head.admit(root.Paged)
 	w.base, w.frozen = root, nil
 	delete(w.uploading, out)
 	w.headChanged()

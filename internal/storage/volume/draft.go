@@ -3,6 +3,7 @@ package volume
 import (
 	"context"
 	"errors"
+	"fmt"
 
 	"wsfs/internal/storage/btree"
 	"wsfs/internal/storage/pack"
@@ -43,17 +44,26 @@ func (d *Draft) Update(ctx context.Context, fn func(*Tx) error) error {
 	})
 }
 
-// StoreChunk returns the Ref for a chunk's bytes: old if that has them already,
-// and the zero Ref if they are all zeros. Calls may run in parallel.
-func (d *Draft) StoreChunk(plain []byte, old pack.Ref) (pack.Ref, error) {
+// StoreChunk returns the value for a chunk's bytes: old if that has them already,
+// and otherwise a plain chunk. Calls may run in parallel.
+func (d *Draft) StoreChunk(plain []byte, old Stored) (Stored, error) {
 	return storeChunk(d.out, plain, old)
 }
 
-// Repeat makes in the Draft the changes that lead from one tree to another. The Draft must be
-// like the first in all the keys that those two differ in.
+// StorePages is StoreChunk that stores only the pages that differ from old, if that pays. Under
+// pack.NoWait it does so only if this host has old's bytes.
+func (d *Draft) StorePages(ctx context.Context, plain []byte, old Stored) (Stored, error) {
+	return d.store.storePages(ctx, d.out, plain, old)
+}
+
+// Repeat makes in the Draft the changes that lead from one tree to another. It fails with ErrInUse
+// unless the Draft is like the first in all the keys that those two differ in.
 func (d *Draft) Repeat(from, to Root) error {
 	err := btree.Diff(d.ctx, d.store.nodes, from.Ref, to.Ref, func(diff btree.Difference) error {
 		return d.Update(d.ctx, func(tx *Tx) error {
+			if value, ok := tx.Get(diff.Key); ok != diff.InOld || value != diff.Old {
+				return fmt.Errorf("what was to be changed is %w: something else has changed it meanwhile", ErrInUse)
+			}
 			if diff.InNew {
 				tx.Put(diff.Key, diff.New)
 			} else {
@@ -64,6 +74,7 @@ func (d *Draft) Repeat(from, to Root) error {
 	})
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	d.active.paged = d.active.paged || to.Paged
 	usage := &d.active.usage
 	usage.Bytes += to.Bytes - from.Bytes
 	usage.Inodes += to.Inodes - from.Inodes
@@ -82,7 +93,7 @@ func (d *Draft) Root() (Root, error) {
 func (d *Draft) flush() error {
 	// The chunks go up while the tree is built.
 	d.out.Send()
-	root, err := d.store.merge(d.ctx, d.out, d.base, d.active, nil) // without patches, no write can be lost
+	root, err := d.store.merge(d.ctx, d.out, d.base, d.active, nil, nil) // without patches, no write can be lost
 	if err == nil {
 		err = d.out.Flush()
 	}

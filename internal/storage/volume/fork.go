@@ -32,6 +32,7 @@ func (s *Store) fork(ctx context.Context, name string, source func() (Point, err
 		// Each try has a new ID, so that a running collector sees it as a new head.
 		h, pending = h.successor(Pending), true
 		h.Root, h.Log, h.Applied, h.NextIno, h.Committed = p.Root, p.Log, p.Applied, p.NextIno, h.Created
+		h.Format = p.Format
 		_, err := s.putHead(ctx, h)
 		return err
 	})

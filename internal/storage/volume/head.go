@@ -20,10 +20,10 @@ import (
 )
 
 const (
-	// FormatVersion is the version of pins, records and snapshot entries. A head starts with it too.
+	// FormatVersion is the version of records and snapshot entries. Heads and pins start with it too.
 	FormatVersion = 1
 
-	// NewestHead is the newest version of a head. A head gets it when it first needs it, so that
+	// NewestHead is the newest version of a head or a pin. Each gets it when it first needs it, so that
 	// older programs go on working with the others.
 	NewestHead = 2
 )
@@ -73,6 +73,8 @@ type Usage struct {
 type Root struct {
 	Ref pack.Ref `json:"ref"`
 	Usage
+	// Paged is set if the tree may have paged chunks. Trees that are made from it inherit that.
+	Paged bool `json:"paged,omitempty"`
 }
 
 // Head is the one mutable object of a workspace.
@@ -129,6 +131,23 @@ type Takeover struct {
 	Journal Token  `json:"journal"`
 	Applied uint64 `json:"applied"`
 	Holder  string `json:"holder"`
+}
+
+// admit raises the head's format if it is about to refer to paged chunks.
+func (h *Head) admit(paged bool) {
+	if paged {
+		h.Format = NewestHead
+	}
+}
+
+// bury turns the head into a tombstone, which older programs can read too.
+func (h *Head) bury() {
+	if h.Format > FormatVersion {
+		// An older collector may have read the head before a borrowing. A new ID makes it list
+		// the heads again, and so find any fork that has the borrowed tree.
+		h.Format, h.ID = FormatVersion, NewToken()
+	}
+	h.State, h.Snapshots = Deleted, pack.Ref{}
 }
 
 // successor returns a head for a new workspace that replaces h.

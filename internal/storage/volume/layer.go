@@ -83,6 +83,7 @@ type layer struct {
 	last   uint64 // number of the last record
 	weight int64  // memory, roughly
 	bytes  int64  // size of the records
+	paged  bool   // a record has put a paged chunk
 
 	// log is what a head can carry of this layer: the first records, each after its length,
 	// up to number logged.

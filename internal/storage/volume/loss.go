@@ -108,14 +108,18 @@ func (w *Writer) replacedLosses(ctx context.Context, before, after Root) map[str
 	return replaced
 }
 
-// sameBlob reports whether two values of a chunk point to the same stored bytes. It
-// ignores the hash, which a lost write spoils on purpose. So a restore of the damaged
-// chunk itself does not count as a repair.
-func sameBlob(a, b string) bool {
-	refA, errA := pack.DecodeRef(a)
-	refB, errB := pack.DecodeRef(b)
-	refA.Hash = refB.Hash
-	return errA != nil || errB != nil || refA == refB
+// sameBlob reports whether a chunk's value still needs the blob that a lost write has left in
+// another. It goes by the blob's place, since the loss spoils the hash on purpose. So a restore
+// of the damaged chunk itself does not count as a repair.
+func sameBlob(lost, value string) bool {
+	a, errA := DecodeStored(lost)
+	b, errB := DecodeStored(value)
+	for ref := range b.Blobs {
+		if ref.Pack == a.base.Pack && ref.Offset == a.base.Offset {
+			return true
+		}
+	}
+	return errA != nil || errB != nil || a == b
 }
 
 // reportLoss returns ErrWriteLost if there is a loss that no call of this kind
@@ -170,16 +174,17 @@ func (d *lossDetector) read(ctx context.Context, chunk Chunk, dst []byte) error 
 	for wrong := 0; ; {
 		err := chunk.Read(ctx, d.w.store, dst)
 		pause := 20 * time.Millisecond
+		failed, _ := errors.AsType[damagedBlob](err)
 		switch {
 		case errors.Is(err, pack.ErrMissing):
 			// If the head is missing too, the store is out of order. That is no loss,
 			// however long it lasts.
 			if _, err := d.w.store.readStoredHead(ctx, d.w.name); err != nil {
-				return fmt.Errorf("%w: pack %s is missing, and the head cannot be read either", objstore.ErrUnavailable, chunk.Ref.Pack)
+				return fmt.Errorf("%w: pack %s is missing, and the head cannot be read either", objstore.ErrUnavailable, failed.ref.Pack)
 			}
-			missing := d.missingFor(chunk.Ref.Pack)
-			if _, gone := d.w.gonePacks.Load(chunk.Ref.Pack); gone || missing >= missingTimeout {
-				d.w.gonePacks.Store(chunk.Ref.Pack, nil)
+			missing := d.missingFor(failed.ref.Pack)
+			if _, gone := d.w.gonePacks.Load(failed.ref.Pack); gone || missing >= missingTimeout {
+				d.w.gonePacks.Store(failed.ref.Pack, nil)
 				return err
 			}
 			objstore.Report(ctx, objstore.Moved) // no sync should time out: the store answers, and this wait is bounded

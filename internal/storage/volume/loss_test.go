@@ -39,9 +39,9 @@ func replaceChunk(t *testing.T, w *Writer, key string) error {
 	return w.Replace(t.Context(), nil, func(old Root) (Root, error) {
 		draft := w.NewDraft(t.Context(), old)
 		t.Cleanup(draft.Close)
-		ref, err := draft.StoreChunk([]byte("repaired"), pack.Ref{})
+		ref, err := draft.StoreChunk([]byte("repaired"), Stored{})
 		check(t, err)
-		check(t, draft.Update(t.Context(), func(tx *Tx) error { tx.Put(key, ref.Encode()); return nil }))
+		check(t, draft.Update(t.Context(), func(tx *Tx) error { tx.PutChunk(key, ref); return nil }))
 		return draft.Root()
 	})
 }
@@ -186,7 +186,7 @@ func TestLostWriteIsReported(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				w, objects := patchedChunk(t)
 				var ref pack.Ref
-				check(t, w.View(t.Context(), func(tx *Tx) error { ref = tx.Chunk("chunk", 0, 10).Ref; return nil }))
+				check(t, w.View(t.Context(), func(tx *Tx) error { ref = tx.Chunk("chunk", 0, 10).Stored.base; return nil }))
 				check(t, objects.Delete(t.Context(), w.store.Key("packs/"+ref.Pack.String())))
 				test(t, w)
 			})

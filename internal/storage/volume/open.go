@@ -33,7 +33,7 @@ type Options struct {
 
 	// Rank, if set, replaces another writer at once, unless that has a higher rank or still runs
 	// on this state directory. It is for callers that have settled elsewhere whose turn it is.
-	// One that has stalled meanwhile then cannot replace its successor.
+	// One that has stalled meanwhile then cannot replace its successor, even if that one's lease has expired.
 	Rank uint64
 
 	// Session, if set, lets a successor take over if this writer dies. The successor
@@ -42,6 +42,9 @@ type Options struct {
 	// Close also leaves the report of a lost write to the next writer.
 	Session           Token
 	Rejoin, KeepsTree bool
+
+	// Pageable, if set, chooses the chunks that commits may store as paged ones.
+	Pageable Pageable
 
 	Lease time.Duration
 	// CommitInterval is the time between commits. Changes go to the store sooner
@@ -144,7 +147,8 @@ func (s *Store) tryAcquire(ctx context.Context, name string, opts Options, me Ho
 	if lease := h.Lease; lease != nil {
 		gone := local != nil && lease.Holder.Host == me.Host || !journals.alive[h.Journal] && lease.Holder.goneFrom(me)
 		outranked := me.Rank > 0 && me.Rank >= lease.Holder.Rank && !journals.alive[h.Journal]
-		if !gone && !force && !outranked && time.Now().Before(lease.Expires) {
+		superseded := me.Rank > 0 && me.Rank < lease.Holder.Rank
+		if !force && (superseded || !gone && !outranked && time.Now().Before(lease.Expires)) {
 			return nil, &BusyError{name, lease.Holder, lease.Expires, journals.alive[h.Journal]}
 		}
 	}

@@ -29,10 +29,14 @@ type Pin struct {
 // pin stores a Pin and renews it until unpin is called. It never returns a nil function.
 // With read-only S3 keys no Pin is stored, and the reader relies on the collector's grace
 // period.
-func (s *Store) pin(ctx context.Context, root pack.Ref) (unpin func(), err error) {
+func (s *Store) pin(ctx context.Context, root Root) (unpin func(), err error) {
 	key := s.Key(pinsPrefix + NewToken().String())
+	format := FormatVersion
+	if root.Paged {
+		format = NewestHead // the pin may outlast every head of that format
+	}
 	put := func(ctx context.Context) error {
-		data, err := json.Marshal(Pin{Format: FormatVersion, Root: root, Expires: time.Now().Add(pinLife).UTC()})
+		data, err := json.Marshal(Pin{Format: format, Root: root.Ref, Expires: time.Now().Add(pinLife).UTC()})
 		if err == nil {
 			_, err = s.objects.Put(ctx, key, data, objstore.Condition{})
 		}
@@ -75,7 +79,7 @@ func (s *Store) Pins(ctx context.Context) ([]Pin, error) {
 		}
 		pin := Pin{Key: info.Key}
 		if err == nil {
-			err = DecodeVersioned(data, &pin)
+			err = decodeUpTo(NewestHead, data, &pin)
 		}
 		if err != nil {
 			return nil, fmt.Errorf("read %s: %w", info.Key, err)

@@ -13,6 +13,7 @@ type Point struct {
 	Log       []byte // records that follow Root
 	Applied   uint64 // number of the last of them
 	NextIno   uint64
+	Format    int // of its head
 }
 
 // Resolve returns what spec names at this moment.
@@ -25,11 +26,15 @@ func (s *Store) Resolve(ctx context.Context, spec Spec) (Point, error) {
 		return h.point(), nil
 	}
 	snapshot, err := s.findSnapshot(ctx, h.Snapshots, spec)
-	return Point{Workspace: h.ID, Root: snapshot.Root, NextIno: h.NextIno}, err
+	return h.pointAt(snapshot), err
 }
 
 func (h *Head) point() Point {
-	return Point{Workspace: h.ID, Root: h.Root, Log: h.Log, Applied: h.Applied, NextIno: h.NextIno}
+	return Point{Workspace: h.ID, Root: h.Root, Log: h.Log, Applied: h.Applied, NextIno: h.NextIno, Format: h.Format}
+}
+
+func (h *Head) pointAt(s Snapshot) Point {
+	return Point{Workspace: h.ID, Root: s.Root, NextIno: h.NextIno, Format: h.Format}
 }
 
 // maxProtectTries bounds the tries to protect a workspace that keeps committing.
@@ -87,7 +92,7 @@ func (s *Store) Read(ctx context.Context, spec Spec) (*Reader, error) {
 	unpin := func() {}
 	p, err := protect(func() (Point, error) { return s.Resolve(ctx, spec) }, func(p Point) (err error) {
 		unpin()
-		unpin, err = s.pin(ctx, p.Root.Ref)
+		unpin, err = s.pin(ctx, p.Root)
 		return err
 	})
 	var r *Reader
@@ -107,7 +112,7 @@ func (s *Store) Read(ctx context.Context, spec Spec) (*Reader, error) {
 func (s *Store) ReadAgain(ctx context.Context, p Point) (*Reader, error) {
 	r, err := s.At(p)
 	if err == nil {
-		r.unpin, err = s.pin(ctx, p.Root.Ref)
+		r.unpin, err = s.pin(ctx, p.Root)
 	}
 	return r, err
 }

@@ -13,10 +13,11 @@ import (
 // its patches write. Applying one reads nothing, so a replay cannot come out
 // differently from the first run.
 const (
-	opPut    = 1 // key, value
-	opDelete = 2 // key
-	opPatch  = 3 // key, offset, length: takes the next length bytes of the data
-	opZero   = 4 // key, offset, length
+	opPut      = 1 // key, value
+	opDelete   = 2 // key
+	opPatch    = 3 // key, offset, length: takes the next length bytes of the data
+	opZero     = 4 // key, offset, length
+	opPutPaged = 5 // opPut of a paged chunk, which a program of format 1 must not replay
 )
 
 func appendRecordHeader(b []byte, nextIno uint64, usage Usage, ops []byte) []byte {
@@ -39,7 +40,8 @@ func (l *layer) applyRecord(payload []byte, size int, src io.ReaderAt, pos int64
 	l.bytes += int64(size)
 	for ops.Len() > 0 {
 		switch op, key := ops.Fixed(1), ops.Bytes(); op {
-		case opPut:
+		case opPut, opPutPaged:
+			l.paged = l.paged || op == opPutPaged
 			l.set(key, cell{kind: cellValue, value: ops.Bytes()})
 		case opDelete:
 			l.set(key, cell{kind: cellDeleted})

@@ -217,5 +217,5 @@ func (s *Store) findTakeover(ctx context.Context, name string, id Token) (Point,
 	if snapshot.Takeover == nil {
 		return Point{}, Takeover{}, ErrNotFound
 	}
-	return Point{Workspace: h.ID, Root: snapshot.Root, NextIno: h.NextIno}, *snapshot.Takeover, nil
+	return h.pointAt(snapshot), *snapshot.Takeover, nil
 }

@@ -151,6 +151,9 @@ func (w *Writer) addSnapshots(ctx context.Context, out *pack.Writer, table *pack
 
 // putSnapshots completes the entries and puts them in the table.
 func (w *Writer) putSnapshots(ctx context.Context, out *pack.Writer, table *pack.Ref, root Root, entries ...*Snapshot) (err error) {
+	w.mu.Lock()
+	w.head.admit(root.Paged)
+	w.mu.Unlock()
 	var changes []btree.Change
 	for _, s := range entries {
 		s.Format, s.Kind, s.Created, s.Root = FormatVersion, cmp.Or(s.Kind, KindUser), time.Now().UTC(), root

@@ -123,9 +123,20 @@ func (tx *Tx) Scan(from, to string, fn func(key, value string) bool) {
 // NewIno returns an inode number that the workspace has never used.
 func (tx *Tx) NewIno() uint64 { return tx.o.nextIno.Add(1) - 1 }
 
-// Put sets the value of key.
-func (tx *Tx) Put(key, value string) {
-	tx.ops = wire.AppendBytes(wire.AppendBytes(append(tx.ops, opPut), key), value)
+// Put sets the value of key. For a chunk, use PutChunk.
+func (tx *Tx) Put(key, value string) { tx.put(opPut, key, value) }
+
+// PutChunk sets the chunk at key.
+func (tx *Tx) PutChunk(key string, v Stored) {
+	op := byte(opPut)
+	if v.Paged() {
+		op = opPutPaged
+	}
+	tx.put(op, key, v.encode())
+}
+
+func (tx *Tx) put(op byte, key, value string) {
+	tx.ops = wire.AppendBytes(wire.AppendBytes(append(tx.ops, op), key), value)
 }
 
 // Delete removes key.
@@ -138,7 +149,7 @@ func (tx *Tx) Delete(key string) {
 func (tx *Tx) Attach(data []byte) { tx.data = data }
 
 // Patch writes the next length attached bytes into the chunk at key, which it
-// creates if need be. The value of such a key is a pack.Ref.
+// creates if need be. The value of such a key is a Stored.
 func (tx *Tx) Patch(key string, offset, length int) { tx.patch(opPatch, key, offset, length) }
 
 // Zero is Patch with zeros.

@@ -201,6 +201,7 @@ func (w *Writer) apply(header, data []byte, at journal.Position) error {
 	if nextIno > w.nextIno.Load() { // only in a replay
 		w.nextIno.Store(nextIno)
 	}
+	w.head.admit(w.active.paged)
 	w.active.logRecord(header, data)
 	w.lastWrite = time.Now()
 	w.written.send()

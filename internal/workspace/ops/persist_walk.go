@@ -44,7 +44,7 @@ type piece struct {
 // load appends a piece's data to *buf.
 func (s *source) load(ctx context.Context, buf *[]byte, m *member, x vfs.Extent) (p piece, err error) {
 	p = piece{offset: int64(x.Offset), length: int(lengthOf(m.inode, x))}
-	size, ref := p.length, x.Ref
+	size, ref := p.length, x.Stored.Plain()
 	if s.passFrames && x.Clean() && ref.Codec == pack.Zstd && int(ref.Size) == p.length && p.length >= minPassedFrame && ref.Stored < ref.Size {
 		p.frame, size = true, int(ref.Stored)
 	}

@@ -11,7 +11,7 @@ import (
 )
 
 // Check reads every key of a tree that does not change, in little memory. It
-// calls fault for each broken invariant, and chunk for each stored chunk. Its
+// calls fault for each broken invariant, and chunk for each blob of a chunk. Its
 // error says that the tree could not be read to the end.
 func (f *FS) Check(ctx context.Context, fault func(ino uint64, problem string), chunk func(ino uint64, ref pack.Ref) error) error {
 	c := &checker{ctx: ctx, f: f, fault: fault, chunk: chunk}
@@ -106,11 +106,15 @@ func (c *checker) visit(key, value string) error {
 			return err == nil && e.Ino == ino
 		})
 	case kindChunk:
-		ref, err := pack.DecodeRef(value)
-		if err != nil || !c.n.IsRegular() || number*chunkSize >= c.n.Size || ref.Size > chunkSize {
+		stored, err := volume.DecodeStored(value)
+		if err != nil || !c.n.IsRegular() || number*chunkSize >= c.n.Size {
 			c.fault(ino, fmt.Sprintf("chunk %d is malformed or lies past the end", number))
-		} else if !ref.IsZero() {
-			return c.chunk(ino, ref)
+			return nil
+		}
+		for ref := range stored.Blobs {
+			if err := c.chunk(ino, ref); err != nil {
+				return err
+			}
 		}
 	case kindXattr:
 		c.xattrs += uint64(len(suffix) + len(value))

@@ -4,7 +4,7 @@ import (
 	"context"
 	"syscall"
 
-	"wsfs/internal/storage/pack"
+	"wsfs/internal/storage/volume"
 )
 
 // maxShare bounds the bytes that one CopyRange shares, and so its record.
@@ -72,7 +72,7 @@ func (f *FS) share(ctx context.Context, srcIno, from, dstIno, to, length uint64)
 			if !t.CanShare(chunk) {
 				break
 			}
-			t.setChunk(dst, dstIndex, chunk.Ref)
+			t.setChunk(dst, dstIndex, chunk.Stored)
 		}
 		if shared > 0 {
 			t.written(dst, to+shared)
@@ -82,9 +82,9 @@ func (f *FS) share(ctx context.Context, srcIno, from, dstIno, to, length uint64)
 	return shared, err
 }
 
-func (t *txn) setChunk(n *Inode, index uint64, ref pack.Ref) {
+func (t *txn) setChunk(n *Inode, index uint64, chunk volume.Stored) {
 	t.allocate(n, index)
-	t.Put(chunkKey(n.Ino, index), ref.Encode())
+	t.PutChunk(chunkKey(n.Ino, index), chunk)
 }
 
 // copyInode adds a copy of an inode of another tree, with its content and
@@ -119,7 +119,15 @@ func (f *FS) copyInode(ctx context.Context, src *FS, n Inode, ino uint64) error 
 			}
 			for _, p := range page {
 				_, k, suffix := splitKey(p.key)
-				t.Put(keyOf(ino, k, suffix), p.value)
+				if k != kindChunk {
+					t.Put(keyOf(ino, k, suffix), p.value)
+					continue
+				}
+				chunk, err := volume.DecodeStored(p.value)
+				if err != nil {
+					return err
+				}
+				t.PutChunk(keyOf(ino, k, suffix), chunk)
 			}
 			return nil
 		})

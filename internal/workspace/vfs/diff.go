@@ -159,17 +159,22 @@ func sameContent(ctx context.Context, a *FS, inoA uint64, b *FS, inoB uint64) (b
 			return false, err
 		}
 		q, err := y.next(ctx)
-		if err != nil || p.Offset != q.Offset || p.Ref.Hash != q.Ref.Hash {
+		if err != nil || p != q {
 			return false, err
 		}
-		if p.Ref.Hash == (pack.Hash{}) {
+		if p == (hashedChunk{}) {
 			return true, nil
 		}
 	}
 }
 
-// storedChunks yields the extents that are not all zeros, then the zero Extent. Only the
-// hash of their Refs is valid, and it includes uncommitted writes.
+// hashedChunk stands for the bytes of a chunk, uncommitted writes included.
+type hashedChunk struct {
+	offset uint64
+	hash   pack.Hash
+}
+
+// storedChunks yields the chunks of a file that are not all zeros, then the zero hashedChunk.
 type storedChunks struct {
 	f      *FS
 	ino    uint64
@@ -178,27 +183,28 @@ type storedChunks struct {
 	last   bool // there is no page after this one
 }
 
-func (s *storedChunks) next(ctx context.Context) (e Extent, err error) {
-	for e.Ref.Hash == (pack.Hash{}) {
+func (s *storedChunks) next(ctx context.Context) (c hashedChunk, err error) {
+	for c.hash == (pack.Hash{}) {
 		if len(s.page) == 0 && !s.last {
 			s.page, err = s.f.Extents(ctx, s.ino, s.offset, pageSize)
 			s.last = len(s.page) < pageSize
 		}
 		if err != nil || len(s.page) == 0 {
-			return Extent{}, err
+			return hashedChunk{}, err
 		}
-		e, s.page = s.page[0], s.page[1:]
-		s.offset = e.Offset + 1
-		if !e.Clean() {
-			plain := make([]byte, chunkSize)
-			if err := e.Read(ctx, s.f.Store(), plain); err != nil {
-				return Extent{}, err
-			}
-			e.Ref, plain = (pack.Ref{}), volume.TrimZeros(plain)
-			if len(plain) > 0 {
-				e.Ref.Hash = pack.Sum(plain)
-			}
+		e := s.page[0]
+		s.page, s.offset, c.offset = s.page[1:], e.Offset+1, e.Offset
+		if e.Clean() {
+			c.hash = e.Stored.Hash()
+			continue
+		}
+		plain := make([]byte, chunkSize)
+		if err := e.Read(ctx, s.f.Store(), plain); err != nil {
+			return hashedChunk{}, err
+		}
+		if plain = volume.TrimZeros(plain); len(plain) > 0 {
+			c.hash = pack.Sum(plain)
 		}
 	}
-	return e, nil
+	return c, nil
 }

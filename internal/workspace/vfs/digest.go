@@ -19,10 +19,10 @@ func (f *FS) Digest(ctx context.Context, n Inode) (Digest, error) {
 	d, chunks := NewDigester(), storedChunks{f: f, ino: n.Ino, last: n.chunks == 0}
 	for d.size = n.Size; ; {
 		e, err := chunks.next(ctx)
-		if err != nil || e.Ref.Hash == (pack.Hash{}) {
+		if err != nil || e == (hashedChunk{}) {
 			return d.Sum(), err
 		}
-		d.chunk(e.Offset, e.Ref.Hash)
+		d.chunk(e.offset, e.hash)
 	}
 }
 

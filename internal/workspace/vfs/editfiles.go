@@ -8,6 +8,7 @@ import (
 	"os"
 	"runtime"
 	"slices"
+	"sync/atomic"
 	"syscall"
 
 	"golang.org/x/sync/errgroup"
@@ -32,6 +33,27 @@ type FileChange struct {
 	Zeroed  []Range     // become holes; each begins and ends with a chunk, or at Size
 	Written []Range     // then get the bytes that Source has at the same offsets
 	Source  io.ReaderAt // must not change meanwhile
+}
+
+func (c FileChange) check() error {
+	if c.Size > MaxFileSize {
+		return syscall.EFBIG
+	}
+	for _, list := range [][]Range{c.Zeroed, c.Written} {
+		var end uint64
+		for _, r := range list {
+			if r.Offset < end || r.Offset > c.Size || r.Length > c.Size-r.Offset {
+				return fmt.Errorf("%w: the range of %d bytes at %d is out of order, or past the file's %d bytes", volume.ErrInvalid, r.Length, r.Offset, c.Size)
+			}
+			end = r.End()
+		}
+	}
+	for _, r := range c.Zeroed {
+		if r.Length > 0 && (r.Offset%chunkSize != 0 || r.End()%chunkSize != 0 && r.End() != c.Size) {
+			return fmt.Errorf("%w: the hole of %d bytes at %d is not made of whole chunks", volume.ErrInvalid, r.Length, r.Offset)
+		}
+	}
+	return nil
 }
 
 // NewContent is the change that makes a file equal to size bytes of source.
@@ -77,7 +99,8 @@ type FilesEdit struct {
 // pinned. The workspace gets the same changes, in one step that is in the store on return.
 //
 // Since base was its tree, others may have written to the Unchanged files, and they may go on
-// meanwhile. The workspace keeps those writes, and the snapshot does not have them.
+// meanwhile. The workspace keeps those writes, and the snapshot does not have them. If they have
+// changed what the edit changes too, it fails with volume.ErrInUse.
 //
 // The data skips the journal. What a file already has at the same offset is not uploaded again.
 func (f *FS) EditFiles(ctx context.Context, base volume.Root, edit FilesEdit) error {
@@ -121,11 +144,15 @@ type filesEditor struct {
 	draft   *volume.Draft
 	tree    *FS
 	damaged map[pack.ID]bool // packs whose chunks are not reused
+	misses  atomic.Int64     // chunks in a row that were written whole, and differed too much for pages
 }
 
 func (e *filesEditor) apply(ctx context.Context, edit FilesEdit) error {
 	wanted := slices.Clone(edit.Unchanged)
 	for _, change := range edit.Changes {
+		if slices.Contains(wanted, change.Name) {
+			return fmt.Errorf("%w: the edit names %s twice", volume.ErrInvalid, change.Name)
+		}
 		wanted = append(wanted, change.Name)
 		if err := e.change(ctx, change); err != nil {
 			return fmt.Errorf("save %s: %w", change.Name, err)
@@ -148,6 +175,9 @@ func (e *filesEditor) apply(ctx context.Context, edit FilesEdit) error {
 }
 
 func (e *filesEditor) change(ctx context.Context, c FileChange) error {
+	if err := c.check(); err != nil {
+		return err
+	}
 	file, err := e.tree.Lookup(ctx, RootIno, c.Name)
 	if errors.Is(err, syscall.ENOENT) {
 		file, err = e.tree.Create(ctx, RootIno, c.Name, Inode{Mode: syscall.S_IFREG | 0o600})
@@ -175,10 +205,21 @@ func (e *filesEditor) change(ctx context.Context, c FileChange) error {
 	if err != nil {
 		return err
 	}
+	last := c.Size / chunkSize
+	writesLast := slices.ContainsFunc(c.Written, func(r Range) bool { return r.Length > 0 && r.End() > last*chunkSize })
+	if file.Size > c.Size && c.Size%chunkSize != 0 && !writesLast {
+		// The chunk that the file now ends in must lose its tail.
+		if err := e.writeChunk(ctx, file.Ino, c, []piece{{index: last}}, make([]byte, chunkSize)); err != nil {
+			return err
+		}
+	}
 	return e.write(ctx, file.Ino, c)
 }
 
 func (e *filesEditor) zero(ctx context.Context, ino uint64, r Range) error {
+	if r.Length == 0 {
+		return nil
+	}
 	end := (r.End() + chunkSize - 1) / chunkSize * chunkSize
 	if err := e.tree.freeInSteps(ctx, ino, r.Offset, end, false); err != nil {
 		return err
@@ -239,32 +280,56 @@ func (e *filesEditor) writeChunk(ctx context.Context, ino uint64, c FileChange, 
 		old = t.Chunk(key, 0, len(buf))
 		return nil
 	})
-	if err == nil && parts[0].length < len(buf) {
+	whole := parts[0].length == len(buf)
+	if err == nil && !whole {
 		err = old.Read(ctx, e.tree.Store(), buf)
 	}
 	if err != nil {
 		return err
 	}
 	for _, p := range parts {
-		if _, err := c.Source.ReadAt(buf[p.offset:][:p.length], int64(start)+int64(p.offset)); err != nil {
-			return err
+		if p.length == 0 {
+			continue
+		}
+		if n, err := c.Source.ReadAt(buf[p.offset:][:p.length], int64(start)+int64(p.offset)); n < p.length {
+			return fmt.Errorf("read its new bytes at %d: %w", start+uint64(p.offset), err)
 		}
 	}
-	reusable := old.Ref
-	if e.damaged[reusable.Pack] {
-		reusable = pack.Ref{}
-	}
-	ref, err := e.draft.StoreChunk(buf, reusable)
-	if err != nil || ref == old.Ref {
+	now, err := e.store(ctx, buf, old.Stored, index, isPageable(c.Size, index), whole)
+	if err != nil || now == old.Stored {
 		return err
 	}
 	return e.tree.update(ctx, func(t *txn) error {
 		n, err := t.file(ino)
-		if err == nil && ref.IsZero() {
+		if err == nil && now.IsZero() {
 			t.punch(n, start, start+chunkSize)
 		} else if err == nil {
-			t.setChunk(n, index, ref)
+			t.setChunk(n, index, now)
 		}
 		return err
 	})
+}
+
+// After maxMisses, only one chunk in so many is compared with its old bytes, until one is like them.
+const maxMisses = 8
+
+// store stores a chunk's new bytes. If they were given whole, the old ones have not been read. Then
+// it compares the two only if this host has them, and not for long in a file that is all new.
+func (e *filesEditor) store(ctx context.Context, plain []byte, old volume.Stored, index uint64, pageable, whole bool) (volume.Stored, error) {
+	if old.Needs(e.damaged) {
+		old = volume.Stored{}
+	}
+	switch {
+	case !pageable || old.IsZero() || whole && e.misses.Load() >= maxMisses && index%maxMisses != 0:
+		return e.draft.StoreChunk(plain, old)
+	case !whole:
+		return e.draft.StorePages(ctx, plain, old)
+	}
+	now, err := e.draft.StorePages(pack.NoWait, plain, old)
+	if now == old || now.Paged() {
+		e.misses.Store(0)
+	} else {
+		e.misses.Add(1)
+	}
+	return now, err
 }

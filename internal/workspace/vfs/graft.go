@@ -172,7 +172,7 @@ func (g *graft) reuse(old, staged Inode) (reused bool, err error) {
 	}
 	if same && old.IsRegular() && len(g.damaged) > 0 {
 		err := g.onto.EachExtent(g.ctx, old.Ino, func(e Extent) error {
-			same = same && !g.damaged[e.Ref.Pack]
+			same = same && !e.Stored.Needs(g.damaged)
 			return nil
 		})
 		if err != nil {
@@ -216,7 +216,7 @@ func (g *graft) rewrite(ino uint64, staged Inode) error {
 			}
 			for _, e := range page {
 				if key := chunkKey(ino, e.Offset/chunkSize); keep {
-					t.Put(key, e.Ref.Encode())
+					t.PutChunk(key, e.Stored)
 				} else {
 					t.Delete(key)
 				}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"wsfs/internal/storage/pack"
+	"wsfs/internal/storage/volume"
 	"wsfs/internal/storage/wire"
 )
 
@@ -17,7 +18,7 @@ const (
 	kindName                 // name in this directory → inode, cookie, type
 	kindCookie               // cookie in this directory → inode, type, name
 	kindParent               // directory and name that lead to this inode
-	kindChunk                // chunk number → its pack.Ref; empty for zeros
+	kindChunk                // chunk number → its volume.Stored; empty for zeros
 	kindXattr                // attribute name → value
 	kindUnlinked             // under inode 0: number of an inode with no name
 )
@@ -97,12 +98,12 @@ func decodeEntry(key, value string) (Entry, error) {
 	return e, nil
 }
 
-// ChunkOf returns the inode and the blob that a key and value of a workspace's
-// tree refer to. The Ref is zero if they refer to none.
-func ChunkOf(key, value string) (ino uint64, ref pack.Ref, err error) {
+// ChunkOf returns the inode and the chunk that a key and value of a workspace's
+// tree refer to. The chunk is zero if they refer to none.
+func ChunkOf(key, value string) (ino uint64, chunk volume.Stored, err error) {
 	ino, k, _ := splitKey(key)
 	if k == kindChunk {
-		ref, err = pack.DecodeRef(value)
+		chunk, err = volume.DecodeStored(value)
 	}
-	return ino, ref, err
+	return ino, chunk, err
 }

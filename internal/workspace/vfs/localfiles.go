@@ -26,7 +26,8 @@ func (f *FS) Fingerprint(ctx context.Context, name string) (pack.Hash, error) {
 		if !e.Clean() {
 			return fmt.Errorf("%s has changes that are not committed", name)
 		}
-		list = append(binary.LittleEndian.AppendUint64(list, e.Offset), e.Ref.Hash[:]...)
+		hash := e.Stored.Hash()
+		list = append(binary.LittleEndian.AppendUint64(list, e.Offset), hash[:]...)
 		return nil
 	})
 	return pack.Sum(list), err

@@ -8,7 +8,6 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"wsfs/internal/storage/pack"
 	"wsfs/internal/storage/volume"
 )
 
@@ -40,7 +39,7 @@ type batch struct {
 type pendingChunk struct {
 	ino, former, index uint64
 	start              int // in batch.data; it ends where the next starts
-	ref                pack.Ref
+	stored             volume.Stored
 }
 
 var batches = sync.Pool{New: func() any { return &batch{data: make([]byte, 0, batchBytes+chunkSize)} }}
@@ -120,17 +119,17 @@ func (p *chunkPipeline) store(b *batch) (err error) {
 		if i+1 < len(b.chunks) {
 			end = b.chunks[i+1].start
 		}
-		var old pack.Ref
+		var old volume.Stored
 		if c.former != 0 {
 			_ = p.b.old.vol.View(p.ctx, func(tx *volume.Tx) error { // failing only costs an upload
-				old = tx.Chunk(chunkKey(c.former, c.index), 0, chunkSize).Ref
+				old = tx.Chunk(chunkKey(c.former, c.index), 0, chunkSize).Stored
 				return nil
 			})
 		}
-		if p.b.damaged[old.Pack] {
-			old = pack.Ref{}
+		if old.Needs(p.b.damaged) {
+			old = volume.Stored{}
 		}
-		if c.ref, err = p.b.draft.StoreChunk(b.data[c.start:end], old); err != nil {
+		if c.stored, err = p.b.draft.StoreChunk(b.data[c.start:end], old); err != nil {
 			return err
 		}
 	}
@@ -141,7 +140,7 @@ func (p *chunkPipeline) store(b *batch) (err error) {
 				return err
 			}
 			n.chunks++
-			t.Put(chunkKey(c.ino, c.index), c.ref.Encode())
+			t.PutChunk(chunkKey(c.ino, c.index), c.stored)
 		}
 		return nil
 	})

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"slices"
 	"syscall"
 
 	"wsfs/internal/storage/pack"
@@ -49,7 +50,7 @@ func (f *FS) Read(ctx context.Context, ino, offset uint64, dst []byte) (int, err
 	return f.read(ctx, ino, offset, dst, true)
 }
 
-// ReadScattered is Read that fetches nothing ahead, for a file that is not read in order.
+// ReadScattered is Read for a file that is not read in order. It does not prefetch the rest of the file.
 func (f *FS) ReadScattered(ctx context.Context, ino, offset uint64, dst []byte) (int, error) {
 	return f.read(ctx, ino, offset, dst, false)
 }
@@ -104,8 +105,11 @@ func (f *FS) Blobs(ctx context.Context, ino uint64, r Range) (refs []pack.Ref, e
 	err = f.view(ctx, func(t *txn) error {
 		refs = refs[:0]
 		t.Scan(chunkKey(ino, r.Offset/chunkSize), chunkKey(ino, (r.End()+chunkSize-1)/chunkSize), func(_, value string) bool {
-			ref, err := pack.DecodeRef(value)
-			refs = append(refs, ref)
+			chunk, err := volume.DecodeStored(value)
+			if err != nil {
+				t.Fail(err)
+			}
+			refs = slices.AppendSeq(refs, chunk.Blobs)
 			return err == nil
 		})
 		return nil

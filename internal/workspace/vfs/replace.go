@@ -5,7 +5,6 @@ import (
 	"errors"
 
 	"wsfs/internal/storage/btree"
-	"wsfs/internal/storage/pack"
 	"wsfs/internal/storage/volume"
 )
 
@@ -144,10 +143,10 @@ func Compare(ctx context.Context, s *volume.Store, before, after volume.Root, na
 			}
 			delta.Content = delta.Before.Size != delta.After.Size
 		case kindChunk:
-			var a, b pack.Ref
-			a, errBefore = pack.DecodeRef(d.Old)
-			b, errAfter = pack.DecodeRef(d.New)
-			delta.Content = delta.Content || a.Hash != b.Hash
+			var a, b volume.Stored
+			a, errBefore = volume.DecodeStored(d.Old)
+			b, errAfter = volume.DecodeStored(d.New)
+			delta.Content = delta.Content || a.Hash() != b.Hash()
 		case kindXattr:
 			delta.Xattrs = true
 		case kindName:

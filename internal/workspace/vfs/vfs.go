@@ -57,6 +57,7 @@ func At(s *volume.Store, root volume.Root) *FS { return New(s.AtRoot(root)) }
 // user. Files that were unlinked but open under an earlier writer are removed, unless
 // that writer's session continues.
 func Open(ctx context.Context, s *volume.Store, name string, opts Options) (*FS, error) {
+	opts.Pageable = pageable
 	w, err := s.Open(ctx, name, opts.Options)
 	if err != nil {
 		return nil, err

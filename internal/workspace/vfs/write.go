@@ -5,6 +5,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"wsfs/internal/storage/volume"
 )
 
 // MaxWrite bounds the data of one Write.
@@ -52,6 +54,22 @@ func (f *FS) Write(ctx context.Context, ino, offset uint64, data []byte, mode Wr
 	})
 	return offset, err
 }
+
+// minPagedFile is the least size of a file whose changes are stored by the page.
+const minPagedFile = 1 << 20
+
+// pageable is the volume.Pageable of a workspace. It leaves out small files and the end of a file,
+// where appends go. So a workspace whose large files are not changed in place stays in format 1.
+func pageable(tx *volume.Tx, key string) bool {
+	t := begin(tx)
+	defer t.end()
+	ino, _, _ := splitKey(key)
+	index, _ := splitNumber(key)
+	n, err := t.peek(ino)
+	return err == nil && isPageable(n.Size, index)
+}
+
+func isPageable(size, index uint64) bool { return size >= minPagedFile && index < size/chunkSize }
 
 func endOfRange(offset, length uint64) (uint64, error) {
 	if offset > MaxFileSize || length > MaxFileSize-offset {
