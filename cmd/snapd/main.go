@@ -28,9 +28,9 @@ func main() {
 	cli.Program.StopLimit = cli.DefaultStopLimit
 	a.root.AddCommand(a.serveCommand(), a.drainCommand(), a.setupCommand(), a.doctorCommand(), a.demoCommand(),
 		a.createCommand(), a.runCommand(), a.execCommand(), a.jobsCommand(), a.waitCommand(), a.attachCommand())
-	a.root.AddCommand(slices.Concat(a.stateCommands(), a.checkpointCommands())...)
+	a.root.AddCommand(a.stateCommands()...)
 	a.root.AddCommand(a.rmCommand(), a.listCommand(), a.statusCommand(), a.persistCommand(), a.hydrateCommand())
-	a.root.AddCommand(slices.Concat(a.processCommands(), a.fileCommands(), a.portCommands(), a.imageCommands())...)
+	a.root.AddCommand(slices.Concat(a.checkpointCommands(), a.processCommands(), a.fileCommands(), a.portCommands(), a.imageCommands())...)
 	os.Exit(cli.Main(a.root))
 }
 

@@ -127,7 +127,7 @@ func TestCheckpointErrors(t *testing.T) {
 			{"POST /v1/sandboxes/box/checkpoints", `{"name": "ready"}`, 409, "checkpoint ready exists"},
 			{"POST /v1/sandboxes/box/checkpoints", `{"name": "a/b"}`, 400, "checkpoint"},
 			{"POST /v1/sandboxes/box/checkpoints", `{}`, 400, "name"},
-			{"POST /v1/sandboxes/box/checkpoints", `{"name": "new", "kind": "step"}`, 400, "kind"},
+			{"POST /v1/sandboxes/box/checkpoints", `{"name": "new", "kind": "step"}`, 400, "body.kind: unexpected property"},
 			{"POST /v1/sandboxes/box/checkpoints", `{"name": "new", "cold": true, "config": {}}`, 400, "config"},
 			{"POST /v1/sandboxes/none/checkpoints", `{"name": "new"}`, 404, "no sandbox none"},
 			{"GET /v1/checkpoints/none", "", 404, "no checkpoint none"},
