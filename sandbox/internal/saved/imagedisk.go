@@ -66,7 +66,9 @@ func (s *Store) WriteFirstDisks(ctx context.Context, files *vfs.FS, paths map[st
 	if err != nil {
 		return "", err
 	}
-	edit.Unchanged = []string{vmm.ImageFile}
+	if paths[vmm.ImageFile] == "" {
+		edit.Unchanged = []string{vmm.ImageFile}
+	}
 	return manifest.ID, s.copyInNow(ctx, files, edit, paths)
 }
 
