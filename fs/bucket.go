@@ -161,7 +161,7 @@ func (m *BucketMount) serve(adopted bool) {
 			m.handling.Lock()
 			defer m.handling.Unlock()
 			if m.ended {
-				dispatch.Refuse(request, reply)
+				device.Refuse(request, reply)
 			} else {
 				m.conn.Handle(request, reply)
 			}

@@ -21,7 +21,7 @@ type Launch struct {
 	UserNamespace bool
 
 	// MappedBytes is the size of the served memory, if there is any. The monitor's request for huge
-	// pages there is refused, since the kernel would then read 4 MiB around each page that is touched.
+	// pages there is refused, since Linux 5.18 and 6.x would then read 4 MiB for each missing page.
 	MappedBytes int64
 }
 

@@ -11,7 +11,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"wsfs/internal/base/fusemsg"
-	"wsfs/internal/fuse/dispatch"
 )
 
 // Writing a notification can block on a kernel lock, which a program holds until its
@@ -105,7 +104,7 @@ func Deliver(maxMessage int) func(fds []int, ended <-chan struct{}) {
 		select {
 		case <-done:
 		case <-ended:
-			_ = d.readLoop(maxMessage, dispatch.Refuse)
+			_ = d.readLoop(maxMessage, Refuse)
 			<-done
 		}
 	}

@@ -19,6 +19,14 @@ const spinTime = 100 * time.Microsecond
 // Handler serves one request, as dispatch.Dispatcher.Handle does.
 type Handler func(request []byte, reply func([]byte))
 
+// Refuse is the Handler for a connection that has ended. It answers ENOTCONN.
+func Refuse(message []byte, reply func([]byte)) {
+	request := fusemsg.Request(message)
+	if len(request) >= fusemsg.RequestHeaderSize && request.Opcode().WantsReply() {
+		reply(fusemsg.AppendReply(nil, request.ID(), unix.ENOTCONN))
+	}
+}
+
 // Serve passes requests of up to maxMessage bytes to handle, one at a time, until the
 // mount is gone or Stop is called. It answers sync and syncfs itself, by calling sync.
 func (d *Device) Serve(maxMessage int, handle Handler, sync SyncFunc) error {

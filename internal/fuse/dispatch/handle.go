@@ -68,14 +68,6 @@ func (d *Dispatcher) Handle(message []byte, reply func([]byte)) {
 	}
 }
 
-// Refuse is Handle for a connection that has ended. It answers ENOTCONN.
-func Refuse(message []byte, reply func([]byte)) {
-	request := fusemsg.Request(message)
-	if len(request) >= fusemsg.RequestHeaderSize && request.Opcode().WantsReply() {
-		reply(fusemsg.AppendReply(nil, request.ID(), syscall.ENOTCONN))
-	}
-}
-
 // wellFormed reports whether a request is safe to pass to go-fuse.
 func (d *Dispatcher) wellFormed(request fusemsg.Request, fixedSize int) bool {
 	const reservedNode = math.MaxUint64                                     // go-fuse answers for this node by itself
