@@ -31,6 +31,7 @@ func main() {
 	a.root.AddCommand(a.stateCommands()...)
 	a.root.AddCommand(a.rmCommand(), a.listCommand(), a.statusCommand(), a.persistCommand(), a.hydrateCommand())
 	a.root.AddCommand(slices.Concat(a.checkpointCommands(), a.processCommands(), a.fileCommands(), a.portCommands(), a.imageCommands())...)
+	a.root.AddCommand(a.buildCommand())
 	os.Exit(cli.Main(a.root))
 }
 

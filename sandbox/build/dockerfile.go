@@ -72,6 +72,9 @@ func parse(text string) (file dockerfile, err error) {
 		return file, err
 	}
 	parsed, err := parser.Parse(strings.NewReader(text))
+	if err != nil && strings.Contains(err.Error(), "unterminated heredoc") {
+		err = fmt.Errorf("%w; its last line must be the closing word alone, without spaces", err)
+	}
 	if located, ok := errors.AsType[*parser.LocationError](err); ok && len(located.Locations) > 0 && len(located.Locations[0]) > 0 {
 		return file, invalid("Dockerfile, line %d: %.300v", max(1, located.Locations[0][0].Start.Line), err)
 	} else if err != nil {

@@ -152,8 +152,11 @@ func (w *workshop) checkpoint(ctx context.Context, spec model.CheckpointSpec, re
 	}
 	ctx = context.WithoutCancel(ctx) // a caller that hangs up now must not be left with neither
 	for attempt := 1; ; attempt++ {
-		if err = unlessGone(w.checkpoints.Remove(ctx, spec.Name)); err == nil {
-			made, err = w.checkpoints.Create(ctx, w.name, spec)
+		removal := w.checkpoints.Remove(ctx, spec.Name)
+		if err = unlessGone(removal); err == nil {
+			if made, err = w.checkpoints.Create(ctx, w.name, spec); err != nil && removal == nil {
+				err = fmt.Errorf("the old checkpoint %s is removed, but the new one failed; build again: %w", spec.Name, err)
+			}
 		}
 		if !isTaken(err) || attempt == attempts {
 			return made, err

@@ -95,6 +95,7 @@ func newServer(n Namespace, g *frontDoor) *server {
 	s.jobRoutes()
 	s.fileRoutes()
 	s.portRoutes()
+	s.buildRoutes()
 	s.imageRoutes()
 	s.archiveRoutes()
 	s.workspaceRoutes()

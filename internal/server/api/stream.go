@@ -132,18 +132,25 @@ func byteStream[In any](s *server, op huma.Operation, handle func(context.Contex
 	})
 }
 
-// eventStream adds an operation whose reply is a job's events. A failure after
-// the first of them is the last.
+// eventStream adds an operation whose reply is a job's events.
 func eventStream[In any](s *server, op huma.Operation, handle func(context.Context, *In, func(model.Event) error) error) {
-	events := map[string]*huma.MediaType{eventsType: {Schema: s.schema(reflect.TypeFor[client.Event]())}}
+	lineStream(s, op, true, func(ctx context.Context, in *In, send func(client.Event) error) error {
+		return handle(ctx, in, func(e model.Event) error { return send(toEvent(e)) })
+	})
+}
+
+// lineStream adds an operation whose reply is events, one to a line. A failure after the first of
+// them is the last, with only the member "error". patient is as for a download.
+func lineStream[In, Event any](s *server, op huma.Operation, patient bool, handle func(context.Context, *In, func(Event) error) error) {
+	events := map[string]*huma.MediaType{eventsType: {Schema: s.schema(reflect.TypeFor[Event]())}}
 	op.Responses = map[string]*huma.Response{"200": {Description: "One event to a line", Content: events}, "default": s.errorReply()}
 	register(s, op, func(ctx context.Context, in *In) (*huma.StreamResponse, error) {
 		return &huma.StreamResponse{Body: func(hctx huma.Context) {
 			_, w := humago.Unwrap(hctx)
-			out := &download{w: w, kind: eventsType, patient: true}
+			out := &download{w: w, kind: eventsType, patient: patient}
 			lines := json.NewEncoder(out)
 			err := s.atHolder(ctx, func() error {
-				return handle(ctx, in, func(e model.Event) error { return lines.Encode(toEvent(e)) })
+				return handle(ctx, in, func(e Event) error { return lines.Encode(e) })
 			})
 			switch {
 			case err == nil && !out.begun:

@@ -112,6 +112,21 @@ class SandboxInfo:
 
 
 @dataclass(frozen=True)
+class BuildEvent:
+    """News of a build. It has one of `step`, `note` and `data`."""
+
+    line: int
+    """In the Dockerfile."""
+    step: str
+    """An instruction as it is written, or --start or --ready. It begins now."""
+    cached: bool
+    sandbox: str
+    note: str
+    stream: str
+    data: bytes
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     """A sandbox's workspace, root disk and, unless it is cold, memory at one instant."""
 

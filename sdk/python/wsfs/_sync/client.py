@@ -3,12 +3,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
 from typing import Literal
 
-from .. import _local, _wire
-from ..errors import AlreadyExistsError
-from ..models import Checkpoint, Collected, Health, Image, Mount, Timeouts, WorkspaceInfo
+from .. import _context, _local, _wire
+from ..errors import AlreadyExistsError, DisconnectedError
+from ..models import BuildEvent, Checkpoint, Collected, Health, Image, Mount, Timeouts, WorkspaceInfo
 from .connection import Connection
 from .jobs import Job
 from .sandbox import Sandbox, check_identity, name_or_new
@@ -163,6 +166,84 @@ class Client:
     def remove_checkpoint(self, name: str) -> None:
         """Deletes a checkpoint or a template. Sandboxes that came from it are not affected."""
         self._api.call("DELETE", _wire.route("checkpoints", name), kind="state")
+
+    def build(
+        self,
+        name: str,
+        directory: str | os.PathLike[str],
+        *,
+        dockerfile: str | os.PathLike[str] | None = None,
+        build_args: Mapping[str, str] | None = None,
+        start: str | None = None,
+        ready: str | None = None,
+        ready_timeout_seconds: float | None = None,
+        no_cache: bool = False,
+        replace: bool = False,
+        progress: Callable[[BuildEvent], object] | None = None,
+        user: str | None = None,
+        workspace_mode: Literal["fuse", "bridge"] | None = None,
+        workspace_path: str | None = None,
+        read_only_paths: Sequence[str] | None = None,
+        mounts: Sequence[Mount] | None = None,
+        share_mounts: bool = False,
+        egress: Sequence[str] | None = None,
+        secrets: Sequence[str] | None = None,
+        memory_mib: int | None = None,
+        cpus: int | None = None,
+        disk_bytes: int | None = None,
+        env: Mapping[str, str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        cold: bool = False,
+        ttl_seconds: float | None = None,
+    ) -> Checkpoint:
+        """Makes a checkpoint from the file `dockerfile`, by default the directory's Dockerfile.
+
+        COPY reads from `directory`, without what its .dockerignore names. The shell command `start` is running in the
+        checkpoint, which is taken once `ready` succeeds. A warm start then needs `env` and `secrets` again.
+
+        The settings from `user` on are those of `create`. `user` replaces the last USER, `labels` are the
+        checkpoint's, `cold` leaves its memory out, and `ttl_seconds` bounds the build.
+        """
+        directory = Path(directory)
+        dockerfile = directory / "Dockerfile" if dockerfile is None else Path(dockerfile)
+        ignore = _context.read_ignore(directory, dockerfile)
+        settings = {
+            "name": name,
+            "dockerfile": _context.read_text(dockerfile),
+            "ignore": ignore,
+            "build_args": _wire.mapping(build_args),
+            "start": start,
+            "ready": ready,
+            "ready_timeout_seconds": ready_timeout_seconds,
+            "no_cache": no_cache,
+            "replace": replace,
+            "user": user,
+            "workspace_mode": workspace_mode,
+            "workspace_path": workspace_path,
+            "read_only_paths": read_only_paths,
+            "mounts": mounts,
+            "share_mounts": share_mounts,
+            "egress": egress,
+            "secrets": secrets,
+            "memory_mib": memory_mib,
+            "cpus": cpus,
+            "disk_bytes": disk_bytes,
+            "env": env,
+            "labels": labels,
+            "cold": cold,
+            "ttl_seconds": ttl_seconds,
+        }
+        source = _context.body(_wire.body(_wire.spec(settings)), directory, ignore)
+        with (
+            self._api.open("POST", "/builds", source=source, wait=None) as reply,
+            closing(self._api.events(reply)) as events,
+        ):
+            for event in events:
+                if "checkpoint" in event:
+                    return _wire.decode(Checkpoint, event["checkpoint"])
+                if progress is not None:
+                    progress(_wire.decode(BuildEvent, event))
+        raise DisconnectedError("the build's stream was cut short")
 
     def workspace(self, name: str) -> Workspace:
         """Returns a handle on WORKSPACE or WORKSPACE@SNAPSHOT, without a call. A hydrate or import creates it."""
