@@ -50,6 +50,7 @@ var fakeState = "QEVM\x00\x00\x00\x03\x07" + ignoreShared + strings.Repeat("devi
 func fakeQEMU(args []string) {
 	listener := must(net.ListenUnix("unix", &net.UnixAddr{Name: commandSocket}))
 	var file *os.File
+	var stalled bool
 	migrate := func(incoming bool) error {
 		defer file.Close()
 		switch {
@@ -77,6 +78,14 @@ func fakeQEMU(args []string) {
 			must(0, json.Unmarshal(text[:n], &request))
 			reply := object{"return": object{"status": "completed"}}
 			switch request.Execute {
+			case "query-status":
+				if stalled {
+					reply = object{"return": object{"status": "io-error"}}
+				}
+			case "xen-save-devices-state":
+				stalled = true // as if a write had failed before, since this command leaves the status alone
+			case "cont":
+				stalled = false
 			case "getfd":
 				fds := must(unix.ParseUnixRights(&must(unix.ParseSocketControlMessage(rights[:rightsLen]))[0]))
 				file = os.NewFile(uintptr(fds[0]), "devices")
@@ -91,14 +100,31 @@ func fakeQEMU(args []string) {
 	}
 }
 
-func TestSaveAndRestoreKeepToTheRulesOfQEMU11(t *testing.T) {
+func onFakeQEMU(t *testing.T) (context.Context, vmm.Driver, vmm.Shape) {
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
-	defer cancel()
+	t.Cleanup(cancel)
 	bin := t.TempDir()
 	must(0, os.Symlink(must(os.Executable()), filepath.Join(bin, program)))
 	t.Setenv("PATH", bin)
-	d, shape := must(New(ctx, false, vmm.HostCPU)), vmm.Shape{MemoryMiB: 256, CPUs: 1, Streams: 1}
+	return ctx, must(New(ctx, false, vmm.HostCPU)), vmm.Shape{MemoryMiB: 256, CPUs: 1, Streams: 1}
+}
 
+func TestAStalledVMStaysStoppedOnceItIsSaved(t *testing.T) {
+	ctx, d, shape := onFakeQEMU(t)
+	served := d.(vmm.ServedDriver).On(vmm.Served{Image: "image", Disk: "disk"}, vmm.Launch{})
+	m := must(served.Boot(ctx, t.TempDir(), shape)).(*machine)
+	defer m.Kill()
+	must(0, m.Save(ctx))
+	must(0, m.command(ctx, func(q *qmpConn) error {
+		if must(0, m.continueIfStalled(q)); !must(isStalled(q)) {
+			t.Error("it runs on while its memory is being read")
+		}
+		return nil
+	}))
+}
+
+func TestSaveAndRestoreKeepToTheRulesOfQEMU11(t *testing.T) {
+	ctx, d, shape := onFakeQEMU(t)
 	dir, other := t.TempDir(), t.TempDir()
 	booted := must(d.Boot(ctx, dir, shape))
 	defer booted.Kill()

@@ -71,6 +71,7 @@ func hold(socket string) error {
 	if err != nil {
 		return err
 	}
+	_, _ = unix.Write(linkFD, []byte{version}) // the daemon that waits for this may have died
 	// The link is a connection to the daemon that serves the mount, or -1. Nothing is read from it.
 	for link := linkFD; ; {
 		timeout := -1

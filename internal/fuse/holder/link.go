@@ -59,7 +59,6 @@ func Start(program, dir string, files Files) (_ *Link, err error) {
 	if err != nil {
 		return nil, err
 	}
-	defer closeAll(pair[1])
 	fds, pidfd := []uintptr{null.Fd(), null.Fd(), null.Fd(), uintptr(listener), uintptr(pair[1])}, -1
 	for _, fd := range files {
 		fds = append(fds, uintptr(fd))
@@ -69,11 +68,19 @@ func Start(program, dir string, files Files) (_ *Link, err error) {
 	if program, err = filepath.Abs(program); err == nil {
 		_, err = syscall.ForkExec(program, []string{holderName, socket}, attributes)
 	}
+	closeAll(pair[1])
+	link := newLink(pair[0], socket, pidfd)
+	if err == nil {
+		err = receive(pair[0], make([]byte, 1), nil) // it is ready
+	}
+	if errors.Is(err, io.EOF) {
+		err = errors.New("it ended at once: install the one of this release")
+	}
 	if err != nil {
-		closeAll(pair[0])
+		link.Close()
 		return nil, err
 	}
-	return newLink(pair[0], socket, pidfd), nil
+	return link, nil
 }
 
 // Sockets returns those of the holders that were started with dir.

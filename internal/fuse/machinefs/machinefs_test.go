@@ -247,6 +247,14 @@ func TestADeadHoldersSocketIsRemoved(t *testing.T) {
 	}
 }
 
+func TestAProgramThatCannotHoldIsReported(t *testing.T) {
+	s := must(Open(longDir(t), testenv.Tool(t, "false"), slog.New(slog.DiscardHandler)))
+	defer s.Close()
+	if _, err := s.Root(); err == nil || !strings.Contains(err.Error(), "it ended at once") {
+		t.Errorf("got %v", err)
+	}
+}
+
 // The VMs of one release are served by the next.
 func TestNodeIDsNeverChange(t *testing.T) {
 	if got := nodeOf("abc"); got != 0xba7816bf8f01cfea>>2|1<<62 {
