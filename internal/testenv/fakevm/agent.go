@@ -69,6 +69,11 @@ func (m *Machine) dispatch(c *call) (err error) {
 	switch c.Op {
 	case proto.OpConfigure:
 		m.Name = argsOf[proto.Configure](c.Body).Hostname
+		if !m.mounted { // a guest does not wait for a job before it writes to its disk
+			m.mounted = true
+			m.Disk.Starts++
+			return m.syncDisk()
+		}
 	case proto.OpFeatures:
 		features := proto.Features{FUSE: m.HasFUSE}
 		features.Account, err = lookupUser(argsOf[proto.Probe](c.Body).User)

@@ -82,35 +82,44 @@ func (*Daemon) MakeBuiltInImage(_ context.Context, path string) error {
 
 // MakeDisk implements vmm.Host.
 func (*Daemon) MakeDisk(_ context.Context, path string, size int64) error {
-	return os.WriteFile(path, encode(newDisk(size)), 0o600)
+	document, _ := documentOf(newDisk(size))
+	return writeSparse(path, diskFileSize, map[int64][]byte{0: document})
 }
 
 // Boot implements vmm.Driver.
 func (d *Daemon) Boot(ctx context.Context, dir string, shape vmm.Shape) (vmm.Machine, error) {
+	return d.boot(ctx, storage{host: d.host, dir: dir}, shape)
+}
+
+func (d *Daemon) boot(ctx context.Context, files storage, shape vmm.Shape) (vmm.Machine, error) {
 	if err := d.begin(ctx, Boot, nil); err != nil {
 		return nil, err
 	}
-	mem, err := bootMemory(dir, !d.host.NoFUSE)
-	if err != nil {
-		return nil, err
-	}
-	return d.start(dir, shape, mem)
+	return d.start(ctx, files, shape, func(ctx context.Context) (memory, error) { return bootMemory(ctx, files) })
 }
 
 // Restore implements vmm.Driver.
 func (d *Daemon) Restore(ctx context.Context, dir string, shape vmm.Shape, saved vmm.Platform) (vmm.Machine, error) {
+	return d.restore(ctx, storage{host: d.host, dir: dir}, shape, saved)
+}
+
+func (d *Daemon) restore(ctx context.Context, files storage, shape vmm.Shape, saved vmm.Platform) (vmm.Machine, error) {
 	if err := cmp.Or(d.begin(ctx, Restore, nil), d.CanRestore(saved)); err != nil {
 		return nil, err
 	}
-	mem, err := loadMemory(dir, shape)
-	if err != nil {
-		return nil, err
-	}
-	return d.start(dir, shape, mem)
+	return d.start(ctx, files, shape, func(ctx context.Context) (memory, error) { return loadMemory(ctx, files, shape) })
 }
 
-func (d *Daemon) start(dir string, shape vmm.Shape, mem memory) (vmm.Machine, error) {
-	m := startMachine(d, dir, shape, mem)
+func (d *Daemon) start(ctx context.Context, files storage, shape vmm.Shape, load func(context.Context) (memory, error)) (vmm.Machine, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(d.life, cancel)()
+	mem, err := load(ctx)
+	if err != nil {
+		d.host.noteHarm(err)
+		return nil, err
+	}
+	m := startMachine(d, files, shape, mem)
 	if err := context.Cause(d.life); err != nil { // Die may have missed it
 		m.Kill()
 		return nil, err

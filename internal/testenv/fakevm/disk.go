@@ -9,11 +9,13 @@ import (
 	"wsfs/internal/guest/proto"
 )
 
-// disk is the content of a root disk. Its JSON is vmm.DiskFile.
+// disk is the content of a root disk. Its document is in vmm.DiskFile.
 type disk struct {
 	Size  int64
 	Files map[string]*diskFile // by absolute path
 	Mark  bridgeMark
+
+	Starts int // how many monitors have run on it
 }
 
 type diskFile struct {

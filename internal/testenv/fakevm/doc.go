@@ -8,8 +8,11 @@
 //	manager, err := sandbox.Open(ctx, store, host.NewDaemon(), sandbox.Options{})
 //
 // A guest keeps its state where a real one does. Its root disk is vmm.DiskFile, which gets
-// a write only once the guest syncs it. Save writes all else to vmm.MemoryFile. Workspaces and
+// a write only once the guest syncs it. All else is in its memory. Workspaces and
 // buckets are reached by FUSE requests, with no cache. There are no symlinks or permissions.
+//
+// The files of a VM are served, unless [Host.WholeFiles] is set. Each sync then also reads the
+// disks and a page of the saved memory, and waits for as long as no daemon offers them.
 //
 // # Scripts
 //
@@ -32,6 +35,8 @@
 //	sync [PATH...]      fsync files, or else the open files and the root disk
 //	mkdir PATH, rm PATH, ls PATH
 //	fill PATH           make a file that takes all the free space of the root disk
+//	dirty N             write bytes that cannot be compressed to the same first N pages of the heap
+//	touch               read and check all the memory; the whole VM waits for that
 //	hostname, pwd, id   print the host name, the directory, or UID:GID
 //	size                print the terminal's rows and columns
 //	tick LABEL          add one to $ticks, and call Host.OnTick

@@ -1,15 +1,13 @@
 package fakevm_test
 
 import (
-	"os"
-	"path/filepath"
+	"io"
 	"strings"
 	"testing"
 	"time"
 
 	"wsfs/internal/testenv/fleet"
 	"wsfs/sandbox/model"
-	"wsfs/sandbox/vmm"
 )
 
 // The engine's own tests rely on these properties of the fake.
@@ -24,7 +22,7 @@ func create(f *fleet.Fleet, d *fleet.Daemon, script string) {
 }
 
 func TestAJobGoesOnAfterAMoveAnAdoptionAndBrokenStreams(t *testing.T) {
-	fleet.Run(t, func(f *fleet.Fleet) {
+	fleet.RunBothWays(t, func(f *fleet.Fleet) {
 		a, b := f.Start("a"), f.Start("b")
 		create(f, a, "open log; loop; tick job; put $ticks; sync; sleep 1")
 		_, err := a.Pause(f.Context(), "box")
@@ -49,14 +47,16 @@ func TestAJobGoesOnAfterAMoveAnAdoptionAndBrokenStreams(t *testing.T) {
 	})
 }
 
-func TestOnlySyncedWritesReachTheDiskFile(t *testing.T) {
-	fleet.Run(t, func(f *fleet.Fleet) {
+func TestOnlySyncedWritesReachTheDisk(t *testing.T) {
+	fleet.RunBothWays(t, func(f *fleet.Fleet) {
 		a := f.Start("a")
 		create(f, a, "write /synced x; sync; write /cached x")
-		disk, err := os.ReadFile(filepath.Join(a.Host.Machine("box").Dir(), vmm.DiskFile))
+		f.Equal(a.Host.Machine("box").Served(), !f.WholeFiles)
+		_, err := a.Kill(f.Context(), "box")
 		f.Check(err)
-		if !strings.Contains(string(disk), "/synced") || strings.Contains(string(disk), "/cached") {
-			f.Fatalf("the disk has %s", disk)
-		}
+		_, err = a.Start(f.Context(), "box")
+		f.Check(err)
+		f.Check(a.Files("box", "").Read(f.Context(), "/synced", io.Discard, model.FileRange{}))
+		f.Equal(model.CodeOf(a.Files("box", "").Read(f.Context(), "/cached", io.Discard, model.FileRange{})), model.CodeNoFile)
 	})
 }

@@ -1,6 +1,7 @@
 package fakevm
 
 import (
+	"errors"
 	"fmt"
 	"io/fs"
 	"os"
@@ -24,10 +25,18 @@ type Host struct {
 	Kernel string
 	// NoFUSE gives the guests that boot here a kernel without FUSE.
 	NoFUSE bool
+	// WholeFiles keeps the host from serving files to new VMs.
+	WholeFiles bool
 
 	// OnTick is called for each tick command, with its guest stopped. It must not wait, nor
 	// call a method of a Machine.
 	OnTick func(Tick)
+	// OnHarm is told of what would crash a real guest or damage its disk: files that are not of
+	// one instant or that change beneath it, and saved memory that it can no longer read. The
+	// fake one then crashes, or does not start.
+	OnHarm func(error)
+
+	offers offers
 
 	mu       sync.Mutex // guards the fields below
 	machines []*Machine // all that were started
@@ -83,6 +92,15 @@ func (h *Host) before(op string, m *Machine) error {
 		return nil
 	}
 	return hook(op, m)
+}
+
+// noteHarm reports whether err is a harm, and passes it on if so.
+func (h *Host) noteHarm(err error) bool {
+	_, isHarm := errors.AsType[harm](err)
+	if isHarm && h.OnHarm != nil {
+		h.OnHarm(err)
+	}
+	return isHarm
 }
 
 func (h *Host) platform() vmm.Platform {
@@ -145,10 +163,6 @@ func (h *Host) MoveState(from, to string) error {
 		if !entry.Type().IsRegular() {
 			return nil
 		}
-		data, err := os.ReadFile(path)
-		if err != nil {
-			return err
-		}
-		return os.WriteFile(target, data, 0o600)
+		return copySparse(path, target)
 	})
 }

@@ -26,7 +26,6 @@ const forever time.Duration = -1
 // The guest has one CPU, which is mu: its code runs with mu held, and gives it up only in
 // await and unlocked. The unexported methods need mu, unless they say otherwise or take it.
 type Machine struct {
-	host  *Host
 	pid   int
 	shape vmm.Shape
 	life  context.Context
@@ -40,13 +39,18 @@ type Machine struct {
 	changed sync.Cond
 	memory
 
-	dir      string
+	storage                  // only its dir changes
+	written map[int64][]byte // by page, what it has written since the monitor started
+	syncing bool             // a syncDisk is under way
+	mounted bool             // it has made the write to its disk that follows a boot or restore
+
 	daemon   *Daemon // the one that started or adopted it
 	outlives bool
 	console  string
 	conns    map[int]net.Conn // by stream
 
 	stopped     bool // between Save and Continue
+	stalled     bool // it waits for a page of its memory
 	hung        bool
 	networkBusy bool      // a session of link is under way
 	steps       int       // how many are under way
@@ -54,8 +58,11 @@ type Machine struct {
 	countedTo   time.Time // how far memory.Ran is up to date
 }
 
-func startMachine(d *Daemon, dir string, shape vmm.Shape, mem memory) *Machine {
-	m := &Machine{host: d.host, daemon: d, dir: dir, shape: shape, memory: mem, conns: map[int]net.Conn{}, countedTo: time.Now()}
+func startMachine(d *Daemon, files storage, shape vmm.Shape, mem memory) *Machine {
+	m := &Machine{daemon: d, storage: files, shape: shape, memory: mem, written: map[int64][]byte{}, conns: map[int]net.Conn{}, countedTo: time.Now()}
+	if len(m.Seeds) == 0 {
+		m.dirty(kernelPage)
+	}
 	m.changed.L, m.link.Serve = &m.mu, m.serveInbound
 	m.life, m.end = context.WithCancel(context.Background())
 	for _, f := range m.Mounts {
@@ -78,7 +85,7 @@ func (m *Machine) await(limit time.Duration, ready func() bool) error {
 		switch {
 		case m.life.Err() != nil:
 			return errEnded
-		case m.stopped:
+		case m.stopped, m.stalled:
 		case ready():
 			return nil
 		case limit != forever && !time.Now().Before(deadline):
@@ -193,6 +200,9 @@ func (m *Machine) PID() int { return m.pid }
 
 // Dir returns the VM's directory.
 func (m *Machine) Dir() string { return get(m, &m.dir) }
+
+// Served reports whether the VM's files are served, rather than whole in its directory.
+func (m *Machine) Served() bool { return get(m, &m.storage).isServed() }
 
 // Hostname returns the name that the guest was last given.
 func (m *Machine) Hostname() string { return get(m, &m.Name) }

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"wsfs/internal/guest/proto"
+	"wsfs/sandbox/vmm"
 )
 
 // command is a name and its arguments.
@@ -49,6 +50,7 @@ var commands = map[string]func(process) error{
 	"loop": process.loop, "oom": process.oom,
 	"cat": process.cat, "ls": process.ls, "open": process.keepOpen, "put": process.put,
 	"sync": process.sync, "fill": process.fill,
+	"dirty": process.dirtyPages, "touch": func(p process) error { return p.touch() },
 	"httpd": process.httpd, "connect": process.connectOut,
 	"python3": process.interpret, "node": process.interpret, markCommand: process.mark,
 }
@@ -238,6 +240,13 @@ func (p process) sync() (err error) {
 		err = errors.Join(err, p.filesystemOf(f).sync(f))
 	}
 	return errors.Join(err, p.syncDisk())
+}
+
+func (p process) dirtyPages() error {
+	for i := range int64(p.number(0)) {
+		p.dirty(memorySize(p.shape)/2/vmm.PageSize + i)
+	}
+	return nil
 }
 
 func (p process) fill() error {

@@ -35,6 +35,9 @@ type Fleet struct {
 	Objects *testenv.Memory
 	Bucket  *Bucket // for bucket mounts and archives
 
+	// WholeFiles is that of the hosts that are made from now on.
+	WholeFiles bool
+
 	inBubble bool
 
 	mu    sync.Mutex // guards ticks
@@ -56,6 +59,18 @@ func Run(t *testing.T, test func(*Fleet)) {
 		t.Cleanup(func() { time.Sleep(time.Minute) })
 		test(f)
 	})
+}
+
+// RunBothWays is Run twice: on hosts that serve the files of their VMs, and on hosts that copy them whole.
+func RunBothWays(t *testing.T, test func(*Fleet)) {
+	for _, way := range []string{"served", "whole"} {
+		t.Run(way, func(t *testing.T) {
+			Run(t, func(f *Fleet) {
+				f.WholeFiles = way == "whole"
+				test(f)
+			})
+		})
+	}
 }
 
 // Pass lets time pass in a bubble, and then waits until every goroutine is blocked.
@@ -98,7 +113,8 @@ type Daemon struct {
 
 // NewDaemon returns a daemon on a new host. It is not started yet.
 func (f *Fleet) NewDaemon(hostName string) *Daemon {
-	d := &Daemon{fleet: f, Host: &fakevm.Host{Name: hostName, OnTick: f.noteTick}, StateDir: f.TempDir()}
+	d := &Daemon{fleet: f, Host: &fakevm.Host{Name: hostName, WholeFiles: f.WholeFiles, OnTick: f.noteTick}, StateDir: f.TempDir()}
+	d.Host.OnHarm = func(err error) { f.Errorf("a guest on host %s is harmed: %v", hostName, err) }
 	d.Options = sandbox.Options{HostName: hostName, NoControlSocket: f.inBubble}
 	d.Objects = testenv.WithHooks(f.Objects)
 	f.Cleanup(d.Host.PowerOff)
