@@ -43,6 +43,7 @@ func TestAJobWithThreeMountsLivesThroughManyHosts(t *testing.T) {
 			wantNoTicks(f)
 			f.Check(d.ShutDown(ctx))
 
+			f.WholeFiles = i%4 == 1 || i%4 == 2 // each way resumes what either has paused
 			d = f.Start("host" + strconv.Itoa(i))
 			f.Check(d.CheckResume(ctx, "box"))
 			must(d.Resume(ctx, "box"))
@@ -58,7 +59,7 @@ func TestAJobWithThreeMountsLivesThroughManyHosts(t *testing.T) {
 }
 
 func TestAPauseThatCannotBeStoredIsUndone(t *testing.T) {
-	fleet.Run(t, func(f *fleet.Fleet) {
+	fleet.RunBothWays(t, func(f *fleet.Fleet) {
 		a := f.Start("a")
 		create(a, model.Spec{Workspace: "work"})
 		detach(f, a, ticker)
@@ -117,7 +118,7 @@ func TestAPauseWhoseRecordLosesItsReplySucceeds(t *testing.T) {
 }
 
 func TestAFailedResumeStaysPausedAndCanBeRepeated(t *testing.T) {
-	fleet.Run(t, func(f *fleet.Fleet) {
+	fleet.RunBothWays(t, func(f *fleet.Fleet) {
 		a, b := f.Start("a"), f.Start("b")
 		create(a, model.Spec{Workspace: "work"})
 		detach(f, a, ticker)
@@ -175,7 +176,7 @@ func TestOfRacingResumesOneWins(t *testing.T) {
 }
 
 func TestAnotherCPUCanResumeOnlyCold(t *testing.T) {
-	fleet.Run(t, func(f *fleet.Fleet) {
+	fleet.RunBothWays(t, func(f *fleet.Fleet) {
 		a, b := f.Start("a"), f.NewDaemon("b")
 		b.Host.CPU = "other"
 		b.Serve()
@@ -219,7 +220,7 @@ func TestAPausedSandboxsWorkspaceIsFreeButItsOwn(t *testing.T) {
 }
 
 func TestADamagedVMSaysHowToGoOn(t *testing.T) {
-	fleet.Run(t, func(f *fleet.Fleet) {
+	fleet.RunBothWays(t, func(f *fleet.Fleet) {
 		a, b := f.Start("a"), f.Start("b")
 		create(a, model.Spec{Workspace: "s3://bucket/data"})
 		must(a.Pause(ctx, "box"))
@@ -250,7 +251,7 @@ func TestAShutdownPauses(t *testing.T) {
 func TestAForkHasTheMemoryAndGoesItsOwnWay(t *testing.T) {
 	for _, state := range []model.State{model.Running, model.Paused} {
 		t.Run(string(state), func(t *testing.T) {
-			fleet.Run(t, func(f *fleet.Fleet) {
+			fleet.RunBothWays(t, func(f *fleet.Fleet) {
 				a := f.Start("a")
 				create(a, model.Spec{Workspace: "work"})
 				job := detach(f, a, "set secret 42; open file; put before; read who; put $who $secret")

@@ -46,8 +46,15 @@ func dieAt(f *fleet.Fleet, d *fleet.Daemon, matches func(testenv.Call) bool, cal
 	return d.Die()
 }
 
-func storesTheVM(c testenv.Call) bool {
+func writesAVMHead(c testenv.Call) bool {
 	return c.Op == testenv.OpPut && strings.Contains(c.Key, vmHeadKey)
+}
+
+// storesTheVM matches the writes of a VM workspace that follow the save of a pause or stop.
+func storesTheVM(d *fleet.Daemon) func(testenv.Call) bool {
+	return func(c testenv.Call) bool {
+		return writesAVMHead(c) && len(must(filepath.Glob(d.StateDir+"/vms/*/*/*/vm.json"))) > 0
+	}
 }
 
 func TestTheNextDaemonAdoptsAVMWithItsOpenFiles(t *testing.T) {
@@ -72,7 +79,7 @@ func TestTheNextDaemonAdoptsAVMWithItsOpenFiles(t *testing.T) {
 }
 
 func TestLeaveHandsOverWithoutAPause(t *testing.T) {
-	fleet.Run(t, func(f *fleet.Fleet) {
+	fleet.RunBothWays(t, func(f *fleet.Fleet) {
 		a, b := startTicking(f, model.Spec{Workspace: "work"}), f.Start("b")
 		sh(a, "write file 1")
 		defer a.AtExit()()
@@ -95,14 +102,14 @@ func TestAShutdownThatCannotPauseLeavesTheVMToTheNextDaemon(t *testing.T) {
 			return nil
 		},
 		"it is given up": func(ctx context.Context, c testenv.Call) error {
-			if storesTheVM(c) {
+			if writesAVMHead(c) {
 				<-ctx.Done()
 			}
 			return ctx.Err()
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			fleet.Run(t, func(f *fleet.Fleet) {
+			fleet.RunBothWays(t, func(f *fleet.Fleet) {
 				a := startTicking(f, model.Spec{Workspace: "work"})
 				defer a.AtExit()()
 				a.Objects.Before(hook)
@@ -128,14 +135,14 @@ func TestADaemonDiesHalfway(t *testing.T) {
 			wantTicking(f, "a")
 		},
 		"in a pause, whose VM then runs on": func(f *fleet.Fleet, a *fleet.Daemon) {
-			a = dieAt(f, a, storesTheVM, pause(a))
+			a = dieAt(f, a, storesTheVM(a), pause(a))
 			wantNoTicks(f)
 			a.Serve()
 			f.Equal(sh(a, "echo adopted"), "adopted\n")
 			wantTicking(f, "a")
 		},
 		"with its host after the save, so the next finishes the pause": func(f *fleet.Fleet, a *fleet.Daemon) {
-			a = dieAt(f, a, storesTheVM, pause(a))
+			a = dieAt(f, a, storesTheVM(a), pause(a))
 			a.Host.PowerOff()
 			wantState(f, a.Serve(), model.Paused)
 			must(f.Start("b").Resume(ctx, "box"))
@@ -152,14 +159,14 @@ func TestADaemonDiesHalfway(t *testing.T) {
 			f.Equal(sh(a, "cat last"), "write\n")
 		},
 		"in a create, whose VM goes too": func(f *fleet.Fleet, a *fleet.Daemon) {
-			a = dieAt(f, a, storesTheVM, func() error { return errorOf(tryCreate(a, model.Spec{Name: "new", MemoryMiB: 256})) }).Serve()
+			a = dieAt(f, a, writesAVMHead, func() error { return errorOf(tryCreate(a, model.Spec{Name: "new", MemoryMiB: 256})) }).Serve()
 			f.Equal([]int{len(a.Host.Machines()), len(vmDirs(a.StateDir))}, []int{1, 1})
 			f.Equal(must(a.Get(ctx, "new")).State, model.Lost)
 			f.Equal(must(a.Start(ctx, "new")).State, model.Running)
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			fleet.Run(t, func(f *fleet.Fleet) { test(f, startTicking(f, model.Spec{Workspace: "work"})) })
+			fleet.RunBothWays(t, func(f *fleet.Fleet) { test(f, startTicking(f, model.Spec{Workspace: "work"})) })
 		})
 	}
 }
@@ -246,7 +253,7 @@ func TestNoTroubleOfADaemonEndsItsVM(t *testing.T) {
 }
 
 func TestAGuestThatCannotBeAdoptedIsLostWithItsDisk(t *testing.T) {
-	fleet.Run(t, func(f *fleet.Fleet) {
+	fleet.RunBothWays(t, func(f *fleet.Fleet) {
 		a := startTicking(f, model.Spec{})
 		sh(a, "write /file kept; sync")
 		a = a.Die()
@@ -288,7 +295,7 @@ func TestAnAdoptedVMThatThePolicyForbids(t *testing.T) {
 }
 
 func TestACrashedVMIsLostAndStartsAnywhereOnWhatItSynced(t *testing.T) {
-	fleet.Run(t, func(f *fleet.Fleet) {
+	fleet.RunBothWays(t, func(f *fleet.Fleet) {
 		a, b := startTicking(f, model.Spec{}), f.Start("b")
 		waiter := async(func() error {
 			return errorOf(execute(a.Jobs("box"), model.Command{Script: "write /tmp/synced 1; sync; write /tmp/cached 2; write file 3; sleep 10"}))
@@ -307,10 +314,11 @@ func TestACrashedVMIsLostAndStartsAnywhereOnWhatItSynced(t *testing.T) {
 
 func TestAStartOnItsOwnHostDoesNotWaitForTheUpload(t *testing.T) {
 	fleet.Run(t, func(f *fleet.Fleet) {
+		f.WholeFiles = true // otherwise a start needs the store to have the last seconds of the disk
 		a := startTicking(f, model.Spec{})
 		sh(a, "write /file kept; sync")
 		a.Objects.Before(func(ctx context.Context, c testenv.Call) error {
-			if storesTheVM(c) {
+			if writesAVMHead(c) {
 				<-ctx.Done()
 			}
 			return ctx.Err()
@@ -343,7 +351,7 @@ func loseHost(f *fleet.Fleet, spec model.Spec) (a, b *fleet.Daemon) {
 }
 
 func TestAHostThatComesBackInTimeStoresTheDisk(t *testing.T) {
-	fleet.Run(t, func(f *fleet.Fleet) {
+	fleet.RunBothWays(t, func(f *fleet.Fleet) {
 		a, b := loseHost(f, model.Spec{})
 		a.Serve()
 		f.Pass(time.Second)
@@ -354,7 +362,7 @@ func TestAHostThatComesBackInTimeStoresTheDisk(t *testing.T) {
 }
 
 func TestADiskThatWasLeftBehindBecomesASandbox(t *testing.T) {
-	fleet.Run(t, func(f *fleet.Fleet) {
+	fleet.RunBothWays(t, func(f *fleet.Fleet) {
 		a, b := loseHost(f, model.Spec{Labels: map[string]string{"team": "red"}})
 		notices := must(b.Start(ctx, "box")).Notices
 		f.Equal(sh(b, "cat /file file"), "stored\ncommitted\n")
@@ -379,7 +387,7 @@ func TestADiskThatWasLeftBehindBecomesASandbox(t *testing.T) {
 }
 
 func TestRemovingALostSandboxGivesUpItsDisk(t *testing.T) {
-	fleet.Run(t, func(f *fleet.Fleet) {
+	fleet.RunBothWays(t, func(f *fleet.Fleet) {
 		a, b := loseHost(f, model.Spec{})
 		wantNotice(f, must(b.Delete(ctx, "box", model.DeleteOptions{})).Notices, `only host "a" has is given up`)
 		a.Serve()
@@ -390,10 +398,11 @@ func TestRemovingALostSandboxGivesUpItsDisk(t *testing.T) {
 }
 
 func TestAnOrphanedVMIsEndedOnceItsSandboxRunsElsewhere(t *testing.T) {
-	fleet.Run(t, func(f *fleet.Fleet) {
+	fleet.RunBothWays(t, func(f *fleet.Fleet) {
 		a, b := startTicking(f, model.Spec{}).Die(), f.Start("b")
 		f.Pass(lease + time.Second)
-		wantNotice(f, must(b.Start(ctx, "box")).Notices, "a new root disk")
+		disk := map[bool]string{true: "a new root disk", false: "the root disk that was stored at"}[f.WholeFiles]
+		wantNotice(f, must(b.Start(ctx, "box")).Notices, disk)
 		a.Serve()
 		f.Equal(len(a.Host.Machines()), 0)
 		f.Equal(wantState(f, a, model.Running).Host, "b")
@@ -401,7 +410,7 @@ func TestAnOrphanedVMIsEndedOnceItsSandboxRunsElsewhere(t *testing.T) {
 }
 
 func TestJobsAreFrozenWhileTheLeaseIsInDoubt(t *testing.T) {
-	fleet.Run(t, func(f *fleet.Fleet) {
+	fleet.RunBothWays(t, func(f *fleet.Fleet) {
 		a, b := startTicking(f, model.Spec{}), f.Start("b")
 		a.Fail("", "")
 		f.Pass(lease * 3 / 4)

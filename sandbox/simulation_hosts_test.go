@@ -66,7 +66,7 @@ func (d *simDaemon) vmDirs() string {
 
 func (s *simulation) addHost(name string) {
 	h := &simHost{sim: s, name: name}
-	h.vms = &fakevm.Host{Name: name, OnTick: func(tick fakevm.Tick) { s.noteTick(h, tick) }}
+	h.vms = &fakevm.Host{Name: name, WholeFiles: true, OnTick: func(tick fakevm.Tick) { s.noteTick(h, tick) }}
 	h.vms.SetHook(h.beforeVMCall)
 	s.hosts = append(s.hosts, h)
 	h.newDaemon(1).start(0)

@@ -24,7 +24,7 @@ import (
 )
 
 func TestEachStageFailsInTurn(t *testing.T) {
-	fleet.Run(t, func(f *fleet.Fleet) {
+	fleet.RunBothWays(t, func(f *fleet.Fleet) {
 		a := f.Start("a")
 		r := &rig{T: f.T, Manager: a.Manager, store: a.Store}
 		r.failEachStage("s3://bucket/", "open file; open a/file; open a/b/file; loop; read line; put $line; echo")
@@ -136,7 +136,8 @@ func (r *rig) failEachStage(bucketURL, echoer string) {
 	}
 	writesOn("created")
 
-	pause := slices.Concat([]string{"freeze the jobs"}, each("collect", outer, middle, inner), []string{"flush the guest", "commit the workspace"},
+	pause := slices.Concat([]string{"commit the root disk", "freeze the jobs"}, each("collect", outer, middle, inner),
+		[]string{"flush the guest", "drop the guest's caches", "commit the workspace"},
 		each("unmount", inner, middle, outer), []string{"save the VM", "store the VM"})
 	undoOf := map[string][]string{
 		"unmount " + inner:  each("remount", inner),
@@ -145,6 +146,9 @@ func (r *rig) failEachStage(bucketURL, echoer string) {
 		"save the VM":       append([]string{"continue the VM"}, each("remount", outer, middle, inner)...),
 	}
 	undoOf["store the VM"] = undoOf["save the VM"]
+	if r.WholeFiles() != nil {
+		pause = slices.DeleteFunc(pause, func(stage string) bool { return stage == "drop the guest's caches" })
+	}
 	for i, stage := range pause {
 		for _, late := range []bool{false, true} {
 			stages, err := r.trace(r.Pause, late, stage)

@@ -219,3 +219,9 @@ func (s *Store) findTakeover(ctx context.Context, name string, id Token) (Point,
 	}
 	return h.pointAt(snapshot), *snapshot.Takeover, nil
 }
+
+// HasJournal reports whether this host still has a journal of a workspace, in use or not.
+func (s *Store) HasJournal(name string, id Token) bool {
+	_, err := os.Stat(s.journalDir(name, id))
+	return !errors.Is(err, os.ErrNotExist)
+}
