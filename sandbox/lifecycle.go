@@ -169,7 +169,12 @@ func (l *lifecycle) revert(ctx context.Context, c *record.Claim, before record.R
 	} else {
 		l.dir.Remove(before.ID)
 	}
-	return c.Release(ctx, func(r *record.Record) { r.State, r.Reason, r.Changed = before.State, before.Reason, before.Changed })
+	return c.Release(ctx, func(r *record.Record) {
+		r.State, r.Reason, r.Changed = before.State, before.Reason, before.Changed
+		if before.HasMemory() {
+			r.SetStored(before.Saved) // that memory fits no other disk
+		}
+	})
 }
 
 // audited records the outcome of what the daemon did by itself, and returns it.
