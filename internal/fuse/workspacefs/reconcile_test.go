@@ -57,6 +57,10 @@ func TestTreeOfAnotherWorkspaceTakesOverNoNode(t *testing.T) {
 			defer release()
 			k.check(k.fs.Replace(ctx, nil, func(volume.Root) (volume.Root, error) { return root, nil }))
 
+			if h, err := k.fs.Store().ReadHead(ctx, "w"); err != nil || len(h.Log) > 0 {
+				t.Errorf("only the log refers to the open file's data, which gc does not see: %v", err)
+			}
+
 			top, _, _ := strings.Cut(paths[0], "/")
 			for _, link := range []vfs.Link{{Dir: vfs.RootIno, Name: "dir"}, {Dir: dirNode, Name: "file"}, {Dir: vfs.RootIno, Name: top}} {
 				if !slices.ContainsFunc(told, func(m []byte) bool { return bytes.Equal(m, fusemsg.InvalidateEntry(link.Dir, link.Name)) }) {

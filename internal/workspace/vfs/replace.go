@@ -100,7 +100,16 @@ func (f *FS) Replace(ctx context.Context, keep *volume.Snapshot, build func(old 
 		return err // as it is, since a bare errno is the filesystem's own refusal
 	}
 	after = pin()
-	return errors.Join(resume(ctx, before, after), f.writer.Sync(ctx))
+	resumeErr := resume(ctx, before, after)
+	if f.watcher != nil && before != after {
+		// What the watcher has revived must be in the tree while the old one is still pinned,
+		// since the collector does not read the log.
+		err = f.writer.Commit(ctx)
+	}
+	if err == nil {
+		err = f.writer.Sync(ctx)
+	}
+	return errors.Join(resumeErr, err)
 }
 
 // Delta is what differs about one inode between two trees.
