@@ -142,6 +142,7 @@ func TestFixtureInNewerFormatsIsRefused(t *testing.T) {
 		return func(data []byte) []byte { return regexp.MustCompile(pattern).ReplaceAllLiteral(data, []byte(with)) }
 	}
 	formatTwo := replacing(`"format":1`, `"format":2`)
+	formatThree := replacing(`"format":1`, `"format":3`) // for what has a format 2
 	inStore := func(pattern string, change func([]byte) []byte) func(*shell) {
 		return func(s *shell) { patch(s.env.Config.URL, pattern, change) }
 	}
@@ -168,7 +169,7 @@ func TestFixtureInNewerFormatsIsRefused(t *testing.T) {
 		args    string
 	}{
 		"store":     {inStore(objstore.MarkerKey, replacing(`"version":1`, `"version":2`)), "list"},
-		"head":      {inHead(formatTwo), "rm work"},
+		"head":      {inHead(formatThree), "rm work"},
 		"feature":   {inHead(replacing(`"format":1`, `"format":1,"requires":["encryption"]`)), "snapshot work new"},
 		"node":      {withNode("ref", 2, "key", "value"), "ls work"},
 		"snapshot":  {withNode("snapshots", 1, "first", `{"format":2}`), "log work"},
@@ -206,15 +207,15 @@ func TestFixtureInNewerFormatsIsRefused(t *testing.T) {
 	t.Run("sandbox", func(t *testing.T) {
 		env, _ := copyFixture(t)
 		d := newDaemon(t, env)
-		d.editSaved("box", "vm.json", `"format":1`, `"format":2`)
+		d.editSaved("box", "vm.json", `"format":1`, `"format":3`)
 		refused := func(args ...string) {
 			t.Helper()
-			contains(t, d.try(nil, "snapd", append(args, "--json")...).stdout, string(client.CodeIncompatible), "format 2", "upgrade")
+			contains(t, d.try(nil, "snapd", append(args, "--json")...).stdout, string(client.CodeIncompatible), "has format", "upgrade")
 		}
 		refused("start", "box")
 		equal(t, "the state", d.state("box"), client.Stopped)
 		patch(env.Config.URL, ns+"images/*", formatTwo)
-		patch(env.Config.URL, ns+"sandboxes/box", formatTwo)
+		patch(env.Config.URL, ns+"sandboxes/box", replacing(`"format":\d`, `"format":3`))
 		before := digestOfTree(env.Config.URL)
 		refused("image", "rm", "fixture.invalid/tiny:1")
 		refused("rm", "box")

@@ -15,24 +15,29 @@ import (
 
 var built struct {
 	sync.Mutex
-	guestcheck string
+	programs map[string]string
 }
 
 // guestcheck builds the program that makes system calls for us in a guest.
-func guestcheck(t *testing.T) string {
+func guestcheck(t *testing.T) string { return guestProgram(t, "guestcheck") }
+
+// guestProgram returns the bytes of a program in testdata.
+func guestProgram(t *testing.T, name string) string {
 	built.Lock()
 	defer built.Unlock()
-	if built.guestcheck != "" {
-		return built.guestcheck
+	if built.programs == nil {
+		built.programs = map[string]string{}
+	} else if built.programs[name] != "" {
+		return built.programs[name]
 	}
-	path := filepath.Join(t.TempDir(), "guestcheck")
-	build := exec.CommandContext(t.Context(), "go", "build", "-buildvcs=false", "-ldflags=-s", "-o", path, "./testdata/guestcheck")
+	path := filepath.Join(t.TempDir(), name)
+	build := exec.CommandContext(t.Context(), "go", "build", "-buildvcs=false", "-ldflags=-s", "-o", path, "./testdata/"+name)
 	build.Env = append(os.Environ(), "CGO_ENABLED=0")
 	if out, err := build.CombinedOutput(); err != nil {
 		t.Fatalf("%v: %s", err, out)
 	}
-	built.guestcheck = string(must(os.ReadFile(path)))
-	return built.guestcheck
+	built.programs[name] = string(must(os.ReadFile(path)))
+	return built.programs[name]
 }
 
 // onHost runs a script in a host mount of a workspace.
