@@ -48,6 +48,10 @@ var rows = []row{
 	{"bucket-read", "One large object read through a bucket mount", bucketReadRow},
 	{"bucket-list", "One large directory listed through a bucket mount", bucketListRow},
 	{"pause", "Boot, pause, resume and create a sandbox", pauseRow},
+	{"resume", "Resume on a host with an empty cache, 20 ms added", resumeRow},
+	{"checkpoint", "A second checkpoint of a guest with much memory in use, 20 ms added", checkpointRow},
+	{"pause-size", "What a pause uploads", pauseSizeRow},
+	{"sharing", "Many sandboxes from one checkpoint", sharingRow},
 	{"fleet", "Many mounted workspaces and paused sandboxes on one daemon", fleetRow},
 }
 
@@ -62,11 +66,13 @@ type scale struct {
 	packages               string // what go build builds
 	mounted, pausedRecords int
 	fleetIdle              time.Duration
+	guestMiB, usedMiB      int
+	readMiB, copies        int
 }
 
 var (
-	fullScale  = scale{0, 3000, 2 << 30, 200, 1_000_000, 100_000, 10 * time.Second, 4 << 30, 256 << 20, "./cmd/...", 200, 10_000, time.Minute}
-	quickScale = scale{60, 30, 16 << 20, 5, 2000, 2500, time.Second, 96 << 20, 64 << 20, "./cmd/snapd-guest", 3, 50, time.Second}
+	fullScale  = scale{0, 3000, 2 << 30, 200, 1_000_000, 100_000, 10 * time.Second, 4 << 30, 256 << 20, "./cmd/...", 200, 10_000, time.Minute, 1536, 1024, 300, 20}
+	quickScale = scale{60, 30, 16 << 20, 5, 2000, 2500, time.Second, 96 << 20, 64 << 20, "./cmd/snapd-guest", 3, 50, time.Second, 256, 32, 16, 2}
 )
 
 // bench is what all rows share.

@@ -49,6 +49,7 @@ type Proxy struct {
 	mu       sync.Mutex // guards the fields below and those of the rules
 	rules    []*rule
 	requests map[request]int
+	rounds   int // the longest chain of requests that have ended
 }
 
 type request struct{ method, uri string }
@@ -134,6 +135,24 @@ func (p *Proxy) ResetCounts() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	clear(p.requests)
+	p.rounds = 0
+}
+
+// Rounds returns the length of the longest chain of requests in which each began after the one
+// before had ended. Nobody can have waited for more round trips than that.
+func (p *Proxy) Rounds() int {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.rounds
+}
+
+func (p *Proxy) endRound(round int) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	// A round that began before ResetCounts does not count.
+	if round == p.rounds+1 {
+		p.rounds = round
+	}
 }
 
 // admit counts a request and chooses its rule.
@@ -157,6 +176,7 @@ func drop() { panic(http.ErrAbortHandler) }
 
 func (p *Proxy) serve(w http.ResponseWriter, r *http.Request) {
 	rule := p.admit(request{r.Method, r.RequestURI})
+	defer p.endRound(p.Rounds() + 1)
 	if rule.Buffer {
 		body, err := io.ReadAll(r.Body)
 		if err != nil {
