@@ -33,13 +33,6 @@ func TestOnlyTheFlagsThatAreGivenAreSent(t *testing.T) {
 	}
 }
 
-func TestRunLeavesOutWhatAnOlderDaemonRefuses(t *testing.T) {
-	daemon := stub{status: http.StatusBadRequest, reply: `{"code":"invalid_argument","message":"validation failed; body.local_disk: unexpected property"}`}
-	if _, err := daemon.run(t, "run", "true"); err == nil || len(daemon.requests) != 2 || strings.Contains(daemon.requests[1], "local_disk") {
-		t.Errorf("sent %q, and got the error %v", daemon.requests, err)
-	}
-}
-
 func TestFlagsThatWouldDoNothingAreRefused(t *testing.T) {
 	for line, want := range map[string]string{
 		"run --recover true":             "unknown flag",

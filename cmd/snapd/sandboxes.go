@@ -165,9 +165,10 @@ func (a *app) runCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
+		spec.LocalDisk = true // nobody will start it again
 		// An interrupt must not leave behind a sandbox that was being created.
 		err = finishFirst(ctx, func(ctx context.Context) error {
-			err := a.createForRun(ctx, spec)
+			_, err := a.client.Create(ctx, spec)
 			if err != nil && ctx.Err() != nil {
 				return errors.Join(err, errLeftBehind(spec.Name))
 			}
@@ -189,17 +190,6 @@ func (a *app) runCommand() *cobra.Command {
 		printNotices(os.Stderr, notices)
 		return cmp.Or(removeErr, err)
 	})
-}
-
-// createForRun creates a sandbox that stores no disk, since nobody will start it again.
-func (a *app) createForRun(ctx context.Context, spec client.Spec) error {
-	spec.LocalDisk = true
-	_, err := a.client.Create(ctx, spec)
-	if client.CodeOf(err) == client.CodeInvalid && strings.Contains(err.Error(), "body.local_disk: unexpected property") {
-		spec.LocalDisk = false // an older daemon keeps every disk local
-		_, err = a.client.Create(ctx, spec)
-	}
-	return err
 }
 
 func errLeftBehind(name string) error { return fmt.Errorf("run `snapd rm %s`", name) }
