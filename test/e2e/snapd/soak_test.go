@@ -13,6 +13,7 @@ import (
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 
+	"wsfs/client"
 	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/registry"
 )
@@ -129,7 +130,7 @@ func TestEveryByteOfAMachineSurvives(t *testing.T) {
 	must(0, os.RemoveAll(filepath.Join(s.here.stateDir, "cache")))
 	s.far = s.far.restart()
 	s.far.snapd("image", "rm", "soak.invalid/patterns:1")
-	for _, c := range must(s.far.api.Checkpoints(t.Context())) {
+	for _, c := range must(s.far.api.Checkpoints(t.Context(), client.CheckpointFilter{})) {
 		s.far.snapd("checkpoint", "rm", c.Name)
 	}
 	testenv.Eventually(t, "the dead daemon's collector has lost its lease", func() bool { return s.far.try(nil, "wsfs", "gc", "--grace", "0").status == 0 })
