@@ -86,6 +86,7 @@ func (v *vm) takeOver(ctx context.Context, monitor vmm.Monitor) error {
 
 // reconnect serves a guest again, and undoes whatever the dead daemon had begun.
 func (v *vm) reconnect(ctx context.Context, monitor vmm.Monitor, egress []string) error {
+	defer v.guest.OutlastOutages()()
 	if err := v.retake(ctx, v.files.Adopt); err != nil {
 		return err
 	}

@@ -55,13 +55,32 @@ func (rc *recovery) isStored(r record.Record) bool {
 	return err == nil && manifest.ID == r.Saved
 }
 
-// notifyOfDisksGivenUp says, as a sandbox is removed, what other hosts still have of it.
-func (rc *recovery) notifyOfDisksGivenUp(ctx context.Context, c *record.Claim) {
-	r := c.Record()
-	runs := slices.DeleteFunc(slices.Clone(r.LeftBehind), func(run record.Run) bool {
+// runsNotKept returns the runs that a sandbox has left behind, and that are not sandboxes yet.
+func (rc *recovery) runsNotKept(ctx context.Context, r record.Record) []record.Run {
+	return slices.DeleteFunc(slices.Clone(r.LeftBehind), func(run record.Run) bool {
 		kept, err := rc.records.Read(ctx, record.RecoveredName(r.Name, run.ID))
 		return err == nil && kept.EverStored() && !kept.Recovering
 	})
+}
+
+// forgetKeptRuns comes before a save. It lets that remove the snapshots which have waited for the
+// journals of runs that are sandboxes by now. The next save makes up for a failure.
+func (rc *recovery) forgetKeptRuns(ctx context.Context, c *record.Claim) {
+	r := c.Record()
+	if len(r.LeftBehind) == 0 {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, rc.opts.Lease/4)
+	defer cancel()
+	if rest := rc.runsNotKept(ctx, r); len(rest) < len(r.LeftBehind) {
+		_ = c.Update(ctx, func(r *record.Record) { r.LeftBehind = rest })
+	}
+}
+
+// notifyOfDisksGivenUp says, as a sandbox is removed, what other hosts still have of it.
+func (rc *recovery) notifyOfDisksGivenUp(ctx context.Context, c *record.Claim) {
+	r := c.Record()
+	runs := rc.runsNotKept(ctx, r)
 	if r.Run != "" && !rc.dir.HasNewestDisks(r) {
 		runs = append(runs, r.NewestRun())
 	}
@@ -114,7 +133,8 @@ func (rc *recovery) keepLeftDisks(ctx context.Context, aside string) error {
 	if err != nil {
 		return err
 	}
-	if !strings.HasPrefix(aside, source.ID+".") {
+	// A served run has no disk without the snapshot that its sandbox keeps for it.
+	if !strings.HasPrefix(aside, source.ID+".") || statedir.IsServed(rc.dir.VM(aside)) && !source.HasLeftBehind(mark.Run) {
 		if err := rc.removeHalfRecovered(ctx, mark); err != nil {
 			return err
 		}
@@ -156,7 +176,7 @@ func (rc *recovery) removeHalfRecovered(ctx context.Context, mark statedir.Mark)
 		if err != nil || r.ID != mark.Run || !r.Recovering {
 			return err
 		}
-		return rc.lifecycle.removeStored(ctx, r, removal{reason: "the sandbox whose disk it was to keep was removed first"})
+		return rc.lifecycle.removeStored(ctx, r, removal{reason: "the sandbox whose disk it was to keep has given that up"})
 	})
 }
 

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -105,6 +106,7 @@ func (rc *recovery) recoverRun(ctx context.Context, r record.Record, id string, 
 		return nil
 	}
 	rc.dir.Remove(id) // it was stored or is being removed, and only the clean-up was cut short
+	rc.journalsLeft.Store(true)
 	return nil
 }
 
@@ -115,7 +117,7 @@ func (rc *recovery) removeOrphan(ctx context.Context, id, name string) {
 	}
 	rc.dir.Remove(id)
 	// Its workspace may have outlived it, but no record says which one that is.
-	if err := rc.store.ReplayAll(ctx); err != nil {
+	if err := rc.replayJournals(ctx); err != nil {
 		rc.log.Warn("some writes are still only in a journal", "error", err)
 		rc.journalsLeft.Store(true)
 	}
@@ -190,11 +192,21 @@ func (rc *recovery) storeJournal(ctx context.Context, r record.Record) {
 	}
 }
 
+// replayJournals leaves out the VM workspaces of the directories here. Those are replayed under
+// their sandbox's claim, and the VM may still run.
+func (rc *recovery) replayJournals(ctx context.Context) error {
+	return rc.workspaces.ReplayJournals(ctx, func(name string) bool {
+		id, isVM := record.IDOfVMWorkspace(name)
+		_, err := os.Stat(rc.dir.VM(id))
+		return isVM && err == nil
+	})
+}
+
 // retryJournals goes on where a replay met a crash, an outage, or the lease of a dead daemon
 // that had another name for this host, as each Kubernetes pod does. It looks at all workspaces,
 // since the sandbox may be gone, or its journal may have moved to a recovery workspace.
 func (rc *recovery) retryJournals(ctx context.Context) {
-	if rc.journalsLeft.Swap(false) && rc.workspaces.ReplayJournals(ctx) != nil {
+	if rc.journalsLeft.Swap(false) && rc.replayJournals(ctx) != nil {
 		rc.journalsLeft.Store(true)
 	}
 }

@@ -145,6 +145,11 @@ func (l *lifecycle) switchWorkspace(ctx context.Context, c *record.Claim, target
 		}
 		defer func() { err = errors.Join(err, files.Close(ctx)) }()
 	}
+	if r.State == model.Lost {
+		if err := l.notifyOfRecoveryWorkspaces(ctx, c); err != nil {
+			return err
+		}
+	}
 	if err := l.keepReplaced(ctx, c, how); err != nil || files == nil {
 		return err
 	}

@@ -97,7 +97,7 @@ func (v *vm) boot(ctx context.Context, opts bootOptions) (err error) {
 		return err
 	}
 	if opts.wasLost {
-		if err := v.notifyOfRecoveryWorkspaces(ctx, r); err != nil {
+		if err := v.lifecycle.notifyOfRecoveryWorkspaces(ctx, v.claim); err != nil {
 			return err
 		}
 	}
@@ -146,12 +146,13 @@ func (v *vm) boot(ctx context.Context, opts bootOptions) (err error) {
 
 // notifyOfRecoveryWorkspaces says where writes are that the workspace lacks. A start on another
 // host that fails can cause that, although it leaves no disk behind and so no other notice.
-func (v *vm) notifyOfRecoveryWorkspaces(ctx context.Context, r record.Record) error {
-	names, err := v.workspaces.RecoveryWorkspaces(ctx, r)
+func (l *lifecycle) notifyOfRecoveryWorkspaces(ctx context.Context, c *record.Claim) error {
+	r := c.Record()
+	names, err := l.workspaces.RecoveryWorkspaces(ctx, r)
 	for _, name := range names {
 		text := "its workspace was taken over before its last writes were stored, and lacks them; they are in the workspace " + name
 		if !slices.ContainsFunc(r.Notices, func(n record.Notice) bool { return n.Text == text }) {
-			v.claim.Notify("%s", text)
+			c.Notify("%s", text)
 		}
 	}
 	return err

@@ -36,6 +36,7 @@ func (s *suspension) capture(ctx context.Context, withMemory bool) (manifest sav
 	if err := s.dir.RequireRoom(); err != nil {
 		return manifest, err
 	}
+	s.recovery.forgetKeptRuns(ctx, s.claim)
 	stage := s.guest.Stage
 	if err := stage("commit the root disk", func() error { return s.files.Prepare(ctx) }); err != nil {
 		return manifest, err
@@ -152,6 +153,7 @@ func (s *suspension) awaitGuest() bool {
 }
 
 func (s *suspension) undo(ctx context.Context) error {
+	defer s.guest.OutlastOutages()()
 	if s.stopped {
 		err := s.guest.Stage("continue the VM", func() error {
 			if err := saved.RemoveLocalManifest(s.path); err != nil {

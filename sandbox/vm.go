@@ -166,6 +166,7 @@ func (v *vm) end(ctx context.Context, cause error) error {
 	// Nothing is lost if this fails. Either the VM is stored, or its directory stays for recovery.
 	if err := <-filesClosed; err != nil {
 		v.log.Warn("cannot release the workspace of a VM", "error", err)
+		v.recovery.journalsLeft.Store(true)
 	}
 	return err
 }

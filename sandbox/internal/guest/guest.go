@@ -59,6 +59,8 @@ type Guest struct {
 	life    context.Context
 	endLife context.CancelCauseFunc
 
+	outlastsOutages atomic.Bool
+
 	saves atomic.Uint64 // odd from the start of a save until the VM continues
 
 	freezing  *semaphore.Weighted // guards the two below, and is held through a thaw
@@ -158,7 +160,32 @@ func (g *Guest) Configure(ctx context.Context) error {
 
 // Deadline bounds a call that may rightly wait in the guest for maxWait.
 func (g *Guest) Deadline(ctx context.Context, maxWait time.Duration) (context.Context, context.CancelFunc) {
-	return context.WithTimeoutCause(ctx, g.Timeout+maxWait, ErrSilent)
+	if !g.outlastsOutages.Load() {
+		return context.WithTimeoutCause(ctx, g.Timeout+maxWait, ErrSilent)
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	go func() {
+		deadline, looks := time.Now().Add(g.Timeout+maxWait), time.Tick(time.Second)
+		for ctx.Err() == nil {
+			select {
+			case <-ctx.Done():
+			case <-looks:
+				if g.WaitsForStore() {
+					deadline = time.Now().Add(g.Timeout + maxWait)
+				} else if !time.Now().Before(deadline) {
+					cancel(ErrSilent)
+				}
+			}
+		}
+	}()
+	return ctx, func() { cancel(nil) }
+}
+
+// OutlastOutages makes the deadline of each call begin anew while the VM waits for the store, until
+// done is called. It is for work whose failure would end the VM, and needs the sandbox's lock.
+func (g *Guest) OutlastOutages() (done func()) {
+	g.outlastsOutages.Store(true)
+	return func() { g.outlastsOutages.Store(false) }
 }
 
 // Call runs calls to the VM in order, each under its own deadline, until one fails.

@@ -57,7 +57,7 @@ type Files interface {
 	// Forget drops what Store has kept of a VM that runs on, once that is copied elsewhere.
 	Forget(ctx context.Context)
 
-	// Waiting reports whether the guest is waiting for the store.
+	// Waiting reports whether the guest is waiting for the store, or has only just stopped.
 	Waiting() bool
 
 	Close(ctx context.Context) error

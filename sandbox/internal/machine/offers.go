@@ -23,14 +23,39 @@ const (
 
 	// missingLimit is how long the store may say that a pack does not exist before that is believed.
 	missingLimit = 30 * time.Second
+
+	// A guest counts as waiting for the store once a call has taken slowCall, and for catchingUp
+	// after that call has ended.
+	slowCall, catchingUp = time.Second, 3 * time.Second
 )
 
 // offers is the files that one VM's monitor may open.
 type offers struct {
 	sandbox
 	withdraw []func()
-	waiting  atomic.Int32 // the calls that need the store
 	notified sync.Once
+
+	slowCalls    atomic.Int32
+	lastSlowCall atomic.Pointer[time.Time] // when it ended
+}
+
+func (o *offers) waiting() bool {
+	if o.slowCalls.Load() > 0 {
+		return true
+	}
+	ended := o.lastSlowCall.Load()
+	return ended != nil && time.Since(*ended) < catchingUp
+}
+
+// timeCall counts a call as slow if done is not called soon.
+func (o *offers) timeCall() (done func()) {
+	timer := time.AfterFunc(slowCall, func() { o.slowCalls.Add(1) })
+	return func() {
+		if !timer.Stop() {
+			o.lastSlowCall.Store(new(time.Now()))
+			o.slowCalls.Add(-1)
+		}
+	}
 }
 
 func (o *offers) offer(name string, file vmm.File) {
@@ -53,8 +78,7 @@ func (o *offers) patiently(ctx context.Context, name string, call func(context.C
 	} else if pack.IsNoWait(ctx) {
 		return pack.ErrWouldWait
 	}
-	o.waiting.Add(1)
-	defer o.waiting.Add(-1)
+	defer o.timeCall()()
 	for began, wait := time.Now(), firstRetry; ; wait = min(2*wait, longestRetry) {
 		switch err = call(ctx); {
 		case err == nil || ctx.Err() != nil:

@@ -53,7 +53,7 @@ func newServed(s sandbox) *served {
 
 func (s *served) Served() bool  { return true }
 func (s *served) Base() string  { return s.base }
-func (s *served) Waiting() bool { return s.offers.waiting.Load() > 0 }
+func (s *served) Waiting() bool { return s.offers.waiting() }
 
 // open clears the VM's directory and takes its workspace, unless it has done so already.
 func (s *served) open(ctx context.Context) error {
@@ -69,7 +69,7 @@ func (s *served) open(ctx context.Context) error {
 		return err
 	}
 	s.files, s.base = files, r.Saved
-	return cmp.Or(saved.Prune(ctx, files, r, s.base), s.markDirectory())
+	return cmp.Or(s.Saved.Prune(ctx, files, r, s.base), s.markDirectory())
 }
 
 func (s *served) markDirectory() error {
@@ -142,7 +142,9 @@ func (s *served) LoadDisks(ctx context.Context) (manifest saved.Manifest, err er
 	if errors.Is(err, fs.ErrNotExist) {
 		return manifest, nil
 	}
-	return manifest, cmp.Or(err, s.files.Sweep(ctx))
+	// The commit keeps the next writer from finding the file half removed, and so from changing the
+	// tree that this run's journal goes on from.
+	return manifest, cmp.Or(err, s.files.Sweep(ctx), s.files.Writer().Commit(ctx))
 }
 
 func (s *served) LoadPaused(ctx context.Context, check func(saved.Manifest) error) (manifest saved.Manifest, err error) {
@@ -288,7 +290,7 @@ func (s *served) Close(ctx context.Context) error {
 
 // prune leaves a failure to the next run, since the snapshots only take space.
 func (s *served) prune(ctx context.Context, r record.Record, spare ...string) {
-	if err := saved.Prune(ctx, s.files, r, append(spare, r.Saved)...); err != nil && !errors.Is(err, volume.ErrLeaseLost) {
+	if err := s.Saved.Prune(ctx, s.files, r, append(spare, r.Saved)...); err != nil && !errors.Is(err, volume.ErrLeaseLost) {
 		s.log.Warn("cannot remove an earlier state of a VM", "error", err)
 	}
 }

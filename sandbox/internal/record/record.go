@@ -222,7 +222,14 @@ func (r *Record) WorkspaceName() string {
 }
 
 // VMWorkspace names the internal workspace that has the disks and the saved memory.
-func (r *Record) VMWorkspace() string { return volume.InternalName("vm", r.ID) }
+func (r *Record) VMWorkspace() string { return volume.InternalName(vmPurpose, r.ID) }
+
+const vmPurpose = "vm"
+
+// IDOfVMWorkspace is the reverse of VMWorkspace.
+func IDOfVMWorkspace(name string) (id string, ok bool) {
+	return strings.CutPrefix(name, volume.InternalName(vmPurpose, ""))
+}
 
 // WritesBuckets reports whether it has a writable bucket mount.
 func (r *Record) WritesBuckets() bool {

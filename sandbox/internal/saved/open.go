@@ -3,6 +3,7 @@ package saved
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"time"
 
@@ -48,9 +49,12 @@ func (s *Store) Open(ctx context.Context, c *record.Claim, session volume.Token)
 	if err != nil {
 		return nil, err
 	}
-	if r := c.Record(); r.Served {
+	// Check that the claim still holds. If it does, no later daemon has stored anything
+	// yet, and such a daemon would fence this writer out before it did.
+	err = c.Update(ctx, nil)
+	if r := c.Record(); err == nil && r.Served {
 		err = s.takeBackWrites(ctx, files, r)
-	} else if r.Saved != "" {
+	} else if err == nil && r.Saved != "" {
 		err = rewind(ctx, files, r.Saved, session != 0 || r.HasLeftBehind(r.Saved))
 	}
 	if err != nil {
@@ -60,7 +64,8 @@ func (s *Store) Open(ctx context.Context, c *record.Claim, session volume.Token)
 }
 
 // Reopen is Open for a VM that has outlived its daemon. It fails with volume.ErrSessionEnded
-// unless the workspace has all that the guest has written, and nothing else.
+// unless the workspace has all that the guest has written, and nothing else. After any other
+// error it may be repeated.
 func (s *Store) Reopen(ctx context.Context, c *record.Claim, session volume.Token) (*vfs.FS, error) {
 	return s.open(ctx, c, volume.Options{Rejoin: true, Session: session})
 }
@@ -69,16 +74,7 @@ func (s *Store) open(ctx context.Context, c *record.Claim, opts volume.Options) 
 	r := c.Record()
 	opts.Rank, opts.Wait = r.Seq, s.Workspaces.Lease // a command on this host may be replaying its journal
 	opts.Purpose, opts.Lease, opts.CommitInterval = workspaces.Purpose(r.Name), leaseTime, commitEvery
-	files, err := vfs.Open(ctx, s.Workspaces.Volumes, r.VMWorkspace(), vfs.Options{Options: opts})
-	if err != nil {
-		return nil, err
-	}
-	// Check that the claim still holds. If it does, no later daemon has stored anything
-	// yet, and such a daemon would fence this writer out before it did.
-	if err := c.Update(ctx, nil); err != nil {
-		return nil, errors.Join(err, Close(ctx, c, files))
-	}
-	return files, nil
+	return vfs.Open(ctx, s.Workspaces.Volumes, r.VMWorkspace(), vfs.Options{Options: opts})
 }
 
 // Close commits and releases a VM workspace.
@@ -135,8 +131,8 @@ func (s *Store) takeBackWrites(ctx context.Context, files *vfs.FS, r record.Reco
 	if err != nil || served.Journal == files.Writer().Journal() {
 		return err
 	}
-	recovery := volume.RecoveryName(r.VMWorkspace(), served.Journal)
-	if err := s.Workspaces.ReplayJournal(ctx, recovery); err != nil {
+	recovery, err := s.recoverJournal(ctx, r, served.Journal)
+	if err != nil {
 		return err
 	}
 	root, release, err := files.Writer().Borrow(ctx, volume.Spec{Workspace: recovery})
@@ -152,20 +148,48 @@ func (s *Store) takeBackWrites(ctx context.Context, files *vfs.FS, r record.Reco
 	return s.Workspaces.Delete(ctx, recovery)
 }
 
+// recoverJournal stores what this host has in the journal of a writer that was replaced. It returns
+// the name of the recovery workspace, which exists unless the store had everything.
+func (s *Store) recoverJournal(ctx context.Context, r record.Record, journal volume.Token) (recovery string, _ error) {
+	recovery = volume.RecoveryName(r.VMWorkspace(), journal)
+	for _, name := range []string{r.VMWorkspace(), recovery} { // the journal moves from the first to the second
+		if err := s.Workspaces.Volumes.Replay(ctx, name); err != nil {
+			return "", err
+		} else if s.Workspaces.Volumes.HasJournal(name, journal) {
+			return "", errors.New("the last writes to its root disk are still on their way to the store")
+		}
+	}
+	return recovery, nil
+}
+
+// isTakeoverAt reports whether s is where the journal of a replaced writer goes on from a tree.
+func isTakeoverAt(s volume.Snapshot, tree volume.Root) bool { return s.Takeover != nil && s.Root == tree }
+
 // Prune removes the snapshots of a VM workspace, each of which keeps a whole VM from the
 // collector. It spares those that are named, and those on which the host of a run that was left
-// behind may yet replay its journal.
-func Prune(ctx context.Context, files *vfs.FS, r record.Record, spare ...string) error {
+// behind may yet replay its journal. What other replaced writers have recovered goes too: that is
+// only what a guest wrote before it was recorded as running.
+func (s *Store) Prune(ctx context.Context, files *vfs.FS, r record.Record, spare ...string) error {
 	all, err := files.Writer().Snapshots(ctx)
 	if err != nil {
 		return err
 	}
-	return workspaces.RemoveSnapshots(ctx, files.Writer(), func(s volume.Snapshot) bool {
+	unwanted := func(old volume.Snapshot) bool {
 		awaitsJournal := slices.ContainsFunc(all, func(left volume.Snapshot) bool {
-			return r.HasLeftBehind(left.Name) && (left.Name == s.Name || left.Root == s.Root && s.Kind == volume.KindTakeover)
+			return r.HasLeftBehind(left.Name) && (left.Name == old.Name || isTakeoverAt(old, left.Root))
 		})
-		return !awaitsJournal && !slices.Contains(spare, s.Name)
-	})
+		return !awaitsJournal && !slices.Contains(spare, old.Name)
+	}
+	// The snapshots go first, since that fails for a writer that has been replaced itself.
+	if err := workspaces.RemoveSnapshots(ctx, files.Writer(), unwanted); err != nil {
+		return err
+	}
+	for _, old := range all {
+		if old.Takeover != nil && unwanted(old) {
+			err = errors.Join(err, s.Workspaces.Delete(ctx, volume.RecoveryName(r.VMWorkspace(), old.Takeover.Journal)))
+		}
+	}
+	return err
 }
 
 // FenceOut replaces the writer of a served run that the record has just left behind, and keeps
@@ -194,24 +218,32 @@ func (s *Store) ForkLeftDisk(ctx context.Context, from, to record.Record, dir st
 	if err != nil {
 		return err
 	}
-	// This snapshot exists once the run's writer is fenced out. The journal is then replayed onto
-	// it, which makes a recovery workspace unless the store had everything.
-	fenced := volume.Spec{Workspace: from.VMWorkspace(), Snapshot: to.ID}
-	recovery := volume.RecoveryName(from.VMWorkspace(), served.Journal)
-	if _, err := volumes.Resolve(ctx, fenced); err != nil {
+	all, err := s.Workspaces.Snapshots(ctx, from.VMWorkspace())
+	if err != nil {
 		return err
 	}
-	if err := errors.Join(s.Workspaces.ReplayJournal(ctx, from.VMWorkspace()), s.Workspaces.ReplayJournal(ctx, recovery)); err != nil {
-		return err
+	i := slices.IndexFunc(all, func(left volume.Snapshot) bool { return left.Name == to.ID })
+	if i < 0 {
+		return fmt.Errorf("the start that left the disk behind was cut short; `snapd start %s` completes that", from.Name)
 	}
-	err = volumes.Fork(ctx, volume.Spec{Workspace: recovery}, to.VMWorkspace())
-	if errors.Is(err, volume.ErrNotFound) {
-		err = volumes.Fork(ctx, fenced, to.VMWorkspace())
+	sources := []volume.Spec{{Workspace: from.VMWorkspace(), Snapshot: to.ID}}
+	// Unless its writer was replaced, that snapshot has all that the journal had.
+	if slices.ContainsFunc(all, func(t volume.Snapshot) bool { return isTakeoverAt(t, all[i].Root) && t.Takeover.Journal == served.Journal }) {
+		recovery, err := s.recoverJournal(ctx, from, served.Journal)
+		if err != nil {
+			return err
+		}
+		sources = slices.Insert(sources, 0, volume.Spec{Workspace: recovery})
 	}
-	if err != nil && !errors.Is(err, volume.ErrExists) {
-		return err
+	for _, source := range sources {
+		if err = volumes.Fork(ctx, source, to.VMWorkspace()); !errors.Is(err, volume.ErrNotFound) {
+			break
+		}
 	}
-	return s.Workspaces.Delete(ctx, recovery)
+	if errors.Is(err, volume.ErrExists) {
+		return nil
+	}
+	return err
 }
 
 // Stage puts another VM's tree into the VM workspace of a claimed sandbox, as the snapshot name.

@@ -41,7 +41,10 @@ func (s *Store) Fetch(ctx context.Context, tree volume.Spec, dir string, choose 
 		return Manifest{}, fmt.Errorf("read the stored VM: %w", err)
 	}
 	defer reader.Close()
-	files := vfs.New(reader)
+	return s.fetch(ctx, vfs.New(reader), dir, choose)
+}
+
+func (s *Store) fetch(ctx context.Context, files *vfs.FS, dir string, choose func(Manifest) ([]string, error)) (Manifest, error) {
 	manifest, err := ReadManifest(ctx, files)
 	if err != nil {
 		return manifest, err
@@ -55,11 +58,34 @@ func (s *Store) Fetch(ctx context.Context, tree volume.Spec, dir string, choose 
 
 // FetchOf is Fetch of the tree that Locate returns.
 func (s *Store) FetchOf(ctx context.Context, r record.Record, dir string, choose func(Manifest) ([]string, error)) (Manifest, error) {
-	tree, err := s.Locate(ctx, r)
+	reader, err := s.read(ctx, r)
 	if err != nil {
 		return Manifest{}, fmt.Errorf("read the stored VM: %w", err)
 	}
-	return s.Fetch(ctx, tree, dir, choose)
+	defer reader.Close()
+	return s.fetch(ctx, vfs.New(reader), dir, choose)
+}
+
+// read pins the tree that Locate returns. It looks twice, because a daemon that has stalled in a
+// start or resume may take the snapshot meanwhile, and then let its guest write to the current tree.
+func (s *Store) read(ctx context.Context, r record.Record) (*volume.Reader, error) {
+	for {
+		tree, err := s.Locate(ctx, r)
+		if err != nil {
+			return nil, err
+		}
+		reader, err := s.Workspaces.Volumes.Read(ctx, tree)
+		if err != nil || tree.Snapshot != "" {
+			return reader, err
+		}
+		again, err := s.Locate(ctx, r)
+		if err == nil && again == tree {
+			return reader, nil
+		}
+		if reader.Close(); err != nil {
+			return nil, err
+		}
+	}
 }
 
 // FetchManifest reads only the manifest. It takes no pin, so the result may be an error if the

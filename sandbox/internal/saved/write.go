@@ -58,7 +58,7 @@ func (s *Store) edit(ctx context.Context, c *record.Claim, spare string, change 
 		release()
 	}
 	if err == nil {
-		err = Prune(ctx, files, c.Record(), spare)
+		err = s.Prune(ctx, files, c.Record(), spare)
 	}
 	return errors.Join(err, Close(ctx, c, files))
 }

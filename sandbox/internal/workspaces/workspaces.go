@@ -129,11 +129,10 @@ func (s *Store) ReplayJournal(ctx context.Context, name string) error {
 	return err
 }
 
-// ReplayJournals is ReplayJournal for every named or private workspace. The journal of a
-// VM workspace is replayed under the sandbox's claim, with the rest of its directory.
-func (s *Store) ReplayJournals(ctx context.Context) (err error) {
+// ReplayJournals is ReplayJournal for every workspace that is not to be skipped.
+func (s *Store) ReplayJournals(ctx context.Context, skip func(name string) bool) (err error) {
 	for _, name := range s.Volumes.LocalNames() {
-		if volume.HasUsersFiles(name) {
+		if !skip(name) {
 			err = errors.Join(err, s.ReplayJournal(ctx, name))
 		}
 	}
