@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -106,7 +105,6 @@ func (rc *recovery) recoverRun(ctx context.Context, r record.Record, id string, 
 		return nil
 	}
 	rc.dir.Remove(id) // it was stored or is being removed, and only the clean-up was cut short
-	rc.journalsLeft.Store(true)
 	return nil
 }
 
@@ -192,14 +190,17 @@ func (rc *recovery) storeJournal(ctx context.Context, r record.Record) {
 	}
 }
 
-// replayJournals leaves out the VM workspaces of the directories here. Those are replayed under
-// their sandbox's claim, and the VM may still run.
-func (rc *recovery) replayJournals(ctx context.Context) error {
-	return rc.workspaces.ReplayJournals(ctx, func(name string) bool {
-		id, isVM := record.IDOfVMWorkspace(name)
-		_, err := os.Stat(rc.dir.VM(id))
-		return isVM && err == nil
-	})
+// replayJournals stores what dead writers have left on this host. It leaves out the VM workspaces
+// of the directories here: those are replayed under their sandbox's claim, and the VM may still run.
+func (rc *recovery) replayJournals(ctx context.Context) (err error) {
+	for _, name := range rc.store.LocalNames() {
+		if id, isVM := record.IDOfVMWorkspace(name); !isVM || !rc.dir.Has(id) {
+			err = errors.Join(err, rc.workspaces.ReplayJournal(ctx, name))
+		} else if rc.store.HasDeadJournal(ctx, name) {
+			rc.journalsLeft.Store(true) // it may outlast the directory
+		}
+	}
+	return err
 }
 
 // retryJournals goes on where a replay met a crash, an outage, or the lease of a dead daemon

@@ -17,14 +17,17 @@ import (
 func simCase(t *testing.T, scenario func(s *simulation, a, b *simHost)) {
 	root := simTempDir(t)
 	simWarmUp(t, root)
-	synctest.Test(t, func(t *testing.T) {
-		simulate(t, 0, root, func(s *simulation) {
-			s.addHost("A")
-			s.addHost("B")
-			time.Sleep(time.Millisecond)
-			scenario(s, s.hosts[0], s.hosts[1])
+	for _, wholeFiles := range []bool{false, true} {
+		synctest.Test(t, func(t *testing.T) {
+			simulate(t, 0, root, func(s *simulation) {
+				s.tracef("whole files: %t", wholeFiles)
+				s.addHost("A", wholeFiles)
+				s.addHost("B", wholeFiles)
+				time.Sleep(time.Millisecond)
+				scenario(s, s.hosts[0], s.hosts[1])
+			})
 		})
-	})
+	}
 }
 
 // do makes a call that must succeed.
@@ -48,6 +51,13 @@ func simIsRunning(h *simHistory) bool { return h.record.State == model.Running }
 func (s *simulation) leasedBy(host *simHost, workspace string) bool {
 	last := s.object(simHeads + workspace).last
 	return last != nil && last.by.host == host
+}
+
+func (s *simulation) hasSnapshots(workspace string) bool {
+	store := s.uncachedStore()
+	defer store.Close()
+	head, err := store.ReadHead(context.Background(), workspace)
+	return err == nil && !head.Snapshots.IsZero()
 }
 
 func TestAFailedCreateLeavesASuccessorsSandboxAlone(t *testing.T) {
@@ -211,7 +221,8 @@ func TestAForkFailsIfItsSourceIsTakenOver(t *testing.T) {
 		s.launch(0, a, simFork, "one")
 		s.awaitInstant(func(h *simHistory) bool { // the VM is stored, and not yet copied
 			head := s.object(simHeads + h.record.VMWorkspace())
-			return head.last != nil && head.last.sent.After(began) && head.expires.IsZero()
+			isStored := head.expires.IsZero() || h.record.Served && h.vm.saved.beats != nil && s.hasSnapshots(h.record.VMWorkspace())
+			return head.last != nil && head.last.sent.After(began) && isStored
 		})
 		a.beginOutage(2*simLease+100*time.Millisecond, 100, simHung)
 		time.Sleep(simLease * 5 / 4)

@@ -31,14 +31,19 @@ type simHistory struct {
 	// A heartbeat is a job that counts in memory. beats has the last count of each.
 	beats     map[string]int
 	heartbeat string // one that must still be running, if any
+
+	rollbacks int         // how many notices have announced one
+	target    string      // the checkpoint of the last, until that is complete
+	unwanted  []*simWrite // those that it has undone
 }
 
 // simWrite is a line that a guest has written.
 type simWrite struct {
 	path, line string
-	vm         *simVM // nil if a fork has inherited it
+	vm         *simVM // nil if it comes from a fork or a checkpoint
 	durable    bool   // an fsync or a command has acknowledged it
 	powerCut   bool   // its host has lost power since
+	replaced   bool   // a notice has named a checkpoint that has it, so the sandbox need not
 }
 
 type simPID struct {
@@ -52,6 +57,7 @@ type simVM struct {
 	sandboxID string
 	daemon    *simDaemon // the last that was connected to it
 	run       string
+	saved     simInstant // at its last save
 
 	jobsEnded bool // a stop or removal has begun
 	unclean   bool // it was killed, or a stop has said that it did not shut down
@@ -68,6 +74,11 @@ func (h *simHistory) wasTold(text string) bool {
 // leftBehind reports whether a notice has said that the sandbox goes on without a write's run.
 func (h *simHistory) leftBehind(w *simWrite) bool {
 	return w.vm != nil && h.wasTold(record.RecoveredName(h.record.Name, w.vm.run))
+}
+
+// mustHave reports whether a write must be in a sandbox, and so in every copy of it.
+func (h *simHistory) mustHave(w *simWrite) bool {
+	return w.durable && !w.replaced && (w.path == simWorkspaceFile || !h.leftBehind(w))
 }
 
 // simPromise makes those writes durable that one VM has made to a file.
@@ -87,7 +98,7 @@ func (s *simulation) follow(by *simDaemon, before, r record.Record) {
 	if h := s.histories[before.ID]; h != nil && r.ID != before.ID {
 		h.erased = true
 		s.reach(reachedRemoval)
-		if !h.deleted && h.vm != nil && len(h.writes) > 0 {
+		if !h.deleted && slices.ContainsFunc(h.writes, func(w *simWrite) bool { return w.vm != nil }) {
 			s.failf(brokeLoss, "%s has removed %s, which nobody asked for", by, r.Name)
 		}
 	}
@@ -102,11 +113,16 @@ func (s *simulation) follow(by *simDaemon, before, r record.Record) {
 	for _, notice := range r.Notices {
 		if !slices.Contains(h.notices, notice.Text) {
 			h.notices = append(h.notices, notice.Text)
+			s.noteNotice(h, notice.Text)
 		}
 	}
+	s.noteRollback(h, before)
 
-	stored := before.Run != "" && r.Run == "" && h.vm != nil
+	stored := before.Run != "" && r.Run == "" && h.vm != nil && !r.HasLeftBehind(before.Run)
 	switch {
+	case before.Copying && !r.Copying && r.Labels[simMadeBy] == string(simCreateFrom):
+		h.inherit(s.checkpointWith(r.From.ID), false)
+		s.reach(reachedCreateFrom)
 	case r.State == model.Starting:
 		h.heartbeat = "" // a user has asked for a boot
 	case r.State == model.Running && before.State != model.Running:
@@ -179,7 +195,8 @@ func (s *simulation) notePowerCut(host *simHost) {
 	}
 }
 
-// noteTick takes a job's report. Its label is "beat,NAME", "wrote,PATH,LINE" or "synced,PATH,LINE".
+// noteTick takes a job's report. Its label is "beat,NAME", or STEP,PATH,LINE with the step "writes",
+// "wrote" or "synced".
 func (s *simulation) noteTick(host *simHost, tick fakevm.Tick) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -191,19 +208,25 @@ func (s *simulation) noteTick(host *simHost, tick fakevm.Tick) {
 	switch fields[0] {
 	case "beat":
 		name := fields[1]
-		if tick.Count <= h.beats[name] {
-			s.failf(brokeMemory, "a job of %s had counted to %d, and is back at %d on host %s", h.record.Name, h.beats[name], tick.Count, host.name)
+		if v != h.vm {
+			return // it has outlived its daemon, and its sandbox has gone on without it
+		}
+		if last := h.beats[name]; last > 0 && tick.Count != last+1 {
+			s.failf(brokeMemory, "a job of %s had counted to %d, and is at %d on host %s", h.record.Name, last, tick.Count, host.name)
 		}
 		h.beats[name] = tick.Count
-		if v == h.vm && h.record.State == model.Running && !v.jobsEnded {
+		if h.record.State == model.Running && !v.jobsEnded {
 			h.heartbeat = name
 		}
+		return
+	case "writes":
+		s.begun = append(s.begun, simWrite{path: fields[1], line: fields[2], vm: v})
 		return
 	case "wrote":
 		h.writes = append(h.writes, &simWrite{path: fields[1], line: fields[2], vm: v})
 	case "synced":
 		// The fsync covers what was written up to its own line. Other jobs may have written since.
-		own := slices.IndexFunc(h.writes, func(w *simWrite) bool { return w.path == fields[1] && w.line == fields[2] })
+		own := slices.IndexFunc(h.writes, func(w *simWrite) bool { return w.vm == v && w.path == fields[1] && w.line == fields[2] })
 		simPromise(h.writes[:own+1], v, fields[1])
 	}
 	s.tracef("a job of %s on host %s: %s", h.record.Name, host.name, tick.Label)

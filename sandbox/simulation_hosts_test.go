@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing/synctest"
@@ -64,9 +65,10 @@ func (d *simDaemon) vmDirs() string {
 	return filepath.Join(d.stateDir, "vms", simStoreID, volume.DefaultNamespace)
 }
 
-func (s *simulation) addHost(name string) {
+func (s *simulation) addHost(name string, wholeFiles bool) {
 	h := &simHost{sim: s, name: name}
-	h.vms = &fakevm.Host{Name: name, WholeFiles: true, OnTick: func(tick fakevm.Tick) { s.noteTick(h, tick) }}
+	h.vms = &fakevm.Host{Name: name, WholeFiles: wholeFiles, OnTick: func(tick fakevm.Tick) { s.noteTick(h, tick) }}
+	h.vms.OnHarm = func(err error) { s.failf(brokeInstant, "a guest on host %s: %v", name, err) }
 	h.vms.SetHook(h.beforeVMCall)
 	s.hosts = append(s.hosts, h)
 	h.newDaemon(1).start(0)
@@ -80,7 +82,10 @@ func (h *simHost) beforeVMCall(op string, m *fakevm.Machine) error {
 	case string(proto.OpEndJobs):
 		h.sim.noteJobsEnded(h, m)
 		time.Sleep(10 * time.Millisecond)
-	case fakevm.Boot, fakevm.Restore, fakevm.Adopt, fakevm.Save, fakevm.Continue:
+	case fakevm.Save:
+		h.sim.noteSave(h, m)
+		time.Sleep(10 * time.Millisecond)
+	case fakevm.Boot, fakevm.Restore, fakevm.Adopt, fakevm.Continue:
 		time.Sleep(10 * time.Millisecond)
 	}
 	return nil
@@ -138,7 +143,7 @@ func (d *simDaemon) run() {
 	<-d.life.Done()
 	_ = m.Close(d.life)
 	for _, v := range m.registry.abandoned {
-		_ = v.mounts.Close(d.life)
+		_, _ = v.mounts.Close(d.life), v.files.Close(d.life)
 		v.claim.End()
 	}
 	m.dir.Close()
@@ -176,6 +181,9 @@ func (h *simHost) crash(kind simCrash, delay time.Duration) {
 			s.killVM(h, m)
 		}
 	}
+	if kind == simPowerCut || dead.number%2 == 1 { // a cache would hide what the collector has freed too soon
+		s.must(os.RemoveAll(filepath.Join(next.stateDir, "cache")))
+	}
 	if kind == simPowerCut {
 		s.notePowerCut(h)
 		next.loseUnsyncedFiles()
@@ -185,10 +193,16 @@ func (h *simHost) crash(kind simCrash, delay time.Duration) {
 }
 
 // loseUnsyncedFiles makes the state directory look as it may after a loss of power. It has no
-// journals, no saved memory and no cached images, and its run marks are from another boot.
+// saved memory, no cached images, and only the journals of root disks, which guests have flushed.
+// Its run marks are from another boot.
 func (d *simDaemon) loseUnsyncedFiles() {
-	lost, _ := filepath.Glob(filepath.Join(d.vmDirs(), "*", vmm.MemoryFile)) // fails only on a bad pattern
-	for _, path := range append(lost, filepath.Join(d.stateDir, "workspaces"), filepath.Join(d.stateDir, "images")) {
+	lost, _ := filepath.Glob(filepath.Join(d.vmDirs(), "*", vmm.MemoryFile+"*")) // fails only on a bad pattern
+	for _, file := range d.journalFiles() {
+		if journal := filepath.Dir(file); volume.HasUsersFiles(filepath.Base(filepath.Dir(journal))) {
+			lost = append(lost, journal)
+		}
+	}
+	for _, path := range append(lost, filepath.Join(d.stateDir, "images")) {
 		d.sim.must(os.RemoveAll(path))
 	}
 	marks, _ := filepath.Glob(filepath.Join(d.vmDirs(), "*", "run"))
@@ -198,6 +212,11 @@ func (d *simDaemon) loseUnsyncedFiles() {
 		_, rest, _ := strings.Cut(string(mark), " ")
 		d.sim.must(os.WriteFile(path, []byte("an-earlier-boot "+rest), 0o600))
 	}
+}
+
+// troubled reports whether any host has had an outage or a crash.
+func (s *simulation) troubled() bool {
+	return slices.ContainsFunc(s.hosts, func(h *simHost) bool { return h.troubled })
 }
 
 // shutDown is SIGTERM: the daemon closes its Manager, and ends after a while at the latest.

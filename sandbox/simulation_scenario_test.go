@@ -9,8 +9,10 @@ import (
 	"strings"
 	"time"
 
+	"wsfs/fs"
 	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/model"
+	"wsfs/snapshot"
 )
 
 // simImage is built in. Any other image, and so the default, would be pulled from a registry.
@@ -31,7 +33,16 @@ const (
 	simFork       simVerb = "fork"
 	simRemove     simVerb = "remove"
 	simDrain      simVerb = "drain"
+
+	simTakeCheckpoint   simVerb = "checkpoint"
+	simRemoveCheckpoint simVerb = "checkpoint rm"
+	simRollBack         simVerb = "rollback"
+	simCreateFrom       simVerb = "create --from"
+	simCollect          simVerb = "gc"
 )
+
+// simMadeBy is a label that tells which call has made a copy.
+const simMadeBy = "made-by"
 
 // simVerbs has what users mostly do to a sandbox in each state. Repeats add weight.
 var simVerbs = map[model.State][]simVerb{
@@ -45,6 +56,9 @@ var simVerbs = map[model.State][]simVerb{
 	model.Removing: {simRemove, simCreate},
 }
 
+// simCheckpointVerbs are mixed into those of every state, in the seeds that use checkpoints.
+var simCheckpointVerbs = []simVerb{simTakeCheckpoint, simTakeCheckpoint, simRollBack, simRollBack, simRollBack, simCreateFrom, simRemoveCheckpoint, simCollect}
+
 var simAnyVerb = []simVerb{simCreate, simWriteLine, simPause, simResume, simStop, simKill, simStart, simFork, simRemove}
 
 func simPick[T any](dice *rand.Rand, choices ...T) T { return choices[dice.IntN(len(choices))] }
@@ -52,11 +66,15 @@ func simChance(dice *rand.Rand, percent int) bool    { return dice.IntN(100) < p
 
 func (s *simulation) runScenario() {
 	for _, name := range []string{"A", "B", "C"}[:simPick(s.dice, 2, 2, 3)] {
-		s.addHost(name)
+		s.addHost(name, simChance(s.dice, 25))
 	}
 	time.Sleep(time.Millisecond)
+	s.usesCheckpoints = simChance(s.dice, 40)
 	if simChance(s.dice, 85) { // otherwise the creation meets faults too
 		_ = s.call(s.dice, s.hosts[0], simCreate, "one") // the history has its outcome
+		if s.usesCheckpoints && simChance(s.dice, 70) {
+			_, _ = s.call(s.dice, s.hosts[0], simWriteLine, "one"), s.call(s.dice, s.hosts[0], simTakeCheckpoint, "one")
+		}
 	}
 	for range simPick(s.dice, 1, 2, 2, 3) {
 		s.runEpisode()
@@ -98,6 +116,10 @@ func (s *simulation) runEpisode() {
 	for range simPick(dice, 1, 2, 2, 3) {
 		at := simPick(dice, simBetween(dice, 0, 3*callTime), simBetween(dice, length*2/3, length), simBetween(dice, length*2/3, length))
 		s.launch(at, simPick(dice, s.hosts...), "", name)
+	}
+
+	if simChance(dice, 20) {
+		s.launch(simBetween(dice, 0, simPick(dice, callTime, length)), simPick(dice, s.hosts...), simCollect, name)
 	}
 
 	time.Sleep(faultAt)
@@ -172,9 +194,12 @@ func (s *simulation) launch(delay time.Duration, h *simHost, verb simVerb, name 
 		time.Sleep(delay)
 		if state, _ := s.look(name); verb == "" {
 			verb = simPick(dice, simPick(dice, simAnyVerb, simVerbs[state], simVerbs[state], simVerbs[state], simVerbs[state])...)
+			if s.usesCheckpoints && simChance(dice, 55) {
+				verb = simPick(dice, simCheckpointVerbs...)
+			}
 		}
 		err := s.call(dice, h, verb, name)
-		if err == nil && slices.Contains([]simVerb{simCreate, simStart, simResume}, verb) && simChance(dice, 60) {
+		if err == nil && slices.Contains([]simVerb{simCreate, simStart, simResume, simRollBack, simTakeCheckpoint}, verb) && simChance(dice, 60) {
 			_ = s.call(dice, h, simWriteLine, name) // the trace has the result
 		}
 	})
@@ -193,7 +218,25 @@ func (s *simulation) call(dice *rand.Rand, h *simHost, verb simVerb, name string
 	ctx := context.Background()
 	switch verb {
 	case simCreate:
-		_, err = m.Create(ctx, model.Spec{Name: name, Image: simImage, Workspace: simPick(dice, "", "of-"+name), Cold: simChance(dice, 90)})
+		spec := model.Spec{Name: name, Image: simImage, MemoryMiB: 192, Workspace: simPick(dice, "", "of-"+name), Cold: simChance(dice, 85)}
+		if s.usesCheckpoints && simChance(dice, 35) {
+			spec.CheckpointEvery, spec.Recover = simPick(dice, simLease, 5*simLease), true
+		}
+		_, err = m.Create(ctx, spec)
+	case simTakeCheckpoint:
+		_, err = m.Checkpoints().Create(ctx, name, model.CheckpointSpec{Name: simPick(dice, "c1", "c2", "c3", "c4"), Cold: simChance(dice, 25)})
+	case simRemoveCheckpoint:
+		err = m.Checkpoints().Remove(ctx, s.pickCheckpoint(dice))
+	case simRollBack:
+		_, err = m.Rollback(ctx, name, s.pickCheckpoint(dice), model.RollbackOptions{Cold: simChance(dice, 15)})
+	case simCreateFrom:
+		labels := map[string]string{simMadeBy: string(verb)}
+		_, err = m.Create(ctx, model.Spec{Name: simOther[name], From: s.pickCheckpoint(dice), Cold: simChance(dice, 25), Labels: labels})
+	case simCollect:
+		var result snapshot.Collected
+		if result, err = snapshot.GC(ctx, (*fs.Store)(m.store), snapshot.GCOptions{}); result.FreedBytes > 0 {
+			s.reach(reachedCollection)
+		}
 	case simWriteLine:
 		err = s.write(ctx, dice, m, name)
 	case simPause:
@@ -212,7 +255,7 @@ func (s *simulation) call(dice *rand.Rand, h *simHost, verb simVerb, name string
 	case simStart:
 		_, err = m.Start(ctx, name)
 	case simFork:
-		err = s.fork(ctx, d, name)
+		err = s.fork(ctx, dice, d, name)
 	case simRemove:
 		err = s.remove(ctx, m, name)
 	case simDrain:
@@ -229,6 +272,18 @@ func (s *simulation) call(dice *rand.Rand, h *simHost, verb simVerb, name string
 		s.reach(reachedUndonePause)
 	}
 	return err
+}
+
+var simOther = map[string]string{"one": "two", "two": "one"}
+
+// pickCheckpoint returns the name of any that has been begun.
+func (s *simulation) pickCheckpoint(dice *rand.Rand) string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if len(s.checkpoints) == 0 {
+		return "none"
+	}
+	return simPick(dice, s.checkpoints...).record.Name
 }
 
 // withHistory runs do under s.mu, if a sandbox has the name.
@@ -271,7 +326,7 @@ func (s *simulation) write(ctx context.Context, dice *rand.Rand, m *Manager, nam
 
 // simAppend returns the script that adds a line to a file.
 func simAppend(path, line string, fsync bool) string {
-	script := "append %[1]s %[2]s; tick wrote,%[1]s,%[2]s"
+	script := "tick writes,%[1]s,%[2]s; append %[1]s %[2]s; tick wrote,%[1]s,%[2]s"
 	if fsync {
 		script += "; sync %[1]s; tick synced,%[1]s,%[2]s"
 	}
@@ -307,30 +362,26 @@ func (s *simulation) remove(ctx context.Context, m *Manager, name string) error 
 }
 
 // fork promises that the copy has all that its source had when the call began.
-func (s *simulation) fork(ctx context.Context, d *simDaemon, name string) error {
+func (s *simulation) fork(ctx context.Context, dice *rand.Rand, d *simDaemon, name string) error {
 	var source *simHistory
 	var v *simVM
 	var had []simWrite
-	s.withHistory(name, func(h *simHistory) {
-		source, v = h, h.vm
-		for _, w := range h.writes {
-			had = append(had, *w)
-		}
-	})
-	other := map[string]string{"one": "two", "two": "one"}[name]
-	result, err := d.manager.Load().Fork(ctx, name, model.Spec{Name: other})
+	var rollbacks int
+	s.withHistory(name, func(h *simHistory) { source, v, had, rollbacks = h, h.vm, s.instantOf(h).writes, h.rollbacks })
+	labels := map[string]string{simMadeBy: fmt.Sprint(dice.Uint64())}
+	result, err := d.manager.Load().Fork(ctx, name, model.Spec{Name: simOther[name], Labels: labels, Cold: simChance(dice, 20)})
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if err != nil || d.crashed() || source == nil || source.erased {
+	if err != nil || d.crashed() || source == nil || source.erased || source.rollbacks != rollbacks {
 		return err
 	}
-	copied, ranThroughout := s.histories[result.ID], source.vm == v && result.State == model.Running
-	if copied.record.ForkedFrom == "" {
-		return nil // the copy was removed during the call, and the result describes a namesake
+	copied, ranThroughout := s.histories[result.ID], v != nil && source.vm == v && result.State == model.Running
+	if result.Labels[simMadeBy] != labels[simMadeBy] || copied.rollbacks > 0 {
+		return nil // the copy was removed or rolled back during the call
 	}
 	for _, w := range had {
-		if w.vm == v && ranThroughout || w.durable && (w.path == simWorkspaceFile || !source.leftBehind(&w)) {
+		if w.vm == v && ranThroughout || source.mustHave(&w) {
 			copied.writes = append(copied.writes, &simWrite{path: w.path, line: w.line, durable: true})
 			s.reach(reachedFork)
 		}

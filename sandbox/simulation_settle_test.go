@@ -2,9 +2,7 @@ package sandbox
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"io/fs"
 	"maps"
 	"os"
 	"path/filepath"
@@ -12,12 +10,13 @@ import (
 	"strings"
 	"time"
 
+	"wsfs/fs"
 	"wsfs/internal/storage/journal"
 	"wsfs/internal/storage/volume"
-	"wsfs/internal/workspace/vfs"
 	"wsfs/sandbox/internal/record"
-	"wsfs/sandbox/internal/saved"
+	"wsfs/sandbox/internal/workspaces"
 	"wsfs/sandbox/model"
+	"wsfs/snapshot"
 )
 
 // simPatience is how long anything may take once the faults have ended. Some of the storage
@@ -46,6 +45,8 @@ func (s *simulation) settle() {
 		}
 	}
 	s.checkWorkspaces()
+	s.checkCheckpoints()
+	s.checkVMWorkspaces()
 	s.checkNothingLeft(settled)
 }
 
@@ -110,6 +111,9 @@ func (s *simulation) bringUp() {
 	for _, h := range s.living() {
 		name := s.recordOf(h).Name
 		state, host := s.look(name)
+		if s.recordOf(h).Copying && state == model.Lost {
+			state = model.Removing // a copy that was cut short cannot be started
+		}
 		if verbs[state] != "" {
 			_ = s.call(s.dice, simPick(s.dice, s.hosts...), verbs[state], name) // the trace has the result
 		} else if s.hasLostWorkspace(h) {
@@ -128,7 +132,8 @@ func (s *simulation) hasLostWorkspace(h *simHistory) bool {
 		return false
 	}
 	_, runs := m.RunsHere(h.record.Name)
-	return runs && s.object(simHeads+h.record.WorkspaceName()).last.by != h.holder
+	head := s.object(simHeads + h.record.WorkspaceName())
+	return runs && (head.last.by != h.holder || head.purpose != workspaces.Purpose(h.record.Name))
 }
 
 func (s *simulation) awaitAllRunning() bool {
@@ -186,17 +191,16 @@ func (s *simulation) holdsWorkspace(h *simHistory) bool {
 	return time.Until(head.expires) > simLease/2 && head.last.by == h.holder
 }
 
-// hasJournalToStore reports whether a journal of a guest's has files, and no running sandbox.
+// hasJournalToStore reports whether a journal has files, and no running sandbox.
 func (d *simDaemon) hasJournalToStore() bool {
 	inUse := map[string]bool{}
 	for _, v := range d.manager.Load().registry.all() {
 		r := v.claim.Record()
-		inUse[r.WorkspaceName()] = true
+		inUse[r.WorkspaceName()], inUse[r.VMWorkspace()] = true, true
 	}
 	return slices.ContainsFunc(d.journalFiles(), func(file string) bool {
 		name := filepath.Base(filepath.Dir(filepath.Dir(file)))
-		isGuests := volume.HasUsersFiles(name)
-		return isGuests && !inUse[name] && !strings.Contains(file, journal.StrandedPrefix)
+		return !inUse[name] && !strings.Contains(file, journal.StrandedPrefix)
 	})
 }
 
@@ -239,7 +243,7 @@ func (s *simulation) checkMemory() {
 // writesTo returns copies of a sandbox's writes to one file.
 func (h *simHistory) writesTo(path string) (writes []simWrite) {
 	for _, w := range h.writes {
-		if w.path == path {
+		if w.path == path && !w.replaced {
 			writes = append(writes, *w)
 		}
 	}
@@ -252,11 +256,13 @@ func (s *simulation) checkDisks() {
 	for _, h := range s.living() {
 		s.mu.Lock()
 		name, writes := h.record.Name, slices.DeleteFunc(h.writesTo(simDiskFile), func(w simWrite) bool { return !w.durable })
+		unwanted := slices.Clone(h.unwanted)
 		s.mu.Unlock()
-		if len(writes) == 0 {
+		if len(writes)+len(unwanted) == 0 {
 			continue
 		}
 		lines := s.readDisk(name)
+		s.checkUndone(name, unwanted, simDiskFile, lines)
 		for _, w := range writes {
 			s.mu.Lock()
 			told := h.leftBehind(&w)
@@ -272,6 +278,15 @@ func (s *simulation) checkDisks() {
 			default:
 				s.failf(brokeLoss, "line %s is neither on the disk of %s nor in a recovered sandbox", w.line, name)
 			}
+		}
+	}
+}
+
+// checkUndone checks that a file has none of the lines that the last rollback has undone.
+func (s *simulation) checkUndone(name string, unwanted []*simWrite, path string, lines []string) {
+	for _, w := range unwanted {
+		if (simContent{path: lines}).has(w) {
+			s.failf(brokeInstant, "%s of %s has line %s, although it was rolled back", path, name, w.line)
 		}
 	}
 }
@@ -292,20 +307,20 @@ func (s *simulation) readDisk(name string) []string {
 // that was not durable may instead be in a recovery workspace, if a notice has said so. Only a
 // loss of power may take it altogether.
 func (s *simulation) checkWorkspaces() {
-	store, err := volume.NewStore(s.objects, simStoreID, volume.Config{StateDir: s.dir})
-	s.must(err)
-	defer store.Close()
-	store = store.Uncached()
+	store := s.uncachedStore()
 	defer store.Close()
 
 	s.mu.Lock()
-	defer s.mu.Unlock() // this store makes nobody wait for the clock
+	defer s.mu.Unlock()
 	for _, h := range s.histories {
 		r, writes := h.record, h.writesTo(simWorkspaceFile)
 		if len(writes) == 0 || h.erased && r.HasPrivateWorkspace() {
 			continue
 		}
 		lines := s.readWorkspace(store, r.WorkspaceName())
+		if !h.erased {
+			s.checkUndone(r.Name, h.unwanted, simWorkspaceFile, lines)
+		}
 		for _, w := range writes {
 			switch {
 			case slices.Contains(lines, w.line):
@@ -324,7 +339,7 @@ func (s *simulation) checkRecovered(store *volume.Store, h *simHistory, w simWri
 	heads, err := store.Heads(context.Background(), nil)
 	s.must(err)
 	for _, head := range heads {
-		if head.Recovered && slices.Contains(s.readWorkspace(store, head.Name), w.line) {
+		if head.Recovered && volume.HasUsersFiles(head.Name) && slices.Contains(s.readWorkspace(store, head.Name), w.line) {
 			s.reach(reachedRecoveredJournal)
 			if !h.erased && !h.leftBehind(&w) && !h.wasTold(head.Name) {
 				s.failf(brokeSilence, "line %s of %s is only in workspace %s", w.line, h.record.Name, head.Name)
@@ -335,19 +350,39 @@ func (s *simulation) checkRecovered(store *volume.Store, h *simHistory, w simWri
 	s.failf(brokeLoss, "line %s is neither in the workspace of %s nor in a recovery workspace", w.line, h.record.Name)
 }
 
-func (s *simulation) readWorkspace(store *volume.Store, name string) []string {
-	ctx := context.Background()
-	reader, err := store.Read(ctx, volume.Spec{Workspace: name})
-	if err != nil {
-		s.failf(brokeLoss, "%v", err)
-		return nil
+// checkVMWorkspaces checks, once all are paused, that a sandbox keeps no earlier VM but those that
+// wait for a host, and that the collector has freed nothing that is still referred to.
+func (s *simulation) checkVMWorkspaces() {
+	ctx, store := context.Background(), s.uncachedStore()
+	defer store.Close()
+	heads, err := store.Heads(ctx, nil)
+	s.must(err)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, head := range heads {
+		id, isVM := record.IDOfVMWorkspace(head.Name)
+		id, _, _ = strings.Cut(id, "-")
+		if !isVM || head.State != volume.Live {
+			continue
+		}
+		h, c := s.histories[id], s.checkpointWith(id)
+		if h != nil && h.erased || c != nil && c.erased {
+			if !s.troubled() { // a daemon that has stalled can make it again
+				s.failf(brokeCleanUp, "the workspace %s has no owner", head.Name)
+			}
+		} else if h != nil && len(h.record.LeftBehind) == 0 && h.record.HasMemory() {
+			all, err := store.Snapshots(ctx, head.Snapshots)
+			if s.must(err); len(all) > 1 || head.Recovered {
+				s.failf(brokeCleanUp, "%s has the workspace %s, with %d snapshots", h.record.Name, head.Name, len(all))
+			}
+		}
 	}
-	defer reader.Close()
-	text, _, err := saved.ReadFile(ctx, vfs.New(reader), filepath.Base(simWorkspaceFile))
-	if !errors.Is(err, fs.ErrNotExist) {
-		s.must(err)
+	if s.hasReached(reachedCollection) {
+		result, err := snapshot.Check(ctx, (*fs.Store)(store), snapshot.CheckOptions{})
+		if s.must(err); result.Damaged > 0 {
+			s.failf(brokeLoss, "the store is damaged: %v", result.Problems)
+		}
 	}
-	return strings.Fields(string(text))
 }
 
 // checkNothingLeft checks the hosts and the leases once every daemon has closed. A lease from
@@ -361,7 +396,7 @@ func (s *simulation) checkNothingLeft(settled time.Time) {
 		if dirs, monitors := d.listVMDirs(), h.vms.Machines(); len(dirs)+len(monitors) > 0 {
 			s.failf(brokeCleanUp, "host %s has %d monitors, and the directories %v", h.name, len(monitors), dirs)
 		}
-		// After a fault, the journal of a VM workspace may stay, and so may one that was set aside.
+		// After a fault, a journal that was set aside may stay.
 		// checkWorkspaces has shown that no guest's write is only there.
 		if files := d.journalFiles(); len(files) > 0 && !h.troubled || d.hasJournalToStore() {
 			s.failf(brokeCleanUp, "host %s has the journal files %v", h.name, files)

@@ -17,9 +17,10 @@ import (
 // This file checks the rules of leases and the table of states, on every write that the store takes.
 
 const (
-	simPrefix  = "ns/" + volume.DefaultNamespace + "/"
-	simRecords = simPrefix + "sandboxes/"
-	simHeads   = simPrefix + "heads/"
+	simPrefix      = "ns/" + volume.DefaultNamespace + "/"
+	simRecords     = simPrefix + "sandboxes/"
+	simCheckpoints = simPrefix + "checkpoints/"
+	simHeads       = simPrefix + "heads/"
 )
 
 // simPut is one call of Put.
@@ -37,6 +38,7 @@ type simLeased struct {
 	last    *simPut
 	writer  string    // the token of the claim, or the epoch of the head
 	expires time.Time // zero if there is no lease
+	purpose string    // of the last lease on a head
 	earlier []string  // the writers before that one
 
 	// These are for a record. Its writer goes on from the last write that it saw succeed, so
@@ -53,7 +55,7 @@ func (s *simulation) applyPut(p *simPut) error {
 		return err
 	}
 	p.etag = etag
-	if strings.HasPrefix(p.key, simRecords) {
+	if strings.HasPrefix(p.key, simRecords) || strings.HasPrefix(p.key, simCheckpoints) {
 		s.checkRecordWrite(p)
 	} else if strings.HasPrefix(p.key, simHeads) {
 		s.checkHeadWrite(p)
@@ -122,7 +124,11 @@ func (s *simulation) checkRecordWrite(p *simPut) {
 	}
 	s.checkWriter(o, p, r.Writer, expires, false)
 	o.record, o.states = r, append(o.states, r.State)
-	s.follow(p.by, before, r)
+	if strings.HasPrefix(p.key, simCheckpoints) {
+		s.followCheckpoint(p.by, before, r)
+	} else {
+		s.follow(p.by, before, r)
+	}
 }
 
 func (s *simulation) noteClaimAfterLapse(holder, successor *simDaemon) {
@@ -137,7 +143,10 @@ func (s *simulation) checkHeadWrite(p *simPut) {
 	var head struct {
 		State volume.State
 		Epoch string
-		Lease *struct{ Expires time.Time }
+		Lease *struct {
+			Expires time.Time
+			Holder  volume.Holder
+		}
 	}
 	line, _, _ := bytes.Cut(p.data, []byte("\n"))
 	if err := json.Unmarshal(line, &head); err != nil {
@@ -146,7 +155,7 @@ func (s *simulation) checkHeadWrite(p *simPut) {
 	o, name := s.object(p.key), strings.TrimPrefix(p.key, simHeads)
 	var expires time.Time
 	if head.Lease != nil {
-		expires = head.Lease.Expires
+		expires, o.purpose = head.Lease.Expires, head.Lease.Holder.Purpose
 	}
 	if head.Epoch != o.writer || head.Lease == nil {
 		s.tracef("%s: workspace %s is %s, leased %t", p.by, name, head.State, head.Lease != nil)
@@ -158,10 +167,13 @@ func (s *simulation) checkHeadWrite(p *simPut) {
 // purpose. A VM workspace is protected by the sandbox's claim, which its writer checks once it
 // has taken over. A private workspace is taken to be deleted.
 func (s *simulation) mayTakeOver(by *simDaemon, workspace string) bool {
-	if strings.HasPrefix(workspace, volume.InternalName("vm", "")) {
+	if _, isVM := record.IDOfVMWorkspace(workspace); isVM {
 		return true
 	}
 	id, isPrivate := strings.CutPrefix(workspace, volume.InternalName("private", ""))
+	if c := s.checkpointWith(id); c != nil {
+		return c.erased || c.record.State == model.Removing
+	}
 	h := s.histories[id]
 	return isPrivate && h != nil && (h.removed() || h.holder == by && h.record.NeverRan())
 }

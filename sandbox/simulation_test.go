@@ -25,11 +25,12 @@ import (
 
 // The simulation runs two or three real Managers on one store in memory, with fake VMs and
 // a fake clock. A seed chooses overlapping calls and faults. Afterwards everything heals, and
-// every sandbox is started. It checks two promises:
+// every sandbox is started. It checks three promises:
 //
 //   - A sandbox and a workspace each have one holder at a time, and a holder that has lost
 //     its lease never overwrites its successor.
 //   - Nothing that can be kept is dropped, and nothing goes back in time, unless the user is told.
+//   - The memory, disk and workspace of a pause or checkpoint are of one instant.
 //
 // Its files are:
 //
@@ -38,6 +39,7 @@ import (
 //	link      carries a daemon's requests to the store, with their faults
 //	store     checks each write of a record or a head
 //	history   follows what each sandbox's jobs have done
+//	checkpoints  follows checkpoints, and the sandboxes that go on from them
 //	settle    heals the faults, and makes the last checks
 //	cases     has fixed scenarios for the faults that seeds have found
 //	mutants   checks that the seeds find faults that are put into the engine
@@ -46,7 +48,7 @@ import (
 // the delay and fault of each request. It does not fix the order of goroutines that are ready
 // at the same instant, nor random IDs. So a seed may need a few tries to fail again.
 //
-// It leaves out bridges, bucket mounts, ports, lifetimes, garbage collection, full disks,
+// It leaves out bridges, bucket mounts, ports, lifetimes, full disks,
 // damaged data, and clocks that differ between hosts.
 
 // simLease is short, so that there are few timers to run while one lapses.
@@ -63,6 +65,7 @@ const (
 	brokeLoss      simBreach = "a write was lost"
 	brokeSilence   simBreach = "nobody was told"
 	brokeMemory    simBreach = "memory was lost"
+	brokeInstant   simBreach = "two instants were mixed"
 	brokeSettling  simBreach = "it did not settle"
 	brokeCleanUp   simBreach = "something was left"
 	brokeItself    simBreach = "the simulation failed"
@@ -89,16 +92,24 @@ const (
 	reachedRecoveredDisk     simSituation = "a write found in a recovered sandbox"
 	reachedRecoveredJournal  simSituation = "a write found in a recovery workspace"
 	reachedWriteGoneWithHost simSituation = "a write gone with its host"
+	reachedCheckpoint        simSituation = "a checkpoint of a running sandbox"
+	reachedRollback          simSituation = "a rollback"
+	reachedRecovery          simSituation = "a recovery from a checkpoint"
+	reachedCreateFrom        simSituation = "a sandbox made from a checkpoint"
+	reachedCollection        simSituation = "garbage freed"
 )
 
 var simSituations = []simSituation{
 	reachedTakenFromDead, reachedTakenFromLiving, reachedRefusal, reachedFreeze, reachedThaw, reachedAdoption,
 	reachedFinishedPause, reachedUndonePause, reachedAbandoned, reachedLateWrite, reachedMove, reachedFork, reachedRemoval,
 	reachedLostDiskStored, reachedRecoveredDisk, reachedRecoveredJournal, reachedWriteGoneWithHost,
+	reachedCheckpoint, reachedRollback, reachedRecovery, reachedCreateFrom, reachedCollection,
 }
 
 // simFullRun is the number of seeds that must reach every situation.
 const simFullRun = 1000
+
+const simMostFailures = 12
 
 func TestSimulation(t *testing.T) {
 	first, _ := strconv.ParseUint(os.Getenv("WSFS_SEED"), 10, 64)
@@ -120,13 +131,18 @@ func TestSimulation(t *testing.T) {
 	root := simTempDir(t)
 	simWarmUp(t, root)
 
-	seeds := map[simSituation]int{}
-	for seed := first; seed < first+runs && !t.Failed(); seed++ {
-		synctest.Test(t, func(t *testing.T) {
-			for situation := range simulate(t, seed, root, (*simulation).runScenario) {
-				seeds[situation]++
-			}
+	seeds, failed := map[simSituation]int{}, 0
+	for seed := first; seed < first+runs && failed < simMostFailures; seed++ {
+		passed := t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				for situation := range simulate(t, seed, root, (*simulation).runScenario) {
+					seeds[situation]++
+				}
+			})
 		})
+		if !passed {
+			failed++
+		}
 	}
 	if t.Failed() {
 		return
@@ -185,6 +201,8 @@ type simulation struct {
 	objects *testenv.Memory
 	hosts   []*simHost
 
+	usesCheckpoints bool // set before the first call
+
 	dice *rand.Rand // belongs to the goroutine that runs the scenario
 
 	calls     sync.WaitGroup // of users
@@ -196,6 +214,9 @@ type simulation struct {
 	histories map[string]*simHistory
 	vms       map[simPID]*simVM
 	writers   int // how many jobs have been started to write
+
+	checkpoints []*simCheckpoint // oldest first
+	begun       []simWrite       // every write that a job was about to make, in order
 
 	reporting sync.Mutex // guards the fields below; taken last
 	trace     []simEvent
@@ -260,6 +281,12 @@ func (s *simulation) reach(situation simSituation) {
 	s.reporting.Lock()
 	defer s.reporting.Unlock()
 	s.reached[situation] = true
+}
+
+func (s *simulation) hasReached(situation simSituation) bool {
+	s.reporting.Lock()
+	defer s.reporting.Unlock()
+	return s.reached[situation]
 }
 
 func (s *simulation) report() {

@@ -1,6 +1,8 @@
 package fakevm
 
 import (
+	"cmp"
+	"encoding/json"
 	"path"
 	"slices"
 	"syscall"
@@ -140,3 +142,14 @@ func (r rootDisk) append(open openFile, data []byte) error {
 
 func (r rootDisk) sync(openFile) error      { return r.m.syncDisk() }
 func (rootDisk) close(openFile, bool) error { return nil }
+
+// ReadDisk returns a file of a root disk as it was last synced, or nothing if there is no such file.
+// read fills a buffer from the disk.
+func ReadDisk(name string, read func(offset int64, dst []byte) error) ([]byte, error) {
+	var d disk
+	text, err := readDocument(0, read)
+	if err := cmp.Or(err, json.Unmarshal(text, &d)); err != nil || d.Files[name] == nil {
+		return nil, err
+	}
+	return d.Files[name].Data, nil
+}

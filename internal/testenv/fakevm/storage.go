@@ -76,12 +76,8 @@ func (s storage) read(ctx context.Context, file string, offset int64, dst []byte
 
 // load decodes the document at an offset of a file, unless into is nil, and returns its checksum.
 func (s storage) load(ctx context.Context, file string, offset int64, into any) (uint32, error) {
-	length := make([]byte, lengthSize)
-	if err := s.read(ctx, file, offset, length); err != nil {
-		return 0, err
-	}
-	text := make([]byte, min(binary.BigEndian.Uint32(length), diskFileSize))
-	if err := s.read(ctx, file, offset+lengthSize, text); err != nil {
+	text, err := readDocument(offset, func(offset int64, dst []byte) error { return s.read(ctx, file, offset, dst) })
+	if err != nil {
 		return 0, err
 	}
 	if into != nil {
@@ -90,6 +86,15 @@ func (s storage) load(ctx context.Context, file string, offset int64, into any) 
 		}
 	}
 	return s.noteRead(file, text)
+}
+
+func readDocument(offset int64, read func(offset int64, dst []byte) error) ([]byte, error) {
+	length := make([]byte, lengthSize)
+	if err := read(offset, length); err != nil {
+		return nil, err
+	}
+	text := make([]byte, min(binary.BigEndian.Uint32(length), diskFileSize))
+	return text, read(offset+lengthSize, text)
 }
 
 // imageSum returns the checksum of the start of the image's disk, which may be a real one.

@@ -163,7 +163,9 @@ func (s *Store) recoverJournal(ctx context.Context, r record.Record, journal vol
 }
 
 // isTakeoverAt reports whether s is where the journal of a replaced writer goes on from a tree.
-func isTakeoverAt(s volume.Snapshot, tree volume.Root) bool { return s.Takeover != nil && s.Root == tree }
+func isTakeoverAt(s volume.Snapshot, tree volume.Root) bool {
+	return s.Takeover != nil && s.Root == tree
+}
 
 // Prune removes the snapshots of a VM workspace, each of which keeps a whole VM from the
 // collector. It spares those that are named, and those on which the host of a run that was left
@@ -228,7 +230,9 @@ func (s *Store) ForkLeftDisk(ctx context.Context, from, to record.Record, dir st
 	}
 	sources := []volume.Spec{{Workspace: from.VMWorkspace(), Snapshot: to.ID}}
 	// Unless its writer was replaced, that snapshot has all that the journal had.
-	if slices.ContainsFunc(all, func(t volume.Snapshot) bool { return isTakeoverAt(t, all[i].Root) && t.Takeover.Journal == served.Journal }) {
+	if slices.ContainsFunc(all, func(t volume.Snapshot) bool {
+		return isTakeoverAt(t, all[i].Root) && t.Takeover.Journal == served.Journal
+	}) {
 		recovery, err := s.recoverJournal(ctx, from, served.Journal)
 		if err != nil {
 			return err

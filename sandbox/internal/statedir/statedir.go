@@ -79,6 +79,12 @@ func (d *Dir) Close() { _ = d.lock.Close() }
 // VM returns the path of a VM's directory.
 func (d *Dir) VM(id string) string { return filepath.Join(d.Path, id) }
 
+// Has reports whether a VM has a directory, or may have one.
+func (d *Dir) Has(id string) bool {
+	_, err := os.Stat(d.VM(id))
+	return !errors.Is(err, os.ErrNotExist)
+}
+
 // Reset gives a VM an empty directory.
 func (d *Dir) Reset(id string) error {
 	if err := d.remove(id); err != nil {

@@ -128,13 +128,3 @@ func (s *Store) ReplayJournal(ctx context.Context, name string) error {
 	}
 	return err
 }
-
-// ReplayJournals is ReplayJournal for every workspace that is not to be skipped.
-func (s *Store) ReplayJournals(ctx context.Context, skip func(name string) bool) (err error) {
-	for _, name := range s.Volumes.LocalNames() {
-		if !skip(name) {
-			err = errors.Join(err, s.ReplayJournal(ctx, name))
-		}
-	}
-	return err
-}
