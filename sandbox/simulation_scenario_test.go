@@ -99,7 +99,10 @@ func (s *simulation) runEpisode() {
 	}
 
 	// A call takes about this long, if all goes well.
-	const callTime = 120 * time.Millisecond
+	callTime := 150 * time.Millisecond
+	if s.usesCheckpoints {
+		callTime *= simPick[time.Duration](dice, 1, 2, 4) // a rollback is a pause, a checkpoint and a resume
+	}
 	verb, callAt, faultAt := simVerb(""), time.Duration(0), simBetween(dice, 0, callTime)
 	strike := s.strike
 	if simChance(dice, 35) {

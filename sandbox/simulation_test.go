@@ -34,15 +34,15 @@ import (
 //
 // Its files are:
 //
-//	scenario  chooses the calls and the faults
-//	hosts     starts, crashes and reboots daemons
-//	link      carries a daemon's requests to the store, with their faults
-//	store     checks each write of a record or a head
-//	history   follows what each sandbox's jobs have done
+//	scenario     chooses the calls and the faults
+//	hosts        starts, crashes and reboots daemons
+//	link         carries a daemon's requests to the store, with their faults
+//	store        checks each write of a record or a head
+//	history      follows what each sandbox's jobs have done
 //	checkpoints  follows checkpoints, and the sandboxes that go on from them
-//	settle    heals the faults, and makes the last checks
-//	cases     has fixed scenarios for the faults that seeds have found
-//	mutants   checks that the seeds find faults that are put into the engine
+//	settle       heals the faults, and makes the last checks
+//	cases        has fixed scenarios for the faults that seeds have found
+//	mutants      checks that the seeds find faults that are put into the engine
 //
 // WSFS_RUNS sets how many seeds run, and WSFS_SEED the first. A seed fixes the scenario, and
 // the delay and fault of each request. It does not fix the order of goroutines that are ready
@@ -109,8 +109,6 @@ var simSituations = []simSituation{
 // simFullRun is the number of seeds that must reach every situation.
 const simFullRun = 1000
 
-const simMostFailures = 12
-
 func TestSimulation(t *testing.T) {
 	first, _ := strconv.ParseUint(os.Getenv("WSFS_SEED"), 10, 64)
 	runs, _ := strconv.ParseUint(os.Getenv("WSFS_RUNS"), 10, 64)
@@ -131,18 +129,13 @@ func TestSimulation(t *testing.T) {
 	root := simTempDir(t)
 	simWarmUp(t, root)
 
-	seeds, failed := map[simSituation]int{}, 0
-	for seed := first; seed < first+runs && failed < simMostFailures; seed++ {
-		passed := t.Run(fmt.Sprint(seed), func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
-				for situation := range simulate(t, seed, root, (*simulation).runScenario) {
-					seeds[situation]++
-				}
-			})
+	seeds := map[simSituation]int{}
+	for seed := first; seed < first+runs && !t.Failed(); seed++ {
+		synctest.Test(t, func(t *testing.T) {
+			for situation := range simulate(t, seed, root, (*simulation).runScenario) {
+				seeds[situation]++
+			}
 		})
-		if !passed {
-			failed++
-		}
 	}
 	if t.Failed() {
 		return

@@ -195,6 +195,15 @@ func (m *Machine) BreakStreams() {
 // Hang makes the agent leave all new calls unanswered. The jobs run on.
 func (m *Machine) Hang() { m.update(func() { m.hung = true }) }
 
+// Touch makes a served guest's kernel read all its memory. It returns at once, and the VM stands
+// still until that is done.
+func (m *Machine) Touch() {
+	m.mu.Lock()
+	m.stalled = m.isServed()
+	m.mu.Unlock()
+	go m.update(func() { _ = m.touch() }) // which crashes the VM if it fails
+}
+
 // PID returns the monitor's process ID, which no real process has.
 func (m *Machine) PID() int { return m.pid }
 
