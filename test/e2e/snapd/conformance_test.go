@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"fmt"
 	"math/rand/v2"
+	"net"
 	"os"
 	"path/filepath"
 	"slices"
@@ -65,10 +66,13 @@ type conformance struct {
 	daemons [2]*daemon // the first has the sandbox
 	counter string     // the job
 	noise   []byte
+	webPort int // of a server on the host, which the guest may reach
 }
 
 func (c *conformance) run(t *testing.T) {
 	env := testenv.MinIO(t)
+	c.webPort, _ = tcpServer(t, "127.0.0.1", func(conn *net.TCPConn) { fmt.Fprint(conn, "reached") })
+	c.flags = append(c.flags, "--config", newPolicy(t, loopbackOnly).path("config.yaml"))
 	c.daemons = [2]*daemon{newDaemon(t, env, c.flags...), newDaemon(t, env, c.flags...)}
 	c.noise = make([]byte, 1<<20+12345)
 	must(rand.NewChaCha8([32]byte{1}).Read(c.noise))
@@ -83,6 +87,9 @@ func (c *conformance) run(t *testing.T) {
 		{"fork", c.fork},
 		{"second pause", c.secondPause},
 		{"bucket", c.bucket},
+		{"file calls", c.fileCalls},
+		{"ports and egress", c.network},
+		{"checkpoint and rollback", c.checkpoint},
 		{"persist and hydrate", c.archive},
 		{"stop and start", c.restart},
 		{"death of the host", c.crash},
@@ -116,7 +123,7 @@ func (c *conformance) boot(d *daemon) {
 	health := must(d.api.Health(d.t.Context()))
 	d.t.Logf("%+v", health)
 	equal(d.t, "how VMs run", fmt.Sprint(health.Driver, health.CPUModel, health.Jailed), fmt.Sprint(c.driver, c.cpuModel, c.jailed))
-	spec := []string{"--workspace", "work", "--workspace-mode", c.mode}
+	spec := []string{"--workspace", "work", "--workspace-mode", c.mode, "--egress", fmt.Sprint("files.test:", c.webPort)}
 	if d.env.Bucket != "" {
 		spec = append(spec, "--mount", d.env.URL("objects")+":/mnt/bucket")
 	}
@@ -206,6 +213,27 @@ func (c *conformance) bucket(d *daemon) {
 	equal(d.t, "the object is the file", object(d.t, d.env, "objects/noise") == string(c.noise), true)
 }
 
+func (c *conformance) fileCalls(d *daemon) {
+	d.run(c.noise, "snapd", "cp", "-", "box:/root/copied")
+	d.sh("box", "cmp /root/copied /root/noise")
+	equal(d.t, "the file comes back whole", d.snapd("cp", "box:dir/noise", "-") == string(c.noise), true)
+}
+
+func (c *conformance) network(d *daemon) {
+	equal(d.t, "egress", d.sh("box", fmt.Sprintf("mkdir /srv; echo served > /srv/index.html; httpd -p 80 -h /srv; nc files.test %d", c.webPort)), "reached")
+	equal(d.t, "the exposed port", visit(d.expose("box", 80).URL), "200 served")
+}
+
+func (c *conformance) checkpoint(d *daemon) {
+	const notes = "/dev/shm/note /root/note note"
+	d.sh("box", "echo then | tee "+notes)
+	d.snapd("checkpoint", "create", "box", "saved")
+	d.sh("box", "echo later | tee "+notes)
+	d.snapd("rollback", "box", "saved")
+	equal(d.t, "memory, disk and workspace", d.sh("box", "cat "+notes), "then\nthen\nthen\n")
+	equal(d.t, "the server in its memory", visit(d.expose("box", 80).URL), "200 served")
+}
+
 func (c *conformance) archive(d *daemon) {
 	files := filesOf(d.snapd("persist", "box", "-", "--compression", "none"))
 	equal(d.t, "the archive has the file", files["dir/noise"] == string(c.noise), true)
@@ -242,13 +270,18 @@ func (c *conformance) remove(d *daemon) {
 	equal(d.t, "the workspace's file", filesOf(d.snapd("persist", "--workspace", "work", "-", "--compression", "none"))["last"], "last\n")
 }
 
-// childrenOf returns the processes that parent has started.
+// childrenOf returns the processes that a daemon has started, apart from its holder.
 func childrenOf(parent int) (pids []int) {
 	for _, path := range must(filepath.Glob("/proc/[0-9]*/status")) {
 		status, _ := os.ReadFile(path) // the process may have ended
-		if bytes.Contains(status, fmt.Appendf(nil, "\nPPid:\t%d\n", parent)) {
+		if bytes.Contains(status, fmt.Appendf(nil, "\nPPid:\t%d\n", parent)) && !isHolder(filepath.Dir(path)) {
 			pids = append(pids, must(strconv.Atoi(strings.Split(path, "/")[2])))
 		}
 	}
 	return pids
+}
+
+func isHolder(procDir string) bool {
+	line, _ := os.ReadFile(procDir + "/cmdline") // the process may have ended
+	return bytes.HasPrefix(line, []byte("snapd-holder\x00"))
 }

@@ -43,7 +43,7 @@ func TestArchiveRunsTheDemoOutsideTheCheckout(t *testing.T) {
 		info := decode[version.Info](run(bin+name, "--version", "--json"))
 		equal(t, "the program, and whether it has formats", info.Program == name && len(info.Formats) > 0, true)
 	}
-	contains(t, run(bin+"snapd", "--version"), "sandbox_record 1", "store 1")
+	contains(t, run(bin+"snapd", "--version"), "sandbox_record 2", "store 1")
 	contains(t, run(bin+"snapd", "demo"), "paused", "identical")
 	equal(t, "files left by the demo", len(must(filepath.Glob(temp+"/*"))), 0)
 }

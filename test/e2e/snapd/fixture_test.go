@@ -176,7 +176,7 @@ func TestFixtureInNewerFormatsIsRefused(t *testing.T) {
 		"pack":      {inStore(ns+"packs/*", replacing("\x01wsfspak$", "\x02wsfspak")), "fsck work"},
 		"condemned": {inStore(ns+"gc/condemned", formatTwo), "gc --grace 0"},
 		"pin": {func(s *shell) {
-			must(s.env.Open(s.t).Put(s.t.Context(), ns+"pins/0000000000000001", []byte(`{"format":2}`), objstore.Condition{}))
+			must(s.env.Open(s.t).Put(s.t.Context(), ns+"pins/0000000000000001", []byte(`{"format":3}`), objstore.Condition{}))
 		}, "gc --grace 0"},
 	} {
 		t.Run(name, func(t *testing.T) {

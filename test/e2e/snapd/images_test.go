@@ -250,7 +250,8 @@ func TestImageInSandboxes(t *testing.T) {
 	ref, sameDigest := must(server.Push("odd:1", odd)), must(server.Push("odd:2", odd))
 	first, _ := imageShell(t, env)
 	second, _ := imageShell(t, env)
-	a, b := first.serve("--config", imageConfig(t, "image_aliases: {odd: \""+ref+"\"}\n")), second.serve()
+	// Only hosts that use whole files keep a copy of an image's disk for their VMs.
+	a, b := first.serve("--whole-files", "--config", imageConfig(t, "image_aliases: {odd: \""+ref+"\"}\n")), second.serve()
 	create := func(d *daemon, name, image string) error {
 		_, err := d.api.Create(t.Context(), client.Spec{Name: name, Image: image, MemoryMiB: 256})
 		return err
@@ -312,7 +313,7 @@ func TestImageInSandboxes(t *testing.T) {
 		b.wsfs("gc", "--grace", "0s")
 	}
 	third, _ := imageShell(t, env)
-	c := third.serve()
+	c := third.serve("--whole-files")
 	c.snapd("resume", "one")
 	c.snapd("fork", "one", "copy")
 	equal(t, "after the resume", run(c, "copy", `echo $COLOUR $(busybox cat /tmp/note)`), "blue kept\n")

@@ -94,8 +94,8 @@ func TestRefusedCreatesLeaveNothing(t *testing.T) {
 	equal(t, "sandboxes", len(must(d.api.Sandboxes(t.Context()))), 0)
 	equal(t, "workspaces", d.liveWorkspaces(), 0)
 
-	must(d.env.Open(t).Put(t.Context(), "ns/default/sandboxes/future", []byte(`{"format":2,"state":7}`), objstore.Condition{}))
-	contains(t, d.fails(1, "rm", "future"), "format 2", "upgrade")
+	must(d.env.Open(t).Put(t.Context(), "ns/default/sandboxes/future", []byte(`{"format":3,"state":7}`), objstore.Condition{}))
+	contains(t, d.fails(1, "rm", "future"), "format 3", "upgrade")
 }
 
 func TestWrongUsageExitsWithTwo(t *testing.T) {

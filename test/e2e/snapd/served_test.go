@@ -72,6 +72,9 @@ func TestAServedVMOutlivesItsDaemonAndPauses(t *testing.T) {
 		"as a service": func(s *shell, flags ...string) *daemon { return s.serveAsService("666", flags...) },
 	} {
 		t.Run(name, func(t *testing.T) {
+			if name == "as root" {
+				testenv.Long(t) // TestVMsOutliveTheirDaemon runs as root
+			}
 			t.Parallel()
 			testenv.RequireMount(t)
 			s := newShell(t, testenv.S3(t))
