@@ -92,6 +92,9 @@ func (l *lifecycle) describe(r record.Record) model.Sandbox {
 		if full := l.dir.Problem(); full != "" {
 			s.Problems = []string{full}
 		}
+		if v.files.Waiting() {
+			s.Problems = append(s.Problems, "its VM is waiting for the store")
+		}
 		s.Problems = append(s.Problems, v.mounts.Problems()...)
 	}
 	return s

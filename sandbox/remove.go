@@ -138,6 +138,10 @@ func (l *lifecycle) deleteWorkspaces(ctx context.Context, c *record.Claim) error
 	r := c.Record()
 	if r.State != model.Removing {
 		if err := c.Update(ctx, enter(model.Removing)); err != nil {
+			// This daemon may have stalled, and have made them only after another had removed the record.
+			if r.State == model.Starting && !r.Recovering && errors.Is(err, record.ErrTakenOver) && c.IsGone(ctx) {
+				return errors.Join(err, l.saved.Delete(ctx, r), l.workspaces.Delete(ctx, volume.InternalName(volume.PrivatePurpose, r.ID)))
+			}
 			return err
 		}
 	}

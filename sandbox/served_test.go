@@ -257,6 +257,7 @@ func TestAGuestWaitsOutAnOutage(t *testing.T) {
 				wait := async(func() error { return test.call(b) })
 				f.Pass(longOutage)
 				wantNoTicks(f)
+				wantNotice(f, wantState(f, b, model.Running).Problems, "waiting for the store")
 				b.Heal()
 				if err := wait(); err != nil {
 					f.Contains(err.Error(), "runs on", "waiting for the store")
@@ -418,6 +419,52 @@ func TestAVMWorkspaceKeepsNothingThatIsOfNoMoreUse(t *testing.T) {
 		f.Equal([]int{vmSnapshots(b, id), countInternal(b, "vm"), len(vmJournals(a))}, []int{1, 1, 0})
 
 		must(b.Delete(ctx, "box", model.DeleteOptions{}))
-		f.Equal([]int{countInternal(b, "vm"), len(vmJournals(b))}, []int{0, 0})
+		f.Equal([]int{countInternal(b, "vm"), len(b.Store.LocalNames())}, []int{0, 0})
+	})
+}
+
+func TestAStalledCopyLeavesNothingOnceItIsRemoved(t *testing.T) {
+	fleet.Run(t, func(f *fleet.Fleet) {
+		a, b := f.Start("a"), f.Start("b")
+		create(a, model.Spec{})
+		must(a.Pause(ctx, "box"))
+		var stalled atomic.Bool
+		removed := make(chan struct{})
+		a.Objects.Before(func(_ context.Context, c testenv.Call) error {
+			if writesAVMHead(c) || stalled.Load() {
+				stalled.Store(true)
+				<-removed
+			}
+			return nil
+		})
+		wait := async(func() error { return errorOf(a.Checkpoints().Create(ctx, "box", model.CheckpointSpec{Name: "c"})) })
+		f.Pass(lease + time.Second)
+		f.Check(b.Checkpoints().Remove(ctx, "c"))
+		close(removed)
+		f.Contains(wait().Error(), "another daemon")
+		f.Equal([]int{countInternal(b, "vm"), countInternal(b, "private")}, []int{1, 1})
+	})
+}
+
+func TestAnAdoptionOffersNoMemoryUnderTheNameOfAnother(t *testing.T) {
+	fleet.Run(t, func(f *fleet.Fleet) {
+		f.WholeFiles = true
+		a := f.Start("a")
+		create(a, model.Spec{Lifetime: model.Lifetime{ExpirePaused: time.Hour}})
+		checkpoint(a, model.CheckpointSpec{Name: "first"})
+		// The record goes on naming that save, and the store gets a later one.
+		sh(a, "write /file later")
+		a.Fail(testenv.OpPut, "due/")
+		f.Contains(errorOf(a.Pause(ctx, "box")).Error(), "runs on")
+		a.LosePower()
+		f.Pass(lease + time.Second)
+
+		f.WholeFiles = false
+		b := f.Start("b")
+		must(b.Start(ctx, "box"))
+		b = b.Die().Serve()
+		sh(b, "sync")
+		must(b.Create(ctx, model.Spec{Name: "copy", From: "first"}))
+		shIn(b.Jobs("copy"), "touch")
 	})
 }

@@ -38,6 +38,14 @@ func TestTheSimulationFindsFaults(t *testing.T) {
 			{"internal/record/claim.go", "if r.Lease != nil {\n\t\treturn nil, s.Refuse(r)\n\t}\n", ""},
 		},
 		failure: string(brokeLease) + `: \w+ has taken sandboxes/`,
+	}, {
+		name:    "a checkpoint takes the workspace after its VM has run on",
+		edits:   []simEdit{{"copy.go", ", Snapshot: manifest.PauseSnapshot()}", "}"}},
+		failure: string(brokeInstant),
+	}, {
+		name:    "the journal of a disk that was left behind is not waited for",
+		edits:   []simEdit{{"internal/saved/open.go", " || isTakeoverAt(old, left.Root)", ""}},
+		failure: string(brokeLoss) + `: line \S+ is neither on the disk`,
 	}} {
 		t.Run(mutant.name, func(t *testing.T) {
 			run := exec.CommandContext(t.Context(), "go", "test", "-vet=off", "-overlay", simOverlay(t, mutant.edits), "-run", "^TestSimulation$", ".")

@@ -230,13 +230,15 @@ func (s *simulation) checkMemory() {
 		}
 	}
 	s.mu.Unlock()
-	time.Sleep(simLease / 8)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for h, beats := range before {
-		if maps.Equal(h.beats, beats) {
-			s.failf(brokeMemory, "the jobs of %s do not run, and nobody has ended them", h.record.Name)
-		}
+	// A periodic checkpoint may have them frozen, and be waiting for a request from before the healing.
+	for deadline := time.Now().Add(2 * simLease); len(before) > 0 && time.Now().Before(deadline); {
+		time.Sleep(simLease / 8)
+		s.mu.Lock()
+		maps.DeleteFunc(before, func(h *simHistory, beats map[string]int) bool { return !maps.Equal(h.beats, beats) })
+		s.mu.Unlock()
+	}
+	for h := range before {
+		s.failf(brokeMemory, "the jobs of %s do not run, and nobody has ended them", s.recordOf(h).Name)
 	}
 }
 

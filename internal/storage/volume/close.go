@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"os"
+
+	"wsfs/internal/storage/objstore"
 )
 
 // Close commits everything and releases the lease. If that fails, the journal
@@ -116,6 +118,7 @@ func (w *Writer) Delete(ctx context.Context) error {
 		w.head.bury()
 		w.base = Root{}
 	})
+	w.store.removeLocalDir(w.name)
 	if err != nil || !w.Status().Lost {
 		return err
 	}
@@ -123,6 +126,23 @@ func (w *Writer) Delete(ctx context.Context) error {
 		return err
 	}
 	return w.Status().LastError
+}
+
+// Drop deletes a workspace that has no users' files, whoever holds it. It reads none of its data,
+// which may be damaged, and gives up all that any journal has. It may be repeated.
+func (s *Store) Drop(ctx context.Context, name string) error {
+	for {
+		h, err := s.ReadHead(ctx, name)
+		if err == nil && h.State != Deleted {
+			_, err = s.putHead(ctx, h.successor(Deleted))
+		}
+		if err == nil {
+			defer s.removeLocalDir(name)
+			return s.Replay(ctx, name) // which now only removes its journals here
+		} else if !errors.Is(err, objstore.ErrConflict) {
+			return err
+		}
+	}
 }
 
 // Closed reports whether Close or Abandon has closed the journal.

@@ -58,17 +58,3 @@ func (s *Store) DropPending(ctx context.Context, h *Head) error {
 	_, err := s.putHead(ctx, h.successor(Deleted))
 	return err
 }
-
-// Drop replaces a workspace by a tombstone, whoever holds it. It reads none of its data, which may
-// be damaged, and gives up all that any journal has. It may be repeated.
-func (s *Store) Drop(ctx context.Context, name string) error {
-	for {
-		h, err := s.ReadHead(ctx, name)
-		if err != nil || h.State == Deleted {
-			return err
-		}
-		if _, err := s.putHead(ctx, h.successor(Deleted)); !errors.Is(err, objstore.ErrConflict) {
-			return err
-		}
-	}
-}

@@ -28,6 +28,9 @@ func (s *Store) journalDir(name string, id Token) string {
 	return filepath.Join(s.localDir(name), journalPrefix+id.String())
 }
 
+// removeLocalDir tidies up after a workspace that is deleted, unless it still has journals here.
+func (s *Store) removeLocalDir(name string) { _ = os.Remove(s.localDir(name)) }
+
 // lockDir returns nil and no error if the directory is locked or gone.
 func lockDir(dir string) (*os.File, error) {
 	f, err := os.Open(dir)
@@ -146,10 +149,10 @@ func (s *Store) UnstoredFiles(ctx context.Context, name string) ([]string, error
 // does not depend on this lock: after ten seconds the caller goes ahead, and the lease
 // decides.
 func (s *Store) lockJournalList(ctx context.Context, name string) (done func(), err error) {
-	if err := os.MkdirAll(s.localDir(name), 0o700); err != nil {
-		return nil, fmt.Errorf("make the journal's directory: %w", err)
-	}
 	for start := time.Now(); time.Since(start) < 10*time.Second; {
+		if err := os.MkdirAll(s.localDir(name), 0o700); err != nil {
+			return nil, fmt.Errorf("make the journal's directory: %w", err)
+		}
 		lock, err := lockDir(s.localDir(name))
 		if err != nil {
 			return nil, err

@@ -181,7 +181,12 @@ func (s *served) offerMemory(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	file.scattered, s.names.Memory, s.memory = true, "memory-"+s.base, file
+	// The snapshot's own name will not do. A boot gives that of an earlier save to whatever it finds.
+	manifest, err := saved.ReadManifest(ctx, tree)
+	if err != nil {
+		return err
+	}
+	file.scattered, s.names.Memory, s.memory = true, "memory-"+manifest.ID, file
 	s.offers.offer(s.names.Memory, file)
 	return s.workSet.load(ctx, tree)
 }

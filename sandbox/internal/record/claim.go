@@ -112,6 +112,13 @@ func (c *Claim) Remaining() (left time.Duration, takenOver bool) {
 	return time.Until(c.rec.Lease.Expires) - lease/3, c.takenOver
 }
 
+// IsGone reports whether the store shows that another daemon has removed the sandbox or checkpoint.
+func (c *Claim) IsGone(ctx context.Context) bool {
+	r := c.Record()
+	now, err := c.store.Read(ctx, r.Name)
+	return err == nil && (now.ID != r.ID || now.State == model.Removing)
+}
+
 // News is signalled when a write has renewed the lease, or has found it taken.
 func (c *Claim) News() <-chan struct{} { return c.news }
 

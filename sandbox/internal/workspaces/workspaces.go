@@ -68,10 +68,7 @@ func (s *Store) ForkOrCreate(ctx context.Context, from, name string) error {
 // Delete deletes a workspace of the engine's own, whoever holds it. It may be repeated.
 func (s *Store) Delete(ctx context.Context, name string) error {
 	if !volume.HasUsersFiles(name) {
-		if err := s.Volumes.Drop(ctx, name); err != nil {
-			return err
-		}
-		return s.Volumes.Replay(ctx, name) // which now only removes its journals here
+		return s.Volumes.Drop(ctx, name)
 	}
 	w, err := s.Volumes.Open(ctx, name, volume.Options{TakeOver: true, Purpose: "snapd rm"})
 	if errors.Is(err, volume.ErrNotFound) {
