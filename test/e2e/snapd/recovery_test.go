@@ -39,8 +39,9 @@ func (d *daemon) restartHost() {
 func TestTheNewestDiskIsNeverThrownAway(t *testing.T) {
 	t.Parallel()
 	env := testenv.S3(t)
-	proxy := env.Proxy(t)
-	a, b := newDaemon(t, proxy.Env, "--host-name", "a"), newDaemon(t, env, "--host-name", "b", "--lease", "6s")
+	proxy, proxyOfB := env.Proxy(t), env.Proxy(t)
+	// Host a has a whole disk that the store lacks, and host b only the last writes to a served one.
+	a, b := newDaemon(t, proxy.Env, "--host-name", "a", "--whole-files"), newDaemon(t, proxyOfB.Env, "--host-name", "b", "--lease", "6s")
 	start := func(through *daemon, name string) client.Sandbox {
 		t.Helper()
 		return decode[client.Sandbox](through.snapd("start", "--json", name))
@@ -56,7 +57,7 @@ func TestTheNewestDiskIsNeverThrownAway(t *testing.T) {
 
 	a.sh("box", "echo host >> /root/log; echo bridged > file; sync")
 	a.restartHost()
-	a = a.serve("--host-name", "a")
+	a = a.serve("--host-name", "a", "--whole-files")
 	start(a, "box")
 	equal(t, "after a restart of the host", a.sh("box", "cat /root/log file"), "host\nbridged\n")
 
@@ -69,6 +70,7 @@ func TestTheNewestDiskIsNeverThrownAway(t *testing.T) {
 	testenv.Eventually(t, "its host has stored the disk", func() bool { return len(a.vmFiles("*")) == 0 })
 	s := start(b, "box")
 	equal(t, "where it then starts, and with what notices", fmt.Sprint(s.Host, s.Notices), "b[]")
+	proxyOfB.Set(withholdDisks)
 	equal(t, "on the other host", b.sh("box", "cat /root/log; echo gone >> /root/log; echo late > file; sync"), "host\nguest\nstored\n")
 
 	b.restartHost()
@@ -78,6 +80,7 @@ func TestTheNewestDiskIsNeverThrownAway(t *testing.T) {
 	equal(t, "on the older disk", a.sh("box", "cat /root/log"), "host\nguest\nstored\n")
 
 	recovered := regexp.MustCompile(`box-recovered-\w+`).FindString(notices)
+	proxyOfB.Set()
 	b = b.serve("--host-name", "b")
 	b.reaches(recovered, client.Stopped)
 	contains(t, strings.Join(start(b, recovered).Notices, "\n"), "that sandbox box left")
@@ -98,17 +101,21 @@ func TestNoTroubleOfADaemonEndsItsVM(t *testing.T) {
 		equal(t, "the guest after "+after, d.sh("box", "cat /dev/shm/memory"), "kept\n")
 	}
 
-	proxy.Set(testenv.Fault{Method: http.MethodPut, Path: "heads/_vm.", Status: http.StatusForbidden})
-	equal(t, "the daemon's exit status", d.signal(syscall.SIGTERM), 1)
-	contains(t, d.log.String(), "wait for the next `snapd serve` on this state directory: box")
-	proxy.Set()
-	d = d.serve()
-	runsOn("a shutdown that the store refused")
+	if testenv.IsLong() { // the pause gives the store a minute
+		proxy.Set(testenv.Fault{Method: http.MethodPut, Path: "heads/_vm.", Status: http.StatusForbidden})
+		equal(t, "the daemon's exit status", d.signal(syscall.SIGTERM), 1)
+		contains(t, d.log.String(), "wait for the next `snapd serve` on this state directory: box")
+		proxy.Set()
+		d = d.serve()
+		runsOn("a shutdown that the store refused")
+	}
 
 	proxy.ResetCounts()
 	proxy.Set(testenv.Fault{Path: "heads/_vm.", Down: true})
 	must(0, d.process.Process.Signal(syscall.SIGTERM))
-	testenv.Eventually(t, "the pause waits for the store", func() bool { return proxy.Count("", "heads/_vm.") > 0 })
+	testenv.Eventually(t, "the pause waits for the store", func() bool {
+		return strings.Contains(d.log.String(), "pausing all sandboxes") && proxy.Count("", "heads/_vm.") > 0
+	})
 	equal(t, "the daemon's exit status", d.signal(syscall.SIGTERM), 1)
 	proxy.Set()
 	d = d.serve()
@@ -155,33 +162,59 @@ func TestALiveLeaseIsRespectedInEveryState(t *testing.T) {
 	}
 }
 
-func TestAFullStateDiskKillsNoVM(t *testing.T) {
+// onSmallDisk returns a daemon whose state directory is a disk of 400 MiB.
+func onSmallDisk(t *testing.T, flags ...string) *daemon {
 	testenv.RequireVM(t)
-	t.Parallel()
-	testenv.RequireRoot(t) // to mount a small disk
+	testenv.RequireRoot(t) // to mount the disk
 	small := t.TempDir()
 	must(0, syscall.Mount("small", small, "tmpfs", 0, "size=400m"))
 	t.Cleanup(func() { _ = syscall.Unmount(small, syscall.MNT_DETACH) })
 	s := newShell(t, testenv.Dir(t), "WSFS_STATE_DIR="+small)
 	s.stateDir = small
 	t.Cleanup(must(testenv.WatchMonitors(small)))
-	d := s.serve()
-	fill := func(path string) {
-		file := must(os.Create(path))
-		defer file.Close()
-		for size := int64(1 << 20); syscall.Fallocate(int(file.Fd()), 0, size-1<<20, 1<<20) == nil; size += 1 << 20 {
+	return s.serve(flags...)
+}
+
+// fillDisk takes what is free of the state directory's disk, until free is called.
+func (d *daemon) fillDisk() (free func()) {
+	must(0, os.RemoveAll(d.stateDir+"/cache")) // which the daemon would give up to make room
+	file := must(os.Create(d.stateDir + "/filler"))
+	defer file.Close()
+	for offset, step := int64(0), int64(1<<20); step >= 4096; step /= 16 {
+		for syscall.Fallocate(int(file.Fd()), 0, offset, step) == nil {
+			offset += step
 		}
 	}
+	return func() { must(0, os.Remove(file.Name())) }
+}
 
-	must(0, os.MkdirAll(small+"/cache", 0o700))
-	must(0, os.WriteFile(small+"/cache/block", make([]byte, 200<<20), 0o600))
+const touchNewMemory = "dd if=/dev/zero of=/dev/null bs=64M count=1 2>/dev/null; echo lives"
+
+func TestAFullStateDiskKillsNoVM(t *testing.T) {
+	t.Parallel()
+	d := onSmallDisk(t)
+	d.create("box")
+	free := d.fillDisk()
+	equal(t, "a guest that touches new memory", d.sh("box", touchNewMemory), "lives\n")
+	contains(t, d.snapd("status", "box"), "the disk of the state directory "+d.stateDir, "is full")
+	contains(t, d.fails(1, "pause", "box"), "runs on", d.stateDir, "is full")
+
+	// A write to the root disk waits for room.
+	job := d.detach("box", "sleep 1; yes written | head -c 20000000 > /root/file; sync /root/file; echo 3 > /proc/sys/vm/drop_caches; uniq /root/file")
+	time.Sleep(4 * time.Second)
+	free()
+	equal(t, "the file", d.snapd("attach", "box", job), "written\n")
+}
+
+func TestAFullStateDiskKillsNoVMOnWholeFiles(t *testing.T) {
+	t.Parallel()
+	d := onSmallDisk(t, "--whole-files")
+	must(0, os.MkdirAll(d.stateDir+"/cache", 0o700))
+	must(0, os.WriteFile(d.stateDir+"/cache/block", make([]byte, 200<<20), 0o600))
 	d.create("box") // which fits only without the cache
-	contains(t, d.fails(1, "create", "second", "--memory", "256"), small, "no room for")
-
-	fill(small + "/filler")
-	equal(t, "a guest that touches new memory", d.sh("box", "dd if=/dev/zero of=/dev/null bs=64M count=1 2>/dev/null; echo lives"), "lives\n")
-	contains(t, d.snapd("status", "box"), "the disk of the state directory "+small, "is full")
-	contains(t, d.fails(1, "pause", "box"), "runs on", small, "is full")
+	contains(t, d.fails(1, "create", "second", "--memory", "256"), d.stateDir, "no room for")
+	d.fillDisk()
+	equal(t, "a guest that touches new memory", d.sh("box", touchNewMemory), "lives\n")
 }
 
 func TestWhatAnEndedVMLeftIsKept(t *testing.T) {

@@ -83,9 +83,10 @@ func TestVMsOutliveTheirDaemon(t *testing.T) {
 	proxy := env.Proxy(t)
 	d = d.restart("--endpoint", proxy.Env.Config.Endpoint)
 	d.sh("box", "echo running > /tmp/memory")
-	proxy.Set(testenv.Fault{Method: "PUT", Path: "heads/_vm.", Latency: patience})
+	proxy.Set(testenv.Fault{Method: "PUT", Path: "heads/_vm.", Latency: 2 * time.Second})
 	must(0, d.command("snapd", "pause", "box").Start())
-	testenv.Eventually(t, "the VM is saved", func() bool { return len(must(filepath.Glob(d.stateDir+"/vms/*/*/*/vm.json"))) > 0 })
+	testenv.Eventually(t, "the VM is saved", func() bool { return len(d.vmFiles("vm.json")) > 0 })
+	proxy.Set(testenv.Fault{Method: "PUT", Latency: patience})
 	d = d.restart()
 	equal(t, "after a pause that was cut short", d.sh("box", "cat /tmp/memory bucket/half"), "running\nbegun\nended\n")
 	equal(t, "its snapshot is left", strings.Contains(d.wsfs("log", "work"), "pause"), false)
@@ -181,7 +182,7 @@ func TestAStopDuringAnUpgradeIsNotForgotten(t *testing.T) {
 func TestATroubledStartKeepsTheVMs(t *testing.T) {
 	t.Parallel()
 	proxy := testenv.S3(t).Proxy(t)
-	d := newDaemon(t, proxy.Env)
+	d := newDaemon(t, proxy.Env, "--whole-files") // so that its VM workspace is needed only for a pause
 	d.create("box", "--egress", "allowed.test:443")
 	monitors := fmt.Sprint(d.monitors())
 	d.signal(syscall.SIGKILL)
