@@ -182,7 +182,10 @@ func (s *suspension) undo(ctx context.Context) error {
 }
 
 // cleanUp drops what the suspension has kept in the store, if the VM runs on.
+// It gives the store only a moment, since the store may be why the suspension has failed.
 func (s *suspension) cleanUp(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, s.opts.Lease/4)
+	defer cancel()
 	if s.stopped && s.registry.has(s.vm) {
 		s.files.Forget(ctx)
 	}

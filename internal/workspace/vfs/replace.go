@@ -91,8 +91,10 @@ func (f *FS) Replace(ctx context.Context, keep *volume.Snapshot, build func(old 
 		return draft.Root()
 	})
 	f.replaced.Add(1)
-	// From here on there is no way back, so the caller cannot cancel.
-	ctx = context.WithoutCancel(ctx)
+	// From here on there is no way back, so the caller cannot keep a watcher from catching up.
+	if f.watcher != nil {
+		ctx = context.WithoutCancel(ctx)
+	}
 	if err != nil {
 		if resumeErr := resume(ctx, before, before); resumeErr != nil {
 			return errors.Join(err, resumeErr)
