@@ -74,12 +74,13 @@ func hold(socket string) error {
 	_, _ = unix.Write(linkFD, []byte{version}) // the daemon that waits for this may have died
 	// The link is a connection to the daemon that serves the mount, or -1. Nothing is read from it.
 	for link := linkFD; ; {
-		timeout := -1
+		// Each request wakes whoever polls the mount. A daemon hangs up when that ends.
+		mount, timeout := -1, -1
 		if link < 0 {
 			dev.ReleaseKilled()
-			timeout = int(releaseGap.Milliseconds())
+			mount, timeout = firstHeldFD, int(releaseGap.Milliseconds())
 		}
-		polled := []unix.PollFd{{Fd: firstHeldFD}, {Fd: int32(link)}, {Fd: listenerFD, Events: unix.POLLIN}}
+		polled := []unix.PollFd{{Fd: int32(mount)}, {Fd: int32(link)}, {Fd: listenerFD, Events: unix.POLLIN}}
 		switch _, err := unix.Poll(polled, timeout); {
 		case err != nil: // a signal, or a lack of memory; to give up would end every VM
 		case polled[0].Revents != 0: // the mount has ended

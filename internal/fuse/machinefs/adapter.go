@@ -2,7 +2,6 @@ package machinefs
 
 import (
 	"context"
-	"errors"
 	"log/slog"
 	"os"
 	"syscall"
@@ -21,6 +20,9 @@ const (
 	// forever is how long the kernel may keep a name and its size, which never change.
 	forever   = 10 * 365 * 24 * time.Hour
 	blockSize = 4096
+
+	// abandonedPoll is how often a request that waits checks that it is still wanted.
+	abandonedPoll = 500 * time.Millisecond
 )
 
 // Without OPEN, the kernel keeps a file's pages from one open to the next. Each of these requests
@@ -43,21 +45,37 @@ func (a *adapter) on(h *fuse.InHeader, call func(context.Context, File) error) f
 		var release func()
 		ctx, release = until(ctx, a.leaving)
 		defer release()
+		go releaseIfAbandoned(ctx, h.Pid, release)
 	}
-	err := a.offers.use(ctx, h.NodeId, func() bool { return device.Abandoned(h.Pid) }, call)
+	err := a.offers.use(ctx, h.NodeId, call)
 	switch {
 	case err == nil:
 		return fuse.OK
 	case a.leaving.Err() != nil:
 		return dispatch.MustWait // so it gets no answer, and stays in the inbox
-	case errors.Is(err, errAbandoned):
-		return fuse.EIO
+	case ctx.Err() != nil:
+		return fuse.EIO // nobody waits for it
 	}
 	status, report := dispatch.Status(dispatch.Workspace, err)
 	if report {
 		a.log.Error("cannot serve a VM's file", "error", err)
 	}
 	return status
+}
+
+// releaseIfAbandoned ends a request that no program waits for. The kernel never interrupts its own
+// read-ahead, which takes up the places of all VMs, and which the exit of a monitor on KVM may wait for.
+func releaseIfAbandoned(ctx context.Context, thread uint32, release func()) {
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(abandonedPoll):
+			if device.Abandoned(thread) {
+				release()
+			}
+		}
+	}
 }
 
 // onDisk is on for a request that changes a range of the file.

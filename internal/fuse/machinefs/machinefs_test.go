@@ -238,6 +238,31 @@ func TestAKilledUserEnds(t *testing.T) {
 	}
 }
 
+func TestTheReadAheadOfAKilledUserEndsWhileTheStoreIsAway(t *testing.T) {
+	s, memory := open(t, longDir(t)), awayDisk(1<<20)
+	s.Offer("memory", memory)
+	reader := start(t, s, "exec cat memory")
+	memory.awaitCall(t)
+	must(0, reader.Process.Kill())
+	_ = reader.Wait()
+	testenv.Eventually(t, "no call waits", func() bool { return memory.waiting.Load() == 0 })
+}
+
+func TestRequestsDoNotWakeTheHolder(t *testing.T) {
+	const requests = 2000
+	dir := longDir(t)
+	s := open(t, dir)
+	s.Offer("disk", newDisk(strings.Repeat(" ", requests)))
+	start(t, s, fmt.Sprint("dd if=/dev/zero of=disk bs=1 conv=notrunc count=", requests)).prints(t, fmt.Sprint(requests, " bytes"))
+	for _, path := range must(filepath.Glob(fmt.Sprintf("/proc/%d/task/*/status", holders(dir)[0]))) {
+		var wakes int
+		_, text, _ := strings.Cut(string(must(os.ReadFile(path))), "\nvoluntary_ctxt_switches:")
+		if must(fmt.Sscan(text, &wakes)); wakes > requests/2 {
+			t.Errorf("a thread woke %d times", wakes)
+		}
+	}
+}
+
 func TestADeadHoldersSocketIsRemoved(t *testing.T) {
 	dir := longDir(t)
 	must(0, syscall.Mknod(filepath.Join(dir, "holder-dead"), syscall.S_IFSOCK|0o600, 0))

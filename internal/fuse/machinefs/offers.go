@@ -4,18 +4,11 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/binary"
-	"errors"
 	"slices"
 	"sync"
-	"time"
 
 	"wsfs/internal/storage/pack"
 )
-
-// abandonedPoll is how often a request that waits for an offer checks that it is still wanted.
-const abandonedPoll = 100 * time.Millisecond
-
-var errAbandoned = errors.New("nobody offers the file, and nobody waits for it")
 
 // File is a file that can be offered. Under pack.NoWait, a call that would have to wait returns
 // pack.ErrWouldWait. Any call may be repeated.
@@ -92,8 +85,8 @@ func (t *offers) take(node uint64) (*offer, <-chan struct{}) {
 }
 
 // use runs call on a node's file. It waits until somebody offers that, and starts again if the
-// offer is withdrawn meanwhile. The wait ends early if abandoned reports true.
-func (t *offers) use(ctx context.Context, node uint64, abandoned func() bool, call func(context.Context, File) error) error {
+// offer is withdrawn meanwhile.
+func (t *offers) use(ctx context.Context, node uint64, call func(context.Context, File) error) error {
 	for {
 		o, added := t.take(node)
 		switch {
@@ -109,10 +102,6 @@ func (t *offers) use(ctx context.Context, node uint64, abandoned func() bool, ca
 		case <-added:
 		case <-ctx.Done():
 			return context.Cause(ctx)
-		case <-time.After(abandonedPoll):
-			if abandoned() {
-				return errAbandoned
-			}
 		}
 	}
 }

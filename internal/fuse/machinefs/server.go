@@ -74,7 +74,9 @@ func (s *Server) Offer(name string, file File) (withdraw func()) { return s.offe
 
 // Read reads the offered file with an inode number, without going through the mount.
 func (s *Server) Read(ctx context.Context, inode uint64, offset int64, dst []byte) error {
-	return s.offers.use(ctx, inode, func() bool { return s.leaving.Err() != nil }, func(ctx context.Context, file File) error {
+	ctx, release := until(ctx, s.leaving)
+	defer release()
+	return s.offers.use(ctx, inode, func(ctx context.Context, file File) error {
 		return file.Read(ctx, offset, dst)
 	})
 }
