@@ -3,7 +3,10 @@ package host
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
+	"path/filepath"
+	"strings"
 	"testing"
 	"time"
 
@@ -45,6 +48,15 @@ func TestAGuestAnswersAfterSavesThatWereGivenUp(t *testing.T) {
 	agent := link.NewClient(guest.Dialer(machine, proto.ControlStream))
 	defer agent.Close()
 	must(0, guest.AwaitAgent(ctx, machine, agent))
+
+	if h.opts.Driver != firecracker.Name {
+		// "dd" keeps it out of core dumps, and "mg" would let the host merge its pages with others'.
+		_, memory, _ := strings.Cut(string(must(os.ReadFile(fmt.Sprintf("/proc/%d/smaps", machine.PID())))), filepath.Join(dir, vmm.MemoryFile))
+		_, flags, _ := strings.Cut(memory, "VmFlags:")
+		if flags, _, _ = strings.Cut(flags, "\n"); !strings.Contains(flags, " dd") || strings.Contains(flags, " mg") {
+			t.Errorf("the guest's memory has the flags %q", flags)
+		}
+	}
 
 	// A call that waits throughout must be answered in the end.
 	script := "until [ -e /tmp/go ]; do sleep 0.2; done; grep -qw avx2 /proc/cpuinfo && ! grep -qw rdrand /proc/cpuinfo"

@@ -156,7 +156,8 @@ func (d *driver) hardware(shape vmm.Shape, p vmm.Platform) []string {
 	args := []string{
 		"-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio",
 		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny",
-		"-machine", machineType + ",acpi=on,rtc=on,memory-backend=ram",
+		// Merged pages would let a guest time what others have, and a core dump would fetch all the memory.
+		"-machine", machineType + ",acpi=on,rtc=on,memory-backend=ram,mem-merge=off,dump-guest-core=off",
 		"-accel", accel, "-cpu", cpu, "-smp", strconv.Itoa(shape.CPUs), "-m", strconv.Itoa(shape.MemoryMiB),
 		"-object", memory,
 		"-qmp", "unix:" + commandSocket + ",server=on,wait=off",
