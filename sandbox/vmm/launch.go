@@ -35,13 +35,19 @@ func (l Launch) start(cmd *exec.Cmd) error {
 	if l.UserNamespace {
 		holder.InUserNamespace(cmd.SysProcAttr)
 	}
-	if l.MappedBytes == 0 {
-		return cmd.Start()
+	return thread.Spare(func() error { return l.startFromThisThread(cmd) })
+}
+
+// startFromThisThread changes the thread, so that cmd inherits the changes.
+func (l Launch) startFromThisThread(cmd *exec.Cmd) error {
+	// The daemon may have these to serve files. A guest that broke into its monitor must not get them.
+	for _, capability := range []uintptr{unix.CAP_SYS_ADMIN, unix.CAP_SYS_PTRACE} {
+		_ = unix.Prctl(unix.PR_CAP_AMBIENT, unix.PR_CAP_AMBIENT_LOWER, capability, 0, 0) // it fails only where there are none
 	}
-	return thread.Spare(func() error {
+	if l.MappedBytes > 0 {
 		_ = refuseHugePages(l.MappedBytes) // a failure only costs speed
-		return cmd.Start()
-	})
+	}
+	return cmd.Start()
 }
 
 // refuseHugePages makes madvise(MADV_HUGEPAGE) fail for ranges of one size, in this thread and in
