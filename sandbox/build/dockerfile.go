@@ -1,6 +1,7 @@
 package build
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -59,6 +60,15 @@ var refused = map[string]string{
 	"ONBUILD": "a checkpoint cannot be the base of another build",
 }
 
+const oneStage = "a build has only one stage; build this file with Docker, and add the result with `snapd image load`"
+
+// refusedFlags says what to do in place of the flags that are common in Dockerfiles.
+var refusedFlags = map[string]string{
+	"from":    oneStage,
+	"mount":   "leave out a cache, COPY the files of a bind mount, and give a secret with --secret",
+	"network": "--egress says what the steps may reach",
+}
+
 // dockerfile is a Dockerfile with one stage, and only instructions that are supported or ignored.
 type dockerfile struct {
 	escape  rune
@@ -101,7 +111,7 @@ func parse(text string) (file dockerfile, err error) {
 func (f *dockerfile) add(in instruction) error {
 	switch begun := f.from.name != ""; {
 	case in.name == "FROM" && begun:
-		return invalid("a build has only one stage; build this file with Docker, and add the result with `snapd image load`")
+		return invalid(oneStage)
 	case in.name == "FROM":
 		f.from = in
 	case begun:
@@ -135,7 +145,7 @@ func instructionOf(node *parser.Node) (instruction, error) {
 	for _, flag := range node.Flags {
 		name, value, _ := strings.Cut(strings.TrimPrefix(flag, "--"), "=")
 		if !slices.Contains(flags, name) {
-			return in, invalid("the flag %.40q is not supported", "--"+name)
+			return in, invalid("the flag %.40q is not supported; %s", "--"+name, cmp.Or(refusedFlags[name], "leave it out"))
 		}
 		in.flags[name] = value
 	}

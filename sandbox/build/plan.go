@@ -129,7 +129,9 @@ func (p *planner) image(from instruction) (string, error) {
 // finish follows the instructions after FROM.
 func (p *planner) finish(base sandbox.Preview, files *contextFiles) (plan, error) {
 	s := base.Sandbox
-	p.last = stepName(cacheVersion, base.ImageID, s.Image, s.DiskBytes, s.WorkspaceMode, p.spec.WorkspacePath, s.Mounts, p.spec.Env, s.Secrets)
+	// The egress counts because some commands, such as apt-get update, succeed without the network.
+	p.last = stepName(cacheVersion, base.ImageID, s.Image, s.DiskBytes, s.WorkspaceMode, p.spec.WorkspacePath, s.Mounts,
+		settings(p.spec.Env), slices.Sorted(slices.Values(s.Secrets)), slices.Sorted(slices.Values(s.Egress)))
 	p.overridden = slices.Concat(s.EnvNames, s.Secrets)
 	p.config, p.dir = base.Config, path.Join("/", base.Config.WorkDir)
 	p.env["PATH"] = defaultPath

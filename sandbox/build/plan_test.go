@@ -160,12 +160,12 @@ func TestRefusalsNameTheirLine(t *testing.T) {
 		"FROM a\nONBUILD RUN a":                 "line 2: ONBUILD: this instruction is not supported",
 		"FROM a\nRUN\u00a0a":                    `line 2: "RUN\u00a0a": there is no such`,
 		"FROM a\nRUN":                           "line 2: RUN: it needs an argument",
-		"FROM a\nRUN --mount=type=cache a":      `line 2: RUN: the flag "--mount"`,
+		"FROM a\nRUN --mount=type=cache a":      `line 2: RUN: the flag "--mount" is not supported; leave out a cache`,
 		"FROM a\nRUN <<EOF\na\nEOF ":            "line 2: unterminated heredoc; its last line",
 		"FROM a\nENV A":                         "line 2: ENV must have two",
 		"FROM a\nENV A=${B:?missing}":           "line 2: ENV: ",
 		"FROM a\nSHELL bash":                    "line 2: SHELL: write it as a list",
-		"FROM a\nCOPY --from=b a b":             `line 2: COPY: the flag "--from"`,
+		"FROM a\nCOPY --from=b a b":             `line 2: COPY: the flag "--from" is not supported; a build has only one stage`,
 		"FROM a\nCOPY --chmod=4755 a.txt b":     "line 2: COPY: --chmod takes",
 		"FROM a\nCOPY <<EOF b\na\nEOF":          "line 2: COPY: a here-document",
 		"FROM a\nCOPY *.txt /b":                 "line 2: COPY: with several sources",
@@ -204,10 +204,15 @@ func TestAStepIsNamedByAllThatItDependsOn(t *testing.T) {
 		same   int
 		change func(*inputs)
 	}{
-		"image":        {0, func(in *inputs) { in.base.ImageID = "two" }},
-		"disk":         {0, func(in *inputs) { in.base.Sandbox.DiskBytes++ }},
-		"workspace":    {0, func(in *inputs) { in.spec.WorkspacePath = "/w" }},
-		"--env":        {0, func(in *inputs) { in.spec.Env = map[string]string{"A": "b"} }},
+		"image":     {0, func(in *inputs) { in.base.ImageID = "two" }},
+		"disk":      {0, func(in *inputs) { in.base.Sandbox.DiskBytes++ }},
+		"workspace": {0, func(in *inputs) { in.spec.WorkspacePath = "/w" }},
+		"--env":     {0, func(in *inputs) { in.spec.Env = map[string]string{"A": "b"} }},
+		"--egress":  {0, func(in *inputs) { in.base.Sandbox.Egress = []string{"deb.example"} }},
+		"--secret":  {0, func(in *inputs) { in.base.Sandbox.Secrets = []string{"TOKEN"} }},
+		"empty lists": {4, func(in *inputs) {
+			in.spec.Env, in.base.Sandbox.Egress, in.base.Sandbox.Secrets = map[string]string{}, []string{}, []string{}
+		}},
 		"--build-arg":  {1, func(in *inputs) { in.spec.Args = map[string]string{"V": "b"} }},
 		"USER":         {1, edit("ARG V", "USER u")},
 		"--chown":      {2, edit("COPY", "COPY --chown=1")},
