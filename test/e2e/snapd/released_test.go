@@ -1,6 +1,7 @@
 package snapd_test
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -36,6 +37,35 @@ func TestAVMThatTheReleasePausedResumes(t *testing.T) {
 	must(0, os.WriteFile(filepath.Join(firmware, "bios-microvm.bin"), make([]byte, 256<<10), 0o644))
 	upgraded := wrapQEMU(t, `set -- -L '`+firmware+`' "$@"`)
 	pauseAndUpgrade(t, testenv.ReleasedSnapd(t), filepath.Dir(testenv.Tool(t, qemuProgram)), upgraded)
+}
+
+// The release's VMs map their memory shared, and run on whole files until they next resume.
+func TestAVMThatTheReleaseStartedOutlivesAnUpgrade(t *testing.T) {
+	testenv.Long(t)
+	testenv.RequireMount(t)
+	t.Parallel()
+	program := filepath.Join(t.TempDir(), "snapd")
+	must(0, os.Symlink(testenv.ReleasedSnapd(t), program))
+	s := newShell(t, testenv.S3(t))
+	serve := s.command("snapd", "serve", "--json", "--listen", "127.0.0.1:0", "--driver", "qemu", "--accel", "tcg")
+	serve.Path, serve.Args[0] = program, program
+	d := s.start(serve)
+	d.create("box")
+	d.sh("box", addData)
+	monitors := fmt.Sprint(d.monitors())
+
+	must(0, errors.Join(os.Remove(program), os.Symlink(testenv.Binary(t, "snapd"), program), d.process.Process.Signal(syscall.SIGUSR2)))
+	d.awaitURL()
+	d.sh("box", addData)
+	d.snapd("checkpoint", "create", "box", "upgraded")
+	d.sh("box", addData)
+	equal(t, "monitors", fmt.Sprint(d.monitors()), monitors)
+	d.snapd("pause", "box")
+	d.snapd("resume", "box")
+	equal(t, "it is served", d.isServed(), true)
+	equal(t, "files that are right", d.sh("box", checkData), "6\n")
+	d.snapd("rollback", "box", "upgraded")
+	equal(t, "files that are right at the checkpoint", d.sh("box", checkData), "4\n")
 }
 
 // TestQEMUUpgrades needs later QEMUs than the installed one. SNAPD_TEST_QEMUS lists
