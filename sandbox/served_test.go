@@ -468,3 +468,20 @@ func TestAnAdoptionOffersNoMemoryUnderTheNameOfAnother(t *testing.T) {
 		shIn(b.Jobs("copy"), "touch")
 	})
 }
+
+func TestASandboxGetsBackTheWritesOfAWriterThatTheCollectorReplaced(t *testing.T) {
+	fleet.Run(t, func(f *fleet.Fleet) {
+		a, b := f.Start("a"), f.Start("b")
+		id := create(a, model.Spec{}).ID
+		sh(a, "write /file unsent; sync")
+		a = a.Die()
+		f.Pass(2 * time.Hour)
+		f.Check(must(b.Store.Open(ctx, volume.InternalName("vm", id), volume.Options{Purpose: "gc", KeepsTree: true})).Close(ctx))
+
+		a.Serve()
+		f.Pass(lease)
+		f.Contains(wantState(f, b, model.Lost).Reason, "could not be adopted")
+		f.Equal([]int{countInternal(b, "vm"), len(vmJournals(a)), len(must(b.Start(ctx, "box")).Notices)}, []int{1, 0, 0})
+		f.Equal(sh(b, "cat /file"), "unsent\n")
+	})
+}

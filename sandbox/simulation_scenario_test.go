@@ -227,6 +227,9 @@ func (s *simulation) call(dice *rand.Rand, h *simHost, verb simVerb, name string
 		}
 		_, err = m.Create(ctx, spec)
 	case simTakeCheckpoint:
+		if simChance(dice, 40) {
+			_ = s.writeSoon(ctx, m, name) // the checkpoint does not depend on it
+		}
 		_, err = m.Checkpoints().Create(ctx, name, model.CheckpointSpec{Name: simPick(dice, "c1", "c2", "c3", "c4"), Cold: simChance(dice, 25)})
 	case simRemoveCheckpoint:
 		err = m.Checkpoints().Remove(ctx, s.pickCheckpoint(dice))
@@ -325,6 +328,15 @@ func (s *simulation) write(ctx context.Context, dice *rand.Rand, m *Manager, nam
 		steps = append(steps, "sleep "+simPick(dice, "0.05", "0.3", "2"))
 	}
 	return simRunJob(ctx, m, name, strings.Join(steps, "; "))
+}
+
+// writeSoon starts a job whose writes come just after a checkpoint that begins now has let it run on.
+func (s *simulation) writeSoon(ctx context.Context, m *Manager, name string) error {
+	s.mu.Lock()
+	s.writers++
+	line := fmt.Sprint(s.writers, ".0")
+	s.mu.Unlock()
+	return simRunJob(ctx, m, name, "sleep 0.03; "+simAppend(simDiskFile, line, true)+"; "+simAppend(simWorkspaceFile, line, true))
 }
 
 // simAppend returns the script that adds a line to a file.
