@@ -113,6 +113,10 @@ func (s *simulation) runEpisode() {
 			verb, strike = simRemove, func(h *simHost) { h.beginOutage(3*simLease/2, 100, simPick(dice, simRefused, simHung)) }
 			s.launch(simLease*5/4, simPick(dice, s.hosts...), simStart, name)
 		}
+	} else if simChance(dice, 5) {
+		// Chance alone would also seldom end a host between the save of a pause and its record.
+		verb, faultAt = simPause, simBetween(dice, 30*time.Millisecond, 90*time.Millisecond)
+		strike = func(h *simHost) { h.crash(simWithVMs, time.Millisecond) }
 	}
 	s.launch(callAt, host, verb, name)
 	length := simPick(dice, 3*callTime, simLease*3/2, simLease*3/2)
