@@ -111,6 +111,7 @@ const ticker = "loop; tick job; sleep 1"
 // repeated or skipped a count.
 func wantTicking(f *fleet.Fleet, host string) {
 	f.Helper()
+	f.Pass(0) // a tick may be due at this very instant
 	before := len(f.Ticks("job"))
 	f.Pass(2 * time.Second)
 	ticks := f.Ticks("job")

@@ -169,6 +169,9 @@ func (d *Daemon) cleanUp() {
 	}
 	d.logLevel.Set(silent)
 	d.Heal()
+	if d.fleet.inBubble {
+		d.fleet.Pass(time.Second) // for an adoption, which Close would leave to the end of the process
+	}
 	d.process.Die()
 	testenv.Eventually(d.fleet, "the end of the VMs", func() bool { return d.Running() == 0 })
 	_ = d.Close(context.Background()) // it fails if the daemon has died
