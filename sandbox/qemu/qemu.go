@@ -93,8 +93,9 @@ func (d *driver) Boot(ctx context.Context, dir string, shape vmm.Shape) (vmm.Mac
 	cmdline := "console=ttyS0 quiet reboot=t panic=-1 pci=off i8042.noaux i8042.nokbd cryptomgr.notests no_timer_check"
 	if d.platform.Accelerator == vmm.TCG {
 		// Calibrating the TSC can hang on a busy host. An emulated CPU does not speculate, so the
-		// mitigations for speculation would only cost time.
-		cmdline += fmt.Sprintf(" tsc_early_khz=%d tsc=reliable mitigations=off", tscKHz())
+		// mitigations for speculation would only cost time. So would readiness for the CPU that
+		// cpuCount leaves room for.
+		cmdline += fmt.Sprintf(" tsc_early_khz=%d tsc=reliable mitigations=off nr_cpus=%d", tscKHz(), shape.CPUs)
 	}
 	args := append(d.hardware(shape, d.platform), "-kernel", vmm.KernelFile, "-initrd", vmm.InitrdFile, "-append", cmdline)
 	m, err := d.start(ctx, dir, args)
@@ -143,6 +144,16 @@ var baselines = map[string]string{
 	vmm.BaselineV3: cpuV2 + ",+abm,+avx,+avx2,+bmi1,+bmi2,+f16c,+fma,+movbe,+xsave,+xsaveopt",
 }
 
+// cpuCount leaves room for a second emulated CPU. If there can be only one, QEMU 7.2 leaves out the
+// guest's memory barriers, although its devices run on other threads. The guest can then miss an
+// interrupt of its disk, and wait for ever.
+func cpuCount(shape vmm.Shape, p vmm.Platform) string {
+	if p.Accelerator == vmm.TCG && shape.CPUs == 1 {
+		return "1,maxcpus=2"
+	}
+	return strconv.Itoa(shape.CPUs)
+}
+
 // hardware describes the machine. Saved VMs depend on every device here.
 func (d *driver) hardware(shape vmm.Shape, p vmm.Platform) []string {
 	accel, cpu := "tcg,tb-size=256", cpuEmulated
@@ -158,7 +169,7 @@ func (d *driver) hardware(shape vmm.Shape, p vmm.Platform) []string {
 		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny",
 		// Merged pages would let a guest time what others have, and a core dump would fetch all the memory.
 		"-machine", machineType + ",acpi=on,rtc=on,memory-backend=ram,mem-merge=off,dump-guest-core=off",
-		"-accel", accel, "-cpu", cpu, "-smp", strconv.Itoa(shape.CPUs), "-m", strconv.Itoa(shape.MemoryMiB),
+		"-accel", accel, "-cpu", cpu, "-smp", cpuCount(shape, p), "-m", strconv.Itoa(shape.MemoryMiB),
 		"-object", memory,
 		"-qmp", "unix:" + commandSocket + ",server=on,wait=off",
 		"-qmp", "unix:" + eventSocket + ",server=on,wait=off",
