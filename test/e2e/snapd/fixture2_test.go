@@ -1,0 +1,53 @@
+package snapd_test
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"os"
+	"testing"
+
+	"wsfs/client"
+	"wsfs/internal/testenv"
+	"wsfs/internal/vmimage/boot"
+)
+
+// fixtureV2 has what format 2 adds; see the README beside it.
+const fixtureV2 = "../../../testdata/v2"
+
+func copyFixtureV2(t *testing.T) *testenv.Env {
+	env := testenv.Dir(t)
+	must(0, os.CopyFS(env.Config.URL, os.DirFS(fixtureV2+"/store")))
+	return env
+}
+
+func TestFixtureOfFormat2Workspaces(t *testing.T) {
+	s := newShell(t, copyFixtureV2(t))
+	head := string(must(os.ReadFile(s.env.Config.URL + "/ns/default/heads/work")))
+	contains(t, head, `"format":2`, `"borrowings":`, `"paged":true`)
+	s.wsfs("gc", "--grace", "0")
+	s.wsfs("fsck", "--data")
+
+	large := []byte(s.wsfs("cat", "work@plain", "large"))
+	for _, page := range []int{3, 4, 20} {
+		copy(large[page*4096+10:], "changed")
+	}
+	equal(t, "the first file with the changes", fmt.Sprintf("%x  -\n", sha256.Sum256(large)), string(must(os.ReadFile(fixtureV2+"/large.sha256"))))
+	equal(t, "the file with its changed pages", s.wsfs("cat", "work", "large") == string(large), true)
+	equal(t, "what has changed", s.wsfs("diff", "work@plain", "work"), "modified  large\nadded     note\n")
+}
+
+func TestFixtureOfFormat2Sandboxes(t *testing.T) {
+	testenv.Long(t)
+	d := newDaemon(t, copyFixtureV2(t))
+	all := decode[[]client.Checkpoint](d.snapd("checkpoint", "list", "--label", "purpose=fixture", "--json"))
+	equal(t, "the checkpoints", fmt.Sprintln(len(all), all[0].Kind, all[1].Name, all[1].Kind, all[1].Cold, all[1].Sandbox), "2 replaced saved user true box\n")
+
+	// The image has no program of its own.
+	busybox := tarOf(map[string]string{"busybox": string(must(os.ReadFile(must(boot.FindBusybox()))))})
+	d.snapd("start", "box")
+	d.snapd("create", "undone", "--from", all[0].Name)
+	for name, want := range map[string]string{"box": "saved\nsaved\n", "undone": "later\nlater\n"} {
+		d.run(busybox, "snapd", "hydrate", name, "-", "--merge")
+		equal(t, "what "+name+" sees", d.snapd("exec", name, "--", "/workspace/busybox", "cat", "/etc/motd", "/note", "/workspace/note"), "from the image\n"+want)
+	}
+}

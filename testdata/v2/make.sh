@@ -1,0 +1,51 @@
+#!/usr/bin/env bash
+# The record of how this directory was made; see ../README.md.
+set -euo pipefail
+[ $$ = 1 ] || exec unshare --uts --pid --fork --mount-proc --kill-child bash "$0" "$@"
+mkdir "$1"
+out=$(realpath "$1")
+umask 022
+
+hostname fixture
+mount -t tmpfs none /mnt
+cd /mnt
+export WSFS_STORE=$out/store WSFS_STATE_DIR=$PWD/state
+
+# A file whose first chunk is then changed in a few pages.
+wsfs mount work mnt
+head -c 128K /dev/urandom >mnt/large
+truncate -s 2M mnt/large
+wsfs snapshot work plain
+for page in 3 4 20; do
+  printf changed | dd of=mnt/large bs=1 seek=$((page * 4096 + 10)) conv=notrunc status=none
+done
+sha256sum <mnt/large >"$out/large.sha256"
+wsfs unmount mnt
+
+# A sandbox and its checkpoints. They are small because the image has no program, and
+# because nothing has saved memory.
+mkdir -p image/etc
+echo 'from the image' >image/etc/motd
+tar -C image -cf layer.tar etc
+printf '{"os":"linux","architecture":"amd64","rootfs":{"type":"layers","diff_ids":["sha256:%s"]}}' \
+  "$(sha256sum <layer.tar | cut -c-64)" >config.json
+echo '[{"Config":"config.json","RepoTags":["fixture.invalid/tiny:2"],"Layers":["layer.tar"]}]' >manifest.json
+mkfifo ready
+snapd serve --json --listen 127.0.0.1:0 --driver qemu --accel tcg >ready &
+SNAPD_URL=$(head -n 1 ready | cut -d '"' -f 4)
+export SNAPD_URL
+tar -c manifest.json config.json layer.tar | snapd image load -
+snapd create box --image fixture.invalid/tiny:2 --cold --memory 256 --disk 64M --workspace work \
+  --label purpose=fixture --checkpoint-every 24h --recover
+write_notes() { for path in /note /workspace/note; do echo "$1" | snapd cp - "box:$path"; done; }
+write_notes saved
+snapd checkpoint create box saved --cold --label purpose=fixture
+write_notes later
+snapd stop box
+snapd rollback box saved
+snapd image rm fixture.invalid/tiny:2
+kill %%
+wait
+
+wsfs gc --grace 0
+find "$out" -type d -empty -delete
