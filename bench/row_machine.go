@@ -123,7 +123,8 @@ func checkpointRow(s *scope) {
 			s.run(m.program, "checkpoint", "rm", "first", "second")
 		}},
 		contender{"pause with whole files", slow, func(s *scope) {
-			m.create(s, "box", "--local-disk")
+			m := &machines{snapd: s.serveSnapd("--whole-files")}
+			m.create(s, "box")
 			m.randomFile(s, "box", "/dev/shm/data", s.usedMiB)
 			s.time("the guest stands still", func() { s.run(m.program, "pause", "box") })
 			s.run(m.program, "rm", "box")

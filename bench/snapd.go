@@ -18,7 +18,7 @@ type snapd struct {
 }
 
 // serveSnapd starts a daemon with an empty cache. Its VMs end with s.
-func (s *scope) serveSnapd() *snapd {
+func (s *scope) serveSnapd(flags ...string) *snapd {
 	must(testenv.Build("snapd-guest"))
 	d := &snapd{program: must(testenv.Build("snapd")), stateDir: s.emptyCache()}
 	endMonitors := must(testenv.WatchMonitors(d.stateDir))
@@ -28,7 +28,7 @@ func (s *scope) serveSnapd() *snapd {
 	})
 	s.setenv("SNAPD_GUEST_DIR="+must(boot.DefaultDir()), "SNAPD_DEFAULT_IMAGE="+boot.BusyboxHost)
 	var serving struct{ URL string }
-	d.daemon = s.start(d.program, "serve", "--json", "--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0")
+	d.daemon = s.start(append([]string{d.program, "serve", "--json", "--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"}, flags...)...)
 	d.ready(&serving)
 	s.setenv("SNAPD_URL=" + serving.URL)
 	d.api = must(client.New(serving.URL, client.Options{}))

@@ -73,7 +73,7 @@ type Spec struct {
 	MemoryMiB     int               `json:"memory_mib,omitempty" doc:"512 by default"`
 	CPUs          int               `json:"cpus,omitempty" doc:"1 by default"`
 	DiskBytes     int64             `json:"disk_bytes,omitempty" doc:"The size of the writable root disk, 10 GiB by default"`
-	LocalDisk     bool              `json:"local_disk,omitempty" doc:"Store the root disk only at a pause, stop or checkpoint. Memory and disks are then fetched whole."`
+	LocalDisk     bool              `json:"local_disk,omitempty" doc:"Keep writes to the root disk on the host until a pause, stop or checkpoint"`
 	Env           map[string]string `json:"env,omitempty" doc:"Added to the environment of every job"`
 	Labels        map[string]string `json:"labels,omitempty"`
 	Cold          bool              `json:"cold,omitempty" doc:"Boot it, rather than start from saved memory: that of the image's template, a checkpoint or a fork's source"`

@@ -90,7 +90,7 @@ func (l *lifecycle) createFrom(ctx context.Context, spec model.Spec) error {
 			err = l.copyInstant(ctx, state, c, workspaceFor(spec.Workspace, checkpoint, true))
 		}
 		if err != nil {
-			return errors.Join(fmt.Errorf("copy checkpoint %s: %w", checkpoint.Name, err), l.erase(ctx, c, ""))
+			return errors.Join(fmt.Errorf("sandbox %s was not made of checkpoint %s: %w", spec.Name, checkpoint.Name, err), l.erase(ctx, c, ""))
 		}
 		return l.startCopy(ctx, c, warm)
 	})

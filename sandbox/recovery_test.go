@@ -401,7 +401,7 @@ func TestAnOrphanedVMIsEndedOnceItsSandboxRunsElsewhere(t *testing.T) {
 	fleet.RunBothWays(t, func(f *fleet.Fleet) {
 		a, b := startTicking(f, model.Spec{}).Die(), f.Start("b")
 		f.Pass(lease + time.Second)
-		disk := map[bool]string{true: "a new root disk", false: "the root disk that was stored at"}[f.WholeFiles]
+		disk := map[bool]string{true: "the new root disk", false: "the root disk that was stored at"}[f.WholeFiles]
 		wantNotice(f, must(b.Start(ctx, "box")).Notices, disk)
 		a.Serve()
 		f.Equal(len(a.Host.Machines()), 0)

@@ -70,8 +70,9 @@ func (l *lifecycle) checkRollback(r record.Record, how rollback, isToRun bool) e
 		return errcode.Errorf(errcode.Invalid, "of sandbox %s and checkpoint %s, only one has a bucket as its workspace", r.Name, how.target.Name)
 	}
 	if how.warm {
-		if err := how.target.CheckWarm(r); err != nil {
-			return err
+		if how.target.CheckWarm(r) != nil {
+			return errcode.Errorf(errcode.Invalid, "the memory of checkpoint %s needs other settings than sandbox %s has; "+
+				"--cold leaves the memory out, and boots on the disk", how.target.Name, r.Name)
 		}
 	}
 	if !isToRun {

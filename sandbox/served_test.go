@@ -3,6 +3,8 @@ package sandbox_test
 import (
 	"bytes"
 	"context"
+	"fmt"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -105,17 +107,36 @@ func TestAnIdleGuestAndALocalDiskUploadNothing(t *testing.T) {
 			fleet.Run(t, func(f *fleet.Fleet) {
 				a := f.Start("a")
 				create(a, model.Spec{LocalDisk: local})
-				f.Equal(a.Host.Machine("box").Served(), !local)
+				f.Equal(a.Host.Machine("box").Served(), true)
 				f.Pass(10 * time.Second)
 				uploaded := countUploads(a)
 				if local {
-					sh(a, "write /file 1; sync")
+					noise := make([]byte, 2000)
+					must(rand.NewChaCha8([32]byte{}).Read(noise))
+					sh(a, fmt.Sprintf("write /file %x; sync", noise))
 				}
 				f.Pass(10 * time.Minute)
 				f.Equal(uploaded.Load(), int64(0))
+				must(a.Delete(ctx, "box", model.DeleteOptions{}))
+				f.Equal(uploaded.Load() < 1000, true) // a table of snapshots, but not the file
+				wantNothingHere(f, a)
 			})
 		})
 	}
+}
+
+func TestALocalDiskOutlivesItsDaemonAndItsHost(t *testing.T) {
+	fleet.Run(t, func(f *fleet.Fleet) {
+		a, b := f.Start("a"), f.Start("b")
+		create(a, model.Spec{LocalDisk: true})
+		sh(a, "append /file 1; sync")
+		a = a.Die().Serve()
+		sh(a, "append /file 2; sync")
+		a.LosePower().Serve()
+		f.Pass(2 * lease)
+		f.Equal(must(b.Start(ctx, "box")).Notices, []string(nil))
+		f.Equal(sh(b, "cat /file"), "1\n2\n")
+	})
 }
 
 func TestASaveStoresOnlyWhatHasChanged(t *testing.T) {

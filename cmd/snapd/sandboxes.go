@@ -82,7 +82,7 @@ func withLastingFlags(cmd *cobra.Command, read specReader) specReader {
 	every := cli.Duration(flags, "checkpoint-every", 0, "make a checkpoint after each such stretch of running time, and keep the last three")
 	recovers := flags.Bool("recover", false, "if its host dies, go on from the last checkpoint on any host; what the task did outside since then "+
 		"may be done again; needs --checkpoint-every, and with a writable bucket mount --share-mounts")
-	localDisk := flags.Bool("local-disk", false, "store the root disk only at a pause, stop or checkpoint; memory and disks are then fetched whole")
+	localDisk := flags.Bool("local-disk", false, "keep writes to the root disk on the host until a pause, stop or checkpoint")
 	ifAbsent := flags.Bool("if-absent", false, "do nothing if a sandbox of this name already exists")
 	return func(name string) (client.Spec, error) {
 		spec, err := read(name)

@@ -104,7 +104,7 @@ type Spec struct {
 	// runs of one task, may then write to the same objects.
 	ShareMounts bool
 	// LocalDisk keeps the root disk on the host while the sandbox runs, and stores it only at a
-	// pause, stop or checkpoint. Memory and disks are then fetched whole.
+	// pause, stop or checkpoint, or when the host's journal for it is full.
 	LocalDisk bool
 
 	Cold     bool // boot it, rather than start it from saved memory

@@ -90,6 +90,11 @@ func (p *Packs) readAfresh(ctx context.Context, ref Ref, stored, dst []byte) err
 // It is a hint: past the bound on read-ahead, it does nothing.
 func (p *Packs) Prefetch(refs []Ref) { p.blocks.prefetch(p.blocksOf(refs)) }
 
+// Uncached returns how many bytes Cache would have to fetch for blobs.
+func (p *Packs) Uncached(refs []Ref) int64 {
+	return blockSize * int64(len(slices.DeleteFunc(p.blocksOf(refs), p.blocks.disk.has)))
+}
+
 // Cache puts blobs into the disk cache, with at most so many requests at a time.
 func (p *Packs) Cache(ctx context.Context, refs []Ref, requests int) error {
 	requests = max(1, requests)

@@ -80,6 +80,10 @@ func (w *Writer) closeAs(ctx context.Context, change func()) error {
 // until it expires, and the journal until it is replayed.
 func (w *Writer) Abandon() { w.stop(false) }
 
+// Discard is Abandon that also drops the changes that the store lacks. It is for a workspace that is
+// about to be deleted.
+func (w *Writer) Discard() { w.stop(true) }
+
 func (w *Writer) stop(removeJournal bool) {
 	w.stopped.Do(func() {
 		w.cancel()

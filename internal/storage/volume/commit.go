@@ -16,6 +16,9 @@ func (w *Writer) commitLoop() {
 		select {
 		case <-w.commitNow:
 		case <-ticker.C:
+			if w.opts.HoldBack {
+				continue
+			}
 		case <-w.ctx.Done():
 			return
 		}

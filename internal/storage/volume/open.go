@@ -50,6 +50,9 @@ type Options struct {
 	// CommitInterval is the time between commits. Changes go to the store sooner
 	// if a sixth of it passes without another.
 	CommitInterval time.Duration
+	// HoldBack keeps changes in the journal until a caller asks for them to be stored, or there is
+	// no room for more. It is for data that is likely to be thrown away.
+	HoldBack bool
 	// SyncTimeout is how long Sync, Commit and Close wait for a store that
 	// accepts nothing.
 	SyncTimeout time.Duration
@@ -204,13 +207,15 @@ func (w *Writer) replay() (err error) {
 }
 
 func (w *Writer) start() {
-	if !w.active.empty() {
+	if !w.active.empty() && !w.opts.HoldBack {
 		w.commitNow.send()
 	}
 	w.unmeter = metrics.Workspace(w.backlog)
 	w.running.Go(w.commitLoop)
 	w.running.Go(w.publishLoop)
-	w.running.Go(w.quietLoop)
+	if !w.opts.HoldBack {
+		w.running.Go(w.quietLoop)
+	}
 }
 
 // Journal identifies the writer's journal. See RecoveryName.

@@ -60,7 +60,7 @@ func (w *Writer) backlog() (bytes int64, age time.Duration) {
 	w.mu.RLock()
 	defer w.mu.RUnlock()
 	changes, bytes := w.uncommitted()
-	if changes > 0 && !w.behind.IsZero() {
+	if changes > 0 && !w.behind.IsZero() && !w.opts.HoldBack {
 		age = time.Since(w.behind)
 	}
 	return bytes, age

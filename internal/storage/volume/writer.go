@@ -208,7 +208,7 @@ func (w *Writer) apply(header, data []byte, at journal.Position) error {
 	if w.behind.IsZero() {
 		w.behind = w.lastWrite
 	}
-	if w.active.bytes >= commitBytes || w.active.weight >= commitWeight {
+	if !w.opts.HoldBack && (w.active.bytes >= commitBytes || w.active.weight >= commitWeight) {
 		w.commitNow.send()
 	}
 	return nil

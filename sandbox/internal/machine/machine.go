@@ -9,6 +9,7 @@ package machine
 import (
 	"context"
 	"log/slog"
+	"sync/atomic"
 
 	"wsfs/internal/storage/volume"
 	"wsfs/sandbox/internal/guest"
@@ -69,6 +70,8 @@ type Provider struct {
 	Server vmm.FileServer
 	Saved  *saved.Store
 	Images *images.Store
+
+	warmed atomic.Int64 // the bytes that were fetched ahead for the VMs that run; see warmRest
 }
 
 // sandbox is what both kinds of Files know of theirs.
@@ -89,7 +92,7 @@ func (p *Provider) NewFiles(c *record.Claim, g *guest.Guest) Files {
 	serve := r.Served
 	if r.State != model.Running {
 		hasWholeDisks := s.state.HasNewestDisks(r) && !r.Served
-		serve = !r.LocalDisk && !hasWholeDisks && p.Server.Unavailable() == nil
+		serve = !hasWholeDisks && p.Server.Unavailable() == nil
 	}
 	if serve {
 		return newServed(s)

@@ -15,6 +15,7 @@ import (
 	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/internal/saved"
 	"wsfs/sandbox/internal/statedir"
+	"wsfs/sandbox/model"
 	"wsfs/sandbox/vmm"
 )
 
@@ -29,6 +30,8 @@ type served struct {
 	session volume.Token
 	files   *vfs.FS // nil until the workspace is open
 	base    string
+	// mapsMemory is set if the VM was restored, and not booted.
+	mapsMemory bool
 
 	offers    offers
 	names     vmm.Served
@@ -74,7 +77,7 @@ func (s *served) open(ctx context.Context) error {
 
 func (s *served) markDirectory() error {
 	return s.state.WithRoom("its disks", func() error {
-		return statedir.WriteServed(s.dir, statedir.Served{Session: s.session, Journal: s.files.Writer().Journal()})
+		return statedir.WriteServed(s.dir, statedir.Served{Session: s.session, Journal: s.files.Writer().Journal(), MapsMemory: s.mapsMemory})
 	})
 }
 
@@ -207,7 +210,7 @@ func (s *served) offerDisks(ctx context.Context) error {
 	if s.memory != nil {
 		files = []*storedFile{s.memory, image, disk}
 	}
-	s.running.Go(func() { warmRest(s.background, afterWorkingSet, files) })
+	s.running.Go(func() { s.warmRest(s.background, afterWorkingSet, files) })
 	return nil
 }
 
@@ -220,7 +223,8 @@ func (s *served) Boot(ctx context.Context) (vmm.Machine, error) {
 }
 
 func (s *served) Restore(ctx context.Context, savedOn vmm.Platform) (vmm.Machine, error) {
-	if err := s.offerDisks(ctx); err != nil {
+	s.mapsMemory = true
+	if err := cmp.Or(s.markDirectory(), s.offerDisks(ctx)); err != nil {
 		return nil, err
 	}
 	shape := s.claim.Record().Shape
@@ -244,7 +248,7 @@ func (s *served) startOver() error {
 	s.background, s.cancel = context.WithCancel(context.Background())
 	s.workSet.earlier = nil
 	err := saved.Close(s.guest.Daemon, s.claim, s.files)
-	s.files, s.session = nil, volume.NewToken()
+	s.files, s.session, s.mapsMemory = nil, volume.NewToken(), false
 	return err
 }
 
@@ -257,14 +261,15 @@ func (s *served) Adopt(ctx context.Context) error {
 		if s.files, err = s.Saved.Reopen(ctx, s.claim, left.Session); err != nil {
 			return err
 		}
-		s.session = left.Session
+		s.session, s.mapsMemory = left.Session, left.MapsMemory
 	}
 	if err := s.markDirectory(); err != nil {
 		return err
 	}
-	// A VM that has booted maps no memory of ours, and its base may have none.
-	if err := s.offerMemory(ctx); err != nil && !errors.Is(err, volume.ErrNotFound) && !errors.Is(err, fs.ErrNotExist) {
-		return err
+	if s.mapsMemory {
+		if err := s.offerMemory(ctx); err != nil {
+			return fmt.Errorf("find the memory that it began with: %w", err)
+		}
 	}
 	return s.offerDisks(ctx)
 }
@@ -282,6 +287,11 @@ func (s *served) Close(ctx context.Context) error {
 		_ = s.ram.Close() // it was only read
 	}
 	if s.files == nil {
+		return nil
+	}
+	if s.claim.Record().State == model.Removing {
+		s.files.Writer().Discard()
+		s.files = nil
 		return nil
 	}
 	// Only once the record names the last save is it certain that the base is of no more use.

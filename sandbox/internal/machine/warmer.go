@@ -35,29 +35,48 @@ func warmWorkingSet(ctx context.Context, memory *storedFile, chunks []uint32) {
 	_ = memory.tree.Store().Packs().Cache(ctx, all, workingSetRequests)
 }
 
-// warmRest fetches files into the host's cache, so that a later outage of the store stops nothing.
-// It ends at half of what the cache holds. More would only push out what came first.
-func warmRest(ctx context.Context, afterWorkingSet bool, files []*storedFile) {
+// warmRest fetches a VM's files into the host's cache, so that a later outage of the store stops
+// nothing. It returns when ctx has ended, and then gives the VM's share of the cache back.
+func (p *Provider) warmRest(ctx context.Context, afterWorkingSet bool, files []*storedFile) {
 	if afterWorkingSet && !sleep(ctx, headStart) {
 		return
 	}
-	store := files[0].tree.Store()
-	room := store.Config().CacheSize / 2
+	var share int64
 	for _, file := range files {
-		for offset := int64(0); offset < file.size && room > 0 && ctx.Err() == nil; {
-			blobs, err := file.tree.Blobs(ctx, file.ino, vfs.Range{Offset: uint64(offset), Length: warmingStep})
-			if err == nil {
-				err = store.Packs().Cache(ctx, blobs, backgroundRequests)
-			}
+		for offset := int64(0); offset < file.size && ctx.Err() == nil; {
+			fetched, err := p.warm(ctx, file, vfs.Range{Offset: uint64(offset), Length: warmingStep})
+			share += fetched
 			// Damage is reported if the guest reads that part.
-			if err != nil && !errors.Is(err, pack.ErrDamaged) {
-				sleep(ctx, warmingRetry)
-				continue
-			}
-			offset += warmingStep
-			for _, blob := range blobs {
-				room -= int64(blob.Stored)
+			if err == nil || errors.Is(err, pack.ErrDamaged) {
+				offset += warmingStep
+			} else {
+				sleep(ctx, warmingRetry) // the store may come back, or another VM end
 			}
 		}
 	}
+	<-ctx.Done()
+	p.warmed.Add(-share)
+}
+
+var errCacheFull = errors.New("the running VMs have their share of the cache")
+
+// warm fetches a part of a file, and returns what it has added to p.warmed. All the VMs together
+// get three quarters of the cache. More would only push out what came first.
+func (p *Provider) warm(ctx context.Context, file *storedFile, part vfs.Range) (int64, error) {
+	store := file.tree.Store()
+	blobs, err := file.tree.Blobs(ctx, file.ino, part)
+	if err != nil {
+		return 0, err
+	}
+	bytes := store.Packs().Uncached(blobs)
+	if total := p.warmed.Add(bytes); bytes > 0 && total > store.Config().CacheSize/4*3 {
+		err = errCacheFull
+	} else {
+		err = store.Packs().Cache(ctx, blobs, backgroundRequests)
+	}
+	if err != nil {
+		p.warmed.Add(-bytes)
+		return 0, err
+	}
+	return bytes, nil
 }

@@ -44,11 +44,11 @@ func RecoveredName(sandbox, run string) string {
 // LeaveBehind notes that the sandbox goes on without the disks of its newest run. It has those
 // that were stored at storedAt, or new ones if that is zero.
 func (r *Record) LeaveBehind(storedAt time.Time) {
-	run, disk := r.NewestRun(), "a new root disk, as at its creation at "+r.Created.Format(time.RFC3339)
+	run, disk := r.NewestRun(), "the new root disk of its creation at "+r.Created.Format(time.RFC3339)
 	if !storedAt.IsZero() {
 		disk = fmt.Sprintf("the root disk that was stored at %s, %v ago", storedAt.UTC().Format(time.RFC3339), time.Since(storedAt).Round(time.Second))
 	}
-	r.addNotices([]Notice{{At: time.Now().UTC(), Text: fmt.Sprintf("it was taken over with %s, and with the last commit of its workspace. "+
+	r.addNotices([]Notice{{At: time.Now().UTC(), Text: fmt.Sprintf("of its last run, the store had only %s, and the last commit of its workspace. "+
 		"What it wrote later is only on %s; if that comes back with the disk, it keeps it as the sandbox %s",
 		disk, run.Host(), RecoveredName(r.Name, run.ID))}})
 	r.LeftBehind = append(slices.Clone(r.LeftBehind[max(0, len(r.LeftBehind)+1-maxLeftBehind):]), run)

@@ -22,6 +22,8 @@ type Served struct {
 	Session volume.Token `json:"session"`
 	// Journal is the one that got the guest's last writes.
 	Journal volume.Token `json:"journal"`
+	// MapsMemory is set if the monitor was restored, and so needs its saved memory.
+	MapsMemory bool `json:"maps_memory,omitempty"`
 }
 
 // IsServed reports whether a directory is that of a VM whose files are served.

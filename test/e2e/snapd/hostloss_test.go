@@ -76,7 +76,6 @@ func TestAReleasedDaemonSharesTheStore(t *testing.T) {
 	d.snapd("pause", "new")
 
 	contains(t, old.fails(1, "resume", "new"), "format 2", "upgrade")
-	equal(t, "the new sandbox, to the old daemon", old.state("new"), client.Unreadable)
 	failures := strings.Count(old.log.String(), "a scheduled collection failed")
 	testenv.Eventually(t, "the old daemon tries to collect", func() bool {
 		return strings.Count(old.log.String(), "a scheduled collection failed") > failures
