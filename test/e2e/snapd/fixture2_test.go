@@ -33,7 +33,7 @@ func TestFixtureOfFormat2Workspaces(t *testing.T) {
 	}
 	equal(t, "the first file with the changes", fmt.Sprintf("%x  -\n", sha256.Sum256(large)), string(must(os.ReadFile(fixtureV2+"/large.sha256"))))
 	equal(t, "the file with its changed pages", s.wsfs("cat", "work", "large") == string(large), true)
-	equal(t, "what has changed", s.wsfs("diff", "work@plain", "work"), "modified  large\nadded     note\n")
+	equal(t, "what has changed", s.wsfs("diff", "work@plain", "work"), "modified  large (content, mtime)\nadded     note\n")
 }
 
 func TestFixtureOfFormat2Sandboxes(t *testing.T) {
