@@ -122,7 +122,8 @@ type copyOptions struct {
 
 // workspaceFor reads the workspace that a caller has given for a copy.
 func workspaceFor(given string, source record.Record, mayExist bool) copyOptions {
-	if spec, err := volume.ParseSpec(given); err == nil && spec.Snapshot != "" && !(source.ReadOnly && given == source.Workspace) {
+	isSources := source.ReadOnly && given == source.Workspace // whose copy outlives the snapshot
+	if spec, err := volume.ParseSpec(given); err == nil && spec.Snapshot != "" && !isSources {
 		return copyOptions{snapshot: spec}
 	}
 	return copyOptions{mayExist: mayExist}

@@ -91,9 +91,10 @@ func (c *contextFiles) read(ctx context.Context, src io.Reader) error {
 			return errContextTooLarge
 		}
 		f := &file{kind: e.Type, mode: e.Mode, modTime: e.ModTime, link: e.Link, offset: end, size: e.Size}
-		if e.Type == tarutil.HardLink {
+		switch e.Type {
+		case tarutil.HardLink:
 			f = c.files[e.Link]
-		} else if e.Type == tarutil.File {
+		case tarutil.File:
 			if err := c.spoolData(archive, end); err != nil {
 				return err
 			}

@@ -24,7 +24,7 @@ func (s *Store) Copy(ctx context.Context, from Source, tree volume.Spec, r recor
 		return nil
 	}
 	if tree != (volume.Spec{}) {
-		if err := s.Volumes.Fork(ctx, tree, r.WorkspaceName()); err != nil && !(mayExist && errors.Is(err, volume.ErrExists)) {
+		if err := s.Volumes.Fork(ctx, tree, r.WorkspaceName()); err != nil && (!mayExist || !errors.Is(err, volume.ErrExists)) {
 			return err
 		}
 	}
