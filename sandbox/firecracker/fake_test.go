@@ -193,7 +193,13 @@ func (f *fake) handle(r *http.Request) error {
 		if f.reset = true; exists(faultDiskFull) {
 			return syscall.ENOSPC
 		}
-		return errors.Join(os.WriteFile(field("snapshot_path"), must(json.Marshal(f.config)), 0o600), os.WriteFile(field("mem_file_path"), f.memory, 0o600))
+		if err := os.WriteFile(field("snapshot_path"), must(json.Marshal(f.config)), 0o600); err != nil {
+			return fmt.Errorf("Cannot perform open on the snapshot backing file: %w", err) //nolint:staticcheck // Firecracker's words
+		}
+		if err := os.WriteFile(field("mem_file_path"), f.memory, 0o600); err != nil {
+			return fmt.Errorf("Cannot perform open on the memory backing file: %w", err) //nolint:staticcheck // Firecracker's words
+		}
+		return nil
 	case "/snapshot/load":
 		f.memory = must(os.ReadFile(fmt.Sprint(body["mem_backend"].(object)["backend_path"])))
 		own := f.config["format"]["version"]

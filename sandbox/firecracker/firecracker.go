@@ -56,6 +56,10 @@ type driver struct {
 	opts     Options
 	platform vmm.Platform
 	older    []*driver
+
+	// These are set in the driver for one VM on served files.
+	served *vmm.Served
+	launch vmm.Launch
 }
 
 // New returns a driver that boots VMs with the given CPU model. It does not check that KVM works.
@@ -173,6 +177,11 @@ func (d *driver) Boot(ctx context.Context, dir string, shape vmm.Shape) (vmm.Mac
 	if shape.CPUs > maxCPUs {
 		return nil, fmt.Errorf("a VM has at most %d CPUs on Firecracker; ask for fewer, or use --driver qemu", maxCPUs)
 	}
+	unlink, err := d.linkDisks(dir)
+	if err != nil {
+		return nil, err
+	}
+	defer unlink()
 	m, err := d.start(ctx, dir, vmm.KernelFile, vmm.InitrdFile)
 	if err != nil {
 		return nil, err
@@ -221,14 +230,23 @@ func (d *driver) Restore(ctx context.Context, dir string, _ vmm.Shape, saved vmm
 	if err != nil {
 		return nil, err
 	}
+	unlink, err := d.linkDisks(dir)
+	if err != nil {
+		return nil, err
+	}
+	defer unlink()
 	m, err := release.start(ctx, dir, vmm.MemoryFile, vmm.DevicesFile)
 	if err != nil {
 		return nil, err
 	}
+	memory, err := d.memoryPath(dir)
+	if err != nil {
+		return nil, m.Abandon(err)
+	}
 	// The SDK's type for this request has only a deprecated way to name the memory file.
 	err = m.api.put(ctx, "/snapshot/load", object{
 		"snapshot_path": vmm.DevicesFile,
-		"mem_backend":   object{"backend_type": "File", "backend_path": vmm.MemoryFile},
+		"mem_backend":   object{"backend_type": "File", "backend_path": memory},
 		"resume_vm":     true,
 	})
 	if err != nil {

@@ -135,6 +135,54 @@ func TestASavedVMRunsOnAndInCopies(t *testing.T) {
 	}
 }
 
+func TestAVMMovesBetweenServedAndWholeFiles(t *testing.T) {
+	fakes, mount := installFakes(t), t.TempDir()
+	old := must(New(deadline(t), fakeOptions(fakes, false, "1.16.1"), vmm.HostCPU))
+	upgraded := must(New(deadline(t), fakeOptions(fakes, false, "1.17.0", "1.16.1"), vmm.HostCPU))
+	root := must(os.Open(mount))
+	defer root.Close()
+	// Each run has other names for its files.
+	serve := func(d vmm.Driver, run, memory string) (vmm.Driver, string) {
+		names, dir := vmm.Served{Image: "image-" + run, Disk: "disk-" + run, Memory: memory}, vmDir(t)
+		for name, whole := range map[string]string{names.Image: vmm.ImageFile, names.Disk: vmm.DiskFile} {
+			must(0, os.Rename(filepath.Join(dir, whole), filepath.Join(mount, name)))
+		}
+		return d.(vmm.ServedDriver).On(names, vmm.Launch{Mount: root}), dir
+	}
+	move := func(name, from, to string) { must(0, os.Rename(filepath.Join(from, name), filepath.Join(to, name))) }
+
+	d, first := serve(old, "1", "")
+	m := boot(t, d, first)
+	tell(t, m, "", "a")
+	must(0, m.Save(deadline(t)))
+	if got := string(must(os.ReadFile(m.(vmm.MemoryWriter).MemoryFile()))); got != "a" {
+		t.Fatalf("a VM that has booted wrote the memory %q", got)
+	}
+
+	d, second := serve(upgraded, "2", vmm.MemoryFile)
+	move(vmm.MemoryFile, first, mount)
+	move(vmm.DevicesFile, first, second)
+	t.Cleanup(must(d.Restore(deadline(t), second, shape, old.Platform())).Kill)
+	must(0, os.Remove(filepath.Join(second, vmm.DevicesFile)))
+	m = must(upgraded.Adopt(deadline(t), must(vmm.FindProcess(second))))
+	must(0, os.WriteFile(filepath.Join(second, faultDiskFull), nil, 0o600))
+	wantError(t, m.Save(deadline(t)), "no space left")
+	must(0, errors.Join(m.Continue(deadline(t)), os.Remove(filepath.Join(second, faultDiskFull)), m.Save(deadline(t)), m.Continue(deadline(t))))
+	tell(t, m, "a", "b")
+	for _, name := range []string{vmm.MemoryFile, vmm.ImageFile, vmm.DiskFile} {
+		if _, err := os.Lstat(filepath.Join(second, name)); err == nil || m.(vmm.MemoryWriter).MemoryFile() != "" {
+			t.Errorf("a VM on served memory has the file %s, or says that it writes its memory", name)
+		}
+	}
+
+	third := vmDir(t)
+	move(vmm.MemoryFile, mount, third)
+	move(vmm.DevicesFile, second, third)
+	m = must(old.Restore(deadline(t), third, shape, old.Platform()))
+	t.Cleanup(m.Kill)
+	tell(t, m, "a", "c")
+}
+
 func TestAnOlderFirecrackerRestoresWhatItSaved(t *testing.T) {
 	fakes, jailed := installFakes(t), os.Geteuid() == 0
 	driver := func(version string, older ...string) vmm.Driver {

@@ -61,7 +61,7 @@ type home struct {
 // makeHome prepares a VM's directory, and removes what an earlier Firecracker left there.
 func makeHome(opts Options, dir string) (home, error) {
 	h := home{opts: opts, dir: dir}
-	for _, name := range []string{apiSocket, vsockSocket, jailDir} {
+	for _, name := range []string{apiSocket, vsockSocket, jailDir, mappedMark} {
 		if err := os.RemoveAll(filepath.Join(dir, name)); err != nil {
 			return h, err
 		}
@@ -90,10 +90,10 @@ func jailRoot(program string) string { return filepath.Join(jailDir, program, ja
 
 // start runs Firecracker, whose seccomp filters are on by default. The jailer execs Firecracker, so
 // there is one process either way.
-func (h home) start() (*vmm.Process, error) {
+func (h home) start(launch vmm.Launch) (*vmm.Process, error) {
 	args := []string{"--api-sock", apiSocket, "--level", "error"}
 	if h.root == "" {
-		return vmm.StartProcess(h.dir, h.opts.Path, args...)
+		return launch.Start(h.dir, h.opts.Path, args...)
 	}
 	return vmm.StartProcess(h.dir, h.opts.Jailer, append([]string{
 		"--id", jailID, "--exec-file", h.opts.Path, "--chroot-base-dir", jailDir,

@@ -49,7 +49,7 @@ func (d *driver) start(ctx context.Context, dir string, files ...string) (*machi
 		}
 	}
 	m := &machine{home: home}
-	if m.Process, err = home.start(); err != nil {
+	if m.Process, err = home.start(d.launch); err != nil {
 		return nil, fmt.Errorf("start Firecracker: %w", err)
 	}
 	m.connectAPI()
@@ -118,13 +118,18 @@ func (m *machine) dialSocket(ctx context.Context, name string) (net.Conn, error)
 
 func (m *machine) Save(ctx context.Context) error {
 	files := []string{vmm.MemoryFile, vmm.DevicesFile}
+	snapshot := func() error { return m.snapshot(ctx, vmm.MemoryFile+newSuffix, vmm.DevicesFile+newSuffix) }
+	if m.mapsServedMemory() {
+		files = []string{vmm.DevicesFile}
+		snapshot = func() error { return m.snapshotDevices(ctx, vmm.DevicesFile+newSuffix) }
+	}
 	for _, name := range files {
 		defer m.home.remove(name + newSuffix)
 		if err := m.home.create(name + newSuffix); err != nil {
 			return err
 		}
 	}
-	if err := m.snapshot(ctx, vmm.MemoryFile+newSuffix, vmm.DevicesFile+newSuffix); err != nil {
+	if err := snapshot(); err != nil {
 		return err
 	}
 	for _, name := range files {

@@ -20,7 +20,7 @@ type servedTest struct {
 	undo   []func()
 }
 
-var testNames = vmm.Served{Image: vmm.ImageFile, Disk: vmm.DiskFile, Memory: vmm.MemoryFile}
+var testNames = vmm.Served{Image: vmm.ImageFile, Disk: vmm.DiskFile, Memory: "served-memory"}
 
 func (h *Host) newServedTest(dir string) (*servedTest, error) {
 	server, err := h.ServeFiles(dir, slog.New(slog.DiscardHandler))
@@ -37,14 +37,16 @@ func (t *servedTest) close() {
 	t.server.Close()
 }
 
+// offer takes the file out of the directory, where a served VM has none.
 func (t *servedTest) offer(name string) error {
-	file, err := os.OpenFile(filepath.Join(t.dir, name), os.O_RDWR, 0)
+	path := filepath.Join(t.dir, name)
+	file, err := os.OpenFile(path, os.O_RDWR, 0)
 	if err != nil {
 		return err
 	}
 	size, err := file.Seek(0, io.SeekEnd)
 	t.undo = append(t.undo, t.server.Offer(name, localDisk{file, size}), func() { _ = file.Close() })
-	return err
+	return errors.Join(err, os.Remove(path))
 }
 
 func (t *servedTest) boot(ctx context.Context) (vmm.Machine, error) {

@@ -1,12 +1,14 @@
 package host
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
@@ -42,10 +44,20 @@ type ram struct {
 	readFile readFile
 }
 
-// mapping is a range of a process's addresses.
+// mapping is where a guest's memory lies in its monitor.
 type mapping struct {
-	start, size int64
-	inode       uint64 // of its file, or 0 if it began as zeros
+	size   int64
+	inode  uint64  // of its file, or 0 if it began as zeros
+	pieces []piece // in order; Firecracker maps what lies beyond 3 GiB by itself
+}
+
+// piece is a part of the memory at consecutive addresses.
+type piece struct{ offset, size, address int64 }
+
+// locate returns the address of an offset in the memory, and how many bytes follow it there.
+func (m mapping) locate(offset int64) (address, length int64) {
+	p := m.pieces[slices.IndexFunc(m.pieces, func(p piece) bool { return offset < p.offset+p.size })]
+	return p.address + offset - p.offset, p.offset + p.size - offset
 }
 
 func openRAM(pid int, size int64, read readFile) (_ *ram, err error) {
@@ -63,23 +75,49 @@ func openRAM(pid int, size int64, read readFile) (_ *ram, err error) {
 	return r, nil
 }
 
-// findMapping finds the guest's memory in the text of /proc/PID/maps, by its size. A monitor
-// puts a guard page after it, and has no other data that is nearly as large.
+// findMapping finds the guest's memory in the text of /proc/PID/maps, by its size. A monitor has
+// no other data that is nearly as large, and QEMU puts a guard page after memory that has no file.
 func findMapping(maps string, size int64) (mapping, error) {
+	type file struct {
+		device string
+		inode  uint64
+	}
 	var found []mapping
+	files := map[file][]piece{}
 	for line := range strings.Lines(maps) {
 		var start, end, offset int64
-		var access, device string
-		var inode uint64
-		_, err := fmt.Sscanf(line, "%x-%x %s %x %s %d", &start, &end, &access, &offset, &device, &inode)
-		if err == nil && access == "rw-p" && offset == 0 && end-start == size {
-			found = append(found, mapping{start, size, inode})
+		var access string
+		var f file
+		if _, err := fmt.Sscanf(line, "%x-%x %s %x %s %d", &start, &end, &access, &offset, &f.device, &f.inode); err != nil || access != "rw-p" {
+			continue
+		}
+		if f.inode != 0 {
+			files[f] = append(files[f], piece{offset, end - start, start})
+		} else if end-start == size {
+			found = append(found, mapping{size, 0, []piece{{0, size, start}}})
+		}
+	}
+	for f, pieces := range files {
+		slices.SortFunc(pieces, func(a, b piece) int { return cmp.Compare(a.offset, b.offset) })
+		if coverExactly(pieces, size) {
+			found = append(found, mapping{size, f.inode, pieces})
 		}
 	}
 	if len(found) != 1 {
 		return mapping{}, fmt.Errorf("the monitor has %d private mappings of the size of its guest's memory, and should have one", len(found))
 	}
 	return found[0], nil
+}
+
+func coverExactly(pieces []piece, size int64) bool {
+	var end int64
+	for _, p := range pieces {
+		if p.offset != end {
+			return false
+		}
+		end += p.size
+	}
+	return end == size
 }
 
 func (r *ram) Close() error { return r.pagemap.Close() }
@@ -91,8 +129,9 @@ func (r *ram) Touched() ([]vmm.Pages, error) { return r.find(0, r.size/vmm.PageS
 func (r *ram) find(first, end int64, match func(entry uint64) bool) (runs []vmm.Pages, _ error) {
 	buf := make([]byte, min(end-first, entriesPerRead)*entrySize)
 	for page := first; page < end; {
-		entries := buf[:min(end-page, entriesPerRead)*entrySize]
-		if _, err := r.pagemap.ReadAt(entries, (r.start/vmm.PageSize+page)*entrySize); errors.Is(err, io.EOF) {
+		address, length := r.locate(page * vmm.PageSize)
+		entries := buf[:min(end-page, entriesPerRead, length/vmm.PageSize)*entrySize]
+		if _, err := r.pagemap.ReadAt(entries, address/vmm.PageSize*entrySize); errors.Is(err, io.EOF) {
 			return nil, errors.New("the monitor has ended")
 		} else if err != nil {
 			return nil, err
@@ -128,7 +167,7 @@ func (r *ram) ReadAt(dst []byte, offset int64) (int, error) {
 		if err := r.readUnwritten(dst[at-offset:from-offset], at); err != nil {
 			return 0, err
 		}
-		if err := readProcess(r.pid, dst[from-offset:to-offset], uintptr(r.start+from)); err != nil {
+		if err := r.readWritten(dst[from-offset:to-offset], from); err != nil {
 			return 0, err
 		}
 		at = to
@@ -140,6 +179,18 @@ func (r *ram) ReadAt(dst []byte, offset int64) (int, error) {
 		return n, io.EOF
 	}
 	return len(dst), nil
+}
+
+func (r *ram) readWritten(dst []byte, offset int64) error {
+	for len(dst) > 0 {
+		address, length := r.locate(offset)
+		length = min(length, int64(len(dst)))
+		if err := readProcess(r.pid, dst[:length], uintptr(address)); err != nil {
+			return err
+		}
+		dst, offset = dst[length:], offset+length
+	}
+	return nil
 }
 
 func (r *ram) readUnwritten(dst []byte, offset int64) error {
@@ -166,8 +217,10 @@ func readProcess(pid int, dst []byte, address uintptr) error {
 	return nil
 }
 
-func (r *ram) Free(layout uint64) ([]vmm.Pages, error) {
-	runs, err := freepages.Find(r, r.size, layout)
+func (r *ram) Free(layout uint64) ([]vmm.Pages, error) { return findFree(r, r.size, layout) }
+
+func findFree(memory io.ReaderAt, size int64, layout uint64) ([]vmm.Pages, error) {
+	runs, err := freepages.Find(memory, size, layout)
 	if err != nil {
 		return nil, err
 	}

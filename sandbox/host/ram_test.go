@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"slices"
 	"testing"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -26,6 +27,13 @@ func TestRAMTakesOnlyWrittenPagesFromTheMonitor(t *testing.T) {
 	defer file.Close()
 	mapped := must(unix.Mmap(int(file.Fd()), 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE))
 	defer func() { must(0, unix.Munmap(mapped)) }()
+	// The memory lies in two pieces, the later one first.
+	const split = 6 * vmm.PageSize
+	low, high := mapped[size-split:], mapped[:size-split]
+	for offset, part := range map[int64][]byte{0: low, split: high} {
+		must(unix.MmapPtr(int(file.Fd()), offset, unsafe.Pointer(&part[0]), uintptr(len(part)), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_FIXED))
+	}
+	at := func(offset int64) *byte { return &mapped[(offset+size-split)%size] }
 	r := must(openRAM(os.Getpid(), size, func(_ context.Context, _ uint64, offset int64, dst []byte) error {
 		copy(dst, stored[offset:])
 		return nil
@@ -35,11 +43,11 @@ func TestRAMTakesOnlyWrittenPagesFromTheMonitor(t *testing.T) {
 	want, written := slices.Clone(stored), []vmm.Pages{{First: 0, Count: 1}, {First: 5, Count: 3}, {First: 1236, Count: 1}}
 	for _, run := range written {
 		for page := run.First; page < run.First+run.Count; page++ {
-			mapped[page*vmm.PageSize+9], want[page*vmm.PageSize+9] = 'x', 'x'
+			*at(page*vmm.PageSize + 9), want[page*vmm.PageSize+9] = 'x', 'x'
 		}
 	}
 	const read = 600
-	if mapped[read*vmm.PageSize] != 's' || !slices.Equal(must(r.Written()), written) {
+	if *at(read * vmm.PageSize) != 's' || !slices.Equal(must(r.Written()), written) {
 		t.Errorf("written: %v", must(r.Written()))
 	}
 	touched := must(r.Touched())
@@ -71,7 +79,7 @@ func FuzzFindMapping(f *testing.F) {
 		const size = 0x8000
 		_, alone := findMapping(others, size)
 		got, err := findMapping(fmt.Sprintf("%s\n7f0000-7f8000 rw-p 00000000 00:2a %d /memory\n", others, inode), size)
-		if err == nil && (alone == nil || got != mapping{0x7f0000, size, inode}) {
+		if err == nil && (alone == nil || got.inode != inode || !slices.Equal(got.pieces, []piece{{0, size, 0x7f0000}})) {
 			t.Errorf("got %v", got)
 		}
 	})

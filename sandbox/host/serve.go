@@ -26,13 +26,10 @@ func (h *Host) WholeFiles() error {
 }
 
 func (h *Host) probeServing() (userNamespace bool, _ error) {
-	driver, ok := h.Driver.(vmm.ServedDriver)
 	if h.opts.WholeFiles {
 		return false, errors.New("--whole-files asks for that")
-	} else if !ok {
-		return false, errors.New("only QEMU runs on served files so far: choose it with --driver qemu")
 	}
-	if err := driver.CanServe(); err != nil {
+	if err := h.Driver.(vmm.ServedDriver).CanServe(); err != nil {
 		return false, err
 	}
 	if err := machinefs.Check(h.opts.Agent); err != nil {
@@ -77,8 +74,8 @@ func (s *fileServer) start(shape vmm.Shape, files vmm.Served, run func(vmm.Drive
 		launch.MappedBytes = memoryBytes(shape)
 	}
 	machine, err := run(s.host.Driver.(vmm.ServedDriver).On(files, launch))
-	if err != nil {
-		return nil, err
+	if err != nil || writtenMemory(machine) != "" {
+		return machine, err
 	}
 	// A VM that could never be saved had better fail before it has done any work.
 	memory, err := s.OpenRAM(machine, shape)
@@ -90,12 +87,24 @@ func (s *fileServer) start(shape vmm.Shape, files vmm.Served, run func(vmm.Drive
 	return machine, nil
 }
 
-func (s *fileServer) OpenRAM(machine vmm.Machine, shape vmm.Shape) (vmm.RAM, error) {
-	memory, err := openRAM(machine.PID(), memoryBytes(shape), s.files.Read)
+func (s *fileServer) OpenRAM(machine vmm.Machine, shape vmm.Shape) (memory vmm.RAM, err error) {
+	if path := writtenMemory(machine); path != "" {
+		memory, err = openWrittenRAM(path, memoryBytes(shape))
+	} else {
+		memory, err = openRAM(machine.PID(), memoryBytes(shape), s.files.Read)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("open a VM's memory: %w", err)
 	}
 	return memory, nil
+}
+
+// writtenMemory returns the file to which a VM's Save writes all its memory, or "".
+func writtenMemory(machine vmm.Machine) string {
+	if writer, ok := machine.(vmm.MemoryWriter); ok {
+		return writer.MemoryFile()
+	}
+	return ""
 }
 
 func memoryBytes(shape vmm.Shape) int64 { return int64(shape.MemoryMiB) << 20 }

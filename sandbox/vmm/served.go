@@ -48,12 +48,13 @@ type FileServer interface {
 	Offer(name string, file File) (withdraw func())
 
 	// Boot and Restore are those of Driver, with only the kernel and DevicesFile in dir. The VM
-	// writes to a private copy of its memory, so its Save writes DevicesFile alone. Either kind
-	// of Restore accepts what either kind of VM has saved.
+	// writes to a private copy of its memory, so its Save writes DevicesFile alone, unless it is a
+	// MemoryWriter. Either kind of Restore accepts what either kind of VM has saved.
 	Boot(ctx context.Context, dir string, shape Shape, files Served) (Machine, error)
 	Restore(ctx context.Context, dir string, shape Shape, saved Platform, files Served) (Machine, error)
 
-	// OpenRAM returns the memory of a VM that this or an earlier FileServer has started.
+	// OpenRAM returns the memory of a VM that this or an earlier FileServer has started. That of a
+	// VM which has booted can be opened only after a Save, and holds until the VM continues.
 	OpenRAM(machine Machine, shape Shape) (RAM, error)
 
 	// Close ends the serving. VMs that still run wait for a successor.
@@ -66,6 +67,12 @@ type ServedDriver interface {
 	CanServe() error
 	// On returns a Driver whose Boot and Restore are those of FileServer, for one VM.
 	On(files Served, launch Launch) Driver
+}
+
+// MemoryWriter is a Machine whose memory may be out of reach in its monitor's process.
+type MemoryWriter interface {
+	// MemoryFile returns the path to which Save writes all the memory, or "" if it does not.
+	MemoryFile() string
 }
 
 // Pages is a run of pages of a guest's memory.

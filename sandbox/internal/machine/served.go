@@ -37,7 +37,6 @@ type served struct {
 	names     vmm.Served
 	memory    *storedFile // nil for a VM that has booted
 	workSet   workingSet
-	ram       vmm.RAM // opened when it is first needed
 	pages     pageTracker
 	captured  *capture
 	lastSaved string // the ID of the last manifest that Store may have stored
@@ -229,15 +228,19 @@ func (s *served) Restore(ctx context.Context, savedOn vmm.Platform) (vmm.Machine
 	}
 	shape := s.claim.Record().Shape
 	machine, err := s.Server.Restore(ctx, s.dir, shape, savedOn, s.names)
+	var ram vmm.RAM
 	if err == nil {
-		if s.ram, err = s.Server.OpenRAM(machine, shape); err != nil {
+		if ram, err = s.Server.OpenRAM(machine, shape); err != nil {
 			machine.Kill()
 		}
 	}
 	if err != nil {
 		return nil, errors.Join(err, s.startOver())
 	}
-	s.running.Go(func() { s.workSet.record(s.background, s.ram) })
+	s.running.Go(func() {
+		defer ram.Close()
+		s.workSet.record(s.background, ram)
+	})
 	return machine, nil
 }
 
@@ -283,9 +286,6 @@ func (s *served) stopServing() {
 func (s *served) Close(ctx context.Context) error {
 	s.stopServing()
 	s.dropCapture()
-	if s.ram != nil {
-		_ = s.ram.Close() // it was only read
-	}
 	if s.files == nil {
 		return nil
 	}

@@ -8,6 +8,7 @@ import (
 
 	"wsfs/internal/storage/volume"
 	"wsfs/sandbox/internal/saved"
+	"wsfs/sandbox/vmm"
 )
 
 // capture is the instant at which a served VM was stopped.
@@ -21,6 +22,7 @@ func (s *served) Prepare(ctx context.Context) error { return s.files.Writer().Co
 
 func (s *served) Capture(ctx context.Context, withMemory bool) error {
 	s.dropCapture()
+	defer func() { _ = os.Remove(filepath.Join(s.dir, vmm.MemoryFile)) }() // only a vmm.MemoryWriter leaves one
 	copied := make(chan error, 1)
 	go func() {
 		if withMemory {
@@ -36,19 +38,19 @@ func (s *served) Capture(ctx context.Context, withMemory bool) error {
 }
 
 // copyMemory writes the pages that the store lacks to the VM's directory.
-func (s *served) copyMemory(ctx context.Context) (err error) {
+func (s *served) copyMemory(ctx context.Context) error {
 	shape := s.claim.Record().Shape
-	if s.ram == nil {
-		if s.ram, err = s.Server.OpenRAM(s.guest.Machine, shape); err != nil {
-			return err
-		}
+	ram, err := s.Server.OpenRAM(s.guest.Machine, shape)
+	if err != nil {
+		return err
 	}
-	free, err := s.guest.FreePages(s.ram)
+	defer ram.Close()
+	free, err := s.guest.FreePages(ram)
 	if err != nil {
 		s.log.Warn("cannot tell which memory is free, so all of it is saved", "error", err)
 	}
 	return s.state.WithRoom("the memory that has changed", func() error {
-		return errors.Join(s.pages.copyChanges(ctx, s.ram, int64(shape.MemoryMiB)<<20, free, s.dir), s.workSet.write(s.dir))
+		return errors.Join(s.pages.copyChanges(ctx, ram, int64(shape.MemoryMiB)<<20, free, s.dir), s.workSet.write(s.dir))
 	})
 }
 

@@ -135,6 +135,7 @@ func (c *conformance) boot(d *daemon) {
 	status := string(must(os.ReadFile(monitor + "/status")))
 	contains(d.t, status, "Seccomp:\t2")
 	equal(d.t, "the monitor's environment", string(must(os.ReadFile(monitor+"/environ"))), "")
+	equal(d.t, "its memory is served", strings.Contains(string(must(os.ReadFile(monitor+"/maps"))), "/memory-"), !c.jailed)
 	if c.jailed {
 		contains(d.t, status, "Uid:\t"+jailUser, "Gid:\t"+jailUser, "CapEff:\t0000000000000000")
 		equal(d.t, "directories of the host in the jail", fmt.Sprint(must(filepath.Glob(monitor+"/root/[eu][ts][cr]"))), "[]")

@@ -1,0 +1,86 @@
+package firecracker
+
+import (
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"wsfs/sandbox/vmm"
+)
+
+// mappedMark is an empty file in the directory of a VM that has mapped served memory. It tells the
+// daemon that adopts the VM how to save it.
+const mappedMark = "memory.mapped"
+
+// CanServe implements vmm.ServedDriver.
+func (d *driver) CanServe() error {
+	if d.opts.Jailer != "" {
+		return errors.New("a jail cannot hold served files: leave out --jailer")
+	}
+	return nil
+}
+
+// On implements vmm.ServedDriver.
+func (d *driver) On(files vmm.Served, launch vmm.Launch) vmm.Driver {
+	on := *d
+	// Firecracker asks for no huge pages, and a filter against them would pass for its own.
+	launch.MappedBytes = 0
+	on.served, on.launch, on.older = &files, launch, nil
+	for _, older := range d.older {
+		on.older = append(on.older, older.On(files, launch).(*driver))
+	}
+	return &on
+}
+
+// linkDisks gives served disks the names of whole ones, until unlink is called. A saved VM has the
+// paths of its disks, and a restore cannot change them.
+func (d *driver) linkDisks(dir string) (unlink func(), err error) {
+	if d.served == nil {
+		return func() {}, nil
+	}
+	image, disk := filepath.Join(dir, vmm.ImageFile), filepath.Join(dir, vmm.DiskFile)
+	if err := os.Symlink(filepath.Join(vmm.MountPath, d.served.Image), image); err != nil {
+		return nil, err
+	}
+	if err := os.Symlink(filepath.Join(vmm.MountPath, d.served.Disk), disk); err != nil {
+		return nil, errors.Join(err, os.Remove(image))
+	}
+	return func() { _, _ = os.Remove(image), os.Remove(disk) }, nil // or else they go with the directory
+}
+
+// memoryPath returns what Firecracker is to map at a restore.
+func (d *driver) memoryPath(dir string) (string, error) {
+	if d.served == nil {
+		return vmm.MemoryFile, nil
+	}
+	return filepath.Join(vmm.MountPath, d.served.Memory), os.WriteFile(filepath.Join(dir, mappedMark), nil, 0o600)
+}
+
+func (m *machine) mapsServedMemory() bool {
+	_, err := os.Stat(filepath.Join(m.home.dir, mappedMark))
+	return err == nil
+}
+
+// MemoryFile implements vmm.MemoryWriter. The memory of a VM that has booted is a plain anonymous
+// mapping, which the kernel may merge with the monitor's own, so only Firecracker knows where it is.
+func (m *machine) MemoryFile() string {
+	if m.mapsServedMemory() {
+		return ""
+	}
+	return filepath.Join(m.home.dir, vmm.MemoryFile)
+}
+
+// snapshotDevices takes a snapshot without the memory, for which Firecracker has no request. It
+// completes the devices' file before it opens the memory's, so it is given one that it cannot open.
+func (m *machine) snapshotDevices(ctx context.Context, devices string) error {
+	err := m.snapshot(ctx, ".", devices)
+	if errors.Is(err, errRefused) && strings.Contains(err.Error(), "open on the memory backing file") {
+		if info, _ := os.Stat(filepath.Join(m.home.dir, devices)); info != nil && info.Size() > 0 {
+			m.reset = true
+			return nil
+		}
+	}
+	return err
+}
