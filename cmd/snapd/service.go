@@ -241,6 +241,7 @@ func (d *service) openNamespace(ctx context.Context, o serveOptions, host vmm.Ho
 		volumes.Close()
 		return err
 	}
+	volumes.PrepareToWrite(ctx)
 	d.namespaces[rules.Name()] = api.Namespace{Manager: manager, Store: volumes, Policy: rules}
 	return nil
 }

@@ -130,6 +130,14 @@ func (h *Handle) ProbeOnce(notes, prefix string) {
 	}
 }
 
+// ProbeNow runs the probe of ProbeOnce, if that is still due, so that no write has to wait for it.
+// The first conditional write reports a failure.
+func (h *Handle) ProbeNow(ctx context.Context) {
+	if p, ok := h.Store.(*prober); ok {
+		_ = p.check(ctx)
+	}
+}
+
 // prober is a Store that refuses conditional writes until a probe has passed.
 type prober struct {
 	Store

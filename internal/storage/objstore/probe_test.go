@@ -73,5 +73,11 @@ func TestEachHostProbesEachEndpointOnce(t *testing.T) {
 	wantProbe(good, true)
 	must(t, write(open(good.Env, second)))
 	wantProbe(good, false)
+
+	s = open(good.Env, t.TempDir())
+	s.PrepareToWrite(t.Context())
+	wantProbe(good, true)
+	must(t, write(s))
+	wantProbe(good, false)
 	wantKeys(t, s.Objects(), "", "ns/default/heads/w", objstore.MarkerKey)
 }

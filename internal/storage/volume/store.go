@@ -20,6 +20,7 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"time"
 
 	"wsfs/internal/base/lru"
 	"wsfs/internal/storage/btree"
@@ -120,6 +121,15 @@ func OpenStore(ctx context.Context, cfg Config) (*Store, error) {
 	// Within the namespace, since keys may be limited to that.
 	objects.ProbeOnce(filepath.Join(cfg.StateDir, "probed"), s.Key(""))
 	return s, nil
+}
+
+// PrepareToWrite does now what this host's first write to the store would otherwise wait for.
+func (s *Store) PrepareToWrite(ctx context.Context) {
+	if objects, ok := s.objects.(*objstore.Handle); ok {
+		ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
+		defer cancel()
+		objects.ProbeNow(ctx)
+	}
 }
 
 // NewStore is OpenStore for objects that are open already. The id keeps their
