@@ -157,6 +157,7 @@ func (f *fake) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		state := cmp.Or(map[string]string{"Paused": "Paused", "Resumed": "Running"}[f.state], "Not started")
 		fmt.Fprintf(w, `{"id":"fake","state":%q,"vmm_version":%q,"app_name":"Firecracker"}`, state, f.version)
 	} else if err := f.handle(r); err != nil {
+		fmt.Println("Received Error. Message:", err)
 		w.WriteHeader(http.StatusBadRequest)
 		must(0, json.NewEncoder(w).Encode(object{"fault_message": err.Error()}))
 	} else {
@@ -197,7 +198,7 @@ func (f *fake) handle(r *http.Request) error {
 			return fmt.Errorf("Cannot perform open on the snapshot backing file: %w", err) //nolint:staticcheck // Firecracker's words
 		}
 		if err := os.WriteFile(field("mem_file_path"), f.memory, 0o600); err != nil {
-			return fmt.Errorf("Cannot perform open on the memory backing file: %w", err) //nolint:staticcheck // Firecracker's words
+			return errors.New("Cannot perform open on the memory backing file: Is a directory (os error 21)") //nolint:staticcheck // Firecracker's words
 		}
 		return nil
 	case "/snapshot/load":

@@ -162,7 +162,8 @@ func TestAVMMovesBetweenServedAndWholeFiles(t *testing.T) {
 	d, second := serve(upgraded, "2", vmm.MemoryFile)
 	move(vmm.MemoryFile, first, mount)
 	move(vmm.DevicesFile, first, second)
-	t.Cleanup(must(d.Restore(deadline(t), second, shape, old.Platform())).Kill)
+	restored := must(d.Restore(deadline(t), second, shape, old.Platform()))
+	t.Cleanup(restored.Kill)
 	must(0, os.Remove(filepath.Join(second, vmm.DevicesFile)))
 	m = must(upgraded.Adopt(deadline(t), must(vmm.FindProcess(second))))
 	must(0, os.WriteFile(filepath.Join(second, faultDiskFull), nil, 0o600))
@@ -173,6 +174,13 @@ func TestAVMMovesBetweenServedAndWholeFiles(t *testing.T) {
 		if _, err := os.Lstat(filepath.Join(second, name)); err == nil || m.(vmm.MemoryWriter).MemoryFile() != "" {
 			t.Errorf("a VM on served memory has the file %s, or says that it writes its memory", name)
 		}
+	}
+
+	m.Kill()
+	restored.Kill()
+	// The two share what the monitor has printed.
+	if console := m.Console() + restored.Console(); strings.Contains(console, "memory backing") || !strings.Contains(console, "no space left") {
+		t.Errorf("the console has %q", console)
 	}
 
 	third := vmDir(t)

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"wsfs/sandbox/vmm"
@@ -72,15 +73,25 @@ func (m *machine) MemoryFile() string {
 	return filepath.Join(m.home.dir, vmm.MemoryFile)
 }
 
+// noMemoryFile is a part of Firecracker's refusal of a directory as the memory's file.
+const noMemoryFile = "open on the memory backing file: Is a directory"
+
 // snapshotDevices takes a snapshot without the memory, for which Firecracker has no request. It
 // completes the devices' file before it opens the memory's, so it is given one that it cannot open.
 func (m *machine) snapshotDevices(ctx context.Context, devices string) error {
 	err := m.snapshot(ctx, ".", devices)
-	if errors.Is(err, errRefused) && strings.Contains(err.Error(), "open on the memory backing file") {
+	if errors.Is(err, errRefused) && strings.Contains(err.Error(), noMemoryFile) {
 		if info, _ := os.Stat(filepath.Join(m.home.dir, devices)); info != nil && info.Size() > 0 {
 			m.reset = true
 			return nil
 		}
 	}
 	return err
+}
+
+// Console leaves out the errors that snapshotDevices has asked for, which would pass for the reason
+// why a VM has ended.
+func (m *machine) Console() string {
+	lines := slices.Collect(strings.Lines(m.Process.Console()))
+	return strings.Join(slices.DeleteFunc(lines, func(line string) bool { return strings.Contains(line, noMemoryFile) }), "")
 }
