@@ -10,7 +10,6 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
-	"strconv"
 	"strings"
 	"time"
 
@@ -18,6 +17,7 @@ import (
 
 	"wsfs/client"
 	"wsfs/internal/cli"
+	"wsfs/internal/fuse/holder"
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/vmimage/boot"
@@ -143,20 +143,19 @@ func (d *demo) startTask(ctx context.Context) (_ string, err error) {
 	return d.sh(ctx, fmt.Sprintf("until [ -e /tmp/halfway ]; do sleep 0.1; done; echo process %d has written; cat count.txt", d.job.PID))
 }
 
-// childrenOf returns a process's children. An idle daemon's only children are its monitors.
-func childrenOf(parent int) (pids []int) {
-	paths, _ := filepath.Glob("/proc/[0-9]*/status")
-	for _, path := range paths {
-		status, _ := os.ReadFile(path) // it may have ended
-		if bytes.Contains(status, fmt.Appendf(nil, "\nPPid:\t%d\n", parent)) {
-			pid, _ := strconv.Atoi(filepath.Base(filepath.Dir(path)))
-			pids = append(pids, pid)
+// monitors counts the children of this process, which is the daemon, apart from its holder.
+func (d *demo) monitors() (count int) {
+	processes, _ := filepath.Glob("/proc/[0-9]*")
+	for _, dir := range processes {
+		// Both are empty if the process has ended.
+		status, _ := os.ReadFile(dir + "/status")
+		command, _ := os.ReadFile(dir + "/cmdline")
+		if bytes.Contains(status, fmt.Appendf(nil, "\nPPid:\t%d\n", os.Getpid())) && !bytes.HasPrefix(command, []byte(holder.Name)) {
+			count++
 		}
 	}
-	return pids
+	return count
 }
-
-func (d *demo) monitors() int { return len(childrenOf(os.Getpid())) }
 
 func (d *demo) pause(ctx context.Context) (string, error) {
 	before := d.monitors()

@@ -22,7 +22,7 @@ import (
 
 // The names under which a program that calls Main is started.
 const (
-	holderName  = "snapd-holder"
+	Name        = "snapd-holder"
 	mounterName = "snapd-mounter"
 )
 
@@ -45,7 +45,7 @@ type Files [device.DetachedFiles + 1]int
 func Main() {
 	var err error
 	switch {
-	case os.Args[0] == holderName && len(os.Args) == 2:
+	case os.Args[0] == Name && len(os.Args) == 2:
 		err = hold(os.Args[1])
 	case os.Args[0] == mounterName:
 		err = mountForParent()
@@ -62,7 +62,7 @@ func Main() {
 func hold(socket string) error {
 	// A signal to all of a service's processes must not cut off VMs that are still being paused.
 	signal.Ignore(unix.SIGTERM, unix.SIGINT, unix.SIGHUP)
-	_ = os.WriteFile("/proc/self/comm", []byte(holderName), 0) // only for ps
+	_ = os.WriteFile("/proc/self/comm", []byte(Name), 0) // only for ps
 	var files Files
 	for i := range files {
 		files[i] = firstHeldFD + i

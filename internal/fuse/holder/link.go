@@ -66,7 +66,7 @@ func Start(program, dir string, files Files) (_ *Link, err error) {
 	// It gets no environment, since ours holds the store's credentials.
 	attributes := &syscall.ProcAttr{Dir: "/", Files: fds, Sys: &syscall.SysProcAttr{Setsid: true, PidFD: &pidfd}}
 	if program, err = filepath.Abs(program); err == nil {
-		_, err = syscall.ForkExec(program, []string{holderName, socket}, attributes)
+		_, err = syscall.ForkExec(program, []string{Name, socket}, attributes)
 	}
 	closeAll(pair[1])
 	link := newLink(pair[0], socket, pidfd)
@@ -114,9 +114,9 @@ func Join(socket string) (_ *Link, files Files, err error) {
 		_ = os.Remove(socket) // it may have done so itself
 		return nil, files, ErrGone
 	case errors.Is(err, unix.EAGAIN):
-		return nil, files, fmt.Errorf("the process %s at %s does not answer", holderName, socket)
+		return nil, files, fmt.Errorf("the process %s at %s does not answer", Name, socket)
 	case err != nil:
-		return nil, files, fmt.Errorf("call the process %s at %s: %w", holderName, socket, err)
+		return nil, files, fmt.Errorf("call the process %s at %s: %w", Name, socket, err)
 	}
 	pidfd := -1
 	if greeting[0] != version {
