@@ -29,7 +29,10 @@ func (s *shell) serveAsService(fuseMode string, flags ...string) *daemon {
 	testenv.RequireRoot(s.t)
 	home := s.t.TempDir()
 	must(0, errors.Join(os.Chmod(filepath.Dir(s.stateDir), 0o755), os.Chown(s.stateDir, 65534, 65534)))
-	cmd := s.command("snapd", append([]string{"serve", "--json", "--listen", "127.0.0.1:0", "--accel", "tcg"}, flags...)...)
+	cmd := s.command("snapd", append([]string{"serve", "--json", "--listen", "127.0.0.1:0"}, flags...)...)
+	if os.Getenv("SNAPD_FIRECRACKER") == "" {
+		cmd.Args = append(cmd.Args, "--accel", "tcg")
+	}
 	cmd.Args = append([]string{"unshare", "--mount", "sh", "-ec", asService, "sh", fuseMode, must(boot.DefaultDir())}, cmd.Args...)
 	cmd.Path, cmd.Dir = testenv.Tool(s.t, "unshare"), home
 	return s.start(cmd)
@@ -50,7 +53,8 @@ func (s *shell) isServed() bool {
 	s.t.Helper()
 	monitors := s.monitors()
 	equal(s.t, "monitors", len(monitors), 1)
-	return strings.Contains(string(must(os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", monitors[0])))), "share=off")
+	_, err := os.Lstat(fmt.Sprintf("/proc/%d/cwd/disk.ext4", monitors[0]))
+	return err != nil
 }
 
 const (

@@ -21,7 +21,7 @@ func TestVersionNamesTheBuildAndTheFormats(t *testing.T) {
 	h.JSON(&info, "--version")
 	expect(t, "the build", info.Program+" "+info.Go+" "+info.Platform, "wsfs "+runtime.Version()+" linux/"+runtime.GOARCH)
 	expect(t, "the store's format", info.Formats["store"], objstore.Version)
-	expectIn(t, h.Run("--namespace", "n", "--version"), "wsfs version "+info.Version+"\n", "workspace 1")
+	expectIn(t, h.Run("--namespace", "n", "--version"), "wsfs version "+info.Version+"\n", "workspace 2")
 	fails(t, h, 2, "invalid_argument", "list", "--version")
 }
 
