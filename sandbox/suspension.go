@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"wsfs/internal/base/metrics"
@@ -186,10 +187,14 @@ func (s *suspension) undo(ctx context.Context) error {
 func (s *suspension) cleanUp(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, s.opts.Lease/4)
 	defer cancel()
-	if s.stopped && s.registry.has(s.vm) {
-		s.files.Forget(ctx)
+	if !s.registry.has(s.vm) {
+		return
 	}
-	if s.registry.has(s.vm) {
-		s.mounts.Workspace.DropPauseSnapshots(ctx)
+	// Side by side, so that one workspace's trouble does not use up the other's time.
+	var forgetting sync.WaitGroup
+	if s.stopped {
+		forgetting.Go(func() { s.files.Forget(ctx) })
 	}
+	s.mounts.Workspace.DropPauseSnapshots(ctx)
+	forgetting.Wait()
 }
