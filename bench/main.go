@@ -32,7 +32,7 @@ var rows = []row{
 	{"everyday", "Everyday workload on the Go source tree, final sync included", everydayRow},
 	{"untar", "Untar until it is in the bucket", untarRow},
 	{"latency", "Everyday workload with 20 ms added to every store request", latencyRow},
-	{"guest", "Untar, read and remove in a guest", guestRow},
+	{"guest", "Untar, grep, git commit and remove in a Debian guest", guestRow},
 	{"build", "go build of this repository, warm", buildRow},
 	{"status", "git status, warm", statusRow},
 	{"cold", "Mount and read the whole tree, empty cache, 20 ms added", coldRow},
@@ -68,11 +68,12 @@ type scale struct {
 	fleetIdle              time.Duration
 	guestMiB, usedMiB      int
 	readMiB, copies        int
+	guestFiles             int
 }
 
 var (
-	fullScale  = scale{0, 3000, 2 << 30, 200, 1_000_000, 100_000, 10 * time.Second, 4 << 30, 256 << 20, "./cmd/...", 200, 10_000, time.Minute, 1536, 1024, 300, 20}
-	quickScale = scale{60, 30, 16 << 20, 5, 2000, 2500, time.Second, 96 << 20, 64 << 20, "./cmd/snapd-guest", 3, 50, time.Second, 256, 32, 16, 2}
+	fullScale  = scale{0, 3000, 2 << 30, 200, 1_000_000, 100_000, 10 * time.Second, 4 << 30, 256 << 20, "./cmd/...", 200, 10_000, time.Minute, 1536, 1024, 300, 20, 1475}
+	quickScale = scale{60, 30, 16 << 20, 5, 2000, 2500, time.Second, 96 << 20, 64 << 20, "./cmd/snapd-guest", 3, 50, time.Second, 256, 32, 16, 2, 90}
 )
 
 // bench is what all rows share.

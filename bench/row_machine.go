@@ -2,7 +2,9 @@ package main
 
 import (
 	"fmt"
+	"hash/crc32"
 	"os"
+	"path/filepath"
 	"strconv"
 	"strings"
 	"time"
@@ -13,11 +15,11 @@ import (
 const debianImage = "bench.invalid/debian:base"
 
 // debianScript writes an archive, as `docker save` would, of the packages that this host has of
-// Debian's base system. So no registry or mirror is needed.
+// Debian's base system, and of git. So no registry or mirror is needed.
 const debianScript = `
 base=$(dpkg-query -W -f '${Package} ${Priority}\n' | awk '$2 == "required" { print $1 }')
 all=$(apt-cache depends --recurse --installed --important $base | grep '^[a-z0-9]' | sort -u)
-for package in $all; do dpkg-query -L "$package" 2>/dev/null || true; done | grep '^/' | sort -u |
+for package in $all git libpcre2-8-0 zlib1g; do dpkg-query -L "$package" 2>/dev/null || true; done | grep '^/' | sort -u |
 	sed -E 's,^/(bin|sbin|lib|lib64)/,/usr/\1/,' | sort -u >files
 mkdir -p own/etc && echo 'root:x:0:0::/root:/bin/sh' >own/etc/passwd
 tar -cf layer.tar --no-recursion --ignore-failed-read -T files -C own etc/passwd 2>/dev/null
@@ -25,22 +27,37 @@ printf '{"os":"linux","architecture":"amd64","rootfs":{"type":"layers","diff_ids
 echo '[{"Config":"config.json","RepoTags":["` + debianImage + `"],"Layers":["layer.tar"]}]' >manifest.json
 tar -cf image.tar manifest.json config.json layer.tar`
 
-// machines is a store with the Debian image, behind a proxy that adds latency.
+// debianArchive returns the path of the image, which it keeps in the user's cache directory.
+func (s *scope) debianArchive() string {
+	dir := filepath.Join(must(os.UserCacheDir()), "wsfs", "bench")
+	path := filepath.Join(dir, fmt.Sprintf("debian-%08x.tar", crc32.ChecksumIEEE([]byte(debianScript))))
+	if _, err := os.Stat(path); err != nil {
+		s.sh(s.mkdir("image"), debianScript+`; mkdir -p "$1"; mv image.tar "$2.$$"; mv "$2.$$" "$2"`, dir, path)
+	}
+	return path
+}
+
+// machines is a store with the Debian image, behind a proxy.
 type machines struct {
 	*snapd
 	env   *testenv.Env
 	proxy *testenv.Proxy
 }
 
+// newMachines is for large guests, on a store with added latency.
 func (s *scope) newMachines() *machines {
-	dir := s.mkdir("image")
-	s.sh(dir, debianScript)
+	s.result.notef("Each guest has %d MiB.", s.guestMiB)
+	return s.machinesBehind(testenv.Fault{Latency: addedLatency})
+}
+
+func (s *scope) machinesBehind(f testenv.Fault) *machines {
+	archive := s.debianArchive()
 	m := &machines{env: s.newBucket()}
-	m.proxy = s.viaProxy(m.env, testenv.Fault{Latency: addedLatency})
+	m.proxy = s.viaProxy(m.env, f)
 	m.snapd = s.serveSnapd()
-	s.run(m.program, "image", "load", dir+"/image.tar")
-	s.result.notef("Guests of %d MiB on a Debian base system of %s, on %s %s with the accelerator %s.",
-		s.guestMiB, inBytes.format(float64(must(os.Stat(dir+"/layer.tar")).Size())), m.health.Driver, m.health.Version, m.health.Accelerator)
+	s.run(m.program, "image", "load", archive)
+	s.result.notef("The image is a Debian base system with git, of %s, on %s %s with the accelerator %s.",
+		inBytes.format(float64(must(os.Stat(archive)).Size())), m.health.Driver, m.health.Version, m.health.Accelerator)
 	return m
 }
 

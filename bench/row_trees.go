@@ -68,7 +68,7 @@ func everydayRow(s *scope) {
 		contender{"wsfs, subset", peer, on(subset, onWsfs)},
 		contender{"rclone, subset", slowPeer, rclone},
 	)
-	s.result.ratio("time against the local disk", key{"wsfs", "total"}, key{"disk", "total"}, atMost, 3)
+	s.result.ratio("time against the local disk", key{"wsfs", "total"}, key{"disk", "total"}, atMost, 1.7)
 	s.result.ratio("speed against rclone", key{"rclone, subset", "total"}, key{"wsfs, subset", "total"}, atLeast, 20)
 }
 

@@ -116,9 +116,9 @@ func (d *Dispatcher) serve(ctx context.Context, server *fuse.ProtocolServer, arr
 	if len(answer) > 0 && fuse.Status(answer.Errno()) == MustWait {
 		return false
 	}
-	if op := request.Opcode(); op.WantsReply() {
-		// Measure before the reply, whose write may give this core to the caller.
-		metrics.FUSERequest(uint32(op), sinceStart()-arrived)
+	// Measure before the reply, whose write may give this core to the caller.
+	metrics.FUSERequest(uint32(request.Opcode()), sinceStart()-arrived)
+	if request.Opcode().WantsReply() {
 		reply(answer)
 		d.marks.answered(request.ID())
 	}
