@@ -1,6 +1,7 @@
 package vfs
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -80,12 +81,13 @@ func (f *FS) Replace(ctx context.Context, keep *volume.Snapshot, build func(old 
 	}
 	err := f.writer.Replace(ctx, keep, func(old volume.Root) (root volume.Root, err error) {
 		before = pin()
-		if root, err = build(old); err != nil || root.Unlinked == 0 {
+		if root, err = build(old); err != nil || root.Inodes > 0 && root.Unlinked == 0 {
 			return root, err
 		}
 		draft := f.writer.NewDraft(ctx, root)
 		undo = append(undo, draft.Close)
-		if err := New(draft).Sweep(ctx); err != nil {
+		tree := New(draft)
+		if err := cmp.Or(tree.ensureRoot(ctx), tree.Sweep(ctx)); err != nil {
 			return root, err
 		}
 		return draft.Root()

@@ -63,19 +63,25 @@ func Open(ctx context.Context, s *volume.Store, name string, opts Options) (*FS,
 		return nil, err
 	}
 	f := &FS{vol: w, writer: w, quota: opts.Quota, local: opts.FsyncLocal, replaced: new(atomic.Uint64)}
-	if f.Usage().Inodes == 0 {
-		err = f.update(ctx, func(t *txn) error {
-			t.add(newRoot(Owner{uint32(os.Geteuid()), uint32(os.Getegid())}, t.now))
-			return nil
-		})
-	}
-	if err == nil && !w.SessionGoesOn() {
+	if err = f.ensureRoot(ctx); err == nil && !w.SessionGoesOn() {
 		err = f.Sweep(ctx)
 	}
 	if err != nil {
 		return nil, errors.Join(err, w.Close(ctx))
 	}
 	return f, nil
+}
+
+// ensureRoot makes the root directory of a tree that has no inode at all. That is the tree of a
+// new workspace, and of a snapshot or a fork taken before its first writer had stored anything.
+func (f *FS) ensureRoot(ctx context.Context) error {
+	if f.Usage().Inodes > 0 {
+		return nil
+	}
+	return f.update(ctx, func(t *txn) error {
+		t.add(newRoot(Owner{uint32(os.Geteuid()), uint32(os.Getegid())}, t.now))
+		return nil
+	})
 }
 
 // Writer returns the workspace beneath an FS from Open, and otherwise nil.
