@@ -3,6 +3,7 @@ package snapd_test
 import (
 	"bytes"
 	"fmt"
+	"io/fs"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -175,17 +176,39 @@ func onSmallDisk(t *testing.T, flags ...string) *daemon {
 	return s.serve(flags...)
 }
 
-// fillDisk takes what is free of the state directory's disk, until free is called.
+// fillDisk takes what is free of the state directory's disk, until free is called. It first waits
+// for the daemon to have nothing that it would give back, in a cache or a journal.
 func (d *daemon) fillDisk() (free func()) {
-	must(0, os.RemoveAll(d.stateDir+"/cache")) // which the daemon would give up to make room
 	file := must(os.Create(d.stateDir + "/filler"))
 	defer file.Close()
-	for offset, step := int64(0), int64(1<<20); step >= 4096; step /= 16 {
-		for syscall.Fallocate(int(file.Fd()), 0, offset, step) == nil {
-			offset += step
+	var filled int64
+	testenv.Eventually(d.t, "a disk that stays full", func() bool {
+		_ = os.RemoveAll(d.stateDir + "/cache") // the daemon may be adding to it
+		if d.journalBytes() > 1<<20 {
+			return false
 		}
-	}
+		before := filled
+		for step := int64(1 << 20); step >= 4096; step /= 16 {
+			for syscall.Fallocate(int(file.Fd()), 0, filled, step) == nil {
+				filled += step
+			}
+		}
+		return filled == before
+	})
 	return func() { must(0, os.Remove(file.Name())) }
+}
+
+// journalBytes returns the size of the journals in the state directory.
+func (d *daemon) journalBytes() (bytes int64) {
+	_ = filepath.WalkDir(d.stateDir, func(path string, e fs.DirEntry, err error) error {
+		if err == nil && strings.Contains(path, "/journal-") {
+			if info, err := e.Info(); err == nil {
+				bytes += info.Size()
+			}
+		}
+		return nil
+	})
+	return bytes
 }
 
 const touchNewMemory = "dd if=/dev/zero of=/dev/null bs=64M count=1 2>/dev/null; echo lives"
