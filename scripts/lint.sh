@@ -26,7 +26,8 @@ run formatting
 # These trade memory for time in the collector.
 export GOGC=400 GOMEMLIMIT=4GiB
 run go vet "$@"
-run .tools/bin/golangci-lint run "$@"
+# Its cache has the paths of the checkout that filled it, so each checkout needs its own.
+GOLANGCI_LINT_CACHE=$PWD/.tools/cache/golangci-lint run .tools/bin/golangci-lint run "$@"
 
 scripts/python-env.sh
 mapfile -d '' python < <(sources '*.py')
