@@ -49,13 +49,13 @@ func ArchiveDir(ctx context.Context, dst io.Writer, dir string, opts WriteOption
 			}
 		}
 	}
-	if err := a.visit(root, ".", ".", false); err != nil {
+	if err := a.visit(diskSource{root, a.buf}, ".", ".", false); err != nil {
 		return Summary{}, err
 	}
 	return w.Close()
 }
 
-// archiver walks a directory by file descriptors. That works for paths of any length, and cannot be
+// archiver walks a tree by open directories. That works for paths of any length, and cannot be
 // redirected by a symlink that is swapped in during the walk.
 type archiver struct {
 	ctx  context.Context
@@ -69,12 +69,11 @@ type archiver struct {
 }
 
 // visit adds one file or tree. Excluded files are only counted, and need not be readable.
-func (a *archiver) visit(parent int, name, path string, excluded bool) error {
+func (a *archiver) visit(parent Source, name, path string, excluded bool) error {
 	if a.ctx.Err() != nil {
 		return context.Cause(a.ctx)
 	}
-	var st unix.Stat_t
-	err := retry(func() error { return unix.Fstatat(parent, name, &st, unix.AT_SYMLINK_NOFOLLOW) })
+	st, err := parent.Stat(name)
 	if err != nil {
 		return a.unreadable(path, excluded || a.w.Excludes(path, false), err)
 	}
@@ -92,13 +91,11 @@ func (a *archiver) visit(parent int, name, path string, excluded bool) error {
 	case e.Type == File:
 		return a.visitFile(parent, name, path)
 	case e.Type == Symlink:
-		n, err := unix.Readlinkat(parent, name, a.buf)
-		if err != nil {
+		if e.Link, err = parent.Readlink(name); err != nil {
 			return a.unreadable(path, false, err)
 		}
-		e.Link = string(a.buf[:n])
 	}
-	if e.Xattrs, err = (node{parent, name}).xattrs(a.buf); err != nil {
+	if e.Xattrs, err = parent.Xattrs(name); err != nil {
 		return a.unreadable(path, false, err)
 	}
 	return a.w.Add(e, c)
@@ -122,15 +119,15 @@ func (a *archiver) unreadable(path string, excluded bool, err error) error {
 	return fmt.Errorf("archive %s: %w", quote(path), err)
 }
 
-func (a *archiver) visitDir(parent int, name string, e *Entry, excluded bool) error {
+func (a *archiver) visitDir(parent Source, name string, e *Entry, excluded bool) error {
 	var names []string
-	fd, err := openDirAt(parent, name)
+	dir, err := parent.OpenDir(name)
 	if err == nil {
-		defer closeFD(fd)
-		names, err = listDir(fd, a.buf)
+		defer dir.Close()
+		names, err = dir.Names()
 	}
 	if err == nil && !excluded {
-		e.Xattrs, err = node{fd: fd}.xattrs(a.buf)
+		e.Xattrs, err = dir.Xattrs("")
 	}
 	if err != nil && !excluded {
 		return a.unreadable(e.Path, false, err)
@@ -139,43 +136,43 @@ func (a *archiver) visitDir(parent int, name string, e *Entry, excluded bool) er
 		return err
 	}
 	for _, name := range names {
-		if err := a.visit(fd, name, joinPath(e.Path, name), excluded); err != nil {
+		if err := a.visit(dir, name, joinPath(e.Path, name), excluded); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (a *archiver) visitFile(parent int, name, path string) error {
-	// Without O_NONBLOCK, a FIFO swapped in for the file would hang the walk.
-	fd, err := openAt(parent, name, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY, 0)
+func (a *archiver) visitFile(parent Source, name, path string) error {
+	file, err := parent.OpenFile(name)
 	if err != nil {
 		return a.unreadable(path, false, err)
 	}
-	defer closeFD(fd)
-	var st, after unix.Stat_t
-	if err := unix.Fstat(fd, &st); err != nil {
+	defer file.Close()
+	st, err := file.Stat("")
+	if err != nil {
 		return a.unreadable(path, false, err)
 	}
 	e, c := entryOf(path, &st)
 	if e.Type != File {
 		return a.unreadable(path, false, errChanging)
 	}
-	if e.Xattrs, err = (node{fd: fd}).xattrs(a.buf); err != nil {
+	if e.Xattrs, err = file.Xattrs(""); err != nil {
 		return a.unreadable(path, false, err)
 	}
 	extents := []Extent{{0, e.Size}}
 	c.Extents = func() (_ []Extent, err error) {
 		if e.Size > minHole {
-			extents, err = findExtents(fd, e.Size)
+			extents, err = findExtents(file, e.Size)
 		}
 		return extents, err
 	}
-	c.Copy = func(d *DataWriter) error { return a.copy(d, fd, extents) }
+	c.Copy = func(d *DataWriter) error { return a.copy(d, file, extents) }
 	if err := a.w.Add(e, c); err != nil {
 		return err
 	}
-	if err := unix.Fstat(fd, &after); err != nil {
+	after, err := file.Stat("")
+	if err != nil {
 		return a.unreadable(path, false, err)
 	}
 	if after.Size != st.Size || after.Mtim != st.Mtim {
@@ -186,16 +183,14 @@ func (a *archiver) visitFile(parent int, name, path string) error {
 
 var errChanging = errors.New("it changed while it was read; stop what writes to it, or exclude it")
 
-func (a *archiver) copy(d *DataWriter, fd int, extents []Extent) error {
+func (a *archiver) copy(d *DataWriter, file Source, extents []Extent) error {
 	for _, e := range extents {
 		for at := e.Offset; at < e.end(); {
 			if a.ctx.Err() != nil {
 				return context.Cause(a.ctx)
 			}
-			n, err := unix.Pread(fd, a.buf[:min(int64(len(a.buf)), e.end()-at)], at)
+			n, err := file.Pread(a.buf[:min(int64(len(a.buf)), e.end()-at)], at)
 			switch {
-			case errors.Is(err, unix.EINTR):
-				continue
 			case err != nil:
 				return os.NewSyscallError("read", err)
 			case n == 0:
@@ -215,9 +210,9 @@ const minHole = 4096
 
 // findExtents returns the ranges of a file that have data. If the filesystem cannot report holes,
 // it assumes that there are none.
-func findExtents(fd int, size int64) (extents []Extent, err error) {
+func findExtents(file Source, size int64) (extents []Extent, err error) {
 	for at := int64(0); at < size; {
-		hole, err := unix.Seek(fd, at, unix.SEEK_HOLE)
+		hole, err := file.Lseek(at, unix.SEEK_HOLE)
 		switch {
 		case errors.Is(err, unix.ENXIO):
 			return nil, errChanging
@@ -231,7 +226,7 @@ func findExtents(fd int, size int64) (extents []Extent, err error) {
 		if hole == size {
 			break
 		}
-		if at, err = unix.Seek(fd, hole, unix.SEEK_DATA); errors.Is(err, unix.ENXIO) {
+		if at, err = file.Lseek(hole, unix.SEEK_DATA); errors.Is(err, unix.ENXIO) {
 			break
 		} else if err != nil || at <= hole {
 			return []Extent{{0, size}}, nil

@@ -102,7 +102,7 @@ func (u *update) add(s *stage, e *Entry, r *Reader) error {
 // compare reads a file's data from r for as long as it equals that of the old file. If they differ,
 // it returns a function that writes the data read so far to a new file.
 func (u *update) compare(old int, size int64, r *Reader) (catchUp func(fd int) error, err error) {
-	extents, err := findExtents(old, size)
+	extents, err := findExtents(diskSource{fd: old}, size)
 	if err != nil {
 		return nil, err
 	}
