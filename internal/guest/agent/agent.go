@@ -24,6 +24,7 @@ type agent struct {
 	jobs    *jobTable
 	mounts  *mountTable
 	pipes   pipes.Table
+	workers workerPool
 	bridge  bridge
 	network network
 
@@ -70,6 +71,7 @@ func (a *agent) call(arrival uint64, op proto.Op, body json.RawMessage, data []b
 		a.pipes.Abandon(pipes.Others)()
 	case proto.OpEndJobs:
 		a.pipes.Abandon(pipes.FileCalls)()
+		a.workers.endIdle(0)
 		err = a.jobs.endAll()
 	case proto.OpList:
 		result = a.jobs.list()

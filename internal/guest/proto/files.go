@@ -18,7 +18,11 @@ const (
 	FilePack   FileOp = "pack"   // writes an archive → tarutil.Summary
 	FileUnpack FileOp = "unpack" // reads an archive → tarutil.Summary
 	FileOwn    FileOp = "own"    // reads paths beneath Path, each ended by a NUL, and gives them to the user
+	FileLocate FileOp = "locate" // → Location; the released agent lacks it
 )
+
+// HasInput reports whether the operation reads a stream.
+func (op FileOp) HasInput() bool { return op == FileWrite || op == FileUnpack || op == FileOwn }
 
 // The bounds of file calls.
 const (
@@ -54,7 +58,24 @@ type FileCall struct {
 	Recursive bool      `json:"recursive,omitempty"`  // write, mkdir: make parents; remove
 	NoFollow  bool      `json:"no_follow,omitempty"`  // stat
 	MissingOK bool      `json:"missing_ok,omitempty"` // stat
-	Name      []byte    `json:"name,omitempty"`       // list: start after this name; pack, unpack: as in tarutil
+	Name      []byte    `json:"name,omitempty"`       // list: start after this name; pack, unpack: as in tarutil; locate: as for unpack
+	Stream    int       `json:"stream,omitempty"`     // locate: of the mount
+	ToWrite   bool      `json:"to_write,omitempty"`   // locate
+}
+
+// Location lets the host copy a tree in one of its FUSE mounts by itself. It tells which directory
+// a path leads to for a user, and who that user is. A symlink at the end is not followed.
+//
+// It is zero if the result could differ from that of a copy in the guest:
+//   - The path does not lead to a directory of the mount.
+//   - Something else is mounted in the tree.
+//   - With ToWrite, the mount is read-only there, or a job is watching it for changes. A kernel
+//     reports only the changes that it has made itself.
+type Location struct {
+	Node uint64 `json:"node,omitempty"`
+	Account
+	Groups []uint32 `json:"groups,omitempty"`
+	Umask  uint32   `json:"umask,omitempty"`
 }
 
 // UnixTime is seconds and nanoseconds. It replaces time.Time, whose JSON form cannot express every

@@ -66,7 +66,7 @@ func readFile(dst io.Writer, name string, offset, length int64) error {
 			return err
 		}
 	}
-	for buf := make([]byte, proto.PipeChunk); left > 0; {
+	for buf := make([]byte, max(0, min(left, proto.PipeChunk))); left > 0; {
 		n, err := unix.Read(fd, buf[:min(left, int64(len(buf)))])
 		switch {
 		case errors.Is(err, unix.EINTR):

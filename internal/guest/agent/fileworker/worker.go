@@ -1,5 +1,5 @@
-// Package fileworker is the process that runs one file call in a guest, as the call's
-// user. The agent starts its own program under the name Name to run it.
+// Package fileworker is the process that runs file calls in a guest, one at a time, each as
+// its user. The agent starts its own program under the name Name to run it.
 //
 // It must link statically, so it imports neither net nor os/user.
 package fileworker
@@ -9,15 +9,10 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"io"
-	"io/fs"
 	"os"
-	"os/signal"
-	"path"
-	"time"
-
-	"golang.org/x/sys/unix"
+	"runtime"
+	"runtime/debug"
 
 	"wsfs/internal/guest/proto"
 	"wsfs/tarutil"
@@ -26,51 +21,86 @@ import (
 // Name is the argv[0] under which the agent's program runs Main.
 const Name = "snapd-file"
 
-// ReportFD is the descriptor to which a worker writes its result or error.
-const ReportFD = 3
-
-// Main runs the file call given as the program's argument, with the call's data on stdin and
-// stdout. SIGTERM aborts it.
-func Main() error {
-	var call proto.FileCall
-	if len(os.Args) != 2 || json.Unmarshal([]byte(os.Args[1]), &call) != nil {
-		return errors.New("only the agent starts " + Name)
-	}
-	var outcome proto.Message
-	result, err := runFileOp(call)
-	if err == nil {
-		outcome.Body, err = json.Marshal(result)
-	}
-	if err != nil {
-		outcome.Error = fileFailure(call, err)
-	}
-	_ = os.Stdout.Close() // the agent reads stdout to its end before it reads the report
-	return json.NewEncoder(os.NewFile(ReportFD, "report")).Encode(outcome)
+// Request is a call for a worker. It is sent as one frame, followed by the stream of the call's
+// input if it has one. The worker answers with the stream of the output, and an Outcome.
+type Request struct {
+	proto.FileCall
+	As     User   `json:"as"`
+	Device uint64 `json:"device,omitempty"` // of the mount that FileCall.Stream names
 }
 
-func runFileOp(c proto.FileCall) (any, error) {
-	name := string(c.Path)
+// Outcome is the result or the error of a call.
+type Outcome struct {
+	proto.Message
+	// Last says that the worker ends, because it has not read all of the call's input.
+	Last bool `json:"last,omitempty"`
+}
+
+// Main serves requests from stdin. Closing that aborts a call that has input, and ends the worker.
+func Main() error {
+	if len(os.Args) != 1 || os.Getuid() != 0 {
+		return errors.New("only the agent starts " + Name)
+	}
+	return serve(os.Stdin, os.Stdout)
+}
+
+// serve changes the user of its thread, so that thread never runs another goroutine.
+func serve(requests, replies *os.File) error {
+	runtime.LockOSThread()
+	in, out := newInbox(requests), bufio.NewWriterSize(replies, smallBuffer)
+	for {
+		var r Request
+		if err := ReadValue(in.frames, &r); errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		var outcome Outcome
+		input := &input{inbox: in}
+		restore, err := r.As.become(r.Op == proto.FileOwn)
+		if err != nil {
+			return err
+		}
+		result, err := run(r, input, StreamWriter{out})
+		if err == nil {
+			outcome.Body, err = json.Marshal(result)
+		}
+		if err != nil {
+			outcome.Error = r.Failure(err)
+		}
+		outcome.Last = r.Op.HasInput() && !input.ended.Load()
+		if err := errors.Join(restore(), StreamWriter{out}.End(), WriteValue(out, outcome), out.Flush()); err != nil || outcome.Last {
+			return err
+		}
+		if r.Op == proto.FilePack || r.Op == proto.FileUnpack {
+			debug.FreeOSMemory() // or every pause would store the buffers
+		}
+	}
+}
+
+func run(r Request, in *input, out io.Writer) (any, error) {
+	c, name := r.FileCall, string(r.Path)
 	switch c.Op {
 	case proto.FileRead:
-		return nil, readFile(os.Stdout, name, c.Offset, c.Length)
+		return nil, readFile(out, name, c.Offset, c.Length)
 	case proto.FileWrite:
-		_, input := abortableInput()
-		return writeFile(input, c)
+		return writeFile(in, c)
 	case proto.FileStat:
 		return statFile(name, !c.NoFollow, c.MissingOK)
 	case proto.FileList:
-		return nil, listDir(os.Stdout, name, string(c.Name), int(c.Length))
+		return nil, listDir(out, name, string(c.Name), int(c.Length))
 	case proto.FileMkdir:
 		return nil, makeDir(name, c.Mode, c.Recursive)
 	case proto.FileRemove:
 		return nil, removeFile(name, c.Recursive)
 	case proto.FilePack:
-		return shortenPaths(tarutil.Pack(context.Background(), os.Stdout, name, string(c.Name)))
+		return shortenPaths(tarutil.Pack(context.Background(), out, name, string(c.Name)))
 	case proto.FileUnpack:
-		ctx, input := abortableInput()
-		return shortenPaths(tarutil.Unpack(ctx, input, name, string(c.Name)))
+		return shortenPaths(tarutil.Unpack(in.untilAborted(), in, name, string(c.Name)))
 	case proto.FileOwn:
-		return nil, own(os.Stdin, name)
+		return nil, own(in, name)
+	case proto.FileLocate:
+		return locate(r), nil
 	}
 	return nil, proto.UnknownCall("file." + string(c.Op))
 }
@@ -101,42 +131,4 @@ func shortenPaths(s tarutil.Summary, err error) (tarutil.Summary, error) {
 		}
 	}
 	return s, err
-}
-
-// abortableInput returns a context and stdin for an operation that must clean up when it is
-// aborted. SIGTERM then cancels the context and fails the read, instead of killing the process.
-func abortableInput() (context.Context, io.Reader) {
-	ctx, _ := signal.NotifyContext(context.Background(), unix.SIGTERM)
-	_ = unix.SetNonblock(0, true) // it is a pipe
-	input := os.NewFile(0, "input")
-	context.AfterFunc(ctx, func() { _ = input.SetReadDeadline(time.Now()) })
-	return ctx, input
-}
-
-var errnoCodes = map[unix.Errno]string{
-	unix.ENOENT: proto.CodeNoFile, unix.EEXIST: proto.CodeFileExists,
-	unix.EACCES: proto.CodePermission, unix.EPERM: proto.CodePermission, unix.EROFS: proto.CodeReadOnly,
-	unix.EISDIR: proto.CodeIsDirectory, unix.ENOTDIR: proto.CodeNotDirectory, unix.ENOTEMPTY: proto.CodeNotEmpty,
-	unix.ENOSPC: proto.CodeNoSpace, unix.EDQUOT: proto.CodeNoSpace, unix.EFBIG: proto.CodeNoSpace,
-	unix.ELOOP: proto.CodeBadPath, unix.ENAMETOOLONG: proto.CodeBadPath, unix.EILSEQ: proto.CodeBadPath,
-	unix.EINVAL: proto.CodeBadPath, unix.EBUSY: proto.CodeBadPath,
-}
-
-func fileFailure(c proto.FileCall, err error) *proto.Error {
-	code := proto.CodeFailed
-	if known, ok := errors.AsType[*proto.Error](err); ok {
-		code = known.Code
-	} else if _, ok := errors.AsType[*tarutil.Error](err); ok {
-		code = proto.CodeBadArchive
-	} else if errno, ok := errors.AsType[unix.Errno](err); ok && errnoCodes[errno] != "" {
-		code = errnoCodes[errno]
-	}
-	if failed, ok := errors.AsType[*fs.PathError](err); ok && c.Op != proto.FileUnpack {
-		// Name the failing path only if it differs from the caller's: a parent or a descendant.
-		err = failed.Err
-		if path.IsAbs(failed.Path) && failed.Path != string(c.Path) {
-			err = fmt.Errorf("at %.300q: %w", failed.Path, err)
-		}
-	}
-	return &proto.Error{Code: code, Message: fmt.Sprintf("%s %.300q: %v", c.Op, c.Path, err)}
 }
