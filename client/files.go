@@ -174,13 +174,13 @@ func (f Files) RemoveTree(ctx context.Context, path string) error {
 	return f.c.do(ctx, http.MethodDelete, f.route("", path, map[string]any{"recursive": true}), nil)
 }
 
-// Pack runs [tarutil.Pack] in the guest. The guest is untrusted, so read the archive with a
+// Pack is [tarutil.Pack] on the guest's files. The guest is untrusted, so read the archive with a
 // validating reader, such as [tarutil.Unpack].
 func (f Files) Pack(ctx context.Context, dst io.Writer, path, as string) (tarutil.Summary, error) {
 	return f.c.download(ctx, f.route("/tree", path, map[string]any{"as": as, "summary": true}), dst)
 }
 
-// Unpack runs [tarutil.Unpack] in the guest.
+// Unpack is [tarutil.Unpack] on the guest's files.
 func (f Files) Unpack(ctx context.Context, src io.Reader, dir, only string) (tarutil.Summary, error) {
 	return upload[tarutil.Summary](ctx, f.c, f.route("/tree", dir, map[string]any{"only": only}), src)
 }

@@ -58,7 +58,10 @@ func (f Files) call(ctx context.Context, name string, call link.FileCall) error 
 		}
 		call.Path, call.User = []byte(name), cmp.Or(f.user, r.JobUser())
 		call.Stall, call.Frozen, call.StartLock = v.guest.Timeout, v.guest.Frozen, v.guest.NewCalls
-		err := v.guest.Agent.CallFile(ctx, call)
+		done, err := v.mounts.CopyTree(ctx, call)
+		if !done {
+			err = v.guest.Agent.CallFile(ctx, call)
+		}
 		if err != nil || r.ModeInUse != model.FUSE || !mayHaveWritten(call, r.WorkspaceDir()) {
 			return err
 		}
@@ -169,13 +172,13 @@ func (f Files) Own(ctx context.Context, dir string, names ...string) error {
 	return f.call(ctx, dir, link.FileCall{FileCall: fileCall{Op: proto.FileOwn}, Input: strings.NewReader(strings.Join(names, "\x00") + "\x00")})
 }
 
-// Pack runs [tarutil.Pack] in the guest.
+// Pack is [tarutil.Pack] on the guest's files.
 func (f Files) Pack(ctx context.Context, dst io.Writer, name, as string) (s tarutil.Summary, err error) {
 	err = f.call(ctx, name, link.FileCall{FileCall: fileCall{Op: proto.FilePack, Name: []byte(as)}, Output: dst, Result: &s})
 	return checkSummary(s), err
 }
 
-// Unpack runs [tarutil.Unpack] in the guest.
+// Unpack is [tarutil.Unpack] on the guest's files.
 func (f Files) Unpack(ctx context.Context, src io.Reader, dir, only string) (s tarutil.Summary, err error) {
 	err = f.call(ctx, dir, link.FileCall{FileCall: fileCall{Op: proto.FileUnpack, Name: []byte(only)}, Input: src, Result: &s})
 	return checkSummary(s), err

@@ -50,6 +50,7 @@ type Conn struct {
 
 	dispatcher *dispatch.Dispatcher
 	fs         *vfs.FS
+	restricted *vfs.FS // fs with Options.Rules applied
 	opts       Options
 	ledger     *ledger.Ledger
 	nodes      nodeTable
@@ -87,6 +88,7 @@ func newConn(fs *vfs.FS, opts Options) *Conn {
 	if opts.Rules != nil {
 		fs = fs.WithRules(*opts.Rules)
 	}
+	c.restricted = fs
 	c.dispatcher = dispatch.New(dispatch.Service{
 		Served: served, Capabilities: fuse.CAP_NO_OPENDIR_SUPPORT, Killed: opts.Killed, OverflowDir: opts.OverflowDir,
 		Ledger: l, LastChange: lastChange,

@@ -49,7 +49,10 @@ func Resume(ctx context.Context, fs *vfs.FS, saved []byte, before volume.Root, o
 	}
 	err := fs.Watch(ctx, c, func(now volume.Root) (err error) {
 		c.outdated, err = c.reconcile(ctx, before, now, func(d vfs.Delta) bool { return d.Before.Mode&0o111 != 0 })
-		return err
+		if err != nil {
+			return err
+		}
+		return c.findUnlinked(ctx) // an Unpack that was under way has left some
 	})
 	if err != nil {
 		return nil, fmt.Errorf("catch up with changes to the workspace: %w", err)
@@ -57,10 +60,11 @@ func Resume(ctx context.Context, fs *vfs.FS, saved []byte, before volume.Root, o
 	return c, nil
 }
 
-// Invalidate makes a resumed kernel drop what has changed since Save.
+// Invalidate makes a resumed kernel drop what has changed since Save, and an adopted one what
+// an Unpack of the dead server's has changed.
 func (c *Conn) Invalidate(ctx context.Context) error {
 	if len(c.outdated) == 0 {
-		return nil
+		return c.announceEdits(ctx)
 	}
 	if err := c.opts.Notify(ctx, c.outdated); err != nil {
 		return err

@@ -17,13 +17,6 @@ import (
 	"wsfs/tarutil"
 )
 
-var errnoCodes = map[syscall.Errno]string{
-	syscall.ENOENT: proto.CodeNoFile, syscall.EEXIST: proto.CodeFileExists, syscall.EROFS: proto.CodeReadOnly,
-	syscall.EACCES: proto.CodePermission, syscall.EPERM: proto.CodePermission,
-	syscall.EISDIR: proto.CodeIsDirectory, syscall.ENOTDIR: proto.CodeNotDirectory, syscall.ENOTEMPTY: proto.CodeNotEmpty,
-	syscall.ENOSPC: proto.CodeNoSpace, syscall.EBUSY: proto.CodeBadPath,
-}
-
 // runFileCall is a pipes.Task. It takes all its input, acts in one step, and then gives all
 // its output.
 func (m *Machine) runFileCall(ctx context.Context, args json.RawMessage, stream io.ReadWriter) (result any, err error) {
@@ -32,7 +25,7 @@ func (m *Machine) runFileCall(ctx context.Context, args json.RawMessage, stream 
 		return nil, err
 	}
 	var input []byte
-	if c.Op == proto.FileWrite || c.Op == proto.FileUnpack || c.Op == proto.FileOwn {
+	if c.Op.HasInput() {
 		if input, err = io.ReadAll(stream); err != nil {
 			return nil, pipes.ErrAbandoned
 		}
@@ -52,8 +45,8 @@ func (m *Machine) runFileCall(ctx context.Context, args json.RawMessage, stream 
 	if ctx.Err() != nil {
 		return nil, pipes.ErrAbandoned
 	}
-	if errno, ok := errors.AsType[syscall.Errno](err); ok {
-		err = proto.Errorf(cmp.Or(errnoCodes[errno], proto.CodeFailed), "%s %q: %v", c.Op, c.Path, err)
+	if _, ok := errors.AsType[syscall.Errno](err); ok {
+		err = c.Failure(err)
 	}
 	return result, err
 }
@@ -89,6 +82,8 @@ func (m *Machine) fileOp(ctx context.Context, c proto.FileCall, input []byte, ou
 		return nil, m.remove(name, c.Recursive)
 	case proto.FileOwn:
 		return nil, nil // there are no permissions
+	case proto.FileLocate:
+		return m.locate(name, c), nil
 	case proto.FilePack:
 		var summary tarutil.Summary
 		archive := tar.NewWriter(output)
@@ -103,6 +98,23 @@ func (m *Machine) fileOp(ctx context.Context, c proto.FileCall, input []byte, ou
 		return summary, err
 	}
 	return nil, proto.UnknownCall("file." + string(c.Op))
+}
+
+func (m *Machine) locate(dir string, c proto.FileCall) (found proto.Location) {
+	at := m.resolve(dir)
+	mount, ok := at.filesystem.(*fuseMount)
+	if !ok || mount.Stream != c.Stream || at.readOnly && c.ToWrite {
+		return found
+	}
+	for _, other := range m.Mounts {
+		if _, nested := beneath(other.Path, dir); nested && other != mount {
+			return found
+		}
+	}
+	if entry, err := mount.lookup(at.name); err == nil && isDir(entry.Mode) {
+		found = proto.Location{Node: entry.NodeId, Umask: 0o022} // as root, since there are no permissions
+	}
+	return found
 }
 
 func (m *Machine) describe(name string, missingOK bool) (proto.FileInfo, error) {

@@ -25,6 +25,7 @@ type fuseWorkspace struct {
 	relayed
 	conn    *workspacefs.Conn
 	changed bool // since the pause
+	copies  treeCopies
 
 	ledger *ledger.Ledger
 	file   *os.File // of the ledger

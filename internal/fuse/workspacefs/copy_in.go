@@ -1,0 +1,273 @@
+package workspacefs
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"wsfs/internal/base/atomicfile"
+	"wsfs/internal/workspace/vfs"
+	"wsfs/tarutil"
+)
+
+// The bounds of a batch. Its text is the names, link targets and extended attributes of its
+// members, and memberText for each.
+const (
+	maxBatchData = 64 << 20
+	maxBatchText = 1 << 20
+	memberText   = 256
+
+	// textCost is the most bytes of quota that a byte of text can take.
+	textCost = 4
+
+	// forgetWait is how long a kernel may take to forget the files that a batch has replaced.
+	forgetWait = 200 * time.Millisecond
+)
+
+// Unpack is tarutil.Unpack for a user, into the directory that has a node ID.
+//
+// It works in batches. While programs run, the data of a batch goes into files that have no name.
+// Then whileIdle is called with a function that adds the members, and tells the kernel. It must run
+// that while no program is in a system call, and no other Unpack is in whileIdle. Or else the kernel
+// could act on a name that it has cached, and never learn what it has really changed.
+func (c *Conn) Unpack(ctx context.Context, user User, node uint64, src io.Reader, only string, whileIdle func(func() error) error) (tarutil.Summary, error) {
+	if c.fs.Writer() == nil {
+		return tarutil.Summary{}, syscall.EROFS
+	}
+	u := &unpacking{copier: copier{c, ctx, user}, whileIdle: whileIdle, files: map[*tarutil.Entry]*stagedFile{}}
+	dir, err := u.openNode(node)
+	if err != nil {
+		return tarutil.Summary{}, err
+	}
+	if u.archive, err = tarutil.NewUnpacker(ctx, src, target{dir, u}, only); err != nil {
+		return tarutil.Summary{}, err
+	}
+	defer u.archive.Close()
+	defer u.uninterrupted(u.discardBatch)
+	readErr := u.readAll()
+	if u.stopped {
+		return tarutil.Summary{}, readErr
+	}
+	if err := cmp.Or(u.addBatch(true), readErr); err != nil {
+		return tarutil.Summary{}, err
+	}
+	return u.summary, nil
+}
+
+// unpacking is one call of Unpack.
+type unpacking struct {
+	copier
+	archive   *tarutil.Unpacker
+	whileIdle func(func() error) error
+	stopped   bool // addBatch has failed
+	summary   tarutil.Summary
+
+	// These describe the batch.
+	members           []*tarutil.Entry
+	files             map[*tarutil.Entry]*stagedFile
+	data, text, names int64
+
+	replaced []uint64 // the inodes that lost their last name in the last batch
+}
+
+func (u *unpacking) readAll() error {
+	for {
+		e, err := u.archive.Next()
+		if errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		if u.text > maxBatchText || u.data > maxBatchData || !u.hasRoomFor(e) {
+			if err := u.addBatch(false); err != nil {
+				return err
+			}
+			u.awaitRoomFor(e)
+		}
+		if e.Type == tarutil.File {
+			if err := u.stage(e); err != nil {
+				return err
+			}
+		}
+		u.members = append(u.members, e)
+		u.data, u.text, u.names = u.data+min(e.Size, maxBatchData+1), u.text+textOf(e), u.names+namesOf(e)
+		if e.Type == tarutil.File && u.files[e].err != nil {
+			// That ends the copy, unless the file is left out anyway.
+			if err := u.addBatch(false); err != nil {
+				return err
+			}
+		}
+	}
+}
+
+func textOf(e *tarutil.Entry) int64 {
+	size := memberText + len(e.Path) + len(e.Link)
+	for name, value := range e.Xattrs {
+		size += len(name) + len(value)
+	}
+	return int64(size)
+}
+
+// namesOf returns the most inodes that a member can add.
+func namesOf(e *tarutil.Entry) int64 { return int64(strings.Count(e.Path, "/") + 1) }
+
+// hasRoomFor reports whether the quota surely has room for the batch and one more member. Near the
+// quota each member is thus a batch, and has the room that the members before it have freed.
+func (u *unpacking) hasRoomFor(e *tarutil.Entry) bool {
+	_, free := u.fs.Space()
+	return e.Size <= free.Bytes-vfs.BlockSize-textCost*(u.text+textOf(e)) && u.names+namesOf(e) < free.Inodes
+}
+
+// awaitRoomFor waits a moment for the room of replaced files. One that a program has open keeps it.
+func (u *unpacking) awaitRoomFor(e *tarutil.Entry) {
+	isGone := func(ino uint64) bool {
+		_, err := u.fs.Stat(u.ctx, ino)
+		return err != nil
+	}
+	for began := time.Now(); !u.hasRoomFor(e) && time.Since(began) < forgetWait; time.Sleep(forgetWait / 100) {
+		if u.replaced = slices.DeleteFunc(u.replaced, isGone); len(u.replaced) == 0 {
+			break
+		}
+	}
+	u.replaced = nil
+}
+
+// stage writes a member's data to a file without a name. It fails only if the archive does.
+func (u *unpacking) stage(e *tarutil.Entry) error {
+	f := &stagedFile{}
+	u.files[e] = f
+	f.err = u.step(func() error {
+		n, err := u.fs.CreateUnnamed(u.ctx, vfs.RootIno, 0o600, u.stored())
+		if err == nil {
+			f.handle = u.handleOf(&n)
+		}
+		return err
+	})
+	var end int64
+	for f.err == nil {
+		offset, run, err := u.archive.ReadRun()
+		if errors.Is(err, io.EOF) {
+			break
+		} else if err != nil {
+			return err
+		}
+		f.err, end = f.write(offset, run), offset+int64(len(run))
+	}
+	if f.err == nil && end < e.Size {
+		f.err = f.on("", func(n *vfs.Inode) error {
+			_, err := u.fs.SetAttr(u.ctx, n.Ino, vfs.SetSize, vfs.Inode{Size: uint64(e.Size)})
+			return err
+		})
+	}
+	return context.Cause(u.ctx)
+}
+
+// uninterrupted runs fn even if the caller has gone, but not for longer than a store may be away.
+func (u *unpacking) uninterrupted(fn func()) {
+	caller := u.ctx
+	ctx, cancel := u.fs.Writer().WithSyncTimeout(u.dispatcher.Context())
+	defer cancel()
+	u.ctx = ctx
+	fn()
+	u.ctx = caller
+}
+
+// addBatch adds the members of the batch, and starts a new one. After the last batch or an error,
+// it also finishes the directories.
+func (u *unpacking) addBatch(last bool) error {
+	if len(u.members) == 0 && !last {
+		return nil
+	}
+	err := u.whileIdle(func() (err error) {
+		u.uninterrupted(func() {
+			for i := 0; i < len(u.members) && err == nil; i++ {
+				err = u.archive.Add(u.members[i])
+			}
+			if last || err != nil {
+				u.summary = u.archive.Finish()
+			}
+			err = cmp.Or(context.Cause(u.ctx), err)
+		})
+		return errors.Join(err, u.announceEdits(u.dispatcher.Context()))
+	})
+	u.uninterrupted(u.discardBatch)
+	u.stopped = err != nil
+	return err
+}
+
+func (u *unpacking) discardBatch() {
+	for _, f := range u.files {
+		f.Discard()
+	}
+	clear(u.files)
+	u.members, u.data, u.text, u.names = nil, 0, 0, 0
+}
+
+// stagedFile implements tarutil.NewFile.
+type stagedFile struct {
+	handle       // zero unless the file exists and has no name
+	err    error // of writing its data
+
+	// These are set by Create.
+	dir  target
+	name string
+}
+
+func (f *stagedFile) write(offset int64, data []byte) error {
+	return f.on("", func(n *vfs.Inode) (err error) {
+		for done := 0; done < len(data) && err == nil; done += vfs.MaxWrite {
+			_, err = f.fs.Write(f.ctx, n.Ino, uint64(offset)+uint64(done), data[done:min(len(data), done+vfs.MaxWrite)], 0)
+		}
+		return err
+	})
+}
+
+func (f *stagedFile) SetXattr(attribute, value string) error {
+	return f.on("", func(n *vfs.Inode) error { return f.setXattr(n, attribute, value) })
+}
+
+func (f *stagedFile) Commit(mode uint32, modTime time.Time) error {
+	dir, name := f.dir, f.name
+	if _, err := dir.Stat(name); err == nil {
+		name = atomicfile.TempName(name)
+	}
+	err := dir.edit(name, func(parent *vfs.Inode) error {
+		n, err := f.inode()
+		if err != nil {
+			return err
+		}
+		fields, to := vfs.SetPerm|vfs.SetGID|vfs.SetMtime, vfs.Inode{Mode: mode, Owner: f.stored(), Mtime: vfs.TimeOf(modTime)}
+		if parent.Mode&syscall.S_ISGID != 0 {
+			to.GID = parent.GID
+		}
+		if modTime.IsZero() {
+			fields &^= vfs.SetMtime
+		}
+		if _, err = f.fs.SetAttr(f.ctx, n.Ino, fields, to); err == nil {
+			_, err = f.restricted.Link(f.ctx, n.Ino, parent.Ino, name)
+		}
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	f.handle = handle{}
+	if name != f.name {
+		if err = dir.Rename(name, f.name); err != nil {
+			_ = dir.Remove(name)
+		}
+	}
+	return err
+}
+
+func (f *stagedFile) Discard() {
+	if f.copier != nil {
+		_ = f.on("", func(n *vfs.Inode) error { return f.fs.Reclaim(f.ctx, n.Ino) }) // or else the next server does
+		f.handle = handle{}
+	}
+}
