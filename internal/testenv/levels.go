@@ -3,6 +3,7 @@ package testenv
 import (
 	"errors"
 	"os"
+	"strconv"
 	"testing"
 )
 
@@ -43,6 +44,19 @@ func Scale[T any](usual, long T) T {
 		return long
 	}
 	return usual
+}
+
+// Setting returns the number in an environment variable, or usual if that is not set.
+func Setting(t testing.TB, variable string, usual int) int {
+	t.Helper()
+	if os.Getenv(variable) == "" {
+		return usual
+	}
+	n, err := strconv.Atoi(os.Getenv(variable))
+	if err != nil {
+		t.Fatalf("%s: %v", variable, err)
+	}
+	return n
 }
 
 // Require ends the test if missing is not nil. The error says what this machine

@@ -56,9 +56,18 @@ type Node struct {
 // Tree maps relative paths to nodes. The root is ".".
 type Tree map[string]Node
 
-// Scan reads the tree at dir. Holes cost no time where lseek can find them.
+// Scan is Read that fails the test on an error.
 func Scan(t testing.TB, dir string) Tree {
 	t.Helper()
+	tree, err := Read(dir)
+	if err != nil {
+		t.Fatalf("scan %s: %v", dir, err)
+	}
+	return tree
+}
+
+// Read reads the tree at dir. Holes cost no time where lseek can find them.
+func Read(dir string) (Tree, error) {
 	tree, first, buf := Tree{}, map[[2]uint64]string{}, make([]byte, 256<<10)
 	err := filepath.WalkDir(dir, func(path string, d fs.DirEntry, err error) error {
 		if err != nil {
@@ -92,10 +101,7 @@ func Scan(t testing.TB, dir string) Tree {
 		tree[rel] = n
 		return err
 	})
-	if err != nil {
-		t.Fatalf("scan %s: %v", dir, err)
-	}
-	return tree
+	return tree, err
 }
 
 // digest hashes each page that is not all zeros, with its offset.
@@ -145,7 +151,9 @@ func readXattrs(path string, buf []byte) (map[string]string, error) {
 			continue
 		}
 		n, err := unix.Lgetxattr(path, name, buf)
-		if err != nil {
+		if errors.Is(err, unix.ENODATA) { // a hydrate can give a symlink an attribute that Linux hides
+			continue
+		} else if err != nil {
 			return nil, &fs.PathError{Op: "getxattr " + name, Path: path, Err: err}
 		}
 		xattrs[name] = string(buf[:n])

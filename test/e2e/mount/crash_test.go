@@ -101,10 +101,10 @@ func writeDirect(path string, offset int, data []byte) error {
 func TestKill9(t *testing.T) {
 	t.Parallel()
 	s := newProxiedSite(t)
-	r := rand.New(rand.NewPCG(uint64(setting(t, "WSFS_KILL_SEED", 1)), 0))
+	r := rand.New(rand.NewPCG(uint64(testenv.Setting(t, "WSFS_KILL_SEED", 1)), 0))
 	const small = "--cache-size=16M" // so that a commit is mostly under way
 	m, h := s.Mount(workspace, small), &history{now: files{}, states: []string{files{}.String()}}
-	for run := range setting(t, "WSFS_KILL_RUNS", testenv.Scale(6, 20)) {
+	for run := range testenv.Setting(t, "WSFS_KILL_RUNS", testenv.Scale(6, 20)) {
 		s.proxy.Set(pick(r, testenv.Fault{}, testenv.Fault{Latency: 20 * time.Millisecond},
 			testenv.Fault{Method: "PUT", Skip: r.IntN(5), Times: 2, LoseReply: true}))
 		for range r.IntN(300) {

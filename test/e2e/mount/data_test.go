@@ -11,6 +11,8 @@ import (
 	"github.com/minio/minio-go/v7"
 	"golang.org/x/sys/unix"
 
+	"wsfs/internal/testenv/fsmodel"
+
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv"
 )
@@ -74,7 +76,7 @@ func TestCopyFileRangeSharesChunks(t *testing.T) {
 	m = s.move(m)
 	_, before := s.packs()
 	src, dst := open(t, m.Path("original")), open(t, m.Path("copy"))
-	if n, err := copyRange(int(src.Fd()), 0, int(dst.Fd()), 0, len(data)); err != nil || n != len(data) {
+	if n, err := fsmodel.CopyRange(int(src.Fd()), 0, int(dst.Fd()), 0, len(data)); err != nil || n != len(data) {
 		t.Fatalf("copied %d bytes: %v", n, err)
 	}
 	must(t, errors.Join(src.Close(), dst.Close(), os.Remove(m.Path("original"))))
@@ -179,7 +181,7 @@ func TestQuota(t *testing.T) {
 	full, other := open(t, m.Path("fill")), open(t, m.Path("other"))
 	must(t, full.Sync())
 	wantErrno(t, "fallocate", unix.Fallocate(int(other.Fd()), 0, 0, mib), unix.ENOSPC)
-	_, err := copyRange(int(full.Fd()), 0, int(other.Fd()), 0, mib)
+	_, err := fsmodel.CopyRange(int(full.Fd()), 0, int(other.Fd()), 0, mib)
 	wantErrno(t, "copy_file_range", err, unix.ENOSPC)
 	must(t, other.Truncate(1<<30))
 	wantErrno(t, "fallocate in a hole", unix.Fallocate(int(other.Fd()), 0, 0, mib), unix.ENOSPC)

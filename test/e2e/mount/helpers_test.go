@@ -236,17 +236,6 @@ sys.stdin.read()
 	}
 }
 
-// setting returns a number from the environment.
-func setting(t *testing.T, name string, fallback int) int {
-	t.Helper()
-	if os.Getenv(name) == "" {
-		return fallback
-	}
-	n, err := strconv.Atoi(os.Getenv(name))
-	must(t, err)
-	return n
-}
-
 // diskUsage returns the bytes in the files beneath a directory that may be changing.
 func diskUsage(dir string) (total int64) {
 	_ = filepath.Walk(dir, func(_ string, info os.FileInfo, err error) error {

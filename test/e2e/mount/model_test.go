@@ -1,13 +1,15 @@
 package mount_test
 
 import (
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"strings"
 	"testing"
-	"time"
 
+	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv"
+	"wsfs/internal/testenv/fsmodel"
 	"wsfs/internal/testenv/trees"
 )
 
@@ -17,36 +19,31 @@ import (
 func TestModel(t *testing.T) {
 	t.Parallel()
 	testenv.RequireRoot(t)
-	first, steps := setting(t, "WSFS_MODEL_SEED", 1), setting(t, "WSFS_MODEL_STEPS", testenv.Scale(3000, 6000))
-	for seed := first; seed < first+setting(t, "WSFS_MODEL_RUNS", testenv.Scale(1, 3)); seed++ {
+	first, steps := testenv.Setting(t, "WSFS_MODEL_SEED", 1), testenv.Setting(t, "WSFS_MODEL_STEPS", testenv.Scale(3000, 6000))
+	for seed := first; seed < first+testenv.Setting(t, "WSFS_MODEL_RUNS", testenv.Scale(1, 3)); seed++ {
 		t.Run(fmt.Sprint("seed=", seed), func(t *testing.T) { runModel(t, uint64(seed), steps) })
 	}
 }
 
 func runModel(t *testing.T, seed uint64, steps int) {
 	s := newSite(t)
-	m := s.Mount(workspace)
-	disk, mount := &side{root: t.TempDir()}, &side{root: m.Dir}
-	defer disk.closeAll()
-	defer mount.closeAll()
-	r := rand.New(rand.NewPCG(seed, 0))
-	var history []string
+	m, disk := s.Mount(workspace), t.TempDir()
+	model := fsmodel.New(seed, disk, m.Dir)
+	defer model.CloseAll()
 	compareTrees := func() {
-		if lines := trees.Diff(scanSettled(t, disk.root), scanSettled(t, mount.root), trees.Root); len(lines) > 0 {
-			t.Fatalf("after %d calls the mount differs from the disk:\n%s", len(history), strings.Join(lines, "\n"))
+		t.Helper()
+		want, diskErr := fsmodel.Scan(disk)
+		got, mountErr := fsmodel.Scan(m.Dir)
+		must(t, errors.Join(diskErr, mountErr))
+		if lines := trees.Diff(want, got, trees.Root); len(lines) > 0 {
+			t.Fatalf("after %d calls the mount differs from the disk:\n%s", model.Steps, strings.Join(lines, "\n"))
 		}
 	}
 	for step := range steps {
-		call := randomCall(r, disk)
-		want, got := call.run(disk), call.run(mount)
-		history = append(history, fmt.Sprintf("%d: %s = %s", step, call.text, want))
-		if got != want {
-			t.Fatalf("the mount answered the last call with %s:\n%s", got, strings.Join(history[max(0, step-30):], "\n"))
-		}
-		switch event := r.IntN(1500); {
+		must(t, model.Step())
+		switch event := model.Rand.IntN(1500); {
 		case event < 3:
-			disk.closeAll()
-			mount.closeAll()
+			model.CloseAll()
 			if event == 0 {
 				m.Kill()
 				m = s.MountOn(m.Dir, workspace)
@@ -58,27 +55,14 @@ func runModel(t *testing.T, seed uint64, steps int) {
 			s.Run("snapshot", workspace, fmt.Sprint("at-", step)) // commits, while files stay open
 		}
 	}
-	disk.closeAll()
-	mount.closeAll()
+	model.CloseAll()
 	compareTrees()
 	s.move(m)
 	compareTrees()
 	s.fsck()
 }
 
-// settled hides the times that came from a clock, and keeps those that a call set.
-func settled(when time.Time) time.Time {
-	if when.Unix() > latestSetTime {
-		return time.Time{}
-	}
-	return when.UTC()
-}
+// This compiles only if the model aims at the edges of real chunks.
+var _ = [volume.ChunkSize]byte([fsmodel.ChunkSize]byte{})
 
-func scanSettled(t *testing.T, dir string) trees.Tree {
-	tree := trees.Scan(t, dir)
-	for path, node := range tree {
-		node.ModTime = settled(node.ModTime)
-		tree[path] = node
-	}
-	return tree
-}
+func pick[T any](r *rand.Rand, choices ...T) T { return choices[r.IntN(len(choices))] }

@@ -29,7 +29,7 @@ func (s *site) killServer(m *hosts.Mount) {
 
 func TestAMountOutlivesItsServer(t *testing.T) {
 	t.Parallel()
-	s, r := newSite(t), rand.New(rand.NewPCG(uint64(setting(t, "WSFS_KILL_SEED", 1)), 0))
+	s, r := newSite(t), rand.New(rand.NewPCG(uint64(testenv.Setting(t, "WSFS_KILL_SEED", 1)), 0))
 	source, archive := filepath.Join(t.TempDir(), "tree"), filepath.Join(t.TempDir(), "tree.tar")
 	for i := range 600 {
 		path := filepath.Join(source, fmt.Sprint("d", i%30), fmt.Sprint("f", i))
@@ -64,7 +64,7 @@ func TestAMountOutlivesItsServer(t *testing.T) {
 		}
 		swapped <- err
 	}()
-	kills := setting(t, "WSFS_KILL_RUNS", testenv.Scale(4, 10))
+	kills := testenv.Setting(t, "WSFS_KILL_RUNS", testenv.Scale(4, 10))
 	for i := range kills {
 		time.Sleep(time.Duration(r.IntN(150)+2000*min(i/25, 1)) * time.Millisecond) // a keeper gives up at 30 a minute
 		s.killServer(m)

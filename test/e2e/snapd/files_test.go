@@ -61,14 +61,18 @@ func (f guestFiles) beginWrite(d *daemon, sandbox, path string, data []byte) (fi
 		done <- err
 	}()
 	must(w.Write(data))
-	d.await(sandbox, `ls -l /proc/$(cat /sys/fs/cgroup/jobs/files/cgroup.procs)/fd 2>/dev/null | grep -q 'snapd-part\|deleted'`)
+	d.await(sandbox, workersFiles+` | grep -q 'snapd-part\|deleted'`)
 	return func(err error) error {
 		_ = w.CloseWithError(err)
 		return <-done
 	}
 }
 
-const noFileCalls = `[ -z "$(cat /sys/fs/cgroup/jobs/files/cgroup.procs)" ]`
+const (
+	fileWorkers  = `$(cat /sys/fs/cgroup/jobs/files/cgroup.procs)`
+	workersFiles = `for p in ` + fileWorkers + `; do ls -l /proc/$p/fd 2>/dev/null; done`
+	noFileCalls  = `! ` + workersFiles + ` | grep -q '/workspace\|/mnt\|deleted\|pagemap'`
+)
 
 func randomBytes(size int) []byte {
 	data := make([]byte, size)
@@ -122,6 +126,20 @@ func TestFiles(t *testing.T) {
 		reply := must(http.Get(d.url + "/v1/sandboxes/box/files?path=/proc/version"))
 		defer reply.Body.Close()
 		contains(t, string(must(io.ReadAll(reply.Body))), "Linux version")
+	})
+
+	run("one process serves all users, and is replaced if it dies", func(t *testing.T, d *daemon, f guestFiles) {
+		worker := f.text("/proc/self/stat")
+		contains(t, d.files("box", "app").text("/proc/thread-self/status"), "Uid:\t1000\t1000\t0\t1000\n", "Groups:\t2000 \n", "CapEff:\t0000000000000000\n")
+		equal(t, "the worker", d.sh("box", "echo "+fileWorkers), strings.Fields(worker)[0]+"\n")
+		equal(t, "the jobs' tasks", must(d.api.Stats(t.Context(), "box")).Tasks, 0)
+		for _, signal := range []string{"STOP", "KILL"} {
+			d.sh("box", "kill -"+signal+" "+fileWorkers)
+			if signal == "KILL" {
+				d.await("box", `[ -z "`+fileWorkers+`" ]`)
+			}
+			contains(t, f.text("/proc/thread-self/status"), "Uid:\t0\t0\t0\t0\n")
+		}
 	})
 
 	run("errors", func(t *testing.T, d *daemon, f guestFiles) {

@@ -141,6 +141,9 @@ func pauseAndUpgrade(t *testing.T, oldSnapd, oldQEMU, newQEMU string) {
 	d.snapd("cp", local+"/sent", "box:/root/copy")
 	d.snapd("cp", "box:/root/copy", local+"/back")
 	equal(t, "the file that was copied in and out", string(must(os.ReadFile(local+"/back"))), "copied\n")
+	d.snapd("cp", local, "box:tree")
+	d.snapd("cp", "box:tree", local+"/tree")
+	equal(t, "a file of the tree that was copied in and out", string(must(os.ReadFile(local+"/tree/sent"))), "copied\n")
 
 	d.snapd("pause", "box")
 	d.nothingRemains()

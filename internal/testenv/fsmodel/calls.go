@@ -1,7 +1,8 @@
-package mount_test
+package fsmodel
 
 import (
 	"cmp"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"hash/crc32"
@@ -12,13 +13,17 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
-
-	"wsfs/internal/storage/volume"
 )
+
+// ChunkSize is volume.ChunkSize, which a program for guests should not have to link the store for.
+const ChunkSize = 128 << 10
 
 const latestSetTime = 1_500_000_000
 
-// side is one of the two trees of the model test, with its open files.
+// Names has the names that the calls use.
+var Names = []string{"a", "b", "c", "d", "e", "\xff \n"}
+
+// side is one of the trees of a Model, with its open files.
 type side struct {
 	root string
 	fds  [4]int // zero while closed
@@ -39,8 +44,8 @@ func (s *side) closeAll() {
 	}
 }
 
-// modelCall is a call whose arguments are chosen. It describes all that it sees.
-type modelCall struct {
+// call is a call whose arguments are chosen. It describes all that it sees.
+type call struct {
 	text string
 	run  func(*side) string
 }
@@ -57,7 +62,7 @@ func pick[T any](r *rand.Rand, choices ...T) T { return choices[r.IntN(len(choic
 // randomPath mostly follows directories that exist, so that most calls get somewhere.
 func randomPath(r *rand.Rand, disk *side) (path string) {
 	for {
-		path = filepath.Join(path, pick(r, "a", "b", "c", "d", "e", "\xff \n"))
+		path = filepath.Join(path, pick(r, Names...))
 		info, err := os.Lstat(disk.at(path))
 		if isDir := err == nil && info.IsDir(); isDir && r.IntN(3) == 0 || !isDir && r.IntN(25) > 0 {
 			return path
@@ -67,8 +72,8 @@ func randomPath(r *rand.Rand, disk *side) (path string) {
 
 // randomSize favours the edges of pages and chunks.
 func randomSize(r *rand.Rand) int {
-	unit := pick(r, 1, 4096, volume.ChunkSize, volume.ChunkSize)
-	return max(0, unit*r.IntN(6)+pick(r, 0, 0, 0, -1, 1, r.IntN(5000), r.IntN(volume.ChunkSize)))
+	unit := pick(r, 1, 4096, ChunkSize, ChunkSize)
+	return max(0, unit*r.IntN(6)+pick(r, 0, 0, 0, -1, 1, r.IntN(5000), r.IntN(ChunkSize)))
 }
 
 func describe(st *unix.Stat_t, err error) string {
@@ -78,14 +83,28 @@ func describe(st *unix.Stat_t, err error) string {
 	return outcome(err, fmt.Sprintf("%o", st.Mode), st.Nlink, st.Uid, st.Gid, st.Size, settled(time.Unix(st.Mtim.Unix())))
 }
 
-func randomCall(r *rand.Rand, disk *side) modelCall {
-	if r.IntN(2) == 0 {
-		return randomNameCall(r, disk)
-	}
-	return randomFileCall(r, disk)
+func noise(seed uint64, size int) []byte {
+	var key [32]byte
+	binary.LittleEndian.PutUint64(key[:], seed)
+	data := make([]byte, size)
+	_, _ = rand.NewChaCha8(key).Read(data) // never fails
+	return data
 }
 
-func randomNameCall(r *rand.Rand, disk *side) modelCall {
+// mayLink reports whether a call may give the file at a path another name.
+func (m *Model) mayLink(path string, stat func(string) (os.FileInfo, error)) bool {
+	info, err := stat(path)
+	return !m.LinkOnlyFiles || err != nil || info.Mode().IsRegular() || info.IsDir()
+}
+
+func (m *Model) randomCall() call {
+	if m.Rand.IntN(2) == 0 {
+		return m.randomNameCall(m.Rand, m.sides[0])
+	}
+	return m.randomFileCall(m.Rand, m.sides[0])
+}
+
+func (m *Model) randomNameCall(r *rand.Rand, disk *side) call {
 	path, other, number := randomPath(r, disk), randomPath(r, disk), r.IntN(0o10000)
 	attr := pick(r, "user.a", "user.b", "trusted.c")
 	when := unix.Timespec{Sec: r.Int64N(2*latestSetTime) - latestSetTime, Nsec: r.Int64N(1e9)}
@@ -113,12 +132,16 @@ func randomNameCall(r *rand.Rand, disk *side) modelCall {
 	}
 	name := pick(r, "mkdir", "mkdir", "mkfifo", "symlink", "link", "unlink", "unlink", "unlink", "rmdir", "rmdir", "rename", "rename", "rename",
 		"chmod", "chown", "utimes", "utimes", "utimes", "truncate", "setxattr", "setxattr", "removexattr", "look")
-	return modelCall{fmt.Sprintf("%s %q %q %o %d %s", name, path, other, number, size, attr), func(s *side) string {
-		return outcome(changes[name](s)) + " " + look(s.at(path), attr) + " " + look(s.at(filepath.Dir(other)), attr)
+	if name == "link" && !m.mayLink(disk.at(path), os.Lstat) {
+		name = "look"
+	}
+	return call{fmt.Sprintf("%s %q %q %o %d %s", name, path, other, number, size, attr), func(s *side) string {
+		return outcome(changes[name](s)) + " " + Look(s.at(path), attr) + " " + Look(s.at(filepath.Dir(other)), attr)
 	}}
 }
 
-func look(path, attr string) string {
+// Look describes a file, one of its extended attributes, and its listing if it is a directory.
+func Look(path, attr string) string {
 	var st unix.Stat_t
 	if err := unix.Lstat(path, &st); err != nil {
 		return outcome(err)
@@ -133,7 +156,7 @@ func look(path, attr string) string {
 	return strings.Join(seen, " ")
 }
 
-func randomFileCall(r *rand.Rand, disk *side) modelCall {
+func (m *Model) randomFileCall(r *rand.Rand, disk *side) call {
 	slot, source, path := r.IntN(len(disk.fds)), r.IntN(len(disk.fds)), randomPath(r, disk)
 	offset, from, size, seed := int64(randomSize(r)), int64(randomSize(r)), randomSize(r), r.Uint64()
 	flags := unix.O_RDWR | unix.O_NONBLOCK | unix.O_CLOEXEC | pick(r, 0, unix.O_CREAT, unix.O_CREAT, unix.O_CREAT, unix.O_CREAT|unix.O_EXCL,
@@ -150,7 +173,7 @@ func randomFileCall(r *rand.Rand, disk *side) modelCall {
 		"zeros":     func(_ *side, fd int) (int, error) { return unix.Pwrite(fd, make([]byte, size), offset) },
 		"ftruncate": func(_ *side, fd int) (int, error) { return 0, unix.Ftruncate(fd, offset) },
 		"fallocate": func(_ *side, fd int) (int, error) { return 0, unix.Fallocate(fd, mode, offset, int64(size)) },
-		"copy":      func(s *side, fd int) (int, error) { return copyRange(s.fd(source), from, fd, offset, size) },
+		"copy":      func(s *side, fd int) (int, error) { return CopyRange(s.fd(source), from, fd, offset, size) },
 		"mmap":      func(_ *side, fd int) (int, error) { return writeMapped(fd, offset, noise(seed, size)) },
 		"name": func(s *side, fd int) (int, error) {
 			return 0, unix.Linkat(unix.AT_FDCWD, fmt.Sprint("/proc/self/fd/", fd), unix.AT_FDCWD, s.at(path), unix.AT_SYMLINK_FOLLOW)
@@ -165,17 +188,19 @@ func randomFileCall(r *rand.Rand, disk *side) modelCall {
 	name := pick(r, "open", "write", "write", "write", "zeros", "ftruncate", "fallocate", "copy", "copy", "mmap", "name", "read", "read", "read")
 	if disk.fds[slot] == 0 {
 		name = "open"
+	} else if name == "name" && !m.mayLink(fmt.Sprint("/proc/self/fd/", disk.fds[slot]), os.Stat) {
+		name = "read"
 	}
 	text := fmt.Sprintf("%s fd%d %q flags=%o at=%d size=%d mode=%d source=fd%d@%d", name, slot, path, flags, offset, size, mode, source, from)
-	return modelCall{text, func(s *side) string {
+	return call{text, func(s *side) string {
 		n, err := calls[name](s, s.fd(slot))
 		var st unix.Stat_t
 		return outcome(err, n) + " " + describe(&st, unix.Fstat(s.fd(slot), &st))
 	}}
 }
 
-// copyRange goes on after a short copy, but not past the source's first end.
-func copyRange(src int, from int64, dst int, to int64, size int) (total int, err error) {
+// CopyRange goes on after a short copy, but not past the source's first end.
+func CopyRange(src int, from int64, dst int, to int64, size int) (total int, err error) {
 	var st unix.Stat_t
 	if unix.Fstat(src, &st) == nil {
 		size = min(size, int(max(0, st.Size-from)))
