@@ -46,9 +46,20 @@ var pythonLayer = sync.OnceValues(func() ([]byte, error) {
 		l.symlink("/usr/bin/"+builtin, "git")
 	}
 	l.symlink("/usr/bin/python", "python3")
-	l.addPip("/usr/local/lib/" + path.Base(python) + "/dist-packages")
 	return l.finish()
 })
+
+// pipLayer lies on top of pythonLayer. It takes seconds to make, and few tests need it.
+func pipLayer() ([]byte, error) {
+	l := &layer{has: map[string]bool{}}
+	if python, err := filepath.EvalSymlinks(debianPython); !l.fail(err) {
+		l.addPip("/usr/local/lib/" + path.Base(python) + "/dist-packages")
+	}
+	if l.err != nil {
+		return nil, l.err
+	}
+	return l.close()
+}
 
 // addPip unpacks and compiles the wheel that venv installs.
 func (l *layer) addPip(site string) {

@@ -92,7 +92,8 @@ const searchPath = "PATH=/usr/local/bin:/usr/bin:/bin"
 
 // Images has, by name, what pushes each ready-made image and returns its reference.
 var Images = map[string]func() (string, error){
-	"python": pushOnce("python:test", v1.Config{Env: []string{searchPath, "LANG=C.UTF-8"}}, pythonLayer),
+	"python":     pushOnce("python:test", v1.Config{Env: []string{searchPath, "LANG=C.UTF-8"}}, pythonLayer),
+	"python_pip": pushOnce("python:pip", v1.Config{Env: []string{searchPath, "LANG=C.UTF-8"}}, pythonLayer, pipLayer),
 	"python_user": pushOnce("python:user", v1.Config{
 		Env: []string{searchPath, "LANG=C.UTF-8", "GREETING=hello from the image"}, User: "app", WorkingDir: "/home/app",
 	}, pythonLayer, userLayer),
@@ -115,11 +116,11 @@ func reference(t testing.TB, image string, tools ...string) string {
 // coreutils, tar, find, grep and sed, curl and git, and busybox for the rest.
 func Python(t testing.TB) string {
 	t.Helper()
-	return reference(t, "python", debianPython, "curl", "git")
+	return reference(t, "python_pip", debianPython, "curl", "git")
 }
 
-// PythonUser is Python with USER app (1000:1000), WORKDIR /home/app and
-// ENV GREETING="hello from the image".
+// PythonUser is Python without pip, and with USER app (1000:1000), WORKDIR /home/app
+// and ENV GREETING="hello from the image".
 func PythonUser(t testing.TB) string {
 	t.Helper()
 	return reference(t, "python_user", debianPython, "curl", "git")

@@ -32,6 +32,9 @@ def is_set(variable):
     return os.environ.get(variable, "") not in ("", "0", "false")
 
 
+LONG = is_set("WSFS_TEST_LONG")
+
+
 def pytest_addoption(parser):
     parser.addoption("--short", action="store_true", help="skip the tests that need a VM or MinIO")
 
@@ -44,7 +47,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if config.getoption("--short") and "minio" in item.fixturenames:
             item.add_marker(pytest.mark.skip(reason="--short leaves out the tests that need a VM or MinIO"))
-        elif item.get_closest_marker("long") and not is_set("WSFS_TEST_LONG"):
+        elif item.get_closest_marker("long") and not LONG:
             item.add_marker(pytest.mark.skip(reason="runs only in `make test-long`"))
 
 
@@ -139,10 +142,11 @@ def programs(scratch):
 
 @pytest.fixture(scope="session")
 def registry(programs):
-    """The references of the test images: python, python_user and node."""
+    """The references of the test images: python, and for the long tests node."""
     for name in ("busybox", "node", "git", "curl"):
         tool(name)
-    with running(programs / "serve", stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+    images = ["python", "node"] if LONG else ["python"]
+    with running(programs / "serve", *images, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         yield json.loads(process.stdout.readline())
 
 
@@ -154,7 +158,7 @@ def minio(scratch):
         address = f"127.0.0.1:{free.getsockname()[1]}"
     home = {"HOME": str(scratch)}
     env = {"MINIO_ROOT_USER": user, "MINIO_ROOT_PASSWORD": password, **home}
-    env |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CI_CD": "on"}
+    env |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CI_CD": "on", "GOGC": "400"}
     mc_env = {"MC_HOST_minio": f"http://{user}:{password}@{address}", "MC_UPDATE": "off", **home}
     bucket = Bucket("test", f"http://{address}", mc_env)
     with running(tool("minio"), "server", "--quiet", "--address", address, scratch / "minio", env=env) as process:
@@ -187,10 +191,10 @@ def snapd(scratch, programs, minio, registry):
     bucket, store = minio
     key, token = secrets.token_hex(16), secrets.token_hex(16)
     audit_log, log, config = scratch / "audit.jsonl", scratch / "snapd.log", scratch / "snapd.yaml"
-    python, node = registry["python"], registry["node"]
+    aliases = {"microsandbox/" + name: reference for name, reference in registry.items()}
     settings = {
         "audit_log": str(audit_log),
-        "image_aliases": {"python:3.11-slim": python, "microsandbox/python": python, "microsandbox/node": node},
+        "image_aliases": {"python:3.11-slim": registry["python"], **aliases},
         "secrets": {"TOKEN": {"env": "TOKEN"}},
         "private_networks": ["127.0.0.1"],
         "hosts": {"mirror.test": "127.0.0.1"},

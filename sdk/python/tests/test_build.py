@@ -19,7 +19,7 @@ def test_build(client, tmp_path):
     (tmp_path / "note").write_text("kept")
     (tmp_path / "link").symlink_to("note")
     events = []
-    made = client.build("built", tmp_path, build_args={"WORD": "hi"}, cold=True, progress=events.append)
+    made = client.build("built", tmp_path, build_args={"WORD": "hi"}, cold=True, memory_mib=256, progress=events.append)
     try:
         assert (made.name, made.cold) == ("built", True)
         assert [event.line for event in events if event.step] == [1, 3, 4]

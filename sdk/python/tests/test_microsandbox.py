@@ -131,6 +131,7 @@ def test_commands_and_metrics(python):
     assert 0 < metrics["memory_usage"] < 512 and metrics["disk_usage"] > 0 and metrics["cpu_usage"] >= 0
 
 
+@pytest.mark.long  # package repl runs Node's side of this on the host
 def test_node(snapd, wait, client):
     with Box(snapd, wait, NodeSandbox) as node:
         assert node.run("const x = 6\nfunction f(n) {\n\n  return n * x\n}\nconsole.log('é')\nf(7)") == ("é\n42", "")

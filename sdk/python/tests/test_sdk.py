@@ -13,7 +13,7 @@ from datetime import datetime, timezone
 
 import httpx
 import pytest
-from conftest import PATIENCE
+from conftest import LONG, PATIENCE
 
 import wsfs
 from wsfs import errors, models
@@ -234,7 +234,8 @@ def test_states_and_handles(client):
                 call()
         box.remove()
         assert successor.refresh().state == "paused"
-        assert successor.resume(cold=True).state == "running" and successor.jobs() == []
+        if LONG:  # a second boot
+            assert successor.resume(cold=True).state == "running" and successor.jobs() == []
         assert successor.kill().state == "stopped"
     with pytest.raises(errors.IncompatibleError):
         client.attach(json.dumps(json.loads(box.to_json()) | {"format": 2}))
