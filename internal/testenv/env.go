@@ -28,7 +28,7 @@ type Env struct {
 }
 
 var sharedServer = sync.OnceValues(func() (*Server, error) {
-	s, err := StartMinIO()
+	s, err := startThriftyMinIO()
 	if err == nil {
 		onCleanup(s.Close)
 	} else if errors.Is(err, ErrNoMinIO) && !InCI() {

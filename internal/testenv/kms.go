@@ -18,7 +18,7 @@ const KMSKey = "test-key"
 var kmsServer = sync.OnceValues(func() (*Server, error) {
 	key := make([]byte, 32)
 	rand.Read(key)
-	s, err := startMinIO("MINIO_KMS_SECRET_KEY=" + KMSKey + ":" + base64.StdEncoding.EncodeToString(key))
+	s, err := startThriftyMinIO("MINIO_KMS_SECRET_KEY=" + KMSKey + ":" + base64.StdEncoding.EncodeToString(key))
 	if err == nil {
 		onCleanup(s.Close)
 	}

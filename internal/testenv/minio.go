@@ -43,14 +43,19 @@ type Server struct {
 
 // StartMinIO returns a server that is ready for requests. Tests share one
 // through MinIO instead.
-func StartMinIO() (*Server, error) { return startMinIO() }
+func StartMinIO() (*Server, error) { return startMinIO(os.TempDir()) }
 
-func startMinIO(vars ...string) (*Server, error) {
+// startThriftyMinIO trades memory for CPU time. That suits tests, but would skew a benchmark.
+func startThriftyMinIO(vars ...string) (*Server, error) {
+	return startMinIO(Scale(memoryOrTempDir(), os.TempDir()), append(vars, "GOGC=400")...)
+}
+
+func startMinIO(parent string, vars ...string) (*Server, error) {
 	binary, err := LookTool("minio")
 	if err != nil {
 		return nil, ErrNoMinIO
 	}
-	dir, err := newScratch()
+	dir, err := newScratchIn(parent)
 	if err != nil {
 		return nil, err
 	}

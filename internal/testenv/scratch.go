@@ -18,9 +18,11 @@ type scratch struct {
 	lock *os.File
 }
 
-func newScratch() (*scratch, error) {
-	sweepScratch()
-	path, err := os.MkdirTemp("", scratchPattern)
+func newScratch() (*scratch, error) { return newScratchIn(os.TempDir()) }
+
+func newScratchIn(parent string) (*scratch, error) {
+	sweepScratch(parent)
+	path, err := os.MkdirTemp(parent, scratchPattern)
 	if err != nil {
 		return nil, err
 	}
@@ -41,18 +43,23 @@ func (s *scratch) remove() error { return errors.Join(os.RemoveAll(s.path), s.lo
 // there is too little room. An emulated guest's memory is a mapped file, whose
 // page faults cost far less there than on a disk. Call it before any test runs.
 func PreferMemory() {
+	_ = os.Setenv("TMPDIR", memoryOrTempDir()) // the name is valid
+}
+
+func memoryOrTempDir() string {
 	const dir, room = "/dev/shm", 8 << 30
 	var st unix.Statfs_t
 	if os.Getenv("TMPDIR") == "" && unix.Statfs(dir, &st) == nil && st.Flags&(unix.ST_NOEXEC|unix.ST_NODEV) == 0 &&
 		st.Bavail*uint64(st.Bsize) >= room {
-		_ = os.Setenv("TMPDIR", dir) // the name is valid
+		return dir
 	}
+	return os.TempDir()
 }
 
 // sweepScratch removes the directories of processes that have died. It skips new
 // directories, whose process may not have locked them yet.
-func sweepScratch() {
-	paths, _ := filepath.Glob(filepath.Join(os.TempDir(), scratchPattern))
+func sweepScratch(parent string) {
+	paths, _ := filepath.Glob(filepath.Join(parent, scratchPattern))
 	for _, path := range paths {
 		dir, err := os.OpenFile(path, os.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW, 0)
 		if err != nil {
