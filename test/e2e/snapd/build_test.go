@@ -42,25 +42,30 @@ func TestBuild(t *testing.T) {
 	write("note", "one\n")
 	build := func(reused int, flags ...string) outcome {
 		t.Helper()
-		got := d.try(nil, "snapd", append([]string{"build", "app", dir}, flags...)...)
+		got := d.try(nil, "snapd", append([]string{"build", "app", dir, "--memory", "256"}, flags...)...)
 		if got.status != 0 || strings.Count(got.stderr, "(reused)") != reused {
 			t.Fatalf("want %d steps reused: %+v", reused, got)
 		}
 		return got
 	}
 
+	d.plantTemplate()
 	first := build(0, "--cold")
 	contains(t, first.stderr, "line 17: EXPOSE is ignored", "line 3: RUN <<EOF\nprepared\n")
 	equal(t, "output", first.stdout, "app is a cold checkpoint\n")
 	contains(t, d.fails(1, "build", "app", dir), "--replace")
-	equal(t, "cold", decode[client.Checkpoint](build(7, "--replace", "--json").stdout).Cold, false)
-
-	write("note", "two\n")
-	build(5, "--replace", "--start", "sh /workspace/bin/run.sh", "--ready", "test -s /dev/shm/pid")
+	note, reused := "one", 7
+	if testenv.IsLong() { // package build checks on fake VMs which steps are reused
+		equal(t, "cold", decode[client.Checkpoint](build(reused, "--replace", "--json").stdout).Cold, false)
+		note, reused = "two", 5
+		write("note", note+"\n")
+	}
+	last := build(reused, "--json", "--replace", "--start", "sh /workspace/bin/run.sh", "--ready", "test -s /dev/shm/pid")
+	equal(t, "cold", decode[client.Checkpoint](last.stdout).Cold, false)
 	d.snapd("create", "box", "--from", "app")
 	equal(t, "in the sandbox", d.sh("box", `kill -0 $(cat /dev/shm/pid) && echo $GREETING $WHO $(id -u) $PWD; cat made /real/file
 		stat -c '%n %u:%g %a' . note /workspace /workspace/* /workspace/bin/*`), `hello 1000 /srv/app
-two
+`+note+`
 through the link
 . 1000:100 755
 note 0:0 644

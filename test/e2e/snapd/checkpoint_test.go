@@ -43,9 +43,11 @@ func TestCheckpointsThroughTheCommands(t *testing.T) {
 	contains(t, d.fails(2, "create", "warm", "--from", "ready"), "--env KEY", "--cold")
 	d.snapd("create", "warm", "--from", "ready", "--env", "KEY=hunter2")
 	equal(t, "in a warm start", d.sh("warm", askTally), "2 old old\n")
-	d.snapd("create", "cold", "--from", "ready", "--cold")
-	equal(t, "in a cold start", d.sh("cold", "echo $KEY $(ls /dev/shm; cat note /root/note)"), "old old\n")
-	d.snapd("rm", "cold")
+	if testenv.IsLong() { // TestBuild boots from a checkpoint too
+		d.snapd("create", "cold", "--from", "ready", "--cold")
+		equal(t, "in a cold start", d.sh("cold", "echo $KEY $(ls /dev/shm; cat note /root/note)"), "old old\n")
+		d.snapd("rm", "cold")
+	}
 
 	said := d.snapd("rollback", "box", "ready")
 	equal(t, "after the rollback", d.sh("box", askTally), "2 old old\n")

@@ -76,25 +76,32 @@ func (c *conformance) run(t *testing.T) {
 	c.daemons = [2]*daemon{newDaemon(t, env, c.flags...), newDaemon(t, env, c.flags...)}
 	c.noise = make([]byte, 1<<20+12345)
 	must(rand.NewChaCha8([32]byte{1}).Read(c.noise))
-	for _, step := range []struct {
+	type step struct {
 		name string
 		run  func(*daemon)
-	}{
+	}
+	steps := []step{
 		{"boot", c.boot},
 		{"exec", c.exec},
 		{"workspace", c.workspace},
 		{"pause in mid-write", c.firstPause},
 		{"fork", c.fork},
-		{"second pause", c.secondPause},
-		{"bucket", c.bucket},
-		{"file calls", c.fileCalls},
-		{"ports and egress", c.network},
-		{"checkpoint and rollback", c.checkpoint},
-		{"persist and hydrate", c.archive},
-		{"stop and start", c.restart},
-		{"death of the host", c.crash},
-		{"remove", c.remove},
-	} {
+	}
+	// The other tests of this package do the rest on QEMU.
+	if c.driver != "qemu" || testenv.IsLong() {
+		steps = append(steps, []step{
+			{"second pause", c.secondPause},
+			{"bucket", c.bucket},
+			{"file calls", c.fileCalls},
+			{"ports and egress", c.network},
+			{"checkpoint and rollback", c.checkpoint},
+			{"persist and hydrate", c.archive},
+			{"stop and start", c.restart},
+			{"death of the host", c.crash},
+			{"remove", c.remove},
+		}...)
+	}
+	for _, step := range steps {
 		if !t.Run(step.name, func(t *testing.T) { step.run(c.daemons[0].in(t)) }) {
 			return
 		}

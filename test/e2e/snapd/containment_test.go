@@ -21,7 +21,7 @@ func (d *daemon) figure(file, label string) int {
 
 func TestAGuestHarmsOnlyItself(t *testing.T) {
 	t.Parallel()
-	shared := newDaemon(t, testenv.Dir(t))
+	shared := newShell(t, testenv.Dir(t), "GOGC=100").serve() // the default, since its size is checked
 	shared.run(tarOf(map[string]string{"guestcheck": guestcheck(t)}), "snapd", "hydrate", "--workspace", "work", "-")
 	shared.create("bad", "--workspace", "work")
 	shared.create("good")

@@ -75,6 +75,7 @@ func TestAFirecrackerThatCannotBootIsPassedOver(t *testing.T) {
 }
 
 func TestDoctorFindsAQEMUThatBootsButCannotRestore(t *testing.T) {
+	testenv.Long(t) // TestDoctor runs the same check on a sound QEMU
 	testenv.RequireVM(t)
 	t.Parallel()
 	s := newShell(t, testenv.Dir(t), firstOnPath(wrapQEMU(t, "echo out of order; exit 1")))

@@ -12,6 +12,7 @@ import (
 )
 
 func TestForkCopiesMemoryAndWorkspace(t *testing.T) {
+	testenv.Long(t) // TestConformance forks a real VM, and package sandbox checks the rules
 	t.Parallel()
 	d := newDaemon(t, testenv.MinIO(t))
 	d.create("box", "--workspace", "work")
@@ -59,12 +60,14 @@ func TestATemplateHoldsNothingOfASandbox(t *testing.T) {
 	// The first sandbox was the one that left the seed.
 	d.create("second")
 	d.create("third")
-	d.create("cold", "--cold")
 
 	// /dev/null dates from the boot.
 	booted := func(name string) string { return d.sh(name, "stat -c %z /dev/null") }
 	equal(t, "the second's boot", booted("second"), booted("third"))
-	equal(t, "the cold one booted by itself", booted("cold") != booted("second"), true)
+	if testenv.IsLong() { // package sandbox checks this on fake VMs
+		d.create("cold", "--cold")
+		equal(t, "the cold one booted by itself", booted("cold") != booted("second"), true)
+	}
 	equal(t, "what the second has", d.sh("second", `hostname; echo "$TOKEN"; ls -A /root; ls -A`), "second\n\n")
 	random := func(name string) string { return d.sh(name, "head -c 16 /dev/urandom | md5sum") }
 	equal(t, "random numbers differ", random("second") != random("third"), true)

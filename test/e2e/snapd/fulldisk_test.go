@@ -27,23 +27,27 @@ func TestAFullRootDisk(t *testing.T) {
 	const describe = `cd /a; stat -c '%N %F %a %u:%g %y' . *; cat file`
 	d.sh("box", `mkdir -p /a/empty; cd /a; echo text > file; ln -s file link; mkfifo pipe; chown -h 7:8 *; chmod 4751 file`)
 	before := d.sh("box", describe)
-	d.sh("box", "echo kept > note; cd /root; : > big; "+fillInodes)
-	full := health()
+	d.sh("box", "echo kept > note; cd /root; : > big")
+	if testenv.IsLong() { // it takes 16,000 files
+		d.sh("box", "cd /root; "+fillInodes)
+		contains(t, health(), "not healthy: root disk:", "no inodes")
+	}
 	d.sh("box", "cd /root; "+fillBlocks)
 	d.snapd("stop", "box")
 	d.snapd("start", "box")
-	contains(t, full, "not healthy: root disk:", "no inodes")
 	contains(t, health(), "not healthy: root disk:", "no space")
 	equal(t, "the small files", d.sh("box", describe), before)
 	contains(t, d.sh("box", "cat note /etc/resolv.conf"), "kept\nnameserver")
 
 	// The disk cannot take a workspace that has grown, so FUSE stands in for the bridge.
-	d.snapd("stop", "box")
-	d.run(tarOf(map[string]string{"added": strings.Repeat("x", 1<<20)}), "wsfs", "hydrate", "work", "-", "--merge")
-	contains(t, d.snapd("start", "box"), "served by FUSE")
-	equal(t, "the workspace", d.sh("box", "cat note; wc -c < added"), "kept\n1048576\n")
+	if testenv.IsLong() { // package sandbox checks this on fake VMs
+		d.snapd("stop", "box")
+		d.run(tarOf(map[string]string{"added": strings.Repeat("x", 1<<20)}), "wsfs", "hydrate", "work", "-", "--merge")
+		contains(t, d.snapd("start", "box"), "served by FUSE")
+		equal(t, "the workspace", d.sh("box", "cat note; wc -c < added"), "kept\n1048576\n")
+	}
 
-	d.sh("box", "rm /root/big /root/many/1?; echo written > /root/new")
+	d.sh("box", "rm -f /root/big /root/many/1?; echo written > /root/new")
 	equal(t, "with room", health(), "box is healthy\n")
 	d.sh("box", "mount -o remount,ro /")
 	equal(t, "read-only", strings.HasPrefix(health(), "box is not healthy: root disk: it is read-only"), true)

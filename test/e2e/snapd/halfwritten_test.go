@@ -38,10 +38,11 @@ func TestAHalfWrittenFileReplacesNoObject(t *testing.T) {
 	d.halfWrite("expired", "--expire-paused", "1s")
 	d.snapd("pause", "expired")
 
-	for name, commands := range map[string][][]string{
-		"stopped": {{"stop"}}, "killed": {{"kill"}},
-		"removed": {{"pause"}, {"rm"}}, "cold": {{"pause"}, {"resume", "--cold"}},
-	} {
+	endings := map[string][][]string{"stopped": {{"stop"}}, "killed": {{"kill"}}}
+	if testenv.IsLong() { // package sandbox checks these on fake VMs
+		endings["removed"], endings["cold"] = [][]string{{"pause"}, {"rm"}}, [][]string{{"pause"}, {"resume", "--cold"}}
+	}
+	for name, commands := range endings {
 		d.halfWrite(name)
 		output := ""
 		for _, command := range commands {
@@ -53,17 +54,21 @@ func TestAHalfWrittenFileReplacesNoObject(t *testing.T) {
 	d.keptBeside("expired", d.fails(1, "status", "expired"))
 
 	// A notice is reported once, and stays in the description.
-	equal(t, "the next change", d.snapd("stop", "cold"), "cold is stopped\n")
-	d.keptBeside("cold", d.snapd("status", "--json", "cold"))
+	if testenv.IsLong() {
+		equal(t, "the next change", d.snapd("stop", "cold"), "cold is stopped\n")
+		d.keptBeside("cold", d.snapd("status", "--json", "cold"))
+	}
+	d.keptBeside("stopped", d.snapd("status", "--json", "stopped"))
 
-	o := d.try(nil, "snapd", "rm", "stopped", "absent", "killed", "cold")
-	equal(t, "what one rm has removed", o.stdout, "stopped is removed\nkilled is removed\ncold is removed\n")
+	o := d.try(nil, "snapd", "rm", "stopped", "absent", "killed")
+	equal(t, "what one rm has removed", o.stdout, "stopped is removed\nkilled is removed\n")
 	equal(t, "its status", o.status, 1)
 	contains(t, o.stderr, "no sandbox absent")
 	d.nothingRemains()
 }
 
 func TestWhatCannotBeUploadedIsKept(t *testing.T) {
+	testenv.Long(t) // package sandbox checks this on fake VMs
 	t.Parallel()
 	proxy := testenv.S3(t).Proxy(t)
 	d := newDaemon(t, proxy.Env)

@@ -303,6 +303,9 @@ func TestImageInSandboxes(t *testing.T) {
 	id := must(a.api.Sandbox(t.Context(), "one")).ID
 	equal(t, "the stored disk is the original", a.storedFile("_vm."+id, vmm.ImageFile) == original, true)
 
+	if !testenv.IsLong() {
+		return // package sandbox checks on fake VMs that a sandbox outlives its image
+	}
 	must(0, create(b, "three", ref))
 	b.snapd("image", "rm", ref)
 	b.snapd("image", "rm", sameDigest)

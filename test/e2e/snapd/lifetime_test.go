@@ -59,12 +59,21 @@ func TestAnIdleSandboxPausesAndWakes(t *testing.T) {
 	d.reaches("box", client.Paused)
 }
 
-func TestTimeToLiveAndExpiry(t *testing.T) {
-	const ttl = 8 * time.Second
-	d := newDaemon(t, testenv.Dir(t), "--lease", "4s")
+func TestASandboxIsRemovedWhenItsTimeRunsOut(t *testing.T) {
+	t.Parallel()
+	d := newDaemon(t, testenv.Dir(t))
 	for _, bad := range []string{"--ttl=1ms", "--idle-pause=1ms", "--expire-paused=1000000h"} {
 		contains(t, d.fails(2, "create", "bad", bad), "between a second and ten years")
 	}
+	d.create("box", "--ttl", "2s")
+	d.reaches("box", "")
+	contains(t, d.fails(1, "exec", "box", "--", "true"), "was removed at", "time to live")
+}
+
+func TestTimeToLiveAndExpiry(t *testing.T) {
+	testenv.Long(t) // package sandbox checks this on fake VMs
+	const ttl = 8 * time.Second
+	d := newDaemon(t, testenv.Dir(t), "--lease", "4s")
 	d.create("expiring", "--expire-paused", ttl.String(), "--workspace", "kept")
 	d.create("box", "--workspace", "work", "--ttl", ttl.String())
 	d.snapd("pause", "box")

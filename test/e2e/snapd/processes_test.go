@@ -101,6 +101,7 @@ func TestWatchingASandbox(t *testing.T) {
 	})
 
 	run("looking neither keeps awake nor wakes", func(t *testing.T, d *daemon) {
+		testenv.Long(t) // package sandbox checks this on fake VMs
 		d.create("dozy", "--idle-pause", "1s")
 		testenv.Eventually(t, "it is paused", func() bool { return must(d.api.Stats(t.Context(), "dozy")).State == client.Paused })
 		equal(t, "health", strings.TrimSpace(d.try(nil, "snapd", "health", "dozy").stdout), "dozy is not healthy: it is paused")

@@ -38,6 +38,7 @@ func (d *daemon) restartHost() {
 }
 
 func TestTheNewestDiskIsNeverThrownAway(t *testing.T) {
+	testenv.Long(t) // package sandbox checks this on fake VMs
 	t.Parallel()
 	env := testenv.S3(t)
 	proxy, proxyOfB := env.Proxy(t), env.Proxy(t)

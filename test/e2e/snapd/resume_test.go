@@ -32,6 +32,7 @@ func (d *daemon) killDuring(proxy *testenv.Proxy, at testenv.Fault, args ...stri
 }
 
 func TestADaemonIsKilledHalfway(t *testing.T) {
+	testenv.Long(t) // package sandbox checks this on fake VMs
 	t.Parallel()
 	proxy := testenv.S3(t).Proxy(t)
 	d := newDaemon(t, proxy.Env)

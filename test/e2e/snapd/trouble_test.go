@@ -79,6 +79,7 @@ func TestMappedPagesArriveOrAreReported(t *testing.T) {
 }
 
 func TestHydrateKeepsWhatItReplacesInAPrivateWorkspace(t *testing.T) {
+	testenv.Long(t) // package sandbox checks this on fake VMs
 	t.Parallel()
 	d := newDaemon(t, testenv.Dir(t))
 	name := strings.Repeat("long", 25)

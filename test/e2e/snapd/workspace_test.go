@@ -145,6 +145,7 @@ func TestTheWorkspaceInAGuest(t *testing.T) {
 }
 
 func TestSandboxesOnASnapshot(t *testing.T) {
+	testenv.Long(t) // TestBucketsInAGuest runs on a snapshot, and package sandbox checks the rules
 	t.Parallel()
 	d := newDaemon(t, testenv.MinIO(t))
 	archive := tarOf(map[string]string{"file": "base\n"})
