@@ -115,9 +115,9 @@ func TestSimulation(t *testing.T) {
 	switch {
 	case runs > 0:
 	case simUnderRace():
-		runs = simFullRun / 10
+		runs = testenv.Scale[uint64](simFullRun/50, simFullRun/5)
 	case testing.Short():
-		runs = simFullRun / 5
+		runs = simFullRun / 20
 	default:
 		runs = simFullRun
 	}

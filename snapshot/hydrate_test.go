@@ -190,7 +190,7 @@ func collidingMembers(r *rand.Rand, mixed bool) (members []archives.Member) {
 // A plain directory is the model for what replacing and merging leave behind.
 func TestHydrateOverAnotherTreeMatchesADirectory(t *testing.T) {
 	s := newHost(t, testenv.MinIO(t))
-	for seed := range uint64(6) {
+	for seed := range testenv.Scale[uint64](3, 6) {
 		r, model, workspace := rand.New(rand.NewPCG(seed, 0)), t.TempDir(), fmt.Sprint("ws", seed)
 		mixed := seed%3 == 0
 		for step := range 12 {

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 
+	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/archives"
 )
 
@@ -41,7 +42,7 @@ func TestExcludeAgreesWithGit(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	pick := func(s ...string) string { return s[random.IntN(len(s))] }
 	excluded := 0
-	for range 300 {
+	for range testenv.Scale(100, 300) {
 		var lines []string
 		for range 1 + random.IntN(4) {
 			line := pick("", "", "!") + pick("", "", "/") + pick(parts...)

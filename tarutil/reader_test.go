@@ -14,6 +14,7 @@ import (
 	"testing"
 	"testing/iotest"
 
+	"wsfs/internal/testenv"
 	ar "wsfs/internal/testenv/archives"
 )
 
@@ -181,8 +182,8 @@ func TestBombs(t *testing.T) {
 	must(t, validate(t, ar.Bomb(1<<20), ReadOptions{Limits: Limits{Bytes: 1 << 20}}))
 }
 
-func TestMillionMembersInLittleMemory(t *testing.T) {
-	const members = 1_000_000
+func TestManyMembersInLittleMemory(t *testing.T) {
+	members := testenv.Scale(250_000, 1_000_000)
 	var (
 		header headerEncoder
 		buf    bytes.Buffer
@@ -206,8 +207,8 @@ func TestMillionMembersInLittleMemory(t *testing.T) {
 	runtime.GC()
 	runtime.ReadMemStats(&stats)
 	t.Logf("heap: %d MiB", stats.HeapAlloc>>20)
-	if stats.HeapAlloc > 64<<20 {
-		t.Error("that is more than 64 MiB")
+	if stats.HeapAlloc > 64*uint64(members) {
+		t.Error("that is more than 64 bytes for each member")
 	}
-	wantEqual(t, "members", r.Summary().Members, members)
+	wantEqual(t, "members", r.Summary().Members, int64(members))
 }

@@ -13,12 +13,13 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/archives"
 	"wsfs/internal/testenv/trees"
 )
 
 func TestRandomTreesRoundTrip(t *testing.T) {
-	for seed := range uint64(6) {
+	for seed := range testenv.Scale[uint64](3, 6) {
 		compression := []Compression{Zstd, Gzip, Plain}[seed%3]
 		t.Run(fmt.Sprint(seed, compression), func(t *testing.T) {
 			t.Parallel()

@@ -23,7 +23,7 @@ import (
 // acknowledged, and fsck must be clean.
 func TestCrashesLoseNothing(t *testing.T) {
 	var seen sync.Map
-	eachSeed(t, testenv.Scale(30, 200), func(t *testing.T, seed uint64) {
+	eachSeed(t, testenv.Scale(12, 200), func(t *testing.T, seed uint64) {
 		r := &run{t: t, ctx: deadline(t), dice: newDice(seed, 1), faults: newDice(seed, 2), real: testenv.NewMemory(), disk: newDisk(t), model: newModel(), seen: &seen}
 		r.history = []string{r.model.String()}
 		f := r.open(newLink(r.real, r.faults), r.disk.dir, false)

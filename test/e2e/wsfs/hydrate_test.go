@@ -95,7 +95,7 @@ func TestBombsStopInBoundedMemory(t *testing.T) {
 		fails(t, h, 1, tarutil.ErrorCode, "hydrate", "ws", tempFile(t, bomb))
 	}
 	// One within the limit is taken. A shell stands between, since a child's peak starts at its parent's size.
-	out := h.Shell(".", `python3 -c 'import resource, subprocess, sys
+	out := h.Shell(".", `GOGC=100 python3 -c 'import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss < 256 << 10)' wsfs hydrate ws `+tempFile(t, archives.Bomb(2<<30)))
 	expect(t, "2 GiB of zeros take less than 256 MiB", out, "True\n")

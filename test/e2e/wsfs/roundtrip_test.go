@@ -15,6 +15,9 @@ import (
 func TestRandomTreesRoundTrip(t *testing.T) {
 	for seed, name := range []string{"a.tar.zst", "a.tar.gz", "a.tar"} {
 		t.Run(name, func(t *testing.T) {
+			if seed > 0 {
+				testenv.Long(t) // package tarutil runs each compression
+			}
 			env := testenv.MinIO(t)
 			h, other := hosts.New(t, env), hosts.New(t, env)
 			m, archive := h.Mount("ws"), filepath.Join(t.TempDir(), name)
@@ -54,6 +57,9 @@ func TestArchivesOfOtherPrograms(t *testing.T) {
 	m := h.Mount("ws")
 	for seed, p := range archives.Producers() {
 		t.Run(p.Name, func(t *testing.T) {
+			if seed%4 != 0 {
+				testenv.Long(t) // package tarutil reads the archives of them all
+			}
 			dir := trees.TempDir(t)
 			trees.Generate(t, dir, uint64(seed), p.Tree)
 			archive := p.Make(t, dir)
