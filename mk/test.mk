@@ -7,12 +7,12 @@
 # internal/testenv/levels.go decides which Go tests run at each level, and
 # sdk/python/tests/conftest.py which Python tests.
 
-# The slowest package comes first, so that the others run beside it.
-PKGS ?= ./test/e2e/snapd ./...
-# Tests start MinIO, mounts and VMs, so two packages at a time fill two cores.
-# Many tests wait for a time-out, so a package runs three of them at a time.
+# The slowest packages come first, so that the others run beside them.
+PKGS ?= ./test/e2e/snapd ./test/e2e/mount ./test/e2e/wsfs ./sandbox ./...
+# Many tests wait for a time-out, so it takes three packages at a time, and three
+# tests of each, to keep two cores busy.
 # `make lint` runs go vet, which would go through every dependency again here.
-TESTFLAGS ?= -p 2 -parallel 3 -vet=off -timeout 60m
+TESTFLAGS ?= -p 3 -parallel 3 -vet=off -timeout 60m
 PYTESTFLAGS ?= -q --durations=5
 
 # Runs targets two at a time, also after one has failed. Each prints when it has ended.
@@ -22,10 +22,13 @@ pytest = cd sdk/python && PYTHONDONTWRITEBYTECODE= ../../.tools/python-env/bin/p
 
 .PHONY: test-short test test-long test-tools test-go test-python test-race lint
 
+# Tests start thousands of short-lived programs, which need hardly collect garbage.
+test-short test-go test-python test-race: export GOGC ?= 400
+
 test-short:
 	@scripts/install.sh go test-short
 	@scripts/python-env.sh
-	go test -short -p 4 -vet=off $(PKGS)
+	go test -short -p 4 -parallel 4 -vet=off $(PKGS)
 	$(pytest) --short
 
 test:
@@ -51,8 +54,9 @@ test-python: test-tools
 	$(pytest)
 
 # The race detector needs a C compiler, and compiles every dependency again.
+# By default it also makes each process sleep for a second before it exits.
 test-race: test-tools
-	CGO_ENABLED=1 go test -race -short $(TESTFLAGS) ./sandbox/... ./internal/server/...
+	GORACE=atexit_sleep_ms=0 CGO_ENABLED=1 go test -race -short $(TESTFLAGS) ./sandbox/... ./internal/server/...
 
 lint:
 	@scripts/install.sh go lint
