@@ -6,6 +6,6 @@
 // is a member after validation. A file's data is its bytes outside holes; limits and counts apply
 // to data, never to holes. A symlink's target is kept as it is and never followed.
 //
-// [ArchiveDir] writes an ordinary directory as an archive, and [ExtractDir] and [UpdateDir] do the
-// reverse. [Pack] and [Unpack] are the two halves of a copy like cp -R.
+// [ArchiveDir] writes an ordinary directory as an archive, and [ExtractDir], [UpdateDir] and
+// [PatchDir] do the reverse. [Pack] and [Unpack] are the two halves of a copy like cp -R.
 package tarutil

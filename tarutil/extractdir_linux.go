@@ -80,9 +80,11 @@ func extractInto(ctx context.Context, r *Reader, dir string, merge bool, u *upda
 	if err := s.prepare(&r.summary.Changed); err != nil {
 		return s.rollBack(fmt.Errorf("write in %s: %w", dir, err))
 	}
-	occupied, err := s.clearLeftovers()
-	if err != nil {
-		return s.rollBack(fmt.Errorf("read %s: %w", dir, err))
+	occupied := false // a patch leaves alone what it does not name
+	if u == nil || u.removed == nil {
+		if occupied, err = s.clearLeftovers(); err != nil {
+			return s.rollBack(fmt.Errorf("read %s: %w", dir, err))
+		}
 	}
 	plan := s.plan
 	if u != nil {

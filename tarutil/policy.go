@@ -1,6 +1,7 @@
 package tarutil
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"hash/maphash"
@@ -168,6 +169,19 @@ func (p *policy) implyParents(path string) error {
 			return fmt.Errorf("it lies beneath the %s %s", t, quote(path))
 		}
 	}
+}
+
+// Check applies the rules for a single member to an entry with a clean Path. It is for a tree that
+// does not come from an archive, and must fit into one. A refusal is an [*Error].
+func (l Limits) Check(e *Entry) error {
+	l, err := l.withDefaults()
+	if err != nil {
+		return err
+	}
+	if err := cmp.Or((&policy{limits: l}).checkPath(e.Path), checkAttributes(e)); err != nil {
+		return refuse(e.Path, "%v", err)
+	}
+	return nil
 }
 
 func (p *policy) checkPath(path string) error {

@@ -21,12 +21,27 @@ import (
 // mountPoints are paths, relative to dir, where something is mounted in another view of dir, such
 // as a bind mount. They are kept, and an archive that would replace one is an error.
 func UpdateDir(ctx context.Context, src io.Reader, dir string, opts ReadOptions, mountPoints []string) (Summary, error) {
+	return updateDir(ctx, src, dir, opts, mountPoints, nil)
+}
+
+// PatchDir is UpdateDir for an archive of only what has changed. Of the paths that the archive
+// lacks, it removes those in removed, and keeps the others. The archive must have the directories
+// that hold those paths. Its cost follows the archive, and not the tree.
+func PatchDir(ctx context.Context, src io.Reader, dir string, opts ReadOptions, mountPoints, removed []string) (Summary, error) {
+	set := make(map[string]bool, len(removed))
+	for _, path := range removed {
+		set[path] = true
+	}
+	return updateDir(ctx, src, dir, opts, mountPoints, set)
+}
+
+func updateDir(ctx context.Context, src io.Reader, dir string, opts ReadOptions, mountPoints []string, removed map[string]bool) (Summary, error) {
 	r, err := NewReader(ctx, src, opts)
 	if err != nil {
 		return Summary{}, err
 	}
 	defer r.Close()
-	u := &update{mounted: map[string]bool{}, reused: map[uint64]bool{}, buf: make([]byte, aheadBufferSize)}
+	u := &update{removed: removed, mounted: map[string]bool{}, reused: map[uint64]bool{}, buf: make([]byte, aheadBufferSize)}
 	for _, point := range mountPoints {
 		for path := point; path != "." && path != ""; path, _ = splitPath(path) {
 			u.mounted[path] = true
@@ -42,6 +57,7 @@ func UpdateDir(ctx context.Context, src io.Reader, dir string, opts ReadOptions,
 // inode, and the plan then leaves that file in place.
 type update struct {
 	old     *cursor
+	removed map[string]bool // nil except for PatchDir
 	mounted map[string]bool // mount points and their ancestors
 	reused  map[uint64]bool // old inodes with several names that were already reused for an entry
 	buf     []byte
@@ -174,7 +190,7 @@ func (s *swap) planUpdate(dir string) error {
 	}
 	had := make(map[string]bool, len(names))
 	for _, name := range names {
-		if path := joinPath(dir, name); path != s.stageName {
+		if path := joinPath(dir, name); path != s.stageName && !s.spares(dir, path) {
 			had[name] = true
 			if err := s.planExisting(path); err != nil {
 				return err
@@ -191,6 +207,12 @@ func (s *swap) planUpdate(dir string) error {
 		}
 	}
 	return err
+}
+
+// spares reports whether a patch leaves a path in dir alone.
+func (s *swap) spares(dir, path string) bool {
+	removed := s.stage.update.removed
+	return removed != nil && !removed[path] && s.types[keyOf(dir)] == Dir && s.types[keyOf(path)] == 0
 }
 
 func (s *swap) planExisting(path string) error {

@@ -23,11 +23,19 @@ type PersistOptions struct {
 // is usually a volume.Reader's. One goroutine walks the tree and reads ahead, while
 // another writes the archive.
 func Persist(ctx context.Context, tree *vfs.FS, dst io.Writer, opts PersistOptions) (tarutil.Summary, error) {
+	return PersistPart(ctx, tree, tree.Each, dst, opts)
+}
+
+// Lister is vfs.FS.Each, or one that leaves some entries out.
+type Lister func(ctx context.Context, dir uint64, fn func(vfs.Listed) error) error
+
+// PersistPart is Persist for the entries that list gives.
+func PersistPart(ctx context.Context, tree *vfs.FS, list Lister, dst io.Writer, opts PersistOptions) (tarutil.Summary, error) {
 	out, err := tarutil.NewWriter(dst, opts.WriteOptions)
 	if err != nil {
 		return tarutil.Summary{}, fmt.Errorf("%w: %w", volume.ErrInvalid, err)
 	}
-	src := source{tree: tree, passFrames: opts.Compression == tarutil.Zstd || opts.Compression == "" && !opts.Portable}
+	src := source{tree: tree, list: list, passFrames: opts.Compression == tarutil.Zstd || opts.Compression == "" && !opts.Portable}
 	p := &persister{source: src, out: out, progress: opts.Progress, total: tree.Usage().Bytes}
 	batches, reusable := make(chan *batch, 2), make(chan *batch, 4)
 	group, ctx := errgroup.WithContext(ctx)

@@ -29,6 +29,7 @@ const (
 // source reads the pieces of files.
 type source struct {
 	tree       *vfs.FS
+	list       Lister
 	passFrames bool
 	scratch    []byte
 }
@@ -129,7 +130,7 @@ func (w *walker) visit(name string, n vfs.Inode) error {
 	if !n.IsDir() {
 		return nil
 	}
-	return w.tree.Each(w.ctx, n.Ino, func(l vfs.Listed) error { return w.visit(path.Join(name, l.Name), l.Inode) })
+	return w.list(w.ctx, n.Ino, func(l vfs.Listed) error { return w.visit(path.Join(name, l.Name), l.Inode) })
 }
 
 func (w *walker) send() error {
