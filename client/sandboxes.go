@@ -30,8 +30,8 @@ type WorkspaceMode string
 const (
 	// FUSE serves the workspace from the host, one filesystem call at a time.
 	FUSE WorkspaceMode = "fuse"
-	// Bridge keeps it on the guest's own disk. Writes are durable only once a
-	// pause, stop, persist or snapshot has copied them out.
+	// Bridge keeps it on the guest's own disk, and mirrors its changes every few seconds.
+	// An fsync reaches only that disk.
 	Bridge WorkspaceMode = "bridge"
 )
 
@@ -63,7 +63,7 @@ type Spec struct {
 	User          string            `json:"user,omitempty" doc:"The user that jobs run as and that owns the workspace: NAME or UID, with an optional :GROUP; by default the image's"`
 	Workspace     string            `json:"workspace,omitempty" doc:"A workspace, which is created if new, WORKSPACE@SNAPSHOT for a private fork, or s3://BUCKET/PREFIX for a bucket mount. By default a private, empty one."`
 	ReadOnly      bool              `json:"read_only,omitempty" doc:"Mount WORKSPACE@SNAPSHOT or s3://BUCKET/PREFIX read-only"`
-	WorkspaceMode WorkspaceMode     `json:"workspace_mode,omitempty" enum:"fuse,bridge" doc:"By default fuse, if the guest's kernel has it"`
+	WorkspaceMode WorkspaceMode     `json:"workspace_mode,omitempty" enum:"fuse,bridge" doc:"With bridge it is on the guest's own disk, and is mirrored every few seconds. By default fuse, if the guest's kernel has it"`
 	WorkspacePath string            `json:"workspace_path,omitempty" doc:"Where the workspace is mounted in the guest, /workspace by default"`
 	ReadOnlyPaths []string          `json:"read_only_paths,omitempty" doc:"Parts of the workspace that the guest cannot change"`
 	Mounts        []Mount           `json:"mounts,omitzero" doc:"If omitted, a copy has those of its source. An empty list means none."`

@@ -33,7 +33,7 @@ func specFlags(cmd *cobra.Command) specReader {
 	flags.StringVar(&spec.User, "user", "", "the user that jobs run as: `NAME[:GROUP]`, or numeric IDs (default the image's)")
 	flags.StringVar(&spec.Workspace, "workspace", "", "a workspace, WORKSPACE@SNAPSHOT for a private fork, or s3://BUCKET/PREFIX (default a private, empty one)")
 	flags.BoolVar(&spec.ReadOnly, "read-only", false, "mount WORKSPACE@SNAPSHOT or s3://BUCKET/PREFIX read-only")
-	flags.StringVar((*string)(&spec.WorkspaceMode), "workspace-mode", "", "fuse, or bridge for a copy on the guest's disk (default fuse, if the guest's kernel has it)")
+	flags.StringVar((*string)(&spec.WorkspaceMode), "workspace-mode", "", "fuse, or bridge to work on the guest's disk and mirror it every few seconds (default fuse, if the guest's kernel has it)")
 	flags.StringArrayVar(&mounts, "mount", nil, "mount a bucket's objects as files: `"+mountSyntax+"`; may be repeated; '' for none")
 	flags.BoolVar(&spec.ShareMounts, "share-mounts", false, "allow a writable bucket mount that a copy, or a second run of the task, writes to as well")
 	flags.StringVar(&spec.WorkspacePath, "workspace-path", "", "where the workspace is mounted in the guest (default /workspace)")

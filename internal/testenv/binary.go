@@ -68,7 +68,7 @@ func build(name string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	return filepath.Join(dir, name), goBuild(root, "./cmd/"+name, dir)
+	return filepath.Join(dir, filepath.Base(name)), goBuild(root, "./"+filepath.Join("cmd", name), dir)
 }
 
 // goBuild puts the program of a module's main package into dir. Go caches the

@@ -30,8 +30,8 @@ type WorkspaceMode string
 const (
 	// FUSE serves the workspace from the host, call by call.
 	FUSE WorkspaceMode = "fuse"
-	// Bridge keeps the workspace on the guest's own disk. Writes are durable only once a
-	// pause, stop, persist or snapshot has copied them out.
+	// Bridge keeps the workspace on the guest's own disk, and mirrors its changes every few seconds.
+	// An fsync reaches only that disk.
 	Bridge WorkspaceMode = "bridge"
 )
 

@@ -120,6 +120,8 @@ func (a *agent) call(arrival uint64, op proto.Op, body json.RawMessage, data []b
 		err = with(body, func(m proto.Mount) error { return a.bridge.mount(a.disk, m) })
 	case proto.OpBridgeMark:
 		err = with(body, a.bridge.setBase)
+	case proto.OpBridgeWait:
+		err = a.bridge.wait()
 	default:
 		err = proto.UnknownCall(string(op))
 	}
@@ -130,17 +132,19 @@ func (a *agent) openPipe(o proto.PipeOpen) error {
 	var run pipes.Task
 	switch o.Task {
 	case proto.TaskBridgeCheck:
-		run = a.bridge.check
-	case proto.TaskBridgeArchive:
-		run = a.bridge.archive
+		run = bridgeTask(&a.bridge, a.bridge.check)
+	case proto.TaskBridgeLearn:
+		run = bridgeTask(&a.bridge, a.bridge.learn)
+	case proto.TaskBridgeCompare:
+		run = bridgeTask(&a.bridge, a.bridge.compare)
+	case proto.TaskBridgeSend:
+		run = bridgeTask(&a.bridge, func(ctx context.Context, send proto.Send, stream io.ReadWriter) (any, error) {
+			return a.bridge.send(ctx, send, stream, a.freezer)
+		})
 	case proto.TaskBridgeUpdate:
-		run = func(ctx context.Context, args json.RawMessage, stream io.ReadWriter) (result any, err error) {
-			err = with(args, func(base proto.Base) (err error) {
-				result, err = a.bridge.update(ctx, base, stream, a.mounts.parkedPaths())
-				return err
-			})
-			return result, err
-		}
+		run = bridgeTask(&a.bridge, func(ctx context.Context, base proto.Base, stream io.ReadWriter) (any, error) {
+			return a.bridge.update(ctx, base, stream, a.mounts.parkedPaths())
+		})
 	default:
 		if run = a.fileTask(o.Task); run == nil {
 			return proto.UnknownCall(string(o.Task))

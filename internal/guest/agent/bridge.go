@@ -11,11 +11,14 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
+	"wsfs/internal/guest/agent/pipes"
+	"wsfs/internal/guest/agent/tracker"
 	"wsfs/internal/guest/proto"
 	"wsfs/tarutil"
 )
@@ -26,20 +29,20 @@ const (
 	bridgeMark = "workspace.json"
 )
 
-// clockTick is longer than the resolution of the clock that sets file times.
-const clockTick = 20 * time.Millisecond
+// holdWait bounds how long the other jobs stay frozen while the bridge waits for one to freeze.
+const holdWait = time.Second
 
 // bridge is a workspace that lives on the writable disk. Jobs see it through a bind mount. The
 // agent goes through the disk's own mount, where the directory is always writable and has nothing
 // mounted inside it. The zero value is not mounted.
 type bridge struct {
-	mu   sync.Mutex // guards the fields below; held for the whole of each call and task
-	dir  *os.File
-	path string // of the bind mount
-	mark *markFile
+	mark atomic.Pointer[markFile] // a thaw needs it, and must not wait for a task
 
-	fingerprint     string // the tree's fingerprint at the last check or update
-	fingerprintedAt time.Time
+	mu      sync.Mutex // guards the fields below; held for the whole of each task
+	dir     *os.File
+	path    string // of the bind mount
+	tracker *tracker.Tracker
+	endWait context.CancelFunc // of the last wait
 }
 
 func fdPath(f *os.File) string { return fmt.Sprintf("/proc/self/fd/%d", f.Fd()) }
@@ -72,7 +75,8 @@ func (b *bridge) mount(disk *os.File, spec proto.Mount) error {
 	if err != nil {
 		return errors.Join(err, mark.file.Close())
 	}
-	b.path, b.mark = spec.Path, mark
+	b.path, b.tracker = spec.Path, tracker.New(b.dir, jobProcesses)
+	b.mark.Store(mark)
 	return nil
 }
 
@@ -84,99 +88,141 @@ func noSpace(err error) error {
 }
 
 // locked runs do on a bridge that is mounted.
-func (b *bridge) locked(do func() (any, error)) (any, error) {
+func (b *bridge) locked(do func() error) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.dir == nil {
-		return nil, errors.New("this sandbox has no bridged workspace")
+		return errors.New("this sandbox has no bridged workspace")
 	}
-	result, err := do()
-	return result, noSpace(err)
+	return noSpace(do())
 }
 
-// takeFingerprint syncs the disk and then fingerprints the tree. The sync has two purposes: the
-// mark is never newer than the files that survive a power cut, and the next write to a mapped page
-// updates its file's times.
-func (b *bridge) takeFingerprint(ctx context.Context) (err error) {
-	b.fingerprint = ""
-	if err := unix.Syncfs(int(b.dir.Fd())); err != nil {
-		return os.NewSyscallError("sync the disk", err)
+// bridgeTask returns the task that decodes its arguments, and runs do under the lock.
+func bridgeTask[T any](b *bridge, do func(context.Context, T, io.ReadWriter) (any, error)) pipes.Task {
+	return func(ctx context.Context, body json.RawMessage, stream io.ReadWriter) (result any, err error) {
+		err = with(body, func(args T) error {
+			return b.locked(func() (err error) {
+				result, err = do(ctx, args, stream)
+				return err
+			})
+		})
+		return result, err
 	}
-	b.fingerprint, err = fingerprintOf(ctx, b.dir)
-	b.fingerprintedAt = time.Now()
+}
+
+func (b *bridge) check(context.Context, struct{}, io.ReadWriter) (any, error) {
+	m := b.mark.Load().read()
+	state := proto.BridgeState{Base: m.Base, Changed: m.Base != "" && !m.Sealed, Owners: m.Owners, Mirrors: true, Point: m.Point}
+	state.Indexed, state.Pending = b.tracker.State()
+	return state, nil
+}
+
+func (b *bridge) learn(_ context.Context, args proto.Learn, stream io.ReadWriter) (any, error) {
+	return nil, b.tracker.Learn(stream, args.Trusted)
+}
+
+func (b *bridge) compare(ctx context.Context, _ struct{}, stream io.ReadWriter) (any, error) {
+	return nil, b.tracker.Compare(ctx, stream, stream)
+}
+
+// wait ends any earlier wait, whose caller has gone.
+func (b *bridge) wait() error {
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	err := b.locked(func() error {
+		if b.endWait != nil {
+			b.endWait()
+		}
+		b.endWait = cancel
+		return nil
+	})
+	if err == nil {
+		err = b.tracker.Wait(ctx)
+	}
+	if errors.Is(err, errors.ErrUnsupported) {
+		return proto.Errorf(proto.CodeNoEvents, "%v", err)
+	}
 	return err
 }
 
-func (b *bridge) check(ctx context.Context, _ json.RawMessage, _ io.ReadWriter) (any, error) {
-	return b.locked(func() (any, error) {
-		if b.mark.Base == "" {
-			return proto.BridgeState{}, nil
-		}
-		if err := b.takeFingerprint(ctx); err != nil {
-			return nil, err
-		}
-		state := proto.BridgeState{Base: b.mark.Base, Changed: b.fingerprint != b.mark.Fingerprint, Owners: b.mark.Owners}
-		if state.Changed {
-			return state, nil
-		}
-		return state, b.seal(state.Base, state.Owners)
-	})
+func (b *bridge) send(ctx context.Context, send proto.Send, stream io.Writer, f *freezer) (any, error) {
+	notePoint := func() error { return b.mark.Load().change(func(m *mark) { m.Point = send.Point }) }
+	if send.Running {
+		return b.tracker.Send(ctx, stream, runningJobs{f, notePoint})
+	} else if err := notePoint(); err != nil {
+		return nil, err
+	}
+	return b.tracker.Send(ctx, stream, nil)
 }
 
-func (b *bridge) seal(base string, owners proto.Owners) error {
-	return b.mark.write(mark{Base: base, Fingerprint: b.fingerprint, Owners: owners, Sealed: true})
+// runningJobs implements tracker.Jobs.
+type runningJobs struct {
+	freezer   *freezer
+	notePoint func() error
+}
+
+func (j runningJobs) Freeze() (thaw func(), frozen bool, err error) {
+	if err = j.notePoint(); err == nil {
+		err = j.freezer.hold(true)
+	}
+	return func() {
+		if err := j.freezer.hold(false); err != nil {
+			log.Print("thaw the jobs: ", err)
+		}
+	}, err == nil && awaitFrozen(holdWait) == nil, err
 }
 
 func (b *bridge) setBase(base proto.Base) error {
-	_, err := b.locked(func() (any, error) { return nil, b.seal(base.Name, b.mark.Owners) })
-	return err
+	file := b.mark.Load()
+	thaws := file.countThaws()
+	return b.locked(func() error {
+		if file.read().Point != base.Send.Point {
+			return errors.New("the workspace has been sent again since")
+		}
+		b.tracker.Confirm()
+		return file.change(func(m *mark) { m.Base, m.Sealed = base.Name, m.Sealed || !base.Send.Running && file.thaws == thaws })
+	})
 }
 
 // unseal records that jobs may write to the workspace. Call it before they are thawed.
 func (b *bridge) unseal() {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.dir == nil {
+	file := b.mark.Load()
+	if file == nil {
 		return
 	}
-	// A write in the same clock tick as the previous one would not change the fingerprint.
-	time.Sleep(clockTick - time.Since(b.fingerprintedAt))
-	if err := b.mark.write(mark{Base: b.mark.Base, Fingerprint: b.mark.Fingerprint, Owners: b.mark.Owners}); err != nil {
+	err := file.change(func(m *mark) {
+		file.thaws++
+		m.Sealed = false
+	})
+	if err != nil {
 		log.Print("record that the workspace is in use: ", err)
 	}
 }
 
-func (b *bridge) archive(ctx context.Context, _ json.RawMessage, stream io.ReadWriter) (any, error) {
-	return b.locked(func() (any, error) {
-		opts := tarutil.WriteOptions{Compression: tarutil.Plain, Limits: guestLimits, KeepUnfinished: true}
-		summary, err := tarutil.ArchiveDir(ctx, stream, fdPath(b.dir), opts)
-		return omissions(summary), err
-	})
-}
-
-// guestLimits sets no limit on bytes: the disk and the host enforce their own.
-var guestLimits = tarutil.Limits{Bytes: 1 << 62}
-
-// update makes the directory match the archive in stream. The host calls it only when everything in
+// update makes the directory match the tree in stream. The host calls it only when everything in
 // the directory is already in the store. parked lists the paths that parked mounts will return to.
 func (b *bridge) update(ctx context.Context, base proto.Base, stream io.Reader, parked []string) (any, error) {
-	return b.locked(func() (any, error) {
-		points, err := b.mountPoints(parked)
-		if err != nil {
-			return nil, err
-		}
-		before := proto.Base{Name: b.mark.Base, Owners: b.mark.Owners}
-		if err := b.mark.write(mark{}); err != nil { // after a crash, a half-updated tree must not look like the user's changes
-			return nil, err
-		}
-		summary, failed := tarutil.UpdateDir(ctx, stream, fdPath(b.dir), tarutil.ReadOptions{Limits: guestLimits}, points)
-		if failed != nil {
-			base = before
-		}
-		// Jobs may write here next, so the mark needs a base even if fingerprinting fails.
-		err = b.takeFingerprint(context.WithoutCancel(ctx))
-		return omissions(summary), errors.Join(failed, err, b.seal(base.Name, base.Owners))
-	})
+	points, err := b.mountPoints(parked)
+	if err != nil {
+		return nil, err
+	}
+	file := b.mark.Load()
+	next, thaws := file.read(), file.countThaws()
+	// After a crash, a half-updated tree must not look like the user's changes.
+	if err := file.change(func(m *mark) { *m = mark{} }); err != nil {
+		return nil, err
+	}
+	summary, failed := b.tracker.Update(ctx, stream, base.Patch, points)
+	if failed == nil {
+		next.Base, next.Owners, next.Sealed = base.Name, base.Owners, true
+	}
+	// The mark must never be newer than the files that survive a power cut. But jobs may write here
+	// next, so it needs a base in any case.
+	err = os.NewSyscallError("sync the disk", unix.Syncfs(int(b.dir.Fd())))
+	return omissions(summary), errors.Join(failed, err, file.change(func(m *mark) {
+		*m = next
+		m.Sealed = next.Sealed && err == nil && file.thaws == thaws
+	}))
 }
 
 // mountPoints returns the mount points inside the workspace, relative to it.

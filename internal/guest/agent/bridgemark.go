@@ -2,17 +2,12 @@ package agent
 
 import (
 	"bytes"
-	"context"
-	"encoding/binary"
-	"encoding/hex"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"hash"
-	"hash/fnv"
 	"io"
 	"os"
-	"slices"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -26,23 +21,26 @@ const (
 	markSize = 512
 )
 
-// mark records which of the host's trees a bridged workspace last matched (Base), and the
-// directory's fingerprint at that time.
+// mark records which of the host's trees a bridged workspace last matched. The disk has all of that
+// tree, or later writes to it.
 type mark struct {
-	Format      int    `json:"format"`
-	Base        string `json:"base,omitempty"`
-	Fingerprint string `json:"stamp,omitempty"`
-
+	Format int          `json:"format"`
+	Base   string       `json:"base,omitempty"`
 	Owners proto.Owners `json:"owners,omitzero"`
+	Point  proto.Point  `json:"point,omitzero"` // see proto.Send
 
-	// Sealed is set while no job has run since Fingerprint was taken. An unsealed fingerprint is
-	// not trusted after a reboot, because a power cut can keep a write but lose its change time.
+	// Sealed is set while no job has run since the two matched. Without it, the times of files say
+	// nothing after a reboot, because a power cut can keep a write but lose its change time.
 	Sealed bool `json:"sealed,omitempty"`
 }
 
+// markFile is safe for concurrent use.
 type markFile struct {
-	mark
 	file *os.File
+
+	mu    sync.Mutex // guards the fields below
+	mark  mark
+	thaws int // a call that a thaw has overtaken must not seal
 }
 
 func openMark(path string) (*markFile, error) {
@@ -55,13 +53,11 @@ func openMark(path string) (*markFile, error) {
 	switch {
 	case err != nil:
 	case len(bytes.Trim(text, "\x00")) == 0:
-		err = m.write(mark{})
+		err = m.change(func(*mark) {})
 	case json.Unmarshal(text, &m.mark) != nil:
 		m.mark = mark{Base: "unknown"} // so that the host keeps the directory's contents
-	case m.Format > markFormat:
-		err = fmt.Errorf("the workspace on its disk has format %d, and this snapd reads up to %d; upgrade snapd", m.Format, markFormat)
-	case !m.Sealed:
-		m.Fingerprint = ""
+	case m.mark.Format > markFormat:
+		err = fmt.Errorf("the workspace on its disk has format %d, and this snapd reads up to %d; upgrade snapd", m.mark.Format, markFormat)
 	}
 	if err != nil {
 		return nil, errors.Join(err, file.Close())
@@ -69,12 +65,32 @@ func openMark(path string) (*markFile, error) {
 	return m, nil
 }
 
-// write replaces the mark, and returns once it is on the disk.
-func (m *markFile) write(next mark) error {
-	next.Format = markFormat
-	if next == m.mark {
+func (m *markFile) read() mark {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.mark
+}
+
+// countThaws may be called on nil.
+func (m *markFile) countThaws() int {
+	if m == nil {
+		return 0
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.thaws
+}
+
+// change edits the mark under the lock, and returns once it is on the disk.
+func (m *markFile) change(edit func(*mark)) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	next := m.mark
+	edit(&next)
+	if next.Format = markFormat; next == m.mark {
 		return nil
 	}
+	m.mark.Sealed = m.mark.Sealed && next.Sealed // even if the write fails
 	text, err := json.Marshal(next)
 	if err != nil {
 		return err
@@ -84,48 +100,9 @@ func (m *markFile) write(next mark) error {
 	if _, err := m.file.WriteAt(append(text, bytes.Repeat([]byte(" "), markSize-len(text))...), 0); err != nil {
 		return err
 	}
-	if err := m.file.Sync(); err != nil {
-		return err
+	if err := unix.Fdatasync(int(m.file.Fd())); err != nil {
+		return os.NewSyscallError("sync the workspace's mark", err)
 	}
 	m.mark = next
 	return nil
-}
-
-// fingerprintOf hashes the names, inode numbers, sizes and change times in a tree. Every write
-// changes one of those, so no file data needs to be read.
-func fingerprintOf(ctx context.Context, dir *os.File) (string, error) {
-	sum := fnv.New128a()
-	if err := fingerprintEntry(ctx, sum, int(dir.Fd()), "."); err != nil {
-		return "", fmt.Errorf("look for changes in the workspace: %w", err)
-	}
-	return hex.EncodeToString(sum.Sum(nil)), nil
-}
-
-func fingerprintEntry(ctx context.Context, sum hash.Hash, parent int, name string) error {
-	var st unix.Stat_t
-	if err := errors.Join(ctx.Err(), unix.Fstatat(parent, name, &st, unix.AT_SYMLINK_NOFOLLOW)); err != nil {
-		return err
-	}
-	record := append([]byte(name), 0)
-	for _, n := range [...]uint64{st.Ino, uint64(st.Size), uint64(st.Ctim.Nano())} {
-		record = binary.LittleEndian.AppendUint64(record, n)
-	}
-	sum.Write(record)
-	if st.Mode&unix.S_IFMT != unix.S_IFDIR {
-		return nil
-	}
-	fd, err := unix.Openat(parent, name, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return err
-	}
-	dir := os.NewFile(uintptr(fd), name)
-	defer dir.Close()
-	names, err := dir.Readdirnames(0)
-	slices.Sort(names)
-	for _, child := range names {
-		if err == nil {
-			err = fingerprintEntry(ctx, sum, fd, child)
-		}
-	}
-	return err
 }

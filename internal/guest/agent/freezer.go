@@ -17,7 +17,10 @@ const (
 type freezer struct {
 	mu     sync.Mutex // guards the fields below
 	thawed *sync.Cond
-	frozen bool
+	frozen bool // for the host, or for the bridge
+
+	forHost, forBridge bool
+
 	latest uint64        // the arrival number of the last call that took effect
 	since  time.Time     // when the jobs were last thawed
 	ran    time.Duration // unfrozen time before that
@@ -33,7 +36,11 @@ func (f *freezer) freeze(arrival uint64) error {
 	if err := f.set(arrival, true); err != nil {
 		return err
 	}
-	return awaitLine(jobsCgroup+"/cgroup.events", "frozen 1", settleWait)
+	return awaitFrozen(settleWait)
+}
+
+func awaitFrozen(limit time.Duration) error {
+	return awaitLine(jobsCgroup+"/cgroup.events", "frozen 1", limit)
 }
 
 // set freezes or thaws the jobs, unless a later call has already run. A freeze that the host gave
@@ -44,7 +51,20 @@ func (f *freezer) set(arrival uint64, frozen bool) error {
 	if arrival < f.latest {
 		return nil
 	}
-	f.latest = arrival
+	f.latest, f.forHost = arrival, frozen
+	return f.apply()
+}
+
+// hold freezes the jobs for the bridge, whatever the host wants, or ends that.
+func (f *freezer) hold(frozen bool) error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.forBridge = frozen
+	return f.apply()
+}
+
+func (f *freezer) apply() error {
+	frozen := f.forHost || f.forBridge
 	if frozen == f.frozen {
 		return nil
 	}

@@ -106,7 +106,9 @@ func (m *Machine) dispatch(c *call) (err error) {
 	case proto.OpBridgeMount:
 		return m.mountBridge(argsOf[proto.Mount](c.Body))
 	case proto.OpBridgeMark:
-		return m.sealBridge(argsOf[proto.Base](c.Body).Name, m.Disk.Mark.Owners)
+		return m.markBridge(argsOf[proto.Base](c.Body))
+	case proto.OpBridgeWait:
+		return m.awaitBridge()
 	default:
 		return proto.UnknownCall(string(c.Op))
 	}
@@ -130,6 +132,9 @@ func (m *Machine) callPipe(c *call) (err error) {
 			proto.TaskFile:          m.runFileCall,
 			proto.TaskBridgeCheck:   m.checkBridge,
 			proto.TaskBridgeArchive: m.archiveBridge,
+			proto.TaskBridgeLearn:   m.learnBridge,
+			proto.TaskBridgeSend:    m.sendBridge,
+			proto.TaskBridgeCompare: m.compareBridge,
 			proto.TaskBridgeUpdate:  m.updateBridge,
 		}[open.Task]
 		if task == nil {

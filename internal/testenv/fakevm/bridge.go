@@ -10,8 +10,10 @@ import (
 	"hash/crc32"
 	"io"
 	"maps"
+	"path"
 	"syscall"
 
+	"wsfs/internal/guest/changes"
 	"wsfs/internal/guest/proto"
 	"wsfs/tarutil"
 )
@@ -23,8 +25,9 @@ const bridgeDir = "/.bridge"
 type bridgeMark struct {
 	Base        string
 	Owners      proto.Owners
-	Fingerprint uint32
-	Sealed      bool // no job has run since; after a boot, only then is Fingerprint trusted
+	Point       proto.Point
+	Fingerprint uint32 // only for an agent that does not mirror
+	Sealed      bool   // no job has run since; after a boot, only then is Fingerprint trusted
 }
 
 func (m *Machine) mountBridge(spec proto.Mount) error {
@@ -51,7 +54,18 @@ func (m *Machine) bridgeFingerprint() uint32 {
 }
 
 func (m *Machine) sealBridge(base string, owners proto.Owners) error {
-	m.Disk.Mark = bridgeMark{Base: base, Owners: owners, Fingerprint: m.bridgeFingerprint(), Sealed: true}
+	m.Disk.Mark = bridgeMark{Base: base, Owners: owners, Point: m.Disk.Mark.Point, Fingerprint: m.bridgeFingerprint(), Sealed: true}
+	return m.syncDisk()
+}
+
+func (m *Machine) markBridge(base proto.Base) error {
+	if m.Mirror != nil && m.Mirror.Pending != nil {
+		m.Mirror.Index, m.Mirror.Pending = m.Mirror.Pending, nil
+	}
+	if !base.Send.Running {
+		return m.sealBridge(base.Name, m.Disk.Mark.Owners)
+	}
+	m.Disk.Mark.Base = base.Name
 	return m.syncDisk()
 }
 
@@ -67,7 +81,13 @@ func (m *Machine) checkBridge(context.Context, json.RawMessage, io.ReadWriter) (
 	var state proto.BridgeState
 	err := m.onCPU(func() error {
 		mark := m.Disk.Mark
-		if mark.Base == "" {
+		if m.Mirror != nil {
+			state = proto.BridgeState{
+				Base: mark.Base, Owners: mark.Owners, Changed: mark.Base != "" && !mark.Sealed,
+				Mirrors: true, Indexed: m.Mirror.Index != nil, Point: mark.Point, Pending: m.Mirror.Pending != nil,
+			}
+			return nil
+		} else if mark.Base == "" {
 			return nil
 		}
 		state = proto.BridgeState{Base: mark.Base, Owners: mark.Owners, Changed: mark.Fingerprint != m.bridgeFingerprint()}
@@ -88,14 +108,31 @@ func (m *Machine) archiveBridge(_ context.Context, _ json.RawMessage, stream io.
 }
 
 func (m *Machine) updateBridge(_ context.Context, args json.RawMessage, stream io.ReadWriter) (any, error) {
-	archive, err := io.ReadAll(stream)
+	base, src, removed := argsOf[proto.Base](args), io.Reader(stream), []string{"."}
+	if base.Patch {
+		paths := changes.NewReader(stream)
+		src, removed = paths.Rest(), nil
+		if err := paths.Each(func(r *changes.Record) error {
+			removed = append(removed, string(r.Data))
+			return nil
+		}); err != nil {
+			return nil, err
+		}
+	}
+	archive, err := io.ReadAll(src)
 	if err != nil {
 		return nil, err
 	}
 	var omitted proto.Omissions
 	err = m.onCPU(func() (err error) {
-		before := maps.Clone(m.Disk.Files)
-		maps.DeleteFunc(m.Disk.Files, inBridge)
+		var before map[string]*diskFile
+		_ = json.Unmarshal(encode(m.Disk.Files), &before) // a deep copy
+		for _, gone := range removed {
+			maps.DeleteFunc(m.Disk.Files, func(name string, _ *diskFile) bool {
+				_, inside := beneath(name, path.Join(bridgeDir, gone))
+				return inside
+			})
+		}
 		if err = m.mkdirAll(bridgeDir, 0o755); err == nil {
 			omitted, err = m.unpack(archive, bridgeDir)
 		}
@@ -103,7 +140,10 @@ func (m *Machine) updateBridge(_ context.Context, args json.RawMessage, stream i
 			m.Disk.Files = before
 			return err
 		}
-		base := argsOf[proto.Base](args)
+		m.host.Hydrated.Add(int64(len(archive)))
+		if m.Mirror != nil && m.Mirror.Index != nil {
+			m.Mirror.Index = m.bridgeIndex()
+		}
 		return m.sealBridge(base.Name, base.Owners)
 	})
 	if errors.Is(err, syscall.ENOSPC) {

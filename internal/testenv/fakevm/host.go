@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"wsfs/sandbox/vmm"
@@ -25,6 +26,8 @@ type Host struct {
 	Kernel string
 	// NoFUSE gives the guests that boot here a kernel without FUSE.
 	NoFUSE bool
+	// NoMirror gives them the agent of the last release, which copies a bridge's whole tree.
+	NoMirror bool
 	// WholeFiles keeps the host from serving files to new VMs.
 	WholeFiles bool
 
@@ -35,6 +38,9 @@ type Host struct {
 	// one instant or that change beneath it, and saved memory that it can no longer read. The
 	// fake one then crashes, or does not start.
 	OnHarm func(error)
+
+	// Hydrated counts the bytes of the archives that bridges have taken.
+	Hydrated atomic.Int64
 
 	offers offers
 

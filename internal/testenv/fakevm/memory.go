@@ -39,6 +39,7 @@ type memory struct {
 
 	Mounts  []*fuseMount
 	Bridge  *proto.Mount
+	Mirror  *mirror // nil in an agent that copies whole trees
 	Network *proto.NetStart
 
 	Jobs    []*job // oldest first
@@ -70,6 +71,9 @@ func (m *Machine) dirty(page int64) {
 
 func bootMemory(ctx context.Context, from storage) (mem memory, err error) {
 	mem.HasFUSE, mem.Seeds = !from.host.NoFUSE, map[int64]uint64{}
+	if !from.host.NoMirror {
+		mem.Mirror = new(mirror)
+	}
 	for _, name := range []string{vmm.KernelFile, vmm.InitrdFile} {
 		if _, err := os.Stat(filepath.Join(from.dir, name)); err != nil {
 			return mem, err

@@ -16,13 +16,21 @@ type Digest [16]byte
 
 // Digest returns the Digest of a regular file in a tree that does not change.
 func (f *FS) Digest(ctx context.Context, n Inode) (Digest, error) {
-	d, chunks := NewDigester(), storedChunks{f: f, ino: n.Ino, last: n.chunks == 0}
-	for d.size = n.Size; ; {
-		e, err := chunks.next(ctx)
-		if err != nil || e == (hashedChunk{}) {
-			return d.Sum(), err
+	d := NewDigester()
+	d.size = n.Size
+	err := f.EachHash(ctx, n, func(index uint64, hash pack.Hash) { d.chunk(index*chunkSize, hash) })
+	return d.Sum(), err
+}
+
+// EachHash calls fn for the chunks of a regular file that are not all zeros, in a tree that does not
+// change. It reads no data that is committed.
+func (f *FS) EachHash(ctx context.Context, n Inode, fn func(index uint64, hash pack.Hash)) error {
+	for chunks := (storedChunks{f: f, ino: n.Ino, last: n.chunks == 0}); ; {
+		c, err := chunks.next(ctx)
+		if err != nil || c == (hashedChunk{}) {
+			return err
 		}
-		d.chunk(e.offset, e.hash)
+		fn(c.offset/chunkSize, c.hash)
 	}
 }
 

@@ -4,19 +4,21 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"wsfs/internal/guest/proto"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/workspace/control"
 	"wsfs/internal/workspace/vfs"
 	"wsfs/sandbox/internal/guest"
+	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/internal/saved"
 )
 
-// bridge is a workspace that lives on the guest's own disk. A persist copies the disk's tree
-// to the workspace as an archive, and a hydrate copies the other way. The guest remembers
-// its base: the tree at which the two were last the same. A job's write and fsync reach only
-// that disk, and get to the store with the next persist.
+// bridge is a workspace that lives on the guest's own disk. A persist brings the disk's changes
+// to the workspace, and a hydrate does the opposite. The guest remembers its base: the tree at
+// which the two were last the same. A job's write and fsync reach only that disk, and get to the
+// store with the next persist, which keepMirroring makes within seconds.
 type bridge struct {
 	set *Set
 	at  site
@@ -33,11 +35,17 @@ type bridge struct {
 	// owners is the pair of owners that the last hydrate swapped.
 	owners vfs.OwnerMap
 
-	adopted bool // until catchUp
+	mirrors bool          // the agent can work by difference; a released one copies whole trees
+	point   proto.Point   // of the last persist
+	cost    time.Duration // of that too
+	paused  volume.Root   // the tree at the pause that the guest has resumed from
+	adopted bool          // until catchUp
+
+	toldOfOmissions bool
 }
 
 func newBridge(set *Set, at site) *bridge {
-	return &bridge{set: set, at: at, copying: make(chan struct{}, 1)}
+	return &bridge{set: set, at: at, copying: make(chan struct{}, 1), point: proto.Point{Series: record.NewID()}}
 }
 
 func (b *bridge) site() site { return b.at }
@@ -48,7 +56,7 @@ func (b *bridge) attach(ctx context.Context, state *saved.Mount) (err error) {
 	if state == nil {
 		err = b.boot(ctx)
 	} else {
-		_, b.workspaceAhead, err = w.sincePause(ctx, state.Snapshot)
+		b.paused, b.workspaceAhead, err = w.sincePause(ctx, state.Snapshot)
 	}
 	if err != nil {
 		return err
@@ -83,7 +91,7 @@ func (b *bridge) fillDisk(ctx context.Context) error {
 	if b.at.readOnly {
 		return b.hydrateReadOnly(ctx)
 	}
-	if err := b.reconcile(ctx); err != nil {
+	if err := b.reconcile(ctx, false); err != nil {
 		return b.unlessDiskAhead(err)
 	}
 	if err := b.updateOwners(ctx); err != nil {
@@ -95,12 +103,13 @@ func (b *bridge) fillDisk(ctx context.Context) error {
 // hydrateReadOnly renews the disk's copy of a workspace that never changes. A
 // disk that is too full for that keeps the copy that it has.
 func (b *bridge) hydrateReadOnly(ctx context.Context) error {
-	err := b.hydrate(ctx, b.fs, readOnlyBase)
-	if !errors.Is(err, ErrBridgeDoesNotFit) {
+	disk, err := b.check(ctx)
+	if err != nil {
 		return err
 	}
-	if disk, failed := b.set.guest.Agent.CheckBridge(ctx, b.set.guest.Timeout); failed != nil || disk.Base != readOnlyBase {
-		return errors.Join(err, failed)
+	err = b.hydrate(ctx, b.fs, readOnlyBase, b.differencesFrom(disk, volume.Root{}))
+	if !errors.Is(err, ErrBridgeDoesNotFit) || disk.Base != readOnlyBase {
+		return err
 	}
 	b.set.claim.Notify("the root disk is too full to copy %s again, so it is as the last run left it", b.at.path)
 	return nil
@@ -125,7 +134,7 @@ func (b *bridge) updateOwners(ctx context.Context) error {
 	}
 	root, release := b.fs.Writer().Pin()
 	defer release()
-	return b.hydrateRoot(ctx, root)
+	return b.hydrateRoot(ctx, root, nil)
 }
 
 func (b *bridge) catchUp(ctx context.Context) error {
@@ -150,7 +159,7 @@ func (b *bridge) collect(ctx context.Context) error {
 		return err
 	}
 	defer b.unlock()
-	return b.reconcile(ctx)
+	return b.reconcile(ctx, false)
 }
 
 func (b *bridge) detach(ctx context.Context) (*saved.Mount, error) {
@@ -178,16 +187,18 @@ func (b *bridge) unlock() { <-b.copying }
 // persistAndFreeze persists, and keeps the jobs frozen until letRun is called. What a
 // guest that has ended did not persist is left to its next start.
 func (b *bridge) persistAndFreeze(ctx context.Context) (letRun func() error, err error) {
-	if err := b.lock(ctx); err != nil {
-		return nil, err
-	}
+	// The freeze comes first, since it lets a persist that is under way come to an end.
 	thaw, err := b.set.guest.Freeze(ctx)
-	letRun = func() error {
-		defer b.unlock()
-		return guest.UnlessEnded(thaw())
+	letRun = func() error { return guest.UnlessEnded(thaw()) }
+	if err == nil {
+		err = b.lock(ctx)
 	}
 	if err == nil {
-		err = b.reconcile(ctx)
+		letRun = func() error {
+			defer b.unlock()
+			return guest.UnlessEnded(thaw())
+		}
+		err = b.reconcile(ctx, false)
 	}
 	if err = guest.UnlessEnded(err); err != nil {
 		return nil, fmt.Errorf("persist sandbox %s: %w", b.set.guest.Sandbox, errors.Join(err, letRun()))
@@ -229,7 +240,7 @@ func (b *bridge) Suspend(ctx context.Context) (func(context.Context, volume.Root
 // the earlier one back.
 func (b *bridge) follow(ctx context.Context, before, after volume.Root) error {
 	b.workspaceAhead = true
-	err := guest.UnlessEnded(b.hydrateRoot(ctx, after))
+	err := guest.UnlessEnded(b.hydrateRoot(ctx, after, b.between(before, after)))
 	if err == nil {
 		return nil
 	}

@@ -34,7 +34,7 @@ func must[T any](value T, err error) T {
 	return value
 }
 
-// unruly is an agent whose disk has always changed, and whose archive is
+// unruly is an agent that copies whole trees. Its disk has always changed, and its archive is
 // whatever a test says.
 type unruly struct {
 	mu      sync.Mutex
@@ -134,14 +134,10 @@ func TestABadArchiveFromAGuestChangesNothing(t *testing.T) {
 	before := root()
 	refuse := func(name string, archive []byte, last func() (proto.Message, []byte), reason string) {
 		agent.mu.Lock()
-		agent.archive, agent.last, agent.moves = archive, last, nil
+		agent.archive, agent.last = archive, last
 		agent.mu.Unlock()
 		if err := b.collect(ctx); err == nil || !strings.Contains(err.Error(), reason) || root() != before {
 			t.Fatalf("%s: got %v, want %q and the same root", name, err, reason)
-		}
-		want := []string{`mount.park{"stream":3}`, `mount.park{"stream":2}`, `mount.unpark{"stream":2}`, `mount.unpark{"stream":3}`}
-		if !slices.Equal(agent.moves, want) {
-			t.Fatalf("%s: the mounts moved as %q", name, agent.moves)
 		}
 	}
 	for _, bad := range archives.Hostile(t, t.TempDir()) {
@@ -164,14 +160,19 @@ func TestABadArchiveFromAGuestChangesNothing(t *testing.T) {
 }
 
 func TestWhatADiskCannotTakeIsKeptInOneSnapshot(t *testing.T) {
-	b, notices := bridgeTo(t, &unruly{})
+	agent := new(unruly)
+	b, notices := bridgeTo(t, agent)
 	ctx := b.set.guest.Daemon
 	must(b.fs.Create(ctx, vfs.RootIno, "listener", vfs.Inode{Mode: syscall.S_IFSOCK | 0o600}))
 	root, release, err := committed(ctx, b.fs)
 	defer release()
-	must(0, errors.Join(err, b.hydrateRoot(ctx, root), b.hydrateRoot(ctx, root)))
+	must(0, errors.Join(err, b.hydrateRoot(ctx, root, nil), b.hydrateRoot(ctx, root, nil)))
 	all := must(b.fs.Writer().Snapshots(ctx))
 	if len(all) != 1 || all[0].Root != root || !strings.Contains(notices(), all[0].Name) || !strings.Contains(notices(), "listener") {
 		t.Errorf("got the snapshots %+v and the notices %s", all, notices())
+	}
+	want := []string{`mount.park{"stream":3}`, `mount.park{"stream":2}`, `mount.unpark{"stream":2}`, `mount.unpark{"stream":3}`}
+	if !slices.Equal(agent.moves, slices.Repeat(want, 2)) {
+		t.Errorf("the mounts moved as %q", agent.moves)
 	}
 }

@@ -71,6 +71,7 @@ func (set *Set) build(r record.Record) {
 		case r.ModeInUse == model.Bridge:
 			b := newBridge(set, at)
 			set.mounts, set.Workspace.around = append(set.mounts, b), b.aroundCommand
+			set.Workspace.mirror = b.keepMirroring
 		default:
 			w := &fuseWorkspace{relayed: relayed{set: set, at: at}}
 			set.mounts, set.Workspace.around = append(set.mounts, w), w.aroundCommand

@@ -29,9 +29,13 @@ type Workspace struct {
 	around   func(context.Context, control.Op, func() error) error
 	commands atomic.Int32 // how many are under way
 
+	// mirror, which only a bridge has, runs for as long as commands are let in.
+	mirror func(context.Context)
+
 	// These are guarded by the sandbox's lock.
-	server *control.Server // nil unless listening
-	loss   error
+	server     *control.Server // nil unless listening
+	stopMirror func()          // set with server
+	loss       error
 }
 
 // TakeWorkspace takes the lease of the sandbox's workspace. With rejoin, it fails unless
@@ -113,8 +117,8 @@ func (w *Workspace) writer() *volume.Writer {
 	return w.fs.Writer()
 }
 
-// Listen lets commands on this host, such as `wsfs snapshot`, reach the workspace. If it
-// fails, the daemon's own commands still do.
+// Listen lets commands on this host, such as `wsfs snapshot`, reach the workspace, and starts a
+// bridge's mirror. If it fails, the daemon's own commands still work, and so does the mirror.
 func (w *Workspace) Listen() error {
 	if w.writer() == nil || w.server != nil {
 		return nil
@@ -128,10 +132,27 @@ func (w *Workspace) Listen() error {
 		hooks.Survivor = w.set.guest.Machine.PID() // its disk has writes that no journal has
 	}
 	w.server = control.Register(w.fs, volume.Spec{Workspace: w.name}, hooks)
+	w.stopMirror = w.startMirror()
 	if w.set.provider.NoControlSocket {
 		return nil
 	}
 	return w.server.Listen()
+}
+
+func (w *Workspace) startMirror() (stop func()) {
+	if w.mirror == nil {
+		return func() {}
+	}
+	ctx, cancel := context.WithCancel(w.set.guest.Context())
+	ended := make(chan struct{})
+	w.set.guest.Go(func() {
+		defer close(ended)
+		w.mirror(ctx)
+	})
+	return func() {
+		cancel()
+		<-ended
+	}
 }
 
 // HasCommands reports whether such a command is under way.
@@ -154,10 +175,11 @@ func (w *Workspace) AwaitStored(ctx context.Context) error {
 	return w.writer().AwaitStored(ctx)
 }
 
-// StopListening ends the commands under way. Those that come later wait for
+// StopListening ends the mirror, and the commands under way. Those that come later wait for
 // the workspace's lease, or read its last commit.
 func (w *Workspace) StopListening() {
 	if w != nil && w.server != nil {
+		w.stopMirror()
 		w.server.Close()
 		w.server = nil
 	}

@@ -17,6 +17,7 @@ import (
 
 	"wsfs/internal/base/audit"
 	"wsfs/internal/base/errcode"
+	"wsfs/internal/guest/proto"
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/volume"
 	"wsfs/sandbox/model"
@@ -27,6 +28,13 @@ import (
 const Format = 2
 
 const defaultWorkspacePath = "/workspace"
+
+// Mirrored is a tree, and the point in time at which a bridge's disk had it. Nothing keeps that tree
+// from the collector.
+type Mirrored struct {
+	Point proto.Point `json:"point"`
+	Root  volume.Root `json:"root"`
+}
 
 // Record is a sandbox or a checkpoint, as the store has it. Its JSON is a stored format.
 type Record struct {
@@ -78,6 +86,8 @@ type Record struct {
 	Ran time.Duration `json:"ran_ns,omitempty"`
 	// DiskAhead is set if a bridged sandbox was stopped without a persist.
 	DiskAhead bool `json:"disk_ahead,omitempty"`
+	// Mirrored is the tree that a bridge last got from its disk. It is written before the workspace is.
+	Mirrored Mirrored `json:"mirrored,omitzero"`
 	// ForkedFrom, in a fork of format 1, is the ID of the sandbox whose pause snapshot it began with.
 	ForkedFrom string `json:"pinned_by,omitempty"`
 	// Moving is set from a drain's pause until the sandbox is neither paused nor resuming.

@@ -1,13 +1,72 @@
 package snapd_test
 
 import (
+	"bytes"
+	"encoding/gob"
+	"fmt"
 	"regexp"
 	"strings"
 	"testing"
 
 	"wsfs/client"
+	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv"
+	"wsfs/internal/testenv/trees"
+	"wsfs/internal/workspace/ops"
+	"wsfs/internal/workspace/vfs"
+	"wsfs/tarutil"
 )
+
+// mirrorsRandomWork checks that the store comes to have what the guest's disk has, with no command
+// that would persist it: after work of all kinds with an overflow of events, and after writes that
+// raise no event.
+func (d *daemon) mirrorsRandomWork(sandbox, workspace string, seed int) {
+	t, store := d.t, d.openStore()
+	testenv.RequireRoot(t) // to extract files with their owners
+	d.snapd("cp", testenv.Binary(t, "../internal/testenv/churn/guest"), sandbox+":/dev/shm/churn")
+	job := d.detach(sandbox, fmt.Sprint("/dev/shm/churn ", seed, " || touch /tmp/worked /tmp/mapped"))
+	for _, result := range []string{"/tmp/worked", "/tmp/mapped"} {
+		d.await(sandbox, "[ -e "+result+" ]")
+		var want trees.Tree
+		if err := gob.NewDecoder(strings.NewReader(d.sh(sandbox, "cat "+result))).Decode(&want); err != nil {
+			t.Fatal(err, d.try(nil, "snapd", "attach", sandbox, job))
+		}
+		var seen volume.Root
+		testenv.Eventually(t, "the mirror has "+result, func() bool {
+			root := must(store.LiveHead(t.Context(), workspace)).Root
+			if root == seen {
+				return false
+			}
+			var archive bytes.Buffer
+			dir := trees.TempDir(t)
+			must(ops.Persist(t.Context(), vfs.At(store, root), &archive, ops.PersistOptions{}))
+			must(tarutil.ExtractDir(t.Context(), &archive, dir, tarutil.ExtractOptions{}))
+			differences := trees.Diff(want, trees.Scan(t, dir), 0)
+			t.Logf("seed %d, %s: %d differences: %.300q", seed, result, len(differences), differences[:min(3, len(differences))])
+			seen = root
+			return len(differences) == 0
+		})
+		d.sh(sandbox, "rm "+result)
+	}
+	d.snapd("attach", sandbox, job)
+}
+
+func TestTheMirrorFollowsRandomWork(t *testing.T) {
+	testenv.Long(t)
+	t.Parallel()
+	d := newDaemon(t, testenv.S3(t))
+	d.create("box", "--workspace", "work", "--workspace-mode", "bridge", "--cpus", "2")
+	d.wsfs("snapshot", "work", "0")
+	for i, between := range [][]string{{"pause", "resume"}, {"stop", "start"}, {"kill", "start"}, {"status", "status"}} {
+		d.mirrorsRandomWork("box", "work", 2*i+2)
+		d.wsfs("snapshot", "work", fmt.Sprint(i+1))
+		d.snapd(between[0], "box")
+		d.wsfs("restore", fmt.Sprint("work@", i))
+		d.snapd(between[1], "box")
+		d.mirrorsRandomWork("box", "work", 2*i+3)
+	}
+	d.wsfs("fsck", "--data")
+}
 
 func TestABridgedWorkspace(t *testing.T) {
 	t.Parallel()

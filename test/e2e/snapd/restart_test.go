@@ -159,6 +159,7 @@ func TestAReaderWaitsForTheDaemonOfABridgedVM(t *testing.T) {
 	go func() { read <- s.try(nil, "wsfs", "cat", "work", "file") }()
 	d = serve()
 	equal(t, "the file", (<-read).stdout, "unpersisted\n")
+	d.mirrorsRandomWork("box", "work", 1)
 	d.snapd("pause", "box")
 	equal(t, "the file of a paused sandbox", d.wsfs("cat", "work", "file"), "unpersisted\n")
 }
