@@ -34,6 +34,7 @@ var rows = []row{
 	{"latency", "Everyday workload with 20 ms added to every store request", latencyRow},
 	{"guest", "Untar, grep, git commit and remove in a Debian guest", guestRow},
 	{"calls", "snapd cp of a tree, and single file calls", callsRow},
+	{"bridge", "Snapshot of a bridged workspace after one edit", bridgeRow},
 	{"build", "go build of this repository, warm", buildRow},
 	{"status", "git status, warm", statusRow},
 	{"cold", "Mount and read the whole tree, empty cache, 20 ms added", coldRow},
