@@ -101,7 +101,7 @@ func (a *adapter) Link(_ <-chan struct{}, in *fuse.LinkIn, name string, out *fus
 		if err != nil {
 			return err
 		}
-		if e.ino != 0 {
+		if e.ino != 0 && !e.mayLink {
 			return syscall.ENOENT // as for any file that has lost its last name
 		}
 		return a.addName(ctx, &in.InHeader, dir, name, out, func(fs *vfs.FS) (vfs.Inode, error) { return fs.Link(ctx, ino, dir, name) })

@@ -47,7 +47,10 @@ func Adopt(ctx context.Context, fs *vfs.FS, opts Options) (*Conn, error) {
 	c.owners.Store(&vfs.OwnerMap{Stored: owner(keyStoredOwner), Shown: owner(keyShownOwner)})
 	stale := c.nodes.index()
 	// The server may have died after removing a name and before recording that in the ledger.
-	err := c.findUnlinked(ctx)
+	err := fs.EachUnlinked(ctx, func(ino uint64) error {
+		c.unlinked(ino)
+		return nil
+	})
 	if err == nil {
 		err = fs.Watch(ctx, c, nil)
 	}
@@ -59,14 +62,6 @@ func Adopt(ctx context.Context, fs *vfs.FS, opts Options) (*Conn, error) {
 		c.invalidateLater(id) // the dead server may not have got to it
 	}
 	return c, nil
-}
-
-// findUnlinked removes the inodes that have no name, each once the kernel does not know it.
-func (c *Conn) findUnlinked(ctx context.Context) error {
-	return c.fs.EachUnlinked(ctx, func(ino uint64) error {
-		c.unlinked(ino)
-		return nil
-	})
 }
 
 func (c *Conn) setOwners(m *vfs.OwnerMap) {

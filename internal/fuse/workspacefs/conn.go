@@ -54,6 +54,7 @@ type Conn struct {
 	opts       Options
 	ledger     *ledger.Ledger
 	nodes      nodeTable
+	staged     stagedInodes
 	owners     atomic.Pointer[vfs.OwnerMap]
 
 	outdated [][]byte // the notifications that Resume prepared, for Invalidate to send

@@ -93,6 +93,8 @@ type handle struct {
 	birth vfs.Time // a restore may bring another file with the same number
 	// node, if set, is counted as a lookup. The file then outlives its name, as it would for a program.
 	node uint64
+	// isStaged says that ino is a key of Conn.staged.
+	isStaged bool
 }
 
 func (c *copier) handleOf(n *vfs.Inode) handle { return handle{copier: c, ino: n.Ino, birth: n.Birth} }
@@ -116,7 +118,9 @@ func (c *copier) openNode(id uint64) (h handle, err error) {
 // inode is called within a step.
 func (h handle) inode() (n vfs.Inode, err error) {
 	ino := h.ino
-	if h.node != 0 {
+	if h.isStaged {
+		ino = h.staged.current(ino)
+	} else if h.node != 0 {
 		if ino, _, err = h.nodes.resolve(h.node); err != nil {
 			return n, err
 		}

@@ -10,7 +10,6 @@ import (
 	"syscall"
 	"time"
 
-	"wsfs/internal/base/atomicfile"
 	"wsfs/internal/workspace/vfs"
 	"wsfs/tarutil"
 )
@@ -145,6 +144,8 @@ func (u *unpacking) stage(e *tarutil.Entry) error {
 		n, err := u.fs.CreateUnnamed(u.ctx, vfs.RootIno, 0o600, u.stored())
 		if err == nil {
 			f.handle = u.handleOf(&n)
+			f.isStaged = true
+			u.staged.add(n.Ino)
 		}
 		return err
 	})
@@ -206,68 +207,4 @@ func (u *unpacking) discardBatch() {
 	}
 	clear(u.files)
 	u.members, u.data, u.text, u.names = nil, 0, 0, 0
-}
-
-// stagedFile implements tarutil.NewFile.
-type stagedFile struct {
-	handle       // zero unless the file exists and has no name
-	err    error // of writing its data
-
-	// These are set by Create.
-	dir  target
-	name string
-}
-
-func (f *stagedFile) write(offset int64, data []byte) error {
-	return f.on("", func(n *vfs.Inode) (err error) {
-		for done := 0; done < len(data) && err == nil; done += vfs.MaxWrite {
-			_, err = f.fs.Write(f.ctx, n.Ino, uint64(offset)+uint64(done), data[done:min(len(data), done+vfs.MaxWrite)], 0)
-		}
-		return err
-	})
-}
-
-func (f *stagedFile) SetXattr(attribute, value string) error {
-	return f.on("", func(n *vfs.Inode) error { return f.setXattr(n, attribute, value) })
-}
-
-func (f *stagedFile) Commit(mode uint32, modTime time.Time) error {
-	dir, name := f.dir, f.name
-	if _, err := dir.Stat(name); err == nil {
-		name = atomicfile.TempName(name)
-	}
-	err := dir.edit(name, func(parent *vfs.Inode) error {
-		n, err := f.inode()
-		if err != nil {
-			return err
-		}
-		fields, to := vfs.SetPerm|vfs.SetGID|vfs.SetMtime, vfs.Inode{Mode: mode, Owner: f.stored(), Mtime: vfs.TimeOf(modTime)}
-		if parent.Mode&syscall.S_ISGID != 0 {
-			to.GID = parent.GID
-		}
-		if modTime.IsZero() {
-			fields &^= vfs.SetMtime
-		}
-		if _, err = f.fs.SetAttr(f.ctx, n.Ino, fields, to); err == nil {
-			_, err = f.restricted.Link(f.ctx, n.Ino, parent.Ino, name)
-		}
-		return err
-	})
-	if err != nil {
-		return err
-	}
-	f.handle = handle{}
-	if name != f.name {
-		if err = dir.Rename(name, f.name); err != nil {
-			_ = dir.Remove(name)
-		}
-	}
-	return err
-}
-
-func (f *stagedFile) Discard() {
-	if f.copier != nil {
-		_ = f.on("", func(n *vfs.Inode) error { return f.fs.Reclaim(f.ctx, n.Ino) }) // or else the next server does
-		f.handle = handle{}
-	}
 }

@@ -12,7 +12,7 @@ import (
 	"testing"
 
 	"wsfs/internal/base/fusemsg"
-	"wsfs/internal/storage/volume"
+	"wsfs/internal/workspace/ops"
 	"wsfs/internal/workspace/vfs"
 )
 
@@ -115,25 +115,22 @@ func TestACopyNeedsRoomForOnlyOneFileMore(t *testing.T) {
 	}
 }
 
-func TestAResumeRemovesWhatACopyHadStaged(t *testing.T) {
+// merge replaces the tree by one that also has a new file.
+func (k *kernel) merge(name string) {
+	_, err := ops.Workspace{FS: k.fs}.Hydrate(k.t.Context(), k.archive(1, name), ops.HydrateOptions{Merge: true})
+	k.check(err)
+}
+
+func TestACopyOutlastsAHydrate(t *testing.T) {
 	k := newKernel(t)
-	var saved []byte
-	var paused volume.Root
-	_, err := k.Unpack(t.Context(), User{}, 2, k.archive(1, "staged"), ".", func(func() error) error {
-		saved = k.Save()
-		k.check(k.fs.Writer().Commit(t.Context()))
-		paused, _ = k.fs.Writer().Pin()
-		k.Close()
-		resumed, err := Resume(t.Context(), k.fs, saved, paused, quiet)
-		k.check(err)
-		defer resumed.Close()
-		if paused.Unlinked != 1 || k.fs.Usage().Unlinked != 0 {
-			t.Errorf("%+v became %+v", paused.Usage, k.fs.Usage())
-		}
-		return io.ErrClosedPipe
+	_, err := k.Unpack(t.Context(), User{}, 2, k.archive(10, "staged"), ".", func(add func() error) error {
+		k.merge("first")
+		k.merge("second")
+		return add()
 	})
-	if !errors.Is(err, io.ErrClosedPipe) {
-		t.Fatal(err)
+	k.check(err)
+	if n, err := k.fs.Resolve(t.Context(), "dir/staged"); err != nil || n.Size != 10 || k.fs.Usage().Unlinked != 0 {
+		t.Errorf("got %+v and %v, in %+v", n, err, k.fs.Usage())
 	}
 }
 

@@ -30,15 +30,19 @@ type exception struct {
 	// staleSize says that the file was changed from outside, so that the kernel
 	// may be wrong about where an append goes.
 	staleSize bool
+	// mayLink says that the inode already had no name when it was copied. The kernel knows that, and
+	// lets a program give it one only if it is from O_TMPFILE.
+	mayLink bool
 }
 
 const (
 	flagUnlinked  = 1
 	flagStaleSize = 2
+	flagMayLink   = 4
 )
 
 func exceptionOf(ino, flags uint64) exception {
-	return exception{ino, flags&flagUnlinked != 0, flags&flagStaleSize != 0}
+	return exception{ino, flags&flagUnlinked != 0, flags&flagStaleSize != 0, flags&flagMayLink != 0}
 }
 
 func (e exception) flags() (flags uint64) {
@@ -47,6 +51,9 @@ func (e exception) flags() (flags uint64) {
 	}
 	if e.staleSize {
 		flags |= flagStaleSize
+	}
+	if e.mayLink {
+		flags |= flagMayLink
 	}
 	return flags
 }

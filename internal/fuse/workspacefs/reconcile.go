@@ -74,7 +74,7 @@ func (c *Conn) reconcile(ctx context.Context, before, after volume.Root, replace
 		d.Before, d.Content = n, d.Content && n.IsRegular()
 		switch {
 		case n.Nlink == 0 || differs && d.After.Nlink == 0:
-			gone = append(gone, vfs.Delta{Ino: d.Ino})
+			gone = append(gone, vfs.Delta{Ino: d.Ino, Before: n})
 		case unrelated || d.Content && replaces(d):
 			gone = append(gone, d)
 			links, err := earlier.Links(ctx, d.Ino)
@@ -104,8 +104,11 @@ func (c *Conn) reconcile(ctx context.Context, before, after volume.Root, replace
 		if reviveErr != nil {
 			revived = noInode
 		}
-		c.nodes.changeException(d.Ino, func(e *exception) { e.ino, e.unlinked, e.staleSize = revived, true, e.staleSize || d.Content })
+		c.nodes.changeException(d.Ino, func(e *exception) {
+			*e = exception{ino: revived, unlinked: true, staleSize: e.staleSize || d.Content, mayLink: d.Before.Nlink == 0}
+		})
 	}
+	c.staged.revive(ctx, c.fs, earlier)
 	remapped, mapErr := c.mapOwners(ctx)
 	if remapped {
 		for _, id := range c.nodes.all() {

@@ -87,3 +87,18 @@ func TestTreeOfAnotherWorkspaceTakesOverNoNode(t *testing.T) {
 		})
 	}
 }
+
+// Every resume copies the files that have no name, as a hydrate does.
+func TestATemporaryFileCanBeNamedAfterTheTreeWasReplaced(t *testing.T) {
+	const link, tmpfile, tempNode = 13, 51, 4
+	k := newKernel(t)
+	k.send(tmpfile, 2, words(syscall.O_RDWR, syscall.S_IFREG|0o600, 0, 0), []byte("/\x00"))
+	_, err := k.fs.Write(t.Context(), tempNode, 0, []byte("data"), 0)
+	k.check(err)
+	k.merge("other")
+	status := k.send(link, 2, words(tempNode, 0), []byte("named\x00"))
+	k.send(opForget, tempNode, words(2, 0))
+	if n, err := k.fs.Resolve(t.Context(), "dir/named"); !status.Ok() || err != nil || n.Size != 4 {
+		t.Errorf("got %v, and then %+v and %v", status, n, err)
+	}
+}

@@ -49,10 +49,7 @@ func Resume(ctx context.Context, fs *vfs.FS, saved []byte, before volume.Root, o
 	}
 	err := fs.Watch(ctx, c, func(now volume.Root) (err error) {
 		c.outdated, err = c.reconcile(ctx, before, now, func(d vfs.Delta) bool { return d.Before.Mode&0o111 != 0 })
-		if err != nil {
-			return err
-		}
-		return c.findUnlinked(ctx) // an Unpack that was under way has left some
+		return err
 	})
 	if err != nil {
 		return nil, fmt.Errorf("catch up with changes to the workspace: %w", err)
