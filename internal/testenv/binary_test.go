@@ -16,6 +16,7 @@ func TestChildBuilds(t *testing.T) {
 }
 
 func TestGoDoesNotCacheATestThatBuiltAProgram(t *testing.T) {
+	Long(t) // it links this package's tests twice
 	for range 2 {
 		cmd := exec.CommandContext(t.Context(), "go", "test", "-vet=off", "-ldflags=-s", "-run=^TestChildBuilds$", ".")
 		cmd.Env = append(os.Environ(), childVar+"=1")

@@ -64,7 +64,7 @@ func (f *fixture) countNodes(root pack.Ref) (nodes, bytes int) {
 }
 
 func TestAgreesWithAMap(t *testing.T) {
-	for seed := range uint64(6) {
+	for seed := range testenv.Scale[uint64](3, 6) {
 		f, rng := newFixture(t), rand.New(rand.NewPCG(seed, 0))
 		// Long keys make a deep tree of few entries.
 		const space = 4000

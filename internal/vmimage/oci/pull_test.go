@@ -18,6 +18,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/types"
 
 	"wsfs/internal/base/errcode"
+	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/registry"
 )
 
@@ -93,6 +94,7 @@ func TestPlatforms(t *testing.T) {
 }
 
 func TestTestImagesAreSound(t *testing.T) {
+	testenv.Long(t) // only the long tests run this image
 	must(pull(t, registry.PythonUser(t), denyAll)).check(t)
 }
 

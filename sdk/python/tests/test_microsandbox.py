@@ -150,6 +150,7 @@ def test_node(snapd, wait, client):
         assert node.run("typeof x") == ("'undefined'", "")
 
 
+@pytest.mark.long  # package api checks this on fake VMs
 def test_a_named_sandbox_keeps_its_files(snapd, wait, client):
     async def scenario():
         box = PythonSandbox(server_url=snapd.url, api_key=snapd.key, namespace="project", name="named")

@@ -74,7 +74,7 @@ func TestABridgedWorkspace(t *testing.T) {
 	shared := newDaemon(t, env, "--workspace-quota", "4M")
 	putObject(t, env, "inner/object", "inner\n")
 	shared.run(tarOf(map[string]string{"dir/seed": "seed\n", "a/hidden": "beneath a mount"}), "snapd", "hydrate", "--workspace", "work", "-")
-	shared.create("box", "--workspace", "work", "--workspace-mode", "bridge", "--disk", "64M",
+	shared.create("box", "--workspace", "work", "--workspace-mode", "bridge", "--disk", testenv.Scale("10G", "64M"),
 		"--mount", env.URL("inner")+":/workspace/a/b", "--mount", env.URL("outer")+":/workspace/a")
 	run := shared.step
 	merge := func(d *daemon, name, content string) outcome {
@@ -144,6 +144,7 @@ func TestABridgedWorkspace(t *testing.T) {
 	})
 
 	run("a resume that does not fit can be tried again", func(t *testing.T, d *daemon) {
+		testenv.Long(t) // package sandbox checks this on fake VMs
 		d.sh("box", "echo full > dir/new; fallocate -l 64M /filler || :")
 		d.snapd("pause", "box")
 		d.wsfs("snapshot", "work", "small")
@@ -178,6 +179,7 @@ func TestABridgedWorkspace(t *testing.T) {
 
 	// The lease of this daemon runs out during the next subtests.
 	run("another daemon persists, and dies", func(t *testing.T, d *daemon) {
+		testenv.Long(t) // it prepares for the last subtest
 		d.snapd("pause", "box")
 		first := newDaemon(t, env, "--lease", "8s", "--snapshot-every", "1s")
 		first.snapd("resume", "box")
@@ -187,6 +189,7 @@ func TestABridgedWorkspace(t *testing.T) {
 	})
 
 	run("a failed persist leaves the writes on the disk", func(t *testing.T, d *daemon) {
+		testenv.Long(t) // package sandbox checks this on fake VMs
 		d.create("full", "--workspace", "small", "--workspace-mode", "bridge", "--disk", "64M")
 		d.sh("full", "echo late > late; dd if=/dev/urandom of=huge bs=1M count=5")
 		contains(t, d.fails(1, "stop", "full"), "is stopped", "only on its disk", "--workspace-quota")
@@ -201,6 +204,7 @@ func TestABridgedWorkspace(t *testing.T) {
 	})
 
 	run("read-only", func(t *testing.T, d *daemon) {
+		testenv.Long(t) // package sandbox checks this on fake VMs
 		d.create("reader", "--workspace", "work@v1", "--read-only", "--workspace-mode", "bridge", "--disk", "64M",
 			"--mount", env.URL("inner")+":/workspace/new/point")
 		contains(t, d.fails(1, "exec", "reader", "--", "touch", "dir/seed"), "Read-only")
@@ -217,6 +221,7 @@ func TestABridgedWorkspace(t *testing.T) {
 	})
 
 	run("an older disk does not win", func(t *testing.T, d *daemon) {
+		testenv.Long(t) // package sandbox checks this on fake VMs
 		testenv.Eventually(t, "it starts elsewhere", func() bool { return d.try(nil, "snapd", "start", "box").status == 0 })
 		equal(t, "the guest", d.sh("box", "cat both; echo last > both"), "newer\n")
 		equal(t, "kept aside", len(unpersisted(d)), 1)
