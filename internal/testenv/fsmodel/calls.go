@@ -224,5 +224,13 @@ func writeMapped(fd int, offset int64, data []byte) (int, error) {
 		return 0, err
 	}
 	n := copy(pages[offset:], data)
-	return n, unix.Munmap(pages)
+	if err := unix.Munmap(pages); err != nil {
+		return n, err
+	}
+	// On FUSE the file's time changes when the pages arrive, which older kernels wait for only at a close.
+	other, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return n, err
+	}
+	return n, unix.Close(other)
 }
