@@ -116,9 +116,15 @@ func isMounted(dir string) (bool, error) {
 
 func onWsfs(s *scope, _ *testenv.Env) *place { return s.mountWsfs(workspace) }
 
-// mountWsfs mounts in the foreground, which makes the keeper our own child.
+// mountWsfs mounts as a new host would.
 func (s *scope) mountWsfs(spec string, flags ...string) *place {
-	p := &place{dir: s.mountpoint(), cache: s.emptyCache()}
+	return s.mountWsfsWith(s.emptyCache(), spec, flags...)
+}
+
+// mountWsfsWith mounts in the foreground, which makes the keeper our own child.
+func (s *scope) mountWsfsWith(stateDir, spec string, flags ...string) *place {
+	s.setenv("WSFS_STATE_DIR=" + stateDir)
+	p := &place{dir: s.mountpoint(), cache: stateDir}
 	p.daemon = s.start(append([]string{"wsfs", "mount", "--foreground", "--json", spec, p.dir}, flags...)...)
 	var mounted struct{ PID int }
 	p.ready(&mounted)

@@ -38,16 +38,21 @@ func (s *scope) generate(files int) string {
 func mountRow(s *scope) {
 	const mounts = 5
 	s.newBucket()
-	of := func(files int) contender {
-		name := s.generate(files)
-		return contender{fmt.Sprint(files, " files"), always, func(s *scope) {
+	host := s.emptyCache()
+	s.run("wsfs", "list") // sets the new store up, and so probes it
+	knownHost := func(*scope) string {
+		check(os.RemoveAll(filepath.Join(host, "cache")))
+		return host
+	}
+	of := func(label, name string, files int, stateDir func(*scope) string) contender {
+		return contender{label, always, func(s *scope) {
 			var total float64
 			for i := range mounts {
-				file := numbered((2*i + 1) * files / (2 * mounts))
+				file, state := numbered((2*i+1)*files/(2*mounts)), stateDir(s)
 				var p *place
 				var data []byte
 				total += timed(func() {
-					p = s.mountWsfs(name)
+					p = s.mountWsfsWith(state, name)
 					data = must(os.ReadFile(filepath.Join(p.dir, file)))
 				})
 				expect("the content of "+file, string(data), file)
@@ -56,9 +61,10 @@ func mountRow(s *scope) {
 			s.record("time", seconds, total/mounts)
 		}}
 	}
-	few, many := of(100), of(s.manyFiles)
-	s.alternate(few, many)
-	s.result.notef("A run is the mean of %d mounts, each of which reads another file.", mounts)
+	small := s.generate(100)
+	few, many := of("100 files", small, 100, knownHost), of(fmt.Sprint(s.manyFiles, " files"), s.generate(s.manyFiles), s.manyFiles, knownHost)
+	s.alternate(few, many, of("100 files, new host", small, 100, (*scope).emptyCache))
+	s.result.notef("A run is the mean of %d mounts, each of which reads another file. A new host probes the store first.", mounts)
 	s.result.ratio("time, "+many.name+" against 100", key{many.name, "time"}, key{few.name, "time"}, atMost, 2)
 }
 

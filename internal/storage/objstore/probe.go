@@ -2,6 +2,7 @@ package objstore
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/rand"
 	"crypto/sha256"
@@ -10,6 +11,7 @@ import (
 	"net/http/httptrace"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -41,54 +43,88 @@ func noConditions(detail string) error {
 // object even if ctx has ended.
 func probe(ctx context.Context, s Store, prefix string) (err, deleteErr error) {
 	key := prefix + probePrefix + rand.Text()
-	etag, err := race(ctx, s, key, Condition{Absent: true}, "If-None-Match")
-	for i := 0; i < replaceRaces && err == nil; i++ {
-		etag, err = race(ctx, s, key, Condition{ETag: etag}, "If-Match")
+	// Each race starts once the last has a winner. MinIO answers a loser up to 50 ms later.
+	var races []*race
+	c, header := Condition{Absent: true}, "If-None-Match"
+	for len(races) <= replaceRaces && err == nil {
+		r := startRace(ctx, s, key, c, header)
+		races = append(races, r)
+		var etag string
+		etag, err = r.winner(ctx)
+		c, header = Condition{ETag: etag}, "If-Match"
+	}
+	for _, r := range slices.Backward(races) { // an earlier failure may have caused a later one
+		err = cmp.Or(r.check(), err)
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanupTimeout)
 	defer cancel()
 	return err, s.Delete(ctx, key)
 }
 
-// race sends several writes at once under a condition that holds until one of
-// them succeeds. Exactly one must, and race returns its ETag.
-func race(ctx context.Context, s Store, key string, c Condition, header string) (etag string, err error) {
-	var (
-		running sync.WaitGroup
-		etags   [racers]string
-		errs    [racers]error
-	)
-	text, start := rand.Text(), newStartBarrier()
+// race is several writes at once under a condition that holds until one of them succeeds.
+// Exactly one must.
+type race struct {
+	store       Store
+	key, header string
+	text        string // starts each write
+
+	won     chan string // the ETags of the winners; closed once all racers have their replies
+	running sync.WaitGroup
+	errs    [racers]error
+}
+
+func startRace(ctx context.Context, s Store, key string, c Condition, header string) *race {
+	r := &race{store: s, key: key, header: header, text: rand.Text(), won: make(chan string, racers)}
+	start := newStartBarrier()
+	var finished atomic.Int32
 	for i := range racers {
-		running.Go(func() {
+		r.running.Go(func() {
 			arrive := sync.OnceFunc(start.arrive)
 			trace := &httptrace.ClientTrace{GotConn: func(httptrace.GotConnInfo) { arrive(); start.wait() }}
-			etags[i], errs[i] = s.Put(httptrace.WithClientTrace(ctx, trace), key, fmt.Append(nil, text, i), c)
+			etag, err := s.Put(httptrace.WithClientTrace(ctx, trace), key, fmt.Append(nil, r.text, i), c)
 			arrive() // it may never have connected
+			if r.errs[i] = err; err == nil {
+				r.won <- etag
+			}
+			if finished.Add(1) == racers {
+				close(r.won)
+			}
 		})
 	}
-	running.Wait()
+	return r
+}
 
+// winner returns the ETag of the first write that succeeds.
+func (r *race) winner(ctx context.Context) (string, error) {
+	if etag, ok := <-r.won; ok {
+		return etag, nil
+	}
+	if err := r.check(); err != nil {
+		return "", err
+	}
+	// The winner conflicts with itself if its first reply was lost.
+	data, info, err := r.store.Get(ctx, r.key, Range{})
+	if errors.Is(err, ErrNotFound) || err == nil && !bytes.HasPrefix(data, []byte(r.text)) {
+		return "", noConditions("it refused a write whose " + r.header + " held")
+	}
+	return info.ETag, err
+}
+
+// check waits for all racers. It fails if several have won, or if one has neither won nor lost.
+func (r *race) check() error {
+	r.running.Wait()
 	winners := 0
-	for i, err := range errs {
+	for _, err := range r.errs {
 		if err == nil {
-			etag, winners = etags[i], winners+1
+			winners++
 		} else if !errors.Is(err, ErrConflict) {
-			return "", err
+			return err
 		}
 	}
 	if winners > 1 {
-		return "", noConditions(fmt.Sprintf("it accepted %d of %d writes that raced with the same %s", winners, racers, header))
+		return noConditions(fmt.Sprintf("it accepted %d of %d writes that raced with the same %s", winners, racers, r.header))
 	}
-	if winners == 1 {
-		return etag, nil
-	}
-	// The winner conflicts with itself if its first reply was lost.
-	data, info, err := s.Get(ctx, key, Range{})
-	if errors.Is(err, ErrNotFound) || err == nil && !bytes.HasPrefix(data, []byte(text)) {
-		return "", noConditions("it refused a write whose " + header + " held")
-	}
-	return info.ETag, err
+	return nil
 }
 
 // startBarrier blocks the racers until all have a connection, since connecting can take
