@@ -22,6 +22,9 @@ const (
 	// two parts after that.
 	sendBudget = 4 * minPartSize
 
+	// Up to smallObject, an upload does not take the memory of a whole part.
+	smallObject = minPartSize / 16
+
 	abortTimeout = 10 * time.Second
 )
 
@@ -89,6 +92,9 @@ func (u *upload) Write(p []byte) (int, error) {
 			continue
 		}
 		n := min(room, len(p)-written)
+		if len(u.buf)+n > max(cap(u.buf), smallObject) {
+			u.buf = append(u.emptyBuffer(len(u.buf)+room), u.buf...) // once, instead of many times
+		}
 		u.buf = append(u.buf, p[written:written+n]...)
 		written += n
 	}
