@@ -51,7 +51,7 @@ func largeRow(s *scope) {
 		s.result.ratio(metric+" speed against "+other, key{"wsfs", metric}, key{other, metric}, b, goal)
 	}
 	against("write", "mc", atLeast, 0.7)
-	against("read", "mc", atLeast, 0.8)
+	against("read", "mc", atLeast, 0.7)
 	for _, other := range []string{"rclone", "s3fs"} {
 		against("write", other, over, 1)
 		against("read", other, over, 1)

@@ -82,7 +82,7 @@ func persistRow(s *scope) {
 		contender{"pipeline", always, with(func(s *scope) { s.sh(plain, packScript, archiveKey) })},
 		contender{"wsfs", always, with(func(s *scope) { s.run("wsfs", "persist", workspace, env.URL(archiveKey)) })},
 	)
-	s.result.ratio("time against the pipeline", key{"wsfs", "time"}, key{"pipeline", "time"}, atMost, 0.7)
+	s.result.ratio("time against the pipeline", key{"wsfs", "time"}, key{"pipeline", "time"}, atMost, 0.6)
 	s.result.ratio("size against the pipeline", key{"wsfs", "size"}, key{"pipeline", "size"}, atMost, 1.5)
 }
 
@@ -105,5 +105,5 @@ func hydrateRow(s *scope) {
 		}},
 	)
 	s.result.notef("Both read the pipeline's archive. The pipeline's sync does not count against it.")
-	s.result.ratio("time against the pipeline", key{"wsfs", "time"}, key{"pipeline", "time"}, atMost, 1)
+	s.result.ratio("time against the pipeline", key{"wsfs", "time"}, key{"pipeline", "time"}, atMost, 0.9)
 }

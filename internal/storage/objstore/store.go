@@ -62,3 +62,19 @@ type Store interface {
 	// Delete removes an object. A missing object is no error.
 	Delete(ctx context.Context, key string) error
 }
+
+type intoKey struct{}
+
+// Into lets a Get under ctx return its bytes in buf, if they fit. A store may return others all the
+// same, and does not touch buf after the call.
+func Into(ctx context.Context, buf []byte) context.Context {
+	return context.WithValue(ctx, intoKey{}, buf)
+}
+
+// replyBuffer returns the memory for a Get's bytes.
+func replyBuffer(ctx context.Context, length int64) []byte {
+	if buf, ok := ctx.Value(intoKey{}).([]byte); ok && length <= int64(len(buf)) {
+		return buf[:length]
+	}
+	return make([]byte, length)
+}

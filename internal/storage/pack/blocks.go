@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"iter"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -21,8 +22,8 @@ const (
 	// written together and tend to be read together.
 	blockSize = 512 << 10
 
-	memoryBlocks   = 112 // fetched blocks kept in memory
-	maxRun         = 17  // adjacent blocks that one request fetches
+	memoryBlocks   = 112 // fetched blocks kept in memory, beside those of streams
+	maxRun         = 17  // adjacent blocks that one request fetches, enough for a whole pack
 	maxAheadBlocks = 72  // blocks in flight, past which hints are ignored
 	maxFetches     = 32  // requests in flight
 )
@@ -43,12 +44,31 @@ func (b block) fileName() string {
 	return fmt.Sprintf("%s.%x.%d", b.pack, wire.Checksum(0, []byte(b.etag)), b.n)
 }
 
-// fetch is the download of one block. Its results are set before done is closed.
-type fetch struct {
-	done chan struct{}
-	kept chan struct{} // closed after done, once the block is on the disk or will not get there
-	data []byte
-	err  error
+// run is adjacent blocks of a pack.
+type run struct {
+	first block
+	count int64
+}
+
+// blocks yields the run's blocks. It is an iter.Seq.
+func (r run) blocks(yield func(block) bool) {
+	for k := r.first; k.n < r.first.n+r.count && yield(k); k.n++ {
+	}
+}
+
+// runsOf groups sorted blocks into runs of at most maxRun.
+func runsOf(wanted []block) iter.Seq[run] {
+	return func(yield func(run) bool) {
+		for len(wanted) > 0 {
+			r := run{wanted[0], 1}
+			for r.count < min(int64(len(wanted)), maxRun) && wanted[r.count] == (block{r.first.layout, r.first.n + r.count}) {
+				r.count++
+			}
+			if wanted = wanted[r.count:]; !yield(r) {
+				return
+			}
+		}
+	}
 }
 
 type getter func(context.Context, ID, objstore.Range) ([]byte, objstore.Info, error)
@@ -61,23 +81,28 @@ type blocks struct {
 	disk   *diskCache
 
 	// Fetches outlive the call that began them, since others may wait on them.
-	ctx     context.Context
-	cancel  context.CancelFunc
-	running sync.WaitGroup
-	slots   chan struct{}
-	events  objstore.Relay // fetches share one network link, so any fetch's progress counts for every reader
-	caching atomic.Int64   // fetched blocks on their way to the disk
+	ctx       context.Context
+	cancel    context.CancelFunc
+	running   sync.WaitGroup
+	slots     chan struct{}
+	hintTasks chan struct{}
+	events    objstore.Relay // fetches share one network link, so any fetch's progress counts for every reader
+	caching   atomic.Int64   // fetched blocks on their way to the disk
 
-	mu       sync.Mutex
-	inFlight map[block]*fetch
+	mu       sync.Mutex       // guards the fields below
+	fetches  map[block]*fetch // those in flight, and those in streamed
+	inFlight int64            // blocks
+	streamed []*fetch         // the oldest first
+	passes   *lru.Cache[layout, *pass]
 }
 
 func newBlocks(get getter, disk *diskCache) *blocks {
 	b := &blocks{
 		get: get, disk: disk, memory: lru.New[block, []byte](memoryBlocks*blockSize, nil),
-		slots: make(chan struct{}, maxFetches), inFlight: map[block]*fetch{},
+		slots: make(chan struct{}, maxFetches), hintTasks: make(chan struct{}, maxHintTasks),
+		fetches: map[block]*fetch{}, passes: lru.New[layout, *pass](maxPasses, nil),
 	}
-	b.ctx, b.cancel = context.WithCancel(b.events.From(context.Background()))
+	b.ctx, b.cancel = context.WithCancel(context.Background())
 	return b
 }
 
@@ -102,32 +127,40 @@ func (b *blocks) read(ctx context.Context, at layout, offset int64, dst []byte) 
 }
 
 func (b *blocks) readBlock(ctx context.Context, k block, offset int64, dst []byte) error {
-	data, ok := b.memory.Get(k)
-	if ok {
+	if data, ok := b.memory.Get(k); ok {
 		metrics.MemoryCache.Hits.Add(1)
-	} else {
-		if b.disk.read(k, offset, dst) {
-			metrics.MemoryCache.Misses.Add(1)
-			metrics.DiskCache.Hits.Add(1)
-			return nil
-		}
-		if IsNoWait(ctx) {
-			return ErrWouldWait // counted when the caller comes again
+		return copyPart(dst, data, offset)
+	}
+	f := b.arrived(k)
+	switch {
+	case f != nil:
+		metrics.MemoryCache.Hits.Add(1)
+	case b.disk.read(k, offset, dst):
+		metrics.MemoryCache.Misses.Add(1)
+		metrics.DiskCache.Hits.Add(1)
+		b.noteRead(k, len(dst))
+		return nil
+	case IsNoWait(ctx):
+		return ErrWouldWait // counted when the caller comes again
+	default:
+		defer b.events.To(ctx)()
+		if f = b.demand(ctx, k); f == nil {
+			return b.readBlock(ctx, k, offset, dst)
 		}
 		metrics.MemoryCache.Misses.Add(1)
 		metrics.DiskCache.Misses.Add(1)
-		defer b.events.To(ctx)()
-		f := b.demand(k)
-		select {
-		case <-f.done:
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		}
-		if f.err != nil {
-			return f.err
-		}
-		data = f.data
 	}
+	defer f.release()
+	if err := f.await(ctx, f.done); err != nil {
+		return err
+	}
+	if f.streamed {
+		b.noteRead(k, len(dst))
+	}
+	return copyPart(dst, f.block(k), offset)
+}
+
+func copyPart(dst, data []byte, offset int64) error {
 	if offset+int64(len(dst)) > int64(len(data)) {
 		return ErrDamaged
 	}
@@ -135,21 +168,34 @@ func (b *blocks) readBlock(ctx context.Context, k block, offset int64, dst []byt
 	return nil
 }
 
-// demand returns the fetch of k. If the previous block is in memory, the reader is
-// probably sequential, so the following blocks are fetched too.
-func (b *blocks) demand(k block) *fetch {
+// arrived returns the finished fetch that has k, or nil. The caller must release it.
+func (b *blocks) arrived(k block) *fetch {
 	b.mu.Lock()
-	if b.inFlight[k] == nil {
-		b.start([]block{k})
+	defer b.mu.Unlock()
+	if f := b.fetches[k]; f != nil && f.arrived {
+		return f.retain()
 	}
-	f := b.inFlight[k]
-	b.mu.Unlock()
-	if _, ok := b.memory.Get(block{k.layout, k.n - 1}); ok {
-		var ahead []block
-		for n := k.n + 1; n <= k.n+maxRun/2 && n < targetSize/blockSize; n++ {
-			ahead = append(ahead, block{k.layout, n})
-		}
-		b.prefetch(ahead)
+	return nil
+}
+
+// demand returns the fetch of k, which the caller must release, or nil if k has just got to memory.
+// If the previous block is in memory, the reader is probably sequential, so the following blocks
+// are fetched too.
+func (b *blocks) demand(ctx context.Context, k block) *fetch {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if _, ok := b.memory.Get(k); ok {
+		return nil
+	}
+	streamed := b.isStreamed(ctx, k)
+	if b.fetches[k] == nil {
+		b.start(run{k, 1}, streamed)
+	}
+	f := b.fetches[k].retain()
+	previous := block{k.layout, k.n - 1}
+	if _, ok := b.memory.Get(previous); ok || streamed && b.fetches[previous] != nil {
+		ahead := run{block{k.layout, k.n + 1}, min(maxRun/2, targetSize/blockSize-k.n-1)}
+		b.startAhead(slices.DeleteFunc(slices.Collect(ahead.blocks), b.has), streamed)
 	}
 	return f
 }
@@ -157,135 +203,75 @@ func (b *blocks) demand(k block) *fetch {
 func (b *blocks) prefetch(wanted []block) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	var run []block
-	for _, k := range wanted {
-		if len(b.inFlight)+len(run) >= maxAheadBlocks {
-			break
+	b.startAhead(slices.DeleteFunc(wanted, b.has), false)
+}
+
+// startAhead fetches blocks, up to the bound on hints. The caller holds b.mu.
+func (b *blocks) startAhead(missing []block, streamed bool) {
+	for r := range runsOf(missing) {
+		if r.count = min(r.count, maxAheadBlocks-b.inFlight); r.count > 0 {
+			b.start(r, streamed)
 		}
-		if n := len(run); n == maxRun || n > 0 && k != (block{run[0].layout, run[n-1].n + 1}) {
-			b.start(run)
-			run = nil
-		}
-		if _, ok := b.memory.Get(k); !ok && b.inFlight[k] == nil && !b.disk.has(k) {
-			run = append(run, k)
-		}
-	}
-	if len(run) > 0 {
-		b.start(run)
 	}
 }
 
-// cache is prefetch that skips nothing, and returns once the disk has every block.
+// has reports whether k is on this host or on its way. The caller holds b.mu.
+func (b *blocks) has(k block) bool {
+	_, ok := b.memory.Get(k)
+	return ok || b.fetches[k] != nil || b.disk.has(k)
+}
+
+// cache is prefetch that skips nothing, and returns once the disk has every block. No stream
+// displaces them then, even if a stream has brought them.
 func (b *blocks) cache(ctx context.Context, wanted []block, requests int) error {
-	wanted = slices.DeleteFunc(wanted, b.disk.has)
 	group, groupCtx := errgroup.WithContext(ctx)
 	group.SetLimit(requests)
-	for len(wanted) > 0 && groupCtx.Err() == nil {
-		n := 1
-		for n < min(len(wanted), maxRun) && wanted[n] == (block{wanted[0].layout, wanted[n-1].n + 1}) {
-			n++
+	for r := range runsOf(slices.DeleteFunc(wanted, b.disk.protect)) {
+		if groupCtx.Err() != nil {
+			break
 		}
-		run := wanted[:n]
-		wanted = wanted[n:]
-		group.Go(func() error { return b.cacheRun(groupCtx, run) })
+		group.Go(func() error { return b.cacheRun(groupCtx, r) })
 	}
 	return cmp.Or(group.Wait(), context.Cause(ctx))
 }
 
-func (b *blocks) cacheRun(ctx context.Context, run []block) error {
+func (b *blocks) cacheRun(ctx context.Context, r run) error {
 	b.mu.Lock()
 	// Another caller may have fetched some of them by now, or may be at it.
-	run = slices.DeleteFunc(run, b.disk.has)
-	fetches := make([]*fetch, len(run))
-	for from := 0; from < len(run); {
-		to := from
-		for to < len(run) && b.inFlight[run[to]] == nil && run[to].n-run[from].n == int64(to-from) {
-			to++
-		}
-		if to > from {
-			b.start(run[from:to])
-		}
-		for to = max(to, from+1); from < to; from++ {
-			fetches[from] = b.inFlight[run[from]]
-		}
+	wanted := slices.DeleteFunc(slices.Collect(r.blocks), b.disk.protect)
+	for r := range runsOf(slices.DeleteFunc(slices.Clone(wanted), func(k block) bool { return b.fetches[k] != nil })) {
+		b.start(r, false)
+	}
+	fetches := make([]*fetch, len(wanted))
+	for i, k := range wanted {
+		fetches[i] = b.fetches[k].retain()
+		defer fetches[i].release()
 	}
 	b.mu.Unlock()
 	for i, f := range fetches {
-		select {
-		case <-f.kept:
-		case <-ctx.Done():
-			return context.Cause(ctx)
+		if err := f.await(ctx, f.kept); err != nil {
+			return err
 		}
-		if f.err != nil {
-			return f.err
-		}
-		if len(f.data) > 0 && !b.disk.has(run[i]) { // the fetch has found the disk too busy
-			b.disk.add(run[i], f.data)
+		if k := wanted[i]; !b.disk.protect(k) { // the fetch has found the disk too busy
+			b.disk.add(k, f.block(k), false)
 		}
 	}
 	return nil
 }
 
-// start fetches adjacent blocks with one request. The caller holds b.mu.
-func (b *blocks) start(run []block) {
-	fetches, kept := make([]*fetch, len(run)), make(chan struct{})
-	for i, k := range run {
-		fetches[i] = &fetch{done: make(chan struct{}), kept: kept}
-		b.inFlight[k] = fetches[i]
-	}
-	if b.ctx.Err() != nil {
-		for _, f := range fetches {
-			f.err = b.ctx.Err()
-			close(f.done)
-		}
-		close(kept)
-		return
-	}
-	b.running.Go(func() {
-		defer close(kept)
-		b.slots <- struct{}{}
-		defer func() { <-b.slots }()
-		data, _, err := b.get(b.ctx, run[0].pack, objstore.Range{Offset: run[0].n * blockSize, Length: int64(len(run)) * blockSize})
-		b.mu.Lock()
-		for i, f := range fetches {
-			n := min(len(data), blockSize)
-			f.data, f.err, data = data[:n], err, data[n:]
-			if err == nil {
-				b.memory.Add(run[i], f.data, blockSize)
-			}
-			delete(b.inFlight, run[i])
-			close(f.done)
-		}
-		b.mu.Unlock()
-		if err != nil {
-			return
-		}
-		// If the disk cannot keep up, skip caching these blocks instead of queueing them.
-		defer b.caching.Add(-int64(len(run)))
-		if b.caching.Add(int64(len(run))) > maxAheadBlocks {
-			return
-		}
-		for i, f := range fetches {
-			if len(f.data) > 0 {
-				b.disk.add(run[i], f.data)
-			}
-		}
-	})
-}
-
 // keep caches a pack that this process has uploaded.
-func (b *blocks) keep(id ID, data []byte) {
-	for n := int64(0); len(data) > 0; n++ {
-		size := min(len(data), blockSize)
-		b.disk.add(block{layout{pack: id}, n}, data[:size])
-		data = data[size:]
-	}
-}
+func (b *blocks) keep(id ID, data []byte) { b.disk.addPack(layout{pack: id}, data, false) }
 
 // forget drops the blocks that a range touches.
 func (b *blocks) forget(at layout, offset int64, length int) {
 	for n := offset / blockSize; n*blockSize < offset+int64(length); n++ {
-		b.memory.Remove(block{at, n})
-		b.disk.remove(block{at, n})
+		k := block{at, n}
+		b.mu.Lock()
+		if f := b.fetches[k]; f != nil && f.arrived {
+			b.drop(f)
+		}
+		b.mu.Unlock()
+		b.memory.Remove(k)
+		b.disk.remove(k)
 	}
 }

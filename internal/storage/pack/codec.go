@@ -73,32 +73,26 @@ func looksRandom(b []byte) bool {
 	return -math.Log2(float64(collisions)/(samples*(samples-1))) > minBitsPerByte
 }
 
-// decode checks a blob and puts its plain bytes in dst, which has their length.
+// decode checks a blob, and puts its plain bytes in dst, which has their length or is nil.
 // For the Plain codec, stored and dst may be the same memory.
-func decode(ref Ref, stored, dst []byte) error {
+func decode(ref Ref, stored, dst []byte) (err error) {
+	plain := stored
 	switch ref.Codec {
 	case Plain:
-		if len(stored) != len(dst) {
-			return ErrDamaged
-		}
-		if &stored[0] != &dst[0] {
-			copy(dst, stored)
-		}
 	case Zstd:
 		// The decoder is faster with room to spare, but may scribble there.
 		buf := scratch.Get().(*[]byte)
 		defer scratch.Put(buf)
 		const slack = 64
-		out, err := decoder().DecodeAll(stored, sized(buf, len(dst)+slack)[:0])
-		if err != nil || len(out) != len(dst) {
-			return ErrDamaged
-		}
-		copy(dst, out)
+		plain, err = decoder().DecodeAll(stored, sized(buf, int(ref.Size)+slack)[:0])
 	default:
 		return fmt.Errorf("blob codec %d: %w: upgrade this one", ref.Codec, wire.ErrVersion)
 	}
-	if Sum(dst) != ref.Hash {
+	if err != nil || len(plain) != int(ref.Size) || Sum(plain) != ref.Hash {
 		return ErrDamaged
+	}
+	if len(dst) > 0 && &dst[0] != &plain[0] {
+		copy(dst, plain)
 	}
 	return nil
 }

@@ -84,7 +84,7 @@ func (p *Packs) Compact(ctx context.Context, id ID, keep func(Hash) bool) (int64
 	if err != nil {
 		return 0, err
 	}
-	var data, plain []byte
+	var data []byte
 	var kept []Ref
 	for _, ref := range index.inOrder() {
 		if !keep(ref.Hash) {
@@ -92,7 +92,7 @@ func (p *Packs) Compact(ctx context.Context, id ID, keep func(Hash) bool) (int64
 		}
 		// Bytes that were damaged on their way here must not replace good ones.
 		stored := old[ref.Offset:][:ref.Stored]
-		if err := decode(ref, stored, sized(&plain, int(ref.Size))); err != nil {
+		if err := decode(ref, stored, nil); err != nil {
 			return 0, fmt.Errorf("pack %s: %w", id, err)
 		}
 		ref.Offset = uint32(len(data))
@@ -112,9 +112,8 @@ func (p *Packs) Verify(ctx context.Context, id ID) (*Index, error) {
 	if err != nil {
 		return nil, err
 	}
-	var plain []byte
 	maps.DeleteFunc(index.Blobs, func(_ Hash, ref Ref) bool {
-		return decode(ref, data[ref.Offset:][:ref.Stored], sized(&plain, int(ref.Size))) != nil
+		return decode(ref, data[ref.Offset:][:ref.Stored], nil) != nil
 	})
 	return index, nil
 }

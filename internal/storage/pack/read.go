@@ -15,16 +15,19 @@ import (
 // read again, and only then reported as ErrDamaged.
 func (p *Packs) Read(ctx context.Context, ref Ref, dst []byte) error {
 	if ref.Codec == Plain && ref.Stored == ref.Size {
-		return p.ReadBoth(ctx, ref, dst, dst)
+		return p.read(ctx, ref, dst, dst)
 	}
 	buf := scratch.Get().(*[]byte)
 	defer scratch.Put(buf)
-	return p.ReadBoth(ctx, ref, sized(buf, int(ref.Stored)), dst)
+	return p.read(ctx, ref, sized(buf, int(ref.Stored)), dst)
 }
 
-// ReadBoth is Read that also fills stored, which must be ref.Stored long, with
-// the blob as the pack holds it.
-func (p *Packs) ReadBoth(ctx context.Context, ref Ref, stored, dst []byte) error {
+// ReadStored is Read for the blob as the pack holds it, which is ref.Stored long.
+func (p *Packs) ReadStored(ctx context.Context, ref Ref, stored []byte) error {
+	return p.read(ctx, ref, stored, nil)
+}
+
+func (p *Packs) read(ctx context.Context, ref Ref, stored, dst []byte) error {
 	at, offset := p.locate(ref)
 	err := p.blocks.read(ctx, at, offset, stored)
 	if err == nil {
@@ -89,6 +92,14 @@ func (p *Packs) readAfresh(ctx context.Context, ref Ref, stored, dst []byte) err
 // Prefetch starts to fetch blobs that will be read soon, and does not wait.
 // It is a hint: past the bound on read-ahead, it does nothing.
 func (p *Packs) Prefetch(refs []Ref) { p.blocks.prefetch(p.blocksOf(refs)) }
+
+// Stream is Prefetch for a long read in order, which goes on past these blobs if more is set. What it
+// fetches displaces little else from the caches, unless it is read a second time.
+func (p *Packs) Stream(refs []Ref, more bool) { p.blocks.stream(p.blocksOf(refs), more) }
+
+// Ahead runs task in the background, to find the blobs for Stream. What it reads counts as a part of
+// the stream, and its context ends at Close. It is a hint too: if several are running, it does nothing.
+func (p *Packs) Ahead(task func(context.Context)) { p.blocks.ahead(task) }
 
 // Uncached returns how many bytes Cache would have to fetch for blobs.
 func (p *Packs) Uncached(refs []Ref) int64 {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"runtime"
 	"syscall"
 
 	"golang.org/x/sync/errgroup"
@@ -20,7 +21,7 @@ type PersistOptions struct {
 }
 
 // Persist writes a tree to dst as an archive. The tree must not change meanwhile, so it
-// is usually a volume.Reader's. One goroutine walks the tree and reads ahead, while
+// is usually a volume.Reader's. One goroutine walks the tree, several read ahead, and
 // another writes the archive.
 func Persist(ctx context.Context, tree *vfs.FS, dst io.Writer, opts PersistOptions) (tarutil.Summary, error) {
 	return PersistPart(ctx, tree, tree.Each, dst, opts)
@@ -36,28 +37,20 @@ func PersistPart(ctx context.Context, tree *vfs.FS, list Lister, dst io.Writer, 
 		return tarutil.Summary{}, fmt.Errorf("%w: %w", volume.ErrInvalid, err)
 	}
 	src := source{tree: tree, list: list, passFrames: opts.Compression == tarutil.Zstd || opts.Compression == "" && !opts.Portable}
-	p := &persister{source: src, out: out, progress: opts.Progress, total: tree.Usage().Bytes}
-	batches, reusable := make(chan *batch, 2), make(chan *batch, 4)
+	depth := min(runtime.GOMAXPROCS(0), maxBatches)
+	batches, reusable := make(chan *batch, depth), make(chan *batch, depth+2)
+	p := &persister{source: src, out: out, progress: opts.Progress, total: tree.Usage().Bytes, batches: batches, reusable: reusable}
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error {
 		defer close(batches)
 		return (&walker{source: src, ctx: ctx, out: out, maxName: max(opts.Limits.NameLength, longestPath), full: batches, reusable: reusable}).walk()
 	})
-	group.Go(func() error {
-		for b := range batches {
-			for i := range b.members {
-				if err := p.add(ctx, &b.members[i]); err != nil {
-					return err
-				}
-			}
-			select {
-			case reusable <- b:
-			default:
-			}
-		}
-		return nil
-	})
-	if err := group.Wait(); err != nil {
+	group.Go(func() error { return p.addAll(ctx) })
+	err = group.Wait()
+	for b := range batches {
+		b.loaded.Wait()
+	}
+	if err != nil {
 		return tarutil.Summary{}, err
 	}
 	return out.Close()
@@ -69,7 +62,42 @@ type persister struct {
 	out         *tarutil.Writer
 	progress    func(done, total int64)
 	done, total int64
-	buf         []byte
+	buf         []byte // for a piece that was not read ahead
+
+	batches  <-chan *batch
+	reusable chan<- *batch
+	batch    *batch
+	rest     []item // of batch
+}
+
+// peek returns the next item, or nil after the last. It is valid until the next call.
+func (p *persister) peek() *item {
+	for len(p.rest) == 0 {
+		if p.batch != nil {
+			select {
+			case p.reusable <- p.batch:
+			default:
+			}
+		}
+		if p.batch = <-p.batches; p.batch == nil {
+			return nil
+		}
+		p.batch.loaded.Wait()
+		p.rest = p.batch.items
+	}
+	return &p.rest[0]
+}
+
+func (p *persister) addAll(ctx context.Context) error {
+	for next := p.peek(); next != nil; next = p.peek() {
+		if p.rest = p.rest[1:]; next.isPiece {
+			continue // the archive has left its file out
+		}
+		if err := p.add(ctx, next.member); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 var entryTypes = map[uint32]tarutil.Type{
@@ -77,7 +105,7 @@ var entryTypes = map[uint32]tarutil.Type{
 	syscall.S_IFSOCK: tarutil.Socket, syscall.S_IFCHR: tarutil.Device, syscall.S_IFBLK: tarutil.Device,
 }
 
-func (p *persister) add(ctx context.Context, m *member) error {
+func (p *persister) add(ctx context.Context, m member) error {
 	name, n := m.name, m.inode
 	e := &tarutil.Entry{Path: name, Type: entryTypes[n.Type()], Mode: n.Mode &^ syscall.S_IFMT, UID: n.UID, GID: n.GID, ModTime: n.Mtime.Time(), Link: n.Target}
 	if n.HasXattrs() {
@@ -118,33 +146,37 @@ func (p *persister) dataRanges(ctx context.Context, n vfs.Inode) (ranges []tarut
 	return ranges, err
 }
 
-func (p *persister) copyData(ctx context.Context, w *tarutil.DataWriter, m *member) error {
-	if !m.loaded {
-		return p.tree.EachExtent(ctx, m.inode.Ino, func(x vfs.Extent) error {
-			p.buf = p.buf[:0]
-			piece, err := p.load(ctx, &p.buf, m, x)
-			if err != nil {
-				return err
-			}
-			return p.write(w, piece)
+func (p *persister) copyData(ctx context.Context, w *tarutil.DataWriter, m member) error {
+	if !m.ahead {
+		if p.buf == nil {
+			p.buf = make([]byte, volume.ChunkSize)
+		}
+		return p.tree.ReadExtents(ctx, m.inode, func(x vfs.Extent) error {
+			piece := p.pieceOf(m.inode, x)
+			p.load(ctx, &piece, p.buf)
+			return p.write(w, m.name, &piece)
 		})
 	}
-	for _, piece := range m.pieces {
-		if err := p.write(w, piece); err != nil {
+	for next := p.peek(); next != nil && next.isPiece; next = p.peek() {
+		p.rest = p.rest[1:]
+		if err := p.write(w, m.name, &next.piece); err != nil {
 			return err
 		}
 	}
-	return nil
+	return context.Cause(ctx) // the walker may have stopped in the middle of the file
 }
 
-func (p *persister) write(w *tarutil.DataWriter, piece piece) (err error) {
+func (p *persister) write(w *tarutil.DataWriter, name string, piece *piece) (err error) {
+	if piece.err != nil {
+		return fmt.Errorf("read %q: %w", name, piece.err)
+	}
 	p.done += int64(piece.length)
 	if p.progress != nil {
 		p.progress(min(p.done, p.total), p.total)
 	}
 	if piece.frame {
-		return w.WriteFrameAt(piece.data, piece.offset, piece.length)
+		return w.WriteFrameAt(piece.data, int64(piece.Offset), piece.length)
 	}
-	_, err = w.WriteAt(piece.data, piece.offset)
+	_, err = w.WriteAt(piece.data, int64(piece.Offset))
 	return err
 }

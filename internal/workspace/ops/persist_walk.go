@@ -4,10 +4,9 @@ import (
 	"context"
 	"fmt"
 	"path"
-	"slices"
+	"sync"
 
 	"wsfs/internal/storage/pack"
-	"wsfs/internal/storage/volume"
 	"wsfs/internal/workspace/vfs"
 	"wsfs/tarutil"
 )
@@ -17,73 +16,98 @@ const (
 	// archive as it is. Smaller files compress better beside their neighbours.
 	minPassedFrame = 6 << 10
 
-	// Files up to batchBytes are read ahead of the archive, about that much at a time.
-	batchBytes   = 1 << 20
-	batchMembers = 512
+	// Files are read ahead of the archive in batches, of which at most maxBatches wait their turn.
+	batchBytes = 1 << 20
+	batchItems = 512
+	maxBatches = 16
 
 	// longestPath stops the walk of a very deep tree before it exhausts the stack. The
 	// archive's own limits would not, if the tree is excluded.
 	longestPath = 16 << 10
 )
 
-// source reads the pieces of files.
+// source reads the pieces of files. It is safe for concurrent use.
 type source struct {
 	tree       *vfs.FS
 	list       Lister
 	passFrames bool
-	scratch    []byte
 }
 
-// piece is one extent of a file: its bytes, or a zstd frame of them.
+// piece is one extent of a file. Once it is loaded, it has its bytes or a zstd frame of them, or
+// else an error.
 type piece struct {
-	data   []byte
-	offset int64
+	vfs.Extent
 	length int
 	frame  bool
+	data   []byte
+	err    error
 }
 
-// load appends a piece's data to *buf.
-func (s *source) load(ctx context.Context, buf *[]byte, m *member, x vfs.Extent) (p piece, err error) {
-	p = piece{offset: int64(x.Offset), length: int(lengthOf(m.inode, x))}
-	size, ref := p.length, x.Stored.Plain()
-	if s.passFrames && x.Clean() && ref.Codec == pack.Zstd && int(ref.Size) == p.length && p.length >= minPassedFrame && ref.Stored < ref.Size {
-		p.frame, size = true, int(ref.Stored)
-	}
-	start := len(*buf)
-	*buf = slices.Grow(*buf, size)[:start+size]
-	p.data = (*buf)[start:]
-	if err := ctx.Err(); err != nil {
-		return p, err
-	}
+func (s source) pieceOf(n vfs.Inode, x vfs.Extent) piece {
+	length, ref := int(lengthOf(n, x)), x.Stored.Plain()
+	frame := s.passFrames && x.Clean() && ref.Codec == pack.Zstd && int(ref.Size) == length && length >= minPassedFrame && ref.Stored < ref.Size
+	return piece{Extent: x, length: length, frame: frame}
+}
+
+// size returns the length of the piece's data.
+func (p *piece) size() int {
 	if p.frame {
+		return int(p.Stored.Plain().Stored)
+	}
+	return p.length
+}
+
+// load reads a piece into buf, which has room for it.
+func (s source) load(ctx context.Context, p *piece, buf []byte) {
+	p.data = buf[:p.size()]
+	switch {
+	case ctx.Err() != nil:
+		p.err = ctx.Err()
+	case p.frame:
 		// Reading checks the hash, so a damaged frame never gets into an archive.
-		s.scratch = slices.Grow(s.scratch[:0], volume.ChunkSize)[:p.length]
-		err = s.tree.Store().Packs().ReadBoth(ctx, ref, p.data, s.scratch)
-	} else {
-		err = x.Prefix(p.length).Read(ctx, s.tree.Store(), p.data)
+		p.err = s.tree.Store().Packs().ReadStored(ctx, p.Stored.Plain(), p.data)
+	default:
+		p.err = p.Prefix(p.length).Read(ctx, s.tree.Store(), p.data)
 	}
-	if err != nil {
-		return p, fmt.Errorf("read %q: %w", m.name, err)
-	}
-	return p, nil
 }
 
 // member is a file on its way into the archive.
 type member struct {
-	name   string
-	inode  vfs.Inode
-	loaded bool // pieces has all its data
-	pieces []piece
+	name  string
+	inode vfs.Inode
+	ahead bool // its pieces follow it
 }
 
-// batch is a run of members, with the buffer that their pieces point into.
+// item is a piece of the last member, or else the next member.
+type item struct {
+	isPiece bool
+	piece   piece
+	member  member
+}
+
+// batch is a run of items, with the buffer that their pieces are loaded into.
 type batch struct {
-	members []member
-	data    []byte
+	items  []item
+	bytes  int // plain, of all pieces
+	data   []byte
+	loaded sync.WaitGroup
 }
 
-// walker lists a tree in the archive's order and reads its small files, on a
-// goroutine of its own.
+func (s source) loadBatch(ctx context.Context, b *batch) {
+	if len(b.data) < b.bytes {
+		b.data = make([]byte, min(2*b.bytes, batchBytes))
+	}
+	free := b.data
+	for i := range b.items {
+		if p := &b.items[i].piece; b.items[i].isPiece && p.err == nil {
+			s.load(ctx, p, free)
+			free = free[len(p.data):]
+		}
+	}
+}
+
+// walker lists a tree in the archive's order, on a goroutine of its own. It starts one more for
+// each batch, so that all cores read and check the data.
 type walker struct {
 	source
 	ctx      context.Context
@@ -108,40 +132,52 @@ func (w *walker) walk() error {
 
 func (w *walker) visit(name string, n vfs.Inode) error {
 	// A file with several names may go into the archive as a link, without data.
-	m := member{name: name, inode: n, loaded: n.IsRegular() && n.Size <= batchBytes && n.Nlink == 1 && !w.out.Excludes(name, false)}
-	if m.loaded && n.Size > 0 {
-		err := w.tree.EachExtent(w.ctx, n.Ino, func(x vfs.Extent) error {
-			p, err := w.load(w.ctx, &w.batch.data, &m, x)
-			m.pieces = append(m.pieces, p)
-			return err
-		})
-		// An error does not count yet, since the archive may leave the file out. If it
-		// does not, the persister reads the file again and reports the error.
-		m.loaded = err == nil
+	m := member{name: name, inode: n, ahead: n.IsRegular() && n.Size > 0 && n.Nlink == 1 && !w.out.Excludes(name, false)}
+	if err := w.add(item{member: m}); err != nil {
+		return err
 	}
-	w.batch.members = append(w.batch.members, m)
-	if tooDeep := len(name) > w.maxName; tooDeep || len(w.batch.data) >= batchBytes || len(w.batch.members) == batchMembers {
+	if len(name) > w.maxName {
 		if err := w.send(); err != nil {
 			return err
-		} else if tooDeep {
-			return &tarutil.Error{Member: name, Reason: fmt.Sprintf("has a path of more than %d bytes; remove it, or raise --max-name-length", w.maxName)}
+		}
+		return &tarutil.Error{Member: name, Reason: fmt.Sprintf("has a path of more than %d bytes; remove it, or raise --max-name-length", w.maxName)}
+	}
+	switch {
+	case m.ahead:
+		err := w.tree.ReadExtents(w.ctx, n, func(x vfs.Extent) error { return w.add(item{isPiece: true, piece: w.pieceOf(n, x)}) })
+		if err == nil || w.ctx.Err() != nil {
+			return err
+		}
+		// An error does not count yet, since the archive may leave the file out.
+		return w.add(item{isPiece: true, piece: piece{err: err}})
+	case n.IsDir():
+		return w.list(w.ctx, n.Ino, func(l vfs.Listed) error { return w.visit(path.Join(name, l.Name), l.Inode) })
+	}
+	return nil
+}
+
+func (w *walker) add(next item) error {
+	if w.batch.bytes+next.piece.length > batchBytes || len(w.batch.items) == batchItems {
+		if err := w.send(); err != nil {
+			return err
 		}
 	}
-	if !n.IsDir() {
-		return nil
-	}
-	return w.list(w.ctx, n.Ino, func(l vfs.Listed) error { return w.visit(path.Join(name, l.Name), l.Inode) })
+	w.batch.items, w.batch.bytes = append(w.batch.items, next), w.batch.bytes+next.piece.length
+	return nil
 }
 
 func (w *walker) send() error {
+	b := w.batch
+	b.loaded.Go(func() { w.loadBatch(w.ctx, b) })
 	select {
-	case w.full <- w.batch:
+	case w.full <- b:
 	case <-w.ctx.Done():
+		b.loaded.Wait()
 		return context.Cause(w.ctx)
 	}
 	select {
 	case w.batch = <-w.reusable:
-		w.batch.members, w.batch.data = w.batch.members[:0], w.batch.data[:0]
+		w.batch.items, w.batch.bytes = w.batch.items[:0], 0
 	default:
 		w.batch = new(batch)
 	}

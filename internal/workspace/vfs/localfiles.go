@@ -69,12 +69,7 @@ func (f *FS) LoadFile(ctx context.Context, name, path string) (err error) {
 	}
 	group.Go(func() error {
 		defer close(extents)
-		next := uint64(0)
-		return f.EachExtent(ctx, n.Ino, func(e Extent) error {
-			if e.Offset >= next {
-				f.prefetch(n.Ino, e.Offset, maxAhead)
-				next = e.Offset + aheadStep
-			}
+		return f.ReadExtents(ctx, n, func(e Extent) error {
 			select {
 			case extents <- e:
 				return nil

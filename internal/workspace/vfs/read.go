@@ -1,11 +1,15 @@
 package vfs
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
+	"runtime"
 	"slices"
 	"syscall"
+
+	"golang.org/x/sync/errgroup"
 
 	"wsfs/internal/storage/pack"
 	"wsfs/internal/storage/volume"
@@ -14,10 +18,12 @@ import (
 // Reads start a prefetch at certain offsets of a file, called milestones. These are
 // firstAhead apart near the start and aheadStep apart later, so that the requests get
 // large. The further into the file a read is, the more it prefetches, up to maxAhead.
+// What it prefetches past streamStart counts as a stream: see pack.Packs.Stream.
 const (
-	firstAhead = 2 << 20
-	aheadStep  = 8 << 20
-	maxAhead   = 32 << 20
+	firstAhead  = 2 << 20
+	aheadStep   = 8 << 20
+	maxAhead    = 32 << 20
+	streamStart = 8 << 20
 )
 
 func passesMilestone(from, to uint64) bool {
@@ -56,31 +62,27 @@ func (f *FS) ReadScattered(ctx context.Context, ino, offset uint64, dst []byte) 
 }
 
 func (f *FS) read(ctx context.Context, ino, offset uint64, dst []byte, ahead bool) (int, error) {
-	type part struct {
-		chunk  volume.Chunk
-		length int
-	}
 	for {
 		var size uint64
-		parts := make([]part, 0, 2)
+		done := 0
+		parts := make([]readPart, 0, 2)
 		err := f.view(ctx, func(t *txn) error {
 			n, err := t.file(ino)
 			if err != nil || offset >= n.Size {
 				return err
 			}
-			size, parts = n.Size, parts[:0]
+			size, parts, done = n.Size, parts[:0], 0
 			pieces(offset, min(size, offset+uint64(len(dst))), func(p piece) {
-				parts = append(parts, part{t.Chunk(chunkKey(ino, p.index), p.offset, p.length), p.length})
+				parts = append(parts, readPart{t.Chunk(chunkKey(ino, p.index), p.offset, p.length), dst[done:][:p.length]})
+				done += p.length
 			})
 			return nil
 		})
 		if err == nil && ahead && size > firstAhead/2 && passesMilestone(offset, offset+uint64(len(dst))) {
-			f.prefetch(ino, offset, min(firstAhead+3*offset, maxAhead))
+			f.prefetch(ino, size, offset, min(firstAhead+3*offset, maxAhead))
 		}
-		done := 0
-		for i := 0; err == nil && i < len(parts); i++ {
-			err = parts[i].chunk.Read(ctx, f.Store(), dst[done:][:parts[i].length])
-			done += parts[i].length
+		if err == nil {
+			err = readParts(ctx, f.Store(), parts)
 		}
 		if err == nil {
 			return done, nil
@@ -95,9 +97,56 @@ func (f *FS) read(ctx context.Context, ino, offset uint64, dst []byte, ahead boo
 	}
 }
 
-func (f *FS) prefetch(ino, offset, length uint64) {
-	refs, _ := f.Blobs(pack.NoWait, ino, Range{offset, length}) // a prefetch may be incomplete
-	f.Store().Packs().Prefetch(refs)
+// readPart is a range of a chunk, and the place for its bytes.
+type readPart struct {
+	chunk volume.Chunk
+	dst   []byte
+}
+
+// readParts shares a large read among the cores, since most of it is decompressing and hashing.
+func readParts(ctx context.Context, s *volume.Store, parts []readPart) error {
+	const minShare = 2
+	shares := min(runtime.NumCPU(), len(parts)/minShare)
+	if shares <= 1 || pack.IsNoWait(ctx) {
+		return readInOrder(ctx, s, parts)
+	}
+	var group errgroup.Group
+	for ; shares > 1; shares-- {
+		share := slices.Clone(parts[:len(parts)/shares]) // or else a small read's parts would be on the heap too
+		parts = parts[len(share):]
+		group.Go(func() error { return readInOrder(ctx, s, share) })
+	}
+	err := readInOrder(ctx, s, parts)
+	return cmp.Or(group.Wait(), err)
+}
+
+func readInOrder(ctx context.Context, s *volume.Store, parts []readPart) error {
+	for _, p := range parts {
+		if err := p.chunk.Read(ctx, s, p.dst); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// prefetch starts to fetch a range of a file of that size, and does not wait.
+func (f *FS) prefetch(ino, size, from, length uint64) {
+	to := min(size, from+length)
+	split := min(max(from, streamStart), to)
+	packs := f.Store().Packs()
+	if from < split {
+		refs, _ := f.Blobs(pack.NoWait, ino, Range{from, split - from}) // a prefetch may be incomplete
+		packs.Prefetch(refs)
+	}
+	stream := func(ctx context.Context) error {
+		refs, err := f.Blobs(ctx, ino, Range{split, to - split})
+		packs.Stream(refs, to < size)
+		return err
+	}
+	// The read itself must not wait for a part of the tree that only the stream needs.
+	if split < to && errors.Is(stream(pack.NoWait), pack.ErrWouldWait) {
+		packs.Ahead(func(ctx context.Context) { _ = stream(ctx) })
+	}
 }
 
 // Blobs returns the stored blobs that reading a range of a file needs.
@@ -187,4 +236,16 @@ func (f *FS) EachExtent(ctx context.Context, ino uint64, fn func(Extent) error) 
 		}
 		offset = page[len(page)-1].Offset + 1
 	}
+}
+
+// ReadExtents is EachExtent for a caller who reads all of the file. It prefetches ahead of fn.
+func (f *FS) ReadExtents(ctx context.Context, n Inode, fn func(Extent) error) error {
+	milestone := uint64(0)
+	return f.EachExtent(ctx, n.Ino, func(e Extent) error {
+		if e.Offset >= milestone && n.Size > firstAhead/2 {
+			f.prefetch(n.Ino, n.Size, e.Offset, maxAhead)
+			milestone = e.Offset + aheadStep
+		}
+		return fn(e)
+	})
 }
