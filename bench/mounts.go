@@ -138,13 +138,26 @@ func (s *scope) mountWsfsWith(stateDir, spec string, flags ...string) *place {
 }
 
 // requests returns how many store requests a wsfs mount has made.
-func (s *scope) requests(p *place) float64 {
+func (s *scope) requests(p *place) float64 { return float64(s.storeStats(p).Requests()) }
+
+// uploadedBy returns how many bytes a wsfs mount uploads for some work, up to the commit of all of it.
+func (s *scope) uploadedBy(p *place, work func()) float64 {
+	committed := func(snapshot string) int64 {
+		s.run("wsfs", "snapshot", "--state-dir", p.cache, workspace, snapshot)
+		return s.storeStats(p).BytesUp
+	}
+	before := committed("before")
+	work()
+	return float64(committed("after") - before)
+}
+
+func (s *scope) storeStats(p *place) objstore.Stats {
 	var status struct{ Requests objstore.Stats }
 	check(json.Unmarshal([]byte(s.run("wsfs", "status", "--json", "--state-dir", p.cache, p.dir)), &status))
 	if status.Requests.Requests() == 0 {
 		failf("wsfs status reports no store requests")
 	}
-	return float64(status.Requests.Requests())
+	return status.Requests
 }
 
 func (s *scope) mountPeer(p *place, args ...string) {

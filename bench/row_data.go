@@ -66,22 +66,19 @@ func fsyncRow(s *scope) {
 		s.record("each", seconds, took/float64(s.fsyncs))
 		s.record("per second", count, float64(writers*s.fsyncs)/took)
 	}
-	// The PUTs use the client that wsfs uses, so that only the filesystem differs.
+	// The PUTs use the client that wsfs uses, so that only the filesystem differs. Like those of a head,
+	// each replaces the last on the condition that nobody else has.
 	put := func(s *scope) {
 		objects := must(objstore.Open(s.ctx, s.newBucket().Config))
 		data := must(io.ReadAll(noise(0, size)))
+		etag := must(objects.Put(s.ctx, "small", []byte("first"), objstore.Condition{Absent: true}))
 		rates(s, 1, timed(func() {
 			for i := range s.fsyncs {
-				must(objects.Put(s.ctx, fmt.Sprint("small/", i), data[i*smallWrite:][:smallWrite], objstore.Condition{}))
+				etag = must(objects.Put(s.ctx, "small", data[i*smallWrite:][:smallWrite], objstore.Condition{ETag: etag}))
 			}
 		}))
-		var got, want checksum
-		must(want.Write(data))
-		for i := range s.fsyncs {
-			piece, _, err := objects.Get(s.ctx, fmt.Sprint("small/", i), objstore.Range{})
-			must(got.Write(must(piece, err)))
-		}
-		expect("the checksum of the objects", got, want)
+		got, _, err := objects.Get(s.ctx, "small", objstore.Range{})
+		expect("the object", string(must(got, err)), string(data[size-smallWrite:]))
 	}
 	write := func(writers int) func(*scope) {
 		return func(s *scope) {
@@ -117,7 +114,7 @@ func fsyncRow(s *scope) {
 		contender{"16 writers", always, write(16)},
 	)
 	s.result.notef("Each writer appends %d times to a file of its own.", s.fsyncs)
-	s.result.ratio("time against one small PUT", key{"1 writer", "each"}, key{"4 KiB PUT", "each"}, atMost, 1.5)
+	s.result.ratio("time against one conditional PUT", key{"1 writer", "each"}, key{"4 KiB PUT", "each"}, atMost, 1.2)
 	s.result.ratio("rate of 16 writers against one", key{"16 writers", "per second"}, key{"1 writer", "per second"}, atLeast, 8)
 }
 

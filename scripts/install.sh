@@ -113,11 +113,13 @@ for group; do
 		fi
 		;;
 	bench)
-		apt_install "${demo_packages[@]}" git zstd fio s3fs
+		apt_install "${demo_packages[@]}" git zstd fio s3fs sqlite3
 		need_minio
 		have_minio_client || conda_install minio-client mc
 		have rclone || conda_install rclone rclone
 		have restic || conda_install restic restic
+		# Debian's package would also start a server.
+		have initdb || compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null || conda_install postgresql initdb
 		;;
 	lint)
 		if [[ ! -x $tools/bin/golangci-lint || $(cat "$tools/golangci-lint.version" 2>/dev/null) != "$golangci_version" ]]; then
