@@ -29,6 +29,12 @@ const (
 
 	// A record starts with its checksum, its length and its number.
 	recordHeader = 4 + 4 + 8
+
+	// While syncs come within smallSync bytes of each other, up to maxPadding zeros are written
+	// ahead of the records. Most syncs then change neither the file's size nor its blocks, which
+	// spares the disk a second write.
+	smallSync  = 64 << 10
+	maxPadding = 512 << 10
 )
 
 // Position is where the payload of a record can be read until Trim removes it.
@@ -40,7 +46,8 @@ type Position struct {
 
 type segment struct {
 	file   *os.File
-	size   int64
+	size   int64  // of the file
+	end    int64  // of its records
 	last   uint64 // number of its last record
 	synced uint64 // number of the last record known to be on the disk
 	named  bool   // its directory entry is known to be on the disk
@@ -56,6 +63,9 @@ type Journal struct {
 	last     uint64
 	size     int64
 	buf      []byte
+
+	unsynced   int64 // bytes appended since the last sync
+	syncsOften bool  // that sync was a small one
 }
 
 // New returns an empty journal whose first record will be number after+1. Its
@@ -87,17 +97,44 @@ func (j *Journal) Append(head, tail []byte) (Position, error) {
 	if cap(b) <= keptBuffer {
 		j.buf = b
 	}
-	if err := writeAt(s.file, b, tail, s.size); err != nil {
+	if err := writeAt(s.file, b, tail, s.end); err != nil {
 		// Replay also stops at a partial record, should this fail too.
-		_ = s.file.Truncate(s.size)
+		_ = s.file.Truncate(s.end)
+		j.resize(s, s.end)
 		return Position{}, writeError(err)
 	}
-	at := Position{s.file, s.size + recordHeader}
+	at := Position{s.file, s.end + recordHeader}
 	n := int64(len(b) + len(tail))
 	j.last++
-	j.size += n
-	s.size, s.last = s.size+n, j.last
+	j.unsynced += n
+	s.end, s.last = s.end+n, j.last
+	if s.end > s.size {
+		j.resize(s, s.end)
+		if j.syncsOften && j.unsynced <= smallSync {
+			j.pad(s)
+		}
+	}
 	return at, nil
+}
+
+func (j *Journal) resize(s *segment, size int64) {
+	j.size += size - s.size
+	s.size = size
+}
+
+var zeros [4 << 10]byte
+
+// pad adds zeros to a segment, but no more than it has records. It writes them page by page, since
+// the kernel would keep a larger write as one unit, and go through all of that at each sync.
+func (j *Journal) pad(s *segment) {
+	const page = int64(len(zeros))
+	for goal := s.end + min(s.end, maxPadding); s.size < goal; {
+		n, err := s.file.WriteAt(zeros[s.size%page:], s.size)
+		j.resize(s, s.size+int64(n))
+		if err != nil {
+			return // the next record reports a full disk, if it does not fit
+		}
+	}
 }
 
 // ErrDiskFull reports that the journal's filesystem has no room for a record.
@@ -132,7 +169,7 @@ func (j *Journal) startSegment() error {
 	if _, err := f.Write(append([]byte(magic), version)); err != nil {
 		return errors.Join(err, f.Close(), os.Remove(name))
 	}
-	j.segments = append(j.segments, &segment{file: f, size: int64(segmentHeader), last: j.last, synced: j.last})
+	j.segments = append(j.segments, &segment{file: f, size: int64(segmentHeader), end: int64(segmentHeader), last: j.last, synced: j.last})
 	j.size += int64(segmentHeader)
 	j.sealed = false
 	return nil
@@ -179,8 +216,7 @@ func (j *Journal) Syncer() func() error {
 	}
 	return func() error {
 		for _, f := range files {
-			// A trimmed segment is in the store.
-			if err := f.Sync(); err != nil && !errors.Is(err, os.ErrClosed) {
+			if err := syncData(f); err != nil {
 				return err
 			}
 		}
@@ -191,8 +227,23 @@ func (j *Journal) Syncer() func() error {
 	}
 }
 
+// syncData is fdatasync for a segment. One that has been closed was trimmed, and so is in the store.
+func syncData(f *os.File) error {
+	raw, err := f.SyscallConn()
+	if err != nil {
+		return err
+	}
+	_ = raw.Control(func(fd uintptr) { // fails only if the file is closed
+		for err = unix.EINTR; errors.Is(err, unix.EINTR); {
+			err = unix.Fdatasync(int(fd))
+		}
+	})
+	return os.NewSyscallError("fdatasync", err)
+}
+
 // MarkSynced records that the records up to number through are on the disk.
 func (j *Journal) MarkSynced(through uint64) {
+	j.syncsOften, j.unsynced = j.unsynced <= smallSync, 0
 	for _, s := range j.segments {
 		if through > s.synced {
 			s.synced, s.named = min(through, s.last), true

@@ -72,6 +72,39 @@ func TestEveryTornTailLeavesAPrefixAndRoomForMore(t *testing.T) {
 	}
 }
 
+func TestSmallSyncsSeldomChangeTheSizeOfASegment(t *testing.T) {
+	dir := t.TempDir()
+	j, sizes := New(dir, id, 0), map[int64]bool{}
+	var all []string
+	for i := range 200 {
+		all = append(all, strings.Repeat(string(rune('a'+i%26)), 5000+i))
+		info, err := add(t, j, all[i]).File.Stat()
+		if err != nil || info.Size() != j.Size() {
+			t.Fatalf("the journal counts %d bytes for %v, %v", j.Size(), info, err)
+		}
+		sizes[info.Size()] = true
+		j.MarkSynced(j.Last())
+	}
+	if len(sizes) > 10 {
+		t.Errorf("the segment has had %d sizes", len(sizes))
+	}
+	again, _, _ := reopen(t, dir, 0)
+	add(t, again, "next")
+	if _, got, stranded := reopen(t, dir, 0); !slices.Equal(got, append(all, "next")) || len(stranded) > 0 {
+		t.Errorf("%d records were replayed, and %q stranded", len(got), stranded)
+	}
+}
+
+func TestSyncOfATrimmedSegmentSucceeds(t *testing.T) {
+	j := New(t.TempDir(), id, 0)
+	add(t, j, "a")
+	sync := j.Syncer()
+	j.Seal()
+	if err := errors.Join(j.Trim(1)(), sync()); err != nil {
+		t.Error(err)
+	}
+}
+
 func TestTrimAndSkip(t *testing.T) {
 	dir := t.TempDir()
 	j := New(dir, id, 10)

@@ -86,7 +86,7 @@ func (j *Journal) replay(name string, apply func([]byte, Position) error) (gap b
 	})
 	switch {
 	case err == nil && j.last > before:
-		j.segments = append(j.segments, &segment{file: f, size: info.Size(), last: j.last, synced: before})
+		j.segments = append(j.segments, &segment{file: f, size: info.Size(), end: info.Size(), last: j.last, synced: before})
 		j.size += info.Size()
 		return false, nil
 	case err == nil && !gap:
