@@ -85,7 +85,10 @@ func (m *marking) head(ctx context.Context, h *volume.Head) error {
 	if h.State == volume.Deleted {
 		return nil
 	}
-	// The log needs no marking: it only copies references that these trees have.
+	for _, ref := range h.LogBlobs {
+		m.keep(ref)
+	}
+	// The log's records need no marking: they only copy references that these trees have.
 	roots := []pack.Ref{h.Root.Ref}
 	if h.Lease != nil {
 		// Of two versions of a head, the earlier one leaves more packs alone.

@@ -35,7 +35,7 @@ func TestCrashesLoseNothing(t *testing.T) {
 	if os.Getenv("WSFS_RUNS") != "" || t.Failed() {
 		return
 	}
-	for _, event := range []string{"store behind", "torn tail", "killed in replay", "recovered", "restored", "sync failed", "clean close", "paged"} {
+	for _, event := range []string{"store behind", "torn tail", "killed in replay", "recovered", "restored", "sync failed", "clean close", "paged", "log in blobs"} {
 		if _, ok := seen.Load(event); !ok {
 			t.Errorf("no run came to %q", event)
 		}
@@ -88,7 +88,11 @@ func (r *run) read(f *vfs.FS) model {
 // stored returns a workspace as the store alone has it.
 func (r *run) stored(name string) model {
 	r.t.Helper()
-	reader, err := process(r.t, r.real.Clone(), r.t.TempDir()).Read(r.ctx, volume.Spec{Workspace: name})
+	s := process(r.t, r.real.Clone(), r.t.TempDir())
+	if h, err := s.ReadHead(r.ctx, name); err == nil && len(h.LogBlobs) > 0 {
+		r.note("log in blobs")
+	}
+	reader, err := s.Read(r.ctx, volume.Spec{Workspace: name})
 	must(r.t, err)
 	defer reader.Close()
 	if reader.Point().Root.Paged {
@@ -172,6 +176,16 @@ func (r *run) step(f *vfs.FS) {
 	case op == 9:
 		if m, err := load(ctx, f); err == nil {
 			r.expect("the writer", m, r.acknowledged())
+		}
+	case op <= 12:
+		for n := 2 + r.dice.n(6); n > 0 && err == nil; n-- {
+			var written bool
+			if written, err = r.model.writeSynced(ctx, r.dice, f); written {
+				r.history = append(r.history, r.model.String())
+			}
+			if written && err == nil {
+				r.durable()
+			}
 		}
 	default:
 		if err = r.model.step(ctx, r.dice, f); err == nil {

@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 	"syscall"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"wsfs/fs"
@@ -24,7 +25,7 @@ import (
 // Collectors with no grace period at all race writers, forks, deletes and
 // crashes. Any of them may stall at any request, for longer than a lease.
 func TestCollectorRacesEveryone(t *testing.T) {
-	var freed, compacted, revoked, forked, checked, paged atomic.Int64
+	var freed, compacted, revoked, forked, checked, paged, logs atomic.Int64
 	eachSeed(t, testenv.Scale(6, 18), func(t *testing.T, seed uint64) {
 		real := testenv.NewMemory()
 		for round := range uint64(3) {
@@ -54,6 +55,7 @@ func TestCollectorRacesEveryone(t *testing.T) {
 					}
 					forked.Add(a.forks)
 					paged.Add(a.paged)
+					logs.Add(a.logs)
 				})
 			}
 			actors.Wait()
@@ -63,8 +65,8 @@ func TestCollectorRacesEveryone(t *testing.T) {
 		}
 		deleteEverything(t, real)
 	})
-	counts := fmt.Sprintf("%d packs freed, %d compacted, %d writers revoked, %d forks, %d chunks checked, %d paged trees", freed.Load(), compacted.Load(), revoked.Load(), forked.Load(), checked.Load(), paged.Load())
-	if t.Log(counts); os.Getenv("WSFS_RUNS") == "" && min(freed.Load(), compacted.Load(), revoked.Load(), forked.Load(), checked.Load(), paged.Load()) == 0 {
+	counts := fmt.Sprintf("%d packs freed, %d compacted, %d writers revoked, %d forks, %d chunks checked, %d paged trees, %d logs in blobs", freed.Load(), compacted.Load(), revoked.Load(), forked.Load(), checked.Load(), paged.Load(), logs.Load())
+	if t.Log(counts); os.Getenv("WSFS_RUNS") == "" && min(freed.Load(), compacted.Load(), revoked.Load(), forked.Load(), checked.Load(), paged.Load(), logs.Load()) == 0 {
 		t.Error("the race left something out")
 	}
 }
@@ -79,6 +81,7 @@ type actor struct {
 	dir     string
 	forks   int64
 	paged   int64 // writers that ended with paged chunks
+	logs    int64 // series of syncs that left blobs in the head
 }
 
 func newActor(t *testing.T, real *testenv.Memory, d *dice) *actor {
@@ -144,6 +147,9 @@ func (a *actor) act() {
 
 func (a *actor) readPinned(s *volume.Store) {
 	r, err := s.Read(a.ctx, volume.Spec{Workspace: a.name()})
+	if errors.Is(err, pack.ErrDamaged) {
+		a.t.Errorf("a head cannot be read: %v", err)
+	}
 	if err != nil {
 		return
 	}
@@ -155,7 +161,7 @@ func (a *actor) readPinned(s *volume.Store) {
 }
 
 func (a *actor) write(s *volume.Store) {
-	opts := volume.Options{Create: true, Lease: raceLease, CommitInterval: 3 * time.Millisecond}
+	opts := volume.Options{Create: true, Lease: raceLease, CommitInterval: pick(a.dice, []time.Duration{3 * time.Millisecond, 3 * time.Millisecond, time.Hour})}
 	f, err := vfs.Open(a.ctx, s, a.name(), vfs.Options{Options: opts})
 	if err != nil {
 		return
@@ -191,6 +197,13 @@ func (a *actor) write(s *volume.Store) {
 			if a.dice.oneIn(3) {
 				a.borrow(f)
 				m, err = load(a.ctx, f)
+			}
+		case 7:
+			for n := 0; n < 6 && err == nil; n++ {
+				_, err = m.writeSynced(a.ctx, a.dice, f)
+			}
+			if h, err := s.ReadHead(a.ctx, w.Name()); err == nil && len(h.LogBlobs) > 0 {
+				a.logs++
 			}
 		default:
 			err = m.step(a.ctx, a.dice, f)
@@ -343,6 +356,35 @@ func TestCollectorSeesABorrowingMadeWhileItLooks(t *testing.T) {
 	_, err = snapshot.GC(ctx, (*fs.Store)(other), snapshot.GCOptions{})
 	must(t, err)
 	expectFile(t, real, "borrower", content)
+}
+
+func TestCollectorKeepsTheBlobsOfALogUntilItIsCommitted(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		m, ctx := newMeteredFile(t), t.Context()
+		collect := func() {
+			_, err := snapshot.GC(ctx, (*fs.Store)(process(t, m.real, t.TempDir())), snapshot.GCOptions{})
+			time.Sleep(time.Millisecond) // garbage must be older than the marking that frees it
+			_, again := snapshot.GC(ctx, (*fs.Store)(process(t, m.real, t.TempDir())), snapshot.GCOptions{})
+			must(t, errors.Join(err, again))
+			expectFile(t, m.real, "w", m.model.data)
+		}
+		for range 8 {
+			m.write(len(m.model.data), m.noise(volume.PageSize))
+			must(t, m.Sync(ctx))
+			synctest.Wait()
+		}
+		h, err := m.Store().ReadHead(ctx, "w")
+		if must(t, err); len(h.LogBlobs) == 0 {
+			t.Fatal("the log has no blobs")
+		}
+		collect()
+		fsck(t, m.real)
+		must(t, m.Writer().Commit(ctx))
+		collect()
+		if _, err := m.Store().Packs().Index(ctx, h.LogBlobs[0].Pack); !errors.Is(err, pack.ErrMissing) {
+			t.Errorf("the pack of a committed log: %v", err)
+		}
+	})
 }
 
 func TestBorrowingThatStallsPastItsSourceFails(t *testing.T) {

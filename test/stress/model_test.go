@@ -106,6 +106,20 @@ func offset(d *dice) int {
 	return max(0, d.n(3)*volume.ChunkSize+pick(d, []int{0, 0, -1, 1, d.n(5000), -d.n(5000)}))
 }
 
+// writeSynced is one of a series of writes that are each synced. A few of them move the log to blobs.
+func (m model) writeSynced(ctx context.Context, d *dice, f *vfs.FS) (written bool, _ error) {
+	files := m.paths(syscall.S_IFREG)
+	if len(files) == 0 {
+		return false, nil
+	}
+	n, at, data := m[pick(d, files)], offset(d), d.bytes(1+d.n(30_000))
+	if _, err := f.Write(ctx, n.ino, uint64(at), data, 0); err != nil {
+		return false, err
+	}
+	n.write(at, data)
+	return true, f.Sync(ctx)
+}
+
 // step makes one random change to f and, if that succeeds, to m.
 func (m model) step(ctx context.Context, d *dice, f *vfs.FS) error {
 	dir, base := pick(d, m.paths(syscall.S_IFDIR)), fmt.Sprint("n", d.n(6))

@@ -22,6 +22,15 @@ done
 sha256sum <mnt/large >"$out/large.sha256"
 wsfs unmount mnt
 
+# In a store of its own, a writer that dies after a series of syncs.
+mkfifo mounted
+wsfs mount synced mnt --foreground --json --store "$out/synced" >mounted &
+head -n 1 mounted
+seq 10000 | dd of=mnt/numbers bs=4K iflag=fullblock oflag=dsync status=none
+kill -9 $!
+wait $! || :
+umount mnt
+
 # A sandbox and its checkpoints. They are small because the image has no program, and
 # because nothing has saved memory.
 mkdir -p image/etc

@@ -49,7 +49,7 @@ func (r *record) matches(h *volume.Head) bool {
 	if r.ID != 0 {
 		return h.State == volume.Live && h.ID == r.ID
 	}
-	return h.State == volume.Live && h.Origin == r.Source && (r.Source != "" || h.Root.Inodes <= 1 && len(h.Log) == 0)
+	return h.State == volume.Live && h.Origin == r.Source && (r.Source != "" || h.Root.Inodes <= 1 && !h.HasLog())
 }
 
 // readRecord returns the record of a workspace, or nil if there is none.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"sync"
+	"time"
 
 	"wsfs/internal/storage/objstore"
 )
@@ -15,29 +16,52 @@ const (
 	maxRemembered = 1 << 16
 )
 
+// Caching says which of its packs a Writer puts into the disk cache.
+type Caching int
+
+// The kinds of Caching.
+const (
+	CacheAll Caching = iota
+	// CacheUnlessFast leaves out a long stream to a store that is about as fast as a disk. Caching
+	// that would slow the upload by more than it could save a reader.
+	CacheUnlessFast
+	CacheNothing
+)
+
+// A stream is long after longStream bytes, and fast at fastStore bytes a second.
+const (
+	longStream = 48 << 20
+	fastStore  = 50 << 20
+)
+
 var packBuffers = sync.Pool{New: func() any { return new([]byte) }}
 
 // Writer gathers blobs into packs and uploads them while more arrive. It is
 // safe for concurrent use. Once an upload has failed, every later call fails.
 type Writer struct {
+	// Caching may be set before the first Add.
+	Caching Caching
+
 	packs  *Packs
 	ctx    context.Context
 	cancel context.CancelCauseFunc
 	nextID func() ID
 	stored func()
 	slots  chan struct{}
+	began  time.Time
 
 	mu      sync.Mutex
 	id      ID
 	buf     *[]byte // the open pack, or nil
 	refs    []Ref
 	written map[Hash]Ref
+	sent    int64 // bytes of the packs that have had a slot
 }
 
 // NewWriter returns a Writer that names its packs by calling nextID, and calls
 // stored after each upload. The caller must Close it.
 func (p *Packs) NewWriter(ctx context.Context, nextID func() ID, stored func()) *Writer {
-	w := &Writer{packs: p, nextID: nextID, stored: stored, slots: make(chan struct{}, maxUploads), written: map[Hash]Ref{}}
+	w := &Writer{packs: p, nextID: nextID, stored: stored, slots: make(chan struct{}, maxUploads), began: time.Now(), written: map[Hash]Ref{}}
 	w.ctx, w.cancel = context.WithCancelCause(ctx)
 	return w
 }
@@ -91,6 +115,8 @@ func (w *Writer) upload() {
 		clear(w.written)
 	}
 	w.slots <- struct{}{}
+	w.sent += int64(len(*buf))
+	cache := w.shouldCache()
 	go func() {
 		defer func() { <-w.slots }()
 		if _, err := w.packs.objects.Put(w.ctx, w.packs.key(id), *buf, objstore.Condition{}); err != nil {
@@ -98,9 +124,20 @@ func (w *Writer) upload() {
 			return
 		}
 		w.stored()
-		w.packs.blocks.keep(id, (*buf)[:blobBytes])
+		if cache {
+			w.packs.blocks.keep(id, (*buf)[:blobBytes])
+		}
 		packBuffers.Put(buf)
 	}()
+}
+
+// shouldCache applies w.Caching to the pack that has just got a slot. The caller holds w.mu.
+func (w *Writer) shouldCache() bool {
+	if w.Caching != CacheUnlessFast {
+		return w.Caching == CacheAll
+	}
+	arrived := w.sent - maxUploads*targetSize // at least
+	return w.sent < longStream || float64(arrived) < fastStore*time.Since(w.began).Seconds()
 }
 
 // Send starts to upload the open pack, unless that is too small to be worth a

@@ -92,7 +92,9 @@ func (c Chunk) coveredUpTo() int32 {
 }
 
 // Read fills dst, which has the length of the range. It honours pack.NoWait.
-func (c Chunk) Read(ctx context.Context, s *Store, dst []byte) error {
+func (c Chunk) Read(ctx context.Context, s *Store, dst []byte) error { return c.read(ctx, s, dst) }
+
+func (c Chunk) read(ctx context.Context, s blobReader, dst []byte) error {
 	filled := c.coveredUpTo()
 	if stored := min(c.end, c.Stored.length()); filled < stored {
 		if err := c.Stored.read(ctx, s, int(filled), dst[filled-c.start:stored-c.start]); err != nil {

@@ -90,7 +90,11 @@ func (w *Writer) commitFrozen(ctx context.Context, change headEdit) (err error) 
 	w.mu.RLock()
 	root, snapshots, frozen := w.base, w.head.Snapshots, w.frozen
 	w.mu.RUnlock()
-	out, done := w.startUpload(ctx)
+	caching := pack.CacheUnlessFast
+	if w.opts.CacheAll {
+		caching = pack.CacheAll
+	}
+	out, done := w.startUpload(ctx, caching)
 	defer done()
 	detector := &lossDetector{w: w, missingSince: map[pack.ID]time.Time{}}
 	if frozen != nil {
@@ -140,12 +144,13 @@ func (w *Writer) headChanged() {
 
 // startUpload returns a pack writer whose packs the collector leaves alone
 // until done is called. By then the head must refer to what is to be kept.
-func (w *Writer) startUpload(ctx context.Context) (out *pack.Writer, done func()) {
+func (w *Writer) startUpload(ctx context.Context, caching pack.Caching) (out *pack.Writer, done func()) {
 	epoch := uint64(w.epoch)
 	ctx = w.events.From(ctx)
 	out = w.store.packs.NewWriter(ctx,
 		func() pack.ID { return pack.ID{Epoch: epoch, Seq: w.nextPack.Add(1) - 1} },
 		func() { objstore.Report(ctx, objstore.Stored) })
+	out.Caching = caching
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.uploading[out] = w.nextPack.Load()

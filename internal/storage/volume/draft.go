@@ -23,7 +23,7 @@ type Draft struct {
 // the collector until the Draft is closed. The Draft's uploads end with ctx.
 func (w *Writer) NewDraft(ctx context.Context, from Root) *Draft {
 	d := &Draft{ctx: ctx, overlay: overlay{store: w.store, nextIno: w.nextIno, base: from, active: newLayer(from.Usage, 0)}}
-	d.out, d.done = w.startUpload(ctx)
+	d.out, d.done = w.startUpload(ctx, pack.CacheAll)
 	return d
 }
 
@@ -53,7 +53,7 @@ func (d *Draft) StoreChunk(plain []byte, old Stored) (Stored, error) {
 // StorePages is StoreChunk that stores only the pages that differ from old, if that pays. Under
 // pack.NoWait it does so only if this host has old's bytes.
 func (d *Draft) StorePages(ctx context.Context, plain []byte, old Stored) (Stored, error) {
-	return d.store.storePages(ctx, d.out, plain, old)
+	return storePages(ctx, d.store, d.out, plain, old)
 }
 
 // Repeat makes in the Draft the changes that lead from one tree to another. It fails with ErrInUse

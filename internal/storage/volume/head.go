@@ -102,10 +102,12 @@ type Head struct {
 	NextIno   uint64    `json:"next_ino"`
 	Committed time.Time `json:"committed"`
 
-	// Root and Log together are the state after record Applied of Journal.
-	Journal Token  `json:"journal"`
-	Applied uint64 `json:"applied"`
-	Log     []byte `json:"-"`
+	// Root and the log together are the state after record Applied of Journal. The log is the
+	// bytes of LogBlobs, followed by Log.
+	Journal  Token      `json:"journal"`
+	Applied  uint64     `json:"applied"`
+	LogBlobs []pack.Ref `json:"log_blobs,omitempty"`
+	Log      []byte     `json:"-"`
 
 	// Session is set while a kernel that has seen every change may be waiting for a new
 	// server. See session.go.
@@ -133,9 +135,12 @@ type Takeover struct {
 	Holder  string `json:"holder"`
 }
 
-// admit raises the head's format if it is about to refer to paged chunks.
-func (h *Head) admit(paged bool) {
-	if paged {
+// HasLog reports whether the workspace has changes that Root lacks.
+func (h *Head) HasLog() bool { return len(h.LogBlobs) > 0 || len(h.Log) > 0 }
+
+// admit raises the head's format if it is about to refer to something that needs that.
+func (h *Head) admit(needed bool) {
+	if needed {
 		h.Format = NewestHead
 	}
 }
@@ -159,17 +164,30 @@ func (h *Head) successor(state State) *Head {
 	}
 }
 
-// encode returns a line of JSON, the log, and the checksum of both.
+// headLine is the JSON at the start of a head.
+type headLine struct {
+	*Head
+	Compressed bool `json:"log_compressed,omitempty"` // Log is stored as a zstd frame, which needs format 2
+}
+
+// encode returns a line of JSON, Log, and the checksum of both.
 func (h *Head) encode() ([]byte, error) {
-	b, err := json.Marshal(h)
-	b = append(append(b, '\n'), h.Log...)
+	line, log := headLine{Head: h}, h.Log
+	if h.Format > FormatVersion {
+		if frame := pack.Compress(log); frame != nil {
+			line.Compressed, log = true, frame
+		}
+	}
+	b, err := json.Marshal(line)
+	b = append(append(b, '\n'), log...)
 	return binary.BigEndian.AppendUint32(b, wire.Checksum(0, b)), err
 }
 
-func decodeHead(data []byte) (*Head, error) {
-	line, rest, _ := bytes.Cut(data, []byte{'\n'})
-	h := &Head{}
-	if err := decodeUpTo(NewestHead, line, h); err != nil {
+func decodeHead(data []byte) (h *Head, err error) {
+	text, rest, _ := bytes.Cut(data, []byte{'\n'})
+	h = &Head{}
+	line := headLine{Head: h}
+	if err := decodeUpTo(NewestHead, text, &line); err != nil {
 		return nil, err
 	}
 	if len(rest) < 4 || wire.Checksum(0, data[:len(data)-4]) != binary.BigEndian.Uint32(data[len(data)-4:]) {
@@ -179,7 +197,10 @@ func decodeHead(data []byte) (*Head, error) {
 		return nil, fmt.Errorf("%w (it needs features %q, hash %q, chunk size %d): upgrade this one", ErrVersion, h.Requires, h.Hash, h.ChunkSize)
 	}
 	h.Log = rest[:len(rest)-4]
-	return h, nil
+	if line.Compressed {
+		h.Log, err = pack.Decompress(h.Log)
+	}
+	return h, err
 }
 
 // DecodeVersioned reads a stored JSON document that has a "format" field. It
@@ -296,6 +317,11 @@ func (s *Store) putHead(ctx context.Context, h *Head) (found *Head, err error) {
 	if err != nil {
 		return nil, err
 	}
+	return s.putEncodedHead(ctx, h, data)
+}
+
+// putEncodedHead is putHead for a caller that has the result of h.encode.
+func (s *Store) putEncodedHead(ctx context.Context, h *Head, data []byte) (found *Head, err error) {
 	etag, err := s.objects.Put(ctx, s.Key(headsPrefix+h.Name), data, objstore.Condition{Absent: h.ETag == "", ETag: h.ETag})
 	if errors.Is(err, objstore.ErrConflict) {
 		if found, err = s.readStoredHead(ctx, h.Name); err != nil {

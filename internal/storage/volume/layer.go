@@ -1,20 +1,12 @@
 package volume
 
 import (
-	"bytes"
-	"encoding/binary"
-	"fmt"
 	"io"
 	"slices"
 	"sort"
 
 	ordered "github.com/tidwall/btree"
-
-	"wsfs/internal/storage/wire"
 )
-
-// maxLog bounds the records of one layer that a head carries inline.
-const maxLog = 512 << 10
 
 // Estimates of memory, for a layer's weight.
 const (
@@ -75,8 +67,8 @@ func overwrite(patches []patch, p patch) []patch {
 	return slices.Replace(patches, from, to, parts...)
 }
 
-// layer contains consecutive records that the tree does not have yet. Once frozen, it is
-// never changed and may be read without a lock.
+// layer contains consecutive records that the tree does not have yet. Once frozen, only its
+// log changes, and the rest may be read without a lock.
 type layer struct {
 	cells  ordered.Map[string, *cell]
 	usage  Usage  // after the last record
@@ -84,19 +76,12 @@ type layer struct {
 	weight int64  // memory, roughly
 	bytes  int64  // size of the records
 	paged  bool   // a record has put a paged chunk
-
-	// log is what a head can carry of this layer: the first records, each after its length,
-	// up to number logged.
-	log    []byte
-	logged uint64
-	// keptBytes and keptLast are len(log) and logged at the last keepLog.
-	keptBytes int
-	keptLast  uint64
+	log    layerLog
 }
 
 // newLayer returns an empty layer that follows record number after.
 func newLayer(usage Usage, after uint64) *layer {
-	return &layer{usage: usage, last: after, logged: after, keptLast: after}
+	return &layer{usage: usage, last: after, log: layerLog{last: after, keptLast: after}}
 }
 
 func (l *layer) empty() bool { return l.bytes == 0 }
@@ -118,36 +103,4 @@ func (l *layer) patch(key string, p patch) {
 	}
 	c.patches = overwrite(c.patches, p)
 	l.weight += patchWeight
-}
-
-// logRecord gives the record just applied its number, and copies it to the log while that
-// has room.
-func (l *layer) logRecord(header, data []byte) {
-	if size := len(header) + len(data); l.logged == l.last && len(l.log)+size <= maxLog {
-		l.log = append(append(binary.AppendUvarint(l.log, uint64(size)), header...), data...)
-		l.logged++
-	} else {
-		// The layer needs a commit now. Until that ends, each renewal of the lease
-		// repeats the log and competes with the upload, so keep it short.
-		l.log, l.logged = l.log[:l.keptBytes], l.keptLast
-	}
-	l.last++
-}
-
-// keepLog marks the log so far as needed by a head or by a caller of AwaitStored.
-func (l *layer) keepLog() { l.keptBytes, l.keptLast = len(l.log), l.logged }
-
-// layerOfLog applies a head's log, whose last record has number applied.
-func layerOfLog(log []byte, usage Usage, applied uint64) (*layer, error) {
-	l := newLayer(usage, applied)
-	l.log = slices.Clip(log)
-	l.keepLog()
-	src := bytes.NewReader(log)
-	for in := wire.NewReader(log); in.Len() > 0; {
-		payload := in.Bytes()
-		if _, err := l.applyRecord(payload, len(payload), src, int64(len(log)-in.Len()-len(payload))); err != nil {
-			return nil, fmt.Errorf("the head's log: %w", err)
-		}
-	}
-	return l, nil
 }

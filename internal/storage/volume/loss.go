@@ -170,9 +170,9 @@ type lossDetector struct {
 }
 
 // read is chunk.Read that fails with pack.ErrDamaged only if trying again is of no use.
-func (d *lossDetector) read(ctx context.Context, chunk Chunk, dst []byte) error {
+func (d *lossDetector) read(ctx context.Context, from blobReader, chunk Chunk, dst []byte) error {
 	for wrong := 0; ; {
-		err := chunk.Read(ctx, d.w.store, dst)
+		err := chunk.read(ctx, from, dst)
 		pause := 20 * time.Millisecond
 		failed, _ := errors.AsType[damagedBlob](err)
 		switch {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -12,6 +13,9 @@ import (
 	"wsfs/internal/storage/btree"
 	"wsfs/internal/storage/pack"
 )
+
+// maxMergeReads bounds the chunks whose stored bytes a merge waits for at a time.
+const maxMergeReads = 8
 
 var chunkBuffers = sync.Pool{New: func() any { return new([ChunkSize]byte) }}
 
@@ -24,9 +28,13 @@ func (s *Store) merge(ctx context.Context, out *pack.Writer, base Root, l *layer
 	}
 	changes := make([]btree.Change, 0, l.cells.Len())
 	var chunks []patched
+	partial := 0 // chunks that probably need their stored bytes
 	l.cells.Scan(func(key string, c *cell) bool {
 		if len(c.patches) > 0 {
 			chunks = append(chunks, patched{c, len(changes)})
+			if c.patches[0].start > 0 {
+				partial++
+			}
 		}
 		changes = append(changes, btree.Change{Key: key, Value: c.value, Delete: c.kind == cellDeleted})
 		return true
@@ -38,7 +46,7 @@ func (s *Store) merge(ctx context.Context, out *pack.Writer, base Root, l *layer
 	// Taking chunks in key order keeps a file, and its neighbours, together.
 	var next atomic.Int64
 	group, groupCtx := errgroup.WithContext(ctx)
-	for range min(runtime.NumCPU(), len(chunks)) {
+	for range min(max(runtime.NumCPU(), min(partial/2, maxMergeReads)), len(chunks)) {
 		group.Go(func() error {
 			for i := next.Add(1) - 1; i < int64(len(chunks)); i = next.Add(1) - 1 {
 				if err := m.mergeChunk(groupCtx, chunks[i].cell, &changes[chunks[i].change]); err != nil {
@@ -87,7 +95,9 @@ func (m *merger) mergeChunk(ctx context.Context, c *cell, change *btree.Change) 
 	buf := chunkBuffers.Get().(*[ChunkSize]byte)
 	defer chunkBuffers.Put(buf)
 	plain := buf[:chunk.end]
-	err = m.detector.read(ctx, chunk, plain)
+	blobs := &blobMemo{store: m.store}
+	defer blobs.release()
+	err = m.detector.read(ctx, blobs, chunk, plain)
 	if failed, ok := errors.AsType[damagedBlob](err); ok {
 		// The write is given up, since the chunk can neither be completed with made-up
 		// bytes nor block all other changes for ever.
@@ -103,7 +113,7 @@ func (m *merger) mergeChunk(ctx context.Context, c *cell, change *btree.Change) 
 	}
 	var now Stored
 	if !old.IsZero() && m.mayPage(ctx, m.before, change.Key) && m.mayPage(ctx, m.after, change.Key) {
-		now, err = m.store.storePages(ctx, m.out, plain, old)
+		now, err = storePages(ctx, blobs, m.out, plain, old)
 	} else {
 		now, err = storeChunk(m.out, plain, old)
 	}
@@ -112,6 +122,38 @@ func (m *merger) mergeChunk(ctx context.Context, c *cell, change *btree.Change) 
 	}
 	change.Value = now.encode()
 	return err
+}
+
+// blobMemo reads each blob of one chunk only once, although a merge first completes the chunk with
+// them and then compares it with them.
+type blobMemo struct {
+	store *Store
+	refs  []pack.Ref
+	plain []*[ChunkSize]byte // for each of refs
+}
+
+func (m *blobMemo) readPadded(ctx context.Context, ref pack.Ref, offset int, dst []byte) error {
+	if offset >= int(ref.Size) {
+		clear(dst)
+		return nil
+	}
+	i := slices.Index(m.refs, ref)
+	if i < 0 {
+		buf := chunkBuffers.Get().(*[ChunkSize]byte)
+		if err := m.store.readPadded(ctx, ref, 0, buf[:ref.Size]); err != nil {
+			chunkBuffers.Put(buf)
+			return err
+		}
+		i, m.refs, m.plain = len(m.refs), append(m.refs, ref), append(m.plain, buf)
+	}
+	clear(dst[copy(dst, m.plain[i][offset:ref.Size]):])
+	return nil
+}
+
+func (m *blobMemo) release() {
+	for _, buf := range m.plain {
+		chunkBuffers.Put(buf)
+	}
 }
 
 func (m *merger) mayPage(ctx context.Context, state *overlay, key string) (may bool) {

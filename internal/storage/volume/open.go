@@ -53,6 +53,8 @@ type Options struct {
 	// HoldBack keeps changes in the journal until a caller asks for them to be stored, or there is
 	// no room for more. It is for data that is likely to be thrown away.
 	HoldBack bool
+	// CacheAll puts all that is committed into the disk cache. Otherwise a long stream to a fast store is left out.
+	CacheAll bool
 	// SyncTimeout is how long Sync, Commit and Close wait for a store that
 	// accepts nothing.
 	SyncTimeout time.Duration
@@ -72,7 +74,7 @@ func (s *Store) Open(ctx context.Context, name string, opts Options) (*Writer, e
 	if err != nil {
 		return nil, err
 	}
-	err = w.replay()
+	err = w.replay(ctx)
 	if err == nil {
 		tookOver := len(w.head.Takeovers) > 0
 		w.start()
@@ -178,8 +180,8 @@ func (s *Store) tryAcquire(ctx context.Context, name string, opts Options, me Ho
 	w := &Writer{
 		overlay: overlay{store: s, nextIno: new(atomic.Uint64), base: h.Root, unpublished: pack.ID{Epoch: uint64(h.Epoch)}},
 		name:    name, opts: opts, holder: me, epoch: h.Epoch, local: local, created: created, sessionGoesOn: sessionGoesOn,
-		commitNow: make(signal, 1), publishNow: make(signal, 1), written: make(signal, 1), commitSlot: make(chan struct{}, 1),
-		recoveryTried: make(chan struct{}), changed: make(chan struct{}),
+		commitNow: make(signal, 1), publishNow: make(signal, 1), moveLogNow: make(signal, 1), written: make(signal, 1),
+		commitSlot: make(chan struct{}, 1), recoveryTried: make(chan struct{}), changed: make(chan struct{}),
 		head: *h, published: progress{applied: h.Applied},
 		uploading: map[*pack.Writer]uint32{}, pinned: map[*pack.Ref]struct{}{},
 	}
@@ -189,10 +191,15 @@ func (s *Store) tryAcquire(ctx context.Context, name string, opts Options, me Ho
 }
 
 // replay rebuilds the active layer from the head's log and the local journal.
-func (w *Writer) replay() (err error) {
-	if w.active, err = layerOfLog(w.head.Log, w.head.Root.Usage, w.head.Applied); err != nil {
+func (w *Writer) replay(ctx context.Context) error {
+	p, err := w.store.pointOf(ctx, &w.head)
+	if err != nil {
 		return err
 	}
+	if w.active, err = layerOfLog(p.Log, p.Root.Usage, p.Applied); err != nil {
+		return err
+	}
+	w.active.log.blobs, w.active.log.inBlobs = w.head.LogBlobs, len(p.Log)-len(w.head.Log)
 	if w.active.empty() {
 		w.merged, w.trimmed = w.head.Applied, w.head.Applied
 	}
@@ -213,6 +220,7 @@ func (w *Writer) start() {
 	w.unmeter = metrics.Workspace(w.backlog)
 	w.running.Go(w.commitLoop)
 	w.running.Go(w.publishLoop)
+	w.running.Go(w.logLoop)
 	if !w.opts.HoldBack {
 		w.running.Go(w.quietLoop)
 	}

@@ -24,7 +24,7 @@ func storeChunk(out *pack.Writer, plain []byte, old Stored) (Stored, error) {
 
 // storePages is storeChunk that stores only the pages which differ from old's base, if that pays.
 // It reads old under ctx. If that fails it stores the whole chunk, which needs nothing of old.
-func (s *Store) storePages(ctx context.Context, out *pack.Writer, plain []byte, old Stored) (Stored, error) {
+func storePages(ctx context.Context, s blobReader, out *pack.Writer, plain []byte, old Stored) (Stored, error) {
 	plain = TrimZeros(plain)
 	if len(plain) == 0 || old.base.Stored < minBase {
 		return storeChunk(out, plain, old)
@@ -37,7 +37,7 @@ func (s *Store) storePages(ctx context.Context, out *pack.Writer, plain []byte, 
 	}
 	buf := chunkBuffers.Get().(*[ChunkSize]byte)
 	defer chunkBuffers.Put(buf)
-	v, pays := s.comparePages(ctx, plain, old, buf)
+	v, pays := comparePages(ctx, s, plain, old, buf)
 	if !pays {
 		ref, err := out.Add(hash, plain)
 		return Stored{base: ref}, err
@@ -61,7 +61,7 @@ func (s *Store) storePages(ctx context.Context, out *pack.Writer, plain []byte, 
 //
 // Nor does it in the end if many have stopped changing, since each new blob of pages repeats them.
 // The chunk is stored whole once those repeats have cost as much as that will.
-func (s *Store) comparePages(ctx context.Context, plain []byte, old Stored, buf *[ChunkSize]byte) (v Stored, pays bool) {
+func comparePages(ctx context.Context, s blobReader, plain []byte, old Stored, buf *[ChunkSize]byte) (v Stored, pays bool) {
 	base := buf[:old.base.Size]
 	if s.readPadded(ctx, old.base, 0, base) != nil {
 		return v, false

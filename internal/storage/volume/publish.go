@@ -3,7 +3,6 @@ package volume
 import (
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	"wsfs/internal/storage/objstore"
@@ -71,34 +70,24 @@ func (w *Writer) gather(last round) {
 func (w *Writer) worthPublishing() bool {
 	w.mu.RLock()
 	defer w.mu.RUnlock()
-	_, applied := w.inlineLog()
+	_, applied := w.logs()
 	return w.wanted.version > w.published.version || min(w.wanted.applied, applied) > w.published.applied
-}
-
-// inlineLog returns the longest run of records after the tree that a head can
-// carry, and the number of the last. That number never goes back past what
-// was published or synced.
-func (w *Writer) inlineLog() (parts [2][]byte, applied uint64) {
-	if w.frozen != nil {
-		parts[0] = w.frozen.log
-		if w.frozen.logged < w.frozen.last {
-			return parts, w.frozen.logged
-		}
-	}
-	parts[1] = w.active.log
-	return parts, w.active.logged
 }
 
 // nextHead returns the head that describes the writer now. The caller holds w.mu.
 func (w *Writer) nextHead() *Head {
 	w.head.Seq++
 	h := w.head
-	w.active.keepLog()
-	log, applied := w.inlineLog()
+	w.active.log.keep()
+	logs, applied := w.logs()
 	if h.Root != w.base || h.Applied != applied {
 		h.Committed = time.Now().UTC()
 	}
-	h.Root, h.Log, h.Applied, h.NextIno = w.base, slices.Concat(log[0], log[1]), applied, w.nextIno.Load()
+	h.Root, h.LogBlobs, h.Log, h.Applied, h.NextIno = w.base, nil, nil, applied, w.nextIno.Load()
+	for _, l := range logs {
+		h.LogBlobs, h.Log = append(h.LogBlobs, l.blobs...), append(h.Log, l.inline()...)
+	}
+	h.admit(len(h.LogBlobs) > 0) // only this head needs the format, so w.head keeps its own
 	if w.releasing {
 		h.Lease = nil
 		return &h
@@ -119,13 +108,21 @@ func (w *Writer) publish(last *round) error {
 	w.mu.Lock()
 	h, version, merged, served := w.nextHead(), w.version, w.merged, w.waiting
 	w.waiting = 0
+	inSeries := served > 0 && w.published.applied > merged // the last head had some of this log too
 	ctx := w.ctx
 	if !w.published.reaches(progress{h.Applied, version}) {
 		ctx = w.events.From(ctx) // a mere renewal does not count as progress
 	}
 	w.mu.Unlock()
 
-	found, err := w.store.putHead(ctx, h)
+	data, err := h.encode()
+	if err != nil {
+		return err
+	}
+	if inSeries && h.hasLongLog(len(data), served) {
+		w.moveLogNow.send()
+	}
+	found, err := w.store.putEncodedHead(ctx, h, data)
 	if errors.Is(err, objstore.ErrConflict) {
 		if found.Epoch != w.epoch {
 			return w.replacedBy(found)

@@ -2,6 +2,7 @@ package volume
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync/atomic"
 )
@@ -23,14 +24,14 @@ func (s *Store) Resolve(ctx context.Context, spec Spec) (Point, error) {
 		return Point{}, err
 	}
 	if spec.Snapshot == "" {
-		return h.point(), nil
+		p, err := s.pointOf(ctx, h)
+		if errors.Is(err, errHeadChanged) {
+			return s.Resolve(ctx, spec)
+		}
+		return p, err
 	}
 	snapshot, err := s.findSnapshot(ctx, h.Snapshots, spec)
 	return h.pointAt(snapshot), err
-}
-
-func (h *Head) point() Point {
-	return Point{Workspace: h.ID, Root: h.Root, Log: h.Log, Applied: h.Applied, NextIno: h.NextIno, Format: h.Format}
 }
 
 func (h *Head) pointAt(s Snapshot) Point {

@@ -207,7 +207,11 @@ func (s *Store) findTakeover(ctx context.Context, name string, id Token) (Point,
 	}
 	for _, t := range h.Takeovers {
 		if t.Journal == id {
-			return h.point(), t, nil
+			p, err := s.pointOf(ctx, h)
+			if errors.Is(err, errHeadChanged) {
+				return s.findTakeover(ctx, name, id)
+			}
+			return p, t, err
 		}
 	}
 	snapshot, err := s.findSnapshot(ctx, h.Snapshots, Spec{name, takeoverName(id)})

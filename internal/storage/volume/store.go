@@ -2,13 +2,14 @@
 // keys it does not interpret. It manages the head, the lease, the journal's records,
 // commits and the snapshot table.
 //
-// Writer.Update puts a change in the journal and in a layer in memory. The Writer's three
+// Writer.Update puts a change in the journal and in a layer in memory. The Writer's four
 // goroutines take it from there:
 //
 //   - commitLoop freezes that layer, merges it into the stored tree, and uploads the packs.
 //   - publishLoop PUTs the head, which is the only moment at which the store's view of a
 //     workspace changes. The head names the tree, and carries a short log of the records
 //     that came after it. So an fsync of a small change needs no commit, only this PUT.
+//   - logLoop moves that log to blobs when it gets long, so that later heads need not repeat it.
 //   - quietLoop asks for such a PUT once the changes stop coming.
 package volume
 

@@ -116,7 +116,7 @@ func DecodeStored(value string) (v Stored, err error) {
 }
 
 // read fills dst from an offset of the chunk. It reads only the blobs that the range lies in.
-func (v Stored) read(ctx context.Context, s *Store, offset int, dst []byte) error {
+func (v Stored) read(ctx context.Context, s blobReader, offset int, dst []byte) error {
 	end := offset + len(dst)
 	wanted := uint32(uint64(1)<<((end+PageSize-1)/PageSize) - uint64(1)<<(offset/PageSize))
 	if wanted&^v.pageMap != 0 {
@@ -144,6 +144,11 @@ type damagedBlob struct {
 }
 
 func (e damagedBlob) Unwrap() error { return e.error }
+
+// blobReader is a Store, or a blobMemo in front of one.
+type blobReader interface {
+	readPadded(ctx context.Context, ref pack.Ref, offset int, dst []byte) error
+}
 
 // readPadded is readPart for a blob that zeros follow.
 func (s *Store) readPadded(ctx context.Context, ref pack.Ref, offset int, dst []byte) error {

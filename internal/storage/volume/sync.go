@@ -59,8 +59,8 @@ func (w *Writer) AwaitStored(ctx context.Context) error {
 // not fit, or the log is long, it wakes commitLoop too. The caller holds w.mu.
 func (w *Writer) requestPublish() {
 	w.wanted = progress{w.active.last, w.version}
-	w.active.keepLog()
-	if _, applied := w.inlineLog(); applied < w.active.last || len(w.active.log) > min(commitLog*max(1, w.waiting/3), maxLog/2) {
+	w.active.log.keep()
+	if _, applied := w.logs(); applied < w.active.last || w.active.log.halfFull() {
 		w.commitNow.send()
 	}
 	w.publishNow.send()

@@ -16,10 +16,6 @@ const (
 	// Past these, a commit starts without waiting for its interval.
 	commitBytes  = 32 << 20
 	commitWeight = 12 << 20
-	// commitLog is the size of the head's log at which AwaitStored starts a commit. Every
-	// head repeats the log, but every commit repeats the chunks that are half written. So
-	// the limit grows with the number of callers that sync at once.
-	commitLog = 112 << 10
 
 	// maxWeight bounds the memory of the active layer, and so of the frozen one.
 	maxWeight = 24 << 20
@@ -44,6 +40,7 @@ type Writer struct {
 	running       sync.WaitGroup
 	commitNow     signal        // wakes commitLoop
 	publishNow    signal        // wakes publishLoop
+	moveLogNow    signal        // wakes logLoop
 	written       signal        // wakes quietLoop; sent for each change
 	commitSlot    chan struct{} // held through a commit; taken before mu
 	nextPack      atomic.Uint32
@@ -202,7 +199,8 @@ func (w *Writer) apply(header, data []byte, at journal.Position) error {
 		w.nextIno.Store(nextIno)
 	}
 	w.head.admit(w.active.paged)
-	w.active.logRecord(header, data)
+	w.active.last++
+	w.active.log.add(w.active.last, header, data)
 	w.lastWrite = time.Now()
 	w.written.send()
 	if w.behind.IsZero() {

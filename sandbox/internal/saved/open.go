@@ -75,6 +75,7 @@ func (s *Store) open(ctx context.Context, c *record.Claim, opts volume.Options) 
 	opts.Rank, opts.Wait = r.Seq, s.Workspaces.Lease // a command on this host may be replaying its journal
 	opts.Purpose, opts.Lease, opts.CommitInterval = workspaces.Purpose(r.Name), leaseTime, commitEvery
 	opts.HoldBack = r.LocalDisk
+	opts.CacheAll = true // so that the guest can read its disk while the store is away
 	return vfs.Open(ctx, s.Workspaces.Volumes, r.VMWorkspace(), vfs.Options{Options: opts})
 }
 

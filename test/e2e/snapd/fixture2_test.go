@@ -36,6 +36,19 @@ func TestFixtureOfFormat2Workspaces(t *testing.T) {
 	equal(t, "what has changed", s.wsfs("diff", "work@plain", "work"), "modified  large (content, mtime)\nadded     note\n")
 }
 
+func TestFixtureOfFormat2Log(t *testing.T) {
+	s := newShell(t, testenv.Dir(t))
+	must(0, os.CopyFS(s.env.Config.URL, os.DirFS(fixtureV2+"/synced")))
+	contains(t, string(must(os.ReadFile(s.env.Config.URL+"/ns/default/heads/synced"))), `"format":2`, `"log_blobs":`, `"log_compressed":true`)
+	s.wsfs("gc", "--grace", "0")
+	s.wsfs("fsck", "--data")
+	var want []byte
+	for n := range 10_000 {
+		want = fmt.Appendln(want, n+1)
+	}
+	equal(t, "the file that was synced", s.wsfs("cat", "synced", "numbers") == string(want), true)
+}
+
 func TestFixtureOfFormat2Sandboxes(t *testing.T) {
 	testenv.Long(t)
 	d := newDaemon(t, copyFixtureV2(t))
