@@ -1,15 +1,12 @@
 package agent
 
 import (
-	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
 
-// The calls in this file bypass the Go scheduler. An ordinary system call wakes the runtime's
-// sysmon thread, whose 20 µs sleeps cost an emulated CPU more than the relay's own work. None of
-// these calls blocks for long.
+// The calls in this file do not block, so they save the work of telling the Go scheduler.
 
 // rawIO reads or writes a non-blocking descriptor. b must not be empty.
 func rawIO(trap uintptr, fd int, b []byte) (int, unix.Errno) {
@@ -38,16 +35,4 @@ func readPages(fd int, b []byte, expected int) (int, unix.Errno) {
 		return 0, errno
 	}
 	return int(n), 0
-}
-
-// pollBriefly returns how many descriptors are ready within limit, or -1 if it
-// was interrupted.
-func pollBriefly(fds []unix.PollFd, limit time.Duration) int {
-	timeout := unix.NsecToTimespec(int64(limit))
-	n, _, errno := unix.RawSyscall6(unix.SYS_PPOLL,
-		uintptr(unsafe.Pointer(&fds[0])), uintptr(len(fds)), uintptr(unsafe.Pointer(&timeout)), 0, 0, 0)
-	if errno != 0 {
-		return -1
-	}
-	return int(n)
 }

@@ -4,8 +4,11 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"os"
 	"os/signal"
+	"runtime"
 	"slices"
+	"strconv"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -29,9 +32,17 @@ const (
 	smallRequest = 32 << 10
 	maxBuffers   = 5
 
-	// burstGap is the idle time after which a burst of requests is considered over. It is well
-	// above a timer tick, so that a wait does not need to reprogram the timer.
+	// burstGap is the idle time after which deferred FORGETs are sent. It is well above a timer
+	// tick, so that a wait does not need to reprogram the timer.
 	burstGap = 50 * time.Millisecond
+
+	// spinLimit bounds how long the relay reads in a loop for a reply. After a reply that took
+	// longer, as on a busy host, it sleeps for the next spinBackoff replies.
+	spinLimit   = 300 * time.Microsecond
+	spinBackoff = 16
+
+	// runtimeSlack is how late the timers of the runtime's own threads may fire.
+	runtimeSlack = 250 * time.Millisecond
 )
 
 // Relay carries one mount's FUSE messages between /dev/fuse and its stream, at whose other
@@ -39,7 +50,20 @@ const (
 func Relay() error {
 	// Ignore a job that signals every process, as kill -1 does.
 	signal.Ignore(unix.SIGTERM, unix.SIGINT, unix.SIGHUP, unix.SIGQUIT)
+	runtime.LockOSThread()
+	slowOtherThreads()
 	return runRelay(relayDevice, relayPort)
+}
+
+// slowOtherThreads keeps the runtime's sysmon thread from waking every 20 µs to 10 ms while the
+// relay works. Under emulation each time costs about as much as a request. A failure only costs speed.
+func slowOtherThreads() {
+	threads, _ := os.ReadDir("/proc/self/task")
+	for _, thread := range threads {
+		if thread.Name() != strconv.Itoa(unix.Gettid()) {
+			_ = writeSetting("/proc/"+thread.Name()+"/timerslack_ns", strconv.FormatInt(runtimeSlack.Nanoseconds(), 10))
+		}
+	}
 }
 
 // relay is a single-threaded event loop, because under emulation a thread switch costs more than
@@ -56,6 +80,9 @@ type relay struct {
 	slots [proto.Slots]slot
 	free  []uint32 // slots without a request
 
+	awaited   int // the number of requests in slots for which the kernel expects a reply
+	spinPause int // the number of replies to sleep for before spinning again
+
 	buffers [][]byte // unused read buffers
 	lent    int      // the number of read buffers that slots are using
 
@@ -69,6 +96,7 @@ type slot struct {
 	frame  []byte // header and request; empty when the slot is free
 	small  []byte // the slot's own buffer, for small requests
 	unique uint64
+	forget bool
 }
 
 func runRelay(device, port int) error {
@@ -97,13 +125,14 @@ func (r *relay) step() error {
 	} else if r.tag != 0 && len(r.free) > 0 && r.lent < maxBuffers {
 		fds[0] = unix.PollFd{Fd: int32(r.device), Events: unix.POLLIN}
 	}
-	switch ready := pollBriefly(fds[:], burstGap); {
-	case ready == 0 && r.deferred > 0:
+	timeout := -1
+	if r.deferred > 0 {
+		timeout = int(burstGap.Milliseconds())
+	}
+	if ready, err := unix.Poll(fds[:], timeout); err != nil && !errors.Is(err, unix.EINTR) {
+		return fmt.Errorf("poll: %w", err)
+	} else if ready == 0 {
 		r.deferred = 0
-	case ready == 0:
-		if _, err := unix.Poll(fds[:], -1); err != nil && !errors.Is(err, unix.EINTR) {
-			return fmt.Errorf("poll: %w", err)
-		}
 	}
 	if fds[2].Revents != 0 {
 		return r.accept()
@@ -113,12 +142,35 @@ func (r *relay) step() error {
 			return err
 		}
 	}
+	idle := r.awaited == 0
 	if fds[0].Revents != 0 && r.tag != 0 && len(r.large) == 0 {
 		if err := r.takeRequest(); err != nil {
 			return err
 		}
 	}
-	return r.send()
+	if err := r.send(); err != nil || !idle || r.awaited == 0 {
+		return err
+	}
+	return r.spin()
+}
+
+// spin reads until the reply to a lone request has come, or spinLimit has passed. The host usually
+// answers sooner than the CPU could go idle and wake again.
+func (r *relay) spin() error {
+	if r.spinPause > 0 {
+		r.spinPause--
+		return nil
+	}
+	for start := time.Now(); r.awaited > 0 && r.tag != 0 && !r.unsent(); {
+		if err := r.receive(); err != nil {
+			return err
+		}
+		if r.awaited > 0 && time.Since(start) > spinLimit {
+			r.spinPause = spinBackoff
+			break
+		}
+	}
+	return nil
 }
 
 // accept switches to a new connection. The host connects again only after abandoning the old one.
@@ -174,7 +226,10 @@ func (r *relay) takeRequest() error {
 	r.free = r.free[:len(r.free)-1]
 	s := &r.slots[id]
 	proto.AppendHeader(buf[:0], id, n)
-	s.frame, s.unique = buf[:proto.HeaderSize+n], request.ID()
+	s.frame, s.unique, s.forget = buf[:proto.HeaderSize+n], request.ID(), request.Opcode().IsForget()
+	if !s.forget {
+		r.awaited++
+	}
 	if len(s.frame) <= smallRequest {
 		s.small = append(s.small[:0], s.frame...)
 		s.frame = s.small
@@ -182,7 +237,7 @@ func (r *relay) takeRequest() error {
 		r.buffers = r.buffers[:len(r.buffers)-1]
 		r.lent++
 	}
-	if request.Opcode().IsForget() && r.deferred < proto.MaxDeferred && (r.deferred > 0 || !r.unsent()) {
+	if s.forget && r.deferred < proto.MaxDeferred && (r.deferred > 0 || !r.unsent()) {
 		r.deferred++
 	} else {
 		r.deferred = 0
@@ -242,7 +297,7 @@ func (r *relay) receive() error {
 		r.dec.EndSession()
 		r.greet(0)
 	case n == 0:
-		time.Sleep(hangupPoll)
+		_ = unix.Nanosleep(new(unix.NsecToTimespec(hangupPoll.Nanoseconds())), nil) // time.Sleep would add runtimeSlack
 	}
 	r.dec.Filled(n)
 	for {
@@ -296,6 +351,9 @@ func (r *relay) deliver(id uint32, reply []byte) {
 	if len(s.frame) > smallRequest {
 		r.buffers = append(r.buffers, s.frame[:proto.MaxFrame])
 		r.lent--
+	}
+	if !s.forget {
+		r.awaited--
 	}
 	s.frame = nil
 	r.free = append(r.free, id)
