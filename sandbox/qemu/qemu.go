@@ -96,6 +96,9 @@ func (d *driver) Boot(ctx context.Context, dir string, shape vmm.Shape) (vmm.Mac
 		// mitigations for speculation would only cost time. So would readiness for the CPU that
 		// cpuCount leaves room for.
 		cmdline += fmt.Sprintf(" tsc_early_khz=%d tsc=reliable mitigations=off nr_cpus=%d", tscKHz(), shape.CPUs)
+		// The emulator forgets its address translations at each switch between processes, so these
+		// shorten the page walks and the kernel's code around a switch.
+		cmdline += " no5lvl preempt=none cgroup_disable=pressure"
 	}
 	args := append(d.hardware(shape, d.platform), "-kernel", vmm.KernelFile, "-initrd", vmm.InitrdFile, "-append", cmdline)
 	m, err := d.start(ctx, dir, args)
