@@ -36,6 +36,7 @@ func TestMetricsLogAndCompletion(t *testing.T) {
 		"wsfs_store_bytes_total operation get", "wsfs_cache_hits_total", "wsfs_cache_misses_total")
 	raises(func() { d.sh("box", "echo text >file; sync file") }, "wsfs_store_bytes_total operation put",
 		"wsfs_fuse_request_duration_seconds_sum operation write", "wsfs_fuse_request_duration_seconds_sum operation fsync")
+	checkRequestCounts(t, d, "box")
 
 	writer := d.detach("box", "while :; do echo more >>file; sleep 0.1; done")
 	testenv.Eventually(t, "a scrape shows uncommitted changes", func() bool {
