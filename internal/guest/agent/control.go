@@ -24,8 +24,9 @@ type controlServer struct {
 	call     callFunc
 	arrivals *atomic.Uint64
 
-	mu  sync.Mutex // orders writes to port, and guards tag
-	tag uint64     // of the current session
+	mu    sync.Mutex // orders writes to port, and guards the fields below
+	tag   uint64     // of the current session
+	frame []byte     // the last reply, whose memory the next one uses
 }
 
 // serveControl answers calls on a serial port until that fails.
@@ -100,7 +101,7 @@ func (s *controlServer) greet(tag uint64) {
 func (s *controlServer) write(b []byte) { _, _ = s.port.Write(b) }
 
 func (s *controlServer) answer(tag, arrival uint64, id uint32, request []byte) {
-	reply, err := s.run(arrival, request)
+	reply, data, err := s.run(arrival, request)
 	if err != nil {
 		failure := &proto.Error{Code: proto.CodeFailed, Message: err.Error()}
 		errors.As(err, &failure)
@@ -112,22 +113,31 @@ func (s *controlServer) answer(tag, arrival uint64, id uint32, request []byte) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.tag == tag {
-		s.write(proto.AppendFrame(nil, tag, id, reply))
+		s.frame = append(append(proto.AppendHeader(s.frame[:0], id, len(reply)+len(data)), reply...), data...)
+		s.frame = proto.AppendTrailer(s.frame, tag)
+		s.write(s.frame)
 	}
 }
 
-func (s *controlServer) run(arrival uint64, request []byte) ([]byte, error) {
+// run returns a reply's payload in two parts, so that its data is copied only once.
+func (s *controlServer) run(arrival uint64, request []byte) (reply, data []byte, err error) {
 	m, data, err := proto.DecodeMessage(request)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	result, out, err := s.call(arrival, m.Op, m.Body, data)
+	result, data, err := s.call(arrival, m.Op, m.Body, data)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	body, err := json.Marshal(result)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	return proto.Message{Body: body}.Encode(out)
+	if reply, err = (proto.Message{Body: body}).Encode(nil); err == nil {
+		err = proto.CheckPayload(len(reply) + len(data))
+	}
+	if err != nil {
+		return nil, nil, err
+	}
+	return reply, data, nil
 }

@@ -67,10 +67,18 @@ func (m Message) Encode(data []byte) ([]byte, error) {
 		return nil, err
 	}
 	size := 4 + len(head) + len(data)
-	if size > MaxPayload {
-		return nil, fmt.Errorf("a message of %d bytes is over the guest channel's limit of %d", size, MaxPayload)
+	if err := CheckPayload(size); err != nil {
+		return nil, err
 	}
 	return append(append(le.AppendUint32(make([]byte, 0, size), uint32(len(head))), head...), data...), nil
+}
+
+// CheckPayload refuses a size that no frame can carry.
+func CheckPayload(size int) error {
+	if size > MaxPayload {
+		return fmt.Errorf("a message of %d bytes is over the guest channel's limit of %d", size, MaxPayload)
+	}
+	return nil
 }
 
 // DecodeMessage is the reverse of Encode. The data shares payload's memory.
