@@ -42,8 +42,8 @@ func forbidCaching() error {
 var startEnv = os.Environ()
 
 // Binary returns the path of ./cmd/NAME, built without cgo, once per process.
-// All binaries share one directory, as they do in bin/. The result of a test run
-// that calls it is never cached.
+// NAME may be a path that leads out of cmd. All binaries share one directory, as they do in
+// bin/. The result of a test run that calls it is never cached.
 func Binary(t testing.TB, name string) string {
 	t.Helper()
 	path, err := Build(name)

@@ -8,6 +8,7 @@ import (
 	"io"
 	"log"
 	"os"
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -170,6 +171,15 @@ func (j runningJobs) Freeze() (thaw func(), frozen bool, err error) {
 			log.Print("thaw the jobs: ", err)
 		}
 	}, err == nil && awaitFrozen(holdWait) == nil, err
+}
+
+// NeedCPU reads how many threads can run right now, which includes the caller.
+func (runningJobs) NeedCPU() bool {
+	var load float64
+	var runnable int
+	text, _ := os.ReadFile("/proc/loadavg") // without it, the mirror only fails to give way
+	_, _ = fmt.Sscanf(string(text), "%f %f %f %d/", &load, &load, &load, &runnable)
+	return runnable > runtime.NumCPU()
 }
 
 func (b *bridge) setBase(base proto.Base) error {

@@ -26,6 +26,9 @@ const (
 	// CodeNoEvents is the code of an OpBridgeWait in a kernel that cannot report changes.
 	CodeNoEvents = "no_events"
 
+	// RestFactor is how many times as long as it has worked a mirror leaves busy jobs alone.
+	RestFactor = 8
+
 	// MaxOmissions bounds Omissions.First.
 	MaxOmissions = 10
 )
@@ -64,7 +67,8 @@ type Send struct {
 // Sent is the result of a Send.
 type Sent struct {
 	Omissions
-	// Cost is what it has taken from running jobs: the agent's CPU time, and their time frozen.
+	// Cost is what it has taken from running jobs, and not yet rested for: the agent's CPU time, and
+	// their time frozen.
 	Cost time.Duration `json:"cost,omitempty"`
 }
 

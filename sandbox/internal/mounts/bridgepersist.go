@@ -17,12 +17,11 @@ import (
 	"wsfs/tarutil"
 )
 
-// The pace of the mirror. After a persist it rests for restFactor times what that cost the jobs,
+// The pace of the mirror. After a persist it rests for proto.RestFactor times what that cost the jobs,
 // within these bounds, so that they lose little of their time to it.
 const (
-	leastRest  = 3 * time.Second
-	mostRest   = 30 * time.Second
-	restFactor = 8
+	leastRest = 3 * time.Second
+	mostRest  = 30 * time.Second
 
 	// firstDelay comes between a change after a quiet time and its persist. Others tend to follow.
 	firstDelay = 2 * time.Second
@@ -49,7 +48,7 @@ func (b *bridge) keepMirroring(ctx context.Context) {
 		case ctx.Err() != nil:
 			return
 		case err == nil:
-			rest = min(max(leastRest, restFactor*cost), mostRest)
+			rest = min(max(leastRest, proto.RestFactor*cost), mostRest)
 		case isInvalid || errcode.Of(err) == errcode.Limit:
 			b.set.claim.Notify("the latest writes to %s are only on the sandbox's disk: %v", b.at.path, err)
 			rest = min(2*rest, mostRefusedRest)

@@ -7,7 +7,6 @@ import (
 	"io"
 	"maps"
 	"slices"
-	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -16,29 +15,8 @@ import (
 	"wsfs/internal/guest/proto"
 )
 
-const (
-	// The jobs are frozen after a pass that took less than quickPass, or else after maxPasses.
-	quickPass = 200 * time.Millisecond
-	maxPasses = 3
-
-	leastFreezeLimit = 500 * time.Millisecond
-
-	// writeTime is how long a write may go on after it has set its file's change time.
-	writeTime = time.Second
-
-	// clockTick is longer than the resolution of the clock that sets file times.
-	clockTick = 20 * time.Millisecond
-)
-
-// Jobs is what writes to the directory during a Send.
-//
-// Send passes over the changes while the jobs run, and freezes them only for a last pass over what
-// they have changed meanwhile. If that pass takes too long, it thaws them and tries again with twice
-// the limit. So a slow store does not hold the jobs up, and busy jobs are still mirrored.
-type Jobs interface {
-	// Freeze reports false if some job could not be frozen in time. thaw must be called either way.
-	Freeze() (thaw func(), frozen bool, err error)
-}
+// clockTick is longer than the resolution of the clock that sets file times.
+const clockTick = 20 * time.Millisecond
 
 // Send writes what has changed, up to one point in time, and syncs the disk at or after that point.
 // jobs is nil if nothing runs.
@@ -48,14 +26,15 @@ func (t *Tracker) Send(ctx context.Context, dst io.Writer, jobs Jobs) (proto.Sen
 	if t.root == nil {
 		return proto.Sent{}, errNoIndex
 	}
-	s, cpuBefore := t.newSender(ctx, changes.NewWriter(dst)), cpuTime()
+	s := t.newSender(ctx, changes.NewWriter(dst))
 	defer func() { t.trusted = false }()
 	t.unconfirmed = failed
+	var cost time.Duration
 	var err error
 	if jobs == nil {
 		err = s.sendStill()
 	} else {
-		err = s.sendRunning(jobs)
+		cost, err = s.sendRunning(jobs)
 	}
 	if err == nil {
 		err = s.out.Close()
@@ -63,13 +42,7 @@ func (t *Tracker) Send(ctx context.Context, dst io.Writer, jobs Jobs) (proto.Sen
 	if err == nil {
 		t.unconfirmed = sent
 	}
-	return proto.Sent{Omissions: s.omitted, Cost: cpuTime() - cpuBefore + s.frozenFor}, err
-}
-
-func cpuTime() time.Duration {
-	var used unix.Timespec
-	_ = unix.ClockGettime(unix.CLOCK_PROCESS_CPUTIME_ID, &used) // it cannot fail
-	return time.Duration(used.Nano())
+	return proto.Sent{Omissions: s.omitted, Cost: cost}, err
 }
 
 // sender brings the index up to date with the disk, and writes each step.
@@ -79,8 +52,8 @@ type sender struct {
 	out     *changes.Writer // nil if the host has the changes already
 	numbers map[*node]uint64
 
-	omitted   proto.Omissions
-	frozenFor time.Duration
+	omitted proto.Omissions
+	pause   func() // nil, or what check does first
 
 	// A file that was last changed before settled has no write under way, and no page that can be
 	// written without a fault. So any later write gives it another change time.
@@ -105,52 +78,6 @@ func (s *sender) sendStill() error {
 	}
 	s.settled = coarseNow()
 	return s.pass()
-}
-
-func (s *sender) sendRunning(jobs Jobs) error {
-	s.settled = coarseNow() - int64(writeTime)
-	if err := s.sync(); err != nil {
-		return err
-	}
-	for passes := 1; ; passes++ {
-		began := time.Now()
-		if err := s.pass(); err != nil {
-			return err
-		} else if time.Since(began) > quickPass && passes < maxPasses {
-			continue
-		}
-		if done, err := s.frozenPass(jobs); err != nil {
-			return err
-		} else if done {
-			return s.sync()
-		}
-	}
-}
-
-// frozenPass reports whether the jobs were frozen for all of a pass.
-func (s *sender) frozenPass(jobs Jobs) (done bool, err error) {
-	thaw, frozen, err := jobs.Freeze()
-	thaw = sync.OnceFunc(thaw)
-	defer thaw()
-	if err != nil {
-		return false, err
-	} else if !frozen {
-		thaw()
-		select {
-		case <-time.After(pollInterval):
-		case <-s.ctx.Done():
-		}
-		return false, nil
-	}
-	began, limit := time.Now(), time.AfterFunc(s.freezeLimit, thaw)
-	err = s.pass()
-	s.frozenFor += min(time.Since(began), s.freezeLimit)
-	if done = limit.Stop(); done {
-		s.freezeLimit = max(leastFreezeLimit, 2*time.Since(began))
-	} else {
-		s.freezeLimit *= 2
-	}
-	return done, err
 }
 
 // pass looks at all that is marked. A job may move a file out of its way, but that marks the file
@@ -178,7 +105,11 @@ func (s *sender) add(r changes.Record) uint64 {
 	return s.out.Add(r)
 }
 
+// check comes between small steps.
 func (s *sender) check() error {
+	if s.pause != nil {
+		s.pause()
+	}
 	if s.out != nil && s.out.Err() != nil {
 		return s.out.Err()
 	}

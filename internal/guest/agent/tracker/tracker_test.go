@@ -178,6 +178,8 @@ func (j *busyJob) Freeze() (func(), bool, error) {
 	return j.mu.Unlock, true, nil
 }
 
+func (*busyJob) NeedCPU() bool { return true }
+
 func (b *bridge) persistBeside(w *churn.Worker) {
 	job := &busyJob{b: b}
 	ctx, stop := context.WithCancel(b.ctx)
@@ -340,6 +342,8 @@ func (h *slowHost) Freeze() (func(), bool, error) {
 	h.thawed = thawed
 	return func() { close(thawed) }, true, nil
 }
+
+func (*slowHost) NeedCPU() bool { return false }
 
 func (h *slowHost) Write(data []byte) (int, error) {
 	<-h.thawed
