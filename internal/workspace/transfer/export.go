@@ -7,6 +7,7 @@ import (
 	"io"
 	"slices"
 	"strings"
+	"sync"
 
 	"golang.org/x/sync/semaphore"
 
@@ -29,6 +30,8 @@ const (
 type exporter struct {
 	*job
 	memory *semaphore.Weighted
+	// Each delete holds deletes for reading.
+	deletes sync.RWMutex
 
 	// Only the goroutine that runs plan uses these.
 	steps   *steps
@@ -242,6 +245,12 @@ func (ex *exporter) write(ctx context.Context, r *row) (o outcome, err error) {
 	}
 
 	written, err := ex.upload(ctx, r, old)
+	if ex.Delete && errors.Is(err, objstore.ErrDenied) {
+		// MinIO says so too if a delete has just emptied the key's directory, and removed it.
+		ex.deletes.Lock()
+		written, err = ex.upload(ctx, r, old)
+		ex.deletes.Unlock()
+	}
 	o.pair, o.dropped = &pair{etag: written.ETag, size: int64(r.file.Size), digest: r.digest}, written.Dropped
 	switch {
 	case errors.Is(err, objstore.ErrInvalidKey):
@@ -297,6 +306,8 @@ func (ex *exporter) remove(ctx context.Context, r *row) (o outcome, err error) {
 		return outcome{report: &ex.result.Conflicts, reason: "has no file, but its content was never imported" + forceHint}, nil
 	}
 	if !ex.DryRun {
+		ex.deletes.RLock()
+		defer ex.deletes.RUnlock()
 		err = ex.objects.Remove(ctx, r.key, r.object.ETag)
 	}
 	if errors.Is(err, objstore.ErrConflict) {

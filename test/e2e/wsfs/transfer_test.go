@@ -345,6 +345,7 @@ func TestATransferOutlivesFaultsOrChangesNothing(t *testing.T) {
 		testenv.Fault{Method: "PUT", Path: "partNumber=2", Status: 500, Times: 1},
 		testenv.Fault{Method: "POST", Path: "uploadId", LoseReply: true, Times: 1},
 		testenv.Fault{Method: "PUT", Path: "/data/one", LoseReply: true, Times: 1},
+		testenv.Fault{Method: "PUT", Path: "/data/new", Status: 403, Times: 1}, // as MinIO may beside a delete
 		testenv.Fault{Method: "PUT", Path: "/data/new", LoseReply: true, Times: 1},
 		testenv.Fault{Method: "DELETE", LoseReply: true, Times: 1},
 	)
