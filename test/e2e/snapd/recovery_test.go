@@ -224,7 +224,8 @@ func TestAFullStateDiskKillsNoVM(t *testing.T) {
 	contains(t, d.fails(1, "pause", "box"), "runs on", d.stateDir, "is full")
 
 	// A write to the root disk waits for room.
-	job := d.detach("box", "sleep 1; yes written | head -c 20000000 > /root/file; sync /root/file; echo 3 > /proc/sys/vm/drop_caches; uniq /root/file")
+	job := d.detach("box", "sleep 1; data() { for i in 1 2 3 4 5 6; do cat /bin/busybox; done; }; data > /root/file; sync /root/file; "+
+		"echo 3 > /proc/sys/vm/drop_caches; [ \"$(data | md5sum)\" = \"$(md5sum < /root/file)\" ] && echo written")
 	time.Sleep(4 * time.Second)
 	free()
 	equal(t, "the file", d.snapd("attach", "box", job), "written\n")
