@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 
+	"github.com/minio/minio-go/v7"
 	"golang.org/x/sync/errgroup"
 
 	"wsfs/internal/storage/objstore"
@@ -42,8 +43,7 @@ func largeRow(s *scope) {
 			expect("the object's checksum", s.checksumOf("mc", "--quiet", "cat", object), want)
 		}},
 		contender{"wsfs", always, on(onWsfs)},
-		// By default rclone would sit idle for 5 s before it uploads.
-		contender{"rclone", slowPeer, on(onRclone("--vfs-write-back", "0s"))},
+		contender{"rclone", slowPeer, on(onEagerRclone)},
 		contender{"s3fs", slowPeer, on(onS3fs)},
 	)
 	s.result.notef("The file has %s of random bytes.", inBytes.format(float64(s.largeBytes)))
@@ -56,6 +56,19 @@ func largeRow(s *scope) {
 		against("write", other, over, 1)
 		against("read", other, over, 1)
 	}
+}
+
+// onEagerRclone uploads the file "large" at once, where rclone would by default sit idle for 5 s.
+// It then uploads after close has returned, and not from its queue, so sync must ask the bucket.
+func onEagerRclone(s *scope, env *testenv.Env) *place {
+	p := onRclone("--vfs-write-back", "0s")(s, env)
+	p.sync = func() {
+		p.await("done uploading", commandLimit, func() bool {
+			object, err := env.Client.StatObject(s.ctx, env.Bucket, "files/large", minio.StatObjectOptions{})
+			return err == nil && object.Size == s.largeBytes
+		})
+	}
+	return p
 }
 
 const smallWrite = 4 << 10
