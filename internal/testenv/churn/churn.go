@@ -2,6 +2,7 @@
 package churn
 
 import (
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"os"
@@ -87,7 +88,7 @@ func (w *Worker) step() {
 	case 15:
 		_ = os.Remove(path)
 	case 16:
-		if w.rand.IntN(3) == 0 {
+		if _, err := os.Lstat(path); err == nil && w.rand.IntN(3) == 0 { // or it could wait on a FIFO in the path
 			_ = os.RemoveAll(path)
 		}
 	case 17:
@@ -219,16 +220,19 @@ func (w *Worker) Flood() error {
 		return err
 	}
 	queued, err := strconv.Atoi(strings.TrimSpace(string(text)))
-	renames := queued/2 + 1 // each raises two events
-	name := func(n int) string { return fmt.Sprint(w.dir, "/flood", n) }
-	if err == nil {
-		err = os.WriteFile(name(0), nil, 0o600)
-	}
-	for n := 0; err == nil && n < renames; n++ {
-		err = unix.Rename(name(n), name(n+1))
-	}
 	if err != nil {
 		return err
 	}
-	return os.Remove(name(renames))
+	file, err := os.Create(w.dir + "/flood")
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	name := file.Name()
+	for n := 0; err == nil && n <= queued/2; n++ { // the kernel merges all but two events for each name
+		next := fmt.Sprint(file.Name(), n)
+		_, err = file.WriteAt([]byte{1}, 0)
+		err, name = errors.Join(err, unix.Rename(name, next)), next
+	}
+	return errors.Join(err, os.Remove(name))
 }
