@@ -31,7 +31,9 @@ type WriteOptions struct {
 	// KeepUnfinished also archives the temporary files of a hydrate, persist or
 	// copy that was killed or is still running. By default they are left out.
 	KeepUnfinished bool
-	Limits         Limits
+	// AllLinks keeps the hard links of symlinks and FIFOs too. By default they become copies.
+	AllLinks bool
+	Limits   Limits
 }
 
 // Writer writes a PAX archive that a Reader with the same limits accepts. The
@@ -270,7 +272,7 @@ func (w *Writer) link(e *Entry, id FileID) {
 	switch first, seen := w.links[id]; {
 	case !seen:
 		w.links[id] = e.Path
-	case e.Type == File && !w.opts.Portable:
+	case (e.Type == File || w.opts.AllLinks) && !w.opts.Portable:
 		e.Type, e.Link, e.Size, e.Xattrs = HardLink, first, 0, nil
 	default:
 		w.summary.Changed.add(e.Path, e.Size, "a hard link to "+quote(first)+" was written as a copy")

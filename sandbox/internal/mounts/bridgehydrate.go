@@ -85,7 +85,9 @@ func (b *bridge) hydrate(ctx context.Context, tree *vfs.FS, base string, find fi
 			return fmt.Errorf("compare %s with the workspace: %w", b.at.path, err)
 		}
 	}
-	opts := ops.PersistOptions{WriteOptions: tarutil.WriteOptions{Compression: tarutil.Plain, Limits: archiveLimits(r.DiskBytes), KeepUnfinished: true}}
+	opts := ops.PersistOptions{WriteOptions: tarutil.WriteOptions{
+		Compression: tarutil.Plain, Limits: archiveLimits(r.DiskBytes), KeepUnfinished: true, AllLinks: true,
+	}}
 	return set.withoutNested(ctx, b.at.path, func() error {
 		return set.guest.Stage("hydrate "+b.at.path, func() error {
 			var sent tarutil.Summary

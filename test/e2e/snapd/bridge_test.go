@@ -39,7 +39,7 @@ func (d *daemon) mirrorsRandomWork(sandbox, workspace string, seed int) {
 			}
 			var archive bytes.Buffer
 			dir := trees.TempDir(t)
-			must(ops.Persist(t.Context(), vfs.At(store, root), &archive, ops.PersistOptions{}))
+			must(ops.Persist(t.Context(), vfs.At(store, root), &archive, ops.PersistOptions{WriteOptions: tarutil.WriteOptions{AllLinks: true}}))
 			must(tarutil.ExtractDir(t.Context(), &archive, dir, tarutil.ExtractOptions{}))
 			differences := trees.Diff(want, trees.Scan(t, dir), 0)
 			t.Logf("seed %d, %s: %d differences: %.300q", seed, result, len(differences), differences[:min(3, len(differences))])

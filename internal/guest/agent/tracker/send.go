@@ -206,6 +206,11 @@ func (s *sender) updateAttrs(d, n *node, name string, f *file) (*node, error) {
 	if err != nil {
 		return nil, err
 	}
+	if n != nil && n.kind == unix.S_IFLNK && hashAttrs(&attrs).rest != n.attrs.rest { // a target cannot be set
+		s.unlink(d, name)
+		n.mark()
+		n = nil
+	}
 	if n == nil {
 		n = newNode(&attrs)
 		s.index.add(d, name, n, &f.stat)

@@ -41,6 +41,8 @@ func must[T any](value T, err error) T {
 	return value
 }
 
+var exactly = ops.PersistOptions{WriteOptions: tarutil.WriteOptions{Compression: tarutil.Plain, AllLinks: true}}
+
 // newDisk mounts an ext4 of the test's own, so that it has no other events, and is quick to sync.
 func newDisk(t *testing.T) string {
 	testenv.RequireRoot(t)
@@ -129,7 +131,7 @@ func (b *bridge) restore(root volume.Root, byContent bool) int {
 		must(0, b.Compare(b.ctx, b.listing(), &stream))
 		paths = must(mirror.ReadPaths(&stream))
 	}
-	must(paths.WritePatch(b.ctx, b.shown(), &stream, ops.PersistOptions{WriteOptions: tarutil.WriteOptions{Compression: tarutil.Plain}}))
+	must(paths.WritePatch(b.ctx, b.shown(), &stream, exactly))
 	size := stream.Len()
 	must(b.Update(b.ctx, &stream, true, nil))
 	if byContent {
@@ -150,7 +152,7 @@ func (b *bridge) wantWorkspace(want trees.Tree) {
 	b.Helper()
 	var archive bytes.Buffer
 	dir := b.TempDir()
-	must(ops.Persist(b.ctx, b.shown(), &archive, ops.PersistOptions{WriteOptions: tarutil.WriteOptions{Compression: tarutil.Plain}}))
+	must(ops.Persist(b.ctx, b.shown(), &archive, exactly))
 	must(tarutil.ExtractDir(b.ctx, &archive, dir, tarutil.ExtractOptions{}))
 	want.Check(b, dir, 0)
 	must(0, os.RemoveAll(dir))
@@ -210,7 +212,7 @@ func (b *bridge) loseEvents(w *churn.Worker, do func()) {
 
 func TestTheMirrorFollowsRandomWork(t *testing.T) {
 	disk := newDisk(t)
-	for seed := range testenv.Scale[uint64](3, 100) {
+	for seed := range testenv.Scale[uint64](4, 100) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			b, random := newBridge(t, disk), rand.New(rand.NewPCG(seed, 1))
 			w := churn.New(b.path, seed)
@@ -297,6 +299,17 @@ func TestOnlyTheDifferenceIsSent(t *testing.T) {
 		b.wantSame()
 		before = edited
 	}
+}
+
+func TestAStartComparesMoreThanTimes(t *testing.T) {
+	b := newBridge(t, newDisk(t))
+	const level = "; touch -h -d @1000 *"
+	sh(t, b.path, "echo 1 > file; ln -s 1 link; ln link linked; echo 1 > joined; cp joined joined2"+level)
+	b.persist(nil)
+	sh(t, b.path, "echo 2 > file; ln -sf 2 link; ln -f link linked; ln -f joined joined2"+level)
+	b.teach(false)
+	b.persist(nil)
+	b.wantSame()
 }
 
 func TestWaitEndsOnlyForAChange(t *testing.T) {
