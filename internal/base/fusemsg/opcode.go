@@ -36,6 +36,7 @@ const (
 	Create        Opcode = 35
 	Interrupt     Opcode = 36
 	Destroy       Opcode = 38
+	Ioctl         Opcode = 39
 	BatchForget   Opcode = 42
 	Fallocate     Opcode = 43
 	ReadDirPlus   Opcode = 44

@@ -213,12 +213,17 @@ func (r *relay) takeRequest() error {
 	if !request.Valid() {
 		return errors.New("/dev/fuse gave a malformed request")
 	}
-	if request.Opcode() == fusemsg.Interrupt {
+	switch request.Opcode() {
+	case fusemsg.Interrupt:
 		// The host always finishes a request. ENOSYS stops the kernel from sending interrupts.
 		r.refuse(request.ID(), unix.ENOSYS)
 		return nil
-	}
-	if request.Opcode() == fusemsg.Flush {
+	case fusemsg.Ioctl:
+		// No mount serves any, but the kernel keeps asking. Python asks of each file that it
+		// opens whether it is a terminal.
+		r.refuse(request.ID(), unix.ENOSYS)
+		return nil
+	case fusemsg.Flush:
 		markKilledFlush(request)
 	}
 

@@ -205,6 +205,12 @@ func checkRelay(t *testing.T, port int, dial link.DialFunc) {
 	if err := kernel.SetDeadline(time.Now().Add(time.Minute)); err != nil {
 		t.Fatal(err)
 	}
+	// The host would report this one as damaged.
+	_, _ = kernel.Write(fuseRequest(uint32(fusemsg.Ioctl), requests+1, 72)) // a failure shows as a missing reply
+	refusal := make(fusemsg.Reply, fusemsg.ReplyHeaderSize)
+	if _, err := kernel.Read(refusal); err != nil || refusal.Errno() != unix.ENOSYS {
+		t.Fatalf("the reply to an ioctl is %x, with the error %v", refusal, err)
+	}
 	go func() {
 		for unique := uint64(1); unique <= requests; unique++ {
 			_, _ = kernel.Write(request(unique)) // a failure shows as a missing reply
