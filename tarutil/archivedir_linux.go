@@ -121,10 +121,11 @@ func (a *archiver) unreadable(path string, excluded bool, err error) error {
 
 func (a *archiver) visitDir(parent Source, name string, e *Entry, excluded bool) error {
 	var names []string
+	var more bool
 	dir, err := parent.OpenDir(name)
 	if err == nil {
 		defer dir.Close()
-		names, err = dir.Names()
+		names, more, err = dir.Names("")
 	}
 	if err == nil && !excluded {
 		e.Xattrs, err = dir.Xattrs("")
@@ -135,12 +136,19 @@ func (a *archiver) visitDir(parent Source, name string, e *Entry, excluded bool)
 	if err := a.w.Add(e, Content{}); err != nil {
 		return err
 	}
-	for _, name := range names {
-		if err := a.visit(dir, name, joinPath(e.Path, name), excluded); err != nil {
-			return err
+	for {
+		for _, name := range names {
+			if err := a.visit(dir, name, joinPath(e.Path, name), excluded); err != nil {
+				return err
+			}
+		}
+		if !more {
+			return nil
+		}
+		if names, more, err = dir.Names(names[len(names)-1]); err != nil {
+			return a.unreadable(e.Path, excluded, err)
 		}
 	}
-	return nil
 }
 
 func (a *archiver) visitFile(parent Source, name, path string) error {

@@ -1,6 +1,7 @@
 package tarutil
 
 import (
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -18,8 +19,9 @@ type Source interface {
 	Readlink(name string) (string, error)
 	// Xattrs returns all the extended attributes that may be read.
 	Xattrs(name string) (map[string]string, error)
-	// Names returns the sorted names in a directory.
-	Names() ([]string, error)
+	// Names returns, in order, the names in a directory that come after the given one. If it returns
+	// only the first few, it sets more.
+	Names(after string) (names []string, more bool, err error)
 	Pread(p []byte, offset int64) (int, error)
 	// Lseek takes SEEK_DATA and SEEK_HOLE.
 	Lseek(offset int64, whence int) (int64, error)
@@ -84,7 +86,10 @@ func (s diskSource) Xattrs(name string) (map[string]string, error) {
 	return node{s.fd, name}.xattrs(s.buf)
 }
 
-func (s diskSource) Names() ([]string, error) { return listDir(s.fd, s.buf) }
+func (s diskSource) Names(after string) (names []string, more bool, err error) {
+	names, err = listDir(s.fd, s.buf)
+	return slices.DeleteFunc(names, func(name string) bool { return name <= after }), false, err
+}
 
 func (s diskSource) Pread(p []byte, offset int64) (n int, err error) {
 	err = retry(func() error {

@@ -2,6 +2,7 @@ package workspacefs
 
 import (
 	"context"
+	"slices"
 	"strings"
 	"syscall"
 
@@ -16,6 +17,19 @@ import (
 func servedXattr(name string) bool {
 	namespace, _, found := strings.Cut(name, ".")
 	return found && (namespace == "user" || namespace == "trusted" || namespace == "security")
+}
+
+// listedXattrs returns the attributes that a program can read. An archive may have brought others,
+// which stay for the next persist.
+func (c *Conn) listedXattrs(ctx context.Context, n *vfs.Inode, isRoot bool) ([]vfs.Xattr, error) {
+	if !n.HasXattrs() {
+		return nil, nil
+	}
+	all, err := c.fs.Xattrs(ctx, n.Ino)
+	return slices.DeleteFunc(all, func(x vfs.Xattr) bool {
+		return !servedXattr(x.Name) || strings.HasPrefix(x.Name, "trusted.") && !isRoot ||
+			strings.HasPrefix(x.Name, "user.") && !n.IsRegular() && !n.IsDir()
+	}), err
 }
 
 // sizeOrCopy answers a request that asks for a size if dest is empty.
@@ -45,15 +59,17 @@ func (a *adapter) GetXAttr(_ <-chan struct{}, h *fuse.InHeader, name string, des
 
 func (a *adapter) ListXAttr(_ <-chan struct{}, h *fuse.InHeader, dest []byte) (size uint32, status fuse.Status) {
 	status = a.on(h, func(ctx context.Context, ino uint64) error {
-		all, err := a.fs.Xattrs(ctx, ino)
+		n, err := a.fs.Stat(ctx, ino)
+		if err != nil {
+			return err
+		}
+		listed, err := a.listedXattrs(ctx, &n, h.Uid == 0)
 		if err != nil {
 			return err
 		}
 		var names strings.Builder
-		for _, x := range all {
-			if servedXattr(x.Name) && (h.Uid == 0 || !strings.HasPrefix(x.Name, "trusted.")) {
-				names.WriteString(x.Name + "\x00")
-			}
+		for _, x := range listed {
+			names.WriteString(x.Name + "\x00")
 		}
 		size, err = sizeOrCopy(dest, names.String())
 		return err

@@ -28,13 +28,16 @@ const (
 	forgetWait = 200 * time.Millisecond
 )
 
+// WhileIdle runs add while no program is in a system call, and no other add runs. Or else the kernel
+// could act on a name that it has cached, and never learn what it has really changed. The context
+// for add ends when this server loses touch with the kernel.
+type WhileIdle func(add func(inTouch context.Context) error) error
+
 // Unpack is tarutil.Unpack for a user, into the directory that has a node ID.
 //
 // It works in batches. While programs run, the data of a batch goes into files that have no name.
-// Then whileIdle is called with a function that adds the members, and tells the kernel. It must run
-// that while no program is in a system call, and no other Unpack is in whileIdle. Or else the kernel
-// could act on a name that it has cached, and never learn what it has really changed.
-func (c *Conn) Unpack(ctx context.Context, user User, node uint64, src io.Reader, only string, whileIdle func(func() error) error) (tarutil.Summary, error) {
+// Then it calls whileIdle to add the members, and to tell the kernel.
+func (c *Conn) Unpack(ctx context.Context, user User, node uint64, src io.Reader, only string, whileIdle WhileIdle) (tarutil.Summary, error) {
 	if c.fs.Writer() == nil {
 		return tarutil.Summary{}, syscall.EROFS
 	}
@@ -62,7 +65,7 @@ func (c *Conn) Unpack(ctx context.Context, user User, node uint64, src io.Reader
 type unpacking struct {
 	copier
 	archive   *tarutil.Unpacker
-	whileIdle func(func() error) error
+	whileIdle WhileIdle
 	stopped   bool // addBatch has failed
 	summary   tarutil.Summary
 
@@ -184,7 +187,7 @@ func (u *unpacking) addBatch(last bool) error {
 	if len(u.members) == 0 && !last {
 		return nil
 	}
-	err := u.whileIdle(func() (err error) {
+	err := u.whileIdle(func(inTouch context.Context) (err error) {
 		u.uninterrupted(func() {
 			for i := 0; i < len(u.members) && err == nil; i++ {
 				err = u.archive.Add(u.members[i])
@@ -194,7 +197,7 @@ func (u *unpacking) addBatch(last bool) error {
 			}
 			err = cmp.Or(context.Cause(u.ctx), err)
 		})
-		return errors.Join(err, u.announceEdits(u.dispatcher.Context()))
+		return errors.Join(err, u.announceEdits(inTouch))
 	})
 	u.uninterrupted(u.discardBatch)
 	u.stopped = err != nil

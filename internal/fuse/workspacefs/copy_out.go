@@ -3,7 +3,6 @@ package workspacefs
 import (
 	"context"
 	"io"
-	"strings"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -63,30 +62,25 @@ func (s source) Readlink(name string) (target string, err error) {
 
 func (s source) Xattrs(name string) (values map[string]string, err error) {
 	err = s.on(name, func(n *vfs.Inode) error {
-		if !n.HasXattrs() {
-			return nil
-		}
-		all, err := s.fs.Xattrs(s.ctx, n.Ino)
-		values = map[string]string{}
-		for _, x := range all {
-			hidden := strings.HasPrefix(x.Name, "trusted.") && !s.isRoot() || strings.HasPrefix(x.Name, "user.") && !n.IsRegular() && !n.IsDir()
-			if servedXattr(x.Name) && !hidden {
-				values[x.Name] = x.Value
-			}
+		listed, err := s.listedXattrs(s.ctx, n, s.isRoot())
+		values = make(map[string]string, len(listed))
+		for _, x := range listed {
+			values[x.Name] = x.Value
 		}
 		return err
 	})
 	return values, err
 }
 
-func (s source) Names() (names []string, err error) {
-	err = s.on("", func(n *vfs.Inode) error {
-		return s.fs.Each(s.ctx, n.Ino, func(l vfs.Listed) error {
-			names = append(names, l.Name)
-			return nil
-		})
+// namesAtOnce bounds the names that Pack holds of each directory. A guest can make any number.
+const namesAtOnce = 512
+
+func (s source) Names(after string) (names []string, more bool, err error) {
+	err = s.on("", func(n *vfs.Inode) (err error) {
+		names, err = s.fs.Names(s.ctx, n.Ino, after, namesAtOnce)
+		return err
 	})
-	return names, err
+	return names, len(names) == namesAtOnce, err
 }
 
 func (s source) Pread(p []byte, offset int64) (size int, err error) {

@@ -44,7 +44,8 @@ func (f *stagedFile) Commit(mode uint32, modTime time.Time) error {
 		if err != nil {
 			return err
 		}
-		fields, to := vfs.SetPerm|vfs.SetGID|vfs.SetMtime, vfs.Inode{Mode: mode, Owner: f.stored(), Mtime: vfs.TimeOf(modTime)}
+		// A hydrate may have changed which stored owner stands for the user.
+		fields, to := vfs.SetPerm|vfs.SetUID|vfs.SetGID|vfs.SetMtime, vfs.Inode{Mode: mode, Owner: f.stored(), Mtime: vfs.TimeOf(modTime)}
 		if parent.Mode&syscall.S_ISGID != 0 {
 			to.GID = parent.GID
 		}

@@ -12,6 +12,7 @@ import (
 	"testing"
 
 	"wsfs/internal/base/fusemsg"
+	"wsfs/internal/storage/volume"
 	"wsfs/internal/workspace/ops"
 	"wsfs/internal/workspace/vfs"
 )
@@ -37,9 +38,9 @@ func numbered(count int) (names []string) {
 
 // unpack copies into node 2 as root, and returns how often programs had to be idle.
 func (k *kernel) unpack(archive io.Reader) (batches int, err error) {
-	_, err = k.Unpack(k.t.Context(), User{}, 2, archive, ".", func(add func() error) error {
+	_, err = k.Unpack(k.t.Context(), User{}, 2, archive, ".", func(add func(context.Context) error) error {
 		batches++
-		return add()
+		return add(k.t.Context())
 	})
 	return batches, err
 }
@@ -65,22 +66,34 @@ func TestANewTreeCostsTheKernelOneName(t *testing.T) {
 }
 
 func TestASuccessorTellsTheKernelOfACopy(t *testing.T) {
-	m := newMortal(t)
-	m.opts.Notify = func(context.Context, [][]byte) error { return errors.New("died") }
-	if _, err := m.unpack(m.archive(1, "file")); err == nil {
-		t.Fatal("the kernel was not told, and the copy succeeded")
-	}
-	m.check(m.die(nothing))
-	sent := m.recordNotifications()
-	m.check(m.Invalidate(t.Context()))
-	for _, want := range [][]byte{fusemsg.InvalidateEntry(2, "file"), fusemsg.InvalidateInode(2, true), fusemsg.InvalidateInode(3, false)} {
-		if !slices.ContainsFunc(*sent, func(got []byte) bool { return bytes.Equal(got, want) }) {
-			t.Errorf("%q is not among %q", want, *sent)
-		}
-	}
-	*sent = nil
-	if m.check(m.Invalidate(t.Context())); len(*sent) > 0 {
-		t.Errorf("sent again: %q", *sent)
+	for name, failure := range map[string]error{"the server dies": errors.New("died"), "the server lets go of the kernel": nil} {
+		t.Run(name, func(t *testing.T) {
+			m := newMortal(t)
+			inTouch, letGo := context.WithCancel(t.Context())
+			defer letGo()
+			m.opts.Notify = func(context.Context, [][]byte) error {
+				if failure == nil {
+					letGo()
+				}
+				return failure
+			}
+			_, err := m.Unpack(t.Context(), User{}, 2, m.archive(1, "file"), ".", func(add func(context.Context) error) error { return add(inTouch) })
+			if err == nil {
+				t.Fatal("the kernel was not told, and the copy succeeded")
+			}
+			m.check(m.die(nothing))
+			sent := m.recordNotifications()
+			m.check(m.Invalidate(t.Context()))
+			for _, want := range [][]byte{fusemsg.InvalidateEntry(2, "file"), fusemsg.InvalidateInode(2, true), fusemsg.InvalidateInode(3, false)} {
+				if !slices.ContainsFunc(*sent, func(got []byte) bool { return bytes.Equal(got, want) }) {
+					t.Errorf("%q is not among %q", want, *sent)
+				}
+			}
+			*sent = nil
+			if m.check(m.Invalidate(t.Context())); len(*sent) > 0 {
+				t.Errorf("sent again: %q", *sent)
+			}
+		})
 	}
 }
 
@@ -115,22 +128,55 @@ func TestACopyNeedsRoomForOnlyOneFileMore(t *testing.T) {
 	}
 }
 
-// merge replaces the tree by one that also has a new file.
-func (k *kernel) merge(name string) {
-	_, err := ops.Workspace{FS: k.fs}.Hydrate(k.t.Context(), k.archive(1, name), ops.HydrateOptions{Merge: true})
+// merge replaces the tree by one that also has new files.
+func (k *kernel) merge(names ...string) {
+	_, err := ops.Workspace{FS: k.fs}.Hydrate(k.t.Context(), k.archive(1, names...), ops.HydrateOptions{Merge: true})
 	k.check(err)
 }
 
 func TestACopyOutlastsAHydrate(t *testing.T) {
 	k := newKernel(t)
-	_, err := k.Unpack(t.Context(), User{}, 2, k.archive(10, "staged"), ".", func(add func() error) error {
+	_, err := k.Unpack(t.Context(), User{}, 2, k.archive(10, "staged"), ".", func(add func(context.Context) error) error {
 		k.merge("first")
 		k.merge("second")
-		return add()
+		return add(t.Context())
 	})
 	k.check(err)
 	if n, err := k.fs.Resolve(t.Context(), "dir/staged"); err != nil || n.Size != 10 || k.fs.Usage().Unlinked != 0 {
 		t.Errorf("got %+v and %v, in %+v", n, err, k.fs.Usage())
+	}
+}
+
+func TestCopiedFilesAreTheUsersAlthoughAHydrateChangesTheOwnerOfTheRoot(t *testing.T) {
+	user, newOwner, opts := User{Owner: vfs.Owner{UID: 1000, GID: 1000}}, vfs.Owner{UID: 7, GID: 7}, quiet
+	opts.Owner = &user.Owner
+	k := newKernelWith(t, volume.Options{Create: true}, opts)
+	_, err := k.Unpack(t.Context(), user, vfs.RootIno, k.archive(1, "staged"), ".", func(add func(context.Context) error) error {
+		_, err := k.fs.SetAttr(t.Context(), vfs.RootIno, vfs.SetUID|vfs.SetGID, vfs.Inode{Owner: newOwner})
+		k.check(err)
+		k.merge("other")
+		return add(t.Context())
+	})
+	k.check(err)
+	if n, err := k.fs.Resolve(t.Context(), "staged"); err != nil || n.Owner != newOwner {
+		t.Errorf("got %+v and %v", n, err)
+	}
+}
+
+func TestALargeDirectoryIsPackedInParts(t *testing.T) {
+	const count = 2 * namesAtOnce
+	k := newKernel(t)
+	_, err := k.unpack(k.archive(1, numbered(count)...))
+	k.check(err)
+	root, err := (&copier{k.Conn, t.Context(), User{}}).openNode(2)
+	k.check(err)
+	dir, err := source{root}.OpenDir("new")
+	k.check(err)
+	if names, more, err := dir.Names(""); err != nil || len(names) != namesAtOnce || !more {
+		t.Errorf("got %d names, %t and %v", len(names), more, err)
+	}
+	if summary, err := k.Pack(t.Context(), User{}, 2, io.Discard, "."); err != nil || summary.Bytes != count {
+		t.Errorf("got %+v and %v", summary, err)
 	}
 }
 

@@ -1,6 +1,7 @@
 package workspacefs
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"fmt"
@@ -83,7 +84,8 @@ func (c *Conn) announceEdits(ctx context.Context) error {
 		}
 	})
 	if len(messages) > 0 {
-		if err := c.opts.Notify(ctx, messages); err != nil {
+		// A kernel that is out of touch has not always ended, so its next server has to tell it.
+		if err := cmp.Or(c.opts.Notify(ctx, messages), context.Cause(ctx)); err != nil {
 			return fmt.Errorf("programs may not see all the files that were copied: %w", err)
 		}
 	}

@@ -37,6 +37,15 @@ func (f *FS) list(ctx context.Context, from, to string, limit int, withInodes bo
 	return page, err
 }
 
+// Names returns, in order, up to limit names of a directory that come after the given one.
+func (f *FS) Names(ctx context.Context, dir uint64, after string, limit int) (names []string, err error) {
+	page, err := f.list(ctx, keyOf(dir, kindName, after+"\x00"), endOf(dir, kindName), limit, false)
+	for _, l := range page {
+		names = append(names, l.Name)
+	}
+	return names, err
+}
+
 const pageSize = 256
 
 // Each calls fn for the entries of a directory in the order of their names,

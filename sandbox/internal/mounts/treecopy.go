@@ -68,7 +68,9 @@ func (s *fuseWorkspace) copyTree(ctx context.Context, call link.FileCall) (done 
 	user := workspacefs.User{Owner: vfs.Owner(at.Account), Groups: at.Groups, Umask: at.Umask & 0o777}
 	summary := call.Result.(*tarutil.Summary)
 	if call.Op == proto.FileUnpack {
-		whileIdle := func(do func() error) error { return s.whileFrozen(ctx, do) }
+		whileIdle := func(add func(context.Context) error) error {
+			return s.whileFrozen(ctx, func() error { return add(g.Context()) })
+		}
 		*summary, err = s.conn.Unpack(ctx, user, at.Node, callerStreams{call}, string(call.Name), whileIdle)
 	} else if s.collectPages(ctx) == nil {
 		*summary, err = s.conn.Pack(ctx, user, at.Node, callerStreams{call}, string(call.Name))
