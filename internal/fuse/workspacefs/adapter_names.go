@@ -18,6 +18,9 @@ func (a *adapter) Lookup(_ <-chan struct{}, h *fuse.InHeader, name string, out *
 		} else if err == error(syscall.ENOENT) { //nolint:errorlint // a wrapped one is a failure
 			out.EntryValid, err = cacheSeconds, nil // node 0 lets the kernel cache the absence
 		}
+		if err == nil {
+			a.oldNames.remove(vfs.Link{Dir: dir, Name: name})
+		}
 		return err
 	})
 }
@@ -127,6 +130,9 @@ func (a *adapter) Rename(_ <-chan struct{}, in *fuse.RenameIn, oldName, newName 
 		to, _, err := a.nodes.resolve(in.Newdir)
 		if err != nil {
 			return err
+		}
+		if a.oldNames.has(vfs.Link{Dir: from, Name: oldName}) || a.oldNames.has(vfs.Link{Dir: to, Name: newName}) {
+			return syscall.ESTALE
 		}
 		return a.removeName(&in.InHeader, func(fs *vfs.FS) (uint64, error) { return fs.Rename(ctx, from, oldName, to, newName, in.Flags) })
 	})

@@ -55,6 +55,7 @@ type Conn struct {
 	ledger     *ledger.Ledger
 	nodes      nodeTable
 	staged     stagedInodes
+	oldNames   outdatedNames
 	owners     atomic.Pointer[vfs.OwnerMap]
 
 	outdated [][]byte // the notifications that Resume prepared, for Invalidate to send

@@ -26,6 +26,7 @@ func (c *Conn) Suspend(ctx context.Context) (func(context.Context, volume.Root, 
 		if len(messages) > 0 {
 			err = errors.Join(err, c.opts.Notify(ctx, messages))
 		}
+		c.oldNames.clear()
 		if err != nil {
 			return fmt.Errorf("the tree was replaced, but programs on the mount may still see parts of the old one; mount it again: %w", err)
 		}
@@ -55,6 +56,7 @@ func (c *Conn) reconcile(ctx context.Context, before, after volume.Root, replace
 	invalidateName := func(link vfs.Link) error {
 		if id, known := c.nodes.find(link.Dir); known {
 			messages = append(messages, fusemsg.InvalidateEntry(id, link.Name))
+			c.oldNames.add(link)
 		}
 		return nil
 	}

@@ -102,3 +102,20 @@ func TestATemporaryFileCanBeNamedAfterTheTreeWasReplaced(t *testing.T) {
 		t.Errorf("got %v, and then %+v and %v", status, n, err)
 	}
 }
+
+func TestARenameOfAnOutdatedNameNeedsANewLookup(t *testing.T) {
+	const lookup, rename = 1, 12
+	k := newKernel(t)
+	move := func(names string) syscall.Errno { return syscall.Errno(k.send(rename, 2, words(2, 0), []byte(names))) }
+	var got []syscall.Errno
+	k.opts.Notify = func(context.Context, [][]byte) error {
+		got = append(got, move("file\x00moved\x00"))
+		k.send(lookup, 2, []byte("file\x00"))
+		got = append(got, move("file\x00moved\x00"))
+		return nil
+	}
+	k.merge("dir/file", "dir/other")
+	if got = append(got, move("other\x00moved\x00")); !slices.Equal(got, []syscall.Errno{syscall.ESTALE, 0, 0}) {
+		t.Errorf("before a lookup, after it, and after the hydrate, renames got %v", got)
+	}
+}

@@ -67,6 +67,7 @@ func (c *Conn) Invalidate(ctx context.Context) error {
 		return err
 	}
 	c.outdated = nil
+	c.oldNames.clear()
 	return nil
 }
 
