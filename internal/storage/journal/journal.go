@@ -12,6 +12,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -45,12 +46,19 @@ type Position struct {
 }
 
 type segment struct {
-	file   *os.File
-	size   int64  // of the file
-	end    int64  // of its records
-	last   uint64 // number of its last record
-	synced uint64 // number of the last record known to be on the disk
-	named  bool   // its directory entry is known to be on the disk
+	file *os.File
+	size int64         // of the file
+	end  int64         // of its records
+	last atomic.Uint64 // number of its last record
+	disk diskState
+}
+
+// addSegment takes in a file of size bytes, which has the records after number after.
+func (j *Journal) addSegment(f *os.File, size int64, after uint64) *segment {
+	s := &segment{file: f, size: size, end: size, disk: diskState{synced: after}}
+	s.last.Store(j.last)
+	j.segments, j.size = append(j.segments, s), j.size+size
+	return s
 }
 
 // Journal appends records. It is not safe for concurrent use, but reading from
@@ -107,7 +115,8 @@ func (j *Journal) Append(head, tail []byte) (Position, error) {
 	n := int64(len(b) + len(tail))
 	j.last++
 	j.unsynced += n
-	s.end, s.last = s.end+n, j.last
+	s.end += n
+	s.last.Store(j.last)
 	if s.end > s.size {
 		j.resize(s, s.end)
 		if j.syncsOften && j.unsynced <= smallSync {
@@ -169,8 +178,7 @@ func (j *Journal) startSegment() error {
 	if _, err := f.Write(append([]byte(magic), version)); err != nil {
 		return errors.Join(err, f.Close(), os.Remove(name))
 	}
-	j.segments = append(j.segments, &segment{file: f, size: int64(segmentHeader), end: int64(segmentHeader), last: j.last, synced: j.last})
-	j.size += int64(segmentHeader)
+	j.addSegment(f, int64(segmentHeader), j.last)
 	j.sealed = false
 	return nil
 }
@@ -189,7 +197,7 @@ func (j *Journal) Seal() {
 // other calls.
 func (j *Journal) Trim(through uint64) (remove func() error) {
 	var dropped []*segment
-	for len(j.segments) > 0 && j.segments[0].last <= through && (j.sealed || len(j.segments) > 1) {
+	for len(j.segments) > 0 && j.segments[0].last.Load() <= through && (j.sealed || len(j.segments) > 1) {
 		dropped = append(dropped, j.segments[0])
 		j.size -= j.segments[0].size
 		j.segments = j.segments[1:]
@@ -200,63 +208,6 @@ func (j *Journal) Trim(through uint64) (remove func() error) {
 		}
 		return err
 	}
-}
-
-// Syncer returns a function that syncs every record so far to the disk, and may run at
-// the same time as other calls. If it succeeds, call MarkSynced with the value that Last
-// had at the call of Syncer. That spares the next sync the same work.
-func (j *Journal) Syncer() func() error {
-	var files []*os.File
-	fresh := false
-	for _, s := range j.segments {
-		if s.synced < s.last {
-			files = append(files, s.file)
-			fresh = fresh || !s.named
-		}
-	}
-	return func() error {
-		for _, f := range files {
-			if err := syncData(f); err != nil {
-				return err
-			}
-		}
-		if !fresh {
-			return nil
-		}
-		return errors.Join(syncDir(j.dir), syncDir(filepath.Dir(j.dir)))
-	}
-}
-
-// syncData is fdatasync for a segment. One that has been closed was trimmed, and so is in the store.
-func syncData(f *os.File) error {
-	raw, err := f.SyscallConn()
-	if err != nil {
-		return err
-	}
-	_ = raw.Control(func(fd uintptr) { // fails only if the file is closed
-		for err = unix.EINTR; errors.Is(err, unix.EINTR); {
-			err = unix.Fdatasync(int(fd))
-		}
-	})
-	return os.NewSyscallError("fdatasync", err)
-}
-
-// MarkSynced records that the records up to number through are on the disk.
-func (j *Journal) MarkSynced(through uint64) {
-	j.syncsOften, j.unsynced = j.unsynced <= smallSync, 0
-	for _, s := range j.segments {
-		if through > s.synced {
-			s.synced, s.named = min(through, s.last), true
-		}
-	}
-}
-
-func syncDir(dir string) error {
-	f, err := os.Open(dir)
-	if err != nil {
-		return err
-	}
-	return errors.Join(f.Sync(), f.Close())
 }
 
 // Close closes the files and leaves them in place.

@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"golang.org/x/sys/unix"
 )
 
 const id = 0x1234
@@ -83,7 +85,7 @@ func TestSmallSyncsSeldomChangeTheSizeOfASegment(t *testing.T) {
 			t.Fatalf("the journal counts %d bytes for %v, %v", j.Size(), info, err)
 		}
 		sizes[info.Size()] = true
-		j.MarkSynced(j.Last())
+		j.Syncer() // the padding does not depend on its result
 	}
 	if len(sizes) > 10 {
 		t.Errorf("the segment has had %d sizes", len(sizes))
@@ -102,6 +104,32 @@ func TestSyncOfATrimmedSegmentSucceeds(t *testing.T) {
 	j.Seal()
 	if err := errors.Join(j.Trim(1)(), sync()); err != nil {
 		t.Error(err)
+	}
+}
+
+func TestVerifierAsksForFailuresThatNoSyncHasMet(t *testing.T) {
+	j := New(t.TempDir(), id, 0)
+	add(t, j, "a")
+	j.Seal()
+	if err := j.Verifier(0, 1)(); err != nil {
+		t.Fatal(err)
+	}
+	// Syncs of this file fail, and it reads as zeros.
+	zeros, err := os.Open("/dev/zero")
+	if err = errors.Join(err, j.segments[0].file.Close()); err != nil {
+		t.Fatal(err)
+	}
+	defer zeros.Close()
+	fd, err := unix.Dup(int(zeros.Fd()))
+	if err != nil {
+		t.Fatal(err)
+	}
+	j.segments[0].file = os.NewFile(uintptr(fd), j.segments[0].file.Name())
+	if err := j.Verifier(0, 1)(); !errors.Is(err, ErrDropped) {
+		t.Error(err)
+	}
+	if err := errors.Join(j.Verifier(1, 1)(), j.Close()); err != nil {
+		t.Errorf("past the failed segment: %v", err)
 	}
 }
 

@@ -86,8 +86,9 @@ func (j *Journal) replay(name string, apply func([]byte, Position) error) (gap b
 	})
 	switch {
 	case err == nil && j.last > before:
-		j.segments = append(j.segments, &segment{file: f, size: info.Size(), end: info.Size(), last: j.last, synced: before})
-		j.size += info.Size()
+		if s := j.addSegment(f, info.Size(), before); info.Mode() == failedMode {
+			s.disk.failure = errors.New("the disk failed to write it for an earlier process")
+		}
 		return false, nil
 	case err == nil && !gap:
 		err = os.Remove(name)

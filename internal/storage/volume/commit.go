@@ -1,9 +1,13 @@
 package volume
 
 import (
+	"cmp"
 	"context"
+	"errors"
+	"fmt"
 	"time"
 
+	"wsfs/internal/storage/journal"
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/pack"
 )
@@ -58,7 +62,7 @@ type headEdit func(out *pack.Writer, root *Root, snapshots *pack.Ref) error
 // back would be unsafe, since a PUT that failed may yet have been applied.
 func (w *Writer) commit(ctx context.Context, change headEdit) error {
 	w.mu.RLock()
-	leftOver := w.frozen != nil
+	leftOver := w.frozen != nil && w.ended == nil
 	w.mu.RUnlock()
 	if leftOver {
 		if err := w.commitFrozen(ctx, nil); err != nil {
@@ -101,6 +105,9 @@ func (w *Writer) commitFrozen(ctx context.Context, change headEdit) (err error) 
 		if root, err = w.store.merge(w.events.From(ctx), out, root, frozen, detector, w.opts.Pageable); err != nil {
 			return err
 		}
+		if err := w.verifyJournal(frozen); err != nil {
+			return err
+		}
 	}
 	merged := root
 	if change != nil {
@@ -133,6 +140,26 @@ func (w *Writer) commitFrozen(ctx context.Context, change headEdit) (err error) 
 	delete(w.uploading, out)
 	w.headChanged()
 	return nil
+}
+
+// verifyJournal checks that the merge of a layer has read what was written. If the disk has lost
+// some of that, the writer ends, and the next one replays the records before the first lost one.
+func (w *Writer) verifyJournal(merged *layer) error {
+	w.mu.RLock()
+	verify := w.journal.Verifier(w.merged, merged.last)
+	w.mu.RUnlock()
+	err := verify()
+	if !errors.Is(err, journal.ErrDropped) {
+		return err
+	}
+	err = fmt.Errorf("workspace %s: %w; the changes from there on are lost, unless they were synced, and it must be opened again", w.name, err)
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.ended = cmp.Or(w.ended, err)
+	w.head.Session = 0 // a kernel has seen changes that no successor will have
+	w.headChanged()
+	w.broadcast()
+	return err
 }
 
 // headChanged asks for the head to be published. The caller holds w.mu.

@@ -124,23 +124,25 @@ func (w *Writer) awaitStore(ctx context.Context, done func() bool) error {
 
 var errStalled = errors.New("the store has accepted nothing")
 
-// SyncLocal returns once every change made before the call is on the local
-// disk, where it survives a loss of power.
+// SyncLocal returns once every change made before the call survives a loss of power: it is on the
+// local disk or, if that fails, in the store.
 func (w *Writer) SyncLocal(ctx context.Context) error {
 	if pack.IsNoWait(ctx) {
 		return pack.ErrWouldWait
 	}
-	w.mu.RLock()
-	flush, last, ended := w.journal.Syncer(), w.journal.Last(), w.ended
-	w.mu.RUnlock()
+	w.mu.Lock()
+	flush, ended := w.journal.Syncer(), w.ended
+	w.mu.Unlock()
 	if ended != nil {
 		return ended
 	}
-	if err := flush(); err != nil {
-		return fmt.Errorf("sync the journal: %w", err)
+	err := flush()
+	if err != nil {
+		w.store.Log().Warn("cannot sync the journal, so this sync waits for the store", "workspace", w.name, "error", err)
+		w.commitNow.send() // which frees the journal of the file at fault
 	}
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.journal.MarkSynced(last)
+	if err != nil || w.Closed() { // a closed journal syncs nothing
+		return w.AwaitStored(ctx)
+	}
 	return nil
 }

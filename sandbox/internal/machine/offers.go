@@ -85,7 +85,7 @@ func (o *offers) patiently(ctx context.Context, name string, call func(context.C
 			return err
 		case errors.Is(err, journal.ErrDiskFull):
 			return syscall.ENOSPC // the monitor tries again
-		case errors.Is(err, volume.ErrLeaseLost):
+		case errors.Is(err, volume.ErrLeaseLost) || errors.Is(err, journal.ErrDropped):
 			o.guest.Disconnect(fmt.Errorf("the root disk of sandbox %s cannot be written: %w", o.guest.Sandbox, err))
 			return err
 		case errors.Is(err, pack.ErrDamaged) && (!errors.Is(err, pack.ErrMissing) || time.Since(began) > missingLimit):
