@@ -226,7 +226,7 @@ func (b *blocks) has(k block) bool {
 func (b *blocks) cache(ctx context.Context, wanted []block, requests int) error {
 	group, groupCtx := errgroup.WithContext(ctx)
 	group.SetLimit(requests)
-	for r := range runsOf(slices.DeleteFunc(wanted, b.disk.protect)) {
+	for r := range runsOf(slices.DeleteFunc(wanted, b.disk.claim)) {
 		if groupCtx.Err() != nil {
 			break
 		}
@@ -238,7 +238,7 @@ func (b *blocks) cache(ctx context.Context, wanted []block, requests int) error 
 func (b *blocks) cacheRun(ctx context.Context, r run) error {
 	b.mu.Lock()
 	// Another caller may have fetched some of them by now, or may be at it.
-	wanted := slices.DeleteFunc(slices.Collect(r.blocks), b.disk.protect)
+	wanted := slices.DeleteFunc(slices.Collect(r.blocks), b.disk.claim)
 	for r := range runsOf(slices.DeleteFunc(slices.Clone(wanted), func(k block) bool { return b.fetches[k] != nil })) {
 		b.start(r, false)
 	}
@@ -252,7 +252,7 @@ func (b *blocks) cacheRun(ctx context.Context, r run) error {
 		if err := f.await(ctx, f.kept); err != nil {
 			return err
 		}
-		if k := wanted[i]; !b.disk.protect(k) { // the fetch has found the disk too busy
+		if k := wanted[i]; !b.disk.claim(k) { // the fetch has found the disk too busy
 			b.disk.add(k, f.block(k), false)
 		}
 	}

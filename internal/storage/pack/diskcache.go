@@ -105,13 +105,35 @@ func (c *diskCache) openFile(name block) *cacheFile {
 
 func (c *diskCache) has(k block) bool { return c.file(k) != nil }
 
-// protect is has that also keeps streams from displacing the block.
-func (c *diskCache) protect(k block) bool {
+// holds is has that also notices if another process has evicted a file that is open here.
+func (c *diskCache) holds(k block) bool {
 	f := c.file(k)
-	if f != nil && f.streamed.Swap(false) {
+	if f == nil {
+		return false
+	}
+	if info, err := f.Stat(); err == nil && info.Size() > 0 {
+		return true
+	}
+	for _, name := range namesOf(k) {
+		c.open.Remove(name)
+	}
+	return c.has(k)
+}
+
+// protect keeps streams from displacing a block.
+func (c *diskCache) protect(k block) {
+	if f := c.file(k); f != nil && f.streamed.Swap(false) {
 		_ = os.Chmod(f.Name(), protectedMode)
 	}
-	return f != nil
+}
+
+// claim is holds that also protects the block.
+func (c *diskCache) claim(k block) bool {
+	held := c.holds(k)
+	if held {
+		c.protect(k)
+	}
+	return held
 }
 
 func (c *diskCache) read(k block, offset int64, dst []byte) bool {
@@ -267,7 +289,7 @@ func (c *diskCache) trim(target int64) (total int64) {
 			_ = os.Remove(path)
 			marks, total = marks-1, total-fileOverhead
 		case f.Mode() == streamedMode && !isMark(f) && total > target && streamed > share:
-			_ = os.Remove(path)
+			c.evict(f)
 			if mark, err := os.OpenFile(path, os.O_CREATE|os.O_EXCL, streamedMode); err == nil {
 				_ = mark.Close()
 			}
@@ -278,11 +300,22 @@ func (c *diskCache) trim(target int64) (total int64) {
 		return true
 	})
 	for ; total > target && len(files) > 0; files = files[1:] {
-		_ = os.Remove(filepath.Join(c.dir, files[0].Name()))
+		c.evict(files[0])
 		total -= files[0].Size() + fileOverhead
 	}
 	c.open.Clear() // a removed file keeps its space while it is open
 	return total
+}
+
+// evict removes a file. It empties a large one first, or else each process that has it open would
+// keep its space.
+func (c *diskCache) evict(f os.FileInfo) {
+	path := filepath.Join(c.dir, f.Name())
+	if f.Size() > blockSize {
+		_ = os.Chmod(path, protectedMode) // which allows writing
+		_ = os.Truncate(path, 0)
+	}
+	_ = os.Remove(path)
 }
 
 // isMark reports whether f stands in the place of a file that was evicted.

@@ -103,7 +103,7 @@ func (p *Packs) Ahead(task func(context.Context)) { p.blocks.ahead(task) }
 
 // Uncached returns how many bytes Cache would have to fetch for blobs.
 func (p *Packs) Uncached(refs []Ref) int64 {
-	return blockSize * int64(len(slices.DeleteFunc(p.blocksOf(refs), p.blocks.disk.has)))
+	return blockSize * int64(len(slices.DeleteFunc(p.blocksOf(refs), p.blocks.disk.holds)))
 }
 
 // Cache puts blobs into the disk cache, with at most so many requests at a time.

@@ -117,6 +117,20 @@ func TestCutPackInTheCacheIsReplaced(t *testing.T) {
 	expect(NoWait, t, open(t, objects, dir, 1<<30), refs[19], blobs[19])
 }
 
+func TestEvictedPackTakesNoSpaceInAnotherProcess(t *testing.T) {
+	objects, dir := testenv.NewMemory(), t.TempDir()
+	idle := open(t, objects, dir, 1<<30)
+	refs, blobs := write(t, idle, 20, streamBlob)
+	held := idle.blocks.disk.file(block{layout: layout{pack: refs[0].Pack}})
+	open(t, objects, dir, 1<<30).ShedCache()
+	info, err := held.Stat()
+	if check(t, err); info.Size() > 0 {
+		t.Errorf("the open file keeps %d bytes", info.Size())
+	}
+	check(t, idle.Cache(t.Context(), refs, 1))
+	expect(NoWait, t, open(t, objects, dir, 1<<30), refs[19], blobs[19])
+}
+
 // indexCounter counts the reads of an index, which follow every blob that fails its hash.
 type indexCounter struct {
 	objstore.Store
