@@ -31,6 +31,12 @@ func ReleasedSnapd(t testing.TB) string {
 	return path
 }
 
+// ReleasedWsfs is ReleasedSnapd for wsfs.
+func ReleasedWsfs(t testing.TB) string {
+	t.Helper()
+	return filepath.Join(filepath.Dir(ReleasedSnapd(t)), "wsfs")
+}
+
 var buildReleased = sync.OnceValues(func() (string, error) {
 	source, err := unpackReleased()
 	if err != nil {
@@ -44,7 +50,7 @@ var buildReleased = sync.OnceValues(func() (string, error) {
 	if err := os.Mkdir(dir, 0o755); err != nil {
 		return "", err
 	}
-	return filepath.Join(dir, "snapd"), errors.Join(goBuild(source, "./cmd/snapd", dir), goBuild(source, "./cmd/snapd-guest", dir))
+	return filepath.Join(dir, "snapd"), errors.Join(goBuild(source, "./cmd/snapd", dir), goBuild(source, "./cmd/snapd-guest", dir), goBuild(source, "./cmd/wsfs", dir))
 })
 
 // cacheDir is read early, like startEnv.

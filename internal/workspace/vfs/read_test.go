@@ -3,6 +3,7 @@ package vfs
 import (
 	"bytes"
 	"testing"
+	"testing/synctest"
 
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/pack"
@@ -11,6 +12,10 @@ import (
 
 func TestOnePassLeavesAHotFileInMemory(t *testing.T) {
 	t.Parallel()
+	synctest.Test(t, onePassLeavesAHotFileInMemory) // or else a slow machine outlasts what a stream has fetched
+}
+
+func onePassLeavesAHotFileInMemory(t *testing.T) {
 	const size, packs = 80 << 20, 10 // more than the memory for data
 	objects := objstore.Count(testenv.NewMemory())
 	f := openOn(t, objects, 0)
