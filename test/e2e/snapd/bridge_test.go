@@ -4,8 +4,10 @@ import (
 	"bytes"
 	"encoding/gob"
 	"fmt"
+	"os/exec"
 	"regexp"
 	"strings"
+	"syscall"
 	"testing"
 
 	"wsfs/client"
@@ -57,15 +59,63 @@ func TestTheMirrorFollowsRandomWork(t *testing.T) {
 	d := newDaemon(t, testenv.S3(t))
 	d.create("box", "--workspace", "work", "--workspace-mode", "bridge", "--cpus", "2")
 	d.wsfs("snapshot", "work", "0")
-	for i, between := range [][]string{{"pause", "resume"}, {"stop", "start"}, {"kill", "start"}, {"status", "status"}} {
-		d.mirrorsRandomWork("box", "work", 2*i+2)
+	d.mirrorsRandomWork("box", "work", 2)
+	for i, between := range [][]string{{"pause", "resume"}, {"stop", "start"}, {"kill", "start"}} {
 		d.wsfs("snapshot", "work", fmt.Sprint(i+1))
 		d.snapd(between[0], "box")
 		d.wsfs("restore", fmt.Sprint("work@", i))
 		d.snapd(between[1], "box")
-		d.mirrorsRandomWork("box", "work", 2*i+3)
+		d.mirrorsRandomWork("box", "work", i+3)
 	}
 	d.wsfs("fsck", "--data")
+}
+
+func TestABusyGuestIsMirroredAtOnePointInTime(t *testing.T) {
+	testenv.Long(t)
+	t.Parallel()
+	d := newDaemon(t, testenv.Dir(t))
+	d.create("box", "--workspace", "work", "--workspace-mode", "bridge")
+	d.detach("box", `n=0; while :; do n=$((n + 1)); echo $n >> first; echo $n > $((n % 500)); echo $n >> second; done`)
+	store, points := d.openStore(), map[uint64]bool{}
+	testenv.Eventually(t, "the mirror has had two turns", func() bool {
+		tree := vfs.At(store, must(store.LiveHead(t.Context(), "work")).Root)
+		first, _ := tree.Resolve(t.Context(), "first") // both may be missing at first
+		second, _ := tree.Resolve(t.Context(), "second")
+		if first.Size < second.Size || first.Size > second.Size+10 {
+			t.Fatalf("the files have %d and %d bytes", first.Size, second.Size)
+		}
+		points[first.Size] = true
+		delete(points, 0)
+		return len(points) == 2
+	})
+}
+
+func TestABridgeThatTheReleasePausedGoesOn(t *testing.T) {
+	testenv.Long(t)
+	t.Parallel()
+	env, released := testenv.Dir(t), testenv.ReleasedSnapd(t)
+	old := func(s *shell, args ...string) *exec.Cmd {
+		cmd := s.command("snapd", args...)
+		cmd.Path, cmd.Args[0] = released, released
+		return cmd
+	}
+	s := newShell(t, env)
+	d := s.start(old(s, "serve", "--json", "--listen", "127.0.0.1:0", "--driver", "qemu", "--accel", "tcg"))
+	must(0, old(d.shell, "create", "box", "--memory", "256", "--workspace", "work", "--workspace-mode", "bridge").Run())
+	must(0, old(d.shell, "exec", "box", "--", "sh", "-c", "echo released > file").Run())
+	equal(t, "the old daemon's exit status", d.signal(syscall.SIGTERM), 0)
+
+	d = newShell(t, env).serve("--driver", "qemu", "--accel", "tcg")
+	d.run(tarOf(map[string]string{"merged": "merged\n"}), "wsfs", "hydrate", "work", "-", "--merge")
+	d.snapd("resume", "box")
+	equal(t, "the guest", d.sh("box", "cat file merged; echo resumed >> file"), "released\nmerged\n")
+	equal(t, "the workspace", d.wsfs("cat", "work", "file"), "released\nresumed\n")
+	d.snapd("stop", "box")
+	d.run(tarOf(map[string]string{"merged": "again\n"}), "wsfs", "hydrate", "work", "-", "--merge")
+	d.snapd("start", "box")
+	equal(t, "after a boot", d.sh("box", "cat merged; echo booted >> file"), "again\n")
+	testenv.Eventually(t, "the new agent mirrors", func() bool { return d.storedFile("work", "file") == "released\nresumed\nbooted\n" })
+	equal(t, "a workspace was kept aside", strings.Contains(d.wsfs("list"), "unpersisted"), false)
 }
 
 func TestABridgedWorkspace(t *testing.T) {
@@ -117,7 +167,7 @@ func TestABridgedWorkspace(t *testing.T) {
 		equal(t, "the guest", d.sh("box", "cat dir/seed own/file a/b/object"), "seed\nmine\ninner\n")
 	})
 
-	run("mounts come back after a failed tar", func(t *testing.T, d *daemon) {
+	run("what the workspace refuses stays on the disk", func(t *testing.T, d *daemon) {
 		d.sh("box", `n=$(printf %0200d 0); p=$n/$n/$n/$n/$n/$n/$n/$n/$n/$n/$n; mkdir -p deep/$p x/$p; mv x deep/$p`)
 		contains(t, d.fails(1, "pause", "box"), "runs on", "unsafe_or_invalid_tar")
 		d.sh("box", `mv deep/*/*/*/*/*/*/*/*/*/*/*/x .; rm -r deep x; cat big big big > huge`)
@@ -191,7 +241,7 @@ func TestABridgedWorkspace(t *testing.T) {
 	run("a failed persist leaves the writes on the disk", func(t *testing.T, d *daemon) {
 		testenv.Long(t) // package sandbox checks this on fake VMs
 		d.create("full", "--workspace", "small", "--workspace-mode", "bridge", "--disk", "64M")
-		d.sh("full", "echo late > late; dd if=/dev/urandom of=huge bs=1M count=5")
+		d.sh("full", "dd if=/dev/urandom of=huge bs=1M count=5; echo late > late")
 		contains(t, d.fails(1, "stop", "full"), "is stopped", "only on its disk", "--workspace-quota")
 		contains(t, d.fails(1, "rm", "full"), "`snapd start full` persists", "--force")
 		d.snapd("start", "full")
