@@ -62,7 +62,10 @@ func runModel(t *testing.T, seed uint64, steps int) {
 	s.fsck()
 }
 
-// This compiles only if the model aims at the edges of real chunks.
-var _ = [volume.ChunkSize]byte([fsmodel.ChunkSize]byte{})
+func TestModelAimsAtTheEdgesOfRealChunks(t *testing.T) {
+	if fsmodel.ChunkSize != volume.ChunkSize {
+		t.Errorf("the model's chunks have %d bytes, and the store's %d", fsmodel.ChunkSize, volume.ChunkSize)
+	}
+}
 
 func pick[T any](r *rand.Rand, choices ...T) T { return choices[r.IntN(len(choices))] }
