@@ -27,7 +27,7 @@ func (t *Tracker) Send(ctx context.Context, dst io.Writer, jobs Jobs) (proto.Sen
 		return proto.Sent{}, errNoIndex
 	}
 	s := t.newSender(ctx, changes.NewWriter(dst))
-	defer func() { t.trusted = false }()
+	defer func() { t.trusted = 0 }()
 	t.unconfirmed = failed
 	var cost time.Duration
 	var err error
@@ -152,7 +152,7 @@ func (s *sender) look(d *node, fd int, name string, depth int) error {
 		return nil
 	}
 	n, paired := s.identify(named, &st)
-	if attrs := st.attrs(); paired && s.trusted && hashAttrs(&attrs).stat == n.attrs.stat {
+	if attrs := st.attrs(); paired && nanoseconds(st.Ctime) < s.trusted && hashAttrs(&attrs).stat == n.attrs.stat {
 		n.stamp = nanoseconds(st.Ctime)
 	}
 	if n != nil && n.dir != nil && n.holds(d) { // a job has moved both since the walk passed n

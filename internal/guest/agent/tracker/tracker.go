@@ -35,7 +35,7 @@ type Tracker struct {
 
 	mu sync.Mutex // guards the fields below
 	index
-	trusted  bool     // see Learn
+	trusted  int64    // files that were last changed before this time are as listed; see Learn
 	watcher  *watcher // nil until Learn, and without fanotify
 	noEvents error    // why there is no watcher
 	mappable []*node  // the files that a process could write through a mapping, at the last scan
@@ -76,7 +76,7 @@ func (t *Tracker) State() (indexed, pending bool) {
 
 // Learn replaces the index by the host's listing of a tree. The next Send compares all the
 // directory with it. If trusted is set, that Send takes a file with the listed attributes for the
-// listed file, and does not read it. Nothing may write to the directory until then.
+// listed file, and does not read it, unless it has been changed since this call.
 func (t *Tracker) Learn(listing io.Reader, trusted bool) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -92,12 +92,14 @@ func (t *Tracker) Learn(listing io.Reader, trusted bool) error {
 		return fmt.Errorf("read the workspace's listing: %w", err)
 	}
 	t.pair(t.root, &st)
-	t.trusted = trusted
+	if trusted {
+		t.trusted = coarseNow()
+	}
 	return nil
 }
 
 func (t *Tracker) forget() {
-	t.index, t.mappable, t.trusted, t.unconfirmed = index{}, nil, false, confirmed
+	t.index, t.mappable, t.trusted, t.unconfirmed = index{}, nil, 0, confirmed
 }
 
 // Confirm says that the host has applied the last Send. Without it, the next one starts from the
@@ -111,8 +113,8 @@ func (t *Tracker) Confirm() {
 	}
 }
 
-// Wait returns once the directory may have changed since the last Send. It uses no timer unless a
-// file there is open for both reading and writing.
+// Wait returns once the directory may have changed since the last Send that was confirmed. It uses no
+// timer unless a file there is open for both reading and writing.
 func (t *Tracker) Wait(ctx context.Context) error {
 	for scan := false; ; {
 		changed, poll, news, err := t.peek(scan)
@@ -138,7 +140,7 @@ func (t *Tracker) Wait(ctx context.Context) error {
 func (t *Tracker) peek(scan bool) (changed, poll bool, news <-chan struct{}, err error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.root == nil {
+	if t.root == nil || t.unconfirmed != confirmed {
 		return true, false, nil, nil
 	} else if t.watcher == nil {
 		return false, false, nil, fmt.Errorf("%w: %w", errors.ErrUnsupported, t.noEvents)

@@ -312,6 +312,26 @@ func TestAStartComparesMoreThanTimes(t *testing.T) {
 	b.wantSame()
 }
 
+func TestTrustEndsWithTheListing(t *testing.T) {
+	b := newBridge(t, newDisk(t))
+	sh(t, b.path, "echo 1 > file; touch -d @1000 file")
+	b.persist(nil)
+	b.teach(true)
+	sh(t, b.path, "echo 2 > file; touch -d @1000 file") // the host has failed to ask for a Send, and has thawed the jobs
+	b.persist(nil)
+	b.wantSame()
+}
+
+func TestWaitEndsForChangesThatTheHostDidNotTake(t *testing.T) {
+	b := newBridge(t, newDisk(t))
+	b.persist(nil)
+	sh(t, b.path, "echo 1 > file")
+	must(b.Send(b.ctx, io.Discard, nil))
+	if changed, _, _, err := b.peek(true); !changed {
+		t.Errorf("it would wait for another change (error: %v)", err)
+	}
+}
+
 func TestWaitEndsOnlyForAChange(t *testing.T) {
 	t.Parallel()
 	b := newBridge(t, newDisk(t))
