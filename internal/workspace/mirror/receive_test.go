@@ -52,11 +52,13 @@ var (
 )
 
 // workspace has a quota of 1 MiB, and the files of findAll.
-func workspace(t testing.TB) *vfs.FS {
+func workspace(t testing.TB) *vfs.FS { return workspaceWithQuota(t, 1<<20) }
+
+func workspaceWithQuota(t testing.TB, quota int64) *vfs.FS {
 	ctx := context.Background()
 	store := must(volume.OpenStore(ctx, volume.Config{Store: testenv.Dir(t).Config, StateDir: t.TempDir()}))
 	t.Cleanup(store.Close)
-	fs := must(vfs.Open(ctx, store, "work", vfs.Options{Options: volume.Options{Create: true}, Quota: 1 << 20}))
+	fs := must(vfs.Open(ctx, store, "work", vfs.Options{Options: volume.Options{Create: true}, Quota: quota}))
 	t.Cleanup(func() { must(0, fs.Close(ctx)) })
 	must(0, fs.Writer().Commit(ctx))
 	first := records{makeAs(0, "a", aDir), makeAs(1, "b", aDir), makeAs(2, "file", aFile), {Op: changes.Chunk, File: 3, Data: []byte("data")}}
@@ -142,6 +144,28 @@ func TestBadChangesAreRefused(t *testing.T) {
 		t.Errorf("a stream with more after its end: %v", err)
 	}
 	must(fs.Resolve(t.Context(), "a/b/file"))
+}
+
+func TestAnEndlessPathIsNotPutTogether(t *testing.T) {
+	const depth, most = 8000, 4100
+	fs := workspaceWithQuota(t, 0)
+	base, release := fs.Writer().Pin()
+	defer release()
+	revision, dir := fs.Revise(t.Context(), base), uint64(vfs.RootIno)
+	defer revision.Close()
+	for range depth {
+		dir = must(revision.Make(dir, "d", vfs.Inode{Mode: aDir.Mode}, nil))
+	}
+	deepest := 0
+	_, err := revision.Finish(func(path string) error {
+		if deepest = max(deepest, strings.Count(path, "/")); deepest > 4000 {
+			return syscall.ENAMETOOLONG
+		}
+		return nil
+	})
+	if !errors.Is(err, syscall.ENAMETOOLONG) || deepest > most {
+		t.Errorf("got %v, after a path of %d names", err, deepest)
+	}
 }
 
 func TestReplacedFilesDoNotCountForTheQuota(t *testing.T) {

@@ -2,6 +2,7 @@ package vfs
 
 import (
 	"context"
+	"math"
 	"slices"
 	"strings"
 	"syscall"
@@ -100,7 +101,12 @@ func (f *FS) Links(ctx context.Context, ino uint64) (links []Link, err error) {
 
 // Paths returns the path of every name of an inode, relative to the root, which
 // is ".". An unlinked inode has none.
-func (f *FS) Paths(ctx context.Context, ino uint64) (paths []string, err error) {
+func (f *FS) Paths(ctx context.Context, ino uint64) ([]string, error) {
+	return f.pathEnds(ctx, ino, math.MaxInt64)
+}
+
+// pathEnds is Paths that gives only the last names of a path that is deeper than depth.
+func (f *FS) pathEnds(ctx context.Context, ino uint64, depth int64) (paths []string, err error) {
 	if ino == RootIno {
 		return []string{"."}, nil
 	}
@@ -109,7 +115,7 @@ func (f *FS) Paths(ctx context.Context, ino uint64) (paths []string, err error) 
 		for _, link := range t.links(ino, -1) {
 			var names []string
 			// The bound keeps a damaged tree from leading round in a circle.
-			for ; link.Dir != 0 && int64(len(names)) <= t.Usage.Inodes; link = t.firstLink(link.Dir) {
+			for ; link.Dir != 0 && int64(len(names)) <= min(depth, t.Usage.Inodes); link = t.firstLink(link.Dir) {
 				names = append(names, link.Name)
 			}
 			slices.Reverse(names)

@@ -16,8 +16,8 @@ const (
 	// maxStoring bounds the chunks that a Revision hashes and compresses at a time.
 	maxStoring = 32
 
-	// maxMoveDepth bounds the search for a loop, when a directory is moved.
-	maxMoveDepth = 4096
+	// maxRevisedDepth bounds each walk from a directory towards the root. No archive may be that deep.
+	maxRevisedDepth = 4096
 )
 
 // Revision is a copy of a workspace's tree that takes changes by inode number, and can then replace
@@ -125,7 +125,7 @@ func (r *Revision) Link(dirIno uint64, name string, ino uint64) error {
 			return syscall.EPERM
 		}
 		for above, depth := dirIno, 0; above != 0; above, depth = t.firstLink(above).Dir, depth+1 {
-			if above == ino || depth == maxMoveDepth {
+			if above == ino || depth == maxRevisedDepth {
 				return syscall.ELOOP
 			}
 		}
@@ -306,7 +306,7 @@ func (r *Revision) removeLoose(ino uint64) error {
 
 func (r *Revision) checkPaths(check func(string) error) error {
 	pathIn := func(f *FS, dir uint64) (string, error) {
-		paths, err := f.Paths(r.ctx, dir)
+		paths, err := f.pathEnds(r.ctx, dir, maxRevisedDepth)
 		return cmp.Or(paths...), cmp.Or(err, r.ctx.Err())
 	}
 	walked := map[uint64]bool{}
