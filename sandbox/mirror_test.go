@@ -86,6 +86,85 @@ func TestTheMirrorSaysWhenItIsOverTheQuota(t *testing.T) {
 	})
 }
 
+func TestStatusSaysWhileTheMirrorIsBehind(t *testing.T) {
+	for cause, holdUp := range map[string]func(*fleet.Daemon){
+		fleet.ErrInjected.Error(): func(a *fleet.Daemon) { a.Host.Refuse(string(proto.OpPipeRead), fleet.ErrInjected) },
+		"has not ended":           func(a *fleet.Daemon) { a.SetStoreDelay(packKey, 3*time.Minute) },
+	} {
+		t.Run(cause, func(t *testing.T) {
+			fleet.Run(t, func(f *fleet.Fleet) {
+				a := f.Start("a")
+				create(a, bridged)
+				sh(a, "write file 1")
+				holdUp(a)
+				f.Pass(time.Minute)
+				f.Equal(len(must(a.Get(ctx, "box")).Notices), 0)
+				f.Pass(time.Minute)
+				wantNotice(f, must(a.Get(ctx, "box")).Notices, "only on the sandbox's disk", cause)
+				a.Heal()
+				f.Pass(5 * time.Minute)
+				notices := must(a.Get(ctx, "box")).Notices
+				wantNotice(f, notices[len(notices)-1:], "has caught up")
+			})
+		})
+	}
+}
+
+func TestALostHostCostsABridgeOnlySeconds(t *testing.T) {
+	// After each of these, the stored disk is in use, and knows of no transfer to the present daemon.
+	for name, change := range map[string]func(*fleet.Fleet, *fleet.Daemon) *fleet.Daemon{
+		"resumed": func(f *fleet.Fleet, a *fleet.Daemon) *fleet.Daemon {
+			must(a.Pause(ctx, "box"))
+			must(a.Resume(ctx, "box"))
+			f.Pass(20 * time.Second)
+			a.Fail(testenv.OpPut, vmHeadKey)
+			return a
+		},
+		"adopted": func(_ *fleet.Fleet, a *fleet.Daemon) *fleet.Daemon {
+			a = a.Die().Serve()
+			sh(a, "ls") // which waits for the adoption
+			a.Fail(testenv.OpPut, vmHeadKey)
+			return a
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			fleet.RunBothWays(t, func(f *fleet.Fleet) {
+				a, b := f.Start("a"), f.Start("b")
+				create(a, bridged)
+				sh(a, "write file stored; sync")
+				f.Pass(20 * time.Second)
+				a = change(f, a)
+				sh(a, "write file mirrored")
+				f.Pass(mirrorTime)
+				a.LosePower()
+				f.Pass(2 * lease)
+				must(b.Start(ctx, "box"))
+				f.Equal(sh(b, "cat file"), "mirrored\n")
+				f.Equal(workspaceNames(b), []string{"work"})
+			})
+		})
+	}
+}
+
+func TestADiskThatWasRolledBackIsNotTakenForAnOlderOne(t *testing.T) {
+	fleet.Run(t, func(f *fleet.Fleet) {
+		a := f.Start("a")
+		create(a, bridged)
+		must(a.Checkpoints().Create(ctx, "box", model.CheckpointSpec{Name: "saved"}))
+		sh(a, "write file later")
+		f.Pass(mirrorTime)
+		must(snapshot.Create(ctx, a.FS(), "work", "later", nil))
+		must(a.Rollback(ctx, "box", "saved", model.RollbackOptions{}))
+		sh(a, "write file other; sync")
+		must(a.Kill(ctx, "box"))
+		must(snapshot.Restore(ctx, a.FS(), "work@later"))
+		notices := must(a.Start(ctx, "box")).Notices
+		f.Equal(sh(a, "cat file"), "later\n")
+		wantNotice(f, notices, "box-unpersisted-")
+		f.Equal(a.Workspace(workspaceNames(a)[0]), files{"file": "other\n"})
+	})
+}
+
 func TestAfterALostHostTheNewerOfDiskAndWorkspaceCounts(t *testing.T) {
 	// The stored disk gets no further than "stored", and the mirror gets to "mirrored".
 	diskLags := func(f *fleet.Fleet, a *fleet.Daemon) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"wsfs/internal/guest/proto"
@@ -24,6 +25,8 @@ type bridge struct {
 	at  site
 	fs  *vfs.FS // the workspace, without calls to Suspend when the bridge itself replaces its tree
 
+	behind atomic.Bool // a notice has said that the workspace lacks writes, and none that it has them
+
 	// copying is a lock that is held while the two are compared or copied. It guards the
 	// fields below. Others who replace the tree take it within vfs.FS.Replace.
 	copying chan struct{}
@@ -38,6 +41,7 @@ type bridge struct {
 	mirrors bool          // the agent can work by difference; a released one copies whole trees
 	point   proto.Point   // of the last persist
 	cost    time.Duration // of that too
+	follows proto.Point   // the disk's, before the first persist
 	paused  volume.Root   // the tree at the pause that the guest has resumed from
 	adopted bool          // until catchUp
 
@@ -121,8 +125,14 @@ func (b *bridge) unlessDiskAhead(err error) error {
 	if err == nil || b.workspaceAhead {
 		return err
 	}
-	b.set.claim.Notify("the latest writes to %s are only on the sandbox's disk: %v", b.at.path, err)
+	b.tellBehind(err)
 	return nil
+}
+
+// tellBehind may be called without b.copying. The next reconcile that succeeds takes it back.
+func (b *bridge) tellBehind(cause error) {
+	b.set.claim.Notify("the latest writes to %s are only on the sandbox's disk: %v", b.at.path, cause)
+	b.behind.Store(true)
 }
 
 // updateOwners hydrates the disk again if the root's owner, or the IDs of the sandbox's

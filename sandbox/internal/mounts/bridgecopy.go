@@ -10,7 +10,6 @@ import (
 	"wsfs/internal/guest/proto"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/workspace/vfs"
-	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/internal/workspaces"
 	"wsfs/tarutil"
 )
@@ -39,15 +38,24 @@ func committed(ctx context.Context, fs *vfs.FS) (root volume.Root, release func(
 // check asks the guest about its disk.
 func (b *bridge) check(ctx context.Context) (proto.BridgeState, error) {
 	disk, err := b.set.guest.Agent.CheckBridge(ctx, b.set.guest.Timeout)
-	if err == nil {
-		b.mirrors, b.owners = disk.Mirrors, vfs.OwnerMap{Stored: ownerOf(disk.Owners.Stored), Shown: ownerOf(disk.Owners.Shown)}
+	if err != nil {
+		return disk, err
 	}
-	return disk, err
+	b.mirrors, b.owners = disk.Mirrors, vfs.OwnerMap{Stored: ownerOf(disk.Owners.Stored), Shown: ownerOf(disk.Owners.Shown)}
+	if b.point.Number == 0 && len(disk.Point.Series) == len(b.point.Series) { // a guest must not bloat the record
+		b.follows = disk.Point
+	}
+	return disk, nil
 }
 
 // reconcile makes the disk and a writable workspace the same, and loses the changes of neither.
 // The caller holds b.copying. Jobs may be running only if the workspace is not ahead.
-func (b *bridge) reconcile(ctx context.Context, running bool) error {
+func (b *bridge) reconcile(ctx context.Context, running bool) (err error) {
+	defer func() {
+		if err == nil && b.behind.Swap(false) {
+			b.set.claim.Notify("the workspace has caught up with the sandbox's disk")
+		}
+	}()
 	root, release, err := committed(ctx, b.fs)
 	defer release()
 	if err != nil {
@@ -57,7 +65,7 @@ func (b *bridge) reconcile(ctx context.Context, running bool) error {
 	if err != nil {
 		return err
 	}
-	if disk.Pending && b.set.claim.Record().Mirrored == (record.Mirrored{Point: disk.Point, Root: root}) {
+	if last := b.set.claim.Record().Mirrored; disk.Pending && last.Point == disk.Point && last.Root == root {
 		// The last persist has changed the workspace, and did not get to tell the guest.
 		if err := b.setBase(baseOf(root), proto.Send{Point: disk.Point, Running: true}); err != nil {
 			return err
@@ -96,7 +104,7 @@ func (b *bridge) replaceDisk(ctx context.Context, disk proto.BridgeState, root v
 	find := b.differencesFrom(disk, root)
 	switch last := b.set.claim.Record().Mirrored; {
 	case !disk.Changed:
-	case last.Root == root && disk.Point.Before(last.Point):
+	case last.Root == root && last.IsAfter(disk.Point):
 		// The workspace is a later state of this very disk, whose host was lost.
 		if err := b.setBase(keptBase, proto.Send{Point: disk.Point}); err != nil {
 			return err

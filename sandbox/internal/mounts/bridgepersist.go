@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -28,35 +29,57 @@ const (
 
 	// mostRefusedRest is the rest that refusals lead up to. Each try may upload much in vain.
 	mostRefusedRest = 5 * time.Minute
+
+	// lateAfter is how long the mirror may try, or work, before a notice says that it is behind.
+	lateAfter = 90 * time.Second
 )
+
+var errSlowMirror = errors.New("their transfer has not ended yet")
 
 // keepMirroring persists a few seconds after each change, until ctx ends.
 func (b *bridge) keepMirroring(ctx context.Context) {
-	for rest, failing := leastRest, false; ; {
+	for rest := leastRest; ctx.Err() == nil; {
 		ended := time.Now()
-		if !failing && !b.awaitChange(ctx) {
+		if !b.awaitChange(ctx) || !restFor(ctx, max(firstDelay, rest-time.Since(ended))) {
 			return
 		}
-		select {
-		case <-time.After(max(firstDelay, rest-time.Since(ended))):
-		case <-ctx.Done():
-			return
-		}
+		rest = min(max(leastRest, proto.RestFactor*b.mirrorSurely(ctx)), mostRest)
+	}
+}
+
+// restFor reports false if ctx ends first.
+func restFor(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
+// mirrorSurely tries until a persist has succeeded, and returns its cost, or until ctx ends.
+func (b *bridge) mirrorSurely(ctx context.Context) time.Duration {
+	var cause atomic.Pointer[error]
+	cause.Store(&errSlowMirror)
+	late := time.AfterFunc(lateAfter, func() { b.tellBehind(*cause.Load()) })
+	defer late.Stop()
+	for rest := leastRest; ; {
 		cost, err := b.mirrorOnce(ctx)
-		_, isInvalid := errors.AsType[*tarutil.Error](err)
-		switch {
-		case ctx.Err() != nil:
-			return
-		case err == nil:
-			rest = min(max(leastRest, proto.RestFactor*cost), mostRest)
-		case isInvalid || errcode.Of(err) == errcode.Limit:
-			b.set.claim.Notify("the latest writes to %s are only on the sandbox's disk: %v", b.at.path, err)
+		if err == nil || ctx.Err() != nil {
+			return cost
+		}
+		if _, isInvalid := errors.AsType[*tarutil.Error](err); isInvalid || errcode.Of(err) == errcode.Limit {
+			late.Stop()
+			b.tellBehind(err)
 			rest = min(2*rest, mostRefusedRest)
-		default:
+		} else {
+			cause.Store(&err)
 			b.set.provider.volumes.Log().Warn("cannot mirror a sandbox's workspace; trying on", "sandbox", b.set.guest.Sandbox, "error", err)
 			rest = min(2*rest, mostRest)
 		}
-		failing = err != nil
+		if !restFor(ctx, rest) {
+			return 0
+		}
 	}
 }
 
@@ -152,7 +175,9 @@ func (b *bridge) applyChanges(ctx context.Context, to *vfs.FS, from volume.Root,
 		return err
 	})
 	if err == nil && to == b.fs && root != claim.Record().Mirrored.Root {
-		err = claim.Update(ctx, func(r *record.Record) { r.Mirrored = record.Mirrored{Point: send.Point, Root: root} })
+		err = claim.Update(ctx, func(r *record.Record) {
+			r.Mirrored = record.Mirrored{Point: send.Point, Root: root, Follows: b.follows}
+		})
 	}
 	if err == nil && root != from {
 		err = revision.Install()

@@ -84,7 +84,7 @@ func (r *Record) Derive(spec model.Spec, warm bool) (Record, error) {
 func (r *Record) TakeRunState(from Record) {
 	r.Account, r.Platform = from.Account, from.Platform
 	if r.HasWorkspace() {
-		r.ModeInUse, r.DiskAhead = from.ModeInUse, from.DiskAhead
+		r.ModeInUse, r.DiskAhead, r.Mirrored = from.ModeInUse, from.DiskAhead, from.Mirrored
 	}
 }
 

@@ -34,6 +34,13 @@ const defaultWorkspacePath = "/workspace"
 type Mirrored struct {
 	Point proto.Point `json:"point"`
 	Root  volume.Root `json:"root"`
+	// Follows is the point that the disk had when the series of Point began.
+	Follows proto.Point `json:"follows,omitzero"`
+}
+
+// IsAfter reports whether a disk that is at a point is known to be an earlier state of the tree.
+func (m Mirrored) IsAfter(disk proto.Point) bool {
+	return disk.Before(m.Point) || m.Follows.Series != "" && (disk == m.Follows || disk.Before(m.Follows))
 }
 
 // Record is a sandbox or a checkpoint, as the store has it. Its JSON is a stored format.

@@ -90,6 +90,26 @@ func TestABusyGuestIsMirroredAtOnePointInTime(t *testing.T) {
 	})
 }
 
+func TestALostHostCostsABridgeOnlySeconds(t *testing.T) {
+	testenv.Long(t) // package sandbox checks this on fake VMs
+	for _, files := range []string{"--whole-files=false", "--whole-files"} {
+		t.Run(files, func(t *testing.T) {
+			t.Parallel()
+			env := testenv.Dir(t)
+			a, b := newDaemon(t, env, files, "--host-name", "a", "--lease", "8s"), newDaemon(t, env, files, "--host-name", "b")
+			a.create("box", "--workspace", "work", "--workspace-mode", "bridge", "--disk", "64M")
+			a.sh("box", "echo paused > file")
+			a.snapd("pause", "box")
+			a.snapd("resume", "box")
+			a.sh("box", "echo resumed >> file")
+			testenv.Eventually(t, "it is mirrored", func() bool { return a.storedFile("work", "file") == "paused\nresumed\n" })
+			a.crashHost()
+			testenv.Eventually(t, "it starts elsewhere", func() bool { return b.try(nil, "snapd", "start", "box").status == 0 })
+			equal(t, "the guest", b.sh("box", "cat file"), "paused\nresumed\n")
+		})
+	}
+}
+
 func TestABridgeThatTheReleasePausedGoesOn(t *testing.T) {
 	testenv.Long(t)
 	t.Parallel()
