@@ -8,7 +8,7 @@
 # sdk/python/tests/conftest.py which Python tests.
 
 # The slowest packages come first, so that the others run beside them.
-PKGS ?= ./test/e2e/snapd ./test/e2e/mount ./test/e2e/wsfs ./sandbox ./...
+PKGS ?= ./test/e2e/snapd ./test/e2e/mount ./test/e2e/wsfs ./sandbox ./test/stress ./tarutil ./snapshot ./...
 # Many tests wait for a time-out, so it takes three packages at a time, and three
 # tests of each, to keep two cores busy.
 # `make lint` runs go vet, which would go through every dependency again here.
@@ -20,15 +20,20 @@ side_by_side = $(MAKE) --no-print-directory --keep-going --jobs=2 --output-sync=
 # Without bytecode, each process of the suite would compile the tested clients again.
 pytest = cd sdk/python && PYTHONDONTWRITEBYTECODE= ../../.tools/python-env/bin/python -m pytest $(PYTESTFLAGS)
 
-.PHONY: test-short test test-long test-tools test-go test-python test-race lint
+.PHONY: test-short test-short-go test-short-python test test-long test-tools test-go test-python test-race lint
 
 # Tests start thousands of short-lived programs, which need hardly collect garbage.
 test-short test-go test-python test-race: export GOGC ?= 400
 
 test-short:
 	@scripts/install.sh go test-short
-	@scripts/python-env.sh
+	@$(side_by_side) test-short-go test-short-python
+
+test-short-go:
 	go test -short -p 4 -parallel 4 -vet=off $(PKGS)
+
+test-short-python:
+	@scripts/python-env.sh
 	$(pytest) --short
 
 test:

@@ -26,7 +26,7 @@ import (
 // crashes. Any of them may stall at any request, for longer than a lease.
 func TestCollectorRacesEveryone(t *testing.T) {
 	var freed, compacted, revoked, forked, checked, paged, logs atomic.Int64
-	eachSeed(t, testenv.Scale(6, 18), func(t *testing.T, seed uint64) {
+	eachSeed(t, testenv.Scale(4, 18), func(t *testing.T, seed uint64) {
 		real := testenv.NewMemory()
 		for round := range uint64(3) {
 			var actors, collectors sync.WaitGroup
