@@ -35,7 +35,11 @@ func TestCrashesLoseNothing(t *testing.T) {
 	if os.Getenv("WSFS_RUNS") != "" || t.Failed() {
 		return
 	}
-	for _, event := range []string{"store behind", "torn tail", "killed in replay", "recovered", "restored", "sync failed", "clean close", "paged", "log in blobs"} {
+	events := []string{"store behind", "torn tail", "killed in replay", "recovered", "restored", "sync failed", "clean close", "paged"}
+	if testenv.IsLong() {
+		events = append(events, "log in blobs") // it depends on timing, so a few seeds may miss it
+	}
+	for _, event := range events {
 		if _, ok := seen.Load(event); !ok {
 			t.Errorf("no run came to %q", event)
 		}
