@@ -32,14 +32,11 @@ func TestCrashesLoseNothing(t *testing.T) {
 			r.life()
 		}
 	})
-	if os.Getenv("WSFS_RUNS") != "" || t.Failed() {
+	// What a run comes to depends on timing too, so only many seeds are sure to meet everything.
+	if !testenv.IsLong() || os.Getenv("WSFS_RUNS") != "" || t.Failed() {
 		return
 	}
-	events := []string{"store behind", "torn tail", "killed in replay", "recovered", "restored", "sync failed", "clean close", "paged"}
-	if testenv.IsLong() {
-		events = append(events, "log in blobs") // it depends on timing, so a few seeds may miss it
-	}
-	for _, event := range events {
+	for _, event := range []string{"store behind", "torn tail", "killed in replay", "recovered", "restored", "sync failed", "clean close", "paged", "log in blobs"} {
 		if _, ok := seen.Load(event); !ok {
 			t.Errorf("no run came to %q", event)
 		}

@@ -66,11 +66,8 @@ func TestCollectorRacesEveryone(t *testing.T) {
 		deleteEverything(t, real)
 	})
 	counts := fmt.Sprintf("%d packs freed, %d compacted, %d writers revoked, %d forks, %d chunks checked, %d paged trees, %d logs in blobs", freed.Load(), compacted.Load(), revoked.Load(), forked.Load(), checked.Load(), paged.Load(), logs.Load())
-	if t.Log(counts); os.Getenv("WSFS_RUNS") == "" && min(freed.Load(), compacted.Load(), revoked.Load(), forked.Load(), checked.Load(), paged.Load()) == 0 {
+	if t.Log(counts); os.Getenv("WSFS_RUNS") == "" && min(freed.Load(), compacted.Load(), revoked.Load(), forked.Load(), checked.Load(), paged.Load(), logs.Load()) == 0 {
 		t.Error("the race left something out")
-	}
-	if testenv.IsLong() && os.Getenv("WSFS_RUNS") == "" && logs.Load() == 0 { // a few seeds may miss it
-		t.Error("no log was in blobs")
 	}
 }
 
