@@ -26,7 +26,11 @@ import (
 // crashes. Any of them may stall at any request, for longer than a lease.
 func TestCollectorRacesEveryone(t *testing.T) {
 	var freed, compacted, revoked, forked, checked, paged, logs atomic.Int64
-	eachSeed(t, testenv.Scale(4, 18), func(t *testing.T, seed uint64) {
+	seeds := testenv.Scale(4, 18)
+	if testing.Short() {
+		seeds = 1
+	}
+	eachSeed(t, seeds, func(t *testing.T, seed uint64) {
 		real := testenv.NewMemory()
 		for round := range uint64(3) {
 			var actors, collectors sync.WaitGroup
@@ -66,7 +70,7 @@ func TestCollectorRacesEveryone(t *testing.T) {
 		deleteEverything(t, real)
 	})
 	counts := fmt.Sprintf("%d packs freed, %d compacted, %d writers revoked, %d forks, %d chunks checked, %d paged trees, %d logs in blobs", freed.Load(), compacted.Load(), revoked.Load(), forked.Load(), checked.Load(), paged.Load(), logs.Load())
-	if t.Log(counts); os.Getenv("WSFS_RUNS") == "" && min(freed.Load(), compacted.Load(), revoked.Load(), forked.Load(), checked.Load(), paged.Load(), logs.Load()) == 0 {
+	if t.Log(counts); seeds > 1 && os.Getenv("WSFS_RUNS") == "" && min(freed.Load(), compacted.Load(), revoked.Load(), forked.Load(), checked.Load(), paged.Load(), logs.Load()) == 0 {
 		t.Error("the race left something out")
 	}
 }
