@@ -69,14 +69,16 @@ type GCOptions struct {
 
 // Collected is the result of GC.
 type Collected struct {
-	DryRun       bool     `json:"dry_run"`
-	Deleted      int      `json:"deleted" doc:"The number of packs deleted"`
-	Compacted    int      `json:"compacted" doc:"The number of packs compacted"`
-	FreedBytes   int64    `json:"freed_bytes"`
-	Waiting      int      `json:"waiting" doc:"Packs with garbage that is within its grace period"`
-	WaitingBytes int64    `json:"waiting_bytes"`
-	LiveBytes    int64    `json:"live_bytes"`
-	Revoked      []string `json:"revoked,omitempty" doc:"Workspaces whose unresponsive writer was replaced"`
+	DryRun       bool      `json:"dry_run"`
+	Deleted      int       `json:"deleted" doc:"The number of packs deleted"`
+	Compacted    int       `json:"compacted" doc:"The number of packs compacted"`
+	FreedBytes   int64     `json:"freed_bytes"`
+	Repacked     int       `json:"repacked" doc:"The number of small or sparse packs gathered into larger ones"`
+	Waiting      int       `json:"waiting" doc:"Packs with garbage that is within its grace period"`
+	WaitingBytes int64     `json:"waiting_bytes"`
+	WaitingUntil time.Time `json:"waiting_until,omitzero" doc:"The time from which a collection frees all of that"`
+	LiveBytes    int64     `json:"live_bytes"`
+	Revoked      []string  `json:"revoked,omitempty" doc:"Workspaces whose unresponsive writer was replaced"`
 }
 
 // Restored is the result of Restore.

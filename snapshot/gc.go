@@ -30,6 +30,9 @@ type GCOptions struct {
 	Grace time.Duration
 	// DryRun changes nothing, and reports what would go.
 	DryRun bool
+	// Unattended never replaces a writer, however long it has been silent: it may be a VM
+	// that waits for its daemon. What such a writer has uploaded then stays.
+	Unattended bool
 }
 
 // Collected is the result of GC.
@@ -39,10 +42,14 @@ type Collected struct {
 	Deleted    int   `json:"deleted"`
 	Compacted  int   `json:"compacted"`
 	FreedBytes int64 `json:"freed_bytes"`
+	// Repacked counts the small or sparse packs whose blobs were gathered into larger ones.
+	Repacked int `json:"repacked"`
 	// Waiting counts the packs with garbage that is still within its grace period.
 	Waiting      int   `json:"waiting"`
 	WaitingBytes int64 `json:"waiting_bytes"`
-	LiveBytes    int64 `json:"live_bytes"`
+	// WaitingUntil is the time from which a GC frees all of that.
+	WaitingUntil time.Time `json:"waiting_until,omitzero"`
+	LiveBytes    int64     `json:"live_bytes"`
 	// Revoked names the workspaces whose writer had gone silent with unfinished
 	// uploads, and was replaced.
 	Revoked []string `json:"revoked,omitempty"`
@@ -55,35 +62,43 @@ const minGain = 64 << 10
 // GC frees what no workspace, snapshot, paused sandbox or reader in the
 // namespace needs. Others may work meanwhile. Only one GC runs at a time; a
 // second fails with fs.ErrInUse.
-func GC(ctx context.Context, s *fs.Store, opts GCOptions) (result Collected, err error) {
-	if opts.Grace < 0 {
-		return result, fmt.Errorf("%w: the grace period is negative", fs.ErrInvalid)
+func GC(ctx context.Context, s *fs.Store, opts GCOptions) (Collected, error) {
+	c, err := newCollector(inner(s), opts)
+	if err != nil {
+		return Collected{}, err
 	}
-	c := &collector{store: inner(s), opts: opts, result: Collected{DryRun: opts.DryRun}}
-	if !opts.DryRun {
-		release, leaseErr := c.takeLease(ctx)
-		if leaseErr != nil {
-			return result, leaseErr
-		}
-		defer func() { err = errors.Join(err, release()) }()
+	err = c.withLease(ctx, func() error { return c.run(ctx) })
+	return c.result, err
+}
+
+func newCollector(s *volume.Store, opts GCOptions) (*collector, error) {
+	if opts.Grace < 0 {
+		return nil, fmt.Errorf("%w: the grace period is negative", fs.ErrInvalid)
+	}
+	return &collector{store: s, opts: opts, result: Collected{DryRun: opts.DryRun}}, nil
+}
+
+// run does one collection. The caller is within withLease.
+func (c *collector) run(ctx context.Context) error {
+	if !c.opts.DryRun {
 		if err := c.dropAbandoned(ctx); err != nil {
-			return c.result, err
+			return err
 		}
 		if err := transfer.Sweep(ctx, c.store); err != nil {
-			return c.result, err
+			return err
 		}
 	}
-	err = c.loadGarbageList(ctx)
+	err := c.loadGarbageList(ctx)
 	if err == nil {
 		err = c.pass(ctx)
 	}
-	if err == nil && opts.Grace == 0 && c.result.Waiting > 0 {
+	if err == nil && c.opts.Grace == 0 && c.result.Waiting > 0 {
 		err = c.pass(ctx)
 	}
-	if err == nil && !opts.DryRun {
+	if err == nil && !c.opts.DryRun {
 		err = c.saveGarbageList(ctx)
 	}
-	return c.result, err
+	return err
 }
 
 type collector struct {
@@ -110,16 +125,29 @@ type garbageEntry struct {
 
 const garbageKey = "gc/condemned"
 
-// takeLease keeps other collectors out, by taking the lease of an empty internal
-// workspace.
-func (c *collector) takeLease(ctx context.Context) (release func() error, err error) {
+// releaseLimit bounds the wait for the release of the lease once a collector has been told to
+// stop. A lease that stays runs out by itself.
+const releaseLimit = time.Second
+
+// withLease calls work while other collectors are kept out, by the lease of an empty internal
+// workspace. A dry run needs none.
+func (c *collector) withLease(ctx context.Context, work func() error) (err error) {
+	if c.opts.DryRun {
+		return work()
+	}
 	w, err := c.store.Open(ctx, volume.InternalName("gc", "lease"), volume.Options{Create: true, Purpose: "gc"})
 	if busy, ok := errors.AsType[*volume.BusyError](err); ok {
-		return nil, fmt.Errorf("the collector is %w by %s: try again when that has finished", fs.ErrInUse, busy.Holder)
+		return fmt.Errorf("the collector is %w by %s: try again when that has finished", fs.ErrInUse, busy.Holder)
 	} else if err != nil {
-		return nil, err
+		return err
 	}
-	release = func() error { return w.Delete(context.WithoutCancel(ctx)) }
+	defer func() {
+		releasing, giveUp := context.WithCancel(context.WithoutCancel(ctx))
+		defer giveUp()
+		defer context.AfterFunc(ctx, func() { time.AfterFunc(releaseLimit, giveUp) })()
+		defer w.Abandon() // in case Delete fails before it has closed w
+		err = errors.Join(err, w.Delete(releasing))
+	}()
 	// Replacing a dead collector left a snapshot, which would be garbage afterwards.
 	err = w.RemoveSnapshots(ctx, func(all []volume.Snapshot) (names []string, _ error) {
 		for _, s := range all {
@@ -128,9 +156,9 @@ func (c *collector) takeLease(ctx context.Context) (release func() error, err er
 		return names, nil
 	})
 	if err != nil {
-		return nil, errors.Join(err, release())
+		return err
 	}
-	return release, nil
+	return work()
 }
 
 // dropAbandoned removes what keeps garbage alive for processes that have been silent for
@@ -152,7 +180,7 @@ func (c *collector) dropAbandoned(ctx context.Context) error {
 		switch {
 		case h.State == volume.Pending && time.Since(h.Created) > c.opts.Grace+volume.DefaultLease:
 			err = c.store.DropPending(ctx, h)
-		case h.Lease != nil && time.Since(h.Lease.Expires) > c.opts.Grace && (nextPack[uint64(h.Epoch)] > h.Lease.Packs || len(h.Lease.Pinned) > 0):
+		case !c.opts.Unattended && h.Lease != nil && time.Since(h.Lease.Expires) > c.opts.Grace && (nextPack[uint64(h.Epoch)] > h.Lease.Packs || len(h.Lease.Pinned) > 0):
 			var w *volume.Writer
 			w, err = c.store.Open(ctx, h.Name, volume.Options{Purpose: "gc", KeepsTree: true})
 			if err == nil {
@@ -207,7 +235,7 @@ func (c *collector) pass(ctx context.Context) error {
 	}
 	earlier := c.garbage.Packs
 	c.garbage.Packs = map[string]garbageEntry{}
-	c.result.Waiting, c.result.WaitingBytes, c.result.LiveBytes = 0, 0, 0
+	c.result.Waiting, c.result.WaitingBytes, c.result.WaitingUntil, c.result.LiveBytes = 0, 0, time.Time{}, 0
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(8)
 	for _, p := range m.packs {
@@ -231,6 +259,9 @@ func (c *collector) pass(ctx context.Context) error {
 			c.garbage.Packs[p.ID.String()] = s
 			c.result.Waiting++
 			c.result.WaitingBytes += gain
+			if until := s.Since.Add(c.opts.Grace); until.After(c.result.WaitingUntil) {
+				c.result.WaitingUntil = until
+			}
 			continue
 		}
 		group.Go(func() error { return c.free(ctx, p, s, live) })

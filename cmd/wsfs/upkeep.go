@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -14,40 +13,6 @@ import (
 	"wsfs/internal/storage/objstore"
 	"wsfs/snapshot"
 )
-
-func gcCommand() *cobra.Command {
-	var opts snapshot.GCOptions
-	cmd := &cobra.Command{
-		Use:   "gc",
-		Short: "Free the space that nothing needs any more",
-		Long:  "Free the space that nothing needs any more. Others may work meanwhile.\nGarbage goes once a run finds it still there a grace period after an earlier run did.",
-		Args:  cobra.NoArgs,
-		RunE: withStore(func(cmd *cobra.Command, s *fs.Store, _ []string) error {
-			result, err := snapshot.GC(cmd.Context(), s, opts)
-			if err != nil {
-				return err
-			}
-			return cli.Print(cmd, result, func(w io.Writer) {
-				verb := "freed"
-				if opts.DryRun {
-					verb = "would free"
-				}
-				fmt.Fprintf(w, "%s %s: %s deleted, %d compacted; %s in use\n",
-					verb, cli.Bytes(result.FreedBytes), cli.Count(result.Deleted, "pack"), result.Compacted, cli.Bytes(result.LiveBytes))
-				if result.Waiting > 0 {
-					fmt.Fprintf(w, "%s in %s can go in a later run, after the grace period of %s\n",
-						cli.Bytes(result.WaitingBytes), cli.Count(result.Waiting, "pack"), opts.Grace)
-				}
-				if len(result.Revoked) > 0 {
-					fmt.Fprintf(w, "replaced the silent writers of %s\n", strings.Join(result.Revoked, ", "))
-				}
-			})
-		}),
-	}
-	cli.DurationVar(cmd.Flags(), &opts.Grace, "grace", snapshot.DefaultGrace, "how long garbage stays after it is first found; 0 frees it in one run")
-	cmd.Flags().BoolVar(&opts.DryRun, "dry-run", false, "change nothing, and say what would go")
-	return cmd
-}
 
 func fsckCommand() *cobra.Command {
 	var opts snapshot.CheckOptions

@@ -378,8 +378,10 @@ class Collected:
     dry_run: bool
     deleted: int
     compacted: int
+    repacked: int
     freed_bytes: int
     waiting: int
     waiting_bytes: int
+    waiting_until: datetime | None
     live_bytes: int
     revoked: list[str]
