@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"wsfs/fs"
 	"wsfs/internal/base/lru"
@@ -68,6 +69,14 @@ func Check(ctx context.Context, s *fs.Store, opts CheckOptions) (Checked, error)
 		}
 		for _, name := range names {
 			specs = append(specs, volume.Spec{Workspace: name})
+		}
+		for _, name := range c.store.LocalNames() {
+			// A removed workspace may have left a journal, which this sets aside.
+			if _, listed := slices.BinarySearch(names, name); !listed {
+				if err := inner(s).Replay(ctx, name); err != nil {
+					return c.result, err
+				}
+			}
 		}
 	}
 	for _, spec := range specs {

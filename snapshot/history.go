@@ -11,7 +11,6 @@ package snapshot
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"time"
 	"unicode/utf8"
@@ -156,17 +155,7 @@ func Remove(ctx context.Context, s *fs.Store, spec string) error {
 	if target.Snapshot != "" {
 		return control.RemoveSnapshot(ctx, inner(s), target.Workspace, target.Snapshot)
 	}
-	w, err := inner(s).Open(ctx, target.Workspace, volume.Options{Purpose: "rm"})
-	if err != nil {
-		return err
-	}
-	if err := w.Delete(ctx); err != nil {
-		if w.Closed() {
-			return err
-		}
-		return errors.Join(err, w.Close(context.WithoutCancel(ctx)))
-	}
-	return nil
+	return inner(s).Remove(ctx, target.Workspace)
 }
 
 // read opens a user's spec. The caller closes the Reader.

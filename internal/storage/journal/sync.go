@@ -58,7 +58,8 @@ func (s *segment) sync(through uint64) error {
 	}
 	err := s.call("fdatasync", unix.Fdatasync)
 	if dir := filepath.Dir(s.file.Name()); err == nil && !s.disk.named {
-		err = errors.Join(syncDir(dir), syncDir(filepath.Dir(dir)))
+		workspace := filepath.Dir(dir) // which is as new as its first journal
+		err = errors.Join(syncDir(dir), syncDir(workspace), syncDir(filepath.Dir(workspace)))
 	}
 	if err != nil {
 		s.fail(err)

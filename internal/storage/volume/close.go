@@ -8,6 +8,7 @@ import (
 	"os"
 
 	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/pack"
 )
 
 // Close commits everything and releases the lease. If that fails, the journal
@@ -102,27 +103,21 @@ func (w *Writer) stop(removeJournal bool) {
 			_ = os.RemoveAll(w.local.dir) // an empty journal that stays does no harm
 		}
 		w.local.unlock()
+		w.store.removeEmptyDir(w.name)
 	})
 }
 
 // Delete replaces the workspace by a tombstone and closes the Writer. It fails
 // with ErrInUse, and stays open, while a paused sandbox needs the workspace.
 func (w *Writer) Delete(ctx context.Context) error {
-	snapshots, err := w.Snapshots(ctx)
-	if err != nil {
+	if err := w.checkNotPaused(ctx); err != nil {
 		return err
 	}
-	for _, snapshot := range snapshots {
-		if snapshot.Kind == KindPause {
-			return fmt.Errorf("workspace %s is %w by a paused sandbox (snapshot %s): resume or remove the sandbox first", w.name, ErrInUse, snapshot.Name)
-		}
-	}
 	id := w.Status().ID
-	err = w.closeAs(ctx, func() {
+	err := w.closeAs(ctx, func() {
 		w.head.bury()
 		w.base = Root{}
 	})
-	w.store.removeLocalDir(w.name)
 	if err != nil || !w.Status().Lost {
 		return err
 	}
@@ -130,6 +125,40 @@ func (w *Writer) Delete(ctx context.Context) error {
 		return err
 	}
 	return w.Status().LastError
+}
+
+func (w *Writer) checkNotPaused(ctx context.Context) error {
+	snapshots, err := w.Snapshots(ctx)
+	for _, snapshot := range snapshots {
+		if snapshot.Kind == KindPause {
+			return fmt.Errorf("workspace %s is %w by a paused sandbox (snapshot %s): resume or remove the sandbox first", w.name, ErrInUse, snapshot.Name)
+		}
+	}
+	return err
+}
+
+// Remove deletes a workspace that no writer holds and no paused sandbox needs, even a damaged one.
+func (s *Store) Remove(ctx context.Context, name string) error {
+	opts := Options{Purpose: "rm", Lease: DefaultLease}
+	w, err := s.Open(ctx, name, opts)
+	if err == nil {
+		if err = w.Delete(ctx); err != nil && !w.Closed() {
+			err = errors.Join(err, w.Close(context.WithoutCancel(ctx)))
+		}
+	}
+	if !errors.Is(err, pack.ErrDamaged) {
+		return err
+	}
+	// Take only the lease, which needs neither the log nor the tree.
+	if w, err = s.acquire(ctx, name, opts); err != nil {
+		return err
+	}
+	if err = w.checkNotPaused(ctx); err == nil || errors.Is(err, pack.ErrDamaged) {
+		w.head.bury()
+		_, err = s.putHead(ctx, &w.head)
+	}
+	w.stop(err == nil)
+	return err
 }
 
 // Drop deletes a workspace that has no users' files, whoever holds it. It reads none of its data,
@@ -141,7 +170,6 @@ func (s *Store) Drop(ctx context.Context, name string) error {
 			_, err = s.putHead(ctx, h.successor(Deleted))
 		}
 		if err == nil {
-			defer s.removeLocalDir(name)
 			return s.Replay(ctx, name) // which now only removes its journals here
 		} else if !errors.Is(err, objstore.ErrConflict) {
 			return err

@@ -126,6 +126,7 @@ type Head struct {
 	Name     string    `json:"-"`
 	ETag     string    `json:"-"` // empty if the head has never been stored
 	Modified time.Time `json:"-"`
+	size     int64     // of the object, if it was read
 }
 
 // Takeover is the place at which a replaced writer's journal can be replayed.
@@ -145,16 +146,6 @@ func (h *Head) admit(needed bool) {
 	}
 }
 
-// bury turns the head into a tombstone, which older programs can read too.
-func (h *Head) bury() {
-	if h.Format > FormatVersion {
-		// An older collector may have read the head before a borrowing. A new ID makes it list
-		// the heads again, and so find any fork that has the borrowed tree.
-		h.Format, h.ID = FormatVersion, NewToken()
-	}
-	h.State, h.Snapshots = Deleted, pack.Ref{}
-}
-
 // successor returns a head for a new workspace that replaces h.
 func (h *Head) successor(state State) *Head {
 	return &Head{
@@ -172,6 +163,9 @@ type headLine struct {
 
 // encode returns a line of JSON, Log, and the checksum of both.
 func (h *Head) encode() ([]byte, error) {
+	if h.State == Deleted {
+		return withChecksum(h.tombstoneLine()), nil
+	}
 	line, log := headLine{Head: h}, h.Log
 	if h.Format > FormatVersion {
 		if frame := pack.Compress(log); frame != nil {
@@ -179,9 +173,10 @@ func (h *Head) encode() ([]byte, error) {
 		}
 	}
 	b, err := json.Marshal(line)
-	b = append(append(b, '\n'), log...)
-	return binary.BigEndian.AppendUint32(b, wire.Checksum(0, b)), err
+	return withChecksum(append(append(b, '\n'), log...)), err
 }
+
+func withChecksum(b []byte) []byte { return binary.BigEndian.AppendUint32(b, wire.Checksum(0, b)) }
 
 func decodeHead(data []byte) (h *Head, err error) {
 	text, rest, _ := bytes.Cut(data, []byte{'\n'})
@@ -221,7 +216,12 @@ func decodeUpTo(newest int, doc []byte, into any) error {
 	return nil
 }
 
-const headsPrefix = "heads/"
+const (
+	headsPrefix = "heads/"
+
+	// maxHeadRequests bounds the requests that one call makes for heads at a time.
+	maxHeadRequests = 16
+)
 
 // ReadHead returns the head of a workspace in whatever state it is. A name that
 // has never been used reads as Deleted.
@@ -240,7 +240,7 @@ func (s *Store) ReadHead(ctx context.Context, name string) (*Head, error) {
 	if err != nil {
 		return nil, fmt.Errorf("read the head of workspace %s: %w", name, err)
 	}
-	h.Name, h.ETag, h.Modified = name, info.ETag, info.Modified
+	h.Name, h.ETag, h.Modified, h.size = name, info.ETag, info.Modified, int64(len(data))
 	return h, nil
 }
 
@@ -263,13 +263,13 @@ func (s *Store) LiveHead(ctx context.Context, name string) (*Head, error) {
 	return h, err
 }
 
-// HeadNames returns the name of every head, without reading any.
+// HeadNames returns the name of every workspace, without reading any head. It may also return some
+// that are pending, or that the last release has removed.
 func (s *Store) HeadNames(ctx context.Context) ([]string, error) {
 	return s.namesStarting(ctx, "")
 }
 
-// InternalNames returns the names that InternalName has made for a purpose, whatever
-// the state of their heads.
+// InternalNames is HeadNames for the names that InternalName has made for a purpose.
 func (s *Store) InternalNames(ctx context.Context, purpose string) ([]string, error) {
 	return s.namesStarting(ctx, InternalName(purpose, ""))
 }
@@ -277,13 +277,15 @@ func (s *Store) InternalNames(ctx context.Context, purpose string) ([]string, er
 func (s *Store) namesStarting(ctx context.Context, prefix string) (names []string, err error) {
 	infos, err := s.objects.List(ctx, s.Key(headsPrefix+prefix))
 	for _, info := range infos {
-		names = append(names, strings.TrimPrefix(info.Key, s.Key(headsPrefix)))
+		if !IsTombstone(info) {
+			names = append(names, strings.TrimPrefix(info.Key, s.Key(headsPrefix)))
+		}
 	}
 	return names, err
 }
 
-// Heads returns every head, in any state and internal ones too, by name. A head in known
-// is not read again if it has not changed.
+// Heads returns every head, in any state and internal ones too, by name. It reads neither
+// tombstones, nor a head in known that has not changed.
 func (s *Store) Heads(ctx context.Context, known []*Head) ([]*Head, error) {
 	infos, err := s.objects.List(ctx, s.Key(headsPrefix))
 	if err != nil {
@@ -295,11 +297,15 @@ func (s *Store) Heads(ctx context.Context, known []*Head) ([]*Head, error) {
 	}
 	heads := make([]*Head, len(infos))
 	group, ctx := errgroup.WithContext(ctx)
-	group.SetLimit(16)
+	group.SetLimit(maxHeadRequests)
 	for i, info := range infos {
 		name := strings.TrimPrefix(info.Key, s.Key(headsPrefix))
 		heads[i] = byName[name]
-		if heads[i] == nil || heads[i].ETag != info.ETag {
+		switch {
+		case heads[i] != nil && heads[i].ETag == info.ETag:
+		case IsTombstone(info):
+			heads[i] = listedTombstone(name, info)
+		default:
 			group.Go(func() (err error) {
 				heads[i], err = s.readStoredHead(ctx, name)
 				return err
@@ -320,6 +326,12 @@ func (s *Store) putHead(ctx context.Context, h *Head) (found *Head, err error) {
 	return s.putEncodedHead(ctx, h, data)
 }
 
+// isVersion reports whether h is what a PUT of other has stored. A tombstone has no Seq, since it is
+// the last version of its epoch.
+func (h *Head) isVersion(other *Head) bool {
+	return h.Epoch == other.Epoch && h.State == other.State && (h.Seq == other.Seq || h.State == Deleted)
+}
+
 // putEncodedHead is putHead for a caller that has the result of h.encode.
 func (s *Store) putEncodedHead(ctx context.Context, h *Head, data []byte) (found *Head, err error) {
 	etag, err := s.objects.Put(ctx, s.Key(headsPrefix+h.Name), data, objstore.Condition{Absent: h.ETag == "", ETag: h.ETag})
@@ -327,7 +339,7 @@ func (s *Store) putEncodedHead(ctx context.Context, h *Head, data []byte) (found
 		if found, err = s.readStoredHead(ctx, h.Name); err != nil {
 			return nil, err
 		}
-		if found.Epoch != h.Epoch || found.Seq != h.Seq {
+		if !found.isVersion(h) {
 			return found, objstore.ErrConflict
 		}
 		etag = found.ETag

@@ -28,8 +28,19 @@ func (s *Store) journalDir(name string, id Token) string {
 	return filepath.Join(s.localDir(name), journalPrefix+id.String())
 }
 
-// removeLocalDir tidies up after a workspace that is deleted, unless it still has journals here.
-func (s *Store) removeLocalDir(name string) { _ = os.Remove(s.localDir(name)) }
+// removeEmptyDir removes a workspace's directory if nothing is in it. So a host keeps nothing of a
+// workspace that it has closed, wherever that is removed later. If another process has the
+// directory's lock, that one does it.
+func (s *Store) removeEmptyDir(name string) {
+	if lock, _ := lockDir(s.localDir(name)); lock != nil {
+		unlockJournalList(lock)
+	}
+}
+
+func unlockJournalList(lock *os.File) {
+	_ = unix.Rmdir(lock.Name()) // fails unless it is empty
+	(&localJournal{lock: lock}).unlock()
+}
 
 // lockDir returns nil and no error if the directory is locked or gone.
 func lockDir(dir string) (*os.File, error) {
@@ -44,6 +55,11 @@ func lockDir(dir string) (*os.File, error) {
 			err = nil
 		}
 		return nil, errors.Join(err, f.Close())
+	}
+	// The last holder of the lock may have removed the directory.
+	locked, _ := f.Stat()
+	if there, _ := os.Stat(dir); !os.SameFile(locked, there) {
+		return nil, f.Close()
 	}
 	return f, nil
 }
@@ -62,6 +78,16 @@ func (s *Store) newJournal(name string) (*localJournal, error) {
 		return nil, fmt.Errorf("make the journal %s: %w", j.dir, err)
 	}
 	return j, nil
+}
+
+// moveJournal gives a journal to another workspace.
+func (s *Store) moveJournal(ctx context.Context, j *localJournal, name string) error {
+	done, err := s.lockJournalList(ctx, name)
+	if err != nil {
+		return err
+	}
+	defer done()
+	return os.Rename(j.dir, s.journalDir(name, j.id))
 }
 
 // unlock may be called again, though not at the same time.
@@ -145,12 +171,13 @@ func (s *Store) UnstoredFiles(ctx context.Context, name string) ([]string, error
 }
 
 // lockJournalList keeps local processes from examining a workspace's journals at the same
-// time. Each would take the journals that the other has locked for live ones. Correctness
-// does not depend on this lock: after ten seconds the caller goes ahead, and the lease
-// decides.
+// time. Each would take the journals that the other has locked for live ones. It also keeps
+// the workspace's directory from being removed. Correctness does not depend on this lock: after
+// ten seconds the caller goes ahead, and the lease decides.
 func (s *Store) lockJournalList(ctx context.Context, name string) (done func(), err error) {
 	for start := time.Now(); time.Since(start) < 10*time.Second; {
-		if err := os.MkdirAll(s.localDir(name), 0o700); err != nil {
+		// MkdirAll reports ErrExist if another process makes and removes the directory meanwhile.
+		if err := os.MkdirAll(s.localDir(name), 0o700); err != nil && !errors.Is(err, os.ErrExist) {
 			return nil, fmt.Errorf("make the journal's directory: %w", err)
 		}
 		lock, err := lockDir(s.localDir(name))
@@ -158,7 +185,7 @@ func (s *Store) lockJournalList(ctx context.Context, name string) (done func(), 
 			return nil, err
 		}
 		if lock != nil {
-			return (&localJournal{lock: lock}).unlock, nil
+			return func() { unlockJournalList(lock) }, nil
 		}
 		if err := sleep(ctx, 5*time.Millisecond); err != nil {
 			return nil, err

@@ -74,7 +74,10 @@ func (s *Store) Stranded() (paths []string) {
 
 // HasDeadJournal reports whether Replay has, or may have, something left to store.
 func (s *Store) HasDeadJournal(ctx context.Context, name string) bool {
-	if entries, _ := os.ReadDir(s.localDir(name)); len(entries) == 0 {
+	if entries, err := os.ReadDir(s.localDir(name)); len(entries) == 0 {
+		if err == nil {
+			s.removeEmptyDir(name) // a crash or the last release has left it
+		}
 		return false
 	}
 	found, err := s.deadJournals(ctx, name)
@@ -98,6 +101,7 @@ func (s *Store) recoverOthers(ctx context.Context, name string, opts Options) (m
 	if err != nil {
 		return nil, err
 	}
+	defer s.removeEmptyDir(name)
 	defer found.unlock()
 	for _, j := range found.dead {
 		target, err := s.recoverJournal(ctx, name, j, opts)
@@ -127,7 +131,7 @@ func RecoveryName(workspace string, journalID Token) string {
 	return visible[:min(len(visible), maxName-len(suffix))] + suffix
 }
 
-// RecoveryNames returns the recovery workspaces of one that has no users' files, in any state.
+// RecoveryNames is HeadNames for the recovery workspaces of one that has no users' files.
 func (s *Store) RecoveryNames(ctx context.Context, workspace string) ([]string, error) {
 	return s.namesStarting(ctx, workspace+recoveredInfix)
 }
@@ -173,10 +177,7 @@ func (s *Store) recoverJournal(ctx context.Context, name string, j *localJournal
 	if err != nil && !errors.Is(err, ErrExists) {
 		return "", err
 	}
-	if err := os.MkdirAll(s.localDir(target), 0o700); err != nil {
-		return "", err
-	}
-	if err := os.Rename(j.dir, s.journalDir(target, j.id)); err != nil {
+	if err := s.moveJournal(ctx, j, target); err != nil {
 		return "", err
 	}
 	j.unlock()
