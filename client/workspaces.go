@@ -65,6 +65,8 @@ type File struct {
 type GCOptions struct {
 	GraceSeconds *float64 `json:"grace_seconds,omitempty" minimum:"0" maximum:"31536000" doc:"How long garbage stays after it is first found; an hour by default"`
 	DryRun       bool     `json:"dry_run,omitempty"`
+
+	PurgeVersions bool `json:"purge_versions,omitempty" doc:"Also remove the old versions of the namespace's objects from a versioned bucket; for operators only"`
 }
 
 // Collected is the result of GC.
@@ -79,6 +81,12 @@ type Collected struct {
 	WaitingUntil time.Time `json:"waiting_until,omitzero" doc:"The time from which a collection frees all of that"`
 	LiveBytes    int64     `json:"live_bytes"`
 	Revoked      []string  `json:"revoked,omitempty" doc:"Workspaces whose unresponsive writer was replaced"`
+
+	Versioning     string `json:"versioning,omitempty" doc:"enabled or suspended if the bucket keeps old versions; freed_bytes is then only what has left the bucket"`
+	VersionBytes   int64  `json:"version_bytes,omitempty" doc:"What old versions still keep in the namespace"`
+	PurgedVersions int64  `json:"purged_versions,omitempty"`
+	VersionsNote   string `json:"versions_note,omitempty" doc:"That in words, with anything that the bucket has refused"`
+	LifecycleRule  string `json:"lifecycle_rule,omitempty" doc:"The JSON of a rule that would remove old versions, if the bucket lacks one"`
 }
 
 // Restored is the result of Restore.

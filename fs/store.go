@@ -103,6 +103,7 @@ func (s *Store) List(ctx context.Context) ([]Workspace, error) {
 	if err != nil {
 		return nil, err
 	}
+	control.ClearRemoved(ctx, s.inner(), heads...)
 	list := []Workspace{}
 	for _, h := range heads {
 		if h.State != volume.Live || volume.IsInternal(h.Name) {

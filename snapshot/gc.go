@@ -16,6 +16,7 @@ import (
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/pack"
 	"wsfs/internal/storage/volume"
+	"wsfs/internal/workspace/control"
 	"wsfs/internal/workspace/transfer"
 )
 
@@ -33,6 +34,9 @@ type GCOptions struct {
 	// Unattended never replaces a writer, however long it has been silent: it may be a VM
 	// that waits for its daemon. What such a writer has uploaded then stays.
 	Unattended bool
+	// PurgeVersions also removes, from a versioned bucket, the old versions and delete markers of
+	// the namespace's own objects. Those may be somebody's backup.
+	PurgeVersions bool
 }
 
 // Collected is the result of GC.
@@ -53,6 +57,17 @@ type Collected struct {
 	// Revoked names the workspaces whose writer had gone silent with unfinished
 	// uploads, and was replaced.
 	Revoked []string `json:"revoked,omitempty"`
+
+	// Versioning is "enabled" or "suspended" if the bucket keeps old versions. Deleting a pack then
+	// frees nothing by itself, and FreedBytes is only what has left the bucket.
+	Versioning string `json:"versioning,omitempty"`
+	// VersionBytes is what old versions still keep in the namespace.
+	VersionBytes   int64 `json:"version_bytes,omitempty"`
+	PurgedVersions int64 `json:"purged_versions,omitempty"`
+	// VersionsNote says that in words, with anything that the bucket has refused.
+	VersionsNote string `json:"versions_note,omitempty"`
+	// LifecycleRule is the JSON of a rule that would remove old versions, if the bucket lacks one.
+	LifecycleRule string `json:"lifecycle_rule,omitempty"`
 }
 
 // minGain is the least that compacting a pack must free. Below it, the extra
@@ -80,6 +95,17 @@ func newCollector(s *volume.Store, opts GCOptions) (*collector, error) {
 
 // run does one collection. The caller is within withLease.
 func (c *collector) run(ctx context.Context) error {
+	return c.withVersions(ctx, func() error {
+		if err := c.collect(ctx); err != nil {
+			return err
+		}
+		err := c.store.TidyRemoved(ctx, c.heads)
+		control.ClearRemoved(ctx, c.store, c.heads...)
+		return err
+	})
+}
+
+func (c *collector) collect(ctx context.Context) error {
 	if !c.opts.DryRun {
 		if err := c.dropAbandoned(ctx); err != nil {
 			return err
@@ -105,6 +131,7 @@ type collector struct {
 	store   *volume.Store
 	opts    GCOptions
 	garbage garbageList
+	heads   []*volume.Head // as dropAbandoned found them
 
 	mu     sync.Mutex
 	result Collected
@@ -171,6 +198,7 @@ func (c *collector) dropAbandoned(ctx context.Context) error {
 	if err := errors.Join(packsErr, headsErr, pinsErr); err != nil {
 		return err
 	}
+	c.heads = heads
 	nextPack := map[uint64]uint32{}
 	for _, p := range packs {
 		nextPack[p.ID.Epoch] = max(nextPack[p.ID.Epoch], p.ID.Seq+1)

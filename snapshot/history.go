@@ -155,7 +155,11 @@ func Remove(ctx context.Context, s *fs.Store, spec string) error {
 	if target.Snapshot != "" {
 		return control.RemoveSnapshot(ctx, inner(s), target.Workspace, target.Snapshot)
 	}
-	return inner(s).Remove(ctx, target.Workspace)
+	if err := inner(s).Remove(ctx, target.Workspace); err != nil {
+		return err
+	}
+	control.ClearRemoved(ctx, inner(s), &volume.Head{Name: target.Workspace, State: volume.Deleted})
+	return nil
 }
 
 // read opens a user's spec. The caller closes the Reader.

@@ -15,6 +15,7 @@ import (
 	"wsfs/internal/cli"
 	"wsfs/internal/fuse/keeper"
 	"wsfs/internal/storage/volume"
+	"wsfs/internal/workspace/control"
 )
 
 // To mount in the background, this program runs itself again with the same arguments and
@@ -77,7 +78,7 @@ func (r report) send(reports *os.File) error {
 // withLogFile runs do with the mount's log file, and gives its error to whoever waits
 // for a report, or else to that log.
 func withLogFile(cfg volume.Config, logName string, reports *os.File, do func(cfg volume.Config, logPath string) error) error {
-	log, err := openLog(filepath.Join(cfg.StateDir, "logs", logName+".log"))
+	log, err := openLog(control.LogPath(cfg.StateDir, logName))
 	if err == nil {
 		cfg.Log = cli.LogTo(log)
 		err = do(cfg, log.path)
@@ -131,6 +132,7 @@ func (l *logFile) open() (err error) {
 	if l.file, err = os.OpenFile(l.path, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600); err != nil {
 		return err
 	}
+	_ = syscall.Flock(int(l.file.Fd()), syscall.LOCK_SH|syscall.LOCK_NB) // see control.LogPath
 	return debug.SetCrashOutput(l.file, debug.CrashOptions{})
 }
 

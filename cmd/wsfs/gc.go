@@ -39,10 +39,12 @@ func gcCommand() *cobra.Command {
 				if len(result.Revoked) > 0 {
 					fmt.Fprintf(w, "replaced the silent writers of %s\n", strings.Join(result.Revoked, ", "))
 				}
+				printPurge(w, result)
 			})
 		}),
 	}
 	cli.DurationVar(cmd.Flags(), &opts.Grace, "grace", snapshot.DefaultGrace, "how long garbage stays after it is first found; 0 frees it in one run")
 	cmd.Flags().BoolVar(&opts.DryRun, "dry-run", false, "change nothing, and say what would go")
+	cmd.Flags().BoolVar(&opts.PurgeVersions, "purge-versions", false, "on a versioned bucket, also remove the old versions of this namespace's objects, for good")
 	return cmd
 }

@@ -147,6 +147,9 @@ func (s *server) listFiles(ctx context.Context, in *listFilesInput) ([]client.Fi
 func (s *server) collect(ctx context.Context, in *struct{ Body *client.GCOptions }) (client.Collected, error) {
 	opts := snapshot.GCOptions{Grace: snapshot.DefaultGrace}
 	if in.Body != nil {
+		if opts.PurgeVersions = in.Body.PurgeVersions; opts.PurgeVersions && !callOf(ctx).operator {
+			return client.Collected{}, newProblem(client.CodeForbidden, "old versions may be the operator's backup, so only an operator's key can purge them")
+		}
 		if opts.DryRun = in.Body.DryRun; in.Body.GraceSeconds != nil {
 			opts.Grace = time.Duration(*in.Body.GraceSeconds * float64(time.Second))
 		}

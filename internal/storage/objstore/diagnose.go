@@ -57,6 +57,7 @@ func Diagnose(ctx context.Context, cfg Config) []Check {
 	if !r.add("contents", detail, markerErr) {
 		return r
 	}
+	r.addVersions(ctx, b)
 	// The probe is encrypted like any other object.
 	err = s.checkConditions(ctx)
 	if errors.Is(err, ErrEncryption) {

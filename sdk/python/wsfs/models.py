@@ -385,3 +385,8 @@ class Collected:
     waiting_until: datetime | None
     live_bytes: int
     revoked: list[str]
+    versioning: str
+    version_bytes: int
+    purged_versions: int
+    versions_note: str
+    lifecycle_rule: str

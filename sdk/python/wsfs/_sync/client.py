@@ -252,9 +252,14 @@ class Client:
     def workspaces(self) -> list[WorkspaceInfo]:
         return _wire.decode(list[WorkspaceInfo], self._api.call("GET", "/workspaces"))
 
-    def gc(self, *, grace_seconds: float | None = None, dry_run: bool = False) -> Collected:
-        """Deletes the data that nothing in the namespace uses."""
-        body = {"grace_seconds": grace_seconds, "dry_run": dry_run}
+    def gc(
+        self, *, grace_seconds: float | None = None, dry_run: bool = False, purge_versions: bool = False
+    ) -> Collected:
+        """Deletes the data that nothing in the namespace uses.
+
+        `purge_versions` also removes its old versions from a versioned bucket, and needs an operator's key.
+        """
+        body = {"grace_seconds": grace_seconds, "dry_run": dry_run, "purge_versions": purge_versions or None}
         return _wire.decode(Collected, self._api.call("POST", "/gc", json=body, kind="bulk"))
 
     def images(self) -> list[Image]:
