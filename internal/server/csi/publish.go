@@ -62,9 +62,7 @@ func (n *node) NodePublishVolume(ctx context.Context, req *pb.NodePublishVolumeR
 	return &pb.NodePublishVolumeResponse{}, v.bind(target)
 }
 
-// bind makes sure that the mount on the staging path is visible at target. It mounts over a dead
-// mount rather than removing it first. Otherwise a container could start on the bare directory, and
-// write to the node's disk without noticing.
+// bind makes sure that the mount on the staging path is visible at target.
 func (v *staged) bind(target string) error {
 	there, err := inspect(v.Volume, target)
 	if err != nil || there == alive {
@@ -73,24 +71,23 @@ func (v *staged) bind(target string) error {
 	// Set the attributes before attaching the mount, because a remount would not reach its copies
 	// outside this container. Make the mount private, or a mount that later covers it would
 	// propagate to the other targets with this target's attributes.
-	tree, err := unix.OpenTree(unix.AT_FDCWD, v.Path, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+	tree, err := copyMount(v.Path)
 	if err == nil {
-		defer unix.Close(tree) //nolint:errcheck // nothing was written
-		err = unix.MountSetattr(tree, "", unix.AT_EMPTY_PATH, &unix.MountAttr{Attr_set: v.Targets[target].Attributes, Propagation: unix.MS_PRIVATE})
+		defer tree.close()
+		err = unix.MountSetattr(int(tree), "", unix.AT_EMPTY_PATH, &unix.MountAttr{Attr_set: v.Targets[target].Attributes, Propagation: unix.MS_PRIVATE})
 	}
 	if err != nil {
 		return fmt.Errorf("bind %s, which needs Linux 5.12 and the capability SYS_ADMIN: %w", v.Path, err)
 	}
 	// The mount may die or be removed at any moment.
 	var st unix.Statfs_t
-	if err := unix.Fstatfs(tree, &st); err != nil || st.Type != unix.FUSE_SUPER_MAGIC {
+	if err := unix.Fstatfs(int(tree), &st); err != nil || st.Type != unix.FUSE_SUPER_MAGIC {
 		return status.Errorf(codes.Unavailable, "the mount of volume %s on %s has ended: try again", v.Volume, v.Path)
 	}
-	if there == absent {
-		err = os.MkdirAll(target, 0o750)
-	}
-	if err == nil {
-		err = unix.MoveMount(tree, "", unix.AT_FDCWD, target, unix.MOVE_MOUNT_F_EMPTY_PATH)
+	if there == dead {
+		err = replaceDead(v.Volume, target, tree)
+	} else if err = os.MkdirAll(target, 0o750); err == nil {
+		err = tree.attach(target)
 	}
 	if err != nil {
 		return fmt.Errorf("publish volume %s on %s: %w", v.Volume, target, err)
@@ -114,7 +111,7 @@ func (n *node) NodeUnpublishVolume(_ context.Context, req *pb.NodeUnpublishVolum
 	} else if v != nil && v.Path == target {
 		return nil, invalid("the target path is the staging path")
 	}
-	for { // each repair has added a mount
+	for { // a repair may have had to cover a dead mount
 		if there, err := inspect(req.VolumeId, target); err != nil {
 			return nil, err
 		} else if there == absent {

@@ -63,7 +63,7 @@ func (n *node) repair(ctx context.Context, v *staged) error {
 		err = errors.Join(err, v.bind(target))
 	}
 	if err == nil {
-		n.store.Log().Warn("repaired a volume; the containers that were using it must restart", "volume", v.Volume, "targets", targets)
+		n.store.Log().Warn("repaired a volume; containers that use it without mount propagation must restart", "volume", v.Volume, "targets", targets)
 	}
 	return err
 }

@@ -70,7 +70,7 @@ func TestNodeRestarts(t *testing.T) {
 	node.start("first")
 	repaired()
 	expect(t, "the file from the journal", u.read("killed"), "text")
-	expect(t, "the target was never bare: the dead mount is still beneath", mountsOn(u.target("pod")), 2)
+	expect(t, "the mounts on the target", mountsOn(u.target("pod")), 1)
 	usage := must(node.NodeGetVolumeStats(t.Context(), &pb.NodeGetVolumeStatsRequest{VolumeId: "v", VolumePath: u.target("pod")})).Usage
 	expect(t, "the capacity", usage[0].Total, 1<<20)
 
@@ -85,9 +85,7 @@ func TestNodeRestarts(t *testing.T) {
 
 	t.Log("after a reboot the journal is stored, and the volume is free")
 	writeAndDie("rebooted")
-	for range mountsOn(u.target("pod")) {
-		node.check(unix.Unmount(u.target("pod"), unix.MNT_DETACH))
-	}
+	node.check(unix.Unmount(u.target("pod"), unix.MNT_DETACH))
 	node.check(unix.Unmount(u.staging, unix.MNT_DETACH))
 	node.start("first")
 	testenv.Eventually(t, "the journal to be stored", func() bool { return stored("rebooted") == "text" })
