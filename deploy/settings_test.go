@@ -15,6 +15,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"wsfs/internal/testenv"
+	"wsfs/sandbox/vmm"
 )
 
 const unitFile = "wsfs-snapd.service"
@@ -28,10 +29,14 @@ type object struct {
 		Job      struct {
 			Spec struct{ Template struct{ Spec pod } }
 		} `yaml:"jobTemplate"`
+		Scopes struct {
+			Match []struct{ Values []string } `yaml:"matchExpressions"`
+		} `yaml:"scopeSelector"`
 	}
 }
 
 type pod struct {
+	Priority   string `yaml:"priorityClassName"`
 	Containers []container
 	Volumes    []struct {
 		Name     string
@@ -172,5 +177,30 @@ func TestJournalsOutliveTheirPods(t *testing.T) {
 	}
 	if len(onHost) != 2 {
 		t.Errorf("snapd and the node plugin must each have a state directory on the host; found %v", onHost)
+	}
+}
+
+func TestAQuotaCoversEachPriorityClass(t *testing.T) {
+	var covered []string
+	for _, o := range objects() {
+		for _, match := range o.Spec.Scopes.Match {
+			covered = append(covered, match.Values...)
+		}
+	}
+	for _, o := range objects() {
+		class := o.Spec.Template.Spec.Priority
+		if o.Kind == "DaemonSet" && class != "system-node-critical" {
+			t.Errorf("the kubelet may evict %s, whose class is %q", o.Metadata.Name, class)
+		}
+		if strings.HasPrefix(class, "system-") && !slices.Contains(covered, class) {
+			t.Errorf("no quota covers %s, the class of %s", class, o.Metadata.Name)
+		}
+	}
+}
+
+// TestConformance runs this baseline on both drivers.
+func TestTheCPUModelSuitsBothDrivers(t *testing.T) {
+	if got := matches(`--cpu-model=(\S+)`, read("kubernetes/snapd.yaml")); !slices.Equal(got, []string{vmm.BaselineV2}) {
+		t.Errorf("snapd's pods have the CPU model %q", got)
 	}
 }

@@ -18,6 +18,8 @@ spec:
       labels:
         app.kubernetes.io/name: snapd
     spec:
+      # The kubelet evicts no pod of this class. An eviction leaves no time to pause the sandboxes.
+      priorityClassName: system-node-critical
       nodeSelector:
         kubernetes.io/os: linux
         kubernetes.io/arch: amd64
@@ -35,7 +37,7 @@ spec:
             - --metrics-listen=:9555
             - --advertise=http://$(POD_IP):5555 # with IPv6, http://[$(POD_IP)]:5555
             - --host-name=$(NODE_NAME)
-            - --cpu-model=x86-64-v3 # so that a sandbox can resume on a node with another CPU
+            - --cpu-model=x86-64-v2 # so that a sandbox can resume on a node with another CPU, with either driver
           envFrom:
             - secretRef:
                 name: wsfs-store
@@ -88,8 +90,8 @@ spec:
                 command: [snapd, drain]
           securityContext:
             privileged: true # the only way for a container to open a host's device
-          # The VMs run in this container, so request what they will use. Set no memory limit: on reaching it, the
-          # kernel would kill them all.
+          # The VMs run in this container, so request what they will use. Set no memory limit: one OOM kill takes
+          # them all, unless the kubelet has singleProcessOOMKill.
           resources:
             requests:
               cpu: "1"
