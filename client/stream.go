@@ -71,3 +71,36 @@ func (c *Client) download(ctx context.Context, path string, dst io.Writer) (taru
 	}
 	return end.Summary, nil
 }
+
+// readArray gets a JSON array, and calls fn for each item as it arrives, while fn returns true.
+func readArray[T any](ctx context.Context, c *Client, path string, fn func(T) bool) error {
+	reply, err := c.send(ctx, http.MethodGet, path, nil)
+	if err != nil {
+		return err
+	}
+	defer reply.Body.Close()
+	items := json.NewDecoder(reply.Body)
+	expect := func(want json.Delim) error {
+		token, err := items.Token()
+		if err == nil && token != want {
+			return errors.New("it is not a list")
+		}
+		return err
+	}
+	for err = expect('['); err == nil && items.More(); {
+		var item T
+		if err = items.Decode(&item); err == nil && !fn(item) {
+			return nil
+		}
+	}
+	if err == nil {
+		err = expect(']')
+	}
+	if errors.Is(err, io.EOF) {
+		err = io.ErrUnexpectedEOF
+	}
+	if err != nil {
+		return fmt.Errorf("read snapd's reply: %w", err)
+	}
+	return nil
+}

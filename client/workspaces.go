@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"io"
+	"iter"
 	"net/http"
 	"time"
 )
@@ -130,13 +131,31 @@ func (c *Client) Restore(ctx context.Context, workspace, snapshot string) (Resto
 	return call[Restored](ctx, c, http.MethodPost, route("workspaces", workspace, "restore"), map[string]string{"snapshot": snapshot})
 }
 
-// Diff returns what changed from one spec to another, by path.
-func (c *Client) Diff(ctx context.Context, from, to string) ([]Change, error) {
-	changes, err := call[[]Change](ctx, c, http.MethodGet, route("workspaces", from, "diff")+"?"+query(map[string]any{"to": to}).Encode(), nil)
-	for i, change := range changes {
-		changes[i].Path, changes[i].From = cmp.Or(string(change.RawPath), change.Path), cmp.Or(string(change.RawFrom), change.From)
+// Changes yields what changed from one spec to another, by path, as it arrives. It stops after
+// yielding an error, and the changes are then not all there are.
+func (c *Client) Changes(ctx context.Context, from, to string) iter.Seq2[Change, error] {
+	return func(yield func(Change, error) bool) {
+		path := route("workspaces", from, "diff") + "?" + query(map[string]any{"to": to}).Encode()
+		err := readArray(ctx, c, path, func(change Change) bool {
+			change.Path, change.From = cmp.Or(string(change.RawPath), change.Path), cmp.Or(string(change.RawFrom), change.From)
+			return yield(change, nil)
+		})
+		if err != nil {
+			yield(Change{}, err)
+		}
 	}
-	return changes, err
+}
+
+// Diff returns all of Changes at once.
+func (c *Client) Diff(ctx context.Context, from, to string) ([]Change, error) {
+	changes := []Change{}
+	for change, err := range c.Changes(ctx, from, to) {
+		if err != nil {
+			return nil, err
+		}
+		changes = append(changes, change)
+	}
+	return changes, nil
 }
 
 // ReadDir lists a directory of spec by name, or describes another kind of file.

@@ -115,33 +115,59 @@ type Change struct {
 	FromBase64 string `json:"from_base64,omitempty"`
 }
 
-// Diff returns what changed from one spec to another, by path. Between trees
-// that share history, it costs as much as the change.
-func Diff(ctx context.Context, s *fs.Store, from, to string) ([]Change, error) {
+func changeOf(d vfs.Difference) Change {
+	c := Change{Path: d.Path, Kind: "modified", Type: typeNames[d.After.Type()], From: d.From, Fields: d.Fields}
+	switch {
+	case d.From != "":
+		c.Kind = "renamed"
+	case d.Before.Mode == 0:
+		c.Kind = "added"
+	case d.After.Mode == 0:
+		c.Kind, c.Type = "removed", typeNames[d.Before.Type()]
+	}
+	c.PathBase64, c.FromBase64 = rawname.Base64(c.Path), rawname.Base64(c.From)
+	return c
+}
+
+// EachChange calls fn for what changed from one spec to another, by path. Between trees that share
+// history, it costs as much as the change. Its memory is bounded: a long list is sorted in the state
+// directory. If it fails, fn may have had only some of the changes.
+func EachChange(ctx context.Context, s *fs.Store, from, to string, fn func(Change) error) error {
 	before, err := read(ctx, s, from)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer before.Close()
 	after, err := read(ctx, s, to)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer after.Close()
-	found, err := vfs.Diff(ctx, before, after)
-	changes := make([]Change, len(found))
-	for i, d := range found {
-		c := Change{Path: d.Path, Kind: "modified", Type: typeNames[d.After.Type()], From: d.From, Fields: d.Fields}
-		switch {
-		case d.From != "":
-			c.Kind = "renamed"
-		case d.Before.Mode == 0:
-			c.Kind = "added"
-		case d.After.Mode == 0:
-			c.Kind, c.Type = "removed", typeNames[d.Before.Type()]
-		}
-		c.PathBase64, c.FromBase64 = rawname.Base64(c.Path), rawname.Base64(c.From)
-		changes[i] = c
+	differ, err := vfs.Diff(ctx, before, after)
+	if err != nil {
+		return err
 	}
-	return changes, err
+	defer differ.Close()
+	for {
+		d, found, err := differ.Next()
+		if !found {
+			return err
+		}
+		if err := fn(changeOf(d)); err != nil {
+			return err
+		}
+	}
+}
+
+// Diff returns all the changes of EachChange at once.
+func Diff(ctx context.Context, s *fs.Store, from, to string) ([]Change, error) {
+	changes := []Change{}
+	err := EachChange(ctx, s, from, to, func(c Change) error {
+		changes = append(changes, c)
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	return changes, nil
 }

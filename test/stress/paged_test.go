@@ -97,11 +97,14 @@ func TestComparisonsGoByContentAndNotByHowItIsStored(t *testing.T) {
 			compared = compared || d.Content
 			return nil
 		}))
-		diff, err := vfs.Diff(ctx, s.AtRoot(c.a), s.AtRoot(c.b))
+		differ, err := vfs.Diff(ctx, s.AtRoot(c.a), s.AtRoot(c.b))
+		must(t, err)
+		diff, _, err := differ.Next()
+		differ.Close()
 		a, errA := vfs.At(s, c.a).Fingerprint(ctx, "file")
 		b, errB := vfs.At(s, c.b).Fingerprint(ctx, "file")
 		must(t, errors.Join(err, errA, errB))
-		if diffed := slices.Contains(diff[0].Fields, "content"); compared != c.differ || diffed != c.differ || (a != b) != c.differ {
+		if diffed := slices.Contains(diff.Fields, "content"); compared != c.differ || diffed != c.differ || (a != b) != c.differ {
 			t.Errorf("%s: Compare %v, Diff %v, Fingerprint %v", name, compared, diffed, a != b)
 		}
 	}

@@ -1,12 +1,14 @@
 package api
 
 import (
+	"bufio"
 	"context"
 	"encoding/json"
 	"errors"
 	"io"
 	"net/http"
 	"reflect"
+	"strings"
 	"sync"
 	"time"
 
@@ -20,6 +22,10 @@ import (
 const (
 	binaryType = "application/octet-stream"
 	eventsType = "application/x-ndjson"
+	jsonType   = "application/json"
+
+	// arrayBuffer is how much of a streamed array is sent at a time.
+	arrayBuffer = 64 << 10
 
 	// stallLimit ends a transfer of an archive or a file that the caller has
 	// stopped moving, since it holds a lease or a pin.
@@ -113,14 +119,41 @@ func (d *download) Write(b []byte) (int, error) {
 	return n, err
 }
 
-// byteStream adds an operation whose reply is bytes. A failure after the first
-// of them breaks the connection, so that no caller takes a part for the whole.
+// byteStream adds an operation whose reply is bytes.
 func byteStream[In any](s *server, op huma.Operation, handle func(context.Context, *In, *download) error) {
 	op.Responses = map[string]*huma.Response{"200": {Description: "The bytes", Content: binaryContent()}, "default": s.errorReply()}
+	registerDownload(s, op, binaryType, handle)
+}
+
+// arrayStream adds an operation whose reply is a JSON array of any length. The array is closed
+// only if the handler succeeds.
+func arrayStream[In, Item any](s *server, op huma.Operation, handle func(context.Context, *In, func(Item) error) error) {
+	array := map[string]*huma.MediaType{jsonType: {Schema: s.schema(reflect.TypeFor[[]Item]())}}
+	op.Responses = map[string]*huma.Response{"200": {Description: "OK", Content: array}, "default": s.errorReply()}
+	registerDownload(s, op, jsonType, func(ctx context.Context, in *In, reply *download) error {
+		out, before := bufio.NewWriterSize(reply, arrayBuffer), "["
+		items := json.NewEncoder(out)
+		items.SetEscapeHTML(false)
+		err := handle(ctx, in, func(item Item) error {
+			_, _ = out.WriteString(before) // the next write repeats any error
+			before = ","
+			return items.Encode(item)
+		})
+		if err != nil {
+			return err
+		}
+		_, _ = out.WriteString(strings.TrimSuffix(before, ",") + "]\n") // and so does Flush
+		return out.Flush()
+	})
+}
+
+// registerDownload adds an operation whose reply is streamed. A failure after its first byte
+// breaks the connection, so that no caller takes a part for the whole.
+func registerDownload[In any](s *server, op huma.Operation, kind string, handle func(context.Context, *In, *download) error) {
 	register(s, op, func(ctx context.Context, in *In) (*huma.StreamResponse, error) {
 		return &huma.StreamResponse{Body: func(hctx huma.Context) {
 			_, w := humago.Unwrap(hctx)
-			out := &download{w: w, kind: binaryType}
+			out := &download{w: w, kind: kind}
 			err := s.atHolder(ctx, func() error { return handle(ctx, in, out) })
 			if err != nil && !out.begun {
 				s.translate(op.OperationID, err).write(w)
@@ -170,6 +203,6 @@ func (s *server) schema(t reflect.Type) *huma.Schema {
 }
 
 func (s *server) errorReply() *huma.Response {
-	content := map[string]*huma.MediaType{"application/json": {Schema: s.schema(reflect.TypeFor[problem]())}}
+	content := map[string]*huma.MediaType{jsonType: {Schema: s.schema(reflect.TypeFor[problem]())}}
 	return &huma.Response{Description: "Error", Content: content}
 }

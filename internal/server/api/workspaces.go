@@ -58,10 +58,9 @@ func (s *server) workspaceRoutes() {
 			kept, err := snapshot.Restore(ctx, s.workspaces(), in.Name+"@"+in.Body.Snapshot)
 			return client.Restored{Kept: kept}, err
 		})
-	route(s, "diff", http.MethodGet, one+"/diff", "List what differs between two workspaces or snapshots",
-		func(ctx context.Context, in *diffInput) ([]client.Change, error) {
-			changes, err := snapshot.Diff(ctx, s.workspaces(), in.Name, in.To)
-			return convert(changes, changeOf), err
+	arrayStream(s, operation("diff", http.MethodGet, one+"/diff", "List what differs between two workspaces or snapshots"),
+		func(ctx context.Context, in *diffInput, send func(client.Change) error) error {
+			return snapshot.EachChange(ctx, s.workspaces(), in.Name, in.To, func(c snapshot.Change) error { return send(changeOf(c)) })
 		})
 
 	route(s, "list-files", http.MethodGet, one+"/files", "List a directory of a workspace or snapshot", s.listFiles)

@@ -1,142 +1,192 @@
 package vfs
 
 import (
+	"cmp"
 	"context"
+	"encoding/binary"
 	"errors"
-	"maps"
-	"path"
+	"io"
 	"slices"
-	"syscall"
+	"strings"
 
-	"wsfs/internal/storage/btree"
-	"wsfs/internal/storage/pack"
+	"wsfs/internal/base/disksort"
 	"wsfs/internal/storage/volume"
+	"wsfs/internal/storage/wire"
 )
+
+// diffMemory bounds the differences that a Differ keeps in memory. The rest wait in the state
+// directory, and take about 100 bytes each.
+const diffMemory = 8 << 20
 
 // Difference is a path at which two trees differ.
 type Difference struct {
-	Path string
+	Path string // from the root, which is "."
 	// From is the path that the same file had before, if it was renamed.
 	From string
-	// Before and After have a zero Mode where there is no file.
+	// Before and After have a zero Mode where there is no file. With From, Before is the file there.
 	Before, After Inode
-	// Fields says what differs between the two, if there are two: "type",
+	// Replaced is the file that was at Path, if there was one and From is set.
+	Replaced Inode
+	// Fields says what differs between Before and After, if there are both: "type",
 	// "content", "mode", "owner", "mtime" and "xattrs".
 	Fields []string
 }
 
-// Diff returns the differences between two trees, by path. It looks only where
-// their keys differ, so a renamed directory is one difference, whatever it holds.
-func Diff(ctx context.Context, before, after *volume.Reader) ([]Difference, error) {
-	d := differ{ctx: ctx, a: New(before), b: New(after), candidates: map[string]bool{}}
-	err := btree.Diff(ctx, before.Store().Nodes(), before.Point().Root.Ref, after.Point().Root.Ref,
-		func(key btree.Difference) error { return d.addCandidates(key.Key) })
-	for _, key := range slices.Concat(before.LogKeys(), after.LogKeys()) {
-		if err == nil {
-			err = d.addCandidates(key)
-		}
+// Differ returns the differences between two trees, in the order of their paths' bytes. It looks
+// only where their keys differ, so a renamed directory is one difference, whatever it holds. Its
+// memory does not grow with the differences. After an error, it can only be closed.
+//
+// Keys are in the order of inodes. So Diff goes through the inodes that differ, and notes what
+// became of each one's paths. Next takes those notes in sorted order, and joins the two that a path
+// has if it now leads to another file.
+type Differ struct {
+	ctx           context.Context
+	before, after *diffSide
+	notes         *disksort.Sorter
+	ahead         Difference // the next note, or zero at the end
+	skipped       []string   // each a directory's path with a final slash, or empty for the root
+}
+
+// Diff compares two trees, which must stay open until the caller closes the Differ.
+func Diff(ctx context.Context, before, after *volume.Reader) (*Differ, error) {
+	return diffWithin(ctx, before, after, diffMemory)
+}
+
+func diffWithin(ctx context.Context, before, after *volume.Reader, memory int) (*Differ, error) {
+	d := &Differ{
+		ctx: ctx, before: newDiffSide(ctx, before), after: newDiffSide(ctx, after),
+		notes: disksort.New(before.Store().Config().StateDir, memory),
+	}
+	err := eachChangedInode(ctx, before, after, d.noteInode)
+	if err == nil {
+		_, err = d.takeNote()
 	}
 	if err != nil {
+		d.Close()
 		return nil, err
 	}
-	var found []Difference
-	renamed := map[string]bool{}
-	for _, at := range slices.Sorted(maps.Keys(d.candidates)) {
-		diff, err := d.compare(at, renamed)
-		if err != nil {
-			return nil, err
-		}
-		if diff.From != "" || len(diff.Fields) > 0 || (diff.Before.Mode == 0) != (diff.After.Mode == 0) {
-			found = append(found, diff)
-		}
-	}
-	return slices.DeleteFunc(found, func(diff Difference) bool { return diff.After.Mode == 0 && renamed[diff.Path] }), nil
+	return d, nil
 }
 
-type differ struct {
-	ctx        context.Context
-	a, b       *FS
-	candidates map[string]bool
-	ino        uint64   // of the last key
-	paths      []string // of that inode, in either tree
+// Close frees the Differ's disk space.
+func (d *Differ) Close() { d.notes.Close() }
+
+// Skip leaves out the differences beneath a directory, but not its own. It may be called at any time
+// before them. A rename counts as being at its new path.
+func (d *Differ) Skip(dir string) {
+	if dir == "." {
+		d.skipped = append(d.skipped, "")
+	} else {
+		d.skipped = append(d.skipped, dir+"/")
+	}
 }
 
-// addCandidates notes the paths that may differ because a key does.
-func (d *differ) addCandidates(key string) error {
-	ino, k, name := splitKey(key)
-	if ino != d.ino {
-		before, err := d.a.Paths(d.ctx, ino)
-		if err != nil {
-			return err
-		}
-		after, err := d.b.Paths(d.ctx, ino)
-		if err != nil {
-			return err
-		}
-		d.ino, d.paths = ino, append(before, after...)
-	}
-	for _, at := range d.paths {
-		if k == kindName {
-			at = path.Join(at, name)
-		}
-		d.candidates[at] = true
-	}
-	return nil
+// skips reports whether a path is left out. It forgets the directories that are passed.
+func (d *Differ) skips(at string) bool {
+	d.skipped = slices.DeleteFunc(d.skipped, func(dir string) bool { return at > dir && !strings.HasPrefix(at, dir) })
+	return at != "." && slices.ContainsFunc(d.skipped, func(dir string) bool { return strings.HasPrefix(at, dir) })
 }
 
-// find returns the zero Inode if nothing is at the path.
-func (d *differ) find(f *FS, at string) (Inode, error) {
-	n, err := f.Resolve(d.ctx, at)
-	if errors.Is(err, syscall.ENOENT) || errors.Is(err, syscall.ENOTDIR) {
-		return Inode{}, nil
+// Next returns the next difference. found is false after the last, and with an error.
+func (d *Differ) Next() (_ Difference, found bool, _ error) {
+	for d.ahead.Path != "" {
+		diff, err := d.takeNote()
+		var gone Difference
+		if err == nil && d.ahead.Path == diff.Path {
+			if gone, err = d.takeNote(); gone.After.Mode != 0 {
+				diff, gone = gone, diff
+			}
+		}
+		if err == nil && !d.skips(diff.Path) {
+			found, err = d.complete(&diff, gone.Before)
+		}
+		if err = cmp.Or(err, d.err()); err != nil {
+			return Difference{}, false, err
+		} else if found {
+			return diff, true, nil
+		}
 	}
-	return n, err
+	return Difference{}, false, nil
+}
+
+func (d *Differ) err() error { return cmp.Or(d.before.err, d.after.err, d.ctx.Err()) }
+
+// complete adds the other file that a note's path has in either tree. gone is that file, if it left a
+// note too. It leaves none if it was renamed, or if only a directory above it was.
+func (d *Differ) complete(diff *Difference, gone Inode) (differs bool, err error) {
+	former := func() Inode {
+		if gone.Mode != 0 {
+			return gone
+		}
+		return d.before.find(diff.Path)
+	}
+	switch {
+	case diff.From != "":
+		diff.Replaced = former()
+		return true, nil
+	case diff.Before.Mode == 0:
+		diff.Before = former()
+	case diff.After.Mode == 0:
+		diff.After = d.after.find(diff.Path)
+	default:
+		return true, nil
+	}
+	if diff.Before.Mode == 0 || diff.After.Mode == 0 {
+		return true, nil
+	}
+	diff.Fields, err = d.fields(diff.Before, diff.After, 0)
+	return len(diff.Fields) > 0, err
 }
 
 // sameFile tells inodes apart even between workspaces that share no history.
-func sameFile(a, b Inode) bool { return a.Ino == b.Ino && a.Birth == b.Birth }
-
-func (d *differ) compare(at string, renamed map[string]bool) (diff Difference, err error) {
-	diff.Path = at
-	if diff.Before, err = d.find(d.a, at); err != nil {
-		return diff, err
-	}
-	if diff.After, err = d.find(d.b, at); err != nil || diff.After.Mode == 0 {
-		return diff, err
-	}
-	if !sameFile(diff.Before, diff.After) {
-		former, err := d.a.Paths(d.ctx, diff.After.Ino)
-		if err != nil {
-			return diff, err
-		}
-		for _, from := range former {
-			was, errWas := d.find(d.a, from)
-			is, errIs := d.find(d.b, from)
-			if err := errors.Join(errWas, errIs); err != nil {
-				return diff, err
-			}
-			if sameFile(was, diff.After) && !sameFile(is, was) && !renamed[from] {
-				diff.From, diff.Before, renamed[from] = from, was, true
-				break
-			}
-		}
-	}
-	if diff.Before.Mode != 0 {
-		diff.Fields, err = d.fields(diff.Before, diff.After)
-	}
-	return diff, err
+func sameFile(a, b Inode) bool {
+	return a.Mode != 0 && b.Mode != 0 && a.Ino == b.Ino && a.Birth == b.Birth
 }
 
-func (d *differ) fields(a, b Inode) (fields []string, err error) {
+// noteInode notes each path that an inode has gained or lost, and if it is modified each that it has
+// kept. A gain and a loss together are a rename.
+func (d *Differ) noteInode(ino, sameUpTo uint64) (err error) {
+	was, is := d.before.file(ino), d.after.file(ino)
+	same := sameFile(was.Inode, is.Inode)
+	var fields []string
+	if same {
+		fields, err = d.fields(was.Inode, is.Inode, sameUpTo)
+	}
+	oldPaths, newPaths := was.paths, is.paths
+	nextLost := func() string {
+		for {
+			if at := oldPaths.next(); at == "" || !same || !is.isAt(at) {
+				return at
+			}
+		}
+	}
+	for at := newPaths.next(); at != "" && err == nil; at = newPaths.next() {
+		diff, kept := Difference{Path: at, After: is.Inode}, same && was.isAt(at)
+		if same && !kept {
+			diff.From = nextLost()
+		}
+		if kept || diff.From != "" {
+			diff.Before, diff.Fields = was.Inode, fields
+		}
+		if !kept || len(fields) > 0 {
+			err = d.note(diff)
+		}
+	}
+	for at := nextLost(); at != "" && err == nil; at = nextLost() {
+		err = d.note(Difference{Path: at, Before: was.Inode})
+	}
+	return cmp.Or(err, d.err())
+}
+
+// fields compares two files whose chunks are known to be the same up to an offset.
+func (d *Differ) fields(a, b Inode, sameUpTo uint64) (fields []string, err error) {
 	if a.Type() != b.Type() {
 		return []string{"type"}, nil
 	}
 	same := a.IsDir() || a.Size == b.Size && a.Target == b.Target && a.Rdev == b.Rdev
-	if same && a.IsRegular() {
-		same, err = sameContent(d.ctx, d.a, a.Ino, d.b, b.Ino)
+	if same && a.IsRegular() && sameUpTo < a.Size {
+		same, err = sameContent(d.ctx, d.before.tree, a.Ino, d.after.tree, b.Ino, sameUpTo)
 	}
-	xattrsA, errA := d.a.Xattrs(d.ctx, a.Ino)
-	xattrsB, errB := d.b.Xattrs(d.ctx, b.Ino)
 	note := func(field string, differs bool) {
 		if differs {
 			fields = append(fields, field)
@@ -146,65 +196,38 @@ func (d *differ) fields(a, b Inode) (fields []string, err error) {
 	note("mode", a.Mode != b.Mode)
 	note("owner", a.Owner != b.Owner)
 	note("mtime", a.Mtime != b.Mtime && !a.IsDir()) // a directory's mtime only follows its entries
-	note("xattrs", !slices.Equal(xattrsA, xattrsB))
-	return fields, errors.Join(err, errA, errB)
+	note("xattrs", !slices.Equal(d.before.xattrs(a), d.after.xattrs(b)))
+	return fields, err
 }
 
-// sameContent compares two files of one size by their hashes.
-func sameContent(ctx context.Context, a *FS, inoA uint64, b *FS, inoB uint64) (bool, error) {
-	x, y := storedChunks{f: a, ino: inoA}, storedChunks{f: b, ino: inoB}
-	for {
-		p, err := x.next(ctx)
-		if err != nil {
-			return false, err
-		}
-		q, err := y.next(ctx)
-		if err != nil || p != q {
-			return false, err
-		}
-		if p == (hashedChunk{}) {
-			return true, nil
+// note carries the inodes along, since reading them again in the order of paths would go back and
+// forth through both trees.
+func (d *Differ) note(diff Difference) error {
+	b := wire.AppendBytes(wire.AppendBytes(make([]byte, 0, 256), diff.From), strings.Join(diff.Fields, " "))
+	for _, n := range [...]*Inode{&diff.Before, &diff.After} {
+		if b = binary.AppendUvarint(b, n.Ino); n.Ino != 0 {
+			b = wire.AppendBytes(b, n.encode())
 		}
 	}
+	return d.notes.Add(diff.Path, b)
 }
 
-// hashedChunk stands for the bytes of a chunk, uncommitted writes included.
-type hashedChunk struct {
-	offset uint64
-	hash   pack.Hash
-}
-
-// storedChunks yields the chunks of a file that are not all zeros, then the zero hashedChunk.
-type storedChunks struct {
-	f      *FS
-	ino    uint64
-	offset uint64
-	page   []Extent
-	last   bool // there is no page after this one
-}
-
-func (s *storedChunks) next(ctx context.Context) (c hashedChunk, err error) {
-	for c.hash == (pack.Hash{}) {
-		if len(s.page) == 0 && !s.last {
-			s.page, err = s.f.Extents(ctx, s.ino, s.offset, pageSize)
-			s.last = len(s.page) < pageSize
-		}
-		if err != nil || len(s.page) == 0 {
-			return hashedChunk{}, err
-		}
-		e := s.page[0]
-		s.page, s.offset, c.offset = s.page[1:], e.Offset+1, e.Offset
-		if e.Clean() {
-			c.hash = e.Stored.Hash()
-			continue
-		}
-		plain := make([]byte, chunkSize)
-		if err := e.Read(ctx, s.f.Store(), plain); err != nil {
-			return hashedChunk{}, err
-		}
-		if plain = volume.TrimZeros(plain); len(plain) > 0 {
-			c.hash = pack.Sum(plain)
+// takeNote returns the note that is ahead, and reads the one after it.
+func (d *Differ) takeNote() (Difference, error) {
+	taken := d.ahead
+	at, value, err := d.notes.Next()
+	if d.ahead = (Difference{}); errors.Is(err, io.EOF) {
+		return taken, nil
+	}
+	in := wire.NewReader(value)
+	d.ahead.Path, d.ahead.From = at, in.Bytes()
+	if fields := in.Bytes(); fields != "" {
+		d.ahead.Fields = strings.Fields(fields)
+	}
+	for _, n := range [...]*Inode{&d.ahead.Before, &d.ahead.After} {
+		if ino := in.Uint(); ino != 0 && err == nil {
+			err = n.decode(ino, in.Bytes())
 		}
 	}
-	return c, nil
+	return taken, err
 }

@@ -63,3 +63,62 @@ func (d *Digester) Sum() Digest {
 	d.hash.Write(binary.BigEndian.AppendUint64(nil, d.size))
 	return Digest(d.hash.Sum(nil))
 }
+
+// sameContent compares two files of one size by their hashes, from the chunk at an offset on.
+func sameContent(ctx context.Context, a *FS, inoA uint64, b *FS, inoB uint64, from uint64) (bool, error) {
+	x, y := storedChunks{f: a, ino: inoA, offset: from}, storedChunks{f: b, ino: inoB, offset: from}
+	for {
+		p, err := x.next(ctx)
+		if err != nil {
+			return false, err
+		}
+		q, err := y.next(ctx)
+		if err != nil || p != q {
+			return false, err
+		}
+		if p == (hashedChunk{}) {
+			return true, nil
+		}
+	}
+}
+
+// hashedChunk stands for the bytes of a chunk, uncommitted writes included.
+type hashedChunk struct {
+	offset uint64
+	hash   pack.Hash
+}
+
+// storedChunks yields the chunks of a file that are not all zeros, then the zero hashedChunk.
+type storedChunks struct {
+	f      *FS
+	ino    uint64
+	offset uint64
+	page   []Extent
+	last   bool // there is no page after this one
+}
+
+func (s *storedChunks) next(ctx context.Context) (c hashedChunk, err error) {
+	for c.hash == (pack.Hash{}) {
+		if len(s.page) == 0 && !s.last {
+			s.page, err = s.f.Extents(ctx, s.ino, s.offset, pageSize)
+			s.last = len(s.page) < pageSize
+		}
+		if err != nil || len(s.page) == 0 {
+			return hashedChunk{}, err
+		}
+		e := s.page[0]
+		s.page, s.offset, c.offset = s.page[1:], e.Offset+1, e.Offset
+		if e.Clean() {
+			c.hash = e.Stored.Hash()
+			continue
+		}
+		plain := make([]byte, chunkSize)
+		if err := e.Read(ctx, s.f.Store(), plain); err != nil {
+			return hashedChunk{}, err
+		}
+		if plain = volume.TrimZeros(plain); len(plain) > 0 {
+			c.hash = pack.Sum(plain)
+		}
+	}
+	return c, nil
+}

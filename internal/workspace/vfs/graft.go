@@ -161,7 +161,7 @@ func (g *graft) reuse(old, staged Inode) (reused bool, err error) {
 	}
 	same := old.Size == staged.Size
 	if same && old.IsRegular() {
-		if same, err = sameContent(g.ctx, g.onto, old.Ino, g.from, staged.Ino); err != nil {
+		if same, err = sameContent(g.ctx, g.onto, old.Ino, g.from, staged.Ino, 0); err != nil {
 			return false, err
 		}
 	}

@@ -172,3 +172,38 @@ def test_bad_settings_are_refused_unquoted(url, key):
     with pytest.raises(errors.InvalidArgumentError) as raised:
         wsfs.Client(url, key)
     assert "hunter2" not in str(raised.value)
+
+
+CHANGES = '[{"path":"é]}"}\n, {"path":"b","fields":["mode"]}\n]'.encode()
+
+
+def test_a_list_may_arrive_in_any_pieces():
+    for whole in (CHANGES, b"[]", b" [ ]\n"):
+        for size in range(1, len(whole) + 1):
+            array = _wire.Array()
+            items = [item for at in range(0, len(whole), size) for item in array.feed(whole[at : at + size])]
+            array.finish()
+            assert items == json.loads(whole)
+
+
+def test_a_damaged_list_is_parsed_as_json_would_be_or_refused():
+    rng = random.Random(1)
+    for _ in range(2000):
+        data, array = bytearray(CHANGES), _wire.Array()
+        data[rng.randrange(len(data))] = rng.choice(b'[]{},:" x')
+        cut = rng.randrange(len(data))
+        try:
+            items = array.feed(bytes(data[:cut])) + array.feed(bytes(data[cut:]))
+            array.finish()
+        except wsfs.Error:
+            continue
+        assert items == json.loads(data.decode(errors="replace"))
+
+
+def test_changes_that_are_cut_short_raise(server):
+    server.replies += [reply(CHANGES), reply(b""), reply(b"["), reply(CHANGES[:-1]), reply(CHANGES[:20], missing=9)]
+    workspace = server.client.workspace("a")
+    assert [change.path for change in workspace.changes("b")] == ["é]}", "b"]
+    while server.replies:
+        with pytest.raises(errors.DisconnectedError):
+            list(workspace.changes("b"))

@@ -250,6 +250,7 @@ def test_history_and_archives(snapd, client):
     assert workspace.snapshot("first", labels={"k": "v"}).labels == {"k": "v"}
     workspace.hydrate(io.BytesIO(tar_of({"c": b"3"})), merge=True)
     assert [(c.kind, c.path) for c in workspace.at("first").diff(workspace) if c.type == "file"] == [("added", "c")]
+    assert list(workspace.at("first").changes(workspace)) == workspace.at("first").diff(workspace)
     kept = workspace.restore("first")
     assert {"first", kept} <= {snapshot.name for snapshot in workspace.snapshots()}
     fork = workspace.at(kept).fork("sdk-fork")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import codecs
 import dataclasses
 import functools
 import ipaddress
@@ -191,3 +192,38 @@ class TwoParts:
         if not (self._ended and closed):
             raise DisconnectedError("the download was cut short")
         return event(end)
+
+
+class Array:
+    """Parses a JSON array of objects that arrives in pieces."""
+
+    _GAP = re.compile(r"\s*([][,]?)\s*")
+
+    def __init__(self) -> None:
+        self._text = ""  # from the end of the last item
+        self._before = "["  # what precedes the next item
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._json = json.JSONDecoder()
+
+    def feed(self, piece: bytes) -> list[Any]:
+        """Returns the items that a piece completes."""
+        text, at, items = self._text + self._utf8.decode(piece), 0, []
+        while (gap := self._GAP.match(text, at)) and gap[1] == self._before and text.startswith("{", gap.end()):
+            try:
+                item, at = self._json.raw_decode(text, gap.end())
+            except ValueError:
+                break  # the rest of it may follow
+            items.append(item)
+            self._before = ","
+        self._text = text[at:]
+        if len(self._text) > MAX_BUFFERED:
+            raise Error("an item of the reply is too long to be snapd's")
+        return items
+
+    def finish(self) -> None:
+        """Raises unless the array has ended."""
+        rest = "".join(self._text.split())
+        if self._before == "[" and rest[:1] not in ("", "["):
+            raise Error("the reply is not snapd's; check the daemon's URL")
+        if rest != ("[]" if self._before == "[" else "]"):
+            raise DisconnectedError("the list was cut short")

@@ -52,6 +52,16 @@ class AsyncWorkspace(AsyncTree):
         query = {"to": to if isinstance(to, str) else to.name}
         return _wire.decode(list[Change], await self._api.call("GET", self._path + "/diff", query=query, kind="state"))
 
+    async def changes(self, to: str | AsyncWorkspace) -> AsyncGenerator[Change, None]:
+        """Yields the changes of `diff` as they arrive, for a list of any length. A list that is cut short raises."""
+        query, array = {"to": to if isinstance(to, str) else to.name}, _wire.Array()
+        async with self._api.open("GET", self._path + "/diff", query=query, kind="state") as reply:
+            async with aclosing(self._api.pieces(reply)) as pieces:
+                async for piece in pieces:
+                    for item in array.feed(piece):
+                        yield _wire.decode(Change, item)
+        array.finish()
+
     async def remove(self) -> None:
         """Deletes the workspace with all its snapshots, or the one snapshot that this names."""
         await self._api.call("DELETE", self._path, kind="state")

@@ -53,6 +53,16 @@ class Workspace(Tree):
         query = {"to": to if isinstance(to, str) else to.name}
         return _wire.decode(list[Change], self._api.call("GET", self._path + "/diff", query=query, kind="state"))
 
+    def changes(self, to: str | Workspace) -> Generator[Change, None, None]:
+        """Yields the changes of `diff` as they arrive, for a list of any length. A list that is cut short raises."""
+        query, array = {"to": to if isinstance(to, str) else to.name}, _wire.Array()
+        with self._api.open("GET", self._path + "/diff", query=query, kind="state") as reply:
+            with closing(self._api.pieces(reply)) as pieces:
+                for piece in pieces:
+                    for item in array.feed(piece):
+                        yield _wire.decode(Change, item)
+        array.finish()
+
     def remove(self) -> None:
         """Deletes the workspace with all its snapshots, or the one snapshot that this names."""
         self._api.call("DELETE", self._path, kind="state")
