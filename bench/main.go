@@ -46,6 +46,7 @@ var rows = []row{
 	{"mount", "Mount and read one file, empty cache", mountRow},
 	{"find", "find over many files, empty cache", findRow},
 	{"snapshot", "Snapshot after one edit", snapshotRow},
+	{"diff", "A diff of many files, by command and by API", diffRow},
 	{"persist", "Persist to the bucket, warm cache", persistRow},
 	{"hydrate", "Hydrate from the bucket, durable on return", hydrateRow},
 	{"idle", "An idle mount", idleRow},
