@@ -1,7 +1,6 @@
 package agent
 
 import (
-	"encoding/binary"
 	"fmt"
 	"os"
 	"strings"
@@ -44,9 +43,8 @@ func (m *mount) mappedNodes() (map[uint64]bool, error) {
 			if err != nil {
 				return nil, fmt.Errorf("find the file that %s has mapped at %s: %w", process, span, err)
 			}
-			// A FUSE file's handle begins with the high and the low half of its node.
-			if id := handle.Bytes(); len(id) >= 8 {
-				nodes[uint64(binary.NativeEndian.Uint32(id))<<32|uint64(binary.NativeEndian.Uint32(id[4:]))] = true
+			if node, ok := fusemsg.NodeOfHandle(handle.Bytes()); ok {
+				nodes[node] = true
 			}
 		}
 	}

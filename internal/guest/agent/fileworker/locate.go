@@ -1,7 +1,6 @@
 package fileworker
 
 import (
-	"encoding/binary"
 	"os"
 	"path"
 	"strings"
@@ -9,6 +8,7 @@ import (
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
+	"wsfs/internal/base/fusemsg"
 	"wsfs/internal/guest/proto"
 )
 
@@ -23,12 +23,14 @@ func locate(r Request) (none proto.Location) {
 	if unix.Fstat(int(dir.Fd()), &st) != nil || st.Dev != r.Device {
 		return none
 	}
-	// A FUSE file's handle begins with the high and the low half of its node.
 	handle, mountID, err := unix.NameToHandleAt(int(dir.Fd()), "", unix.AT_EMPTY_PATH)
-	if err != nil || handle.Size() < 8 {
+	if err != nil {
 		return none
 	}
-	node := uint64(binary.NativeEndian.Uint32(handle.Bytes()))<<32 | uint64(binary.NativeEndian.Uint32(handle.Bytes()[4:]))
+	node, ok := fusemsg.NodeOfHandle(handle.Bytes())
+	if !ok {
+		return none
+	}
 	resolved, err := os.Readlink(fdPath(dir))
 	if err != nil {
 		return none
