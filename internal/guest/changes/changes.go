@@ -7,7 +7,6 @@ package changes
 
 import (
 	"bufio"
-	"bytes"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -82,16 +81,6 @@ type Hash [16]byte
 func HashOf(chunk []byte) Hash {
 	sum := blake3.Sum256(chunk)
 	return Hash(sum[:])
-}
-
-var zeros [512]byte
-
-// Trim removes a chunk's trailing zeros.
-func Trim(chunk []byte) []byte {
-	for bytes.HasSuffix(chunk, zeros[:]) {
-		chunk = chunk[:len(chunk)-len(zeros)]
-	}
-	return bytes.TrimRight(chunk, "\x00")
 }
 
 // Writer writes a stream. After an error it stays failed.

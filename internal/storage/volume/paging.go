@@ -5,12 +5,13 @@ import (
 	"context"
 	"math/bits"
 
+	"wsfs/internal/base/zeros"
 	"wsfs/internal/storage/pack"
 )
 
 // storeChunk stores a chunk's bytes as one blob, unless old has them already or they are all zeros.
 func storeChunk(out *pack.Writer, plain []byte, old Stored) (Stored, error) {
-	plain = TrimZeros(plain)
+	plain = zeros.Trim(plain)
 	if len(plain) == 0 {
 		return Stored{}, nil
 	}
@@ -25,7 +26,7 @@ func storeChunk(out *pack.Writer, plain []byte, old Stored) (Stored, error) {
 // storePages is storeChunk that stores only the pages which differ from old's base, if that pays.
 // It reads old under ctx. If that fails it stores the whole chunk, which needs nothing of old.
 func storePages(ctx context.Context, s blobReader, out *pack.Writer, plain []byte, old Stored) (Stored, error) {
-	plain = TrimZeros(plain)
+	plain = zeros.Trim(plain)
 	if len(plain) == 0 || old.base.Stored < minBase {
 		return storeChunk(out, plain, old)
 	}
@@ -50,7 +51,7 @@ func storePages(ctx context.Context, s blobReader, out *pack.Writer, plain []byt
 		copy(pages[v.placeOf(n):], pageAt(plain, n*PageSize))
 	}
 	var err error
-	if pages = TrimZeros(pages); len(pages) > 0 {
+	if pages = zeros.Trim(pages); len(pages) > 0 {
 		v.pages, err = out.Add(pack.Sum(pages), pages)
 	}
 	return v, err
@@ -94,5 +95,5 @@ func comparePages(ctx context.Context, s blobReader, plain []byte, old Stored, b
 
 // pageAt returns the page at an offset of b, without its trailing zeros.
 func pageAt(b []byte, offset int) []byte {
-	return TrimZeros(b[min(len(b), offset):min(len(b), offset+PageSize)])
+	return zeros.Trim(b[min(len(b), offset):min(len(b), offset+PageSize)])
 }

@@ -9,6 +9,7 @@ import (
 	"testing"
 	"testing/synctest"
 
+	"wsfs/internal/base/zeros"
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/pack"
 	"wsfs/internal/testenv"
@@ -71,7 +72,7 @@ func TestPagedChunksReadLikeAModel(t *testing.T) {
 		if v.Paged() {
 			paged++
 		}
-		if v.Hash() != pack.Sum(TrimZeros(model)) {
+		if v.Hash() != pack.Sum(zeros.Trim(model)) {
 			t.Fatalf("step %d: the hash is not that of the content", step)
 		}
 		from := random.IntN(ChunkSize)

@@ -1,7 +1,6 @@
 package volume
 
 import (
-	"bytes"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -184,14 +183,4 @@ func (s *Store) readPart(ctx context.Context, ref pack.Ref, offset int, dst []by
 	}
 	copy(dst, plain[offset:])
 	return nil
-}
-
-var zeroBlock [512]byte
-
-// TrimZeros returns a chunk's bytes as they are stored and hashed.
-func TrimZeros(b []byte) []byte {
-	for bytes.HasSuffix(b, zeroBlock[:]) {
-		b = b[:len(b)-len(zeroBlock)]
-	}
-	return bytes.TrimRight(b, "\x00")
 }

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 
+	"wsfs/internal/base/zeros"
 	"wsfs/internal/guest/changes"
 	"wsfs/internal/guest/proto"
 )
@@ -37,7 +38,7 @@ func (m *Machine) bridgeIndex() index {
 			x[name] = aDirectory
 		}
 		for i, chunk := range slices.Collect(slices.Chunk(f.Data, changes.ChunkSize)) {
-			if chunk = changes.Trim(chunk); len(chunk) > 0 {
+			if chunk = zeros.Trim(chunk); len(chunk) > 0 {
 				x[name] += fmt.Sprintf(" %d:%x", i, changes.HashOf(chunk))
 			}
 		}

@@ -6,8 +6,8 @@ import (
 	"encoding/binary"
 	"hash"
 
+	"wsfs/internal/base/zeros"
 	"wsfs/internal/storage/pack"
-	"wsfs/internal/storage/volume"
 )
 
 // Digest identifies the bytes of a regular file, however they are stored. It is made of
@@ -47,7 +47,7 @@ func NewDigester() *Digester { return &Digester{hash: sha256.New()} }
 func (d *Digester) Add(data []byte) {
 	for len(data) > 0 {
 		n := min(len(data), chunkSize)
-		if plain := volume.TrimZeros(data[:n]); len(plain) > 0 {
+		if plain := zeros.Trim(data[:n]); len(plain) > 0 {
 			d.chunk(d.size, pack.Sum(plain))
 		}
 		d.size, data = d.size+uint64(n), data[n:]
@@ -116,7 +116,7 @@ func (s *storedChunks) next(ctx context.Context) (c hashedChunk, err error) {
 		if err := e.Read(ctx, s.f.Store(), plain); err != nil {
 			return hashedChunk{}, err
 		}
-		if plain = volume.TrimZeros(plain); len(plain) > 0 {
+		if plain = zeros.Trim(plain); len(plain) > 0 {
 			c.hash = pack.Sum(plain)
 		}
 	}

@@ -10,8 +10,8 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"wsfs/internal/base/zeros"
 	"wsfs/internal/storage/pack"
-	"wsfs/internal/storage/volume"
 )
 
 // Fingerprint returns a hash of a committed file's content without reading that.
@@ -60,7 +60,7 @@ func (f *FS) LoadFile(ctx context.Context, name, path string) (err error) {
 				if err := e.Read(ctx, f.Store(), buf); err != nil {
 					return fmt.Errorf("load %s: %w", name, err)
 				}
-				if _, err := dst.WriteAt(volume.TrimZeros(buf), int64(e.Offset)); err != nil {
+				if _, err := dst.WriteAt(zeros.Trim(buf), int64(e.Offset)); err != nil {
 					return err
 				}
 			}

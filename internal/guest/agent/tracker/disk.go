@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"wsfs/internal/base/zeros"
 	"wsfs/internal/guest/changes"
 )
 
@@ -162,7 +163,7 @@ func (f *file) eachChunk(buf []byte, fn func(index uint64, data []byte) error) e
 			}
 			filled += n
 		}
-		if chunk = changes.Trim(chunk[:filled]); len(chunk) > 0 {
+		if chunk = zeros.Trim(chunk[:filled]); len(chunk) > 0 {
 			if err := fn(at/changes.ChunkSize, chunk); err != nil {
 				return err
 			}
