@@ -38,7 +38,7 @@ func (l *lister) add(r changes.Record, at string, n vfs.Inode) error {
 		r.Op, r.File = changes.Link, number
 		l.out.Add(r)
 		return nil
-	} else if entryTypes[n.Type()] == 0 {
+	} else if !isMirrored(&n) {
 		return nil
 	}
 	r.Attrs = changes.Attrs{Mode: n.Mode, UID: n.UID, GID: n.GID, Sec: n.Mtime.Sec, Nsec: n.Mtime.Nsec, Target: n.Target}

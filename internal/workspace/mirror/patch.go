@@ -161,7 +161,7 @@ func (s *selection) add(ctx context.Context, at string) (err error) {
 		if n, err = s.tree.Lookup(ctx, dir, name); err != nil && !isMissing(err) {
 			return err
 		}
-		if i == len(names)-1 && entryTypes[n.Type()] == 0 { // it is missing, or an archive cannot have it
+		if i == len(names)-1 && !isMirrored(&n) {
 			s.removed.Add(changes.Record{Op: changes.Path, Data: []byte(at)})
 		}
 		if err != nil {

@@ -12,6 +12,7 @@ import (
 
 	"wsfs/internal/guest/changes"
 	"wsfs/internal/storage/volume"
+	"wsfs/internal/workspace/ops"
 	"wsfs/internal/workspace/vfs"
 	"wsfs/tarutil"
 )
@@ -22,8 +23,10 @@ const recordsPerMember = 4
 // ErrOutOfStep reports changes that start from another tree. The guest needs a listing.
 var ErrOutOfStep = errors.New("the changes do not fit the workspace's tree")
 
-var entryTypes = map[uint32]tarutil.Type{
-	syscall.S_IFREG: tarutil.File, syscall.S_IFDIR: tarutil.Dir, syscall.S_IFLNK: tarutil.Symlink, syscall.S_IFIFO: tarutil.FIFO,
+// isMirrored reports whether there is a file, and of a type that an archive can have.
+func isMirrored(n *vfs.Inode) bool {
+	t := ops.EntryType(n)
+	return t != 0 && t != tarutil.Socket && t != tarutil.Device
 }
 
 // Receive applies a guest's changes to a Revision, with their owners swapped, and finishes it. It
@@ -133,7 +136,10 @@ func (r *receiver) charge(c *changes.Record) error {
 func (r *receiver) check(c *changes.Record) (spec vfs.Inode, xattrs []vfs.Xattr, err error) {
 	a := &c.Attrs
 	spec = vfs.Inode{Mode: a.Mode, Owner: r.owners.Swap(vfs.Owner{UID: a.UID, GID: a.GID}), Size: a.Size, Mtime: vfs.Time{Sec: a.Sec, Nsec: a.Nsec}, Target: a.Target}
-	e := tarutil.Entry{Path: c.Name, Type: cmp.Or(entryTypes[spec.Type()], tarutil.Device), UID: spec.UID, GID: spec.GID, Link: a.Target}
+	e := tarutil.Entry{Path: c.Name, Type: ops.EntryType(&spec), UID: spec.UID, GID: spec.GID, Link: a.Target}
+	if !isMirrored(&spec) {
+		e.Type = tarutil.Device // which the check refuses
+	}
 	if len(a.Xattrs) > 0 {
 		e.Xattrs = map[string]string{}
 	}

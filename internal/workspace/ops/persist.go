@@ -105,9 +105,12 @@ var entryTypes = map[uint32]tarutil.Type{
 	syscall.S_IFSOCK: tarutil.Socket, syscall.S_IFCHR: tarutil.Device, syscall.S_IFBLK: tarutil.Device,
 }
 
+// EntryType returns the type that a file has in an archive, or zero if its mode has no known type.
+func EntryType(n *vfs.Inode) tarutil.Type { return entryTypes[n.Type()] }
+
 func (p *persister) add(ctx context.Context, m member) error {
 	name, n := m.name, m.inode
-	e := &tarutil.Entry{Path: name, Type: entryTypes[n.Type()], Mode: n.Mode &^ syscall.S_IFMT, UID: n.UID, GID: n.GID, ModTime: n.Mtime.Time(), Link: n.Target}
+	e := &tarutil.Entry{Path: name, Type: EntryType(&n), Mode: n.Mode &^ syscall.S_IFMT, UID: n.UID, GID: n.GID, ModTime: n.Mtime.Time(), Link: n.Target}
 	if n.HasXattrs() {
 		xattrs, err := p.tree.Xattrs(ctx, n.Ino)
 		if err != nil {
