@@ -9,7 +9,6 @@ import (
 	"log"
 	"os"
 	"runtime"
-	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -21,7 +20,6 @@ import (
 	"wsfs/internal/guest/agent/pipes"
 	"wsfs/internal/guest/agent/tracker"
 	"wsfs/internal/guest/proto"
-	"wsfs/tarutil"
 )
 
 // These are in the root of the writable disk, beside the overlay's directories.
@@ -229,7 +227,9 @@ func (b *bridge) update(ctx context.Context, base proto.Base, stream io.Reader, 
 	// The mark must never be newer than the files that survive a power cut. But jobs may write here
 	// next, so it needs a base in any case.
 	err = os.NewSyscallError("sync the disk", unix.Syncfs(int(b.dir.Fd())))
-	return omissions(summary), errors.Join(failed, err, file.change(func(m *mark) {
+	var omitted proto.Omissions
+	omitted.AddSummary(summary)
+	return omitted, errors.Join(failed, err, file.change(func(m *mark) {
 		*m = next
 		m.Sealed = next.Sealed && err == nil && file.thaws == thaws
 	}))
@@ -247,13 +247,4 @@ func (b *bridge) mountPoints(parked []string) (points []string, err error) {
 		}
 	}
 	return points, err
-}
-
-func omissions(s tarutil.Summary) proto.Omissions {
-	o := proto.Omissions{Count: s.LeftOut.Count + s.Changed.Count}
-	notes := slices.Concat(s.LeftOut.First, s.Changed.First)
-	for _, note := range notes[:min(len(notes), proto.MaxOmissions)] {
-		o.First = append(o.First, fmt.Sprintf("%.200q: %s", note.Path, note.Reason))
-	}
-	return o
 }

@@ -1,6 +1,11 @@
 package proto
 
-import "time"
+import (
+	"fmt"
+	"time"
+
+	"wsfs/tarutil"
+)
 
 // A bridged workspace is a directory on the guest's disk. Next to it the agent records its base:
 // the host's name for the tree that the directory last matched. Jobs must stay frozen from a
@@ -109,6 +114,16 @@ type BridgeState struct {
 type Omissions struct {
 	Count int64    `json:"count,omitempty"`
 	First []string `json:"first,omitempty"` // each a path and a reason
+}
+
+// AddSummary counts the files that an archive has left out or changed.
+func (o *Omissions) AddSummary(s tarutil.Summary) {
+	for _, report := range []tarutil.Report{s.LeftOut, s.Changed} {
+		for _, note := range report.First {
+			o.Add(fmt.Sprintf("%.200q: %s", note.Path, note.Reason))
+		}
+		o.Count += report.Count - int64(len(report.First))
+	}
 }
 
 // Add counts one more file.

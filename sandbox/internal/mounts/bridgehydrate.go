@@ -101,12 +101,7 @@ func (b *bridge) hydrate(ctx context.Context, tree *vfs.FS, base string, find fi
 				return err
 			}
 			b.owners = owners
-			for _, report := range []tarutil.Report{sent.LeftOut, sent.Changed} {
-				for _, note := range report.First[:min(len(report.First), proto.MaxOmissions)] {
-					omitted.First = append(omitted.First, fmt.Sprintf("%.200q: %s", note.Path, note.Reason))
-				}
-				omitted.Count += report.Count
-			}
+			omitted.AddSummary(sent)
 			return b.keepOmitted(ctx, base, omitted)
 		})
 	})
