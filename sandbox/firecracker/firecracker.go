@@ -177,16 +177,22 @@ func (d *driver) Boot(ctx context.Context, dir string, shape vmm.Shape) (vmm.Mac
 	if shape.CPUs > maxCPUs {
 		return nil, fmt.Errorf("a VM has at most %d CPUs on Firecracker; ask for fewer, or use --driver qemu", maxCPUs)
 	}
+	return d.bringUp(ctx, dir, []string{vmm.KernelFile, vmm.InitrdFile}, func(api *api) error { return d.boot(ctx, api, shape) })
+}
+
+// bringUp starts a Firecracker that can open the VM's disks and the other files, and has setUp give
+// it its VM. If that fails, the process is ended.
+func (d *driver) bringUp(ctx context.Context, dir string, files []string, setUp func(*api) error) (vmm.Machine, error) {
 	unlink, err := d.linkDisks(dir)
 	if err != nil {
 		return nil, err
 	}
 	defer unlink()
-	m, err := d.start(ctx, dir, vmm.KernelFile, vmm.InitrdFile)
+	m, err := d.start(ctx, dir, files...)
 	if err != nil {
 		return nil, err
 	}
-	if err := d.boot(ctx, m.api, shape); err != nil {
+	if err := setUp(m.api); err != nil {
 		return nil, m.Abandon(err)
 	}
 	return m, nil
@@ -230,27 +236,22 @@ func (d *driver) Restore(ctx context.Context, dir string, _ vmm.Shape, saved vmm
 	if err != nil {
 		return nil, err
 	}
-	unlink, err := d.linkDisks(dir)
-	if err != nil {
-		return nil, err
-	}
-	defer unlink()
-	m, err := release.start(ctx, dir, vmm.MemoryFile, vmm.DevicesFile)
-	if err != nil {
-		return nil, err
-	}
+	return release.bringUp(ctx, dir, []string{vmm.MemoryFile, vmm.DevicesFile}, func(api *api) error { return release.load(ctx, api, dir, saved) })
+}
+
+func (d *driver) load(ctx context.Context, api *api, dir string, saved vmm.Platform) error {
 	memory, err := d.memoryPath(dir)
 	if err != nil {
-		return nil, m.Abandon(err)
+		return err
 	}
 	// The SDK's type for this request has only a deprecated way to name the memory file.
-	err = m.api.put(ctx, "/snapshot/load", object{
+	err = api.put(ctx, "/snapshot/load", object{
 		"snapshot_path": vmm.DevicesFile,
 		"mem_backend":   object{"backend_type": "File", "backend_path": memory},
 		"resume_vm":     true,
 	})
 	if err != nil {
-		return nil, m.Abandon(fmt.Errorf("load the state that Firecracker %s saved into %s: %w", saved.Version, release.platform.Version, err))
+		return fmt.Errorf("load the state that Firecracker %s saved into %s: %w", saved.Version, d.platform.Version, err)
 	}
-	return m, nil
+	return nil
 }
