@@ -75,7 +75,10 @@ func runKeeper(ctx context.Context, cfg volume.Config, source, dir string, repor
 // anchorVariables makes the paths in the environment absolute, since only the first
 // server starts in the user's directory.
 func anchorVariables() error {
-	for _, name := range []string{"AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE", "AWS_CA_BUNDLE", "SSL_CERT_FILE", "WSFS_CPU_PROFILE"} {
+	for _, name := range []string{
+		"AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
+		"AWS_CA_BUNDLE", "SSL_CERT_FILE", "WSFS_CPU_PROFILE",
+	} {
 		if path := os.Getenv(name); path != "" && !filepath.IsAbs(path) {
 			path, err := filepath.Abs(path)
 			if err != nil {

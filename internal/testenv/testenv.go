@@ -18,6 +18,14 @@ import (
 	"time"
 )
 
+// No test, and no program that one starts, may ask a cloud for this machine's login.
+func init() {
+	_ = os.Setenv("AWS_EC2_METADATA_DISABLED", "true") // these fail only for a malformed name
+	for _, name := range []string{"AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", "AWS_CONTAINER_CREDENTIALS_FULL_URI"} {
+		_ = os.Unsetenv(name)
+	}
+}
+
 // Main runs the tests, calls Cleanup and exits.
 func Main(m *testing.M) {
 	code := m.Run()

@@ -40,7 +40,7 @@ func (b *bucket) newWrite(key, over, token string) *objectWrite {
 // upload streams data to the object. The caller has just checked what is at the key.
 func (w *objectWrite) upload(ctx context.Context, data io.ReaderAt, size int64) (etag string, err error) {
 	section := func(offset, length int64) s3io.Body {
-		return s3io.Body{Size: length, Checksum: true, Open: func() io.Reader { return io.NewSectionReader(data, offset, length) }}
+		return s3io.Body{Size: length, Open: func() io.Reader { return io.NewSectionReader(data, offset, length) }}
 	}
 	if size > uploadPart {
 		return w.inParts(ctx, size, uploadPart, func(m *s3io.Multipart, offset, length int64, done func(error)) {
@@ -80,23 +80,17 @@ func (w *objectWrite) copy(ctx context.Context, key, etag string) (string, error
 // inParts makes the object by a multipart upload. It calls add for each part in order, once
 // this write and the process both have few enough transfers under way.
 func (w *objectWrite) inParts(ctx context.Context, size, partSize int64, add func(m *s3io.Multipart, offset, length int64, done func(error))) (etag string, err error) {
-	m, err := w.StartMultipart(ctx)
-	if err != nil {
-		return "", err
-	}
 	partSize = max(partSize, (size+s3io.MaxParts-1)/s3io.MaxParts)
-	own, all := semaphore.NewWeighted(partsAtOnce), w.bucket.budget.senders
-	for offset := int64(0); offset < size; offset += partSize {
-		if own.Acquire(m.Context(), 1) != nil || all.Acquire(m.Context(), 1) != nil {
-			break // Complete returns the cause
+	return w.InParts(ctx, abortTimeout, func(m *s3io.Multipart) {
+		own, all := semaphore.NewWeighted(partsAtOnce), w.bucket.budget.senders
+		for offset := int64(0); offset < size; offset += partSize {
+			if own.Acquire(m.Context(), 1) != nil || all.Acquire(m.Context(), 1) != nil {
+				break // InParts returns the cause
+			}
+			add(m, offset, min(partSize, size-offset), func(error) {
+				all.Release(1)
+				own.Release(1)
+			})
 		}
-		add(m, offset, min(partSize, size-offset), func(error) {
-			all.Release(1)
-			own.Release(1)
-		})
-	}
-	if etag, err = m.Complete(); err != nil {
-		_ = m.Abort(abortTimeout) // parts that stay only take space
-	}
-	return etag, err
+	})
 }

@@ -2,118 +2,140 @@ package objstore
 
 import (
 	"cmp"
+	"context"
+	"errors"
 	"fmt"
+	"io"
+	"io/fs"
 	"net/url"
 	"os"
-	"path/filepath"
+	"regexp"
 	"strings"
 
-	"github.com/minio/minio-go/v7/pkg/credentials"
-	"gopkg.in/ini.v1"
+	"github.com/aws/aws-sdk-go-v2/aws"
+	"github.com/aws/aws-sdk-go-v2/config"
+	"github.com/aws/smithy-go/logging"
+	"golang.org/x/sys/unix"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 )
 
-const (
-	awsEndpoint   = "https://s3.amazonaws.com"
-	defaultRegion = "us-east-1"
-)
+// maxAWSFile bounds each of AWS's shared files.
+const maxAWSFile = 16 << 20
+
+// settings is a Config, completed from AWS's variables and shared files.
+type settings struct {
+	endpoint  *url.URL
+	region    string // a first guess, which the server may correct
+	dualStack bool
+	caBundle  string
+
+	env      config.EnvConfig
+	profile  config.SharedConfig
+	provider aws.CredentialsProvider
+	unread   error // why a shared file was left out
+}
 
 func (c Config) profile() string {
 	return cmp.Or(c.Profile, os.Getenv("AWS_PROFILE"), "default")
 }
 
-// profileSettings returns the profile's section of the AWS config file. A file
-// that is missing or unreadable has no settings; if the keys are to come from
-// it, credentials reports why.
-func (c Config) profileSettings() map[string]string {
-	path := os.Getenv("AWS_CONFIG_FILE")
-	if path == "" {
-		home, err := os.UserHomeDir()
-		if err != nil {
-			return nil
+// settings sends no request, and runs no helper.
+func (c Config) settings() (s settings, err error) {
+	endpoint, region := c.Endpoint, c.Region
+	if endpoint == "" || region == "" || c.Keys == (Keys{}) {
+		if err := s.load(c); err != nil {
+			return s, err
 		}
-		path = filepath.Join(home, ".aws", "config")
+		ctx := context.Background()
+		fromEnv, _, _ := s.env.GetServiceBaseEndpoint(ctx, "S3") // neither can fail
+		fromProfile, _, _ := s.profile.GetServiceBaseEndpoint(ctx, "S3")
+		endpoint = cmp.Or(endpoint, fromEnv, s.env.BaseEndpoint, fromProfile, s.profile.BaseEndpoint, awsEndpoint)
+		region = cmp.Or(region, s.env.Region, s.profile.Region, defaultRegion)
 	}
-	file, err := ini.LoadSources(ini.LoadOptions{AllowNestedValues: true}, path)
-	if err != nil {
-		return nil
+	if s.endpoint, err = parseEndpoint(endpoint); err != nil {
+		return s, err
 	}
-	for _, name := range []string{"profile " + c.profile(), c.profile()} {
-		if section, err := file.GetSection(name); err == nil {
-			return section.KeysHash()
+	s.region = cmp.Or(regionIn(s.endpoint), region)
+	s.dualStack = strings.Contains(s.endpoint.Host, ".dualstack.") ||
+		cmp.Or(s.env.UseDualStackEndpoint, s.profile.UseDualStackEndpoint) == aws.DualStackEndpointStateEnabled
+	s.caBundle = cmp.Or(os.Getenv("AWS_CA_BUNDLE"), s.profile.CustomCABundle)
+	return s, CheckRegion(region)
+}
+
+// load has the SDK read the variables and the files.
+func (s *settings) load(c Config) error {
+	var copies [2][]string
+	for i, path := range []string{
+		cmp.Or(os.Getenv("AWS_CONFIG_FILE"), config.DefaultSharedConfigFilename()),
+		cmp.Or(os.Getenv("AWS_SHARED_CREDENTIALS_FILE"), config.DefaultSharedCredentialsFilename()),
+	} {
+		copies[i] = []string{os.DevNull}
+		file, err := copyForSDK(path)
+		switch {
+		case err == nil:
+			defer file.Close()
+			copies[i] = []string{fmt.Sprint("/proc/self/fd/", file.Fd())}
+		case errors.Is(err, ErrConfig):
+			return err
+		case !errors.Is(err, fs.ErrNotExist):
+			s.unread = err // the keys may be elsewhere
+		}
+	}
+	sdk, err := config.LoadDefaultConfig(context.Background(),
+		config.WithSharedConfigFiles(copies[0]), config.WithSharedCredentialsFiles(copies[1]), config.WithSharedConfigProfile(c.Profile),
+		config.WithDefaultRegion(defaultRegion), config.WithLogger(logging.Nop{}),
+		config.WithDefaultsMode(aws.DefaultsModeStandard), // the mode "auto" asks the instance's metadata service
+		config.WithCredentialsCacheOptions(func(o *aws.CredentialsCacheOptions) { o.ExpiryWindow = 0 }))
+	if _, missing := err.(config.SharedConfigProfileNotExistError); missing { //nolint:errorlint // wrapped, it is about a source_profile
+		return s.noKeys(fmt.Sprintf("there is no AWS profile %q, as [profile NAME] in the config file or [NAME] in the credentials file", c.profile()))
+	} else if err != nil {
+		return &Error{ErrConfig, strings.Join(strings.Fields(err.Error()), " "), "correct the AWS variables or files"}
+	}
+	s.provider = sdk.Credentials
+	for _, source := range sdk.ConfigSources {
+		switch source := source.(type) {
+		case config.EnvConfig:
+			s.env = source
+		case config.SharedConfig:
+			s.profile = source
 		}
 	}
 	return nil
 }
 
-// endpoint returns the server and the region to sign for.
-func (c Config) endpoint() (*url.URL, string, error) {
-	settings := c.profileSettings()
-	u, err := parseEndpoint(cmp.Or(c.Endpoint, os.Getenv("AWS_ENDPOINT_URL_S3"), os.Getenv("AWS_ENDPOINT_URL"),
-		settings["endpoint_url"], awsEndpoint))
-	region := cmp.Or(c.Region, os.Getenv("AWS_REGION"), os.Getenv("AWS_DEFAULT_REGION"), settings["region"], defaultRegion)
-	return u, region, cmp.Or(err, checkWord("the region", region))
-}
+var helperSetting = regexp.MustCompile(`(?im)^([ \t]*credential_process[ \t]*[=:][ \t]*)(\S)`)
 
-// parseEndpoint returns the scheme and host in canonical form. Its error does
-// not quote the text, which may hold a password.
-func parseEndpoint(text string) (*url.URL, error) {
-	if err := checkWord("the endpoint", text); err != nil {
+// copyForSDK returns a shared file's copy in memory, with two changes. It has no byte order
+// mark, for which the SDK would skip the first profile. And its helpers get neither our
+// standard input, which may be an archive, nor our standard error, which may be a log. That
+// also keeps the SDK from taking the quotes off a helper's path.
+func copyForSDK(path string) (*os.File, error) {
+	original, err := os.Open(path)
+	if err != nil {
 		return nil, err
-	} else if strings.ContainsAny(text, quotes) {
-		return nil, &Error{ErrConfig, "the endpoint has a quote in it", "remove it"}
 	}
-	if !strings.Contains(text, "://") {
-		text = "https://" + text
+	defer original.Close()
+	text, err := io.ReadAll(io.LimitReader(transform.NewReader(original, unicode.BOMOverride(transform.Nop)), maxAWSFile+1))
+	if err != nil {
+		return nil, err
+	} else if len(text) > maxAWSFile {
+		return nil, &Error{ErrConfig, path + " is too large for an AWS file", "correct AWS_CONFIG_FILE or AWS_SHARED_CREDENTIALS_FILE"}
 	}
-	u, err := url.Parse(text)
-	if err != nil || (u.Scheme != "http" && u.Scheme != "https") || u.Hostname() == "" ||
-		u.User != nil || strings.Trim(u.Path, "/") != "" || u.RawQuery != "" ||
-		strings.Contains(u.Hostname(), ":") != strings.HasPrefix(u.Host, "[") {
-		return nil, &Error{ErrConfig, "the endpoint is not of the form http[s]://HOST[:PORT]",
-			"correct --endpoint or AWS_ENDPOINT_URL; the bucket belongs in the s3:// URL"}
+	fd, err := unix.MemfdCreate("aws", unix.MFD_CLOEXEC)
+	if err != nil {
+		return nil, fmt.Errorf("%w: copy %s: %w", ErrConfig, path, err)
 	}
-	host := strings.ToLower(u.Host)
-	if port := u.Port(); port == "" || (u.Scheme == "http" && port == "80") || (u.Scheme == "https" && port == "443") {
-		host = strings.TrimSuffix(host, ":"+port)
+	file := os.NewFile(uintptr(fd), path)
+	if _, err := file.Write(helperSetting.ReplaceAll(text, []byte("${1}exec </dev/null 2>/dev/null; ${2}"))); err != nil {
+		return nil, fmt.Errorf("%w: copy %s: %w", ErrConfig, path, errors.Join(err, file.Close()))
 	}
-	return &url.URL{Scheme: u.Scheme, Host: host}, nil
+	return file, nil
 }
 
-// credentials returns the keys and where they came from. It never falls back
-// to anonymous access or to a cloud's instance metadata service.
-func (c Config) credentials() (creds *credentials.Credentials, source string, err error) {
-	const hint = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
-	keys, source := c.Keys, "the configuration"
-	if keys == (Keys{}) && c.Profile == "" {
-		keys = Keys{os.Getenv("AWS_ACCESS_KEY_ID"), os.Getenv("AWS_SECRET_ACCESS_KEY"), os.Getenv("AWS_SESSION_TOKEN")}
-		source = "the environment"
+func (s *settings) noKeys(detail string) error {
+	if s.unread != nil {
+		detail += fmt.Sprintf(" (%v)", s.unread)
 	}
-	if keys.AccessKey != "" && keys.SecretKey != "" {
-		for _, key := range []string{keys.AccessKey, keys.SecretKey, keys.SessionToken} {
-			if err := checkWord("a key in "+source, key); err != nil {
-				return nil, "", err
-			}
-		}
-		return credentials.NewStaticV4(keys.AccessKey, keys.SecretKey, keys.SessionToken), source, nil
-	}
-	if keys.AccessKey != "" || keys.SecretKey != "" {
-		return nil, "", &Error{ErrNoKeys, source + " has only one of the access key and the secret key", hint}
-	}
-
-	source = fmt.Sprintf("the AWS profile %q", c.profile())
-	creds = credentials.NewFileAWSCredentials("", c.profile())
-	value, err := creds.GetWithContext(nil)
-	if err != nil || value.AccessKeyID == "" {
-		detail := "found none in " + source
-		if c.Profile == "" {
-			detail += " or the environment"
-		}
-		// A parse error quotes its line, which may be the secret key's, so only
-		// the errors of single sign-on are passed on.
-		if settings := c.profileSettings(); err != nil && settings["sso_role_name"] != "" && !ini.IsErrDelimiterNotFound(err) {
-			detail += ": " + err.Error()
-		}
-		return nil, "", &Error{ErrNoKeys, detail, hint}
-	}
-	return creds, source, nil
+	return &Error{ErrNoKeys, detail, "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"}
 }

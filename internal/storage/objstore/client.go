@@ -1,19 +1,18 @@
 package objstore
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
-	"io"
 	"net/http"
 	"net/url"
+	"slices"
 	"strings"
-	"sync"
 
 	"github.com/minio/minio-go/v7"
+	"github.com/minio/minio-go/v7/pkg/credentials"
 	"github.com/minio/minio-go/v7/pkg/encrypt"
 )
 
@@ -23,14 +22,14 @@ import (
 type Client struct {
 	*minio.Core
 	endpoint  *url.URL
-	region    string
-	keySource string
+	transport *s3Transport
 	sse       encrypt.ServerSide // nil for none
 }
 
-// NewClient uses all of cfg except its URL. It sends no request.
+// NewClient uses all of cfg except its URL. It sends no request. A Client follows the
+// region of the bucket that it was last used for, so each bucket should have its own.
 func NewClient(cfg Config) (*Client, error) {
-	endpoint, region, err := cfg.endpoint()
+	s, err := cfg.settings()
 	if err != nil {
 		return nil, err
 	}
@@ -38,26 +37,31 @@ func NewClient(cfg Config) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
-	creds, source, err := cfg.credentials()
-	if err != nil {
+	transport := &s3Transport{}
+	transport.region.Store(&s.region)
+	if transport.login, err = cfg.login(s); err != nil {
 		return nil, err
 	}
-	transport, err := newTransport(cmp.Or(cfg.Timeout, DefaultTimeout))
-	if err != nil {
+	if transport.next, err = newTransport(s.caBundle, cmp.Or(cfg.Timeout, DefaultTimeout)); err != nil {
 		return nil, err
 	}
-	core, err := minio.NewCore(endpoint.Host, &minio.Options{
-		Creds:      creds,
-		Secure:     endpoint.Scheme == "https",
-		Region:     region,
+	core, err := minio.NewCore(s.endpoint.Host, &minio.Options{
+		Creds:      credentials.NewStatic("", "", "", credentials.SignatureAnonymous), // the transport signs
+		Secure:     s.endpoint.Scheme == "https",
+		Region:     s.region,
 		Transport:  transport,
 		MaxRetries: 1,
 	})
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrConfig, err)
 	}
-	return &Client{Core: core, endpoint: endpoint, region: region, keySource: source, sse: sse}, nil
+	core.SetS3EnableDualstack(s.dualStack) // the private DNS of a VPC endpoint lacks those names
+	return &Client{Core: core, endpoint: s.endpoint, transport: transport, sse: sse}, nil
 }
+
+func (c *Client) region() string { return *c.transport.region.Load() }
+
+func (c *Client) keySource() string { return c.transport.login.source }
 
 // Explain turns an error of minio-go, or of a reply's body, into one of this
 // package's. ctx is that of the request. A nil error stays nil.
@@ -76,6 +80,7 @@ func (c *Client) explain(ctx context.Context, bucket string, err error) error {
 		certificate *tls.CertificateVerificationError
 		record      tls.RecordHeaderError
 		request     *url.Error
+		own         ownError
 	)
 	switch {
 	case err == nil:
@@ -84,6 +89,10 @@ func (c *Client) explain(ctx context.Context, bucket string, err error) error {
 		return ctx.Err()
 	case errors.As(err, &reply):
 		return c.explainReply(bucket, reply)
+	case errors.As(err, &own):
+		return own.error
+	case errors.Is(err, errAdapted):
+		return &Error{ErrUnavailable, fmt.Sprintf("%s: %v", c.endpoint, errAdapted), ""}
 	case errors.Is(err, errNotEncrypted):
 		return c.encryptionError(fmt.Sprintf("%s: %v", c.endpoint, errNotEncrypted))
 	case errors.Is(err, http.ErrSchemeMismatch), errors.As(err, &record):
@@ -111,24 +120,30 @@ func (c *Client) explainReply(bucket string, r minio.ErrorResponse) error {
 		return ErrConflict
 	case "NoSuchBucket":
 		return &Error{ErrNoBucket, fmt.Sprintf("%q at %s", bucket, c.endpoint), "create it, or correct the s3:// URL"}
-	case "InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "InvalidTokenId", "ExpiredToken":
-		return &Error{ErrBadKeys, seen, "check the access key, secret key and session token in " + c.keySource}
 	case "RequestTimeTooSkewed":
 		return &Error{ErrDenied, seen, "set this machine's clock"}
 	case "AuthorizationHeaderMalformed", "InvalidRegion", "PermanentRedirect", "IllegalLocationConstraintException":
-		return &Error{ErrRegion, fmt.Sprintf("%s for %s", seen, c.region), "set AWS_REGION to " + cmp.Or(r.Region, "the bucket's region")}
+		return &Error{ErrRegion, fmt.Sprintf("%s for %s", seen, c.region()), "give --region, and an endpoint that serves " + cmp.Or(r.Region, "the bucket's region")}
 	case "ConditionalRequestConflict", "OperationAborted", "RequestTimeout", "IncompleteBody", "SlowDown", "InternalError", "KMS.ThrottlingException":
 		return &Error{ErrUnavailable, seen, ""}
+	case "BadDigest", "XAmzContentChecksumMismatch":
+		return &Error{ErrUnavailable, seen + ": the bytes were damaged on their way", ""}
 	}
 
 	message, _, _ := strings.Cut(strings.TrimSpace(r.Message), "\n")
 	switch status := r.StatusCode; {
+	case slices.Contains(badKeyCodes, r.Code):
+		return &Error{ErrBadKeys, seen, "check the access key, secret key and session token in " + c.keySource()}
+	case status == http.StatusTooManyRequests:
+		return throttledError{&Error{ErrUnavailable, fmt.Sprintf("%s: %.200s", seen, message), ""}}
 	case status == http.StatusBadRequest && c.endpoint.Scheme == "http" && strings.Contains(r.Message, "HTTPS"):
 		return &Error{ErrScheme, c.endpoint.Host + " expects TLS", "use the endpoint https://" + c.endpoint.Host}
 	case aboutEncryption(r):
 		return c.encryptionError(seen + ": " + message)
+	case status == http.StatusForbidden && c.transport.login.source == anonymous:
+		return &Error{ErrDenied, seen, fmt.Sprintf("%q does not allow that to everyone, so mount it with keys", bucket)}
 	case status == http.StatusUnauthorized, status == http.StatusForbidden:
-		return &Error{ErrDenied, seen, fmt.Sprintf("the keys in %s must be allowed to get, put, list and delete objects in %q", c.keySource, bucket)}
+		return &Error{ErrDenied, seen, fmt.Sprintf("the keys in %s must be allowed to get, put, list and delete objects in %q", c.keySource(), bucket)}
 	case transientStatus(status):
 		return &Error{ErrUnavailable, fmt.Sprintf("%s: %.200s", seen, message), ""}
 	}
@@ -138,30 +153,4 @@ func (c *Client) explainReply(bucket string, r minio.ErrorResponse) error {
 func transientStatus(status int) bool {
 	return status == http.StatusRequestTimeout || status == http.StatusTooManyRequests || status == 499 ||
 		status >= 500 && status != http.StatusNotImplemented && status != http.StatusInsufficientStorage
-}
-
-// Lend returns a request body that reads data until it is closed. net/http may
-// go on reading a body after the request has failed; once Close has returned,
-// data can be reused all the same.
-func Lend(data []byte) io.ReadCloser { return &lentBody{r: bytes.NewReader(data)} }
-
-type lentBody struct {
-	mu sync.Mutex
-	r  *bytes.Reader // nil once closed
-}
-
-func (l *lentBody) Read(p []byte) (int, error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.r == nil {
-		return 0, io.ErrClosedPipe
-	}
-	return l.r.Read(p)
-}
-
-func (l *lentBody) Close() error {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.r = nil
-	return nil
 }

@@ -16,8 +16,11 @@ type Config struct {
 	URL      string `json:"url"`                // s3://BUCKET/PREFIX or a directory
 	Endpoint string `json:"endpoint,omitempty"` // https is assumed without a scheme
 	Profile  string `json:"profile,omitempty"`  // wins over keys in the environment
-	Region   string `json:"region,omitempty"`
-	Keys     Keys   `json:"-"` // win over any profile
+	Region   string `json:"region,omitempty"`   // a first guess, which the server may correct
+	Keys     Keys   `json:"-"`                  // win over any profile
+
+	// Anonymous sends no keys at all, for a public bucket.
+	Anonymous bool `json:"anonymous,omitempty"`
 
 	// SSE has the server encrypt each object that is written: "s3" with its own
 	// key, "kms" with its key service's default, or "kms:KEY-ID".
@@ -89,7 +92,7 @@ func (c Config) ID() string {
 	if err != nil {
 		return ""
 	}
-	endpoint, _, err := c.endpoint()
+	endpoint, err := c.endpoint()
 	if err != nil {
 		return ""
 	}

@@ -5,9 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
+
+// probeRetry leaves a server that takes one write a second the time for a probe.
+const probeRetry = 15 * time.Second
 
 // Check is one finding of Diagnose.
 type Check struct {
@@ -20,6 +24,7 @@ type Check struct {
 
 // Diagnose reports whether Open would succeed and the store could be written.
 // It stops after the first check that fails, since each builds on those before.
+// What a usable server lacks comes last, as checks that pass.
 // It creates no store and leaves nothing behind.
 func Diagnose(ctx context.Context, cfg Config) []Check {
 	var r report
@@ -59,11 +64,17 @@ func Diagnose(ctx context.Context, cfg Config) []Check {
 	}
 	r.addVersions(ctx, b)
 	// The probe is encrypted like any other object.
+	s = newSetup(b, b, Backoff{For: probeRetry})
 	err = s.checkConditions(ctx)
 	if errors.Is(err, ErrEncryption) {
 		r.add("encryption", "", err)
 	} else if r.add("conditional writes", "enforced; put and delete work", err) && cfg.SSE != "" {
 		r.add("encryption", cfg.SSE+", which the server confirms", nil)
+	}
+	if s3, ok := b.(*s3Store); ok && err == nil {
+		for _, lack := range s3.survey(ctx, s.backoff) {
+			r.add("server lacks", lack, nil)
+		}
 	}
 	return r
 }
@@ -97,8 +108,11 @@ func (r *report) addS3(s *s3Store, outcome error) bool {
 	if among(ErrNotFound, ErrForeign, ErrVersion, ErrBadKeys, ErrDenied, ErrNoBucket) != nil {
 		endpointErr = nil
 	}
-	return r.add("endpoint", fmt.Sprintf("%s answers, region %s", s.client.endpoint, s.client.region), endpointErr) &&
-		r.add("keys", "from "+s.client.keySource, among(ErrBadKeys, ErrDenied)) &&
+	if errors.Is(outcome, ErrNoKeys) { // no request was sent
+		return r.add("keys", "", outcome)
+	}
+	return r.add("endpoint", fmt.Sprintf("%s answers, region %s", s.client.endpoint, s.client.region()), endpointErr) &&
+		r.add("keys", "from "+s.client.keySource(), among(ErrBadKeys, ErrDenied)) &&
 		r.add("bucket", s.bucket, among(ErrNoBucket))
 }
 

@@ -31,11 +31,15 @@ var (
 	// ErrUnreachable reports that the endpoint gave no reply at all. Open gives
 	// up on it quickly; an open store treats it like ErrUnavailable.
 	ErrUnreachable = errcode.New(errcode.StoreUnavailable, "cannot reach the endpoint")
+
+	// ErrRenewal reports that a login has expired, and that renewing it failed. It is
+	// retried like ErrUnreachable.
+	ErrRenewal = errcode.New(errcode.StoreUnavailable, "the login has expired")
 )
 
 // Transient reports whether the request that returned err is worth repeating.
 func Transient(err error) bool {
-	return errors.Is(err, ErrUnavailable) || errors.Is(err, ErrUnreachable)
+	return errors.Is(err, ErrUnavailable) || errors.Is(err, ErrUnreachable) || errors.Is(err, ErrRenewal)
 }
 
 // Error is a failure whose cause and remedy are known.
@@ -58,6 +62,17 @@ func (e *Error) Unwrap() error { return e.Cause }
 type timeoutError struct{ error }
 
 func (e timeoutError) Unwrap() error { return e.error }
+
+// throttledError marks a Transient error whose request the server found too early.
+type throttledError struct{ error }
+
+func (e throttledError) Unwrap() error { return e.error }
+
+// ownError is a failure on our side of a request, such as a login's, which Explain returns as it is.
+type ownError struct{ error }
+
+// Error hides the text, since minio-go replaces any error that has "EOF" in it.
+func (ownError) Error() string { return "the request was not sent" }
 
 // opError names the operation and the key in err, unless err is nil.
 func opError(op, key string, err error) error {

@@ -7,6 +7,7 @@ import (
 	"net/http/httptest"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -174,6 +175,7 @@ func TestDiagnoseLeavesNothing(t *testing.T) {
 	wantHealthy := func(t *testing.T, cfg objstore.Config, last string) {
 		t.Helper()
 		checks := objstore.Diagnose(t.Context(), cfg)
+		checks = slices.DeleteFunc(checks, func(c objstore.Check) bool { return c.Name == "server lacks" })
 		if got := checks[len(checks)-1]; !got.OK || got.Name != last {
 			t.Errorf("got %+v", checks)
 		}
@@ -182,6 +184,9 @@ func TestDiagnoseLeavesNothing(t *testing.T) {
 		if env.Config.IsS3() {
 			wantHealthy(t, env.Config, "conditional writes")
 			wantEmptyBucket(t, env)
+			for left := range env.Client.ListIncompleteUploads(t.Context(), env.Bucket, "", true) {
+				t.Errorf("left %+v", left)
+			}
 		} else {
 			wantHealthy(t, env.Config, "directory")
 			must(t, os.Mkdir(env.Config.URL, 0o700))

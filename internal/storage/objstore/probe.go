@@ -36,7 +36,7 @@ const (
 )
 
 func noConditions(detail string) error {
-	return &Error{ErrNoConditions, detail, "two writers could overwrite each other, so use AWS S3, a MinIO from 2025 or later, or a local directory"}
+	return &Error{ErrNoConditions, detail, "two writers could overwrite each other, so use a server that docs/stores.md lists, such as AWS S3 or a MinIO from 2025 or later"}
 }
 
 // probe tests both kinds of condition on an object under prefix. It removes the

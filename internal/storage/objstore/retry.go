@@ -17,6 +17,9 @@ const (
 	maxWait   = 2 * time.Second
 
 	briefRetry = time.Second
+
+	// throttledWait suits R2, which takes one write a second to a key.
+	throttledWait = time.Second
 )
 
 // Backoff repeats operations that fail with a Transient error.
@@ -45,7 +48,7 @@ func (b Backoff) Do(ctx context.Context, op func() error) error {
 	uncounted, failedTransfers := time.Duration(0), 0
 	for attempts := 1; Transient(err); attempts++ {
 		limit := cmp.Or(b.For, DefaultRetryFor)
-		if b.firstContact && errors.Is(err, ErrUnreachable) {
+		if b.firstContact && !errors.Is(err, ErrUnavailable) {
 			limit = min(limit, briefRetry)
 		}
 		left := limit + uncounted - time.Since(start)
@@ -55,8 +58,11 @@ func (b Backoff) Do(ctx context.Context, op func() error) error {
 			}
 			break
 		}
-		last := err
-		err = sleep(ctx, min(wait/2+rand.N(wait/2), left))
+		last, pause := err, wait/2+rand.N(wait/2)
+		if errors.As(err, new(throttledError)) {
+			pause = throttledWait + pause/4
+		}
+		err = sleep(ctx, min(pause, left))
 		if err == nil {
 			began := time.Now()
 			err = op()

@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"strconv"
 	"strings"
+	"sync/atomic"
 
 	"github.com/minio/minio-go/v7"
 )
@@ -24,6 +25,8 @@ type s3Store struct {
 	client *Client
 	bucket string
 	prefix string // empty, or ends in a slash
+
+	hasWritten atomic.Bool
 }
 
 func newS3(cfg Config) (*s3Store, error) {
@@ -38,7 +41,7 @@ func newS3(cfg Config) (*s3Store, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &s3Store{client, bucket, prefix}, nil
+	return &s3Store{client: client, bucket: bucket, prefix: prefix}, nil
 }
 
 func (s *s3Store) Get(ctx context.Context, key string, r Range) ([]byte, Info, error) {
@@ -129,17 +132,19 @@ func (s *s3Store) Put(ctx context.Context, key string, data []byte, c Condition)
 	if err := checkPut(key, c); err != nil {
 		return "", opError("put", key, err)
 	}
-	// Our formats carry their own hashes, so the payload goes unsigned.
-	opts := minio.PutObjectOptions{DisableContentSha256: true}
-	if c.Absent {
-		opts.SetMatchETagExcept("*")
-	} else if c.ETag != "" {
-		opts.SetMatchETag(c.ETag)
+	var upload minio.UploadInfo
+	put := func() (err error) {
+		upload, err = s.client.Put(ctx, s.bucket, s.prefix+key, BodyOf(data), c.Apply(minio.PutObjectOptions{}))
+		return err
 	}
-	body := Lend(data)
-	defer body.Close()
-	upload, err := s.client.PutObject(ctx, s.bucket, s.prefix+key, body, int64(len(data)), "", "", opts)
+	var err error
+	if s.hasWritten.Load() { // keys that only read are denied at once
+		err = RepeatDenied(put)
+	} else {
+		err = put()
+	}
 	if err == nil {
+		s.hasWritten.Store(true)
 		return upload.ETag, nil
 	}
 

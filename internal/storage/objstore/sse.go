@@ -1,10 +1,8 @@
 package objstore
 
 import (
-	"context"
 	"errors"
 	"fmt"
-	"io"
 	"net/http"
 	"strings"
 
@@ -56,8 +54,7 @@ func (c Config) Beside(url, endpoint, profile string) Config {
 	if profile != "" {
 		other.Profile, other.Keys, other.Region = profile, Keys{}, ""
 	}
-	own, _, ownErr := c.endpoint()
-	if there, _, err := other.endpoint(); ownErr == nil && err == nil && *there != *own {
+	if other.SSE != "" && !c.sameEndpoint(other) {
 		other.SSE = ""
 	}
 	return other
@@ -65,18 +62,6 @@ func (c Config) Beside(url, endpoint, profile string) Config {
 
 // Encrypts reports whether the Client was configured to ask for encryption.
 func (c *Client) Encrypts() bool { return c.sse != nil }
-
-// PutObject is minio-go's, with the Client's encryption.
-func (c *Client) PutObject(ctx context.Context, bucket, key string, data io.Reader, size int64, md5, sha256 string,
-	opts minio.PutObjectOptions,
-) (minio.UploadInfo, error) {
-	return c.Core.PutObject(ctx, bucket, key, data, size, md5, sha256, c.encrypting(opts))
-}
-
-// NewMultipartUpload is minio-go's, with the Client's encryption.
-func (c *Client) NewMultipartUpload(ctx context.Context, bucket, key string, opts minio.PutObjectOptions) (string, error) {
-	return c.Core.NewMultipartUpload(ctx, bucket, key, c.encrypting(opts))
-}
 
 // encrypting leaves an object the encryption that it takes over from another.
 func (c *Client) encrypting(opts minio.PutObjectOptions) minio.PutObjectOptions {

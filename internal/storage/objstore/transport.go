@@ -1,7 +1,6 @@
 package objstore
 
 import (
-	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"fmt"
@@ -28,10 +27,10 @@ func CloseIdleConnections() {
 	}
 }
 
-func newTransport(timeout time.Duration) (http.RoundTripper, error) {
-	path := os.Getenv("AWS_CA_BUNDLE")
+// newTransport trusts only the authorities in the file at path, unless that is empty.
+func newTransport(path string, timeout time.Duration) (http.RoundTripper, error) {
 	if t, ok := transports.Load(path); ok {
-		return s3Transport{&watchdog{next: t.(*http.Transport), timeout: timeout}}, nil
+		return &watchdog{next: t.(*http.Transport), timeout: timeout}, nil
 	}
 	t := &http.Transport{
 		Proxy:               http.ProxyFromEnvironment,
@@ -54,38 +53,5 @@ func newTransport(timeout time.Duration) (http.RoundTripper, error) {
 		}
 	}
 	shared, _ := transports.LoadOrStore(path, t)
-	return s3Transport{&watchdog{next: shared.(*http.Transport), timeout: timeout}}, nil
-}
-
-type ifMatchKey struct{}
-
-// IfMatch makes the requests of a Client under ctx conditional on an ETag. It is
-// for deleting, where minio-go has no such option. Some servers ignore it.
-func IfMatch(ctx context.Context, etag string) context.Context {
-	return context.WithValue(ctx, ifMatchKey{}, etag)
-}
-
-// s3Transport does what minio-go has no option for.
-type s3Transport struct{ next http.RoundTripper }
-
-func (t s3Transport) RoundTrip(req *http.Request) (*http.Response, error) {
-	if etag, ok := req.Context().Value(ifMatchKey{}).(string); ok {
-		req = req.Clone(req.Context())
-		req.Header.Set("If-Match", `"`+etag+`"`)
-	}
-	resp, err := t.next.RoundTrip(req)
-	if err != nil {
-		return nil, err
-	}
-	if ignoredEncryption(req, resp) {
-		_ = resp.Body.Close()
-		return nil, errNotEncrypted
-	}
-	if req.Method == http.MethodPut && resp.StatusCode == http.StatusPreconditionFailed {
-		// MinIO hangs up after this reply without saying so, which would fail the
-		// next request. Leaving the body unread keeps the connection from reuse.
-		_ = resp.Body.Close()
-		resp.Body = http.NoBody
-	}
-	return resp, nil
+	return &watchdog{next: shared.(*http.Transport), timeout: timeout}, nil
 }

@@ -4,7 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
+	"net/http"
 	"slices"
 	"sync"
 	"time"
@@ -17,27 +17,63 @@ import (
 // MaxParts is S3's limit on the parts of an object.
 const MaxParts = 10_000
 
+// maxBeginnings bounds how often one object's upload is begun.
+const maxBeginnings = 4
+
+// errVoid reports an upload whose parts the server will not complete, although the write's
+// condition holds. AWS does that after a write to the same key came between.
+var errVoid = errors.New("the server gave up the upload, which must begin anew")
+
+// repeatVoid calls upload again after errVoid.
+func repeatVoid(upload func() error) error {
+	err := upload()
+	for n := 1; n < maxBeginnings && errors.Is(err, errVoid); n++ {
+		err = upload()
+	}
+	return err
+}
+
 // Multipart is a multipart upload under way. One goroutine adds the parts in order, and
 // then calls Complete. Unless that succeeds, it calls Abort.
 //
 // Each part is sent in the background, and the caller bounds how many are under way.
 type Multipart struct {
 	w       *Write
-	id      string
+	upload  objstore.Upload
 	ctx     context.Context // ends at the first failure, which is its cause
 	fail    context.CancelCauseFunc
 	senders sync.WaitGroup
 	added   int
+	sources []objstore.Info // of the copies whose condition the server was not given
 
 	mu    sync.Mutex // guards parts
 	parts []minio.CompletePart
 }
 
-// StartMultipart begins a multipart upload, which lasts no longer than ctx.
-func (w *Write) StartMultipart(ctx context.Context) (*Multipart, error) {
+// InParts makes the object by a multipart upload, to which add adds all the parts. It calls
+// add again if the server wants the upload begun anew. After a failure it tries to remove the
+// parts, for at most abortTimeout.
+func (w *Write) InParts(ctx context.Context, abortTimeout time.Duration, add func(*Multipart)) (etag string, err error) {
+	err = repeatVoid(func() error {
+		m, err := w.startMultipart(ctx, false)
+		if err != nil {
+			return err
+		}
+		add(m)
+		if etag, err = m.Complete(); err != nil {
+			_ = m.Abort(abortTimeout) // parts that stay only take space
+		}
+		return err
+	})
+	return etag, err
+}
+
+// startMultipart begins a multipart upload, which lasts no longer than ctx. With noCopies,
+// CopyPart must not be called.
+func (w *Write) startMultipart(ctx context.Context, noCopies bool) (*Multipart, error) {
 	m := &Multipart{w: w}
 	if err := w.Retry(ctx, func(ctx context.Context) (err error) {
-		m.id, err = w.Client.NewMultipartUpload(ctx, w.Bucket, w.Key, w.options())
+		m.upload, err = w.Client.StartUpload(ctx, w.Bucket, w.Key, noCopies, w.options())
 		return err
 	}); err != nil {
 		return nil, err
@@ -52,20 +88,12 @@ func (m *Multipart) Context() context.Context { return m.ctx }
 // PutPart starts sending the next part. It calls done when it has finished with body.
 func (m *Multipart) PutPart(body Body, done func(error)) {
 	w := m.w
-	m.add(done, func(number int) (string, error) {
-		sum, err := body.contentMD5()
-		if err != nil {
-			return "", err
-		}
-		var part minio.ObjectPart
-		err = w.Retry(m.ctx, func(ctx context.Context) error {
-			return body.read(func(r io.Reader) (err error) {
-				opts := minio.PutObjectPartOptions{Md5Base64: sum, DisableContentSha256: true}
-				part, err = w.Client.PutObjectPart(ctx, w.Bucket, w.Key, m.id, number, r, body.Size, opts)
-				return err
-			})
+	m.add(done, func(number int) (part minio.CompletePart, err error) {
+		err = w.Retry(m.ctx, func(ctx context.Context) (err error) {
+			part, err = w.Client.PutPart(ctx, m.upload, number, body)
+			return err
 		})
-		return part.ETag, err
+		return part, err
 	})
 }
 
@@ -76,10 +104,15 @@ func (m *Multipart) CopyPart(source objstore.Info, offset, length int64, done fu
 		length = -1 // S3 refuses a range of a small object
 	}
 	w, condition := m.w, map[string]string{"X-Amz-Copy-Source-If-Match": `"` + source.ETag + `"`}
-	m.add(done, func(number int) (string, error) {
-		var part minio.CompletePart
-		err := w.Retry(m.ctx, func(ctx context.Context) (err error) {
-			part, err = w.Client.CopyObjectPart(ctx, w.Bucket, source.Key, w.Bucket, w.Key, m.id, number, offset, length, condition)
+	if w.Client.LikeR2() {
+		condition = nil
+		if !slices.Contains(m.sources, source) {
+			m.sources = append(m.sources, source)
+		}
+	}
+	m.add(done, func(number int) (part minio.CompletePart, err error) {
+		err = w.Retry(m.ctx, func(ctx context.Context) (err error) {
+			part, err = w.Client.CopyObjectPart(ctx, w.Bucket, source.Key, w.Bucket, w.Key, m.upload.ID, number, offset, length, condition)
 			if err == nil && part.ETag == "" {
 				err = errors.New("a copy failed after its status was sent")
 			}
@@ -88,22 +121,22 @@ func (m *Multipart) CopyPart(source objstore.Info, offset, length int64, done fu
 		if errors.Is(err, objstore.ErrConflict) || errors.Is(err, objstore.ErrNotFound) {
 			err = ErrChanged
 		}
-		return part.ETag, err
+		return minio.CompletePart{PartNumber: number, ETag: part.ETag}, err
 	})
 }
 
 // add runs send for the next part in the background.
-func (m *Multipart) add(done func(error), send func(number int) (etag string, err error)) {
+func (m *Multipart) add(done func(error), send func(number int) (minio.CompletePart, error)) {
 	m.added++
 	number := m.added
 	m.senders.Go(func() {
-		etag, err := send(number)
+		part, err := send(number)
 		if err != nil {
 			err = fmt.Errorf("part %d: %w", number, err)
 			m.fail(err)
 		} else {
 			m.mu.Lock()
-			m.parts = append(m.parts, minio.CompletePart{PartNumber: number, ETag: etag})
+			m.parts = append(m.parts, part)
 			m.mu.Unlock()
 		}
 		done(err)
@@ -117,11 +150,42 @@ func (m *Multipart) Complete() (etag string, err error) {
 	if err := context.Cause(m.ctx); err != nil {
 		return "", err
 	}
+	if err := m.checkSources(); err != nil {
+		return "", err
+	}
 	slices.SortFunc(m.parts, func(a, b minio.CompletePart) int { return a.PartNumber - b.PartNumber })
-	w := m.w
-	return w.commit(m.ctx, w.Recheck, func(ctx context.Context) (minio.UploadInfo, error) {
-		return w.Client.CompleteMultipartUpload(ctx, w.Bucket, w.Key, m.id, m.parts, w.conditional(minio.PutObjectOptions{}))
+	w, void := m.w, false
+	etag, err = w.commit(m.ctx, w.Recheck, func(ctx context.Context) (minio.UploadInfo, error) {
+		info, err := w.Client.CompleteMultipartUpload(ctx, w.Bucket, w.Key, m.upload.ID, m.parts, w.Only.Apply(minio.PutObjectOptions{}))
+		if hasCode(err, "ConditionalRequestConflict") {
+			// Repeating the request cannot help, just as if the upload were gone.
+			err = minio.ErrorResponse{StatusCode: http.StatusNotFound, Code: minio.NoSuchUpload}
+		}
+		void = hasCode(err, minio.NoSuchUpload)
+		return info, err
 	})
+	if void && err != nil && !errors.Is(err, objstore.ErrConflict) && m.ctx.Err() == nil {
+		return "", errVoid
+	}
+	return etag, err
+}
+
+// checkSources returns ErrChanged unless each object that was copied without a condition
+// still has its version.
+func (m *Multipart) checkSources() error {
+	for _, source := range m.sources {
+		var now minio.ObjectInfo
+		err := m.w.Retry(m.ctx, func(ctx context.Context) (err error) {
+			now, err = m.w.Client.StatObject(ctx, m.w.Bucket, source.Key, minio.StatObjectOptions{})
+			return err
+		})
+		if errors.Is(err, objstore.ErrNotFound) || err == nil && now.ETag != source.ETag {
+			return ErrChanged
+		} else if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // Abort stops the senders, and removes the parts from the bucket. It tries for at most
@@ -132,7 +196,7 @@ func (m *Multipart) Abort(timeout time.Duration) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(m.ctx), timeout)
 	defer cancel()
 	return m.w.Retry(ctx, func(ctx context.Context) error {
-		if err := m.w.Client.AbortMultipartUpload(ctx, m.w.Bucket, m.w.Key, m.id); !hasCode(err, minio.NoSuchUpload) {
+		if err := m.w.Client.AbortMultipartUpload(ctx, m.w.Bucket, m.w.Key, m.upload.ID); !hasCode(err, minio.NoSuchUpload) {
 			return err
 		}
 		return nil

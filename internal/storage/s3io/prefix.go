@@ -15,7 +15,7 @@ import (
 	"wsfs/internal/storage/objstore"
 )
 
-// UploadMemory is the most that Prefix.Put buffers of an object of up to 15 GiB.
+// UploadMemory is the most that Prefix.Put buffers of an object of up to 78 GiB.
 const UploadMemory = sendBudget + minPartSize
 
 // MaxObjectSize is the most that Prefix.Put can write.
@@ -136,9 +136,20 @@ type Written struct {
 // Put makes an object of the size bytes that fill writes. It replaces only the version
 // with the ETag old. If old is empty, there must be no object. Otherwise it gives
 // objstore.ErrConflict, which can also be the result of a lost reply.
-func (p *Prefix) Put(ctx context.Context, key, old string, size int64, fill func(io.Writer) error) (_ Written, err error) {
+//
+// It calls fill again if the server wants the upload begun anew.
+func (p *Prefix) Put(ctx context.Context, key, old string, size int64, fill func(io.Writer) error) (written Written, err error) {
+	err = repeatVoid(func() (err error) {
+		written, err = p.put(ctx, key, old, size, fill)
+		return err
+	})
+	return written, err
+}
+
+func (p *Prefix) put(ctx context.Context, key, old string, size int64, fill func(io.Writer) error) (_ Written, err error) {
 	o := p.object(key)
 	u := newUpload(ctx, o)
+	u.equalParts = int(max(minPartSize, (size+MaxParts-1)/MaxParts))
 	u.only, u.buf = objstore.Condition{Absent: old == "", ETag: old}, make([]byte, 0, min(size, minPartSize))
 	u.description.header = map[string]string{"Content-Type": mime.TypeByExtension(path.Ext(key))}
 	if old != "" {

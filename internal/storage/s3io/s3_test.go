@@ -83,7 +83,7 @@ func TestUnfinishedUploadLeavesNothing(t *testing.T) {
 func TestPartsHoldTerabytes(t *testing.T) {
 	var total int64
 	for number := 1; number <= MaxParts; number++ {
-		total += int64(partSize(number))
+		total += int64(growingPartSize(number))
 	}
 	if total < 3<<40 {
 		t.Errorf("an object can have only %d bytes", total)

@@ -1,11 +1,11 @@
 package s3io
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"io"
 	"time"
 
 	"golang.org/x/sync/semaphore"
@@ -17,9 +17,12 @@ const (
 	minPartSize = 8 << 20
 	maxPartSize = 512 << 20
 
+	// r2PartSize is for a stream to a server that wants equal parts. It allows 312 GiB.
+	r2PartSize = 32 << 20
+
 	// sendBudget bounds the bytes that are being sent. A part that is larger goes alone.
-	// With the part that is being filled, an upload buffers 40 MiB up to its 15th GiB, and
-	// two parts after that.
+	// With the part that is being filled, an upload buffers 40 MiB while its parts are
+	// smallest, and two parts once they are as large as the budget.
 	sendBudget = 4 * minPartSize
 
 	// Up to smallObject, an upload does not take the memory of a whole part.
@@ -28,26 +31,25 @@ const (
 	abortTimeout = 10 * time.Second
 )
 
-// partSize returns the size of the part with a number, counted from 1. Since the total is
-// not known, parts grow as the upload goes on. The largest object that fits is above 3
-// TiB.
-func partSize(number int) int {
+// growingPartSize returns the size of the part with a number, counted from 1, where the total is
+// not known. The largest object that fits is above 3 TiB.
+func growingPartSize(number int) int {
 	doublings := max(0, (number-1)/500-1)
 	return int(min(int64(minPartSize)<<doublings, maxPartSize))
 }
 
-// upload is a Writer for an object whose size is not known in advance. It sends one PUT if
-// the object fits into a part, and otherwise cuts the stream into the parts of a
-// Multipart.
+// upload is a Writer for an object. It sends one PUT if the object fits into a part, and
+// otherwise cuts the stream into the parts of a Multipart.
 type upload struct {
 	object
 	ctx  context.Context // ends at the first failure, which is its cause
 	fail context.CancelCauseFunc
 
-	buf       []byte     // the part being filled
-	sent      int        // parts handed to multipart
-	multipart *Multipart // nil until the first part is full
-	finished  bool
+	buf        []byte     // the part being filled
+	equalParts int        // the size of every part, or 0 if they grow
+	sent       int        // parts handed to multipart
+	multipart  *Multipart // nil until the first part is full
+	finished   bool
 
 	description description
 	dropped     []string           // the headers of description that do not fit the new bytes
@@ -83,12 +85,11 @@ func (u *upload) failure(err error) error {
 func (u *upload) Write(p []byte) (int, error) {
 	written := 0
 	for u.ctx.Err() == nil && written < len(p) {
-		room := partSize(u.sent+1) - len(u.buf)
+		room := u.partSize() - len(u.buf)
 		if room == 0 {
-			if err := u.sendPart(); err != nil {
+			if err := u.makeRoom(); err != nil {
 				return written, u.failure(err)
 			}
-			u.buf = u.emptyBuffer(partSize(u.sent + 1))
 			continue
 		}
 		n := min(room, len(p)-written)
@@ -99,6 +100,34 @@ func (u *upload) Write(p []byte) (int, error) {
 		written += n
 	}
 	return written, u.failure(nil)
+}
+
+// partSize returns the size of the part that is being filled.
+func (u *upload) partSize() int { return cmp.Or(u.equalParts, growingPartSize(u.sent+1)) }
+
+// makeRoom is for a full part with more bytes to follow.
+func (u *upload) makeRoom() error {
+	if u.multipart == nil {
+		return u.start() // which may enlarge the part
+	}
+	if err := u.sendPart(); err != nil {
+		return err
+	}
+	u.buf = u.emptyBuffer(u.partSize())
+	return nil
+}
+
+func (u *upload) start() (err error) {
+	w := u.newWrite()
+	w.Token = rand.Text()
+	if u.multipart, err = w.startMultipart(u.ctx, true); err != nil {
+		return err
+	}
+	w.Retry = u.retrier(u.backoff) // the server has answered, so its address is right
+	if u.equalParts == 0 && u.client.LikeR2() {
+		u.equalParts = r2PartSize
+	}
+	return nil
 }
 
 func (u *upload) emptyBuffer(size int) []byte {
@@ -117,22 +146,10 @@ func (u *upload) newWrite() *Write {
 	return w
 }
 
-func bodyOf(data []byte) Body {
-	return Body{Size: int64(len(data)), Open: func() io.Reader { return objstore.Lend(data) }}
-}
-
 // sendPart hands the buffer to the multipart upload, once the budget allows.
-func (u *upload) sendPart() (err error) {
+func (u *upload) sendPart() error {
 	if u.sent == MaxParts {
 		return fmt.Errorf("too large for the %d parts that an object can have", MaxParts)
-	}
-	if u.multipart == nil {
-		w := u.newWrite()
-		w.Token = rand.Text()
-		if u.multipart, err = w.StartMultipart(u.ctx); err != nil {
-			return err
-		}
-		w.Retry = u.retrier(u.backoff) // the server has answered, so its address is right
 	}
 	weight := int64(min(len(u.buf), sendBudget))
 	if err := u.budget.Acquire(u.ctx, weight); err != nil {
@@ -141,7 +158,7 @@ func (u *upload) sendPart() (err error) {
 	data := u.buf
 	u.buf = nil
 	u.sent++
-	u.multipart.PutPart(bodyOf(data), func(err error) {
+	u.multipart.PutPart(objstore.BodyOf(data), func(err error) {
 		defer u.budget.Release(weight)
 		if err != nil {
 			u.fail(err)
@@ -168,7 +185,7 @@ func (u *upload) commit() (err error) {
 		return err
 	}
 	if u.multipart == nil {
-		u.etag, err = u.newWrite().Put(u.ctx, bodyOf(u.buf))
+		u.etag, err = u.newWrite().Put(u.ctx, objstore.BodyOf(u.buf))
 		return err
 	}
 	if err := u.sendPart(); err != nil {

@@ -2,10 +2,7 @@ package s3io
 
 import (
 	"context"
-	"crypto/md5"
-	"encoding/base64"
 	"errors"
-	"io"
 	"net/http"
 
 	"github.com/minio/minio-go/v7"
@@ -16,7 +13,7 @@ import (
 // TokenHeader is the metadata in which an object has the Token of the Write that made it.
 const TokenHeader = metadataPrefix + "Wsfs-Upload"
 
-// Write is one write of an ordinary object: by Put, or by StartMultipart. Archives, exports
+// Write is one write of an ordinary object: by Put, or by InParts. Archives, exports
 // and bucket mounts all write through it. Its fields must not change while a request is
 // under way.
 type Write struct {
@@ -41,55 +38,18 @@ type Write struct {
 }
 
 // Body is the content of an object or of a part.
-type Body struct {
-	// Open returns the bytes from their start, once for each attempt. If the reader is an
-	// io.Closer, it is closed when the attempt has ended.
-	Open func() io.Reader
-	Size int64
-	// Checksum sends a Content-MD5 for the server to check, which costs one more reading.
-	Checksum bool
-}
-
-// read passes the bytes to use.
-func (b Body) read(use func(io.Reader) error) error {
-	r := b.Open()
-	if c, ok := r.(io.Closer); ok {
-		defer c.Close()
-	}
-	return use(r)
-}
-
-// contentMD5 returns "" unless Checksum is set.
-func (b Body) contentMD5() (string, error) {
-	if !b.Checksum {
-		return "", nil
-	}
-	sum := md5.New()
-	err := b.read(func(r io.Reader) error {
-		_, err := io.CopyN(sum, r, b.Size)
-		return err
-	})
-	return base64.StdEncoding.EncodeToString(sum.Sum(nil)), err
-}
+type Body = objstore.Body
 
 // Put makes the object with one request, and returns its ETag.
 func (w *Write) Put(ctx context.Context, body Body) (etag string, err error) {
-	sum, err := body.contentMD5()
-	if err != nil {
-		return "", err
-	}
-	return w.commit(ctx, false, func(ctx context.Context) (info minio.UploadInfo, err error) {
-		err = body.read(func(r io.Reader) (err error) {
-			info, err = w.Client.PutObject(ctx, w.Bucket, w.Key, r, body.Size, sum, "", w.conditional(w.options()))
-			return err
-		})
-		return info, err
+	return w.commit(ctx, false, func(ctx context.Context) (minio.UploadInfo, error) {
+		return w.Client.Put(ctx, w.Bucket, w.Key, body, w.Only.Apply(w.options()))
 	})
 }
 
 // options describes the new object to minio-go.
 func (w *Write) options() minio.PutObjectOptions {
-	opts := minio.PutObjectOptions{UserMetadata: map[string]string{}, UserTags: w.Tags, DisableContentSha256: true}
+	opts := minio.PutObjectOptions{UserMetadata: map[string]string{}, UserTags: w.Tags}
 	for name, value := range w.Header {
 		if name == "Content-Type" {
 			opts.ContentType = value
@@ -99,15 +59,6 @@ func (w *Write) options() minio.PutObjectOptions {
 	}
 	if w.Token != "" {
 		opts.UserMetadata[TokenHeader] = w.Token
-	}
-	return opts
-}
-
-func (w *Write) conditional(opts minio.PutObjectOptions) minio.PutObjectOptions {
-	if w.Only.Absent {
-		opts.SetMatchETagExcept("*")
-	} else if w.Only.ETag != "" {
-		opts.SetMatchETag(w.Only.ETag)
 	}
 	return opts
 }
@@ -123,8 +74,11 @@ func (w *Write) commit(ctx context.Context, checkFirst bool, send func(context.C
 			}
 		}
 		check = w.Recheck
-		info, sendErr := send(ctx)
-		etag = info.ETag
+		sendErr := objstore.RepeatDenied(func() error {
+			info, err := send(ctx)
+			etag = info.ETag
+			return err
+		})
 		// An earlier attempt whose reply was lost would cause either of these refusals.
 		reply, _ := errors.AsType[minio.ErrorResponse](sendErr)
 		if w.Token != "" && (reply.Code == minio.PreconditionFailed || reply.StatusCode == http.StatusNotFound) {

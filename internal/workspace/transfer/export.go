@@ -7,7 +7,6 @@ import (
 	"io"
 	"slices"
 	"strings"
-	"sync"
 
 	"golang.org/x/sync/semaphore"
 
@@ -30,8 +29,6 @@ const (
 type exporter struct {
 	*job
 	memory *semaphore.Weighted
-	// Each delete holds deletes for reading.
-	deletes sync.RWMutex
 
 	// Only the goroutine that runs plan uses these.
 	steps   *steps
@@ -245,12 +242,6 @@ func (ex *exporter) write(ctx context.Context, r *row) (o outcome, err error) {
 	}
 
 	written, err := ex.upload(ctx, r, old)
-	if ex.Delete && errors.Is(err, objstore.ErrDenied) {
-		// MinIO says so too if a delete has just emptied the key's directory, and removed it.
-		ex.deletes.Lock()
-		written, err = ex.upload(ctx, r, old)
-		ex.deletes.Unlock()
-	}
 	o.pair, o.dropped = &pair{etag: written.ETag, size: int64(r.file.Size), digest: r.digest}, written.Dropped
 	switch {
 	case errors.Is(err, objstore.ErrInvalidKey):
@@ -276,7 +267,12 @@ func (ex *exporter) upload(ctx context.Context, r *row, old string) (s3io.Writte
 		return s3io.Written{}, err
 	}
 	defer release()
+	again := false
 	return ex.objects.Put(ctx, r.key, old, size, func(w io.Writer) error {
+		if again {
+			ex.advance(0, size)
+		}
+		again = true
 		buf := make([]byte, min(size, vfs.MaxWrite))
 		for offset := int64(0); offset < size; offset += int64(len(buf)) {
 			n, err := ex.tree.Read(ctx, r.file.Ino, uint64(offset), buf)
@@ -306,8 +302,6 @@ func (ex *exporter) remove(ctx context.Context, r *row) (o outcome, err error) {
 		return outcome{report: &ex.result.Conflicts, reason: "has no file, but its content was never imported" + forceHint}, nil
 	}
 	if !ex.DryRun {
-		ex.deletes.RLock()
-		defer ex.deletes.RUnlock()
 		err = ex.objects.Remove(ctx, r.key, r.object.ETag)
 	}
 	if errors.Is(err, objstore.ErrConflict) {

@@ -201,6 +201,7 @@ def snapd(scratch, programs, minio, registry):
     }
     config.write_text(json.dumps(settings))
     env = {k: v for k, v in os.environ.items() if not k.startswith(("AWS_", "WSFS_", "SNAPD_", "OPENAI_", "MSB_"))}
+    env["AWS_EC2_METADATA_DISABLED"] = "true"
     env |= {"SNAPD_API_KEY": key, "PYTHONPATH": str(SDK), "PATH": f"{programs}{os.pathsep}{env['PATH']}"}
     own = {"WSFS_STATE_DIR": str(scratch / "state"), "SNAPD_DEFAULT_IMAGE": "busybox:host", "TOKEN": token}
     argv = [programs / "snapd", "serve", "--json", "--listen", "127.0.0.1:0", "--config", config]

@@ -153,7 +153,7 @@ func TestSyncfsAndUmountWaitForABucket(t *testing.T) {
 	}
 
 	// The upload at the close is refused, and the next try is not due for a while.
-	proxy.Set(testenv.Fault{Method: "PUT", Path: "data/late", Status: 403, Times: 1}, slowStore)
+	proxy.Set(testenv.Fault{Method: "PUT", Path: "data/late", Status: 403, Times: 3}, slowStore)
 	got := isolated(t, h, dir, withLoopDevices+`
 		wsfs mount $URL mnt >/dev/null; wsfs mount $URL view --read-only --refresh 1ms >/dev/null
 		echo text >mnt/late; umount mnt; cat view/late`)
