@@ -54,6 +54,10 @@ func Check(ctx context.Context, s *fs.Store, opts CheckOptions) (Checked, error)
 	c := &checker{ctx: ctx, store: inner(s).Uncached(), data: opts.Data, indexes: lru.New[pack.ID, *pack.Index](indexedBlobs, nil), clean: map[volume.Root]bool{}}
 	defer c.store.Close()
 	c.result.Problems = []Problem{}
+	// A damaged table shows in each tree that needs it.
+	if _, err := c.store.Packs().LoadForwarding(ctx); err != nil && !errors.Is(err, pack.ErrDamaged) {
+		return c.result, err
+	}
 	var specs []volume.Spec
 	for _, text := range opts.Specs {
 		spec, err := volume.ParseSpec(text)
@@ -160,12 +164,8 @@ func (c *checker) tree(spec volume.Spec) error {
 	var reported uint64 // one problem is enough for a file
 	err = tree.Check(c.ctx, fault, func(ino uint64, ref pack.Ref) error {
 		c.result.Chunks++
-		index, err := c.index(ref.Pack)
-		if err != nil {
+		if intact, err := c.isStored(ref); intact || err != nil {
 			return err
-		}
-		if _, ok := index.Blobs[ref.Hash]; ok {
-			return nil
 		}
 		c.store.NoteDamage(ref.Pack)
 		if ino != reported {
@@ -178,6 +178,24 @@ func (c *checker) tree(spec volume.Spec) error {
 		c.clean[r.Point().Root] = err == nil && c.result.Damaged == before
 	}
 	return c.reportDamage(spec, "part of its tree", err)
+}
+
+// isStored reports whether a blob is in its pack, or in the one that that is forwarded to.
+func (c *checker) isStored(ref pack.Ref) (bool, error) {
+	table := c.store.Packs().Forwarding()
+	for _, id := range table.Holders(ref.Pack) {
+		index, err := c.index(id)
+		if err != nil {
+			return false, err
+		}
+		if _, ok := index.Blobs[ref.Hash]; ok {
+			return true, nil
+		}
+	}
+	if moved, err := c.store.Packs().HasMoved(c.ctx, ref.Pack, table); !moved {
+		return false, err
+	}
+	return c.isStored(ref)
 }
 
 // index returns the blobs of a pack that are intact.

@@ -74,8 +74,13 @@ type Collected struct {
 // request that readers of the pack then make costs more than the space.
 const minGain = 64 << 10
 
+// isSparse reports whether a pack has enough garbage to be worth compacting.
+func isSparse(p pack.Listed, live *liveSet) bool {
+	return p.Size-live.bytes >= max(live.bytes, minGain)
+}
+
 // GC frees what no workspace, snapshot, paused sandbox or reader in the
-// namespace needs. Others may work meanwhile. Only one GC runs at a time; a
+// namespace needs, and gathers small packs into large ones. Others may work meanwhile. Only one GC runs at a time; a
 // second fails with fs.ErrInUse.
 func GC(ctx context.Context, s *fs.Store, opts GCOptions) (Collected, error) {
 	c, err := newCollector(inner(s), opts)
@@ -116,11 +121,12 @@ func (c *collector) collect(ctx context.Context) error {
 	}
 	err := c.loadGarbageList(ctx)
 	if err == nil {
-		err = c.pass(ctx)
+		err = c.pass(ctx, true)
 	}
-	if err == nil && c.opts.Grace == 0 && c.result.Waiting > 0 {
-		err = c.pass(ctx)
+	if err == nil && c.opts.Grace == 0 && !c.garbage.isEmpty() {
+		err = c.pass(ctx, false)
 	}
+	c.result.FreedBytes = max(0, c.result.FreedBytes-c.gathered)
 	if err == nil && !c.opts.DryRun {
 		err = c.saveGarbageList(ctx)
 	}
@@ -128,10 +134,11 @@ func (c *collector) collect(ctx context.Context) error {
 }
 
 type collector struct {
-	store   *volume.Store
-	opts    GCOptions
-	garbage garbageList
-	heads   []*volume.Head // as dropAbandoned found them
+	store    *volume.Store
+	opts     GCOptions
+	garbage  garbageList
+	gathered int64          // bytes that repacking has added to the store
+	heads    []*volume.Head // as dropAbandoned found them
 
 	mu     sync.Mutex
 	result Collected
@@ -141,7 +148,11 @@ type collector struct {
 type garbageList struct {
 	Format int                     `json:"format"`
 	Packs  map[string]garbageEntry `json:"packs"`
+	// Forwards has the forwarded packs with nothing live, and since when.
+	Forwards map[string]time.Time `json:"forwards,omitempty"`
 }
+
+func (l *garbageList) isEmpty() bool { return len(l.Packs)+len(l.Forwards) == 0 }
 
 // garbageEntry says that every blob of a pack, except those in Keep, has been garbage
 // since a time.
@@ -242,7 +253,7 @@ func (c *collector) loadGarbageList(ctx context.Context) error {
 }
 
 func (c *collector) saveGarbageList(ctx context.Context) error {
-	if len(c.garbage.Packs) == 0 {
+	if c.garbage.isEmpty() {
 		return c.store.Objects().Delete(ctx, c.store.Key(garbageKey))
 	}
 	c.garbage.Format = volume.FormatVersion
@@ -253,27 +264,53 @@ func (c *collector) saveGarbageList(ctx context.Context) error {
 	return err
 }
 
-// pass marks once. It frees the garbage whose grace period is over, and adds new garbage
+// pass marks, and may repack. It frees the garbage whose grace period is over, and adds new garbage
 // to the list.
-func (c *collector) pass(ctx context.Context) error {
+func (c *collector) pass(ctx context.Context, repack bool) error {
 	started := time.Now()
 	m, err := mark(ctx, c.store)
 	if err != nil {
 		return err
 	}
-	earlier := c.garbage.Packs
-	c.garbage.Packs = map[string]garbageEntry{}
-	c.result.Waiting, c.result.WaitingBytes, c.result.WaitingUntil, c.result.LiveBytes = 0, 0, time.Time{}, 0
+	if repack {
+		if changed, err := c.repack(ctx, m); err != nil {
+			return err
+		} else if changed {
+			return c.pass(ctx, false)
+		}
+	}
+	if err := c.dropForwards(ctx, m, started); err != nil {
+		return err
+	}
+	var due, forwarded []pack.Listed
+	entries := c.condemn(m, started)
+	for _, p := range m.packs {
+		if _, ok := entries[p.ID]; ok && m.live[p.ID] != nil && m.needed(p.ID).bytes == 0 && !c.opts.DryRun {
+			forwarded = append(forwarded, p)
+		} else if ok {
+			due = append(due, p)
+		}
+	}
+	if forwarded, err = c.confirmCopies(ctx, m, forwarded); err != nil {
+		return err
+	}
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(8)
+	for _, p := range append(due, forwarded...) {
+		group.Go(func() error { return c.free(ctx, p, entries[p.ID], m.needed(p.ID)) })
+	}
+	return group.Wait()
+}
+
+// condemn brings the garbage list up to date, and takes out the entries whose grace period is over.
+func (c *collector) condemn(m *marking, started time.Time) (due map[pack.ID]garbageEntry) {
+	earlier := c.garbage.Packs
+	c.garbage.Packs, due = map[string]garbageEntry{}, map[pack.ID]garbageEntry{}
+	c.result.Waiting, c.result.WaitingBytes, c.result.WaitingUntil, c.result.LiveBytes = 0, 0, time.Time{}, 0
 	for _, p := range m.packs {
-		live := m.live[p.ID]
-		if live == nil {
-			live = &liveSet{}
-		}
+		live := m.needed(p.ID)
 		c.result.LiveBytes += live.bytes
-		gain := p.Size - live.bytes
-		if m.mayBePublished(p.ID) || live.bytes > 0 && (gain < live.bytes || gain < minGain) {
+		if m.mayBePublished(p.ID) || live.bytes > 0 && !isSparse(p, live) {
 			continue
 		}
 		s, known := earlier[p.ID.String()]
@@ -283,18 +320,23 @@ func (c *collector) pass(ctx context.Context) error {
 				s.Keep = append(s.Keep, volume.Token(short))
 			}
 		}
-		if started.Sub(s.Since) < c.opts.Grace || !started.After(s.Since) {
-			c.garbage.Packs[p.ID.String()] = s
-			c.result.Waiting++
-			c.result.WaitingBytes += gain
-			if until := s.Since.Add(c.opts.Grace); until.After(c.result.WaitingUntil) {
-				c.result.WaitingUntil = until
-			}
+		if c.hasWaited(s.Since, started) {
+			due[p.ID] = s
 			continue
 		}
-		group.Go(func() error { return c.free(ctx, p, s, live) })
+		c.garbage.Packs[p.ID.String()] = s
+		c.result.Waiting++
+		c.result.WaitingBytes += p.Size - live.bytes
+		if until := s.Since.Add(c.opts.Grace); until.After(c.result.WaitingUntil) {
+			c.result.WaitingUntil = until
+		}
 	}
-	return group.Wait()
+	return due
+}
+
+// hasWaited reports whether garbage was found a grace period before a marking started.
+func (c *collector) hasWaited(since, started time.Time) bool {
+	return started.After(since) && started.Sub(since) >= c.opts.Grace
 }
 
 // free deletes a pack that has nothing live, and otherwise compacts it.
@@ -306,9 +348,8 @@ func (c *collector) free(ctx context.Context, p pack.Listed, s garbageEntry, liv
 		err = c.store.Packs().Delete(ctx, p.ID)
 	default:
 		freed, err = c.store.Packs().Compact(ctx, p.ID, func(h pack.Hash) bool {
-			_, isLive := live.blobs[shortHash(h)]
 			_, wasLive := slices.BinarySearch(s.Keep, volume.Token(shortHash(h)))
-			return isLive || wasLive
+			return live.has(h) || wasLive
 		})
 		if errors.Is(err, objstore.ErrConflict) || errors.Is(err, pack.ErrDamaged) {
 			c.store.Log().Warn("a pack was left as it is", "pack", p.ID.String(), "error", err)

@@ -29,7 +29,7 @@ func folderOf(path string) string {
 		return "probes"
 	case name == "" || strings.HasSuffix(name, "/"):
 		return ""
-	case folder == packsFolder && isPack, folder == headsFolder && depth == 1, recordFolders[folder] == depth:
+	case folder == packsFolder && (isPack || name == pack.ForwardingName), folder == headsFolder && depth == 1, recordFolders[folder] == depth:
 		return folder
 	}
 	return ""

@@ -26,12 +26,15 @@ func gcCommand() *cobra.Command {
 				return err
 			}
 			return cli.Print(cmd, result, func(w io.Writer) {
-				verb := "freed"
+				verb, gather := "freed", "gathered"
 				if opts.DryRun {
-					verb = "would free"
+					verb, gather = "would free", "would gather"
 				}
 				fmt.Fprintf(w, "%s %s: %s deleted, %d compacted; %s in use\n",
 					verb, cli.Bytes(result.FreedBytes), cli.Count(result.Deleted, "pack"), result.Compacted, cli.Bytes(result.LiveBytes))
+				if result.Repacked > 0 {
+					fmt.Fprintf(w, "%s %s into larger ones\n", gather, cli.Count(result.Repacked, "small pack"))
+				}
 				if result.Waiting > 0 {
 					fmt.Fprintf(w, "%s in %s will go in the first run after %s, when the grace period ends\n",
 						cli.Bytes(result.WaitingBytes), cli.Count(result.Waiting, "pack"), cli.Time(result.WaitingUntil.Add(time.Second-1)))

@@ -22,10 +22,11 @@ const (
 	// written together and tend to be read together.
 	blockSize = 512 << 10
 
-	memoryBlocks   = 112 // fetched blocks kept in memory, beside those of streams
-	maxRun         = 17  // adjacent blocks that one request fetches, enough for a whole pack
-	maxAheadBlocks = 72  // blocks in flight, past which hints are ignored
-	maxFetches     = 32  // requests in flight
+	memoryBlocks   = 112      // full blocks kept in memory, beside those of streams
+	minBlockCost   = 16 << 10 // what a shorter block counts as, in memory
+	maxRun         = 17       // adjacent blocks that one request fetches, enough for a whole pack
+	maxAheadBlocks = 72       // blocks in flight, past which hints are ignored
+	maxFetches     = 32       // requests in flight
 )
 
 // layout is one arrangement of a pack's blobs: the first, or the one that a
@@ -219,6 +220,18 @@ func (b *blocks) startAhead(missing []block, streamed bool) {
 func (b *blocks) has(k block) bool {
 	_, ok := b.memory.Get(k)
 	return ok || b.fetches[k] != nil || b.disk.has(k)
+}
+
+// hasRange reports whether the bytes from a place on are on this host or on their way.
+func (b *blocks) hasRange(at place, length uint32) bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for n := at.offset / blockSize; n*blockSize < at.offset+int64(length); n++ {
+		if !b.has(block{at.layout, n}) {
+			return false
+		}
+	}
+	return true
 }
 
 // cache is prefetch that skips nothing, and returns once the disk has every block. No stream

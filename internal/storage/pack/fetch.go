@@ -131,7 +131,7 @@ func (b *blocks) publish(f *fetch) {
 	}
 	if f.arrived && !f.streamed {
 		for k := range f.blocks {
-			b.memory.Add(k, f.block(k), blockSize)
+			b.memory.Add(k, f.block(k), int64(max(len(f.block(k)), minBlockCost)))
 		}
 	}
 	close(f.done)

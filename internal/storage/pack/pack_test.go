@@ -86,8 +86,8 @@ func TestCachedBlobsAreReadWithoutTheStore(t *testing.T) {
 		before = objects.Stats()
 		check(t, reader.Cache(t.Context(), refs, 2))
 		for i, ref := range refs {
-			at, offset := reader.locate(ref)
-			if reader.blocks.memory.Remove(block{at, offset / blockSize}); objects.Stats() != before {
+			at := reader.locate(ref)
+			if reader.blocks.memory.Remove(block{at.layout, at.offset / blockSize}); objects.Stats() != before {
 				t.Fatalf("compacted %v: the store was asked again", compacted)
 			}
 			expect(NoWait, t, reader, ref, blobs[i])

@@ -1,14 +1,17 @@
 package pack
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"maps"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
+	"wsfs/internal/base/keylock"
 	"wsfs/internal/base/lru"
 	"wsfs/internal/storage/objstore"
 )
@@ -19,18 +22,22 @@ var ErrMissing = fmt.Errorf("missing: %w", ErrDamaged)
 // Packs is the set of packs under one key prefix, with the local caches in
 // front of it. It is safe for concurrent use.
 type Packs struct {
-	objects objstore.Store
-	prefix  string
-	blocks  *blocks
-	moved   *lru.Cache[ID, *Index] // of packs found to be compacted
+	objects  objstore.Store
+	prefix   string
+	blocks   *blocks
+	indexes  *lru.Cache[ID, *Index] // of gathered packs, and of those found to be compacted
+	indexing keylock.Locks          // by pack, held while its index is fetched
+	known    knownForwarding
+	fetched  atomic.Int64 // when blocks last were, in nanoseconds since 1970
 }
 
 // Open returns the packs under prefix. Parts of them are cached in cacheDir,
 // up to cacheBytes; processes may share that directory.
 func Open(objects objstore.Store, prefix, cacheDir string, cacheBytes int64) *Packs {
-	const movedBlobs = 100_000
-	p := &Packs{objects: objects, prefix: prefix, moved: lru.New[ID, *Index](movedBlobs, nil)}
-	p.blocks = newBlocks(p.get, newDiskCache(cacheDir, cacheBytes))
+	const indexedBlobs = 100_000
+	p := &Packs{objects: objects, prefix: prefix, indexes: lru.New[ID, *Index](indexedBlobs, nil)}
+	p.known.newest.Store(&Forwarding{})
+	p.blocks = newBlocks(p.getBlocks, newDiskCache(cacheDir, cacheBytes))
 	return p
 }
 
@@ -84,25 +91,69 @@ func (p *Packs) Compact(ctx context.Context, id ID, keep func(Hash) bool) (int64
 	if err != nil {
 		return 0, err
 	}
-	var data []byte
-	var kept []Ref
+	blobs, err := intactBlobs(index, old, keep)
+	if err != nil {
+		return 0, err
+	}
+	data := assemble(blobs)
+	if _, err := p.objects.Put(ctx, p.key(id), data, objstore.Condition{ETag: index.ETag}); err != nil {
+		return 0, err
+	}
+	return int64(len(old) - len(data)), nil
+}
+
+// Blob is a blob as a pack holds it.
+type Blob struct {
+	Ref
+	stored []byte
+}
+
+// Blobs reads a whole pack from the store, and returns the blobs that keep accepts. It fails with
+// ErrDamaged if one of them does not match its hash.
+func (p *Packs) Blobs(ctx context.Context, id ID, keep func(Hash) bool) ([]Blob, error) {
+	index, data, err := p.readTail(ctx, id, objstore.Range{})
+	if err != nil {
+		return nil, err
+	}
+	return intactBlobs(index, data, keep)
+}
+
+// Put stores blobs as a new pack, in their order, and returns its size.
+func (p *Packs) Put(ctx context.Context, id ID, blobs []Blob) (int64, error) {
+	data := assemble(blobs)
+	if _, err := p.objects.Put(ctx, p.key(id), data, objstore.Condition{}); err != nil {
+		return 0, fmt.Errorf("upload pack %s: %w", id, err)
+	}
+	return int64(len(data)), nil
+}
+
+// intactBlobs copies blobs out of a pack's bytes.
+func intactBlobs(index *Index, data []byte, keep func(Hash) bool) (blobs []Blob, _ error) {
 	for _, ref := range index.inOrder() {
 		if !keep(ref.Hash) {
 			continue
 		}
 		// Bytes that were damaged on their way here must not replace good ones.
-		stored := old[ref.Offset:][:ref.Stored]
+		stored := data[ref.Offset:][:ref.Stored]
 		if err := decode(ref, stored, nil); err != nil {
-			return 0, fmt.Errorf("pack %s: %w", id, err)
+			return nil, fmt.Errorf("pack %s: %w", ref.Pack, err)
 		}
-		ref.Offset = uint32(len(data))
-		data, kept = append(data, stored...), append(kept, ref)
+		blobs = append(blobs, Blob{ref, bytes.Clone(stored)})
 	}
-	data = appendIndex(data, kept)
-	if _, err := p.objects.Put(ctx, p.key(id), data, objstore.Condition{ETag: index.ETag}); err != nil {
-		return 0, err
+	return blobs, nil
+}
+
+func assemble(blobs []Blob) []byte {
+	size := int64(footerSize)
+	for _, b := range blobs {
+		size += b.Footprint()
 	}
-	return int64(len(old) - len(data)), nil
+	data, refs := make([]byte, 0, size), make([]Ref, len(blobs))
+	for i, b := range blobs {
+		b.Offset = uint32(len(data))
+		data, refs[i] = append(data, b.stored...), b.Ref
+	}
+	return appendIndex(data, refs)
 }
 
 // Verify reads a whole pack from the store, past every cache, and returns its

@@ -28,8 +28,11 @@ func (p *Packs) ReadStored(ctx context.Context, ref Ref, stored []byte) error {
 }
 
 func (p *Packs) read(ctx context.Context, ref Ref, stored, dst []byte) error {
-	at, offset := p.locate(ref)
-	err := p.blocks.read(ctx, at, offset, stored)
+	if !IsNoWait(ctx) {
+		p.learn(ctx, ref)
+	}
+	table, at := p.Forwarding(), p.locate(ref)
+	err := p.blocks.read(ctx, at.layout, at.offset, stored)
 	if err == nil {
 		err = decode(ref, stored, dst)
 	}
@@ -39,25 +42,42 @@ func (p *Packs) read(ctx context.Context, ref Ref, stored, dst []byte) error {
 	if IsNoWait(ctx) {
 		return ErrWouldWait
 	}
-	p.blocks.forget(at, offset, len(stored))
-	return p.readAfresh(ctx, ref, stored, dst)
-}
+	p.blocks.forget(at.layout, at.offset, len(stored))
 
-// locate says where a blob is expected, as far as this process knows.
-func (p *Packs) locate(ref Ref) (layout, int64) {
-	if index, ok := p.moved.Get(ref.Pack); ok {
-		if now, ok := index.Blobs[ref.Hash]; ok {
-			return layout{ref.Pack, index.ETag}, int64(now.Offset)
-		}
+	var moved bool
+	var tableErr error
+	if errors.Is(err, ErrMissing) {
+		moved, tableErr = p.HasMoved(ctx, ref.Pack, table)
 	}
-	return layout{pack: ref.Pack}, int64(ref.Offset)
+	if !moved && tableErr == nil {
+		if err = p.readAfresh(ctx, table.Holders(ref.Pack), ref, stored, dst); !errors.Is(err, ErrDamaged) {
+			return err
+		}
+		moved, tableErr = p.HasMoved(ctx, ref.Pack, table) // it may have done so just now
+	}
+	if moved {
+		return p.read(ctx, ref, stored, dst)
+	}
+	return cmp.Or(tableErr, err)
 }
 
-// readAfresh bypasses the caches, and finds the blob through the pack's current index.
-func (p *Packs) readAfresh(ctx context.Context, ref Ref, stored, dst []byte) error {
+// readAfresh bypasses the caches. If no holder has the blob intact, it returns the first one's error.
+func (p *Packs) readAfresh(ctx context.Context, holders []ID, ref Ref, stored, dst []byte) (first error) {
+	for _, id := range holders {
+		err := p.readByIndex(ctx, id, ref, stored, dst)
+		if !errors.Is(err, ErrDamaged) {
+			return err
+		}
+		first = cmp.Or(first, err)
+	}
+	return first
+}
+
+// readByIndex finds a blob through the current index of a pack.
+func (p *Packs) readByIndex(ctx context.Context, id ID, ref Ref, stored, dst []byte) error {
 	for {
-		index, err := p.Index(ctx, ref.Pack)
-		if errors.Is(err, ErrDamaged) && !errors.Is(err, ErrMissing) {
+		index, err := p.Index(ctx, id)
+		if errors.Is(err, ErrDamaged) && !errors.Is(err, ErrMissing) && id == ref.Pack {
 			// The blob may be whole even if the index is not.
 			index = &Index{Blobs: map[Hash]Ref{ref.Hash: ref}}
 		} else if err != nil {
@@ -65,17 +85,17 @@ func (p *Packs) readAfresh(ctx context.Context, ref Ref, stored, dst []byte) err
 		}
 		now, ok := index.Blobs[ref.Hash]
 		if !ok || now.Stored != ref.Stored {
-			return fmt.Errorf("pack %s lacks blob %x: %w", ref.Pack, ref.Hash[:8], ErrDamaged)
+			return fmt.Errorf("pack %s lacks blob %x: %w", id, ref.Hash[:8], ErrDamaged)
 		}
-		data, info, err := p.get(ctx, ref.Pack, objstore.Range{Offset: int64(now.Offset), Length: int64(now.Stored)})
+		data, info, err := p.get(ctx, id, objstore.Range{Offset: int64(now.Offset), Length: int64(now.Stored)})
 		if err != nil {
 			return err
 		}
 		if index.ETag != "" && info.ETag != index.ETag {
 			continue // compacted between the two requests
 		}
-		if now.Offset != ref.Offset {
-			p.moved.Add(ref.Pack, index, int64(len(index.Blobs)))
+		if id != ref.Pack || now.Offset != ref.Offset {
+			p.remember(id, index)
 		}
 		if copy(stored, data) < len(stored) {
 			err = ErrDamaged
@@ -83,7 +103,7 @@ func (p *Packs) readAfresh(ctx context.Context, ref Ref, stored, dst []byte) err
 			err = decode(ref, stored, dst)
 		}
 		if err != nil {
-			return fmt.Errorf("blob %x in pack %s: %w", ref.Hash[:8], ref.Pack, err)
+			return fmt.Errorf("blob %x in pack %s: %w", ref.Hash[:8], id, err)
 		}
 		return nil
 	}
@@ -91,15 +111,37 @@ func (p *Packs) readAfresh(ctx context.Context, ref Ref, stored, dst []byte) err
 
 // Prefetch starts to fetch blobs that will be read soon, and does not wait.
 // It is a hint: past the bound on read-ahead, it does nothing.
-func (p *Packs) Prefetch(refs []Ref) { p.blocks.prefetch(p.blocksOf(refs)) }
+func (p *Packs) Prefetch(refs []Ref) { p.hint(refs, p.blocks.prefetch) }
 
 // Stream is Prefetch for a long read in order, which goes on past these blobs if more is set. What it
 // fetches displaces little else from the caches, unless it is read a second time.
-func (p *Packs) Stream(refs []Ref, more bool) { p.blocks.stream(p.blocksOf(refs), more) }
+func (p *Packs) Stream(refs []Ref, more bool) {
+	p.hint(refs, func(wanted []block) { p.blocks.stream(wanted, more) })
+}
 
-// Ahead runs task in the background, to find the blobs for Stream. What it reads counts as a part of
-// the stream, and its context ends at Close. It is a hint too: if several are running, it does nothing.
-func (p *Packs) Ahead(task func(context.Context)) { p.blocks.ahead(task) }
+// hint calls fetch with the blocks of blobs. For those whose place has yet to be learned, it does so
+// in the background.
+func (p *Packs) hint(refs []Ref, fetch func([]block)) {
+	if slices.ContainsFunc(refs, p.needsIndex) {
+		all := slices.Clone(refs)
+		p.Background(func(ctx context.Context) {
+			p.learn(ctx, all...)
+			fetch(p.blocksOf(all))
+		})
+		refs = slices.DeleteFunc(slices.Clone(refs), p.needsIndex)
+	}
+	fetch(p.blocksOf(refs))
+}
+
+// Background starts a task that reads ahead, and whose context ends at Close. If several are
+// running, it reports false instead.
+func (p *Packs) Background(task func(context.Context)) bool { return p.blocks.background(task) }
+
+// Ahead is Background for a task that finds the blobs for Stream. What it reads counts as a part of
+// the stream.
+func (p *Packs) Ahead(task func(context.Context)) {
+	p.Background(func(ctx context.Context) { task(context.WithValue(ctx, streamKey{}, true)) })
+}
 
 // Uncached returns how many bytes Cache would have to fetch for blobs.
 func (p *Packs) Uncached(refs []Ref) int64 {
@@ -109,16 +151,22 @@ func (p *Packs) Uncached(refs []Ref) int64 {
 // Cache puts blobs into the disk cache, with at most so many requests at a time.
 func (p *Packs) Cache(ctx context.Context, refs []Ref, requests int) error {
 	requests = max(1, requests)
-	wanted := p.blocksOf(refs)
+	p.learn(ctx, refs...)
+	table, wanted := p.Forwarding(), p.blocksOf(refs)
 	if err := p.blocks.cache(ctx, slices.Clone(wanted), requests); err != nil {
+		if errors.Is(err, ErrMissing) {
+			if now, tableErr := p.LoadForwarding(ctx); tableErr == nil && now.generation > table.generation {
+				return p.Cache(ctx, refs, requests)
+			}
+		}
 		return err
 	}
 	// A compaction keeps the order of blobs. So if any has moved, the last one has, and reading
 	// that finds the new places of all.
-	last := map[ID]Ref{}
+	last, offsets := map[ID]Ref{}, map[ID]int64{}
 	for _, ref := range refs {
-		if !ref.IsZero() && ref.Offset >= last[ref.Pack].Offset {
-			last[ref.Pack] = ref
+		if at := p.locate(ref); !ref.IsZero() && at.offset >= offsets[at.pack] {
+			last[at.pack], offsets[at.pack] = ref, at.offset
 		}
 	}
 	var buf []byte
@@ -139,16 +187,16 @@ func (p *Packs) blocksOf(refs []Ref) (wanted []block) {
 		if ref.IsZero() {
 			continue
 		}
-		at, offset := p.locate(ref)
-		for n := offset / blockSize; n*blockSize < offset+int64(ref.Stored); n++ {
-			if b := (block{at, n}); len(wanted) == 0 || wanted[len(wanted)-1] != b {
+		at := p.locate(ref)
+		for n := at.offset / blockSize; n*blockSize < at.offset+int64(ref.Stored); n++ {
+			if b := (block{at.layout, n}); len(wanted) == 0 || wanted[len(wanted)-1] != b {
 				wanted = append(wanted, b)
 			}
 		}
 	}
 	// Parallel workers fill a pack, so a file's blobs are only roughly in order.
 	slices.SortStableFunc(wanted, func(a, b block) int {
-		return cmp.Or(cmp.Compare(a.pack.Epoch, b.pack.Epoch), cmp.Compare(a.pack.Seq, b.pack.Seq), cmp.Compare(a.n, b.n))
+		return cmp.Or(a.pack.Compare(b.pack), cmp.Compare(a.n, b.n))
 	})
 	return slices.Compact(wanted)
 }

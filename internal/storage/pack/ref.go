@@ -7,6 +7,7 @@
 package pack
 
 import (
+	"cmp"
 	"encoding/base64"
 	"encoding/binary"
 	"fmt"
@@ -37,11 +38,32 @@ type ID struct {
 	Seq   uint32
 }
 
-func (id ID) String() string { return fmt.Sprintf("%016x-%08x", id.Epoch, id.Seq) }
+// A gathered pack has the live blobs of several others, and no Ref names it: see Forwarding. Its Seq
+// has gatheredBit. Programs of format 1 take its name for no pack's, so their collector leaves it alone.
+const (
+	gatheredBit    = 1 << 31
+	gatheredSuffix = ".gathered"
+)
+
+// Gathered reports whether the collector has made the pack.
+func (id ID) Gathered() bool { return id.Seq&gatheredBit != 0 }
+
+// Compare orders IDs by epoch, and within that as they were written.
+func (id ID) Compare(other ID) int {
+	return cmp.Or(cmp.Compare(id.Epoch, other.Epoch), cmp.Compare(id.Seq, other.Seq))
+}
+
+func (id ID) String() string {
+	name := fmt.Sprintf("%016x-%08x", id.Epoch, id.Seq)
+	if id.Gathered() {
+		name += gatheredSuffix
+	}
+	return name
+}
 
 // ParseID is the inverse of ID.String.
 func ParseID(s string) (ID, bool) {
-	epoch, seq, _ := strings.Cut(s, "-")
+	epoch, seq, _ := strings.Cut(strings.TrimSuffix(s, gatheredSuffix), "-")
 	e, _ := strconv.ParseUint(epoch, 16, 64)
 	n, _ := strconv.ParseUint(seq, 16, 32)
 	id := ID{e, uint32(n)}

@@ -17,8 +17,8 @@ const (
 	streamLinger = 5 * time.Second
 	// maxPasses bounds the packs that are known to have a stream in them.
 	maxPasses = 512
-	// maxHintTasks bounds the calls of Packs.Ahead that run at once.
-	maxHintTasks = 4
+	// maxHintTasks bounds the calls of Packs.Background that run at once.
+	maxHintTasks = 8
 )
 
 // pass is what streams have done in one pack.
@@ -92,20 +92,22 @@ func (b *blocks) stream(wanted []block, more bool) {
 	}
 }
 
-// ahead runs task in the background, unless too many are running.
-func (b *blocks) ahead(task func(context.Context)) {
+// background starts task, unless too many are running.
+func (b *blocks) background(task func(context.Context)) (started bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.ctx.Err() != nil {
-		return
+		return false
 	}
 	select {
 	case b.hintTasks <- struct{}{}:
 		b.running.Go(func() {
-			task(context.WithValue(b.ctx, streamKey{}, true))
+			task(b.ctx)
 			<-b.hintTasks
 		})
+		return true
 	default:
+		return false
 	}
 }
 

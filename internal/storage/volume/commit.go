@@ -135,7 +135,8 @@ func (w *Writer) commitFrozen(ctx context.Context, change headEdit) (err error) 
 	if snapshots != w.head.Snapshots {
 		w.head.Snapshots, w.head.Takeovers = snapshots, nil // keepTakeovers is a writer's first edit, so these are snapshots now
 	}
-	w.head.admit(root.Paged)
+	w.commits++
+	w.head.admit(root.Paged || w.commits >= manyCommits)
 	w.base, w.frozen = root, nil
 	delete(w.uploading, out)
 	w.headChanged()

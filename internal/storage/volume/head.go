@@ -79,10 +79,12 @@ type Root struct {
 
 // Head is the one mutable object of a workspace.
 type Head struct {
-	Format    int      `json:"format"`
-	Requires  []string `json:"requires,omitempty"` // features that a reader must understand
-	Hash      string   `json:"hash"`
-	ChunkSize int      `json:"chunk_size"`
+	Format   int      `json:"format"`
+	Requires []string `json:"requires,omitempty"` // features that a reader must understand
+	// FormatForLog is set if only LogBlobs needs format 2, so that the writer will go back to format 1.
+	FormatForLog bool   `json:"format_for_log,omitempty"`
+	Hash         string `json:"hash"`
+	ChunkSize    int    `json:"chunk_size"`
 
 	State   State     `json:"state"`
 	ID      Token     `json:"id"`

@@ -29,14 +29,14 @@ type Pin struct {
 // pin stores a Pin and renews it until unpin is called. It never returns a nil function.
 // With read-only S3 keys no Pin is stored, and the reader relies on the collector's grace
 // period.
-func (s *Store) pin(ctx context.Context, root Root) (unpin func(), err error) {
+func (s *Store) pin(ctx context.Context, p Point) (unpin func(), err error) {
 	key := s.Key(pinsPrefix + NewToken().String())
 	format := FormatVersion
-	if root.Paged {
+	if p.Root.Paged || p.Format > FormatVersion {
 		format = NewestHead // the pin may outlast every head of that format
 	}
 	put := func(ctx context.Context) error {
-		data, err := json.Marshal(Pin{Format: format, Root: root.Ref, Expires: time.Now().Add(pinLife).UTC()})
+		data, err := json.Marshal(Pin{Format: format, Root: p.Root.Ref, Expires: time.Now().Add(pinLife).UTC()})
 		if err == nil {
 			_, err = s.objects.Put(ctx, key, data, objstore.Condition{})
 		}

@@ -87,7 +87,8 @@ func (w *Writer) nextHead() *Head {
 	for _, l := range logs {
 		h.LogBlobs, h.Log = append(h.LogBlobs, l.blobs...), append(h.Log, l.inline()...)
 	}
-	h.admit(len(h.LogBlobs) > 0) // only this head needs the format, so w.head keeps its own
+	h.FormatForLog = h.Format == FormatVersion && len(h.LogBlobs) > 0
+	h.admit(h.FormatForLog) // only this head needs the format, so w.head keeps its own
 	if w.releasing {
 		h.Lease = nil
 		return &h

@@ -56,7 +56,8 @@ func protect(resolve func() (Point, error), announce func(Point) error) (Point, 
 		}
 		announced := p
 		p, err = resolve()
-		if err == nil && p.Workspace == announced.Workspace && p.Root == announced.Root {
+		// A source that has got format 2 meanwhile may have lost packs that format 1 would need.
+		if err == nil && p.Workspace == announced.Workspace && p.Root == announced.Root && p.Format <= announced.Format {
 			return announced, nil
 		}
 	}
@@ -93,7 +94,7 @@ func (s *Store) Read(ctx context.Context, spec Spec) (*Reader, error) {
 	unpin := func() {}
 	p, err := protect(func() (Point, error) { return s.Resolve(ctx, spec) }, func(p Point) (err error) {
 		unpin()
-		unpin, err = s.pin(ctx, p.Root)
+		unpin, err = s.pin(ctx, p)
 		return err
 	})
 	var r *Reader
@@ -113,7 +114,7 @@ func (s *Store) Read(ctx context.Context, spec Spec) (*Reader, error) {
 func (s *Store) ReadAgain(ctx context.Context, p Point) (*Reader, error) {
 	r, err := s.At(p)
 	if err == nil {
-		r.unpin, err = s.pin(ctx, p.Root)
+		r.unpin, err = s.pin(ctx, p)
 	}
 	return r, err
 }

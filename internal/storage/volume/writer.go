@@ -58,6 +58,7 @@ type Writer struct {
 	merged      uint64                  // number of the last record in base
 	trimmed     uint64                  // number of the last record that is in the published tree and out of the journal
 	version     uint64                  // counts changes to head and base
+	commits     int                     // counts this writer's commits
 	published   progress                // what the store's head has
 	wanted      progress                // what callers are waiting to see published
 	waiting     int                     // callers of AwaitStored that the next head would satisfy
