@@ -86,6 +86,7 @@ func (tx *Tx) fetch(ctx context.Context, entries int) error {
 	if tx.nodes.retained == nil {
 		tx.nodes.retained = map[pack.Hash]*btree.Node{}
 	}
+	tx.nodes.shared.ReadAhead(tx.missed.root, tx.missed.from)
 	c := btree.Seek(ctx, &tx.nodes, tx.missed.root, tx.missed.from, tx.missed.to)
 	for n := 0; n < min(entries, 1<<20) && c.Valid(); n++ {
 		c.Next()

@@ -28,4 +28,4 @@ func (f *FS) MapOwner(ctx context.Context, shown Owner) (OwnerMap, error) {
 }
 
 // Showing returns the tree, only for reading, with its owners swapped.
-func (f *FS) Showing(owners OwnerMap) *FS { return &FS{vol: f.vol, owners: owners} }
+func (f *FS) Showing(owners OwnerMap) *FS { return &FS{vol: f.vol, sweeps: f.sweeps, owners: owners} }

@@ -85,6 +85,9 @@ func (f *FS) read(ctx context.Context, ino, offset uint64, dst []byte, ahead boo
 			err = readParts(ctx, f.Store(), parts)
 		}
 		if err == nil {
+			if ahead && offset == 0 {
+				f.fetchNeighbours(ino)
+			}
 			return done, nil
 		}
 		// A commit took the bytes from the journal to the store meanwhile.

@@ -25,7 +25,8 @@ type FS struct {
 	vol    volume.Volume  // a *volume.Writer, Reader or Draft
 	writer *volume.Writer // nil unless vol is one
 	quota  int64
-	local  bool // Fsync stops at the local disk
+	local  bool    // Fsync stops at the local disk
+	sweeps *sweeps // nil in a tree that is being built
 
 	rules    *ruleChecker   // nil unless it is from WithRules
 	owners   OwnerMap       // zero unless it is from Showing
@@ -47,7 +48,7 @@ type Options struct {
 }
 
 // New returns the tree in a Reader or a Draft.
-func New(vol volume.Volume) *FS { return &FS{vol: vol} }
+func New(vol volume.Volume) *FS { return &FS{vol: vol, sweeps: new(sweeps)} }
 
 // At returns a read-only view of a stored tree, which the caller keeps from the
 // collector.
@@ -62,7 +63,7 @@ func Open(ctx context.Context, s *volume.Store, name string, opts Options) (*FS,
 	if err != nil {
 		return nil, err
 	}
-	f := &FS{vol: w, writer: w, quota: opts.Quota, local: opts.FsyncLocal, replaced: new(atomic.Uint64)}
+	f := &FS{vol: w, writer: w, quota: opts.Quota, local: opts.FsyncLocal, sweeps: new(sweeps), replaced: new(atomic.Uint64)}
 	if err = f.ensureRoot(ctx); err == nil && !w.SessionGoesOn() {
 		err = f.Sweep(ctx)
 	}

@@ -4,7 +4,7 @@ package vfs
 // not call the Watcher, so the Watcher may make one even within Suspend or resume. The
 // result must not be closed.
 func (f *FS) Unwatched() *FS {
-	return &FS{vol: f.vol, writer: f.writer, quota: f.quota, local: f.local, replaced: f.replaced}
+	return &FS{vol: f.vol, writer: f.writer, quota: f.quota, local: f.local, sweeps: f.sweeps, replaced: f.replaced}
 }
 
 // Announcing returns the same tree, whose transactions have announce as their
