@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"strings"
 	"sync"
@@ -22,17 +23,17 @@ import (
 	"wsfs/snapshot"
 )
 
-// Collectors with no grace period at all race writers, forks, deletes and
-// crashes. Any of them may stall at any request, for longer than a lease.
+// Collectors with no grace period at all repack, and race each other, writers, forks, deletes, names
+// that are used again, and crashes. Any of them may stall at any request, for longer than a lease.
 func TestCollectorRacesEveryone(t *testing.T) {
-	var freed, compacted, revoked, forked, checked, paged, logs atomic.Int64
-	seeds := testenv.Scale(4, 18)
+	var freed, compacted, revoked, forked, checked, paged, logs, repacked, forwarded, remade atomic.Int64
+	seeds := testenv.Scale(3, 18)
 	if testing.Short() {
 		seeds = 1
 	}
 	eachSeed(t, seeds, func(t *testing.T, seed uint64) {
 		real := testenv.NewMemory()
-		for round := range uint64(3) {
+		for round := range uint64(testenv.Scale(2, 3)) {
 			var actors, collectors sync.WaitGroup
 			done := make(chan struct{})
 			for i := range uint64(6) {
@@ -43,6 +44,7 @@ func TestCollectorRacesEveryone(t *testing.T) {
 							result := a.collect()
 							freed.Add(int64(result.Deleted))
 							compacted.Add(int64(result.Compacted))
+							repacked.Add(int64(result.Repacked))
 							revoked.Add(int64(len(result.Revoked)))
 							select {
 							case <-done:
@@ -60,19 +62,34 @@ func TestCollectorRacesEveryone(t *testing.T) {
 					forked.Add(a.forks)
 					paged.Add(a.paged)
 					logs.Add(a.logs)
+					remade.Add(a.remade)
 				})
 			}
 			actors.Wait()
 			close(done)
 			collectors.Wait()
 			checked.Add(fsck(t, real).Chunks)
+			forwarded.Add(packsOnlyGathered(t, real))
 		}
 		deleteEverything(t, real)
 	})
-	counts := fmt.Sprintf("%d packs freed, %d compacted, %d writers revoked, %d forks, %d chunks checked, %d paged trees, %d logs in blobs", freed.Load(), compacted.Load(), revoked.Load(), forked.Load(), checked.Load(), paged.Load(), logs.Load())
-	if t.Log(counts); seeds > 1 && os.Getenv("WSFS_RUNS") == "" && min(freed.Load(), compacted.Load(), revoked.Load(), forked.Load(), checked.Load(), paged.Load(), logs.Load()) == 0 {
+	counts := fmt.Sprintf("%d packs freed, %d compacted, %d writers revoked, %d forks, %d chunks checked, %d paged trees, %d logs in blobs, %d packs gathered, %d read only there, %d names made again", freed.Load(), compacted.Load(), revoked.Load(), forked.Load(), checked.Load(), paged.Load(), logs.Load(), repacked.Load(), forwarded.Load(), remade.Load())
+	if t.Log(counts); seeds > 1 && os.Getenv("WSFS_RUNS") == "" && min(freed.Load(), compacted.Load(), revoked.Load(), forked.Load(), checked.Load(), paged.Load(), logs.Load(), repacked.Load(), forwarded.Load(), remade.Load()) == 0 {
 		t.Error("the race left something out")
 	}
+}
+
+// packsOnlyGathered counts the packs that are forwarded and have been deleted.
+func packsOnlyGathered(t *testing.T, real *testenv.Memory) int64 {
+	ctx, packs := deadline(t), process(t, real, t.TempDir()).Packs()
+	listed, listErr := packs.List(ctx)
+	table, err := packs.LoadForwarding(ctx)
+	must(t, errors.Join(listErr, err))
+	gone := maps.Collect(table.All())
+	for _, p := range listed {
+		delete(gone, p.ID)
+	}
+	return int64(len(gone))
 }
 
 const raceLease = 25 * time.Millisecond
@@ -86,6 +103,7 @@ type actor struct {
 	forks   int64
 	paged   int64 // writers that ended with paged chunks
 	logs    int64 // series of syncs that left blobs in the head
+	remade  int64 // workspaces that were made under the name of one just removed
 }
 
 func newActor(t *testing.T, real *testenv.Memory, d *dice) *actor {
@@ -106,6 +124,9 @@ func (a *actor) start() *volume.Store {
 }
 
 func (a *actor) collect() snapshot.Collected {
+	if a.dice.oneIn(8) { // as if the other collector had stalled past its lease
+		_ = a.start().Drop(a.ctx, volume.InternalName("gc", "lease"))
+	}
 	result, err := snapshot.GC(a.ctx, (*fs.Store)(a.start()), snapshot.GCOptions{})
 	if err != nil && !errors.Is(err, fs.ErrInUse) && !errors.Is(err, fs.ErrLeaseLost) {
 		a.t.Errorf("gc: %v", err)
@@ -132,7 +153,7 @@ func (a *actor) spec() string { return a.name() + pick(a.dice, []string{"", "", 
 // act does one thing. Most fail at times, by meeting somebody else; fsck judges.
 func (a *actor) act() {
 	s := a.start()
-	switch a.dice.n(8) {
+	switch a.dice.n(10) {
 	case 0, 1:
 		// A move, so that the fork alone holds the data.
 		from := a.spec()
@@ -144,8 +165,45 @@ func (a *actor) act() {
 		_ = snapshot.Remove(a.ctx, (*fs.Store)(s), a.spec())
 	case 3:
 		a.readPinned(s)
+	case 4:
+		a.scatter(s, a.name())
+	case 5:
+		a.remake(s)
 	default:
 		a.write(s)
+	}
+}
+
+// scatter leaves enough small packs for a collector to gather.
+func (a *actor) scatter(s *volume.Store, name string) (created bool) {
+	f, err := vfs.Open(a.ctx, s, name, vfs.Options{Options: volume.Options{Create: true, Lease: 4 * raceLease}})
+	if err != nil {
+		return false
+	}
+	defer f.Writer().Abandon()
+	for i := 0; i < 18 && err == nil; i++ {
+		var n vfs.Inode
+		if n, err = f.Create(a.ctx, vfs.RootIno, volume.NewToken().String(), vfs.Inode{Mode: syscall.S_IFREG | 0o644}); err == nil {
+			_, err = f.Write(a.ctx, n.Ino, 0, fmt.Append(nil, a.dice.n(1000)), 0)
+			err = errors.Join(err, f.Writer().Commit(a.ctx))
+		}
+	}
+	_ = f.Close(a.ctx)
+	return f.Writer().Created()
+}
+
+// remake removes a workspace and uses its name again: for new data, or for the old, which a fork has
+// kept under another name meanwhile.
+func (a *actor) remake(s *volume.Store) {
+	store, name, aside := (*fs.Store)(s), a.name(), a.anyName()
+	kept := a.dice.oneIn(2) && snapshot.Fork(a.ctx, store, name, aside) == nil
+	switch {
+	case snapshot.Remove(a.ctx, store, name) != nil:
+	case kept && snapshot.Fork(a.ctx, store, aside, name) == nil:
+		a.remade++
+		_ = snapshot.Remove(a.ctx, store, aside)
+	case a.scatter(s, name):
+		a.remade++
 	}
 }
 
@@ -273,7 +331,13 @@ func deleteEverything(t *testing.T, real *testenv.Memory) {
 	must(t, err)
 	left, err := real.List(ctx, "")
 	must(t, err)
+	if table, err := s.Packs().LoadForwarding(ctx); err != nil || table.Len() > 0 {
+		t.Errorf("the forwarding table after everything was deleted: %+v, %v", table, err)
+	}
 	for _, object := range left {
+		if object.Key == forwardingKey {
+			continue
+		}
 		name, isHead := strings.CutPrefix(object.Key, s.Key("heads/"))
 		if h, _ := s.ReadHead(ctx, name); !isHead || h.State != volume.Deleted {
 			t.Errorf("%s is left after everything was deleted", object.Key)
