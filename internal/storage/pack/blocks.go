@@ -23,6 +23,7 @@ const (
 	blockSize = 512 << 10
 
 	memoryBlocks   = 112      // full blocks kept in memory, beside those of streams
+	scanBlocks     = 24       // the same for a scan
 	minBlockCost   = 16 << 10 // what a shorter block counts as, in memory
 	maxRun         = 17       // adjacent blocks that one request fetches, enough for a whole pack
 	maxAheadBlocks = 72       // blocks in flight, past which hints are ignored
@@ -97,9 +98,9 @@ type blocks struct {
 	passes   *lru.Cache[layout, *pass]
 }
 
-func newBlocks(get getter, disk *diskCache) *blocks {
+func newBlocks(get getter, disk *diskCache, inMemory int64) *blocks {
 	b := &blocks{
-		get: get, disk: disk, memory: lru.New[block, []byte](memoryBlocks*blockSize, nil),
+		get: get, disk: disk, memory: lru.New[block, []byte](inMemory*blockSize, nil),
 		slots: make(chan struct{}, maxFetches), hintTasks: make(chan struct{}, maxHintTasks),
 		fetches: map[block]*fetch{}, passes: lru.New[layout, *pass](maxPasses, nil),
 	}
@@ -112,7 +113,6 @@ func (b *blocks) close() {
 	b.cancel()
 	b.mu.Unlock()
 	b.running.Wait()
-	b.disk.close()
 }
 
 func (b *blocks) read(ctx context.Context, at layout, offset int64, dst []byte) error {

@@ -27,7 +27,7 @@ type Packs struct {
 	blocks   *blocks
 	indexes  *lru.Cache[ID, *Index] // of gathered packs, and of those found to be compacted
 	indexing keylock.Locks          // by pack, held while its index is fetched
-	known    knownForwarding
+	known    *knownForwarding
 	fetched  atomic.Int64 // when blocks last were, in nanoseconds since 1970
 }
 
@@ -35,14 +35,25 @@ type Packs struct {
 // up to cacheBytes; processes may share that directory.
 func Open(objects objstore.Store, prefix, cacheDir string, cacheBytes int64) *Packs {
 	const indexedBlobs = 100_000
-	p := &Packs{objects: objects, prefix: prefix, indexes: lru.New[ID, *Index](indexedBlobs, nil)}
+	p := &Packs{objects: objects, prefix: prefix, indexes: lru.New[ID, *Index](indexedBlobs, nil), known: &knownForwarding{}}
 	p.known.newest.Store(&Forwarding{})
-	p.blocks = newBlocks(p.getBlocks, newDiskCache(cacheDir, cacheBytes))
+	p.blocks = newBlocks(p.getBlocks, newDiskCache(cacheDir, cacheBytes), memoryBlocks)
 	return p
 }
 
 // Close ends all read-ahead and closes the cache's files.
-func (p *Packs) Close() { p.blocks.close() }
+func (p *Packs) Close() {
+	p.blocks.close()
+	p.blocks.disk.close()
+}
+
+// ForScan returns the same packs and disk cache, with a small cache in memory of their own. The
+// caller must call done instead of Close.
+func (p *Packs) ForScan() (scan *Packs, done func()) {
+	scan = &Packs{objects: p.objects, prefix: p.prefix, indexes: p.indexes, known: p.known}
+	scan.blocks = newBlocks(scan.getBlocks, p.blocks.disk, scanBlocks)
+	return scan, scan.blocks.close
+}
 
 // ShedCache empties the disk cache, to make room for what cannot be fetched again.
 func (p *Packs) ShedCache() { p.blocks.disk.shed() }

@@ -38,6 +38,8 @@ const (
 	maxJournal  = 2 << 30
 	nodeMemory  = 40 << 20
 	chunkMemory = 16 << 20
+	// scanNodeMemory is nodeMemory for a Store from ForScan.
+	scanNodeMemory = 12 << 20
 )
 
 // Config says which store to use and which of this host's resources.
@@ -157,6 +159,16 @@ func (s Store) withCaches(diskBytes int64) *Store {
 // Uncached returns a Store that ignores everything this host has cached. The caller must
 // Close it.
 func (s *Store) Uncached() *Store { return s.withCaches(0) }
+
+// ForScan returns a Store for one pass through much of a tree. It has small caches in memory of its
+// own, since what it reads would fill those of s, and is seldom needed again. The caller must call
+// done instead of Close.
+func (s *Store) ForScan() (scan *Store, done func()) {
+	own := *s
+	own.packs, done = s.packs.ForScan()
+	own.nodes = btree.NewNodes(own.packs, scanNodeMemory)
+	return &own, done
+}
 
 // Close frees the caches. Close every Writer and Reader first.
 func (s *Store) Close() { s.packs.Close() }

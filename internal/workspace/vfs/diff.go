@@ -42,6 +42,7 @@ type Difference struct {
 type Differ struct {
 	ctx           context.Context
 	before, after *diffSide
+	endScan       func()
 	notes         *disksort.Sorter
 	ahead         Difference // the next note, or zero at the end
 	skipped       []string   // each a directory's path with a final slash, or empty for the root
@@ -53,11 +54,15 @@ func Diff(ctx context.Context, before, after *volume.Reader) (*Differ, error) {
 }
 
 func diffWithin(ctx context.Context, before, after *volume.Reader, memory int) (*Differ, error) {
-	d := &Differ{
-		ctx: ctx, before: newDiffSide(ctx, before), after: newDiffSide(ctx, after),
-		notes: disksort.New(before.Store().Config().StateDir, memory),
+	store, endScan := before.Store().ForScan()
+	d := &Differ{ctx: ctx, notes: disksort.New(store.Config().StateDir, memory), endScan: endScan}
+	before, errBefore := store.At(before.Point())
+	after, errAfter := store.At(after.Point())
+	d.before, d.after = newDiffSide(ctx, before), newDiffSide(ctx, after)
+	err := cmp.Or(errBefore, errAfter)
+	if err == nil {
+		err = eachChangedInode(ctx, before, after, d.noteInode)
 	}
-	err := eachChangedInode(ctx, before, after, d.noteInode)
 	if err == nil {
 		_, err = d.takeNote()
 	}
@@ -68,8 +73,11 @@ func diffWithin(ctx context.Context, before, after *volume.Reader, memory int) (
 	return d, nil
 }
 
-// Close frees the Differ's disk space.
-func (d *Differ) Close() { d.notes.Close() }
+// Close frees the Differ's caches and disk space.
+func (d *Differ) Close() {
+	d.notes.Close()
+	d.endScan()
+}
 
 // Skip leaves out the differences beneath a directory, but not its own. It may be called at any time
 // before them. A rename counts as being at its new path.
