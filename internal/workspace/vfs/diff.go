@@ -119,8 +119,9 @@ func (d *Differ) Next() (_ Difference, found bool, _ error) {
 
 func (d *Differ) err() error { return cmp.Or(d.before.err, d.after.err, d.ctx.Err()) }
 
-// complete adds the other file that a note's path has in either tree. gone is that file, if it left a
-// note too. It leaves none if it was renamed, or if only a directory above it was.
+// complete adds the file that a note's path has in the other tree. gone is the file of the path's
+// second note, if it has one. Without that, the path may still have a file: one that was renamed, or
+// that moved with its directory.
 func (d *Differ) complete(diff *Difference, gone Inode) (differs bool, err error) {
 	former := func() Inode {
 		if gone.Mode != 0 {
