@@ -134,9 +134,7 @@ func (s *fuseWorkspace) whileFrozen(ctx context.Context, do func() error) error 
 		if wait == 0 {
 			return err
 		}
-		select {
-		case <-time.After(wait):
-		case <-ctx.Done():
+		if !restFor(ctx, wait) {
 			return context.Cause(ctx)
 		}
 	}
