@@ -23,6 +23,7 @@ type Host struct {
 	serving struct { // set by WholeFiles
 		sync.Once
 		obstacle      error
+		driver        vmm.ServedDriver
 		userNamespace bool // each monitor needs one
 	}
 }

@@ -29,7 +29,12 @@ func (h *Host) probeServing() (userNamespace bool, _ error) {
 	if h.opts.WholeFiles {
 		return false, errors.New("--whole-files asks for that")
 	}
-	if err := h.Driver.(vmm.ServedDriver).CanServe(); err != nil {
+	driver, ok := h.Driver.(vmm.ServedDriver)
+	if !ok {
+		return false, fmt.Errorf("the driver %s cannot run on served files", h.Platform().Driver)
+	}
+	h.serving.driver = driver
+	if err := driver.CanServe(); err != nil {
 		return false, err
 	}
 	if err := machinefs.Check(h.opts.Agent); err != nil {
@@ -73,7 +78,7 @@ func (s *fileServer) start(shape vmm.Shape, files vmm.Served, run func(vmm.Drive
 	if files.Memory != "" {
 		launch.MappedBytes = memoryBytes(shape)
 	}
-	machine, err := run(s.host.Driver.(vmm.ServedDriver).On(files, launch))
+	machine, err := run(s.host.serving.driver.On(files, launch))
 	if err != nil || writtenMemory(machine) != "" {
 		return machine, err
 	}
