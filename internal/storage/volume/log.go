@@ -159,6 +159,19 @@ func (w *Writer) moveLog() error {
 // errHeadChanged reports that a head must be read again, because the collector has taken its log.
 var errHeadChanged = fmt.Errorf("the workspace is %w, and has changed while its log was read: try again", ErrInUse)
 
+// maxHeadReads bounds the tries to read a log that keeps being replaced.
+const maxHeadReads = 20
+
+// untilHeadHolds repeats read for as long as that fails with errHeadChanged, up to maxHeadReads times.
+func untilHeadHolds(read func() error) (err error) {
+	for range maxHeadReads {
+		if err = read(); !errors.Is(err, errHeadChanged) {
+			break
+		}
+	}
+	return err
+}
+
 // pointOf returns the state that a head stands for, with its whole log in memory. So pins and
 // forks need not protect the log's blobs.
 func (s *Store) pointOf(ctx context.Context, h *Head) (Point, error) {

@@ -2,7 +2,6 @@ package volume
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"sync/atomic"
 )
@@ -18,17 +17,21 @@ type Point struct {
 }
 
 // Resolve returns what spec names at this moment.
-func (s *Store) Resolve(ctx context.Context, spec Spec) (Point, error) {
+func (s *Store) Resolve(ctx context.Context, spec Spec) (p Point, err error) {
+	err = untilHeadHolds(func() error {
+		p, err = s.resolveOnce(ctx, spec)
+		return err
+	})
+	return p, err
+}
+
+func (s *Store) resolveOnce(ctx context.Context, spec Spec) (Point, error) {
 	h, err := s.LiveHead(ctx, spec.Workspace)
 	if err != nil {
 		return Point{}, err
 	}
 	if spec.Snapshot == "" {
-		p, err := s.pointOf(ctx, h)
-		if errors.Is(err, errHeadChanged) {
-			return s.Resolve(ctx, spec)
-		}
-		return p, err
+		return s.pointOf(ctx, h)
 	}
 	snapshot, err := s.findSnapshot(ctx, h.Snapshots, spec)
 	return h.pointAt(snapshot), err

@@ -195,7 +195,15 @@ func (s *Store) recoverJournal(ctx context.Context, name string, j *localJournal
 var errStillCurrent = errors.New("the journal is the workspace's current one")
 
 // findTakeover returns the state at which the writer of a journal was replaced.
-func (s *Store) findTakeover(ctx context.Context, name string, id Token) (Point, Takeover, error) {
+func (s *Store) findTakeover(ctx context.Context, name string, id Token) (p Point, t Takeover, err error) {
+	err = untilHeadHolds(func() error {
+		p, t, err = s.findTakeoverOnce(ctx, name, id)
+		return err
+	})
+	return p, t, err
+}
+
+func (s *Store) findTakeoverOnce(ctx context.Context, name string, id Token) (Point, Takeover, error) {
 	h, err := s.readStoredHead(ctx, name)
 	if err != nil {
 		return Point{}, Takeover{}, err
@@ -209,9 +217,6 @@ func (s *Store) findTakeover(ctx context.Context, name string, id Token) (Point,
 	for _, t := range h.Takeovers {
 		if t.Journal == id {
 			p, err := s.pointOf(ctx, h)
-			if errors.Is(err, errHeadChanged) {
-				return s.findTakeover(ctx, name, id)
-			}
 			return p, t, err
 		}
 	}
