@@ -12,7 +12,6 @@ import (
 	"wsfs/internal/base/errcode"
 	"wsfs/internal/base/keylock"
 	"wsfs/internal/base/metrics"
-	"wsfs/internal/storage/volume"
 	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/internal/saved"
 	"wsfs/sandbox/model"
@@ -32,6 +31,8 @@ func (c Checkpoints) Create(ctx context.Context, sandbox string, spec model.Chec
 		return made, errcode.Errorf(errcode.Invalid, "only the daemon makes checkpoints of the kind %.40q", spec.Kind)
 	} else if isTemplateName(spec.Name) {
 		return made, errcode.Errorf(errcode.Invalid, "names like %s are those of templates; choose another", spec.Name)
+	} else if record.IsPeriodicName(spec.Name) {
+		return made, errcode.Errorf(errcode.Invalid, "names like %s are those of periodic checkpoints; choose another", spec.Name)
 	}
 	err = k.lifecycle.change(ctx, sandbox, func(ctx context.Context, r record.Record, v *vm) error {
 		if v == nil && (r.Lease != nil || r.Run != "" || r.NeverRan() || r.State == model.Removing) {
@@ -83,10 +84,6 @@ func (c Checkpoints) Remove(ctx context.Context, name string) error {
 
 var isTemplateName = regexp.MustCompile(`^` + saved.TemplatePrefix + `[0-9a-f]{32}$`).MatchString
 
-// cacheLife is how long a template or a step of a build is kept. One that is still wanted is made
-// again.
-const cacheLife = 14 * 24 * time.Hour
-
 // checkpointKeeper makes and removes checkpoints. A checkpoint's record is claimed as a sandbox's
 // is, under a lock of its own that is taken after the sandbox's.
 type checkpointKeeper struct {
@@ -124,6 +121,7 @@ func (k *checkpointKeeper) take(ctx context.Context, r record.Record, v *vm, spe
 }
 
 // make stores a checkpoint of the instant that withInstant provides. If it fails, nothing remains.
+// It then returns the tombstone, if it has written one.
 func (k *checkpointKeeper) make(ctx context.Context, source record.Record, spec model.CheckpointSpec, withInstant func(func(instant) error) error) (made record.Record, err error) {
 	first, err := source.NewCheckpoint(spec)
 	if err != nil {
@@ -142,12 +140,13 @@ func (k *checkpointKeeper) make(ctx context.Context, source record.Record, spec 
 			savedID, err = k.saved.DiscardMemory(ctx, c)
 		}
 		if err != nil {
-			return errors.Join(err, k.erase(ctx, c))
+			err = errors.Join(err, k.erase(ctx, c))
+		} else {
+			err = c.Release(ctx, func(r *record.Record) {
+				r.Enter(storedState(!spec.Cold))
+				r.Saved = savedID
+			})
 		}
-		err = c.Release(ctx, func(r *record.Record) {
-			r.Enter(storedState(!spec.Cold))
-			r.Saved = savedID
-		})
 		made = c.Record()
 		return err
 	})
@@ -210,8 +209,8 @@ func (k *checkpointKeeper) erase(ctx context.Context, c *record.Claim) error {
 		return errors.Join(err, c.Release(ctx, nil))
 	}
 	return c.Release(ctx, func(r *record.Record) {
-		*r = record.Record{Name: r.Name}
-		r.Enter(record.Removed)
+		r.Notices = nil // no call would report them
+		r.Bury("")
 	})
 }
 
@@ -226,6 +225,18 @@ func (k *checkpointKeeper) whole(ctx context.Context, name string) (record.Recor
 		err = errcode.Errorf(errcode.WrongState, "checkpoint %s cannot be used: %s", name, r.DescribeCheckpoint().Problem)
 	}
 	return r, err
+}
+
+// confirm fails if r is a periodic checkpoint that is gone, since a later one takes the names of its workspaces.
+func (k *checkpointKeeper) confirm(ctx context.Context, r record.Record) error {
+	if r.Checkpoint.Kind != model.KindPeriodic {
+		return nil
+	}
+	now, err := k.stored.Read(ctx, r.Name)
+	if err == nil && !now.SameVersion(r) {
+		return errcode.Errorf(errcode.NotFound, "checkpoint %s was removed while it was copied", r.Name)
+	}
+	return err
 }
 
 // checkWarm returns why this host cannot run the memory of a checkpoint.
@@ -248,30 +259,10 @@ func (k *checkpointKeeper) dropOldTemplates(ctx context.Context) error {
 	return k.saved.DropTemplates(ctx, func(t saved.Template) bool { return time.Since(t.Created) > cacheLife })
 }
 
-// dropUnwanted removes old templates and steps of builds, and checkpoints that were cut short.
-func (k *checkpointKeeper) dropUnwanted(ctx context.Context) error {
-	oldStep := func(c model.Checkpoint) bool { return c.Kind == model.KindStep && time.Since(c.Created) > cacheLife }
-	all, err := k.stored.ListCheckpoints(ctx)
-	for _, c := range all {
-		if oldStep(c) || c.Problem != "" && c.Kind != "" {
-			err = errors.Join(err, unlessGone(k.remove(ctx, c.Name, func(r record.Record) bool {
-				return r.Lease == nil && (!r.IsWhole() || oldStep(r.DescribeCheckpoint()))
-			})))
-		}
-	}
-	return errors.Join(err, k.dropOldTemplates(ctx))
-}
-
 // unlessGone drops the error for a checkpoint that does not exist.
 func unlessGone(err error) error {
 	if errcode.Of(err) == errcode.NotFound {
 		return nil
 	}
 	return err
-}
-
-// generatedName returns a new name for a checkpoint that the daemon makes of a sandbox.
-func generatedName(sandbox, purpose string) string {
-	const maxPrefix = 55 // leaves room for the rest
-	return volume.GeneratedName(sandbox[:min(len(sandbox), maxPrefix)] + "-" + purpose)
 }

@@ -23,6 +23,8 @@ type instant struct {
 	vm        volume.Spec
 	savedID   string // what a record's Saved must be for that tree
 	workspace workspaces.Source
+	// confirm, after a tree has been taken, fails if that may have been another instant's.
+	confirm func() error
 }
 
 // withInstant runs use on the state of a sandbox, whose VM is v if it runs here. It needs the
@@ -55,7 +57,7 @@ func (l *lifecycle) storedInstant(ctx context.Context, r record.Record, warm boo
 	if err != nil {
 		return instant{}, err
 	}
-	state := instant{vm: tree, savedID: manifest.ID}
+	state := instant{vm: tree, savedID: manifest.ID, confirm: func() error { return l.checkpoints.confirm(ctx, r) }}
 	if r.HasWorkspace() {
 		state.workspace.Tree.Workspace = r.WorkspaceName()
 	}
@@ -72,7 +74,7 @@ func (v *vm) withInstant(ctx context.Context, warm bool, purpose string, use fun
 	unblock := v.guest.NewCalls.Block()
 	manifest, err := s.capture(ctx, warm)
 
-	var state instant
+	state := instant{confirm: func() error { return nil }}
 	if r := v.claim.Record(); r.HasWorkspace() {
 		state.workspace.Tree = volume.Spec{Workspace: r.WorkspaceName(), Snapshot: manifest.PauseSnapshot()}
 	}
@@ -135,7 +137,10 @@ func (l *lifecycle) copyInstant(ctx context.Context, from instant, to *record.Cl
 	var group errgroup.Group
 	group.Go(func() error { return l.store.Fork(ctx, from.vm, r.VMWorkspace()) })
 	err := l.workspaces.Copy(ctx, from.workspace, cmp.Or(opts.snapshot, from.workspace.Tree), r, opts.mayExist)
-	if err = errors.Join(err, group.Wait()); err != nil {
+	if err = errors.Join(err, group.Wait()); err == nil {
+		err = from.confirm()
+	}
+	if err != nil {
 		return err
 	}
 	return to.Update(ctx, func(r *record.Record) { r.Saved, r.Copying = from.savedID, false })

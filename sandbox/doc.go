@@ -16,6 +16,7 @@
 //	registry   has the VMs that run here, and a lock for each sandbox
 //	recovery   adopts or salvages what a dead daemon or VM has left on this host
 //	scheduler  expires and picks up paused sandboxes, recovers lost ones, takes snapshots, collects garbage
+//	cleaner    removes from the store what crashes have left, and unused caches
 //	checkpointKeeper  makes and removes checkpoints
 //	Jobs, Files, Ports, Images, Checkpoints  are what callers reach through the Manager
 //

@@ -63,8 +63,13 @@ type Options struct {
 	SnapshotKeep    int
 	SnapshotKeepFor time.Duration
 
-	// GCEvery is how often garbage is collected, with the grace period GCGrace. Zero means never.
-	GCEvery, GCGrace time.Duration
+	// GCGrace is how long garbage stays after it is first found. The default is
+	// snapshot.DefaultGrace, and a negative value means no time at all.
+	GCGrace time.Duration
+	// GCEvery is how often one of the namespace's daemons collects garbage, and removes what crashes
+	// have left. The default is the grace period, but between a second and snapshot.DefaultGCEvery.
+	// A negative value means never.
+	GCEvery time.Duration
 
 	// NoControlSocket makes no socket for the workspaces of running sandboxes. Other processes
 	// on this host, such as `wsfs snapshot`, then cannot reach them. It is for tests under
@@ -84,6 +89,7 @@ type Manager struct{ *parts }
 // embed the same parts, and reach each other through it. Nothing here changes after Open.
 type parts struct {
 	opts     Options
+	gc       gcTimes
 	log      *slog.Logger
 	store    *volume.Store
 	host     vmm.Host
@@ -132,7 +138,7 @@ func Open(ctx context.Context, store *fs.Store, host vmm.Host, opts Options) (*M
 		return nil, err
 	}
 
-	p := &parts{opts: opts, log: volumes.Log(), store: volumes, host: host, dir: dir, tasks: newTasks()}
+	p := &parts{opts: opts, gc: gcTimesOf(opts), log: volumes.Log(), store: volumes, host: host, dir: dir, tasks: newTasks()}
 	p.policy = cmp.Or(opts.Policy, new(policy.Config).Namespace(volumes.Config().Namespace))
 	p.daemonID = record.DaemonID(dir.ID, opts.HostName)
 	daemon := record.Daemon{ID: p.daemonID, Host: opts.HostName, URL: opts.URL, Lease: opts.Lease}

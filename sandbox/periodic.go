@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -32,12 +33,13 @@ func (v *vm) checkpointPeriodically() {
 
 func (v *vm) takePeriodic(ctx context.Context) error {
 	// The name is recorded first, so that no crash leaves a checkpoint that nobody removes.
-	name := generatedName(v.name, "auto")
-	if err := v.claim.Update(ctx, func(r *record.Record) { r.Periodic = append(slices.Clone(r.Periodic), name) }); err != nil {
+	id := cmp.Or(v.claim.Record().SpareID, record.NewID())
+	name := record.PeriodicName(v.name, id)
+	if err := v.claim.Update(ctx, func(r *record.Record) { r.Periodic, r.SpareID = append(slices.Clone(r.Periodic), name), "" }); err != nil {
 		return err
 	}
 	r := v.claim.Record()
-	_, err := v.checkpoints.take(ctx, r, v, model.CheckpointSpec{Name: name, Kind: model.KindPeriodic, Labels: r.Labels})
+	made, err := v.checkpoints.take(ctx, r, v, model.CheckpointSpec{Name: name, Kind: model.KindPeriodic, Labels: r.Labels})
 	if v.lifecycle.audited("checkpoint", r, err) != nil && !v.registry.has(v) {
 		return err
 	}
@@ -45,22 +47,35 @@ func (v *vm) takePeriodic(ctx context.Context) error {
 	if err == nil {
 		unwanted = r.Periodic[:max(0, len(r.Periodic)-record.KeptCheckpoints)]
 	}
-	if removeErr := v.checkpoints.removePeriodic(ctx, r, unwanted); removeErr != nil {
+	spareID, removeErr := v.checkpoints.removePeriodic(ctx, r, unwanted)
+	if removeErr != nil {
 		v.log.Warn("cannot remove a periodic checkpoint; the next one tries again", "error", removeErr)
 		unwanted = nil
 	}
+	if made.State == record.Removed {
+		spareID = id
+	}
 	return errors.Join(err, v.claim.Update(ctx, func(r *record.Record) {
 		r.Periodic = slices.DeleteFunc(slices.Clone(r.Periodic), func(name string) bool { return slices.Contains(unwanted, name) })
-		r.CheckpointedAt = r.Ran
+		r.SpareID, r.CheckpointedAt = spareID, r.Ran
 	}))
 }
 
 // removePeriodic removes those of the named checkpoints that are still periodic ones of a sandbox.
-func (k *checkpointKeeper) removePeriodic(ctx context.Context, of record.Record, names []string) (err error) {
+// It returns the ID of one that the next may take, if there is any.
+func (k *checkpointKeeper) removePeriodic(ctx context.Context, of record.Record, names []string) (spareID string, err error) {
 	for _, name := range names {
-		err = errors.Join(err, unlessGone(k.remove(ctx, name, func(r record.Record) bool {
-			return r.Checkpoint.Kind == model.KindPeriodic && r.Checkpoint.SandboxID == of.ID
-		})))
+		var removed record.Record
+		failed := k.remove(ctx, name, func(r record.Record) bool {
+			if r.Checkpoint.Kind == model.KindPeriodic && r.Checkpoint.SandboxID == of.ID {
+				removed = r
+			}
+			return removed.ID != ""
+		})
+		if failed == nil && removed.IsWhole() {
+			spareID = removed.ID
+		}
+		err = errors.Join(err, unlessGone(failed))
 	}
-	return err
+	return spareID, err
 }

@@ -63,7 +63,7 @@ func (s *scheduler) followDue(ctx context.Context, before map[record.Reminder]ba
 		if v := s.registry.vm(reminder.Sandbox); v != nil && reminder.Watches(v.claim.Record()) {
 			continue // and so does not wait for a checkpoint that it is making
 		}
-		err := s.follow(ctx, reminder)
+		err := s.withLock(ctx, reminder.Sandbox, func(ctx context.Context) error { return s.act(ctx, reminder) })
 		if ctx.Err() != nil {
 			break
 		}
@@ -76,13 +76,11 @@ func (s *scheduler) followDue(ctx context.Context, before map[record.Reminder]ba
 	return backoffs
 }
 
-// follow returns as soon as ctx ends, so that a resume which is stuck does not hold up the
-// pauses of a shutdown.
-func (s *scheduler) follow(ctx context.Context, reminder record.Reminder) error {
+// withLock is registry.withLock that returns as soon as ctx ends, so that a change which is stuck
+// does not hold up the pauses of a shutdown.
+func (s *scheduler) withLock(ctx context.Context, name string, do func(context.Context) error) error {
 	done := make(chan error, 1)
-	s.tasks.others.Go(func() {
-		done <- s.registry.withLock(ctx, reminder.Sandbox, func(ctx context.Context) error { return s.act(ctx, reminder) })
-	})
+	s.tasks.others.Go(func() { done <- s.registry.withLock(ctx, name, do) })
 	select {
 	case err := <-done:
 		return err

@@ -26,7 +26,7 @@ func (m *Manager) Delete(ctx context.Context, name string, opts model.DeleteOpti
 		} else {
 			err = m.lifecycle.removeIfSafe(ctx, r, how)
 		}
-		result = model.Removal{Labels: r.Labels, Notices: m.lifecycle.unreportedNotices(ctx, name)}
+		result = model.Removal{Labels: r.Labels, Notices: m.lifecycle.lastNotices(ctx, name)}
 		if err != nil {
 			return record.WithNotices(err, result.Notices)
 		}
@@ -37,6 +37,15 @@ func (m *Manager) Delete(ctx context.Context, name string, opts model.DeleteOpti
 		err = errcode.Errorf(errcode.Failed, "%v", err)
 	}
 	return result, err
+}
+
+// lastNotices is unreportedNotices for the result of a removal. A tombstone need not keep them after that.
+func (l *lifecycle) lastNotices(ctx context.Context, name string) []string {
+	ctx, cancel := context.WithTimeout(ctx, l.opts.Lease/4)
+	defer cancel()
+	r, _ := l.records.Read(ctx, name)
+	_ = l.records.DropNotices(ctx, r) // or else the cleaner will
+	return r.Unreported()
 }
 
 // removal says how and why a sandbox is removed.
@@ -123,11 +132,7 @@ func (l *lifecycle) erase(ctx context.Context, c *record.Claim, reason string) e
 		err = fmt.Errorf("sandbox %s is only partly removed; run `snapd rm %[1]s` again: %w", r.Name, err)
 		return errors.Join(err, c.Release(ctx, enter(model.Removing)))
 	}
-	return c.Release(ctx, func(r *record.Record) {
-		*r = record.Record{Name: r.Name, Notices: r.Notices}
-		r.Enter(record.Removed)
-		r.Reason = reason
-	})
+	return c.Release(ctx, func(r *record.Record) { r.Bury(reason) })
 }
 
 // deleteWorkspaces deletes the own workspaces of a sandbox or checkpoint, whoever holds them, and
@@ -145,7 +150,8 @@ func (l *lifecycle) deleteWorkspaces(ctx context.Context, c *record.Claim) error
 			return err
 		}
 	}
-	err := errors.Join(l.saved.Delete(ctx, r), l.checkpoints.removePeriodic(ctx, r, r.Periodic))
+	_, err := l.checkpoints.removePeriodic(ctx, r, r.Periodic)
+	err = errors.Join(err, l.saved.Delete(ctx, r))
 	if r.HasPrivateWorkspace() {
 		return errors.Join(err, l.workspaces.DeletePrivate(ctx, r))
 	} else if !r.NeverRan() || r.Copying {

@@ -111,7 +111,7 @@ func (l *lifecycle) rollBack(ctx context.Context, before record.Record, how roll
 		err = l.recovery.endRun(ctx, c)
 	}
 	if err == nil {
-		err = l.saved.Stage(ctx, c, state.vm, state.savedID)
+		err = l.saved.Stage(ctx, c, state.vm, state.savedID, state.confirm)
 	}
 	if err == nil {
 		err = l.switchWorkspace(ctx, c, state, how)
@@ -154,7 +154,7 @@ func (l *lifecycle) switchWorkspace(ctx context.Context, c *record.Claim, target
 	if err := l.keepReplaced(ctx, c, how); err != nil || files == nil {
 		return err
 	}
-	return l.workspaces.RollBack(ctx, files, target.workspace, r)
+	return l.workspaces.RollBack(ctx, files, target.workspace, r, target.confirm)
 }
 
 // keepReplaced makes the checkpoint of what a rollback replaces, and stores the notice that names it.
@@ -168,7 +168,7 @@ func (l *lifecycle) keepReplaced(ctx context.Context, c *record.Claim, how rollb
 		purpose, cause = "before-recovery", fmt.Sprintf("its host was lost, so it goes on from checkpoint %s of %s",
 			how.target.Name, how.target.Created.Format(time.RFC3339))
 	}
-	spec := model.CheckpointSpec{Name: generatedName(r.Name, purpose), Kind: model.KindReplaced, Cold: !r.HasMemory(), Labels: r.Labels}
+	spec := model.CheckpointSpec{Name: record.GeneratedName(r.Name, purpose), Kind: model.KindReplaced, Cold: !r.HasMemory(), Labels: r.Labels}
 	_, err := l.checkpoints.make(ctx, r, spec, func(use func(instant) error) error {
 		state, err := l.storedInstant(ctx, r, !spec.Cold)
 		if err != nil {

@@ -2,7 +2,6 @@ package sandbox
 
 import (
 	"context"
-	"errors"
 	"time"
 
 	"wsfs/fs"
@@ -24,7 +23,7 @@ func (m *Manager) StartScheduler() {
 	s := m.scheduler
 	s.tasks.every(time.Second, s.watchDisk)
 	s.tasks.every(s.opts.SnapshotEvery, s.takeSnapshots)
-	s.tasks.every(s.opts.GCEvery, s.collectGarbage)
+	s.tasks.every(s.gc.lookEvery(), s.collectGarbage)
 	s.tasks.every(s.opts.Lease/2, s.recovery.retryJournals)
 	s.tasks.periodic.Go(func() { s.followReminders(s.tasks.untilStop) })
 }
@@ -68,18 +67,5 @@ func (s *scheduler) takeSnapshots(ctx context.Context) {
 		if err != nil && ctx.Err() == nil {
 			v.log.Warn("a scheduled snapshot failed", "workspace", r.Workspace, "error", err)
 		}
-	}
-}
-
-func (s *scheduler) collectGarbage(ctx context.Context) {
-	if err := s.checkpoints.dropUnwanted(ctx); err != nil && ctx.Err() == nil {
-		s.log.Warn("cannot remove old templates and checkpoints", "error", err)
-	}
-	result, err := snapshot.GC(ctx, (*fs.Store)(s.store), snapshot.GCOptions{Grace: s.opts.GCGrace})
-	switch {
-	case err == nil && result.FreedBytes > 0:
-		s.log.Info("collected garbage", "freed_bytes", result.FreedBytes, "waiting_bytes", result.WaitingBytes)
-	case err != nil && ctx.Err() == nil && !errors.Is(err, fs.ErrInUse): // which means that another host is collecting
-		s.log.Warn("a scheduled collection failed", "error", err)
 	}
 }

@@ -71,9 +71,9 @@ func diskOf(d *fleet.Daemon, id string) []byte {
 
 // collect runs the collector with no grace, and returns how many bytes it has freed.
 func collect(f *fleet.Fleet, d *fleet.Daemon) int64 {
-	must(snapshot.GC(ctx, d.FS(), snapshot.GCOptions{}))
+	freed := must(snapshot.GC(ctx, d.FS(), snapshot.GCOptions{})).FreedBytes
 	f.Pass(time.Millisecond) // it frees only what it has found at an earlier time
-	return must(snapshot.GC(ctx, d.FS(), snapshot.GCOptions{})).FreedBytes
+	return freed + must(snapshot.GC(ctx, d.FS(), snapshot.GCOptions{})).FreedBytes
 }
 
 func vmSnapshots(d *fleet.Daemon, id string) int {

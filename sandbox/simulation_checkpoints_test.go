@@ -53,7 +53,7 @@ func (s *simulation) instantOf(h *simHistory) simInstant {
 	return now
 }
 
-// simCheckpoint is the checkpoint with one ID.
+// simCheckpoint is the checkpoint with one name and ID.
 type simCheckpoint struct {
 	simInstant
 	record  record.Record
@@ -80,7 +80,10 @@ func (s *simulation) followCheckpoint(by *simDaemon, before, r record.Record) {
 		return
 	}
 	c, h := s.checkpointWith(r.ID), s.histories[r.Checkpoint.SandboxID]
-	if c == nil {
+	if c != nil && c.erased {
+		s.reach(reachedSpareID)
+	}
+	if c == nil || c.erased {
 		c = &simCheckpoint{simInstant: s.instantOf(h)}
 		if h.record.State == model.Running && h.holder == by {
 			c.vm = h.vm
@@ -107,11 +110,19 @@ func (s *simulation) followCheckpoint(by *simDaemon, before, r record.Record) {
 	}
 }
 
+// checkpointWith returns the last with an ID, which periodic checkpoints pass on.
 func (s *simulation) checkpointWith(id string) *simCheckpoint {
-	if i := slices.IndexFunc(s.checkpoints, func(c *simCheckpoint) bool { return c.record.ID == id }); i >= 0 {
-		return s.checkpoints[i]
+	for _, c := range slices.Backward(s.checkpoints) {
+		if c.record.ID == id {
+			return c
+		}
 	}
 	return nil
+}
+
+// checkpointOf returns the one that a sandbox was created from.
+func (s *simulation) checkpointOf(r record.Record) *simCheckpoint {
+	return s.checkpoints[slices.IndexFunc(s.checkpoints, func(c *simCheckpoint) bool { return c.record.Ref() == r.From })]
 }
 
 // checkpointsCalled returns the checkpoints of a name that have ever been whole.
@@ -180,7 +191,7 @@ func (s *simulation) checkCheckpoints() {
 		if now := s.readContent(c.record); !maps.EqualFunc(now, c.content, slices.Equal) {
 			s.failf(brokeLoss, "checkpoint %s had %v, and now has %v", c.record.Name, c.content, now)
 		}
-		if c.record.Checkpoint.Kind == model.KindPeriodic && s.histories[c.record.Checkpoint.SandboxID].erased && !s.troubled() {
+		if c.record.Checkpoint.Kind == model.KindPeriodic && s.histories[c.record.Checkpoint.SandboxID].erased {
 			s.failf(brokeCleanUp, "the periodic checkpoint %s has outlived its sandbox", c.record.Name)
 		}
 	}

@@ -121,7 +121,7 @@ func (s *simulation) follow(by *simDaemon, before, r record.Record) {
 	stored := before.Run != "" && r.Run == "" && h.vm != nil && !r.HasLeftBehind(before.Run)
 	switch {
 	case before.Copying && !r.Copying && r.Labels[simMadeBy] == string(simCreateFrom):
-		h.inherit(s.checkpointWith(r.From.ID), false)
+		h.inherit(s.checkpointOf(r), false)
 		s.reach(reachedCreateFrom)
 	case r.State == model.Starting:
 		h.heartbeat = "" // a user has asked for a boot

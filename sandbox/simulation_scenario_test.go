@@ -243,6 +243,7 @@ func (s *simulation) call(dice *rand.Rand, h *simHost, verb simVerb, name string
 		labels := map[string]string{simMadeBy: string(verb)}
 		_, err = m.Create(ctx, model.Spec{Name: simOther[name], From: s.pickCheckpoint(dice), Cold: simChance(dice, 25), Labels: labels})
 	case simCollect:
+		s.tracef("%s has cleaned: %v", d, cleaner{parts: m.parts}.run(ctx)) // with no grace
 		var result snapshot.Collected
 		if result, err = snapshot.GC(ctx, (*fs.Store)(m.store), snapshot.GCOptions{}); result.FreedBytes > 0 {
 			s.reach(reachedCollection)

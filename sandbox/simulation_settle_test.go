@@ -39,6 +39,9 @@ func (s *simulation) settle() {
 	settled := time.Now()
 	s.checkMemory()
 	s.checkDisks()
+	if s.troubled() { // otherwise there must be nothing to clean
+		s.must(cleaner{parts: s.managers()[0].parts}.run(context.Background()))
+	}
 	for _, m := range s.managers() {
 		if err := m.Close(context.Background()); err != nil {
 			s.failf(brokeSettling, "close the daemon of host %s: %v", m.opts.HostName, err)
@@ -352,8 +355,9 @@ func (s *simulation) checkRecovered(store *volume.Store, h *simHistory, w simWri
 	s.failf(brokeLoss, "line %s is neither in the workspace of %s nor in a recovery workspace", w.line, h.record.Name)
 }
 
-// checkVMWorkspaces checks, once all are paused, that a sandbox keeps no earlier VM but those that
-// wait for a host, and that the collector has freed nothing that is still referred to.
+// checkVMWorkspaces checks, once all are paused, that no workspace of the engine's is without an
+// owner, that a sandbox keeps no earlier VM but those that wait for a host, and that the collector
+// has freed nothing that is still referred to.
 func (s *simulation) checkVMWorkspaces() {
 	ctx, store := context.Background(), s.uncachedStore()
 	defer store.Close()
@@ -363,16 +367,18 @@ func (s *simulation) checkVMWorkspaces() {
 	defer s.mu.Unlock()
 	for _, head := range heads {
 		id, isVM := record.IDOfVMWorkspace(head.Name)
+		isPrivate := volume.IsInternal(head.Name) && volume.HasUsersFiles(head.Name)
+		if isPrivate {
+			_, id, _ = strings.Cut(head.Name, ".")
+		}
 		id, _, _ = strings.Cut(id, "-")
-		if !isVM || head.State != volume.Live {
+		if !isVM && !isPrivate || head.State != volume.Live {
 			continue
 		}
 		h, c := s.histories[id], s.checkpointWith(id)
-		if h != nil && h.erased || c != nil && c.erased {
-			if !s.troubled() { // a daemon that has stalled can make it again
-				s.failf(brokeCleanUp, "the workspace %s has no owner", head.Name)
-			}
-		} else if h != nil && len(h.record.LeftBehind) == 0 && h.record.HasMemory() {
+		if (h == nil || h.erased) && (c == nil || c.erased) {
+			s.failf(brokeCleanUp, "the workspace %s has no owner", head.Name)
+		} else if isVM && h != nil && len(h.record.LeftBehind) == 0 && h.record.HasMemory() {
 			all, err := store.Snapshots(ctx, head.Snapshots)
 			if s.must(err); len(all) > 1 || head.Recovered {
 				s.failf(brokeCleanUp, "%s has the workspace %s, with %d snapshots", h.record.Name, head.Name, len(all))

@@ -96,6 +96,7 @@ const (
 	reachedRollback          simSituation = "a rollback"
 	reachedRecovery          simSituation = "a recovery from a checkpoint"
 	reachedCreateFrom        simSituation = "a sandbox made from a checkpoint"
+	reachedSpareID           simSituation = "a periodic checkpoint in the place of an earlier one"
 	reachedCollection        simSituation = "garbage freed"
 )
 
@@ -103,7 +104,7 @@ var simSituations = []simSituation{
 	reachedTakenFromDead, reachedTakenFromLiving, reachedRefusal, reachedFreeze, reachedThaw, reachedAdoption,
 	reachedFinishedPause, reachedUndonePause, reachedAbandoned, reachedLateWrite, reachedMove, reachedFork, reachedRemoval,
 	reachedLostDiskStored, reachedRecoveredDisk, reachedRecoveredJournal, reachedWriteGoneWithHost,
-	reachedCheckpoint, reachedRollback, reachedRecovery, reachedCreateFrom, reachedCollection,
+	reachedCheckpoint, reachedRollback, reachedRecovery, reachedCreateFrom, reachedSpareID, reachedCollection,
 }
 
 // simFullRun is the number of seeds that must reach every situation.

@@ -111,7 +111,7 @@ func (v *vm) storeStopped(ctx context.Context, unclean error) error {
 	v.guest.Kill(v.stateError(model.Stopped))
 	notCollected := v.activity.current() == killed || errors.Is(unclean, errOnlyOnDisk)
 	unclean = errors.Join(unclean, v.mounts.Finish(ctx))
-	v.recovery.forgetKeptRuns(ctx, v.claim)
+	v.recovery.forgetLeftRuns(ctx, v.claim)
 	var manifestID string
 	err := v.files.Capture(ctx, false)
 	if err == nil {

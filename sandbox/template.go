@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"sync"
 
 	"wsfs/internal/guest/proto"
 	"wsfs/internal/storage/volume"
@@ -34,6 +35,9 @@ func (v *vm) startNew(ctx context.Context, r record.Record) error {
 	if !r.Cold {
 		manifest, err := v.files.LoadTemplate(ctx, template)
 		if err == nil {
+			var noting sync.WaitGroup
+			defer noting.Wait()
+			noting.Go(func() { v.saved.NoteUse(ctx, template, v.gc.unusedLife/unusedPeriods) })
 			err = v.restoreMachine(ctx, manifest.Platform)
 		}
 		if err == nil || v.guest.Machine != nil { // a guest gets only one monitor

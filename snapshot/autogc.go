@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"wsfs/fs"
+	"wsfs/internal/base/metrics"
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/pack"
 	"wsfs/internal/storage/volume"
@@ -50,6 +51,9 @@ func GCIfDue(ctx context.Context, s *fs.Store, every time.Duration, opts GCOptio
 	})
 	if !ran && (errors.Is(err, fs.ErrInUse) || errors.Is(err, objstore.ErrDenied)) {
 		err = nil
+	}
+	if (ran || err != nil) && ctx.Err() == nil {
+		metrics.Collection(c.result.FreedBytes, err)
 	}
 	return c.result, ran, err
 }

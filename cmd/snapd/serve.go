@@ -62,7 +62,7 @@ func (a *app) serveCommand() *cobra.Command {
 	cli.DurationVar(flags, &o.manager.SnapshotEvery, "snapshot-every", 0, "snapshot the named workspaces of running sandboxes this often, if changed")
 	flags.IntVar(&o.manager.SnapshotKeep, "snapshot-keep", 24, "how many scheduled snapshots to keep for each workspace")
 	cli.DurationVar(flags, &o.manager.SnapshotKeepFor, "snapshot-keep-for", 0, "also keep the scheduled snapshots younger than this")
-	cli.DurationVar(flags, &o.manager.GCEvery, "gc-every", 0, "collect garbage this often")
+	cli.DurationVar(flags, &o.manager.GCEvery, "gc-every", 0, "collect garbage this often; 0 for never (default --gc-grace, but from 1s to 1h)")
 	cli.DurationVar(flags, &o.manager.GCGrace, "gc-grace", snapshot.DefaultGrace, "how long garbage waits before it is removed")
 	return local(cmd, func(ctx context.Context, _ []string) (err error) {
 		o.key = os.Getenv("SNAPD_API_KEY")
@@ -77,6 +77,11 @@ func (a *app) serveCommand() *cobra.Command {
 		case m.SnapshotKeep < 1:
 			return cli.Usagef("--snapshot-keep is at least 1")
 		}
+		// For the Manager, zero is the default, and none is negative.
+		if cmd.Flags().Changed("gc-every") {
+			o.manager.GCEvery = cmp.Or(o.manager.GCEvery, -1)
+		}
+		o.manager.GCGrace = cmp.Or(o.manager.GCGrace, -1)
 		o.config = new(policy.Config)
 		if cmd.Flags().Changed("config") {
 			if o.config, err = policy.Load(*config); err != nil {

@@ -9,27 +9,25 @@ package build
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
 	"maps"
 	"os"
-	"regexp"
 	"slices"
-	"strings"
 	"time"
 
 	"golang.org/x/sync/semaphore"
 
 	"wsfs/internal/base/errcode"
 	"wsfs/sandbox"
+	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/model"
 )
 
 const (
 	// Label is on the temporary sandboxes of builds. Its value is the checkpoint's name.
-	Label = "snapd.build"
+	Label = record.BuildLabel
 
 	// DefaultTTL bounds a build whose spec and policy set no time to live.
 	DefaultTTL = 6 * time.Hour
@@ -174,20 +172,15 @@ func unlessGone(err error) error {
 	return err
 }
 
-// removeAbandoned removes the sandboxes of builds whose hosts died. Their lifetimes see to those
-// that still run or are paused.
+// removeAbandoned removes the sandboxes of builds whose hosts died.
 func (b *Builder) removeAbandoned(ctx context.Context) {
 	all, _ := b.manager.List(ctx, Label) // the next build tries again
 	for _, s := range all {
-		if isSandboxName(s.Name) && (s.State == model.Lost || s.State == model.Stopped) {
+		if record.IsAbandonedBuild(s) {
 			_, _ = b.manager.Delete(ctx, s.Name, model.DeleteOptions{ID: s.ID, Force: true})
 		}
 	}
 }
-
-var isSandboxName = regexp.MustCompile(`^build-[a-z2-7]{12}$`).MatchString
-
-func newSandboxName() string { return "build-" + strings.ToLower(rand.Text()[:12]) }
 
 // run is one build.
 type run struct {
@@ -206,7 +199,7 @@ type run struct {
 // is reused would bring those of the build that made it.
 func (r *run) preview(ctx context.Context, image string) (err error) {
 	m := r.spec.Spec
-	m.Name, m.Image, m.User, m.Cold, m.Labels = newSandboxName(), image, "", false, map[string]string{}
+	m.Name, m.Image, m.User, m.Cold, m.Labels = record.NewBuildName(), image, "", false, map[string]string{}
 	maps.Copy(m.Labels, r.spec.Labels)
 	m.Labels[Label] = r.spec.Name
 	if r.base, err = r.manager.Preview(ctx, m); err != nil {
@@ -311,7 +304,7 @@ func (r *run) finish(ctx context.Context, configured model.Checkpoint) (made mod
 
 // inSandbox runs use on a temporary sandbox, which starts from a checkpoint if that has a name.
 func (r *run) inSandbox(ctx context.Context, spec model.Spec, from model.Checkpoint, use func(*workshop) error) (err error) {
-	spec.Name, spec.From = newSandboxName(), from.Name
+	spec.Name, spec.From = record.NewBuildName(), from.Name
 	defer func() {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanUpTimeout)
 		defer cancel()

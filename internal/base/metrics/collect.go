@@ -87,6 +87,11 @@ func (collector) Collect(out chan<- prometheus.Metric) {
 		}
 	}
 
+	runs := describe("wsfs_gc_runs_total", "Automatic collections of garbage that this process has run.", "outcome")
+	counter(runs, collections.ok.Load(), "ok")
+	counter(runs, collections.failed.Load(), "error")
+	counter(describe("wsfs_gc_freed_bytes_total", "Space in the store that they have freed."), collections.freed.Load())
+
 	for key := range added.Range {
 		s, kind := key.(*Series), prometheus.GaugeValue
 		if s.Counter {

@@ -340,3 +340,24 @@ func (s *Store) Remove(ctx context.Context, given string) error {
 func (s *Store) dropIfUnnamed(ctx context.Context, digest string) error {
 	return s.withLease(ctx, digest, func(leasedImage) error { return nil })
 }
+
+// DropUnnamed deletes those of the workspaces that are an image's, but that no name stands for. A
+// daemon leaves one if it dies during a pull, a load or a removal.
+func (s *Store) DropUnnamed(ctx context.Context, heads []*volume.Head) error {
+	records, err := s.records(ctx)
+	if err != nil {
+		return err
+	}
+	for _, h := range heads {
+		hash, isImage := strings.CutPrefix(h.Name, workspaceOf(""))
+		if !isImage || h.State != volume.Live || h.Lease != nil && h.Lease.Standing() ||
+			slices.ContainsFunc(records, func(r nameRecord) bool { return workspaceOf(r.Digest) == h.Name }) {
+			continue
+		}
+		// A pull that has begun meanwhile is not waited for.
+		ctx, cancel := context.WithTimeout(ctx, s.saved.Workspaces.Lease)
+		err = errors.Join(err, s.dropIfUnnamed(ctx, "sha256:"+hash))
+		cancel()
+	}
+	return err
+}

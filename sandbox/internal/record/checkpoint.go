@@ -1,7 +1,9 @@
 package record
 
 import (
+	"cmp"
 	"maps"
+	"regexp"
 	"slices"
 	"time"
 
@@ -34,7 +36,7 @@ func (r *Record) Ref() CheckpointRef { return CheckpointRef{r.Name, r.ID} }
 func (r *Record) NewCheckpoint(spec model.CheckpointSpec) (Record, error) {
 	c := r.CopyAs(spec.Name)
 	c.Checkpoint = CheckpointInfo{Kind: spec.Kind, Sandbox: r.Name, SandboxID: r.ID}
-	c.Labels, c.Egress = spec.Labels, nil
+	c.ID, c.Labels, c.Egress = cmp.Or(periodicID(spec.Name), c.ID), spec.Labels, nil
 	c.DropLifetimes()
 	if spec.Config != nil {
 		c.Root.Env, c.Root.User, c.Root.WorkDir, c.User = spec.Config.Env, spec.Config.User, spec.Config.WorkDir, ""
@@ -49,6 +51,37 @@ func (r *Record) NewCheckpoint(spec model.CheckpointSpec) (Record, error) {
 	}
 	return c, c.checkSettings()
 }
+
+// maxNamePrefix is how much of a sandbox's name goes into that of a checkpoint.
+const maxNamePrefix = 55
+
+// GeneratedName returns a new name for a checkpoint that the daemon makes of a sandbox.
+func GeneratedName(sandbox, purpose string) string {
+	return volume.GeneratedName(sandbox[:min(len(sandbox), maxNamePrefix)] + "-" + purpose)
+}
+
+// PeriodicName returns a new name for a periodic checkpoint, which is to have the ID.
+//
+// Its record and its workspaces are stored under that ID. Each would leave a tombstone for good, so
+// a later checkpoint of the sandbox takes the ID again. That is safe only if no other daemon can
+// still be making or deleting those workspaces: one claim must have done all of the removal, and
+// must have begun with a whole checkpoint or with none.
+func PeriodicName(sandbox, id string) string {
+	return sandbox[:min(len(sandbox), maxNamePrefix)] + "-auto-" + time.Now().UTC().Format("20060102-150405") + "-" + id
+}
+
+var periodicPattern = regexp.MustCompile(`-auto-\d{8}-\d{6}-([0-9a-f]{16})$`)
+
+// periodicID returns the ID in a name from PeriodicName, or "" for any other name.
+func periodicID(name string) string {
+	if match := periodicPattern.FindStringSubmatch(name); match != nil {
+		return match[1]
+	}
+	return ""
+}
+
+// IsPeriodicName reports whether PeriodicName may make a name.
+func IsPeriodicName(name string) bool { return periodicID(name) != "" }
 
 // KeptCheckpoints is how many periodic checkpoints a sandbox keeps.
 const KeptCheckpoints = 3

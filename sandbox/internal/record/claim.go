@@ -2,7 +2,6 @@ package record
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"sync"
@@ -57,7 +56,7 @@ func (s *Store) Claim(ctx context.Context, r Record, change func(*Record)) (*Cla
 		news: make(chan struct{}, 1), renewalEnded: make(chan struct{}), writing: semaphore.NewWeighted(1),
 	}
 	s.mu.Lock()
-	s.claims[r.Name] = c.token
+	s.claims[s.slotOf(r.Name)] = c.token
 	s.mu.Unlock()
 	if err := c.Update(ctx, change); err != nil {
 		c.unregister()
@@ -179,7 +178,7 @@ func (c *Claim) unregister() {
 	c.mu.Unlock()
 	c.store.mu.Lock()
 	defer c.store.mu.Unlock()
-	delete(c.store.claims, r.Name)
+	delete(c.store.claims, c.store.slotOf(r.Name))
 	if len(notices) > 0 {
 		c.store.unwritten[r.ID] = notices
 	}
@@ -232,15 +231,15 @@ func (c *Claim) write(ctx context.Context, keepLease bool, change func(*Record))
 
 // put replaces the stored version before by next.
 func (c *Claim) put(ctx context.Context, before Record, next *Record) error {
-	s := c.store
+	s, slot := c.store, c.store.slotOf(next.Name)
 	for {
 		next.Seq = before.Seq + 1
-		data, err := json.Marshal(next)
+		data, err := next.encode()
 		if err != nil {
 			return err
 		}
 		condition := objstore.Condition{ETag: before.etag, Absent: before.etag == ""}
-		if next.etag, err = s.store.Objects().Put(ctx, s.store.Key(s.keyPrefix+next.Name), data, condition); err == nil {
+		if next.etag, err = s.store.Objects().Put(ctx, s.key(slot), data, condition); err == nil {
 			s.noteAnswer()
 			return nil
 		} else if !errors.Is(err, objstore.ErrConflict) {
@@ -248,11 +247,11 @@ func (c *Claim) put(ctx context.Context, before Record, next *Record) error {
 		}
 
 		// The other writer may be this claim, in a PUT whose reply was lost.
-		found, err := s.Read(ctx, next.Name)
+		found, err := s.readSlot(ctx, slot)
 		if err != nil {
 			return err
 		}
-		if !found.SameVersion(before) && found.Writer != c.token {
+		if !found.SameVersion(before) && !found.isSameTombstone(before) && found.Writer != c.token {
 			return ErrTakenOver
 		}
 		before = found

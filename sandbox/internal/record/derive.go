@@ -21,7 +21,7 @@ func (r *Record) CopyAs(name string) Record {
 	}
 	c.Name, c.ID, c.Created = name, NewID(), time.Now().UTC()
 	c.Ran, c.ForkedFrom, c.Ports, c.Notices, c.LeftBehind = 0, "", nil, nil, nil
-	c.Periodic, c.RecoverFrom, c.CheckpointedAt, c.Orphaned = nil, nil, 0, false
+	c.Periodic, c.SpareID, c.RecoverFrom, c.CheckpointedAt, c.Orphaned = nil, "", nil, 0, false
 	c.SetStored("")
 	c.Enter(model.Starting)
 	return c

@@ -18,9 +18,9 @@ const (
 	// Readers is how many objects a listing reads at once.
 	Readers = 32
 
-	// listMemory bounds what listings remember. An entry costs listedCost, and a
-	// sandbox's also twice the size of its record.
-	listMemory, listedCost = 128 << 20, 256
+	// listMemory bounds what listings remember. An entry costs listedCost, and
+	// twice the size of its record.
+	listMemory, listedCost = 128 << 20, 1 << 10
 )
 
 // listed is what a listing has learnt from one version of a record.
@@ -28,7 +28,9 @@ type listed struct {
 	etag  string
 	until time.Time // when its lease ends, if it has one
 
-	// One of these is set, unless it is a tombstone. They are never changed.
+	record *Record // never changed, and neither are those below
+
+	// One of these is set, unless it is a tombstone.
 	sandbox    *model.Sandbox
 	checkpoint *model.Checkpoint
 }
@@ -38,8 +40,8 @@ func (l listed) isCurrent(object objstore.Info) bool {
 }
 
 // List describes the sandboxes that have the labels, in the order of their names.
-// It reads only the records that have changed since an earlier call. The result's
-// maps and slices are shared.
+// It reads only the records that have changed since an earlier call, and of tombstones
+// only those with notices. The result's maps and slices are shared.
 func (s *Store) List(ctx context.Context, labels ...string) ([]model.Sandbox, error) {
 	found, err := s.list(ctx)
 	list := []model.Sandbox{}
@@ -63,12 +65,23 @@ func (s *Store) ListCheckpoints(ctx context.Context, labels ...string) ([]model.
 	return list, err
 }
 
+// Records returns the current records, and the tombstones that have notices. One that cannot be
+// decoded has the state model.Unreadable. The result's maps and slices are shared.
+func (s *Store) Records(ctx context.Context) (records []Record, _ error) {
+	found, err := s.list(ctx)
+	for _, l := range found {
+		records = append(records, *l.record)
+	}
+	return records, err
+}
+
 func (s *Store) list(ctx context.Context) ([]listed, error) {
 	prefix := s.store.Key(s.keyPrefix)
 	objects, err := s.store.Objects().List(ctx, prefix)
 	if err != nil {
 		return nil, fmt.Errorf("list the %s: %w", strings.TrimSuffix(s.keyPrefix, "/"), err)
 	}
+	objects = slices.DeleteFunc(objects, func(o objstore.Info) bool { return isShortTombstone(strings.TrimPrefix(o.Key, prefix), o.Size) })
 	// All look-ups come before any addition. Otherwise, in a listing that does not fit
 	// the cache, each addition would evict an entry that is needed next.
 	found := make([]listed, len(objects))
@@ -88,32 +101,36 @@ func (s *Store) list(ctx context.Context) ([]listed, error) {
 	if err := group.Wait(); err != nil {
 		return nil, err
 	}
+	slices.SortFunc(found, func(a, b listed) int { return strings.Compare(a.record.Name, b.record.Name) }) // slots have another order
 	return found, nil
 }
 
-func (s *Store) readListed(ctx context.Context, name string, object objstore.Info) (listed, error) {
-	r, err := s.Current(ctx, name)
+func (s *Store) readListed(ctx context.Context, slot string, object objstore.Info) (listed, error) {
+	r, err := s.currentInSlot(ctx, slot)
 	if errors.Is(err, errUndecodable) {
 		// One such record must not hide all the others.
+		l := listed{record: &Record{Name: slot, State: model.Unreadable, Reason: err.Error()}}
 		if s.kind == checkpoints {
-			return listed{checkpoint: &model.Checkpoint{Name: name, Problem: err.Error(), Created: object.Modified}}, nil
+			l.checkpoint = &model.Checkpoint{Name: slot, Problem: err.Error(), Created: object.Modified}
+		} else {
+			l.sandbox = &model.Sandbox{Name: slot, State: model.Unreadable, Reason: err.Error(), Changed: object.Modified}
 		}
-		return listed{sandbox: &model.Sandbox{Name: name, State: model.Unreadable, Reason: err.Error(), Changed: object.Modified}}, nil
+		return l, nil
 	} else if err != nil {
 		return listed{}, err
 	}
-	l, cost := listed{etag: r.etag}, int64(listedCost)
+	l := listed{etag: r.etag, record: &r}
 	if r.State != Removed && s.kind == checkpoints {
-		l.checkpoint, cost = new(r.DescribeCheckpoint()), cost+2*object.Size
+		l.checkpoint = new(r.DescribeCheckpoint())
 	} else if r.State != Removed {
-		l.sandbox, cost = new(r.Describe()), cost+2*object.Size
+		l.sandbox = new(r.Describe())
 	}
 	if r.Lease != nil {
 		l.until = r.Lease.Expires
 	}
 	// A lease of this daemon's can end at any moment, and with no write.
 	if !s.IsOurs(r) {
-		s.listed.Add(object.Key, l, cost)
+		s.listed.Add(object.Key, l, listedCost+2*object.Size)
 	}
 	return l, nil
 }

@@ -102,6 +102,8 @@ type Record struct {
 
 	// Periodic names its periodic checkpoints, oldest first. A name is added before it is used.
 	Periodic []string `json:"periodic,omitempty"`
+	// SpareID is that of one which is gone, and which the next may take. See PeriodicName.
+	SpareID string `json:"spare_id,omitempty"`
 	// CheckpointedAt is Ran at the last of those.
 	CheckpointedAt time.Duration `json:"checkpointed_at_ns,omitempty"`
 	// RecoverFrom has the last checkpoints that its memory descends from, oldest first. A recovery
@@ -128,7 +130,7 @@ type Record struct {
 	// Recovering is set on a sandbox that is made to keep such disks, until it has them.
 	Recovering bool `json:"recovering,omitempty"`
 
-	// Notices are oldest first. A tombstone keeps them.
+	// Notices are oldest first. A tombstone keeps those that are not reported yet.
 	Notices []Notice `json:"notices,omitempty"`
 
 	etag string // empty if the store has no record

@@ -1,15 +1,19 @@
 package record
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
 	"regexp"
 	"slices"
+	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
+	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv"
 	"wsfs/sandbox/model"
@@ -113,5 +117,103 @@ func TestTheManualDrawsTheTable(t *testing.T) {
 	slices.Sort(table)
 	if !slices.Equal(drawn, table) {
 		t.Errorf("the diagram has\n%s\nand the table\n%s", drawn, table)
+	}
+}
+
+// listCounting lists as a daemon that has just started, and returns the names and how many requests that took.
+func listCounting(t *testing.T, objects objstore.Store, of kind) (names []string, requests int64) {
+	var count atomic.Int64
+	hooked := testenv.WithHooks(objects)
+	hooked.Before(func(context.Context, testenv.Call) error { count.Add(1); return nil })
+	for _, r := range must(storeOn(t, hooked, of).Records(t.Context())) {
+		if r.State != Removed {
+			names = append(names, r.Name)
+		}
+	}
+	return names, count.Load()
+}
+
+func storeOn(t *testing.T, objects objstore.Store, of kind) *Store {
+	store := must(volume.NewStore(objects, "store", volume.Config{StateDir: t.TempDir()}))
+	t.Cleanup(store.Close)
+	return newStore(of, store, Daemon{ID: NewID(), Lease: time.Hour})
+}
+
+func begin(t *testing.T, s *Store, before Record) *Claim {
+	return must(s.Claim(t.Context(), before, func(r *Record) { r.Enter(model.Starting) }))
+}
+
+func bury(t *testing.T, c *Claim, reason string) {
+	must(0, c.Update(t.Context(), func(r *Record) { r.Enter(model.Removing) }))
+	must(0, c.Release(t.Context(), func(r *Record) { r.Bury(reason) }))
+}
+
+func TestAListingReadsNoTombstone(t *testing.T) {
+	const (
+		// These are the shortest record and the longest tombstone that format 1 can have, apart from the name.
+		shortestOfFormat1 = `{"format":1,"seq":1,"writer":"0123456789abcdef","name":"a","id":"0123456789abcdef","state":"lost",` +
+			`"created":"2026-01-01T00:00:00Z","changed":"2026-01-01T00:00:00Z","image":"a","shape":{"memory_mib":1,"cpus":1,"streams":1},"disk_bytes":1}`
+		tombstoneOfFormat1 = `{"format":1,"seq":18446744073709551615,"writer":"0123456789abcdef","name":"b","state":"removed","changed":"2026-01-01T00:00:00.123456789Z"}`
+	)
+	for _, of := range []kind{sandboxes, checkpoints} {
+		ctx, objects := t.Context(), testenv.NewMemory()
+		s := storeOn(t, objects, of)
+		for i := range 1000 {
+			name := fmt.Sprint(strings.Repeat("n", 1+i%97), i%900) // some are used twice
+			bury(t, begin(t, s, must(s.Current(ctx, name))), []string{"", "it was paused for longer than its --expire-paused of 87600h0m0s"}[i%2])
+		}
+		for name, text := range map[string]string{"a": shortestOfFormat1, "b": tombstoneOfFormat1, "damaged": `{"form`} {
+			must(objects.Put(ctx, s.key(name), []byte(text), objstore.Condition{}))
+		}
+		must(0, begin(t, s, must(s.Current(ctx, "n0"))).Release(ctx, nil)) // which has hardly any member
+		if names, requests := listCounting(t, objects, of); !slices.Equal(names, []string{"a", "damaged", "n0"}) || requests != 4 {
+			t.Errorf("%s: got %q in %d requests", of.noun, names, requests)
+		}
+	}
+}
+
+func TestDroppingATombstonesNoticesIsInNobodysWay(t *testing.T) {
+	ctx, objects := t.Context(), testenv.NewMemory()
+	s := storeOn(t, objects, sandboxes)
+	c := begin(t, s, must(s.Current(ctx, "box")))
+	c.Notify("%s", strings.Repeat("long ", 20))
+	bury(t, c, "of a test")
+	long := must(s.Current(ctx, "box"))
+	if _, requests := listCounting(t, objects, sandboxes); requests != 2 || len(long.Unreported()) != 1 {
+		t.Fatalf("%d requests for %+v", requests, long)
+	}
+	must(0, s.DropNotices(ctx, long))
+	if _, requests := listCounting(t, objects, sandboxes); requests != 1 || must(s.Read(ctx, "box")).Reason != "of a test" {
+		t.Fatalf("%d requests for %+v", requests, must(s.Read(ctx, "box")))
+	}
+
+	c = begin(t, s, long) // on the version from before
+	must(0, s.DropNotices(ctx, long))
+	if got := must(s.Read(ctx, "box")).State; got != model.Starting {
+		t.Fatalf("the new sandbox is %s", got)
+	}
+	bury(t, c, "")
+	if _, err := s.Claim(ctx, long, nil); !errors.Is(err, ErrStale) {
+		t.Errorf("a claim on the tombstone of an earlier life: %v", err)
+	}
+}
+
+func TestPeriodicCheckpointsWithOneIDShareAnObjectButNoName(t *testing.T) {
+	ctx, objects := t.Context(), testenv.NewMemory()
+	s, id := storeOn(t, objects, checkpoints), NewID()
+	longest := strings.Repeat("x", 100)
+	first, second := PeriodicName("box", id), PeriodicName(longest, id)
+	bury(t, begin(t, s, must(s.Current(ctx, first))), "")
+	c := begin(t, s, must(s.Current(ctx, second)))
+	if names, _ := listCounting(t, objects, checkpoints); !slices.Equal(names, []string{second}) {
+		t.Errorf("got %q", names)
+	}
+	gone := must(s.Current(ctx, first))
+	if _, err := storeOn(t, objects, checkpoints).Claim(ctx, gone, nil); gone.State != Removed || !errors.Is(err, ErrStale) {
+		t.Errorf("the first is %s, and a claim on it gives %v", gone.State, err)
+	}
+	bury(t, c, "")
+	if _, requests := listCounting(t, objects, checkpoints); requests != 1 || len(must(objects.List(ctx, ""))) != 1 {
+		t.Errorf("%d requests for %v", requests, must(objects.List(ctx, "")))
 	}
 }

@@ -3,6 +3,7 @@ package record
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -62,20 +63,26 @@ func (reminder Reminder) Watches(r Record) bool {
 }
 
 // DueReminders lists the reminders whose time has come.
-func (s *Store) DueReminders(ctx context.Context) (due []Reminder, _ error) {
-	prefix, now := s.store.Key(reminderPrefix), time.Now()
-	objects, err := s.store.Objects().List(objstore.Before(ctx, s.reminderKey("", now.Add(time.Second))), prefix)
+func (s *Store) DueReminders(ctx context.Context) ([]Reminder, error) {
+	now := time.Now()
+	all, err := s.Reminders(objstore.Before(ctx, s.reminderKey("", now.Add(time.Second))))
+	return slices.DeleteFunc(all, func(r Reminder) bool { return r.Due.After(now) }), err
+}
+
+// Reminders lists them all.
+func (s *Store) Reminders(ctx context.Context) (all []Reminder, _ error) {
+	prefix := s.store.Key(reminderPrefix)
+	objects, err := s.store.Objects().List(ctx, prefix)
 	if err != nil {
 		return nil, err
 	}
 	s.noteAnswer()
 	for _, object := range objects {
 		digits, name, _ := strings.Cut(strings.TrimPrefix(object.Key, prefix), ".")
-		if second, _ := strconv.ParseInt(digits, 10, 64); second <= now.Unix() {
-			due = append(due, Reminder{Sandbox: name, Due: time.Unix(second, 0), key: object.Key})
-		}
+		second, _ := strconv.ParseInt(digits, 10, 64) // a key that is no reminder is due at once, and is dropped
+		all = append(all, Reminder{Sandbox: name, Due: time.Unix(second, 0), key: object.Key})
 	}
-	return due, nil
+	return all, nil
 }
 
 // DropReminder deletes a reminder.

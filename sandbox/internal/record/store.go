@@ -44,7 +44,7 @@ type Store struct {
 	listed *lru.Cache[string, listed] // by the record's key
 
 	mu        sync.Mutex
-	claims    map[string]string   // the token of each live claim, by the sandbox's name
+	claims    map[string]string   // the token of each live claim, by the record's slot
 	unwritten map[string][]Notice // those that an ended claim could not store, by the sandbox's ID
 	answered  time.Time
 }
@@ -64,24 +64,57 @@ func newStore(of kind, store *volume.Store, daemon Daemon) *Store {
 	}
 }
 
+// slotOf returns the last part of the key of a record. That is its name, except for a periodic
+// checkpoint, which takes the place of an earlier one.
+func (s *Store) slotOf(name string) string {
+	if id := periodicID(name); id != "" && s.kind == checkpoints {
+		return "_" + id
+	}
+	return name
+}
+
+func (s *Store) key(slot string) string { return s.store.Key(s.keyPrefix + slot) }
+
 // Read returns a record exactly as it is stored. A name that was never used reads as a
 // tombstone.
 func (s *Store) Read(ctx context.Context, name string) (Record, error) {
+	return s.named(ctx, name, s.readSlot)
+}
+
+// Current is Read, followed by Lapse if the daemon in the lease is gone.
+func (s *Store) Current(ctx context.Context, name string) (Record, error) {
+	return s.named(ctx, name, s.currentInSlot)
+}
+
+// named reads the slot of a name, which may have the record of another.
+func (s *Store) named(ctx context.Context, name string, read func(context.Context, string) (Record, error)) (Record, error) {
 	if err := volume.CheckName(s.noun, name); err != nil {
 		return Record{}, err
 	}
-	data, info, err := s.store.Objects().Get(ctx, s.store.Key(s.keyPrefix+name), objstore.Range{})
+	slot := s.slotOf(name)
+	r, err := read(ctx, slot)
+	if err != nil || slot == name || r.Name == name {
+		return r, err
+	} else if r.State != Removed {
+		r = Record{State: Removed} // with no ETag, so a claim on it fails
+	}
+	r.Name = name
+	return r, nil
+}
+
+func (s *Store) readSlot(ctx context.Context, slot string) (Record, error) {
+	data, info, err := s.store.Objects().Get(ctx, s.key(slot), objstore.Range{})
 	if errors.Is(err, objstore.ErrNotFound) {
-		return Record{Name: name, State: Removed}, nil
+		return Record{Name: slot, State: Removed}, nil
 	} else if err != nil {
-		return Record{}, fmt.Errorf("read the record of %s %s: %w", s.noun, name, err)
+		return Record{}, fmt.Errorf("read the record of %s %s: %w", s.noun, slot, err)
 	}
 	r := Record{etag: info.ETag}
 	if err = Decode(data, Format, &r); err == nil && r.State == "" {
 		err = errors.New("it has no state")
 	}
 	if err != nil {
-		return Record{}, fmt.Errorf("%w of %s %s: %w", errUndecodable, s.noun, name, err)
+		return Record{}, fmt.Errorf("%w of %s %s: %w", errUndecodable, s.noun, slot, err)
 	}
 	return r, nil
 }
@@ -99,11 +132,10 @@ func Decode(data []byte, newest int, into any) error {
 	return json.Unmarshal(data, into)
 }
 
-// Current is Read, followed by Lapse if the daemon in the lease is gone.
-func (s *Store) Current(ctx context.Context, name string) (Record, error) {
+func (s *Store) currentInSlot(ctx context.Context, slot string) (Record, error) {
 	// A claim of ours that ends during the read must not look like one whose daemon died.
-	claimBefore := s.claimOn(name)
-	r, err := s.Read(ctx, name)
+	claimBefore := s.claimOn(slot)
+	r, err := s.readSlot(ctx, slot)
 	if err != nil || r.Lease == nil {
 		return r, err
 	}
@@ -114,7 +146,7 @@ func (s *Store) Current(ctx context.Context, name string) (Record, error) {
 	if s.IsOurs(r) {
 		// This daemon knows its own claims. Its claim on a lost sandbox is only for the
 		// upload of the disks, which gives way to any change of state.
-		live = r.State != model.Lost && (r.Writer == claimBefore || r.Writer == s.claimOn(name))
+		live = r.State != model.Lost && (r.Writer == claimBefore || r.Writer == s.claimOn(slot))
 	}
 	if !live {
 		r.Lapse()
@@ -178,10 +210,10 @@ func (s *Store) noteAnswer() {
 	s.answered = time.Now()
 }
 
-func (s *Store) claimOn(name string) (token string) {
+func (s *Store) claimOn(slot string) (token string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.claims[name]
+	return s.claims[slot]
 }
 
 // thisNetwork identifies the boot and the network namespace, within which a loopback

@@ -196,6 +196,11 @@ func (s *Store) Prune(ctx context.Context, files *vfs.FS, r record.Record, spare
 	return err
 }
 
+// PruneStored is Prune for a claimed sandbox that is paused or stopped.
+func (s *Store) PruneStored(ctx context.Context, c *record.Claim) error {
+	return s.edit(ctx, c, c.Record().Saved, func(*vfs.FS, volume.Root) error { return nil })
+}
+
 // FenceOut replaces the writer of a served run that the record has just left behind, and keeps
 // the tree that its host's journal goes on from. It may be repeated.
 func (s *Store) FenceOut(ctx context.Context, c *record.Claim) error {
@@ -253,15 +258,17 @@ func (s *Store) ForkLeftDisk(ctx context.Context, from, to record.Record, dir st
 }
 
 // Stage puts another VM's tree into the VM workspace of a claimed sandbox, as the snapshot name.
-// It has no effect until the record's Saved is that name.
-func (s *Store) Stage(ctx context.Context, c *record.Claim, from volume.Spec, name string) error {
+// It has no effect until the record's Saved is that name. confirm is asked once the tree is borrowed.
+func (s *Store) Stage(ctx context.Context, c *record.Claim, from volume.Spec, name string, confirm func() error) error {
 	files, err := s.Open(ctx, c, 0)
 	if err != nil {
 		return err
 	}
 	root, release, err := files.Writer().Borrow(ctx, from)
 	if err == nil {
-		err = files.Writer().KeepTree(ctx, volume.Snapshot{Name: name, Root: root})
+		if err = confirm(); err == nil {
+			err = files.Writer().KeepTree(ctx, volume.Snapshot{Name: name, Root: root})
+		}
 		release()
 	}
 	return errors.Join(err, Close(ctx, c, files))

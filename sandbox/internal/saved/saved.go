@@ -11,6 +11,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"time"
 
 	"wsfs/internal/base/keylock"
@@ -28,6 +29,7 @@ type Store struct {
 	Dir        *statedir.Dir
 
 	imageFetches keylock.Locks // by the place in the disk cache
+	uses         sync.Map      // by a template's workspace, the time.Time of a recent NoteUse
 }
 
 // storedName flattens the path of a file within a VM's directory.

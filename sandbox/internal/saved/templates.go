@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/volume"
 	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/model"
@@ -33,6 +34,7 @@ type Template struct {
 	TemplateInfo
 	Key      string
 	Created  time.Time
+	Stored   time.Time // by the store's clock
 	Platform vmm.Platform
 	Problem  error // why its manifest cannot be read
 }
@@ -68,7 +70,7 @@ func (s *Store) Templates(ctx context.Context) ([]Template, error) {
 				return err
 			}
 			manifest, problem := s.FetchManifest(ctx, volume.Spec{Workspace: name})
-			all[i] = Template{manifest.Template, strings.TrimPrefix(name, TemplateWorkspace("")), head.Created, manifest.Platform, problem}
+			all[i] = Template{manifest.Template, strings.TrimPrefix(name, TemplateWorkspace("")), head.Created, head.Modified, manifest.Platform, problem}
 			return nil
 		})
 	}
@@ -86,4 +88,44 @@ func (s *Store) DropTemplates(ctx context.Context, selected func(Template) bool)
 		}
 	}
 	return err
+}
+
+// usePrefix starts the key of an empty object, whose time says when a template was last used.
+const usePrefix = "used/"
+
+// NoteUse keeps a template from DropUnusedTemplates. It writes only if this daemon has not done so
+// for the time given.
+func (s *Store) NoteUse(ctx context.Context, workspace string, every time.Duration) {
+	if last, ok := s.uses.Load(workspace); ok && time.Since(last.(time.Time)) < every {
+		return
+	}
+	volumes := s.Workspaces.Volumes
+	if _, err := volumes.Objects().Put(ctx, volumes.Key(usePrefix+workspace), nil, objstore.Condition{}); err != nil {
+		volumes.Log().Warn("cannot note that a template is in use", "error", err)
+		return
+	}
+	for name, last := range s.uses.Range {
+		if time.Since(last.(time.Time)) >= every {
+			s.uses.Delete(name)
+		}
+	}
+	s.uses.Store(workspace, time.Now())
+}
+
+// DropUnusedTemplates deletes the templates that were neither made nor used within a time.
+func (s *Store) DropUnusedTemplates(ctx context.Context, within time.Duration) error {
+	volumes := s.Workspaces.Volumes
+	notes, err := volumes.Objects().List(ctx, volumes.Key(usePrefix))
+	if err != nil {
+		return err
+	}
+	used := map[string]bool{}
+	for _, note := range notes {
+		if time.Since(note.Modified) <= within {
+			used[strings.TrimPrefix(note.Key, volumes.Key(usePrefix))] = true
+		} else {
+			err = errors.Join(err, volumes.Objects().Delete(ctx, note.Key))
+		}
+	}
+	return errors.Join(err, s.DropTemplates(ctx, func(t Template) bool { return !used[TemplateWorkspace(t.Key)] && time.Since(t.Stored) > within }))
 }

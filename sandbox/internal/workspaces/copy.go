@@ -82,13 +82,16 @@ func (s *Store) OpenForRollback(ctx context.Context, r record.Record) (*vfs.FS, 
 }
 
 // RollBack gives a sandbox's workspace the tree and the pause snapshot of from. A named workspace
-// keeps what that replaces in its history.
-func (s *Store) RollBack(ctx context.Context, files *vfs.FS, from Source, r record.Record) error {
+// keeps what that replaces in its history. confirm is asked once the tree is borrowed.
+func (s *Store) RollBack(ctx context.Context, files *vfs.FS, from Source, r record.Record, confirm func() error) error {
 	root, release, err := files.Writer().Borrow(ctx, from.Tree)
 	if err != nil {
 		return err
 	}
 	defer release()
+	if err := confirm(); err != nil {
+		return err
+	}
 	var undo *volume.Snapshot
 	if r.HasNamedWorkspace() {
 		undo = &volume.Snapshot{Name: volume.GeneratedName("before-rollback"), Kind: volume.KindReplaced}

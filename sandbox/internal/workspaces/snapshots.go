@@ -14,12 +14,12 @@ import (
 // sandbox is paused, and a resume compares the two to tell the guest's kernel what its
 // caches must forget. The snapshot is removed once the sandbox runs or stops.
 
-// sandboxIDLabel marks a pause snapshot with the ID of its sandbox.
-const sandboxIDLabel = "sandbox-id"
+// These labels mark a pause snapshot with the name and the ID of its sandbox.
+const sandboxLabel, sandboxIDLabel = "sandbox", "sandbox-id"
 
 // NewPauseSnapshot describes the snapshot for a sandbox's pause.
 func NewPauseSnapshot(r record.Record) volume.Snapshot {
-	labels := map[string]string{"sandbox": r.Name, sandboxIDLabel: r.ID}
+	labels := map[string]string{sandboxLabel: r.Name, sandboxIDLabel: r.ID}
 	return volume.Snapshot{Name: volume.GeneratedName("pause"), Kind: volume.KindPause, Labels: labels}
 }
 
@@ -85,8 +85,18 @@ func (s *Store) DropPauseSnapshots(ctx context.Context, r record.Record) error {
 
 // CanDropPauseSnapshots fails if someone else has the lease that DropPauseSnapshots needs.
 func (s *Store) CanDropPauseSnapshots(ctx context.Context, r record.Record) error {
+	return s.canDropPauseSnapshots(ctx, r, (*volume.Lease).Standing)
+}
+
+// CanDropPauseSnapshotsUnattended also fails if someone else's lease has expired, since that may be
+// a VM that waits for its daemon.
+func (s *Store) CanDropPauseSnapshotsUnattended(ctx context.Context, r record.Record) error {
+	return s.canDropPauseSnapshots(ctx, r, func(l *volume.Lease) bool { return l.Standing() || l.Holder.Purpose != Purpose(r.Name) })
+}
+
+func (s *Store) canDropPauseSnapshots(ctx context.Context, r record.Record, inTheWay func(*volume.Lease) bool) error {
 	head, err := s.Volumes.ReadHead(ctx, r.WorkspaceName())
-	if err != nil || head.State != volume.Live || head.Lease == nil || !head.Lease.Standing() {
+	if err != nil || head.State != volume.Live || head.Lease == nil || !inTheWay(head.Lease) {
 		return err
 	}
 	all, err := s.Volumes.Snapshots(ctx, head.Snapshots)
