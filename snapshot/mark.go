@@ -1,6 +1,7 @@
 package snapshot
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -188,7 +189,8 @@ func (m *marking) pins(ctx context.Context) error {
 }
 
 func (m *marking) tree(ctx context.Context, root pack.Ref) error {
-	return btree.Walk(ctx, m.store.Nodes(), root, m.enter, m.leaf)
+	// Nodes that are cached are read whether or not ctx has ended.
+	return btree.Walk(ctx, m.store.Nodes(), root, m.enter, func(key, value string) error { return cmp.Or(ctx.Err(), m.leaf(key, value)) })
 }
 
 // isIn reports whether walking a node again would add nothing.

@@ -1,15 +1,18 @@
 package main
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"wsfs/fs"
 	"wsfs/internal/cli"
+	"wsfs/internal/storage/volume"
 	"wsfs/snapshot"
 )
 
@@ -50,4 +53,39 @@ func gcCommand() *cobra.Command {
 	cmd.Flags().BoolVar(&opts.DryRun, "dry-run", false, "change nothing, and say what would go")
 	cmd.Flags().BoolVar(&opts.PurgeVersions, "purge-versions", false, "on a versioned bucket, also remove the old versions of this namespace's objects, for good")
 	return cmd
+}
+
+// autoGC is how a mount collects garbage.
+type autoGC struct{ every, grace time.Duration }
+
+// maxGCLook is the longest that a mount waits between two looks at whether a collection is due.
+// It waits before the first too, so a mount that is soon gone starts none.
+const maxGCLook = time.Minute
+
+// start takes this mount's part in collecting the namespace, until ctx ends or stop is called.
+func (a autoGC) start(ctx context.Context, s *volume.Store) (stop func()) {
+	if a.every == 0 {
+		return func() {}
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	var running sync.WaitGroup
+	running.Go(func() {
+		for {
+			select {
+			case <-time.After(min(a.every/4, maxGCLook)):
+			case <-ctx.Done():
+				return
+			}
+			result, _, err := snapshot.GCIfDue(ctx, (*fs.Store)(s), a.every, snapshot.GCOptions{Grace: a.grace})
+			if err != nil && ctx.Err() == nil {
+				s.Log().Warn("a scheduled collection failed", "error", err)
+			} else if result.FreedBytes > 0 || result.Repacked > 0 {
+				s.Log().Info("collected garbage", "freed_bytes", result.FreedBytes, "waiting_bytes", result.WaitingBytes, "repacked", result.Repacked)
+			}
+		}
+	})
+	return func() {
+		cancel()
+		running.Wait()
+	}
 }

@@ -21,6 +21,7 @@ import (
 	"wsfs/internal/fuse/keeper"
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/volume"
+	"wsfs/snapshot"
 )
 
 // mounted is the result of the mount command.
@@ -57,6 +58,7 @@ type mountRequest struct {
 	opts           fs.MountOptions
 	bucket         fs.BucketOptions
 	owner          cli.OwnerFlag
+	gc             autoGC
 	foreground     bool
 	fsync          string
 	metricsAddress string
@@ -88,6 +90,8 @@ func mountCommand() *cobra.Command {
 	flags.BoolVar(&r.opts.TakeOver, "take-over", false, "replace another writer; what it has not committed goes to a recovery workspace")
 	cli.DurationVar(flags, &r.opts.Lease, "lease", volume.DefaultLease, "how long others wait if this writer goes silent")
 	cli.DurationVar(flags, &r.opts.SyncTimeout, "sync-timeout", volume.DefaultSyncTimeout, "how long fsync, sync and unmount wait for a store that accepts nothing")
+	cli.DurationVar(flags, &r.gc.every, "gc-every", snapshot.DefaultGCEvery, "collect the namespace's garbage if nobody has for this long; 0 never does")
+	cli.DurationVar(flags, &r.gc.grace, "gc-grace", snapshot.DefaultGrace, "how long garbage waits before it is removed")
 	flags.StringVar(&r.bucket.Profile, "profile", "", "for a bucket: the AWS profile with its keys ($AWS_PROFILE)")
 	cli.DurationVar(flags, &r.bucket.Refresh, "refresh", bucketfs.DefaultRefresh, "for a bucket: how soon the changes of others show")
 	r.bucket.SpoolSize = bucketfs.DefaultSpoolLimit
@@ -104,6 +108,8 @@ func (r *mountRequest) applyFlags(cmd *cobra.Command) error {
 		return cli.Usagef("--fsync %q: give store or local", r.fsync)
 	case r.opts.Lease < time.Second || r.opts.SyncTimeout <= 0 || r.bucket.Refresh <= 0:
 		return cli.Usagef("--lease must be at least 1s, and --sync-timeout and --refresh above zero")
+	case r.gc.every < 0 || r.gc.grace < 0:
+		return cli.Usagef("--gc-every and --gc-grace cannot be negative")
 	}
 	r.opts.FsyncLocal, r.opts.Owner = r.fsync == "local", r.owner.Value
 	r.bucket.ReadOnly, r.bucket.Owner, r.bucket.SyncTimeout = r.opts.ReadOnly, r.opts.Owner, r.opts.SyncTimeout
@@ -178,14 +184,14 @@ func (r *mountRequest) runServer(ctx context.Context, cfg volume.Config, success
 	if r.isBucket() {
 		return serveBucket(ctx, cfg, r.source, r.dir, r.bucket, ready)
 	}
-	return serveWorkspace(ctx, cfg, r.source, r.dir, r.opts, ready)
+	return serveWorkspace(ctx, cfg, r.source, r.dir, r.opts, r.gc, ready)
 }
 
 // checkFlagsFit refuses the flags that are for the other kind of mount.
 func checkFlagsFit(cmd *cobra.Command, isBucket bool) error {
 	others, kind := []string{"profile", "refresh", "spool-size"}, "a bucket mount, s3://BUCKET/PREFIX"
 	if isBucket {
-		others, kind = []string{"fsync", "quota", "wait", "take-over", "lease"}, "a workspace"
+		others, kind = []string{"fsync", "quota", "wait", "take-over", "lease", "gc-every", "gc-grace"}, "a workspace"
 	}
 	for _, name := range others {
 		if cmd.Flags().Changed(name) {
@@ -196,7 +202,7 @@ func checkFlagsFit(cmd *cobra.Command, isBucket bool) error {
 }
 
 // serveWorkspace mounts, calls ready, and returns once the mount is gone.
-func serveWorkspace(ctx context.Context, cfg volume.Config, spec, dir string, opts fs.MountOptions, ready func(mounted) error) error {
+func serveWorkspace(ctx context.Context, cfg volume.Config, spec, dir string, opts fs.MountOptions, gc autoGC, ready func(mounted) error) error {
 	tuneRuntime()
 	s, err := volume.OpenStore(ctx, cfg)
 	if err != nil {
@@ -206,6 +212,9 @@ func serveWorkspace(ctx context.Context, cfg volume.Config, spec, dir string, op
 	m, err := (*fs.Store)(s).Mount(ctx, spec, dir, opts)
 	if err != nil {
 		return err
+	}
+	if !m.Status().ReadOnly {
+		defer gc.start(ctx, s)() // which is stopped only once the unmount has been answered
 	}
 	dir = m.Status().Mountpoint
 	saveMountRecord(cfg, dir)
