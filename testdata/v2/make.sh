@@ -31,6 +31,17 @@ kill -9 $!
 wait $! || :
 umount mnt
 
+# In a third, the small packs of two writers, which the collector has gathered.
+for writer in a b; do
+  wsfs mount gathered mnt --store "$out/gathered"
+  for n in $(seq 10); do
+    echo "$writer$n" >"mnt/$writer$n"
+    wsfs snapshot gathered "$writer$n" --store "$out/gathered"
+  done
+  wsfs unmount mnt --store "$out/gathered"
+done
+wsfs gc --grace 0 --store "$out/gathered"
+
 # A sandbox and its checkpoints. They are small because the image has no program, and
 # because nothing has saved memory.
 mkdir -p image/etc

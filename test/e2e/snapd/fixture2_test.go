@@ -49,6 +49,37 @@ func TestFixtureOfFormat2Log(t *testing.T) {
 	equal(t, "the file that was synced", s.wsfs("cat", "synced", "numbers") == string(want), true)
 }
 
+func copyGatheredFixture(t *testing.T) *shell {
+	s := newShell(t, testenv.Dir(t))
+	must(0, os.CopyFS(s.env.Config.URL, os.DirFS(fixtureV2+"/gathered")))
+	return s
+}
+
+func TestFixtureOfFormat2GatheredPacks(t *testing.T) {
+	s := copyGatheredFixture(t)
+	packs := must(os.ReadDir(s.env.Config.URL + "/ns/default/packs"))
+	equal(t, "the objects among the packs", len(packs), 2)
+	contains(t, packs[0].Name()+" "+packs[1].Name(), ".gathered", "forwarding")
+	s.wsfs("gc", "--grace", "0")
+	s.wsfs("fsck", "--data")
+	equal(t, "a file of each writer", s.wsfs("cat", "gathered@a3", "a2")+s.wsfs("cat", "gathered", "b10"), "a2\nb10\n")
+	equal(t, "what has changed", s.wsfs("diff", "gathered@a10", "gathered@b1"), "added     b1\n")
+}
+
+func TestTheReleaseRefusesGatheredPacksAndDeletesNone(t *testing.T) {
+	testenv.Long(t)
+	testenv.ReleasedWsfs(t) // before any deadline starts
+	s := copyGatheredFixture(t)
+	before := digestOfTree(s.env.Config.URL + "/ns/default/packs")
+	for _, args := range [][]string{{"cat", "gathered", "a1"}, {"fork", "gathered@a1", "fork"}, {"gc", "--grace", "0"}} {
+		contains(t, s.released(1, args...), "newer", "upgrade")
+	}
+	// It can collect again once no head has format 2, and still leaves alone what it does not know.
+	s.wsfs("rm", "gathered")
+	s.released(0, "gc", "--grace", "0")
+	equal(t, "the packs' digest", digestOfTree(s.env.Config.URL+"/ns/default/packs"), before)
+}
+
 func TestFixtureOfFormat2Sandboxes(t *testing.T) {
 	testenv.Long(t)
 	d := newDaemon(t, copyFixtureV2(t))
