@@ -38,6 +38,7 @@ var rows = []row{
 	{"build", "go build of this repository, warm", buildRow},
 	{"status", "git status, warm", statusRow},
 	{"cold", "Mount and read the whole tree, empty cache, 20 ms added", coldRow},
+	{"aged", "The same after many small commits, before and after gc", agedRow},
 	{"large", "One large file written and fsynced, then read with an empty cache", largeRow},
 	{"fsync", "A 4 KiB write and fsync", fsyncRow},
 	{"random", "Random 4 KiB writes into a large file", randomRow},

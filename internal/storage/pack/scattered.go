@@ -15,6 +15,9 @@ const (
 	scatteredRequests = 12
 	maxInnerBlocks    = 16
 
+	// A small pack counts twice from lateSeq on, since its writer has made many.
+	lateSeq = 16
+
 	// coldFor is how long after a fetch the caches count as cold.
 	coldFor = 2 * time.Second
 )
@@ -24,6 +27,9 @@ func (p *Packs) getBlocks(ctx context.Context, id ID, r objstore.Range) ([]byte,
 	data, info, err := p.get(ctx, id, r)
 	if err == nil && info.Size < blockSize {
 		p.known.smallPacks.Add(1)
+		if id.Seq >= lateSeq && !id.Gathered() {
+			p.known.smallPacks.Add(1)
+		}
 	}
 	p.fetched.Store(time.Now().UnixNano())
 	return data, info, err
@@ -48,11 +54,28 @@ func (p *Packs) FetchScattered(ctx context.Context, refs []Ref) {
 	refs = slices.DeleteFunc(refs, func(ref Ref) bool { return wanted[ref.Pack] == 0 })
 	p.known.smallPacks.Add(minScattered)
 	p.learn(ctx, refs...)
+	var blocks []block
 	inner := 0
-	_ = p.blocks.cache(ctx, slices.DeleteFunc(p.blocksOf(refs), func(k block) bool {
+	for _, k := range p.withFollowing(p.blocksOf(refs)) {
 		if k.n > 0 {
 			inner++
 		}
-		return k.n > 0 && inner > maxInnerBlocks
-	}), scatteredRequests)
+		if k.n == 0 || inner <= maxInnerBlocks {
+			blocks = append(blocks, k)
+		}
+	}
+	_ = p.blocks.cache(ctx, blocks, scatteredRequests)
+}
+
+// withFollowing adds to sorted blocks the next few of each gathered pack. That is in reading order,
+// so they will be wanted soon, and one request brings them all.
+func (p *Packs) withFollowing(wanted []block) (all []block) {
+	for i, k := range wanted {
+		all = append(all, k)
+		if index, known := p.indexes.Get(k.pack); known && k.pack.Gathered() && (i+1 == len(wanted) || wanted[i+1].layout != k.layout) {
+			following := run{block{k.layout, k.n + 1}, min(maxRun/2, (index.Size-1)/blockSize-k.n)}
+			all = slices.AppendSeq(all, following.blocks)
+		}
+	}
+	return all
 }
