@@ -64,16 +64,16 @@ func bucketListRow(s *scope) {
 	s.alternate(contender{"wsfs", slow, func(s *scope) {
 		p := onBucket(s, env)
 		var listing string
-		s.time("time", func() { listing = s.sh(p.dir, `find . -type f -printf '%f:%s\n'`) })
+		s.time("time", func() { listing = s.sh(p.dir, `find . -type f -printf '%f\n'`) })
 		s.record("peak resident", inBytes, p.peakResident())
 		p.unmount()
 
 		found := slices.Sorted(strings.FieldsSeq(listing))
 		expect("the number of files found", len(found), s.bucketKeys)
 		for i, line := range found {
-			expect("a name and size found", line, listedName(i)+":1")
+			expect("a name found", line, listedName(i))
 		}
 	}})
-	s.result.notef("find lists one directory of %d objects, with their sizes.", s.bucketKeys)
+	s.result.notef("find lists one directory of %d objects.", s.bucketKeys)
 	s.result.ceiling("peak resident memory", key{"wsfs", "peak resident"}, under, residentLimit)
 }

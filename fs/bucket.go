@@ -11,6 +11,7 @@ import (
 	"sync"
 	"time"
 
+	"wsfs/internal/base/fusemsg"
 	"wsfs/internal/base/mountpoint"
 	"wsfs/internal/fuse/bucketfs"
 	"wsfs/internal/fuse/device"
@@ -29,7 +30,8 @@ type BucketOptions struct {
 	// SSE is as in Config.
 	SSE      string
 	ReadOnly bool
-	// Owner is shown for every file: by default, this process's user.
+	// Owner is shown for every file. By default it is this process's user, except that root
+	// sees and can change the owners in the objects' metadata.
 	Owner *Owner
 	// Refresh is how soon the changes of others show: 5 s by default.
 	Refresh time.Duration
@@ -66,8 +68,8 @@ type BucketMount struct {
 }
 
 // MountBucket shows the objects under s3://BUCKET/PREFIX as files in dir, and
-// returns once that is usable. A file is uploaded by the time that its close or
-// fsync returns. ctx bounds only the mounting.
+// returns once that is usable. A file is uploaded by the time that its opener's
+// close or an fsync returns. ctx bounds only the mounting.
 //
 // Inode numbers last only while the kernel caches a file. A seekdir to an earlier page of a
 // listing is exact only if the directory has not changed.
@@ -84,7 +86,8 @@ func MountBucket(ctx context.Context, url, dir string, opts BucketOptions) (*Buc
 	defer close(m.ready)
 	served := bucketfs.Options{
 		Config: bucket, ReadOnly: opts.ReadOnly, SpoolLimit: opts.SpoolSize, Refresh: opts.Refresh,
-		Owner: *cmp.Or(opts.Owner, &Owner{UID: uint32(os.Geteuid()), GID: uint32(os.Getegid())}), Killed: device.Killed, Log: cfg.Log,
+		Owner: *cmp.Or(opts.Owner, &Owner{UID: uint32(os.Geteuid()), GID: uint32(os.Getegid())}), KeepOwners: opts.Owner == nil && os.Geteuid() == 0,
+		Killed: device.Killed, Process: fusemsg.Process, Log: cfg.Log,
 	}
 	adopting := keeper.From(ctx).HasFiles()
 	if adopting {

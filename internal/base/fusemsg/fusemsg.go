@@ -57,6 +57,9 @@ func (r Request) SetNode(node uint64) { order.PutUint64(r[nodeOffset:], node) }
 // and for a thread outside the PID namespace of the mount.
 func (r Request) Thread() uint32 { return order.Uint32(r[threadOffset:]) }
 
+// SetThread changes that ID.
+func (r Request) SetThread(thread uint32) { order.PutUint32(r[threadOffset:], thread) }
+
 // Body returns what follows the header.
 func (r Request) Body() []byte { return r[RequestHeaderSize:] }
 

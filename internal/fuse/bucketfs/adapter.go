@@ -18,7 +18,7 @@ import (
 // ENOSYS into EOPNOTSUPP, or does without.
 var served = dispatch.Opcodes(
 	fusemsg.Lookup, fusemsg.GetAttr, fusemsg.SetAttr, fusemsg.GetXattr, fusemsg.StatFs,
-	fusemsg.Symlink, fusemsg.Mknod, fusemsg.Mkdir, fusemsg.Link,
+	fusemsg.Symlink, fusemsg.Readlink, fusemsg.Mknod, fusemsg.Mkdir, fusemsg.Link,
 	fusemsg.Unlink, fusemsg.Rmdir, fusemsg.Rename, fusemsg.Rename2,
 	fusemsg.Create, fusemsg.Open, fusemsg.Read, fusemsg.Write, fusemsg.Flush, fusemsg.Fsync, fusemsg.Release,
 	fusemsg.OpenDir, fusemsg.ReadDir, fusemsg.ReadDirPlus, fusemsg.ReleaseDir,
@@ -49,6 +49,16 @@ func (a *adapter) on(h *fuse.InHeader, fn func(context.Context, *node) error) fu
 	return a.fuseStatus(err)
 }
 
+// inDir is on for a request that makes a name in the directory that it names.
+func (a *adapter) inDir(h *fuse.InHeader, fn func(context.Context, *node) error) fuse.Status {
+	return a.on(h, func(ctx context.Context, dir *node) error {
+		if err := a.changer.uncover(ctx, dir); err != nil {
+			return err
+		}
+		return fn(ctx, dir)
+	})
+}
+
 // onHandle is on for a request that names a handle of a file, or of a directory.
 func (a *adapter) onHandle(header *fuse.InHeader, id uint64, dir bool, fn func(context.Context, *handle) error) fuse.Status {
 	return a.on(header, func(ctx context.Context, n *node) error {
@@ -69,7 +79,11 @@ func (a *adapter) into(out *fuse.EntryOut) func(*node) {
 
 func (a *adapter) Lookup(_ <-chan struct{}, h *fuse.InHeader, name string, out *fuse.EntryOut) fuse.Status {
 	return a.on(h, func(ctx context.Context, dir *node) error {
-		return a.resolver.lookup(ctx, place{dir, name}, a.into(out))
+		p := place{dir, name}
+		return a.resolver.lookup(ctx, p, func(n *node) {
+			a.nodes.fillEntry(out, n)
+			a.resolver.lookAhead(p)
+		})
 	})
 }
 
@@ -78,32 +92,30 @@ func (a *adapter) Forget(id, count uint64) {
 }
 
 func (a *adapter) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
-	return a.on(&in.InHeader, func(_ context.Context, n *node) error {
-		a.mu.Lock()
-		defer a.mu.Unlock()
-		out.SetTimeout(attrLifetime)
-		a.nodes.fillAttr(&out.Attr, n)
-		return nil
+	return a.on(&in.InHeader, func(ctx context.Context, n *node) error {
+		return a.describe(n, out, a.resolver.renew(ctx, n))
 	})
 }
 
-// SetAttr accepts an owner and an access time, and keeps neither.
+// describe fills in the reply to a request that has ended with err.
+func (a *adapter) describe(n *node, out *fuse.AttrOut, err error) error {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if err == nil {
+		a.nodes.fillAttrOut(out, n)
+	}
+	return err
+}
+
 func (a *adapter) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.AttrOut) fuse.Status {
 	return a.on(&in.InHeader, func(ctx context.Context, n *node) error {
-		if a.opts.ReadOnly {
+		switch {
+		case a.opts.ReadOnly:
 			return syscall.EROFS
+		case in.Valid&fuse.FATTR_SIZE != 0:
+			return a.describe(n, out, a.opener.resize(ctx, in.Unique, n, in.Size, changeOf(in), in.Valid&fuse.FATTR_FH != 0))
 		}
-		if in.Valid&fuse.FATTR_SIZE != 0 {
-			if err := a.opener.resize(ctx, in.Unique, n, in.Size, in.Valid&fuse.FATTR_FH != 0); err != nil {
-				return err
-			}
-		}
-		a.update(func() {
-			a.nodes.setAttr(n, in)
-			out.SetTimeout(attrLifetime)
-			a.nodes.fillAttr(&out.Attr, n)
-		})
-		return nil
+		return a.describe(n, out, a.changer.setAttrs(ctx, in.Unique, n, changeOf(in)))
 	})
 }
 
@@ -111,15 +123,26 @@ func (a *adapter) Mknod(_ <-chan struct{}, in *fuse.MknodIn, name string, out *f
 	if in.Mode&syscall.S_IFMT != syscall.S_IFREG {
 		return fuse.EPERM
 	}
-	return a.on(&in.InHeader, func(ctx context.Context, dir *node) error {
-		id, err := a.opener.create(ctx, in.Unique, place{dir, name}, in.Mode, syscall.O_EXCL, a.into(out))
+	return a.inDir(&in.InHeader, func(ctx context.Context, dir *node) error {
+		id, err := a.opener.create(ctx, &in.InHeader, place{dir, name}, in.Mode, syscall.O_EXCL, a.into(out))
 		a.opener.release(id)
 		return err
 	})
 }
 
-func (a *adapter) Symlink(<-chan struct{}, *fuse.InHeader, string, string, *fuse.EntryOut) fuse.Status {
-	return fuse.EPERM
+func (a *adapter) Symlink(_ <-chan struct{}, h *fuse.InHeader, target, name string, out *fuse.EntryOut) fuse.Status {
+	if target == "" || len(target) > vfs.MaxTarget {
+		return fuse.EINVAL
+	}
+	return a.make(h, &intent{Kind: doSymlink, Target: []byte(target)}, name, 0o777, out)
+}
+
+func (a *adapter) Readlink(_ <-chan struct{}, h *fuse.InHeader) (target []byte, status fuse.Status) {
+	status = a.on(h, func(ctx context.Context, n *node) (err error) {
+		target, err = a.reader.readLink(ctx, n)
+		return err
+	})
+	return target, status
 }
 
 func (a *adapter) Link(<-chan struct{}, *fuse.LinkIn, string, *fuse.EntryOut) fuse.Status {
@@ -127,9 +150,15 @@ func (a *adapter) Link(<-chan struct{}, *fuse.LinkIn, string, *fuse.EntryOut) fu
 }
 
 func (a *adapter) Mkdir(_ <-chan struct{}, in *fuse.MkdirIn, name string, out *fuse.EntryOut) fuse.Status {
-	return a.on(&in.InHeader, func(ctx context.Context, dir *node) error {
+	return a.make(&in.InHeader, &intent{Kind: doMkdir}, name, in.Mode, out)
+}
+
+// make serves a request for a new directory or symlink.
+func (a *adapter) make(h *fuse.InHeader, in *intent, name string, perm uint32, out *fuse.EntryOut) fuse.Status {
+	in.Request, in.Attrs = h.Unique, attrChange{Perm: &perm, Mtime: new(now())}
+	return a.inDir(h, func(ctx context.Context, dir *node) error {
 		p := place{dir, name}
-		if err := a.changer.change(ctx, &intent{Request: in.Unique, Kind: doMkdir, Mode: in.Mode}, p); err != nil {
+		if err := a.changer.change(ctx, in, p); err != nil {
 			return err
 		}
 		return a.resolver.lookupCreated(ctx, p, a.into(out))
@@ -157,14 +186,17 @@ func (a *adapter) Rename(_ <-chan struct{}, in *fuse.RenameIn, oldName, newName 
 		if in.Flags&^unix.RENAME_NOREPLACE != 0 {
 			return syscall.EINVAL
 		}
+		if err := a.changer.uncover(ctx, to); err != nil {
+			return err
+		}
 		return a.changer.change(ctx, &intent{Request: in.Unique, Kind: doRename, Flags: in.Flags}, place{from, oldName}, place{to, newName})
 	})
 }
 
 func (a *adapter) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, out *fuse.CreateOut) fuse.Status {
-	return a.on(&in.InHeader, func(ctx context.Context, dir *node) (err error) {
+	return a.inDir(&in.InHeader, func(ctx context.Context, dir *node) (err error) {
 		out.OpenFlags = fuse.FOPEN_KEEP_CACHE
-		out.Fh, err = a.opener.create(ctx, in.Unique, place{dir, name}, in.Mode, in.Flags, a.into(&out.EntryOut))
+		out.Fh, err = a.opener.create(ctx, &in.InHeader, place{dir, name}, in.Mode, in.Flags, a.into(&out.EntryOut))
 		return err
 	})
 }
@@ -172,7 +204,7 @@ func (a *adapter) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, out 
 func (a *adapter) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
 	return a.on(&in.InHeader, func(ctx context.Context, n *node) (err error) {
 		out.OpenFlags = fuse.FOPEN_KEEP_CACHE
-		out.Fh, err = a.opener.open(ctx, in.Unique, n, in.Flags)
+		out.Fh, err = a.opener.open(ctx, &in.InHeader, n, in.Flags)
 		return err
 	})
 }
@@ -195,7 +227,11 @@ func (a *adapter) Writev(_ <-chan struct{}, in *fuse.WriteIn, parts [][]byte) (u
 		if len(parts[0]) != int(in.Size) {
 			return syscall.EINVAL
 		}
-		return a.editor.write(ctx, h.node, in.Offset, parts[0])
+		err := a.editor.write(ctx, h.node, in.Offset, parts[0])
+		if err == nil && h.Append {
+			a.uploader.noteAppend(h.node)
+		}
+		return err
 	})
 }
 
@@ -204,17 +240,20 @@ func (a *adapter) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
 		return fuse.ENOSYS // the kernel then stops sending FLUSH, which saves a round trip
 	}
 	return a.onHandle(&in.InHeader, in.Fh, false, func(ctx context.Context, h *handle) error {
-		killed := in.Unused == proto.FlushKilled
-		a.update(func() { a.handles.setKilled(h, killed) })
+		killed, closer := in.Unused == proto.FlushKilled, in.Padding // from a guest's agent
+		if a.opts.Process != nil && h.Write {
+			closer = a.opts.Process(in.Pid)
+		}
+		a.update(func() { a.handles.setKilled(h, killed, closer) })
 		if killed {
 			return nil
 		}
-		return a.uploader.flush(ctx, h, false)
+		return a.uploader.flush(ctx, h, false, closer)
 	})
 }
 
 func (a *adapter) Fsync(_ <-chan struct{}, in *fuse.FsyncIn) fuse.Status {
-	return a.onHandle(&in.InHeader, in.Fh, false, func(ctx context.Context, h *handle) error { return a.uploader.flush(ctx, h, true) })
+	return a.onHandle(&in.InHeader, in.Fh, false, func(ctx context.Context, h *handle) error { return a.uploader.flush(ctx, h, true, 0) })
 }
 
 func (a *adapter) Release(_ <-chan struct{}, in *fuse.ReleaseIn) { a.opener.release(in.Fh) }

@@ -168,7 +168,7 @@ func (h *history) toSavedState(dir string) savedState {
 		add(n.Parent)
 		if n.Spool != nil && randomText.MatchString(n.Spool.File) {
 			if info, err := os.Stat(filepath.Join(dir, n.Spool.File)); err == nil {
-				n.Size = info.Size()
+				n.Size = n.Spool.Base + info.Size()
 			}
 		}
 		s.Nodes = append(s.Nodes, *n)

@@ -203,7 +203,7 @@ func TestBadRecoveryLogs(t *testing.T) {
 	check(t, err)
 	useBusy(t, c, b)
 	expect(t, "the name of the directory", c.nodes.byID[2].Name, "new")
-	if _, err := adoptFiles(t, b, []byte(`{"format":2,"url":7}`+"\n"), ledger, draft); !errors.Is(err, volume.ErrVersion) {
+	if _, err := adoptFiles(t, b, []byte(`{"format":3,"url":7}`+"\n"), ledger, draft); !errors.Is(err, volume.ErrVersion) {
 		t.Errorf("a newer format: %v", err)
 	}
 	for _, change := range [][2]string{{draft, "../" + draft}, {`"name":"new"`, `"name":".."`}, {"bucket/p/", "bucket/q/"}, {`"rename"`, `"rmdir"`}, {`"parent":1`, `"parent":2`}} {

@@ -9,6 +9,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/minio/minio-go/v7"
@@ -17,6 +18,7 @@ import (
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/pack"
 	"wsfs/internal/storage/s3io"
+	"wsfs/internal/workspace/vfs"
 )
 
 // bucket sends the S3 requests of a mount. The keys that it takes include the prefix.
@@ -28,6 +30,7 @@ type bucket struct {
 	budget   *Budget
 	copyPart int64 // the size of a part in a copy
 	pending  objstore.Pending
+	noCopies atomic.Bool // the server has refused to copy a part
 }
 
 func newBucket(cfg objstore.Config, budget *Budget) (*bucket, error) {
@@ -70,16 +73,25 @@ func (b *bucket) retry(ctx context.Context, call func(context.Context) error) er
 
 // entry is an object or a common prefix. The zero entry stands for neither.
 type entry struct {
-	Key      string `json:"key"` // after the prefix that was listed; a directory's ends in a slash
+	Key      string `json:"key"` // after the prefix that was listed; a directory's ends in a slash or folderSuffix
 	Dir      bool   `json:"dir,omitempty"`
 	ETag     string `json:"etag,omitempty"`
 	Size     int64  `json:"size,omitempty"`
 	Modified int64  `json:"modified,omitempty"` // in seconds, which is all that HEAD tells
+	Link     bool   `json:"-"`                  // no listing tells this
+
+	twinned bool // a listed directory has an empty object of its name, which may be an old marker
 }
 
 func (e entry) exists() bool { return e.Dir || e.ETag != "" }
 
-func (e entry) name() string { return strings.TrimSuffix(e.Key, "/") }
+func (e entry) name() string {
+	name, isPrefix := strings.CutSuffix(e.Key, "/")
+	if e.Dir && !isPrefix {
+		return strings.TrimSuffix(name, folderSuffix)
+	}
+	return name
+}
 
 func byKey(a, b entry) int { return strings.Compare(a.Key, b.Key) }
 
@@ -92,6 +104,7 @@ type object struct {
 	entry
 	header http.Header
 	tagged bool
+	covers bool // of a directory: header is that of the old marker NAME
 }
 
 func (o object) token() string { return o.header.Get(s3io.TokenHeader) }
@@ -110,7 +123,15 @@ func (b *bucket) statOnce(ctx context.Context, key string) (object, error) {
 	if reply, ok := errors.AsType[minio.ErrorResponse](err); ok && reply.Code == minio.NoSuchKey {
 		return object{}, nil
 	}
-	return object{entryOf(key, info), info.Metadata, info.UserTagCount > 0}, err
+	if err != nil {
+		return object{}, err
+	}
+	o := object{entry: entryOf(key, info), header: info.Metadata, tagged: info.UserTagCount > 0}
+	o.Link = o.Size > 0 && o.Size <= vfs.MaxTarget && s3io.ParseAttributes(o.header).Type == syscall.S_IFLNK
+	if !info.Expires.IsZero() {
+		o.header.Set("Expires", info.Expires.UTC().Format(http.TimeFormat))
+	}
+	return o, nil
 }
 
 // query asks for a page of a listing.
@@ -196,13 +217,16 @@ func (b *bucket) listOnce(ctx context.Context, q query) (minio.ListBucketV2Resul
 	return result, err
 }
 
-// isDir reports whether any key starts with key and a slash.
-func (b *bucket) isDir(ctx context.Context, key string) (bool, error) {
+// firstBeneath returns the first entry whose key starts with key and a slash.
+func (b *bucket) firstBeneath(ctx context.Context, key string) (first entry, found bool, err error) {
 	if len(key) >= maxKey {
-		return false, nil
+		return entry{}, false, nil
 	}
 	p, err := b.list(ctx, query{prefix: key + "/", limit: 2})
-	return len(p.entries) > 0, err
+	if len(p.entries) == 0 {
+		return entry{}, false, err
+	}
+	return p.entries[0], true, err
 }
 
 // get passes use a range of one version, in one attempt. Any other version gives

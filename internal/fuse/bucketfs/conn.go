@@ -35,8 +35,10 @@ type Options struct {
 	SpoolLimit int64
 	// Budget is shared by the mounts of a process. Nil means a default one.
 	Budget *Budget
-	// Owner is shown for every file.
-	Owner vfs.Owner
+	// Owner is shown for every file. With KeepOwners it is shown only for those whose
+	// metadata names none, and chown changes that metadata.
+	Owner      vfs.Owner
+	KeepOwners bool
 	// MountPoints are relative paths that exist as directories whatever the bucket
 	// has. They and their ancestors keep their nodes, and cannot be renamed or removed.
 	MountPoints []string
@@ -48,7 +50,10 @@ type Options struct {
 	Control string
 	// Killed is as in dispatch.Service.
 	Killed func(thread uint32) bool
-	Log    *slog.Logger
+	// Process returns the process of a thread, or 0. It is nil for a guest, whose agent puts
+	// the process into the requests.
+	Process func(thread uint32) uint32
+	Log     *slog.Logger
 }
 
 // Conn serves one kernel.
@@ -124,9 +129,10 @@ func newConn(opts Options) (*Conn, error) {
 		}
 	}
 	s := newState(opts, b)
-	c := &Conn{state: s, lister: &lister{s}, reader: &reader{s}, editor: &editor{s}}
-	c.uploader = &uploader{state: s, retryAfter: retryAfter, running: map[*node]chan struct{}{}}
-	c.resolver = &resolver{s, c.lister}
+	follower := &follower{s}
+	c := &Conn{state: s, lister: &lister{state: s}, reader: &reader{s, follower}, editor: &editor{s}}
+	c.uploader = &uploader{state: s, editor: c.editor, retryAfter: retryAfter, running: map[*node]chan struct{}{}}
+	c.resolver = &resolver{state: s, lister: c.lister, follower: follower, ahead: map[place]chan struct{}{}}
 	c.opener = &opener{s, c.reader, c.editor, c.uploader}
 	c.changer = &nameChanger{s, c.editor, c.uploader, map[uint64]*outcome{}}
 	return c, nil
@@ -181,10 +187,20 @@ func (c *Conn) drainRequests(ctx context.Context) error {
 
 // Sync uploads every dirty file, open or not. A file that someone else has
 // changed is stored as a conflict copy, and gives objstore.ErrConflict.
-func (c *Conn) Sync(ctx context.Context) error { return c.uploader.uploadAll(ctx, true) }
+func (c *Conn) Sync(ctx context.Context) error {
+	return c.uploader.uploadAll(ctx, func(*node) bool { return true })
+}
 
 // SyncClosed is Sync for the files that nobody has open for writing.
-func (c *Conn) SyncClosed(ctx context.Context) error { return c.uploader.uploadAll(ctx, false) }
+func (c *Conn) SyncClosed(ctx context.Context) error { return c.uploader.uploadAll(ctx, isClosed) }
+
+// UploadLogs uploads now what was appended to open logs, which would otherwise wait out a
+// pause. Call it between Drain and Save. A log that fails stays dirty, and Status says why.
+func (c *Conn) UploadLogs(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, logsLimit)
+	defer cancel()
+	_ = c.uploader.uploadAll(ctx, isLog)
+}
 
 // Publish is Sync for when the kernel is gone for good. It empties Options.Dir
 // unless a file cannot be uploaded, and may be repeated. Its error also says where

@@ -81,13 +81,22 @@ func TestLongListing(t *testing.T) {
 	defer k.Close()
 	wantFrom(9503)
 
-	// Everything has expired since the pause.
-	before = b.requests.Load()
-	for i := 0; i < 1000; i += 2 {
-		k.find(dir, want[i])
+	// Everything expires, and a listing shows that nothing has changed.
+	findSome := func() {
+		for i := 0; i < 1000; i += 10 {
+			k.find(dir, want[i])
+		}
 	}
-	if requests := b.requests.Load() - before; requests > 4*refreshAfter {
-		t.Errorf("500 lookups took %d requests", requests)
+	findSome()
+	k.update(func() {
+		for _, n := range k.nodes.byID {
+			n.checked = time.Time{}
+		}
+	})
+	before = b.requests.Load()
+	findSome()
+	if requests := b.requests.Load() - before; requests > 2*refreshAfter+2 {
+		t.Errorf("100 lookups took %d requests", requests)
 	}
 	k.refused(syscall.EXDEV, "a rename of the directory", opRename, 1, words(1, 0), text("d"), text("new"))
 }
@@ -241,7 +250,7 @@ func TestBadSavedStates(t *testing.T) {
 	opts := options(t, newOddBucket(t, "dir/file").config)
 	state, files, err := busyKernel(t, opts).Save()
 	check(t, err)
-	if _, err := Resume(t.Context(), opts, []byte(`{"format":2,"nodes":7}`)); !errors.Is(err, volume.ErrVersion) {
+	if _, err := Resume(t.Context(), opts, []byte(`{"format":3,"nodes":7}`)); !errors.Is(err, volume.ErrVersion) {
 		t.Errorf("a newer format: %v", err)
 	}
 	for _, change := range [][2]string{{files[0], "../" + files[0]}, {`"name":"dir"`, `"name":".."`}, {"s3://bucket/p/", "s3://bucket/q/"}, {`"size":4`, `"size":5`}} {

@@ -108,7 +108,7 @@ func setAttr(valid, size, mode uint32) []byte {
 	return b
 }
 
-const kindsOfCall = 17
+const kindsOfCall = 19
 
 // call reports false if there is nothing to make a call of this kind on.
 func (p *program) call(kind int) bool {
@@ -181,6 +181,15 @@ func (p *program) call(kind int) bool {
 		theirs.moveTo(dir, name)
 		// It has been seen, so that a rename may replace it.
 		p.must(opRelease, theirs.id, words(order.Uint32(p.must(opOpen, theirs.id, words(0, 0))), 0, 0, 0, 0, 0))
+	case kind == 17 && len(all) > 1:
+		x := all[1+p.rng.IntN(len(all)-1)]
+		x.perm = uint32(p.rng.IntN(0o777))
+		p.must(opSetAttr, x.id, setAttr(fuse.FATTR_MODE, 0, x.perm))
+	case kind == 18:
+		name, target := p.newName(), p.newName()
+		id := order.Uint32(p.must(opSymlink, dir.id, text(name), text(target)))
+		expect(p.t, "the target of "+name, string(p.must(opReadlink, id)), target)
+		p.must(opUnlink, dir.id, text(name))
 	default:
 		return false
 	}
@@ -239,6 +248,11 @@ func TestCrashes(t *testing.T) {
 			}
 			got := strings.Fields(p.objects())
 			expect(t, "the bucket", fmt.Sprint(slices.Sorted(slices.Values(got))), fmt.Sprint(slices.Sorted(slices.Values(want))))
+			next := newKernel(t, options(t, p.env.Config))
+			for _, x := range p.root.all()[1:] {
+				x.id = next.find(x.parent.id, x.name)
+				expect(t, "the mode of "+x.path()+" on the next mount", next.nodes.byID[uint64(x.id)].Perm, x.perm)
+			}
 			expect(t, "problems, which are the conflicts", len(p.Status().Problems), made[16])
 			expect(t, "kinds of moment at which a server died", len(p.deaths), 5)
 			t.Log(p.deaths)

@@ -22,6 +22,14 @@ func (t *nodeTable) markDirty(n *node, written bool) {
 	}
 }
 
+// markChanged records that a file's bytes from an offset on are about to change.
+func (t *nodeTable) markChanged(n *node, from int64) {
+	if f := n.spool; from < f.Stored {
+		f.Stored, f.Rewritten = from, f.Dirty
+		t.log.nodeChanged(n)
+	}
+}
+
 // uploadToken returns the token for an upload of a dirty node.
 func (t *nodeTable) uploadToken(n *node) string {
 	f := n.spool
@@ -36,7 +44,7 @@ func (t *nodeTable) uploadToken(n *node) string {
 
 // markClean records that a node's spool file has nothing to upload.
 func (t *nodeTable) markClean(n *node) {
-	n.spool.spoolRecord = spoolRecord{File: n.spool.File}
+	n.spool.pendingUpload, n.spool.Stored = pendingUpload{}, n.Size
 	t.log.nodeChanged(n)
 	delete(t.local, n)
 	t.reports.solved(n.spool.File)
@@ -46,6 +54,6 @@ func (t *nodeTable) markClean(n *node) {
 // writeURLFile writes the URL of a dirty node's object beside its spool file.
 func (t *nodeTable) writeURLFile(n *node) {
 	if key, err := t.keyOf(n); err == nil {
-		_ = os.WriteFile(n.spool.file.Name()+urlSuffix, []byte(t.bucket.url(key)), 0o600) // serving does not need it
+		_ = os.WriteFile(n.spool.file.Name()+urlSuffix, []byte(urlFile{t.bucket.url(key), n.spool.Base}.String()), 0o600) // serving does not need it
 	}
 }

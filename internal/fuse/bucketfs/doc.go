@@ -4,16 +4,20 @@
 // # Terms
 //
 // A node is a directory, or one version of an object. Reads ask for that version's ETag.
-// When someone else replaces the object, its name leads to a new node.
+// When someone else replaces the object, its name leads to a new node, unless the file is
+// open and the new version only adds to it.
 //
-// A spool file is the whole content of a file that is being written, on the local disk. It
-// is dirty until it is uploaded, and the upload is conditional on the version that it
-// started from. If someone else has changed the object, the spool file is stored beside
-// it as a conflict copy. If its writer was killed, it is stored beside it as a partial copy.
+// A marker is the empty object NAME/, which has a directory's attributes.
+//
+// A spool file is the content of a file that is being written, on the local disk: all of it,
+// or what is added to a large object. It is dirty until it is uploaded, and the upload is
+// conditional on the version that it started from. If someone else has changed the object,
+// the spool file is stored beside it as a conflict copy. If its writer was killed, it is
+// stored beside it as a partial copy.
 //
 // A token is a random string in an object's metadata that says which write made it.
 //
-// An intent is a mkdir, unlink, rmdir or rename that is under way in the bucket.
+// An intent is a change of a name or of attributes that is under way in the bucket.
 //
 // The recovery log is a local file that records nodes, spool files, handles and intents.
 // If this process dies, a successor adopts the mount from it.
@@ -34,7 +38,8 @@
 //
 // The workers serve requests, and take the locks themselves:
 //
-//	resolver     looks names up
+//	resolver     looks names up, also ahead of the kernel
+//	follower     moves open files on to longer versions
 //	lister       reads directories
 //	opener       opens, creates, resizes and releases files
 //	reader       reads files, and reads ahead

@@ -3,8 +3,8 @@ package bucketfs
 import (
 	"context"
 	"errors"
+	"io"
 	"math"
-	"os"
 	"syscall"
 	"time"
 
@@ -25,33 +25,59 @@ const (
 // expect the caller to hold an exclusive path lock on the file.
 type editor struct{ *state }
 
-// ensureSpoolFile gives a node a spool file, with space for room bytes. For a new one it
-// downloads at most the first keep bytes of the object. It then calls ready inside update.
-func (e *editor) ensureSpoolFile(ctx context.Context, n *node, keep, room int64, ready func()) error {
-	var created *spoolFile
+// span says what a change needs of a spool file.
+type span struct {
+	from int64 // the first byte that changes
+	keep int64 // the bytes from here on are dropped
+	room int64 // the size that the file may reach
+}
+
+// everything is the span that has all of a file on the local disk.
+var everything = span{keep: math.MaxInt64}
+
+// ensureSpoolFile gives a node a spool file that suits a change, and then calls ready inside
+// update. It downloads the bytes that stay, unless the change only adds to a large object.
+func (e *editor) ensureSpoolFile(ctx context.Context, n *node, s span, ready func()) error {
+	var old, created *spoolFile
 	var key, etag string
+	var fetch int64
 	err := e.tryUpdate(func() (err error) {
-		if n.spool != nil && (n.parent != nil || n.Unlinked) {
-			if err := e.spool.reserve(n.spool, max(n.spool.reserved, room)); err != nil {
+		if old = n.spool; old != nil && (n.parent != nil || n.Unlinked) && s.from >= old.Base {
+			if err := e.spool.reserve(old, max(old.Base+old.reserved, s.room)); err != nil {
 				return err
 			}
 			ready()
 			return nil
 		}
-		keep, etag = min(keep, n.Size), n.ETag
-		if keep > 0 && pack.IsNoWait(ctx) {
+		s.keep, etag = min(s.keep, n.Size), n.ETag
+		var base int64
+		if old == nil && s.from >= n.Size && n.Size >= minCopied && !e.bucket.noCopies.Load() {
+			base = n.Size
+		} else {
+			fetch = min(s.keep, n.remoteSize())
+		}
+		if fetch > 0 && pack.IsNoWait(ctx) {
 			return pack.ErrWouldWait
 		}
 		// A file that was removed here can still be truncated, which needs no object.
-		if key, err = e.nodes.keyOf(n); err == nil || n.Unlinked && keep == 0 {
-			created, err = e.spool.create(max(keep, room))
+		if key, err = e.nodes.keyOf(n); err == nil || n.Unlinked && s.keep == 0 {
+			created, err = e.spool.create(base, max(s.keep, s.room))
 		}
 		return err
 	})
 	if err != nil || created == nil {
 		return err
 	}
-	err = e.bucket.download(ctx, key, etag, created.file, keep)
+	if old != nil && len(old.Unconfirmed) > 0 && fetch > 0 {
+		_, err = e.stat(ctx, n, key)
+		etag = n.ETag
+	}
+	if err == nil {
+		err = e.bucket.download(ctx, key, etag, created.file, fetch)
+	}
+	if err == nil && old != nil && s.keep > fetch {
+		_, err = io.Copy(io.NewOffsetWriter(created.file, fetch), io.NewSectionReader(old.file, 0, s.keep-fetch))
+	}
 	return e.tryUpdate(func() error {
 		if err == nil && n.parent == nil && !n.Unlinked {
 			err = syscall.ESTALE
@@ -63,8 +89,17 @@ func (e *editor) ensureSpoolFile(ctx context.Context, n *node, keep, room int64,
 			}
 			return err
 		}
-		n.Size = keep
+		created.Stored = n.Size
+		if old != nil && n.spool == old {
+			created.Stored, created.pendingUpload = old.Stored, old.pendingUpload
+			e.reports.solved(old.File)
+			e.spool.detach(n)
+		}
+		n.Size = s.keep
 		e.spool.attach(n, created)
+		if created.Dirty {
+			e.nodes.writeURLFile(n)
+		}
 		ready()
 		return nil
 	})
@@ -77,28 +112,32 @@ func (e *editor) preserve(ctx context.Context, n *node) {
 	wanted := n.handles > 0 && n.Size <= maxPreserved
 	e.mu.Unlock()
 	if wanted {
-		_ = e.ensureSpoolFile(ctx, n, math.MaxInt64, 0, func() { e.nodes.freeUnused(n) })
+		_ = e.ensureSpoolFile(ctx, n, everything, func() { e.nodes.freeUnused(n) })
 	}
 }
 
-// edit has apply change a node's spool file, and return its new size. keep and room are as
-// for ensureSpoolFile, and written is as for markDirty.
-func (e *editor) edit(ctx context.Context, n *node, keep, room int64, written bool, apply func(f *os.File, oldSize int64) (size int64, err error)) error {
+// edit has apply change a node's spool file, and return the file's new size. written is as
+// for markDirty.
+func (e *editor) edit(ctx context.Context, n *node, s span, written bool, apply func(f *spoolFile, oldSize int64) (size int64, err error)) error {
 	if e.opts.ReadOnly {
 		return syscall.EROFS
 	}
+	if err := e.tryUpdate(func() error { return e.nodes.checkWritable(n) }); err != nil {
+		return err
+	}
 	var f *spoolFile
 	var oldSize int64
-	if err := e.ensureSpoolFile(ctx, n, keep, room, func() {
+	if err := e.ensureSpoolFile(ctx, n, s, func() {
 		e.nodes.markDirty(n, written)
+		e.nodes.markChanged(n, s.from)
 		f, oldSize = n.spool, n.Size
 	}); err != nil {
 		return err
 	}
-	size, err := apply(f.file, oldSize)
+	size, err := apply(f, oldSize)
 	if err != nil {
 		size = oldSize
-		_ = f.file.Truncate(oldSize) // a write may have gone part of the way
+		_ = f.file.Truncate(oldSize - f.Base) // a write may have gone part of the way
 	}
 	e.update(func() {
 		if n.spool != f {
@@ -125,27 +164,30 @@ func (e *editor) write(ctx context.Context, n *node, offset uint64, data []byte)
 	}
 	end := int64(offset) + int64(len(data))
 	return e.withPathLock(ctx, exclusive, place{node: n}, func() error {
-		return e.edit(ctx, n, math.MaxInt64, end, true, func(f *os.File, oldSize int64) (int64, error) {
-			_, err := f.WriteAt(data, int64(offset))
+		return e.edit(ctx, n, span{int64(offset), math.MaxInt64, end}, true, func(f *spoolFile, oldSize int64) (int64, error) {
+			_, err := f.file.WriteAt(data, int64(offset)-f.Base)
 			return max(oldSize, end), err
 		})
 	})
 }
 
-// truncate sets the size of a file, unless an earlier process has done so for this request.
-// Doing it twice could undo a write, or repeat an upload.
-func (e *editor) truncate(ctx context.Context, request uint64, n *node, size uint64, written bool) error {
+// truncate sets the size of a file and changes its attributes, unless an earlier process has
+// done so for this request. Doing it twice could undo a write, or repeat an upload.
+func (e *editor) truncate(ctx context.Context, request uint64, n *node, size uint64, change attrChange, written bool) error {
 	if size > maxFileSize {
 		return syscall.EFBIG
 	}
 	if e.doneEarlier(request) {
 		return nil
 	}
-	if err := e.edit(ctx, n, int64(size), int64(size), written, func(f *os.File, _ int64) (int64, error) {
-		return int64(size), f.Truncate(int64(size))
+	if err := e.edit(ctx, n, span{int64(size), int64(size), int64(size)}, written, func(f *spoolFile, _ int64) (int64, error) {
+		return int64(size), f.file.Truncate(int64(size) - f.Base)
 	}); err != nil {
 		return err
 	}
-	e.update(func() { e.markDone(request) })
+	e.update(func() {
+		e.nodes.setAttrs(n, change)
+		e.markDone(request)
+	})
 	return nil
 }

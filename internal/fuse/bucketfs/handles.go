@@ -11,8 +11,11 @@ const (
 type handleRecord struct {
 	Request  uint64   `json:"request,omitempty"` // that opened it
 	Write    bool     `json:"write,omitempty"`
+	Append   bool     `json:"append,omitempty"`
+	Opener   uint32   `json:"opener,omitempty"`   // the process that opened it for writing, if that is known
 	Diverted bool     `json:"diverted,omitempty"` // its writes go to a conflict copy or a partial copy
 	Killed   bool     `json:"killed,omitempty"`   // the last process to close it was killed
+	Orphaned bool     `json:"orphaned,omitempty"` // its opener was killed
 	Listing  *listing `json:"listing,omitempty"`  // of a directory; nil once it is closed
 }
 
@@ -51,6 +54,11 @@ func (t *handleTable) open(n *node, r handleRecord) (uint64, error) {
 	}
 	if err := t.checkRoom(n.Dir); err != nil {
 		return 0, err
+	}
+	if r.Write {
+		if err := t.nodes.checkWritable(n); err != nil {
+			return 0, err
+		}
 	}
 	id := t.nodes.newID()
 	t.add(id, n, r)
@@ -119,10 +127,10 @@ func (t *handleTable) setListing(h *handle, l listing) {
 // setKilled records whether a close is that of a killed process. Such a close uploads
 // nothing, and the file becomes a partial copy at its release. A later close of the same
 // handle by a living process undoes that, as when a parent outlives a child that had
-// inherited the descriptor.
-func (t *handleTable) setKilled(h *handle, killed bool) {
-	if h.Write && h.Killed != killed {
-		h.Killed = killed
+// inherited the descriptor. Nothing undoes the death of the opener, which had more to write.
+func (t *handleTable) setKilled(h *handle, killed bool, closer uint32) {
+	if h.Write && !h.Orphaned && (h.Killed || killed) {
+		h.Killed, h.Orphaned = killed, killed && closer != 0 && closer == h.Opener
 		t.log.handleChanged(h)
 	}
 }

@@ -2,7 +2,6 @@ package bucketfs
 
 import (
 	"context"
-	"fmt"
 	"maps"
 	"mime"
 	"path"
@@ -10,7 +9,6 @@ import (
 	"github.com/minio/minio-go/v7"
 
 	"wsfs/internal/storage/s3io"
-	"wsfs/internal/workspace/vfs"
 )
 
 // inherit takes over the headers, metadata and tags of an object.
@@ -34,14 +32,14 @@ func (w *objectWrite) inherit(ctx context.Context, from object) error {
 
 // describeNewContent is inherit for an object with other bytes than like, which may be the
 // zero object. It drops the headers that described the old bytes.
-func (w *objectWrite) describeNewContent(ctx context.Context, like object, mtime vfs.Time) error {
+func (w *objectWrite) describeNewContent(ctx context.Context, like object, a s3io.Attributes) error {
 	if err := w.inherit(ctx, like); err != nil {
 		return err
 	}
-	maps.DeleteFunc(w.Header, func(name, _ string) bool { return s3io.DescribesContent(name) })
+	maps.DeleteFunc(w.Header, func(name, _ string) bool { return s3io.DescribesContent(name) || name == extendsHeader })
 	if !like.exists() {
 		w.Header["Content-Type"] = mime.TypeByExtension(path.Ext(w.Key))
 	}
-	w.Header["X-Amz-Meta-Mtime"] = fmt.Sprintf("%d.%09d", mtime.Sec, mtime.Nsec) // as rclone has it
+	a.AddTo(w.Header)
 	return nil
 }

@@ -86,6 +86,7 @@ func (b *oddBucket) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 func (b *oddBucket) list(w io.Writer, prefix string, delimited bool, after string, limit int) {
 	type item struct {
 		Key, Prefix, ETag string
+		LastModified      time.Time
 		Size              int
 	}
 	var result struct {
@@ -106,7 +107,7 @@ func (b *oddBucket) list(w io.Writer, prefix string, delimited bool, after strin
 			result.CommonPrefixes = append(result.CommonPrefixes, item{Prefix: prefix + name + "/"})
 			from, result.NextContinuationToken = prefix+name+"/\xff", prefix+name+"/*"
 		} else {
-			result.Contents = append(result.Contents, item{Key: key, ETag: `"e"`, Size: len("text")})
+			result.Contents = append(result.Contents, item{Key: key, ETag: `"e"`, Size: len("text"), LastModified: time.Unix(1e9, 0)})
 			from, result.NextContinuationToken = key+"\x00", key
 		}
 	}
@@ -117,6 +118,7 @@ const (
 	opLookup, opForget, opSetAttr, opMkdir, opUnlink, opRmdir, opRename = 1, 2, 4, 9, 10, 11, 12
 	opOpen, opRead, opWrite, opRelease, opFlush, opInit                 = 14, 15, 16, 18, 25, 26
 	opOpenDir, opReadDir, opCreate, opReadDirPlus                       = 27, 28, 35, 44
+	opReadlink, opSymlink                                               = 5, 6
 	opGetAttr, opMknod, opFsync, opReleaseDir                           = 3, 8, 20, 29
 )
 

@@ -2,22 +2,26 @@ package bucketfs
 
 // The kinds of intent.
 const (
-	doMkdir  = "mkdir"
-	doUnlink = "unlink"
-	doRmdir  = "rmdir"
-	doRename = "rename"
+	doMkdir    = "mkdir"
+	doUnlink   = "unlink"
+	doRmdir    = "rmdir"
+	doRename   = "rename"
+	doSymlink  = "symlink"
+	doSetAttrs = "setattr"
 )
 
-// intent is a request that changes names in the bucket. It is in the recovery log for as
+// intent is a request that changes names or attributes in the bucket. It is in the recovery log for as
 // long as it holds its path lock. A successor takes that lock again before it serves
 // anything, so no request sees the half-made change, and then finishes the intent.
 type intent struct {
 	Request uint64       `json:"request"`
 	Kind    string       `json:"kind"`
-	Names   []savedPlace `json:"names"`           // of a rename, the source and the target
-	Mode    uint32       `json:"mode,omitempty"`  // of a new directory
-	Flags   uint32       `json:"flags,omitempty"` // of a rename
-	Token   string       `json:"token"`           // of each object that it writes
+	Names   []savedPlace `json:"names"`            // of a rename, the source and the target
+	Mode    uint32       `json:"mode,omitempty"`   // of a new directory, in format 1
+	Attrs   attrChange   `json:"attrs,omitzero"`   // of a new directory or symlink, or to be set
+	Target  []byte       `json:"target,omitempty"` // of a symlink
+	Flags   uint32       `json:"flags,omitempty"`  // of a rename
+	Token   string       `json:"token"`            // of each object that it writes
 	// Plan is set before the rename of a directory copies anything.
 	Plan *plan `json:"plan,omitempty"`
 	// Copies has the ETags of all the new objects of a rename. It is set before the rename

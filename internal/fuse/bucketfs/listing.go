@@ -23,6 +23,8 @@ const (
 	// unknownIno is shown for a name that has no node. Programs skip an entry
 	// whose inode number is zero.
 	unknownIno = 0xffffffff
+	// unknownType has programs that care for the type of an entry look it up.
+	unknownType = 0
 )
 
 // listing is the current page of an open directory. An entry's offset is its number since
@@ -36,44 +38,77 @@ type listing struct {
 	Last    bool    `json:"last,omitempty"`
 
 	token string    // continues the listing in the bucket
-	at    time.Time // when the page was requested; zero if its entries must not make nodes
+	at    time.Time // when the page was requested; zero if it may be out of date
 }
 
 // lister reads directories.
-type lister struct{ *state }
+type lister struct {
+	*state
+	recent recentPages
+}
 
 // listNames returns the entries of a page that can be file names, and reports the others.
 func (ls *lister) listNames(ctx context.Context, q query) (names []entry, raw page, err error) {
 	if raw, err = ls.bucket.list(ctx, q); err != nil {
 		return nil, raw, err
 	}
+	find := func(key string) (entry, bool) {
+		i, found := slices.BinarySearchFunc(raw.entries, entry{Key: key}, byKey)
+		if !found {
+			return entry{}, false
+		}
+		return raw.entries[i], true
+	}
+	// isDir and isFile ask the bucket about a name that would be on another page.
+	isDir := func(name string) (found bool, err error) {
+		key := name + "/"
+		if key <= q.after || raw.token != "" && key > raw.entries[len(raw.entries)-1].Key {
+			_, found, err = ls.bucket.firstBeneath(ctx, q.prefix+name)
+			return found, err
+		}
+		_, found = find(key)
+		return found, nil
+	}
+	isFile := func(name string) (bool, error) {
+		if name <= q.after {
+			o, err := ls.bucket.stat(ctx, q.prefix+name)
+			return o.exists(), err
+		}
+		_, found := find(name)
+		return found, nil
+	}
 	names = make([]entry, 0, len(raw.entries))
 	for _, e := range raw.entries {
 		var why string
+		hidden := false
 		switch {
 		case e.Key == "" && e.Size == 0:
-			continue // the directory's own object
+			continue // the directory's marker
 		case e.Key == "":
-			why = dirWithContent
-		case checkName(e.name()) != nil:
-			why = badName
-		case !e.Dir:
-			twin := entry{Key: e.Key + "/"}
-			_, hidden := slices.BinarySearchFunc(raw.entries, twin, byKey)
-			if raw.token != "" && twin.Key > raw.entries[len(raw.entries)-1].Key {
-				if hidden, err = ls.bucket.isDir(ctx, q.prefix+e.Key); err != nil {
-					return nil, raw, err
-				}
+			hidden, why = true, dirWithContent
+		case !e.Dir && e.Size == 0 && isFolderKey(e.Key):
+			e = entry{Key: e.Key, Dir: true, twinned: true}
+			if hidden, err = isDir(e.name()); err == nil && !hidden {
+				hidden, err = isFile(e.name())
 			}
-			if hidden {
+		case checkName(e.name()) != nil:
+			hidden, why = true, badName
+		case e.Dir:
+			twin, found := find(e.name())
+			e.twinned = found && twin.Size == 0
+		default:
+			if hidden, err = isDir(e.Key); e.Size > 0 { // an empty one may be an old marker
 				why = hiddenByDir
 			}
 		}
-		if why == "" {
+		switch {
+		case err != nil:
+			return nil, raw, err
+		case !hidden:
 			names = append(names, e)
-			continue
+		case why != "":
+			ls.update(func() { ls.reports.hiddenKey(q.prefix+e.Key, why) })
 		}
-		ls.update(func() { ls.reports.hiddenKey(q.prefix+e.Key, why) })
 	}
 	return names, raw, nil
 }
@@ -113,6 +148,7 @@ func (ls *lister) nextPage(ctx context.Context, h *handle) error {
 				l.After, l.Last, l.token = l.Entries[q.limit-1].Key, false, ""
 			}
 			ls.handles.setListing(h, l)
+			ls.recent.add(h.node, l.Entries, at)
 			return nil
 		})
 	})
@@ -124,10 +160,10 @@ func (ls *lister) nextPage(ctx context.Context, h *handle) error {
 func (ls *lister) mergeLocal(dir *node, local map[*node]bool, entries []entry, q query, l listing) []entry {
 	entries = slices.DeleteFunc(entries, func(e entry) bool {
 		n := dir.children[e.name()]
-		if local[n] && n.Dir && !e.Dir {
+		if local[n] && n.Dir && !e.Dir && e.Size > 0 {
 			ls.reports.hiddenKey(q.prefix+e.Key, hiddenByDir)
 		}
-		return local[n] && n.Dir != e.Dir
+		return local[n] && (n.Dir != e.Dir || n.Dir && !strings.HasSuffix(e.Key, "/"))
 	})
 	listed := len(entries)
 	for n := range local {
@@ -147,8 +183,8 @@ func (ls *lister) mergeLocal(dir *node, local map[*node]bool, entries []entry, q
 // local reports whether an entry came from mergeLocal, and so says nothing of the bucket.
 func (e entry) local() bool { return e.Size < 0 }
 
-// readDir adds to out the entries from an offset on. With plus, it also hands their nodes
-// to the kernel.
+// readDir adds to out the entries from an offset on. With plus, it also hands the kernel
+// the nodes that there are. It makes none, since a listing has no attributes.
 func (ls *lister) readDir(ctx context.Context, h *handle, offset uint64, out *fuse.DirEntryList, plus bool) error {
 	if pack.IsNoWait(ctx) && offset == 0 {
 		return pack.ErrWouldWait
@@ -215,25 +251,44 @@ func (ls *lister) fill(h *handle, offset uint64, out *fuse.DirEntryList, plus bo
 	index := max(offset, dots) - dots
 	for fits := true; fits && index-l.First < uint64(len(l.Entries)); index++ {
 		e := l.Entries[index-l.First]
-		p := place{dir, strings.TrimSuffix(e.Key, "/")}
+		p := place{dir, e.name()}
+		if !e.local() && !l.at.IsZero() {
+			ls.compare(p, e, l.at)
+		}
 		n := p.child()
-		known := n != nil
-		// The page may predate a change to the directory, unless the entry matches our node.
-		current := !l.at.IsZero() && (!dir.changed.After(l.at) || known && n.ETag == e.ETag && n.Dir == e.Dir)
-		if plus && current && !e.local() && dir.named() {
-			n, _ = ls.nodes.observe(p, e, l.at) // without a node, the kernel looks the name up
-		}
-		shown := fuse.DirEntry{Name: p.name, Ino: unknownIno, Mode: syscall.S_IFREG, Off: index + dots + 1}
+		shown := fuse.DirEntry{Name: p.name, Ino: unknownIno, Off: index + dots + 1}
 		if n != nil {
-			shown.Ino, e.Dir = n.ID, n.Dir
+			shown.Ino = n.ID
 		}
-		if e.Dir {
+		switch {
+		case n != nil && (e.local() || n.permanent || n.dirty() || ls.nodes.fresh(n.checked)):
+			shown.Mode = n.fileType()
+		case e.Dir:
 			shown.Mode = syscall.S_IFDIR
+		case e.Size > 0:
+			shown.Mode = syscall.S_IFREG
+		default:
+			shown.Mode = unknownType // it may be an old marker
 		}
 		fits = add(shown, n)
-		if !fits && !known && n != nil {
-			n.checked = time.Time{} // so that freeing it does not advance dir.changed
+	}
+}
+
+// compare corrects what is known of a place by its entry in a listing. If the two differ, the
+// next lookup asks the bucket.
+func (ls *lister) compare(p place, e entry, at time.Time) {
+	switch n := p.child(); {
+	case n == nil:
+		if !ls.nodes.absent[p].After(at) {
+			delete(ls.nodes.absent, p)
 		}
-		ls.nodes.freeUnused(n)
+		if !p.node.complete.After(at) {
+			p.node.complete = time.Time{}
+		}
+	case n.dirty() || n.checked.After(at) || n.Dir && e.Dir:
+	case n.matches(e):
+		n.checked = at
+	case n.Dir || e.Dir || n.ETag != e.ETag || n.Modified != 0:
+		n.checked = time.Time{}
 	}
 }

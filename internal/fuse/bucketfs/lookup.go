@@ -3,23 +3,37 @@ package bucketfs
 import (
 	"context"
 	"errors"
+	"strings"
 	"syscall"
 	"time"
 	"unicode/utf8"
 
 	"golang.org/x/sync/errgroup"
 
+	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/pack"
+	"wsfs/internal/storage/s3io"
 )
 
-// refreshAfter is how many lookups of expired names in a directory make it cheaper to
-// list the names that follow than to ask for each.
-const refreshAfter = 16
+const (
+	// refreshAfter is how many lookups of expired names in a directory make it cheaper to
+	// list the names that follow than to ask for each.
+	refreshAfter = 16
+	// permanentLimit bounds the wait for the attributes of a permanent directory.
+	permanentLimit = 2 * time.Second
+	// followTries is for an object that changes again while it is compared.
+	followTries = 3
+)
 
-// resolver finds the node that a name leads to.
+// resolver finds the node that a name leads to, and its attributes.
 type resolver struct {
 	*state
-	lister *lister
+	lister   *lister
+	follower *follower
+
+	// Guarded by state.mu.
+	ahead map[place]chan struct{} // names being looked up ahead; each channel is closed at the end
+	held  []*node                 // nodes that were looked up ahead, oldest first
 }
 
 // lookup calls found with the node at a place, inside update.
@@ -27,6 +41,19 @@ func (r *resolver) lookup(ctx context.Context, p place, found func(*node)) error
 	if err := r.lookupCached(p, found); !errors.Is(err, pack.ErrWouldWait) || pack.IsNoWait(ctx) {
 		return err
 	}
+	r.mu.Lock()
+	done := r.ahead[p]
+	r.mu.Unlock()
+	if done != nil {
+		if err := await(ctx, done); err != nil {
+			return err
+		}
+	}
+	return r.ask(ctx, p, found)
+}
+
+// ask is lookup for a name that memory had no answer for.
+func (r *resolver) ask(ctx context.Context, p place, found func(*node)) error {
 	return r.withPathLock(ctx, shared, p, func() error {
 		r.refreshPage(ctx, p)
 		if err := r.lookupCached(p, found); !errors.Is(err, pack.ErrWouldWait) {
@@ -34,25 +61,40 @@ func (r *resolver) lookup(ctx context.Context, p place, found func(*node)) error
 		}
 		r.mu.Lock()
 		key, err := r.nodes.key(p)
-		wasDir := p.child() != nil && p.child().Dir
+		old, known := p.child(), r.cluesFor(p)
 		r.mu.Unlock()
 		if err != nil {
 			return err
 		}
-		at := time.Now()
-		e, err := r.probe(ctx, key, wasDir)
-		if err != nil {
+		var at time.Time
+		var o object
+		for range followTries {
+			at = time.Now()
+			if o, err = r.probe(ctx, key, known); err == nil && old != nil {
+				err = r.follower.follow(ctx, old, o)
+			}
+			if !errors.Is(err, objstore.ErrConflict) {
+				break
+			}
+		}
+		if err != nil && !errors.Is(err, objstore.ErrConflict) {
 			return err
 		}
 		return r.tryUpdate(func() error {
 			if !p.node.named() {
 				return syscall.ENOENT
 			}
-			n, err := r.nodes.observe(p, e, at)
-			if err == nil {
-				found(n)
+			n, err := r.nodes.observe(p, o.entry, at)
+			if err != nil {
+				return err
 			}
-			return err
+			if n.checked.Equal(at) && n.Dir == o.Dir {
+				n.Covered = o.covers
+				r.log.nodeChanged(n)
+				r.nodes.describe(n, o)
+			}
+			found(n)
+			return nil
 		})
 	})
 }
@@ -90,30 +132,100 @@ func (r *resolver) lookupCreated(ctx context.Context, p place, found func(*node)
 	return r.lookup(ctx, p, found)
 }
 
-// probe asks the bucket what is at a key. A directory hides an object of the same name.
-func (r *resolver) probe(ctx context.Context, key string, wasDir bool) (entry, error) {
-	var isDir bool
-	var group errgroup.Group
-	group.Go(func() (err error) {
-		isDir, err = r.bucket.isDir(ctx, key)
-		return err
-	})
-	if wasDir { // it most likely still is one, which saves the second request
-		if err := group.Wait(); err != nil || isDir {
-			return entry{Dir: true}, err
+// clues are what is known of a name, and save probe some requests.
+type clues struct {
+	listedFile, listedDir bool  // by a listing that is still fresh
+	wasFile, wasDir       bool  // by its node
+	modified              int64 // as in its node
+}
+
+// cluesFor expects state.mu to be held.
+func (r *resolver) cluesFor(p place) (c clues) {
+	if n := p.child(); n != nil {
+		c.wasFile, c.wasDir, c.modified = !n.Dir, n.Dir, n.Modified
+	}
+	if page, i := r.lister.recent.find(p); page != nil && r.nodes.fresh(page.at) {
+		e := page.entries[i]
+		c.listedFile = !e.Dir && !c.wasDir
+		c.listedDir = e.Dir && !e.local() && !e.twinned && !p.node.changed.After(page.at)
+	}
+	return c
+}
+
+// probe asks the bucket what is at a key. A directory with a marker or with keys beneath it
+// hides an object of the same name, which in turn hides KEY_$folder$.
+func (r *resolver) probe(ctx context.Context, key string, known clues) (o object, err error) {
+	if known.listedDir {
+		o, err = r.bucket.statMarker(ctx, key)
+		return o.asDirectory(), err
+	}
+	if known.listedFile {
+		if o, err = r.bucket.stat(ctx, key); err != nil || o.exists() && !o.marksDirectory() {
+			return o, err
 		}
 	}
-	o, err := r.bucket.stat(ctx, key)
-	if listErr := group.Wait(); err == nil {
-		err = listErr
+	var dir, folder object
+	var group errgroup.Group
+	group.Go(func() (err error) {
+		dir, err = r.probeDir(ctx, key, known.modified)
+		return err
+	})
+	if known.wasDir { // it most likely still is one, which saves the other requests
+		if err := group.Wait(); err != nil || dir.exists() {
+			return dir, err
+		}
 	}
-	if err != nil || !isDir {
-		return o.entry, err
+	if !known.wasFile {
+		group.Go(func() (err error) {
+			folder, err = r.bucket.statFolder(ctx, key)
+			return err
+		})
 	}
-	if o.exists() {
+	o, err = r.bucket.stat(ctx, key)
+	if otherErr := group.Wait(); err == nil {
+		err = otherErr
+	}
+	if err == nil && known.wasFile && !dir.exists() && !o.exists() {
+		folder, err = r.bucket.statFolder(ctx, key)
+	}
+	switch {
+	case err != nil:
+		return object{}, err
+	case dir.header == nil && o.marksDirectory():
+		dir = o.asDirectory()
+		dir.covers = true
+		return dir, nil
+	case dir.exists() && o.exists() && !o.marksDirectory():
 		r.update(func() { r.reports.hiddenKey(key, hiddenByDir) })
+		return dir, nil
+	case dir.header == nil && !o.exists() && folder.exists():
+		return folder.asDirectory(), nil
+	case dir.exists():
+		return dir, nil
+	case o.Size == 0 && isFolderKey(key):
+		return object{}, nil
 	}
-	return entry{Dir: true}, nil
+	return o, nil
+}
+
+// isFolderKey reports whether a key has the form of the old marker NAME_$folder$.
+func isFolderKey(key string) bool {
+	name, found := strings.CutSuffix(key[strings.LastIndexByte(key, '/')+1:], folderSuffix)
+	return found && checkName(name) == nil
+}
+
+// probeDir returns the zero object unless some key starts with key and a slash. It fetches
+// the headers of the marker, unless that was last modified at the time given.
+func (r *resolver) probeDir(ctx context.Context, key string, modified int64) (object, error) {
+	first, found, err := r.bucket.firstBeneath(ctx, key)
+	if err != nil || !found {
+		return object{}, err
+	}
+	var marker object
+	if first.Key == "" && first.Modified != modified {
+		marker, err = r.bucket.statMarker(ctx, key)
+	}
+	return marker.asDirectory(), err
 }
 
 // refreshPage counts a lookup of an expired name. After enough of them, it confirms a whole
@@ -122,12 +234,14 @@ func (r *resolver) probe(ctx context.Context, key string, wasDir bool) (entry, e
 func (r *resolver) refreshPage(ctx context.Context, p place) {
 	r.mu.Lock()
 	key, err := r.nodes.keyOf(p.node)
-	if n := p.child(); n != nil && !n.Dir {
+	page, _ := r.lister.recent.find(p)
+	large := len(p.node.children) >= 4*refreshAfter || page != nil && len(page.entries) >= 4*refreshAfter
+	if n := p.child(); n != nil && !n.Dir && !r.nodes.fresh(n.checked) || n == nil && page != nil && !r.nodes.fresh(page.at) {
 		p.node.misses++
 	}
-	due := err == nil && p.node.misses >= refreshAfter && len(p.node.children) >= 4*refreshAfter
+	due := err == nil && p.node.misses >= refreshAfter && large && !p.node.refreshing
 	if due {
-		p.node.misses = 0
+		p.node.misses, p.node.refreshing = 0, true
 	}
 	r.mu.Unlock()
 	if !due {
@@ -140,9 +254,61 @@ func (r *resolver) refreshPage(ctx context.Context, p place) {
 	entries, _, _ := r.lister.listNames(ctx, query{prefix: dirKey(key), after: justBefore, limit: pageSize})
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	p.node.misses, p.node.refreshing = 0, false
+	r.lister.recent.add(p.node, entries, at)
 	for _, e := range entries {
-		if n := p.node.children[e.Key]; n != nil && !n.Dir && n.ETag == e.ETag && at.After(n.checked) {
+		if n := p.node.children[e.Key]; n != nil && n.matches(e) && at.After(n.checked) {
 			n.checked = at
 		}
 	}
+}
+
+// renew brings a node's attributes up to date for GETATTR. For an open file that someone
+// else has removed, or replaced by anything but a longer self, it gives ESTALE. Otherwise a
+// program that waits at the end of the file would wait for good.
+func (r *resolver) renew(ctx context.Context, n *node) error {
+	r.mu.Lock()
+	p, watched, undescribed := place{n.parent, n.Name}, n.watched(), n.permanent && n.marker == nil
+	r.mu.Unlock()
+	if undescribed {
+		return r.describePermanent(ctx, n)
+	}
+	if watched && p.node != nil {
+		if err := r.lookup(ctx, p, r.nodes.freeUnused); err != nil && !errors.Is(err, syscall.ENOENT) {
+			return err
+		}
+	}
+	r.mu.Lock()
+	stale := n.watched() && !n.named()
+	r.mu.Unlock()
+	if stale {
+		return syscall.ESTALE
+	}
+	return r.follower.showGrowth(ctx, n)
+}
+
+// describePermanent tries once to read the marker of a directory that is never looked up in
+// the bucket. Such a directory must work while the bucket does not.
+func (r *resolver) describePermanent(ctx context.Context, n *node) error {
+	var marker object
+	r.mu.Lock()
+	key, _ := r.nodes.keyOf(n)
+	r.mu.Unlock()
+	if key != "" && !n.mountPoint {
+		if pack.IsNoWait(ctx) {
+			return pack.ErrWouldWait
+		}
+		limited, cancel := context.WithTimeout(ctx, permanentLimit)
+		defer cancel()
+		if o, err := r.bucket.statOnce(limited, key+"/"); err == nil {
+			marker = o
+		}
+	}
+	r.update(func() {
+		if n.marker == nil {
+			n.marker = &s3io.Attributes{}
+			r.nodes.describe(n, marker)
+		}
+	})
+	return nil
 }

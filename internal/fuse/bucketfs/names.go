@@ -4,7 +4,6 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
-	"strings"
 	"syscall"
 	"time"
 
@@ -13,7 +12,7 @@ import (
 	"wsfs/internal/storage/wire"
 )
 
-// nameChanger serves mkdir, unlink, rmdir and rename, each through an intent.
+// nameChanger serves mkdir, symlink, unlink, rmdir, rename and changes of attributes, each through an intent.
 type nameChanger struct {
 	*state
 	editor   *editor
@@ -57,7 +56,7 @@ func (c *nameChanger) change(ctx context.Context, in *intent, places ...place) e
 	in.Token = rand.Text()
 	if err := c.tryUpdate(func() error {
 		for _, p := range places {
-			if err := c.nodes.checkChange(p); err != nil {
+			if err := c.checkIntent(in, p); err != nil {
 				return err
 			}
 			in.Names = append(in.Names, savedPlace{p.node.ID, p.name})
@@ -70,17 +69,30 @@ func (c *nameChanger) change(ctx context.Context, in *intent, places ...place) e
 	return c.carryOut(ctx, in, places)
 }
 
+// checkIntent checks a place of an intent. The caller holds state.mu.
+func (c *nameChanger) checkIntent(in *intent, p place) error {
+	switch {
+	case in.Kind != doSetAttrs:
+		return c.nodes.checkChange(p)
+	case c.opts.ReadOnly:
+		return syscall.EROFS
+	case p != ownObject(p.node):
+		return syscall.EINVAL
+	}
+	return nil
+}
+
 // inherit takes the path lock of an earlier process's intent, and returns a task that
 // finishes the intent. Nothing else is running yet.
 func (c *nameChanger) inherit(in *intent) (finish func(), err error) {
-	count := map[string]int{doMkdir: 1, doUnlink: 1, doRmdir: 1, doRename: 2}[in.Kind]
+	count := map[string]int{doMkdir: 1, doUnlink: 1, doRmdir: 1, doRename: 2, doSymlink: 1, doSetAttrs: 1}[in.Kind]
 	if count == 0 || len(in.Names) != count || !randomText.MatchString(in.Token) {
 		return nil, wire.ErrMalformed
 	}
 	var places []place
 	for _, saved := range in.Names {
 		p := place{c.nodes.byID[saved.Dir], saved.Name}
-		if p.node == nil || c.nodes.checkChange(p) != nil {
+		if p.node == nil || c.checkIntent(in, p) != nil {
 			return nil, wire.ErrMalformed
 		}
 		places = append(places, p)
@@ -91,6 +103,9 @@ func (c *nameChanger) inherit(in *intent) (finish func(), err error) {
 	}
 	o := &outcome{done: make(chan struct{})}
 	in.inherited = true
+	if in.Kind == doMkdir && in.Attrs.Perm == nil {
+		in.Attrs = attrChange{Perm: &in.Mode, Mtime: new(now())}
+	}
 	c.intents.byRequest[in.Request], c.outcomes[in.Request] = in, o
 	return func() {
 		defer close(o.done)
@@ -122,10 +137,12 @@ func (c *nameChanger) carryOut(ctx context.Context, in *intent, places []place) 
 	n := p.child()
 	c.mu.Unlock()
 	switch {
+	case in.Kind == doSetAttrs:
+		return c.storeAttrs(ctx, in, p.node)
 	case err != nil:
 		return syscall.ENOENT
-	case in.Kind == doMkdir:
-		return c.mkdir(ctx, in, p, key, n)
+	case in.Kind == doMkdir || in.Kind == doSymlink:
+		return c.make(ctx, in, p, key, n)
 	case n == nil:
 		return syscall.ESTALE // the kernel then looks the name up again
 	case in.Kind == doUnlink:
@@ -143,15 +160,22 @@ func (c *nameChanger) succeed(in *intent) {
 	c.intents.end(in)
 }
 
-// mkdir writes the empty object that consoles and other tools take for a directory.
-func (c *nameChanger) mkdir(ctx context.Context, in *intent, p place, key string, existing *node) error {
+// make writes a directory's marker, or a symlink as s3fs does: an object with the target.
+func (c *nameChanger) make(ctx context.Context, in *intent, p place, key string, existing *node) error {
 	if existing != nil {
 		return syscall.EEXIST
 	}
-	if len(key) >= maxKey {
+	e, fileType := entry{Link: true, Size: int64(len(in.Target))}, uint32(syscall.S_IFLNK)
+	if in.Kind == doMkdir {
+		e, fileType, key = entry{Dir: true}, syscall.S_IFDIR, key+"/"
+	}
+	if len(key) > maxKey {
 		return syscall.ENAMETOOLONG
 	}
-	_, err := c.bucket.newWrite(key+"/", "", in.Token).upload(ctx, strings.NewReader(""), 0)
+	etag, err := c.bucket.newWrite(key, "", in.Token).putSmall(ctx, c.nodes.changed(attrs{}, in.Attrs).metadata(fileType), in.Target)
+	if e.Link {
+		e.ETag = etag
+	}
 	if errors.Is(err, objstore.ErrConflict) {
 		err = syscall.EEXIST
 	}
@@ -164,12 +188,13 @@ func (c *nameChanger) mkdir(ctx context.Context, in *intent, p place, key string
 		if !ok {
 			emptyAt = p.node.complete
 		}
-		n, err := c.nodes.observe(p, entry{Dir: true}, time.Now())
+		n, err := c.nodes.observe(p, e, time.Now())
 		if err != nil {
 			return err
 		}
 		n.complete = emptyAt
-		c.nodes.setCreated(n, in.Mode)
+		c.nodes.setCreated(n, in.Attrs)
+		c.nodes.stored(n, etag)
 		c.succeed(in)
 		return nil
 	})
@@ -234,7 +259,7 @@ func (c *nameChanger) removeVersion(ctx context.Context, key, etag string) error
 }
 
 // checkEmpty fails unless a directory can be removed or replaced. dir may be nil. It
-// returns the ETag of the directory's own object, if it has one.
+// returns the ETag of the directory's marker, if it has one.
 func (c *nameChanger) checkEmpty(ctx context.Context, key string, dir *node) (marker string, err error) {
 	c.mu.Lock()
 	permanent := dir != nil && dir.permanent
@@ -261,6 +286,9 @@ func (c *nameChanger) rmdir(ctx context.Context, in *intent, p place, key string
 		return syscall.ENOTDIR
 	}
 	_, err := c.checkEmpty(ctx, key, n)
+	if err == nil {
+		err = c.modernize(ctx, n, key)
+	}
 	if err == nil {
 		err = c.bucket.remove(ctx, key+"/")
 	}

@@ -7,6 +7,7 @@ import (
 	"time"
 	"unicode/utf8"
 
+	"wsfs/internal/storage/s3io"
 	"wsfs/internal/workspace/vfs"
 )
 
@@ -19,18 +20,28 @@ const (
 
 // nodeRecord is the part of a node that Save and the recovery log record.
 type nodeRecord struct {
-	ID      uint64   `json:"id"`
-	Name    string   `json:"name,omitempty"`
-	Lookups uint64   `json:"lookups,omitempty"`
-	ETag    string   `json:"etag,omitempty"` // empty for a file that was never uploaded
-	Size    int64    `json:"size,omitempty"` // of the spool file, if there is one
-	Perm    uint32   `json:"perm"`
-	Dir     bool     `json:"dir,omitempty"`
-	Mtime   vfs.Time `json:"mtime"`
+	ID      uint64 `json:"id"`
+	Name    string `json:"name,omitempty"`
+	Lookups uint64 `json:"lookups,omitempty"`
+	ETag    string `json:"etag,omitempty"` // empty for a file that was never uploaded
+	Size    int64  `json:"size,omitempty"` // with what the spool file adds, if there is one
+	Dir     bool   `json:"dir,omitempty"`
+	Link    bool   `json:"link,omitempty"`
+	attrs
+	// Modified is the time of the object or marker that attrs were read from, or 0.
+	Modified int64 `json:"modified,omitempty"`
 
-	// Retained keeps the node after the kernel forgets it, because the bucket does not
-	// have its mode, its time or Unseen.
-	Retained bool `json:"kept,omitempty"`
+	// Unstored marks a node from format 1 whose mode or time the bucket does not have. It is
+	// kept after the kernel forgets it.
+	Unstored bool `json:"kept,omitempty"`
+	// Retained keeps a node that was Unseen after the kernel forgets it.
+	Retained bool `json:"retained,omitempty"`
+	// Followed is an ID from when the node last moved on to someone else's version, or 0.
+	Followed uint64 `json:"followed,omitempty"`
+	// Grown is how many of the bytes that it gained so the kernel must not know of yet.
+	Grown int64 `json:"grown,omitempty"`
+	// Covered marks a directory whose name an old marker has.
+	Covered bool `json:"covered,omitempty"`
 	// Emptied keeps a directory whose last object we may have removed.
 	Emptied bool `json:"emptied,omitempty"`
 	// Unlinked says that the node lost its name through this mount. Any other node
@@ -56,7 +67,7 @@ type nodeRecord struct {
 	Unremoved uint64 `json:"unremoved,omitempty"`
 }
 
-// node is a directory, or one version of an object.
+// node is a directory, or one version of an object: a file or a symlink.
 type node struct {
 	nodeRecord
 	parent     *node // nil for the root, and once the node has lost its name
@@ -68,14 +79,19 @@ type node struct {
 	permanent  bool // the root, a mount point, or an ancestor of one
 	mountPoint bool
 	inNextStep bool // it is in recoveryLog.nodes
+	held       bool // it was looked up ahead of the kernel
+
+	showing chan struct{} // set while follower.showGrowth notifies the kernel
 
 	checked time.Time // when it was last known to match the bucket
 	expires time.Time // when the kernel will look its name up again
 
 	// These are for a directory.
-	changed  time.Time // a listing from before this may be wrong about names that have no node
-	complete time.Time // when its children were known to be all its names
-	misses   int       // lookups of expired children since the last resolver.refreshPage
+	changed    time.Time        // a listing from before this may be wrong about names that have no node
+	complete   time.Time        // when its children were known to be all its names
+	misses     int              // lookups of expired children since the last resolver.refreshPage
+	refreshing bool             // resolver.refreshPage is listing it
+	marker     *s3io.Attributes // what its marker had when it was last read or written
 }
 
 var lastContentID atomic.Uint64
@@ -95,6 +111,25 @@ func now() vfs.Time {
 
 // dirty reports whether a node has content that is not in the bucket.
 func (n *node) dirty() bool { return n.spool != nil && n.spool.Dirty }
+
+// remoteSize returns how many of a file's first bytes are only in the bucket.
+func (n *node) remoteSize() int64 {
+	if n.spool != nil {
+		return n.spool.Base
+	}
+	return n.Size
+}
+
+// watched reports whether a node is a file that is open only for reading, and that this
+// mount has not removed.
+func (n *node) watched() bool {
+	return !n.Dir && n.handles > 0 && n.writers == 0 && !n.dirty() && !n.Unlinked
+}
+
+// matches reports whether a listing shows a file's object unchanged, with its metadata.
+func (n *node) matches(e entry) bool {
+	return !n.Dir && !e.Dir && n.ETag == e.ETag && n.Modified == e.Modified
+}
 
 // named reports whether a path leads to a node.
 func (n *node) named() bool { return n.parent != nil || n.permanent }

@@ -35,6 +35,7 @@ type nodeTable struct {
 	invalidations *invalidator
 
 	root     *node
+	started  vfs.Time // the time of a directory without a marker
 	byID     map[uint64]*node
 	lastID   uint64              // of nodes and handles
 	local    map[*node]bool      // the nodes that exist whatever the bucket says
@@ -44,11 +45,11 @@ type nodeTable struct {
 }
 
 func newNodeTable(s *state) *nodeTable {
-	root := newNode(nodeRecord{ID: fuse.FUSE_ROOT_ID, Dir: true, Perm: dirPerm, Mtime: now()})
+	root := newNode(nodeRecord{ID: fuse.FUSE_ROOT_ID, Dir: true, attrs: attrs{Perm: dirPerm, Mtime: now()}})
 	root.permanent = true
 	return &nodeTable{
 		opts: &s.opts, bucket: s.bucket, log: s.log, spool: s.spool, locks: s.locks, reports: s.reports, invalidations: s.invalidations,
-		root: root, byID: map[uint64]*node{root.ID: root}, lastID: root.ID, local: map[*node]bool{}, absent: map[place]time.Time{},
+		root: root, started: root.Mtime, byID: map[uint64]*node{root.ID: root}, lastID: root.ID, local: map[*node]bool{}, absent: map[place]time.Time{},
 	}
 }
 
@@ -144,22 +145,17 @@ func (t *nodeTable) add(p place, e entry) (*node, error) {
 	if len(t.byID) >= maxNodes {
 		return nil, syscall.ENFILE
 	}
-	n := newNode(nodeRecord{ID: t.newID(), Dir: e.Dir, ETag: e.ETag, Size: e.Size, Perm: filePerm, Mtime: vfs.Time{Sec: e.Modified}})
+	n := newNode(nodeRecord{ID: t.newID(), Dir: e.Dir, Link: e.Link, ETag: e.ETag, Size: e.Size, attrs: attrs{Perm: filePerm, Mtime: vfs.Time{Sec: e.Modified}}})
 	if e.Dir {
-		n.Perm, n.Mtime = dirPerm, t.root.Mtime
+		n.Perm, n.Mtime = dirPerm, t.started
 	}
 	t.link(n, p)
 	return n, nil
 }
 
-// setCreated gives a mode and a time to a node that was made through the mount.
-func (t *nodeTable) setCreated(n *node, perm uint32) {
-	perm &= 0o777
-	if perm != n.Perm {
-		n.Perm = perm
-		t.retain(n)
-	}
-	n.Mtime, n.checked = now(), time.Now()
+// setCreated gives its attributes to a node that was made through the mount.
+func (t *nodeTable) setCreated(n *node, c attrChange) {
+	n.attrs, n.checked = t.changed(n.attrs, c), time.Now()
 	n.parent.Mtime = n.Mtime
 	t.log.nodeChanged(n)
 	t.log.nodeChanged(n.parent)
@@ -199,7 +195,7 @@ func (t *nodeTable) detach(n *node, at time.Time) {
 		n.Retained = false
 		t.retained--
 	}
-	n.Emptied = false
+	n.Emptied, n.Unstored, n.held = false, false, false
 	delete(t.local, n)
 	t.freeUnused(n)
 }
@@ -234,6 +230,26 @@ func (t *nodeTable) markStale(n *node) {
 	}
 }
 
+// giveUp takes its name from a file, so that the name leads to a new node.
+func (t *nodeTable) giveUp(n *node) {
+	if n.parent != nil {
+		p := place{n.parent, n.Name}
+		t.invalidations.dropName(p)
+		t.expire(p)
+		t.detach(n, time.Now())
+	}
+}
+
+// checkWritable refuses a change of a node that has followed its object. The kernel appends
+// at the size that it knows, which may be behind. After ESTALE it tries again, with a new node.
+func (t *nodeTable) checkWritable(n *node) error {
+	if n.Followed == 0 {
+		return nil
+	}
+	t.giveUp(n)
+	return syscall.ESTALE
+}
+
 // expire makes the next lookup of a name ask the bucket.
 func (t *nodeTable) expire(p place) {
 	delete(t.absent, p)
@@ -263,7 +279,7 @@ func (t *nodeTable) freeUnused(n *node) {
 		if n.spool != nil && (!n.spool.Dirty || n.Unlinked) {
 			t.spool.detach(n)
 		}
-		if n.Lookups > 0 || n.permanent || n.Retained || t.local[n] || len(n.children) > 0 {
+		if n.Lookups > 0 || n.permanent || n.Retained || n.Unstored || n.held || t.local[n] || len(n.children) > 0 {
 			return
 		}
 		dir := n.parent
@@ -292,7 +308,7 @@ func (t *nodeTable) prune() {
 	count := 0
 	for _, dirs := range []bool{false, true} {
 		for _, n := range t.byID {
-			if count < pruneBatch && n.Dir == dirs && n.parent != nil && n.handles == 0 && len(n.children) == 0 && !n.Retained && !t.local[n] {
+			if count < pruneBatch && n.Dir == dirs && n.parent != nil && n.handles == 0 && len(n.children) == 0 && !n.Retained && !n.Unstored && !t.local[n] {
 				t.invalidations.dropName(place{n.parent, n.Name})
 				count++
 			}
@@ -368,7 +384,7 @@ func (t *nodeTable) confirm(n *node, e entry, at time.Time) (stays bool) {
 	case n.Dir:
 		stays = t.needed(n)
 	default:
-		stays = !e.Dir && e.exists() && e.ETag == n.ETag
+		stays = !e.Dir && e.exists() && e.ETag == n.ETag && e.Link == n.Link
 	}
 	if stays {
 		n.checked = at

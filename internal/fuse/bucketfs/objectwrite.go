@@ -1,9 +1,10 @@
 package bucketfs
 
 import (
+	"bytes"
 	"context"
 	"io"
-	"strings"
+	"syscall"
 	"time"
 
 	"golang.org/x/sync/semaphore"
@@ -54,27 +55,13 @@ func (w *objectWrite) upload(ctx context.Context, data io.ReaderAt, size int64) 
 	return w.Put(ctx, section(0, size))
 }
 
-// copy has the server copy one version of an object, or gives s3io.ErrChanged if that
-// version is gone. It uses a multipart upload whatever the size, because MinIO ignores a
-// condition on the target of a plain copy.
-func (w *objectWrite) copy(ctx context.Context, key, etag string) (string, error) {
-	from, err := w.bucket.stat(ctx, key)
-	if err != nil {
-		return "", err
+// putSmall writes a new marker or symlink.
+func (w *objectWrite) putSmall(ctx context.Context, a s3io.Attributes, data []byte) (etag string, err error) {
+	a.AddTo(w.Header)
+	if a.Type == syscall.S_IFDIR {
+		w.Header["Content-Type"] = s3io.DirectoryType
 	}
-	if from.ETag != etag {
-		return "", s3io.ErrChanged
-	}
-	if err := w.inherit(ctx, from); err != nil {
-		return "", err
-	}
-	if from.Size == 0 {
-		return w.upload(ctx, strings.NewReader(""), 0)
-	}
-	source := objstore.Info{Key: key, ETag: etag, Size: from.Size}
-	return w.inParts(ctx, from.Size, w.bucket.copyPart, func(m *s3io.Multipart, offset, length int64, done func(error)) {
-		m.CopyPart(source, offset, length, done)
-	})
+	return w.upload(ctx, bytes.NewReader(data), int64(len(data)))
 }
 
 // inParts makes the object by a multipart upload. It calls add for each part in order, once

@@ -6,6 +6,8 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/hanwen/go-fuse/v2/fuse"
+
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/pack"
 )
@@ -20,14 +22,28 @@ type opener struct {
 
 func writes(flags uint32) bool { return flags&syscall.O_ACCMODE != syscall.O_RDONLY }
 
+// newHandle returns the record of the handle that a request opens.
+func (o *opener) newHandle(request *fuse.InHeader, flags uint32) handleRecord {
+	r := handleRecord{Request: request.Unique, Write: writes(flags)}
+	if r.Write {
+		r.Append, r.Opener = flags&syscall.O_APPEND != 0, request.Pid
+		if o.opts.Process != nil {
+			r.Opener = o.opts.Process(request.Pid)
+		}
+	}
+	return r
+}
+
 // open returns the ID of a new handle, if the node is the current version of its object.
 // If it is not, the answer is ESTALE. The kernel then looks the name up again and retries,
 // so programs never see that error.
-func (o *opener) open(ctx context.Context, request uint64, n *node, flags uint32) (uint64, error) {
+func (o *opener) open(ctx context.Context, request *fuse.InHeader, n *node, flags uint32) (uint64, error) {
 	truncates := flags&syscall.O_TRUNC != 0
 	switch {
 	case n.Dir:
 		return 0, syscall.EISDIR
+	case n.Link:
+		return 0, syscall.ELOOP
 	case o.opts.ReadOnly && (writes(flags) || truncates):
 		return 0, syscall.EROFS
 	case pack.IsNoWait(ctx):
@@ -36,25 +52,25 @@ func (o *opener) open(ctx context.Context, request uint64, n *node, flags uint32
 	if err := o.uploader.uploadInterrupted(ctx, n); err != nil {
 		return 0, err
 	}
-	id, err := o.openHandle(ctx, request, n, writes(flags))
+	id, err := o.openHandle(ctx, n, o.newHandle(request, flags))
 	if err != nil || !truncates {
 		return id, err
 	}
-	err = o.withPathLock(ctx, exclusive, place{node: n}, func() error { return o.editor.truncate(ctx, request, n, 0, false) })
+	err = o.withPathLock(ctx, exclusive, place{node: n}, func() error { return o.editor.truncate(ctx, request.Unique, n, 0, attrChange{}, false) })
 	if err != nil {
 		o.release(id)
 	}
 	return id, err
 }
 
-func (o *opener) openHandle(ctx context.Context, request uint64, n *node, write bool) (id uint64, err error) {
+func (o *opener) openHandle(ctx context.Context, n *node, r handleRecord) (id uint64, err error) {
 	o.mu.Lock()
-	h := o.handles.openedEarlier(request)
+	h := o.handles.openedEarlier(r.Request)
 	o.mu.Unlock()
 	if h != nil {
 		return h.id, nil
 	}
-	if err := o.checkCurrent(ctx, n, !write); err != nil {
+	if err := o.checkCurrent(ctx, n, !r.Write); err != nil {
 		return 0, err
 	}
 	o.update(func() {
@@ -62,7 +78,7 @@ func (o *opener) openHandle(ctx context.Context, request uint64, n *node, write 
 			n.Opened, n.Unseen = true, false
 			o.log.nodeChanged(n)
 		}
-		id, err = o.handles.open(n, handleRecord{Request: request, Write: write})
+		id, err = o.handles.open(n, r)
 	})
 	return id, err
 }
@@ -92,11 +108,11 @@ func (o *opener) checkCurrent(ctx context.Context, n *node, forReading bool) err
 	if local {
 		return nil
 	}
-	return o.withPathLock(ctx, shared, place{node: n}, func() error { return o.checkETag(ctx, n) })
+	return o.withPathLock(ctx, shared, place{node: n}, func() error { return o.checkETag(ctx, n, forReading) })
 }
 
 // checkETag is checkCurrent by a HEAD request. The caller holds a path lock.
-func (o *opener) checkETag(ctx context.Context, n *node) error {
+func (o *opener) checkETag(ctx context.Context, n *node, forReading bool) error {
 	o.mu.Lock()
 	key, err := o.nodes.keyOf(n)
 	local := n.dirty() || n.Unlinked
@@ -112,16 +128,21 @@ func (o *opener) checkETag(ctx context.Context, n *node) error {
 	if err != nil {
 		return err
 	}
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	if current.ETag != n.ETag {
-		o.nodes.markStale(n)
+	return o.tryUpdate(func() error {
+		switch {
+		case current.ETag == n.ETag:
+			if at.After(n.checked) {
+				n.checked = at
+				o.nodes.describe(n, current)
+			}
+			return nil
+		case !forReading && n.watched():
+			o.nodes.giveUp(n) // or it might follow its object, and the kernel's one retry fail too
+		default:
+			o.nodes.markStale(n)
+		}
 		return objstore.ErrConflict
-	}
-	if at.After(n.checked) {
-		n.checked = at
-	}
-	return nil
+	})
 }
 
 func (o *opener) openDir(request uint64, n *node) (id uint64, err error) {
@@ -139,7 +160,7 @@ func (o *opener) openDir(request uint64, n *node) (id uint64, err error) {
 }
 
 // release closes a handle. In the background it uploads what no close has: pages that were
-// written through mmap, and a file that was only created or truncated.
+// written through mmap, what the opener's children wrote after its close, and a file that was only created or truncated.
 func (o *opener) release(id uint64) {
 	o.update(func() {
 		if h := o.handles.byID[id]; h != nil {
@@ -150,7 +171,8 @@ func (o *opener) release(id uint64) {
 }
 
 // create makes an empty file and opens it. It calls found with the node, inside update.
-func (o *opener) create(ctx context.Context, request uint64, p place, perm, flags uint32, found func(*node)) (id uint64, err error) {
+func (o *opener) create(ctx context.Context, header *fuse.InHeader, p place, perm, flags uint32, found func(*node)) (id uint64, err error) {
+	request, r := header.Unique, o.newHandle(header, flags)
 	err = o.withPathLock(ctx, exclusive, p, func() error {
 		return o.tryUpdate(func() error {
 			if h := o.handles.openedEarlier(request); h != nil {
@@ -168,7 +190,7 @@ func (o *opener) create(ctx context.Context, request uint64, p place, perm, flag
 			}
 			found(n)
 			o.markDone(request)
-			id, err = o.handles.open(n, handleRecord{Request: request, Write: writes(flags)})
+			id, err = o.handles.open(n, r)
 			return err
 		})
 	})
@@ -186,7 +208,7 @@ func (o *opener) addEmptyFile(p place, perm, flags uint32) (*node, error) {
 		}
 		return nil, syscall.ESTALE // the kernel then finds the file, and opens it
 	}
-	f, err := o.spool.create(0)
+	f, err := o.spool.create(0, 0)
 	if err != nil {
 		return nil, err
 	}
@@ -198,26 +220,29 @@ func (o *opener) addEmptyFile(p place, perm, flags uint32) (*node, error) {
 	n.Opened = true
 	o.spool.attach(n, f)
 	o.nodes.markDirty(n, false)
-	o.nodes.setCreated(n, perm)
+	o.nodes.setCreated(n, attrChange{Perm: &perm, Mtime: new(now())})
 	return n, nil
 }
 
 // resize serves ftruncate if the file is open, and otherwise truncate. The latter uploads
 // the file at once, since no close will follow.
-func (o *opener) resize(ctx context.Context, request uint64, n *node, size uint64, open bool) error {
+func (o *opener) resize(ctx context.Context, request uint64, n *node, size uint64, change attrChange, open bool) error {
 	if n.Dir {
 		return syscall.EISDIR
+	}
+	if n.Link {
+		return syscall.EINVAL
 	}
 	if pack.IsNoWait(ctx) {
 		return pack.ErrWouldWait
 	}
 	return o.withPathLock(ctx, exclusive, place{node: n}, func() error {
 		if open {
-			return o.editor.truncate(ctx, request, n, size, true)
+			return o.editor.truncate(ctx, request, n, size, change, true)
 		}
 		o.setResizing(n, true)
 		defer o.setResizing(n, false)
-		if err := o.editor.truncate(ctx, request, n, size, true); err != nil {
+		if err := o.editor.truncate(ctx, request, n, size, change, true); err != nil {
 			return err
 		}
 		if err := o.uploader.upload(ctx, n, false); err != nil || !o.doneEarlier(request) {
@@ -225,7 +250,7 @@ func (o *opener) resize(ctx context.Context, request uint64, n *node, size uint6
 		}
 		o.mu.Lock()
 		defer o.mu.Unlock()
-		if n.Misnamed { // the upload of an earlier process met a conflict
+		if n.Misnamed || !n.named() && !n.Unlinked { // the upload of an earlier process met a conflict
 			return syscall.ESTALE
 		}
 		return nil

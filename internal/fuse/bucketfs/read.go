@@ -5,9 +5,12 @@ import (
 	"errors"
 	"io"
 	"math"
+	"os"
+	"syscall"
 
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/pack"
+	"wsfs/internal/workspace/vfs"
 )
 
 const (
@@ -21,9 +24,12 @@ const (
 
 var errRewritten = errors.New("the file was written meanwhile")
 
-// reader reads files: from the spool file if there is one, and otherwise from the bucket,
+// reader reads files: from the spool file if that has the bytes, and otherwise from the bucket,
 // in blocks that the Budget pays for.
-type reader struct{ *state }
+type reader struct {
+	*state
+	follower *follower
+}
 
 // stream follows the reads of one handle. A streak is a run of sequential reads.
 type stream struct {
@@ -43,7 +49,7 @@ func (r *reader) readAhead(h *handle, offset, length int64) {
 	s.end, s.bytes = max(s.end, offset+length), s.bytes+length
 	current := (s.end + blockSize - 1) / blockSize
 	s.next = max(s.next, current)
-	run, last := min(max(window/4, 1), maxRun), (n.Size+blockSize-1)/blockSize
+	run, last := min(max(window/4, 1), maxRun), (n.remoteSize()+blockSize-1)/blockSize
 	for s.next < last && s.next+run <= current+window {
 		var blocks []*block
 		full := false
@@ -68,7 +74,7 @@ func (r *reader) readAhead(h *handle, offset, length int64) {
 }
 
 func (r *reader) acquireBlock(n *node, index int64, ahead bool) (*block, bool) {
-	return r.opts.Budget.acquire(blockID{n.content, index}, int(min(blockSize, n.Size-index*blockSize)), ahead)
+	return r.opts.Budget.acquire(blockID{n.content, index}, int(min(blockSize, n.remoteSize()-index*blockSize)), ahead)
 }
 
 // needBlock returns a block that is filled or will be, or nil if the Budget has no room.
@@ -132,7 +138,7 @@ func (r *reader) read(ctx context.Context, h *handle, position uint64, buf []byt
 	r.mu.Lock()
 	spooled := n.spool
 	buf = buf[:min(int64(len(buf)), max(n.Size-offset, 0))]
-	if spooled == nil && len(buf) > 0 {
+	if offset+int64(len(buf)) <= n.remoteSize() && len(buf) > 0 {
 		for index := offset / blockSize; index*blockSize < offset+int64(len(buf)); index++ {
 			k, _ := r.needBlock(n, index)
 			blocks = append(blocks, k)
@@ -146,8 +152,13 @@ func (r *reader) read(ctx context.Context, h *handle, position uint64, buf []byt
 	if len(buf) == 0 {
 		return 0, nil
 	}
-	if spooled != nil {
-		return spooled.readAt(buf, offset)
+	if spooled != nil && offset >= spooled.Base {
+		if count, err := spooled.readAt(buf, offset); !errors.Is(err, os.ErrClosed) { // it was replaced meanwhile
+			return count, err
+		}
+	}
+	if len(blocks) == 0 {
+		return r.readDirectly(ctx, n, offset, buf)
 	}
 
 	err, done := awaitBlocks(ctx, blocks), 0
@@ -189,22 +200,68 @@ func awaitBlocks(ctx context.Context, blocks []*block) error {
 // readDirectly is read without blocks, and with retries.
 func (r *reader) readDirectly(ctx context.Context, n *node, offset int64, buf []byte) (count int, err error) {
 	err = r.withPathLock(ctx, shared, place{node: n}, func() error {
-		r.mu.Lock()
-		key, err := r.nodes.keyOf(n)
-		spooled, etag := n.spool, n.ETag
-		count = int(min(int64(len(buf)), max(n.Size-offset, 0)))
-		r.mu.Unlock()
-		if spooled != nil {
-			count, err = spooled.readAt(buf[:count], offset)
-		} else if err == nil && count > 0 {
-			err = r.bucket.read(ctx, key, etag, offset, buf[:count])
+		for try := 1; ; try++ {
+			if count, err = r.readVersion(ctx, n, offset, buf); !errors.Is(err, objstore.ErrConflict) {
+				return err
+			}
+			if try == followTries || !r.catchUp(ctx, n) {
+				r.mu.Lock()
+				defer r.mu.Unlock()
+				r.nodes.markStale(n)
+				return err
+			}
 		}
-		if errors.Is(err, objstore.ErrConflict) {
-			r.mu.Lock()
-			defer r.mu.Unlock()
-			r.nodes.markStale(n)
-		}
-		return err
 	})
 	return count, err
+}
+
+// readVersion reads from a node's version and its spool file. The caller holds a path lock.
+func (r *reader) readVersion(ctx context.Context, n *node, offset int64, buf []byte) (int, error) {
+	r.mu.Lock()
+	key, err := r.nodes.keyOf(n)
+	spooled, etag := n.spool, n.ETag
+	buf = buf[:min(int64(len(buf)), max(n.Size-offset, 0))]
+	remote := int(min(int64(len(buf)), max(n.remoteSize()-offset, 0)))
+	r.mu.Unlock()
+	if remote > 0 {
+		if err == nil {
+			err = r.bucket.read(ctx, key, etag, offset, buf[:remote])
+		}
+		if err != nil {
+			return 0, err
+		}
+	}
+	if remote == len(buf) {
+		return remote, nil
+	}
+	count, err := spooled.readAt(buf[remote:], offset+int64(remote))
+	return remote + count, err
+}
+
+// catchUp is for a node whose version is gone. It reports whether the node has moved on to
+// another that has the same bytes. The caller holds a path lock.
+func (r *reader) catchUp(ctx context.Context, n *node) bool {
+	r.mu.Lock()
+	key, err := r.nodes.keyOf(n)
+	etag := n.ETag
+	r.mu.Unlock()
+	if err != nil {
+		return false
+	}
+	if o, err := r.stat(ctx, n, key); err == nil {
+		_ = r.follower.follow(ctx, n, o) // the read fails anyway
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return n.ETag != etag
+}
+
+// readLink returns the target of a symlink.
+func (r *reader) readLink(ctx context.Context, n *node) ([]byte, error) {
+	if !n.Link {
+		return nil, syscall.EINVAL
+	}
+	target := make([]byte, vfs.MaxTarget)
+	count, err := r.readDirectly(ctx, n, 0, target)
+	return target[:count], err
 }

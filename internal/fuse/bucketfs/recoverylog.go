@@ -14,7 +14,7 @@ import (
 // without a newline was cut short by a crash, and does not count. Nothing is synced,
 // because a restart of the host ends the kernel's connection too.
 const (
-	logFormat  = 1
+	logFormat  = 2
 	logName    = "trail"
 	ledgerName = "ledger"
 

@@ -32,7 +32,8 @@ type move struct {
 // plan is what the rename of a directory found before it began.
 type plan struct {
 	Objects []entry `json:"objects,omitempty"` // beneath the source
-	Marked  bool    `json:"marked,omitempty"`  // the target has its own object
+	Marked  bool    `json:"marked,omitempty"`  // the target has a marker
+	Marker  string  `json:"marker,omitempty"`  // its ETag, if the source's marker is to replace it
 }
 
 // run carries the rename out. It uses the mount's context and not the request's, so that
@@ -56,6 +57,8 @@ func (m *move) run() error {
 		switch {
 		case errors.Is(err, s3io.ErrChanged):
 			return syscall.ESTALE // the kernel tries again, with the source's new version
+		case errors.Is(err, errNoCopy):
+			return syscall.EXDEV // mv then copies through the mount
 		case errors.Is(err, objstore.ErrConflict):
 			return m.refuse()
 		}
@@ -102,7 +105,7 @@ func (m *move) check() error {
 		return syscall.EISDIR
 	case !m.adopted.IsZero() && target.Refused == m.in.Request:
 		return syscall.EBUSY // an earlier process refused this very request
-	case target.Unseen && source.ID < target.ID:
+	case target.Unseen && source.ID < max(target.ID, target.Followed):
 		// As with sed -i: the source was begun from a version of the target that someone
 		// else has since replaced.
 		return m.refuse()
@@ -145,7 +148,7 @@ func (m *move) moveFile(ctx context.Context) (err error) {
 		return err // the Conn is closing, and a successor finishes the rename
 	}
 	return m.tryUpdate(func() error {
-		m.source.ETag = m.in.Copies[0]
+		m.source.ETag, m.source.Modified = m.in.Copies[0], 0
 		if m.source.dirty() {
 			m.nodes.markClean(m.source)
 		}
@@ -284,8 +287,16 @@ func (m *move) confirmUploads(ctx context.Context) error {
 }
 
 func (m *move) makePlan(ctx context.Context) error {
+	if m.target != nil {
+		if err := m.modernize(ctx, m.target, m.toKey); err != nil {
+			return err
+		}
+	}
 	marker, err := m.checkEmpty(ctx, m.toKey, m.target)
 	if err != nil {
+		return err
+	}
+	if err := m.modernize(ctx, m.source, m.fromKey); err != nil {
 		return err
 	}
 	if err := m.confirmUploads(ctx); err != nil {
@@ -296,7 +307,7 @@ func (m *move) makePlan(ctx context.Context) error {
 		return err
 	}
 	m.update(func() {
-		m.in.Plan = &plan{all, marker != ""}
+		m.in.Plan = &plan{all, marker != "", marker}
 		m.intents.record(m.in)
 	})
 	return nil
@@ -317,10 +328,14 @@ func (m *move) copyAll(ctx context.Context, all []entry) (copies []string, err e
 	if err == nil {
 		err = inParallel(ctx, len(all), func(i int) error {
 			e := all[i]
-			if copies[i] != "" || e.Key == "" && m.in.Plan.Marked {
+			over := ""
+			if e.Key == "" {
+				over = m.in.Plan.Marker
+			}
+			if copies[i] != "" || e.Key == "" && m.in.Plan.Marked && over == "" {
 				return nil
 			}
-			etag, err := m.bucket.newWrite(m.toKey+"/"+e.Key, "", m.in.Token).copy(ctx, m.fromKey+"/"+e.Key, e.ETag)
+			etag, err := m.bucket.newWrite(m.toKey+"/"+e.Key, over, m.in.Token).copy(ctx, m.fromKey+"/"+e.Key, e.ETag)
 			if err == nil {
 				copies[i] = etag
 			}
@@ -331,7 +346,7 @@ func (m *move) copyAll(ctx context.Context, all []entry) (copies []string, err e
 		return copies, nil
 	}
 	if undo := inParallel(ctx, len(all), func(i int) error {
-		if copies[i] == "" {
+		if copies[i] == "" || all[i].Key == "" && m.in.Plan.Marked {
 			return nil
 		}
 		return m.removeVersion(ctx, m.toKey+"/"+all[i].Key, copies[i])
@@ -375,7 +390,7 @@ func (m *move) moveDirectory(ctx context.Context) error {
 				}
 			}
 			if n != nil && !n.Dir && n.ETag == e.ETag {
-				n.ETag, n.checked = copies[i], time.Now()
+				n.ETag, n.Modified, n.checked = copies[i], 0, time.Now()
 				m.log.nodeChanged(n)
 			}
 		}

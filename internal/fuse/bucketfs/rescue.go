@@ -15,7 +15,7 @@ import (
 	"strings"
 
 	"wsfs/internal/storage/objstore"
-	"wsfs/internal/workspace/vfs"
+	"wsfs/internal/storage/s3io"
 )
 
 // partialNames is how many names are tried for one partial copy.
@@ -30,10 +30,15 @@ type Kept struct {
 
 // String is a sentence for the user.
 func (k Kept) String() string {
-	if i := strings.LastIndexByte(k.As, '.'); i >= 0 && strings.HasPrefix(k.As[i:], conflictMark) {
-		return fmt.Sprintf("%q was changed by someone else; what was written here is kept as %q", k.Object, k.As)
+	what, cause := "what was written", "was still being written, so it is unchanged"
+	suffix := k.As[max(strings.LastIndexByte(k.As, '.'), 0):]
+	if strings.HasPrefix(suffix, conflictMark) {
+		what, cause = "what was written here", "was changed by someone else"
 	}
-	return fmt.Sprintf("%q was still being written, so it is unchanged; what was written is kept as %q", k.Object, k.As)
+	if _, base, found := strings.Cut(suffix, fromMark); found {
+		what += " from byte " + base + " on"
+	}
+	return fmt.Sprintf("%q %s; %s is kept as %q", k.Object, cause, what, k.As)
 }
 
 func sortKept(all []Kept) []Kept {
@@ -92,9 +97,11 @@ func notStored(urls []string, cause error) error {
 	return fmt.Errorf("what was written to %q is not stored: %w", urls, cmp.Or(cause, errors.New("it is still being written")))
 }
 
-// putPartial stores data as a partial copy beside the object at key, and replaces nothing.
-// The name and the token are derived from the data, so a repeat finds the first copy.
-func (b *bucket) putPartial(ctx context.Context, key string, data io.ReaderAt, size int64, mtime vfs.Time) (entry, error) {
+// putBeside stores data, the bytes of a file from base on, as a copy beside the object at key.
+// It replaces nothing. The name and the token are derived from the data, so a repeat finds
+// the first copy.
+func (b *bucket) putBeside(ctx context.Context, key, mark string, data *io.SectionReader, base int64, a s3io.Attributes) (entry, error) {
+	size := data.Size()
 	like, err := b.stat(ctx, key)
 	if err != nil {
 		return entry{}, err
@@ -107,7 +114,7 @@ func (b *bucket) putPartial(ctx context.Context, key string, data io.ReaderAt, s
 	for range partialNames {
 		sum.Write([]byte{0}) // each try has another token
 		token := base32.StdEncoding.EncodeToString(sum.Sum(nil)[:20])
-		w := b.newWrite(dir+nameOfCopy(name, partialMark, token, len(dir)), "", token)
+		w := b.newWrite(dir+nameOfCopy(name, mark, token, base, len(dir)), "", token)
 		there, err := b.stat(ctx, w.Key)
 		if err != nil || there.token() == token {
 			return there.entry, err
@@ -115,14 +122,14 @@ func (b *bucket) putPartial(ctx context.Context, key string, data io.ReaderAt, s
 		if there.exists() {
 			continue
 		}
-		if err := w.describeNewContent(ctx, like, mtime); err != nil {
+		if err := w.describeNewContent(ctx, like, a); err != nil {
 			return entry{}, err
 		}
 		if etag, err := w.upload(ctx, data, size); !errors.Is(err, objstore.ErrConflict) {
 			return entry{Key: w.Key, ETag: etag}, err
 		}
 	}
-	return entry{}, errors.New("every name for a partial copy is taken")
+	return entry{}, errors.New("every name for a copy is taken")
 }
 
 // RescueSpool is Rescue for the Options.Dir of a connection whose server and kernel have
@@ -184,17 +191,17 @@ func (b *bucket) rescueFile(ctx context.Context, spooled string) (Kept, error) {
 	if err != nil || info.Size() == 0 {
 		return Kept{}, err
 	}
-	url, err := os.ReadFile(spooled + urlSuffix)
+	u, err := readURLFile(spooled)
 	if err != nil {
 		return Kept{}, err
 	}
-	name, ours := strings.CutPrefix(string(url), b.url(b.prefix))
+	name, ours := strings.CutPrefix(u.url, b.url(b.prefix))
 	if !ours || slices.ContainsFunc(strings.Split(name, "/"), func(part string) bool { return checkName(part) != nil }) {
-		return Kept{}, fmt.Errorf("%s is not stored: its URL file says %q, which is no file in %s", spooled, url, b.url(b.prefix))
+		return Kept{}, fmt.Errorf("%s is not stored: its URL file says %q, which is no file in %s", spooled, u.url, b.url(b.prefix))
 	}
-	copied, err := b.putPartial(ctx, b.prefix+name, file, info.Size(), vfs.Time{Sec: info.ModTime().Unix()})
+	copied, err := b.putBeside(ctx, b.prefix+name, partialMark, io.NewSectionReader(file, 0, info.Size()), u.base, s3io.Attributes{Mtime: info.ModTime()})
 	if err != nil {
-		return Kept{}, notStored([]string{string(url)}, err)
+		return Kept{}, notStored([]string{u.url}, err)
 	}
-	return Kept{string(url), b.url(copied.Key)}, nil
+	return Kept{u.url, b.url(copied.Key)}, nil
 }

@@ -20,7 +20,7 @@ import (
 )
 
 const (
-	savedFormat = 1
+	savedFormat = 2
 	maxID       = math.MaxInt64
 
 	// expirySlack covers the time that a reply took to reach the kernel.
@@ -165,7 +165,8 @@ func (c *Conn) restore(s savedState) error {
 	if root.ID != c.nodes.root.ID || root.ID > s.LastID || !root.Dir {
 		return wire.ErrMalformed
 	}
-	c.nodes.root.Perm, c.nodes.root.Mtime = root.Perm&0o777, root.Mtime
+	root.Perm &= 0o777
+	c.nodes.root.attrs = root.attrs
 	for _, n := range s.Nodes[1:] {
 		if err := c.nodes.load(n); err != nil {
 			return err
@@ -179,6 +180,11 @@ func (c *Conn) restore(s savedState) error {
 		}
 		c.handles.add(h.ID, n, h.handleRecord)
 	}
+	for _, n := range c.nodes.byID {
+		if n.Lookups == 0 && n.spool == nil && !n.Dir { // it was looked up ahead
+			c.nodes.freeUnused(n)
+		}
+	}
 	if len(c.spool.nodes) > 0 {
 		c.uploader.retryLater()
 	}
@@ -188,15 +194,17 @@ func (c *Conn) restore(s savedState) error {
 // randomText matches the names of spool files, and tokens.
 var randomText = regexp.MustCompile(`^[A-Z2-7]{26,64}$`)
 
-func (r *spoolRecord) valid() bool {
+func (r *spoolRecord) valid(size int64) bool {
 	token := func(s string) bool { return s == "" || randomText.MatchString(s) }
-	return randomText.MatchString(r.File) && token(r.Token) && token(r.ConflictToken) && !slices.Contains(r.Unconfirmed, "")
+	return 0 <= r.Base && r.Base <= r.Stored && r.Stored <= size &&
+		randomText.MatchString(r.File) && token(r.Token) && token(r.ConflictToken) && !slices.Contains(r.Unconfirmed, "")
 }
 
 // load adds a saved node. Its parent has been loaded.
 func (t *nodeTable) load(s savedNode) error {
 	n, p := newNode(s.nodeRecord), place{t.byID[s.Parent], s.Name}
 	if s.ID == 0 || s.ID > t.lastID || t.byID[s.ID] != nil || s.Size < 0 || s.Perm > 0o777 || s.Emptied && !s.Dir ||
+		s.Grown < 0 || s.Grown > s.Size || s.Link && s.Dir ||
 		s.Parent != 0 && (p.node == nil || s.Unlinked || t.checkPlace(p) != nil || p.child() != nil) {
 		return wire.ErrMalformed
 	}
@@ -216,7 +224,7 @@ func (t *nodeTable) load(s savedNode) error {
 	if s.Spool == nil {
 		return nil
 	}
-	if s.Dir || !s.Spool.valid() || s.Spool.Dirty && s.Parent == 0 {
+	if s.Dir || s.Link || !s.Spool.valid(s.Size) || s.Spool.Dirty && s.Parent == 0 {
 		return wire.ErrMalformed
 	}
 	if t.opts.ReadOnly {
@@ -239,14 +247,15 @@ func (s *spool) load(n *node, r spoolRecord) error {
 	if err != nil {
 		return err
 	}
-	s.attach(n, &spoolFile{spoolRecord: r, file: file, reserved: n.Size})
-	s.used += n.Size
+	size := n.Size - r.Base
+	s.attach(n, &spoolFile{spoolRecord: r, file: file, reserved: size})
+	s.used += size
 	info, err := file.Stat()
 	if err != nil {
 		return err
 	}
-	if info.Size() != n.Size {
-		return fmt.Errorf("%w: %s has %d bytes, not %d", wire.ErrMalformed, file.Name(), info.Size(), n.Size)
+	if info.Size() != size {
+		return fmt.Errorf("%w: %s has %d bytes, not %d", wire.ErrMalformed, file.Name(), info.Size(), size)
 	}
 	return nil
 }
@@ -262,6 +271,7 @@ func (c *Conn) Invalidate(ctx context.Context) error {
 	var messages [][]byte
 	var inUse []*node
 	var places []place
+	c.uploader.retriesPaused.Store(false) // a log's writer may send no further request
 	c.mu.Lock()
 	for _, n := range c.nodes.byID {
 		switch {

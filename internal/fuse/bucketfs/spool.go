@@ -3,9 +3,11 @@ package bucketfs
 import (
 	"crypto/rand"
 	"errors"
+	"fmt"
 	"io"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"syscall"
 )
@@ -15,15 +17,29 @@ const (
 	// maxUnconfirmed bounds spoolRecord.Unconfirmed.
 	maxUnconfirmed = 16
 
-	// Beside each dirty spool file is a file with this suffix, which holds the URL of its
-	// object. It is for whoever finds the two after a crash.
+	// Beside each dirty spool file is a file with this suffix, which holds a
+	// urlFile. It is for whoever finds the two after a crash.
 	urlSuffix = ".url"
 )
 
 // spoolRecord is the part of a spool file's state that Save and the recovery log record.
 type spoolRecord struct {
-	File  string `json:"file"` // its name in Options.Dir
-	Dirty bool   `json:"dirty,omitempty"`
+	File string `json:"file"` // its name in Options.Dir
+	// Base is the offset at which it starts, and never changes. The bytes before that are
+	// only in the object.
+	Base int64 `json:"base,omitempty"`
+	// Stored is how many of the first bytes are those of the node's version. It is at least Base.
+	Stored int64 `json:"stored,omitempty"`
+	pendingUpload
+}
+
+// pendingUpload is the part of a spoolRecord that an upload clears.
+type pendingUpload struct {
+	Dirty bool `json:"dirty,omitempty"`
+	// Appended says that it was written through a handle with O_APPEND, and Rewritten that
+	// some bytes of the object were changed or cut off.
+	Appended  bool `json:"appended,omitempty"`
+	Rewritten bool `json:"rewritten,omitempty"`
 	// Written is false for a dirty file that has only been created or truncated by its
 	// open. A close does not upload such a file, because a shell closes a duplicate of
 	// the descriptor before it writes.
@@ -38,7 +54,29 @@ type spoolRecord struct {
 	ConflictToken string `json:"aside,omitempty"`
 }
 
-// spoolFile is the local copy of a file's content.
+// urlFile says what a dirty spool file is for.
+type urlFile struct {
+	url  string
+	base int64
+}
+
+func (u urlFile) String() string {
+	if u.base == 0 {
+		return u.url
+	}
+	return fmt.Sprint(u.base, " ", u.url)
+}
+
+func readURLFile(spooled string) (urlFile, error) {
+	text, err := os.ReadFile(spooled + urlSuffix)
+	number, url, _ := strings.Cut(string(text), " ")
+	if base, err := strconv.ParseUint(number, 10, 63); err == nil {
+		return urlFile{url, int64(base)}, nil
+	}
+	return urlFile{url: string(text)}, err
+}
+
+// spoolFile is the local copy of a file's content, from Base on.
 type spoolFile struct {
 	spoolRecord
 	file     *os.File
@@ -46,7 +84,7 @@ type spoolFile struct {
 }
 
 func (f *spoolFile) readAt(buf []byte, offset int64) (int, error) {
-	count, err := f.file.ReadAt(buf, offset)
+	count, err := f.file.ReadAt(buf, offset-f.Base)
 	if errors.Is(err, io.EOF) {
 		err = nil // it was truncated meanwhile
 	}
@@ -66,8 +104,9 @@ type spool struct {
 	discarded []*spoolFile   // to be removed once the recovery log does not name them
 }
 
-// reserve sets the space that a file may take.
-func (s *spool) reserve(f *spoolFile, size int64) error {
+// reserve sets the space that a file may take to that for the bytes up to end.
+func (s *spool) reserve(f *spoolFile, end int64) error {
+	size := end - f.Base
 	if size > f.reserved && size-f.reserved > s.limit-s.used {
 		s.reports.problem(topicSpool, "files being written need more than the spool's limit of %d bytes", s.limit)
 		return syscall.ENOSPC
@@ -77,19 +116,19 @@ func (s *spool) reserve(f *spoolFile, size int64) error {
 	return nil
 }
 
-// create returns an empty file with space for size bytes. The caller attaches it or
-// discards it.
-func (s *spool) create(size int64) (*spoolFile, error) {
+// create returns an empty file with space for the bytes from base to end. The caller
+// attaches it or discards it.
+func (s *spool) create(base, end int64) (*spoolFile, error) {
 	if len(s.nodes) >= maxSpoolFiles {
 		return nil, syscall.ENFILE
 	}
-	f := &spoolFile{spoolRecord: spoolRecord{File: rand.Text()}}
-	err := s.reserve(f, size)
+	f := &spoolFile{spoolRecord: spoolRecord{File: rand.Text(), Base: base}}
+	err := s.reserve(f, end)
 	if err != nil {
 		return nil, err
 	}
 	if f.file, err = os.OpenFile(filepath.Join(s.dir, f.File), os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600); err != nil {
-		s.used -= size
+		s.used -= f.reserved
 		return nil, err
 	}
 	return f, nil
@@ -104,7 +143,7 @@ func (s *spool) attach(n *node, f *spoolFile) {
 // detach takes a node's spool file away, and discards it.
 func (s *spool) detach(n *node) {
 	s.discard(n.spool)
-	n.spool = nil
+	n.spool, n.content = nil, lastContentID.Add(1)
 	delete(s.nodes, n)
 	s.log.nodeChanged(n)
 }

@@ -74,10 +74,12 @@ func Leftovers(spool string) (left []string) {
 			if _, err := os.Stat(spooled); errors.Is(err, os.ErrNotExist) {
 				_ = os.Remove(path)
 			}
-		} else if url, err := os.ReadFile(path + urlSuffix); errors.Is(err, os.ErrNotExist) {
+		} else if u, err := readURLFile(path); errors.Is(err, os.ErrNotExist) {
 			_ = os.Remove(path)
+		} else if u.base > 0 {
+			left = append(left, fmt.Sprintf("what was appended to %q may not be uploaded, and may be incomplete: %s has its bytes from %d on", u.url, path, u.base))
 		} else {
-			left = append(left, fmt.Sprintf("what was written to %q was not uploaded, and may be incomplete: move %s there, or remove it", url, path))
+			left = append(left, fmt.Sprintf("what was written to %q was not uploaded, and may be incomplete: move %s there, or remove it", u.url, path))
 		}
 	}
 	_ = os.Remove(spool)

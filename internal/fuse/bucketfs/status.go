@@ -33,7 +33,7 @@ func (c *Conn) Status() (s Status) {
 	for n := range c.spool.nodes {
 		if n.dirty() {
 			s.PendingFiles++
-			s.PendingBytes += n.Size
+			s.PendingBytes += n.Size - n.spool.Base
 		}
 	}
 	for _, p := range c.reports.problems.Latest {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"path"
 	"slices"
 	"strings"
@@ -17,16 +18,22 @@ import (
 
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/pack"
+	"wsfs/internal/storage/s3io"
 	"wsfs/internal/workspace/vfs"
 )
 
 const (
+	// retryAfter is how soon a failed upload is tried again, and an open log is uploaded.
 	retryAfter    = 10 * time.Second
 	objectsAtOnce = 16
+	// logsLimit bounds how long UploadLogs waits for the bucket.
+	logsLimit = 5 * time.Second
 
 	// The name of a copy is the file's name, one of these, and the start of a token.
 	conflictMark = ".conflict-"
 	partialMark  = ".partial-"
+	// A copy that lacks the first bytes of its file then has this, and their number.
+	fromMark = "-from-"
 )
 
 // uploadError is a failure that Status already shows.
@@ -37,36 +44,54 @@ func (e uploadError) Unwrap() error { return e.error }
 // uploader turns dirty spool files into objects.
 type uploader struct {
 	*state
+	editor        *editor
 	retryAfter    time.Duration
 	retriesPaused atomic.Bool // from a drain until the next request
 	listConflicts atomic.Bool // conflict copies are added to what Rescue returns
 
 	// Guarded by state.mu.
 	running map[*node]chan struct{} // uploads in the background; each channel is closed at the end
-	retry   *time.Timer             // set while a failed upload waits for its next try
+	retry   *time.Timer             // set while a failed upload or a log waits
 }
 
 // stat returns the object at a file's key. If one of the file's unconfirmed uploads made
 // that object, it becomes the version that the file is based on. n may be nil. The caller
-// holds an exclusive path lock.
-func (u *uploader) stat(ctx context.Context, n *node, key string) (object, error) {
-	o, err := u.bucket.stat(ctx, key)
-	u.update(func() {
+// holds a path lock.
+func (s *state) stat(ctx context.Context, n *node, key string) (object, error) {
+	o, err := s.bucket.stat(ctx, key)
+	s.update(func() {
 		if err == nil && n != nil && n.spool != nil && slices.Contains(n.spool.Unconfirmed, o.token()) {
 			n.ETag = o.ETag
-			u.log.nodeChanged(n)
+			s.log.nodeChanged(n)
 		}
 	})
 	return o, err
 }
 
-// send uploads a dirty file through w, with the headers and tags of the object like. The
-// caller holds an exclusive path lock.
+// send uploads a dirty file through w, with the headers and tags of the object like. If
+// that is the file's version, the server copies the bytes that have not changed. It gives
+// s3io.ErrChanged if it needs bytes of a version that is gone. The caller holds an exclusive
+// path lock.
 func (u *uploader) send(ctx context.Context, n *node, w *objectWrite, like object) (etag string, err error) {
 	u.mu.Lock()
-	f, size, mtime := n.spool, n.Size, n.Mtime
+	f, size, stored, a := n.spool, n.Size, n.spool.Stored, n.metadata(syscall.S_IFREG)
+	isBase := like.exists() && like.ETag == n.ETag
 	u.mu.Unlock()
-	if err := w.describeNewContent(ctx, like, mtime); err != nil {
+	if err := w.describeNewContent(ctx, like, a); err != nil {
+		return "", err
+	}
+	if isBase && stored == like.Size {
+		w.markExtends(like, size-stored)
+	}
+	if isBase {
+		etag, err = w.copyAndAdd(ctx, like, stored, f, size)
+		if movedAway := like.Key != w.Key && errors.Is(err, s3io.ErrChanged); !movedAway && !errors.Is(err, errNoCopy) {
+			return etag, err
+		}
+	}
+	if err := u.editor.ensureSpoolFile(ctx, n, everything, func() { f = n.spool }); errors.Is(err, objstore.ErrConflict) {
+		return "", s3io.ErrChanged
+	} else if err != nil {
 		return "", err
 	}
 	return w.upload(ctx, f.file, size)
@@ -93,6 +118,9 @@ func (u *uploader) put(ctx context.Context, n *node, key, base string) (etag str
 			return "", objstore.ErrConflict
 		}
 		etag, err = u.send(ctx, n, u.bucket.newWrite(key, o.ETag, token), o)
+		if errors.Is(err, s3io.ErrChanged) {
+			err = objstore.ErrConflict
+		}
 		if !tryAgain || !errors.Is(err, objstore.ErrConflict) {
 			return etag, err
 		}
@@ -117,13 +145,16 @@ func (u *uploader) upload(ctx context.Context, n *node, fsync bool) error {
 		return u.uploadPartial(ctx, n, key)
 	}
 	etag, err := u.put(ctx, n, key, n.ETag)
+	if errors.Is(err, objstore.ErrConflict) && n.spool.Base > 0 {
+		return u.uploadAddition(ctx, n, key)
+	}
 	var copyName, copyKey string
 	if errors.Is(err, objstore.ErrConflict) {
 		u.update(func() {
 			n.spool.ConflictToken = cmp.Or(n.spool.ConflictToken, n.spool.Token)
 			u.log.nodeChanged(n)
 			dir := strings.TrimSuffix(key, n.Name)
-			copyName = nameOfCopy(n.Name, conflictMark, n.spool.ConflictToken, len(dir))
+			copyName = nameOfCopy(n.Name, conflictMark, n.spool.ConflictToken, 0, len(dir))
 			copyKey = dir + copyName
 		})
 		etag, err = u.put(ctx, n, copyKey, "")
@@ -136,7 +167,7 @@ func (u *uploader) upload(ctx context.Context, n *node, fsync bool) error {
 		if err != nil {
 			return u.failed(n, key, err)
 		}
-		n.ETag, n.checked = etag, time.Now()
+		u.nodes.stored(n, etag)
 		u.nodes.markClean(n)
 		if copyName != "" {
 			if u.listConflicts.Load() {
@@ -151,35 +182,56 @@ func (u *uploader) upload(ctx context.Context, n *node, fsync bool) error {
 	})
 }
 
-// uploadPartial is upload for an interrupted file, whose node becomes the partial copy.
-func (u *uploader) uploadPartial(ctx context.Context, n *node, key string) error {
-	var f *spoolFile
-	var size int64
-	var mtime vfs.Time
+// uploadAddition is upload for a file that someone else has changed, when the spool file has
+// only what was added here. That is all that the conflict copy can have.
+func (u *uploader) uploadAddition(ctx context.Context, n *node, key string) error {
+	kept, err := u.uploadBeside(ctx, n, key, conflictMark)
+	if err != nil {
+		return err
+	}
+	return fmt.Errorf("%w: %v", objstore.ErrConflict, kept)
+}
+
+// uploadPartial is upload for an interrupted file.
+func (u *uploader) uploadPartial(ctx context.Context, n *node, key string) (err error) {
 	var written bool
 	u.update(func() {
-		f, size, mtime, written = n.spool, n.Size, n.Mtime, n.spool.Written
-		if !written && n.writers == 0 { // it was only opened, so let the name show the object again
-			p := place{n.parent, n.Name}
+		if written = n.spool.Written; !written && n.writers == 0 { // it was only opened, so let the name show the object again
 			u.nodes.markClean(n)
-			u.invalidations.dropName(p)
-			u.nodes.expire(p)
-			u.nodes.detach(n, time.Now())
+			u.nodes.giveUp(n)
 		}
 	})
-	if !written {
-		return nil
+	if written {
+		_, err = u.uploadBeside(ctx, n, key, partialMark)
 	}
-	copied, err := u.bucket.putPartial(ctx, key, f.file, size, mtime)
-	return u.tryUpdate(func() error {
+	return err
+}
+
+// uploadBeside stores a spool file as a copy beside its object. The node becomes that copy,
+// unless the copy lacks its first bytes. Then it is stale, and takes no more writes.
+func (u *uploader) uploadBeside(ctx context.Context, n *node, key, mark string) (Kept, error) {
+	u.mu.Lock()
+	f, size, a := n.spool, n.Size, n.metadata(syscall.S_IFREG)
+	u.mu.Unlock()
+	copied, err := u.bucket.putBeside(ctx, key, mark, io.NewSectionReader(f.file, 0, size-f.Base), f.Base, a)
+	return Kept{u.bucket.url(key), u.bucket.url(copied.Key)}, u.tryUpdate(func() error {
 		if err != nil {
 			return u.failed(n, key, err)
 		}
-		n.ETag, n.checked, n.Interrupted = copied.ETag, time.Now(), false
+		n.Interrupted = false
 		u.nodes.markClean(n)
-		u.renameToCopy(n, path.Base(copied.Key))
+		if f.Base == 0 {
+			u.nodes.stored(n, copied.ETag)
+			u.renameToCopy(n, path.Base(copied.Key))
+		} else {
+			u.handles.markDiverted(n)
+			u.nodes.expire(place{n.parent, path.Base(copied.Key)})
+			u.nodes.giveUp(n)
+		}
 		kept := Kept{u.bucket.url(key), u.bucket.url(copied.Key)}
-		u.reports.copyMade(kept)
+		if mark == partialMark || u.listConflicts.Load() {
+			u.reports.copyMade(kept)
+		}
 		u.reports.problem(keyTopic(copied.Key), "%v", kept)
 		u.nodes.freeUnused(n)
 		return nil
@@ -209,10 +261,13 @@ func (u *uploader) failed(n *node, key string, err error) error {
 	return uploadError{fmt.Errorf("upload %q: %w", u.bucket.url(key), err)}
 }
 
-// nameOfCopy returns the name for a copy of a file. It shortens the file's name if the
-// result would be too long for a directory whose key has dirLength bytes.
-func nameOfCopy(name, mark, token string, dirLength int) string {
+// nameOfCopy returns the name for a copy of a file from base on. It shortens the file's name
+// if the result would be too long for a directory whose key has dirLength bytes.
+func nameOfCopy(name, mark, token string, base int64, dirLength int) string {
 	suffix := mark + strings.ToLower(token[:8])
+	if base > 0 {
+		suffix += fmt.Sprint(fromMark, base)
+	}
 	room := max(min(vfs.MaxName, maxKey-dirLength)-len(suffix), 0)
 	return strings.ToValidUTF8(name[:min(len(name), room)], "") + suffix
 }
@@ -232,10 +287,13 @@ func (u *uploader) renameToCopy(n *node, name string) {
 	u.handles.markDiverted(n)
 }
 
-// flush serves a close or an fsync.
-func (u *uploader) flush(ctx context.Context, h *handle, fsync bool) error {
+// flush serves an fsync, or a close by a process, which is 0 if it is not known. A close by
+// another than the opener uploads nothing, since each child that has inherited a descriptor
+// closes it. The opener's close or the release does that.
+func (u *uploader) flush(ctx context.Context, h *handle, fsync bool, closer uint32) error {
 	u.mu.Lock()
-	due := h.node.dirty() && (fsync || h.Write && h.node.spool.Written)
+	byOpener := closer == 0 || h.Opener == 0 || closer == h.Opener
+	due := h.node.dirty() && (fsync || h.Write && h.node.spool.Written && byOpener)
 	u.mu.Unlock()
 	if due {
 		if err := u.lockAndUpload(ctx, h.node, fsync); err != nil {
@@ -252,8 +310,31 @@ func (u *uploader) flush(ctx context.Context, h *handle, fsync bool) error {
 
 // uploadSoon uploads a dirty file in the background, if nobody has it open for writing.
 // The caller holds state.mu.
-func (u *uploader) uploadSoon(n *node) {
-	due := func() bool { return n.dirty() && n.writers == 0 }
+func (u *uploader) uploadSoon(n *node) { u.uploadSoonIf(n, isClosed) }
+
+func isClosed(n *node) bool { return n.writers == 0 }
+
+// isLog reports whether a dirty file has only been added to, and by O_APPEND. It can be
+// uploaded while it is open, since that takes nothing from its object.
+func isLog(n *node) bool { return n.spool.Appended && !n.spool.Rewritten && !n.Interrupted }
+
+// noteAppend arranges the upload of a file that was written through a handle with O_APPEND.
+func (u *uploader) noteAppend(n *node) {
+	u.update(func() {
+		if !n.dirty() {
+			return
+		}
+		if !n.spool.Appended {
+			n.spool.Appended = true
+			u.log.nodeChanged(n)
+		}
+		u.retryLater()
+	})
+}
+
+// uploadSoonIf is uploadSoon with another condition.
+func (u *uploader) uploadSoonIf(n *node, wanted func(*node) bool) {
+	due := func() bool { return n.dirty() && wanted(n) }
 	if !due() || u.running[n] != nil {
 		return
 	}
@@ -273,6 +354,9 @@ func (u *uploader) uploadSoon(n *node) {
 		delete(u.running, n)
 		if err == nil {
 			u.uploadSoon(n) // it may have been written and closed again
+		}
+		if n.dirty() && isLog(n) {
+			u.retryLater()
 		}
 		close(done)
 	}
@@ -299,8 +383,8 @@ func (u *uploader) awaitRunning(ctx context.Context) error {
 	}
 }
 
-// retryLater arranges another try of the dirty files that nobody is writing. The caller
-// holds state.mu.
+// retryLater arranges an upload of the logs, and of the dirty files that nobody is writing.
+// The caller holds state.mu.
 func (u *uploader) retryLater() {
 	if u.retry != nil || u.tasks.cancelled() {
 		return
@@ -314,7 +398,7 @@ func (u *uploader) retryLater() {
 			return
 		}
 		for n := range u.spool.nodes {
-			u.uploadSoon(n)
+			u.uploadSoonIf(n, func(n *node) bool { return isClosed(n) || isLog(n) })
 		}
 	})
 }
@@ -326,16 +410,15 @@ func (u *uploader) stopRetrying() {
 	}
 }
 
-// uploadAll uploads the dirty files. Unless includeOpen is set, it leaves out those that
-// are open for writing.
-func (u *uploader) uploadAll(ctx context.Context, includeOpen bool) error {
+// uploadAll uploads the dirty files that are wanted.
+func (u *uploader) uploadAll(ctx context.Context, wanted func(*node) bool) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	defer context.AfterFunc(u.tasks.ctx, func() { cancel(nil) })()
 	var dirty []*node
 	u.mu.Lock()
 	for n := range u.spool.nodes {
-		if n.dirty() && (includeOpen || n.writers == 0) {
+		if n.dirty() && wanted(n) {
 			dirty = append(dirty, n)
 		}
 	}

@@ -6,10 +6,25 @@ import (
 	"fmt"
 	"os"
 	"strconv"
+	"syscall"
 
 	"wsfs/internal/base/fusemsg"
 	"wsfs/internal/guest/proto"
 )
+
+// bucketArg tells a relay that its mount is a bucket's.
+const bucketArg = "bucket"
+
+// nameProcess does what proto.Mount.Bucket asks for. The kernel names only the thread.
+func nameProcess(request fusemsg.Request) {
+	const paddingAt = 12 // in struct fuse_flush_in
+	switch op, body := request.Opcode(), request.Body(); {
+	case op == fusemsg.Flush && len(body) >= paddingAt+4:
+		binary.NativeEndian.PutUint32(body[paddingAt:], fusemsg.Process(request.Thread()))
+	case (op == fusemsg.Open || op == fusemsg.Create) && len(body) >= 4 && binary.NativeEndian.Uint32(body)&syscall.O_ACCMODE != syscall.O_RDONLY:
+		request.SetThread(fusemsg.Process(request.Thread()))
+	}
+}
 
 // markKilledFlush marks a FLUSH request if it comes from a process that a signal is
 // killing, as after a job's time-out. The kernel's request does not say so, and a

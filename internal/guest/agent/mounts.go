@@ -82,7 +82,7 @@ func (t *mountTable) mount(spec proto.Mount) (err error) {
 		return err
 	}
 	m := &mount{path: spec.Path, device: device}
-	if err := t.startRelay(m, spec.Stream); err != nil {
+	if err := t.startRelay(m, spec); err != nil {
 		return err
 	}
 	// The stat waits for the reply to INIT, which would otherwise overwrite the settings below.
@@ -104,13 +104,17 @@ func (t *mountTable) mount(spec proto.Mount) (err error) {
 
 // startRelay runs the mount's relay as a separate process. Inside the agent it could deadlock: a
 // fork whose working directory is on the mount would block the Go runtime that has to serve it.
-func (t *mountTable) startRelay(m *mount, stream int) error {
-	port, err := openStream(stream)
+func (t *mountTable) startRelay(m *mount, spec proto.Mount) error {
+	port, err := openStream(spec.Stream)
 	if err != nil {
 		return err
 	}
 	defer port.Close()
-	pid, exit, err := t.reaper.spawn("/proc/self/exe", []string{RelayName}, &syscall.ProcAttr{
+	args := []string{RelayName}
+	if spec.Bucket {
+		args = append(args, bucketArg)
+	}
+	pid, exit, err := t.reaper.spawn("/proc/self/exe", args, &syscall.ProcAttr{
 		Dir:   "/",
 		Env:   []string{"GOMAXPROCS=1", "GODEBUG=asyncpreemptoff=1"},
 		Files: []uintptr{0, 1, 2, relayDevice: uintptr(m.device), relayPort: port.Fd()},

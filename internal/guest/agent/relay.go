@@ -52,7 +52,7 @@ func Relay() error {
 	signal.Ignore(unix.SIGTERM, unix.SIGINT, unix.SIGHUP, unix.SIGQUIT)
 	runtime.LockOSThread()
 	slowOtherThreads()
-	return runRelay(relayDevice, relayPort)
+	return runRelay(relayDevice, relayPort, slices.Contains(os.Args, bucketArg))
 }
 
 // slowOtherThreads keeps the runtime's sysmon thread from waking every 20 µs to 10 ms while the
@@ -71,8 +71,9 @@ func slowOtherThreads() {
 // blocked writing a reply.
 type relay struct {
 	device   int
-	listener int // -1 on a serial port
-	port     int // the stream: a serial port or a vsock connection; -1 while a listener has none
+	listener int  // -1 on a serial port
+	port     int  // the stream: a serial port or a vsock connection; -1 while a listener has none
+	bucket   bool // as in proto.Mount
 
 	dec proto.Decoder
 	tag uint64 // of the session; zero outside one
@@ -99,11 +100,11 @@ type slot struct {
 	forget bool
 }
 
-func runRelay(device, port int) error {
+func runRelay(device, port int, bucket bool) error {
 	if err := errors.Join(unix.SetNonblock(device, true), unix.SetNonblock(port, true)); err != nil {
 		return err
 	}
-	r := &relay{device: device, listener: -1, port: port}
+	r := &relay{device: device, listener: -1, port: port, bucket: bucket}
 	if isListener(port) {
 		r.listener, r.port = port, -1
 		defer r.hangUp()
@@ -225,6 +226,9 @@ func (r *relay) takeRequest() error {
 		return nil
 	case fusemsg.Flush:
 		markKilledFlush(request)
+	}
+	if r.bucket {
+		nameProcess(request)
 	}
 
 	id := r.free[len(r.free)-1]

@@ -172,7 +172,7 @@ func checkRelay(t *testing.T, port int, dial link.DialFunc) {
 	}
 	kernel, device := socketPair(t, unix.SOCK_SEQPACKET)
 	ended := make(chan error)
-	go func() { ended <- runRelay(device, port) }()
+	go func() { ended <- runRelay(device, port, false) }()
 
 	var mu sync.Mutex
 	runs := map[uint64]int{}

@@ -140,6 +140,9 @@ type Mount struct {
 	Stream   int    `json:"stream"`
 	Path     string `json:"path"`
 	ReadOnly bool   `json:"read_only,omitempty"`
+	// Bucket has the relay name the process that opens or closes a file: in place of the thread
+	// of an OPEN or CREATE for writing, and in the padding of a FLUSH.
+	Bucket bool `json:"bucket,omitempty"`
 }
 
 // Place names a mount that is to be moved.

@@ -7,6 +7,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"syscall"
 
 	"github.com/minio/minio-go/v7"
 )
@@ -17,8 +18,8 @@ const (
 )
 
 var inheritedHeaders = []string{
-	"Content-Type", "Content-Encoding", "Content-Language", "Content-Disposition", "Cache-Control",
-	"X-Amz-Storage-Class", "X-Amz-Server-Side-Encryption", "X-Amz-Server-Side-Encryption-Aws-Kms-Key-Id",
+	"Content-Type", "Content-Encoding", "Content-Language", "Content-Disposition", "Cache-Control", "Expires",
+	"X-Amz-Website-Redirect-Location", "X-Amz-Storage-Class", "X-Amz-Server-Side-Encryption", "X-Amz-Server-Side-Encryption-Aws-Kms-Key-Id",
 }
 
 // Inherited reports whether a new object takes over a header from the object that it
@@ -57,7 +58,9 @@ func (o object) inherit(ctx context.Context, old minio.ObjectInfo) (description,
 	d := description{header: map[string]string{}}
 	for name := range old.Metadata {
 		// The time and our own tokens belong to the write that made the old object.
-		ofOldWrite := name == metadataPrefix+"Mtime" || strings.HasPrefix(name, metadataPrefix+"Wsfs-")
+		ofOldWrite := name == mtimeHeader || strings.HasPrefix(name, metadataPrefix+"Wsfs-")
+		// The new object is a file, whatever the old one stood for.
+		ofOldWrite = ofOldWrite || name == modeHeader && ParseAttributes(old.Metadata).Type != syscall.S_IFREG
 		// Encryption that the user asked for replaces that of the old object.
 		overridden := o.client.Encrypts() && strings.HasPrefix(name, encryptionPrefix)
 		if Inherited(name) && !ofOldWrite && !overridden {

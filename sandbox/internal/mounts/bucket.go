@@ -43,8 +43,9 @@ func (p *Provider) bucketOptions(r record.Record, index int, dir string) bucketf
 	const noLimit = 1 << 50
 	spool := max(cmp.Or(p.workspaces.Quota, noLimit)/max(writable, 1), 1)
 	return bucketfs.Options{
-		Config: p.bucketConfig(mt), ReadOnly: mt.ReadOnly, Owner: vfs.Owner(r.Account), MountPoints: r.MountPointsBeneath(mt.Path),
-		Dir: filepath.Join(dir, saved.SpoolDir(index)), SpoolLimit: spool, Budget: p.buffers,
+		Config: p.bucketConfig(mt), ReadOnly: mt.ReadOnly, Owner: vfs.Owner(r.Account), KeepOwners: r.Account.UID == 0,
+		MountPoints: r.MountPointsBeneath(mt.Path),
+		Dir:         filepath.Join(dir, saved.SpoolDir(index)), SpoolLimit: spool, Budget: p.buffers,
 		Log: p.volumes.Log().With("sandbox", r.Name, "mount", mt.Path),
 	}
 }
@@ -94,6 +95,7 @@ func (b *bucketMount) catchUp(ctx context.Context) error { return b.conn.Invalid
 func (b *bucketMount) detach(ctx context.Context) (*saved.Mount, error) {
 	state, err := b.drain(ctx)
 	if err == nil {
+		b.conn.UploadLogs(ctx)
 		state.FUSE, state.Files, err = b.conn.Save()
 	}
 	return state, err

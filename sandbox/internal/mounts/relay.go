@@ -8,6 +8,7 @@ import (
 
 	"wsfs/internal/base/errcode"
 	"wsfs/internal/base/fusemsg"
+	"wsfs/internal/fuse/bucketfs"
 	"wsfs/internal/guest/link"
 	"wsfs/internal/guest/proto"
 	"wsfs/sandbox/internal/guest"
@@ -60,7 +61,8 @@ func (r *relayed) serve(ctx context.Context, server fuseServer, state *saved.Mou
 	if err := r.reattach(ctx); err != nil || state != nil {
 		return err
 	}
-	spec := proto.Mount{Stream: r.at.stream, Path: r.at.path, ReadOnly: r.at.readOnly}
+	_, isBucket := server.(*bucketfs.Conn)
+	spec := proto.Mount{Stream: r.at.stream, Path: r.at.path, ReadOnly: r.at.readOnly, Bucket: isBucket}
 	return r.set.guest.Call(ctx, func(ctx context.Context) error { return r.set.guest.Agent.Mount(ctx, spec) })
 }
 

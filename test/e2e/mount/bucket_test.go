@@ -171,7 +171,6 @@ func TestBucketWrites(t *testing.T) {
 		must(t, os.MkdirAll(deep, 0o755))
 		create := func(path string) error { return os.WriteFile(path, nil, 0o644) }
 		wantErrno(t, "link", os.Link(file, s.m.Path("x")), unix.EPERM)
-		wantErrno(t, "symlink", os.Symlink("shell", s.m.Path("x")), unix.EPERM)
 		wantErrno(t, "fifo", unix.Mkfifo(s.m.Path("x"), 0o644), unix.EPERM)
 		wantErrno(t, "xattr", unix.Setxattr(file, "user.a", []byte("b"), 0), unix.EOPNOTSUPP)
 		wantErrno(t, "exchange", unix.Renameat2(0, file, 0, s.m.Path("mapped"), unix.RENAME_EXCHANGE), unix.EINVAL)
@@ -193,7 +192,6 @@ func TestHydrateIntoABucketLeavesOpenFilesAlone(t *testing.T) {
 	busy := open(t, s.m.Path("busy"))
 	_, err := busy.WriteString("half")
 	must(t, err)
-	// In this process, because a child would inherit the descriptor, and closing it uploads the file.
 	_, err = tarutil.ExtractDir(t.Context(), archive, s.m.Path("dir"), tarutil.ExtractOptions{})
 	must(t, err)
 	s.wantObject("dir/f", "new")
@@ -213,9 +211,10 @@ func TestBucketDirectoryOfTwoPages(t *testing.T) {
 	_, err := s.env.Client.PutObject(t.Context(), s.env.Bucket, "all.tar", bytes.NewReader(archive), int64(len(archive)),
 		minio.PutObjectOptions{UserMetadata: map[string]string{"Snowball-Auto-Extract": "true"}, DisableContentSha256: true})
 	must(t, err)
-	s.wantOutput(`stat -c %n:%s d/* | uniq | grep -c :1`, fmt.Sprintln(count))
-	if heads := s.proxy.Count("HEAD", "/d/"); heads > 0 {
-		t.Errorf("a listing with sizes looked at %d objects", heads)
+	s.wantRequests(fmt.Sprintf(`[ $(ls d | wc -l) = %d ]; [ $(find d -type f | wc -l) = %[1]d ]`, count), "HEAD", "/d/", 0)
+	s.wantRequests(fmt.Sprintf(`[ $(stat -c %%n:%%s d/* | uniq | grep -c :1) = %d ]`, count), "", "/d/", count)
+	if rounds := s.proxy.Rounds(); rounds > count/2 {
+		t.Errorf("a listing with sizes waited for %d requests in turn", rounds)
 	}
 	s.wantOutput("rm -r d; ls", "")
 	s.wantKeys("", "")

@@ -23,8 +23,7 @@ func newBucketSite(t *testing.T, flags ...string) *bucketSite {
 	return &bucketSite{s, s.Mount(s.env.URL("data"), flags...)}
 }
 
-// put is a write by someone else. Unlike mc it starts no process, which would
-// close duplicates of the test's descriptors.
+// put is a write by someone else.
 func (s *bucketSite) put(name string, data []byte) {
 	s.t.Helper()
 	_, err := s.env.Client.PutObject(s.t.Context(), s.env.Bucket, "data/"+name, bytes.NewReader(data), int64(len(data)), minio.PutObjectOptions{DisableContentSha256: true})

@@ -104,6 +104,23 @@ func TestBucketsInAGuest(t *testing.T) {
 		equal(t, "what mc reads", mcCat(t, env, "data/note"), "from the-guest\nmore\n")
 	})
 
+	run("a redirection is one upload, and attributes are stored", func(t *testing.T, d *daemon) {
+		other.ResetCounts()
+		d.sh("box", "for i in 1 2 3; do /bin/echo $i; done >/mnt/fixed/far/lines")
+		equal(t, "uploads", other.Count("PUT", "far/lines"), 1)
+		equal(t, "the object", object(t, other.Env, "far/lines"), "1\n2\n3\n")
+		d.sh("box", "chmod 750 /mnt/fixed/far/lines")
+		info := must(other.Env.Client.StatObject(t.Context(), other.Env.Bucket, "far/lines", minio.StatObjectOptions{}))
+		equal(t, "its mode", info.UserMetadata["Mode"], "0100750")
+	})
+
+	run("an open file shows what another writer adds", func(t *testing.T, d *daemon) {
+		job := d.detach("box", "cd /mnt/fixed/far; { cat; : >/tmp/read; until [ $(stat -c %s lines) = 8 ]; do cat lines >/dev/null; done; cat; } <lines")
+		d.await("box", "[ -e /tmp/read ]")
+		putObject(t, other.Env, "far/lines", "1\n2\n3\n4\n")
+		equal(t, "what it read", d.snapd("attach", "box", job), "1\n2\n3\n4\n")
+	})
+
 	run("read-only, and another endpoint beneath it", func(t *testing.T, d *daemon) {
 		before := other.Count("", "far/note")
 		equal(t, "both notes", d.sh("box", "cat /mnt/fixed/note /mnt/fixed/far/note"), "fixed\nfar\n")
