@@ -227,7 +227,7 @@ func (s *simulation) call(dice *rand.Rand, h *simHost, verb simVerb, name string
 	case simCreate:
 		spec := model.Spec{Name: name, Image: simImage, MemoryMiB: 192, Workspace: simPick(dice, "", "of-"+name), Cold: simChance(dice, 85)}
 		if s.usesCheckpoints && simChance(dice, 35) {
-			spec.CheckpointEvery, spec.Recover = simPick(dice, simLease, 5*simLease), true
+			spec.CheckpointEvery, spec.Recover = simPick(dice, simLease/4, simLease, 5*simLease), true
 		}
 		_, err = m.Create(ctx, spec)
 	case simTakeCheckpoint:
