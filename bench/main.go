@@ -48,6 +48,7 @@ var rows = []row{
 	{"find", "find over many files, empty cache", findRow},
 	{"snapshot", "Snapshot after one edit", snapshotRow},
 	{"diff", "A diff of many files, by command and by API", diffRow},
+	{"fsck", "fsck of a long history, 20 ms added", fsckRow},
 	{"persist", "Persist to the bucket, warm cache", persistRow},
 	{"hydrate", "Hydrate from the bucket, durable on return", hydrateRow},
 	{"idle", "An idle mount", idleRow},

@@ -7,7 +7,6 @@ import (
 	"slices"
 
 	"wsfs/fs"
-	"wsfs/internal/base/lru"
 	"wsfs/internal/storage/pack"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/workspace/control"
@@ -50,8 +49,10 @@ const maxProblems = 10_000
 // Check verifies the data in the store, bypassing every cache, and repairs nothing.
 // Damage is reported in the result; an error means that the check did not finish.
 func Check(ctx context.Context, s *fs.Store, opts CheckOptions) (Checked, error) {
-	const indexedBlobs = 500_000
-	c := &checker{ctx: ctx, store: inner(s).Uncached(), data: opts.Data, indexes: lru.New[pack.ID, *pack.Index](indexedBlobs, nil), clean: map[volume.Root]bool{}}
+	c, err := newChecker(ctx, inner(s), opts.Data)
+	if err != nil {
+		return Checked{}, err
+	}
 	defer c.store.Close()
 	c.result.Problems = []Problem{}
 	// A damaged table shows in each tree that needs it.
@@ -86,10 +87,7 @@ func Check(ctx context.Context, s *fs.Store, opts CheckOptions) (Checked, error)
 	for _, spec := range specs {
 		err := control.Settle(ctx, inner(s), spec.Workspace)
 		if err == nil || errors.Is(err, pack.ErrDamaged) {
-			err = c.tree(spec)
-		}
-		if err == nil && spec.Snapshot == "" {
-			err = c.snapshots(spec)
+			err = c.spec(spec)
 		}
 		if err != nil && (len(opts.Specs) > 0 || !errors.Is(err, fs.ErrNotFound)) {
 			return c.result, err
@@ -100,12 +98,31 @@ func Check(ctx context.Context, s *fs.Store, opts CheckOptions) (Checked, error)
 }
 
 type checker struct {
-	ctx     context.Context
-	store   *volume.Store
-	data    bool
-	indexes *lru.Cache[pack.ID, *pack.Index]
-	clean   map[volume.Root]bool
-	result  Checked
+	ctx   context.Context
+	store *volume.Store
+	blobs *blobChecker
+
+	// These belong to the caller's goroutine.
+	sound  map[volume.Root]verdict // the trees in which nothing is wrong
+	result Checked
+}
+
+// verdict is what is known of a tree that has been checked.
+type verdict struct {
+	// consistent is set if the tree can be read, and breaks no invariant.
+	consistent bool
+	blobs      int64
+	lacking    []uint64 // the inodes whose data is missing or damaged, in order
+}
+
+func newChecker(ctx context.Context, s *volume.Store, data bool) (*checker, error) {
+	cached, err := volume.NewStore(newPackReuse(s), s.ID(), s.Config())
+	if err != nil {
+		return nil, err
+	}
+	defer cached.Close()
+	store := cached.Uncached()
+	return &checker{ctx: ctx, store: store, blobs: newBlobChecker(store.Packs(), data), sound: map[volume.Root]verdict{}}, nil
 }
 
 func (c *checker) report(spec volume.Spec, path, problem string) {
@@ -124,35 +141,24 @@ func (c *checker) reportDamage(spec volume.Spec, what string, err error) error {
 	return nil
 }
 
-func (c *checker) snapshots(spec volume.Spec) error {
-	h, err := c.store.LiveHead(c.ctx, spec.Workspace)
-	var all []volume.Snapshot
-	if err == nil {
-		all, err = c.store.Snapshots(c.ctx, h.Snapshots)
+func (c *checker) spec(spec volume.Spec) error {
+	if spec.Snapshot == "" {
+		return c.workspace(spec)
 	}
-	if err != nil {
-		return c.reportDamage(spec, "its list of snapshots", err)
-	}
-	for _, s := range all {
-		if c.clean[s.Root] {
-			c.result.Trees++
-		} else if err := c.tree(volume.Spec{Workspace: spec.Workspace, Snapshot: s.Name}); err != nil && !errors.Is(err, fs.ErrNotFound) {
-			return err
-		}
-	}
-	return nil
+	_, _, err := c.pinned(spec, volume.Root{}, verdict{})
+	return err
 }
 
-func (c *checker) tree(spec volume.Spec) error {
+// pinned checks what spec names now, and reports its damage. If that is still the tree root, and known
+// is consistent, it looks only at the inodes that known suspects.
+func (c *checker) pinned(spec volume.Spec, root volume.Root, known verdict) (checked volume.Root, v verdict, _ error) {
 	r, err := c.store.Read(c.ctx, spec)
 	if err != nil {
-		return c.reportDamage(spec, "its head", err)
+		return checked, v, c.reportDamage(spec, "its head", err)
 	}
 	defer r.Close()
-	tree, before := vfs.New(r), c.result.Damaged
-	c.result.Trees++
-	c.result.Inodes += tree.Usage().Inodes
-	fault := func(ino uint64, problem string) {
+	tree, point := vfs.New(r), r.Point()
+	name := func(ino uint64, problem string) {
 		paths, _ := tree.Paths(c.ctx, ino)
 		if len(paths) == 0 {
 			c.report(spec, "", fmt.Sprintf("inode %d: %s", ino, problem))
@@ -161,58 +167,38 @@ func (c *checker) tree(spec volume.Spec) error {
 			c.report(spec, path, problem)
 		}
 	}
-	var reported uint64 // one problem is enough for a file
-	err = tree.Check(c.ctx, fault, func(ino uint64, ref pack.Ref) error {
-		c.result.Chunks++
-		if intact, err := c.isStored(ref); intact || err != nil {
+	blob := func(ino uint64, ref pack.Ref) error {
+		v.blobs++
+		if intact, err := c.blobs.intact(c.ctx, ref); intact || err != nil {
 			return err
 		}
 		c.store.NoteDamage(ref.Pack)
-		if ino != reported {
-			reported = ino
-			fault(ino, fmt.Sprintf("data in pack %s is missing or damaged", ref.Pack))
+		if len(v.lacking) == 0 || v.lacking[len(v.lacking)-1] != ino { // one problem is enough for a file
+			v.lacking = append(v.lacking, ino)
+			name(ino, fmt.Sprintf("data in pack %s is missing or damaged", ref.Pack))
 		}
 		return nil
-	})
-	if len(r.Point().Log) == 0 {
-		c.clean[r.Point().Root] = err == nil && c.result.Damaged == before
 	}
-	return c.reportDamage(spec, "part of its tree", err)
+	v.consistent = true
+	if known.consistent && point.Root == root {
+		err = tree.CheckData(c.ctx, known.lacking, blob)
+		v.blobs = known.blobs
+	} else {
+		err = tree.Check(c.ctx, func(ino uint64, problem string) {
+			v.consistent = false
+			name(ino, problem)
+		}, blob)
+	}
+	v.consistent = v.consistent && err == nil && len(point.Log) == 0 // a log may hide faults of the tree
+	c.count(point.Root, tree.Usage(), v)
+	return point.Root, v, c.reportDamage(spec, "part of its tree", err)
 }
 
-// isStored reports whether a blob is in its pack, or in the one that that is forwarded to.
-func (c *checker) isStored(ref pack.Ref) (bool, error) {
-	table := c.store.Packs().Forwarding()
-	for _, id := range table.Holders(ref.Pack) {
-		index, err := c.index(id)
-		if err != nil {
-			return false, err
-		}
-		if _, ok := index.Blobs[ref.Hash]; ok {
-			return true, nil
-		}
+func (c *checker) count(root volume.Root, usage volume.Usage, v verdict) {
+	c.result.Trees++
+	c.result.Inodes += usage.Inodes
+	c.result.Chunks += v.blobs
+	if v.consistent && len(v.lacking) == 0 {
+		c.sound[root] = v
 	}
-	if moved, err := c.store.Packs().HasMoved(c.ctx, ref.Pack, table); !moved {
-		return false, err
-	}
-	return c.isStored(ref)
-}
-
-// index returns the blobs of a pack that are intact.
-func (c *checker) index(id pack.ID) (index *pack.Index, err error) {
-	if index, ok := c.indexes.Get(id); ok {
-		return index, nil
-	}
-	read := c.store.Packs().Index
-	if c.data {
-		read = c.store.Packs().Verify
-	}
-	index, err = read(c.ctx, id)
-	if errors.Is(err, pack.ErrDamaged) {
-		index, err = &pack.Index{}, nil
-	}
-	if err == nil {
-		c.indexes.Add(id, index, int64(len(index.Blobs))+1)
-	}
-	return index, err
 }

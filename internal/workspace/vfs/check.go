@@ -15,26 +15,8 @@ import (
 // error says that the tree could not be read to the end.
 func (f *FS) Check(ctx context.Context, fault func(ino uint64, problem string), chunk func(ino uint64, ref pack.Ref) error) error {
 	c := &checker{ctx: ctx, f: f, fault: fault, chunk: chunk}
-	type pair struct{ key, value string }
-	var page []pair
-	for from := ""; ; from = page[len(page)-1].key + "\x00" {
-		err := f.view(ctx, func(t *txn) error {
-			page = page[:0]
-			t.Scan(from, btree.End, func(key, value string) bool {
-				page = append(page, pair{key, value})
-				return len(page) < batchSize
-			})
-			return ctx.Err()
-		})
-		for i := 0; err == nil && i < len(page); i++ {
-			err = c.visit(page[i].key, page[i].value)
-		}
-		if err != nil {
-			return err
-		}
-		if len(page) < batchSize {
-			break
-		}
+	if err := c.visitRange("", btree.End); err != nil {
+		return err
 	}
 	if err := c.endInode(); err != nil {
 		return err
@@ -43,6 +25,42 @@ func (f *FS) Check(ctx context.Context, fault func(ino uint64, problem string), 
 		fault(RootIno, fmt.Sprintf("the totals say %+v, but the tree holds %+v", want, c.total))
 	}
 	return nil
+}
+
+// CheckData calls chunk as Check does, but only for some inodes, of a tree that has no fault.
+func (f *FS) CheckData(ctx context.Context, inos []uint64, chunk func(ino uint64, ref pack.Ref) error) error {
+	for _, ino := range inos {
+		c := &checker{ctx: ctx, f: f, fault: func(uint64, string) {}, chunk: chunk}
+		var err error
+		if c.n, err = f.storedInode(ctx, ino); err == nil {
+			err = c.visitRange(chunkKey(ino, 0), endOf(ino, kindChunk))
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *checker) visitRange(from, to string) error {
+	type pair struct{ key, value string }
+	var page []pair
+	for ; ; from = page[len(page)-1].key + "\x00" {
+		err := c.f.view(c.ctx, func(t *txn) error {
+			page = page[:0]
+			t.Scan(from, to, func(key, value string) bool {
+				page = append(page, pair{key, value})
+				return len(page) < batchSize
+			})
+			return c.ctx.Err()
+		})
+		for i := 0; err == nil && i < len(page); i++ {
+			err = c.visit(page[i].key, page[i].value)
+		}
+		if err != nil || len(page) < batchSize {
+			return err
+		}
+	}
 }
 
 type checker struct {
