@@ -9,13 +9,14 @@ import (
 
 // The folders of a namespace, as docs/formats.md lists them.
 const (
-	headsFolder = "heads"
-	packsFolder = "packs"
+	headsFolder     = "heads"
+	packsFolder     = "packs"
+	collectorFolder = "gc"
 )
 
 // recordFolders has the other folders, each with the depth of its keys.
 var recordFolders = map[string]int{
-	"sandboxes": 1, "checkpoints": 1, "images": 1, "due": 1, "pins": 1, "gc": 1, "transfers": 2, "csi": 2,
+	"sandboxes": 1, "checkpoints": 1, "images": 1, "due": 1, "pins": 1, collectorFolder: 1, "transfers": 2, "csi": 2,
 }
 
 // folderOf returns the folder of an object that these programs have written, given its path

@@ -1,10 +1,12 @@
 package snapshot_test
 
 import (
+	"context"
 	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -86,4 +88,40 @@ func TestLogsGoWithTheirWorkspace(t *testing.T) {
 	noError(t, snapshot.Remove(ctx, there, "d"))
 	collect(t, here, snapshot.GCOptions{})
 	expect("default.a.b", "default.d", "other.a")
+}
+
+// pagedHeads lists the heads "a" and "b" at different moments, as two pages of a listing would.
+type pagedHeads struct {
+	objstore.Store
+	before func(name string)
+}
+
+func (p pagedHeads) List(ctx context.Context, prefix string) (all []objstore.Info, err error) {
+	if !strings.HasSuffix(prefix, "heads/") {
+		return p.Store.List(ctx, prefix)
+	}
+	for _, name := range []string{"a", "b"} {
+		p.before(name)
+		page, err := p.Store.List(ctx, prefix+name)
+		if err != nil {
+			return nil, err
+		}
+		all = append(all, page...)
+	}
+	return all, nil
+}
+
+// The data is always under the other name, so the collector sees nothing but two tombstones.
+func TestCollectorTellsOneTombstoneOfANameFromTheNext(t *testing.T) {
+	ctx, objects := t.Context(), testenv.NewMemory()
+	other := hostOn(t, objects)
+	hydrateMembers(t, other, "a", false, archives.File("f", "text"))
+	paged := pagedHeads{objects, func(name string) {
+		noError(t, snapshot.Fork(ctx, other, name, map[string]string{"a": "b", "b": "a"}[name]))
+		noError(t, (*volume.Store)(other).Drop(ctx, name))
+	}}
+	if r, err := snapshot.GC(ctx, hostOn(t, paged), snapshot.GCOptions{}); err == nil || !strings.Contains(err.Error(), "come and go too fast") {
+		t.Errorf("%+v, %v", r, err)
+	}
+	expectSound(t, other)
 }

@@ -33,7 +33,7 @@ func main() {
 	group("History", snapshotCommand(), logCommand(), restoreCommand(), forkCommand(), diffCommand(), lsCommand(), catCommand(), rmCommand())
 	group("Archives", persistCommand(), hydrateCommand(), validateCommand())
 	group("Objects", importCommand(), exportCommand())
-	group("Upkeep", gcCommand(), fsckCommand(), doctorCommand())
+	group("Upkeep", duCommand(), gcCommand(), fsckCommand(), doctorCommand())
 	// A write to a closed pipe then fails, where it would kill the process before
 	// it has dropped its pin or lease.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)

@@ -18,12 +18,14 @@ func printPurge(w io.Writer, result snapshot.Collected) {
 		}
 		fmt.Fprintln(w, verb, cli.Count(result.PurgedVersions, "old version"))
 	}
-	printVersionsAdvice(w, result.VersionsNote, result.LifecycleRule)
+	printVersionsAdvice(w, result.LifecycleRule, result.VersionsNote)
 }
 
-func printVersionsAdvice(w io.Writer, note, rule string) {
-	if note != "" {
-		fmt.Fprintln(w, cli.Text(note))
+func printVersionsAdvice(w io.Writer, rule string, notes ...string) {
+	for _, note := range notes {
+		if note != "" {
+			fmt.Fprintln(w, cli.Text(note))
+		}
 	}
 	if rule != "" {
 		fmt.Fprintln(w, objstore.RuleHelp(rule))

@@ -37,7 +37,7 @@ func fill(v reflect.Value) {
 
 // A field that is added on both sides must also be added to its conversion.
 func TestConversionsFillEveryField(t *testing.T) {
-	for _, conversion := range []any{fromSpec, toSandbox, toCheckpoint, fromCommand, toEvent, toOutput, toStats, toHealth, toFileInfo} {
+	for _, conversion := range []any{fromSpec, toSandbox, toCheckpoint, fromCommand, toEvent, toOutput, toStats, toHealth, toFileInfo, toUsage, toOwnerUsage} {
 		f := reflect.ValueOf(conversion)
 		in := reflect.New(f.Type().In(0)).Elem()
 		fill(in)

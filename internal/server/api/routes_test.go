@@ -166,6 +166,7 @@ func useWorkspaces(c *cluster, n *node) {
 	workspaces := must(n.Workspaces(ctx))
 	c.Equal(len(workspaces), 1)
 	c.Contains(workspaces[0].HeldBy, "sandbox box")
+	c.Equal(must(n.Usage(ctx, "work")).Owners[0].Bytes > 0, true)
 	c.Equal(must(n.GC(ctx, client.GCOptions{DryRun: true, GraceSeconds: new(3600.0)})).LiveBytes > 0, true)
 }
 

@@ -70,6 +70,7 @@ func (s *server) workspaceRoutes() {
 		})
 	s.transferRoute("import", "Copy ordinary objects into a workspace", snapshot.Import)
 	s.transferRoute("export", "Copy a workspace or snapshot to ordinary objects", snapshot.Export)
+	route(s, "usage", http.MethodGet, "/usage", "Say what takes up the store, and what a collection would free", s.usage)
 	route(s, "gc", http.MethodPost, "/gc", "Free what nothing in the namespace needs", s.collect)
 }
 

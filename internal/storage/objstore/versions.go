@@ -34,10 +34,7 @@ type Versions struct {
 // FindVersions asks for the state of versioning, which usually takes one request. If the keys may not
 // ask, it looks at the object sample instead, which should have been written lately.
 func FindVersions(ctx context.Context, s Store, sample string) *Versions {
-	if h, ok := s.(*Handle); ok {
-		s = h.counter.next
-	}
-	s3, ok := s.(*s3Store)
+	s3, ok := backendOf(s).(*s3Store)
 	if !ok {
 		return &Versions{}
 	}
@@ -61,6 +58,14 @@ func FindVersions(ctx context.Context, s Store, sample string) *Versions {
 		}
 	}
 	return v
+}
+
+// backendOf returns the bucket or directory behind a Handle, and any other Store as it is.
+func backendOf(s Store) Store {
+	if h, ok := s.(*Handle); ok {
+		return h.counter.next
+	}
+	return s
 }
 
 // ask makes a request that a caller can do without, and so retries it only briefly.

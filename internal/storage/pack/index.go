@@ -18,6 +18,9 @@ const (
 	footerSize = 4 + 4 + 1 + len(magic)
 )
 
+// FooterSize is what a pack takes beside the footprints of its blobs.
+const FooterSize = int64(footerSize)
+
 // Index lists the blobs in one version of a pack.
 type Index struct {
 	ETag  string

@@ -374,6 +374,46 @@ class Transferred:
 
 
 @dataclass(frozen=True)
+class UsageCategory:
+    """One share of a store. Each byte is in exactly one."""
+
+    name: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class PartUsage:
+    kind: str
+    snapshot: str
+    bytes: int
+    exclusive_bytes: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class OwnerUsage:
+    """What a workspace, sandbox, checkpoint, image or template needs. Its parts overlap."""
+
+    kind: str
+    name: str
+    bytes: int
+    exclusive_bytes: int
+    shared_bytes: int
+    parts: list[PartUsage]
+
+
+@dataclass(frozen=True)
+class StoreUsage:
+    total_bytes: int
+    categories: list[UsageCategory]
+    owners: list[OwnerUsage]
+    collectable_bytes: int
+    versioning: str
+    lifecycle_rule: str
+    notes: list[str]
+
+
+@dataclass(frozen=True)
 class Collected:
     dry_run: bool
     deleted: int

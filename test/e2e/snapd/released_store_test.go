@@ -83,3 +83,26 @@ func TestTheReleaseReplaysAJournalThatEndsWithZeros(t *testing.T) {
 	equal(t, "the file", s.released(0, "cat", "w", "file") == a.content, true)
 	s.wsfs("fsck", "--data")
 }
+
+func TestTheReleaseUnderstandsShortTombstones(t *testing.T) {
+	testenv.Long(t)
+	t.Parallel()
+	s := newShell(t, testenv.Dir(t))
+	size := func(name string) int { return len(must(os.ReadFile(s.env.Config.URL + "/ns/default/heads/" + name))) }
+	s.run(tarOf(map[string]string{"file": "text"}), "wsfs", "hydrate", "w", "-")
+	s.wsfs("fork", "w", "new")
+	s.wsfs("fork", "w", "old")
+	s.wsfs("rm", "new")
+	s.released(0, "rm", "old")
+	equal(t, "the release's tombstone is longer", size("old") > size("new"), true)
+	s.wsfs("gc")
+	equal(t, "its size after a gc", size("old"), size("new"))
+
+	contains(t, s.released(1, "ls", "new"), "not found")
+	s.released(0, "gc", "--grace", "0")
+	s.released(0, "fsck", "--data")
+	for _, name := range []string{"new", "old"} {
+		s.released(0, "fork", "w", name)
+		equal(t, "the file", s.wsfs("cat", name, "file"), "text")
+	}
+}

@@ -10,7 +10,7 @@ from typing import Literal
 
 from .. import _context, _local, _wire
 from ..errors import AlreadyExistsError, DisconnectedError
-from ..models import BuildEvent, Checkpoint, Collected, Health, Image, Mount, Timeouts, WorkspaceInfo
+from ..models import BuildEvent, Checkpoint, Collected, Health, Image, Mount, StoreUsage, Timeouts, WorkspaceInfo
 from .connection import AsyncConnection
 from .jobs import AsyncJob
 from .sandbox import AsyncSandbox, check_identity, name_or_new
@@ -250,6 +250,10 @@ class AsyncClient:
 
     async def workspaces(self) -> list[WorkspaceInfo]:
         return _wire.decode(list[WorkspaceInfo], await self._api.call("GET", "/workspaces"))
+
+    async def usage(self, name: str | None = None) -> StoreUsage:
+        """Says what takes up the store. `name` leaves only that workspace, or other owner, in `owners`."""
+        return _wire.decode(StoreUsage, await self._api.call("GET", "/usage", query={"name": name}, kind="bulk"))
 
     async def gc(
         self, *, grace_seconds: float | None = None, dry_run: bool = False, purge_versions: bool = False

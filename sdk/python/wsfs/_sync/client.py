@@ -11,7 +11,7 @@ from typing import Literal
 
 from .. import _context, _local, _wire
 from ..errors import AlreadyExistsError, DisconnectedError
-from ..models import BuildEvent, Checkpoint, Collected, Health, Image, Mount, Timeouts, WorkspaceInfo
+from ..models import BuildEvent, Checkpoint, Collected, Health, Image, Mount, StoreUsage, Timeouts, WorkspaceInfo
 from .connection import Connection
 from .jobs import Job
 from .sandbox import Sandbox, check_identity, name_or_new
@@ -251,6 +251,10 @@ class Client:
 
     def workspaces(self) -> list[WorkspaceInfo]:
         return _wire.decode(list[WorkspaceInfo], self._api.call("GET", "/workspaces"))
+
+    def usage(self, name: str | None = None) -> StoreUsage:
+        """Says what takes up the store. `name` leaves only that workspace, or other owner, in `owners`."""
+        return _wire.decode(StoreUsage, self._api.call("GET", "/usage", query={"name": name}, kind="bulk"))
 
     def gc(
         self, *, grace_seconds: float | None = None, dry_run: bool = False, purge_versions: bool = False
