@@ -332,13 +332,13 @@ func TestRepackingLeavesAWarmCacheWarm(t *testing.T) {
 }
 
 // A collector stops before each of its writes in turn. It either dies there, or goes on once
-// another has overtaken it.
+// another has overtaken it, which may or may not have gathered the same packs.
 func TestRepackingSurvivesAStopAtEveryWrite(t *testing.T) {
 	withScattered(t, 40, 25, func(t *testing.T, s *scattered) {
 		s.close()
 		start := s.real
 		for step, reached := int64(1), true; reached; step++ {
-			for _, dies := range []bool{true, false} {
+			for _, fate := range []string{"dies", "is overtaken", "is overtaken by one that gathers nothing"} {
 				s.real = start.Clone()
 				var writes atomic.Int64
 				var stopped atomic.Bool
@@ -349,7 +349,7 @@ func TestRepackingSurvivesAStopAtEveryWrite(t *testing.T) {
 						stopped.Store(true)
 					}
 					if stopped.Load() {
-						if <-goOn; dies {
+						if <-goOn; fate == "dies" {
 							return objstore.ErrDenied
 						}
 					}
@@ -362,14 +362,23 @@ func TestRepackingSurvivesAStopAtEveryWrite(t *testing.T) {
 				}()
 				time.Sleep(2 * volume.DefaultLease)
 				reached = stopped.Load()
-				s.collect(0)
+				other := testenv.WithHooks(s.real)
+				other.Before(func(_ context.Context, c testenv.Call) error {
+					isWholePack := c.Op == testenv.OpGet && strings.Contains(c.Key, "packs/") && c.Key != forwardingKey && c.Range.Length == 0
+					if isWholePack && strings.HasSuffix(fate, "nothing") {
+						return objstore.ErrNotFound
+					}
+					return nil
+				})
+				_, err := s.tryCollect(other, 0)
 				close(goOn)
 				<-done
+				must(t, err)
 				fsck(t, s.real)
 				s.collect(0)
 				s.expectIn(s.unpinned(s.real, "w"), s.files)
 				if plain, gathered := s.packs(); len(plain) > 0 || len(gathered) != 1 {
-					t.Fatalf("step %d: %v, %v", step, plain, gathered)
+					t.Fatalf("it %s at step %d: %v, %v", fate, step, plain, gathered)
 				}
 			}
 			if !reached && step < 5 {
