@@ -364,7 +364,7 @@ func TestRepackingSurvivesAStopAtEveryWrite(t *testing.T) {
 				reached = stopped.Load()
 				other := testenv.WithHooks(s.real)
 				other.Before(func(_ context.Context, c testenv.Call) error {
-					isWholePack := c.Op == testenv.OpGet && strings.Contains(c.Key, "packs/") && c.Key != forwardingKey && c.Range.Length == 0
+					isWholePack := c.Op == testenv.OpGet && strings.Contains(c.Key, "packs/") && c.Key != forwardingKey && c.Range.Offset == 0 && c.Range.Length == 0
 					if isWholePack && strings.HasSuffix(fate, "nothing") {
 						return objstore.ErrNotFound
 					}

@@ -152,13 +152,17 @@ func (p *Packs) Uncached(refs []Ref) int64 {
 func (p *Packs) Cache(ctx context.Context, refs []Ref, requests int) error {
 	requests = max(1, requests)
 	p.learn(ctx, refs...)
-	table, wanted := p.Forwarding(), p.blocksOf(refs)
-	if err := p.blocks.cache(ctx, slices.Clone(wanted), requests); err != nil {
-		if errors.Is(err, ErrMissing) {
-			if now, tableErr := p.LoadForwarding(ctx); tableErr == nil && now.generation > table.generation {
-				return p.Cache(ctx, refs, requests)
-			}
+	wanted := p.blocksOf(refs)
+	err := p.blocks.cache(ctx, slices.Clone(wanted), requests)
+	if errors.Is(err, ErrMissing) {
+		if _, err := p.LoadForwarding(ctx); err != nil {
+			return err
 		}
+		if p.learn(ctx, refs...); !slices.Equal(p.blocksOf(refs), wanted) {
+			return p.Cache(ctx, refs, requests)
+		}
+	}
+	if err != nil {
 		return err
 	}
 	// A compaction keeps the order of blobs. So if any has moved, the last one has, and reading
