@@ -26,15 +26,19 @@ func hostOn(t *testing.T, objects objstore.Store) *fs.Store {
 	return (*fs.Store)(s)
 }
 
-func TestRemovedWorkspacesCostNoRequests(t *testing.T) {
-	ctx, objects := t.Context(), objstore.Count(testenv.NewMemory())
-	s := hostOn(t, objects)
+// withTombstones gives a store one workspace, and 1,000 that were removed.
+func withTombstones(t *testing.T, s *fs.Store) {
 	hydrateMembers(t, s, "live", false, archives.File("f", "text"))
 	for n := range 1000 {
 		name := fmt.Sprint("gone", n)
-		noError(t, snapshot.Fork(ctx, s, "live", name))
-		noError(t, (*volume.Store)(s).Drop(ctx, name))
+		noError(t, snapshot.Fork(t.Context(), s, "live", name))
+		noError(t, (*volume.Store)(s).Drop(t.Context(), name))
 	}
+}
+
+// expectFewRequests runs each command on a new host. requests returns their count so far.
+func expectFewRequests(t *testing.T, limit int64, host func() *fs.Store, requests func() int64) {
+	ctx := t.Context()
 	for name, run := range map[string]func(*fs.Store) error{
 		"list": func(s *fs.Store) error { _, err := s.List(ctx); return err },
 		"gc": func(s *fs.Store) error {
@@ -43,17 +47,47 @@ func TestRemovedWorkspacesCostNoRequests(t *testing.T) {
 		},
 		"fsck": func(s *fs.Store) error { _, err := snapshot.Check(ctx, s, snapshot.CheckOptions{}); return err },
 	} {
-		// On S3, a command also reads the store's marker, gc asks about versions, and each listing of
-		// these heads has a second page.
-		const moreOnS3 = 6
-		before := objects.Stats()
-		noError(t, run(hostOn(t, objects)))
-		if cost := objects.Stats().Sub(before); cost.Requests()+moreOnS3 >= 30 {
-			t.Errorf("%s cost %+v", name, cost)
-		} else {
-			t.Logf("%s cost %+v", name, cost)
+		before := requests()
+		noError(t, run(host()))
+		cost := requests() - before
+		if t.Logf("%s made %d requests", name, cost); cost >= limit {
+			t.Fail()
 		}
 	}
+}
+
+func TestRemovedWorkspacesCostNoRequests(t *testing.T) {
+	objects := objstore.Count(testenv.NewMemory())
+	withTombstones(t, hostOn(t, objects))
+	// On S3, a command also reads the store's marker, gc asks about versions, and each listing of
+	// these heads has a second page.
+	const moreOnS3 = 5
+	expectFewRequests(t, 30-moreOnS3, func() *fs.Store { return hostOn(t, objects) }, func() int64 { return objects.Stats().Requests() })
+}
+
+func TestRemovedWorkspacesCostNoRequestsOnS3(t *testing.T) {
+	testenv.Long(t)
+	ctx, memory, proxy := t.Context(), testenv.NewMemory(), testenv.S3(t).Proxy(t)
+	withTombstones(t, hostOn(t, memory))
+	all, err := memory.List(ctx, "")
+	noError(t, err)
+	bucket := proxy.Env.Open(t)
+	for _, o := range all {
+		data, _, err := memory.Get(ctx, o.Key, objstore.Range{})
+		noError(t, err)
+		_, err = bucket.Put(ctx, o.Key, data, objstore.Condition{})
+		noError(t, err)
+	}
+	// A host tests conditional writes only before its first write.
+	stateDir := t.TempDir()
+	host := func() *fs.Store {
+		s, err := volume.OpenStore(ctx, volume.Config{Store: proxy.Env.Config, StateDir: stateDir})
+		noError(t, err)
+		t.Cleanup(s.Close)
+		return (*fs.Store)(s)
+	}
+	(*volume.Store)(host()).PrepareToWrite(ctx)
+	expectFewRequests(t, 30, host, func() int64 { return int64(proxy.Count("", "")) })
 }
 
 func TestLogsGoWithTheirWorkspace(t *testing.T) {

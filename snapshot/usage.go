@@ -268,9 +268,11 @@ func (a *accountant) countUnlisted(ctx context.Context, scope string) {
 	note, rule := versions.Advice(ctx, old)
 	if note != "" {
 		a.notef("%s", note)
-		a.result.Versioning = versions.State
 	} else if old.Err != nil {
 		a.notef("if the bucket is versioned, its old versions are not counted: %v", old.Err)
+	}
+	if versions.Kept() {
+		a.result.Versioning = versions.State
 	}
 	a.bytes[UsageVersions], a.result.LifecycleRule = old.Bytes, rule
 

@@ -20,7 +20,6 @@ func (c *collector) withVersions(ctx context.Context, collect func() error) erro
 	if !versions.Kept() && (!purge || versions.State == objstore.VersioningOff) {
 		return collect()
 	}
-	r.Versioning = versions.State
 	var limit int64
 	if !purge {
 		limit = objstore.QuickCount
@@ -34,7 +33,7 @@ func (c *collector) withVersions(ctx context.Context, collect func() error) erro
 	err := collect()
 	deleted := r.FreedBytes
 	if versions.Kept() {
-		r.FreedBytes = 0
+		r.Versioning, r.FreedBytes = versions.State, 0
 	}
 	if err != nil {
 		return err

@@ -268,7 +268,8 @@ def test_history_and_archives(snapd, client):
     assert {w.name for w in client.workspaces()} & {"sdk-history", "sdk-fork"} == {"sdk-history"}
     assert client.gc(dry_run=True).live_bytes > 0
     usage = client.usage("sdk-history")
-    assert sum(category.bytes for category in usage.categories) == usage.total_bytes > usage.owners[0].parts[0].bytes > 0
+    assert sum(category.bytes for category in usage.categories) == usage.total_bytes
+    assert [(owner.name, owner.parts[-1].kind) for owner in usage.owners] == [("sdk-history", "files")]
 
 
 def test_import_and_export(snapd, client):
