@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"strings"
+	"sync"
 
 	"golang.org/x/sync/semaphore"
 
@@ -29,6 +30,7 @@ type blobChecker struct {
 	data    bool
 	indexes *lru.Cache[pack.ID, *pack.Index]
 	loading keylock.Locks
+	damaged sync.Map // has the ID of each pack that lacks a blob and has not moved
 	whole   *semaphore.Weighted
 }
 
@@ -48,7 +50,13 @@ func (b *blobChecker) intact(ctx context.Context, ref pack.Ref) (bool, error) {
 			return true, nil
 		}
 	}
+	if _, known := b.damaged.Load(ref.Pack); known {
+		return false, nil
+	}
 	if moved, err := b.packs.HasMoved(ctx, ref.Pack, table); !moved {
+		if err == nil {
+			b.damaged.Store(ref.Pack, nil)
+		}
 		return false, err
 	}
 	return b.intact(ctx, ref)
