@@ -55,7 +55,7 @@ func (d *dirStore) get(ctx context.Context, key string, r Range) ([]byte, Info, 
 		return nil, Info{}, ErrNotFound
 	}
 	start, end := r.Bounds(st.Size())
-	data := replyBuffer(ctx, end-start)
+	data := r.buffer(end - start)
 	if _, err := f.ReadAt(data, start); err != nil {
 		return nil, Info{}, err
 	}

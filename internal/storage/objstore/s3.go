@@ -73,7 +73,7 @@ func (s *s3Store) get(ctx context.Context, key string, r Range) ([]byte, Info, e
 		return nil, Info{}, err
 	}
 	defer body.Close()
-	data, err := readBody(ctx, body, object.Size)
+	data, err := readBody(r, body, object.Size)
 	if err != nil {
 		return nil, Info{}, err
 	}
@@ -93,11 +93,11 @@ func (s *s3Store) get(ctx context.Context, key string, r Range) ([]byte, Info, e
 }
 
 // readBody reads a body of the given length, or of any if that is negative.
-func readBody(ctx context.Context, body io.Reader, length int64) ([]byte, error) {
+func readBody(r Range, body io.Reader, length int64) ([]byte, error) {
 	if length < 0 || length > maxPrealloc {
 		return io.ReadAll(body) // net/http reports a cut as an error
 	}
-	data := replyBuffer(ctx, length)
+	data := r.buffer(length)
 	_, err := io.ReadFull(body, data)
 	return data, err
 }

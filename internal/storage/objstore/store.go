@@ -35,6 +35,9 @@ type Info struct {
 type Range struct {
 	Offset int64 // a negative value selects the last -Offset bytes
 	Length int64 // zero reads to the end
+	// Into lets Get return its bytes there, if they fit. A store may return others all the same, and
+	// does not touch Into after the call.
+	Into []byte
 }
 
 // Condition makes a Put conditional. The zero Condition always holds.
@@ -63,18 +66,10 @@ type Store interface {
 	Delete(ctx context.Context, key string) error
 }
 
-type intoKey struct{}
-
-// Into lets a Get under ctx return its bytes in buf, if they fit. A store may return others all the
-// same, and does not touch buf after the call.
-func Into(ctx context.Context, buf []byte) context.Context {
-	return context.WithValue(ctx, intoKey{}, buf)
-}
-
-// replyBuffer returns the memory for a Get's bytes.
-func replyBuffer(ctx context.Context, length int64) []byte {
-	if buf, ok := ctx.Value(intoKey{}).([]byte); ok && length <= int64(len(buf)) {
-		return buf[:length]
+// buffer returns the memory for a Get's bytes.
+func (r Range) buffer(length int64) []byte {
+	if r.Into != nil && length <= int64(len(r.Into)) {
+		return r.Into[:length]
 	}
 	return make([]byte, length)
 }

@@ -102,13 +102,13 @@ func (b *blocks) download(f *fetch) {
 	b.slots <- struct{}{}
 	defer func() { <-b.slots }()
 	const wellFilled = len(runBuffer{}) / 4 * 3
-	ctx, wanted := b.events.From(b.ctx), objstore.Range{Offset: f.first.n * blockSize, Length: f.count * blockSize}
+	wanted := objstore.Range{Offset: f.first.n * blockSize, Length: f.count * blockSize}
 	if f.streamed && wanted.Length >= int64(wellFilled) {
 		f.buffer = runBuffers.Get().(*runBuffer)
-		ctx = objstore.Into(ctx, f.buffer[:])
+		wanted.Into = f.buffer[:]
 	}
 	var info objstore.Info
-	f.data, info, f.err = b.get(ctx, f.first.pack, wanted)
+	f.data, info, f.err = b.get(b.events.From(b.ctx), f.first.pack, wanted)
 	f.whole = f.first.n == 0 && int64(len(f.data)) == info.Size
 	if f.buffer != nil && len(f.data) < wellFilled {
 		f.data = bytes.Clone(f.data)
