@@ -85,7 +85,7 @@ func MountBucket(ctx context.Context, url, dir string, opts BucketOptions) (*Buc
 	m := &BucketMount{readOnly: opts.ReadOnly, detached: make(chan struct{}), ready: make(chan struct{}), done: make(chan struct{})}
 	defer close(m.ready)
 	served := bucketfs.Options{
-		Config: bucket, ReadOnly: opts.ReadOnly, SpoolLimit: opts.SpoolSize, Refresh: opts.Refresh,
+		Config: bucket, ReadOnly: opts.ReadOnly, SpoolLimit: opts.SpoolSize, Refresh: opts.Refresh, Notes: s3io.LocalNotes(cfg.StateDir),
 		Owner: *cmp.Or(opts.Owner, &Owner{UID: uint32(os.Geteuid()), GID: uint32(os.Getegid())}), KeepOwners: opts.Owner == nil && os.Geteuid() == 0,
 		Killed: device.Killed, Process: fusemsg.Process, Log: cfg.Log,
 	}

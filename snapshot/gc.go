@@ -15,6 +15,7 @@ import (
 	"wsfs/fs"
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/pack"
+	"wsfs/internal/storage/s3io"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/workspace/control"
 	"wsfs/internal/workspace/transfer"
@@ -116,6 +117,9 @@ func (c *collector) collect(ctx context.Context) error {
 			return err
 		}
 		if err := transfer.Sweep(ctx, c.store); err != nil {
+			return err
+		}
+		if err := s3io.NotesOf(c.store).Sweep(ctx, c.store.Config().Store); err != nil {
 			return err
 		}
 	}

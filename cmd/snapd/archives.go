@@ -63,7 +63,7 @@ func (a *app) persist(ctx context.Context, from client.Tree, archive string, opt
 			return summary, cli.Usagef("%w", err)
 		}
 	}
-	dst, err := s3io.Create(ctx, archive, objstore.Config{})
+	dst, err := s3io.Create(ctx, archive, objstore.Config{}, s3io.Notes{})
 	if err != nil {
 		return summary, err
 	}

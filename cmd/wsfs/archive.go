@@ -46,6 +46,7 @@ func persistCommand() *cobra.Command {
 					return tarutil.Summary{}, err
 				}
 				defer s.Close()
+				dst.notes = s3io.NotesOf(s)
 				warnIfHeldElsewhere(cmd, (*fs.Store)(s), args[0])
 				opts.Progress, opts.Roots = bar.Set, []string{"/workspace"}
 				return snapshot.Persist(cmd.Context(), (*fs.Store)(s), args[0], dst, opts)
@@ -61,13 +62,14 @@ func persistCommand() *cobra.Command {
 // in time. So an archive that is written into the workspace's own mount does not contain
 // its own beginning.
 type destination struct {
-	create func() (s3io.Writer, error)
+	create func(s3io.Notes) (s3io.Writer, error)
+	notes  s3io.Notes
 	w      s3io.Writer
 }
 
 func (d *destination) open() (err error) {
 	if d.w == nil {
-		d.w, err = d.create()
+		d.w, err = d.create(d.notes)
 	}
 	return err
 }
@@ -103,7 +105,9 @@ func writeArchive(cmd *cobra.Command, name string, opts *tarutil.WriteOptions, w
 	case s3io.IsStdout(name) && term.IsTerminal(int(os.Stdout.Fd())):
 		return cli.Usagef("stdout is a terminal: redirect it, or name a file")
 	}
-	dst := &destination{create: func() (s3io.Writer, error) { return s3io.Create(cmd.Context(), name, cfg.Store) }}
+	dst := &destination{notes: s3io.LocalNotes(cfg.StateDir), create: func(notes s3io.Notes) (s3io.Writer, error) {
+		return s3io.Create(cmd.Context(), name, cfg.Store, notes)
+	}}
 	bar := cli.NewProgress("persist")
 	summary, err := write(dst, bar)
 	if err == nil {

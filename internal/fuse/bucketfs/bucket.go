@@ -29,11 +29,12 @@ type bucket struct {
 	backoff  objstore.Backoff
 	budget   *Budget
 	copyPart int64 // the size of a part in a copy
+	notes    *s3io.Notebook
 	pending  objstore.Pending
 	noCopies atomic.Bool // the server has refused to copy a part
 }
 
-func newBucket(cfg objstore.Config, budget *Budget) (*bucket, error) {
+func newBucket(cfg objstore.Config, budget *Budget, notes s3io.Notes) (*bucket, error) {
 	name, prefix, err := objstore.ParseS3URL(cfg.URL)
 	if err != nil {
 		return nil, err
@@ -42,7 +43,7 @@ func newBucket(cfg objstore.Config, budget *Budget) (*bucket, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &bucket{client: client, name: name, prefix: dirKey(prefix), backoff: objstore.Backoff{For: cfg.RetryFor}, budget: budget, copyPart: copyPart}, nil
+	return &bucket{client: client, name: name, prefix: dirKey(prefix), backoff: objstore.Backoff{For: cfg.RetryFor}, budget: budget, copyPart: copyPart, notes: notes.For(cfg)}, nil
 }
 
 func (b *bucket) url(key string) string { return "s3://" + b.name + "/" + key }

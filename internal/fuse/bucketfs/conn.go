@@ -13,6 +13,7 @@ import (
 
 	"wsfs/internal/fuse/dispatch"
 	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/s3io"
 	"wsfs/internal/workspace/vfs"
 )
 
@@ -33,6 +34,9 @@ type Options struct {
 	// SpoolLimit bounds the total size of the spool files, and so the size of a file
 	// that is being written.
 	SpoolLimit int64
+	// Notes is where multipart uploads are noted. A writable mount starts by aborting those
+	// that dead processes have left.
+	Notes s3io.Notes
 	// Budget is shared by the mounts of a process. Nil means a default one.
 	Budget *Budget
 	// Owner is shown for every file. With KeepOwners it is shown only for those whose
@@ -70,7 +74,7 @@ type Conn struct {
 
 // Check returns an error if the bucket cannot be listed.
 func Check(ctx context.Context, cfg objstore.Config) error {
-	b, err := newBucket(cfg, defaultBudget())
+	b, err := newBucket(cfg, defaultBudget(), s3io.Notes{})
 	if err != nil {
 		return err
 	}
@@ -81,8 +85,8 @@ func Check(ctx context.Context, cfg objstore.Config) error {
 	return nil
 }
 
-// New returns a connection whose first request will be INIT. It sends no request
-// to the bucket.
+// New returns a connection whose first request will be INIT. It does not wait
+// for the bucket.
 func New(_ context.Context, opts Options) (*Conn, error) {
 	return start(opts, func(*Conn) error { return nil })
 }
@@ -119,7 +123,7 @@ func newConn(opts Options) (*Conn, error) {
 	if opts.SpoolLimit < 0 || opts.Refresh < 0 {
 		return nil, fmt.Errorf("%w: a bucket mount's spool limit and refresh time cannot be negative", objstore.ErrConfig)
 	}
-	b, err := newBucket(opts.Config, opts.Budget)
+	b, err := newBucket(opts.Config, opts.Budget, opts.Notes)
 	if err != nil {
 		return nil, err
 	}
@@ -135,6 +139,9 @@ func newConn(opts Options) (*Conn, error) {
 	c.resolver = &resolver{state: s, lister: c.lister, follower: follower, ahead: map[place]chan struct{}{}}
 	c.opener = &opener{s, c.reader, c.editor, c.uploader}
 	c.changer = &nameChanger{s, c.editor, c.uploader, map[uint64]*outcome{}}
+	if !opts.ReadOnly {
+		s.tasks.start(func() { b.notes.SweepLocal(s.tasks.ctx) })
+	}
 	return c, nil
 }
 

@@ -34,7 +34,7 @@ type objectWrite struct {
 func (b *bucket) newWrite(key, over, token string) *objectWrite {
 	return &objectWrite{bucket: b, Write: s3io.Write{
 		Client: b.client, Bucket: b.name, Key: key, Retry: b.retry, Header: map[string]string{},
-		Only: objstore.Condition{Absent: over == "", ETag: over}, Token: token, Recheck: true,
+		Only: objstore.Condition{Absent: over == "", ETag: over}, Token: token, Recheck: true, Notes: b.notes,
 	}}
 }
 

@@ -144,10 +144,11 @@ func RescueSpool(ctx context.Context, opts Options) ([]Kept, error) {
 	} else if err != nil {
 		return nil, err
 	}
-	b, err := newBucket(opts.Config, cmp.Or(opts.Budget, defaultBudget()))
+	b, err := newBucket(opts.Config, cmp.Or(opts.Budget, defaultBudget()), opts.Notes)
 	if err != nil {
 		return nil, err
 	}
+	b.notes.SweepLocal(ctx)
 	var kept []Kept
 	var done []string
 	var failures []error

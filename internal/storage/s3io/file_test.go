@@ -34,7 +34,7 @@ func wantErr(t *testing.T, err, want error) {
 // begin writes data and leaves the Writer uncommitted.
 func begin(ctx context.Context, t *testing.T, name string, cfg objstore.Config, data []byte) Writer {
 	t.Helper()
-	w, err := Create(ctx, name, cfg)
+	w, err := Create(ctx, name, cfg, Notes{})
 	must(t, err)
 	t.Cleanup(func() { must(t, w.Abort()) })
 	_, err = w.Write(data)
@@ -125,7 +125,7 @@ func TestRedirectedDescriptorsKeepTheirFile(t *testing.T) {
 func TestBadNames(t *testing.T) {
 	dir := t.TempDir()
 	for _, name := range []string{"", dir, dir + "/", dir + "/absent/a", "s3://bucket", "s3://bucket/dir/", "ftp://localhost/a"} {
-		if _, err := Create(t.Context(), name, local); err == nil {
+		if _, err := Create(t.Context(), name, local, Notes{}); err == nil {
 			t.Errorf("Create(%q) succeeded", name)
 		}
 		if _, _, err := Open(t.Context(), name, local); err == nil {

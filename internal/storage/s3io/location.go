@@ -60,7 +60,7 @@ func Open(ctx context.Context, name string, cfg objstore.Config) (io.ReadCloser,
 
 // Create returns a Writer that replaces name. Once ctx has ended, Write and
 // Commit fail.
-func Create(ctx context.Context, name string, cfg objstore.Config) (Writer, error) {
+func Create(ctx context.Context, name string, cfg objstore.Config, notes Notes) (Writer, error) {
 	if !isURL(name) {
 		return createFile(ctx, name)
 	}
@@ -68,6 +68,7 @@ func Create(ctx context.Context, name string, cfg objstore.Config) (Writer, erro
 	if err != nil {
 		return nil, err
 	}
+	o.notes = notes.For(cfg)
 	return newUpload(ctx, o), nil
 }
 
@@ -108,6 +109,7 @@ type object struct {
 	client            *objstore.Client
 	backoff           objstore.Backoff
 	opening           objstore.Backoff // for the first request
+	notes             *Notebook        // nil if it is only read
 }
 
 // Check returns an error if name does not have the form of a file, - or an object. It does
@@ -144,7 +146,7 @@ func newObject(name string, cfg objstore.Config) (object, error) {
 		return object{}, fmt.Errorf("%s: %w", name, err)
 	}
 	backoff := objstore.Backoff{For: cfg.RetryFor}
-	return object{name, bucket, key, client, backoff, backoff.FirstContact()}, nil
+	return object{name, bucket, key, client, backoff, backoff.FirstContact(), nil}, nil
 }
 
 // retry repeats a call of minio-go, and explains its error.

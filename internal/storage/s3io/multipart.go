@@ -42,6 +42,7 @@ type Multipart struct {
 	upload  objstore.Upload
 	ctx     context.Context // ends at the first failure, which is its cause
 	fail    context.CancelCauseFunc
+	endNote func(gone bool)
 	senders sync.WaitGroup
 	added   int
 	sources []objstore.Info // of the copies whose condition the server was not given
@@ -72,12 +73,16 @@ func (w *Write) InParts(ctx context.Context, abortTimeout time.Duration, add fun
 // CopyPart must not be called.
 func (w *Write) startMultipart(ctx context.Context, noCopies bool) (*Multipart, error) {
 	m := &Multipart{w: w}
+	if w.Notes != nil {
+		w.Notes.SweepLocal(ctx)
+	}
 	if err := w.Retry(ctx, func(ctx context.Context) (err error) {
 		m.upload, err = w.Client.StartUpload(ctx, w.Bucket, w.Key, noCopies, w.options())
 		return err
 	}); err != nil {
 		return nil, err
 	}
+	m.endNote = w.Notes.keep(w.Bucket, w.Key, m.upload.ID)
 	m.ctx, m.fail = context.WithCancelCause(ctx)
 	return m, nil
 }
@@ -154,18 +159,21 @@ func (m *Multipart) Complete() (etag string, err error) {
 		return "", err
 	}
 	slices.SortFunc(m.parts, func(a, b minio.CompletePart) int { return a.PartNumber - b.PartNumber })
-	w, void := m.w, false
+	w, void, completed := m.w, false, false
 	etag, err = w.commit(m.ctx, w.Recheck, func(ctx context.Context) (minio.UploadInfo, error) {
 		info, err := w.Client.CompleteMultipartUpload(ctx, w.Bucket, w.Key, m.upload.ID, m.parts, w.Only.Apply(minio.PutObjectOptions{}))
 		if hasCode(err, "ConditionalRequestConflict") {
 			// Repeating the request cannot help, just as if the upload were gone.
 			err = minio.ErrorResponse{StatusCode: http.StatusNotFound, Code: minio.NoSuchUpload}
 		}
-		void = hasCode(err, minio.NoSuchUpload)
+		void, completed = hasCode(err, minio.NoSuchUpload), err == nil
 		return info, err
 	})
 	if void && err != nil && !errors.Is(err, objstore.ErrConflict) && m.ctx.Err() == nil {
 		return "", errVoid
+	}
+	if err == nil {
+		m.endNote(completed) // if not, another upload with the same token may have made the object
 	}
 	return etag, err
 }
@@ -190,7 +198,8 @@ func (m *Multipart) checkSources() error {
 
 // Abort stops the senders, and removes the parts from the bucket. It tries for at most
 // timeout, even if the upload's context has ended.
-func (m *Multipart) Abort(timeout time.Duration) error {
+func (m *Multipart) Abort(timeout time.Duration) (err error) {
+	defer func() { m.endNote(err == nil) }()
 	m.fail(errFinished)
 	m.senders.Wait()
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(m.ctx), timeout)

@@ -28,7 +28,7 @@ type Prefix struct {
 }
 
 // OpenPrefix returns the Prefix at cfg.URL. It sends no request.
-func OpenPrefix(cfg objstore.Config) (*Prefix, error) {
+func OpenPrefix(cfg objstore.Config, notes Notes) (*Prefix, error) {
 	bucket, key, err := objstore.ParseS3URL(cfg.URL)
 	if err != nil {
 		return nil, err
@@ -41,7 +41,7 @@ func OpenPrefix(cfg objstore.Config) (*Prefix, error) {
 		return nil, fmt.Errorf("%s: %w", cfg.URL, err)
 	}
 	backoff := objstore.Backoff{For: cfg.RetryFor}
-	return &Prefix{object{"s3://" + bucket + "/" + key, bucket, key, client, backoff, backoff}}, nil
+	return &Prefix{object{"s3://" + bucket + "/" + key, bucket, key, client, backoff, backoff, notes.For(cfg)}}, nil
 }
 
 // Key returns the prefix that goes before every relative key.

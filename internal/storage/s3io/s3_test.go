@@ -138,7 +138,7 @@ func TestOwnEncryptionWinsOverInherited(t *testing.T) {
 	for _, step := range []struct{ setting, want string }{{"s3", "AES256"}, {"kms:" + testenv.KMSKey, "aws:kms"}, {"", "aws:kms"}, {"s3", "AES256"}} {
 		cfg := env.Config
 		cfg.URL, cfg.SSE = env.URL("data"), step.setting
-		p, err := OpenPrefix(cfg)
+		p, err := OpenPrefix(cfg, Notes{})
 		must(t, err)
 		written, err := p.Put(t.Context(), "file", etag, 0, func(io.Writer) error { return nil })
 		must(t, err)
@@ -155,7 +155,7 @@ func TestAnObjectThatAppearsDuringAnUploadIsAConflict(t *testing.T) {
 	env := testenv.S3(t)
 	cfg := env.Config
 	cfg.RetryFor = time.Second
-	prefix, err := OpenPrefix(cfg.Beside(env.URL("p"), "", ""))
+	prefix, err := OpenPrefix(cfg.Beside(env.URL("p"), "", ""), Notes{})
 	must(t, err)
 	for key, size := range map[string]int{"small": 1, "multipart": minPartSize + 1} {
 		_, err = prefix.Put(t.Context(), key, "", int64(size), func(w io.Writer) error {

@@ -141,7 +141,7 @@ func (u *upload) emptyBuffer(size int) []byte {
 
 // newWrite returns the write of the object. The buffer must still have its first bytes.
 func (u *upload) newWrite() *Write {
-	w := &Write{Client: u.client, Bucket: u.bucket, Key: u.key, Retry: u.retrier(u.opening), Tags: u.description.tags, Only: u.only}
+	w := &Write{Client: u.client, Bucket: u.bucket, Key: u.key, Retry: u.retrier(u.opening), Tags: u.description.tags, Only: u.only, Notes: u.notes}
 	w.Header, u.dropped = u.description.headerFor(u.buf)
 	return w
 }

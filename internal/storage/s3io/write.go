@@ -35,6 +35,8 @@ type Write struct {
 	// Recheck has the write check Only and Token itself: before it completes a multipart
 	// upload, and before each retry of a Put. MinIO lets If-Match pass on a missing key.
 	Recheck bool
+	// Notes, if set, lets a multipart upload be aborted after a crash.
+	Notes *Notebook
 }
 
 // Body is the content of an object or of a part.
