@@ -181,7 +181,7 @@ func (c *Conn) restore(s savedState) error {
 		c.handles.add(h.ID, n, h.handleRecord)
 	}
 	for _, n := range c.nodes.byID {
-		if n.Lookups == 0 && n.spool == nil && !n.Dir { // it was looked up ahead
+		if n.Lookups == 0 && n.spool == nil { // it was looked up ahead
 			c.nodes.freeUnused(n)
 		}
 	}
