@@ -129,9 +129,12 @@ func TestManyLivesLeaveLittleInAVersionedBucket(t *testing.T) {
 		return d.Serve()
 	}
 	a, b := start("a"), start("b")
-	runSoak(f, a, b, 300)
+	runSoak(f, a, b, testenv.Setting(t, "WSFS_LIVES", 300))
 	testenv.Eventually(t, "the daemons have freed all data", func() bool { return len(must(objects.List(ctx, a.Store.Key("packs/")))) == 0 })
 	f.Check(errors.Join(a.ShutDown(ctx), b.ShutDown(ctx)))
+	// A shutdown can cut the taking of the collector's lease short. The next daemon replays that journal.
+	lease := volume.InternalName("gc", "lease")
+	f.Check(errors.Join(a.Store.Replay(ctx, lease), b.Store.Replay(ctx, lease)))
 	wantEmptyStateDir(f, a)
 	wantEmptyStateDir(f, b)
 
@@ -141,5 +144,5 @@ func TestManyLivesLeaveLittleInAVersionedBucket(t *testing.T) {
 	must(snapshot.GC(ctx, (*fs.Store)(store), snapshot.GCOptions{Grace: snapshot.DefaultGrace, PurgeVersions: true}))
 	purged := env.Usage(t, true)
 	t.Logf("\ncurrent: %v\nwith versions: %v\npurged: %v", current, before, purged)
-	f.Equal([]bool{current.Bytes() < soakLimit, purged.Bytes() < soakLimit}, []bool{true, true})
+	f.Equal([]any{current.Bytes() < soakLimit, purged.Bytes() < soakLimit, len(purged["used"]) + len(purged["due"])}, []any{true, true, 0})
 }

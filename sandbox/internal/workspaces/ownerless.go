@@ -32,6 +32,7 @@ func (s *Store) DropIfOwnerless(ctx context.Context, h *volume.Head, owners reco
 		}
 		s.Volumes.Log().Warn("keeping the files of a sandbox that has no record", "workspace", visible)
 	}
+	// Unlike Drop, this deletes only the version that was read.
 	if err := s.Volumes.DropPending(ctx, h); err != nil && !errors.Is(err, objstore.ErrConflict) {
 		return err
 	}

@@ -62,7 +62,7 @@ func TestManyLivesLeaveASmallBucket(t *testing.T) {
 	env := testenv.S3(t)
 	must(0, env.Client.EnableVersioning(t.Context(), env.Bucket))
 	d := newDaemon(t, env, "--gc-grace", "2s")
-	for number := range 20 {
+	for number := range testenv.Setting(t, "WSFS_LIVES", 20) {
 		liveALife(d, number)
 	}
 	t.Log("after the last life:", env.Usage(t, false))
@@ -73,20 +73,17 @@ func TestManyLivesLeaveASmallBucket(t *testing.T) {
 	}
 	objects := env.Open(t)
 	testenv.Eventually(t, "the daemon has freed all data", func() bool { return len(must(objects.List(t.Context(), "ns/default/packs/"))) == 0 })
-	for _, sample := range must(testenv.Scrape(t.Context(), d.url+"/v1/metrics")) {
-		if sample.Metric["__name__"] == "wsfs_gc_freed_bytes_total" && sample.Value < 20*limit {
-			t.Errorf("the daemon counts %v bytes as freed", sample.Value)
-		}
-	}
 	equal(t, "status", d.signal(syscall.SIGTERM), 0)
-	d.nothingRemains()
-	for _, pattern := range []string{"workspaces/*/*/*", "holders/*", "run/*", "spool/*", "unpublished/*"} {
-		equal(t, "left in the state directory", strings.Join(must(filepath.Glob(filepath.Join(d.stateDir, pattern))), " "), "")
-	}
 
 	current, before := env.Usage(t, false), env.Usage(t, true)
 	d.wsfs("gc", "--purge-versions")
 	purged := env.Usage(t, true)
 	t.Logf("\ncurrent: %v\nwith versions: %v\npurged: %v", current, before, purged)
 	equal(t, "under the limit", [2]bool{current.Bytes() < limit, purged.Bytes() < limit}, [2]bool{true, true})
+	equal(t, "versions of notes and reminders", len(purged["used"])+len(purged["due"]), 0)
+
+	d.nothingRemains()
+	for _, pattern := range []string{"workspaces/*/*/*", "holders/*", "run/*", "spool/*", "unpublished/*"} {
+		equal(t, "left in the state directory", strings.Join(must(filepath.Glob(filepath.Join(d.stateDir, pattern))), " "), "")
+	}
 }

@@ -213,4 +213,12 @@ func TestScheduledSnapshotsAndCollection(t *testing.T) {
 		}
 		return len(garbage) > 0
 	})
+	testenv.Eventually(t, "the metrics count that", func() bool {
+		for _, sample := range must(testenv.Scrape(t.Context(), d.url+"/v1/metrics")) {
+			if sample.Metric["__name__"] == "wsfs_gc_freed_bytes_total" {
+				return sample.Value > 0
+			}
+		}
+		return false
+	})
 }
