@@ -119,7 +119,7 @@ func (c *collector) collect(ctx context.Context) error {
 		if err := transfer.Sweep(ctx, c.store); err != nil {
 			return err
 		}
-		if err := s3io.NotesOf(c.store).Sweep(ctx, c.store.Config().Store); err != nil {
+		if err := s3io.NotesIn(c.store.Config().StateDir, c.store).Sweep(ctx, c.store.Config().Store); err != nil {
 			return err
 		}
 	}

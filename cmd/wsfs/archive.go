@@ -46,7 +46,7 @@ func persistCommand() *cobra.Command {
 					return tarutil.Summary{}, err
 				}
 				defer s.Close()
-				dst.notes = s3io.NotesOf(s)
+				dst.notes = s3io.NotesIn(s.Config().StateDir, s)
 				warnIfHeldElsewhere(cmd, (*fs.Store)(s), args[0])
 				opts.Progress, opts.Roots = bar.Set, []string{"/workspace"}
 				return snapshot.Persist(cmd.Context(), (*fs.Store)(s), args[0], dst, opts)

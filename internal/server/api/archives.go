@@ -209,7 +209,7 @@ func (t trees) persistTo(ctx context.Context, in *persistInput) (summary tarutil
 			return summary, newProblem(client.CodeInvalid, "%v", err)
 		}
 	}
-	dst, err := s3io.Create(ctx, in.URL, t.Store.Config().Store, s3io.NotesOf(t.Store))
+	dst, err := s3io.Create(ctx, in.URL, t.Store.Config().Store, s3io.NotesIn(t.Store.Config().StateDir, t.Store))
 	if err != nil {
 		return summary, err
 	}

@@ -15,7 +15,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"wsfs/internal/storage/objstore"
-	"wsfs/internal/storage/volume"
 )
 
 // A bucket does not say whose a multipart upload is, or whether anybody still works on it. So
@@ -51,9 +50,15 @@ type Notes struct {
 // LocalNotes keeps notes only in a state directory.
 func LocalNotes(stateDir string) Notes { return Notes{dir: filepath.Join(stateDir, notesDir)} }
 
-// NotesOf keeps notes in a store and in its state directory.
-func NotesOf(s *volume.Store) Notes {
-	n := LocalNotes(s.Config().StateDir)
+// Namespace is a part of a store, such as a *volume.Store.
+type Namespace interface {
+	Objects() objstore.Store
+	Key(path string) string
+}
+
+// NotesIn keeps notes in a state directory and in a store.
+func NotesIn(stateDir string, s Namespace) Notes {
+	n := LocalNotes(stateDir)
 	n.store, n.prefix = s.Objects(), s.Key(notesDir+"/")
 	return n
 }

@@ -90,7 +90,7 @@ func newJob(ctx context.Context, s *volume.Store, url string, opts Options, mayC
 		return nil, err
 	}
 	j.remote.Region = cmp.Or(opts.Region, j.remote.Region)
-	if j.objects, err = s3io.OpenPrefix(j.remote, s3io.NotesOf(s)); err != nil {
+	if j.objects, err = s3io.OpenPrefix(j.remote, s3io.NotesIn(s.Config().StateDir, s)); err != nil {
 		return nil, err
 	}
 	j.record = newRecord(s, j.Path, j.remote)

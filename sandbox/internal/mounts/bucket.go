@@ -45,7 +45,7 @@ func (p *Provider) bucketOptions(r record.Record, index int, dir string) bucketf
 	return bucketfs.Options{
 		Config: p.bucketConfig(mt), ReadOnly: mt.ReadOnly, Owner: vfs.Owner(r.Account), KeepOwners: r.Account.UID == 0,
 		MountPoints: r.MountPointsBeneath(mt.Path),
-		Dir:         filepath.Join(dir, saved.SpoolDir(index)), SpoolLimit: spool, Budget: p.buffers, Notes: s3io.NotesOf(p.volumes),
+		Dir:         filepath.Join(dir, saved.SpoolDir(index)), SpoolLimit: spool, Budget: p.buffers, Notes: s3io.NotesIn(p.volumes.Config().StateDir, p.volumes),
 		Log: p.volumes.Log().With("sandbox", r.Name, "mount", mt.Path),
 	}
 }
