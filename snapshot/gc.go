@@ -80,9 +80,9 @@ func isSparse(p pack.Listed, live *liveSet) bool {
 	return p.Size-live.bytes >= max(live.bytes, minGain)
 }
 
-// GC frees what no workspace, snapshot, paused sandbox or reader in the
-// namespace needs, and gathers small packs into large ones. Others may work meanwhile. Only one GC runs at a time; a
-// second fails with fs.ErrInUse.
+// GC frees what no workspace, snapshot, paused sandbox or reader in the namespace
+// needs, and gathers small packs into large ones. Others may work meanwhile. Only
+// one GC runs at a time; a second fails with fs.ErrInUse.
 func GC(ctx context.Context, s *fs.Store, opts GCOptions) (Collected, error) {
 	c, err := newCollector(inner(s), opts)
 	if err != nil {
