@@ -38,11 +38,13 @@ const (
 // Mount shows the objects under a prefix as files in a guest. The credentials for them stay on the
 // host.
 type Mount struct {
-	Source   string `json:"source" doc:"s3://BUCKET/PREFIX"`
-	Path     string `json:"path" doc:"An absolute path in the guest"`
-	ReadOnly bool   `json:"read_only,omitempty"`
-	Endpoint string `json:"endpoint,omitempty" doc:"The daemon's by default; another needs a profile"`
-	Profile  string `json:"profile,omitempty" doc:"A credential profile on the daemon's host"`
+	Source    string `json:"source" doc:"s3://BUCKET/PREFIX"`
+	Path      string `json:"path" doc:"An absolute path in the guest"`
+	ReadOnly  bool   `json:"read_only,omitempty"`
+	Endpoint  string `json:"endpoint,omitempty" doc:"The daemon's by default; another needs a profile, unless the mount is anonymous"`
+	Profile   string `json:"profile,omitempty" doc:"A credential profile on the daemon's host"`
+	Region    string `json:"region,omitempty" doc:"The bucket's, if its server does not name it"`
+	Anonymous bool   `json:"anonymous,omitempty" doc:"Send no keys, for a public bucket"`
 }
 
 // Lifetime says when a sandbox is paused, removed or saved automatically. Zero means never.

@@ -25,8 +25,10 @@ import (
 
 // BucketOptions configures MountBucket. The zero value is ready to use.
 type BucketOptions struct {
-	// Endpoint and Profile default to the AWS environment variables and shared files.
-	Endpoint, Profile string
+	// Endpoint, Profile and Region default to the AWS environment variables and shared files.
+	Endpoint, Profile, Region string
+	// Anonymous sends no keys, for a public bucket.
+	Anonymous bool
 	// SSE is as in Config.
 	SSE      string
 	ReadOnly bool
@@ -78,7 +80,10 @@ func MountBucket(ctx context.Context, url, dir string, opts BucketOptions) (*Buc
 	if err != nil {
 		return nil, err
 	}
-	bucket := objstore.Config{URL: url, Endpoint: opts.Endpoint, Profile: opts.Profile, SSE: opts.SSE, RetryFor: opts.SyncTimeout}
+	bucket := objstore.Config{
+		URL: url, Endpoint: opts.Endpoint, Profile: opts.Profile, Region: opts.Region, Anonymous: opts.Anonymous,
+		SSE: opts.SSE, RetryFor: opts.SyncTimeout,
+	}
 	if !opts.ReadOnly && (s3io.InsideStore(url, cfg.Store) || s3io.InsideStore(cfg.Store.URL, bucket)) {
 		return nil, fmt.Errorf("%w: %s overlaps the store %s, which a write could damage: choose another prefix, or --read-only", ErrInvalid, url, cfg.Store.URL)
 	}

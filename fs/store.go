@@ -46,11 +46,12 @@ type (
 	Status = control.Status
 )
 
-// Config names a store. The zero value is the default local directory. Keys
-// and region come from the AWS environment variables and shared files.
+// Config names a store. The zero value is the default local directory. The login
+// comes from the AWS environment variables and shared files.
 type Config struct {
 	Store     string // s3://BUCKET/PREFIX or a directory
 	Endpoint  string // of an S3 server other than AWS
+	Region    string // of the bucket, if the server does not name it
 	SSE       string // server-side encryption: "s3", "kms" or "kms:KEY-ID"
 	Namespace string
 	StateDir  string // for journals, the cache and sockets
@@ -64,7 +65,7 @@ type Store volume.Store
 // Open opens a store, and makes it at first use.
 func Open(ctx context.Context, cfg Config) (*Store, error) {
 	s, err := volume.OpenStore(ctx, volume.Config{
-		Store:     objstore.Config{URL: cfg.Store, Endpoint: cfg.Endpoint, SSE: cfg.SSE},
+		Store:     objstore.Config{URL: cfg.Store, Endpoint: cfg.Endpoint, Region: cfg.Region, SSE: cfg.SSE},
 		Namespace: cfg.Namespace, StateDir: cfg.StateDir, CacheSize: cfg.CacheSize, Log: cfg.Log,
 	})
 	return (*Store)(s), err

@@ -20,7 +20,7 @@ func (l *lifecycle) admit(r record.Record) error {
 		return err
 	}
 	for _, m := range r.Mounts {
-		if err := l.policy.MayUse(policy.Bucket{URL: m.Source, ReadOnly: m.ReadOnly, Endpoint: m.Endpoint, Profile: m.Profile}); err != nil {
+		if err := l.policy.MayUse(policy.Bucket{URL: m.Source, ReadOnly: m.ReadOnly, Endpoint: m.Endpoint, Profile: m.Profile, Anonymous: m.Anonymous}); err != nil {
 			return err
 		}
 	}

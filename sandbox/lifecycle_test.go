@@ -61,6 +61,8 @@ func TestABadSpecLeavesNothing(t *testing.T) {
 			"the guest needs":     {Mounts: mount(model.Mount{Path: "/proc/x"})},
 			"two things":          {Workspace: "work", Mounts: mount(model.Mount{Path: "/workspace"})},
 			"needs a profile too": {Mounts: mount(model.Mount{Path: "/data", Endpoint: f.Bucket.Address()})},
+			"takes no profile":    {Mounts: mount(model.Mount{Path: "/data", Anonymous: true, Profile: "p"})},
+			"one short word":      {Mounts: mount(model.Mount{Path: "/data", Region: "a.test/"})},
 			"has no user":         {User: "stranger"}, // which only the guest can tell
 		} {
 			wantError(f, errorOf(tryCreate(a, spec)), errcode.Invalid, message)

@@ -111,6 +111,9 @@ for group; do
 		elif ! have_minio_client && ! conda_install minio-client mc; then
 			in_ci && die "CI needs mc"
 		fi
+		if ! have weed && ! conda_install seaweedfs weed; then
+			in_ci && die "CI needs SeaweedFS"
+		fi
 		;;
 	bench)
 		apt_install "${demo_packages[@]}" git zstd fio s3fs sqlite3

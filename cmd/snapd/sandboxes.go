@@ -114,7 +114,7 @@ func parseMounts(texts []string) (mounts []client.Mount, _ error) {
 	return mounts, nil
 }
 
-const mountSyntax = "s3://BUCKET/PREFIX:/PATH[:ro,endpoint=URL,profile=NAME]"
+const mountSyntax = "s3://BUCKET/PREFIX:/PATH[:ro,endpoint=URL,profile=NAME,region=NAME,anonymous]"
 
 // parseMount parses a --mount. Its errors do not quote the text, which may contain a key.
 func parseMount(text string) (m client.Mount, err error) {
@@ -134,8 +134,12 @@ func parseMount(text string) (m client.Mount, err error) {
 			m.Endpoint = value
 		case name == "profile" && value != "":
 			m.Profile = value
+		case name == "region" && value != "":
+			m.Region = value
+		case name == "anonymous" && value == "":
+			m.Anonymous = true
 		default:
-			return m, cli.Usagef("the options of --mount are ro, rw, endpoint=URL and profile=NAME")
+			return m, cli.Usagef("the options of --mount are ro, rw, endpoint=URL, profile=NAME, region=NAME and anonymous")
 		}
 	}
 	return m, nil

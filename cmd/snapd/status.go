@@ -84,7 +84,8 @@ func (d details) hardware(memoryMiB, cpus int, diskBytes int64) {
 func (d details) mounts(mounts []client.Mount) {
 	for _, m := range mounts {
 		d.line("mount", commaList(m.Source+" at "+m.Path, when(m.ReadOnly, "read-only"),
-			when(m.Endpoint != "", "endpoint "+m.Endpoint), when(m.Profile != "", "profile "+m.Profile)))
+			when(m.Endpoint != "", "endpoint "+m.Endpoint), when(m.Profile != "", "profile "+m.Profile),
+			when(m.Region != "", "region "+m.Region), when(m.Anonymous, "anonymous")))
 	}
 }
 

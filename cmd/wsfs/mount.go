@@ -93,6 +93,7 @@ func mountCommand() *cobra.Command {
 	cli.DurationVar(flags, &r.gc.every, "gc-every", snapshot.DefaultGCEvery, "collect the namespace's garbage if nobody has for this long; 0 never does")
 	cli.DurationVar(flags, &r.gc.grace, "gc-grace", snapshot.DefaultGrace, "how long garbage waits before it is removed")
 	flags.StringVar(&r.bucket.Profile, "profile", "", "for a bucket: the AWS profile with its keys ($AWS_PROFILE)")
+	flags.BoolVar(&r.bucket.Anonymous, "anonymous", false, "for a public bucket: send no keys")
 	cli.DurationVar(flags, &r.bucket.Refresh, "refresh", bucketfs.DefaultRefresh, "for a bucket: how soon the changes of others show")
 	r.bucket.SpoolSize = bucketfs.DefaultSpoolLimit
 	flags.Var((*cli.PositiveSize)(&r.bucket.SpoolSize), "spool-size", "for a bucket: local disk for the files being written")
@@ -110,6 +111,8 @@ func (r *mountRequest) applyFlags(cmd *cobra.Command) error {
 		return cli.Usagef("--lease must be at least 1s, and --sync-timeout and --refresh above zero")
 	case r.gc.every < 0 || r.gc.grace < 0:
 		return cli.Usagef("--gc-every and --gc-grace cannot be negative")
+	case r.bucket.Anonymous && r.bucket.Profile != "":
+		return cli.Usagef("--anonymous sends no keys, so it takes no --profile")
 	}
 	r.opts.FsyncLocal, r.opts.Owner = r.fsync == "local", r.owner.Value
 	r.bucket.ReadOnly, r.bucket.Owner, r.bucket.SyncTimeout = r.opts.ReadOnly, r.opts.Owner, r.opts.SyncTimeout
@@ -189,7 +192,7 @@ func (r *mountRequest) runServer(ctx context.Context, cfg volume.Config, success
 
 // checkFlagsFit refuses the flags that are for the other kind of mount.
 func checkFlagsFit(cmd *cobra.Command, isBucket bool) error {
-	others, kind := []string{"profile", "refresh", "spool-size"}, "a bucket mount, s3://BUCKET/PREFIX"
+	others, kind := []string{"profile", "anonymous", "refresh", "spool-size"}, "a bucket mount, s3://BUCKET/PREFIX"
 	if isBucket {
 		others, kind = []string{"fsync", "quota", "wait", "take-over", "lease", "gc-every", "gc-grace"}, "a workspace"
 	}
@@ -226,7 +229,7 @@ func serveWorkspace(ctx context.Context, cfg volume.Config, spec, dir string, op
 func serveBucket(ctx context.Context, cfg volume.Config, url, dir string, opts fs.BucketOptions, ready func(mounted) error) error {
 	tuneRuntime()
 	opts.Endpoint, opts.Store, opts.StateDir, opts.Log = cfg.Store.Endpoint, cfg.Store.URL, cfg.StateDir, cfg.Log
-	opts.SSE = cfg.Store.SSE
+	opts.Region, opts.SSE = cfg.Store.Region, cfg.Store.SSE
 	m, err := fs.MountBucket(ctx, url, dir, opts)
 	if err != nil {
 		return err

@@ -29,6 +29,7 @@ func (f *StoreFlags) Register(flags *pflag.FlagSet) {
 	flags.StringVar(&f.cfg.Namespace, "namespace", "", "namespace within the store ($WSFS_NAMESPACE; default \"default\")")
 	flags.StringVar(&f.cfg.StateDir, "state-dir", "", "directory for journals, cache and sockets ($WSFS_STATE_DIR; default $XDG_STATE_HOME/wsfs)")
 	flags.StringVar(&f.cfg.Store.Endpoint, "endpoint", "", "URL of the S3 server ($AWS_ENDPOINT_URL)")
+	flags.StringVar(&f.cfg.Store.Region, "region", "", "the bucket's region, if the server does not name it ($AWS_REGION)")
 	flags.StringVar(&f.cfg.Store.SSE, "sse", "", "have the S3 server encrypt what is written: s3, kms or kms:KEY-ID ($WSFS_SSE)")
 	flags.Var((*PositiveSize)(&f.cfg.CacheSize), "cache-size", "local disk for the cache and a journal ($WSFS_CACHE_SIZE; default 10G)")
 	registerLogFlags(flags)
@@ -45,7 +46,7 @@ func (f *StoreFlags) Config() (volume.Config, error) {
 	cfg.Namespace = cmp.Or(cfg.Namespace, os.Getenv("WSFS_NAMESPACE"))
 	cfg.StateDir = cmp.Or(cfg.StateDir, os.Getenv("WSFS_STATE_DIR"))
 	cfg.Store.SSE = cmp.Or(cfg.Store.SSE, os.Getenv("WSFS_SSE"))
-	if err := objstore.CheckSSE(cfg.Store.SSE); err != nil {
+	if err := cmp.Or(objstore.CheckSSE(cfg.Store.SSE), objstore.CheckRegion(cfg.Store.Region)); err != nil {
 		return cfg, Usagef("%w", err)
 	}
 	if text := os.Getenv("WSFS_CACHE_SIZE"); cfg.CacheSize == 0 && text != "" {

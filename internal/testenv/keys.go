@@ -16,11 +16,17 @@ func (e *Env) Allowing(t testing.TB, actions ...string) *Env {
 	policy, err := json.Marshal(map[string]any{"Version": "2012-10-17", "Statement": []any{map[string]any{
 		"Effect": "Allow", "Action": actions, "Resource": []string{"arn:aws:s3:::" + e.Bucket, "arn:aws:s3:::" + e.Bucket + "/*"},
 	}}})
-	file := filepath.Join(t.TempDir(), "policy.json")
-	if err == nil {
-		err = os.WriteFile(file, policy, 0o600)
-	}
 	if err != nil {
+		t.Fatal(err)
+	}
+	return e.Under(t, policy)
+}
+
+// Under returns the same bucket, reached with new keys that have an IAM policy.
+func (e *Env) Under(t testing.TB, policy []byte) *Env {
+	t.Helper()
+	file := filepath.Join(t.TempDir(), "policy.json")
+	if err := os.WriteFile(file, policy, 0o600); err != nil {
 		t.Fatal(err)
 	}
 	limited := *e

@@ -27,15 +27,16 @@ const (
 // ErrNoMinIO reports that there is no minio to start.
 var ErrNoMinIO = errors.New("no minio on PATH or in .tools/bin (make test installs it, given micromamba or conda)")
 
-var errExited = errors.New("minio exited")
+var errExited = errors.New("the server exited")
 
-// Server is a MinIO on loopback with random keys. It dies with this process.
+// Server is a MinIO or a SeaweedFS on loopback with random keys. It dies with this process.
 type Server struct {
 	Endpoint string // http://127.0.0.1:PORT
 	Keys     objstore.Keys
 
 	client  *objstore.Client
 	dir     *scratch
+	strays  []string // files that it makes outside dir
 	process *os.Process
 	exited  chan struct{}
 	buckets atomic.Int64
@@ -55,35 +56,63 @@ func startMinIO(parent string, vars ...string) (*Server, error) {
 	if err != nil {
 		return nil, ErrNoMinIO
 	}
+	return startServer(parent, 1, func(s *Server, ports []int) (*exec.Cmd, error) {
+		cmd := exec.Command(binary, "server", "--quiet", "--address", loopback(ports[0]), filepath.Join(s.dir.path, "data"))
+		cmd.Env = append([]string{
+			"MINIO_ROOT_USER=" + s.Keys.AccessKey,
+			"MINIO_ROOT_PASSWORD=" + s.Keys.SecretKey,
+			"MINIO_UPDATE=off",
+			"MINIO_BROWSER=off",
+			"MINIO_CI_CD=on", // no gigabytes of buffers reserved at the start
+		}, vars...)
+		return cmd, nil
+	})
+}
+
+func loopback(port int) string { return fmt.Sprint("127.0.0.1:", port) }
+
+// serverCommand prepares a server that serves S3 on the first of the ports.
+type serverCommand func(s *Server, ports []int) (*exec.Cmd, error)
+
+func startServer(parent string, ports int, command serverCommand) (*Server, error) {
 	dir, err := newScratchIn(parent)
 	if err != nil {
 		return nil, err
 	}
 	s := &Server{Keys: objstore.Keys{AccessKey: rand.Text()[:20], SecretKey: rand.Text()}, dir: dir}
-	// Someone else can take the port between our choosing it and MinIO's start.
+	// Someone else can take the port between our choosing it and the server's start.
 	for range 3 {
-		if err = s.start(binary, vars); !errors.Is(err, errExited) {
+		if err = s.start(ports, command); !errors.Is(err, errExited) {
 			break
 		}
 	}
 	if err != nil {
 		log, _ := os.ReadFile(s.logPath())
-		return nil, errors.Join(fmt.Errorf("start %s: %w\n%s", binary, err, log), s.Close())
+		return nil, errors.Join(fmt.Errorf("start an S3 server: %w\n%s", err, log), s.Close())
 	}
 	return s, nil
 }
 
 func (s *Server) logPath() string { return filepath.Join(s.dir.path, "log") }
 
-func (s *Server) start(binary string, vars []string) error {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
+func unusedPorts(n int) (ports []int, err error) {
+	for range n {
+		listener, err := net.Listen("tcp", loopback(0))
+		if err != nil {
+			return nil, err
+		}
+		defer listener.Close()
+		ports = append(ports, listener.Addr().(*net.TCPAddr).Port)
+	}
+	return ports, nil
+}
+
+func (s *Server) start(portCount int, command serverCommand) error {
+	ports, err := unusedPorts(portCount)
 	if err != nil {
 		return err
 	}
-	address := listener.Addr().String()
-	if err := listener.Close(); err != nil {
-		return err
-	}
+	address := loopback(ports[0])
 	s.Endpoint = "http://" + address
 	if s.client, err = objstore.NewClient(objstore.Config{Endpoint: s.Endpoint, Region: region, Keys: s.Keys}); err != nil {
 		return err
@@ -94,16 +123,11 @@ func (s *Server) start(binary string, vars []string) error {
 	}
 	defer log.Close()
 
-	cmd := exec.Command(binary, "server", "--quiet", "--address", address, filepath.Join(s.dir.path, "data"))
-	cmd.Env = []string{
-		"HOME=" + s.dir.path,
-		"MINIO_ROOT_USER=" + s.Keys.AccessKey,
-		"MINIO_ROOT_PASSWORD=" + s.Keys.SecretKey,
-		"MINIO_UPDATE=off",
-		"MINIO_BROWSER=off",
-		"MINIO_CI_CD=on", // no gigabytes of buffers reserved at the start
+	cmd, err := command(s, ports)
+	if err != nil {
+		return err
 	}
-	cmd.Env = append(cmd.Env, vars...)
+	cmd.Env = append(cmd.Env, "HOME="+s.dir.path)
 	cmd.Stdout, cmd.Stderr = log, log
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 
@@ -167,6 +191,9 @@ func (s *Server) Close() error {
 			return err
 		}
 		<-s.exited
+	}
+	for _, path := range s.strays {
+		_ = os.Remove(path) // it may not have got that far
 	}
 	return s.dir.remove()
 }

@@ -38,11 +38,13 @@ const (
 // Mount shows the objects under a prefix as files in a guest. The keys to the bucket
 // stay on the host.
 type Mount struct {
-	Source   string // s3://BUCKET/PREFIX
-	Path     string // an absolute path in the guest
-	ReadOnly bool
-	Endpoint string // the store's by default; another one needs a Profile
-	Profile  string // a credential profile on the host
+	Source    string // s3://BUCKET/PREFIX
+	Path      string // an absolute path in the guest
+	ReadOnly  bool
+	Endpoint  string // the store's by default; another one needs a Profile or Anonymous
+	Profile   string // a credential profile on the host
+	Region    string // the bucket's, if its server does not name it
+	Anonymous bool   // send no keys, for a public bucket
 }
 
 // Lifetime says when a sandbox pauses, ends or is saved by itself. Zero means never.

@@ -90,7 +90,7 @@ image_aliases: {py: "python:3.12", other: "evil.example/x"}
 namespaces:
   a:
     images: ["python:*", "registry.example/team/**"]
-    buckets: [{url: "s3://data/in", read_only: true}, {url: "s3://out", profile: p}]`))
+    buckets: [{url: "s3://data/in", read_only: true}, {url: "s3://out", profile: p}, {url: "s3://public", endpoint: e, anonymous: true}, {url: "s3://open", anonymous: true}]`))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -107,6 +107,8 @@ namespaces:
 		{URL: "s3://data/in/", ReadOnly: true}: true, {URL: "s3://data/in/a", ReadOnly: true}: true, {URL: "s3://out/x", Profile: "p"}: true,
 		{URL: "s3://data/in"}: false, {URL: "s3://data/inner", ReadOnly: true}: false, {URL: "s3://data", ReadOnly: true}: false,
 		{URL: "s3://data/in/../x", ReadOnly: true}: false, {URL: "s3://out/x"}: false, {URL: "s3://out", Profile: "p", Endpoint: "e"}: false,
+		{URL: "s3://public", Endpoint: "e", Anonymous: true}: true, {URL: "s3://out", Anonymous: true}: true, {URL: "s3://open"}: false,
+		{URL: "s3://open", Endpoint: "e", Anonymous: true}: false, {URL: "s3://other", Anonymous: true}: false,
 	} {
 		if err := n.MayUse(want); (err == nil) != allowed {
 			t.Errorf("%+v: %v", want, err)

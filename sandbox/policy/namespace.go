@@ -47,6 +47,8 @@ type Bucket struct {
 	// These are for mounts only.
 	Endpoint string `yaml:"endpoint"`
 	Profile  string `yaml:"profile"`
+	// Anonymous grants no keys. A bucket that may be used with keys may be mounted without them too.
+	Anonymous bool `yaml:"anonymous"`
 }
 
 // Defaults apply to the settings that a caller omits. An empty list does not count as omitted.
@@ -96,8 +98,11 @@ func (n *Namespace) check() (setting string, err error) {
 		if strings.Contains(b.URL, "*") {
 			return at("buckets", i), errors.New("a URL takes no wildcard: it allows all that lies beneath it")
 		}
-		if b.Endpoint != "" && b.Profile == "" {
-			return at("buckets", i), errors.New("an endpoint needs a profile")
+		if b.Anonymous && b.Profile != "" {
+			return at("buckets", i), errors.New("an anonymous bucket takes no profile")
+		}
+		if b.Endpoint != "" && b.Profile == "" && !b.Anonymous {
+			return at("buckets", i), errors.New("an endpoint needs a profile, or anonymous")
 		}
 	}
 	for i, pattern := range n.Images {
@@ -207,7 +212,8 @@ func (n *Namespace) MayUse(want Bucket) error {
 	readable := false
 	for _, b := range n.Buckets {
 		allowed, prefix, _ := objstore.ParseS3URL(b.URL) // check has validated it
-		if allowed == bucket && (prefix == "" || strings.HasPrefix(key+"/", prefix+"/")) && b.Endpoint == want.Endpoint && b.Profile == want.Profile {
+		login := want.Anonymous || !b.Anonymous && b.Profile == want.Profile
+		if allowed == bucket && (prefix == "" || strings.HasPrefix(key+"/", prefix+"/")) && b.Endpoint == want.Endpoint && login {
 			readable = true
 			if want.ReadOnly || !b.ReadOnly {
 				return nil
@@ -217,7 +223,7 @@ func (n *Namespace) MayUse(want Bucket) error {
 	if readable {
 		return n.deny("buckets", "this namespace may only read %q", want.URL)
 	}
-	return n.deny("buckets", "this namespace may not use %q with that endpoint and profile", want.URL)
+	return n.deny("buckets", "this namespace may not use %q with that endpoint and login", want.URL)
 }
 
 // Fits returns an error if a sandbox exceeds a cap.

@@ -196,8 +196,8 @@ func (n *node) storeJournal(ctx context.Context, v *staged) error {
 func (n *node) wsfs(ctx context.Context, args ...string) error {
 	cfg := n.store.Config()
 	cmd := exec.CommandContext(ctx, n.program, append(args, "--json",
-		"--store="+cfg.Store.URL, "--endpoint="+cfg.Store.Endpoint, "--sse="+cfg.Store.SSE, "--namespace="+cfg.Namespace,
-		"--state-dir="+cfg.StateDir, "--cache-size="+strconv.FormatInt(cfg.CacheSize, 10))...)
+		"--store="+cfg.Store.URL, "--endpoint="+cfg.Store.Endpoint, "--region="+cfg.Store.Region, "--sse="+cfg.Store.SSE,
+		"--namespace="+cfg.Namespace, "--state-dir="+cfg.StateDir, "--cache-size="+strconv.FormatInt(cfg.CacheSize, 10))...)
 	var stderr bytes.Buffer
 	cmd.Stderr, cmd.WaitDelay = &stderr, stopLimit
 	cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) }

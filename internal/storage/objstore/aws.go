@@ -1,8 +1,10 @@
 package objstore
 
 import (
+	"bytes"
 	"cmp"
 	"context"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io"
@@ -33,7 +35,8 @@ type settings struct {
 	env      config.EnvConfig
 	profile  config.SharedConfig
 	provider aws.CredentialsProvider
-	unread   error // why a shared file was left out
+	texts    [2][sha256.Size]byte // digests of the shared files
+	unread   error                // why a shared file was left out
 }
 
 func (c Config) profile() string {
@@ -71,16 +74,19 @@ func (s *settings) load(c Config) error {
 		cmp.Or(os.Getenv("AWS_SHARED_CREDENTIALS_FILE"), config.DefaultSharedCredentialsFilename()),
 	} {
 		copies[i] = []string{os.DevNull}
-		file, err := copyForSDK(path)
-		switch {
-		case err == nil:
-			defer file.Close()
-			copies[i] = []string{fmt.Sprint("/proc/self/fd/", file.Fd())}
-		case errors.Is(err, ErrConfig):
-			return err
-		case !errors.Is(err, fs.ErrNotExist):
+		text, err := readAWSFile(path)
+		if err != nil && !errors.Is(err, fs.ErrNotExist) {
 			s.unread = err // the keys may be elsewhere
 		}
+		if len(text) == 0 {
+			continue
+		}
+		file, err := inMemory(text)
+		if err != nil {
+			return fmt.Errorf("%w: copy %s: %w", ErrConfig, path, err)
+		}
+		defer file.Close()
+		copies[i], s.texts[i] = []string{fmt.Sprint("/proc/self/fd/", file.Fd())}, sha256.Sum256(text)
 	}
 	sdk, err := config.LoadDefaultConfig(context.Background(),
 		config.WithSharedConfigFiles(copies[0]), config.WithSharedCredentialsFiles(copies[1]), config.WithSharedConfigProfile(c.Profile),
@@ -106,29 +112,35 @@ func (s *settings) load(c Config) error {
 
 var helperSetting = regexp.MustCompile(`(?im)^([ \t]*credential_process[ \t]*[=:][ \t]*)(\S)`)
 
-// copyForSDK returns a shared file's copy in memory, with two changes. It has no byte order
-// mark, for which the SDK would skip the first profile. And its helpers get neither our
-// standard input, which may be an archive, nor our standard error, which may be a log. That
+// readAWSFile returns a shared file's text for the SDK. It has no byte order mark, for which the
+// SDK would skip the first profile, and only line feeds end its lines. Its helpers get neither
+// our standard input, which may be an archive, nor our standard error, which may be a log. That
 // also keeps the SDK from taking the quotes off a helper's path.
-func copyForSDK(path string) (*os.File, error) {
-	original, err := os.Open(path)
+func readAWSFile(path string) ([]byte, error) {
+	file, err := os.Open(path)
 	if err != nil {
 		return nil, err
 	}
-	defer original.Close()
-	text, err := io.ReadAll(io.LimitReader(transform.NewReader(original, unicode.BOMOverride(transform.Nop)), maxAWSFile+1))
+	defer file.Close()
+	text, err := io.ReadAll(io.LimitReader(transform.NewReader(file, unicode.BOMOverride(transform.Nop)), maxAWSFile+1))
 	if err != nil {
 		return nil, err
 	} else if len(text) > maxAWSFile {
-		return nil, &Error{ErrConfig, path + " is too large for an AWS file", "correct AWS_CONFIG_FILE or AWS_SHARED_CREDENTIALS_FILE"}
+		return nil, fmt.Errorf("%s is too large for an AWS file", path)
 	}
+	text = bytes.ReplaceAll(text, []byte("\r"), []byte("\n"))
+	return helperSetting.ReplaceAll(text, []byte("${1}exec </dev/null 2>/dev/null; ${2}")), nil
+}
+
+// inMemory returns a file that leaves no key on any disk.
+func inMemory(text []byte) (*os.File, error) {
 	fd, err := unix.MemfdCreate("aws", unix.MFD_CLOEXEC)
 	if err != nil {
-		return nil, fmt.Errorf("%w: copy %s: %w", ErrConfig, path, err)
+		return nil, err
 	}
-	file := os.NewFile(uintptr(fd), path)
-	if _, err := file.Write(helperSetting.ReplaceAll(text, []byte("${1}exec </dev/null 2>/dev/null; ${2}"))); err != nil {
-		return nil, fmt.Errorf("%w: copy %s: %w", ErrConfig, path, errors.Join(err, file.Close()))
+	file := os.NewFile(uintptr(fd), "aws")
+	if _, err := file.Write(text); err != nil {
+		return nil, errors.Join(err, file.Close())
 	}
 	return file, nil
 }

@@ -3,7 +3,6 @@ package objstore
 import (
 	"context"
 	"crypto/sha256"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -54,11 +53,7 @@ func (c Config) login(s settings) (*login, error) {
 		l.keys = keysOf(found)
 		return l, l.keys.check(l.source)
 	}
-	inputs, err := json.Marshal([]any{c.Profile, s.endpoint.String(), s.profile, os.Environ()})
-	if err != nil {
-		return nil, fmt.Errorf("%w: %w", ErrConfig, err)
-	}
-	digest := sha256.Sum256(inputs)
+	digest := sha256.Sum256(fmt.Appendf(nil, "%q %q %x %q", c.Profile, s.endpoint, s.texts, os.Environ()))
 	if shared, ok := sharedLogins.Get(digest); ok {
 		return shared, nil
 	}

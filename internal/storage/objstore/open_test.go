@@ -185,7 +185,9 @@ func TestDiagnoseLeavesNothing(t *testing.T) {
 			wantHealthy(t, env.Config, "conditional writes")
 			wantEmptyBucket(t, env)
 			for left := range env.Client.ListIncompleteUploads(t.Context(), env.Bucket, "", true) {
-				t.Errorf("left %+v", left)
+				if strings.Contains(left.Key, "probe") { // MinIO lists those of all buckets
+					t.Errorf("left %+v", left)
+				}
 			}
 		} else {
 			wantHealthy(t, env.Config, "directory")

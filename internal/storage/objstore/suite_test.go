@@ -22,6 +22,19 @@ func TestMain(m *testing.M) {
 	testenv.Main(m)
 }
 
+// suite is the contract of Store.
+var suite = map[string]func(*testing.T, objstore.Store){
+	"round trip":        testRoundTrip,
+	"ranges":            testRanges,
+	"conditions":        testConditions,
+	"one winner":        testOneWinner,
+	"list":              testList,
+	"delete":            testDelete,
+	"emptied directory": testEmptiedDirectory,
+	"bad keys":          testBadKeys,
+	"cancelled":         testCancelled,
+}
+
 // TestSuite holds every implementation and wrapper to the contract of Store.
 func TestSuite(t *testing.T) {
 	stores := map[string]func(*testing.T) objstore.Store{
@@ -30,18 +43,8 @@ func TestSuite(t *testing.T) {
 		"memory": func(*testing.T) objstore.Store { return testenv.NewMemory() },
 		"hooked": func(*testing.T) objstore.Store { return testenv.WithHooks(testenv.NewMemory()) },
 	}
-	cases := map[string]func(*testing.T, objstore.Store){
-		"round trip": testRoundTrip,
-		"ranges":     testRanges,
-		"conditions": testConditions,
-		"one winner": testOneWinner,
-		"list":       testList,
-		"delete":     testDelete,
-		"bad keys":   testBadKeys,
-		"cancelled":  testCancelled,
-	}
 	for kind, open := range stores {
-		for name, test := range cases {
+		for name, test := range suite {
 			t.Run(kind+"/"+name, func(t *testing.T) { test(t, open(t)) })
 		}
 	}
@@ -208,6 +211,11 @@ func testDelete(t *testing.T, s objstore.Store) {
 	must(t, s.Delete(t.Context(), "d/e/f"))
 	must(t, s.Delete(t.Context(), "d/e/f"))
 	wantKeys(t, s, "d")
+}
+
+func testEmptiedDirectory(t *testing.T, s objstore.Store) {
+	put(t, s, "d/e/f", "x")
+	must(t, s.Delete(t.Context(), "d/e/f"))
 	_, err := s.Put(t.Context(), "d/e", nil, objstore.Condition{Absent: true})
 	must(t, err)
 }

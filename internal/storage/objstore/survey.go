@@ -60,6 +60,9 @@ func (s *s3Store) survey(ctx context.Context, b Backoff) (lacks []string) {
 	} else {
 		enforced("conditions on multipart uploads", "a large file can replace an object that was just written", retry(ctx, func() error {
 			_, err := s.client.CompleteMultipartUpload(ctx, s.bucket, key, u.ID, []minio.CompletePart{part}, Condition{Absent: true}.Apply(minio.PutObjectOptions{}))
+			if minio.ToErrorResponse(err).Code == "ConditionalRequestConflict" { // which no retry ends
+				return minio.ErrorResponse{Code: minio.PreconditionFailed}
+			}
 			return err
 		}))
 	}

@@ -34,7 +34,7 @@ func repeatVoid(upload func() error) error {
 }
 
 // Multipart is a multipart upload under way. One goroutine adds the parts in order, and
-// then calls Complete. Unless that succeeds, it calls Abort.
+// then calls complete. Unless that succeeds, it calls abort.
 //
 // Each part is sent in the background, and the caller bounds how many are under way.
 type Multipart struct {
@@ -45,10 +45,10 @@ type Multipart struct {
 	endNote func(gone bool)
 	senders sync.WaitGroup
 	added   int
-	sources []objstore.Info // of the copies whose condition the server was not given
 
-	mu    sync.Mutex // guards parts
-	parts []minio.CompletePart
+	mu        sync.Mutex // guards the fields below
+	parts     []minio.CompletePart
+	unguarded map[objstore.Info]struct{} // the versions that were copied without a condition
 }
 
 // InParts makes the object by a multipart upload, to which add adds all the parts. It calls
@@ -61,8 +61,8 @@ func (w *Write) InParts(ctx context.Context, abortTimeout time.Duration, add fun
 			return err
 		}
 		add(m)
-		if etag, err = m.Complete(); err != nil {
-			_ = m.Abort(abortTimeout) // parts that stay only take space
+		if etag, err = m.complete(); err != nil {
+			_ = m.abort(abortTimeout) // parts that stay only take space
 		}
 		return err
 	})
@@ -72,7 +72,7 @@ func (w *Write) InParts(ctx context.Context, abortTimeout time.Duration, add fun
 // startMultipart begins a multipart upload, which lasts no longer than ctx. With noCopies,
 // CopyPart must not be called.
 func (w *Write) startMultipart(ctx context.Context, noCopies bool) (*Multipart, error) {
-	m := &Multipart{w: w}
+	m := &Multipart{w: w, unguarded: map[objstore.Info]struct{}{}}
 	if w.Notes != nil {
 		w.Notes.SweepLocal(ctx)
 	}
@@ -108,26 +108,49 @@ func (m *Multipart) CopyPart(source objstore.Info, offset, length int64, done fu
 	if length == source.Size {
 		length = -1 // S3 refuses a range of a small object
 	}
-	w, condition := m.w, map[string]string{"X-Amz-Copy-Source-If-Match": `"` + source.ETag + `"`}
-	if w.Client.LikeR2() {
-		condition = nil
-		if !slices.Contains(m.sources, source) {
-			m.sources = append(m.sources, source)
+	w := m.w
+	m.add(done, func(number int) (minio.CompletePart, error) {
+		var part minio.CompletePart
+		send := func(condition map[string]string) error {
+			return w.Retry(m.ctx, func(ctx context.Context) (err error) {
+				part, err = w.Client.CopyObjectPart(ctx, w.Bucket, source.Key, w.Bucket, w.Key, m.upload.ID, number, offset, length, condition)
+				if err == nil && part.ETag == "" {
+					err = errors.New("a copy failed after its status was sent")
+				}
+				return err
+			})
 		}
-	}
-	m.add(done, func(number int) (part minio.CompletePart, err error) {
-		err = w.Retry(m.ctx, func(ctx context.Context) (err error) {
-			part, err = w.Client.CopyObjectPart(ctx, w.Bucket, source.Key, w.Bucket, w.Key, m.upload.ID, number, offset, length, condition)
-			if err == nil && part.ETag == "" {
-				err = errors.New("a copy failed after its status was sent")
+		// R2 has no such condition, and SeaweedFS refuses one that holds if the source has large parts.
+		err := objstore.ErrConflict
+		if !w.Client.LikeR2() {
+			err = send(map[string]string{"X-Amz-Copy-Source-If-Match": `"` + source.ETag + `"`})
+		}
+		if errors.Is(err, objstore.ErrConflict) {
+			if err = m.checkSource(source); err == nil {
+				m.mu.Lock()
+				m.unguarded[source] = struct{}{}
+				m.mu.Unlock()
+				err = send(nil)
 			}
-			return err
-		})
-		if errors.Is(err, objstore.ErrConflict) || errors.Is(err, objstore.ErrNotFound) {
+		}
+		if errors.Is(err, objstore.ErrNotFound) {
 			err = ErrChanged
 		}
 		return minio.CompletePart{PartNumber: number, ETag: part.ETag}, err
 	})
+}
+
+// checkSource returns ErrChanged unless an object still has its version.
+func (m *Multipart) checkSource(source objstore.Info) error {
+	var now minio.ObjectInfo
+	err := m.w.Retry(m.ctx, func(ctx context.Context) (err error) {
+		now, err = m.w.Client.StatObject(ctx, m.w.Bucket, source.Key, minio.StatObjectOptions{})
+		return err
+	})
+	if errors.Is(err, objstore.ErrNotFound) || err == nil && now.ETag != source.ETag {
+		return ErrChanged
+	}
+	return err
 }
 
 // add runs send for the next part in the background.
@@ -148,15 +171,17 @@ func (m *Multipart) add(done func(error), send func(number int) (minio.CompleteP
 	})
 }
 
-// Complete waits for the parts, makes the object, and returns its ETag.
-func (m *Multipart) Complete() (etag string, err error) {
+// complete waits for the parts, makes the object, and returns its ETag.
+func (m *Multipart) complete() (etag string, err error) {
 	defer m.fail(errFinished)
 	m.senders.Wait()
 	if err := context.Cause(m.ctx); err != nil {
 		return "", err
 	}
-	if err := m.checkSources(); err != nil {
-		return "", err
+	for source := range m.unguarded {
+		if err := m.checkSource(source); err != nil {
+			return "", err
+		}
 	}
 	slices.SortFunc(m.parts, func(a, b minio.CompletePart) int { return a.PartNumber - b.PartNumber })
 	w, void, completed := m.w, false, false
@@ -178,27 +203,9 @@ func (m *Multipart) Complete() (etag string, err error) {
 	return etag, err
 }
 
-// checkSources returns ErrChanged unless each object that was copied without a condition
-// still has its version.
-func (m *Multipart) checkSources() error {
-	for _, source := range m.sources {
-		var now minio.ObjectInfo
-		err := m.w.Retry(m.ctx, func(ctx context.Context) (err error) {
-			now, err = m.w.Client.StatObject(ctx, m.w.Bucket, source.Key, minio.StatObjectOptions{})
-			return err
-		})
-		if errors.Is(err, objstore.ErrNotFound) || err == nil && now.ETag != source.ETag {
-			return ErrChanged
-		} else if err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// Abort stops the senders, and removes the parts from the bucket. It tries for at most
+// abort stops the senders, and removes the parts from the bucket. It tries for at most
 // timeout, even if the upload's context has ended.
-func (m *Multipart) Abort(timeout time.Duration) (err error) {
+func (m *Multipart) abort(timeout time.Duration) (err error) {
 	defer func() { m.endNote(err == nil) }()
 	m.fail(errFinished)
 	m.senders.Wait()

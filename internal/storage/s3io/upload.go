@@ -191,7 +191,7 @@ func (u *upload) commit() (err error) {
 	if err := u.sendPart(); err != nil {
 		return err
 	}
-	u.etag, err = u.multipart.Complete()
+	u.etag, err = u.multipart.complete()
 	return err
 }
 
@@ -204,7 +204,7 @@ func (u *upload) Abort() error {
 	if u.multipart == nil {
 		return nil
 	}
-	if err := u.multipart.Abort(abortTimeout); err != nil {
+	if err := u.multipart.abort(abortTimeout); err != nil {
 		return fmt.Errorf("the parts of the unfinished upload to %s remain in the bucket: %w", u.name, err)
 	}
 	return nil

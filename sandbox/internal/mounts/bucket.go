@@ -30,7 +30,9 @@ type bucketMount struct {
 // bucketConfig gives a mount the daemon's own endpoint and keys, unless it
 // names others.
 func (p *Provider) bucketConfig(mt record.Mount) objstore.Config {
-	return p.volumes.Config().Store.Beside(mt.Source, mt.Endpoint, mt.Profile)
+	cfg := p.volumes.Config().Store.Beside(mt.Source, mt.Endpoint, mt.Profile)
+	cfg.Region, cfg.Anonymous = cmp.Or(mt.Region, cfg.Region), mt.Anonymous
+	return cfg
 }
 
 func (p *Provider) bucketOptions(r record.Record, index int, dir string) bucketfs.Options {
@@ -59,6 +61,9 @@ func (p *Provider) CheckBuckets(ctx context.Context, r record.Record, strict boo
 		// The endpoints are not compared, since one server has many names.
 		if s3io.InsideStore(mt.Source, own) || s3io.InsideStore(own.URL, objstore.Config{URL: mt.Source}) {
 			return errcode.Errorf(errcode.Forbidden, "%q holds the store, or lies inside it; mount a prefix beside it", mt.Source)
+		}
+		if own.LendsLogin(p.bucketConfig(mt)) {
+			return errcode.Errorf(errcode.Forbidden, "the mount at %q names the daemon's own profile, whose keys go only to its own endpoint", mt.Path)
 		}
 		if err := bucketfs.Check(ctx, p.bucketConfig(mt)); err != nil && strict {
 			return fmt.Errorf("the mount at %s: %w", mt.Path, err)

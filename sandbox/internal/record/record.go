@@ -158,11 +158,13 @@ type Image struct {
 
 // Mount is a bucket mount.
 type Mount struct {
-	Source   string `json:"source"`
-	Path     string `json:"path"`
-	ReadOnly bool   `json:"read_only,omitempty"`
-	Endpoint string `json:"endpoint,omitempty"`
-	Profile  string `json:"profile,omitempty"`
+	Source    string `json:"source"`
+	Path      string `json:"path"`
+	ReadOnly  bool   `json:"read_only,omitempty"`
+	Endpoint  string `json:"endpoint,omitempty"`
+	Profile   string `json:"profile,omitempty"`
+	Region    string `json:"region,omitempty"`
+	Anonymous bool   `json:"anonymous,omitempty"`
 }
 
 // Account is the sandbox's user, as its guest numbers it.

@@ -163,6 +163,9 @@ func (r *Record) setMounts(given []model.Mount) error {
 		if _, _, err := objstore.ParseS3URL(m.Source); err != nil {
 			return err
 		}
+		if err := objstore.CheckRegion(m.Region); err != nil {
+			return err
+		}
 		var err error
 		if m.Path, err = mountPoint(m.Path); err != nil {
 			return err
@@ -170,7 +173,9 @@ func (r *Record) setMounts(given []model.Mount) error {
 		switch {
 		case taken[m.Path]:
 			return errcode.Errorf(errcode.Invalid, "two things are to be mounted at %q; choose another path for one", m.Path)
-		case m.Endpoint != "" && m.Profile == "":
+		case m.Anonymous && m.Profile != "":
+			return errcode.Errorf(errcode.Invalid, "the mount at %q is anonymous, so it takes no profile", m.Path)
+		case m.Endpoint != "" && m.Profile == "" && !m.Anonymous:
 			return errcode.Errorf(errcode.Invalid, "the mount at %q names an endpoint, so it needs a profile too: the daemon's own keys go only to its own", m.Path)
 		case strings.Contains(m.Endpoint, "@") || len(m.Endpoint)+len(m.Profile) > maxPath:
 			return errcode.Errorf(errcode.Invalid, "the mount at %q: an endpoint is a short URL without keys", m.Path)

@@ -33,6 +33,8 @@ class Mount:
     read_only: bool = False
     endpoint: str = ""
     profile: str = ""
+    region: str = ""
+    anonymous: bool = False
 
 
 @dataclass(frozen=True)
