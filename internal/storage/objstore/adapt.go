@@ -126,7 +126,7 @@ func (t *s3Transport) send(original *http.Request) (x exchange, err error) {
 	if x.keys != (Keys{}) && req.Header.Get("Authorization") == "" {
 		sign(req, x.keys, x.region)
 	}
-	x.resp, err = t.next.RoundTrip(req)
+	x.resp, err = t.next.RoundTrip(req) //nolint:bodyclose // the caller does
 	return x, err
 }
 

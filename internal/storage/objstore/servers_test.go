@@ -113,7 +113,8 @@ func TestDamageOnTheWayIsCaught(t *testing.T) {
 		target, err := url.Parse(env.Config.Endpoint)
 		must(t, err)
 		var damaged atomic.Bool
-		link := httptest.NewServer(&httputil.ReverseProxy{Director: func(r *http.Request) {
+		link := httptest.NewServer(&httputil.ReverseProxy{Rewrite: func(p *httputil.ProxyRequest) {
+			r := p.Out
 			r.URL.Scheme, r.URL.Host = target.Scheme, target.Host
 			if r.Method == http.MethodPut && strings.HasSuffix(r.URL.Path, "/k") && !damaged.Swap(true) {
 				r.Body = io.NopCloser(strings.NewReader("evil"))
