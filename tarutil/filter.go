@@ -91,6 +91,29 @@ func (f *filter) reason(path string, isDir bool) string {
 	return ""
 }
 
+// excludes reports whether path, or a directory above it, is excluded.
+func (f *filter) excludes(path string, isDir bool) bool {
+	for ; path != "."; isDir = true {
+		if f.reason(path, isDir) != "" {
+			return true
+		}
+		path, _ = splitPath(path)
+	}
+	return false
+}
+
+// Excluder returns a function that reports whether a [Writer] with these patterns would leave out a
+// clean, relative path. A pattern that [CheckPattern] refuses is an error.
+func Excluder(patterns []string) (func(path string, isDir bool) bool, error) {
+	for _, line := range patterns {
+		if err := CheckPattern(line); err != nil {
+			return nil, fmt.Errorf("exclude pattern %s: %w", quote(line), err)
+		}
+	}
+	f, err := newFilter(patterns, nil)
+	return f.excludes, err
+}
+
 // unmatched is the part of a filter that no path has matched so far.
 type unmatched filter
 

@@ -111,15 +111,7 @@ func (w *Writer) Add(e *Entry, c Content) error {
 // Excludes reports whether Exclude or Skip removes a path or one of its
 // ancestors, for a caller that reads ahead. It may be called at any time, from
 // any goroutine.
-func (w *Writer) Excludes(path string, isDir bool) bool {
-	for ; path != "."; isDir = true {
-		if w.filter.reason(path, isDir) != "" {
-			return true
-		}
-		path, _ = splitPath(path)
-	}
-	return false
-}
+func (w *Writer) Excludes(path string, isDir bool) bool { return w.filter.excludes(path, isDir) }
 
 // Close ends the archive and writes out the rest of it. It does not close or
 // sync the destination.

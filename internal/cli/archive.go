@@ -90,9 +90,19 @@ func (*patternFile) String() string { return "" }
 
 func (*patternFile) Type() string { return "FILE" }
 
+// ExcludeFlag adds --exclude.
+func ExcludeFlag(flags *pflag.FlagSet, exclude *[]string) {
+	flags.Var((*patterns)(exclude), "exclude", "leave out what this gitignore `PATTERN` matches (repeatable)")
+}
+
+// PathFlag adds --path.
+func PathFlag(flags *pflag.FlagSet, paths *[]string) {
+	flags.StringArrayVar(paths, "path", nil, "only this `PATH` and all beneath it (repeatable)")
+}
+
 // WriteFlags adds the flags of a command that writes an archive.
 func WriteFlags(flags *pflag.FlagSet, opts *tarutil.WriteOptions) {
-	flags.Var((*patterns)(&opts.Exclude), "exclude", "leave out what this gitignore `PATTERN` matches (repeatable)")
+	ExcludeFlag(flags, &opts.Exclude)
 	flags.Var((*patternFile)(&opts.Exclude), "exclude-from", "read exclude patterns from `FILE`, one per line (repeatable)")
 	flags.StringArrayVar(&opts.Skip, "skip", nil, "leave out this exact `PATH` and all beneath it (repeatable)")
 	flags.BoolVar(&opts.KeepUnfinished, "keep-unfinished", false, "also archive the temporary files of a killed hydrate, persist or cp")

@@ -84,8 +84,8 @@ func (s *diffSide) ok(err error) bool {
 
 // find returns the zero Inode if nothing is at the path.
 func (s *diffSide) find(at string) Inode {
-	n, err := s.tree.Resolve(s.ctx, at)
-	if isErrno(err, syscall.ENOENT, syscall.ENOTDIR) || !s.ok(err) {
+	n, err := s.tree.Find(s.ctx, at)
+	if !s.ok(err) {
 		return Inode{}
 	}
 	return n

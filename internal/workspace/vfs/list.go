@@ -146,3 +146,12 @@ func (f *FS) Resolve(ctx context.Context, path string) (n Inode, err error) {
 	})
 	return n, err
 }
+
+// Find is Resolve that returns the zero Inode if nothing is at the path.
+func (f *FS) Find(ctx context.Context, path string) (Inode, error) {
+	n, err := f.Resolve(ctx, path)
+	if isErrno(err, syscall.ENOENT, syscall.ENOTDIR, syscall.ENAMETOOLONG, syscall.EINVAL) {
+		return Inode{}, nil
+	}
+	return n, err
+}
