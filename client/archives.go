@@ -41,7 +41,7 @@ type Hydrated struct {
 	Created bool   `json:"created" doc:"The workspace was new"`
 	Kept    string `json:"kept,omitempty" doc:"The snapshot, or the workspace, that keeps the replaced files"`
 
-	KeptIsWorkspace bool `json:"kept_is_workspace,omitempty" doc:"Kept names a new workspace, since a private one has no snapshots"`
+	KeptIsWorkspace bool `json:"kept_is_workspace,omitempty" doc:"Kept names a new workspace, as it does for a sandbox's private one"`
 }
 
 // query encodes query parameters, leaving out zero values.

@@ -20,8 +20,8 @@ import (
 type Hydrated struct {
 	tarutil.Summary
 	Created bool // the workspace was new
-	// Kept names the snapshot that has what was replaced. A private workspace has no snapshots
-	// that users can name, so for one of those it is a new workspace.
+	// Kept names the snapshot that has what was replaced. For a private workspace it is a new
+	// workspace, which outlives the sandbox.
 	Kept            string
 	KeptIsWorkspace bool
 }

@@ -14,6 +14,7 @@ import (
 	"wsfs/internal/base/metrics"
 	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/internal/saved"
+	"wsfs/sandbox/internal/workspaces"
 	"wsfs/sandbox/model"
 )
 
@@ -134,7 +135,7 @@ func (k *checkpointKeeper) make(ctx context.Context, source record.Record, spec 
 		if err != nil {
 			return err
 		}
-		err = withInstant(func(state instant) error { return k.lifecycle.copyInstant(ctx, state, c, copyOptions{}) })
+		err = withInstant(func(state instant) error { return k.lifecycle.copyInstant(ctx, state, c, workspaces.CopyOptions{}) })
 		savedID := c.Record().Saved
 		if err == nil && spec.Cold {
 			savedID, err = k.saved.DiscardMemory(ctx, c)

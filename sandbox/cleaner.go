@@ -90,7 +90,7 @@ func (c cleaner) run(ctx context.Context) error {
 	}
 	for _, h := range heads {
 		if c.isOld(h.Created) {
-			err = errors.Join(err, c.workspaces.DropIfOwnerless(ctx, h, owners), c.workspaces.DropOwnerlessPauses(ctx, h, owners, c.records))
+			err = errors.Join(err, c.workspaces.DropIfOwnerless(ctx, h, owners), c.workspaces.DropOwnerlessSnapshots(ctx, h, owners, c.records))
 		}
 	}
 	return errors.Join(err, c.images.DropUnnamed(ctx, heads))

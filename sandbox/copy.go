@@ -116,32 +116,26 @@ func (v *vm) withInstant(ctx context.Context, warm bool, purpose string, use fun
 	return s.failedButRuns(err)
 }
 
-// copyOptions says where a copy's workspace comes from.
-type copyOptions struct {
-	snapshot volume.Spec // replaces the instant's tree, if it is set
-	mayExist bool        // a workspace that exists is used as it is
-}
-
 // workspaceFor reads the workspace that a caller has given for a copy.
-func workspaceFor(given string, source record.Record, mayExist bool) copyOptions {
+func workspaceFor(given string, source record.Record, opts workspaces.CopyOptions) workspaces.CopyOptions {
 	isSources := source.ReadOnly && given == source.Workspace // whose copy outlives the snapshot
 	if spec, err := volume.ParseSpec(given); err == nil && spec.Snapshot != "" && !isSources {
-		return copyOptions{snapshot: spec}
+		opts.Snapshot, opts.MayExist = spec, false
 	}
-	return copyOptions{mayExist: mayExist}
+	return opts
 }
 
 // copyInstant gives a new sandbox or checkpoint its VM workspace and its workspace.
-func (l *lifecycle) copyInstant(ctx context.Context, from instant, to *record.Claim, opts copyOptions) error {
+func (l *lifecycle) copyInstant(ctx context.Context, from instant, to *record.Claim, opts workspaces.CopyOptions) error {
 	r := to.Record()
 	var group errgroup.Group
 	group.Go(func() error { return l.store.Fork(ctx, from.vm, r.VMWorkspace()) })
-	err := l.workspaces.Copy(ctx, from.workspace, cmp.Or(opts.snapshot, from.workspace.Tree), r, opts.mayExist)
+	initial, err := l.workspaces.Copy(ctx, from.workspace, r, opts)
 	if err = errors.Join(err, group.Wait()); err == nil {
 		err = from.confirm()
 	}
 	if err != nil {
 		return err
 	}
-	return to.Update(ctx, func(r *record.Record) { r.Saved, r.Copying = from.savedID, false })
+	return to.Update(ctx, func(r *record.Record) { r.Saved, r.Copying, r.Initial = from.savedID, false, initial })
 }

@@ -8,6 +8,7 @@ import (
 
 	"wsfs/internal/base/errcode"
 	"wsfs/sandbox/internal/record"
+	"wsfs/sandbox/internal/workspaces"
 	"wsfs/sandbox/model"
 )
 
@@ -87,7 +88,7 @@ func (l *lifecycle) createFrom(ctx context.Context, spec model.Spec) error {
 		}
 		state, err := l.storedInstant(ctx, checkpoint, warm)
 		if err == nil {
-			err = l.copyInstant(ctx, state, c, workspaceFor(spec.Workspace, checkpoint, true))
+			err = l.copyInstant(ctx, state, c, workspaceFor(spec.Workspace, checkpoint, workspaces.CopyOptions{MayExist: true, Boots: !warm}))
 		}
 		if err != nil {
 			return errors.Join(fmt.Errorf("sandbox %s was not made of checkpoint %s: %w", spec.Name, checkpoint.Name, err), l.erase(ctx, c, ""))

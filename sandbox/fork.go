@@ -8,6 +8,7 @@ import (
 
 	"wsfs/internal/base/errcode"
 	"wsfs/internal/storage/volume"
+	"wsfs/sandbox/internal/workspaces"
 	"wsfs/sandbox/model"
 )
 
@@ -73,7 +74,7 @@ func (l *lifecycle) fork(ctx context.Context, name string, spec model.Spec) (sou
 		return false, err
 	}
 	err = l.withInstant(ctx, source, v, !spec.Cold, "forked", func(state instant) error {
-		return l.copyInstant(ctx, state, c, workspaceFor(spec.Workspace, source, false))
+		return l.copyInstant(ctx, state, c, workspaceFor(spec.Workspace, source, workspaces.CopyOptions{Boots: spec.Cold && v != nil}))
 	})
 	if err == nil && !spec.Cold {
 		err = l.records.RemindOfExpiry(ctx, c.Record(), time.Now())

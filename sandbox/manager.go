@@ -56,7 +56,7 @@ type Options struct {
 	// yet to upload to its bucket mounts. Zero means no bound.
 	WorkspaceQuota int64
 
-	// SnapshotEvery is how often the named workspace of each running sandbox gets a
+	// SnapshotEvery is how often the workspace of each running sandbox gets a
 	// snapshot, if it has changed. Of these snapshots the last SnapshotKeep stay, and so do
 	// those younger than SnapshotKeepFor. Zero means never.
 	SnapshotEvery   time.Duration

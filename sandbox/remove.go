@@ -155,7 +155,12 @@ func (l *lifecycle) deleteWorkspaces(ctx context.Context, c *record.Claim) error
 	if r.HasPrivateWorkspace() {
 		return errors.Join(err, l.workspaces.DeletePrivate(ctx, r))
 	} else if !r.NeverRan() || r.Copying {
-		return errors.Join(err, l.workspaces.DropPauseSnapshots(ctx, r))
+		err = errors.Join(err, l.workspaces.DropPauseSnapshots(ctx, r))
+	}
+	if r.HasNamedWorkspace() {
+		if err := l.workspaces.DropInitial(ctx, r); err != nil {
+			l.log.Info("the snapshot of the files that a sandbox began with stays until a later collection", "sandbox", r.Name, "reason", err)
+		}
 	}
 	return err
 }

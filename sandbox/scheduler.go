@@ -4,8 +4,8 @@ import (
 	"context"
 	"time"
 
-	"wsfs/fs"
-	"wsfs/snapshot"
+	"wsfs/internal/workspace/control"
+	"wsfs/internal/workspace/ops"
 )
 
 // scheduler does the work that no caller asks for.
@@ -44,13 +44,11 @@ func (s *scheduler) watchDisk(context.Context) {
 	s.diskWasFull = full != ""
 }
 
-// takeSnapshots leaves private workspaces out, since nobody could name their snapshots.
 func (s *scheduler) takeSnapshots(ctx context.Context) {
-	store := (*fs.Store)(s.store)
-	rule := snapshot.Retention{Last: s.opts.SnapshotKeep, Within: s.opts.SnapshotKeepFor}
+	rule := ops.Retention{Last: s.opts.SnapshotKeep, Within: s.opts.SnapshotKeepFor}
 	for _, v := range s.registry.all() {
 		r := v.claim.Record()
-		if !r.HasNamedWorkspace() {
+		if !r.HasWorkspace() || r.ReadOnly {
 			continue
 		}
 		// Without the sandbox's lock, this could take the lease that a pause has just released.
@@ -58,14 +56,14 @@ func (s *scheduler) takeSnapshots(ctx context.Context) {
 			if !s.registry.has(v) {
 				return nil
 			}
-			taken, err := snapshot.CreateScheduled(ctx, store, r.Workspace)
-			if err == nil && (taken != nil || rule.Within > 0) {
-				_, err = snapshot.Prune(ctx, store, r.Workspace, rule)
+			taken, err := control.ScheduledSnapshot(ctx, s.store, r.WorkspaceName())
+			if err == nil && (taken.Name != "" || rule.Within > 0) {
+				_, err = control.Prune(ctx, s.store, r.WorkspaceName(), rule)
 			}
 			return err
 		})
 		if err != nil && ctx.Err() == nil {
-			v.log.Warn("a scheduled snapshot failed", "workspace", r.Workspace, "error", err)
+			v.log.Warn("a scheduled snapshot failed", "error", err)
 		}
 	}
 }

@@ -1,11 +1,14 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"wsfs/internal/base/errcode"
 	"wsfs/internal/base/metrics"
@@ -101,8 +104,14 @@ func (v *vm) boot(ctx context.Context, opts bootOptions) (err error) {
 			return err
 		}
 	}
+	// The initial tree is kept while the machine starts, so that nobody waits for it.
+	var keeping errgroup.Group
+	keeping.Go(func() (err error) {
+		r.Initial, err = v.mounts.Workspace.KeepInitial(ctx, r)
+		return err
+	})
 	run, err := v.startMachine(ctx)
-	if err != nil {
+	if err = cmp.Or(err, keeping.Wait()); err != nil {
 		return err
 	}
 	if err := v.guest.Configure(ctx); err != nil {
@@ -133,7 +142,7 @@ func (v *vm) boot(ctx context.Context, opts bootOptions) (err error) {
 	}
 	v.watchLease()
 	err = v.recordRunning(ctx, run, func(next *record.Record) {
-		next.ModeInUse, next.Account = r.ModeInUse, r.Account
+		next.ModeInUse, next.Account, next.Initial = r.ModeInUse, r.Account, r.Initial
 		next.RecoverFrom, next.CheckpointedAt = nil, next.Ran // their processes are gone
 	})
 	if err != nil {

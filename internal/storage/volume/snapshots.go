@@ -24,7 +24,11 @@ const (
 	KindReplaced  Kind = "replaced" // what a restore or hydrate replaced
 	KindTakeover  Kind = "takeover" // where a replaced writer's journal starts
 	KindPause     Kind = "pause"    // what a paused sandbox last saw
+	KindCreated   Kind = "created"  // what a sandbox began with
 )
+
+// EmptySnapshot names the tree without files in every workspace. No table has it, and no user can form it.
+const EmptySnapshot = internalPrefix + "empty"
 
 const (
 	maxLabels     = 64
@@ -85,6 +89,9 @@ func (s *Store) Snapshots(ctx context.Context, table pack.Ref) ([]Snapshot, erro
 }
 
 func (s *Store) findSnapshot(ctx context.Context, table pack.Ref, spec Spec) (Snapshot, error) {
+	if spec.Snapshot == EmptySnapshot {
+		return Snapshot{Name: EmptySnapshot, Kind: KindCreated}, nil
+	}
 	value, ok, err := btree.Get(ctx, s.nodes, table, spec.Snapshot)
 	if err != nil {
 		return Snapshot{}, err
@@ -127,17 +134,25 @@ func (w *Writer) Snapshot(ctx context.Context, s Snapshot) (Snapshot, error) {
 	return s, err
 }
 
-// KeepTree adds a snapshot of s.Root, which is pinned or borrowed. It replaces one of that name.
-func (w *Writer) KeepTree(ctx context.Context, s Snapshot) error {
-	if err := s.check(); err != nil {
-		return err
+// KeepTree adds snapshots in one step, each of its own Root, which is pinned or borrowed. It replaces
+// those of the same names.
+func (w *Writer) KeepTree(ctx context.Context, snapshots ...Snapshot) error {
+	if len(snapshots) == 0 {
+		return nil
+	}
+	entries := make([]*Snapshot, len(snapshots))
+	for i, s := range snapshots {
+		if err := s.check(); err != nil {
+			return err
+		}
+		entries[i] = &s
 	}
 	return w.editHead(ctx, func(out *pack.Writer, _ *Root, table *pack.Ref) error {
-		return w.putSnapshots(ctx, out, table, s.Root, &s)
+		return w.putSnapshots(ctx, out, table, entries...)
 	})
 }
 
-// addSnapshots is putSnapshots for names that must be new.
+// addSnapshots is putSnapshots for one tree, and names that must be new.
 func (w *Writer) addSnapshots(ctx context.Context, out *pack.Writer, table *pack.Ref, root Root, entries ...*Snapshot) error {
 	for _, s := range entries {
 		if _, taken, err := btree.Get(ctx, w.store.nodes, *table, s.Name); err != nil {
@@ -145,18 +160,19 @@ func (w *Writer) addSnapshots(ctx context.Context, out *pack.Writer, table *pack
 		} else if taken {
 			return fmt.Errorf("snapshot %s %w: choose another name, or remove it first", Spec{w.name, s.Name}, ErrExists)
 		}
+		s.Root = root
 	}
-	return w.putSnapshots(ctx, out, table, root, entries...)
+	return w.putSnapshots(ctx, out, table, entries...)
 }
 
 // putSnapshots completes the entries and puts them in the table.
-func (w *Writer) putSnapshots(ctx context.Context, out *pack.Writer, table *pack.Ref, root Root, entries ...*Snapshot) (err error) {
+func (w *Writer) putSnapshots(ctx context.Context, out *pack.Writer, table *pack.Ref, entries ...*Snapshot) (err error) {
 	w.mu.Lock()
-	w.head.admit(root.Paged)
+	w.head.admit(slices.ContainsFunc(entries, func(s *Snapshot) bool { return s.Root.Paged }))
 	w.mu.Unlock()
 	var changes []btree.Change
 	for _, s := range entries {
-		s.Format, s.Kind, s.Created, s.Root = FormatVersion, cmp.Or(s.Kind, KindUser), time.Now().UTC(), root
+		s.Format, s.Kind, s.Created = FormatVersion, cmp.Or(s.Kind, KindUser), time.Now().UTC()
 		value, err := json.Marshal(s)
 		if err != nil {
 			return err

@@ -117,6 +117,15 @@ func (w *Workspace) writer() *volume.Writer {
 	return w.fs.Writer()
 }
 
+// KeepInitial keeps the workspace's tree as the sandbox's initial one, unless it has one. It
+// returns what the record's Initial is to be.
+func (w *Workspace) KeepInitial(ctx context.Context, r record.Record) (record.Initial, error) {
+	if w.writer() == nil || r.Initial != record.InitialPending {
+		return r.Initial, nil
+	}
+	return workspaces.KeepInitial(ctx, w.writer(), r)
+}
+
 // Listen lets commands on this host, such as `wsfs snapshot`, reach the workspace, and starts a
 // bridge's mirror. If it fails, the daemon's own commands still work, and so does the mirror.
 func (w *Workspace) Listen() error {

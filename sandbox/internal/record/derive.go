@@ -19,7 +19,7 @@ func (r *Record) CopyAs(name string) Record {
 	if c.HasWorkspace() && !c.ReadOnly {
 		c.Workspace = ""
 	}
-	c.Name, c.ID, c.Created = name, NewID(), time.Now().UTC()
+	c.Name, c.ID, c.Created, c.Initial = name, NewID(), time.Now().UTC(), InitialPending
 	c.Ran, c.ForkedFrom, c.Ports, c.Notices, c.LeftBehind = 0, "", nil, nil, nil
 	c.Periodic, c.SpareID, c.RecoverFrom, c.CheckpointedAt, c.Orphaned = nil, "", nil, 0, false
 	c.SetStored("")

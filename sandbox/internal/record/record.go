@@ -43,6 +43,16 @@ func (m Mirrored) IsAfter(disk proto.Point) bool {
 	return disk.Before(m.Point) || m.Follows.Series != "" && (disk == m.Follows || disk.Before(m.Follows))
 }
 
+// Initial says where the tree is that a sandbox's workspace began with. It is empty in format 1.
+type Initial string
+
+// The values of Initial.
+const (
+	InitialPending Initial = "pending" // the next boot keeps the tree that it finds
+	InitialEmpty   Initial = "empty"
+	InitialKept    Initial = "snapshot"
+)
+
 // Record is a sandbox or a checkpoint, as the store has it. Its JSON is a stored format.
 type Record struct {
 	Format int    `json:"format"`
@@ -88,6 +98,8 @@ type Record struct {
 	ModeInUse model.WorkspaceMode `json:"mode_in_use,omitempty"`
 	Account   Account             `json:"account,omitzero"`
 	Platform  vmm.Platform        `json:"platform,omitzero"`
+
+	Initial Initial `json:"initial,omitempty"`
 
 	// Ran is the time that it has spent running, up to this write.
 	Ran time.Duration `json:"ran_ns,omitempty"`

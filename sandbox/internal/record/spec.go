@@ -39,7 +39,7 @@ const (
 // filled in. A default that is above a cap is lowered to it.
 func New(spec model.Spec, caps policy.Caps) (Record, error) {
 	r := Record{
-		Name: spec.Name, ID: NewID(), Created: time.Now().UTC(),
+		Name: spec.Name, ID: NewID(), Created: time.Now().UTC(), Initial: InitialPending,
 		Image: spec.Image, Workspace: spec.Workspace, ReadOnly: spec.ReadOnly,
 		DiskBytes: cmp.Or(spec.DiskBytes, capped(defaultDiskBytes, caps.Disk)), Env: spec.Env, Labels: spec.Labels,
 		Mode: spec.WorkspaceMode, Cold: spec.Cold,

@@ -1,6 +1,7 @@
 package workspaces
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -17,27 +18,41 @@ type Source struct {
 	Seen string
 }
 
-// Copy makes the workspace of the sandbox or checkpoint r a fork of tree, and gives it the pause
-// snapshot of from. With mayExist, a workspace that exists is used as it is.
-func (s *Store) Copy(ctx context.Context, from Source, tree volume.Spec, r record.Record, mayExist bool) error {
-	if !r.HasWorkspace() {
-		return nil
+// CopyOptions says where a copy's workspace comes from.
+type CopyOptions struct {
+	Snapshot volume.Spec // replaces the source's tree, if it is set
+	MayExist bool        // a workspace that exists is used as it is
+	Boots    bool        // the copy boots at once, which keeps its initial tree at less cost
+}
+
+// Copy makes the workspace of the sandbox or checkpoint r a fork of from, and gives it the pause
+// snapshot of from. It returns what r.Initial is to be.
+func (s *Store) Copy(ctx context.Context, from Source, r record.Record, opts CopyOptions) (initial record.Initial, err error) {
+	if initial = r.Initial; !r.HasWorkspace() {
+		return initial, nil
 	}
-	if tree != (volume.Spec{}) {
-		if err := s.Volumes.Fork(ctx, tree, r.WorkspaceName()); err != nil && (!mayExist || !errors.Is(err, volume.ErrExists)) {
-			return err
+	if tree := cmp.Or(opts.Snapshot, from.Tree); tree != (volume.Spec{}) {
+		if err := s.Volumes.Fork(ctx, tree, r.WorkspaceName()); err != nil && (!opts.MayExist || !errors.Is(err, volume.ErrExists)) {
+			return initial, err
 		}
-	}
-	// A writer is needed for the snapshot, to make an empty workspace, or to merge the log that a
-	// fork may have, so that a rollback can borrow the tree.
-	if from.Seen == "" && tree != (volume.Spec{}) && r.Checkpoint.Kind == "" {
-		return nil
+		// A writer is needed for snapshots, to make an empty workspace, or to merge the log that a
+		// fork may have, so that a rollback can borrow the tree.
+		if from.Seen == "" && r.Checkpoint.Kind == "" && (opts.Boots || r.ReadOnly) {
+			return initial, nil
+		}
 	}
 	w, err := s.Volumes.Open(ctx, r.WorkspaceName(), volume.Options{Create: true, KeepsTree: true, Purpose: Purpose(r.Name), Lease: s.Lease})
 	if err != nil {
-		return unlessBusy(err)
+		return initial, unlessBusy(err)
 	}
-	return errors.Join(s.copyPauseSnapshot(ctx, w, from, r), w.Close(ctx))
+	err = s.withPauseSnapshot(ctx, w, from, r, func(pause ...volume.Snapshot) (err error) {
+		if r.Checkpoint.Kind != "" {
+			return w.KeepTree(ctx, pause...)
+		}
+		initial, err = KeepInitial(ctx, w, r, pause...)
+		return err
+	})
+	return initial, errors.Join(err, w.Close(ctx))
 }
 
 func unlessBusy(err error) error {
@@ -47,9 +62,11 @@ func unlessBusy(err error) error {
 	return err
 }
 
-func (s *Store) copyPauseSnapshot(ctx context.Context, w *volume.Writer, from Source, r record.Record) error {
+// withPauseSnapshot calls keep with r's copy of the pause snapshot of from, if there is one. w may
+// refer to its tree meanwhile.
+func (s *Store) withPauseSnapshot(ctx context.Context, w *volume.Writer, from Source, r record.Record, keep func(...volume.Snapshot) error) error {
 	if from.Seen == "" {
-		return nil
+		return keep()
 	}
 	source := volume.Spec{Workspace: from.Tree.Workspace, Snapshot: from.Seen}
 	seen, err := s.Volumes.Resolve(ctx, source)
@@ -66,7 +83,7 @@ func (s *Store) copyPauseSnapshot(ctx context.Context, w *volume.Writer, from So
 	}
 	snapshot := NewPauseSnapshot(r)
 	snapshot.Name, snapshot.Root = from.Seen, seen.Root
-	return w.KeepTree(ctx, snapshot)
+	return keep(snapshot)
 }
 
 // OpenForRollback takes the lease of a sandbox's workspace, and commits what earlier writers left.
@@ -99,5 +116,5 @@ func (s *Store) RollBack(ctx context.Context, files *vfs.FS, from Source, r reco
 	if err := files.Replace(ctx, undo, func(volume.Root) (volume.Root, error) { return root, nil }); err != nil {
 		return err
 	}
-	return s.copyPauseSnapshot(ctx, files.Writer(), from, r)
+	return s.withPauseSnapshot(ctx, files.Writer(), from, r, func(pause ...volume.Snapshot) error { return files.Writer().KeepTree(ctx, pause...) })
 }

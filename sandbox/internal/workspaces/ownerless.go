@@ -39,11 +39,10 @@ func (s *Store) DropIfOwnerless(ctx context.Context, h *volume.Head, owners reco
 	return nil
 }
 
-// DropOwnerlessPauses removes the pause snapshots of sandboxes that are gone from a named workspace,
-// which could otherwise never be deleted. It leaves alone one that has a lease, even an expired one.
-func (s *Store) DropOwnerlessPauses(ctx context.Context, h *volume.Head, owners record.Owners, sandboxes *record.Store) error {
-	// A fork of format 1 needs a snapshot that has its source's ID.
-	if h.State != volume.Live || h.Lease != nil || volume.IsInternal(h.Name) || owners.UseWorkspace(h.Name) {
+// DropOwnerlessSnapshots removes from a named workspace the pause snapshots and initial trees of
+// sandboxes that are gone. It leaves alone a workspace that has a lease, even an expired one.
+func (s *Store) DropOwnerlessSnapshots(ctx context.Context, h *volume.Head, owners record.Owners, sandboxes *record.Store) error {
+	if h.State != volume.Live || h.Lease != nil || volume.IsInternal(h.Name) {
 		return nil
 	}
 	all, err := s.Volumes.Snapshots(ctx, h.Snapshots)
@@ -52,7 +51,9 @@ func (s *Store) DropOwnerlessPauses(ctx context.Context, h *volume.Head, owners 
 	}
 	var ownerless []string
 	for _, snapshot := range all {
-		if id := SandboxIDOf(snapshot); snapshot.Kind == volume.KindPause && id != "" {
+		// A fork of format 1 needs a pause snapshot that has its source's ID.
+		owned := snapshot.Kind == volume.KindCreated || snapshot.Kind == volume.KindPause && !owners.UseWorkspace(h.Name)
+		if id := SandboxIDOf(snapshot); owned && id != "" && !owners.HasID(id) {
 			if r, err := sandboxes.Read(ctx, snapshot.Labels[sandboxLabel]); err != nil {
 				return err
 			} else if r.ID != id {

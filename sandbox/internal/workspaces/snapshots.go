@@ -14,16 +14,19 @@ import (
 // sandbox is paused, and a resume compares the two to tell the guest's kernel what its
 // caches must forget. The snapshot is removed once the sandbox runs or stops.
 
-// These labels mark a pause snapshot with the name and the ID of its sandbox.
+// These labels mark a snapshot that belongs to a sandbox with that one's name and ID.
 const sandboxLabel, sandboxIDLabel = "sandbox", "sandbox-id"
+
+func labelsOf(r record.Record) map[string]string {
+	return map[string]string{sandboxLabel: r.Name, sandboxIDLabel: r.ID}
+}
 
 // NewPauseSnapshot describes the snapshot for a sandbox's pause.
 func NewPauseSnapshot(r record.Record) volume.Snapshot {
-	labels := map[string]string{sandboxLabel: r.Name, sandboxIDLabel: r.ID}
-	return volume.Snapshot{Name: volume.GeneratedName("pause"), Kind: volume.KindPause, Labels: labels}
+	return volume.Snapshot{Name: volume.GeneratedName("pause"), Kind: volume.KindPause, Labels: labelsOf(r)}
 }
 
-// SandboxIDOf returns the ID of the sandbox whose pause took a snapshot.
+// SandboxIDOf returns the ID of the sandbox that a snapshot belongs to.
 func SandboxIDOf(s volume.Snapshot) string { return s.Labels[sandboxIDLabel] }
 
 // PauseSnapshotsOf selects the pause snapshots of a sandbox, and the one that it

@@ -1,5 +1,5 @@
 // Package workspaces is what the engine does to whole workspaces in the store: it opens,
-// forks and deletes them, and looks after the snapshots that pauses leave in them.
+// forks and deletes them, and looks after the snapshots that sandboxes need in them.
 // Package mounts is what shows a workspace to a guest.
 package workspaces
 
@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"wsfs/internal/base/errcode"
@@ -85,12 +86,12 @@ func (s *Store) Delete(ctx context.Context, name string) error {
 	return err
 }
 
-// DeletePrivate deletes a sandbox's private workspace. It first keeps what an interrupted
-// hydrate has left only there.
+// DeletePrivate deletes a sandbox's private workspace, with its snapshots. It first keeps what an
+// interrupted hydrate has left only there.
 func (s *Store) DeletePrivate(ctx context.Context, r record.Record) error {
 	all, err := s.Snapshots(ctx, r.WorkspaceName())
 	for _, snapshot := range all {
-		if err == nil && snapshot.Kind == volume.KindReplaced {
+		if err == nil && snapshot.Kind == volume.KindReplaced && strings.HasPrefix(snapshot.Name, "before-hydrate-") {
 			_, err = s.KeepReplaced(ctx, r, snapshot.Name)
 		}
 	}
@@ -100,8 +101,8 @@ func (s *Store) DeletePrivate(ctx context.Context, r record.Record) error {
 	return s.Delete(ctx, r.WorkspaceName())
 }
 
-// KeepReplaced forks a snapshot of a private workspace, which no user could name, into a
-// workspace of its own. It returns that one's name, or "" if the snapshot is empty. It
+// KeepReplaced forks a snapshot of a private workspace into a workspace of its own, which
+// outlives the sandbox. It returns that one's name, or "" if the snapshot is empty. It
 // may be repeated.
 func (s *Store) KeepReplaced(ctx context.Context, r record.Record, snapshot string) (string, error) {
 	source := volume.Spec{Workspace: r.WorkspaceName(), Snapshot: snapshot}
