@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"io"
-	"iter"
 	"net/http"
 	"time"
 )
@@ -30,19 +29,6 @@ type Snapshot struct {
 	Labels    map[string]string `json:"labels,omitempty"`
 	Bytes     int64             `json:"bytes"`
 	Inodes    int64             `json:"inodes"`
-}
-
-// Change is a path at which two trees differ. A Client puts the exact bytes into
-// Path and From.
-type Change struct {
-	Path   string   `json:"path"`
-	Kind   string   `json:"kind" enum:"added,removed,modified,renamed"`
-	Type   string   `json:"type" doc:"The file's type"`
-	From   string   `json:"from,omitempty" doc:"The path before a rename"`
-	Fields []string `json:"fields,omitempty" doc:"What was modified: type, content, mode, owner, mtime or xattrs"`
-
-	RawPath []byte `json:"path_base64,omitempty" doc:"The bytes of a path that is not UTF-8"`
-	RawFrom []byte `json:"from_base64,omitempty" doc:"The bytes of from, if it is not UTF-8"`
 }
 
 // File describes a stored file of any type. A Client puts the exact bytes into
@@ -116,9 +102,10 @@ func (c *Client) Snapshot(ctx context.Context, workspace, name string, labels ma
 	return call[Snapshot](ctx, c, http.MethodPost, route("workspaces", workspace, "snapshots"), body)
 }
 
-// Snapshots lists a workspace's snapshots, the oldest first.
-func (c *Client) Snapshots(ctx context.Context, workspace string) ([]Snapshot, error) {
-	return call[[]Snapshot](ctx, c, http.MethodGet, route("workspaces", workspace, "snapshots"), nil)
+// Snapshots lists a workspace's snapshots, the oldest first. With paths, it lists only those in which
+// something at or beneath one of them changed.
+func (c *Client) Snapshots(ctx context.Context, workspace string, paths ...string) ([]Snapshot, error) {
+	return call[[]Snapshot](ctx, c, http.MethodGet, route("workspaces", workspace, "snapshots")+"?"+query(map[string]any{"path": paths}).Encode(), nil)
 }
 
 // Fork creates the workspace name as a copy of spec, which is WORKSPACE or WORKSPACE@SNAPSHOT.
@@ -129,33 +116,6 @@ func (c *Client) Fork(ctx context.Context, spec, name string) error {
 // Restore makes a workspace exactly what it was in a snapshot.
 func (c *Client) Restore(ctx context.Context, workspace, snapshot string) (Restored, error) {
 	return call[Restored](ctx, c, http.MethodPost, route("workspaces", workspace, "restore"), map[string]string{"snapshot": snapshot})
-}
-
-// Changes yields what changed from one spec to another, by path, as it arrives. It stops after
-// yielding an error, and the changes are then not all there are.
-func (c *Client) Changes(ctx context.Context, from, to string) iter.Seq2[Change, error] {
-	return func(yield func(Change, error) bool) {
-		path := route("workspaces", from, "diff") + "?" + query(map[string]any{"to": to}).Encode()
-		err := readArray(ctx, c, path, func(change Change) bool {
-			change.Path, change.From = cmp.Or(string(change.RawPath), change.Path), cmp.Or(string(change.RawFrom), change.From)
-			return yield(change, nil)
-		})
-		if err != nil {
-			yield(Change{}, err)
-		}
-	}
-}
-
-// Diff returns all of Changes at once.
-func (c *Client) Diff(ctx context.Context, from, to string) ([]Change, error) {
-	changes := []Change{}
-	for change, err := range c.Changes(ctx, from, to) {
-		if err != nil {
-			return nil, err
-		}
-		changes = append(changes, change)
-	}
-	return changes, nil
 }
 
 // ReadDir lists a directory of spec by name, or describes another kind of file.

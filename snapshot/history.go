@@ -91,8 +91,9 @@ func Prune(ctx context.Context, s *fs.Store, workspace string, rule Retention) (
 	return control.Prune(ctx, inner(s), workspace, ops.Retention(rule))
 }
 
-// List returns a workspace's snapshots, the oldest first.
-func List(ctx context.Context, s *fs.Store, workspace string) ([]Info, error) {
+// List returns a workspace's snapshots, the oldest first. With paths, it returns only those in which
+// something at or beneath one of them is not as in the snapshot before, times aside.
+func List(ctx context.Context, s *fs.Store, workspace string, paths ...string) ([]Info, error) {
 	if err := volume.CheckName("workspace", workspace); err != nil {
 		return nil, err
 	}
@@ -104,6 +105,9 @@ func List(ctx context.Context, s *fs.Store, workspace string) ([]Info, error) {
 		return nil, err
 	}
 	all, err := inner(s).Snapshots(ctx, h.Snapshots)
+	if err == nil && len(paths) > 0 {
+		all, err = changing(ctx, s, workspace, all, paths)
+	}
 	list := make([]Info, len(all))
 	for i, entry := range all {
 		list[i] = infoOf(workspace, entry)

@@ -4,12 +4,11 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
-	"maps"
-	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
 
+	"wsfs/client"
 	"wsfs/fs"
 	"wsfs/internal/cli"
 	"wsfs/snapshot"
@@ -38,27 +37,25 @@ func snapshotCommand() *cobra.Command {
 }
 
 func logCommand() *cobra.Command {
-	return &cobra.Command{
+	var paths []string
+	cmd := &cobra.Command{
 		Use:   "log WORKSPACE",
 		Short: "List a workspace's snapshots, the oldest first",
 		Args:  cobra.ExactArgs(1),
 		RunE: withStore(func(cmd *cobra.Command, s *fs.Store, args []string) error {
-			list, err := snapshot.List(cmd.Context(), s, args[0])
+			list, err := snapshot.List(cmd.Context(), s, args[0], paths...)
 			if err != nil {
 				return err
 			}
-			return cli.Print(cmd, list, func(w io.Writer) {
-				fmt.Fprintln(w, "NAME\tCREATED\tKIND\tSIZE\tINODES\tLABELS")
-				for _, info := range list {
-					var labels []string
-					for _, key := range slices.Sorted(maps.Keys(info.Labels)) {
-						labels = append(labels, cli.Text(key+"="+info.Labels[key]))
-					}
-					fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%d\t%s\n", info.Name, cli.Time(info.Created), info.Kind, cli.Bytes(info.Bytes), info.Inodes, strings.Join(labels, ", "))
-				}
-			})
+			rows := make([]client.Snapshot, len(list))
+			for i, info := range list {
+				rows[i] = client.Snapshot(info)
+			}
+			return cli.PrintSnapshots(cmd, rows)
 		}),
 	}
+	cli.ChangedFlag(cmd.Flags(), &paths)
+	return cmd
 }
 
 func restoreCommand() *cobra.Command {

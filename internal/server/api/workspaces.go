@@ -15,13 +15,6 @@ import (
 
 func (s *server) workspaces() *fs.Store { return (*fs.Store)(s.Store) }
 
-func changeOf(c snapshot.Change) client.Change {
-	return client.Change{
-		Path: c.Path, Kind: c.Kind, Type: c.Type, From: c.From, Fields: c.Fields,
-		RawPath: rawname.Bytes(c.Path), RawFrom: rawname.Bytes(c.From),
-	}
-}
-
 func fileOf(f snapshot.File) client.File {
 	return client.File{
 		Name: f.Name, Type: f.Type, Mode: f.Mode, UID: f.UID, GID: f.GID, Links: f.Links, Size: f.Size,
@@ -36,8 +29,8 @@ func (s *server) workspaceRoutes() {
 		func(ctx context.Context, in *Named) error { return snapshot.Remove(ctx, s.workspaces(), in.Name) })
 
 	route(s, "list-snapshots", http.MethodGet, one+"/snapshots", "List a workspace's snapshots, the oldest first",
-		func(ctx context.Context, in *Named) ([]client.Snapshot, error) {
-			list, err := snapshot.List(ctx, s.workspaces(), in.Name)
+		func(ctx context.Context, in *logInput) ([]client.Snapshot, error) {
+			list, err := snapshot.List(ctx, s.workspaces(), in.Name, in.Paths...)
 			return convert(list, func(i snapshot.Info) client.Snapshot { return client.Snapshot(i) }), err
 		})
 	take := operation("take-snapshot", http.MethodPost, one+"/snapshots", "Take a snapshot")
@@ -58,10 +51,7 @@ func (s *server) workspaceRoutes() {
 			kept, err := snapshot.Restore(ctx, s.workspaces(), in.Name+"@"+in.Body.Snapshot)
 			return client.Restored{Kept: kept}, err
 		})
-	arrayStream(s, operation("diff", http.MethodGet, one+"/diff", "List what differs between two workspaces or snapshots"),
-		func(ctx context.Context, in *diffInput, send func(client.Change) error) error {
-			return snapshot.EachChange(ctx, s.workspaces(), in.Name, in.To, func(c snapshot.Change) error { return send(changeOf(c)) })
-		})
+	arrayStream(s, operation("diff", http.MethodGet, one+"/diff", "List what differs between two workspaces or snapshots"), s.diff)
 
 	route(s, "list-files", http.MethodGet, one+"/files", "List a directory of a workspace or snapshot", s.listFiles)
 	byteStream(s, operation("read-file", http.MethodGet, one+"/content", "Read a file of a workspace or snapshot"),
@@ -94,11 +84,6 @@ type restoreInput struct {
 	Body struct {
 		Snapshot string `json:"snapshot"`
 	}
-}
-
-type diffInput struct {
-	Named
-	To string `query:"to" required:"true" doc:"WORKSPACE or WORKSPACE@SNAPSHOT"`
 }
 
 // Located is a file in a path's workspace or snapshot.

@@ -187,6 +187,13 @@ func (d *Differ) noteInode(ino, sameUpTo uint64) (err error) {
 	return cmp.Or(err, d.err())
 }
 
+// ChangedFields returns what Difference.Fields would say of two files, in trees that do not change.
+func ChangedFields(ctx context.Context, before, after *FS, a, b Inode) ([]string, error) {
+	d := Differ{ctx: ctx, before: &diffSide{ctx: ctx, tree: before}, after: &diffSide{ctx: ctx, tree: after}}
+	fields, err := d.fields(a, b, 0)
+	return fields, cmp.Or(err, d.err())
+}
+
 // fields compares two files whose chunks are known to be the same up to an offset.
 func (d *Differ) fields(a, b Inode, sameUpTo uint64) (fields []string, err error) {
 	if a.Type() != b.Type() {

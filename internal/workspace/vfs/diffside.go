@@ -114,8 +114,8 @@ type diffFile struct {
 }
 
 func (s *diffSide) file(ino uint64) diffFile {
-	n, err := s.tree.Stat(s.ctx, ino)
-	if isErrno(err, syscall.ESTALE) || !s.ok(err) {
+	n, err := s.tree.FindInode(s.ctx, ino)
+	if !s.ok(err) || n.Mode == 0 {
 		return diffFile{}
 	}
 	f := diffFile{n, pathCursor{side: s, rest: keyOf(ino, kindParent, "")}}

@@ -155,3 +155,12 @@ func (f *FS) Find(ctx context.Context, path string) (Inode, error) {
 	}
 	return n, err
 }
+
+// FindInode is Stat that returns the zero Inode if the tree has no such number.
+func (f *FS) FindInode(ctx context.Context, ino uint64) (Inode, error) {
+	n, err := f.Stat(ctx, ino)
+	if isErrno(err, syscall.ESTALE) {
+		return Inode{}, nil
+	}
+	return n, err
+}

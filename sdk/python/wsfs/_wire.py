@@ -68,6 +68,10 @@ def spec(values: Mapping[str, Any]) -> dict[str, Any]:
     return given
 
 
+def diff_query(paths: Sequence[str] | None, exclude: Sequence[str] | None, patch: bool, stat: bool) -> dict[str, Any]:
+    return {"path": strings("paths", paths), "exclude": strings("exclude", exclude), "patch": patch, "stat": stat}
+
+
 def selectors(labels: Mapping[str, str | None] | None) -> list[str]:
     return [key if value is None else f"{key}={value}" for key, value in (labels or {}).items()]
 

@@ -299,6 +299,12 @@ class Change:
     type: str
     from_: str
     fields: list[str]
+    additions: int = 0
+    deletions: int = 0
+    omitted: str = ""
+    """Why a patch does not make all of this change, such as binary or large."""
+    patch: str = ""
+    """This file's part of the patch. Bytes that are not UTF-8 are surrogate escapes, as in a name."""
 
 
 @dataclass(frozen=True)

@@ -126,6 +126,16 @@ class AsyncConnection:
             async for piece in reply.aiter_bytes():
                 yield piece
 
+    async def array(self, path: str, query: Mapping[str, Any]) -> AsyncGenerator[Any, None]:
+        """Yields the items of a JSON array as they arrive, and raises if it is cut short."""
+        array = _wire.Array()
+        async with self.open("GET", path, query=query, kind="state") as reply:
+            async with aclosing(self.pieces(reply)) as pieces:
+                async for piece in pieces:
+                    for item in array.feed(piece):
+                        yield item
+        array.finish()
+
     async def events(self, reply: httpx.Response) -> AsyncGenerator[dict[str, Any], None]:
         """Yields a reply's lines of JSON, and raises any error that one of them reports."""
         partial = b""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import itertools
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 
@@ -34,9 +34,11 @@ class AsyncWorkspace(AsyncTree):
         body = {"name": name, "labels": _wire.mapping(labels)}
         return _wire.decode(Snapshot, await self._api.call("POST", self._path + "/snapshots", json=body, kind="state"))
 
-    async def snapshots(self) -> list[Snapshot]:
-        """Lists the workspace's snapshots, the oldest first."""
-        return _wire.decode(list[Snapshot], await self._api.call("GET", self._path + "/snapshots"))
+    async def snapshots(self, *, paths: Sequence[str] | None = None) -> list[Snapshot]:
+        """Lists the workspace's snapshots, the oldest first. With `paths`, only those in which one of them changed."""
+        query = {"path": _wire.strings("paths", paths)}
+        reply = await self._api.call("GET", self._path + "/snapshots", query=query, kind="state" if paths else "call")
+        return _wire.decode(list[Snapshot], reply)
 
     async def restore(self, snapshot: str) -> str:
         """Restores a snapshot, and returns the name of a new snapshot that keeps the files that were replaced."""
@@ -47,20 +49,37 @@ class AsyncWorkspace(AsyncTree):
         await self._api.call("POST", self._path + "/fork", json={"name": name}, kind="state")
         return AsyncWorkspace(self._api, name)
 
-    async def diff(self, to: str | AsyncWorkspace) -> list[Change]:
-        """Returns what changed from this to another workspace or snapshot."""
-        query = {"to": to if isinstance(to, str) else to.name}
+    async def diff(
+        self,
+        to: str | AsyncWorkspace,
+        *,
+        paths: Sequence[str] | None = None,
+        exclude: Sequence[str] | None = None,
+        patch: bool = False,
+        stat: bool = False,
+    ) -> list[Change]:
+        """Returns what changed from this to another workspace or snapshot.
+
+        `stat` and `patch` compare file by file and count lines. With `patch`, each change has its part of a patch
+        that `git apply` accepts. `exclude` takes gitignore patterns.
+        """
+        query = {"to": to if isinstance(to, str) else to.name, **_wire.diff_query(paths, exclude, patch, stat)}
         return _wire.decode(list[Change], await self._api.call("GET", self._path + "/diff", query=query, kind="state"))
 
-    async def changes(self, to: str | AsyncWorkspace) -> AsyncGenerator[Change, None]:
+    async def changes(
+        self,
+        to: str | AsyncWorkspace,
+        *,
+        paths: Sequence[str] | None = None,
+        exclude: Sequence[str] | None = None,
+        patch: bool = False,
+        stat: bool = False,
+    ) -> AsyncGenerator[Change, None]:
         """Yields the changes of `diff` as they arrive, for a list of any length. A list that is cut short raises."""
-        query, array = {"to": to if isinstance(to, str) else to.name}, _wire.Array()
-        async with self._api.open("GET", self._path + "/diff", query=query, kind="state") as reply:
-            async with aclosing(self._api.pieces(reply)) as pieces:
-                async for piece in pieces:
-                    for item in array.feed(piece):
-                        yield _wire.decode(Change, item)
-        array.finish()
+        query = {"to": to if isinstance(to, str) else to.name, **_wire.diff_query(paths, exclude, patch, stat)}
+        async with aclosing(self._api.array(self._path + "/diff", query)) as items:
+            async for item in items:
+                yield _wire.decode(Change, item)
 
     async def remove(self) -> None:
         """Deletes the workspace with all its snapshots, or the one snapshot that this names."""

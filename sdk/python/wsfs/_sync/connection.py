@@ -127,6 +127,16 @@ class Connection:
             for piece in reply.iter_bytes():
                 yield piece
 
+    def array(self, path: str, query: Mapping[str, Any]) -> Generator[Any, None, None]:
+        """Yields the items of a JSON array as they arrive, and raises if it is cut short."""
+        array = _wire.Array()
+        with self.open("GET", path, query=query, kind="state") as reply:
+            with closing(self.pieces(reply)) as pieces:
+                for piece in pieces:
+                    for item in array.feed(piece):
+                        yield item
+        array.finish()
+
     def events(self, reply: httpx.Response) -> Generator[dict[str, Any], None, None]:
         """Yields a reply's lines of JSON, and raises any error that one of them reports."""
         partial = b""

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import io
 import itertools
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -35,9 +35,11 @@ class Workspace(Tree):
         body = {"name": name, "labels": _wire.mapping(labels)}
         return _wire.decode(Snapshot, self._api.call("POST", self._path + "/snapshots", json=body, kind="state"))
 
-    def snapshots(self) -> list[Snapshot]:
-        """Lists the workspace's snapshots, the oldest first."""
-        return _wire.decode(list[Snapshot], self._api.call("GET", self._path + "/snapshots"))
+    def snapshots(self, *, paths: Sequence[str] | None = None) -> list[Snapshot]:
+        """Lists the workspace's snapshots, the oldest first. With `paths`, only those in which one of them changed."""
+        query = {"path": _wire.strings("paths", paths)}
+        reply = self._api.call("GET", self._path + "/snapshots", query=query, kind="state" if paths else "call")
+        return _wire.decode(list[Snapshot], reply)
 
     def restore(self, snapshot: str) -> str:
         """Restores a snapshot, and returns the name of a new snapshot that keeps the files that were replaced."""
@@ -48,20 +50,37 @@ class Workspace(Tree):
         self._api.call("POST", self._path + "/fork", json={"name": name}, kind="state")
         return Workspace(self._api, name)
 
-    def diff(self, to: str | Workspace) -> list[Change]:
-        """Returns what changed from this to another workspace or snapshot."""
-        query = {"to": to if isinstance(to, str) else to.name}
+    def diff(
+        self,
+        to: str | Workspace,
+        *,
+        paths: Sequence[str] | None = None,
+        exclude: Sequence[str] | None = None,
+        patch: bool = False,
+        stat: bool = False,
+    ) -> list[Change]:
+        """Returns what changed from this to another workspace or snapshot.
+
+        `stat` and `patch` compare file by file and count lines. With `patch`, each change has its part of a patch
+        that `git apply` accepts. `exclude` takes gitignore patterns.
+        """
+        query = {"to": to if isinstance(to, str) else to.name, **_wire.diff_query(paths, exclude, patch, stat)}
         return _wire.decode(list[Change], self._api.call("GET", self._path + "/diff", query=query, kind="state"))
 
-    def changes(self, to: str | Workspace) -> Generator[Change, None, None]:
+    def changes(
+        self,
+        to: str | Workspace,
+        *,
+        paths: Sequence[str] | None = None,
+        exclude: Sequence[str] | None = None,
+        patch: bool = False,
+        stat: bool = False,
+    ) -> Generator[Change, None, None]:
         """Yields the changes of `diff` as they arrive, for a list of any length. A list that is cut short raises."""
-        query, array = {"to": to if isinstance(to, str) else to.name}, _wire.Array()
-        with self._api.open("GET", self._path + "/diff", query=query, kind="state") as reply:
-            with closing(self._api.pieces(reply)) as pieces:
-                for piece in pieces:
-                    for item in array.feed(piece):
-                        yield _wire.decode(Change, item)
-        array.finish()
+        query = {"to": to if isinstance(to, str) else to.name, **_wire.diff_query(paths, exclude, patch, stat)}
+        with closing(self._api.array(self._path + "/diff", query)) as items:
+            for item in items:
+                yield _wire.decode(Change, item)
 
     def remove(self) -> None:
         """Deletes the workspace with all its snapshots, or the one snapshot that this names."""
