@@ -151,6 +151,14 @@ func useWorkspaces(c *cluster, n *node) {
 	c.Check(n.Fork(ctx, "work", "branch"))
 	changes := must(n.Diff(ctx, "work@s", "branch"))
 	c.Equal(changes[len(changes)-1].Path, "new")
+	var patch string
+	for change, err := range n.Compare(ctx, "work@s", "branch", client.DiffOptions{Patch: true, Paths: []string{"new", "guest"}, Exclude: []string{"a,new"}}) {
+		c.Check(err)
+		patch += change.Patch
+	}
+	c.Equal(patch, "diff --git a/new b/new\nnew file mode 100644\n--- /dev/null\n+++ b/new\n@@ -0,0 +1 @@\n+2\n")
+	c.want(n.call("GET /v1/workspaces/work/diff?to=branch&path=typo", ""), http.StatusNotFound, "matches nothing")
+	c.Equal(len(must(n.Snapshots(ctx, "work", "new"))), 0)
 	must(n.Restore(ctx, "work", "s"))
 	c.Equal(n.sh("ls"), "from\nguest\n")
 	c.Equal(len(must(n.ReadDir(ctx, "branch", ""))), 3)

@@ -291,7 +291,7 @@ func isDotGit(name string) bool {
 	return false
 }
 
-// isGitmodulesLink reports the other thing that git refuses.
+// isGitmodulesLink reports the other thing that git refuses: a symbolic link at or beneath .gitmodules.
 func isGitmodulesLink(at string, n vfs.Inode) bool {
-	return n.Type() == syscall.S_IFLNK && strings.EqualFold(path.Base(at), ".gitmodules")
+	return n.Type() == syscall.S_IFLNK && strings.Contains("/"+strings.ToLower(at)+"/", "/.gitmodules/")
 }

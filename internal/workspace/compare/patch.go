@@ -182,7 +182,8 @@ func (w *patchWriter) header(from, lines string) {
 // edit writes the change of a file that both trees have, if git has words for any of it.
 func (w *patchWriter) edit(from, old, now string) {
 	f, lines := w.file, ""
-	if was, is := gitMode(f.Before), gitMode(f.After); was != is {
+	// Unless git is told that what moves is a symbolic link, it lets no directory take its place.
+	if was, is := gitMode(f.Before), gitMode(f.After); was != is || from != f.Path && f.Before.Type() == syscall.S_IFLNK {
 		lines = fmt.Sprintf("old mode %s\nnew mode %s\n", was, is)
 	}
 	if from != f.Path {
@@ -269,7 +270,8 @@ func label(name string) string {
 	return quote(name)
 }
 
-// quote writes a name as git does: as a string of C, unless it is plain ASCII.
+// quote writes a name as git does: as a string of C, unless it is plain ASCII. It also quotes
+// one that has " /", which git would write bare and then fail to read.
 func quote(name string) string {
 	const escaped, letters = "\a\b\t\n\v\f\r\"\\", `abtnvfr"\`
 	var out []byte
@@ -282,7 +284,7 @@ func quote(name string) string {
 			out = append(out, c)
 		}
 	}
-	if len(out) == len(name) {
+	if len(out) == len(name) && !strings.Contains(name, " /") {
 		return name
 	}
 	return `"` + string(out) + `"`

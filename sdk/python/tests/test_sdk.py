@@ -251,6 +251,9 @@ def test_history_and_archives(snapd, client):
     workspace.hydrate(io.BytesIO(tar_of({"c": b"3"})), merge=True)
     assert [(c.kind, c.path) for c in workspace.at("first").diff(workspace) if c.type == "file"] == [("added", "c")]
     assert list(workspace.at("first").changes(workspace)) == workspace.at("first").diff(workspace)
+    [change] = workspace.at("first").changes(workspace, patch=True, paths=["c", "b.log"], exclude=["*.log"])
+    assert (change.additions, change.patch.splitlines()[-2]) == (1, "+3")
+    assert workspace.snapshots(paths=["c"]) == []
     kept = workspace.restore("first")
     assert {"first", kept} <= {snapshot.name for snapshot in workspace.snapshots()}
     fork = workspace.at(kept).fork("sdk-fork")
