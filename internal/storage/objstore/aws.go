@@ -40,7 +40,7 @@ type settings struct {
 }
 
 func (c Config) profile() string {
-	return cmp.Or(c.Profile, os.Getenv("AWS_PROFILE"), "default")
+	return cmp.Or(c.Profile, os.Getenv("AWS_PROFILE"), os.Getenv("AWS_DEFAULT_PROFILE"), "default")
 }
 
 // settings sends no request, and runs no helper.
@@ -50,10 +50,7 @@ func (c Config) settings() (s settings, err error) {
 		if err := s.load(c); err != nil {
 			return s, err
 		}
-		ctx := context.Background()
-		fromEnv, _, _ := s.env.GetServiceBaseEndpoint(ctx, "S3") // neither can fail
-		fromProfile, _, _ := s.profile.GetServiceBaseEndpoint(ctx, "S3")
-		endpoint = cmp.Or(endpoint, fromEnv, s.env.BaseEndpoint, fromProfile, s.profile.BaseEndpoint, awsEndpoint)
+		endpoint = cmp.Or(s.givenEndpoint(c), awsEndpoint)
 		region = cmp.Or(region, s.env.Region, s.profile.Region, defaultRegion)
 	}
 	if s.endpoint, err = parseEndpoint(endpoint); err != nil {
@@ -81,6 +78,9 @@ func (s *settings) load(c Config) error {
 		if len(text) == 0 {
 			continue
 		}
+		if i == 0 {
+			text = markProfiles(text)
+		}
 		file, err := inMemory(text)
 		if err != nil {
 			return fmt.Errorf("%w: copy %s: %w", ErrConfig, path, err)
@@ -94,7 +94,7 @@ func (s *settings) load(c Config) error {
 		config.WithDefaultsMode(aws.DefaultsModeStandard), // the mode "auto" asks the instance's metadata service
 		config.WithCredentialsCacheOptions(func(o *aws.CredentialsCacheOptions) { o.ExpiryWindow = 0 }))
 	if _, missing := err.(config.SharedConfigProfileNotExistError); missing { //nolint:errorlint // wrapped, it is about a source_profile
-		return s.noKeys(fmt.Sprintf("there is no AWS profile %q, as [profile NAME] in the config file or [NAME] in the credentials file", c.profile()))
+		return s.loadWithoutProfile(c)
 	} else if err != nil {
 		return &Error{ErrConfig, strings.Join(strings.Fields(err.Error()), " "), "correct the AWS variables or files"}
 	}
@@ -108,6 +108,44 @@ func (s *settings) load(c Config) error {
 		}
 	}
 	return nil
+}
+
+// loadWithoutProfile is for a profile that does not exist. That is harmless only if $AWS_PROFILE
+// names it, and neither the keys nor the endpoint could have come from it.
+func (s *settings) loadWithoutProfile(c Config) (err error) {
+	s.env, err = config.NewEnvConfig()
+	hasKeys := c.Anonymous || c.Keys != (Keys{}) || os.Getenv("AWS_ACCESS_KEY_ID") != ""
+	if err == nil && c.Profile == "" && hasKeys && s.givenEndpoint(c) != "" {
+		return nil
+	}
+	return &Error{ErrNoKeys, s.withUnread(fmt.Sprintf("there is no AWS profile %q", c.profile())), "add it to the files in ~/.aws, or name another"}
+}
+
+// givenEndpoint returns "" if nothing names one.
+func (s *settings) givenEndpoint(c Config) string {
+	ctx := context.Background()
+	fromEnv, _, _ := s.env.GetServiceBaseEndpoint(ctx, "S3") // neither can fail
+	fromProfile, _, _ := s.profile.GetServiceBaseEndpoint(ctx, "S3")
+	return cmp.Or(c.Endpoint, fromEnv, s.env.BaseEndpoint, fromProfile, s.profile.BaseEndpoint)
+}
+
+var sectionLine = regexp.MustCompile(`(?m)^[ \t]*\[[ \t]*(profile[ \t]+)?([^\s\]]+)[ \t]*\]`)
+
+// markProfiles turns [NAME] in a config file into [profile NAME], unless there is one. The SDK
+// would skip the section and its endpoint_url, and so take that profile's keys to AWS.
+func markProfiles(text []byte) []byte {
+	marked := map[string]bool{"default": true}
+	for _, section := range sectionLine.FindAllSubmatch(text, -1) {
+		if section[1] != nil {
+			marked[string(section[2])] = true
+		}
+	}
+	return sectionLine.ReplaceAllFunc(text, func(line []byte) []byte {
+		if name := sectionLine.FindSubmatch(line)[2]; !marked[string(name)] {
+			return fmt.Appendf(nil, "[profile %s]", name)
+		}
+		return line
+	})
 }
 
 var helperSetting = regexp.MustCompile(`(?im)^([ \t]*credential_process[ \t]*[=:][ \t]*)(\S)`)
@@ -146,8 +184,13 @@ func inMemory(text []byte) (*os.File, error) {
 }
 
 func (s *settings) noKeys(detail string) error {
-	if s.unread != nil {
-		detail += fmt.Sprintf(" (%v)", s.unread)
+	return &Error{ErrNoKeys, s.withUnread(detail), "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"}
+}
+
+// withUnread adds to a complaint that a file could not be read, if so.
+func (s *settings) withUnread(detail string) string {
+	if s.unread == nil {
+		return detail
 	}
-	return &Error{ErrNoKeys, detail, "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"}
+	return fmt.Sprintf("%s (%v)", detail, s.unread)
 }

@@ -205,7 +205,9 @@ func TestLoginsThatAreRefused(t *testing.T) {
 		"empty profile, variables":   {objstore.Config{Endpoint: lab, Profile: "mount"}, mount + "[default]\n" + keyLines("own"), `none in the AWS profile "mount"`, ownKeys},
 		"role without a source":      {objstore.Config{Endpoint: lab, Profile: "mount"}, mount + role, `none in the AWS profile "mount"`, podRole},
 		"own keys to another STS":    {objstore.Config{Profile: "mount"}, mount + role + "credential_source = Environment\nendpoint_url = $URL\n", "own login", ownKeys},
-		"missing profile":            {objstore.Config{Endpoint: lab, Profile: "mount"}, "[mount]\n" + keyLines("x"), "[profile NAME]", ownKeys},
+		"missing profile":            {objstore.Config{Endpoint: lab, Profile: "mount"}, "", `no AWS profile "mount"`, ownKeys},
+		"missing profile, endpoint":  {objstore.Config{}, "", `no AWS profile "typo"`, append(ownKeys, "AWS_PROFILE=typo")},
+		"missing profile, keys":      {objstore.Config{Endpoint: aws}, "", `no AWS profile "typo"`, append(podRole, "AWS_PROFILE=typo")},
 		"half of the variables":      {objstore.Config{Endpoint: lab}, "[default]\n" + keyLines("x"), "only one of", ownKeys[:1]},
 		"half of a profile":          {objstore.Config{Endpoint: lab}, "[default]\naws_secret_access_key = secret-of-x\n", "partial credentials", nil},
 		"unreadable file":            {objstore.Config{Endpoint: lab}, "", "is a directory", []string{"AWS_SHARED_CREDENTIALS_FILE=$HOME"}},
@@ -243,7 +245,7 @@ func TestAnonymousSendsNoKeys(t *testing.T) {
 }
 
 func TestTheOwnProfileIsNotLent(t *testing.T) {
-	newUser(t, "[default]\n"+keyLines("own")+"[profile other]\n"+keyLines("other"))
+	u := newUser(t, "[default]\n"+keyLines("own")+"[profile other]\n"+keyLines("other"))
 	own := objstore.Config{URL: "s3://bkt", Endpoint: lab}
 	for _, c := range []struct {
 		endpoint, profile string
@@ -251,6 +253,29 @@ func TestTheOwnProfileIsNotLent(t *testing.T) {
 	}{{aws, "default", true}, {lab, "default", false}, {"", "default", false}, {aws, "other", false}} {
 		if got := own.LendsLogin(own.Beside("s3://data", c.endpoint, c.profile)); got != c.want {
 			t.Errorf("%+v: got %v", c, got)
+		}
+	}
+	t.Setenv("AWS_DEFAULT_PROFILE", "other")
+	u.wantSigner(u.connect(own), "other")
+	if !own.LendsLogin(own.Beside("s3://data", aws, "other")) {
+		t.Error("the profile that AWS_DEFAULT_PROFILE names is lent")
+	}
+}
+
+func TestAMissingProfileThatNothingIsNeededFrom(t *testing.T) {
+	u := newUser(t, "", append(ownKeys, "AWS_PROFILE=elsewhere", "AWS_ENDPOINT_URL="+lab)...)
+	u.wantSigner(u.connect(objstore.Config{}), "own")
+	u.wantSigner(u.connect(objstore.Config{Anonymous: true}), "")
+}
+
+func TestAConfigSectionWithoutTheWordProfileKeepsItsEndpoint(t *testing.T) {
+	const right, wrong = "\nendpoint_url = " + lab + "\n", "\nendpoint_url = http://127.0.0.1:2\n"
+	for _, config := range []string{"[lab]" + right, "[default]" + wrong + " [ lab ] # ours" + right, "[profile lab]" + right + "[lab]" + wrong} {
+		u := newUser(t, config)
+		u.write("credentials", "[lab]\n"+keyLines("lab"))
+		cfg := objstore.Config{URL: "s3://bkt", Profile: "lab"}
+		if u.wantSigner(u.connect(cfg), "lab"); cfg.ID() != "s3://bkt@"+lab {
+			t.Errorf("with %q the store is %s", config, cfg.ID())
 		}
 	}
 }
