@@ -1,6 +1,7 @@
 package s3io
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"encoding/json"
@@ -73,6 +74,7 @@ type note struct {
 	Place    string `json:"place"`
 	Endpoint string `json:"endpoint,omitempty"`
 	Profile  string `json:"profile,omitempty"`
+	Region   string `json:"region,omitempty"`
 }
 
 // Notebook keeps the notes of the uploads that are made with one configuration.
@@ -98,7 +100,7 @@ func (b *Notebook) keep(bucket, key, upload string) (end func(gone bool)) {
 		return func(bool) {}
 	}
 	name, place := rand.Text(), b.cfg.Beside("s3://"+bucket, "", "").ID()
-	data, _ := json.Marshal(note{noteFormat, bucket, key, upload, place, b.cfg.Endpoint, b.cfg.Profile}) // strings cannot fail
+	data, _ := json.Marshal(note{noteFormat, bucket, key, upload, place, b.cfg.Endpoint, b.cfg.Profile, b.cfg.Region}) // strings cannot fail
 	file := b.createLocked(name, data)
 
 	ctx, cancel := context.WithCancel(context.Background())
@@ -238,6 +240,7 @@ func abort(ctx context.Context, data []byte, own objstore.Config, useProfile boo
 		logins = append(logins, theirs)
 	}
 	for _, cfg := range logins {
+		cfg.Region = cmp.Or(n.Region, cfg.Region)
 		if cfg.ID() == n.Place && n.abortAs(ctx, cfg) {
 			return true
 		}

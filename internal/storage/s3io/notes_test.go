@@ -2,9 +2,13 @@ package s3io
 
 import (
 	"encoding/json"
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -70,8 +74,25 @@ func TestOnlyAbandonedUploadsAreAborted(t *testing.T) {
 	}
 }
 
+func TestAnUploadIsAbortedInItsOwnRegion(t *testing.T) {
+	var signature atomic.Value
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		signature.Store(r.Header.Get("Authorization"))
+		w.WriteHeader(http.StatusNoContent)
+	}))
+	defer server.Close()
+	own := objstore.Config{URL: "s3://store", Endpoint: server.URL, Region: "here", Keys: objstore.Keys{AccessKey: "a", SecretKey: "s"}}
+	mount, notes := own, Notes{dir: t.TempDir()}
+	mount.Region = "there"
+	notes.For(mount).keep("bucket", "key", "id")(false)
+	must(t, notes.Sweep(t.Context(), own))
+	if got, _ := signature.Load().(string); !strings.Contains(got, "/there/s3/") {
+		t.Errorf("the abort was signed with %q", got)
+	}
+}
+
 func FuzzNote(f *testing.F) {
-	data, _ := json.Marshal(note{noteFormat, "bucket", "key", "id", "s3://bucket", "", ""})
+	data, _ := json.Marshal(note{noteFormat, "bucket", "key", "id", "s3://bucket", "", "", ""})
 	f.Add(data)
 	f.Add([]byte(`{"format":1,"bucket":"..","upload":"id"}`))
 	own := objstore.Config{URL: "s3://bucket", Endpoint: "not an endpoint"} // so nothing is sent
