@@ -17,13 +17,20 @@ var sharedSeaweedFS = sync.OnceValues(func() (*Server, error) {
 	return s, err
 })
 
-// SeaweedFS returns a fresh bucket on this process's SeaweedFS. Without that program
-// the test is skipped, or in CI failed. The server idles for its first 15 seconds, so the
-// test should be parallel.
-func SeaweedFS(t testing.TB) *Env {
+// StartSeaweedFS starts this process's SeaweedFS in the background. Without that program the
+// test is skipped, or in CI failed. The server holds writes up for its first 15 seconds, so
+// call this before t.Parallel, and other tests run meanwhile.
+func StartSeaweedFS(t testing.TB) {
 	t.Helper()
 	skipIfShort(t, "SeaweedFS")
 	Tool(t, "weed")
+	go func() { _, _ = sharedSeaweedFS() }() // SeaweedFS waits for it, and reports its failure
+}
+
+// SeaweedFS returns a fresh bucket on this process's SeaweedFS.
+func SeaweedFS(t testing.TB) *Env {
+	t.Helper()
+	StartSeaweedFS(t)
 	server, err := sharedSeaweedFS()
 	if err != nil {
 		t.Fatal(err)

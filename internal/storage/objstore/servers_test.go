@@ -36,10 +36,11 @@ func TestSuiteOnOtherServers(t *testing.T) {
 			return env.Strict(t, rules).Env.Open(t)
 		}
 	}
-	together(t, map[string]func(*testing.T) objstore.Store{
-		"aws": under(testenv.AWS), "r2": under(testenv.R2), "ceph": under(testenv.Ceph),
-		"seaweedfs": func(t *testing.T) objstore.Store { return testenv.SeaweedFS(t).Open(t) },
-	}, func(t *testing.T, open func(*testing.T) objstore.Store) {
+	servers := map[string]func(*testing.T) objstore.Store{"aws": under(testenv.AWS), "r2": under(testenv.R2), "ceph": under(testenv.Ceph)}
+	if testenv.IsLong() { // make test has a round trip on it
+		servers["seaweedfs"] = func(t *testing.T) objstore.Store { return testenv.SeaweedFS(t).Open(t) }
+	}
+	together(t, servers, func(t *testing.T, open func(*testing.T) objstore.Store) {
 		cases := maps.Clone(suite)
 		if strings.HasSuffix(t.Name(), "r2") && !testenv.IsLong() {
 			delete(cases, "one winner") // its 13 writes take as many seconds

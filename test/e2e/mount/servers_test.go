@@ -50,20 +50,17 @@ func bucketTrip(t *testing.T, env *testenv.Env) {
 	}
 }
 
-func TestRoundTripOnOtherServers(t *testing.T) {
+func TestRoundTripUnderTheRulesOfOtherServers(t *testing.T) {
 	t.Parallel()
-	under := func(rules testenv.Rules) func(testing.TB) *testenv.Env {
-		return func(t testing.TB) *testenv.Env { return testenv.S3(t).Strict(t, rules).Env }
-	}
 	var wg sync.WaitGroup // they mostly wait
-	for name, start := range map[string]func(testing.TB) *testenv.Env{
-		"seaweedfs": testenv.SeaweedFS, "aws": under(testenv.AWS), "r2": under(testenv.R2), "ceph": under(testenv.Ceph),
-	} {
+	for name, rules := range map[string]testenv.Rules{"aws": testenv.AWS, "r2": testenv.R2, "ceph": testenv.Ceph} {
 		wg.Go(func() {
 			t.Run(name, func(t *testing.T) {
 				testenv.RequireMount(t)
-				env := start(t)
-				workspaceTrip(t, env, env.URL("first.tar"))
+				env := testenv.S3(t).Strict(t, rules).Env
+				if name != "r2" || testenv.IsLong() { // each write of a head or a probe takes a second there
+					workspaceTrip(t, env, env.URL("first.tar"))
+				}
 				bucketTrip(t, env)
 				if name == "ceph" {
 					wantText(t, hosts.New(t, env).Run("doctor"), "server lacks", "If-Match with quotes")
