@@ -61,19 +61,25 @@ func (s *scope) populate(env *testenv.Env, n int, item func(i int, add func(key 
 func bucketListRow(s *scope) {
 	env := s.newBucket()
 	s.populate(env, s.bucketKeys, func(i int, add func(string, []byte)) { add("files/"+listedName(i), []byte("x")) })
-	s.alternate(contender{"wsfs", slow, func(s *scope) {
+	list := func(s *scope, metric, script, before string) (resident float64) {
 		p := onBucket(s, env)
+		defer p.unmount()
 		var listing string
-		s.time("time", func() { listing = s.sh(p.dir, `find . -type f -printf '%f\n'`) })
-		s.record("peak resident", inBytes, p.peakResident())
-		p.unmount()
-
+		s.time(metric, func() { listing = s.sh(p.dir, script) })
 		found := slices.Sorted(strings.FieldsSeq(listing))
 		expect("the number of files found", len(found), s.bucketKeys)
 		for i, line := range found {
-			expect("a name found", line, listedName(i))
+			expect("a file found", line, before+listedName(i))
 		}
+		return p.peakResident()
+	}
+	s.alternate(contender{"wsfs", slow, func(s *scope) {
+		s.record("peak resident", inBytes, max(
+			list(s, "names", `find . -type f -printf '%f\n'`, ""),
+			list(s, "ls -l", `LC_ALL=C ls -ln | awk 'NR > 1 { print $5 ":" $NF }'`, "1:"),
+			list(s, "find with sizes", `find . -type f -printf '%s:%f\n'`, "1:")))
 	}})
-	s.result.notef("find lists one directory of %d objects.", s.bucketKeys)
+	s.result.notef("Each lists one directory of %d objects on a new mount. MinIO puts their metadata into the listing; "+
+		"on other servers sizes and modes take a request for each file.", s.bucketKeys)
 	s.result.ceiling("peak resident memory", key{"wsfs", "peak resident"}, under, residentLimit)
 }

@@ -200,6 +200,29 @@ func TestOpenLogsAreUploaded(t *testing.T) {
 	awaitLog("old1234")
 }
 
+func TestALogThatAnotherProgramEmpties(t *testing.T) {
+	o := outsider{t, testenv.S3(t)}
+	o.put("log", "old")
+	k := newKernel(t, options(t, o.env.Config))
+	want := func(when, content string) {
+		t.Helper()
+		k.UploadLogs(t.Context())
+		expect(t, "the bucket "+when, o.objects(), "log="+content)
+	}
+	log := k.appendTo("log")
+	expect(t, "the close of : > log", k.overwrite("log").close(), 0)
+	log.write(0, "new")
+	want("after that", "new")
+
+	rewriter := k.overwrite("log").write(0, "half")
+	k.open("log", syscall.O_WRONLY).release()
+	log.write(4, "+")
+	want("during a rewrite", "new")
+	k.must(opFlush, rewriter.node, words(rewriter.handle, 0, proto.FlushKilled, 0, 0, 0))
+	rewriter.release()
+	want("after its writer was killed", "new")
+}
+
 func TestOnlyTheOpenersCloseUploads(t *testing.T) {
 	m := newMortal(t)
 	const opener, child = 100, 101

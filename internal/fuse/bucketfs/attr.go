@@ -99,16 +99,16 @@ func (a attrs) metadata(fileType uint32) s3io.Attributes {
 	}
 }
 
-// describe gives a node the attributes that its object has.
+// describe gives a node the attributes that its object had, no earlier than n.checked.
 func (t *nodeTable) describe(n *node, o object) {
-	if o.header == nil || n.Unstored || n.dirty() {
+	if o.attributes == nil || n.Unstored || n.dirty() {
 		return
 	}
-	if n.Modified = o.Modified; time.Now().Unix() <= o.Modified+1 {
+	if n.Modified = o.Modified; n.checked.Unix() <= o.Modified+1 {
 		n.Modified = 0 // another change may yet get the same time
 	}
 	t.log.nodeChanged(n)
-	a := s3io.ParseAttributes(o.header)
+	a := *o.attributes
 	if n.Dir {
 		if n.marker != nil && *n.marker == a {
 			return // its time here may be later, from a change of its names

@@ -79,9 +79,11 @@ type entry struct {
 	ETag     string `json:"etag,omitempty"`
 	Size     int64  `json:"size,omitempty"`
 	Modified int64  `json:"modified,omitempty"` // in seconds, which is all that HEAD tells
-	Link     bool   `json:"-"`                  // no listing tells this
+	Link     bool   `json:"-"`
 
-	twinned bool // a listed directory has an empty object of its name, which may be an old marker
+	// attributes and Link come from the metadata. Only some servers put that into a listing.
+	attributes *s3io.Attributes
+	twinned    bool // a listed directory has an empty object of its name, which may be an old marker
 }
 
 func (e entry) exists() bool { return e.Dir || e.ETag != "" }
@@ -96,8 +98,26 @@ func (e entry) name() string {
 
 func byKey(a, b entry) int { return strings.Compare(a.Key, b.Key) }
 
-func entryOf(key string, o minio.ObjectInfo) entry {
-	return entry{Key: key, ETag: strings.Trim(o.ETag, `"`), Size: max(o.Size, 0), Modified: o.LastModified.Unix()}
+// entryOf takes a nil header for an object whose metadata is not known.
+func entryOf(key string, o minio.ObjectInfo, header http.Header) entry {
+	e := entry{Key: key, ETag: strings.Trim(o.ETag, `"`), Size: max(o.Size, 0), Modified: o.LastModified.Unix()}
+	if header != nil {
+		e.attributes = new(s3io.ParseAttributes(header))
+		e.Link = e.Size > 0 && e.Size <= vfs.MaxTarget && e.attributes.Type == syscall.S_IFLNK
+	}
+	return e
+}
+
+// listedHeader returns the metadata that a listing has for an object, or nil.
+func listedHeader(o minio.ObjectInfo) http.Header {
+	if len(o.UserMetadata) == 0 {
+		return nil
+	}
+	header := make(http.Header, len(o.UserMetadata))
+	for name, value := range o.UserMetadata {
+		header.Set(name, value)
+	}
+	return header
 }
 
 // object is an entry with its headers.
@@ -105,7 +125,7 @@ type object struct {
 	entry
 	header http.Header
 	tagged bool
-	covers bool // of a directory: header is that of the old marker NAME
+	covers bool // of a directory: its attributes are those of the old marker NAME
 }
 
 func (o object) token() string { return o.header.Get(s3io.TokenHeader) }
@@ -127,8 +147,7 @@ func (b *bucket) statOnce(ctx context.Context, key string) (object, error) {
 	if err != nil {
 		return object{}, err
 	}
-	o := object{entry: entryOf(key, info), header: info.Metadata, tagged: info.UserTagCount > 0}
-	o.Link = o.Size > 0 && o.Size <= vfs.MaxTarget && s3io.ParseAttributes(o.header).Type == syscall.S_IFLNK
+	o := object{entry: entryOf(key, info, info.Metadata), header: info.Metadata, tagged: info.UserTagCount > 0}
 	if !info.Expires.IsZero() {
 		o.header.Set("Expires", info.Expires.UTC().Format(http.TimeFormat))
 	}
@@ -142,6 +161,7 @@ type query struct {
 	token     string // from the page before; it spares the server a search for after
 	limit     int
 	recursive bool
+	described bool // with the objects' attributes, if the server can
 }
 
 type page struct {
@@ -167,7 +187,7 @@ func (b *bucket) list(ctx context.Context, q query) (p page, err error) {
 			}
 		}
 		for _, o := range result.Contents {
-			e := entryOf(o.Key, o)
+			e := entryOf(o.Key, o, listedHeader(o))
 			e.Dir = !q.recursive && strings.HasSuffix(o.Key, "/")
 			add(e)
 		}
@@ -201,6 +221,10 @@ func (b *bucket) listOnce(ctx context.Context, q query) (minio.ListBucketV2Resul
 	if q.token == "" && q.after != "" {
 		after = q.prefix + q.after
 	}
+	list := b.client.ListObjectsV2
+	if q.described {
+		list = b.client.ListDescribed
+	}
 	var result minio.ListBucketV2Result
 	var err error
 	if err := b.budget.listers.Acquire(ctx, 1); err != nil {
@@ -210,7 +234,7 @@ func (b *bucket) listOnce(ctx context.Context, q query) (minio.ListBucketV2Resul
 	go func() {
 		defer close(done)
 		defer b.budget.listers.Release(1)
-		result, err = b.client.ListObjectsV2(b.name, q.prefix, after, q.token, delimiter, q.limit)
+		result, err = list(b.name, q.prefix, after, q.token, delimiter, q.limit)
 	}()
 	if err := await(ctx, done); err != nil {
 		return minio.ListBucketV2Result{}, err

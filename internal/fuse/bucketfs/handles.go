@@ -73,6 +73,9 @@ func (t *handleTable) add(id uint64, n *node, r handleRecord) {
 	if r.Write {
 		n.writers++
 	}
+	if r.Append {
+		n.appenders++
+	}
 	if r.Listing != nil {
 		t.openDirs++
 		t.listed += len(r.Listing.Entries)
@@ -90,6 +93,9 @@ func (t *handleTable) close(id uint64) {
 	h.node.handles--
 	if h.Write {
 		h.node.writers--
+	}
+	if h.Append {
+		h.node.appenders--
 	}
 	// A program that is killed during its open never gets to close the file, so no close
 	// says that it was killed.

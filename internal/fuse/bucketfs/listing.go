@@ -49,6 +49,7 @@ type lister struct {
 
 // listNames returns the entries of a page that can be file names, and reports the others.
 func (ls *lister) listNames(ctx context.Context, q query) (names []entry, raw page, err error) {
+	q.described = true
 	if raw, err = ls.bucket.list(ctx, q); err != nil {
 		return nil, raw, err
 	}
@@ -149,6 +150,7 @@ func (ls *lister) nextPage(ctx context.Context, h *handle) error {
 			}
 			ls.handles.setListing(h, l)
 			ls.recent.add(h.node, l.Entries, at)
+			h.node.listedMany = h.node.listedMany || len(l.Entries) >= manyNames
 			return nil
 		})
 	})
@@ -183,8 +185,11 @@ func (ls *lister) mergeLocal(dir *node, local map[*node]bool, entries []entry, q
 // local reports whether an entry came from mergeLocal, and so says nothing of the bucket.
 func (e entry) local() bool { return e.Size < 0 }
 
+// describedFile reports whether a listed entry has the attributes of a file or a symlink.
+func (e entry) describedFile() bool { return e.attributes != nil && !e.Dir && !e.marksDirectory() }
+
 // readDir adds to out the entries from an offset on. With plus, it also hands the kernel
-// the nodes that there are. It makes none, since a listing has no attributes.
+// the nodes that there are. It makes none, since many programs want only the names.
 func (ls *lister) readDir(ctx context.Context, h *handle, offset uint64, out *fuse.DirEntryList, plus bool) error {
 	if pack.IsNoWait(ctx) && offset == 0 {
 		return pack.ErrWouldWait
@@ -265,7 +270,9 @@ func (ls *lister) fill(h *handle, offset uint64, out *fuse.DirEntryList, plus bo
 			shown.Mode = n.fileType()
 		case e.Dir:
 			shown.Mode = syscall.S_IFDIR
-		case e.Size > 0:
+		case e.Link:
+			shown.Mode = syscall.S_IFLNK
+		case e.Size > 0 || e.describedFile():
 			shown.Mode = syscall.S_IFREG
 		default:
 			shown.Mode = unknownType // it may be an old marker

@@ -5,8 +5,8 @@ import (
 	"time"
 )
 
-// A listing has no metadata, so a program that looks at each file in it causes a request
-// for each. Once it does so in order, the names that follow are looked up ahead of it.
+// On most servers a listing has no metadata, so a program that looks at each file in it causes
+// a request for each. Once it does so in order, the names that follow are looked up ahead of it.
 
 const (
 	maxRecentPages = 64
@@ -74,6 +74,9 @@ func (r *resolver) lookAhead(p place) {
 	for page.next = max(page.next, i+1); page.next < end && len(r.ahead) < maxLookAhead; page.next++ {
 		next := place{p.node, page.entries[page.next].name()}
 		if n := next.child(); r.ahead[next] != nil || n != nil && r.nodes.fresh(n.checked) {
+			continue
+		}
+		if _, _, described := r.describedByListing(next); described {
 			continue
 		}
 		done := make(chan struct{})

@@ -16,9 +16,10 @@ import (
 )
 
 const (
-	// refreshAfter is how many lookups of expired names in a directory make it cheaper to
-	// list the names that follow than to ask for each.
+	// refreshAfter is how many lookups of files that no fresh listing has make it cheaper to
+	// list the names that follow than to ask for each, in a directory with manyNames.
 	refreshAfter = 16
+	manyNames    = 4 * refreshAfter
 	// permanentLimit bounds the wait for the attributes of a permanent directory.
 	permanentLimit = 2 * time.Second
 	// followTries is for an object that changes again while it is compared.
@@ -62,22 +63,13 @@ func (r *resolver) ask(ctx context.Context, p place, found func(*node)) error {
 		r.mu.Lock()
 		key, err := r.nodes.key(p)
 		old, known := p.child(), r.cluesFor(p)
+		e, at, described := r.describedByListing(p)
 		r.mu.Unlock()
+		o := object{entry: e}
+		if err == nil && !described {
+			o, at, err = r.probeAndFollow(ctx, key, known, old)
+		}
 		if err != nil {
-			return err
-		}
-		var at time.Time
-		var o object
-		for range followTries {
-			at = time.Now()
-			if o, err = r.probe(ctx, key, known); err == nil && old != nil {
-				err = r.follower.follow(ctx, old, o)
-			}
-			if !errors.Is(err, objstore.ErrConflict) {
-				break
-			}
-		}
-		if err != nil && !errors.Is(err, objstore.ErrConflict) {
 			return err
 		}
 		return r.tryUpdate(func() error {
@@ -93,10 +85,41 @@ func (r *resolver) ask(ctx context.Context, p place, found func(*node)) error {
 				r.log.nodeChanged(n)
 				r.nodes.describe(n, o)
 			}
+			if !n.Dir && !known.listedFile {
+				p.node.misses++
+			}
 			found(n)
 			return nil
 		})
 	})
+}
+
+// describedByListing returns all that probe would find out about a file, if a listing that
+// still holds has it, and the time of that. It expects state.mu to be held.
+func (r *resolver) describedByListing(p place) (e entry, at time.Time, ok bool) {
+	page, i := r.lister.recent.find(p)
+	if page == nil || !r.nodes.fresh(page.at) || p.node.changed.After(page.at) {
+		return entry{}, time.Time{}, false
+	}
+	// A file that is open may follow its object, which takes the other headers too.
+	if n := p.child(); n != nil && (n.Dir || n.handles > 0) {
+		return entry{}, time.Time{}, false
+	}
+	return page.entries[i], page.at, page.entries[i].describedFile()
+}
+
+// probeAndFollow is probe, with its time. It moves old, which may be nil, on to the object if it can.
+func (r *resolver) probeAndFollow(ctx context.Context, key string, known clues, old *node) (o object, at time.Time, err error) {
+	for range followTries {
+		at = time.Now()
+		if o, err = r.probe(ctx, key, known); err == nil && old != nil {
+			err = r.follower.follow(ctx, old, o)
+		}
+		if !errors.Is(err, objstore.ErrConflict) {
+			return o, at, err
+		}
+	}
+	return o, at, nil
 }
 
 // lookupCached answers a lookup from memory, or gives pack.ErrWouldWait.
@@ -191,14 +214,14 @@ func (r *resolver) probe(ctx context.Context, key string, known clues) (o object
 	switch {
 	case err != nil:
 		return object{}, err
-	case dir.header == nil && o.marksDirectory():
+	case dir.attributes == nil && o.marksDirectory():
 		dir = o.asDirectory()
 		dir.covers = true
 		return dir, nil
 	case dir.exists() && o.exists() && !o.marksDirectory():
 		r.update(func() { r.reports.hiddenKey(key, hiddenByDir) })
 		return dir, nil
-	case dir.header == nil && !o.exists() && folder.exists():
+	case dir.attributes == nil && !o.exists() && folder.exists():
 		return folder.asDirectory(), nil
 	case dir.exists():
 		return dir, nil
@@ -228,17 +251,13 @@ func (r *resolver) probeDir(ctx context.Context, key string, modified int64) (ob
 	return marker.asDirectory(), err
 }
 
-// refreshPage counts a lookup of an expired name. After enough of them, it confirms a whole
-// page of files with one listing. That helps programs which list a large directory first,
-// and look at its files only after the listing has expired.
+// refreshPage lists a page from a place on, after enough lookups that no listing has helped
+// with. That is for programs which list a large directory first, and look at its files only
+// after the listing has expired or left the recent pages.
 func (r *resolver) refreshPage(ctx context.Context, p place) {
 	r.mu.Lock()
 	key, err := r.nodes.keyOf(p.node)
-	page, _ := r.lister.recent.find(p)
-	large := len(p.node.children) >= 4*refreshAfter || page != nil && len(page.entries) >= 4*refreshAfter
-	if n := p.child(); n != nil && !n.Dir && !r.nodes.fresh(n.checked) || n == nil && page != nil && !r.nodes.fresh(page.at) {
-		p.node.misses++
-	}
+	large := p.node.listedMany || len(p.node.children) >= manyNames
 	due := err == nil && p.node.misses >= refreshAfter && large && !p.node.refreshing
 	if due {
 		p.node.misses, p.node.refreshing = 0, true

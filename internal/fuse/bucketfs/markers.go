@@ -21,13 +21,13 @@ import (
 const folderSuffix = "_$folder$"
 
 // marksDirectory reports whether the object NAME is an old marker.
-func (o object) marksDirectory() bool {
-	return o.exists() && o.Size == 0 && s3io.ParseAttributes(o.header).Type == syscall.S_IFDIR
+func (e entry) marksDirectory() bool {
+	return e.attributes != nil && e.Size == 0 && e.attributes.Type == syscall.S_IFDIR
 }
 
 // asDirectory returns the directory that a marker describes. The marker may be missing.
 func (o object) asDirectory() object {
-	return object{entry: entry{Dir: true, Modified: o.Modified}, header: o.header}
+	return object{entry: entry{Dir: true, Modified: o.Modified, attributes: o.attributes}}
 }
 
 // statMarker is stat for the marker of the directory at a key.

@@ -76,6 +76,7 @@ type node struct {
 	content    uint64     // identifies its bytes in the Budget
 	handles    int
 	writers    int  // the handles that are open for writing
+	appenders  int  // those of the writers that have O_APPEND
 	permanent  bool // the root, a mount point, or an ancestor of one
 	mountPoint bool
 	inNextStep bool // it is in recoveryLog.nodes
@@ -89,7 +90,8 @@ type node struct {
 	// These are for a directory.
 	changed    time.Time        // a listing from before this may be wrong about names that have no node
 	complete   time.Time        // when its children were known to be all its names
-	misses     int              // lookups of expired children since the last resolver.refreshPage
+	misses     int              // lookups of unlisted files since the last resolver.refreshPage
+	listedMany bool             // a page of it had manyNames
 	refreshing bool             // resolver.refreshPage is listing it
 	marker     *s3io.Attributes // what its marker had when it was last read or written
 }

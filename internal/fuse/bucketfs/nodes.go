@@ -259,6 +259,16 @@ func (t *nodeTable) expire(p place) {
 	}
 }
 
+// outdateListings is for a directory whose objects have all been replaced by copies.
+func (t *nodeTable) outdateListings(dir *node) {
+	dir.changed = time.Now()
+	for _, n := range dir.children {
+		if n.Dir {
+			t.outdateListings(n)
+		}
+	}
+}
+
 // forget subtracts from the kernel's lookups of a node.
 func (t *nodeTable) forget(id, count uint64) {
 	if n := t.byID[id]; n != nil {

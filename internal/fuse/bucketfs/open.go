@@ -160,12 +160,13 @@ func (o *opener) openDir(request uint64, n *node) (id uint64, err error) {
 }
 
 // release closes a handle. In the background it uploads what no close has: pages that were
-// written through mmap, what the opener's children wrote after its close, and a file that was only created or truncated.
+// written through mmap, what the opener's children wrote after its close, and a file that was
+// only created or truncated.
 func (o *opener) release(id uint64) {
 	o.update(func() {
 		if h := o.handles.byID[id]; h != nil {
 			o.handles.close(id)
-			o.uploader.uploadSoon(h.node)
+			o.uploader.noteRelease(h)
 		}
 	})
 }

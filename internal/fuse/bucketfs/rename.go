@@ -394,6 +394,7 @@ func (m *move) moveDirectory(ctx context.Context) error {
 				m.log.nodeChanged(n)
 			}
 		}
+		m.nodes.outdateListings(m.source)
 		for _, h := range m.handles.byID {
 			if h.Listing != nil && h.node.within(m.source) {
 				h.Listing.token, h.Listing.at = "", time.Time{} // both are about the old keys

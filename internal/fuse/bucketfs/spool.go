@@ -37,7 +37,7 @@ type spoolRecord struct {
 type pendingUpload struct {
 	Dirty bool `json:"dirty,omitempty"`
 	// Appended says that it was written through a handle with O_APPEND, and Rewritten that
-	// some bytes of the object were changed or cut off.
+	// a writer who may have more to do has changed some bytes of the object, or cut them off.
 	Appended  bool `json:"appended,omitempty"`
 	Rewritten bool `json:"rewritten,omitempty"`
 	// Written is false for a dirty file that has only been created or truncated by its

@@ -332,6 +332,23 @@ func (u *uploader) noteAppend(n *node) {
 	})
 }
 
+// noteRelease arranges the upload of a file whose handle has just been closed. Call it inside
+// update.
+//
+// Once only appenders are left, what others did to the file is complete. So a log that
+// ": > log" has emptied is still a log.
+func (u *uploader) noteRelease(h *handle) {
+	n := h.node
+	if n.dirty() && n.spool.Rewritten && h.Write && !h.Append && !h.Killed && n.writers == n.appenders {
+		n.spool.Rewritten = false
+		u.log.nodeChanged(n)
+		if isLog(n) {
+			u.retryLater()
+		}
+	}
+	u.uploadSoon(n)
+}
+
 // uploadSoonIf is uploadSoon with another condition.
 func (u *uploader) uploadSoonIf(n *node, wanted func(*node) bool) {
 	due := func() bool { return n.dirty() && wanted(n) }

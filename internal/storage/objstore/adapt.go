@@ -46,6 +46,7 @@ type traits struct {
 	noCRC      atomic.Bool // it refuses a CRC-32, or does not confirm one
 	throttles  atomic.Bool // it has answered a write with 429
 	cloudflare atomic.Bool
+	minio      atomic.Bool
 }
 
 // s3Transport is beneath minio-go, which leaves its requests unsigned. It signs them with
@@ -156,8 +157,11 @@ func sign(req *http.Request, keys Keys, region string) {
 // for a reason that the next attempt avoids.
 func (t *s3Transport) learn(x exchange) bool {
 	status, header := x.resp.StatusCode, x.resp.Header
-	if header.Get("Server") == "cloudflare" {
+	switch header.Get("Server") {
+	case "cloudflare":
 		t.cloudflare.Store(true)
+	case "MinIO":
+		t.minio.Store(true)
 	}
 	if isWrite(x.req) && t.learnIfMatch(x) {
 		return true

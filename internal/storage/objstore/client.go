@@ -21,9 +21,10 @@ import (
 // request once: pass errors through Explain, and repeat with a Backoff.
 type Client struct {
 	*minio.Core
-	endpoint  *url.URL
-	transport *s3Transport
-	sse       encrypt.ServerSide // nil for none
+	describing *minio.Core // only for ListDescribed
+	endpoint   *url.URL
+	transport  *s3Transport
+	sse        encrypt.ServerSide // nil for none
 }
 
 // NewClient uses all of cfg except its URL. It sends no request. A Client follows the
@@ -45,6 +46,17 @@ func NewClient(cfg Config) (*Client, error) {
 	if transport.next, err = newTransport(s.caBundle, cmp.Or(cfg.Timeout, DefaultTimeout)); err != nil {
 		return nil, err
 	}
+	c := &Client{endpoint: s.endpoint, transport: transport, sse: sse}
+	if c.Core, err = s.newCore(transport); err != nil {
+		return nil, err
+	}
+	if c.describing, err = s.newCore(askForMetadata{transport}); err != nil {
+		return nil, err
+	}
+	return c, nil
+}
+
+func (s *settings) newCore(transport http.RoundTripper) (*minio.Core, error) {
 	core, err := minio.NewCore(s.endpoint.Host, &minio.Options{
 		Creds:      credentials.NewStatic("", "", "", credentials.SignatureAnonymous), // the transport signs
 		Secure:     s.endpoint.Scheme == "https",
@@ -56,7 +68,7 @@ func NewClient(cfg Config) (*Client, error) {
 		return nil, fmt.Errorf("%w: %w", ErrConfig, err)
 	}
 	core.SetS3EnableDualstack(s.dualStack) // the private DNS of a VPC endpoint lacks those names
-	return &Client{Core: core, endpoint: s.endpoint, transport: transport, sse: sse}, nil
+	return core, nil
 }
 
 func (c *Client) region() string { return *c.transport.region.Load() }

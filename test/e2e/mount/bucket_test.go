@@ -212,10 +212,7 @@ func TestBucketDirectoryOfTwoPages(t *testing.T) {
 		minio.PutObjectOptions{UserMetadata: map[string]string{"Snowball-Auto-Extract": "true"}, DisableContentSha256: true})
 	must(t, err)
 	s.wantRequests(fmt.Sprintf(`[ $(ls d | wc -l) = %d ]; [ $(find d -type f | wc -l) = %[1]d ]`, count), "HEAD", "/d/", 0)
-	s.wantRequests(fmt.Sprintf(`[ $(stat -c %%n:%%s d/* | uniq | grep -c :1) = %d ]`, count), "", "/d/", count)
-	if rounds := s.proxy.Rounds(); rounds > count/2 {
-		t.Errorf("a listing with sizes waited for %d requests in turn", rounds)
-	}
+	s.wantRequests(fmt.Sprintf(`[ $(stat -c %%n:%%s d/* | uniq | grep -c :1) = %d ]`, count), "HEAD", "/d/", 0)
 	s.wantOutput("rm -r d; ls", "")
 	s.wantKeys("", "")
 }
