@@ -70,6 +70,11 @@ type Job struct {
 	OutOfMemory bool  `json:"out_of_memory" doc:"The guest's kernel killed one of the job's processes because memory ran out"`
 	StdoutBytes int64 `json:"stdout_bytes" doc:"Written so far, kept or not"`
 	StderrBytes int64 `json:"stderr_bytes"`
+	Interrupted bool  `json:"interrupted,omitempty" doc:"It ended with its VM, and has the exit code 137"`
+
+	Changed     bool   `json:"changed,omitempty" doc:"With track_jobs: it is done, and the workspace changed while it ran"`
+	Overlapped  bool   `json:"overlapped,omitempty" doc:"With track_jobs: another job ran at the same time"`
+	NotRecorded string `json:"not_recorded,omitempty" doc:"With track_jobs: why its changes are not known"`
 }
 
 // Result is a finished job with its output.

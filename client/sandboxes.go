@@ -76,6 +76,7 @@ type Spec struct {
 	CPUs          int               `json:"cpus,omitempty" doc:"1 by default"`
 	DiskBytes     int64             `json:"disk_bytes,omitempty" doc:"The size of the writable root disk, 10 GiB by default"`
 	LocalDisk     bool              `json:"local_disk,omitempty" doc:"Keep writes to the root disk on the host until a pause, stop or checkpoint"`
+	TrackJobs     bool              `json:"track_jobs,omitempty" doc:"Record the workspace before and after each job; a copy inherits this"`
 	Env           map[string]string `json:"env,omitempty" doc:"Added to the environment of every job"`
 	Labels        map[string]string `json:"labels,omitempty"`
 	Cold          bool              `json:"cold,omitempty" doc:"Boot it, rather than start from saved memory: that of the image's template, a checkpoint or a fork's source"`
@@ -118,6 +119,7 @@ type Sandbox struct {
 	EnvNames       []string          `json:"env_names,omitempty" doc:"The names of the variables that it was created with; never their values"`
 	Cold           bool              `json:"cold,omitempty" doc:"It was booted, rather than started from the image's template"`
 	LocalDisk      bool              `json:"local_disk,omitempty" doc:"Its root disk is stored only at a pause, stop or checkpoint"`
+	TrackJobs      bool              `json:"track_jobs,omitempty" doc:"Its workspace is recorded before and after each job"`
 	From           string            `json:"from,omitempty" doc:"The checkpoint that it was created from"`
 	LastCheckpoint string            `json:"last_checkpoint,omitempty" doc:"The newest warm checkpoint that was made while it ran, or that it was rolled back to, since it booted. A recovery goes on from there."`
 	Notices        []string          `json:"notices,omitempty" doc:"What was lost, or kept in another place. The reply to a change of state has the notices that were not reported yet. Other replies have the last 32, each starting with its time."`

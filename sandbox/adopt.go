@@ -73,6 +73,7 @@ func (v *vm) takeOver(ctx context.Context, monitor vmm.Monitor) error {
 		v.markLost(ctx, "its VM could not be adopted after its daemon ended: "+v.guest.Explain(err).Error())
 		return err
 	}
+	v.jobs.openAndWatch(ctx, true)
 	v.serve(ctx)
 	v.log.Info("adopted a sandbox")
 	if forbidden != nil {

@@ -26,30 +26,36 @@ const (
 	defaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 )
 
-func (run jobRunner) start(ctx context.Context, cmd model.Command, attached bool) (model.Job, error) {
+// start starts a job, and returns the secrets that it was given.
+func (run jobRunner) start(ctx context.Context, cmd model.Command, attached bool) (job proto.Job, secrets map[string]string, err error) {
 	r := run.vm.claim.Record()
-	// Secrets are read anew for each job, and kept nowhere on the host.
-	secrets, err := run.vm.policy.SecretValues(r.Secrets)
-	if err != nil {
-		return model.Job{}, err
+	// Secrets are read anew for each job, and are stored nowhere on the host.
+	if secrets, err = run.vm.policy.SecretValues(r.Secrets); err != nil {
+		return job, nil, err
 	}
 	start, err := newStart(cmd, r, secrets, attached)
 	if err != nil {
-		return model.Job{}, err
+		return job, nil, err
 	}
+	start.ID = run.newID()
 	start.Summary = summarize(conceal(strings.Join(start.Argv, " "), secrets))
 	run.guest.NewCalls.Lock()
 	defer run.guest.NewCalls.Unlock()
-	if err := ctx.Err(); err != nil {
-		return model.Job{}, err
-	}
-	ctx, cancel := run.guest.Deadline(context.WithoutCancel(ctx), 0)
-	defer cancel()
-	job, err := run.guest.Agent.Start(ctx, start)
+	job, err = run.vm.jobs.start(ctx, start)
 	if refused, ok := errors.AsType[*proto.Error](err); ok {
 		refused.Message = conceal(refused.Message, secrets)
 	}
-	return model.Job(job), err
+	return job, secrets, err
+}
+
+// newID returns an ID that no job in the list has, of this boot or of an earlier one.
+func (run jobRunner) newID() string {
+	for {
+		id := record.NewID()[:8]
+		if _, taken := run.vm.jobs.list.Find(id); !taken {
+			return id
+		}
+	}
 }
 
 // conceal replaces the secrets that a caller has spelled out in a command.
@@ -73,7 +79,7 @@ func summarize(text string) string {
 // newStart checks a command, and turns it into the call that starts it.
 func newStart(cmd model.Command, r record.Record, secrets map[string]string, attached bool) (start proto.Start, err error) {
 	start = proto.Start{
-		ID: record.NewID()[:8], Argv: cmd.Argv, Dir: cmd.Dir, User: cmp.Or(cmd.User, r.JobUser()),
+		Argv: cmd.Argv, Dir: cmd.Dir, User: cmp.Or(cmd.User, r.JobUser()),
 		Stdin: cmd.Stdin, Lossless: attached, Service: cmd.Service,
 	}
 	if cmd.Script != "" {

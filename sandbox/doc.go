@@ -13,6 +13,7 @@
 //
 //	lifecycle  changes the state of sandboxes, whether or not they run here
 //	vm         is one sandbox while it runs here: boot, pause, resume, stop, adopt
+//	jobKeeper  learns of each start and end of a vm's jobs, and keeps their list
 //	registry   has the VMs that run here, and a lock for each sandbox
 //	recovery   adopts or salvages what a dead daemon or VM has left on this host
 //	scheduler  expires and picks up paused sandboxes, recovers lost ones, takes snapshots, collects garbage
@@ -27,6 +28,7 @@
 //	mounts      the guest's workspace and bucket mounts
 //	machine     a running VM's disks and memory, served from the store or copied whole
 //	saved       a VM's disks and memory in the store
+//	joblist     the records and last output of jobs
 //	workspaces  whole workspaces, and the snapshots of pauses
 //	images      OCI images as disks
 //	statedir    the VMs' directories on this host
@@ -40,9 +42,10 @@
 //  1. the sandbox's lock, from registry.withLock; two are taken in the order of their names
 //  2. lifecycle.counting, or a checkpoint's lock
 //  3. the guest's NewCalls barrier
-//  4. a bridge's copying lock
-//  5. the guest's freezing lock
-//  6. the claim's writing lock
+//  4. jobKeeper.ending
+//  5. a bridge's copying lock
+//  6. the guest's freezing lock
+//  7. the claim's writing lock
 //
 // They are channels and semaphores, so that the simulation's fake clock can advance while
 // a goroutine waits for one. Every sync.Mutex guards only memory, and is taken last.

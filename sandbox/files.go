@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"path"
+	"slices"
 	"strings"
 	"time"
 
@@ -17,6 +18,9 @@ import (
 	"wsfs/internal/base/errcode"
 	"wsfs/internal/guest/link"
 	"wsfs/internal/guest/proto"
+	"wsfs/sandbox/internal/guest"
+	"wsfs/sandbox/internal/mounts"
+	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/model"
 	"wsfs/tarutil"
 )
@@ -30,6 +34,9 @@ const (
 
 // Files is the files of one sandbox, as one of its users sees them. A relative path starts
 // where commands do. A call waits while the jobs are frozen, and fails if the VM leaves.
+//
+// The workspace of a paused or stopped sandbox is read from the store. Any other call resumes a
+// sandbox that pauses when idle, and fails for any other that does not run.
 type Files struct {
 	lifecycle     *lifecycle
 	sandbox, user string
@@ -51,12 +58,12 @@ func (f Files) call(ctx context.Context, name string, call link.FileCall) error 
 	case call.Offset < 0 || call.Length < 0:
 		return errcode.Errorf(errcode.Invalid, "an offset or a length cannot be negative")
 	}
+	if done, err := f.readStored(ctx, name, call); done || err != nil {
+		return err
+	}
 	return f.lifecycle.withGuest(ctx, f.sandbox, func(v *vm) error {
 		r := v.claim.Record()
-		if !path.IsAbs(name) {
-			name = r.WorkDir() + "/" + name // not cleaned: ".." after a symlink is the guest's to resolve
-		}
-		call.Path, call.User = []byte(name), cmp.Or(f.user, r.JobUser())
+		call := f.addressed(r, name, call)
 		call.Stall, call.Frozen, call.StartLock = v.guest.Timeout, v.guest.Frozen, v.guest.NewCalls
 		done, err := v.mounts.CopyTree(ctx, call)
 		if !done {
@@ -70,6 +77,53 @@ func (f Files) call(ctx context.Context, name string, call link.FileCall) error 
 		}
 		return nil
 	})
+}
+
+// addressed gives a call its path and its user.
+func (f Files) addressed(r record.Record, name string, call link.FileCall) link.FileCall {
+	if !path.IsAbs(name) {
+		name = r.WorkDir() + "/" + name // not cleaned: ".." after a symlink is the guest's to resolve
+	}
+	call.Path, call.User = []byte(name), cmp.Or(f.user, r.JobUser())
+	return call
+}
+
+// readStored serves a call from the workspace of a sandbox that is at rest, if it can.
+func (f Files) readStored(ctx context.Context, name string, call link.FileCall) (done bool, err error) {
+	if !mounts.OnlyReads(call.Op) {
+		return false, nil
+	}
+	r, ok, err := f.lifecycle.atRest(ctx, f.sandbox)
+	if ok {
+		done, err = f.lifecycle.mountProvider.ReadStored(ctx, r, f.addressed(r, name, call))
+	}
+	return done, guest.WithCode(err)
+}
+
+// rightsOf returns what the record's Rights is to be, for a user that the guest has looked up.
+func rightsOf(user string, found proto.Features) *record.Rights {
+	const maxGroups = 64 // the record is written often
+	if user == "" {
+		return nil
+	}
+	return &record.Rights{User: user, Account: record.Account(found.Account), Groups: slices.Clone(found.Groups[:min(len(found.Groups), maxGroups)])}
+}
+
+// askRights looks the sandbox's user up again, since a job may have changed its groups. If the
+// guest does not say, the rights stay as they were.
+func (v *vm) askRights(ctx context.Context) *record.Rights {
+	const patience = 5 * time.Second
+	r := v.claim.Record()
+	if r.JobUser() == "" {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	found, err := v.guest.Agent.Features(ctx, r.JobUser())
+	if err != nil {
+		return r.Rights
+	}
+	return rightsOf(r.JobUser(), found)
 }
 
 // mayHaveWritten reports whether a finished call may have written files beneath dir.

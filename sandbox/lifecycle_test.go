@@ -133,7 +133,7 @@ func TestEachStateRefusesTheCallsThatDoNotFitIt(t *testing.T) {
 				"check":  func() error { return d.CheckResume(ctx, "box") },
 				"fork":   func() error { return errorOf(d.Fork(ctx, "box", model.Spec{Name: "copy"})) },
 				"rm":     func() error { return errorOf(d.Delete(ctx, "box", model.DeleteOptions{})) },
-				"exec":   func() error { return errorOf(d.Jobs("box").List(ctx)) },
+				"exec":   func() error { return errorOf(execute(d.Jobs("box"), model.Command{Script: ":"})) },
 				"screen": func() error { return errorOf(d.Console(ctx, "box")) },
 			}
 		}

@@ -2,7 +2,6 @@ package sandbox
 
 import (
 	"context"
-	"errors"
 	"math"
 	"slices"
 	"time"
@@ -60,11 +59,13 @@ func (p *logPosition) advance(jobs []proto.ListedJob) (parts []logPart) {
 	return parts
 }
 
-// Logs emits the output that a guest keeps: job by job, and of each its stdout
+// Logs emits the output that is kept: job by job, and of each its stdout
 // before its stderr. It says where output is missing. A log that is followed
 // ends with its job, if it has one.
 func (j Jobs) Logs(ctx context.Context, opts model.LogOptions, emit func(model.Event) error) error {
-	return j.with(ctx, func(run jobRunner) error {
+	enough := func(stored storedJobs) bool { return !opts.Follow || opts.Job != "" && stored.isSettled(opts.Job) }
+	return j.read(ctx, enough, func(run jobReader) error {
+		_, isFinal := run.jobSource.(storedJobs)
 		var position logPosition
 		for first := true; ; first = false {
 			jobs, done, err := run.loggedJobs(ctx, opts.Job)
@@ -82,7 +83,7 @@ func (j Jobs) Logs(ctx context.Context, opts model.LogOptions, emit func(model.E
 					return err
 				}
 			}
-			if done || !opts.Follow {
+			if done || isFinal || !opts.Follow {
 				return nil
 			}
 			select {
@@ -95,17 +96,17 @@ func (j Jobs) Logs(ctx context.Context, opts model.LogOptions, emit func(model.E
 }
 
 // loggedJobs returns every job, or only the one named and whether it is done.
-func (run jobRunner) loggedJobs(ctx context.Context, only string) (jobs []proto.ListedJob, done bool, err error) {
+func (run jobReader) loggedJobs(ctx context.Context, only string) (jobs []proto.ListedJob, done bool, err error) {
 	if only == "" {
 		jobs, err = run.list(ctx)
 		return jobs, false, err
 	}
 	job, err := run.wait(ctx, only, 0)
-	return []proto.ListedJob{{Job: proto.Job(job)}}, job.Done, err
+	return []proto.ListedJob{{Job: job}}, job.Done, err
 }
 
 // readPart emits events that account for every byte of a part, as data or as dropped.
-func (run jobRunner) readPart(ctx context.Context, part logPart, emit func(model.Event) error) error {
+func (run jobReader) readPart(ctx context.Context, part logPart, emit func(model.Event) error) error {
 	if part.droppedJobs > 0 {
 		return emit(model.Event{DroppedJobs: part.droppedJobs})
 	}
@@ -114,8 +115,7 @@ func (run jobRunner) readPart(ctx context.Context, part logPart, emit func(model
 		read := proto.Read{ID: part.job, Offsets: [2]int64{never, never}}
 		read.Offsets[part.stream] = part.from
 		out, pieces, err := run.readOutput(ctx, read)
-		refused, ok := errors.AsType[*proto.Error](err)
-		if forgotten := ok && refused.Code == proto.CodeNoJob; err != nil && !forgotten {
+		if err != nil && !isNoJob(err) {
 			return err
 		}
 		offset, data := min(out.Offsets[part.stream], part.to), pieces[part.stream]
@@ -134,7 +134,7 @@ func (run jobRunner) readPart(ctx context.Context, part logPart, emit func(model
 
 // lastLines shortens parts to their last lines. The end of a part ends a line.
 // Output that was dropped stays in, if the lines reach back to it.
-func (run jobRunner) lastLines(ctx context.Context, parts []logPart, lines int) ([]logPart, error) {
+func (run jobReader) lastLines(ctx context.Context, parts []logPart, lines int) ([]logPart, error) {
 	for i, part := range slices.Backward(parts) {
 		if lines == 0 {
 			return parts[i+1:], nil

@@ -32,7 +32,8 @@ func (j Jobs) AttachTerminal(ctx context.Context, id string, offset int64, emit 
 }
 
 func (j Jobs) attach(ctx context.Context, id string, read proto.Read, emit func(model.Event) error) error {
-	return j.with(ctx, func(run jobRunner) error {
+	enough := func(stored storedJobs) bool { return stored.canRead(id, read.Offsets) }
+	return j.read(ctx, enough, func(run jobReader) error {
 		job, err := run.wait(ctx, id, 0)
 		if err != nil {
 			return err
@@ -50,7 +51,8 @@ func (j Jobs) ReadOutput(ctx context.Context, id string, offsets [2]int64, maxWa
 	var data [2][]byte
 	var result model.Output
 	read := proto.Read{ID: id, Offsets: offsets, MaxWait: maxWait}
-	err := j.with(ctx, func(run jobRunner) error {
+	enough := func(stored storedJobs) bool { return stored.canRead(id, offsets) }
+	err := j.read(ctx, enough, func(run jobReader) error {
 		// A full buffer takes one more round, since the guest's ring buffer wraps around.
 		for round := range proto.OutputBuffer/proto.MaxChunk + 1 {
 			out, pieces, err := run.readOutput(ctx, read)
@@ -64,7 +66,7 @@ func (j Jobs) ReadOutput(ctx context.Context, id string, offsets [2]int64, maxWa
 				result.Dropped += out.Offsets[stream] - read.Offsets[stream]
 				data[stream], read.Offsets[stream] = append(data[stream], piece...), out.Offsets[stream]+int64(len(piece))
 			}
-			result.Job, result.End, read.MaxWait = model.Job(out.Job), out.End, 0
+			result.Job, result.End, read.MaxWait = run.describe(out.Job), out.End, 0
 			if read.Offsets[0] >= out.Job.StdoutBytes && read.Offsets[1] >= out.Job.StderrBytes {
 				break
 			}
@@ -76,16 +78,8 @@ func (j Jobs) ReadOutput(ctx context.Context, id string, offsets [2]int64, maxWa
 	return result, err
 }
 
-func (run jobRunner) readOutput(ctx context.Context, read proto.Read) (out proto.Output, pieces [2][]byte, err error) {
-	err = run.guest.CallAcrossSaves(ctx, read.MaxWait, func(ctx context.Context) (err error) {
-		out, pieces, err = run.guest.Agent.Read(ctx, read)
-		return err
-	})
-	return out, pieces, err
-}
-
-func (run jobRunner) follow(ctx context.Context, job model.Job, read proto.Read, emit func(model.Event) error) error {
-	if err := emit(model.Event{Job: &job}); err != nil {
+func (run jobReader) follow(ctx context.Context, job proto.Job, read proto.Read, emit func(model.Event) error) error {
+	if err := emit(model.Event{Job: new(run.describe(job))}); err != nil {
 		return err
 	}
 	read.ID, read.MaxWait = job.ID, longPoll
@@ -98,7 +92,7 @@ func (run jobRunner) follow(ctx context.Context, job model.Job, read proto.Read,
 		for stream, data := range pieces {
 			dropped := out.Offsets[stream] - read.Offsets[stream]
 			read.Offsets[stream] = out.Offsets[stream] + int64(len(data))
-			if len(data) == 0 {
+			if len(data) == 0 && dropped == 0 {
 				continue
 			}
 			if err := emit(model.Event{Stream: streamNames[stream], Offset: out.Offsets[stream], Data: data, Dropped: dropped}); err != nil {
@@ -109,7 +103,7 @@ func (run jobRunner) follow(ctx context.Context, job model.Job, read proto.Read,
 			return err
 		}
 		if out.End {
-			return emit(model.Event{Job: new(model.Job(out.Job))})
+			return emit(model.Event{Job: new(run.describe(out.Job))})
 		}
 		if out.Sizes == [2]int{} {
 			time.Sleep(emptyGap - time.Since(asked))

@@ -33,7 +33,9 @@ func (v *vm) pause(ctx context.Context) (err error) {
 	defer func() { metrics.Transition("pause", time.Since(began), err) }()
 	defer v.guest.NewCalls.Block()()
 
+	rights := v.askRights(ctx)
 	s := newSuspension(v, "paused")
+	s.final = true
 	var manifestID string
 	manifest, err := s.capture(ctx, true)
 	if err == nil {
@@ -57,9 +59,10 @@ func (v *vm) pause(ctx context.Context) (err error) {
 
 	// This is the point of no return. Once the write may have reached the store, another host
 	// may resume the sandbox, so it must never run here again.
+	v.jobs.close()
 	err = v.releaseAndEnd(ctx, model.Paused, func(r *record.Record) {
 		r.SetStored(manifestID)
-		r.Moving = isMove
+		r.Moving, r.Rights = isMove, rights
 	})
 	if err == nil {
 		v.log.Info("paused a sandbox", "took", time.Since(began).Round(time.Millisecond))

@@ -155,7 +155,7 @@ func (l *lifecycle) deleteWorkspaces(ctx context.Context, c *record.Claim) error
 	if r.HasPrivateWorkspace() {
 		return errors.Join(err, l.workspaces.DeletePrivate(ctx, r))
 	} else if !r.NeverRan() || r.Copying {
-		err = errors.Join(err, l.workspaces.DropPauseSnapshots(ctx, r))
+		err = errors.Join(err, l.workspaces.DropPauseSnapshots(ctx, r), l.workspaces.DropJobSnapshots(ctx, r))
 	}
 	if r.HasNamedWorkspace() {
 		if err := l.workspaces.DropInitial(ctx, r); err != nil {

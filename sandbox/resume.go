@@ -67,6 +67,7 @@ func (l *lifecycle) resume(ctx context.Context, before record.Record, running *v
 
 // thawAndServe follows restore.
 func (v *vm) thawAndServe(ctx context.Context) error {
+	v.jobs.openAndWatch(ctx, false)
 	err := v.guest.Stage("thaw the jobs", v.guest.ThawInherited)
 	v.serve(ctx)
 	if err != nil {

@@ -131,6 +131,9 @@ func (l *lifecycle) rollBack(ctx context.Context, before record.Record, how roll
 		r.RecoverFrom = r.RecoverFrom[:max(0, slices.Index(r.RecoverFrom, how.target.Ref()))]
 		if how.warm {
 			r.NoteCheckpoint(how.target.Ref())
+			r.JobsFrom = how.target.JobsOrigin()
+		} else {
+			r.JobsFrom = record.NewID() // the jobs go with the memory
 		}
 	})
 }

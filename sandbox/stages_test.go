@@ -137,7 +137,7 @@ func (r *rig) failEachStage(bucketURL, echoer string) {
 	writesOn("created")
 
 	pause := slices.Concat([]string{"commit the root disk", "freeze the jobs"}, each("collect", outer, middle, inner),
-		[]string{"flush the guest", "drop the guest's caches", "commit the workspace"},
+		[]string{"flush the guest", "list the jobs", "drop the guest's caches", "commit the workspace"},
 		each("unmount", inner, middle, outer), []string{"save the VM", "store the VM"})
 	undoOf := map[string][]string{
 		"unmount " + inner:  each("remount", inner),

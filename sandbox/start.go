@@ -143,11 +143,13 @@ func (v *vm) boot(ctx context.Context, opts bootOptions) (err error) {
 	v.watchLease()
 	err = v.recordRunning(ctx, run, func(next *record.Record) {
 		next.ModeInUse, next.Account, next.Initial = r.ModeInUse, r.Account, r.Initial
+		next.Rights = rightsOf(r.JobUser(), features)
 		next.RecoverFrom, next.CheckpointedAt = nil, next.Ran // their processes are gone
 	})
 	if err != nil {
 		return err
 	}
+	v.jobs.openAfterBoot(ctx)
 	v.serve(ctx)
 	v.log.Info("started a sandbox", "took", time.Since(began).Round(time.Millisecond))
 	return nil

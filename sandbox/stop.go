@@ -56,7 +56,7 @@ func (l *lifecycle) stopStored(ctx context.Context, r record.Record, force bool)
 	if err != nil {
 		return err
 	}
-	_, err = l.saved.DiscardMemory(ctx, c)
+	_, err = l.saved.DiscardMemory(ctx, c, true)
 	if err = errors.Join(err, l.workspaces.DropPauseSnapshots(ctx, r)); err != nil {
 		l.log.Warn("a stopped sandbox keeps part of its pause until it is started or removed", "sandbox", r.Name, "error", err)
 	}
@@ -98,6 +98,10 @@ func (v *vm) shutDown(ctx context.Context, flush proto.Flush) error {
 	}
 	if err = errors.Join(err, v.guest.Flush(ctx, flush)); err != nil {
 		err = fmt.Errorf("its guest did not shut down cleanly, so writes that it had not synced may be lost: %w", v.guest.Explain(err))
+	} else if collectErr == nil {
+		if err := v.jobs.catchUp(ctx, false); err != nil {
+			v.log.Warn("cannot learn how a sandbox's jobs have ended", "error", err)
+		}
 	}
 	if err = errors.Join(collectErr, err); err != nil {
 		v.log.Warn("a guest did not shut down", "error", err) // the caller may have hung up
@@ -108,14 +112,19 @@ func (v *vm) shutDown(ctx context.Context, flush proto.Flush) error {
 // storeStopped ends the VM, and stores the sandbox as stopped. unclean is what went wrong
 // in its shutdown, and becomes part of the result.
 func (v *vm) storeStopped(ctx context.Context, unclean error) error {
+	rights := v.claim.Record().Rights
+	if unclean == nil && v.guest.Alive() {
+		rights = v.askRights(ctx)
+	}
 	v.guest.Kill(v.stateError(model.Stopped))
 	notCollected := v.activity.current() == killed || errors.Is(unclean, errOnlyOnDisk)
 	unclean = errors.Join(unclean, v.mounts.Finish(ctx))
+	v.jobs.cutAll(ctx, !notCollected || v.claim.Record().ModeInUse != model.Bridge)
 	v.recovery.forgetLeftRuns(ctx, v.claim)
 	var manifestID string
 	err := v.files.Capture(ctx, false)
 	if err == nil {
-		manifestID, _, err = v.files.Store(ctx, saved.Manifest{}, true)
+		manifestID, _, err = v.files.Store(ctx, saved.Manifest{Jobs: v.jobs.save(ctx, false)}, true)
 	}
 	if err == nil {
 		err = v.mounts.Workspace.Sync(ctx)
@@ -126,7 +135,7 @@ func (v *vm) storeStopped(ctx context.Context, unclean error) error {
 	}
 	err = v.releaseAndEnd(ctx, model.Stopped, func(r *record.Record) {
 		r.SetStored(manifestID)
-		r.DiskAhead = notCollected && r.ModeInUse == model.Bridge
+		r.DiskAhead, r.Rights = notCollected && r.ModeInUse == model.Bridge, rights
 	})
 	if err != nil || unclean == nil {
 		return errors.Join(err, unclean)

@@ -22,6 +22,7 @@ const uploadWait = 9 * time.Minute
 type suspension struct {
 	*vm
 	purpose  string // as in "it was not paused"
+	final    bool   // the VM is not meant to run on
 	thaw     func() error
 	frozenAt time.Time
 	stopped  bool // the monitor was asked to save
@@ -50,6 +51,12 @@ func (s *suspension) capture(ctx context.Context, withMemory bool) (manifest sav
 	}
 	if err := stage("flush the guest", func() error { return s.guest.Flush(ctx, proto.Flush{Disk: true}) }); err != nil {
 		return manifest, err
+	}
+	if withMemory {
+		if err := stage("list the jobs", func() error { return s.jobs.catchUp(ctx, false) }); err != nil {
+			return manifest, err
+		}
+		manifest.Jobs = s.jobs.save(ctx, s.final)
 	}
 	if withMemory && s.files.Served() {
 		if err := stage("drop the guest's caches", func() error { return s.mounts.ShedCaches(ctx) }); err != nil {

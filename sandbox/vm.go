@@ -30,6 +30,7 @@ type vm struct {
 	guest    *guest.Guest
 	files    machine.Files
 	mounts   *mounts.Set
+	jobs     *jobKeeper
 	activity activity
 	limiters sync.Map // an *audit.Limiter for each action and outcome, so that no flood hides another kind
 
@@ -50,6 +51,7 @@ func newVM(p *parts, c *record.Claim) *vm {
 	})
 	v.files = p.machines.NewFiles(c, v.guest)
 	v.mounts = p.mountProvider.NewSet(c, v.guest, v.audit)
+	v.jobs = &jobKeeper{vm: v, tracks: r.TrackJobs}
 	return v
 }
 
@@ -157,6 +159,8 @@ func (v *vm) stateError(state model.State) error {
 func (v *vm) end(ctx context.Context, cause error) error {
 	v.guest.Kill(cause)
 	v.registry.remove(v)
+	v.jobs.cutAll(ctx, false)
+	v.jobs.close()
 	filesClosed := make(chan error, 1)
 	go func() { filesClosed <- v.files.Close(ctx) }()
 	err := v.mounts.Close(ctx)
@@ -176,6 +180,7 @@ func (v *vm) end(ctx context.Context, cause error) error {
 func (v *vm) abandon() {
 	v.registry.abandon(v)
 	v.guest.Disconnect(errShutdown)
+	v.jobs.close()
 	v.mounts.Workspace.LeaveToSuccessor()
 }
 

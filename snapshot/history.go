@@ -12,6 +12,7 @@ package snapshot
 import (
 	"context"
 	"fmt"
+	"slices"
 	"time"
 	"unicode/utf8"
 
@@ -105,6 +106,7 @@ func List(ctx context.Context, s *fs.Store, workspace string, paths ...string) (
 		return nil, err
 	}
 	all, err := inner(s).Snapshots(ctx, h.Snapshots)
+	all = slices.DeleteFunc(all, func(entry volume.Snapshot) bool { return entry.Kind == volume.KindJob })
 	if err == nil && len(paths) > 0 {
 		all, err = changing(ctx, s, workspace, all, paths)
 	}

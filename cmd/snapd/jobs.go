@@ -109,6 +109,7 @@ func (a *app) execCommand() *cobra.Command {
 		if err != nil {
 			return a.jobFailure(err)
 		}
+		warnIfNotRecorded(started)
 		return a.print(started, func(w io.Writer) { fmt.Fprintln(w, started.ID) })
 	})
 }
@@ -240,12 +241,16 @@ func (a *app) streams() (client.Streams, *client.Result) {
 
 // finish prints result if --json was given, and exits with the job's status.
 func (a *app) finish(job client.Job, result any) error {
+	warnIfNotRecorded(job)
 	switch err := a.print(result, func(io.Writer) {}); {
 	case err != nil:
 		return err
 	case job.TimedOut && job.Done:
 		progress("job " + job.ID + " timed out and was killed; --timeout gives more time")
 		return cli.ExitError(statusTimedOut)
+	case job.Interrupted:
+		progress("job " + job.ID + " was running when its VM ended")
+		return cli.ExitError(job.ExitCode)
 	case job.OutOfMemory:
 		progress("job " + job.ID + " ran out of memory, and one of its processes was killed; a sandbox gets more with --memory")
 		return cli.ExitError(job.ExitCode)
@@ -253,6 +258,12 @@ func (a *app) finish(job client.Job, result any) error {
 		return cli.ExitError(job.ExitCode)
 	}
 	return nil
+}
+
+func warnIfNotRecorded(job client.Job) {
+	if job.NotRecorded != "" {
+		progress("the changes of job " + job.ID + " are not recorded: " + job.NotRecorded)
+	}
 }
 
 func (a *app) attachCommand() *cobra.Command {
@@ -303,14 +314,29 @@ func (a *app) jobsCommand() *cobra.Command {
 		return a.print(jobs, func(w io.Writer) {
 			fmt.Fprintln(w, "JOB\tPID\tSTARTED\tSTATE\tCOMMAND")
 			for _, job := range jobs {
-				fmt.Fprintf(w, "%s\t%d\t%s\t%s\t%s\n", job.ID, job.PID, cli.Time(job.Started), jobState(job), job.Command)
+				fmt.Fprintf(w, "%s\t%d\t%s\t%s\t%s\n", job.ID, job.PID, cli.Time(job.Started), jobState(job)+jobMarks(job), job.Command)
 			}
 		})
 	})
 }
 
+// jobMarks returns what follows the state of a tracked job.
+func jobMarks(job client.Job) (marks string) {
+	if job.NotRecorded != "" {
+		marks = ", not recorded"
+	} else if job.Changed {
+		marks = ", changed files"
+	}
+	if job.Overlapped {
+		marks += ", overlapped"
+	}
+	return marks
+}
+
 func jobState(job client.Job) string {
 	switch {
+	case job.Interrupted:
+		return "interrupted"
 	case job.TimedOut:
 		return "timed out"
 	case job.OutOfMemory:

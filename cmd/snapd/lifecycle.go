@@ -93,7 +93,7 @@ func (a *app) forkCommand() *cobra.Command {
 
 // refuseTurningOff fails for a flag of fork that is set to zero, which would keep the source's setting.
 func refuseTurningOff(flags *pflag.FlagSet) error {
-	for _, name := range []string{"idle-pause", "ttl", "expire-paused", "checkpoint-every", "recover", "local-disk"} {
+	for _, name := range []string{"idle-pause", "ttl", "expire-paused", "checkpoint-every", "recover", "local-disk", "track-jobs"} {
 		if f := flags.Lookup(name); f.Changed && f.Value.String() == f.DefValue {
 			return cli.Usagef("a fork cannot turn --%s off; make a checkpoint, and run `snapd create --from`", name)
 		}

@@ -83,10 +83,12 @@ func withLastingFlags(cmd *cobra.Command, read specReader) specReader {
 	recovers := flags.Bool("recover", false, "if its host dies, go on from the last checkpoint on any host; what the task did outside since then "+
 		"may be done again; needs --checkpoint-every, and with a writable bucket mount --share-mounts")
 	localDisk := flags.Bool("local-disk", false, "keep writes to the root disk on the host until a pause, stop or checkpoint")
+	trackJobs := flags.Bool("track-jobs", false, "record the workspace before and after each job, for diff --job and restore --before-job")
 	ifAbsent := flags.Bool("if-absent", false, "do nothing if a sandbox of this name already exists")
 	return func(name string) (client.Spec, error) {
 		spec, err := read(name)
 		spec.CheckpointEverySeconds, spec.Recover, spec.LocalDisk, spec.IfAbsent = every.Seconds(), *recovers, *localDisk, *ifAbsent
+		spec.TrackJobs = *trackJobs
 		return spec, err
 	}
 }

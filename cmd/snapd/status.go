@@ -43,6 +43,7 @@ func printStatus(w io.Writer, s client.Sandbox) {
 	d.line("user", s.User)
 	d.hardware(s.MemoryMiB, s.CPUs, s.DiskBytes)
 	d.line("local-disk", when(s.LocalDisk, "yes"))
+	d.line("track-jobs", when(s.TrackJobs, "yes"))
 	d.line("cold", when(s.Cold, "yes"))
 	d.line("workspace", commaList(cmp.Or(s.Workspace, "(private)")+" at "+s.WorkspacePath, string(s.WorkspaceMode), when(s.ReadOnly, "read-only")))
 	d.line("read-only", strings.Join(s.ReadOnlyPaths, " "))

@@ -44,6 +44,12 @@ type Job struct {
 	OutOfMemory bool  // the guest's kernel killed one of its processes for want of memory
 	StdoutBytes int64 // written so far, whether or not the guest still has them
 	StderrBytes int64
+	Interrupted bool // it ended with its VM, and so has the ExitCode of a SIGKILL
+
+	// These are set only if the sandbox tracks its jobs.
+	Changed     bool   // it is done, and the workspace changed while it ran
+	Overlapped  bool   // another job ran at the same time, and its changes count as this one's too
+	NotRecorded string // why its changes are not known
 }
 
 // Event is a step in the stream of a job or a log. A job's stream begins and ends with

@@ -108,6 +108,8 @@ type Spec struct {
 	// LocalDisk keeps the root disk on the host while the sandbox runs, and stores it only at a
 	// pause, stop or checkpoint, or when the host's journal for it is full.
 	LocalDisk bool
+	// TrackJobs records the workspace before and after each job. A copy inherits it.
+	TrackJobs bool
 
 	Cold     bool // boot it, rather than start it from saved memory
 	IfAbsent bool // if a sandbox of this name exists, return it as it is
@@ -152,6 +154,7 @@ type Sandbox struct {
 	Lifetime
 	Cold      bool
 	LocalDisk bool
+	TrackJobs bool
 	From      string // the checkpoint that it was created from
 
 	// LastCheckpoint is the newest checkpoint of its memory that was made while it ran, or that it

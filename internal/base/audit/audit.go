@@ -33,12 +33,14 @@ const (
 type Entry struct {
 	Time      time.Time         `json:"time"`
 	Namespace string            `json:"namespace,omitempty"`
-	Actor     string            `json:"actor"` // a key's name, "guest", "daemon" or "anonymous"
+	Actor     string            `json:"actor"` // a key's name, "guest", "daemon", "wsfs" or "anonymous"
 	Remote    string            `json:"remote,omitempty"`
 	Action    string            `json:"action"`
 	Sandbox   string            `json:"sandbox,omitempty"`
 	Workspace string            `json:"workspace,omitempty"`
 	Target    string            `json:"target,omitempty"` // such as a host, a path or a program
+	Job       string            `json:"job,omitempty"`
+	ExitCode  *int              `json:"exit_code,omitempty"`
 	Labels    map[string]string `json:"labels,omitempty"`
 	Outcome   string            `json:"outcome"`
 	Code      string            `json:"code,omitempty"`
@@ -84,7 +86,7 @@ func (l *Log) Record(e Entry) {
 		return
 	}
 	e.Time = time.Now().UTC()
-	for _, text := range []*string{&e.Action, &e.Sandbox, &e.Workspace, &e.Target, &e.Reason} {
+	for _, text := range []*string{&e.Action, &e.Sandbox, &e.Workspace, &e.Target, &e.Job, &e.Reason} {
 		*text = (*text)[:min(len(*text), maxText)]
 	}
 	e.Labels = clip(e.Labels)

@@ -101,5 +101,5 @@ func resolveUser(spec, passwd, group string) (account, error) {
 
 func probe(p proto.Probe) (proto.Features, error) {
 	a, err := lookupUser(p.User)
-	return proto.Features{FUSE: hasFUSE(), Account: proto.Account{UID: a.Uid, GID: a.Gid}}, err
+	return proto.Features{FUSE: hasFUSE(), Account: proto.Account{UID: a.Uid, GID: a.Gid}, Groups: a.Groups}, err
 }

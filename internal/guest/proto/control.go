@@ -157,8 +157,9 @@ type Probe struct {
 
 // Features reports what the guest's kernel supports, and the IDs of the Probe's user.
 type Features struct {
-	FUSE    bool    `json:"fuse"`
-	Account Account `json:"account"`
+	FUSE    bool     `json:"fuse"`
+	Account Account  `json:"account"`
+	Groups  []uint32 `json:"groups,omitempty"` // the user's other groups; the released agent leaves them out
 }
 
 // Account is a user's UID and GID.

@@ -20,6 +20,17 @@ var errnoCodes = map[unix.Errno]string{
 	unix.EINVAL: CodeBadPath, unix.EBUSY: CodeBadPath,
 }
 
+// RegularOnly returns why a call cannot read or write the content of a file that has a mode.
+func RegularOnly(mode uint32) error {
+	switch mode & unix.S_IFMT {
+	case unix.S_IFREG:
+		return nil
+	case unix.S_IFDIR:
+		return unix.EISDIR
+	}
+	return Errorf(CodeSpecialFile, "it is a FIFO, device or socket; run a command to use it")
+}
+
 // Failure gives the error of a call its code, and a message that names the call.
 func (c FileCall) Failure(err error) *Error {
 	code := CodeFailed

@@ -79,8 +79,8 @@ func TestAuditEntriesHaveTheLabelsInEveryState(t *testing.T) {
 		a.wantAudited("exec", "ok", labels)
 		must(a.Pause(ctx, "box"))
 		a.wantAudited("pause-sandbox", "ok", labels)
-		c.wantError(errorOf(a.Jobs(ctx, "box")), 409, client.CodeWrongState)
-		a.wantAudited("list-jobs", "failed wrong_state", labels)
+		c.wantError(errorOf(a.Run(ctx, "box", client.Command{Script: ":"})), 409, client.CodeWrongState)
+		a.wantAudited("exec", "failed wrong_state", labels)
 		must(a.Stats(ctx, "box"))
 		a.wantAudited("get-stats", "ok", labels)
 		a.persisted(client.OfSandbox("box"))
@@ -89,7 +89,8 @@ func TestAuditEntriesHaveTheLabelsInEveryState(t *testing.T) {
 		a.wantAudited("remove-sandbox", "ok", labels)
 		c.wantError(errorOf(a.Sandbox(ctx, "box")), 404, client.CodeNotFound)
 		a.wantAudited("get-sandbox", "failed not_found", nil)
-		c.Equal(len(a.daemon.Audited("")), 8)
+		c.Equal(len(a.daemon.Audited("")), 9)
+		c.Equal(a.daemon.Audited("job-end")[0].Job, a.daemon.Audited("exec")[0].Job)
 	})
 }
 

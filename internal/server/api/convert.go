@@ -44,7 +44,7 @@ func fromSpec(s client.Spec) model.Spec {
 		Name: s.Name, From: s.From, Image: s.Image, User: s.User,
 		Workspace: s.Workspace, ReadOnly: s.ReadOnly, WorkspaceMode: model.WorkspaceMode(s.WorkspaceMode),
 		WorkspacePath: s.WorkspacePath, ReadOnlyPaths: s.ReadOnlyPaths,
-		Mounts: mounts, ShareMounts: s.ShareMounts, LocalDisk: s.LocalDisk,
+		Mounts: mounts, ShareMounts: s.ShareMounts, LocalDisk: s.LocalDisk, TrackJobs: s.TrackJobs,
 		Egress: s.Egress, Secrets: s.Secrets, MemoryMiB: s.MemoryMiB, CPUs: s.CPUs, DiskBytes: s.DiskBytes,
 		Env: s.Env, Labels: s.Labels, Cold: s.Cold, IfAbsent: s.IfAbsent,
 		Lifetime: model.Lifetime{
@@ -61,7 +61,7 @@ func toSandbox(s model.Sandbox) client.Sandbox {
 		Image: s.Image, User: s.User,
 		Workspace: s.Workspace, ReadOnly: s.ReadOnly, WorkspaceMode: client.WorkspaceMode(s.WorkspaceMode),
 		WorkspacePath: s.WorkspacePath, ReadOnlyPaths: s.ReadOnlyPaths,
-		Mounts: convert(s.Mounts, toMount), LocalDisk: s.LocalDisk, From: s.From, LastCheckpoint: s.LastCheckpoint,
+		Mounts: convert(s.Mounts, toMount), LocalDisk: s.LocalDisk, TrackJobs: s.TrackJobs, From: s.From, LastCheckpoint: s.LastCheckpoint,
 		Egress: s.Egress, Secrets: s.Secrets, MemoryMiB: s.MemoryMiB, CPUs: s.CPUs, DiskBytes: s.DiskBytes,
 		EnvNames: s.EnvNames, Labels: s.Labels, Cold: s.Cold,
 		Platform: client.Platform(s.Platform), Problems: s.Problems, Notices: s.Notices,

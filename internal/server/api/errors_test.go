@@ -50,7 +50,7 @@ func TestEachFailureHasItsStatusAndCode(t *testing.T) {
 			{409, client.CodeExists, errorOf(a.Create(ctx, client.Spec{Name: "box"}))},
 			{409, client.CodeBusy, errorOf(a.Create(ctx, client.Spec{Name: "rival", Workspace: "work"}))},
 			{409, client.CodeBusy, a.RemoveWorkspace(ctx, "work")},
-			{409, client.CodeWrongState, errorOf(a.Jobs(ctx, "paused"))},
+			{409, client.CodeWrongState, errorOf(a.Run(ctx, "paused", client.Command{Script: ":"}))},
 			{409, client.CodeStdinClosed, a.WriteStdin(ctx, "box", job.ID, strings.NewReader("x"), false)},
 			{409, client.CodeFileExists, box.Mkdir(ctx, "dir", client.MkdirOptions{})},
 			{409, client.CodeIsDirectory, write("dir")},

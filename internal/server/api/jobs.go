@@ -36,6 +36,16 @@ func (in *commandInput) audited(ctx context.Context) model.Command {
 	return fromCommand(in.Body)
 }
 
+// auditingJob returns emit, made to name the job in the audit entry. The engine adds an entry for its end.
+func auditingJob(ctx context.Context, emit func(model.Event) error) func(model.Event) error {
+	return func(e model.Event) error {
+		if e.Job != nil {
+			entryOf(ctx).Job = e.Job.ID
+		}
+		return emit(e)
+	}
+}
+
 // Offsets is where a caller has come to in a job's output.
 type Offsets struct {
 	Stdout int64 `query:"stdout_offset" minimum:"0" maximum:"9007199254740991"`
@@ -48,13 +58,14 @@ func (s *server) jobRoutes() {
 	route(s, "exec", http.MethodPost, "/sandboxes/{name}/exec", "Run a command to its end, and return its output", s.exec)
 	eventStream(s, operation("exec-stream", http.MethodPost, "/sandboxes/{name}/exec/stream", "Run a command, and stream all its output"),
 		func(ctx context.Context, in *commandInput, emit func(model.Event) error) error {
-			return m.Jobs(in.Name).Exec(ctx, in.audited(ctx), emit)
+			return m.Jobs(in.Name).Exec(ctx, in.audited(ctx), auditingJob(ctx, emit))
 		})
 
 	detach := operation("start-job", http.MethodPost, jobs, "Start a command, and return at once")
 	detach.DefaultStatus = http.StatusCreated
 	register(s, detach, jsonReply(func(ctx context.Context, in *commandInput) (client.Job, error) {
 		result, err := m.Jobs(in.Name).Detach(ctx, in.audited(ctx))
+		entryOf(ctx).Job = result.ID
 		return toJob(result), err
 	}))
 	route(s, "list-jobs", http.MethodGet, jobs, "List a sandbox's jobs",
@@ -126,7 +137,7 @@ func (s *server) watchRoutes() {
 		Tail   int    `query:"tail" minimum:"-1" default:"-1" doc:"Only so many of the last lines; -1 for all"`
 		Follow bool   `query:"follow" doc:"Go on with new output"`
 	}
-	eventStream(s, operation("read-logs", http.MethodGet, "/sandboxes/{name}/logs", "Stream the output that the guest keeps of its jobs"),
+	eventStream(s, operation("read-logs", http.MethodGet, "/sandboxes/{name}/logs", "Stream the output that is kept of a sandbox's jobs"),
 		func(ctx context.Context, in *logsInput, emit func(model.Event) error) error {
 			opts := model.LogOptions{Job: in.Job, Follow: in.Follow}
 			if in.Tail >= 0 {
@@ -159,7 +170,7 @@ func (s *server) watchRoutes() {
 func (s *server) exec(ctx context.Context, in *commandInput) (client.Result, error) {
 	result := client.Result{Stdout: []byte{}, Stderr: []byte{}}
 	stdout, stderr := result.Writers(in.Body.MaxOutputBytes)
-	err := s.Manager.Jobs(in.Name).Exec(ctx, in.audited(ctx), func(e model.Event) (err error) {
+	err := s.Manager.Jobs(in.Name).Exec(ctx, in.audited(ctx), auditingJob(ctx, func(e model.Event) (err error) {
 		switch {
 		case e.Job != nil:
 			result.Job = toJob(*e.Job)
@@ -169,7 +180,7 @@ func (s *server) exec(ctx context.Context, in *commandInput) (client.Result, err
 			_, err = stdout.Write(e.Data)
 		}
 		return err
-	})
+	}))
 	if err != nil && result.ID != "" {
 		err = fmt.Errorf("job %s: %w", result.ID, err)
 	}

@@ -24,6 +24,7 @@ const (
 	KindReplaced  Kind = "replaced" // what a restore or hydrate replaced
 	KindTakeover  Kind = "takeover" // where a replaced writer's journal starts
 	KindPause     Kind = "pause"    // what a paused sandbox last saw
+	KindJob       Kind = "job"      // the start or the end of a sandbox's job; listings leave it out
 	KindCreated   Kind = "created"  // what a sandbox began with
 )
 

@@ -185,6 +185,10 @@ func (d *Daemon) Die() *Daemon {
 	next := d.Successor()
 	next.StateDir = d.fleet.TempDir()
 	d.fleet.Check(d.Host.MoveState(d.StateDir, next.StateDir))
+	if d.auditLog != "" { // the goroutines of the dead daemon would go on writing to it
+		text, err := os.ReadFile(d.auditLog)
+		d.fleet.Check(errors.Join(err, os.WriteFile(next.WithAudit().auditLog, text, 0o600)))
+	}
 	d.logLevel.Set(silent)
 	d.lifeline.Before(func(context.Context, testenv.Call) error { return errors.New("the daemon has died") })
 	d.process.Die()

@@ -155,6 +155,9 @@ func (s *Server) handle(conn net.Conn) {
 			return err
 		})
 	}
+	if s.hooks.Changed != nil && req.Op.ReplacesTree() {
+		s.hooks.Changed(req.Op, req.Snapshot, err)
+	}
 	result.Error = toRemote(err)
 	_ = conn.SetWriteDeadline(time.Now().Add(greetingTimeout))
 	_ = out.Encode(result) // nobody is left to tell of a failure

@@ -27,6 +27,9 @@ type Hooks struct {
 	// what a guest has written, and freeze the guest, before it calls run. A sandbox sets
 	// it, in Workspace.Listen of package mounts.
 	Around func(ctx context.Context, op Op, run func() error) error
+	// Changed is told of each operation that another process has asked for, and that was to replace
+	// the tree. snapshot is the one that it names, if any.
+	Changed func(op Op, snapshot string, err error)
 	// Unmount serves OpUnmount. It may call Stop.
 	Unmount func(ctx context.Context, force bool) error
 	// Survivor is the ID of a process that outlives this one: a mount's keeper, or a VM.

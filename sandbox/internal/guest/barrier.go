@@ -28,6 +28,9 @@ func (b *Barrier) Block() (unblock func()) {
 // Lock is held, by any number of callers, while each begins a call.
 func (b *Barrier) Lock() { b.take(1) }
 
+// TryLock is Lock that reports false instead of waiting.
+func (b *Barrier) TryLock() bool { return b.places.TryAcquire(1) }
+
 // Unlock undoes Lock.
 func (b *Barrier) Unlock() { b.places.Release(1) }
 

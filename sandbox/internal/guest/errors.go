@@ -41,11 +41,16 @@ func (g *Guest) CallError(err error) error {
 	if errors.Is(err, link.ErrClosed) {
 		return g.Err()
 	}
-	if refused, ok := errors.AsType[*proto.Error](err); ok && agentCodes[refused.Code] != "" {
-		return errcode.New(agentCodes[refused.Code], refused.Message)
-	}
 	if errors.Is(err, ErrSilent) {
 		return g.Explain(err)
+	}
+	return WithCode(err)
+}
+
+// WithCode gives an error of the guest protocol the code that users get.
+func WithCode(err error) error {
+	if refused, ok := errors.AsType[*proto.Error](err); ok && agentCodes[refused.Code] != "" {
+		return errcode.New(agentCodes[refused.Code], refused.Message)
 	}
 	return err
 }

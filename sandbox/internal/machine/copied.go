@@ -53,7 +53,7 @@ func (c *copied) LoadDisks(ctx context.Context) (saved.Manifest, error) {
 	if err := c.Saved.FenceOut(ctx, c.claim); err != nil {
 		return saved.Manifest{}, err
 	}
-	return c.fetch(ctx, func(saved.Manifest) ([]string, error) { return statedir.DiskFiles, nil })
+	return c.fetch(ctx, func(saved.Manifest) ([]string, error) { return saved.Manifest{}.Files(), nil })
 }
 
 func (c *copied) LoadPaused(ctx context.Context, check func(saved.Manifest) error) (saved.Manifest, error) {
@@ -65,7 +65,10 @@ func (c *copied) fetch(ctx context.Context, choose func(saved.Manifest) ([]strin
 	if err := c.state.Reset(r.ID); err != nil {
 		return saved.Manifest{}, err
 	}
-	return c.Saved.FetchOf(ctx, r, c.dir, choose)
+	return c.Saved.FetchOf(ctx, r, c.dir, func(manifest saved.Manifest) ([]string, error) {
+		names, err := choose(manifest)
+		return append(names, statedir.JobsFile), err
+	})
 }
 
 func (c *copied) Boot(ctx context.Context) (vmm.Machine, error) {

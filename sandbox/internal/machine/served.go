@@ -139,6 +139,9 @@ func (s *served) LoadDisks(ctx context.Context) (manifest saved.Manifest, err er
 	if manifest, err = saved.ReadManifest(ctx, s.files); err != nil {
 		return manifest, err
 	}
+	if err := s.Saved.FetchFiles(ctx, s.files, s.dir, []string{statedir.JobsFile}); err != nil {
+		return manifest, err
+	}
 	// A save stores its memory as changes to this file, and a VM that boots begins with zeros.
 	_, err = s.files.Remove(ctx, vfs.RootIno, vmm.MemoryFile, false)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -169,7 +172,7 @@ func (s *served) loadMemory(ctx context.Context, manifest saved.Manifest) error 
 	}
 	memory, chunks := s.memory, s.workSet.earlier
 	s.running.Go(func() { warmWorkingSet(s.background, memory, chunks) })
-	return s.Saved.FetchFiles(ctx, s.files, s.dir, append(manifest.SpoolFiles(), vmm.DevicesFile))
+	return s.Saved.FetchFiles(ctx, s.files, s.dir, append(manifest.SpoolFiles(), vmm.DevicesFile, statedir.JobsFile))
 }
 
 // offerMemory names the memory by its manifest, so all the VMs that come from one save share it.

@@ -9,6 +9,7 @@ import (
 	"context"
 	"slices"
 
+	"wsfs/internal/base/audit"
 	"wsfs/internal/fuse/bucketfs"
 	"wsfs/internal/storage/volume"
 	"wsfs/sandbox/internal/record"
@@ -61,6 +62,8 @@ type site struct {
 type Provider struct {
 	// NoControlSocket leaves workspaces open to this process's commands only.
 	NoControlSocket bool
+	// Audit gets the changes that come through those sockets. Nil records nothing.
+	Audit *audit.Log
 
 	volumes    *volume.Store
 	workspaces *workspaces.Store

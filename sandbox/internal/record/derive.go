@@ -20,6 +20,7 @@ func (r *Record) CopyAs(name string) Record {
 		c.Workspace = ""
 	}
 	c.Name, c.ID, c.Created, c.Initial = name, NewID(), time.Now().UTC(), InitialPending
+	c.JobsFrom = r.JobsOrigin()
 	c.Ran, c.ForkedFrom, c.Ports, c.Notices, c.LeftBehind = 0, "", nil, nil, nil
 	c.Periodic, c.SpareID, c.RecoverFrom, c.CheckpointedAt, c.Orphaned = nil, "", nil, 0, false
 	c.SetStored("")
@@ -59,8 +60,8 @@ func merged(base, top map[string]string) map[string]string {
 }
 
 // Derive returns the first record of a sandbox that starts as a copy of r, which is a sandbox or a
-// checkpoint. The copy has r's machine and mounts, where the spec names no others, and nothing
-// else of r's. With warm it is to get r's memory, and must be fit for that.
+// checkpoint. The copy has r's machine and mounts, where the spec names no others, and tracks
+// its jobs if r does. With warm it is to get r's memory, and must be fit for that.
 func (r *Record) Derive(spec model.Spec, warm bool) (Record, error) {
 	if err := r.inheritMachine(&spec); err != nil {
 		return Record{}, err
@@ -74,15 +75,20 @@ func (r *Record) Derive(spec model.Spec, warm bool) (Record, error) {
 		c.From = r.Ref()
 	}
 	c.TakeRunState(*r)
+	c.TrackJobs = c.TrackJobs || r.TrackJobs && c.CanTrackJobs()
 	if !warm {
 		return c, nil
 	}
+	c.JobsFrom = r.JobsOrigin()
 	return c, r.CheckWarm(c)
 }
 
 // TakeRunState gives a sandbox what the stored VM that it gets was last run with.
 func (r *Record) TakeRunState(from Record) {
-	r.Account, r.Platform = from.Account, from.Platform
+	r.Account, r.Platform, r.Rights = from.Account, from.Platform, nil
+	if rights := from.LastRights(); from.Rights != nil || rights.User != r.JobUser() {
+		r.Rights = &rights
+	}
 	if r.HasWorkspace() {
 		r.ModeInUse, r.DiskAhead, r.Mirrored = from.ModeInUse, from.DiskAhead, from.Mirrored
 	}

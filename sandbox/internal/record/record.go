@@ -92,12 +92,16 @@ type Record struct {
 	CheckpointEvery Seconds       `json:"checkpoint_every_seconds,omitempty"`
 	Recover         bool          `json:"recover,omitempty"`
 	LocalDisk       bool          `json:"local_disk,omitempty"`
+	TrackJobs       bool          `json:"track_jobs,omitempty"`
 	From            CheckpointRef `json:"from,omitzero"`
 
 	// These are set each time that it starts to run.
 	ModeInUse model.WorkspaceMode `json:"mode_in_use,omitempty"`
 	Account   Account             `json:"account,omitzero"`
 	Platform  vmm.Platform        `json:"platform,omitzero"`
+
+	// Rights is renewed at each boot, pause and stop, unless it names no user. See LastRights.
+	Rights *Rights `json:"rights,omitempty"`
 
 	Initial Initial `json:"initial,omitempty"`
 
@@ -109,6 +113,8 @@ type Record struct {
 	Mirrored Mirrored `json:"mirrored,omitzero"`
 	// ForkedFrom, in a fork of format 1, is the ID of the sandbox whose pause snapshot it began with.
 	ForkedFrom string `json:"pinned_by,omitempty"`
+	// JobsFrom is set by a copy or a rollback. See JobsOrigin.
+	JobsFrom string `json:"jobs_from,omitempty"`
 	// Moving is set from a drain's pause until the sandbox is neither paused nor resuming.
 	Moving bool `json:"moving,omitempty"`
 
@@ -185,6 +191,13 @@ type Account struct {
 	GID uint32 `json:"gid"`
 }
 
+// Rights is a user, with the IDs that a guest has given it.
+type Rights struct {
+	User string `json:"user"`
+	Account
+	Groups []uint32 `json:"groups,omitempty"`
+}
+
 // Exposure is a guest's port that a host serves. It exists for as long as the record has
 // it. One daemon serves it, and only that one can make its tokens.
 type Exposure struct {
@@ -223,6 +236,21 @@ func (r *Record) NeverRan() bool { return r.Saved == "" && r.Run == "" }
 
 // JobUser returns whom jobs run as, unless they say otherwise. Empty means root.
 func (r *Record) JobUser() string { return cmp.Or(r.User, r.Root.User) }
+
+// LastRights returns those of the user as whom its VM last ran jobs.
+func (r *Record) LastRights() Rights {
+	if r.Rights != nil {
+		return *r.Rights
+	}
+	return Rights{User: r.JobUser(), Account: r.Account}
+}
+
+// JobsOrigin returns the ID that its list of jobs has had from the start. A stored list of another
+// origin has only come along with a disk, and is not to be shown.
+func (r *Record) JobsOrigin() string { return cmp.Or(r.JobsFrom, r.ID) }
+
+// CanTrackJobs reports whether its jobs can change a workspace.
+func (r *Record) CanTrackJobs() bool { return r.HasWorkspace() && !r.ReadOnly }
 
 // WorkspaceDir returns where the guest has its workspace.
 func (r *Record) WorkspaceDir() string { return cmp.Or(r.WorkspacePath, defaultWorkspacePath) }
@@ -304,7 +332,7 @@ func (r *Record) Describe() model.Sandbox {
 		WorkspaceMode: cmp.Or(r.ModeInUse, r.Mode), WorkspacePath: r.WorkspaceDir(), ReadOnlyPaths: r.ReadOnlyPaths,
 		Egress: r.Egress, Secrets: r.Secrets, MemoryMiB: r.Shape.MemoryMiB, CPUs: r.Shape.CPUs, DiskBytes: r.DiskBytes,
 		EnvNames: slices.Sorted(maps.Keys(r.Env)), Labels: r.Labels, Cold: r.Cold,
-		LocalDisk: r.LocalDisk, From: r.From.Name,
+		LocalDisk: r.LocalDisk, TrackJobs: r.TrackJobs, From: r.From.Name,
 		Lifetime: model.Lifetime{
 			IdlePause: r.IdlePause.Duration(), TTL: r.TTL.Duration(), ExpirePaused: r.ExpirePaused.Duration(),
 			CheckpointEvery: r.CheckpointEvery.Duration(), Recover: r.Recover,

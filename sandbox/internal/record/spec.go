@@ -44,7 +44,7 @@ func New(spec model.Spec, caps policy.Caps) (Record, error) {
 		DiskBytes: cmp.Or(spec.DiskBytes, capped(defaultDiskBytes, caps.Disk)), Env: spec.Env, Labels: spec.Labels,
 		Mode: spec.WorkspaceMode, Cold: spec.Cold,
 		IdlePause: secondsOf(spec.IdlePause), TTL: secondsOf(spec.TTL), ExpirePaused: secondsOf(spec.ExpirePaused),
-		CheckpointEvery: secondsOf(spec.CheckpointEvery), Recover: spec.Recover, LocalDisk: spec.LocalDisk,
+		CheckpointEvery: secondsOf(spec.CheckpointEvery), Recover: spec.Recover, LocalDisk: spec.LocalDisk, TrackJobs: spec.TrackJobs,
 		User: spec.User, Egress: spec.Egress, Secrets: spec.Secrets,
 		Shape: vmm.Shape{
 			MemoryMiB: cmp.Or(spec.MemoryMiB, int(capped(defaultMemoryMiB<<20, caps.Memory)>>20)),
@@ -77,6 +77,8 @@ func New(spec model.Spec, caps policy.Caps) (Record, error) {
 		return r, errcode.Errorf(errcode.Invalid, "the workspace mode is fuse or bridge")
 	case r.Mode == model.Bridge && !r.HasWorkspace():
 		return r, errcode.Errorf(errcode.Invalid, "a bucket cannot be bridged; `wsfs import` copies its objects into a workspace")
+	case r.TrackJobs && !r.CanTrackJobs():
+		return r, errcode.Errorf(errcode.Invalid, "--track-jobs records a workspace's changes, so it takes neither a bucket nor a read-only workspace")
 	case !validTime(r.IdlePause) || !validTime(r.TTL) || !validTime(r.ExpirePaused):
 		return r, errcode.Errorf(errcode.Invalid, "an idle time, a time to live and an expiry are between a second and ten years, or 0 for never")
 	case !validTime(r.CheckpointEvery):

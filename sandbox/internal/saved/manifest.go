@@ -38,6 +38,7 @@ type Manifest struct {
 	Template TemplateInfo `json:"template,omitzero"`
 
 	StoredAt time.Time `json:"-"` // when its disk last changed in the store; set by ReadManifest
+	Jobs     []byte    `json:"-"` // the list of jobs to store with it
 }
 
 // TemplateInfo says what a template is for. Those of format 1 lack it.

@@ -93,15 +93,23 @@ func (s *Store) read(ctx context.Context, r record.Record) (*volume.Reader, erro
 // FetchManifest reads only the manifest. It takes no pin, so the result may be an error if the
 // tree is deleted meanwhile.
 func (s *Store) FetchManifest(ctx context.Context, tree volume.Spec) (Manifest, error) {
-	point, err := s.Workspaces.Volumes.Resolve(ctx, tree)
+	files, err := s.unpinned(ctx, tree)
 	if err != nil {
 		return Manifest{}, fmt.Errorf("read the stored VM: %w", err)
 	}
+	return ReadManifest(ctx, files)
+}
+
+func (s *Store) unpinned(ctx context.Context, tree volume.Spec) (*vfs.FS, error) {
+	point, err := s.Workspaces.Volumes.Resolve(ctx, tree)
+	if err != nil {
+		return nil, err
+	}
 	reader, err := s.Workspaces.Volumes.At(point)
 	if err != nil {
-		return Manifest{}, err
+		return nil, err
 	}
-	return ReadManifest(ctx, vfs.New(reader))
+	return vfs.New(reader), nil
 }
 
 // ManifestOf returns the manifest of a sandbox or checkpoint, and the tree that has it.
@@ -151,6 +159,8 @@ func (s *Store) fetchFile(ctx context.Context, files *vfs.FS, dir, name string) 
 	}
 	if name == vmm.ImageFile {
 		return s.linkImage(ctx, files, path)
+	} else if name == statedir.JobsFile {
+		return s.fetchJobs(ctx, files, dir)
 	}
 	return files.LoadFile(ctx, storedName(name), path)
 }

@@ -75,6 +75,7 @@ func (s *Store) Write(ctx context.Context, c *record.Claim, files *vfs.FS, base 
 		edit.Unchanged, edit.Snapshot = statedir.DiskFiles, manifest.ID
 		names = slices.DeleteFunc(names, func(name string) bool { return name == vmm.MemoryFile || slices.Contains(edit.Unchanged, name) })
 	}
+	addJobs(&edit, manifest.Jobs, dir)
 	if statedir.IsServed(dir) && manifest.HasMemory() {
 		memory, pages, err := openMemoryChanges(dir)
 		if err != nil {
@@ -110,13 +111,15 @@ func openMemoryChanges(dir string) (vfs.FileChange, *os.File, error) {
 }
 
 // DiscardMemory turns the stored files of a paused sandbox into those of a stopped one. It
-// returns the ID of their new manifest.
-func (s *Store) DiscardMemory(ctx context.Context, c *record.Claim) (string, error) {
+// returns the ID of their new manifest. Without keepJobs, the list of jobs goes too.
+func (s *Store) DiscardMemory(ctx context.Context, c *record.Claim, keepJobs bool) (string, error) {
 	manifest := Manifest{}.Numbered()
 	edit, err := editWith(manifest)
 	if err != nil {
 		return "", err
 	}
-	edit.Unchanged = statedir.DiskFiles
+	if edit.Unchanged = statedir.DiskFiles; keepJobs {
+		edit.Unchanged = append([]string{statedir.JobsFile}, edit.Unchanged...)
+	}
 	return manifest.ID, s.edit(ctx, c, "", func(files *vfs.FS, base volume.Root) error { return files.EditFiles(ctx, base, edit) })
 }

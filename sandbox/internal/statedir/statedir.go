@@ -21,6 +21,9 @@ import (
 // DiskFiles are the files of a VM that outlast its memory.
 var DiskFiles = []string{vmm.ImageFile, vmm.DiskFile}
 
+// JobsFile has the list of a VM's jobs, in its directory and in its VM workspace. It may be missing.
+const JobsFile = "jobs"
+
 // Dir is the directory of one store and namespace. One daemon has it at a time.
 type Dir struct {
 	Path     string
@@ -103,12 +106,12 @@ func (d *Dir) Remove(id string) {
 // remove deletes the run mark first, so that a crash leaves none beside missing disks.
 func (d *Dir) remove(id string) error { return errors.Join(d.RemoveMark(id), os.RemoveAll(d.VM(id))) }
 
-// RemoveAllButDisks clears the directory of a VM that has ended, apart from the disks
-// and their mark.
+// RemoveAllButDisks clears the directory of a VM that has ended, apart from the disks,
+// their mark and the list of jobs.
 func (d *Dir) RemoveAllButDisks(id string) {
 	entries, err := os.ReadDir(d.VM(id))
 	for _, entry := range entries {
-		if entry.Name() != markFile && entry.Name() != servedFile && !slices.Contains(DiskFiles, entry.Name()) {
+		if !slices.Contains(append([]string{markFile, servedFile, JobsFile}, DiskFiles...), entry.Name()) {
 			err = errors.Join(err, os.RemoveAll(filepath.Join(d.VM(id), entry.Name())))
 		}
 	}

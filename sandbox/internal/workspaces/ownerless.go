@@ -39,8 +39,8 @@ func (s *Store) DropIfOwnerless(ctx context.Context, h *volume.Head, owners reco
 	return nil
 }
 
-// DropOwnerlessSnapshots removes from a named workspace the pause snapshots and initial trees of
-// sandboxes that are gone. It leaves alone a workspace that has a lease, even an expired one.
+// DropOwnerlessSnapshots removes from a named workspace the snapshots that sandboxes which are gone
+// took for themselves. It leaves alone a workspace that has a lease, even an expired one.
 func (s *Store) DropOwnerlessSnapshots(ctx context.Context, h *volume.Head, owners record.Owners, sandboxes *record.Store) error {
 	if h.State != volume.Live || h.Lease != nil || volume.IsInternal(h.Name) {
 		return nil
@@ -50,13 +50,21 @@ func (s *Store) DropOwnerlessSnapshots(ctx context.Context, h *volume.Head, owne
 		return fmt.Errorf("read the snapshots of workspace %s: %w", h.Name, err)
 	}
 	var ownerless []string
+	nowCalled := map[string]string{} // by a sandbox's name, the ID that its record has
 	for _, snapshot := range all {
 		// A fork of format 1 needs a pause snapshot that has its source's ID.
-		owned := snapshot.Kind == volume.KindCreated || snapshot.Kind == volume.KindPause && !owners.UseWorkspace(h.Name)
+		owned := snapshot.Kind == volume.KindCreated || snapshot.Kind == volume.KindJob ||
+			snapshot.Kind == volume.KindPause && !owners.UseWorkspace(h.Name)
 		if id := SandboxIDOf(snapshot); owned && id != "" && !owners.HasID(id) {
-			if r, err := sandboxes.Read(ctx, snapshot.Labels[sandboxLabel]); err != nil {
-				return err
-			} else if r.ID != id {
+			name := snapshot.Labels[sandboxLabel]
+			if _, known := nowCalled[name]; !known {
+				r, err := sandboxes.Read(ctx, name)
+				if err != nil {
+					return err
+				}
+				nowCalled[name] = r.ID
+			}
+			if nowCalled[name] != id {
 				ownerless = append(ownerless, snapshot.Name)
 			}
 		}

@@ -74,7 +74,7 @@ def test_the_adapter(snapd, client, ours, port):
     for end in (box.stop, box.stop, box.kill):
         run(end())
         assert client.sandbox(box.name).info.state == "stopped"
-    assert stored(snapd, "a2a-ours", "file") == "kept" and run(box.logs()) == ""
+    assert stored(snapd, "a2a-ours", "file") == "kept" and run(box.logs(tail=1)) == "no\n"
     for _ in range(2):
         run(ours.remove(box.name))
         run(box.stop())

@@ -235,7 +235,7 @@ def test_states_and_handles(client):
         box.remove()
         assert successor.refresh().state == "paused"
         if LONG:  # a second boot
-            assert successor.resume(cold=True).state == "running" and successor.jobs() == []
+            assert successor.resume(cold=True).state == "running" and all(job.info.done for job in successor.jobs())
         assert successor.kill().state == "stopped"
     with pytest.raises(errors.IncompatibleError):
         client.attach(json.dumps(json.loads(box.to_json()) | {"format": 2}))

@@ -107,6 +107,7 @@ class SandboxInfo:
     checkpoint_every_seconds: float = 0
     recover: bool = False
     local_disk: bool = False
+    track_jobs: bool = False
     from_: str = ""
     """The checkpoint that it was created from."""
     last_checkpoint: str = ""
@@ -190,6 +191,14 @@ class JobInfo:
     terminal: bool
     stdout_bytes: int
     stderr_bytes: int
+    interrupted: bool = field(default=False, kw_only=True)
+    """It ended with its VM, and has the exit code 137."""
+    changed: bool = field(default=False, kw_only=True)
+    """With `track_jobs`: it is done, and the workspace changed while it ran."""
+    overlapped: bool = field(default=False, kw_only=True)
+    """With `track_jobs`: another job ran at the same time."""
+    not_recorded: str = field(default="", kw_only=True)
+    """With `track_jobs`: why its changes are not known."""
 
 
 @dataclass(frozen=True)

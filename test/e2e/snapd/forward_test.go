@@ -151,7 +151,7 @@ func TestCallsFollowTheirSandbox(t *testing.T) {
 	testenv.Eventually(t, "no note is left", func() bool { return len(must(env.Open(t).List(ctx, "ns/default/due/"))) == 0 })
 	equal(t, "state", front.state("box"), client.Paused)
 	backGets = back.metric(root, storeGets)
-	contains(t, back.fails(1, "jobs", "box"), "snapd resume box")
+	contains(t, back.fails(1, "exec", "box", "--", "true"), "snapd resume box")
 	equal(t, "reads and labels of a call for a paused sandbox", fmt.Sprint(back.metric(root, storeGets)-backGets, backLog.last().Labels), "1 map[run:7]")
 }
 

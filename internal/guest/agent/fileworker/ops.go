@@ -16,16 +16,6 @@ import (
 	"wsfs/internal/guest/proto"
 )
 
-func regularOnly(mode uint32) error {
-	switch mode & unix.S_IFMT {
-	case unix.S_IFREG:
-		return nil
-	case unix.S_IFDIR:
-		return unix.EISDIR
-	}
-	return proto.Errorf(proto.CodeSpecialFile, "it is a FIFO, device or socket; run a command to use it")
-}
-
 // openRegular opens a file only if it is regular. Merely opening a FIFO or a device may block or
 // have side effects.
 func openRegular(name string, flags int) (fd int, stat unix.Stat_t, err error) {
@@ -35,7 +25,7 @@ func openRegular(name string, flags int) (fd int, stat unix.Stat_t, err error) {
 	}
 	defer unix.Close(pathFD)
 	if err = unix.Fstat(pathFD, &stat); err == nil {
-		err = regularOnly(stat.Mode)
+		err = proto.RegularOnly(stat.Mode)
 	}
 	if err != nil {
 		return -1, stat, err

@@ -30,7 +30,7 @@ func writeFile(src io.Reader, c proto.FileCall) (info proto.FileInfo, err error)
 		old, err = nil, nil
 	} else if err == nil {
 		// A rename checks only the directory's permissions, so check the file's here.
-		if err = regularOnly(uint32(old.Mode)); err == nil {
+		if err = proto.RegularOnly(uint32(old.Mode)); err == nil {
 			err = unix.Access(name, unix.W_OK)
 		}
 	}

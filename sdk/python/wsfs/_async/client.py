@@ -69,6 +69,7 @@ class AsyncClient:
         cpus: int | None = None,
         disk_bytes: int | None = None,
         local_disk: bool = False,
+        track_jobs: bool = False,
         env: Mapping[str, str] | None = None,
         labels: Mapping[str, str] | None = None,
         cold: bool = False,
@@ -108,6 +109,7 @@ class AsyncClient:
             "cpus": cpus,
             "disk_bytes": disk_bytes,
             "local_disk": local_disk,
+            "track_jobs": track_jobs,
             "env": env,
             "labels": labels,
             "cold": cold,
@@ -146,7 +148,7 @@ class AsyncClient:
         return sandbox
 
     async def attach_job(self, saved: str) -> AsyncJob:
-        """Returns the job saved by `to_json`. Its sandbox must be running, or paused for being idle."""
+        """Returns the job saved by `to_json`."""
         (id,) = _wire.load_handle(saved, "job")
         sandbox = await self.attach(saved)
         return await sandbox.job(id)

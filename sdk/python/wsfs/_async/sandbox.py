@@ -114,6 +114,7 @@ class AsyncSandbox(AsyncTree):
         memory_mib: int | None = None,
         cpus: int | None = None,
         local_disk: bool = False,
+        track_jobs: bool = False,
         env: Mapping[str, str] | None = None,
         labels: Mapping[str, str] | None = None,
         cold: bool = False,
@@ -144,6 +145,7 @@ class AsyncSandbox(AsyncTree):
             "memory_mib": memory_mib,
             "cpus": cpus,
             "local_disk": local_disk,
+            "track_jobs": track_jobs,
             "env": env,
             "labels": labels,
             "cold": cold,
@@ -239,14 +241,14 @@ class AsyncSandbox(AsyncTree):
         return AsyncJob(self, _wire.decode(JobInfo, await self._api.call("GET", self._path + _wire.route("jobs", id))))
 
     async def jobs(self) -> list[AsyncJob]:
-        """Lists the jobs that the guest remembers, the oldest first."""
+        """Lists the jobs that are remembered, the oldest first. It wakes no sandbox."""
         reply = await self._api.call("GET", self._path + "/jobs")
         return [AsyncJob(self, info) for info in _wire.decode(list[JobInfo], reply)]
 
     async def logs(
         self, *, job: str | None = None, tail: int | None = None, follow: bool = False
     ) -> AsyncGenerator[Chunk, None]:
-        """Yields the output that the guest keeps, job by job, or its last `tail` lines."""
+        """Yields the output that is kept, job by job, or its last `tail` lines."""
         query = {"job": job, "tail": tail, "follow": follow}
         async with self._api.open("GET", self._path + "/logs", query=query, wait=None if follow else 0) as reply:
             async with aclosing(self._api.events(reply)) as events:

@@ -70,6 +70,7 @@ class Client:
         cpus: int | None = None,
         disk_bytes: int | None = None,
         local_disk: bool = False,
+        track_jobs: bool = False,
         env: Mapping[str, str] | None = None,
         labels: Mapping[str, str] | None = None,
         cold: bool = False,
@@ -109,6 +110,7 @@ class Client:
             "cpus": cpus,
             "disk_bytes": disk_bytes,
             "local_disk": local_disk,
+            "track_jobs": track_jobs,
             "env": env,
             "labels": labels,
             "cold": cold,
@@ -147,7 +149,7 @@ class Client:
         return sandbox
 
     def attach_job(self, saved: str) -> Job:
-        """Returns the job saved by `to_json`. Its sandbox must be running, or paused for being idle."""
+        """Returns the job saved by `to_json`."""
         (id,) = _wire.load_handle(saved, "job")
         sandbox = self.attach(saved)
         return sandbox.job(id)

@@ -115,6 +115,7 @@ class Sandbox(Tree):
         memory_mib: int | None = None,
         cpus: int | None = None,
         local_disk: bool = False,
+        track_jobs: bool = False,
         env: Mapping[str, str] | None = None,
         labels: Mapping[str, str] | None = None,
         cold: bool = False,
@@ -145,6 +146,7 @@ class Sandbox(Tree):
             "memory_mib": memory_mib,
             "cpus": cpus,
             "local_disk": local_disk,
+            "track_jobs": track_jobs,
             "env": env,
             "labels": labels,
             "cold": cold,
@@ -240,14 +242,14 @@ class Sandbox(Tree):
         return Job(self, _wire.decode(JobInfo, self._api.call("GET", self._path + _wire.route("jobs", id))))
 
     def jobs(self) -> list[Job]:
-        """Lists the jobs that the guest remembers, the oldest first."""
+        """Lists the jobs that are remembered, the oldest first. It wakes no sandbox."""
         reply = self._api.call("GET", self._path + "/jobs")
         return [Job(self, info) for info in _wire.decode(list[JobInfo], reply)]
 
     def logs(
         self, *, job: str | None = None, tail: int | None = None, follow: bool = False
     ) -> Generator[Chunk, None, None]:
-        """Yields the output that the guest keeps, job by job, or its last `tail` lines."""
+        """Yields the output that is kept, job by job, or its last `tail` lines."""
         query = {"job": job, "tail": tail, "follow": follow}
         with self._api.open("GET", self._path + "/logs", query=query, wait=None if follow else 0) as reply:
             with closing(self._api.events(reply)) as events:

@@ -1,0 +1,449 @@
+package sandbox
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"wsfs/internal/base/audit"
+	"wsfs/internal/base/keylock"
+	"wsfs/internal/guest/link"
+	"wsfs/internal/guest/proto"
+	"wsfs/sandbox/internal/joblist"
+	"wsfs/sandbox/internal/statedir"
+	"wsfs/sandbox/model"
+)
+
+const (
+	// endPoll is how long the agent may delay its answer to the wait for a job that nobody follows.
+	endPoll = 5 * time.Minute
+
+	// maxReason bounds the text that says why a job's changes were not recorded.
+	maxReason = 512
+)
+
+// jobKeeper learns of the start and the end of each job of a VM. It keeps their list and, if the
+// sandbox tracks its jobs, takes the snapshots around them.
+type jobKeeper struct {
+	*vm
+	tracks bool
+	list   *joblist.File // nil until the VM is recorded as running
+
+	// ending is held while a job's end is recorded, and through the start of a tracked job. It
+	// guards the fields below, and the entries of the list.
+	ending       keylock.Mutex
+	lastSnapshot string
+	closed       bool
+}
+
+// jobStarted is called once for each job that the guest has started.
+func (v *vm) jobStarted(job model.Job) {
+	v.log.Debug("a job has started", "job", job.ID)
+}
+
+// jobEnded is called once for each job that has ended, whether or not anybody waits for it. A job
+// that ends with a paused sandbox's memory is reported at the next start.
+func (v *vm) jobEnded(job model.Job) {
+	r := v.claim.Record()
+	e := r.AuditEntry(v.policy.Name(), "daemon", "job-end", nil)
+	e.Job, e.ExitCode = job.ID, &job.ExitCode
+	switch {
+	case job.Interrupted:
+		e.Outcome, e.Reason = audit.Failed, "it ended with its VM"
+	case job.TimedOut:
+		e.Reason = "it timed out"
+	}
+	v.opts.Audit.Record(e)
+}
+
+// read returns the list in the VM's directory. It reports false if there is none, as after a pause
+// by the last release.
+func (k *jobKeeper) read() (list joblist.List, found bool) {
+	r := k.claim.Record()
+	text, err := os.ReadFile(filepath.Join(k.path, statedir.JobsFile))
+	if list = joblist.New(r); err == nil {
+		list, err = joblist.Decode(text, r)
+	}
+	if err != nil && !errors.Is(err, os.ErrNotExist) {
+		k.claim.Notify("the records of its earlier jobs are lost: %v", err)
+	}
+	return list, err == nil
+}
+
+func (k *jobKeeper) open(list joblist.List) {
+	for _, e := range list.Entries {
+		k.lastSnapshot = cmp.Or(e.After, e.Before, k.lastSnapshot)
+	}
+	k.lastSnapshot, list.AtPause = cmp.Or(list.AtPause, k.lastSnapshot), ""
+	k.list = joblist.NewFile(filepath.Join(k.path, statedir.JobsFile), list, k.log)
+}
+
+// openAfterBoot comes before a VM that has booted takes calls. No earlier job runs any more.
+func (k *jobKeeper) openAfterBoot(ctx context.Context) {
+	list, _ := k.read()
+	cut := list.CutAll()
+	k.open(list)
+	k.ending.Lock()
+	defer k.ending.Unlock()
+	k.snapshotEnded(ctx, false)
+	for _, e := range cut {
+		e, _ = k.list.Find(e.ID)
+		k.jobEnded(e.Describe())
+	}
+}
+
+// openAndWatch comes before a VM that was resumed or adopted takes calls.
+func (k *jobKeeper) openAndWatch(ctx context.Context, adopted bool) {
+	list, found := k.read()
+	k.open(list)
+	for _, e := range list.Entries {
+		if !e.Done {
+			k.watch(e.ID, nil)
+		}
+	}
+	if found && !adopted {
+		return
+	}
+	if err := k.catchUp(ctx, true); err != nil {
+		k.log.Warn("cannot list the jobs of a sandbox", "error", err)
+	}
+}
+
+// start starts a job. The caller holds the guest's NewCalls, and sees to it that the job's end is learnt.
+func (k *jobKeeper) start(ctx context.Context, start proto.Start) (proto.Job, error) {
+	var e joblist.Entry
+	if k.tracks {
+		if err := k.ending.LockContext(ctx); err != nil {
+			return proto.Job{}, err
+		}
+		defer k.ending.Unlock()
+		e.Before, e.NotRecorded = k.snapshot(k.guest.Context(), true)
+	}
+	if err := ctx.Err(); err != nil {
+		return proto.Job{}, err
+	}
+	ctx, cancel := k.guest.Deadline(context.WithoutCancel(ctx), 0)
+	defer cancel()
+	job, err := k.guest.Agent.Start(ctx, start)
+	if err == nil {
+		k.add(e, job)
+	}
+	return job, err
+}
+
+// add puts a job into the list as running, and without output.
+func (k *jobKeeper) add(e joblist.Entry, job proto.Job) {
+	e.Job = proto.Job{ID: job.ID, Command: job.Command, PID: job.PID, Started: job.Started, Service: job.Service, Terminal: job.Terminal}
+	if k.tracks {
+		for _, other := range k.list.List().Entries {
+			if !other.Done {
+				k.list.Put(other.Overlapping(e.ID))
+				e = e.Overlapping(other.ID)
+			}
+		}
+	}
+	k.list.Put(e)
+	k.tellNotRecorded(e)
+	k.jobStarted(e.Describe())
+}
+
+// isRunning reports whether a job's end has yet to be recorded.
+func (k *jobKeeper) isRunning(id string) bool {
+	e, ok := k.list.Find(id)
+	return ok && !e.Done
+}
+
+// watch waits in the background for the end of a job that nobody follows. secrets are those that the
+// job was given, if they are known.
+func (k *jobKeeper) watch(id string, secrets map[string]string) {
+	k.tasks.others.Go(func() {
+		life := k.guest.Context()
+		for life.Err() == nil && k.isRunning(id) {
+			asked := time.Now()
+			job, err := k.askFor(life, id, endPoll)
+			if job.Done && err == nil || isNoJob(err) {
+				k.guest.NewCalls.Lock()
+				defer k.guest.NewCalls.Unlock()
+				k.recordEnd(job, jobOutput{secrets: secrets})
+				return
+			}
+			select { // a guest that does not wait must not make the host spin
+			case <-time.After(time.Second - time.Since(asked)):
+			case <-life.Done():
+			}
+		}
+	})
+}
+
+func (k *jobKeeper) askFor(ctx context.Context, id string, maxWait time.Duration) (job proto.Job, err error) {
+	err = k.guest.CallAcrossSaves(ctx, maxWait, func(ctx context.Context) (err error) {
+		job, err = k.guest.Agent.Wait(ctx, id, maxWait)
+		return err
+	})
+	return job, err
+}
+
+func isNoJob(err error) bool {
+	refused, ok := errors.AsType[*proto.Error](err)
+	return ok && refused.Code == proto.CodeNoJob
+}
+
+// saw is told of each state of a job that a caller gets. For a tracked job that is done, it returns
+// once the end is recorded. Any other caller does not wait for a pause or stop, which records the end
+// by itself, or else leaves that to the job's watcher.
+func (k *jobKeeper) saw(job proto.Job, output jobOutput) {
+	if !job.Done || !k.isRunning(job.ID) {
+		return
+	}
+	if k.tracks {
+		k.guest.NewCalls.Lock()
+	} else if !k.guest.NewCalls.TryLock() {
+		return
+	}
+	defer k.guest.NewCalls.Unlock()
+	k.recordEnd(job, output)
+}
+
+// recordEnd needs the guest's NewCalls. A job that is not done is one that the guest has forgotten.
+func (k *jobKeeper) recordEnd(job proto.Job, output jobOutput) {
+	k.ending.Lock()
+	defer k.ending.Unlock()
+	e, ok := k.list.Find(job.ID)
+	if !ok || e.Done || k.closed {
+		return
+	}
+	ctx := k.guest.Context()
+	if job.Done {
+		e = k.withOutput(ctx, e, job, output)
+	} else {
+		e = e.Cut()
+	}
+	k.finish(ctx, e, true)
+}
+
+// finish records the entry of a job that is done.
+func (k *jobKeeper) finish(ctx context.Context, e joblist.Entry, collect bool) {
+	if e.LacksAfter() {
+		e.After, e.NotRecorded = k.snapshot(ctx, collect)
+		k.tellNotRecorded(e)
+	}
+	k.list.Put(e)
+	k.jobEnded(e.Describe())
+}
+
+// catchUp brings the list up to date with the guest. No call can begin meanwhile. Without collect,
+// the workspace has all that the jobs have written.
+func (k *jobKeeper) catchUp(ctx context.Context, collect bool) error {
+	k.ending.Lock()
+	defer k.ending.Unlock()
+	var jobs []proto.ListedJob
+	err := k.guest.Call(ctx, func(ctx context.Context) (err error) {
+		jobs, err = k.guest.Agent.NumberedJobs(ctx)
+		return err
+	})
+	known := k.list.List()
+	for i, job := range jobs {
+		e, ok := known.Find(job.ID)
+		if !ok {
+			// A finished job before one that the list has was dropped from the list.
+			if job.Done && slices.ContainsFunc(jobs[i:], func(later proto.ListedJob) bool { _, ok := known.Find(later.ID); return ok }) {
+				continue
+			}
+			k.addUnknown(job.Job)
+		}
+		if e, ok = k.list.Find(job.ID); !ok || e.Done == job.Done && joblist.Written(e.Job) == joblist.Written(job.Job) {
+			continue
+		}
+		if ended := job.Done && !e.Done; ended {
+			k.finish(ctx, k.withOutput(ctx, e, job.Job, jobOutput{}), collect)
+		} else if e.Done == job.Done {
+			k.list.Put(k.withOutput(ctx, e, job.Job, jobOutput{}))
+		}
+	}
+	k.snapshotEnded(ctx, collect)
+	return err
+}
+
+// addUnknown adds a job whose start was never confirmed, or was before there was a list.
+func (k *jobKeeper) addUnknown(job proto.Job) {
+	var e joblist.Entry
+	if k.tracks {
+		e.NotRecorded = "no daemon saw it start"
+	}
+	k.add(e, job)
+	if !job.Done {
+		k.watch(job.ID, nil)
+	}
+}
+
+// save returns the list for a VM whose jobs are frozen, and whose workspace has their writes. A
+// final save notes the workspace for the tracked jobs that run, which may never go on.
+func (k *jobKeeper) save(ctx context.Context, final bool) []byte {
+	k.ending.Lock()
+	defer k.ending.Unlock()
+	list := k.list.List()
+	if final && slices.ContainsFunc(list.Entries, joblist.Entry.LacksAfter) {
+		list.AtPause, _ = k.snapshot(ctx, false) // or else the next start takes one
+	}
+	return list.Encode()
+}
+
+// cutAll records that the jobs have ended with the VM. With collected, the workspace has their writes.
+// Otherwise the next start takes their snapshot.
+func (k *jobKeeper) cutAll(ctx context.Context, collected bool) {
+	if k.list == nil {
+		return
+	}
+	k.ending.Lock()
+	defer k.ending.Unlock()
+	if k.closed {
+		return
+	}
+	list := k.list.List()
+	cut := list.CutAll()
+	for _, e := range cut {
+		k.list.Put(e)
+	}
+	if collected {
+		k.snapshotEnded(ctx, false)
+	}
+	for _, e := range cut {
+		e, _ = k.list.Find(e.ID)
+		k.jobEnded(e.Describe())
+	}
+}
+
+// close leaves the jobs that still run to whoever has the VM next.
+func (k *jobKeeper) close() {
+	if k.list == nil {
+		return
+	}
+	k.ending.Lock()
+	defer k.ending.Unlock()
+	k.closed = true
+	k.list.Close()
+}
+
+// snapshot returns the name of a snapshot of the workspace as it is now, or else why there is none.
+// It returns neither if the VM has ended meanwhile.
+func (k *jobKeeper) snapshot(ctx context.Context, collect bool) (name, failure string) {
+	limited, cancel := context.WithTimeoutCause(ctx, k.opts.GuestTimeout, errors.New("the guest or the store did not answer in time"))
+	defer cancel()
+	var err error
+	if collect {
+		err = k.mounts.Workspace.Collect(limited)
+	}
+	if err == nil {
+		name, err = k.mounts.Workspace.SnapshotForJob(limited, k.lastSnapshot, k.list.List().Uses)
+	}
+	switch {
+	case collect && k.guest.Err() != nil:
+		return "", ""
+	case err != nil:
+		return "", link.Printable(err.Error(), maxReason)
+	}
+	k.lastSnapshot = name
+	return name, ""
+}
+
+// snapshotEnded gives a snapshot to the jobs that could not get one when they ended.
+func (k *jobKeeper) snapshotEnded(ctx context.Context, collect bool) {
+	var name, failure string
+	for _, e := range k.list.List().Entries {
+		if !e.Done || !e.LacksAfter() {
+			continue
+		} else if name == "" && failure == "" {
+			name, failure = k.snapshot(ctx, collect)
+		}
+		e.After, e.NotRecorded = name, failure
+		k.list.Put(e)
+		k.tellNotRecorded(e)
+	}
+}
+
+func (k *jobKeeper) tellNotRecorded(e joblist.Entry) {
+	if e.NotRecorded != "" {
+		k.claim.Notify("the changes of a job were not recorded, and `snapd jobs %s` marks it: %s", k.name, e.NotRecorded)
+	}
+}
+
+// jobOutput is the end of what a reader has had of a job's streams.
+type jobOutput struct {
+	tails   [2][]byte
+	ends    [2]int64
+	secrets map[string]string // those that the job was given, if they are known
+}
+
+// readTail is more than is kept, so that a secret which reaches into the kept part is found.
+const readTail = 2 * joblist.MaxTail
+
+func (o *jobOutput) add(out proto.Output, pieces [2][]byte) {
+	for stream, piece := range pieces {
+		tail := o.tails[stream]
+		if len(piece) == 0 {
+			continue
+		} else if out.Offsets[stream] != o.ends[stream] {
+			tail = tail[:0]
+		}
+		if extra := len(tail) + len(piece) - readTail; extra > 0 {
+			tail = tail[:copy(tail, tail[min(extra, len(tail)):])]
+		}
+		o.tails[stream], o.ends[stream] = append(tail, piece...), out.Offsets[stream]+int64(len(piece))
+	}
+}
+
+// withOutput returns an entry with a job's state and last output. It asks the guest for what had
+// lacks. Output that cannot be read, or checked for secrets, counts as dropped.
+func (k *jobKeeper) withOutput(ctx context.Context, e joblist.Entry, job proto.Job, had jobOutput) joblist.Entry {
+	e.Job, e.Output = job, [2][]byte{}
+	written := joblist.Written(job)
+	if written == [2]int64{} {
+		return e
+	}
+	// The guest's ring buffer may wrap around, which takes a second call.
+	for try := 0; try < 2 && (had.ends[0] < written[0] || had.ends[1] < written[1]); try++ {
+		read := proto.Read{ID: job.ID, Offsets: [2]int64{max(had.ends[0], written[0]-readTail), max(had.ends[1], written[1]-readTail)}}
+		err := k.guest.Call(ctx, func(ctx context.Context) error {
+			out, pieces, err := k.guest.Agent.Read(ctx, read)
+			had.add(out, pieces)
+			return err
+		})
+		if err != nil {
+			break
+		}
+	}
+	if had.secrets == nil {
+		var err error
+		if had.secrets, err = k.policy.SecretValues(k.claim.Record().Secrets); err != nil {
+			return e
+		}
+	}
+	for stream, tail := range had.tails {
+		// What the job left in the background may have written more meanwhile.
+		if extra := had.ends[stream] - written[stream]; extra >= 0 && extra < int64(len(tail)) {
+			e.Output[stream] = mask(tail, had.secrets)[:int64(len(tail))-extra]
+		}
+	}
+	return e
+}
+
+// mask returns a copy of output with an asterisk for each byte of a secret, so that offsets stay true.
+func mask(output []byte, secrets map[string]string) []byte {
+	masked := bytes.Clone(output)
+	for _, value := range secrets {
+		for at := 0; value != ""; at += len(value) {
+			next := bytes.Index(output[at:], []byte(value))
+			if next < 0 {
+				break
+			}
+			at += next
+			copy(masked[at:], bytes.Repeat([]byte("*"), len(value)))
+		}
+	}
+	return masked
+}
