@@ -22,9 +22,9 @@ type Workspace struct {
 
 // Snapshot describes a snapshot.
 type Snapshot struct {
-	Workspace string            `json:"workspace"`
+	Workspace string            `json:"workspace" doc:"Empty if it is a sandbox's private one"`
 	Name      string            `json:"name"`
-	Kind      string            `json:"kind" doc:"user, scheduled, replaced, takeover or pause"`
+	Kind      string            `json:"kind" doc:"user, scheduled, replaced, takeover, pause or created"`
 	Created   time.Time         `json:"created"`
 	Labels    map[string]string `json:"labels,omitempty"`
 	Bytes     int64             `json:"bytes"`
@@ -95,11 +95,15 @@ func (c *Client) RemoveWorkspace(ctx context.Context, spec string) error {
 // Snapshot takes a snapshot. It includes everything that a sandbox on this daemon has written to
 // the workspace.
 func (c *Client) Snapshot(ctx context.Context, workspace, name string, labels map[string]string) (Snapshot, error) {
+	return call[Snapshot](ctx, c, http.MethodPost, route("workspaces", workspace, "snapshots"), snapshotBody(name, labels))
+}
+
+func snapshotBody(name string, labels map[string]string) map[string]any {
 	body := map[string]any{"name": name}
 	if labels != nil {
 		body["labels"] = labels
 	}
-	return call[Snapshot](ctx, c, http.MethodPost, route("workspaces", workspace, "snapshots"), body)
+	return body
 }
 
 // Snapshots lists a workspace's snapshots, the oldest first. With paths, it lists only those in which

@@ -19,7 +19,7 @@
 //	scheduler  expires and picks up paused sandboxes, recovers lost ones, takes snapshots, collects garbage
 //	cleaner    removes from the store what crashes have left, and unused caches
 //	checkpointKeeper  makes and removes checkpoints
-//	Jobs, Files, Ports, Images, Checkpoints  are what callers reach through the Manager
+//	Jobs, Files, Ports, Images, Checkpoints, History  are what callers reach through the Manager
 //
 // They are built on the packages under internal:
 //
@@ -29,7 +29,7 @@
 //	machine     a running VM's disks and memory, served from the store or copied whole
 //	saved       a VM's disks and memory in the store
 //	joblist     the records and last output of jobs
-//	workspaces  whole workspaces, and the snapshots of pauses
+//	workspaces  whole workspaces, and the snapshots that sandboxes need
 //	images      OCI images as disks
 //	statedir    the VMs' directories on this host
 //	network, egress, ports  connections out of a guest, and into it

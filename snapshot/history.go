@@ -29,7 +29,8 @@ type Info struct {
 	Workspace string `json:"workspace"`
 	Name      string `json:"name"`
 	// Kind is "user", "scheduled", "replaced" for what a restore or hydrate
-	// replaced, "takeover" for where a replaced writer left off, or "pause".
+	// replaced, "takeover" for where a replaced writer left off, "pause", or "created"
+	// for what a sandbox began with.
 	Kind    string            `json:"kind"`
 	Created time.Time         `json:"created"`
 	Labels  map[string]string `json:"labels,omitempty"`

@@ -22,6 +22,7 @@ func init() {
 		"start NAME": completeSandbox(client.Stopped, client.Lost),
 		"CHECKPOINT": completeCheckpoint(func(client.Checkpoint) bool { return true }), "--from": completeCheckpoint(isUsable),
 		"rollback CHECKPOINT": completeRollback, "--sandbox": completeSandbox(),
+		"NAME@SNAPSHOT": completeSnapshot("@"), "NAME[@SNAPSHOT]": completeSnapshot(""), "OTHER": completeSnapshot(""),
 		"[NAME:]FROM": cli.Files, "[NAME:]TO": cli.Files, "load PATH": cli.Files,
 		"--workspace": fromDaemon(workspaceSpecs), "--workspace-mode": cli.Choices(string(client.FUSE), string(client.Bridge)),
 		"--driver": cli.Choices("auto", "firecracker", "qemu"), "--accel": cli.Choices("auto", vmm.KVM, vmm.TCG),

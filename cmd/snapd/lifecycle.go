@@ -103,13 +103,16 @@ func refuseTurningOff(flags *pflag.FlagSet) error {
 
 func (a *app) rmCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use: "rm NAME...", Short: "Delete sandboxes; named workspaces are kept", Args: cobra.MinimumNArgs(1),
-		Long: "Delete sandboxes; named workspaces are kept. A failure does not stop it from trying the other names.\n" +
-			"With --json it prints one object for each sandbox that it has removed.",
+		Use: "rm NAME[@SNAPSHOT]...", Short: "Delete sandboxes, or their snapshots; named workspaces are kept", Args: cobra.MinimumNArgs(1),
+		Long: "Delete sandboxes, or their snapshots; named workspaces are kept. A failure does not stop it from trying the other names.\n" +
+			"With --json it prints one object for each that it has removed.",
 	}
 	var opts client.DeleteOptions
 	cmd.Flags().BoolVar(&opts.Force, "force", false, "discard writes that cannot be stored")
 	return a.remote(cmd, forEachName(func(ctx context.Context, name string) error {
+		if name, snapshot, found := strings.Cut(name, "@"); found {
+			return a.removeSnapshot(ctx, name, snapshot)
+		}
 		result, err := a.client.Delete(ctx, name, opts)
 		if err != nil {
 			return err

@@ -30,7 +30,7 @@ func main() {
 		a.createCommand(), a.runCommand(), a.execCommand(), a.jobsCommand(), a.waitCommand(), a.attachCommand())
 	a.root.AddCommand(a.stateCommands()...)
 	a.root.AddCommand(a.rmCommand(), a.listCommand(), a.statusCommand(), a.persistCommand(), a.hydrateCommand())
-	a.root.AddCommand(slices.Concat(a.checkpointCommands(), a.processCommands(), a.fileCommands(), a.portCommands(), a.imageCommands())...)
+	a.root.AddCommand(slices.Concat(a.historyCommands(), a.checkpointCommands(), a.processCommands(), a.fileCommands(), a.portCommands(), a.imageCommands())...)
 	a.root.AddCommand(a.buildCommand())
 	os.Exit(cli.Main(a.root))
 }

@@ -92,6 +92,7 @@ func newServer(n Namespace, g *frontDoor) *server {
 	s.operatorRoutes()
 	s.sandboxRoutes()
 	s.checkpointRoutes()
+	s.historyRoutes()
 	s.jobRoutes()
 	s.fileRoutes()
 	s.portRoutes()

@@ -96,3 +96,20 @@ func (s *Store) DropInitial(ctx context.Context, r record.Record) error {
 	}
 	return control.RemoveSnapshot(ctx, s.Volumes, head.Name, InitialName(r))
 }
+
+// Log returns the snapshots of a sandbox's workspace, the oldest first. Its initial tree is among
+// them if that is known, even if no snapshot of this workspace keeps it.
+func (s *Store) Log(ctx context.Context, r record.Record) ([]volume.Snapshot, error) {
+	all, err := s.Snapshots(ctx, r.WorkspaceName())
+	if err != nil || r.Initial == record.InitialKept {
+		return all, err
+	}
+	spec, err := s.Initial(ctx, r)
+	if code := errcode.Of(err); code == errcode.NotFound || code == errcode.WrongState {
+		return all, nil
+	} else if err != nil {
+		return nil, err
+	}
+	point, err := s.Volumes.Resolve(ctx, spec)
+	return slices.Insert(all, 0, volume.Snapshot{Name: InitialName(r), Kind: volume.KindCreated, Created: r.Created, Root: point.Root}), err
+}

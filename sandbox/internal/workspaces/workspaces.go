@@ -44,6 +44,24 @@ func (s *Store) OpenWritable(ctx context.Context, name string, opts volume.Optio
 	return fs, err
 }
 
+// AwaitReleased fails if someone else holds the workspace of a sandbox that has no VM. It waits for
+// the sandbox's own lease, which a pause or stop releases a little after it has written the record.
+func (s *Store) AwaitReleased(ctx context.Context, r record.Record) error {
+	for deadline := time.Now().Add(s.Lease); ; {
+		head, err := s.Volumes.LiveHead(ctx, r.WorkspaceName())
+		if err != nil || head.Lease == nil || !head.Lease.Standing() {
+			return err
+		} else if head.Lease.Holder.Purpose != Purpose(r.Name) || time.Now().After(deadline) {
+			return Busy(head.Lease.Holder, head.Lease.Expires)
+		}
+		select {
+		case <-time.After(100 * time.Millisecond):
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
+}
+
 // ErrOverQuota is the error for a write that Quota does not allow.
 func (s *Store) ErrOverQuota() error {
 	return errcode.Errorf(errcode.Limit, "the workspace would hold more than a quota of %d bytes allows; "+

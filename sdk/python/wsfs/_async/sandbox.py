@@ -11,13 +11,13 @@ from typing import Any, Literal
 from .. import _wire
 from ..errors import ExitError, InvalidArgumentError, NotFoundError, ReplacedError, _warn
 from ..models import Checkpoint, Chunk, JobInfo, Mount, Port, Result, SandboxHealth, SandboxInfo, Stats
-from .archives import AsyncTree
 from .connection import AsyncConnection
 from .files import AsyncFiles
+from .history import AsyncHistory
 from .jobs import AsyncJob, AsyncJobStream, check_timeout, first_event
 
 
-class AsyncSandbox(AsyncTree):
+class AsyncSandbox(AsyncHistory):
     """A microVM. `info` is its last known state.
 
     `made` is whether the call that returned this handle created the sandbox. Only then does leaving its `with` block

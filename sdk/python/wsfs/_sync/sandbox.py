@@ -12,13 +12,13 @@ from typing import Any, Literal
 from .. import _wire
 from ..errors import ExitError, InvalidArgumentError, NotFoundError, ReplacedError, _warn
 from ..models import Checkpoint, Chunk, JobInfo, Mount, Port, Result, SandboxHealth, SandboxInfo, Stats
-from .archives import Tree
 from .connection import Connection
 from .files import Files
+from .history import History
 from .jobs import Job, JobStream, check_timeout, first_event
 
 
-class Sandbox(Tree):
+class Sandbox(History):
     """A microVM. `info` is its last known state.
 
     `made` is whether the call that returned this handle created the sandbox. Only then does leaving its `with` block

@@ -1,0 +1,74 @@
+package client
+
+import (
+	"context"
+	"iter"
+	"maps"
+	"net/http"
+)
+
+// Created is the name of the snapshot that every sandbox has: its workspace when it was made.
+const Created = "created"
+
+// History has the snapshots of one sandbox's workspace, private or named. Its calls see all that
+// the jobs have written, and wake no sandbox. A path is relative to the workspace's root, or
+// absolute as in the guest.
+type History struct {
+	c       *Client
+	sandbox string
+}
+
+// History returns the history of a sandbox.
+func (c *Client) History(sandbox string) History { return History{c, sandbox} }
+
+func (h History) route(parts ...string) string {
+	return route(append([]string{"sandboxes", h.sandbox}, parts...)...)
+}
+
+// Sync returns once the store has all that the jobs have written to the workspace.
+func (h History) Sync(ctx context.Context) error {
+	return h.c.do(ctx, http.MethodPost, h.route("sync"), nil)
+}
+
+// Snapshot keeps the workspace as it is now.
+func (h History) Snapshot(ctx context.Context, name string, labels map[string]string) (Snapshot, error) {
+	return call[Snapshot](ctx, h.c, http.MethodPost, h.route("snapshots"), snapshotBody(name, labels))
+}
+
+// RemoveSnapshot removes a snapshot, unless the sandbox needs it.
+func (h History) RemoveSnapshot(ctx context.Context, name string) error {
+	return h.c.do(ctx, http.MethodDelete, h.route("snapshots", name), nil)
+}
+
+// Log lists the snapshots, the oldest first. With paths, it lists only those in which one of them changed.
+func (h History) Log(ctx context.Context, paths ...string) ([]Snapshot, error) {
+	return call[[]Snapshot](ctx, h.c, http.MethodGet, h.route("snapshots")+"?"+query(map[string]any{"path": paths}).Encode(), nil)
+}
+
+// RestoreSpec says what History.Restore brings back.
+type RestoreSpec struct {
+	Snapshot string   `json:"snapshot"`
+	Paths    []string `json:"paths,omitempty" doc:"Only these paths, and all beneath them"`
+}
+
+// Restore puts the workspace back to a snapshot, and keeps what that replaces as another.
+func (h History) Restore(ctx context.Context, spec RestoreSpec) (Restored, error) {
+	return call[Restored](ctx, h.c, http.MethodPost, h.route("restore"), spec)
+}
+
+// DiffSpec says what History.Diff compares. The zero value gives all that the sandbox has changed
+// since it was made.
+type DiffSpec struct {
+	// From is one of the sandbox's snapshots. The default is Created, or with To its files as they are now.
+	From string
+	// To is SANDBOX or SANDBOX@SNAPSHOT. The default is this sandbox's files as they are now.
+	To string
+	DiffOptions
+}
+
+// Diff is Client.Compare for sandboxes.
+func (h History) Diff(ctx context.Context, spec DiffSpec) iter.Seq2[Change, error] {
+	q := spec.query()
+	maps.Copy(q, query(map[string]any{"from": spec.From, "to": spec.To}))
+	return h.c.changes(ctx, h.route("diff"), q)
+}

@@ -1,0 +1,92 @@
+package api
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"strings"
+
+	"wsfs/client"
+	"wsfs/sandbox"
+	"wsfs/sandbox/model"
+	"wsfs/snapshot"
+)
+
+func (s *server) historyRoutes() {
+	const one = "/sandboxes/{name}"
+	take := operation("take-sandbox-snapshot", http.MethodPost, one+"/snapshots", "Keep a sandbox's workspace as it is now")
+	take.DefaultStatus = http.StatusCreated
+	register(s, take, jsonReply(func(ctx context.Context, in *snapshotInput) (client.Snapshot, error) {
+		entryOf(ctx).Target = in.Body.Name
+		info, err := s.Manager.History(in.Name).Snapshot(ctx, in.Body.Name, in.Body.Labels)
+		return client.Snapshot(info), err
+	}))
+	route(s, "list-sandbox-snapshots", http.MethodGet, one+"/snapshots", "List a sandbox's snapshots, the oldest first",
+		func(ctx context.Context, in *logInput) ([]client.Snapshot, error) {
+			list, err := s.Manager.History(in.Name).Log(ctx, in.Paths...)
+			return convert(list, func(i snapshot.Info) client.Snapshot { return client.Snapshot(i) }), err
+		})
+	action(s, operation("remove-sandbox-snapshot", http.MethodDelete, one+"/snapshots/{snapshot}", "Delete a snapshot of a sandbox"),
+		func(ctx context.Context, in *struct {
+			Named
+			Snapshot string `path:"snapshot"`
+		}) error {
+			entryOf(ctx).Target = in.Snapshot
+			return s.Manager.History(in.Name).RemoveSnapshot(ctx, in.Snapshot)
+		})
+	route(s, "restore-sandbox", http.MethodPost, one+"/restore", "Make a sandbox's workspace what it was in a snapshot", s.restoreSandbox)
+	arrayStream(s, operation("diff-sandbox", http.MethodGet, one+"/diff", "List what a sandbox has changed, or how it differs from another"), s.diffSandbox)
+	action(s, operation("sync-sandbox", http.MethodPost, one+"/sync", "Wait until the store has all that a sandbox has written to its workspace"),
+		func(ctx context.Context, in *Named) error { return s.Manager.History(in.Name).Sync(ctx) })
+}
+
+// historyWithPeers returns a sandbox's history, for a call that may read a second sandbox.
+func (s *server) historyWithPeers(ctx context.Context, name string) sandbox.History {
+	r := callOf(ctx).forwardable.r
+	return s.Manager.History(name).WithPeers(func(_ context.Context, holder *model.HeldElsewhereError) error {
+		return s.daemon.peers.sync(r, holder)
+	})
+}
+
+func (s *server) restoreSandbox(ctx context.Context, in *struct {
+	Named
+	Body client.RestoreSpec
+}) (client.Restored, error) {
+	entryOf(ctx).Target = in.Body.Snapshot
+	kept, err := s.Manager.History(in.Name).Restore(ctx, sandbox.RestoreOptions{Snapshot: in.Body.Snapshot, Paths: in.Body.Paths})
+	return client.Restored{Kept: kept}, err
+}
+
+type sandboxDiffInput struct {
+	Named
+	From string `query:"from" doc:"One of its snapshots; by default created, or with to its files as they are now"`
+	To   string `query:"to" doc:"SANDBOX or SANDBOX@SNAPSHOT; by default its own files as they are now"`
+	DiffQuery
+}
+
+func (s *server) diffSandbox(ctx context.Context, in *sandboxDiffInput, send func(client.Change) error) error {
+	opts := sandbox.DiffOptions{From: in.From, To: in.To, DiffOptions: in.options()}
+	return s.historyWithPeers(ctx, in.Name).Diff(ctx, opts, func(c snapshot.Change) error { return send(changeOf(c)) })
+}
+
+// sync has the holder of a sandbox store all that it has written, with the key of the request r.
+// If the sandbox has moved on, that daemon forwards the call as any other.
+func (p *peers) sync(r *http.Request, holder *model.HeldElsewhereError) error {
+	if err := p.greet(r, holder); err != nil {
+		return &unreachableError{holder, err}
+	}
+	_, key, _ := strings.Cut(r.Header.Get("Authorization"), " ")
+	peer, err := client.New(holder.URL, client.Options{APIKey: key, HTTPClient: &http.Client{
+		Transport:     p.transport(holder),
+		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
+	}})
+	if err == nil {
+		err = peer.History(holder.Sandbox).Sync(r.Context())
+	}
+	if refused, ok := errors.AsType[*client.Error](err); ok {
+		return (*problem)(refused)
+	} else if err != nil {
+		return &unreachableError{holder, err}
+	}
+	return nil
+}

@@ -1,0 +1,237 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"wsfs/internal/base/errcode"
+	"wsfs/internal/storage/volume"
+	"wsfs/internal/workspace/compare"
+	"wsfs/internal/workspace/control"
+	"wsfs/internal/workspace/pathfilter"
+	"wsfs/sandbox/internal/record"
+	"wsfs/sandbox/internal/workspaces"
+	"wsfs/sandbox/model"
+	"wsfs/snapshot"
+)
+
+// Created is the name of the snapshot that every sandbox has: its workspace when it was made.
+const Created = "created"
+
+// History has the snapshots of one sandbox's workspace, private or named. Its calls see all that
+// the jobs have written, and wake no sandbox. A path is relative to the workspace's root, or
+// absolute as in the guest.
+type History struct {
+	*parts
+	name string
+	peer func(context.Context, *model.HeldElsewhereError) error
+}
+
+// History returns the history of a sandbox.
+func (m *Manager) History(name string) History { return History{parts: m.parts, name: name} }
+
+// WithPeers lets a diff or a merge read a second sandbox that another daemon holds. sync must have
+// that daemon call Sync. Without it, such a call fails with the second one's *model.HeldElsewhereError.
+func (h History) WithPeers(sync func(context.Context, *model.HeldElsewhereError) error) History {
+	h.peer = sync
+	return h
+}
+
+// Sync returns once the store has all that the jobs have written to the workspace.
+func (h History) Sync(ctx context.Context) error {
+	r, err := h.find(ctx, h.name)
+	if err == nil {
+		err = h.reach(ctx, r)
+	}
+	if err != nil {
+		return err
+	}
+	return inTermsOf(control.Settle(ctx, h.store, r.WorkspaceName()), r)
+}
+
+// Snapshot keeps the workspace as it is now, and returns once that is in the store.
+func (h History) Snapshot(ctx context.Context, name string, labels map[string]string) (info snapshot.Info, err error) {
+	if err := checkOwnSnapshot(name); err != nil {
+		return info, err
+	}
+	err = h.change(ctx, func(ctx context.Context, r record.Record) error {
+		if err := checkPersisted(r); err != nil {
+			return err
+		}
+		taken, err := control.Snapshot(ctx, h.store, r.WorkspaceName(), name, labels)
+		info = describeSnapshot(r, taken)
+		return err
+	})
+	return info, err
+}
+
+// RemoveSnapshot removes a snapshot, unless the sandbox needs it.
+func (h History) RemoveSnapshot(ctx context.Context, name string) error {
+	if err := checkOwnSnapshot(name); err != nil {
+		return err
+	}
+	return h.change(ctx, func(ctx context.Context, r record.Record) error {
+		if name == workspaces.InitialName(r) {
+			return checkOwnSnapshot(Created)
+		}
+		return control.RemoveSnapshot(ctx, h.store, r.WorkspaceName(), name)
+	})
+}
+
+// checkOwnSnapshot fails unless users may give the name to a snapshot.
+func checkOwnSnapshot(name string) error {
+	if name == Created {
+		return errcode.Errorf(errcode.Invalid, "the snapshot %q has the files that a sandbox began with, and comes and goes with it", Created)
+	}
+	return volume.CheckName("snapshot", name)
+}
+
+// Log lists the snapshots, the oldest first. With paths, it lists only those in which one of them changed.
+func (h History) Log(ctx context.Context, paths ...string) ([]snapshot.Info, error) {
+	r, err := h.find(ctx, h.name)
+	if err != nil {
+		return nil, err
+	}
+	all, err := h.workspaces.Log(ctx, r)
+	if err == nil && len(paths) > 0 {
+		all, err = h.changing(ctx, r, all, paths)
+	}
+	if err != nil {
+		return nil, inTermsOf(err, r)
+	}
+	list := make([]snapshot.Info, len(all))
+	for i, s := range all {
+		list[i] = describeSnapshot(r, s)
+	}
+	return list, nil
+}
+
+func (h History) changing(ctx context.Context, r record.Record, all []volume.Snapshot, paths []string) ([]volume.Snapshot, error) {
+	paths, err := pathfilter.MountedAt(r.WorkspaceDir(), paths)
+	if err == nil {
+		err = h.records.HeldElsewhere(r)
+	}
+	if err != nil {
+		return nil, err
+	}
+	now, err := control.Read(ctx, h.store, volume.Spec{Workspace: r.WorkspaceName()})
+	if err != nil {
+		return nil, err
+	}
+	defer now.Close()
+	return compare.Changing(ctx, now, all, paths)
+}
+
+// describeSnapshot leaves Workspace empty if that is private.
+func describeSnapshot(r record.Record, s volume.Snapshot) snapshot.Info {
+	info := snapshot.Info{Name: s.Name, Kind: string(s.Kind), Created: s.Created, Labels: s.Labels, Bytes: s.Root.Bytes, Inodes: s.Root.Inodes}
+	if r.HasNamedWorkspace() {
+		info.Workspace = r.Workspace
+	}
+	if s.Name == workspaces.InitialName(r) {
+		info.Name, info.Labels = Created, nil
+	}
+	return info
+}
+
+// RestoreOptions says what History.Restore brings back.
+type RestoreOptions struct {
+	Snapshot string
+	Paths    []string // only what is at or beneath them; everything if there are none
+}
+
+// Restore puts the workspace back to a snapshot, and returns the name of a new one that keeps what
+// it replaced. A running guest sees the result on return, and any other when it next runs.
+func (h History) Restore(ctx context.Context, opts RestoreOptions) (kept string, err error) {
+	if err := volume.CheckName("snapshot", opts.Snapshot); err != nil {
+		return "", err
+	}
+	err = h.change(ctx, func(ctx context.Context, r record.Record) error {
+		source, err := h.locate(ctx, r, opts.Snapshot)
+		if err != nil {
+			return err
+		} else if source.Workspace != r.WorkspaceName() {
+			return errcode.Errorf(errcode.Invalid, "an earlier release made sandbox %s, so only %s has the files that it began with; "+
+				"`snapd create --workspace %[2]s` starts on them", r.Name, source)
+		}
+		kept, err = control.Restore(ctx, h.store, source.Workspace, source.Snapshot)
+		return err
+	})
+	if err != nil {
+		return "", err
+	}
+	return kept, nil
+}
+
+// DiffOptions says what History.Diff compares. The zero value gives all that the sandbox has
+// changed since it was made.
+type DiffOptions struct {
+	// From is one of the sandbox's snapshots. The default is Created, or with To its files as they are now.
+	From string
+	// To is SANDBOX or SANDBOX@SNAPSHOT. The default is this sandbox's files as they are now.
+	To string
+	snapshot.DiffOptions
+}
+
+// Diff is snapshot.Compare for sandboxes.
+func (h History) Diff(ctx context.Context, opts DiffOptions, fn func(snapshot.Change) error) error {
+	r, err := h.find(ctx, h.name)
+	if err != nil {
+		return err
+	}
+	if opts.Paths, err = pathfilter.MountedAt(r.WorkspaceDir(), opts.Paths); err != nil {
+		return err
+	}
+	from, to := sandboxTree{r, opts.From}, sandboxTree{r, ""}
+	if opts.To != "" {
+		if to, err = h.findTree(ctx, opts.To); err != nil {
+			return err
+		}
+	} else if opts.From == "" {
+		from.snapshot = Created
+	}
+	// The call may have to go to this sandbox's holder, which is best found out before any work.
+	if slices.ContainsFunc([]sandboxTree{from, to}, func(t sandboxTree) bool { return t.of.ID == r.ID && t.snapshot == "" }) {
+		if err := h.records.HeldElsewhere(r); err != nil {
+			return err
+		}
+	}
+	before, err := h.read(ctx, from)
+	if err != nil {
+		return err
+	}
+	defer before.Close()
+	after, err := h.read(ctx, to)
+	if err != nil {
+		return err
+	}
+	defer after.Close()
+	return inTermsOf(snapshot.CompareTrees(ctx, before, after, opts.DiffOptions, fn), r, to.of)
+}
+
+// change runs do under the sandbox's lock. If the sandbox has no VM, it also claims the record, so
+// that other daemons pass their calls here, and do not find the workspace busy.
+func (h History) change(ctx context.Context, do func(context.Context, record.Record) error) error {
+	return h.lifecycle.change(ctx, h.name, func(ctx context.Context, r record.Record, v *vm) error {
+		switch err := h.checkHasHistory(r); {
+		case err != nil:
+			return err
+		case r.ReadOnly:
+			return errcode.Errorf(errcode.Forbidden, "the workspace of sandbox %s is read-only", r.Name)
+		case v != nil:
+			v.activity.touch()
+			return inTermsOf(do(ctx, r), r)
+		case r.State != model.Paused && r.State != model.Stopped:
+			return h.records.Refuse(r)
+		}
+		c, err := h.lifecycle.claim(ctx, r, nil)
+		if err != nil {
+			return err
+		}
+		if err = h.workspaces.AwaitReleased(ctx, r); err == nil {
+			err = do(ctx, r)
+		}
+		return errors.Join(inTermsOf(err, r), errcode.Opaque(c.Release(ctx, nil)))
+	})
+}

@@ -1,0 +1,82 @@
+"""The history of a sandbox's workspace."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+
+from .. import _wire
+from ..errors import InvalidArgumentError
+from ..models import Change, Snapshot
+from .archives import AsyncTree
+
+
+class AsyncHistory(AsyncTree):
+    """The calls of a sandbox that work on its snapshots. They see all that its jobs have written, and never wake it.
+
+    Every sandbox has the snapshot "created". A path is relative to the workspace's root, or absolute as in the guest.
+    """
+
+    name: str
+
+    async def sync(self) -> None:
+        """Returns once the store has all that the jobs have written to the workspace."""
+        await self._api.call("POST", self._path + "/sync", kind="state", repeatable=True)
+
+    async def snapshot(self, name: str, *, labels: Mapping[str, str] | None = None) -> Snapshot:
+        body = {"name": name, "labels": _wire.mapping(labels)}
+        return _wire.decode(Snapshot, await self._api.call("POST", self._path + "/snapshots", json=body, kind="state"))
+
+    async def snapshots(self, *, paths: Sequence[str] | None = None) -> list[Snapshot]:
+        """Lists the snapshots, the oldest first. With `paths`, only those in which one of them changed."""
+        query = {"path": _wire.strings("paths", paths)}
+        reply = await self._api.call("GET", self._path + "/snapshots", query=query, kind="state" if paths else "call")
+        return _wire.decode(list[Snapshot], reply)
+
+    async def remove_snapshot(self, name: str) -> None:
+        await self._api.call("DELETE", self._path + _wire.route("snapshots", name), kind="state")
+
+    async def restore(self, snapshot: str, *, paths: Sequence[str] | None = None) -> str:
+        """Restores a snapshot, or only its `paths`. Returns the name of a new snapshot that keeps what was replaced."""
+        body = {"snapshot": snapshot, "paths": _wire.strings("paths", paths)}
+        return str((await self._api.call("POST", self._path + "/restore", json=body, kind="state"))["kept"])
+
+    async def diff(
+        self,
+        to: str | AsyncHistory | None = None,
+        *,
+        since: str | None = None,
+        paths: Sequence[str] | None = None,
+        exclude: Sequence[str] | None = None,
+        patch: bool = False,
+        stat: bool = False,
+    ) -> list[Change]:
+        """Returns what the sandbox has changed since it was made, or `since` one of its snapshots.
+
+        With `to`, a sandbox or "SANDBOX@SNAPSHOT", it returns what changed from this sandbox to that. The other
+        keywords are those of a workspace's `diff`.
+        """
+        query = {**_ends(since, to), **_wire.diff_query(paths, exclude, patch, stat)}
+        return _wire.decode(list[Change], await self._api.call("GET", self._path + "/diff", query=query, kind="state"))
+
+    async def changes(
+        self,
+        to: str | AsyncHistory | None = None,
+        *,
+        since: str | None = None,
+        paths: Sequence[str] | None = None,
+        exclude: Sequence[str] | None = None,
+        patch: bool = False,
+        stat: bool = False,
+    ) -> AsyncGenerator[Change, None]:
+        """Yields the changes of `diff` as they arrive, for a list of any length. A list that is cut short raises."""
+        query = {**_ends(since, to), **_wire.diff_query(paths, exclude, patch, stat)}
+        async with aclosing(self._api.array(self._path + "/diff", query)) as items:
+            async for item in items:
+                yield _wire.decode(Change, item)
+
+
+def _ends(since: str | None, to: str | AsyncHistory | None) -> dict[str, str | None]:
+    if "" in (since, to):
+        raise InvalidArgumentError("a name is empty; None leaves it out")
+    return {"from": since, "to": to.name if isinstance(to, AsyncHistory) else to}
