@@ -26,26 +26,26 @@ const (
 	defaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 )
 
-// start starts a job, and returns the secrets that it was given.
-func (run jobRunner) start(ctx context.Context, cmd model.Command, attached bool) (job proto.Job, secrets map[string]string, err error) {
+func (run jobRunner) start(ctx context.Context, cmd model.Command, attached bool) (proto.Job, error) {
 	r := run.vm.claim.Record()
 	// Secrets are read anew for each job, and are stored nowhere on the host.
-	if secrets, err = run.vm.policy.SecretValues(r.Secrets); err != nil {
-		return job, nil, err
+	secrets, err := run.vm.policy.SecretValues(r.Secrets)
+	if err != nil {
+		return proto.Job{}, err
 	}
 	start, err := newStart(cmd, r, secrets, attached)
 	if err != nil {
-		return job, nil, err
+		return proto.Job{}, err
 	}
 	start.ID = run.newID()
 	start.Summary = summarize(conceal(strings.Join(start.Argv, " "), secrets))
 	run.guest.NewCalls.Lock()
 	defer run.guest.NewCalls.Unlock()
-	job, err = run.vm.jobs.start(ctx, start)
+	job, err := run.vm.jobs.start(ctx, start, secrets)
 	if refused, ok := errors.AsType[*proto.Error](err); ok {
 		refused.Message = conceal(refused.Message, secrets)
 	}
-	return job, secrets, err
+	return job, err
 }
 
 // newID returns an ID that no job in the list has, of this boot or of an earlier one.

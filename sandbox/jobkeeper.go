@@ -1,31 +1,25 @@
 package sandbox
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"errors"
 	"os"
 	"path/filepath"
 	"slices"
+	"sync"
 	"time"
 
 	"wsfs/internal/base/audit"
 	"wsfs/internal/base/keylock"
-	"wsfs/internal/guest/link"
 	"wsfs/internal/guest/proto"
 	"wsfs/sandbox/internal/joblist"
 	"wsfs/sandbox/internal/statedir"
 	"wsfs/sandbox/model"
 )
 
-const (
-	// endPoll is how long the agent may delay its answer to the wait for a job that nobody follows.
-	endPoll = 5 * time.Minute
-
-	// maxReason bounds the text that says why a job's changes were not recorded.
-	maxReason = 512
-)
+// endPoll is how long the agent may delay its answer to the wait for a job that nobody follows.
+const endPoll = 5 * time.Minute
 
 // jobKeeper learns of the start and the end of each job of a VM. It keeps their list and, if the
 // sandbox tracks its jobs, takes the snapshots around them.
@@ -33,6 +27,9 @@ type jobKeeper struct {
 	*vm
 	tracks bool
 	list   *joblist.File // nil until the VM is recorded as running
+
+	// secrets has, by a listed job's ID, the values that this daemon gave it. They may since have been rotated.
+	secrets sync.Map
 
 	// ending is held while a job's end is recorded, and through the start of a tracked job. It
 	// guards the fields below, and the entries of the list.
@@ -91,10 +88,7 @@ func (k *jobKeeper) openAfterBoot(ctx context.Context) {
 	k.ending.Lock()
 	defer k.ending.Unlock()
 	k.snapshotEnded(ctx, false)
-	for _, e := range cut {
-		e, _ = k.list.Find(e.ID)
-		k.jobEnded(e.Describe())
-	}
+	k.tellEnded(cut)
 }
 
 // openAndWatch comes before a VM that was resumed or adopted takes calls.
@@ -103,7 +97,7 @@ func (k *jobKeeper) openAndWatch(ctx context.Context, adopted bool) {
 	k.open(list)
 	for _, e := range list.Entries {
 		if !e.Done {
-			k.watch(e.ID, nil)
+			k.watch(e.ID)
 		}
 	}
 	if found && !adopted {
@@ -115,7 +109,7 @@ func (k *jobKeeper) openAndWatch(ctx context.Context, adopted bool) {
 }
 
 // start starts a job. The caller holds the guest's NewCalls, and sees to it that the job's end is learnt.
-func (k *jobKeeper) start(ctx context.Context, start proto.Start) (proto.Job, error) {
+func (k *jobKeeper) start(ctx context.Context, start proto.Start, secrets map[string]string) (proto.Job, error) {
 	var e joblist.Entry
 	if k.tracks {
 		if err := k.ending.LockContext(ctx); err != nil {
@@ -130,10 +124,19 @@ func (k *jobKeeper) start(ctx context.Context, start proto.Start) (proto.Job, er
 	ctx, cancel := k.guest.Deadline(context.WithoutCancel(ctx), 0)
 	defer cancel()
 	job, err := k.guest.Agent.Start(ctx, start)
-	if err == nil {
-		k.add(e, job)
+	if err != nil {
+		return job, err
 	}
-	return job, err
+	k.add(e, job)
+	if len(secrets) > 0 {
+		k.secrets.Store(job.ID, secrets)
+		for id := range k.secrets.Range {
+			if _, listed := k.list.Find(id.(string)); !listed {
+				k.secrets.Delete(id)
+			}
+		}
+	}
+	return job, nil
 }
 
 // add puts a job into the list as running, and without output.
@@ -158,9 +161,8 @@ func (k *jobKeeper) isRunning(id string) bool {
 	return ok && !e.Done
 }
 
-// watch waits in the background for the end of a job that nobody follows. secrets are those that the
-// job was given, if they are known.
-func (k *jobKeeper) watch(id string, secrets map[string]string) {
+// watch waits in the background for the end of a job that nobody follows.
+func (k *jobKeeper) watch(id string) {
 	k.tasks.others.Go(func() {
 		life := k.guest.Context()
 		for life.Err() == nil && k.isRunning(id) {
@@ -169,7 +171,7 @@ func (k *jobKeeper) watch(id string, secrets map[string]string) {
 			if job.Done && err == nil || isNoJob(err) {
 				k.guest.NewCalls.Lock()
 				defer k.guest.NewCalls.Unlock()
-				k.recordEnd(job, jobOutput{secrets: secrets})
+				k.recordEnd(job, jobOutput{})
 				return
 			}
 			select { // a guest that does not wait must not make the host spin
@@ -247,21 +249,20 @@ func (k *jobKeeper) catchUp(ctx context.Context, collect bool) error {
 		return err
 	})
 	known := k.list.List()
+	isKnown := func(job proto.ListedJob) bool {
+		_, ok := known.Find(job.ID)
+		return ok
+	}
 	for i, job := range jobs {
-		e, ok := known.Find(job.ID)
-		if !ok {
-			// A finished job before one that the list has was dropped from the list.
-			if job.Done && slices.ContainsFunc(jobs[i:], func(later proto.ListedJob) bool { _, ok := known.Find(later.ID); return ok }) {
-				continue
-			}
+		// A finished job before one that the list has was dropped from the list.
+		if !isKnown(job) && (!job.Done || !slices.ContainsFunc(jobs[i:], isKnown)) {
 			k.addUnknown(job.Job)
 		}
-		if e, ok = k.list.Find(job.ID); !ok || e.Done == job.Done && joblist.Written(e.Job) == joblist.Written(job.Job) {
-			continue
-		}
-		if ended := job.Done && !e.Done; ended {
+		switch e, ok := k.list.Find(job.ID); {
+		case !ok:
+		case job.Done && !e.Done:
 			k.finish(ctx, k.withOutput(ctx, e, job.Job, jobOutput{}), collect)
-		} else if e.Done == job.Done {
+		case job.Done == e.Done && joblist.Written(job.Job) != joblist.Written(e.Job):
 			k.list.Put(k.withOutput(ctx, e, job.Job, jobOutput{}))
 		}
 	}
@@ -277,7 +278,7 @@ func (k *jobKeeper) addUnknown(job proto.Job) {
 	}
 	k.add(e, job)
 	if !job.Done {
-		k.watch(job.ID, nil)
+		k.watch(job.ID)
 	}
 }
 
@@ -312,9 +313,13 @@ func (k *jobKeeper) cutAll(ctx context.Context, collected bool) {
 	if collected {
 		k.snapshotEnded(ctx, false)
 	}
-	for _, e := range cut {
-		e, _ = k.list.Find(e.ID)
-		k.jobEnded(e.Describe())
+	k.tellEnded(cut)
+}
+
+func (k *jobKeeper) tellEnded(jobs []joblist.Entry) {
+	for _, job := range jobs {
+		now, _ := k.list.Find(job.ID) // with its snapshot
+		k.jobEnded(now.Describe())
 	}
 }
 
@@ -327,123 +332,4 @@ func (k *jobKeeper) close() {
 	defer k.ending.Unlock()
 	k.closed = true
 	k.list.Close()
-}
-
-// snapshot returns the name of a snapshot of the workspace as it is now, or else why there is none.
-// It returns neither if the VM has ended meanwhile.
-func (k *jobKeeper) snapshot(ctx context.Context, collect bool) (name, failure string) {
-	limited, cancel := context.WithTimeoutCause(ctx, k.opts.GuestTimeout, errors.New("the guest or the store did not answer in time"))
-	defer cancel()
-	var err error
-	if collect {
-		err = k.mounts.Workspace.Collect(limited)
-	}
-	if err == nil {
-		name, err = k.mounts.Workspace.SnapshotForJob(limited, k.lastSnapshot, k.list.List().Uses)
-	}
-	switch {
-	case collect && k.guest.Err() != nil:
-		return "", ""
-	case err != nil:
-		return "", link.Printable(err.Error(), maxReason)
-	}
-	k.lastSnapshot = name
-	return name, ""
-}
-
-// snapshotEnded gives a snapshot to the jobs that could not get one when they ended.
-func (k *jobKeeper) snapshotEnded(ctx context.Context, collect bool) {
-	var name, failure string
-	for _, e := range k.list.List().Entries {
-		if !e.Done || !e.LacksAfter() {
-			continue
-		} else if name == "" && failure == "" {
-			name, failure = k.snapshot(ctx, collect)
-		}
-		e.After, e.NotRecorded = name, failure
-		k.list.Put(e)
-		k.tellNotRecorded(e)
-	}
-}
-
-func (k *jobKeeper) tellNotRecorded(e joblist.Entry) {
-	if e.NotRecorded != "" {
-		k.claim.Notify("the changes of a job were not recorded, and `snapd jobs %s` marks it: %s", k.name, e.NotRecorded)
-	}
-}
-
-// jobOutput is the end of what a reader has had of a job's streams.
-type jobOutput struct {
-	tails   [2][]byte
-	ends    [2]int64
-	secrets map[string]string // those that the job was given, if they are known
-}
-
-// readTail is more than is kept, so that a secret which reaches into the kept part is found.
-const readTail = 2 * joblist.MaxTail
-
-func (o *jobOutput) add(out proto.Output, pieces [2][]byte) {
-	for stream, piece := range pieces {
-		tail := o.tails[stream]
-		if len(piece) == 0 {
-			continue
-		} else if out.Offsets[stream] != o.ends[stream] {
-			tail = tail[:0]
-		}
-		if extra := len(tail) + len(piece) - readTail; extra > 0 {
-			tail = tail[:copy(tail, tail[min(extra, len(tail)):])]
-		}
-		o.tails[stream], o.ends[stream] = append(tail, piece...), out.Offsets[stream]+int64(len(piece))
-	}
-}
-
-// withOutput returns an entry with a job's state and last output. It asks the guest for what had
-// lacks. Output that cannot be read, or checked for secrets, counts as dropped.
-func (k *jobKeeper) withOutput(ctx context.Context, e joblist.Entry, job proto.Job, had jobOutput) joblist.Entry {
-	e.Job, e.Output = job, [2][]byte{}
-	written := joblist.Written(job)
-	if written == [2]int64{} {
-		return e
-	}
-	// The guest's ring buffer may wrap around, which takes a second call.
-	for try := 0; try < 2 && (had.ends[0] < written[0] || had.ends[1] < written[1]); try++ {
-		read := proto.Read{ID: job.ID, Offsets: [2]int64{max(had.ends[0], written[0]-readTail), max(had.ends[1], written[1]-readTail)}}
-		err := k.guest.Call(ctx, func(ctx context.Context) error {
-			out, pieces, err := k.guest.Agent.Read(ctx, read)
-			had.add(out, pieces)
-			return err
-		})
-		if err != nil {
-			break
-		}
-	}
-	if had.secrets == nil {
-		var err error
-		if had.secrets, err = k.policy.SecretValues(k.claim.Record().Secrets); err != nil {
-			return e
-		}
-	}
-	for stream, tail := range had.tails {
-		// What the job left in the background may have written more meanwhile.
-		if extra := had.ends[stream] - written[stream]; extra >= 0 && extra < int64(len(tail)) {
-			e.Output[stream] = mask(tail, had.secrets)[:int64(len(tail))-extra]
-		}
-	}
-	return e
-}
-
-// mask returns a copy of output with an asterisk for each byte of a secret, so that offsets stay true.
-func mask(output []byte, secrets map[string]string) []byte {
-	masked := bytes.Clone(output)
-	for _, value := range secrets {
-		for at := 0; value != ""; at += len(value) {
-			next := bytes.Index(output[at:], []byte(value))
-			if next < 0 {
-				break
-			}
-			at += next
-			copy(masked[at:], bytes.Repeat([]byte("*"), len(value)))
-		}
-	}
-	return masked
 }

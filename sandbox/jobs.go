@@ -34,8 +34,8 @@ type jobSource interface {
 	list(context.Context) ([]proto.ListedJob, error)
 	wait(ctx context.Context, id string, maxWait time.Duration) (proto.Job, error)
 	readOutput(context.Context, proto.Read) (proto.Output, [2][]byte, error)
-	// describe adds to a job's state what the host knows of it.
-	describe(proto.Job) model.Job
+	// entry returns what the host knows of a job, if anything.
+	entry(id string) joblist.Entry
 	// endedByDaemon returns the error that takes the place of a finished job's status if the
 	// daemon has ended the jobs by itself.
 	endedByDaemon(done bool) error
@@ -43,6 +43,13 @@ type jobSource interface {
 
 // jobReader reads jobs and their output from a source.
 type jobReader struct{ jobSource }
+
+// describe adds to a job's state what the host knows of it.
+func (run jobReader) describe(job proto.Job) model.Job {
+	e := run.entry(job.ID)
+	e.Job = job
+	return e.Describe()
+}
 
 // jobRunner makes the calls about jobs to a VM that is in use.
 type jobRunner struct {
@@ -74,10 +81,10 @@ func (j Jobs) read(ctx context.Context, enough func(storedJobs) bool, do func(jo
 // Detach starts a job, and returns at once.
 func (j Jobs) Detach(ctx context.Context, cmd model.Command) (job model.Job, err error) {
 	err = j.with(ctx, func(run jobRunner) error {
-		started, secrets, err := run.start(ctx, cmd, false)
+		started, err := run.start(ctx, cmd, false)
 		if err == nil {
-			job = run.describe(started)
-			run.vm.jobs.watch(job.ID, secrets)
+			job = jobReader{run}.describe(started)
+			run.vm.jobs.watch(job.ID)
 		}
 		return err
 	})
@@ -88,12 +95,12 @@ func (j Jobs) Detach(ctx context.Context, cmd model.Command) (job model.Job, err
 // waits for emit. If Exec returns early, the job goes on detached.
 func (j Jobs) Exec(ctx context.Context, cmd model.Command, emit func(model.Event) error) error {
 	return j.with(ctx, func(run jobRunner) error {
-		job, secrets, err := run.start(ctx, cmd, true)
+		job, err := run.start(ctx, cmd, true)
 		if err != nil {
 			return err
 		}
-		defer run.release(job.ID, secrets)
-		run.followed = &jobOutput{secrets: secrets}
+		defer run.release(job.ID)
+		run.followed = &jobOutput{}
 		return jobReader{run}.follow(ctx, job, proto.Read{Primary: true}, emit)
 	})
 }
@@ -178,9 +185,9 @@ func (run jobRunner) endedByDaemon(done bool) error {
 }
 
 // release lets a job go on without waiting for its reader.
-func (run jobRunner) release(id string, secrets map[string]string) {
+func (run jobRunner) release(id string) {
 	if run.vm.jobs.isRunning(id) {
-		run.vm.jobs.watch(id, secrets)
+		run.vm.jobs.watch(id)
 	}
 	ctx, cancel := run.guest.Deadline(context.Background(), 0)
 	defer cancel()
@@ -200,10 +207,9 @@ func (run jobRunner) keptInstead(id string, err error) (joblist.Entry, bool) {
 	return e, ok && e.Done
 }
 
-func (run jobRunner) describe(job proto.Job) model.Job {
-	e, _ := run.vm.jobs.list.Find(job.ID)
-	e.Job = job
-	return e.Describe()
+func (run jobRunner) entry(id string) joblist.Entry {
+	e, _ := run.vm.jobs.list.Find(id)
+	return e
 }
 
 // list returns the host's list, with the guest's newer states. Running jobs that it lacks come last.

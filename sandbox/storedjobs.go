@@ -63,8 +63,7 @@ func (s storedJobs) isSettled(id string) bool {
 
 // canRead reports whether a read of a job's output should do without the guest. That may have more of it.
 func (s storedJobs) canRead(id string, offsets [2]int64) bool {
-	e, _ := s.Find(id)
-	out, _ := e.Read(offsets)
+	out, _ := s.entry(id).Read(offsets)
 	return s.isSettled(id) && (!s.wakes || out.Offsets == offsets)
 }
 
@@ -94,9 +93,9 @@ func (s storedJobs) readOutput(_ context.Context, read proto.Read) (proto.Output
 	return out, pieces, err
 }
 
-func (s storedJobs) describe(job proto.Job) model.Job {
-	e, _ := s.Find(job.ID)
-	return e.Describe()
+func (s storedJobs) entry(id string) joblist.Entry {
+	e, _ := s.Find(id)
+	return e
 }
 
 func (storedJobs) endedByDaemon(bool) error { return nil }
