@@ -56,7 +56,7 @@ type patterns []string
 func (p *patterns) Set(text string) error {
 	text = strings.TrimRight(strings.TrimPrefix(text, "\ufeff"), "\r\n")
 	if strings.Contains(text, "\n") {
-		return errors.New("give each pattern its own --exclude, use --exclude-from, or write ? to match a line break")
+		return errors.New("give each pattern its own --exclude, or write ? to match a line break")
 	}
 	*p = append(*p, text)
 	return tarutil.CheckPattern(text)
