@@ -1,4 +1,4 @@
-package main
+package cli
 
 import (
 	"errors"
@@ -18,7 +18,7 @@ func TestAListThatFailsIsLeftOpen(t *testing.T) {
 	}{{0, nil, "[]\n"}, {2, nil, "[0,1]\n"}, {0, failure, ""}, {2, failure, "[0,1\n"}} {
 		var out strings.Builder
 		cmd := &cobra.Command{RunE: func(cmd *cobra.Command, _ []string) error {
-			return printEach(cmd, strconv.Itoa, func(fn func(int) error) (err error) {
+			return PrintEach(cmd, strconv.Itoa, func(fn func(int) error) (err error) {
 				for i := range c.count {
 					err = errors.Join(err, fn(i))
 				}
