@@ -12,6 +12,7 @@ import (
 	"log/slog"
 	"net/http"
 	"net/url"
+	"slices"
 	"strings"
 	"sync"
 
@@ -107,14 +108,25 @@ func newServer(n Namespace, g *frontDoor) *server {
 	return s
 }
 
-// checkQuery refuses a query that net/url cannot parse, and lets a semicolon stand for itself.
-// Otherwise huma would silently drop such a parameter, and with it a filter or an exclusion.
+// checkQuery refuses a query that net/url cannot parse, lets a semicolon stand for itself, and keeps
+// a list from starting with an empty value. Otherwise huma would silently drop such a parameter, and
+// with it a filter or an exclusion.
 func checkQuery(ctx huma.Context, next func(huma.Context)) {
 	r, w := humago.Unwrap(ctx)
 	r.URL.RawQuery = strings.ReplaceAll(r.URL.RawQuery, ";", "%3B")
-	if _, err := url.ParseQuery(r.URL.RawQuery); err != nil {
+	query, err := url.ParseQuery(r.URL.RawQuery)
+	if err != nil {
 		refuse(w, client.CodeInvalid, "query: "+err.Error()+"; percent-encode each value, and give fewer than 10,000")
 		return
+	}
+	reordered := false
+	for _, values := range query {
+		if i := slices.IndexFunc(values, func(value string) bool { return value != "" }); i > 0 {
+			values[0], values[i], reordered = values[i], "", true
+		}
+	}
+	if reordered {
+		r.URL.RawQuery = query.Encode()
 	}
 	next(ctx)
 }

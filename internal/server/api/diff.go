@@ -3,6 +3,8 @@ package api
 import (
 	"context"
 
+	"github.com/danielgtaylor/huma/v2"
+
 	"wsfs/client"
 	"wsfs/internal/base/rawname"
 	"wsfs/snapshot"
@@ -11,6 +13,13 @@ import (
 // PathQuery narrows a call to some files.
 type PathQuery struct {
 	Paths []string `query:"path,explode" doc:"Only these paths, and all beneath them"`
+}
+
+// Resolve implements huma.Resolver. It keeps an empty path, to be refused, which huma takes for none.
+func (q *PathQuery) Resolve(ctx huma.Context) []error {
+	address := ctx.URL()
+	q.Paths = address.Query()["path"]
+	return nil
 }
 
 // DiffQuery has the options of a route that compares two trees.

@@ -22,6 +22,7 @@ func TestNoQueryParameterIsDropped(t *testing.T) {
 	})
 	for query, want := range map[string]string{
 		"label=a;b&label=c,d":              `["a;b","c,d"]`,
+		"label=&label=a&label=b":           `["a","","b"]`,
 		"label=100%":                       "invalid_argument",
 		strings.Repeat("label=a&", 10_001): "fewer than 10,000",
 	} {

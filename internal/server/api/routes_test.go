@@ -158,7 +158,7 @@ func useWorkspaces(c *cluster, n *node) {
 	}
 	c.Equal(patch, "diff --git a/new b/new\nnew file mode 100644\n--- /dev/null\n+++ b/new\n@@ -0,0 +1 @@\n+2\n")
 	c.want(n.call("GET /v1/workspaces/work/diff?to=branch&path=typo", ""), http.StatusNotFound, "matches nothing")
-	c.want(n.call("GET /v1/workspaces/work/diff?to=branch&path=&path=new", ""), http.StatusBadRequest, "a path is empty")
+	c.want(n.call("GET /v1/workspaces/work/diff?to=branch&path=", ""), http.StatusBadRequest, "a path is empty")
 	c.Equal(len(must(n.Snapshots(ctx, "work", "new"))), 0)
 	must(n.Restore(ctx, "work", "s"))
 	c.Equal(n.sh("ls"), "from\nguest\n")
