@@ -41,7 +41,7 @@ func (rc *recovery) adopt(r record.Record, monitor vmm.Monitor) error {
 	rc.tasks.others.Go(func() {
 		began := time.Now()
 		err := rc.registry.withLock(rc.tasks.ctx, r.Name, func(ctx context.Context) error {
-			r.Lease = nil // it is that of the dead daemon
+			r.Inherit()
 			c, err := rc.lifecycle.claim(ctx, r, nil)
 			claimed <- err
 			if err != nil {

@@ -19,6 +19,7 @@
 //	scheduler  expires and picks up paused sandboxes, recovers lost ones, takes snapshots, collects garbage
 //	cleaner    removes from the store what crashes have left, and unused caches
 //	checkpointKeeper  makes and removes checkpoints
+//	reporter   turns what happens here into events
 //	Jobs, Files, Ports, Images, Checkpoints, History  are what callers reach through the Manager
 //
 // They are built on the packages under internal:
@@ -32,6 +33,8 @@
 //	workspaces  whole workspaces, and the snapshots that sandboxes need
 //	images      OCI images as disks
 //	statedir    the VMs' directories on this host
+//	events      the namespace's log of events
+//	watch       a workspace's changes, as a stream
 //	network, egress, ports  connections out of a guest, and into it
 //
 // # Locks

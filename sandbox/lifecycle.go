@@ -182,7 +182,9 @@ func (l *lifecycle) revert(ctx context.Context, c *record.Claim, before record.R
 
 // audited records the outcome of what the daemon did by itself, and returns it.
 func (l *lifecycle) audited(action string, r record.Record, err error) error {
-	l.opts.Audit.Record(r.AuditEntry(l.policy.Name(), "daemon", action, err))
+	e := r.AuditEntry(l.policy.Name(), "daemon", action, err)
+	l.opts.Audit.Record(e)
+	l.events.denial(e, r.ID)
 	return err
 }
 

@@ -112,6 +112,8 @@ type parts struct {
 	scheduler *scheduler
 
 	checkpoints *checkpointKeeper
+	events      *reporter
+	streams     *semaphore.Weighted // see maxStreams
 
 	aroundStage func(stage string, run func() error) error // for tests: see guest.Config
 }
@@ -144,6 +146,7 @@ func Open(ctx context.Context, store *fs.Store, host vmm.Host, opts Options) (*M
 	daemon := record.Daemon{ID: p.daemonID, Host: opts.HostName, URL: opts.URL, Lease: opts.Lease}
 	p.records = record.NewStore(volumes, daemon)
 	p.checkpoints = &checkpointKeeper{parts: p, stored: record.NewCheckpointStore(volumes, daemon)}
+	p.events, p.streams = newReporter(p), semaphore.NewWeighted(maxStreams)
 	p.workspaces = &workspaces.Store{Volumes: volumes, Lease: opts.Lease, Quota: opts.WorkspaceQuota}
 	p.saved = &saved.Store{Workspaces: p.workspaces, Dir: dir}
 	p.images = images.New(p.tasks.ctx, p.saved, p.policy)
@@ -158,6 +161,7 @@ func Open(ctx context.Context, store *fs.Store, host vmm.Host, opts Options) (*M
 
 	if err := p.recovery.sweep(ctx); err != nil {
 		p.tasks.beginStop()
+		p.events.Close(ctx)
 		dir.Close()
 		return nil, err
 	}
@@ -206,6 +210,7 @@ func (m *Manager) Close(ctx context.Context) error {
 	})
 	m.tasks.others.Wait()
 	m.ports.Close()
+	m.events.Close(ctx)
 	abandoned := m.registry.abandonedNames()
 	if len(abandoned) == 0 {
 		m.machines.Server.Close()
@@ -221,6 +226,7 @@ func (m *Manager) Close(ctx context.Context) error {
 // start on the same state directory. The process must then end. Changes of state that are
 // still under way when ctx ends are left to the successor too.
 func (m *Manager) Leave(ctx context.Context) {
+	defer m.events.Close(ctx)
 	m.tasks.beginStop()
 	m.registry.close()
 	if m.registry.awaitChanges(ctx) != nil {

@@ -122,6 +122,7 @@ func (l *lifecycle) rollBack(ctx context.Context, before record.Record, how roll
 	if err != nil {
 		return errors.Join(fmt.Errorf("roll sandbox %s back: %w", before.Name, err), l.revert(ctx, c, before))
 	}
+	l.events.report(before, model.SandboxEvent{Type: model.EventRollback, Target: how.target.Name})
 	return c.Release(ctx, func(r *record.Record) {
 		r.Enter(storedState(how.warm))
 		r.SetStored(state.savedID)

@@ -236,6 +236,7 @@ func (v *vm) audit(action, target string, err error) {
 	r := v.claim.Record()
 	e := r.AuditEntry(v.policy.Name(), "guest", action, err)
 	e.Target = target
+	v.events.denial(e, r.ID)
 	limiter, _ := v.limiters.LoadOrStore(action+" "+e.Outcome, &audit.Limiter{Log: v.opts.Audit})
 	limiter.(*audit.Limiter).Record(e)
 }

@@ -95,6 +95,7 @@ func newServer(n Namespace, g *frontDoor) *server {
 	s.checkpointRoutes()
 	s.historyRoutes()
 	s.jobRoutes()
+	s.eventRoutes()
 	s.fileRoutes()
 	s.portRoutes()
 	s.buildRoutes()

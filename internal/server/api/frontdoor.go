@@ -61,6 +61,10 @@ func (g *frontDoor) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	c.entry.Actor, c.entry.Namespace, c.operator = caller.Name, caller.Namespace, caller.Operator
 	s := g.servers[caller.Namespace]
+	c.record = func(e audit.Entry) {
+		g.Audit.Record(e)
+		s.Manager.ReportDenial(e)
+	}
 	if meant := r.Header.Get(daemonHeader); meant != "" {
 		if meant != sign(s.Manager.ID()) {
 			w.Header().Set("Connection", "close")

@@ -72,6 +72,7 @@ type Writer struct {
 	lastFailure lastFailure
 	behind      time.Time // since when the store has lacked a change; zero if it has all
 	lastWrite   time.Time
+	hurried     time.Time     // when AwaitNewTree last asked for a commit
 	changed     chan struct{} // closed and replaced whenever a waiter should look again
 }
 

@@ -210,12 +210,15 @@ func (c *Claim) write(ctx context.Context, keepLease bool, change func(*Record))
 	}
 	next.addNotices(notices)
 	next.Format, next.Writer, next.Lease = Format, c.token, nil
+	next.lapsed, next.inherited = nil, nil
 	if d := c.store.daemon; keepLease {
 		next.Lease = &Lease{Host: d.Host, Home: d.ID, Expires: now.Add(d.Lease).UTC(), URL: d.URL, Network: thisNetwork()}
 	}
 
 	err := c.put(ctx, before, &next)
-	if err != nil && !errors.Is(err, ErrTakenOver) {
+	if err == nil {
+		c.store.tellOfWrite(before, next)
+	} else if !errors.Is(err, ErrTakenOver) {
 		return err
 	}
 	defer c.announce()

@@ -76,12 +76,18 @@ func (s *Store) Records(ctx context.Context) (records []Record, _ error) {
 }
 
 func (s *Store) list(ctx context.Context) ([]listed, error) {
+	return s.listExcept(ctx, func(objstore.Info) bool { return false })
+}
+
+func (s *Store) listExcept(ctx context.Context, skip func(objstore.Info) bool) ([]listed, error) {
 	prefix := s.store.Key(s.keyPrefix)
 	objects, err := s.store.Objects().List(ctx, prefix)
 	if err != nil {
 		return nil, fmt.Errorf("list the %s: %w", strings.TrimSuffix(s.keyPrefix, "/"), err)
 	}
-	objects = slices.DeleteFunc(objects, func(o objstore.Info) bool { return isShortTombstone(strings.TrimPrefix(o.Key, prefix), o.Size) })
+	objects = slices.DeleteFunc(objects, func(o objstore.Info) bool {
+		return skip(o) || isShortTombstone(strings.TrimPrefix(o.Key, prefix), o.Size)
+	})
 	// All look-ups come before any addition. Otherwise, in a listing that does not fit
 	// the cache, each addition would evict an entry that is needed next.
 	found := make([]listed, len(objects))

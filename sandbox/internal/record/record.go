@@ -151,7 +151,9 @@ type Record struct {
 	// Notices are oldest first. A tombstone keeps those that are not reported yet.
 	Notices []Notice `json:"notices,omitempty"`
 
-	etag string // empty if the store has no record
+	etag      string // empty if the store has no record
+	lapsed    *Lapsed
+	inherited *Lease // see Inherit
 }
 
 // Lease says which daemon holds a sandbox.

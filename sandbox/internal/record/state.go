@@ -83,12 +83,16 @@ func (r *Record) SetStored(manifestID string) {
 // Lapse ends the lease of a daemon that is gone, and applies what that means for the
 // sandbox. Nobody writes this: every reader works it out.
 func (r *Record) Lapse() {
+	was := Lapsed{r.State, *r.Lease}
 	switch r.State {
 	case model.Resuming:
 		r.State = model.Paused // its jobs were never thawed, so the saved state is still true
 	case model.Starting, model.Running:
 		r.Orphaned = r.Orphaned || r.State == model.Running
 		r.State, r.Reason = model.Lost, fmt.Sprintf("its daemon on %s ended or lost the store", r.Lease.Host)
+	}
+	if r.State != was.State {
+		r.lapsed = &was
 	}
 	r.Lease = nil
 }

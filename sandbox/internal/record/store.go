@@ -43,6 +43,8 @@ type Store struct {
 	daemon Daemon
 	listed *lru.Cache[string, listed] // by the record's key
 
+	onWrite func(before, after Record) // may be nil
+
 	mu        sync.Mutex
 	claims    map[string]string   // the token of each live claim, by the record's slot
 	unwritten map[string][]Notice // those that an ended claim could not store, by the sandbox's ID

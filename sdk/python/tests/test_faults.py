@@ -7,9 +7,9 @@ import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import generate
 import pytest
 
+import generate
 import wsfs
 from wsfs import _local, _wire, errors
 
@@ -207,3 +207,24 @@ def test_changes_that_are_cut_short_raise(server):
     while server.replies:
         with pytest.raises(errors.DisconnectedError):
             list(workspace.changes("b"))
+
+
+def test_a_watch_goes_on_from_its_cursor(server):
+    def lines(*values, missing=0):
+        return reply(b"".join(json.dumps(value).encode() + b"\n" for value in values), missing=missing)
+
+    position, renamed = {"cursor": "1", "type": "position"}, {"cursor": "2", "type": "rename", "from_base64": "/w=="}
+    later = {"error": {"code": "unavailable", "message": "later"}}
+    server.replies += [BOX, lines(position, missing=1), lines(position, renamed, later)]
+    server.replies += [lines({"error": {"code": "not_found", "message": "it was removed"}})]
+    got = []
+    with pytest.raises(errors.NotFoundError):
+        for change in server.client.sandbox("box").watch("src"):
+            got.append((change.type, change.from_))
+    assert got == [("position", ""), ("rename", "\udcff")]
+    assert [r.path.partition("?path=src")[2] for r in server.requests[1:]] == ["", "&cursor=1", "&cursor=2"]
+
+    server.replies += [lines({"cursor": "3", "type": "job-end", "exit_code": 0}), lines(position, missing=1)]
+    assert [e.exit_code for e in server.client.events()] == [0]
+    with pytest.raises(errors.DisconnectedError):
+        list(server.client.events())

@@ -164,6 +164,38 @@ class SandboxHealth:
 
 
 @dataclass(frozen=True)
+class SandboxEvent:
+    cursor: str
+    time: datetime
+    type: str
+    """state, job-start, job-end, snapshot, restore, merge, checkpoint, rollback or denied. Also missed, where
+    something may be missing, and position, which has only a cursor."""
+    sandbox: str
+    sandbox_id: str
+    host: str
+    state: str
+    previous: str
+    job: str
+    exit_code: int | None
+    actor: str
+    action: str
+    target: str
+    reason: str
+    skipped: int
+
+
+@dataclass(frozen=True)
+class FileChange:
+    cursor: str
+    type: str
+    """create, write, remove, rename or mode; also missed and position, as in a SandboxEvent."""
+    path: str
+    from_: str
+    dir: bool
+    reason: str
+
+
+@dataclass(frozen=True)
 class Stats:
     state: str
     cpu_percent: float

@@ -10,7 +10,7 @@ import (
 	"wsfs/internal/testenv"
 )
 
-// One VM serves for the metrics, the log and completion.
+// One VM serves for the metrics, the log, the streams of events and changes, and completion.
 func TestMetricsLogAndCompletion(t *testing.T) {
 	d := newDaemon(t, testenv.Dir(t), "--log-format", "json")
 	scrape := func() testenv.Samples { return must(testenv.Scrape(t.Context(), d.url+"/v1/metrics")) }
@@ -45,6 +45,7 @@ func TestMetricsLogAndCompletion(t *testing.T) {
 	})
 	d.snapd("signal", "box", writer)
 
+	checkStreams := followStreams(t, d, "box")
 	d.wsfs("snapshot", "work", "first")
 	offers("exec b", "box\trunning\n"+nothing)
 	offers("resume ", nothing)
@@ -59,6 +60,7 @@ func TestMetricsLogAndCompletion(t *testing.T) {
 	equal(t, "open workspaces after the pause", scrape().Sum("wsfs_open_workspaces"), 0)
 	offers("resume ", "box\tpaused\n"+nothing)
 	raises(func() { d.snapd("resume", "box") }, took+"resume")
+	checkStreams()
 
 	d.signal(syscall.SIGKILL)
 	contains(t, strings.Join(testenv.LogRecords(t, d.log.String()), "\n"), "INFO serving", "INFO paused a sandbox")

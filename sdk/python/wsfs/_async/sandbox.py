@@ -10,8 +10,21 @@ from typing import Any, Literal
 
 from .. import _wire
 from ..errors import ExitError, InvalidArgumentError, NotFoundError, ReplacedError, _warn
-from ..models import Checkpoint, Chunk, JobInfo, Mount, Port, Result, SandboxHealth, SandboxInfo, Stats
+from ..models import (
+    Checkpoint,
+    Chunk,
+    FileChange,
+    JobInfo,
+    Mount,
+    Port,
+    Result,
+    SandboxEvent,
+    SandboxHealth,
+    SandboxInfo,
+    Stats,
+)
 from .connection import AsyncConnection
+from .events import resumable
 from .files import AsyncFiles
 from .history import AsyncHistory
 from .jobs import AsyncJob, AsyncJobStream, check_timeout, first_event
@@ -254,6 +267,19 @@ class AsyncSandbox(AsyncHistory):
             async with aclosing(self._api.events(reply)) as events:
                 async for event in events:
                     yield _wire.decode(Chunk, event)
+
+    def events(self, *, follow: bool = False, cursor: str | None = None) -> AsyncGenerator[SandboxEvent, None]:
+        """Is the client's `events`, for the sandboxes that have had this name."""
+        query = {"sandbox": self.name, "follow": follow}
+        return resumable(self._api, SandboxEvent, "/events", query, cursor, endless=follow)
+
+    def watch(self, path: str | None = None, *, cursor: str | None = None) -> AsyncGenerator[FileChange, None]:
+        """Yields the changes of the workspace, or of a file or directory in it, and reconnects by itself.
+
+        It begins at the first iteration, which yields a position, or else after the change that had `cursor`. It
+        neither wakes the sandbox nor keeps it awake, and raises NotFoundError once that is removed.
+        """
+        return resumable(self._api, FileChange, self._path + "/watch", {"path": path}, cursor, endless=True)
 
     async def console(self) -> str:
         """Returns the most recent messages of the VM's kernel, agent and monitor."""

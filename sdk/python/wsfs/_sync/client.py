@@ -4,15 +4,27 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Generator, Callable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Literal
 
 from .. import _context, _local, _wire
 from ..errors import AlreadyExistsError, DisconnectedError
-from ..models import BuildEvent, Checkpoint, Collected, Health, Image, Mount, StoreUsage, Timeouts, WorkspaceInfo
+from ..models import (
+    BuildEvent,
+    Checkpoint,
+    Collected,
+    Health,
+    Image,
+    Mount,
+    SandboxEvent,
+    StoreUsage,
+    Timeouts,
+    WorkspaceInfo,
+)
 from .connection import Connection
+from .events import resumable
 from .jobs import Job
 from .sandbox import Sandbox, check_identity, name_or_new
 from .workspace import Workspace
@@ -49,6 +61,13 @@ class Client:
 
     def health(self) -> Health:
         return _wire.decode(Health, self._api.call("GET", "/health"))
+
+    def events(self, *, follow: bool = False, cursor: str | None = None) -> Generator[SandboxEvent, None, None]:
+        """Yields what has happened to the namespace's sandboxes in about the last day, on any daemon.
+
+        `cursor` is that of an earlier event, or "now". With `follow` it goes on, and reconnects by itself.
+        """
+        return resumable(self._api, SandboxEvent, "/events", {"follow": follow}, cursor, endless=follow)
 
     def create(
         self,

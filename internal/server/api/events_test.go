@@ -1,0 +1,128 @@
+package api
+
+import (
+	"context"
+	"io"
+	"net/http"
+	"strings"
+	"testing"
+	"time"
+
+	"wsfs/client"
+	"wsfs/sandbox/model"
+)
+
+// useStreams is a part of TestEveryRoute.
+func useStreams(c *cluster, n *node) {
+	var last client.EventType
+	c.Check(n.Events(ctx, client.EventOptions{}, func(e client.SandboxEvent) error { last = e.Type; return nil }))
+	c.Equal(last, client.EventPosition)
+	c.Equal(n.Watch(ctx, "box", client.WatchOptions{}, func(client.FileChange) error { return io.EOF }), io.EOF)
+}
+
+// lines has what a stream has delivered.
+type lines chan string
+
+func (c *cluster) wantLines(got lines, within time.Duration, want string) {
+	c.Helper()
+	c.Pass(within)
+	var all []string
+	for len(got) > 0 {
+		all = append(all, <-got)
+	}
+	c.Equal(strings.Join(all, "; "), want)
+}
+
+func (n *node) watch() (_ lines, wait func() error) {
+	got := make(lines, 100)
+	wait = async(func() error {
+		return n.Watch(n.cluster.Context(), "box", client.WatchOptions{}, func(change client.FileChange) error {
+			if change.Type != client.EventPosition {
+				got <- string(change.Type) + " " + change.Path
+			}
+			return nil
+		})
+	})
+	n.cluster.Pass(0)
+	return got, wait
+}
+
+func TestAWatchFollowsItsSandboxAmongDaemons(t *testing.T) {
+	inCluster(t, func(c *cluster) {
+		a, b, front := c.start("a"), c.start("b"), c.start("front")
+		a.create()
+		got, wait := front.watch()
+		const prompt = 600 * time.Millisecond
+		c.Check(errorOf(a.Files("box", "").Write(ctx, "odd\xff", strings.NewReader("1"), client.WriteFileOptions{})))
+		c.wantLines(got, prompt, "create odd\xff")
+
+		must(a.Pause(ctx, "box"))
+		must(b.Resume(ctx, "box"))
+		c.Pass(5 * time.Second)
+		b.sh("write moved 1")
+		c.wantLines(got, prompt, "create moved")
+
+		// Without the holder it is only slower.
+		c.Check(b.server.Close())
+		must(b.daemon.Jobs("box").Detach(ctx, fromCommand(client.Command{Script: "rm moved"})))
+		c.wantLines(got, 5*time.Second, "remove moved")
+		must(b.daemon.Delete(ctx, "box", model.DeleteOptions{}))
+		c.Equal(client.CodeOf(wait()), client.CodeNotFound)
+	})
+}
+
+func TestClientsReconnectWithoutAGapOrARepeat(t *testing.T) {
+	inCluster(t, func(c *cluster) {
+		a, b := c.start("a"), c.start("b")
+		b.create()
+		gateway := c.start("gateway")
+		gateway.intercept(func(w http.ResponseWriter, r *http.Request, _ http.Handler) { a.ServeHTTP(w, r) })
+		changes, _ := gateway.watch()
+		states := make(lines, 100)
+		async(func() error {
+			return gateway.Events(c.Context(), client.EventOptions{Sandbox: "box", Follow: true}, func(e client.SandboxEvent) error {
+				if e.Type == client.EventState {
+					states <- string(e.State)
+				}
+				return nil
+			})
+		})
+		b.sh("write first 1")
+		c.wantLines(changes, 2*time.Second, "create first")
+
+		gateway.intercept(func(w http.ResponseWriter, _ *http.Request, _ http.Handler) { w.WriteHeader(http.StatusBadGateway) })
+		c.Check(a.daemon.ShutDown(ctx))
+		b.sh("write second 1")
+		must(b.Pause(ctx, "box"))
+		c.Pass(time.Minute)
+		gateway.intercept(func(w http.ResponseWriter, r *http.Request, daemon http.Handler) { daemon.ServeHTTP(w, r) })
+		c.wantLines(changes, 6*time.Second, "create second")
+		c.wantLines(states, 0, "starting; running; paused")
+	})
+}
+
+func TestStreamsDoNotHoldUpAShutdown(t *testing.T) {
+	inCluster(t, func(c *cluster) {
+		a, b := c.start("a"), c.start("b")
+		b.create()
+		for _, path := range []string{"/v1/events?follow=true", "/v1/sandboxes/box/watch"} {
+			reply := must(c.http.Get(a.url + path)) // and nobody reads it
+			defer reply.Body.Close()
+		}
+		c.Pass(time.Minute)
+		c.Check(a.daemon.ShutDown(ctx))
+		limited, cancel := context.WithTimeout(ctx, 2*time.Second)
+		defer cancel()
+		c.Check(a.server.Shutdown(limited))
+	})
+}
+
+func TestADeniedCallIsAnEventOfItsNamespaceOnly(t *testing.T) {
+	inCluster(t, func(c *cluster) {
+		a := c.startWith("a", "namespaces: {default: {keys: ["+c.keyFor("red", false)+"]}, other: {keys: ["+c.keyFor("blue", false)+"]}}", "default other")
+		c.want(a.call("POST /v1/drain", "", "Authorization", "Bearer red"), http.StatusForbidden)
+		c.want(a.call("GET /v1/events", "", "Authorization", "Bearer red"), http.StatusOK, `"type":"denied"`, `"actor":"red","action":"drain"`, `"position"`)
+		c.Equal(strings.Count(a.call("GET /v1/events", "", "Authorization", "Bearer blue").body, "\n"), 1)
+		c.wantError(a.withKey("red").Events(ctx, client.EventOptions{Cursor: "x", Follow: true}, nil), http.StatusBadRequest, client.CodeInvalid, "not a cursor")
+	})
+}
