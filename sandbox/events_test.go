@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"wsfs/internal/base/errcode"
+	"wsfs/internal/storage/objstore"
 	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/fleet"
 	"wsfs/sandbox/model"
@@ -97,6 +98,21 @@ func TestEventsCrossDaemonsAndOutliveThem(t *testing.T) {
 		remove(b, "box")
 		f.Check(b.ShutDown(ctx))
 		followEvents(f, a, model.EventOptions{Sandbox: "box", Cursor: all.cursor}).want(0, "b box removing; b box removed")
+	})
+}
+
+func TestAJobsStartAndEndAreEventsWithoutItsCommand(t *testing.T) {
+	fleet.Run(t, func(f *fleet.Fleet) {
+		a := f.Start("a")
+		create(a, model.Spec{})
+		job := must(a.Jobs("box").Detach(ctx, model.Command{Script: "set word hidden; sleep 5; exit 3", Env: map[string]string{"KEY": "hidden"}}))
+		f.Pass(time.Minute)
+		var got []model.SandboxEvent
+		f.Check(a.Events(ctx, model.EventOptions{}, func(e model.SandboxEvent) error { got = append(got, e); return nil }))
+		start, end := got[2], got[3]
+		f.Equal([]any{start.Type, start.Job, end.Type, end.Job, *end.ExitCode}, []any{model.EventJobStart, job.ID, model.EventJobEnd, job.ID, 3})
+		stored, _, err := f.Objects.Get(ctx, a.Store.Key("events/head"), objstore.Range{})
+		f.Equal([]any{err, strings.Contains(string(stored), "hidden")}, []any{nil, false})
 	})
 }
 

@@ -40,7 +40,7 @@ type jobKeeper struct {
 
 // jobStarted is called once for each job that the guest has started.
 func (v *vm) jobStarted(job model.Job) {
-	v.log.Debug("a job has started", "job", job.ID)
+	v.events.report(v.claim.Record(), model.SandboxEvent{Type: model.EventJobStart, Job: job.ID})
 }
 
 // jobEnded is called once for each job that has ended, whether or not anybody waits for it. A job
@@ -56,6 +56,7 @@ func (v *vm) jobEnded(job model.Job) {
 		e.Reason = "it timed out"
 	}
 	v.opts.Audit.Record(e)
+	v.events.report(r, model.SandboxEvent{Type: model.EventJobEnd, Job: job.ID, ExitCode: e.ExitCode, Reason: e.Reason})
 }
 
 // read returns the list in the VM's directory. It reports false if there is none, as after a pause
