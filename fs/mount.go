@@ -169,7 +169,7 @@ func (m *Mount) connect(ctx context.Context, spec volume.Spec, shown *Owner, ope
 		shown = &Owner{UID: uint32(os.Geteuid()), GID: uint32(os.Getegid())}
 	}
 	if m.conn, err = open(ctx, m.fs, workspacefs.Options{
-		Notify: m.device.Notify, Owner: shown, Killed: device.Killed,
+		Notify: m.device.Notify, Helper: device.Events{Device: m.device, Dir: m.dir}, Owner: shown, Killed: device.Killed,
 		OverflowDir: m.fs.Store().Config().StateDir, Ledger: m.ledger,
 	}); err != nil {
 		return err

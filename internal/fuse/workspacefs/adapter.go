@@ -62,12 +62,13 @@ func (a *adapter) fillAttr(out *fuse.Attr, id uint64, n *vfs.Inode) {
 
 // fillEntry describes an inode in a reply, and counts that as a lookup by the kernel.
 func (a *adapter) fillEntry(out *fuse.EntryOut, n *vfs.Inode) {
-	out.NodeId, out.EntryValid, out.AttrValid = a.nodes.remember(n.Ino), cacheSeconds, cacheSeconds
+	valid := a.cacheTime()
+	out.NodeId, out.EntryValid, out.AttrValid = a.nodes.remember(n.Ino), valid, valid
 	a.fillAttr(&out.Attr, out.NodeId, n)
 }
 
 func (a *adapter) fillAttrOut(out *fuse.AttrOut, id uint64, n *vfs.Inode) {
-	out.AttrValid = cacheSeconds
+	out.AttrValid = a.cacheTime()
 	a.fillAttr(&out.Attr, max(id, vfs.RootIno), n)
 }
 

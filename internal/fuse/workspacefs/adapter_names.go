@@ -16,7 +16,7 @@ func (a *adapter) Lookup(_ <-chan struct{}, h *fuse.InHeader, name string, out *
 		if err == nil {
 			a.fillEntry(out, &n)
 		} else if err == error(syscall.ENOENT) { //nolint:errorlint // a wrapped one is a failure
-			out.EntryValid, err = cacheSeconds, nil // node 0 lets the kernel cache the absence
+			out.EntryValid, err = a.cacheTime(), nil // node 0 lets the kernel cache the absence
 		}
 		if err == nil {
 			a.oldNames.remove(vfs.Link{Dir: dir, Name: name})

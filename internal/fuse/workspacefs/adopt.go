@@ -16,7 +16,8 @@ const (
 	spaceLookups    = dispatch.FirstFreeSpace + iota // by node ID
 	spaceExceptions                                  // by node ID
 	spaceConn
-	spaceEdits // see noteEdit
+	spaceEdits   // see noteEdit
+	spaceHelpers // by thread; see fromHelper
 )
 
 // The keys of spaceConn.

@@ -27,6 +27,8 @@ type Options struct {
 	// the kernel had nothing cached. A write can block until some request is answered, so
 	// Notify must not block calls of Handle or their replies.
 	Notify func(ctx context.Context, messages [][]byte) error
+	// Helper, if set, raises inotify events for changes from outside the mount.
+	Helper Helper
 	// Owner, if set, is shown in place of the owner of the workspace's root, and the other
 	// way round. The same swap applies to the owners that are stored.
 	Owner *vfs.Owner
@@ -57,8 +59,12 @@ type Conn struct {
 	staged     stagedInodes
 	oldNames   outdatedNames
 	owners     atomic.Pointer[vfs.OwnerMap]
+	script     script
+	unsettled  atomic.Int32 // see unsettle
 
-	outdated [][]byte // the notifications that Resume prepared, for Invalidate to send
+	// Resume sets these for Invalidate.
+	outdated *replacement
+	unpin    func() // of the later tree
 
 	mu        sync.Mutex      // guards the fields below; no other lock is taken under it
 	reclaims  []uint64        // inodes whose removal has to wait; the first is under way
@@ -82,7 +88,7 @@ func newConn(fs *vfs.FS, opts Options) *Conn {
 	if l == nil {
 		l = ledger.Create(nil)
 	}
-	c := &Conn{fs: fs, opts: opts, ledger: l, nodes: nodeTable{ledger: l, ids: map[uint64]uint64{}}, stale: map[uint64]bool{}}
+	c := &Conn{fs: fs, opts: opts, ledger: l, nodes: nodeTable{ledger: l, ids: map[uint64]uint64{}}, stale: map[uint64]bool{}, unpin: func() {}}
 	var lastChange uint64
 	if w := fs.Writer(); w != nil {
 		lastChange = w.LastRecord()
@@ -95,7 +101,7 @@ func newConn(fs *vfs.FS, opts Options) *Conn {
 		Served: served, Capabilities: fuse.CAP_NO_OPENDIR_SUPPORT, Killed: opts.Killed, OverflowDir: opts.OverflowDir,
 		Ledger: l, LastChange: lastChange,
 		NewAdapter: func(contextOf dispatch.ContextFunc) fuse.RawFileSystem {
-			return &adapter{fuse.NewDefaultRawFileSystem(), c, fs, contextOf}
+			return eventAdapter{&adapter{fuse.NewDefaultRawFileSystem(), c, fs, contextOf}}
 		},
 		// A transaction that does not finish changes nothing, so going on is safe.
 		Failed: func(err error) fuse.Status { return c.status(0, err) },
@@ -120,4 +126,5 @@ func (c *Conn) Forgotten(request uint64) { c.dispatcher.Forgotten(request) }
 func (c *Conn) Close() {
 	c.dispatcher.Close()
 	c.fs.Unwatch(c)
+	c.unpin()
 }

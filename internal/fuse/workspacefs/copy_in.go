@@ -41,7 +41,7 @@ func (c *Conn) Unpack(ctx context.Context, user User, node uint64, src io.Reader
 	if c.fs.Writer() == nil {
 		return tarutil.Summary{}, syscall.EROFS
 	}
-	u := &unpacking{copier: copier{c, ctx, user}, whileIdle: whileIdle, files: map[*tarutil.Entry]*stagedFile{}}
+	u := &unpacking{copier: copier{c, ctx, user}, whileIdle: whileIdle, files: map[*tarutil.Entry]*stagedFile{}, edited: map[vfs.Link]vfs.Inode{}}
 	dir, err := u.openNode(node)
 	if err != nil {
 		return tarutil.Summary{}, err
@@ -72,6 +72,7 @@ type unpacking struct {
 	// These describe the batch.
 	members           []*tarutil.Entry
 	files             map[*tarutil.Entry]*stagedFile
+	edited            map[vfs.Link]vfs.Inode // see rememberName
 	data, text, names int64
 
 	replaced []uint64 // the inodes that lost their last name in the last batch

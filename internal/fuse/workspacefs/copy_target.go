@@ -29,6 +29,9 @@ func (t target) edit(name string, change func(dir *vfs.Inode) error) error {
 		if err := t.access(dir, unix.W_OK|unix.X_OK); err != nil {
 			return err
 		}
+		if err := t.unpacking.rememberName(vfs.Link{Dir: dir.Ino, Name: name}); err != nil {
+			return err
+		}
 		takeBack := t.noteEdit(dir.Ino, name)
 		err := change(dir)
 		if _, refused := err.(syscall.Errno); refused { //nolint:errorlint // a wrapped one is not the filesystem's

@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/binary"
 	"fmt"
+	"syscall"
 
 	"wsfs/internal/base/fusemsg"
 	"wsfs/internal/workspace/vfs"
@@ -62,8 +63,8 @@ func (c *Conn) eachEdit(fn func(ino uint64, name string)) {
 	}
 }
 
-// announceEdits has the kernel drop what it has cached of the edited names and inodes.
-func (c *Conn) announceEdits(ctx context.Context) error {
+// invalidateEdits has the kernel drop what it has cached of the edited names and inodes.
+func (c *Conn) invalidateEdits(ctx context.Context) error {
 	var messages [][]byte
 	type invalidated struct {
 		id      uint64
@@ -90,5 +91,42 @@ func (c *Conn) announceEdits(ctx context.Context) error {
 		}
 	}
 	c.dropEditsAfter(0)
+	return nil
+}
+
+// rememberName notes what a name leads to before the batch first edits it, if that could be watched.
+// It is called within a step.
+func (u *unpacking) rememberName(link vfs.Link) error {
+	_, seen := u.edited[link]
+	if _, known := u.nodes.find(link.Dir); seen || !known || u.opts.Helper == nil {
+		return nil
+	}
+	was, err := u.fs.Lookup(u.ctx, link.Dir, link.Name)
+	if _, missing := err.(syscall.Errno); missing { //nolint:errorlint // a wrapped one is a failure
+		was, err = vfs.Inode{}, nil
+	}
+	u.edited[link] = was
+	return err
+}
+
+// announceEdits brings the kernel up to date with the batch, and raises its events. A temporary name
+// has come and gone by now, and raises none.
+func (u *unpacking) announceEdits(ctx context.Context) error {
+	defer clear(u.edited)
+	defer u.unsettle()()
+	if err := u.invalidateEdits(ctx); err != nil || len(u.edited) == 0 {
+		return err
+	}
+	u.raiseEvents(ctx, func(p *eventPlan) error {
+		for link, was := range u.edited {
+			if !p.isWatched(link.Dir) && (was.Mode == 0 || !p.isWatched(was.Ino)) {
+				continue
+			}
+			if is := p.at(u.fs, link); is.Ino != was.Ino {
+				p.changes = append(p.changes, change{Link: link, was: was, is: is})
+			}
+		}
+		return nil
+	})
 	return nil
 }

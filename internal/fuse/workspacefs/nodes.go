@@ -149,6 +149,17 @@ func (t *nodeTable) remember(ino uint64) uint64 {
 	return id
 }
 
+// rememberAgain counts a lookup of a node, which fails if the kernel has forgotten it.
+func (t *nodeTable) rememberAgain(id uint64) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.lookups(id) == 0 {
+		return syscall.ESTALE
+	}
+	t.ledger.Set(spaceLookups, id, t.lookups(id)+1)
+	return nil
+}
+
 // forget subtracts from the lookups of a node. It returns the inode to reclaim, or 0.
 func (t *nodeTable) forget(id, count uint64) (reclaim uint64) {
 	t.mu.Lock()

@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"slices"
+	"sync"
 
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/storage/wire"
@@ -48,10 +49,15 @@ func Resume(ctx context.Context, fs *vfs.FS, saved []byte, before volume.Root, o
 		return nil, fmt.Errorf("the saved FUSE state: %w", err)
 	}
 	err := fs.Watch(ctx, c, func(now volume.Root) (err error) {
+		if now != before {
+			_, release := fs.Writer().Pin()
+			c.unpin = sync.OnceFunc(release)
+		}
 		c.outdated, err = c.reconcile(ctx, before, now, func(d vfs.Delta) bool { return d.Before.Mode&0o111 != 0 })
 		return err
 	})
 	if err != nil {
+		c.unpin()
 		return nil, fmt.Errorf("catch up with changes to the workspace: %w", err)
 	}
 	return c, nil
@@ -60,14 +66,17 @@ func Resume(ctx context.Context, fs *vfs.FS, saved []byte, before volume.Root, o
 // Invalidate makes a resumed kernel drop what has changed since Save, and an adopted one what
 // an Unpack of the dead server's has changed.
 func (c *Conn) Invalidate(ctx context.Context) error {
-	if len(c.outdated) == 0 {
-		return c.announceEdits(ctx)
+	if c.outdated == nil {
+		return c.invalidateEdits(ctx)
 	}
-	if err := c.opts.Notify(ctx, c.outdated); err != nil {
+	defer c.unsettle()()
+	if err := c.invalidate(ctx, c.outdated); err != nil {
 		return err
 	}
-	c.outdated = nil
 	c.oldNames.clear()
+	c.announce(ctx, c.outdated)
+	c.outdated = nil
+	c.unpin()
 	return nil
 }
 

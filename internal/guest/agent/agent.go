@@ -54,6 +54,13 @@ func (a *agent) call(arrival uint64, op proto.Op, body json.RawMessage, data []b
 		})
 	case proto.OpNotify:
 		err = with(body, func(n proto.Notify) error { return a.mounts.notify(n.Stream, data) })
+	case proto.OpWatches:
+		err = with(body, func(p proto.Place) error {
+			result = a.mounts.watches(p)
+			return nil
+		})
+	case proto.OpRaise:
+		err = with(body, a.mounts.raiseEvents)
 	case proto.OpFreeze:
 		err = a.freezer.freeze(arrival)
 	case proto.OpFlush:

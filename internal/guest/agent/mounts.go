@@ -32,6 +32,8 @@ type mount struct {
 	// and it must not keep the sandbox from resuming.
 	detached atomic.Bool
 
+	raising sync.Mutex // keeps a call that is repeated from being a second helper
+
 	moving     sync.Mutex // guards parkedFrom
 	parkedFrom string     // the path to return to while the mount is parked; otherwise empty
 }

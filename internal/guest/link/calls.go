@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"time"
 
+	"wsfs/internal/base/inotify"
 	"wsfs/internal/guest/proto"
 )
 
@@ -51,6 +52,17 @@ func (c *Client) Features(ctx context.Context, user string) (f proto.Features, e
 // them.
 func (c *Client) Notify(ctx context.Context, stream int, messages []byte) error {
 	return c.do(ctx, proto.OpNotify, proto.Notify{Stream: stream}, messages)
+}
+
+// Watches returns what the jobs watch on a mount.
+func (c *Client) Watches(ctx context.Context, stream int) (w inotify.Watches, err error) {
+	_, err = c.call(ctx, proto.OpWatches, proto.Place{Stream: stream}, nil, &w)
+	return w, err
+}
+
+// RaiseEvents has the agent take the steps that a mount's server gives it. See package inotify.
+func (c *Client) RaiseEvents(ctx context.Context, stream int) error {
+	return c.do(ctx, proto.OpRaise, proto.Place{Stream: stream}, nil)
 }
 
 // Freeze freezes the jobs. They may be frozen even if it returns an error.

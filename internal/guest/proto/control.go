@@ -22,6 +22,8 @@ const (
 	OpUnpark    Op = "mount.unpark" // Place; moves it back, making the directory if that is gone
 	OpFeatures  Op = "features"     // Probe → Features
 	OpNotify    Op = "notify"       // Notify, with concatenated FUSE notifications as data
+	OpWatches   Op = "watches"      // Place → inotify.Watches; what the jobs watch on a mount
+	OpRaise     Op = "raise"        // Place; runs inotify.Raise on a mount
 	OpFreeze    Op = "freeze"       // returns once all jobs are frozen
 	OpFlush     Op = "flush"        // Flush
 	OpShed      Op = "shed"         // Shed
@@ -145,7 +147,7 @@ type Mount struct {
 	Bucket bool `json:"bucket,omitempty"`
 }
 
-// Place names a mount that is to be moved.
+// Place names a mount.
 type Place struct {
 	Stream int `json:"stream"`
 }

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 
-	"wsfs/internal/storage/btree"
 	"wsfs/internal/storage/volume"
 )
 
@@ -114,67 +113,6 @@ func (f *FS) Replace(ctx context.Context, keep *volume.Snapshot, build func(old 
 		err = f.writer.Sync(ctx)
 	}
 	return errors.Join(resumeErr, err)
-}
-
-// Delta is what differs about one inode between two trees.
-type Delta struct {
-	Ino uint64
-	// Before and After are set if the attributes differ. A zero Mode then stands
-	// for no inode.
-	Before, After Inode
-	Content       bool // its data differs, or its size
-	Xattrs        bool
-}
-
-// Compare reports how two trees differ, at a cost that follows the difference.
-// It calls name for each entry that comes, goes or leads to another inode, and
-// inode once for each inode that differs in any way, after its names.
-func Compare(ctx context.Context, s *volume.Store, before, after volume.Root, name func(Link) error, inode func(Delta) error) error {
-	var delta Delta
-	flush := func() error {
-		if delta.Ino == 0 {
-			return nil
-		}
-		return inode(delta)
-	}
-	err := btree.Diff(ctx, s.Nodes(), before.Ref, after.Ref, func(d btree.Difference) error {
-		ino, k, suffix := splitKey(d.Key)
-		if ino != delta.Ino {
-			if err := flush(); err != nil {
-				return err
-			}
-			delta = Delta{Ino: ino}
-		}
-		var errBefore, errAfter error
-		switch k {
-		case kindInode:
-			if d.InOld {
-				errBefore = delta.Before.decode(ino, d.Old)
-			}
-			if d.InNew {
-				errAfter = delta.After.decode(ino, d.New)
-			}
-			delta.Content = delta.Before.Size != delta.After.Size
-		case kindChunk:
-			var a, b volume.Stored
-			a, errBefore = volume.DecodeStored(d.Old)
-			b, errAfter = volume.DecodeStored(d.New)
-			delta.Content = delta.Content || a.Hash() != b.Hash()
-		case kindXattr:
-			delta.Xattrs = true
-		case kindName:
-			// An absent entry does not decode, and leads to no inode.
-			a, _ := decodeEntry(d.Key, d.Old)
-			if b, _ := decodeEntry(d.Key, d.New); a.Ino != b.Ino {
-				return name(Link{ino, suffix})
-			}
-		}
-		return errors.Join(errBefore, errAfter)
-	})
-	if err != nil {
-		return err
-	}
-	return flush()
 }
 
 // Revive copies an inode out of an earlier tree of the workspace, as an unlinked file

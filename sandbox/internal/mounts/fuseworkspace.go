@@ -84,7 +84,7 @@ func (s *fuseWorkspace) adopt(ctx context.Context) (err error) {
 
 func (s *fuseWorkspace) options() workspacefs.Options {
 	rules := vfs.Rules{ReadOnly: s.set.provider.ReadOnlyPaths(s.set.claim.Record()), MountPath: s.at.path, Refused: s.refused}
-	return workspacefs.Options{Notify: s.notifyKernel, Owner: new(vfs.Owner(s.set.user)), Rules: &rules, Ledger: s.ledger}
+	return workspacefs.Options{Notify: s.notifyKernel, Helper: agentHelper{&s.relayed}, Owner: new(vfs.Owner(s.set.user)), Rules: &rules, Ledger: s.ledger}
 }
 
 func (s *fuseWorkspace) watchAndServe(ctx context.Context, state *saved.Mount) (err error) {
