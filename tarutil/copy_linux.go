@@ -269,7 +269,7 @@ func (u *Unpacker) addFile(dir Target, name string, e *Entry) error {
 }
 
 func (u *Unpacker) addOther(dir Target, name string, e *Entry) (err error) {
-	temp := atomicfile.TempName("")
+	temp := atomicfile.TempName()
 	switch {
 	case e.Type == Symlink:
 		err = dir.Symlink(temp, e.Link)

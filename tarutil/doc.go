@@ -7,5 +7,5 @@
 // to data, never to holes. A symlink's target is kept as it is and never followed.
 //
 // [ArchiveDir] writes an ordinary directory as an archive, and [ExtractDir], [UpdateDir] and
-// [PatchDir] do the reverse. [Pack] and [Unpack] are the two halves of a copy like cp -R.
+// [UpdateDirWith] do the reverse. [Pack] and [Unpack] are the two halves of a copy like cp -R.
 package tarutil

@@ -77,6 +77,11 @@ func extractInto(ctx context.Context, r *Reader, dir string, merge bool, u *upda
 		target: cursor{root: root}, source: cursor{root: root}, buf: make([]byte, maxXattrValue),
 	}
 	defer s.close()
+	if u != nil && u.beside {
+		// Usually there is nothing to remove. If something stays, a later step fails.
+		s.stageName = besideStage
+		_, _ = removeTree(root, s.stageName, s.buf), unix.Unlinkat(root, s.stageName+swapSuffix, 0)
+	}
 	if err := s.prepare(&r.summary.Changed); err != nil {
 		return s.rollBack(fmt.Errorf("write in %s: %w", dir, err))
 	}
@@ -108,6 +113,9 @@ func extractInto(ctx context.Context, r *Reader, dir string, merge bool, u *upda
 	}
 	if err := s.move(); err != nil {
 		return s.rollBack(err)
+	}
+	if u != nil {
+		s.announceWrites()
 	}
 	s.commit()
 	return nil

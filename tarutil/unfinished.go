@@ -11,6 +11,9 @@ const (
 	stagePrefix = ".wsfs-hydrate-"
 	stageRandom = 10 // characters after the prefix
 
+	// besideStage is that directory for UpdateOptions.Beside.
+	besideStage = "../" + stagePrefix + "update"
+
 	// swapSuffix is appended to that directory's name to form the name of the marker: an empty file
 	// that exists while the tree is partly old and partly new.
 	swapSuffix = ".incomplete"
@@ -20,7 +23,7 @@ var (
 	stagePattern = regexp.MustCompile(`^\.wsfs-hydrate-[A-Z2-7]{10}$`)
 	// partPattern matches the temporary files that persist, snapd cp and the Python SDK write
 	// before renaming them.
-	partPattern = regexp.MustCompile(`^\.(wsfs-partial-[A-Z2-7]{26}|snapd-part-[A-Z2-7]{10}(\.[^.]*)?|wsfs-part-[0-9a-f]{16})$`)
+	partPattern = regexp.MustCompile(`^\.(wsfs-partial-[A-Z2-7]{26}|snapd-part-[A-Z2-7]{10}(\.[^.]*|~)?|wsfs-part-[0-9a-f]{16})$`)
 )
 
 // isTemporary reports whether name is one that our commands use while they work,

@@ -94,7 +94,7 @@ func TestMovedFilesOutliveALaterHydrateThatKeepsTheTree(t *testing.T) {
 
 func TestTemporaryFilesAreLeftOut(t *testing.T) {
 	t.Parallel()
-	temporary := atomicfile.TempName("a.txt") + " .wsfs-part-0123456789abcdef .wsfs-partial-ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+	temporary := ".snapd-part-2222222222.txt " + atomicfile.TempName() + " .wsfs-part-0123456789abcdef .wsfs-partial-ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 	src := tree(t, "touch .wsfs-hydrate-notes "+temporary)
 	archive, s := persist(t, src, WriteOptions{})
 	got, _ := listing(t, archive, ReadOptions{})
@@ -102,10 +102,10 @@ func TestTemporaryFilesAreLeftOut(t *testing.T) {
 	wantEqual(t, "left out", paths(s.LeftOut), temporary)
 
 	_, s = persist(t, src, WriteOptions{KeepUnfinished: true})
-	wantEqual(t, "files kept on request", s.Files, 4)
+	wantEqual(t, "files kept on request", s.Files, 5)
 	s, err := Pack(t.Context(), io.Discard, src, ".")
 	must(t, err)
-	wantEqual(t, "files in a copy", s.Files, 4)
+	wantEqual(t, "files in a copy", s.Files, 5)
 }
 
 func TestExcludesCannotHideAKilledHydrate(t *testing.T) {

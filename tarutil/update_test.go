@@ -65,7 +65,9 @@ func TestUpdateLeavesMountPointsAndSockets(t *testing.T) {
 func TestPatchChangesOnlyWhatItNames(t *testing.T) {
 	dir := tree(t, "mkdir -p d/kept gone/deep m/point; touch d/kept/file d/gone d/changed gone/deep/file m/file top")
 	archive, _ := persist(t, tree(t, "mkdir d; echo new > d/changed; touch d/added"), WriteOptions{})
-	_, err := PatchDir(t.Context(), bytes.NewReader(archive), dir, ReadOptions{}, []string{"m/point"}, []string{"d/gone", "gone", "m", "missing"})
+	_, err := UpdateDirWith(t.Context(), bytes.NewReader(archive), dir, UpdateOptions{
+		MountPoints: []string{"m/point"}, Patch: true, Removed: []string{"d/gone", "gone", "m", "missing"},
+	})
 	must(t, err)
 	wantEqual(t, "the tree", sh(t, dir, "echo $(find . | LC_ALL=C sort) $(cat d/changed)"),
 		". ./d ./d/added ./d/changed ./d/kept ./d/kept/file ./m ./m/point ./top new\n")

@@ -8,6 +8,7 @@ import (
 	"io"
 	"maps"
 	"os"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -21,28 +22,41 @@ import (
 // mountPoints are paths, relative to dir, where something is mounted in another view of dir, such
 // as a bind mount. They are kept, and an archive that would replace one is an error.
 func UpdateDir(ctx context.Context, src io.Reader, dir string, opts ReadOptions, mountPoints []string) (Summary, error) {
-	return updateDir(ctx, src, dir, opts, mountPoints, nil)
+	return UpdateDirWith(ctx, src, dir, UpdateOptions{ReadOptions: opts, MountPoints: mountPoints})
 }
 
-// PatchDir is UpdateDir for an archive of only what has changed. Of the paths that the archive
-// lacks, it removes those in removed, and keeps the others. The archive must have the directories
-// that hold those paths. Its cost follows the archive, and not the tree.
-func PatchDir(ctx context.Context, src io.Reader, dir string, opts ReadOptions, mountPoints, removed []string) (Summary, error) {
-	set := make(map[string]bool, len(removed))
-	for _, path := range removed {
-		set[path] = true
-	}
-	return updateDir(ctx, src, dir, opts, mountPoints, set)
+// UpdateOptions configures UpdateDirWith. The zero value is ready to use.
+type UpdateOptions struct {
+	ReadOptions
+	MountPoints []string // as for UpdateDir
+
+	// Patch is for an archive of only what has changed. Of the paths that the archive lacks, those in
+	// Removed go, and the others stay. The archive must have the directories that hold those paths.
+	// The cost follows the archive, and not the tree.
+	Patch   bool
+	Removed []string
+
+	// Beside keeps the temporary files in the directory's parent, where programs that watch the
+	// directory do not hear of them. That must be in the same mount, and serve no other update. What
+	// a killed update has left there is removed, so the caller needs another copy of the old tree.
+	Beside bool
 }
 
-func updateDir(ctx context.Context, src io.Reader, dir string, opts ReadOptions, mountPoints []string, removed map[string]bool) (Summary, error) {
-	r, err := NewReader(ctx, src, opts)
+// UpdateDirWith is UpdateDir with more options.
+func UpdateDirWith(ctx context.Context, src io.Reader, dir string, opts UpdateOptions) (Summary, error) {
+	r, err := NewReader(ctx, src, opts.ReadOptions)
 	if err != nil {
 		return Summary{}, err
 	}
 	defer r.Close()
-	u := &update{removed: removed, mounted: map[string]bool{}, reused: map[uint64]bool{}, buf: make([]byte, aheadBufferSize)}
-	for _, point := range mountPoints {
+	u := &update{beside: opts.Beside, mounted: map[string]bool{}, reused: map[uint64]bool{}, buf: make([]byte, aheadBufferSize)}
+	if opts.Patch {
+		u.removed = make(map[string]bool, len(opts.Removed))
+		for _, path := range opts.Removed {
+			u.removed[path] = true
+		}
+	}
+	for _, point := range opts.MountPoints {
 		for path := point; path != "." && path != ""; path, _ = splitPath(path) {
 			u.mounted[path] = true
 		}
@@ -57,7 +71,8 @@ func updateDir(ctx context.Context, src io.Reader, dir string, opts ReadOptions,
 // inode, and the plan then leaves that file in place.
 type update struct {
 	old     *cursor
-	removed map[string]bool // nil except for PatchDir
+	beside  bool
+	removed map[string]bool // nil except for a patch
 	mounted map[string]bool // mount points and their ancestors
 	reused  map[uint64]bool // old inodes with several names that were already reused for an entry
 	buf     []byte
@@ -243,4 +258,24 @@ func (s *swap) planExisting(path string) error {
 		return nil
 	}
 	return s.planEntry(path)
+}
+
+// announceWrites raises the inotify events of a write for each file that was renamed into place, since
+// many programs watch for no others. A failure costs only those events.
+func (s *swap) announceWrites() {
+	for _, r := range s.renames {
+		if r.to != r.path || s.types[keyOf(r.path)] != File {
+			continue
+		}
+		n, err := s.target.node(r.path)
+		if err != nil {
+			continue
+		}
+		if st, err := n.stat(); err == nil {
+			_ = n.setModTime(time.Unix(st.Mtim.Unix()))
+		}
+		if fd, err := openAt(n.fd, n.name, unix.O_WRONLY, 0); err == nil {
+			closeFD(fd)
+		}
+	}
 }

@@ -17,14 +17,19 @@ import (
 // maxExtension bounds the extension that a temporary name copies from the real one.
 const maxExtension = 16
 
-// TempName returns a temporary name for a file. It keeps the extension, because a bucket mount
-// derives an object's content type from that.
-func TempName(name string) string {
+const tempPrefix, tempRandom = ".snapd-part-", 10
+
+// TempName returns a temporary name for a file. It ends like an editor's backup, which reloaders ignore.
+func TempName() string { return tempPrefix + rand.Text()[:tempRandom] + "~" }
+
+// tempNameLike returns a temporary name with the extension of the real one. A bucket mount, which has no
+// O_TMPFILE, derives an object's content type from that.
+func tempNameLike(name string) string {
 	extension := path.Ext(name)
 	if len(extension) > maxExtension {
 		extension = ""
 	}
-	return ".snapd-part-" + rand.Text()[:10] + extension
+	return tempPrefix + rand.Text()[:tempRandom] + extension
 }
 
 // A File is a file being written. If the filesystem supports O_TMPFILE, it has no name until it is
@@ -38,7 +43,13 @@ type File struct {
 
 // Begin starts a file of mode 0600 that will become name in the directory dir. dir must stay open.
 // The caller must call Discard, even after Commit.
-func Begin(dir int, name string) (*File, error) { return BeginAs(dir, name, TempName(name), 0o600) }
+func Begin(dir int, name string) (*File, error) {
+	f, err := BeginAs(dir, name, tempNameLike(name), 0o600)
+	if err == nil && !f.linked {
+		f.temp = TempName()
+	}
+	return f, err
+}
 
 // BeginAs is Begin with a temporary name and a mode, to which the umask applies.
 func BeginAs(dir int, name, temp string, mode uint32) (*File, error) {

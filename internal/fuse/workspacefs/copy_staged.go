@@ -37,7 +37,7 @@ func (f *stagedFile) SetXattr(attribute, value string) error {
 func (f *stagedFile) Commit(mode uint32, modTime time.Time) error {
 	dir, name := f.dir, f.name
 	if _, err := dir.Stat(name); err == nil {
-		name = atomicfile.TempName(name)
+		name = atomicfile.TempName()
 	}
 	err := dir.edit(name, func(parent *vfs.Inode) error {
 		n, err := f.inode()

@@ -16,22 +16,21 @@ func (t *Tracker) Update(ctx context.Context, src io.Reader, patch bool, mountPo
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	dir := fmt.Sprintf("/proc/self/fd/%d", t.dir.Fd())
-	opts := tarutil.ReadOptions{Limits: tarutil.Limits{Bytes: 1 << 62}, AllowEmpty: true} // the disk is the limit
-	var removed []string
+	opts := tarutil.UpdateOptions{MountPoints: mountPoints, Patch: patch, Beside: true}
+	opts.Limits.Bytes, opts.AllowEmpty = 1<<62, true // the disk is the limit
 	if patch {
 		paths := changes.NewReader(src)
 		err = paths.Each(func(r *changes.Record) error {
-			removed = append(removed, string(r.Data))
+			opts.Removed = append(opts.Removed, string(r.Data))
 			return nil
 		})
-		if err == nil {
-			summary, err = tarutil.PatchDir(ctx, paths.Rest(), dir, opts, mountPoints, removed)
-		}
-	} else {
-		summary, err = tarutil.UpdateDir(ctx, src, dir, opts, mountPoints)
+		src = paths.Rest()
+	}
+	if err == nil {
+		summary, err = tarutil.UpdateDirWith(ctx, src, dir, opts)
 	}
 	if err == nil && t.root != nil {
-		t.accept(ctx, removed)
+		t.accept(ctx, opts.Removed)
 	}
 	return summary, err
 }
