@@ -21,6 +21,8 @@ type Change struct {
 	Omitted   string `json:"omitted,omitempty" enum:"binary,large,special,empty_directory,attributes,git,blocked" doc:"Why a patch does not make all of this change"`
 	Patch     string `json:"patch,omitempty" doc:"This file's part of the patch, in git's format"`
 
+	OverlappedWith []string `json:"overlapped_with,omitempty" doc:"In a job's diff, up to 16 jobs that ran at the same time, and may have made this change"`
+
 	RawPath  []byte `json:"path_base64,omitempty" doc:"The bytes of a path that is not UTF-8"`
 	RawFrom  []byte `json:"from_base64,omitempty" doc:"The bytes of from, if it is not UTF-8"`
 	RawPatch []byte `json:"patch_base64,omitempty" doc:"The bytes of patch, if it is not UTF-8"`

@@ -47,8 +47,9 @@ func (h History) Log(ctx context.Context, paths ...string) ([]Snapshot, error) {
 
 // RestoreSpec says what History.Restore brings back.
 type RestoreSpec struct {
-	Snapshot string   `json:"snapshot"`
-	Paths    []string `json:"paths,omitempty" doc:"Only these paths, and all beneath them"`
+	Snapshot  string   `json:"snapshot,omitempty"`
+	BeforeJob string   `json:"before_job,omitempty" maxLength:"64" doc:"In place of a snapshot, the start of this job; needs track_jobs"`
+	Paths     []string `json:"paths,omitempty" doc:"Only these paths, and all beneath them"`
 }
 
 // Restore puts the workspace back to a snapshot, and keeps what that replaces as another.
@@ -63,12 +64,14 @@ type DiffSpec struct {
 	From string
 	// To is SANDBOX or SANDBOX@SNAPSHOT. The default is this sandbox's files as they are now.
 	To string
+	// Job, in place of From and To, gives what changed while that job ran. It needs Spec.TrackJobs.
+	Job string
 	DiffOptions
 }
 
 // Diff is Client.Compare for sandboxes.
 func (h History) Diff(ctx context.Context, spec DiffSpec) iter.Seq2[Change, error] {
 	q := spec.query()
-	maps.Copy(q, query(map[string]any{"from": spec.From, "to": spec.To}))
+	maps.Copy(q, query(map[string]any{"from": spec.From, "to": spec.To, "job": spec.Job}))
 	return h.c.changes(ctx, h.route("diff"), q)
 }

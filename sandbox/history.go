@@ -94,6 +94,7 @@ func (h History) Log(ctx context.Context, paths ...string) ([]snapshot.Info, err
 		return nil, err
 	}
 	all, err := h.workspaces.Log(ctx, r)
+	all = slices.DeleteFunc(all, func(s volume.Snapshot) bool { return s.Kind == volume.KindJob })
 	if err == nil && len(paths) > 0 {
 		all, err = h.changing(ctx, r, all, paths)
 	}

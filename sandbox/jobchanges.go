@@ -3,9 +3,13 @@ package sandbox
 import (
 	"context"
 	"errors"
+	"slices"
 
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/guest/link"
+	"wsfs/internal/storage/volume"
 	"wsfs/sandbox/internal/joblist"
+	"wsfs/snapshot"
 )
 
 // A sandbox that tracks its jobs has a snapshot of its workspace at the start and at the end of each.
@@ -55,4 +59,64 @@ func (k *jobKeeper) tellNotRecorded(e joblist.Entry) {
 	if e.NotRecorded != "" {
 		k.claim.Notify("the changes of a job were not recorded, and `snapd jobs %s` marks it: %s", k.name, e.NotRecorded)
 	}
+}
+
+// JobChange is a change that was made while a job ran.
+type JobChange struct {
+	snapshot.Change
+	// OverlappedWith names up to 16 jobs that ran at the same time, and may have made it instead.
+	OverlappedWith []string
+}
+
+// DiffJob is Diff from the start of a tracked job to its end, or until now if it still runs.
+func (h History) DiffJob(ctx context.Context, id string, opts snapshot.DiffOptions, fn func(JobChange) error) error {
+	job, err := h.trackedJob(ctx, id, true)
+	if err != nil {
+		return err
+	}
+	between := DiffOptions{From: job.Before, DiffOptions: opts}
+	if job.After != "" {
+		between.To = h.name + "@" + job.After
+	}
+	return h.Diff(ctx, between, func(c snapshot.Change) error { return fn(JobChange{c, job.Overlaps}) })
+}
+
+// RestoreBeforeJob is Restore to the start of a tracked job.
+func (h History) RestoreBeforeJob(ctx context.Context, id string, paths ...string) (kept string, err error) {
+	job, err := h.trackedJob(ctx, id, false)
+	if err != nil {
+		return "", err
+	}
+	return h.Restore(ctx, RestoreOptions{Snapshot: job.Before, Paths: paths})
+}
+
+// trackedJob returns the entry of a job whose start was recorded, and with toEnd all that has followed.
+func (h History) trackedJob(ctx context.Context, id string, toEnd bool) (job joblist.Entry, err error) {
+	r, err := h.find(ctx, h.name)
+	if err != nil {
+		return job, err
+	} else if !r.TrackJobs {
+		return job, errcode.Errorf(errcode.Invalid, "sandbox %s does not record the changes of its jobs; create or fork one with --track-jobs", r.Name)
+	}
+	err = Jobs{h.lifecycle, h.name}.read(ctx, func(storedJobs) bool { return true }, func(jobs jobReader) error {
+		_, err := jobs.wait(ctx, id, 0) // which records an end that has only just come
+		job = jobs.entry(id)
+		return err
+	})
+	switch {
+	case err != nil:
+		return job, err
+	case job.NotRecorded != "" && (toEnd || job.Before == ""):
+		return job, errcode.Errorf(errcode.NotFound, "the changes of job %s were not recorded: %s", id, job.NotRecorded)
+	case job.Before == "":
+		return job, errcode.Errorf(errcode.NotFound, "job %s began in the sandbox that %s is a copy of, so only that has its changes", id, r.Name)
+	}
+	all, err := h.workspaces.Snapshots(ctx, r.WorkspaceName())
+	has := func(name string) bool {
+		return slices.ContainsFunc(all, func(s volume.Snapshot) bool { return s.Name == name })
+	}
+	if err == nil && (!has(job.Before) || toEnd && job.After != "" && !has(job.After)) {
+		err = errcode.Errorf(errcode.NotFound, "the snapshots of job %s are no longer kept", id)
+	}
+	return job, err
 }

@@ -48,19 +48,30 @@ func (a *app) logCommand() *cobra.Command {
 
 func (a *app) restoreCommand() *cobra.Command {
 	const short = "Make a sandbox's workspace what it was, and keep what that replaces as a snapshot"
-	cmd := &cobra.Command{Use: "restore NAME@SNAPSHOT", Short: short, Args: cobra.ExactArgs(1)}
+	cmd := &cobra.Command{Use: "restore NAME[@SNAPSHOT]", Short: short, Args: cobra.ExactArgs(1)}
 	var spec client.RestoreSpec
+	cmd.Flags().StringVar(&spec.BeforeJob, "before-job", "", "in place of a snapshot, go back to the start of `JOB`; needs --track-jobs")
 	return a.remote(cmd, func(ctx context.Context, args []string) error {
-		var name string
-		if name, spec.Snapshot, _ = strings.Cut(args[0], "@"); spec.Snapshot == "" {
+		name, snapshot, found := strings.Cut(args[0], "@")
+		what := args[0]
+		switch spec.Snapshot = snapshot; {
+		case cmd.Flags().Changed("before-job") && (found || spec.BeforeJob == ""):
+			return cli.Usagef("--before-job takes a job's ID, and a NAME without a snapshot")
+		case spec.BeforeJob != "":
+			what += " to before job " + spec.BeforeJob
+		case snapshot == "":
 			return cli.Usagef("name the snapshot to restore, as %s@SNAPSHOT; `snapd log %[1]s` shows them", name)
 		}
 		restored, err := a.client.History(name).Restore(ctx, spec)
 		if err != nil {
 			return err
 		}
-		return a.print(map[string]string{"restored": args[0], "kept": restored.Kept}, func(w io.Writer) {
-			fmt.Fprintf(w, "restored %s\nwhat it replaced is kept as %s@%s\n", args[0], name, restored.Kept)
+		result := map[string]string{"restored": args[0], "kept": restored.Kept}
+		if spec.BeforeJob != "" {
+			result["before_job"] = spec.BeforeJob
+		}
+		return a.print(result, func(w io.Writer) {
+			fmt.Fprintf(w, "restored %s\nwhat it replaced is kept as %s@%s\n", what, name, restored.Kept)
 		})
 	})
 }
@@ -71,16 +82,19 @@ func (a *app) diffCommand() *cobra.Command {
 		Long: short + ".\nWith OTHER, which is NAME[@SNAPSHOT] too, it shows what changed from the first to that."}
 	var spec client.DiffSpec
 	cli.DiffFlags(cmd.Flags(), &spec.DiffOptions)
+	cmd.Flags().StringVar(&spec.Job, "job", "", "show what changed while `JOB` ran; needs --track-jobs")
 	return a.remote(cmd, func(ctx context.Context, args []string) error {
 		// A script's empty variable must not choose another comparison.
 		name, snapshot, found := strings.Cut(args[0], "@")
 		if found && snapshot == "" || len(args) == 2 && args[1] == "" {
 			return cli.Usagef("a name is empty")
+		} else if cmd.Flags().Changed("job") && (found || len(args) == 2 || spec.Job == "") {
+			return cli.Usagef("--job takes a job's ID, and one NAME without a snapshot")
 		}
 		if spec.From = snapshot; len(args) == 2 {
 			spec.To = args[1]
 		}
-		return cli.PrintDiff(cmd, spec.DiffOptions, a.client.History(name).Diff(ctx, spec))
+		return cli.PrintDiff(cmd, spec.DiffOptions, warningOfOverlaps(spec.Job, a.client.History(name).Diff(ctx, spec)))
 	})
 }
 

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"iter"
 	"math"
 	"os"
 	"os/signal"
@@ -264,6 +265,36 @@ func warnIfNotRecorded(job client.Job) {
 	if job.NotRecorded != "" {
 		progress("the changes of job " + job.ID + " are not recorded: " + job.NotRecorded)
 	}
+}
+
+// warningOfOverlaps passes on the changes of a job's diff, and says once if other jobs may have made them.
+func warningOfOverlaps(job string, changes iter.Seq2[client.Change, error]) iter.Seq2[client.Change, error] {
+	return func(yield func(client.Change, error) bool) {
+		warned := false
+		for change, err := range changes {
+			if !warned && len(change.OverlappedWith) > 0 {
+				warned = true
+				progress("job " + job + " overlapped with " + strings.Join(change.OverlappedWith, ", ") + ", whose changes may be among these")
+			}
+			if !yield(change, err) {
+				return
+			}
+		}
+	}
+}
+
+// completeJob offers the jobs of the sandbox in the first argument.
+func completeJob(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
+	if len(args) == 0 {
+		return nil, cobra.ShellCompDirectiveNoFileComp
+	}
+	return fromDaemon(func(ctx context.Context, c *client.Client, _ string) (ids []string, err error) {
+		jobs, err := c.Jobs(ctx, args[0])
+		for _, job := range jobs {
+			ids = append(ids, cobra.CompletionWithDesc(job.ID, job.Command))
+		}
+		return ids, err
+	})(cmd, args, typed)
 }
 
 func (a *app) attachCommand() *cobra.Command {

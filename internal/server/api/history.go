@@ -52,7 +52,13 @@ func (s *server) restoreSandbox(ctx context.Context, in *struct {
 	Named
 	Body client.RestoreSpec
 }) (client.Restored, error) {
-	entryOf(ctx).Target = in.Body.Snapshot
+	entryOf(ctx).Target, entryOf(ctx).Job = in.Body.Snapshot, in.Body.BeforeJob
+	if (in.Body.Snapshot == "") == (in.Body.BeforeJob == "") {
+		return client.Restored{}, newProblem(client.CodeInvalid, "give either a snapshot or before_job")
+	} else if in.Body.BeforeJob != "" {
+		kept, err := s.Manager.History(in.Name).RestoreBeforeJob(ctx, in.Body.BeforeJob, in.Body.Paths...)
+		return client.Restored{Kept: kept}, err
+	}
 	kept, err := s.Manager.History(in.Name).Restore(ctx, sandbox.RestoreOptions{Snapshot: in.Body.Snapshot, Paths: in.Body.Paths})
 	return client.Restored{Kept: kept}, err
 }
@@ -61,10 +67,21 @@ type sandboxDiffInput struct {
 	Named
 	From string `query:"from" doc:"One of its snapshots; by default created, or with to its files as they are now"`
 	To   string `query:"to" doc:"SANDBOX or SANDBOX@SNAPSHOT; by default its own files as they are now"`
+	Job  string `query:"job" maxLength:"64" doc:"In place of from and to, what changed while this job ran; needs track_jobs"`
 	DiffQuery
 }
 
 func (s *server) diffSandbox(ctx context.Context, in *sandboxDiffInput, send func(client.Change) error) error {
+	if in.Job != "" && in.From+in.To != "" {
+		return newProblem(client.CodeInvalid, "a job's diff takes neither from nor to")
+	} else if in.Job != "" {
+		entryOf(ctx).Job = in.Job
+		return s.Manager.History(in.Name).DiffJob(ctx, in.Job, in.options(), func(c sandbox.JobChange) error {
+			change := changeOf(c.Change)
+			change.OverlappedWith = c.OverlappedWith
+			return send(change)
+		})
+	}
 	opts := sandbox.DiffOptions{From: in.From, To: in.To, DiffOptions: in.options()}
 	return s.historyWithPeers(ctx, in.Name).Diff(ctx, opts, func(c snapshot.Change) error { return send(changeOf(c)) })
 }

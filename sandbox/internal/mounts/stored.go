@@ -38,7 +38,7 @@ func OnlyReads(op proto.FileOp) bool {
 // that its guest would give. If that takes more than the workspace, it reports false, and has written nothing.
 func (p *Provider) ReadStored(ctx context.Context, r record.Record, call link.FileCall) (done bool, err error) {
 	user, known := userOf(r, call.User)
-	if !known || !r.HasWorkspace() || r.DiskAhead || !isWithin(path.Clean(string(call.Path)), r.WorkspaceDir()) {
+	if !known || !r.HasWorkspace() || r.DiskAhead && !r.ReadOnly || !isWithin(path.Clean(string(call.Path)), r.WorkspaceDir()) {
 		return false, nil
 	}
 	tree, err := control.Read(ctx, p.volumes, volume.Spec{Workspace: r.WorkspaceName()})

@@ -346,6 +346,8 @@ class Change:
     """Why a patch does not make all of this change, such as binary or large."""
     patch: str = ""
     """This file's part of the patch. Bytes that are not UTF-8 are surrogate escapes, as in a name."""
+    overlapped_with: list[str] = field(default_factory=list)
+    """In a job's diff, the jobs that ran at the same time, and may have made this change."""
 
 
 @dataclass(frozen=True)

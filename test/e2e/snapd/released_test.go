@@ -128,6 +128,8 @@ func pauseAndUpgrade(t *testing.T, oldSnapd, oldQEMU, newQEMU string) {
 	// The VM keeps its old agent until it is stopped.
 	d = newShell(t, env, firstOnPath(newQEMU)).serve("--driver", "qemu", "--accel", "tcg")
 	equal(t, "state", d.state("box"), client.Paused)
+	contains(t, d.fails(1, "jobs", "box"), "snapd resume box")
+	contains(t, d.snapd("cp", "box:count", "-"), "1")
 	d.snapd("resume", "box")
 	d.countsOn("box")
 	d.finishCounter("box", task)
@@ -147,6 +149,7 @@ func pauseAndUpgrade(t *testing.T, oldSnapd, oldQEMU, newQEMU string) {
 
 	d.snapd("pause", "box")
 	d.nothingRemains()
+	equal(t, "logs during the pause", d.snapd("logs", "box", writer), "first half\n")
 	d.snapd("resume", "box")
 	d.sh("box", "echo workspace > note; touch /tmp/finish")
 	equal(t, "the writer's output", d.snapd("attach", "box", writer), "first half\nsecond half\n")

@@ -41,11 +41,17 @@ class AsyncHistory(AsyncTree):
         body = {"snapshot": snapshot, "paths": _wire.strings("paths", paths)}
         return str((await self._api.call("POST", self._path + "/restore", json=body, kind="state"))["kept"])
 
+    async def restore_before_job(self, job: str, *, paths: Sequence[str] | None = None) -> str:
+        """Is `restore` to the start of the job with this ID. The sandbox needs `track_jobs`."""
+        body = {"before_job": job, "paths": _wire.strings("paths", paths)}
+        return str((await self._api.call("POST", self._path + "/restore", json=body, kind="state"))["kept"])
+
     async def diff(
         self,
         to: str | AsyncHistory | None = None,
         *,
         since: str | None = None,
+        job: str | None = None,
         paths: Sequence[str] | None = None,
         exclude: Sequence[str] | None = None,
         patch: bool = False,
@@ -53,10 +59,11 @@ class AsyncHistory(AsyncTree):
     ) -> list[Change]:
         """Returns what the sandbox has changed since it was made, or `since` one of its snapshots.
 
-        With `to`, a sandbox or "SANDBOX@SNAPSHOT", it returns what changed from this sandbox to that. The other
-        keywords are those of a workspace's `diff`.
+        With `to`, a sandbox or "SANDBOX@SNAPSHOT", it returns what changed from this sandbox to that. With `job`
+        and `track_jobs`, it returns what changed while that job ran. The other keywords are those of a
+        workspace's `diff`.
         """
-        query = {**_ends(since, to), **_wire.diff_query(paths, exclude, patch, stat)}
+        query = {**_ends(since, to, job), **_wire.diff_query(paths, exclude, patch, stat)}
         return _wire.decode(list[Change], await self._api.call("GET", self._path + "/diff", query=query, kind="state"))
 
     async def changes(
@@ -64,19 +71,20 @@ class AsyncHistory(AsyncTree):
         to: str | AsyncHistory | None = None,
         *,
         since: str | None = None,
+        job: str | None = None,
         paths: Sequence[str] | None = None,
         exclude: Sequence[str] | None = None,
         patch: bool = False,
         stat: bool = False,
     ) -> AsyncGenerator[Change, None]:
         """Yields the changes of `diff` as they arrive, for a list of any length. A list that is cut short raises."""
-        query = {**_ends(since, to), **_wire.diff_query(paths, exclude, patch, stat)}
+        query = {**_ends(since, to, job), **_wire.diff_query(paths, exclude, patch, stat)}
         async with aclosing(self._api.array(self._path + "/diff", query)) as items:
             async for item in items:
                 yield _wire.decode(Change, item)
 
 
-def _ends(since: str | None, to: str | AsyncHistory | None) -> dict[str, str | None]:
-    if "" in (since, to):
+def _ends(since: str | None, to: str | AsyncHistory | None, job: str | None) -> dict[str, str | None]:
+    if "" in (since, to, job):
         raise InvalidArgumentError("a name is empty; None leaves it out")
-    return {"from": since, "to": to.name if isinstance(to, AsyncHistory) else to}
+    return {"from": since, "to": to.name if isinstance(to, AsyncHistory) else to, "job": job}

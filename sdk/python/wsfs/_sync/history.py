@@ -42,11 +42,17 @@ class History(Tree):
         body = {"snapshot": snapshot, "paths": _wire.strings("paths", paths)}
         return str((self._api.call("POST", self._path + "/restore", json=body, kind="state"))["kept"])
 
+    def restore_before_job(self, job: str, *, paths: Sequence[str] | None = None) -> str:
+        """Is `restore` to the start of the job with this ID. The sandbox needs `track_jobs`."""
+        body = {"before_job": job, "paths": _wire.strings("paths", paths)}
+        return str((self._api.call("POST", self._path + "/restore", json=body, kind="state"))["kept"])
+
     def diff(
         self,
         to: str | History | None = None,
         *,
         since: str | None = None,
+        job: str | None = None,
         paths: Sequence[str] | None = None,
         exclude: Sequence[str] | None = None,
         patch: bool = False,
@@ -54,10 +60,11 @@ class History(Tree):
     ) -> list[Change]:
         """Returns what the sandbox has changed since it was made, or `since` one of its snapshots.
 
-        With `to`, a sandbox or "SANDBOX@SNAPSHOT", it returns what changed from this sandbox to that. The other
-        keywords are those of a workspace's `diff`.
+        With `to`, a sandbox or "SANDBOX@SNAPSHOT", it returns what changed from this sandbox to that. With `job`
+        and `track_jobs`, it returns what changed while that job ran. The other keywords are those of a
+        workspace's `diff`.
         """
-        query = {**_ends(since, to), **_wire.diff_query(paths, exclude, patch, stat)}
+        query = {**_ends(since, to, job), **_wire.diff_query(paths, exclude, patch, stat)}
         return _wire.decode(list[Change], self._api.call("GET", self._path + "/diff", query=query, kind="state"))
 
     def changes(
@@ -65,19 +72,20 @@ class History(Tree):
         to: str | History | None = None,
         *,
         since: str | None = None,
+        job: str | None = None,
         paths: Sequence[str] | None = None,
         exclude: Sequence[str] | None = None,
         patch: bool = False,
         stat: bool = False,
     ) -> Generator[Change, None, None]:
         """Yields the changes of `diff` as they arrive, for a list of any length. A list that is cut short raises."""
-        query = {**_ends(since, to), **_wire.diff_query(paths, exclude, patch, stat)}
+        query = {**_ends(since, to, job), **_wire.diff_query(paths, exclude, patch, stat)}
         with closing(self._api.array(self._path + "/diff", query)) as items:
             for item in items:
                 yield _wire.decode(Change, item)
 
 
-def _ends(since: str | None, to: str | History | None) -> dict[str, str | None]:
-    if "" in (since, to):
+def _ends(since: str | None, to: str | History | None, job: str | None) -> dict[str, str | None]:
+    if "" in (since, to, job):
         raise InvalidArgumentError("a name is empty; None leaves it out")
-    return {"from": since, "to": to.name if isinstance(to, History) else to}
+    return {"from": since, "to": to.name if isinstance(to, History) else to, "job": job}
