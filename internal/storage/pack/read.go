@@ -123,12 +123,13 @@ func (p *Packs) Stream(refs []Ref, more bool) {
 // in the background.
 func (p *Packs) hint(refs []Ref, fetch func([]block)) {
 	if slices.ContainsFunc(refs, p.needsIndex) {
+		// The task must not learn anything while the blobs are divided, or one request would become two.
 		all := slices.Clone(refs)
+		refs = slices.DeleteFunc(slices.Clone(refs), p.needsIndex)
 		p.Background(func(ctx context.Context) {
 			p.learn(ctx, all...)
 			fetch(p.blocksOf(all))
 		})
-		refs = slices.DeleteFunc(slices.Clone(refs), p.needsIndex)
 	}
 	fetch(p.blocksOf(refs))
 }
