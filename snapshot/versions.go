@@ -39,10 +39,11 @@ func (c *collector) withVersions(ctx context.Context, collect func() error) erro
 		return err
 	}
 
-	var purged objstore.Purged
+	var purged, probes objstore.Purged
 	if purge {
 		purged = versions.Purge(ctx, namespace, c.ownership, c.opts.DryRun)
-		r.PurgedVersions = purged.Count
+		probes = versions.PurgeProbes(ctx, c.opts.DryRun) // which keys for one namespace may not
+		r.PurgedVersions = purged.Count + probes.Count
 	}
 	after := versions.Count(ctx, namespace, limit)
 	if measured && before.Err == nil && after.Err == nil && !before.More && !after.More {
@@ -50,7 +51,7 @@ func (c *collector) withVersions(ctx context.Context, collect func() error) erro
 	} else if c.opts.DryRun && purge && purged.Err == nil {
 		r.FreedBytes = deleted + purged.Bytes
 	}
-	r.VersionBytes = after.Bytes
+	r.FreedBytes, r.VersionBytes = r.FreedBytes+probes.Bytes, after.Bytes
 	r.VersionsNote, r.LifecycleRule = versions.Advice(ctx, after)
 	if purged.Err != nil {
 		r.VersionsNote = strings.TrimSuffix(fmt.Sprintf("some old versions were not purged (%v); %s", purged.Err, r.VersionsNote), "; ")

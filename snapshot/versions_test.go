@@ -67,7 +67,7 @@ func TestOnlyAPurgeFreesAVersionedBucket(t *testing.T) {
 	s := newHost(t, env)
 	hydrateMembers(t, s, "kept", false, randomFile("f", 1000))
 	makeGarbage(t, s)
-	foreign := []string{"notes", "ns/default/notes", "ns/default/packs/notes", "ns/default2/heads/w"}
+	foreign := []string{"notes", "wsfs-probe-notes/a", "ns/default/notes", "ns/default/packs/notes", "ns/default2/heads/w"}
 	for _, key := range foreign {
 		putObject(t, env, key, "first")
 		putObject(t, env, key, "second")
@@ -108,7 +108,7 @@ func TestOnlyAPurgeFreesAVersionedBucket(t *testing.T) {
 		current[o.Key] = true
 	}
 	for key, count := range counts {
-		if strings.HasPrefix(key, "ns/") && !strings.HasSuffix(key, "_gc.lease") && (count != 1 || !current[key]) {
+		if !strings.HasSuffix(key, "_gc.lease") && (count != 1 || !current[key]) {
 			t.Errorf("%s has %d versions", key, count)
 		}
 	}

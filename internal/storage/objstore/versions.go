@@ -1,10 +1,13 @@
 package objstore
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"iter"
 	"net/http"
+	"slices"
 	"strings"
 
 	"github.com/minio/minio-go/v7"
@@ -79,13 +82,13 @@ func (v *Versions) Kept() bool { return v.State == VersioningEnabled || v.State 
 // errEnough ends a listing early.
 var errEnough = errors.New("enough was listed")
 
-// walk visits the versions and delete markers under prefix, by key and the newest first. It calls
+// walk visits the versions and delete markers under prefix, by key and the latest first. It calls
 // begin before each try.
 func (v *Versions) walk(ctx context.Context, prefix string, begin func(), visit func(minio.ObjectInfo) error) error {
 	opts := minio.ListObjectsOptions{Prefix: v.s3.prefix + prefix, Recursive: true, WithVersions: true}
 	return v.s3.ask(ctx, func() error {
 		begin()
-		for version := range v.s3.client.ListObjectsIter(ctx, v.s3.bucket, opts) {
+		for version := range inKeyOrder(v.s3.client.ListObjectsIter(ctx, v.s3.bucket, opts)) {
 			if version.Err != nil {
 				return version.Err
 			}
@@ -95,6 +98,40 @@ func (v *Versions) walk(ctx context.Context, prefix string, begin func(), visit 
 		}
 		return ctx.Err() // the iterator ends silently when it is cancelled
 	})
+}
+
+// inKeyOrder sorts a listing of versions by key, with the latest version of each first. A server may
+// send all the delete markers of a page apart from its versions, and a marker must not seem to be alone.
+func inKeyOrder(listing iter.Seq[minio.ObjectInfo]) iter.Seq[minio.ObjectInfo] {
+	const page = 1000 // so no entry is further than this from its place
+	age := func(version *minio.ObjectInfo) int {
+		if version.IsLatest {
+			return 0
+		}
+		return 1
+	}
+	return func(yield func(minio.ObjectInfo) bool) {
+		var held []*minio.ObjectInfo
+		yieldAllBut := func(keep int) bool {
+			slices.SortStableFunc(held, func(a, b *minio.ObjectInfo) int { return cmp.Or(strings.Compare(a.Key, b.Key), age(a)-age(b)) })
+			for ; len(held) > keep; held = held[1:] {
+				if !yield(*held[0]) {
+					return false
+				}
+			}
+			return true
+		}
+		for version := range listing {
+			if version.Err != nil {
+				yield(version)
+				return
+			}
+			if held = append(held, &version); len(held) == 2*page && !yieldAllBut(page) {
+				return
+			}
+		}
+		yieldAllBut(0)
+	}
 }
 
 // OldVersions is a count of what a bucket keeps beside its current objects.

@@ -142,5 +142,15 @@ func (v *Versions) remove(ctx context.Context, batch []oldVersion) (removed []ol
 	return removed, cmp.Or(withoutRight(err, "s3:DeleteObjectVersion"), refusal)
 }
 
+// PurgeProbes is Purge for the tests of conditional writes at the top of the store.
+func (v *Versions) PurgeProbes(ctx context.Context, dryRun bool) Purged {
+	return v.Purge(ctx, probePrefix, func(key string) Ownership {
+		if strings.Contains(key, "/") {
+			return Foreign
+		}
+		return Final
+	}, dryRun)
+}
+
 // IsProbe reports whether a key, without its folders, is that of a test of conditional writes.
 func IsProbe(name string) bool { return strings.HasPrefix(name, probePrefix) }
