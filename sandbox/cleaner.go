@@ -110,8 +110,8 @@ func (c cleaner) cleanSandbox(ctx context.Context, listed record.Record) error {
 		return c.records.DropNotices(ctx, listed) // with no reason, no later call reports them
 	case reason != "":
 		do = func(ctx context.Context, r record.Record) error { return c.remove(ctx, r, reason) }
-	case listed.IsWhole() && listed.Run == "" && len(c.recovery.runsAwaited(ctx, listed)) < len(listed.LeftBehind):
-		do = c.recovery.releaseLeftRuns
+	case listed.IsWhole() && listed.Run == "" && len(c.recovery.runsNotKept(ctx, listed)) < len(listed.LeftBehind):
+		do = c.recovery.releaseKeptRuns
 	default:
 		return nil
 	}
@@ -156,7 +156,8 @@ func (c cleaner) isCutShortOrOld(checkpoint record.Record) bool {
 	if checkpoint.IsWhole() {
 		return checkpoint.Checkpoint.Kind == model.KindStep && time.Since(checkpoint.Created) > cacheLife
 	}
-	return checkpoint.Checkpoint.Kind != "" && checkpoint.Lease == nil
+	// Its lease may only seem to have run out, if this host's clock is ahead.
+	return checkpoint.Checkpoint.Kind != "" && checkpoint.Lease == nil && c.isOld(checkpoint.Changed)
 }
 
 // hasLostItsUse reports whether a checkpoint is a periodic one whose sandbox is gone, or a step that nothing needs.

@@ -104,9 +104,9 @@ func TestOneDaemonAPeriodCollectsByDefault(t *testing.T) {
 		remove(a, "box")
 		packs, ofA, ofB := countObjects(f, "packs/"), countRequests(a, testenv.OpPut, "gc/last"), countRequests(b, testenv.OpPut, "gc/last")
 		f.Pass(snapshot.DefaultGrace)
-		f.Equal([]any{countObjects(f, "packs/"), ofA.Load() + ofB.Load()}, []any{packs, int64(1)})
+		f.Equal([]any{countObjects(f, "packs/"), ofA.Load() + ofB.Load()}, []any{packs, int64(2)}) // a run notes its start and its end
 		f.Pass(15 * time.Minute)
-		f.Equal([]any{countObjects(f, "packs/"), ofA.Load() + ofB.Load(), ofNever.Load()}, []any{0, int64(2), int64(0)})
+		f.Equal([]any{countObjects(f, "packs/"), ofA.Load() + ofB.Load(), ofNever.Load()}, []any{0, int64(4), int64(0)})
 	})
 }
 
@@ -142,11 +142,11 @@ func TestAMountThatCollectsFirstDoesNotStopTheCleaning(t *testing.T) {
 		a, mount := startCollecting(f, "a"), f.Start("mount")
 		create(a, model.Spec{})
 		remove(a, "box")
-		f.Check(errorOfGC(snapshot.GCIfDue(ctx, mount.FS(), grace/2, snapshot.GCOptions{Grace: grace})))
+		f.Check(errorOfGC(snapshot.AutoGC{Every: grace / 2, Grace: grace}.RunIfDue(ctx, mount.FS())))
 		runs := countRequests(a, testenv.OpPut, "gc/last")
 		for range (unusedLife + aFewPeriods) / (grace / 2) {
 			f.Pass(grace / 2)
-			f.Check(errorOfGC(snapshot.GCIfDue(ctx, mount.FS(), grace/2, snapshot.GCOptions{Grace: grace})))
+			f.Check(errorOfGC(snapshot.AutoGC{Every: grace / 2, Grace: grace}.RunIfDue(ctx, mount.FS())))
 		}
 		f.Equal([]any{runs.Load(), countInternal(a, "template"), countObjects(f, "packs/")}, []any{int64(0), 0, 0})
 	})
@@ -330,7 +330,7 @@ func TestWhatHasNoOwnerGoesUnlessItHasAUsersFiles(t *testing.T) {
 	})
 }
 
-func TestAHostIsWaitedForThirtyDays(t *testing.T) {
+func TestAHostIsWaitedForAsLongAsTheSandboxStays(t *testing.T) {
 	fleet.Run(t, func(f *fleet.Fleet) {
 		a, b := f.Start("a"), f.Start("b")
 		create(a, model.Spec{})
@@ -342,18 +342,35 @@ func TestAHostIsWaitedForThirtyDays(t *testing.T) {
 		f.Pass(lease + time.Second)
 		_ = a.ShutDown(ctx) // or its timers would run for all those days
 		box := must(b.Start(ctx, "box"))
-		wantNotice(f, box.Notices, "within 30 days")
 		f.Check(b.ShutDown(ctx))
-		snapshotsAfter := func(days time.Duration) int {
-			f.Pass(days * 24 * time.Hour)
-			b = startCollecting(f, "b")
-			f.Pass(aFewPeriods)
-			defer func() { f.Check(b.ShutDown(ctx)) }()
-			return vmSnapshots(b, box.ID)
-		}
-		f.Equal([]int{snapshotsAfter(29), snapshotsAfter(1)}, []int{3, 1})
-		c := f.Start("c")
-		wantNotice(f, must(c.Resume(ctx, "box")).Notices, `host "a" has not come back`, "given up")
-		f.Equal(sh(c, "touch; cat /file"), "stored\n")
+		f.Pass(1000 * 24 * time.Hour)
+		b = startCollecting(f, "b")
+		f.Pass(aFewPeriods)
+		f.Equal(vmSnapshots(b, box.ID), 3)
+
+		f.Start("a")
+		f.Pass(aFewPeriods)
+		all := must(b.List(ctx))
+		f.Equal([]int{len(all), vmSnapshots(b, box.ID)}, []int{2, 1})
+		must(b.Start(ctx, all[1].Name))
+		f.Equal(shIn(b.Jobs(all[1].Name), "cat /file"), "left\n")
+	})
+}
+
+// Its maker may only be late, or the cleaner's clock ahead.
+func TestACheckpointWhoseLeaseHasRunOutHasTheGracePeriod(t *testing.T) {
+	fleet.Run(t, func(f *fleet.Fleet) {
+		a, b := f.Start("a"), f.NewDaemon("b")
+		create(a, model.Spec{Cold: true})
+		must(a.Pause(ctx, "box"))
+		dieAt(f, a, putsKey("heads/_private"), func() error {
+			return errorOf(a.Checkpoints().Create(ctx, "box", model.CheckpointSpec{Name: "saved"}))
+		})
+		b.Options.GCEvery, b.Options.GCGrace = grace, lease+aFewPeriods
+		b.Serve()
+		f.Pass(lease + 3*grace)
+		f.Equal(len(must(b.Checkpoints().List(ctx))), 1)
+		f.Pass(aFewPeriods)
+		f.Equal(len(must(b.Checkpoints().List(ctx))), 0)
 	})
 }

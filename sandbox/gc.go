@@ -51,7 +51,7 @@ func (s *scheduler) collectGarbage(ctx context.Context) {
 	if err := (cleaner{s.parts, s.gc}).runIfDue(ctx); err != nil && ctx.Err() == nil {
 		s.log.Warn("cannot remove all that sandboxes have left behind; trying again in the next period", "error", err)
 	}
-	result, _, err := snapshot.GCIfDue(ctx, (*fs.Store)(s.store), s.gc.every, snapshot.GCOptions{Grace: s.gc.grace})
+	result, _, err := snapshot.AutoGC{Every: s.gc.every, Grace: s.gc.grace}.RunIfDue(ctx, (*fs.Store)(s.store))
 	switch {
 	case err == nil && result.FreedBytes > 0:
 		s.log.Info("collected garbage", "freed_bytes", result.FreedBytes, "waiting_bytes", result.WaitingBytes)

@@ -6,7 +6,6 @@ import (
 	"os"
 	"slices"
 	"strings"
-	"time"
 
 	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/internal/saved"
@@ -64,40 +63,27 @@ func (rc *recovery) runsNotKept(ctx context.Context, r record.Record) []record.R
 	})
 }
 
-// runsAwaited returns those of runsNotKept whose hosts are still waited for.
-func (rc *recovery) runsAwaited(ctx context.Context, r record.Record) []record.Run {
-	return slices.DeleteFunc(rc.runsNotKept(ctx, r), record.Run.IsOverdue)
-}
-
-// forgetLeftRuns comes before a save. It lets that remove the snapshots which have waited for the
-// journals of runs that are sandboxes by now, or overdue. The next save makes up for a failure.
-func (rc *recovery) forgetLeftRuns(ctx context.Context, c *record.Claim) {
+// forgetKeptRuns comes before a save. It lets that remove the snapshots which have waited for the
+// journals of runs that are sandboxes by now. The next save makes up for a failure.
+func (rc *recovery) forgetKeptRuns(ctx context.Context, c *record.Claim) {
 	r := c.Record()
 	if len(r.LeftBehind) == 0 {
 		return
 	}
 	ctx, cancel := context.WithTimeout(ctx, rc.opts.Lease/4)
 	defer cancel()
-	var rest []record.Run
-	for _, run := range rc.runsNotKept(ctx, r) {
-		if run.IsOverdue() {
-			c.Notify("%s has not come back by %s, so the writes to the root disk that only it has are given up", run.Host(), run.Until.Format(time.RFC3339))
-		} else {
-			rest = append(rest, run)
-		}
-	}
-	if len(rest) < len(r.LeftBehind) {
+	if rest := rc.runsNotKept(ctx, r); len(rest) < len(r.LeftBehind) {
 		_ = c.Update(ctx, func(r *record.Record) { r.LeftBehind = rest })
 	}
 }
 
-// releaseLeftRuns does the same for a paused or stopped sandbox, which may never be saved again.
-func (rc *recovery) releaseLeftRuns(ctx context.Context, r record.Record) error {
+// releaseKeptRuns does the same for a paused or stopped sandbox, which may never be saved again.
+func (rc *recovery) releaseKeptRuns(ctx context.Context, r record.Record) error {
 	c, err := rc.lifecycle.claim(ctx, r, nil)
 	if err != nil {
 		return err
 	}
-	rc.forgetLeftRuns(ctx, c)
+	rc.forgetKeptRuns(ctx, c)
 	return errors.Join(rc.saved.PruneStored(ctx, c), c.Release(ctx, nil))
 }
 

@@ -120,7 +120,7 @@ func (v *vm) storeStopped(ctx context.Context, unclean error) error {
 	notCollected := v.activity.current() == killed || errors.Is(unclean, errOnlyOnDisk)
 	unclean = errors.Join(unclean, v.mounts.Finish(ctx))
 	v.jobs.cutAll(ctx, !notCollected || v.claim.Record().ModeInUse != model.Bridge)
-	v.recovery.forgetLeftRuns(ctx, v.claim)
+	v.recovery.forgetKeptRuns(ctx, v.claim)
 	var manifestID string
 	err := v.files.Capture(ctx, false)
 	if err == nil {

@@ -38,7 +38,7 @@ func (s *suspension) capture(ctx context.Context, withMemory bool) (manifest sav
 	if err := s.dir.RequireRoom(); err != nil {
 		return manifest, err
 	}
-	s.recovery.forgetLeftRuns(ctx, s.claim)
+	s.recovery.forgetKeptRuns(ctx, s.claim)
 	stage := s.guest.Stage
 	if err := stage("commit the root disk", func() error { return s.files.Prepare(ctx) }); err != nil {
 		return manifest, err

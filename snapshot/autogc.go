@@ -13,42 +13,96 @@ import (
 	"wsfs/internal/storage/volume"
 )
 
-// DefaultGCEvery is the usual period of GCIfDue.
+// DefaultGCEvery is the usual value of AutoGC.Every.
 const DefaultGCEvery = time.Hour
 
-// lastRun is the stored note of when GCIfDue last ran in the namespace.
-type lastRun struct {
-	Format int       `json:"format"`
-	Ended  time.Time `json:"ended"`
+// AutoGC is one process's part in collecting a namespace once a period. It is always Unattended.
+type AutoGC struct {
+	// Every is the period. With zero it never collects.
+	Every time.Duration
+	// Grace is as in GCOptions.
+	Grace time.Duration
+	// MaxMemory, if set, bounds the bytes of what a collection knows of the namespace. A namespace that
+	// needs more is left to others. Buffers and caches take up to GCBuffers beside that.
+	MaxMemory int64
+	// Around, if set, is called with each collection, and must call it.
+	Around func(collect func())
 }
 
-const lastRunKey = "gc/last"
+// GCBuffers is the memory that a collection may need, however small the namespace is.
+const GCBuffers = 96 << 20
 
-// GCIfDue is an Unattended GC that runs only if no call of GCIfDue, on any host, has run one in
-// the namespace within the last period. Call it several times a period: when nothing is due, it
-// costs one request. It does nothing, and returns no error, if the period is zero, another
-// collector is at work, or the keys cannot write.
-//
-// A run that fails counts for its period, unless ctx has ended.
-func GCIfDue(ctx context.Context, s *fs.Store, every time.Duration, opts GCOptions) (result Collected, ran bool, err error) {
-	if every <= 0 {
+const (
+	lastRunKey = "gc/last"
+
+	// maxLook is the longest that Run waits between two looks at whether a collection is due.
+	maxLook = time.Minute
+	// tooLargePeriods is for how many periods a namespace that has exceeded MaxMemory is left alone.
+	tooLargePeriods = 24
+)
+
+// lastRun is the stored note of the last automatic collection.
+type lastRun struct {
+	Format int       `json:"format"`
+	At     time.Time `json:"at"`
+	// Unfinished is set if it began or failed at that time.
+	Unfinished bool `json:"unfinished,omitempty"`
+	// Memory is the most that it has counted against MaxMemory.
+	Memory int64 `json:"memory"`
+}
+
+// Run calls RunIfDue until ctx ends, and logs the results. It waits before the first call too, so a
+// process that is soon gone starts no collection.
+func (a AutoGC) Run(ctx context.Context, s *fs.Store) {
+	for a.Every > 0 {
+		select {
+		case <-time.After(min(a.Every/4, maxLook)):
+		case <-ctx.Done():
+			return
+		}
+		result, _, err := a.RunIfDue(ctx, s)
+		if err != nil && ctx.Err() == nil {
+			inner(s).Log().Warn("a scheduled collection failed", "error", err)
+		} else if result.FreedBytes > 0 || result.Repacked > 0 {
+			inner(s).Log().Info("collected garbage", "freed_bytes", result.FreedBytes, "waiting_bytes", result.WaitingBytes, "repacked", result.Repacked)
+		}
+	}
+}
+
+// RunIfDue collects unless an AutoGC, on any host, has done so within the last period. Call it several
+// times a period: when nothing is due, it costs one request. It does nothing, and returns no error, if
+// another collector is at work or the keys cannot write.
+func (a AutoGC) RunIfDue(ctx context.Context, s *fs.Store) (result Collected, ran bool, err error) {
+	if a.Every <= 0 {
 		return result, false, nil
 	}
-	opts.Unattended = true
-	c, err := newCollector(inner(s), opts)
+	c, err := newCollector(inner(s), GCOptions{Grace: a.Grace, Unattended: true})
 	if err != nil {
 		return result, false, err
 	}
-	if due, err := c.isDue(ctx, every); !due {
+	c.maxMemory = a.MaxMemory
+	if due, err := a.isDue(ctx, c.store); !due {
 		return result, false, err
 	}
-	err = c.withLease(ctx, func() (err error) {
-		// Another collector may have come and gone since the first look.
-		if ran, err = c.isDue(ctx, every); !ran {
-			return err
-		}
-		return errors.Join(c.run(ctx), c.noteRun(ctx))
-	})
+	collect := func() {
+		err = c.withLease(ctx, func() error {
+			// Another collector may have come and gone since the first look.
+			if ran, err = a.isDue(ctx, c.store); !ran {
+				return err
+			}
+			// The first note keeps a run that kills its process from being repeated by all the others at once.
+			if err := c.noteRun(ctx, false); err != nil {
+				return err
+			}
+			err := c.run(ctx)
+			return errors.Join(err, c.noteRun(ctx, err == nil))
+		})
+	}
+	if a.Around != nil {
+		a.Around(collect)
+	} else {
+		collect()
+	}
 	if !ran && (errors.Is(err, fs.ErrInUse) || errors.Is(err, objstore.ErrDenied)) {
 		err = nil
 	}
@@ -58,9 +112,9 @@ func GCIfDue(ctx context.Context, s *fs.Store, every time.Duration, opts GCOptio
 	return c.result, ran, err
 }
 
-func (c *collector) isDue(ctx context.Context, every time.Duration) (bool, error) {
+func (a AutoGC) isDue(ctx context.Context, s *volume.Store) (bool, error) {
 	var last lastRun
-	data, _, err := c.store.Objects().Get(ctx, c.store.Key(lastRunKey), objstore.Range{})
+	data, _, err := s.Objects().Get(ctx, s.Key(lastRunKey), objstore.Range{})
 	if err == nil {
 		err = volume.DecodeVersioned(data, &last)
 	}
@@ -68,14 +122,27 @@ func (c *collector) isDue(ctx context.Context, every time.Duration) (bool, error
 		return true, nil
 	}
 	// A note from a clock that is far ahead must not put off every other host.
-	return err == nil && time.Since(last.Ended).Abs() >= every, err
+	return err == nil && time.Since(last.At).Abs() >= a.waitAfter(last), err
 }
 
-func (c *collector) noteRun(ctx context.Context) error {
-	if c.opts.DryRun || ctx.Err() != nil {
+// waitAfter lets a process with no bound be the first to make up for a run that did not finish.
+func (a AutoGC) waitAfter(last lastRun) time.Duration {
+	switch {
+	case a.MaxMemory > 0 && last.Memory > a.MaxMemory:
+		return max(a.Every, a.Every*tooLargePeriods) // which may overflow
+	case !last.Unfinished:
+		return a.Every
+	case a.MaxMemory > 0:
+		return a.Every / 2
+	}
+	return a.Every / 4
+}
+
+func (c *collector) noteRun(ctx context.Context, finished bool) error {
+	if ctx.Err() != nil {
 		return nil
 	}
-	data, err := json.Marshal(lastRun{Format: volume.FormatVersion, Ended: time.Now().UTC()})
+	data, err := json.Marshal(lastRun{Format: volume.FormatVersion, At: time.Now().UTC(), Unfinished: !finished, Memory: c.peakMemory})
 	if err == nil {
 		_, err = c.store.Objects().Put(ctx, c.store.Key(lastRunKey), data, objstore.Condition{})
 	}

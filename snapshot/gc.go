@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sync/semaphore"
 
 	"wsfs/fs"
 	"wsfs/internal/storage/objstore"
@@ -75,6 +76,9 @@ type Collected struct {
 // request that readers of the pack then make costs more than the space.
 const minGain = 64 << 10
 
+// maxDeletes bounds the objects that are deleted at a time.
+const maxDeletes = 8
+
 // isSparse reports whether a pack has enough garbage to be worth compacting.
 func isSparse(p pack.Listed, live *liveSet) bool {
 	return p.Size-live.bytes >= max(live.bytes, minGain)
@@ -102,7 +106,7 @@ func newCollector(s *volume.Store, opts GCOptions) (*collector, error) {
 // run does one collection. The caller is within withLease.
 func (c *collector) run(ctx context.Context) error {
 	return c.withVersions(ctx, func() error {
-		if err := c.collect(ctx); err != nil {
+		if err := c.collect(ctx); err != nil || c.opts.DryRun {
 			return err
 		}
 		err := c.store.TidyRemoved(ctx, c.heads)
@@ -113,9 +117,6 @@ func (c *collector) run(ctx context.Context) error {
 
 func (c *collector) collect(ctx context.Context) error {
 	if !c.opts.DryRun {
-		if err := c.dropAbandoned(ctx); err != nil {
-			return err
-		}
 		if err := transfer.Sweep(ctx, c.store); err != nil {
 			return err
 		}
@@ -123,7 +124,10 @@ func (c *collector) collect(ctx context.Context) error {
 			return err
 		}
 	}
-	err := c.loadGarbageList(ctx)
+	var done func()
+	c.scan, done = c.store.ForScan()
+	defer done()
+	stored, err := c.loadGarbageList(ctx)
 	if err == nil {
 		err = c.pass(ctx, true)
 	}
@@ -131,7 +135,7 @@ func (c *collector) collect(ctx context.Context) error {
 		err = c.pass(ctx, false)
 	}
 	c.result.FreedBytes = max(0, c.result.FreedBytes-c.gathered)
-	if err == nil && !c.opts.DryRun {
+	if err == nil && !c.opts.DryRun && (stored || !c.garbage.isEmpty()) {
 		err = c.saveGarbageList(ctx)
 	}
 	return err
@@ -139,13 +143,29 @@ func (c *collector) collect(ctx context.Context) error {
 
 type collector struct {
 	store    *volume.Store
+	scan     *volume.Store // reads the trees, which would push all else out of the caches of store
 	opts     GCOptions
 	garbage  garbageList
 	gathered int64          // bytes that repacking has added to the store
-	heads    []*volume.Head // as dropAbandoned found them
+	heads    []*volume.Head // as last listed
+
+	maxMemory, peakMemory int64 // see AutoGC.MaxMemory
 
 	mu     sync.Mutex
 	result Collected
+}
+
+var (
+	errOvertaken = fmt.Errorf("the namespace is %w by another collector, which has overtaken this one: try again later", fs.ErrInUse)
+	errTooLarge  = errors.New("the namespace is too large to collect here")
+)
+
+// needMemory fails if the collector may not have so many bytes.
+func (c *collector) needMemory(bytes int64) error {
+	if c.peakMemory = max(c.peakMemory, bytes); c.maxMemory > 0 && bytes > c.maxMemory {
+		return fmt.Errorf("%w, in %d MiB of memory: run `wsfs gc` regularly, unless a daemon or a CSI controller uses the namespace", errTooLarge, c.maxMemory>>20)
+	}
+	return nil
 }
 
 // garbageList is the stored list of the packs in which an earlier marking found garbage.
@@ -167,9 +187,19 @@ type garbageEntry struct {
 
 const garbageKey = "gc/condemned"
 
-// releaseLimit bounds the wait for the release of the lease once a collector has been told to
-// stop. A lease that stays runs out by itself.
+// releaseLimit bounds the wait for the end of a lease or a watch, once a collector has been told to
+// stop. The next collector sees to one that stays.
 const releaseLimit = time.Second
+
+// outlast returns a context that ends releaseLimit after ctx.
+func outlast(ctx context.Context) (_ context.Context, done func()) {
+	longer, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	stop := context.AfterFunc(ctx, func() { time.AfterFunc(releaseLimit, cancel) })
+	return longer, func() {
+		stop()
+		cancel()
+	}
+}
 
 // withLease calls work while other collectors are kept out, by the lease of an empty internal
 // workspace. A dry run needs none.
@@ -184,76 +214,54 @@ func (c *collector) withLease(ctx context.Context, work func() error) (err error
 		return err
 	}
 	defer func() {
-		releasing, giveUp := context.WithCancel(context.WithoutCancel(ctx))
-		defer giveUp()
-		defer context.AfterFunc(ctx, func() { time.AfterFunc(releaseLimit, giveUp) })()
+		releasing, done := outlast(ctx)
+		defer done()
 		defer w.Abandon() // in case Delete fails before it has closed w
 		err = errors.Join(err, w.Delete(releasing))
 	}()
-	// Replacing a dead collector left a snapshot, which would be garbage afterwards.
-	err = w.RemoveSnapshots(ctx, func(all []volume.Snapshot) (names []string, _ error) {
-		for _, s := range all {
-			names = append(names, s.Name)
+	if !w.Created() {
+		// Replacing a dead collector has left a snapshot, which would be garbage afterwards.
+		err = w.RemoveSnapshots(ctx, func(all []volume.Snapshot) (names []string, _ error) {
+			for _, s := range all {
+				names = append(names, s.Name)
+			}
+			return names, nil
+		})
+		if err != nil {
+			return err
 		}
-		return names, nil
-	})
-	if err != nil {
-		return err
 	}
 	return work()
 }
 
-// dropAbandoned removes what keeps garbage alive for processes that have been silent for
-// the grace period: unfinished forks and expired leases. It uses conditional PUTs, so a
-// process that wakes up finds out. It also deletes expired pins.
-func (c *collector) dropAbandoned(ctx context.Context) error {
-	packs, packsErr := c.store.Packs().List(ctx)
-	heads, headsErr := c.store.Heads(ctx, nil)
-	pins, pinsErr := c.store.Pins(ctx)
-	if err := errors.Join(packsErr, headsErr, pinsErr); err != nil {
-		return err
+// tidySurvey returns a survey, and drops the heads and pins in it that are abandoned.
+func (c *collector) tidySurvey(ctx context.Context) (*survey, error) {
+	v, err := c.survey(ctx)
+	if err != nil || c.opts.DryRun {
+		return v, err
 	}
-	c.heads = heads
-	nextPack := map[uint64]uint32{}
-	for _, p := range packs {
-		nextPack[p.ID.Epoch] = max(nextPack[p.ID.Epoch], p.ID.Seq+1)
+	changed, err := c.dropAbandoned(ctx, v)
+	if err == nil && changed {
+		v, err = c.survey(ctx)
 	}
-	for _, h := range heads {
-		var err error
-		switch {
-		case h.State == volume.Pending && time.Since(h.Created) > c.opts.Grace+volume.DefaultLease:
-			err = c.store.DropPending(ctx, h)
-		case !c.opts.Unattended && h.Lease != nil && time.Since(h.Lease.Expires) > c.opts.Grace && (nextPack[uint64(h.Epoch)] > h.Lease.Packs || len(h.Lease.Pinned) > 0):
-			var w *volume.Writer
-			w, err = c.store.Open(ctx, h.Name, volume.Options{Purpose: "gc", KeepsTree: true})
-			if err == nil {
-				err, c.result.Revoked = w.Close(ctx), append(c.result.Revoked, h.Name)
-			}
-		}
-		if _, woke := errors.AsType[*volume.BusyError](err); err != nil && !woke && !errors.Is(err, objstore.ErrConflict) && !errors.Is(err, fs.ErrNotFound) {
-			return err
-		}
+	if err != nil {
+		return nil, err
 	}
-	for _, pin := range pins {
-		if time.Since(pin.Expires) > 0 {
-			if err := c.store.Objects().Delete(ctx, pin.Key); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
+	return v, c.dropPins(ctx, v.pins)
 }
 
-func (c *collector) loadGarbageList(ctx context.Context) error {
+// loadGarbageList reports whether the store has a list.
+func (c *collector) loadGarbageList(ctx context.Context) (stored bool, _ error) {
 	data, _, err := c.store.Objects().Get(ctx, c.store.Key(garbageKey), objstore.Range{})
-	if err == nil {
+	if errors.Is(err, objstore.ErrNotFound) {
+		return false, nil
+	} else if err == nil {
 		err = volume.DecodeVersioned(data, &c.garbage)
 	}
-	if errors.Is(err, objstore.ErrNotFound) || errors.Is(err, pack.ErrDamaged) {
-		c.garbage = garbageList{} // losing the list only starts the grace period again
-		return nil
+	if errors.Is(err, pack.ErrDamaged) {
+		c.garbage, err = garbageList{}, nil // losing the list only starts the grace period again
 	}
-	return err
+	return true, err
 }
 
 func (c *collector) saveGarbageList(ctx context.Context) error {
@@ -272,7 +280,7 @@ func (c *collector) saveGarbageList(ctx context.Context) error {
 // to the list.
 func (c *collector) pass(ctx context.Context, repack bool) error {
 	started := time.Now()
-	m, err := mark(ctx, c.store)
+	m, err := c.mark(ctx)
 	if err != nil {
 		return err
 	}
@@ -299,9 +307,19 @@ func (c *collector) pass(ctx context.Context, repack bool) error {
 		return err
 	}
 	group, ctx := errgroup.WithContext(ctx)
-	group.SetLimit(8)
+	group.SetLimit(maxDeletes)
+	memory := semaphore.NewWeighted(gatherMemory)
 	for _, p := range append(due, forwarded...) {
-		group.Go(func() error { return c.free(ctx, p, entries[p.ID], m.needed(p.ID)) })
+		group.Go(func() error {
+			live := m.needed(p.ID)
+			if weight := min(p.Size, gatherMemory); live.bytes > 0 {
+				if err := memory.Acquire(ctx, weight); err != nil {
+					return err
+				}
+				defer memory.Release(weight)
+			}
+			return c.free(ctx, p, entries[p.ID], live)
+		})
 	}
 	return group.Wait()
 }

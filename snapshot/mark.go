@@ -5,8 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
-	"time"
 
 	"wsfs/fs"
 	"wsfs/internal/storage/btree"
@@ -15,20 +13,10 @@ import (
 	"wsfs/internal/workspace/vfs"
 )
 
-// marking is all that was in use in the packs of one listing.
-//
-// What it finds dead stays dead, whatever happens meanwhile and however long it takes.
-// There are three reasons. The packs are listed before any head is read, so each pack's
-// epoch has ended or is in a head. A writer reuses only what its head refers to, pins or
-// may still publish. And a reference gets into another workspace only by a fork or a
-// borrowing, whose head is written while the source still has the reference. So the heads are
-// listed again until none is new or has borrowed more, and then neither can have been missed.
+// marking is all that is in use in the packs of a survey.
 type marking struct {
-	store *volume.Store
-	packs []pack.Listed
-	// forwarding was read after the packs were listed, and before any head.
-	forwarding *pack.Forwarding
-	heads      []*volume.Head
+	*survey
+	sizes map[pack.ID]int64 // of the packs
 	// live has what references name in each pack, and for a gathered pack all that of its sources.
 	live map[pack.ID]*liveSet
 	// unpublished gives, for each running epoch, the first pack that may be published
@@ -40,21 +28,32 @@ type marking struct {
 	owner   *volume.Head
 	format1 bool
 	met     uint32 // counts blobs
+
+	memory     int64 // about what all this takes
+	needMemory func(int64) error
 }
+
+// About what a collection has in memory for each of these, in bytes.
+const (
+	packMemory    = 400
+	headMemory    = 800
+	forwardMemory = 200
+	nodeMemory    = 160
+	blobMemory    = 56
+	offsetMemory  = 6
+)
 
 // chunkRank puts chunks after all nodes, so that listing a tree fetches no data.
 const chunkRank = 1 << 31
-
-const maxListings = 100
 
 // maxMarkings bounds the tries of one call of mark.
 const maxMarkings = 10
 
 // mark starts again if something is missing: a collector that has stalled past its lease may have
 // freed what a head has since let go of. Only real damage is met twice.
-func mark(ctx context.Context, s *volume.Store) (*marking, error) {
+func (c *collector) mark(ctx context.Context) (*marking, error) {
 	for tries, last := 1, ""; ; tries++ {
-		m, err := markOnce(ctx, s)
+		m, err := c.markOnce(ctx)
 		if !errors.Is(err, pack.ErrDamaged) || err.Error() == last || tries == maxMarkings {
 			return m, err
 		}
@@ -62,53 +61,37 @@ func mark(ctx context.Context, s *volume.Store) (*marking, error) {
 	}
 }
 
-func markOnce(ctx context.Context, s *volume.Store) (m *marking, err error) {
-	m = &marking{store: s, live: map[pack.ID]*liveSet{}, walked: map[pack.Ref]bool{}, unpublished: map[uint64]uint32{}}
-	if m.packs, err = s.Packs().List(ctx); err != nil {
+func (c *collector) markOnce(ctx context.Context) (*marking, error) {
+	v, err := c.tidySurvey(ctx)
+	if err != nil {
 		return nil, err
 	}
-	if m.forwarding, err = s.Packs().LoadForwarding(ctx); err != nil {
-		return nil, err
+	m := &marking{
+		survey: v, sizes: map[pack.ID]int64{}, live: map[pack.ID]*liveSet{}, walked: map[pack.Ref]bool{}, unpublished: map[uint64]uint32{},
+		memory: v.memory(), needMemory: c.needMemory,
 	}
-	if slices.ContainsFunc(m.packs, func(p pack.Listed) bool { return !m.forwarding.Explains(p.ID) }) {
-		return nil, fmt.Errorf("%s is missing or older than the packs beside it, so nothing was collected: %w", s.Key("packs/"+pack.ForwardingName), pack.ErrDamaged)
+	for _, p := range v.packs {
+		m.sizes[p.ID] = p.Size
 	}
-	var heads, found []*volume.Head
-	type generation struct {
-		workspace  volume.Token
-		borrowings uint64
-	}
-	seen := map[generation]bool{}
-	for listings, before := 0, -1; len(found) > before; listings++ {
-		if listings == maxListings {
-			return nil, errors.New("workspaces come and go too fast to get a full picture: try again later")
-		}
-		before = len(found)
-		if heads, err = s.Heads(ctx, heads); err != nil {
+	for _, h := range v.heads {
+		switch err := m.head(ctx, h); {
+		case errors.Is(err, errTooLarge):
 			return nil, err
-		}
-		for _, h := range heads {
-			// A new tombstone counts: its workspace may have been forked first.
-			if g := (generation{h.ID, h.Borrowings}); !seen[g] {
-				seen[g], found = true, append(found, h)
-			}
-		}
-	}
-	for _, h := range found {
-		if err := m.head(ctx, h); h.State == volume.Pending && errors.Is(err, pack.ErrDamaged) {
+		case h.State == volume.Pending && errors.Is(err, pack.ErrDamaged):
 			// A fork that stalled may refer to what is gone, and has yet to find that
 			// out. Real damage looks the same from here, so nothing is freed on a guess.
 			return nil, fmt.Errorf("workspace %s is %w by a fork that has not finished, so nothing was collected: try again later", h.Name, fs.ErrInUse)
-		} else if err != nil {
+		case err != nil:
 			return nil, fmt.Errorf("workspace %s cannot be read, so nothing was collected (`wsfs fsck` tells more): %w", h.Name, err)
 		}
 	}
-	m.heads = found
-	if err := m.pins(ctx); err != nil {
-		return nil, err
+	for _, pin := range v.pins {
+		if err := m.pin(ctx, pin); err != nil {
+			return nil, fmt.Errorf("the tree of %s cannot be read, so nothing was collected: %w", pin.Key, err)
+		}
 	}
 	m.followForwarding()
-	return m, nil
+	return m, c.needMemory(m.memory)
 }
 
 // followForwarding works out what is live in the gathered packs.
@@ -119,7 +102,7 @@ func (m *marking) followForwarding() {
 			continue
 		}
 		target := m.setOf(to)
-		if len(target.blobs) == 0 || source.first < target.first {
+		if target.bytes == 0 || source.first < target.first {
 			target.first, target.owner = source.first, source.owner
 		}
 		for short, b := range source.blobs {
@@ -139,9 +122,6 @@ func (m *marking) needed(id pack.ID) *liveSet {
 }
 
 func (m *marking) head(ctx context.Context, h *volume.Head) error {
-	if h.State == volume.Deleted {
-		return nil
-	}
 	m.owner, m.format1 = nil, h.OpenToFormat1()
 	for _, ref := range h.LogBlobs {
 		m.keep(ref, chunkRank)
@@ -167,25 +147,24 @@ func (m *marking) head(ctx context.Context, h *volume.Head) error {
 	return err
 }
 
-func (m *marking) pins(ctx context.Context) error {
-	pins, err := m.store.Pins(ctx)
-	for _, pin := range pins {
-		if time.Now().After(pin.Expires) {
-			continue
-		}
-		// A reader that stalled, or has yet to check its source, may pin what is
-		// partly gone. A walk that broke off must not pass for a finished one.
-		walked := m.walked
-		m.walked = map[pack.Ref]bool{}
-		m.owner, m.format1 = nil, pin.Format == volume.FormatVersion
-		enter := func(ref pack.Ref) bool { return !m.isIn(walked, ref) && m.enter(ref) }
-		pinErr := btree.Walk(ctx, m.store.Nodes(), pin.Root, enter, m.leaf)
-		m.walked = walked
-		if !errors.Is(pinErr, pack.ErrDamaged) {
-			err = errors.Join(err, pinErr)
-		}
+func (m *marking) pin(ctx context.Context, pin volume.Pin) error {
+	if !m.keeps(pin) {
+		return nil
 	}
-	return err
+	m.owner, m.format1 = nil, pin.Format == volume.FormatVersion
+	if pin.Watch != 0 {
+		return m.tree(ctx, pin.Root) // workspaces may depend on all of it
+	}
+	// A reader that stalled, or has yet to check its source, may pin what is
+	// partly gone. A walk that broke off must not pass for a finished one.
+	walked := m.walked
+	m.walked = map[pack.Ref]bool{}
+	defer func() { m.walked, m.memory = walked, m.memory-int64(len(m.walked)*nodeMemory) }()
+	enter := func(ref pack.Ref) bool { return !m.isIn(walked, ref) && m.enter(ref) }
+	if err := btree.Walk(ctx, m.store.Nodes(), pin.Root, enter, m.leaf); !errors.Is(err, pack.ErrDamaged) {
+		return err
+	}
+	return nil
 }
 
 func (m *marking) tree(ctx context.Context, root pack.Ref) error {
@@ -203,7 +182,7 @@ func (m *marking) enter(node pack.Ref) bool {
 	if m.isIn(m.walked, node) {
 		return false
 	}
-	m.walked[node] = m.format1
+	m.walked[node], m.memory = m.format1, m.memory+nodeMemory
 	m.keep(node, 0)
 	return true
 }
@@ -213,17 +192,28 @@ func (m *marking) leaf(key, value string) error {
 	for ref := range chunk.Blobs {
 		m.keep(ref, chunkRank)
 	}
-	return err
+	return cmp.Or(err, m.needMemory(m.memory))
 }
 
 // keep marks a blob. Among those of its base rank, the order of the walk is the reading order.
 func (m *marking) keep(ref pack.Ref, baseRank uint32) {
 	set := m.setOf(ref.Pack)
-	if m.met++; len(set.blobs) == 0 {
+	if m.met++; set.bytes == 0 {
 		set.first, set.owner = m.met, m.owner
 	}
 	set.format1 = set.format1 || m.format1
-	set.add(shortHash(ref.Hash), liveBlob{baseRank | m.met, uint32(ref.Footprint())})
+	before := set.memory()
+	set.add(shortHash(ref.Hash), liveBlob{baseRank | m.met, ref.Offset, uint32(ref.Footprint())})
+	_, forwarded := m.forwarding.Target(ref.Pack)
+	if !set.isSettled() && !forwarded && !ref.Pack.Gathered() {
+		// A pack that was not listed has size zero, and is not collected either.
+		if p := (smallPack{pack.Listed{ID: ref.Pack, Size: m.sizes[ref.Pack]}, set}); !p.isSmall() && !isSparse(p.Listed, set) {
+			set.settle()
+		}
+	}
+	if m.memory += set.memory() - before; forwarded {
+		m.memory += set.memory() - before // for its target's set
+	}
 }
 
 func (m *marking) setOf(id pack.ID) *liveSet {

@@ -14,7 +14,7 @@ import (
 // stay, and reports whether there were any. Only a later marking can tell that no fork of format 1
 // was made meanwhile.
 func (c *collector) raiseFormats(ctx context.Context, m *marking, table *pack.Forwarding) (some bool, err error) {
-	s := &packSearch{ctx: ctx, nodes: c.store.Nodes(), wanted: map[pack.ID]bool{}, uses: map[pack.Ref]bool{}}
+	s := &packSearch{ctx: ctx, nodes: c.scan.Nodes(), wanted: map[pack.ID]bool{}, uses: map[pack.Ref]bool{}}
 	for from := range table.All() {
 		if live := m.live[from]; live != nil && live.format1 {
 			s.wanted[from] = true

@@ -2,17 +2,22 @@ package snapshot_test
 
 import (
 	"context"
+	"encoding/binary"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
+	"time"
 
 	"wsfs/fs"
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/volume"
+	"wsfs/internal/storage/wire"
 	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/archives"
 	"wsfs/internal/workspace/control"
@@ -45,8 +50,13 @@ func expectFewRequests(t *testing.T, limit int64, host func() *fs.Store, request
 			_, err := snapshot.GC(ctx, s, snapshot.GCOptions{Grace: snapshot.DefaultGrace})
 			return err
 		},
+		"gc --grace 0": func(s *fs.Store) error {
+			_, err := snapshot.GC(ctx, s, snapshot.GCOptions{})
+			return err
+		},
 		"fsck": func(s *fs.Store) error { _, err := snapshot.Check(ctx, s, snapshot.CheckOptions{}); return err },
 	} {
+		makeGarbage(t, host())
 		before := requests()
 		noError(t, run(host()))
 		cost := requests() - before
@@ -120,6 +130,8 @@ func TestLogsGoWithTheirWorkspace(t *testing.T) {
 	expect("default.a.b", "default.c", "default.d", "other.a")
 	noError(t, snapshot.Remove(ctx, there, "c"))
 	noError(t, snapshot.Remove(ctx, there, "d"))
+	collect(t, here, snapshot.GCOptions{DryRun: true})
+	expect("default.a.b", "default.c", "default.d", "other.a")
 	collect(t, here, snapshot.GCOptions{})
 	expect("default.a.b", "default.d", "other.a")
 }
@@ -146,16 +158,109 @@ func (p pagedHeads) List(ctx context.Context, prefix string) (all []objstore.Inf
 }
 
 // The data is always under the other name, so the collector sees nothing but two tombstones.
-func TestCollectorTellsOneTombstoneOfANameFromTheNext(t *testing.T) {
+func TestCollectorFinishesOnAStoreThatIsNeverQuiet(t *testing.T) {
+	ctx := t.Context()
+	for how, copyTo := range map[string]func(s *fs.Store, from, to string){
+		"fork": func(s *fs.Store, from, to string) { noError(t, snapshot.Fork(ctx, s, from, to)) },
+		"borrowing": func(s *fs.Store, from, to string) {
+			w, err := (*volume.Store)(s).Open(ctx, to, volume.Options{Create: true})
+			noError(t, err)
+			root, release, err := w.Borrow(ctx, volume.Spec{Workspace: from})
+			noError(t, err)
+			noError(t, w.Replace(ctx, nil, func(volume.Root) (volume.Root, error) { return root, nil }))
+			release()
+			noError(t, w.Close(ctx))
+		},
+	} {
+		objects := testenv.NewMemory()
+		other := hostOn(t, objects)
+		hydrateMembers(t, other, "a", false, archives.File("f", "text"))
+		makeGarbage(t, other)
+		paged := pagedHeads{objects, func(name string) {
+			copyTo(other, name, map[string]string{"a": "b", "b": "a"}[name])
+			noError(t, (*volume.Store)(other).Drop(ctx, name))
+		}}
+		if r := collect(t, hostOn(t, paged), snapshot.GCOptions{}); r.FreedBytes < garbageBytes || r.LiveBytes == 0 {
+			t.Errorf("by %s: %+v", how, r)
+		}
+		if pins, err := (*volume.Store)(other).Pins(ctx); err != nil || len(pins) > 0 {
+			t.Errorf("by %s: the pins %v are left: %v", how, pins, err)
+		}
+		expectSound(t, other)
+	}
+}
+
+// onEachListing calls do before each listing of the heads, and says whether there is a watch.
+func onEachListing(t *testing.T, objects objstore.Store, do func(watched bool)) *fs.Store {
+	hooked, other := testenv.WithHooks(objects), (*volume.Store)(hostOn(t, objects))
+	hooked.Before(func(ctx context.Context, c testenv.Call) error {
+		if c.Op != testenv.OpList || !strings.HasSuffix(c.Key, "heads/") {
+			return nil
+		}
+		watch, err := other.ReadHead(ctx, volume.WatchName)
+		do(err == nil && watch.State == volume.Pending)
+		return err
+	})
+	return hostOn(t, hooked)
+}
+
+func TestCollectorWhoseWatchHasEndedFreesNothing(t *testing.T) {
 	ctx, objects := t.Context(), testenv.NewMemory()
 	other := hostOn(t, objects)
 	hydrateMembers(t, other, "a", false, archives.File("f", "text"))
-	paged := pagedHeads{objects, func(name string) {
-		noError(t, snapshot.Fork(ctx, other, name, map[string]string{"a": "b", "b": "a"}[name]))
-		noError(t, (*volume.Store)(other).Drop(ctx, name))
-	}}
-	if r, err := snapshot.GC(ctx, hostOn(t, paged), snapshot.GCOptions{}); err == nil || !strings.Contains(err.Error(), "come and go too fast") {
+	makeGarbage(t, other)
+	stalled := onEachListing(t, objects, func(watched bool) {
+		noError(t, snapshot.Fork(ctx, other, "a", volume.NewToken().String()))
+		if watched { // another collector takes its place
+			noError(t, (*volume.Store)(other).Drop(ctx, volume.InternalName("gc", "lease")))
+			collect(t, other, snapshot.GCOptions{Grace: time.Hour})
+		}
+	})
+	if r, err := snapshot.GC(ctx, stalled, snapshot.GCOptions{}); !errors.Is(err, fs.ErrInUse) || !strings.Contains(err.Error(), "overtaken") || r.Deleted > 0 {
 		t.Errorf("%+v, %v", r, err)
 	}
-	expectSound(t, other)
+	if pins, err := (*volume.Store)(other).Pins(ctx); err != nil || len(pins) > 0 {
+		t.Errorf("the pins %v are left: %v", pins, err)
+	}
+}
+
+func TestWatchIsNotTrustedBesideTheLastRelease(t *testing.T) {
+	ctx, objects := t.Context(), testenv.NewMemory()
+	makeGarbage(t, hostOn(t, objects))
+	s := onEachListing(t, objects, func(bool) {
+		id := volume.NewToken()
+		head := fmt.Appendf(nil, `{"format":1,"hash":"blake3-256","chunk_size":131072,"state":"deleted","id":"%s","epoch":"%[1]s","seq":3}`+"\n", id)
+		_, err := objects.Put(ctx, "ns/default/heads/old", binary.BigEndian.AppendUint32(head, wire.Checksum(0, head)), objstore.Condition{})
+		noError(t, err)
+	})
+	if r, err := snapshot.GC(ctx, s, snapshot.GCOptions{}); err == nil || !strings.Contains(err.Error(), "older release") || r.Deleted > 0 {
+		t.Errorf("%+v, %v", r, err)
+	}
+}
+
+// The fork checks its source during the watch, and its look for a watch is answered only afterwards.
+func TestForkThatFindsAWatchJustEndedChecksItsSourceAgain(t *testing.T) {
+	ctx, objects := t.Context(), testenv.NewMemory()
+	other, hooked := (*volume.Store)(hostOn(t, objects)), testenv.WithHooks(objects)
+	hydrateMembers(t, (*fs.Store)(other), "a", false, archives.File("f", "text"))
+	watch, err := other.StartWatch(ctx)
+	noError(t, err)
+	checked := make(chan struct{})
+	var reads atomic.Int64
+	hooked.After(func(_ context.Context, c testenv.Call) error {
+		if strings.HasSuffix(c.Key, "heads/a") && reads.Add(1) == 2 {
+			close(checked)
+		}
+		return c.Err
+	})
+	hooked.Before(func(_ context.Context, c testenv.Call) error {
+		if !strings.HasSuffix(c.Key, volume.WatchName) {
+			return nil
+		}
+		<-checked
+		return errors.Join(other.Drop(ctx, "a"), other.DropPending(ctx, watch))
+	})
+	if err := snapshot.Fork(ctx, hostOn(t, hooked), "a", "b"); !errors.Is(err, fs.ErrNotFound) {
+		t.Errorf("fork: %v", err)
+	}
 }

@@ -12,7 +12,6 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sync/semaphore"
 
-	"wsfs/fs"
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/pack"
 	"wsfs/internal/storage/volume"
@@ -40,7 +39,8 @@ const (
 	// it with one or two, so a store that is left alone is not repacked again.
 	minSmallPacks = 16
 
-	// gatherMemory bounds the packs that are being downloaded. Each counts as at least a request's share.
+	// gatherMemory bounds the packs that are being downloaded, to be gathered or compacted. One to be
+	// gathered counts as at least a request's share.
 	gatherMemory   = 32 << 20
 	gatherRequests = 32
 	// groupsPerTable is how many gathered packs are stored before the table is, and so how much work a
@@ -63,6 +63,10 @@ func (p smallPack) copied() int64 {
 	return p.live.bytes
 }
 
+func (p smallPack) isSmall() bool {
+	return p.copied() < gatheredBytes/smallPart && p.live.len() < gatheredBlobs/smallPart
+}
+
 // smallPacks returns the groups of packs that should each become one. No group mixes workspaces, so
 // that removing one frees whole packs.
 func (m *marking) smallPacks() (groups [][]smallPack) {
@@ -73,7 +77,7 @@ func (m *marking) smallPacks() (groups [][]smallPack) {
 		_, forwarded := m.forwarding.Target(p.ID)
 		switch {
 		case p.live == nil || p.live.owner == nil || forwarded || m.mayBePublished(p.ID):
-		case p.copied() >= gatheredBytes/smallPart || len(p.live.blobs) >= gatheredBlobs/smallPart:
+		case !p.isSmall():
 		case p.ID.Gathered() && isSparse(listed, p.live): // it is compacted first
 		case room > 0:
 			room--
@@ -88,8 +92,8 @@ func (m *marking) smallPacks() (groups [][]smallPack) {
 		slices.SortFunc(small, func(a, b smallPack) int { return cmp.Compare(a.live.first, b.live.first) })
 		for len(small) > 1 {
 			n, bytes, blobs := 0, int64(0), 0
-			for ; n < len(small) && bytes+small[n].copied() <= gatheredBytes && blobs+len(small[n].live.blobs) <= gatheredBlobs; n++ {
-				bytes, blobs = bytes+small[n].copied(), blobs+len(small[n].live.blobs)
+			for ; n < len(small) && bytes+small[n].copied() <= gatheredBytes && blobs+small[n].live.len() <= gatheredBlobs; n++ {
+				bytes, blobs = bytes+small[n].copied(), blobs+small[n].live.len()
 			}
 			groups, small = append(groups, small[:n]), small[n:]
 		}
@@ -144,7 +148,7 @@ func forwardedFurther(table *pack.Forwarding, targets map[pack.ID]pack.ID) map[p
 func (c *collector) replaceForwarding(ctx context.Context, old *pack.Forwarding, rows map[pack.ID]pack.ID) (*pack.Forwarding, error) {
 	table, err := c.store.Packs().ReplaceForwarding(ctx, old, rows)
 	if errors.Is(err, objstore.ErrConflict) {
-		err = fmt.Errorf("the packs are %w by another collector, which has overtaken this one: try again later", fs.ErrInUse)
+		err = errOvertaken
 	}
 	return table, err
 }
@@ -189,6 +193,16 @@ func (c *collector) gather(ctx context.Context, group []smallPack, to pack.ID, t
 		return err
 	}
 	c.gathered += size
+	// No reader goes back to a gathered pack once the table leads elsewhere, so its copy is read back now.
+	if slices.ContainsFunc(taken, pack.ID.Gathered) {
+		index, err := c.store.Packs().Verify(ctx, to)
+		if errors.Is(err, pack.ErrDamaged) || err == nil && len(index.Blobs) < len(blobs) {
+			c.store.Log().Warn("packs were left as they are, because their copy is damaged", "copy", to.String())
+			return nil
+		} else if err != nil {
+			return err
+		}
+	}
 	for _, id := range taken {
 		targets[id] = to
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"runtime/debug"
 	"strings"
 	"sync"
 	"time"
@@ -55,35 +56,23 @@ func gcCommand() *cobra.Command {
 	return cmd
 }
 
-// autoGC is how a mount collects garbage.
-type autoGC struct{ every, grace time.Duration }
+// mountGCMemory bounds what a mount's collection knows of the namespace.
+const mountGCMemory = 64 << 20
 
-// maxGCLook is the longest that a mount waits between two looks at whether a collection is due.
-// It waits before the first too, so a mount that is soon gone starts none.
-const maxGCLook = time.Minute
-
-// start takes this mount's part in collecting the namespace, until ctx ends or stop is called.
-func (a autoGC) start(ctx context.Context, s *volume.Store) (stop func()) {
-	if a.every == 0 {
-		return func() {}
+// startGC takes a mount's part in collecting the namespace, until ctx ends or stop is called.
+func startGC(ctx context.Context, s *volume.Store, gc snapshot.AutoGC) (stop func()) {
+	gc.MaxMemory = mountGCMemory
+	gc.Around = func(collect func()) {
+		// A busy mount needs all of its own limit, and would otherwise spend its time in Go's collector.
+		if debug.SetMemoryLimit(-1) == mountMemory {
+			debug.SetMemoryLimit(mountMemory + mountGCMemory + snapshot.GCBuffers)
+			defer debug.SetMemoryLimit(mountMemory)
+		}
+		collect()
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	var running sync.WaitGroup
-	running.Go(func() {
-		for {
-			select {
-			case <-time.After(min(a.every/4, maxGCLook)):
-			case <-ctx.Done():
-				return
-			}
-			result, _, err := snapshot.GCIfDue(ctx, (*fs.Store)(s), a.every, snapshot.GCOptions{Grace: a.grace})
-			if err != nil && ctx.Err() == nil {
-				s.Log().Warn("a scheduled collection failed", "error", err)
-			} else if result.FreedBytes > 0 || result.Repacked > 0 {
-				s.Log().Info("collected garbage", "freed_bytes", result.FreedBytes, "waiting_bytes", result.WaitingBytes, "repacked", result.Repacked)
-			}
-		}
-	})
+	running.Go(func() { gc.Run(ctx, (*fs.Store)(s)) })
 	return func() {
 		cancel()
 		running.Wait()

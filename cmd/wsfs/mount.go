@@ -58,7 +58,7 @@ type mountRequest struct {
 	opts           fs.MountOptions
 	bucket         fs.BucketOptions
 	owner          cli.OwnerFlag
-	gc             autoGC
+	gc             snapshot.AutoGC
 	foreground     bool
 	fsync          string
 	metricsAddress string
@@ -90,8 +90,8 @@ func mountCommand() *cobra.Command {
 	flags.BoolVar(&r.opts.TakeOver, "take-over", false, "replace another writer; what it has not committed goes to a recovery workspace")
 	cli.DurationVar(flags, &r.opts.Lease, "lease", volume.DefaultLease, "how long others wait if this writer goes silent")
 	cli.DurationVar(flags, &r.opts.SyncTimeout, "sync-timeout", volume.DefaultSyncTimeout, "how long fsync, sync and unmount wait for a store that accepts nothing")
-	cli.DurationVar(flags, &r.gc.every, "gc-every", snapshot.DefaultGCEvery, "collect the namespace's garbage if nobody has for this long; 0 never does")
-	cli.DurationVar(flags, &r.gc.grace, "gc-grace", snapshot.DefaultGrace, "how long garbage waits before it is removed")
+	cli.DurationVar(flags, &r.gc.Every, "gc-every", snapshot.DefaultGCEvery, "collect the namespace's garbage if nobody has for this long; 0 never does")
+	cli.DurationVar(flags, &r.gc.Grace, "gc-grace", snapshot.DefaultGrace, "how long garbage waits before it is removed")
 	flags.StringVar(&r.bucket.Profile, "profile", "", "for a bucket: the AWS profile with its keys ($AWS_PROFILE)")
 	flags.BoolVar(&r.bucket.Anonymous, "anonymous", false, "for a public bucket: send no keys")
 	cli.DurationVar(flags, &r.bucket.Refresh, "refresh", bucketfs.DefaultRefresh, "for a bucket: how soon the changes of others show")
@@ -109,7 +109,7 @@ func (r *mountRequest) applyFlags(cmd *cobra.Command) error {
 		return cli.Usagef("--fsync %q: give store or local", r.fsync)
 	case r.opts.Lease < time.Second || r.opts.SyncTimeout <= 0 || r.bucket.Refresh <= 0:
 		return cli.Usagef("--lease must be at least 1s, and --sync-timeout and --refresh above zero")
-	case r.gc.every < 0 || r.gc.grace < 0:
+	case r.gc.Every < 0 || r.gc.Grace < 0:
 		return cli.Usagef("--gc-every and --gc-grace cannot be negative")
 	case r.bucket.Anonymous && r.bucket.Profile != "":
 		return cli.Usagef("--anonymous sends no keys, so it takes no --profile")
@@ -205,7 +205,7 @@ func checkFlagsFit(cmd *cobra.Command, isBucket bool) error {
 }
 
 // serveWorkspace mounts, calls ready, and returns once the mount is gone.
-func serveWorkspace(ctx context.Context, cfg volume.Config, spec, dir string, opts fs.MountOptions, gc autoGC, ready func(mounted) error) error {
+func serveWorkspace(ctx context.Context, cfg volume.Config, spec, dir string, opts fs.MountOptions, gc snapshot.AutoGC, ready func(mounted) error) error {
 	tuneRuntime()
 	s, err := volume.OpenStore(ctx, cfg)
 	if err != nil {
@@ -217,7 +217,7 @@ func serveWorkspace(ctx context.Context, cfg volume.Config, spec, dir string, op
 		return err
 	}
 	if !m.Status().ReadOnly {
-		defer gc.start(ctx, s)() // which is stopped only once the unmount has been answered
+		defer startGC(ctx, s, gc)() // which is stopped only once the unmount has been answered
 	}
 	dir = m.Status().Mountpoint
 	saveMountRecord(cfg, dir)
@@ -272,6 +272,9 @@ func runUntilUnmounted(ctx context.Context, cfg volume.Config, m anyMount, creat
 	return m.Wait()
 }
 
+// mountMemory is the soft limit on the memory of a mount's server.
+const mountMemory = 240 << 20
+
 // tuneRuntime suits the runtime to a process that serves one mount, unless the
 // user has chosen otherwise.
 func tuneRuntime() {
@@ -282,7 +285,7 @@ func tuneRuntime() {
 	}
 	if os.Getenv("GOGC") == "" && os.Getenv("GOMEMLIMIT") == "" {
 		debug.SetGCPercent(300)
-		debug.SetMemoryLimit(240 << 20)
+		debug.SetMemoryLimit(mountMemory)
 	}
 }
 

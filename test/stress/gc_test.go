@@ -347,7 +347,7 @@ func deleteEverything(t *testing.T, real *testenv.Memory) {
 
 // The orders of events that the race is unlikely to meet, each forced.
 func TestCollectorSeesForksMadeWhileItLooks(t *testing.T) {
-	for _, moves := range []int{1, 2, 3} {
+	for _, moves := range []int{1, 2, 3, 4, 5} { // the fifth is during a watch
 		real, ctx := testenv.NewMemory(), deadline(t)
 		other := (*fs.Store)(process(t, real, t.TempDir()))
 		content := fill(t, other, "w0")
@@ -363,7 +363,7 @@ func TestCollectorSeesForksMadeWhileItLooks(t *testing.T) {
 			if c.Op == testenv.OpList && strings.HasSuffix(c.Key, "packs/") {
 				listings++
 			}
-			if c.Op != testenv.OpGet || listings < 2 || at >= (listings-1)*moves || !strings.HasSuffix(c.Key, fmt.Sprint("heads/w", at)) {
+			if c.Op != testenv.OpGet || at >= listings*moves || !strings.HasSuffix(c.Key, fmt.Sprint("heads/w", at)) {
 				return nil
 			}
 			at++
@@ -390,12 +390,12 @@ func TestCollectorSeesABorrowingMadeWhileItLooks(t *testing.T) {
 	hooked, borrowerRead := testenv.WithHooks(real), make(chan struct{})
 	var listings atomic.Int64
 	marking := func(c testenv.Call, name string) bool {
-		return listings.Load() == 2 && c.Op == testenv.OpGet && strings.HasSuffix(c.Key, "heads/"+name)
+		return listings.Load() == 1 && c.Op == testenv.OpGet && strings.HasSuffix(c.Key, "heads/"+name)
 	}
 	noteRead := sync.OnceFunc(func() { close(borrowerRead) })
 	hooked.After(func(_ context.Context, c testenv.Call) error {
 		if c.Op == testenv.OpList && strings.HasSuffix(c.Key, "packs/") {
-			listings.Add(1) // the first is not that of a marking
+			listings.Add(1)
 		} else if marking(c, "borrower") {
 			noteRead()
 		}

@@ -413,11 +413,31 @@ func TestRepackingNeverTradesGoodBytesForBad(t *testing.T) {
 	})
 }
 
+func TestGatheredPacksAreNotTradedForADamagedCopy(t *testing.T) {
+	withScattered(t, 60, 70, func(t *testing.T, s *scattered) {
+		s.collect(0)
+		s.commit(40)
+		damaging := testenv.WithHooks(s.real)
+		damaging.After(func(ctx context.Context, c testenv.Call) error {
+			if c.Op != testenv.OpPut || !strings.HasSuffix(c.Key, ".gathered") {
+				return c.Err
+			}
+			data, _, err := s.real.Get(ctx, c.Key, objstore.Range{})
+			must(t, err)
+			_, err = s.real.Put(ctx, c.Key, append(make([]byte, len(data)/2), data[len(data)/2:]...), objstore.Condition{})
+			return err
+		})
+		_, err := s.tryCollect(damaging, 0)
+		must(t, err)
+		s.expectIn(s.unpinned(s.real, "w"), s.files)
+	})
+}
+
 func TestAutomaticCollectionRunsOnceAPeriod(t *testing.T) {
 	withScattered(t, 10, 0, func(t *testing.T, s *scattered) {
 		ctx := t.Context()
 		try := func(objects objstore.Store) bool {
-			_, ran, err := snapshot.GCIfDue(ctx, (*fs.Store)(s.process(objects)), time.Hour, snapshot.GCOptions{})
+			_, ran, err := snapshot.AutoGC{Every: time.Hour}.RunIfDue(ctx, (*fs.Store)(s.process(objects)))
 			if err != nil {
 				t.Error(err)
 			}

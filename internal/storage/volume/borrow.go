@@ -15,7 +15,7 @@ import (
 // makes a running collector look again. Only then is the source checked to still have the tree.
 func (w *Writer) Borrow(ctx context.Context, from Spec) (root Root, release func(), err error) {
 	release = func() {}
-	p, err := protect(func() (Point, error) { return w.store.Resolve(ctx, from) }, func(p Point) error {
+	p, err := w.store.protectCopy(ctx, func() (Point, error) { return w.store.Resolve(ctx, from) }, func(p Point) error {
 		if len(p.Log) > 0 {
 			return fmt.Errorf("workspace %s is %w, and has changes that are not in its tree yet", from.Workspace, ErrInUse)
 		}

@@ -28,7 +28,7 @@ func (s *Store) fork(ctx context.Context, name string, source func() (Point, err
 		return exists
 	}
 	pending := false
-	_, err = protect(source, func(p Point) error {
+	_, err = s.protectCopy(ctx, source, func(p Point) error {
 		// Each try has a new ID, so that a running collector sees it as a new head.
 		h, pending = h.successor(Pending), true
 		h.Root, h.Log, h.Applied, h.NextIno, h.Committed = p.Root, p.Log, p.Applied, p.NextIno, h.Created

@@ -21,6 +21,7 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"wsfs/internal/base/lru"
@@ -105,6 +106,8 @@ type Store struct {
 	nodes   *btree.Nodes
 	chunks  *lru.Cache[pack.Hash, []byte] // plain chunks that were read in part
 	servers *sync.Map
+	// endedWatch has the ETag of the last tombstone that was found in the place of a watch.
+	endedWatch *atomic.Value
 }
 
 // OpenStore opens the store that cfg names, and makes it if there is none.
@@ -145,7 +148,7 @@ func NewStore(objects objstore.Store, id string, cfg Config) (*Store, error) {
 	if err := os.MkdirAll(cfg.StateDir, 0o700); err != nil {
 		return nil, fmt.Errorf("make the state directory: %w (choose another with --state-dir)", err)
 	}
-	s := Store{cfg: cfg, id: id, objects: objects, servers: new(sync.Map)}
+	s := Store{cfg: cfg, id: id, objects: objects, servers: new(sync.Map), endedWatch: new(atomic.Value)}
 	return s.withCaches(cfg.CacheSize - s.journalBudget()), nil
 }
 

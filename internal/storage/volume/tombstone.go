@@ -37,6 +37,9 @@ func (h *Head) tombstoneLine() []byte {
 // release are longer, and must be read.
 func IsTombstone(listed objstore.Info) bool { return listed.Size == tombstoneSize && listed.ETag != "" }
 
+// IsLongTombstone reports whether the last release has removed the workspace.
+func (h *Head) IsLongTombstone() bool { return h.State == Deleted && h.size > tombstoneSize }
+
 // listedTombstone returns a tombstone without reading it. Its ID is made from its ETag. Like the
 // stored ID, that changes if the name is used and removed again, which the collector must notice.
 func listedTombstone(name string, listed objstore.Info) *Head {
@@ -52,7 +55,7 @@ func (s *Store) shrinkTombstones(ctx context.Context, heads []*Head) error {
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(maxHeadRequests)
 	for _, h := range heads {
-		if h.State != Deleted || h.size <= tombstoneSize {
+		if !h.IsLongTombstone() {
 			continue
 		}
 		group.Go(func() error {

@@ -7,25 +7,14 @@ import (
 	"time"
 )
 
-const (
-	// maxLeftBehind is how many left-behind runs a record remembers.
-	maxLeftBehind = 32
-
-	// awaitedDays is how long a sandbox keeps the whole earlier VM that the journal of a served
-	// run goes on from.
-	awaitedDays = 30
-)
+// maxLeftBehind is how many left-behind runs a record remembers.
+const maxLeftBehind = 32
 
 // Run is one stay of a sandbox on a host, from a start or resume until its disks are stored.
 type Run struct {
 	ID   string `json:"id"`
 	Home string `json:"home,omitempty"` // the ID of the daemon that has its disks
-	// Until, for a served run that was left behind, is when its host is no longer waited for.
-	Until time.Time `json:"until,omitzero"`
 }
-
-// IsOverdue reports whether that time has passed.
-func (run Run) IsOverdue() bool { return !run.Until.IsZero() && time.Now().After(run.Until) }
 
 // DaemonID makes a daemon's ID from that of its state directory and the name of its host.
 func DaemonID(stateDirID, host string) string { return stateDirID + "@" + host }
@@ -44,7 +33,7 @@ func (run Run) Host() string {
 }
 
 // NewestRun returns the run whose disks are newer than the stored ones, if there is one.
-func (r *Record) NewestRun() Run { return Run{ID: r.Run, Home: r.RunHome} }
+func (r *Record) NewestRun() Run { return Run{r.Run, r.RunHome} }
 
 // RecoveredName names the sandbox that keeps the disk of a run that was left behind.
 func RecoveredName(sandbox, run string) string {
@@ -59,14 +48,9 @@ func (r *Record) LeaveBehind(storedAt time.Time) {
 	if !storedAt.IsZero() {
 		disk = fmt.Sprintf("the root disk that was stored at %s, %v ago", storedAt.UTC().Format(time.RFC3339), time.Since(storedAt).Round(time.Second))
 	}
-	text := fmt.Sprintf("of its last run, the store had only %s, and the last commit of its workspace. "+
+	r.addNotices([]Notice{{At: time.Now().UTC(), Text: fmt.Sprintf("of its last run, the store had only %s, and the last commit of its workspace. "+
 		"What it wrote later is only on %s; if that comes back with the disk, it keeps it as the sandbox %s",
-		disk, run.Host(), RecoveredName(r.Name, run.ID))
-	if r.Served {
-		run.Until = time.Now().UTC().AddDate(0, 0, awaitedDays)
-		text += fmt.Sprintf(" (within %d days)", awaitedDays)
-	}
-	r.addNotices([]Notice{{At: time.Now().UTC(), Text: text}})
+		disk, run.Host(), RecoveredName(r.Name, run.ID))}})
 	r.LeftBehind = append(slices.Clone(r.LeftBehind[max(0, len(r.LeftBehind)+1-maxLeftBehind):]), run)
 }
 
