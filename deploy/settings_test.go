@@ -26,10 +26,7 @@ type object struct {
 	Metadata struct{ Name string }
 	Spec     struct {
 		Template struct{ Spec pod }
-		Job      struct {
-			Spec struct{ Template struct{ Spec pod } }
-		} `yaml:"jobTemplate"`
-		Scopes struct {
+		Scopes   struct {
 			Match []struct{ Values []string } `yaml:"matchExpressions"`
 		} `yaml:"scopeSelector"`
 	}
@@ -93,7 +90,7 @@ func matches(pattern, text string) (found []string) {
 // variables that are set for them.
 func settings() (commands [][]string, variables []string) {
 	for _, o := range objects() {
-		for _, c := range slices.Concat(o.Spec.Template.Spec.Containers, o.Spec.Job.Spec.Template.Spec.Containers) {
+		for _, c := range o.Spec.Template.Spec.Containers {
 			if c.Image != "wsfs" {
 				continue
 			}

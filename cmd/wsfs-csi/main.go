@@ -13,6 +13,7 @@ import (
 	"wsfs/internal/cli"
 	"wsfs/internal/fuse/device"
 	"wsfs/internal/server/csi"
+	"wsfs/snapshot"
 )
 
 func main() {
@@ -29,6 +30,8 @@ func main() {
 				return cli.Usagef("give --socket PATH")
 			} else if cmd.Flags().Changed("node-id") && opts.NodeID == "" {
 				return cli.Usagef("--node-id is empty: give the name of this node")
+			} else if opts.GCEvery < 0 || opts.GCGrace < 0 {
+				return cli.Usagef("--gc-every and --gc-grace cannot be negative")
 			}
 			if opts.NodeID != "" {
 				if opts.Program, err = prepareNode(); err != nil {
@@ -47,6 +50,8 @@ func main() {
 	settings.Register(root.Flags())
 	root.Flags().StringVar(&opts.Socket, "socket", "", "the `PATH` of the Unix socket to listen on")
 	root.Flags().StringVar(&opts.NodeID, "node-id", "", "mount volumes here, as the node of this `NAME`; needs root")
+	cli.DurationVar(root.Flags(), &opts.GCEvery, "gc-every", snapshot.DefaultGCEvery, "collect the namespace's garbage if nobody has for this long; 0 never does")
+	cli.DurationVar(root.Flags(), &opts.GCGrace, "gc-grace", snapshot.DefaultGrace, "how long garbage waits before it is removed")
 	cli.Program.StopLimit = csi.ShutdownTime
 	os.Exit(cli.Main(root))
 }

@@ -8,7 +8,6 @@ resources:
   - csi-classes.yaml
   - csi-controller.yaml
   - csi-node.yaml
-  - gc.yaml
 
 # Give each a newName that says where your cluster pulls it from. The first is
 # built from ../Containerfile, and the rest are Kubernetes' sig-storage images.

@@ -23,7 +23,9 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"wsfs/fs"
 	"wsfs/internal/storage/volume"
+	"wsfs/snapshot"
 )
 
 // driverName is stored in every PersistentVolume, so it can never change.
@@ -43,6 +45,9 @@ type Options struct {
 	Version string
 	// NodeID turns the node service on. It then needs Program, the path of wsfs.
 	NodeID, Program string
+	// GCEvery and GCGrace are those of a snapshot.AutoGC. A node gives them to its mounts. A driver
+	// that is no node collects by itself, since volumes are also deleted while none is mounted.
+	GCEvery, GCGrace time.Duration
 }
 
 // Serve answers on the socket until ctx ends. It leaves every mount in place.
@@ -60,8 +65,11 @@ func Serve(ctx context.Context, s *volume.Store, opts Options) error {
 	defer background.Wait()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	if opts.NodeID != "" {
-		n := &node{store: s, id: opts.NodeID, program: opts.Program}
+	gc := snapshot.AutoGC{Every: opts.GCEvery, Grace: opts.GCGrace}
+	if opts.NodeID == "" {
+		background.Go(func() { gc.Run(ctx, (*fs.Store)(s)) })
+	} else {
+		n := &node{store: s, id: opts.NodeID, program: opts.Program, gc: gc}
 		pb.RegisterNodeServer(server, n)
 		background.Go(func() { n.watch(ctx, repairEvery, repairLimit) })
 		defer n.syncAll()

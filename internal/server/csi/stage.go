@@ -20,12 +20,14 @@ import (
 	"wsfs/internal/cli"
 	"wsfs/internal/fuse/device"
 	"wsfs/internal/storage/volume"
+	"wsfs/snapshot"
 )
 
 type node struct {
 	pb.UnimplementedNodeServer
 	store       *volume.Store
 	id, program string
+	gc          snapshot.AutoGC
 	locks       tryLocks // on volume IDs, and on the paths being measured
 }
 
@@ -117,7 +119,7 @@ func (n *node) mount(ctx context.Context, v *staged) error {
 		return err
 	}
 	if there != alive {
-		args := []string{"mount", v.Volume, v.Path, "--read-only=" + strconv.FormatBool(v.ReadOnly)}
+		args := []string{"mount", v.Volume, v.Path, "--read-only=" + strconv.FormatBool(v.ReadOnly), "--gc-every=" + n.gc.Every.String(), "--gc-grace=" + n.gc.Grace.String()}
 		for flag, value := range v.Parameters {
 			args = append(args, "--"+flag+"="+value)
 		}
