@@ -338,7 +338,7 @@ func TestAHostIsWaitedForAsLongAsTheSandboxStays(t *testing.T) {
 		must(a.Pause(ctx, "box"))
 		must(a.Resume(ctx, "box"))
 		sh(a, "write /file left; sync")
-		a.LosePower()
+		back := a.LosePower()
 		f.Pass(lease + time.Second)
 		_ = a.ShutDown(ctx) // or its timers would run for all those days
 		box := must(b.Start(ctx, "box"))
@@ -348,7 +348,7 @@ func TestAHostIsWaitedForAsLongAsTheSandboxStays(t *testing.T) {
 		f.Pass(aFewPeriods)
 		f.Equal(vmSnapshots(b, box.ID), 3)
 
-		f.Start("a")
+		back.Serve()
 		f.Pass(aFewPeriods)
 		all := must(b.List(ctx))
 		f.Equal([]int{len(all), vmSnapshots(b, box.ID)}, []int{2, 1})

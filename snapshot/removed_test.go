@@ -44,7 +44,8 @@ func withTombstones(t *testing.T, s *fs.Store) {
 // expectFewRequests runs each command on a new host. requests returns their count so far.
 func expectFewRequests(t *testing.T, limit int64, host func() *fs.Store, requests func() int64) {
 	ctx := t.Context()
-	for name, run := range map[string]func(*fs.Store) error{
+	makeGarbage(t, host())
+	commands := map[string]func(*fs.Store) error{
 		"list": func(s *fs.Store) error { _, err := s.List(ctx); return err },
 		"gc": func(s *fs.Store) error {
 			_, err := snapshot.GC(ctx, s, snapshot.GCOptions{Grace: snapshot.DefaultGrace})
@@ -55,10 +56,10 @@ func expectFewRequests(t *testing.T, limit int64, host func() *fs.Store, request
 			return err
 		},
 		"fsck": func(s *fs.Store) error { _, err := snapshot.Check(ctx, s, snapshot.CheckOptions{}); return err },
-	} {
-		makeGarbage(t, host())
+	}
+	for _, name := range []string{"list", "fsck", "gc --grace 0", "gc"} {
 		before := requests()
-		noError(t, run(host()))
+		noError(t, commands[name](host()))
 		cost := requests() - before
 		if t.Logf("%s made %d requests", name, cost); cost >= limit {
 			t.Fail()
@@ -71,7 +72,7 @@ func TestRemovedWorkspacesCostNoRequests(t *testing.T) {
 	withTombstones(t, hostOn(t, objects))
 	// On S3, a command also reads the store's marker, gc asks about versions, and each listing of
 	// these heads has a second page.
-	const moreOnS3 = 5
+	const moreOnS3 = 6
 	expectFewRequests(t, 30-moreOnS3, func() *fs.Store { return hostOn(t, objects) }, func() int64 { return objects.Stats().Requests() })
 }
 
