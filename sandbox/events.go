@@ -3,12 +3,14 @@ package sandbox
 import (
 	"cmp"
 	"context"
+	"errors"
 	"path/filepath"
 	"sync"
 	"time"
 
 	"wsfs/internal/base/audit"
 	"wsfs/internal/storage/volume"
+	"wsfs/internal/workspace/control"
 	"wsfs/sandbox/internal/events"
 	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/model"
@@ -100,6 +102,36 @@ func (rp *reporter) denial(e audit.Entry, sandboxID string) {
 			Type: model.EventDenied, Sandbox: e.Sandbox, SandboxID: sandboxID,
 			Actor: e.Actor, Action: e.Action, Target: cmp.Or(e.Target, e.Workspace), Reason: e.Reason,
 		})
+	}
+}
+
+// changed reports a snapshot, restore or merge, unless that has failed with err.
+func (rp *reporter) changed(r record.Record, kind model.EventType, target string, err error) {
+	if err == nil || errors.Is(err, volume.ErrWriteLost) { // with which the call has done its work
+		rp.report(r, model.SandboxEvent{Type: kind, Target: target})
+	}
+}
+
+// commandEvents has the events for what `wsfs` commands do to the workspace of a running sandbox.
+var commandEvents = map[control.Op]model.EventType{control.OpSnapshot: model.EventSnapshot, control.OpRestore: model.EventRestore}
+
+// commandRan audits and reports such a command.
+func (rp *reporter) commandRan(r record.Record, op control.Op, target string, err error) {
+	e := r.AuditEntry(rp.parts.policy.Name(), "wsfs", string(op), err)
+	e.Workspace, e.Target = r.WorkspaceName(), target
+	rp.parts.opts.Audit.Record(e)
+	if kind, found := commandEvents[op]; found {
+		rp.changed(r, kind, target, err)
+	}
+}
+
+// ReportChange makes an event of a snapshot, restore or merge that went by a workspace's name, if it has
+// not failed with err, and a sandbox here writes to that workspace. History reports its own.
+func (m *Manager) ReportChange(workspace string, kind model.EventType, target string, err error) {
+	for _, v := range m.registry.all() {
+		if r := v.claim.Record(); r.WorkspaceName() == workspace && !r.ReadOnly {
+			m.events.changed(r, kind, target, err)
+		}
 	}
 }
 

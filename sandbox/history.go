@@ -61,6 +61,7 @@ func (h History) Snapshot(ctx context.Context, name string, labels map[string]st
 		}
 		taken, err := control.Snapshot(ctx, h.store, r.WorkspaceName(), name, labels)
 		info = describeSnapshot(r, taken)
+		h.events.changed(r, model.EventSnapshot, name, err)
 		return err
 	})
 	return info, err
@@ -157,6 +158,7 @@ func (h History) Restore(ctx context.Context, opts RestoreOptions) (kept string,
 				"`snapd create --workspace %[2]s` starts on them", r.Name, source)
 		}
 		kept, err = control.Restore(ctx, h.store, source.Workspace, source.Snapshot)
+		h.events.changed(r, model.EventRestore, opts.Snapshot, err)
 		return err
 	})
 	if err != nil {

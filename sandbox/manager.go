@@ -152,7 +152,7 @@ func Open(ctx context.Context, store *fs.Store, host vmm.Host, opts Options) (*M
 	p.images = images.New(p.tasks.ctx, p.saved, p.policy)
 	p.machines = &machine.Provider{Host: host, Server: fileServer, Saved: p.saved, Images: p.images}
 	p.mountProvider = mounts.NewProvider(p.saved, p.policy)
-	p.mountProvider.NoControlSocket, p.mountProvider.Audit = opts.NoControlSocket, opts.Audit
+	p.mountProvider.NoControlSocket, p.mountProvider.CommandRan = opts.NoControlSocket, p.events.commandRan
 	p.ports = ports.Load(ports.Config{Dir: dir, Policy: p.policy, Audit: opts.Audit, Log: p.log, Dial: portServer{p}.dial})
 	p.registry = newRegistry(p.tasks.ctx)
 	p.lifecycle = &lifecycle{parts: p, counting: semaphore.NewWeighted(1)}

@@ -6,6 +6,7 @@ import (
 
 	"wsfs/internal/workspace/control"
 	"wsfs/internal/workspace/ops"
+	"wsfs/sandbox/model"
 )
 
 // scheduler does the work that no caller asks for.
@@ -57,6 +58,9 @@ func (s *scheduler) takeSnapshots(ctx context.Context) {
 				return nil
 			}
 			taken, err := control.ScheduledSnapshot(ctx, s.store, r.WorkspaceName())
+			if taken.Name != "" {
+				s.events.changed(r, model.EventSnapshot, taken.Name, err)
+			}
 			if err == nil && (taken.Name != "" || rule.Within > 0) {
 				_, err = control.Prune(ctx, s.store, r.WorkspaceName(), rule)
 			}

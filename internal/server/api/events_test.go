@@ -117,6 +117,29 @@ func TestStreamsDoNotHoldUpAShutdown(t *testing.T) {
 	})
 }
 
+func TestSnapshotsAndRestoresAreEventsOnceByEitherName(t *testing.T) {
+	inCluster(t, func(c *cluster) {
+		a, b := c.start("a"), c.start("b")
+		a.create()
+		for _, call := range [][2]string{
+			{"workspaces/work/snapshots", `{"name": "one"}`}, {"workspaces/work/restore", `{"snapshot": "one"}`},
+			{"sandboxes/box/snapshots", `{"name": "two"}`}, {"sandboxes/box/snapshots", `{"name": "two"}`},
+			{"sandboxes/box/pause", ""}, {"sandboxes/box/restore", `{"snapshot": "created"}`},
+		} {
+			b.call("POST /v1/"+call[0], call[1])
+			c.Pass(2 * time.Second)
+		}
+		got := make(lines, 100)
+		c.Check(b.Events(ctx, client.EventOptions{Sandbox: "box"}, func(e client.SandboxEvent) error {
+			if e.Target != "" {
+				got <- string(e.Type) + " " + e.Target
+			}
+			return nil
+		}))
+		c.wantLines(got, 0, "snapshot one; restore one; snapshot two; restore created")
+	})
+}
+
 func TestADeniedCallIsAnEventOfItsNamespaceOnly(t *testing.T) {
 	inCluster(t, func(c *cluster) {
 		a := c.startWith("a", "namespaces: {default: {keys: ["+c.keyFor("red", false)+"]}, other: {keys: ["+c.keyFor("blue", false)+"]}}", "default other")

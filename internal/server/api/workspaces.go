@@ -10,6 +10,7 @@ import (
 	"wsfs/fs"
 	"wsfs/internal/base/rawname"
 	"wsfs/internal/storage/volume"
+	"wsfs/sandbox/model"
 	"wsfs/snapshot"
 )
 
@@ -37,6 +38,7 @@ func (s *server) workspaceRoutes() {
 	take.DefaultStatus = http.StatusCreated
 	register(s, take, jsonReply(func(ctx context.Context, in *snapshotInput) (client.Snapshot, error) {
 		info, err := snapshot.Create(ctx, s.workspaces(), in.Name, in.Body.Name, in.Body.Labels)
+		s.Manager.ReportChange(in.Name, model.EventSnapshot, info.Name, err)
 		return client.Snapshot(info), err
 	}))
 	action(s, operation("fork", http.MethodPost, one+"/fork", "Make a workspace from another, or from WORKSPACE@SNAPSHOT"),
@@ -49,6 +51,7 @@ func (s *server) workspaceRoutes() {
 				return client.Restored{}, err
 			}
 			kept, err := snapshot.Restore(ctx, s.workspaces(), in.Name+"@"+in.Body.Snapshot)
+			s.Manager.ReportChange(in.Name, model.EventRestore, in.Body.Snapshot, err)
 			return client.Restored{Kept: kept}, err
 		})
 	arrayStream(s, operation("diff", http.MethodGet, one+"/diff", "List what differs between two workspaces or snapshots"), s.diff)

@@ -155,7 +155,7 @@ func (s *Server) handle(conn net.Conn) {
 			return err
 		})
 	}
-	if s.hooks.Changed != nil && req.Op.ReplacesTree() {
+	if s.hooks.Changed != nil && (req.Op.ReplacesTree() || req.Op == OpSnapshot && req.Snapshot != "") {
 		s.hooks.Changed(req.Op, req.Snapshot, err)
 	}
 	result.Error = toRemote(err)

@@ -9,9 +9,9 @@ import (
 	"context"
 	"slices"
 
-	"wsfs/internal/base/audit"
 	"wsfs/internal/fuse/bucketfs"
 	"wsfs/internal/storage/volume"
+	"wsfs/internal/workspace/control"
 	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/internal/saved"
 	"wsfs/sandbox/internal/statedir"
@@ -62,8 +62,8 @@ type site struct {
 type Provider struct {
 	// NoControlSocket leaves workspaces open to this process's commands only.
 	NoControlSocket bool
-	// Audit gets the changes that come through those sockets. Nil records nothing.
-	Audit *audit.Log
+	// CommandRan is told of the changes that come through those sockets, as control.Hooks.Changed is.
+	CommandRan func(r record.Record, op control.Op, target string, err error)
 
 	volumes    *volume.Store
 	workspaces *workspaces.Store

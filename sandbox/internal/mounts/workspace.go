@@ -137,7 +137,9 @@ func (w *Workspace) Listen() error {
 		defer w.commands.Add(-1)
 		return w.around(ctx, op, run)
 	}}
-	hooks.Changed = w.auditCommand
+	hooks.Changed = func(op control.Op, target string, err error) {
+		w.set.provider.CommandRan(w.set.claim.Record(), op, target, err)
+	}
 	if w.set.claim.Record().ModeInUse == model.Bridge {
 		hooks.Survivor = w.set.guest.Machine.PID() // its disk has writes that no journal has
 	}
@@ -147,14 +149,6 @@ func (w *Workspace) Listen() error {
 		return nil
 	}
 	return w.server.Listen()
-}
-
-// auditCommand records what a command on this host has done to the workspace.
-func (w *Workspace) auditCommand(op control.Op, snapshot string, err error) {
-	r, p := w.set.claim.Record(), w.set.provider
-	e := r.AuditEntry(p.policy.Name(), "wsfs", string(op), err)
-	e.Workspace, e.Target = w.name, snapshot
-	p.Audit.Record(e)
 }
 
 func (w *Workspace) startMirror() (stop func()) {

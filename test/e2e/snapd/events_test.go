@@ -41,7 +41,7 @@ func followStreams(t *testing.T, d *daemon, sandbox string) (check func()) {
 		stopEvents()
 		contains(t, changes.String(), "create seen/\n", "rename seen/a -> seen/b\n")
 		equal(t, "it shows other paths", strings.Contains(changes.String(), "unseen"), false)
-		contains(t, events.String(), "state running on", "state paused on")
+		contains(t, events.String(), "state running on", "job-start", "with status 0", "box snapshot first", "state paused on")
 		contains(t, d.snapd("events", "--json"), `"type":"state"`, `"type":"position"`)
 	}
 }
