@@ -61,10 +61,6 @@ func (g *frontDoor) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	c.entry.Actor, c.entry.Namespace, c.operator = caller.Name, caller.Namespace, caller.Operator
 	s := g.servers[caller.Namespace]
-	c.record = func(e audit.Entry) {
-		g.Audit.Record(e)
-		s.Manager.ReportDenial(e)
-	}
 	if meant := r.Header.Get(daemonHeader); meant != "" {
 		if meant != sign(s.Manager.ID()) {
 			w.Header().Set("Connection", "close")
@@ -72,6 +68,10 @@ func (g *frontDoor) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 			return
 		}
 		c.forwardedHere, c.entry.Remote = true, r.Header.Get(callerHeader)+" via "+r.RemoteAddr
+	}
+	c.record = func(e audit.Entry) {
+		g.Audit.Record(e)
+		s.Manager.ReportDenial(e)
 	}
 	s.mux.ServeHTTP(c, r.WithContext(context.WithValue(r.Context(), callKey{}, c)))
 }

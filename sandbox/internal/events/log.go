@@ -121,11 +121,15 @@ func (l *Log) Hurry() {
 // AddLapse queues the change of state that follows when the lease in one version of a record ends. The log
 // gets it once, however many daemons add it, after a warning that the holder's last events may be missing.
 func (l *Log) AddLapse(change model.SandboxEvent, version uint64) {
+	lapse := mark{version, change.Time.Unix()}
+	if l.hasExpired(lapse) {
+		return
+	}
 	warning := model.SandboxEvent{
 		Time: change.Time, Type: model.EventMissed, Sandbox: change.Sandbox, SandboxID: change.SandboxID, Host: change.Host,
 		Reason: "its daemon on " + change.Host + " may not have stored its last events",
 	}
-	l.enqueue(entry{lines: slices.Concat(l.encode(warning), l.encode(change)), lapsed: change.SandboxID, lapse: mark{version, change.Time.Unix()}})
+	l.enqueue(entry{lines: slices.Concat(l.encode(warning), l.encode(change)), lapsed: change.SandboxID, lapse: lapse})
 }
 
 // AddDenial is Add within the bound on one source, such as one kind of attempt by one guest.
