@@ -109,7 +109,7 @@ func (h History) trackedJob(ctx context.Context, id string, toEnd bool) (job job
 	case job.NotRecorded != "" && (toEnd || job.Before == ""):
 		return job, errcode.Errorf(errcode.NotFound, "the changes of job %s were not recorded: %s", id, job.NotRecorded)
 	case job.Before == "":
-		return job, errcode.Errorf(errcode.NotFound, "job %s began in the sandbox that %s is a copy of, so only that has its changes", id, r.Name)
+		return job, errcode.Errorf(errcode.NotFound, "job %s began in the sandbox that %s is a copy of, and its snapshots were not copied", id, r.Name)
 	}
 	all, err := h.workspaces.Snapshots(ctx, r.WorkspaceName())
 	has := func(name string) bool {

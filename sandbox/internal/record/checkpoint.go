@@ -40,6 +40,7 @@ func (r *Record) NewCheckpoint(spec model.CheckpointSpec) (Record, error) {
 	c.DropLifetimes()
 	if spec.Config != nil {
 		c.Root.Env, c.Root.User, c.Root.WorkDir, c.User = spec.Config.Env, spec.Config.User, spec.Config.WorkDir, ""
+		c.Rights = new(r.LastRights()) // its Account is not that of the new user
 	}
 	if spec.Cold {
 		c.Env, c.Secrets = nil, nil

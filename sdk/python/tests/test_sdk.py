@@ -244,6 +244,14 @@ def test_states_and_handles(client):
             client.attach(bad)
 
 
+def test_tracked_jobs(client):
+    with client.create(memory_mib=256, track_jobs=True) as box:
+        job = box.exec("echo one > file")
+        assert box.info.track_jobs and job.changed and not job.overlapped
+        assert [(c.kind, c.path, c.overlapped_with) for c in box.diff(job=job.id, stat=True)] == [("added", "file", [])]
+        assert box.restore_before_job(job.id) and box.exec("ls").stdout == b""
+
+
 def test_history_and_archives(snapd, client):
     workspace, url = client.workspace("sdk-history"), snapd.bucket.url("sdk/archive.tar.zst")
     assert workspace.hydrate(tar_of({"a": b"1", "b.log": b"2"})).created
