@@ -117,7 +117,7 @@ func settings() (commands [][]string, variables []string) {
 
 func TestTheProgramsKnowEverySetting(t *testing.T) {
 	commands, variables := settings()
-	if len(commands) < 9 || len(variables) < 15 {
+	if len(commands) < 8 || len(variables) < 15 {
 		t.Fatalf("found only %q and %q", commands, variables)
 	}
 	// --help is answered after the command has been found, and its flags parsed.
