@@ -148,8 +148,9 @@ func TestTheProgramsKnowEverySetting(t *testing.T) {
 			return err
 		}))
 	}
+	readBySDK := []string{"AWS_ENDPOINT_URL", "AWS_REGION"}
 	for _, name := range variables {
-		if !strings.Contains(source.String(), `"`+name+`"`) {
+		if !strings.Contains(source.String(), `"`+name+`"`) && !slices.Contains(readBySDK, name) {
 			t.Errorf("no program reads the variable %s", name)
 		}
 	}
