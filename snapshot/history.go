@@ -118,8 +118,18 @@ func List(ctx context.Context, s *fs.Store, workspace string, paths ...string) (
 	return list, err
 }
 
-// Fork makes a new workspace that starts as spec and shares its data.
+// Fork makes a new workspace that starts as spec and shares its data. It keeps that tree as its
+// ancestor, for Merge.
 func Fork(ctx context.Context, s *fs.Store, spec, workspace string) error {
+	return forkWith(ctx, s, spec, workspace, inner(s).Fork)
+}
+
+// ForkUnrelated is Fork for a workspace that keeps no ancestors, so that all that it removes can be freed.
+func ForkUnrelated(ctx context.Context, s *fs.Store, spec, workspace string) error {
+	return forkWith(ctx, s, spec, workspace, inner(s).ForkUnrelated)
+}
+
+func forkWith(ctx context.Context, s *fs.Store, spec, workspace string, how func(context.Context, volume.Spec, string) error) error {
 	from, err := volume.ParseSpec(spec)
 	if err == nil {
 		err = volume.CheckName("workspace", workspace)
@@ -127,7 +137,7 @@ func Fork(ctx context.Context, s *fs.Store, spec, workspace string) error {
 	if err != nil {
 		return err
 	}
-	fork := func() error { return inner(s).Fork(ctx, from, workspace) }
+	fork := func() error { return how(ctx, from, workspace) }
 	if from.Snapshot != "" {
 		return fork()
 	}
@@ -137,18 +147,23 @@ func Fork(ctx context.Context, s *fs.Store, spec, workspace string) error {
 // Restore makes a workspace exactly what it was in WORKSPACE@NAME. It returns
 // the name of the snapshot that keeps what it replaced.
 func Restore(ctx context.Context, s *fs.Store, spec string) (kept string, err error) {
-	from, err := volume.ParseSpec(spec)
+	from, err := parseRestored(spec)
 	if err != nil {
 		return "", err
-	}
-	if from.Snapshot == "" {
-		return "", fmt.Errorf("%w: name the snapshot to restore, as %s@SNAPSHOT", fs.ErrInvalid, spec)
 	}
 	kept, err = control.Restore(ctx, inner(s), from.Workspace, from.Snapshot)
 	if err != nil {
 		return "", err
 	}
 	return kept, nil
+}
+
+func parseRestored(spec string) (volume.Spec, error) {
+	from, err := volume.ParseSpec(spec)
+	if err == nil && from.Snapshot == "" {
+		err = fmt.Errorf("%w: name the snapshot to restore, as %s@SNAPSHOT", fs.ErrInvalid, spec)
+	}
+	return from, err
 }
 
 // Remove deletes a snapshot, or a workspace with all its snapshots. Forks are

@@ -128,7 +128,7 @@ func (m *marking) head(ctx context.Context, h *volume.Head) error {
 	}
 	m.owner = h
 	// The log's records need no marking: they only copy references that these trees have.
-	roots := []pack.Ref{h.Root.Ref}
+	roots := append([]pack.Ref{h.Root.Ref}, volume.TreesOf(h.Ancestors)...)
 	if h.Lease != nil {
 		// Of two versions of a head, the earlier one leaves more packs alone.
 		if _, known := m.unpublished[uint64(h.Epoch)]; !known {
@@ -138,7 +138,7 @@ func (m *marking) head(ctx context.Context, h *volume.Head) error {
 	}
 	err := btree.Walk(ctx, m.store.Nodes(), h.Snapshots, m.enter, func(name, value string) error {
 		s, err := volume.DecodeSnapshot(name, value)
-		roots = append(roots, s.Root.Ref)
+		roots = append(append(roots, s.Root.Ref), volume.TreesOf(s.Ancestors)...)
 		return err
 	})
 	for i := 0; err == nil && i < len(roots); i++ {

@@ -61,7 +61,8 @@ type OwnerUsage struct {
 
 // PartUsage is like OwnerUsage for a part of an owner. What it shares with other parts counts as shared.
 type PartUsage struct {
-	// Kind is "files" for a workspace as it is now, "snapshot", or "machine" for disks and memory.
+	// Kind is "files" for a workspace as it is now, "snapshot", "ancestors" for the trees that it
+	// and its snapshots keep for merges, or "machine" for disks and memory.
 	Kind           string `json:"kind"`
 	Snapshot       string `json:"snapshot,omitempty"`
 	Bytes          int64  `json:"bytes"`

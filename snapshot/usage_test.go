@@ -93,9 +93,14 @@ func TestUsageAgreesWithAWalkOfEachTree(t *testing.T) {
 		for _, h := range heads {
 			all, err := store.Snapshots(ctx, h.Snapshots)
 			noError(t, err)
-			for _, entry := range append(all, volume.Snapshot{Root: h.Root}, volume.Snapshot{Name: "/", Root: volume.Root{Ref: h.Snapshots}}) {
+			for _, entry := range append(all, volume.Snapshot{Root: h.Root, Ancestors: h.Ancestors}, volume.Snapshot{Name: "/", Root: volume.Root{Ref: h.Snapshots}}) {
 				for ref := range blobsOf(t, store, entry.Root.Ref, entry.Name == "/") {
 					users[ref] = append(users[ref], h.Name+"@"+entry.Name)
+				}
+				for _, tree := range volume.TreesOf(entry.Ancestors) {
+					for ref := range blobsOf(t, store, tree, false) {
+						users[ref] = append(users[ref], h.Name+"@ ancestors")
+					}
 				}
 			}
 		}
@@ -118,6 +123,9 @@ func TestUsageAgreesWithAWalkOfEachTree(t *testing.T) {
 				t.Errorf("seed %d: %+v, want %v and a head of %d", seed, o, want, head.Size)
 			}
 			for _, p := range o.Parts {
+				if p.Kind == "ancestors" {
+					p.Snapshot = " ancestors"
+				}
 				if want := sizes(func(user string) bool { return user == o.Name+"@"+p.Snapshot }); want != [3]int64{p.Bytes, p.ExclusiveBytes, p.SharedBytes} {
 					t.Errorf("seed %d: %s has %+v, want %v", seed, o.Name, p, want)
 				}

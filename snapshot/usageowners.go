@@ -212,7 +212,9 @@ func (a *accountant) addOwners(ctx context.Context, shares *sharing, owners []*o
 			if !volume.HasUsersFiles(h.Name) {
 				kind = "machine"
 			}
+			ancestors := volume.TreesOf(h.Ancestors)
 			for _, s := range *tables[h] {
+				ancestors = append(ancestors, volume.TreesOf(s.Ancestors)...)
 				if kind == "machine" { // whose snapshots users never see
 					trees = append(trees, s.Root.Ref)
 				} else {
@@ -220,6 +222,9 @@ func (a *accountant) addOwners(ctx context.Context, shares *sharing, owners []*o
 				}
 			}
 			addPart(PartUsage{Kind: kind}, trees, h.LogBlobs)
+			if len(ancestors) > 0 {
+				addPart(PartUsage{Kind: "ancestors"}, ancestors, nil)
+			}
 			shares.addTable(len(members), h.Snapshots)
 			members = append(members, member{int32(i), noPart})
 		}

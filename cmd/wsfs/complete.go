@@ -23,6 +23,7 @@ func completions() cli.Completions {
 	return cli.Completions{
 		"WORKSPACE": workspace, "WORKSPACE|DIR": workspace, "WORKSPACE@SNAPSHOT": completeSpec(true, "@"),
 		"WORKSPACE[@SNAPSHOT]": spec, "WORKSPACE[@SNAPSHOT]|s3://BUCKET/PREFIX": spec, "diff A": spec, "diff B": spec,
+		"FROM[@SNAPSHOT]": spec, "INTO": workspace, "--base": spec, "--prefer": cli.Choices("from", "into"),
 		"--fsync": cli.Choices("store", "local"),
 	}
 }

@@ -59,22 +59,32 @@ func logCommand() *cobra.Command {
 }
 
 func restoreCommand() *cobra.Command {
-	return &cobra.Command{
+	var paths []string
+	cmd := &cobra.Command{
 		Use:   "restore WORKSPACE@SNAPSHOT",
 		Short: "Make a workspace what it was, and keep what that replaces as a snapshot",
 		Args:  cobra.ExactArgs(1),
 		RunE: withStore(func(cmd *cobra.Command, s *fs.Store, args []string) error {
+			workspace, _, _ := strings.Cut(args[0], "@")
+			if len(paths) > 0 {
+				result, err := snapshot.RestorePaths(cmd.Context(), s, args[0], paths)
+				if err != nil {
+					return err
+				}
+				return cli.PrintMerged(cmd, workspace, result)
+			}
 			kept, err := snapshot.Restore(cmd.Context(), s, args[0])
 			if err != nil {
 				return err
 			}
-			workspace, _, _ := strings.Cut(args[0], "@")
 			return cli.Print(cmd, map[string]string{"restored": args[0], "kept": kept}, func(w io.Writer) {
 				fmt.Fprintf(w, "restored %s\n", args[0])
 				printKept(w, workspace, kept)
 			})
 		}),
 	}
+	cli.PathFlag(cmd.Flags(), &paths)
+	return cmd
 }
 
 func printKept(w io.Writer, workspace, kept string) {
@@ -82,13 +92,18 @@ func printKept(w io.Writer, workspace, kept string) {
 }
 
 func forkCommand() *cobra.Command {
-	return &cobra.Command{
+	var unrelated bool
+	cmd := &cobra.Command{
 		Use:   "fork WORKSPACE[@SNAPSHOT] NEW",
 		Short: "Make a new workspace that shares the data of another",
 		Args:  cobra.ExactArgs(2),
 		RunE: withStore(func(cmd *cobra.Command, s *fs.Store, args []string) error {
 			warnIfHeldElsewhere(cmd, s, args[0])
-			if err := snapshot.Fork(cmd.Context(), s, args[0], args[1]); err != nil {
+			fork := snapshot.Fork
+			if unrelated {
+				fork = snapshot.ForkUnrelated
+			}
+			if err := fork(cmd.Context(), s, args[0], args[1]); err != nil {
 				return err
 			}
 			return cli.Print(cmd, map[string]string{"workspace": args[1], "origin": args[0]}, func(w io.Writer) {
@@ -96,6 +111,8 @@ func forkCommand() *cobra.Command {
 			})
 		}),
 	}
+	cmd.Flags().BoolVar(&unrelated, "unrelated", false, "keep no ancestors, which take space; a merge then needs --base")
+	return cmd
 }
 
 func rmCommand() *cobra.Command {

@@ -30,7 +30,7 @@ func main() {
 	}
 	cobra.EnableCommandSorting = false
 	group("Mounts", mountCommand(), syncCommand(), unmountCommand(), statusCommand(), listCommand())
-	group("History", snapshotCommand(), logCommand(), restoreCommand(), forkCommand(), diffCommand(), lsCommand(), catCommand(), rmCommand())
+	group("History", snapshotCommand(), logCommand(), restoreCommand(), forkCommand(), diffCommand(), mergeCommand(), lsCommand(), catCommand(), rmCommand())
 	group("Archives", persistCommand(), hydrateCommand(), validateCommand())
 	group("Objects", importCommand(), exportCommand())
 	group("Upkeep", duCommand(), gcCommand(), fsckCommand(), doctorCommand())

@@ -102,6 +102,7 @@ func newServer(n Namespace, g *frontDoor) *server {
 	s.imageRoutes()
 	s.archiveRoutes()
 	s.workspaceRoutes()
+	s.mergeRoutes()
 	s.foreignRoutes()
 	s.mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
 		refuse(w, client.CodeNotFound, "there is no such route; /openapi.json describes them all")

@@ -49,7 +49,7 @@ func (c *controller) CreateSnapshot(ctx context.Context, req *pb.CreateSnapshotR
 	s := (*fs.Store)(c.store)
 	r, err := c.provide(ctx, snapshots, record{Name: req.Name, Source: req.SourceVolumeId}, func(r *record, exists bool) error {
 		if !exists {
-			if err := snapshot.Fork(ctx, s, r.Source, r.workspace); err != nil {
+			if err := snapshot.ForkUnrelated(ctx, s, r.Source, r.workspace); err != nil {
 				return err
 			}
 		}

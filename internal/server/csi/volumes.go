@@ -48,7 +48,7 @@ func (c *controller) CreateVolume(ctx context.Context, req *pb.CreateVolumeReque
 		} else if capacity > 0 && from.Root.Bytes > capacity {
 			return status.Errorf(codes.OutOfRange, "%s holds %d bytes, and the volume is to take %d: ask for more", source, from.Root.Bytes, capacity)
 		}
-		return snapshot.Fork(ctx, (*fs.Store)(c.store), r.Source, r.workspace)
+		return snapshot.ForkUnrelated(ctx, (*fs.Store)(c.store), r.Source, r.workspace)
 	})
 	if err != nil {
 		return nil, err

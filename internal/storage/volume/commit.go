@@ -135,8 +135,9 @@ func (w *Writer) commitFrozen(ctx context.Context, change headEdit) (err error) 
 	if snapshots != w.head.Snapshots {
 		w.head.Snapshots, w.head.Takeovers = snapshots, nil // keepTakeovers is a writer's first edit, so these are snapshots now
 	}
+	w.head.Ancestors = withLogIn(*cmp.Or(w.nextAncestors, &w.head.Ancestors), merged)
 	w.commits++
-	w.head.admit(root.Paged || w.commits >= manyCommits)
+	w.head.admit(root.Paged || w.commits >= manyCommits || len(w.head.Ancestors) > 0)
 	w.base, w.frozen = root, nil
 	delete(w.uploading, out)
 	w.headChanged()

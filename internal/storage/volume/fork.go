@@ -9,16 +9,25 @@ import (
 )
 
 // Fork makes a workspace that starts as what from names in the store, and
-// shares its data. It has no snapshots.
+// shares its data. It has no snapshots. If it has users' files, it keeps that tree as an ancestor.
 func (s *Store) Fork(ctx context.Context, from Spec, name string) error {
-	return s.fork(ctx, name, func() (Point, error) { return s.Resolve(ctx, from) }, func(h *Head) {
+	return s.forkSpec(ctx, from, name, HasUsersFiles(name))
+}
+
+// ForkUnrelated is Fork for a workspace that keeps no ancestors.
+func (s *Store) ForkUnrelated(ctx context.Context, from Spec, name string) error {
+	return s.forkSpec(ctx, from, name, false)
+}
+
+func (s *Store) forkSpec(ctx context.Context, from Spec, name string, related bool) error {
+	return s.fork(ctx, name, related, func() (Point, error) { return s.Resolve(ctx, from) }, func(h *Head) {
 		if !IsInternal(from.Workspace) {
 			h.Origin = from.String()
 		}
 	})
 }
 
-func (s *Store) fork(ctx context.Context, name string, source func() (Point, error), adjust func(*Head)) error {
+func (s *Store) fork(ctx context.Context, name string, related bool, source func() (Point, error), adjust func(*Head)) error {
 	exists := fmt.Errorf("workspace %s %w: choose another name, or remove it first", name, ErrExists)
 	h, err := s.ReadHead(ctx, name)
 	if err != nil {
@@ -33,6 +42,9 @@ func (s *Store) fork(ctx context.Context, name string, source func() (Point, err
 		h, pending = h.successor(Pending), true
 		h.Root, h.Log, h.Applied, h.NextIno, h.Committed = p.Root, p.Log, p.Applied, p.NextIno, h.Created
 		h.Format = p.Format
+		if related {
+			h.Format, h.Ancestors = NewestHead, p.forkAncestors() // a collector of format 1 would not keep them
+		}
 		_, err := s.putHead(ctx, h)
 		return err
 	})

@@ -93,6 +93,9 @@ type Head struct {
 	Origin    string `json:"origin,omitempty"`
 	Recovered bool   `json:"recovered,omitempty"`
 
+	// Ancestors is replaced as a whole and never changed in place. See ancestors.go.
+	Ancestors []Ancestor `json:"ancestors,omitempty"`
+
 	// Epoch and Seq tell a writer whether a head is its own, and make every
 	// version's bytes, and so its ETag, differ.
 	Epoch Token  `json:"epoch"`

@@ -196,5 +196,8 @@ func (s *Store) pointOf(ctx context.Context, h *Head) (Point, error) {
 		return Point{}, fmt.Errorf("read the log of workspace %s: %w", h.Name, err)
 	}
 	log := slices.Concat(append(parts, h.Log)...)
-	return Point{Workspace: h.ID, Root: h.Root, Log: log, Applied: h.Applied, NextIno: h.NextIno, Format: h.Format}, nil
+	return Point{
+		Workspace: h.ID, Root: h.Root, Log: log, Applied: h.Applied, NextIno: h.NextIno, Format: h.Format,
+		Order: h.order(), Ancestors: h.Ancestors,
+	}, nil
 }

@@ -78,7 +78,7 @@ func (s *Store) Open(ctx context.Context, name string, opts Options) (*Writer, e
 	if err == nil {
 		tookOver := len(w.head.Takeovers) > 0
 		w.start()
-		if tookOver {
+		if err = w.commitAncestors(ctx); err == nil && tookOver {
 			err = w.keepTakeovers(ctx)
 		}
 	}

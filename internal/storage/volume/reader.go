@@ -3,6 +3,7 @@ package volume
 import (
 	"context"
 	"fmt"
+	"slices"
 	"sync/atomic"
 )
 
@@ -13,7 +14,9 @@ type Point struct {
 	Log       []byte // records that follow Root
 	Applied   uint64 // number of the last of them
 	NextIno   uint64
-	Format    int // of its head
+	Format    int   // of its head
+	Order     int64 // as in Moment
+	Ancestors []Ancestor
 }
 
 // Resolve returns what spec names at this moment.
@@ -38,7 +41,7 @@ func (s *Store) resolveOnce(ctx context.Context, spec Spec) (Point, error) {
 }
 
 func (h *Head) pointAt(s Snapshot) Point {
-	return Point{Workspace: h.ID, Root: s.Root, NextIno: h.NextIno, Format: h.Format}
+	return Point{Workspace: h.ID, Root: s.Root, NextIno: h.NextIno, Format: h.Format, Order: s.order(), Ancestors: s.Ancestors}
 }
 
 // maxProtectTries bounds the tries to protect a workspace that keeps committing.
@@ -60,7 +63,8 @@ func protect(resolve func() (Point, error), announce func(Point) error) (Point, 
 		announced := p
 		p, err = resolve()
 		// A source that has got format 2 meanwhile may have lost packs that format 1 would need.
-		if err == nil && p.Workspace == announced.Workspace && p.Root == announced.Root && p.Format <= announced.Format {
+		if err == nil && p.Workspace == announced.Workspace && p.Root == announced.Root && p.Format <= announced.Format &&
+			slices.Equal(p.Ancestors, announced.Ancestors) {
 			return announced, nil
 		}
 	}
@@ -94,8 +98,12 @@ func (s *Store) AtRoot(root Root) *Reader {
 // Read returns a Reader of what spec names now. It needs no lease, and pins
 // what it reads until it is closed.
 func (s *Store) Read(ctx context.Context, spec Spec) (*Reader, error) {
+	return s.read(ctx, func() (Point, error) { return s.Resolve(ctx, spec) })
+}
+
+func (s *Store) read(ctx context.Context, resolve func() (Point, error)) (*Reader, error) {
 	unpin := func() {}
-	p, err := protect(func() (Point, error) { return s.Resolve(ctx, spec) }, func(p Point) (err error) {
+	p, err := protect(resolve, func(p Point) (err error) {
 		unpin()
 		unpin, err = s.pin(ctx, p)
 		return err

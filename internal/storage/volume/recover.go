@@ -169,7 +169,7 @@ func (s *Store) recoverJournal(ctx context.Context, name string, j *localJournal
 		p, _, err := s.findTakeover(ctx, name, j.id)
 		return p, err
 	}
-	err = s.fork(ctx, target, source, func(h *Head) {
+	err = s.fork(ctx, target, false, source, func(h *Head) {
 		// The new workspace looks as if its writer had just died and left this journal.
 		h.Origin, h.Recovered, h.Journal, h.Applied = name, true, j.id, takeover.Applied
 		h.Lease = &Lease{Holder: thisProcess("recovery"), Expires: time.Now().Add(DefaultLease).UTC()}

@@ -52,7 +52,7 @@ func (w *Writer) Replace(ctx context.Context, keep *Snapshot, build func(old Roo
 
 		w.mu.Lock()
 		defer w.mu.Unlock()
-		w.barrier = before
+		w.barrier, w.nextAncestors = before, nil
 		if err == nil {
 			w.barrier = w.version
 		}

@@ -45,6 +45,9 @@ type Snapshot struct {
 	Labels   map[string]string `json:"labels,omitempty"`
 	Root     Root              `json:"root"`
 	Takeover *Takeover         `json:"takeover,omitempty"`
+	// Seq and Ancestors are those of the head when the snapshot was taken.
+	Seq       uint64     `json:"seq,omitempty"`
+	Ancestors []Ancestor `json:"ancestors,omitempty"`
 }
 
 // GeneratedName returns a snapshot name that starts with prefix, sorts by time
@@ -170,9 +173,11 @@ func (w *Writer) addSnapshots(ctx context.Context, out *pack.Writer, table *pack
 func (w *Writer) putSnapshots(ctx context.Context, out *pack.Writer, table *pack.Ref, entries ...*Snapshot) (err error) {
 	w.mu.Lock()
 	w.head.admit(slices.ContainsFunc(entries, func(s *Snapshot) bool { return s.Root.Paged }))
+	seq, ancestors := w.head.Seq, w.head.Ancestors
 	w.mu.Unlock()
 	var changes []btree.Change
 	for _, s := range entries {
+		s.Seq, s.Ancestors = seq, ancestors
 		s.Format, s.Kind, s.Created = FormatVersion, cmp.Or(s.Kind, KindUser), time.Now().UTC()
 		value, err := json.Marshal(s)
 		if err != nil {

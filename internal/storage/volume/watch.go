@@ -40,7 +40,7 @@ func (s *Store) protectCopy(ctx context.Context, resolve func() (Point, error), 
 	})
 }
 
-// resolveAfterWatch pins a Point if there is a watch, and then calls resolve. The look for a watch
+// resolveAfterWatch pins a Point and its ancestors if there is a watch, and then calls resolve. The look for a watch
 // usually costs no time: it may go beside resolve if it finds the same tombstone as an earlier look.
 func (s *Store) resolveAfterWatch(ctx context.Context, copied Point, resolve func() (Point, error)) (Point, error) {
 	ended, _ := s.endedWatch.Load().(string)
@@ -56,7 +56,15 @@ func (s *Store) resolveAfterWatch(ctx context.Context, copied Point, resolve fun
 	}
 	if watch.State == Deleted {
 		s.endedWatch.Store(watch.ETag)
-	} else if err := s.putPin(ctx, s.newPinKey(), copied, watch.ID); err != nil {
+		return resolve()
+	}
+	var pins errgroup.Group
+	for _, tree := range append(TreesOf(copied.Ancestors), copied.Root.Ref) {
+		pinned := copied
+		pinned.Root.Ref = tree
+		pins.Go(func() error { return s.putPin(ctx, s.newPinKey(), pinned, watch.ID) })
+	}
+	if err := pins.Wait(); err != nil {
 		return p, err
 	}
 	return resolve()

@@ -51,6 +51,8 @@ type Writer struct {
 	// gonePacks has the pack.ID of each pack that stayed missing for missingTimeout.
 	// A later commit still tries to read such a pack, but does not wait for it.
 	gonePacks sync.Map
+	// nextAncestors is what the Replace under way will give the head, if not nil. commitSlot guards it.
+	nextAncestors *[]Ancestor
 
 	// All below is guarded by overlay.mu.
 	journal     *journal.Journal

@@ -25,6 +25,8 @@ const (
 	OpRemoveSnapshot Op = "remove-snapshot"
 	OpPrune          Op = "prune"
 	OpRestore        Op = "restore"
+	OpRestorePaths   Op = "restore-paths"
+	OpMerge          Op = "merge"
 	OpHydrate        Op = "hydrate"
 	OpImport         Op = "import"
 )
@@ -34,7 +36,9 @@ const (
 func (op Op) Streams() bool { return op == OpHydrate || op == OpImport }
 
 // ReplacesTree reports whether the operation changes the workspace's files.
-func (op Op) ReplacesTree() bool { return op.Streams() || op == OpRestore }
+func (op Op) ReplacesTree() bool {
+	return op.Streams() || op == OpRestore || op == OpRestorePaths || op == OpMerge
+}
 
 // usesTree reports whether the operation commits or replaces the workspace's files.
 func (op Op) usesTree() bool { return op != OpPrune && op != OpRemoveSnapshot }

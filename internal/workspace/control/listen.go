@@ -192,6 +192,8 @@ func (s *Server) dispatch(ctx context.Context, req request, body io.Reader) (rep
 	case OpRestore:
 		kept, err := w.Restore(ctx, req.Snapshot)
 		return reply{Snapshot: kept}, err
+	case OpMerge, OpRestorePaths:
+		return serveMerge(ctx, w, req)
 	case OpHydrate:
 		hydrated, err := w.Hydrate(ctx, body, req.Hydrate)
 		return reply{Snapshot: hydrated.Kept, Summary: hydrated.Summary}, err

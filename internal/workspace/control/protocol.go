@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 
 	"wsfs/internal/storage/volume"
+	"wsfs/internal/workspace/merge"
 	"wsfs/internal/workspace/ops"
 	"wsfs/tarutil"
 )
@@ -30,6 +31,7 @@ type request struct {
 	Labels    map[string]string  `json:"labels,omitempty"`
 	Retention ops.Retention      `json:"retention,omitzero"`
 	Hydrate   ops.HydrateOptions `json:"hydrate,omitzero"`
+	Merge     []byte             `json:"merge,omitempty"` // ops.MergeOptions in gob, since paths need not be UTF-8
 	Force     bool               `json:"force,omitempty"`
 	// StayFrozen asks for the reply to OpCommit at once, and for a guest to stay frozen
 	// until the caller hangs up.
@@ -43,6 +45,7 @@ type reply struct {
 	Removed     []string        `json:"removed,omitempty"`
 	Summary     tarutil.Summary `json:"summary,omitzero"`
 	Overwritten tarutil.Report  `json:"overwritten,omitzero"`
+	Merged      merge.Result    `json:"merged,omitzero"`
 	Error       *remoteError    `json:"error,omitempty"`
 }
 

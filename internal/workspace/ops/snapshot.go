@@ -56,6 +56,7 @@ func (w Workspace) Restore(ctx context.Context, snapshot string) (kept string, e
 	err = w.FS.Replace(ctx, undo, func(old volume.Root) (volume.Root, error) {
 		s, err := w.FS.Writer().FindSnapshot(ctx, snapshot)
 		if err == nil {
+			w.FS.Writer().ReplaceAncestors(s.Ancestors)
 			err = w.checkSubmounts(ctx, old, s.Root)
 		}
 		return s.Root, err

@@ -238,6 +238,15 @@ func (r *Revision) PutChunk(ino, index uint64, data []byte) error {
 	return r.awaitChunks(maxStoring)
 }
 
+// Share gives a regular file the content of one in a committed tree, whose chunks the workspace may
+// refer to. No data moves.
+func (r *Revision) Share(ino uint64, tree *FS, source Inode) error {
+	if err := r.awaitChunks(0); err != nil {
+		return err
+	}
+	return (&graft{ctx: r.ctx, from: tree, onto: r.tree}).rewrite(ino, source)
+}
+
 // awaitChunks puts stored chunks into the tree, oldest first, until at most left are on their way.
 func (r *Revision) awaitChunks(left int) error {
 	for len(r.storing) > left {
@@ -268,8 +277,8 @@ func (r *Revision) awaitChunks(left int) error {
 // Finish removes what has no name, and stores the new tree. It fails with ENOSPC if that has grown
 // past the quota.
 //
-// checkPath may refuse a path for its length or its depth. Finish calls it enough to be sure of all
-// the paths that are new.
+// checkPath, if not nil, may refuse a path for its length or its depth. Finish calls it enough to be
+// sure of all the paths that are new.
 func (r *Revision) Finish(checkPath func(string) error) (root volume.Root, err error) {
 	if err := r.awaitChunks(0); err != nil {
 		return root, err
@@ -305,6 +314,9 @@ func (r *Revision) removeLoose(ino uint64) error {
 }
 
 func (r *Revision) checkPaths(check func(string) error) error {
+	if check == nil {
+		return nil
+	}
 	pathIn := func(f *FS, dir uint64) (string, error) {
 		paths, err := f.pathEnds(r.ctx, dir, maxRevisedDepth)
 		return cmp.Or(paths...), cmp.Or(err, r.ctx.Err())

@@ -238,23 +238,28 @@ func (b *bridge) Suspend(ctx context.Context) (func(context.Context, volume.Root
 	if err != nil {
 		return nil, err
 	}
+	ancestors := b.fs.Writer().Lineage().Ancestors
 	return func(ctx context.Context, before, after volume.Root) (err error) {
 		if before != after {
-			err = b.follow(ctx, before, after)
+			err = b.follow(ctx, before, after, ancestors)
 		}
 		return errors.Join(err, letRun())
 	}, nil
 }
 
 // follow gives the guest a tree that has replaced the workspace's, or else puts
-// the earlier one back.
-func (b *bridge) follow(ctx context.Context, before, after volume.Root) error {
+// the earlier one back with its ancestors, which the snapshot of what was replaced has kept.
+func (b *bridge) follow(ctx context.Context, before, after volume.Root, ancestors []volume.Ancestor) error {
 	b.workspaceAhead = true
 	err := guest.UnlessEnded(b.hydrateRoot(ctx, after, b.between(before, after)))
 	if err == nil {
 		return nil
 	}
-	if undone := b.fs.Replace(ctx, nil, func(volume.Root) (volume.Root, error) { return before, nil }); undone != nil {
+	undone := b.fs.Replace(ctx, nil, func(volume.Root) (volume.Root, error) {
+		b.fs.Writer().ReplaceAncestors(ancestors)
+		return before, nil
+	})
+	if undone != nil {
 		return errors.Join(fmt.Errorf("sandbox %s does not have the new tree: %w", b.set.guest.Sandbox, err), undone)
 	}
 	return fmt.Errorf("sandbox %s cannot take the new tree, so the workspace is as it was: %w", b.set.guest.Sandbox, err)

@@ -101,7 +101,7 @@ func (s *Store) OpenForRollback(ctx context.Context, r record.Record) (*vfs.FS, 
 // RollBack gives a sandbox's workspace the tree and the pause snapshot of from. A named workspace
 // keeps what that replaces in its history. confirm is asked once the tree is borrowed.
 func (s *Store) RollBack(ctx context.Context, files *vfs.FS, from Source, r record.Record, confirm func() error) error {
-	root, release, err := files.Writer().Borrow(ctx, from.Tree)
+	point, release, err := files.Writer().BorrowPoint(ctx, from.Tree)
 	if err != nil {
 		return err
 	}
@@ -113,7 +113,11 @@ func (s *Store) RollBack(ctx context.Context, files *vfs.FS, from Source, r reco
 	if r.HasNamedWorkspace() {
 		undo = &volume.Snapshot{Name: volume.GeneratedName("before-rollback"), Kind: volume.KindReplaced}
 	}
-	if err := files.Replace(ctx, undo, func(volume.Root) (volume.Root, error) { return root, nil }); err != nil {
+	err = files.Replace(ctx, undo, func(volume.Root) (volume.Root, error) {
+		files.Writer().ReplaceAncestors(point.Ancestors)
+		return point.Root, nil
+	})
+	if err != nil {
 		return err
 	}
 	return s.withPauseSnapshot(ctx, files.Writer(), from, r, func(pause ...volume.Snapshot) error { return files.Writer().KeepTree(ctx, pause...) })

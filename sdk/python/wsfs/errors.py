@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
-from .models import JobInfo, Result, Transferred
+from .models import JobInfo, Merged, Result, Transferred
 
 
 class Error(Exception):
@@ -49,6 +49,13 @@ class ConflictError(Error):
 
     code = "conflict"
     result: Transferred
+
+
+class MergeConflictError(Error):
+    """A merge changed nothing, because of the conflicts in its result."""
+
+    code = "merge_conflict"
+    result: Merged
 
 
 class InvalidArgumentError(Error, ValueError):

@@ -425,6 +425,20 @@ class Transferred:
 
 
 @dataclass(frozen=True)
+class Merged:
+    """What a merge, or a restore of some paths, has done. `kept` names the snapshot that undoes it."""
+
+    added: Report
+    modified: Report
+    renamed: Report
+    removed: Report
+    conflicts: Report
+    settled: Report
+    dry_run: bool
+    kept: str
+
+
+@dataclass(frozen=True)
 class UsageCategory:
     """One share of a store. Each byte is in exactly one."""
 

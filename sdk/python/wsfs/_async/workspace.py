@@ -6,13 +6,14 @@ import io
 import itertools
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
-from typing import Any
+from typing import Any, Literal
 
 from .. import _local, _wire
 from ..errors import ConflictError
-from ..models import Change, Snapshot, StoredFile, Transferred
+from ..models import Change, Merged, Snapshot, StoredFile, Transferred
 from .archives import AsyncTree
 from .connection import AsyncConnection
+from .merging import merge, restore_paths
 
 PAGE = 100_000
 
@@ -44,6 +45,24 @@ class AsyncWorkspace(AsyncTree):
         """Restores a snapshot, and returns the name of a new snapshot that keeps the files that were replaced."""
         reply = await self._api.call("POST", self._path + "/restore", json={"snapshot": snapshot}, kind="state")
         return str(reply["kept"])
+
+    async def restore_paths(self, snapshot: str, paths: Sequence[str]) -> Merged:
+        """Restores only these paths, each with all beneath it. What the snapshot lacks there is removed."""
+        return await restore_paths(self._api, self._path, snapshot, paths)
+
+    async def merge(
+        self,
+        source: str | AsyncWorkspace,
+        *,
+        prefer: Literal["from", "into"] | None = None,
+        paths: Sequence[str] | None = None,
+        exclude: Sequence[str] | None = None,
+        base: str | None = None,
+        dry_run: bool = False,
+    ) -> Merged:
+        """Brings in what `source` has changed since the common ancestor. Conflicts raise MergeConflictError."""
+        name = source if isinstance(source, str) else source.name
+        return await merge(self._api, self._path, name, prefer, paths, exclude, base, dry_run)
 
     async def fork(self, name: str) -> AsyncWorkspace:
         await self._api.call("POST", self._path + "/fork", json={"name": name}, kind="state")
