@@ -47,6 +47,7 @@ func (p policed) log() string { return string(must(os.ReadFile(p.path("audit")))
 
 func (p policed) last() audit.Entry {
 	lines := slices.Collect(strings.Lines(p.log()))
+	lines = slices.DeleteFunc(lines, func(line string) bool { return strings.Contains(line, `"action":"job-end"`) }) // these come at any time
 	return decode[audit.Entry](lines[len(lines)-1])
 }
 

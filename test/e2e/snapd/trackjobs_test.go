@@ -31,6 +31,8 @@ func TestTrackedJobsAndAPausedSandbox(t *testing.T) {
 	undo := decode[map[string]string](d.snapd("restore", "box", "--before-job", second, "--json"))["kept"]
 	equal(t, "restored", d.sh("box", "cat src/a"), "one\n")
 	d.wsfs("restore", "work@"+undo)
+	d.wsfs("fork", "work", "side")
+	d.wsfs("merge", "side", "work")
 	contains(t, d.fails(2, "diff", "box@"+undo, "--job", second), "without a snapshot")
 
 	d.snapd("pause", "box")
@@ -53,5 +55,5 @@ func TestTrackedJobsAndAPausedSandbox(t *testing.T) {
 			audited = append(audited, e.Action)
 		}
 	}
-	equal(t, "the audit log", strings.Join(audited, ", "), "start-job, job-end 3, restore "+undo)
+	equal(t, "the audit log", strings.Join(audited, ", "), "start-job, job-end 3, restore "+undo+", merge ")
 }
