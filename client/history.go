@@ -57,6 +57,11 @@ func (h History) Restore(ctx context.Context, spec RestoreSpec) (Restored, error
 	return call[Restored](ctx, h.c, http.MethodPost, h.route("restore"), spec)
 }
 
+// Merge is Client.Merge into this sandbox. from and opts.Base are SANDBOX or SANDBOX@SNAPSHOT.
+func (h History) Merge(ctx context.Context, from string, opts MergeOptions) (Merged, error) {
+	return h.c.merge(ctx, h.route("merge"), from, opts)
+}
+
 // DiffSpec says what History.Diff compares. The zero value gives all that the sandbox has changed
 // since it was made.
 type DiffSpec struct {

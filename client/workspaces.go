@@ -78,7 +78,7 @@ type Collected struct {
 
 // Restored is the result of Restore.
 type Restored struct {
-	Kept string `json:"kept" doc:"The snapshot of what was replaced"`
+	Kept string `json:"kept" doc:"The snapshot of what was replaced; empty if the paths to restore did not differ"`
 }
 
 // Workspaces lists the workspaces by name. Private ones are not among them.

@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -76,10 +77,8 @@ func (m *Manager) Commit(ctx context.Context, name string) error {
 // private workspace is kept as a new, named workspace.
 func (m *Manager) Hydrate(ctx context.Context, name string, src io.Reader, opts snapshot.HydrateOptions) (Hydrated, error) {
 	r, err := m.archivable(ctx, name)
-	if err != nil {
+	if err = cmp.Or(err, checkWritable(r)); err != nil {
 		return Hydrated{}, err
-	} else if r.ReadOnly {
-		return Hydrated{}, errcode.Errorf(errcode.Forbidden, "the workspace of sandbox %s is read-only", name)
 	}
 	how := ops.HydrateOptions{ReadOptions: opts.ReadOptions, Merge: opts.Merge, Owner: opts.Owner, Adopt: opts.Adopt}
 	hydrated, err := control.Hydrate(ctx, m.store, r.WorkspaceName(), src, how)

@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -9,6 +10,7 @@ import (
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/workspace/compare"
 	"wsfs/internal/workspace/control"
+	"wsfs/internal/workspace/ops"
 	"wsfs/internal/workspace/pathfilter"
 	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/internal/workspaces"
@@ -144,7 +146,8 @@ type RestoreOptions struct {
 }
 
 // Restore puts the workspace back to a snapshot, and returns the name of a new one that keeps what
-// it replaced. A running guest sees the result on return, and any other when it next runs.
+// it replaced. That is empty if opts.Paths were as in the snapshot already. A running guest sees the
+// result on return, and any other when it next runs.
 func (h History) Restore(ctx context.Context, opts RestoreOptions) (kept string, err error) {
 	if err := volume.CheckName("snapshot", opts.Snapshot); err != nil {
 		return "", err
@@ -157,14 +160,66 @@ func (h History) Restore(ctx context.Context, opts RestoreOptions) (kept string,
 			return errcode.Errorf(errcode.Invalid, "an earlier release made sandbox %s, so only %s has the files that it began with; "+
 				"`snapd create --workspace %[2]s` starts on them", r.Name, source)
 		}
-		kept, err = control.Restore(ctx, h.store, source.Workspace, source.Snapshot)
-		h.events.changed(r, model.EventRestore, opts.Snapshot, err)
+		if kept, err = h.restore(ctx, r, source.Snapshot, opts.Paths); kept != "" {
+			h.events.changed(r, model.EventRestore, opts.Snapshot, err)
+		}
 		return err
 	})
 	if err != nil {
 		return "", err
 	}
 	return kept, nil
+}
+
+func (h History) restore(ctx context.Context, r record.Record, snapshot string, paths []string) (kept string, err error) {
+	if len(paths) == 0 {
+		return control.Restore(ctx, h.store, r.WorkspaceName(), snapshot)
+	} else if paths, err = pathfilter.MountedAt(r.WorkspaceDir(), paths); err != nil {
+		return "", err
+	}
+	result, err := control.RestorePaths(ctx, h.store, r.WorkspaceName(), snapshot, paths)
+	return result.Kept, err
+}
+
+// Merge is snapshot.Merge into this sandbox. from and opts.Base are SANDBOX or SANDBOX@SNAPSHOT.
+func (h History) Merge(ctx context.Context, from string, opts snapshot.MergeOptions) (merged snapshot.Merged, err error) {
+	merge := func(ctx context.Context, r record.Record) (err error) {
+		how, involved := ops.MergeOptions{Prefer: opts.Prefer, Exclude: opts.Exclude, DryRun: opts.DryRun}, []record.Record{r}
+		locate := func(text string) (volume.Spec, error) {
+			t, err := h.findTree(ctx, text)
+			if err != nil {
+				return volume.Spec{}, err
+			}
+			involved = append(involved, t.of)
+			return h.locate(ctx, t.of, t.snapshot)
+		}
+		if err = h.reach(ctx, r); err == nil {
+			how.Paths, err = pathfilter.MountedAt(r.WorkspaceDir(), opts.Paths)
+		}
+		if err == nil {
+			how.From, err = locate(from)
+		}
+		if err == nil && opts.Base != "" {
+			how.Base, err = locate(opts.Base)
+		}
+		if err != nil {
+			return inTermsOf(err, involved...)
+		}
+		result, err := control.Merge(ctx, h.store, r.WorkspaceName(), how)
+		if merged = snapshot.Merged(result); merged.Kept != "" {
+			h.events.changed(r, model.EventMerge, from, err)
+		}
+		return inTermsOf(err, involved...)
+	}
+	if !opts.DryRun {
+		err = h.change(ctx, merge)
+		return merged, err
+	}
+	r, err := h.find(ctx, h.name)
+	if err = cmp.Or(err, checkWritable(r)); err == nil {
+		err = merge(ctx, r)
+	}
+	return merged, err
 }
 
 // DiffOptions says what History.Diff compares. The zero value gives all that the sandbox has
@@ -217,11 +272,9 @@ func (h History) Diff(ctx context.Context, opts DiffOptions, fn func(snapshot.Ch
 // that other daemons pass their calls here, and do not find the workspace busy.
 func (h History) change(ctx context.Context, do func(context.Context, record.Record) error) error {
 	return h.lifecycle.change(ctx, h.name, func(ctx context.Context, r record.Record, v *vm) error {
-		switch err := h.checkHasHistory(r); {
+		switch err := cmp.Or(h.checkHasHistory(r), checkWritable(r)); {
 		case err != nil:
 			return err
-		case r.ReadOnly:
-			return errcode.Errorf(errcode.Forbidden, "the workspace of sandbox %s is read-only", r.Name)
 		case v != nil:
 			v.activity.touch()
 			return inTermsOf(do(ctx, r), r)
@@ -237,4 +290,11 @@ func (h History) change(ctx context.Context, do func(context.Context, record.Rec
 		}
 		return errors.Join(inTermsOf(err, r), errcode.Opaque(c.Release(ctx, nil)))
 	})
+}
+
+func checkWritable(r record.Record) error {
+	if r.ReadOnly {
+		return errcode.Errorf(errcode.Forbidden, "the workspace of sandbox %s is read-only", r.Name)
+	}
+	return nil
 }

@@ -90,6 +90,57 @@ func TestAPrivateWorkspaceHasAHistoryInEveryState(t *testing.T) {
 	})
 }
 
+func TestMergeAForkIntoItsSource(t *testing.T) {
+	inBothModes(t, func(f *fleet.Fleet, mode model.WorkspaceMode) {
+		a, b := f.Start("a"), f.Start("b")
+		merge := func(d *fleet.Daemon, opts snapshot.MergeOptions) (snapshot.Merged, error) {
+			return d.History("box").Merge(ctx, "fork", opts)
+		}
+		create(a, model.Spec{WorkspaceMode: mode})
+		sh(a, "write shared 0")
+		must(a.Fork(ctx, "box", model.Spec{Name: "fork"}))
+		shIn(a.Jobs("fork"), "write shared fork; write theirs 1")
+		sh(a, "write shared box; write ours 1")
+		conflicted, err := merge(a, snapshot.MergeOptions{})
+		f.Equal([]any{errors.Is(err, snapshot.ErrMergeConflict), conflicted.Conflicts.First[0].Path}, []any{true, "shared"})
+		f.Equal(must(merge(a, snapshot.MergeOptions{Paths: []string{"/workspace/theirs"}, DryRun: true})).Added.Count, int64(1))
+		f.Equal(sh(a, "ls"), "ours\nshared\n")
+		kept := must(merge(a, snapshot.MergeOptions{Prefer: "from"})).Kept
+		f.Equal(sh(a, "cat ours shared theirs"), "1\nfork\n1\n")
+		must(restore(a, "box", kept))
+		f.Equal(sh(a, "ls; cat shared"), "ours\nshared\nbox\n")
+
+		// Without WithPeers, a fork that runs elsewhere is not read from the store.
+		must(a.Pause(ctx, "box"))
+		wantError(f, errorOf(merge(b, snapshot.MergeOptions{})), errcode.Busy, "sandbox fork is running")
+		must(a.Stop(ctx, "fork"))
+		must(merge(b, snapshot.MergeOptions{Prefer: "into", Base: "fork@created"}))
+		must(restore(b, "box", sandbox.Created, "/workspace/ours"))
+		must(a.Delete(ctx, "fork", model.DeleteOptions{}))
+		collect(f, a)
+		wantState(f, a, model.Paused)
+		must(b.Resume(ctx, "box"))
+		f.Equal(sh(b, "ls; cat shared theirs"), "shared\ntheirs\nbox\n1\n")
+	})
+}
+
+func TestAMergeIntoASandboxKeepsToTheQuota(t *testing.T) {
+	fleet.Run(t, func(f *fleet.Fleet) {
+		a := f.NewDaemon("a")
+		a.Options.WorkspaceQuota = 1 << 20
+		create(a.Serve(), model.Spec{})
+		must(a.Fork(ctx, "box", model.Spec{Name: "fork"}))
+		for _, name := range []string{"box", "fork"} {
+			must(a.Files(name, "").Write(ctx, name, strings.NewReader(strings.Repeat("x", 600<<10)), model.WriteFileOptions{}))
+		}
+		for range 2 { // running, and then paused
+			wantError(f, errorOf(a.History("box").Merge(ctx, "fork", snapshot.MergeOptions{})), errcode.NoSpace, "quota")
+			must(a.Pause(ctx, "box"))
+		}
+		f.Equal(changesOf(a, "box"), "added box")
+	})
+}
+
 func TestASandboxRemembersWhatItBeganWith(t *testing.T) {
 	fork := func(d *fleet.Daemon, spec model.Spec) { must(d.Fork(ctx, "source", spec)) }
 	for name, makeBox := range map[string]func(*fleet.Daemon){
@@ -215,6 +266,10 @@ func TestHistoryErrorsNameSandboxes(t *testing.T) {
 			{errorOf(tryDiff(a, "box", sandbox.DiffOptions{To: "nobody"})), errcode.NotFound, "no sandbox nobody"},
 			{errorOf(tryDiff(a, "box", sandbox.DiffOptions{To: "killed"})), errcode.WrongState, "`snapd start killed`"},
 			{errorOf(restore(a, "reader", sandbox.Created)), errcode.Forbidden, "read-only"},
+			{errorOf(a.History("reader").Merge(ctx, "box", snapshot.MergeOptions{})), errcode.Forbidden, "read-only"},
+			{errorOf(box.Merge(ctx, "box", snapshot.MergeOptions{})), errcode.Invalid, "itself"},
+			{errorOf(box.Merge(ctx, "killed@typo", snapshot.MergeOptions{})), errcode.NotFound, "snapshot killed@typo"},
+			{errorOf(box.Merge(ctx, "reader", snapshot.MergeOptions{})), errcode.Invalid, "--base"},
 			{errorOf(a.History("bucket").Log(ctx)), errcode.Invalid, "bucket mount"},
 		} {
 			wantError(f, c.err, c.code, c.text)

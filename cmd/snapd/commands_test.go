@@ -40,6 +40,7 @@ func (s *stub) run(t *testing.T, args ...string) (string, error) {
 	a := &app{root: &cobra.Command{SilenceErrors: true, SilenceUsage: true}}
 	a.root.AddCommand(a.jobsCommand(), a.createCommand(), a.runCommand(), a.forkCommand(), a.statusCommand())
 	a.root.AddCommand(append(a.fileCommands(), a.checkpointCommands()...)...)
+	a.root.AddCommand(append(a.historyCommands(), a.rmCommand())...)
 	var out strings.Builder
 	a.root.SetOut(&out)
 	a.root.SetArgs(args)

@@ -24,6 +24,7 @@ func init() {
 		"rollback CHECKPOINT": completeRollback, "--sandbox": completeSandbox(),
 		"restore NAME[@SNAPSHOT]": completeSnapshot("@"), "NAME[@SNAPSHOT]": completeSnapshot(""), "OTHER": completeSnapshot(""),
 		"JOB": completeJob, "--job": completeJob, "--before-job": completeJob,
+		"FROM[@SNAPSHOT]": completeSnapshot(""), "INTO": completeSandbox(), "--base": completeSnapshot("@"), "--prefer": cli.Choices("from", "into"),
 		"[NAME:]FROM": cli.Files, "[NAME:]TO": cli.Files, "load PATH": cli.Files,
 		"--workspace": fromDaemon(workspaceSpecs), "--workspace-mode": cli.Choices(string(client.FUSE), string(client.Bridge)),
 		"--driver": cli.Choices("auto", "firecracker", "qemu"), "--accel": cli.Choices("auto", vmm.KVM, vmm.TCG),

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"strings"
@@ -10,10 +11,11 @@ import (
 
 	"wsfs/client"
 	"wsfs/internal/cli"
+	"wsfs/snapshot"
 )
 
 func (a *app) historyCommands() []*cobra.Command {
-	return []*cobra.Command{a.snapshotCommand(), a.logCommand(), a.restoreCommand(), a.diffCommand()}
+	return []*cobra.Command{a.snapshotCommand(), a.logCommand(), a.restoreCommand(), a.diffCommand(), a.mergeCommand()}
 }
 
 func (a *app) snapshotCommand() *cobra.Command {
@@ -50,6 +52,7 @@ func (a *app) restoreCommand() *cobra.Command {
 	const short = "Make a sandbox's workspace what it was, and keep what that replaces as a snapshot"
 	cmd := &cobra.Command{Use: "restore NAME[@SNAPSHOT]", Short: short, Args: cobra.ExactArgs(1)}
 	var spec client.RestoreSpec
+	cli.PathFlag(cmd.Flags(), &spec.Paths)
 	cmd.Flags().StringVar(&spec.BeforeJob, "before-job", "", "in place of a snapshot, go back to the start of `JOB`; needs --track-jobs")
 	return a.remote(cmd, func(ctx context.Context, args []string) error {
 		name, snapshot, found := strings.Cut(args[0], "@")
@@ -71,7 +74,11 @@ func (a *app) restoreCommand() *cobra.Command {
 			result["before_job"] = spec.BeforeJob
 		}
 		return a.print(result, func(w io.Writer) {
-			fmt.Fprintf(w, "restored %s\nwhat it replaced is kept as %s@%s\n", what, name, restored.Kept)
+			if restored.Kept == "" {
+				fmt.Fprintln(w, "nothing differs at those paths")
+			} else {
+				fmt.Fprintf(w, "restored %s\nwhat it replaced is kept as %s@%s\n", what, name, restored.Kept)
+			}
 		})
 	})
 }
@@ -95,6 +102,21 @@ func (a *app) diffCommand() *cobra.Command {
 			spec.To = args[1]
 		}
 		return cli.PrintDiff(cmd, spec.DiffOptions, warningOfOverlaps(spec.Job, a.client.History(name).Diff(ctx, spec)))
+	})
+}
+
+func (a *app) mergeCommand() *cobra.Command {
+	const short = "Bring a sandbox's changes since the common ancestor into another"
+	cmd := &cobra.Command{Use: "merge FROM[@SNAPSHOT] INTO", Short: short, Args: cobra.ExactArgs(2),
+		Long: short + ", in one step that a restore undoes.\nOn a conflict it changes nothing, and exits with 1."}
+	var opts snapshot.MergeOptions
+	cli.MergeFlags(cmd.Flags(), &opts)
+	return a.remote(cmd, func(ctx context.Context, args []string) error {
+		merged, err := a.client.History(args[1]).Merge(ctx, args[0], client.MergeOptions(opts))
+		if err != nil && !errors.Is(err, client.ErrMergeConflict) {
+			return err
+		}
+		return cli.PrintMerged(cmd, args[1], snapshot.Merged(merged))
 	})
 }
 

@@ -35,6 +35,11 @@ func (s *server) historyRoutes() {
 			return s.Manager.History(in.Name).RemoveSnapshot(ctx, in.Snapshot)
 		})
 	route(s, "restore-sandbox", http.MethodPost, one+"/restore", "Make a sandbox's workspace what it was in a snapshot", s.restoreSandbox)
+	route(s, "merge-sandbox", http.MethodPost, one+"/merge", "Bring in the changes of another sandbox",
+		func(ctx context.Context, in *mergeInput) (client.Merged, error) {
+			entryOf(ctx).Target = in.Body.From
+			return mergeReply(s.historyWithPeers(ctx, in.Name).Merge(ctx, in.Body.From, snapshot.MergeOptions(in.Body.MergeOptions)))
+		})
 	arrayStream(s, operation("diff-sandbox", http.MethodGet, one+"/diff", "List what a sandbox has changed, or how it differs from another"), s.diffSandbox)
 	action(s, operation("sync-sandbox", http.MethodPost, one+"/sync", "Wait until the store has all that a sandbox has written to its workspace"),
 		func(ctx context.Context, in *Named) error { return s.Manager.History(in.Name).Sync(ctx) })

@@ -27,9 +27,14 @@ func useHistory(c *cluster, n *node) {
 	c.Check(box.Sync(ctx))
 	c.Contains(must(patchOf(box, client.DiffSpec{From: "mine"})), "+++ b/tried", "+it\n")
 	kept := must(box.Restore(ctx, client.RestoreSpec{Snapshot: "mine"})).Kept
+	c.Equal(must(box.Merge(ctx, "box@mine", client.MergeOptions{Base: "box@" + kept, DryRun: true})).Conflicts.Count, int64(0))
+	for _, differed := range []bool{true, false} {
+		c.Equal(must(box.Restore(ctx, client.RestoreSpec{Snapshot: kept, Paths: []string{"tried"}})).Kept != "", differed)
+	}
+	c.Equal(n.sh("cat tried; rm tried"), "it\n")
 	c.Check(box.RemoveSnapshot(ctx, "mine"))
 	log := must(box.Log(ctx, "/workspace/tried"))
-	c.Equal([]any{len(log), log[0].Name}, []any{1, kept})
+	c.Equal(log[0].Name, kept)
 }
 
 func TestTwoSandboxesOnOtherDaemonsAreSeenWithTheirLatestWrites(t *testing.T) {
@@ -54,6 +59,9 @@ func TestTwoSandboxesOnOtherDaemonsAreSeenWithTheirLatestWrites(t *testing.T) {
 		write("fork", "write right 3")
 		c.Contains(must(patchOf(front.History("box"), client.DiffSpec{From: client.Created, To: "fork"})), "+3\n")
 		c.Equal(b.wantAudited("sync-sandbox", "ok", nil).Actor, "key")
+		write("fork", "write right 4")
+		must(front.History("box").Merge(ctx, "fork", client.MergeOptions{}))
+		c.Equal(front.sh("cat left right"), "1\n4\n")
 
 		// An older state must not pass for the present one.
 		c.Check(b.server.Close())

@@ -56,3 +56,17 @@ def test_pause_and_resume_from_a_git_url(snapd, run, tmp_path):
 def test_restore_workspace(run):
     printed = run(sys.executable, "restore_workspace.py", "example", site=SDK)
     assert printed.splitlines() == ["added junk.txt", "removed result.txt", "a good result"]
+
+
+def test_try_and_merge(run):
+    printed = run(sys.executable, "try_and_merge.py", site=SDK).splitlines()
+    assert printed.count("+++ b/shop.py") == 3
+    assert [line for line in printed if line.startswith(("+ ", "^")) or "coffees cost" in line] == [
+        "at first: 7 coffees cost 28",
+        "+    return coffees * 4 - 4",
+        "+    return (coffees - coffees // 3) * 4",
+        "^ this one passes",
+        "+    return coffees * 8 // 3",
+        "merged: 7 coffees cost 20",
+        "undone: 7 coffees cost 28",
+    ]

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
+from typing import Literal
 
 from .. import _wire
 from ..errors import InvalidArgumentError
-from ..models import Change, Snapshot
+from ..models import Change, Merged, Snapshot
 from .archives import AsyncTree
+from .merging import merge
 
 
 class AsyncHistory(AsyncTree):
@@ -37,7 +39,10 @@ class AsyncHistory(AsyncTree):
         await self._api.call("DELETE", self._path + _wire.route("snapshots", name), kind="state")
 
     async def restore(self, snapshot: str, *, paths: Sequence[str] | None = None) -> str:
-        """Restores a snapshot, or only its `paths`. Returns the name of a new snapshot that keeps what was replaced."""
+        """Restores a snapshot, or only its `paths`, and returns the name of a new one that keeps what was replaced.
+
+        That is empty if the paths did not differ.
+        """
         body = {"snapshot": snapshot, "paths": _wire.strings("paths", paths)}
         return str((await self._api.call("POST", self._path + "/restore", json=body, kind="state"))["kept"])
 
@@ -45,6 +50,20 @@ class AsyncHistory(AsyncTree):
         """Is `restore` to the start of the job with this ID. The sandbox needs `track_jobs`."""
         body = {"before_job": job, "paths": _wire.strings("paths", paths)}
         return str((await self._api.call("POST", self._path + "/restore", json=body, kind="state"))["kept"])
+
+    async def merge(
+        self,
+        source: str | AsyncHistory,
+        *,
+        prefer: Literal["from", "into"] | None = None,
+        paths: Sequence[str] | None = None,
+        exclude: Sequence[str] | None = None,
+        base: str | None = None,
+        dry_run: bool = False,
+    ) -> Merged:
+        """Brings in what the sandbox `source` changed since the common ancestor. Conflicts raise MergeConflictError."""
+        name = source if isinstance(source, str) else source.name
+        return await merge(self._api, self._path, name, prefer, paths, exclude, base, dry_run)
 
     async def diff(
         self,

@@ -5,11 +5,13 @@ from __future__ import annotations
 
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
+from typing import Literal
 
 from .. import _wire
 from ..errors import InvalidArgumentError
-from ..models import Change, Snapshot
+from ..models import Change, Merged, Snapshot
 from .archives import Tree
+from .merging import merge
 
 
 class History(Tree):
@@ -38,7 +40,10 @@ class History(Tree):
         self._api.call("DELETE", self._path + _wire.route("snapshots", name), kind="state")
 
     def restore(self, snapshot: str, *, paths: Sequence[str] | None = None) -> str:
-        """Restores a snapshot, or only its `paths`. Returns the name of a new snapshot that keeps what was replaced."""
+        """Restores a snapshot, or only its `paths`, and returns the name of a new one that keeps what was replaced.
+
+        That is empty if the paths did not differ.
+        """
         body = {"snapshot": snapshot, "paths": _wire.strings("paths", paths)}
         return str((self._api.call("POST", self._path + "/restore", json=body, kind="state"))["kept"])
 
@@ -46,6 +51,20 @@ class History(Tree):
         """Is `restore` to the start of the job with this ID. The sandbox needs `track_jobs`."""
         body = {"before_job": job, "paths": _wire.strings("paths", paths)}
         return str((self._api.call("POST", self._path + "/restore", json=body, kind="state"))["kept"])
+
+    def merge(
+        self,
+        source: str | History,
+        *,
+        prefer: Literal["from", "into"] | None = None,
+        paths: Sequence[str] | None = None,
+        exclude: Sequence[str] | None = None,
+        base: str | None = None,
+        dry_run: bool = False,
+    ) -> Merged:
+        """Brings in what the sandbox `source` changed since the common ancestor. Conflicts raise MergeConflictError."""
+        name = source if isinstance(source, str) else source.name
+        return merge(self._api, self._path, name, prefer, paths, exclude, base, dry_run)
 
     def diff(
         self,
