@@ -113,7 +113,10 @@ func (rp *reporter) changed(r record.Record, kind model.EventType, target string
 }
 
 // commandEvents has the events for what `wsfs` commands do to the workspace of a running sandbox.
-var commandEvents = map[control.Op]model.EventType{control.OpSnapshot: model.EventSnapshot, control.OpRestore: model.EventRestore}
+var commandEvents = map[control.Op]model.EventType{
+	control.OpSnapshot: model.EventSnapshot, control.OpMerge: model.EventMerge,
+	control.OpRestore: model.EventRestore, control.OpRestorePaths: model.EventRestore,
+}
 
 // commandRan audits and reports such a command.
 func (rp *reporter) commandRan(r record.Record, op control.Op, target string, err error) {

@@ -140,6 +140,24 @@ func TestSnapshotsAndRestoresAreEventsOnceByEitherName(t *testing.T) {
 	})
 }
 
+func TestAMergeIsAnEventAndItsChangesAreWatched(t *testing.T) {
+	inCluster(t, func(c *cluster) {
+		a := c.start("a")
+		a.create()
+		c.want(a.call("POST /v1/workspaces/work/fork", `{"name": "try"}`), http.StatusNoContent)
+		must(a.Create(ctx, client.Spec{Name: "other", Workspace: "try"}))
+		must(a.Run(ctx, "other", client.Command{Script: "write fix 1"}))
+		changes, _ := a.watch()
+		for range 2 { // the second brings nothing
+			c.want(a.call("POST /v1/workspaces/work/merge", `{"from": "try"}`), http.StatusOK)
+		}
+		c.wantLines(changes, 0, "create fix")
+		events := a.call("GET /v1/events?sandbox=box", "").body
+		c.Contains(events, `"type":"merge"`, `"target":"try"`)
+		c.Equal(strings.Count(events, `"merge"`), 1)
+	})
+}
+
 func TestADeniedCallIsAnEventOfItsNamespaceOnly(t *testing.T) {
 	inCluster(t, func(c *cluster) {
 		a := c.startWith("a", "namespaces: {default: {keys: ["+c.keyFor("red", false)+"]}, other: {keys: ["+c.keyFor("blue", false)+"]}}", "default other")

@@ -32,14 +32,22 @@ func (s *server) mergeRoutes() {
 					return client.Merged{}, err
 				}
 			}
-			return mergeReply(snapshot.Merge(ctx, s.workspaces(), from, in.Name, snapshot.MergeOptions(in.Body.MergeOptions)))
+			result, err := snapshot.Merge(ctx, s.workspaces(), from, in.Name, snapshot.MergeOptions(in.Body.MergeOptions))
+			if result.Kept != "" {
+				s.Manager.ReportChange(in.Name, model.EventMerge, from, err)
+			}
+			return mergeReply(result, err)
 		})
 	route(s, "restore-paths", http.MethodPost, one+"/restore-paths", "Make some paths what they were in a snapshot",
 		func(ctx context.Context, in *restorePathsInput) (client.Merged, error) {
 			if err := volume.CheckName("workspace", in.Name); err != nil {
 				return client.Merged{}, err
 			}
-			return mergeReply(snapshot.RestorePaths(ctx, s.workspaces(), in.Name+"@"+in.Body.Snapshot, in.Body.Paths))
+			result, err := snapshot.RestorePaths(ctx, s.workspaces(), in.Name+"@"+in.Body.Snapshot, in.Body.Paths)
+			if result.Kept != "" {
+				s.Manager.ReportChange(in.Name, model.EventRestore, in.Body.Snapshot, err)
+			}
+			return mergeReply(result, err)
 		})
 }
 

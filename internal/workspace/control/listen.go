@@ -155,7 +155,8 @@ func (s *Server) handle(conn net.Conn) {
 			return err
 		})
 	}
-	if s.hooks.Changed != nil && (req.Op.ReplacesTree() || req.Op == OpSnapshot && req.Snapshot != "") {
+	unchanged := err == nil && result.Snapshot == "" && (req.Op == OpMerge || req.Op == OpRestorePaths)
+	if s.hooks.Changed != nil && !unchanged && (req.Op.ReplacesTree() || req.Op == OpSnapshot && req.Snapshot != "") {
 		s.hooks.Changed(req.Op, req.Snapshot, err)
 	}
 	result.Error = toRemote(err)

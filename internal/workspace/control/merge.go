@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/gob"
 	"fmt"
+	"strings"
 
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/workspace/merge"
@@ -50,8 +51,9 @@ func routeMerge(ctx context.Context, s *volume.Store, workspace string, op Op, o
 		direct: func(ctx context.Context, w ops.Workspace) (merge.Result, error) { return runMerge(ctx, w, op, opts) },
 		remote: func(c *Client) (merge.Result, error) {
 			var encoded bytes.Buffer
-			_ = gob.NewEncoder(&encoded).Encode(opts) // a plain struct always encodes
-			r, err := c.do(ctx, request{Op: op, Snapshot: opts.From.Snapshot, Merge: encoded.Bytes()}, nil)
+			_ = gob.NewEncoder(&encoded).Encode(opts)             // a plain struct always encodes
+			source := strings.TrimPrefix(opts.From.String(), "@") // only for Hooks.Changed
+			r, err := c.do(ctx, request{Op: op, Snapshot: source, Merge: encoded.Bytes()}, nil)
 			return r.Merged, err
 		},
 	})

@@ -28,7 +28,8 @@ type Hooks struct {
 	// it, in Workspace.Listen of package mounts.
 	Around func(ctx context.Context, op Op, run func() error) error
 	// Changed is told of each operation that another process has asked for, and that was to replace
-	// the tree or to take a user's snapshot. snapshot is the one that it names, if any.
+	// the tree or to take a user's snapshot. snapshot is the one that it names, or a merge's source.
+	// A merge that has changed nothing is left out.
 	Changed func(op Op, snapshot string, err error)
 	// Unmount serves OpUnmount. It may call Stop.
 	Unmount func(ctx context.Context, force bool) error
