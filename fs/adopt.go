@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"time"
 
 	"wsfs/internal/fuse/bucketfs"
 	"wsfs/internal/fuse/device"
@@ -23,7 +24,7 @@ import (
 // mountState is what the successor of a workspace's server must know.
 type mountState struct {
 	Session volume.Token
-	Point   *volume.Point // of a read-only mount
+	Point   *volume.Point // of a read-only mount that does not follow
 }
 
 // handOver gives the mount to its keeper, if it has one.
@@ -32,7 +33,18 @@ func (m *Mount) handOver(ctx context.Context, saved mountState) error {
 	if handover == nil {
 		return nil
 	}
-	return m.device.HandOver(handover, m.dir, m.fs.Store().Config().StateDir, dispatch.MaxMessage, saved, m.ledgerFile)
+	files := []*os.File{m.ledgerFile}
+	if m.follower != nil {
+		file, err := device.MemoryFile("wsfs-point")
+		if err != nil {
+			return err
+		}
+		m.follower.saved, files = &pointFile{file: file}, append(files, file)
+		if err := m.follower.saved.save(m.fs.Shown().Point(), time.Now()); err != nil {
+			return err
+		}
+	}
+	return m.device.HandOver(handover, m.dir, m.fs.Store().Config().StateDir, dispatch.MaxMessage, saved, files...)
 }
 
 // newLedger keeps the connection's state in a file only if there is a keeper.
@@ -48,10 +60,16 @@ func (m *Mount) newLedger(ctx context.Context) (err error) {
 func (s *Store) adopt(ctx context.Context, m *Mount, spec volume.Spec, opts MountOptions) (err error) {
 	var saved mountState
 	handover := keeper.From(ctx)
-	if m.device, m.dir, m.ledgerFile, err = device.Adopt(handover, &saved); err == nil {
+	files, shown := []**os.File{&m.ledgerFile}, new(pointFile)
+	if opts.Follow {
+		files = append(files, &shown.file)
+	}
+	if m.device, m.dir, err = device.Adopt(handover, &saved, files...); err == nil {
 		m.ledger, err = ledger.Open(m.ledgerFile)
 	}
-	if err == nil && saved.Point != nil {
+	if err == nil && opts.Follow {
+		err = s.followAgain(ctx, m, spec.Workspace, shown)
+	} else if err == nil && saved.Point != nil {
 		var r *volume.Reader
 		r, err = s.inner().ReadAgain(ctx, *saved.Point)
 		m.fs = vfs.New(r)
@@ -71,6 +89,21 @@ func (s *Store) adopt(ctx context.Context, m *Mount, spec volume.Spec, opts Moun
 	return cannotAdopt(m.dir, err)
 }
 
+// followAgain goes on from the point that a dead server showed.
+func (s *Store) followAgain(ctx context.Context, m *Mount, workspace string, shown *pointFile) error {
+	point, currentAt, err := shown.load()
+	if err != nil {
+		return err
+	}
+	r, err := s.inner().ReadAgain(ctx, point)
+	if err != nil {
+		return err
+	}
+	m.fs, m.follower = vfs.Following(r), newFollower(workspace, currentAt)
+	m.follower.saved = shown
+	return nil
+}
+
 func cannotAdopt(dir string, err error) error {
 	if err != nil {
 		return fmt.Errorf("cannot go on with the mount on %s, whose server died: %w", dir, err)
@@ -86,7 +119,7 @@ func (m *BucketMount) adopt(ctx context.Context, stateDir string, opts bucketfs.
 	var saved bucketState
 	var spool *os.File
 	handover := keeper.From(ctx)
-	if m.device, m.dir, spool, err = device.Adopt(handover, &saved); err == nil {
+	if m.device, m.dir, err = device.Adopt(handover, &saved, &spool); err == nil {
 		m.spool, m.spoolDir = spool, saved.Spool
 		err = m.connect(ctx, stateDir, opts, bucketfs.Adopt)
 	}

@@ -121,7 +121,7 @@ func (m *BucketMount) mount(ctx context.Context, cfg volume.Config, dir string, 
 	}
 	m.spoolDir = m.spool.Name()
 	source := strings.NewReplacer(",", "%2C", `\`, "%5C").Replace(opts.Config.URL)
-	if m.device, err = device.Attach(m.dir, source, m.readOnly); err != nil {
+	if m.device, err = device.Attach(m.dir, source, device.AccessOf(m.readOnly)); err != nil {
 		return errors.Join(err, m.release())
 	}
 	err = m.connect(ctx, cfg.StateDir, opts, bucketfs.New)

@@ -25,6 +25,10 @@ type MountOptions struct {
 	// ReadOnly takes no lease, and shows the workspace as it was when mounted.
 	// A snapshot is always read-only.
 	ReadOnly bool
+	// Follow makes a read-only mount show the changes that reach the store, about a second later. It
+	// moves from one point in time to the next in one step. A file that is open stays as it was,
+	// unless it only grows.
+	Follow bool
 	// FsyncLocal makes fsync wait for the local disk, and not for the store.
 	FsyncLocal bool
 	// Quota bounds the bytes of file data. Zero means no bound.
@@ -54,6 +58,8 @@ type Mount struct {
 	conn   *workspacefs.Conn // turns FUSE requests into calls of fs
 	device *device.Device    // /dev/fuse
 
+	follower *follower // nil without MountOptions.Follow
+
 	ledger     *ledger.Ledger
 	ledgerFile *os.File // nil without a keeper
 
@@ -73,6 +79,9 @@ func (s *Store) Mount(ctx context.Context, name, dir string, opts MountOptions) 
 	spec, err := volume.ParseSpec(name)
 	if err != nil {
 		return nil, err
+	}
+	if opts.Follow && (!opts.ReadOnly || spec.Snapshot != "") {
+		return nil, fmt.Errorf("%w: only a read-only mount of a workspace can follow, and a snapshot never changes", ErrInvalid)
 	}
 	m := &Mount{ready: make(chan struct{}), done: make(chan struct{})}
 	if keeper.From(ctx).HasFiles() {
@@ -98,7 +107,11 @@ func (s *Store) mount(ctx context.Context, m *Mount, spec volume.Spec, dir strin
 		if err != nil {
 			return err
 		}
-		m.fs, saved.Point = vfs.New(r), new(r.Point())
+		if opts.Follow {
+			m.fs, m.follower = vfs.Following(r), newFollower(spec.Workspace, time.Now())
+		} else {
+			m.fs, saved.Point = vfs.New(r), new(r.Point())
+		}
 	} else {
 		if keeper.From(ctx) != nil {
 			saved.Session = volume.NewToken()
@@ -147,7 +160,11 @@ func (m *Mount) writerOptions(opts MountOptions, session volume.Token) vfs.Optio
 
 // attach makes the kernel's mount. Its requests go unanswered until serve runs.
 func (m *Mount) attach(ctx context.Context, spec volume.Spec, shown *Owner, saved mountState) (err error) {
-	if m.device, err = device.Attach(m.dir, spec.String(), m.fs.Writer() == nil); err != nil {
+	access := device.AccessOf(m.fs.Writer() == nil)
+	if m.follower != nil {
+		access = device.Following
+	}
+	if m.device, err = device.Attach(m.dir, spec.String(), access); err != nil {
 		return err
 	}
 	if err = m.newLedger(ctx); err == nil {
@@ -178,6 +195,9 @@ func (m *Mount) connect(ctx context.Context, spec volume.Spec, shown *Owner, ope
 	if keeper.From(ctx) != nil {
 		hooks.Survivor = os.Getppid()
 	}
+	if m.follower != nil {
+		hooks.Describe = m.follower.describe
+	}
 	// The control socket opens last. Otherwise a restore could replace the tree before the
 	// connection watches it, and an adopted kernel would not be told.
 	if m.server, err = control.Serve(m.fs, spec, hooks); err == nil {
@@ -189,6 +209,9 @@ func (m *Mount) connect(ctx context.Context, spec volume.Spec, shown *Owner, ope
 // serve is the mount's goroutine. It passes each FUSE request to m.conn until the mount is
 // gone, and then releases the workspace.
 func (m *Mount) serve() {
+	if m.follower != nil {
+		go m.follower.run(m)
+	}
 	m.err = errors.Join(m.device.Serve(dispatch.MaxMessage, m.conn.Handle, m.syncfs), m.release())
 	close(m.done)
 }
@@ -216,6 +239,7 @@ func (m *Mount) commit(ctx context.Context) error {
 
 // release undoes whatever part of attach has been done, and commits.
 func (m *Mount) release() (err error) {
+	m.follower.stop()
 	if m.server != nil {
 		m.server.Stop()
 	}
@@ -230,6 +254,9 @@ func (m *Mount) release() (err error) {
 	if m.ledger != nil {
 		m.ledger.Close()
 		_ = m.ledgerFile.Close() // it is a file in memory, or nil
+	}
+	if m.follower != nil && m.follower.saved != nil {
+		_ = m.follower.saved.file.Close() // it is a file in memory
 	}
 	if m.fs.Writer() != nil {
 		// The kernel sends no FORGET at an unmount, so unlinked files are swept here. What
@@ -317,8 +344,9 @@ func (m *Mount) detach(force bool) error {
 		return err
 	}
 	m.detached = true
-	// A restore under way needs the kernel to be served until it has ended.
+	// A restore or a follower under way needs the kernel to be served until it has ended.
 	m.server.Stop()
+	m.follower.stop()
 	m.device.Stop()
 	return nil
 }

@@ -9,6 +9,7 @@ import (
 	"os"
 	"runtime"
 	"runtime/debug"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -83,6 +84,7 @@ func mountCommand() *cobra.Command {
 	flags.BoolVar(&r.foreground, "foreground", false, "stay until the mount ends, and log to stderr")
 	flags.StringVar(&r.metricsAddress, "metrics-listen", "", "serve Prometheus metrics at /metrics of this `ADDR`")
 	flags.BoolVar(&r.opts.ReadOnly, "read-only", false, "refuse changes; take no lease, and show a workspace as it is now")
+	flags.BoolVar(&r.opts.Follow, "follow", false, "with --read-only: keep showing the changes that are made elsewhere")
 	flags.StringVar(&r.fsync, "fsync", "store", "what fsync waits for: store, or local for this host's disk")
 	flags.Var((*cli.Size)(&r.opts.Quota), "quota", "limit on the data in the workspace")
 	flags.Var(&r.owner, "owner", "show the workspace's owner as this one (default for a user other than root: that user)")
@@ -111,6 +113,8 @@ func (r *mountRequest) applyFlags(cmd *cobra.Command) error {
 		return cli.Usagef("--lease must be at least 1s, and --sync-timeout and --refresh above zero")
 	case r.gc.Every < 0 || r.gc.Grace < 0:
 		return cli.Usagef("--gc-every and --gc-grace cannot be negative")
+	case r.opts.Follow && !r.isBucket() && (!r.opts.ReadOnly || strings.Contains(r.source, "@")):
+		return cli.Usagef("--follow needs --read-only, and a workspace rather than a snapshot")
 	case r.bucket.Anonymous && r.bucket.Profile != "":
 		return cli.Usagef("--anonymous sends no keys, so it takes no --profile")
 	}
@@ -194,7 +198,7 @@ func (r *mountRequest) runServer(ctx context.Context, cfg volume.Config, success
 func checkFlagsFit(cmd *cobra.Command, isBucket bool) error {
 	others, kind := []string{"profile", "anonymous", "refresh", "spool-size"}, "a bucket mount, s3://BUCKET/PREFIX"
 	if isBucket {
-		others, kind = []string{"fsync", "quota", "wait", "take-over", "lease", "gc-every", "gc-grace"}, "a workspace"
+		others, kind = []string{"follow", "fsync", "quota", "wait", "take-over", "lease", "gc-every", "gc-grace"}, "a workspace"
 	}
 	for _, name := range others {
 		if cmd.Flags().Changed(name) {

@@ -126,6 +126,9 @@ func printStatus(w io.Writer, s fs.Status) {
 	switch {
 	case s.ReadOnly:
 		fmt.Fprintln(w, "access\tread-only")
+		if !s.CurrentAt.IsZero() {
+			printFollowing(w, s)
+		}
 		if s.Requests.Overdue != "" {
 			fmt.Fprintf(w, "problem\t%s\n", cli.Text(s.Requests.Overdue))
 		}
@@ -147,6 +150,17 @@ func printStatus(w io.Writer, s fs.Status) {
 		fmt.Fprintf(w, "last error\t%s: %s\n", cli.Time(s.LastErrorAt), cli.Text(s.LastError))
 	} else if s.Local {
 		fmt.Fprintln(w, "last error\tnone")
+	}
+}
+
+func printFollowing(w io.Writer, s fs.Status) {
+	if s.Removed {
+		fmt.Fprintf(w, "following\tno longer: the mount keeps the state of %s until it is unmounted\n", cli.Time(s.CurrentAt))
+	} else {
+		fmt.Fprintf(w, "following\tat most %s behind the store\n", time.Since(s.CurrentAt).Truncate(time.Second)+time.Second)
+	}
+	if s.LastError != "" {
+		fmt.Fprintf(w, "problem\t%s\n", cli.Text(s.LastError))
 	}
 }
 

@@ -49,7 +49,7 @@ func newPaused(t *testing.T) *paused {
 	p, dir := &paused{outsider: outsider{t, testenv.S3(t)}}, t.TempDir()
 	python := testenv.Tool(t, "python3")
 	p.opts = options(t, p.env.Config)
-	device, err := device.Attach(dir, "test", false)
+	device, err := device.Attach(dir, "test", device.Writable)
 	check(t, err)
 	p.opts.Notify, p.opts.MountPoints = device.Notify, []string{"mnt/inner"}
 	p.opts.Owner.UID = uint32(os.Geteuid())

@@ -23,9 +23,9 @@ type handoverNote struct {
 }
 
 // HandOver gives the keeper what a successor needs to Adopt the mount on dir, should this
-// process die before Close. Call it before Serve. state and file are the caller's own, and
+// process die before Close. Call it before Serve. state and files are the caller's own, and
 // are passed on as they are. Large requests wait in a file in stateDir.
-func (d *Device) HandOver(handover *keeper.Handover, dir, stateDir string, maxMessage int, state any, file *os.File) error {
+func (d *Device) HandOver(handover *keeper.Handover, dir, stateDir string, maxMessage int, state any, files ...*os.File) error {
 	note, err := MemoryFile("wsfs-handover")
 	if err != nil {
 		return err
@@ -42,7 +42,11 @@ func (d *Device) HandOver(handover *keeper.Handover, dir, stateDir string, maxMe
 		d.mu.Lock()
 		d.handover = handover
 		d.mu.Unlock()
-		err = handover.Put(d.fd, int(note.Fd()), int(d.inbox.shared.Fd()), int(d.inbox.large.Fd()), int(file.Fd()), int(d.namespace.Fd()))
+		fds := []int{d.fd}
+		for _, file := range append([]*os.File{note, d.inbox.shared, d.inbox.large, d.namespace}, files...) {
+			fds = append(fds, int(file.Fd()))
+		}
+		err = handover.Put(fds...)
 	}
 	if err != nil {
 		return fmt.Errorf("hand the mount to its keeper: %w", err)
@@ -53,16 +57,17 @@ func (d *Device) HandOver(handover *keeper.Handover, dir, stateDir string, maxMe
 // Adopt returns what a dead server gave to HandOver. Nothing may touch dir until Serve is
 // called, which starts with the requests that the dead server left unanswered. A process
 // that cannot get that far must exit, which leaves the mount to the next successor.
-func Adopt(handover *keeper.Handover, state any) (d *Device, dir string, file *os.File, err error) {
+func Adopt(handover *keeper.Handover, state any, files ...**os.File) (d *Device, dir string, err error) {
+	const ownFiles = 5
 	fds, err := handover.Copy()
 	if err != nil {
-		return nil, "", nil, err
+		return nil, "", err
 	}
-	if len(fds) != 6 {
-		return nil, "", nil, errors.New("the files of the server that died did not all arrive")
+	if len(fds) != ownFiles+len(files) {
+		return nil, "", errors.New("the files of the server that died did not all arrive")
 	}
 	open := func(i int) *os.File { return os.NewFile(uintptr(fds[i]), "handover") }
-	note, namespace := open(1), open(5)
+	note, namespace := open(1), open(4)
 	defer note.Close()
 	defer namespace.Close() // the new Device opens its own
 	var left handoverNote
@@ -76,7 +81,10 @@ func Adopt(handover *keeper.Handover, state any) (d *Device, dir string, file *o
 		d.handover = handover
 		d.inbox, err = openInbox(open(2), open(3), left.MaxMessage)
 	}
-	return d, left.Dir, open(4), err
+	for i, file := range files {
+		*file = open(ownFiles + i)
+	}
+	return d, left.Dir, err
 }
 
 // serveInherited serves the requests that a dead server read and did not answer.

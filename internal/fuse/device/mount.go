@@ -101,15 +101,35 @@ func Prepare(dir string) error {
 	return nil
 }
 
+// Access is what a mount allows.
+type Access int
+
+// The kinds of access.
+const (
+	Writable Access = iota
+	ReadOnly
+	// Following is ReadOnly for a mount that raises events. Its filesystem is writable, for the helper of
+	// Events. Only root can make the mount itself read-only, so the server must refuse to open for writing.
+	Following
+)
+
+// AccessOf returns ReadOnly or Writable.
+func AccessOf(readOnly bool) Access {
+	if readOnly {
+		return ReadOnly
+	}
+	return Writable
+}
+
 // Attach mounts a new connection on dir, under the name source, which has no comma.
-func Attach(dir, source string, readOnly bool) (*Device, error) {
+func Attach(dir, source string, access Access) (*Device, error) {
 	options := "default_permissions"
 	var fd int
 	var err, noBlockDevice error
 	if os.Geteuid() == 0 {
-		fd, noBlockDevice, err = attachDirectly(dir, source, options+",allow_other", readOnly)
+		fd, noBlockDevice, err = attachDirectly(dir, source, options+",allow_other", access)
 	} else {
-		if readOnly {
+		if access == ReadOnly {
 			options += ",ro"
 		}
 		fd, err = attachByHelper(dir, options+",noatime,fsname="+source+",subtype="+subtype)
@@ -127,7 +147,7 @@ func Attach(dir, source string, readOnly bool) (*Device, error) {
 
 // attachDirectly mounts as root. It puts a writable mount on a loop device. If it cannot,
 // it makes an ordinary FUSE mount, and returns the reason in noBlockDevice.
-func attachDirectly(dir, source, options string, readOnly bool) (fd int, noBlockDevice, err error) {
+func attachDirectly(dir, source, options string, access Access) (fd int, noBlockDevice, err error) {
 	// A child that inherited the descriptor would keep a dead mount hanging.
 	fd, err = unix.Open(device, unix.O_RDWR|unix.O_CLOEXEC, 0)
 	if err != nil {
@@ -135,9 +155,10 @@ func attachDirectly(dir, source, options string, readOnly bool) (fd int, noBlock
 	}
 	flags := uintptr(unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOATIME)
 	options = fmt.Sprintf("fd=%d,rootmode=40000,user_id=0,group_id=%d,%s", fd, os.Getegid(), options)
-	if readOnly {
+	switch access {
+	case ReadOnly:
 		flags |= unix.MS_RDONLY
-	} else {
+	case Writable:
 		_, noBlockDevice = mountpoint.FindProgram("umount") // Device.Unmount needs it
 		if noBlockDevice == nil {
 			noBlockDevice = mountOnLoopDevice(source, dir, flags, options)
@@ -151,6 +172,9 @@ func attachDirectly(dir, source, options string, readOnly bool) (fd int, noBlock
 			err = fmt.Errorf("%w: mounting needs the capability SYS_ADMIN", err)
 		}
 		return 0, nil, errors.Join(err, unix.Close(fd))
+	}
+	if access == Following {
+		_ = unix.MountSetattr(unix.AT_FDCWD, dir, 0, &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY}) // or else only the server refuses
 	}
 	return fd, noBlockDevice, nil
 }

@@ -62,8 +62,10 @@ func (a *adapter) fillAttr(out *fuse.Attr, id uint64, n *vfs.Inode) {
 
 // fillEntry describes an inode in a reply, and counts that as a lookup by the kernel.
 func (a *adapter) fillEntry(out *fuse.EntryOut, n *vfs.Inode) {
-	valid := a.cacheTime()
-	out.NodeId, out.EntryValid, out.AttrValid = a.nodes.remember(n.Ino), valid, valid
+	// In this order, whoever unsettles the connection finds every node that the kernel may cache.
+	out.NodeId = a.nodes.remember(n.Ino)
+	out.EntryValid = a.cacheTime()
+	out.AttrValid = out.EntryValid
 	a.fillAttr(&out.Attr, out.NodeId, n)
 }
 

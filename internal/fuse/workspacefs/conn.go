@@ -60,7 +60,8 @@ type Conn struct {
 	oldNames   outdatedNames
 	owners     atomic.Pointer[vfs.OwnerMap]
 	script     script
-	unsettled  atomic.Int32 // see unsettle
+	unsettled  atomic.Int32           // see unsettle
+	growing    atomic.Pointer[growth] // set during Show
 
 	// Resume sets these for Invalidate.
 	outdated *replacement
@@ -97,11 +98,19 @@ func newConn(fs *vfs.FS, opts Options) *Conn {
 		fs = fs.WithRules(*opts.Rules)
 	}
 	c.restricted = fs
+	requests, follows := served, fs.Shown() != nil
+	if follows {
+		requests = servedFollowing()
+	}
 	c.dispatcher = dispatch.New(dispatch.Service{
-		Served: served, Capabilities: fuse.CAP_NO_OPENDIR_SUPPORT, Killed: opts.Killed, OverflowDir: opts.OverflowDir,
+		Served: requests, Capabilities: fuse.CAP_NO_OPENDIR_SUPPORT, Killed: opts.Killed, OverflowDir: opts.OverflowDir,
 		Ledger: l, LastChange: lastChange,
 		NewAdapter: func(contextOf dispatch.ContextFunc) fuse.RawFileSystem {
-			return eventAdapter{&adapter{fuse.NewDefaultRawFileSystem(), c, fs, contextOf}}
+			a := eventAdapter{&adapter{fuse.NewDefaultRawFileSystem(), c, fs, contextOf}}
+			if follows {
+				return followAdapter{a}
+			}
+			return a
 		},
 		// A transaction that does not finish changes nothing, so going on is safe.
 		Failed: func(err error) fuse.Status { return c.status(0, err) },

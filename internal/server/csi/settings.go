@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strconv"
 	"strings"
 
 	pb "github.com/container-storage-interface/spec/lib/go/csi"
@@ -116,8 +117,10 @@ func parseParameters(given map[string]string) (map[string]string, error) {
 			err = new(cli.OwnerFlag).Set(value)
 		case key == "quota":
 			err = new(cli.Size).Set(value)
+		case key == "follow":
+			_, err = strconv.ParseBool(value)
 		case key != "fsync":
-			err = errors.New("it is unknown: the parameters are owner, fsync and quota")
+			err = errors.New("it is unknown: the parameters are owner, fsync, quota and follow")
 		case value != "store" && value != "local":
 			err = errors.New("give store or local")
 		}

@@ -121,7 +121,10 @@ func (n *node) mount(ctx context.Context, v *staged) error {
 	if there != alive {
 		args := []string{"mount", v.Volume, v.Path, "--read-only=" + strconv.FormatBool(v.ReadOnly), "--gc-every=" + n.gc.Every.String(), "--gc-grace=" + n.gc.Grace.String()}
 		for flag, value := range v.Parameters {
-			args = append(args, "--"+flag+"="+value)
+			// A class may serve a workspace's writer, and snapshots, beside its followers.
+			if flag != "follow" || v.ReadOnly && !strings.Contains(v.Volume, "@") {
+				args = append(args, "--"+flag+"="+value)
+			}
 		}
 		if made != nil && made.Bytes > 0 {
 			args = append(args, "--quota="+strconv.FormatInt(made.Bytes, 10))

@@ -75,6 +75,7 @@ func protect(resolve func() (Point, error), announce func(Point) error) (Point, 
 type Reader struct {
 	overlay
 	point Point
+	pin   *sharedPin // nil if the caller keeps the Point from the collector
 	unpin func()
 }
 
@@ -116,7 +117,7 @@ func (s *Store) read(ctx context.Context, resolve func() (Point, error)) (*Reade
 		unpin()
 		return nil, err
 	}
-	r.unpin = unpin
+	r.share(&sharedPin{unpin: unpin})
 	return r, nil
 }
 
@@ -125,7 +126,9 @@ func (s *Store) read(ctx context.Context, resolve func() (Point, error)) (*Reade
 func (s *Store) ReadAgain(ctx context.Context, p Point) (*Reader, error) {
 	r, err := s.At(p)
 	if err == nil {
-		r.unpin, err = s.pin(ctx, p)
+		pin := new(sharedPin)
+		pin.unpin, err = s.pin(ctx, p)
+		r.share(pin)
 	}
 	return r, err
 }

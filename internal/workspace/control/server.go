@@ -33,6 +33,8 @@ type Hooks struct {
 	Changed func(op Op, snapshot string, err error)
 	// Unmount serves OpUnmount. It may call Stop.
 	Unmount func(ctx context.Context, force bool) error
+	// Describe completes a Status.
+	Describe func(*Status)
 	// Survivor is the ID of a process that outlives this one: a mount's keeper, or a VM.
 	// It may have writes that only this process's successor can collect. So if this
 	// process dies while Survivor lives, callers wait for the successor, and fail if

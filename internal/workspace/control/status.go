@@ -28,6 +28,10 @@ type Status struct {
 	PID        int    `json:"pid,omitempty"` // of that process
 	Mountpoint string `json:"mountpoint,omitempty"`
 	ReadOnly   bool   `json:"read_only,omitempty"`
+	// CurrentAt is set for a mount that follows its workspace: it shows all that the store had then.
+	CurrentAt time.Time `json:"current_at,omitzero"`
+	// Removed is set if such a mount has stopped for good, because its workspace was removed.
+	Removed bool `json:"removed,omitempty"`
 	// Lost is set if another writer has taken over from this one.
 	Lost               bool           `json:"lost,omitempty"`
 	Holder             *volume.Holder `json:"holder,omitempty"`
@@ -87,6 +91,9 @@ func Statuses(ctx context.Context, stateDir string) (all []Status, err error) {
 func (s *Server) Status() Status {
 	st := s.status()
 	st.Local, st.PID, st.Mountpoint = true, os.Getpid(), s.hooks.Mountpoint
+	if s.hooks.Describe != nil {
+		s.hooks.Describe(&st)
+	}
 	return st
 }
 

@@ -7,10 +7,14 @@ import (
 
 // Stat returns an inode.
 func (f *FS) Stat(ctx context.Context, ino uint64) (n Inode, err error) {
-	err = f.view(ctx, func(t *txn) (err error) {
-		n, err = t.peek(ino)
+	tree, there := f.holding(ino)
+	err = tree.view(ctx, func(t *txn) (err error) {
+		n, err = t.peek(there)
 		return err
 	})
+	if err == nil && tree != f {
+		n.Ino, n.Nlink = ino, 0
+	}
 	return n, err
 }
 

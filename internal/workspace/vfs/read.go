@@ -62,6 +62,7 @@ func (f *FS) ReadScattered(ctx context.Context, ino, offset uint64, dst []byte) 
 }
 
 func (f *FS) read(ctx context.Context, ino, offset uint64, dst []byte, ahead bool) (int, error) {
+	f, ino = f.holding(ino)
 	for {
 		var size uint64
 		done := 0
@@ -171,6 +172,7 @@ func (f *FS) Blobs(ctx context.Context, ino uint64, r Range) (refs []pack.Ref, e
 
 // Seek is lseek with SEEK_HOLE if hole is set, and else with SEEK_DATA.
 func (f *FS) Seek(ctx context.Context, ino, offset uint64, hole bool) (found uint64, err error) {
+	f, ino = f.holding(ino)
 	err = f.view(ctx, func(t *txn) error {
 		n, err := t.file(ino)
 		if err != nil {

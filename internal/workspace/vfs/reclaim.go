@@ -15,6 +15,10 @@ const batchSize = 4096
 // It works in steps, so it may have done part of the work when it returns
 // pack.ErrWouldWait.
 func (f *FS) Reclaim(ctx context.Context, ino uint64) error {
+	if v, ok := f.vol.(*following); ok {
+		v.reclaim(ino)
+		return nil
+	}
 	for {
 		more := false
 		err := f.update(ctx, func(t *txn) error {

@@ -119,6 +119,9 @@ func (f *FS) Replace(ctx context.Context, keep *volume.Snapshot, build func(old 
 // with a new number, for a program that still has it open. Programs are blocked
 // meanwhile, so it waits no longer for the store than Sync would.
 func (f *FS) Revive(ctx context.Context, earlier *FS, ino uint64) (revived uint64, err error) {
+	if v, ok := f.vol.(*following); ok {
+		return v.revive(ino), nil
+	}
 	ctx, cancel := f.writer.WithSyncTimeout(ctx)
 	defer cancel()
 	n, err := earlier.Stat(ctx, ino)

@@ -22,7 +22,7 @@ import (
 
 // FS is a tree of files. It is safe for concurrent use.
 type FS struct {
-	vol    volume.Volume  // a *volume.Writer, Reader or Draft
+	vol    volume.Volume  // a *volume.Writer, Reader or Draft, or a *following
 	writer *volume.Writer // nil unless vol is one
 	quota  int64
 	local  bool    // Fsync stops at the local disk
@@ -116,6 +116,8 @@ func (f *FS) Close(ctx context.Context) error {
 		return vol.Close(ctx)
 	case *volume.Reader:
 		vol.Close()
+	case *following:
+		vol.close()
 	}
 	return nil
 }

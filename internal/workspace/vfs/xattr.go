@@ -13,6 +13,7 @@ type Xattr struct{ Name, Value string }
 
 // GetXattr returns the value of an attribute, or ENODATA.
 func (f *FS) GetXattr(ctx context.Context, ino uint64, name string) (value string, err error) {
+	f, ino = f.holding(ino)
 	err = f.view(ctx, func(t *txn) error {
 		var ok bool
 		value, ok = t.Get(keyOf(ino, kindXattr, name))
@@ -26,6 +27,7 @@ func (f *FS) GetXattr(ctx context.Context, ino uint64, name string) (value strin
 
 // Xattrs returns all attributes of an inode, by name.
 func (f *FS) Xattrs(ctx context.Context, ino uint64) (all []Xattr, err error) {
+	f, ino = f.holding(ino)
 	err = f.view(ctx, func(t *txn) error {
 		all = t.xattrs(ino)
 		return nil
