@@ -50,11 +50,11 @@ type Step struct {
 }
 
 // Encode returns the value of NextStep.
-func (s Step) Encode() string { return string(s.Action) + s.Path + "\x00" + s.To }
+func (s Step) Encode() string { return string([]byte{byte(s.Action)}) + s.Path + "\x00" + s.To }
 
 // Decode is the reverse of Encode. It reports false for a value that is no Step.
 func Decode(value string) (s Step, ok bool) {
-	if value == "" || value[0] > 'z' {
+	if value == "" {
 		return s, false
 	}
 	s.Action = Action(value[0])

@@ -33,7 +33,8 @@ type kernel struct {
 	t   testing.TB
 	log *lockedLog
 
-	last uint64 // the ID of a request
+	last   uint64 // the ID of a request
+	caller fuse.Caller
 }
 
 type lockedLog struct {
@@ -85,7 +86,7 @@ func words(values ...uint32) (b []byte) {
 
 func (k *kernel) send(opcode uint32, node uint64, body ...[]byte) fuse.Status {
 	k.last += 2
-	request := slices.Concat(words(0, opcode, uint32(k.last), 0, uint32(node), uint32(node>>32), 0, 0, 0, 0), slices.Concat(body...))
+	request := slices.Concat(words(0, opcode, uint32(k.last), 0, uint32(node), uint32(node>>32), k.caller.Uid, k.caller.Gid, k.caller.Pid, 0), slices.Concat(body...))
 	order.PutUint32(request, uint32(len(request)))
 	var replies [][]byte
 	k.Handle(request, func(reply []byte) { replies = append(replies, slices.Clone(reply)) })
