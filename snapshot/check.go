@@ -103,8 +103,10 @@ type checker struct {
 	blobs *blobChecker
 
 	// These belong to the caller's goroutine.
-	sound  map[volume.Root]verdict // the trees in which nothing is wrong
-	result Checked
+	sound map[volume.Root]verdict // the trees in which nothing is wrong
+	// ancestorsSeen has the ancestors that have been checked.
+	ancestorsSeen map[volume.Root]bool
+	result        Checked
 }
 
 // verdict is what is known of a tree that has been checked.
@@ -122,7 +124,7 @@ func newChecker(ctx context.Context, s *volume.Store, data bool) (*checker, erro
 	}
 	defer cached.Close()
 	store := cached.Uncached()
-	return &checker{ctx: ctx, store: store, blobs: newBlobChecker(store.Packs(), data), sound: map[volume.Root]verdict{}}, nil
+	return &checker{ctx: ctx, store: store, blobs: newBlobChecker(store.Packs(), data), sound: map[volume.Root]verdict{}, ancestorsSeen: map[volume.Root]bool{}}, nil
 }
 
 func (c *checker) report(spec volume.Spec, path, problem string) {
@@ -191,6 +193,9 @@ func (c *checker) pinned(spec volume.Spec, root volume.Root, known verdict) (che
 	}
 	v.consistent = v.consistent && err == nil && len(point.Log) == 0 // a log may hide faults of the tree
 	c.count(point.Root, tree.Usage(), v)
+	if _, sound := c.sound[point.Root]; sound && err == nil {
+		return point.Root, v, c.ancestors(spec, point.Root, point.Ancestors)
+	}
 	return point.Root, v, c.reportDamage(spec, "part of its tree", err)
 }
 

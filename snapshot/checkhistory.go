@@ -64,7 +64,7 @@ func (c *checker) snapshot(spec volume.Spec, step checkStep, from verdict) (volu
 	root := step.to.Root
 	if v, ok := c.sound[root]; ok {
 		c.result.Trees++
-		return root, v, nil
+		return root, v, c.ancestors(spec, root, step.to.Ancestors)
 	}
 	v := verdict{
 		consistent: from.consistent && step.change.consistent,
@@ -75,7 +75,7 @@ func (c *checker) snapshot(spec volume.Spec, step checkStep, from verdict) (volu
 		return c.pinned(spec, root, v)
 	}
 	c.count(root, root.Usage, v)
-	return root, v, nil
+	return root, v, c.ancestors(spec, root, step.to.Ancestors)
 }
 
 func (c *checker) takeSteps(ctx context.Context, workspace string) ([]checkStep, error) {

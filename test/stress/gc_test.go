@@ -153,7 +153,9 @@ func (a *actor) spec() string { return a.name() + pick(a.dice, []string{"", "", 
 // act does one thing. Most fail at times, by meeting somebody else; fsck judges.
 func (a *actor) act() {
 	s := a.start()
-	switch a.dice.n(10) {
+	switch a.dice.n(11) {
+	case 10:
+		a.merge(s)
 	case 0, 1:
 		// A move, so that the fork alone holds the data.
 		from := a.spec()
@@ -172,6 +174,21 @@ func (a *actor) act() {
 	default:
 		a.write(s)
 	}
+}
+
+// merge brings new data from a fork into a workspace, while the fork is being removed.
+func (a *actor) merge(s *volume.Store) {
+	store, into, from := (*fs.Store)(s), a.name(), a.anyName()
+	_ = snapshot.Fork(a.ctx, store, into, from)
+	a.scatter(s, from)
+	other, delay := (*fs.Store)(process(a.t, a.objects, a.t.TempDir())), time.Duration(a.dice.n(int(raceLease)))
+	var removal sync.WaitGroup
+	defer removal.Wait()
+	removal.Go(func() {
+		time.Sleep(delay)
+		_ = snapshot.Remove(a.ctx, other, from)
+	})
+	_, _ = snapshot.Merge(a.ctx, store, from, into, snapshot.MergeOptions{Prefer: "from", Exclude: pick(a.dice, [][]string{nil, {"a*"}})})
 }
 
 // scatter leaves enough small packs for a collector to gather.

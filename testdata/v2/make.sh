@@ -42,6 +42,21 @@ for writer in a b; do
 done
 wsfs gc --grace 0 --store "$out/gathered"
 
+# In a fourth, two forks that have outlived their source. One was merged into the other in part.
+(
+  export WSFS_STORE=$out/merged
+  put() { echo "$3" >"$2" && tar -c "$2" | wsfs hydrate "$1" - --merge; }
+  put origin a 0
+  wsfs fork origin from
+  wsfs fork origin into
+  put from a 1
+  put from b 1
+  wsfs merge from into --path a
+  put from a 2
+  wsfs rm origin
+  wsfs gc --grace 0
+)
+
 # A sandbox and its checkpoints. They are small because the image has no program, and
 # because nothing has saved memory.
 mkdir -p image/etc

@@ -446,3 +446,21 @@ func TestRequestsFollowTheChanges(t *testing.T) {
 		t.Error("the requests follow the size of the tree")
 	}
 }
+
+func TestFsckFindsADamagedAncestor(t *testing.T) {
+	w := newWorld(t)
+	w.edit("origin", "write a 1")
+	packs := must(w.objects.List(t.Context(), w.store.Key("packs/")))
+	w.fork("origin", "fork")
+	w.edit("fork", "rm a")
+	w.check(snapshot.Remove(t.Context(), w.fs(), "origin"))
+	for _, p := range packs {
+		w.check(w.objects.Delete(t.Context(), p.Key))
+	}
+	problems := must(snapshot.Check(t.Context(), w.fs(), snapshot.CheckOptions{})).Problems
+	if len(problems) != 1 || !strings.Contains(problems[0].Problem, "ancestor") {
+		t.Fatalf("%+v", problems)
+	}
+	w.check(errors.Join(snapshot.ForkUnrelated(t.Context(), w.fs(), "fork", "copy"), snapshot.Remove(t.Context(), w.fs(), "fork")))
+	w.expectSound()
+}

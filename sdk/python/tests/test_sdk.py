@@ -266,6 +266,14 @@ def test_history_and_archives(snapd, client):
     assert {"first", kept} <= {snapshot.name for snapshot in workspace.snapshots()}
     fork = workspace.at(kept).fork("sdk-fork")
     assert [file.name for file in fork.list()] == ["a", "b.log", "c"]
+    fork.hydrate(tar_of({"a": b"theirs", "d": b"4"}), merge=True)
+    workspace.hydrate(tar_of({"a": b"ours"}), merge=True)
+    with pytest.raises(errors.MergeConflictError) as refused:
+        workspace.merge(fork)
+    assert [note.path for note in refused.value.result.conflicts.first] == ["a"]
+    merged = workspace.merge(fork, prefer="into", exclude=["c"])
+    assert (merged.added.first[0].path, merged.settled.count) == ("d", 1)
+    assert workspace.restore_paths(merged.kept, ["d"]).removed.count == 1
     summary = workspace.persist(url, exclude=["*.log"])
     assert summary.excluded.count == 1
     fork.hydrate(url, sha256=summary.sha256)

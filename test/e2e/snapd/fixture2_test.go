@@ -49,6 +49,16 @@ func TestFixtureOfFormat2Log(t *testing.T) {
 	equal(t, "the file that was synced", s.wsfs("cat", "synced", "numbers") == string(want), true)
 }
 
+func TestFixtureOfFormat2Ancestors(t *testing.T) {
+	s := newShell(t, testenv.Dir(t))
+	must(0, os.CopyFS(s.env.Config.URL, os.DirFS(fixtureV2+"/merged")))
+	contains(t, string(must(os.ReadFile(s.env.Config.URL+"/ns/default/heads/into"))), `"format":2`, `"forked":true`, `"partial":true`)
+	s.wsfs("gc", "--grace", "0")
+	s.wsfs("fsck", "--data")
+	s.wsfs("merge", "from", "into")
+	equal(t, "the merged files", s.wsfs("cat", "into", "a")+s.wsfs("cat", "into", "b"), "2\n1\n")
+}
+
 func copyGatheredFixture(t *testing.T) *shell {
 	s := newShell(t, testenv.Dir(t))
 	must(0, os.CopyFS(s.env.Config.URL, os.DirFS(fixtureV2+"/gathered")))
