@@ -51,16 +51,9 @@ func (p *Plan) Apply(to *vfs.Revision) error {
 			}
 		}
 	}
-	age := func(x, y *node) int {
-		a, b := x.out.Mtime, y.out.Mtime
-		if x.joined != y.joined { // nothing was built from a joined text
-			a, b = timeIf(x.joined), timeIf(y.joined)
-		}
-		return cmp.Or(cmp.Compare(a.Sec, b.Sec), cmp.Compare(a.Nsec, b.Nsec))
-	}
-	slices.SortStableFunc(files, age)
+	slices.SortStableFunc(files, oldestFirst)
 	for i := 0; i < len(files) && p.ok(nil); i++ {
-		if i > 0 && age(files[i-1], files[i]) != 0 {
+		if i > 0 && oldestFirst(files[i-1], files[i]) != 0 {
 			a.now = a.now.Add(time.Nanosecond)
 		}
 		a.putFile(files[i])
@@ -69,11 +62,15 @@ func (p *Plan) Apply(to *vfs.Revision) error {
 	return p.err
 }
 
-func timeIf(later bool) (t vfs.Time) {
-	if later {
-		t.Sec = 1
+// oldestFirst puts the joined texts last, since nothing has been built from those yet.
+func oldestFirst(a, b *node) int {
+	switch {
+	case a.joined == b.joined:
+		return cmp.Or(cmp.Compare(a.out.Mtime.Sec, b.out.Mtime.Sec), cmp.Compare(a.out.Mtime.Nsec, b.out.Mtime.Nsec))
+	case a.joined:
+		return 1
 	}
-	return t
+	return -1
 }
 
 func (a *applier) hasNewContent(n *node) bool {

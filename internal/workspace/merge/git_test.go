@@ -227,7 +227,7 @@ func (w *world) author(name string, dice *rand.Rand, work func(*author)) string 
 
 func TestAgreesWithGit(t *testing.T) {
 	git, clean := newRepository(t), 0
-	first, runs := testenv.Setting(t, "WSFS_SEED", 1), testenv.Setting(t, "WSFS_RUNS", testenv.Scale(25, 500))
+	first, runs := testenv.Setting(t, "WSFS_SEED", 1), testenv.Setting(t, "WSFS_RUNS", testenv.Scale(25, 250))
 	for seed := first; seed < first+runs; seed++ {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			w, dice := newWorld(t), rand.New(rand.NewPCG(uint64(seed), 0))

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"syscall"
 
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/workspace/merge"
 	"wsfs/internal/workspace/pathfilter"
@@ -178,13 +179,15 @@ func (m *merging) replace(operation string, build func(old volume.Root) (volume.
 		}
 		return root, err
 	})
-	switch {
+	switch errno, _ := err.(syscall.Errno); { //nolint:errorlint // a wrapped one is not the filesystem's
 	case err == nil:
 		m.result.Kept = kept
 		return m.result, nil
 	case err == vfs.ErrUnchanged: //nolint:errorlint // one that is joined with another is a failure
 		return merge.Result{Conflicts: m.result.Conflicts}, nil
-	case err == syscall.ENOSPC: //nolint:errorlint // a wrapped one is not the filesystem's
+	case errno == syscall.E2BIG, errno == syscall.ELOOP:
+		err = errcode.New(errcode.Limit, "a file would get more extended attributes, or a directory lie deeper, than a workspace allows")
+	case errno == syscall.ENOSPC:
 		err = fmt.Errorf("the files do not fit the workspace's quota: mount with a larger --quota, or raise the daemon's --workspace-quota or caps.workspace: %w", err)
 	}
 	return merge.Result{}, err
