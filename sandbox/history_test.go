@@ -51,8 +51,10 @@ func restore(d *fleet.Daemon, name, snapshot string, paths ...string) (kept stri
 func TestAPrivateWorkspaceHasAHistoryInEveryState(t *testing.T) {
 	inBothModes(t, func(f *fleet.Fleet, mode model.WorkspaceMode) {
 		a, b := f.Start("a"), f.Start("b")
-		create(a, model.Spec{WorkspaceMode: mode})
+		id := create(a, model.Spec{WorkspaceMode: mode}).ID
 		f.Equal(changesOf(a, "box"), "")
+		// An empty beginning needs nothing stored.
+		f.Equal(must(a.Store.LiveHead(ctx, volume.InternalName(volume.PrivatePurpose, id))).Snapshots.IsZero(), true)
 		sh(a, "write one 1")
 		taken := must(a.History("box").Snapshot(ctx, "running", map[string]string{"k": "v"}))
 		f.Equal([]any{taken.Workspace, taken.Name, taken.Labels["k"]}, []any{"", "running", "v"})
@@ -99,6 +101,7 @@ func TestMergeAForkIntoItsSource(t *testing.T) {
 		create(a, model.Spec{WorkspaceMode: mode})
 		sh(a, "write shared 0")
 		must(a.Fork(ctx, "box", model.Spec{Name: "fork"}))
+		must(restore(a, "fork", sandbox.Created)) // which must keep its ancestor
 		shIn(a.Jobs("fork"), "write shared fork; write theirs 1")
 		sh(a, "write shared box; write ours 1")
 		conflicted, err := merge(a, snapshot.MergeOptions{})
@@ -155,7 +158,7 @@ func TestASandboxRemembersWhatItBeganWith(t *testing.T) {
 		},
 		"a fork":      func(d *fleet.Daemon) { fork(d, model.Spec{Name: "box"}) },
 		"a cold fork": func(d *fleet.Daemon) { fork(d, model.Spec{Name: "box", Cold: true, Workspace: "branch"}) },
-		"a fork that changes before it runs": func(d *fleet.Daemon) {
+		"a fork that has yet to boot": func(d *fleet.Daemon) {
 			must(d.Pause(ctx, "source"))
 			fork(d, model.Spec{Name: "box", Cold: true})
 			must(restore(d, "box", sandbox.Created))

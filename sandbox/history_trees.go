@@ -38,10 +38,12 @@ func (h History) checkHasHistory(r record.Record) error {
 	case !r.HasWorkspace():
 		return errcode.Errorf(errcode.Invalid, "the workspace of sandbox %s is a bucket mount, which has no history; "+
 			"`wsfs import` copies objects into a workspace", r.Name)
-	case r.State == model.Removing || r.Copying || r.NeverRan():
+	case r.State == model.Starting && (r.Copying || r.NeverRan()):
+		return errcode.Errorf(errcode.Busy, "sandbox %s is still being made; try again", r.Name)
+	case r.State == model.Removing || r.NeverRan() && !r.Copying:
 		return &model.StateError{Sandbox: r.Name, State: r.State, Labels: r.Labels}
 	}
-	return nil
+	return checkComplete(r)
 }
 
 // findTree reads SANDBOX or SANDBOX@SNAPSHOT.

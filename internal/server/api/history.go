@@ -92,7 +92,7 @@ func (s *server) diffSandbox(ctx context.Context, in *sandboxDiffInput, send fun
 }
 
 // sync has the holder of a sandbox store all that it has written, with the key of the request r.
-// If the sandbox has moved on, that daemon forwards the call as any other.
+// If the sandbox has moved on, that daemon forwards the call as it does any other.
 func (p *peers) sync(r *http.Request, holder *model.HeldElsewhereError) error {
 	if err := p.greet(r, holder); err != nil {
 		return &unreachableError{holder, err}

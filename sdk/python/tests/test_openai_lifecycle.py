@@ -146,7 +146,7 @@ async def test_a_snapd_snapshot_continues_its_own_fork(agents, client):
         await first.stop()
     async with await agents.create(**given, options=options()) as second:
         assert await sh(second, "cat note") == "seed\n"
-    assert len(client.workspace("agents-chat-7").snapshots()) == 2
+    assert [s.kind for s in client.workspace("agents-chat-7").snapshots()].count("user") == 2
     assert [file.name for file in base.list()] == ["seed"]
     await agents.destroy(second.state)
     base.remove()

@@ -167,8 +167,8 @@ func TestABridgedWorkspace(t *testing.T) {
 		d.wsfs("snapshot", "work", "v2")
 		store := d.openStore()
 		all := must(store.Snapshots(t.Context(), must(store.LiveHead(t.Context(), "work")).Snapshots))
-		equal(t, "snapshots", len(all), 2)
-		equal(t, "the root after no change", all[1].Root, all[0].Root)
+		equal(t, "snapshots, of which one is what it began with", len(all), 3)
+		equal(t, "the root after no change", all[2].Root, all[1].Root)
 	})
 
 	run("changes from outside lose no write", func(t *testing.T, d *daemon) {

@@ -48,7 +48,7 @@ func TestForkCopiesMemoryAndWorkspace(t *testing.T) {
 	d.snapd("resume", "grandchild")
 	equal(t, "the edit", d.sh("grandchild", "cat edited"), "while paused")
 	d.finishCounter("grandchild", job)
-	equal(t, "the copy's snapshots", len(must(d.api.Snapshots(t.Context(), "branch"))), 0)
+	equal(t, "the copy's snapshots, of which one is what it began with", len(must(d.api.Snapshots(t.Context(), "branch"))), 1)
 	d.snapd("stop", "grandchild")
 	contains(t, d.fails(1, "fork", "grandchild", "new"), "is stopped")
 	equal(t, "sandboxes", len(must(d.api.Sandboxes(t.Context()))), 1)
