@@ -184,32 +184,8 @@ func (h History) restore(ctx context.Context, r record.Record, snapshot string, 
 // Merge is snapshot.Merge into this sandbox. from and opts.Base are SANDBOX or SANDBOX@SNAPSHOT.
 func (h History) Merge(ctx context.Context, from string, opts snapshot.MergeOptions) (merged snapshot.Merged, err error) {
 	merge := func(ctx context.Context, r record.Record) (err error) {
-		how, involved := ops.MergeOptions{Prefer: opts.Prefer, Exclude: opts.Exclude, DryRun: opts.DryRun}, []record.Record{r}
-		locate := func(text string) (volume.Spec, error) {
-			t, err := h.findTree(ctx, text)
-			if err != nil {
-				return volume.Spec{}, err
-			}
-			involved = append(involved, t.of)
-			return h.locate(ctx, t.of, t.snapshot)
-		}
-		if err = h.reach(ctx, r); err == nil {
-			how.Paths, err = pathfilter.MountedAt(r.WorkspaceDir(), opts.Paths)
-		}
-		if err == nil {
-			how.From, err = locate(from)
-		}
-		if err == nil && opts.Base != "" {
-			how.Base, err = locate(opts.Base)
-		}
-		if err != nil {
-			return inTermsOf(err, involved...)
-		}
-		result, err := control.Merge(ctx, h.store, r.WorkspaceName(), how)
-		if merged = snapshot.Merged(result); merged.Kept != "" {
-			h.events.changed(r, model.EventMerge, from, err)
-		}
-		return inTermsOf(err, involved...)
+		merged, err = h.merge(ctx, r, from, opts)
+		return err
 	}
 	if !opts.DryRun {
 		err = h.change(ctx, merge)
@@ -220,6 +196,37 @@ func (h History) Merge(ctx context.Context, from string, opts snapshot.MergeOpti
 		err = merge(ctx, r)
 	}
 	return merged, err
+}
+
+func (h History) merge(ctx context.Context, into record.Record, from string, opts snapshot.MergeOptions) (_ snapshot.Merged, err error) {
+	involved := []record.Record{into}
+	defer func() { err = inTermsOf(err, involved...) }()
+	locate := func(text string) (volume.Spec, error) {
+		t, err := h.findTree(ctx, text)
+		if err != nil {
+			return volume.Spec{}, err
+		}
+		involved = append(involved, t.of)
+		return h.locate(ctx, t.of, t.snapshot)
+	}
+	how := ops.MergeOptions{Prefer: opts.Prefer, Exclude: opts.Exclude, DryRun: opts.DryRun}
+	if err = h.reach(ctx, into); err == nil {
+		how.Paths, err = pathfilter.MountedAt(into.WorkspaceDir(), opts.Paths)
+	}
+	if err == nil {
+		how.From, err = locate(from)
+	}
+	if err == nil && opts.Base != "" {
+		how.Base, err = locate(opts.Base)
+	}
+	if err != nil {
+		return snapshot.Merged{}, err
+	}
+	result, err := control.Merge(ctx, h.store, into.WorkspaceName(), how)
+	if result.Kept != "" {
+		h.events.changed(into, model.EventMerge, from, err)
+	}
+	return snapshot.Merged(result), err
 }
 
 // DiffOptions says what History.Diff compares. The zero value gives all that the sandbox has
@@ -265,7 +272,13 @@ func (h History) Diff(ctx context.Context, opts DiffOptions, fn func(snapshot.Ch
 		return err
 	}
 	defer after.Close()
-	return inTermsOf(snapshot.CompareTrees(ctx, before, after, opts.DiffOptions, fn), r, to.of)
+	err = snapshot.CompareTrees(ctx, before, after, opts.DiffOptions, func(c snapshot.Change) error {
+		if c.Path == "." && c.Kind != "modified" {
+			return nil // the empty tree lacks even a root
+		}
+		return fn(c)
+	})
+	return inTermsOf(err, r, to.of)
 }
 
 // change runs do under the sandbox's lock. If the sandbox has no VM, it also claims the record, so

@@ -16,11 +16,11 @@ import (
 	"wsfs/snapshot"
 )
 
-// tryDiff returns the changes to files, as in "added a, removed b".
+// tryDiff returns the changes, as in "added a, removed b", apart from the times of directories.
 func tryDiff(d *fleet.Daemon, name string, opts sandbox.DiffOptions) (string, error) {
 	var changes []string
 	err := d.History(name).Diff(ctx, opts, func(c snapshot.Change) error {
-		if c.Type != "directory" {
+		if c.Type != "directory" || c.Kind != "modified" {
 			changes = append(changes, c.Kind+" "+c.Path)
 		}
 		return nil
@@ -124,6 +124,21 @@ func TestMergeAForkIntoItsSource(t *testing.T) {
 		wantState(f, a, model.Paused)
 		must(b.Resume(ctx, "box"))
 		f.Equal(sh(b, "ls; cat shared theirs"), "shared\ntheirs\nbox\n1\n")
+	})
+}
+
+func TestAnEmptyBeginningCanBeTheBaseOfAMerge(t *testing.T) {
+	fleet.Run(t, func(f *fleet.Fleet) {
+		a := f.Start("a")
+		for _, name := range []string{"box", "unrelated"} {
+			create(a, model.Spec{Name: name})
+			shIn(a.Jobs(name), "mkdir dir; write dir/"+name+" 1")
+		}
+		for _, dryRun := range []bool{true, false} {
+			must(a.History("box").Merge(ctx, "unrelated", snapshot.MergeOptions{Base: "box@created", DryRun: dryRun}))
+		}
+		f.Equal(sh(a, "ls dir"), "box\nunrelated\n")
+		f.Equal(must(tryDiff(a, "box", sandbox.DiffOptions{To: "box@created"})), "removed dir, removed dir/box, removed dir/unrelated")
 	})
 }
 
