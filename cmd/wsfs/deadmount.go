@@ -69,7 +69,7 @@ func unmountDead(ctx context.Context, dir string) error {
 	if err != nil {
 		return notStored(m.Source, dir, err)
 	}
-	if err := storeDeadJournal(ctx, cfg, m.Source, dir); err != nil || !isWorkspace || !strings.HasPrefix(m.VFSOptions, "rw") {
+	if err := storeDeadJournal(ctx, cfg, m.Source, dir); err != nil || !isWorkspace || !strings.HasPrefix(m.VFSOptions, "rw") || !strings.HasPrefix(m.Options, "rw") {
 		return err
 	}
 	return reportRecovered(ctx, cfg, m.Source, dir, since)

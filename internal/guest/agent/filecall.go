@@ -7,9 +7,6 @@ import (
 	"io"
 	"os"
 	"slices"
-	"strings"
-
-	"golang.org/x/sys/unix"
 
 	"wsfs/internal/guest/agent/fileworker"
 	"wsfs/internal/guest/agent/pipes"
@@ -41,7 +38,7 @@ func (a *agent) runFileCall(ctx context.Context, args json.RawMessage, stream io
 	r.As = fileworker.User{UID: user.Uid, GID: user.Gid, Groups: user.Groups}
 	if r.Op == proto.FileLocate {
 		m := a.mounts.on(r.Stream)
-		if m == nil || r.ToWrite && m.isWatched() {
+		if m == nil || r.ToWrite && jobsUseFanotify() {
 			return proto.Location{}, nil
 		}
 		r.Device = m.dev
@@ -80,15 +77,11 @@ func (a *agent) runFileCall(ctx context.Context, args json.RawMessage, stream io
 	return outcome.Body, nil
 }
 
-// isWatched reports whether a job may be waiting for the mount's changes, by inotify or fanotify.
-func (m *mount) isWatched() bool {
-	device := fmt.Sprintf(" sdev:%x ", unix.Major(m.dev)<<20|unix.Minor(m.dev))
+// jobsUseFanotify reports whether a job may be waiting for the changes of a whole mount. A copy on the
+// host raises events only in the directories that are watched.
+func jobsUseFanotify() bool {
 	return slices.ContainsFunc(jobDescriptors(), func(descriptor string) bool {
 		kind, _ := os.Readlink(descriptor) // a descriptor that was closed watches nothing
-		if kind != "anon_inode:inotify" {
-			return kind == "anon_inode:[fanotify]"
-		}
-		watches, _ := os.ReadFile(strings.Replace(descriptor, "/fd/", "/fdinfo/", 1))
-		return strings.Contains(string(watches), device)
+		return kind == "anon_inode:[fanotify]"
 	})
 }

@@ -69,8 +69,7 @@ type FileCall struct {
 // It is zero if the result could differ from that of a copy in the guest:
 //   - The path does not lead to a directory of the mount.
 //   - Something else is mounted in the tree.
-//   - With ToWrite, the mount is read-only there, or a job is watching it for changes. A kernel
-//     reports only the changes that it has made itself.
+//   - With ToWrite, the mount is read-only there, or a job uses fanotify.
 type Location struct {
 	Node uint64 `json:"node,omitempty"`
 	Account

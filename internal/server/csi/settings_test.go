@@ -25,12 +25,12 @@ func FuzzWorkspaceFor(f *testing.F) {
 
 // Whoever writes a PersistentVolume must not get to pass wsfs other flags.
 func FuzzParseParameters(f *testing.F) {
-	for _, pair := range [][2]string{{"owner", "1:2"}, {"quota", "1G"}, {"fsync", "local"}, {"take-over", "local"}, {"owner", "1:2 --take-over"}} {
+	for _, pair := range [][2]string{{"owner", "1:2"}, {"quota", "1G"}, {"fsync", "local"}, {"follow", "true"}, {"take-over", "local"}, {"owner", "1:2 --take-over"}} {
 		f.Add(pair[0], pair[1])
 	}
 	f.Fuzz(func(t *testing.T, key, value string) {
 		ours, _ := parseParameters(map[string]string{key: value})
-		if len(ours) > 0 && (key != "owner" && key != "quota" && key != "fsync" || strings.ContainsAny(value, "-\x00")) {
+		if len(ours) > 0 && (key != "owner" && key != "quota" && key != "fsync" && key != "follow" || strings.ContainsAny(value, "-\x00")) {
 			t.Errorf("%q=%q passes", key, value)
 		}
 	})

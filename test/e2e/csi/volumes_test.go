@@ -96,10 +96,12 @@ func TestVolumes(t *testing.T) {
 		b.check(os.WriteFile(elsewhere.path("script"), []byte("#!/bin/sh\n"), 0o755))
 		expect(t, "noexec", errors.Is(b.Program(elsewhere.path("script")).Run(), syscall.EACCES), true)
 
-		reader := a.use(v, capability(readOnlyMany))
+		reader := a.use(&pb.Volume{VolumeId: v.VolumeId, VolumeContext: map[string]string{"follow": "true"}}, capability(readOnlyMany))
 		a.check(errors.Join(reader.stage(), reader.publish("pod", false)))
 		expect(t, "a reader beside the writer", reader.read("file"), "never synced")
 		expect(t, "it cannot write", errors.Is(os.Remove(reader.path("file")), syscall.EROFS), true)
+		elsewhere.write("file", "later")
+		testenv.Eventually(t, "it follows", func() bool { return reader.read("file") == "later" })
 		reader.unmount()
 		elsewhere.unmount()
 	})

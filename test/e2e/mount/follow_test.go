@@ -48,6 +48,12 @@ func TestAFollowerShowsChangesAndRaisesTheirEvents(t *testing.T) {
 	s.Run("restore", workspace+"@before")
 	f := follow(reader)
 	wantErrno(t, "a write", os.WriteFile(f.Path("app/page"), nil, 0), unix.EROFS)
+	if os.Geteuid() == 0 { // the server refuses too, as it must for other users
+		must(t, unix.Mount("", f.Dir, "", unix.MS_REMOUNT|unix.MS_BIND, ""))
+		_, err := os.OpenFile(f.Path("app/page"), os.O_RDWR, 0)
+		wantErrno(t, "opening for writing", err, unix.EROFS)
+		must(t, unix.Mount("", f.Dir, "", unix.MS_REMOUNT|unix.MS_BIND|unix.MS_RDONLY, ""))
+	}
 	trees.Equal(t, m.Dir, f.Dir, 0)
 
 	w := watch(t, f.Dir, watchedPaths...)

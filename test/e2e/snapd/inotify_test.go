@@ -61,7 +61,7 @@ func checkWatcherHears(t *testing.T, d *daemon, mode string) {
 	must(0, os.Mkdir(local, 0o755))
 	must(0, os.WriteFile(local+"/page.py", []byte("copied"), 0o644))
 	d.snapd("cp", local, "box:/workspace")
-	heard("close app/page.py copied|to app/page.py")
+	heard(map[string]string{"fuse": "close app/page.py copied", "bridge": "to app/page.py"}[mode])
 	d.snapd("cp", local+"/page.py", "box:/workspace/app/added.py")
 	heard("to app/added.py")
 }

@@ -233,7 +233,7 @@ func testWhoCopies(t *testing.T, d *daemon) {
 
 	watcher := d.detach("box", "exec treecheck watch way")
 	d.await("box", "[ -e /tmp/watching ]")
-	equal(t, "in the guest, while a job watches", f.inGuest(unpack("way")), true)
+	equal(t, "in the guest, while a job watches", f.inGuest(unpack("way")), false)
 	equal(t, "what the job was told", d.snapd("attach", "box", watcher), "f\n")
 
 	d.sh("box", "mount --bind way way")

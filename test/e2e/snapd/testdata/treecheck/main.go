@@ -35,7 +35,7 @@ func main() {
 			look(".")
 			fmt.Println("end")
 		}
-	case "watch": // DIR; prints the first name that is renamed into it
+	case "watch": // DIR; prints the first name that is written in it
 		watch(args[0])
 	default:
 		panic("no such command")
@@ -76,7 +76,7 @@ func look(path string) {
 func watch(dir string) {
 	const nameAt = unix.SizeofInotifyEvent
 	fd := must(unix.InotifyInit())
-	must(unix.InotifyAddWatch(fd, dir, unix.IN_MOVED_TO))
+	must(unix.InotifyAddWatch(fd, dir, unix.IN_CLOSE_WRITE))
 	must(0, os.WriteFile("/tmp/watching", nil, 0o644))
 	event := make([]byte, 4096)
 	fmt.Println(unix.ByteSliceToString(event[nameAt:must(unix.Read(fd, event))]))
