@@ -356,7 +356,10 @@ func noise(size int) string {
 }
 
 // count returns the requests and the uploaded bytes of fn, on a host with empty caches.
-func (w *world) count(fn func(*world)) (requests, uploaded int64) {
+func (w *world) count(fn func(*world)) (requests, uploaded int64) { return w.countIn(w.TempDir(), fn) }
+
+// countIn is count for a new process with a state directory.
+func (w *world) countIn(stateDir string, fn func(*world)) (requests, uploaded int64) {
 	var calls, bytes atomic.Int64
 	hooked := testenv.WithHooks(w.objects)
 	hooked.Before(func(_ context.Context, c testenv.Call) error {
@@ -364,7 +367,7 @@ func (w *world) count(fn func(*world)) (requests, uploaded int64) {
 		bytes.Add(int64(len(c.Data)))
 		return nil
 	})
-	fn((&world{T: w.T, objects: hooked}).anotherHost())
+	fn((&world{T: w.T, objects: hooked}).process(stateDir))
 	return calls.Load(), bytes.Load()
 }
 
@@ -414,7 +417,15 @@ func TestAncestorsAreBoundedAndAccountedFor(t *testing.T) {
 }
 
 func TestRequestsFollowTheChanges(t *testing.T) {
-	requests := func(files int) int64 {
+	cases := []struct {
+		cached, scattered bool
+		more              int64
+	}{
+		{cached: true, scattered: true, more: 2},
+		{more: 5},
+		{scattered: true, more: 25}, // each file's leaf must be fetched, and the node above it
+	}
+	requests := func(files int) (counts []int64) {
 		w := newWorld(t)
 		name := func(i int) string { return fmt.Sprintf("d%d/f%d", i/100, i) }
 		f := w.open("into")
@@ -426,24 +437,37 @@ func TestRequestsFollowTheChanges(t *testing.T) {
 			must(f.Write(t.Context(), n.Ino, 0, fmt.Append(nil, "1\n2\n3\n", i), 0))
 		}
 		w.check(f.Close(t.Context()))
-		w.fork("into", "from")
-		script := ""
-		for i := 0; i < files; i += files / 10 {
-			script += fmt.Sprintf("write %s X,2,3,%d;", name(i), i)
-		}
-		w.edit("from", script)
-		w.edit("into", "write "+name(0)+" 1,2,3,Y")
-		count, _ := w.count(func(w *world) {
-			if result := w.merge("from", "into"); result.Modified.Count != 10 {
-				t.Errorf("%+v", result)
+		for i, c := range cases {
+			from, into, script := fmt.Sprint("from", i), fmt.Sprint("into", i), ""
+			w.fork("into", from, into)
+			step := 1
+			if c.scattered {
+				step = files / 10
 			}
-		})
-		return count
+			for n := 0; n < 10*step; n += step {
+				script += fmt.Sprintf("write %s X,2,3,%d;", name(n), n)
+			}
+			w.edit(from, script)
+			w.edit(into, "write "+name(0)+" 1,2,3,Y")
+			stateDir := t.TempDir()
+			if c.cached {
+				stateDir = w.store.Config().StateDir
+			}
+			count, _ := w.countIn(stateDir, func(w *world) {
+				if result := w.merge(from, into); result.Modified.Count != 10 {
+					t.Errorf("%+v", result)
+				}
+			})
+			counts = append(counts, count)
+		}
+		return counts
 	}
 	files := testenv.Scale(10_000, 100_000)
 	few, many := requests(100), requests(files)
-	if t.Logf("%d requests with 100 files, and %d with %d", few, many, files); many > 2*few {
-		t.Error("the requests follow the size of the tree")
+	for i, c := range cases {
+		if t.Logf("%+v: %d requests with 100 files, and %d with %d", c, few[i], many[i], files); many[i] > few[i]+c.more {
+			t.Error("the requests follow the size of the tree")
+		}
 	}
 }
 

@@ -31,9 +31,11 @@ type world struct {
 func newWorld(t *testing.T) *world { return (&world{T: t, objects: testenv.NewMemory()}).anotherHost() }
 
 // anotherHost returns the same store with empty caches.
-func (w *world) anotherHost() *world {
+func (w *world) anotherHost() *world { return w.process(w.TempDir()) }
+
+func (w *world) process(stateDir string) *world {
 	s, err := volume.NewStore(w.objects, "store", volume.Config{
-		Store: objstore.Config{URL: "s3://memory"}, StateDir: w.TempDir(), Log: slog.New(slog.DiscardHandler),
+		Store: objstore.Config{URL: "s3://memory"}, StateDir: stateDir, Log: slog.New(slog.DiscardHandler),
 	})
 	w.check(err)
 	w.Cleanup(s.Close)

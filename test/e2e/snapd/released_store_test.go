@@ -91,7 +91,7 @@ func TestTheReleaseUnderstandsShortTombstones(t *testing.T) {
 	size := func(name string) int { return len(must(os.ReadFile(s.env.Config.URL + "/ns/default/heads/" + name))) }
 	s.run(tarOf(map[string]string{"file": "text"}), "wsfs", "hydrate", "w", "-")
 	s.wsfs("fork", "w", "new")
-	s.wsfs("fork", "w", "old")
+	s.wsfs("fork", "--unrelated", "w", "old") // ancestors need format 2
 	s.wsfs("rm", "new")
 	s.released(0, "rm", "old")
 	equal(t, "the release's tombstone is longer", size("old") > size("new"), true)
