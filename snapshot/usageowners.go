@@ -221,10 +221,10 @@ func (a *accountant) addOwners(ctx context.Context, shares *sharing, owners []*o
 					addPart(PartUsage{Kind: "snapshot", Snapshot: s.Name}, []pack.Ref{s.Root.Ref}, nil)
 				}
 			}
-			addPart(PartUsage{Kind: kind}, trees, h.LogBlobs)
 			if len(ancestors) > 0 {
 				addPart(PartUsage{Kind: "ancestors"}, ancestors, nil)
 			}
+			addPart(PartUsage{Kind: kind}, trees, h.LogBlobs)
 			shares.addTable(len(members), h.Snapshots)
 			members = append(members, member{int32(i), noPart})
 		}

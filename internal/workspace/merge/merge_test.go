@@ -411,7 +411,7 @@ func TestAncestorsAreBoundedAndAccountedFor(t *testing.T) {
 	must(w.try("main", "origin", snapshot.MergeOptions{DryRun: true})) // the fork's own ancestor has stayed
 	w.check(errors.Join(snapshot.Remove(t.Context(), w.fs(), "origin"), snapshot.Remove(t.Context(), w.fs(), "copy")))
 	parts := must(snapshot.Usage(t.Context(), w.fs(), snapshot.UsageOptions{Name: "main"})).Owners[0].Parts
-	if last := parts[len(parts)-1]; last.Kind != "ancestors" || last.ExclusiveBytes < 1<<20 {
+	if parts[0].Kind != "ancestors" || parts[0].ExclusiveBytes < 1<<20 {
 		t.Errorf("du: %+v", parts)
 	}
 }
