@@ -15,18 +15,20 @@ import (
 const (
 	maxWatches     = 32 << 10
 	maxDescriptors = 16 << 10
+	maxHidden      = 2 // a security module may hide a process or two, such as init, even from root
 )
 
 // Watches says what programs watch on one filesystem.
 type Watches struct {
-	All    bool     `json:"all,omitempty"` // any file may be watched
+	All    bool     `json:"all,omitempty"`   // any file may be watched
+	Guess  bool     `json:"guess,omitempty"` // with All: or none
 	Inodes []uint64 `json:"inodes,omitempty"`
 }
 
 // FindWatches returns the inotify and fanotify watches that processes have on a device. Each process
 // is given as its directory in /proc. It sends no request to any filesystem on that device.
 func FindWatches(processes []string, device uint64) (w Watches) {
-	descriptors := 0
+	descriptors, hidden := 0, 0
 	for _, process := range processes {
 		fds, err := namesIn(process + "/fd")
 		descriptors += len(fds)
@@ -40,10 +42,11 @@ func FindWatches(processes []string, device uint64) (w Watches) {
 				_ = info.Close() // nothing was written
 			}
 		}
-		// Only root's mounts are open to other users.
-		hidden := errors.Is(err, os.ErrPermission) && os.Geteuid() == 0
-		if w.All || hidden || descriptors > maxDescriptors {
-			return Watches{All: true}
+		if errors.Is(err, os.ErrPermission) && os.Geteuid() == 0 { // only root's mounts are open to other users
+			hidden++
+		}
+		if w.All || hidden > maxHidden || descriptors > maxDescriptors {
+			return Watches{All: true, Guess: len(w.Inodes) == 0}
 		}
 	}
 	return w

@@ -72,7 +72,7 @@ type Events struct {
 // Watches returns what this host's programs watch on the mount.
 func (e Events) Watches(context.Context) (inotify.Watches, error) {
 	if namespace, _ := os.Readlink("/proc/self/ns/pid"); namespace != firstPIDNamespace {
-		return inotify.Watches{All: true}, nil
+		return inotify.Watches{All: true, Guess: true}, nil
 	}
 	var major, minor uint32
 	if _, err := fmt.Sscanf(e.Device.number, "%d:%d", &major, &minor); err != nil {

@@ -18,8 +18,10 @@ const (
 	// raises events. By default an inotify queue holds no more.
 	maxChanges = 16 << 10
 
-	// eventTime bounds how long that takes. A guest's jobs may be frozen meanwhile.
+	// eventTime bounds how long that takes. A guest's jobs may be frozen meanwhile. guessTime is for a
+	// mount that perhaps nobody watches.
 	eventTime = 20 * time.Second
+	guessTime = 2 * time.Second
 )
 
 var errEventTime = errors.New("there are too many for the time allowed")
@@ -110,6 +112,10 @@ func (c *Conn) raiseEvents(ctx context.Context, find func(*eventPlan) error) {
 	defer cancel()
 	watches, err := c.opts.Helper.Watches(limited)
 	if err == nil && (watches.All || len(watches.Inodes) > 0) {
+		if watches.Guess {
+			limited, cancel = context.WithTimeoutCause(limited, guessTime, errEventTime)
+			defer cancel()
+		}
 		slices.Sort(watches.Inodes)
 		plan := &eventPlan{Conn: c, ctx: limited, watches: watches}
 		err = find(plan)

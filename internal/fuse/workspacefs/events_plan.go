@@ -8,6 +8,7 @@ import (
 	"path"
 	"slices"
 	"syscall"
+	"time"
 
 	"wsfs/internal/base/inotify"
 	"wsfs/internal/workspace/vfs"
@@ -116,13 +117,14 @@ func (p *eventPlan) addReplacement(r *replacement) error {
 		return &p.changes[index[link]]
 	}
 	// The search gets only a part of the time, so that what it has found can be raised.
-	ctx, cancel := context.WithTimeoutCause(p.ctx, eventTime/2, errEventTime)
+	deadline, _ := p.ctx.Deadline()
+	ctx, cancel := context.WithTimeoutCause(p.ctx, time.Until(deadline)/2, errEventTime)
 	defer cancel()
 	return vfs.CompareReaders(ctx, r.before, r.after, func(name vfs.Relink) error {
 		if p.isWatched(name.Dir) || name.Before != 0 && p.isWatched(name.Before) {
 			add(name.Link, &names)
 		}
-		return nil
+		return context.Cause(ctx)
 	}, func(d vfs.Delta) error {
 		if d.Before.Mode == 0 || d.After.Mode == 0 || files > maxChanges {
 			return context.Cause(ctx) // a file that comes or goes has only its names to tell of
