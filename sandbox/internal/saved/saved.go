@@ -157,9 +157,10 @@ func (s *Store) fetchFile(ctx context.Context, files *vfs.FS, dir, name string) 
 	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 		return err
 	}
-	if name == vmm.ImageFile {
+	switch name {
+	case vmm.ImageFile:
 		return s.linkImage(ctx, files, path)
-	} else if name == statedir.JobsFile {
+	case statedir.JobsFile:
 		return s.fetchJobs(ctx, files, dir)
 	}
 	return files.LoadFile(ctx, storedName(name), path)

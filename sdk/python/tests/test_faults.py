@@ -7,9 +7,9 @@ import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import generate
 import pytest
 
-import generate
 import wsfs
 from wsfs import _local, _wire, errors
 
