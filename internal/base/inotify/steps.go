@@ -27,6 +27,16 @@ const (
 	MaxPath = unix.PathMax - 1
 )
 
+// Thread says who has an ID that a helper once had.
+type Thread int
+
+// The holders of such an ID.
+const (
+	HelperThread Thread = iota
+	NoThread
+	OtherThread
+)
+
 // Action is a kind of Step.
 type Action byte
 

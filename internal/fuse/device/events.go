@@ -112,11 +112,13 @@ func (e Events) Raise(ctx context.Context, started func(thread uint32)) error {
 	return context.Cause(ctx)
 }
 
-// IsHelper reports whether a thread that was a helper may still be that one.
-func (Events) IsHelper(thread uint32) bool {
-	name, err := os.ReadFile(fmt.Sprintf("/proc/%d/comm", thread))
-	if err != nil {
-		return !errors.Is(err, os.ErrNotExist) && !errors.Is(err, unix.ESRCH)
+// Identify takes a thread for a helper if it cannot tell.
+func (Events) Identify(thread uint32) inotify.Thread {
+	switch name, err := os.ReadFile(fmt.Sprintf("/proc/%d/comm", thread)); {
+	case errors.Is(err, os.ErrNotExist) || errors.Is(err, unix.ESRCH):
+		return inotify.NoThread
+	case err == nil && string(name) != helperName+"\n":
+		return inotify.OtherThread
 	}
-	return string(name) == helperName+"\n"
+	return inotify.HelperThread
 }

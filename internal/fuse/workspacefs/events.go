@@ -33,8 +33,8 @@ type Helper interface {
 	// Raise runs inotify.Raise on the mount. Unless that has inotify.HelperGroup, Raise first passes
 	// its thread to started.
 	Raise(ctx context.Context, started func(thread uint32)) error
-	// IsHelper reports whether such a thread has not ended and left its ID to another.
-	IsHelper(thread uint32) bool
+	// Identify says who has the ID of such a thread now.
+	Identify(thread uint32) inotify.Thread
 }
 
 // script is the steps that the helper has yet to take. The zero value has none.
@@ -70,15 +70,16 @@ func (s *script) next() string {
 }
 
 // fromHelper reports whether a request must have no effect. That does not depend on the script,
-// because a helper may outlast its script and its server.
+// because a helper may outlast its script and its server. After a forced unmount, its last request may
+// outlast the helper.
 func (c *Conn) fromHelper(h *fuse.InHeader) bool {
 	return h.Gid == inotify.HelperGroup ||
-		c.ledger.Get(spaceHelpers, uint64(h.Pid)) != 0 && (c.opts.Helper == nil || c.opts.Helper.IsHelper(h.Pid))
+		c.ledger.Get(spaceHelpers, uint64(h.Pid)) != 0 && (c.opts.Helper == nil || c.opts.Helper.Identify(h.Pid) != inotify.OtherThread)
 }
 
 func (c *Conn) noteHelper(thread uint32) {
 	for _, earlier := range c.ledger.Keys(spaceHelpers) {
-		if !c.opts.Helper.IsHelper(uint32(earlier)) {
+		if c.opts.Helper.Identify(uint32(earlier)) != inotify.HelperThread {
 			c.ledger.Set(spaceHelpers, earlier, 0)
 		}
 	}

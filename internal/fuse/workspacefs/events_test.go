@@ -22,6 +22,7 @@ const helperThread = 4242
 type fakeHelper struct {
 	k       *kernel
 	watches inotify.Watches
+	holder  inotify.Thread // of helperThread
 	onStep  func()
 	runs    int
 	steps   []string
@@ -34,7 +35,7 @@ func (k *kernel) watch(inodes ...uint64) *fakeHelper {
 }
 
 func (h *fakeHelper) Watches(context.Context) (inotify.Watches, error) { return h.watches, nil }
-func (h *fakeHelper) IsHelper(uint32) bool                             { return true }
+func (h *fakeHelper) Identify(uint32) inotify.Thread                   { return h.holder }
 
 func (h *fakeHelper) Raise(_ context.Context, started func(uint32)) error {
 	started(helperThread)
@@ -86,6 +87,20 @@ func TestAHelperChangesNothing(t *testing.T) {
 		if want := [][]fusemsg.Opcode{{fusemsg.SetAttr, fusemsg.Mknod}, {fusemsg.SetAttr}, nil, nil}; !slices.EqualFunc(got, want, slices.Equal) {
 			t.Errorf("%+v succeeded with %v, want %v", caller, got, want)
 		}
+	}
+}
+
+func TestARequestThatOutlastsItsHelperChangesNothing(t *testing.T) {
+	k := newKernel(t)
+	h := k.watch(2)
+	k.merge("dir/new")
+	h.holder = inotify.NoThread
+	if got := k.tryChanges(fuse.Caller{Pid: helperThread}); got != nil {
+		t.Errorf("it succeeded with %v", got)
+	}
+	h.holder, k.caller = inotify.OtherThread, fuse.Caller{Pid: helperThread}
+	if status := k.send(uint32(fusemsg.Unlink), 2, []byte("new\x00")); !status.Ok() {
+		t.Errorf("the next holder of its ID got %v", status)
 	}
 }
 

@@ -27,5 +27,5 @@ func (h agentHelper) Raise(ctx context.Context, _ func(uint32)) error {
 	return guest.UnlessEnded(h.set.guest.Call(ctx, func(ctx context.Context) error { return h.set.guest.Agent.RaiseEvents(ctx, h.at.stream) }))
 }
 
-// IsHelper is never asked, since the agent is known by its group.
-func (agentHelper) IsHelper(uint32) bool { return false }
+// Identify is never asked, since the agent is known by its group.
+func (agentHelper) Identify(uint32) inotify.Thread { return inotify.OtherThread }
