@@ -5,9 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math/rand/v2"
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -27,7 +29,7 @@ var errInjected = errors.New("injected")
 // world is a store in a bubble.
 type world struct {
 	*testing.T
-	objects *testenv.Memory
+	objects objstore.Store
 }
 
 func inWorld(t *testing.T, test func(world)) {
@@ -272,5 +274,80 @@ func FuzzDecodeHead(f *testing.F) {
 		if h, err := decodeHead(data); err == nil && (h.ID == 0 || len(h.lines) > 0 && h.next() == h.First) {
 			t.Fatalf("got %+v", h)
 		}
+	})
+}
+
+func TestAFollowerThatKeepsUpListsNothing(t *testing.T) {
+	inWorld(t, func(w world) {
+		l, _ := w.open("a")
+		reader, objects := w.open("b")
+		var lists, got atomic.Int64
+		objects.Before(func(_ context.Context, c testenv.Call) error {
+			if c.Op == testenv.OpList {
+				lists.Add(1)
+			}
+			return nil
+		})
+		go func() {
+			_ = reader.Read(w.Context(), model.EventOptions{Follow: true}, func() {}, func(e model.SandboxEvent) error {
+				if e.Type == model.EventSnapshot {
+					got.Add(1)
+				}
+				return nil
+			})
+		}()
+		const count = 500
+		for i := range count {
+			time.Sleep(pollEvery / 10)
+			l.Add(snapshot(i))
+			w.check(l.Flush(w.Context()))
+		}
+		if time.Sleep(2 * pollEvery); got.Load() != count || lists.Load() != 0 {
+			w.Fatalf("got %d events with %d listings", got.Load(), lists.Load())
+		}
+	})
+}
+
+// oneWriteASecond is R2, behind an S3 client that waits a second after each refusal.
+type oneWriteASecond struct {
+	*testenv.Memory
+	mu      sync.Mutex
+	written time.Time
+}
+
+func (s *oneWriteASecond) Put(ctx context.Context, key string, data []byte, c objstore.Condition) (string, error) {
+	for strings.HasSuffix(key, headKey) {
+		time.Sleep(20*time.Millisecond + rand.N(40*time.Millisecond))
+		if s.mu.Lock(); time.Since(s.written) >= time.Second {
+			defer s.mu.Unlock()
+			etag, err := s.Memory.Put(ctx, key, data, c)
+			if err == nil {
+				s.written = time.Now()
+			}
+			return etag, err
+		}
+		s.mu.Unlock()
+		time.Sleep(time.Second)
+	}
+	return s.Memory.Put(ctx, key, data, c)
+}
+
+func TestManyDaemonsLoseNothingAtOneWriteASecond(t *testing.T) {
+	inWorld(t, func(w world) {
+		const daemons, each = 30, 20
+		w.objects = &oneWriteASecond{Memory: testenv.NewMemory()}
+		var logs []*Log
+		for i := range daemons {
+			l, _ := w.open(fmt.Sprint(i))
+			logs = append(logs, l)
+		}
+		for i := range each {
+			for _, l := range logs {
+				l.Add(snapshot(i))
+			}
+			time.Sleep(3 * time.Second)
+		}
+		time.Sleep(life / 2)
+		w.want(w.read(logs[0], ""), slices.Repeat([]string{"snapshot"}, daemons*each)...)
 	})
 }

@@ -69,6 +69,7 @@ type head struct {
 	ID       volume.Token `json:"id"`    // of the log; zero if the store has none
 	First    uint64       `json:"first"` // the number of the first event in lines
 	Segments uint64       `json:"segments,omitempty"`
+	Moved    uint64       `json:"moved,omitempty"` // how many events the last segment has
 
 	// Senders has the last entry that each daemon has appended, so that a PUT whose reply was lost is
 	// not repeated. Lapses has the version of each sandbox's record whose lapse is in the log, which
@@ -162,7 +163,7 @@ func (l *Log) append(ctx context.Context, batch []entry) error {
 		if _, err := l.store.Objects().Put(ctx, l.keyOf(segment{h.ID, h.First, h.next()}), h.lines, objstore.Condition{}); err != nil {
 			return err
 		}
-		h.First, h.lines, h.Segments = h.next(), nil, h.Segments+1
+		h.Moved, h.First, h.lines, h.Segments = h.next()-h.First, h.next(), nil, h.Segments+1
 	}
 	h.lines = slices.Concat(h.lines, lines)
 	if err := l.writeHead(ctx, h); err != nil || !full || h.Segments%trimEvery != 0 {

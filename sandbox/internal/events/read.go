@@ -6,10 +6,12 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sync/semaphore"
 
 	"wsfs/internal/base/errcode"
@@ -20,6 +22,9 @@ import (
 
 // pollEvery is how often a daemon reads the head while it has followers, however many.
 const pollEvery = 500 * time.Millisecond
+
+// segmentsAtOnce is how many segments a reader fetches side by side.
+const segmentsAtOnce = 8
 
 // cursor is the place before an event. One from before the first event has no log.
 type cursor struct {
@@ -117,25 +122,47 @@ func (r *reader) catchUp(ctx context.Context, h head) error {
 
 // readSegments emits what the store still has of the events before those of a head.
 func (r *reader) readSegments(ctx context.Context, h head) error {
-	objects, err := r.store.Objects().List(ctx, r.store.Key(folder))
+	segments, err := r.unreadSegments(ctx, h)
 	if err != nil {
 		return fmt.Errorf("list the events: %w", err)
 	}
-	for _, object := range objects {
-		s, ok := r.segmentAt(object.Key)
-		if !ok || s.log != h.ID || s.next <= r.at.next || s.next > h.First {
-			continue
+	for batch := range slices.Chunk(segments, segmentsAtOnce) {
+		lines := make([][]byte, len(batch))
+		group, ctx := errgroup.WithContext(ctx)
+		for i, s := range batch {
+			group.Go(func() (err error) {
+				if lines[i], _, err = r.store.Objects().Get(ctx, r.keyOf(s), objstore.Range{}); errors.Is(err, objstore.ErrNotFound) {
+					return nil
+				}
+				return err
+			})
 		}
-		lines, _, err := r.store.Objects().Get(ctx, object.Key, objstore.Range{})
-		if errors.Is(err, objstore.ErrNotFound) || err == nil && uint64(bytes.Count(lines, newline)) != s.next-s.first {
-			continue // the gap is reported before the next event
-		} else if err != nil {
+		if err := group.Wait(); err != nil {
 			return fmt.Errorf("read the events: %w", err)
-		} else if err := r.readLines(s.first, lines); err != nil {
-			return err
+		}
+		for i, s := range batch {
+			if uint64(bytes.Count(lines[i], newline)) != s.next-s.first {
+				continue // the gap is reported before the next event
+			} else if err := r.readLines(s.first, lines[i]); err != nil {
+				return err
+			}
 		}
 	}
 	return nil
+}
+
+// unreadSegments makes no request for a reader that lacks only the last one, as a follower often does.
+func (r *reader) unreadSegments(ctx context.Context, h head) (segments []segment, _ error) {
+	if h.First-r.at.next <= h.Moved {
+		return []segment{{h.ID, h.First - h.Moved, h.First}}, nil
+	}
+	objects, err := r.store.Objects().List(ctx, r.store.Key(folder))
+	for _, object := range objects {
+		if s, ok := r.segmentAt(object.Key); ok && s.log == h.ID && s.next > r.at.next && s.next <= h.First {
+			segments = append(segments, s)
+		}
+	}
+	return segments, err
 }
 
 // readLines emits the events that are new to the reader among lines, which start with the number first.
