@@ -138,7 +138,7 @@ func (k *checkpointKeeper) make(ctx context.Context, source record.Record, spec 
 		err = withInstant(func(state instant) error { return k.lifecycle.copyInstant(ctx, state, c, workspaces.CopyOptions{}) })
 		savedID := c.Record().Saved
 		if err == nil && spec.Cold {
-			savedID, err = k.saved.DiscardMemory(ctx, c, false)
+			savedID, err = k.saved.DiscardMemory(ctx, c)
 		}
 		if err != nil {
 			err = errors.Join(err, k.erase(ctx, c))

@@ -12,12 +12,17 @@ import (
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/workspace/control"
 	"wsfs/sandbox/internal/events"
+	"wsfs/sandbox/internal/joblist"
 	"wsfs/sandbox/internal/record"
+	"wsfs/sandbox/internal/workspaces"
 	"wsfs/sandbox/model"
 )
 
 // unsentFile, in the state directory, is events.Config.Unsent.
 const unsentFile = "unsent-events"
+
+// ownEventsWait is how long a reader waits for the store to take the events that this daemon has queued.
+const ownEventsWait = 3 * time.Second
 
 // reporter turns what happens on this daemon into events. Only findLapses waits for the store.
 type reporter struct {
@@ -128,6 +133,39 @@ func (rp *reporter) commandRan(r record.Record, op control.Op, target string, er
 	}
 }
 
+// jobEnded audits and reports each job once it has ended, whether or not anybody waits for it.
+func (rp *reporter) jobEnded(r record.Record, jobs ...joblist.Entry) {
+	for _, job := range jobs {
+		e := r.AuditEntry(rp.parts.policy.Name(), "daemon", "job-end", nil)
+		e.Job, e.ExitCode = job.ID, &job.ExitCode
+		switch {
+		case job.Interrupted:
+			e.Outcome, e.Reason = audit.Failed, "it ended with its VM"
+		case job.TimedOut:
+			e.Reason = "it timed out"
+		}
+		rp.parts.opts.Audit.Record(e)
+		rp.report(r, model.SandboxEvent{Type: model.EventJobEnd, Job: job.ID, ExitCode: e.ExitCode, Reason: e.Reason})
+	}
+}
+
+// auditPause records each restore, hydrate, import and merge of a pause that is ending, since no daemon
+// hears of one by `wsfs`. It must come before the pause's snapshot is removed.
+func (rp *reporter) auditPause(r record.Record, snapshots func() ([]volume.Snapshot, error)) {
+	if rp.parts.opts.Audit == nil || !r.HasWorkspace() {
+		return
+	}
+	all, err := snapshots()
+	if err != nil {
+		rp.parts.log.Warn("the audit log may lack changes to the workspace of a paused sandbox", "sandbox", r.Name, "error", err)
+	}
+	for _, kept := range workspaces.ReplacedSincePause(r, all) {
+		e := r.AuditEntry(rp.parts.policy.Name(), "daemon", "changed-while-paused", nil)
+		e.Workspace, e.Target = r.WorkspaceName(), kept.Name
+		rp.parts.opts.Audit.Record(e)
+	}
+}
+
 // ReportChange makes an event of a snapshot, restore or merge that went by a workspace's name, if it has
 // not failed with err, and a sandbox here writes to that workspace. History reports its own.
 func (m *Manager) ReportChange(workspace string, kind model.EventType, target string, err error) {
@@ -156,7 +194,9 @@ func (m *Manager) Events(ctx context.Context, opts model.EventOptions, emit func
 			return err
 		}
 		// What cannot be stored now follows later, and must not hide the rest.
-		_ = m.events.Flush(ctx)
+		limited, cancel := context.WithTimeout(ctx, ownEventsWait)
+		_ = m.events.Flush(limited)
+		cancel()
 		look := func() { _ = m.events.findLapses(ctx, m.opts.Lease/3) } // the next look makes up for a failure
 		known := opts.Sandbox == "" || opts.Follow || opts.Cursor != ""
 		return m.events.Read(ctx, opts, look, func(e model.SandboxEvent) error {

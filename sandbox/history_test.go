@@ -226,6 +226,9 @@ func TestScheduledSnapshotsOfAPrivateWorkspaceSpareItsFirst(t *testing.T) {
 			f.Pass(time.Minute + time.Second)
 		}
 		f.Equal(historyOf(a, "box"), "created scheduled")
+		got := followEvents(f, a, model.EventOptions{Sandbox: "box"})
+		f.Check(got.stop())
+		f.Equal(strings.Count(strings.Join(got.lines, "; "), "a box snapshot auto-"), 2)
 	})
 }
 

@@ -10,7 +10,6 @@ import (
 	"sync"
 	"time"
 
-	"wsfs/internal/base/audit"
 	"wsfs/internal/base/keylock"
 	"wsfs/internal/guest/proto"
 	"wsfs/sandbox/internal/joblist"
@@ -36,27 +35,6 @@ type jobKeeper struct {
 	ending       keylock.Mutex
 	lastSnapshot string
 	closed       bool
-}
-
-// jobStarted is called once for each job that the guest has started.
-func (v *vm) jobStarted(job model.Job) {
-	v.events.report(v.claim.Record(), model.SandboxEvent{Type: model.EventJobStart, Job: job.ID})
-}
-
-// jobEnded is called once for each job that has ended, whether or not anybody waits for it. A job
-// that ends with a paused sandbox's memory is reported at the next start.
-func (v *vm) jobEnded(job model.Job) {
-	r := v.claim.Record()
-	e := r.AuditEntry(v.policy.Name(), "daemon", "job-end", nil)
-	e.Job, e.ExitCode = job.ID, &job.ExitCode
-	switch {
-	case job.Interrupted:
-		e.Outcome, e.Reason = audit.Failed, "it ended with its VM"
-	case job.TimedOut:
-		e.Reason = "it timed out"
-	}
-	v.opts.Audit.Record(e)
-	v.events.report(r, model.SandboxEvent{Type: model.EventJobEnd, Job: job.ID, ExitCode: e.ExitCode, Reason: e.Reason})
 }
 
 // read returns the list in the VM's directory. It reports false if there is none, as after a pause
@@ -89,7 +67,7 @@ func (k *jobKeeper) openAfterBoot(ctx context.Context) {
 	k.ending.Lock()
 	defer k.ending.Unlock()
 	k.snapshotEnded(ctx, false)
-	k.tellEnded(cut)
+	k.events.jobEnded(k.claim.Record(), cut...)
 }
 
 // openAndWatch comes before a VM that was resumed or adopted takes calls.
@@ -153,7 +131,7 @@ func (k *jobKeeper) add(e joblist.Entry, job proto.Job) {
 	}
 	k.list.Put(e)
 	k.tellNotRecorded(e)
-	k.jobStarted(e.Describe())
+	k.events.report(k.claim.Record(), model.SandboxEvent{Type: model.EventJobStart, Job: e.ID})
 }
 
 // isRunning reports whether a job's end has yet to be recorded.
@@ -236,7 +214,7 @@ func (k *jobKeeper) finish(ctx context.Context, e joblist.Entry, collect bool) {
 		k.tellNotRecorded(e)
 	}
 	k.list.Put(e)
-	k.jobEnded(e.Describe())
+	k.events.jobEnded(k.claim.Record(), e)
 }
 
 // catchUp brings the list up to date with the guest. No call can begin meanwhile. Without collect,
@@ -314,14 +292,7 @@ func (k *jobKeeper) cutAll(ctx context.Context, collected bool) {
 	if collected {
 		k.snapshotEnded(ctx, false)
 	}
-	k.tellEnded(cut)
-}
-
-func (k *jobKeeper) tellEnded(jobs []joblist.Entry) {
-	for _, job := range jobs {
-		now, _ := k.list.Find(job.ID) // with its snapshot
-		k.jobEnded(now.Describe())
-	}
+	k.events.jobEnded(k.claim.Record(), cut...)
 }
 
 // close leaves the jobs that still run to whoever has the VM next.

@@ -12,6 +12,7 @@ import (
 
 	"wsfs/internal/base/errcode"
 	"wsfs/internal/guest/proto"
+	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv/fleet"
 	"wsfs/internal/workspace/vfs"
@@ -130,12 +131,64 @@ func TestEachEndIsAuditedOnce(t *testing.T) {
 		must(a.Kill(ctx, "box"))
 		must(a.Start(ctx, "box"))
 		start("cat", "137 failed")
+		must(a.Pause(ctx, "box"))
+		must(a.Stop(ctx, "box"))
+		check()
+		must(a.Start(ctx, "box"))
+		start("cat", "137 failed")
 		a = a.LosePower().Serve()
 		f.Pass(2 * lease)
 		must(a.Start(ctx, "box"))
 		check()
-		f.Equal(statesOf(a.Jobs("box")), "1 2 3 4 5 interrupted interrupted")
+		f.Equal(statesOf(a.Jobs("box")), "1 2 3 4 5 interrupted interrupted interrupted")
 		f.Equal(logOf(a.Jobs("box"), model.LogOptions{}), "unseen\n")
+
+		start("cat", "137 failed")
+		must(a.Pause(ctx, "box"))
+		remove(a, "box")
+		check()
+	})
+}
+
+func TestARestoreDuringAPauseIsAuditedAtItsEnd(t *testing.T) {
+	fleet.Run(t, func(f *fleet.Fleet) {
+		a := f.NewDaemon("a").WithAudit().Serve()
+		create(a, model.Spec{Workspace: "work"})
+		must(snapshot.Create(ctx, a.FS(), "work", "first", nil))
+		var want []string
+		for _, end := range []func(){
+			func() { must(a.Resume(ctx, "box")) },
+			func() { must(a.ResumeCold(ctx, "box")) },
+			func() { must(a.Stop(ctx, "box")); must(a.Start(ctx, "box")) },
+			func() { remove(a, "box") },
+		} {
+			must(snapshot.Restore(ctx, a.FS(), "work@first")) // not during the pause
+			must(a.Pause(ctx, "box"))
+			want = append(want, "work "+must(snapshot.Restore(ctx, a.FS(), "work@first")))
+			end()
+			var got []string
+			for _, e := range a.Audited("changed-while-paused") {
+				got = append(got, e.Workspace+" "+e.Target)
+			}
+			f.Equal(got, want)
+		}
+	})
+}
+
+func TestASecretReachesNoDenial(t *testing.T) {
+	fleet.Run(t, func(f *fleet.Fleet) {
+		a := f.NewDaemon("a").WithAudit()
+		a.Options.Policy = f.Policy("secrets: {TOKEN: {file: " + f.File("Hunter2") + "}}\nnamespaces: {default: {secrets: [TOKEN]}}").Namespace("default")
+		hydrate(f, a.Serve(), "work", files{"kept/file": ""})
+		create(a, model.Spec{Workspace: "work", Secrets: []string{"TOKEN"}, ReadOnlyPaths: []string{"kept"}})
+		for _, script := range []string{"connect Hunter2.test 80", "write kept/Hunter2 1"} {
+			must(execute(a.Jobs("box"), model.Command{Script: script}))
+		}
+		f.Pass(eventDelay)
+		stored, _, err := f.Objects.Get(ctx, a.Store.Key("events/head"), objstore.Range{})
+		all := strings.ToLower(fmt.Sprint(string(stored), a.Audited("")))
+		f.Contains(all, "***.test", "kept/***")
+		f.Equal([]any{err, strings.Contains(all, "hunter2")}, []any{nil, false})
 	})
 }
 

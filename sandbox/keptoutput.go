@@ -3,6 +3,7 @@ package sandbox
 import (
 	"bytes"
 	"context"
+	"strings"
 
 	"wsfs/internal/guest/proto"
 	"wsfs/sandbox/internal/joblist"
@@ -77,13 +78,15 @@ func (k *jobKeeper) secretsOf(id string) (map[string]string, error) {
 func mask(output []byte, secrets map[string]string) []byte {
 	masked := bytes.Clone(output)
 	for _, value := range secrets {
-		for at := 0; value != ""; at += len(value) {
-			next := bytes.Index(output[at:], []byte(value))
-			if next < 0 {
-				break
+		for _, spelling := range []string{value, strings.ReplaceAll(value, "\n", "\r\n")} { // the second is a terminal's
+			for at := 0; spelling != ""; at++ {
+				next := bytes.Index(output[at:], []byte(spelling))
+				if next < 0 {
+					break
+				}
+				at += next
+				copy(masked[at:], bytes.Repeat([]byte("*"), len(spelling)))
 			}
-			at += next
-			copy(masked[at:], bytes.Repeat([]byte("*"), len(value)))
 		}
 	}
 	return masked

@@ -77,6 +77,10 @@ func (l *lifecycle) removeStored(ctx context.Context, r record.Record, how remov
 	if err != nil {
 		return err
 	}
+	if r.State == model.Paused {
+		_, cut := l.giveUpPause(ctx, r)
+		l.events.jobEnded(r, cut...)
+	}
 	return l.erase(ctx, c, how.reason)
 }
 

@@ -6,6 +6,8 @@ import (
 	"fmt"
 
 	"wsfs/internal/guest/proto"
+	"wsfs/internal/storage/volume"
+	"wsfs/sandbox/internal/joblist"
 	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/internal/saved"
 	"wsfs/sandbox/model"
@@ -56,11 +58,25 @@ func (l *lifecycle) stopStored(ctx context.Context, r record.Record, force bool)
 	if err != nil {
 		return err
 	}
-	_, err = l.saved.DiscardMemory(ctx, c, true)
+	jobs, cut := l.giveUpPause(ctx, r)
+	if err = l.saved.DiscardMemoryButJobs(ctx, c, jobs); err == nil {
+		l.events.jobEnded(r, cut...) // or else the next start finds them
+	}
 	if err = errors.Join(err, l.workspaces.DropPauseSnapshots(ctx, r)); err != nil {
 		l.log.Warn("a stopped sandbox keeps part of its pause until it is started or removed", "sandbox", r.Name, "error", err)
 	}
 	return c.Release(ctx, nil)
+}
+
+// giveUpPause is for a paused sandbox whose memory is to go. It audits the pause, and returns the jobs
+// that end with that memory, and the list that says so. That is nil if there are none, or it cannot be read.
+func (l *lifecycle) giveUpPause(ctx context.Context, r record.Record) (list []byte, cut []joblist.Entry) {
+	l.events.auditPause(r, func() ([]volume.Snapshot, error) { return l.workspaces.Snapshots(ctx, r.WorkspaceName()) })
+	jobs, _, err := l.readJobs(ctx, r)
+	if cut = jobs.CutAll(); err != nil || len(cut) == 0 {
+		return nil, nil
+	}
+	return jobs.Encode(), cut
 }
 
 // claimWithoutMemory moves a sandbox that has no VM into a state without saved memory. It

@@ -4,11 +4,14 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"maps"
+	"strings"
 	"sync"
 	"time"
 
 	"wsfs/internal/base/audit"
 	"wsfs/internal/base/errcode"
+	"wsfs/internal/storage/volume"
 	"wsfs/sandbox/internal/guest"
 	"wsfs/sandbox/internal/machine"
 	"wsfs/sandbox/internal/mounts"
@@ -57,6 +60,7 @@ func newVM(p *parts, c *record.Claim) *vm {
 
 // serve makes a VM that is recorded as running available to callers.
 func (v *vm) serve(ctx context.Context) {
+	v.events.auditPause(v.claim.Record(), func() ([]volume.Snapshot, error) { return v.mounts.Workspace.Snapshots(ctx) })
 	v.mounts.Workspace.DropPauseSnapshots(ctx)
 	v.listen(ctx)
 	v.activity.touch()
@@ -235,7 +239,12 @@ func (v *vm) startNetwork(ctx context.Context, allowed []string, inherited bool)
 func (v *vm) audit(action, target string, err error) {
 	r := v.claim.Record()
 	e := r.AuditEntry(v.policy.Name(), "guest", action, err)
-	e.Target = target
+	// A job may put a secret into a path or a host's name, which loses its capitals.
+	secrets, _ := v.policy.SecretValues(r.Secrets) // while they cannot be read, no job starts
+	for name, value := range maps.Clone(secrets) {
+		secrets[name+" in lower case"] = strings.ToLower(value)
+	}
+	e.Target, e.Reason = conceal(target, secrets), conceal(e.Reason, secrets)
 	v.events.denial(e, r.ID)
 	limiter, _ := v.limiters.LoadOrStore(action+" "+e.Outcome, &audit.Limiter{Log: v.opts.Audit})
 	limiter.(*audit.Limiter).Record(e)

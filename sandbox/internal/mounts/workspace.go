@@ -269,6 +269,14 @@ func (w *Workspace) sincePause(ctx context.Context, name string) (before volume.
 	return snapshot.Root, now != snapshot.Root, err
 }
 
+// Snapshots returns the snapshots of a writable workspace.
+func (w *Workspace) Snapshots(ctx context.Context) ([]volume.Snapshot, error) {
+	if w.writer() == nil {
+		return nil, nil
+	}
+	return w.writer().Snapshots(ctx)
+}
+
 // DropPauseSnapshots removes the snapshots of the sandbox's earlier pauses. One that stays
 // after a failure only takes space, until the next call.
 func (w *Workspace) DropPauseSnapshots(ctx context.Context) {

@@ -48,6 +48,11 @@ func addJobs(edit *vfs.FilesEdit, list []byte, dir string) {
 	if list == nil {
 		list, _ = os.ReadFile(filepath.Join(dir, statedir.JobsFile))
 	}
+	keepJobs(edit, list)
+}
+
+// keepJobs adds a list of jobs to an edit, or with none keeps the stored one.
+func keepJobs(edit *vfs.FilesEdit, list []byte) {
 	if len(list) == 0 {
 		edit.Unchanged = append([]string{statedir.JobsFile}, edit.Unchanged...)
 		return

@@ -110,16 +110,25 @@ func openMemoryChanges(dir string) (vfs.FileChange, *os.File, error) {
 	return vfs.FileChange{Name: vmm.MemoryFile, Size: list.Size, Zeroed: list.Zeroed, Written: list.Written, Source: pages}, pages, err
 }
 
-// DiscardMemory turns the stored files of a paused sandbox into those of a stopped one. It
-// returns the ID of their new manifest. Without keepJobs, the list of jobs goes too.
-func (s *Store) DiscardMemory(ctx context.Context, c *record.Claim, keepJobs bool) (string, error) {
+// DiscardMemory turns stored files with memory into those of a stopped sandbox that has had no job.
+// It returns the ID of their new manifest.
+func (s *Store) DiscardMemory(ctx context.Context, c *record.Claim) (string, error) {
+	return s.discardMemory(ctx, c, func(*vfs.FilesEdit) {})
+}
+
+// DiscardMemoryButJobs is DiscardMemory that stores a list of jobs, or with nil keeps the stored one.
+func (s *Store) DiscardMemoryButJobs(ctx context.Context, c *record.Claim, jobs []byte) error {
+	_, err := s.discardMemory(ctx, c, func(edit *vfs.FilesEdit) { keepJobs(edit, jobs) })
+	return err
+}
+
+func (s *Store) discardMemory(ctx context.Context, c *record.Claim, add func(*vfs.FilesEdit)) (string, error) {
 	manifest := Manifest{}.Numbered()
 	edit, err := editWith(manifest)
 	if err != nil {
 		return "", err
 	}
-	if edit.Unchanged = statedir.DiskFiles; keepJobs {
-		edit.Unchanged = append([]string{statedir.JobsFile}, edit.Unchanged...)
-	}
+	edit.Unchanged = statedir.DiskFiles
+	add(&edit)
 	return manifest.ID, s.edit(ctx, c, "", func(files *vfs.FS, base volume.Root) error { return files.EditFiles(ctx, base, edit) })
 }

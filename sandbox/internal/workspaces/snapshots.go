@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"wsfs/internal/storage/volume"
 	"wsfs/sandbox/internal/record"
@@ -73,6 +74,24 @@ func (s *Store) DropSnapshots(ctx context.Context, r record.Record, selected fun
 		return err
 	}
 	return errors.Join(RemoveSnapshots(ctx, w, selected), w.Close(ctx))
+}
+
+// ReplacedSincePause picks from a workspace's snapshots those that keep what a command replaced during a
+// sandbox's last pause. A rollback and a bridge are the daemon's own work.
+func ReplacedSincePause(r record.Record, all []volume.Snapshot) (kept []volume.Snapshot) {
+	isPause, paused, since := PauseSnapshotsOf(r), false, uint64(0)
+	for _, s := range all {
+		if isPause(s) {
+			paused, since = true, max(since, s.Seq)
+		}
+	}
+	for _, s := range all {
+		isOwn := strings.HasPrefix(s.Name, "before-rollback-") || strings.HasPrefix(s.Name, "before-bridge-")
+		if paused && s.Kind == volume.KindReplaced && s.Seq > since && !isOwn {
+			kept = append(kept, s)
+		}
+	}
+	return kept
 }
 
 // DropPauseSnapshots removes the pause snapshots of a sandbox that does not run.
