@@ -1,6 +1,7 @@
 """The SDK against a real daemon."""
 
 import asyncio
+import contextlib
 import dataclasses
 import hashlib
 import inspect
@@ -249,7 +250,15 @@ def test_tracked_jobs(client):
         job = box.exec("echo one > file")
         assert box.info.track_jobs and job.changed and not job.overlapped
         assert [(c.kind, c.path, c.overlapped_with) for c in box.diff(job=job.id, stat=True)] == [("added", "file", [])]
+        changes = box.watch()
+        position = next(changes)
+        changes.close()
         assert box.restore_before_job(job.id) and box.exec("ls").stdout == b""
+        with contextlib.closing(box.watch(cursor=position.cursor)) as changes:
+            change = next(changes)
+        assert (position.type, change.type, change.path) == ("position", "remove", "file")
+        events = [(e.type, e.exit_code) for e in box.events() if e.job == job.id or e.type == "restore"]
+        assert events == [("job-start", None), ("job-end", 0), ("restore", None)]
 
 
 def test_history_and_archives(snapd, client):

@@ -57,3 +57,23 @@ func TestTrackedJobsAndAPausedSandbox(t *testing.T) {
 	}
 	equal(t, "the audit log", strings.Join(audited, ", "), "start-job, job-end 3, restore "+undo+", merge ")
 }
+
+func TestTrackedJobsOnABridge(t *testing.T) {
+	testenv.Long(t) // package sandbox checks this on fake VMs
+	t.Parallel()
+	d := newDaemon(t, testenv.Dir(t))
+	d.create("box", "--workspace", "work", "--workspace-mode", "bridge", "--track-jobs")
+	run := func(script string) client.Job { return decode[client.Job](d.snapd("exec", "box", "--json", "-c", script)) }
+	first, idle, second := run("mkdir src; echo one > src/a"), run("test -e src/a"), run("echo two > src/a; ln -s src link")
+	equal(t, "which changed files", fmt.Sprint(first.Changed, idle.Changed, second.Changed), "true false true")
+	contains(t, d.snapd("diff", "box", "--job", second.ID, "--patch"), "-one\n+two\n", "+++ b/link\n")
+	d.snapd("restore", "box", "--before-job", second.ID)
+	equal(t, "restored", d.sh("box", "ls; cat src/a"), "src\none\n")
+
+	last := d.detach("box", "echo three > src/a; touch /tmp/written; sleep 1000")
+	d.await("box", "[ -e /tmp/written ]")
+	d.snapd("pause", "box")
+	equal(t, "a file", d.snapd("cp", "box:src/a", "-"), "three\n")
+	d.snapd("stop", "box")
+	contains(t, d.snapd("diff", "box", "--job", last, "--patch"), "-one\n+three\n")
+}
