@@ -30,9 +30,14 @@ func TestTrackedJobsAndAPausedSandbox(t *testing.T) {
 	contains(t, diff.stderr, "overlapped with "+server)
 	undo := decode[map[string]string](d.snapd("restore", "box", "--before-job", second, "--json"))["kept"]
 	equal(t, "restored", d.sh("box", "cat src/a"), "one\n")
-	d.wsfs("restore", "work@"+undo)
-	d.wsfs("fork", "work", "side")
-	d.wsfs("merge", "side", "work")
+	d.wsfs("snapshot", "work", "one")
+	d.wsfs("restore", "work@one")
+	d.wsfs("fork", "work@"+undo, "side")
+	d.wsfs("merge", "side", "work", "--base", "work@one")
+	d.wsfs("merge", "side", "work") // which brings nothing
+	events := d.snapd("events", "box")
+	contains(t, events, "box snapshot one", "box restore one", "box merge side")
+	equal(t, "merges", strings.Count(events, "box merge"), 1)
 	contains(t, d.fails(2, "diff", "box@"+undo, "--job", second), "without a snapshot")
 
 	d.snapd("pause", "box")
@@ -55,7 +60,7 @@ func TestTrackedJobsAndAPausedSandbox(t *testing.T) {
 			audited = append(audited, e.Action)
 		}
 	}
-	equal(t, "the audit log", strings.Join(audited, ", "), "start-job, job-end 3, restore "+undo+", merge ")
+	equal(t, "the audit log", strings.Join(audited, ", "), "start-job, job-end 3, snapshot one, restore one, merge side")
 }
 
 func TestTrackedJobsOnABridge(t *testing.T) {
