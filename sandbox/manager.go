@@ -121,7 +121,7 @@ type parts struct {
 // Open returns the manager of a store. It first adopts the VMs that an earlier Manager
 // left running. Only one Manager at a time can use a store's state directory.
 func Open(ctx context.Context, store *fs.Store, host vmm.Host, opts Options) (*Manager, error) {
-	volumes := (*volume.Store)(store)
+	volumes := (*volume.Store)(store).WithQuota(opts.WorkspaceQuota)
 	hostname, err := os.Hostname()
 	if err != nil {
 		return nil, err

@@ -163,6 +163,16 @@ func (s Store) withCaches(diskBytes int64) *Store {
 // Close it.
 func (s *Store) Uncached() *Store { return s.withCaches(0) }
 
+// WithQuota returns a Store whose Config.Quota is at most quota, unless that is zero. It shares all
+// else with s, and needs no Close of its own.
+func (s *Store) WithQuota(quota int64) *Store {
+	own := *s
+	if quota > 0 {
+		own.cfg.Quota = min(quota, cmp.Or(s.cfg.Quota, quota))
+	}
+	return &own
+}
+
 // ForScan returns a Store for one pass through much of a tree. It has small caches in memory of its
 // own, since what it reads would fill those of s, and is seldom needed again. The caller must call
 // done instead of Close.

@@ -141,7 +141,7 @@ func (d *Daemon) Open(ctx context.Context) (err error) {
 	d.process, d.lifeline = d.Host.NewDaemon(), testenv.WithHooks(d.Objects)
 	d.logLevel.Set(slog.LevelWarn)
 	log := slog.New(slog.NewTextHandler(f.Output(), &slog.HandlerOptions{Level: &d.logLevel})).With("host", d.Host.Name)
-	cfg := volume.Config{Store: f.Bucket.storeConfig(), Namespace: d.Namespace, StateDir: d.StateDir, Quota: d.Options.WorkspaceQuota, Log: log}
+	cfg := volume.Config{Store: f.Bucket.storeConfig(), Namespace: d.Namespace, StateDir: d.StateDir, Log: log}
 	if d.Store, err = volume.NewStore(d.lifeline, "store", cfg); err != nil {
 		return err
 	}
