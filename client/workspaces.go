@@ -78,7 +78,8 @@ type Collected struct {
 
 // Restored is the result of Restore.
 type Restored struct {
-	Kept string `json:"kept" doc:"The snapshot of what was replaced; empty if the paths to restore did not differ"`
+	Kept    string  `json:"kept" doc:"The snapshot of what was replaced; empty if the paths to restore did not differ"`
+	Changes *Merged `json:"changes,omitempty" doc:"What a restore of some paths has changed"`
 }
 
 // Workspaces lists the workspaces by name. Private ones are not among them.

@@ -145,12 +145,12 @@ type RestoreOptions struct {
 	Paths    []string // only what is at or beneath them; everything if there are none
 }
 
-// Restore puts the workspace back to a snapshot, and returns the name of a new one that keeps what
-// it replaced. That is empty if opts.Paths were as in the snapshot already. A running guest sees the
-// result on return, and any other when it next runs.
-func (h History) Restore(ctx context.Context, opts RestoreOptions) (kept string, err error) {
+// Restore puts the workspace back to a snapshot. The result's Kept names a new one that keeps what it
+// replaced, and is empty if opts.Paths were as in the snapshot already. The result lists paths only
+// with opts.Paths. A running guest sees the files on return, and any other when it next runs.
+func (h History) Restore(ctx context.Context, opts RestoreOptions) (restored snapshot.Merged, err error) {
 	if err := volume.CheckName("snapshot", opts.Snapshot); err != nil {
-		return "", err
+		return restored, err
 	}
 	err = h.change(ctx, func(ctx context.Context, r record.Record) error {
 		source, err := h.locate(ctx, r, opts.Snapshot)
@@ -160,25 +160,29 @@ func (h History) Restore(ctx context.Context, opts RestoreOptions) (kept string,
 			return errcode.Errorf(errcode.Invalid, "an earlier release made sandbox %s, so only %s has the files that it began with; "+
 				"`snapd create --workspace %[2]s` starts on them", r.Name, source)
 		}
-		if kept, err = h.restore(ctx, r, source.Snapshot, opts.Paths); kept != "" {
+		if restored, err = h.restore(ctx, r, source.Snapshot, opts.Paths); restored.Kept != "" {
 			h.events.changed(r, model.EventRestore, opts.Snapshot, err)
 		}
 		return err
 	})
 	if err != nil {
-		return "", err
+		return snapshot.Merged{}, err
 	}
-	return kept, nil
+	return restored, nil
 }
 
-func (h History) restore(ctx context.Context, r record.Record, snapshot string, paths []string) (kept string, err error) {
+func (h History) restore(ctx context.Context, r record.Record, name string, paths []string) (snapshot.Merged, error) {
 	if len(paths) == 0 {
-		return control.Restore(ctx, h.store, r.WorkspaceName(), snapshot)
-	} else if paths, err = pathfilter.MountedAt(r.WorkspaceDir(), paths); err != nil {
-		return "", err
+		kept, err := control.Restore(ctx, h.store, r.WorkspaceName(), name)
+		return snapshot.Merged{Kept: kept}, err
 	}
-	result, err := control.RestorePaths(ctx, h.store, r.WorkspaceName(), snapshot, paths)
-	return result.Kept, err
+	paths, err := pathfilter.MountedAt(r.WorkspaceDir(), paths)
+	// The other paths are to stay as the jobs left them, so the workspace must have that.
+	if err = cmp.Or(err, checkPersisted(r)); err != nil {
+		return snapshot.Merged{}, err
+	}
+	result, err := control.RestorePaths(ctx, h.store, r.WorkspaceName(), name, paths)
+	return snapshot.Merged(result), err
 }
 
 // Merge is snapshot.Merge into this sandbox. from and opts.Base are SANDBOX or SANDBOX@SNAPSHOT.

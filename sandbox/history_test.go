@@ -45,7 +45,8 @@ func historyOf(d *fleet.Daemon, name string, paths ...string) string {
 }
 
 func restore(d *fleet.Daemon, name, snapshot string, paths ...string) (kept string, err error) {
-	return d.History(name).Restore(ctx, sandbox.RestoreOptions{Snapshot: snapshot, Paths: paths})
+	restored, err := d.History(name).Restore(ctx, sandbox.RestoreOptions{Snapshot: snapshot, Paths: paths})
+	return restored.Kept, err
 }
 
 func TestAPrivateWorkspaceHasAHistoryInEveryState(t *testing.T) {
@@ -286,6 +287,7 @@ func TestHistoryErrorsNameSandboxes(t *testing.T) {
 			{errorOf(tryDiff(a, "reader", sandbox.DiffOptions{To: "box@typo"})), errcode.NotFound, "snapshot box@typo"},
 			{errorOf(tryDiff(a, "box", sandbox.DiffOptions{To: "nobody"})), errcode.NotFound, "no sandbox nobody"},
 			{errorOf(tryDiff(a, "box", sandbox.DiffOptions{To: "killed"})), errcode.WrongState, "`snapd start killed`"},
+			{errorOf(restore(a, "killed", sandbox.Created, ".")), errcode.WrongState, "`snapd start killed`"},
 			{errorOf(restore(a, "reader", sandbox.Created)), errcode.Forbidden, "read-only"},
 			{errorOf(a.History("reader").Merge(ctx, "box", snapshot.MergeOptions{})), errcode.Forbidden, "read-only"},
 			{errorOf(box.Merge(ctx, "box", snapshot.MergeOptions{})), errcode.Invalid, "itself"},

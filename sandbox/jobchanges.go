@@ -82,10 +82,10 @@ func (h History) DiffJob(ctx context.Context, id string, opts snapshot.DiffOptio
 }
 
 // RestoreBeforeJob is Restore to the start of a tracked job.
-func (h History) RestoreBeforeJob(ctx context.Context, id string, paths ...string) (kept string, err error) {
+func (h History) RestoreBeforeJob(ctx context.Context, id string, paths ...string) (snapshot.Merged, error) {
 	job, err := h.trackedJob(ctx, id, false)
 	if err != nil {
-		return "", err
+		return snapshot.Merged{}, err
 	}
 	return h.Restore(ctx, RestoreOptions{Snapshot: job.Before, Paths: paths})
 }

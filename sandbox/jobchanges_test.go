@@ -59,10 +59,12 @@ func TestATrackedJobHasADiffAndCanBeUndone(t *testing.T) {
 		wantError(f, errorOf(tryJobDiff(a, "box", "missing")), errcode.NotFound, "no job")
 		f.Equal([]int{len(snapshotsOf(a, "work")), len(must(a.History("box").Log(ctx)))}, []int{0, 1})
 
-		kept := must(a.History("box").RestoreBeforeJob(ctx, idle.ID))
+		kept := must(a.History("box").RestoreBeforeJob(ctx, idle.ID)).Kept
 		f.Equal(sh(a, "ls"), "copied\none\n")
 		must(restore(a, "box", kept))
 		f.Equal(sh(a, "ls"), "copied\ntwo\n")
+		f.Equal(must(a.History("box").RestoreBeforeJob(ctx, second.ID, "/workspace/one")).Added.Count, int64(1))
+		f.Equal(sh(a, "ls"), "copied\none\ntwo\n")
 
 		must(a.Pause(ctx, "box"))
 		f.Equal(jobDiff(b, first.ID), "added one")

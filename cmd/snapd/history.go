@@ -55,30 +55,28 @@ func (a *app) restoreCommand() *cobra.Command {
 	cli.PathFlag(cmd.Flags(), &spec.Paths)
 	cmd.Flags().StringVar(&spec.BeforeJob, "before-job", "", "in place of a snapshot, go back to the start of `JOB`; needs --track-jobs")
 	return a.remote(cmd, func(ctx context.Context, args []string) error {
-		name, snapshot, found := strings.Cut(args[0], "@")
+		name, source, found := strings.Cut(args[0], "@")
 		what := args[0]
-		switch spec.Snapshot = snapshot; {
+		switch spec.Snapshot = source; {
 		case cmd.Flags().Changed("before-job") && (found || spec.BeforeJob == ""):
 			return cli.Usagef("--before-job takes a job's ID, and a NAME without a snapshot")
 		case spec.BeforeJob != "":
 			what += " to before job " + spec.BeforeJob
-		case snapshot == "":
+		case source == "":
 			return cli.Usagef("name the snapshot to restore, as %s@SNAPSHOT; `snapd log %[1]s` shows them", name)
 		}
 		restored, err := a.client.History(name).Restore(ctx, spec)
 		if err != nil {
 			return err
+		} else if restored.Changes != nil {
+			return cli.PrintMerged(cmd, name, snapshot.Merged(*restored.Changes))
 		}
 		result := map[string]string{"restored": args[0], "kept": restored.Kept}
 		if spec.BeforeJob != "" {
 			result["before_job"] = spec.BeforeJob
 		}
 		return a.print(result, func(w io.Writer) {
-			if restored.Kept == "" {
-				fmt.Fprintln(w, "nothing differs at those paths")
-			} else {
-				fmt.Fprintf(w, "restored %s\nwhat it replaced is kept as %s@%s\n", what, name, restored.Kept)
-			}
+			fmt.Fprintf(w, "restored %s\nwhat it replaced is kept as %s@%s\n", what, name, restored.Kept)
 		})
 	})
 }

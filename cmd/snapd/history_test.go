@@ -26,3 +26,11 @@ func TestWhatTheHistoryCommandsAskFor(t *testing.T) {
 		}
 	}
 }
+
+func TestARestoreOfSomePathsListsThem(t *testing.T) {
+	daemon := stub{status: http.StatusOK, reply: `{"kept":"k","changes":{"kept":"k","removed":{"count":1,"first":[{"path":"a\u001b"}]}}}`}
+	out, err := daemon.run(t, "restore", "box", "--before-job", "j", "--path", "a")
+	if want := "removed  \"a\\x1b\"\nto undo this, restore box@k\n"; err != nil || out != want || !strings.HasSuffix(daemon.requests[0], `{"before_job":"j","paths":["a"]}`) {
+		t.Errorf("sent %q, and got %q, %v", daemon.requests, out, err)
+	}
+}

@@ -60,12 +60,19 @@ func (s *server) restoreSandbox(ctx context.Context, in *struct {
 	entryOf(ctx).Target, entryOf(ctx).Job = in.Body.Snapshot, in.Body.BeforeJob
 	if (in.Body.Snapshot == "") == (in.Body.BeforeJob == "") {
 		return client.Restored{}, newProblem(client.CodeInvalid, "give either a snapshot or before_job")
-	} else if in.Body.BeforeJob != "" {
-		kept, err := s.Manager.History(in.Name).RestoreBeforeJob(ctx, in.Body.BeforeJob, in.Body.Paths...)
-		return client.Restored{Kept: kept}, err
 	}
-	kept, err := s.Manager.History(in.Name).Restore(ctx, sandbox.RestoreOptions{Snapshot: in.Body.Snapshot, Paths: in.Body.Paths})
-	return client.Restored{Kept: kept}, err
+	var result snapshot.Merged
+	var err error
+	if history := s.Manager.History(in.Name); in.Body.BeforeJob != "" {
+		result, err = history.RestoreBeforeJob(ctx, in.Body.BeforeJob, in.Body.Paths...)
+	} else {
+		result, err = history.Restore(ctx, sandbox.RestoreOptions{Snapshot: in.Body.Snapshot, Paths: in.Body.Paths})
+	}
+	restored := client.Restored{Kept: result.Kept}
+	if len(in.Body.Paths) > 0 {
+		restored.Changes = new(client.Merged(result))
+	}
+	return restored, err
 }
 
 type sandboxDiffInput struct {
