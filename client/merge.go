@@ -56,6 +56,16 @@ func (c *Client) merge(ctx context.Context, path, from string, opts MergeOptions
 	return result, err
 }
 
+// ForkUnrelated is Fork for a workspace that keeps no ancestors, so that all that it removes can be freed.
+func (c *Client) ForkUnrelated(ctx context.Context, spec, name string) error {
+	return c.do(ctx, http.MethodPost, route("workspaces", spec, "fork"), map[string]any{"name": name, "unrelated": true})
+}
+
+// RemoveAncestors deletes the trees that a workspace keeps for merges, which may then need a Base.
+func (c *Client) RemoveAncestors(ctx context.Context, workspace string) error {
+	return c.do(ctx, http.MethodDelete, route("workspaces", workspace, "ancestors"), nil)
+}
+
 // RestorePathsRequest is the body of a route that restores some paths.
 type RestorePathsRequest struct {
 	Snapshot string   `json:"snapshot"`

@@ -22,7 +22,7 @@ func (c *checker) ancestors(spec volume.Spec, tree volume.Root, ancestors []volu
 			err = c.pinnedAncestor(spec, a)
 		}
 		if errors.Is(err, pack.ErrDamaged) {
-			c.report(spec, "", "an ancestor that it keeps for merges is damaged; `wsfs fork --unrelated` makes a copy without it")
+			c.report(spec, "", "an ancestor that it keeps for merges is damaged; `wsfs rm --ancestors` drops it")
 		} else if err != nil && !errors.Is(err, fs.ErrInUse) && !errors.Is(err, fs.ErrNotFound) { // it has gone meanwhile
 			return err
 		}

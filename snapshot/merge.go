@@ -71,3 +71,12 @@ func RestorePaths(ctx context.Context, s *fs.Store, spec string, paths []string)
 	result, err := control.RestorePaths(ctx, inner(s), from.Workspace, from.Snapshot, paths)
 	return Merged(result), err
 }
+
+// RemoveAncestors makes a workspace and its snapshots forget the trees that they were forked from or
+// have merged, so that GC can free what only those have. A merge may then need MergeOptions.Base.
+func RemoveAncestors(ctx context.Context, s *fs.Store, workspace string) error {
+	if err := volume.CheckName("workspace", workspace); err != nil {
+		return err
+	}
+	return control.ForgetAncestors(ctx, inner(s), workspace)
+}

@@ -30,13 +30,27 @@ func duCommand() *cobra.Command {
 				if name == "" {
 					printCategories(w, usage)
 				}
-				if len(usage.Notes) > 0 {
+				notes := append(ancestorNotes(usage.Owners), usage.Notes...)
+				if len(notes) > 0 {
 					fmt.Fprintln(w)
 				}
-				printVersionsAdvice(w, usage.LifecycleRule, usage.Notes...)
+				printVersionsAdvice(w, usage.LifecycleRule, notes...)
 			})
 		}),
 	}
+}
+
+// ancestorNotes names the workspaces whose ancestors keep much that nothing else has.
+func ancestorNotes(owners []snapshot.OwnerUsage) (notes []string) {
+	const much, maxNotes = 1 << 20, 5
+	for _, o := range owners {
+		for _, p := range o.Parts {
+			if o.Kind == "workspace" && p.Kind == "ancestors" && p.ExclusiveBytes >= much && len(notes) < maxNotes {
+				notes = append(notes, fmt.Sprintf("%s keeps %s only for merges; `wsfs rm %[1]s --ancestors` gives that up", o.Name, cli.Bytes(p.ExclusiveBytes)))
+			}
+		}
+	}
+	return notes
 }
 
 // column aligns a size to the right.

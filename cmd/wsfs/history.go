@@ -116,17 +116,24 @@ func forkCommand() *cobra.Command {
 }
 
 func rmCommand() *cobra.Command {
-	return &cobra.Command{
+	var ancestors bool
+	cmd := &cobra.Command{
 		Use:   "rm WORKSPACE[@SNAPSHOT]",
 		Short: "Delete a snapshot, or a workspace with all its snapshots",
 		Args:  cobra.ExactArgs(1),
 		RunE: withStore(func(cmd *cobra.Command, s *fs.Store, args []string) error {
-			if err := snapshot.Remove(cmd.Context(), s, args[0]); err != nil {
+			remove, member, what := snapshot.Remove, "removed", args[0]
+			if ancestors {
+				remove, member, what = snapshot.RemoveAncestors, "removed_ancestors_of", "the ancestors of "+what
+			}
+			if err := remove(cmd.Context(), s, args[0]); err != nil {
 				return err
 			}
-			return cli.Print(cmd, map[string]string{"removed": args[0]}, func(w io.Writer) { fmt.Fprintf(w, "removed %s\n", args[0]) })
+			return cli.Print(cmd, map[string]string{member: args[0]}, func(w io.Writer) { fmt.Fprintf(w, "removed %s\n", what) })
 		}),
 	}
+	cmd.Flags().BoolVar(&ancestors, "ancestors", false, "delete only the trees that it keeps for merges, which may then need --base")
+	return cmd
 }
 
 // warnIfHeldElsewhere comes before a command copies a workspace. A holder that this host

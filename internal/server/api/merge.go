@@ -38,6 +38,10 @@ func (s *server) mergeRoutes() {
 			}
 			return mergeReply(result, err)
 		})
+	action(s, operation("remove-ancestors", http.MethodDelete, one+"/ancestors", "Delete the trees that a workspace keeps for merges"),
+		func(ctx context.Context, in *Named) error {
+			return snapshot.RemoveAncestors(ctx, s.workspaces(), in.Name)
+		})
 	route(s, "restore-paths", http.MethodPost, one+"/restore-paths", "Make some paths what they were in a snapshot",
 		func(ctx context.Context, in *restorePathsInput) (client.Merged, error) {
 			if err := volume.CheckName("workspace", in.Name); err != nil {

@@ -2,6 +2,7 @@ package api
 
 import (
 	"errors"
+	"strings"
 	"testing"
 
 	"wsfs/client"
@@ -37,6 +38,14 @@ func TestAMergeOfWorkspacesReachesTheDaemonsOfBoth(t *testing.T) {
 			must(a.Merge(ctx, "trial", "work", client.MergeOptions{}))
 			must(a.Resume(ctx, "box"))
 			c.Equal(string(must(a.Run(ctx, "box", client.Command{Script: "cat shared theirs ours"})).Stdout), "2\n3\n2\n")
+
+			restored := must(b.History("box").Restore(ctx, client.RestoreSpec{Snapshot: merged.Kept, Paths: []string{"theirs"}}))
+			c.Equal(restored.Changes.Removed.First[0].Path, "theirs")
+			c.Check(errors.Join(a.RemoveAncestors(ctx, "trial"), b.RemoveAncestors(ctx, "work"), a.ForkUnrelated(ctx, "work", "copy")))
+			for _, from := range []string{"trial", "copy"} {
+				_, err := a.Merge(ctx, from, "work", client.MergeOptions{})
+				c.Equal(err != nil && strings.Contains(err.Error(), "no common ancestor"), true)
+			}
 		})
 	}
 }

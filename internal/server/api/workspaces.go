@@ -43,6 +43,9 @@ func (s *server) workspaceRoutes() {
 	}))
 	action(s, operation("fork", http.MethodPost, one+"/fork", "Make a workspace from another, or from WORKSPACE@SNAPSHOT"),
 		func(ctx context.Context, in *forkInput) error {
+			if in.Body.Unrelated {
+				return snapshot.ForkUnrelated(ctx, s.workspaces(), in.Name, in.Body.Name)
+			}
 			return snapshot.Fork(ctx, s.workspaces(), in.Name, in.Body.Name)
 		})
 	route(s, "restore", http.MethodPost, one+"/restore", "Make a workspace what it was in a snapshot",
@@ -78,7 +81,8 @@ type snapshotInput struct {
 type forkInput struct {
 	Named
 	Body struct {
-		Name string `json:"name" doc:"Of the new workspace"`
+		Name      string `json:"name" doc:"Of the new workspace"`
+		Unrelated bool   `json:"unrelated,omitempty" doc:"Keep no ancestors, which take space; a merge then needs a base"`
 	}
 }
 

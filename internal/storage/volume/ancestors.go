@@ -81,9 +81,10 @@ func (p Point) hasUndone(a Ancestor) bool {
 		!slices.ContainsFunc(p.Ancestors, func(own Ancestor) bool { return own.Workspace == a.After.Workspace && own.Order >= a.After.Order })
 }
 
-// CommonAncestor returns the latest state that two trees are known to come from. into is a workspace
-// as it is now. The result is an ancestor of one of them, or from itself.
-func CommonAncestor(from, into Point) (_ Ancestor, found bool) {
+// CommonAncestors returns the latest state that two trees are known to come from, if there is one,
+// and then those that it is known to lack. into is a workspace as it is now. Each is an ancestor of
+// one of the two, or from itself.
+func CommonAncestors(from, into Point) []Ancestor {
 	into.Order = math.MaxInt64
 	common := slices.Concat(from.Ancestors, into.Ancestors)
 	if from.Order > 0 {
@@ -101,10 +102,22 @@ func CommonAncestor(from, into Point) (_ Ancestor, found bool) {
 		return undone(a) && !undone(other) && (other.Workspace == a.Workspace || other.Workspace == a.After.Workspace)
 	})
 	dropFor(func(a, other Ancestor) bool { return other.Workspace == a.Workspace && other.isLaterThan(a) })
-	if len(common) == 0 {
-		return Ancestor{}, false
+	slices.SortStableFunc(common, func(a, b Ancestor) int { return cmp.Compare(b.Height, a.Height) })
+	var latest []Ancestor
+	for _, a := range common {
+		isKnown := func(other Ancestor) bool {
+			return other.Workspace == a.Workspace || other.Root == a.Root && other.InLog == a.InLog
+		}
+		if len(latest) == 0 || latest[0].lacks(a) && !slices.ContainsFunc(latest, isKnown) {
+			latest = append(latest, a)
+		}
 	}
-	return slices.MaxFunc(common, func(a, b Ancestor) int { return cmp.Compare(a.Height, b.Height) }), true
+	return latest
+}
+
+// lacks reports whether b, a state of another workspace, is sure not to be an ancestor of a.
+func (a Ancestor) lacks(b Ancestor) bool {
+	return b.Height >= a.Height || a.After.Workspace == b.Workspace && a.After.Order < b.Order
 }
 
 // isLaterThan compares two states of one workspace.
@@ -133,7 +146,9 @@ func (p Point) AfterMerge(from Point) []Ancestor {
 // AfterPartialMerge is AfterMerge for some of the changes. taken is the common ancestor with those.
 func (p Point) AfterPartialMerge(from Point, taken Root) []Ancestor {
 	a := from.asAncestor()
-	a.Root, a.Partial = taken, true
+	if a.Root, a.Partial = taken, true; p.hasUndone(a) {
+		a.After = Moment{} // p does not get from's own ancestors, which must not pass for an undo
+	}
 	return withAncestor(p.Ancestors, a)
 }
 
@@ -166,14 +181,39 @@ func withLogIn(ancestors []Ancestor, root Root) []Ancestor {
 	return ancestors
 }
 
-// commitAncestors gives a tree to the ancestors that have none yet. It must come before any update.
+// commitAncestors gives a tree to the ancestors that have none yet. The store must have that before
+// any update, or the replay after a crash would put the update into the ancestors too.
 func (w *Writer) commitAncestors(ctx context.Context) error {
 	if !slices.ContainsFunc(w.Lineage().Ancestors, isInLog) {
 		return nil
 	}
-	return w.withCommitSlot(ctx, func() error {
-		return w.commit(ctx, func(*pack.Writer, *Root, *pack.Ref) error { return nil })
+	return w.editHead(ctx, func(*pack.Writer, *Root, *pack.Ref) error { return nil })
+}
+
+// ForgetAncestors empties the lists of the head and of all snapshots, and returns once the store has that.
+func (w *Writer) ForgetAncestors(ctx context.Context) error {
+	forget := func(out *pack.Writer, _ *Root, table *pack.Ref) error {
+		all, err := w.store.Snapshots(ctx, *table)
+		if err != nil {
+			return err
+		}
+		var changed []*Snapshot
+		for _, s := range all {
+			if len(s.Ancestors) > 0 {
+				s.Ancestors, changed = nil, append(changed, &s)
+			}
+		}
+		w.ReplaceAncestors(nil)
+		return w.storeSnapshots(ctx, out, table, changed)
+	}
+	err := w.withCommitSlot(ctx, func() error {
+		defer func() { w.nextAncestors = nil }()
+		return w.commit(ctx, forget)
 	})
+	if err != nil {
+		return err
+	}
+	return w.awaitHead(ctx)
 }
 
 // Lineage returns a Point with only the workspace's ID and its ancestors. Those stay as they are

@@ -170,15 +170,22 @@ func (w *Writer) addSnapshots(ctx context.Context, out *pack.Writer, table *pack
 }
 
 // putSnapshots completes the entries and puts them in the table.
-func (w *Writer) putSnapshots(ctx context.Context, out *pack.Writer, table *pack.Ref, entries ...*Snapshot) (err error) {
+func (w *Writer) putSnapshots(ctx context.Context, out *pack.Writer, table *pack.Ref, entries ...*Snapshot) error {
 	w.mu.Lock()
 	w.head.admit(slices.ContainsFunc(entries, func(s *Snapshot) bool { return s.Root.Paged }))
 	seq, ancestors := w.head.Seq, w.head.Ancestors
 	w.mu.Unlock()
-	var changes []btree.Change
 	for _, s := range entries {
 		s.Seq, s.Ancestors = seq, ancestors
 		s.Format, s.Kind, s.Created = FormatVersion, cmp.Or(s.Kind, KindUser), time.Now().UTC()
+	}
+	return w.storeSnapshots(ctx, out, table, entries)
+}
+
+// storeSnapshots puts entries in the table as they are.
+func (w *Writer) storeSnapshots(ctx context.Context, out *pack.Writer, table *pack.Ref, entries []*Snapshot) (err error) {
+	var changes []btree.Change
+	for _, s := range entries {
 		value, err := json.Marshal(s)
 		if err != nil {
 			return err

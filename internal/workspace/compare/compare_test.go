@@ -179,3 +179,23 @@ func TestChanging(t *testing.T) {
 		t.Errorf("a path that never was: %v", err)
 	}
 }
+
+func TestChangingCostsNothingForChangesElsewhere(t *testing.T) {
+	allocations := func(others int) float64 {
+		w := open(t, newHost(t, testenv.NewMemory()), "w")
+		now := w.run("mkdir d; write d/f 1")
+		all := []volume.Snapshot{{Root: now.Point().Root}}
+		for step := range 3 {
+			var commands strings.Builder
+			for i := range others {
+				fmt.Fprintf(&commands, "; write %d-%d", step, i)
+			}
+			now = w.run(commands.String())
+			all = append(all, volume.Snapshot{Root: now.Point().Root})
+		}
+		return testing.AllocsPerRun(1, func() { must(Changing(t.Context(), now, all, []string{"d"})) })
+	}
+	if few, many := allocations(1), allocations(1000); many > 2*few {
+		t.Errorf("%v allocations beside 3 changes, and %v beside 3,000", few, many)
+	}
+}

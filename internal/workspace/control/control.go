@@ -18,17 +18,18 @@ type Op string
 
 // The operations.
 const (
-	OpSync           Op = "sync"
-	OpCommit         Op = "commit"
-	OpUnmount        Op = "unmount"
-	OpSnapshot       Op = "snapshot"
-	OpRemoveSnapshot Op = "remove-snapshot"
-	OpPrune          Op = "prune"
-	OpRestore        Op = "restore"
-	OpRestorePaths   Op = "restore-paths"
-	OpMerge          Op = "merge"
-	OpHydrate        Op = "hydrate"
-	OpImport         Op = "import"
+	OpSync            Op = "sync"
+	OpCommit          Op = "commit"
+	OpUnmount         Op = "unmount"
+	OpSnapshot        Op = "snapshot"
+	OpRemoveSnapshot  Op = "remove-snapshot"
+	OpPrune           Op = "prune"
+	OpRestore         Op = "restore"
+	OpRestorePaths    Op = "restore-paths"
+	OpMerge           Op = "merge"
+	OpForgetAncestors Op = "forget-ancestors"
+	OpHydrate         Op = "hydrate"
+	OpImport          Op = "import"
 )
 
 // Streams reports whether the operation reads data from its caller, and so lasts for
@@ -41,4 +42,6 @@ func (op Op) ReplacesTree() bool {
 }
 
 // usesTree reports whether the operation commits or replaces the workspace's files.
-func (op Op) usesTree() bool { return op != OpPrune && op != OpRemoveSnapshot }
+func (op Op) usesTree() bool {
+	return op != OpPrune && op != OpRemoveSnapshot && op != OpForgetAncestors
+}

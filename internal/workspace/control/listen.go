@@ -195,6 +195,8 @@ func (s *Server) dispatch(ctx context.Context, req request, body io.Reader) (rep
 		return reply{Snapshot: kept}, err
 	case OpMerge, OpRestorePaths:
 		return serveMerge(ctx, w, req)
+	case OpForgetAncestors:
+		return reply{}, w.FS.ForgetAncestors(ctx)
 	case OpHydrate:
 		hydrated, err := w.Hydrate(ctx, body, req.Hydrate)
 		return reply{Snapshot: hydrated.Kept, Summary: hydrated.Summary}, err

@@ -26,15 +26,47 @@ func Merge(ctx context.Context, s *volume.Store, workspace string, opts ops.Merg
 			}
 		}
 	}
-	if !opts.DryRun {
-		result, err = routeMerge(ctx, s, workspace, OpMerge, opts)
-	} else if err = Settle(ctx, s, workspace); err == nil {
-		result, err = ops.PreviewMerge(ctx, s, workspace, opts)
+	if opts.DryRun {
+		result, _, err = preview(ctx, s, workspace, opts)
+		result.DryRun = err == nil
+	} else {
+		result, err = mergeIfItChanges(ctx, s, workspace, opts)
 	}
 	if err == nil && result.Conflicts.Count > 0 {
 		err = fmt.Errorf("%w (%d)", merge.ErrConflict, result.Conflicts.Count)
 	}
 	return result, err
+}
+
+func preview(ctx context.Context, s *volume.Store, workspace string, opts ops.MergeOptions) (_ merge.Result, changes bool, _ error) {
+	if err := Settle(ctx, s, workspace); err != nil {
+		return merge.Result{}, false, err
+	}
+	return ops.PreviewMerge(ctx, s, workspace, opts)
+}
+
+// mergeIfItChanges looks first if the workspace has format 1, which even an attempt would end.
+func mergeIfItChanges(ctx context.Context, s *volume.Store, workspace string, opts ops.MergeOptions) (merge.Result, error) {
+	head, err := s.LiveHead(ctx, workspace)
+	if err != nil {
+		return merge.Result{}, err
+	}
+	if head.OpenToFormat1() {
+		if planned, changes, err := preview(ctx, s, workspace, opts); !changes {
+			return merge.Result{Conflicts: planned.Conflicts}, err
+		}
+	}
+	return routeMerge(ctx, s, workspace, OpMerge, opts)
+}
+
+// ForgetAncestors drops the ancestors of a workspace and of its snapshots.
+func ForgetAncestors(ctx context.Context, s *volume.Store, workspace string) error {
+	_, err := route(ctx, s, workspace, call[reply]{
+		op:     OpForgetAncestors,
+		direct: func(ctx context.Context, w ops.Workspace) (reply, error) { return reply{}, w.FS.ForgetAncestors(ctx) },
+		remote: func(c *Client) (reply, error) { return c.do(ctx, request{Op: OpForgetAncestors}, nil) },
+	})
+	return err
 }
 
 // RestorePaths puts some paths of a workspace back to what they were in one of its snapshots.

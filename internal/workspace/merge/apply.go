@@ -115,8 +115,7 @@ func (a *applier) putFile(n *node) {
 	dir, old, spec := a.putDir(n.out.dir), n.in[Into], n.out.Inode
 	var text string
 	if n.joined {
-		texts, _ := a.texts(n)
-		text, _ = joinLines(texts, a.winner)
+		text = a.joinedText(n)
 		spec.Size = uint64(len(text))
 	}
 	spec.Mtime = a.mtimeFor(n, spec.Size)

@@ -151,6 +151,13 @@ func (p *Plan) mergeContent(n *node) *file {
 	return into
 }
 
+// joinedText returns the content of a node that is joined. A Plan does not keep it, since there may be many.
+func (p *Plan) joinedText(n *node) string {
+	texts, _ := p.texts(n)
+	joined, _ := joinLines(texts, p.winner)
+	return joined
+}
+
 // texts reads the three versions of a node, or says what it is instead of a text.
 func (p *Plan) texts(n *node) (texts [3]string, whyNot string) {
 	for side, v := range n.in {

@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"syscall"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"wsfs/fs"
@@ -61,6 +62,8 @@ func TestCleanMerges(t *testing.T) {
 		"a text with a companion's name":        {"write my 1; write my-journal 1", "write my 2", "write my-journal 2", "my=2 my-journal=2", "", ""},
 		"a path":                                {"write d/a 1; write b 1", "rm d; write b 2; write e/f/x 3; write e/y 4", "", "b=1 d/a=1 e/f/x=3", "e/f", ""},
 		"a database by its path":                {"write db \x001", "write db \x002; write db-wal 2", "", "db=\x002 db-wal=2", "db", ""},
+		"no pattern splits a database":          {"write db/CURRENT 1; write db/LOCK; write db/1.log 1", "rm db/1.log; write db/2.log 2; write db/x.log/y 3; write a.log 4", "", "db/2.log=2 db/CURRENT=1 db/LOCK= db/x.log/y=3", "", "*.log"},
+		"a repository without its hooks":        {"write .git/HEAD 1", "write .git/HEAD 2; write .git/hooks/x 3", "", ".git/HEAD=2", "", ".git/hooks"},
 		"excluded files keep their directory":   {"write d/a 1; write d/a.o 1", "rm d", "", "d/a.o=1", "", "*.o"},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -355,20 +358,27 @@ func noise(size int) string {
 	return string(data)
 }
 
-// count returns the requests and the uploaded bytes of fn, on a host with empty caches.
-func (w *world) count(fn func(*world)) (requests, uploaded int64) { return w.countIn(w.TempDir(), fn) }
+// cost is what some work asks of the store.
+type cost struct{ requests, roundTrips, uploaded int64 }
+
+// count returns the cost of fn on a host with empty caches.
+func (w *world) count(fn func(*world)) cost { return w.countIn(w.TempDir(), fn) }
 
 // countIn is count for a new process with a state directory.
-func (w *world) countIn(stateDir string, fn func(*world)) (requests, uploaded int64) {
-	var calls, bytes atomic.Int64
-	hooked := testenv.WithHooks(w.objects)
-	hooked.Before(func(_ context.Context, c testenv.Call) error {
-		calls.Add(1)
-		bytes.Add(int64(len(c.Data)))
-		return nil
+func (w *world) countIn(stateDir string, fn func(*world)) (c cost) {
+	synctest.Test(w.T, func(t *testing.T) {
+		var calls, bytes atomic.Int64
+		hooked, began := testenv.WithHooks(w.objects), time.Now()
+		hooked.Before(func(_ context.Context, c testenv.Call) error {
+			calls.Add(1)
+			bytes.Add(int64(len(c.Data)))
+			time.Sleep(time.Millisecond)
+			return nil
+		})
+		fn((&world{T: t, objects: hooked}).process(stateDir))
+		c = cost{calls.Load(), time.Since(began).Milliseconds(), bytes.Load()}
 	})
-	fn((&world{T: w.T, objects: hooked}).process(stateDir))
-	return calls.Load(), bytes.Load()
+	return c
 }
 
 func TestAMergeCopiesNoDataAndOutlivesItsSource(t *testing.T) {
@@ -376,7 +386,7 @@ func TestAMergeCopiesNoDataAndOutlivesItsSource(t *testing.T) {
 	from := w.open("from")
 	w.do(from, "write", "large", data)
 	w.check(from.Close(t.Context()))
-	if _, uploaded := w.count(func(w *world) { w.merge("from", "into") }); uploaded > 32<<10 {
+	if uploaded := w.count(func(w *world) { w.merge("from", "into") }).uploaded; uploaded > 32<<10 {
 		t.Errorf("the merge uploaded %d bytes", uploaded)
 	}
 	w.check(snapshot.Remove(t.Context(), w.fs(), "from"))
@@ -393,8 +403,8 @@ func TestAncestorsAreBoundedAndAccountedFor(t *testing.T) {
 	origin := w.open("origin")
 	w.do(origin, "write", "large", noise(1<<20))
 	w.check(origin.Close(t.Context()))
-	related, _ := w.count(func(w *world) { w.fork("origin", "main") })
-	if unrelated, _ := w.count(func(w *world) { w.check(snapshot.ForkUnrelated(t.Context(), w.fs(), "origin", "copy")) }); related != unrelated {
+	related := w.count(func(w *world) { w.fork("origin", "main") }).requests
+	if unrelated := w.count(func(w *world) { w.check(snapshot.ForkUnrelated(t.Context(), w.fs(), "origin", "copy")) }).requests; related != unrelated {
 		t.Errorf("a fork makes %d requests, and %d without an ancestor", related, unrelated)
 	}
 	w.edit("main", "rm large")
@@ -414,21 +424,31 @@ func TestAncestorsAreBoundedAndAccountedFor(t *testing.T) {
 	if parts[0].Kind != "ancestors" || parts[0].ExclusiveBytes < 1<<20 {
 		t.Errorf("du: %+v", parts)
 	}
+	taken := must(snapshot.Create(t.Context(), w.fs(), "main", "s", nil))
+	w.check(snapshot.RemoveAncestors(t.Context(), w.fs(), "main"))
+	if live := w.collect().LiveBytes; live > 16<<10 {
+		t.Errorf("%d bytes stay without ancestors", live)
+	}
+	if list := must(snapshot.List(t.Context(), w.fs(), "main")); len(list) != 1 || !list[0].Created.Equal(taken.Created) {
+		t.Errorf("the snapshots are now %+v", list)
+	}
+	w.anotherHost().expect("main@s", fmt.Sprint("a=", volume.MaxAncestors+1))
+	w.expectSound()
 }
 
 func TestRequestsFollowTheChanges(t *testing.T) {
 	cases := []struct {
 		cached, scattered bool
-		more              int64
+		more, moreTrips   int64
 	}{
-		{cached: true, scattered: true, more: 2},
-		{more: 5},
-		{scattered: true, more: 25}, // each file's leaf must be fetched, and the node above it
+		{cached: true, scattered: true},
+		{more: 3, moreTrips: 3},
+		{scattered: true, more: int64(testenv.Scale(9, 18)), moreTrips: 4}, // each file's leaf must be fetched, and the node above it
 	}
-	requests := func(files int) (counts []int64) {
+	requests := func(files int) (counts []cost) {
 		w := newWorld(t)
 		name := func(i int) string { return fmt.Sprintf("d%d/f%d", i/100, i) }
-		f := w.open("into")
+		f := must(vfs.Open(t.Context(), w.store, "into", vfs.Options{Options: volume.Options{Create: true, HoldBack: true}}))
 		for i, dir := 0, uint64(0); i < files; i++ {
 			if i%100 == 0 {
 				dir = w.dir(f, fmt.Sprint("d", i/100))
@@ -453,7 +473,7 @@ func TestRequestsFollowTheChanges(t *testing.T) {
 			if c.cached {
 				stateDir = w.store.Config().StateDir
 			}
-			count, _ := w.countIn(stateDir, func(w *world) {
+			count := w.countIn(stateDir, func(w *world) {
 				if result := w.merge(from, into); result.Modified.Count != 10 {
 					t.Errorf("%+v", result)
 				}
@@ -462,10 +482,11 @@ func TestRequestsFollowTheChanges(t *testing.T) {
 		}
 		return counts
 	}
-	files := testenv.Scale(10_000, 100_000)
+	files := testenv.Scale(40_000, 100_000)
 	few, many := requests(100), requests(files)
 	for i, c := range cases {
-		if t.Logf("%+v: %d requests with 100 files, and %d with %d", c, few[i], many[i], files); many[i] > few[i]+c.more {
+		t.Logf("%+v: %+v with 100 files, and %+v with %d", c, few[i], many[i], files)
+		if many[i].requests > few[i].requests+c.more || many[i].roundTrips > few[i].roundTrips+c.moreTrips {
 			t.Error("the requests follow the size of the tree")
 		}
 	}
@@ -485,6 +506,29 @@ func TestFsckFindsADamagedAncestor(t *testing.T) {
 	if len(problems) != 1 || !strings.Contains(problems[0].Problem, "ancestor") {
 		t.Fatalf("%+v", problems)
 	}
-	w.check(errors.Join(snapshot.ForkUnrelated(t.Context(), w.fs(), "fork", "copy"), snapshot.Remove(t.Context(), w.fs(), "fork")))
+	w.check(snapshot.RemoveAncestors(t.Context(), w.fs(), "fork"))
 	w.expectSound()
+}
+
+func TestAFileWithManyNamesIsComparedOnce(t *testing.T) {
+	allocations := func(chunks uint64) float64 {
+		w := newWorld(t)
+		w.edit("into", "write a 0")
+		w.fork("into", "from")
+		for _, name := range []string{"from", "into"} {
+			f := w.open(name)
+			w.run(f, "write large")
+			for i, ino := uint64(0), must(f.Find(t.Context(), "large")).Ino; i < chunks; i++ {
+				must(f.Write(t.Context(), ino, i*volume.ChunkSize, []byte{1}, 0))
+			}
+			for i := range 100 {
+				w.run(f, fmt.Sprint("ln large link", i))
+			}
+			w.check(f.Close(t.Context()))
+		}
+		return testing.AllocsPerRun(1, func() { must(w.try("from", "into", snapshot.MergeOptions{DryRun: true})) })
+	}
+	if small, large := allocations(1), allocations(300); large > 2*small {
+		t.Errorf("%v allocations with a small file, and %v with a large one", small, large)
+	}
 }

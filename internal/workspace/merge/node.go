@@ -16,6 +16,9 @@ type node struct {
 	scanned, lost [3]bool
 	// onTheWay marks a directory that the filter does not take, but may take something in.
 	onTheWay bool
+	// unfiltered marks a directory that is, or is in, that of a database which the filter takes.
+	unfiltered bool
+	unit       *unit // if it is in one
 
 	// out is what INTO gets. If joined is set, its content is the merge of the three versions' lines.
 	out             version
@@ -74,10 +77,16 @@ func (n *node) shownSide() Side {
 }
 
 // take decides that the node is as one side has it.
-func (n *node) take(side Side) { n.out, n.decided = n.in[side], true }
+func (n *node) take(side Side) { n.out, n.decided, n.joined = n.in[side], true, false }
 
 func (p *Plan) load(side Side, n vfs.Inode) *file {
+	if f := p.linked[side][n.Ino]; f != nil {
+		return f
+	}
 	f := &file{Inode: n, tree: p.trees[side]}
+	if n.Nlink > 1 && !n.IsDir() {
+		p.linked[side][n.Ino] = f
+	}
 	if n.HasXattrs() {
 		var err error
 		f.xattrs, err = f.tree.Xattrs(p.ctx, n.Ino)

@@ -8,6 +8,7 @@
 //   - renames pairs the files that a side has lost with those that it has gained.
 //   - units decides for the files that make sense only together, such as a git repository.
 //   - decide merges the place, content and attributes of each other node, with lines for a text.
+//   - rivals finds what another common ancestor would decide differently.
 //   - arrange makes a tree of the results.
 //
 // apply then carries the Plan out.
@@ -97,34 +98,54 @@ type Plan struct {
 	nodes []*node // with the root; a directory of the base comes before what it holds there
 	byKey map[nodeKey]*node
 
-	databases map[place]bool // the results of isDatabase
+	linked    [3]map[uint64]*file // those with several names, which are compared only once
+	databases map[place]bool      // the results of isDatabase
 	result    Result
 	hasNews   bool
 	// err is the first failure. After it, reads find nothing.
 	err error
 }
 
-// NewPlan compares the trees, at a cost that follows their differences from the base.
-func NewPlan(ctx context.Context, base, from, into *volume.Reader, rules Rules) (*Plan, error) {
+// NewPlan compares the trees, at a cost that follows their differences from the bases. The first of
+// those is the base, and any others are its rivals.
+func NewPlan(ctx context.Context, bases []*volume.Reader, from, into *volume.Reader, rules Rules) (*Plan, error) {
+	var trees []*vfs.FS
+	for _, r := range append([]*volume.Reader{from, into}, bases...) {
+		trees = append(trees, vfs.New(r))
+	}
+	if err := rules.Filter.Check(ctx, trees...); err != nil {
+		return nil, err
+	}
+	p := decide(ctx, bases[0], from, into, rules)
+	for _, rival := range bases[1:] {
+		p.run(func() { p.consultRival(rival, from, into) })
+	}
+	p.run(p.arrange, p.report)
+	return p, p.err
+}
+
+// decide returns a Plan in which each node has been decided on its own.
+func decide(ctx context.Context, base, from, into *volume.Reader, rules Rules) *Plan {
 	p := &Plan{
 		ctx: ctx, rules: rules, winner: cmp.Or(rules.Prefer, Into), trees: [3]*vfs.FS{vfs.New(base), vfs.New(from), vfs.New(into)},
-		root: &node{isDir: true, onTheWay: !rules.Filter.Takes(".", true)}, byKey: map[nodeKey]*node{}, databases: map[place]bool{},
+		root: &node{isDir: true, onTheWay: !rules.Filter.Takes(".", true)}, byKey: map[nodeKey]*node{},
+		linked: [3]map[uint64]*file{{}, {}, {}}, databases: map[place]bool{},
 	}
-	p.ok(rules.Filter.Check(ctx, p.trees[:]...))
 	p.nodes = append(p.nodes, p.root)
 	for side, tree := range p.trees {
 		n, err := tree.Stat(ctx, vfs.RootIno)
 		p.ok(err)
 		p.root.in[side].file = p.load(Side(side), n)
 	}
-	steps := []func(){
-		func() { p.scan(From, base, from) }, func() { p.scan(Into, base, into) }, p.fillIn,
-		p.findRenames, p.decideUnits, p.decideRest, p.arrange, p.report,
-	}
+	p.run(func() { p.scan(From, base, from) }, func() { p.scan(Into, base, into) }, p.fillIn, p.findRenames, p.decideUnits, p.decideRest)
+	return p
+}
+
+// run takes steps until one fails.
+func (p *Plan) run(steps ...func()) {
 	for i := 0; i < len(steps) && p.ok(nil); i++ {
 		steps[i]()
 	}
-	return p, p.err
 }
 
 // ok notes an error, and reports whether all has gone well so far.
@@ -136,8 +157,9 @@ func (p *Plan) ok(err error) bool {
 // Result says what Apply does.
 func (p *Plan) Result() Result { return p.result }
 
-// HasNews reports whether FROM has changed anything, even if INTO has made the same changes.
-func (p *Plan) HasNews() bool { return p.hasNews }
+// Changes reports whether the merge is to be made: it has no conflicts, and FROM has changed
+// something, even if INTO has made the same changes.
+func (p *Plan) Changes() bool { return p.hasNews && p.result.Conflicts.Count == 0 }
 
 // conflict notes a conflict at the path that a node has on a side, unless it has one already.
 func (p *Plan) conflict(n *node, side Side, reason string) {
@@ -186,7 +208,7 @@ func (p *Plan) report() {
 			}
 		}
 	}
-	p.hasNews = p.hasNews || r.Added.Count+r.Removed.Count > 0
+	p.hasNews = p.hasNews || r.Added.Count+r.Removed.Count+r.Settled.Count > 0
 	for _, report := range []*tarutil.Report{&r.Added, &r.Modified, &r.Renamed, &r.Removed, &r.Conflicts, &r.Settled} {
 		slices.SortStableFunc(report.First, func(a, b tarutil.Note) int { return strings.Compare(a.Path, b.Path) })
 	}

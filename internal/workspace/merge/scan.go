@@ -89,7 +89,7 @@ func (s *scanner) match(n *node, v version, at string) {
 	if !n.isDir {
 		return
 	}
-	n.onTheWay = !s.rules.Filter.Takes(at, true)
+	s.filterDir(n, v.dir, at)
 	names := s.changed[v.Ino]
 	if old := n.in[Base].file; old.Ino != v.Ino {
 		names = append(s.names(old), s.names(v.file)...)
@@ -136,7 +136,7 @@ func (s *scanner) gain(v version) {
 	n := s.nodeAt(nodeKey{v.place, v.IsDir(), true})
 	n.in[s.side], n.scanned[s.side] = v, true
 	if n.isDir {
-		n.onTheWay = !s.rules.Filter.Takes(at, true)
+		s.filterDir(n, v.dir, at)
 		for _, name := range s.names(v.file) {
 			s.noteGained(place{n, name}, s.visible(s.side, place{n, name}, path.Join(at, name)))
 		}
@@ -180,7 +180,7 @@ func (s *scanner) lose(n *node) {
 		return
 	}
 	at := n.path(Base)
-	n.onTheWay = !s.rules.Filter.Takes(at, true)
+	s.filterDir(n, n.in[Base].dir, at)
 	for _, name := range s.names(n.in[Base].file) {
 		if f := s.visible(Base, place{n, name}, path.Join(at, name)); f != nil {
 			s.missing = append(s.missing, s.original(place{n, name}, f))
@@ -188,10 +188,20 @@ func (s *scanner) lose(n *node) {
 	}
 }
 
+// filterDir notes how the filter applies to a directory. A pattern such as "*.log" must not take a
+// part out of a database. One can out of a git repository, so that its hooks may be left behind.
+func (s *scanner) filterDir(n, parent *node, at string) {
+	taken := s.rules.Filter.Takes(at, true)
+	if parent != nil && !n.unfiltered && !s.rules.Filter.TakesAll() {
+		n.unfiltered = parent.unfiltered || taken && (s.isDatabaseDir(Base, n) || s.isDatabaseDir(s.side, n))
+	}
+	n.onTheWay = !taken && !n.unfiltered
+}
+
 // visible is lookup for what the filter lets through. A database's companions go with it.
 func (s *scanner) visible(side Side, at place, name string) *file {
 	f, filter := s.lookup(side, at), s.rules.Filter
-	if f != nil && !filter.TakesAll() {
+	if f != nil && !filter.TakesAll() && !at.dir.unfiltered {
 		if database, ok := s.databaseOf(at); ok && f.IsRegular() {
 			name = path.Join(path.Dir(name), database.name)
 		}

@@ -14,12 +14,14 @@ const gitDir = ".git"
 
 // databaseMarkers has the names by which a database's directory is known.
 var databaseMarkers = [][]string{
-	{"PG_VERSION"},              // PostgreSQL
-	{"ibdata1"},                 // MySQL and MariaDB
-	{"WiredTiger"},              // MongoDB
-	{"CURRENT", "LOCK"},         // LevelDB and RocksDB
-	{"HEAD", "objects", "refs"}, // a bare git repository
+	{"PG_VERSION"},      // PostgreSQL
+	{"ibdata1"},         // MySQL and MariaDB
+	{"WiredTiger"},      // MongoDB
+	{"CURRENT", "LOCK"}, // LevelDB and RocksDB
 }
+
+// bareRepository has those of a git repository that is not called .git.
+var bareRepository = []string{"HEAD", "objects", "refs"}
 
 // sharedMemory ends the name of the file that SQLite rebuilds, and that even its readers write to.
 const sharedMemory = "-shm"
@@ -53,13 +55,17 @@ func (n *node) isGitDir() bool {
 	return n.isDir && slices.ContainsFunc(n.in[:], func(v version) bool { return v.name == gitDir })
 }
 
+func (p *Plan) hasAll(side Side, dir *node, names []string) bool {
+	return !slices.ContainsFunc(names, func(name string) bool { return p.lookup(side, place{dir, name}) == nil })
+}
+
+func (p *Plan) isDatabaseDir(side Side, dir *node) bool {
+	return slices.ContainsFunc(databaseMarkers, func(names []string) bool { return p.hasAll(side, dir, names) })
+}
+
 // isUnit reports whether a directory is one. It looks for markers only where both sides have changed something.
 func (p *Plan) isUnit(dir *node) bool {
-	marked := func(side Side) bool {
-		return slices.ContainsFunc(databaseMarkers, func(names []string) bool {
-			return !slices.ContainsFunc(names, func(name string) bool { return p.lookup(side, place{dir, name}) == nil })
-		})
-	}
+	marked := func(side Side) bool { return p.isDatabaseDir(side, dir) || p.hasAll(side, dir, bareRepository) }
 	return dir.isGitDir() || dir.scanned[From] && dir.scanned[Into] && (marked(From) || marked(Into))
 }
 
@@ -105,7 +111,8 @@ func (p *Plan) findUnits() (units []*unit) {
 		if byKey[key] == nil {
 			byKey[key], units = &found, append(units, &found)
 		}
-		byKey[key].members = append(byKey[key].members, n)
+		n.unit = byKey[key]
+		n.unit.members = append(n.unit.members, n)
 	}
 	return units
 }
@@ -115,20 +122,33 @@ func (p *Plan) decideUnits() {
 		return
 	}
 	for _, u := range p.findUnits() {
-		side := Into
 		switch {
 		case !p.differs(u, Base, From):
+			u.take(Into)
 		case !p.differs(u, Base, Into):
-			side = From
-		case p.differs(u, From, Into):
-			side = p.winner
+			u.take(From)
+		case !p.differs(u, From, Into):
+			u.take(Into)
+		default:
 			p.unitConflict(u)
+			u.settle(p.winner)
 		}
-		for _, n := range u.members {
-			if !n.onTheWay {
-				n.take(side)
-			}
+	}
+}
+
+func (u *unit) take(side Side) {
+	for _, n := range u.members {
+		if !n.onTheWay {
+			n.take(side)
 		}
+	}
+}
+
+// settle is take after a conflict, which stands for all the members.
+func (u *unit) settle(winner Side) {
+	u.take(winner)
+	for _, n := range u.members {
+		n.conflicted = true
 	}
 }
 

@@ -229,3 +229,11 @@ func notes(r tarutil.Report) string {
 func isConflict(err error) bool { return errors.Is(err, snapshot.ErrMergeConflict) }
 
 func sortedKeys[V any](m map[string]V) []string { return slices.Sorted(maps.Keys(m)) }
+
+// files is like tree, but does not tell hard links from copies.
+func (w *world) files(spec string) (all string) {
+	w.walk(spec, func(at string, n vfs.Inode, data string, _ []vfs.Xattr) {
+		all += fmt.Sprintf("%s(%o)=%q ", at, n.Mode, data)
+	})
+	return all
+}

@@ -47,47 +47,60 @@ func (o MergeOptions) rules() (rules merge.Rules, err error) {
 var errNoAncestor = fmt.Errorf("%w: no common ancestor is known, since the two are unrelated, or were forked by an earlier release or too long ago: "+
 	"name a snapshot that both come from with --base", volume.ErrInvalid)
 
-// PreviewMerge returns what Merge would do to a workspace as the store has it. It takes no lease.
-func PreviewMerge(ctx context.Context, s *volume.Store, workspace string, opts MergeOptions) (merge.Result, error) {
+// PreviewMerge returns what Merge would do to a workspace as the store has it, and whether it would
+// do anything. It takes no lease.
+func PreviewMerge(ctx context.Context, s *volume.Store, workspace string, opts MergeOptions) (result merge.Result, changes bool, _ error) {
 	rules, err := opts.rules()
 	if err != nil {
-		return merge.Result{}, err
+		return result, false, err
 	}
 	from, err := s.Read(ctx, opts.From)
 	if err != nil {
-		return merge.Result{}, err
+		return result, false, err
 	}
 	defer from.Close()
 	into, err := s.Read(ctx, volume.Spec{Workspace: workspace})
 	if err != nil {
-		return merge.Result{}, err
+		return result, false, err
 	}
 	defer into.Close()
 
-	var base *volume.Reader
-	switch a, found := volume.CommonAncestor(from.Point(), into.Point()); {
-	case opts.Base != volume.Spec{}:
-		base, err = s.Read(ctx, opts.Base)
-	case !found:
+	var bases []*volume.Reader
+	defer func() {
+		for _, base := range bases {
+			base.Close()
+		}
+	}()
+	keep := func(base *volume.Reader, failure error) {
+		if err = cmp.Or(err, failure); failure == nil {
+			bases = append(bases, base)
+		}
+	}
+	common := volume.CommonAncestors(from.Point(), into.Point())
+	if opts.Base != (volume.Spec{}) {
+		common = nil
+		keep(s.Read(ctx, opts.Base))
+	} else if len(common) == 0 {
 		err = errNoAncestor
-	case slices.Contains(from.Point().Ancestors, a):
-		base, err = s.ReadAncestor(ctx, opts.From, a)
-	case slices.Contains(into.Point().Ancestors, a):
-		base, err = s.ReadAncestor(ctx, volume.Spec{Workspace: workspace}, a)
-	default:
-		base, err = s.At(from.Point())
+	}
+	for _, a := range common {
+		switch {
+		case slices.Contains(from.Point().Ancestors, a):
+			keep(s.ReadAncestor(ctx, opts.From, a))
+		case slices.Contains(into.Point().Ancestors, a):
+			keep(s.ReadAncestor(ctx, volume.Spec{Workspace: workspace}, a))
+		default:
+			keep(s.At(from.Point()))
+		}
 	}
 	if err != nil {
-		return merge.Result{}, err
+		return result, false, err
 	}
-	defer base.Close()
-	plan, err := merge.NewPlan(ctx, base, from, into, rules)
+	plan, err := merge.NewPlan(ctx, bases, from, into, rules)
 	if err != nil {
-		return merge.Result{}, err
+		return result, false, err
 	}
-	result := plan.Result()
-	result.DryRun = true
-	return result, nil
+	return plan.Result(), plan.Changes(), nil
 }
 
 // Merge brings in the changes that opts.From has made since the common ancestor, and remembers that
@@ -104,25 +117,28 @@ func (w Workspace) Merge(ctx context.Context, opts MergeOptions) (merge.Result, 
 		return merge.Result{}, err
 	}
 	defer release()
-	var given *volume.Root
+	var bases []volume.Root
 	if opts.Base != (volume.Spec{}) {
 		base, release, err := writer.BorrowPoint(ctx, opts.Base)
 		if err != nil {
 			return merge.Result{}, err
 		}
 		defer release()
-		given = &base.Root
+		bases = append(bases, base.Root)
 	}
 
 	m := &merging{Workspace: w, ctx: ctx}
 	return m.replace("merge", func(old volume.Root) (volume.Root, error) {
 		into := writer.Lineage()
-		common, found := volume.CommonAncestor(from, into)
-		if !found && given == nil {
+		if bases == nil {
+			for _, a := range volume.CommonAncestors(from, into) {
+				bases = append(bases, a.Root)
+			}
+		}
+		if bases == nil {
 			return old, errNoAncestor
 		}
-		base := *cmp.Or(given, &common.Root)
-		root, err := m.merge(base, from.Root, old, rules, &m.result)
+		root, err := m.merge(bases, from.Root, old, rules, &m.result)
 		if err != nil {
 			return old, err
 		} else if rules.Filter.TakesAll() {
@@ -130,7 +146,7 @@ func (w Workspace) Merge(ctx context.Context, opts MergeOptions) (merge.Result, 
 			return root, nil
 		}
 		// The next merge starts from the ancestor with only the changes that this one has taken.
-		taken, err := m.merge(base, from.Root, base, merge.Rules{Filter: rules.Filter, Prefer: merge.From}, new(merge.Result))
+		taken, err := m.merge(bases[:1], from.Root, bases[0], merge.Rules{Filter: rules.Filter, Prefer: merge.From}, new(merge.Result))
 		if err != nil && !errors.Is(err, vfs.ErrUnchanged) {
 			return old, err
 		}
@@ -152,7 +168,7 @@ func (w Workspace) RestorePaths(ctx context.Context, snapshot string, paths []st
 		if err != nil {
 			return old, err
 		}
-		return m.merge(old, s.Root, old, merge.Rules{Filter: filter, Prefer: merge.From, Restore: true}, &m.result)
+		return m.merge([]volume.Root{old}, s.Root, old, merge.Rules{Filter: filter, Prefer: merge.From, Restore: true}, &m.result)
 	})
 }
 
@@ -193,15 +209,19 @@ func (m *merging) replace(operation string, build func(old volume.Root) (volume.
 	return merge.Result{}, err
 }
 
-// merge returns the tree into with the changes from base to from. It fails with vfs.ErrUnchanged if
+// merge returns the tree into with the changes from the bases to from. It fails with vfs.ErrUnchanged if
 // there are none, or if they conflict.
-func (m *merging) merge(base, from, into volume.Root, rules merge.Rules, result *merge.Result) (volume.Root, error) {
+func (m *merging) merge(bases []volume.Root, from, into volume.Root, rules merge.Rules, result *merge.Result) (volume.Root, error) {
 	s := m.FS.Store()
-	plan, err := merge.NewPlan(m.ctx, s.AtRoot(base), s.AtRoot(from), s.AtRoot(into), rules)
+	var readers []*volume.Reader
+	for _, base := range bases {
+		readers = append(readers, s.AtRoot(base))
+	}
+	plan, err := merge.NewPlan(m.ctx, readers, s.AtRoot(from), s.AtRoot(into), rules)
 	if err != nil {
 		return into, err
 	}
-	if *result = plan.Result(); result.Conflicts.Count > 0 || !plan.HasNews() {
+	if *result = plan.Result(); !plan.Changes() {
 		return into, vfs.ErrUnchanged
 	}
 	r := m.FS.Revise(m.ctx, into)

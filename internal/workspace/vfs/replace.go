@@ -115,6 +115,16 @@ func (f *FS) Replace(ctx context.Context, keep *volume.Snapshot, build func(old 
 	return errors.Join(resumeErr, err)
 }
 
+// ForgetAncestors is volume.Writer.ForgetAncestors. It waits for a Replace under way, whose Watcher
+// may yet put the earlier ancestors back.
+func (f *FS) ForgetAncestors(ctx context.Context) error {
+	if err := f.replacing.LockContext(ctx); err != nil {
+		return err
+	}
+	defer f.replacing.Unlock()
+	return f.writer.ForgetAncestors(ctx)
+}
+
 // Revive copies an inode out of an earlier tree of the workspace, as an unlinked file
 // with a new number, for a program that still has it open. Programs are blocked
 // meanwhile, so it waits no longer for the store than Sync would.

@@ -283,6 +283,11 @@ def test_history_and_archives(snapd, client):
     merged = workspace.merge(fork, prefer="into", exclude=["c"])
     assert (merged.added.first[0].path, merged.settled.count) == ("d", 1)
     assert workspace.restore_paths(merged.kept, ["d"]).removed.count == 1
+    fork.remove_ancestors()
+    workspace.remove_ancestors()
+    for source in fork, workspace.fork("sdk-unrelated", unrelated=True):
+        with pytest.raises(errors.InvalidArgumentError, match="no common ancestor"):
+            workspace.merge(source)
     summary = workspace.persist(url, exclude=["*.log"])
     assert summary.excluded.count == 1
     fork.hydrate(url, sha256=summary.sha256)

@@ -37,4 +37,14 @@ func TestMergeBetweenMounts(t *testing.T) {
 	fails(t, h, 2, "invalid_argument", "merge", "trial", "work", "--prefer", "ours")
 	h.Run("fork", "--unrelated", "work", "copy")
 	expectIn(t, h.Try("merge", "copy", "work").Stderr, "--base")
+
+	h.Shell(work.Dir, "head -c 2M /dev/urandom >large")
+	h.Run("fork", "work", "lean")
+	lean := h.Mount("lean")
+	h.Shell(lean.Dir, "rm large "+work.Dir+"/large")
+	h.Run("snapshot", "work", "s")
+	h.Run("snapshot", "lean", "s")
+	expectIn(t, h.Run("du"), "lean keeps 2.0 MiB only for merges; `wsfs rm lean --ancestors`")
+	expect(t, "rm --ancestors", h.Run("rm", "lean", "--ancestors"), "removed the ancestors of lean\n")
+	expectIn(t, h.Try("merge", "lean", "work").Stderr, "--base")
 }

@@ -10,10 +10,6 @@ from ..models import Merged
 from .connection import AsyncConnection
 
 
-def _listed(values: Sequence[str] | None) -> list[str] | None:
-    return [values] if isinstance(values, str) else None if values is None else list(values)
-
-
 async def merge(
     api: AsyncConnection,
     route: str,
@@ -27,8 +23,8 @@ async def merge(
     body = {
         "from": source,
         "prefer": prefer,
-        "paths": _listed(paths),
-        "exclude": _listed(exclude),
+        "paths": _wire.strings("paths", paths),
+        "exclude": _wire.strings("exclude", exclude),
         "base": base,
         "dry_run": dry_run,
     }
@@ -45,5 +41,5 @@ async def merge(
 
 
 async def restore_paths(api: AsyncConnection, route: str, snapshot: str, paths: Sequence[str]) -> Merged:
-    body = {"snapshot": snapshot, "paths": _listed(paths)}
+    body = {"snapshot": snapshot, "paths": _wire.strings("paths", paths)}
     return _wire.decode(Merged, await api.call("POST", route + "/restore-paths", json=body, kind="bulk"))

@@ -64,8 +64,14 @@ class AsyncWorkspace(AsyncTree):
         name = source if isinstance(source, str) else source.name
         return await merge(self._api, self._path, name, prefer, paths, exclude, base, dry_run)
 
-    async def fork(self, name: str) -> AsyncWorkspace:
-        await self._api.call("POST", self._path + "/fork", json={"name": name}, kind="state")
+    async def remove_ancestors(self) -> None:
+        """Deletes the trees that the workspace keeps for merges, which may then need a `base`."""
+        await self._api.call("DELETE", self._path + "/ancestors", kind="state")
+
+    async def fork(self, name: str, *, unrelated: bool = False) -> AsyncWorkspace:
+        """Makes a workspace that shares this one's data. An `unrelated` one keeps no ancestors."""
+        body = {"name": name, "unrelated": True} if unrelated else {"name": name}
+        await self._api.call("POST", self._path + "/fork", json=body, kind="state")
         return AsyncWorkspace(self._api, name)
 
     async def diff(

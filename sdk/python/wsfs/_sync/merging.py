@@ -11,10 +11,6 @@ from ..models import Merged
 from .connection import Connection
 
 
-def _listed(values: Sequence[str] | None) -> list[str] | None:
-    return [values] if isinstance(values, str) else None if values is None else list(values)
-
-
 def merge(
     api: Connection,
     route: str,
@@ -28,8 +24,8 @@ def merge(
     body = {
         "from": source,
         "prefer": prefer,
-        "paths": _listed(paths),
-        "exclude": _listed(exclude),
+        "paths": _wire.strings("paths", paths),
+        "exclude": _wire.strings("exclude", exclude),
         "base": base,
         "dry_run": dry_run,
     }
@@ -46,5 +42,5 @@ def merge(
 
 
 def restore_paths(api: Connection, route: str, snapshot: str, paths: Sequence[str]) -> Merged:
-    body = {"snapshot": snapshot, "paths": _listed(paths)}
+    body = {"snapshot": snapshot, "paths": _wire.strings("paths", paths)}
     return _wire.decode(Merged, api.call("POST", route + "/restore-paths", json=body, kind="bulk"))

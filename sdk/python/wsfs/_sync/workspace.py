@@ -65,8 +65,14 @@ class Workspace(Tree):
         name = source if isinstance(source, str) else source.name
         return merge(self._api, self._path, name, prefer, paths, exclude, base, dry_run)
 
-    def fork(self, name: str) -> Workspace:
-        self._api.call("POST", self._path + "/fork", json={"name": name}, kind="state")
+    def remove_ancestors(self) -> None:
+        """Deletes the trees that the workspace keeps for merges, which may then need a `base`."""
+        self._api.call("DELETE", self._path + "/ancestors", kind="state")
+
+    def fork(self, name: str, *, unrelated: bool = False) -> Workspace:
+        """Makes a workspace that shares this one's data. An `unrelated` one keeps no ancestors."""
+        body = {"name": name, "unrelated": True} if unrelated else {"name": name}
+        self._api.call("POST", self._path + "/fork", json=body, kind="state")
         return Workspace(self._api, name)
 
     def diff(
