@@ -205,13 +205,14 @@ func TestAProgramSignalledUnderOneServerCanBeKilledUnderTheNext(t *testing.T) {
 	s.proxy.Set(testenv.Fault{Method: "HEAD", Path: "slow", Latency: hosts.Deadline})
 	cmd := s.Program("cat", s.m.Path("slow"))
 	done := start(t, cmd)
-	testenv.Eventually(t, "a lookup", func() bool { return s.proxy.Count("HEAD", "slow") > 0 })
+	lookups := func() int { return s.proxy.Count("HEAD", "slow_") } // each asks once for the old form of a directory
+	testenv.Eventually(t, "a lookup", func() bool { return lookups() > 0 })
 	must(t, cmd.Process.Signal(unix.SIGSTOP))
 	testenv.Eventually(t, "the kernel to tell the server", func() bool { return anyBlocked(cmd.Process.Pid) })
 	s.killServer(s.m)
 	must(t, cmd.Process.Kill())
 	testenv.Eventually(t, "the program to die", func() bool { return ended(done) })
-	if s.proxy.Count("HEAD", "slow") > 2 {
+	if lookups() > 2 {
 		t.Error("it died only once the request had timed out")
 	}
 }

@@ -257,7 +257,7 @@ func TestFiles(t *testing.T) {
 		finish = f.beginWrite(d, "box", "/mnt/data/f", big)
 		d.snapd("stop", "box")
 		f.refuses(client.CodeWrongState, finish(nil))
-		equal(t, "published by a stop", objects(t, env, "data"), "data/f data/src/ data/src/sub/ data/src/sub/run")
+		equal(t, "published by a stop", objects(t, env, "data"), "data/f data/src/ data/src/link data/src/sub/ data/src/sub/run")
 	})
 }
 
@@ -308,7 +308,8 @@ func testCopy(t *testing.T, d *daemon, f guestFiles) {
 	d.snapd("cp", "box:/proc/version", at("version"))
 	contains(t, text("version"), "Linux")
 
-	contains(t, d.fails(1, "cp", at("src"), "box:/mnt/data"), "left out src/link")
+	d.snapd("cp", at("src"), "box:/mnt/data")
+	equal(t, "a link in the bucket", d.sh("box", "readlink /mnt/data/src/link"), "sub/run\n")
 	equal(t, "in the bucket", object(t, d.env, "data/src/sub/run"), "run\n")
 	_, err := f.Unpack(t.Context(), bytes.NewReader(tarOf(map[string]string{"../out": ""})), "cp", ".")
 	f.refuses(client.CodeUnsafeTar, err)

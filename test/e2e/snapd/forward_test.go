@@ -88,10 +88,13 @@ func TestCallsFollowTheirSandbox(t *testing.T) {
 	contains(t, front.as(theirs).fails(1, "exec", "box", "--", "true"), "there is no sandbox")
 
 	// The owner keeps the record of a call, and each side pays no more than it must.
-	frontGets, backGets, forwarded := front.metric(root, storeGets), back.metric(root, storeGets), front.metric(root, "snapd_forwarded_calls_total")
-	must(front.api.Jobs(ctx, "box"))
-	equal(t, "reads of the two, and calls forwarded", fmt.Sprint(front.metric(root, storeGets)-frontGets, back.metric(root, storeGets)-backGets,
-		front.metric(root, "snapd_forwarded_calls_total")-forwarded), "1 0 1")
+	// A daemon also reads when it stores the last second's events, so a count may need another try.
+	testenv.Eventually(t, "a call is forwarded once, and read only by the front", func() bool {
+		frontGets, backGets, forwarded := front.metric(root, storeGets), back.metric(root, storeGets), front.metric(root, "snapd_forwarded_calls_total")
+		must(front.api.Jobs(ctx, "box"))
+		return front.metric(root, storeGets) == frontGets+1 && back.metric(root, storeGets) == backGets &&
+			front.metric(root, "snapd_forwarded_calls_total") == forwarded+1
+	})
 	e := backLog.last()
 	equal(t, "the audit entry", fmt.Sprint(e.Actor, " ", e.Action, e.Labels, strings.Contains(e.Remote, " via ")), "us list-jobsmap[run:7] true")
 	equal(t, "entries of the front", strings.Count(frontLog.log(), `"actor":"us"`), 0)
@@ -111,7 +114,7 @@ func TestCallsFollowTheirSandbox(t *testing.T) {
 	var calls sync.WaitGroup
 	calls.Go(func() { drained = back.as(root).try(nil, "snapd", "drain", "--json") })
 	testenv.Eventually(t, "it is not ready", func() bool { return strings.HasPrefix(back.probe("/readyz"), "503 this daemon is drained") })
-	frontGets = front.metric(root, storeGets)
+	frontGets := front.metric(root, storeGets)
 	calls.Go(func() {
 		_, err = front.api.Files("box", "").Write(ctx, "late", bytes.NewReader(data), client.WriteFileOptions{})
 	})
@@ -150,9 +153,12 @@ func TestCallsFollowTheirSandbox(t *testing.T) {
 	front.as(root).snapd("drain", "--undo")
 	testenv.Eventually(t, "no note is left", func() bool { return len(must(env.Open(t).List(ctx, "ns/default/due/"))) == 0 })
 	equal(t, "state", front.state("box"), client.Paused)
-	backGets = back.metric(root, storeGets)
-	contains(t, back.fails(1, "exec", "box", "--", "true"), "snapd resume box")
-	equal(t, "reads and labels of a call for a paused sandbox", fmt.Sprint(back.metric(root, storeGets)-backGets, backLog.last().Labels), "1 map[run:7]")
+	testenv.Eventually(t, "a call for a paused sandbox takes one read", func() bool {
+		backGets := back.metric(root, storeGets)
+		contains(t, back.fails(1, "exec", "box", "--", "true"), "snapd resume box")
+		return back.metric(root, storeGets) == backGets+1
+	})
+	equal(t, "its labels", fmt.Sprint(backLog.last().Labels), "map[run:7]")
 }
 
 // plantRecord writes a sandbox's record into a directory store.
@@ -160,7 +166,8 @@ func plantRecord(env *testenv.Env, name string, state client.State, lease map[st
 	dir := filepath.Join(env.Config.URL, "ns/default/sandboxes")
 	must(0, os.MkdirAll(dir, 0o700))
 	record := map[string]any{"format": 1, "name": name, "id": name, "state": state, "writer": "planted", "lease": lease}
-	must(0, os.WriteFile(filepath.Join(dir, name), must(json.Marshal(record)), 0o600))
+	padded := fmt.Appendf(nil, "%-300s", must(json.Marshal(record))) // no real record is as short as a tombstone
+	must(0, os.WriteFile(filepath.Join(dir, name), padded, 0o600))
 }
 
 func TestKeysGoOnlyToTheOwner(t *testing.T) {

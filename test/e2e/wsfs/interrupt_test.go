@@ -42,7 +42,7 @@ func TestInterruptedPersistLeavesNothing(t *testing.T) {
 	proxy, dir := env.Proxy(t), t.TempDir()
 	hosts.New(t, env).Run("hydrate", "ws", tarOf(t, "f", noise(1, 40<<20)))
 	for _, sig := range []syscall.Signal{syscall.SIGINT, syscall.SIGTERM} {
-		proxy.Set(testenv.Fault{Method: "GET", Path: "packs/", Skip: 5, Latency: hosts.Deadline})
+		proxy.Set(thirdPackHangs)
 		cmd := hosts.New(t, proxy.Env).Command("persist", "ws", filepath.Join(dir, "a.tar"))
 		interrupt(t, cmd, sig, func() { awaitFileIn(t, cmd, dir) })
 		left, err := os.ReadDir(dir)

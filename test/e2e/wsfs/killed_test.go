@@ -12,6 +12,9 @@ import (
 	"wsfs/internal/testenv/hosts"
 )
 
+// thirdPackHangs stops a persist in the middle of a file of 40 MiB.
+var thirdPackHangs = testenv.Fault{Method: "GET", Path: "-00000002", Latency: hosts.Deadline}
+
 // awaitFileIn returns once a running command has a file of dir open, with a name
 // or without.
 func awaitFileIn(t *testing.T, cmd *exec.Cmd, dir string) {
@@ -33,7 +36,7 @@ func TestKilledPersistLeavesNoFile(t *testing.T) {
 	h, archive := hosts.New(t, env), filepath.Join(dir, "a.tar")
 	h.Run("hydrate", "ws", tarOf(t, "f", noise(1, 40<<20)))
 	check(t, os.WriteFile(archive, []byte("old"), 0o600))
-	proxy.Set(testenv.Fault{Method: "GET", Path: "packs/", Skip: 5, Latency: hosts.Deadline})
+	proxy.Set(thirdPackHangs)
 	cmd := hosts.New(t, proxy.Env).Command("persist", "ws", archive)
 	check(t, cmd.Start())
 	awaitFileIn(t, cmd, dir)

@@ -37,10 +37,11 @@ func main() {
 	for began := time.Now(); time.Since(began) < 3*time.Second; time.Sleep(50 * time.Millisecond) { // past the mirror's first turn
 		w.Work(10)
 	}
-	whileTheAgentIsFrozen(func() {
-		check(w.Flood())
+	check(whileTheAgentIsFrozen(func() error {
+		err := w.Flood()
 		w.Work(100)
-	})
+		return err
+	}))
 	check(w.Map("mapped"))
 	w.WriteMapped()
 	publish("/tmp/worked")
@@ -49,17 +50,18 @@ func main() {
 }
 
 // whileTheAgentIsFrozen leaves the jobs' cgroup meanwhile, which the agent may have just frozen.
-func whileTheAgentIsFrozen(do func()) {
+func whileTheAgentIsFrozen(do func() error) error {
 	set := func(path, value string) { check(os.WriteFile(cgroups+path, []byte(value), 0)) }
 	own, err := os.ReadFile("/proc/self/cgroup")
 	check(errors.Join(err, os.MkdirAll(cgroups+"/agent", 0o755)))
 	set("/cgroup.procs", "0")
 	set("/agent/cgroup.procs", "1")
 	set("/agent/cgroup.freeze", "1")
-	do()
+	err = do()
 	set("/agent/cgroup.freeze", "0")
 	set("/cgroup.procs", "1")
 	set(strings.TrimSpace(strings.TrimPrefix(string(own), "0::"))+"/cgroup.procs", "0")
+	return err
 }
 
 func publish(path string) {
