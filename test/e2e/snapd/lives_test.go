@@ -72,6 +72,11 @@ func TestManyLivesLeaveASmallBucket(t *testing.T) {
 		}
 	}
 	objects := env.Open(t)
+	defer func() {
+		if t.Failed() {
+			t.Log(env.Usage(t, false), "\n", d.wsfs("du"))
+		}
+	}()
 	testenv.Eventually(t, "the daemon has freed all data", func() bool { return len(must(objects.List(t.Context(), "ns/default/packs/"))) == 0 })
 	equal(t, "status", d.signal(syscall.SIGTERM), 0)
 
