@@ -3,12 +3,14 @@ package snapd_test
 import (
 	"fmt"
 	"os"
+	"path"
 	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
 
 	"wsfs/client"
+	"wsfs/internal/storage/pack"
 	"wsfs/internal/testenv"
 )
 
@@ -77,7 +79,10 @@ func TestManyLivesLeaveASmallBucket(t *testing.T) {
 			t.Log(env.Usage(t, false), "\n", d.wsfs("du"))
 		}
 	}()
-	testenv.Eventually(t, "the daemon has freed all data", func() bool { return len(must(objects.List(t.Context(), "ns/default/packs/"))) == 0 })
+	testenv.Eventually(t, "the daemon has freed all data", func() bool {
+		left := must(objects.List(t.Context(), "ns/default/packs/"))
+		return len(left) == 0 || len(left) == 1 && path.Base(left[0].Key) == pack.ForwardingName
+	})
 	equal(t, "status", d.signal(syscall.SIGTERM), 0)
 
 	current, before := env.Usage(t, false), env.Usage(t, true)
