@@ -58,7 +58,7 @@ type Options struct {
 
 	// SnapshotEvery is how often the workspace of each running sandbox gets a
 	// snapshot, if it has changed. Of these snapshots the last SnapshotKeep stay, and so do
-	// those younger than SnapshotKeepFor. Zero means never.
+	// those younger than SnapshotKeepFor. The same goes for those of replaced trees. Zero means never.
 	SnapshotEvery   time.Duration
 	SnapshotKeep    int
 	SnapshotKeepFor time.Duration

@@ -60,7 +60,7 @@ func (a *app) serveCommand() *cobra.Command {
 	o.manager.WorkspaceQuota = defaultWorkspaceQuota
 	flags.Var((*cli.Size)(&o.manager.WorkspaceQuota), "workspace-quota", "limit on the data in each sandbox's workspace; 0 for none")
 	cli.DurationVar(flags, &o.manager.SnapshotEvery, "snapshot-every", 0, "snapshot the workspaces of running sandboxes this often, if changed")
-	flags.IntVar(&o.manager.SnapshotKeep, "snapshot-keep", 24, "how many scheduled snapshots to keep for each workspace")
+	flags.IntVar(&o.manager.SnapshotKeep, "snapshot-keep", 24, "how many scheduled snapshots to keep for each workspace, and as many of replaced trees")
 	cli.DurationVar(flags, &o.manager.SnapshotKeepFor, "snapshot-keep-for", 0, "also keep the scheduled snapshots younger than this")
 	cli.DurationVar(flags, &o.manager.GCEvery, "gc-every", 0, "collect garbage this often; 0 for never (default --gc-grace, but from 1s to 1h)")
 	cli.DurationVar(flags, &o.manager.GCGrace, "gc-grace", snapshot.DefaultGrace, "how long garbage waits before it is removed")

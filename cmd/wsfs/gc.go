@@ -50,7 +50,7 @@ func gcCommand() *cobra.Command {
 			})
 		}),
 	}
-	cli.DurationVar(cmd.Flags(), &opts.Grace, "grace", snapshot.DefaultGrace, "how long garbage stays after it is first found; 0 frees it in one run")
+	cli.DurationVar(cmd.Flags(), &opts.Grace, "grace", snapshot.DefaultGrace, "how long garbage, and the lease of a silent writer, stay; 0 frees all in one run")
 	cmd.Flags().BoolVar(&opts.DryRun, "dry-run", false, "change nothing, and say what would go")
 	cmd.Flags().BoolVar(&opts.PurgeVersions, "purge-versions", false, "on a versioned bucket, also remove the old versions of this namespace's objects, for good")
 	return cmd

@@ -21,7 +21,7 @@ type Kind string
 const (
 	KindUser      Kind = "user"
 	KindScheduled Kind = "scheduled"
-	KindReplaced  Kind = "replaced" // what a restore or hydrate replaced
+	KindReplaced  Kind = "replaced" // what a restore, hydrate or merge replaced
 	KindTakeover  Kind = "takeover" // where a replaced writer's journal starts
 	KindPause     Kind = "pause"    // what a paused sandbox last saw
 	KindJob       Kind = "job"      // the start or the end of a sandbox's job; listings leave it out

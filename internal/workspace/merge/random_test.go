@@ -78,9 +78,11 @@ func TestWhatHoldsForEveryMerge(t *testing.T) {
 			narrowed := prefer
 			narrowed.Exclude = []string{[]string{"a", "/b", "c/", "/a/b"}[dice.IntN(4)]}
 			t.Logf("%+v", narrowed)
-			must(w.try("from", "parts", narrowed))
-			w.merge("from", "parts")
-			same("a merge in two parts", "parts", "from")
+			// What is left out can be in the way of a file of FROM's. A conflict that INTO has won stays settled.
+			firstPart := must(w.try("from", "parts", narrowed))
+			if w.merge("from", "parts"); firstPart.Settled.Count == 0 || prefer.Prefer == "from" {
+				same("a merge in two parts", "parts", "from")
+			}
 
 			must(snapshot.Create(t.Context(), w.fs(), "into", "before", nil))
 			if dice.IntN(2) == 0 {
