@@ -37,8 +37,9 @@ def test_history(client, snapd):
             assert fork.refresh().state == "paused"
         assert box.exec("cat *").stdout == b"2\n2\n"
 
-        assert "is kept as past@before-restore-" in command("restore past@first --path /workspace/b")
-        assert command("restore past@first --path b") == "nothing differs at those paths\n"
+        restored = command("restore past@first --path /workspace/b")
+        assert restored.startswith("added  b\nto undo this, restore past@before-restore-")
+        assert command("restore past@first --path b") == "past is up to date\n"
         box.restore("second", paths=["a"])
         assert box.exec("cat *").stdout == b"3\n1\n2\n"
         assert command("restore past@created").startswith("restored past@created\n")

@@ -68,7 +68,9 @@ func TestTrackedJobsOnABridge(t *testing.T) {
 	t.Parallel()
 	d := newDaemon(t, testenv.Dir(t))
 	d.create("box", "--workspace", "work", "--workspace-mode", "bridge", "--track-jobs")
-	run := func(script string) client.Job { return decode[client.Job](d.snapd("exec", "box", "--json", "-c", script)) }
+	run := func(script string) client.Job {
+		return decode[client.Job](d.snapd("exec", "box", "--json", "-c", script))
+	}
 	first, idle, second := run("mkdir src; echo one > src/a"), run("test -e src/a"), run("echo two > src/a; ln -s src link")
 	equal(t, "which changed files", fmt.Sprint(first.Changed, idle.Changed, second.Changed), "true false true")
 	contains(t, d.snapd("diff", "box", "--job", second.ID, "--patch"), "-one\n+two\n", "+++ b/link\n")
