@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"os"
 	"strings"
 	"syscall"
 	"testing"
@@ -178,16 +179,19 @@ func TestARestoreDuringAPauseIsAuditedAtItsEnd(t *testing.T) {
 func TestASecretReachesNoDenial(t *testing.T) {
 	fleet.Run(t, func(f *fleet.Fleet) {
 		a := f.NewDaemon("a").WithAudit()
-		a.Options.Policy = f.Policy("secrets: {TOKEN: {file: " + f.File("Hunter2") + "}}\nnamespaces: {default: {secrets: [TOKEN]}}").Namespace("default")
+		file := f.File("Hunter2")
+		a.Options.Policy = f.Policy("secrets: {TOKEN: {file: " + file + "}}\nnamespaces: {default: {secrets: [TOKEN]}}").Namespace("default")
 		hydrate(f, a.Serve(), "work", files{"kept/file": ""})
 		create(a, model.Spec{Workspace: "work", Secrets: []string{"TOKEN"}, ReadOnlyPaths: []string{"kept"}})
 		for _, script := range []string{"connect Hunter2.test 80", "write kept/Hunter2 1"} {
 			must(execute(a.Jobs("box"), model.Command{Script: script}))
 		}
+		must(0, os.WriteFile(file, []byte("rotated"), 0o600))
+		must(execute(a.Jobs("box"), model.Command{Script: "write kept/old-Hunter2 1"}))
 		f.Pass(eventDelay)
 		stored, _, err := f.Objects.Get(ctx, a.Store.Key("events/head"), objstore.Range{})
 		all := strings.ToLower(fmt.Sprint(string(stored), a.Audited("")))
-		f.Contains(all, "***.test", "kept/***")
+		f.Contains(all, "***.test", "kept/***", "kept/old-***")
 		f.Equal([]any{err, strings.Contains(all, "hunter2")}, []any{nil, false})
 	})
 }

@@ -3,6 +3,8 @@ package sandbox
 import (
 	"bytes"
 	"context"
+	"maps"
+	"slices"
 	"strings"
 
 	"wsfs/internal/guest/proto"
@@ -64,6 +66,16 @@ func (k *jobKeeper) withOutput(ctx context.Context, e joblist.Entry, job proto.J
 		}
 	}
 	return e
+}
+
+// knownSecrets returns the present values, and those that the listed jobs were given before a rotation.
+func (k *jobKeeper) knownSecrets() []string {
+	present, _ := k.policy.SecretValues(k.claim.Record().Secrets) // while they cannot be read, no job starts
+	values := slices.Collect(maps.Values(present))
+	for _, given := range k.secrets.Range {
+		values = slices.AppendSeq(values, maps.Values(given.(map[string]string)))
+	}
+	return values
 }
 
 // secretsOf returns the values that a job was given, or else the present ones.

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"maps"
 	"strings"
 	"sync"
 	"time"
@@ -239,10 +238,13 @@ func (v *vm) startNetwork(ctx context.Context, allowed []string, inherited bool)
 func (v *vm) audit(action, target string, err error) {
 	r := v.claim.Record()
 	e := r.AuditEntry(v.policy.Name(), "guest", action, err)
+	if v.opts.Audit == nil && e.Outcome != audit.Denied {
+		return
+	}
 	// A job may put a secret into a path or a host's name, which loses its capitals.
-	secrets, _ := v.policy.SecretValues(r.Secrets) // while they cannot be read, no job starts
-	for name, value := range maps.Clone(secrets) {
-		secrets[name+" in lower case"] = strings.ToLower(value)
+	secrets := map[string]string{}
+	for _, value := range v.jobs.knownSecrets() {
+		secrets[value], secrets[strings.ToLower(value)] = value, strings.ToLower(value)
 	}
 	e.Target, e.Reason = conceal(target, secrets), conceal(e.Reason, secrets)
 	v.events.denial(e, r.ID)
