@@ -17,9 +17,12 @@ const staleETag = "00000000000000000000000000000000"
 func (s *s3Store) survey(ctx context.Context, b Backoff) (lacks []string) {
 	name := probePrefix + rand.Text()
 	store, key := Retry(s, b), s.prefix+name
-	cleanup, cancel := context.WithTimeout(context.WithoutCancel(ctx), probeRetry+cleanupTimeout)
-	defer cancel()
-	defer func() { _ = store.Delete(cleanup, name) }() // the probe has shown that this works
+	cleanUp := func(remove func(context.Context) error) {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), probeRetry+cleanupTimeout)
+		defer cancel()
+		_ = remove(ctx) // the probe has shown that a delete works, and an upload may be complete
+	}
+	defer cleanUp(func(ctx context.Context) error { return store.Delete(ctx, name) })
 	retry := func(ctx context.Context, call func() error) error {
 		return b.Do(ctx, func() error { return s.client.Explain(ctx, s.bucket, call()) })
 	}
@@ -47,9 +50,9 @@ func (s *s3Store) survey(ctx context.Context, b Backoff) (lacks []string) {
 		return err
 	})
 	if err == nil {
-		defer func() {
-			_ = retry(cleanup, func() error { return s.client.AbortMultipartUpload(cleanup, s.bucket, key, u.ID) }) // it may be complete
-		}()
+		defer cleanUp(func(ctx context.Context) error {
+			return retry(ctx, func() error { return s.client.AbortMultipartUpload(ctx, s.bucket, key, u.ID) })
+		})
 		err = retry(ctx, func() (err error) {
 			part, err = s.client.PutPart(ctx, u, 1, BodyOf([]byte(name)))
 			return err
