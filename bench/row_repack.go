@@ -38,26 +38,12 @@ func agedRow(s *scope) {
 	}
 	t := s.goSource("tree", files)
 	after := func(commits int, collect bool) func(*scope) {
-		env := s.newBucket()
-		p := onWsfs(s, env)
-		s.untar(t, p.dir)
-		p.unmount()
+		env := s.filledBucket(t)
 		want := s.commitEdits(t, env, commits)
 		if collect {
 			s.run("wsfs", "gc")
 		}
-		return func(s *scope) {
-			proxy := s.viaProxy(env, testenv.Fault{Latency: addedLatency})
-			var p *place
-			s.time("time", func() {
-				p = onWsfs(s, proxy.Env)
-				s.sh(p.dir, readScript)
-			})
-			s.record("requests", count, float64(proxy.Count("", "")))
-			proxy.Set()
-			want.expect(manifestOfDir(p.dir))
-			p.unmount()
-		}
+		return coldRead(want, env, onWsfs)
 	}
 	s.alternate(
 		contender{"fresh", always, after(0, false)},

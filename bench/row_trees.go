@@ -119,40 +119,43 @@ func untarRow(s *scope) {
 	s.result.limit("store requests", key{"wsfs", "requests"}, under, 200)
 }
 
+// filledBucket writes a tree through a mount, as a workspace usually is, because that decides which
+// files share a pack.
+func (s *scope) filledBucket(t tree) *testenv.Env {
+	env := s.newBucket()
+	p := onWsfs(s, env)
+	s.untar(t, p.dir)
+	p.unmount()
+	return env
+}
+
+// coldRead measures a new mount that reads all its files, with latency added.
+func coldRead(want manifest, env *testenv.Env, open opener) func(*scope) {
+	return func(s *scope) {
+		proxy := s.viaProxy(env, testenv.Fault{Latency: addedLatency})
+		var p *place
+		s.time("time", func() {
+			p = open(s, proxy.Env)
+			s.sh(p.dir, readScript)
+		})
+		s.record("requests", count, float64(proxy.Count("", "")))
+		proxy.Set()
+		want.expect(manifestOfDir(p.dir))
+		p.unmount()
+	}
+}
+
 func coldRow(s *scope) {
 	whole, subset := s.wholeTree(), s.subset()
-	// Write the tree through a mount, as a workspace usually is, because that decides which files
-	// share a pack.
-	fill := func(t tree) *testenv.Env {
-		env := s.newBucket()
-		p := onWsfs(s, env)
-		s.untar(t, p.dir)
-		p.unmount()
-		return env
-	}
-	wholeEnv, subsetEnv := fill(whole), fill(subset)
+	wholeEnv, subsetEnv := s.filledBucket(whole), s.filledBucket(subset)
 	if !s.skipPeers {
 		s.sh(s.mkdir("plain"), untarScript+`; rclone copy --transfers 16 . "minio:$BUCKET/files"`, subset.archive)
 	}
-	on := func(t tree, env *testenv.Env, open opener) func(*scope) {
-		return func(s *scope) {
-			proxy := s.viaProxy(env, testenv.Fault{Latency: addedLatency})
-			var p *place
-			s.time("time", func() {
-				p = open(s, proxy.Env)
-				s.sh(p.dir, readScript)
-			})
-			s.record("requests", count, float64(proxy.Count("", "")))
-			proxy.Set()
-			t.files.expect(manifestOfDir(p.dir))
-			p.unmount()
-		}
-	}
 	s.alternate(
-		contender{"wsfs", always, on(whole, wholeEnv, onWsfs)},
-		contender{"wsfs, subset", peer, on(subset, subsetEnv, onWsfs)},
+		contender{"wsfs", always, coldRead(whole.files, wholeEnv, onWsfs)},
+		contender{"wsfs, subset", peer, coldRead(subset.files, subsetEnv, onWsfs)},
 		// These flags save rclone a HEAD request for each file.
-		contender{"rclone, subset", slowPeer, on(subset, subsetEnv, onRclone("--use-server-modtime", "--vfs-fast-fingerprint"))},
+		contender{"rclone, subset", slowPeer, coldRead(subset.files, subsetEnv, onRclone("--use-server-modtime", "--vfs-fast-fingerprint"))},
 	)
 	s.result.limit("store requests", key{"wsfs", "requests"}, under, 200)
 	s.result.ratio("speed against rclone", key{"rclone, subset", "time"}, key{"wsfs, subset", "time"}, atLeast, 20)

@@ -98,15 +98,10 @@ func CompareTrees(ctx context.Context, before, after *volume.Reader, opts DiffOp
 	return compare.List(ctx, before, after, filter, func(d vfs.Difference) error { return fn(changeOf(compare.File{Difference: d})) })
 }
 
-// EachChange is Compare without options.
-func EachChange(ctx context.Context, s *fs.Store, from, to string, fn func(Change) error) error {
-	return Compare(ctx, s, from, to, DiffOptions{}, fn)
-}
-
-// Diff returns all the changes of EachChange at once.
+// Diff returns all the changes of Compare at once.
 func Diff(ctx context.Context, s *fs.Store, from, to string) ([]Change, error) {
 	changes := []Change{}
-	err := EachChange(ctx, s, from, to, func(c Change) error {
+	err := Compare(ctx, s, from, to, DiffOptions{}, func(c Change) error {
 		changes = append(changes, c)
 		return nil
 	})

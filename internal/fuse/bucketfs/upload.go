@@ -214,7 +214,8 @@ func (u *uploader) uploadBeside(ctx context.Context, n *node, key, mark string) 
 	f, size, a := n.spool, n.Size, n.metadata(syscall.S_IFREG)
 	u.mu.Unlock()
 	copied, err := u.bucket.putBeside(ctx, key, mark, io.NewSectionReader(f.file, 0, size-f.Base), f.Base, a)
-	return Kept{u.bucket.url(key), u.bucket.url(copied.Key)}, u.tryUpdate(func() error {
+	kept := Kept{u.bucket.url(key), u.bucket.url(copied.Key)}
+	return kept, u.tryUpdate(func() error {
 		if err != nil {
 			return u.failed(n, key, err)
 		}
@@ -228,7 +229,6 @@ func (u *uploader) uploadBeside(ctx context.Context, n *node, key, mark string) 
 			u.nodes.expire(place{n.parent, path.Base(copied.Key)})
 			u.nodes.giveUp(n)
 		}
-		kept := Kept{u.bucket.url(key), u.bucket.url(copied.Key)}
 		if mark == partialMark || u.listConflicts.Load() {
 			u.reports.copyMade(kept)
 		}
