@@ -58,8 +58,8 @@ func (h History) findTree(ctx context.Context, text string) (t sandboxTree, err 
 	return sandboxTree{r, snapshot}, err
 }
 
-// locate returns where the store has a snapshot, or without one the workspace. In that case the
-// store has all that the jobs wrote if another daemon holds the sandbox, and else the caller must settle it.
+// locate returns where the store has a snapshot, or without one the workspace. In that case it
+// syncs a sandbox that another daemon holds. The caller must sync one that runs here.
 func (h History) locate(ctx context.Context, r record.Record, snapshot string) (volume.Spec, error) {
 	spec := volume.Spec{Workspace: r.WorkspaceName(), Snapshot: snapshot}
 	switch snapshot {

@@ -35,8 +35,8 @@ func (o *jobOutput) add(out proto.Output, pieces [2][]byte) {
 	}
 }
 
-// withOutput returns an entry with a job's state and last output. It asks the guest for what had
-// lacks. Output that cannot be read, or checked for secrets, counts as dropped.
+// withOutput returns an entry with a job's state and last output. It asks the guest for the
+// output that is not in had yet. Output that cannot be read, or checked for secrets, counts as dropped.
 func (k *jobKeeper) withOutput(ctx context.Context, e joblist.Entry, job proto.Job, had jobOutput) joblist.Entry {
 	e.Job, e.Output = job, [2][]byte{}
 	written := joblist.Written(job)

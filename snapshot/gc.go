@@ -48,7 +48,7 @@ type Collected struct {
 	Deleted    int   `json:"deleted"`
 	Compacted  int   `json:"compacted"`
 	FreedBytes int64 `json:"freed_bytes"`
-	// Repacked counts the small or sparse packs whose blobs were gathered into larger ones.
+	// Repacked counts the packs with little live data, whose blobs were gathered into larger ones.
 	Repacked int `json:"repacked"`
 	// Waiting counts the packs with garbage that is still within its grace period.
 	Waiting      int   `json:"waiting"`

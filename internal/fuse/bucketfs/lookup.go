@@ -283,8 +283,8 @@ func (r *resolver) refreshPage(ctx context.Context, p place) {
 }
 
 // renew brings a node's attributes up to date for GETATTR. For an open file that someone
-// else has removed, or replaced by anything but a longer self, it gives ESTALE. Otherwise a
-// program that waits at the end of the file would wait for good.
+// else has removed, or replaced by a version that does more than add to it, it gives ESTALE.
+// Otherwise a program that waits at the end of the file would wait for good.
 func (r *resolver) renew(ctx context.Context, n *node) error {
 	r.mu.Lock()
 	p, watched, undescribed := place{n.parent, n.Name}, n.watched(), n.permanent && n.marker == nil

@@ -38,7 +38,7 @@ type nodeRecord struct {
 	Retained bool `json:"retained,omitempty"`
 	// Followed is an ID from when the node last moved on to someone else's version, or 0.
 	Followed uint64 `json:"followed,omitempty"`
-	// Grown is how many of the bytes that it gained so the kernel must not know of yet.
+	// Grown is how many appended bytes stay hidden until the kernel has dropped its pages.
 	Grown int64 `json:"grown,omitempty"`
 	// Covered marks a directory whose name an old marker has.
 	Covered bool `json:"covered,omitempty"`

@@ -121,7 +121,7 @@ func (n *node) mount(ctx context.Context, v *staged) error {
 	if there != alive {
 		args := []string{"mount", v.Volume, v.Path, "--read-only=" + strconv.FormatBool(v.ReadOnly), "--gc-every=" + n.gc.Every.String(), "--gc-grace=" + n.gc.Grace.String()}
 		for flag, value := range v.Parameters {
-			// A class may serve a workspace's writer, and snapshots, beside its followers.
+			// Only a read-only mount of a workspace can follow. Others ignore the parameter.
 			if flag != "follow" || v.ReadOnly && !strings.Contains(v.Volume, "@") {
 				args = append(args, "--"+flag+"="+value)
 			}
