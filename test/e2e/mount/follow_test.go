@@ -161,13 +161,18 @@ func TestAFollowerKeepsWhatItShowsThroughTrouble(t *testing.T) {
 		t.Errorf("the open file has %d other bytes: %v", len(got), err)
 	}
 	must(t, held.Close())
-	testenv.Eventually(t, "the follower has one pin", func() bool { return s.countPins() == 1 })
 
-	since := time.Now()
-	testenv.Eventually(t, "it is idle", func() bool { return s.status(f).CurrentAt.After(since) })
+	awaitPoll := func() {
+		since := time.Now()
+		testenv.Eventually(t, "the follower has polled", func() bool { return s.status(f).CurrentAt.After(since) })
+	}
+	// The unmount made a new tree. The follower drops the old one's pin only after it shows that.
+	awaitPoll()
+	testenv.Eventually(t, "the follower has one pin", func() bool { return s.countPins() == 1 })
+	awaitPoll()
 	s.proxy.ResetCounts()
-	since = time.Now()
-	testenv.Eventually(t, "it has polled", func() bool { return s.status(f).CurrentAt.After(since) })
+	since := time.Now()
+	awaitPoll()
 	if all, heads := s.proxy.Count("", ""), s.proxy.Count("GET", "heads/"); all != heads || all > 1+int(time.Since(since)/time.Second)+1 {
 		t.Errorf("an idle follower made %d requests in %v, of which %d for the head", all, time.Since(since), heads)
 	}
