@@ -29,7 +29,7 @@ const (
 func (run jobRunner) start(ctx context.Context, cmd model.Command, attached bool) (proto.Job, error) {
 	r := run.vm.claim.Record()
 	// Secrets are read anew for each job, and are stored nowhere on the host.
-	secrets, err := run.vm.policy.SecretValues(r.Secrets)
+	secrets, err := run.vm.policy.Now().SecretValues(r.Secrets)
 	if err != nil {
 		return proto.Job{}, err
 	}

@@ -26,8 +26,8 @@ func (m *Manager) Create(ctx context.Context, spec model.Spec) (model.Sandbox, e
 }
 
 func (l *lifecycle) createNew(ctx context.Context, spec model.Spec) error {
-	l.policy.FillDefaults(&spec)
-	first, err := record.New(spec, l.policy.Caps)
+	l.policy.Now().FillDefaults(&spec)
+	first, err := record.New(spec, l.policy.Now().Caps)
 	if err == nil {
 		err = l.admit(first)
 	}
@@ -64,7 +64,7 @@ func (l *lifecycle) createFrom(ctx context.Context, spec model.Spec) error {
 	}
 	warm := checkpoint.HasMemory() && !spec.Cold
 	spec.Image = cmp.Or(spec.Image, checkpoint.Image)
-	l.policy.FillDefaults(&spec)
+	l.policy.Now().FillDefaults(&spec)
 	first, err := checkpoint.Derive(spec, warm)
 	if err == nil {
 		err = l.admit(first)
@@ -130,7 +130,7 @@ func (l *lifecycle) tombstone(ctx context.Context, name string) (record.Record, 
 
 // claimNew stores the first record of a sandbox, if the policy allows one more.
 func (l *lifecycle) claimNew(ctx context.Context, tombstone, first record.Record) (*record.Claim, error) {
-	capped := l.policy.Caps.Sandboxes > 0
+	capped := l.policy.Now().Caps.Sandboxes > 0
 	if capped {
 		if err := l.counting.Acquire(ctx, 1); err != nil {
 			return nil, err
@@ -147,7 +147,7 @@ func (l *lifecycle) claimNew(ctx context.Context, tombstone, first record.Record
 	// therefore sees the other's sandbox.
 	all, err := l.records.List(ctx)
 	if err == nil {
-		err = l.policy.MayHaveSandboxes(len(all))
+		err = l.policy.Now().MayHaveSandboxes(len(all))
 	}
 	if err != nil {
 		return nil, errors.Join(err, l.erase(ctx, c, ""))

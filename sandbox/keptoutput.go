@@ -70,7 +70,7 @@ func (k *jobKeeper) withOutput(ctx context.Context, e joblist.Entry, job proto.J
 
 // knownSecrets returns the present values, and those that the listed jobs were given before a rotation.
 func (k *jobKeeper) knownSecrets() []string {
-	present, _ := k.policy.SecretValues(k.claim.Record().Secrets) // while they cannot be read, no job starts
+	present, _ := k.policy.Now().SecretValues(k.claim.Record().Secrets) // while they cannot be read, no job starts
 	values := slices.Collect(maps.Values(present))
 	for _, given := range k.secrets.Range {
 		values = slices.AppendSeq(values, maps.Values(given.(map[string]string)))
@@ -83,7 +83,7 @@ func (k *jobKeeper) secretsOf(id string) (map[string]string, error) {
 	if given, ok := k.secrets.Load(id); ok {
 		return given.(map[string]string), nil
 	}
-	return k.policy.SecretValues(k.claim.Record().Secrets)
+	return k.policy.Now().SecretValues(k.claim.Record().Secrets)
 }
 
 // mask returns a copy of output with an asterisk for each byte of a secret, so that offsets stay true.

@@ -26,7 +26,7 @@ const (
 // run out. It tries again what fails, and returns when the VM has ended.
 func (v *vm) enforceLifetime() {
 	r := v.claim.Record()
-	idleTime, ttl := r.IdlePause.Duration(), cmp.Or(r.TTL.Duration(), v.policy.Caps.Lifetime)
+	idleTime, ttl := r.IdlePause.Duration(), cmp.Or(r.TTL.Duration(), v.policy.Now().Caps.Lifetime)
 	if idleTime == 0 && ttl == 0 {
 		return
 	}

@@ -93,7 +93,7 @@ type parts struct {
 	log      *slog.Logger
 	store    *volume.Store
 	host     vmm.Host
-	policy   *policy.Namespace
+	policy   *policy.Live
 	daemonID string // tells this daemon's leases from those of others
 
 	dir           *statedir.Dir
@@ -141,7 +141,7 @@ func Open(ctx context.Context, store *fs.Store, host vmm.Host, opts Options) (*M
 	}
 
 	p := &parts{opts: opts, gc: gcTimesOf(opts), log: volumes.Log(), store: volumes, host: host, dir: dir, tasks: newTasks()}
-	p.policy = cmp.Or(opts.Policy, new(policy.Config).Namespace(volumes.Config().Namespace))
+	p.policy = policy.NewLive(cmp.Or(opts.Policy, new(policy.Config).Namespace(volumes.Config().Namespace)))
 	p.daemonID = record.DaemonID(dir.ID, opts.HostName)
 	daemon := record.Daemon{ID: p.daemonID, Host: opts.HostName, URL: opts.URL, Lease: opts.Lease}
 	p.records = record.NewStore(volumes, daemon)
@@ -172,6 +172,9 @@ func Open(ctx context.Context, store *fs.Store, host vmm.Host, opts Options) (*M
 // ID identifies this daemon in the namespace's leases. Only those who can read the store
 // can learn it.
 func (m *Manager) ID() string { return m.daemonID }
+
+// Policy returns the namespace's rules that are in force.
+func (m *Manager) Policy() *policy.Namespace { return m.policy.Now() }
 
 // WholeFiles returns why VMs on this host fetch their memory and disks whole, and keep their root
 // disks to themselves while they run. It is nil if those are served from the store.

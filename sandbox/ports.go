@@ -48,7 +48,7 @@ func (p Ports) Expose(ctx context.Context, port int, spec model.PortSpec) (model
 	case port < 1 || port > 65535:
 		return model.Port{}, errcode.Errorf(errcode.Invalid, "a port is between 1 and 65535")
 	case spec.Public:
-		if err := p.parts.policy.MayPublishPorts(); err != nil {
+		if err := p.parts.policy.Now().MayPublishPorts(); err != nil {
 			return model.Port{}, err
 		}
 	}

@@ -222,7 +222,7 @@ func (v *vm) markLost(ctx context.Context, reason string) {
 // startNetwork lets the guest reach the allowed hosts, and lets the host reach its ports.
 // inherited says that its jobs may have used the network before.
 func (v *vm) startNetwork(ctx context.Context, allowed []string, inherited bool) error {
-	rules, err := v.policy.EgressOf(allowed)
+	rules, err := v.policy.Now().EgressOf(allowed)
 	if err != nil {
 		return err
 	}

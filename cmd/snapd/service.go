@@ -242,7 +242,7 @@ func (d *service) openNamespace(ctx context.Context, o serveOptions, host vmm.Ho
 		return err
 	}
 	volumes.PrepareToWrite(ctx)
-	d.namespaces[rules.Name()] = api.Namespace{Manager: manager, Store: volumes, Policy: rules}
+	d.namespaces[rules.Name()] = api.Namespace{Manager: manager, Store: volumes}
 	return nil
 }
 

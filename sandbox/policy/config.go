@@ -4,6 +4,7 @@ package policy
 
 import (
 	"bytes"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
@@ -15,6 +16,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync/atomic"
 
 	"go.yaml.in/yaml/v3"
 
@@ -43,6 +45,8 @@ type Config struct {
 	DefaultImage string `yaml:"-"`
 	// API is where the daemon listens, which no guest may reach.
 	API netip.AddrPort `yaml:"-"`
+
+	certificate atomic.Pointer[tls.Certificate]
 }
 
 // TLS names the files with which the API is served.

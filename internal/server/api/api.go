@@ -44,7 +44,6 @@ type Config struct {
 type Namespace struct {
 	Manager *sandbox.Manager
 	Store   *volume.Store
-	Policy  *policy.Namespace
 }
 
 // server is the API of one namespace.

@@ -111,7 +111,7 @@ func (r Remote) check(n Namespace, readOnly bool) error {
 	if s3io.InsideStore(r.URL, n.Store.Config().Store) {
 		return newProblem(client.CodeForbidden, "%q lies inside the store; choose a key outside its prefix", r.URL)
 	}
-	return n.Policy.MayUse(policy.Bucket{URL: r.URL, ReadOnly: readOnly})
+	return n.Manager.Policy().MayUse(policy.Bucket{URL: r.URL, ReadOnly: readOnly})
 }
 
 // trees is sandboxes or workspaces, as things to persist and hydrate by name.

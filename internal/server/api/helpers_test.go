@@ -115,7 +115,7 @@ func (c *cluster) startWith(host, configText, namespaces string, edits ...func(*
 			edit(d)
 		}
 		d.Serve()
-		cfg.Namespaces[name] = Namespace{Manager: d.Manager, Store: d.Store, Policy: d.Options.Policy}
+		cfg.Namespaces[name] = Namespace{Manager: d.Manager, Store: d.Store}
 	}
 	handler, release := New(cfg)
 	n.door = handler.(*frontDoor)

@@ -27,7 +27,7 @@ type transferFunc func(context.Context, *fs.Store, string, string, snapshot.Tran
 
 func (s *server) transferRoute(verb, summary string, run transferFunc) {
 	route(s, verb, http.MethodPost, "/workspaces/{name}/"+verb, summary, func(ctx context.Context, in *transferInput) (client.Transferred, error) {
-		if err := s.Policy.MayUse(policy.Bucket{URL: in.URL, ReadOnly: verb == "import"}); err != nil {
+		if err := s.Manager.Policy().MayUse(policy.Bucket{URL: in.URL, ReadOnly: verb == "import"}); err != nil {
 			return client.Transferred{}, err
 		}
 		opts := snapshot.TransferOptions{Path: in.Path, Delete: in.Delete, Force: in.Force, DryRun: in.DryRun}

@@ -10,7 +10,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
-	"strconv"
+	"sync"
 	"time"
 
 	"golang.org/x/sync/semaphore"
@@ -35,19 +35,22 @@ const (
 
 // Proxy serves one guest.
 type Proxy struct {
-	rules policy.Egress
 	audit func(action, target string, err error)
 
 	resolve func(ctx context.Context, network, name string) ([]netip.Addr, error)
 	dial    func(ctx context.Context, to netip.AddrPort) (netmux.Socket, error)
 
 	connections, lookups *semaphore.Weighted
+
+	mu    sync.Mutex // guards the fields below
+	rules policy.Egress
+	open  map[*connection]struct{}
 }
 
 // New returns a proxy that tells audit of each connection and each failed look-up.
 func New(rules policy.Egress, audit func(action, target string, err error)) *Proxy {
 	return &Proxy{
-		rules: rules, audit: audit, resolve: net.DefaultResolver.LookupNetIP,
+		rules: rules, open: map[*connection]struct{}{}, audit: audit, resolve: net.DefaultResolver.LookupNetIP,
 		dial: func(ctx context.Context, to netip.AddrPort) (netmux.Socket, error) {
 			return new(net.Dialer).DialTCP(ctx, "tcp", netip.AddrPort{}, to)
 		},
@@ -55,11 +58,12 @@ func New(rules policy.Egress, audit func(action, target string, err error)) *Pro
 	}
 }
 
-// Serve answers one request, and carries its connection until that or life ends.
+// Serve answers one request, and carries its connection until that or life ends, or the rules
+// no longer allow it.
 func (p *Proxy) Serve(life context.Context, c *netmux.Conn, r netmux.Request) {
 	switch r.Service {
 	case netmux.Lookup:
-		err := p.rules.Name(r.Host)
+		err := p.Rules().Name(r.Host)
 		if err == nil {
 			_, err = p.locate(life, c.Context(), r.Host)
 		}
@@ -71,19 +75,25 @@ func (p *Proxy) Serve(life context.Context, c *netmux.Conn, r netmux.Request) {
 		c.Accept()
 	case netmux.Connect:
 		var socket netmux.Socket
-		err := p.rules.Connect(r.Host, int(r.Port))
+		allowed, end := context.WithCancelCause(life)
+		conn := &connection{Request: r, end: end}
+		defer p.forget(conn)
+		err := p.admit(conn, nil)
 		if err == nil && !p.connections.TryAcquire(1) {
 			err = errcode.Errorf(errcode.Limit, "the sandbox has %d connections open", maxConnections)
 		} else if err == nil {
 			defer p.connections.Release(1)
-			socket, err = p.connect(life, c.Context(), r)
+			socket, err = p.connect(life, c.Context(), conn)
 		}
-		if p.audit("connect", net.JoinHostPort(r.Host, strconv.Itoa(int(r.Port))), err); err != nil {
+		if err == nil && allowed.Err() != nil {
+			_, err = socket.Close(), context.Cause(allowed)
+		}
+		if p.audit("connect", conn.target(), err); err != nil {
 			c.Refuse(refusal(err))
 			return
 		}
 		c.Accept()
-		c.Splice(life, socket)
+		c.Splice(allowed, socket)
 	}
 }
 
@@ -101,7 +111,7 @@ func refusal(err error) netmux.Refusal {
 
 // locate returns the addresses of a host that the rules allow by name.
 func (p *Proxy) locate(life, request context.Context, host string) ([]netip.Addr, error) {
-	addr, name := p.rules.Locate(host)
+	addr, name := p.Rules().Locate(host)
 	if addr.IsValid() {
 		return []netip.Addr{addr}, nil
 	}
@@ -123,16 +133,13 @@ func (p *Proxy) locate(life, request context.Context, host string) ([]netip.Addr
 	return addrs, err
 }
 
-// connect refuses a host if any of its addresses is not allowed.
-func (p *Proxy) connect(life, request context.Context, r netmux.Request) (socket netmux.Socket, err error) {
+func (p *Proxy) connect(life, request context.Context, r *connection) (socket netmux.Socket, err error) {
 	addrs, err := p.locate(life, request, r.Host)
 	if err != nil {
 		return nil, err
 	}
-	for _, addr := range addrs {
-		if err := p.rules.Socket(r.Host, netip.AddrPortFrom(addr, r.Port)); err != nil {
-			return nil, err
-		}
+	if err := p.admit(r, addrs); err != nil {
+		return nil, err
 	}
 	ctx, cancel := context.WithTimeout(request, dialLimit)
 	defer cancel()

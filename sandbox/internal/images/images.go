@@ -71,7 +71,7 @@ func (r nameRecord) describe() model.Image {
 type Store struct {
 	volumes *volume.Store
 	saved   *saved.Store
-	policy  *policy.Namespace
+	policy  *policy.Live
 	daemon  context.Context // for cleaning up after a caller that has gone
 
 	// These are taken in this order.
@@ -81,7 +81,7 @@ type Store struct {
 }
 
 // New returns the images that a policy allows. Their work ends when daemon does.
-func New(daemon context.Context, files *saved.Store, rules *policy.Namespace) *Store {
+func New(daemon context.Context, files *saved.Store, rules *policy.Live) *Store {
 	return &Store{volumes: files.Workspaces.Volumes, saved: files, policy: rules, daemon: daemon, imports: semaphore.NewWeighted(importsAtOnce)}
 }
 
@@ -135,7 +135,7 @@ var errBuiltIn = errcode.Errorf(errcode.Invalid, "the image %s is made of this h
 
 // parseName returns what a caller's name stands for, if the policy allows it.
 func (s *Store) parseName(given string) (oci.Name, error) {
-	target, err := s.policy.Image(given)
+	target, err := s.policy.Now().Image(given)
 	if err != nil {
 		return oci.Name{}, err
 	} else if target == boot.BusyboxHost {
@@ -195,7 +195,7 @@ func (s *Store) pull(ctx context.Context, name oci.Name, refresh bool) (r nameRe
 			return r, err
 		}
 	}
-	anywhere, err := s.policy.EgressOf(nil)
+	anywhere, err := s.policy.Now().EgressOf(nil)
 	if err != nil {
 		return r, err
 	}
@@ -228,7 +228,7 @@ func (s *Store) importing(ctx context.Context, do func(ctx context.Context, dir 
 
 // Load adds the images of an archive, under the one name given or else their own.
 func (s *Store) Load(ctx context.Context, src io.Reader, given string) (added []model.Image, err error) {
-	if err := s.policy.MayLoadImages(); err != nil {
+	if err := s.policy.Now().MayLoadImages(); err != nil {
 		return nil, err
 	} else if given != "" {
 		if _, err := s.loadableName(given); err != nil {

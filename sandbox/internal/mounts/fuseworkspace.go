@@ -101,7 +101,7 @@ func (s *fuseWorkspace) refused(r vfs.Refusal) {
 		return
 	}
 	setting := "--read-only-path"
-	if slices.Contains(s.set.provider.policy.ReadOnlyPaths, r.Rule) {
+	if slices.Contains(s.set.provider.policy.Now().ReadOnlyPaths, r.Rule) {
 		setting = "namespaces." + s.set.provider.policy.Name() + ".read_only_paths"
 	}
 	s.set.audit("write", r.Path, errcode.Errorf(errcode.Forbidden, "%s makes %q read-only", setting, r.Rule))

@@ -69,12 +69,12 @@ type Provider struct {
 	workspaces *workspaces.Store
 	saved      *saved.Store
 	dir        *statedir.Dir
-	policy     *policy.Namespace
+	policy     *policy.Live
 	buffers    *bucketfs.Budget
 }
 
 // NewProvider returns a provider that enforces a policy.
-func NewProvider(files *saved.Store, rules *policy.Namespace) *Provider {
+func NewProvider(files *saved.Store, rules *policy.Live) *Provider {
 	return &Provider{
 		volumes: files.Workspaces.Volumes, workspaces: files.Workspaces, saved: files, dir: files.Dir,
 		policy: rules, buffers: bucketfs.NewBudget(bucketMemory),
@@ -87,5 +87,5 @@ func (p *Provider) ReadOnlyPaths(r record.Record) []string {
 	if r.ReadOnly {
 		return nil
 	}
-	return slices.Concat(r.ReadOnlyPaths, p.policy.ReadOnlyPaths)
+	return slices.Concat(r.ReadOnlyPaths, p.policy.Now().ReadOnlyPaths)
 }

@@ -34,11 +34,14 @@ type Config struct {
 
 // Network is the connections of one VM.
 type Network struct {
-	guest   *guest.Guest
-	stream  int
-	link    netmux.Link
-	started atomic.Bool // the agent listens on the stream
-	serving sync.Once
+	guest    *guest.Guest
+	stream   int
+	link     netmux.Link
+	outbound *egress.Proxy
+	serving  sync.Once
+
+	started      atomic.Bool // the agent listens on the stream
+	intercepting atomic.Bool // and sends the guest's connections there
 }
 
 // Start serves a guest's connections until the guest ends.
@@ -46,7 +49,7 @@ func Start(ctx context.Context, g *guest.Guest, cfg Config) (*Network, error) {
 	outbound := egress.New(cfg.Egress, func(action, target string, err error) {
 		cfg.Audit(action, link.Printable(target, 300), err)
 	})
-	n := &Network{guest: g, stream: cfg.Stream}
+	n := &Network{guest: g, stream: cfg.Stream, outbound: outbound}
 	n.link.Host = true
 	n.link.Serve = func(c *netmux.Conn, r netmux.Request) { outbound.Serve(g.Context(), c, r) }
 
@@ -59,7 +62,7 @@ func Start(ctx context.Context, g *guest.Guest, cfg Config) (*Network, error) {
 		}
 		return n, nil
 	}
-	err := g.Call(ctx, func(ctx context.Context) error { return n.connect(ctx, true) }, n.link.Ready)
+	err := n.intercept(ctx)
 	if _, refused := errors.AsType[*proto.Error](err); refused && cfg.Egress.Empty() {
 		cfg.Log.Warn("a guest has no network, and the audit log will not show its attempts", "error", err)
 	} else if err != nil {
@@ -68,9 +71,30 @@ func Start(ctx context.Context, g *guest.Guest, cfg Config) (*Network, error) {
 	return n, nil
 }
 
+func (n *Network) intercept(ctx context.Context) error {
+	return n.guest.Call(ctx, func(ctx context.Context) error { return n.connect(ctx, true) }, n.link.Ready)
+}
+
+// Prepare does all that may fail before SetEgress with these rules. It lets nothing more out.
+func (n *Network) Prepare(ctx context.Context, rules policy.Egress) error {
+	if rules.Empty() || n.intercepting.Load() {
+		return nil
+	}
+	if err := n.intercept(ctx); err != nil {
+		return fmt.Errorf("connect the network: %w", n.guest.CallError(err))
+	}
+	return nil
+}
+
+// Egress returns what the guest may reach now.
+func (n *Network) Egress() policy.Egress { return n.outbound.Rules() }
+
+// SetEgress changes what the guest may reach, and resets its connections to all else.
+func (n *Network) SetEgress(rules policy.Egress) { n.outbound.SetRules(rules) }
+
 // connect makes the agent listen, and keeps the link connected from then on.
 func (n *Network) connect(ctx context.Context, intercept bool) error {
-	if n.started.Load() {
+	if n.intercepting.Load() || n.started.Load() && !intercept {
 		return nil
 	}
 	if err := n.guest.Agent.StartNetwork(ctx, proto.NetStart{Stream: n.stream, Intercept: intercept}); err != nil {
@@ -80,6 +104,7 @@ func (n *Network) connect(ctx context.Context, intercept bool) error {
 		go link.ServeNetwork(n.guest.Context(), guest.Dialer(n.guest.Machine, n.stream), &n.link)
 	})
 	n.started.Store(true)
+	n.intercepting.CompareAndSwap(false, intercept)
 	return nil
 }
 

@@ -54,7 +54,7 @@ type savedTable struct {
 // Config is what a Table needs.
 type Config struct {
 	Dir    *statedir.Dir
-	Policy *policy.Namespace
+	Policy *policy.Live
 	Audit  *audit.Log
 	Log    *slog.Logger
 
@@ -98,13 +98,9 @@ func Load(cfg Config) *Table {
 	return t
 }
 
-func (t *Table) load() error {
-	if files := t.cfg.Policy.TLS(); files.Cert != "" {
-		cert, err := tls.LoadX509KeyPair(files.Cert, files.Key)
-		if err != nil {
-			return err
-		}
-		t.tls = &tls.Config{Certificates: []tls.Certificate{cert}, MinVersion: tls.VersionTLS12}
+func (t *Table) load() (err error) {
+	if t.tls, err = t.cfg.Policy.ServerTLS(); err != nil {
+		return err
 	}
 	path := filepath.Join(t.cfg.Dir.Path, savedFile)
 	var saved savedTable
@@ -176,7 +172,7 @@ func (t *Table) Serve(r record.Record) {
 			}
 			t.startProxy(s, r, e, listener)
 		}
-		s.ports[e.ID].public.Store(e.Public && t.cfg.Policy.MayPublishPorts() == nil)
+		s.ports[e.ID].public.Store(e.Public && t.cfg.Policy.Now().MayPublishPorts() == nil)
 	}
 	if !needed {
 		delete(t.sandboxes, r.Name)
@@ -205,7 +201,7 @@ func (t *Table) Open(r record.Record, port int) (record.Exposure, error) {
 	}
 	e := record.Exposure{
 		ID: record.NewID(), Port: port, Daemon: t.cfg.Dir.ID,
-		Host: cmp.Or(t.cfg.Policy.Ports().Host, t.address().String()), TLS: t.tls != nil,
+		Host: cmp.Or(t.cfg.Policy.Now().Ports().Host, t.address().String()), TLS: t.tls != nil,
 	}
 	for _, old := range r.Ports {
 		if old.Port == port && s.ports[old.ID] != nil {
@@ -223,7 +219,7 @@ func (t *Table) Open(r record.Record, port int) (record.Exposure, error) {
 }
 
 func (t *Table) address() netip.Addr {
-	return cmp.Or(t.cfg.Policy.Ports().Listen, netip.AddrFrom4([4]byte{127, 0, 0, 1}))
+	return cmp.Or(t.cfg.Policy.Now().Ports().Listen, netip.AddrFrom4([4]byte{127, 0, 0, 1}))
 }
 
 func (t *Table) listenAt(port int) (net.Listener, error) {
@@ -233,7 +229,7 @@ func (t *Table) listenAt(port int) (net.Listener, error) {
 // listenAnywhere starts its search at random, so that an address seldom goes to another
 // sandbox soon after one has given it up.
 func (t *Table) listenAnywhere() (net.Listener, error) {
-	span := t.cfg.Policy.Ports().Range
+	span := t.cfg.Policy.Now().Ports().Range
 	size := span.Last - span.First + 1
 	for i, start := 0, mrand.IntN(size); i < size; i++ {
 		if listener, err := t.listenAt(span.First + (start+i)%size); !errors.Is(err, unix.EADDRINUSE) {
