@@ -1,6 +1,8 @@
 package sandbox
 
 import (
+	"context"
+
 	"wsfs/internal/base/errcode"
 	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/model"
@@ -31,6 +33,20 @@ func (l *lifecycle) admit(r record.Record) error {
 		return errcode.Errorf(errcode.Forbidden, "read-only paths, which --read-only-path or the operator's read_only_paths asks for, "+
 			"can be enforced only on a workspace that is served by FUSE; leave out --workspace-mode bridge, and mount buckets with --mount")
 	}
-	_, err := l.policy.Now().SecretValues(r.Secrets)
-	return err
+	// The namespace's own are left out: a lost key must not keep a sandbox from coming up.
+	for _, secret := range l.secrets.Granted(r) {
+		if secret.Err != nil {
+			return secret.Err
+		}
+	}
+	return nil
+}
+
+// admitChosen is admit for a record whose settings a caller has just chosen. from is the same
+// sandbox before that, or what it is a copy of, or else zero.
+func (l *lifecycle) admitChosen(ctx context.Context, r *record.Record, from record.Record) error {
+	if err := l.secrets.Choose(ctx, r, from); err != nil {
+		return err
+	}
+	return l.admit(*r)
 }

@@ -9,7 +9,6 @@ import (
 	"math"
 	"path"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
@@ -28,22 +27,21 @@ const (
 
 func (run jobRunner) start(ctx context.Context, cmd model.Command, attached bool) (proto.Job, error) {
 	r := run.vm.claim.Record()
-	// Secrets are read anew for each job, and are stored nowhere on the host.
-	secrets, err := run.vm.policy.Now().SecretValues(r.Secrets)
+	env, err := run.vm.jobEnv(ctx, r, cmd.Env)
 	if err != nil {
 		return proto.Job{}, err
 	}
-	start, err := newStart(cmd, r, secrets, attached)
+	start, err := newStart(cmd, r, env.variables, attached)
 	if err != nil {
 		return proto.Job{}, err
 	}
 	start.ID = run.newID()
-	start.Summary = summarize(conceal(strings.Join(start.Argv, " "), secrets))
+	start.Summary = summarize(run.vm.jobs.conceal(strings.Join(start.Argv, " "), env.values()...))
 	run.guest.NewCalls.Lock()
 	defer run.guest.NewCalls.Unlock()
-	job, err := run.vm.jobs.start(ctx, start, secrets)
+	job, err := run.vm.jobs.start(ctx, start, env.given)
 	if refused, ok := errors.AsType[*proto.Error](err); ok {
-		refused.Message = conceal(refused.Message, secrets)
+		refused.Message = run.vm.jobs.conceal(refused.Message, env.values()...)
 	}
 	return job, err
 }
@@ -58,17 +56,6 @@ func (run jobRunner) newID() string {
 	}
 }
 
-// conceal replaces the secrets that a caller has spelled out in a command.
-func conceal(text string, secrets map[string]string) string {
-	longestFirst := func(a, b string) int { return len(b) - len(a) }
-	for _, value := range slices.SortedFunc(maps.Values(secrets), longestFirst) {
-		if quoted := strconv.Quote(value); value != "" {
-			text = strings.NewReplacer(value, "***", quoted[1:len(quoted)-1], "***").Replace(text)
-		}
-	}
-	return text
-}
-
 func summarize(text string) string {
 	if len(text) > proto.MaxSummary {
 		return strings.ToValidUTF8(text[:proto.MaxSummary-3], "") + "..."
@@ -77,7 +64,7 @@ func summarize(text string) string {
 }
 
 // newStart checks a command, and turns it into the call that starts it.
-func newStart(cmd model.Command, r record.Record, secrets map[string]string, attached bool) (start proto.Start, err error) {
+func newStart(cmd model.Command, r record.Record, variables map[string]string, attached bool) (start proto.Start, err error) {
 	start = proto.Start{
 		Argv: cmd.Argv, Dir: cmd.Dir, User: cmp.Or(cmd.User, r.JobUser()),
 		Stdin: cmd.Stdin, Lossless: attached, Service: cmd.Service,
@@ -119,8 +106,7 @@ func newStart(cmd model.Command, r record.Record, secrets map[string]string, att
 			env[name] = value
 		}
 	}
-	maps.Copy(env, r.Env)
-	maps.Copy(env, secrets)
+	maps.Copy(env, variables)
 	maps.Copy(env, cmd.Env)
 	for _, name := range slices.Sorted(maps.Keys(env)) {
 		start.Env = append(start.Env, name+"="+env[name])

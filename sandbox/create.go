@@ -29,7 +29,7 @@ func (l *lifecycle) createNew(ctx context.Context, spec model.Spec) error {
 	l.policy.Now().FillDefaults(&spec)
 	first, err := record.New(spec, l.policy.Now().Caps)
 	if err == nil {
-		err = l.admit(first)
+		err = l.admitChosen(ctx, &first, record.Record{})
 	}
 	if err != nil {
 		return err
@@ -67,7 +67,7 @@ func (l *lifecycle) createFrom(ctx context.Context, spec model.Spec) error {
 	l.policy.Now().FillDefaults(&spec)
 	first, err := checkpoint.Derive(spec, warm)
 	if err == nil {
-		err = l.admit(first)
+		err = l.admitChosen(ctx, &first, checkpoint)
 	}
 	if err == nil && warm {
 		err = l.checkpoints.checkWarm(checkpoint)

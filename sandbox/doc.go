@@ -20,7 +20,7 @@
 //	cleaner    removes from the store what crashes have left, and unused caches
 //	checkpointKeeper  makes and removes checkpoints
 //	reporter   turns what happens here into events
-//	Jobs, Files, Ports, Images, Checkpoints, History  are what callers reach through the Manager
+//	Jobs, Files, Ports, Images, Checkpoints, History, Secrets  are what callers reach through the Manager
 //
 // They are built on the packages under internal:
 //
@@ -30,6 +30,7 @@
 //	machine     a running VM's disks and memory, served from the store or copied whole
 //	saved       a VM's disks and memory in the store
 //	joblist     the records and last output of jobs
+//	secrets     the namespace's own secrets, the keys, and the values for jobs
 //	workspaces  whole workspaces, and the snapshots that sandboxes need
 //	images      OCI images as disks
 //	statedir    the VMs' directories on this host

@@ -60,7 +60,7 @@ func (l *lifecycle) fork(ctx context.Context, name string, spec model.Spec) (sou
 	source.InheritSettings(&spec)
 	first, err := source.Derive(spec, !spec.Cold)
 	if err == nil {
-		err = l.admit(first)
+		err = l.admitChosen(ctx, &first, source)
 	}
 	if err != nil {
 		return false, err

@@ -7,7 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"sync"
+	"sync/atomic"
 	"time"
 
 	"wsfs/internal/base/keylock"
@@ -27,8 +27,7 @@ type jobKeeper struct {
 	tracks bool
 	list   *joblist.File // nil until the VM is recorded as running
 
-	// secrets has, by a listed job's ID, the values that this daemon gave it. They may since have been rotated.
-	secrets sync.Map
+	listed atomic.Pointer[joblist.File] // list, for those who may come before it is set
 
 	// ending is held while a job's end is recorded, and through the start of a tracked job. It
 	// guards the fields below, and the entries of the list.
@@ -40,15 +39,20 @@ type jobKeeper struct {
 // read returns the list in the VM's directory. It reports false if there is none, as after a pause
 // by the last release.
 func (k *jobKeeper) read() (list joblist.List, found bool) {
-	r := k.claim.Record()
-	text, err := os.ReadFile(filepath.Join(k.path, statedir.JobsFile))
-	if list = joblist.New(r); err == nil {
-		list, err = joblist.Decode(text, r)
-	}
+	list, err := k.readFile()
 	if err != nil && !errors.Is(err, os.ErrNotExist) {
 		k.claim.Notify("the records of its earlier jobs are lost: %v", err)
 	}
 	return list, err == nil
+}
+
+func (k *jobKeeper) readFile() (joblist.List, error) {
+	r := k.claim.Record()
+	text, err := os.ReadFile(filepath.Join(k.path, statedir.JobsFile))
+	if err != nil {
+		return joblist.New(r), err
+	}
+	return joblist.Decode(text, r)
 }
 
 func (k *jobKeeper) open(list joblist.List) {
@@ -57,6 +61,7 @@ func (k *jobKeeper) open(list joblist.List) {
 	}
 	k.lastSnapshot, list.AtPause = cmp.Or(list.AtPause, k.lastSnapshot), ""
 	k.list = joblist.NewFile(filepath.Join(k.path, statedir.JobsFile), list, k.log)
+	k.listed.Store(k.list)
 }
 
 // openAfterBoot comes before a VM that has booted takes calls. No earlier job runs any more.
@@ -87,8 +92,8 @@ func (k *jobKeeper) openAndWatch(ctx context.Context, adopted bool) {
 	}
 }
 
-// start starts a job. The caller holds the guest's NewCalls, and sees to it that the job's end is learnt.
-func (k *jobKeeper) start(ctx context.Context, start proto.Start, secrets map[string]string) (proto.Job, error) {
+// start starts a job that is given secrets. The caller holds the guest's NewCalls, and sees to it that the job's end is learnt.
+func (k *jobKeeper) start(ctx context.Context, start proto.Start, secrets []string) (proto.Job, error) {
 	var e joblist.Entry
 	if k.tracks {
 		if err := k.ending.LockContext(ctx); err != nil {
@@ -102,19 +107,12 @@ func (k *jobKeeper) start(ctx context.Context, start proto.Start, secrets map[st
 	}
 	ctx, cancel := k.guest.Deadline(context.WithoutCancel(ctx), 0)
 	defer cancel()
+	e.Prints = k.list.AddPrints(secrets)
 	job, err := k.guest.Agent.Start(ctx, start)
 	if err != nil {
 		return job, err
 	}
 	k.add(e, job)
-	if len(secrets) > 0 {
-		k.secrets.Store(job.ID, secrets)
-		for id := range k.secrets.Range {
-			if _, listed := k.list.Find(id.(string)); !listed {
-				k.secrets.Delete(id)
-			}
-		}
-	}
 	return job, nil
 }
 
@@ -289,6 +287,7 @@ func (k *jobKeeper) cutAll(ctx context.Context, collected bool) {
 	for _, e := range cut {
 		k.list.Put(e)
 	}
+	k.list.DropPrints()
 	if collected {
 		k.snapshotEnded(ctx, false)
 	}

@@ -1,11 +1,7 @@
 package sandbox
 
 import (
-	"bytes"
 	"context"
-	"maps"
-	"slices"
-	"strings"
 
 	"wsfs/internal/guest/proto"
 	"wsfs/sandbox/internal/joblist"
@@ -55,51 +51,13 @@ func (k *jobKeeper) withOutput(ctx context.Context, e joblist.Entry, job proto.J
 			break
 		}
 	}
-	secrets, err := k.secretsOf(job.ID)
-	if err != nil {
-		return e
-	}
 	for stream, tail := range had.tails {
 		// What the job left in the background may have written more meanwhile.
 		if extra := had.ends[stream] - written[stream]; extra >= 0 && extra < int64(len(tail)) {
-			e.Output[stream] = mask(tail, secrets)[:int64(len(tail))-extra]
-		}
-	}
-	return e
-}
-
-// knownSecrets returns the present values, and those that the listed jobs were given before a rotation.
-func (k *jobKeeper) knownSecrets() []string {
-	present, _ := k.policy.Now().SecretValues(k.claim.Record().Secrets) // while they cannot be read, no job starts
-	values := slices.Collect(maps.Values(present))
-	for _, given := range k.secrets.Range {
-		values = slices.AppendSeq(values, maps.Values(given.(map[string]string)))
-	}
-	return values
-}
-
-// secretsOf returns the values that a job was given, or else the present ones.
-func (k *jobKeeper) secretsOf(id string) (map[string]string, error) {
-	if given, ok := k.secrets.Load(id); ok {
-		return given.(map[string]string), nil
-	}
-	return k.policy.Now().SecretValues(k.claim.Record().Secrets)
-}
-
-// mask returns a copy of output with an asterisk for each byte of a secret, so that offsets stay true.
-func mask(output []byte, secrets map[string]string) []byte {
-	masked := bytes.Clone(output)
-	for _, value := range secrets {
-		for _, spelling := range []string{value, strings.ReplaceAll(value, "\n", "\r\n")} { // the second is a terminal's
-			for at := 0; spelling != ""; at++ {
-				next := bytes.Index(output[at:], []byte(spelling))
-				if next < 0 {
-					break
-				}
-				at += next
-				copy(masked[at:], bytes.Repeat([]byte("*"), len(spelling)))
+			if secrets, known := k.secretsIn(tail); known {
+				e.Output[stream] = mask(tail, secrets)[:int64(len(tail))-extra]
 			}
 		}
 	}
-	return masked
+	return e
 }

@@ -16,6 +16,7 @@ import (
 
 	"wsfs/fs"
 	"wsfs/internal/base/audit"
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/guest/proto"
 	"wsfs/internal/storage/volume"
 	"wsfs/sandbox/internal/guest"
@@ -25,6 +26,7 @@ import (
 	"wsfs/sandbox/internal/ports"
 	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/internal/saved"
+	"wsfs/sandbox/internal/secrets"
 	"wsfs/sandbox/internal/statedir"
 	"wsfs/sandbox/internal/workspaces"
 	"wsfs/sandbox/policy"
@@ -40,6 +42,10 @@ type Options struct {
 	Policy *policy.Namespace
 	// Audit is snapd's audit log. Nil records nothing.
 	Audit *audit.Log
+	// SecretKeys encrypt secrets and the values of variables, after any keys of the policy's. The first
+	// is for new ones. Each has at least 32 random characters. With none, a key for secrets is
+	// made in the state directory when it is first needed.
+	SecretKeys []string
 
 	// HostName is what listings call this host. The default is the kernel's name for it.
 	HostName string
@@ -98,6 +104,7 @@ type parts struct {
 
 	dir           *statedir.Dir
 	records       *record.Store
+	secrets       *secrets.Store
 	workspaces    *workspaces.Store
 	saved         *saved.Store
 	images        *images.Store
@@ -126,6 +133,11 @@ func Open(ctx context.Context, store *fs.Store, host vmm.Host, opts Options) (*M
 	if err != nil {
 		return nil, err
 	}
+	if len(opts.SecretKeys) > 0 {
+		if opts.SecretKeys, err = policy.ParseSecretKeys(strings.Join(opts.SecretKeys, ",")); err != nil {
+			return nil, errcode.Errorf(errcode.Invalid, "the keys for secrets: %w", err)
+		}
+	}
 	opts.HostName = cmp.Or(opts.HostName, hostname)
 	opts.Lease = cmp.Or(opts.Lease, volume.DefaultLease)
 	opts.GuestTimeout = cmp.Or(opts.GuestTimeout, DefaultGuestTimeout)
@@ -143,7 +155,8 @@ func Open(ctx context.Context, store *fs.Store, host vmm.Host, opts Options) (*M
 	p := &parts{opts: opts, gc: gcTimesOf(opts), log: volumes.Log(), store: volumes, host: host, dir: dir, tasks: newTasks()}
 	p.policy = policy.NewLive(cmp.Or(opts.Policy, new(policy.Config).Namespace(volumes.Config().Namespace)))
 	p.daemonID = record.DaemonID(dir.ID, opts.HostName)
-	daemon := record.Daemon{ID: p.daemonID, Host: opts.HostName, URL: opts.URL, Lease: opts.Lease}
+	p.secrets = secrets.New(volumes, p.policy.Now, opts.SecretKeys)
+	daemon := record.Daemon{ID: p.daemonID, Host: opts.HostName, URL: opts.URL, Lease: opts.Lease, Keys: p.secrets.Keys}
 	p.records = record.NewStore(volumes, daemon)
 	p.checkpoints = &checkpointKeeper{parts: p, stored: record.NewCheckpointStore(volumes, daemon)}
 	p.events, p.streams = newReporter(p), semaphore.NewWeighted(maxStreams)

@@ -21,7 +21,7 @@ func (m *Manager) Preview(ctx context.Context, spec model.Spec) (Preview, error)
 	m.policy.Now().FillDefaults(&spec)
 	r, err := record.New(spec, m.policy.Now().Caps)
 	if err == nil {
-		err = m.lifecycle.admit(r)
+		err = m.lifecycle.admitChosen(ctx, &r, record.Record{})
 	}
 	if err == nil {
 		r.Root, err = m.images.Resolve(ctx, r.Image)

@@ -69,11 +69,12 @@ func (l *lifecycle) stopStored(ctx context.Context, r record.Record, force bool)
 }
 
 // giveUpPause is for a paused sandbox whose memory is to go. It audits the pause, and returns the jobs
-// that end with that memory, and the list that says so. That is nil if there are none, or it cannot be read.
+// that end with that memory, and the list that says so. That is nil if it stays the same, or cannot be read.
 func (l *lifecycle) giveUpPause(ctx context.Context, r record.Record) (list []byte, cut []joblist.Entry) {
 	l.events.auditPause(r, func() ([]volume.Snapshot, error) { return l.workspaces.Snapshots(ctx, r.WorkspaceName()) })
 	jobs, _, err := l.readJobs(ctx, r)
-	if cut = jobs.CutAll(); err != nil || len(cut) == 0 {
+	hadPrints := len(jobs.Prints) > 0
+	if cut = jobs.CutAll(); err != nil || len(cut) == 0 && !hadPrints {
 		return nil, nil
 	}
 	return jobs.Encode(), cut

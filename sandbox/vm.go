@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"strings"
 	"sync"
 	"time"
 
@@ -241,12 +240,8 @@ func (v *vm) audit(action, target string, err error) {
 	if v.opts.Audit == nil && e.Outcome != audit.Denied {
 		return
 	}
-	// A job may put a secret into a path or a host's name, which loses its capitals.
-	secrets := map[string]string{}
-	for _, value := range v.jobs.knownSecrets() {
-		secrets[value], secrets[strings.ToLower(value)] = value, strings.ToLower(value)
-	}
-	e.Target, e.Reason = conceal(target, secrets), conceal(e.Reason, secrets)
+	// A job may put a secret into a path or a host's name.
+	e.Target, e.Reason = v.jobs.conceal(target), v.jobs.conceal(e.Reason)
 	v.events.denial(e, r.ID)
 	limiter, _ := v.limiters.LoadOrStore(action+" "+e.Outcome, &audit.Limiter{Log: v.opts.Audit})
 	limiter.(*audit.Limiter).Record(e)

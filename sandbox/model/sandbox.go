@@ -91,7 +91,7 @@ type Spec struct {
 	// Egress lists the hosts that the guest may reach. Nil means the policy's default,
 	// and an empty list means none.
 	Egress []string
-	// Secrets names the policy's secrets that every job gets as variables. Nil means the
+	// Secrets names the secrets that every job gets as variables. Nil means the
 	// policy's default.
 	Secrets []string
 

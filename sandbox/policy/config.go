@@ -37,6 +37,7 @@ type Config struct {
 	Ports           Ports                 `yaml:"ports"`
 	ImageAliases    map[string]string     `yaml:"image_aliases"`
 	Secrets         map[string]*Secret    `yaml:"secrets"`
+	SecretKeys      Source                `yaml:"secret_keys"`
 	PrivateNetworks []Network             `yaml:"private_networks"`
 	Hosts           map[string]netip.Addr `yaml:"hosts"`
 	Namespaces      map[string]*Namespace `yaml:"namespaces"`
@@ -45,6 +46,8 @@ type Config struct {
 	DefaultImage string `yaml:"-"`
 	// API is where the daemon listens, which no guest may reach.
 	API netip.AddrPort `yaml:"-"`
+
+	secretKeys []string // what SecretKeys had when the file was read
 
 	certificate atomic.Pointer[tls.Certificate]
 }
@@ -77,7 +80,7 @@ func Load(path string) (*Config, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
-	paths := []*string{&c.AuditLog, &c.TLS.Cert, &c.TLS.Key}
+	paths := []*string{&c.AuditLog, &c.TLS.Cert, &c.TLS.Key, &c.SecretKeys.File}
 	for _, s := range c.Secrets {
 		paths = append(paths, &s.File)
 	}
@@ -90,6 +93,9 @@ func Load(path string) (*Config, error) {
 		if *p != "" && !filepath.IsAbs(*p) {
 			*p = filepath.Join(filepath.Dir(path), *p)
 		}
+	}
+	if err := c.readSecretKeys(); err != nil {
+		return nil, fmt.Errorf("%s: secret_keys: %w", path, err)
 	}
 	return c, nil
 }

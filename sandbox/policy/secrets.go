@@ -12,12 +12,17 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"unicode"
 	"unicode/utf8"
-
-	"wsfs/internal/base/errcode"
 )
 
-const maxSecret = 32 << 10
+const (
+	// MaxSecret bounds the bytes of a secret's value.
+	MaxSecret = 32 << 10
+
+	maxSecretHosts, maxVariable = 32, 256
+	minSecretKey, maxSecretKeys = 32, 16
+)
 
 // Source says where the daemon finds a value that must not be in the config file itself.
 type Source struct {
@@ -37,8 +42,8 @@ func (s Source) read() (value string, err error) {
 	} else if value, err = readStart(s.File); err != nil {
 		return "", fmt.Errorf("its file cannot be read: %w", errors.Unwrap(err))
 	}
-	if value == "" || len(value) > maxSecret || !utf8.ValidString(value) || strings.Contains(value, "\x00") {
-		return "", fmt.Errorf("its value must be text of 1 to %d bytes", maxSecret)
+	if err := CheckSecretValue(value, nil); err != nil {
+		return "", err
 	}
 	return value, nil
 }
@@ -51,41 +56,150 @@ func readStart(path string) (string, error) {
 		return "", err
 	}
 	defer file.Close()
-	text, err := io.ReadAll(io.LimitReader(file, 2*maxSecret))
+	text, err := io.ReadAll(io.LimitReader(file, 2*MaxSecret))
 	return strings.TrimRight(strings.TrimPrefix(string(text), "\ufeff"), "\r\n"), err
 }
 
 // Secret is a value that sandboxes may ask for by name.
 type Secret struct {
 	Source `yaml:",inline"`
-	As     string `yaml:"as"` // the variable in the guest; the secret's name by default
+	As     string      `yaml:"as"`    // the variable in the guest; the secret's name by default
+	Hosts  SecretHosts `yaml:"hosts"` // with any, the value never enters a guest
 }
 
 func (s *Secret) check(name string) error {
-	if s == nil || (s.Env == "") == (s.File == "") {
+	switch {
+	case s == nil || (s.Env == "") == (s.File == ""):
 		return errors.New("give env or file")
-	} else if !variableName.MatchString(cmp.Or(s.As, name)) {
+	case !IsVariable(cmp.Or(s.As, name)):
 		return errors.New("give `as` the name of a variable, of letters, digits and '_'")
+	case s.Hosts != nil && len(s.Hosts) == 0:
+		return errors.New("list at least one host, or leave `hosts` out to give jobs the value itself")
+	}
+	return s.Hosts.check()
+}
+
+// Read returns the secret's present value.
+func (s *Secret) Read() (string, error) {
+	value, err := s.read()
+	if err != nil {
+		return "", err
+	}
+	return value, CheckSecretValue(value, s.Hosts)
+}
+
+// IsVariable reports whether a secret can be put into a variable of this name.
+func IsVariable(name string) bool { return len(name) <= maxVariable && variableName.MatchString(name) }
+
+// CheckSecretValue returns why a secret with these hosts cannot have a value. It does not quote the value.
+func CheckSecretValue(value string, hosts SecretHosts) error {
+	if value == "" || len(value) > MaxSecret || !utf8.ValidString(value) || strings.Contains(value, "\x00") {
+		return fmt.Errorf("its value must be text of 1 to %d bytes", MaxSecret)
+	} else if len(hosts) > 0 && strings.ContainsFunc(value, unicode.IsControl) {
+		return errors.New("it has hosts, so its value goes into a header, and must be one line without control characters")
 	}
 	return nil
 }
 
-// SecretValues returns the variables that the named secrets put in a job's environment.
-func (n *Namespace) SecretValues(names []string) (map[string]string, error) {
-	values := map[string]string{}
-	for _, name := range names {
-		secret := n.config.Secrets[name]
-		// Both cases give the same error, so that a namespace cannot discover another's secrets.
-		if secret == nil || !n.open && !slices.Contains(n.Secrets, name) && !slices.Contains(n.Defaults.Secrets, name) {
-			return nil, n.deny("secrets", "there is no secret %.100q for this namespace", name)
-		}
-		value, err := secret.read()
-		if err != nil {
-			return nil, errcode.Errorf(errcode.Unavailable, "secret %q: %v; tell the operator", name, err)
-		}
-		values[cmp.Or(secret.As, name)] = value
+// SecretHosts is the hosts that a secret is bound to. One without a port stands for port 443.
+type SecretHosts []Destination
+
+// ParseSecretHosts reads a list of hosts, and drops repeats.
+func ParseSecretHosts(list []string) (hosts SecretHosts, _ error) {
+	if len(list) > maxSecretHosts {
+		return nil, errManyHosts
 	}
-	return values, nil
+	for i, text := range list {
+		d, err := ParseDestination(text)
+		if err != nil {
+			return nil, fmt.Errorf("host %d: write it as example.com or *.example.com, adding :PORT or :* for ports other than 443", i+1)
+		} else if !slices.Contains(hosts, d) {
+			hosts = append(hosts, d)
+		}
+	}
+	return hosts, hosts.check()
+}
+
+var errManyHosts = fmt.Errorf("a secret has at most %d hosts", maxSecretHosts)
+
+func (h SecretHosts) check() error {
+	if len(h) > maxSecretHosts {
+		return errManyHosts
+	} else if slices.ContainsFunc(h, func(d Destination) bool { return d.Host == "*" }) {
+		return errors.New("the host * would let a job send the value anywhere; name the hosts that need it")
+	}
+	return nil
+}
+
+// Strings is the reverse of ParseSecretHosts.
+func (h SecretHosts) Strings() (list []string) {
+	for _, d := range h {
+		list = append(list, d.String())
+	}
+	return list
+}
+
+func (h SecretHosts) withPorts() (all SecretHosts) {
+	for _, d := range h {
+		all = append(all, Destination{d.Host, cmp.Or(d.Port, 443)})
+	}
+	return all
+}
+
+// Cover reports whether the value may be sent to a port of a host name or address.
+func (h SecretHosts) Cover(host string, port int) bool {
+	want := Destination{canonical(host), port}
+	return slices.ContainsFunc(h.withPorts(), func(d Destination) bool { return d.covers(want) })
+}
+
+// MayBindSecretTo returns an error if no sandbox of the namespace could reach one of the hosts.
+func (n *Namespace) MayBindSecretTo(hosts SecretHosts) error {
+	_, err := n.EgressOf(hosts.withPorts().Strings())
+	return err
+}
+
+// Secret returns the operator's secret of that name. It is nil both if there is none and if the
+// namespace may not use it, so that a namespace cannot discover another's secrets.
+func (n *Namespace) Secret(name string) *Secret {
+	if !n.open && !slices.Contains(n.Secrets, name) && !slices.Contains(n.Defaults.Secrets, name) {
+		return nil
+	}
+	return n.config.Secrets[name]
+}
+
+// SecretNames returns the names of the operator's secrets that the namespace may use, in order.
+func (n *Namespace) SecretNames() []string {
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(n.config.Secrets)), func(name string) bool { return n.Secret(name) == nil })
+}
+
+// NoSecret returns the error for a name that is neither the operator's nor the namespace's own.
+func (n *Namespace) NoSecret(name string) error {
+	return n.deny("secrets", "there is no secret %.100q for this namespace; `snapd secret set` makes one, or it must be granted", name)
+}
+
+// SecretKeys returns the keys that the file names for encrypting secrets. The first is for new ones.
+func (n *Namespace) SecretKeys() []string { return n.config.secretKeys }
+
+// ParseSecretKeys reads keys that are separated by white space or commas. It quotes none of them.
+func ParseSecretKeys(text string) ([]string, error) {
+	keys := strings.FieldsFunc(strings.TrimPrefix(text, "\ufeff"), func(r rune) bool { return r == ',' || unicode.IsSpace(r) })
+	if len(keys) == 0 || len(keys) > maxSecretKeys || slices.ContainsFunc(keys, func(key string) bool { return len(key) < minSecretKey }) {
+		return nil, fmt.Errorf("give 1 to %d keys of at least %d characters each, such as `openssl rand -hex 32` prints", maxSecretKeys, minSecretKey)
+	}
+	return keys, nil
+}
+
+func (c *Config) readSecretKeys() error {
+	if c.SecretKeys == (Source{}) {
+		return nil
+	} else if c.SecretKeys.Env != "" && c.SecretKeys.File != "" {
+		return errors.New("give env or file")
+	}
+	text, err := c.SecretKeys.read()
+	if err == nil {
+		c.secretKeys, err = ParseSecretKeys(text)
+	}
+	return err
 }
 
 // Key is an API key, or its hash.

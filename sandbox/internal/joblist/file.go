@@ -6,6 +6,8 @@ import (
 	"os"
 	"slices"
 	"sync"
+
+	"wsfs/sandbox/internal/secrets"
 )
 
 // maxGrowth is how much is appended to a File before it is written anew.
@@ -19,7 +21,8 @@ type File struct {
 
 	mu      sync.Mutex // guards the fields below
 	list    List
-	room    int // how much may yet be appended
+	dropped secrets.Prints // see DropPrints
+	room    int            // how much may yet be appended
 	failing bool
 	closed  bool
 }
@@ -27,7 +30,7 @@ type File struct {
 // NewFile returns a File that has list. It replaces what is at path.
 func NewFile(path string, list List, log *slog.Logger) *File {
 	f := &File{path: path, log: log, list: list}
-	if len(list.Entries) > 0 {
+	if len(list.Entries) > 0 || len(list.Prints) > 0 {
 		f.note(f.rewrite())
 	}
 	return f
@@ -65,6 +68,51 @@ func (f *File) Put(e Entry) {
 	} else {
 		f.note(f.append(line))
 	}
+}
+
+// Prints returns those of the list.
+func (f *File) Prints() secrets.Prints {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.dropped != nil {
+		return f.dropped
+	}
+	return f.list.Prints
+}
+
+// AddPrints comes before a job is given values. It returns the tags for the job's entry.
+func (f *File) AddPrints(values []string) (tags []uint32) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	prints, tags := f.list.Prints.With(values)
+	if len(prints) == len(f.list.Prints) {
+		return tags
+	}
+	extra := len(prints) - maxPrints
+	f.list.Prints = slices.DeleteFunc(prints, func(p secrets.Print) bool {
+		hasIt := func(e Entry) bool { return slices.Contains(e.Prints, p.Tag) }
+		if extra <= 0 || slices.Contains(tags, p.Tag) || slices.ContainsFunc(f.list.Entries, hasIt) {
+			return false
+		}
+		extra--
+		return true
+	})
+	if !f.closed {
+		f.note(f.rewrite())
+	}
+	return tags
+}
+
+// DropPrints takes the prints out of what is stored, since the guest's memory has gone. Prints
+// still returns them, for the guest's last requests.
+func (f *File) DropPrints() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if len(f.list.Prints) == 0 || f.closed {
+		return
+	}
+	f.dropped, f.list.Prints = f.list.Prints, nil
+	f.note(f.rewrite())
 }
 
 // Close ends the changes to the copy on the disk.

@@ -13,6 +13,7 @@ import (
 
 	"wsfs/internal/guest/proto"
 	"wsfs/sandbox/internal/record"
+	"wsfs/sandbox/internal/secrets"
 	"wsfs/sandbox/model"
 )
 
@@ -29,6 +30,9 @@ const (
 
 	// maxOverlaps bounds the other jobs that an entry names.
 	maxOverlaps = 16
+
+	// maxPrints is passed only by those of running jobs.
+	maxPrints = 256
 
 	// statusKilled is that of a job which ended with its VM.
 	statusKilled = 128 + 9
@@ -47,6 +51,9 @@ type Entry struct {
 	After       string   `json:"after,omitempty"`
 	NotRecorded string   `json:"not_recorded,omitempty"` // why one of them is missing
 	Overlaps    []string `json:"overlaps,omitempty"`
+
+	// Prints has the tags of the secrets that it was given, until it is done.
+	Prints []uint32 `json:"prints,omitempty"`
 }
 
 // Describe returns the job as callers see it.
@@ -87,7 +94,7 @@ func (e Entry) Overlapping(id string) Entry {
 
 // Cut returns the entry of a job that has ended with its VM.
 func (e Entry) Cut() Entry {
-	e.Done, e.Interrupted, e.ExitCode = true, true, statusKilled
+	e.Done, e.Interrupted, e.ExitCode, e.Prints = true, true, statusKilled, nil
 	return e
 }
 
@@ -98,6 +105,9 @@ type Header struct {
 	Origin  string `json:"origin"`  // see record.Record.JobsOrigin
 	// AtPause names the workspace's snapshot at the pause that stored the list, if tracked jobs ran.
 	AtPause string `json:"at_pause,omitempty"`
+	// Prints recognise the secrets that the guest has been given since it booted, oldest first. They
+	// go with its memory, which has the values themselves.
+	Prints secrets.Prints `json:"prints,omitempty"`
 }
 
 // List is the jobs of a sandbox, oldest first.
@@ -124,6 +134,7 @@ func Decode(text []byte, r record.Record) (List, error) {
 	} else if header.Sandbox == r.ID {
 		list.AtPause = header.AtPause
 	}
+	list.Prints = header.Prints
 	for line := range bytes.Lines(rest) {
 		var e Entry
 		if json.Unmarshal(line, &e) != nil || e.StdoutBytes < int64(len(e.Output[0])) || e.StderrBytes < int64(len(e.Output[1])) {
@@ -170,6 +181,9 @@ func (l List) Uses(snapshot string) bool {
 
 // put replaces an entry or adds it, and drops the oldest jobs and output that no longer fit.
 func (l *List) put(e Entry) {
+	if e.Done {
+		e.Prints = nil
+	}
 	for stream, tail := range e.Output {
 		if len(tail) > MaxTail {
 			e.Output[stream] = bytes.Clone(tail[len(tail)-MaxTail:])
@@ -199,8 +213,9 @@ func (l *List) put(e Entry) {
 	}
 }
 
-// CutAll marks the jobs that are running as ended with their VM, and returns them.
+// CutAll marks the jobs that are running as ended with their VM, and returns them. It drops the prints.
 func (l *List) CutAll() (cut []Entry) {
+	l.Prints = nil
 	for i, e := range l.Entries {
 		if e.Done {
 			continue

@@ -43,7 +43,7 @@ func (r *Record) NewCheckpoint(spec model.CheckpointSpec) (Record, error) {
 		c.Rights = new(r.LastRights()) // its Account is not that of the new user
 	}
 	if spec.Cold {
-		c.Env, c.Secrets = nil, nil
+		c.Env, c.Secrets, c.OwnSecrets = nil, nil, nil
 	} else if spec.Config != nil {
 		return c, errcode.Errorf(errcode.Invalid, "only a cold checkpoint can change what its image says about jobs")
 	}

@@ -237,7 +237,11 @@ func (c *Claim) put(ctx context.Context, before Record, next *Record) error {
 	s, slot := c.store, c.store.slotOf(next.Name)
 	for {
 		next.Seq = before.Seq + 1
-		data, err := next.encode()
+		stored, err := s.sealEnv(*next)
+		if err != nil {
+			return err
+		}
+		data, err := stored.encode()
 		if err != nil {
 			return err
 		}

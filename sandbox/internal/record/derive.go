@@ -136,7 +136,7 @@ func (r *Record) inheritMachine(spec *model.Spec) error {
 func (r *Record) whyNotWarm(c Record) string {
 	var missing []string
 	for _, name := range slices.Sorted(maps.Keys(r.Env)) {
-		if value, given := c.Env[name]; !given || value != r.Env[name] {
+		if value, given := c.Env[name]; !given || !mayBeEqual(value, r.Env[name]) {
 			missing = append(missing, "--env "+name)
 		}
 	}

@@ -74,7 +74,8 @@ type Record struct {
 	WorkspacePath string              `json:"workspace_path,omitempty"`
 	ReadOnlyPaths []string            `json:"read_only_paths,omitempty"`
 	Egress        []string            `json:"egress,omitempty"`
-	Secrets       []string            `json:"secrets,omitempty"` // their names
+	Secrets       []string            `json:"secrets,omitempty"`     // their names
+	OwnSecrets    []string            `json:"own_secrets,omitempty"` // those of them that are not the operator's
 	Ports         []Exposure          `json:"ports,omitempty"`
 	Workspace     string              `json:"workspace,omitempty"` // as the user gave it
 	ReadOnly      bool                `json:"read_only,omitempty"`
@@ -83,7 +84,8 @@ type Record struct {
 	Cold          bool                `json:"cold,omitempty"`
 	Shape         vmm.Shape           `json:"shape,omitzero"`
 	DiskBytes     int64               `json:"disk_bytes,omitempty"`
-	Env           map[string]string   `json:"env,omitempty"`
+	Env           map[string]string   `json:"env,omitempty"`        // see OpenEnv
+	SealedEnv     map[string][]byte   `json:"sealed_env,omitempty"` // set only in the stored form
 	Labels        map[string]string   `json:"labels,omitempty"`
 	IdlePause     Seconds             `json:"idle_pause_seconds,omitempty"`
 	TTL           Seconds             `json:"ttl_seconds,omitempty"`

@@ -99,8 +99,8 @@ func New(spec model.Spec, caps policy.Caps) (Record, error) {
 
 // checkSettings checks the environment and the labels.
 func (r *Record) checkSettings() error {
-	size := 0
-	for _, settings := range []map[string]string{r.Env, r.Labels} {
+	size, env := 0, r.readableEnv()
+	for _, settings := range []map[string]string{env, r.Labels} {
 		for name, value := range settings {
 			size += len(name) + len(value)
 		}
@@ -111,7 +111,7 @@ func (r *Record) checkSettings() error {
 	if _, unnamed := r.Labels[""]; unnamed {
 		return errcode.Errorf(errcode.Invalid, "a label needs a name")
 	}
-	return CheckEnv(r.Env)
+	return CheckEnv(env)
 }
 
 func capped(size int64, limit policy.Size) int64 { return min(size, cmp.Or(int64(limit), size)) }

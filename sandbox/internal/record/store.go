@@ -34,6 +34,7 @@ type Daemon struct {
 	Host  string
 	URL   string
 	Lease time.Duration // how long its leases last
+	Keys  Keys          // nil if it has none
 }
 
 // Store is one daemon's access to the records of a namespace. It is safe for concurrent use.
@@ -118,6 +119,7 @@ func (s *Store) readSlot(ctx context.Context, slot string) (Record, error) {
 	if err != nil {
 		return Record{}, fmt.Errorf("%w of %s %s: %w", errUndecodable, s.noun, slot, err)
 	}
+	s.unsealEnv(&r)
 	return r, nil
 }
 
