@@ -12,6 +12,7 @@ import (
 	"wsfs/internal/base/errcode"
 	"wsfs/internal/base/keylock"
 	"wsfs/internal/base/metrics"
+	"wsfs/internal/guest/proto"
 	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/internal/saved"
 	"wsfs/sandbox/internal/workspaces"
@@ -38,6 +39,11 @@ func (c Checkpoints) Create(ctx context.Context, sandbox string, spec model.Chec
 	err = k.lifecycle.change(ctx, sandbox, func(ctx context.Context, r record.Record, v *vm) error {
 		if v == nil && (r.Lease != nil || r.Run != "" || r.NeverRan() || r.State == model.Removing) {
 			return k.records.Refuse(r)
+		}
+		if v != nil && spec.Kind == model.KindStep { // as in `RUN mkdir /run/sshd`
+			if err := v.guest.Flush(ctx, proto.Flush{RunDirs: true}); err != nil {
+				return v.guest.CallError(err)
+			}
 		}
 		stored, err := k.take(ctx, r, v, spec)
 		made = stored.DescribeCheckpoint()

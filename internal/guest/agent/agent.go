@@ -19,6 +19,7 @@ import (
 // agent is the state of process 1. Its call method runs the host's calls.
 type agent struct {
 	disk    *os.File // the root of the writable disk
+	run     runDirs
 	layout  proto.Layout
 	freezer *freezer
 	jobs    *jobTable
@@ -192,6 +193,11 @@ func (a *agent) thaw(arrival uint64, t proto.Thaw) error {
 }
 
 func (a *agent) flush(f proto.Flush) error {
+	if f.RunDirs {
+		if err := a.run.keep(); err != nil {
+			return err
+		}
+	}
 	if err := a.mounts.flush(); err != nil || !f.Disk {
 		return err
 	}

@@ -3,8 +3,10 @@ package agent
 import (
 	"errors"
 	"fmt"
+	"log"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"time"
 
@@ -24,6 +26,9 @@ func Init() error {
 		return err
 	}
 	shortenCPULists()
+	raiseFileLimits()
+	run := mountRunDirs()
+	prepareNameFiles()
 	port, err := openStream(proto.ControlStream)
 	if err != nil {
 		return err
@@ -32,6 +37,7 @@ func Init() error {
 	freezer := newFreezer()
 	a := &agent{
 		disk:    disk,
+		run:     run,
 		layout:  findLayout(),
 		freezer: freezer,
 		jobs:    &jobTable{reaper: reaper, freezer: freezer},
@@ -155,14 +161,39 @@ func mountRoot(target string) (*os.File, error) {
 		return nil, err
 	}
 	err = withReservedBlocks(disk, func() error {
-		return withFreeInodes("/disk", func() error {
-			return mountAll(mountSpec{"overlay", "root", target, 0, "lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work"})
-		})
+		return withFreeInodes("/disk", func(borrowed bool) error { return mountOverlay(target, borrowed) })
 	})
 	if err != nil {
 		return nil, err
 	}
 	return os.Open("/disk")
+}
+
+// mountOverlay mounts the root, with the options that make the image's files behave like others:
+//
+//   - redirect_dir lets a directory be renamed.
+//   - xino gives all files one device, and each an inode number that never changes.
+//   - index keeps hard links together when one of them is written. It ties the disk to its image.
+//
+// A disk may gain these at any boot. If the kernel refuses one, the guest boots without it.
+func mountOverlay(target string, inodesBorrowed bool) (err error) {
+	choices := []string{",redirect_dir=on,xino=on,index=on", ",redirect_dir=on,xino=on,index=off", ""}
+	// The index takes an inode and a block for good. Without them the root would be read-only.
+	const index = "/disk/work/index"
+	if !inodesBorrowed {
+		_ = os.Mkdir(index, 0) // it may exist
+	}
+	if _, err := os.Stat(index); err != nil {
+		choices = choices[1:]
+	}
+	_ = writeSetting("/sys/module/overlay/parameters/redirect_max", strconv.Itoa(unix.PathMax)) // else paths of 256 bytes at most
+	for _, options := range choices {
+		if err = mountAll(mountSpec{"overlay", "root", target, 0, "lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work" + options}); err == nil {
+			break
+		}
+		log.Printf("the root cannot have the options %q: %v", options, err)
+	}
+	return err
 }
 
 // findDisk returns the read-only or the writable disk. It cannot go by device name, because the
@@ -189,6 +220,8 @@ func awaitDevice(pattern string, accept func(path string) bool) (string, error) 
 	return "", fmt.Errorf("no device %s appeared; the kernel needs virtio over MMIO, with its block and console drivers", pattern)
 }
 
+// switchRoot moves the root's mount onto "/" before it enters it. After a chroot alone, the kernel
+// would refuse user namespaces and pivot_root.
 func switchRoot(root string) error {
 	err := mountAll(
 		mountSpec{source: "/dev", target: root + "/dev", flags: unix.MS_MOVE},

@@ -15,7 +15,7 @@ func configure(c proto.Configure) error {
 	now := unix.NsecToTimespec(c.Now.UnixNano())
 	return errors.Join(
 		os.NewSyscallError("set the clock", unix.ClockSettime(unix.CLOCK_REALTIME, &now)),
-		os.NewSyscallError("set the host name", unix.Sethostname([]byte(c.Hostname))),
+		setHostname(c.Hostname),
 		os.NewSyscallError("reseed", reseed(c.Entropy)),
 	)
 }

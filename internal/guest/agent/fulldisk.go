@@ -17,7 +17,7 @@ import (
 
 const (
 	// overlayInodes covers the three files that the kernel creates to test the disk, plus one
-	// spare.
+	// for the index.
 	overlayInodes = 4
 
 	// borrowedList is a file in the root of the disk that saves the files whose inodes are
@@ -41,12 +41,13 @@ func withReservedBlocks(device string, do func() error) error {
 	return errors.Join(do(), writeSetting(setting, string(reserve)))
 }
 
-// withFreeInodes runs do with at least overlayInodes free. Nothing else may be using the disk.
+// withFreeInodes runs do with at least overlayInodes free. If they are borrowed, do must leave
+// them all free. Nothing else may be using the disk.
 //
 // ext4 reserves no inodes. If too few are free, this function saves some small files in
 // borrowedList, removes them, and recreates them afterwards. The new files differ only in inode
 // number and change time. After a crash, the next call restores them.
-func withFreeInodes(disk string, do func() error) error {
+func withFreeInodes(disk string, do func(borrowed bool) error) error {
 	list := filepath.Join(disk, borrowedList)
 	var borrowed []borrowedFile
 	// No file is removed until the whole list is on the disk.
@@ -55,7 +56,7 @@ func withFreeInodes(disk string, do func() error) error {
 		if err := unix.Statfs(disk, &space); err != nil {
 			return os.NewSyscallError("measure the disk", err)
 		} else if space.Ffree >= overlayInodes {
-			return do()
+			return do(false)
 		}
 		borrowed = findSmallFiles(disk, overlayInodes)
 		_ = os.Remove(filepath.Join(disk, "lost+found")) // frees an inode for the list itself, the first time
@@ -63,7 +64,7 @@ func withFreeInodes(disk string, do func() error) error {
 			return fmt.Errorf("the root disk has no free inode: %w", err)
 		}
 	}
-	return lendInodes(list, borrowed, do)
+	return lendInodes(list, borrowed, func() error { return do(true) })
 }
 
 // lendInodes removes the borrowed files, runs do, and restores them.

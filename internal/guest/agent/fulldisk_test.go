@@ -45,16 +45,16 @@ func TestBorrowedFilesSurviveACrash(t *testing.T) {
 	check(saveBorrowed(list, borrowed))
 	check(os.Remove(upper + "/link"))
 	check(os.Truncate(upper+"/dir/not-utf8-\xff", 1))
-	check(withFreeInodes(disk, func() error { return nil }))
+	check(withFreeInodes(disk, func(bool) error { return nil }))
 	if after := describe(); after != before {
 		t.Fatalf("before:\n%safter:\n%s", before, after)
 	}
 
 	// Neither a finished list nor one that was cut short brings anything back.
 	check(os.Remove(upper + "/link"))
-	check(withFreeInodes(disk, func() error { return nil }))
+	check(withFreeInodes(disk, func(bool) error { return nil }))
 	check(os.WriteFile(list, []byte(`[{"path":`), 0o600))
-	check(withFreeInodes(disk, func() error { return nil }))
+	check(withFreeInodes(disk, func(bool) error { return nil }))
 	if strings.Contains(describe(), `/link"`) {
 		t.Fatal("a file that was removed has come back")
 	}

@@ -122,7 +122,7 @@ func (io *stdio) openPipes(s proto.Start, user account) (err error) {
 // withAccount adds the variables that describe a user, unless they are set.
 func withAccount(env []string, user account) []string {
 	name := cmp.Or(user.name, strconv.Itoa(int(user.Uid)))
-	for _, setting := range [][2]string{{"HOME=", cmp.Or(user.home, "/")}, {"USER=", name}, {"LOGNAME=", name}} {
+	for _, setting := range [][2]string{{"HOME=", cmp.Or(user.home, "/")}, {"SHELL=", user.shell}, {"USER=", name}, {"LOGNAME=", name}} {
 		if !slices.ContainsFunc(env, func(entry string) bool { return strings.HasPrefix(entry, setting[0]) }) {
 			env = append(env, setting[0]+setting[1])
 		}

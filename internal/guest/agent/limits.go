@@ -3,13 +3,39 @@ package agent
 import (
 	"errors"
 	"log"
+	"math"
 	"os"
 	"path/filepath"
 	"strconv"
+	"syscall"
 )
 
 // agentMemory is reserved for the agent, the relays and the kernel.
 const agentMemory = 32 << 20
+
+const (
+	// A job's soft limit is the lower one, because some programs try to close every descriptor
+	// below it. The hard limit is the kernel's default for fs.nr_open.
+	openFiles, maxOpenFiles = 1 << 16, 1 << 20
+
+	maxWatches, maxWatchers = 1 << 20, 1 << 13
+)
+
+// raiseFileLimits lifts the limits on open files and watches, for the agent and all that it starts.
+// The kernel derives most of them from the size of memory, and so makes them tiny. What they would
+// bound counts towards the jobs' memory anyway.
+func raiseFileLimits() {
+	err := errors.Join(
+		os.NewSyscallError("setrlimit", syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: openFiles, Max: maxOpenFiles})),
+		writeSetting("/proc/sys/fs/file-max", strconv.Itoa(math.MaxInt)),
+		writeSetting("/proc/sys/fs/epoll/max_user_watches", strconv.Itoa(maxWatches)),
+		writeSetting("/proc/sys/fs/inotify/max_user_watches", strconv.Itoa(maxWatches)),
+		writeSetting("/proc/sys/fs/inotify/max_user_instances", strconv.Itoa(maxWatchers)),
+	)
+	if err != nil {
+		log.Print("some limits on files and watches stay low: ", err)
+	}
+}
 
 // limits shares out processes, memory and CPU time, so that the jobs cannot starve the agent and
 // one job cannot starve the others. It only prevents accidents: root in the guest can lift every

@@ -3,6 +3,7 @@ package agent
 import (
 	"io"
 	"os"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -14,8 +15,16 @@ import (
 // account is a user as the guest's /etc/passwd and /etc/group describe it.
 type account struct {
 	syscall.Credential
-	name, home string
+	name, home, shell string
 }
+
+const (
+	// defaultShell is that of a user who has none, or one that only refuses logins.
+	defaultShell = "/bin/sh"
+
+	// maxTable bounds what is read of a file in /etc.
+	maxTable = 4 << 20
+)
 
 // lookupUser resolves NAME or UID, with an optional :GROUP or :GID. As in Docker, a UID need not be
 // listed; it then gets group 0 and the home directory "/".
@@ -34,7 +43,7 @@ func readTable(path string) string {
 	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
 		return ""
 	}
-	text, _ := io.ReadAll(io.LimitReader(file, 4<<20))
+	text, _ := io.ReadAll(io.LimitReader(file, maxTable))
 	return string(text)
 }
 
@@ -76,10 +85,13 @@ func resolveUser(spec, passwd, group string) (account, error) {
 	if !ok {
 		return account{}, proto.Errorf(proto.CodeNoUser, "the guest's /etc/passwd has no user %.100q; give one that it has, or a number", user)
 	}
-	a := account{Credential: syscall.Credential{Uid: uid}, home: "/"}
+	a := account{Credential: syscall.Credential{Uid: uid}, home: "/", shell: defaultShell}
 	if row != nil {
 		a.Gid, _ = parseID(row[3])
 		a.name, a.home = row[0], row[5]
+		if len(row) > 6 && filepath.IsAbs(row[6]) && !slices.Contains([]string{"nologin", "false", "true"}, filepath.Base(row[6])) {
+			a.shell = row[6]
+		}
 	} else if uid == 0 {
 		a.name, a.home = "root", "/root"
 	}

@@ -26,6 +26,16 @@ func TestUsersAreResolvedAsDockerDoes(t *testing.T) {
 	}
 }
 
+func TestAUsersShell(t *testing.T) {
+	for field, want := range map[string]string{
+		":/bin/bash": "/bin/bash", ":": "/bin/sh", "": "/bin/sh", ":/usr/sbin/nologin": "/bin/sh", ":/bin/false": "/bin/sh",
+	} {
+		if a, err := resolveUser("app", "app:x:1:1::/"+field, ""); err != nil || a.shell != want {
+			t.Errorf("%q: got %q and %v, want %q", field, a.shell, err, want)
+		}
+	}
+}
+
 func FuzzResolveUser(f *testing.F) {
 	f.Add("app:video", somePasswd, someGroup)
 	f.Fuzz(func(t *testing.T, spec, passwd, group string) {

@@ -181,6 +181,9 @@ type Flush struct {
 	// Disk prepares for saving the VM: it also syncs the writable disk, discards
 	// its unused blocks, and notes which mounts OpRefresh must find in place.
 	Disk bool `json:"disk,omitempty"`
+	// RunDirs copies the directories and symlinks of /run onto the writable disk, where a boot
+	// finds them.
+	RunDirs bool `json:"run_dirs,omitempty"`
 }
 
 // Shed drops the cached content of a mount's files, but not their names. It spares what a job has
@@ -211,7 +214,7 @@ type Start struct {
 	ID      string        `json:"id"`
 	Argv    []string      `json:"argv"`
 	Summary string        `json:"summary"` // becomes Job.Command
-	Env     []string      `json:"env"`     // HOME, USER and LOGNAME are the user's unless set
+	Env     []string      `json:"env"`     // HOME, SHELL, USER and LOGNAME are the user's unless set
 	Dir     string        `json:"dir"`
 	User    string        `json:"user,omitempty"`    // as in Probe
 	Input   []byte        `json:"input,omitempty"`   // the start of stdin

@@ -14,7 +14,7 @@ const dockerfile = `FROM busybox:host
 ARG WHO=app
 RUN <<EOF
 echo "$WHO:x:1000:100::/:/bin/sh" >> /etc/passwd
-mkdir /real; ln -s real /linked
+mkdir /real /run/app; : > /run/app/pid; ln -s real /linked
 sleep 999 &
 echo prepared
 EOF
@@ -75,5 +75,6 @@ note 0:0 644
 /workspace/roots 0:0 644
 /workspace/bin/run.sh 1000:100 750
 `)
+	equal(t, "what the steps left in /run", d.sh("box", "find /run"), "/run\n/run/app\n")
 	equal(t, "sandboxes", len(must(d.api.Sandboxes(t.Context()))), 1)
 }

@@ -22,7 +22,8 @@ func TestForkCopiesMemoryAndWorkspace(t *testing.T) {
 	d.countsOn("box")
 
 	equal(t, "output", d.snapd("fork", "box", "live"), "live is running\n")
-	equal(t, "in the copy", d.sh("live", "hostname; cat /dev/shm/note; echo > only-in-the-copy"), "live\nin-memory\n")
+	equal(t, "in the copy", d.sh("live", "hostname; hostname -i; cat /etc/hostname /dev/shm/note; echo > only-in-the-copy"),
+		"live\n127.0.0.1\nlive\nin-memory\n")
 	d.sh("box", "[ ! -e only-in-the-copy ]")
 	d.finishCounter("live", job)
 	d.snapd("rm", "live")

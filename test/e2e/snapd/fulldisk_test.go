@@ -38,6 +38,12 @@ func TestAFullRootDisk(t *testing.T) {
 	contains(t, health(), "not healthy: root disk:", "no space")
 	equal(t, "the small files", d.sh("box", describe), before)
 	contains(t, d.sh("box", "cat note /etc/resolv.conf"), "kept\nnameserver")
+	if testenv.IsLong() { // an empty file needs a block for the new name
+		d.sh("box", ": > /etc/hosts; cat /dev/zero >> /root/big || sync")
+		d.snapd("fork", "box", "copy")
+		contains(t, d.sh("copy", "cat /etc/hostname /etc/hosts"), "copy\n127.0.0.1 localhost", "127.0.0.1 copy ")
+		d.snapd("rm", "copy")
+	}
 
 	// The disk cannot take a workspace that has grown, so FUSE stands in for the bridge.
 	if testenv.IsLong() { // package sandbox checks this on fake VMs

@@ -115,6 +115,10 @@ func main() {
 		expect("the replaced file", string(must(io.ReadAll(replaced))), "replaced")
 		_, err := os.Stat("from")
 		expect("the old name is gone", errors.Is(err, os.ErrNotExist), true)
+	case "image-files":
+		imageFiles()
+	case "many-files":
+		manyFiles()
 	case "garbage":
 		garbage(stealPort(os.Args[2]))
 	case "false-relay":
