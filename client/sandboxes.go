@@ -71,7 +71,7 @@ type Spec struct {
 	Mounts        []Mount           `json:"mounts,omitzero" doc:"If omitted, a copy has those of its source. An empty list means none."`
 	ShareMounts   bool              `json:"share_mounts,omitempty" doc:"Allow a writable bucket mount in a copy, or with recover. Two sandboxes, or two runs of one task, may then write to the same objects."`
 	Egress        []string          `json:"egress,omitzero" doc:"The hosts that the guest may reach: HOST or *.DOMAIN, adding :PORT or :* for ports other than 80 and 443. If omitted, the operator's default applies. An empty list allows none."`
-	Secrets       []string          `json:"secrets,omitzero" doc:"The names of the operator's secrets that go into the environment of every job. If omitted, the operator's default applies."`
+	Secrets       []string          `json:"secrets,omitzero" doc:"The names of the secrets that go into the environment of every job. If omitted, the operator's default applies."`
 	MemoryMiB     int               `json:"memory_mib,omitempty" doc:"512 by default"`
 	CPUs          int               `json:"cpus,omitempty" doc:"1 by default"`
 	DiskBytes     int64             `json:"disk_bytes,omitempty" doc:"The size of the writable root disk, 10 GiB by default"`

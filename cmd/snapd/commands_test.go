@@ -38,7 +38,7 @@ func (s *stub) run(t *testing.T, args ...string) (string, error) {
 	t.Setenv("SNAPD_API_KEY", "test")
 	t.Setenv("SNAPD_URL", server.URL)
 	a := &app{root: &cobra.Command{SilenceErrors: true, SilenceUsage: true}}
-	a.root.AddCommand(a.jobsCommand(), a.createCommand(), a.runCommand(), a.forkCommand(), a.statusCommand())
+	a.root.AddCommand(a.jobsCommand(), a.createCommand(), a.runCommand(), a.forkCommand(), a.secretCommand(), a.statusCommand())
 	a.root.AddCommand(append(a.fileCommands(), a.checkpointCommands()...)...)
 	a.root.AddCommand(append(a.historyCommands(), a.rmCommand())...)
 	var out strings.Builder

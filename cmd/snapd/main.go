@@ -32,6 +32,7 @@ func main() {
 	a.root.AddCommand(a.rmCommand(), a.listCommand(), a.statusCommand(), a.persistCommand(), a.hydrateCommand())
 	a.root.AddCommand(slices.Concat(a.historyCommands(), a.checkpointCommands(), a.processCommands(), a.fileCommands(), a.portCommands(), a.imageCommands())...)
 	a.root.AddCommand(a.eventsCommand(), a.watchCommand(), a.buildCommand())
+	a.root.AddCommand(a.secretCommand())
 	os.Exit(cli.Main(a.root))
 }
 

@@ -66,6 +66,11 @@ func (a *app) serveCommand() *cobra.Command {
 	cli.DurationVar(flags, &o.manager.GCGrace, "gc-grace", snapshot.DefaultGrace, "how long garbage waits before it is removed")
 	return local(cmd, func(ctx context.Context, _ []string) (err error) {
 		o.key = os.Getenv("SNAPD_API_KEY")
+		if keys, set := os.LookupEnv("SNAPD_SECRET_KEYS"); set {
+			if o.manager.SecretKeys, err = policy.ParseSecretKeys(keys); err != nil {
+				return cli.Usagef("SNAPD_SECRET_KEYS: %w", err)
+			}
+		}
 		if err := o.host.check(); err != nil {
 			return err
 		}

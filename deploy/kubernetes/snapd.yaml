@@ -47,6 +47,12 @@ spec:
                 secretKeyRef:
                   name: snapd-api
                   key: key
+            - name: SNAPD_SECRET_KEYS
+              valueFrom:
+                secretKeyRef:
+                  name: snapd-api
+                  key: secret-keys
+                  optional: true
             - name: POD_IP
               valueFrom:
                 fieldRef:

@@ -128,6 +128,9 @@ func parse(text []byte) (*Config, error) {
 	if err := root.Decode(c); err != nil {
 		return nil, tidy(err)
 	}
+	if line := lines["secret_keys"]; line != 0 && (c.SecretKeys.Env == "") == (c.SecretKeys.File == "") {
+		return nil, fmt.Errorf("line %d: secret_keys: give env or file", line)
+	}
 	if setting, err := c.check(); err != nil {
 		return nil, fmt.Errorf("line %d: %s: %w", lines.of(setting), setting, err)
 	}

@@ -182,7 +182,7 @@ func (n *Namespace) SecretKeys() []string { return n.config.secretKeys }
 
 // ParseSecretKeys reads keys that are separated by white space or commas. It quotes none of them.
 func ParseSecretKeys(text string) ([]string, error) {
-	keys := strings.FieldsFunc(strings.TrimPrefix(text, "\ufeff"), func(r rune) bool { return r == ',' || unicode.IsSpace(r) })
+	keys := strings.FieldsFunc(text, func(r rune) bool { return r == ',' || r == '\ufeff' || unicode.IsSpace(r) })
 	if len(keys) == 0 || len(keys) > maxSecretKeys || slices.ContainsFunc(keys, func(key string) bool { return len(key) < minSecretKey }) {
 		return nil, fmt.Errorf("give 1 to %d keys of at least %d characters each, such as `openssl rand -hex 32` prints", maxSecretKeys, minSecretKey)
 	}
@@ -192,8 +192,6 @@ func ParseSecretKeys(text string) ([]string, error) {
 func (c *Config) readSecretKeys() error {
 	if c.SecretKeys == (Source{}) {
 		return nil
-	} else if c.SecretKeys.Env != "" && c.SecretKeys.File != "" {
-		return errors.New("give env or file")
 	}
 	text, err := c.SecretKeys.read()
 	if err == nil {

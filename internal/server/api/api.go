@@ -99,6 +99,7 @@ func newServer(n Namespace, g *frontDoor) *server {
 	s.portRoutes()
 	s.buildRoutes()
 	s.imageRoutes()
+	s.secretRoutes()
 	s.archiveRoutes()
 	s.workspaceRoutes()
 	s.mergeRoutes()

@@ -34,6 +34,7 @@ func TestEveryRoute(t *testing.T) {
 				use(c, n)
 			}
 			useImages(c, holder)
+			useSecrets(c, n)
 			if !forwarded { // metrics belong to a process, which has only one daemon outside tests
 				c.want(n.call("GET /v1/metrics", ""), http.StatusOK, "snapd_running_sandboxes 1")
 			}

@@ -215,7 +215,7 @@ func (s *Store) changed(o stored, spec model.SecretSpec) (stored, error) {
 	if o.etag != "" && spec.Hosts == nil {
 		// The new value must not go to hosts, or to a guest, that a writer of the bucket has chosen.
 		if _, err := s.open(o); err != nil && (len(o.Hosts) > 0 || errors.Is(err, errAltered)) {
-			return o, invalid(fmt.Sprintf("%v, so its hosts cannot be trusted; give them again with --host, or --host '' for none", err))
+			return o, invalid(fmt.Sprintf("%v, so its hosts cannot be trusted; give them again with --host, or give --no-hosts", err))
 		}
 		spec.Hosts = o.Hosts
 	}

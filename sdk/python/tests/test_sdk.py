@@ -360,6 +360,20 @@ def test_async(snapd, box, tmp_path):
     asyncio.run(main())
 
 
+def test_secrets(client):
+    made = client.set_secret("from-python", "one", variable="KEY", hosts=["a.test"], labels={"a": "b"}, if_absent=True)
+    assert (made.version, made.hosts, made.labels, made.created) == (1, ["a.test"], {"a": "b"}, made.updated)
+    with pytest.raises(errors.AlreadyExistsError):
+        client.set_secret("from-python", "two", if_absent=True)
+    assert client.set_secret("from-python", "two").hosts == ["a.test"]
+    assert client.set_secret("from-python", "three", hosts=[], if_exists=True).hosts == []
+    assert client.secret("from-python") in client.secrets()
+    assert (client.secret("TOKEN").operator, client.secret("TOKEN").created) == (True, None)
+    assert client.remove_secret("from-python") == []
+    with pytest.raises(errors.NotFoundError):
+        client.secret("from-python")
+
+
 def test_names_stay_names(client):
     for name in ("", ".", "..", "../workspaces", "a?b", "\udcff"):
         with pytest.raises((errors.InvalidArgumentError, errors.NotFoundError)):

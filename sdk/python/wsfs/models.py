@@ -157,6 +157,26 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
+class Secret:
+    """A secret that the namespace's sandboxes may ask for. It never has the value."""
+
+    name: str
+    variable: str
+    hosts: list[str]
+    operator: bool
+    """The config file defines it, so it has no ID, version, times, labels or key."""
+    id: str
+    version: int
+    created: datetime | None
+    updated: datetime | None
+    labels: dict[str, str]
+    key_id: str
+    problem: str
+    """Why the daemon cannot give it to jobs."""
+    notices: list[str]
+
+
+@dataclass(frozen=True)
 class SandboxHealth:
     state: str
     healthy: bool

@@ -125,6 +125,14 @@ func TestJobs(t *testing.T) {
 		equal(t, "a secret is shown", strings.Contains(shown+rules.log(), "hush"), false)
 	})
 
+	run("a secret of the namespace's own", func(t *testing.T, d *daemon) {
+		contains(t, d.run([]byte("first\n"), "snapd", "secret", "set", "own", "--as", "OWN"), "version 1", "$OWN", d.stateDir+"/secret-key")
+		contains(t, d.snapd("secret", "list"), "TOKEN", "operator's", "OWN")
+		equal(t, "its value", d.snapd("run", "--secret", "own", "-c", "echo [$OWN]"), "[first]\n")
+		contains(t, d.snapd("secret", "rm", "own"), "own is removed")
+		contains(t, d.fails(1, "secret", "rm", "TOKEN"), "operator's")
+	})
+
 	run("bad commands", func(t *testing.T, d *daemon) {
 		for _, body := range []string{
 			`{}`, `{"argv":["true"],"script":"true"}`, `{"script":"a\u0000"}`, `{"script":"true","max_output_bytes":9000000}`,

@@ -18,6 +18,7 @@ from ..models import (
     Image,
     Mount,
     SandboxEvent,
+    Secret,
     StoreUsage,
     Timeouts,
     WorkspaceInfo,
@@ -285,6 +286,43 @@ class AsyncClient:
         """
         body = {"grace_seconds": grace_seconds, "dry_run": dry_run, "purge_versions": purge_versions or None}
         return _wire.decode(Collected, await self._api.call("POST", "/gc", json=body, kind="bulk"))
+
+    async def set_secret(
+        self,
+        name: str,
+        value: str,
+        *,
+        variable: str | None = None,
+        hosts: Sequence[str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        if_absent: bool = False,
+        if_exists: bool = False,
+    ) -> Secret:
+        """Makes or changes a secret. A setting that is None stays as it was.
+
+        With `hosts`, only those get the value, which never enters a guest. `hosts=[]` gives jobs the value itself.
+        With `if_absent` it fails if the secret exists, and with `if_exists` if it does not.
+        """
+        body = {
+            "value": value,
+            "variable": variable,
+            "hosts": _wire.strings("hosts", hosts),
+            "labels": _wire.mapping(labels),
+            "if_absent": if_absent,
+            "if_exists": if_exists,
+        }
+        return _wire.decode(Secret, await self._api.call("PUT", _wire.route("secrets", name), json=body))
+
+    async def secret(self, name: str) -> Secret:
+        return _wire.decode(Secret, await self._api.call("GET", _wire.route("secrets", name)))
+
+    async def secrets(self) -> list[Secret]:
+        """Lists the namespace's own secrets, and those that the operator grants it."""
+        return _wire.decode(list[Secret], await self._api.call("GET", "/secrets"))
+
+    async def remove_secret(self, name: str) -> list[str]:
+        """Deletes a secret, and returns notices. A sandbox that has it starts no job until it is set or dropped."""
+        return _wire.notices(await self._api.call("DELETE", _wire.route("secrets", name)))
 
     async def images(self) -> list[Image]:
         return _wire.decode(list[Image], await self._api.call("GET", "/images"))
