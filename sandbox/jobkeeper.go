@@ -287,7 +287,6 @@ func (k *jobKeeper) cutAll(ctx context.Context, collected bool) {
 	for _, e := range cut {
 		k.list.Put(e)
 	}
-	k.list.DropPrints()
 	if collected {
 		k.snapshotEnded(ctx, false)
 	}

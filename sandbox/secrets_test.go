@@ -141,7 +141,7 @@ func TestARotatedSecretStaysHiddenUnderAnotherDaemon(t *testing.T) {
 				a.Options.Policy = f.Policy("secrets: {GRANTED: {file: " + file + "}}").Namespace("default")
 				hydrate(f, a.Serve(), "work", files{"kept/file": ""})
 				setSecret(a, "OWN", "Hunter2")
-				box := create(a, model.Spec{Workspace: "work", Secrets: []string{"GRANTED", "OWN"}, ReadOnlyPaths: []string{"kept"}})
+				create(a, model.Spec{Workspace: "work", Secrets: []string{"GRANTED", "OWN"}, ReadOnlyPaths: []string{"kept"}})
 				detach(f, a, "sleep 100; echo $GRANTED $OWN; write kept/Hunter1-Hunter2 1")
 				detach(f, a, "sleep 100; connect Hunter2.test 80")
 				f.Check(os.WriteFile(file, []byte("rotated"), 0o600))
@@ -153,14 +153,34 @@ func TestARotatedSecretStaysHiddenUnderAnotherDaemon(t *testing.T) {
 				told := fmt.Sprint(storedUnder(f, d, "events/"), d.Audited(""), logOf(d.Jobs("box"), model.LogOptions{}))
 				f.Contains(told, "***.test", "kept/***-***", "******* *******")
 				f.Equal(strings.Contains(strings.ToLower(told), "hunter"), false)
-
-				// The prints go with the memory.
-				must(d.Stop(ctx, "box"))
-				tree := must(d.Store.Read(ctx, volume.Spec{Workspace: volume.InternalName("vm", box.ID)}))
-				defer tree.Close()
-				list, _, err := saved.ReadFile(ctx, vfs.New(tree), "jobs")
-				f.Equal(bytes.Contains(must(list, err), []byte(`"prints"`)), false)
 			})
 		})
 	}
+}
+
+func TestThePrintsOfSecretsAreStoredOnlyBesideMemory(t *testing.T) {
+	fleet.RunBothWays(t, func(f *fleet.Fleet) {
+		a := startWithKeys(f, "a", oldKey)
+		setSecret(a, "TOKEN", "weak")
+		box := create(a, model.Spec{Secrets: []string{"TOKEN"}})
+		hasPrints := func() bool {
+			tree := must(a.Store.Read(ctx, volume.Spec{Workspace: volume.InternalName("vm", box.ID)}))
+			defer tree.Close()
+			list, _, err := saved.ReadFile(ctx, vfs.New(tree), "jobs")
+			return bytes.Contains(must(list, err), []byte(`"salt"`))
+		}
+		sh(a, ":")
+		must(a.Pause(ctx, "box"))
+		f.Equal(hasPrints(), true)
+		for _, end := range []func(){
+			func() { must(a.Stop(ctx, "box")) }, // while it is paused
+			func() { must(a.Stop(ctx, "box")) },
+			func() { a = a.LosePower().Serve(); f.Pass(lease) },
+		} {
+			end()
+			f.Equal(hasPrints(), false)
+			must(a.Start(ctx, "box"))
+			sh(a, ":")
+		}
+	})
 }

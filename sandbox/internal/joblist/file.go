@@ -21,8 +21,7 @@ type File struct {
 
 	mu      sync.Mutex // guards the fields below
 	list    List
-	dropped secrets.Prints // see DropPrints
-	room    int            // how much may yet be appended
+	room    int // how much may yet be appended
 	failing bool
 	closed  bool
 }
@@ -74,9 +73,6 @@ func (f *File) Put(e Entry) {
 func (f *File) Prints() secrets.Prints {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if f.dropped != nil {
-		return f.dropped
-	}
 	return f.list.Prints
 }
 
@@ -101,18 +97,6 @@ func (f *File) AddPrints(values []string) (tags []uint32) {
 		f.note(f.rewrite())
 	}
 	return tags
-}
-
-// DropPrints takes the prints out of what is stored, since the guest's memory has gone. Prints
-// still returns them, for the guest's last requests.
-func (f *File) DropPrints() {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if len(f.list.Prints) == 0 || f.closed {
-		return
-	}
-	f.dropped, f.list.Prints = f.list.Prints, nil
-	f.note(f.rewrite())
 }
 
 // Close ends the changes to the copy on the disk.

@@ -157,6 +157,17 @@ func (l List) Encode() []byte {
 	return text
 }
 
+// WithoutPrints returns an encoded list for a VM that is stored without its memory.
+func WithoutPrints(text []byte) []byte {
+	first, rest, _ := bytes.Cut(text, []byte("\n"))
+	var header Header
+	if record.Decode(first, Format, &header) != nil || len(header.Prints) == 0 {
+		return text
+	}
+	header.Prints = nil
+	return append(appendLine(nil, header), rest...)
+}
+
 func appendLine(text []byte, value any) []byte {
 	line, _ := json.Marshal(value) // package link has checked the only value that could fail: a time
 	return append(append(text, line...), '\n')

@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 
 	"wsfs/internal/workspace/vfs"
+	"wsfs/sandbox/internal/joblist"
 	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/internal/statedir"
 )
@@ -42,11 +43,15 @@ func (s *Store) fetchJobs(ctx context.Context, files *vfs.FS, dir string) error 
 	return err
 }
 
-// addJobs adds a list of jobs to an edit. With none given, it takes the one that a VM has left in dir,
-// or else keeps the stored one.
-func addJobs(edit *vfs.FilesEdit, list []byte, dir string) {
+// addJobs adds a manifest's list of jobs to an edit. If it has none, it takes the one that a VM has
+// left in dir, or else keeps the stored one.
+func addJobs(edit *vfs.FilesEdit, manifest Manifest, dir string) {
+	list := manifest.Jobs
 	if list == nil {
 		list, _ = os.ReadFile(filepath.Join(dir, statedir.JobsFile))
+	}
+	if !manifest.HasMemory() {
+		list = joblist.WithoutPrints(list)
 	}
 	keepJobs(edit, list)
 }

@@ -75,7 +75,7 @@ func (s *Store) Write(ctx context.Context, c *record.Claim, files *vfs.FS, base 
 		edit.Unchanged, edit.Snapshot = statedir.DiskFiles, manifest.ID
 		names = slices.DeleteFunc(names, func(name string) bool { return name == vmm.MemoryFile || slices.Contains(edit.Unchanged, name) })
 	}
-	addJobs(&edit, manifest.Jobs, dir)
+	addJobs(&edit, manifest, dir)
 	if statedir.IsServed(dir) && manifest.HasMemory() {
 		memory, pages, err := openMemoryChanges(dir)
 		if err != nil {
