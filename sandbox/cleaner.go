@@ -60,12 +60,13 @@ func (c cleaner) run(ctx context.Context) error {
 	// whatever has no owner in a later one has lost it.
 	heads, headsErr := c.store.Heads(ctx, nil)
 	reminders, remindersErr := c.records.Reminders(ctx)
+	index, indexErr := c.records.Index(ctx)
 	checkpoints, checkpointsErr := c.checkpoints.stored.Records(ctx)
 	sandboxes, sandboxesErr := c.records.Records(ctx)
 	if err := errors.Join(checkpointsErr, sandboxesErr); err != nil {
 		return err
 	}
-	err := errors.Join(headsErr, remindersErr, c.saved.DropUnusedTemplates(ctx, c.times.unusedLife), c.checkpoints.dropOldTemplates(ctx), c.events.Expire(ctx),
+	err := errors.Join(headsErr, remindersErr, indexErr, c.saved.DropUnusedTemplates(ctx, c.times.unusedLife), c.checkpoints.dropOldTemplates(ctx), c.events.Expire(ctx),
 		c.secrets.Reseal(ctx))
 	for _, r := range sandboxes {
 		err = errors.Join(err, c.cleanSandbox(ctx, r))
@@ -84,6 +85,11 @@ func (c cleaner) run(ctx context.Context) error {
 	for _, reminder := range reminders {
 		if !owners.HasSandbox(reminder.Sandbox) {
 			err = errors.Join(err, c.records.DropReminder(ctx, reminder))
+		}
+	}
+	for id, name := range index {
+		if !owners.HasID(id) {
+			err = errors.Join(err, c.records.DropFromIndex(ctx, id, name))
 		}
 	}
 	if headsErr != nil {

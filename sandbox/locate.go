@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"wsfs/internal/storage/volume"
+	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/model"
 )
 
@@ -12,6 +13,23 @@ import (
 func (m *Manager) Get(ctx context.Context, name string) (model.Sandbox, error) {
 	r, err := m.records.Existing(ctx, name)
 	return m.lifecycle.describe(r), err
+}
+
+// Find is Get by ID. For a sandbox that has exposed a port beneath the domain, it takes two requests
+// at most. For any other, the first call lists the records.
+func (m *Manager) Find(ctx context.Context, id string) (model.Sandbox, error) {
+	r, runs := m.registry.recordByID(id)
+	if !runs {
+		name, err := m.records.NameOf(ctx, id)
+		if err != nil {
+			return model.Sandbox{}, err
+		} else if r, err = m.records.Current(ctx, name); err != nil {
+			return model.Sandbox{}, err
+		} else if r.ID != id {
+			return model.Sandbox{}, record.NoSuchID(id)
+		}
+	}
+	return m.lifecycle.describe(r), nil
 }
 
 // List describes the sandboxes that have all the labels, in the order of their names. A label

@@ -166,7 +166,10 @@ func Open(ctx context.Context, store *fs.Store, host vmm.Host, opts Options) (*M
 	p.machines = &machine.Provider{Host: host, Server: fileServer, Saved: p.saved, Images: p.images}
 	p.mountProvider = mounts.NewProvider(p.saved, p.policy)
 	p.mountProvider.NoControlSocket, p.mountProvider.CommandRan = opts.NoControlSocket, p.events.commandRan
-	p.ports = ports.Load(ports.Config{Dir: dir, Policy: p.policy, Audit: opts.Audit, Log: p.log, Dial: portServer{p}.dial})
+	p.ports = ports.Load(ports.Config{
+		Context: p.tasks.ctx, Dir: dir, StoreID: volumes.ID(), Records: p.records, Guests: portServer{p}, Lease: opts.Lease,
+		Policy: p.policy, Audit: opts.Audit, Log: p.log,
+	})
 	p.registry = newRegistry(p.tasks.ctx)
 	p.lifecycle = &lifecycle{parts: p, counting: semaphore.NewWeighted(1)}
 	p.recovery = &recovery{parts: p, uploadSlots: semaphore.NewWeighted(savesAtOnce)}

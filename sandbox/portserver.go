@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"strconv"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -29,6 +30,7 @@ func (s portServer) start(ctx context.Context) {
 	s.tasks.others.Go(func() {
 		for s.tasks.sleep(portCheckLeases * s.opts.Lease) {
 			s.checkRecords(s.tasks.untilStop)
+			s.ports.Router.ForgetIdle()
 		}
 	})
 }
@@ -53,24 +55,35 @@ func (s portServer) checkRecords(ctx context.Context) {
 	}
 }
 
-// dial connects one request to a guest, which counts as in use until the connection is closed.
-// It resumes a paused sandbox, also one that is paused while it connects.
-func (s portServer) dial(ctx context.Context, name string, e record.Exposure, limiter *audit.Limiter) (io.ReadWriteCloser, error) {
+// RecordIfRunning implements ports.Guests.
+func (s portServer) RecordIfRunning(name string) (record.Record, bool) {
+	if v := s.registry.vm(name); v != nil {
+		return v.claim.Record(), true
+	}
+	return record.Record{}, false
+}
+
+// Dial implements ports.Guests. The guest counts as in use until the connection is closed.
+func (s portServer) Dial(ctx context.Context, name string, port int, allowed func(record.Record) error) (io.ReadWriteCloser, error) {
 	for {
-		if err := s.wake(ctx, name, e, limiter); err != nil {
+		v, change := s.registry.lookup(name)
+		if change != nil {
+			if err := await(ctx, change); err != nil {
+				return nil, err
+			}
+			v = s.registry.vm(name)
+		}
+		if v == nil {
+			return nil, ports.ErrNotHere
+		} else if err := allowed(v.claim.Record()); err != nil {
 			return nil, err
 		}
-		v, err := s.lifecycle.use(ctx, name)
-		if errcode.Of(err) == errcode.WrongState {
+		if begun, err := v.activity.beginCall(name); err != nil {
+			return nil, err
+		} else if !begun {
 			continue
-		} else if err != nil {
-			return nil, err
 		}
-		if r := v.claim.Record(); !r.Exposes(e.ID) {
-			v.activity.endCall()
-			return nil, ports.ErrGone
-		}
-		conn, err := v.network.Dial(ctx, e.Port)
+		conn, err := v.network.Dial(ctx, port)
 		if err == nil {
 			return ports.AfterClose(conn, v.activity.endCall), nil
 		}
@@ -82,27 +95,46 @@ func (s portServer) dial(ctx context.Context, name string, e record.Exposure, li
 	}
 }
 
-// wake returns once a sandbox runs here, and no pause that had begun is under way.
-func (s portServer) wake(ctx context.Context, name string, e record.Exposure, limiter *audit.Limiter) error {
-	if v, change := s.registry.lookup(name); v != nil && change == nil {
-		return nil
-	}
-	var r record.Record
-	err := s.registry.withLock(ctx, name, func(ctx context.Context) (err error) {
-		r, err = s.lifecycle.recordOf(ctx, name)
+// Wake implements ports.Guests.
+func (s portServer) Wake(ctx context.Context, name, id string, port int, limiter *audit.Limiter) error {
+	err := s.lifecycle.change(ctx, name, func(ctx context.Context, r record.Record, v *vm) error {
+		if v != nil || r.ID != id || r.State != model.Paused {
+			return nil
+		}
+		err := s.lifecycle.resume(ctx, r, nil)
+		switch {
+		case errors.Is(err, ErrDraining):
+			return cmp.Or(s.leaveToOthers(ctx, r), ports.ErrNotHere)
+		case errors.Is(err, record.ErrStale):
+			return err
+		case errcode.Of(err) == errcode.Busy && time.Since(r.Changed).Abs() < handOverLimit:
+			return nil // the daemon that paused it has yet to release the workspace
+		}
+		entry := r.AuditEntry(s.policy.Name(), "daemon", "wake", err)
+		entry.Target = strconv.Itoa(port)
+		limiter.Record(entry)
 		return err
 	})
-	switch {
-	case err != nil || r.State == model.Running && s.records.IsOurs(r):
-		return err
-	case !r.Exposes(e.ID):
-		return ports.ErrGone
-	case r.State != model.Paused:
-		return s.records.Refuse(r)
+	if _, elsewhere := errors.AsType[*model.HeldElsewhereError](err); elsewhere {
+		return nil
+	} else if errors.Is(err, errShutdown) {
+		return ports.ErrNotHere
 	}
-	err = s.lifecycle.change(ctx, name, s.lifecycle.resume)
-	entry := r.AuditEntry(s.policy.Name(), "daemon", "wake", err)
-	entry.Target = strconv.Itoa(e.Port)
-	limiter.Record(entry)
+	return err
+}
+
+// leaveToOthers has a daemon that is not drained resume a paused sandbox, as after a drain's own pause.
+func (s portServer) leaveToOthers(ctx context.Context, r record.Record) error {
+	if r.Moving {
+		return nil
+	}
+	// The first reminder keeps it from being left moving with none. A daemon may drop that before the record is written.
+	err := s.records.Remind(ctx, r.Name, r.Changed)
+	if err == nil {
+		err = s.lifecycle.editStored(ctx, r, func(r *record.Record) { r.Moving = true })
+	}
+	if err == nil {
+		err = s.records.Remind(ctx, r.Name, r.Changed)
+	}
 	return err
 }

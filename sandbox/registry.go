@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 
 	"wsfs/internal/base/errcode"
+	"wsfs/sandbox/internal/record"
 )
 
 // savesAtOnce bounds the VMs that a shutdown, a drain or a recovery stores at the same time.
@@ -93,6 +94,16 @@ func (g *registry) lookup(name string) (v *vm, change <-chan struct{}) {
 func (g *registry) vm(name string) *vm {
 	v, _ := g.lookup(name)
 	return v
+}
+
+// recordByID returns the record of the sandbox with an ID, if that runs here.
+func (g *registry) recordByID(id string) (record.Record, bool) {
+	for _, v := range g.all() {
+		if r := v.claim.Record(); r.ID == id {
+			return r, true
+		}
+	}
+	return record.Record{}, false
 }
 
 func (g *registry) has(v *vm) bool { return g.vm(v.name) == v }

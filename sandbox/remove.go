@@ -128,6 +128,9 @@ func (l *lifecycle) erase(ctx context.Context, c *record.Claim, reason string) e
 	l.mountProvider.RescueSpools(ctx, c, l.dir.VM(r.ID))
 	l.dir.Remove(r.ID)
 	l.ports.Drop(r.Name)
+	if r.Indexed && r.State == model.Removing {
+		_ = l.records.DropFromIndex(ctx, r.ID, r.Name) // or else the cleaner will
+	}
 	err := l.deleteWorkspaces(ctx, c)
 	if errors.Is(err, record.ErrTakenOver) {
 		c.End()

@@ -50,6 +50,7 @@ type Config struct {
 	secretKeys []string // what SecretKeys had when the file was read
 
 	certificate atomic.Pointer[tls.Certificate]
+	keyring     atomic.Pointer[Keyring]
 }
 
 // TLS names the files with which the API is served.
@@ -60,6 +61,7 @@ type TLS struct {
 
 // Ports says where guests' ports are exposed.
 type Ports struct {
+	Domain Domain     `yaml:"domain"` // if it is set, the rest is only for those that ask for a port of their own
 	Listen netip.Addr `yaml:"listen"` // loopback if not valid
 	Host   string     `yaml:"host"`   // what callers are told to connect to; Listen if empty
 	Range  PortRange  `yaml:"range"`  // any free port if zero

@@ -224,6 +224,7 @@ func (k Key) check() error {
 type Caller struct {
 	Name, Namespace string
 	Operator        bool
+	TokenKey        TokenKey
 }
 
 // Keyring maps the hashes of keys to callers. Hashing keeps the time of a look-up from revealing
@@ -237,14 +238,15 @@ func (r Keyring) Find(key string) (Caller, bool) {
 }
 
 // Keyring reads the keys in the file. Unless key is empty, it adds that as an operator's key for
-// the namespace home.
+// the namespace home. The namespaces then have their TokenKeys.
 func (c *Config) Keyring(home, key string) (Keyring, error) {
 	ring := Keyring{}
 	if key != "" {
 		if c.Namespace(home) == nil {
 			return nil, fmt.Errorf("SNAPD_API_KEY is a key of the namespace %q, which the config file lacks; unset it, or give --namespace", home)
 		}
-		ring[sha256.Sum256([]byte(key))] = Caller{"SNAPD_API_KEY", home, true}
+		sum := sha256.Sum256([]byte(key))
+		ring[sum] = Caller{"SNAPD_API_KEY", home, true, sum}
 	}
 	for _, name := range slices.Sorted(maps.Keys(c.Namespaces)) {
 		for _, k := range c.Namespaces[name].Keys {
@@ -259,8 +261,9 @@ func (c *Config) Keyring(home, key string) (Keyring, error) {
 			if other, taken := ring[sum]; taken && other.Namespace != name {
 				return nil, fmt.Errorf("key %q of namespace %s is also key %q of %s; give each its own", k.Name, name, other.Name, other.Namespace)
 			}
-			ring[sum] = Caller{k.Name, name, k.Operator || ring[sum].Operator}
+			ring[sum] = Caller{k.Name, name, k.Operator || ring[sum].Operator, sum}
 		}
 	}
+	c.keyring.Store(&ring)
 	return ring, nil
 }

@@ -81,6 +81,7 @@ func newServer(n Namespace, g *frontDoor) *server {
 	description.RejectUnknownQueryParameters = true
 
 	s := &server{Namespace: n, daemon: g, mux: http.NewServeMux(), log: n.Store.Log()}
+	n.Manager.RelayPortsBy(g.peers.openTunnel)
 	s.api = humago.New(s.mux, description)
 	s.api.UseMiddleware(describeCall, checkQuery, s.prepareForwarding)
 	route(s, "health", http.MethodGet, "/health", "Say how this daemon runs VMs",

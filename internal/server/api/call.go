@@ -13,6 +13,7 @@ import (
 	"wsfs/internal/base/audit"
 	"wsfs/internal/base/errcode"
 	"wsfs/sandbox"
+	"wsfs/sandbox/policy"
 )
 
 // call is the state of one request, and the writer of its reply. It writes the audit entry as
@@ -27,6 +28,8 @@ type call struct {
 	labels func() map[string]string
 
 	forwardable *forwardable // nil unless it is about one sandbox or workspace
+
+	tokenKey policy.TokenKey // the caller's
 
 	operator      bool // the caller is one
 	forwardedHere bool // by another daemon

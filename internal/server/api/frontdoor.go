@@ -9,6 +9,7 @@ import (
 
 	"wsfs/client"
 	"wsfs/internal/base/audit"
+	"wsfs/sandbox"
 	"wsfs/sandbox/policy"
 )
 
@@ -29,12 +30,19 @@ type frontDoor struct {
 	servers   map[string]*server
 	strangers audit.Limiter
 	peers     *peers
+	ports     sandbox.PortGateway
 	probes    http.Handler
 	metrics   func() http.Handler
 }
 
 func (g *frontDoor) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if g.servePort(w, r) { // first, so that no path of a guest's origin is the API's
+		return
+	}
 	w.Header().Set("X-Content-Type-Options", "nosniff")
+	if r.URL.Path == tunnelPath && g.serveTunnel(w, r) {
+		return
+	}
 	if r.Method == http.MethodGet && r.URL.Path == microsandboxHealth {
 		w.Header().Set("Connection", "close") // as for any stranger
 		sendJSON(w, http.StatusOK, map[string]string{"message": "Service is healthy"})
@@ -60,6 +68,7 @@ func (g *frontDoor) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	c.entry.Actor, c.entry.Namespace, c.operator = caller.Name, caller.Namespace, caller.Operator
+	c.tokenKey = caller.TokenKey
 	s := g.servers[caller.Namespace]
 	if meant := r.Header.Get(daemonHeader); meant != "" {
 		if meant != sign(s.Manager.ID()) {

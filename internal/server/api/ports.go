@@ -5,6 +5,7 @@ import (
 	"net/http"
 
 	"wsfs/client"
+	"wsfs/sandbox"
 	"wsfs/sandbox/model"
 )
 
@@ -22,21 +23,53 @@ func (s *server) portRoutes() {
 			result, err := m.Ports(in.Name).List(ctx)
 			return convert(result, toPort), err
 		})
-	route(s, "expose-port", http.MethodPut, ports+"/{port}", "Serve a guest's port on a port of this host, and return a new token",
+	route(s, "expose-port", http.MethodPut, ports+"/{port}", "Serve a guest's port, and return a new token",
 		func(ctx context.Context, in *struct {
 			NamedPort
 			Body *client.PortSpec
 		}) (client.Port, error) {
-			var spec client.PortSpec
-			if in.Body != nil {
-				spec = *in.Body
-			}
-			if spec.Public {
-				entryOf(ctx).Action = "publish-port"
-			}
-			result, err := m.Ports(in.Name).Expose(ctx, in.Port, model.PortSpec{Public: spec.Public, TTL: seconds(spec.TTLSeconds)})
+			result, err := m.Ports(in.Name).SignedWith(callOf(ctx).tokenKey).Expose(ctx, in.Port, portSpec(ctx, in.Body))
+			return toPort(result), err
+		})
+	route(s, "expose-all-ports", http.MethodPut, ports, "Serve every port of a guest beneath the domain, and return a token",
+		func(ctx context.Context, in *struct {
+			Named
+			Body *client.PortSpec
+		}) (client.Port, error) {
+			entryOf(ctx).Target = "all"
+			result, err := m.Ports(in.Name).SignedWith(callOf(ctx).tokenKey).ExposeAll(ctx, portSpec(ctx, in.Body))
 			return toPort(result), err
 		})
 	action(s, operation("unexpose-port", http.MethodDelete, ports+"/{port}", "Close an exposed port, and end its tokens"),
 		func(ctx context.Context, in *NamedPort) error { return m.Ports(in.Name).Unexpose(ctx, in.Port) })
+	action(s, operation("unexpose-all-ports", http.MethodDelete, ports, "Close every exposed port, and end their tokens"),
+		func(ctx context.Context, in *Named) error { return m.Ports(in.Name).UnexposeAll(ctx) })
+}
+
+// portSpec converts a body, which may be nil. The audit log tells a public port by its action.
+func portSpec(ctx context.Context, spec *client.PortSpec) model.PortSpec {
+	if spec == nil {
+		return model.PortSpec{}
+	} else if spec.Public {
+		entryOf(ctx).Action = "publish-port"
+	}
+	return model.PortSpec{Public: spec.Public, TTL: seconds(spec.TTLSeconds), TokenHeader: spec.TokenHeader, OwnPort: spec.OwnPort}
+}
+
+// servePort answers a request whose host is the name of a port, and reports false for any other.
+func (g *frontDoor) servePort(w http.ResponseWriter, r *http.Request) bool {
+	namespaces := g.Namespaces
+	for _, n := range namespaces {
+		id, port, named := n.Manager.Policy().PortDomain().Split(r.Host)
+		if !named {
+			continue
+		}
+		var managers []*sandbox.Manager
+		for _, n := range namespaces {
+			managers = append(managers, n.Manager)
+		}
+		g.ports.Serve(w, r, managers, id, port)
+		return true
+	}
+	return false
 }

@@ -23,10 +23,10 @@ func TestEveryRoute(t *testing.T) {
 	for name, forwarded := range map[string]bool{"at the holder": false, "at another daemon": true} {
 		t.Run(name, func(t *testing.T) {
 			c := newCluster(fleet.New(t))
-			holder := c.startWith("a", "private_networks: [127.0.0.0/8]", "default")
+			holder := c.startWith("a", "private_networks: [127.0.0.0/8]\nports: {domain: localhost}", "default")
 			n, nodes := holder, []*node{holder}
 			if forwarded {
-				n = c.start("b")
+				n = c.startWith("b", "ports: {domain: localhost}", "default")
 				nodes = append(nodes, n)
 			}
 			holder.create()
@@ -128,6 +128,8 @@ func usePorts(c *cluster, n *node) {
 	c.Equal([]any{len(listed), listed[0].Port, listed[0].Token}, []any{1, port.Port, ""})
 	c.Equal(must(n.Expose(ctx, "box", 80, client.PortSpec{Public: true})).Public, true)
 	c.Check(n.Unexpose(ctx, "box", 80))
+	c.Equal(must(n.ExposeAll(ctx, "box", client.PortSpec{})).GuestPort, 0)
+	c.Check(n.UnexposeAll(ctx, "box"))
 	c.Equal(len(must(n.Ports(ctx, "box"))), 0)
 }
 

@@ -1,7 +1,11 @@
 package ports
 
 import (
+	"bufio"
 	"context"
+	"crypto/hmac"
+	"crypto/sha256"
+	"crypto/tls"
 	"fmt"
 	"io"
 	"log/slog"
@@ -9,9 +13,18 @@ import (
 	"net/http"
 	"net/http/cookiejar"
 	"net/http/httptest"
+	"os"
+	"path/filepath"
+	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
+
+	"wsfs/internal/base/audit"
+	"wsfs/sandbox/internal/record"
+	"wsfs/sandbox/internal/statedir"
+	"wsfs/sandbox/policy"
 
 	"github.com/coder/websocket"
 )
@@ -27,17 +40,43 @@ func must[T any](value T, err error) T {
 	return value
 }
 
-// serve returns the address of a proxy before guest, and the query of a token.
-func serve(t *testing.T, cfg proxyConfig, guest http.HandlerFunc) (address, query string) {
+// oneGuest is a sandbox that runs here, with port 80 exposed.
+type oneGuest struct{ address string }
+
+func (oneGuest) RecordIfRunning(name string) (record.Record, bool) {
+	return record.Record{Name: name, ID: "id", Ports: []record.Exposure{{ID: "exposure", Port: 80, TokenHeader: "Other-Token"}}}, true
+}
+
+func (g oneGuest) Dial(context.Context, string, int, func(record.Record) error) (io.ReadWriteCloser, error) {
+	return net.Dial("tcp", g.address)
+}
+
+func (oneGuest) Wake(context.Context, string, string, int, *audit.Limiter) error { return nil }
+
+func startGuest(t *testing.T, guest http.HandlerFunc) oneGuest {
 	behind := httptest.NewServer(guest)
 	t.Cleanup(behind.Close)
-	cfg.Key, cfg.Public, cfg.Log, cfg.Denied = key, func() bool { return false }, slog.Default(), func(string, error) {}
-	cfg.Dial = func(context.Context) (io.ReadWriteCloser, error) {
-		return net.Dial("tcp", behind.Listener.Addr().String())
-	}
+	return oneGuest{behind.Listener.Addr().String()}
+}
+
+func listen(t *testing.T, secure *tls.Config, handler http.HandlerFunc) (address string) {
 	listener := must(net.Listen("tcp", "127.0.0.1:0"))
-	t.Cleanup(serveProxy(listener, cfg).Close)
-	return listener.Addr().String(), tokenParameter + "=" + makeToken(key, time.Now().Add(time.Hour))
+	t.Cleanup(serveOwnPort(listener, secure, slog.Default(), handler).Close)
+	return listener.Addr().String()
+}
+
+// serve returns the address of a router before guest, and the query of a token. The token is
+// signed as the first release did it, with the key of the state directory.
+func serve(t *testing.T, secure *tls.Config, guest http.HandlerFunc) (address, query string) {
+	dir := &statedir.Dir{Path: t.TempDir()}
+	must(0, os.WriteFile(filepath.Join(dir.Path, "ports"), []byte(`{"format":1,"key":"key","sandboxes":[]}`), 0o600))
+	table := Load(Config{
+		Context: t.Context(), Dir: dir, Guests: startGuest(t, guest), Log: slog.Default(), Policy: policy.NewLive(new(policy.Config).Namespace("default")),
+	})
+	mac := hmac.New(sha256.New, key)
+	mac.Write([]byte("exposure"))
+	return listen(t, secure, func(w http.ResponseWriter, r *http.Request) { table.Router.Serve(w, r, "box", "id", 80) }),
+		tokenParameter + "=" + makeToken(mac.Sum(nil), time.Now().Add(time.Hour))
 }
 
 func get(c *http.Client, url string, headers ...string) (*http.Response, string) {
@@ -51,9 +90,8 @@ func get(c *http.Client, url string, headers ...string) (*http.Response, string)
 }
 
 func TestABrowserKeepsItsTokenFromTheGuest(t *testing.T) {
-	address, query := serve(t, proxyConfig{}, func(w http.ResponseWriter, r *http.Request) {
-		_, port, _ := net.SplitHostPort(r.Host)
-		w.Header()["Set-Cookie"] = []string{cookiePrefix + port + "=planted; Path=/", "own=1; Path=/"}
+	address, query := serve(t, nil, func(w http.ResponseWriter, r *http.Request) {
+		w.Header()["Set-Cookie"] = []string{cookiePrefix + "80=planted; Path=/", "own=1; Path=/"}
 		fmt.Fprint(w, r.RequestURI, r.Header)
 	})
 	site, token := "http://"+address, strings.TrimPrefix(query, tokenParameter+"=")
@@ -71,15 +109,44 @@ func TestABrowserKeepsItsTokenFromTheGuest(t *testing.T) {
 			t.Errorf("with %q the cookie got %s", headers, reply.Status)
 		}
 	}
-	if reply, _ := get(&http.Client{}, site, tokenHeader, token); reply.StatusCode != http.StatusOK {
-		t.Errorf("the header got %s", reply.Status)
+	for _, header := range []string{tokenHeader, "other-token"} {
+		if reply, seen := get(&http.Client{}, site, header, token); reply.StatusCode != http.StatusOK || strings.Contains(seen, token) {
+			t.Errorf("%s got %s, and the guest saw %s", header, reply.Status, seen)
+		}
+	}
+}
+
+func TestAGuestSetsCookiesOnlyForItsOwnName(t *testing.T) {
+	address, query := serve(t, nil, func(w http.ResponseWriter, _ *http.Request) {
+		w.Header()["Set-Cookie"] = []string{"a=1; Domain=preview.test; Path=/", "b=2;dOMAIN =.test;domain=preview.test", "domain=3"}
+		w.Header().Set("Clear-Site-Data", `"cookies"`)
+	})
+	reply, _ := get(&http.Client{}, "http://"+address+"/?"+query)
+	cookies := reply.Header["Set-Cookie"]
+	if strings.Contains(cookies[0], "Domain") || !slices.Equal(cookies[1:], []string{"a=1; Path=/", "b=2", "domain=3"}) || reply.Header["Clear-Site-Data"] != nil {
+		t.Errorf("the reply has %q", reply.Header)
+	}
+}
+
+func TestOnlyAHarmlessRequestIsRepeated(t *testing.T) {
+	var requests atomic.Int64
+	address, query := serve(t, nil, func(http.ResponseWriter, *http.Request) {
+		if requests.Add(1)%2 == 1 {
+			panic(http.ErrAbortHandler)
+		}
+	})
+	got, _ := get(&http.Client{}, "http://"+address+"/?"+query)
+	posted := must(http.Post("http://"+address+"/?"+query, "", nil))
+	defer posted.Body.Close()
+	if got.StatusCode != http.StatusOK || len(got.Cookies()) != 1 || posted.StatusCode != http.StatusBadGateway || requests.Load() != 3 {
+		t.Errorf("GET got %s with %v, POST got %s, and the guest saw %d", got.Status, got.Cookies(), posted.Status, requests.Load())
 	}
 }
 
 func TestStreamsAndWebSocketsPassOverTLS(t *testing.T) {
 	certified := httptest.NewTLSServer(nil)
 	defer certified.Close()
-	address, query := serve(t, proxyConfig{TLS: certified.TLS}, func(w http.ResponseWriter, r *http.Request) {
+	address, query := serve(t, certified.TLS, func(w http.ResponseWriter, r *http.Request) {
 		if r.URL.Path == "/stream" {
 			fmt.Fprint(w, "first")
 			w.(http.Flusher).Flush()
@@ -108,7 +175,7 @@ func TestStreamsAndWebSocketsPassOverTLS(t *testing.T) {
 func TestSlowClientsAreCutAndSlowGuestsAreNot(t *testing.T) {
 	const stall = 500 * time.Millisecond
 	cut := make(chan struct{})
-	address, query := serve(t, proxyConfig{stall: stall}, func(w http.ResponseWriter, r *http.Request) {
+	guest := startGuest(t, func(w http.ResponseWriter, r *http.Request) {
 		body, _ := io.ReadAll(r.Body)
 		if r.URL.Path == "/endless" {
 			for err := error(nil); err == nil; {
@@ -120,6 +187,15 @@ func TestSlowClientsAreCutAndSlowGuestsAreNot(t *testing.T) {
 		time.Sleep(2 * stall)
 		_, _ = w.Write(body)
 	})
+	address := listen(t, nil, func(w http.ResponseWriter, r *http.Request) {
+		w, r, done := cutIfStalled(w, r, stall)
+		defer done()
+		if r.URL.Path == "/refused" {
+			Refuse(w, errNoToken)
+		} else if err := passToGuest(w, r, entrance{}, nil, must(guest.Dial(r.Context(), "", 0, nil))); err != nil {
+			Refuse(w, err)
+		}
+	})
 	send := func(text string) net.Conn {
 		conn := must(net.Dial("tcp", address))
 		t.Cleanup(func() { _ = conn.Close() })
@@ -128,14 +204,14 @@ func TestSlowClientsAreCutAndSlowGuestsAreNot(t *testing.T) {
 		return conn
 	}
 	const post = " HTTP/1.1\r\nHost: h\r\nContent-Length: 4\r\n\r\n"
-	send("GET /endless?" + query + " HTTP/1.1\r\nHost: h\r\n\r\n")
-	whole := send("POST /?" + query + post + "body")
-	for i, conn := range []net.Conn{send("GET / HT"), send("POST /" + post), send("POST /?" + query + post + "b")} {
+	send("GET /endless HTTP/1.1\r\nHost: h\r\n\r\n")
+	whole := send("POST /" + post + "body")
+	for i, conn := range []net.Conn{send("POST /refused" + post), send("POST /" + post + "b")} {
 		if _, err := io.ReadAll(conn); err != nil {
 			t.Errorf("slow client %d: %v", i, err)
 		}
 	}
-	if got, err := io.ReadAll(whole); !strings.HasSuffix(string(got), "body") {
+	if got, err := io.ReadAll(must(http.ReadResponse(bufio.NewReader(whole), nil)).Body); string(got) != "body" {
 		t.Errorf("a slow guest's reply is %q, %v", got, err)
 	}
 	select {

@@ -1,33 +1,30 @@
-// Package ports serves the ports that guests expose. A sandbox's record says which those
-// are, and a Table keeps this daemon's listeners in line with the records.
+// Package ports serves the ports that guests expose. A sandbox's record says which those are. A request
+// comes to a port's name beneath the domain, on any daemon, or to a port of one daemon's host. A Table
+// keeps those listeners in line with the records. Its Router lets a request in, and takes it to the guest.
 package ports
 
 import (
 	"cmp"
 	"context"
-	"crypto/hmac"
 	"crypto/rand"
-	"crypto/sha256"
 	"crypto/tls"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"log/slog"
 	"maps"
 	mrand "math/rand/v2"
 	"net"
+	"net/http"
 	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"sync"
-	"sync/atomic"
 	"time"
 
-	"golang.org/x/sync/semaphore"
 	"golang.org/x/sys/unix"
 
 	"wsfs/internal/base/atomicfile"
@@ -35,7 +32,6 @@ import (
 	"wsfs/internal/base/errcode"
 	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/internal/statedir"
-	"wsfs/sandbox/model"
 	"wsfs/sandbox/policy"
 )
 
@@ -47,51 +43,49 @@ const (
 // savedTable is the content of savedFile, in the state directory.
 type savedTable struct {
 	Format    int      `json:"format"`
-	Key       string   `json:"key"`       // the keys of the tokens are derived from it
+	Key       string   `json:"key"`       // signs the tokens of callers with no API key
 	Sandboxes []string `json:"sandboxes"` // those whose records may name this daemon
 }
 
 // Config is what a Table needs.
 type Config struct {
-	Dir    *statedir.Dir
-	Policy *policy.Live
-	Audit  *audit.Log
-	Log    *slog.Logger
-
-	// Dial connects one request to a guest, and resumes its sandbox if need be. It returns
-	// ErrGone if the record no longer has the exposure. Strangers can cause what it does,
-	// so it writes to the audit log through the limiter.
-	Dial func(ctx context.Context, sandbox string, e record.Exposure, limiter *audit.Limiter) (io.ReadWriteCloser, error)
+	Context context.Context // ends with the daemon
+	Dir     *statedir.Dir
+	StoreID string
+	Records *record.Store
+	Guests  Guests
+	Lease   time.Duration
+	Policy  *policy.Live
+	Audit   *audit.Log
+	Log     *slog.Logger
 }
 
 // Table is the ports that this daemon listens on. Serve and Open need the sandbox's lock.
 type Table struct {
+	Router *Router
+	Index  *Index
+
 	cfg    Config
-	key    string
+	keys   *keys
 	tls    *tls.Config
 	broken error // why no port can be served
 
 	mu        sync.Mutex
-	sandboxes map[string]*exposedSandbox
+	keySaved  bool
+	sandboxes map[string]listeners // by name
 }
 
-type exposedSandbox struct {
-	name       string
-	requests   *semaphore.Weighted
-	audit      audit.Limiter
-	lastLogged atomic.Int64         // the second of the last warning
-	ports      map[string]*openPort // by the exposure's ID; guarded by Table.mu
-}
-
-type openPort struct {
-	*proxy
-	public atomic.Bool
-}
+// listeners is those of one sandbox, by the exposure's ID.
+type listeners map[string]*ownPort
 
 // Load returns the table that the last daemon on the state directory left. It listens
 // nowhere until Serve is called for each of its Sandboxes.
 func Load(cfg Config) *Table {
-	t := &Table{cfg: cfg, sandboxes: map[string]*exposedSandbox{}}
+	k := &keys{own: rand.Text(), storeID: cfg.StoreID, policy: cfg.Policy}
+	t := &Table{
+		Router: &Router{cfg: cfg, keys: k, targets: map[sandboxRef]*target{}}, Index: newIndex(cfg.Context, cfg.Records),
+		cfg: cfg, keys: k, sandboxes: map[string]listeners{},
+	}
 	if t.broken = t.load(); t.broken != nil {
 		cfg.Log.Error("no port can be exposed", "error", t.broken)
 	}
@@ -111,29 +105,34 @@ func (t *Table) load() (err error) {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return fmt.Errorf("read %s, without which ports must be exposed anew: %w", path, err)
 	}
-	t.key = cmp.Or(saved.Key, rand.Text())
+	t.keys.own, t.keySaved = cmp.Or(saved.Key, t.keys.own), saved.Key != ""
 	for _, name := range saved.Sandboxes {
-		t.add(name)
+		t.sandboxes[name] = listeners{}
 	}
 	return nil
 }
 
-// add needs t.mu.
-func (t *Table) add(name string) *exposedSandbox {
-	t.sandboxes[name] = &exposedSandbox{
-		name: name, requests: semaphore.NewWeighted(maxRequests),
-		audit: audit.Limiter{Log: t.cfg.Audit}, ports: map[string]*openPort{},
-	}
-	return t.sandboxes[name]
-}
-
 // save needs t.mu.
 func (t *Table) save() error {
-	text, err := json.Marshal(savedTable{savedFormat, t.key, slices.Sorted(maps.Keys(t.sandboxes))})
-	if err != nil {
-		return err
+	text, err := json.Marshal(savedTable{savedFormat, t.keys.own, slices.Sorted(maps.Keys(t.sandboxes))})
+	if err == nil {
+		err = atomicfile.WriteFile(filepath.Join(t.cfg.Dir.Path, savedFile), text)
 	}
-	return atomicfile.WriteFile(filepath.Join(t.cfg.Dir.Path, savedFile), text)
+	t.keySaved = t.keySaved || err == nil
+	return err
+}
+
+// PrepareToSign makes sure that the next daemon will take the tokens that a key signs.
+func (t *Table) PrepareToSign(key policy.TokenKey) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	switch {
+	case key != policy.TokenKey{} || t.keySaved:
+		return nil
+	case t.broken != nil:
+		return t.broken
+	}
+	return t.save()
 }
 
 // Sandboxes names those that may have ports here.
@@ -151,28 +150,24 @@ func (t *Table) Serve(r record.Record) {
 	if s == nil {
 		return
 	}
-	for id, port := range s.ports {
-		if !r.Exposes(id) {
+	for id, port := range s {
+		if !slices.ContainsFunc(r.Ports, func(e record.Exposure) bool { return e.ID == id && e.HostPort == port.number && t.isOurs(r, e) }) {
 			port.Close()
-			delete(s.ports, id)
+			delete(s, id)
 		}
 	}
 	needed := false
 	for _, e := range r.Ports {
-		if e.Daemon != t.cfg.Dir.ID || !r.Exposes(e.ID) {
+		if needed = needed || t.isOurs(r, e); !t.isOurs(r, e) || s[e.ID] != nil {
 			continue
 		}
-		needed = true
-		if s.ports[e.ID] == nil {
-			listener, err := t.listenAt(e.HostPort)
-			if err != nil {
-				t.cfg.Log.Warn("an exposed port cannot have its address back; exposing it again gives it another",
-					"sandbox", r.Name, "port", e.Port, "error", err)
-				continue
-			}
-			t.startProxy(s, r, e, listener)
+		listener, err := t.listenAt(e.HostPort)
+		if err != nil {
+			t.cfg.Log.Warn("an exposed port cannot have its address back; exposing it again gives it another",
+				"sandbox", r.Name, "port", e.Port, "error", err)
+			continue
 		}
-		s.ports[e.ID].public.Store(e.Public && t.cfg.Policy.Now().MayPublishPorts() == nil)
+		s[e.ID] = t.serve(r, e, listener)
 	}
 	if !needed {
 		delete(t.sandboxes, r.Name)
@@ -180,42 +175,40 @@ func (t *Table) Serve(r record.Record) {
 	}
 }
 
+func (t *Table) isOurs(r record.Record, e record.Exposure) bool {
+	return e.Daemon == t.cfg.Dir.ID && r.Exposes(e.ID)
+}
+
 // Drop closes the ports of a sandbox that is being removed.
 func (t *Table) Drop(name string) { t.Serve(record.Record{Name: name}) }
 
-// Open returns the exposure that this daemon serves for a guest's port, or opens a new
-// one. The next Serve closes a new one unless the record has it by then.
-func (t *Table) Open(r record.Record, port int) (record.Exposure, error) {
+// Open gives an exposure the port of this host that it has, or a new one. The next Serve closes
+// a new one unless the record has it by then.
+func (t *Table) Open(r record.Record, e *record.Exposure) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.broken != nil {
-		return record.Exposure{}, t.broken
+		return t.broken
 	}
 	s := t.sandboxes[r.Name]
 	if s == nil {
-		s = t.add(r.Name)
+		s = listeners{}
+		t.sandboxes[r.Name] = s
 		if err := t.save(); err != nil {
 			delete(t.sandboxes, r.Name)
-			return record.Exposure{}, err
+			return err
 		}
 	}
-	e := record.Exposure{
-		ID: record.NewID(), Port: port, Daemon: t.cfg.Dir.ID,
-		Host: cmp.Or(t.cfg.Policy.Now().Ports().Host, t.address().String()), TLS: t.tls != nil,
-	}
-	for _, old := range r.Ports {
-		if old.Port == port && s.ports[old.ID] != nil {
-			e.ID, e.HostPort = old.ID, old.HostPort
-			return e, nil
+	if s[e.ID] == nil {
+		listener, err := t.listenAnywhere()
+		if err != nil {
+			return err
 		}
+		s[e.ID] = t.serve(r, *e, listener)
 	}
-	listener, err := t.listenAnywhere()
-	if err != nil {
-		return e, err
-	}
-	e.HostPort = listener.Addr().(*net.TCPAddr).Port
-	t.startProxy(s, r, e, listener)
-	return e, nil
+	e.Daemon, e.HostPort, e.TLS = t.cfg.Dir.ID, s[e.ID].number, t.tls != nil
+	e.Host = cmp.Or(t.cfg.Policy.Now().Ports().Host, t.address().String())
+	return nil
 }
 
 func (t *Table) address() netip.Addr {
@@ -239,19 +232,11 @@ func (t *Table) listenAnywhere() (net.Listener, error) {
 	return nil, errcode.Errorf(errcode.Limit, "this host has no free port to expose another on; close one, or the operator can widen ports.range")
 }
 
-// startProxy needs t.mu. The port starts out private.
-func (t *Table) startProxy(s *exposedSandbox, r record.Record, e record.Exposure, listener net.Listener) {
-	port := &openPort{}
-	port.proxy = serveProxy(listener, proxyConfig{
-		Key: t.keyOf(e), Public: port.public.Load, TLS: t.tls, Log: t.cfg.Log.With("sandbox", r.Name, "port", e.Port),
-		Dial: func(ctx context.Context) (io.ReadWriteCloser, error) { return t.dial(ctx, s, e) },
-		Denied: func(remote string, why error) {
-			entry := r.AuditEntry(t.cfg.Policy.Name(), "anonymous", "port-request", errcode.Errorf(errcode.Unauthorized, "%w", why))
-			entry.Remote, entry.Target = remote, strconv.Itoa(e.Port)
-			s.audit.Record(entry)
-		},
+func (t *Table) serve(r record.Record, e record.Exposure, listener net.Listener) *ownPort {
+	ref, at := sandboxRef{r.Name, r.ID}, entrance{port: e.Port, cookie: cookiePrefix + strconv.Itoa(portOf(listener)), secure: t.tls != nil}
+	return serveOwnPort(listener, t.tls, t.cfg.Log.With("sandbox", r.Name, "port", e.Port), func(w http.ResponseWriter, r *http.Request) {
+		t.Router.serve(w, r, ref, at)
 	})
-	s.ports[e.ID] = port
 }
 
 // Close stops listening.
@@ -259,36 +244,8 @@ func (t *Table) Close() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for _, s := range t.sandboxes {
-		for _, port := range s.ports {
+		for _, port := range s {
 			port.Close()
 		}
 	}
-}
-
-func (t *Table) keyOf(e record.Exposure) []byte {
-	mac := hmac.New(sha256.New, []byte(t.key))
-	mac.Write([]byte(e.ID))
-	return mac.Sum(nil)
-}
-
-// Describe returns an exposure as callers see it, without a token.
-func Describe(e record.Exposure) model.Port {
-	scheme := "http://"
-	if e.TLS {
-		scheme = "https://"
-	}
-	return model.Port{
-		GuestPort: e.Port, Host: e.Host, Port: e.HostPort, TLS: e.TLS, Public: e.Public,
-		URL: scheme + net.JoinHostPort(e.Host, strconv.Itoa(e.HostPort)) + "/",
-	}
-}
-
-// DescribeWithToken is Describe with a new token, for an exposure of this daemon's.
-func (t *Table) DescribeWithToken(e record.Exposure, ttl time.Duration) model.Port {
-	p := Describe(e)
-	p.Expires = time.Now().Add(ttl).UTC()
-	p.Token = makeToken(t.keyOf(e), p.Expires)
-	p.Query = tokenParameter + "=" + p.Token
-	p.URL += "?" + p.Query
-	return p
 }

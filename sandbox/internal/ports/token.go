@@ -5,7 +5,6 @@ import (
 	"crypto/sha256"
 	"encoding/base64"
 	"encoding/binary"
-	"errors"
 	"net/http"
 	"net/url"
 	"slices"
@@ -19,18 +18,11 @@ const (
 	tokenHeader    = "Snapd-Token"
 )
 
-// cookiePrefix is followed by the host's port. A browser sends each cookie to
-// every port of a host, so all of that name are kept from every guest.
+// cookiePrefix is followed by the host's port, or beneath the domain the guest's. A browser sends
+// each cookie to every port of a host, so all of that name are kept from every guest.
 const cookiePrefix = "snapd_token_"
 
-var (
-	errNoToken  = errors.New("this port needs a token; `snapd expose` gives one")
-	errBadToken = errors.New("the token is not one for this port; `snapd expose` gives one")
-	errExpired  = errors.New("the token has expired; `snapd expose` gives a new one")
-	errForeign  = errors.New("the cookie counts only for this port's own pages")
-)
-
-// makeToken returns a token that a proxy with this key takes until expires. It is that
+// makeToken returns a token that checkToken with this key takes until expires. It is that
 // time with a signature, so nothing needs to remember it.
 func makeToken(key []byte, expires time.Time) string {
 	stamp := binary.BigEndian.AppendUint64(nil, uint64(expires.UnixNano()))
@@ -70,8 +62,10 @@ func takeToken(query string) (rest, token string) {
 func isOurCookie(text string) bool { return strings.HasPrefix(strings.TrimSpace(text), cookiePrefix) }
 
 // scrub removes tokens from wherever a client or a browser puts them in headers.
-func scrub(h http.Header) {
-	h.Del(tokenHeader)
+func scrub(h http.Header, tokenHeaders []string) {
+	for _, name := range tokenHeaders {
+		h.Del(name)
+	}
 	cookies := slices.DeleteFunc(strings.Split(strings.Join(h.Values("Cookie"), "; "), ";"), isOurCookie)
 	h.Del("Cookie")
 	if rest := strings.TrimSpace(strings.Join(cookies, ";")); rest != "" {
@@ -83,22 +77,4 @@ func scrub(h http.Header) {
 			h["Referer"][i] = strings.TrimSuffix(page+"?"+query, "?")
 		}
 	}
-}
-
-// navigates reports whether a browser is opening a page. Over plain HTTP to
-// another host it sends only the second header.
-func navigates(r *http.Request) bool {
-	return r.Method == http.MethodGet && (r.Header.Get("Sec-Fetch-Mode") == "navigate" || r.Header.Get("Upgrade-Insecure-Requests") == "1")
-}
-
-// foreign reports whether another origin's page makes a request. To SameSite,
-// another sandbox's port is the same site.
-func foreign(r *http.Request) bool {
-	site := r.Header.Get("Sec-Fetch-Site")
-	if site == "same-origin" || site == "none" || navigates(r) {
-		return false
-	}
-	origin := r.Header.Get("Origin")
-	_, host, _ := strings.Cut(origin, "://")
-	return site != "" || origin != "" && host != r.Host
 }

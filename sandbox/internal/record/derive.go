@@ -21,7 +21,7 @@ func (r *Record) CopyAs(name string) Record {
 	}
 	c.Name, c.ID, c.Created, c.Initial = name, NewID(), time.Now().UTC(), InitialPending
 	c.JobsFrom = r.JobsOrigin()
-	c.Ran, c.ForkedFrom, c.Ports, c.Notices, c.LeftBehind = 0, "", nil, nil, nil
+	c.Ran, c.ForkedFrom, c.Ports, c.Indexed, c.Notices, c.LeftBehind = 0, "", nil, false, nil, nil
 	c.Periodic, c.SpareID, c.RecoverFrom, c.CheckpointedAt, c.Orphaned = nil, "", nil, 0, false
 	c.SetStored("")
 	c.Enter(model.Starting)

@@ -120,6 +120,9 @@ type Record struct {
 	// Moving is set from a drain's pause until the sandbox is neither paused nor resuming.
 	Moving bool `json:"moving,omitempty"`
 
+	// Indexed is set once the index of IDs has the sandbox.
+	Indexed bool `json:"indexed,omitempty"`
+
 	// Periodic names its periodic checkpoints, oldest first. A name is added before it is used.
 	Periodic []string `json:"periodic,omitempty"`
 	// SpareID is that of one which is gone, and which the next may take. See PeriodicName.
@@ -200,18 +203,6 @@ type Rights struct {
 	User string `json:"user"`
 	Account
 	Groups []uint32 `json:"groups,omitempty"`
-}
-
-// Exposure is a guest's port that a host serves. It exists for as long as the record has
-// it. One daemon serves it, and only that one can make its tokens.
-type Exposure struct {
-	ID       string `json:"id"` // new each time that the port is opened, which ends older tokens
-	Port     int    `json:"port"`
-	Public   bool   `json:"public,omitempty"`
-	Daemon   string `json:"daemon"` // the ID of its state directory
-	Host     string `json:"host"`
-	HostPort int    `json:"host_port"`
-	TLS      bool   `json:"tls,omitempty"`
 }
 
 // Seconds is a duration as records store it.
@@ -320,11 +311,6 @@ func (r *Record) MountPointsBeneath(dir string) (points []string) {
 		}
 	}
 	return points
-}
-
-// Exposes reports whether the exposure with this ID is to be served.
-func (r *Record) Exposes(id string) bool {
-	return r.State != model.Removing && slices.ContainsFunc(r.Ports, func(e Exposure) bool { return e.ID == id })
 }
 
 // Describe returns the sandbox as callers see it.

@@ -43,6 +43,7 @@ type Store struct {
 	store  *volume.Store
 	daemon Daemon
 	listed *lru.Cache[string, listed] // by the record's key
+	found  *lru.Cache[string, string] // names by ID
 
 	onWrite func(before, after Record) // may be nil
 
@@ -62,7 +63,7 @@ func NewCheckpointStore(store *volume.Store, daemon Daemon) *Store {
 
 func newStore(of kind, store *volume.Store, daemon Daemon) *Store {
 	return &Store{
-		kind: of, store: store, daemon: daemon, listed: lru.New[string, listed](listMemory, nil),
+		kind: of, store: store, daemon: daemon, listed: lru.New[string, listed](listMemory, nil), found: lru.New[string, string](maxFound, nil),
 		claims: map[string]string{}, unwritten: map[string][]Notice{}, answered: time.Now(),
 	}
 }

@@ -204,7 +204,11 @@ def test_ports_and_vitals(client, box):
     assert httpx.get(port.url, trust_env=False, timeout=PATIENCE).text == "served"
     assert port.token not in repr(port) and port.expires > datetime.now(timezone.utc)
     assert [(p.guest_port, p.port, p.expires) for p in box.ports()] == [(8000, port.port, None)]
+    assert httpx.get(port.base_url + "/", headers=port.headers, trust_env=False, timeout=PATIENCE).text == "served"
+    with pytest.raises(wsfs.Error, match="ports.domain"):
+        box.expose_all()
     box.unexpose(8000)
+    box.unexpose_all()
     assert box.ports() == []
     assert box.health(PATIENCE).healthy and box.stats().memory_limit_bytes == 256 << 20
     assert isinstance(box.console(), str) and client.health().driver == box.info.platform.driver

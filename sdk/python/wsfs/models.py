@@ -5,8 +5,9 @@ A file's name that is not UTF-8 has surrogate escapes, as from `os.fsdecode`, an
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from urllib.parse import urlsplit
 
 
 @dataclass(frozen=True)
@@ -318,6 +319,25 @@ class Port:
     token: str = field(repr=False)
     query: str = field(repr=False)
     expires: datetime | None
+    token_header: str = ""
+
+    def at(self, guest_port: int) -> Port:
+        """Returns one port of those that `expose_all` has exposed."""
+        if self.guest_port:
+            return self
+        host, url = (text.replace("PORT", str(guest_port), 1) for text in (self.host, self.url))
+        return replace(self, guest_port=guest_port, host=host, url=url)
+
+    @property
+    def base_url(self) -> str:
+        """Where to send requests with `headers`. Python's resolver may not know a name under localhost in `url`."""
+        origin = self.url.partition("/?")[0].rstrip("/")
+        return origin.replace(self.host, "localhost") if self.host.endswith(".localhost") else origin
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """The port's name and token."""
+        return {"Host": urlsplit(self.url).netloc} | ({"Snapd-Token": self.token} if self.token else {})
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,12 @@ package snapd_test
 
 import (
 	"bufio"
+	"crypto/sha256"
 	"fmt"
 	"io"
 	"net"
 	"net/http"
+	"net/url"
 	"strconv"
 	"strings"
 	"syscall"
@@ -61,10 +63,11 @@ until netstat -ltn | grep -q ':81 '; do sleep 0.1; done`
 
 // upgrade returns a check that a new connection to the echo is still open.
 func upgrade(t *testing.T, p client.Port) (echoes func() bool) {
-	conn := must(net.Dial("tcp", addressOf(p)))
+	r := must(p.NewRequest(t.Context(), http.MethodGet, "/", nil))
+	conn := must(net.Dial("tcp", r.URL.Host))
 	t.Cleanup(func() { _ = conn.Close() })
 	must(0, conn.SetDeadline(time.Now().Add(patience)))
-	fmt.Fprintf(conn, "GET /?%s HTTP/1.1\r\nHost: box\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n", p.Query)
+	fmt.Fprintf(conn, "GET /?%s HTTP/1.1\r\nHost: %s\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n", p.Query, r.Host)
 	from := bufio.NewReader(conn)
 	reply := must(http.ReadResponse(from, nil))
 	defer reply.Body.Close()
@@ -109,7 +112,7 @@ func TestExposedPorts(t *testing.T) {
 	equal(t, "its port is free", isFree(echo), true)
 	contains(t, visit("http://"+addressOf(d.expose("box", 81))+"/?"+echo.Query), "401")
 
-	for _, args := range []string{"expose box 0", "expose box http", "unexpose box 65536", "expose box 80 --public --ttl 1h", "expose box 80 --ttl 0"} {
+	for _, args := range []string{"expose box 0", "expose box http", "unexpose box 65536", "expose box 80 --public --ttl 1h", "expose box 80 --ttl 0", "expose box", "unexpose box 80 --all"} {
 		d.fails(2, strings.Fields(args)...)
 	}
 	contains(t, d.fails(2, "expose", "box", "80", "--ttl", "9999h"), "720h")
@@ -141,11 +144,11 @@ func TestExposedPorts(t *testing.T) {
 	contains(t, kept, bare)
 	equal(t, "a token is in a record, listing or log", strings.Contains(kept, web.Token), false)
 
-	// A port stays with its daemon until another is asked to expose it.
+	// A port stays with its daemon until another is asked to expose it, and its requests follow the sandbox.
 	d.snapd("pause", "box")
 	other := newDaemon(t, env)
 	other.snapd("resume", "box")
-	contains(t, visit(web.URL), "503", "another daemon")
+	equal(t, "at its first address", visit(web.URL), "200 page")
 	equal(t, "exposed through the first daemon", visit(d.expose("box", 80).URL), "200 page")
 	moved := other.expose("box", 80)
 	equal(t, "on the other daemon", visit(moved.URL), "200 page")
@@ -153,6 +156,43 @@ func TestExposedPorts(t *testing.T) {
 	other.snapd("rm", "box")
 	equal(t, "rm frees the port", isFree(moved), true)
 	testenv.Eventually(t, "the first daemon has freed its ports", func() bool { return isFree(web) && isFree(unused) })
+}
+
+func TestAPreviewURLOutlastsADrain(t *testing.T) {
+	t.Parallel()
+	const key = "key-of-both"
+	env := testenv.Dir(t)
+	start := func(name, howTheKeyIsKnown string) *daemon {
+		p := newPolicy(t, "ports: {domain: localhost}\nnamespaces: {default: {keys: [{name: us, operator: true, "+howTheKeyIsKnown+"}]}}")
+		return newShell(t, env, "KEY="+key).serve("--config", p.path("config.yaml"), "--host-name", name, "--lease", "5s").as(key)
+	}
+	first, second := start("first", "env: KEY"), start("second", fmt.Sprintf("sha256: '%x'", sha256.Sum256([]byte(key))))
+	first.create("box")
+	first.sh("box", site+`; printf '#!/bin/sh\necho; echo begun; exec sleep 1000' > cgi-bin/stream; chmod +x cgi-bin/stream`)
+	open := func(p client.Port, path string) *bufio.Reader {
+		t.Helper()
+		reply := must((&http.Client{Timeout: patience}).Do(must(p.NewRequest(t.Context(), http.MethodGet, path, nil))))
+		t.Cleanup(func() { _ = reply.Body.Close() })
+		equal(t, "the status of "+path, reply.StatusCode, http.StatusOK)
+		return bufio.NewReader(reply.Body)
+	}
+	web := first.expose("box", 80)
+	equal(t, "URL", web.URL, fmt.Sprintf("http://80-%s.localhost:%s/?%s", must(first.api.Sandbox(t.Context(), "box")).ID, must(url.Parse(first.url)).Port(), web.Query))
+	equal(t, "before the drain", must(open(web, "/").ReadString('\n')), "page\n")
+	first.snapd("drain")
+	equal(t, "after the drain", must(open(web, "/").ReadString('\n')), "page\n")
+	equal(t, "its host", must(first.api.Sandbox(t.Context(), "box")).Host, "second")
+	equal(t, "a stream through the drained daemon", must(open(web, "/cgi-bin/stream").ReadString('\n')), "begun\n")
+
+	// The second daemon signs this token, and the first takes it.
+	all := decode[client.Port](first.snapd("expose", "box", "--all", "--json"))
+	contains(t, second.snapd("ports", "box"), "all", "http://PORT-")
+	echo := all.At(81)
+	echo.URL, echo.Port = strings.Replace(web.URL, "//80-", "//81-", 1), web.Port
+	echoes := upgrade(t, echo)
+	equal(t, "an upgraded connection works", echoes(), true)
+	second.snapd("unexpose", "box", "--all")
+	equal(t, "it works after unexpose", echoes(), false)
 }
 
 func TestPortsUnderThePolicyAndIdlePause(t *testing.T) {

@@ -293,13 +293,37 @@ class Sandbox(History):
         reply = self._api.call("GET", self._path + "/health", query={"timeout_seconds": timeout}, wait=timeout)
         return _wire.decode(SandboxHealth, reply)
 
-    def expose(self, port: int, *, public: bool = False, ttl_seconds: float | None = None) -> Port:
-        """Serves a guest's port on the daemon's host. Calling it again keeps the address, and adds a token."""
-        path, body = self._path + _wire.route("ports", port), {"public": public, "ttl_seconds": ttl_seconds}
+    def expose(
+        self,
+        port: int,
+        *,
+        public: bool = False,
+        ttl_seconds: float | None = None,
+        token_header: str | None = None,
+        own_port: bool = False,
+    ) -> Port:
+        """Serves a guest's port beneath the daemon's domain, or else on its host. Calling it again adds a token."""
+        path = self._path + _wire.route("ports", port)
+        body = {
+            "public": public,
+            "ttl_seconds": ttl_seconds,
+            "token_header": token_header,
+            "own_port": own_port or None,
+        }
         return _wire.decode(Port, self._api.call("PUT", path, json=body, repeatable=True))
+
+    def expose_all(
+        self, *, public: bool = False, ttl_seconds: float | None = None, token_header: str | None = None
+    ) -> Port:
+        """Serves every port beneath the daemon's domain, by default with a token that lasts. See `Port.at`."""
+        body = {"public": public, "ttl_seconds": ttl_seconds, "token_header": token_header}
+        return _wire.decode(Port, self._api.call("PUT", self._path + "/ports", json=body, repeatable=True))
 
     def unexpose(self, port: int) -> None:
         self._api.call("DELETE", self._path + _wire.route("ports", port), repeatable=True)
+
+    def unexpose_all(self) -> None:
+        self._api.call("DELETE", self._path + "/ports", repeatable=True)
 
     def ports(self) -> list[Port]:
         """Lists the exposed ports, without tokens."""

@@ -196,6 +196,8 @@ class Session(Commands, Files, Archives):
         try:
             ttl = None if public else options.exposed_port_url_ttl_s
             exposed = await self._machine.sandbox.expose(port, public=public, ttl_seconds=ttl)
+            if exposed.host.endswith(".localhost"):  # Python may not resolve it, and an endpoint has no headers
+                exposed = await self._machine.sandbox.expose(port, public=public, ttl_seconds=ttl, own_port=True)
         except errors.Error as error:
             why = "backend_unavailable"
             raise ExposedPortUnavailableError(
