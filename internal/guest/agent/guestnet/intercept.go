@@ -25,7 +25,7 @@ var (
 	ownAddr       = netip.MustParseAddr("198.19.0.1")
 	resolverAddr  = netip.MustParseAddr("198.19.0.2")
 	firstNameAddr = netip.MustParseAddr("198.18.0.1")   // of the addresses that DNS gives to host names
-	firstAlias    = netip.MustParseAddr("198.19.128.1") // of the addresses that stand for a destination; see interceptor
+	firstAlias    = netip.MustParseAddr("198.19.128.1") // of the addresses that stand for a route; see interceptor
 	ipv6Prefix    = netip.MustParsePrefix("fd73:6e61:7064::/96")
 	loopback4     = netip.MustParseAddr("127.0.0.1")
 )
@@ -61,6 +61,9 @@ func inFamily(addr netip.Addr, ipv6 bool) netip.Addr {
 // if the host's does. After that it rewrites each packet and sends it back into the kernel. A
 // packet to a destination becomes a packet from that destination's alias address to listenPort,
 // where the interceptor accepts the connection. Replies are rewritten the opposite way.
+//
+// The source may be the guest itself, or a container whose packets the guest forwards, with or
+// without masquerading.
 type interceptor struct {
 	link *netmux.Link
 	tun  *os.File
@@ -70,13 +73,19 @@ type interceptor struct {
 
 	mu        sync.Mutex // guards the fields below
 	nameAddrs pool[string]
-	aliases   pool[netip.AddrPort]
+	aliases   pool[route]
 	opening   map[flow]chan socket // connections not yet accepted; a channel is nil until the host has connected
 }
 
-type flow struct {
-	port uint16 // the program's source port
+// route is what an alias stands for.
+type route struct {
+	from netip.Addr
 	to   netip.AddrPort
+}
+
+type flow struct {
+	route
+	port uint16 // the program's source port
 }
 
 // Intercept starts forwarding the guest's connections and look-ups over link, for the
@@ -88,7 +97,7 @@ func Intercept(link *netmux.Link, setNameserver func(netip.Addr) error) error {
 	}
 	in := &interceptor{
 		link: link, tun: tun, lookups: make(chan struct{}, maxLookups), opening: map[flow]chan socket{},
-		nameAddrs: newPool[string](firstNameAddr), aliases: newPool[netip.AddrPort](firstAlias),
+		nameAddrs: newPool[string](firstNameAddr), aliases: newPool[route](firstAlias),
 	}
 	if err = setNameserver(resolverAddr); err == nil {
 		err = in.listen(index, ownAddr)
@@ -134,15 +143,14 @@ func (in *interceptor) run() {
 		}
 		p, ok := parsePacket(buf[:n])
 		switch {
-		case !ok || p.from.Addr() != inFamily(ownAddr, p.to.Addr().Is6()) || p.to.Addr().IsMulticast():
+		case !ok || !p.from.Addr().IsGlobalUnicast() || p.to.Addr().IsMulticast():
 		case p.protocol == unix.IPPROTO_TCP:
 			if raw := in.rewrite(p); raw != nil {
 				in.send(raw)
 			}
 		case p.protocol == unix.IPPROTO_UDP && p.to.Port() == dnsPort:
 			in.lookUp(p)
-		default:
-			// The kernel never answers an ICMP error with another, so this cannot loop.
+		case !p.isICMPError(): // the guest may forward our own back to us
 			in.send(p.prohibited())
 		}
 	}
@@ -153,12 +161,13 @@ func (in *interceptor) run() {
 func (in *interceptor) rewrite(p packet) []byte {
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	own := p.from.Addr()
-	if to, ok := in.aliases.keyAt(p.to.Addr()); ok && p.from.Port() == listenPort && to.Addr().Is6() == own.Is6() {
-		p.redirect(to, netip.AddrPortFrom(own, p.to.Port()))
+	own := inFamily(ownAddr, p.to.Addr().Is6())
+	if r, ok := in.aliases.keyAt(p.to.Addr()); ok && p.from == netip.AddrPortFrom(own, listenPort) && r.from.Is6() == own.Is6() {
+		p.redirect(r.to, netip.AddrPortFrom(r.from, p.to.Port()))
 		return p.raw
 	}
-	if f := (flow{p.from.Port(), p.to}); p.opensConnection() {
+	f := flow{route{p.from.Addr(), p.to}, p.from.Port()}
+	if p.opensConnection() {
 		switch taken, known := in.opening[f]; {
 		case !known && len(in.opening) >= netmux.MaxConns:
 			return p.reset()
@@ -171,7 +180,7 @@ func (in *interceptor) rewrite(p packet) []byte {
 			return nil
 		}
 	}
-	slot, ok := in.aliases.index[p.to]
+	slot, ok := in.aliases.index[f.route]
 	if !ok {
 		return nil
 	}
@@ -197,7 +206,7 @@ func (in *interceptor) connect(f flow, first packet) {
 		in.send(first.reset())
 		return
 	}
-	taken, slot := make(chan socket, 1), in.aliases.add(f.to)
+	taken, slot := make(chan socket, 1), in.aliases.add(f.route)
 	in.opening[f] = taken
 	in.aliases.slots[slot].users++
 	in.mu.Unlock()
@@ -225,8 +234,8 @@ func (in *interceptor) connect(f flow, first packet) {
 func (in *interceptor) handOver(s socket, peer netip.AddrPort) {
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	to, _ := in.aliases.keyAt(peer.Addr())
-	f := flow{peer.Port(), to}
+	r, _ := in.aliases.keyAt(peer.Addr())
+	f := flow{r, peer.Port()}
 	if taken := in.opening[f]; taken != nil {
 		delete(in.opening, f)
 		taken <- s

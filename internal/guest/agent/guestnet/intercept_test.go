@@ -30,6 +30,28 @@ func checksumHolds(p packet) bool {
 	return sum(uint32(p.protocol)+uint32(len(p.body)), p.addrs, p.body) == 0xffff
 }
 
+func TestEachSourceGetsItsOwnReplies(t *testing.T) {
+	in := &interceptor{aliases: newPool[route](firstAlias)}
+	server := netip.AddrPortFrom(firstNameAddr, 80)
+	segment := func(from, to netip.AddrPort) packet {
+		p := packet{from: to, to: from}
+		p, _ = parsePacket(p.reply(unix.IPPROTO_TCP, slices.Concat(be.AppendUint16(be.AppendUint16(nil, from.Port()), to.Port()), make([]byte, tcpHeader)), 16))
+		return p
+	}
+	for _, source := range []netip.Addr{ownAddr, netip.MustParseAddr("10.88.0.2"), netip.MustParseAddr("10.88.0.3")} {
+		program := netip.AddrPortFrom(source, 5000)
+		in.aliases.add(route{source, server})
+		inward, _ := parsePacket(in.rewrite(segment(program, server)))
+		back, _ := parsePacket(in.rewrite(segment(inward.to, inward.from)))
+		if back.from != server || back.to != program || !checksumHolds(back) {
+			t.Errorf("the reply to %v goes from %v to %v", program, back.from, back.to)
+		}
+		if refusal, _ := parsePacket(back.prohibited()); !refusal.isICMPError() {
+			t.Error("a refusal that comes back would be refused again")
+		}
+	}
+}
+
 func FuzzPacket(f *testing.F) {
 	for _, ipv6 := range []bool{false, true} {
 		p := packet{from: netip.AddrPortFrom(inFamily(ownAddr, ipv6), 1), to: netip.AddrPortFrom(inFamily(firstNameAddr, ipv6), 2)}

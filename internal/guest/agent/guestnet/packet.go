@@ -51,6 +51,12 @@ func parsePacket(raw []byte) (p packet, ok bool) {
 
 func (p packet) opensConnection() bool { return p.body[13]&(tcpSYN|tcpRST|tcpACK) == tcpSYN }
 
+// isICMPError reports true for any ICMP message but a ping.
+func (p packet) isICMPError() bool {
+	const ping4, ping6 = 8, 128
+	return p.protocol == unix.IPPROTO_ICMP && p.body[0] != ping4 || p.protocol == unix.IPPROTO_ICMPV6 && p.body[0] != ping6
+}
+
 // sum computes the Internet checksum, without the final complement. Only the last part may have an
 // odd length.
 func sum(start uint32, parts ...[]byte) uint16 {
