@@ -86,7 +86,7 @@ func (c Checkpoints) Remove(ctx context.Context, name string) error {
 	if err != nil {
 		return err
 	}
-	return c.keeper.workspaces.Delete(ctx, saved.TemplateWorkspace(template.Key))
+	return c.keeper.saved.DropTemplates(ctx, func(t saved.Template) bool { return t.Key == template.Key })
 }
 
 var isTemplateName = regexp.MustCompile(`^` + saved.TemplatePrefix + `[0-9a-f]{32}$`).MatchString

@@ -66,7 +66,7 @@ func (c cleaner) run(ctx context.Context) error {
 	if err := errors.Join(checkpointsErr, sandboxesErr); err != nil {
 		return err
 	}
-	err := errors.Join(headsErr, remindersErr, indexErr, c.saved.DropUnusedTemplates(ctx, c.times.unusedLife), c.checkpoints.dropOldTemplates(ctx), c.events.Expire(ctx),
+	err := errors.Join(headsErr, remindersErr, indexErr, c.saved.DropUnusedTemplates(ctx, heads, c.times.unusedLife), c.checkpoints.dropOldTemplates(ctx), c.events.Expire(ctx),
 		c.secrets.Reseal(ctx))
 	for _, r := range sandboxes {
 		err = errors.Join(err, c.cleanSandbox(ctx, r))

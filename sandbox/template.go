@@ -64,6 +64,7 @@ func (v *vm) saveTemplate(ctx context.Context, r record.Record, template string)
 	manifest := saved.Manifest{
 		Platform: v.platform, Template: saved.TemplateInfo{Image: r.Image, Digest: r.Root.Digest, Shape: r.Shape, DiskBytes: r.DiskBytes},
 	}
+	manifest.Template.Modules, _ = saved.ModulesID(v.host.ModulesDisk()) // it only keeps the shared copy for longer
 	var tree volume.Spec
 	err := v.files.Prepare(ctx)
 	if err == nil {

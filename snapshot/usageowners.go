@@ -52,6 +52,8 @@ func findOwners(ctx context.Context, s *volume.Store, heads []*volume.Head, obje
 			o = newOwner("workspace", UsageWorkspaces, h.Name)
 		case purpose == "_template":
 			o = newOwner("template", UsageTemplates, "template-"+rest)
+		case purpose == "_modules": // it goes with the last template that came from it
+			o = newOwner("template", UsageTemplates, "modules-"+rest)
 		case o == nil && purpose == "_image":
 			o = newOwner("image", UsageImages, "sha256:"+rest)
 		case o == nil:

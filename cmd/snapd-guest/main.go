@@ -23,6 +23,10 @@ func main() {
 		err = agent.Init()
 	case os.Args[0] == agent.RelayName:
 		err = agent.Relay()
+	case os.Args[0] == agent.ModprobeName:
+		if err = agent.Modprobe(os.Args[1:]); err == nil {
+			return
+		}
 	case os.Args[0] == fileworker.Name:
 		if err = fileworker.Main(); err == nil {
 			return

@@ -64,7 +64,7 @@ func (a *app) doctorCommand() *cobra.Command {
 
 func examine(ctx context.Context, flags *hostFlags, reprobe bool) (findings []finding) {
 	// One monitor is enough. If there is neither, the "choice" check fails.
-	optional := []string{"Firecracker", "QEMU", "ELF kernel", "serving"}
+	optional := []string{"Firecracker", "QEMU", "ELF kernel", "modules", "serving"}
 	check := func(name, purpose string, look func() (string, error)) bool {
 		detail, err := look()
 		if err != nil {
@@ -99,6 +99,9 @@ func examine(ctx context.Context, flags *hostFlags, reprobe bool) (findings []fi
 		return kernel.Release + " at " + kernel.Path(), nil
 	}) {
 		check("ELF kernel", "is the form that Firecracker boots", kernel.ELFPath)
+		if !kernel.NoModules {
+			check("modules", "are what containers in a guest need", kernel.ModulesPath)
+		}
 	}
 	var machine *host.Host
 	if !slices.ContainsFunc(findings, finding.fatal) && check("choice", "of monitor and accelerator", func() (_ string, err error) {

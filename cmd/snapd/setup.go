@@ -43,6 +43,12 @@ func (a *app) setupCommand() *cobra.Command {
 				return err
 			}
 		}
+		if _, err := kernel.ModulesPath(); err != nil && !kernel.NoModules {
+			progress("adding the modules of the guest kernel " + kernel.Release)
+			if err := kernel.AddModules(ctx); err != nil { // sandboxes run without them
+				progress(fmt.Sprintf("guests get no modules, which containers need: %v; `snapd setup --force` replaces the kernel", err))
+			}
+		}
 		return a.print(map[string]string{"kernel": kernel.Release, "path": kernel.Path()}, func(w io.Writer) {
 			fmt.Fprintf(w, "guest kernel %s is at %s\n", kernel.Release, kernel.Path())
 		})

@@ -177,7 +177,7 @@ func (d *driver) Boot(ctx context.Context, dir string, shape vmm.Shape) (vmm.Mac
 	if shape.CPUs > maxCPUs {
 		return nil, fmt.Errorf("a VM has at most %d CPUs on Firecracker; ask for fewer, or use --driver qemu", maxCPUs)
 	}
-	return d.bringUp(ctx, dir, []string{vmm.KernelFile, vmm.InitrdFile}, func(api *api) error { return d.boot(ctx, api, shape) })
+	return d.bringUp(ctx, dir, []string{vmm.KernelFile, vmm.InitrdFile}, func(api *api) error { return d.boot(ctx, api, dir, shape) })
 }
 
 // bringUp starts a Firecracker that can open the VM's disks and the other files, and has setUp give
@@ -198,7 +198,7 @@ func (d *driver) bringUp(ctx context.Context, dir string, files []string, setUp 
 	return m, nil
 }
 
-func (d *driver) boot(ctx context.Context, api *api, shape vmm.Shape) error {
+func (d *driver) boot(ctx context.Context, api *api, dir string, shape vmm.Shape) error {
 	size := &models.MachineConfiguration{MemSizeMib: new(int64(shape.MemoryMiB)), VcpuCount: new(int64(shape.CPUs))}
 	if _, err := api.PutMachineConfiguration(ops.NewPutMachineConfigurationParamsWithContext(ctx).WithBody(size)); err != nil {
 		return err
@@ -213,10 +213,14 @@ func (d *driver) boot(ctx context.Context, api *api, shape vmm.Shape) error {
 		return err
 	}
 	// With the default cache, Firecracker would ignore the guest's flushes.
-	for _, drive := range []*models.Drive{
+	drives := []*models.Drive{
 		{DriveID: new("image"), PathOnHost: new(vmm.ImageFile), IsReadOnly: new(true), IsRootDevice: new(false)},
 		{DriveID: new("disk"), PathOnHost: new(vmm.DiskFile), IsReadOnly: new(false), IsRootDevice: new(false), CacheType: new(models.DriveCacheTypeWriteback)},
-	} {
+	}
+	if d.served.HasModules(dir) {
+		drives = append(drives, &models.Drive{DriveID: new("modules"), PathOnHost: new(vmm.ModulesFile), IsReadOnly: new(true), IsRootDevice: new(false)})
+	}
+	for _, drive := range drives {
 		if _, err := api.PutGuestDriveByID(ops.NewPutGuestDriveByIDParamsWithContext(ctx).WithDriveID(*drive.DriveID).WithBody(drive)); err != nil {
 			return err
 		}

@@ -98,7 +98,7 @@ func TestASavedVMRunsOnAndInCopies(t *testing.T) {
 			if jailed && os.Geteuid() != 0 {
 				t.Skip("a jail needs root")
 			}
-			d, dir := fakeDriver(t, jailed, vmm.BaselineV2), vmDir(t)
+			d, dir := fakeDriver(t, jailed, vmm.BaselineV2), vmDir(t, vmm.ModulesFile)
 			first := boot(t, d, dir)
 			conn := tell(t, first, "", "a")
 			must(0, first.Save(deadline(t)))
@@ -107,8 +107,9 @@ func TestASavedVMRunsOnAndInCopies(t *testing.T) {
 			}
 			var config map[string]object
 			must(0, json.Unmarshal(must(os.ReadFile(filepath.Join(dir, vmm.DevicesFile))), &config))
-			got := fmt.Sprint(config["/machine-config"], config["/drives/image"]["is_read_only"], config["/drives/disk"]["is_read_only"], len(config["/cpu-config"]))
-			if want := "map[mem_size_mib:256 vcpu_count:2] true false 1"; got != want {
+			got := fmt.Sprint(config["/machine-config"], config["/drives/image"]["is_read_only"], config["/drives/disk"]["is_read_only"],
+				config["/drives/modules"]["is_read_only"], len(config["/cpu-config"]))
+			if want := "map[mem_size_mib:256 vcpu_count:2] true false true 1"; got != want {
 				t.Errorf("the VM is %s, want %s", got, want)
 			}
 			if cache := config["/drives/disk"]["cache_type"]; cache != "Writeback" {
@@ -117,7 +118,7 @@ func TestASavedVMRunsOnAndInCopies(t *testing.T) {
 
 			// Each copy saves over a file that all of them share.
 			for _, word := range []string{"b", "c"} {
-				other := vmDir(t)
+				other := vmDir(t, vmm.ModulesFile)
 				for _, name := range []string{vmm.MemoryFile, vmm.DevicesFile} {
 					must(0, os.Link(filepath.Join(dir, name), filepath.Join(other, name)))
 				}
@@ -143,8 +144,8 @@ func TestAVMMovesBetweenServedAndWholeFiles(t *testing.T) {
 	defer root.Close()
 	// Each run has other names for its files.
 	serve := func(d vmm.Driver, run, memory string) (vmm.Driver, string) {
-		names, dir := vmm.Served{Image: "image-" + run, Disk: "disk-" + run, Memory: memory}, vmDir(t)
-		for name, whole := range map[string]string{names.Image: vmm.ImageFile, names.Disk: vmm.DiskFile} {
+		names, dir := vmm.Served{Image: "image-" + run, Disk: "disk-" + run, Modules: "modules-" + run, Memory: memory}, vmDir(t, vmm.ModulesFile)
+		for name, whole := range map[string]string{names.Image: vmm.ImageFile, names.Disk: vmm.DiskFile, names.Modules: vmm.ModulesFile} {
 			must(0, os.Rename(filepath.Join(dir, whole), filepath.Join(mount, name)))
 		}
 		return d.(vmm.ServedDriver).On(names, vmm.Launch{Mount: root}), dir
@@ -170,7 +171,7 @@ func TestAVMMovesBetweenServedAndWholeFiles(t *testing.T) {
 	wantError(t, m.Save(deadline(t)), "no space left")
 	must(0, errors.Join(m.Continue(deadline(t)), os.Remove(filepath.Join(second, faultDiskFull)), m.Save(deadline(t)), m.Continue(deadline(t))))
 	tell(t, m, "a", "b")
-	for _, name := range []string{vmm.MemoryFile, vmm.ImageFile, vmm.DiskFile} {
+	for _, name := range []string{vmm.MemoryFile, vmm.ImageFile, vmm.DiskFile, vmm.ModulesFile} {
 		if _, err := os.Lstat(filepath.Join(second, name)); err == nil || m.(vmm.MemoryWriter).MemoryFile() != "" {
 			t.Errorf("a VM on served memory has the file %s, or says that it writes its memory", name)
 		}
@@ -183,7 +184,7 @@ func TestAVMMovesBetweenServedAndWholeFiles(t *testing.T) {
 		t.Errorf("the console has %q", console)
 	}
 
-	third := vmDir(t)
+	third := vmDir(t, vmm.ModulesFile)
 	move(vmm.MemoryFile, mount, third)
 	move(vmm.DevicesFile, second, third)
 	m = must(old.Restore(deadline(t), third, shape, old.Platform()))

@@ -43,6 +43,9 @@ func (d *driver) start(ctx context.Context, dir string, files ...string) (*machi
 	if err != nil {
 		return nil, err
 	}
+	if d.served.HasModules(dir) {
+		files = append(files, vmm.ModulesFile)
+	}
 	for _, name := range append(files, vmm.ImageFile, vmm.DiskFile) {
 		if err := home.share(name, name == vmm.DiskFile); err != nil {
 			return nil, fmt.Errorf("fill the jail: %w", err)

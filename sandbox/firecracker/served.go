@@ -41,14 +41,23 @@ func (d *driver) linkDisks(dir string) (unlink func(), err error) {
 	if d.served == nil {
 		return func() {}, nil
 	}
-	image, disk := filepath.Join(dir, vmm.ImageFile), filepath.Join(dir, vmm.DiskFile)
-	if err := os.Symlink(filepath.Join(vmm.MountPath, d.served.Image), image); err != nil {
-		return nil, err
+	var links []string
+	unlink = func() {
+		for _, link := range links {
+			_ = os.Remove(link) // or else it goes with the directory
+		}
 	}
-	if err := os.Symlink(filepath.Join(vmm.MountPath, d.served.Disk), disk); err != nil {
-		return nil, errors.Join(err, os.Remove(image))
+	for name, served := range map[string]string{vmm.ImageFile: d.served.Image, vmm.DiskFile: d.served.Disk, vmm.ModulesFile: d.served.Modules} {
+		if served == "" {
+			continue
+		}
+		if err := os.Symlink(filepath.Join(vmm.MountPath, served), filepath.Join(dir, name)); err != nil {
+			unlink()
+			return nil, err
+		}
+		links = append(links, filepath.Join(dir, name))
 	}
-	return func() { _, _ = os.Remove(image), os.Remove(disk) }, nil // or else they go with the directory
+	return unlink, nil
 }
 
 // memoryPath returns what Firecracker is to map at a restore.

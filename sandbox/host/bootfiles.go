@@ -7,13 +7,13 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"sync"
 
 	"wsfs/internal/vmimage/boot"
 	"wsfs/sandbox/firecracker"
+	"wsfs/sandbox/internal/saved"
 	"wsfs/sandbox/vmm"
 )
 
@@ -37,30 +37,15 @@ func (h *Host) PlaceKernel(dir string) error {
 		}
 	}
 	return errors.Join(
-		linkKernel(kernel, filepath.Join(dir, vmm.KernelFile)),
+		vmm.Link(kernel, filepath.Join(dir, vmm.KernelFile)),
 		h.kernel.WriteInitramfs(filepath.Join(dir, vmm.InitrdFile), h.opts.Agent, vsock),
 	)
 }
 
-// linkKernel makes a hard link, or else a copy.
-func linkKernel(source, path string) error {
-	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	if os.Link(source, path) == nil {
-		return nil
-	}
-	from, err := os.Open(source)
-	if err != nil {
-		return err
-	}
-	defer from.Close()
-	to, err := os.Create(path)
-	if err != nil {
-		return err
-	}
-	_, err = io.Copy(to, from)
-	return errors.Join(err, to.Close())
+// ModulesDisk implements vmm.Host.
+func (h *Host) ModulesDisk() string {
+	path, _ := h.kernel.ModulesPath() // `snapd doctor` says why there is none
+	return path
 }
 
 // Fingerprint implements vmm.Host.
@@ -80,6 +65,13 @@ func (h *Host) Fingerprint(builtInImage bool) (string, error) {
 			return "", err
 		}
 		parts = append(parts, digest)
+	}
+	if path := h.ModulesDisk(); path != "" {
+		id, err := saved.ModulesID(path)
+		if err != nil {
+			return "", err
+		}
+		parts = append(parts, id)
 	}
 	text, err := json.Marshal(parts)
 	return string(text), err

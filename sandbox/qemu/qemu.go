@@ -100,7 +100,7 @@ func (d *driver) Boot(ctx context.Context, dir string, shape vmm.Shape) (vmm.Mac
 		// shorten the page walks and the kernel's code around a switch.
 		cmdline += " no5lvl preempt=none cgroup_disable=pressure"
 	}
-	args := append(d.hardware(shape, d.platform), "-kernel", vmm.KernelFile, "-initrd", vmm.InitrdFile, "-append", cmdline)
+	args := append(d.hardware(dir, shape, d.platform), "-kernel", vmm.KernelFile, "-initrd", vmm.InitrdFile, "-append", cmdline)
 	m, err := d.start(ctx, dir, args)
 	if err != nil {
 		return nil, err
@@ -121,7 +121,7 @@ func (d *driver) Restore(ctx context.Context, dir string, shape vmm.Shape, saved
 		return nil, err
 	}
 	// The kernel is in RAM already, but its boot ROM is part of the device state.
-	args := slices.Concat(d.hardware(shape, saved), firmware, []string{"-option-rom", "linuxboot_dma.bin", "-incoming", "defer"})
+	args := slices.Concat(d.hardware(dir, shape, saved), firmware, []string{"-option-rom", "linuxboot_dma.bin", "-incoming", "defer"})
 	m, err := d.start(ctx, dir, args)
 	if err != nil {
 		return nil, err
@@ -158,7 +158,7 @@ func cpuCount(shape vmm.Shape, p vmm.Platform) string {
 }
 
 // hardware describes the machine. Saved VMs depend on every device here.
-func (d *driver) hardware(shape vmm.Shape, p vmm.Platform) []string {
+func (d *driver) hardware(dir string, shape vmm.Shape, p vmm.Platform) []string {
 	accel, cpu := "tcg,tb-size=256", cpuEmulated
 	if p.Accelerator == vmm.KVM {
 		accel, cpu = "kvm", "host"
@@ -166,7 +166,7 @@ func (d *driver) hardware(shape vmm.Shape, p vmm.Platform) []string {
 	if baseline, ok := baselines[p.CPUModel]; ok {
 		cpu = baseline
 	}
-	memory, image, disk := d.backing(shape)
+	memory, image, disk, modules := d.backing(shape)
 	args := []string{
 		"-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio",
 		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny",
@@ -191,6 +191,12 @@ func (d *driver) hardware(shape vmm.Shape, p vmm.Platform) []string {
 		args = append(args,
 			"-chardev", fmt.Sprintf("socket,id=stream%d,path=%s,server=on,wait=off", stream, streamSocket(stream)),
 			"-device", fmt.Sprintf("virtserialport,chardev=stream%d,nr=%d", stream, stream+1))
+	}
+	if d.served.HasModules(dir) {
+		// With a geometry, QEMU does not read the disk to guess one.
+		args = append(args,
+			"-drive", "if=none,id=modules,format=raw,readonly=on,file="+modules,
+			"-device", "virtio-blk-device,drive=modules,cyls=1,heads=1,secs=1")
 	}
 	return args
 }

@@ -28,10 +28,10 @@ func (d *driver) On(files vmm.Served, launch vmm.Launch) vmm.Driver {
 }
 
 // backing returns the option for the guest's memory, and the paths of its disks.
-func (d *driver) backing(shape vmm.Shape) (memory, image, disk string) {
+func (d *driver) backing(shape vmm.Shape) (memory, image, disk, modules string) {
 	size := fmt.Sprintf("id=ram,size=%dM", shape.MemoryMiB)
 	if d.served == nil {
-		return "memory-backend-file," + size + ",mem-path=" + vmm.MemoryFile + ",share=on", vmm.ImageFile, vmm.DiskFile
+		return "memory-backend-file," + size + ",mem-path=" + vmm.MemoryFile + ",share=on", vmm.ImageFile, vmm.DiskFile, vmm.ModulesFile
 	}
 	path := func(name string) string { return vmm.MountPath + "/" + strings.ReplaceAll(name, ",", ",,") }
 	memory = "memory-backend-ram," + size + ",share=off"
@@ -42,5 +42,5 @@ func (d *driver) backing(shape vmm.Shape) (memory, image, disk string) {
 	if policy, _ := os.ReadFile("/proc/sys/vm/overcommit_memory"); string(policy) != "2\n" {
 		memory += ",reserve=off"
 	}
-	return memory, path(d.served.Image), path(d.served.Disk)
+	return memory, path(d.served.Image), path(d.served.Disk), path(d.served.Modules)
 }

@@ -16,6 +16,9 @@ type Host interface {
 	// PlaceKernel puts KernelFile and InitrdFile into a VM's directory.
 	PlaceKernel(dir string) error
 
+	// ModulesDisk returns the path of the disk with that kernel's modules, or "" if it has none.
+	ModulesDisk() string
+
 	// MakeBuiltInImage writes the read-only disk of the image busybox:host to path.
 	MakeBuiltInImage(ctx context.Context, path string) error
 

@@ -3,6 +3,8 @@ package vmm
 import (
 	"context"
 	"io"
+	"os"
+	"path/filepath"
 )
 
 // A VM gets its memory and disks in one of two ways. Either they are whole files in its
@@ -32,8 +34,18 @@ type Disk interface {
 	Flush(ctx context.Context) error
 }
 
-// Served has the names under which a VM's files are offered. A VM that boots has no Memory.
-type Served struct{ Image, Disk, Memory string }
+// Served has the names under which a VM's files are offered. A VM that boots has no Memory, and
+// any may lack Modules.
+type Served struct{ Image, Disk, Modules, Memory string }
+
+// HasModules reports whether the VM in dir has a modules disk. With whole files, s is nil.
+func (s *Served) HasModules(dir string) bool {
+	if s != nil {
+		return s.Modules != ""
+	}
+	_, err := os.Stat(filepath.Join(dir, ModulesFile))
+	return err == nil
+}
 
 // FileServer starts VMs on files that the engine serves. Such a VM outlives the daemon. Its
 // reads and writes then wait until a successor offers the files again, under the same names.

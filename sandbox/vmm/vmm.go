@@ -17,6 +17,10 @@ const (
 	DiskFile    = "disk.ext4"  // the writable disk
 	MemoryFile  = "memory"     // flat guest RAM; whole only after Save
 	DevicesFile = "devices"    // CPU and device state, written by Save
+
+	// ModulesFile is a second read-only disk, with the kernel's modules. A VM has that device only if
+	// it has this file, so Restore must find the one that Boot did.
+	ModulesFile = "modules.ext4"
 )
 
 // Shape is the virtual hardware of a VM. It cannot change between Save and
@@ -45,8 +49,8 @@ type Driver interface {
 	Restored(saved Platform) Platform
 
 	// Restore continues a saved VM from the disks, memory and device state in
-	// dir. It may change DiskFile and MemoryFile in place; ImageFile and
-	// DevicesFile may be hard links that other VMs share.
+	// dir. It may change DiskFile and MemoryFile in place; the other files
+	// may be hard links that other VMs share.
 	Restore(ctx context.Context, dir string, shape Shape, saved Platform) (Machine, error)
 
 	// Adopt takes over a monitor of this driver's that Host.FindMonitor has found, and

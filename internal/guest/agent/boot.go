@@ -92,7 +92,6 @@ func boot() (*os.File, error) {
 		mountSpec{"proc", "proc", "/proc", restricted, ""},
 		mountSpec{"devpts", "devpts", "/dev/pts", unix.MS_NOSUID | unix.MS_NOEXEC, "gid=5,mode=620,ptmxmode=666"},
 		mountSpec{"tmpfs", "shm", "/dev/shm", unix.MS_NOSUID | unix.MS_NODEV, "mode=1777"},
-		mountSpec{"cgroup2", "cgroup", filepath.Dir(jobsCgroup), restricted, ""},
 	)
 	if err == nil && hasFUSE() {
 		err = mountAll(mountSpec{"fusectl", "fusectl", fuseConnections, restricted, ""})
@@ -100,12 +99,15 @@ func boot() (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
+	_ = mountAll(mountSpec{"mqueue", "mqueue", "/dev/mqueue", restricted, ""}) // a kernel may lack it
+	mountModules()
+	mountLayerPlaces(disk)
 	return disk, errors.Join(
 		os.Symlink("/proc/self/fd", "/dev/fd"),
 		os.Symlink("fd/0", "/dev/stdin"),
 		os.Symlink("fd/1", "/dev/stdout"),
 		os.Symlink("fd/2", "/dev/stderr"),
-		os.Mkdir(jobsCgroup, 0o755),
+		mountCgroups(),
 		bringUpLoopback(),
 		writeBackSoon(),
 	)
@@ -196,12 +198,12 @@ func mountOverlay(target string, inodesBorrowed bool) (err error) {
 	return err
 }
 
-// findDisk returns the read-only or the writable disk. It cannot go by device name, because the
+// findDisk returns the image's disk or the writable one. It cannot go by device name, because the
 // order of the disks depends on the monitor.
 func findDisk(readOnly bool) (string, error) {
 	return awaitDevice("/dev/vd?", func(path string) bool {
 		flag, err := os.ReadFile("/sys/block/" + filepath.Base(path) + "/ro")
-		return err == nil && (strings.TrimSpace(string(flag)) == "1") == readOnly
+		return err == nil && (strings.TrimSpace(string(flag)) == "1") == readOnly && (!readOnly || !isModulesDisk(path))
 	})
 }
 

@@ -5,13 +5,8 @@ import (
 	"time"
 )
 
-const (
-	// jobsCgroup is the parent of every job's cgroup. The agent and the relays are outside it.
-	jobsCgroup = "/sys/fs/cgroup/jobs"
-
-	// settleWait bounds the wait for processes to freeze or a mount to drain.
-	settleWait = time.Minute
-)
+// settleWait bounds the wait for processes to freeze or a mount to drain.
+const settleWait = time.Minute
 
 // freezer freezes and thaws all jobs, and counts the time spent unfrozen.
 type freezer struct {

@@ -5,7 +5,6 @@ import (
 	"log"
 	"math"
 	"os"
-	"path/filepath"
 	"strconv"
 	"syscall"
 )
@@ -63,11 +62,9 @@ func (l *limits) makeCgroup(path string) error {
 // limitAll sets the limits that this kernel supports, and logs the others to the console.
 func (l *limits) limitAll() {
 	const control = "/cgroup.subtree_control"
-	root := filepath.Dir(jobsCgroup)
 	tasks := min(kernelNumber("/proc/sys/kernel/threads-max", ""), kernelNumber("/proc/sys/kernel/pid_max", ""))
 	memory := kernelNumber("/proc/meminfo", "MemAvailable:") << 10
 	pids := errors.Join(
-		writeSetting(root+control, "+pids"),
 		writeSetting(jobsCgroup+control, "+pids"),
 		writeSetting(jobsCgroup+"/pids.max", strconv.FormatInt(tasks*3/4, 10)),
 	)
@@ -76,9 +73,7 @@ func (l *limits) limitAll() {
 		l.perJob = strconv.FormatInt(tasks/4, 10)
 	}
 	err := errors.Join(pids,
-		writeSetting(root+control, "+cpu"),
 		writeSetting(jobsCgroup+control, "+cpu"),
-		writeSetting(root+control, "+memory"),
 		writeSetting(jobsCgroup+control, "+memory"), // so that each job counts its own out-of-memory kills
 		writeSetting(jobsCgroup+"/memory.max", strconv.FormatInt(max(memory-agentMemory, memory/2), 10)),
 	)

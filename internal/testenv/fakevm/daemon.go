@@ -67,13 +67,16 @@ func (*Daemon) Traits() vmm.Traits { return vmm.Traits{} }
 
 // Fingerprint implements vmm.Host.
 func (d *Daemon) Fingerprint(bool) (string, error) {
-	return fmt.Sprint(d.Platform(), d.host.Kernel, d.host.NoFUSE), nil
+	return fmt.Sprint(d.Platform(), d.host.Kernel, d.host.Modules, d.host.NoFUSE), nil
 }
 
 // PlaceKernel implements vmm.Host.
 func (*Daemon) PlaceKernel(dir string) error {
 	return errors.Join(os.WriteFile(filepath.Join(dir, vmm.KernelFile), nil, 0o600), os.WriteFile(filepath.Join(dir, vmm.InitrdFile), nil, 0o600))
 }
+
+// ModulesDisk implements vmm.Host.
+func (d *Daemon) ModulesDisk() string { return d.host.Modules }
 
 // MakeBuiltInImage implements vmm.Host.
 func (*Daemon) MakeBuiltInImage(_ context.Context, path string) error {

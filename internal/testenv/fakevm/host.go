@@ -24,6 +24,8 @@ type Host struct {
 	CPU string
 	// Kernel is part of the fingerprint, so hosts that differ in it share no template.
 	Kernel string
+	// Modules is the path of the kernel's modules disk, if it has one.
+	Modules string
 	// NoFUSE gives the guests that boot here a kernel without FUSE.
 	NoFUSE bool
 	// NoMirror gives them the agent of the last release, which copies a bridge's whole tree.

@@ -37,6 +37,8 @@ type memory struct {
 	DiskSum  uint32 // of the disk's document, as the guest last read or wrote it
 	ImageSum uint32
 
+	ModulesSum uint32 `json:",omitempty"`
+
 	Mounts  []*fuseMount
 	Bridge  *proto.Mount
 	Mirror  *mirror // nil in an agent that copies whole trees
@@ -79,6 +81,9 @@ func bootMemory(ctx context.Context, from storage) (mem memory, err error) {
 			return mem, err
 		}
 	}
+	if mem.ModulesSum, err = from.modulesSum(ctx); err != nil {
+		return mem, err
+	}
 	if mem.ImageSum, err = from.imageSum(ctx); err == nil {
 		mem.DiskSum, err = from.load(ctx, vmm.DiskFile, 0, &mem.Disk)
 	}
@@ -97,6 +102,11 @@ func loadMemory(ctx context.Context, from storage, shape vmm.Shape) (mem memory,
 		return mem, err
 	} else if saved != (devices{shape, sum}) {
 		return mem, harm{errors.New("the shape, devices and memory are not those of one save")}
+	}
+	if sum, err := from.modulesSum(ctx); err != nil {
+		return mem, err
+	} else if sum != mem.ModulesSum {
+		return mem, harm{errors.New("the modules disk is not the one that the guest booted with")}
 	}
 	if !from.isServed() { // the next save replaces the file, so there is no later time to read it
 		err = from.checkPages(ctx, mem.Seeds)

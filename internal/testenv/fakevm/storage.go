@@ -43,6 +43,8 @@ func (s storage) nameOf(file string) string {
 	switch file {
 	case vmm.ImageFile:
 		return s.names.Image
+	case vmm.ModulesFile:
+		return s.names.Modules
 	case vmm.DiskFile:
 		return s.names.Disk
 	}
@@ -108,6 +110,24 @@ func (s storage) imageSum(ctx context.Context) (uint32, error) {
 		return 0, err
 	}
 	return s.noteRead(vmm.ImageFile, start)
+}
+
+// modulesSum returns the checksum of the whole modules disk, or 0 if the VM has none.
+func (s storage) modulesSum(ctx context.Context) (sum uint32, err error) {
+	var served *vmm.Served
+	if s.isServed() {
+		served = &s.names
+	}
+	if !served.HasModules(s.dir) {
+		return 0, nil
+	}
+	err = s.with(ctx, vmm.ModulesFile, func(ctx context.Context, f vmm.File) error {
+		content := make([]byte, f.Size())
+		err := f.Read(ctx, 0, content)
+		sum = crc32.ChecksumIEEE(content)
+		return err
+	})
+	return sum, err
 }
 
 func (s storage) noteRead(file string, content []byte) (sum uint32, err error) {

@@ -1,5 +1,5 @@
 // Package boot prepares what a VM boots from: the kernel with its modules, the
-// initramfs around the agent, and the two disks. Nothing here needs root.
+// initramfs around the agent, and the disks. Nothing here needs root.
 package boot
 
 import (
@@ -43,6 +43,9 @@ type Kernel struct {
 	Vsock   []string `json:"vsock,omitempty"`
 
 	NoELF string `json:"no_elf,omitempty"` // why the image could not be unpacked
+
+	// NoModules is set if the kernel came with none. Otherwise a missing disk can be added.
+	NoModules bool `json:"no_modules,omitempty"`
 
 	dir string
 }
@@ -168,11 +171,8 @@ func stageKernel(dir, imagePath, root, modulesDir string) error {
 	if k.Release == "" {
 		return fmt.Errorf("%s is neither an x86 kernel image (bzImage) nor a .deb package", imagePath)
 	}
-	for _, base := range []string{"lib/modules", "usr/lib/modules"} {
-		path := filepath.Join(root, base, k.Release)
-		if _, err := os.Stat(filepath.Join(path, "kernel")); modulesDir == "" && err == nil {
-			modulesDir = path
-		}
+	if modulesDir == "" {
+		modulesDir = modulesIn(root, k.Release)
 	}
 	var available moduleFiles
 	if modulesDir != "" {
@@ -180,6 +180,7 @@ func stageKernel(dir, imagePath, root, modulesDir string) error {
 			return err
 		}
 	}
+	k.NoModules = len(available) == 0
 	files := map[string][]byte{kernelImage: image}
 	for _, group := range []struct {
 		names []string
@@ -210,5 +211,8 @@ func stageKernel(dir, imagePath, root, modulesDir string) error {
 			return err
 		}
 	}
-	return nil
+	if k.NoModules {
+		return nil
+	}
+	return writeModulesDisk(filepath.Join(dir, modulesDisk), modulesDir)
 }

@@ -85,6 +85,32 @@ func TestInstallFromPackagesWithCompressedModules(t *testing.T) {
 	}
 }
 
+func TestAKernelGetsOnlyItsOwnModulesLater(t *testing.T) {
+	stock := distributionKernel(t)
+	own := t.TempDir()
+	for _, name := range slices.Concat(stock.Modules, stock.Tun, stock.Vsock) {
+		must(0, os.Symlink(filepath.Join(stock.dir, name), filepath.Join(own, name)))
+	}
+	must(0, stock.checkOwn(own))
+	var disks [2][]byte
+	for i := range disks {
+		path := filepath.Join(t.TempDir(), modulesDisk)
+		must(0, writeModulesDisk(path, own))
+		disks[i] = must(os.ReadFile(path))
+		listed := string(must(runTool(t.Context(), "", "debugfs", "-R", "cat modules.dep", path)))
+		if !strings.Contains(listed, "virtio_blk.ko: virtio") {
+			t.Errorf("modules.dep has %q", listed)
+		}
+	}
+	if !bytes.Equal(disks[0], disks[1]) {
+		t.Error("two hosts would make different disks of the same modules")
+	}
+	must(0, os.Rename(filepath.Join(own, stock.Modules[0]), filepath.Join(own, stock.Modules[1])))
+	if err := stock.checkOwn(own); err == nil || !strings.Contains(err.Error(), "another build") {
+		t.Errorf("other modules: %v", err)
+	}
+}
+
 func TestABadKernelLeavesTheInstalledOne(t *testing.T) {
 	stock, dir := distributionKernel(t), t.TempDir()
 	must(InstallKernel(t.Context(), dir, Source{Files: []string{stock.Path()}, Modules: stock.dir}))

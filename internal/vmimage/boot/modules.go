@@ -9,7 +9,10 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
+
+	"wsfs/internal/vmimage/kmod"
 )
 
 // The modules that the agent needs. A module that has no file is assumed to be built in. crc32c is
@@ -21,12 +24,27 @@ var (
 )
 
 type module struct {
-	name string
-	code []byte // uncompressed
+	name    string
+	code    []byte // uncompressed
+	depends []string
+	aliases []string
 }
 
 // moduleFiles maps the names of a kernel's modules to their paths.
 type moduleFiles map[string]string
+
+var moduleFile = regexp.MustCompile(`\.ko(\.(gz|xz|zst))?$`)
+
+// modulesIn returns the directory of a release's modules beneath root, or "".
+func modulesIn(root, release string) string {
+	for _, base := range []string{"lib/modules", "usr/lib/modules"} {
+		dir := filepath.Join(root, base, release)
+		if _, err := os.Stat(filepath.Join(dir, "kernel")); err == nil {
+			return dir
+		}
+	}
+	return ""
+}
 
 func findModules(dir string) (moduleFiles, error) {
 	paths := moduleFiles{}
@@ -34,8 +52,8 @@ func findModules(dir string) (moduleFiles, error) {
 		if err != nil {
 			return err
 		}
-		if name, _, ok := strings.Cut(entry.Name(), ".ko"); ok && !entry.IsDir() {
-			paths[moduleName(name)] = filepath.Join(dir, path)
+		if moduleFile.MatchString(entry.Name()) && !entry.IsDir() {
+			paths[kmod.Name(path)] = filepath.Join(dir, path)
 		}
 		return nil
 	})
@@ -50,54 +68,55 @@ func findModules(dir string) (moduleFiles, error) {
 // package that was only unpacked has no modules.dep.
 func (paths moduleFiles) take(names []string) (modules []module, err error) {
 	for _, name := range names {
-		name = moduleName(name)
+		name = kmod.Name(name)
 		path, ok := paths[name]
 		if !ok {
 			continue
 		}
 		delete(paths, name)
-		code, depends, err := readModule(path)
+		m, err := readModule(path)
 		if err != nil {
 			return nil, fmt.Errorf("read the module %s: %w", path, err)
 		}
-		first, err := paths.take(depends)
+		first, err := paths.take(m.depends)
 		if err != nil {
 			return nil, err
 		}
-		modules = append(append(modules, first...), module{name, code})
+		modules = append(append(modules, first...), m)
 	}
 	return modules, nil
 }
 
-// moduleName normalises a name. The kernel treats - and _ as the same.
-func moduleName(name string) string { return strings.ReplaceAll(name, "-", "_") }
-
-func readModule(path string) (code []byte, depends []string, err error) {
-	if code, err = os.ReadFile(path); err != nil {
-		return nil, nil, err
+func readModule(path string) (m module, err error) {
+	m.name = kmod.Name(path)
+	if m.code, err = os.ReadFile(path); err != nil {
+		return m, err
 	}
 	if filepath.Ext(path) != ".ko" {
-		plain, err := decompress(code)
+		plain, err := decompress(m.code)
 		if err != nil {
-			return nil, nil, err
+			return m, err
 		}
-		if code, err = io.ReadAll(io.LimitReader(plain, maxUnpacked)); err != nil {
-			return nil, nil, err
+		if m.code, err = io.ReadAll(io.LimitReader(plain, maxUnpacked)); err != nil {
+			return m, err
 		}
 	}
-	object, err := elf.NewFile(bytes.NewReader(code))
+	object, err := elf.NewFile(bytes.NewReader(m.code))
 	if err != nil {
-		return nil, nil, err
+		return m, err
 	}
 	section := object.Section(".modinfo")
 	if section == nil {
-		return nil, nil, errors.New("it has no .modinfo section")
+		return m, errors.New("it has no .modinfo section")
 	}
 	info, err := section.Data()
 	for field := range strings.SplitSeq(string(info), "\x00") {
-		if list, ok := strings.CutPrefix(field, "depends="); ok {
-			depends = append(depends, strings.Split(list, ",")...)
+		switch key, value, _ := strings.Cut(field, "="); key {
+		case "depends":
+			m.depends = append(m.depends, strings.Split(value, ",")...)
+		case "alias":
+			m.aliases = append(m.aliases, value)
 		}
 	}
-	return code, depends, err
+	return m, err
 }

@@ -32,16 +32,25 @@ func downloadPackages(ctx context.Context, dir string) ([]string, error) {
 		return nil, errors.New("apt knows no kernel package for virtual machines: " +
 			"on Debian or Ubuntu run `apt-get update`, elsewhere give a kernel with `snapd setup --kernel FILE`")
 	}
+	files, err := downloadWithDependencies(ctx, dir, names)
+	if err != nil {
+		return nil, fmt.Errorf("%w; run `apt-get update`, or give a kernel with `snapd setup --kernel FILE`", err)
+	}
+	return files, nil
+}
+
+// downloadWithDependencies fetches kernel packages into dir, with those that they depend on.
+func downloadWithDependencies(ctx context.Context, dir string, names []string) ([]string, error) {
 	for _, name := range slices.Clone(names) {
 		names = append(names, dependencies(ctx, name)...)
 	}
 	slices.Sort(names)
 	if _, err := runTool(ctx, dir, "apt-get", append([]string{"download"}, slices.Compact(names)...)...); err != nil {
-		return nil, fmt.Errorf("%w; run `apt-get update`, or give a kernel with `snapd setup --kernel FILE`", err)
+		return nil, err
 	}
 	files, err := filesIn(dir, "*.deb")
 	if err == nil && len(files) == 0 {
-		err = errors.New("apt-get downloaded no package; give a kernel with `snapd setup --kernel FILE`")
+		err = errors.New("apt-get downloaded no package")
 	}
 	return files, err
 }

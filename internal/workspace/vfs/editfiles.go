@@ -33,6 +33,9 @@ type FileChange struct {
 	Zeroed  []Range     // become holes; each begins and ends with a chunk, or at Size
 	Written []Range     // then get the bytes that Source has at the same offsets
 	Source  io.ReaderAt // must not change meanwhile
+
+	shared    *FS // see SharedWith
+	sharedIno uint64
 }
 
 func (c FileChange) check() error {
@@ -59,6 +62,12 @@ func (c FileChange) check() error {
 // NewContent is the change that makes a file equal to size bytes of source.
 func NewContent(name string, source io.ReaderAt, size uint64) FileChange {
 	return FileChange{Name: name, Size: size, Written: []Range{{0, size}}, Source: source}
+}
+
+// SharedWith is the change that makes a file equal to one of another tree, whose chunks it shares.
+// The workspace must have borrowed that tree.
+func SharedWith(tree *FS, name string, file Inode) FileChange {
+	return FileChange{Name: name, Size: file.Size, Zeroed: []Range{{0, file.Size}}, shared: tree, sharedIno: file.Ino}
 }
 
 // CopyOf is NewContent for a local file, whose holes it does not read.
@@ -205,6 +214,9 @@ func (e *filesEditor) change(ctx context.Context, c FileChange) error {
 	if err != nil {
 		return err
 	}
+	if c.shared != nil {
+		return e.share(ctx, file.Ino, c)
+	}
 	last := c.Size / chunkSize
 	writesLast := slices.ContainsFunc(c.Written, func(r Range) bool { return r.Length > 0 && r.End() > last*chunkSize })
 	if file.Size > c.Size && c.Size%chunkSize != 0 && !writesLast {
@@ -230,6 +242,21 @@ func (e *filesEditor) zero(ctx context.Context, ino uint64, r Range) error {
 			t.punch(n, r.Offset, end)
 		}
 		return err
+	})
+}
+
+func (e *filesEditor) share(ctx context.Context, ino uint64, c FileChange) error {
+	return c.shared.EachExtent(ctx, c.sharedIno, func(extent Extent) error {
+		if !extent.Clean() {
+			return errors.New("the file to share has changes that are not committed")
+		}
+		return e.tree.update(ctx, func(t *txn) error {
+			n, err := t.file(ino)
+			if err == nil {
+				t.setChunk(n, extent.Offset/chunkSize, extent.Stored)
+			}
+			return err
+		})
 	})
 }
 

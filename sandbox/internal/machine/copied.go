@@ -1,7 +1,9 @@
 package machine
 
 import (
+	"cmp"
 	"context"
+	"os"
 	"path/filepath"
 	"sync"
 
@@ -26,7 +28,7 @@ func (c *copied) LoadTemplate(ctx context.Context, template string) (saved.Manif
 	return c.Saved.Fetch(ctx, source, c.dir, func(manifest saved.Manifest) ([]string, error) {
 		// If this fork fails, the first pause only has more to upload.
 		forking.Go(func() { _ = c.store.Fork(ctx, source, r.VMWorkspace()) })
-		return manifest.Files(), c.Host.CanRestore(manifest.Platform)
+		return append(manifest.Files(), vmm.ModulesFile), c.Host.CanRestore(manifest.Platform)
 	})
 }
 
@@ -57,7 +59,9 @@ func (c *copied) LoadDisks(ctx context.Context) (saved.Manifest, error) {
 }
 
 func (c *copied) LoadPaused(ctx context.Context, check func(saved.Manifest) error) (saved.Manifest, error) {
-	return c.fetch(ctx, func(manifest saved.Manifest) ([]string, error) { return manifest.Files(), check(manifest) })
+	return c.fetch(ctx, func(manifest saved.Manifest) ([]string, error) {
+		return append(manifest.Files(), vmm.ModulesFile), check(manifest)
+	})
 }
 
 func (c *copied) fetch(ctx context.Context, choose func(saved.Manifest) ([]string, error)) (saved.Manifest, error) {
@@ -72,13 +76,22 @@ func (c *copied) fetch(ctx context.Context, choose func(saved.Manifest) ([]strin
 }
 
 func (c *copied) Boot(ctx context.Context) (vmm.Machine, error) {
-	if err := c.placeKernel(); err != nil {
+	if err := cmp.Or(c.placeKernel(), c.placeModules()); err != nil {
 		return nil, err
 	}
 	if err := c.reserveMemory(); err != nil {
 		return nil, err
 	}
 	return c.Host.Boot(ctx, c.dir, c.claim.Record().Shape)
+}
+
+// placeModules replaces the disk of any earlier kernel.
+func (c *copied) placeModules() error {
+	source, path := c.Host.ModulesDisk(), filepath.Join(c.dir, vmm.ModulesFile)
+	if source == "" {
+		return os.RemoveAll(path)
+	}
+	return c.state.WithRoom("the guest's kernel", func() error { return vmm.Link(source, path) })
 }
 
 func (c *copied) Restore(ctx context.Context, savedOn vmm.Platform) (vmm.Machine, error) {

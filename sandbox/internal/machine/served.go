@@ -208,6 +208,14 @@ func (s *served) offerDisks(ctx context.Context) error {
 	s.names.Image, s.names.Disk = fmt.Sprint("image-", s.session), fmt.Sprint("disk-", s.session)
 	s.offers.offer(s.names.Image, image)
 	s.offers.offer(s.names.Disk, writableFile{disk})
+	// Few guests need any of this disk, so it is not fetched ahead.
+	s.names.Modules = ""
+	if modules, err := s.offers.file(ctx, s.files, vmm.ModulesFile); err == nil {
+		s.names.Modules, modules.scattered = fmt.Sprint("modules-", s.session), true
+		s.offers.offer(s.names.Modules, modules)
+	} else if !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
 	files, afterWorkingSet := []*storedFile{image, disk}, len(s.workSet.earlier) > 0
 	if s.memory != nil {
 		files = []*storedFile{s.memory, image, disk}
@@ -218,7 +226,10 @@ func (s *served) offerDisks(ctx context.Context) error {
 
 func (s *served) Boot(ctx context.Context) (vmm.Machine, error) {
 	s.names.Memory, s.memory = "", nil // that of a template which could not be restored
-	if err := cmp.Or(s.placeKernel(), s.offerDisks(ctx)); err != nil {
+	if err := cmp.Or(s.placeKernel(), s.Saved.SetModules(ctx, s.files, s.Host.ModulesDisk())); err != nil {
+		return nil, err
+	}
+	if err := s.offerDisks(ctx); err != nil {
 		return nil, err
 	}
 	return s.Server.Boot(ctx, s.dir, s.claim.Record().Shape, s.names)

@@ -13,10 +13,10 @@ import (
 )
 
 // The disk of an image never changes, and many VMs have the same one. So it goes through
-// the host's disk cache, and is neither fetched nor read twice.
+// the host's disk cache, and is neither fetched nor read twice. A modules disk is fetched likewise.
 
-func (s *Store) cachedImage(ctx context.Context, files *vfs.FS) (statedir.CachedDisk, error) {
-	fingerprint, err := files.Fingerprint(ctx, vmm.ImageFile)
+func (s *Store) cachedDisk(ctx context.Context, files *vfs.FS, name string) (statedir.CachedDisk, error) {
+	fingerprint, err := files.Fingerprint(ctx, name)
 	return s.Dir.CachedDisk(fingerprint[:]), err
 }
 
@@ -30,10 +30,10 @@ func (s *Store) FetchImage(ctx context.Context, workspace, dir string) error {
 	return s.Dir.WithRoom("its image", func() error { return s.fetchFile(ctx, vfs.New(reader), dir, vmm.ImageFile) })
 }
 
-// linkImage makes path a link to the cached copy of a workspace's image disk, which it
+// linkDisk makes path a link to the cached copy of a workspace's read-only disk, which it
 // fetches if there is none.
-func (s *Store) linkImage(ctx context.Context, files *vfs.FS, path string) error {
-	cached, err := s.cachedImage(ctx, files)
+func (s *Store) linkDisk(ctx context.Context, files *vfs.FS, name, path string) error {
+	cached, err := s.cachedDisk(ctx, files, name)
 	if err != nil {
 		return err
 	}
@@ -46,7 +46,7 @@ func (s *Store) linkImage(ctx context.Context, files *vfs.FS, path string) error
 	if err := os.RemoveAll(path); err != nil || cached.LinkTo(path) {
 		return err
 	}
-	if err := files.LoadFile(ctx, vmm.ImageFile, path); err != nil {
+	if err := files.LoadFile(ctx, name, path); err != nil {
 		return err
 	}
 	cached.Fill(path)
@@ -87,7 +87,7 @@ func (s *Store) copyIn(ctx context.Context, files *vfs.FS, base volume.Root, edi
 	newImage := false
 	for _, name := range slices.Sorted(maps.Keys(paths)) {
 		if name == vmm.ImageFile {
-			if cached, err := s.cachedImage(ctx, files); err == nil && cached.Is(paths[name]) {
+			if cached, err := s.cachedDisk(ctx, files, vmm.ImageFile); err == nil && cached.Is(paths[name]) {
 				edit.Unchanged = append(slices.Clone(edit.Unchanged), name)
 				continue
 			}
@@ -106,7 +106,7 @@ func (s *Store) copyIn(ctx context.Context, files *vfs.FS, base volume.Root, edi
 	}
 	err := files.EditFiles(ctx, base, edit)
 	if err == nil && newImage {
-		if cached, err := s.cachedImage(ctx, files); err == nil {
+		if cached, err := s.cachedDisk(ctx, files, vmm.ImageFile); err == nil {
 			cached.Fill(paths[vmm.ImageFile])
 		}
 	}
@@ -115,7 +115,7 @@ func (s *Store) copyIn(ctx context.Context, files *vfs.FS, base volume.Root, edi
 
 // EvictImage drops the cached copy of a workspace's image disk, unless a VM uses it.
 func (s *Store) EvictImage(ctx context.Context, files *vfs.FS) {
-	if cached, err := s.cachedImage(ctx, files); err == nil {
+	if cached, err := s.cachedDisk(ctx, files, vmm.ImageFile); err == nil {
 		cached.Evict()
 	}
 }

@@ -47,6 +47,7 @@ type TemplateInfo struct {
 	Digest    string    `json:"digest,omitempty"`
 	Shape     vmm.Shape `json:"shape"`
 	DiskBytes int64     `json:"disk_bytes"`
+	Modules   string    `json:"modules,omitempty"` // the ID of its modules disk
 }
 
 // Numbered returns the manifest with a new ID, ready to be stored.
@@ -82,7 +83,7 @@ func (m Manifest) SpoolFiles() (names []string) {
 	return names
 }
 
-// Files returns all the files of the VM. The kernel is not among them: a paused VM has it in
+// Files returns the files that the VM must have. The kernel is not among them: a paused VM has it in
 // memory, and a stopped one boots the host's.
 func (m Manifest) Files() []string {
 	if !m.HasMemory() {

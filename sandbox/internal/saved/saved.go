@@ -1,12 +1,13 @@
 // Package saved moves the files of a VM between its directory and the store.
 //
 // In the store they are the files of the sandbox's VM workspace, which users cannot name:
-// a manifest, the two disks and, while it is paused, its memory. Because that is an
+// a manifest, the disks and, while it is paused, its memory. Because that is an
 // ordinary workspace, only changed chunks are uploaded, and a fork copies no data.
 package saved
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -159,7 +160,12 @@ func (s *Store) fetchFile(ctx context.Context, files *vfs.FS, dir, name string) 
 	}
 	switch name {
 	case vmm.ImageFile:
-		return s.linkImage(ctx, files, path)
+		return s.linkDisk(ctx, files, name, path)
+	case vmm.ModulesFile:
+		if _, err := files.Resolve(ctx, name); errors.Is(err, os.ErrNotExist) {
+			return nil
+		}
+		return s.linkDisk(ctx, files, name, path)
 	case statedir.JobsFile:
 		return s.fetchJobs(ctx, files, dir)
 	}

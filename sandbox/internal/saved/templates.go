@@ -78,19 +78,34 @@ func (s *Store) Templates(ctx context.Context) ([]Template, error) {
 	return slices.DeleteFunc(all, func(t Template) bool { return t.Key == "" }), err
 }
 
-// DropTemplates deletes the selected templates. That is safe at any time, since sandboxes keep
-// their own trees.
+// DropTemplates deletes the selected templates, and the modules workspaces that only they came
+// from. That is safe at any time, since sandboxes keep their own trees.
 func (s *Store) DropTemplates(ctx context.Context, selected func(Template) bool) error {
-	all, err := s.Templates(ctx)
-	for _, t := range all {
-		if selected(t) {
-			err = errors.Join(err, s.Workspaces.Delete(ctx, TemplateWorkspace(t.Key)))
-		}
-	}
-	return err
+	return s.dropTemplates(ctx, selected, nil)
 }
 
-// usePrefix starts the key of an empty object, whose time says when a template was last used.
+// dropTemplates also deletes more modules workspaces, unless a template that stays came from them.
+func (s *Store) dropTemplates(ctx context.Context, selected func(Template) bool, modules []string) error {
+	all, err := s.Templates(ctx)
+	var kept []Template
+	for _, t := range all {
+		if !selected(t) {
+			kept = append(kept, t)
+			continue
+		}
+		if name := modulesWorkspace(t.Modules); t.Modules != "" && !slices.Contains(modules, name) {
+			modules = append(modules, name)
+		}
+		err = errors.Join(err, s.Workspaces.Delete(ctx, TemplateWorkspace(t.Key)))
+	}
+	if err != nil {
+		return err
+	}
+	return s.dropModules(ctx, kept, modules)
+}
+
+// usePrefix starts the key of an empty object, whose time says when a template or a modules
+// workspace was last used.
 const usePrefix = "used/"
 
 // NoteUse keeps a template from DropUnusedTemplates. It writes only if this daemon has not done so
@@ -99,9 +114,7 @@ func (s *Store) NoteUse(ctx context.Context, workspace string, every time.Durati
 	if last, ok := s.uses.Load(workspace); ok && time.Since(last.(time.Time)) < every {
 		return
 	}
-	volumes := s.Workspaces.Volumes
-	if _, err := volumes.Objects().Put(ctx, volumes.Key(usePrefix+workspace), nil, objstore.Condition{}); err != nil {
-		volumes.Log().Warn("cannot note that a template is in use", "error", err)
+	if !s.writeUse(ctx, workspace) {
 		return
 	}
 	for name, last := range s.uses.Range {
@@ -112,8 +125,18 @@ func (s *Store) NoteUse(ctx context.Context, workspace string, every time.Durati
 	s.uses.Store(workspace, time.Now())
 }
 
-// DropUnusedTemplates deletes the templates that were neither made nor used within a time.
-func (s *Store) DropUnusedTemplates(ctx context.Context, within time.Duration) error {
+func (s *Store) writeUse(ctx context.Context, workspace string) bool {
+	volumes := s.Workspaces.Volumes
+	_, err := volumes.Objects().Put(ctx, volumes.Key(usePrefix+workspace), nil, objstore.Condition{})
+	if err != nil {
+		volumes.Log().Warn("cannot note that a cache is in use", "workspace", workspace, "error", err)
+	}
+	return err == nil
+}
+
+// DropUnusedTemplates deletes the templates, and the modules workspaces among heads, that were
+// neither made nor used within a time.
+func (s *Store) DropUnusedTemplates(ctx context.Context, heads []*volume.Head, within time.Duration) error {
 	volumes := s.Workspaces.Volumes
 	notes, err := volumes.Objects().List(ctx, volumes.Key(usePrefix))
 	if err != nil {
@@ -127,5 +150,6 @@ func (s *Store) DropUnusedTemplates(ctx context.Context, within time.Duration) e
 			err = errors.Join(err, volumes.Objects().Delete(ctx, note.Key))
 		}
 	}
-	return errors.Join(err, s.DropTemplates(ctx, func(t Template) bool { return !used[TemplateWorkspace(t.Key)] && time.Since(t.Stored) > within }))
+	isUnused := func(t Template) bool { return !used[TemplateWorkspace(t.Key)] && time.Since(t.Stored) > within }
+	return errors.Join(err, s.dropTemplates(ctx, isUnused, unusedModules(heads, used, within)))
 }

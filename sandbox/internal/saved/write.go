@@ -72,8 +72,14 @@ func (s *Store) Write(ctx context.Context, c *record.Claim, files *vfs.FS, base 
 	}
 	names := manifest.Files()
 	if statedir.IsServed(dir) {
-		edit.Unchanged, edit.Snapshot = statedir.DiskFiles, manifest.ID
+		edit.Unchanged, edit.Snapshot = keptDisks, manifest.ID
 		names = slices.DeleteFunc(names, func(name string) bool { return name == vmm.MemoryFile || slices.Contains(edit.Unchanged, name) })
+	} else if manifest.HasMemory() {
+		_, release, err := s.addModules(ctx, files, &edit, filepath.Join(dir, vmm.ModulesFile))
+		defer release()
+		if err != nil {
+			return err
+		}
 	}
 	addJobs(&edit, manifest, dir)
 	if statedir.IsServed(dir) && manifest.HasMemory() {
@@ -128,7 +134,7 @@ func (s *Store) discardMemory(ctx context.Context, c *record.Claim, add func(*vf
 	if err != nil {
 		return "", err
 	}
-	edit.Unchanged = statedir.DiskFiles
+	edit.Unchanged = keptDisks
 	add(&edit)
 	return manifest.ID, s.edit(ctx, c, "", func(files *vfs.FS, base volume.Root) error { return files.EditFiles(ctx, base, edit) })
 }

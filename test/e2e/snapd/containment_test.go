@@ -55,7 +55,7 @@ func TestAGuestHarmsOnlyItself(t *testing.T) {
 		job := d.detach("bad", "b() { b & b & wait; }; while :; do (b) || :; done 2> /dev/null")
 		testenv.Eventually(t, "a limit stops it", func() bool {
 			time.Sleep(time.Second / 2) // each look takes the guest's time from the bomb
-			return d.sh("bad", "cat /sys/fs/cgroup/jobs/"+job+"/pids.events") != "max 0\n"
+			return d.sh("bad", "cat /sys/fs/cgroup/"+job+"/pids.events") != "max 0\n"
 		})
 		othersGoOn(d)
 		d.snapd("signal", "bad", job)

@@ -69,7 +69,7 @@ func (f guestFiles) beginWrite(d *daemon, sandbox, path string, data []byte) (fi
 }
 
 const (
-	fileWorkers  = `$(cat /sys/fs/cgroup/jobs/files/cgroup.procs)`
+	fileWorkers  = `$(cat /sys/fs/cgroup/files/cgroup.procs)`
 	workersFiles = `for p in ` + fileWorkers + `; do ls -l /proc/$p/fd 2>/dev/null; done`
 	noFileCalls  = `! ` + workersFiles + ` | grep -q '/workspace\|/mnt\|deleted\|pagemap'`
 )

@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -26,6 +27,7 @@ import (
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/registry"
+	"wsfs/internal/vmimage/kmod"
 	"wsfs/sandbox/vmm"
 )
 
@@ -283,7 +285,7 @@ func TestImageInSandboxes(t *testing.T) {
 
 	sharesDisk := func(d *daemon, vms int) {
 		t.Helper()
-		copies, links := must(filepath.Glob(d.stateDir+"/images/*")), must(filepath.Glob(d.stateDir+"/vms/*/*/*/"+vmm.ImageFile))
+		copies, links := d.cachedImages(), must(filepath.Glob(d.stateDir+"/vms/*/*/*/"+vmm.ImageFile))
 		equal(t, "local copies and VMs", fmt.Sprint(len(copies), len(links)), fmt.Sprint(1, vms))
 		for _, link := range links {
 			equal(t, link+" is the local copy", os.SameFile(must(os.Stat(link)), must(os.Stat(copies[0]))), true)
@@ -292,7 +294,7 @@ func TestImageInSandboxes(t *testing.T) {
 	sharesDisk(a, 2)
 
 	// A pause that read the disk would store this mark.
-	cached := must(filepath.Glob(a.stateDir + "/images/*"))[0]
+	cached := a.cachedImages()[0]
 	original := string(must(os.ReadFile(cached)))
 	disk := must(os.OpenFile(cached, os.O_WRONLY, 0))
 	must(disk.WriteString("mark"))
@@ -321,5 +323,15 @@ func TestImageInSandboxes(t *testing.T) {
 	c.snapd("fork", "one", "copy")
 	equal(t, "after the resume", run(c, "copy", `echo $COLOUR $(busybox cat /tmp/note)`), "blue kept\n")
 	sharesDisk(c, 2)
-	equal(t, "the fetched disk is the original", string(must(os.ReadFile(must(filepath.Glob(c.stateDir + "/images/*"))[0]))) == original, true)
+	equal(t, "the fetched disk is the original", string(must(os.ReadFile(c.cachedImages()[0]))) == original, true)
+}
+
+// cachedImages returns the files in the disk cache, apart from a kernel's modules.
+func (s *shell) cachedImages() []string {
+	return slices.DeleteFunc(must(filepath.Glob(s.stateDir+"/images/*")), func(path string) bool {
+		disk := must(os.Open(path))
+		defer disk.Close()
+		_, err := kmod.ID(disk)
+		return err == nil
+	})
 }

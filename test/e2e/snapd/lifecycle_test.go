@@ -14,7 +14,8 @@ import (
 // from what sandboxes share.
 func (s *shell) liveWorkspaces() (live int) {
 	for _, head := range must(s.openStore().Heads(s.t.Context(), nil)) {
-		if head.State == volume.Live && !strings.HasPrefix(head.Name, "_template.") && !strings.HasPrefix(head.Name, "_image.") {
+		purpose, _, _ := strings.Cut(head.Name, ".")
+		if head.State == volume.Live && purpose != "_template" && purpose != "_image" && purpose != "_modules" {
 			live++
 		}
 	}

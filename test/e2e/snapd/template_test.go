@@ -46,7 +46,7 @@ func (d *daemon) makeTemplate() map[string][]byte {
 	maker := newDaemon(d.t, testenv.Dir(d.t))
 	maker.snapd("run", "--memory", "256", "--env", "TOKEN="+seedSecret, "-c", "echo $TOKEN | tee /root/token token")
 	ctx, objects, made := d.t.Context(), maker.env.Open(d.t), map[string][]byte{}
-	for _, prefix := range []string{"ns/default/packs/", "ns/default/heads/_template.", "ns/default/heads/_image."} {
+	for _, prefix := range []string{"ns/default/packs/", "ns/default/heads/_template.", "ns/default/heads/_image.", "ns/default/heads/_modules."} {
 		for _, info := range must(objects.List(ctx, prefix)) {
 			data, _, err := objects.Get(ctx, info.Key, objstore.Range{})
 			made[info.Key] = must(data, err)

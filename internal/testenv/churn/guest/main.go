@@ -13,15 +13,19 @@ import (
 	"errors"
 	"log"
 	"os"
+	"runtime"
 	"strconv"
 	"strings"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"wsfs/internal/testenv/churn"
 	"wsfs/internal/testenv/trees"
 )
 
-const cgroups = "/sys/fs/cgroup"
+// cgroups is where this program mounts the kernel's own root, of which jobs see only a part.
+const cgroups = "/dev/all-cgroups"
 
 func check(err error) {
 	if err != nil {
@@ -52,7 +56,13 @@ func main() {
 // whileTheAgentIsFrozen leaves the jobs' cgroup meanwhile, which the agent may have just frozen.
 func whileTheAgentIsFrozen(do func() error) error {
 	set := func(path, value string) { check(os.WriteFile(cgroups+path, []byte(value), 0)) }
-	own, err := os.ReadFile("/proc/self/cgroup")
+	runtime.LockOSThread() // a namespace belongs to one thread
+	outermost, err := os.Open("/proc/2/ns/cgroup")
+	check(err)
+	defer outermost.Close()
+	check(errors.Join(unix.Setns(int(outermost.Fd()), unix.CLONE_NEWCGROUP), os.MkdirAll(cgroups, 0o755), unix.Mount("cgroup", cgroups, "cgroup2", 0, "")))
+	defer func() { check(unix.Unmount(cgroups, 0)) }()
+	own, err := os.ReadFile("/proc/thread-self/cgroup")
 	check(errors.Join(err, os.MkdirAll(cgroups+"/agent", 0o755)))
 	set("/cgroup.procs", "0")
 	set("/agent/cgroup.procs", "1")
