@@ -41,6 +41,7 @@ provided() {
 	libarchive-tools) have bsdtar ;;
 	libc6-dev) [[ -e /usr/include/stdlib.h ]] ;; # the race detector is linked with cgo
 	attr) have setfattr ;;
+	acl) have setfacl ;;
 	python3-venv) /usr/bin/python3 -c 'import ensurepip, venv' 2>/dev/null ;; # the test images hold the system's Python
 	*) have "$1" ;;
 	esac
@@ -88,7 +89,7 @@ have_minio_client() {
 }
 
 demo_packages=(qemu-system-x86 busybox-static fuse3 e2fsprogs)
-short_packages=(busybox-static e2fsprogs git zstd xz-utils bzip2 libarchive-tools attr python3 python3-venv npm curl)
+short_packages=(busybox-static e2fsprogs git zstd xz-utils bzip2 libarchive-tools attr acl python3 python3-venv npm curl)
 test_packages=(qemu-system-x86 fuse3 fio rsync sqlite3 gcc libc6-dev)
 
 (($#)) || die "name a group: go, demo, test-short, test, bench or lint"

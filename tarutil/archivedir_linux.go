@@ -259,6 +259,9 @@ func entryOf(path string, st *unix.Stat_t) (*Entry, Content) {
 	default:
 		e.Type = Device
 	}
+	if st.Mode&unix.S_IFMT == unix.S_IFCHR && st.Rdev == 0 {
+		e.Type = Whiteout
+	}
 	if e.Type == Dir || st.Nlink < 2 {
 		return e, Content{}
 	}

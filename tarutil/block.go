@@ -24,6 +24,10 @@ var (
 	fieldChecksum = field{148, 8}
 	fieldLink     = field{157, 100}
 	fieldMagic    = field{257, 8}
+	fieldUser     = field{265, 32}
+	fieldGroup    = field{297, 32}
+	fieldMajor    = field{329, 8}
+	fieldMinor    = field{337, 8}
 	fieldPrefix   = field{345, 155}
 	fieldRealSize = field{483, 12} // old GNU sparse members only
 )

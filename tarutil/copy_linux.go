@@ -41,7 +41,7 @@ func PackFrom(ctx context.Context, dst io.Writer, dir Source, name, as string) (
 	if err := checkPackName(as); err != nil {
 		return Summary{}, err
 	}
-	w, err := NewWriter(dst, WriteOptions{Compression: Plain, KeepUnfinished: true, Limits: copyLimits})
+	w, err := NewWriter(dst, WriteOptions{Compression: Plain, KeepUnfinished: true, NoWhiteouts: true, Limits: copyLimits})
 	if err != nil {
 		return Summary{}, err
 	}
@@ -169,11 +169,12 @@ func (u *Unpacker) Finish() Summary {
 
 var (
 	errSpecialInTheWay = errors.New("a device, socket or FIFO has that name")
+	errWhiteout        = errors.New("a whiteout cannot be copied")
 	errLinkLeftOut     = errors.New("it is a hard link to a file that was left out")
 
 	// memberErrors affect only one member, so unpacking continues after them.
 	memberErrors = []error{
-		errSpecialInTheWay, errLinkLeftOut, unix.EACCES, unix.EPERM, unix.EROFS, unix.EISDIR, unix.ENOTDIR, unix.ELOOP,
+		errSpecialInTheWay, errWhiteout, errLinkLeftOut, unix.EACCES, unix.EPERM, unix.EROFS, unix.EISDIR, unix.ENOTDIR, unix.ELOOP,
 		unix.EBUSY, unix.EXDEV, unix.EMLINK, unix.EILSEQ, unix.EINVAL, unix.ENAMETOOLONG, unix.ENOTSUP,
 	}
 )
@@ -275,6 +276,8 @@ func (u *Unpacker) addOther(dir Target, name string, e *Entry) (err error) {
 		err = dir.Symlink(temp, e.Link)
 	case e.Type == FIFO:
 		err = dir.Mkfifo(temp)
+	case e.Type == Whiteout:
+		return errWhiteout
 	case u.leftOut[keyOf(e.Link)]:
 		return errLinkLeftOut
 	default:

@@ -18,14 +18,16 @@ const (
 	FIFO
 	Socket
 	Device
+	// Whiteout is the character device 0:0, by which a layer of an overlay hides a name. It leads to no driver.
+	Whiteout
 )
 
 // String returns the type's name, as used in messages.
 func (t Type) String() string {
-	if t < File || t > Device {
+	if t < File || t > Whiteout {
 		return fmt.Sprintf("type %d", uint8(t))
 	}
-	return [...]string{"file", "directory", "symlink", "hard link", "FIFO", "socket", "device"}[t-File]
+	return [...]string{"file", "directory", "symlink", "hard link", "FIFO", "socket", "device", "whiteout"}[t-File]
 }
 
 // Entry describes one name in a tree.
@@ -42,10 +44,11 @@ type Entry struct {
 	ModTime time.Time
 	// Size is the length of a File, holes included, and zero for other types.
 	Size int64
-	// Link is the target of a Symlink. For a HardLink it is the Path of an earlier File, Symlink or
-	// FIFO, from which the HardLink takes all its other attributes.
+	// Link is the target of a Symlink. For a HardLink it is the Path of an earlier entry other
+	// than a Dir, from which the HardLink takes all its other attributes.
 	Link string
-	// Xattrs maps the names of extended attributes to their raw values.
+	// Xattrs maps the names of extended attributes to their raw values. POSIX ACLs are among
+	// them, as Linux has them.
 	Xattrs map[string]string
 }
 

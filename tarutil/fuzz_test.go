@@ -25,6 +25,8 @@ func FuzzReader(f *testing.F) {
 	for _, format := range []string{"gnu", "pax --sparse-version=0.0", "pax --sparse-version=0.1", "pax"} {
 		f.Add([]byte(sh(f, src, "tar -cSb1 -f - . --format="+format)), true, uint8(1))
 	}
+	const text = "u::rw,u:5:r,g:staff:w,g::-,m::r,o::-"
+	f.Add(archives.Tar(archives.PAX("SCHILY.acl.access", text, "SCHILY.acl.default", text), archives.Dir("d"), archives.Member{Type: '3', Name: "d/w"}), false, uint8(0))
 	f.Fuzz(func(t *testing.T, archive []byte, strict bool, strip uint8) {
 		r, err := NewReader(t.Context(), bytes.NewReader(resealed(archive)),
 			ReadOptions{Strict: strict, StripComponents: int(strip % 3), Limits: Limits{Bytes: 1 << 22, Members: 1000}})
@@ -56,7 +58,7 @@ func resealed(archive []byte) []byte {
 }
 
 func checkEntry(t *testing.T, types map[string]Type, e *Entry) {
-	if !fs.ValidPath(strings.ToValidUTF8(e.Path, "?")) || e.Type < File || e.Type > FIFO || e.Mode > 0o7777 || e.Size < 0 {
+	if !fs.ValidPath(strings.ToValidUTF8(e.Path, "?")) || e.Type < File || e.Type > FIFO && e.Type != Whiteout || e.Mode > 0o7777 || e.Size < 0 {
 		t.Fatalf("invalid entry %+v", e)
 	}
 	kind := e.Type

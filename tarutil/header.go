@@ -16,7 +16,7 @@ type headerEncoder struct {
 	binary  bool // a name in records is not UTF-8
 }
 
-var typeflags = [...]byte{File: '0', Dir: '5', Symlink: '2', HardLink: '1', FIFO: '6'}
+var typeflags = [...]byte{File: '0', Dir: '5', Symlink: '2', HardLink: '1', FIFO: '6', Whiteout: '3'}
 
 // encode returns the header blocks for e, which are valid until the next call. stored is the number
 // of bytes that follow them. If sparse is set, those start with a PAX sparse 1.0 map.
@@ -45,7 +45,12 @@ func (h *headerEncoder) encode(e *Entry, stored int64, sparse bool) []byte {
 	if _, name := splitPath(e.Path); e.Type == File && strings.HasPrefix(name, appleDoublePrefix) {
 		h.add("comment", ownFileComment)
 	}
+	if e.Type == Whiteout {
+		b.setNumber(fieldMajor, 0)
+		b.setNumber(fieldMinor, 0)
+	}
 	if len(e.Xattrs) > 0 {
+		h.addACLTexts(e)
 		for _, name := range slices.Sorted(maps.Keys(e.Xattrs)) {
 			h.add(paxXattr+escapeXattr.Replace(name), e.Xattrs[name])
 		}

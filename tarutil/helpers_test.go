@@ -68,7 +68,7 @@ func listing(t testing.TB, archive []byte, opts ReadOptions) (string, Summary) {
 			return strings.Join(words, " "), r.Summary()
 		}
 		must(t, err)
-		word := e.Path + [...]string{File: "=", Dir: "/", Symlink: "->", HardLink: "=>", FIFO: "|"}[e.Type] + e.Link
+		word := e.Path + [...]string{File: "=", Dir: "/", Symlink: "->", HardLink: "=>", FIFO: "|", Whiteout: "%"}[e.Type] + e.Link
 		words = append(words, word+string(readData(t, r, e)))
 	}
 }

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"hash/maphash"
 	"strings"
+
+	"wsfs/internal/base/acl"
 )
 
 // pathKey is a 16-byte hash that stands in for a path of any length. The seeds are random, so an
@@ -215,6 +217,11 @@ func checkAttributes(e *Entry) error {
 	for name, value := range e.Xattrs {
 		if err := checkXattr(name, value); err != nil {
 			return err
+		} else if !acl.IsName(name) {
+			continue
+		}
+		if _, err := parseACL(e.Type, name, value); err != nil {
+			return fmt.Errorf("extended attribute %s is not a valid ACL: %w", quote(name), err)
 		}
 	}
 	return nil

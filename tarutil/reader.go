@@ -27,6 +27,10 @@ type ReadOptions struct {
 	// AllowUnterminated accepts an archive that ends after a complete member but has no end marker.
 	// Such an archive may be truncated.
 	AllowUnterminated bool
+	// LocalNames looks up, in this machine's /etc/passwd and /etc/group, a name that an ACL has without its
+	// number, as in GNU tar's archives. A name that owns the member or an earlier one needs no lookup.
+	// Entries for unknown names are dropped, and listed in Summary.Changed.
+	LocalNames bool
 }
 
 // Reader validates an archive while it yields its entries.
@@ -151,12 +155,10 @@ func (r *Reader) step() (*Entry, error) {
 	} else if !keep {
 		return nil, nil
 	}
-	if m.hasACL {
-		r.summary.Changed.add(m.Path, 0, "its ACL in text form was not restored")
-	}
 	r.extents, r.filled = m.extents, r.filled || m.Path != "."
 	r.summary.count(m.Type, dataSize(m.extents))
-	return &m.Entry, nil
+	e := m.Entry // a copy, so that the caller does not keep the member's texts in memory
+	return &e, nil
 }
 
 // nextMember returns the next member, charged against the limits.
@@ -198,6 +200,7 @@ func (r *Reader) admit(m *member) (keep bool, err error) {
 			return false, fmt.Errorf("hard link to %s, which stripping components removed", quote(target))
 		}
 	}
+	r.readACLs(m)
 	r.dropUnsupportedXattrs(m)
 	if err := r.policy.admit(&m.Entry); err != nil {
 		return false, err

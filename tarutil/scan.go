@@ -8,6 +8,8 @@ import (
 	"os"
 	"strings"
 	"time"
+
+	"wsfs/internal/base/acl"
 )
 
 // member is what the headers say, before the policy has checked it. Path and Link are exactly as in
@@ -18,7 +20,8 @@ type member struct {
 	stored      int64    // bytes that follow the headers
 	headerBytes int64    // of extension headers and the sparse map
 	ownFile     bool     // marked as not being macOS metadata
-	hasACL      bool     // has an ACL in text form, and not as an extended attribute
+	aclTexts    [len(aclKinds)]string
+	hasNFSv4ACL bool
 }
 
 // scanner splits a tar stream into members. It replaces archive/tar, which hides where a file's
@@ -29,6 +32,7 @@ type scanner struct {
 
 	block   block
 	global  map[string]string
+	names   ownerNames
 	name    string // of the most recent member, for errors
 	started bool
 	unread  int64 // bytes up to the next header
@@ -194,9 +198,11 @@ func (s *scanner) parseMember(ext *extensions) (*member, error) {
 	if err := m.setAttributes(&s.block, records); err != nil {
 		return nil, refuse(m.Path, "%v", err)
 	}
-	if err := m.setType(s.block[typeflagAt]); err != nil {
+	if err := m.setType(&s.block); err != nil {
 		return nil, refuse(m.Path, "%v", err)
 	}
+	s.names.learn(ownerName{acl.User, cmp.Or(records["uname"], cString(s.block.at(fieldUser)))}, m.UID)
+	s.names.learn(ownerName{acl.Group, cmp.Or(records["gname"], cString(s.block.at(fieldGroup)))}, m.GID)
 	s.members++
 	if s.members == 1 {
 		s.ownRoot = m.Path == "./" && isOwnRoot(&s.block, m.Entry)
@@ -258,14 +264,15 @@ func (m *member) setAttributes(b *block, records map[string]string) (err error) 
 		return errors.New("the header has an invalid mtime")
 	}
 	m.Xattrs, err = xattrsOf(records)
-	m.hasACL = records["SCHILY.acl.ace"] != "" ||
-		strings.Contains(records["SCHILY.acl.access"], "mask:") && m.Xattrs["system.posix_acl_access"] == "" ||
-		records["SCHILY.acl.default"] != "" && m.Xattrs["system.posix_acl_default"] == ""
+	for i, kind := range aclKinds {
+		m.aclTexts[i] = records[kind.record]
+	}
+	m.hasNFSv4ACL = records[paxNFSv4ACL] != ""
 	return err
 }
 
-func (m *member) setType(flag byte) error {
-	switch flag {
+func (m *member) setType(b *block) error {
+	switch flag := b[typeflagAt]; flag {
 	case 0, '0', '7', 'S':
 		m.Type = File
 		if strings.HasSuffix(m.Path, "/") {
@@ -277,6 +284,11 @@ func (m *member) setType(flag byte) error {
 		m.Type = Symlink
 	case '3', '4':
 		m.Type = Device
+		major, majorOK := parseNumber(b.at(fieldMajor))
+		minor, minorOK := parseNumber(b.at(fieldMinor))
+		if flag == '3' && majorOK && minorOK && major == 0 && minor == 0 {
+			m.Type = Whiteout
+		}
 	case '5':
 		m.Type = Dir
 	case '6':

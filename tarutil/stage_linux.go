@@ -108,6 +108,11 @@ func create(n node, e *Entry, links *cursor) (int, error) {
 		return -1, retry(func() error { return unix.Symlinkat(e.Link, n.fd, n.name) })
 	case FIFO:
 		return -1, retry(func() error { return unix.Mkfifoat(n.fd, n.name, 0o600) })
+	case Whiteout:
+		if err := retry(func() error { return unix.Mknodat(n.fd, n.name, unix.S_IFCHR, 0) }); err != nil {
+			return -1, fmt.Errorf("make a whiteout, which an overlay cannot hold: %w", err)
+		}
+		return -1, nil
 	}
 	file, err := links.node(e.Link)
 	if err != nil {

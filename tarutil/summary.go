@@ -12,13 +12,14 @@ type Summary struct {
 	ArchiveBytes int64       `json:"archive_bytes"`
 	Compression  Compression `json:"compression"`
 
-	// Members is the number of entries, which the next five break down by type.
+	// Members is the number of entries, which the next six break down by type.
 	Members   int64 `json:"members"`
 	Files     int64 `json:"files"`
 	Dirs      int64 `json:"dirs"`
 	Symlinks  int64 `json:"symlinks"`
 	HardLinks int64 `json:"hard_links"`
 	FIFOs     int64 `json:"fifos"`
+	Whiteouts int64 `json:"whiteouts,omitempty"`
 	// Bytes is the data of all files, without holes.
 	Bytes int64 `json:"bytes"`
 
@@ -103,5 +104,7 @@ func (s *Summary) count(t Type, data int64) {
 		s.HardLinks++
 	case FIFO:
 		s.FIFOs++
+	case Whiteout:
+		s.Whiteouts++
 	}
 }

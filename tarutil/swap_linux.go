@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"wsfs/internal/base/acl"
 )
 
 // swap moves a staged tree into the target directory by renames. Its steps are prepare, plan, move
@@ -90,7 +92,7 @@ func (s *swap) prepare(changed *Report) error {
 		return err
 	}
 	// Everything staged would inherit the target's default ACL from here.
-	_ = unix.Fremovexattr(dir, "system.posix_acl_default") // usually there is none
+	_ = unix.Fremovexattr(dir, acl.Default) // usually there is none
 	if err := makeDirAt(dir, "new"); err != nil {
 		return err
 	}

@@ -16,8 +16,8 @@ import (
 // UpdateDir is ExtractDir for an existing directory that programs are using. Those programs must be
 // frozen during the call.
 //
-// Directories that are in both trees keep their inodes. So do files and FIFOs that are unchanged,
-// which therefore take no extra space, and sockets and devices whose directory remains.
+// Directories that are in both trees keep their inodes. So do files, FIFOs and whiteouts that are
+// unchanged, which therefore take no extra space, and sockets and other devices whose directory remains.
 //
 // mountPoints are paths, relative to dir, where something is mounted in another view of dir, such
 // as a bind mount. They are kept, and an archive that would replace one is an error.
@@ -81,7 +81,7 @@ type update struct {
 // sameAttributes returns the old file at e's path, if it equals e in everything except possibly its
 // data.
 func (u *update) sameAttributes(e *Entry) (n node, st unix.Stat_t, ok bool) {
-	if e.Type != File && e.Type != FIFO {
+	if e.Type != File && e.Type != FIFO && e.Type != Whiteout {
 		return n, st, false
 	}
 	n, err := u.old.node(e.Path)

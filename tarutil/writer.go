@@ -33,7 +33,9 @@ type WriteOptions struct {
 	KeepUnfinished bool
 	// AllLinks keeps the hard links of symlinks and FIFOs too. By default they become copies.
 	AllLinks bool
-	Limits   Limits
+	// NoWhiteouts leaves whiteouts out like other devices, as Portable does.
+	NoWhiteouts bool
+	Limits      Limits
 }
 
 // Writer writes a PAX archive that a Reader with the same limits accepts. The
@@ -147,7 +149,7 @@ func (w *Writer) add(e Entry, c Content) error {
 	} else if clean != e.Path {
 		return errors.New("the path is not clean")
 	}
-	if e.Type < File || e.Type > Device || e.Type == HardLink || e.Size < 0 {
+	if e.Type < File || e.Type > Whiteout || e.Type == HardLink || e.Size < 0 {
 		return fmt.Errorf("cannot add a %s of size %d", e.Type, e.Size)
 	}
 	if e.Type != File {
@@ -200,7 +202,7 @@ func (w *Writer) omit(e *Entry) *Report {
 	report, reason := &w.summary.Excluded, w.filter.reason(e.Path, e.Type == Dir)
 	if reason == "" {
 		report = &w.summary.LeftOut
-		if e.Type == Socket || e.Type == Device {
+		if e.Type == Socket || e.Type == Device || e.Type == Whiteout && w.opts.NoWhiteouts {
 			reason = "a " + e.Type.String() + " cannot be archived"
 		} else if w.isUnfinished(e.Path) {
 			reason = "a hydrate, persist or copy that has not finished made it"
@@ -224,8 +226,8 @@ func (w *Writer) makePortable(e *Entry) (reason string) {
 	switch {
 	case strings.Contains(e.Path, `\`):
 		return "not portable: the name has a backslash"
-	case e.Type == FIFO:
-		return "not portable: a FIFO"
+	case e.Type == FIFO || e.Type == Whiteout:
+		return "not portable: a " + e.Type.String()
 	case e.Type == Symlink:
 		target := relativeTarget(e.Path, e.Link, w.opts.Roots)
 		if err := w.policy.confine(e.Path, target); err != nil {
@@ -264,7 +266,7 @@ func (w *Writer) link(e *Entry, id FileID) {
 	switch first, seen := w.links[id]; {
 	case !seen:
 		w.links[id] = e.Path
-	case (e.Type == File || w.opts.AllLinks) && !w.opts.Portable:
+	case (e.Type == File || e.Type == Whiteout || w.opts.AllLinks) && !w.opts.Portable:
 		e.Type, e.Link, e.Size, e.Xattrs = HardLink, first, 0, nil
 	default:
 		w.summary.Changed.add(e.Path, e.Size, "a hard link to "+quote(first)+" was written as a copy")
@@ -272,6 +274,7 @@ func (w *Writer) link(e *Entry, id FileID) {
 }
 
 func (w *Writer) write(e *Entry, c Content) error {
+	settleACLs(e, &w.summary.Changed)
 	if err := w.policy.admit(e); err != nil {
 		return refuse(e.Path, "%v", err)
 	}

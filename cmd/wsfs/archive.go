@@ -202,7 +202,7 @@ func hydrateCommand() *cobra.Command {
 		Long:  "Fill a workspace from a tarball. A bad archive changes nothing,\nand what a good one replaces is kept as a snapshot." + archiveHelp,
 		Args:  cobra.ExactArgs(2),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			opts.Owner, opts.Adopt = owner.Value, os.Geteuid() != 0
+			opts.Owner, opts.Adopt, opts.LocalNames = owner.Value, os.Geteuid() != 0, true
 			if plainDir {
 				return hydrateDir(cmd, args[0], args[1], opts)
 			}
@@ -255,7 +255,7 @@ func hydrateDir(cmd *cobra.Command, dir, archive string, opts snapshot.HydrateOp
 }
 
 func validateCommand() *cobra.Command {
-	var opts tarutil.ReadOptions
+	opts := tarutil.ReadOptions{LocalNames: true}
 	cmd := &cobra.Command{
 		Use:   "validate ARCHIVE",
 		Short: "Check that hydrate would accept a tarball",

@@ -25,7 +25,7 @@ type Space uint64
 // of 16 neighbouring keys, so keys that count up take little more than a word each.
 const (
 	magic   = 0x67_646c_7366_7377 << 8 // "wsfsldg"
-	version = 1
+	version = 2                        // a server that knows only 1 would ignore the umask, which the kernel now leaves to it
 
 	keyBits  = 4
 	rowWords = 1 + 1<<keyBits

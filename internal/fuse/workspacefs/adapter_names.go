@@ -11,6 +11,9 @@ import (
 )
 
 func (a *adapter) Lookup(_ <-chan struct{}, h *fuse.InHeader, name string, out *fuse.EntryOut) fuse.Status {
+	if name == "." || name == ".." {
+		return a.lookupDots(h, name, out)
+	}
 	return a.on(h, func(ctx context.Context, dir uint64) error {
 		n, err := a.fs.Lookup(ctx, dir, name)
 		if err == nil {
@@ -25,6 +28,39 @@ func (a *adapter) Lookup(_ <-chan struct{}, h *fuse.InHeader, name string, out *
 	})
 }
 
+// lookupDots serves a kernel that opens a file by its handle, as overlayfs and an NFS server do. "."
+// is then a node that it may have forgotten, and ".." leads from a directory back towards the root.
+func (a *adapter) lookupDots(h *fuse.InHeader, name string, out *fuse.EntryOut) fuse.Status {
+	ctx, id := a.contextOf(h), cmp.Or(h.NodeId, vfs.RootIno)
+	n, err := a.fs.Stat(ctx, shownIno(id))
+	if err == nil && n.Nlink == 0 {
+		err = syscall.ESTALE
+	}
+	if err == nil && name == ".." {
+		var parent uint64
+		if parent, err = a.parentOf(ctx, n.Ino); err == nil {
+			n, err = a.fs.Stat(ctx, parent)
+		}
+	}
+	if err != nil {
+		return a.status(shownIno(id), err)
+	}
+	if a.fillEntry(out, &n); name == "." && out.NodeId != id { // the file was replaced from outside
+		a.Forget(out.NodeId, 1)
+		return fuse.Status(syscall.ESTALE)
+	}
+	return fuse.OK
+}
+
+// parentOf returns the directory itself if it has no name.
+func (a *adapter) parentOf(ctx context.Context, dir uint64) (uint64, error) {
+	links, err := a.fs.Links(ctx, dir)
+	if len(links) == 0 {
+		return dir, err
+	}
+	return links[0].Dir, err
+}
+
 func (a *adapter) Forget(id, count uint64) {
 	if ino := a.nodes.forget(id, count); ino != 0 {
 		a.reclaim(ino)
@@ -35,10 +71,14 @@ func (a *adapter) caller(h *fuse.InHeader) vfs.Owner {
 	return a.owners.Load().Swap(vfs.Owner{UID: h.Uid, GID: h.Gid})
 }
 
-func (a *adapter) create(h *fuse.InHeader, name string, spec vfs.Inode, out *fuse.EntryOut) fuse.Status {
+func (a *adapter) create(h *fuse.InHeader, name string, spec vfs.Inode, umask uint32, out *fuse.EntryOut) fuse.Status {
 	spec.Owner = a.caller(h)
 	return a.on(h, func(ctx context.Context, dir uint64) error {
-		return a.addName(ctx, h, dir, name, out, func(fs *vfs.FS) (vfs.Inode, error) { return fs.Create(ctx, dir, name, spec) })
+		return a.addName(ctx, h, dir, name, out, func(fs *vfs.FS) (vfs.Inode, error) {
+			n, err := fs.CreateMasked(ctx, dir, name, spec, umask)
+			a.warnOfUnenforcedACL(&n)
+			return n, err
+		})
 	})
 }
 
@@ -75,21 +115,22 @@ func (a *adapter) removeName(h *fuse.InHeader, drop func(*vfs.FS) (unlinked uint
 
 // Mknod also makes regular files, since CREATE is not served.
 func (a *adapter) Mknod(_ <-chan struct{}, in *fuse.MknodIn, name string, out *fuse.EntryOut) fuse.Status {
-	return a.create(&in.InHeader, name, vfs.Inode{Mode: in.Mode, Rdev: in.Rdev}, out)
+	return a.create(&in.InHeader, name, vfs.Inode{Mode: in.Mode, Rdev: in.Rdev}, in.Umask, out)
 }
 
 func (a *adapter) Mkdir(_ <-chan struct{}, in *fuse.MkdirIn, name string, out *fuse.EntryOut) fuse.Status {
-	return a.create(&in.InHeader, name, vfs.Inode{Mode: syscall.S_IFDIR | in.Mode&^syscall.S_IFMT}, out)
+	return a.create(&in.InHeader, name, vfs.Inode{Mode: syscall.S_IFDIR | in.Mode&^syscall.S_IFMT}, in.Umask, out)
 }
 
 func (a *adapter) Symlink(_ <-chan struct{}, h *fuse.InHeader, target, name string, out *fuse.EntryOut) fuse.Status {
-	return a.create(h, name, vfs.Inode{Mode: syscall.S_IFLNK, Target: target}, out)
+	return a.create(h, name, vfs.Inode{Mode: syscall.S_IFLNK, Target: target}, 0, out)
 }
 
 func (a *adapter) Tmpfile(_ <-chan struct{}, in *fuse.CreateIn, out *fuse.CreateOut) fuse.Status {
 	return a.on(&in.InHeader, func(ctx context.Context, dir uint64) error {
-		n, err := a.fs.CreateUnnamed(ctx, dir, in.Mode, a.caller(&in.InHeader))
+		n, err := a.fs.CreateUnnamed(ctx, dir, in.Mode, in.Umask, a.caller(&in.InHeader))
 		if err == nil {
+			a.warnOfUnenforcedACL(&n)
 			a.fillEntry(&out.EntryOut, &n)
 			out.OpenFlags = fuse.FOPEN_KEEP_CACHE
 			a.unlinked(n.Ino)
@@ -131,10 +172,11 @@ func (a *adapter) Rename(_ <-chan struct{}, in *fuse.RenameIn, oldName, newName 
 		if err != nil {
 			return err
 		}
-		if a.oldNames.has(vfs.Link{Dir: from, Name: oldName}) || a.oldNames.has(vfs.Link{Dir: to, Name: newName}) {
+		old, next := vfs.Link{Dir: from, Name: oldName}, vfs.Link{Dir: to, Name: newName}
+		if a.oldNames.has(old) || a.oldNames.has(next) {
 			return syscall.ESTALE
 		}
-		return a.removeName(&in.InHeader, func(fs *vfs.FS) (uint64, error) { return fs.Rename(ctx, from, oldName, to, newName, in.Flags) })
+		return a.removeName(&in.InHeader, func(fs *vfs.FS) (uint64, error) { return fs.RenameAs(ctx, a.caller(&in.InHeader), old, next, in.Flags) })
 	})
 }
 
@@ -156,11 +198,9 @@ func (a *adapter) list(ctx context.Context, dir uint64, in *fuse.ReadIn, out *fu
 	}
 	page, err := a.fs.ReadDir(ctx, dir, max(in.Offset, dots)-dots, int(in.Size)/smallestEntry+1, plus)
 	if in.Offset < dots {
-		links, linksErr := a.fs.Links(ctx, dir)
-		err = cmp.Or(err, linksErr)
-		if len(links) > 0 {
-			parent = links[0].Dir
-		}
+		var parentErr error
+		parent, parentErr = a.parentOf(ctx, dir)
+		err = cmp.Or(err, parentErr)
 	}
 	if err != nil {
 		return err

@@ -2,18 +2,18 @@ package workspacefs
 
 import (
 	"context"
-	"slices"
+	"errors"
 	"strings"
 	"syscall"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
+	"wsfs/internal/base/acl"
 	"wsfs/internal/fuse/dispatch"
 	"wsfs/internal/workspace/vfs"
 )
 
-// servedXattr leaves out the system namespace. That holds ACLs, which would be
-// stored but not enforced; refusing them makes tools fall back to plain modes.
+// servedXattr leaves out the system namespace, of which only ACLs are served.
 func servedXattr(name string) bool {
 	namespace, _, found := strings.Cut(name, ".")
 	return found && (namespace == "user" || namespace == "trusted" || namespace == "security")
@@ -21,15 +21,28 @@ func servedXattr(name string) bool {
 
 // listedXattrs returns the attributes that a program can read. An archive may have brought others,
 // which stay for the next persist.
-func (c *Conn) listedXattrs(ctx context.Context, n *vfs.Inode, isRoot bool) ([]vfs.Xattr, error) {
+func (c *Conn) listedXattrs(ctx context.Context, n *vfs.Inode, isRoot bool) (listed []vfs.Xattr, err error) {
 	if !n.HasXattrs() {
 		return nil, nil
 	}
 	all, err := c.fs.Xattrs(ctx, n.Ino)
-	return slices.DeleteFunc(all, func(x vfs.Xattr) bool {
-		return !servedXattr(x.Name) || strings.HasPrefix(x.Name, "trusted.") && !isRoot ||
-			strings.HasPrefix(x.Name, "user.") && !n.IsRegular() && !n.IsDir()
-	}), err
+	if err != nil {
+		return nil, err
+	}
+	for _, x := range all {
+		if c.servesACL(x.Name) {
+			if x.Value, err = c.aclValue(ctx, n.Ino, x.Name); errors.Is(err, syscall.ENODATA) {
+				continue
+			} else if err != nil {
+				return nil, err
+			}
+		} else if !servedXattr(x.Name) || strings.HasPrefix(x.Name, "trusted.") && !isRoot ||
+			strings.HasPrefix(x.Name, "user.") && !n.IsRegular() && !n.IsDir() {
+			continue
+		}
+		listed = append(listed, x)
+	}
+	return listed, nil
 }
 
 // sizeOrCopy answers a request that asks for a size if dest is empty.
@@ -44,6 +57,8 @@ func (a *adapter) GetXAttr(_ <-chan struct{}, h *fuse.InHeader, name string, des
 	status = a.on(h, func(ctx context.Context, ino uint64) (err error) {
 		value := a.Control
 		switch {
+		case a.servesACL(name):
+			value, err = a.aclValue(ctx, ino, name)
 		case servedXattr(name):
 			value, err = a.fs.GetXattr(ctx, ino, name)
 		case name != dispatch.ControlXattr || ino != vfs.RootIno || value == "":
@@ -78,6 +93,13 @@ func (a *adapter) ListXAttr(_ <-chan struct{}, h *fuse.InHeader, dest []byte) (s
 }
 
 func (a *adapter) SetXAttr(_ <-chan struct{}, in *fuse.SetXAttrIn, name string, value []byte) fuse.Status {
+	if a.servesACL(name) {
+		list, err := acl.Parse(string(value))
+		if err != nil {
+			return fuse.EINVAL
+		}
+		return a.setACL(&in.InHeader, name, list, in.SetXAttrFlags&fuse.SETXATTR_ACL_KILL_SGID != 0)
+	}
 	if !servedXattr(name) {
 		return fuse.ENOTSUP
 	} else if _, rest, _ := strings.Cut(name, "."); rest == "" {
@@ -90,7 +112,9 @@ func (a *adapter) SetXAttr(_ <-chan struct{}, in *fuse.SetXAttrIn, name string, 
 }
 
 func (a *adapter) RemoveXAttr(_ <-chan struct{}, h *fuse.InHeader, name string) fuse.Status {
-	if !servedXattr(name) {
+	if a.servesACL(name) {
+		return a.setACL(h, name, nil, false)
+	} else if !servedXattr(name) {
 		return fuse.ENOTSUP
 	}
 	return a.on(h, func(ctx context.Context, ino uint64) error {

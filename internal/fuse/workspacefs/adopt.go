@@ -25,6 +25,7 @@ const (
 	keyStoredOwner = iota
 	keyShownOwner
 	keyReplacing // set while the kernel, the ledger and the store may disagree on the tree
+	keyHasACLs
 )
 
 // ErrAmidReplace reports a connection that cannot be adopted.
@@ -40,7 +41,7 @@ func Adopt(ctx context.Context, fs *vfs.FS, opts Options) (*Conn, error) {
 	if opts.Ledger.Get(spaceConn, keyReplacing) != 0 {
 		return nil, ErrAmidReplace
 	}
-	c := newConn(fs, opts)
+	c := newConn(fs, opts, opts.Ledger.Get(spaceConn, keyHasACLs) != 0)
 	owner := func(key uint64) vfs.Owner {
 		word := c.ledger.Get(spaceConn, key)
 		return vfs.Owner{UID: uint32(word >> 32), GID: uint32(word)}

@@ -50,18 +50,20 @@ type Conn struct {
 	// from dispatch.ControlXattr. Set it before the first call of Handle.
 	Control string
 
-	dispatcher *dispatch.Dispatcher
-	fs         *vfs.FS
-	restricted *vfs.FS // fs with Options.Rules applied
-	opts       Options
-	ledger     *ledger.Ledger
-	nodes      nodeTable
-	staged     stagedInodes
-	oldNames   outdatedNames
-	owners     atomic.Pointer[vfs.OwnerMap]
-	script     script
-	unsettled  atomic.Int32           // see unsettle
-	growing    atomic.Pointer[growth] // set during Show
+	dispatcher  *dispatch.Dispatcher
+	fs          *vfs.FS
+	restricted  *vfs.FS // fs with Options.Rules applied
+	opts        Options
+	ledger      *ledger.Ledger
+	nodes       nodeTable
+	staged      stagedInodes
+	oldNames    outdatedNames
+	owners      atomic.Pointer[vfs.OwnerMap]
+	script      script
+	unsettled   atomic.Int32 // see unsettle
+	hasACLs     bool         // see aclCapabilities
+	warnedOfACL atomic.Bool
+	growing     atomic.Pointer[growth] // set during Show
 
 	// Resume sets these for Invalidate.
 	outdated *replacement
@@ -77,19 +79,24 @@ type Conn struct {
 // New returns a connection whose first request will be INIT. Until Close, it watches fs
 // for a replacement of the tree.
 func New(ctx context.Context, fs *vfs.FS, opts Options) (*Conn, error) {
-	c := newConn(fs, opts)
+	c := newConn(fs, opts, true)
 	if _, err := c.mapOwners(ctx); err != nil {
 		return nil, err
 	}
 	return c, fs.Watch(ctx, c, nil)
 }
 
-func newConn(fs *vfs.FS, opts Options) *Conn {
+func newConn(fs *vfs.FS, opts Options, hasACLs bool) *Conn {
 	l := opts.Ledger
 	if l == nil {
 		l = ledger.Create(nil)
 	}
 	c := &Conn{fs: fs, opts: opts, ledger: l, nodes: nodeTable{ledger: l, ids: map[uint64]uint64{}}, stale: map[uint64]bool{}, unpin: func() {}}
+	capabilities := uint64(fuse.CAP_NO_OPENDIR_SUPPORT | fuse.CAP_EXPORT_SUPPORT)
+	if c.hasACLs = hasACLs; hasACLs {
+		capabilities |= aclCapabilities
+		l.Set(spaceConn, keyHasACLs, 1)
+	}
 	var lastChange uint64
 	if w := fs.Writer(); w != nil {
 		lastChange = w.LastRecord()
@@ -103,7 +110,7 @@ func newConn(fs *vfs.FS, opts Options) *Conn {
 		requests = servedFollowing()
 	}
 	c.dispatcher = dispatch.New(dispatch.Service{
-		Served: requests, Capabilities: fuse.CAP_NO_OPENDIR_SUPPORT, Killed: opts.Killed, OverflowDir: opts.OverflowDir,
+		Served: requests, Capabilities: capabilities, Killed: opts.Killed, OverflowDir: opts.OverflowDir,
 		Ledger: l, LastChange: lastChange,
 		NewAdapter: func(contextOf dispatch.ContextFunc) fuse.RawFileSystem {
 			a := eventAdapter{&adapter{fuse.NewDefaultRawFileSystem(), c, fs, contextOf}}

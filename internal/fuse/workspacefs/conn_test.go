@@ -151,7 +151,7 @@ func FuzzSavedState(f *testing.F) {
 	k := newKernel(f)
 	f.Add(k.Save())
 	f.Fuzz(func(t *testing.T, saved []byte) {
-		first, second := newConn(k.fs, quiet), newConn(k.fs, quiet)
+		first, second := newConn(k.fs, quiet, true), newConn(k.fs, quiet, true)
 		if first.load(saved) != nil {
 			return
 		}

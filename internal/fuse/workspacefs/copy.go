@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"wsfs/internal/base/acl"
 	"wsfs/internal/fuse/dispatch"
 	"wsfs/internal/workspace/vfs"
 )
@@ -67,20 +68,30 @@ func (c *copier) isRoot() bool { return c.user.UID == 0 }
 
 func (c *copier) owns(n *vfs.Inode) bool { return c.isRoot() || c.shown(n).UID == c.user.UID }
 
-func (c *copier) inGroupOf(n *vfs.Inode) bool {
-	gid := c.shown(n).GID
-	return c.isRoot() || gid == c.user.GID || slices.Contains(c.user.Groups, gid)
+func (c *copier) inGroup(gid uint32) bool {
+	return gid == c.user.GID || slices.Contains(c.user.Groups, gid)
 }
 
-// access is access(2). X_OK is only for directories.
-func (c *copier) access(n *vfs.Inode, want uint32) error {
-	granted := n.Mode
-	if c.owns(n) {
-		granted >>= 6
-	} else if c.inGroupOf(n) {
-		granted >>= 3
+func (c *copier) inGroupOf(n *vfs.Inode) bool { return c.isRoot() || c.inGroup(c.shown(n).GID) }
+
+// access is access(2). X_OK is only for directories. It is called within a step.
+func (c *copier) access(n *vfs.Inode, want uint32) (err error) {
+	var list acl.ACL
+	if !c.owns(n) && n.HasXattrs() && n.Mode&syscall.S_IRWXG != 0 { // Linux skips an ACL whose mask is empty
+		if list, err = c.shownACL(c.ctx, n.Ino, acl.Access); err != nil {
+			return err
+		}
 	}
-	if granted&want != want && !c.isRoot() {
+	allowed := n.Mode&want == want
+	switch {
+	case c.owns(n):
+		allowed = c.isRoot() || n.Mode>>6&want == want
+	case list != nil:
+		allowed = list.Allows(want, c.user.UID, c.shown(n).GID, c.inGroup)
+	case c.inGroupOf(n):
+		allowed = n.Mode>>3&want == want
+	}
+	if !allowed {
 		return syscall.EACCES
 	}
 	return nil
@@ -158,7 +169,7 @@ func (h handle) Stat(name string) (st unix.Stat_t, err error) {
 	err = h.on(name, func(n *vfs.Inode) error {
 		owner := h.shown(n)
 		st = unix.Stat_t{
-			Ino: n.Ino, Mode: n.Mode, Uid: owner.UID, Gid: owner.GID, Size: int64(n.Size),
+			Ino: n.Ino, Mode: n.Mode, Uid: owner.UID, Gid: owner.GID, Rdev: uint64(n.Rdev), Size: int64(n.Size),
 			Mtim: unix.Timespec{Sec: n.Mtime.Sec, Nsec: int64(n.Mtime.Nsec)},
 		}
 		setCount(&st.Nlink, n.Nlink)

@@ -145,7 +145,7 @@ func (u *unpacking) stage(e *tarutil.Entry) error {
 	f := &stagedFile{}
 	u.files[e] = f
 	f.err = u.step(func() error {
-		n, err := u.fs.CreateUnnamed(u.ctx, vfs.RootIno, 0o600, u.stored())
+		n, err := u.fs.CreateUnnamed(u.ctx, 0, 0o600, 0, u.stored())
 		if err == nil {
 			f.handle = u.handleOf(&n)
 			f.isStaged = true

@@ -7,6 +7,7 @@ import (
 	"syscall"
 	"time"
 
+	"wsfs/internal/base/acl"
 	"wsfs/internal/base/atomicfile"
 	"wsfs/internal/workspace/vfs"
 )
@@ -44,6 +45,9 @@ func (f *stagedFile) Commit(mode uint32, modTime time.Time) error {
 		if err != nil {
 			return err
 		}
+		if err := f.inheritACL(parent, &n); err != nil {
+			return err
+		}
 		// A hydrate may have changed which stored owner stands for the user.
 		fields, to := vfs.SetPerm|vfs.SetUID|vfs.SetGID|vfs.SetMtime, vfs.Inode{Mode: mode, Owner: f.stored(), Mtime: vfs.TimeOf(modTime)}
 		if parent.Mode&syscall.S_ISGID != 0 {
@@ -69,6 +73,18 @@ func (f *stagedFile) Commit(mode uint32, modTime time.Time) error {
 		}
 	}
 	return err
+}
+
+// inheritACL gives the file the ACL that it would have had, had it been made in its directory.
+func (f *stagedFile) inheritACL(dir, n *vfs.Inode) error {
+	if !dir.HasXattrs() {
+		return nil
+	}
+	list, err := f.fs.ACL(f.ctx, dir.Ino, acl.Default)
+	if err != nil || list == nil {
+		return err
+	}
+	return f.fs.SetACL(f.ctx, n.Ino, acl.Access, list, false)
 }
 
 func (f *stagedFile) Discard() {

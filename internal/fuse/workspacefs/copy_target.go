@@ -43,8 +43,8 @@ func (t target) edit(name string, change func(dir *vfs.Inode) error) error {
 
 func (t target) make(name string, spec vfs.Inode) error {
 	return t.edit(name, func(dir *vfs.Inode) error {
-		spec.Mode, spec.Owner = spec.Mode&^t.user.Umask, t.stored()
-		_, err := t.restricted.Create(t.ctx, dir.Ino, name, spec)
+		spec.Owner = t.stored()
+		_, err := t.restricted.CreateMasked(t.ctx, dir.Ino, name, spec, t.user.Umask)
 		return err
 	})
 }
@@ -156,7 +156,7 @@ func (t target) Create(name string, e *tarutil.Entry) (tarutil.NewFile, error) {
 		if err := t.access(dir, unix.W_OK|unix.X_OK); err != nil || rules == nil || len(rules.ReadOnly) == 0 {
 			return err
 		}
-		probe, err := t.restricted.CreateUnnamed(t.ctx, dir.Ino, 0, t.stored())
+		probe, err := t.restricted.CreateUnnamed(t.ctx, dir.Ino, 0, 0, t.stored())
 		if err == nil {
 			t.release(probe.Ino)
 		} else if err == error(syscall.ENOSPC) { //nolint:errorlint // the file itself has its inode

@@ -16,7 +16,7 @@ func TestForgedRequestsChangeNothingProtected(t *testing.T) {
 	opts.Rules = &vfs.Rules{ReadOnly: []string{"dir"}, Refused: func(vfs.Refusal) { refusals++ }}
 	saved := k.Save()
 	k.Close()
-	k.Conn = newConn(k.fs, opts)
+	k.Conn = newConn(k.fs, opts, true)
 	k.check(k.load(saved))
 	protected := func() (both [2]vfs.Inode) {
 		for i, path := range []string{"dir", "dir/file"} {

@@ -12,12 +12,20 @@ import (
 	"wsfs/internal/workspace/vfs"
 )
 
-const savedVersion = 1
+// The versions of a saved state differ only in whether its kernel was asked for aclCapabilities.
+const (
+	savedWithoutACLs = 1
+	savedVersion     = 2
+)
 
 // Save returns all that Resume needs besides the workspace. Call it after Drain,
 // and keep the workspace's tree as it then is in a snapshot.
 func (c *Conn) Save() []byte {
-	b := wire.AppendBytes([]byte{savedVersion}, c.dispatcher.InitRequest())
+	version := byte(savedWithoutACLs)
+	if c.hasACLs {
+		version = savedVersion
+	}
+	b := wire.AppendBytes([]byte{version}, c.dispatcher.InitRequest())
 	m := c.owners.Load()
 	for _, id := range [...]uint32{m.Stored.UID, m.Stored.GID, m.Shown.UID, m.Shown.GID} {
 		b = binary.AppendUvarint(b, uint64(id))
@@ -44,7 +52,7 @@ func (c *Conn) Save() []byte {
 // A file that was edited meanwhile keeps its node, so that open descriptors see
 // the edit. An executable is the exception, since it may be running.
 func Resume(ctx context.Context, fs *vfs.FS, saved []byte, before volume.Root, opts Options) (*Conn, error) {
-	c := newConn(fs, opts)
+	c := newConn(fs, opts, len(saved) > 0 && saved[0] > savedWithoutACLs)
 	if err := c.load(saved); err != nil {
 		return nil, fmt.Errorf("the saved FUSE state: %w", err)
 	}

@@ -63,7 +63,7 @@ type Record struct {
 
 // Attrs is all that is mirrored of a file, apart from its names and its data.
 type Attrs struct {
-	Mode, UID, GID uint32 // Mode has the type too
+	Mode, UID, GID uint32 // Mode has the type too; the only character device is a whiteout
 	Size           uint64 // zero unless it is a regular file
 	Sec            int64  // with Nsec, the time of its last modification
 	Nsec           uint32

@@ -73,7 +73,7 @@ func Hostile(t testing.TB, outside string) []Bad {
 		bad("beneath hard link to symlink", "h/victim", "beneath the symlink", Symlink("s", outside), HardLink("h", "s"), File("h/victim", "x")),
 		bad("hard link through symlink", "h", "not an earlier file", Symlink("s", outside), HardLink("h", "s/victim")),
 		bad("beneath hard link to replaced file", "h/victim", "beneath the symlink", Symlink("first", outside), HardLink("h", "first"), File("h/victim", "x")),
-		bad("character device", "c", "devices", Member{Type: '3', Name: "c"}),
+		bad("character device", "c", "devices", Member{Type: '3', Name: "c", Raw: map[int]string{329: "0000001", 337: "0000003"}}),
 		bad("block device", "b", "devices", Member{Type: '4', Name: "b"}),
 		bad("unknown type", "u", "not supported", Member{Type: 'Z', Name: "u"}),
 		bad("volume continuation", "m", "multi-volume", Member{Type: 'M', Name: "m"}),

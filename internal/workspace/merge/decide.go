@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 
+	"wsfs/internal/base/acl"
 	"wsfs/internal/workspace/vfs"
 )
 
@@ -102,7 +103,7 @@ func (p *Plan) mergeFile(n *node) *file {
 	}
 	out := *p.mergeContent(n)
 	out.Mode = base.Mode ^ ((base.Mode ^ from.Mode) | (base.Mode ^ into.Mode))
-	out.xattrs = p.mergeXattrs(n)
+	out.xattrs = p.mergeXattrs(n, out.Mode)
 	owner, agreed := choose(base.Owner, from.Owner, into.Owner, p.winner)
 	if out.Owner = owner; n == p.root {
 		out.Owner = into.Owner
@@ -180,11 +181,17 @@ func (p *Plan) texts(n *node) (texts [3]string, whyNot string) {
 	return texts, ""
 }
 
-// mergeXattrs merges each extended attribute on its own.
-func (p *Plan) mergeXattrs(n *node) (merged []vfs.Xattr) {
+// mergeXattrs merges each extended attribute on its own. What an ACL shares with the mode has been
+// merged there.
+func (p *Plan) mergeXattrs(n *node, mode uint32) (merged []vfs.Xattr) {
 	byName := map[string]*[3]vfs.Xattr{}
 	for side, v := range n.in {
 		for _, x := range v.xattrs {
+			if x.Name == acl.Access {
+				if list, err := acl.Parse(x.Value); err == nil {
+					x.Value = list.Chmod(mode).Encode()
+				}
+			}
 			if byName[x.Name] == nil {
 				byName[x.Name] = new([3]vfs.Xattr)
 			}

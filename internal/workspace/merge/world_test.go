@@ -12,7 +12,10 @@ import (
 	"syscall"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"wsfs/fs"
+	"wsfs/internal/base/acl"
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv"
@@ -114,6 +117,10 @@ func (w *world) do(f *vfs.FS, verb, at, arg string) {
 		must(f.Remove(ctx, dir, name, n.IsDir()))
 	case "mv":
 		must(f.Rename(ctx, dir, name, w.dir(f, path.Dir(arg)), path.Base(arg), 0))
+	case "whiteout": // as an overlay renames
+		must(f.Rename(ctx, dir, name, w.dir(f, path.Dir(arg)), path.Base(arg), unix.RENAME_WHITEOUT))
+	case "acl":
+		w.check(f.SetACL(ctx, n.Ino, acl.Access, must(acl.ParseText(arg, nil)), false))
 	case "ln":
 		must(f.Link(ctx, n.Ino, w.dir(f, path.Dir(arg)), path.Base(arg)))
 	case "symlink":

@@ -12,7 +12,7 @@ import (
 )
 
 // List writes the listing of a tree that does not change: its names, its attributes and the hashes
-// of its chunks. It leaves out sockets and devices, as an archive does.
+// of its chunks. It leaves out sockets, and devices other than whiteouts, as an archive does.
 func List(ctx context.Context, tree *vfs.FS, dst io.Writer) error {
 	l := &lister{ctx: ctx, tree: tree, out: changes.NewWriter(dst), linked: map[uint64]uint64{}}
 	root, err := tree.Stat(ctx, vfs.RootIno)

@@ -144,7 +144,7 @@ func (r *receiver) check(c *changes.Record) (spec vfs.Inode, xattrs []vfs.Xattr,
 		e.Xattrs = map[string]string{}
 	}
 	for _, x := range a.Xattrs {
-		e.Xattrs[x.Name], xattrs = x.Value, append(xattrs, vfs.Xattr(x))
+		e.Xattrs[x.Name], xattrs = x.Value, append(xattrs, r.owners.SwapXattr(vfs.Xattr(x)))
 	}
 	return spec, xattrs, r.limits.Check(&e)
 }

@@ -26,12 +26,13 @@ type HydrateOptions struct {
 	// archive replaces that root. It suits a caller who is not root, and could
 	// not otherwise write to them.
 	Adopt bool
-	// Swap is applied to the owners in the archive.
+	// Swap is applied to the owners in the archive, and to those that its ACLs name.
 	Swap vfs.OwnerMap
 }
 
 var fileTypes = map[tarutil.Type]uint32{
 	tarutil.File: syscall.S_IFREG, tarutil.Dir: syscall.S_IFDIR, tarutil.Symlink: syscall.S_IFLNK, tarutil.FIFO: syscall.S_IFIFO,
+	tarutil.Whiteout: syscall.S_IFCHR,
 }
 
 // Hydrated is the result of Hydrate.
@@ -95,7 +96,7 @@ func (w Workspace) hydrate(ctx context.Context, src io.Reader, opts HydrateOptio
 		if opts.Owner != nil || opts.Adopt && e.Path == "." {
 			b.ImpliedOwner = owner
 		}
-		if err := addMember(b, archive, e, &holes); err != nil {
+		if err := addMember(b, archive, e, &opts.Swap, &holes); err != nil {
 			return tarutil.Summary{}, explainHydrate(e.Path, err)
 		}
 	}
@@ -106,13 +107,13 @@ func (w Workspace) hydrate(ctx context.Context, src io.Reader, opts HydrateOptio
 	return archive.Summary(), explainHydrate("", b.Install(undo, opts.Merge))
 }
 
-func addMember(b *vfs.Builder, archive *tarutil.Reader, e *tarutil.Entry, holes *holeBudget) error {
+func addMember(b *vfs.Builder, archive *tarutil.Reader, e *tarutil.Entry, owners *vfs.OwnerMap, holes *holeBudget) error {
 	if e.Type == tarutil.HardLink {
 		return b.Link(e.Path, e.Link)
 	}
 	var xattrs []vfs.Xattr
 	for name, value := range e.Xattrs {
-		xattrs = append(xattrs, vfs.Xattr{Name: name, Value: value})
+		xattrs = append(xattrs, owners.SwapXattr(vfs.Xattr{Name: name, Value: value}))
 	}
 	spec := vfs.Inode{
 		Mode: fileTypes[e.Type] | e.Mode, Owner: vfs.Owner{UID: e.UID, GID: e.GID},

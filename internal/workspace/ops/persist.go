@@ -106,7 +106,12 @@ var entryTypes = map[uint32]tarutil.Type{
 }
 
 // EntryType returns the type that a file has in an archive, or zero if its mode has no known type.
-func EntryType(n *vfs.Inode) tarutil.Type { return entryTypes[n.Type()] }
+func EntryType(n *vfs.Inode) tarutil.Type {
+	if n.IsWhiteout() {
+		return tarutil.Whiteout
+	}
+	return entryTypes[n.Type()]
+}
 
 func (p *persister) add(ctx context.Context, m member) error {
 	name, n := m.name, m.inode

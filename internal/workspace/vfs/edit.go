@@ -8,6 +8,7 @@ import (
 	"strings"
 	"syscall"
 
+	"wsfs/internal/base/acl"
 	"wsfs/internal/storage/volume"
 )
 
@@ -24,7 +25,8 @@ const (
 )
 
 // Edit is one change to a clean path beneath the root. What it makes belongs to
-// the owner of its directory. A file that it rewrites keeps its mode and owner.
+// the owner of its directory, and inherits a default ACL. A file that it rewrites
+// keeps its mode, ACL and owner.
 type Edit struct {
 	Kind EditKind
 	Path string
@@ -35,6 +37,9 @@ type Edit struct {
 	// Clears is set if its author saw something of another type in the way.
 	Clears bool
 }
+
+// editUmask applies to what an Edit makes.
+const editUmask = 0o022
 
 // ErrUnchanged reports Edits that found the workspace as they would leave it.
 var ErrUnchanged = errors.New("nothing to change")
@@ -49,7 +54,7 @@ func (b *Builder) Stage(name string, size uint64, mtime Time) (staged uint64, er
 	}
 	var n Inode
 	err = b.staged.update(b.ctx, func(t *txn) error {
-		n = Inode{Ino: t.NewIno(), Mode: syscall.S_IFREG | 0o644, Nlink: 1, Size: size, Atime: mtime, Mtime: mtime, Ctime: t.now, Birth: t.now}
+		n = Inode{Ino: t.NewIno(), Mode: syscall.S_IFREG | 0o666, Nlink: 1, Size: size, Atime: mtime, Mtime: mtime, Ctime: t.now, Birth: t.now}
 		t.add(n)
 		return nil
 	})
@@ -132,9 +137,10 @@ func (e *editor) enter(at string, edit Edit) (Inode, error) {
 				return dir, err
 			}
 		}
-		err = e.change(parent, func(t *txn, _ *Inode) error {
-			made, err := t.place(parent.Ino, name, Inode{Mode: syscall.S_IFDIR | 0o755, Owner: parent.Owner, Mtime: t.now}, nil)
+		err = e.change(parent, func(t *txn, parent *Inode) error {
+			made, err := t.place(parent.Ino, name, Inode{Mode: syscall.S_IFDIR | 0o777, Owner: parent.Owner, Mtime: t.now}, nil)
 			if err == nil {
+				t.inherit(parent, made, editUmask)
 				dir = *made
 			}
 			return err
@@ -213,8 +219,12 @@ func (e *editor) put(dir Inode, name string, old Inode, stagedIno uint64) error 
 	}
 	// If the old file has other hard links, they keep the old content.
 	staged.Owner = dir.Owner
+	var oldACL acl.ACL
 	if old.IsRegular() {
 		staged.Mode, staged.Owner = old.Mode, old.Owner
+		if oldACL, err = e.onto.ACL(e.ctx, old.Ino, acl.Access); err != nil {
+			return err
+		}
 	}
 	if old.Ino != 0 {
 		if err := e.unlink(dir, name, old); err != nil {
@@ -226,9 +236,15 @@ func (e *editor) put(dir Inode, name string, old Inode, stagedIno uint64) error 
 	}
 	return e.change(dir, func(t *txn, dir *Inode) error {
 		n, err := t.inode(staged.Ino)
-		if err == nil {
-			t.attach(dir, name, n.Ino, n)
+		if err != nil {
+			return err
 		}
-		return err
+		if !old.IsRegular() {
+			t.inherit(dir, n, editUmask)
+		} else if oldACL != nil {
+			t.addXattr(n, Xattr{acl.Access, oldACL.Encode()})
+		}
+		t.attach(dir, name, n.Ino, n)
+		return nil
 	})
 }

@@ -156,7 +156,7 @@ func (g *graft) rememberLinks(staged, chosen Inode) {
 // hard link leads to. A regular file may get new content. So a program that has a log
 // open for appending goes on writing to the same file, as it does after a restore.
 func (g *graft) reuse(old, staged Inode) (reused bool, err error) {
-	if old.Type() != staged.Type() || old.Target != staged.Target || g.kept[old.Ino] {
+	if old.Type() != staged.Type() || old.Target != staged.Target || old.Rdev != staged.Rdev || g.kept[old.Ino] {
 		return false, nil
 	}
 	same := old.Size == staged.Size

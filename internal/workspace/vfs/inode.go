@@ -69,6 +69,9 @@ func (n *Inode) IsDir() bool { return n.Type() == syscall.S_IFDIR }
 // IsRegular reports whether n is a regular file.
 func (n *Inode) IsRegular() bool { return n.Type() == syscall.S_IFREG }
 
+// IsWhiteout reports whether n is the character device 0:0, by which an overlay's layer hides a name.
+func (n *Inode) IsWhiteout() bool { return n.Type() == syscall.S_IFCHR && n.Rdev == 0 }
+
 // HasXattrs reports whether n has any extended attribute.
 func (n *Inode) HasXattrs() bool { return n.xattrBytes > 0 }
 

@@ -99,7 +99,12 @@ func (f *FS) Lookup(ctx context.Context, dir uint64, name string) (n Inode, err 
 }
 
 // Create makes a file of any type, with the Mode, Owner, Rdev and Target of spec.
-func (f *FS) Create(ctx context.Context, dirIno uint64, name string, spec Inode) (n Inode, err error) {
+func (f *FS) Create(ctx context.Context, dirIno uint64, name string, spec Inode) (Inode, error) {
+	return f.CreateMasked(ctx, dirIno, name, spec, 0)
+}
+
+// CreateMasked is Create for a caller with a umask, which a default ACL of the directory overrides.
+func (f *FS) CreateMasked(ctx context.Context, dirIno uint64, name string, spec Inode, umask uint32) (n Inode, err error) {
 	err = f.update(ctx, func(t *txn) error {
 		dir, err := t.vacant(dirIno, name)
 		if err != nil {
@@ -109,6 +114,7 @@ func (f *FS) Create(ctx context.Context, dirIno uint64, name string, spec Inode)
 		if err != nil {
 			return err
 		}
+		t.inherit(dir, made, umask)
 		t.attach(dir, name, made.Ino, made)
 		dir.touch(t.now)
 		n = *made
@@ -117,15 +123,19 @@ func (f *FS) Create(ctx context.Context, dirIno uint64, name string, spec Inode)
 	return n, err
 }
 
-// CreateUnnamed makes a regular file with no name, as O_TMPFILE does.
-func (f *FS) CreateUnnamed(ctx context.Context, dirIno uint64, perm uint32, owner Owner) (n Inode, err error) {
-	err = f.update(ctx, func(t *txn) error {
-		dir, err := t.dir(dirIno)
-		if err != nil {
-			return err
+// CreateUnnamed makes a regular file with no name, as O_TMPFILE does. With the directory 0, it
+// inherits no group and no ACL.
+func (f *FS) CreateUnnamed(ctx context.Context, dirIno uint64, perm, umask uint32, owner Owner) (n Inode, err error) {
+	err = f.update(ctx, func(t *txn) (err error) {
+		dir := new(Inode)
+		if dirIno != 0 {
+			if dir, err = t.dir(dirIno); err != nil {
+				return err
+			}
 		}
 		made, err := t.newInode(dir, Inode{Mode: syscall.S_IFREG | perm&permBits, Owner: owner})
 		if err == nil {
+			t.inherit(dir, made, umask)
 			n = *made
 		}
 		return err

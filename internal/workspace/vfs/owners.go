@@ -1,6 +1,10 @@
 package vfs
 
-import "context"
+import (
+	"context"
+
+	"wsfs/internal/base/acl"
+)
 
 // OwnerMap swaps two users and two groups, so it is its own inverse, and no two
 // owners ever become one. The zero value changes nothing.
@@ -9,6 +13,23 @@ type OwnerMap struct{ Stored, Shown Owner }
 // Swap turns a stored owner into the one to show, and the other way round.
 func (m *OwnerMap) Swap(o Owner) Owner {
 	return Owner{UID: swap(o.UID, m.Stored.UID, m.Shown.UID), GID: swap(o.GID, m.Stored.GID, m.Shown.GID)}
+}
+
+// SwapACL is Swap for the users and groups that an ACL names.
+func (m *OwnerMap) SwapACL(list acl.ACL) acl.ACL {
+	return list.Map(
+		func(uid uint32) uint32 { return swap(uid, m.Stored.UID, m.Shown.UID) },
+		func(gid uint32) uint32 { return swap(gid, m.Stored.GID, m.Shown.GID) })
+}
+
+// SwapXattr is SwapACL for an extended attribute, which may be of any kind.
+func (m *OwnerMap) SwapXattr(x Xattr) Xattr {
+	if acl.IsName(x.Name) {
+		if list, err := acl.Parse(x.Value); err == nil {
+			x.Value = m.SwapACL(list).Encode()
+		}
+	}
+	return x
 }
 
 func swap(id, a, b uint32) uint32 {

@@ -8,28 +8,32 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Rename is renameat2 with RENAME_NOREPLACE or RENAME_EXCHANGE, or neither. Like
-// Remove, it returns the inode that lost its last name, if any.
+// Rename is renameat2. Like Remove, it returns the inode that lost its last name, if any.
 func (f *FS) Rename(ctx context.Context, fromDir uint64, fromName string, toDir uint64, toName string, flags uint32) (unlinked uint64, err error) {
+	return f.RenameAs(ctx, Owner{}, Link{fromDir, fromName}, Link{toDir, toName}, flags)
+}
+
+// RenameAs is Rename for a caller, who owns what RENAME_WHITEOUT leaves under the old name.
+func (f *FS) RenameAs(ctx context.Context, caller Owner, old, next Link, flags uint32) (unlinked uint64, err error) {
 	exchange := flags == unix.RENAME_EXCHANGE
-	if flags != 0 && flags != unix.RENAME_NOREPLACE && !exchange {
+	if flags&^(unix.RENAME_NOREPLACE|unix.RENAME_WHITEOUT) != 0 && !exchange {
 		return 0, syscall.EINVAL
 	}
 	err = f.update(ctx, func(t *txn) error {
-		from, src, moved, err := t.named(fromDir, fromName)
+		from, src, moved, err := t.named(old.Dir, old.Name)
 		if err != nil {
 			return err
 		}
-		to, dst, other, err := t.named(toDir, toName)
+		to, dst, other, err := t.named(next.Dir, next.Name)
 		if err != nil && (to == nil || exchange || !errors.Is(err, syscall.ENOENT)) {
 			return err
 		}
 		switch {
-		case other != nil && flags == unix.RENAME_NOREPLACE:
+		case other != nil && flags&unix.RENAME_NOREPLACE != 0:
 			return syscall.EEXIST
 		case other == moved:
 			return nil
-		case from != to && (t.contains(moved, toDir) || exchange && t.contains(other, fromDir)):
+		case from != to && (t.contains(moved, next.Dir) || exchange && t.contains(other, old.Dir)):
 			return syscall.EINVAL
 		}
 
@@ -40,18 +44,26 @@ func (f *FS) Rename(ctx context.Context, fromDir uint64, fromName string, toDir 
 		switch {
 		case exchange:
 			t.dropEntry(to, dst)
-			t.addEntry(from, fromName, src.Cookie, other)
+			t.addEntry(from, old.Name, src.Cookie, other)
 		case other != nil:
 			if err := checkRemoval(other, moved.IsDir()); err != nil {
 				return err
 			}
 			t.detach(to, dst, other)
-		case from == to:
+		case from == to && flags&unix.RENAME_WHITEOUT == 0:
 			cookie = src.Cookie
 		default:
 			cookie = t.NewIno()
 		}
-		t.addEntry(to, toName, cookie, moved)
+		t.addEntry(to, next.Name, cookie, moved)
+		if flags&unix.RENAME_WHITEOUT != 0 {
+			whiteout, err := t.newInode(from, Inode{Mode: syscall.S_IFCHR, Owner: caller})
+			if err != nil {
+				return err
+			}
+			t.inherit(from, whiteout, 0)
+			t.attach(from, old.Name, src.Cookie, whiteout)
+		}
 		from.touch(t.now)
 		to.touch(t.now)
 		moved.Ctime = t.now

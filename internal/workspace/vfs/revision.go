@@ -194,7 +194,7 @@ func (r *Revision) Set(ino uint64, spec Inode, xattrs []Xattr) error {
 		if n.Type() != syscall.S_IFLNK {
 			n.Mode = n.Type() | spec.Mode&permBits
 		}
-		if (n.HasXattrs() || len(xattrs) > 0) && !slices.Equal(t.xattrs(ino), xattrs) {
+		if !slices.Equal(t.xattrs(n), xattrs) {
 			t.replaceXattrs(n, xattrs)
 		} else if *n == before {
 			return nil

@@ -131,7 +131,7 @@ func (c *caller) next() (call func(*FS) error, idle bool) {
 	number := c.Uint32N(99)
 	switch c.IntN(14) {
 	case 0:
-		return func(f *FS) error { return c.meet(f.CreateUnnamed(ctx, dir, 0, Owner{})) }, true
+		return func(f *FS) error { return c.meet(f.CreateUnnamed(ctx, dir, 0, 0, Owner{})) }, true
 	case 1:
 		return func(f *FS) error { return second(f.Link(ctx, file, dir, name)) }, false
 	case 2:
@@ -257,7 +257,7 @@ func TestQuotaHasNoWayRound(t *testing.T) {
 			return f.SetXattr(ctx, must(f.Create(ctx, RootIno, name, file)).Ino, "user.a", string(data), 0)
 		}},
 		"unlinked files": {32, func(f *FS, _ uint64, _ string) error {
-			return second(f.Write(ctx, must(f.CreateUnnamed(ctx, RootIno, 0, Owner{})).Ino, 0, data, 0))
+			return second(f.Write(ctx, must(f.CreateUnnamed(ctx, RootIno, 0, 0, Owner{})).Ino, 0, data, 0))
 		}},
 	} {
 		var refusals []Refusal

@@ -11,7 +11,7 @@ import (
 // Xattr is an extended attribute.
 type Xattr struct{ Name, Value string }
 
-// GetXattr returns the value of an attribute, or ENODATA.
+// GetXattr returns the value of an attribute, or ENODATA. For an ACL, use FS.ACL.
 func (f *FS) GetXattr(ctx context.Context, ino uint64, name string) (value string, err error) {
 	f, ino = f.holding(ino)
 	err = f.view(ctx, func(t *txn) error {
@@ -29,15 +29,23 @@ func (f *FS) GetXattr(ctx context.Context, ino uint64, name string) (value strin
 func (f *FS) Xattrs(ctx context.Context, ino uint64) (all []Xattr, err error) {
 	f, ino = f.holding(ino)
 	err = f.view(ctx, func(t *txn) error {
-		all = t.xattrs(ino)
-		return nil
+		n, err := t.peek(ino)
+		all = t.xattrs(&n)
+		return err
 	})
 	return all, err
 }
 
-func (t *txn) xattrs(ino uint64) (all []Xattr) {
-	t.scanKind(ino, kindXattr, "", func(key, value string) bool {
-		all = append(all, Xattr{key[prefixSize:], value})
+func (t *txn) xattrs(n *Inode) (all []Xattr) {
+	if !n.HasXattrs() {
+		return nil
+	}
+	t.scanKind(n.Ino, kindXattr, "", func(key, value string) bool {
+		x := Xattr{key[prefixSize:], value}
+		if list := t.aclIn(n, x); list != nil {
+			x.Value = list.Encode()
+		}
+		all = append(all, x)
 		return true
 	})
 	return all
@@ -47,7 +55,7 @@ func (t *txn) xattrs(ino uint64) (all []Xattr) {
 // so that even with every name escaped they fit an archive's header.
 const maxXattrBytes = 256 << 10
 
-// SetXattr is setxattr, with its flags.
+// SetXattr is setxattr, with its flags. For an ACL, use SetACL.
 func (f *FS) SetXattr(ctx context.Context, ino uint64, name, value string, flags uint32) error {
 	switch {
 	case name == "" || len(name) > MaxName || strings.Contains(name, "\x00"):
@@ -65,21 +73,9 @@ func (f *FS) SetXattr(ctx context.Context, ino uint64, name, value string, flags
 			return syscall.EEXIST
 		case !existed && flags&unix.XATTR_REPLACE != 0:
 			return syscall.ENODATA
-		case !existed && n.HasXattrs():
-			listed := len(name) + 1
-			for _, x := range t.xattrs(ino) {
-				listed += len(x.Name) + 1
-			}
-			if listed > MaxXattrList {
-				return syscall.ENOSPC
-			}
-		}
-		t.addXattr(n, Xattr{name, value})
-		if n.xattrBytes > maxXattrBytes {
-			return syscall.ENOSPC
 		}
 		n.Ctime = t.now
-		return nil
+		return t.addXattrIfItFits(n, Xattr{name, value})
 	})
 }
 
@@ -96,6 +92,15 @@ func (f *FS) RemoveXattr(ctx context.Context, ino uint64, name string) error {
 		n.Ctime = t.now
 		return nil
 	})
+}
+
+// addXattrIfItFits is addXattr within the bounds on all attributes of an inode.
+func (t *txn) addXattrIfItFits(n *Inode, x Xattr) error {
+	if !xattrsFit(append(t.xattrs(n), x)) {
+		return syscall.ENOSPC
+	}
+	t.addXattr(n, x)
+	return nil
 }
 
 // addXattr adds an attribute that n does not have.
@@ -119,12 +124,10 @@ func (t *txn) removeXattr(n *Inode, name string) (existed bool) {
 
 // replaceXattrs gives n exactly the attributes in all.
 func (t *txn) replaceXattrs(n *Inode, all []Xattr) {
-	if n.HasXattrs() {
-		for _, x := range t.xattrs(n.Ino) {
-			t.Delete(keyOf(n.Ino, kindXattr, x.Name))
-		}
-		n.xattrBytes = 0
+	for _, x := range t.xattrs(n) {
+		t.Delete(keyOf(n.Ino, kindXattr, x.Name))
 	}
+	n.xattrBytes = 0
 	for _, x := range all {
 		t.addXattr(n, x)
 	}

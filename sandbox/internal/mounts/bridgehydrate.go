@@ -87,6 +87,7 @@ func (b *bridge) hydrate(ctx context.Context, tree *vfs.FS, base string, find fi
 	}
 	opts := ops.PersistOptions{WriteOptions: tarutil.WriteOptions{
 		Compression: tarutil.Plain, Limits: archiveLimits(r.DiskBytes), KeepUnfinished: true, AllLinks: true,
+		NoWhiteouts: !b.mirrors, // an agent that cannot mirror refuses them
 	}}
 	return set.withoutNested(ctx, b.at.path, func() error {
 		return set.guest.Stage("hydrate "+b.at.path, func() error {

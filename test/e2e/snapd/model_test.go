@@ -62,16 +62,18 @@ func (m *guestModel) callsDuring(what string, event func()) (snapshot string) {
 	return m.compare("calls during " + what)
 }
 
+// scanInGuest reads a tree of the sandbox "box", which has treecheck.
+func (s *shell) scanInGuest(dir string) (tree trees.Tree) {
+	must(0, gob.NewDecoder(strings.NewReader(s.sh("box", "treecheck scan "+dir))).Decode(&tree))
+	return tree
+}
+
 // compare checks the workspace against the model, in the guest and in the store. It returns the name
 // of a snapshot of that tree.
 func (m *guestModel) compare(after string) (snapshot string) {
 	m.t.Helper()
-	scan := func(dir string) (tree trees.Tree) {
-		must(0, gob.NewDecoder(strings.NewReader(m.sh("box", "treecheck scan "+dir))).Decode(&tree))
-		return tree
-	}
-	want := scan(modelDir)
-	sameTrees(m.t, "after "+after+", the guest's workspace", want, scan("/workspace"))
+	want := m.scanInGuest(modelDir)
+	sameTrees(m.t, "after "+after+", the guest's workspace", want, m.scanInGuest("/workspace"))
 	m.snapshots++
 	snapshot = fmt.Sprint("at-", m.snapshots)
 	m.wsfs("snapshot", "work", snapshot)

@@ -64,7 +64,7 @@ func (c *comparison) compare(listed *node, fd int, name, whole string, depth int
 		return err
 	}
 	var n *node
-	if err == nil {
+	if err == nil && st.isMirrored() {
 		n, _ = c.identify(listed, &st)
 	}
 	if n == nil || n != listed {

@@ -45,7 +45,8 @@ func (st *stat) size() uint64 {
 }
 
 func (st *stat) isMirrored() bool {
-	return slices.Contains([]uint32{unix.S_IFREG, unix.S_IFDIR, unix.S_IFLNK, unix.S_IFIFO}, st.kind())
+	return slices.Contains([]uint32{unix.S_IFREG, unix.S_IFDIR, unix.S_IFLNK, unix.S_IFIFO}, st.kind()) ||
+		st.kind() == unix.S_IFCHR && st.Rdev_major == 0 && st.Rdev_minor == 0 // a whiteout
 }
 
 func (st *stat) attrs() changes.Attrs {
@@ -98,7 +99,7 @@ func (f *file) allAttrs(buf []byte) (a changes.Attrs, err error) {
 		a.Target = string(buf[:n])
 	}
 	list, get := unix.Flistxattr, unix.Fgetxattr
-	if f.kind() == unix.S_IFLNK || f.kind() == unix.S_IFIFO { // these calls refuse O_PATH
+	if f.kind() != unix.S_IFREG && f.kind() != unix.S_IFDIR { // these calls refuse O_PATH
 		path := fmt.Sprintf("/proc/self/fd/%d", f.fd)
 		list = func(_ int, dst []byte) (int, error) { return unix.Listxattr(path, dst) }
 		get = func(_ int, name string, dst []byte) (int, error) { return unix.Getxattr(path, name, dst) }

@@ -3,19 +3,29 @@ package tracker
 import (
 	"fmt"
 	"os"
+	"path/filepath"
 	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
 )
 
-// openForWriting returns the inode numbers of the files on dir's filesystem that some processes can
-// write to. The value is true if they can do so through a mapping. A process that has ended is
-// skipped, since the kernel has reported the closing of its files.
+// openForWriting returns the inode numbers of the files on dir's filesystem that some processes or
+// loop devices can write to. The value is true if they can do so without an event, as through a
+// mapping. A process that has ended is skipped, since the kernel has reported the closing of its files.
 func openForWriting(dir *os.File, processes []string) map[uint64]bool {
 	found := map[uint64]bool{}
 	disk, _ := statAt(int(dir.Fd()), "") // an open directory has attributes
 	device := fmt.Sprintf(" %02x:%02x ", disk.Dev_major, disk.Dev_minor)
+	loops, _ := filepath.Glob("/sys/block/loop*/loop/backing_file") // the pattern is valid
+	for _, loop := range loops {
+		var file unix.Statx_t
+		path, _ := os.ReadFile(loop) // it may have just been detached
+		if unix.Statx(unix.AT_FDCWD, strings.TrimSuffix(string(path), "\n"), unix.AT_STATX_DONT_SYNC, unix.STATX_INO, &file) == nil &&
+			file.Dev_major == disk.Dev_major && file.Dev_minor == disk.Dev_minor {
+			found[file.Ino] = true
+		}
+	}
 	for _, process := range processes {
 		fds, _ := os.ReadDir(process + "/fd")
 		for _, fd := range fds {

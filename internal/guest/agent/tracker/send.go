@@ -151,6 +151,7 @@ func (s *sender) look(d *node, fd int, name string, depth int) error {
 		}
 		return nil
 	}
+	s.overlays.sawFile(name, &st)
 	n, paired := s.identify(named, &st)
 	if attrs := st.attrs(); paired && nanoseconds(st.Ctime) < s.trusted && hashAttrs(&attrs).stat == n.attrs.stat {
 		n.stamp = nanoseconds(st.Ctime)

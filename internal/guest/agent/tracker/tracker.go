@@ -6,7 +6,8 @@
 // and after an overflow every name gets a look.
 //
 // A write through a mapping raises no event. It needs the file to be open for writing, so such
-// files get a look too, and the kernel does report when the last mapping has gone.
+// files get a look too, and the kernel does report when the last mapping has gone. While an
+// overlay may write to the directory, every file counts as open.
 package tracker
 
 import (
@@ -39,6 +40,7 @@ type Tracker struct {
 	watcher  *watcher // nil until Learn, and without fanotify
 	noEvents error    // why there is no watcher
 	mappable []*node  // the files that a process could write through a mapping, at the last scan
+	overlays overlays
 
 	unconfirmed sendState
 	freezeLimit time.Duration // see Jobs
@@ -166,6 +168,7 @@ func (t *Tracker) takeEvents() (overflowed bool) {
 		t.epoch++
 	}
 	for at := range e.names {
+		t.overlays.sawEvent(at.name)
 		if d := t.nodes[at.dir]; d != nil && d.dir != nil {
 			d.markName(at.name)
 		}
@@ -184,7 +187,14 @@ func (t *Tracker) takeEvents() (overflowed bool) {
 // scanProcesses returns the files that are open for writing, and renews t.mappable.
 func (t *Tracker) scanProcesses() (open []*node) {
 	t.mappable = t.mappable[:0]
-	for ino, mappable := range openForWriting(t.dir, t.processes()) {
+	processes := t.processes()
+	written := openForWriting(t.dir, processes)
+	if t.overlays.mayHaveWritten(processes) {
+		for ino := range t.nodes {
+			written[ino] = true
+		}
+	}
+	for ino, mappable := range written {
 		if n := t.nodes[ino]; n != nil && n.kind == unix.S_IFREG {
 			if open = append(open, n); mappable {
 				t.mappable = append(t.mappable, n)

@@ -1,0 +1,31 @@
+package vfs
+
+import (
+	"testing"
+
+	"wsfs/internal/base/acl"
+)
+
+func TestEditsInheritAndKeepACLs(t *testing.T) {
+	ctx, sh := t.Context(), newShell(t)
+	sh.run("mkdir d; write linked 1; ln linked other", false)
+	list := must(acl.ParseText("u::rwx,u:5:rwx,g::-,m::rwx,o::-", nil))
+	must(0, sh.SetACL(ctx, must(sh.Resolve(ctx, "d")).Ino, acl.Default, list, false))
+	must(0, sh.SetACL(ctx, must(sh.Resolve(ctx, "linked")).Ino, acl.Access, list, false))
+	b := must(sh.NewBuilder(ctx))
+	defer b.Close()
+	var edits []Edit
+	for _, at := range []string{"d/new/file", "linked", "plain/file"} {
+		edits = append(edits, Edit{Kind: PutFile, Path: at, Staged: must(b.Stage(at, 0, Time{}))})
+	}
+	must(0, b.Apply(nil, func(yield func(Edit, error) bool) {
+		for i := 0; i < len(edits) && yield(edits[i], nil); i++ {
+		}
+	}, func(string) {}))
+	for at, perm := range map[string]uint32{"d/new": 0o770, "d/new/file": 0o660, "linked": 0o770, "plain": 0o755, "plain/file": 0o644} {
+		n := must(sh.Resolve(ctx, at))
+		if got := must(sh.ACL(ctx, n.Ino, acl.Access)); n.Mode&permBits != perm || (got != nil) != (perm&7 == 0) {
+			t.Errorf("%s has the mode %o and the ACL %q", at, n.Mode, got)
+		}
+	}
+}
