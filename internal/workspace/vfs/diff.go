@@ -45,7 +45,6 @@ type Differ struct {
 	endScan       func()
 	notes         *disksort.Sorter
 	ahead         Difference // the next note, or zero at the end
-	skipped       []string   // each a directory's path with a final slash, or empty for the root
 }
 
 // Diff compares two trees, which must stay open until the caller closes the Differ.
@@ -79,22 +78,6 @@ func (d *Differ) Close() {
 	d.endScan()
 }
 
-// Skip leaves out the differences beneath a directory, but not its own. It may be called at any time
-// before them. A rename counts as being at its new path.
-func (d *Differ) Skip(dir string) {
-	if dir == "." {
-		d.skipped = append(d.skipped, "")
-	} else {
-		d.skipped = append(d.skipped, dir+"/")
-	}
-}
-
-// skips reports whether a path is left out. It forgets the directories that are passed.
-func (d *Differ) skips(at string) bool {
-	d.skipped = slices.DeleteFunc(d.skipped, func(dir string) bool { return at > dir && !strings.HasPrefix(at, dir) })
-	return at != "." && slices.ContainsFunc(d.skipped, func(dir string) bool { return strings.HasPrefix(at, dir) })
-}
-
 // Next returns the next difference. found is false after the last, and with an error.
 func (d *Differ) Next() (_ Difference, found bool, _ error) {
 	for d.ahead.Path != "" {
@@ -105,7 +88,7 @@ func (d *Differ) Next() (_ Difference, found bool, _ error) {
 				diff, gone = gone, diff
 			}
 		}
-		if err == nil && !d.skips(diff.Path) {
+		if err == nil {
 			found, err = d.complete(&diff, gone.Before)
 		}
 		if err = cmp.Or(err, d.err()); err != nil {

@@ -133,21 +133,6 @@ func TestDiff(t *testing.T) {
 	}
 }
 
-func TestDiffSkipsDirectories(t *testing.T) {
-	sh := newShell(t)
-	before := sh.run("mkdir b", true)
-	after := sh.run("mkdir a; write a.c 1; write a/f 1; write a0 1; write b/f 1; mkdir c; write c/f 1; chmod .", true)
-	for skipped, want := range map[string]string{"a b": ". mode; +a; +a.c; +a0; +c; +c/f", ".": ". mode"} {
-		d := must(Diff(t.Context(), before, after))
-		for dir := range strings.FieldsSeq(skipped) {
-			d.Skip(dir)
-		}
-		if got := describeAll(differences(d)); got != want {
-			t.Errorf("without %q: got %q, want %q", skipped, got, want)
-		}
-	}
-}
-
 func TestDiffOfAFileWithManyNames(t *testing.T) {
 	const names = 2*pageSize + 1
 	sh := newShell(t)
