@@ -23,11 +23,6 @@ type change struct {
 	written bool // it is the same file, with other content
 }
 
-// sameFile tells inodes apart even if one is from another workspace's tree.
-func sameFile(a, b *vfs.Inode) bool {
-	return a.Mode != 0 && a.Ino == b.Ino && a.Type() == b.Type() && (a.Birth == b.Birth || a.Ino == vfs.RootIno)
-}
-
 // step is a step of the helper's, with what the helper is to find on its way.
 type step struct {
 	inotify.Step
@@ -130,7 +125,7 @@ func (p *eventPlan) addReplacement(r *replacement) error {
 			return context.Cause(ctx) // a file that comes or goes has only its names to tell of
 		}
 		trees, watched := []*vfs.FS{later}, p.isWatched(d.Ino)
-		if !sameFile(&d.Before, &d.After) {
+		if !d.Before.Is(&d.After) {
 			trees = append(trees, p.earlier)
 		} else if !isNews(&d, watched) {
 			return nil
@@ -165,7 +160,7 @@ func (p *eventPlan) steps() []step {
 	moves := p.takeMoves()
 	var writes, removals, creations []step
 	for _, ch := range p.changes {
-		switch same := sameFile(&ch.was, &ch.is); {
+		switch same := ch.was.Is(&ch.is); {
 		case same && !ch.written:
 			writes = append(writes, p.stepAt(inotify.Touch, &ch))
 		case ch.was.IsRegular() && ch.is.IsRegular():
@@ -189,7 +184,7 @@ func (p *eventPlan) takeMoves() (steps []step) {
 	for i := range p.changes {
 		to := &p.changes[i]
 		from := lost[to.is.Ino]
-		if to.was.Mode != 0 || from == nil || !sameFile(&from.was, &to.is) {
+		if to.was.Mode != 0 || from == nil || !from.was.Is(&to.is) {
 			continue
 		}
 		move, target := p.pretending(inotify.Move, from, p.newGhost(&from.was)), p.pretending(inotify.Move, to, 0)
@@ -287,7 +282,7 @@ func (p *eventPlan) findPlace(dir uint64) place {
 		return place{}
 	}
 	if p.earlier != nil {
-		if was, err := p.earlier.Stat(p.ctx, dir); p.ok(err) && (!sameFile(&was, &is) || is.Nlink == 0) {
+		if was, err := p.earlier.Stat(p.ctx, dir); p.ok(err) && (!was.Is(&is) || is.Nlink == 0) {
 			return p.findOldPlace(&was)
 		}
 	}

@@ -105,7 +105,7 @@ func (c *Conn) compare(ctx context.Context, before, after *volume.Reader, replac
 		}
 		differs := d.Before != d.After
 		// A tree from another workspace uses the same numbers for other files.
-		unrelated := differs && !sameFile(&n, &d.After)
+		unrelated := differs && !n.Is(&d.After)
 		d.Before, d.Content = n, d.Content && n.IsRegular()
 		switch {
 		case n.Nlink == 0 || differs && d.After.Nlink == 0:

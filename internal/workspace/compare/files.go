@@ -187,7 +187,7 @@ func (p *patcher) renameOf(ino uint64, at string) (none vfs.Difference, err erro
 		return none, err
 	}
 	is, err := p.after.FindInode(p.ctx, ino)
-	if err != nil || was.Birth != is.Birth || was.Type() != is.Type() || gitMode(is) == "" || max(was.Nlink, is.Nlink) > maxPairedLinks {
+	if err != nil || !was.Is(&is) || gitMode(is) == "" || max(was.Nlink, is.Nlink) > maxPairedLinks {
 		return none, err
 	}
 	lost, err := p.pathsOnlyIn(p.before, p.after, was)

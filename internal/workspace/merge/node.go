@@ -150,8 +150,3 @@ func (p *Plan) sameVersion(a, b version) bool {
 func (p *Plan) edited(before, after *file) bool {
 	return before.isExecutable() != after.isExecutable() || !p.sameContent(before, after)
 }
-
-// sameInode tells inodes apart even between forks, which give the same numbers to different files.
-func sameInode(a, b *vfs.Inode) bool {
-	return a.Ino == b.Ino && a.Birth == b.Birth && a.Type() == b.Type()
-}

@@ -96,7 +96,7 @@ func pairBy[Key comparable](r *renamer, keyOf func(version) Key, accept func(old
 
 func (r *renamer) pairInodes(accept func(old *node, now *file) bool) {
 	pairBy(r, func(v version) uint64 { return v.Ino }, func(old *node, now *file) bool {
-		return sameInode(&old.in[Base].Inode, &now.Inode) && accept(old, now)
+		return old.in[Base].Is(&now.Inode) && accept(old, now)
 	})
 }
 

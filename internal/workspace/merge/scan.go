@@ -4,7 +4,6 @@ import (
 	"path"
 	"slices"
 	"strings"
-	"syscall"
 
 	"wsfs/internal/base/errcode"
 	"wsfs/internal/storage/volume"
@@ -148,8 +147,8 @@ func (s *scanner) movedDir(f *file, at string) *node {
 	if !f.IsDir() || !s.rules.Filter.Takes(at, true) {
 		return nil
 	}
-	old, err := s.trees[Base].Stat(s.ctx, f.Ino)
-	if err == syscall.ESTALE || !s.ok(err) || !sameInode(&old, &f.Inode) { //nolint:errorlint // a wrapped one is not the filesystem's
+	old, err := s.trees[Base].FindInode(s.ctx, f.Ino)
+	if !s.ok(err) || !old.Is(&f.Inode) {
 		return nil
 	}
 	paths, err := s.trees[Base].Paths(s.ctx, f.Ino)

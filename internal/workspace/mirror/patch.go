@@ -101,8 +101,8 @@ func (d *differ) tree(at string) error {
 	if d.set[at] {
 		return nil
 	}
-	was, errWas := resolve(d.ctx, d.before, at)
-	is, errIs := resolve(d.ctx, d.after, at)
+	was, errWas := d.before.Find(d.ctx, at)
+	is, errIs := d.after.Find(d.ctx, at)
 	if err := errors.Join(errWas, errIs); err != nil || was.Ino == is.Ino {
 		return err
 	} else if err := d.add(at, true); err != nil || !is.IsDir() {
@@ -113,15 +113,6 @@ func (d *differ) tree(at string) error {
 		return err
 	}
 	return d.before.Each(d.ctx, was.Ino, child)
-}
-
-// resolve returns the zero Inode if nothing is at the path.
-func resolve(ctx context.Context, tree *vfs.FS, at string) (vfs.Inode, error) {
-	n, err := tree.Resolve(ctx, at)
-	if isMissing(err) {
-		return vfs.Inode{}, nil
-	}
-	return n, err
 }
 
 func isMissing(err error) bool {

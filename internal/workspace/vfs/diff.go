@@ -130,16 +130,11 @@ func (d *Differ) complete(diff *Difference, gone Inode) (differs bool, err error
 	return len(diff.Fields) > 0, err
 }
 
-// sameFile tells inodes apart even between workspaces that share no history.
-func sameFile(a, b Inode) bool {
-	return a.Mode != 0 && b.Mode != 0 && a.Ino == b.Ino && a.Birth == b.Birth
-}
-
 // noteInode notes each path that an inode has gained or lost, and if it is modified each that it has
 // kept. A gain and a loss together are a rename.
 func (d *Differ) noteInode(ino, sameUpTo uint64) (err error) {
 	was, is := d.before.file(ino), d.after.file(ino)
-	same := sameFile(was.Inode, is.Inode)
+	same := was.Is(&is.Inode)
 	var fields []string
 	if same {
 		fields, err = d.fields(was.Inode, is.Inode, sameUpTo)

@@ -63,6 +63,12 @@ type Inode struct {
 // Type returns the S_IFMT bits.
 func (n *Inode) Type() uint32 { return n.Mode & syscall.S_IFMT }
 
+// Is reports whether two inodes, of any two trees, are versions of one file. The number alone does
+// not say so, since forks give the same numbers to different files. All roots are one directory.
+func (n *Inode) Is(other *Inode) bool {
+	return n.Mode != 0 && n.Ino == other.Ino && n.Type() == other.Type() && (n.Birth == other.Birth || n.Ino == RootIno)
+}
+
 // IsDir reports whether n is a directory.
 func (n *Inode) IsDir() bool { return n.Type() == syscall.S_IFDIR }
 
