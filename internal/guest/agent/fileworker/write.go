@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"wsfs/internal/base/acl"
 	"wsfs/internal/base/atomicfile"
 	"wsfs/internal/guest/proto"
 )
@@ -103,6 +104,7 @@ func replaceFile(src io.Reader, name string, old *unix.Statx_t, c proto.FileCall
 }
 
 func copyXattrs(fd int, from string) error {
+	_ = unix.Fremovexattr(fd, acl.Access) // one from the directory; this fails where there are no ACLs
 	buf := make([]byte, 64<<10)
 	n, err := unix.Listxattr(from, buf)
 	if errors.Is(err, unix.ENOTSUP) {
