@@ -434,6 +434,7 @@ class Summary:
     symlinks: int
     hard_links: int
     fifos: int
+    whiteouts: int
     bytes: int
     excluded: Report
     left_out: Report
