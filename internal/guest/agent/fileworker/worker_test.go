@@ -13,6 +13,7 @@ import (
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
+	"wsfs/internal/base/acl"
 	"wsfs/internal/guest/proto"
 )
 
@@ -53,6 +54,21 @@ func TestAFailedOverwriteSaysWhatItLeaves(t *testing.T) {
 	got := call.Failure(overwrite(strings.NewReader("new"), fdPath(file), call))
 	if got.Code != proto.CodePermission || !strings.Contains(got.Message, "a mixture of its old and new content") {
 		t.Fatalf("got %+v", got)
+	}
+}
+
+func TestAReplacedFileGainsNoACL(t *testing.T) {
+	dir := t.TempDir()
+	name := dir + "/file"
+	list, err := acl.ParseText("u::rw,u:5:rw,g::-,m::rw,o::-", nil)
+	if err = errors.Join(err, os.WriteFile(name, nil, 0o640), unix.Setxattr(dir, acl.Default, []byte(list.Encode()), 0)); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := writeFile(strings.NewReader("new"), proto.FileCall{Op: proto.FileWrite, Path: []byte(name)}); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := unix.Getxattr(name, acl.Access, nil); !errors.Is(err, unix.ENODATA) {
+		t.Errorf("reading its ACL gives %v", err)
 	}
 }
 
