@@ -3,6 +3,7 @@ package sandbox_test
 import (
 	"cmp"
 	"context"
+	"errors"
 	"slices"
 	"strings"
 	"sync"
@@ -125,6 +126,26 @@ func TestARollbackIsAnEvent(t *testing.T) {
 		got := followEvents(f, a, model.EventOptions{})
 		f.Check(got.stop())
 		f.Contains(strings.Join(got.lines, "; "), "paused", "checkpoint box-before-rollback", "a box rollback first", "running")
+	})
+}
+
+func TestARollbackThatIsNotRecordedIsNoEvent(t *testing.T) {
+	fleet.Run(t, func(f *fleet.Fleet) {
+		a := f.Start("a")
+		create(a, model.Spec{})
+		must(a.Stop(ctx, "box"))
+		must(a.Checkpoints().Create(ctx, "box", model.CheckpointSpec{Name: "first"}))
+		a.Objects.Before(func(_ context.Context, c testenv.Call) error {
+			if c.Op == testenv.OpPut && strings.HasSuffix(c.Key, recordKey) && strings.Contains(string(c.Data), "jobs_from") {
+				return fleet.ErrInjected // only the rollback's last write has that member
+			}
+			return nil
+		})
+		f.Equal(errors.Is(errorOf(a.Rollback(ctx, "box", "first", model.RollbackOptions{})), fleet.ErrInjected), true)
+		a.Heal()
+		got := followEvents(f, a, model.EventOptions{})
+		f.Check(got.stop())
+		f.Equal(slices.Contains(got.lines, "a box rollback first"), false)
 	})
 }
 

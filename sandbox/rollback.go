@@ -122,8 +122,7 @@ func (l *lifecycle) rollBack(ctx context.Context, before record.Record, how roll
 	if err != nil {
 		return errors.Join(fmt.Errorf("roll sandbox %s back: %w", before.Name, err), l.revert(ctx, c, before))
 	}
-	l.events.report(before, model.SandboxEvent{Type: model.EventRollback, Target: how.target.Name})
-	return c.Release(ctx, func(r *record.Record) {
+	err = c.Release(ctx, func(r *record.Record) {
 		r.Enter(storedState(how.warm))
 		r.SetStored(state.savedID)
 		r.TakeRunState(how.target)
@@ -137,6 +136,11 @@ func (l *lifecycle) rollBack(ctx context.Context, before record.Record, how roll
 			r.JobsFrom = record.NewID() // the jobs go with the memory
 		}
 	})
+	if err == nil {
+		l.events.report(before, model.SandboxEvent{Type: model.EventRollback, Target: how.target.Name})
+		l.events.Hurry()
+	}
+	return err
 }
 
 // switchWorkspace keeps the sandbox's state as a checkpoint, and then gives its workspace the
