@@ -70,6 +70,8 @@ def test_the_adapter(snapd, client, ours, port):
     assert run(box.exec("echo", ["$HOME", "a  b"])) == a2a.ExecResult("$HOME a  b\n")
     assert run(run(ours.get(box.name)).logs(tail=1)) == "$HOME a  b\n"
     assert run(box.shell("printf kept > file; echo no >&2; exit 3")) == a2a.ExecResult("", "no\n", 3)
+    client.sandbox(box.name).pause()
+    assert run(box.logs(tail=1)) == "no\n" and client.sandbox(box.name).info.state == "paused"
 
     for end in (box.stop, box.stop, box.kill):
         run(end())

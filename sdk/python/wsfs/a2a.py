@@ -134,10 +134,8 @@ class SandboxHandle(a2a.SandboxHandle):
                 _warn(self.name, (await sandbox.kill()).notices)
 
     async def logs(self, *, tail: int | None = None) -> str:
-        """Returns the output that is kept of its commands."""
+        """Returns the output that is kept of its commands. It does not wake a paused sandbox."""
         async with self._client._native(self.name, self._id) as sandbox:
-            if sandbox.info.state == "paused":
-                _warn(self.name, (await sandbox.resume()).notices)
             return b"".join([_logged(chunk) async for chunk in sandbox.logs(tail=tail)]).decode(errors="replace")
 
 
