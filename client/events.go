@@ -32,6 +32,7 @@ const (
 	EventMerge      EventType = "merge"
 	EventCheckpoint EventType = "checkpoint"
 	EventRollback   EventType = "rollback"
+	EventUpdate     EventType = "update"
 	EventDenied     EventType = "denied"
 )
 
@@ -52,7 +53,7 @@ const CursorNow = "now"
 type SandboxEvent struct {
 	Cursor string    `json:"cursor" doc:"A stream that starts here has what follows this event"`
 	Time   time.Time `json:"time"`
-	Type   EventType `json:"type" doc:"state, job-start, job-end, snapshot, restore, merge, checkpoint, rollback, denied, missed or position"`
+	Type   EventType `json:"type" doc:"state, job-start, job-end, snapshot, restore, merge, checkpoint, rollback, update, denied, missed or position"`
 
 	Sandbox   string `json:"sandbox,omitempty"`
 	SandboxID string `json:"sandbox_id,omitempty"`

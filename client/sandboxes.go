@@ -47,11 +47,34 @@ type Mount struct {
 	Anonymous bool   `json:"anonymous,omitempty" doc:"Send no keys, for a public bucket"`
 }
 
+// TTLAction is what happens to a sandbox when its time to live runs out.
+type TTLAction string
+
+// The actions. After a pause or a stop, the time to live begins again when the sandbox next runs.
+const (
+	TTLRemove TTLAction = "remove" // the default
+	TTLPause  TTLAction = "pause"
+	TTLStop   TTLAction = "stop" // ExpirePausedSeconds then applies while it is stopped, too
+)
+
+// AutoResume says what wakes a paused sandbox.
+type AutoResume string
+
+// The choices.
+const (
+	ResumeDefault AutoResume = "default" // a connection to a port does, and with an idle time any call that needs the guest
+	ResumeAlways  AutoResume = "always"  // both do
+	ResumeNever   AutoResume = "never"   // only a resume does
+)
+
 // Lifetime says when a sandbox is paused, removed or saved automatically. Zero means never.
 type Lifetime struct {
-	IdlePauseSeconds    float64 `json:"idle_pause_seconds,omitempty" doc:"Pause it after this long with no API call and no running job except services; a call then resumes it"`
-	TTLSeconds          float64 `json:"ttl_seconds,omitempty" doc:"Commit and remove it after this much running time"`
+	IdlePauseSeconds    float64 `json:"idle_pause_seconds,omitempty" doc:"Pause it after this long with no API call, no running job and no busy background process; services do not count"`
+	TTLSeconds          float64 `json:"ttl_seconds,omitempty" doc:"End it after this much running time, as on_ttl says"`
 	ExpirePausedSeconds float64 `json:"expire_paused_seconds,omitempty" doc:"Remove it once it has been paused for this long"`
+
+	OnTTL      TTLAction  `json:"on_ttl,omitempty" enum:"remove,pause,stop" doc:"remove by default. After a pause or stop, the time to live begins again when it next runs."`
+	AutoResume AutoResume `json:"auto_resume,omitempty" enum:"default,always,never" doc:"Whether calls and connections to its ports wake it. By default ports do, and with an idle time calls too."`
 
 	CheckpointEverySeconds float64 `json:"checkpoint_every_seconds,omitempty" doc:"Make a checkpoint after each such stretch of running time, and keep the last three"`
 	Recover                bool    `json:"recover,omitempty" doc:"If its host dies, go on from the last checkpoint on any host. What it did outside since then may be done again. Needs checkpoint_every_seconds, and with a writable bucket mount share_mounts."`
@@ -70,7 +93,7 @@ type Spec struct {
 	ReadOnlyPaths []string          `json:"read_only_paths,omitempty" doc:"Parts of the workspace that the guest cannot change"`
 	Mounts        []Mount           `json:"mounts,omitzero" doc:"If omitted, a copy has those of its source. An empty list means none."`
 	ShareMounts   bool              `json:"share_mounts,omitempty" doc:"Allow a writable bucket mount in a copy, or with recover. Two sandboxes, or two runs of one task, may then write to the same objects."`
-	Egress        []string          `json:"egress,omitzero" doc:"The hosts that the guest may reach: HOST or *.DOMAIN, adding :PORT or :* for ports other than 80 and 443. If omitted, the operator's default applies. An empty list allows none."`
+	Egress        []string          `json:"egress,omitzero" doc:"The hosts that the guest may reach: HOST, *.DOMAIN or a range such as 192.0.2.0/24, adding :PORT or :* for ports other than 80 and 443. If omitted, the operator's default applies. An empty list allows none."`
 	Secrets       []string          `json:"secrets,omitzero" doc:"The names of the secrets that go into the environment of every job. If omitted, the operator's default applies."`
 	MemoryMiB     int               `json:"memory_mib,omitempty" doc:"512 by default"`
 	CPUs          int               `json:"cpus,omitempty" doc:"1 by default"`
@@ -110,13 +133,13 @@ type Sandbox struct {
 	ReadOnlyPaths  []string          `json:"read_only_paths,omitempty"`
 	Egress         []string          `json:"egress,omitempty"`
 	Secrets        []string          `json:"secrets,omitempty" doc:"Their names"`
-	Problems       []string          `json:"problems,omitempty" doc:"What its bucket mounts cannot show or upload, and a full disk on its host; not in a listing"`
+	Problems       []string          `json:"problems,omitempty" doc:"What its bucket mounts cannot show or upload, a full disk on its host, and what the policy no longer allows; not in a listing"`
 	Platform       Platform          `json:"platform,omitzero" doc:"What it last ran on"`
 	MemoryMiB      int               `json:"memory_mib"`
 	CPUs           int               `json:"cpus"`
 	DiskBytes      int64             `json:"disk_bytes"`
 	Labels         map[string]string `json:"labels,omitempty"`
-	EnvNames       []string          `json:"env_names,omitempty" doc:"The names of the variables that it was created with; never their values"`
+	EnvNames       []string          `json:"env_names,omitempty" doc:"The names of its variables; never their values"`
 	Cold           bool              `json:"cold,omitempty" doc:"It was booted, rather than started from the image's template"`
 	LocalDisk      bool              `json:"local_disk,omitempty" doc:"Its root disk is stored only at a pause, stop or checkpoint"`
 	TrackJobs      bool              `json:"track_jobs,omitempty" doc:"Its workspace is recorded before and after each job"`
@@ -126,6 +149,8 @@ type Sandbox struct {
 	Created        time.Time         `json:"created"`
 	Changed        time.Time         `json:"changed" doc:"When its state last changed"`
 	RanSeconds     float64           `json:"ran_seconds" doc:"Its running time, as last recorded"`
+	TTLLeftSeconds float64           `json:"ttl_left_seconds,omitempty" doc:"The running time until its time to live runs out"`
+	Pending        Hardware          `json:"pending,omitzero" doc:"What its next boot changes"`
 	Lifetime
 }
 

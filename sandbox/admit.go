@@ -15,23 +15,8 @@ func (l *lifecycle) admit(r record.Record) error {
 	if l.registry.draining.Load() {
 		return ErrDraining
 	}
-	if err := l.policy.Now().Fits(r.Describe()); err != nil {
+	if err := l.allows(r); err != nil {
 		return err
-	}
-	if _, err := l.policy.Now().Image(r.Image); err != nil {
-		return err
-	}
-	for _, m := range r.Mounts {
-		if err := l.policy.Now().MayUse(policy.Bucket{URL: m.Source, ReadOnly: m.ReadOnly, Endpoint: m.Endpoint, Profile: m.Profile, Anonymous: m.Anonymous}); err != nil {
-			return err
-		}
-	}
-	if _, err := l.policy.Now().EgressOf(r.Egress); err != nil {
-		return err
-	}
-	if len(l.mountProvider.ReadOnlyPaths(r)) > 0 && (r.Mode == model.Bridge || r.ModeInUse == model.Bridge || !r.HasWorkspace()) {
-		return errcode.Errorf(errcode.Forbidden, "read-only paths, which --read-only-path or the operator's read_only_paths asks for, "+
-			"can be enforced only on a workspace that is served by FUSE; leave out --workspace-mode bridge, and mount buckets with --mount")
 	}
 	// The namespace's own are left out: a lost key must not keep a sandbox from coming up.
 	for _, secret := range l.secrets.Granted(r) {
@@ -49,4 +34,34 @@ func (l *lifecycle) admitChosen(ctx context.Context, r *record.Record, from reco
 		return err
 	}
 	return l.admit(*r)
+}
+
+// allows returns why the policy does not let a sandbox run, apart from its secrets.
+func (l *lifecycle) allows(r record.Record) error {
+	if err := l.policy.Now().Fits(r.Describe()); err != nil {
+		return err
+	}
+	if _, err := l.policy.Now().Image(r.Image); err != nil {
+		return err
+	}
+	if err := l.allowsMounts(r); err != nil {
+		return err
+	}
+	if _, err := l.policy.Now().EgressOf(r.Egress); err != nil {
+		return err
+	}
+	if len(l.mountProvider.ReadOnlyPaths(r)) > 0 && (r.Mode == model.Bridge || r.ModeInUse == model.Bridge || !r.HasWorkspace()) {
+		return errcode.Errorf(errcode.Forbidden, "read-only paths, which --read-only-path or the operator's read_only_paths asks for, "+
+			"can be enforced only on a workspace that is served by FUSE; leave out --workspace-mode bridge, and mount buckets with --mount")
+	}
+	return nil
+}
+
+func (l *lifecycle) allowsMounts(r record.Record) error {
+	for _, m := range r.Mounts {
+		if err := l.policy.Now().MayUse(policy.Bucket{URL: m.Source, ReadOnly: m.ReadOnly, Endpoint: m.Endpoint, Profile: m.Profile, Anonymous: m.Anonymous}); err != nil {
+			return err
+		}
+	}
+	return nil
 }

@@ -48,7 +48,7 @@
 //  3. the guest's NewCalls barrier
 //  4. jobKeeper.ending
 //  5. a bridge's copying lock
-//  6. the guest's freezing lock
+//  6. the guest's freezing lock, or vm.applyingEgress
 //  7. the claim's writing lock
 //
 // They are channels and semaphores, so that the simulation's fake clock can advance while

@@ -76,7 +76,7 @@ func (l *lifecycle) fork(ctx context.Context, name string, spec model.Spec) (sou
 	err = l.withInstant(ctx, source, v, !spec.Cold, "forked", func(state instant) error {
 		return l.copyInstant(ctx, state, c, workspaceFor(spec.Workspace, source, workspaces.CopyOptions{Boots: spec.Cold && v != nil}))
 	})
-	if err == nil && !spec.Cold {
+	if err == nil && first.ExpiresIn(storedState(!spec.Cold)) {
 		err = l.records.RemindOfExpiry(ctx, c.Record(), time.Now())
 	}
 	if err != nil {

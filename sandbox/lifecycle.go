@@ -96,6 +96,10 @@ func (l *lifecycle) describe(r record.Record) model.Sandbox {
 			s.Problems = append(s.Problems, "its VM is waiting for the store")
 		}
 		s.Problems = append(s.Problems, v.mounts.Problems()...)
+		if err := l.allows(r); err != nil {
+			s.Problems = append(s.Problems, "the policy has changed, and would not let it resume or start: "+err.Error())
+		}
+		s.TTLLeft = r.TTLLeft(v.claim.RunningTime())
 	}
 	return s
 }
@@ -189,7 +193,7 @@ func (l *lifecycle) audited(action string, r record.Record, err error) error {
 }
 
 // use returns a sandbox's VM for one call, which lasts until v.activity.endCall. It waits
-// for a sandbox that is coming up, and resumes one that pauses when idle or is moving.
+// for a sandbox that is coming up, and resumes one that wakes for calls.
 func (l *lifecycle) use(ctx context.Context, name string) (*vm, error) {
 	for {
 		v, change := l.registry.lookup(name)
@@ -214,7 +218,7 @@ func (l *lifecycle) use(ctx context.Context, name string) (*vm, error) {
 		if v, change := l.registry.lookup(name); l.records.IsOurs(r) && (v != nil || change != nil) {
 			continue // it began to come up during the read
 		}
-		if r.State != model.Paused || r.IdlePause == 0 && !r.Moving {
+		if r.State != model.Paused || !r.WakesForCalls() {
 			return nil, l.records.Refuse(r)
 		}
 		if err := l.change(ctx, name, l.resume); err != nil && !awaitHandOver(ctx, r, err) {

@@ -5,10 +5,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
-	"wsfs/internal/guest/proto"
+	"wsfs/sandbox/model"
 )
 
 const (
@@ -17,20 +16,13 @@ const (
 
 	// shutDownLimit is how long a guest can draw out its end past its time to live.
 	shutDownLimit = 15 * time.Minute
-
-	// idleChecks is how often in an idle time a guest is asked for its jobs.
-	idleChecks = 4
 )
 
-// enforceLifetime pauses the VM when it is idle, and removes it when its time to live has
-// run out. It tries again what fails, and returns when the VM has ended.
+// enforceLifetime pauses the VM when it is idle, and ends it when its time to live has run out.
+// It follows changes of both, tries again what fails, and returns when the VM has ended.
 func (v *vm) enforceLifetime() {
-	r := v.claim.Record()
-	idleTime, ttl := r.IdlePause.Duration(), cmp.Or(r.TTL.Duration(), v.policy.Now().Caps.Lifetime)
-	if idleTime == 0 && ttl == 0 {
-		return
-	}
-	ends, lastCheck, hadJobs := time.Now().Add(ttl-r.Ran), time.Now(), false
+	idle := idleWatch{checked: time.Now()}
+	var nextExpiry time.Time // after a failure
 	for ticks := time.Tick(lifetimeTick); ; {
 		select {
 		case <-v.guest.Context().Done():
@@ -38,18 +30,16 @@ func (v *vm) enforceLifetime() {
 		case <-ticks:
 		}
 		var err error
-		switch {
-		case ttl > 0 && time.Now().After(ends):
-			err = v.withLock(func(ctx context.Context) error { return v.expire(ctx, ttl) })
-		case idleTime > 0 && time.Since(lastCheck) >= idleTime/idleChecks:
-			lastCheck = time.Now()
-			hasJobs := v.hasJobs()
-			if hasJobs || hadJobs { // a job of the last check may have run until just now
-				v.activity.touch()
-			} else if v.activity.isIdle(idleTime) {
-				err = v.withLock(func(ctx context.Context) error { return v.pauseIfIdle(ctx, idleTime) })
+		_, overdue := v.overdue()
+		switch idleTime := v.claim.Record().IdlePause.Duration(); {
+		case overdue > 0 && !time.Now().Before(nextExpiry):
+			if err = v.withLock(v.expire); err != nil && v.claim.Record().OnTTL == model.TTLPause {
+				nextExpiry = time.Now().Add(v.opts.Lease) // each try freezes the jobs
 			}
-			hadJobs = hasJobs
+		case idleTime > 0 && time.Since(idle.checked) >= idleTime/idleChecks:
+			if idle.check(v) >= idleTime && v.activity.isIdle(idleTime) {
+				err = v.withLock(v.pauseIfIdle)
+			}
 		}
 		if err != nil && !errors.Is(err, errShutdown) {
 			v.log.Warn("cannot keep to a sandbox's lifetime settings", "error", err)
@@ -57,27 +47,41 @@ func (v *vm) enforceLifetime() {
 	}
 }
 
-func (v *vm) expire(ctx context.Context, ttl time.Duration) error {
-	v.log.Info("removing a sandbox whose time to live has run out")
-	defer time.AfterFunc(shutDownLimit, v.kill).Stop()
-	r, reason := v.claim.Record(), fmt.Sprintf("its time to live (TTL) of %v ran out", ttl)
-	return v.lifecycle.audited("ttl", r, v.remove(ctx, removal{reason: reason}))
-}
-
-// hasJobs reports whether a job other than a service runs, or whether that is unknown.
-func (v *vm) hasJobs() bool {
-	ctx, cancel := v.guest.Deadline(v.guest.Context(), 0)
-	defer cancel()
-	jobs, err := v.guest.Agent.Jobs(ctx)
-	return err != nil || slices.ContainsFunc(jobs, func(j proto.Job) bool { return !j.Done && !j.Service })
-}
-
-func (v *vm) pauseIfIdle(ctx context.Context, idleTime time.Duration) error {
-	if v.mounts.Workspace.HasCommands() || !v.activity.beginIdlePause(idleTime) {
-		return nil
+// overdue returns the time to live that applies, and a positive time if it ran out so long ago.
+// The policy's cap bounds all the running time, however often a time to live begins again.
+func (v *vm) overdue() (ttl, by time.Duration) {
+	r, limit := v.claim.Record(), v.policy.Now().Caps.Lifetime
+	ttl, end := r.TTL.Duration(), r.TTLEnd()
+	if ttl == 0 || limit > 0 && r.OnTTL != "" && end > limit {
+		ttl, end = limit, limit
 	}
-	defer v.serveIfStillHere()
-	defer v.activity.touch() // after a failure, the next try comes one idle time later
-	v.log.Info("pausing a sandbox that is idle")
-	return v.lifecycle.audited("idle-pause", v.claim.Record(), v.pause(ctx))
+	if ttl == 0 {
+		return 0, 0
+	}
+	return ttl, v.claim.RunningTime() - end
+}
+
+// expire does what the sandbox's OnTTL says.
+func (v *vm) expire(ctx context.Context) error {
+	ttl, overdue := v.overdue()
+	if overdue <= 0 {
+		return nil // an update has had the lock first
+	}
+	r := v.claim.Record()
+	v.log.Info("a sandbox's time to live has run out", "action", cmp.Or(r.OnTTL, model.TTLRemove))
+	var err error
+	switch r.OnTTL {
+	case model.TTLPause:
+		defer time.AfterFunc(max(shutDownLimit-overdue, v.opts.GuestTimeout), v.kill).Stop()
+		v.activity.enter(idlePausing)
+		defer v.serveIfStillHere()
+		err = v.pause(ctx)
+	case model.TTLStop:
+		defer time.AfterFunc(shutDownLimit, v.kill).Stop()
+		err = v.stop(ctx)
+	default:
+		defer time.AfterFunc(shutDownLimit, v.kill).Stop()
+		err = v.remove(ctx, removal{reason: fmt.Sprintf("its time to live (TTL) of %v ran out", ttl)})
+	}
+	return v.lifecycle.audited("ttl", r, err)
 }

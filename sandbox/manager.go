@@ -189,9 +189,6 @@ func Open(ctx context.Context, store *fs.Store, host vmm.Host, opts Options) (*M
 // can learn it.
 func (m *Manager) ID() string { return m.daemonID }
 
-// Policy returns the namespace's rules that are in force.
-func (m *Manager) Policy() *policy.Namespace { return m.policy.Now() }
-
 // WholeFiles returns why VMs on this host fetch their memory and disks whole, and keep their root
 // disks to themselves while they run. It is nil if those are served from the store.
 func (m *Manager) WholeFiles() error { return m.machines.Server.Unavailable() }

@@ -16,8 +16,8 @@ const (
 	// serving takes calls. That includes the time of a pause or stop that a user asked for:
 	// a call then fails with the VM, or goes on if that change is undone.
 	serving phase = iota
-	// idlePausing and moving are a pause that the daemon makes because the sandbox is idle,
-	// or because of a drain. A call waits for the pause, and then resumes the sandbox.
+	// idlePausing and moving are a pause that the daemon makes because the sandbox is idle or out
+	// of time, or because of a drain. A call waits for the pause, and then resumes the sandbox.
 	idlePausing
 	moving
 	// killed is a VM that was ended on purpose. Whoever has the sandbox's lock stores it as
@@ -41,7 +41,7 @@ type activity struct {
 	mu       sync.Mutex
 	phase    phase
 	calls    int
-	lastUsed time.Time // when the last call ended, or a job last ran
+	lastUsed time.Time // when the last call ended
 }
 
 func (a *activity) current() phase {

@@ -100,6 +100,8 @@ func (s portServer) Wake(ctx context.Context, name, id string, port int, limiter
 	err := s.lifecycle.change(ctx, name, func(ctx context.Context, r record.Record, v *vm) error {
 		if v != nil || r.ID != id || r.State != model.Paused {
 			return nil
+		} else if !r.WakesForPorts() {
+			return s.records.Refuse(r)
 		}
 		err := s.lifecycle.resume(ctx, r, nil)
 		switch {

@@ -144,9 +144,9 @@ func (s *scheduler) expire(ctx context.Context, r record.Record, due time.Time) 
 		return due.Unix() >= r.Expiry().Unix() && time.Since(due) < time.Hour, nil
 	case r.Lease != nil:
 		return true, nil // it may fail to resume
-	case r.State != model.Paused && r.State != model.Removing:
+	case !r.ExpiresIn(r.State) && r.State != model.Removing:
 		return false, nil
-	case r.State == model.Paused && !r.Expired():
+	case r.State != model.Removing && !r.Expired():
 		return r.Expiry().Unix() == due.Unix(), s.records.RemindOfExpiry(ctx, r, r.Changed)
 	}
 	s.log.Info("removing a paused sandbox that has expired", "sandbox", r.Name)

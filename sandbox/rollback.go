@@ -15,8 +15,9 @@ import (
 )
 
 // Rollback puts a sandbox back to one of its checkpoints, or to the one that it was created from.
-// It keeps its name, ports and settings, and its workspace keeps its name and history. What the
-// rollback replaces becomes a checkpoint, which a notice names.
+// It keeps its name, ports and settings, and its workspace keeps its name and history. It has the
+// checkpoint's hardware until it next boots. What the rollback replaces becomes a checkpoint, which a
+// notice names.
 //
 // A sandbox that was running runs afterwards. Any other is paused, or stopped if there is no memory.
 func (m *Manager) Rollback(ctx context.Context, name, checkpoint string, opts model.RollbackOptions) (model.Sandbox, error) {
@@ -69,11 +70,12 @@ func (l *lifecycle) checkRollback(r record.Record, how rollback, isToRun bool) e
 	if r.HasWorkspace() != how.target.HasWorkspace() {
 		return errcode.Errorf(errcode.Invalid, "of sandbox %s and checkpoint %s, only one has a bucket as its workspace", r.Name, how.target.Name)
 	}
-	if how.warm {
-		if how.target.CheckWarm(r) != nil {
-			return errcode.Errorf(errcode.Invalid, "the memory of checkpoint %s needs other settings than sandbox %s has; "+
-				"--cold leaves the memory out, and boots on the disk", how.target.Name, r.Name)
-		}
+	// The memory of its own checkpoint holds only what the sandbox itself was given.
+	if r.TakeHardware(how.target, how.warm); !how.warm {
+		r = r.AtBoot()
+	} else if how.target.Checkpoint.SandboxID != r.ID && how.target.CheckWarm(r) != nil {
+		return errcode.Errorf(errcode.Invalid, "the memory of checkpoint %s needs other settings than sandbox %s has; "+
+			"--cold leaves the memory out, and boots on the disk", how.target.Name, r.Name)
 	}
 	if !isToRun {
 		return nil
@@ -116,7 +118,7 @@ func (l *lifecycle) rollBack(ctx context.Context, before record.Record, how roll
 	if err == nil {
 		err = l.switchWorkspace(ctx, c, state, how)
 	}
-	if err == nil && how.warm {
+	if err == nil && (how.warm || before.OnTTL == model.TTLStop) {
 		err = l.records.RemindOfExpiry(ctx, c.Record(), time.Now())
 	}
 	if err != nil {
@@ -126,6 +128,7 @@ func (l *lifecycle) rollBack(ctx context.Context, before record.Record, how roll
 		r.Enter(storedState(how.warm))
 		r.SetStored(state.savedID)
 		r.TakeRunState(how.target)
+		r.TakeHardware(how.target, how.warm)
 		r.Moving, r.CheckpointedAt = how.recovery && how.warm, r.Ran
 		// Only the checkpoints up to the target are in the past of its memory.
 		r.RecoverFrom = r.RecoverFrom[:max(0, slices.Index(r.RecoverFrom, how.target.Ref()))]

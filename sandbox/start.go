@@ -41,7 +41,7 @@ func (l *lifecycle) start(ctx context.Context, before record.Record, via model.S
 	if err := checkComplete(before); err != nil {
 		return err
 	}
-	if err := l.admit(before); err != nil {
+	if err := l.admit(before.AtBoot()); err != nil {
 		return err
 	}
 	c, err := l.claim(ctx, before, enter(via))
@@ -86,7 +86,8 @@ type bootOptions struct {
 // boot brings a claimed sandbox up without saved memory. After a failure, the caller has
 // only the claim and the directory to deal with.
 func (v *vm) boot(ctx context.Context, opts bootOptions) (err error) {
-	began, r := time.Now(), v.claim.Record()
+	began, r := time.Now(), v.claim.Record().AtBoot()
+	v.guest.MemoryMiB = r.Shape.MemoryMiB
 	defer func() {
 		metrics.Transition("start", time.Since(began), err)
 		if err != nil {
@@ -125,6 +126,9 @@ func (v *vm) boot(ctx context.Context, opts bootOptions) (err error) {
 	if err != nil {
 		return v.guest.CallError(err)
 	}
+	if features.DiskProblem != "" {
+		v.claim.Notify("its root disk could not grow, and the next boot tries again: %.300s", features.DiskProblem)
+	}
 	r.Account = record.Account(features.Account)
 	if r.ModeInUse, err = v.mounts.ChooseMode(r, features.FUSE, opts.avoidBridge); err != nil {
 		return err
@@ -143,6 +147,7 @@ func (v *vm) boot(ctx context.Context, opts bootOptions) (err error) {
 	v.watchLease()
 	err = v.recordRunning(ctx, run, func(next *record.Record) {
 		next.ModeInUse, next.Account, next.Initial = r.ModeInUse, r.Account, r.Initial
+		next.Shape, next.DiskBytes = r.Shape, r.DiskBytes
 		next.Rights = rightsOf(r.JobUser(), features)
 		next.RecoverFrom, next.CheckpointedAt = nil, next.Ran // their processes are gone
 	})
@@ -221,6 +226,7 @@ func (v *vm) recordRunning(ctx context.Context, run string, change func(*record.
 			r.LeaveBehind(v.disksStoredAt)
 		}
 		r.Enter(model.Running)
+		r.RenewTTL()
 		r.DiskAhead, r.Run, r.RunHome = false, run, v.daemonID
 		r.Saved, r.Served, r.Platform = v.files.Base(), v.files.Served(), v.platform
 		if change != nil {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"wsfs/internal/guest/proto"
 	"wsfs/internal/storage/volume"
@@ -21,9 +22,13 @@ func (m *Manager) Stop(ctx context.Context, name string) (model.Sandbox, error) 
 		if v == nil {
 			return m.lifecycle.stopStored(ctx, r, false)
 		}
-		defer v.guest.NewCalls.Block()()
-		return v.storeStopped(ctx, v.shutDown(ctx, proto.Flush{Disk: true}))
+		return v.stop(ctx)
 	})
+}
+
+func (v *vm) stop(ctx context.Context) error {
+	defer v.guest.NewCalls.Block()()
+	return v.storeStopped(ctx, v.shutDown(ctx, proto.Flush{Disk: true}))
 }
 
 // Kill is Stop that does not wait for the guest, nor for a change of state that is waiting
@@ -145,6 +150,9 @@ func (v *vm) storeStopped(ctx context.Context, unclean error) error {
 	}
 	if err == nil {
 		err = v.mounts.Workspace.Sync(ctx)
+	}
+	if r := v.claim.Record(); err == nil && r.OnTTL == model.TTLStop {
+		err = v.records.RemindOfExpiry(ctx, r, time.Now())
 	}
 	if err != nil {
 		v.markLost(ctx, "it could not be stored when it was stopped")

@@ -42,7 +42,7 @@ type storedJobs struct {
 
 // readJobs reports false for a sandbox that the last release has paused: only its memory has its jobs.
 func (l *lifecycle) readJobs(ctx context.Context, r record.Record) (jobs storedJobs, found bool, err error) {
-	jobs = storedJobs{List: joblist.New(r), wakes: r.State == model.Paused && r.IdlePause != 0}
+	jobs = storedJobs{List: joblist.New(r), wakes: r.State == model.Paused && r.WakesForCalls()}
 	text, err := l.saved.ReadJobs(ctx, r)
 	if errors.Is(err, os.ErrNotExist) {
 		return jobs, r.State == model.Stopped, nil

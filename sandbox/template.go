@@ -32,7 +32,8 @@ func (v *vm) startNew(ctx context.Context, r record.Record) error {
 	if err != nil {
 		return err
 	}
-	if !r.Cold {
+	cold := r.Cold || r.Wanted != record.Hardware{} // the template is that of other hardware
+	if !cold {
 		manifest, err := v.files.LoadTemplate(ctx, template)
 		if err == nil {
 			var noting sync.WaitGroup
@@ -50,7 +51,7 @@ func (v *vm) startNew(ctx context.Context, r record.Record) error {
 	if err := v.files.LoadNew(ctx); err != nil {
 		return err
 	}
-	if err := v.bootMachine(ctx); err != nil || r.Cold {
+	if err := v.bootMachine(ctx); err != nil || cold {
 		return err
 	}
 	return v.saveTemplate(ctx, r, template)

@@ -9,6 +9,7 @@ import (
 
 	"wsfs/internal/base/audit"
 	"wsfs/internal/base/errcode"
+	"wsfs/internal/base/keylock"
 	"wsfs/internal/storage/volume"
 	"wsfs/sandbox/internal/guest"
 	"wsfs/sandbox/internal/machine"
@@ -16,6 +17,7 @@ import (
 	"wsfs/sandbox/internal/network"
 	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/model"
+	"wsfs/sandbox/policy"
 	"wsfs/sandbox/vmm"
 )
 
@@ -35,6 +37,9 @@ type vm struct {
 	activity activity
 	limiters sync.Map // an *audit.Limiter for each action and outcome, so that no flood hides another kind
 
+	firstPolicy    *policy.Namespace // the rules when it began to come up
+	applyingEgress keylock.Mutex
+
 	// These are set while it comes up, and not changed afterwards.
 	network       *network.Network
 	platform      vmm.Platform
@@ -44,6 +49,7 @@ type vm struct {
 func newVM(p *parts, c *record.Claim) *vm {
 	r := c.Record()
 	v := &vm{parts: p, name: r.Name, sandboxID: r.ID, path: p.dir.VM(r.ID), log: p.log.With("sandbox", r.Name), claim: c}
+	v.firstPolicy = p.policy.Now()
 	v.guest = guest.New(guest.Config{
 		Sandbox: r.Name, MemoryMiB: r.Shape.MemoryMiB, Timeout: p.opts.GuestTimeout,
 		Daemon: p.tasks.ctx, Go: p.tasks.others.Go,
@@ -63,6 +69,9 @@ func (v *vm) serve(ctx context.Context) {
 	v.listen(ctx)
 	v.activity.touch()
 	v.registry.add(v)
+	if v.policy.Now() != v.firstPolicy { // SetPolicy has missed it
+		v.obeyPolicy()
+	}
 	v.tasks.others.Go(v.watch)
 	v.tasks.others.Go(v.enforceLifetime)
 	v.tasks.others.Go(v.checkpointPeriodically)

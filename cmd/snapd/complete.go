@@ -29,6 +29,7 @@ func init() {
 		"[NAME:]FROM": cli.Files, "[NAME:]TO": cli.Files, "load PATH": cli.Files,
 		"--workspace": fromDaemon(workspaceSpecs), "--workspace-mode": cli.Choices(string(client.FUSE), string(client.Bridge)),
 		"--driver": cli.Choices("auto", "firecracker", "qemu"), "--accel": cli.Choices("auto", vmm.KVM, vmm.TCG),
+		"--on-ttl": cli.Choices("remove", "pause", "stop"), "--auto-resume": cli.Choices("default", "always", "never"),
 		"--cpu-model": cli.Choices(vmm.CPUModels...),
 	}
 }

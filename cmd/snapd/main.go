@@ -29,7 +29,7 @@ func main() {
 	a.root.AddCommand(a.serveCommand(), a.drainCommand(), a.setupCommand(), a.doctorCommand(), a.demoCommand(),
 		a.createCommand(), a.runCommand(), a.execCommand(), a.jobsCommand(), a.waitCommand(), a.attachCommand())
 	a.root.AddCommand(a.stateCommands()...)
-	a.root.AddCommand(a.rmCommand(), a.listCommand(), a.statusCommand(), a.persistCommand(), a.hydrateCommand())
+	a.root.AddCommand(a.updateCommand(), a.rmCommand(), a.listCommand(), a.statusCommand(), a.persistCommand(), a.hydrateCommand())
 	a.root.AddCommand(slices.Concat(a.historyCommands(), a.checkpointCommands(), a.processCommands(), a.fileCommands(), a.portCommands(), a.imageCommands())...)
 	a.root.AddCommand(a.eventsCommand(), a.watchCommand(), a.buildCommand())
 	a.root.AddCommand(a.secretCommand())

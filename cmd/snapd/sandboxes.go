@@ -14,6 +14,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"wsfs/client"
 	"wsfs/internal/cli"
@@ -38,10 +39,10 @@ func specFlags(cmd *cobra.Command) specReader {
 	flags.BoolVar(&spec.ShareMounts, "share-mounts", false, "allow a writable bucket mount that a copy, or a second run of the task, writes to as well")
 	flags.StringVar(&spec.WorkspacePath, "workspace-path", "", "where the workspace is mounted in the guest (default /workspace)")
 	flags.StringArrayVar(&spec.ReadOnlyPaths, "read-only-path", nil, "a `PATH` in the workspace that the guest cannot change; may be repeated")
-	flags.StringSliceVar(&spec.Egress, "egress", nil, "a `HOST[:PORT]` or *.DOMAIN that the guest may reach; may be repeated; '' for none (default the daemon's)")
+	flags.StringSliceVar(&spec.Egress, "egress", nil, "a `HOST[:PORT]`, *.DOMAIN or CIDR range that the guest may reach; may be repeated; '' for none (default the daemon's)")
 	flags.StringSliceVar(&spec.Secrets, "secret", nil, "the `NAME` of a secret for the jobs' environment; may be repeated; '' for none (default the daemon's)")
 	flags.BoolVar(&spec.Cold, "cold", false, "boot, rather than start from the memory of a template or checkpoint")
-	idle := cli.Duration(flags, "idle-pause", 0, "pause after this long with no API call and no running job except services; a call resumes it")
+	idle := cli.Duration(flags, "idle-pause", 0, "pause after this long idle; a call resumes it")
 	ttl := cli.Duration(flags, "ttl", 0, "commit and remove after this much running time")
 	expire := cli.Duration(flags, "expire-paused", 0, "remove once it has been paused for this long")
 	flags.Var((*cli.MiB)(&spec.MemoryMiB), "memory", "memory, such as 2G; a bare number counts MiB (default 512M)")
@@ -85,12 +86,21 @@ func withLastingFlags(cmd *cobra.Command, read specReader) specReader {
 	localDisk := flags.Bool("local-disk", false, "keep writes to the root disk on the host until a pause, stop or checkpoint")
 	trackJobs := flags.Bool("track-jobs", false, "record the workspace before and after each job, for diff --job and restore --before-job")
 	ifAbsent := flags.Bool("if-absent", false, "do nothing if a sandbox of this name already exists")
+	var onTTL client.TTLAction
+	var resume client.AutoResume
+	choiceFlags(flags, &onTTL, &resume)
 	return func(name string) (client.Spec, error) {
 		spec, err := read(name)
 		spec.CheckpointEverySeconds, spec.Recover, spec.LocalDisk, spec.IfAbsent = every.Seconds(), *recovers, *localDisk, *ifAbsent
-		spec.TrackJobs = *trackJobs
+		spec.TrackJobs, spec.OnTTL, spec.AutoResume = *trackJobs, onTTL, resume
 		return spec, err
 	}
+}
+
+// choiceFlags adds --on-ttl and --auto-resume.
+func choiceFlags(flags *pflag.FlagSet, onTTL *client.TTLAction, resume *client.AutoResume) {
+	flags.StringVar((*string)(onTTL), "on-ttl", "", "the `ACTION` when --ttl runs out: remove, pause or stop")
+	flags.StringVar((*string)(resume), "auto-resume", "", "`WHEN` calls and ports wake it: default, always or never")
 }
 
 // refuseEmpty fails if a flag is given an empty name, which the daemon would take for no flag at all.

@@ -23,6 +23,7 @@ const (
 	EventMerge      EventType = "merge"
 	EventCheckpoint EventType = "checkpoint"
 	EventRollback   EventType = "rollback"
+	EventUpdate     EventType = "update"
 	EventDenied     EventType = "denied"
 )
 
@@ -55,7 +56,7 @@ type SandboxEvent struct {
 	ExitCode        *int
 
 	Actor, Action string // who was denied, and what
-	Target        string // the snapshot, checkpoint, source of a merge, host or path
+	Target        string // the snapshot, checkpoint, source of a merge, updated settings, host or path
 	Reason        string
 	Skipped       int // how many more denials this one stands for
 }

@@ -47,16 +47,39 @@ type Mount struct {
 	Anonymous bool   // send no keys, for a public bucket
 }
 
+// TTLAction is what happens to a sandbox when its time to live runs out.
+type TTLAction string
+
+// The actions. After a pause or a stop, the time to live begins again when the sandbox next runs.
+const (
+	TTLRemove TTLAction = "remove" // the default
+	TTLPause  TTLAction = "pause"
+	TTLStop   TTLAction = "stop" // ExpirePaused then applies while it is stopped, too
+)
+
+// AutoResume says what wakes a paused sandbox.
+type AutoResume string
+
+// The choices. One that a drain has paused wakes whatever they say.
+const (
+	ResumeDefault AutoResume = "default" // a connection to a port does, and with IdlePause any call that needs the guest
+	ResumeAlways  AutoResume = "always"  // both do
+	ResumeNever   AutoResume = "never"   // only a resume does
+)
+
 // Lifetime says when a sandbox pauses, ends or is saved by itself. Zero means never.
 //
 // The TTL is kept to within a second, the idle time to within half its length, and the expiry
 // to within a lease. If a daemon is killed, up to a quarter of a lease of running time is not counted.
 type Lifetime struct {
-	// IdlePause pauses it after this long with no call and no job but services. The next
-	// call resumes it.
+	// IdlePause pauses it after this long with no call, no job, and no background process that uses
+	// a tenth of a CPU or writes to a mount. Services do not count.
 	IdlePause time.Duration
-	// TTL removes it after this much running time.
-	TTL time.Duration
+	// AutoResume says what resumes it.
+	AutoResume AutoResume
+	// TTL ends it after this much running time, in the way that OnTTL says.
+	TTL   time.Duration
+	OnTTL TTLAction
 	// ExpirePaused removes it once it has been paused for this long.
 	ExpirePaused time.Duration
 
@@ -135,6 +158,7 @@ type Sandbox struct {
 	Created time.Time
 	Changed time.Time     // when it entered its state
 	Ran     time.Duration // its running time, as last recorded
+	TTLLeft time.Duration // the running time until its TTL runs out; in a listing, as last recorded
 
 	Image         string
 	User          string
@@ -149,6 +173,7 @@ type Sandbox struct {
 	MemoryMiB     int
 	CPUs          int
 	DiskBytes     int64
+	Pending       Hardware // what its next boot changes
 	EnvNames      []string // the names of Spec.Env, without their values
 	Labels        map[string]string
 	Lifetime
@@ -163,8 +188,8 @@ type Sandbox struct {
 
 	Platform Platform // what it last ran on
 
-	// Problems says what its bucket mounts cannot show or upload, and whether its host's
-	// disk is full. A listing leaves it empty.
+	// Problems says what its bucket mounts cannot show or upload, whether its host's disk is
+	// full, and what the policy no longer allows. A listing leaves it empty.
 	Problems []string
 	// Notices says what was lost, or kept in an unexpected place. The result of a change
 	// of state has those that no result has carried yet. Other results have the last 32,

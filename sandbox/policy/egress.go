@@ -18,8 +18,8 @@ const MaxEgress = 256
 
 // Destination is an entry of an egress list.
 type Destination struct {
-	// Host is a name in lower case, an address, "*.DOMAIN" for every name beneath
-	// DOMAIN, or "*" for every name and address.
+	// Host is a name in lower case, an address, a range of addresses such as 192.0.2.0/24,
+	// "*.DOMAIN" for every name beneath DOMAIN, or "*" for every name and address.
 	Host string
 	// Port is a number, AnyPort, or zero for 80 and 443.
 	Port int
@@ -56,7 +56,7 @@ func ParseDestination(text string) (d Destination, err error) {
 // UnmarshalText is ParseDestination. Its error does not quote the text, since a URL may contain a
 // password.
 func (d *Destination) UnmarshalText(text []byte) error {
-	wrong := errors.New("write a host as example.com, *.example.com or *, adding :PORT or :* for ports other than 80 and 443")
+	wrong := errors.New("write a host as example.com, *.example.com, 192.0.2.0/24 or *, adding :PORT or :* for ports other than 80 and 443")
 	host := strings.TrimSpace(string(text))
 	*d = Destination{}
 	if name, port, err := net.SplitHostPort(host); err == nil {
@@ -66,6 +66,12 @@ func (d *Destination) UnmarshalText(text []byte) error {
 		} else if d.Port == 0 {
 			return wrong
 		}
+	}
+	if prefix, err := netip.ParsePrefix(strings.Trim(host, "[]")); err == nil && !prefix.Addr().Is4In6() {
+		if d.Host = prefix.Masked().String(); prefix.IsSingleIP() {
+			d.Host = prefix.Addr().String()
+		}
+		return nil
 	}
 	domain, wild := strings.CutPrefix(host, "*.")
 	d.Host = canonical(strings.Trim(domain, "[]"))
@@ -95,7 +101,17 @@ func (d Destination) String() string {
 	return net.JoinHostPort(d.Host, strconv.Itoa(d.Port))
 }
 
+// coversHost takes a name, an address, or the Host of another entry. A range covers no name,
+// whatever that resolves to.
 func (d Destination) coversHost(host string) bool {
+	if strings.Contains(d.Host, "/") {
+		outer, _ := netip.ParsePrefix(d.Host) // one that is not valid contains nothing
+		if inner, err := netip.ParsePrefix(host); err == nil {
+			return inner.Bits() >= outer.Bits() && outer.Contains(inner.Addr())
+		}
+		addr, _ := netip.ParseAddr(host)
+		return outer.Contains(addr)
+	}
 	suffix, wild := strings.CutPrefix(d.Host, "*")
 	return host != "" && (d.Host == host || wild && strings.HasSuffix(host, suffix) && (suffix == "" || !isAddress(host)))
 }
@@ -127,6 +143,57 @@ func (n *Namespace) EgressOf(list []string) (Egress, error) {
 		e.list = append(e.list, d)
 	}
 	return e, nil
+}
+
+// EgressWithin returns the part of a sandbox's list that its namespace may ask for. It is for a list
+// that was accepted under other rules.
+func (n *Namespace) EgressWithin(list []string) Egress {
+	e, allowed := Egress{n: n}, slices.Concat(n.Egress, n.Defaults.Egress)
+	for _, text := range list {
+		d, err := ParseDestination(text)
+		switch {
+		case err != nil:
+		case n.open || slices.ContainsFunc(allowed, func(a Destination) bool { return a.covers(d) }):
+			e.list = append(e.list, d)
+		default:
+			for _, a := range allowed {
+				if d.covers(a) {
+					e.list = append(e.list, a)
+				}
+			}
+		}
+	}
+	return e
+}
+
+// RemoveEgress returns a list without some entries, however they are spelled. It fails rather than
+// leave a host reachable that the caller means to close.
+func RemoveEgress(list, unwanted []string) ([]string, error) {
+	if len(unwanted) > MaxEgress || len(list) > MaxEgress {
+		return nil, invalid("an egress list has at most %d entries", MaxEgress)
+	}
+	gone := make([]Destination, len(unwanted))
+	for i, text := range unwanted {
+		if err := gone[i].UnmarshalText([]byte(text)); err != nil {
+			return nil, invalid("entry %d of the hosts to remove: %v", i+1, err)
+		}
+	}
+	var kept []string
+	var entries []Destination
+	for _, text := range list {
+		d, _ := ParseDestination(text) // EgressOf refuses a bad one
+		if entries = append(entries, d); !slices.Contains(gone, d) {
+			kept = append(kept, text)
+		}
+	}
+	for _, g := range gone {
+		for _, d := range entries {
+			if !slices.Contains(gone, d) && (d.covers(g) || !slices.Contains(entries, g) && (d.coversHost(g.Host) || g.coversHost(d.Host))) {
+				return nil, invalid("removing %s would leave %s in the egress list; remove that too, or give the whole list", g, d)
+			}
+		}
+	}
+	return kept, nil
 }
 
 // Empty reports whether nothing is allowed.

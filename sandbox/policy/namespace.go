@@ -237,6 +237,18 @@ func (n *Namespace) Fits(s model.Sandbox) error {
 		return n.deny("caps.disk", "a sandbox may have a disk of %d MiB, not %d", c.Disk>>20, s.DiskBytes>>20)
 	case c.Lifetime > 0 && s.TTL > c.Lifetime:
 		return n.deny("caps.lifetime", "a sandbox may have a time to live of %s", units.FormatDuration(c.Lifetime))
+	case c.Lifetime > 0 && s.OnTTL != "" && s.Ran >= c.Lifetime:
+		return n.deny("caps.lifetime", "this sandbox has had its %s of running time", units.FormatDuration(c.Lifetime))
+	}
+	return nil
+}
+
+// MayRun returns an error if a sandbox that has run for so long may not have a new time to live.
+// A ttl of zero means no limit.
+func (n *Namespace) MayRun(ran, ttl time.Duration) error {
+	if limit := n.Caps.Lifetime; limit > 0 && (ttl == 0 || ran+ttl > limit) {
+		return n.deny("caps.lifetime", "a sandbox may run for %s in all, so this one has %s left",
+			units.FormatDuration(limit), units.FormatDuration(max(0, limit-ran).Truncate(time.Second)))
 	}
 	return nil
 }

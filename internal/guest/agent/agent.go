@@ -29,6 +29,8 @@ type agent struct {
 	bridge  bridge
 	network network
 
+	notGrown error // from growDisk
+
 	checking sync.Mutex // limits a hung mount to blocking one thread, however many checks arrive
 }
 
@@ -49,8 +51,12 @@ func (a *agent) call(arrival uint64, op proto.Op, body json.RawMessage, data []b
 	case proto.OpUnpark:
 		err = with(body, a.mounts.unpark)
 	case proto.OpFeatures:
-		err = with(body, func(p proto.Probe) (err error) {
-			result, err = probe(p)
+		err = with(body, func(p proto.Probe) error {
+			features, err := probe(p)
+			if a.notGrown != nil {
+				features.DiskProblem = a.notGrown.Error()
+			}
+			result = features
 			return err
 		})
 	case proto.OpNotify:
@@ -111,6 +117,8 @@ func (a *agent) call(arrival uint64, op proto.Op, body json.RawMessage, data []b
 		err = withJob(a.jobs, body, func(j *job, r proto.Resize) error { return j.resize(r.Size) })
 	case proto.OpUsage:
 		result, err = measure(a.disk)
+	case proto.OpActivity:
+		result = a.jobs.activity.measure()
 	case proto.OpCheck:
 		if err = a.checkMounts(); err == nil {
 			result, err = a.health()

@@ -43,6 +43,7 @@ func Init() error {
 		jobs:    &jobTable{reaper: reaper, freezer: freezer},
 		mounts:  &mountTable{reaper: reaper},
 	}
+	a.notGrown = growDisk(disk)
 	if overVsock() {
 		return serveControlListener(port, a.call)
 	}

@@ -20,8 +20,9 @@ const (
 )
 
 type jobTable struct {
-	reaper  *reaper
-	freezer *freezer
+	reaper   *reaper
+	freezer  *freezer
+	activity activityMeter
 
 	starting sync.Mutex // serialises starts, so that a repeated start finds the job from the first
 	limits   limits     // guarded by starting
@@ -78,6 +79,9 @@ func (t *jobTable) start(s proto.Start) (proto.Job, error) {
 	j, err := t.launch(s)
 	if err != nil {
 		return proto.Job{}, err
+	}
+	if s.Service {
+		t.activity.noteService(j.cgroup)
 	}
 	t.mu.Lock()
 	t.started++

@@ -253,8 +253,11 @@ func jobDescriptors() (paths []string) {
 
 // jobProcesses returns the /proc directory of every process of a job. It finds them through their
 // cgroups, which avoids looking at every kernel thread.
-func jobProcesses() (dirs []string) {
-	_ = filepath.WalkDir(jobsCgroup, func(dir string, entry fs.DirEntry, err error) error {
+func jobProcesses() []string { return processesIn(jobsCgroup) }
+
+// processesIn is jobProcesses for any cgroup, with those beneath it.
+func processesIn(cgroup string) (dirs []string) {
+	_ = filepath.WalkDir(cgroup, func(dir string, entry fs.DirEntry, err error) error {
 		if err != nil || !entry.IsDir() {
 			return nil // a removed cgroup has no processes
 		}

@@ -193,6 +193,12 @@ func (c *Client) Usage(ctx context.Context) (u proto.Usage, err error) {
 	return u, err
 }
 
+// Activity returns what the guest's processes have done so far.
+func (c *Client) Activity(ctx context.Context) (a proto.Activity, err error) {
+	_, err = c.call(ctx, proto.OpActivity, nil, nil, &a)
+	return a, err
+}
+
 // Check fails unless every mount is in place and answers.
 func (c *Client) Check(ctx context.Context) (h proto.Health, err error) {
 	_, err = c.call(ctx, proto.OpCheck, nil, nil, &h)

@@ -162,6 +162,8 @@ type Features struct {
 	FUSE    bool     `json:"fuse"`
 	Account Account  `json:"account"`
 	Groups  []uint32 `json:"groups,omitempty"` // the user's other groups; the released agent leaves them out
+
+	DiskProblem string `json:"disk_problem,omitempty"` // why the root disk's filesystem does not fill its device
 }
 
 // Account is a user's UID and GID.
@@ -220,7 +222,7 @@ type Start struct {
 	Input   []byte        `json:"input,omitempty"`   // the start of stdin
 	Stdin   bool          `json:"stdin,omitempty"`   // keep stdin open for Write
 	Timeout time.Duration `json:"timeout,omitempty"` // of unfrozen time; zero is none
-	Service bool          `json:"service,omitempty"` // has no effect in the guest; copied to Job
+	Service bool          `json:"service,omitempty"` // Activity counts it apart; copied to Job
 
 	// Lossless makes the job block, rather than drop output, when its primary reader is a whole buffer
 	// behind. It lasts until Release.

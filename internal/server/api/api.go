@@ -92,6 +92,7 @@ func newServer(n Namespace, g *frontDoor) *server {
 		})
 	s.operatorRoutes()
 	s.sandboxRoutes()
+	s.updateRoute()
 	s.checkpointRoutes()
 	s.historyRoutes()
 	s.jobRoutes()

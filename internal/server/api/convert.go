@@ -50,6 +50,7 @@ func fromSpec(s client.Spec) model.Spec {
 		Lifetime: model.Lifetime{
 			IdlePause: seconds(s.IdlePauseSeconds), TTL: seconds(s.TTLSeconds), ExpirePaused: seconds(s.ExpirePausedSeconds),
 			CheckpointEvery: seconds(s.CheckpointEverySeconds), Recover: s.Recover,
+			OnTTL: model.TTLAction(s.OnTTL), AutoResume: model.AutoResume(s.AutoResume),
 		},
 	}
 }
@@ -57,7 +58,7 @@ func fromSpec(s client.Spec) model.Spec {
 func toSandbox(s model.Sandbox) client.Sandbox {
 	return client.Sandbox{
 		Name: s.Name, ID: s.ID, State: client.State(s.State), Reason: s.Reason, Moving: s.Moving, Host: s.Host,
-		Created: s.Created, Changed: s.Changed, RanSeconds: inSeconds(s.Ran),
+		Created: s.Created, Changed: s.Changed, RanSeconds: inSeconds(s.Ran), TTLLeftSeconds: inSeconds(s.TTLLeft), Pending: client.Hardware(s.Pending),
 		Image: s.Image, User: s.User,
 		Workspace: s.Workspace, ReadOnly: s.ReadOnly, WorkspaceMode: client.WorkspaceMode(s.WorkspaceMode),
 		WorkspacePath: s.WorkspacePath, ReadOnlyPaths: s.ReadOnlyPaths,
@@ -68,6 +69,7 @@ func toSandbox(s model.Sandbox) client.Sandbox {
 		Lifetime: client.Lifetime{
 			IdlePauseSeconds: inSeconds(s.IdlePause), TTLSeconds: inSeconds(s.TTL), ExpirePausedSeconds: inSeconds(s.ExpirePaused),
 			CheckpointEverySeconds: inSeconds(s.CheckpointEvery), Recover: s.Recover,
+			OnTTL: client.TTLAction(s.OnTTL), AutoResume: client.AutoResume(s.AutoResume),
 		},
 	}
 }

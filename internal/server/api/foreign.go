@@ -73,7 +73,7 @@ func statedMemory(memoryMiB int) int {
 // wake resumes a sandbox that is paused, for which these protocols have no call.
 func (s *server) wake(ctx context.Context, name string) error {
 	box, err := s.Manager.Get(ctx, name)
-	if err == nil && box.State == model.Paused && !box.Moving { // any call wakes a moving one
+	if err == nil && box.State == model.Paused && box.AutoResume != model.ResumeNever && !box.Moving { // any call wakes a moving one
 		_, err = s.Manager.Resume(ctx, name)
 	}
 	return err

@@ -95,6 +95,8 @@ func (m *Machine) dispatch(c *call) (err error) {
 		return m.checkMounts()
 	case proto.OpUsage:
 		c.result = proto.Usage{Memory: 1 << 20, Disk: m.Disk.Size - m.Disk.free(), Tasks: int64(m.runningJobs())}
+	case proto.OpActivity:
+		c.result = proto.Activity{} // a job leaves nothing in the background
 	case proto.OpAbandon:
 		m.pipes.Abandon(pipes.FileCalls)
 		return m.unlocked(m.pipes.Abandon(pipes.Others))

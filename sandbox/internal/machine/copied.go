@@ -3,6 +3,7 @@ package machine
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"os"
 	"path/filepath"
 	"sync"
@@ -82,7 +83,20 @@ func (c *copied) Boot(ctx context.Context) (vmm.Machine, error) {
 	if err := c.reserveMemory(); err != nil {
 		return nil, err
 	}
-	return c.Host.Boot(ctx, c.dir, c.claim.Record().Shape)
+	r := c.claim.Record().AtBoot()
+	if err := c.growDisk(r.Wanted.DiskBytes); err != nil {
+		return nil, fmt.Errorf("grow the root disk: %w", err)
+	}
+	return c.Host.Boot(ctx, c.dir, r.Shape)
+}
+
+// growDisk makes the disk's file at least so long. The agent lets the filesystem follow.
+func (c *copied) growDisk(size int64) error {
+	path := filepath.Join(c.dir, vmm.DiskFile)
+	if info, err := os.Stat(path); err != nil || info.Size() >= size {
+		return err
+	}
+	return os.Truncate(path, size)
 }
 
 // placeModules replaces the disk of any earlier kernel.

@@ -39,6 +39,7 @@ type Files interface {
 	// LoadPaused gets the files of a paused VM, for Restore, if check accepts its manifest.
 	LoadPaused(ctx context.Context, check func(saved.Manifest) error) (saved.Manifest, error)
 
+	// Boot gives the VM the hardware of record.Record.AtBoot.
 	Boot(ctx context.Context) (vmm.Machine, error)
 	Restore(ctx context.Context, savedOn vmm.Platform) (vmm.Machine, error)
 	Adopt(ctx context.Context) error

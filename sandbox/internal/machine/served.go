@@ -226,13 +226,32 @@ func (s *served) offerDisks(ctx context.Context) error {
 
 func (s *served) Boot(ctx context.Context) (vmm.Machine, error) {
 	s.names.Memory, s.memory = "", nil // that of a template which could not be restored
+	r := s.claim.Record().AtBoot()
+	if err := s.growDisk(ctx, r.Wanted.DiskBytes); err != nil {
+		return nil, fmt.Errorf("grow the root disk: %w", err)
+	}
 	if err := cmp.Or(s.placeKernel(), s.Saved.SetModules(ctx, s.files, s.Host.ModulesDisk())); err != nil {
 		return nil, err
 	}
 	if err := s.offerDisks(ctx); err != nil {
 		return nil, err
 	}
-	return s.Server.Boot(ctx, s.dir, s.claim.Record().Shape, s.names)
+	return s.Server.Boot(ctx, s.dir, r.Shape, s.names)
+}
+
+// growDisk makes the disk's file at least so long. The agent lets the filesystem follow.
+func (s *served) growDisk(ctx context.Context, size int64) error {
+	if size == 0 {
+		return nil
+	}
+	disk, err := s.files.Resolve(ctx, vmm.DiskFile)
+	if err != nil || disk.Size >= uint64(size) {
+		return err
+	}
+	if _, err := s.files.SetAttr(ctx, disk.Ino, vfs.SetSize, vfs.Inode{Size: uint64(size)}); err != nil {
+		return err
+	}
+	return s.files.Writer().Commit(ctx)
 }
 
 func (s *served) Restore(ctx context.Context, savedOn vmm.Platform) (vmm.Machine, error) {

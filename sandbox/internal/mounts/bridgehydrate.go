@@ -65,10 +65,10 @@ func (b *bridge) hydrateRoot(ctx context.Context, root volume.Root, find finder)
 
 // hydrate gives the disk what find says that it lacks of a tree, or else all of it.
 func (b *bridge) hydrate(ctx context.Context, tree *vfs.FS, base string, find finder) error {
-	set, r := b.set, b.set.claim.Record()
+	set, r := b.set, b.set.claim.Record().AtBoot() // this may be that boot
 	used := tree.Usage()
 	if used.Bytes > r.DiskBytes {
-		return errcode.Errorf(errcode.Limit, "the workspace, of %d bytes, does not fit a disk of %d bytes; create a sandbox with a larger --disk",
+		return errcode.Errorf(errcode.Limit, "the workspace, of %d bytes, does not fit a disk of %d bytes; give the sandbox a larger --disk",
 			used.Bytes, r.DiskBytes)
 	}
 	owners, err := tree.MapOwner(ctx, vfs.Owner(set.user))

@@ -38,12 +38,20 @@ var errSlowMirror = errors.New("their transfer has not ended yet")
 
 // keepMirroring persists a few seconds after each change, until ctx ends.
 func (b *bridge) keepMirroring(ctx context.Context) {
+	changes := &b.set.changes
+	defer changes.mirroring.Store(false)
 	for rest := leastRest; ctx.Err() == nil; {
 		ended := time.Now()
-		if !b.awaitChange(ctx) || !restFor(ctx, max(firstDelay, rest-time.Since(ended))) {
+		if !b.awaitChange(ctx) {
+			return
+		}
+		changes.mirroring.Store(true)
+		if !restFor(ctx, max(firstDelay, rest-time.Since(ended))) {
 			return
 		}
 		rest = min(max(leastRest, proto.RestFactor*b.mirrorSurely(ctx)), mostRest)
+		changes.note()
+		changes.mirroring.Store(false)
 	}
 }
 

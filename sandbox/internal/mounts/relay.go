@@ -53,7 +53,7 @@ func (r *relayed) serve(ctx context.Context, server fuseServer, state *saved.Mou
 	if state != nil {
 		answers = state.Answers
 	}
-	handle := r.cached.watch(server.Handle)
+	handle := r.set.changes.watch(r.cached.watch(server.Handle))
 	if r.at.readOnly {
 		handle = r.auditWrites(handle)
 	}

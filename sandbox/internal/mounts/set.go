@@ -33,6 +33,7 @@ type Set struct {
 	detached int // how many mounts, from the innermost, Detach may have taken down
 
 	cachesUnknown bool // the guest may have cached what a dead daemon served
+	changes       changeClock
 }
 
 // NewSet returns the mounts of a claimed sandbox, none of which is served yet. audit is

@@ -37,6 +37,7 @@ func (r *Record) NewCheckpoint(spec model.CheckpointSpec) (Record, error) {
 	c := r.CopyAs(spec.Name)
 	c.Checkpoint = CheckpointInfo{Kind: spec.Kind, Sandbox: r.Name, SandboxID: r.ID}
 	c.ID, c.Labels, c.Egress = cmp.Or(periodicID(spec.Name), c.ID), spec.Labels, nil
+	c.Wanted = Hardware{}
 	c.DropLifetimes()
 	if spec.Config != nil {
 		c.Root.Env, c.Root.User, c.Root.WorkDir, c.User = spec.Config.Env, spec.Config.User, spec.Config.WorkDir, ""

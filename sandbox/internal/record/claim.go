@@ -34,7 +34,7 @@ type Claim struct {
 	ending        sync.Once
 
 	writing *semaphore.Weighted // held through a write; taken before mu
-	counted time.Time           // up to when rec.Ran counts; guarded by writing
+	counted time.Time           // up to when rec.Ran counts; changed only under both locks
 
 	mu        sync.Mutex
 	rec       Record   // as last stored
@@ -96,6 +96,16 @@ func (c *Claim) Record() Record {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.rec
+}
+
+// RunningTime returns what the record's Ran would be if it were written now.
+func (c *Claim) RunningTime() time.Duration {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.rec.State != model.Running {
+		return c.rec.Ran
+	}
+	return c.rec.Ran + time.Since(c.counted)
 }
 
 // Remaining returns how much longer the lease can be relied on, and whether another

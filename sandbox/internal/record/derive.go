@@ -22,6 +22,7 @@ func (r *Record) CopyAs(name string) Record {
 	c.Name, c.ID, c.Created, c.Initial = name, NewID(), time.Now().UTC(), InitialPending
 	c.JobsFrom = r.JobsOrigin()
 	c.Ran, c.ForkedFrom, c.Ports, c.Indexed, c.Notices, c.LeftBehind = 0, "", nil, false, nil, nil
+	c.TTLFrom = 0
 	c.Periodic, c.SpareID, c.RecoverFrom, c.CheckpointedAt, c.Orphaned = nil, "", nil, 0, false
 	c.SetStored("")
 	c.Enter(model.Starting)
@@ -31,6 +32,7 @@ func (r *Record) CopyAs(name string) Record {
 // DropLifetimes clears all that makes a daemon act on the sandbox by itself.
 func (r *Record) DropLifetimes() {
 	r.IdlePause, r.TTL, r.ExpirePaused, r.CheckpointEvery, r.Recover = 0, 0, 0, 0, false
+	r.OnTTL, r.AutoResume = "", ""
 }
 
 // InheritSettings fills in what the spec of a fork leaves open, from the sandbox that is forked.
@@ -45,6 +47,7 @@ func (r *Record) InheritSettings(spec *model.Spec) {
 	}
 	spec.IdlePause = cmp.Or(spec.IdlePause, r.IdlePause.Duration())
 	spec.TTL = cmp.Or(spec.TTL, r.TTL.Duration())
+	spec.OnTTL, spec.AutoResume = cmp.Or(spec.OnTTL, r.OnTTL), cmp.Or(spec.AutoResume, r.AutoResume)
 	spec.ExpirePaused = cmp.Or(spec.ExpirePaused, r.ExpirePaused.Duration())
 	spec.CheckpointEvery = cmp.Or(spec.CheckpointEvery, r.CheckpointEvery.Duration())
 	spec.Recover, spec.LocalDisk = spec.Recover || r.Recover, spec.LocalDisk || r.LocalDisk
@@ -63,6 +66,13 @@ func merged(base, top map[string]string) map[string]string {
 // checkpoint. The copy has r's machine and mounts, where the spec names no others, and tracks
 // its jobs if r does. With warm it is to get r's memory, and must be fit for that.
 func (r *Record) Derive(spec model.Spec, warm bool) (Record, error) {
+	wanted := r.Wanted
+	if spec.MemoryMiB != 0 {
+		wanted.MemoryMiB = 0
+	}
+	if spec.CPUs != 0 {
+		wanted.CPUs = 0
+	}
 	if err := r.inheritMachine(&spec); err != nil {
 		return Record{}, err
 	}
@@ -70,7 +80,7 @@ func (r *Record) Derive(spec model.Spec, warm bool) (Record, error) {
 	if err != nil {
 		return c, err
 	}
-	c.Root, c.Cold, c.From, c.Copying = r.Root, r.Cold, r.From, true
+	c.Root, c.Cold, c.From, c.Copying, c.Wanted = r.Root, r.Cold, r.From, true, wanted
 	if r.Checkpoint.Kind != "" {
 		c.From = r.Ref()
 	}

@@ -91,6 +91,15 @@ type Record struct {
 	TTL           Seconds             `json:"ttl_seconds,omitempty"`
 	ExpirePaused  Seconds             `json:"expire_paused_seconds,omitempty"`
 
+	OnTTL      model.TTLAction  `json:"on_ttl,omitempty"`      // empty for the default
+	AutoResume model.AutoResume `json:"auto_resume,omitempty"` // likewise
+	// TTLFrom is the value of Ran from which TTL counts.
+	TTLFrom time.Duration `json:"ttl_from_ns,omitempty"`
+	// Wanted is the hardware that updates have asked for. Shape and DiskBytes are what the VM, its saved
+	// memory and its disk have. Wanted stays after a boot has applied it, since a lost host may bring an
+	// older disk back.
+	Wanted Hardware `json:"wanted,omitzero"`
+
 	CheckpointEvery Seconds       `json:"checkpoint_every_seconds,omitempty"`
 	Recover         bool          `json:"recover,omitempty"`
 	LocalDisk       bool          `json:"local_disk,omitempty"`
@@ -317,7 +326,7 @@ func (r *Record) MountPointsBeneath(dir string) (points []string) {
 func (r *Record) Describe() model.Sandbox {
 	s := model.Sandbox{
 		Name: r.Name, ID: r.ID, State: r.State, Reason: r.Reason, Moving: r.Moving,
-		Created: r.Created, Changed: r.Changed, Ran: r.Ran,
+		Created: r.Created, Changed: r.Changed, Ran: r.Ran, TTLLeft: r.TTLLeft(r.Ran), Pending: r.Pending(),
 		Image: r.Image, User: r.JobUser(), Workspace: r.Workspace, ReadOnly: r.ReadOnly,
 		WorkspaceMode: cmp.Or(r.ModeInUse, r.Mode), WorkspacePath: r.WorkspaceDir(), ReadOnlyPaths: r.ReadOnlyPaths,
 		Egress: r.Egress, Secrets: r.Secrets, MemoryMiB: r.Shape.MemoryMiB, CPUs: r.Shape.CPUs, DiskBytes: r.DiskBytes,
@@ -326,6 +335,7 @@ func (r *Record) Describe() model.Sandbox {
 		Lifetime: model.Lifetime{
 			IdlePause: r.IdlePause.Duration(), TTL: r.TTL.Duration(), ExpirePaused: r.ExpirePaused.Duration(),
 			CheckpointEvery: r.CheckpointEvery.Duration(), Recover: r.Recover,
+			OnTTL: r.OnTTL, AutoResume: r.AutoResume,
 		},
 		Platform: model.Platform{
 			Driver: r.Platform.Driver, Version: r.Platform.Version, Accelerator: r.Platform.Accelerator,

@@ -69,8 +69,8 @@ func New(spec model.Spec, caps policy.Caps) (Record, error) {
 		}
 	}
 	switch {
-	case len(r.Image) > maxPath || len(r.User) > maxPath || len(r.Secrets) > MaxMounts:
-		return r, errcode.Errorf(errcode.Invalid, "an image and a user have at most %d bytes, and a sandbox at most %d secrets", maxPath, MaxMounts)
+	case len(r.Image) > maxPath || len(r.User) > maxPath:
+		return r, errcode.Errorf(errcode.Invalid, "an image and a user have at most %d bytes", maxPath)
 	case r.ReadOnly && r.HasWorkspace() && !strings.Contains(r.Workspace, "@"):
 		return r, errcode.Errorf(errcode.Invalid, "only a snapshot or a bucket can be read-only: give the workspace as WORKSPACE@SNAPSHOT")
 	case r.Mode != "" && r.Mode != model.FUSE && r.Mode != model.Bridge:
@@ -79,22 +79,36 @@ func New(spec model.Spec, caps policy.Caps) (Record, error) {
 		return r, errcode.Errorf(errcode.Invalid, "a bucket cannot be bridged; `wsfs import` copies its objects into a workspace")
 	case r.TrackJobs && !r.CanTrackJobs():
 		return r, errcode.Errorf(errcode.Invalid, "--track-jobs records a workspace's changes, so it takes neither a bucket nor a read-only workspace")
-	case !validTime(r.IdlePause) || !validTime(r.TTL) || !validTime(r.ExpirePaused):
-		return r, errcode.Errorf(errcode.Invalid, "an idle time, a time to live and an expiry are between a second and ten years, or 0 for never")
 	case !validTime(r.CheckpointEvery):
 		return r, errcode.Errorf(errcode.Invalid, "the time between checkpoints is between a second and ten years, or 0 for none")
 	case r.Recover && r.CheckpointEvery == 0:
 		return r, errcode.Errorf(errcode.Invalid, "--recover goes on from the last checkpoint, so it needs --checkpoint-every")
 	case r.Recover && r.WritesBuckets() && !spec.ShareMounts:
 		return r, errcode.Errorf(errcode.Invalid, "after a recovery, the task may write to its bucket mounts a second time; --share-mounts allows that")
-	case r.Shape.MemoryMiB < minMemoryMiB || r.Shape.MemoryMiB > maxMemoryMiB:
-		return r, errcode.Errorf(errcode.Invalid, "memory must be between %d and %d MiB", minMemoryMiB, maxMemoryMiB)
-	case r.Shape.CPUs < 1 || r.Shape.CPUs > maxCPUs:
-		return r, errcode.Errorf(errcode.Invalid, "a sandbox has between 1 and %d CPUs", maxCPUs)
-	case r.DiskBytes < minDiskBytes || r.DiskBytes > maxDiskBytes:
-		return r, errcode.Errorf(errcode.Invalid, "the disk must be between 64M and 1T")
 	}
-	return r, r.checkSettings()
+	if err := r.setChoices(spec.OnTTL, spec.AutoResume); err != nil {
+		return r, err
+	}
+	return r, r.checkBounds()
+}
+
+// checkBounds checks the settings that an update can change.
+func (r *Record) checkBounds() error {
+	switch {
+	case len(r.Secrets) > MaxMounts:
+		return errcode.Errorf(errcode.Invalid, "a sandbox has at most %d secrets", MaxMounts)
+	case len(r.Egress) > policy.MaxEgress:
+		return errcode.Errorf(errcode.Invalid, "an egress list has at most %d entries", policy.MaxEgress)
+	case !validTime(r.IdlePause) || !validTime(r.TTL) || !validTime(r.ExpirePaused):
+		return errcode.Errorf(errcode.Invalid, "an idle time, a time to live and an expiry are between a second and ten years, or 0 for never")
+	case r.Shape.MemoryMiB < minMemoryMiB || r.Shape.MemoryMiB > maxMemoryMiB:
+		return errcode.Errorf(errcode.Invalid, "memory must be between %d and %d MiB", minMemoryMiB, maxMemoryMiB)
+	case r.Shape.CPUs < 1 || r.Shape.CPUs > maxCPUs:
+		return errcode.Errorf(errcode.Invalid, "a sandbox has between 1 and %d CPUs", maxCPUs)
+	case r.DiskBytes < minDiskBytes || r.DiskBytes > maxDiskBytes:
+		return errcode.Errorf(errcode.Invalid, "the disk must be between 64M and 1T")
+	}
+	return r.checkSettings()
 }
 
 // checkSettings checks the environment and the labels.

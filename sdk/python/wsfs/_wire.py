@@ -56,10 +56,10 @@ def mapping(values: Mapping[str, str] | None) -> dict[str, str] | None:
 
 
 def spec(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Builds the body of a create or a fork. It leaves out None and False, which a copy inherits from its source."""
+    """Builds the body of a create, fork or update. It leaves out None and False, which keep a setting as it is."""
     given = {k: v for k, v in values.items() if v is not None and v is not False}
     for name, value in given.items():
-        if name in ("read_only_paths", "egress", "secrets"):
+        if name in ("read_only_paths", "egress", "secrets") or name.startswith(("add_", "remove_")):
             given[name] = strings(name, value)
         elif name in ("env", "labels"):
             given[name] = mapping(value)

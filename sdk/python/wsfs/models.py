@@ -70,6 +70,13 @@ class Platform:
 
 
 @dataclass(frozen=True)
+class Hardware:
+    memory_mib: int = 0
+    cpus: int = 0
+    disk_bytes: int = 0
+
+
+@dataclass(frozen=True)
 class SandboxInfo:
     name: str
     id: str
@@ -113,6 +120,11 @@ class SandboxInfo:
     """The checkpoint that it was created from."""
     last_checkpoint: str = ""
     """Where a recovery would go on from."""
+    on_ttl: str = ""
+    auto_resume: str = ""
+    ttl_left_seconds: float = 0
+    pending: Hardware = Hardware()
+    """What its next boot changes. The rest is 0."""
 
 
 @dataclass(frozen=True)
@@ -189,8 +201,8 @@ class SandboxEvent:
     cursor: str
     time: datetime
     type: str
-    """state, job-start, job-end, snapshot, restore, merge, checkpoint, rollback or denied. Also missed, where
-    something may be missing, and position, which has only a cursor."""
+    """state, job-start, job-end, snapshot, restore, merge, checkpoint, rollback, update or denied. Also missed,
+    where something may be missing, and position, which has only a cursor."""
     sandbox: str
     sandbox_id: str
     host: str

@@ -99,6 +99,8 @@ class AsyncClient:
         expire_paused_seconds: float | None = None,
         checkpoint_every_seconds: float | None = None,
         recover: bool = False,
+        on_ttl: Literal["remove", "pause", "stop"] | None = None,
+        auto_resume: Literal["default", "always", "never"] | None = None,
     ) -> AsyncSandbox:
         """Creates a sandbox, by default with a random name, and returns once it accepts commands.
 
@@ -138,6 +140,8 @@ class AsyncClient:
             "expire_paused_seconds": expire_paused_seconds,
             "checkpoint_every_seconds": checkpoint_every_seconds,
             "recover": recover,
+            "on_ttl": on_ttl,
+            "auto_resume": auto_resume,
         }
         spec = _wire.spec(settings)
         # With if_absent, the reply does not say whether this call created the sandbox, so try without it first.

@@ -100,6 +100,58 @@ class Sandbox(History):
         """Boots a stopped or lost sandbox."""
         return self._change("start")
 
+    def update(
+        self,
+        *,
+        labels: Mapping[str, str] | None = None,
+        remove_labels: Sequence[str] | None = None,
+        env: Mapping[str, str] | None = None,
+        remove_env: Sequence[str] | None = None,
+        secrets: Sequence[str] | None = None,
+        add_secrets: Sequence[str] | None = None,
+        remove_secrets: Sequence[str] | None = None,
+        egress: Sequence[str] | None = None,
+        add_egress: Sequence[str] | None = None,
+        remove_egress: Sequence[str] | None = None,
+        ttl_seconds: float | None = None,
+        extend_only: bool = False,
+        on_ttl: Literal["remove", "pause", "stop"] | None = None,
+        idle_pause_seconds: float | None = None,
+        expire_paused_seconds: float | None = None,
+        auto_resume: Literal["default", "always", "never"] | None = None,
+        memory_mib: int | None = None,
+        cpus: int | None = None,
+        disk_bytes: int | None = None,
+    ) -> SandboxInfo:
+        """Changes all these settings or none, and does not wake the sandbox. None changes nothing, and 0 means never.
+
+        `labels` and `env` add to the sandbox's, while `secrets` and `egress` replace its lists. `ttl_seconds` counts
+        from now, and with `extend_only` never shortens its life. Memory, CPUs and disk change at the next boot.
+        """
+        settings = {
+            "id": self.id,
+            "labels": labels,
+            "remove_labels": remove_labels,
+            "env": env,
+            "remove_env": remove_env,
+            "secrets": secrets,
+            "add_secrets": add_secrets,
+            "remove_secrets": remove_secrets,
+            "egress": egress,
+            "add_egress": add_egress,
+            "remove_egress": remove_egress,
+            "ttl_seconds": ttl_seconds,
+            "extend_only": extend_only,
+            "on_ttl": on_ttl,
+            "idle_pause_seconds": idle_pause_seconds,
+            "expire_paused_seconds": expire_paused_seconds,
+            "auto_resume": auto_resume,
+            "memory_mib": memory_mib,
+            "cpus": cpus,
+            "disk_bytes": disk_bytes,
+        }
+        return self._change("update", _wire.spec(settings))
+
     def remove(self, *, force: bool = False) -> list[str]:
         """Deletes the sandbox if it exists, and keeps a named workspace. `force` discards what cannot be stored.
 
@@ -137,6 +189,8 @@ class Sandbox(History):
         expire_paused_seconds: float | None = None,
         checkpoint_every_seconds: float | None = None,
         recover: bool = False,
+        on_ttl: Literal["remove", "pause", "stop"] | None = None,
+        auto_resume: Literal["default", "always", "never"] | None = None,
     ) -> Sandbox:
         """Copies a running or paused sandbox, with its memory. The copy's workspace is private unless it is named.
 
@@ -168,6 +222,8 @@ class Sandbox(History):
             "expire_paused_seconds": expire_paused_seconds,
             "checkpoint_every_seconds": checkpoint_every_seconds,
             "recover": recover,
+            "on_ttl": on_ttl,
+            "auto_resume": auto_resume,
         }
         self.refresh()
         reply = self._api.call("POST", self._path + "/fork", json=_wire.spec(settings), kind="state")
