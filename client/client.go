@@ -58,6 +58,8 @@ type Health struct {
 	Jailed      bool   `json:"jailed" doc:"Whether Firecracker runs under its jailer"`
 	Reason      string `json:"reason" doc:"Why this driver and accelerator were chosen"`
 	Kernel      string `json:"kernel" doc:"The release of the guest kernel"`
+
+	ConfigProblem string `json:"config_problem,omitempty" doc:"Why its config file is not all in force; only for an operator"`
 }
 
 // Health says how the daemon runs VMs.

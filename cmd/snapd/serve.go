@@ -37,14 +37,16 @@ type serveOptions struct {
 	store       volume.Config
 	manager     sandbox.Options
 	config      *policy.Config
+	configFile  *configFile    // nil if config is from no file
+	hangups     chan os.Signal // each asks to read that again
 }
 
 func (a *app) serveCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "serve", Short: "Run the daemon", Args: cobra.NoArgs,
 		Long: "Run the daemon. If SNAPD_API_KEY is set or the config file has keys, every request must carry one.\n" +
-			"SIGTERM or SIGINT pauses the daemon's sandboxes before it exits. SIGUSR2 restarts the program, for an upgrade\n" +
-			"or a changed config file; the sandboxes keep running, as they do after a crash.",
+			"SIGTERM or SIGINT pauses the daemon's sandboxes before it exits. SIGUSR2 restarts the program, for an upgrade;\n" +
+			"the sandboxes keep running, as they do after a crash. The config file is read again when it changes, and at SIGHUP.",
 	}
 	var o serveOptions
 	flags := cmd.Flags()
@@ -89,7 +91,8 @@ func (a *app) serveCommand() *cobra.Command {
 		o.manager.GCGrace = cmp.Or(o.manager.GCGrace, -1)
 		o.config = new(policy.Config)
 		if cmd.Flags().Changed("config") {
-			if o.config, err = policy.Load(*config); err != nil {
+			o.configFile = &configFile{path: *config}
+			if o.config, err = o.configFile.load(); err != nil {
 				return cli.Usagef("%w", err)
 			}
 		}
@@ -107,6 +110,8 @@ func (a *app) serve(ctx context.Context, o serveOptions) error {
 	signal.Notify(signals, os.Interrupt, syscall.SIGTERM)
 	upgrades := make(chan os.Signal, 1)
 	signal.Notify(upgrades, syscall.SIGUSR2)
+	o.hangups = make(chan os.Signal, 1)
+	signal.Notify(o.hangups, syscall.SIGHUP)
 	d, err := startDaemon(ctx, o)
 	if err != nil {
 		return err

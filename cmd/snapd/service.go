@@ -79,17 +79,24 @@ func (f *serviceFlags) advertised(listening string) string {
 
 // service is a running daemon.
 type service struct {
-	url        string
-	failed     chan error // receives the error that ended the listener
+	url      string
+	failed   chan error // receives the error that ended the listener
+	server   *http.Server
+	serving  atomic.Pointer[api.Handler]   // nil while it starts
+	config   atomic.Pointer[policy.Config] // the one in force
+	releases []func()                      // clean-ups to run once it has stopped
+
+	// The fields below reloader belong to it until it is stopped. It is nil without a config file.
+	reloader   *reloader
 	namespaces map[string]api.Namespace
-	server     *http.Server
-	serving    atomic.Pointer[api.Config] // nil while it starts
-	releases   []func()                   // clean-ups to run once it has stopped
+	hasKeys    bool
 }
 
+func (d *service) handler() api.Handler { return *d.serving.Load() }
+
 func (d *service) ready() error {
-	if cfg := d.serving.Load(); cfg != nil {
-		return cfg.Ready()
+	if d.serving.Load() != nil {
+		return d.handler().Ready()
 	}
 	return errors.New("the daemon is starting")
 }
@@ -113,14 +120,10 @@ func (o serveOptions) access() (cfg api.Config, names []string, err error) {
 	return cfg, names, err
 }
 
-func (o serveOptions) bind(keyless bool) (_ net.Listener, url string, err error) {
-	var secure *tls.Config
-	if files := o.config.TLS; files.Cert != "" {
-		cert, err := tls.LoadX509KeyPair(files.Cert, files.Key)
-		if err != nil {
-			return nil, "", cli.Usagef("the config file's tls: %w", err)
-		}
-		secure = &tls.Config{Certificates: []tls.Certificate{cert}, MinVersion: tls.VersionTLS12}
+func (o serveOptions) bind(keyless bool, config func() *policy.Config) (_ net.Listener, url string, err error) {
+	secure, err := policy.ServerTLS(config)
+	if err != nil {
+		return nil, "", cli.Usagef("%w", err)
 	}
 	listener, err := net.Listen("tcp", o.listen)
 	if err != nil {
@@ -148,12 +151,13 @@ func startDaemon(ctx context.Context, o serveOptions) (_ *service, err error) {
 	if err := o.service.resolve(o.config.TLS.Cert != ""); err != nil {
 		return nil, err
 	}
-	listener, url, err := o.bind(len(cfg.Keys) == 0)
+	d := &service{failed: make(chan error, 1), namespaces: map[string]api.Namespace{}, hasKeys: len(cfg.Keys) > 0}
+	d.config.Store(o.config)
+	listener, url, err := o.bind(!d.hasKeys, d.config.Load)
 	if err != nil {
 		return nil, err
 	}
-	o.config.API = listener.Addr().(*net.TCPAddr).AddrPort()
-	d := &service{url: url, failed: make(chan error, 1), namespaces: map[string]api.Namespace{}}
+	d.url, o.config.API = url, listener.Addr().(*net.TCPAddr).AddrPort()
 	defer func() {
 		if err != nil {
 			// Leave the adopted VMs running. A pause could fail for the same reason as the start
@@ -184,11 +188,13 @@ func startDaemon(ctx context.Context, o serveOptions) (_ *service, err error) {
 	if err != nil {
 		return nil, err
 	}
+	o.manager.Audit = cfg.Audit
 	for _, name := range names {
-		o.manager.Audit = cfg.Audit
-		if err := d.openNamespace(ctx, o, host, o.config.Namespace(name)); err != nil {
+		n, err := o.openNamespace(ctx, host, o.config.Namespace(name))
+		if err != nil {
 			return nil, err
 		}
+		d.namespaces[name] = n
 	}
 	for _, n := range d.namespaces {
 		n.Manager.StartScheduler()
@@ -197,9 +203,14 @@ func startDaemon(ctx context.Context, o serveOptions) (_ *service, err error) {
 	cfg.Health.Host = o.manager.HostName
 	log.Info("serving", "store", o.store.Store.URL, "namespaces", names, "host", o.manager.HostName, "advertise", o.manager.URL,
 		"driver", cfg.Health.Driver, "accelerator", cfg.Health.Accelerator, "reason", cfg.Health.Reason)
+	if o.configFile != nil {
+		d.reloader = &reloader{daemon: d, opts: o, host: host}
+		cfg.ConfigProblem = d.reloader.Problem
+		defer d.reloader.start(ctx)
+	}
 	handler, release := api.New(cfg)
 	d.releases = append(d.releases, release)
-	d.serving.Store(&cfg)
+	d.serving.Store(&handler)
 	d.server = &http.Server{
 		Handler:           boundBodies(handler),
 		ReadHeaderTimeout: headerLimit,
@@ -224,7 +235,7 @@ func boundBodies(next http.Handler) http.Handler {
 	})
 }
 
-func (d *service) openNamespace(ctx context.Context, o serveOptions, host vmm.Host, rules *policy.Namespace) error {
+func (o serveOptions) openNamespace(ctx context.Context, host vmm.Host, rules *policy.Namespace) (api.Namespace, error) {
 	if limit := int64(rules.Caps.Workspace); limit > 0 {
 		o.manager.WorkspaceQuota = min(limit, cmp.Or(o.manager.WorkspaceQuota, limit))
 	}
@@ -234,16 +245,15 @@ func (d *service) openNamespace(ctx context.Context, o serveOptions, host vmm.Ho
 	}
 	volumes, err := volume.OpenStore(ctx, o.store)
 	if err != nil {
-		return err
+		return api.Namespace{}, err
 	}
 	manager, err := sandbox.Open(ctx, (*fs.Store)(volumes), host, o.manager)
 	if err != nil {
 		volumes.Close()
-		return err
+		return api.Namespace{}, err
 	}
 	volumes.PrepareToWrite(ctx)
-	d.namespaces[rules.Name()] = api.Namespace{Manager: manager, Store: volumes}
-	return nil
+	return api.Namespace{Manager: manager, Store: volumes}, nil
 }
 
 // stop pauses the sandboxes, and only then closes the server, so that their callers get an answer
@@ -253,6 +263,8 @@ func (d *service) stop(ctx context.Context) (err error) {
 	for _, release := range d.releases {
 		defer release()
 	}
+	d.reloader.stop()
+	defer d.reloader.awaitClosed(ctx)
 	var closing sync.WaitGroup
 	errs := make(chan error, len(d.namespaces))
 	for _, n := range d.namespaces {

@@ -34,6 +34,8 @@ func successor(ctx context.Context) (string, error) {
 func (d *service) leave(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, leaveLimit)
 	defer cancel()
+	d.reloader.stop()
+	defer d.reloader.awaitClosed(ctx)
 	var leaving sync.WaitGroup
 	for _, n := range d.namespaces {
 		leaving.Go(func() { n.Manager.Leave(ctx) })

@@ -38,6 +38,9 @@ type Config struct {
 	// the programs on this host, and must listen on loopback.
 	Keys policy.Keyring
 	Home string
+
+	// ConfigProblem, if set, says why the config file is not all in force, or returns "".
+	ConfigProblem func() string
 }
 
 // Namespace is all that its callers can reach.
@@ -57,12 +60,17 @@ type server struct {
 
 // New returns the handler of the whole API. Once that is out of use, release frees
 // its metrics and its connections to other daemons.
-func New(cfg Config) (_ http.Handler, release func()) {
-	g := &frontDoor{Config: cfg, servers: map[string]*server{}, peers: newPeers(cfg.Log), probes: Probes(cfg.Ready), metrics: sync.OnceValue(metrics.Handler)}
-	g.strangers.Log = cfg.Audit
-	for name, n := range cfg.Namespaces {
-		g.servers[name] = newServer(n, g)
+func New(cfg Config) (_ Handler, release func()) {
+	g := &frontDoor{
+		Health: cfg.Health, Audit: cfg.Audit, Log: cfg.Log, Home: cfg.Home, configProblem: cfg.ConfigProblem,
+		peers: newPeers(cfg.Log), metrics: sync.OnceValue(metrics.Handler),
 	}
+	if g.configProblem == nil {
+		g.configProblem = func() string { return "" }
+	}
+	g.strangers.Log, g.probes = cfg.Audit, Probes(g.Ready)
+	g.access.Store(new(access))
+	g.SetAccess(cfg.Keys, cfg.Namespaces)
 	forget := g.addMetrics()
 	return g, func() {
 		forget()
@@ -85,9 +93,12 @@ func newServer(n Namespace, g *frontDoor) *server {
 	s.api = humago.New(s.mux, description)
 	s.api.UseMiddleware(describeCall, checkQuery, s.prepareForwarding)
 	route(s, "health", http.MethodGet, "/health", "Say how this daemon runs VMs",
-		func(context.Context, *struct{}) (client.Health, error) {
+		func(ctx context.Context, _ *struct{}) (client.Health, error) {
 			health := g.Health
 			health.Draining = n.Manager.Draining()
+			if callOf(ctx).operator { // it may name files and other namespaces
+				health.ConfigProblem = g.configProblem()
+			}
 			return health, nil
 		})
 	s.operatorRoutes()

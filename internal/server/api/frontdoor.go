@@ -2,10 +2,12 @@ package api
 
 import (
 	"context"
+	"log/slog"
 	"net"
 	"net/http"
 	"net/netip"
 	"strings"
+	"sync/atomic"
 
 	"wsfs/client"
 	"wsfs/internal/base/audit"
@@ -26,8 +28,14 @@ func IsLoopback(address string) bool {
 
 // frontDoor authenticates each request, and hands it to the server of its key's namespace.
 type frontDoor struct {
-	Config
-	servers   map[string]*server
+	// These are Config's.
+	Health        client.Health
+	Audit         *audit.Log
+	Log           *slog.Logger
+	Home          string
+	configProblem func() string
+
+	access    atomic.Pointer[access]
 	strangers audit.Limiter
 	peers     *peers
 	ports     sandbox.PortGateway
@@ -56,7 +64,8 @@ func (g *frontDoor) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		Actor: "anonymous", Remote: r.RemoteAddr, Action: r.Method + " " + r.URL.Path,
 	}}
 	defer c.finish()
-	caller, refusal := g.identify(r)
+	now := g.access.Load()
+	caller, refusal := g.identify(r, now.keys)
 	if refusal != nil {
 		c.record = g.strangers.Record
 		if refusal.Code == client.CodeUnauthorized {
@@ -69,7 +78,7 @@ func (g *frontDoor) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	c.entry.Actor, c.entry.Namespace, c.operator = caller.Name, caller.Namespace, caller.Operator
 	c.tokenKey = caller.TokenKey
-	s := g.servers[caller.Namespace]
+	s := now.servers[caller.Namespace]
 	if meant := r.Header.Get(daemonHeader); meant != "" {
 		if meant != sign(s.Manager.ID()) {
 			w.Header().Set("Connection", "close")
@@ -88,7 +97,7 @@ func (g *frontDoor) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 // probe also answers the greeting of another daemon. Only such a connection is kept open.
 func (g *frontDoor) probe(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("Connection", "close")
-	for _, n := range g.Namespaces {
+	for _, n := range g.servers() {
 		if id := n.Manager.ID(); r.Header.Get(daemonHeader) == sign(id) {
 			w.Header().Set(daemonHeader, countersign(id))
 			w.Header().Del("Connection")
@@ -99,10 +108,10 @@ func (g *frontDoor) probe(w http.ResponseWriter, r *http.Request) {
 
 // identify finds the caller by its key. A daemon without keys refuses only web pages, which
 // can reach loopback directly or by rebinding their own name.
-func (g *frontDoor) identify(r *http.Request) (policy.Caller, *problem) {
-	if len(g.Keys) > 0 {
+func (g *frontDoor) identify(r *http.Request, keys policy.Keyring) (policy.Caller, *problem) {
+	if len(keys) > 0 {
 		scheme, key, _ := strings.Cut(r.Header.Get("Authorization"), " ")
-		if caller, ok := g.Keys.Find(key); ok && strings.EqualFold(scheme, "Bearer") {
+		if caller, ok := keys.Find(key); ok && strings.EqualFold(scheme, "Bearer") {
 			return caller, nil
 		}
 		return policy.Caller{}, newProblem(client.CodeUnauthorized, "this daemon needs an API key: set SNAPD_API_KEY, or send it as a bearer token")

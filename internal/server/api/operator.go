@@ -29,7 +29,7 @@ func (s *server) operatorRoutes() {
 		if err := operatorOnly(ctx); err != nil {
 			return err
 		}
-		for _, n := range s.daemon.Namespaces {
+		for _, n := range s.daemon.servers() {
 			n.Manager.Undrain()
 		}
 		return nil
@@ -50,16 +50,22 @@ func (g *frontDoor) addMetrics() (forget func()) {
 	var forgets []func()
 	for _, series := range []metrics.Series{
 		{Name: "snapd_running_sandboxes", Help: "Sandboxes that run on this daemon, in all namespaces.", Read: func() (sum float64) {
-			for _, n := range g.Namespaces {
+			for _, n := range g.servers() {
 				sum += float64(n.Manager.Running())
 			}
 			return sum
 		}},
 		{Name: "snapd_draining", Help: "1 from a drain until it is undone, and otherwise 0.", Read: func() float64 {
-			for _, n := range g.Namespaces {
+			for _, n := range g.servers() {
 				if n.Manager.Draining() {
 					return 1
 				}
+			}
+			return 0
+		}},
+		{Name: "snapd_config_problem", Help: "1 while the config file is not all in force, and otherwise 0.", Read: func() float64 {
+			if g.configProblem() != "" {
+				return 1
 			}
 			return 0
 		}},
@@ -85,12 +91,13 @@ func operatorOnly(ctx context.Context) error {
 }
 
 func (g *frontDoor) drain() (client.Drained, error) {
-	names := slices.Sorted(maps.Keys(g.Namespaces))
+	servers := g.servers()
+	names := slices.Sorted(maps.Keys(servers))
 	paused, errs := make([][]string, len(names)), make([]error, len(names))
 	var draining sync.WaitGroup
 	for i, name := range names {
 		draining.Go(func() {
-			if paused[i], errs[i] = g.Namespaces[name].Manager.Drain(); errs[i] != nil {
+			if paused[i], errs[i] = servers[name].Manager.Drain(); errs[i] != nil {
 				errs[i] = fmt.Errorf("in namespace %s: %w", name, errs[i])
 			}
 		})

@@ -58,7 +58,7 @@ func portSpec(ctx context.Context, spec *client.PortSpec) model.PortSpec {
 
 // servePort answers a request whose host is the name of a port, and reports false for any other.
 func (g *frontDoor) servePort(w http.ResponseWriter, r *http.Request) bool {
-	namespaces := g.Namespaces
+	namespaces := g.servers()
 	for _, n := range namespaces {
 		id, port, named := n.Manager.Policy().PortDomain().Split(r.Host)
 		if !named {

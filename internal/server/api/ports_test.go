@@ -301,7 +301,7 @@ func TestASandboxIsFoundByItsIDAndHasLastingTokens(t *testing.T) {
 		c.Equal(must(b.daemon.LastingToken(key, box.ID, "files")), token)
 		c.Equal([]bool{
 			b.daemon.IsLastingToken(box.ID, "files", token), b.daemon.IsLastingToken(box.ID, "jobs", token), b.daemon.IsLastingToken(plain.ID, "files", token),
-			b.door.servers["rivals"].Manager.IsLastingToken(box.ID, "files", token), b.daemon.IsLastingToken(box.ID, "files", ""),
+			b.door.servers()["rivals"].Manager.IsLastingToken(box.ID, "files", token), b.daemon.IsLastingToken(box.ID, "files", ""),
 		}, []bool{true, false, false, false, false})
 
 		must(a.daemon.Delete(ctx, "box", model.DeleteOptions{}))

@@ -62,13 +62,13 @@ func (p *peers) openTunnel(r *http.Request, holder *model.HeldElsewhereError, v 
 // since the visit has its token. A daemon without keys trusts whoever could use its API.
 func (g *frontDoor) serveTunnel(w http.ResponseWriter, r *http.Request) bool {
 	visit := strings.Fields(r.Header.Get(visitHeader))
-	for _, n := range g.Namespaces {
+	for _, n := range g.servers() {
 		id := n.Manager.ID()
 		if r.Header.Get(daemonHeader) != sign(id) || r.Header.Get("Upgrade") != tunnelProtocol || len(visit) != 4 {
 			continue
 		}
 		port, _ := strconv.Atoi(visit[2]) // zero is refused
-		caller, refusal := g.identify(r)
+		caller, refusal := g.identify(r, g.access.Load().keys)
 		guest, err := n.Manager.AcceptPortVisit(r.Context(),
 			model.PortVisit{Sandbox: visit[0], SandboxID: visit[1], Port: port, Exposure: visit[3], Token: r.Header.Get(client.PortTokenHeader)},
 			r.Header.Get(callerHeader)+" via "+r.RemoteAddr, refusal == nil && caller.Namespace == n.Manager.Policy().Name())

@@ -25,9 +25,8 @@ func Probes(ready func() error) http.Handler {
 	return mux
 }
 
-// Ready returns why callers had better ask another daemon.
-func (cfg Config) Ready() error {
-	for _, n := range cfg.Namespaces {
+func (g *frontDoor) Ready() error {
+	for _, n := range g.servers() {
 		if err := n.Manager.Ready(); err != nil {
 			return err
 		}

@@ -59,6 +59,7 @@ class Health:
     jailed: bool
     reason: str
     kernel: str
+    config_problem: str = ""
 
 
 @dataclass(frozen=True)
