@@ -69,3 +69,17 @@ func TestAnExposedPortFollowsItsSandbox(t *testing.T) {
 		return err != nil
 	})
 }
+
+func TestAPortNeedNotWakeItsSandbox(t *testing.T) {
+	f := fleet.New(t)
+	a := f.Start("a")
+	create(a, model.Spec{Lifetime: model.Lifetime{AutoResume: model.ResumeNever}})
+	must(a.Jobs("box").Detach(ctx, model.Command{Script: "httpd 8080"}))
+	url := must(a.Ports("box").Expose(ctx, 8080, model.PortSpec{})).URL
+	must(a.Pause(ctx, "box"))
+	for _, want := range []int{http.StatusServiceUnavailable, http.StatusOK} {
+		status, _, err := fetch(url)
+		f.Equal([]any{status, err}, []any{want, nil})
+		update(a, model.Update{AutoResume: model.ResumeDefault})
+	}
+}

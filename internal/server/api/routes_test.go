@@ -188,6 +188,8 @@ func useWorkspaces(c *cluster, n *node) {
 func useLifecycle(c *cluster, n *node) {
 	c.Equal(must(n.ForkSandbox(ctx, "box", client.ForkSpec{Name: "copy"})).Host, "a")
 	c.Equal(must(n.Delete(ctx, "copy", client.DeleteOptions{})).Notices, []string(nil))
+	updated := must(n.Update(ctx, "box", client.Update{Egress: []string{}, TTLSeconds: new(3600.0), Hardware: client.Hardware{CPUs: 2}}))
+	c.Equal([]any{updated.Host, updated.TTLSeconds, updated.Pending}, []any{"a", 3600.0, client.Hardware{CPUs: 2}})
 	c.Equal(must(n.Pause(ctx, "box")).State, client.Paused)
 	c.Check(n.CheckResume(ctx, "box"))
 	c.Equal(must(n.Resume(ctx, "box")).State, client.Running)

@@ -49,6 +49,7 @@ def test_members_match_the_api(snapd):
 
     assert keywords(wsfs.Client.create) == members("Spec")
     assert keywords(wsfs.Sandbox.fork) == members("ForkSpec") - {"from", "image", "disk_bytes", "if_absent"}
+    assert keywords(wsfs.Sandbox.update) == members("Update") - {"id"}
     renamed = {"SandboxInfo": "Sandbox", "JobInfo": "Job", "WorkspaceInfo": "Workspace", "StoredFile": "File"}
     for name, model in vars(models).items():
         if dataclasses.is_dataclass(model) and name not in ("Timeouts", "Limits", "Chunk"):
@@ -69,6 +70,13 @@ def test_exec(snapd, box):
     for bad in ({"timeout": 0}, {"env": {"A": "\udcff"}}):
         with pytest.raises(errors.InvalidArgumentError):
             box.exec("true", **bad)
+
+
+def test_update(box):
+    info = box.update(labels={"new": "1"}, ttl_seconds=36000, cpus=2)
+    assert (info.labels["new"], info.ttl_seconds, info.pending) == ("1", 36000, models.Hardware(cpus=2))
+    info = box.update(remove_labels=["new"], ttl_seconds=0, cpus=1)
+    assert (info.labels, info.ttl_seconds, info.pending) == ({"suite": "sdk"}, 0, models.Hardware())
 
 
 def test_a_job_times_out_and_a_call_does(box):
