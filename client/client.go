@@ -105,10 +105,7 @@ func (c *Client) send(ctx context.Context, method, path string, body any) (*http
 	}
 	reply, err := c.http.Do(request)
 	if err != nil {
-		if ctx.Err() != nil {
-			return nil, context.Cause(ctx)
-		}
-		return nil, fmt.Errorf("no answer from snapd; is `snapd serve` running? %w", err)
+		return nil, noAnswer(ctx, err)
 	}
 	if reply.StatusCode/100 == 2 {
 		return reply, nil
@@ -120,6 +117,14 @@ func (c *Client) send(ctx context.Context, method, path string, body any) (*http
 	}
 	failure.Status = reply.StatusCode
 	return nil, failure
+}
+
+// noAnswer explains the failure of a request that got no reply.
+func noAnswer(ctx context.Context, err error) error {
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	return fmt.Errorf("no answer from snapd; is `snapd serve` running? %w", err)
 }
 
 // call makes a request whose reply is JSON, or empty.

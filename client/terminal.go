@@ -39,7 +39,7 @@ func (c *Client) Resize(ctx context.Context, sandbox, job string, size TerminalS
 func (c *Client) AttachTerminal(ctx context.Context, sandbox, id string, s Streams, sizes <-chan TerminalSize) (job Job, err error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	conn, err := c.dialTerminal(ctx, route("sandboxes", sandbox, "jobs", id, "terminal"))
+	conn, err := c.dialSocket(ctx, route("sandboxes", sandbox, "jobs", id, "terminal"))
 	if err != nil {
 		return job, disconnected(ctx, err)
 	}
@@ -86,7 +86,7 @@ func sendKeys(ctx context.Context, conn *websocket.Conn, keys io.Reader) error {
 	}
 }
 
-func (c *Client) dialTerminal(ctx context.Context, path string) (*websocket.Conn, error) {
+func (c *Client) dialSocket(ctx context.Context, path string) (*websocket.Conn, error) {
 	header := http.Header{}
 	if c.key != "" {
 		header.Set("Authorization", "Bearer "+c.key)

@@ -35,7 +35,7 @@ func (run jobRunner) start(ctx context.Context, cmd model.Command, attached bool
 	if err != nil {
 		return proto.Job{}, err
 	}
-	start.ID = run.newID()
+	start.ID, start.Login = run.newID(), run.login
 	start.Summary = summarize(run.vm.jobs.conceal(strings.Join(start.Argv, " "), env.values()...))
 	run.guest.NewCalls.Lock()
 	defer run.guest.NewCalls.Unlock()

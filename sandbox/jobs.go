@@ -57,6 +57,7 @@ type jobRunner struct {
 	guest *guest.Guest
 	// followed, if set, collects the output of the one job that is read.
 	followed *jobOutput
+	login    bool // the job that it starts is a session
 }
 
 func (j Jobs) with(ctx context.Context, do func(jobRunner) error) error {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"wsfs/internal/base/audit"
@@ -39,6 +40,7 @@ type vm struct {
 
 	firstPolicy    *policy.Namespace // the rules when it began to come up
 	applyingEgress keylock.Mutex
+	connections    atomic.Int32 // from Ports.Connect
 
 	// These are set while it comes up, and not changed afterwards.
 	network       *network.Network

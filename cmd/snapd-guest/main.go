@@ -12,6 +12,7 @@ import (
 	"wsfs/internal/fuse/holder"
 	"wsfs/internal/guest/agent"
 	"wsfs/internal/guest/agent/fileworker"
+	"wsfs/internal/guest/agent/sftpserver"
 	"wsfs/internal/guest/proto"
 )
 
@@ -29,6 +30,10 @@ func main() {
 		}
 	case os.Args[0] == fileworker.Name:
 		if err = fileworker.Main(); err == nil {
+			return
+		}
+	case os.Args[0] == proto.SFTPServer:
+		if err = sftpserver.Serve(os.Stdin, os.Stdout); err == nil {
 			return
 		}
 	default:

@@ -20,6 +20,7 @@ import (
 type app struct {
 	root   *cobra.Command
 	client *client.Client // set for a remote command
+	url    string         // of the daemon that client calls
 }
 
 func main() {
@@ -31,6 +32,7 @@ func main() {
 	a.root.AddCommand(a.stateCommands()...)
 	a.root.AddCommand(a.updateCommand(), a.rmCommand(), a.listCommand(), a.statusCommand(), a.persistCommand(), a.hydrateCommand())
 	a.root.AddCommand(slices.Concat(a.historyCommands(), a.checkpointCommands(), a.processCommands(), a.fileCommands(), a.portCommands(), a.imageCommands())...)
+	a.root.AddCommand(a.sshCommand(), a.sshConfigCommand(), a.forwardCommand())
 	a.root.AddCommand(a.eventsCommand(), a.watchCommand(), a.buildCommand())
 	a.root.AddCommand(a.secretCommand())
 	os.Exit(cli.Main(a.root))
@@ -49,8 +51,8 @@ func local(cmd *cobra.Command, run runFunc) *cobra.Command {
 func (a *app) remote(cmd *cobra.Command, run runFunc) *cobra.Command {
 	url := cmd.Flags().String("url", "", "the daemon's `URL` ($SNAPD_URL; default "+client.DefaultURL+")")
 	return local(cmd, func(ctx context.Context, args []string) (err error) {
-		address := cmp.Or(*url, os.Getenv("SNAPD_URL"), client.DefaultURL)
-		if a.client, err = client.New(address, client.Options{APIKey: os.Getenv("SNAPD_API_KEY")}); err != nil {
+		a.url = cmp.Or(*url, os.Getenv("SNAPD_URL"), client.DefaultURL)
+		if a.client, err = client.New(a.url, client.Options{APIKey: os.Getenv("SNAPD_API_KEY")}); err != nil {
 			return cli.Usagef("%w", err)
 		}
 		return run(ctx, args)

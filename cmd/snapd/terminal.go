@@ -44,6 +44,13 @@ func (a *app) finishTerminal(job client.Job, err error, attachHint string) error
 
 // attachTerminal connects our terminal to a job, until the job ends or the user detaches.
 func (a *app) attachTerminal(ctx context.Context, sandbox, id string) (client.Job, error) {
+	return onTerminal(ctx, func(ctx context.Context, streams client.Streams, sizes <-chan client.TerminalSize) (client.Job, error) {
+		return a.client.AttachTerminal(ctx, sandbox, id, streams, sizes)
+	})
+}
+
+// onTerminal gives attach the keys, the screen and the sizes of our terminal, which is in raw mode meanwhile.
+func onTerminal(ctx context.Context, attach func(context.Context, client.Streams, <-chan client.TerminalSize) (client.Job, error)) (client.Job, error) {
 	// Catch every signal that would end this process, so that it can restore the terminal first.
 	signal.Ignore(syscall.SIGPIPE)
 	signals := make(chan os.Signal, 8)
@@ -81,7 +88,7 @@ func (a *app) attachTerminal(ctx context.Context, sandbox, id string) (client.Jo
 		Stdout:  os.Stdout,
 		Dropped: func(_ string, bytes int64) { fmt.Fprintf(os.Stderr, "snapd: %d bytes were dropped here\r\n", bytes) },
 	}
-	return followUntil(ctx, func() (client.Job, error) { return a.client.AttachTerminal(ctx, sandbox, id, streams, sizes) })
+	return followUntil(ctx, func() (client.Job, error) { return attach(ctx, streams, sizes) })
 }
 
 // escapeReader passes keys on until a line starts with "~.", as in ssh. At the start of a line,

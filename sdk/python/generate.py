@@ -11,7 +11,7 @@ PACKAGE = Path(__file__).parent / "wsfs"
 RULES = [
     (r"\bAsyncGenerator\[(.*), None\]", r"Generator[\1, None, None]"),
     (r"\b(async|await) ", ""),
-    (r"\bAsync(?=[A-Z])", ""),
+    (r"(\b|(?<=Abstract))Async(?=[A-Z])", ""),
     (r"\basync_", ""),
     (r"\basync(?=contextmanager\b)", ""),
     (r"\b__a(enter|exit|iter)__", r"__\1__"),

@@ -193,7 +193,7 @@ func (a *agent) thaw(arrival uint64, t proto.Thaw) error {
 	if t.Release {
 		a.pipes.Abandon(pipes.FileCalls)
 		for _, j := range a.jobs.all() {
-			j.release()
+			j.abandon()
 		}
 	}
 	a.bridge.unseal()

@@ -20,6 +20,7 @@ type job struct {
 	stdin      *os.File // nil unless the job takes input
 	terminal   *os.File // the job's end of its terminal, if any; kept open so that our end does not read EOF
 	number     int64    // counts the jobs of this boot, from 1
+	login      bool     // see proto.Start
 
 	writing   sync.Mutex // orders writes to stdin, and guards lastToken
 	lastToken uint64
@@ -228,7 +229,7 @@ func (j *job) release() {
 	defer j.mu.Unlock()
 	if j.lossless {
 		j.lossless = false
-		if j.terminal == nil {
+		if j.terminal == nil || j.login {
 			j.closeStdin()
 		}
 		j.broadcast()

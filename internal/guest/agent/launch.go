@@ -24,11 +24,11 @@ func (t *jobTable) launch(s proto.Start) (_ *job, err error) {
 		return nil, err
 	}
 	makeWorkDir(s.WorkDir)
-	path, err := findCommand(s)
+	path, err := findLogin(&s, user)
 	if err != nil {
 		return nil, err
 	}
-	j := &job{id: s.ID, cgroup: filepath.Join(jobsCgroup, s.ID), lossless: s.Lossless, changed: make(chan struct{})}
+	j := &job{id: s.ID, cgroup: filepath.Join(jobsCgroup, s.ID), login: s.Login, lossless: s.Lossless, changed: make(chan struct{})}
 	if err := t.limits.makeCgroup(j.cgroup); err != nil {
 		return nil, err
 	}

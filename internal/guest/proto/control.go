@@ -234,7 +234,18 @@ type Start struct {
 
 	// WorkDir is created first, if it is missing.
 	WorkDir *WorkDir `json:"work_dir,omitempty"`
+
+	// Login makes the job a session. It starts in its user's home directory if that exists, and may run
+	// LoginShell or SFTPServer. Release closes its terminal, and Thaw.Release also sends it SIGHUP. The
+	// released agent ignores this.
+	Login bool `json:"login,omitempty"`
 }
+
+// The programs that have a meaning of their own in a login.
+const (
+	LoginShell = "/bin/sh"    // the user's shell
+	SFTPServer = "snapd-sftp" // the agent's
+)
 
 // WorkDir is the directory in which an image wants its commands to start.
 type WorkDir struct {

@@ -110,6 +110,7 @@ func newServer(n Namespace, g *frontDoor) *server {
 	s.eventRoutes()
 	s.fileRoutes()
 	s.portRoutes()
+	s.connectRoutes()
 	s.buildRoutes()
 	s.imageRoutes()
 	s.secretRoutes()

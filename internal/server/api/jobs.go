@@ -29,11 +29,16 @@ func (in *commandInput) audited(ctx context.Context) model.Command {
 	if len(in.Body.Argv) > 0 {
 		program = in.Body.Argv[0]
 	}
-	if end := strings.IndexAny(program, " \t\n="); end >= 0 {
-		program = program[:end]
-	}
-	entryOf(ctx).Target = fmt.Sprintf("%.256s", program)
+	entryOf(ctx).Target = programOf(program)
 	return fromCommand(in.Body)
+}
+
+// programOf returns the first word of a command, without the value if that sets a variable.
+func programOf(command string) string {
+	if end := strings.IndexAny(command, " \t\n=;&|<>"); end >= 0 {
+		command = command[:end]
+	}
+	return fmt.Sprintf("%.256s", command)
 }
 
 // auditingJob returns emit, made to name the job in the audit entry. The engine adds an entry for its end.

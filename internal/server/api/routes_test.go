@@ -30,7 +30,7 @@ func TestEveryRoute(t *testing.T) {
 				nodes = append(nodes, n)
 			}
 			holder.create()
-			for _, use := range []func(*cluster, *node){useJobs, useTerminal, useWatching, useStreams, useFiles, usePorts, useArchives, useWorkspaces, useHistory, useCheckpoints, useBuilds, useLifecycle} {
+			for _, use := range []func(*cluster, *node){useJobs, useTerminal, useWatching, useStreams, useFiles, usePorts, useTunnels, useArchives, useWorkspaces, useHistory, useCheckpoints, useBuilds, useLifecycle} {
 				use(c, n)
 			}
 			useImages(c, holder)

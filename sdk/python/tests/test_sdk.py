@@ -218,6 +218,14 @@ def test_ports_and_vitals(client, box):
     box.unexpose(8000)
     box.unexpose_all()
     assert box.ports() == []
+    with box.connect(8000) as tunnel:
+        tunnel.write(b"GET / HTTP/1.0\r\nPadding: " + b"x" * 200 + b"\r\n\r\n")
+        tunnel.close_write()
+        assert b"".join(iter(tunnel.read, b"")).endswith(b"\r\n\r\nserved")
+    with pytest.raises(errors.NotFoundError, match="nothing listens"), box.connect(8001):
+        pass
+    with box.connect_ssh() as tunnel:
+        assert tunnel.read(1) == b"S"
     assert box.health(PATIENCE).healthy and box.stats().memory_limit_bytes == 256 << 20
     assert isinstance(box.console(), str) and client.health().driver == box.info.platform.driver
     assert [found.id for found in client.sandboxes({"suite": None})] == [box.id]

@@ -11,11 +11,13 @@ from ._async.client import AsyncClient
 from ._async.files import AsyncFiles
 from ._async.jobs import AsyncJob, AsyncJobStream
 from ._async.sandbox import AsyncSandbox
+from ._async.tunnel import AsyncTunnel
 from ._async.workspace import AsyncWorkspace
 from ._sync.client import Client
 from ._sync.files import Files
 from ._sync.jobs import Job, JobStream
 from ._sync.sandbox import Sandbox
+from ._sync.tunnel import Tunnel
 from ._sync.workspace import Workspace
 from .errors import Error
 from .models import Mount, Timeouts
@@ -26,6 +28,7 @@ __all__ = [
     "AsyncJob",
     "AsyncJobStream",
     "AsyncSandbox",
+    "AsyncTunnel",
     "AsyncWorkspace",
     "Client",
     "Error",
@@ -35,6 +38,7 @@ __all__ = [
     "Mount",
     "Sandbox",
     "Timeouts",
+    "Tunnel",
     "Workspace",
     "errors",
     "models",

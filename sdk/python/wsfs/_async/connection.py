@@ -66,6 +66,7 @@ class AsyncConnection:
         wait: float | None = 0,
         repeatable: bool = False,
         whole: bool = False,
+        headers: Mapping[str, str] | None = None,
     ) -> AsyncIterator[httpx.Response]:
         """Yields a successful reply. With `whole`, its body has already been read.
 
@@ -79,7 +80,7 @@ class AsyncConnection:
             method,
             f"{self.url}/v1{path}{_wire.query(query or {})}",
             content=_local.async_content(source) if source is not None else None if json is None else _wire.body(json),
-            headers={"Content-Type": "application/octet-stream" if json is None else "application/json"},
+            headers=headers or {"Content-Type": "application/octet-stream" if json is None else "application/json"},
             timeout=httpx.Timeout(silence, connect=self._timeouts.connect),
         )
         for attempt in itertools.count():
@@ -97,7 +98,7 @@ class AsyncConnection:
     async def _send(self, request: httpx.Request, whole: bool) -> httpx.Response:
         with self._translated(request):
             reply = await self._http.send(request, stream=not whole)
-        if reply.is_success:
+        if reply.is_success or reply.status_code == httpx.codes.SWITCHING_PROTOCOLS:
             return reply
         data = b""
         async with aclosing(reply), aclosing(self.pieces(reply)) as pieces:

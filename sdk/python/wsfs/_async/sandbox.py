@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
 from typing import Any, Literal
 
 from .. import _wire
@@ -28,6 +28,7 @@ from .events import resumable
 from .files import AsyncFiles
 from .history import AsyncHistory
 from .jobs import AsyncJob, AsyncJobStream, check_timeout, first_event
+from .tunnel import AsyncTunnel, open_tunnel
 
 
 class AsyncSandbox(AsyncHistory):
@@ -383,6 +384,14 @@ class AsyncSandbox(AsyncHistory):
     async def ports(self) -> list[Port]:
         """Lists the exposed ports, without tokens."""
         return _wire.decode(list[Port], await self._api.call("GET", self._path + "/ports"))
+
+    def connect(self, port: int) -> AbstractAsyncContextManager[AsyncTunnel]:
+        """Opens a TCP connection to a guest's port, which need not be exposed. It wakes a paused sandbox."""
+        return open_tunnel(self._api, self._path + _wire.route("ports", port, "connect"))
+
+    def connect_ssh(self) -> AbstractAsyncContextManager[AsyncTunnel]:
+        """Opens a connection for an SSH client. Any host key is right, and the user `_default` is the sandbox's."""
+        return open_tunnel(self._api, self._path + "/ssh")
 
 
 def name_or_new(name: str | None) -> str:

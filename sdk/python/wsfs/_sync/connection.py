@@ -67,6 +67,7 @@ class Connection:
         wait: float | None = 0,
         repeatable: bool = False,
         whole: bool = False,
+        headers: Mapping[str, str] | None = None,
     ) -> Iterator[httpx.Response]:
         """Yields a successful reply. With `whole`, its body has already been read.
 
@@ -80,7 +81,7 @@ class Connection:
             method,
             f"{self.url}/v1{path}{_wire.query(query or {})}",
             content=_local.content(source) if source is not None else None if json is None else _wire.body(json),
-            headers={"Content-Type": "application/octet-stream" if json is None else "application/json"},
+            headers=headers or {"Content-Type": "application/octet-stream" if json is None else "application/json"},
             timeout=httpx.Timeout(silence, connect=self._timeouts.connect),
         )
         for attempt in itertools.count():
@@ -98,7 +99,7 @@ class Connection:
     def _send(self, request: httpx.Request, whole: bool) -> httpx.Response:
         with self._translated(request):
             reply = self._http.send(request, stream=not whole)
-        if reply.is_success:
+        if reply.is_success or reply.status_code == httpx.codes.SWITCHING_PROTOCOLS:
             return reply
         data = b""
         with closing(reply), closing(self.pieces(reply)) as pieces:

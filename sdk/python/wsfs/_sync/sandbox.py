@@ -6,7 +6,7 @@ from __future__ import annotations
 import base64
 import secrets
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from typing import Any, Literal
 
 from .. import _wire
@@ -29,6 +29,7 @@ from .events import resumable
 from .files import Files
 from .history import History
 from .jobs import Job, JobStream, check_timeout, first_event
+from .tunnel import Tunnel, open_tunnel
 
 
 class Sandbox(History):
@@ -384,6 +385,14 @@ class Sandbox(History):
     def ports(self) -> list[Port]:
         """Lists the exposed ports, without tokens."""
         return _wire.decode(list[Port], self._api.call("GET", self._path + "/ports"))
+
+    def connect(self, port: int) -> AbstractContextManager[Tunnel]:
+        """Opens a TCP connection to a guest's port, which need not be exposed. It wakes a paused sandbox."""
+        return open_tunnel(self._api, self._path + _wire.route("ports", port, "connect"))
+
+    def connect_ssh(self) -> AbstractContextManager[Tunnel]:
+        """Opens a connection for an SSH client. Any host key is right, and the user `_default` is the sandbox's."""
+        return open_tunnel(self._api, self._path + "/ssh")
 
 
 def name_or_new(name: str | None) -> str:
