@@ -20,7 +20,7 @@ side_by_side = $(MAKE) --no-print-directory --keep-going --jobs=2 --output-sync=
 # Without bytecode, each process of the suite would compile the tested clients again.
 pytest = cd sdk/python && PYTHONDONTWRITEBYTECODE= ../../.tools/python-env/bin/python -m pytest $(PYTESTFLAGS)
 
-.PHONY: test-short test-short-go test-short-python test test-long test-tools test-go test-python test-race lint
+.PHONY: test-short test-short-go test-short-python test test-long test-tools test-go test-python test-race lint python-env
 
 # Tests start thousands of short-lived programs, which need hardly collect garbage.
 test-short test-go test-python test-race: export GOGC ?= 400
@@ -39,8 +39,12 @@ test-short-python:
 test:
 	@$(side_by_side) test-go test-python test-race
 
+# A long Go test takes httpx from it.
+python-env: test-tools
+	@scripts/python-env.sh
+
 test-long: export WSFS_TEST_LONG = 1
-test-long: test
+test-long: python-env test
 	CGO_ENABLED=1 go test -race $(TESTFLAGS) -run TestTenSandboxes ./cmd/snapd
 	@$(MAKE) --no-print-directory check-dist
 

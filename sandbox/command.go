@@ -39,6 +39,11 @@ func (run jobRunner) start(ctx context.Context, cmd model.Command, attached bool
 	start.Summary = summarize(run.vm.jobs.conceal(strings.Join(start.Argv, " "), env.values()...))
 	run.guest.NewCalls.Lock()
 	defer run.guest.NewCalls.Unlock()
+	if len(env.bound) > 0 {
+		if err := run.vm.bound.prepareJob(ctx, &start, env.bound); err != nil {
+			return proto.Job{}, err
+		}
+	}
 	job, err := run.vm.jobs.start(ctx, start, env.given)
 	if refused, ok := errors.AsType[*proto.Error](err); ok {
 		refused.Message = run.vm.jobs.conceal(refused.Message, env.values()...)
@@ -108,15 +113,21 @@ func newStart(cmd model.Command, r record.Record, variables map[string]string, a
 	}
 	maps.Copy(env, variables)
 	maps.Copy(env, cmd.Env)
-	for _, name := range slices.Sorted(maps.Keys(env)) {
-		start.Env = append(start.Env, name+"="+env[name])
-	}
+	start.Env = environ(env)
 	if encoded, err := json.Marshal(start); err != nil || len(encoded) > proto.MaxCommand {
 		return start, errcode.Errorf(errcode.Invalid,
 			"a command and its environment may have %d bytes; pass more on stdin", proto.MaxCommand)
 	}
 	start.Input = cmd.Input
 	return start, nil
+}
+
+// environ returns variables as NAME=VALUE, in the order of their names.
+func environ(env map[string]string) (settings []string) {
+	for _, name := range slices.Sorted(maps.Keys(env)) {
+		settings = append(settings, name+"="+env[name])
+	}
+	return settings
 }
 
 // jobTimeout returns zero for none.

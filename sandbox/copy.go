@@ -23,6 +23,7 @@ type instant struct {
 	vm        volume.Spec
 	savedID   string // what a record's Saved must be for that tree
 	workspace workspaces.Source
+	authority *record.Authority // what the processes in its memory trust
 	// confirm, after a tree has been taken, fails if that may have been another instant's.
 	confirm func() error
 }
@@ -62,7 +63,7 @@ func (l *lifecycle) storedInstant(ctx context.Context, r record.Record, warm boo
 		state.workspace.Tree.Workspace = r.WorkspaceName()
 	}
 	if warm {
-		state.workspace.Seen = manifest.PauseSnapshot()
+		state.workspace.Seen, state.authority = manifest.PauseSnapshot(), r.Authority
 	}
 	return state, nil
 }
@@ -79,7 +80,7 @@ func (v *vm) withInstant(ctx context.Context, warm bool, purpose string, use fun
 		state.workspace.Tree = volume.Spec{Workspace: r.WorkspaceName(), Snapshot: manifest.PauseSnapshot()}
 	}
 	if warm {
-		state.workspace.Seen = manifest.PauseSnapshot()
+		state.workspace.Seen, state.authority = manifest.PauseSnapshot(), v.claim.Record().Authority
 	} else {
 		manifest = saved.Manifest{}
 	}
@@ -137,5 +138,7 @@ func (l *lifecycle) copyInstant(ctx context.Context, from instant, to *record.Cl
 	if err != nil {
 		return err
 	}
-	return to.Update(ctx, func(r *record.Record) { r.Saved, r.Copying, r.Initial = from.savedID, false, initial })
+	return to.Update(ctx, func(r *record.Record) {
+		r.Saved, r.Copying, r.Initial, r.Authority = from.savedID, false, initial, from.authority
+	})
 }

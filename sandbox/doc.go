@@ -14,6 +14,7 @@
 //	lifecycle  changes the state of sandboxes, whether or not they run here
 //	vm         is one sandbox while it runs here: boot, pause, resume, stop, adopt
 //	jobKeeper  learns of each start and end of a vm's jobs, and keeps their list
+//	boundSecrets  keeps the certificate authority under which a vm uses secrets with hosts
 //	registry   has the VMs that run here, and a lock for each sandbox
 //	recovery   adopts or salvages what a dead daemon or VM has left on this host
 //	scheduler  expires and picks up paused sandboxes, recovers lost ones, takes snapshots, collects garbage
@@ -36,6 +37,7 @@
 //	statedir    the VMs' directories on this host
 //	events      the namespace's log of events
 //	watch       a workspace's changes, as a stream
+//	inject      the proxy that puts secrets into a guest's requests
 //	network, egress, ports  connections out of a guest, and into it
 //
 // # Locks
@@ -46,7 +48,7 @@
 //  1. the sandbox's lock, from registry.withLock; two are taken in the order of their names
 //  2. lifecycle.counting, or a checkpoint's lock
 //  3. the guest's NewCalls barrier
-//  4. jobKeeper.ending
+//  4. jobKeeper.ending, or boundSecrets.renewing
 //  5. a bridge's copying lock
 //  6. the guest's freezing lock, or vm.applyingEgress
 //  7. the claim's writing lock

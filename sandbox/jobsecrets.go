@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"wsfs/sandbox/internal/inject"
 	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/internal/secrets"
 )
@@ -32,7 +33,7 @@ func (v *vm) jobEnv(ctx context.Context, r record.Record, own map[string]string)
 			return env, secret.Err
 		case secret.Err != nil:
 		case len(secret.Hosts) > 0:
-			env.bound = append(env.bound, secret)
+			ofSecrets[secret.Variable], env.bound = inject.Placeholder(secret.Name), append(env.bound, secret)
 		default:
 			ofSecrets[secret.Variable], env.given = secret.Value, append(env.given, secret.Value)
 		}

@@ -134,7 +134,7 @@ func (l *lifecycle) rollBack(ctx context.Context, before record.Record, how roll
 		r.RecoverFrom = r.RecoverFrom[:max(0, slices.Index(r.RecoverFrom, how.target.Ref()))]
 		if how.warm {
 			r.NoteCheckpoint(how.target.Ref())
-			r.JobsFrom = how.target.JobsOrigin()
+			r.JobsFrom, r.Authority = how.target.JobsOrigin(), state.authority
 		} else {
 			r.JobsFrom = record.NewID() // the jobs go with the memory
 		}

@@ -150,6 +150,7 @@ func (v *vm) boot(ctx context.Context, opts bootOptions) (err error) {
 		next.Shape, next.DiskBytes = r.Shape, r.DiskBytes
 		next.Rights = rightsOf(r.JobUser(), features)
 		next.RecoverFrom, next.CheckpointedAt = nil, next.Ran // their processes are gone
+		next.DropBorrowedAuthority()
 	})
 	if err != nil {
 		return err

@@ -35,6 +35,7 @@ type vm struct {
 	files    machine.Files
 	mounts   *mounts.Set
 	jobs     *jobKeeper
+	bound    *boundSecrets
 	activity activity
 	limiters sync.Map // an *audit.Limiter for each action and outcome, so that no flood hides another kind
 
@@ -61,6 +62,7 @@ func newVM(p *parts, c *record.Claim) *vm {
 	v.files = p.machines.NewFiles(c, v.guest)
 	v.mounts = p.mountProvider.NewSet(c, v.guest, v.audit)
 	v.jobs = &jobKeeper{vm: v, tracks: r.TrackJobs}
+	v.bound = newBoundSecrets(v)
 	return v
 }
 
@@ -236,9 +238,12 @@ func (v *vm) startNetwork(ctx context.Context, allowed []string, inherited bool)
 	if err != nil {
 		return err
 	}
+	if inherited {
+		v.bound.inherit(ctx)
+	}
 	r := v.claim.Record()
 	v.network, err = network.Start(ctx, v.guest, network.Config{
-		Stream: r.Shape.Streams - 1, Egress: rules, Log: v.log,
+		Stream: r.Shape.Streams - 1, Egress: rules, Interceptor: v.bound.proxy, Log: v.log,
 		Audit: v.audit, Audited: v.opts.Audit != nil, Inherited: inherited,
 	})
 	return err

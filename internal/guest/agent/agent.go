@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"wsfs/internal/base/certbundle"
 	"wsfs/internal/guest/agent/pipes"
 	"wsfs/internal/guest/proto"
 )
@@ -28,6 +29,7 @@ type agent struct {
 	workers workerPool
 	bridge  bridge
 	network network
+	trusted trustStore
 
 	notGrown error // from growDisk
 
@@ -44,6 +46,11 @@ func (a *agent) call(arrival uint64, op proto.Op, body json.RawMessage, data []b
 	switch op {
 	case proto.OpConfigure:
 		err = with(body, configure)
+	case proto.OpTrust:
+		err = with(body, func(t proto.Trust) (err error) {
+			result, err = a.trusted.trust(trustDir, t, certbundle.System(), data)
+			return err
+		})
 	case proto.OpMount:
 		err = with(body, a.mounts.mount)
 	case proto.OpPark:

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"io"
+	"os"
 	"sync"
 	"time"
 
@@ -24,6 +25,8 @@ type Conn struct {
 	owed    int // bytes read but not yet returned to the sender as credit
 	credit  int
 	refusal Refusal
+
+	readDeadline time.Time
 
 	accepted, gotEnd, gotClose, closeSent bool
 }
@@ -102,10 +105,52 @@ func (c *Conn) CloseWrite() error {
 	return nil
 }
 
+// mustWait reports whether there is nothing to read yet. The caller holds the session's mu.
+func (c *Conn) mustWait() bool { return c.unread.Len() == 0 && !c.gotEnd && c.ctx.Err() == nil }
+
+// waitUntil waits for a change, unless a deadline other than zero has passed. The caller holds the session's mu.
+func (c *Conn) waitUntil(deadline time.Time) (waited bool) {
+	if !deadline.IsZero() {
+		left := time.Until(deadline)
+		if left <= 0 {
+			return false
+		}
+		defer time.AfterFunc(left, c.wake).Stop()
+	}
+	c.changed.Wait()
+	return true
+}
+
+// SetReadDeadline bounds the wait of a Read, also of one that is under way. Zero means no bound.
+func (c *Conn) SetReadDeadline(deadline time.Time) error {
+	c.s.mu.Lock()
+	defer c.s.mu.Unlock()
+	c.readDeadline = deadline
+	c.changed.Broadcast()
+	return nil
+}
+
+// Peek waits for the next byte, and leaves it to be read. It reports false if the data or ctx ends first.
+func (c *Conn) Peek(ctx context.Context) (next byte, ok bool) {
+	defer context.AfterFunc(ctx, c.wake)()
+	c.s.mu.Lock()
+	defer c.s.mu.Unlock()
+	for c.mustWait() && ctx.Err() == nil {
+		c.changed.Wait()
+	}
+	if c.unread.Len() == 0 {
+		return 0, false
+	}
+	return c.unread.Bytes()[0], true
+}
+
 func (c *Conn) Read(p []byte) (int, error) {
 	c.s.mu.Lock()
-	for c.unread.Len() == 0 && !c.gotEnd && c.ctx.Err() == nil {
-		c.changed.Wait()
+	for c.mustWait() {
+		if !c.waitUntil(c.readDeadline) {
+			c.s.mu.Unlock()
+			return 0, os.ErrDeadlineExceeded
+		}
 	}
 	n, err := c.unread.Read(p)
 	if err != nil && !c.gotEnd {

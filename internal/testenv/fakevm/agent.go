@@ -2,6 +2,7 @@ package fakevm
 
 import (
 	"cmp"
+	"crypto/sha256"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -103,6 +104,9 @@ func (m *Machine) dispatch(c *call) (err error) {
 	case proto.OpEndJobs:
 		m.pipes.Abandon(pipes.FileCalls)
 		return m.endJobs()
+	case proto.OpTrust: // it makes no files, and their names tell the authorities apart
+		name := fmt.Sprintf("%x.pem", sha256.Sum256(argsOf[proto.Trust](c.Body).Certificate))
+		c.result = proto.Trusted{Extra: "/extra-" + name, Bundle: "/bundle-" + name}
 	case proto.OpNetStart:
 		m.startNetwork(argsOf[proto.NetStart](c.Body))
 	case proto.OpBridgeMount:

@@ -75,15 +75,20 @@ compileall.compile_dir(sys.argv[1], ddir=sys.argv[2], quiet=2, invalidation_mode
 		l.fail(fmt.Errorf("unpack pip, which the package python3-venv brings: %w: %s", err, out))
 		return
 	}
+	l.copyDirTo(dir, site)
+	l.file("/usr/local/bin/pip", 0o755, "#!/bin/sh\nexec python3 -m pip \"$@\"\n")
+}
+
+// copyDirTo adds the files beneath dir, as if they were beneath to.
+func (l *layer) copyDirTo(dir, to string) {
 	l.fail(fs.WalkDir(os.DirFS(dir), ".", func(name string, entry fs.DirEntry, err error) error {
 		if err != nil || entry.IsDir() {
 			return err
 		}
 		data, err := os.ReadFile(filepath.Join(dir, name))
-		l.file(site+"/"+name, 0o644, string(data))
+		l.file(to+"/"+name, 0o644, string(data))
 		return err
 	}))
-	l.file("/usr/local/bin/pip", 0o755, "#!/bin/sh\nexec python3 -m pip \"$@\"\n")
 }
 
 func userLayer() ([]byte, error) {

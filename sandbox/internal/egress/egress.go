@@ -35,6 +35,9 @@ const (
 
 // Proxy serves one guest.
 type Proxy struct {
+	// Interceptor may be set before the first Serve.
+	Interceptor Interceptor
+
 	audit func(action, target string, err error)
 
 	resolve func(ctx context.Context, network, name string) ([]netip.Addr, error)
@@ -74,27 +77,49 @@ func (p *Proxy) Serve(life context.Context, c *netmux.Conn, r netmux.Request) {
 		}
 		c.Accept()
 	case netmux.Connect:
-		var socket netmux.Socket
-		allowed, end := context.WithCancelCause(life)
-		conn := &connection{Request: r, end: end}
-		defer p.forget(conn)
-		err := p.admit(conn, nil)
-		if err == nil && !p.connections.TryAcquire(1) {
-			err = errcode.Errorf(errcode.Limit, "the sandbox has %d connections open", maxConnections)
-		} else if err == nil {
-			defer p.connections.Release(1)
-			socket, err = p.connect(life, c.Context(), conn)
+		var covered bool
+		allowed, socket, done, err := p.establish(life, c.Context(), r)
+		if err == nil {
+			defer done()
 		}
-		if err == nil && allowed.Err() != nil {
-			_, err = socket.Close(), context.Cause(allowed)
+		if err == nil && p.Interceptor != nil {
+			if covered, err = p.Interceptor.Covers(allowed, r.Host, int(r.Port)); err != nil {
+				_ = socket.Close()
+			}
 		}
-		if p.audit("connect", conn.target(), err); err != nil {
+		if p.audit("connect", target(r), err); err != nil {
 			c.Refuse(refusal(err))
 			return
 		}
 		c.Accept()
-		c.Splice(allowed, socket)
+		p.carry(life, allowed, c, r, socket, covered)
 	}
+}
+
+// establish makes a connection, which counts as open until done is called. allowed ends then, or
+// with life, or when the rules no longer allow the connection.
+func (p *Proxy) establish(life, request context.Context, r netmux.Request) (allowed context.Context, socket netmux.Socket, done func(), err error) {
+	allowed, end := context.WithCancelCause(life)
+	conn := &connection{Request: r, end: end}
+	if err = p.admit(conn, nil); err == nil && !p.connections.TryAcquire(1) {
+		err = errcode.Errorf(errcode.Limit, "the sandbox has %d connections open", maxConnections)
+	}
+	if err != nil {
+		p.forget(conn)
+		return nil, nil, nil, err
+	}
+	done = func() {
+		p.connections.Release(1)
+		p.forget(conn)
+	}
+	if socket, err = p.connect(life, request, conn); err == nil && allowed.Err() != nil {
+		_, err = socket.Close(), context.Cause(allowed)
+	}
+	if err != nil {
+		done()
+		return nil, nil, nil, err
+	}
+	return allowed, socket, done, nil
 }
 
 func refusal(err error) netmux.Refusal {

@@ -17,7 +17,7 @@ type connection struct {
 	end   context.CancelCauseFunc
 }
 
-func (c *connection) target() string { return net.JoinHostPort(c.Host, strconv.Itoa(int(c.Port))) }
+func target(r netmux.Request) string { return net.JoinHostPort(r.Host, strconv.Itoa(int(r.Port))) }
 
 // check returns why rules do not allow it. It refuses a host if any of its addresses is not allowed.
 func (c *connection) check(rules policy.Egress) error {
@@ -53,7 +53,7 @@ func (p *Proxy) SetRules(rules policy.Egress) {
 	}
 	p.mu.Unlock()
 	for c, err := range refused {
-		p.audit("disconnect", c.target(), err)
+		p.audit("disconnect", target(c.Request), err)
 	}
 }
 

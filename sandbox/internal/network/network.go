@@ -24,6 +24,9 @@ type Config struct {
 	Egress policy.Egress
 	Log    *slog.Logger
 
+	// Interceptor takes over the TLS connections to the hosts that it covers.
+	Interceptor egress.Interceptor
+
 	// Audit is told of each attempt to reach a host. Audited says that there is an audit log.
 	Audit   func(action, target string, err error)
 	Audited bool
@@ -49,6 +52,7 @@ func Start(ctx context.Context, g *guest.Guest, cfg Config) (*Network, error) {
 	outbound := egress.New(cfg.Egress, func(action, target string, err error) {
 		cfg.Audit(action, link.Printable(target, 300), err)
 	})
+	outbound.Interceptor = cfg.Interceptor
 	n := &Network{guest: g, stream: cfg.Stream, outbound: outbound}
 	n.link.Host = true
 	n.link.Serve = func(c *netmux.Conn, r netmux.Request) { outbound.Serve(g.Context(), c, r) }

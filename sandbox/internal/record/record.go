@@ -114,6 +114,9 @@ type Record struct {
 	// Rights is renewed at each boot, pause and stop, unless it names no user. See LastRights.
 	Rights *Rights `json:"rights,omitempty"`
 
+	// Authority is set once a job has had a secret that is bound to hosts.
+	Authority *Authority `json:"authority,omitempty"`
+
 	Initial Initial `json:"initial,omitempty"`
 
 	// Ran is the time that it has spent running, up to this write.
