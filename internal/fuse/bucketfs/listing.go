@@ -49,7 +49,6 @@ type lister struct {
 
 // listNames returns the entries of a page that can be file names, and reports the others.
 func (ls *lister) listNames(ctx context.Context, q query) (names []entry, raw page, err error) {
-	q.described = true
 	if raw, err = ls.bucket.list(ctx, q); err != nil {
 		return nil, raw, err
 	}
@@ -124,7 +123,7 @@ func (ls *lister) nextPage(ctx context.Context, h *handle) error {
 			if err != nil || h.Listing == nil {
 				return syscall.ENOENT
 			}
-			q = query{prefix: dirKey(key), after: h.Listing.After, token: h.Listing.token, limit: pageSize}
+			q = query{prefix: dirKey(key), after: h.Listing.After, token: h.Listing.token, limit: pageSize, described: true}
 			if ls.handles.listed > maxListed {
 				q.limit = smallPageSize
 			}
@@ -189,7 +188,8 @@ func (e entry) local() bool { return e.Size < 0 }
 func (e entry) describedFile() bool { return e.attributes != nil && !e.Dir && !e.marksDirectory() }
 
 // readDir adds to out the entries from an offset on. With plus, it also hands the kernel
-// the nodes that there are. It makes none, since many programs want only the names.
+// the nodes that there are, and those that the page describes. It asks the bucket about no
+// other, since many programs want only the names.
 func (ls *lister) readDir(ctx context.Context, h *handle, offset uint64, out *fuse.DirEntryList, plus bool) error {
 	if pack.IsNoWait(ctx) && offset == 0 {
 		return pack.ErrWouldWait
@@ -261,6 +261,9 @@ func (ls *lister) fill(h *handle, offset uint64, out *fuse.DirEntryList, plus bo
 			ls.compare(p, e, l.at)
 		}
 		n := p.child()
+		if plus && n == nil {
+			n = ls.nodeFromListing(p, e, l.at)
+		}
 		shown := fuse.DirEntry{Name: p.name, Ino: unknownIno, Off: index + dots + 1}
 		if n != nil {
 			shown.Ino = n.ID
@@ -277,8 +280,20 @@ func (ls *lister) fill(h *handle, offset uint64, out *fuse.DirEntryList, plus bo
 		default:
 			shown.Mode = unknownType // it may be an old marker
 		}
-		fits = add(shown, n)
+		if fits = add(shown, n); !fits {
+			ls.nodes.freeUnused(n)
+		}
 	}
+}
+
+// nodeFromListing makes the node that a lookup would, or returns nil. Call it inside update.
+func (ls *lister) nodeFromListing(p place, e entry, at time.Time) *node {
+	_, absent := ls.nodes.absent[p]
+	if absent || !p.node.complete.IsZero() || !p.node.named() || len(ls.nodes.byID) >= pruneAbove || !ls.nodes.describes(p, e, at) {
+		return nil
+	}
+	n, _ := ls.nodes.observeObject(p, object{entry: e}, at) // the kernel's own lookup meets the same failure
+	return n
 }
 
 // compare corrects what is known of a place by its entry in a listing. If the two differ, the

@@ -1,7 +1,10 @@
 package bucketfs
 
 import (
+	"archive/tar"
+	"bytes"
 	"fmt"
+	"path"
 	"strings"
 	"syscall"
 	"testing"
@@ -10,6 +13,7 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"github.com/minio/minio-go/v7"
 
+	"wsfs/internal/storage/objstore"
 	"wsfs/internal/testenv"
 )
 
@@ -81,6 +85,38 @@ func TestMinIOListsAttributes(t *testing.T) {
 
 	o.putWith("odd", "text", "a+b", "no XML tag has that name")
 	expect(t, "a listing that MinIO garbles", strings.Contains(k.types(1), "odd:f"), true)
+}
+
+func TestLateLookupsInALargeDirectoryCostARequestForEachPage(t *testing.T) {
+	testenv.Long(t)
+	proxy := testenv.S3(t).Proxy(t)
+	var names []string
+	var archive bytes.Buffer
+	w := tar.NewWriter(&archive)
+	bucket, prefix, _ := objstore.ParseS3URL(proxy.Env.Config.URL)
+	for i := range 3 * pageSize {
+		names = append(names, fmt.Sprintf("%04d", i))
+		check(t, w.WriteHeader(&tar.Header{Name: path.Join(prefix, names[i]), ModTime: time.Unix(1e9, 0), Size: 1}))
+		_, err := w.Write([]byte("x"))
+		check(t, err)
+	}
+	check(t, w.Close())
+	_, err := proxy.Env.Client.PutObject(t.Context(), bucket, "all.tar", &archive, int64(archive.Len()), minio.PutObjectOptions{
+		UserMetadata: map[string]string{"Snowball-Auto-Extract": "true"}, DisableMultipart: true, DisableContentSha256: true,
+	})
+	check(t, err)
+	k := newKernel(t, options(t, proxy.Env.Config))
+	k.listAll(1, k.openDir(1), 0)
+	k.age()
+	for i, name := range names {
+		if i == pageSize/2 {
+			proxy.ResetCounts() // by now, lookups have asked for their first page
+		}
+		k.find(1, name)
+	}
+	if got := proxy.Count("", ""); got >= refreshAfter {
+		t.Errorf("%d requests for the later pages", got)
+	}
 }
 
 func TestALongListingOnOtherServers(t *testing.T) {

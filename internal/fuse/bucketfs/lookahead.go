@@ -27,19 +27,40 @@ type recentPage struct {
 	last    int // the entry that was looked up last
 	streak  int // how many were looked up in order
 	next    int // the first entry that has not been looked up ahead
+
+	// after and token continue the listing, if lookups asked for the page and nothing has done so yet.
+	after, token string
 }
 
 // recentPages are the pages that were listed last, oldest first. state.mu guards them.
 type recentPages []*recentPage
 
-func (pages *recentPages) add(dir *node, entries []entry, at time.Time) {
+// add returns the new page, or nil if there are no entries.
+func (pages *recentPages) add(dir *node, entries []entry, at time.Time) *recentPage {
 	if len(entries) == 0 {
-		return
+		return nil
 	}
 	if len(*pages) == maxRecentPages {
 		*pages = slices.Delete(*pages, 0, 1)
 	}
-	*pages = append(*pages, &recentPage{dir: dir, entries: entries, at: at})
+	page := &recentPage{dir: dir, entries: entries, at: at}
+	*pages = append(*pages, page)
+	return page
+}
+
+// endedBefore returns the latest page of a place's directory, if that can be continued, and lookups
+// have gone through it in order and on to the place. Otherwise it returns nil.
+func (pages recentPages) endedBefore(p place) *recentPage {
+	for _, page := range slices.Backward(pages) {
+		if page.dir != p.node {
+			continue
+		}
+		if page.token != "" && p.name > page.after && page.streak >= lookAheadAfter && page.last+lookAheadGap >= len(page.entries) {
+			return page
+		}
+		break
+	}
+	return nil
 }
 
 // find returns the latest page that has a place, or nil, and the entry's index.

@@ -63,12 +63,11 @@ func (r *resolver) ask(ctx context.Context, p place, found func(*node)) error {
 		r.mu.Lock()
 		key, err := r.nodes.key(p)
 		old, known := p.child(), r.cluesFor(p)
-		e, at, described := r.describedByListing(p)
 		r.mu.Unlock()
-		o := object{entry: e}
-		if err == nil && !described {
-			o, at, err = r.probeAndFollow(ctx, key, known, old)
+		if err != nil {
+			return err
 		}
+		o, at, err := r.probeAndFollow(ctx, key, known, old)
 		if err != nil {
 			return err
 		}
@@ -76,14 +75,9 @@ func (r *resolver) ask(ctx context.Context, p place, found func(*node)) error {
 			if !p.node.named() {
 				return syscall.ENOENT
 			}
-			n, err := r.nodes.observe(p, o.entry, at)
+			n, err := r.nodes.observeObject(p, o, at)
 			if err != nil {
 				return err
-			}
-			if n.checked.Equal(at) && n.Dir == o.Dir {
-				n.Covered = o.covers
-				r.log.nodeChanged(n)
-				r.nodes.describe(n, o)
 			}
 			if !n.Dir && !known.listedFile {
 				p.node.misses++
@@ -98,14 +92,10 @@ func (r *resolver) ask(ctx context.Context, p place, found func(*node)) error {
 // still holds has it, and the time of that. It expects state.mu to be held.
 func (r *resolver) describedByListing(p place) (e entry, at time.Time, ok bool) {
 	page, i := r.lister.recent.find(p)
-	if page == nil || !r.nodes.fresh(page.at) || p.node.changed.After(page.at) {
+	if page == nil || !r.nodes.describes(p, page.entries[i], page.at) {
 		return entry{}, time.Time{}, false
 	}
-	// A file that is open may follow its object, which takes the other headers too.
-	if n := p.child(); n != nil && (n.Dir || n.handles > 0) {
-		return entry{}, time.Time{}, false
-	}
-	return page.entries[i], page.at, page.entries[i].describedFile()
+	return page.entries[i], page.at, true
 }
 
 // probeAndFollow is probe, with its time. It moves old, which may be nil, on to the object if it can.
@@ -136,7 +126,15 @@ func (r *resolver) lookupCached(p place, found func(*node)) error {
 		case n == nil && (r.nodes.fresh(r.nodes.absent[p]) || r.nodes.fresh(p.node.complete)):
 			return syscall.ENOENT
 		}
-		return pack.ErrWouldWait
+		e, at, described := r.describedByListing(p)
+		if !described {
+			return pack.ErrWouldWait
+		}
+		n, err := r.nodes.observeObject(p, object{entry: e}, at)
+		if err == nil {
+			found(n)
+		}
+		return err
 	})
 }
 
@@ -253,12 +251,20 @@ func (r *resolver) probeDir(ctx context.Context, key string, modified int64) (ob
 
 // refreshPage lists a page from a place on, after enough lookups that no listing has helped
 // with. That is for programs which list a large directory first, and look at its files only
-// after the listing has expired or left the recent pages.
+// after the listing has expired or left the recent pages. Once they reach the end of that page,
+// it lists the next by its token, since on MinIO each new listing reads the whole directory.
 func (r *resolver) refreshPage(ctx context.Context, p place) {
 	r.mu.Lock()
 	key, err := r.nodes.keyOf(p.node)
 	large := p.node.listedMany || len(p.node.children) >= manyNames
-	due := err == nil && p.node.misses >= refreshAfter && large && !p.node.refreshing
+	_, lastRune := utf8.DecodeLastRuneInString(p.name)
+	q := query{prefix: dirKey(key), after: p.name[:len(p.name)-lastRune], limit: pageSize}
+	// Metadata more than doubles the time that MinIO takes, and is not needed to confirm nodes.
+	q.described = p.child() == nil || p.child().Modified == 0
+	if page := r.lister.recent.endedBefore(p); page != nil && r.nodes.fresh(page.at) && !p.node.changed.After(page.at) {
+		q.after, q.token, page.token = page.after, page.token, ""
+	}
+	due := err == nil && (p.node.misses >= refreshAfter && large || q.token != "") && !p.node.refreshing
 	if due {
 		p.node.misses, p.node.refreshing = 0, true
 	}
@@ -267,14 +273,14 @@ func (r *resolver) refreshPage(ctx context.Context, p place) {
 		return
 	}
 	at := time.Now()
-	_, lastRune := utf8.DecodeLastRuneInString(p.name)
-	justBefore := p.name[:len(p.name)-lastRune]
 	// If this fails, the lookup that follows meets the same failure and reports it.
-	entries, _, _ := r.lister.listNames(ctx, query{prefix: dirKey(key), after: justBefore, limit: pageSize})
+	entries, raw, _ := r.lister.listNames(ctx, q)
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	p.node.misses, p.node.refreshing = 0, false
-	r.lister.recent.add(p.node, entries, at)
+	if page := r.lister.recent.add(p.node, entries, at); page != nil && raw.token != "" {
+		page.after, page.token = raw.entries[len(raw.entries)-1].Key, raw.token
+	}
 	for _, e := range entries {
 		if n := p.node.children[e.Key]; n != nil && n.matches(e) && at.After(n.checked) {
 			n.checked = at

@@ -380,6 +380,27 @@ func (t *nodeTable) observe(p place, e entry, at time.Time) (*node, error) {
 	return n, nil
 }
 
+// observeObject is observe that also gives the node its attributes.
+func (t *nodeTable) observeObject(p place, o object, at time.Time) (*node, error) {
+	n, err := t.observe(p, o.entry, at)
+	if err == nil && n.checked.Equal(at) && n.Dir == o.Dir {
+		n.Covered = o.covers
+		t.log.nodeChanged(n)
+		t.describe(n, o)
+	}
+	return n, err
+}
+
+// describes reports whether an entry that was listed at some time is all that a lookup needs to know of a place.
+func (t *nodeTable) describes(p place, e entry, at time.Time) bool {
+	if !e.describedFile() || !t.fresh(at) || p.node.changed.After(at) || len(t.locks) > 0 && t.locks.exclusiveOver(t.lockPath(p)) {
+		return false
+	}
+	// A file that is open may follow its object, which takes the other headers too.
+	n := p.child()
+	return n == nil || !n.Dir && n.handles == 0
+}
+
 // confirm reports whether a node stays, given that the bucket had e in its place at some
 // time. If so, it counts as checked at that time.
 func (t *nodeTable) confirm(n *node, e entry, at time.Time) (stays bool) {

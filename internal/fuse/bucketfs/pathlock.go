@@ -57,6 +57,17 @@ func (locks pathLocks) exclusiveBeneath(path string) bool {
 	return false
 }
 
+// exclusiveOver reports whether there is an exclusive lock at or above a path.
+func (locks pathLocks) exclusiveOver(path string) bool {
+	inner := &pathLock{paths: []string{path}}
+	for other := range locks {
+		if other.excludes(inner) {
+			return true
+		}
+	}
+	return false
+}
+
 // lockPaths waits for a lock on some places. The caller holds neither a path lock nor mu.
 func (s *state) lockPaths(ctx context.Context, mode lockMode, places ...place) (unlock func(), err error) {
 	currentPaths := func() []string {
