@@ -94,7 +94,7 @@ func (k *jobKeeper) openAndWatch(ctx context.Context, adopted bool) {
 
 // start starts a job that is given secrets. The caller holds the guest's NewCalls, and sees to it that the job's end is learnt.
 func (k *jobKeeper) start(ctx context.Context, start proto.Start, secrets []string) (proto.Job, error) {
-	var e joblist.Entry
+	e := joblist.Entry{Login: start.Login}
 	if k.tracks {
 		if err := k.ending.LockContext(ctx); err != nil {
 			return proto.Job{}, err

@@ -258,6 +258,10 @@ func (run jobRunner) readOutput(ctx context.Context, read proto.Read) (out proto
 	} else if err != nil {
 		return out, pieces, err
 	}
+	if !read.Primary && run.entry(read.ID).Login { // to other readers, all of it is dropped
+		out.Offsets = [2]int64{max(read.Offsets[0], out.Job.StdoutBytes), max(read.Offsets[1], out.Job.StderrBytes)}
+		out.Sizes, out.End, pieces = [2]int{}, out.Job.Done, [2][]byte{}
+	}
 	if run.followed == nil {
 		run.vm.jobs.saw(out.Job, jobOutput{})
 	} else if run.followed.add(out, pieces); out.End {

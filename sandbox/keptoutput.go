@@ -36,7 +36,7 @@ func (o *jobOutput) add(out proto.Output, pieces [2][]byte) {
 func (k *jobKeeper) withOutput(ctx context.Context, e joblist.Entry, job proto.Job, had jobOutput) joblist.Entry {
 	e.Job, e.Output = job, [2][]byte{}
 	written := joblist.Written(job)
-	if written == [2]int64{} {
+	if written == [2]int64{} || e.Login {
 		return e
 	}
 	// The guest's ring buffer may wrap around, which takes a second call.

@@ -12,7 +12,8 @@ import (
 )
 
 // Login is Exec for a session, and wakes a paused sandbox. The job starts in its user's home directory,
-// with stdin open and no time-out. It gets SIGHUP if Login returns before it ends.
+// with stdin open and no time-out. It gets SIGHUP if Login returns before it ends. Only emit gets
+// its output.
 func (j Jobs) Login(ctx context.Context, login model.Login, emit func(model.Event) error) error {
 	cmd := model.Command{User: login.User, Env: login.Env, Terminal: login.Terminal, Stdin: true, Timeout: model.NoTimeout}
 	switch {
@@ -37,7 +38,6 @@ func (j Jobs) Login(ctx context.Context, login model.Login, emit func(model.Even
 			return err
 		}
 		defer run.release(job.ID)
-		run.followed = &jobOutput{}
 		if err = (jobReader{run}).follow(ctx, job, proto.Read{Primary: true}, emit); err != nil {
 			run.hangUp(job.ID)
 		}

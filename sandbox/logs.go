@@ -60,8 +60,8 @@ func (p *logPosition) advance(jobs []proto.ListedJob) (parts []logPart) {
 }
 
 // Logs emits the output that is kept: job by job, and of each its stdout
-// before its stderr. It says where output is missing. A log that is followed
-// ends with its job, if it has one.
+// before its stderr. It says where output is missing, and leaves sessions out.
+// A log that is followed ends with its job, if it has one.
 func (j Jobs) Logs(ctx context.Context, opts model.LogOptions, emit func(model.Event) error) error {
 	enough := func(stored storedJobs) bool { return !opts.Follow || opts.Job != "" && stored.isSettled(opts.Job) }
 	return j.read(ctx, enough, func(run jobReader) error {
@@ -73,6 +73,9 @@ func (j Jobs) Logs(ctx context.Context, opts model.LogOptions, emit func(model.E
 				return err
 			}
 			parts := position.advance(jobs)
+			if opts.Job == "" {
+				parts = slices.DeleteFunc(parts, func(part logPart) bool { return run.entry(part.job).Login })
+			}
 			if first && opts.Tail != nil {
 				if parts, err = run.lastLines(ctx, parts, *opts.Tail); err != nil {
 					return err

@@ -133,7 +133,11 @@ func (j *job) add(stream int, data []byte) {
 	if !fits() && time.Now().Before(j.pacedUntil) {
 		j.await(time.After(time.Until(j.pacedUntil)), fits)
 	}
-	out.write(data)
+	if j.login && !j.lossless {
+		out.end += int64(len(data)) // its only reader has gone
+	} else {
+		out.write(data)
+	}
 	j.state.StdoutBytes, j.state.StderrBytes = j.output[0].end, j.output[1].end
 	j.broadcast()
 }
@@ -231,6 +235,9 @@ func (j *job) release() {
 		j.lossless = false
 		if j.terminal == nil || j.login {
 			j.closeStdin()
+		}
+		if j.login {
+			j.output[0].ring, j.output[1].ring = nil, nil
 		}
 		j.broadcast()
 	}

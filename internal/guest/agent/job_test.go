@@ -27,3 +27,20 @@ func TestTailKeepsTheEndOfAStream(t *testing.T) {
 		}
 	}
 }
+
+func TestASessionLeavesNoOutputAndIsForgottenFirst(t *testing.T) {
+	var table jobTable
+	for i := range proto.MaxJobs {
+		table.jobs = append(table.jobs, &job{state: proto.Job{Done: true}, login: i == 5, lossless: i == 5, changed: make(chan struct{})})
+	}
+	oldest, session := table.jobs[0], table.jobs[5]
+	session.add(0, []byte("before"))
+	session.release()
+	session.add(0, []byte("after"))
+	if out, data := session.read(proto.Read{}); len(data) > 0 || !out.End || out.Job.StdoutBytes != 11 {
+		t.Errorf("got %q and %+v", data, out)
+	}
+	if !table.makeRoom() || table.jobs[0] != oldest || table.jobs[5] == session {
+		t.Error("the session did not make room")
+	}
+}

@@ -90,7 +90,7 @@ func (t *jobTable) start(s proto.Start) (proto.Job, error) {
 	return j.wait(0), nil
 }
 
-// makeRoom forgets the oldest finished jobs until the table is within its limits, and reports
+// makeRoom forgets the oldest finished jobs, sessions first, until the table is within its limits, and reports
 // whether another job fits. It keeps jobs whose primary reader is still there.
 func (t *jobTable) makeRoom() bool {
 	t.mu.Lock()
@@ -100,15 +100,17 @@ func (t *jobTable) makeRoom() bool {
 		n, _ := j.forgettable()
 		size += n
 	}
-	t.jobs = slices.DeleteFunc(t.jobs, func(j *job) bool {
-		n, finished := j.forgettable()
-		if !finished || count < proto.MaxJobs && size <= keptOutput {
-			return false
-		}
-		count, size = count-1, size-n
-		_ = os.Remove(j.cgroup) // fails while a descendant is alive
-		return true
-	})
+	for _, sessions := range []bool{true, false} {
+		t.jobs = slices.DeleteFunc(t.jobs, func(j *job) bool {
+			n, finished := j.forgettable()
+			if !finished || j.login != sessions || count < proto.MaxJobs && size <= keptOutput {
+				return false
+			}
+			count, size = count-1, size-n
+			_ = os.Remove(j.cgroup) // fails while a descendant is alive
+			return true
+		})
+	}
 	return count < proto.MaxJobs
 }
 

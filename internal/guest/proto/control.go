@@ -236,8 +236,8 @@ type Start struct {
 	WorkDir *WorkDir `json:"work_dir,omitempty"`
 
 	// Login makes the job a session. It starts in its user's home directory if that exists, and may run
-	// LoginShell or SFTPServer. Release closes its terminal, and Thaw.Release also sends it SIGHUP. The
-	// released agent ignores this.
+	// LoginShell or SFTPServer. Release closes its terminal and drops its output, and Thaw.Release also
+	// sends it SIGHUP. The released agent ignores this.
 	Login bool `json:"login,omitempty"`
 }
 

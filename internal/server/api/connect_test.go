@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"net/http"
 	"strings"
 	"testing"
 	"time"
@@ -13,6 +14,8 @@ import (
 	"golang.org/x/crypto/ssh"
 
 	"wsfs/client"
+	"wsfs/internal/guest/proto"
+	"wsfs/sandbox/model"
 )
 
 func (n *node) ssh(user string) *ssh.Client {
@@ -115,6 +118,64 @@ func TestSSHSessionsAreJobs(t *testing.T) {
 	})
 }
 
+func TestSessionsLeaveNoOutputAndPushOutNoJob(t *testing.T) {
+	inCluster(t, func(c *cluster) {
+		a := c.start("a")
+		a.create()
+		a.sh("echo kept")
+		conn := a.ssh("")
+		download := func(then string) *ssh.Session {
+			session := must(conn.NewSession())
+			stdout := must(session.StdoutPipe())
+			session.Stdin = strings.NewReader("private")
+			c.Check(session.Start("cat; " + then))
+			must(io.ReadFull(stdout, make([]byte, len("private"))))
+			return session
+		}
+		for range proto.MaxJobs {
+			c.Check(download(":").Wait())
+		}
+		download("sleep 1000")
+		for _, state := range []string{"running", "paused"} {
+			if state == "paused" {
+				must(a.Pause(ctx, "box"))
+			}
+			var log string
+			c.Check(a.daemon.Jobs("box").Logs(ctx, model.LogOptions{}, func(e model.Event) error {
+				log += string(e.Data) + strings.Repeat("?", int(e.Dropped))
+				return nil
+			}))
+			c.Equal(log, "kept\n")
+			for _, job := range must(a.Jobs(ctx, "box"))[proto.MaxJobs-2:] {
+				if job.Done || state == "running" {
+					out := must(a.daemon.Jobs("box").ReadOutput(ctx, job.ID, [2]int64{}, 0))
+					c.Equal([]any{string(out.Stdout), out.Dropped, out.End}, []any{"", int64(7), job.Done})
+				}
+			}
+		}
+	})
+}
+
+func TestAWithdrawnKeyOpensNoChannelAndItsTokensEnd(t *testing.T) {
+	inCluster(t, func(c *cluster) {
+		a := c.startPreviewing("a", c.keyFor("stays", false))
+		a.serveWeb()
+		withdrawn, kept := a.expose(client.PortSpec{}), must(a.withKey("stays").Expose(ctx, "box", 80, client.PortSpec{}))
+		conn := a.ssh("")
+		c.Equal(sshRun(must(conn.NewSession()), ":"), "||0")
+
+		config := c.Policy(withDomain + "namespaces: {default: {keys: [" + c.keyFor("stays", false) + "]}}")
+		keys := must(config.Keyring("default", ""))
+		a.daemon.SetPolicy(config.Namespace("default"))
+		a.door.SetAccess(keys, map[string]Namespace{"default": a.door.servers()["default"].Namespace})
+		c.wantStatus(http.StatusUnauthorized, withdrawn, a)
+		c.wantPage(kept, a)
+		c.Contains(errorOf(conn.NewSession()).Error(), "no longer valid")
+		c.Equal(conn.Wait() != nil, true)
+		a.wantAudited("ssh-refused", "denied unauthorized", labels)
+	})
+}
+
 func TestTunnelsWakeASandboxAndKeepItAwake(t *testing.T) {
 	inCluster(t, func(c *cluster) {
 		a, b := c.start("a"), c.start("b")
@@ -143,6 +204,7 @@ func TestTunnelsWakeASandboxAndKeepItAwake(t *testing.T) {
 		must(a.Create(ctx, client.Spec{Name: "box", Lifetime: client.Lifetime{AutoResume: "never"}}))
 		must(a.Pause(ctx, "box"))
 		c.Contains(errorOf(a.ConnectSSH(ctx, "box")).Error(), "snapd resume")
+		c.Contains(errorOf(a.Connect(ctx, "box", 80)).Error(), "snapd resume")
 		c.Check(a.Remove(ctx, "box"))
 
 		must(a.Create(ctx, client.Spec{Name: "box", Lifetime: client.Lifetime{IdlePauseSeconds: 10}}))

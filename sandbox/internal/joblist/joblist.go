@@ -43,6 +43,8 @@ type Entry struct {
 	// Its Number counts the sandbox's jobs, across boots.
 	proto.ListedJob
 	Interrupted bool `json:"interrupted,omitempty"`
+	// Login marks a session, whose output is for its caller alone: it may be a download.
+	Login bool `json:"login,omitempty"`
 	// Output is the end of stdout and of stderr, up to StdoutBytes and StderrBytes.
 	Output [2][]byte `json:"output,omitzero"`
 
@@ -204,7 +206,11 @@ func (l *List) put(e Entry) {
 		l.Entries[i] = e
 	} else {
 		for len(l.Entries) >= proto.MaxJobs {
-			oldest := slices.IndexFunc(l.Entries, func(e Entry) bool { return e.Done })
+			// An editor opens many sessions. Those go first, unless their changes are tracked.
+			oldest := slices.IndexFunc(l.Entries, func(e Entry) bool { return e.Done && e.Login && e.After == e.Before })
+			if oldest < 0 {
+				oldest = slices.IndexFunc(l.Entries, func(e Entry) bool { return e.Done })
+			}
 			if oldest < 0 && len(l.Entries) < maxEntries {
 				break
 			}
