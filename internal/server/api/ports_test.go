@@ -1,6 +1,7 @@
 package api
 
 import (
+	"bufio"
 	"context"
 	"crypto/sha256"
 	"encoding/json"
@@ -18,6 +19,7 @@ import (
 
 	"wsfs/client"
 	"wsfs/internal/base/errcode"
+	"wsfs/internal/base/tunnel"
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/fleet"
@@ -97,6 +99,9 @@ func TestAPortKeepsItsNameAndTokensOnEveryDaemon(t *testing.T) {
 		c.wantStatus(http.StatusUnauthorized, port, a, b)
 
 		port = b.expose(client.PortSpec{})
+		must(a.Update(ctx, "box", client.Update{AutoResume: "never"}))
+		must(a.Pause(ctx, "box"))
+		c.want(b.visit(port), http.StatusServiceUnavailable, "snapd resume")
 		must(a.Stop(ctx, "box"))
 		c.wantStatus(http.StatusServiceUnavailable, port, a, b)
 	})
@@ -268,8 +273,39 @@ func TestAGuestsOriginNeverReachesTheAPI(t *testing.T) {
 		}
 		c.want(a.call("GET /v1/sandboxes", "", "Host", "other.localhost"), http.StatusForbidden)
 		c.want(a.call("GET /v1/sandboxes", "", "Origin", "http://"+port.Host), http.StatusForbidden)
-		c.want(b.call("GET "+tunnelPath, "", "Upgrade", tunnelProtocol, visitHeader, "box "+box.ID+" 80 x"), http.StatusNotFound)
+		c.want(b.call("GET "+tunnelPath, "", visitHeader, "box "+box.ID+" 80 x"), http.StatusNotFound)
 	})
+}
+
+func TestAReplyThatIsCutShortStaysSoInATunnel(t *testing.T) {
+	for _, end := range []error{nil, tunnel.ErrReset} {
+		inCluster(t, func(c *cluster) {
+			a, b := c.startPreviewing("a"), c.startPreviewing("b")
+			a.serveWeb()
+			port := a.expose(client.PortSpec{})
+			a.intercept(func(w http.ResponseWriter, r *http.Request, daemon http.Handler) {
+				if r.URL.Path != tunnelPath {
+					daemon.ServeHTTP(w, r)
+					return
+				}
+				requests, toGuest := io.Pipe()
+				fromGuest, replies := io.Pipe()
+				go func() {
+					defer requests.Close()
+					must(http.ReadRequest(bufio.NewReader(requests)))
+					must(io.WriteString(replies, "HTTP/1.0 200 OK\r\n\r\nno length"))
+					replies.CloseWithError(end)
+				}()
+				w.Header().Set(daemonHeader, countersign(a.daemon.ID()))
+				carry(w, r, struct {
+					io.ReadCloser
+					io.Writer
+				}{fromGuest, toGuest})
+			})
+			got, err := b.send(ctx, "GET /?"+port.Query, nil, "Host", port.Host)
+			c.Equal(err == nil && got.body == "no length", end == nil)
+		})
+	}
 }
 
 func TestReadersOfTheBucketGetNoTunnel(t *testing.T) {
@@ -281,7 +317,7 @@ func TestReadersOfTheBucketGetNoTunnel(t *testing.T) {
 		data, _, err := c.Objects.Get(ctx, a.daemon.Store.Key("sandboxes/box"), objstore.Range{})
 		c.Check(json.Unmarshal(must(data, err), &stored))
 		for _, token := range []string{"", port.Token[1:]} {
-			c.want(a.call("GET "+tunnelPath, "", "Upgrade", tunnelProtocol, daemonHeader, sign(a.daemon.ID()), "Authorization", "Bearer theirs",
+			c.want(a.call("GET "+tunnelPath, "", daemonHeader, sign(a.daemon.ID()), "Authorization", "Bearer theirs",
 				visitHeader, "box "+box.ID+" 80 "+stored.Ports[0].ID, client.PortTokenHeader, token), http.StatusUnauthorized, "token")
 		}
 	})

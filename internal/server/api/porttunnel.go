@@ -1,15 +1,18 @@
 package api
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
 	"net/http"
 	"strconv"
 	"strings"
-	"sync"
+
+	"github.com/coder/websocket"
 
 	"wsfs/client"
+	"wsfs/internal/base/tunnel"
 	"wsfs/sandbox/model"
 )
 
@@ -19,8 +22,7 @@ import (
 //
 // Daemons of different releases exchange these, so they cannot change.
 const (
-	tunnelPath     = "/port-tunnel"
-	tunnelProtocol = "snapd-port"
+	tunnelPath = "/port-tunnel"
 	// visitHeader has the sandbox's name and ID, the port, and the exposure's ID.
 	visitHeader = "Snapd-Visit"
 )
@@ -33,29 +35,40 @@ func (p *peers) openTunnel(r *http.Request, holder *model.HeldElsewhereError, v 
 	if err := p.greet(r, holder); err != nil {
 		return nil, err
 	}
-	ask, err := http.NewRequestWithContext(r.Context(), http.MethodGet, strings.TrimSuffix(holder.URL, "/")+tunnelPath, nil)
-	if err != nil {
+	socket, reply, err := websocket.Dial(r.Context(), strings.TrimSuffix(holder.URL, "/")+tunnelPath, &websocket.DialOptions{
+		HTTPClient: &http.Client{
+			Transport:     p.transport(holder),
+			CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
+		},
+		HTTPHeader: http.Header{
+			daemonHeader: {sign(holder.Daemon)}, callerHeader: {r.RemoteAddr}, client.PortTokenHeader: {v.Token},
+			visitHeader: {strings.Join([]string{v.Sandbox, v.SandboxID, strconv.Itoa(v.Port), v.Exposure}, " ")},
+		},
+	})
+	if reply == nil {
 		return nil, err
 	}
-	ask.Header = http.Header{
-		"Connection": {"Upgrade"}, "Upgrade": {tunnelProtocol}, daemonHeader: {sign(holder.Daemon)}, callerHeader: {r.RemoteAddr},
-		visitHeader: {strings.Join([]string{v.Sandbox, v.SandboxID, strconv.Itoa(v.Port), v.Exposure}, " ")}, client.PortTokenHeader: {v.Token},
-	}
-	reply, err := p.transport(holder).RoundTrip(ask)
-	if err != nil {
-		return nil, err
-	}
-	conn, upgraded := reply.Body.(io.ReadWriteCloser)
 	understood := reply.Header.Get(daemonHeader) == countersign(holder.Daemon)
-	if understood && upgraded {
-		return conn, nil
+	if err == nil && understood {
+		return visitTunnel{tunnel.New(socket)}, nil
+	} else if err == nil {
+		_ = socket.CloseNow()
 	}
-	defer reply.Body.Close()
 	if !understood || reply.StatusCode < http.StatusBadRequest {
 		return nil, fmt.Errorf("it answers a request for a tunnel with the status %d; upgrade it", reply.StatusCode)
 	}
+	defer reply.Body.Close()
 	message, _ := io.ReadAll(io.LimitReader(reply.Body, maxRefusal))
 	return nil, &model.PortRefusal{Status: reply.StatusCode, Message: strings.TrimSpace(string(message))}
+}
+
+// visitTunnel is the visitor's end.
+type visitTunnel struct{ *tunnel.Conn }
+
+// Close does not keep the visitor waiting for the holder.
+func (t visitTunnel) Close() error {
+	t.Reset()
+	return nil
 }
 
 // serveTunnel answers openTunnel, and reports false for a request that is not from there. It needs no API key,
@@ -64,7 +77,7 @@ func (g *frontDoor) serveTunnel(w http.ResponseWriter, r *http.Request) bool {
 	visit := strings.Fields(r.Header.Get(visitHeader))
 	for _, n := range g.servers() {
 		id := n.Manager.ID()
-		if r.Header.Get(daemonHeader) != sign(id) || r.Header.Get("Upgrade") != tunnelProtocol || len(visit) != 4 {
+		if r.Header.Get(daemonHeader) != sign(id) || len(visit) != 4 {
 			continue
 		}
 		port, _ := strconv.Atoi(visit[2]) // zero is refused
@@ -72,40 +85,34 @@ func (g *frontDoor) serveTunnel(w http.ResponseWriter, r *http.Request) bool {
 		guest, err := n.Manager.AcceptPortVisit(r.Context(),
 			model.PortVisit{Sandbox: visit[0], SandboxID: visit[1], Port: port, Exposure: visit[3], Token: r.Header.Get(client.PortTokenHeader)},
 			r.Header.Get(callerHeader)+" via "+r.RemoteAddr, refusal == nil && caller.Namespace == n.Manager.Policy().Name())
+		w.Header().Set(daemonHeader, countersign(id))
 		if refused, ok := errors.AsType[*model.PortRefusal](err); ok {
-			w.Header().Set(daemonHeader, countersign(id))
 			w.Header().Set("Connection", "close")
 			http.Error(w, refused.Message, refused.Status)
 		} else {
-			carry(w, countersign(id), guest)
+			carry(w, r, guest)
 		}
 		return true
 	}
 	return false
 }
 
-// carry upgrades a request, and copies both ways until either side ends.
-func carry(w http.ResponseWriter, countersigned string, guest io.ReadWriteCloser) {
+// carry upgrades a request, and joins it to a guest until the visitor's daemon closes it.
+func carry(w http.ResponseWriter, r *http.Request, guest io.ReadWriteCloser) {
 	defer guest.Close()
-	conn, buffered, err := http.NewResponseController(w).Hijack()
-	if err != nil {
-		return
+	if socket, err := websocket.Accept(w, r, nil); err == nil {
+		tunnel.Join(context.WithoutCancel(r.Context()), tunnel.New(socket), visitedGuest{guest})
 	}
-	defer conn.Close()
-	const head = "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: " + tunnelProtocol + "\r\n" + daemonHeader + ": %s\r\n\r\n"
-	if _, err := fmt.Fprintf(conn, head, countersigned); err != nil {
-		return
-	}
-	var sending sync.WaitGroup
-	defer sending.Wait()
-	sending.Go(func() {
-		_, err := io.Copy(guest, buffered)
-		// A guest that stops reading may still be answering.
-		if err != nil {
-			_, _ = io.Copy(io.Discard, buffered)
-		}
-		_ = guest.Close()
-	})
-	_, _ = io.Copy(conn, guest)
-	_, _ = conn.Close(), guest.Close()
 }
+
+// visitedGuest is a tunnel.Stream.
+type visitedGuest struct{ io.ReadWriteCloser }
+
+// Write discards what the guest does not take. The tunnel must last, since the guest's answer may be on its way.
+func (g visitedGuest) Write(p []byte) (int, error) {
+	_, _ = g.ReadWriteCloser.Write(p)
+	return len(p), nil
+}
+
+// CloseWrite closes it, since a visit never ends by halves.
+func (g visitedGuest) CloseWrite() error { return g.Close() }

@@ -64,7 +64,7 @@ func (rt *Router) refusal(ctx context.Context, s *target, port int, remote strin
 	case code == errcode.Busy:
 		return refused(http.StatusServiceUnavailable, "another daemon or program has the sandbox or its workspace")
 	case code == errcode.WrongState:
-		return refused(http.StatusServiceUnavailable, "the sandbox is not running; `snapd start` boots it")
+		return refused(http.StatusServiceUnavailable, "the sandbox is not running; `snapd resume` or `snapd start` brings it up")
 	}
 	// One line a second keeps strangers from filling the log.
 	if now := time.Now().Unix(); ctx.Err() == nil && s.lastLogged.Swap(now) != now {
