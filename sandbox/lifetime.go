@@ -22,7 +22,7 @@ const (
 // It follows changes of both, tries again what fails, and returns when the VM has ended.
 func (v *vm) enforceLifetime() {
 	idle := idleWatch{checked: time.Now()}
-	var nextExpiry time.Time // after a failure
+	var firstTry, nextTry time.Time // of an expiry
 	for ticks := time.Tick(lifetimeTick); ; {
 		select {
 		case <-v.guest.Context().Done():
@@ -30,11 +30,15 @@ func (v *vm) enforceLifetime() {
 		case <-ticks:
 		}
 		var err error
-		_, overdue := v.overdue()
+		action, overdue := v.overdue()
+		if overdue <= 0 || firstTry.IsZero() {
+			firstTry = time.Now()
+		}
 		switch idleTime := v.claim.Record().IdlePause.Duration(); {
-		case overdue > 0 && !time.Now().Before(nextExpiry):
-			if err = v.withLock(v.expire); err != nil && v.claim.Record().OnTTL == model.TTLPause {
-				nextExpiry = time.Now().Add(v.opts.Lease) // each try freezes the jobs
+		case overdue > 0 && !time.Now().Before(nextTry):
+			err = v.withLock(func(ctx context.Context) error { return v.expire(ctx, firstTry) })
+			if err != nil && action == model.TTLPause {
+				nextTry = time.Now().Add(v.opts.Lease) // each try freezes the jobs
 			}
 		case idleTime > 0 && time.Since(idle.checked) >= idleTime/idleChecks:
 			if idle.check(v) >= idleTime && v.activity.isIdle(idleTime) {
@@ -47,32 +51,32 @@ func (v *vm) enforceLifetime() {
 	}
 }
 
-// overdue returns the time to live that applies, and a positive time if it ran out so long ago.
-// The policy's cap bounds all the running time, however often a time to live begins again.
-func (v *vm) overdue() (ttl, by time.Duration) {
+// overdue returns what ends the sandbox's running time, and a positive time if that ran out so long ago.
+// The policy's cap bounds all the running time, however often a time to live begins again. The cap may
+// be newer than the sandbox, so it pauses one that its own time to live would not yet remove.
+func (v *vm) overdue() (action model.TTLAction, by time.Duration) {
 	r, limit := v.claim.Record(), v.policy.Now().Caps.Lifetime
-	ttl, end := r.TTL.Duration(), r.TTLEnd()
-	if ttl == 0 || limit > 0 && r.OnTTL != "" && end > limit {
-		ttl, end = limit, limit
+	switch {
+	case limit > 0 && (r.TTL == 0 || r.TTLEnd() > limit):
+		return cmp.Or(r.OnTTL, model.TTLPause), v.claim.RunningTime() - limit
+	case r.TTL > 0:
+		return cmp.Or(r.OnTTL, model.TTLRemove), v.claim.RunningTime() - r.TTLEnd()
 	}
-	if ttl == 0 {
-		return 0, 0
-	}
-	return ttl, v.claim.RunningTime() - end
+	return "", 0
 }
 
-// expire does what the sandbox's OnTTL says.
-func (v *vm) expire(ctx context.Context) error {
-	ttl, overdue := v.overdue()
+// expire does what overdue says. It may have failed since firstTry.
+func (v *vm) expire(ctx context.Context, firstTry time.Time) error {
+	action, overdue := v.overdue()
 	if overdue <= 0 {
 		return nil // an update has had the lock first
 	}
 	r := v.claim.Record()
-	v.log.Info("a sandbox's time to live has run out", "action", cmp.Or(r.OnTTL, model.TTLRemove))
+	v.log.Info("a sandbox's time to live has run out", "action", action)
 	var err error
-	switch r.OnTTL {
+	switch action {
 	case model.TTLPause:
-		defer time.AfterFunc(max(shutDownLimit-overdue, v.opts.GuestTimeout), v.kill).Stop()
+		defer time.AfterFunc(max(shutDownLimit-time.Since(firstTry), v.opts.GuestTimeout), v.kill).Stop()
 		v.activity.enter(idlePausing)
 		defer v.serveIfStillHere()
 		err = v.pause(ctx)
@@ -81,7 +85,7 @@ func (v *vm) expire(ctx context.Context) error {
 		err = v.stop(ctx)
 	default:
 		defer time.AfterFunc(shutDownLimit, v.kill).Stop()
-		err = v.remove(ctx, removal{reason: fmt.Sprintf("its time to live (TTL) of %v ran out", ttl)})
+		err = v.remove(ctx, removal{reason: fmt.Sprintf("its time to live (TTL) of %v ran out", r.TTL.Duration())})
 	}
 	return v.lifecycle.audited("ttl", r, err)
 }

@@ -102,6 +102,10 @@ func TestALostKeyStrandsNoSandbox(t *testing.T) {
 		wantError(f, jobError(b, "box"), errcode.Unavailable, `variable "VAR"`, id)
 		must(b.Fork(ctx, "box", model.Spec{Name: "reset", Env: map[string]string{"VAR": "reset"}}))
 		f.Equal(shIn(b.Jobs("reset"), "echo $VAR"), "reset\n")
+		update(b, model.Update{Labels: model.MapChange{Set: map[string]string{"k": "v"}}})
+		wantError(f, jobError(b, "box"), errcode.Unavailable, `variable "VAR"`, id)
+		update(b, model.Update{Env: model.MapChange{Remove: []string{"VAR"}}, Secrets: model.ListChange{Remove: []string{"TOKEN"}}})
+		f.Equal(sh(b, "echo $VAR-$TOKEN"), "-\n")
 		f.Check(errorOf(b.Delete(ctx, "box", model.DeleteOptions{})))
 	})
 }

@@ -141,6 +141,39 @@ func TestATimeToLiveMayPauseUntilTheCapIsReached(t *testing.T) {
 	})
 }
 
+func TestANewCapOnTheLifetimeRemovesNothing(t *testing.T) {
+	fleet.Run(t, func(f *fleet.Fleet) {
+		a := f.Start("a")
+		create(a, model.Spec{})
+		f.Pass(2 * time.Minute)
+		a.SetPolicy(f.Policy("namespaces: {default: {caps: {lifetime: 1m}}}").Namespace("default"))
+		f.Pass(5 * time.Second)
+		wantState(f, a, model.Paused)
+		wantError(f, errorOf(a.Resume(ctx, "box")), errcode.Forbidden, "caps.lifetime")
+		a.SetPolicy(f.Policy("namespaces: {default: {caps: {lifetime: 1h}}}").Namespace("default"))
+		must(a.Resume(ctx, "box"))
+	})
+}
+
+func TestGoingBackToRemovalNeitherRemovesAtOnceNorPassesTheCap(t *testing.T) {
+	fleet.Run(t, func(f *fleet.Fleet) {
+		a := withPolicy(f, f.NewDaemon("a"), "caps: {lifetime: 150s}").Serve()
+		create(a, model.Spec{Lifetime: model.Lifetime{TTL: time.Minute, OnTTL: model.TTLPause}})
+		f.Pass(65 * time.Second)
+		update(a, model.Update{OnTTL: model.TTLRemove})
+		must(a.Resume(ctx, "box"))
+		f.Pass(55 * time.Second)
+		update(a, model.Update{OnTTL: model.TTLPause})
+		f.Pass(10 * time.Second)
+
+		f.Equal(must(a.Resume(ctx, "box")).TTLLeft, time.Minute)
+		update(a, model.Update{OnTTL: model.TTLRemove})
+		f.Pass(35 * time.Second)
+		wantState(f, a, model.Paused)
+		wantError(f, errorOf(a.Resume(ctx, "box")), errcode.Forbidden, "caps.lifetime")
+	})
+}
+
 func TestWhatATimeToLiveHasStoppedExpires(t *testing.T) {
 	fleet.Run(t, func(f *fleet.Fleet) {
 		a := f.Start("a")

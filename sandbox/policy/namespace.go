@@ -237,7 +237,7 @@ func (n *Namespace) Fits(s model.Sandbox) error {
 		return n.deny("caps.disk", "a sandbox may have a disk of %d MiB, not %d", c.Disk>>20, s.DiskBytes>>20)
 	case c.Lifetime > 0 && s.TTL > c.Lifetime:
 		return n.deny("caps.lifetime", "a sandbox may have a time to live of %s", units.FormatDuration(c.Lifetime))
-	case c.Lifetime > 0 && s.OnTTL != "" && s.Ran >= c.Lifetime:
+	case c.Lifetime > 0 && s.Ran >= c.Lifetime && (s.OnTTL != "" || s.TTL == 0 || s.TTLLeft > 0): // or else it is due for removal
 		return n.deny("caps.lifetime", "this sandbox has had its %s of running time", units.FormatDuration(c.Lifetime))
 	}
 	return nil

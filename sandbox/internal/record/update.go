@@ -46,6 +46,9 @@ func (r *Record) updateLifetime(u model.Update) error {
 	if u.ExpirePaused != nil {
 		r.ExpirePaused = secondsOf(*u.ExpirePaused)
 	}
+	if u.OnTTL == model.TTLRemove && r.State != model.Running {
+		r.RenewTTL() // or else the time that has paused it would remove it as soon as it runs
+	}
 	return r.setChoices(u.OnTTL, u.AutoResume)
 }
 
