@@ -23,7 +23,7 @@ func init() {
 		"CHECKPOINT": completeCheckpoint(func(client.Checkpoint) bool { return true }), "--from": completeCheckpoint(isUsable),
 		"rollback CHECKPOINT": completeRollback, "--sandbox": completeSandbox(),
 		"restore NAME[@SNAPSHOT]": completeSnapshot("@"), "NAME[@SNAPSHOT]": completeSnapshot(""), "OTHER": completeSnapshot(""),
-		"SECRET": completeSecret(false), "--secret": completeSecret(true),
+		"SECRET": completeSecret(false), "--secret": completeSecret(true), "--add-secret": completeSecret(true), "--remove-secret": completeSecret(true),
 		"JOB": completeJob, "--job": completeJob, "--before-job": completeJob,
 		"FROM[@SNAPSHOT]": completeSnapshot(""), "INTO": completeSandbox(), "--base": completeSnapshot("@"), "--prefer": cli.Choices("from", "into"),
 		"[NAME:]FROM": cli.Files, "[NAME:]TO": cli.Files, "load PATH": cli.Files,

@@ -17,7 +17,8 @@ import (
 func (a *app) updateCommand() *cobra.Command {
 	const short = "Change a sandbox's settings, without waking it"
 	cmd := &cobra.Command{Use: "update NAME", Short: short, Args: cobra.ExactArgs(1),
-		Long: short + ".\nIt makes all the changes or none. Running jobs keep their variables and secrets. A time of 0 means never."}
+		Long: short + ".\nIt makes all the changes or none. Running jobs keep their variables and secrets. A time of 0 means never.\n" +
+			"A boot is a start or `resume --cold`."}
 	var u client.Update
 	var env, labels []string
 	flags := cmd.Flags()
@@ -68,7 +69,7 @@ func (a *app) updateCommand() *cobra.Command {
 		return a.print(s, func(w io.Writer) {
 			fmt.Fprintln(w, s.Name, "is updated")
 			if pending := describePending(s.Pending); pending != "" {
-				fmt.Fprintln(w, "from its next boot:", pending)
+				fmt.Fprintf(w, "from its next boot: %s (a stop and start, not a resume)\n", pending)
 			}
 			printNotices(w, s.Notices)
 		})

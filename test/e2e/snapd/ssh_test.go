@@ -94,6 +94,13 @@ func TestSSHThroughAnotherDaemon(t *testing.T) {
 		equal(t, "a command", o.attempt("in", "ssh", host, "echo $0 $USER $PWD $TOKEN; cat >&2; exit 3"), outcome{"/bin/ash app /home/app hidden\n", "in", 3})
 		equal(t, "another user, and a signal", o.attempt("", "ssh", "root@"+host, "id -u; kill $$"), outcome{"0\n", "", 143})
 		equal(t, "snapd ssh", o.try([]byte("in"), "snapd", "ssh", "nobody@Box", "--", "id", "-u;", "cat; exit 4"), outcome{"65534\nin", "", 4})
+		result := decode[client.Result](o.try(nil, "snapd", "ssh", "Box", "--json", "--", "echo out; echo err >&2; exit 5").stdout)
+		equal(t, "snapd ssh --json", outcome{string(result.Stdout), string(result.Stderr), result.ExitCode}, outcome{"out\n", "err\n", 5})
+		equal(t, "the log of sessions", o.snapd("logs", "Box"), "")
+		for _, command := range []string{"ssh", "forward", "update"} {
+			contains(t, o.snapd("__complete", command, ""), "Box\trunning")
+		}
+		contains(t, o.snapd("__complete", "update", "Box", "--remove-secret", ""), "TOKEN")
 		contains(t, o.attempt("", "ssh", "none.snapd").stderr, "there is no sandbox")
 		contains(t, o.attempt("", "ssh", "-R", "1:127.0.0.1:1", host, ":").stderr, "remote port forwarding failed")
 
