@@ -96,8 +96,7 @@ class Files:
         return _wire.decode(Summary, self._api.download(self._path + "/tree", query, to))
 
     def unpack(self, path: str, archive: _local.Source, *, only: str | None = None) -> Summary:
-        """Adds the members of a tar archive to a directory. If `only` is given, it is the one top-level name allowed.
-        """
+        """Adds the members of a tar archive to a directory. `only`, if given, is the one top-level name allowed."""
         query = self._query(path, only=only)
         reply = self._api.call("PUT", self._path + "/tree", query=query, source=archive, kind="transfer")
         return _wire.decode(Summary, reply)
