@@ -7,7 +7,6 @@ import (
 	"io"
 	"log/slog"
 	"os"
-	"strings"
 
 	"github.com/spf13/pflag"
 )
@@ -45,23 +44,13 @@ func resolveLogging() error {
 // LogTo sends the process's log to w, including what libraries print through package log, and
 // returns the logger. Call it after StoreFlags.Config, which sets the format and the level.
 func LogTo(w io.Writer) *slog.Logger {
-	opts := &slog.HandlerOptions{Level: logging.level, ReplaceAttr: dropStrayReply}
+	opts := &slog.HandlerOptions{Level: logging.level}
 	log := slog.New(slog.NewTextHandler(w, opts))
 	if logging.json {
 		log = slog.New(slog.NewJSONHandler(w, opts))
 	}
 	slog.SetDefault(log)
 	return log
-}
-
-// dropStrayReply cuts the message in which net/http quotes what a server has sent after its reply.
-// That may be the echo of a secret.
-func dropStrayReply(_ []string, a slog.Attr) slog.Attr {
-	const stray = "Unsolicited response received on idle HTTP channel"
-	if a.Key == slog.MessageKey && strings.HasPrefix(a.Value.String(), stray) {
-		return slog.String(a.Key, stray)
-	}
-	return a
 }
 
 // Say prints a message for the user on stderr. If the log is JSON, it logs the message instead, so

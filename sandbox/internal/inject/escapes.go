@@ -20,6 +20,9 @@ const (
 	allEscapes = backslash | percent | entity | twice
 
 	escapeStarts = `\%&`
+
+	// maxSpelling is the most bytes that one byte becomes.
+	maxSpelling = len(`\\u0000`)
 )
 
 func startsEscape(b byte) bool { return b == '\\' || b == '%' || b == '&' }

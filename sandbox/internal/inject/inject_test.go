@@ -390,6 +390,31 @@ func TestBothDirectionsStream(t *testing.T) {
 	})
 }
 
+func TestAStreamThatPausesInAWordGoesOn(t *testing.T) {
+	t.Parallel()
+	goOn := make(chan struct{})
+	r := newRig(t, true, func(w http.ResponseWriter, r *http.Request) {
+		fmt.Fprint(w, "word", value[:4])
+		_ = http.NewResponseController(w).Flush()
+		<-goOn
+		fmt.Fprint(w, value[4:])
+	})
+	res := must(r.client.Do(r.request("GET", "/", nil)))
+	defer res.Body.Close()
+	first, err := io.ReadAll(io.LimitReader(res.Body, 4))
+	close(goOn)
+	r.equal([]any{string(first), err, string(must(io.ReadAll(res.Body)))}, []any{"word", nil, placeholder})
+}
+
+// net/http would log what a server sends on one.
+func TestNoIdleHTTP1ConnectionIsKept(t *testing.T) {
+	inBothVersions(t, func(w http.ResponseWriter, r *http.Request) { fmt.Fprint(w, r.RemoteAddr) }, func(r *rig) {
+		_, first := r.get("/")
+		res, second := r.get("/")
+		r.equal([]any{first == second, res.Close}, []any{res.ProtoMajor == 2, false})
+	})
+}
+
 func TestWebSocketsWorkWithoutEchoes(t *testing.T) {
 	padding := strings.Repeat(".", 3*pieceSize-4)
 	r := newRig(t, true, func(w http.ResponseWriter, r *http.Request) {

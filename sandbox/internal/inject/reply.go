@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"wsfs/internal/base/errcode"
 )
@@ -19,6 +20,9 @@ const (
 	maxWhole = 64 << 10
 
 	pieceSize = 32 << 10
+
+	// holdLimit is how long the last word of a stream waits for more. It is longer than a network's usual gaps.
+	holdLimit = 500 * time.Millisecond
 )
 
 // replyWriter scrubs every header that is sent, including those of 1xx replies.
@@ -66,7 +70,7 @@ func (s *session) scrubReply(res *http.Response) error {
 		return err
 	}
 	length := res.ContentLength
-	body := &scrubbedBody{from: plain, Closer: res.Body, stream: stream{scrubber: s.currentScrubber}, inBlocks: length >= 0}
+	body := &scrubbedBody{from: plain, Closer: res.Body, stream: stream{scrubber: s.currentScrubber}, live: length < 0}
 	res.Body, res.ContentLength = body, -1
 	res.Header.Del("Content-Length")
 	if length < 0 || length > maxWhole || len(res.Trailer) > 0 {
@@ -98,18 +102,23 @@ func (s *session) decode(res *http.Response) (plain io.Reader, err error) {
 	return plain, err
 }
 
-// scrubbedBody is a body without echoes.
+// scrubbedBody is a body without echoes. Close ends a read of from that is under way.
 type scrubbedBody struct {
 	io.Closer
 	from   io.Reader
 	stream stream
-	// inBlocks is for a body with a length, which nobody reads as it is made. Each Read then fills
-	// its buffer, so that the sizes do not tell the guest which text looked like the start of a secret.
-	inBlocks bool
+	// live is for a body without a length, whose server may wait for an answer to what it has sent.
+	live bool
 
-	piece []byte
-	ready bytes.Buffer
-	err   error // what follows ready
+	piece   []byte
+	reading chan readResult // of a read into piece, if one is under way
+	ready   bytes.Buffer
+	err     error // what follows ready
+}
+
+type readResult struct {
+	n   int
+	err error
 }
 
 // fill reads until size bytes are ready, or the body has ended.
@@ -118,20 +127,44 @@ func (b *scrubbedBody) fill(size int) {
 		b.piece = make([]byte, pieceSize)
 	}
 	for b.ready.Len() < size && b.err == nil {
-		var n int
-		n, b.err = b.from.Read(b.piece)
+		result, silent := b.readPiece()
+		if silent {
+			b.ready.Write(b.stream.flush())
+			continue
+		}
 		// After a failure, the part that is held back is dropped: it may be most of a secret.
-		b.ready.Write(b.stream.next(b.piece[:n], errors.Is(b.err, io.EOF)))
+		b.err = result.err
+		b.ready.Write(b.stream.next(b.piece[:result.n], errors.Is(b.err, io.EOF)))
+	}
+}
+
+// readPiece gives up after holdLimit if a live body has something to flush. The next call goes on
+// with the same read.
+func (b *scrubbedBody) readPiece() (result readResult, silent bool) {
+	if b.reading != nil {
+		result, b.reading = <-b.reading, nil
+		return result, false
+	}
+	if !b.live || len(b.stream.waiting) == 0 {
+		result.n, result.err = b.from.Read(b.piece)
+		return result, false
+	}
+	reading := make(chan readResult, 1)
+	go func() {
+		n, err := b.from.Read(b.piece)
+		reading <- readResult{n, err}
+	}()
+	select {
+	case result = <-reading:
+		return result, false
+	case <-time.After(holdLimit):
+		b.reading = reading
+		return result, true
 	}
 }
 
 func (b *scrubbedBody) Read(p []byte) (int, error) {
-	if b.inBlocks {
-		b.fill(len(p))
-	} else {
-		b.fill(1)
-	}
-	if b.ready.Len() == 0 {
+	if b.fill(1); b.ready.Len() == 0 {
 		return 0, b.err
 	}
 	return b.ready.Read(p)

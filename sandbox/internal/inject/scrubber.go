@@ -15,6 +15,9 @@ type scrubber struct {
 	version  int
 	patterns []*pattern // the longest first
 	starts   pairSet    // has the first two bytes of every match
+
+	reach      int  // no match is longer
+	wholeLines bool // a match may have bytes that no word has
 }
 
 // pairSet is a set of pairs of bytes, which does not tell their cases apart.
@@ -58,6 +61,8 @@ func newScrubber(version int, replacements map[string]string) *scrubber {
 		}
 		s.patterns = append(s.patterns, p)
 		s.starts.addStartsOf(text)
+		s.reach = max(s.reach, maxSpelling*len(text))
+		s.wholeLines = s.wholeLines || strings.ContainsFunc(text, func(r rune) bool { return !isInWord(r) })
 	}
 	return s
 }
@@ -145,22 +150,4 @@ func needsMoreUnless(final bool) int {
 func isSame(got, want byte) bool {
 	letter := want | 0x20
 	return got == want || got|0x20 == letter && 'a' <= letter && letter <= 'z' || got == '+' && want == ' '
-}
-
-// stream scrubs a text that comes in pieces. It holds back only an end that may be the start of a
-// match, so its memory is bounded by the longest spelling of a pattern.
-type stream struct {
-	scrubber  func() *scrubber
-	held, out []byte
-}
-
-// next returns what can be passed on. That is valid until the next call.
-func (s *stream) next(piece []byte, final bool) []byte {
-	if len(s.held) > 0 {
-		piece = append(s.held, piece...)
-	}
-	var held []byte
-	s.out, held = s.scrubber().scrub(s.out[:0], piece, final)
-	s.held = append(s.held[:0], held...)
-	return s.out
 }

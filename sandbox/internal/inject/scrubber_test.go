@@ -73,11 +73,25 @@ func TestAValueIsFoundInAnyBase64(t *testing.T) {
 	}
 }
 
-func TestOnlyThePossibleStartOfAValueIsHeldBack(t *testing.T) {
-	s := scrubberOf("token-123")
-	for text, want := range map[string]string{"data: to\n\n": "", "data: tok": "tok", "a lone %": "%", "tox": ""} {
-		if _, held := s.scrub(nil, []byte(text), false); string(held) != want {
-			t.Errorf("of %q, %q is held back", text, held)
+func TestWhatIsHeldBackDoesNotConfirmAGuess(t *testing.T) {
+	passed := func(value, text string) string {
+		s := scrubberOf(value)
+		return string((&stream{scrubber: func() *scrubber { return s }}).next([]byte(text), false))
+	}
+	for text, want := range map[string]string{"data: tok\n\n": "data: tok\n\n", `{"a":"tok"}`: `{"a":"tok"}`, "data: tok": "data: ", "a %7": "a "} {
+		if got := passed("token-123", text); got != want {
+			t.Errorf("of %q, %q is passed on", text, got)
+		}
+	}
+	for value, other := range map[string]string{"token-123": "abcde-456", `a "pass" word`: "not, the same", "pässword": "wörtchen"} {
+		for _, spelled := range []string{value, url.QueryEscape(value), inJSON(inJSON(value))} {
+			for _, before := range []string{"", "one\ntwo ", strings.Repeat("x", 1000)} {
+				for size := range len(spelled) {
+					if text := before + spelled[:size]; passed(value, text) != passed(other, text) {
+						t.Fatalf("%.40q shows that %q begins with %q", before, value, spelled[:size])
+					}
+				}
+			}
 		}
 	}
 }

@@ -116,10 +116,13 @@ func (s *session) newTransport(ctx context.Context, first net.Conn, dial func(co
 			stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
 			return &closingConn{conn, func() { stop() }}, nil
 		},
-		TLSClientConfig: &tls.Config{ServerName: s.to.Host, RootCAs: s.cfg.roots}, TLSHandshakeTimeout: handshakeLimit,
-		ForceAttemptHTTP2: true, DisableCompression: true, MaxResponseHeaderBytes: maxHeaders,
+		TLSClientConfig:     &tls.Config{ServerName: s.to.Host, RootCAs: s.cfg.roots, ClientSessionCache: tls.NewLRUClientSessionCache(1)},
+		TLSHandshakeTimeout: handshakeLimit, ForceAttemptHTTP2: true, DisableCompression: true, MaxResponseHeaderBytes: maxHeaders,
 		IdleConnTimeout: idleLimit, ExpectContinueTimeout: time.Second,
-		HTTP2: &http.HTTP2Config{MaxReadFrameSize: maxFrame, MaxReceiveBufferPerStream: replyWindow},
+		// net/http logs what arrives on an idle HTTP/1 connection, which may be the end of an echo.
+		// So none is kept. HTTP/2 has a pool of its own.
+		MaxIdleConnsPerHost: -1,
+		HTTP2:               &http.HTTP2Config{MaxReadFrameSize: maxFrame, MaxReceiveBufferPerStream: replyWindow},
 	}
 }
 

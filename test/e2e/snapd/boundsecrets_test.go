@@ -20,6 +20,7 @@ import (
 	"os/exec"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -63,7 +64,16 @@ func tokenOf(r *http.Request) string {
 func TestASecretBoundToAHost(t *testing.T) {
 	t.Parallel()
 	const value = "hush-hush-bound"
-	echo := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { fmt.Fprint(w, tokenOf(r) == value, " ", tokenOf(r)) })
+	var held atomic.Int32 // requests that last until their connection ends
+	echo := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		fmt.Fprint(w, tokenOf(r) == value, " ", tokenOf(r))
+		if r.URL.Path == "/held" {
+			_ = http.NewResponseController(w).Flush()
+			held.Add(1)
+			<-r.Context().Done()
+			held.Add(-1)
+		}
+	})
 	bound, boundRoot := httpsServer(t, "files.test", echo)
 	other, otherRoot := httpsServer(t, "other.test", echo)
 	plain := httptest.NewServer(echo)
@@ -88,6 +98,12 @@ func TestASecretBoundToAHost(t *testing.T) {
 	equal(t, "without the secret", d.sh("box", asBefore), "200 [files.test] false "+placeholder+"\n")
 	d.snapd("update", "box", "--add-secret", "TOKEN")
 	equal(t, "with it again", d.sh("box", asBefore), "200 [snapd] true "+placeholder+"\n")
+
+	job := d.detach("box", "./fetch https://"+bound+"/held")
+	testenv.Eventually(t, "the server has the request", func() bool { return held.Load() == 1 })
+	d.snapd("update", "box", "--egress", other)
+	equal(t, "the status of a job whose host is removed", d.try(nil, "snapd", "wait", "box", job).status, 1)
+	testenv.Eventually(t, "the server's connection has ended", func() bool { return held.Load() == 0 })
 	equal(t, "a log has the value", strings.Contains(config.log()+d.log.String(), value), false)
 }
 
