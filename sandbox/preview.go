@@ -13,6 +13,8 @@ type Preview struct {
 	Config  model.ImageConfig
 	// ImageID changes whenever the files of the image do.
 	ImageID string
+	// SecretVariables are those that its secrets set.
+	SecretVariables []string
 }
 
 // Preview checks a spec without From as Create does, and pulls its image if the store lacks it. It
@@ -23,6 +25,10 @@ func (m *Manager) Preview(ctx context.Context, spec model.Spec) (Preview, error)
 	if err == nil {
 		err = m.lifecycle.admitChosen(ctx, &r, record.Record{})
 	}
+	var variables []string
+	if err == nil {
+		variables, err = m.secrets.Variables(ctx, r)
+	}
 	if err == nil {
 		r.Root, err = m.images.Resolve(ctx, r.Image)
 	}
@@ -30,5 +36,6 @@ func (m *Manager) Preview(ctx context.Context, spec model.Spec) (Preview, error)
 	if err == nil && id == "" {
 		id, err = m.host.Fingerprint(true) // the built-in image has no digest
 	}
-	return Preview{Sandbox: r.Describe(), Config: model.ImageConfig{Env: r.Root.Env, User: r.Root.User, WorkDir: r.Root.WorkDir}, ImageID: id}, err
+	config := model.ImageConfig{Env: r.Root.Env, User: r.Root.User, WorkDir: r.Root.WorkDir}
+	return Preview{Sandbox: r.Describe(), Config: config, ImageID: id, SecretVariables: variables}, err
 }

@@ -102,11 +102,39 @@ func TestALostKeyStrandsNoSandbox(t *testing.T) {
 		wantError(f, jobError(b, "box"), errcode.Unavailable, `variable "VAR"`, id)
 		must(b.Fork(ctx, "box", model.Spec{Name: "reset", Env: map[string]string{"VAR": "reset"}}))
 		f.Equal(shIn(b.Jobs("reset"), "echo $VAR"), "reset\n")
-		update(b, model.Update{Labels: model.MapChange{Set: map[string]string{"k": "v"}}})
+
+		// An update keeps what it cannot read, and can drop it.
+		update(b, model.Update{Labels: model.MapChange{Set: map[string]string{"new": "1"}}, Env: model.MapChange{Set: map[string]string{"NEW": "1"}}})
 		wantError(f, jobError(b, "box"), errcode.Unavailable, `variable "VAR"`, id)
-		update(b, model.Update{Env: model.MapChange{Remove: []string{"VAR"}}, Secrets: model.ListChange{Remove: []string{"TOKEN"}}})
-		f.Equal(sh(b, "echo $VAR-$TOKEN"), "-\n")
+		must(b.Pause(ctx, "box"))
+		update(b, model.Update{Secrets: model.ListChange{Remove: []string{"TOKEN"}}})
+		must(a.Resume(ctx, "box"))
+		f.Equal(sh(a, "echo $TOKEN$VAR$NEW"), "env-value1\n")
+		must(a.Pause(ctx, "box"))
+		must(b.Resume(ctx, "box"))
+		update(b, model.Update{Env: model.MapChange{Remove: []string{"VAR", "NEW"}}})
+		f.Check(jobError(b, "box"))
+		must(a.Update(ctx, "fork", model.Update{Secrets: model.ListChange{Remove: []string{"TOKEN"}}})) // b's key has it now
+		f.Check(jobError(a, "fork"))
 		f.Check(errorOf(b.Delete(ctx, "box", model.DeleteOptions{})))
+	})
+}
+
+func TestWithdrawnSecretsAreDroppedOneByOneAndNoneStandsIn(t *testing.T) {
+	fleet.Run(t, func(f *fleet.Fleet) {
+		a, file := f.NewDaemon("a"), f.File("operator's")
+		a.Options.Policy = f.Policy(fmt.Sprintf("secrets: {A: {file: %s}, B: {file: %[1]s}, C: {file: %[1]s}}", file)).Namespace("default")
+		create(a.Serve(), model.Spec{Secrets: []string{"A", "B", "C"}})
+		a.SetPolicy(f.Policy("audit_log: none").Namespace("default"))
+		setSecret(a, "C", "own")
+		for _, name := range []string{"A", "B"} {
+			update(a, model.Update{Secrets: model.ListChange{Remove: []string{name}}})
+		}
+		wantError(f, jobError(a, "box"), errcode.Forbidden, `"C"`)
+		wantError(f, errorOf(a.Fork(ctx, "box", model.Spec{Name: "fork"})), errcode.Forbidden, `"C"`)
+		update(a, model.Update{Secrets: model.ListChange{Remove: []string{"C"}}})
+		update(a, model.Update{Secrets: model.ListChange{Add: []string{"C"}}})
+		f.Equal(sh(a, "echo $C"), "own\n")
 	})
 }
 

@@ -136,6 +136,22 @@ func TestOnlyAStartedServerTiesTheResultToItsVariables(t *testing.T) {
 	})
 }
 
+func TestSecretsOutrankENVAndStayOutOfTheResult(t *testing.T) {
+	fleet.Run(t, func(f *fleet.Fleet) {
+		s := newSite(f, "a")
+		secret := spec("out", "FROM busybox:host\nENV TOKEN=none KEY=none plain=kept\nRUN echo $TOKEN $plain $KEY $SSL_CERT_FILE")
+		for _, own := range []model.SecretSpec{{Name: "plain", Variable: "TOKEN"}, {Name: "bound", Variable: "KEY", Hosts: []string{"a.test"}}} {
+			own.Value, secret.Secrets = own.Name+"-value", append(secret.Secrets, own.Name)
+			_, err := s.daemon.Secrets().Set(f.Context(), own)
+			f.Check(err)
+		}
+		_, output, err := s.build(secret)
+		f.Check(err)
+		f.Contains(output, "plain-value kept snapd_placeholder_", "bundle")
+		f.Equal(s.try(model.Spec{From: "out"}, "echo $TOKEN $KEY$SSL_CERT_FILE"), "none none\n")
+	})
+}
+
 func TestAFailedBuildSaysWhyAndLeavesOnlySteps(t *testing.T) {
 	fleet.Run(t, func(f *fleet.Fleet) {
 		s := newSite(f, "a")

@@ -132,7 +132,7 @@ func (p *planner) finish(base sandbox.Preview, files *contextFiles) (plan, error
 	// The egress counts because some commands, such as apt-get update, succeed without the network.
 	p.last = stepName(cacheVersion, base.ImageID, s.Image, s.DiskBytes, s.WorkspaceMode, p.spec.WorkspacePath, s.Mounts,
 		settings(p.spec.Env), slices.Sorted(slices.Values(s.Secrets)), slices.Sorted(slices.Values(s.Egress)))
-	p.overridden = slices.Concat(s.EnvNames, s.Secrets)
+	p.overridden = slices.Concat(s.EnvNames, base.SecretVariables)
 	p.config, p.dir = base.Config, path.Join("/", base.Config.WorkDir)
 	p.env["PATH"] = defaultPath
 	for _, setting := range base.Config.Env {

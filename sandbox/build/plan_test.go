@@ -101,7 +101,7 @@ EXPOSE 80
 RUN echo $A
 `)
 	in.spec.Args = map[string]string{"TAG": "2", "TYPO": "x"}
-	in.base.Sandbox.Secrets = []string{"OLD"}
+	in.base.SecretVariables = []string{"OLD"}
 	p, image, _ := in.mustPlan(t)
 	equal(t, image, "base:2")
 	equal(t, p.config, model.ImageConfig{Env: []string{"A=new", "BOTH=env", "OLD=x 2", "PATH=/opt:/bin", "SPACED=one $two"}, User: "nobody", WorkDir: "/srv/app"})

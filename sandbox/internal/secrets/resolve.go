@@ -44,6 +44,15 @@ func (s *Store) Recent(ctx context.Context, r record.Record) ([]Secret, error) {
 	return s.resolve(ctx, r, s.readRecent)
 }
 
+// Variables returns those that a sandbox's secrets set.
+func (s *Store) Variables(ctx context.Context, r record.Record) (variables []string, _ error) {
+	all, err := s.Resolve(ctx, r)
+	for _, secret := range all {
+		variables = append(variables, secret.Variable)
+	}
+	return variables, err
+}
+
 // Granted returns those of a sandbox's secrets that should be the operator's. It makes no request.
 func (s *Store) Granted(r record.Record) (all []Secret) {
 	rules := s.policy()
@@ -123,12 +132,14 @@ func (s *Store) own(o stored) Secret {
 // Choose sets the OwnSecrets of a record whose Secrets a caller has chosen, and checks that jobs can
 // get them. from is the same sandbox before the change, or what it is a copy of, or else zero.
 // The namespace's own secrets that from has too are not checked, so that a lost key strands nothing.
+// A withdrawn secret of the operator's stays the operator's, unless from is a checkpoint.
 func (s *Store) Choose(ctx context.Context, r *record.Record, from record.Record) error {
 	rules := s.policy()
 	r.OwnSecrets = nil
 	var added []string
 	for _, name := range r.Secrets {
-		if rules.Secret(name) != nil || slices.Contains(r.OwnSecrets, name) {
+		wasGranted := from.Checkpoint.Kind == "" && slices.Contains(from.Secrets, name) && !slices.Contains(from.OwnSecrets, name)
+		if wasGranted || rules.Secret(name) != nil || slices.Contains(r.OwnSecrets, name) {
 			continue
 		}
 		if r.OwnSecrets = append(r.OwnSecrets, name); !slices.Contains(from.OwnSecrets, name) {
