@@ -15,6 +15,11 @@ export WSFS_STORE=$out/store WSFS_STATE_DIR=$PWD/state
 wsfs mount work mnt
 head -c 128K /dev/urandom >mnt/large
 truncate -s 2M mnt/large
+# Also both kinds of ACL, and an overlay's whiteout.
+mkdir mnt/shared
+setfacl -m u:5:rw mnt/large
+setfacl -dm g:6:rx mnt/shared
+mknod mnt/whiteout c 0 0
 wsfs snapshot work plain
 for page in 3 4 20; do
   printf changed | dd of=mnt/large bs=1 seek=$((page * 4096 + 10)) conv=notrunc status=none
@@ -58,7 +63,11 @@ wsfs gc --grace 0 --store "$out/gathered"
 )
 
 # A sandbox and its checkpoints. They are small because the image has no program, and
-# because nothing has saved memory.
+# because nothing has saved memory or has a modules disk.
+cp -r "${SNAPD_GUEST_DIR:-$HOME/.cache/wsfs/guest}" guest
+rm -f guest/kernel/modules.ext4
+export SNAPD_GUEST_DIR=$PWD/guest SNAPD_SECRET_KEYS=the-key-of-the-fixture-is-no-secret
+echo 'ports: {domain: localhost}' >policy.yaml
 mkdir -p image/etc
 echo 'from the image' >image/etc/motd
 tar -C image -cf layer.tar etc
@@ -66,18 +75,24 @@ printf '{"os":"linux","architecture":"amd64","rootfs":{"type":"layers","diff_ids
   "$(sha256sum <layer.tar | cut -c-64)" >config.json
 echo '[{"Config":"config.json","RepoTags":["fixture.invalid/tiny:2"],"Layers":["layer.tar"]}]' >manifest.json
 mkfifo ready
-snapd serve --json --listen 127.0.0.1:0 --driver qemu --accel tcg >ready &
+snapd serve --json --listen 127.0.0.1:0 --driver qemu --accel tcg --config policy.yaml >ready &
 SNAPD_URL=$(head -n 1 ready | cut -d '"' -f 4)
 export SNAPD_URL
 tar -c manifest.json config.json layer.tar | snapd image load -
+echo plain-value | snapd secret set plain --as PLAIN --label purpose=fixture
+echo bound-value | snapd secret set BOUND --host bound.invalid
 snapd create box --image fixture.invalid/tiny:2 --cold --memory 256 --disk 64M --workspace work \
-  --label purpose=fixture --checkpoint-every 24h --recover
+  --label purpose=fixture --checkpoint-every 24h --recover --secret plain --secret BOUND --env VAR=env-value
+snapd exec box -- /missing || [ $? = 127 ] # it still makes the certificate authority
+snapd expose box 80
+snapd expose box --all --token-header Traffic-Token
 write_notes() { for path in /note /workspace/note; do echo "$1" | snapd cp - "box:$path"; done; }
 write_notes saved
 snapd checkpoint create box saved --cold --label purpose=fixture
 write_notes later
 snapd stop box
 snapd rollback box saved
+snapd update box --ttl 1000h --on-ttl pause --auto-resume never --memory 320 --disk 128M --add-egress 192.0.2.0/24
 snapd image rm fixture.invalid/tiny:2
 kill %%
 wait

@@ -4,6 +4,7 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"os"
+	"strings"
 	"testing"
 
 	"wsfs/client"
@@ -34,6 +35,7 @@ func TestFixtureOfFormat2Workspaces(t *testing.T) {
 	equal(t, "the first file with the changes", fmt.Sprintf("%x  -\n", sha256.Sum256(large)), string(must(os.ReadFile(fixtureV2+"/large.sha256"))))
 	equal(t, "the file with its changed pages", s.wsfs("cat", "work", "large") == string(large), true)
 	equal(t, "what has changed", s.wsfs("diff", "work@plain", "work"), "modified  large (content, mtime)\nadded     note\n")
+	contains(t, s.wsfs("persist", "work", "-", "--compression", "none"), "user:5:rw-", "group:6:r-x", "whiteout")
 }
 
 func TestFixtureOfFormat2Log(t *testing.T) {
@@ -92,7 +94,11 @@ func TestTheReleaseRefusesGatheredPacksAndDeletesNone(t *testing.T) {
 
 func TestFixtureOfFormat2Sandboxes(t *testing.T) {
 	testenv.Long(t)
-	d := newDaemon(t, copyFixtureV2(t))
+	config := newPolicy(t, "ports: {domain: localhost}")
+	d := newShell(t, copyFixtureV2(t), "SNAPD_SECRET_KEYS=the-key-of-the-fixture-is-no-secret").serve("--config", config.path("config.yaml"))
+	contains(t, d.recordOf("box"), `"own_secrets":`, `"sealed_env":`, `"authority":`, `"wanted":`, `"ttl_from_ns":`, `"indexed":true`)
+	secrets := decode[[]client.Secret](d.snapd("secret", "list", "--json"))
+	equal(t, "the secrets", fmt.Sprintln(secrets[0].Hosts, secrets[1].Variable, secrets[1].Labels), "[bound.invalid] PLAIN map[purpose:fixture]\n")
 	all := decode[[]client.Checkpoint](d.snapd("checkpoint", "list", "--label", "purpose=fixture", "--json"))
 	equal(t, "the checkpoints", fmt.Sprintln(len(all), all[0].Kind, all[1].Name, all[1].Kind, all[1].Cold, all[1].Sandbox), "2 replaced saved user true box\n")
 
@@ -104,4 +110,11 @@ func TestFixtureOfFormat2Sandboxes(t *testing.T) {
 		d.run(busybox, "snapd", "hydrate", name, "-", "--merge")
 		equal(t, "what "+name+" sees", d.snapd("exec", name, "--", "/workspace/busybox", "cat", "/etc/motd", "/note", "/workspace/note"), "from the image\n"+want)
 	}
+
+	contains(t, d.snapd("exec", "box", "--", "/workspace/busybox", "env"), "PLAIN=plain-value\n", "BOUND=snapd_placeholder_", "VAR=env-value\n")
+	box := decode[client.Sandbox](d.snapd("status", "box", "--json"))
+	equal(t, "it has had to replace its authority", strings.Contains(fmt.Sprint(box.Notices), "authority"), false)
+	equal(t, "what was updated", fmt.Sprintln(box.MemoryMiB, box.DiskBytes>>20, box.Egress, box.TTLSeconds/3600, box.OnTTL, box.AutoResume),
+		"320 128 [192.0.2.0/24] 1000 pause never\n")
+	contains(t, d.snapd("ports", "box", "--json"), "80-"+box.ID+".localhost", "PORT-"+box.ID+".localhost", "Traffic-Token")
 }
