@@ -76,7 +76,8 @@ func (v *vm) expire(ctx context.Context, firstTry time.Time) error {
 	var err error
 	switch action {
 	case model.TTLPause:
-		defer time.AfterFunc(max(shutDownLimit-time.Since(firstTry), v.opts.GuestTimeout), v.kill).Stop()
+		limit := max(shutDownLimit-time.Since(firstTry), v.opts.GuestTimeout)
+		defer time.AfterFunc(limit, v.kill).Stop()
 		v.activity.enter(idlePausing)
 		defer v.serveIfStillHere()
 		err = v.pause(ctx)
