@@ -25,8 +25,11 @@ func Init() error {
 	if err != nil {
 		return err
 	}
+	notGrown := growDisk(disk) // first, since the disk may be full
 	shortenCPULists()
 	raiseFileLimits()
+	mountModules()
+	mountLayerPlaces(disk)
 	run := mountRunDirs()
 	prepareNameFiles()
 	port, err := openStream(proto.ControlStream)
@@ -42,8 +45,9 @@ func Init() error {
 		freezer: freezer,
 		jobs:    &jobTable{reaper: reaper, freezer: freezer},
 		mounts:  &mountTable{reaper: reaper},
+
+		notGrown: notGrown,
 	}
-	a.notGrown = growDisk(disk)
 	if overVsock() {
 		return serveControlListener(port, a.call)
 	}
@@ -101,8 +105,6 @@ func boot() (*os.File, error) {
 		return nil, err
 	}
 	_ = mountAll(mountSpec{"mqueue", "mqueue", "/dev/mqueue", restricted, ""}) // a kernel may lack it
-	mountModules()
-	mountLayerPlaces(disk)
 	return disk, errors.Join(
 		os.Symlink("/proc/self/fd", "/dev/fd"),
 		os.Symlink("fd/0", "/dev/stdin"),

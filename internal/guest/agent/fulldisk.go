@@ -113,7 +113,7 @@ type borrowedFile struct {
 
 // findSmallFiles returns up to count files that a borrowedFile can describe.
 func findSmallFiles(disk string, count int) (found []borrowedFile) {
-	for _, top := range []string{"upper", bridgeDir} {
+	for _, top := range []string{"upper", bridgeDir, layersDir} {
 		top = filepath.Join(disk, top)
 		_ = filepath.WalkDir(top, func(path string, _ fs.DirEntry, err error) error {
 			if len(found) == count {

@@ -9,6 +9,18 @@ import (
 	"testing"
 )
 
+func TestInodesAreBorrowedFromLayersToo(t *testing.T) {
+	disk := t.TempDir()
+	for i := range overlayInodes {
+		if err := os.MkdirAll(fmt.Sprint(disk, "/", layersDir, "/docker/", i), 0o700); err != nil {
+			t.Fatal(err)
+		}
+	}
+	if found := findSmallFiles(disk, overlayInodes); len(found) != overlayInodes {
+		t.Errorf("found %d files, so a disk that containers have filled would not boot", len(found))
+	}
+}
+
 func TestBorrowedFilesSurviveACrash(t *testing.T) {
 	check := func(err error) {
 		t.Helper()

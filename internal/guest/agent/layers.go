@@ -41,7 +41,7 @@ func mountLayerPlace(source, target string) error {
 		return errors.New("the root has files of its own there")
 	}
 	if _, err := os.Lstat(source); errors.Is(err, fs.ErrNotExist) {
-		if err := os.MkdirAll(source, 0o711); err != nil {
+		if err := os.MkdirAll(source, 0o755); err != nil { // or any user's walk of /var would fail
 			return err
 		}
 		if exists {

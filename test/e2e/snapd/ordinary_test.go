@@ -41,6 +41,9 @@ func TestAnOrdinaryMachine(t *testing.T) {
 	equal(t, "another root, as any user", d.snapd("exec", "box", "--user", "nobody", "--", "unshare", "-rm", "sh", "-ec",
 		"mount -t tmpfs new /tmp; cd /tmp; mkdir old; pivot_root . old; echo /*"), "/old\n")
 
+	equal(t, "a walk by any user", d.snapd("exec", "box", "--user", "nobody", "--", "find", "/var/lib", "-name", "storage"), "/var/lib/containers/storage\n")
+	equal(t, "what /run hides", d.sh("box", "unshare -m sh -ec 'mount --bind / /srv; cat /srv/run/db/pid'"), "1")
+
 	d.sh("box", "cd /srv; guestcheck image-files; echo 10.0.0.2 mine >> /etc/hosts")
 	const identities = "stat -c '%n %i %h' /srv/one /srv/three /srv/unseen /tmp/moved/file; stat -c %i /tmp/moved /srv /usr"
 	before := d.sh("box", identities)
