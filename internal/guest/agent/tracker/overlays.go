@@ -18,10 +18,17 @@ const overlayWork = "work"
 type overlays struct {
 	possible bool // the directory has had an overlayWork
 	recent   bool // one may have been mounted at some time since the last call of mayHaveWritten
+
+	// An event does not say whether a directory that the index lacks is in the tree. It can be only
+	// if newDirs is set. So the overlays of containers, which are elsewhere, mostly cost nothing.
+	newWork bool // an overlayWork has come or gone on the disk since that call
+	newDirs bool // a directory has come or gone in the tree since the last pass began
 }
 
-// sawEvent takes a name that has come or gone anywhere on the disk.
-func (o *overlays) sawEvent(name string) { o.recent = o.recent || name == overlayWork }
+// sawDirEvent takes a directory that has come or gone anywhere on the disk.
+func (o *overlays) sawDirEvent(name string, parentIndexed bool) {
+	o.newWork, o.newDirs = o.newWork || name == overlayWork, o.newDirs || parentIndexed
+}
 
 // sawFile takes a file of the directory.
 func (o *overlays) sawFile(name string, st *stat) {
@@ -32,7 +39,8 @@ func (o *overlays) sawFile(name string, st *stat) {
 
 // mayHaveWritten reports whether any file may have changed without an event since the last call, or may yet.
 func (o *overlays) mayHaveWritten(processes []string) bool {
-	before := o.recent
+	before := o.recent || o.newWork && o.newDirs
+	o.newWork = false
 	o.recent = o.possible && (hasOverlay("/proc/self") || slices.ContainsFunc(processes, hasOverlay))
 	return before || o.recent
 }

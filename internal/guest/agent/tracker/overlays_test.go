@@ -1,6 +1,7 @@
 package tracker
 
 import (
+	"os"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -32,6 +33,26 @@ func TestAnOverlaysUpperLayerIsMirrored(t *testing.T) {
 	b.restore(layered, true)
 	sh(t, b.path, "test -c upper/gone; test ! -e upper/another")
 	b.wantSame()
+}
+
+func TestOnlyAnOverlayInTheTreeMakesEveryFileCountAsOpen(t *testing.T) {
+	t.Parallel()
+	disk := newDisk(t)
+	b, elsewhere := newBridge(t, disk), must(os.MkdirTemp(disk, "layers"))
+	sh(t, b.path, "mkdir upper; : >upper/file")
+	b.persist(nil)
+
+	sh(t, elsewhere, "mkdir -p container/work/work")
+	sh(t, b.path, ": >work")
+	if b.persist(nil); len(b.mappable) != 0 {
+		t.Errorf("%d files count as open for a container's overlay", len(b.mappable))
+	}
+
+	// This is all that shows of an overlay which was mounted only between two passes.
+	sh(t, b.path, "mkdir -p new/work; rm -r new")
+	if b.persist(nil); len(b.mappable) != 2 {
+		t.Errorf("%d files count as open, want both", len(b.mappable))
+	}
 }
 
 func TestACLsAreMirroredWithTheirOwnersSwapped(t *testing.T) {

@@ -91,6 +91,7 @@ func (s *sender) pass() error {
 	for _, n := range s.scanProcesses() {
 		n.mark()
 	}
+	s.overlays.newDirs = false // this pass puts them into the index
 	st, err := statAt(int(s.dir.Fd()), "")
 	if err != nil {
 		return err

@@ -167,10 +167,14 @@ func (t *Tracker) takeEvents() (overflowed bool) {
 	if e.overflowed {
 		t.epoch++
 	}
-	for at := range e.names {
-		t.overlays.sawEvent(at.name)
-		if d := t.nodes[at.dir]; d != nil && d.dir != nil {
+	for at, isDir := range e.names {
+		d := t.nodes[at.dir]
+		indexed := d != nil && d.dir != nil
+		if indexed {
 			d.markName(at.name)
+		}
+		if isDir {
+			t.overlays.sawDirEvent(at.name, indexed)
 		}
 	}
 	for ino, written := range e.files {

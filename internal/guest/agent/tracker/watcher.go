@@ -26,8 +26,8 @@ const (
 
 // events is what has happened anywhere on the filesystem, by inode number.
 type events struct {
-	names      map[entry]struct{} // that have come or gone
-	files      map[uint64]bool    // that may have changed; true if one was written to
+	names      map[entry]bool  // that have come or gone; true if one was a directory's
+	files      map[uint64]bool // that may have changed; true if one was written to
 	overflowed bool
 }
 
@@ -172,7 +172,7 @@ func (w *watcher) note(event []byte) {
 		w.events.overflowed = true
 	}
 	if w.events.names == nil {
-		w.events.names, w.events.files = map[entry]struct{}{}, map[uint64]bool{}
+		w.events.names, w.events.files = map[entry]bool{}, map[uint64]bool{}
 	}
 	for rest := event[order.Uint16(event[6:]):]; len(rest) > 0; {
 		record := rest[:order.Uint16(rest[2:])]
@@ -181,7 +181,8 @@ func (w *watcher) note(event []byte) {
 		name, _, _ := bytes.Cut(record[handleAt+order.Uint32(record[handleSizeAt:]):], []byte{0})
 		isEntry := record[0] == unix.FAN_EVENT_INFO_TYPE_DFID_NAME && string(name) != "."
 		if isEntry && mask&nameEvents != 0 {
-			w.events.names[entry{ino, string(name)}] = struct{}{}
+			at := entry{ino, string(name)}
+			w.events.names[at] = w.events.names[at] || mask&unix.FAN_ONDIR != 0
 		} else if !isEntry && mask&fileEvents != 0 {
 			w.events.files[ino] = w.events.files[ino] || mask&unix.FAN_MODIFY != 0
 		}
