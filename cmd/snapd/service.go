@@ -188,6 +188,9 @@ func startDaemon(ctx context.Context, o serveOptions) (_ *service, err error) {
 	if err != nil {
 		return nil, err
 	}
+	if err := host.CheckModules(); err != nil {
+		log.Warn("guests get no kernel modules", "error", err)
+	}
 	o.manager.Audit = cfg.Audit
 	for _, name := range names {
 		n, err := o.openNamespace(ctx, host, o.config.Namespace(name))

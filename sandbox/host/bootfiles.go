@@ -44,8 +44,17 @@ func (h *Host) PlaceKernel(dir string) error {
 
 // ModulesDisk implements vmm.Host.
 func (h *Host) ModulesDisk() string {
-	path, _ := h.kernel.ModulesPath() // `snapd doctor` says why there is none
+	path, _ := h.kernel.ModulesPath() // CheckModules says why there is none
 	return path
+}
+
+// CheckModules reports a kernel that has modules and was installed without their disk.
+func (h *Host) CheckModules() error {
+	if h.kernel.NoModules {
+		return nil
+	}
+	_, err := h.kernel.ModulesPath()
+	return err
 }
 
 // Fingerprint implements vmm.Host.
