@@ -87,6 +87,22 @@ func TestMinIOListsAttributes(t *testing.T) {
 	expect(t, "a listing that MinIO garbles", strings.Contains(k.types(1), "odd:f"), true)
 }
 
+func TestAListingMakesNoNodesPastTheBound(t *testing.T) {
+	env := testenv.S3(t)
+	o, k := outsider{t, env}, newKernel(t, options(t, env.Config))
+	for _, name := range []string{"a", "b", "c"} {
+		o.put(name, "text")
+	}
+	k.update(func() {
+		for len(k.nodes.byID) < pruneAbove-1 {
+			k.nodes.byID[k.nodes.newID()] = k.nodes.root
+		}
+	})
+	names, _ := k.list(1, k.openDir(1), 0)
+	expect(t, "the listing", strings.Join(names, " "), ". .. a b c")
+	k.update(func() { expect(t, "nodes", len(k.nodes.byID), pruneAbove) })
+}
+
 func TestLateLookupsInALargeDirectoryCostARequestForEachPage(t *testing.T) {
 	testenv.Long(t)
 	proxy := testenv.S3(t).Proxy(t)

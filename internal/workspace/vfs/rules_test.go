@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"wsfs/internal/base/acl"
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/pack"
 	"wsfs/internal/storage/volume"
@@ -126,10 +127,10 @@ func (c *caller) next() (call func(*FS) error, idle bool) {
 	name, toName, ino := pick(c, "a", "b", "c"), pick(c, "a", "b", "c"), pick(c, dir, file, file)
 	spec := pick(c, Inode{Mode: syscall.S_IFREG}, Inode{Mode: syscall.S_IFDIR}, Inode{Mode: syscall.S_IFDIR},
 		Inode{Mode: syscall.S_IFLNK, Target: pick(c, "", "", mountPath+"/", "../w/") + c.path("a", "b", "c", "c", "..", ".")})
-	flags, field := pick[uint32](c, 0, unix.RENAME_EXCHANGE, unix.RENAME_NOREPLACE), pick(c, SetPerm, SetUID, SetSize, SetMtime)
+	flags, field := pick[uint32](c, 0, unix.RENAME_EXCHANGE, unix.RENAME_NOREPLACE, unix.RENAME_WHITEOUT), pick(c, SetPerm, SetUID, SetSize, SetMtime)
 	mode := pick[uint32](c, 0, unix.FALLOC_FL_ZERO_RANGE, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE)
 	number := c.Uint32N(99)
-	switch c.IntN(14) {
+	switch c.IntN(15) {
 	case 0:
 		return func(f *FS) error { return c.meet(f.CreateUnnamed(ctx, dir, 0, 0, Owner{})) }, true
 	case 1:
@@ -152,6 +153,9 @@ func (c *caller) next() (call func(*FS) error, idle bool) {
 		return func(f *FS) error { return f.Fallocate(ctx, file, 0, 1+uint64(number), mode) }, false
 	case 10:
 		return func(f *FS) error { return second(f.CopyRange(ctx, file, 0, toFile, uint64(number%2), 99)) }, true
+	case 11:
+		list := acl.ACL{{Tag: acl.Owner}, {Tag: acl.User, ID: number}, {Tag: acl.OwningGroup}, {Tag: acl.Mask}, {Tag: acl.Other}}
+		return func(f *FS) error { return f.SetACL(ctx, ino, acl.Access, list, false) }, false
 	}
 	return func(f *FS) error { return c.meet(f.Create(ctx, dir, name, spec)) }, false
 }
