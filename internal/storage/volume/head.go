@@ -317,7 +317,10 @@ func (s *Store) Heads(ctx context.Context, known []*Head) ([]*Head, error) {
 			})
 		}
 	}
-	return heads, group.Wait()
+	if err := group.Wait(); err != nil {
+		return nil, err
+	}
+	return heads, nil
 }
 
 // putHead stores h in place of the version that h.ETag names, and updates h.ETag. On a

@@ -216,9 +216,10 @@ func TestFixtureInNewerFormatsIsRefused(t *testing.T) {
 		equal(t, "the state", d.state("box"), client.Stopped)
 		patch(env.Config.URL, ns+"images/*", formatTwo)
 		patch(env.Config.URL, ns+"sandboxes/box", replacing(`"format":\d`, `"format":3`))
-		before := digestOfTree(env.Config.URL)
+		const events = ns + "events/" // those of the start may still be on their way
+		before := digestOfTree(env.Config.URL, events)
 		refused("image", "rm", "fixture.invalid/tiny:1")
 		refused("rm", "box")
-		equal(t, "the store's digest", digestOfTree(env.Config.URL), before)
+		equal(t, "the store's digest", digestOfTree(env.Config.URL, events), before)
 	})
 }
