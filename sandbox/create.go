@@ -14,6 +14,7 @@ import (
 
 // Create makes a sandbox and starts it. If that fails, nothing of it remains.
 func (m *Manager) Create(ctx context.Context, spec model.Spec) (model.Sandbox, error) {
+	record.ChooseName(&spec)
 	create := m.lifecycle.createNew
 	if spec.From != "" {
 		create = m.lifecycle.createFrom

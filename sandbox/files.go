@@ -119,7 +119,7 @@ func (v *vm) askRights(ctx context.Context) *record.Rights {
 	}
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	found, err := v.guest.Agent.Features(ctx, r.JobUser())
+	found, err := v.guest.Agent.Features(ctx, proto.Probe{User: r.JobUser()})
 	if err != nil {
 		return r.Rights
 	}

@@ -8,6 +8,7 @@ import (
 
 	"wsfs/internal/base/errcode"
 	"wsfs/internal/storage/volume"
+	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/internal/workspaces"
 	"wsfs/sandbox/model"
 )
@@ -18,6 +19,7 @@ import (
 //
 // With spec.Cold it has no memory, so it boots, or is stopped if its source is paused.
 func (m *Manager) Fork(ctx context.Context, name string, spec model.Spec) (model.Sandbox, error) {
+	record.ChooseName(&spec)
 	if err := volume.CheckName("sandbox", spec.Name); err != nil {
 		return model.Sandbox{}, err
 	} else if spec.From != "" {

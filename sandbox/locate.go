@@ -15,8 +15,8 @@ func (m *Manager) Get(ctx context.Context, name string) (model.Sandbox, error) {
 	return m.lifecycle.describe(r), err
 }
 
-// Find is Get by ID. For a sandbox that has exposed a port beneath the domain, it takes two requests
-// at most. For any other, the first call lists the records.
+// Find is Get by ID. The first call lists the records, unless the sandbox runs here, is named by its ID,
+// or has exposed a port beneath the domain.
 func (m *Manager) Find(ctx context.Context, id string) (model.Sandbox, error) {
 	r, runs := m.registry.recordByID(id)
 	if !runs {

@@ -20,6 +20,7 @@ type Preview struct {
 // Preview checks a spec without From as Create does, and pulls its image if the store lacks it. It
 // makes no sandbox.
 func (m *Manager) Preview(ctx context.Context, spec model.Spec) (Preview, error) {
+	record.ChooseName(&spec)
 	m.policy.Now().FillDefaults(&spec)
 	r, err := record.New(spec, m.policy.Now().Caps)
 	if err == nil {

@@ -120,7 +120,7 @@ func (v *vm) boot(ctx context.Context, opts bootOptions) (err error) {
 	}
 	var features proto.Features
 	err = v.guest.Call(ctx, func(ctx context.Context) (err error) {
-		features, err = v.guest.Agent.Features(ctx, r.JobUser())
+		features, err = v.guest.Agent.Features(ctx, proto.Probe{User: r.JobUser(), AddUser: r.AddUser})
 		return err
 	})
 	if err != nil {

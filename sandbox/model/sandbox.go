@@ -96,6 +96,12 @@ type Spec struct {
 	Image string // an OCI reference, an alias of the policy's, or "busybox:host"
 	User  string // NAME or UID, with or without :GROUP; the image's by default
 
+	// NameByID replaces Name with the new sandbox's ID.
+	NameByID bool
+	// AddUser names an account that a boot makes if the guest lacks it: with the home /home/NAME, the
+	// first free UID from 1000, and sudo without a password. A copy inherits it.
+	AddUser string
+
 	// From names a checkpoint to start from. The sandbox has its image, disk, hardware and mounts,
 	// and a fork of its workspace. A Workspace that is new starts as that fork, and one that
 	// exists is used as it is.

@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"fmt"
 	"io"
 	"os"
 	"path/filepath"
@@ -112,6 +113,11 @@ func resolveUser(spec, passwd, group string) (account, error) {
 }
 
 func probe(p proto.Probe) (proto.Features, error) {
+	if p.AddUser != "" {
+		if err := addUser("/", p.AddUser); err != nil {
+			return proto.Features{}, fmt.Errorf("add the user %s: %w", p.AddUser, err)
+		}
+	}
 	a, err := lookupUser(p.User)
 	return proto.Features{FUSE: hasFUSE(), Account: proto.Account{UID: a.Uid, GID: a.Gid}, Groups: a.Groups}, err
 }

@@ -43,8 +43,8 @@ func (c *Client) Unpark(ctx context.Context, stream int) error {
 }
 
 // Features reports what the guest's kernel supports, and resolves a user to a UID and GID.
-func (c *Client) Features(ctx context.Context, user string) (f proto.Features, err error) {
-	_, err = c.call(ctx, proto.OpFeatures, proto.Probe{User: user}, nil, &f)
+func (c *Client) Features(ctx context.Context, p proto.Probe) (f proto.Features, err error) {
+	_, err = c.call(ctx, proto.OpFeatures, p, nil, &f)
 	return f, err
 }
 

@@ -155,6 +155,8 @@ type Place struct {
 // Probe asks a guest that has just booted about itself.
 type Probe struct {
 	User string `json:"user,omitempty"` // NAME or UID, with or without :GROUP; empty is root
+
+	AddUser string `json:"add_user,omitempty"` // an account to make first, if the guest lacks it
 }
 
 // Features reports what the guest's kernel supports, and the IDs of the Probe's user.

@@ -77,7 +77,9 @@ func (m *Machine) dispatch(c *call) (err error) {
 		}
 	case proto.OpFeatures:
 		features := proto.Features{FUSE: m.HasFUSE}
-		features.Account, err = lookupUser(argsOf[proto.Probe](c.Body).User)
+		probe := argsOf[proto.Probe](c.Body)
+		m.Disk.AddedUser = cmp.Or(m.Disk.AddedUser, probe.AddUser)
+		features.Account, err = m.lookupUser(probe.User)
 		c.result = features
 	case proto.OpMount:
 		return m.mount(argsOf[proto.Mount](c.Body))
@@ -192,11 +194,13 @@ func (m *Machine) flush(f proto.Flush) error {
 	return m.syncDisk()
 }
 
-// lookupUser knows root, nobody and numbers.
-func lookupUser(user string) (account proto.Account, err error) {
+// lookupUser knows root, nobody, numbers, and one user that the host has added.
+func (m *Machine) lookupUser(user string) (account proto.Account, err error) {
 	switch user {
 	case "", "root":
 		return account, nil
+	case m.Disk.AddedUser:
+		return proto.Account{UID: 1000, GID: 1000}, nil
 	case "nobody":
 		return proto.Account{UID: 65534, GID: 65534}, nil
 	}

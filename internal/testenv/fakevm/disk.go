@@ -17,7 +17,8 @@ type disk struct {
 	Files map[string]*diskFile // by absolute path
 	Mark  bridgeMark
 
-	Starts int // how many monitors have run on it
+	Starts    int    // how many monitors have run on it
+	AddedUser string `json:",omitempty"`
 }
 
 type diskFile struct {

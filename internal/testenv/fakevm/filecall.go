@@ -21,7 +21,7 @@ import (
 // its output.
 func (m *Machine) runFileCall(ctx context.Context, args json.RawMessage, stream io.ReadWriter) (result any, err error) {
 	c := argsOf[proto.FileCall](args)
-	if _, err := lookupUser(c.User); err != nil {
+	if _, err := m.lookupUser(c.User); err != nil {
 		return nil, err
 	}
 	var input []byte

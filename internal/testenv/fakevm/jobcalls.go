@@ -62,7 +62,7 @@ func (m *Machine) callJob(c *call) error {
 
 func (m *Machine) startJob(s proto.Start) (err error) {
 	j := &job{Dir: s.Dir, Vars: map[string]string{}, Stdin: s.Input, StdinOpen: s.Stdin || s.Terminal != nil, Lossless: s.Lossless}
-	if j.User, err = lookupUser(s.User); err != nil {
+	if j.User, err = m.lookupUser(s.User); err != nil {
 		return err
 	}
 	if s.WorkDir != nil {

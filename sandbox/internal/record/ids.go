@@ -59,7 +59,7 @@ func NoSuchID(id string) error {
 }
 
 // NameOf returns the name of the sandbox that has an ID, or had it. That takes no request if it was
-// asked before, one if the sandbox is in the index, and otherwise a listing of the records.
+// asked before, one if the sandbox is in the index, two if it is named by its ID, and otherwise a listing of the records.
 func (s *Store) NameOf(ctx context.Context, id string) (string, error) {
 	if !IsID(id) {
 		return "", NoSuchID(id)
@@ -71,6 +71,11 @@ func (s *Store) NameOf(ctx context.Context, id string) (string, error) {
 		return "", err
 	}
 	name := names[id]
+	if name == "" {
+		if r, err := s.Read(ctx, id); err == nil && r.ID == id {
+			name = id
+		}
+	}
 	if name == "" {
 		all, err := s.Records(ctx)
 		if err != nil {

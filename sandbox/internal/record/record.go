@@ -71,6 +71,7 @@ type Record struct {
 	Image         string              `json:"image,omitempty"`
 	Root          Image               `json:"root,omitzero"` // what Image stood for at the creation
 	User          string              `json:"user,omitempty"`
+	AddUser       string              `json:"add_user,omitempty"`
 	WorkspacePath string              `json:"workspace_path,omitempty"`
 	ReadOnlyPaths []string            `json:"read_only_paths,omitempty"`
 	Egress        []string            `json:"egress,omitempty"`

@@ -3,6 +3,7 @@ package record
 import (
 	"cmp"
 	"path"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -35,6 +36,15 @@ const (
 	maxSettings = 64 << 10
 )
 
+var accountName = regexp.MustCompile(`^[a-z_][a-z0-9_-]{0,31}$`)
+
+// ChooseName gives a spec with NameByID its name, which New then takes for the ID.
+func ChooseName(spec *model.Spec) {
+	if spec.NameByID {
+		spec.Name = NewID()
+	}
+}
+
 // New checks a spec, and returns the first record of its sandbox, with the defaults
 // filled in. A default that is above a cap is lowered to it.
 func New(spec model.Spec, caps policy.Caps) (Record, error) {
@@ -45,11 +55,14 @@ func New(spec model.Spec, caps policy.Caps) (Record, error) {
 		Mode: spec.WorkspaceMode, Cold: spec.Cold,
 		IdlePause: secondsOf(spec.IdlePause), TTL: secondsOf(spec.TTL), ExpirePaused: secondsOf(spec.ExpirePaused),
 		CheckpointEvery: secondsOf(spec.CheckpointEvery), Recover: spec.Recover, LocalDisk: spec.LocalDisk, TrackJobs: spec.TrackJobs,
-		User: spec.User, Egress: spec.Egress, Secrets: spec.Secrets,
+		User: spec.User, AddUser: spec.AddUser, Egress: spec.Egress, Secrets: spec.Secrets,
 		Shape: vmm.Shape{
 			MemoryMiB: cmp.Or(spec.MemoryMiB, int(capped(defaultMemoryMiB<<20, caps.Memory)>>20)),
 			CPUs:      cmp.Or(spec.CPUs, 1),
 		},
+	}
+	if spec.NameByID {
+		r.ID = spec.Name // see ChooseName
 	}
 	r.Enter(model.Starting)
 	if err := volume.CheckName("sandbox", r.Name); err != nil {
@@ -71,6 +84,8 @@ func New(spec model.Spec, caps policy.Caps) (Record, error) {
 	switch {
 	case len(r.Image) > maxPath || len(r.User) > maxPath:
 		return r, errcode.Errorf(errcode.Invalid, "an image and a user have at most %d bytes", maxPath)
+	case r.AddUser != "" && !accountName.MatchString(r.AddUser):
+		return r, errcode.Errorf(errcode.Invalid, "the name of a user to add has up to 32 small letters, digits, '_' and '-', and starts with a letter or '_'")
 	case r.ReadOnly && r.HasWorkspace() && !strings.Contains(r.Workspace, "@"):
 		return r, errcode.Errorf(errcode.Invalid, "only a snapshot or a bucket can be read-only: give the workspace as WORKSPACE@SNAPSHOT")
 	case r.Mode != "" && r.Mode != model.FUSE && r.Mode != model.Bridge:
