@@ -176,13 +176,8 @@ func (p Ports) change(ctx context.Context, edit func(context.Context, *record.Re
 }
 
 // LastingToken returns a token for the sandbox with an ID and for a purpose of the caller's naming. It is
-// the same each time, and is good on every daemon whose policy has the key. With the zero key, it is good
-// only on this one. Neither this nor IsLastingToken asks the store, or knows whether the sandbox exists.
+// the same each time and on every daemon, so it is checked by making it again. With the zero key, it is
+// this daemon's own. The call does not ask the store, or know whether the sandbox exists.
 func (m *Manager) LastingToken(key policy.TokenKey, id, purpose string) (string, error) {
 	return m.ports.LastingToken(key, id, purpose)
-}
-
-// IsLastingToken reports whether a token is from LastingToken, for a key that this namespace still has.
-func (m *Manager) IsLastingToken(id, purpose, token string) bool {
-	return m.ports.IsLastingToken(id, purpose, token)
 }

@@ -13,6 +13,9 @@ import (
 	"wsfs/sandbox/model"
 )
 
+// ErrRemoved is in the error of a call that the removal of its sandbox has cut short.
+var ErrRemoved = errcode.New(errcode.NotFound, "was removed")
+
 // Delete removes a sandbox, and its workspace if that is private. A guest that does not
 // flush its mounts is removed all the same, and the error says so. A sandbox whose disk has
 // writes that its named workspace lacks is only stopped.
@@ -92,9 +95,9 @@ func (v *vm) remove(ctx context.Context, how removal) error {
 	if err := v.claim.Update(ctx, nil); err != nil {
 		return err
 	}
-	r, removed := v.claim.Record(), errcode.Errorf(errcode.NotFound, "sandbox %s was removed", v.name)
+	r, removed := v.claim.Record(), fmt.Errorf("sandbox %s %w", v.name, ErrRemoved)
 	if how.reason != "" {
-		removed = errcode.Errorf(errcode.NotFound, "sandbox %s was removed, because %s", v.name, how.reason)
+		removed = fmt.Errorf("%w, because %s", removed, how.reason)
 		v.guest.AnnounceEnd(removed)
 	}
 	var unclean error

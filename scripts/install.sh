@@ -41,6 +41,8 @@ provided() {
 	libarchive-tools) have bsdtar ;;
 	libc6-dev) [[ -e /usr/include/stdlib.h ]] ;; # the race detector is linked with cgo
 	openssh-client) have ssh ;;
+	procps) have pgrep ;;
+	iproute2) have ss ;;
 	attr) have setfattr ;;
 	acl) have setfacl ;;
 	python3-venv) /usr/bin/python3 -c 'import ensurepip, venv' 2>/dev/null ;; # the test images hold the system's Python
@@ -91,7 +93,7 @@ have_minio_client() {
 
 demo_packages=(qemu-system-x86 busybox-static fuse3 e2fsprogs)
 short_packages=(busybox-static e2fsprogs git zstd xz-utils bzip2 libarchive-tools attr acl python3 python3-venv npm curl)
-test_packages=(qemu-system-x86 fuse3 fio openssh-client rsync sqlite3 gcc libc6-dev)
+test_packages=(qemu-system-x86 fuse3 fio openssh-client rsync sqlite3 gcc libc6-dev sudo procps iproute2)
 
 (($#)) || die "name a group: go, demo, test-short, test, bench or lint"
 for group; do

@@ -7,6 +7,8 @@ func TestBuiltinAliases(t *testing.T) {
 	for _, c := range []struct{ config, name, want string }{
 		{"", python, "python:3.11-slim"},
 		{"", node, "node:22-slim"},
+		{"", "base", "e2bdev/base"},
+		{"", "code-interpreter-v1", "e2bdev/code-interpreter"},
 		{"image_aliases: {microsandbox/node: mine}", node, "mine"},
 		{"image_aliases: {'python:3.11-slim': mirror}", python, "mirror"},
 		{"namespaces: {default: {images: ['node:*']}}", node, "node:22-slim"},

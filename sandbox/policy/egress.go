@@ -166,6 +166,19 @@ func (n *Namespace) EgressWithin(list []string) Egress {
 	return e
 }
 
+// Internet returns the egress list of a caller who asks for the internet, and names no hosts. That is
+// the namespace's default if it has one, and otherwise all that it may ask for. It is never nil.
+func (n *Namespace) Internet() []string {
+	hosts, list := n.Defaults.Egress, []string{}
+	if len(hosts) == 0 {
+		hosts = n.EgressWithin([]string{"*:*"}).list
+	}
+	for _, d := range hosts {
+		list = append(list, d.String())
+	}
+	return list
+}
+
 // RemoveEgress returns a list without some entries, however they are spelled. It fails rather than
 // leave a host reachable that the caller means to close.
 func RemoveEgress(list, unwanted []string) ([]string, error) {

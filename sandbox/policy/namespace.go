@@ -18,8 +18,11 @@ import (
 // DefaultImage is the image of a sandbox when neither the caller nor the operator names one.
 const DefaultImage = "python:3.11-slim"
 
-// builtinAliases are the names that microsandbox's clients use by default.
-var builtinAliases = map[string]string{"microsandbox/python": DefaultImage, "microsandbox/node": "node:22-slim"}
+// builtinAliases are the names that the clients of microsandbox and E2B use by default.
+var builtinAliases = map[string]string{
+	"microsandbox/python": DefaultImage, "microsandbox/node": "node:22-slim",
+	"base": "e2bdev/base", "code-interpreter-v1": "e2bdev/code-interpreter",
+}
 
 // Namespace is what the callers of one namespace may do. Anything that is not in a list or in the
 // defaults is denied.

@@ -10,6 +10,7 @@ package api
 import (
 	"context"
 	"log/slog"
+	"net"
 	"net/http"
 	"net/url"
 	"slices"
@@ -22,6 +23,7 @@ import (
 	"wsfs/client"
 	"wsfs/internal/base/audit"
 	"wsfs/internal/base/metrics"
+	"wsfs/internal/server/e2b"
 	"wsfs/internal/storage/volume"
 	"wsfs/sandbox"
 	"wsfs/sandbox/policy"
@@ -41,6 +43,9 @@ type Config struct {
 
 	// ConfigProblem, if set, says why the config file is not all in force, or returns "".
 	ConfigProblem func() string
+
+	// Dial, if set, replaces the network between daemons. It is for tests.
+	Dial func(ctx context.Context, network, address string) (net.Conn, error)
 }
 
 // Namespace is all that its callers can reach.
@@ -56,6 +61,7 @@ type server struct {
 	mux    *http.ServeMux
 	api    huma.API
 	log    *slog.Logger
+	e2b    *e2b.Namespace
 }
 
 // New returns the handler of the whole API. Once that is out of use, release frees
@@ -68,7 +74,10 @@ func New(cfg Config) (_ Handler, release func()) {
 	if g.configProblem == nil {
 		g.configProblem = func() string { return "" }
 	}
-	g.strangers.Log, g.probes = cfg.Audit, Probes(g.Ready)
+	if cfg.Dial != nil {
+		g.peers.near.DialContext, g.peers.far.DialContext = cfg.Dial, cfg.Dial
+	}
+	g.strangers.Log, g.probes, g.e2b = cfg.Audit, Probes(g.Ready), e2b.NewDoor(e2bDaemon{g})
 	g.access.Store(new(access))
 	g.SetAccess(cfg.Keys, cfg.Namespaces)
 	forget := g.addMetrics()
@@ -89,6 +98,7 @@ func newServer(n Namespace, g *frontDoor) *server {
 	description.RejectUnknownQueryParameters = true
 
 	s := &server{Namespace: n, daemon: g, mux: http.NewServeMux(), log: n.Store.Log()}
+	s.e2b = e2b.NewNamespace(n.Manager, n.Store, e2bHost{s})
 	n.Manager.RelayPortsBy(g.peers.openTunnel)
 	s.api = humago.New(s.mux, description)
 	s.api.UseMiddleware(describeCall, checkQuery, s.prepareForwarding)

@@ -74,7 +74,7 @@ func (c *call) WriteHeader(status int) {
 	if status < http.StatusBadRequest {
 		c.finish()
 	}
-	if strings.HasSuffix(c.Header().Get("Content-Type"), "json") && c.Header().Get("Content-Type") != eventsType {
+	if strings.HasSuffix(c.Header().Get("Content-Type"), "json") && !isStream(c.Header()) {
 		// Streams set their own deadlines. The server resets this one for the connection's next request.
 		_ = http.NewResponseController(c.ResponseWriter).SetWriteDeadline(time.Now().Add(stallLimit))
 	}
@@ -99,12 +99,12 @@ func (c *call) finish() {
 	}
 	c.audited = true
 	switch {
-	case c.status >= http.StatusBadRequest:
+	case c.status >= http.StatusBadRequest || c.entry.Code != "": // a stream of E2B's fails with the status 200
 		if c.entry.Code == "" && c.status == http.StatusForbidden {
 			c.entry.Code = string(client.CodeForbidden) // a WebSocket's handshake is refused in plain text
 		}
 		c.entry.Outcome = audit.OutcomeOf(errcode.Code(c.entry.Code))
-	case c.entry.Action == "health" || c.entry.Action == "metrics":
+	case c.entry.Action == "health" || c.entry.Action == "e2b-health" || c.entry.Action == "metrics":
 		return
 	default:
 		c.entry.Outcome = audit.OK

@@ -279,7 +279,7 @@ func (r *relayedReply) WriteHeader(status int) {
 }
 
 func (r *relayedReply) Write(b []byte) (int, error) {
-	if r.Header().Get("Content-Type") != eventsType {
+	if !isStream(r.Header()) {
 		_ = http.NewResponseController(r.ResponseWriter).SetWriteDeadline(time.Now().Add(stallLimit))
 	}
 	return r.ResponseWriter.Write(b)

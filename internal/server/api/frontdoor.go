@@ -11,6 +11,8 @@ import (
 
 	"wsfs/client"
 	"wsfs/internal/base/audit"
+	"wsfs/internal/base/errcode"
+	"wsfs/internal/server/e2b"
 	"wsfs/sandbox"
 	"wsfs/sandbox/policy"
 )
@@ -39,12 +41,13 @@ type frontDoor struct {
 	strangers audit.Limiter
 	peers     *peers
 	ports     sandbox.PortGateway
+	e2b       *e2b.Door
 	probes    http.Handler
 	metrics   func() http.Handler
 }
 
 func (g *frontDoor) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	if g.servePort(w, r) { // first, so that no path of a guest's origin is the API's
+	if g.e2b.Serve(w, r) || g.servePort(w, r) { // first, so that no path of a guest's origin is the API's
 		return
 	}
 	w.Header().Set("X-Content-Type-Options", "nosniff")
@@ -60,25 +63,36 @@ func (g *frontDoor) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		g.probe(w, r)
 		return
 	}
-	c := &call{ResponseWriter: w, record: g.Audit.Record, entry: audit.Entry{
-		Actor: "anonymous", Remote: r.RemoteAddr, Action: r.Method + " " + r.URL.Path,
-	}}
-	defer c.finish()
 	now := g.access.Load()
 	caller, refusal := g.identify(r, now.keys)
 	if refusal != nil {
-		c.record = g.strangers.Record
+		g.auditStranger(r, r.Method+" "+r.URL.Path, refusal)
 		if refusal.Code == client.CodeUnauthorized {
 			w.Header().Set("WWW-Authenticate", "Bearer")
 		}
 		// The connection is not kept, so that a stranger's body is never waited for.
 		w.Header().Set("Connection", "close")
-		refusal.write(c)
+		refusal.write(w)
 		return
 	}
-	c.entry.Actor, c.entry.Namespace, c.operator = caller.Name, caller.Namespace, caller.Operator
-	c.tokenKey = caller.TokenKey
 	s := now.servers[caller.Namespace]
+	s.serve(w, r, caller, s.mux)
+}
+
+func (g *frontDoor) auditStranger(r *http.Request, action string, why error) {
+	code := errcode.Of(why)
+	g.strangers.Record(audit.Entry{
+		Actor: "anonymous", Remote: r.RemoteAddr, Action: action, Outcome: audit.OutcomeOf(code), Code: string(code), Reason: why.Error(),
+	})
+}
+
+// serve gives next a request whose caller is known, with its call in the context.
+func (s *server) serve(w http.ResponseWriter, r *http.Request, caller policy.Caller, next http.Handler) {
+	g := s.daemon
+	c := &call{ResponseWriter: w, record: g.Audit.Record, operator: caller.Operator, tokenKey: caller.TokenKey, entry: audit.Entry{
+		Actor: caller.Name, Namespace: caller.Namespace, Remote: r.RemoteAddr, Action: r.Method + " " + r.URL.Path,
+	}}
+	defer c.finish()
 	if meant := r.Header.Get(daemonHeader); meant != "" {
 		if meant != sign(s.Manager.ID()) {
 			w.Header().Set("Connection", "close")
@@ -91,7 +105,7 @@ func (g *frontDoor) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		g.Audit.Record(e)
 		s.Manager.ReportDenial(e)
 	}
-	s.mux.ServeHTTP(c, r.WithContext(context.WithValue(r.Context(), callKey{}, c)))
+	next.ServeHTTP(c, r.WithContext(context.WithValue(r.Context(), callKey{}, c)))
 }
 
 // probe also answers the greeting of another daemon. Only such a connection is kept open.
@@ -106,12 +120,20 @@ func (g *frontDoor) probe(w http.ResponseWriter, r *http.Request) {
 	g.probes.ServeHTTP(w, r)
 }
 
-// identify finds the caller by its key. A daemon without keys refuses only web pages, which
-// can reach loopback directly or by rebinding their own name.
+// identify finds the caller by its bearer token.
 func (g *frontDoor) identify(r *http.Request, keys policy.Keyring) (policy.Caller, *problem) {
+	scheme, key, _ := strings.Cut(r.Header.Get("Authorization"), " ")
+	if !strings.EqualFold(scheme, "Bearer") {
+		key = ""
+	}
+	return g.identifyBy(key, r, keys)
+}
+
+// identifyBy finds the caller with a key. A daemon without keys refuses only web pages, which
+// can reach loopback directly or by rebinding their own name.
+func (g *frontDoor) identifyBy(key string, r *http.Request, keys policy.Keyring) (policy.Caller, *problem) {
 	if len(keys) > 0 {
-		scheme, key, _ := strings.Cut(r.Header.Get("Authorization"), " ")
-		if caller, ok := keys.Find(key); ok && strings.EqualFold(scheme, "Bearer") {
+		if caller, ok := keys.Find(key); ok {
 			return caller, nil
 		}
 		return policy.Caller{}, newProblem(client.CodeUnauthorized, "this daemon needs an API key: set SNAPD_API_KEY, or send it as a bearer token")
@@ -122,5 +144,10 @@ func (g *frontDoor) identify(r *http.Request, keys policy.Keyring) (policy.Calle
 	case !IsLoopback(r.Host):
 		return policy.Caller{}, newProblem(client.CodeForbidden, "without an API key, this daemon answers only as localhost or a loopback address; start it with SNAPD_API_KEY")
 	}
-	return policy.Caller{Name: "anonymous", Namespace: g.Home, Operator: true}, nil
+	return g.anonymous(), nil
+}
+
+// anonymous is the caller of a daemon without keys.
+func (g *frontDoor) anonymous() policy.Caller {
+	return policy.Caller{Name: "anonymous", Namespace: g.Home, Operator: true}
 }

@@ -103,7 +103,7 @@ func (c *cluster) startWith(host, configText, namespaces string, edits ...func(*
 	n, config := &node{cluster: c, url: "http://" + address}, c.Policy(configText)
 	cfg := Config{
 		Namespaces: map[string]Namespace{}, Health: client.Health{Host: host}, Log: slog.New(slog.DiscardHandler),
-		Home: "default", Keys: must(config.Keyring("default", "")),
+		Home: "default", Keys: must(config.Keyring("default", "")), Dial: c.network.Dial,
 	}
 	for name := range strings.FieldsSeq(namespaces) {
 		d := c.NewDaemon(host)
@@ -119,7 +119,6 @@ func (c *cluster) startWith(host, configText, namespaces string, edits ...func(*
 	}
 	handler, release := New(cfg)
 	n.door = handler.(*frontDoor)
-	n.door.peers.near.DialContext, n.door.peers.far.DialContext = c.network.Dial, c.network.Dial
 	n.server = &http.Server{Handler: n, ErrorLog: slog.NewLogLogger(slog.DiscardHandler, 0)}
 	listener := c.network.Listen(address)
 	go func() { _ = n.server.Serve(listener) }()

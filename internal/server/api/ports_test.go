@@ -335,10 +335,10 @@ func TestASandboxIsFoundByItsIDAndHasLastingTokens(t *testing.T) {
 		key := policy.TokenKey(sha256.Sum256([]byte("ours")))
 		token := must(a.daemon.LastingToken(key, box.ID, "files"))
 		c.Equal(must(b.daemon.LastingToken(key, box.ID, "files")), token)
-		c.Equal([]bool{
-			b.daemon.IsLastingToken(box.ID, "files", token), b.daemon.IsLastingToken(box.ID, "jobs", token), b.daemon.IsLastingToken(plain.ID, "files", token),
-			b.door.servers()["rivals"].Manager.IsLastingToken(box.ID, "files", token), b.daemon.IsLastingToken(box.ID, "files", ""),
-		}, []bool{true, false, false, false, false})
+		c.Equal(slices.Contains([]string{
+			must(b.daemon.LastingToken(key, box.ID, "jobs")), must(b.daemon.LastingToken(key, plain.ID, "files")),
+			must(b.daemon.LastingToken(sha256.Sum256([]byte("other")), box.ID, "files")),
+		}, token), false)
 
 		must(a.daemon.Delete(ctx, "box", model.DeleteOptions{}))
 		a.create()

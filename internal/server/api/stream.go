@@ -16,6 +16,7 @@ import (
 	"github.com/danielgtaylor/huma/v2/adapters/humago"
 
 	"wsfs/client"
+	"wsfs/internal/server/e2b"
 	"wsfs/sandbox/model"
 )
 
@@ -31,6 +32,12 @@ const (
 	// stopped moving, since it holds a lease or a pin.
 	stallLimit = 2 * time.Minute
 )
+
+// isStream reports whether a reply is a series of events, whose reader may stall for as long as it likes.
+func isStream(h http.Header) bool {
+	kind := h.Get("Content-Type")
+	return kind == eventsType || kind == e2b.ConnectStreamType
+}
 
 func binaryContent() map[string]*huma.MediaType {
 	return map[string]*huma.MediaType{binaryType: {Schema: &huma.Schema{Type: "string", Format: "binary"}}}

@@ -220,6 +220,10 @@ func (l *layer) finish() ([]byte, error) {
 	for applet := range strings.FieldsSeq(string(applets)) {
 		l.symlink("/usr/bin/"+applet, busybox)
 	}
+	return l.closeWithLibraries()
+}
+
+func (l *layer) closeWithLibraries() ([]byte, error) {
 	listing, _ := exec.Command("ldd", l.programs...).Output() // it fails for a static program, and goes on
 	seen := map[string]bool{}
 	for _, match := range library.FindAllStringSubmatch(string(listing), -1) {

@@ -98,6 +98,9 @@ var Images = map[string]func() (string, error){
 		Env: []string{searchPath, "LANG=C.UTF-8", "GREETING=hello from the image"}, User: "app", WorkingDir: "/home/app",
 	}, pythonLayer, userLayer),
 	"node": pushOnce("node:test", v1.Config{Env: []string{searchPath}}, nodeLayer),
+	// Neither has the user that E2B's programs expect. Node comes first, or its busybox would hide GNU's tools.
+	"e2b":      pushOnce("e2b:test", v1.Config{Env: []string{searchPath, "LANG=C.UTF-8"}}, pythonLayer, e2bLayer),
+	"e2b_node": pushOnce("e2b:node", v1.Config{Env: []string{searchPath, "LANG=C.UTF-8"}}, nodeLayer, pythonLayer, e2bLayer),
 }
 
 func reference(t testing.TB, image string, tools ...string) string {

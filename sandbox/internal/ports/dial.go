@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"wsfs/internal/base/audit"
+	"wsfs/internal/base/throttle"
 	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/model"
 )
@@ -90,7 +91,7 @@ func (rt *Router) follow(ctx context.Context, s *target, from *http.Request, v m
 	var cause error
 	for looks, began := 0, time.Now(); time.Since(began) < moveLeases*rt.cfg.Lease+moveMargin; looks++ {
 		if looks > 2 {
-			if err := sleep(ctx, moveRest); err != nil {
+			if err := throttle.Sleep(ctx, moveRest); err != nil {
 				return nil, err
 			}
 		}
@@ -134,7 +135,7 @@ func (rt *Router) follow(ctx context.Context, s *target, from *http.Request, v m
 		case r.State != model.Paused:
 			return nil, rt.cfg.Records.Refuse(r)
 		default:
-			err := s.wakes.do(ctx, func() error { return rt.cfg.Guests.Wake(rt.cfg.Context, s.name, s.id, v.Port, &s.audit) })
+			err := s.wakes.Do(ctx, func() error { return rt.cfg.Guests.Wake(rt.cfg.Context, s.name, s.id, v.Port, &s.audit) })
 			if left := errors.Is(err, ErrNotHere); left && from == nil {
 				return nil, errMoved
 			} else if err != nil && !left {

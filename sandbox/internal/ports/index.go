@@ -5,6 +5,7 @@ import (
 	"sync"
 	"time"
 
+	"wsfs/internal/base/throttle"
 	"wsfs/sandbox/internal/record"
 )
 
@@ -15,14 +16,14 @@ const listInterval = 2 * time.Second
 type Index struct {
 	ctx      context.Context
 	records  *record.Store
-	listings *throttle
+	listings *throttle.Throttle
 
 	mu    sync.Mutex
 	names map[string]string // by ID
 }
 
 func newIndex(ctx context.Context, records *record.Store) *Index {
-	return &Index{ctx: ctx, records: records, listings: newThrottle(listInterval)}
+	return &Index{ctx: ctx, records: records, listings: throttle.New(listInterval)}
 }
 
 // Name returns "" if the copy lacks the ID.
@@ -34,7 +35,7 @@ func (x *Index) Name(id string) string {
 
 // Refresh brings the copy up to date.
 func (x *Index) Refresh(ctx context.Context) error {
-	return x.listings.do(ctx, func() error {
+	return x.listings.Do(ctx, func() error {
 		names, err := x.records.Index(x.ctx)
 		if err == nil {
 			x.mu.Lock()

@@ -61,9 +61,3 @@ func (t *Table) LastingToken(key policy.TokenKey, id, purpose string) (string, e
 	}
 	return t.keys.sign(key, purposeSubject(id, purpose), never), nil
 }
-
-// IsLastingToken reports whether LastingToken gives a token for one of the present keys.
-func (t *Table) IsLastingToken(id, purpose, token string) bool {
-	_, err := t.keys.check(purposeSubject(id, purpose), token)
-	return err == nil
-}

@@ -14,6 +14,7 @@ import (
 
 	"wsfs/internal/base/audit"
 	"wsfs/internal/base/errcode"
+	"wsfs/internal/base/throttle"
 	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/model"
 )
@@ -42,7 +43,7 @@ type sandboxRef struct{ name, id string }
 type target struct {
 	sandboxRef
 	requests     *semaphore.Weighted
-	reads, wakes *throttle
+	reads, wakes *throttle.Throttle
 	audit        audit.Limiter
 	lastLogged   atomic.Int64                  // the second of the last warning
 	lastRead     atomic.Pointer[record.Record] // may be nil, or of any age
@@ -66,7 +67,7 @@ func (rt *Router) use(ref sandboxRef) (*target, error) {
 			return nil, ErrOverloaded
 		}
 		s = &target{
-			sandboxRef: ref, requests: semaphore.NewWeighted(maxRequests), reads: newThrottle(readInterval), wakes: newThrottle(readInterval),
+			sandboxRef: ref, requests: semaphore.NewWeighted(maxRequests), reads: throttle.New(readInterval), wakes: throttle.New(readInterval),
 			audit: audit.Limiter{Log: rt.cfg.Audit}, conns: map[*guestConn]bool{},
 		}
 		rt.targets[ref] = s
@@ -112,7 +113,7 @@ func (rt *Router) CutClosed(r record.Record) {
 
 // read returns a record that was read after the call began.
 func (rt *Router) read(ctx context.Context, s *target) (record.Record, error) {
-	err := s.reads.do(ctx, func() error {
+	err := s.reads.Do(ctx, func() error {
 		r, err := rt.cfg.Records.Current(rt.cfg.Context, s.name)
 		if err == nil {
 			s.lastRead.Store(&r)

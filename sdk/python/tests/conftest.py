@@ -78,7 +78,7 @@ def ending_monitors(state_dir):
 
 @dataclass
 class Bucket:
-    """The store lies under the prefix "store". All other keys are free for tests."""
+    """The stores lie under the prefixes "store" and "e2b". All other keys are free for tests."""
 
     name: str
     endpoint: str
@@ -184,29 +184,26 @@ def minio(scratch):
         )
 
 
-@pytest.fixture(scope="session")
-def snapd(scratch, programs, minio, registry):
-    """The daemon. Its default image is busybox:host, and its guests reach the host's loopback as mirror.test."""
+@contextlib.contextmanager
+def serving(directory, programs, bucket, store, settings):
+    """Runs a daemon with its files in a directory."""
     tool("qemu-system-x86_64")
-    bucket, store = minio
     key, token = secrets.token_hex(16), secrets.token_hex(16)
-    audit_log, log, config = scratch / "audit.jsonl", scratch / "snapd.log", scratch / "snapd.yaml"
-    aliases = {"microsandbox/" + name: reference for name, reference in registry.items()}
-    settings = {
+    audit_log, log, config = directory / "audit.jsonl", directory / "snapd.log", directory / "snapd.yaml"
+    common = {
         "audit_log": str(audit_log),
-        "image_aliases": {"python:3.11-slim": registry["python"], **aliases},
         "secrets": {"TOKEN": {"env": "TOKEN"}},
         "private_networks": ["127.0.0.1"],
         "hosts": {"mirror.test": "127.0.0.1"},
     }
-    config.write_text(json.dumps(settings))
+    config.write_text(json.dumps(common | settings))
     env = {k: v for k, v in os.environ.items() if not k.startswith(("AWS_", "WSFS_", "SNAPD_", "OPENAI_", "MSB_"))}
     env["AWS_EC2_METADATA_DISABLED"] = "true"
     env |= {"SNAPD_API_KEY": key, "PYTHONPATH": str(SDK), "PATH": f"{programs}{os.pathsep}{env['PATH']}"}
-    own = {"WSFS_STATE_DIR": str(scratch / "state"), "SNAPD_DEFAULT_IMAGE": "busybox:host", "TOKEN": token}
+    own = {"WSFS_STATE_DIR": str(directory / "state"), "SNAPD_DEFAULT_IMAGE": "busybox:host", "TOKEN": token}
     argv = [programs / "snapd", "serve", "--json", "--listen", "127.0.0.1:0", "--config", config]
     with (
-        ending_monitors(scratch / "state"),
+        ending_monitors(directory / "state"),
         log.open("wb") as err,
         running(*argv, env=env | store | own, stdout=subprocess.PIPE, stderr=err) as process,
     ):
@@ -214,6 +211,60 @@ def snapd(scratch, programs, minio, registry):
         assert ready, "snapd did not start: " + log.read_text()
         url = json.loads(ready)["url"]
         yield Snapd(url, key, env | {"SNAPD_URL": url}, audit_log, bucket, token, log)
+
+
+@pytest.fixture(scope="session")
+def snapd(scratch, programs, minio, registry):
+    """The daemon. Its default image is busybox:host, and its guests reach the host's loopback as mirror.test."""
+    aliases = {"microsandbox/" + name: reference for name, reference in registry.items()}
+    settings = {"image_aliases": {"python:3.11-slim": registry["python"], **aliases}}
+    with serving(scratch, programs, *minio, settings) as daemon:
+        yield daemon
+
+
+def e2b_variables(url, key):
+    """All that keeps E2B's SDKs from their vendor."""
+    urls = dict.fromkeys(["E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"], url)
+    return urls | {"E2B_DOMAIN": "localhost", "E2B_API_KEY": key, "E2B_DEBUG": "false"}
+
+
+@pytest.fixture(scope="session")
+def e2b_daemon(scratch, programs, minio):
+    """A daemon at which E2B's SDKs point, in this process and under its env.
+
+    It has a policy of its own, since an E2B sandbox asks for the internet, and a template may name any image.
+    `base` and `code-interpreter-v1` are one test image, which has Node only in the long tests.
+    """
+    for name in ("busybox", "node", "git", "curl", "sudo", "ss", "pgrep"):
+        tool(name)
+    bucket, store = minio
+    image = "e2b_node" if LONG else "e2b"
+    (scratch / "e2b").mkdir()
+    with running(programs / "serve", image, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as images:
+        reference = json.loads(images.stdout.readline())[image]
+        rules = {"images": [reference], "egress": ["mirror.test:*"], "public_ports": True}
+        settings = {
+            "image_aliases": dict.fromkeys(["e2bdev/base", "e2bdev/code-interpreter"], reference),
+            "ports": {"domain": "localhost"},
+            "namespaces": {"default": rules},
+        }
+        with (
+            serving(scratch / "e2b", programs, bucket, store | {"WSFS_STORE": bucket.url("e2b")}, settings) as daemon,
+            pytest.MonkeyPatch.context() as patch,
+        ):
+            for name, value in e2b_variables(daemon.url, "e2b_" + daemon.key).items():
+                patch.setenv(name, value)
+                daemon.env[name] = value
+            yield daemon
+
+
+@pytest.fixture(scope="session")
+def e2b_sandbox(e2b_daemon):
+    """A sandbox for all tests that leave it running. It is of the interpreter's class, which extends E2B's own."""
+    from e2b_code_interpreter import Sandbox
+
+    with Sandbox.create(timeout=3600, envs={"GREETING": "hello"}, request_timeout=5 * PATIENCE) as sandbox:
+        yield sandbox
 
 
 @pytest.fixture(scope="session")
@@ -230,8 +281,10 @@ def python_image(snapd):
 
 @pytest.fixture(scope="session", autouse=True)
 def no_real_daemon():
-    """Keeps a client that was given no URL from the default port, where a real daemon may be."""
+    """Keeps a client that was given no URL from the default port, where a real daemon may be, or from a vendor."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SNAPD_URL", "none")
         patch.delenv("SNAPD_API_KEY", raising=False)
+        for name, value in e2b_variables("none://localhost", "").items():
+            patch.setenv(name, value)
         yield

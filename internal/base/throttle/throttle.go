@@ -1,4 +1,5 @@
-package ports
+// Package throttle spaces out work that strangers can ask for.
+package throttle
 
 import (
 	"context"
@@ -11,9 +12,9 @@ import (
 // burst is how many runs a throttle allows before it spaces them.
 const burst = 10
 
-// throttle bounds work that strangers can ask for. Callers share a run rather than fail, so a flood
+// Throttle bounds one kind of work. Callers share a run rather than fail, so a flood
 // delays the others by one interval at most.
-type throttle struct {
+type Throttle struct {
 	interval time.Duration
 	begun    atomic.Int64 // counts the runs
 
@@ -22,12 +23,13 @@ type throttle struct {
 	err  error               // of the last run
 }
 
-func newThrottle(interval time.Duration) *throttle {
-	return &throttle{interval: interval, turn: semaphore.NewWeighted(1)}
+// New returns a throttle that, after a short burst, allows one run in each interval.
+func New(interval time.Duration) *Throttle {
+	return &Throttle{interval: interval, turn: semaphore.NewWeighted(1)}
 }
 
-// do returns the error of a run that began after the call did. That may be another caller's run.
-func (t *throttle) do(ctx context.Context, run func() error) error {
+// Do returns the error of a run that began after the call did. That may be another caller's run.
+func (t *Throttle) Do(ctx context.Context, run func() error) error {
 	before := t.begun.Load()
 	if err := t.turn.Acquire(ctx, 1); err != nil {
 		return err
@@ -39,7 +41,7 @@ func (t *throttle) do(ctx context.Context, run func() error) error {
 	if now := time.Now(); t.full.Before(now) {
 		t.full = now
 	}
-	if err := sleep(ctx, time.Until(t.full)-(burst-1)*t.interval); err != nil {
+	if err := Sleep(ctx, time.Until(t.full)-(burst-1)*t.interval); err != nil {
 		return err
 	}
 	t.full = t.full.Add(t.interval)
@@ -48,7 +50,8 @@ func (t *throttle) do(ctx context.Context, run func() error) error {
 	return t.err
 }
 
-func sleep(ctx context.Context, d time.Duration) error {
+// Sleep waits for d, or until ctx ends.
+func Sleep(ctx context.Context, d time.Duration) error {
 	if d <= 0 {
 		return nil
 	}
