@@ -99,6 +99,9 @@ type WriteFileOptions struct {
 	ModTime time.Time
 	// NoParents makes a missing parent directory an error. By default it is created.
 	NoParents bool
+	// IfSHA256, if set, fails with CodeBusy unless the file's content has this hash, in hex. Such writes
+	// take turns, so none of them undoes another. A job's writes do not wait for them.
+	IfSHA256 string
 }
 
 // Write replaces a file's content with src. The file changes only after src has been read to its
@@ -109,6 +112,9 @@ type WriteFileOptions struct {
 // snapshot that is taken meanwhile may contain one.
 func (f Files) Write(ctx context.Context, path string, src io.Reader, opts WriteFileOptions) (FileInfo, error) {
 	values := map[string]any{"mode": octal(opts.Mode), "no_parents": opts.NoParents}
+	if opts.IfSHA256 != "" {
+		values["if_sha256"] = opts.IfSHA256
+	}
 	if !opts.ModTime.IsZero() {
 		values["mod_time"] = opts.ModTime.UTC().Format(time.RFC3339Nano)
 	}

@@ -3,7 +3,9 @@ package sandbox
 import (
 	"cmp"
 	"context"
+	"crypto/sha256"
 	"encoding/base64"
+	"encoding/hex"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -142,6 +144,16 @@ func (f Files) Read(ctx context.Context, name string, dst io.Writer, part model.
 
 // Write makes a file hold src. The file changes only once src has ended without an error.
 func (f Files) Write(ctx context.Context, name string, src io.Reader, opts model.WriteFileOptions) (model.FileInfo, error) {
+	if opts.IfSHA256 != "" {
+		unlock, err := f.lifecycle.rewriting.Lock(ctx, f.sandbox)
+		if err != nil {
+			return model.FileInfo{}, err
+		}
+		defer unlock()
+		if err := f.checkContent(ctx, name, opts.IfSHA256); err != nil {
+			return model.FileInfo{}, err
+		}
+	}
 	call := fileCall{Op: proto.FileWrite, Mode: opts.Mode, Recursive: !opts.NoParents}
 	if !opts.ModTime.IsZero() {
 		call.ModTime = &proto.UnixTime{opts.ModTime.Unix(), int64(opts.ModTime.Nanosecond())}
@@ -149,6 +161,15 @@ func (f Files) Write(ctx context.Context, name string, src io.Reader, opts model
 	var info proto.FileInfo
 	err := f.call(ctx, name, link.FileCall{FileCall: call, Input: src, Result: &info})
 	return fileInfo(string(info.Path), info), err
+}
+
+func (f Files) checkContent(ctx context.Context, name, wantSHA256 string) error {
+	hash := sha256.New()
+	err := f.Read(ctx, name, hash, model.FileRange{})
+	if err == nil && !strings.EqualFold(hex.EncodeToString(hash.Sum(nil)), wantSHA256) {
+		return errcode.Errorf(errcode.Busy, "%q has changed since it was read, and was not written", name)
+	}
+	return err
 }
 
 // Stat describes a file.

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"wsfs/internal/base/errcode"
+	"wsfs/internal/base/keylock"
 	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/model"
 )
@@ -27,7 +28,8 @@ const (
 // that take a record need the sandbox's lock, and a record that was read under it.
 type lifecycle struct {
 	*parts
-	counting *semaphore.Weighted // held from the write of a new record until the sandboxes are counted
+	counting  *semaphore.Weighted // held from the write of a new record until the sandboxes are counted
+	rewriting keylock.Locks       // by sandbox, held from the check of a file's content until it is replaced
 }
 
 // readForChange returns a sandbox's record, and its VM if it runs here. Both stay true for as long

@@ -47,6 +47,9 @@ type WriteFileOptions struct {
 	ModTime time.Time
 	// NoParents fails where a missing directory would be made.
 	NoParents bool
+	// IfSHA256, if set, fails with CodeBusy unless the file's content has this hash, in hex. Such writes
+	// take turns, so none of them undoes another. A job's writes do not wait for them.
+	IfSHA256 string
 }
 
 // StatOptions configures the description of a file.

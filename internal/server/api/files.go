@@ -56,7 +56,7 @@ func (s *server) fileRoutes() {
 }
 
 // sendFile replies with what produce writes.
-func (s *server) sendFile(out *download, how Summarized, produce func(io.Writer) (tarutil.Summary, error)) error {
+func (s *server) sendFile(ctx context.Context, out *download, how Summarized, produce func(io.Writer) (tarutil.Summary, error)) error {
 	// No browser may take a guest's bytes for a page of the daemon's.
 	out.w.Header().Set("X-Content-Type-Options", "nosniff")
 	dst, parts := io.Writer(out), multipart.NewWriter(out)
@@ -67,7 +67,7 @@ func (s *server) sendFile(out *download, how Summarized, produce func(io.Writer)
 	if err == nil {
 		_, err = dst.Write(nil) // an empty file begins the reply too
 	}
-	if !how.Summary || !out.begun {
+	if !how.Summary || !out.begun || err != nil && ctx.Err() != nil {
 		return err
 	}
 	end := client.ArchiveEnd{Summary: summary}
@@ -85,7 +85,7 @@ type readFileInput struct {
 }
 
 func (s *server) readFile(ctx context.Context, in *readFileInput, out *download) error {
-	return s.sendFile(out, in.Summarized, func(dst io.Writer) (tarutil.Summary, error) {
+	return s.sendFile(ctx, out, in.Summarized, func(dst io.Writer) (tarutil.Summary, error) {
 		return tarutil.Summary{}, s.files(in.GuestPath).Read(ctx, in.Path, dst, model.FileRange{Offset: in.Offset, Length: in.Length})
 	})
 }
@@ -107,10 +107,11 @@ type writeFileInput struct {
 	Upload
 	ModTime   time.Time `query:"mod_time"`
 	NoParents bool      `query:"no_parents" doc:"Fail where a missing directory would be made"`
+	IfSHA256  string    `query:"if_sha256" pattern:"^[0-9a-fA-F]{64}$" patternDescription:"64 hex digits" doc:"Fail with busy unless the content has this hash; such writes take turns"`
 }
 
 func (s *server) writeFile(ctx context.Context, in *writeFileInput) (client.FileInfo, error) {
-	opts := model.WriteFileOptions{Mode: in.bits(), ModTime: in.ModTime, NoParents: in.NoParents}
+	opts := model.WriteFileOptions{Mode: in.bits(), ModTime: in.ModTime, NoParents: in.NoParents, IfSHA256: in.IfSHA256}
 	result, err := s.files(in.GuestPath).Write(ctx, in.Path, fileBody{in.reader()}, opts)
 	return toFileInfo(result), err
 }
@@ -163,7 +164,7 @@ type readTreeInput struct {
 }
 
 func (s *server) readTree(ctx context.Context, in *readTreeInput, out *download) error {
-	return s.sendFile(out, in.Summarized, func(dst io.Writer) (tarutil.Summary, error) {
+	return s.sendFile(ctx, out, in.Summarized, func(dst io.Writer) (tarutil.Summary, error) {
 		return s.files(in.GuestPath).Pack(ctx, dst, in.Path, in.As)
 	})
 }

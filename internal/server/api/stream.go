@@ -7,6 +7,7 @@ import (
 	"errors"
 	"io"
 	"net/http"
+	"os"
 	"reflect"
 	"strings"
 	"sync"
@@ -165,7 +166,9 @@ func registerDownload[In any](s *server, op huma.Operation, kind string, handle 
 			if err != nil && !out.begun {
 				s.translate(op.OperationID, err).write(w)
 			} else if err != nil {
-				s.log.Warn("a download was cut short", "operation", op.OperationID, "error", err)
+				if ctx.Err() == nil || errors.Is(err, os.ErrDeadlineExceeded) { // a caller may hang up once it has enough
+					s.log.Warn("a download was cut short", "operation", op.OperationID, "error", err)
+				}
 				panic(http.ErrAbortHandler)
 			}
 		}}, nil
