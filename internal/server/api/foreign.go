@@ -27,6 +27,7 @@ const truncatedNote = "snapd: the output was too long, and part of it was droppe
 func (s *server) foreignRoutes() {
 	s.microsandboxRoutes()
 	s.a2aRoutes()
+	s.mcpRoutes()
 }
 
 func readBody(w http.ResponseWriter, r *http.Request) ([]byte, error) {
