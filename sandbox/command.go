@@ -36,6 +36,9 @@ func (run jobRunner) start(ctx context.Context, cmd model.Command, attached bool
 		return proto.Job{}, err
 	}
 	start.ID, start.Login = run.newID(), run.login
+	if run.process != nil {
+		asProcess(&start, run.process, cmd.Dir)
+	}
 	start.Summary = summarize(run.vm.jobs.conceal(strings.Join(start.Argv, " "), env.values()...))
 	run.guest.NewCalls.Lock()
 	defer run.guest.NewCalls.Unlock()

@@ -49,16 +49,25 @@ func (m *Manager) Files(sandbox, user string) Files { return Files{m.lifecycle, 
 
 type fileCall = proto.FileCall
 
-func (f Files) call(ctx context.Context, name string, call link.FileCall) error {
+var errBadPath = errcode.Errorf(errcode.Invalid, "a path has 1 to %d bytes, and no NUL", proto.MaxPath)
+
+func (f Files) check(name string, call link.FileCall) error {
 	switch {
 	case name == "" || strings.Contains(name+string(call.Name), "\x00") || max(len(name), len(call.Name)) > proto.MaxPath:
-		return errcode.Errorf(errcode.Invalid, "a path has 1 to %d bytes, and no NUL", proto.MaxPath)
+		return errBadPath
 	case len(f.user) > maxUserName:
 		return errcode.Errorf(errcode.Invalid, "a user's name has at most %d bytes", maxUserName)
 	case call.Mode != nil && *call.Mode > 0o7777:
 		return errcode.Errorf(errcode.Invalid, "a mode is at most 7777, in octal")
 	case call.Offset < 0 || call.Length < 0:
 		return errcode.Errorf(errcode.Invalid, "an offset or a length cannot be negative")
+	}
+	return nil
+}
+
+func (f Files) call(ctx context.Context, name string, call link.FileCall) error {
+	if err := f.check(name, call); err != nil {
+		return err
 	}
 	if done, err := f.readStored(ctx, name, call); done || err != nil {
 		return err
@@ -83,7 +92,7 @@ func (f Files) call(ctx context.Context, name string, call link.FileCall) error 
 
 // addressed gives a call its path and its user.
 func (f Files) addressed(r record.Record, name string, call link.FileCall) link.FileCall {
-	if !path.IsAbs(name) {
+	if !path.IsAbs(name) && !call.Op.AsRoot() {
 		name = r.WorkDir() + "/" + name // not cleaned: ".." after a symlink is the guest's to resolve
 	}
 	call.Path, call.User = []byte(name), cmp.Or(f.user, r.JobUser())
@@ -133,6 +142,8 @@ func (v *vm) askRights(ctx context.Context) *record.Rights {
 func mayHaveWritten(call link.FileCall, dir string) bool {
 	if info, ok := call.Result.(*proto.FileInfo); ok && call.Op == proto.FileWrite {
 		return strings.HasPrefix(string(info.Path), dir+"/")
+	} else if entry, ok := call.Result.(*proto.Entry); ok && (call.Op == proto.RootWrite || call.Op == proto.RootMove) {
+		return strings.HasPrefix(string(entry.Resolved), dir+"/")
 	}
 	return call.Op == proto.FileUnpack
 }

@@ -95,6 +95,9 @@ func (k *jobKeeper) openAndWatch(ctx context.Context, adopted bool) {
 // start starts a job that is given secrets. The caller holds the guest's NewCalls, and sees to it that the job's end is learnt.
 func (k *jobKeeper) start(ctx context.Context, start proto.Start, secrets []string) (proto.Job, error) {
 	e := joblist.Entry{Login: start.Login}
+	if start.Process != nil {
+		e.Tag = start.Process.Tag
+	}
 	if k.tracks {
 		if err := k.ending.LockContext(ctx); err != nil {
 			return proto.Job{}, err

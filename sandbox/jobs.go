@@ -57,7 +57,8 @@ type jobRunner struct {
 	guest *guest.Guest
 	// followed, if set, collects the output of the one job that is read.
 	followed *jobOutput
-	login    bool // the job that it starts is a session
+	login    bool           // the job that it starts is a session
+	process  *proto.Process // set if that job is one
 }
 
 func (j Jobs) with(ctx context.Context, do func(jobRunner) error) error {

@@ -68,3 +68,11 @@ func (e *HeldElsewhereError) Error() string {
 
 // ErrorCode returns CodeBusy.
 func (e *HeldElsewhereError) ErrorCode() Code { return CodeBusy }
+
+// NoUserError reports that a guest lacks the user or the group of a call.
+type NoUserError struct{ Message string }
+
+func (e *NoUserError) Error() string { return e.Message }
+
+// ErrorCode returns CodeInvalid.
+func (e *NoUserError) ErrorCode() Code { return CodeInvalid }

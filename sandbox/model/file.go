@@ -66,3 +66,13 @@ type MkdirOptions struct {
 	// Parents makes missing parents too, and accepts a directory that exists.
 	Parents bool
 }
+
+// FileEntry describes a file, or a symbolic link itself. Its Path is the one by which it was reached,
+// and its Target is absolute.
+type FileEntry struct {
+	FileInfo
+	TargetType   FileType // of what a link leads to; TypeMissing for any other file too
+	TargetMode   uint32
+	Owner, Group string // a name, or else the number
+	Metadata     map[string]string
+}

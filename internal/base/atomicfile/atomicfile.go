@@ -9,6 +9,7 @@ import (
 	"path"
 	"path/filepath"
 	"strconv"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -17,19 +18,29 @@ import (
 // maxExtension bounds the extension that a temporary name copies from the real one.
 const maxExtension = 16
 
-const tempPrefix, tempRandom = ".snapd-part-", 10
+const tempPrefix, tempRandom = ".snapd-part-", 9
+
+// The letter after the prefix tells those who watch a directory whether a file is known to replace another.
+const anyPrefix, replacingPrefix = tempPrefix + "A", tempPrefix + "R"
+
+// IsTemp reports whether a name is a temporary one, and whether that comes from BeginReplacement.
+func IsTemp(name string) (temp, replaces bool) {
+	return strings.HasPrefix(name, tempPrefix), strings.HasPrefix(name, replacingPrefix)
+}
 
 // TempName returns a temporary name for a file. It ends like an editor's backup, which reloaders ignore.
-func TempName() string { return tempPrefix + rand.Text()[:tempRandom] + "~" }
+func TempName() string { return tempName(anyPrefix) }
+
+func tempName(prefix string) string { return prefix + rand.Text()[:tempRandom] + "~" }
 
 // tempNameLike returns a temporary name with the extension of the real one. A bucket mount, which has no
 // O_TMPFILE, derives an object's content type from that.
-func tempNameLike(name string) string {
+func tempNameLike(prefix, name string) string {
 	extension := path.Ext(name)
 	if len(extension) > maxExtension {
 		extension = ""
 	}
-	return tempPrefix + rand.Text()[:tempRandom] + extension
+	return prefix + rand.Text()[:tempRandom] + extension
 }
 
 // A File is a file being written. If the filesystem supports O_TMPFILE, it has no name until it is
@@ -43,10 +54,15 @@ type File struct {
 
 // Begin starts a file of mode 0600 that will become name in the directory dir. dir must stay open.
 // The caller must call Discard, even after Commit.
-func Begin(dir int, name string) (*File, error) {
-	f, err := BeginAs(dir, name, tempNameLike(name), 0o600)
+func Begin(dir int, name string) (*File, error) { return begin(dir, name, anyPrefix) }
+
+// BeginReplacement is Begin for a name that exists.
+func BeginReplacement(dir int, name string) (*File, error) { return begin(dir, name, replacingPrefix) }
+
+func begin(dir int, name, prefix string) (*File, error) {
+	f, err := BeginAs(dir, name, tempNameLike(prefix, name), 0o600)
 	if err == nil && !f.linked {
-		f.temp = TempName()
+		f.temp = tempName(prefix)
 	}
 	return f, err
 }

@@ -96,7 +96,7 @@ func (a *agent) call(arrival uint64, op proto.Op, body json.RawMessage, data []b
 		err = a.jobs.endAll()
 	case proto.OpList:
 		result = a.jobs.list()
-	case proto.OpStart:
+	case proto.OpStart, proto.OpSpawn:
 		err = with(body, func(s proto.Start) (err error) {
 			result, err = a.jobs.start(s)
 			return err
@@ -118,6 +118,21 @@ func (a *agent) call(arrival uint64, op proto.Op, body json.RawMessage, data []b
 	case proto.OpRelease:
 		err = withJob(a.jobs, body, func(j *job, _ proto.Release) error {
 			j.release()
+			return nil
+		})
+	case proto.OpJoin:
+		err = withJob(a.jobs, body, func(j *job, r proto.Reader) (err error) {
+			result, err = j.join(r.Reader)
+			return err
+		})
+	case proto.OpLeave:
+		err = withJob(a.jobs, body, func(j *job, r proto.Reader) error {
+			j.leave(r.Reader)
+			return nil
+		})
+	case proto.OpNote:
+		err = withJob(a.jobs, body, func(j *job, _ proto.Wait) error {
+			result, out = j.withNote()
 			return nil
 		})
 	case proto.OpResize:

@@ -36,7 +36,12 @@ func (a *agent) runFileCall(ctx context.Context, args json.RawMessage, stream io
 		return nil, err
 	}
 	r.As = fileworker.User{UID: user.Uid, GID: user.Gid, Groups: user.Groups}
-	if r.Op == proto.FileLocate {
+	if r.Op.AsRoot() {
+		r.Path, r.Name = []byte(proto.FromHome(user.home, string(r.Path))), []byte(proto.FromHome(user.home, string(r.Name)))
+		if r.Op != proto.RootRead && r.Op != proto.RootWrite && r.Op != proto.RootRemove {
+			r.Names = readNames()
+		}
+	} else if r.Op == proto.FileLocate {
 		m := a.mounts.on(r.Stream)
 		if m == nil || r.ToWrite && jobsUseFanotify() {
 			return proto.Location{}, nil

@@ -21,6 +21,7 @@ type job struct {
 	terminal   *os.File // the job's end of its terminal, if any; kept open so that our end does not read EOF
 	number     int64    // counts the jobs of this boot, from 1
 	login      bool     // see proto.Start
+	process    bool     // see proto.Process
 
 	writing   sync.Mutex // orders writes to stdin, and guards lastToken
 	lastToken uint64
@@ -28,10 +29,12 @@ type job struct {
 	mu         sync.Mutex // guards the fields below
 	state      proto.Job
 	output     [2]tail
-	exited     bool          // the command has exited, though some output may not be collected yet
-	lossless   bool          // the job waits for its primary reader rather than drop output
-	pacedUntil time.Time     // until then, the job also waits for a reader that is not the primary one
-	taken      [2]int64      // for each stream, how much the reader that the job waits for has received
+	exited     bool                // the command has exited, though some output may not be collected yet
+	lossless   bool                // the job waits for its primary reader rather than drop output
+	pacedUntil time.Time           // until then, the job also waits for a reader that is not the primary one
+	taken      [2]int64            // for each stream, how much the reader that the job waits for has received
+	joined     map[uint64][2]int64 // the same for each reader that has joined it
+	note       []byte
 	changed    chan struct{} // closed and replaced whenever the fields above change
 }
 
@@ -81,7 +84,7 @@ func (j *job) run(exit <-chan syscall.WaitStatus, pipes []*os.File) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	j.state.Done, j.state.ExitCode, j.state.OutOfMemory = true, status.ExitStatus(), outOfMemory
-	if status.Signaled() {
+	if j.state.Signaled, j.note = status.Signaled(), nil; j.state.Signaled {
 		j.state.ExitCode = 128 + int(status.Signal())
 	}
 	j.broadcast()
@@ -129,7 +132,9 @@ func (j *job) add(stream int, data []byte) {
 	defer j.mu.Unlock()
 	out := &j.output[stream]
 	fits := func() bool { return out.end+int64(len(data))-j.taken[stream] <= proto.OutputBuffer }
-	j.await(nil, func() bool { return !j.lossless || fits() })
+	j.await(nil, func() bool {
+		return (!j.lossless || fits()) && j.joinedHave(stream, out.end+int64(len(data))-proto.OutputBuffer)
+	})
 	if !fits() && time.Now().Before(j.pacedUntil) {
 		j.await(time.After(time.Until(j.pacedUntil)), fits)
 	}
@@ -175,6 +180,9 @@ func (j *job) read(r proto.Read) (proto.Output, []byte) {
 	defer j.mu.Unlock()
 	if r.Primary || r.Pace > 0 && !j.lossless {
 		j.taken, j.pacedUntil = r.Offsets, time.Now().Add(r.Pace)
+		j.broadcast()
+	} else if _, joined := j.joined[r.Reader]; joined {
+		j.joined[r.Reader] = r.Offsets
 		j.broadcast()
 	}
 	j.await(time.After(r.MaxWait), func() bool {
@@ -233,7 +241,7 @@ func (j *job) release() {
 	defer j.mu.Unlock()
 	if j.lossless {
 		j.lossless = false
-		if j.terminal == nil || j.login {
+		if j.terminal == nil && !j.process || j.login {
 			j.closeStdin()
 		}
 		if j.login {
@@ -247,7 +255,7 @@ func (j *job) release() {
 func (j *job) forgettable() (size int, finished bool) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	if !j.state.Done || j.lossless {
+	if !j.state.Done || j.lossless || len(j.joined) > 0 {
 		return 0, false
 	}
 	return len(j.output[0].ring) + len(j.output[1].ring), true

@@ -117,7 +117,7 @@ func (t *jobTable) makeRoom() bool {
 // endAll sends the jobs SIGTERM, and after termGrace kills whatever is left.
 func (t *jobTable) endAll() error {
 	for _, j := range t.all() {
-		j.release()
+		j.releaseAll()
 		_ = j.signal(unix.SIGTERM) // SIGKILL follows
 	}
 	const events, empty = jobsCgroup + "/cgroup.events", "populated 0"

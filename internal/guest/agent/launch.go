@@ -24,11 +24,17 @@ func (t *jobTable) launch(s proto.Start) (_ *job, err error) {
 		return nil, err
 	}
 	makeWorkDir(s.WorkDir)
+	if s.Process != nil {
+		s.Dir = proto.FromHome(user.home, s.Dir)
+	}
 	path, err := findLogin(&s, user)
 	if err != nil {
 		return nil, err
 	}
 	j := &job{id: s.ID, cgroup: filepath.Join(jobsCgroup, s.ID), login: s.Login, lossless: s.Lossless, changed: make(chan struct{})}
+	if s.Process != nil {
+		j.process, j.note = true, s.Process.Note
+	}
 	if err := t.limits.makeCgroup(j.cgroup); err != nil {
 		return nil, err
 	}

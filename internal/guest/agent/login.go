@@ -36,5 +36,5 @@ func (j *job) abandon() {
 	if j.login && attached {
 		_ = j.signal(unix.SIGHUP) // root may signal any process
 	}
-	j.release()
+	j.releaseAll()
 }

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"syscall"
 
+	"wsfs/internal/guest/agent/fileworker"
 	"wsfs/internal/guest/proto"
 )
 
@@ -110,6 +111,21 @@ func resolveUser(spec, passwd, group string) (account, error) {
 		}
 	}
 	return a, nil
+}
+
+// readNames returns those of the first users and groups: no more than fit in a request to a worker.
+func readNames() fileworker.Names {
+	const maxNames, maxName = 1024, 32
+	read := func(path string) map[uint32]string {
+		names := map[uint32]string{}
+		for _, row := range rows(readTable(path), 3) {
+			if id, _ := parseID(row[2]); names[id] == "" && len(names) < maxNames && len(row[0]) <= maxName {
+				names[id] = row[0]
+			}
+		}
+		return names
+	}
+	return fileworker.Names{Users: read("/etc/passwd"), Groups: read("/etc/group")}
 }
 
 func probe(p proto.Probe) (proto.Features, error) {

@@ -100,8 +100,12 @@ func (c *Client) EndJobs(ctx context.Context) error { return c.do(ctx, proto.OpE
 
 // Start starts a job.
 func (c *Client) Start(ctx context.Context, s proto.Start) (proto.Job, error) {
+	op := proto.OpStart
+	if s.Process != nil {
+		op = proto.OpSpawn
+	}
 	var job proto.Job
-	_, err := c.call(ctx, proto.OpStart, s, nil, &job)
+	_, err := c.call(ctx, op, s, nil, &job)
 	return checkJob(job, s.ID), err
 }
 

@@ -241,6 +241,8 @@ type Start struct {
 	// LoginShell or SFTPServer. Release closes its terminal and drops its output, and Thaw.Release also
 	// sends it SIGHUP. The released agent ignores this.
 	Login bool `json:"login,omitempty"`
+
+	Process *Process `json:"process,omitempty"` // only in OpSpawn
 }
 
 // The programs that have a meaning of their own in a login.
@@ -273,6 +275,7 @@ type Job struct {
 	Service  bool      `json:"service,omitempty"`
 	Terminal bool      `json:"terminal,omitempty"`
 
+	Signaled    bool  `json:"signaled,omitempty"` // the released agent leaves it out
 	OutOfMemory bool  `json:"out_of_memory,omitempty"`
 	StdoutBytes int64 `json:"stdout_bytes,omitempty"` // written so far
 	StderrBytes int64 `json:"stderr_bytes,omitempty"`
@@ -304,6 +307,9 @@ type Read struct {
 
 	// Pace makes any job wait for this reader too, for at most this long.
 	Pace time.Duration `json:"pace,omitempty"`
+
+	// Reader marks one that has joined the job.
+	Reader uint64 `json:"reader,omitempty"`
 }
 
 // Output describes the data of a Read's reply.

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io/fs"
 	"path"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -48,5 +49,5 @@ func (c FileCall) Failure(err error) *Error {
 			err = fmt.Errorf("at %.300q: %w", failed.Path, err)
 		}
 	}
-	return &Error{Code: code, Message: fmt.Sprintf("%s %.300q: %v", c.Op, c.Path, err)}
+	return &Error{Code: code, Message: fmt.Sprintf("%s %.300q: %v", strings.TrimPrefix(string(c.Op), rootPrefix), c.Path, err)}
 }

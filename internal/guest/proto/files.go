@@ -22,7 +22,9 @@ const (
 )
 
 // HasInput reports whether the operation reads a stream.
-func (op FileOp) HasInput() bool { return op == FileWrite || op == FileUnpack || op == FileOwn }
+func (op FileOp) HasInput() bool {
+	return op == FileWrite || op == FileUnpack || op == FileOwn || op == RootWrite
+}
 
 // The bounds of file calls.
 const (
@@ -48,7 +50,7 @@ const (
 // be UTF-8.
 type FileCall struct {
 	Op   FileOp `json:"file_op"`
-	Path []byte `json:"path"` // absolute
+	Path []byte `json:"path"` // absolute, unless Op.AsRoot
 	User string `json:"user,omitempty"`
 
 	Offset    int64     `json:"offset,omitempty"`     // read
@@ -61,6 +63,8 @@ type FileCall struct {
 	Name      []byte    `json:"name,omitempty"`       // list: start after this name; pack, unpack: as in tarutil; locate: as for unpack
 	Stream    int       `json:"stream,omitempty"`     // locate: of the mount
 	ToWrite   bool      `json:"to_write,omitempty"`   // locate
+
+	Metadata map[string]string `json:"metadata,omitempty"` // RootWrite
 }
 
 // Location lets the host copy a tree in one of its FUSE mounts by itself. It tells which directory

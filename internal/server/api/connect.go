@@ -95,7 +95,7 @@ func (s *server) sshCaller(r *http.Request, name string) sshserver.Caller {
 			e := opened
 			e.Action, e.Target, e.Job = use.Action, use.Target, use.Job
 			if use.Script != "" {
-				e.Target = programOf(strings.TrimSpace(use.Script))
+				e.Target = audit.Program(strings.TrimSpace(use.Script))
 			}
 			if labels, ok := s.Manager.RunsHere(name); ok {
 				e.Labels = labels

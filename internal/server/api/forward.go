@@ -206,6 +206,9 @@ func (p *peers) forward(call *call, holder *model.HeldElsewhereError) error {
 			p.forwarded.Add(1)
 			reply.begun, call.audited = true, true // the holder writes the audit entry
 			clear(call.Header())
+			if answer.Close && request.upload { // or the reply would wait for the rest of the upload
+				call.Header().Set("Connection", "close")
+			}
 			return nil
 		},
 		ErrorHandler: func(_ http.ResponseWriter, _ *http.Request, failed error) { err = failed },

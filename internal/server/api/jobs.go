@@ -4,10 +4,10 @@ import (
 	"context"
 	"fmt"
 	"net/http"
-	"strings"
 	"time"
 
 	"wsfs/client"
+	"wsfs/internal/base/audit"
 	"wsfs/sandbox/model"
 )
 
@@ -29,16 +29,8 @@ func (in *commandInput) audited(ctx context.Context) model.Command {
 	if len(in.Body.Argv) > 0 {
 		program = in.Body.Argv[0]
 	}
-	entryOf(ctx).Target = programOf(program)
+	entryOf(ctx).Target = audit.Program(program)
 	return fromCommand(in.Body)
-}
-
-// programOf returns the first word of a command, without the value if that sets a variable.
-func programOf(command string) string {
-	if end := strings.IndexAny(command, " \t\n=;&|<>"); end >= 0 {
-		command = command[:end]
-	}
-	return fmt.Sprintf("%.256s", command)
 }
 
 // auditingJob returns emit, made to name the job in the audit entry. The engine adds an entry for its end.

@@ -1,12 +1,18 @@
 package e2b
 
 import (
+	"bytes"
 	"cmp"
+	"context"
 	"encoding/binary"
 	"encoding/json"
 	"errors"
 	"io"
+	"math"
 	"net/http"
+	"strconv"
+	"sync"
+	"time"
 
 	"wsfs/client"
 	"wsfs/internal/base/errcode"
@@ -22,6 +28,8 @@ const (
 	messageHead = 5
 	endFlag     = 2
 	maxMessage  = 8 << 20
+
+	defaultPingInterval = 90 * time.Second
 )
 
 type connectError struct {
@@ -67,7 +75,13 @@ var connectStatuses = map[string]int{
 	"unavailable":         http.StatusServiceUnavailable,
 }
 
-func connectErrorOf(problem client.Error) *connectError {
+// errDeadline ends a stream whose Connect-Timeout-Ms have passed.
+var errDeadline = errcode.New(errcode.Limit, "the call's time-out has passed")
+
+func connectErrorOf(err error, problem client.Error) *connectError {
+	if errors.Is(err, errDeadline) {
+		return &connectError{"deadline_exceeded", problem.Message}
+	}
 	return &connectError{cmp.Or(connectCodes[problem.Code], "internal"), problem.Message}
 }
 
@@ -88,6 +102,90 @@ func readMessage(stream io.Reader, into any) error {
 		return errcode.Errorf(errcode.Invalid, "a message is cut short: %v", cmp.Or(err, io.ErrUnexpectedEOF))
 	}
 	return decode(text, into)
+}
+
+// readRequest decodes the only message that a stream's caller sends.
+func (c *call) readRequest(into any) error {
+	body := bytes.NewReader(c.body)
+	err := readMessage(body, into)
+	if errors.Is(err, io.EOF) || err == nil && body.Len() > 0 {
+		return errcode.Errorf(errcode.Invalid, "the call takes one message")
+	}
+	return err
+}
+
+// user returns the one on whose behalf envd is called, or "" for the sandbox's.
+func (c *call) user() (string, error) {
+	user, _, ok := c.r.BasicAuth()
+	if !ok && c.r.Header.Get("Authorization") != "" {
+		return "", errcode.Errorf(errcode.Unauthorized, `the header Authorization names a user, as "Basic " and base64 of "USER:"`)
+	}
+	return user, nil
+}
+
+// durationHeader reads a number of units. It returns zero if the header is missing.
+func (c *call) durationHeader(name string, unit time.Duration) (time.Duration, error) {
+	n, err := strconv.ParseInt(cmp.Or(c.r.Header.Get(name), "0"), 10, 64)
+	if err != nil || n < 0 || n > int64(math.MaxInt64/unit) {
+		return 0, errcode.Errorf(errcode.Invalid, "the header %s is not a whole number, or is out of range", name)
+	}
+	return time.Duration(n) * unit, nil
+}
+
+// connectTimeout returns zero for none.
+func (c *call) connectTimeout() (time.Duration, error) {
+	return c.durationHeader("Connect-Timeout-Ms", time.Millisecond)
+}
+
+// untilTimeout runs do with a context that ends at the call's time-out.
+func (c *call) untilTimeout(do func(context.Context) error) error {
+	limit, err := c.connectTimeout()
+	if err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeoutCause(c.ctx, cmp.Or(limit, math.MaxInt64), errDeadline)
+	defer cancel()
+	if err = do(ctx); err != nil && errors.Is(context.Cause(ctx), errDeadline) {
+		return errDeadline
+	}
+	return err
+}
+
+// keepAlive runs do, which sends the messages of a stream. After the first, it fills each silence with ping.
+func (c *call) keepAlive(ping any, do func(send func(message any) error) error) error {
+	interval, err := c.durationHeader("Keepalive-Ping-Interval", time.Second)
+	if err != nil {
+		return err
+	}
+	interval = cmp.Or(interval, defaultPingInterval)
+	var writing sync.Mutex // guards the reply
+	timer := time.NewTimer(interval)
+	timer.Stop()
+	sendLocked := func(message any) error {
+		defer writing.Unlock()
+		defer timer.Reset(interval)
+		return c.sendMessage(message)
+	}
+	ctx, cancel := context.WithCancel(c.ctx)
+	var pinging sync.WaitGroup
+	pinging.Go(func() {
+		for {
+			select {
+			case <-timer.C:
+				if writing.TryLock() { // otherwise a message is on its way
+					_ = sendLocked(ping) // if the caller has gone, the call's context ends
+				}
+			case <-ctx.Done():
+				return
+			}
+		}
+	})
+	defer pinging.Wait()
+	defer cancel()
+	return do(func(message any) error {
+		writing.Lock()
+		return sendLocked(message)
+	})
 }
 
 // sendMessage adds to the reply of a route whose style is connectStream.

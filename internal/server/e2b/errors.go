@@ -4,8 +4,10 @@ import (
 	"errors"
 	"net/http"
 
+	"wsfs/client"
 	"wsfs/internal/base/errcode"
 	"wsfs/sandbox"
+	"wsfs/sandbox/model"
 )
 
 // statusError is an error for which the SDKs expect another status than the REST API's.
@@ -50,9 +52,11 @@ func (c *call) fail(err error) {
 	c.entry.Code, c.entry.Reason = string(problem.Code), problem.Message
 	if own, ok := errors.AsType[*statusError](err); ok {
 		problem.Status = own.status
+	} else if _, ok := errors.AsType[*model.NoUserError](err); ok && c.route.scope == guest {
+		problem.Status, problem.Code = http.StatusUnauthorized, client.CodeUnauthorized
 	}
 	if c.route.style == connectStream && (c.w.begun || problem.Status != http.StatusBadGateway) {
-		c.endStream(connectErrorOf(problem))
+		c.endStream(connectErrorOf(err, problem))
 		return
 	} else if c.w.begun {
 		panic(http.ErrAbortHandler) // so that no caller takes a part for the whole
@@ -62,7 +66,7 @@ func (c *call) fail(err error) {
 		c.w.Header().Set("Should-Retry", "false")
 	}
 	if c.route.style == connectUnary && problem.Status != http.StatusBadGateway {
-		failure := connectErrorOf(problem)
+		failure := connectErrorOf(err, problem)
 		sendJSON(c.w, connectStatuses[failure.Code], failure)
 		return
 	}

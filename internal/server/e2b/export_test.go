@@ -11,8 +11,11 @@ import (
 	"wsfs/sandbox/model"
 )
 
-// ReadMessage is readMessage.
-var ReadMessage = readMessage
+// These are for fuzzing.
+var (
+	ReadMessage = readMessage
+	ParseRange  = parseRange
+)
 
 // These routes show what every handler can rely on.
 func init() {

@@ -17,7 +17,7 @@ const envdPort, interpreterPort = 49983, 49999
 var routes = slices.Concat(
 	sandboxRoutes,
 
-	healthRoutes,
+	healthRoutes, processRoutes, transferRoutes, filesRoutes,
 
 	unsupportedRoutes(),
 )

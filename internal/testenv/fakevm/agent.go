@@ -176,6 +176,7 @@ func (m *Machine) thaw(arrival uint64, t proto.Thaw) {
 		m.pipes.Abandon(pipes.FileCalls)
 		for _, j := range m.Jobs {
 			j.release()
+			j.Joined = nil
 		}
 	}
 	m.unsealBridge()

@@ -16,7 +16,7 @@
 //
 // # Scripts
 //
-// A job runs one command, or with "sh -c" several that are separated by ";" or a newline.
+// A job runs one command, or with "sh -c" or "/bin/bash -l -c" several that are separated by ";" or a newline.
 // Words are separated by spaces, and $NAME is a variable. A command that fails ends the
 // job with status 1. Each command is one step, which a freeze waits for.
 //

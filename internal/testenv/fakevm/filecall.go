@@ -52,6 +52,9 @@ func (m *Machine) runFileCall(ctx context.Context, args json.RawMessage, stream 
 }
 
 func (m *Machine) fileOp(ctx context.Context, c proto.FileCall, input []byte, output io.Writer) (any, error) {
+	if c.Op.AsRoot() {
+		return m.rootOp(ctx, c, input, output)
+	}
 	name := path.Clean(string(c.Path))
 	modeOr := func(usual uint32) uint32 { return *cmp.Or(c.Mode, &usual) }
 	switch c.Op {

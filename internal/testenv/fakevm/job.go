@@ -34,6 +34,9 @@ type job struct {
 	Lossless bool     // it waits for its primary reader, rather than drop output
 	Taken    [2]int64 // how much that reader has
 
+	Process *proto.Process      `json:",omitempty"`
+	Joined  map[uint64][2]int64 `json:",omitempty"` // how much each reader has that has joined it
+
 	pacedUntil time.Time // until then, it also waits for another reader
 }
 
@@ -142,19 +145,28 @@ func (j *job) signal(signal syscall.Signal) {
 	case signal == syscall.SIGINT && j.isInterpreter():
 		j.abortRun()
 	default:
-		j.Killed = true
+		j.Killed, j.Signaled = true, true
 		j.exit(128 + int(signal))
 	}
 }
 
 // print is write that waits for a reader who must get everything.
 func (j *job) print(stream int, data []byte) error {
-	fits := func() bool {
-		unread := j.Output[stream].end() - j.Taken[stream]
+	fitsFor := func(taken [2]int64) bool {
+		unread := j.Output[stream].end() - taken[stream]
 		return unread == 0 || unread+int64(len(data)) <= proto.OutputBuffer
 	}
-	if j.Lossless && !fits() {
-		return until(func() bool { return !j.Lossless || fits() })
+	fits := func() bool { return fitsFor(j.Taken) }
+	losesNothing := func() bool {
+		for _, taken := range j.Joined {
+			if !fitsFor(taken) {
+				return false
+			}
+		}
+		return !j.Lossless || fits()
+	}
+	if !losesNothing() {
+		return until(losesNothing)
 	}
 	if left := time.Until(j.pacedUntil); left > 0 && !fits() {
 		return blocked{fits, left}
@@ -188,6 +200,6 @@ func (j *job) readLine() (line string, ok bool, _ error) {
 
 func (j *job) release() {
 	if j.Lossless {
-		j.Lossless, j.StdinOpen = false, j.StdinOpen && j.Terminal
+		j.Lossless, j.StdinOpen = false, j.StdinOpen && (j.Terminal || j.Process != nil)
 	}
 }

@@ -25,7 +25,7 @@ func (m *Machine) callJob(c *call) error {
 	}
 	id := argsOf[struct{ ID string }](c.Body).ID
 	known := func(j *job) bool { return j.ID == id }
-	if c.Op == proto.OpStart && !slices.ContainsFunc(m.Jobs, known) {
+	if (c.Op == proto.OpStart || c.Op == proto.OpSpawn) && !slices.ContainsFunc(m.Jobs, known) {
 		if err := m.step(func() error { return m.startJob(argsOf[proto.Start](c.Body)) }); err != nil {
 			return err
 		}
@@ -36,8 +36,19 @@ func (m *Machine) callJob(c *call) error {
 	}
 	j := m.Jobs[i]
 	switch c.Op {
-	case proto.OpStart:
+	case proto.OpStart, proto.OpSpawn:
 		c.result = j.Job
+	case proto.OpNote:
+		if c.result = j.Job; j.Process != nil {
+			c.out = j.Process.Note
+		}
+	case proto.OpJoin:
+		if j.Joined == nil {
+			j.Joined = map[uint64][2]int64{}
+		}
+		c.result, j.Joined[argsOf[proto.Reader](c.Body).Reader] = j.Job, [2]int64{j.StdoutBytes, j.StderrBytes}
+	case proto.OpLeave:
+		delete(j.Joined, argsOf[proto.Reader](c.Body).Reader)
 	case proto.OpWait:
 		_ = m.await(max(0, argsOf[proto.Wait](c.Body).MaxWait), func() bool { return j.Done })
 		c.result = j.Job
@@ -61,7 +72,10 @@ func (m *Machine) callJob(c *call) error {
 }
 
 func (m *Machine) startJob(s proto.Start) (err error) {
-	j := &job{Dir: s.Dir, Vars: map[string]string{}, Stdin: s.Input, StdinOpen: s.Stdin || s.Terminal != nil, Lossless: s.Lossless}
+	if s.Process != nil {
+		s.Dir = proto.FromHome(m.homeOf(s.User), s.Dir)
+	}
+	j := &job{Process: s.Process, Dir: s.Dir, Vars: map[string]string{}, Stdin: s.Input, StdinOpen: s.Stdin || s.Terminal != nil, Lossless: s.Lossless}
 	if j.User, err = m.lookupUser(s.User); err != nil {
 		return err
 	}
@@ -107,6 +121,9 @@ func (m *Machine) readOutput(j *job, r proto.Read) (out proto.Output, data []byt
 	if r.Primary || r.Pace > 0 && !j.Lossless {
 		j.Taken, j.pacedUntil = r.Offsets, time.Now().Add(r.Pace)
 		m.changed.Broadcast()
+	} else if _, joined := j.Joined[r.Reader]; joined {
+		j.Joined[r.Reader] = r.Offsets
+		m.changed.Broadcast()
 	}
 	_ = m.await(max(0, r.MaxWait), func() bool { return j.Done || j.StdoutBytes > r.Offsets[stdout] || j.StderrBytes > r.Offsets[stderr] })
 	out.Job, out.End = j.Job, j.Done
@@ -145,6 +162,7 @@ func (m *Machine) endJobs() error {
 	end := func(signal syscall.Signal, limit time.Duration) error {
 		for _, j := range m.Jobs {
 			j.release()
+			j.Joined = nil
 			j.signal(signal)
 		}
 		m.changed.Broadcast()

@@ -46,6 +46,8 @@ type memory struct {
 
 	Jobs    []*job // oldest first
 	Started int64  // how many jobs, since the boot
+
+	Metadata map[string]map[string]string `json:",omitempty"` // of files, by their paths
 }
 
 // devices is the content of vmm.DevicesFile.

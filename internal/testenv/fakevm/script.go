@@ -59,6 +59,8 @@ func parseArgv(argv []string) ([]command, error) {
 	const script, execArgs = 2, 4 // in: sh -c SCRIPT NAME ARGS...
 	isShell := len(argv) > script && path.Base(argv[0]) == "sh"
 	switch {
+	case len(argv) == script+2 && slices.Equal(argv[:script+1], []string{"/bin/bash", "-l", "-c"}):
+		return parseScript(argv[script+1]), nil
 	case isShell && len(argv) > execArgs && strings.Contains(argv[script], `exec "$@"`):
 		return []command{{argv[execArgs]}}, nil
 	case isShell:

@@ -7,13 +7,13 @@ import (
 	"wsfs/internal/base/errcode"
 	"wsfs/internal/guest/link"
 	"wsfs/internal/guest/proto"
+	"wsfs/sandbox/model"
 )
 
 // agentCodes translates the codes of the guest protocol. The guest is untrusted, so it
 // cannot choose any other.
 var agentCodes = map[string]errcode.Code{
 	proto.CodeUnknownOp:   errcode.Incompatible,
-	proto.CodeNoUser:      errcode.Invalid,
 	proto.CodeNoJob:       errcode.NotFound,
 	proto.CodeTooManyJobs: errcode.Limit,
 	proto.CodeNoCommand:   errcode.NoCommand,
@@ -49,7 +49,9 @@ func (g *Guest) CallError(err error) error {
 
 // WithCode gives an error of the guest protocol the code that users get.
 func WithCode(err error) error {
-	if refused, ok := errors.AsType[*proto.Error](err); ok && agentCodes[refused.Code] != "" {
+	if refused, ok := errors.AsType[*proto.Error](err); ok && refused.Code == proto.CodeNoUser {
+		return &model.NoUserError{Message: refused.Message}
+	} else if ok && agentCodes[refused.Code] != "" {
 		return errcode.New(agentCodes[refused.Code], refused.Message)
 	}
 	return err

@@ -45,6 +45,8 @@ type Entry struct {
 	Interrupted bool `json:"interrupted,omitempty"`
 	// Login marks a session, whose output is for its caller alone: it may be a download.
 	Login bool `json:"login,omitempty"`
+	// Tag is what a process is found by.
+	Tag string `json:"tag,omitempty"`
 	// Output is the end of stdout and of stderr, up to StdoutBytes and StderrBytes.
 	Output [2][]byte `json:"output,omitzero"`
 

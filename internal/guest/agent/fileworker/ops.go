@@ -214,12 +214,19 @@ func removeFile(name string, recursive bool) error {
 	if err != nil {
 		return err
 	}
-	if mounts, err := mountinfo.GetMounts(mountinfo.PrefixFilter(resolved)); err != nil {
+	if err := refuseMounts(resolved); err != nil {
 		return err
-	} else if len(mounts) > 0 {
-		return proto.Errorf(proto.CodeBadPath, "a filesystem is mounted at %q; remove what is in it or beside it", mounts[0].Mountpoint)
 	}
 	return os.RemoveAll(resolved)
+}
+
+// refuseMounts fails if a tree that is to be removed has a mount point in it.
+func refuseMounts(resolved string) error {
+	mounts, err := mountinfo.GetMounts(mountinfo.PrefixFilter(resolved))
+	if len(mounts) > 0 {
+		return proto.Errorf(proto.CodeBadPath, "a filesystem is mounted at %q; remove what is in it or beside it", mounts[0].Mountpoint)
+	}
+	return err
 }
 
 func fdPath(f *os.File) string { return fmt.Sprintf("/proc/self/fd/%d", f.Fd()) }

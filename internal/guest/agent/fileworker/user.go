@@ -3,6 +3,7 @@ package fileworker
 import (
 	"errors"
 	"fmt"
+	"math"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -26,17 +27,37 @@ func (u User) become(mayChown bool) (restore func() error, err error) {
 	_, _, errno := unix.RawSyscall(unix.SYS_SETGROUPS, uintptr(len(u.Groups)), uintptr(unsafe.Pointer(unsafe.SliceData(u.Groups))), 0)
 	err = errors.Join(errorOf(errno), setIDs(unix.SYS_SETRESGID, u.GID, u.GID), setIDs(unix.SYS_SETRESUID, u.UID, 0))
 	if err == nil && mayChown && u.UID != 0 {
-		header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
-		var sets [2]unix.CapUserData
-		if err = unix.Capget(&header, &sets[0]); err == nil {
-			sets[0].Effective = 1<<unix.CAP_CHOWN | 1<<unix.CAP_DAC_READ_SEARCH
-			err = unix.Capset(&header, &sets[0])
-		}
+		err = useCapabilities(1<<unix.CAP_CHOWN | 1<<unix.CAP_DAC_READ_SEARCH)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("become user %d: %w", u.UID, err)
 	}
 	return func() error { return setIDs(unix.SYS_SETRESUID, 0, 0) }, nil
+}
+
+// createAs leaves the calling thread root's rights, but makes u the owner of the files that it creates,
+// until restore is called.
+func (u User) createAs() (restore func() error, err error) {
+	asRoot, err := User{GID: u.GID}.become(false)
+	if err != nil {
+		return nil, err
+	}
+	// The first call takes away the rights over files.
+	if err := errors.Join(unix.Setfsuid(int(u.UID)), useCapabilities(math.MaxUint64)); err != nil {
+		return nil, fmt.Errorf("act for user %d: %w", u.UID, err)
+	}
+	return func() error { return errors.Join(unix.Setfsuid(0), asRoot()) }, nil
+}
+
+// useCapabilities makes those effective that are in a mask, and that the thread may have.
+func useCapabilities(mask uint64) error {
+	header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
+	var sets [2]unix.CapUserData
+	if err := unix.Capget(&header, &sets[0]); err != nil {
+		return err
+	}
+	sets[0].Effective, sets[1].Effective = sets[0].Permitted&uint32(mask), sets[1].Permitted&uint32(mask>>32)
+	return unix.Capset(&header, &sets[0])
 }
 
 // setIDs sets the thread's real and effective ID to id.

@@ -27,6 +27,7 @@ type Request struct {
 	proto.FileCall
 	As     User   `json:"as"`
 	Device uint64 `json:"device,omitempty"` // of the mount that FileCall.Stream names
+	Names  Names  `json:"names,omitzero"`   // for the entries of an operation as root
 }
 
 // Outcome is the result or the error of a call.
@@ -57,7 +58,7 @@ func serve(requests, replies *os.File) error {
 		}
 		var outcome Outcome
 		input := &input{inbox: in}
-		restore, err := r.As.become(r.Op == proto.FileOwn)
+		restore, err := r.becomeUser()
 		if err != nil {
 			return err
 		}
@@ -78,7 +79,17 @@ func serve(requests, replies *os.File) error {
 	}
 }
 
+func (r Request) becomeUser() (restore func() error, err error) {
+	if r.Op.AsRoot() {
+		return r.As.createAs()
+	}
+	return r.As.become(r.Op == proto.FileOwn)
+}
+
 func run(r Request, in *input, out io.Writer) (any, error) {
+	if r.Op.AsRoot() {
+		return runAsRoot(r, in, out)
+	}
 	c, name := r.FileCall, string(r.Path)
 	switch c.Op {
 	case proto.FileRead:

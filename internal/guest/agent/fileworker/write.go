@@ -78,7 +78,11 @@ func replaceFile(src io.Reader, name string, old *unix.Statx_t, c proto.FileCall
 		return err
 	}
 	defer unix.Close(dir)
-	temp, err := atomicfile.Begin(dir, path.Base(name))
+	begin := atomicfile.Begin
+	if old != nil {
+		begin = atomicfile.BeginReplacement
+	}
+	temp, err := begin(dir, path.Base(name))
 	if err != nil {
 		// This user cannot write to the directory, or it is a kernel directory such as /proc.
 		if old != nil && (errors.Is(err, os.ErrPermission) || errors.Is(err, unix.ENOENT)) {
@@ -97,6 +101,9 @@ func replaceFile(src io.Reader, name string, old *unix.Statx_t, c proto.FileCall
 	if c.Mode != nil {
 		mode = *c.Mode
 	}
+	if err := writeMetadata(int(temp.Fd()), c, old == nil); err != nil {
+		return err
+	}
 	if _, err := io.Copy(temp, Chunked{src}); err != nil {
 		return err
 	}
@@ -105,7 +112,7 @@ func replaceFile(src io.Reader, name string, old *unix.Statx_t, c proto.FileCall
 
 func copyXattrs(fd int, from string) error {
 	_ = unix.Fremovexattr(fd, acl.Access) // one from the directory; this fails where there are no ACLs
-	buf := make([]byte, 64<<10)
+	buf := make([]byte, maxXattr)
 	n, err := unix.Listxattr(from, buf)
 	if errors.Is(err, unix.ENOTSUP) {
 		return nil
@@ -148,6 +155,9 @@ func overwrite(src io.Reader, name string, c proto.FileCall) error {
 		}
 	}
 	if err := unix.Fallocate(fd, unix.FALLOC_FL_KEEP_SIZE, 0, size); errors.Is(err, unix.ENOSPC) {
+		return err
+	}
+	if err := writeMetadata(fd, c, false); err != nil {
 		return err
 	}
 	written, err := io.CopyBuffer(struct{ io.Writer }{file}, io.NewSectionReader(temp, 0, size), make([]byte, proto.PipeChunk))
