@@ -28,10 +28,15 @@ func (l *lifecycle) admit(r record.Record) error {
 }
 
 // admitChosen is admit for a record whose settings a caller has just chosen. from is the same
-// sandbox before that, or what it is a copy of, or else zero.
-func (l *lifecycle) admitChosen(ctx context.Context, r *record.Record, from record.Record) error {
+// sandbox before that, or what it is a copy of, or else zero. It gives r the headers, or with nil those of from.
+func (l *lifecycle) admitChosen(ctx context.Context, r *record.Record, from record.Record, headers []model.HeaderRule) (err error) {
 	if err := l.secrets.Choose(ctx, r, from); err != nil {
 		return err
+	}
+	if r.Headers = from.Headers; headers != nil {
+		if r.Headers, err = l.secrets.SealHeaders(ctx, headers); err != nil {
+			return err
+		}
 	}
 	return l.admit(*r)
 }

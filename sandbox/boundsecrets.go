@@ -20,10 +20,10 @@ import (
 // authorityPurpose is what a sealed authority is bound to.
 const authorityPurpose = "authority"
 
-// boundSecrets lets a VM use the secrets that are bound to hosts.
+// boundSecrets lets a VM use the secrets that are bound to hosts, and sets the headers of its rules.
 //
-// Their authority is made for the first job that gets a placeholder. Until the record has one, no
-// connection is intercepted, and none waits for the secrets to be read.
+// Their authority is made for the first job that gets a placeholder, or starts under a rule. Until the record
+// has one, no connection waits for the secrets to be read, and only those to the hosts of rules are intercepted.
 type boundSecrets struct {
 	vm       *vm
 	proxy    *inject.Proxy
@@ -38,6 +38,10 @@ func newBoundSecrets(v *vm) *boundSecrets {
 				return v.secrets.Recent(ctx, r)
 			}
 			return nil, nil
+		},
+		HasHeaders: func(host string, port int) bool { return secrets.HasHeaders(v.claim.Record().Headers, host, port) },
+		Headers: func(ctx context.Context, host string, port int) (secrets.Headers, error) {
+			return v.secrets.OpenHeaders(ctx, v.claim.Record().Headers, host, port)
 		},
 		Authority: func() (*inject.Authority, error) { return b.open(v.claim.Record().Authority) },
 		Audit:     func(target string, err error) { v.audit("secret", target, err) },
@@ -88,16 +92,18 @@ func (b *boundSecrets) trust(ctx context.Context, env map[string]string, dir str
 	case stored != nil:
 		v.claim.Notify("%v; it gets a new one, so restart the programs that no longer trust the hosts of its secrets", unreadable)
 	case slices.ContainsFunc(v.jobs.list.List().Entries, func(e joblist.Entry) bool { return !e.Done }):
-		v.claim.Notify("jobs that began before it had a secret with hosts do not trust its certificate authority; restart those that use these hosts")
+		v.claim.Notify("jobs that began before it had a secret or headers for some hosts do not trust its certificate authority; restart those that use these hosts")
 	}
 	sealed, err := v.secrets.Keys.Seal(authority.Private(), authorityPurpose)
 	if err != nil {
 		return nil, err
 	}
-	return variables, b.store(ctx, record.Authority{MadeFor: v.sandboxID, Sealed: sealed})
+	return variables, v.claim.Update(ctx, func(r *record.Record) {
+		r.Authority, r.Headers = &record.Authority{MadeFor: v.sandboxID, Sealed: sealed}, v.secrets.ResealHeaders(r.Headers)
+	})
 }
 
-// reseal moves an authority to the operator's present key, so that the old one can be retired.
+// reseal moves an authority and the headers to the operator's present key, so that the old one can be retired.
 func (b *boundSecrets) reseal(ctx context.Context, authority *inject.Authority, stored record.Authority) error {
 	keys := b.vm.secrets.Keys
 	if !keys.Configured() {
@@ -107,14 +113,12 @@ func (b *boundSecrets) reseal(ctx context.Context, authority *inject.Authority, 
 	if err != nil || secrets.KeyID(sealed) == secrets.KeyID(stored.Sealed) {
 		return err
 	}
-	return b.store(ctx, record.Authority{MadeFor: stored.MadeFor, Sealed: sealed})
+	return b.vm.claim.Update(ctx, func(r *record.Record) {
+		r.Authority, r.Headers = &record.Authority{MadeFor: stored.MadeFor, Sealed: sealed}, b.vm.secrets.ResealHeaders(r.Headers)
+	})
 }
 
-func (b *boundSecrets) store(ctx context.Context, authority record.Authority) error {
-	return b.vm.claim.Update(ctx, func(r *record.Record) { r.Authority = &authority })
-}
-
-// prepareJob makes a job that has placeholders trust the authority. The caller holds NewCalls, so
+// prepareJob makes a job that has placeholders or headers trust the authority. The caller holds NewCalls, so
 // that no saved memory trusts an authority which its record lacks.
 func (b *boundSecrets) prepareJob(ctx context.Context, start *proto.Start, bound []secrets.Secret) error {
 	env := map[string]string{}

@@ -42,7 +42,7 @@ func (run jobRunner) start(ctx context.Context, cmd model.Command, attached bool
 	start.Summary = summarize(run.vm.jobs.conceal(strings.Join(start.Argv, " "), env.values()...))
 	run.guest.NewCalls.Lock()
 	defer run.guest.NewCalls.Unlock()
-	if len(env.bound) > 0 {
+	if len(env.bound) > 0 || len(r.Headers) > 0 {
 		if err := run.vm.bound.prepareJob(ctx, &start, env.bound); err != nil {
 			return proto.Job{}, err
 		}

@@ -14,7 +14,9 @@ import (
 
 // Create makes a sandbox and starts it. If that fails, nothing of it remains.
 func (m *Manager) Create(ctx context.Context, spec model.Spec) (model.Sandbox, error) {
-	record.ChooseName(&spec)
+	if err := m.chooseName(ctx, &spec); err != nil {
+		return model.Sandbox{}, err
+	}
 	create := m.lifecycle.createNew
 	if spec.From != "" {
 		create = m.lifecycle.createFrom
@@ -26,11 +28,19 @@ func (m *Manager) Create(ctx context.Context, spec model.Spec) (model.Sandbox, e
 	return m.Get(m.tasks.ctx, spec.Name)
 }
 
+func (m *Manager) chooseName(ctx context.Context, spec *model.Spec) (err error) {
+	if record.ChooseName(spec); spec.NameByID && spec.RepeatKey != "" {
+		spec.IfAbsent = true
+		spec.Name, err = m.records.NameForKey(ctx, spec.RepeatKey)
+	}
+	return err
+}
+
 func (l *lifecycle) createNew(ctx context.Context, spec model.Spec) error {
 	l.policy.Now().FillDefaults(&spec)
 	first, err := record.New(spec, l.policy.Now().Caps)
 	if err == nil {
-		err = l.admitChosen(ctx, &first, record.Record{})
+		err = l.admitChosen(ctx, &first, record.Record{}, spec.Headers)
 	}
 	if err != nil {
 		return err
@@ -68,7 +78,7 @@ func (l *lifecycle) createFrom(ctx context.Context, spec model.Spec) error {
 	l.policy.Now().FillDefaults(&spec)
 	first, err := checkpoint.Derive(spec, warm)
 	if err == nil {
-		err = l.admitChosen(ctx, &first, checkpoint)
+		err = l.admitChosen(ctx, &first, checkpoint, spec.Headers)
 	}
 	if err == nil && warm {
 		err = l.checkpoints.checkWarm(checkpoint)
@@ -131,6 +141,9 @@ func (l *lifecycle) tombstone(ctx context.Context, name string) (record.Record, 
 
 // claimNew stores the first record of a sandbox, if the policy allows one more.
 func (l *lifecycle) claimNew(ctx context.Context, tombstone, first record.Record) (*record.Claim, error) {
+	if first.ID == first.Name && tombstone.EverStored() {
+		return nil, errcode.Errorf(errcode.Unavailable, "an earlier call with this idempotency key has just failed; try again")
+	}
 	capped := l.policy.Now().Caps.Sandboxes > 0
 	if capped {
 		if err := l.counting.Acquire(ctx, 1); err != nil {

@@ -8,7 +8,6 @@ import (
 
 	"wsfs/internal/base/errcode"
 	"wsfs/internal/storage/volume"
-	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/internal/workspaces"
 	"wsfs/sandbox/model"
 )
@@ -19,8 +18,9 @@ import (
 //
 // With spec.Cold it has no memory, so it boots, or is stopped if its source is paused.
 func (m *Manager) Fork(ctx context.Context, name string, spec model.Spec) (model.Sandbox, error) {
-	record.ChooseName(&spec)
-	if err := volume.CheckName("sandbox", spec.Name); err != nil {
+	if err := m.chooseName(ctx, &spec); err != nil {
+		return model.Sandbox{}, err
+	} else if err := volume.CheckName("sandbox", spec.Name); err != nil {
 		return model.Sandbox{}, err
 	} else if spec.From != "" {
 		return model.Sandbox{}, errcode.Errorf(errcode.Invalid, "a fork starts from its source; `snapd create --from` starts from a checkpoint")
@@ -36,7 +36,7 @@ func (m *Manager) Fork(ctx context.Context, name string, spec model.Spec) (model
 	})
 	if err != nil && (!spec.IfAbsent || !errors.Is(err, errNameTaken)) {
 		return model.Sandbox{}, err
-	} else if !sourceRuns {
+	} else if !sourceRuns || spec.Stored {
 		return m.Get(m.tasks.ctx, spec.Name)
 	}
 	bringUp := m.Resume
@@ -62,7 +62,7 @@ func (l *lifecycle) fork(ctx context.Context, name string, spec model.Spec) (sou
 	source.InheritSettings(&spec)
 	first, err := source.Derive(spec, !spec.Cold)
 	if err == nil {
-		err = l.admitChosen(ctx, &first, source)
+		err = l.admitChosen(ctx, &first, source, spec.Headers)
 	}
 	if err != nil {
 		return false, err
@@ -76,7 +76,7 @@ func (l *lifecycle) fork(ctx context.Context, name string, spec model.Spec) (sou
 		return false, err
 	}
 	err = l.withInstant(ctx, source, v, !spec.Cold, "forked", func(state instant) error {
-		return l.copyInstant(ctx, state, c, workspaceFor(spec.Workspace, source, workspaces.CopyOptions{Boots: spec.Cold && v != nil}))
+		return l.copyInstant(ctx, state, c, workspaceFor(spec.Workspace, source, workspaces.CopyOptions{Boots: spec.Cold && v != nil && !spec.Stored}))
 	})
 	if err == nil && first.ExpiresIn(storedState(!spec.Cold)) {
 		err = l.records.RemindOfExpiry(ctx, c.Record(), time.Now())

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"math"
 	"strings"
 	"time"
 
@@ -25,26 +24,6 @@ func (m *Manager) observe(ctx context.Context, name string, look func(*vm) error
 	}
 	r, err = m.records.Existing(ctx, name)
 	return r, false, cmp.Or(err, m.records.HeldElsewhere(r))
-}
-
-// Stats measures a sandbox. One that does not run has no figures.
-func (m *Manager) Stats(ctx context.Context, name string) (model.Stats, error) {
-	var used proto.Usage
-	var workspace int64
-	r, _, err := m.observe(ctx, name, func(v *vm) error {
-		workspace = v.mounts.Workspace.Bytes()
-		return v.guest.CallAcrossSaves(ctx, 0, func(ctx context.Context) (err error) {
-			used, err = v.guest.Agent.Usage(ctx)
-			return err
-		})
-	})
-	memory := int64(r.Shape.MemoryMiB) << 20
-	return model.Stats{
-		Name: name, State: r.State, Tasks: used.Tasks, WorkspaceBytes: workspace,
-		CPUPercent: math.Round(min(used.CPUPercent, float64(100*r.Shape.CPUs))), CPUs: r.Shape.CPUs,
-		MemoryBytes: min(used.Memory, memory), MemoryLimitBytes: memory,
-		DiskBytes: min(used.Disk, r.DiskBytes), DiskLimitBytes: r.DiskBytes,
-	}, err
 }
 
 // CheckHealth finds out within timeout whether a sandbox runs, its agent

@@ -25,17 +25,17 @@ type PortGateway struct {
 }
 
 // Serve answers a request to a port of the sandbox with an ID, in whichever of the namespaces
-// and on whichever daemon that is. policy.Domain.Split finds both in a host name.
+// and on whichever daemon that is. policy.Domain.Split finds both in a host name. refuser may be nil.
 //
 // Anyone may call it. Whatever the number of requests, after a short burst it lists each namespace's
 // index once in two seconds, and reads an exposed sandbox's record once a second.
-func (g *PortGateway) Serve(w http.ResponseWriter, r *http.Request, namespaces []*Manager, id string, port int) {
+func (g *PortGateway) Serve(w http.ResponseWriter, r *http.Request, namespaces []*Manager, id string, port int, refuser model.PortRefuser) {
 	defer g.requests.Add(-1)
 	if g.requests.Add(1) > maxNamedRequests {
-		ports.Refuse(w, ports.ErrOverloaded)
+		ports.Refuse(w, ports.ErrOverloaded, refuser)
 		return
 	} else if !record.IsID(id) || port < 1 || port > 65535 {
-		ports.Refuse(w, ports.ErrGone)
+		ports.Refuse(w, ports.ErrGone, refuser)
 		return
 	}
 	m, name := findIndexed(namespaces, id)
@@ -46,11 +46,11 @@ func (g *PortGateway) Serve(w http.ResponseWriter, r *http.Request, namespaces [
 	}
 	switch {
 	case m != nil:
-		m.ports.Router.Serve(w, r, name, id, port)
+		m.ports.Router.Serve(w, r, name, id, port, refuser)
 	case err != nil:
-		ports.Refuse(w, err)
+		ports.Refuse(w, err, refuser)
 	default:
-		ports.Refuse(w, ports.ErrGone)
+		ports.Refuse(w, ports.ErrGone, refuser)
 	}
 }
 

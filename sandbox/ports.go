@@ -45,7 +45,7 @@ func (p Ports) List(ctx context.Context) ([]model.Port, error) {
 	r, err := p.parts.records.Existing(ctx, p.sandbox)
 	var list []model.Port
 	for _, e := range r.Ports {
-		list = append(list, ports.Describe(r, e, p.parts.policy.Now().PortDomain()))
+		list = append(list, ports.Describe(r, e, p.domainOf(e.Port)))
 	}
 	return list, err
 }
@@ -68,6 +68,13 @@ func (p Ports) ExposeAll(ctx context.Context, spec model.PortSpec) (model.Port, 
 	return p.expose(ctx, model.AllPorts, spec)
 }
 
+func (p Ports) domainOf(port int) policy.Domain {
+	if port == model.AllPorts {
+		return p.parts.policy.Now().AllPortsDomain()
+	}
+	return p.parts.policy.Now().PortDomain()
+}
+
 func (p Ports) check(port int, spec model.PortSpec, domain policy.Domain) error {
 	switch {
 	case spec.TTL != 0 && spec.Public:
@@ -87,7 +94,7 @@ func (p Ports) check(port int, spec model.PortSpec, domain policy.Domain) error 
 }
 
 func (p Ports) expose(ctx context.Context, port int, spec model.PortSpec) (described model.Port, _ error) {
-	domain := p.parts.policy.Now().PortDomain()
+	domain := p.domainOf(port)
 	if err := p.check(port, spec, domain); err != nil {
 		return described, err
 	}
@@ -104,6 +111,7 @@ func (p Ports) expose(ctx context.Context, port int, spec model.PortSpec) (descr
 		}
 		// The tokens that are out may be sent in the header that was named for them.
 		e.Public, e.TokenHeader = spec.Public, cmp.Or(spec.TokenHeader, e.TokenHeader)
+		e.TokenPurpose = cmp.Or(spec.TokenPurpose, e.TokenPurpose)
 		if domain.Name == "" {
 			err = p.parts.ports.Open(*r, &e)
 		} else if !r.Indexed {

@@ -24,7 +24,7 @@ func (m *Manager) Preview(ctx context.Context, spec model.Spec) (Preview, error)
 	m.policy.Now().FillDefaults(&spec)
 	r, err := record.New(spec, m.policy.Now().Caps)
 	if err == nil {
-		err = m.lifecycle.admitChosen(ctx, &r, record.Record{})
+		err = m.lifecycle.admitChosen(ctx, &r, record.Record{}, nil)
 	}
 	var variables []string
 	if err == nil {

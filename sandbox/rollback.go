@@ -118,7 +118,7 @@ func (l *lifecycle) rollBack(ctx context.Context, before record.Record, how roll
 	if err == nil {
 		err = l.switchWorkspace(ctx, c, state, how)
 	}
-	if err == nil && (how.warm || before.OnTTL == model.TTLStop) {
+	if err == nil && (how.warm || before.StopsForPause()) {
 		err = l.records.RemindOfExpiry(ctx, c.Record(), time.Now())
 	}
 	if err != nil {

@@ -151,7 +151,7 @@ func (v *vm) storeStopped(ctx context.Context, unclean error) error {
 	if err == nil {
 		err = v.mounts.Workspace.Sync(ctx)
 	}
-	if r := v.claim.Record(); err == nil && r.OnTTL == model.TTLStop {
+	if r := v.claim.Record(); err == nil && r.StopsForPause() {
 		err = v.records.RemindOfExpiry(ctx, r, time.Now())
 	}
 	if err != nil {

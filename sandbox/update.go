@@ -31,6 +31,9 @@ func (m *Manager) Update(ctx context.Context, name string, u model.Update) (mode
 		if err == nil && !slices.Equal(next.Secrets, r.Secrets) {
 			err = l.chooseSecrets(ctx, r, &next)
 		}
+		if err == nil && u.Headers != nil {
+			next.Headers, err = l.secrets.SealHeaders(ctx, u.Headers)
+		}
 		if err != nil || len(u.Settings()) == 0 {
 			return err
 		}

@@ -36,6 +36,7 @@ type vm struct {
 	mounts   *mounts.Set
 	jobs     *jobKeeper
 	bound    *boundSecrets
+	samples  samples
 	activity activity
 	limiters sync.Map // an *audit.Limiter for each action and outcome, so that no flood hides another kind
 
@@ -79,6 +80,9 @@ func (v *vm) serve(ctx context.Context) {
 	v.tasks.others.Go(v.watch)
 	v.tasks.others.Go(v.enforceLifetime)
 	v.tasks.others.Go(v.checkpointPeriodically)
+	if v.claim.Record().KeepStats {
+		v.tasks.others.Go(v.sampleRegularly)
+	}
 }
 
 // serveIfStillHere ends the phase of a pause that has failed. After one that has succeeded,

@@ -26,6 +26,8 @@ type CheckpointSpec struct {
 	Name   string
 	Cold   bool // leave the memory out
 	Labels map[string]string
+	// KeepEnv keeps the variables and the names of the secrets in a cold one too, for Spec.InheritEnv.
+	KeepEnv bool
 
 	// These are for builds.
 	Kind   CheckpointKind // KindUser by default, or KindStep
@@ -42,13 +44,14 @@ type ImageConfig struct {
 // Checkpoint is an immutable copy of a whole sandbox at one instant: its workspace, its root disk
 // and, unless it is cold, its memory.
 type Checkpoint struct {
-	Name    string
-	ID      string // differs between two checkpoints that had the same name
-	Kind    CheckpointKind
-	Cold    bool
-	Sandbox string // the one that it was taken of
-	Created time.Time
-	Labels  map[string]string
+	Name      string
+	ID        string // differs between two checkpoints that had the same name
+	Kind      CheckpointKind
+	Cold      bool
+	Sandbox   string // the one that it was taken of
+	SandboxID string
+	Created   time.Time
+	Labels    map[string]string
 	// Problem says why it cannot be used: it is still being made or removed, was cut short, or
 	// cannot be read.
 	Problem string

@@ -16,6 +16,9 @@ type PortSpec struct {
 	TTL         time.Duration // of the token
 	TokenHeader string        // another header that may carry the token; its name ends with -Token
 	OwnPort     bool          // serve it on a port of this host, even if the policy has a domain
+
+	// TokenPurpose also lets in by the sandbox's lasting tokens for this purpose, written as ID.TOKEN.
+	TokenPurpose string
 }
 
 // Port is a guest's port, and where it is served. For AllPorts, Host and URL have the word
@@ -51,6 +54,13 @@ type PortRelay func(r *http.Request, holder *HeldElsewhereError, visit PortVisit
 type PortRefusal struct {
 	Status  int
 	Message string
+
+	// These are not passed between daemons.
+	NotRunning   bool
+	TokenPurpose string // of what exposes the port, if that is known
 }
+
+// PortRefuser words a refusal for another protocol's clients. It reports false, and writes nothing, for all others.
+type PortRefuser func(http.ResponseWriter, PortRefusal) bool
 
 func (e *PortRefusal) Error() string { return e.Message }

@@ -82,6 +82,10 @@ type Lifetime struct {
 	OnTTL TTLAction
 	// ExpirePaused removes it once it has been paused for this long.
 	ExpirePaused time.Duration
+	// ExpireStopped makes that apply while it is stopped too, whatever OnTTL says.
+	ExpireStopped bool
+	// RenewedTTL is the least that a TTL is when it begins again.
+	RenewedTTL time.Duration
 
 	// CheckpointEvery makes a checkpoint after each such stretch of running time.
 	CheckpointEvery time.Duration
@@ -98,6 +102,9 @@ type Spec struct {
 
 	// NameByID replaces Name with the new sandbox's ID.
 	NameByID bool
+	// RepeatKey, with NameByID, makes the call return the sandbox that an earlier one with this key has made,
+	// unless that is removed. The ID follows from the key, so the key must be as hard to guess.
+	RepeatKey string
 	// AddUser names an account that a boot makes if the guest lacks it: with the home /home/NAME, the
 	// first free UID from 1000, and sudo without a password. A copy inherits it.
 	AddUser string
@@ -106,6 +113,8 @@ type Spec struct {
 	// and a fork of its workspace. A Workspace that is new starts as that fork, and one that
 	// exists is used as it is.
 	From string
+	// InheritEnv gives it the checkpoint's variables, where Env has no others, and its secrets.
+	InheritEnv bool
 
 	// Workspace names a workspace, which is created if it is new. WORKSPACE@SNAPSHOT gives
 	// a private fork, and s3://BUCKET/PREFIX a bucket mount. The default is a private,
@@ -123,6 +132,8 @@ type Spec struct {
 	// Secrets names the secrets that every job gets as variables. Nil means the
 	// policy's default.
 	Secrets []string
+	// Headers are set in the guest's HTTPS requests. With nil, a fork has those of its source.
+	Headers []HeaderRule
 
 	MemoryMiB int   // 512 by default
 	CPUs      int   // 1 by default
@@ -139,8 +150,11 @@ type Spec struct {
 	LocalDisk bool
 	// TrackJobs records the workspace before and after each job. A copy inherits it.
 	TrackJobs bool
+	// KeepStats measures it regularly, for Manager.StatsHistory. A fork inherits it.
+	KeepStats bool
 
 	Cold     bool // boot it, rather than start it from saved memory
+	Stored   bool // leave a fork paused or stopped, even if its source runs
 	IfAbsent bool // if a sandbox of this name exists, return it as it is
 }
 
@@ -165,6 +179,7 @@ type Sandbox struct {
 	Changed time.Time     // when it entered its state
 	Ran     time.Duration // its running time, as last recorded
 	TTLLeft time.Duration // the running time until its TTL runs out; in a listing, as last recorded
+	Expires time.Time     // when ExpirePaused removes it, if that applies in its state
 
 	Image         string
 	User          string
@@ -176,6 +191,8 @@ type Sandbox struct {
 	Mounts        []Mount
 	Egress        []string
 	Secrets       []string
+	HeaderHosts   []string // those of Spec.Headers
+	PublicPorts   bool     // all its ports are exposed without a token
 	MemoryMiB     int
 	CPUs          int
 	DiskBytes     int64
@@ -226,10 +243,17 @@ type Stats struct {
 	CPUs             int
 	MemoryBytes      int64 // without caches that can be dropped
 	MemoryLimitBytes int64
+	CacheBytes       int64 // the guest's cache of files
 	DiskBytes        int64 // on the root disk
 	DiskLimitBytes   int64
 	WorkspaceBytes   int64
 	Tasks            int64 // the processes and threads of all jobs
+}
+
+// Sample is what a sandbox has used at one time.
+type Sample struct {
+	Time time.Time
+	Stats
 }
 
 // Health is the result of a check of a sandbox.

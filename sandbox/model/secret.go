@@ -36,3 +36,13 @@ type Secret struct {
 	// Notices are set only in the result of a change.
 	Notices []string
 }
+
+// HeaderRule sets headers in a guest's requests to port 443 of a host. The guest never gets their values,
+// and no call returns them. Of the rules that match a host, only the most specific applies.
+type HeaderRule struct {
+	Host    string // a name, or *.DOMAIN
+	Headers map[string][]HeaderPart
+}
+
+// HeaderPart is a piece of a header's value: a text, or else the present value of the secret with a name.
+type HeaderPart struct{ Text, Secret string }

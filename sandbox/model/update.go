@@ -13,6 +13,8 @@ type Update struct {
 	Secrets ListChange
 	// Egress applies at once: connections that it no longer allows are reset.
 	Egress ListChange
+	// Headers replaces all rules. Only jobs that began under a rule or a bound secret trust the hosts of rules.
+	Headers []HeaderRule
 
 	// TTL is the running time that the sandbox has from now on. Zero means no limit.
 	TTL *time.Duration
@@ -51,6 +53,7 @@ func (u Update) Settings() (names []string) {
 		given bool
 	}{
 		{"label", u.Labels.given()}, {"env", u.Env.given()}, {"secret", u.Secrets.given()}, {"egress", u.Egress.given()},
+		{"headers", u.Headers != nil},
 		{"ttl", u.TTL != nil}, {"on-ttl", u.OnTTL != ""}, {"idle-pause", u.IdlePause != nil},
 		{"expire-paused", u.ExpirePaused != nil}, {"auto-resume", u.AutoResume != ""},
 		{"memory", u.MemoryMiB != 0}, {"cpus", u.CPUs != 0}, {"disk", u.DiskBytes != 0},

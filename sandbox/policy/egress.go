@@ -122,8 +122,34 @@ func (d Destination) covers(other Destination) bool {
 
 // Egress is the set of destinations that one sandbox may connect to.
 type Egress struct {
-	list []Destination
-	n    *Namespace
+	list   []Destination
+	denied []netip.Prefix
+	n      *Namespace
+}
+
+// Deny comes before an address or a range in an egress list. The guest then reaches no port of it, by
+// any name, whatever the other entries say.
+const Deny = "!"
+
+// ParseRange reads an address, or a range such as 192.0.2.0/24.
+func ParseRange(text string) (_ netip.Prefix, ok bool) {
+	d, err := ParseDestination(text)
+	if err != nil || d.Port != 0 {
+		return netip.Prefix{}, false
+	} else if addr, err := netip.ParseAddr(d.Host); err == nil {
+		return netip.PrefixFrom(addr, addr.BitLen()), true
+	}
+	prefix, err := netip.ParsePrefix(d.Host)
+	return prefix, err == nil
+}
+
+// parseDenial returns the range of an entry that starts with Deny, and is valid.
+func parseDenial(entry string) (_ netip.Prefix, ok bool) {
+	text, denies := strings.CutPrefix(strings.TrimSpace(entry), Deny)
+	if !denies {
+		return netip.Prefix{}, false
+	}
+	return ParseRange(text)
 }
 
 // EgressOf checks a sandbox's list against what its namespace may ask for.
@@ -133,6 +159,12 @@ func (n *Namespace) EgressOf(list []string) (Egress, error) {
 	}
 	e, allowed := Egress{n: n}, slices.Concat(n.Egress, n.Defaults.Egress)
 	for i, text := range list {
+		if denied, ok := parseDenial(text); ok {
+			e.denied = append(e.denied, denied)
+			continue
+		} else if strings.HasPrefix(text, Deny) {
+			return Egress{}, invalid("entry %d of the egress list: only an address or a range, without a port, can follow %s", i+1, Deny)
+		}
 		d, err := ParseDestination(text)
 		if err != nil {
 			return Egress{}, invalid("entry %d of the egress list: %v", i+1, err)
@@ -151,7 +183,9 @@ func (n *Namespace) EgressWithin(list []string) Egress {
 	e, allowed := Egress{n: n}, slices.Concat(n.Egress, n.Defaults.Egress)
 	for _, text := range list {
 		d, err := ParseDestination(text)
-		switch {
+		switch denied, denies := parseDenial(text); {
+		case denies:
+			e.denied = append(e.denied, denied)
 		case err != nil:
 		case n.open || slices.ContainsFunc(allowed, func(a Destination) bool { return a.covers(d) }):
 			e.list = append(e.list, d)
@@ -185,15 +219,26 @@ func RemoveEgress(list, unwanted []string) ([]string, error) {
 	if len(unwanted) > MaxEgress || len(list) > MaxEgress {
 		return nil, invalid("an egress list has at most %d entries", MaxEgress)
 	}
-	gone := make([]Destination, len(unwanted))
+	var gone []Destination
 	for i, text := range unwanted {
-		if err := gone[i].UnmarshalText([]byte(text)); err != nil {
+		if lifted, ok := parseDenial(text); ok {
+			list = slices.DeleteFunc(slices.Clone(list), func(entry string) bool {
+				denied, _ := parseDenial(entry)
+				return denied == lifted
+			})
+		} else if d, err := ParseDestination(text); err == nil {
+			gone = append(gone, d)
+		} else {
 			return nil, invalid("entry %d of the hosts to remove: %v", i+1, err)
 		}
 	}
 	var kept []string
 	var entries []Destination
 	for _, text := range list {
+		if _, denies := parseDenial(text); denies {
+			kept = append(kept, text)
+			continue
+		}
 		d, _ := ParseDestination(text) // EgressOf refuses a bad one
 		if entries = append(entries, d); !slices.Contains(gone, d) {
 			kept = append(kept, text)
@@ -252,6 +297,9 @@ var notPublic = func() (all []netip.Prefix) {
 func (e Egress) Address(host string, addr netip.Addr) error {
 	addr = addr.Unmap().WithZone("")
 	holds := func(p netip.Prefix) bool { return p.Contains(addr) }
+	if i := slices.IndexFunc(e.denied, holds); i >= 0 {
+		return errcode.Errorf(errcode.Forbidden, "%.300q leads to %s, and the sandbox's egress list has %s%s", host, addr, Deny, e.denied[i])
+	}
 	if addr.IsGlobalUnicast() && !addr.IsPrivate() && !slices.ContainsFunc(notPublic, holds) ||
 		slices.ContainsFunc(e.n.config.PrivateNetworks, func(n Network) bool { return holds(n.prefix) }) {
 		return nil

@@ -42,8 +42,18 @@ func (d *Domain) UnmarshalText(text []byte) error {
 }
 
 // PortDomain returns ports.domain with its scheme and port. If it names no scheme, what it leaves out is the API's.
-func (n *Namespace) PortDomain() Domain {
-	d := n.config.Ports.Domain
+func (n *Namespace) PortDomain() Domain { return n.completed(n.config.Ports.Domain) }
+
+// AllPortsDomain returns the domain beneath which ports have names. Without ports.domain that is localhost,
+// if the API listens on loopback alone, since anyone who reaches it can send any name.
+func (n *Namespace) AllPortsDomain() Domain {
+	if n.config.Ports.Domain.Name == "" && n.config.API.Addr().IsLoopback() {
+		return n.completed(Domain{Name: "localhost"})
+	}
+	return n.PortDomain()
+}
+
+func (n *Namespace) completed(d Domain) Domain {
 	if d.Name == "" {
 		return d
 	}

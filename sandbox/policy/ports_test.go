@@ -74,3 +74,12 @@ func FuzzDomain(f *testing.F) {
 		}
 	})
 }
+
+func TestWithoutADomainOnlyLoopbackHasNames(t *testing.T) {
+	for api, want := range map[string]Domain{"127.0.0.1:5555": {"http", "localhost", 5555}, "0.0.0.0:5555": {}, "192.0.2.1:5555": {}} {
+		n := Namespace{config: &Config{API: netip.MustParseAddrPort(api)}}
+		if got := n.AllPortsDomain(); got != want || n.PortDomain() != (Domain{}) {
+			t.Errorf("%s has %v", api, got)
+		}
+	}
+}

@@ -21,6 +21,7 @@ func measure(disk *os.File) (u proto.Usage, err error) {
 		u.CPUPercent = float64(100*int64(runtime.NumCPU())*(busy-busyBefore)) / float64(all-before)
 	}
 	u.Memory = max(0, kernelNumber("/proc/meminfo", "MemTotal:")-kernelNumber("/proc/meminfo", "MemAvailable:")) << 10
+	u.Cache = kernelNumber("/proc/meminfo", "Cached:") << 10
 	u.Tasks = max(0, kernelNumber(jobsCgroup+"/pids.current", "")-fileWorkerThreads())
 	var space unix.Statfs_t
 	err = unix.Fstatfs(int(disk.Fd()), &space)

@@ -191,7 +191,7 @@ func (c *Client) Resize(ctx context.Context, id string, size proto.TerminalSize)
 
 // Usage measures the guest. No figure is negative.
 func (c *Client) Usage(ctx context.Context) (u proto.Usage, err error) {
-	if _, err = c.call(ctx, proto.OpUsage, nil, nil, &u); err == nil && (u.CPUPercent < 0 || min(u.Memory, u.Disk, u.Tasks) < 0) {
+	if _, err = c.call(ctx, proto.OpUsage, nil, nil, &u); err == nil && (u.CPUPercent < 0 || min(u.Memory, u.Cache, u.Disk, u.Tasks) < 0) {
 		err = errBadReply
 	}
 	return u, err

@@ -342,8 +342,9 @@ type Resize struct {
 
 // Usage is what a guest uses of its VM. Sizes are in bytes.
 type Usage struct {
-	CPUPercent float64 `json:"cpu_percent"` // 100 for each processor that is busy
-	Memory     int64   `json:"memory"`      // without caches that can be dropped
+	CPUPercent float64 `json:"cpu_percent"`     // 100 for each processor that is busy
+	Memory     int64   `json:"memory"`          // without caches that can be dropped
+	Cache      int64   `json:"cache,omitempty"` // of files; an older agent reports none
 	Disk       int64   `json:"disk"`
 	Tasks      int64   `json:"tasks"` // the threads of all jobs
 }

@@ -43,7 +43,7 @@ func (d e2bDaemon) Callers() (all []e2b.Caller) {
 
 func (d e2bDaemon) Domain() policy.Domain {
 	for _, s := range d.door.servers() {
-		return s.Manager.Policy().PortDomain() // all have the same
+		return s.Manager.Policy().AllPortsDomain() // all have the same
 	}
 	return policy.Domain{}
 }

@@ -5,6 +5,7 @@ import (
 	"net/http"
 
 	"wsfs/client"
+	"wsfs/internal/server/e2b"
 	"wsfs/sandbox"
 	"wsfs/sandbox/model"
 )
@@ -60,7 +61,7 @@ func portSpec(ctx context.Context, spec *client.PortSpec) model.PortSpec {
 func (g *frontDoor) servePort(w http.ResponseWriter, r *http.Request) bool {
 	namespaces := g.servers()
 	for _, n := range namespaces {
-		id, port, named := n.Manager.Policy().PortDomain().Split(r.Host)
+		id, port, named := n.Manager.Policy().AllPortsDomain().Split(r.Host)
 		if !named {
 			continue
 		}
@@ -68,7 +69,7 @@ func (g *frontDoor) servePort(w http.ResponseWriter, r *http.Request) bool {
 		for _, n := range namespaces {
 			managers = append(managers, n.Manager)
 		}
-		g.ports.Serve(w, r, managers, id, port)
+		g.ports.Serve(w, r, managers, id, port, e2b.PortRefuser(r, id, port))
 		return true
 	}
 	return false

@@ -49,7 +49,7 @@ func TestARequestFindsItsGuest(t *testing.T) {
 			{204, []string{token, b.AccessToken, id, b.ID}},
 			{204, []string{token, b.AccessToken, "Host", host("49983")}},
 			{204, []string{token, b.AccessToken, "Host", host("49999")}},
-			{410, []string{token, b.AccessToken, "Host", host("8080")}},
+			{403, []string{token, b.AccessToken, "Host", host("8080")}},
 			{502, []string{token, b.AccessToken, "E2b-Sandbox-Port", "8080"}},
 			{401, nil},
 			{401, []string{id, b.ID}},
@@ -65,7 +65,7 @@ func TestARequestFindsItsGuest(t *testing.T) {
 		}
 		n.send("POST /test/unary", "", id, b.ID, traffic, b.TrafficToken).want(http.StatusNotFound, `{"code":"not_found","message":"no such file"}`)
 		n.send("GET /sandboxes/"+b.ID, "", token, b.AccessToken).want(http.StatusUnauthorized)
-		n.call("GET /sandboxes/"+b.ID, "", "Host", host("49983")).want(http.StatusGone)
+		n.call("GET /sandboxes/"+b.ID, "", "Host", host("49983")).want(http.StatusForbidden, "traffic access token")
 	})
 }
 

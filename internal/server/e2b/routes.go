@@ -15,7 +15,7 @@ const envdPort, interpreterPort = 49983, 49999
 
 // routes is all that a Door serves.
 var routes = slices.Concat(
-	sandboxRoutes,
+	sandboxRoutes, listRoutes, lifecycleRoutes, snapshotRoutes, networkRoutes, secretRoutes, metricRoutes,
 
 	healthRoutes, processRoutes, transferRoutes, filesRoutes,
 

@@ -2,6 +2,8 @@ package e2b
 
 import (
 	"cmp"
+	"context"
+	"encoding/json"
 	"net"
 	"net/http"
 	"strconv"
@@ -12,8 +14,6 @@ import (
 )
 
 const (
-	defaultTimeout = 5 * time.Minute
-
 	// clientID is a field that the SDKs demand, and do not use.
 	clientID = "snapd"
 
@@ -30,20 +30,18 @@ var sandboxRoutes = []route{
 
 type newSandbox struct {
 	TemplateID string            `json:"templateID"`
-	Timeout    *int32            `json:"timeout"`
 	Metadata   map[string]string `json:"metadata"`
 	EnvVars    map[string]string `json:"envVars"`
 	CPUCount   int               `json:"cpuCount"`
 	MemoryMB   int               `json:"memoryMB"`
+	newLifetime
 
-	AutoPause  bool `json:"autoPause"`
-	AutoResume struct {
-		Enabled bool `json:"enabled"`
-	} `json:"autoResume"`
-
-	AllowInternet *bool `json:"allow_internet_access"`
+	AllowInternet *bool      `json:"allow_internet_access"`
+	Network       newNetwork `json:"network"`
 	// Secure asks for an access token, which every sandbox has.
 	Secure bool `json:"secure"`
+	// MCP is for a gateway in the template, which the SDK starts by itself.
+	MCP map[string]any `json:"mcp"`
 }
 
 func createSandbox(c *call) error {
@@ -52,49 +50,66 @@ func createSandbox(c *call) error {
 		return err
 	} else if in.TemplateID == "" {
 		return errcode.Errorf(errcode.Invalid, "templateID is missing")
-	} else if c.r.Header.Get("Idempotency-Key") != "" {
-		return errcode.Errorf(errcode.Invalid, "snapd does not support the header Idempotency-Key")
 	}
 	c.entry.Labels = in.Metadata
-	spec := model.Spec{NameByID: true, Labels: in.Metadata, Env: in.EnvVars, CPUs: in.CPUCount, MemoryMiB: in.MemoryMB, Egress: []string{}}
-	var err error
-	if spec.TTL, err = c.timeout(in.Timeout); err != nil {
-		return err
-	}
-	spec.AutoResume = model.ResumeNever
-	if in.AutoResume.Enabled {
-		spec.AutoResume = model.ResumeAlways
-	}
-	if in.AutoPause {
-		spec.OnTTL = model.TTLPause
-	}
-	// Most releases of the SDKs send true when their user has said nothing.
-	if in.AllowInternet == nil || *in.AllowInternet {
-		spec.Egress = c.manager.Policy().Internet()
-	}
-	if err := c.useTemplate(&spec, in.TemplateID); err != nil {
-		return err
-	}
-	box, err := c.manager.Create(c.ctx, spec)
+	spec, err := c.specOf(in)
 	if err != nil {
 		return err
 	}
-	c.entry.Sandbox, c.entry.Target = box.Name, in.TemplateID // only now, since a name that is refused may hold a password
-	connection, err := c.connectionTo(box)
+	public, err := c.wantsPublicPorts(in.Network)
 	if err != nil {
 		return err
 	}
-	return c.send(http.StatusCreated, connection)
+	if c.box, err = c.manager.Create(c.ctx, spec); err != nil {
+		return err
+	}
+	c.entry.Sandbox, c.entry.Target = c.box.Name, in.TemplateID // only now, since a name that is refused may hold a password
+	// A repeated request finds its sandbox wherever that is, and perhaps still starting.
+	_, err = c.atHolder(func() error {
+		if err := c.exposePorts(c.box, public); err != nil {
+			return err
+		}
+		return c.sendConnection(http.StatusCreated)
+	})
+	if err != nil && spec.RepeatKey == "" { // with a key, its caller can still learn of it
+		c.discard(c.box)
+	}
+	return err
 }
 
-// timeout returns the time to live for a number of seconds. The default gives way to the policy's cap.
-func (c *call) timeout(seconds *int32) (time.Duration, error) {
-	if seconds == nil {
-		return min(defaultTimeout, cmp.Or(c.manager.Policy().Caps.Lifetime, defaultTimeout)), nil
-	} else if *seconds < 1 {
-		return 0, errcode.Errorf(errcode.Invalid, "timeout is at least 1 second")
+func (c *call) specOf(in newSandbox) (spec model.Spec, err error) {
+	spec = model.Spec{
+		NameByID: true, Labels: in.Metadata, Env: in.EnvVars, InheritEnv: true, CPUs: in.CPUCount, MemoryMiB: in.MemoryMB, KeepStats: true,
 	}
-	return time.Duration(*seconds) * time.Second, nil
+	if spec.Lifetime, err = c.lifetimeOf(in.newLifetime); err != nil {
+		return spec, err
+	}
+	if spec.Egress, spec.Headers, err = c.egressOf(in.Network.egressRules, in.AllowInternet); err != nil {
+		return spec, err
+	}
+	if spec.RepeatKey, err = c.repeatKey(in); err != nil {
+		return spec, err
+	}
+	return spec, c.useTemplate(&spec, in.TemplateID)
+}
+
+// repeatKey returns a model.Spec.RepeatKey, if the call has an Idempotency-Key. It also depends on the
+// API key and on what is asked, so that nobody guesses the ID, or gets a sandbox with other rules.
+func (c *call) repeatKey(asked ...any) (string, error) {
+	key := c.r.Header.Get("Idempotency-Key")
+	if key == "" {
+		return "", nil
+	}
+	text, err := json.Marshal(asked)
+	if err != nil {
+		return "", err
+	}
+	return c.manager.LastingToken(c.key.TokenKey, key, "e2b repeat "+string(text))
+}
+
+// discard removes a new sandbox that its caller will not learn of.
+func (c *call) discard(box model.Sandbox) {
+	_, _ = c.manager.Delete(context.WithoutCancel(c.ctx), box.Name, model.DeleteOptions{ID: box.ID}) // or else its time-out ends it
 }
 
 // identity is what every description of a sandbox has.
@@ -126,9 +141,17 @@ func (c *call) connectionTo(box model.Sandbox) (to connection, err error) {
 	return to, err
 }
 
+func (c *call) sendConnection(status int) error {
+	connection, err := c.connectionTo(c.box)
+	if err != nil {
+		return err
+	}
+	return c.send(status, connection)
+}
+
 // domain is what the SDKs put after PORT-ID.
 func (c *call) domain() string {
-	d := c.manager.Policy().PortDomain()
+	d := c.manager.Policy().AllPortsDomain()
 	if d.Name == "" || d.Port == d.DefaultPort() {
 		return cmp.Or(d.Name, noDomain)
 	}
@@ -168,20 +191,27 @@ func infoOf(box model.Sandbox) sandboxInfo {
 	if box.OnTTL == model.TTLPause || box.OnTTL == model.TTLStop {
 		info.Lifecycle.OnTimeout = "pause"
 	}
-	if box.State == model.Running || box.State == model.Starting || box.State == model.Resuming || box.Moving {
+	if runs(box) {
 		info.State, info.EndAt = "running", never
 		if box.TTL > 0 {
-			info.EndAt = time.Now().UTC().Add(box.TTLLeft)
+			info.EndAt = time.Now().UTC().Add(box.TTLLeft).Round(time.Second) // so that it is the same each time
 		}
 	}
 	if box.ExpirePaused > 0 {
 		info.PausedRetention = new(int64(box.ExpirePaused / time.Second))
-		if info.State == "paused" {
-			info.ExpiresAt = new(box.Changed.Add(box.ExpirePaused))
-		}
+	}
+	if !runs(box) && !box.Expires.IsZero() {
+		info.ExpiresAt = &box.Expires
 	}
 	return info
 }
+
+// runs reports whether E2B would call a sandbox running.
+func runs(box model.Sandbox) bool {
+	return box.State == model.Running || box.State == model.Starting || box.State == model.Resuming || box.Moving
+}
+
+var pauseModes = map[model.State]string{model.Paused: "full", model.Stopped: "filesystem", model.Lost: "filesystem"}
 
 func getSandbox(c *call) error {
 	if c.box.State == model.Removing {
@@ -194,9 +224,11 @@ func getSandbox(c *call) error {
 	}
 	return c.send(http.StatusOK, struct {
 		sandboxInfo
-		Domain      string `json:"domain"`
-		AccessToken string `json:"envdAccessToken"`
-	}{infoOf(c.box), c.domain(), token})
+		Domain      string      `json:"domain"`
+		AccessToken string      `json:"envdAccessToken"`
+		Network     networkInfo `json:"network"`
+		PauseMode   string      `json:"pauseMode,omitempty"`
+	}{infoOf(c.box), c.domain(), token, networkOf(c.box), pauseModes[c.box.State]})
 }
 
 func killSandbox(c *call) error {

@@ -39,7 +39,7 @@ func TestCreateRefusesWhatItCannotHonour(t *testing.T) {
 		a := c.start("a", "caps: {cpus: 1}")
 		for body, want := range map[string]string{
 			`{}`: "templateID", `{"templateID": "base", "iam": {"a": 1}}`: `field \"iam\"`, `{"timeout": "1"}`: "timeout",
-			`{"templateID": "base", "timeout": 0}`: "timeout", `{"timeout": 99999999999}`: "timeout", `{`: "JSON", `{} {}`: "JSON",
+			`{"templateID": "base", "timeout": -1}`: "timeout", `{"timeout": 99999999999}`: "timeout", `{`: "JSON", `{} {}`: "JSON",
 		} {
 			a.call("POST /sandboxes", body).want(http.StatusBadRequest, `{"code":400,`, want)
 		}

@@ -34,9 +34,9 @@ func (e echo) equal(other echo) bool {
 
 // echoes is what a guest's servers may have been sent.
 type echoes struct {
-	mu             sync.Mutex // guards the fields below
-	values, logins []echo     // the least recently used first
-	version        int        // changes with each new one
+	mu                      sync.Mutex // guards the fields below
+	values, logins, headers []echo     // the least recently used first
+	version                 int        // changes with each new one
 }
 
 func (e *echoes) addValues(all []secrets.Secret) {
@@ -46,6 +46,15 @@ func (e *echoes) addValues(all []secrets.Secret) {
 		if len(secret.Hosts) > 0 {
 			e.add(&e.values, echo{secret.Value, Placeholder(secret.Name), secret.Hosts}, len(all)+maxOldValues)
 		}
+	}
+}
+
+// addHeaders takes the secrets in the headers of a rule.
+func (e *echoes) addHeaders(all []secrets.Secret) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	for _, secret := range all {
+		e.add(&e.headers, echo{secret.Value, Placeholder(secret.Name), secret.Hosts}, secrets.MaxHeaderParts+maxOldValues)
 	}
 }
 
@@ -76,7 +85,7 @@ func (e *echoes) scrubberFor(to policy.Destination, last *scrubber) *scrubber {
 		return last
 	}
 	replacements := map[string]string{}
-	for _, value := range e.values {
+	for _, value := range slices.Concat(e.headers, e.values) {
 		if value.hosts.Cover(to.Host, to.Port) {
 			addForms(replacements, value.text, value.replacement)
 		}

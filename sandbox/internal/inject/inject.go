@@ -1,6 +1,7 @@
 // Package inject lets a guest use a secret without having it. Jobs get a placeholder. For the hosts
 // that the secret is bound to, a Proxy ends the guest's TLS under the sandbox's Authority, puts the
-// value into the headers of requests, and puts the placeholder back into replies.
+// value into the headers of requests, and puts the placeholder back into replies. It does
+// the same for the hosts of a sandbox's header rules, whose headers it sets.
 //
 // Each connection of the guest is for the one host and port that it asked the daemon for. Nothing that
 // it sends afterwards chooses where a request goes, and the proxy follows no redirect.
@@ -43,6 +44,10 @@ func Placeholder(name string) string {
 type Config struct {
 	// Secrets returns the sandbox's secrets as they are now. It is called for each connection and request.
 	Secrets func(context.Context) ([]secrets.Secret, error)
+	// HasHeaders reports whether a rule sets headers in the requests to a port of a host, and Headers returns
+	// them. Both may be nil.
+	HasHeaders func(host string, port int) bool
+	Headers    func(ctx context.Context, host string, port int) (secrets.Headers, error)
 	// Authority returns the one that the guest trusts.
 	Authority func() (*Authority, error)
 	// Audit is told of each use of a secret, and of each refusal and failure. It never gets a value.
@@ -64,8 +69,11 @@ type Proxy struct {
 // New returns a proxy. It has no goroutines between calls of Serve.
 func New(cfg Config) *Proxy { return &Proxy{cfg: cfg, requests: semaphore.NewWeighted(maxRequests)} }
 
-// Covers reports whether one of the sandbox's secrets is bound to a port of a host.
+// Covers reports whether one of the sandbox's secrets is bound to a port of a host, or a rule sets headers for that.
 func (p *Proxy) Covers(ctx context.Context, host string, port int) (bool, error) {
+	if p.cfg.HasHeaders != nil && p.cfg.HasHeaders(host, port) {
+		return true, nil
+	}
 	p.mu.Lock()
 	last, limit := p.last, readLimit
 	p.mu.Unlock()

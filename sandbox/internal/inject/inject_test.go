@@ -479,3 +479,23 @@ func TestAJobKeepsTheBundlesThatItNames(t *testing.T) {
 		t.Fatal(variables)
 	}
 }
+
+func TestARuleSetsHeadersThatTheGuestCannotDropOrRead(t *testing.T) {
+	const ruled = "from-the-rule"
+	r := newRig(t, false, func(w http.ResponseWriter, r *http.Request) { fmt.Fprint(w, r.Header["X-Rule"]) })
+	var ruleErr error
+	r.secrets = nil
+	r.proxy.cfg.HasHeaders = func(host string, _ int) bool { return host == "api.example.com" }
+	r.proxy.cfg.Headers = func(_ context.Context, host string, _ int) (_ secrets.Headers, err error) {
+		r.locked(func() { err = ruleErr })
+		return secrets.Headers{Header: http.Header{"X-Rule": {"is " + ruled}}, Secrets: []secrets.Secret{bound("ruled", ruled, host)}}, err
+	}
+	r.equal([]bool{must(r.proxy.Covers(t.Context(), "api.example.com", 443)), must(r.proxy.Covers(t.Context(), "other.test", 443))}, []bool{true, false})
+	_, body := r.get("/", "X-Rule", "the guest's", "Connection", "X-Rule")
+	received, audited := r.seen()
+	r.equal([]any{body, received[0].Header["X-Rule"], audited}, []any{"[is " + Placeholder("ruled") + "]", "[is " + ruled + "]", "[ruled api.example.com:443 <nil>]"})
+
+	r.locked(func() { ruleErr = errors.New("the secret is gone") })
+	res, body := r.get("/")
+	r.refused(res, body, http.StatusServiceUnavailable, "the secret is gone")
+}

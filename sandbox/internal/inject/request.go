@@ -1,11 +1,13 @@
 package inject
 
 import (
+	"context"
 	"crypto/tls"
 	"encoding/base64"
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net/http"
 	"net/http/httptrace"
 	"net/http/httputil"
@@ -40,9 +42,16 @@ func (s *session) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	defer s.requests.Release(1)
 	header, used, err := s.prepare(r)
+	var ruled secrets.Headers
+	if err == nil {
+		ruled, err = s.ruledHeaders(r.Context())
+	}
 	if err != nil {
 		s.fail(w, r, err)
 		return
+	}
+	for _, secret := range ruled.Secrets {
+		used = append(used, secret.Name)
 	}
 	// This runs once the server is verified, and before anything is sent to it.
 	audit := func(httptrace.GotConnInfo) {
@@ -58,7 +67,11 @@ func (s *session) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	reply := replyWriter{w, s}
 	defer reply.scrubHeader() // by then it has the trailers
 	reverse := httputil.ReverseProxy{
-		Rewrite: s.route, Transport: s.transport, ErrorLog: quiet, ErrorHandler: s.fail,
+		Rewrite: func(r *httputil.ProxyRequest) {
+			maps.Copy(r.Out.Header, ruled.Header) // only now, or the guest could have one dropped by naming it in Connection
+			s.route(r)
+		},
+		Transport: s.transport, ErrorLog: quiet, ErrorHandler: s.fail,
 		ModifyResponse: func(res *http.Response) error {
 			if r.ProtoMajor == 1 && r.ContentLength != 0 && !body.ended.Load() {
 				res.Header.Set("Connection", "close") // the rest of this request may never be read
@@ -107,6 +120,21 @@ func (s *session) prepare(r *http.Request) (_ http.Header, used []string, _ erro
 		}
 	}
 	return header, filler.used, nil
+}
+
+// ruledHeaders returns those that a rule sets. Their secrets are scrubbed from replies before it returns.
+func (s *session) ruledHeaders(ctx context.Context) (secrets.Headers, error) {
+	if s.cfg.Headers == nil {
+		return secrets.Headers{}, nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, readLimit)
+	defer cancel()
+	ruled, err := s.cfg.Headers(ctx, s.to.Host, s.to.Port)
+	if err != nil {
+		return ruled, refusal{http.StatusServiceUnavailable, err}
+	}
+	s.echoes.addHeaders(ruled.Secrets)
+	return ruled, nil
 }
 
 // filler replaces the placeholders of one request.

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"wsfs/sandbox/internal/record"
+	"wsfs/sandbox/model"
 )
 
 // entrance is how a request has come to a port.
@@ -17,6 +18,8 @@ type entrance struct {
 	cookie string
 	named  bool // by the port's name beneath the domain, rather than on a port of the host
 	secure bool // the client uses TLS, if only as far as a load balancer
+
+	refuser model.PortRefuser // may be nil
 }
 
 // admission is what has let a request in.
@@ -26,13 +29,14 @@ type admission struct {
 	expires  time.Time
 	inQuery  bool
 	headers  []string // all that may carry a token
+	purpose  string   // the TokenPurpose of an exposure, even if it was not let in
 }
 
 // admit checks a request against the exposures of its port. The token of any of them will do.
-func (k *keys) admit(r *http.Request, at entrance, exposures []record.Exposure, public bool) (admission, error) {
+func (k *keys) admit(r *http.Request, at entrance, id string, exposures []record.Exposure, public bool) (admission, error) {
 	in := admission{exposure: exposures[0].ID, headers: []string{tokenHeader}}
 	for _, e := range exposures {
-		if e.TokenHeader != "" {
+		if in.purpose = cmp.Or(in.purpose, e.TokenPurpose); e.TokenHeader != "" {
 			in.headers = append(in.headers, e.TokenHeader)
 		}
 	}
@@ -55,6 +59,7 @@ func (k *keys) admit(r *http.Request, at entrance, exposures []record.Exposure, 
 	var why error = errNoToken
 	for _, token := range tokens {
 		for _, e := range exposures {
+			token := k.exchange(id, e, token)
 			expires, err := k.check(e.ID, token)
 			switch {
 			case err == nil && given == "" && foreign(r):

@@ -6,8 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"strings"
 	"time"
 
+	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/policy"
 )
 
@@ -43,8 +45,10 @@ func (k *keys) sign(key policy.TokenKey, subject string, expires time.Time) stri
 	return makeToken(k.derive(key, subject), expires)
 }
 
+func (k *keys) all() []policy.TokenKey { return append(k.policy.Now().TokenKeys(), policy.TokenKey{}) }
+
 func (k *keys) check(subject, token string) (expires time.Time, err error) {
-	for _, key := range append(k.policy.Now().TokenKeys(), policy.TokenKey{}) {
+	for _, key := range k.all() {
 		if expires, err = checkToken(k.derive(key, subject), token); !errors.Is(err, errBadToken) {
 			break
 		}
@@ -53,6 +57,18 @@ func (k *keys) check(subject, token string) (expires time.Time, err error) {
 }
 
 func purposeSubject(id, purpose string) string { return fmt.Sprintf("sandbox %q for %q", id, purpose) }
+
+// exchange returns the exposure's own token for one of its TokenPurpose, and any other as it is.
+func (k *keys) exchange(id string, e record.Exposure, token string) string {
+	if lasting, ok := strings.CutPrefix(token, id+"."); ok && e.TokenPurpose != "" {
+		for _, key := range k.all() {
+			if _, err := checkToken(k.derive(key, purposeSubject(id, e.TokenPurpose)), lasting); err == nil {
+				return k.sign(key, e.ID, never)
+			}
+		}
+	}
+	return token
+}
 
 // LastingToken returns the token that a key gets for a sandbox and a purpose.
 func (t *Table) LastingToken(key policy.TokenKey, id, purpose string) (string, error) {

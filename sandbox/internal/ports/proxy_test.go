@@ -75,7 +75,7 @@ func serve(t *testing.T, secure *tls.Config, guest http.HandlerFunc) (address, q
 	})
 	mac := hmac.New(sha256.New, key)
 	mac.Write([]byte("exposure"))
-	return listen(t, secure, func(w http.ResponseWriter, r *http.Request) { table.Router.Serve(w, r, "box", "id", 80) }),
+	return listen(t, secure, func(w http.ResponseWriter, r *http.Request) { table.Router.Serve(w, r, "box", "id", 80, nil) }),
 		tokenParameter + "=" + makeToken(mac.Sum(nil), time.Now().Add(time.Hour))
 }
 
@@ -191,9 +191,9 @@ func TestSlowClientsAreCutAndSlowGuestsAreNot(t *testing.T) {
 		w, r, done := cutIfStalled(w, r, stall)
 		defer done()
 		if r.URL.Path == "/refused" {
-			Refuse(w, errNoToken)
+			Refuse(w, errNoToken, nil)
 		} else if err := passToGuest(w, r, entrance{}, nil, must(guest.Dial(r.Context(), "", 0, nil))); err != nil {
-			Refuse(w, err)
+			Refuse(w, err, nil)
 		}
 	})
 	send := func(text string) net.Conn {

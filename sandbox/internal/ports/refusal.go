@@ -29,6 +29,7 @@ var (
 	errUnreachable = refused(http.StatusServiceUnavailable, "the sandbox cannot be reached; the daemon's log says why")
 	errNoAnswer    = refused(http.StatusBadGateway, "the sandbox broke the connection off")
 	errNotHTTP     = refused(http.StatusBadGateway, "the sandbox did not answer in HTTP")
+	errNotRunning  = refused(http.StatusServiceUnavailable, "the sandbox is not running; `snapd resume` or `snapd start` brings it up")
 
 	errNoToken  = refused(http.StatusUnauthorized, "this port needs a token; `snapd expose` gives one")
 	errBadToken = refused(http.StatusUnauthorized, "the token is not one for this port, or was made with a key that a daemon lacks; `snapd expose` gives one")
@@ -64,7 +65,7 @@ func (rt *Router) refusal(ctx context.Context, s *target, port int, remote strin
 	case code == errcode.Busy:
 		return refused(http.StatusServiceUnavailable, "another daemon or program has the sandbox or its workspace")
 	case code == errcode.WrongState:
-		return refused(http.StatusServiceUnavailable, "the sandbox is not running; `snapd resume` or `snapd start` brings it up")
+		return errNotRunning
 	}
 	// One line a second keeps strangers from filling the log.
 	if now := time.Now().Unix(); ctx.Err() == nil && s.lastLogged.Swap(now) != now {
@@ -73,13 +74,15 @@ func (rt *Router) refusal(ctx context.Context, s *target, port int, remote strin
 	return errUnreachable
 }
 
-// Refuse answers in a guest's place. It shows only the message of a *model.PortRefusal.
-func Refuse(w http.ResponseWriter, err error) {
+// Refuse answers in a guest's place. It shows only the message of a *model.PortRefusal. refuser may be nil.
+func Refuse(w http.ResponseWriter, err error, refuser model.PortRefuser) {
 	known, ok := errors.AsType[*model.PortRefusal](err)
 	if !ok {
 		known = errUnreachable
 	}
 	w.Header().Set("Connection", "close")
 	w.Header().Set("Cache-Control", "no-store")
-	http.Error(w, "snapd: "+known.Message, known.Status)
+	if refuser == nil || !refuser(w, *known) {
+		http.Error(w, "snapd: "+known.Message, known.Status)
+	}
 }

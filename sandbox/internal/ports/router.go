@@ -152,9 +152,9 @@ func (rt *Router) withRecord(ctx context.Context, s *target, do func(record.Reco
 }
 
 // Serve answers a request to the name of a sandbox's port.
-func (rt *Router) Serve(w http.ResponseWriter, r *http.Request, name, id string, port int) {
+func (rt *Router) Serve(w http.ResponseWriter, r *http.Request, name, id string, port int, refuser model.PortRefuser) {
 	rt.serve(w, r, sandboxRef{name, id}, entrance{
-		port: port, cookie: cookiePrefix + strconv.Itoa(port), named: true,
+		port: port, cookie: cookiePrefix + strconv.Itoa(port), named: true, refuser: refuser,
 		secure: r.TLS != nil || rt.cfg.Policy.Now().PortDomain().Scheme == "https",
 	})
 }
@@ -167,45 +167,46 @@ func (rt *Router) serve(w http.ResponseWriter, r *http.Request, ref sandboxRef, 
 	defer done()
 	s, err := rt.use(ref)
 	if err != nil {
-		Refuse(w, err)
+		Refuse(w, err, at.refuser)
 		return
 	}
 	defer rt.release(s)
 
-	err = rt.attempt(w, r, s, at)
+	in, err := rt.attempt(w, r, s, at)
 	// A pause may have cut it. HTTP lets such a request be repeated.
 	if errors.Is(err, errNoAnswer) && r.ContentLength == 0 && (r.Method == http.MethodGet || r.Method == http.MethodHead) && ctx.Err() == nil {
-		err = rt.attempt(w, r, s, at)
+		in, err = rt.attempt(w, r, s, at)
 	}
 	if err != nil {
-		Refuse(w, rt.refusal(ctx, s, at.port, r.RemoteAddr, err))
+		why := *rt.refusal(ctx, s, at.port, r.RemoteAddr, err)
+		why.TokenPurpose, why.NotRunning = in.purpose, why.Message == errNotRunning.Message // it may be another daemon's
+		Refuse(w, &why, at.refuser)
 	}
 }
 
 // attempt answers a request, unless it returns an error.
-func (rt *Router) attempt(w http.ResponseWriter, r *http.Request, s *target, at entrance) error {
-	var in admission
+func (rt *Router) attempt(w http.ResponseWriter, r *http.Request, s *target, at entrance) (in admission, _ error) {
 	var conn io.ReadWriteCloser
 	err := rt.withRecord(r.Context(), s, func(rec record.Record) (err error) {
 		exposures := rec.ExposuresOf(at.port)
 		if len(exposures) == 0 {
 			return ErrGone
 		}
-		if in, err = rt.keys.admit(r, at, exposures, rt.isPublic(exposures[0])); err != nil || in.redirects(r) {
+		if in, err = rt.keys.admit(r, at, s.id, exposures, rt.isPublic(exposures[0])); err != nil || in.redirects(r) {
 			return err
 		}
 		conn, err = rt.connect(r.Context(), s, r, model.PortVisit{Sandbox: s.name, SandboxID: s.id, Port: at.port, Exposure: in.exposure, Token: in.token})
 		return err
 	})
 	if err != nil {
-		return err
+		return in, err
 	}
 	if in.setCookie(w, at); in.redirects(r) {
 		redirectWithoutToken(w, r)
-		return nil
+		return in, nil
 	}
 	defer conn.Close()
-	return passToGuest(w, r, at, in.headers, conn)
+	return in, passToGuest(w, r, at, in.headers, conn)
 }
 
 func (rt *Router) isPublic(e record.Exposure) bool {

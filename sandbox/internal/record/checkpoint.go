@@ -37,15 +37,15 @@ func (r *Record) NewCheckpoint(spec model.CheckpointSpec) (Record, error) {
 	c := r.CopyAs(spec.Name)
 	c.Checkpoint = CheckpointInfo{Kind: spec.Kind, Sandbox: r.Name, SandboxID: r.ID}
 	c.ID, c.Labels, c.Egress = cmp.Or(periodicID(spec.Name), c.ID), spec.Labels, nil
-	c.Wanted = Hardware{}
+	c.Wanted, c.Headers = Hardware{}, nil
 	c.DropLifetimes()
 	if spec.Config != nil {
 		c.Root.Env, c.Root.User, c.Root.WorkDir, c.User = spec.Config.Env, spec.Config.User, spec.Config.WorkDir, ""
 		c.Rights = new(r.LastRights()) // its Account is not that of the new user
 	}
-	if spec.Cold {
+	if spec.Cold && !spec.KeepEnv {
 		c.Env, c.Secrets, c.OwnSecrets = nil, nil, nil
-	} else if spec.Config != nil {
+	} else if !spec.Cold && spec.Config != nil {
 		return c, errcode.Errorf(errcode.Invalid, "only a cold checkpoint can change what its image says about jobs")
 	}
 	if err := volume.CheckName("checkpoint", c.Name); err != nil {
@@ -104,7 +104,7 @@ func (r *Record) DescribeCheckpoint() model.Checkpoint {
 	s := r.Describe()
 	c := model.Checkpoint{
 		Name: r.Name, ID: r.ID, Kind: r.Checkpoint.Kind, Cold: r.State == model.Stopped, Sandbox: r.Checkpoint.Sandbox,
-		Created: r.Created, Labels: r.Labels,
+		SandboxID: r.Checkpoint.SandboxID, Created: r.Created, Labels: r.Labels,
 		Image: r.Image, Config: model.ImageConfig{Env: r.Root.Env, User: r.Root.User, WorkDir: r.Root.WorkDir},
 		User: s.User, WorkspacePath: s.WorkspacePath, Mounts: s.Mounts, MemoryMiB: s.MemoryMiB, CPUs: s.CPUs, DiskBytes: s.DiskBytes,
 		EnvNames: slices.Sorted(maps.Keys(r.Env)), Secrets: r.Secrets, Platform: s.Platform,

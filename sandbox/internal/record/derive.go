@@ -32,7 +32,7 @@ func (r *Record) CopyAs(name string) Record {
 // DropLifetimes clears all that makes a daemon act on the sandbox by itself.
 func (r *Record) DropLifetimes() {
 	r.IdlePause, r.TTL, r.ExpirePaused, r.CheckpointEvery, r.Recover = 0, 0, 0, 0, false
-	r.OnTTL, r.AutoResume = "", ""
+	r.OnTTL, r.AutoResume, r.ExpireStopped, r.RenewedTTL = "", "", false, 0
 }
 
 // InheritSettings fills in what the spec of a fork leaves open, from the sandbox that is forked.
@@ -51,6 +51,8 @@ func (r *Record) InheritSettings(spec *model.Spec) {
 	spec.ExpirePaused = cmp.Or(spec.ExpirePaused, r.ExpirePaused.Duration())
 	spec.CheckpointEvery = cmp.Or(spec.CheckpointEvery, r.CheckpointEvery.Duration())
 	spec.Recover, spec.LocalDisk = spec.Recover || r.Recover, spec.LocalDisk || r.LocalDisk
+	spec.ExpireStopped, spec.KeepStats = spec.ExpireStopped || r.ExpireStopped, spec.KeepStats || r.KeepStats
+	spec.RenewedTTL = cmp.Or(spec.RenewedTTL, r.RenewedTTL.Duration())
 }
 
 func merged(base, top map[string]string) map[string]string {
@@ -72,6 +74,11 @@ func (r *Record) Derive(spec model.Spec, warm bool) (Record, error) {
 	}
 	if spec.CPUs != 0 {
 		wanted.CPUs = 0
+	}
+	if spec.InheritEnv {
+		spec.Env, spec.Secrets = merged(r.Env, spec.Env), extended(r.Secrets, spec.Secrets)
+		withoutEnv := *r
+		withoutEnv.Env, r = nil, &withoutEnv // the caller knows that the memory has them, and may replace some
 	}
 	if err := r.inheritMachine(&spec); err != nil {
 		return Record{}, err

@@ -12,6 +12,8 @@ type Exposure struct {
 	Port        int    `json:"port"` // or model.AllPorts
 	Public      bool   `json:"public,omitempty"`
 	TokenHeader string `json:"token_header,omitempty"`
+	// TokenPurpose is as in model.PortSpec.
+	TokenPurpose string `json:"token_purpose,omitempty"`
 
 	// These are set if one daemon listens for it on a port of its own.
 	Daemon   string `json:"daemon,omitempty"` // the ID of its state directory

@@ -2,12 +2,15 @@ package record
 
 import (
 	"context"
+	"crypto/sha256"
+	"encoding/hex"
 	"fmt"
 	"slices"
 	"strings"
 
 	"wsfs/internal/base/errcode"
 	"wsfs/internal/storage/objstore"
+	"wsfs/sandbox/model"
 )
 
 // The index leads from IDs to names. It has an empty object ID.NAME for each sandbox that is Indexed,
@@ -89,4 +92,20 @@ func (s *Store) NameOf(ctx context.Context, id string) (string, error) {
 	}
 	s.found.Add(id, name, 1)
 	return name, nil
+}
+
+// maxRepeats bounds the sandboxes that one model.Spec.RepeatKey makes in turn.
+const maxRepeats = 64
+
+// NameForKey returns the ID and name of the sandbox that a key has made, or else of the one that it is
+// to make. No ID is used twice, so a key has a series of them.
+func (s *Store) NameForKey(ctx context.Context, key string) (string, error) {
+	for i := range maxRepeats {
+		sum := sha256.Sum256(fmt.Append(nil, i, " ", key))
+		id := hex.EncodeToString(sum[:8])
+		if r, err := s.Read(ctx, id); err != nil || !r.EverStored() || r.State != Removed && r.State != model.Removing {
+			return id, err
+		}
+	}
+	return "", errcode.Errorf(errcode.Invalid, "this idempotency key has made %d sandboxes; use a new one", maxRepeats)
 }

@@ -21,7 +21,7 @@ func (r *Record) TTLLeft(ran time.Duration) time.Duration {
 // RenewTTL begins the time to live again for a sandbox that it has paused or stopped.
 func (r *Record) RenewTTL() {
 	if r.OnTTL != "" && r.TTL > 0 && r.Ran >= r.TTLEnd() {
-		r.TTLFrom = r.Ran
+		r.TTL, r.TTLFrom = max(r.TTL, r.RenewedTTL), r.Ran
 	}
 }
 
@@ -33,11 +33,13 @@ func (r *Record) WakesForCalls() bool {
 // WakesForPorts is WakesForCalls for a connection to one of the guest's ports.
 func (r *Record) WakesForPorts() bool { return r.Moving || r.AutoResume != model.ResumeNever }
 
-// ExpiresIn reports whether ExpirePaused applies in a state. For a sandbox that its time to live
-// stops, a stop takes the place of a pause.
+// ExpiresIn reports whether ExpirePaused applies in a state.
 func (r *Record) ExpiresIn(state model.State) bool {
-	return r.ExpirePaused > 0 && (state == model.Paused || state == model.Stopped && r.OnTTL == model.TTLStop && !r.DiskAhead)
+	return r.ExpirePaused > 0 && (state == model.Paused || state == model.Stopped && r.StopsForPause() && !r.DiskAhead)
 }
+
+// StopsForPause reports whether a stop takes the place of a pause, as for a sandbox that its time to live stops.
+func (r *Record) StopsForPause() bool { return r.OnTTL == model.TTLStop || r.ExpireStopped }
 
 // setChoices stores the choices that are given, with the defaults as empty.
 func (r *Record) setChoices(onTTL model.TTLAction, resume model.AutoResume) error {

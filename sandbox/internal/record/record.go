@@ -77,6 +77,7 @@ type Record struct {
 	Egress        []string            `json:"egress,omitempty"`
 	Secrets       []string            `json:"secrets,omitempty"`     // their names
 	OwnSecrets    []string            `json:"own_secrets,omitempty"` // those of them that are not the operator's
+	Headers       []HeaderRule        `json:"headers,omitempty"`
 	Ports         []Exposure          `json:"ports,omitempty"`
 	Workspace     string              `json:"workspace,omitempty"` // as the user gave it
 	ReadOnly      bool                `json:"read_only,omitempty"`
@@ -92,8 +93,10 @@ type Record struct {
 	TTL           Seconds             `json:"ttl_seconds,omitempty"`
 	ExpirePaused  Seconds             `json:"expire_paused_seconds,omitempty"`
 
-	OnTTL      model.TTLAction  `json:"on_ttl,omitempty"`      // empty for the default
-	AutoResume model.AutoResume `json:"auto_resume,omitempty"` // likewise
+	OnTTL         model.TTLAction  `json:"on_ttl,omitempty"`      // empty for the default
+	AutoResume    model.AutoResume `json:"auto_resume,omitempty"` // likewise
+	ExpireStopped bool             `json:"expire_stopped,omitempty"`
+	RenewedTTL    Seconds          `json:"renewed_ttl_seconds,omitempty"`
 	// TTLFrom is the value of Ran from which TTL counts.
 	TTLFrom time.Duration `json:"ttl_from_ns,omitempty"`
 	// Wanted is the hardware that updates have asked for. Shape and DiskBytes are what the VM, its saved
@@ -105,6 +108,7 @@ type Record struct {
 	Recover         bool          `json:"recover,omitempty"`
 	LocalDisk       bool          `json:"local_disk,omitempty"`
 	TrackJobs       bool          `json:"track_jobs,omitempty"`
+	KeepStats       bool          `json:"keep_stats,omitempty"`
 	From            CheckpointRef `json:"from,omitzero"`
 
 	// These are set each time that it starts to run.
@@ -203,6 +207,12 @@ type Mount struct {
 	Profile   string `json:"profile,omitempty"`
 	Region    string `json:"region,omitempty"`
 	Anonymous bool   `json:"anonymous,omitempty"`
+}
+
+// HeaderRule is a model.HeaderRule, which package secrets seals and opens. It is never changed in place.
+type HeaderRule struct {
+	Host   string `json:"host"`
+	Sealed []byte `json:"sealed,omitempty"` // empty if it sets no header
 }
 
 // Account is the sandbox's user, as its guest numbers it.
@@ -339,7 +349,7 @@ func (r *Record) Describe() model.Sandbox {
 		Lifetime: model.Lifetime{
 			IdlePause: r.IdlePause.Duration(), TTL: r.TTL.Duration(), ExpirePaused: r.ExpirePaused.Duration(),
 			CheckpointEvery: r.CheckpointEvery.Duration(), Recover: r.Recover,
-			OnTTL: r.OnTTL, AutoResume: r.AutoResume,
+			OnTTL: r.OnTTL, AutoResume: r.AutoResume, ExpireStopped: r.ExpireStopped, RenewedTTL: r.RenewedTTL.Duration(),
 		},
 		Platform: model.Platform{
 			Driver: r.Platform.Driver, Version: r.Platform.Version, Accelerator: r.Platform.Accelerator,
@@ -348,6 +358,13 @@ func (r *Record) Describe() model.Sandbox {
 	}
 	if r.Lease != nil {
 		s.Host = r.Lease.Host
+	}
+	if r.ExpiresIn(r.State) {
+		s.Expires = r.Changed.Add(s.ExpirePaused)
+	}
+	s.PublicPorts = slices.ContainsFunc(r.Ports, func(e Exposure) bool { return e.Port == model.AllPorts && e.Public })
+	for _, rule := range r.Headers {
+		s.HeaderHosts = append(s.HeaderHosts, rule.Host)
 	}
 	if n := len(r.RecoverFrom); n > 0 {
 		s.LastCheckpoint = r.RecoverFrom[n-1].Name

@@ -55,6 +55,7 @@ func New(spec model.Spec, caps policy.Caps) (Record, error) {
 		Mode: spec.WorkspaceMode, Cold: spec.Cold,
 		IdlePause: secondsOf(spec.IdlePause), TTL: secondsOf(spec.TTL), ExpirePaused: secondsOf(spec.ExpirePaused),
 		CheckpointEvery: secondsOf(spec.CheckpointEvery), Recover: spec.Recover, LocalDisk: spec.LocalDisk, TrackJobs: spec.TrackJobs,
+		ExpireStopped: spec.ExpireStopped, RenewedTTL: secondsOf(spec.RenewedTTL), KeepStats: spec.KeepStats,
 		User: spec.User, AddUser: spec.AddUser, Egress: spec.Egress, Secrets: spec.Secrets,
 		Shape: vmm.Shape{
 			MemoryMiB: cmp.Or(spec.MemoryMiB, int(capped(defaultMemoryMiB<<20, caps.Memory)>>20)),
@@ -114,7 +115,7 @@ func (r *Record) checkBounds() error {
 		return errcode.Errorf(errcode.Invalid, "a sandbox has at most %d secrets", MaxMounts)
 	case len(r.Egress) > policy.MaxEgress:
 		return errcode.Errorf(errcode.Invalid, "an egress list has at most %d entries", policy.MaxEgress)
-	case !validTime(r.IdlePause) || !validTime(r.TTL) || !validTime(r.ExpirePaused):
+	case !validTime(r.IdlePause) || !validTime(r.TTL) || !validTime(r.RenewedTTL) || !validTime(r.ExpirePaused):
 		return errcode.Errorf(errcode.Invalid, "an idle time, a time to live and an expiry are between a second and ten years, or 0 for never")
 	case r.Shape.MemoryMiB < minMemoryMiB || r.Shape.MemoryMiB > maxMemoryMiB:
 		return errcode.Errorf(errcode.Invalid, "memory must be between %d and %d MiB", minMemoryMiB, maxMemoryMiB)

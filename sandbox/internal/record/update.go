@@ -55,7 +55,7 @@ func (r *Record) updateLifetime(u model.Update) error {
 // TakeSettings copies all that an update may change.
 func (r *Record) TakeSettings(from Record) {
 	r.Labels, r.Env, r.Secrets, r.Egress, r.Wanted = from.Labels, from.Env, from.Secrets, from.Egress, from.Wanted
-	r.OwnSecrets = from.OwnSecrets
+	r.OwnSecrets, r.Headers = from.OwnSecrets, from.Headers
 	r.TTL, r.TTLFrom, r.OnTTL = from.TTL, from.TTLFrom, from.OnTTL
 	r.IdlePause, r.ExpirePaused, r.AutoResume = from.IdlePause, from.ExpirePaused, from.AutoResume
 }

@@ -213,8 +213,7 @@ def test_ports_and_vitals(client, box):
     assert port.token not in repr(port) and port.expires > datetime.now(timezone.utc)
     assert [(p.guest_port, p.port, p.expires) for p in box.ports()] == [(8000, port.port, None)]
     assert httpx.get(port.base_url + "/", headers=port.headers, trust_env=False, timeout=PATIENCE).text == "served"
-    with pytest.raises(wsfs.Error, match="ports.domain"):
-        box.expose_all()
+    assert box.expose_all().host.endswith(".localhost")
     box.unexpose(8000)
     box.unexpose_all()
     assert box.ports() == []
