@@ -48,9 +48,15 @@ func (j Jobs) attach(ctx context.Context, id string, read proto.Read, emit func(
 // ReadOutput returns what a job has written from the given offsets. It waits up
 // to maxWait for any output, or for the job's end.
 func (j Jobs) ReadOutput(ctx context.Context, id string, offsets [2]int64, maxWait time.Duration) (model.Output, error) {
+	return j.ReadPaced(ctx, id, offsets, maxWait, 0)
+}
+
+// ReadPaced is ReadOutput for a reader that is to miss nothing. For the time pace, the job waits
+// rather than drop output that has not been read.
+func (j Jobs) ReadPaced(ctx context.Context, id string, offsets [2]int64, maxWait, pace time.Duration) (model.Output, error) {
 	var data [2][]byte
 	var result model.Output
-	read := proto.Read{ID: id, Offsets: offsets, MaxWait: maxWait}
+	read := proto.Read{ID: id, Offsets: offsets, MaxWait: maxWait, Pace: pace}
 	enough := func(stored storedJobs) bool { return stored.canRead(id, offsets) }
 	err := j.read(ctx, enough, func(run jobReader) error {
 		// A full buffer takes one more round, since the guest's ring buffer wraps around.

@@ -19,6 +19,7 @@ import (
 
 	"wsfs/client"
 	"wsfs/internal/base/audit"
+	"wsfs/internal/server/repl"
 	"wsfs/internal/storage/volume"
 	"wsfs/sandbox"
 	"wsfs/sandbox/policy"
@@ -76,6 +77,8 @@ type Namespace struct {
 	host    Host
 
 	known *knownIDs
+
+	interpreters *repl.Interpreters
 }
 
 // NewNamespace returns the namespace of a manager.
@@ -83,5 +86,7 @@ func NewNamespace(manager *sandbox.Manager, store *volume.Store, host Host) *Nam
 	return &Namespace{
 		manager: manager, store: store, host: host,
 		known: newKnownIDs(manager),
+
+		interpreters: &repl.Interpreters{Manager: manager},
 	}
 }

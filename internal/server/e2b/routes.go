@@ -19,6 +19,8 @@ var routes = slices.Concat(
 
 	healthRoutes, processRoutes, transferRoutes, filesRoutes,
 
+	interpreterRoutes,
+
 	unsupportedRoutes(),
 )
 

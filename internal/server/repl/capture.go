@@ -5,6 +5,7 @@ import "bytes"
 // capture picks one run's output out of a stream, which comes in pieces.
 type capture struct {
 	begin, end   []byte
+	unlimited    bool // its owner empties kept
 	begun, ended bool
 	pending      []byte // may be the start of a mark
 	kept         []byte
@@ -25,7 +26,16 @@ func (c *capture) add(piece []byte) {
 		c.finish()
 		return
 	}
-	c.settle(max(0, len(c.pending)-max(len(c.begin), len(c.end))))
+	c.settle(min(beforeMark(c.pending, c.begin), beforeMark(c.pending, c.end)))
+}
+
+// beforeMark returns the length of text, less an end that may be the start of a mark.
+func beforeMark(text, mark []byte) int {
+	n := max(0, len(text)-len(mark))
+	for !bytes.HasPrefix(mark, text[n:]) {
+		n++
+	}
+	return n
 }
 
 // skip notes a gap in the stream, in which the first mark may have been.
@@ -44,7 +54,10 @@ func (c *capture) finish() {
 // settle takes n pending bytes for what they are.
 func (c *capture) settle(n int) {
 	if c.begun {
-		fits := min(n, MaxOutput-len(c.kept))
+		fits := n
+		if !c.unlimited {
+			fits = min(n, MaxOutput-len(c.kept))
+		}
 		c.kept, c.truncated = append(c.kept, c.pending[:fits]...), c.truncated || fits < n
 	}
 	c.pending = c.pending[n:]

@@ -23,6 +23,7 @@ def serve() -> None:
     main = ModuleType("__main__")
     own_module, sys.modules["__main__"] = sys.modules["__main__"], main
     pid, running = getpid(), False
+    cells = None  # in a context, the last of the modules that come before the first request
 
     def interrupt(*_: object) -> None:
         if running:
@@ -38,6 +39,13 @@ def serve() -> None:
             steps.append(compile(ast.Interactive(last), name, "single"))
         for step in steps:
             exec(step, vars(main))
+
+    def load(name: str, source: str) -> ModuleType:
+        module = sys.modules[name] = ModuleType(name)
+        sys.path[:] = [entry for entry in search_path if entry]
+        exec(compile(source, f"<{name}>", "exec"), vars(module))
+        sys.path[:] = search_path
+        return module
 
     def describe(error: BaseException) -> str:
         if isinstance(error, SystemExit):
@@ -65,7 +73,11 @@ def serve() -> None:
                 request = loads(line)
             except ValueError:
                 continue  # its sender was cut off
+            if "module" in request:
+                cells = load(request["module"], request["source"])
+                continue
             signal(SIGINT, interrupt)
+            cell = cells.Cell(request, vars(main)) if cells else None
             with suppress(Exception):
                 if sys.stdin.closed:  # by exit()
                     sys.stdin = open(devnull)  # noqa: SIM115
@@ -73,11 +85,19 @@ def serve() -> None:
                 try:
                     running = True
                     mark(request["begin"])
-                    evaluate(request["code"], f"<run {count}>")
+                    if cell:
+                        cell.run()
+                    else:
+                        evaluate(request["code"], f"<run {count}>")
                 finally:
                     running = False
             except BaseException as error:
-                write(STDERR, describe(error).encode(errors="backslashreplace"))
+                if cell:
+                    cell.fail(error)
+                else:
+                    write(STDERR, describe(error).encode(errors="backslashreplace"))
+            if cell:
+                cell.close()
             mark(request["end"])
 
 

@@ -25,7 +25,7 @@ func TestNodesInterpreter(t *testing.T) {
 	}
 	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
 	defer cancel()
-	argv := Node.argv()
+	argv := Node.argv(Node.signature())
 	node := exec.CommandContext(ctx, argv[0], argv[1:]...)
 	requests, err := node.StdinPipe()
 	check(err)

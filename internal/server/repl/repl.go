@@ -5,16 +5,18 @@
 // daemon. It reads a line of JSON for each run from the job's stdin, which the code
 // does not have, and puts the run's output on each stream between two marks that
 // are new each time.
+//
+// Run has one interpreter for each language, and returns what the code printed. Execute has
+// any number, called contexts, and runs the code as a notebook does a cell. Its events travel
+// on stdout under a third mark, which cell.go describes.
 package repl
 
 import (
 	"bytes"
 	"context"
 	"crypto/rand"
-	_ "embed"
-	"encoding/json"
 	"fmt"
-	"slices"
+	"io"
 	"strings"
 	"syscall"
 	"time"
@@ -38,33 +40,10 @@ const (
 	grace = 5 * time.Second
 
 	longPoll = 20 * time.Second
+
+	// pace is how long a cell that is a whole buffer ahead waits for the daemon, from the start of its last read.
+	pace = longPoll + 10*time.Second
 )
-
-var (
-	//go:embed interpreter.py
-	pythonSource string
-	//go:embed interpreter.js
-	nodeSource string
-)
-
-// Language is a kind of interpreter.
-type Language struct {
-	Program string
-	args    []string
-}
-
-// The languages.
-var (
-	Python = Language{"python3", []string{"-u", "-c", pythonSource}}
-	Node   = Language{"node", []string{"-e", nodeSource}}
-)
-
-// signature begins an interpreter's command. Its number is the protocol's version.
-func (l Language) signature() string { return ": snapd-repl-1 " + l.Program + ";" }
-
-func (l Language) argv() []string {
-	return slices.Concat([]string{"/bin/sh", "-c", l.signature() + ` exec "$@" 3<&0 4>&1 5>&2 </dev/null`, "sh", l.Program}, l.args)
-}
 
 // Result is what a run printed. An exception is only output.
 type Result struct {
@@ -98,24 +77,7 @@ func (in *Interpreters) Run(ctx context.Context, name string, l Language, code s
 	if err != nil {
 		return Result{}, err
 	}
-	// The control character keeps code that prints its callers' variables from printing a mark.
-	token := rand.Text()
-	begin, end := "\x1ebegin "+token+"\n", "\x1eend "+token+"\n"
-	request, err := json.Marshal(map[string]string{"begin": begin, "end": end, "code": code})
-	if err != nil {
-		return Result{}, err
-	}
-	r := &run{jobs: in.Manager.Jobs(name), language: l, job: job, offsets: [2]int64{job.StdoutBytes, job.StderrBytes}}
-	for i := range r.streams {
-		r.streams[i] = capture{begin: []byte(begin), end: []byte(end)}
-	}
-	// The first newline ends a request that was cut off.
-	result, err := r.perform(ctx, fmt.Appendf(nil, "\n%s\n", request), timeout)
-	if ctx.Err() != nil {
-		return result, err
-	}
-	// If the sandbox has moved, the code may have begun to run, and must not be run again there.
-	return result, errcode.Opaque(err)
+	return newRun(in.Manager.Jobs(name), l, job).exchange(ctx, request{Code: code}, timeout)
 }
 
 func (in *Interpreters) find(ctx context.Context, name string, l Language) (model.Job, error) {
@@ -124,22 +86,53 @@ func (in *Interpreters) find(ctx context.Context, name string, l Language) (mode
 		return model.Job{}, err
 	}
 	for _, job := range jobs {
-		if job.Service && !job.Done && strings.HasPrefix(job.Command, "/bin/sh -c "+l.signature()) {
+		if job.Service && !job.Done && strings.HasPrefix(job.Command, shell+l.signature()) {
 			return job, nil
 		}
 	}
-	return in.Manager.Jobs(name).Detach(ctx, model.Command{Argv: l.argv(), Stdin: true, Service: true})
+	return in.Manager.Jobs(name).Detach(ctx, model.Command{Argv: l.argv(l.signature()), Stdin: true, Service: true})
+}
+
+// jobs is what a run needs of sandbox.Jobs.
+type jobs interface {
+	WriteStdin(ctx context.Context, id string, input io.Reader, thenClose bool) error
+	Signal(ctx context.Context, id string, signal int) error
+	ReadPaced(ctx context.Context, id string, offsets [2]int64, maxWait, pace time.Duration) (model.Output, error)
 }
 
 // run is one piece of code on its way through an interpreter.
 type run struct {
-	jobs     sandbox.Jobs
+	jobs     jobs
 	language Language
 	job      model.Job
 	offsets  [2]int64
 	streams  [2]capture
 	exited   bool
 	stray    []byte // the last of stderr, for an interpreter that does not start
+
+	cell *cellReader // if set, it takes the output as it comes
+}
+
+func newRun(jobs jobs, l Language, job model.Job) *run {
+	return &run{jobs: jobs, language: l, job: job, offsets: [2]int64{job.StdoutBytes, job.StderrBytes}}
+}
+
+// newMark has a control character, which keeps code that prints its callers' variables from printing a mark.
+func newMark(kind string) string { return "\x1e" + kind + " " + rand.Text() }
+
+// exchange gives a request its marks, and sees it through.
+func (r *run) exchange(ctx context.Context, q request, timeout time.Duration) (Result, error) {
+	q.Begin, q.End = newMark("begin")+"\n", newMark("end")+"\n"
+	for i := range r.streams {
+		r.streams[i] = capture{begin: []byte(q.Begin), end: []byte(q.End), unlimited: r.cell != nil}
+	}
+	// The first newline ends a request that was cut off.
+	result, err := r.perform(ctx, fmt.Appendf(nil, "\n%s\n", r.language.encode(q)), timeout)
+	if ctx.Err() != nil {
+		return result, err
+	}
+	// If the sandbox has moved, the code may have begun to run, and must not be run again there.
+	return result, errcode.Opaque(err)
 }
 
 func (r *run) begun() bool { return r.streams[0].begun }
@@ -148,6 +141,11 @@ func (r *run) over() bool  { return r.exited || r.streams[0].ended && r.streams[
 // submit waits until the run has begun or the interpreter has exited. It interrupts
 // an earlier run that is in the way for too long, and gives up if that does not help.
 func (r *run) submit(ctx context.Context, request []byte) error {
+	if r.cell != nil { // sets the pace before the code can print
+		if err := r.readOnce(ctx, 0); err != nil {
+			return err
+		}
+	}
 	sending, cancel := context.WithTimeout(ctx, startPatience)
 	defer cancel()
 	err := r.jobs.WriteStdin(sending, r.job.ID, bytes.NewReader(request), false)
@@ -164,10 +162,18 @@ func (r *run) submit(ctx context.Context, request []byte) error {
 }
 
 func (r *run) interrupt(ctx context.Context, enough func() bool) error {
-	if err := r.jobs.Signal(ctx, r.job.ID, int(syscall.SIGINT)); err != nil {
-		return err
+	tries := 1
+	if r.language.Program == Node.Program {
+		tries = 2 // it loses a signal that comes just as code begins to await
 	}
-	return r.read(ctx, grace, enough)
+	for try := 0; try < tries && !enough(); try++ {
+		if err := r.jobs.Signal(ctx, r.job.ID, int(syscall.SIGINT)); err != nil {
+			return err
+		} else if err := r.read(ctx, grace/time.Duration(tries), enough); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func (r *run) perform(ctx context.Context, request []byte, timeout time.Duration) (Result, error) {
@@ -220,24 +226,38 @@ func (r *run) abort(ctx context.Context) (kept bool, err error) {
 // read takes in output until enough holds, for at most maxWait.
 func (r *run) read(ctx context.Context, maxWait time.Duration, enough func() bool) error {
 	for deadline := time.Now().Add(maxWait); !enough() && time.Now().Before(deadline); {
-		out, err := r.jobs.ReadOutput(ctx, r.job.ID, r.offsets, max(0, min(longPoll, time.Until(deadline))))
-		if err != nil {
+		before := r.offsets
+		if err := r.readOnce(ctx, max(0, min(longPoll, time.Until(deadline)))); err != nil {
 			return err
-		}
-		next := [2]int64{out.StdoutOffset, out.StderrOffset}
-		for i, piece := range [2][]byte{out.Stdout, out.Stderr} {
-			if next[i]-int64(len(piece)) > r.offsets[i] {
-				r.streams[i].skip()
-			}
-			r.streams[i].add(piece)
-		}
-		if len(out.Stderr) > 0 {
-			r.stray = bytes.Clone(out.Stderr[max(0, len(out.Stderr)-500):])
-		}
-		if next == r.offsets && !out.End {
+		} else if r.offsets == before && !r.exited {
 			time.Sleep(50 * time.Millisecond) // a guest that does not wait must not make the host spin
 		}
-		r.offsets, r.job, r.exited = next, out.Job, out.End
 	}
+	return nil
+}
+
+func (r *run) readOnce(ctx context.Context, maxWait time.Duration) error {
+	var paced time.Duration
+	if r.cell != nil {
+		paced, maxWait = pace, r.cell.patience(maxWait)
+	}
+	out, err := r.jobs.ReadPaced(ctx, r.job.ID, r.offsets, maxWait, paced)
+	if err != nil {
+		return err
+	}
+	next := [2]int64{out.StdoutOffset, out.StderrOffset}
+	for i, piece := range [2][]byte{out.Stdout, out.Stderr} {
+		if next[i]-int64(len(piece)) > r.offsets[i] {
+			r.streams[i].skip()
+		}
+		r.streams[i].add(piece)
+		if r.cell != nil {
+			r.cell.take(i, &r.streams[i])
+		}
+	}
+	if len(out.Stderr) > 0 {
+		r.stray = bytes.Clone(out.Stderr[max(0, len(out.Stderr)-500):])
+	}
+	r.offsets, r.job, r.exited = next, out.Job, out.End
 	return nil
 }

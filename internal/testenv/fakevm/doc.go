@@ -46,4 +46,5 @@
 //	httpd PORT          answer HTTP with the host name, the method and the target, until killed
 //	connect HOST PORT   connect through the host, and print all that arrives
 //	python3, node       be an interpreter for package repl, whose language is these scripts
+//	event JSON          send an event of the cell that an interpreter runs
 package fakevm

@@ -11,6 +11,9 @@ import (
 // markCommand prints its argument on both streams. No script can name it.
 const markCommand = " mark"
 
+// eventMark is the variable that has the mark of a cell's events.
+const eventMark = " event"
+
 var interpreter = command{"python3"}
 
 func (p process) interpret() error {
@@ -19,8 +22,9 @@ func (p process) interpret() error {
 		return err
 	}
 	p.job.Todo = []command{interpreter}
-	var run struct{ Begin, End, Code string }
+	var run struct{ Begin, End, Event, Code string }
 	if json.Unmarshal([]byte(line), &run) == nil {
+		p.job.Vars[eventMark] = run.Event
 		p.job.prepend(append(parseScript(run.Code), command{markCommand, run.End})...)
 		p.args = []string{run.Begin}
 		return p.mark()
@@ -32,6 +36,10 @@ func (p process) mark() error {
 	p.job.write(stderr, []byte(p.arg(0)))
 	p.job.write(stdout, []byte(p.arg(0)))
 	return nil
+}
+
+func (p process) event() error {
+	return p.printf("%s%s%[1]s\n", p.job.Vars[eventMark], p.line(0))
 }
 
 func (j *job) isInterpreter() bool {

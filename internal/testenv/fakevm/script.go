@@ -52,7 +52,7 @@ var commands = map[string]func(process) error{
 	"sync": process.sync, "fill": process.fill,
 	"dirty": process.dirtyPages, "touch": func(p process) error { return p.touch() },
 	"httpd": process.httpd, "connect": process.connectOut,
-	"python3": process.interpret, "node": process.interpret, markCommand: process.mark,
+	"python3": process.interpret, "node": process.interpret, markCommand: process.mark, "event": process.event,
 }
 
 func parseArgv(argv []string) ([]command, error) {

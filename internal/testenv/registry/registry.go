@@ -101,6 +101,7 @@ var Images = map[string]func() (string, error){
 	// Neither has the user that E2B's programs expect. Node comes first, or its busybox would hide GNU's tools.
 	"e2b":      pushOnce("e2b:test", v1.Config{Env: []string{searchPath, "LANG=C.UTF-8"}}, pythonLayer, e2bLayer),
 	"e2b_node": pushOnce("e2b:node", v1.Config{Env: []string{searchPath, "LANG=C.UTF-8"}}, nodeLayer, pythonLayer, e2bLayer),
+	"e2b_code": pushOnce("e2b:code", v1.Config{Env: []string{searchPath, "LANG=C.UTF-8"}}, nodeLayer, pythonLayer, e2bLayer, notebookLayer),
 }
 
 func reference(t testing.TB, image string, tools ...string) string {

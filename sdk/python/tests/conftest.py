@@ -233,12 +233,12 @@ def e2b_daemon(scratch, programs, minio):
     """A daemon at which E2B's SDKs point, in this process and under its env.
 
     It has a policy of its own, since an E2B sandbox asks for the internet, and a template may name any image.
-    `base` and `code-interpreter-v1` are one test image, which has Node only in the long tests.
+    `base` and `code-interpreter-v1` are one test image, which has Node and plots only in the long tests.
     """
     for name in ("busybox", "node", "git", "curl", "sudo", "ss", "pgrep"):
         tool(name)
     bucket, store = minio
-    image = "e2b_node" if LONG else "e2b"
+    image = "e2b_code" if LONG else "e2b"
     (scratch / "e2b").mkdir()
     with running(programs / "serve", image, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as images:
         reference = json.loads(images.stdout.readline())[image]

@@ -2,7 +2,7 @@
 // written in Go. It prints one line of JSON that maps each name to a reference,
 // and runs until its stdin closes.
 //
-//	go run ./internal/testenv/registry/serve [python] [python_pip] [python_user] [node] [e2b] [e2b_node]
+//	go run ./internal/testenv/registry/serve [python] [python_pip] [python_user] [node] [e2b] [e2b_node] [e2b_code]
 package main
 
 import (
