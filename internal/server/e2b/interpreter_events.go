@@ -3,10 +3,12 @@ package e2b
 import (
 	"bytes"
 	"encoding/json"
+	"errors"
 	"time"
 
 	"wsfs/internal/base/errcode"
 	"wsfs/internal/server/repl"
+	"wsfs/sandbox"
 )
 
 // cellKeepalive keeps the SDKs and proxies from giving up on a cell that is silent, or waits for its turn.
@@ -34,16 +36,25 @@ func (c *call) streamCell(execute func(emit func(repl.Event)) error) error {
 		case <-keepalive.C:
 			c.sendCellLine(cellLine{"type": "keepalive"})
 		case err := <-ended:
-			// It is too late for a status, and a broken stream would hide the cause.
-			if code := errcode.Of(err); c.w.begun && (code == errcode.CannotRun || code == errcode.Busy) {
-				c.sendCellLine(cellLineOf(repl.Event{Error: &repl.Exception{Name: "NotRun", Value: err.Error()}}))
-			} else if err != nil {
-				return err
-			}
-			c.sendCellLine(cellLine{"type": "end_of_execution"})
-			return nil
+			return c.endCell(err)
 		}
 	}
+}
+
+func (c *call) endCell(err error) error {
+	switch code := errcode.Of(err); {
+	case err == nil:
+	case code == errcode.WrongState || errors.Is(err, sandbox.ErrRemoved):
+		c.sendCellLine(cellLine{"type": "keepalive"}) // the SDKs tell of a sandbox's end only if a stream breaks
+		return err
+	case c.w.begun && (code == errcode.CannotRun || code == errcode.Busy || code == errcode.NotFound):
+		// It is too late for a status, and a broken stream would hide the cause.
+		c.sendCellLine(cellLineOf(repl.Event{Error: &repl.Exception{Name: "NotRun", Value: err.Error()}}))
+	default:
+		return err
+	}
+	c.sendCellLine(cellLine{"type": "end_of_execution"})
+	return nil
 }
 
 func (c *call) sendCellLine(line cellLine) {

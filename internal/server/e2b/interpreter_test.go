@@ -103,10 +103,14 @@ func TestHangingUpInterruptsACellAndADeadInterpreterIsReplaced(t *testing.T) {
 
 func TestACellsStreamBreaksWhenItsSandboxIsKilled(t *testing.T) {
 	bothWays(t, func(c *cluster, b *box) {
-		cell := b.startCell("", "sleep 9999")
-		b.control("DELETE /sandboxes/ID", "").want(http.StatusNoContent)
-		_, err := io.ReadAll(cell)
-		c.Equal(err, io.ErrUnexpectedEOF)
+		printed := b.startCell("", "sleep 9999")
+		time.AfterFunc(time.Second, func() { b.control("DELETE /sandboxes/ID", "") })
+		silent := b.node.open("POST /execute", strings.NewReader(`{"code": "sleep 9999", "language": "js"}`), b.headers(nil)...)
+		for _, cell := range []io.Reader{printed, silent.Body} {
+			_, err := io.ReadAll(cell)
+			c.Equal(err, io.ErrUnexpectedEOF)
+		}
+		c.Pass(time.Second)
 	})
 }
 

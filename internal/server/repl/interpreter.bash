@@ -28,7 +28,9 @@ while trap '' INT; _snapd_read; do
 	trap 'set -T; trap "[[ -z \${BASH_SOURCE-} ]] || return 130" DEBUG' INT
 	_snapd_mark "${_snapd_words[0]}"
 	[[ -z ${_snapd_words[3]} ]] || _snapd_send "{\"count\": $((++_snapd_count))}"
-	. /proc/self/fd/9 9<<<"${_snapd_words[3]}" 3<&- 4>&- 5>&-
+	for _ in once; do # for a stray break or continue
+		. /proc/self/fd/9 9<<<"${_snapd_words[3]}" 3<&- 4>&- 5>&-
+	done
 	_snapd_status=$?
 	trap '' INT
 	trap - DEBUG

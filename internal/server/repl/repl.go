@@ -15,6 +15,7 @@ import (
 	"bytes"
 	"context"
 	"crypto/rand"
+	"errors"
 	"fmt"
 	"io"
 	"strings"
@@ -128,7 +129,7 @@ func (r *run) exchange(ctx context.Context, q request, timeout time.Duration) (R
 	}
 	// The first newline ends a request that was cut off.
 	result, err := r.perform(ctx, fmt.Appendf(nil, "\n%s\n", r.language.encode(q)), timeout)
-	if ctx.Err() != nil {
+	if ctx.Err() != nil || errors.Is(err, sandbox.ErrRemoved) {
 		return result, err
 	}
 	// If the sandbox has moved, the code may have begun to run, and must not be run again there.

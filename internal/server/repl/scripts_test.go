@@ -272,6 +272,7 @@ func TestBashsCells(t *testing.T) {
 	l.want(
 		"declare -A x=([a]=6); cd /\nf() { while :; do sleep 0.01; done; }", "",
 		"cat; printf ${x[a]}$PWD; echo no >&2; (exit 3)", "6/!ExitStatus: 3| stderr: no\n",
+		"continue", "",
 		"if", "!ExitStatus: 2| stderr: …syntax error…",
 		"echo hang up; while :; do f; done; x[a]=0", "interrupted",
 		"echo hang up; while :; do :; done", "interrupted",
