@@ -133,6 +133,9 @@ func (v *vm) boot(ctx context.Context, opts bootOptions) (err error) {
 	if r.ModeInUse, err = v.mounts.ChooseMode(r, features.FUSE, opts.avoidBridge); err != nil {
 		return err
 	}
+	if r.Initial, err = v.mounts.FillHome(ctx, r); err != nil {
+		return err
+	}
 	if err := v.mounts.Attach(ctx, r); err != nil {
 		return err
 	}

@@ -106,8 +106,11 @@ type Spec struct {
 	// unless that is removed. The ID follows from the key, so the key must be as hard to guess.
 	RepeatKey string
 	// AddUser names an account that a boot makes if the guest lacks it: with the home /home/NAME, the
-	// first free UID from 1000, and sudo without a password. A copy inherits it.
+	// first free UID from 1000, and sudo without a password. A copy inherits it. A new, empty
+	// workspace at that home starts with the image's files there.
 	AddUser string
+	// WorkDir is where jobs start, whatever the image says and wherever the workspace is. A copy inherits it.
+	WorkDir string
 
 	// From names a checkpoint to start from. The sandbox has its image, disk, hardware and mounts,
 	// and a fork of its workspace. A Workspace that is new starts as that fork, and one that

@@ -17,6 +17,8 @@ import (
 	"io"
 	"net/http"
 
+	"golang.org/x/sync/semaphore"
+
 	"wsfs/client"
 	"wsfs/internal/base/audit"
 	"wsfs/internal/server/repl"
@@ -70,6 +72,9 @@ type Forwardable struct {
 	Optional     bool // a holder that cannot be reached is no error
 }
 
+// uploadsAtOnce bounds the memory and disk that uploads to volumes and builds take. Others wait.
+const uploadsAtOnce = 8
+
 // Namespace is what the calls of one namespace share.
 type Namespace struct {
 	manager *sandbox.Manager
@@ -79,6 +84,8 @@ type Namespace struct {
 	known *knownIDs
 
 	interpreters *repl.Interpreters
+
+	uploads *semaphore.Weighted // held while a file for a volume or a build comes in
 }
 
 // NewNamespace returns the namespace of a manager.
@@ -88,5 +95,7 @@ func NewNamespace(manager *sandbox.Manager, store *volume.Store, host Host) *Nam
 		known: newKnownIDs(manager),
 
 		interpreters: &repl.Interpreters{Manager: manager},
+
+		uploads: semaphore.NewWeighted(uploadsAtOnce),
 	}
 }

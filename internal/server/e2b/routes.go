@@ -21,6 +21,8 @@ var routes = slices.Concat(
 
 	interpreterRoutes,
 
+	volumeRoutes, volumeContentRoutes,
+
 	unsupportedRoutes(),
 )
 

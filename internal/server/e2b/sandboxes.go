@@ -36,6 +36,8 @@ type newSandbox struct {
 	MemoryMB   int               `json:"memoryMB"`
 	newLifetime
 
+	VolumeMounts []volumeMount `json:"volumeMounts"`
+
 	AllowInternet *bool      `json:"allow_internet_access"`
 	Network       newNetwork `json:"network"`
 	// Secure asks for an access token, which every sandbox has.
@@ -90,7 +92,10 @@ func (c *call) specOf(in newSandbox) (spec model.Spec, err error) {
 	if spec.RepeatKey, err = c.repeatKey(in); err != nil {
 		return spec, err
 	}
-	return spec, c.useTemplate(&spec, in.TemplateID)
+	if err = c.useTemplate(&spec, in.TemplateID); err == nil {
+		err = c.useVolumes(&spec, in.VolumeMounts)
+	}
+	return spec, err
 }
 
 // repeatKey returns a model.Spec.RepeatKey, if the call has an Idempotency-Key. It also depends on the
@@ -169,6 +174,8 @@ type sandboxInfo struct {
 	Metadata   map[string]string `json:"metadata,omitempty"`
 	Lifecycle  lifecycle         `json:"lifecycle"`
 
+	VolumeMounts []volumeMount `json:"volumeMounts"`
+
 	PausedRetention *int64     `json:"pausedRetentionSeconds"`
 	ExpiresAt       *time.Time `json:"expiresAt"`
 }
@@ -188,6 +195,7 @@ func infoOf(box model.Sandbox) sandboxInfo {
 		CPUCount: box.CPUs, MemoryMB: box.MemoryMiB, DiskSizeMB: box.DiskBytes >> 20, Metadata: box.Labels,
 		Lifecycle: lifecycle{AutoResume: box.AutoResume != model.ResumeNever, OnTimeout: "kill"},
 	}
+	info.VolumeMounts = volumeMountsOf(box)
 	if box.OnTTL == model.TTLPause || box.OnTTL == model.TTLStop {
 		info.Lifecycle.OnTimeout = "pause"
 	}

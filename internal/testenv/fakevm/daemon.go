@@ -84,8 +84,8 @@ func (*Daemon) MakeBuiltInImage(_ context.Context, path string) error {
 }
 
 // MakeDisk implements vmm.Host.
-func (*Daemon) MakeDisk(_ context.Context, path string, size int64) error {
-	document, _ := documentOf(newDisk(size))
+func (d *Daemon) MakeDisk(_ context.Context, path string, size int64) error {
+	document, _ := documentOf(newDisk(size, d.host.ImageFiles))
 	return writeSparse(path, diskFileSize, map[int64][]byte{0: document})
 }
 

@@ -28,10 +28,16 @@ type diskFile struct {
 	Reserved int64 // space that it takes besides Data
 }
 
-func newDisk(size int64) *disk {
+func newDisk(size int64, files map[string]string) *disk {
 	d := &disk{Size: size, Files: map[string]*diskFile{}}
 	for _, name := range []string{"/", "/tmp", "/root"} {
 		d.Files[name] = &diskFile{Mode: syscall.S_IFDIR | 0o755}
+	}
+	for name, text := range files {
+		d.Files[name] = &diskFile{Mode: syscall.S_IFREG | 0o644, Data: []byte(text)}
+		for dir := path.Dir(name); d.Files[dir] == nil; dir = path.Dir(dir) {
+			d.Files[dir] = &diskFile{Mode: syscall.S_IFDIR | 0o755}
+		}
 	}
 	return d
 }

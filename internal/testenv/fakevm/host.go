@@ -32,6 +32,8 @@ type Host struct {
 	NoMirror bool
 	// WholeFiles keeps the host from serving files to new VMs.
 	WholeFiles bool
+	// ImageFiles are in every image, by their absolute paths.
+	ImageFiles map[string]string
 
 	// OnTick is called for each tick command, with its guest stopped. It must not wait, nor
 	// call a method of a Machine.

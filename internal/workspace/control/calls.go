@@ -6,6 +6,7 @@ import (
 
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/workspace/ops"
+	"wsfs/internal/workspace/vfs"
 )
 
 // Each function here has the contract of the method of ops.Workspace that it calls.
@@ -75,5 +76,19 @@ func Import(ctx context.Context, s *volume.Store, workspace string, src ops.Impo
 		op: OpImport, creates: true,
 		direct: func(ctx context.Context, w ops.Workspace) (ops.Imported, error) { return w.Import(ctx, src) },
 		remote: func(c *Client) (ops.Imported, error) { return c.importFrom(ctx, src) },
+	})
+}
+
+// ChangePath changes one path of a workspace.
+func ChangePath(ctx context.Context, s *volume.Store, workspace string, change vfs.PathChange, content io.Reader) (vfs.Inode, error) {
+	return route(ctx, s, workspace, call[vfs.Inode]{
+		op: OpChangePath,
+		direct: func(ctx context.Context, w ops.Workspace) (vfs.Inode, error) {
+			return w.ChangePath(ctx, change, content)
+		},
+		remote: func(c *Client) (vfs.Inode, error) {
+			r, err := c.do(ctx, request{Op: OpChangePath, Change: change}, copyArchive(content))
+			return r.Inode, err
+		},
 	})
 }

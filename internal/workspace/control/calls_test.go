@@ -17,6 +17,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/storage/objstore"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv"
@@ -103,6 +104,19 @@ func runEveryOperation(t *testing.T, s *volume.Store, held bool) {
 		t.Errorf("an import over a file that it had not seen: %+v, %v", imported, err)
 	}
 	wantNames(t, s, "a", "b")
+
+	write := vfs.PathChange{Action: vfs.WritePath, Path: "/c", Size: 4, RootOwner: vfs.Owner{UID: 7}}
+	if _, err := ChangePath(ctx, s, name, write, strings.NewReader("cut")); !errors.Is(err, volume.ErrInvalid) {
+		t.Errorf("a write whose content is short: %v", err)
+	}
+	if n, err := ChangePath(ctx, s, name, write, strings.NewReader("text")); err != nil || n.Size != 4 || n.UID != 7 {
+		t.Errorf("a write: %+v, %v", n, err)
+	}
+	if _, err := ChangePath(ctx, s, name, write, strings.NewReader("text")); errcode.Of(err) != errcode.FileExists {
+		t.Errorf("a second write: %v", err)
+	}
+	check(t, second(ChangePath(ctx, s, name, vfs.PathChange{Action: vfs.RemovePath, Path: "/b"}, strings.NewReader(""))))
+	wantNames(t, s, "a", "c")
 
 	if kept, err := Restore(ctx, s, name, "one"); err != nil || !strings.HasPrefix(kept, "before-restore-") {
 		t.Errorf("restore: %q, %v", kept, err)

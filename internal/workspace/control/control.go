@@ -30,11 +30,12 @@ const (
 	OpForgetAncestors Op = "forget-ancestors"
 	OpHydrate         Op = "hydrate"
 	OpImport          Op = "import"
+	OpChangePath      Op = "change-path"
 )
 
 // Streams reports whether the operation reads data from its caller, and so lasts for
 // as long as the caller takes to send that.
-func (op Op) Streams() bool { return op == OpHydrate || op == OpImport }
+func (op Op) Streams() bool { return op == OpHydrate || op == OpImport || op == OpChangePath }
 
 // ReplacesTree reports whether the operation changes the workspace's files.
 func (op Op) ReplacesTree() bool {

@@ -203,6 +203,9 @@ func (s *Server) dispatch(ctx context.Context, req request, body io.Reader) (rep
 	case OpImport:
 		imported, err := w.Import(ctx, decodeImport(body))
 		return reply{Snapshot: imported.Kept, Overwritten: imported.Overwritten}, err
+	case OpChangePath:
+		n, err := w.ChangePath(ctx, req.Change, body)
+		return reply{Inode: n}, err
 	}
 	return reply{}, fmt.Errorf("%w: the process that holds the workspace cannot do %q; if it is older, restart it", volume.ErrInvalid, req.Op)
 }

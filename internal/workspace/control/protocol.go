@@ -7,6 +7,7 @@ import (
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/workspace/merge"
 	"wsfs/internal/workspace/ops"
+	"wsfs/internal/workspace/vfs"
 	"wsfs/tarutil"
 )
 
@@ -31,6 +32,7 @@ type request struct {
 	Labels    map[string]string  `json:"labels,omitempty"`
 	Retention ops.Retention      `json:"retention,omitzero"`
 	Hydrate   ops.HydrateOptions `json:"hydrate,omitzero"`
+	Change    vfs.PathChange     `json:"change,omitzero"`
 	Merge     []byte             `json:"merge,omitempty"` // ops.MergeOptions in gob, since paths need not be UTF-8
 	Force     bool               `json:"force,omitempty"`
 	// StayFrozen asks for the reply to OpCommit at once, and for a guest to stay frozen
@@ -46,6 +48,7 @@ type reply struct {
 	Summary     tarutil.Summary `json:"summary,omitzero"`
 	Overwritten tarutil.Report  `json:"overwritten,omitzero"`
 	Merged      merge.Result    `json:"merged,omitzero"`
+	Inode       vfs.Inode       `json:"inode,omitzero"`
 	Error       *remoteError    `json:"error,omitempty"`
 }
 

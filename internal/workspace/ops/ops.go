@@ -1,5 +1,5 @@
 // Package ops has the operations on a whole workspace: snapshot, prune, restore,
-// hydrate, import and persist.
+// hydrate, import and persist. It also changes single paths for callers that have no mount.
 //
 // Each runs in this process, on a workspace that is open already. Package control
 // finds the process that has a workspace open, and has the operation run there.

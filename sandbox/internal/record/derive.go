@@ -128,7 +128,7 @@ func (r *Record) inheritMachine(spec *model.Spec) error {
 		return errcode.Errorf(errcode.Invalid, "the disk of %s has %d bytes, and a copy has the same; leave --disk out", r.Name, r.DiskBytes)
 	}
 	spec.Image, spec.DiskBytes, spec.User = r.Image, r.DiskBytes, cmp.Or(spec.User, r.User)
-	spec.AddUser = cmp.Or(spec.AddUser, r.AddUser)
+	spec.AddUser, spec.WorkDir = cmp.Or(spec.AddUser, r.AddUser), cmp.Or(spec.WorkDir, r.OwnWorkDir)
 	spec.MemoryMiB, spec.CPUs = cmp.Or(spec.MemoryMiB, r.Shape.MemoryMiB), cmp.Or(spec.CPUs, r.Shape.CPUs)
 	spec.WorkspaceMode, spec.WorkspacePath = cmp.Or(spec.WorkspaceMode, r.Mode), cmp.Or(spec.WorkspacePath, r.WorkspacePath)
 	spec.ReadOnlyPaths = slices.Compact(slices.Sorted(slices.Values(slices.Concat(r.ReadOnlyPaths, spec.ReadOnlyPaths))))

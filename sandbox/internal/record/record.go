@@ -72,6 +72,7 @@ type Record struct {
 	Root          Image               `json:"root,omitzero"` // what Image stood for at the creation
 	User          string              `json:"user,omitempty"`
 	AddUser       string              `json:"add_user,omitempty"`
+	OwnWorkDir    string              `json:"work_dir,omitempty"`
 	WorkspacePath string              `json:"workspace_path,omitempty"`
 	ReadOnlyPaths []string            `json:"read_only_paths,omitempty"`
 	Egress        []string            `json:"egress,omitempty"`
@@ -275,7 +276,9 @@ func (r *Record) WorkspaceDir() string { return cmp.Or(r.WorkspacePath, defaultW
 
 // WorkDir returns where commands start, and what relative paths are relative to.
 func (r *Record) WorkDir() string {
-	if r.Root.WorkDir == "" || r.Root.WorkDir == "/" || r.WorkspacePath != "" {
+	if r.OwnWorkDir != "" {
+		return r.OwnWorkDir
+	} else if r.Root.WorkDir == "" || r.Root.WorkDir == "/" || r.WorkspacePath != "" {
 		return r.WorkspaceDir()
 	}
 	return r.Root.WorkDir

@@ -164,6 +164,9 @@ func (r *Record) setPaths(spec model.Spec) (err error) {
 			return err
 		}
 	}
+	if r.OwnWorkDir = spec.WorkDir; spec.WorkDir != "" && (!path.IsAbs(spec.WorkDir) || len(spec.WorkDir) > maxPath || strings.Contains(spec.WorkDir, "\x00")) {
+		return errcode.Errorf(errcode.Invalid, "a working directory is an absolute path of up to %d bytes", maxPath)
+	}
 	if len(spec.ReadOnlyPaths) > MaxMounts {
 		return errcode.Errorf(errcode.Invalid, "a sandbox has at most %d read-only paths", MaxMounts)
 	}

@@ -23,6 +23,11 @@ func KeepInitial(ctx context.Context, w *volume.Writer, r record.Record, others 
 	if w.Created() {
 		return record.InitialEmpty, w.KeepTree(ctx, others...)
 	}
+	return KeepFilled(ctx, w, r, others...)
+}
+
+// KeepFilled is KeepInitial for a workspace that has files, although it may be new.
+func KeepFilled(ctx context.Context, w *volume.Writer, r record.Record, others ...volume.Snapshot) (record.Initial, error) {
 	if err := w.Commit(ctx); err != nil {
 		return r.Initial, err
 	}
