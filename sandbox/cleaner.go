@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/stash"
 	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/model"
 )
@@ -68,6 +69,9 @@ func (c cleaner) run(ctx context.Context) error {
 	}
 	err := errors.Join(headsErr, remindersErr, indexErr, c.saved.DropUnusedTemplates(ctx, heads, c.times.unusedLife), c.checkpoints.dropOldTemplates(ctx), c.events.Expire(ctx),
 		c.secrets.Reseal(ctx))
+	if _, failed := stash.Expire(ctx, c.store); failed != nil {
+		err = errors.Join(err, failed)
+	}
 	for _, r := range sandboxes {
 		err = errors.Join(err, c.cleanSandbox(ctx, r))
 	}

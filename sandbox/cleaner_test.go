@@ -2,6 +2,7 @@ package sandbox_test
 
 import (
 	"context"
+	"io"
 	"strconv"
 	"strings"
 	"sync/atomic"
@@ -12,6 +13,7 @@ import (
 
 	"wsfs/internal/base/errcode"
 	"wsfs/internal/storage/objstore"
+	"wsfs/internal/storage/stash"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv"
 	"wsfs/internal/testenv/fakevm"
@@ -372,5 +374,16 @@ func TestACheckpointWhoseLeaseHasRunOutHasTheGracePeriod(t *testing.T) {
 		f.Equal(len(must(b.Checkpoints().List(ctx))), 1)
 		f.Pass(aFewPeriods)
 		f.Equal(len(must(b.Checkpoints().List(ctx))), 0)
+	})
+}
+
+func TestUploadsForBuildsExpire(t *testing.T) {
+	fleet.Run(t, func(f *fleet.Fleet) {
+		d := f.Start("a")
+		f.Check(stash.Put(ctx, d.Store, "name", strings.NewReader("data"), func(io.Reader) error { return nil }))
+		f.Pass(stash.Life - time.Minute)
+		f.Equal(string(must(io.ReadAll(must(stash.Open(ctx, d.Store, "name"))))), "data")
+		f.Pass(3 * snapshot.DefaultGCEvery)
+		f.Equal(countObjects(f, "stash/"), 0)
 	})
 }

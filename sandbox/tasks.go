@@ -17,6 +17,8 @@ type tasks struct {
 	ctx    context.Context
 	cancel context.CancelCauseFunc
 
+	beginning sync.Mutex // held to end untilStop, and by Manager.Go to add to periodic
+
 	periodic sync.WaitGroup // Close waits for these before it pauses the VMs
 	others   sync.WaitGroup // and for these afterwards
 }
@@ -24,8 +26,26 @@ type tasks struct {
 func newTasks() *tasks {
 	t := &tasks{}
 	t.ctx, t.cancel = context.WithCancelCause(context.Background())
-	t.untilStop, t.beginStop = context.WithCancel(t.ctx)
+	untilStop, stop := context.WithCancel(t.ctx)
+	t.untilStop, t.beginStop = untilStop, func() {
+		t.beginning.Lock()
+		defer t.beginning.Unlock()
+		stop()
+	}
 	return t
+}
+
+// Go runs a task that outlasts its caller. Its context ends when the daemon begins to stop, and Close
+// waits for it. Go reports false, and runs nothing, if that has begun.
+func (m *Manager) Go(task func(context.Context)) bool {
+	t := m.tasks
+	t.beginning.Lock()
+	defer t.beginning.Unlock()
+	if t.untilStop.Err() != nil {
+		return false
+	}
+	t.periodic.Go(func() { task(t.untilStop) })
+	return true
 }
 
 // every runs a task at an interval, unless that is zero, until the daemon begins to stop.

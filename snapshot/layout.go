@@ -17,6 +17,7 @@ const (
 // recordFolders has the other folders, each with the depth of its keys.
 var recordFolders = map[string]int{
 	"sandboxes": 1, "checkpoints": 1, "images": 1, "secrets": 1, "due": 1, "ids": 1, "used": 1, "events": 1, "pins": 1, "uploads": 1, collectorFolder: 1, "transfers": 2, "csi": 2,
+	"stash": 1, "e2b": 2,
 }
 
 // folderOf returns the folder of an object that these programs have written, given its path

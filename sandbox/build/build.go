@@ -4,6 +4,7 @@
 // files, and plan.go turns both into steps. Each step is named by a hash of all that its result
 // depends on, and that result is kept as a cold checkpoint of the name. A later build starts from
 // the last of its steps that exists. workshop.go runs the steps, and start.go the server.
+// recipe.go takes steps that are values, in place of a Dockerfile.
 package build
 
 import (
@@ -42,7 +43,7 @@ const (
 	cleanUpTimeout = 2 * time.Minute
 )
 
-// Spec describes a build. Name and Dockerfile are required.
+// Spec describes a build. Name is required, and one of Dockerfile and Recipe.
 type Spec struct {
 	// Spec describes the sandbox in which the steps run, and so the checkpoint's machine. Name and
 	// Labels are the checkpoint's, User replaces the last USER, and TTL bounds the build. Cold
@@ -55,6 +56,8 @@ type Spec struct {
 	Dockerfile string            // its text
 	Ignore     string            // the text of an ignore file, in place of the context's .dockerignore
 	Args       map[string]string // the values for ARG
+
+	Recipe *Recipe
 
 	// Start is a shell command that is running in the checkpoint. Its memory then holds Env and
 	// Secrets, so a warm start needs them again.
@@ -103,7 +106,12 @@ func (b *Builder) Build(ctx context.Context, spec Spec, archive io.Reader, emit 
 	if err := b.check(ctx, spec); err != nil {
 		return made, err
 	}
-	file, err := parse(spec.Dockerfile)
+	var file dockerfile
+	if spec.Recipe != nil {
+		file, err = spec.Recipe.instructions(cmp.Or(spec.From, spec.Image))
+	} else {
+		file, err = parse(spec.Dockerfile)
+	}
 	if err != nil {
 		return made, err
 	}
@@ -123,6 +131,9 @@ func (b *Builder) Build(ctx context.Context, spec Spec, archive io.Reader, emit 
 		return made, err
 	}
 	defer r.files.close()
+	if err := r.files.addArchives(ctx, file.body); err != nil {
+		return made, err
+	}
 	if r.plan, err = planner.finish(r.base, r.files); err != nil {
 		return made, err
 	}
@@ -141,7 +152,9 @@ func (b *Builder) Build(ctx context.Context, spec Spec, archive io.Reader, emit 
 
 func (b *Builder) check(ctx context.Context, spec Spec) error {
 	switch {
-	case spec.Image != "" || spec.From != "":
+	case spec.Recipe != nil && (spec.Dockerfile != "" || (spec.Image == "") == (spec.From == "") || len(spec.Recipe.Shell) == 0):
+		return invalid("a recipe takes no Dockerfile, and needs a shell and either an image or a checkpoint")
+	case spec.Recipe == nil && (spec.Image != "" || spec.From != ""):
 		return invalid("a build takes its image from FROM; leave out --image and --from")
 	case spec.Workspace != "" || spec.ReadOnly:
 		return invalid("a build has a private workspace, which COPY can fill; give --workspace to `snapd create --from`")
@@ -149,7 +162,7 @@ func (b *Builder) check(ctx context.Context, spec Spec) error {
 		return invalid("of the lifetimes a build takes only --ttl, and it takes no --if-absent; give those to `snapd create --from`")
 	case !spec.ShareMounts && slices.ContainsFunc(spec.Mounts, func(m model.Mount) bool { return !m.ReadOnly }):
 		return invalid("the steps, and each sandbox from the checkpoint, would write to the same bucket mount; add :ro, or --share-mounts")
-	case spec.Start == "" && spec.Ready != "":
+	case spec.Start == "" && spec.Ready != "" && spec.Recipe == nil:
 		return invalid("--ready waits for the command of --start, so it needs that")
 	case spec.Start != "" && spec.Cold:
 		return invalid("a cold checkpoint has no processes; leave out --start or --cold")
@@ -242,10 +255,13 @@ func (r *run) attempt(ctx context.Context) (model.Checkpoint, error) {
 
 // lastKept returns the furthest checkpoint of this build that exists, and how many steps it has.
 func (r *run) lastKept(ctx context.Context) (kept model.Checkpoint, steps int, err error) {
-	for i := len(r.steps); i >= 0 && !r.spec.NoCache; i-- {
-		name := r.configured
+	for i := len(r.steps); i >= 0; i-- {
+		name, fresh := r.configured, r.fresh
 		if i < len(r.steps) {
-			name = r.steps[i].checkpoint
+			name, fresh = r.steps[i].checkpoint, r.steps[i].fresh
+		}
+		if fresh {
+			continue
 		}
 		if kept, err = r.checkpoints.Get(ctx, name); unlessGone(err) != nil {
 			return kept, 0, err
@@ -266,6 +282,9 @@ const ownerLabel = "snapd.build.owner"
 func (r *run) runSteps(ctx context.Context, from model.Checkpoint, steps []step) (configured model.Checkpoint, err error) {
 	spec := r.machine
 	spec.User = cmp.Or(from.Labels[ownerLabel], fmt.Sprintf("%d:%d", os.Geteuid(), os.Getegid())) // a new workspace is the daemon's
+	if from.Name == "" && spec.From != "" {
+		spec.User, spec.Cold = cmp.Or(r.base.Config.User, root), true // the files' owners are as this user sees them
+	}
 	err = r.inSandbox(ctx, spec, from, func(w *workshop) error {
 		if from.Name == "" {
 			if err := w.begin(ctx); err != nil {
@@ -290,8 +309,11 @@ func (r *run) finish(ctx context.Context, configured model.Checkpoint) (made mod
 	if spec.ReadOnlyPaths = r.spec.ReadOnlyPaths; r.spec.Start == "" {
 		spec.Env, spec.Secrets = nil, []string{} // so a warm start needs none
 	}
+	if r.spec.Recipe != nil {
+		spec.WorkDir = r.dir
+	}
 	err = r.inSandbox(ctx, spec, configured, func(w *workshop) error {
-		if r.spec.Start != "" {
+		if r.spec.Start != "" || r.spec.Ready != "" {
 			if err := w.start(ctx); err != nil {
 				return err
 			}
@@ -304,7 +326,7 @@ func (r *run) finish(ctx context.Context, configured model.Checkpoint) (made mod
 
 // inSandbox runs use on a temporary sandbox, which starts from a checkpoint if that has a name.
 func (r *run) inSandbox(ctx context.Context, spec model.Spec, from model.Checkpoint, use func(*workshop) error) (err error) {
-	spec.Name, spec.From = record.NewBuildName(), from.Name
+	spec.Name, spec.From = record.NewBuildName(), cmp.Or(from.Name, spec.From)
 	defer func() {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanUpTimeout)
 		defer cancel()

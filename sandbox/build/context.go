@@ -46,6 +46,9 @@ type contextFiles struct {
 	spool *os.File
 	files map[string]*file
 	names []string // sorted
+
+	end       int64 // of the spool
+	nameBytes int
 }
 
 // readContext reads an archive, which may be nil, and drops what the ignore file names. That is the
@@ -57,7 +60,7 @@ func readContext(ctx context.Context, src io.Reader, ignore, tempDir string) (*c
 	}
 	c := &contextFiles{spool: spool, files: map[string]*file{".": impliedDir()}}
 	if err = os.Remove(spool.Name()); err == nil && src != nil {
-		err = c.read(ctx, src)
+		err = c.read(ctx, src, ".")
 	}
 	if err == nil {
 		err = c.dropIgnored(ctx, ignore)
@@ -74,34 +77,36 @@ func (c *contextFiles) close() { _ = c.spool.Close() }
 
 func impliedDir() *file { return &file{kind: tarutil.Dir, mode: 0o755, modTime: time.Now()} }
 
-func (c *contextFiles) read(ctx context.Context, src io.Reader) error {
+// read adds an archive's files beneath a directory.
+func (c *contextFiles) read(ctx context.Context, src io.Reader, under string) error {
 	archive, err := tarutil.NewReader(ctx, src, tarutil.ReadOptions{})
 	if err != nil {
 		return err
 	}
 	defer archive.Close()
-	for end, nameBytes := int64(0), 0; ; {
+	for {
 		e, err := archive.Next()
 		if errors.Is(err, io.EOF) {
-			return c.spool.Truncate(end) // the last file may end in a hole
+			return c.spool.Truncate(c.end) // the last file may end in a hole
 		} else if err != nil {
 			return err
 		}
-		if nameBytes += len(e.Path) + len(e.Link); e.Size > maxContextBytes-end || nameBytes > maxContextNames || len(c.files) > maxContextFiles {
+		if c.nameBytes += len(e.Path) + len(e.Link); e.Size > maxContextBytes-c.end || c.nameBytes > maxContextNames || len(c.files) > maxContextFiles {
 			return errContextTooLarge
 		}
-		f := &file{kind: e.Type, mode: e.Mode, modTime: e.ModTime, link: e.Link, offset: end, size: e.Size}
+		f := &file{kind: e.Type, mode: e.Mode, modTime: e.ModTime, link: e.Link, offset: c.end, size: e.Size}
 		switch e.Type {
 		case tarutil.HardLink:
-			f = c.files[e.Link]
+			f = c.files[path.Join(under, e.Link)]
 		case tarutil.File:
-			if err := c.spoolData(archive, end); err != nil {
+			if err := c.spoolData(archive, c.end); err != nil {
 				return err
 			}
-			end += e.Size
+			c.end += e.Size
 		}
-		c.files[e.Path] = f
-		for dir := path.Dir(e.Path); c.files[dir] == nil; dir = path.Dir(dir) {
+		name := path.Join(under, e.Path)
+		c.files[name] = f
+		for dir := path.Dir(name); c.files[dir] == nil; dir = path.Dir(dir) {
 			c.files[dir] = impliedDir()
 		}
 	}

@@ -25,6 +25,7 @@ type copyAction struct {
 	Digest  []byte // of the names, modes and content of the files
 
 	patterns []string
+	literal  bool // they have no wildcards, and follow no symbolic link
 	sources  int
 }
 
@@ -58,13 +59,17 @@ func (c *copyAction) modeOf(f *file) uint32 { return *cmp.Or(c.Mode, &f.mode) }
 // that are directories. A plan does not keep the trees, since each may be as large as the context.
 func (c *copyAction) tree(files *contextFiles) (tree map[string]*file, sources, dirs int, err error) {
 	tree = map[string]*file{}
+	match, resolve := files.match, files.resolve
+	if c.literal {
+		match, resolve = func(name string) ([]string, error) { return []string{name}, nil }, path.Clean
+	}
 	for _, pattern := range c.patterns {
-		names, err := files.match(pattern)
+		names, err := match(pattern)
 		if err != nil {
 			return nil, 0, 0, err
 		}
 		for _, name := range names {
-			resolved := files.resolve(name)
+			resolved := resolve(name)
 			switch f := files.files[resolved]; {
 			case f == nil:
 				return nil, 0, 0, invalid("%.200q is not in the build's directory, or %s leaves it out", name, buildfile.IgnoreName)

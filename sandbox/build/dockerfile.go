@@ -25,10 +25,17 @@ type instruction struct {
 	args     []string // for ENV, three for each variable: name, value and separator
 	isJSON   bool
 	heredocs []parser.Heredoc
+
+	// One of a Recipe has these, besides its line and text.
+	given   *Step
+	archive string // the directory of the context that has its files
 }
 
 // at adds the instruction's place to an error.
 func (in instruction) at(err error) error {
+	if in.given != nil {
+		return &StepError{in.line, err}
+	}
 	return fmt.Errorf("Dockerfile, line %d: %s: %w", in.line, in.name, err) //nolint:staticcheck // it is a file's name
 }
 

@@ -43,6 +43,7 @@ type plan struct {
 	config     model.ImageConfig // of the result
 	configured string            // names the checkpoint of the last step's files, with config
 	dir        string            // the last WORKDIR
+	fresh      bool              // what comes next is made again, although it may be kept
 }
 
 // step is an instruction that changes files.
@@ -50,6 +51,7 @@ type step struct {
 	instruction
 	action
 	checkpoint string // the name of its result
+	fresh      bool   // it runs, although its result may be kept
 }
 
 // action is what a step does. It has all that the result depends on, besides the steps before.
@@ -67,6 +69,7 @@ type runAction struct {
 	Argv   []string
 	Env    map[string]string
 	Script string // is written to scriptPath first
+	User   string `json:",omitempty"` // replaces the step's
 }
 
 // scriptPath is on no disk, so no checkpoint has it.
@@ -97,7 +100,10 @@ type planner struct {
 // newPlanner reads the instructions up to FROM, and returns the image that it names.
 func newPlanner(spec Spec, file dockerfile) (p *planner, image string, err error) {
 	p = &planner{spec: spec, file: file, lexer: shell.NewLex(file.escape), declared: map[string]bool{}, shell: []string{"/bin/sh", "-c"}}
-	p.args, p.env = map[string]string{}, map[string]string{}
+	p.args, p.env, p.fresh = map[string]string{}, map[string]string{}, spec.NoCache
+	if spec.Recipe != nil {
+		return p, spec.Image, nil
+	}
 	for _, machine := range []string{"BUILD", "TARGET"} {
 		p.args[machine+"PLATFORM"], p.args[machine+"OS"], p.args[machine+"ARCH"] = platform, "linux", runtime.GOARCH
 	}
@@ -134,6 +140,12 @@ func (p *planner) finish(base sandbox.Preview, files *contextFiles) (plan, error
 		settings(p.spec.Env), slices.Sorted(slices.Values(s.Secrets)), slices.Sorted(slices.Values(s.Egress)))
 	p.overridden = slices.Concat(s.EnvNames, base.SecretVariables)
 	p.config, p.dir = base.Config, path.Join("/", base.Config.WorkDir)
+	if recipe := p.spec.Recipe; recipe != nil {
+		p.config.User, p.dir = cmp.Or(recipe.User, p.config.User), base.WorkDir
+		p.config.WorkDir, p.last = p.dir, stepName(p.last, p.config.User, p.spec.AddUser)
+	} else if p.spec.AddUser != "" {
+		p.last = stepName(p.last, p.spec.AddUser)
+	}
 	p.env["PATH"] = defaultPath
 	for _, setting := range base.Config.Env {
 		if name, value, ok := strings.Cut(setting, "="); ok && name != "" {
@@ -163,6 +175,9 @@ func settings(variables map[string]string) (list []string) {
 }
 
 func (p *planner) follow(in instruction, files *contextFiles) error {
+	if in.given != nil {
+		return p.followGiven(in, files)
+	}
 	switch in.name {
 	case "ARG":
 		return p.declare(in.args)
@@ -181,9 +196,7 @@ func (p *planner) follow(in instruction, files *contextFiles) error {
 		if err != nil {
 			return err
 		}
-		p.dir = p.absolute(words[0])
-		p.config.WorkDir = p.dir
-		p.add(in, action{})
+		p.setDir(in, words[0])
 	case "RUN":
 		p.add(in, action{Run: p.run(in)})
 	case "COPY":
@@ -198,11 +211,17 @@ func (p *planner) follow(in instruction, files *contextFiles) error {
 	return nil
 }
 
+func (p *planner) setDir(in instruction, dir string) {
+	p.dir = p.absolute(dir)
+	p.config.WorkDir = p.dir
+	p.add(in, action{})
+}
+
 func (p *planner) add(in instruction, a action) {
 	a.User, a.Dir = cmp.Or(p.config.User, "0"), p.dir
-	a.NewUser = len(p.steps) == 0 || p.steps[len(p.steps)-1].User != a.User
+	a.NewUser = in.given == nil && (len(p.steps) == 0 || p.steps[len(p.steps)-1].User != a.User)
 	p.last = stepName(p.last, a)
-	p.steps = append(p.steps, step{in, a, p.last})
+	p.steps = append(p.steps, step{in, a, p.last, p.fresh})
 }
 
 func (p *planner) absolute(name string) string {
@@ -327,7 +346,20 @@ func (p *planner) copy(in instruction, files *contextFiles) (*copyAction, error)
 	if err != nil {
 		return nil, err
 	}
-	owner, mode, sources, to := words[0], words[1], words[2:len(words)-1], words[len(words)-1]
+	c, err := p.newCopy(words[len(words)-1], words[0], words[1])
+	if err != nil {
+		return nil, err
+	}
+	if err := c.choose(files, words[2:len(words)-1]); err != nil {
+		return nil, err
+	}
+	if c.sources == 0 {
+		p.notes = append(p.notes, Event{Line: in.line, Note: "COPY matches no file"})
+	}
+	return c, nil
+}
+
+func (p *planner) newCopy(to, owner, mode string) (*copyAction, error) {
 	c := &copyAction{To: p.absolute(to), Owner: owner, IntoDir: strings.HasSuffix(to, "/") || path.Base(to) == "."}
 	if _, err := strconv.ParseUint(owner, 10, 32); err == nil {
 		c.Owner += ":" + owner
@@ -338,12 +370,6 @@ func (p *planner) copy(in instruction, files *contextFiles) (*copyAction, error)
 			return nil, invalid("--chmod takes an octal mode without set-ID bits, such as 755; RUN chmod can set any other")
 		}
 		c.Mode = new(uint32(bits))
-	}
-	if err := c.choose(files, sources); err != nil {
-		return nil, err
-	}
-	if c.sources == 0 {
-		p.notes = append(p.notes, Event{Line: in.line, Note: "COPY matches no file"})
 	}
 	return c, nil
 }

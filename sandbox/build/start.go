@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -23,21 +24,26 @@ const (
 // server is the job of the start command.
 type server struct {
 	*workshop
-	id      string
+	id      string // empty if there is none, or it has ended well
 	offsets [2]int64
 	output  tail
 }
 
 // start runs the start command, and returns once it is ready.
 func (w *workshop) start(ctx context.Context) error {
-	if err := w.emit(Event{Step: "--start", Sandbox: w.name}); err != nil {
-		return err
+	s := &server{workshop: w}
+	if w.spec.Start != "" {
+		if err := w.emit(Event{Step: "--start", Sandbox: w.name}); err != nil {
+			return err
+		}
+		cmd := s.commandOf(w.spec.Start)
+		cmd.Service = true
+		job, err := w.manager.Jobs(w.name).Detach(ctx, cmd)
+		if err != nil {
+			return fmt.Errorf("--start: %w", err)
+		}
+		s.id = job.ID
 	}
-	job, err := w.manager.Jobs(w.name).Detach(ctx, model.Command{Script: w.spec.Start, Dir: w.dir, Service: true})
-	if err != nil {
-		return fmt.Errorf("--start: %w", err)
-	}
-	s := &server{workshop: w, id: job.ID}
 	if w.spec.Ready == "" {
 		return s.watch(ctx, startGrace)
 	}
@@ -60,9 +66,18 @@ func (w *workshop) start(ctx context.Context) error {
 	}
 }
 
+func (s *server) commandOf(script string) model.Command {
+	if r := s.spec.Recipe; r != nil {
+		return model.Command{Argv: append(slices.Clone(r.Shell), script), User: r.StartUser, Dir: cmp.Or(r.StartDir, s.dir)}
+	}
+	return model.Command{Script: script, Dir: s.dir}
+}
+
 // probe runs the ready command once.
 func (s *server) probe(ctx context.Context, timeout time.Duration) (job model.Job, output tail, err error) {
-	err = s.manager.Jobs(s.name).Exec(ctx, model.Command{Script: s.spec.Ready, Dir: s.dir, Timeout: timeout}, func(e model.Event) error {
+	cmd := s.commandOf(s.spec.Ready)
+	cmd.Timeout = timeout
+	err = s.manager.Jobs(s.name).Exec(ctx, cmd, func(e model.Event) error {
 		if output.add(e.Data); e.Job != nil {
 			job = *e.Job
 		}
@@ -73,7 +88,8 @@ func (s *server) probe(ctx context.Context, timeout time.Duration) (job model.Jo
 
 // watch passes on the server's output for a time, and fails if the server has ended.
 func (s *server) watch(ctx context.Context, d time.Duration) error {
-	for deadline := time.Now().Add(d); ; {
+	deadline := time.Now().Add(d)
+	for s.id != "" {
 		out, err := s.manager.Jobs(s.name).ReadOutput(ctx, s.id, s.offsets, max(0, time.Until(deadline)))
 		if err != nil {
 			return err
@@ -86,11 +102,19 @@ func (s *server) watch(ctx context.Context, d time.Duration) error {
 				}
 			}
 		}
-		if out.Job.Done {
+		if out.Job.Done && s.spec.Recipe != nil && out.Job.ExitCode == 0 {
+			s.id = ""
+		} else if out.Job.Done {
 			return errcode.Errorf(errcode.CannotRun, "the command of --start must keep running, but it %s%s", ending(out.Job), s.output)
 		} else if !time.Now().Before(deadline) {
 			return nil
 		}
+	}
+	select {
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	case <-time.After(time.Until(deadline)):
+		return nil
 	}
 }
 

@@ -22,13 +22,16 @@ type workshop struct {
 
 func (w *workshop) as(user string) sandbox.Files { return w.manager.Files(w.name, user) }
 
-// begin prepares a sandbox that was created from the image.
+// begin prepares a sandbox that was created from the image, or from the checkpoint of a Recipe.
 func (w *workshop) begin(ctx context.Context) error {
 	// Otherwise steps on one image could be kept under the names for another.
 	if now, err := w.manager.Preview(ctx, w.machine); err != nil {
 		return err
 	} else if now.ImageID != w.base.ImageID {
 		return errcode.Errorf(errcode.Busy, "the image changed as the build began; try again")
+	}
+	if recipe := w.spec.Recipe; recipe != nil {
+		return w.giveWorkspace(ctx, cmp.Or(recipe.User, w.base.Config.User, root))
 	}
 	return w.makeDir(ctx, path.Join("/", w.base.Config.WorkDir), cmp.Or(w.base.Config.User, root))
 }
@@ -56,7 +59,7 @@ func (w *workshop) do(ctx context.Context, s step) error {
 		return err
 	}
 	labels := map[string]string{ownerLabel: fmt.Sprintf("%d:%d", workspace.UID, workspace.GID)}
-	if _, err = w.keep(ctx, model.CheckpointSpec{Name: s.checkpoint, Labels: labels}); isTaken(err) {
+	if _, err = w.keep(ctx, model.CheckpointSpec{Name: s.checkpoint, Labels: labels}, s.fresh); isTaken(err) {
 		return nil // another build has done the same
 	}
 	return err
@@ -96,7 +99,7 @@ func (w *workshop) command(ctx context.Context, s step) error {
 	}
 	var job model.Job
 	jobs := w.manager.Jobs(w.name)
-	cmd := model.Command{Argv: s.Run.Argv, Env: s.Run.Env, Dir: s.Dir, User: s.User, Timeout: model.NoTimeout}
+	cmd := model.Command{Argv: s.Run.Argv, Env: s.Run.Env, Dir: s.Dir, User: cmp.Or(s.Run.User, s.User), Timeout: model.NoTimeout}
 	err := jobs.Exec(ctx, cmd, func(e model.Event) error {
 		if e.Job != nil {
 			job = *e.Job
@@ -127,16 +130,16 @@ func (w *workshop) configure(ctx context.Context) (model.Checkpoint, error) {
 	if err := w.giveWorkspace(ctx, cmp.Or(w.config.User, "0")); err != nil {
 		return model.Checkpoint{}, fmt.Errorf("give the workspace to the last USER, or to --user: %w", err)
 	}
-	kept, err := w.keep(ctx, model.CheckpointSpec{Name: w.configured, Config: &w.config})
+	kept, err := w.keep(ctx, model.CheckpointSpec{Name: w.configured, Config: &w.config}, w.fresh)
 	if isTaken(err) {
-		return w.keep(ctx, model.CheckpointSpec{Name: stepName(w.name), Config: &w.config})
+		return w.keep(ctx, model.CheckpointSpec{Name: stepName(w.name), Config: &w.config}, false)
 	}
 	return kept, err
 }
 
-func (w *workshop) keep(ctx context.Context, spec model.CheckpointSpec) (model.Checkpoint, error) {
+func (w *workshop) keep(ctx context.Context, spec model.CheckpointSpec, replace bool) (model.Checkpoint, error) {
 	spec.Cold, spec.Kind = true, model.KindStep
-	return w.checkpoint(ctx, spec, w.spec.NoCache)
+	return w.checkpoint(ctx, spec, replace)
 }
 
 func isTaken(err error) bool {

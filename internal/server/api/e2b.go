@@ -61,6 +61,8 @@ func (h e2bHost) Serve(w http.ResponseWriter, r *http.Request, caller policy.Cal
 
 func (e2bHost) Entry(ctx context.Context) *audit.Entry { return entryOf(ctx) }
 
+func (e2bHost) Recorder(ctx context.Context) func(audit.Entry) { return callOf(ctx).record }
+
 func (e2bHost) ReadBody(w http.ResponseWriter, r *http.Request) ([]byte, error) {
 	return readBody(w, r)
 }

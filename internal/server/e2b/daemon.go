@@ -24,6 +24,7 @@ import (
 	"wsfs/internal/server/repl"
 	"wsfs/internal/storage/volume"
 	"wsfs/sandbox"
+	"wsfs/sandbox/build"
 	"wsfs/sandbox/policy"
 )
 
@@ -52,6 +53,8 @@ type Host interface {
 	Serve(w http.ResponseWriter, r *http.Request, caller policy.Caller, next http.HandlerFunc)
 	// Entry returns that entry.
 	Entry(ctx context.Context) *audit.Entry
+	// Recorder returns what writes further entries, also after the request has ended.
+	Recorder(ctx context.Context) func(audit.Entry)
 	// ReadBody reads a small body.
 	ReadBody(w http.ResponseWriter, r *http.Request) ([]byte, error)
 	// Upload returns a body of any size, which may stall only if it is slow. finish ends the reading.
@@ -85,7 +88,10 @@ type Namespace struct {
 
 	interpreters *repl.Interpreters
 
-	uploads *semaphore.Weighted // held while a file for a volume or a build comes in
+	templates *templateStore
+	builder   *build.Builder
+	builds    *semaphore.Weighted // held by each build that runs or waits here
+	uploads   *semaphore.Weighted // held while a file for a volume or a build comes in
 }
 
 // NewNamespace returns the namespace of a manager.
@@ -96,6 +102,7 @@ func NewNamespace(manager *sandbox.Manager, store *volume.Store, host Host) *Nam
 
 		interpreters: &repl.Interpreters{Manager: manager},
 
-		uploads: semaphore.NewWeighted(uploadsAtOnce),
+		templates: newTemplateStore(manager, store), builder: build.New(manager, store.Config().StateDir),
+		builds: semaphore.NewWeighted(maxBuilds), uploads: semaphore.NewWeighted(uploadsAtOnce),
 	}
 }

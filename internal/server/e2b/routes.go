@@ -21,7 +21,7 @@ var routes = slices.Concat(
 
 	interpreterRoutes,
 
-	volumeRoutes, volumeContentRoutes,
+	templateRoutes, buildRoutes, volumeRoutes, volumeContentRoutes,
 
 	unsupportedRoutes(),
 )
@@ -79,16 +79,17 @@ const (
 
 // unsupportedRoutes refuses the rest of E2B's paths. The SDKs would take a 404 to mean that a sandbox is gone.
 func unsupportedRoutes() (all []route) {
-	refuse := func(c *call) error {
-		return withStatus(http.StatusNotImplemented, errcode.Errorf(errcode.Invalid, "snapd does not support %.20s %.200q", c.r.Method, c.r.URL.Path))
-	}
 	for _, path := range []string{"/sandboxes", "/snapshots", "/templates", "/volumes", "/secrets", "/v2/sandboxes", "/v2/templates", "/v3/templates"} {
-		all = append(all, route{pattern: path, action: "unsupported", serve: refuse}, route{pattern: path + "/", action: "unsupported", serve: refuse})
+		all = append(all, route{pattern: path, action: "unsupported", serve: refuseRoute}, route{pattern: path + "/", action: "unsupported", serve: refuseRoute})
 	}
 	for _, service := range []string{"/process.Process/", "/filesystem.Filesystem/"} {
-		all = append(all, route{pattern: service, action: "unsupported", scope: guest, serve: refuse})
+		all = append(all, route{pattern: service, action: "unsupported", scope: guest, serve: refuseRoute})
 	}
 	return all
+}
+
+func refuseRoute(c *call) error {
+	return withStatus(http.StatusNotImplemented, errcode.Errorf(errcode.Invalid, "snapd does not support %.20s %.200q", c.r.Method, c.r.URL.Path))
 }
 
 // Door takes the requests of E2B's SDKs from among those of a daemon.

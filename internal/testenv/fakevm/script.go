@@ -29,12 +29,13 @@ type process struct {
 // commands is described in the package comment. One that returns blocked must not have had
 // an effect that its repeat would double.
 var commands = map[string]func(process) error{
-	":":    func(process) error { return nil },
-	"echo": func(p process) error { return p.job.print(stdout, p.line(0)) },
-	"warn": func(p process) error { return p.job.print(stderr, p.line(0)) },
-	"exit": func(p process) error { p.job.exit(p.number(0)); return nil },
-	"set":  func(p process) error { p.job.Vars[p.arg(0)] = p.arg(1); return nil },
-	"trap": func(p process) error { p.job.Traps = true; return nil },
+	":":     func(process) error { return nil },
+	"echo":  func(p process) error { return p.job.print(stdout, p.line(0)) },
+	"warn":  func(p process) error { return p.job.print(stderr, p.line(0)) },
+	"exit":  func(p process) error { p.job.exit(p.number(0)); return nil },
+	"set":   func(p process) error { p.job.Vars[p.arg(0)] = p.arg(1); return nil },
+	"chmod": func(process) error { return nil }, // there are no permissions
+	"trap":  func(p process) error { p.job.Traps = true; return nil },
 
 	"hostname": func(p process) error { return p.printf("%s\n", p.Name) },
 	"pwd":      func(p process) error { return p.printf("%s\n", p.job.Dir) },
@@ -63,6 +64,8 @@ func parseArgv(argv []string) ([]command, error) {
 		return parseScript(argv[script+1]), nil
 	case isShell && len(argv) > execArgs && strings.Contains(argv[script], `exec "$@"`):
 		return []command{{argv[execArgs]}}, nil
+	case isShell && len(argv) > execArgs && strings.Contains(argv[script], `-c "$1"`):
+		return parseScript(argv[execArgs]), nil
 	case isShell:
 		return parseScript(argv[script]), nil
 	case commands[argv[0]] == nil:

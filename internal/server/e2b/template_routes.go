@@ -1,0 +1,298 @@
+package e2b
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"fmt"
+	"maps"
+	"net/http"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"wsfs/internal/base/errcode"
+	"wsfs/sandbox/model"
+)
+
+// templateReaders bounds the records that a listing reads at a time.
+const templateReaders = 16
+
+var templateRoutes = []route{
+	{pattern: "GET /v2/templates", action: "list-templates", serve: listTemplates},
+	{pattern: "GET /v2/templates/{template}", action: "get-template", serve: getTemplate},
+	{pattern: "DELETE /templates/{template}", action: "delete-template", serve: deleteTemplate},
+	{pattern: "POST /templates/tags", action: "tag-template", serve: tagTemplate},
+	{pattern: "DELETE /templates/tags", action: "untag-template", serve: untagTemplate},
+	// Patterns of their own would all match /templates/aliases/tags.
+	{pattern: "GET /templates/{template}/{part}", action: "get-template", serve: func(c *call) error {
+		switch part := c.r.PathValue("part"); {
+		case c.r.PathValue("template") == "aliases":
+			return findAlias(c, part)
+		case part == "tags":
+			return listTags(c)
+		case part == "builds":
+			return listBuilds(c)
+		}
+		return refuseRoute(c)
+	}},
+}
+
+// uuidOf formats random bytes as a UUID.
+func uuidOf(b []byte) string {
+	return fmt.Sprintf("%x-%x-4%03x-8%03x-%x", b[:4], b[4:6], int(b[6]&15)<<8|int(b[7]), int(b[8]&15)<<8|int(b[9]), b[10:16])
+}
+
+// isPlainTemplate reports whether a checkpoint is listed, and can be deleted, as a template.
+func isPlainTemplate(checkpoint model.Checkpoint) bool {
+	return checkpoint.Kind == model.KindUser && !buildSuffix.MatchString(checkpoint.Name)
+}
+
+// asTemplate shows a checkpoint as a template with one build.
+func asTemplate(checkpoint model.Checkpoint) *template {
+	hash := sha256.Sum256([]byte(checkpoint.ID))
+	b := &templateBuild{
+		ID: uuidOf(hash[:]), Status: ready, Created: checkpoint.Created, Updated: checkpoint.Created,
+		CPUs: checkpoint.CPUs, MemoryMiB: checkpoint.MemoryMiB,
+	}
+	return &template{name: checkpoint.Name, Created: b.Created, Builds: []*templateBuild{b}, Tags: map[string]tagEntry{defaultTag: {b.ID, b.Created}}}
+}
+
+// findTemplate returns the template that the request's path names.
+func (c *call) findTemplate() (*template, error) {
+	name := c.r.PathValue("template")
+	if t, err := c.templates.current(c.ctx, name); err != nil || t.exists() {
+		return t, err
+	} else if checkpoint, err := c.plainCheckpoint(name); err != nil || isPlainTemplate(checkpoint) && checkpoint.Problem == "" {
+		return asTemplate(checkpoint), err
+	}
+	return nil, errNoTemplate(name)
+}
+
+type buildInfo struct {
+	ID         string    `json:"buildID"`
+	Status     string    `json:"status"`
+	CreatedAt  time.Time `json:"createdAt"`
+	UpdatedAt  time.Time `json:"updatedAt"`
+	FinishedAt time.Time `json:"finishedAt,omitzero"`
+	CPUCount   int       `json:"cpuCount"`
+	MemoryMB   int       `json:"memoryMB"`
+	Tags       []string  `json:"tags"`
+}
+
+func (t *template) describeBuild(b *templateBuild) buildInfo {
+	info := buildInfo{
+		ID: b.ID, Status: b.Status, CreatedAt: b.Created, UpdatedAt: b.Updated, CPUCount: b.CPUs, MemoryMB: b.MemoryMiB,
+		Tags: append(t.tagsOf(b.ID), b.Wanted...),
+	}
+	if b.finished() {
+		info.FinishedAt = b.Updated
+	}
+	return info
+}
+
+type templateInfo struct {
+	ID           string     `json:"templateID"`
+	Names        []string   `json:"names"`
+	CreatedAt    time.Time  `json:"createdAt"`
+	UpdatedAt    time.Time  `json:"updatedAt"`
+	BuildCount   int        `json:"buildCount"`
+	BuildStatus  string     `json:"buildStatus"`
+	DefaultBuild *buildInfo `json:"defaultBuild,omitempty"`
+
+	// The SDKs demand these, which are always empty.
+	Public        bool `json:"public"`
+	IsDefault     bool `json:"isDefault"`
+	CreatedBy     any  `json:"createdBy"`
+	LastSpawnedAt any  `json:"lastSpawnedAt"`
+	SpawnCount    int  `json:"spawnCount"`
+}
+
+func (t *template) describe() templateInfo {
+	last := t.Builds[len(t.Builds)-1]
+	info := templateInfo{ID: t.name, Names: []string{t.name}, CreatedAt: t.Created, UpdatedAt: last.Updated, BuildCount: len(t.Builds), BuildStatus: last.Status}
+	if b := t.tagged(defaultTag); b != nil {
+		info.DefaultBuild, info.BuildStatus = new(t.describeBuild(b)), ready
+	}
+	return info
+}
+
+func getTemplate(c *call) error {
+	t, err := c.findTemplate()
+	if err != nil {
+		return err
+	}
+	return c.send(http.StatusOK, t.describe())
+}
+
+func listTemplates(c *call) error {
+	checkpoints, err := c.manager.Checkpoints().List(c.ctx)
+	if err != nil {
+		return err
+	}
+	names, err := c.templates.names(c.ctx)
+	if err != nil {
+		return err
+	}
+	built := make([]*template, len(names))
+	group, ctx := errgroup.WithContext(c.ctx)
+	group.SetLimit(templateReaders)
+	for i, name := range names {
+		group.Go(func() (err error) {
+			built[i], err = c.templates.current(ctx, name)
+			return err
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return err
+	}
+	all := map[string]templateInfo{}
+	for _, checkpoint := range checkpoints {
+		if isPlainTemplate(checkpoint) && checkpoint.Problem == "" {
+			all[checkpoint.Name] = asTemplate(checkpoint).describe()
+		}
+	}
+	for _, t := range built {
+		if t.exists() {
+			all[t.name] = t.describe()
+		}
+	}
+	return sendPage(c, slices.Collect(maps.Values(all)), func(info templateInfo) string { return info.ID }, false)
+}
+
+func listBuilds(c *call) error {
+	t, err := c.findTemplate()
+	if err != nil {
+		return err
+	}
+	passes := func(filter string, values ...string) bool {
+		wanted := c.r.URL.Query().Get(filter)
+		return wanted == "" || slices.ContainsFunc(strings.Split(wanted, ","), func(one string) bool { return slices.Contains(values, one) })
+	}
+	var found []buildInfo
+	for _, b := range t.Builds {
+		if info := t.describeBuild(b); passes("statuses", info.Status) && passes("tags", info.Tags...) {
+			found = append(found, info)
+		}
+	}
+	return sendPage(c, found, func(info buildInfo) string { return fmt.Sprintf("%020d %s", info.CreatedAt.UnixNano(), info.ID) }, true)
+}
+
+// findAlias says whether a sandbox can be made of a name. A name without a tag counts if any of its tags does.
+func findAlias(c *call, reference string) error {
+	t, err := c.templates.read(c.ctx, reference)
+	if err != nil {
+		return err
+	}
+	name, _ := splitTag(reference)
+	if len(t.Tags) == 0 {
+		if found, err := c.resolveTemplate(reference); err != nil {
+			return err
+		} else if found.checkpoint.Name == "" {
+			if known, err := c.knowsImage(reference); err != nil || !known {
+				return cmp.Or(err, errcode.New(errcode.NotFound, "no template has this name")) // which may hold a password
+			}
+			name = reference
+		}
+	}
+	return c.send(http.StatusOK, map[string]any{"templateID": name, "public": false})
+}
+
+func deleteTemplate(c *call) error {
+	name, tag := splitTag(c.r.PathValue("template"))
+	t, err := c.templates.read(c.ctx, name)
+	if err != nil {
+		return err
+	}
+	checkpoint, err := c.plainCheckpoint(name)
+	switch {
+	case err != nil:
+		return err
+	case t.etag == "" && !isPlainTemplate(checkpoint):
+		return errNoTemplate(name)
+	case tag != defaultTag:
+		return errcode.Errorf(errcode.Invalid, "this deletes a whole template, so give its name without a tag, or else remove the tag")
+	}
+	if c.entry.Target = name; t.etag != "" {
+		err = c.templates.remove(c.ctx, name)
+	}
+	if err == nil && isPlainTemplate(checkpoint) {
+		err = c.templates.removeCheckpoint(c.ctx, name)
+	}
+	if err != nil {
+		return err
+	}
+	return c.sendNothing()
+}
+
+func listTags(c *call) error {
+	t, err := c.findTemplate()
+	if err != nil {
+		return err
+	}
+	all := []map[string]any{}
+	for _, tag := range slices.Sorted(maps.Keys(t.Tags)) {
+		all = append(all, map[string]any{"tag": tag, "buildID": t.Tags[tag].Build, "createdAt": t.Tags[tag].Assigned})
+	}
+	return c.send(http.StatusOK, all)
+}
+
+// changeTags updates a template that was built here.
+func (c *call) changeTags(name string, tags []string, change func(*template) error) error {
+	if err := checkTags(tags); err != nil || len(tags) == 0 {
+		return cmp.Or(err, errcode.New(errcode.Invalid, "tags is empty"))
+	}
+	_, err := c.templates.update(c.ctx, name, func(t *template) error {
+		if !t.exists() {
+			return fmt.Errorf("%w among those that were built here; a snapshot or an image takes no tags", errNoTemplate(name))
+		}
+		return change(t)
+	})
+	if err == nil {
+		c.entry.Target = name + ":" + strings.Join(tags, ",")
+		c.templates.tidyLater(name)
+	}
+	return err
+}
+
+func tagTemplate(c *call) error {
+	var in struct {
+		Target string   `json:"target"`
+		Tags   []string `json:"tags"`
+	}
+	if err := c.decode(&in); err != nil {
+		return err
+	}
+	name, tag := splitTag(in.Target)
+	var b *templateBuild
+	err := c.changeTags(name, in.Tags, func(t *template) error {
+		if b = t.tagged(tag); b == nil {
+			return errcode.Errorf(errcode.NotFound, "template %s has no finished build with the tag %.100q", name, tag)
+		}
+		t.tag(b.ID, in.Tags)
+		return t.fits(nil)
+	})
+	if err != nil {
+		return err
+	}
+	return c.send(http.StatusCreated, map[string]any{"tags": in.Tags, "buildID": b.ID})
+}
+
+func untagTemplate(c *call) error {
+	var in struct {
+		Name string   `json:"name"`
+		Tags []string `json:"tags"`
+	}
+	if err := c.decode(&in); err != nil {
+		return err
+	}
+	err := c.changeTags(in.Name, in.Tags, func(t *template) error {
+		t.untag(in.Tags)
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	return c.sendNothing()
+}
