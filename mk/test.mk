@@ -60,6 +60,7 @@ test-go: test-tools
 
 test-python: test-tools
 	@scripts/python-env.sh
+	@[ -z "$$WSFS_TEST_LONG" ] || scripts/python-env.sh agents-e2b
 	$(pytest)
 
 # The race detector needs a C compiler, and compiles every dependency again.

@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
 # Makes .tools/python-env, the venv of the Python tests and linters, unless it
 # is up to date. Clones may share it, so the SDK itself is not installed there.
+# With a NAME it makes .tools/python-env-NAME, of requirements-NAME.txt.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-requirements=sdk/python/requirements-test.txt
+requirements=sdk/python/requirements-${1:-test}.txt
 mkdir -p .tools
-venv=$(realpath .tools)/python-env
+venv=$(realpath .tools)/python-env${1:+-$1}
 
 exec 9>"$venv.lock"
 flock 9
