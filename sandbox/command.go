@@ -37,7 +37,7 @@ func (run jobRunner) start(ctx context.Context, cmd model.Command, attached bool
 	}
 	start.ID, start.Login = run.newID(), run.login
 	if run.process != nil {
-		asProcess(&start, run.process, cmd.Dir)
+		asProcess(&start, run.process, cmp.Or(cmd.Dir, r.OwnWorkDir))
 	}
 	start.Summary = summarize(run.vm.jobs.conceal(strings.Join(start.Argv, " "), env.values()...))
 	run.guest.NewCalls.Lock()

@@ -37,7 +37,7 @@ func (j Jobs) Spawn(ctx context.Context, cmd model.Command, opts model.SpawnOpti
 	return signal, err
 }
 
-// asProcess completes the start of a process, whose command has the directory dir.
+// asProcess completes the start of a process, for which dir was asked.
 func asProcess(start *proto.Start, p *proto.Process, dir string) {
 	if start.Process = p; dir != "" || start.WorkDir == nil {
 		start.Dir = cmp.Or(dir, "~")

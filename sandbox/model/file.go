@@ -76,3 +76,17 @@ type FileEntry struct {
 	Owner, Group string // a name, or else the number
 	Metadata     map[string]string
 }
+
+// DirWatchOptions configures the watching of a directory in a guest.
+type DirWatchOptions struct {
+	Recursive bool
+	Entries   bool // each event has one, if its file still exists
+}
+
+// DirEvent is a change that such a watch has seen.
+type DirEvent struct {
+	Name string // from the directory, which is itself "."
+	// Kind is "create", "write", "chmod", "remove", or "rename" for a name that has moved away.
+	Kind  string
+	Entry *FileEntry
+}

@@ -14,6 +14,7 @@ import (
 
 	"wsfs/internal/base/certbundle"
 	"wsfs/internal/guest/agent/pipes"
+	"wsfs/internal/guest/agent/watcher"
 	"wsfs/internal/guest/proto"
 )
 
@@ -27,6 +28,7 @@ type agent struct {
 	mounts  *mountTable
 	pipes   pipes.Table
 	workers workerPool
+	watches *watcher.Table
 	bridge  bridge
 	network network
 	trusted trustStore
@@ -40,6 +42,8 @@ func (a *agent) call(arrival uint64, op proto.Op, body json.RawMessage, data []b
 	switch family, _, _ := strings.Cut(string(op), "."); family {
 	case "file":
 		return a.callFile(op, body, data)
+	case "watch":
+		return a.callWatch(arrival, op, body)
 	case "net":
 		return a.callNetwork(op, body, data)
 	}
@@ -70,7 +74,7 @@ func (a *agent) call(arrival uint64, op proto.Op, body json.RawMessage, data []b
 		err = with(body, func(n proto.Notify) error { return a.mounts.notify(n.Stream, data) })
 	case proto.OpWatches:
 		err = with(body, func(p proto.Place) error {
-			result = a.mounts.watches(p)
+			result = a.mounts.watches(p, a.watchingProcesses())
 			return nil
 		})
 	case proto.OpRaise:
@@ -214,6 +218,7 @@ func withJob[T any](jobs *jobTable, body json.RawMessage, f func(*job, T) error)
 func (a *agent) thaw(arrival uint64, t proto.Thaw) error {
 	if t.Release {
 		a.pipes.Abandon(pipes.FileCalls)
+		a.watches.CloseAttached()
 		for _, j := range a.jobs.all() {
 			j.abandon()
 		}

@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"wsfs/internal/guest/agent/watcher"
 	"wsfs/internal/guest/proto"
 )
 
@@ -45,6 +46,7 @@ func Init() error {
 		freezer: freezer,
 		jobs:    &jobTable{reaper: reaper, freezer: freezer},
 		mounts:  &mountTable{reaper: reaper},
+		watches: watcher.NewTable(readNames, func() { freezer.whileThawed(func() {}) }),
 
 		notGrown: notGrown,
 	}

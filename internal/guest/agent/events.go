@@ -10,13 +10,13 @@ import (
 	"wsfs/internal/guest/proto"
 )
 
-// watches returns what the jobs watch on a mount.
-func (t *mountTable) watches(p proto.Place) inotify.Watches {
+// watches returns what processes watch on a mount.
+func (t *mountTable) watches(p proto.Place, processes []string) inotify.Watches {
 	m := t.on(p.Stream)
 	if m == nil {
 		return inotify.Watches{}
 	}
-	return inotify.FindWatches(jobProcesses(), m.dev)
+	return inotify.FindWatches(processes, m.dev)
 }
 
 // raiseEvents is the helper of a mount's server. It does nothing if a job has unmounted the mount.

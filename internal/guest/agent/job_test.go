@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"math/rand/v2"
 	"testing"
+	"testing/synctest"
 
 	"wsfs/internal/guest/proto"
 )
@@ -43,4 +44,37 @@ func TestASessionLeavesNoOutputAndIsForgottenFirst(t *testing.T) {
 	if !table.makeRoom() || table.jobs[0] != oldest || table.jobs[5] == session {
 		t.Error("the session did not make room")
 	}
+}
+
+func TestAJobWaitsForEachReaderThatHasJoined(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		j := &job{changed: make(chan struct{})}
+		chunk := make([]byte, proto.MaxChunk)
+		j.add(0, chunk)
+		for reader := range uint64(proto.MaxReaders + 1) {
+			if state, err := j.join(reader + 1); state.StdoutBytes != proto.MaxChunk || (err == nil) != (reader < proto.MaxReaders) {
+				t.Fatalf("reader %d got %+v and %v", reader, state, err)
+			}
+		}
+		go func() {
+			for range 2 * proto.OutputBuffer / proto.MaxChunk {
+				j.add(0, chunk)
+			}
+		}()
+		wantWritten := func(want int64) {
+			t.Helper()
+			if synctest.Wait(); j.wait(0).StdoutBytes != want {
+				t.Fatalf("it has written %d bytes, want %d", j.wait(0).StdoutBytes, want)
+			}
+		}
+		j.read(proto.Read{Reader: 1, Offsets: [2]int64{2 * proto.MaxChunk}})
+		wantWritten(proto.OutputBuffer + proto.MaxChunk)
+		for reader := uint64(2); reader <= proto.MaxReaders; reader++ {
+			j.leave(reader)
+			j.read(proto.Read{Reader: reader}) // one that was overtaken
+		}
+		wantWritten(proto.OutputBuffer + 2*proto.MaxChunk)
+		j.abandon()
+		wantWritten(2*proto.OutputBuffer + proto.MaxChunk)
+	})
 }

@@ -135,7 +135,6 @@ func removeFile(c *call) error {
 	return c.sendEmpty(files.Remove(c.ctx, in.Path))
 }
 
-// listDirectory sends each entry as it comes, so that a tree of any size takes no memory.
 func listDirectory(c *call) error {
 	var in struct {
 		pathRequest
@@ -145,10 +144,18 @@ func listDirectory(c *call) error {
 	if err != nil {
 		return err
 	}
+	return c.sendList("entries", func(add func(any) error) error {
+		return files.Walk(c.ctx, in.orHome(), int64(max(1, in.Depth)), func(e model.FileEntry) error { return add(entryInfoOf(e)) })
+	})
+}
+
+// sendList ends a unary call whose result has one field, a list. It sends each item as it comes, so that a
+// list of any length takes no memory.
+func (c *call) sendList(field string, produce func(add func(item any) error) error) error {
 	c.w.Header().Set("Content-Type", "application/json")
-	before := `{"entries":[`
-	err = files.Walk(c.ctx, in.orHome(), int64(max(1, in.Depth)), func(e model.FileEntry) error {
-		text, err := json.Marshal(entryInfoOf(e))
+	before := `{"` + field + `":[`
+	err := produce(func(item any) error {
+		text, err := json.Marshal(item)
 		if err == nil {
 			_, err = c.w.Write(append([]byte(before), text...))
 		}
@@ -158,7 +165,7 @@ func listDirectory(c *call) error {
 	if err != nil {
 		return err
 	} else if !c.w.begun {
-		return c.send(http.StatusOK, object{"entries": []entryInfo{}})
+		return c.send(http.StatusOK, object{field: []any{}})
 	}
 	_, err = io.WriteString(c.w, "]}")
 	return err

@@ -17,7 +17,7 @@ const envdPort, interpreterPort = 49983, 49999
 var routes = slices.Concat(
 	sandboxRoutes, listRoutes, lifecycleRoutes, snapshotRoutes, networkRoutes, secretRoutes, metricRoutes,
 
-	healthRoutes, processRoutes, transferRoutes, filesRoutes,
+	healthRoutes, processRoutes, transferRoutes, filesRoutes, watchRoutes,
 
 	interpreterRoutes,
 

@@ -64,6 +64,8 @@ func (m *Machine) dispatch(c *call) (err error) {
 	switch family, _, _ := strings.Cut(string(c.Op), "."); family {
 	case "job":
 		return m.callJob(c)
+	case "watch":
+		return m.callWatch(c)
 	case "pipe":
 		return cmp.Or(m.unlocked(func() { err = m.callPipe(c) }), err)
 	}
@@ -174,6 +176,7 @@ func (m *Machine) setFrozen(arrival uint64, frozen bool) {
 func (m *Machine) thaw(arrival uint64, t proto.Thaw) {
 	if t.Release {
 		m.pipes.Abandon(pipes.FileCalls)
+		m.closeAttachedWatches()
 		for _, j := range m.Jobs {
 			j.release()
 			j.Joined = nil

@@ -159,5 +159,6 @@ func (m *Machine) readFile(name string) (data []byte, err error) {
 }
 
 func (m *Machine) writeFile(name string, flags int, mode uint32, data []byte) error {
+	defer m.noteWrite(name)
 	return m.withFile(name, flags, mode, func(fs filesystem, f openFile) error { return fs.append(f, data) })
 }

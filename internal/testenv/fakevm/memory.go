@@ -47,7 +47,8 @@ type memory struct {
 	Jobs    []*job // oldest first
 	Started int64  // how many jobs, since the boot
 
-	Metadata map[string]map[string]string `json:",omitempty"` // of files, by their paths
+	Metadata   map[string]map[string]string `json:",omitempty"` // of files, by their paths
+	DirWatches map[string]*watch            `json:",omitempty"`
 }
 
 // devices is the content of vmm.DevicesFile.

@@ -14,11 +14,12 @@ func e2bLayer() ([]byte, error) {
 	l.file("/etc/passwd", 0o644, passwd+"node:x:1000:1000::/home/node:/bin/bash\n")
 	l.file("/etc/group", 0o644, group+"node:x:1000:\n")
 	l.add(tar.Header{Name: "/home/user/.bashrc", Mode: 0o644, Uid: 1001, Gid: 1001}, []byte("# from the image\n")) // the IDs that `user` gets
-	for _, name := range []string{"ps", "pgrep", "pkill", "free", "ss", "stty", "whoami"} {
+	for _, name := range []string{"ps", "pgrep", "pkill", "free", "ss", "stty", "tput", "whoami"} {
 		if program, err := exec.LookPath(name); !l.fail(err) {
 			l.copy(program)
 		}
 	}
+	l.copy("/lib/terminfo/x/xterm-256color")
 
 	const sudo = "/usr/bin/sudo"
 	data, err := os.ReadFile(sudo)

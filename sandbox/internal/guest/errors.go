@@ -32,6 +32,8 @@ var agentCodes = map[string]errcode.Code{
 	proto.CodeNoSpace:      errcode.GuestNoSpace,
 	proto.CodeBadPath:      errcode.Invalid,
 	proto.CodeBadArchive:   errcode.BadArchive,
+	proto.CodeNoWatch:      errcode.NotFound,
+	proto.CodeWatchLimit:   errcode.Limit,
 	proto.CodeNoPipe:       errcode.Limit,
 	proto.CodeAbandoned:    errcode.WrongState,
 }
