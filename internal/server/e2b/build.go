@@ -63,9 +63,8 @@ func registerBuild(c *call) error {
 	if err := checkTemplateName(name); err != nil {
 		return err
 	}
-	random, now := make([]byte, 16), time.Now().UTC()
-	rand.Read(random)
-	b := &templateBuild{ID: uuidOf(random), Status: waiting, Created: now, Updated: now, CPUs: in.CPUCount, MemoryMiB: in.MemoryMB, Wanted: tags}
+	now := time.Now().UTC()
+	b := &templateBuild{ID: newBuildID(), Status: waiting, Created: now, Updated: now, CPUs: in.CPUCount, MemoryMiB: in.MemoryMB, Wanted: tags}
 	c.entry.Target = name + " " + b.ID
 	_, err := c.templates.update(c.ctx, name, func(t *template) error {
 		if unfinished := slices.DeleteFunc(slices.Clone(t.Builds), (*templateBuild).finished); len(unfinished) >= maxUnfinished {
@@ -87,6 +86,12 @@ func registerBuild(c *call) error {
 	return c.send(http.StatusAccepted, map[string]any{
 		"templateID": name, "buildID": b.ID, "public": false, "names": []string{name}, "aliases": []string{name}, "tags": tags,
 	})
+}
+
+func newBuildID() string {
+	random := make([]byte, 16)
+	_, _ = rand.Read(random) // never fails
+	return uuidOf(random)
 }
 
 func errNoBuild(name, id string) error {

@@ -3,7 +3,9 @@ package e2b
 import (
 	"cmp"
 	"context"
+	"errors"
 	"net/http"
+	"strings"
 	"sync"
 	"time"
 
@@ -97,12 +99,13 @@ type snapshotInfo struct {
 }
 
 func snapshotOf(checkpoint model.Checkpoint) snapshotInfo {
-	info := snapshotInfo{SnapshotID: checkpoint.Name, Names: []string{}, created: checkpoint.Created}
 	if name := checkpoint.Labels[snapshotLabel]; name != "" {
-		info.Names = append(info.Names, name)
+		return snapshotInfo{name, []string{name}, checkpoint.Created}
 	}
-	return info
+	return snapshotInfo{checkpoint.Name, []string{}, checkpoint.Created}
 }
+
+func withoutDefaultTag(reference string) string { return strings.TrimSuffix(reference, ":"+defaultTag) }
 
 func createSnapshot(c *call) error {
 	var in struct {
@@ -112,15 +115,51 @@ func createSnapshot(c *call) error {
 	if err := c.decode(&in); err != nil {
 		return err
 	}
-	spec := model.CheckpointSpec{
-		Name: cmp.Or(in.Name, volume.GeneratedName("snapshot")), Cold: isOff(in.Memory), KeepEnv: true, Labels: map[string]string{snapshotLabel: in.Name},
+	take := func(name string) (model.Checkpoint, error) {
+		return c.manager.Checkpoints().Create(c.ctx, c.box.Name, model.CheckpointSpec{
+			Name: name, Cold: isOff(in.Memory), KeepEnv: true, Labels: map[string]string{snapshotLabel: withoutDefaultTag(in.Name)},
+		})
 	}
-	made, err := c.manager.Checkpoints().Create(c.ctx, c.box.Name, spec)
+	var made model.Checkpoint
+	var err error
+	if in.Name == "" {
+		made, err = take(volume.GeneratedName("snapshot"))
+	} else {
+		made, err = c.takeAsBuild(in.Name, take)
+	}
 	if err != nil {
 		return err
 	}
 	c.entry.Target = made.Name
 	return c.send(http.StatusCreated, snapshotOf(made))
+}
+
+// takeAsBuild makes a snapshot the build of a template, so that it takes the place of an earlier one in one step.
+func (c *call) takeAsBuild(reference string, take func(checkpoint string) (model.Checkpoint, error)) (model.Checkpoint, error) {
+	name, tag := splitTag(reference)
+	if err := cmp.Or(checkTemplateName(name), checkTags([]string{tag})); err != nil {
+		return model.Checkpoint{}, err
+	}
+	id := newBuildID()
+	made, err := take(checkpointOfBuild(name, id))
+	if err != nil {
+		return made, err
+	}
+	ctx := context.WithoutCancel(c.ctx)
+	_, err = c.templates.update(ctx, name, func(t *template) error {
+		if t.build(id) == nil {
+			t.Builds = append(t.Builds, &templateBuild{
+				ID: id, Status: ready, Created: made.Created, Updated: time.Now().UTC(), CPUs: made.CPUs, MemoryMiB: made.MemoryMiB, Checkpoint: made.Name,
+			})
+		}
+		t.tag(id, []string{tag})
+		return t.fits(nil)
+	})
+	if errcode.Of(err) == errcode.Invalid { // after another error, the template may have it all the same
+		err = errors.Join(err, c.templates.removeCheckpoint(ctx, made.Name))
+	}
+	c.templates.tidyLater(name)
+	return made, err
 }
 
 func listSnapshots(c *call) error {
@@ -132,10 +171,17 @@ func listSnapshots(c *call) error {
 	if err != nil {
 		return err
 	}
-	var found []snapshotInfo
-	source, name := query.Get("sandboxID"), query.Get("name")
+	newest := map[string]model.Checkpoint{} // one that was replaced stays for a moment
 	for _, checkpoint := range all {
-		if checkpoint.Problem == "" && (source == "" || source == checkpoint.SandboxID) && (name == "" || name == checkpoint.Name) {
+		if id := snapshotOf(checkpoint).SnapshotID; checkpoint.Problem == "" && !checkpoint.Created.Before(newest[id].Created) {
+			newest[id] = checkpoint
+		}
+	}
+	var found []snapshotInfo
+	source, wanted := query.Get("sandboxID"), query.Get("name")
+	for id, checkpoint := range newest {
+		name, _ := splitTag(id)
+		if (source == "" || source == checkpoint.SandboxID) && (wanted == "" || wanted == name || withoutDefaultTag(wanted) == id) {
 			found = append(found, snapshotOf(checkpoint))
 		}
 	}

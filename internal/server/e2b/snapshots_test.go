@@ -55,3 +55,24 @@ func TestASnapshotStartsWithNothingRepeated(t *testing.T) {
 		}
 	})
 }
+
+func TestASnapshotTakesThePlaceOfOneWithItsName(t *testing.T) {
+	inCluster(t, func(c *cluster) {
+		a := c.start("a")
+		source := a.create("")
+		for _, name := range []string{"mine", "mine:v2", "mine:default"} {
+			c.Pass(time.Second)
+			source.sh("write note " + name)
+			source.control("POST /sandboxes/ID/snapshots", `{"name": "`+name+`"}`).want(http.StatusCreated)
+		}
+		c.Equal(a.create(`"templateID": "mine"`).sh("cat note")+a.create(`"templateID": "mine:v2"`).sh("cat note"), "mine:default\nmine:v2\n")
+		c.Equal(a.call("GET /snapshots?name=mine", "").body, `[{"snapshotID":"mine","names":["mine"]},{"snapshotID":"mine:v2","names":["mine:v2"]}]`+"\n")
+		a.call("POST /sandboxes", `{"templateID": "mine", "cpuCount": 2}`).want(http.StatusBadRequest, "cpus")
+		source.control("POST /sandboxes/ID/snapshots", `{"name": "a/b"}`).want(http.StatusBadRequest, "name")
+
+		c.Pass(3 * time.Minute)
+		c.Equal(len(must(a.Checkpoints().List(ctx, "e2b-snapshot"))), 2)
+		a.call("DELETE /templates/mine", "").want(http.StatusNoContent)
+		a.call("GET /snapshots", "").want(http.StatusOK, "[]")
+	})
+}

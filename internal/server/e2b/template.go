@@ -127,7 +127,7 @@ func (c *call) useTemplate(spec *model.Spec, name string) error {
 		spec.User = cmp.Or(checkpoint.User, defaultUser)
 	}
 	otherHardware := cmp.Or(spec.CPUs, checkpoint.CPUs) != checkpoint.CPUs || cmp.Or(spec.MemoryMiB, checkpoint.MemoryMiB) != checkpoint.MemoryMiB
-	if found.build != nil && otherHardware {
+	if found.build != nil && otherHardware && checkpoint.Labels[snapshotLabel] == "" { // a snapshot's memory is never left out unasked
 		if spec.Cold = true; found.build.Start.Command != "" {
 			err = errors.Join(err, errcode.Errorf(errcode.Invalid, "cpuCount and memoryMB: the start command of this template runs with %d and %d; "+
 				"build it with others", checkpoint.CPUs, checkpoint.MemoryMiB))
