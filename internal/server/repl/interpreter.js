@@ -116,7 +116,8 @@
       return require(typescript).transpileModule(code, { compilerOptions }).outputText;
     } else if (babel && preset) {
       const presets = [[preset, { onlyRemoveTypeImports: true }]];
-      return require(babel).transformSync(code, { presets, filename: "cell.ts", configFile: false, babelrc: false }).code;
+      const options = { presets, filename: "cell.ts", configFile: false, babelrc: false, highlightCode: false };
+      return require(babel).transformSync(code, options).code.replace(/^export \{\};$(?!\n)/m, "");
     } else if (require("module").stripTypeScriptTypes) {
       return require("module").stripTypeScriptTypes(code);
     }
