@@ -38,7 +38,7 @@ func TestAStreamEndsWithItsError(t *testing.T) {
 		s := b.stream("/test/stream", strings.NewReader(framed(`"echo one; sleep 100"`)))
 		c.Equal(s.next(), `"one"`)
 		b.control("DELETE /sandboxes/ID", "").want(http.StatusNoContent)
-		c.Contains(s.next(), `end {"error":{"code":"unavailable"`, "has ended")
+		c.Contains(s.next(), `end {"error":{"code":"unavailable"`, "has ended", "was killed or reached its end of life")
 		b.call("POST /test/stream", "").want(http.StatusBadGateway, `{"code":502,`, "was not found")
 		b.call("POST /test/unary", "").want(http.StatusBadGateway, `{"code":502,`, "was not found")
 	})

@@ -34,8 +34,8 @@ func (c *call) asGone(id string, err error) error {
 	switch gone := code == errcode.WrongState || code == errcode.NotFound && !runs || errors.Is(err, sandbox.ErrRemoved); {
 	case !gone:
 		return err
-	case c.w.begun: // without the words below, the SDKs ask /health, and report that it ended during the call
-		return errcode.Errorf(errcode.Unavailable, "the connection to the sandbox has ended: %v", err)
+	case c.w.begun: // without "was not found", Python asks /health and then uses these words; JavaScript only passes them on
+		return errcode.Errorf(errcode.Unavailable, "the call has ended, since the sandbox was killed or reached its end of life, or was paused: %v", err)
 	}
 	return badGateway(errcode.Errorf(code, "a running sandbox %.100q was not found: %v", id, err))
 }
