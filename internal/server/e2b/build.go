@@ -261,7 +261,8 @@ func (r *buildRun) report(ctx context.Context, made model.Checkpoint, buildErr e
 			b.fail(buildFailure{t.fits(b.Wanted).Error(), "finalize"})
 		default:
 			t.tag(b.ID, b.Wanted)
-			b.Status, b.Updated, b.Wanted, b.CPUs, b.MemoryMiB = ready, time.Now().UTC(), nil, made.CPUs, made.MemoryMiB
+			b.Status, b.Updated, b.Wanted = ready, time.Now().UTC(), nil
+			b.CPUs, b.MemoryMiB, b.DiskBytes = made.CPUs, made.MemoryMiB, made.DiskBytes
 			if recipe := r.spec.Recipe; r.spec.Start+r.spec.Ready != "" {
 				b.Start = startCommand{r.spec.Start, r.spec.Ready, cmp.Or(recipe.StartUser, made.Config.User), cmp.Or(recipe.StartDir, made.Config.WorkDir)}
 			}
@@ -290,11 +291,15 @@ func (r *buildRun) explain(err error) buildFailure {
 }
 
 func getBuildStatus(c *call) error {
-	name, id, query := c.r.PathValue("template"), c.r.PathValue("build"), c.r.URL.Query()
+	name, id := c.r.PathValue("template"), c.r.PathValue("build")
+	query, err := c.queryWith("logsOffset", "limit")
+	if err != nil {
+		return err
+	}
 	offset, offsetErr := strconv.ParseUint(cmp.Or(query.Get("logsOffset"), "0"), 10, 31)
 	limit, limitErr := strconv.ParseUint(cmp.Or(query.Get("limit"), strconv.Itoa(maxLogBytes)), 10, 31)
-	if offsetErr != nil || limitErr != nil || query.Has("level") {
-		return errcode.Errorf(errcode.Invalid, "logsOffset and limit are numbers from 0 on, and snapd does not support level")
+	if offsetErr != nil || limitErr != nil {
+		return errcode.Errorf(errcode.Invalid, "logsOffset and limit are numbers from 0 on")
 	}
 	t, err := c.templates.current(c.ctx, name)
 	if err != nil {

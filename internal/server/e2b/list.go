@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"wsfs/internal/base/errcode"
+	"wsfs/sandbox/build"
 	"wsfs/sandbox/model"
 )
 
@@ -31,7 +32,7 @@ func listSandboxes(c *call) error {
 	}
 	var found []sandboxInfo
 	for _, box := range all {
-		if info := infoOf(box); box.State != model.Removing && box.State != model.Unreadable && filter.takes(info) {
+		if info := infoOf(box); box.State != model.Removing && box.State != model.Unreadable && box.Labels[build.Label] == "" && filter.takes(info) {
 			found = append(found, info)
 		}
 	}

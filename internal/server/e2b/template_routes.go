@@ -54,7 +54,7 @@ func asTemplate(checkpoint model.Checkpoint) *template {
 	hash := sha256.Sum256([]byte(checkpoint.ID))
 	b := &templateBuild{
 		ID: uuidOf(hash[:]), Status: ready, Created: checkpoint.Created, Updated: checkpoint.Created,
-		CPUs: checkpoint.CPUs, MemoryMiB: checkpoint.MemoryMiB,
+		CPUs: checkpoint.CPUs, MemoryMiB: checkpoint.MemoryMiB, DiskBytes: checkpoint.DiskBytes,
 	}
 	return &template{name: checkpoint.Name, Created: b.Created, Builds: []*templateBuild{b}, Tags: map[string]tagEntry{defaultTag: {b.ID, b.Created}}}
 }
@@ -95,11 +95,19 @@ func (t *template) describeBuild(b *templateBuild) buildInfo {
 type templateInfo struct {
 	ID           string     `json:"templateID"`
 	Names        []string   `json:"names"`
+	Aliases      []string   `json:"aliases"`
 	CreatedAt    time.Time  `json:"createdAt"`
 	UpdatedAt    time.Time  `json:"updatedAt"`
 	BuildCount   int        `json:"buildCount"`
 	BuildStatus  string     `json:"buildStatus"`
 	DefaultBuild *buildInfo `json:"defaultBuild,omitempty"`
+
+	// These are of the default build, or else of the last.
+	BuildID     string `json:"buildID"`
+	CPUCount    int    `json:"cpuCount"`
+	MemoryMB    int    `json:"memoryMB"`
+	DiskSizeMB  int64  `json:"diskSizeMB"`
+	EnvdVersion string `json:"envdVersion"`
 
 	// The SDKs demand these, which are always empty.
 	Public        bool `json:"public"`
@@ -111,9 +119,13 @@ type templateInfo struct {
 
 func (t *template) describe() templateInfo {
 	last := t.Builds[len(t.Builds)-1]
-	info := templateInfo{ID: t.name, Names: []string{t.name}, CreatedAt: t.Created, UpdatedAt: last.Updated, BuildCount: len(t.Builds), BuildStatus: last.Status}
-	if b := t.tagged(defaultTag); b != nil {
-		info.DefaultBuild, info.BuildStatus = new(t.describeBuild(b)), ready
+	b, names := cmp.Or(t.tagged(defaultTag), last), []string{t.name}
+	info := templateInfo{
+		ID: t.name, Names: names, Aliases: names, CreatedAt: t.Created, UpdatedAt: last.Updated, BuildCount: len(t.Builds), BuildStatus: b.Status,
+		BuildID: b.ID, CPUCount: b.CPUs, MemoryMB: b.MemoryMiB, DiskSizeMB: b.DiskBytes >> 20, EnvdVersion: envdVersion,
+	}
+	if t.tagged(defaultTag) != nil {
+		info.DefaultBuild = new(t.describeBuild(b))
 	}
 	return info
 }
@@ -127,6 +139,9 @@ func getTemplate(c *call) error {
 }
 
 func listTemplates(c *call) error {
+	if _, err := c.queryWith("limit", "nextToken"); err != nil {
+		return err
+	}
 	checkpoints, err := c.manager.Checkpoints().List(c.ctx)
 	if err != nil {
 		return err
@@ -162,12 +177,16 @@ func listTemplates(c *call) error {
 }
 
 func listBuilds(c *call) error {
+	query, err := c.queryWith("statuses", "tags", "limit", "nextToken")
+	if err != nil {
+		return err
+	}
 	t, err := c.findTemplate()
 	if err != nil {
 		return err
 	}
 	passes := func(filter string, values ...string) bool {
-		wanted := c.r.URL.Query().Get(filter)
+		wanted := query.Get(filter)
 		return wanted == "" || slices.ContainsFunc(strings.Split(wanted, ","), func(one string) bool { return slices.Contains(values, one) })
 	}
 	var found []buildInfo
@@ -176,7 +195,7 @@ func listBuilds(c *call) error {
 			found = append(found, info)
 		}
 	}
-	return sendPage(c, found, func(info buildInfo) string { return fmt.Sprintf("%020d %s", info.CreatedAt.UnixNano(), info.ID) }, true)
+	return sendPage(c, found, func(info buildInfo) string { return byTime(info.CreatedAt, info.ID) }, true)
 }
 
 // findAlias says whether a sandbox can be made of a name. A name without a tag counts if any of its tags does.

@@ -66,6 +66,7 @@ type templateBuild struct {
 	Updated   time.Time `json:"updated"` // when it got its status
 	CPUs      int       `json:"cpus"`
 	MemoryMiB int       `json:"memory_mib"`
+	DiskBytes int64     `json:"disk_bytes"`
 
 	Wanted     []string      `json:"wanted,omitempty"`     // the tags that it gets once it is ready
 	Checkpoint string        `json:"checkpoint,omitempty"` // set for as long as that may exist
@@ -245,7 +246,7 @@ func (s *templateStore) current(ctx context.Context, name string) (*template, er
 		return t, nil
 	}
 	defer s.tidyLater(name)
-	reasons := map[string]string{waiting: "the build was never started", building: "the daemon that ran the build has stopped; build again"}
+	reasons := map[string]string{waiting: "the build was never started", building: errDaemonStopped.Error()}
 	return s.update(ctx, name, func(t *template) error {
 		for _, b := range t.Builds {
 			if b.Status == lapsed[b.ID] {

@@ -194,14 +194,14 @@ func TestTagsListingAndDeleting(t *testing.T) {
 		c.Equal(version("app")+version("snap:default"), "3\n3\n")
 		a.build("of-snap", `"fromTemplate": "snap", `+runSteps("append v 4"))
 		c.Equal(version("of-snap"), "3\n4\n")
-		var listed []testBuild
-		a.call("GET /v2/templates", "").want(http.StatusOK).into(&listed)
-		c.Equal(listed, []testBuild{{Template: "app"}, {Template: "of-snap"}, {Template: "snap"}})
+		var listed []struct{ TemplateID string }
+		a.call("GET /v2/templates", "").want(http.StatusOK, `"diskSizeMB":10240`).into(&listed)
+		c.Equal(fmt.Sprint(listed), "[{app} {of-snap} {snap}]")
 		a.send("DELETE /templates/app", "", "X-API-Key", rivalKey).want(http.StatusNotFound)
 		a.call("DELETE /templates/app:stable", "").want(http.StatusBadRequest, "without a tag")
 		for _, b := range listed {
-			a.call("DELETE /templates/"+b.Template, "").want(http.StatusNoContent)
-			a.call("DELETE /templates/"+b.Template, "").want(http.StatusNotFound)
+			a.call("DELETE /templates/"+b.TemplateID, "").want(http.StatusNoContent)
+			a.call("DELETE /templates/"+b.TemplateID, "").want(http.StatusNotFound)
 		}
 		c.Equal([]int{a.usersCheckpoints(), a.objects("e2b/")}, []int{0, 0})
 	})
@@ -216,6 +216,7 @@ func TestABuildThatIsCutShort(t *testing.T) {
 			builds[i].start(n, runSteps(fmt.Sprint("sleep 100", i))).want(http.StatusAccepted)
 		}
 		c.Pass(3 * time.Minute)
+		c.Equal(a.call("GET /v2/sandboxes", "").body, "[]\n")
 		a.call("GET /v2/templates/app2", "").want(http.StatusOK, "building")
 		stops.call("DELETE /templates/app0", "").want(http.StatusNoContent)
 		c.Check(stops.ShutDown(ctx))
