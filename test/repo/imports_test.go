@@ -29,7 +29,7 @@ var layers = [][]string{
 	{"snapshot"},
 	{"fs"},
 	{"internal/fuse"},
-	{"internal/workspace"},
+	{"internal/workspace", "internal/storage/stash"},
 	{"internal/storage/volume"},
 	{"internal/storage", "internal/guest", "internal/vmimage"},
 	{"internal/storage/objstore"},
