@@ -20,6 +20,7 @@ func e2bLayer() ([]byte, error) {
 		}
 	}
 	l.copy("/lib/terminfo/x/xterm-256color")
+	l.copy("/usr/lib/git-core/git-daemon")
 
 	const sudo = "/usr/bin/sudo"
 	data, err := os.ReadFile(sudo)
