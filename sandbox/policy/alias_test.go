@@ -26,3 +26,18 @@ func TestBuiltinAliases(t *testing.T) {
 		}
 	}
 }
+
+func TestAnOwnImageNeedsItsOwnGrant(t *testing.T) {
+	for text, want := range map[string]bool{
+		"": true, "namespaces: {default: {images: [base]}}": true, "namespaces: {default: {defaults: {image: base}}}": true,
+		"image_aliases: {base: mine}": false, "namespaces: {default: {images: [e2bdev/base]}}": false,
+	} {
+		config, err := parse([]byte("version: 1\n" + text))
+		if err != nil {
+			t.Fatal(err)
+		}
+		if got := config.Namespace("default").PrefersOwnImage("base"); got != want {
+			t.Errorf("with %q, got %v", text, got)
+		}
+	}
+}

@@ -18,11 +18,11 @@ import (
 // DefaultImage is the image of a sandbox when neither the caller nor the operator names one.
 const DefaultImage = "python:3.11-slim"
 
-// builtinAliases are the names that the clients of microsandbox and E2B use by default.
-var builtinAliases = map[string]string{
-	"microsandbox/python": DefaultImage, "microsandbox/node": "node:22-slim",
-	"base": "e2bdev/base", "code-interpreter-v1": "e2bdev/code-interpreter",
-}
+// builtinAliases are the names that microsandbox's clients use by default.
+var builtinAliases = map[string]string{"microsandbox/python": DefaultImage, "microsandbox/node": "node:22-slim"}
+
+// fallbackAliases are those of E2B's clients. Users may have given such plain names to their own images.
+var fallbackAliases = map[string]string{"base": "e2bdev/base", "code-interpreter-v1": "e2bdev/code-interpreter"}
 
 // Namespace is what the callers of one namespace may do. Anything that is not in a list or in the
 // defaults is denied.
@@ -166,7 +166,7 @@ func (n *Namespace) defaultImage() string {
 func (n *Namespace) Image(name string) (string, error) {
 	known := name
 	if n.config.ImageAliases[name] == "" {
-		known = cmp.Or(builtinAliases[name], name)
+		known = cmp.Or(builtinAliases[name], fallbackAliases[name], name)
 	}
 	target := cmp.Or(n.config.ImageAliases[known], known)
 	if n.open || name == n.defaultImage() || known == n.defaultImage() || slices.ContainsFunc([]string{name, known, target}, n.listsImage) {
@@ -176,6 +176,11 @@ func (n *Namespace) Image(name string) (string, error) {
 		return "", invalid("an image's name cannot hold credentials; the daemon takes them from Docker's files")
 	}
 	return "", n.deny("images", "this namespace may not use the image %.300q", name)
+}
+
+// PrefersOwnImage reports whether a name is an alias only while the store has no image of that very name.
+func (n *Namespace) PrefersOwnImage(name string) bool {
+	return fallbackAliases[name] != "" && n.config.ImageAliases[name] == "" && (n.open || name == n.defaultImage() || n.listsImage(name))
 }
 
 // listsImage reports whether a pattern in Images matches name. A single * never matches a slash, so

@@ -5,6 +5,8 @@ import (
 	"testing"
 	"time"
 
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+
 	"wsfs/sandbox/model"
 )
 
@@ -79,6 +81,18 @@ func TestACheckpointIsATemplate(t *testing.T) {
 		must(a.Create(ctx, model.Spec{Name: "ours"}))
 		must(a.Checkpoints().Create(ctx, "ours", model.CheckpointSpec{Name: "cold", Cold: true}))
 		c.Equal(a.create(`"templateID": "cold"`).sh("pwd; id"), "/workspace\n1000:1000\n")
+	})
+}
+
+func TestAnImageCalledBaseComesBeforeTheAlias(t *testing.T) {
+	inCluster(t, func(c *cluster) {
+		a := c.startWith("a", "", "default")
+		for tag, name := range map[string]string{"base:latest": "", "other:1": "base"} {
+			must(a.Images().Load(ctx, c.ImageArchive(tag, v1.Config{Env: []string{"FROM=" + tag}}), name))
+			c.Equal(a.create("").sh("echo $FROM"), tag+"\n")
+			c.Check(a.Images().Remove(ctx, "base"))
+			c.Equal(a.create("").sh("echo $FROM"), "\n")
+		}
 	})
 }
 

@@ -144,9 +144,19 @@ func (s *Store) parseName(given string) (oci.Name, error) {
 	return oci.ParseName(target)
 }
 
+// lookUp is parseName, unless the store has an image that comes before the alias of its name.
+func (s *Store) lookUp(ctx context.Context, given string) (oci.Name, error) {
+	if own, err := oci.ParseName(given); err == nil && s.policy.Now().PrefersOwnImage(given) {
+		if _, err := s.readRecord(ctx, s.key(own)); !errors.Is(err, objstore.ErrNotFound) {
+			return own, err
+		}
+	}
+	return s.parseName(given)
+}
+
 // Resolve returns what a name stands for. It pulls an image that the store lacks.
 func (s *Store) Resolve(ctx context.Context, given string) (record.Image, error) {
-	name, err := s.parseName(given)
+	name, err := s.lookUp(ctx, given)
 	if errors.Is(err, errBuiltIn) {
 		return record.Image{}, nil
 	} else if err != nil {
@@ -171,7 +181,7 @@ func (s *Store) findStored(ctx context.Context, name oci.Name) (r nameRecord, fo
 
 // Pull fetches an image, and makes its name stand for what its registry has now.
 func (s *Store) Pull(ctx context.Context, given string) (model.Image, error) {
-	name, err := s.parseName(given)
+	name, err := s.lookUp(ctx, given)
 	if err != nil {
 		return model.Image{}, err
 	}
@@ -285,6 +295,9 @@ func (s *Store) namesIn(images []oci.Tagged, given string) ([][]oci.Name, error)
 }
 
 func (s *Store) loadableName(given string) (oci.Name, error) {
+	if s.policy.Now().PrefersOwnImage(given) {
+		return oci.ParseName(given)
+	}
 	name, err := s.parseName(given)
 	if err == nil && name.Pinned() {
 		err = errcode.Errorf(errcode.Invalid, "only a registry can vouch for the digest in %s; give a name with a tag, with --name", name)
@@ -321,7 +334,7 @@ func (s *Store) add(ctx context.Context, from *oci.Image, name oci.Name, loaded 
 // Remove forgets a name, and with the last one the disk and its templates. Sandboxes and
 // checkpoints have forks of their own.
 func (s *Store) Remove(ctx context.Context, given string) error {
-	name, err := s.parseName(given)
+	name, err := s.lookUp(ctx, given)
 	if errcode.Of(err) == errcode.Forbidden {
 		name, err = oci.ParseName(given) // what may no longer be used can still go
 	}
