@@ -142,8 +142,9 @@ func connectSandbox(c *call) error {
 	if err != nil {
 		return err
 	}
-	// One that has no time to live, since it was made in another way, must not get one that removes it.
-	status, u := http.StatusOK, model.Update{TTL: &ttl, ExtendOnly: runs(c.box) || c.box.TTL == 0}
+	// One that was made in another way must not be removed sooner than its maker meant.
+	madeHere := c.box.Name == c.box.ID
+	status, u := http.StatusOK, model.Update{TTL: &ttl, ExtendOnly: runs(c.box) || c.box.TTL == 0 || !madeHere}
 	bringUp := c.manager.Resume
 	if !runs(c.box) {
 		status, u.CPUs, u.MemoryMiB = http.StatusCreated, in.CPUCount, in.MemoryMB

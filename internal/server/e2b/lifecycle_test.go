@@ -59,10 +59,12 @@ func TestConnectKeepsToTheCapAndRemovesNothing(t *testing.T) {
 		b.control("POST /v2/sandboxes/ID/connect", `{"timeout": 100}`).want(http.StatusForbidden, "caps.lifetime")
 
 		other := c.start("b")
-		ours := must(other.Create(ctx, model.Spec{Name: "ours"}))
-		must(other.Pause(ctx, "ours"))
-		other.call("POST /v2/sandboxes/"+ours.ID+"/connect", "").want(http.StatusCreated)
-		c.Equal(must(other.Get(ctx, "ours")).TTL, time.Duration(0))
+		for name, ttl := range map[string]time.Duration{"lasting": 0, "long": 10 * time.Hour} {
+			ours := must(other.Create(ctx, model.Spec{Name: name, Lifetime: model.Lifetime{TTL: ttl}}))
+			must(other.Pause(ctx, name))
+			other.call("POST /v2/sandboxes/"+ours.ID+"/connect", "").want(http.StatusCreated)
+			c.Equal(must(other.Get(ctx, name)).TTL, ttl)
+		}
 	})
 }
 
