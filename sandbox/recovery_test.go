@@ -342,6 +342,7 @@ func loseHost(f *fleet.Fleet, spec model.Spec) (a, b *fleet.Daemon) {
 	sh(a, "write /file stored; write file committed")
 	must(a.Stop(ctx, "box"))
 	must(a.Start(ctx, "box"))
+	a.Fail(testenv.OpPut, vmHeadKey) // or a commit in the background may store that write
 	sh(a, "write /file left; sync")
 	a = a.LosePower()
 	wantError(f, errorOf(b.Start(ctx, "box")), errcode.Busy, `running on host "a"`)
