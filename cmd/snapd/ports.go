@@ -38,7 +38,7 @@ func portOrAll(args []string, all bool) (int, error) {
 func (a *app) exposeCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "expose NAME [PORT]", Short: "Serve a guest's HTTP port, and print its URL", Args: cobra.RangeArgs(1, 2)}
 	var spec client.PortSpec
-	all := cmd.Flags().Bool("all", false, "serve every port; needs ports.domain")
+	all := cmd.Flags().Bool("all", false, "serve every port, each under a host name")
 	cmd.Flags().BoolVar(&spec.Public, "public", false, "do not require a token")
 	cmd.Flags().BoolVar(&spec.OwnPort, "own-port", false, "use a port of the host, despite ports.domain")
 	cmd.Flags().StringVar(&spec.TokenHeader, "token-header", "", "also take the token from this `HEADER`, which ends with -Token")

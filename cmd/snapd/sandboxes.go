@@ -44,7 +44,7 @@ func specFlags(cmd *cobra.Command) specReader {
 	flags.BoolVar(&spec.Cold, "cold", false, "boot, rather than start from the memory of a template or checkpoint")
 	idle := cli.Duration(flags, "idle-pause", 0, "pause after this long idle; a call resumes it")
 	ttl := cli.Duration(flags, "ttl", 0, "commit and remove after this much running time")
-	expire := cli.Duration(flags, "expire-paused", 0, "remove once it has been paused for this long")
+	expire := cli.Duration(flags, "expire-paused", 0, "remove once it has been paused, or stopped by --on-ttl, for this long")
 	flags.Var((*cli.MiB)(&spec.MemoryMiB), "memory", "memory, such as 2G; a bare number counts MiB (default 512M)")
 	flags.IntVar(&spec.CPUs, "cpus", 0, "virtual CPUs (default 1)")
 	flags.Var((*cli.PositiveSize)(&spec.DiskBytes), "disk", "the size of the writable root disk (default 10G)")

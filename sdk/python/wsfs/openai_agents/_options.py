@@ -30,7 +30,7 @@ class SnapdSandboxClientOptions(BaseSandboxClientOptions):
     egress: tuple[str, ...] | None = None
     """The hosts that the guest may reach; empty is none."""
     secrets: tuple[str, ...] | None = None
-    """The names of the operator's secrets that commands get."""
+    """The names of the secrets that commands get."""
     labels: dict[str, str] = Field(default_factory=dict)
     mount_profiles: dict[str, str] = Field(default_factory=dict)
     """For the bucket of an S3Mount, the credential profile on the daemon's host."""
