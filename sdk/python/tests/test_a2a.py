@@ -118,6 +118,7 @@ def test_their_http_client(snapd, client, theirs):
     assert calls >= {("a2a.create", "http"), ("a2a.exec", "http"), ("a2a.delete", "http")}
 
 
+@pytest.mark.long
 def test_one_shots_queue_and_clean_up(snapd, client, ours, theirs, python_image):
     shared = {"workspace": "a2a-shared", "labels": {"one-shot": "yes"}}
 

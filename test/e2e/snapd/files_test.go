@@ -316,6 +316,7 @@ func testCopy(t *testing.T, d *daemon, f guestFiles) {
 }
 
 func TestFilesInBridgeMode(t *testing.T) {
+	testenv.Long(t)
 	t.Parallel()
 	d := newDaemon(t, testenv.S3(t))
 	d.create("box", "--workspace", "work", "--workspace-mode", "bridge")

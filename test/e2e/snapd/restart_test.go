@@ -147,6 +147,7 @@ func TestAnUpgradeKeepsTheVMs(t *testing.T) {
 }
 
 func TestAReaderWaitsForTheDaemonOfABridgedVM(t *testing.T) {
+	testenv.Long(t)
 	t.Parallel()
 	s := newShell(t, testenv.Dir(t))
 	serve := func() *daemon { return s.start(s.command("snapd", "serve", "--json", "--listen", "127.0.0.1:0")) }

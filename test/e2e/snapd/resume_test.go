@@ -122,6 +122,7 @@ func TestResumeIsCheckedOrCold(t *testing.T) {
 }
 
 func TestAKernelWithoutFUSEGetsTheBridge(t *testing.T) {
+	testenv.Long(t)
 	testenv.RequireVM(t)
 	t.Parallel()
 	guest := t.TempDir()
