@@ -18,7 +18,7 @@ func (l *lifecycle) admit(r record.Record) error {
 	if err := l.allows(r); err != nil {
 		return err
 	}
-	// The namespace's own are left out: a lost key must not keep a sandbox from coming up.
+	// Only the operator's secrets are checked: a lost key must not keep a sandbox from coming up.
 	for _, secret := range l.secrets.Granted(r) {
 		if secret.Err != nil {
 			return secret.Err
@@ -28,7 +28,7 @@ func (l *lifecycle) admit(r record.Record) error {
 }
 
 // admitChosen is admit for a record whose settings a caller has just chosen. from is the same
-// sandbox before that, or what it is a copy of, or else zero. It gives r the headers, or with nil those of from.
+// sandbox before that, or what it is a copy of, or else zero. It seals headers into r. If they are nil, r keeps from's.
 func (l *lifecycle) admitChosen(ctx context.Context, r *record.Record, from record.Record, headers []model.HeaderRule) (err error) {
 	if err := l.secrets.Choose(ctx, r, from); err != nil {
 		return err

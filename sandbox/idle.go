@@ -15,7 +15,7 @@ const (
 
 	// busyPercent is the share of one CPU, between two checks, above which processes count as active.
 	busyPercent = 10
-	// busySamplePercent takes its place for the released agent, whose short sample includes itself.
+	// busySamplePercent replaces busyPercent for the released agent, whose short sample includes itself.
 	busySamplePercent = 50
 )
 

@@ -13,7 +13,8 @@ func (m *Manager) Policy() *policy.Namespace { return m.policy.Now() }
 // SetPolicy puts other rules for the same namespace in force. It does not wait for a sandbox's lock.
 //
 // A running sandbox loses the connections that they forbid. One that has a bucket which they forbid
-// is paused, as is one that has had their lifetime. Any other runs on, but cannot come up again until they allow it.
+// is paused, as is one that has run for longer than they allow.
+// Any other runs on, but cannot come up again until they allow it.
 func (m *Manager) SetPolicy(rules *policy.Namespace) {
 	m.policy.Set(rules)
 	for _, v := range m.registry.all() {

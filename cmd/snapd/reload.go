@@ -82,7 +82,8 @@ func (r *reloader) run(ctx context.Context) {
 			}
 		}
 		needRestart, err := r.reload(ctx)
-		if failed = (time.Time{}); err != nil {
+		failed = time.Time{}
+		if err != nil {
 			failed = time.Now()
 		}
 		if ctx.Err() == nil {

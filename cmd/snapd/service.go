@@ -86,7 +86,7 @@ type service struct {
 	config   atomic.Pointer[policy.Config] // the one in force
 	releases []func()                      // clean-ups to run once it has stopped
 
-	// The fields below reloader belong to it until it is stopped. It is nil without a config file.
+	// Until reloader stops, only it may use namespaces and hasKeys. It is nil without a config file.
 	reloader   *reloader
 	namespaces map[string]api.Namespace
 	hasKeys    bool

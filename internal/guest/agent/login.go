@@ -28,7 +28,7 @@ func findLogin(s *proto.Start, user account) (path string, err error) {
 	return findCommand(*s)
 }
 
-// abandon is release for a reader that went with a pause or a dead daemon, and so could not hang up.
+// abandon drops the readers that a pause or a dead daemon has cut off before they could hang up.
 func (j *job) abandon() {
 	j.mu.Lock()
 	attached := j.lossless

@@ -113,7 +113,7 @@ func resolveUser(spec, passwd, group string) (account, error) {
 	return a, nil
 }
 
-// readNames returns those of the first users and groups: no more than fit in a request to a worker.
+// readNames returns the names of the first users and groups: no more than fit in a request to a worker.
 func readNames() fileworker.Names {
 	const maxNames, maxName = 1024, 32
 	read := func(path string) map[uint32]string {

@@ -152,8 +152,8 @@ func (c *call) send(status int, body any) error {
 	return nil
 }
 
-// sendNothing replies with 204.
-func (c *call) sendNothing() error {
+// sendNoContent replies with 204.
+func (c *call) sendNoContent() error {
 	c.w.WriteHeader(http.StatusNoContent)
 	return nil
 }

@@ -39,7 +39,7 @@ func init() {
 			token, err := c.token(c.r.PathValue("thing"), "test")
 			return errors.Join(err, c.send(http.StatusOK, token))
 		}},
-		{pattern: "GET /test/things/{thing}", action: "test", serve: (*call).sendNothing, token: func(r *http.Request) (_, _, _ string) {
+		{pattern: "GET /test/things/{thing}", action: "test", serve: (*call).sendNoContent, token: func(r *http.Request) (_, _, _ string) {
 			return r.PathValue("thing"), "test", r.URL.Query().Get("token")
 		}},
 	}...)

@@ -4,5 +4,5 @@ package e2b
 const envdVersion = "0.6.4"
 
 var healthRoutes = []route{
-	{pattern: "GET /health", action: "health", scope: guest, serve: (*call).sendNothing},
+	{pattern: "GET /health", action: "health", scope: guest, serve: (*call).sendNoContent},
 }

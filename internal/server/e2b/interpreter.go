@@ -25,7 +25,7 @@ func (c *call) contexts() repl.Contexts {
 	return c.interpreters.Contexts(c.box.Name, interpreterUser, c.contextDir())
 }
 
-// contextDir is the home, except in a sandbox that was not made for E2B.
+// contextDir is where the workspace is mounted: the home, unless a volume or a native create put it elsewhere.
 func (c *call) contextDir() string { return cmp.Or(c.box.WorkspacePath, "/") }
 
 func languageNamed(name string) (repl.Language, error) {

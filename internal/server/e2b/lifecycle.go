@@ -103,7 +103,7 @@ func setRetention(c *call) error {
 	} else if err := c.update(model.Update{ExpirePaused: &after}); err != nil {
 		return err
 	}
-	return c.sendNothing()
+	return c.sendNoContent()
 }
 
 func setTimeout(c *call) error {
@@ -123,7 +123,7 @@ func setTimeout(c *call) error {
 	} else if err := c.update(model.Update{TTL: &ttl}); err != nil {
 		return err
 	}
-	return c.sendNothing()
+	return c.sendNoContent()
 }
 
 func connectSandbox(c *call) error {
@@ -196,5 +196,5 @@ func pauseSandbox(c *call) error {
 		}
 		return err
 	}
-	return c.sendNothing()
+	return c.sendNoContent()
 }

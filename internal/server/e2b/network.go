@@ -49,7 +49,7 @@ func updateNetwork(c *call) error {
 	} else if err := c.update(model.Update{Egress: model.ListChange{Replace: egress}, Headers: headers}); err != nil {
 		return err
 	}
-	return c.sendNothing()
+	return c.sendNoContent()
 }
 
 // egressOf returns an egress list and header rules, of which neither is nil.

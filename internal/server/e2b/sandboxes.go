@@ -243,5 +243,5 @@ func killSandbox(c *call) error {
 	if _, err := c.manager.Delete(c.ctx, c.box.Name, model.DeleteOptions{ID: c.box.ID}); err != nil {
 		return err
 	}
-	return c.sendNothing()
+	return c.sendNoContent()
 }

@@ -163,5 +163,5 @@ func removeSecret(c *call) error {
 	} else if _, err := c.manager.Secrets().Remove(c.ctx, secret.Name); err != nil {
 		return err
 	}
-	return c.sendNothing()
+	return c.sendNoContent()
 }

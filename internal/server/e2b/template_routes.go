@@ -242,7 +242,7 @@ func deleteTemplate(c *call) error {
 	if err != nil {
 		return err
 	}
-	return c.sendNothing()
+	return c.sendNoContent()
 }
 
 func listTags(c *call) error {
@@ -313,5 +313,5 @@ func untagTemplate(c *call) error {
 	if err != nil {
 		return err
 	}
-	return c.sendNothing()
+	return c.sendNoContent()
 }

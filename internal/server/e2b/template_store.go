@@ -224,7 +224,7 @@ func (s *templateStore) update(ctx context.Context, name string, change func(*te
 	return nil, errcode.Errorf(errcode.Busy, "other calls keep changing template %s; try again", name)
 }
 
-// current is read, after it has failed the builds that nobody will finish.
+// current reads a template, and marks its abandoned builds as failed.
 func (s *templateStore) current(ctx context.Context, name string) (*template, error) {
 	t, err := s.read(ctx, name)
 	if err != nil {

@@ -134,7 +134,7 @@ func readVolumeFile(c volumeCall) error {
 		if !n.IsRegular() {
 			return errcode.Errorf(errcode.SpecialFile, "%.300q is not a regular file, and symbolic links are not followed", c.path)
 		}
-		c.w.Header().Set("Content-Type", "application/octet-stream")
+		c.w.Header().Set("Content-Type", binaryType)
 		buf := make([]byte, min(n.Size, 1<<20))
 		for offset := uint64(0); offset < n.Size; offset += uint64(len(buf)) {
 			got, err := tree.Read(c.ctx, n.Ino, offset, buf)
@@ -217,7 +217,7 @@ func (c volumeCall) change(status int, change vfs.PathChange, content io.ReaderA
 		busy, isBusy := errors.AsType[*volume.BusyError](err)
 		switch {
 		case err == nil && status == http.StatusNoContent:
-			return c.sendNothing()
+			return c.sendNoContent()
 		case err == nil:
 			return c.send(status, volumeEntryOf(c.path, n))
 		case !isBusy || busy.Holder.Purpose != string(control.OpChangePath) || time.Now().After(deadline):

@@ -122,7 +122,7 @@ func deleteVolume(c *call) error {
 	if err != nil {
 		return err
 	}
-	return c.sendNothing()
+	return c.sendNoContent()
 }
 
 type volumeMount struct {

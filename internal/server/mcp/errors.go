@@ -26,7 +26,7 @@ func (c Caller) explain(err error) string {
 	return cause(err) + "\n" + c.advice(client.CodeOf(err))
 }
 
-// cause returns the text of an error. What the daemon's tell a person to type is left out.
+// cause returns the text of an error, without advice that names a command or flag.
 func cause(err error) string {
 	switch client.CodeOf(err) {
 	case "", client.CodeNoFile, client.CodeIsDirectory, client.CodeNotDirectory, client.CodeSpecialFile, client.CodePermission, client.CodeReadOnly:

@@ -113,7 +113,7 @@ func (c Caller) checkSecrets(ctx context.Context, names []string) error {
 }
 
 // makeSandbox gives a new sandbox runLimit, unless it has a time to live from its source or from the
-// policy, which would refuse a longer one. So it goes on for a while if the call is cancelled.
+// policy, which would refuse a longer one. That takes two calls, so it outlasts a cancellation for a while.
 func (c Caller) makeSandbox(ctx context.Context, start func(context.Context) (client.Sandbox, error)) (sandboxInfo, error) {
 	ctx, stop := outlast(ctx)
 	defer stop()

@@ -22,7 +22,7 @@ const (
 	maxXattr = 64 << 10
 )
 
-// Names has those of users and groups, by their IDs.
+// Names maps user and group IDs to names.
 type Names struct {
 	Users  map[uint32]string `json:"users,omitempty"`
 	Groups map[uint32]string `json:"groups,omitempty"`
