@@ -92,6 +92,7 @@ def serve() -> None:
                 finally:
                     running = False
             except BaseException as error:
+                running = False  # a second signal may have cut the finally short
                 if cell:
                     cell.fail(error)
                 else:

@@ -33,12 +33,20 @@ const (
 	// into the guest's buffer, so no less is lost to a slow daemon.
 	MaxOutput = 1000 << 10
 
-	// startPatience is how long a run may take to begin: the interpreter may be
-	// starting, or still be in a run that a pause has parted from its caller.
+	// startPatience is how long a run may take to begin: the interpreter may still be in a run
+	// that a pause has parted from its caller. One that has yet to begin its first has bootPatience,
+	// since a signal would kill it.
 	startPatience = time.Minute
+	bootPatience  = 3 * time.Minute
 
-	// grace is how long code has to give way to an interrupt.
-	grace = 5 * time.Second
+	// grace is how long code has to give way to an interrupt. It is long, because a busy guest is slow
+	// and the interpreter's state is at stake. The signal is repeated after firstRepeat, and then ever more seldom.
+	grace       = time.Minute
+	firstRepeat = 4 * time.Second
+
+	// timeoutGrace takes its place after a time-out. The caller is then waiting for an answer,
+	// and microsandbox's clients give up half a minute after the default one.
+	timeoutGrace = 25 * time.Second
 
 	longPoll = 20 * time.Second
 
@@ -147,7 +155,11 @@ func (r *run) submit(ctx context.Context, request []byte) error {
 			return err
 		}
 	}
-	sending, cancel := context.WithTimeout(ctx, startPatience)
+	patience := startPatience
+	if r.offsets[0] == 0 { // it has printed no mark
+		patience = bootPatience
+	}
+	sending, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	err := r.jobs.WriteStdin(sending, r.job.ID, bytes.NewReader(request), false)
 	if err != nil && sending.Err() != nil {
@@ -156,21 +168,19 @@ func (r *run) submit(ctx context.Context, request []byte) error {
 		return err
 	}
 	taken := func() bool { return r.begun() || r.exited }
-	if err := r.read(ctx, startPatience, taken); err != nil || taken() {
+	if err := r.read(ctx, patience, taken); err != nil || taken() {
 		return err
 	}
-	return r.interrupt(ctx, taken)
+	return r.interrupt(ctx, grace, taken)
 }
 
-func (r *run) interrupt(ctx context.Context, enough func() bool) error {
-	tries := 1
-	if r.language.Program == Node.Program {
-		tries = 2 // it loses a signal that comes just as code begins to await
-	}
-	for try := 0; try < tries && !enough(); try++ {
+// interrupt signals until enough holds, for at most patience. One signal may not do: Python loses one that comes
+// just before a system call, and Node one that comes just as code begins to await.
+func (r *run) interrupt(ctx context.Context, patience time.Duration, enough func() bool) error {
+	for wait, left := firstRepeat, patience; left > 0 && !enough(); wait, left = 2*wait, left-wait {
 		if err := r.jobs.Signal(ctx, r.job.ID, int(syscall.SIGINT)); err != nil {
 			return err
-		} else if err := r.read(ctx, grace/time.Duration(tries), enough); err != nil {
+		} else if err := r.read(ctx, min(wait, left), enough); err != nil {
 			return err
 		}
 	}
@@ -192,7 +202,7 @@ func (r *run) perform(ctx context.Context, request []byte, timeout time.Duration
 		if trouble = fmt.Sprintf("the run timed out after %v", timeout); !r.begun() {
 			trouble = "the interpreter did not take the run"
 		}
-		kept, err := r.abort(context.WithoutCancel(ctx))
+		kept, err := r.abort(ctx)
 		if err != nil {
 			return Result{}, err
 		} else if !kept {
@@ -214,7 +224,12 @@ func (r *run) perform(ctx context.Context, request []byte, timeout time.Duration
 
 // abort ends the run, and reports whether the interpreter has outlived it.
 func (r *run) abort(ctx context.Context) (kept bool, err error) {
-	if err := r.interrupt(ctx, r.over); err != nil || r.over() {
+	patience := timeoutGrace
+	if ctx.Err() != nil {
+		patience = grace
+	}
+	ctx = context.WithoutCancel(ctx)
+	if err := r.interrupt(ctx, patience, r.over); err != nil || r.over() {
 		return !r.exited, err
 	}
 	if err := r.jobs.Signal(ctx, r.job.ID, int(syscall.SIGKILL)); err != nil {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -124,6 +125,35 @@ func TestACallerThatHangsUpInterruptsOnlyItsCode(t *testing.T) {
 		_, err := s.run(brief, "sleep 5; set state changed")
 		s.Equal(errors.Is(err, context.DeadlineExceeded), true)
 		s.want("echo $state", "kept\n", "")
+	})
+}
+
+// deaf is an interpreter that loses every signal before some time.
+type deaf struct {
+	jobs
+	until time.Time
+}
+
+func (d deaf) Signal(ctx context.Context, id string, signal int) error {
+	if signal == int(syscall.SIGINT) && time.Now().Before(d.until) {
+		return nil
+	}
+	return d.jobs.Signal(ctx, id, signal)
+}
+
+func TestAnInterpreterThatIsSlowToGiveWayKeepsItsState(t *testing.T) {
+	inSession(t, func(s session) {
+		// The first caller waits for its time-out, and the second hangs up before that.
+		for _, c := range []struct{ waits, deafFor time.Duration }{{time.Hour, timeout + 10*time.Second}, {time.Second, 25 * time.Second}} {
+			job, err := s.interpreters.find(s.Context(), "box", Python)
+			s.Check(err)
+			slow := deaf{s.daemon.Jobs("box"), time.Now().Add(c.deafFor)}
+			ctx, cancel := context.WithTimeout(s.Context(), c.waits)
+			_, err = newRun(slow, Python, job).exchange(ctx, request{Code: "sleep 999"}, timeout)
+			s.Equal(errors.Is(err, ctx.Err()), true)
+			cancel()
+			s.want("echo $state", "kept\n", "")
+		}
 	})
 }
 
