@@ -91,7 +91,8 @@ func (m *Manager) Hydrate(ctx context.Context, name string, src io.Reader, opts 
 	}
 	// The tree is replaced, so this goes on if the caller hangs up.
 	if result.Kept, err = m.workspaces.KeepReplaced(m.tasks.ctx, r, hydrated.Kept); err != nil {
-		return Hydrated{}, fmt.Errorf("sandbox %s is hydrated, but what that replaced becomes a workspace only at `snapd rm %[1]s`: %w", name, err)
+		return Hydrated{}, fmt.Errorf("sandbox %s is hydrated, but what that replaced becomes a workspace only at `snapd rm %[1]s`: %w",
+			name, blameShutdown(m.tasks.ctx, err))
 	}
 	result.KeptIsWorkspace = result.Kept != ""
 	if err := control.RemoveSnapshot(m.tasks.ctx, m.store, r.WorkspaceName(), hydrated.Kept); err != nil {

@@ -110,7 +110,7 @@ func (k *checkpointKeeper) withLock(ctx context.Context, name string, do func(co
 	if err != nil {
 		return err
 	}
-	return do(k.tasks.ctx, r)
+	return blameShutdown(k.tasks.ctx, do(k.tasks.ctx, r))
 }
 
 // take makes a checkpoint of a sandbox whose lock the caller has, and whose VM is v if it runs here.

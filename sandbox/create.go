@@ -25,7 +25,13 @@ func (m *Manager) Create(ctx context.Context, spec model.Spec) (model.Sandbox, e
 	if err != nil && (!spec.IfAbsent || !errors.Is(err, errNameTaken)) {
 		return model.Sandbox{}, err
 	}
-	return m.Get(m.tasks.ctx, spec.Name)
+	return m.getMade(spec.Name)
+}
+
+// getMade is Get for a call that has had its effect, and so goes on if its caller hangs up.
+func (m *Manager) getMade(name string) (model.Sandbox, error) {
+	made, err := m.Get(m.tasks.ctx, name)
+	return made, blameShutdown(m.tasks.ctx, err)
 }
 
 func (m *Manager) chooseName(ctx context.Context, spec *model.Spec) (err error) {

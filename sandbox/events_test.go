@@ -243,6 +243,31 @@ func TestAWatchIsPromptAndGoesOnElsewhere(t *testing.T) {
 	}
 }
 
+func TestAStreamThatFailsDuringAShutdownNamesIt(t *testing.T) {
+	fleet.Run(t, func(f *fleet.Fleet) {
+		a := f.Start("a")
+		caller, hangUp := context.WithCancel(ctx)
+		err := a.Events(caller, fromNowOn, func(model.SandboxEvent) error {
+			hangUp()
+			return a.ShutDown(ctx)
+		})
+		wantError(f, err, errcode.Unavailable, "shutting down")
+	})
+}
+
+func TestACallThatAShutdownCutsShortNamesIt(t *testing.T) {
+	fleet.Run(t, func(f *fleet.Fleet) {
+		a := f.Start("a")
+		a.SetStoreDelay("sandboxes/", time.Hour)
+		created := async(func() error { return errorOf(tryCreate(a, model.Spec{})) })
+		f.Pass(time.Second)
+		limited, cancel := context.WithCancel(ctx)
+		time.AfterFunc(time.Second, cancel)
+		f.Check(a.ShutDown(limited))
+		wantError(f, created(), errcode.Unavailable, "shutting down")
+	})
+}
+
 func TestAWatchNeitherHoldsUpAWriterNorKeepsItAwake(t *testing.T) {
 	fleet.Run(t, func(f *fleet.Fleet) {
 		a := f.Start("a")

@@ -37,7 +37,7 @@ func (m *Manager) Fork(ctx context.Context, name string, spec model.Spec) (model
 	if err != nil && (!spec.IfAbsent || !errors.Is(err, errNameTaken)) {
 		return model.Sandbox{}, err
 	} else if !sourceRuns || spec.Stored {
-		return m.Get(m.tasks.ctx, spec.Name)
+		return m.getMade(spec.Name)
 	}
 	bringUp := m.Resume
 	if spec.Cold {

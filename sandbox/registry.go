@@ -50,7 +50,7 @@ func (g *registry) withLock(ctx context.Context, name string, do func(context.Co
 		close(g.changes[name])
 		delete(g.changes, name)
 	}()
-	return do(g.ctx)
+	return blameShutdown(g.ctx, do(g.ctx))
 }
 
 func (g *registry) lock(ctx context.Context, name string) error {

@@ -2,8 +2,11 @@ package sandbox
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"time"
+
+	"wsfs/internal/base/errcode"
 )
 
 // tasks owns a Manager's goroutines. A shutdown has two steps: first no new work begins,
@@ -26,13 +29,22 @@ type tasks struct {
 func newTasks() *tasks {
 	t := &tasks{}
 	t.ctx, t.cancel = context.WithCancelCause(context.Background())
-	untilStop, stop := context.WithCancel(t.ctx)
+	untilStop, stop := context.WithCancelCause(t.ctx)
 	t.untilStop, t.beginStop = untilStop, func() {
 		t.beginning.Lock()
 		defer t.beginning.Unlock()
-		stop()
+		stop(errShutdown)
 	}
 	return t
+}
+
+// blameShutdown names the shutdown in the error of a call that the end of the daemon's context has cut
+// short, since the caller has cancelled nothing. Unlike errShutdown, it may come after an effect.
+func blameShutdown(daemon context.Context, err error) error {
+	if daemon.Err() == nil || !errors.Is(err, context.Canceled) || errcode.Has(err) {
+		return err
+	}
+	return errcode.Errorf(errcode.Unavailable, "%s: %w", errShutdown.Error(), err)
 }
 
 // Go runs a task that outlasts its caller. Its context ends when the daemon begins to stop, and Close

@@ -39,7 +39,10 @@ func (m *Manager) stream(ctx context.Context, run func(context.Context) error) e
 	ctx, cancel := m.UntilStop(ctx)
 	defer cancel()
 	err := run(ctx)
-	if err != nil && ctx.Err() != nil {
+	switch {
+	case err != nil && m.tasks.untilStop.Err() != nil: // ctx hears of it only a moment later
+		return errShutdown
+	case err != nil && ctx.Err() != nil:
 		return context.Cause(ctx)
 	}
 	return err
