@@ -34,7 +34,7 @@ func main() {
 	a.root.AddCommand(slices.Concat(a.historyCommands(), a.checkpointCommands(), a.processCommands(), a.fileCommands(), a.portCommands(), a.imageCommands())...)
 	a.root.AddCommand(a.sshCommand(), a.sshConfigCommand(), a.forwardCommand())
 	a.root.AddCommand(a.eventsCommand(), a.watchCommand(), a.buildCommand())
-	a.root.AddCommand(a.secretCommand(), a.mcpCommand())
+	a.root.AddCommand(a.secretCommand(), a.mcpCommand(), a.consoleCommand())
 	os.Exit(cli.Main(a.root))
 }
 

@@ -136,3 +136,19 @@ spec:
     - name: api
       port: 5555
       targetPort: api
+---
+# For the console, whose sessions and links work only at the daemon that made them. Programs use the
+# Service above, which spreads their sandboxes over the nodes. An Ingress needs affinity of its own.
+apiVersion: v1
+kind: Service
+metadata:
+  name: snapd-console
+  namespace: wsfs
+spec:
+  selector:
+    app.kubernetes.io/name: snapd
+  sessionAffinity: ClientIP
+  ports:
+    - name: api
+      port: 5555
+      targetPort: api

@@ -64,3 +64,6 @@ type PortRefusal struct {
 type PortRefuser func(http.ResponseWriter, PortRefusal) bool
 
 func (e *PortRefusal) Error() string { return e.Message }
+
+// SessionCookiePrefix begins the names of the console's cookies. A guest on an exposed port neither gets nor sets them.
+const SessionCookiePrefix = "snapd_session_"

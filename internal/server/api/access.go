@@ -23,6 +23,14 @@ type access struct {
 	servers map[string]*server
 }
 
+// keyInUse returns the key to remember of a caller. A daemon without keys ignores what it is sent.
+func (a *access) keyInUse(sent string) string {
+	if len(a.keys) == 0 {
+		return ""
+	}
+	return sent
+}
+
 // servers returns those of the namespaces that are served now.
 func (g *frontDoor) servers() map[string]*server { return g.access.Load().servers }
 
@@ -33,5 +41,10 @@ func (g *frontDoor) SetAccess(keys policy.Keyring, namespaces map[string]Namespa
 			next.servers[name] = newServer(n, g)
 		}
 	}
-	g.access.Store(next)
+	before := g.access.Swap(next)
+	g.sessions.withdraw(func(key string) bool {
+		was, _ := g.callerWith(key, before.keys)
+		is, known := g.callerWith(key, keys)
+		return !known || is.Namespace != was.Namespace
+	})
 }

@@ -69,7 +69,7 @@ type server struct {
 func New(cfg Config) (_ Handler, release func()) {
 	g := &frontDoor{
 		Health: cfg.Health, Audit: cfg.Audit, Log: cfg.Log, Home: cfg.Home, configProblem: cfg.ConfigProblem,
-		peers: newPeers(cfg.Log), metrics: sync.OnceValue(metrics.Handler),
+		peers: newPeers(cfg.Log), sessions: newSessions(), metrics: sync.OnceValue(metrics.Handler),
 	}
 	if g.configProblem == nil {
 		g.configProblem = func() string { return "" }
@@ -101,7 +101,7 @@ func newServer(n Namespace, g *frontDoor) *server {
 	s.e2b = e2b.NewNamespace(n.Manager, n.Store, e2bHost{s})
 	n.Manager.RelayPortsBy(g.peers.openTunnel)
 	s.api = humago.New(s.mux, description)
-	s.api.UseMiddleware(describeCall, checkQuery, s.prepareForwarding)
+	s.api.UseMiddleware(describeCall, checkQuery, nameDownload, s.prepareForwarding)
 	route(s, "health", http.MethodGet, "/health", "Say how this daemon runs VMs",
 		func(ctx context.Context, _ *struct{}) (client.Health, error) {
 			health := g.Health
@@ -112,6 +112,7 @@ func newServer(n Namespace, g *frontDoor) *server {
 			return health, nil
 		})
 	s.operatorRoutes()
+	s.sessionRoutes()
 	s.sandboxRoutes()
 	s.updateRoute()
 	s.checkpointRoutes()
@@ -139,7 +140,7 @@ func newServer(n Namespace, g *frontDoor) *server {
 // with it a filter or an exclusion.
 func checkQuery(ctx huma.Context, next func(huma.Context)) {
 	r, w := humago.Unwrap(ctx)
-	r.URL.RawQuery = strings.ReplaceAll(r.URL.RawQuery, ";", "%3B")
+	r.URL.RawQuery = escapeSemicolons(r.URL.RawQuery)
 	query, err := url.ParseQuery(r.URL.RawQuery)
 	if err != nil {
 		refuse(w, client.CodeInvalid, "query: "+err.Error()+"; percent-encode each value, and give fewer than 10,000")
@@ -156,6 +157,8 @@ func checkQuery(ctx huma.Context, next func(huma.Context)) {
 	}
 	next(ctx)
 }
+
+func escapeSemicolons(query string) string { return strings.ReplaceAll(query, ";", "%3B") }
 
 func operation(id, method, path, summary string) huma.Operation {
 	return huma.Operation{OperationID: id, Method: method, Path: "/v1" + path, Summary: summary}

@@ -73,6 +73,8 @@ func (c *call) WriteHeader(status int) {
 	c.status = status
 	if status < http.StatusBadRequest {
 		c.finish()
+	} else {
+		c.Header().Del(dispositionHeader) // an error is not the file
 	}
 	if strings.HasSuffix(c.Header().Get("Content-Type"), "json") && !isStream(c.Header()) {
 		// Streams set their own deadlines. The server resets this one for the connection's next request.

@@ -53,7 +53,7 @@ type acceptFunc func() (_ *tunnel.Conn, ok bool)
 // before it calls accept.
 func tunnelRoute[In any](s *server, op huma.Operation, serve func(*http.Request, *In, acceptFunc) error) {
 	op.Description = `Binary messages are the data, and may be empty. The text message "end" ends the sender's data; a socket that closes ` +
-		"before that was reset. A paused sandbox is woken. A daemon without keys refuses a handshake that has an Origin."
+		"before that was reset. A paused sandbox is woken. A daemon without keys refuses a handshake that has an Origin, unless it has a ticket."
 	op.DefaultStatus = http.StatusSwitchingProtocols
 	op.Responses = map[string]*huma.Response{"101": {Description: "The WebSocket"}, "default": s.errorReply()}
 	register(s, op, func(ctx context.Context, in *In) (*huma.StreamResponse, error) {

@@ -57,8 +57,6 @@ func (s *server) fileRoutes() {
 
 // sendFile replies with what produce writes.
 func (s *server) sendFile(ctx context.Context, out *download, how Summarized, produce func(io.Writer) (tarutil.Summary, error)) error {
-	// No browser may take a guest's bytes for a page of the daemon's.
-	out.w.Header().Set("X-Content-Type-Options", "nosniff")
 	dst, parts := io.Writer(out), multipart.NewWriter(out)
 	if how.Summary {
 		dst, out.kind = &lazyPart{parts: parts, kind: binaryType}, "multipart/mixed; boundary="+parts.Boundary()

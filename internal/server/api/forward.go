@@ -187,6 +187,7 @@ func (p *peers) forward(call *call, holder *model.HeldElsewhereError) error {
 			if origin, err := url.Parse(out.Header.Get("Origin")); err == nil && origin.Host == r.Host {
 				out.Header.Del("Origin") // a WebSocket's would look foreign there
 			}
+			out.Header.Del("Cookie") // a browser adds the session's even to a call with a key
 			out.Header.Del("Expect")
 			switch {
 			case request.upload && out.Body != nil:
@@ -205,6 +206,7 @@ func (p *peers) forward(call *call, holder *model.HeldElsewhereError) error {
 			}
 			p.forwarded.Add(1)
 			reply.begun, call.audited = true, true // the holder writes the audit entry
+			keepInert(answer.Header, call.Header())
 			clear(call.Header())
 			if answer.Close && request.upload { // or the reply would wait for the rest of the upload
 				call.Header().Set("Connection", "close")

@@ -12,6 +12,7 @@ import (
 	"wsfs/client"
 	"wsfs/internal/base/audit"
 	"wsfs/internal/base/errcode"
+	"wsfs/internal/server/console"
 	"wsfs/internal/server/e2b"
 	"wsfs/sandbox"
 	"wsfs/sandbox/policy"
@@ -39,6 +40,7 @@ type frontDoor struct {
 
 	access    atomic.Pointer[access]
 	strangers audit.Limiter
+	sessions  sessions
 	peers     *peers
 	ports     sandbox.PortGateway
 	e2b       *e2b.Door
@@ -50,7 +52,7 @@ func (g *frontDoor) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if g.e2b.Serve(w, r) || g.servePort(w, r) { // first, so that no path of a guest's origin is the API's
 		return
 	}
-	w.Header().Set("X-Content-Type-Options", "nosniff")
+	makeInert(w.Header())
 	if r.URL.Path == tunnelPath && g.serveTunnel(w, r) {
 		return
 	}
@@ -63,20 +65,55 @@ func (g *frontDoor) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		g.probe(w, r)
 		return
 	}
-	now := g.access.Load()
+	switch now := g.access.Load(); {
+	case console.Has(r.URL.Path):
+		g.serveConsole(w, r, now)
+	case r.Method == http.MethodPost && r.URL.Path == sessionPath:
+		g.signIn(w, r, now)
+	case wantsSession(r):
+		g.serveBySession(w, r, now)
+	default:
+		g.serveByKey(w, r, now)
+	}
+}
+
+func (g *frontDoor) serveConsole(w http.ResponseWriter, r *http.Request, now *access) {
+	if refusal := checkHost(r, now.keys); refusal != nil {
+		g.refuseStranger(w, r, refusal)
+		return
+	}
+	w.Header().Set("Connection", "close") // as for any stranger
+	console.Serve(w, r)
+}
+
+func (g *frontDoor) serveBySession(w http.ResponseWriter, r *http.Request, now *access) {
+	if refusal := checkHost(r, now.keys); refusal != nil {
+		g.refuseStranger(w, r, refusal)
+	} else if keyed, refusal := g.sessions.admit(r); refusal != nil {
+		g.refuseStranger(w, r, refusal)
+	} else {
+		g.serveByKey(w, keyed, now)
+	}
+}
+
+func (g *frontDoor) serveByKey(w http.ResponseWriter, r *http.Request, now *access) {
 	caller, refusal := g.identify(r, now.keys)
 	if refusal != nil {
-		g.auditStranger(r, r.Method+" "+r.URL.Path, refusal)
-		if refusal.Code == client.CodeUnauthorized {
-			w.Header().Set("WWW-Authenticate", "Bearer")
-		}
-		// The connection is not kept, so that a stranger's body is never waited for.
-		w.Header().Set("Connection", "close")
-		refusal.write(w)
+		g.refuseStranger(w, r, refusal)
 		return
 	}
 	s := now.servers[caller.Namespace]
 	s.serve(w, r, caller, s.mux)
+}
+
+func (g *frontDoor) refuseStranger(w http.ResponseWriter, r *http.Request, refusal *problem) {
+	g.auditStranger(r, r.Method+" "+r.URL.Path, refusal)
+	if refusal.Code == client.CodeUnauthorized {
+		w.Header().Set("WWW-Authenticate", "Bearer")
+	}
+	// The connection is not kept, so that a stranger's body is never waited for.
+	w.Header().Set("Connection", "close")
+	refusal.write(w)
 }
 
 func (g *frontDoor) auditStranger(r *http.Request, action string, why error) {
@@ -122,29 +159,47 @@ func (g *frontDoor) probe(w http.ResponseWriter, r *http.Request) {
 
 // identify finds the caller by its bearer token.
 func (g *frontDoor) identify(r *http.Request, keys policy.Keyring) (policy.Caller, *problem) {
+	return g.identifyBy(bearerOf(r), r, keys)
+}
+
+func bearerOf(r *http.Request) string {
 	scheme, key, _ := strings.Cut(r.Header.Get("Authorization"), " ")
 	if !strings.EqualFold(scheme, "Bearer") {
-		key = ""
+		return ""
 	}
-	return g.identifyBy(key, r, keys)
+	return key
 }
 
 // identifyBy finds the caller with a key. A daemon without keys refuses only web pages, which
 // can reach loopback directly or by rebinding their own name.
 func (g *frontDoor) identifyBy(key string, r *http.Request, keys policy.Keyring) (policy.Caller, *problem) {
-	if len(keys) > 0 {
-		if caller, ok := keys.Find(key); ok {
-			return caller, nil
-		}
-		return policy.Caller{}, newProblem(client.CodeUnauthorized, "this daemon needs an API key: set SNAPD_API_KEY, or send it as a bearer token")
-	}
+	caller, known := g.callerWith(key, keys)
 	switch site := r.Header.Get("Sec-Fetch-Site"); {
-	case r.Header.Get("Origin") != "" || site != "" && site != "none":
+	case !known:
+		return policy.Caller{}, newProblem(client.CodeUnauthorized, "this daemon needs an API key: set SNAPD_API_KEY, or send it as a bearer token")
+	case len(keys) == 0 && (r.Header.Get("Origin") != "" || site != "" && site != "none"):
 		return policy.Caller{}, newProblem(client.CodeForbidden, "without an API key, this daemon refuses requests from web pages; start it with SNAPD_API_KEY")
-	case !IsLoopback(r.Host):
-		return policy.Caller{}, newProblem(client.CodeForbidden, "without an API key, this daemon answers only as localhost or a loopback address; start it with SNAPD_API_KEY")
 	}
-	return g.anonymous(), nil
+	if refusal := checkHost(r, keys); refusal != nil {
+		return policy.Caller{}, refusal
+	}
+	return caller, nil
+}
+
+// checkHost refuses a name that a web page may have rebound to a daemon without keys.
+func checkHost(r *http.Request, keys policy.Keyring) *problem {
+	if len(keys) > 0 || IsLoopback(r.Host) {
+		return nil
+	}
+	return newProblem(client.CodeForbidden, "without an API key, this daemon answers only as localhost or a loopback address; start it with SNAPD_API_KEY")
+}
+
+// callerWith returns whom a key stands for, wherever it has come from.
+func (g *frontDoor) callerWith(key string, keys policy.Keyring) (_ policy.Caller, known bool) {
+	if len(keys) == 0 {
+		return g.anonymous(), true
+	}
+	return keys.Find(key)
 }
 
 // anonymous is the caller of a daemon without keys.

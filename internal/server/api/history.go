@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"net/http"
-	"strings"
 
 	"wsfs/client"
 	"wsfs/sandbox"
@@ -104,8 +103,7 @@ func (p *peers) sync(r *http.Request, holder *model.HeldElsewhereError) error {
 	if err := p.greet(r, holder); err != nil {
 		return &unreachableError{holder, err}
 	}
-	_, key, _ := strings.Cut(r.Header.Get("Authorization"), " ")
-	peer, err := client.New(holder.URL, client.Options{APIKey: key, HTTPClient: &http.Client{
+	peer, err := client.New(holder.URL, client.Options{APIKey: bearerOf(r), HTTPClient: &http.Client{
 		Transport:     p.transport(holder),
 		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
 	}})

@@ -35,6 +35,7 @@ func TestEveryRoute(t *testing.T) {
 			}
 			useImages(c, holder)
 			useSecrets(c, n)
+			useSessions(c, n)
 			if !forwarded { // metrics belong to a process, which has only one daemon outside tests
 				c.want(n.call("GET /v1/metrics", ""), http.StatusOK, "snapd_running_sandboxes 1")
 			}

@@ -45,7 +45,7 @@ func (s *server) terminalRoutes() {
 
 	op := operation("attach-terminal", http.MethodGet, job+"/terminal", "Use a job's terminal over a WebSocket")
 	op.Description = `Binary messages are keys and output. The caller's text messages are {"resize": {"rows": R, "cols": C}} and {"signal": N}; ` +
-		"any other ends the socket with an error. A daemon without keys refuses a handshake that has an Origin."
+		"any other ends the socket with an error. A daemon without keys refuses a handshake that has an Origin, unless it has a ticket."
 	op.DefaultStatus = http.StatusSwitchingProtocols
 	op.Responses = map[string]*huma.Response{"101": {Description: "The WebSocket"}, "default": s.errorReply()}
 	register(s, op, func(ctx context.Context, in *terminalInput) (*huma.StreamResponse, error) {

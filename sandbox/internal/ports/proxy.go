@@ -34,6 +34,9 @@ func passToGuest(w http.ResponseWriter, r *http.Request, at entrance, tokenHeade
 		},
 		ModifyResponse: func(r *http.Response) error {
 			r.Header["Set-Cookie"] = slices.DeleteFunc(r.Header["Set-Cookie"], isOurCookie)
+			if slices.ContainsFunc(r.Header["Clear-Site-Data"], clearsCookies) {
+				r.Header.Del("Clear-Site-Data")
+			}
 			if at.named {
 				keepToOwnHost(r.Header)
 			}
@@ -53,6 +56,11 @@ func passToGuest(w http.ResponseWriter, r *http.Request, at entrance, tokenHeade
 	}
 	proxy.ServeHTTP(w, r)
 	return err
+}
+
+// clearsCookies reports whether a Clear-Site-Data would take the cookies of the host's other ports too.
+func clearsCookies(value string) bool {
+	return strings.Contains(strings.ToLower(value), "cookies") || strings.Contains(value, "*")
 }
 
 // keepToOwnHost takes from a reply what would change the cookies of the other names in the domain.

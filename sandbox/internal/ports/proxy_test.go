@@ -24,6 +24,7 @@ import (
 	"wsfs/internal/base/audit"
 	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/internal/statedir"
+	"wsfs/sandbox/model"
 	"wsfs/sandbox/policy"
 
 	"github.com/coder/websocket"
@@ -112,6 +113,30 @@ func TestABrowserKeepsItsTokenFromTheGuest(t *testing.T) {
 	for _, header := range []string{tokenHeader, "other-token"} {
 		if reply, seen := get(&http.Client{}, site, header, token); reply.StatusCode != http.StatusOK || strings.Contains(seen, token) {
 			t.Errorf("%s got %s, and the guest saw %s", header, reply.Status, seen)
+		}
+	}
+}
+
+func TestAGuestNeitherGetsNorChangesTheConsolesCookie(t *testing.T) {
+	const ours = model.SessionCookiePrefix + "1"
+	guest := startGuest(t, func(w http.ResponseWriter, r *http.Request) {
+		w.Header()["Set-Cookie"] = []string{ours + "=planted; Path=/v1/", "= " + ours + "=nameless", "own=2"}
+		w.Header()["Clear-Site-Data"] = r.Header["Clear"]
+		fmt.Fprint(w, r.Header["Cookie"])
+	})
+	for _, named := range []bool{false, true} {
+		address := listen(t, nil, func(w http.ResponseWriter, r *http.Request) {
+			conn := must(net.Dial("tcp", guest.address))
+			defer conn.Close()
+			if err := passToGuest(w, r, entrance{named: named}, nil, conn); err != nil {
+				t.Error(err)
+			}
+		})
+		for clears, passes := range map[string]bool{`"cache", "cookies"`: false, `"*"`: false, `"storage"`: !named} {
+			reply, seen := get(&http.Client{}, "http://"+address+"/v1/", "Cookie", ours+"=secret; own=1; "+ours+"2=another", "Clear", clears)
+			if h := reply.Header; seen != "[own=1]" || !slices.Equal(h["Set-Cookie"], []string{"own=2"}) || (h["Clear-Site-Data"] != nil) != passes {
+				t.Errorf("by name: %t; the guest saw %s, and the reply has %q", named, seen, h)
+			}
 		}
 	}
 }

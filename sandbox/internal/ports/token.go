@@ -10,6 +10,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"wsfs/sandbox/model"
 )
 
 // A request carries its token in one of these, or in a cookie.
@@ -59,7 +61,11 @@ func takeToken(query string) (rest, token string) {
 	}), "&"), token
 }
 
-func isOurCookie(text string) bool { return strings.HasPrefix(strings.TrimSpace(text), cookiePrefix) }
+// isOurCookie reports whether a cookie is a port's or the console's. A browser sends "=a=b", which has no name, back as "a=b".
+func isOurCookie(text string) bool {
+	text = strings.TrimLeft(text, "= \t")
+	return strings.HasPrefix(text, cookiePrefix) || strings.HasPrefix(text, model.SessionCookiePrefix)
+}
 
 // scrub removes tokens from wherever a client or a browser puts them in headers.
 func scrub(h http.Header, tokenHeaders []string) {
