@@ -37,10 +37,12 @@ type DiffOptions struct {
 	// Patch and Stat compare file by file, as git does, and count lines. With Patch, the patches of
 	// all the changes together are one that `git apply` accepts.
 	Patch, Stat bool
+	// Limit, if above zero, ends the comparison after so many changes.
+	Limit int
 }
 
 func (o DiffOptions) query() url.Values {
-	return query(map[string]any{"path": o.Paths, "exclude": o.Exclude, "patch": o.Patch, "stat": o.Stat})
+	return query(map[string]any{"path": o.Paths, "exclude": o.Exclude, "patch": o.Patch, "stat": o.Stat, "limit": o.Limit})
 }
 
 // Compare yields what changed from one spec to another, by path, as it arrives. It stops after

@@ -144,6 +144,7 @@ type Sandbox struct {
 	LocalDisk      bool              `json:"local_disk,omitempty" doc:"Its root disk is stored only at a pause, stop or checkpoint"`
 	TrackJobs      bool              `json:"track_jobs,omitempty" doc:"Its workspace is recorded before and after each job"`
 	From           string            `json:"from,omitempty" doc:"The checkpoint that it was created from"`
+	ForkedFrom     string            `json:"forked_from,omitempty" doc:"The name of the sandbox that it is a fork of, which may be gone"`
 	LastCheckpoint string            `json:"last_checkpoint,omitempty" doc:"The newest warm checkpoint that was made while it ran, or that it was rolled back to, since it booted. A recovery goes on from there."`
 	Notices        []string          `json:"notices,omitempty" doc:"What was lost, or kept in another place. The reply to a change of state has the notices that were not reported yet. Other replies have the last 32, each starting with its time."`
 	Created        time.Time         `json:"created"`
@@ -168,6 +169,14 @@ func (c *Client) Sandbox(ctx context.Context, name string) (Sandbox, error) {
 // are given, each as K=V or just K, it lists only sandboxes that have all of them.
 func (c *Client) Sandboxes(ctx context.Context, labels ...string) ([]Sandbox, error) {
 	return call[[]Sandbox](ctx, c, http.MethodGet, route("sandboxes")+"?"+url.Values{"label": labels}.Encode(), nil)
+}
+
+// Forks is Sandboxes for the forks of the sandbox that now has a name.
+func (c *Client) Forks(ctx context.Context, name string, labels ...string) ([]Sandbox, error) {
+	if name == "" {
+		return []Sandbox{}, nil // the route would take it for no filter
+	}
+	return call[[]Sandbox](ctx, c, http.MethodGet, route("sandboxes")+"?"+url.Values{"label": labels, "forked_from": {name}}.Encode(), nil)
 }
 
 // Pause moves a sandbox, with its memory and disks, into the store. Like the other changes of

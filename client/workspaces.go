@@ -35,7 +35,7 @@ type Snapshot struct {
 // Name and Target.
 type File struct {
 	Name     string    `json:"name"`
-	Type     string    `json:"type" enum:"file,dir,symlink,fifo,socket,device"`
+	Type     string    `json:"type" enum:"file,directory,symlink,fifo,socket,device"`
 	Mode     uint32    `json:"mode" doc:"The 12 permission bits"`
 	UID      uint32    `json:"uid"`
 	GID      uint32    `json:"gid"`
@@ -78,7 +78,7 @@ type Collected struct {
 
 // Restored is the result of Restore.
 type Restored struct {
-	Kept    string  `json:"kept" doc:"The snapshot of what was replaced; empty if the paths to restore did not differ"`
+	Kept    string  `json:"kept" doc:"The snapshot of what was replaced; may be empty if nothing differed"`
 	Changes *Merged `json:"changes,omitempty" doc:"What a restore of some paths has changed"`
 }
 
@@ -125,10 +125,14 @@ func (c *Client) Restore(ctx context.Context, workspace, snapshot string) (Resto
 
 // ReadDir lists a directory of spec by name, or describes another kind of file.
 // It follows no symbolic link.
-func (c *Client) ReadDir(ctx context.Context, spec, path string) (all []File, err error) {
+func (c *Client) ReadDir(ctx context.Context, spec, path string) ([]File, error) {
+	return c.readDir(ctx, route("workspaces", spec, "files"), "", path)
+}
+
+func (c *Client) readDir(ctx context.Context, route, point, path string) (all []File, err error) {
 	for after := 0; ; after = len(all) {
-		q := query(map[string]any{"path": path, "skip": after, "limit": MaxFilesPerPage})
-		page, err := call[[]File](ctx, c, http.MethodGet, route("workspaces", spec, "files")+"?"+q.Encode(), nil)
+		q := query(map[string]any{"at": point, "path": path, "skip": after, "limit": MaxFilesPerPage})
+		page, err := call[[]File](ctx, c, http.MethodGet, route+"?"+q.Encode(), nil)
 		for i, f := range page {
 			page[i].Name, page[i].Target = cmp.Or(string(f.RawName), f.Name), cmp.Or(string(f.RawTarget), f.Target)
 		}
@@ -145,7 +149,16 @@ const MaxFilesPerPage = 100_000
 
 // ReadFile copies a regular file of spec to dst. It follows no symbolic link.
 func (c *Client) ReadFile(ctx context.Context, spec, path string, dst io.Writer) error {
-	reply, err := c.send(ctx, http.MethodGet, route("workspaces", spec, "content")+"?"+query(map[string]any{"path": path}).Encode(), nil)
+	return c.ReadFileStart(ctx, spec, path, dst, 0)
+}
+
+// ReadFileStart is ReadFile for at most the first limit bytes. Zero means all.
+func (c *Client) ReadFileStart(ctx context.Context, spec, path string, dst io.Writer, limit int64) error {
+	return c.readFile(ctx, route("workspaces", spec, "content"), "", path, dst, limit)
+}
+
+func (c *Client) readFile(ctx context.Context, route, point, path string, dst io.Writer, limit int64) error {
+	reply, err := c.send(ctx, http.MethodGet, route+"?"+query(map[string]any{"at": point, "path": path, "limit": limit}).Encode(), nil)
 	if err != nil {
 		return err
 	}

@@ -181,7 +181,7 @@ func hasLostItsUse(checkpoint record.Record, owners record.Owners, neededSteps m
 // neededSteps returns the IDs of the sandboxes whose steps the next build is likely to use. Those
 // are the young steps, and all that they, a sandbox or another kind of checkpoint have come from.
 func (c cleaner) neededSteps(sandboxes, checkpoints []record.Record) map[string]bool {
-	steps := map[record.CheckpointRef]record.Record{}
+	steps := map[record.Ref]record.Record{}
 	for _, r := range checkpoints {
 		if r.Checkpoint.Kind == model.KindStep {
 			steps[r.Ref()] = r

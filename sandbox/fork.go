@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"wsfs/internal/base/errcode"
@@ -93,4 +94,17 @@ func storedState(hasMemory bool) model.State {
 		return model.Paused
 	}
 	return model.Stopped
+}
+
+// Forks is List for the forks of the sandbox that now has a name. If none has it, there are none.
+func (m *Manager) Forks(ctx context.Context, name string, labels ...string) ([]model.Sandbox, error) {
+	if err := volume.CheckName("sandbox", name); err != nil {
+		return nil, err
+	}
+	source, err := m.lifecycle.recordOf(ctx, name)
+	if err != nil || source.ID == "" {
+		return nil, err
+	}
+	all, err := m.List(ctx, labels...)
+	return slices.DeleteFunc(all, func(s model.Sandbox) bool { return s.ForkedFromID != source.ID }), err
 }

@@ -4,12 +4,15 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"io"
 	"slices"
+	"strings"
 
 	"wsfs/internal/base/errcode"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/workspace/compare"
 	"wsfs/internal/workspace/control"
+	"wsfs/internal/workspace/merge"
 	"wsfs/internal/workspace/ops"
 	"wsfs/internal/workspace/pathfilter"
 	"wsfs/sandbox/internal/record"
@@ -141,29 +144,30 @@ func describeSnapshot(r record.Record, s volume.Snapshot) snapshot.Info {
 
 // RestoreOptions says what History.Restore brings back.
 type RestoreOptions struct {
-	Snapshot string
+	Snapshot string   // any point; of a checkpoint, only the workspace's files come back
 	Paths    []string // only what is at or beneath them; everything if there are none
 }
 
-// Restore puts the workspace back to a snapshot. The result's Kept names a new one that keeps what it
-// replaced, and is empty if opts.Paths were as in the snapshot already. The result lists paths only
-// with opts.Paths. A running guest sees the files on return, and any other when it next runs.
+// Restore puts the workspace back to a point. The result's Kept names a new snapshot that keeps what it
+// replaced, and may be empty if nothing differed. The result lists paths with opts.Paths. A running
+// guest sees the files on return, and any other when it next runs.
 func (h History) Restore(ctx context.Context, opts RestoreOptions) (restored snapshot.Merged, err error) {
-	if err := volume.CheckName("snapshot", opts.Snapshot); err != nil {
+	if err := checkPoint(opts.Snapshot); err != nil {
+		return restored, err
+	}
+	point, err := h.snapshotAt(ctx, h.name, opts.Snapshot) // which cannot be asked under the lock
+	if err != nil {
 		return restored, err
 	}
 	err = h.change(ctx, func(ctx context.Context, r record.Record) error {
-		source, err := h.locate(ctx, r, opts.Snapshot)
+		source, err := h.locate(ctx, sandboxTree{r, point})
 		if err != nil {
 			return err
-		} else if source.Workspace != r.WorkspaceName() {
-			return errcode.Errorf(errcode.Invalid, "an earlier release made sandbox %s, so only %s has the files that it began with; "+
-				"`snapd create --workspace %[2]s` starts on them", r.Name, source)
 		}
-		if restored, err = h.restore(ctx, r, source.Snapshot, opts.Paths); restored.Kept != "" {
+		if restored, err = h.restore(ctx, r, source, opts.Paths); restored.Kept != "" {
 			h.events.changed(r, model.EventRestore, opts.Snapshot, err)
 		}
-		return err
+		return source.reword(err)
 	})
 	if err != nil {
 		return snapshot.Merged{}, err
@@ -171,17 +175,26 @@ func (h History) Restore(ctx context.Context, opts RestoreOptions) (restored sna
 	return restored, nil
 }
 
-func (h History) restore(ctx context.Context, r record.Record, name string, paths []string) (snapshot.Merged, error) {
-	if len(paths) == 0 {
-		kept, err := control.Restore(ctx, h.store, r.WorkspaceName(), name)
-		return snapshot.Merged{Kept: kept}, err
+func (h History) restore(ctx context.Context, r record.Record, from storedTree, paths []string) (_ snapshot.Merged, err error) {
+	if len(paths) == 0 && from.checkpoint != nil && from.checkpoint.Checkpoint.SandboxID != r.ID {
+		paths = []string{"."} // its inode numbers may mean other files to this guest, so go file by file
 	}
-	paths, err := pathfilter.MountedAt(r.WorkspaceDir(), paths)
-	// The other paths are to stay as the jobs left them, so the workspace must have that.
-	if err = cmp.Or(err, checkPersisted(r)); err != nil {
-		return snapshot.Merged{}, err
+	if len(paths) > 0 {
+		paths, err = pathfilter.MountedAt(r.WorkspaceDir(), paths)
+		// The other paths are to stay as the jobs left them, so the workspace must have that.
+		if err = cmp.Or(err, checkPersisted(r)); err != nil {
+			return snapshot.Merged{}, err
+		}
 	}
-	result, err := control.RestorePaths(ctx, h.store, r.WorkspaceName(), name, paths)
+	var result merge.Result
+	switch workspace := r.WorkspaceName(); {
+	case from.Workspace != workspace:
+		result, err = control.RestoreBorrowed(ctx, h.store, workspace, from.Spec, paths, func() error { return h.confirm(ctx, from) })
+	case len(paths) > 0:
+		result, err = control.RestorePaths(ctx, h.store, workspace, from.Snapshot, paths)
+	default:
+		result.Kept, err = control.Restore(ctx, h.store, workspace, from.Snapshot)
+	}
 	return snapshot.Merged(result), err
 }
 
@@ -209,9 +222,12 @@ func (h History) merge(ctx context.Context, into record.Record, from string, opt
 		t, err := h.findTree(ctx, text)
 		if err != nil {
 			return volume.Spec{}, err
+		} else if strings.Contains(t.point, ":") {
+			return volume.Spec{}, errcode.Errorf(errcode.Invalid, "a merge takes a sandbox or one of its snapshots, which %s is not", t)
 		}
 		involved = append(involved, t.of)
-		return h.locate(ctx, t.of, t.snapshot)
+		stored, err := h.locate(ctx, t)
+		return stored.Spec, err
 	}
 	how := ops.MergeOptions{Prefer: opts.Prefer, Exclude: opts.Exclude, DryRun: opts.DryRun}
 	if err = h.reach(ctx, into); err == nil {
@@ -236,9 +252,9 @@ func (h History) merge(ctx context.Context, into record.Record, from string, opt
 // DiffOptions says what History.Diff compares. The zero value gives all that the sandbox has
 // changed since it was made.
 type DiffOptions struct {
-	// From is one of the sandbox's snapshots. The default is Created, or with To its files as they are now.
+	// From is a point in the sandbox's history. The default is Created, or with To its files as they are now.
 	From string
-	// To is SANDBOX or SANDBOX@SNAPSHOT. The default is this sandbox's files as they are now.
+	// To is SANDBOX or SANDBOX@POINT. The default is this sandbox's files as they are now.
 	To string
 	snapshot.DiffOptions
 }
@@ -258,12 +274,15 @@ func (h History) Diff(ctx context.Context, opts DiffOptions, fn func(snapshot.Ch
 			return err
 		}
 	} else if opts.From == "" {
-		from.snapshot = Created
+		from.point = Created
 	}
 	// The call may have to go to this sandbox's holder, which is best found out before any work.
-	if slices.ContainsFunc([]sandboxTree{from, to}, func(t sandboxTree) bool { return t.of.ID == r.ID && t.snapshot == "" }) {
+	if slices.ContainsFunc([]sandboxTree{from, to}, func(t sandboxTree) bool { return t.of.ID == r.ID && t.needsHolder() }) {
 		if err := h.records.HeldElsewhere(r); err != nil {
 			return err
+		} else if r.Lease != nil && isJobPoint(to.point) && h.records.HeldElsewhere(to.of) != nil {
+			return errcode.Errorf(errcode.Invalid, "sandboxes %s and %s run on different daemons, and only its own knows a sandbox's jobs; "+
+				"compare %s with a snapshot or a checkpoint, or pause one of them", r.Name, to.of.Name, to)
 		}
 	}
 	before, err := h.read(ctx, from)
@@ -276,13 +295,32 @@ func (h History) Diff(ctx context.Context, opts DiffOptions, fn func(snapshot.Ch
 		return err
 	}
 	defer after.Close()
-	err = snapshot.CompareTrees(ctx, before, after, opts.DiffOptions, func(c snapshot.Change) error {
-		if c.Path == "." && c.Kind != "modified" {
-			return nil // the empty tree lacks even a root
-		}
-		return fn(c)
-	})
-	return inTermsOf(err, r, to.of)
+	return inTermsOf(snapshot.CompareTrees(ctx, before, after, opts.DiffOptions, fn), r, to.of)
+}
+
+// ReadDir is snapshot.ReadDir for a point, or without one for the files as they are now. As there,
+// a path starts at the workspace's root even if it is absolute.
+func (h History) ReadDir(ctx context.Context, point, dir string, fn func(snapshot.File) error) error {
+	return h.withTree(ctx, point, func(t snapshot.Tree) error { return t.ReadDir(ctx, dir, fn) })
+}
+
+// ReadFile is snapshot.ReadFile, with a point and a path as for ReadDir.
+func (h History) ReadFile(ctx context.Context, point, name string, dst io.Writer) error {
+	return h.withTree(ctx, point, func(t snapshot.Tree) error { return t.ReadFile(ctx, name, dst) })
+}
+
+func (h History) withTree(ctx context.Context, point string, fn func(snapshot.Tree) error) error {
+	r, err := h.find(ctx, h.name)
+	if err != nil {
+		return err
+	}
+	t := sandboxTree{r, point}
+	reader, err := h.read(ctx, t)
+	if err != nil {
+		return err
+	}
+	defer reader.Close()
+	return fn(snapshot.Tree{Reader: reader, Name: t.String()})
 }
 
 // change runs do under the sandbox's lock. If the sandbox has no VM, it also claims the record, so

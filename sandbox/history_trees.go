@@ -14,10 +14,50 @@ import (
 
 // This file turns the names that users give into trees in the store, and those back into names.
 
-// sandboxTree is a snapshot of a sandbox, or without one its files as they are now.
+// A point in a sandbox's history is the name of a snapshot, or one of these prefixes with what it says.
+// No snapshot's name has a colon.
+const (
+	InCheckpoint = "checkpoint:" // and a name: the workspace in that checkpoint
+	BeforeJob    = "before-job:" // and the ID of a tracked job
+	AfterJob     = "after-job:"  // and the ID of a tracked job that has ended
+)
+
+// checkPoint fails if text cannot be a point.
+func checkPoint(text string) error {
+	kind, name, found := strings.Cut(text, ":")
+	switch kind += ":"; {
+	case !found:
+		return volume.CheckName("snapshot", text)
+	case kind == InCheckpoint:
+		return volume.CheckName("checkpoint", name)
+	case isJobPoint(text) && name != "" && len(name) <= maxJobID:
+		return nil
+	}
+	return errcode.Errorf(errcode.Invalid, "%.120q is not a snapshot's name, %sNAME, %sID or %sID", text, InCheckpoint, BeforeJob, AfterJob)
+}
+
+// maxJobID is more than the length of any job's ID.
+const maxJobID = 64
+
+func isJobPoint(point string) bool {
+	return strings.HasPrefix(point, BeforeJob) || strings.HasPrefix(point, AfterJob)
+}
+
+// sandboxTree is a point in a sandbox's history, or without one its files as they are now.
 type sandboxTree struct {
-	of       record.Record
-	snapshot string
+	of    record.Record
+	point string
+}
+
+// needsHolder reports whether the store alone cannot say what the tree is while its sandbox runs.
+func (t sandboxTree) needsHolder() bool { return t.point == "" || isJobPoint(t.point) }
+
+func (t sandboxTree) String() string { return strings.TrimSuffix(t.of.Name+"@"+t.point, "@") }
+
+// storedTree is where the store has a sandboxTree.
+type storedTree struct {
+	volume.Spec
+	checkpoint *record.Record // set if it is the workspace of one
 }
 
 // find returns the record of a sandbox that has a history, wherever the sandbox is.
@@ -46,29 +86,52 @@ func (h History) checkHasHistory(r record.Record) error {
 	return checkComplete(r)
 }
 
-// findTree reads SANDBOX or SANDBOX@SNAPSHOT.
+// findTree reads SANDBOX or SANDBOX@POINT.
 func (h History) findTree(ctx context.Context, text string) (t sandboxTree, err error) {
-	name, snapshot, found := strings.Cut(text, "@")
+	name, point, found := strings.Cut(text, "@")
 	if found {
-		if err := volume.CheckName("snapshot", snapshot); err != nil {
+		if err := checkPoint(point); err != nil {
 			return t, err
 		}
 	}
 	r, err := h.find(ctx, name)
-	return sandboxTree{r, snapshot}, err
+	return sandboxTree{r, point}, err
 }
 
-// locate returns where the store has a snapshot, or without one the workspace. In that case it
-// syncs a sandbox that another daemon holds. The caller must sync one that runs here.
-func (h History) locate(ctx context.Context, r record.Record, snapshot string) (volume.Spec, error) {
-	spec := volume.Spec{Workspace: r.WorkspaceName(), Snapshot: snapshot}
-	switch snapshot {
-	case Created:
-		return h.workspaces.Initial(ctx, r)
-	case "":
-		return spec, h.reach(ctx, r)
+// locate returns where the store has a tree. Without a point, it syncs a sandbox that another daemon
+// holds, and the caller must sync one that runs here. For a job's point, the caller must not have the
+// sandbox's lock.
+func (h History) locate(ctx context.Context, t sandboxTree) (found storedTree, err error) {
+	if found.Workspace = t.of.WorkspaceName(); t.point == "" {
+		return found, h.reach(ctx, t.of)
+	} else if err := checkPoint(t.point); err != nil {
+		return found, err
 	}
-	return spec, volume.CheckName("snapshot", snapshot)
+	switch checkpoint, inCheckpoint := strings.CutPrefix(t.point, InCheckpoint); {
+	case inCheckpoint:
+		return h.locateCheckpoint(ctx, checkpoint)
+	case t.point == Created:
+		found.Spec, err = h.workspaces.Initial(ctx, t.of)
+	default:
+		found.Snapshot, err = h.snapshotAt(ctx, t.of.Name, t.point)
+	}
+	return found, err
+}
+
+func (h History) locateCheckpoint(ctx context.Context, name string) (storedTree, error) {
+	checkpoint, err := h.checkpoints.whole(ctx, name)
+	if err == nil && !checkpoint.HasWorkspace() {
+		err = errcode.Errorf(errcode.Invalid, "the workspace of checkpoint %s is a bucket mount, whose files it does not keep", name)
+	}
+	return storedTree{volume.Spec{Workspace: checkpoint.WorkspaceName()}, &checkpoint}, err
+}
+
+// confirm, after a tree has been opened or borrowed, fails if that may have been another checkpoint's.
+func (h History) confirm(ctx context.Context, t storedTree) error {
+	if t.checkpoint == nil {
+		return nil
+	}
+	return h.checkpoints.confirm(ctx, *t.checkpoint)
 }
 
 // reach fails unless this daemon can see all that a sandbox's jobs have written.
@@ -92,12 +155,27 @@ func checkPersisted(r record.Record) error {
 
 // read opens a tree, which the caller closes.
 func (h History) read(ctx context.Context, t sandboxTree) (*volume.Reader, error) {
-	spec, err := h.locate(ctx, t.of, t.snapshot)
+	stored, err := h.locate(ctx, t)
 	if err != nil {
 		return nil, inTermsOf(err, t.of)
 	}
-	reader, err := control.Read(ctx, h.store, spec)
-	return reader, inTermsOf(err, t.of)
+	reader, err := control.Read(ctx, h.store, stored.Spec)
+	if err != nil {
+		return nil, stored.reword(inTermsOf(err, t.of))
+	} else if err := h.confirm(ctx, stored); err != nil {
+		reader.Close()
+		return nil, err
+	}
+	return reader, nil
+}
+
+// reword makes an error about the workspace of a checkpoint speak of the checkpoint.
+func (t storedTree) reword(err error) error {
+	if err == nil || t.checkpoint == nil {
+		return err
+	}
+	name := "checkpoint " + t.checkpoint.Name
+	return &rewordedError{err, strings.NewReplacer("workspace "+t.Workspace, name, t.Workspace, name).Replace(err.Error())}
 }
 
 // rewordedError is an error with another message.

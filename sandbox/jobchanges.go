@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"strings"
 
 	"wsfs/internal/base/errcode"
 	"wsfs/internal/guest/link"
@@ -70,7 +71,7 @@ type JobChange struct {
 
 // DiffJob is Diff from the start of a tracked job to its end, or until now if it still runs.
 func (h History) DiffJob(ctx context.Context, id string, opts snapshot.DiffOptions, fn func(JobChange) error) error {
-	job, err := h.trackedJob(ctx, id, true)
+	job, err := h.trackedJob(ctx, h.name, id, true)
 	if err != nil {
 		return err
 	}
@@ -81,24 +82,30 @@ func (h History) DiffJob(ctx context.Context, id string, opts snapshot.DiffOptio
 	return h.Diff(ctx, between, func(c snapshot.Change) error { return fn(JobChange{c, job.Overlaps}) })
 }
 
-// RestoreBeforeJob is Restore to the start of a tracked job.
-func (h History) RestoreBeforeJob(ctx context.Context, id string, paths ...string) (snapshot.Merged, error) {
-	job, err := h.trackedJob(ctx, id, false)
-	if err != nil {
-		return snapshot.Merged{}, err
+// snapshotAt returns the snapshot that a job's point stands for. It returns any other point as it is.
+func (h History) snapshotAt(ctx context.Context, sandbox, point string) (string, error) {
+	if id, ok := strings.CutPrefix(point, BeforeJob); ok {
+		job, err := h.trackedJob(ctx, sandbox, id, false)
+		return job.Before, err
+	} else if id, ok := strings.CutPrefix(point, AfterJob); ok {
+		job, err := h.trackedJob(ctx, sandbox, id, true)
+		if err == nil && job.After == "" {
+			err = errcode.Errorf(errcode.NotFound, "the end of job %s is not recorded yet; its changes so far are in the files as they are now", id)
+		}
+		return job.After, err
 	}
-	return h.Restore(ctx, RestoreOptions{Snapshot: job.Before, Paths: paths})
+	return point, nil
 }
 
 // trackedJob returns the entry of a job whose start was recorded, and with toEnd all that has followed.
-func (h History) trackedJob(ctx context.Context, id string, toEnd bool) (job joblist.Entry, err error) {
-	r, err := h.find(ctx, h.name)
+func (h History) trackedJob(ctx context.Context, sandbox, id string, toEnd bool) (job joblist.Entry, err error) {
+	r, err := h.find(ctx, sandbox)
 	if err != nil {
 		return job, err
 	} else if !r.TrackJobs {
 		return job, errcode.Errorf(errcode.Invalid, "sandbox %s does not record the changes of its jobs; create or fork one with --track-jobs", r.Name)
 	}
-	err = Jobs{h.lifecycle, h.name}.read(ctx, func(storedJobs) bool { return true }, func(jobs jobReader) error {
+	err = Jobs{h.lifecycle, sandbox}.read(ctx, func(storedJobs) bool { return true }, func(jobs jobReader) error {
 		_, err := jobs.wait(ctx, id, 0) // which records an end that has only just come
 		job = jobs.entry(id)
 		return err

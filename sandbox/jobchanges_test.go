@@ -59,16 +59,16 @@ func TestATrackedJobHasADiffAndCanBeUndone(t *testing.T) {
 		wantError(f, errorOf(tryJobDiff(a, "box", "missing")), errcode.NotFound, "no job")
 		f.Equal([]int{len(snapshotsOf(a, "work")), len(must(a.History("box").Log(ctx)))}, []int{0, 1})
 
-		kept := must(a.History("box").RestoreBeforeJob(ctx, idle.ID)).Kept
+		kept := must(restore(a, "box", sandbox.BeforeJob+idle.ID))
 		f.Equal(sh(a, "ls"), "copied\none\n")
 		must(restore(a, "box", kept))
 		f.Equal(sh(a, "ls"), "copied\ntwo\n")
-		f.Equal(must(a.History("box").RestoreBeforeJob(ctx, second.ID, "/workspace/one")).Added.Count, int64(1))
+		f.Equal(must(restore(a, "box", sandbox.BeforeJob+second.ID, "/workspace/one")) != "", true)
 		f.Equal(sh(a, "ls"), "copied\none\ntwo\n")
 
 		must(a.Pause(ctx, "box"))
 		f.Equal(jobDiff(b, first.ID), "added one")
-		must(b.History("box").RestoreBeforeJob(ctx, first.ID))
+		must(restore(b, "box", sandbox.BeforeJob+first.ID))
 		wantState(f, b, model.Paused)
 		f.Equal(b.Workspace("work"), files{})
 
@@ -117,7 +117,7 @@ func TestAJobIsTrackedHoweverItEnds(t *testing.T) {
 		f.Equal(jobDiff(a, job.ID), "added last")
 		must(a.Pause(ctx, "box"))
 		must(a.Stop(ctx, "box"))
-		must(a.History("box").RestoreBeforeJob(ctx, job.ID))
+		must(restore(a, "box", sandbox.BeforeJob+job.ID))
 		start()
 		f.Equal(jobDiff(a, job.ID), "added last")
 	})
@@ -151,8 +151,8 @@ func TestAFailureToRecordAJobIsTold(t *testing.T) {
 		for _, id := range []string{job.ID, late.ID} {
 			wantError(f, errorOf(tryJobDiff(a, "box", id)), errcode.NotFound, "were not recorded", "injected")
 		}
-		wantError(f, errorOf(a.History("box").RestoreBeforeJob(ctx, job.ID)), errcode.NotFound, "were not recorded")
-		must(a.History("box").RestoreBeforeJob(ctx, late.ID))
+		wantError(f, errorOf(restore(a, "box", sandbox.BeforeJob+job.ID)), errcode.NotFound, "were not recorded")
+		must(restore(a, "box", sandbox.BeforeJob+late.ID))
 		wantNotice(f, must(a.Pause(ctx, "box")).Notices, "were not recorded", "injected")
 
 		create(a, model.Spec{Name: "plain"})

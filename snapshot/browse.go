@@ -11,6 +11,7 @@ import (
 
 	"wsfs/fs"
 	"wsfs/internal/base/rawname"
+	"wsfs/internal/storage/volume"
 	"wsfs/internal/workspace/vfs"
 )
 
@@ -46,20 +47,31 @@ func fileOf(name string, n vfs.Inode) File {
 	}
 }
 
-// open calls fn with the file at a path in spec.
-func open(ctx context.Context, s *fs.Store, spec, name string, fn func(*vfs.FS, vfs.Inode) error) error {
+// Tree is an open workspace or snapshot. It is for package sandbox, whose trees may have no spec.
+type Tree struct {
+	Reader *volume.Reader
+	Name   string // what errors call it
+}
+
+// withTree calls fn with the tree of spec.
+func withTree(ctx context.Context, s *fs.Store, spec string, fn func(Tree) error) error {
 	r, err := read(ctx, s, spec)
 	if err != nil {
 		return err
 	}
 	defer r.Close()
-	tree := vfs.New(r)
+	return fn(Tree{r, spec})
+}
+
+// open calls fn with the file at a path.
+func (t Tree) open(ctx context.Context, name string, fn func(*vfs.FS, vfs.Inode) error) error {
+	tree := vfs.New(t.Reader)
 	n, err := tree.Resolve(ctx, path.Clean("/"+name))
 	switch {
 	case errors.Is(err, syscall.ENOTDIR):
-		return fmt.Errorf("%q in %s: %w: part of the path is not a directory, and symbolic links are not followed", name, spec, fs.ErrNotFound)
+		return fmt.Errorf("%q in %s: %w: part of the path is not a directory, and symbolic links are not followed", name, t.Name, fs.ErrNotFound)
 	case errors.Is(err, syscall.ENOENT), errors.Is(err, syscall.ENAMETOOLONG), errors.Is(err, syscall.EINVAL):
-		return fmt.Errorf("%q in %s: %w", name, spec, fs.ErrNotFound)
+		return fmt.Errorf("%q in %s: %w", name, t.Name, fs.ErrNotFound)
 	case err != nil:
 		return err
 	}
@@ -69,7 +81,20 @@ func open(ctx context.Context, s *fs.Store, spec, name string, fn func(*vfs.FS, 
 // ReadDir calls fn for each entry of a directory in spec, by name, or once if
 // the path is not a directory. It follows no symbolic link.
 func ReadDir(ctx context.Context, s *fs.Store, spec, dir string, fn func(File) error) error {
-	return open(ctx, s, spec, dir, func(tree *vfs.FS, n vfs.Inode) error {
+	return withTree(ctx, s, spec, func(t Tree) error { return t.ReadDir(ctx, dir, fn) })
+}
+
+// ReadFile copies a regular file in spec to dst. It follows no symbolic link.
+func ReadFile(ctx context.Context, s *fs.Store, spec, name string, dst io.Writer) error {
+	return withTree(ctx, s, spec, func(t Tree) error { return t.ReadFile(ctx, name, dst) })
+}
+
+// ReadDir is like the function ReadDir.
+func (t Tree) ReadDir(ctx context.Context, dir string, fn func(File) error) error {
+	if p := t.Reader.Point(); p.Root.Inodes == 0 && len(p.Log) == 0 && path.Clean("/"+dir) == "/" {
+		return nil // the empty tree lacks even a root
+	}
+	return t.open(ctx, dir, func(tree *vfs.FS, n vfs.Inode) error {
 		if !n.IsDir() {
 			return fn(fileOf(path.Base(dir), n))
 		}
@@ -77,9 +102,9 @@ func ReadDir(ctx context.Context, s *fs.Store, spec, dir string, fn func(File) e
 	})
 }
 
-// ReadFile copies a regular file in spec to dst. It follows no symbolic link.
-func ReadFile(ctx context.Context, s *fs.Store, spec, name string, dst io.Writer) error {
-	return open(ctx, s, spec, name, func(tree *vfs.FS, n vfs.Inode) error {
+// ReadFile is like the function ReadFile.
+func (t Tree) ReadFile(ctx context.Context, name string, dst io.Writer) error {
+	return t.open(ctx, name, func(tree *vfs.FS, n vfs.Inode) error {
 		if n.Target != "" {
 			return fmt.Errorf("%w: %q is a symbolic link to %q: give that path", fs.ErrInvalid, name, n.Target)
 		}

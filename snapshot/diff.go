@@ -2,6 +2,7 @@ package snapshot
 
 import (
 	"context"
+	"errors"
 
 	"wsfs/fs"
 	"wsfs/internal/base/rawname"
@@ -65,6 +66,8 @@ type DiffOptions struct {
 	// files, and times do not count. Both count lines, and Patch also gives each file's part of a patch
 	// that `git apply` accepts.
 	Patch, Stat bool
+	// Limit, if above zero, ends the comparison after so many changes.
+	Limit int
 }
 
 // Compare calls fn for what changed from one spec to another, by path. Between trees that share
@@ -92,10 +95,28 @@ func CompareTrees(ctx context.Context, before, after *volume.Reader, opts DiffOp
 	}
 	if err != nil {
 		return err
-	} else if opts.Patch || opts.Stat {
-		return compare.Files(ctx, before, after, filter, opts.Patch, func(f compare.File) error { return fn(changeOf(f)) })
 	}
-	return compare.List(ctx, before, after, filter, func(d vfs.Difference) error { return fn(changeOf(compare.File{Difference: d})) })
+	count, enough := 0, errors.New("the limit is reached")
+	emit := func(f compare.File) error {
+		c := changeOf(f)
+		if c.Path == "." && c.Kind != "modified" {
+			return nil // the empty tree lacks even a root
+		} else if err := fn(c); err != nil {
+			return err
+		} else if count++; count == opts.Limit {
+			return enough
+		}
+		return nil
+	}
+	if opts.Patch || opts.Stat {
+		err = compare.Files(ctx, before, after, filter, opts.Patch, emit)
+	} else {
+		err = compare.List(ctx, before, after, filter, func(d vfs.Difference) error { return emit(compare.File{Difference: d}) })
+	}
+	if errors.Is(err, enough) {
+		return nil
+	}
+	return err
 }
 
 // Diff returns all the changes of Compare at once.

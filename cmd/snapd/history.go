@@ -76,6 +76,10 @@ func (a *app) restoreCommand() *cobra.Command {
 			result["before_job"] = spec.BeforeJob
 		}
 		return a.print(result, func(w io.Writer) {
+			if restored.Kept == "" {
+				fmt.Fprintln(w, name, "is up to date")
+				return
+			}
 			fmt.Fprintf(w, "restored %s\nwhat it replaced is kept as %s@%s\n", what, name, restored.Kept)
 		})
 	})

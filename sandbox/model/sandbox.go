@@ -208,6 +208,9 @@ type Sandbox struct {
 	TrackJobs bool
 	From      string // the checkpoint that it was created from
 
+	// ForkedFrom and ForkedFromID name the sandbox that it is a fork of, which may be gone.
+	ForkedFrom, ForkedFromID string
+
 	// LastCheckpoint is the newest checkpoint of its memory that was made while it ran, or that it
 	// was rolled back to, since it last booted. A recovery goes on from there.
 	LastCheckpoint string

@@ -28,10 +28,11 @@ type DiffQuery struct {
 	Exclude []string `query:"exclude,explode" doc:"gitignore patterns to leave out"`
 	Patch   bool     `query:"patch" doc:"Compare file by file, and give each one's part of a patch for git"`
 	Stat    bool     `query:"stat" doc:"Compare file by file, and only count lines"`
+	Limit   int      `query:"limit" minimum:"0" doc:"Stop after so many changes; 0 is all"`
 }
 
 func (q DiffQuery) options() snapshot.DiffOptions {
-	return snapshot.DiffOptions{Paths: q.Paths, Exclude: q.Exclude, Patch: q.Patch, Stat: q.Stat}
+	return snapshot.DiffOptions{Paths: q.Paths, Exclude: q.Exclude, Patch: q.Patch, Stat: q.Stat, Limit: q.Limit}
 }
 
 type diffInput struct {

@@ -1,8 +1,10 @@
 package api
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"io"
 	"net/http"
 
 	"wsfs/client"
@@ -33,15 +35,36 @@ func (s *server) historyRoutes() {
 			entryOf(ctx).Target = in.Snapshot
 			return s.Manager.History(in.Name).RemoveSnapshot(ctx, in.Snapshot)
 		})
-	route(s, "restore-sandbox", http.MethodPost, one+"/restore", "Make a sandbox's workspace what it was in a snapshot", s.restoreSandbox)
+	route(s, "restore-sandbox", http.MethodPost, one+"/restore", "Make a sandbox's workspace what it was at a point in its history", s.restoreSandbox)
 	route(s, "merge-sandbox", http.MethodPost, one+"/merge", "Bring in the changes of another sandbox",
 		func(ctx context.Context, in *mergeInput) (client.Merged, error) {
 			entryOf(ctx).Target = in.Body.From
 			return mergeReply(s.historyWithPeers(ctx, in.Name).Merge(ctx, in.Body.From, snapshot.MergeOptions(in.Body.MergeOptions)))
 		})
 	arrayStream(s, operation("diff-sandbox", http.MethodGet, one+"/diff", "List what a sandbox has changed, or how it differs from another"), s.diffSandbox)
+	route(s, "list-sandbox-files", http.MethodGet, one+"/history/files", "List a directory of a sandbox's workspace at a point in its history",
+		func(ctx context.Context, in *struct {
+			AtPoint
+			FilesQuery
+		}) ([]client.File, error) {
+			return in.page(func(fn func(snapshot.File) error) error {
+				return s.Manager.History(in.Name).ReadDir(ctx, in.At, in.Path, fn)
+			})
+		})
+	byteStream(s, operation("read-sandbox-file", http.MethodGet, one+"/history/content", "Read a file of a sandbox's workspace at a point in its history"),
+		func(ctx context.Context, in *struct {
+			AtPoint
+			ContentQuery
+		}, out *download) error {
+			return in.send(out, func(dst io.Writer) error { return s.Manager.History(in.Name).ReadFile(ctx, in.At, in.Path, dst) })
+		})
 	action(s, operation("sync-sandbox", http.MethodPost, one+"/sync", "Wait until the store has all that a sandbox has written to its workspace"),
 		func(ctx context.Context, in *Named) error { return s.Manager.History(in.Name).Sync(ctx) })
+}
+
+// AtPoint chooses a tree in the history of a path's sandbox.
+type AtPoint struct {
+	At string `query:"at" doc:"A snapshot, checkpoint:NAME, before-job:ID or after-job:ID; by default its files as they are now"`
 }
 
 // historyWithPeers returns a sandbox's history, for a call that may read a second sandbox.
@@ -60,13 +83,8 @@ func (s *server) restoreSandbox(ctx context.Context, in *struct {
 	if (in.Body.Snapshot == "") == (in.Body.BeforeJob == "") {
 		return client.Restored{}, newProblem(client.CodeInvalid, "give either a snapshot or before_job")
 	}
-	var result snapshot.Merged
-	var err error
-	if history := s.Manager.History(in.Name); in.Body.BeforeJob != "" {
-		result, err = history.RestoreBeforeJob(ctx, in.Body.BeforeJob, in.Body.Paths...)
-	} else {
-		result, err = history.Restore(ctx, sandbox.RestoreOptions{Snapshot: in.Body.Snapshot, Paths: in.Body.Paths})
-	}
+	opts := sandbox.RestoreOptions{Snapshot: cmp.Or(in.Body.Snapshot, sandbox.BeforeJob+in.Body.BeforeJob), Paths: in.Body.Paths}
+	result, err := s.Manager.History(in.Name).Restore(ctx, opts)
 	restored := client.Restored{Kept: result.Kept}
 	if len(in.Body.Paths) > 0 {
 		restored.Changes = new(client.Merged(result))
@@ -76,8 +94,8 @@ func (s *server) restoreSandbox(ctx context.Context, in *struct {
 
 type sandboxDiffInput struct {
 	Named
-	From string `query:"from" doc:"One of its snapshots; by default created, or with to its files as they are now"`
-	To   string `query:"to" doc:"SANDBOX or SANDBOX@SNAPSHOT; by default its own files as they are now"`
+	From string `query:"from" doc:"A point: a snapshot, checkpoint:NAME, before-job:ID or after-job:ID. By default created, or with to its files as they are now"`
+	To   string `query:"to" doc:"SANDBOX or SANDBOX@POINT; by default its own files as they are now"`
 	Job  string `query:"job" maxLength:"64" doc:"In place of from and to, what changed while this job ran; needs track_jobs"`
 	DiffQuery
 }

@@ -1,6 +1,7 @@
 package api
 
 import (
+	"io"
 	"net/http"
 	"testing"
 
@@ -26,6 +27,8 @@ func useHistory(c *cluster, n *node) {
 	n.sh("write tried it")
 	c.Check(box.Sync(ctx))
 	c.Contains(must(patchOf(box, client.DiffSpec{From: "mine"})), "+++ b/tried", "+it\n")
+	c.Equal(must(box.ReadDir(ctx, "", "tried"))[0].Size, int64(3))
+	c.Equal(read(func(w io.Writer) error { return box.ReadFile(ctx, "", "tried", w, 0) }).String(), "it\n")
 	kept := must(box.Restore(ctx, client.RestoreSpec{Snapshot: "mine"})).Kept
 	c.Equal(must(box.Merge(ctx, "box@mine", client.MergeOptions{Base: "box@" + kept, DryRun: true})).Conflicts.Count, int64(0))
 	for _, differed := range []bool{true, false} {

@@ -35,8 +35,13 @@ func (s *server) sandboxRoutes() {
 	}))
 	route(s, "list-sandboxes", http.MethodGet, "/sandboxes", "List the namespace's sandboxes",
 		func(ctx context.Context, in *struct {
-			Labels []string `query:"label,explode" doc:"K=V, or just K, that each must have"`
+			Labels     []string `query:"label,explode" doc:"K=V, or just K, that each must have"`
+			ForkedFrom string   `query:"forked_from" doc:"Only the forks of the sandbox that now has this name"`
 		}) ([]client.Sandbox, error) {
+			if in.ForkedFrom != "" {
+				result, err := m.Forks(ctx, in.ForkedFrom, in.Labels...)
+				return convert(result, toSandbox), err
+			}
 			result, err := m.List(ctx, in.Labels...)
 			return convert(result, toSandbox), err
 		})

@@ -2,26 +2,18 @@ package api
 
 import (
 	"context"
-	"errors"
+	"io"
 	"net/http"
 	"time"
 
 	"wsfs/client"
 	"wsfs/fs"
-	"wsfs/internal/base/rawname"
 	"wsfs/internal/storage/volume"
 	"wsfs/sandbox/model"
 	"wsfs/snapshot"
 )
 
 func (s *server) workspaces() *fs.Store { return (*fs.Store)(s.Store) }
-
-func fileOf(f snapshot.File) client.File {
-	return client.File{
-		Name: f.Name, Type: f.Type, Mode: f.Mode, UID: f.UID, GID: f.GID, Links: f.Links, Size: f.Size,
-		Modified: f.Modified, Target: f.Target, RawName: rawname.Bytes(f.Name), RawTarget: rawname.Bytes(f.Target),
-	}
-}
 
 func (s *server) workspaceRoutes() {
 	const one = "/workspaces/{name}"
@@ -59,10 +51,15 @@ func (s *server) workspaceRoutes() {
 		})
 	arrayStream(s, operation("diff", http.MethodGet, one+"/diff", "List what differs between two workspaces or snapshots"), s.diff)
 
-	route(s, "list-files", http.MethodGet, one+"/files", "List a directory of a workspace or snapshot", s.listFiles)
+	route(s, "list-files", http.MethodGet, one+"/files", "List a directory of a workspace or snapshot",
+		func(ctx context.Context, in *FilesQuery) ([]client.File, error) {
+			return in.page(func(fn func(snapshot.File) error) error {
+				return snapshot.ReadDir(ctx, s.workspaces(), in.Name, in.Path, fn)
+			})
+		})
 	byteStream(s, operation("read-file", http.MethodGet, one+"/content", "Read a file of a workspace or snapshot"),
-		func(ctx context.Context, in *Located, out *download) error {
-			return snapshot.ReadFile(ctx, s.workspaces(), in.Name, in.Path, out)
+		func(ctx context.Context, in *ContentQuery, out *download) error {
+			return in.send(out, func(dst io.Writer) error { return snapshot.ReadFile(ctx, s.workspaces(), in.Name, in.Path, dst) })
 		})
 	s.transferRoute("import", "Copy ordinary objects into a workspace", snapshot.Import)
 	s.transferRoute("export", "Copy a workspace or snapshot to ordinary objects", snapshot.Export)
@@ -93,18 +90,6 @@ type restoreInput struct {
 	}
 }
 
-// Located is a file in a path's workspace or snapshot.
-type Located struct {
-	Named
-	Path string `query:"path" doc:"From the workspace's root; no symbolic link is followed"`
-}
-
-type listFilesInput struct {
-	Located
-	Skip  int `query:"skip" minimum:"0" doc:"Entries to leave out at the start"`
-	Limit int `query:"limit" minimum:"1" maximum:"100000" default:"100000" doc:"A shorter reply is the last page"`
-}
-
 func (s *server) listWorkspaces(ctx context.Context, _ *struct{}) ([]client.Workspace, error) {
 	list, err := s.workspaces().List(ctx)
 	return convert(list, func(w fs.Workspace) client.Workspace {
@@ -117,23 +102,6 @@ func (s *server) listWorkspaces(ctx context.Context, _ *struct{}) ([]client.Work
 		}
 		return out
 	}), err
-}
-
-func (s *server) listFiles(ctx context.Context, in *listFilesInput) ([]client.File, error) {
-	page, full, skip := []client.File{}, errors.New("the page is full"), in.Skip
-	err := snapshot.ReadDir(ctx, s.workspaces(), in.Name, in.Path, func(f snapshot.File) error {
-		if skip--; skip < 0 {
-			page = append(page, fileOf(f))
-		}
-		if len(page) == in.Limit {
-			return full
-		}
-		return nil
-	})
-	if errors.Is(err, full) {
-		err = nil
-	}
-	return page, err
 }
 
 func (s *server) collect(ctx context.Context, in *struct{ Body *client.GCOptions }) (client.Collected, error) {

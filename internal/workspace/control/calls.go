@@ -55,8 +55,10 @@ func Prune(ctx context.Context, s *volume.Store, workspace string, rule ops.Rete
 // Restore puts a workspace back to one of its snapshots.
 func Restore(ctx context.Context, s *volume.Store, workspace, snapshot string) (kept string, err error) {
 	return route(ctx, s, workspace, call[string]{
-		op:     OpRestore,
-		direct: func(ctx context.Context, w ops.Workspace) (string, error) { return w.Restore(ctx, snapshot) },
+		op: OpRestore,
+		direct: func(ctx context.Context, w ops.Workspace) (string, error) {
+			return w.Restore(ctx, w.OwnSnapshot(snapshot))
+		},
 		remote: func(c *Client) (string, error) { return c.restore(ctx, snapshot) },
 	})
 }

@@ -191,7 +191,7 @@ func (s *Server) dispatch(ctx context.Context, req request, body io.Reader) (rep
 		removed, err := w.Prune(ctx, req.Retention)
 		return reply{Removed: removed}, err
 	case OpRestore:
-		kept, err := w.Restore(ctx, req.Snapshot)
+		kept, err := w.Restore(ctx, w.OwnSnapshot(req.Snapshot))
 		return reply{Snapshot: kept}, err
 	case OpMerge, OpRestorePaths:
 		return serveMerge(ctx, w, req)

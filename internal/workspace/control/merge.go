@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"strings"
 
+	"wsfs/internal/base/errcode"
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/workspace/merge"
 	"wsfs/internal/workspace/ops"
@@ -77,6 +78,37 @@ func RestorePaths(ctx context.Context, s *volume.Store, workspace, snapshot stri
 	return routeMerge(ctx, s, workspace, OpRestorePaths, ops.MergeOptions{From: volume.Spec{Snapshot: snapshot}, Paths: paths})
 }
 
+// RestoreBorrowed is RestorePaths, or without paths Restore, from a tree of another workspace. It asks
+// confirm once that tree is safe from removal. It fails if another process holds the workspace.
+func RestoreBorrowed(ctx context.Context, s *volume.Store, workspace string, from volume.Spec, paths []string, confirm func() error) (merge.Result, error) {
+	op := OpRestore
+	if len(paths) > 0 {
+		op = OpRestorePaths
+	}
+	return route(ctx, s, workspace, call[merge.Result]{
+		op: op,
+		direct: func(ctx context.Context, w ops.Workspace) (merge.Result, error) {
+			point, release, err := w.FS.Writer().BorrowPoint(ctx, from)
+			if err != nil {
+				return merge.Result{}, err
+			}
+			defer release()
+			if err := confirm(); err != nil {
+				return merge.Result{}, err
+			}
+			borrowed := func(context.Context) (volume.Root, []volume.Ancestor, error) { return point.Root, point.Ancestors, nil }
+			if op == OpRestorePaths {
+				return w.RestorePaths(ctx, borrowed, paths)
+			}
+			kept, err := w.Restore(ctx, borrowed)
+			return merge.Result{Kept: kept}, err
+		},
+		remote: func(*Client) (merge.Result, error) {
+			return merge.Result{}, errcode.Errorf(errcode.Busy, "another process on this host holds workspace %s; release it there", workspace)
+		},
+	})
+}
+
 func routeMerge(ctx context.Context, s *volume.Store, workspace string, op Op, opts ops.MergeOptions) (merge.Result, error) {
 	return route(ctx, s, workspace, call[merge.Result]{
 		op:     op,
@@ -93,7 +125,7 @@ func routeMerge(ctx context.Context, s *volume.Store, workspace string, op Op, o
 
 func runMerge(ctx context.Context, w ops.Workspace, op Op, opts ops.MergeOptions) (merge.Result, error) {
 	if op == OpRestorePaths {
-		return w.RestorePaths(ctx, opts.From.Snapshot, opts.Paths)
+		return w.RestorePaths(ctx, w.OwnSnapshot(opts.From.Snapshot), opts.Paths)
 	}
 	return w.Merge(ctx, opts)
 }

@@ -155,20 +155,20 @@ func (w Workspace) Merge(ctx context.Context, opts MergeOptions) (merge.Result, 
 	})
 }
 
-// RestorePaths gives some paths the files that they have in a snapshot, and leaves the rest. It is a
-// merge from that snapshot whose ancestor is the workspace itself.
-func (w Workspace) RestorePaths(ctx context.Context, snapshot string, paths []string) (merge.Result, error) {
+// RestorePaths gives some paths the files that they have in another tree, and leaves the rest. It is a
+// merge from that tree whose ancestor is the workspace itself.
+func (w Workspace) RestorePaths(ctx context.Context, from Source, paths []string) (merge.Result, error) {
 	filter, err := pathfilter.New(paths, nil)
 	if err != nil {
 		return merge.Result{}, err
 	}
 	m := &merging{Workspace: w, ctx: ctx}
 	return m.replace("restore", func(old volume.Root) (volume.Root, error) {
-		s, err := w.FS.Writer().FindSnapshot(ctx, snapshot)
+		root, _, err := from(ctx)
 		if err != nil {
 			return old, err
 		}
-		return m.merge([]volume.Root{old}, s.Root, old, merge.Rules{Filter: filter, Prefer: merge.From, Restore: true}, &m.result)
+		return m.merge([]volume.Root{old}, root, old, merge.Rules{Filter: filter, Prefer: merge.From, Restore: true}, &m.result)
 	})
 }
 

@@ -49,17 +49,29 @@ func (w Workspace) RemoveSnapshot(ctx context.Context, name string) error {
 	})
 }
 
-// Restore gives the workspace the tree of one of its snapshots. It returns the name
-// of the snapshot that keeps the tree which it replaced.
-func (w Workspace) Restore(ctx context.Context, snapshot string) (kept string, err error) {
+// Source returns the tree that a restore brings back, with its ancestors. It is called while the
+// workspace and its snapshots cannot change.
+type Source func(context.Context) (volume.Root, []volume.Ancestor, error)
+
+// OwnSnapshot returns one of the workspace's snapshots as a Source.
+func (w Workspace) OwnSnapshot(name string) Source {
+	return func(ctx context.Context) (volume.Root, []volume.Ancestor, error) {
+		s, err := w.FS.Writer().FindSnapshot(ctx, name)
+		return s.Root, s.Ancestors, err
+	}
+}
+
+// Restore gives the workspace another tree, whose inode numbers must mean the same files as its own.
+// It returns the name of the snapshot that keeps the tree which it replaced.
+func (w Workspace) Restore(ctx context.Context, from Source) (kept string, err error) {
 	undo, kept := w.undoSnapshot("restore")
 	err = w.FS.Replace(ctx, undo, func(old volume.Root) (volume.Root, error) {
-		s, err := w.FS.Writer().FindSnapshot(ctx, snapshot)
+		root, ancestors, err := from(ctx)
 		if err == nil {
-			w.FS.Writer().ReplaceAncestors(s.Ancestors)
-			err = w.checkSubmounts(ctx, old, s.Root)
+			w.FS.Writer().ReplaceAncestors(ancestors)
+			err = w.checkSubmounts(ctx, old, root)
 		}
-		return s.Root, err
+		return root, err
 	})
 	return kept, err
 }

@@ -23,14 +23,14 @@ type CheckpointInfo struct {
 	SandboxID string               `json:"sandbox_id"`
 }
 
-// CheckpointRef names a checkpoint. The ID tells it from a later one of the same name.
-type CheckpointRef struct {
+// Ref names a checkpoint or a sandbox. The ID tells it from a later one of the same name.
+type Ref struct {
 	Name string `json:"name"`
 	ID   string `json:"id"`
 }
 
-// Ref returns the reference to a checkpoint.
-func (r *Record) Ref() CheckpointRef { return CheckpointRef{r.Name, r.ID} }
+// Ref returns the reference to a checkpoint or a sandbox.
+func (r *Record) Ref() Ref { return Ref{r.Name, r.ID} }
 
 // NewCheckpoint checks a spec, and returns the first record of a checkpoint of the sandbox.
 func (r *Record) NewCheckpoint(spec model.CheckpointSpec) (Record, error) {
@@ -89,7 +89,7 @@ func IsPeriodicName(name string) bool { return periodicID(name) != "" }
 const KeptCheckpoints = 3
 
 // NoteCheckpoint makes a checkpoint of its memory the first choice for a recovery.
-func (r *Record) NoteCheckpoint(ref CheckpointRef) {
+func (r *Record) NoteCheckpoint(ref Ref) {
 	r.RecoverFrom = append(slices.Clone(r.RecoverFrom[max(0, len(r.RecoverFrom)-KeptCheckpoints):]), ref)
 }
 

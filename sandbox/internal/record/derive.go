@@ -21,8 +21,8 @@ func (r *Record) CopyAs(name string) Record {
 	}
 	c.Name, c.ID, c.Created, c.Initial = name, NewID(), time.Now().UTC(), InitialPending
 	c.JobsFrom = r.JobsOrigin()
-	c.Ran, c.ForkedFrom, c.Ports, c.Indexed, c.Notices, c.LeftBehind = 0, "", nil, false, nil, nil
-	c.TTLFrom = 0
+	c.Ran, c.PinnedBy, c.Ports, c.Indexed, c.Notices, c.LeftBehind = 0, "", nil, false, nil, nil
+	c.TTLFrom, c.ForkedFrom = 0, Ref{}
 	c.Periodic, c.SpareID, c.RecoverFrom, c.CheckpointedAt, c.Orphaned = nil, "", nil, 0, false
 	c.SetStored("")
 	c.Enter(model.Starting)
@@ -90,6 +90,8 @@ func (r *Record) Derive(spec model.Spec, warm bool) (Record, error) {
 	c.Root, c.Cold, c.From, c.Copying, c.Wanted = r.Root, r.Cold, r.From, true, wanted
 	if r.Checkpoint.Kind != "" {
 		c.From = r.Ref()
+	} else {
+		c.ForkedFrom = r.Ref()
 	}
 	c.TakeRunState(*r)
 	c.TrackJobs = c.TrackJobs || r.TrackJobs && c.CanTrackJobs()

@@ -105,12 +105,12 @@ type Record struct {
 	// older disk back.
 	Wanted Hardware `json:"wanted,omitzero"`
 
-	CheckpointEvery Seconds       `json:"checkpoint_every_seconds,omitempty"`
-	Recover         bool          `json:"recover,omitempty"`
-	LocalDisk       bool          `json:"local_disk,omitempty"`
-	TrackJobs       bool          `json:"track_jobs,omitempty"`
-	KeepStats       bool          `json:"keep_stats,omitempty"`
-	From            CheckpointRef `json:"from,omitzero"`
+	CheckpointEvery Seconds `json:"checkpoint_every_seconds,omitempty"`
+	Recover         bool    `json:"recover,omitempty"`
+	LocalDisk       bool    `json:"local_disk,omitempty"`
+	TrackJobs       bool    `json:"track_jobs,omitempty"`
+	KeepStats       bool    `json:"keep_stats,omitempty"`
+	From            Ref     `json:"from,omitzero"`
 
 	// These are set each time that it starts to run.
 	ModeInUse model.WorkspaceMode `json:"mode_in_use,omitempty"`
@@ -131,8 +131,10 @@ type Record struct {
 	DiskAhead bool `json:"disk_ahead,omitempty"`
 	// Mirrored is the tree that a bridge last got from its disk. It is written before the workspace is.
 	Mirrored Mirrored `json:"mirrored,omitzero"`
-	// ForkedFrom, in a fork of format 1, is the ID of the sandbox whose pause snapshot it began with.
-	ForkedFrom string `json:"pinned_by,omitempty"`
+	// ForkedFrom is the sandbox that it is a fork of.
+	ForkedFrom Ref `json:"forked_from,omitzero"`
+	// PinnedBy, in a fork of format 1, is the ID of the sandbox whose pause snapshot it began with.
+	PinnedBy string `json:"pinned_by,omitempty"`
 	// JobsFrom is set by a copy or a rollback. See JobsOrigin.
 	JobsFrom string `json:"jobs_from,omitempty"`
 	// Moving is set from a drain's pause until the sandbox is neither paused nor resuming.
@@ -149,7 +151,7 @@ type Record struct {
 	CheckpointedAt time.Duration `json:"checkpointed_at_ns,omitempty"`
 	// RecoverFrom has the last checkpoints that its memory descends from, oldest first. A recovery
 	// goes on from the newest that still exists.
-	RecoverFrom []CheckpointRef `json:"recover_from,omitempty"`
+	RecoverFrom []Ref `json:"recover_from,omitempty"`
 	// Orphaned is set from when a running sandbox loses its daemon until it has come up again.
 	Orphaned bool `json:"orphaned,omitempty"`
 
@@ -348,7 +350,7 @@ func (r *Record) Describe() model.Sandbox {
 		WorkspaceMode: cmp.Or(r.ModeInUse, r.Mode), WorkspacePath: r.WorkspaceDir(), ReadOnlyPaths: r.ReadOnlyPaths,
 		Egress: r.Egress, Secrets: r.Secrets, MemoryMiB: r.Shape.MemoryMiB, CPUs: r.Shape.CPUs, DiskBytes: r.DiskBytes,
 		EnvNames: slices.Sorted(maps.Keys(r.Env)), Labels: r.Labels, Cold: r.Cold,
-		LocalDisk: r.LocalDisk, TrackJobs: r.TrackJobs, From: r.From.Name,
+		LocalDisk: r.LocalDisk, TrackJobs: r.TrackJobs, From: r.From.Name, ForkedFrom: r.ForkedFrom.Name, ForkedFromID: r.ForkedFrom.ID,
 		Lifetime: model.Lifetime{
 			IdlePause: r.IdlePause.Duration(), TTL: r.TTL.Duration(), ExpirePaused: r.ExpirePaused.Duration(),
 			CheckpointEvery: r.CheckpointEvery.Duration(), Recover: r.Recover,

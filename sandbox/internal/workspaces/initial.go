@@ -59,7 +59,7 @@ func (s *Store) Initial(ctx context.Context, r record.Record) (volume.Spec, erro
 func (s *Store) deduceInitial(ctx context.Context, r record.Record) (volume.Spec, error) {
 	unknown := errcode.Errorf(errcode.NotFound, "an earlier release made sandbox %s, and kept no record of the files that it began with; "+
 		"name one of the snapshots that `snapd log %[1]s` shows, or take one now", r.Name)
-	if r.ForkedFrom != "" {
+	if r.PinnedBy != "" {
 		return volume.Spec{}, unknown
 	}
 	if source, err := volume.ParseSpec(r.Workspace); err == nil && source.Snapshot != "" {

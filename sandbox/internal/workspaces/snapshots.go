@@ -35,7 +35,7 @@ func SandboxIDOf(s volume.Snapshot) string { return s.Labels[sandboxIDLabel] }
 func PauseSnapshotsOf(r record.Record) func(volume.Snapshot) bool {
 	return func(s volume.Snapshot) bool {
 		id := SandboxIDOf(s)
-		return s.Kind == volume.KindPause && (id == r.ID || id != "" && id == r.ForkedFrom)
+		return s.Kind == volume.KindPause && (id == r.ID || id != "" && id == r.PinnedBy)
 	}
 }
 

@@ -30,6 +30,11 @@ def test_history(client, snapd):
             assert "-3\n+2\n" in command("diff past tried --patch --exclude c")
             assert [c.kind for c in box.changes(since="first", stat=True)] == ["modified", "removed"]
 
+            assert [(s.name, s.info.forked_from) for s in client.sandboxes(forked_from="past")] == [("tried", "past")]
+            assert [f.name for f in box.list_at("first")] == ["a", "b"]
+            assert (box.read_at("first", "a"), box.read_at(None, "a", limit=1)) == (b"1\n", b"3")
+            assert [c.path for c in box.diff(since="first", stat=True, limit=1)] == ["a"]
+
             assert command("merge tried past", status=1).split()[:2] == ["conflict", "a:"]
             with pytest.raises(wsfs.errors.MergeConflictError):
                 box.merge(fork, dry_run=True)
@@ -44,6 +49,13 @@ def test_history(client, snapd):
         assert box.exec("cat *").stdout == b"3\n1\n2\n"
         assert command("restore past@created").startswith("restored past@created\n")
         assert box.exec("ls; echo new > d").stdout == b""
+
+        box.checkpoint("past-kept", cold=True)
+        box.exec("rm d; mkdir e; echo 1 > e/f", check=True)
+        assert "-new\n" in command("diff past@checkpoint:past-kept --patch")
+        assert command("restore past@checkpoint:past-kept").startswith("restored past@checkpoint:past-kept\n")
+        client.remove_checkpoint("past-kept")
+        assert box.exec("ls; cat d").stdout == b"d\nnew\n"
 
         box.sync()
         assert command("rm past@first") == "past@first is removed\n"

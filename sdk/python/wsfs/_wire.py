@@ -68,8 +68,18 @@ def spec(values: Mapping[str, Any]) -> dict[str, Any]:
     return given
 
 
-def diff_query(paths: Sequence[str] | None, exclude: Sequence[str] | None, patch: bool, stat: bool) -> dict[str, Any]:
-    return {"path": strings("paths", paths), "exclude": strings("exclude", exclude), "patch": patch, "stat": stat}
+def diff_query(
+    paths: Sequence[str] | None, exclude: Sequence[str] | None, patch: bool, stat: bool, limit: int | None
+) -> dict[str, Any]:
+    lists = {"path": strings("paths", paths), "exclude": strings("exclude", exclude)}
+    return {**lists, "patch": patch, "stat": stat, "limit": positive("limit", limit)}
+
+
+def positive(name: str, value: int | None) -> int | None:
+    """Refuses a zero, which the daemon would take for no limit."""
+    if value is not None and value < 1:
+        raise InvalidArgumentError(f"{name} must be at least 1; None leaves it out")
+    return value
 
 
 def selectors(labels: Mapping[str, str | None] | None) -> list[str]:

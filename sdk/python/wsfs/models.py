@@ -119,6 +119,8 @@ class SandboxInfo:
     track_jobs: bool = False
     from_: str = ""
     """The checkpoint that it was created from."""
+    forked_from: str = ""
+    """The name of the sandbox that it is a fork of."""
     last_checkpoint: str = ""
     """Where a recovery would go on from."""
     on_ttl: str = ""
@@ -409,7 +411,7 @@ class StoredFile:
 
     name: str
     type: str
-    """file, dir, symlink, fifo, socket or device."""
+    """file, directory, symlink, fifo, socket or device."""
     mode: int
     uid: int
     gid: int

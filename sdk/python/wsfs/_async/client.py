@@ -159,9 +159,16 @@ class AsyncClient:
         """Returns the sandbox that currently has this name, in any state."""
         return AsyncSandbox(self._api, await self._api.call("GET", _wire.route("sandboxes", name)))
 
-    async def sandboxes(self, labels: Mapping[str, str | None] | None = None) -> list[AsyncSandbox]:
-        """Lists the sandboxes on all hosts that have all the labels. A value of None matches any value."""
-        query = {"label": _wire.selectors(labels)}
+    async def sandboxes(
+        self, labels: Mapping[str, str | None] | None = None, *, forked_from: str | None = None
+    ) -> list[AsyncSandbox]:
+        """Lists the sandboxes on all hosts that have all the labels. A value of None matches any value.
+
+        With `forked_from`, it lists only the forks of the sandbox that now has this name.
+        """
+        if forked_from == "":
+            return []  # the daemon would take it for no filter
+        query = {"label": _wire.selectors(labels), "forked_from": forked_from}
         return [AsyncSandbox(self._api, item) for item in await self._api.call("GET", "/sandboxes", query=query) or ()]
 
     async def attach(self, saved: str) -> AsyncSandbox:

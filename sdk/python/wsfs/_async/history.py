@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from typing import Literal
 
-from .. import _wire
+from .. import _local, _wire
 from ..errors import InvalidArgumentError
-from ..models import Change, Merged, Snapshot
+from ..models import Change, Merged, Snapshot, StoredFile
 from .archives import AsyncTree
 from .merging import merge
+from .stored import download, entries
 
 
 class AsyncHistory(AsyncTree):
     """The calls of a sandbox that work on its snapshots. They see all that its jobs have written, and never wake it.
 
     Every sandbox has the snapshot "created". A path is relative to the workspace's root, or absolute as in the guest.
+    A point is a snapshot's name, "checkpoint:NAME", or with `track_jobs` "before-job:ID" or "after-job:ID".
     """
 
     name: str
@@ -39,9 +42,9 @@ class AsyncHistory(AsyncTree):
         await self._api.call("DELETE", self._path + _wire.route("snapshots", name), kind="state")
 
     async def restore(self, snapshot: str, *, paths: Sequence[str] | None = None) -> str:
-        """Restores a snapshot, or only its `paths`, and returns the name of a new one that keeps what was replaced.
+        """Restores a point, or only its `paths`, and returns the name of a new snapshot that keeps what was replaced.
 
-        That is empty if the paths did not differ.
+        That may be empty if nothing differed. Of a checkpoint, only the workspace's files come back.
         """
         body = {"snapshot": snapshot, "paths": _wire.strings("paths", paths)}
         return str((await self._api.call("POST", self._path + "/restore", json=body, kind="state"))["kept"])
@@ -75,14 +78,15 @@ class AsyncHistory(AsyncTree):
         exclude: Sequence[str] | None = None,
         patch: bool = False,
         stat: bool = False,
+        limit: int | None = None,
     ) -> list[Change]:
-        """Returns what the sandbox has changed since it was made, or `since` one of its snapshots.
+        """Returns what the sandbox has changed since it was made, or `since` a point.
 
-        With `to`, a sandbox or "SANDBOX@SNAPSHOT", it returns what changed from this sandbox to that. With `job`
+        With `to`, a sandbox or "SANDBOX@POINT", it returns what changed from this sandbox to that. With `job`
         and `track_jobs`, it returns what changed while that job ran. The other keywords are those of a
         workspace's `diff`.
         """
-        query = {**_ends(since, to, job), **_wire.diff_query(paths, exclude, patch, stat)}
+        query = {**_ends(since, to, job), **_wire.diff_query(paths, exclude, patch, stat, limit)}
         return _wire.decode(list[Change], await self._api.call("GET", self._path + "/diff", query=query, kind="state"))
 
     async def changes(
@@ -95,12 +99,33 @@ class AsyncHistory(AsyncTree):
         exclude: Sequence[str] | None = None,
         patch: bool = False,
         stat: bool = False,
+        limit: int | None = None,
     ) -> AsyncGenerator[Change, None]:
         """Yields the changes of `diff` as they arrive, for a list of any length. A list that is cut short raises."""
-        query = {**_ends(since, to, job), **_wire.diff_query(paths, exclude, patch, stat)}
+        query = {**_ends(since, to, job), **_wire.diff_query(paths, exclude, patch, stat, limit)}
         async with aclosing(self._api.array(self._path + "/diff", query)) as items:
             async for item in items:
                 yield _wire.decode(Change, item)
+
+    def list_at(self, point: str | None, path: str = "/") -> AsyncGenerator[StoredFile, None]:
+        """Yields a directory's entries at a point, or with None as they are now. "/" is the workspace's root."""
+        return entries(self._api, self._path + "/history", _at(point, path))
+
+    async def read_at(self, point: str | None, path: str, *, limit: int | None = None) -> bytes:
+        """Returns a regular file, or at most its first `limit` bytes. The point and path are as for `list_at`."""
+        data, query = io.BytesIO(), {**_at(point, path), "limit": _wire.positive("limit", limit)}
+        await download(self._api, self._path + "/history", query, data)
+        return data.getvalue()
+
+    async def download_at(self, point: str | None, path: str, to: _local.Sink) -> None:
+        """Streams the file of `read_at` to an open file, or to a local path."""
+        await download(self._api, self._path + "/history", _at(point, path), to)
+
+
+def _at(point: str | None, path: str) -> dict[str, str | None]:
+    if point == "":
+        raise InvalidArgumentError("the point is empty; None means now")
+    return {"at": point, "path": path}
 
 
 def _ends(since: str | None, to: str | AsyncHistory | None, job: str | None) -> dict[str, str | None]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import itertools
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, Literal
@@ -14,8 +13,7 @@ from ..models import Change, Merged, Snapshot, StoredFile, Transferred
 from .archives import AsyncTree
 from .connection import AsyncConnection
 from .merging import merge, restore_paths
-
-PAGE = 100_000
+from .stored import download, entries
 
 
 class AsyncWorkspace(AsyncTree):
@@ -82,13 +80,14 @@ class AsyncWorkspace(AsyncTree):
         exclude: Sequence[str] | None = None,
         patch: bool = False,
         stat: bool = False,
+        limit: int | None = None,
     ) -> list[Change]:
         """Returns what changed from this to another workspace or snapshot.
 
         `stat` and `patch` compare file by file and count lines. With `patch`, each change has its part of a patch
-        that `git apply` accepts. `exclude` takes gitignore patterns.
+        that `git apply` accepts. `exclude` takes gitignore patterns. It stops after `limit` changes.
         """
-        query = {"to": to if isinstance(to, str) else to.name, **_wire.diff_query(paths, exclude, patch, stat)}
+        query = {"to": to if isinstance(to, str) else to.name, **_wire.diff_query(paths, exclude, patch, stat, limit)}
         return _wire.decode(list[Change], await self._api.call("GET", self._path + "/diff", query=query, kind="state"))
 
     async def changes(
@@ -99,9 +98,10 @@ class AsyncWorkspace(AsyncTree):
         exclude: Sequence[str] | None = None,
         patch: bool = False,
         stat: bool = False,
+        limit: int | None = None,
     ) -> AsyncGenerator[Change, None]:
         """Yields the changes of `diff` as they arrive, for a list of any length. A list that is cut short raises."""
-        query = {"to": to if isinstance(to, str) else to.name, **_wire.diff_query(paths, exclude, patch, stat)}
+        query = {"to": to if isinstance(to, str) else to.name, **_wire.diff_query(paths, exclude, patch, stat, limit)}
         async with aclosing(self._api.array(self._path + "/diff", query)) as items:
             async for item in items:
                 yield _wire.decode(Change, item)
@@ -110,18 +110,15 @@ class AsyncWorkspace(AsyncTree):
         """Deletes the workspace with all its snapshots, or the one snapshot that this names."""
         await self._api.call("DELETE", self._path, kind="state")
 
-    async def read(self, path: str) -> bytes:
+    async def read(self, path: str, *, limit: int | None = None) -> bytes:
+        """Returns a regular file, or at most its first `limit` bytes."""
         data = io.BytesIO()
-        await self.download(path, data)
+        await download(self._api, self._path, {"path": path, "limit": _wire.positive("limit", limit)}, data)
         return data.getvalue()
 
     async def download(self, path: str, to: _local.Sink) -> None:
         """Streams a regular file to an open file, or to a local path, which changes only once all data has arrived."""
-        with _local.opened(to) as file:
-            async with self._api.open("GET", self._path + "/content", query={"path": path}, kind="transfer") as reply:
-                async with aclosing(self._api.pieces(reply)) as pieces:
-                    async for piece in pieces:
-                        file.write(piece)
+        await download(self._api, self._path, {"path": path}, to)
 
     async def import_from(
         self, url: str, *, path: str | None = None, delete: bool = False, force: bool = False, dry_run: bool = False
@@ -143,11 +140,6 @@ class AsyncWorkspace(AsyncTree):
             raise error
         return result
 
-    async def list(self, path: str = "/") -> AsyncGenerator[StoredFile, None]:
+    def list(self, path: str = "/") -> AsyncGenerator[StoredFile, None]:
         """Yields a directory's entries. Beyond 100,000 of them, only a snapshot's listing is consistent."""
-        for skip in itertools.count(0, PAGE):
-            page = await self._api.call("GET", self._path + "/files", query={"path": path, "skip": skip, "limit": PAGE})
-            for entry in page or ():
-                yield _wire.decode(StoredFile, entry)
-            if len(page or ()) < PAGE:
-                return
+        return entries(self._api, self._path, {"path": path})

@@ -160,9 +160,16 @@ class Client:
         """Returns the sandbox that currently has this name, in any state."""
         return Sandbox(self._api, self._api.call("GET", _wire.route("sandboxes", name)))
 
-    def sandboxes(self, labels: Mapping[str, str | None] | None = None) -> list[Sandbox]:
-        """Lists the sandboxes on all hosts that have all the labels. A value of None matches any value."""
-        query = {"label": _wire.selectors(labels)}
+    def sandboxes(
+        self, labels: Mapping[str, str | None] | None = None, *, forked_from: str | None = None
+    ) -> list[Sandbox]:
+        """Lists the sandboxes on all hosts that have all the labels. A value of None matches any value.
+
+        With `forked_from`, it lists only the forks of the sandbox that now has this name.
+        """
+        if forked_from == "":
+            return []  # the daemon would take it for no filter
+        query = {"label": _wire.selectors(labels), "forked_from": forked_from}
         return [Sandbox(self._api, item) for item in self._api.call("GET", "/sandboxes", query=query) or ()]
 
     def attach(self, saved: str) -> Sandbox:

@@ -4,7 +4,6 @@
 from __future__ import annotations
 
 import io
-import itertools
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Literal
@@ -15,8 +14,7 @@ from ..models import Change, Merged, Snapshot, StoredFile, Transferred
 from .archives import Tree
 from .connection import Connection
 from .merging import merge, restore_paths
-
-PAGE = 100_000
+from .stored import download, entries
 
 
 class Workspace(Tree):
@@ -83,13 +81,14 @@ class Workspace(Tree):
         exclude: Sequence[str] | None = None,
         patch: bool = False,
         stat: bool = False,
+        limit: int | None = None,
     ) -> list[Change]:
         """Returns what changed from this to another workspace or snapshot.
 
         `stat` and `patch` compare file by file and count lines. With `patch`, each change has its part of a patch
-        that `git apply` accepts. `exclude` takes gitignore patterns.
+        that `git apply` accepts. `exclude` takes gitignore patterns. It stops after `limit` changes.
         """
-        query = {"to": to if isinstance(to, str) else to.name, **_wire.diff_query(paths, exclude, patch, stat)}
+        query = {"to": to if isinstance(to, str) else to.name, **_wire.diff_query(paths, exclude, patch, stat, limit)}
         return _wire.decode(list[Change], self._api.call("GET", self._path + "/diff", query=query, kind="state"))
 
     def changes(
@@ -100,9 +99,10 @@ class Workspace(Tree):
         exclude: Sequence[str] | None = None,
         patch: bool = False,
         stat: bool = False,
+        limit: int | None = None,
     ) -> Generator[Change, None, None]:
         """Yields the changes of `diff` as they arrive, for a list of any length. A list that is cut short raises."""
-        query = {"to": to if isinstance(to, str) else to.name, **_wire.diff_query(paths, exclude, patch, stat)}
+        query = {"to": to if isinstance(to, str) else to.name, **_wire.diff_query(paths, exclude, patch, stat, limit)}
         with closing(self._api.array(self._path + "/diff", query)) as items:
             for item in items:
                 yield _wire.decode(Change, item)
@@ -111,18 +111,15 @@ class Workspace(Tree):
         """Deletes the workspace with all its snapshots, or the one snapshot that this names."""
         self._api.call("DELETE", self._path, kind="state")
 
-    def read(self, path: str) -> bytes:
+    def read(self, path: str, *, limit: int | None = None) -> bytes:
+        """Returns a regular file, or at most its first `limit` bytes."""
         data = io.BytesIO()
-        self.download(path, data)
+        download(self._api, self._path, {"path": path, "limit": _wire.positive("limit", limit)}, data)
         return data.getvalue()
 
     def download(self, path: str, to: _local.Sink) -> None:
         """Streams a regular file to an open file, or to a local path, which changes only once all data has arrived."""
-        with _local.opened(to) as file:
-            with self._api.open("GET", self._path + "/content", query={"path": path}, kind="transfer") as reply:
-                with closing(self._api.pieces(reply)) as pieces:
-                    for piece in pieces:
-                        file.write(piece)
+        download(self._api, self._path, {"path": path}, to)
 
     def import_from(
         self, url: str, *, path: str | None = None, delete: bool = False, force: bool = False, dry_run: bool = False
@@ -146,9 +143,4 @@ class Workspace(Tree):
 
     def list(self, path: str = "/") -> Generator[StoredFile, None, None]:
         """Yields a directory's entries. Beyond 100,000 of them, only a snapshot's listing is consistent."""
-        for skip in itertools.count(0, PAGE):
-            page = self._api.call("GET", self._path + "/files", query={"path": path, "skip": skip, "limit": PAGE})
-            for entry in page or ():
-                yield _wire.decode(StoredFile, entry)
-            if len(page or ()) < PAGE:
-                return
+        return entries(self._api, self._path, {"path": path})
