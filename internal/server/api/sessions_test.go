@@ -1,6 +1,7 @@
 package api
 
 import (
+	"crypto/tls"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -198,6 +199,13 @@ func TestTheCookieSuitsHowTheConsoleIsReached(t *testing.T) {
 		c.Equal(proxied.cookie.Secure, true)
 		c.want(proxied.do("GET /v1/health", "", "Origin", "https://fleet.test", "Sec-Fetch-Site", ""), http.StatusOK)
 		c.want(proxied.do("GET /v1/health", "", "Origin", "http://fleet.test", "Sec-Fetch-Site", ""), http.StatusForbidden)
+
+		b.intercept(func(w http.ResponseWriter, r *http.Request, daemon http.Handler) {
+			r.TLS = new(tls.ConnectionState)
+			daemon.ServeHTTP(w, r)
+		})
+		c.Equal(b.signIn(key, "Origin", "").cookie.Secure, true)
+		c.want(b.call("POST /v1/session", key, "Origin", b.url), http.StatusForbidden) // a page in plain HTTP
 	})
 }
 

@@ -43,7 +43,7 @@ func TestEachPathIsAFileOrThePage(t *testing.T) {
 	}
 }
 
-func TestOtherRequests(t *testing.T) {
+func TestOnlyReadsBeneathTheRootGetAFile(t *testing.T) {
 	if got := ask(http.MethodGet, "/console", ""); got.Code != http.StatusFound || got.Header().Get("Location") != "/console/" {
 		t.Errorf("/console got %d and %v", got.Code, got.Header())
 	}
