@@ -157,6 +157,11 @@ func (l *lifecycle) claim(ctx context.Context, r record.Record, change func(*rec
 
 // editStored changes the record of a sandbox that has no VM, under a brief claim.
 func (l *lifecycle) editStored(ctx context.Context, r record.Record, change func(*record.Record)) error {
+	if was := r.Lapsed(); was != nil && was.State == model.Running {
+		// Any write of the record would keep that daemon from adopting the VM.
+		return errcode.Errorf(errcode.WrongState, "sandbox %s is lost, but its VM may still run on host %q; "+
+			"start that host's daemon again, or give the VM up with `snapd start %[1]s`", r.Name, was.Lease.Host)
+	}
 	c, err := l.claim(ctx, r, nil)
 	if err != nil {
 		return err

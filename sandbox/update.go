@@ -53,10 +53,6 @@ func (m *Manager) Update(ctx context.Context, name string, u model.Update) (mode
 func (l *lifecycle) checkUpdatable(r record.Record) error {
 	if r.Lease != nil || r.State == model.Removing {
 		return l.records.Refuse(r)
-	} else if was := r.Lapsed(); was != nil && was.State == model.Running {
-		// Any write of the record would keep that daemon from adopting the VM.
-		return errcode.Errorf(errcode.WrongState, "sandbox %s is lost, but its VM may still run on host %q; "+
-			"start that host's daemon again, or give the VM up with `snapd start %[1]s`", r.Name, was.Lease.Host)
 	}
 	return checkComplete(r)
 }

@@ -97,13 +97,21 @@ func TestAnUpdateIsAllOrNothing(t *testing.T) {
 	})
 }
 
-func TestAnUpdateLeavesAnOrphanedVMToItsDaemon(t *testing.T) {
+func TestAChangeLeavesAnOrphanedVMToItsDaemon(t *testing.T) {
 	fleet.Run(t, func(f *fleet.Fleet) {
-		a, b := f.Start("a"), f.Start("b")
+		a, b := f.NewDaemon("a"), f.NewDaemon("b")
+		for _, d := range []*fleet.Daemon{a, b} {
+			d.Options.Policy = f.Policy("ports: {domain: 'https://box.test'}").Namespace("default")
+			d.Serve()
+		}
 		create(a, model.Spec{})
-		a.Die()
+		must(a.Ports("box").ExposeAll(ctx, model.PortSpec{}))
+		a = a.Die()
 		f.Pass(2 * lease)
 		wantError(f, errorOf(b.Update(ctx, "box", model.Update{TTL: new(time.Hour)})), errcode.WrongState, "may still run")
+		wantError(f, errorOf(b.Ports("box").Expose(ctx, 80, model.PortSpec{})), errcode.WrongState, "may still run")
+		wantError(f, b.Ports("box").UnexposeAll(ctx), errcode.WrongState, "may still run")
+		wantState(f, a.Serve(), model.Running)
 	})
 }
 
