@@ -113,6 +113,14 @@ func copyTree(from, to string) error {
 		return err
 	}
 	_ = unix.Lchown(to, int(st.Uid), int(st.Gid))
+	if kind := st.Mode & unix.S_IFMT; kind == unix.S_IFREG || kind == unix.S_IFDIR {
+		dst, err := os.Open(to)
+		if err != nil {
+			return err
+		}
+		_ = copyXattrs(int(dst.Fd()), from) // only now, since a change of owner drops a file's capabilities
+		_ = dst.Close()
+	}
 	if st.Mode&unix.S_IFMT != unix.S_IFLNK {
 		_ = unix.Chmod(to, st.Mode&0o7777)
 	}
@@ -129,7 +137,6 @@ func copyFile(from, to string) error {
 	if err := readFile(dst, from, 0, 0); err != nil {
 		return err
 	}
-	_ = copyXattrs(int(dst.Fd()), from)
 	return dst.Close()
 }
 
@@ -141,14 +148,5 @@ func copyDir(from, to string) error {
 	for i := 0; i < len(names) && err == nil; i++ {
 		err = copyTree(from+"/"+names[i], to+"/"+names[i])
 	}
-	if err != nil {
-		return err
-	}
-	dst, err := os.Open(to)
-	if err != nil {
-		return err
-	}
-	defer dst.Close()
-	_ = copyXattrs(int(dst.Fd()), from)
-	return nil
+	return err
 }

@@ -112,12 +112,20 @@ func TestAMoveBetweenFilesystems(t *testing.T) {
 	check(t, os.MkdirAll(from+"/sub", 0o750), os.WriteFile(from+"/sub/file", []byte("text"), 0o700), os.Symlink("sub/file", from+"/link"),
 		unix.Mkfifo(from+"/fifo", 0o600), os.Chtimes(from+"/sub", old, old), os.MkdirAll(other+"/full/x", 0o755))
 
+	// This is CAP_NET_RAW. Only root can set it, and only on some filesystems.
+	capability := append([]byte{1, 0, 0, 2, 0, 0x20}, make([]byte, 14)...)
+	check(t, os.WriteFile(other+"/full/probe", nil, 0o700))
+	capable := errors.Join(unix.Setxattr(from+"/sub/file", "security.capability", capability, 0), unix.Setxattr(other+"/full/probe", "security.capability", capability, 0)) == nil
+
 	err = move(from, other+"/full")
 	if left, _ := os.ReadDir(other); !errors.Is(err, unix.ENOTEMPTY) || len(left) != 1 {
 		t.Fatalf("got %v, which left %v", err, left)
 	}
 	to := other + "/new/tree"
 	check(t, move(from, to))
+	if _, err := unix.Getxattr(to+"/sub/file", "security.capability", nil); capable && err != nil {
+		t.Error("the file has lost its capability: ", err)
+	}
 	text, _ := os.ReadFile(to + "/link")
 	sub, _ := describe(to+"/sub", false)
 	fifo, _ := describe(to+"/fifo", false)
