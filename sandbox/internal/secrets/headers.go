@@ -34,7 +34,9 @@ var (
 		"Host", "Connection", "Keep-Alive", "Proxy-Connection", "Upgrade", "Content-Length", "Transfer-Encoding", "Te", "Trailer", "Expect",
 		"Accept-Encoding", "Range", "If-Range", "Sec-Websocket-Extensions",
 	}
-	// credentialHeader tells which texts to take out of replies. Others, such as a media type, belong there.
+	// These tell which words to take out of replies. A media type, a version or an ordinary word belongs there.
+	plainHeader      = regexp.MustCompile(`(?i)^(accept.*|content-.*|user-agent|origin|referer|cache-control|.*-version)$`)
+	ordinaryWord     = regexp.MustCompile(`^[A-Z]?[a-z]{1,15}$`)
 	credentialHeader = regexp.MustCompile(`(?i)auth|key|token|secret|cookie|password|credential|signature`)
 )
 
@@ -58,6 +60,7 @@ func (s *Store) SealHeaders(ctx context.Context, rules []model.HeaderRule) (seal
 		for name, value := range rule.Headers {
 			parts, size = parts+max(1, len(value)), size+len(name)
 			for _, part := range value {
+				parts += max(0, len(credentialsIn(name, part.Text))-1)
 				size += len(part.Text) + len(part.Secret)
 			}
 		}
@@ -175,8 +178,9 @@ func (s *Store) fill(ctx context.Context, headers map[string][]headerPart, rule 
 					return Headers{}, err
 				}
 				hide(part.Secret, text)
-			} else if last := text[strings.LastIndexByte(text, ' ')+1:]; len(last) >= minCredential && credentialHeader.MatchString(name) {
-				hide("header:"+name, last) // without a scheme, such as Bearer
+			}
+			for _, word := range credentialsIn(name, part.Text) {
+				hide("header:"+name, word)
 			}
 			value.WriteString(text)
 		}
@@ -186,6 +190,25 @@ func (s *Store) fill(ctx context.Context, headers map[string][]headerPart, rule 
 		filled.Header.Set(name, strings.Trim(value.String(), " "))
 	}
 	return filled, nil
+}
+
+// credentialsIn returns the words of a header's text that may be credentials. Of NAME=VALUE, that is the value too.
+func credentialsIn(header, text string) (found []string) {
+	if plainHeader.MatchString(header) {
+		return nil
+	}
+	words := strings.FieldsFunc(text, func(r rune) bool { return strings.ContainsRune(` ,;"`, r) })
+	for i, word := range words {
+		// In a header for credentials, any word may be one, but for a scheme such as Negotiate.
+		certain := credentialHeader.MatchString(header) && (i > 0 || !strings.HasPrefix(text, word+" "))
+		_, value, _ := strings.Cut(word, "=")
+		for _, word := range []string{word, value} {
+			if len(word) >= minCredential && (certain || !ordinaryWord.MatchString(word)) {
+				found = append(found, word)
+			}
+		}
+	}
+	return found
 }
 
 // valueFor returns a secret's value, if that may go to a host.

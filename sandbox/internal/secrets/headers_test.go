@@ -58,3 +58,28 @@ func TestARuleSendsASecretOnlyWhereThatMayGo(t *testing.T) {
 	long := model.HeaderPart{Text: strings.Repeat("x", maxHeaderBytes)}
 	wantError(t, errorOf(s.SealHeaders(ctx, []model.HeaderRule{rule("a.test", "x", long)})), errcode.Invalid, "in all")
 }
+
+func TestEveryWordThatMayBeACredentialIsHidden(t *testing.T) {
+	s := open(t, testenv.NewMemory(), "default", "", oldKey)
+	for header, want := range map[string]string{
+		"X-Access: 4f9a-77c1-b2":                       "[4f9a-77c1-b2]",
+		"X-Tenant: production":                         "[]",
+		"Api-Version: 2024-06-01":                      "[]",
+		"X-Key: swordfish":                             "[swordfish]",
+		"Authorization: Negotiate swordfish":           "[swordfish]",
+		"Authorization: Basic dXNlcjpwYXNzd28=":        "[dXNlcjpwYXNzd28=]",
+		`Authorization: Sig id="first-one", n="short"`: "[first-one]",
+		"Cookie: a=first-one; b=1":                     "[a=first-one first-one]",
+	} {
+		name, text, _ := strings.Cut(header, ": ")
+		rules := must(s.SealHeaders(ctx, []model.HeaderRule{rule("a.test", name, model.HeaderPart{Text: text})}))
+		var hidden []string
+		for _, secret := range must(s.OpenHeaders(ctx, rules, "a.test", 443)).Secrets {
+			hidden = append(hidden, secret.Value)
+		}
+		equal(t, fmt.Sprint(hidden), want)
+	}
+	// The proxy remembers only so many.
+	many := model.HeaderPart{Text: strings.Repeat("12345678 ", MaxHeaderParts+1)}
+	wantError(t, errorOf(s.SealHeaders(ctx, []model.HeaderRule{rule("a.test", "x", many)})), errcode.Invalid, "values")
+}
