@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
-	"slices"
 	"strings"
 	"sync"
 
@@ -38,14 +37,27 @@ func cause(err error) string {
 var (
 	flagsAsArguments = strings.NewReplacer(" --exclude", " the argument exclude", " --path ", " the argument paths ", " --base", " the argument base")
 	forCommandLine   = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile("`(snapd|wsfs) |(^| )--[a-z]") })
+	quotation        = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`(?s)"(\\.|[^"\\])*"`) })
 )
 
-// withoutCommands drops the clauses of a message, after the first, that name a command or a flag.
+// withoutCommands drops the clauses of a message, after the first, that name a command or a flag. It keeps
+// a cause that follows one, and leaves alone all that is quoted, which is a user's text.
 func withoutCommands(message string) string {
-	message = strings.ReplaceAll(flagsAsArguments.Replace(message), ": `", "; `")
-	clauses := strings.Split(message, "; ")
-	rest := slices.DeleteFunc(clauses[1:], forCommandLine().MatchString)
-	return strings.Join(clauses[:1+len(rest)], "; ")
+	var quoted []string // stand-ins and their texts, in turn
+	message = quotation().ReplaceAllStringFunc(message, func(text string) string {
+		quoted = append(quoted, fmt.Sprintf(`"%d"`, len(quoted)), text)
+		return quoted[len(quoted)-2]
+	})
+	clauses := strings.Split(strings.ReplaceAll(flagsAsArguments.Replace(message), ": `", "; `"), "; ")
+	message = clauses[0]
+	for _, clause := range clauses[1:] {
+		if advice, reason, hasReason := strings.Cut(clause, ": "); !forCommandLine().MatchString(advice) {
+			message += "; " + clause
+		} else if hasReason {
+			message += ": " + reason
+		}
+	}
+	return strings.NewReplacer(quoted...).Replace(message)
 }
 
 func (c Caller) advice(code client.Code) string {

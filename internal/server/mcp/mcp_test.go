@@ -109,6 +109,8 @@ func TestErrorsNameToolsAndNotCommands(t *testing.T) {
 		{&client.Error{Code: client.CodeLimit, Message: "it is full; raise --disk; or wait"}, "it is full; or wait\nAsk for less"},
 		{&client.Error{Code: client.CodeLimit, Message: "take parts, with --path or --exclude"}, "take parts, with the argument paths or the argument exclude\n"},
 		{&client.Error{Code: client.CodeNoFile, Message: `"a; --b --exclude" is missing`}, `"a; --b --exclude" is missing` + "\nCall read"},
+		{&client.Error{Code: client.CodeInvalid, Message: `"a\"; --b --base" is no "label"; use --c`}, `"a\"; --b --base" is no "label"` + "\nCorrect"},
+		{&client.Error{Code: client.CodeBusy, Message: "it is partly removed; run `snapd rm a` again: no answer"}, "it is partly removed: no answer\nTry"},
 		{errors.New("no answer"), "no answer\nIt may have taken effect"},
 	} {
 		if got := (Caller{}).explain(c.err); !strings.HasPrefix(got, c.want) {
