@@ -107,6 +107,10 @@ func (l *lifecycle) createFrom(ctx context.Context, spec model.Spec) error {
 		if err == nil {
 			err = l.copyInstant(ctx, state, c, workspaceFor(spec.Workspace, checkpoint, workspaces.CopyOptions{MayExist: true, Boots: !warm}))
 		}
+		// A disk that is ahead of its workspace would be replaced by one that has changed.
+		if err == nil && spec.StoreOwners && !warm && first.HasWorkspace() && first.Workspace == "" && !first.DiskAhead {
+			err = l.workspaces.StoreOwners(ctx, c.Record(), checkpoint.Account)
+		}
 		if err != nil {
 			return errors.Join(fmt.Errorf("sandbox %s was not made of checkpoint %s: %w", spec.Name, checkpoint.Name, err), l.erase(ctx, c, ""))
 		}

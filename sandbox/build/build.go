@@ -283,7 +283,7 @@ func (r *run) runSteps(ctx context.Context, from model.Checkpoint, steps []step)
 	spec := r.machine
 	spec.User = cmp.Or(from.Labels[ownerLabel], fmt.Sprintf("%d:%d", os.Geteuid(), os.Getegid())) // a new workspace is the daemon's
 	if from.Name == "" && spec.From != "" {
-		spec.User, spec.Cold = cmp.Or(r.base.Config.User, root), true // the files' owners are as this user sees them
+		spec.User, spec.Cold, spec.StoreOwners = cmp.Or(r.base.Config.User, root), true, true
 	}
 	err = r.inSandbox(ctx, spec, from, func(w *workshop) error {
 		if from.Name == "" {

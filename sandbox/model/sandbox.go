@@ -116,6 +116,9 @@ type Spec struct {
 	// and a fork of its workspace. A Workspace that is new starts as that fork, and one that
 	// exists is used as it is.
 	From string
+	// StoreOwners, in a cold start From a checkpoint, rewrites the owners in the private workspace to those
+	// that the checkpoint's user saw. They then stay so when the workspace's directory gets another owner.
+	StoreOwners bool
 	// InheritEnv gives it the checkpoint's variables, where Env has no others, and its secrets.
 	InheritEnv bool
 

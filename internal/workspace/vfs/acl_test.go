@@ -29,3 +29,20 @@ func TestEditsInheritAndKeepACLs(t *testing.T) {
 		}
 	}
 }
+
+func TestStoredOwnersAreSwappedOnceAndKeepPrivileges(t *testing.T) {
+	ctx, sh := t.Context(), newShell(t)
+	sh.run("mkdir d; write d/linked 1; ln d/linked other", false)
+	ino, owners := must(sh.Resolve(ctx, "other")).Ino, must(sh.MapOwner(ctx, Owner{UID: 7777, GID: 8888}))
+	must(0, sh.SetACL(ctx, ino, acl.Access, must(acl.ParseText("u::rwx,u:7777:r,g::-,m::r,o::-", nil)), false))
+	must(sh.SetAttr(ctx, ino, SetPerm|SetUID|SetGID, Inode{Mode: 0o4740, Owner: owners.Stored}))
+	must(0, sh.SetXattr(ctx, ino, "security.capability", "kept", 0))
+	want := owners.SwapACL(must(sh.ACL(ctx, ino, acl.Access))).Encode()
+
+	must(0, sh.StoreOwners(ctx, owners))
+	n, list := must(sh.Stat(ctx, ino)), must(sh.ACL(ctx, ino, acl.Access))
+	if n.Owner != owners.Shown || must(sh.Stat(ctx, RootIno)).Owner != owners.Shown || n.Mode&permBits != 0o4740 || list.Encode() != want {
+		t.Errorf("got %+v with the ACL %q", n, list)
+	}
+	must(sh.GetXattr(ctx, ino, "security.capability"))
+}

@@ -50,3 +50,44 @@ func (f *FS) MapOwner(ctx context.Context, shown Owner) (OwnerMap, error) {
 
 // Showing returns the tree, only for reading, with its owners swapped.
 func (f *FS) Showing(owners OwnerMap) *FS { return &FS{vol: f.vol, sweeps: f.sweeps, owners: owners} }
+
+// StoreOwners gives every file the owner that a map shows for it, in ACLs too. Unlike chown, it takes
+// no privilege away. Nothing else may change the tree meanwhile, and a failure leaves it half changed.
+func (f *FS) StoreOwners(ctx context.Context, owners OwnerMap) error {
+	root, err := f.Stat(ctx, RootIno)
+	if err != nil || owners.Stored == owners.Shown {
+		return err
+	}
+	linked := map[uint64]bool{} // the files with several names that are done
+	var visit func(Inode) error
+	visit = func(n Inode) error {
+		if linked[n.Ino] {
+			return nil
+		} else if err := f.swapOwner(ctx, n.Ino, owners); err != nil {
+			return err
+		} else if n.IsDir() {
+			return f.Each(ctx, n.Ino, func(child Listed) error { return visit(child.Inode) })
+		} else if n.Nlink > 1 {
+			linked[n.Ino] = true
+		}
+		return nil
+	}
+	return visit(root)
+}
+
+func (f *FS) swapOwner(ctx context.Context, ino uint64, owners OwnerMap) error {
+	return f.update(ctx, func(t *txn) error {
+		n, err := t.inode(ino)
+		if err != nil {
+			return err
+		}
+		n.Owner = owners.Swap(n.Owner)
+		for _, x := range t.xattrs(n) {
+			if swapped := owners.SwapXattr(x); swapped != x {
+				t.removeXattr(n, x.Name)
+				t.addXattr(n, swapped)
+			}
+		}
+		return nil
+	})
+}

@@ -122,3 +122,16 @@ func (s *Store) RollBack(ctx context.Context, files *vfs.FS, from Source, r reco
 	}
 	return s.withPauseSnapshot(ctx, files.Writer(), from, r, func(pause ...volume.Snapshot) error { return files.Writer().KeepTree(ctx, pause...) })
 }
+
+// StoreOwners gives the files in the workspace of a new copy the owners that an account sees.
+func (s *Store) StoreOwners(ctx context.Context, r record.Record, seenBy record.Account) error {
+	fs, err := s.OpenWritable(ctx, r.WorkspaceName(), volume.Options{Purpose: Purpose(r.Name)})
+	if err != nil {
+		return err
+	}
+	owners, err := fs.MapOwner(ctx, vfs.Owner(seenBy))
+	if err == nil {
+		err = fs.StoreOwners(ctx, owners)
+	}
+	return errors.Join(err, fs.Close(context.WithoutCancel(ctx)))
+}
