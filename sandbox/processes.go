@@ -90,7 +90,7 @@ func (s signalNoter) readOutput(ctx context.Context, read proto.Read) (proto.Out
 func (j Jobs) Processes(ctx context.Context) (all []model.Process, err error) {
 	err = j.with(ctx, func(run jobRunner) error {
 		for _, e := range run.vm.jobs.list.List().Entries {
-			if !e.Done && !e.Service && !e.Login {
+			if isProcess(e) {
 				all = append(all, model.Process{Job: e.Describe(), Tag: e.Tag})
 			}
 		}
@@ -98,6 +98,20 @@ func (j Jobs) Processes(ctx context.Context) (all []model.Process, err error) {
 	})
 	return all, err
 }
+
+// FindProcess returns the newest of Processes that matches. match must not wait.
+func (j Jobs) FindProcess(ctx context.Context, match func(pid int, tag string) bool) (p model.Process, found bool, err error) {
+	err = j.with(ctx, func(run jobRunner) error {
+		var e joblist.Entry
+		if e, found = run.vm.jobs.list.Newest(func(e joblist.Entry) bool { return isProcess(e) && match(e.PID, e.Tag) }); found {
+			p = model.Process{Job: e.Describe(), Tag: e.Tag}
+		}
+		return nil
+	})
+	return p, found, err
+}
+
+func isProcess(e joblist.Entry) bool { return !e.Done && !e.Service && !e.Login }
 
 // Note returns the one that a job was spawned with, if it still runs. The guest may have changed it.
 func (j Jobs) Note(ctx context.Context, id string) (note []byte, runs bool, err error) {

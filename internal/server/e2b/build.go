@@ -105,7 +105,7 @@ func startBuild(c *call) error {
 	}
 	r := &buildRun{Namespace: c.Namespace, template: c.r.PathValue("template"), id: c.r.PathValue("build"), record: c.host.Recorder(c.ctx)}
 	var err error
-	if r.spec, err = c.buildSpec(r.template, in); err != nil {
+	if r.spec, err = c.templates.buildSpec(c.ctx, r.template, in); err != nil {
 		return err
 	} else if c.manager.Draining() {
 		return sandbox.ErrDraining

@@ -86,7 +86,7 @@ func uploadBuildFiles(c *call) error {
 		return err
 	}
 	defer c.uploads.Release(1)
-	err = stash.Put(c.ctx, c.store, name, c.upload, func(archive io.Reader) error {
+	err = stash.Put(c.ctx, c.store, name, sentBody{c.upload}, func(archive io.Reader) error {
 		_, err := tarutil.Validate(c.ctx, archive, tarutil.ReadOptions{Limits: tarutil.Limits{Bytes: stash.MaxBytes}})
 		return err
 	})

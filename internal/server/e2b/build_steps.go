@@ -12,6 +12,7 @@ import (
 
 	"wsfs/internal/base/errcode"
 	"wsfs/internal/storage/stash"
+	"wsfs/internal/storage/volume"
 	"wsfs/sandbox/build"
 )
 
@@ -54,7 +55,7 @@ type buildStep struct {
 }
 
 // buildSpec turns a request into all of a spec but its name and its hardware.
-func (c *call) buildSpec(template string, in buildRequest) (spec build.Spec, err error) {
+func (s *templateStore) buildSpec(ctx context.Context, template string, in buildRequest) (spec build.Spec, err error) {
 	switch {
 	case in.Registry != nil:
 		return spec, errcode.Errorf(errcode.Invalid, "snapd does not support fromImageRegistry: a pulled image serves the whole namespace; "+
@@ -66,14 +67,14 @@ func (c *call) buildSpec(template string, in buildRequest) (spec build.Spec, err
 	}
 	var base origin
 	if in.FromTemplate != "" {
-		if base, err = c.resolveTemplate(in.FromTemplate); err != nil {
+		if base, err = s.resolve(ctx, in.FromTemplate); err != nil {
 			return spec, err
 		}
 	}
 	recipe := &build.Recipe{Shell: loginShell}
 	spec = build.Spec{Recipe: recipe, NoCache: in.Force, Start: in.StartCmd, Ready: in.ReadyCmd, ReadyTimeout: readyTimeout}
 	// Without variables and secrets in its memory, the result starts warm whatever a create gives.
-	spec.AddUser, spec.Egress, spec.Secrets = defaultUser, c.manager.Policy().Internet(), []string{}
+	spec.AddUser, spec.Egress, spec.Secrets = defaultUser, s.manager.Policy().Internet(), []string{}
 	if spec.From = base.checkpoint.Name; spec.From == "" {
 		spec.Image, spec.WorkspacePath, recipe.User = cmp.Or(in.FromImage, in.FromTemplate, "base"), home, defaultUser
 	} else if base.build != nil && in.StartCmd+in.ReadyCmd == "" {
@@ -83,7 +84,7 @@ func (c *call) buildSpec(template string, in buildRequest) (spec build.Spec, err
 
 	lastUser := defaultUser
 	for i, given := range in.Steps {
-		steps, err := c.stepsOf(template, i+1, given)
+		steps, err := stepsOf(s.store, template, i+1, given)
 		if err != nil {
 			return spec, fmt.Errorf("step %d: %w", i+1, err)
 		}
@@ -98,7 +99,7 @@ func (c *call) buildSpec(template string, in buildRequest) (spec build.Spec, err
 }
 
 // stepsOf returns one or two steps of the builder's.
-func (c *call) stepsOf(template string, number int, given buildStep) ([]build.Step, error) {
+func stepsOf(store *volume.Store, template string, number int, given buildStep) ([]build.Step, error) {
 	args := append(slices.Clone(given.Args), "", "", "", "")
 	s := build.Step{Number: number, Text: fmt.Sprintf("%s %.300s", given.Type, args[0]), Force: given.Force}
 	var least, most int
@@ -110,7 +111,6 @@ func (c *call) stepsOf(template string, number int, given buildStep) ([]build.St
 		if err != nil {
 			return nil, err
 		}
-		store := c.store
 		open := func(ctx context.Context) (io.Reader, error) { return stash.Open(ctx, store, name) }
 		least, most, s.Copy = 2, 4, &build.Copy{Open: open, Source: args[0], To: args[1], Owner: args[2], Mode: args[3]}
 	case "ENV":

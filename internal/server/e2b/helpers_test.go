@@ -1,6 +1,7 @@
 package e2b_test
 
 import (
+	"bufio"
 	"context"
 	"encoding/binary"
 	"encoding/json"
@@ -150,6 +151,17 @@ type answer struct {
 // send is open for a reply that is not a stream.
 func (n *node) send(request, body string, header ...string) answer {
 	reply := n.open(request, strings.NewReader(body), header...)
+	return answer{n.cluster, reply.StatusCode, reply.Header, string(must(io.ReadAll(reply.Body)))}
+}
+
+// sendCutShort sends a body whose framing breaks after its first part. header is one name and its value.
+func (n *node) sendCutShort(request, part string, header ...string) answer {
+	conn := must(n.cluster.network.Dial(ctx, "tcp", strings.TrimPrefix(n.url, "http://")))
+	defer conn.Close()
+	lines := append([]string{request + " HTTP/1.1", "Host: 127.0.0.1", "Transfer-Encoding: chunked"}, strings.Join(header, ": "))
+	go fmt.Fprintf(conn, "%s\r\n\r\n%x\r\n%s\r\nbroken\r\n", strings.TrimSpace(strings.Join(lines, "\r\n")), len(part), part)
+	reply := must(http.ReadResponse(bufio.NewReader(conn), nil))
+	defer reply.Body.Close()
 	return answer{n.cluster, reply.StatusCode, reply.Header, string(must(io.ReadAll(reply.Body)))}
 }
 

@@ -25,8 +25,13 @@ func (c *call) contexts() repl.Contexts {
 	return c.interpreters.Contexts(c.box.Name, interpreterUser, c.contextDir())
 }
 
-// contextDir is where the workspace is mounted: the home, unless a volume or a native create put it elsewhere.
-func (c *call) contextDir() string { return cmp.Or(c.box.WorkspacePath, "/") }
+// contextDir is the home, wherever a volume is. A sandbox that may lack that directory has its workspace instead.
+func (c *call) contextDir() string {
+	if c.box.Name == c.box.ID && c.box.User == defaultUser {
+		return home
+	}
+	return cmp.Or(c.box.WorkspacePath, "/")
+}
 
 func languageNamed(name string) (repl.Language, error) {
 	name = strings.ToLower(strings.TrimSpace(name))

@@ -85,17 +85,13 @@ func (c *call) selected(s selection) (none model.Process, _ error) {
 	if (pid == nil) == (tag == nil) {
 		return none, errcode.Errorf(errcode.Invalid, "a process is named by either its pid or its tag")
 	}
-	all, err := c.jobs().Processes(c.ctx)
-	if err != nil {
-		return none, err
-	}
-	for _, p := range slices.Backward(all) {
-		if pid != nil && p.PID == *pid || tag != nil && p.Tag == *tag && p.Tag != "" {
-			c.entry.Job = p.ID
-			return p, nil
-		}
-	}
-	if pid != nil {
+	p, found, err := c.jobs().FindProcess(c.ctx, func(itsPID int, itsTag string) bool {
+		return pid != nil && itsPID == *pid || tag != nil && itsTag == *tag && itsTag != ""
+	})
+	if err != nil || found {
+		c.entry.Job = p.ID
+		return p, err
+	} else if pid != nil {
 		return none, errcode.Errorf(errcode.NotFound, "no command with the pid %d is running", *pid)
 	}
 	return none, errcode.Errorf(errcode.NotFound, "no command with the tag %.100q is running", *tag)

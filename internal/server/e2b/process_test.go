@@ -198,3 +198,17 @@ func TestOtherJobsAreListedUnlessTheyAreServices(t *testing.T) {
 		b.call("POST "+process+"List", "{}").want(http.StatusOK, fmt.Sprintf(`[{"pid":%d,"config":{"cmd":"sleep 100"}}]`, job.PID))
 	})
 }
+
+func TestATagNamesTheNewestProcessThatRuns(t *testing.T) {
+	inCluster(t, func(c *cluster) {
+		b := c.start("a").create("")
+		const tagged = `"process": {"tag": "mine"}`
+		start := func() string { return b.stream(process+"Start", bash("sleep 100", `, "tag": "mine"`)).started() }
+		older, newer := start(), start()
+		for _, want := range []string{newer, older} {
+			c.Equal(b.join(tagged).started(), want)
+			b.call("POST "+process+"SendSignal", "{"+tagged+`, "signal": 9}`).want(http.StatusOK)
+		}
+		c.Contains(b.join(tagged).next(), `"not_found"`)
+	})
+}

@@ -3,6 +3,7 @@ package e2b
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
 	"encoding/json"
 	"net"
 	"net/http"
@@ -11,6 +12,7 @@ import (
 
 	"wsfs/internal/base/errcode"
 	"wsfs/sandbox/model"
+	"wsfs/sandbox/policy"
 )
 
 const (
@@ -19,6 +21,8 @@ const (
 
 	// noDomain stands in for ports.domain. Given none, the SDKs would send their tokens to E2B's.
 	noDomain = "no-ports-domain.invalid"
+
+	repeatHeader = "Idempotency-Key"
 )
 
 var sandboxRoutes = []route{
@@ -54,6 +58,10 @@ func createSandbox(c *call) error {
 		return errcode.Errorf(errcode.Invalid, "templateID is missing")
 	}
 	c.entry.Labels = in.Metadata
+	repeatable := c.r.Header.Get(repeatHeader) != ""
+	if !repeatable { // if the new sandbox moves at once, its holder gets this request too
+		c.r.Header.Set(repeatHeader, rand.Text())
+	}
 	spec, err := c.specOf(in)
 	if err != nil {
 		return err
@@ -73,7 +81,7 @@ func createSandbox(c *call) error {
 		}
 		return c.sendConnection(http.StatusCreated)
 	})
-	if err != nil && spec.RepeatKey == "" { // with a key, its caller can still learn of it
+	if err != nil && !repeatable { // with a key, its caller can still learn of it
 		c.discard(c.box)
 	}
 	return err
@@ -92,7 +100,7 @@ func (c *call) specOf(in newSandbox) (spec model.Spec, err error) {
 	if spec.RepeatKey, err = c.repeatKey(in); err != nil {
 		return spec, err
 	}
-	if err = c.useTemplate(&spec, in.TemplateID); err == nil {
+	if err = c.templates.use(c.ctx, &spec, in.TemplateID); err == nil {
 		err = c.useVolumes(&spec, in.VolumeMounts)
 	}
 	return spec, err
@@ -101,13 +109,15 @@ func (c *call) specOf(in newSandbox) (spec model.Spec, err error) {
 // repeatKey returns a model.Spec.RepeatKey, if the call has an Idempotency-Key. It also depends on the
 // API key and on what is asked, so that nobody guesses the ID, or gets a sandbox with other rules.
 func (c *call) repeatKey(asked ...any) (string, error) {
-	key := c.r.Header.Get("Idempotency-Key")
+	key := c.r.Header.Get(repeatHeader)
 	if key == "" {
 		return "", nil
 	}
 	text, err := json.Marshal(asked)
 	if err != nil {
 		return "", err
+	} else if c.key.TokenKey == (policy.TokenKey{}) { // each daemon would make another token
+		return key + " " + string(text), nil
 	}
 	return c.manager.LastingToken(c.key.TokenKey, key, "e2b repeat "+string(text))
 }

@@ -1,12 +1,18 @@
 package e2b_test
 
 import (
+	"context"
+	"crypto/sha256"
+	"fmt"
 	"net/http"
+	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 
+	"wsfs/internal/testenv"
 	"wsfs/sandbox/model"
 )
 
@@ -108,4 +114,26 @@ func TestOnlyAutoResumeWakesASandbox(t *testing.T) {
 		wakes.call("GET /health", "").want(http.StatusNoContent)
 		c.Equal(must(a.Get(ctx, wakes.ID)).Host, "b")
 	})
+}
+
+func TestASandboxThatMovesDuringItsCreationIsMadeOnce(t *testing.T) {
+	for _, config := range []string{"", "namespaces: {default: {images: ['busybox:host'], keys: [{name: us, sha256: '%x'}]}}"} {
+		inCluster(t, func(c *cluster) {
+			if config != "" {
+				config = fmt.Sprintf(config, sha256.Sum256([]byte(ourKey)))
+			}
+			a, other := c.startWith("a", config, "default"), c.startWith("b", config, "default")
+			var moved atomic.Bool
+			a.Objects.Before(func(_ context.Context, call testenv.Call) error {
+				if _, name, isRecord := strings.Cut(call.Key, "/sandboxes/"); isRecord && call.Op == testenv.OpGet && a.Running() == 1 && !moved.Swap(true) {
+					must(a.Pause(ctx, name))
+					must(other.Resume(ctx, name))
+				}
+				return nil
+			})
+			b := a.create("")
+			all := must(a.List(ctx))
+			c.Equal([]any{len(all), all[0].ID, all[0].Host}, []any{1, b.ID, "b"})
+		})
+	}
 }

@@ -1,9 +1,7 @@
 package e2b
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"net/http"
 	"strings"
 	"sync"
@@ -125,41 +123,13 @@ func createSnapshot(c *call) error {
 	if in.Name == "" {
 		made, err = take(volume.GeneratedName("snapshot"))
 	} else {
-		made, err = c.takeAsBuild(in.Name, take)
+		made, err = c.templates.addSnapshot(c.ctx, in.Name, take)
 	}
 	if err != nil {
 		return err
 	}
 	c.entry.Target = made.Name
 	return c.send(http.StatusCreated, snapshotOf(made))
-}
-
-// takeAsBuild makes a snapshot the build of a template, so that it takes the place of an earlier one in one step.
-func (c *call) takeAsBuild(reference string, take func(checkpoint string) (model.Checkpoint, error)) (model.Checkpoint, error) {
-	name, tag := splitTag(reference)
-	if err := cmp.Or(checkTemplateName(name), checkTags([]string{tag})); err != nil {
-		return model.Checkpoint{}, err
-	}
-	id := newBuildID()
-	made, err := take(checkpointOfBuild(name, id))
-	if err != nil {
-		return made, err
-	}
-	ctx := context.WithoutCancel(c.ctx)
-	_, err = c.templates.update(ctx, name, func(t *template) error {
-		if t.build(id) == nil {
-			t.Builds = append(t.Builds, &templateBuild{
-				ID: id, Status: ready, Created: made.Created, Updated: time.Now().UTC(), CPUs: made.CPUs, MemoryMiB: made.MemoryMiB, Checkpoint: made.Name,
-			})
-		}
-		t.tag(id, []string{tag})
-		return t.fits(nil)
-	})
-	if errcode.Of(err) == errcode.Invalid { // after another error, the template may have it all the same
-		err = errors.Join(err, c.templates.removeCheckpoint(ctx, made.Name))
-	}
-	c.templates.tidyLater(name)
-	return made, err
 }
 
 func listSnapshots(c *call) error {

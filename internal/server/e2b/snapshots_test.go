@@ -1,9 +1,14 @@
 package e2b_test
 
 import (
+	"context"
 	"net/http"
+	"strings"
 	"testing"
 	"time"
+
+	"wsfs/internal/testenv"
+	"wsfs/internal/testenv/fleet"
 )
 
 func TestForksHaveTheRulesOfTheirSource(t *testing.T) {
@@ -74,5 +79,27 @@ func TestASnapshotTakesThePlaceOfOneWithItsName(t *testing.T) {
 		c.Equal(len(must(a.Checkpoints().List(ctx, "e2b-snapshot"))), 2)
 		a.call("DELETE /templates/mine", "").want(http.StatusNoContent)
 		a.call("GET /snapshots", "").want(http.StatusOK, "[]")
+	})
+}
+
+func TestASnapshotThatFailsStaysOnlyIfItsTemplateHasIt(t *testing.T) {
+	inCluster(t, func(c *cluster) {
+		a := c.start("a")
+		source := a.create("")
+		a.Objects.After(func(_ context.Context, call testenv.Call) error {
+			if call.Op == testenv.OpPut && strings.Contains(call.Key, "e2b/templates/") {
+				return fleet.ErrInjected
+			}
+			return nil
+		})
+		source.control("POST /sandboxes/ID/snapshots", `{"name": "recorded"}`).want(http.StatusInternalServerError)
+		a.Fail("", "e2b/templates/")
+		source.control("POST /sandboxes/ID/snapshots", `{"name": "lost"}`).want(http.StatusInternalServerError)
+		c.Pass(90 * time.Second)
+		a.Heal()
+		c.Pass(time.Minute)
+		c.Equal(a.call("GET /snapshots", "").body, `[{"snapshotID":"recorded","names":["recorded"]}]`+"\n")
+		c.Equal(a.usersCheckpoints(), 1)
+		a.call("GET /v2/templates/recorded", "").want(http.StatusOK, `"diskSizeMB":10240`)
 	})
 }

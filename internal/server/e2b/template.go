@@ -2,10 +2,14 @@ package e2b
 
 import (
 	"cmp"
+	"context"
+	"crypto/sha256"
 	"errors"
 	"regexp"
 	"slices"
 	"strings"
+
+	"golang.org/x/sync/errgroup"
 
 	"wsfs/internal/base/errcode"
 	"wsfs/internal/storage/volume"
@@ -36,7 +40,7 @@ var (
 
 func checkpointOfBuild(template, buildID string) string { return template + ".build-" + buildID[:8] }
 
-// templateOf is the reverse of useTemplate.
+// templateOf is the reverse of templateStore.use.
 func templateOf(box model.Sandbox) string {
 	return cmp.Or(buildSuffix.ReplaceAllString(box.From, ""), box.Image)
 }
@@ -70,33 +74,34 @@ type origin struct {
 }
 
 // plainCheckpoint returns the checkpoint of a name, which is zero if there is none.
-func (c *call) plainCheckpoint(name string) (model.Checkpoint, error) {
+func (s *templateStore) plainCheckpoint(ctx context.Context, name string) (model.Checkpoint, error) {
 	if volume.CheckName("checkpoint", name) != nil {
 		return model.Checkpoint{}, nil
 	}
-	checkpoint, err := c.manager.Checkpoints().Get(c.ctx, name)
+	checkpoint, err := s.manager.Checkpoints().Get(ctx, name)
 	if errcode.Of(err) == errcode.NotFound {
 		return model.Checkpoint{}, nil
 	}
 	return checkpoint, err
 }
 
-func (c *call) resolveTemplate(reference string) (found origin, err error) {
+// resolve returns what NAME or NAME:TAG stands for.
+func (s *templateStore) resolve(ctx context.Context, reference string) (found origin, err error) {
 	name, tag := splitTag(reference)
-	t, err := c.templates.read(c.ctx, name)
+	t, err := s.read(ctx, name)
 	if err == nil && tag == defaultTag {
-		found.checkpoint, err = c.plainCheckpoint(name)
+		found.checkpoint, err = s.plainCheckpoint(ctx, name)
 	}
 	b := t.tagged(tag)
 	switch {
 	case err != nil:
 	case b != nil && (found.checkpoint.Problem != "" || !found.checkpoint.Created.After(t.Tags[tag].Assigned)):
 		found.build = b
-		found.checkpoint, err = c.manager.Checkpoints().Get(c.ctx, b.Checkpoint)
+		found.checkpoint, err = s.manager.Checkpoints().Get(ctx, b.Checkpoint)
 	case found.checkpoint.Name == "" && t.exists():
 		// No registry is asked for what was meant to be built here.
 		var isImage bool
-		if isImage, err = c.knowsImage(reference); err == nil && !isImage {
+		if isImage, err = s.knowsImage(ctx, reference); err == nil && !isImage {
 			err = errcode.Errorf(errcode.NotFound, "template %s has no finished build with the tag %.100q", name, tag)
 		}
 	}
@@ -104,19 +109,19 @@ func (c *call) resolveTemplate(reference string) (found origin, err error) {
 }
 
 // knowsImage reports whether a name is that of an alias, or of an image in the store.
-func (c *call) knowsImage(name string) (bool, error) {
-	target, refusal := c.manager.Policy().Image(name)
+func (s *templateStore) knowsImage(ctx context.Context, name string) (bool, error) {
+	target, refusal := s.manager.Policy().Image(name)
 	if refusal != nil || target != name || name == boot.BusyboxHost {
 		return refusal == nil, nil
 	}
 	parsed, malformed := oci.ParseName(name)
-	images, err := c.manager.Images().List(c.ctx)
+	images, err := s.manager.Images().List(ctx)
 	return malformed == nil && slices.ContainsFunc(images, func(i model.Image) bool { return i.Name == parsed.String() }), err
 }
 
-// useTemplate completes a spec with what a template's name stands for.
-func (c *call) useTemplate(spec *model.Spec, name string) error {
-	found, err := c.resolveTemplate(name)
+// use completes a spec with what a template's name stands for.
+func (s *templateStore) use(ctx context.Context, spec *model.Spec, name string) error {
+	found, err := s.resolve(ctx, name)
 	checkpoint := found.checkpoint
 	if spec.AddUser = defaultUser; checkpoint.Name == "" {
 		spec.Image, spec.User, spec.WorkspacePath = name, defaultUser, home
@@ -134,4 +139,79 @@ func (c *call) useTemplate(spec *model.Spec, name string) error {
 		}
 	}
 	return err
+}
+
+// idOf returns the ID for a reference that a sandbox can be made of. A name without a tag counts if any of its tags does.
+func (s *templateStore) idOf(ctx context.Context, reference string) (string, error) {
+	name, _ := splitTag(reference)
+	if t, err := s.read(ctx, reference); err != nil || len(t.Tags) > 0 {
+		return name, err
+	} else if found, err := s.resolve(ctx, reference); err != nil || found.checkpoint.Name != "" {
+		return name, err
+	} else if known, err := s.knowsImage(ctx, reference); err != nil || known {
+		return reference, err
+	}
+	return "", errcode.New(errcode.NotFound, "no template has this name") // which may hold a password
+}
+
+// isPlainTemplate reports whether a checkpoint is listed, and can be deleted, as a template.
+func isPlainTemplate(checkpoint model.Checkpoint) bool {
+	return checkpoint.Kind == model.KindUser && !buildSuffix.MatchString(checkpoint.Name)
+}
+
+// asTemplate shows a checkpoint as a template with one build.
+func asTemplate(checkpoint model.Checkpoint) *template {
+	hash := sha256.Sum256([]byte(checkpoint.ID))
+	b := &templateBuild{
+		ID: uuidOf(hash[:]), Status: ready, Created: checkpoint.Created, Updated: checkpoint.Created,
+		CPUs: checkpoint.CPUs, MemoryMiB: checkpoint.MemoryMiB, DiskBytes: checkpoint.DiskBytes,
+	}
+	return &template{name: checkpoint.Name, Created: b.Created, Builds: []*templateBuild{b}, Tags: map[string]tagEntry{defaultTag: {b.ID, b.Created}}}
+}
+
+// find returns a template that was built here, or else a checkpoint as one.
+func (s *templateStore) find(ctx context.Context, name string) (*template, error) {
+	if t, err := s.current(ctx, name); err != nil || t.exists() {
+		return t, err
+	} else if checkpoint, err := s.plainCheckpoint(ctx, name); err != nil || isPlainTemplate(checkpoint) && checkpoint.Problem == "" {
+		return asTemplate(checkpoint), err
+	}
+	return nil, errNoTemplate(name)
+}
+
+// list returns all that find would, by name.
+func (s *templateStore) list(ctx context.Context) (map[string]*template, error) {
+	const readers = 16
+	checkpoints, err := s.manager.Checkpoints().List(ctx)
+	if err != nil {
+		return nil, err
+	}
+	names, err := s.names(ctx)
+	if err != nil {
+		return nil, err
+	}
+	built := make([]*template, len(names))
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(readers)
+	for i, name := range names {
+		group.Go(func() (err error) {
+			built[i], err = s.current(ctx, name)
+			return err
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return nil, err
+	}
+	all := map[string]*template{}
+	for _, checkpoint := range checkpoints {
+		if isPlainTemplate(checkpoint) && checkpoint.Problem == "" {
+			all[checkpoint.Name] = asTemplate(checkpoint)
+		}
+	}
+	for _, t := range built {
+		if t.exists() {
+			all[t.name] = t
+		}
+	}
+	return all, nil
 }

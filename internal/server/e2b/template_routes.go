@@ -2,7 +2,6 @@ package e2b
 
 import (
 	"cmp"
-	"crypto/sha256"
 	"fmt"
 	"maps"
 	"net/http"
@@ -10,14 +9,8 @@ import (
 	"strings"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
 	"wsfs/internal/base/errcode"
-	"wsfs/sandbox/model"
 )
-
-// templateReaders bounds the records that a listing reads at a time.
-const templateReaders = 16
 
 var templateRoutes = []route{
 	{pattern: "GET /v2/templates", action: "list-templates", serve: listTemplates},
@@ -42,32 +35,6 @@ var templateRoutes = []route{
 // uuidOf formats random bytes as a UUID.
 func uuidOf(b []byte) string {
 	return fmt.Sprintf("%x-%x-4%03x-8%03x-%x", b[:4], b[4:6], int(b[6]&15)<<8|int(b[7]), int(b[8]&15)<<8|int(b[9]), b[10:16])
-}
-
-// isPlainTemplate reports whether a checkpoint is listed, and can be deleted, as a template.
-func isPlainTemplate(checkpoint model.Checkpoint) bool {
-	return checkpoint.Kind == model.KindUser && !buildSuffix.MatchString(checkpoint.Name)
-}
-
-// asTemplate shows a checkpoint as a template with one build.
-func asTemplate(checkpoint model.Checkpoint) *template {
-	hash := sha256.Sum256([]byte(checkpoint.ID))
-	b := &templateBuild{
-		ID: uuidOf(hash[:]), Status: ready, Created: checkpoint.Created, Updated: checkpoint.Created,
-		CPUs: checkpoint.CPUs, MemoryMiB: checkpoint.MemoryMiB, DiskBytes: checkpoint.DiskBytes,
-	}
-	return &template{name: checkpoint.Name, Created: b.Created, Builds: []*templateBuild{b}, Tags: map[string]tagEntry{defaultTag: {b.ID, b.Created}}}
-}
-
-// findTemplate returns the template that the request's path names.
-func (c *call) findTemplate() (*template, error) {
-	name := c.r.PathValue("template")
-	if t, err := c.templates.current(c.ctx, name); err != nil || t.exists() {
-		return t, err
-	} else if checkpoint, err := c.plainCheckpoint(name); err != nil || isPlainTemplate(checkpoint) && checkpoint.Problem == "" {
-		return asTemplate(checkpoint), err
-	}
-	return nil, errNoTemplate(name)
 }
 
 type buildInfo struct {
@@ -131,7 +98,7 @@ func (t *template) describe() templateInfo {
 }
 
 func getTemplate(c *call) error {
-	t, err := c.findTemplate()
+	t, err := c.templates.find(c.ctx, c.r.PathValue("template"))
 	if err != nil {
 		return err
 	}
@@ -142,38 +109,15 @@ func listTemplates(c *call) error {
 	if _, err := c.queryWith("limit", "nextToken"); err != nil {
 		return err
 	}
-	checkpoints, err := c.manager.Checkpoints().List(c.ctx)
+	all, err := c.templates.list(c.ctx)
 	if err != nil {
 		return err
 	}
-	names, err := c.templates.names(c.ctx)
-	if err != nil {
-		return err
+	var infos []templateInfo
+	for _, t := range all {
+		infos = append(infos, t.describe())
 	}
-	built := make([]*template, len(names))
-	group, ctx := errgroup.WithContext(c.ctx)
-	group.SetLimit(templateReaders)
-	for i, name := range names {
-		group.Go(func() (err error) {
-			built[i], err = c.templates.current(ctx, name)
-			return err
-		})
-	}
-	if err := group.Wait(); err != nil {
-		return err
-	}
-	all := map[string]templateInfo{}
-	for _, checkpoint := range checkpoints {
-		if isPlainTemplate(checkpoint) && checkpoint.Problem == "" {
-			all[checkpoint.Name] = asTemplate(checkpoint).describe()
-		}
-	}
-	for _, t := range built {
-		if t.exists() {
-			all[t.name] = t.describe()
-		}
-	}
-	return sendPage(c, slices.Collect(maps.Values(all)), func(info templateInfo) string { return info.ID }, false)
+	return sendPage(c, infos, func(info templateInfo) string { return info.ID }, false)
 }
 
 func listBuilds(c *call) error {
@@ -181,7 +125,7 @@ func listBuilds(c *call) error {
 	if err != nil {
 		return err
 	}
-	t, err := c.findTemplate()
+	t, err := c.templates.find(c.ctx, c.r.PathValue("template"))
 	if err != nil {
 		return err
 	}
@@ -198,24 +142,12 @@ func listBuilds(c *call) error {
 	return sendPage(c, found, func(info buildInfo) string { return byTime(info.CreatedAt, info.ID) }, true)
 }
 
-// findAlias says whether a sandbox can be made of a name. A name without a tag counts if any of its tags does.
 func findAlias(c *call, reference string) error {
-	t, err := c.templates.read(c.ctx, reference)
+	id, err := c.templates.idOf(c.ctx, reference)
 	if err != nil {
 		return err
 	}
-	name, _ := splitTag(reference)
-	if len(t.Tags) == 0 {
-		if found, err := c.resolveTemplate(reference); err != nil {
-			return err
-		} else if found.checkpoint.Name == "" {
-			if known, err := c.knowsImage(reference); err != nil || !known {
-				return cmp.Or(err, errcode.New(errcode.NotFound, "no template has this name")) // which may hold a password
-			}
-			name = reference
-		}
-	}
-	return c.send(http.StatusOK, map[string]any{"templateID": name, "public": false})
+	return c.send(http.StatusOK, map[string]any{"templateID": id, "public": false})
 }
 
 func deleteTemplate(c *call) error {
@@ -224,7 +156,7 @@ func deleteTemplate(c *call) error {
 	if err != nil {
 		return err
 	}
-	checkpoint, err := c.plainCheckpoint(name)
+	checkpoint, err := c.templates.plainCheckpoint(c.ctx, name)
 	switch {
 	case err != nil:
 		return err
@@ -246,7 +178,7 @@ func deleteTemplate(c *call) error {
 }
 
 func listTags(c *call) error {
-	t, err := c.findTemplate()
+	t, err := c.templates.find(c.ctx, c.r.PathValue("template"))
 	if err != nil {
 		return err
 	}
@@ -255,24 +187,6 @@ func listTags(c *call) error {
 		all = append(all, map[string]any{"tag": tag, "buildID": t.Tags[tag].Build, "createdAt": t.Tags[tag].Assigned})
 	}
 	return c.send(http.StatusOK, all)
-}
-
-// changeTags updates a template that was built here.
-func (c *call) changeTags(name string, tags []string, change func(*template) error) error {
-	if err := checkTags(tags); err != nil || len(tags) == 0 {
-		return cmp.Or(err, errcode.New(errcode.Invalid, "tags is empty"))
-	}
-	_, err := c.templates.update(c.ctx, name, func(t *template) error {
-		if !t.exists() {
-			return fmt.Errorf("%w among those that were built here; a snapshot or an image takes no tags", errNoTemplate(name))
-		}
-		return change(t)
-	})
-	if err == nil {
-		c.entry.Target = name + ":" + strings.Join(tags, ",")
-		c.templates.tidyLater(name)
-	}
-	return err
 }
 
 func tagTemplate(c *call) error {
@@ -285,7 +199,7 @@ func tagTemplate(c *call) error {
 	}
 	name, tag := splitTag(in.Target)
 	var b *templateBuild
-	err := c.changeTags(name, in.Tags, func(t *template) error {
+	err := c.templates.changeTags(c.ctx, name, in.Tags, func(t *template) error {
 		if b = t.tagged(tag); b == nil {
 			return errcode.Errorf(errcode.NotFound, "template %s has no finished build with the tag %.100q", name, tag)
 		}
@@ -295,6 +209,7 @@ func tagTemplate(c *call) error {
 	if err != nil {
 		return err
 	}
+	c.entry.Target = name + ":" + strings.Join(in.Tags, ",")
 	return c.send(http.StatusCreated, map[string]any{"tags": in.Tags, "buildID": b.ID})
 }
 
@@ -306,12 +221,13 @@ func untagTemplate(c *call) error {
 	if err := c.decode(&in); err != nil {
 		return err
 	}
-	err := c.changeTags(in.Name, in.Tags, func(t *template) error {
+	err := c.templates.changeTags(c.ctx, in.Name, in.Tags, func(t *template) error {
 		t.untag(in.Tags)
 		return nil
 	})
 	if err != nil {
 		return err
 	}
+	c.entry.Target = in.Name + ":" + strings.Join(in.Tags, ",")
 	return c.sendNoContent()
 }

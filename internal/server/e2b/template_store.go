@@ -2,6 +2,7 @@ package e2b
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -18,6 +19,7 @@ import (
 	"wsfs/internal/storage/stash"
 	"wsfs/internal/storage/volume"
 	"wsfs/sandbox"
+	"wsfs/sandbox/model"
 )
 
 const (
@@ -149,6 +151,7 @@ func (t *template) tag(buildID string, tags []string) {
 }
 
 // templateStore keeps the records of a namespace's templates, and frees what they no longer need.
+// What their names stand for is in template.go.
 type templateStore struct {
 	manager *sandbox.Manager
 	store   *volume.Store
@@ -222,6 +225,72 @@ func (s *templateStore) update(ctx context.Context, name string, change func(*te
 		}
 	}
 	return nil, errcode.Errorf(errcode.Busy, "other calls keep changing template %s; try again", name)
+}
+
+// changeTags updates a template that was built here.
+func (s *templateStore) changeTags(ctx context.Context, name string, tags []string, change func(*template) error) error {
+	if err := checkTags(tags); err != nil || len(tags) == 0 {
+		return cmp.Or(err, errcode.New(errcode.Invalid, "tags is empty"))
+	}
+	_, err := s.update(ctx, name, func(t *template) error {
+		if !t.exists() {
+			return fmt.Errorf("%w among those that were built here; a snapshot or an image takes no tags", errNoTemplate(name))
+		}
+		return change(t)
+	})
+	if err == nil {
+		s.tidyLater(name)
+	}
+	return err
+}
+
+// addSnapshot makes a snapshot the build of a template, so that it takes the place of an earlier one in one step.
+func (s *templateStore) addSnapshot(ctx context.Context, reference string, take func(checkpoint string) (model.Checkpoint, error)) (model.Checkpoint, error) {
+	name, tag := splitTag(reference)
+	if err := cmp.Or(checkTemplateName(name), checkTags([]string{tag})); err != nil {
+		return model.Checkpoint{}, err
+	}
+	id := newBuildID()
+	made, err := take(checkpointOfBuild(name, id))
+	if err != nil {
+		return made, err
+	}
+	_, err = s.update(context.WithoutCancel(ctx), name, func(t *template) error {
+		if t.build(id) == nil {
+			t.Builds = append(t.Builds, &templateBuild{
+				ID: id, Status: ready, Created: made.Created, Updated: time.Now().UTC(),
+				CPUs: made.CPUs, MemoryMiB: made.MemoryMiB, DiskBytes: made.DiskBytes, Checkpoint: made.Name,
+			})
+		}
+		t.tag(id, []string{tag})
+		return t.fits(nil)
+	})
+	if err != nil {
+		s.manager.Go(func(ctx context.Context) { s.removeUnrecorded(ctx, name, id) })
+	}
+	s.tidyLater(name)
+	return made, err
+}
+
+// removeUnrecorded removes the checkpoint of a build that its template turns out to lack. It waits
+// first, since a write that has failed may still take effect.
+func (s *templateStore) removeUnrecorded(ctx context.Context, name, buildID string) {
+	var err error
+	for range maxTries {
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(replacedGrace):
+		}
+		var t *template
+		if t, err = s.read(ctx, name); err == nil && t.build(buildID) == nil {
+			err = s.removeCheckpoint(ctx, checkpointOfBuild(name, buildID))
+		}
+		if err == nil {
+			return
+		}
+	}
+	s.store.Log().Warn("cannot remove the checkpoint of a snapshot that failed", "checkpoint", checkpointOfBuild(name, buildID), "error", err)
 }
 
 // current reads a template, and marks its abandoned builds as failed.

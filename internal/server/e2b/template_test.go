@@ -9,7 +9,10 @@ import (
 	"testing"
 	"time"
 
+	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv/fleet"
+	"wsfs/internal/workspace/control"
+	"wsfs/internal/workspace/vfs"
 	"wsfs/sandbox/model"
 )
 
@@ -243,6 +246,7 @@ func TestUploadsAreCheckedAndFreed(t *testing.T) {
 		a.send(strings.Replace(request, "expires=", "expires=1", 1), "").want(http.StatusUnauthorized)
 		a.send(request, archive[:len(archive)-5000]).want(http.StatusUnprocessableEntity)
 		a.send(request, c.Tar(fleet.Files{"../out": "x"}).String()).want(http.StatusUnprocessableEntity)
+		a.sendCutShort(request, archive[:5000]).want(http.StatusBadRequest, "cut short")
 		c.Equal(a.objects("stash/"), 0)
 
 		a.send(request, archive).want(http.StatusOK)
@@ -277,5 +281,42 @@ func TestABuildRefusesWhatItCannotHonour(t *testing.T) {
 		testBuild{"app", "x"}.start(a, "").want(http.StatusNotFound)
 		result, _ := b.outcome(a)
 		c.Equal(result, "waiting")
+	})
+}
+
+func TestABuildOnASnapshotKeepsTheOwnersThatItsUserSaw(t *testing.T) {
+	inCluster(t, func(c *cluster) {
+		a := c.start("a")
+		source := a.create("")
+		source.sh("write mine x")
+		source.control("POST /sandboxes/ID/snapshots", `{"name": "snap"}`).want(http.StatusCreated)
+		a.build("app", `"fromTemplate": "snap", "steps": [{"type": "USER", "args": ["nobody"]}]`)
+
+		// A fake guest cannot give the workspace's directory away, so it is the stored owner that tells.
+		owner := func(b *box) (stored, shown vfs.Owner) {
+			reader := must(control.Read(ctx, a.Store, volume.Spec{Workspace: "_private." + b.ID}))
+			defer reader.Close()
+			tree := vfs.New(reader)
+			stored, owners := must(tree.Resolve(ctx, "/mine")).Owner, must(tree.MapOwner(ctx, vfs.Owner{UID: 1000, GID: 1000}))
+			return stored, owners.Swap(stored)
+		}
+		_, seen := owner(source)
+		stored, _ := owner(a.create(`"templateID": "app"`))
+		c.Equal(stored, seen)
+	})
+}
+
+func TestAVolumeOrATemplateOfOneNamespaceIsUnknownToAnother(t *testing.T) {
+	inCluster(t, func(c *cluster) {
+		a := c.start("a")
+		v, b := a.newVolume("data"), a.register("app")
+		a.send(b.offer(a, "1", false), c.Tar(fleet.Files{"a": "ours"}).String()).want(http.StatusOK)
+		rival := *a
+		rival.key = rivalKey
+		rival.call("GET /volumecontent/"+v.ID+"/dir?path=/", "").want(http.StatusNotFound)
+		rival.call("GET /templates/app/builds/"+b.ID+"/status", "").want(http.StatusNotFound)
+		b.start(&rival, "").want(http.StatusNotFound)
+		c.Equal(rival.call("GET /volumes", "").body+rival.call("GET /v2/templates", "").body, "[]\n[]\n")
+		rival.register("app").offer(&rival, "1", false)
 	})
 }

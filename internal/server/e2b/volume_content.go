@@ -256,6 +256,8 @@ func writeVolumeFile(c volumeCall) error {
 	change, err := c.making(vfs.WritePath)
 	if err != nil {
 		return err
+	} else if coding := c.r.Header.Get("Content-Encoding"); coding != "" && !strings.EqualFold(coding, "identity") {
+		return errcode.Errorf(errcode.Invalid, "snapd does not support the Content-Encoding %.50q for a volume", coding)
 	} else if err := c.uploads.Acquire(c.ctx, 1); err != nil {
 		return err
 	}
@@ -268,11 +270,13 @@ func writeVolumeFile(c volumeCall) error {
 	if err := os.Remove(spool.Name()); err != nil {
 		return err
 	}
-	size, err := io.Copy(spool, io.LimitReader(c.upload, maxVolumeFile+1))
+	size, err := io.Copy(spool, io.LimitReader(sentBody{c.upload}, maxVolumeFile+1))
 	if err != nil {
 		return err
 	} else if size > maxVolumeFile {
 		return errcode.Errorf(errcode.Invalid, "an upload to a volume may have %d GiB; write a larger file from a sandbox", maxVolumeFile>>30)
+	} else if _, err := c.findVolume(); err != nil { // another may have got its name meanwhile
+		return err
 	}
 	change.Size = uint64(size)
 	return c.change(http.StatusCreated, change, spool)

@@ -130,12 +130,13 @@ type volumeMount struct {
 	Path string `json:"path"`
 }
 
-// useVolumes makes a volume the workspace of a spec that useTemplate has completed.
+// useVolumes makes a volume the workspace of a spec that templateStore.use has completed.
 func (c *call) useVolumes(spec *model.Spec, mounts []volumeMount) error {
 	if len(mounts) == 0 {
 		return nil
 	} else if len(mounts) > 1 {
-		return errcode.Errorf(errcode.Invalid, "volumeMounts: a sandbox takes one volume, which becomes its workspace; use directories of one volume")
+		return errcode.Errorf(errcode.Invalid, "volumeMounts: %.100q cannot be mounted too: a sandbox takes one volume, which becomes its workspace; "+
+			"use directories of one volume", mounts[1].Name)
 	}
 	name, at := mounts[0].Name, path.Clean(mounts[0].Path)
 	if err := volume.CheckName("volume", name); err != nil {

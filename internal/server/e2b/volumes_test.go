@@ -2,10 +2,12 @@ package e2b_test
 
 import (
 	"fmt"
+	"io"
 	"net/http"
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv/fleet"
@@ -129,13 +131,15 @@ func TestAMountedVolumeIsTheWorkspace(t *testing.T) {
 		b := a.create(mount)
 		v.at(other, "PUT file?path=in", "from outside\n").want(http.StatusCreated)
 		c.Equal(b.sh("cat /mnt/data/in; write /mnt/data/out from inside; pwd"), "from outside\n/home/user\n")
+		b.runCell("", "pwd").want(http.StatusOK, `"/home/user\n"`)
 		v.at(other, "GET file?path=out", "").want(http.StatusOK, "from inside")
 		b.control("GET /sandboxes/ID", "").want(http.StatusOK, `"volumeMounts":[{"name":"data","path":"/mnt/data"}]`)
 
 		other.call("DELETE /volumes/"+v.ID, "").want(http.StatusConflict)
 		other.call("POST /sandboxes", `{"templateID": "base", `+mount+`}`).want(http.StatusConflict, b.ID)
 		a.call("POST /sandboxes", `{"templateID": "base", "volumeMounts": [{"name": "none", "path": "/a"}]}`).want(http.StatusBadRequest, "no volume none")
-		a.call("POST /sandboxes", `{"templateID": "base", "volumeMounts": [{}, {}]}`).want(http.StatusBadRequest, "one volume")
+		a.call("POST /sandboxes", `{"templateID": "base", "volumeMounts": [{"name": "data", "path": "/a"}, {"name": "second", "path": "/b"}]}`).
+			want(http.StatusBadRequest, "volumeMounts", "second", "one volume")
 		b.control("DELETE /sandboxes/ID", "").want(http.StatusNoContent)
 		c.Equal(other.create(mount).sh("cat /mnt/data/out"), "from inside\n")
 	})
@@ -156,5 +160,26 @@ func TestANewHomeHasTheImagesFiles(t *testing.T) {
 
 		a.newVolume("data")
 		c.Equal(a.create(`"volumeMounts": [{"name": "data", "path": "/home/user"}]`).sh("ls ."), "")
+	})
+}
+
+func TestAnUploadToAVolumeIsWholeOrRefused(t *testing.T) {
+	inCluster(t, func(c *cluster) {
+		a := c.start("a")
+		v := a.newVolume("data")
+		request, token := "PUT /volumecontent/"+v.ID+"/file?path=note", []string{"Authorization", "Bearer " + v.Token}
+		a.sendCutShort(request, "part", token...).want(http.StatusBadRequest, "cut short")
+		a.send(request, zipped("text"), append(token, "Content-Encoding", "gzip")...).want(http.StatusBadRequest, "Content-Encoding")
+		c.Equal(len(a.Workspace("data")), 0)
+
+		body, send := io.Pipe()
+		status := make(chan int)
+		go func() { status <- a.open(request, body, token...).StatusCode }()
+		must(io.WriteString(send, "for the old volume"))
+		c.Pass(time.Second)
+		a.call("DELETE /volumes/"+v.ID, "").want(http.StatusNoContent)
+		a.newVolume("data")
+		c.Check(send.Close())
+		c.Equal([]int{<-status, len(a.Workspace("data"))}, []int{http.StatusNotFound, 0})
 	})
 }

@@ -49,6 +49,18 @@ func (f *File) Find(id string) (Entry, bool) {
 	return f.list.Find(id)
 }
 
+// Newest returns the last entry that matches. It calls match with the list locked.
+func (f *File) Newest(match func(Entry) bool) (Entry, bool) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, e := range slices.Backward(f.list.Entries) {
+		if match(e) {
+			return e, true
+		}
+	}
+	return Entry{}, false
+}
+
 // Put replaces a job's entry, or adds it. One without a Number gets the next.
 func (f *File) Put(e Entry) {
 	f.mu.Lock()
