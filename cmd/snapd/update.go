@@ -69,7 +69,7 @@ func (a *app) updateCommand() *cobra.Command {
 		return a.print(s, func(w io.Writer) {
 			fmt.Fprintln(w, s.Name, "is updated")
 			if pending := describePending(s.Pending); pending != "" {
-				fmt.Fprintf(w, "from its next boot: %s (a stop and start, not a resume)\n", pending)
+				fmt.Fprintf(w, "from its next boot: %s (a start or `resume --cold`)\n", pending)
 			}
 			printNotices(w, s.Notices)
 		})

@@ -151,11 +151,15 @@ func TestSSHThroughAnotherDaemon(t *testing.T) {
 	})
 
 	run("a terminal, a forwarded port and a pause", func(t *testing.T, o openSSH) {
-		forward := o.command("snapd", "forward", "Box", "0:7000", "--json")
+		forward := o.command("snapd", "forward", "Box", "0:7000", "--bind", "127.0.0.5", "--json")
 		var listening struct{ Address string }
 		must(0, json.NewDecoder(background(t, forward)).Decode(&listening))
-		contains(t, listening.Address, "127.0.0.1:")
+		contains(t, listening.Address, "127.0.0.5:")
 		equal(t, "a forwarded port", exchange(must(net.Dial("tcp", listening.Address)), strings.Repeat("x", 500_000)), "500000\n")
+
+		var usual struct{ Address string }
+		must(0, json.NewDecoder(background(t, o.command("snapd", "forward", "Box", "0:7000", "--json"))).Decode(&usual))
+		contains(t, usual.Address, "127.0.0.1:")
 
 		s := o.sit("ssh", "Box")
 		s.sees(`\$ `)

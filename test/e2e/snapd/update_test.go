@@ -48,10 +48,12 @@ func TestSettingsChangeInPlace(t *testing.T) {
 	contains(t, d.fails(2, "update", "box"), "give a setting")
 
 	d.snapd("update", "box", "--add-egress", "held.test:*", "--env", "PORT="+strconv.Itoa(port), "--remove-env", "OLD", "--ttl", "1h", "--on-ttl", "pause")
+	extended := decode[client.Sandbox](d.snapd("update", "box", "--ttl", "1s", "--extend-only", "--json"))
+	equal(t, "its time to live, which was longer", extended.TTLSeconds, 3600.0)
 	job := d.detach("box", `mkfifo /tmp/in; exec nc held.test $PORT <> /tmp/in > /tmp/got$OLD`)
 	d.await("box", "grep -q hello /tmp/got")
 	said := d.snapd("update", "box", "--egress", "", "--memory", "320", "--cpus", "2", "--disk", "40G")
-	contains(t, said, "from its next boot: memory 320M, cpus 2, disk 40G")
+	contains(t, said, "from its next boot: memory 320M, cpus 2, disk 40G (a start or `resume --cold`)")
 	equal(t, "the connection has ended", decode[client.Job](d.try(nil, "snapd", "wait", "box", job, "--json").stdout).Done, true)
 	contains(t, d.sh("box", "nc held.test $PORT < /dev/null 2>&1 || :"), "refused") // although the guest knows the name
 	contains(t, d.snapd("status", "box"), "next boot", "ttl left", "on-ttl")
