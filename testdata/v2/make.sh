@@ -93,6 +93,23 @@ write_notes later
 snapd stop box
 snapd rollback box saved
 snapd update box --ttl 1000h --on-ttl pause --auto-resume never --memory 320 --disk 128M --add-egress 192.0.2.0/24
+
+# What E2B's calls store: a stopped sandbox with a volume and a header rule, and a build that has failed.
+e2b() { curl -sS --fail-with-body --noproxy '*' -X "$1" "$SNAPD_URL$2" "${@:3}"; }
+field() { grep -o "\"$1\":\"[^\"]*" | cut -d '"' -f 4; }
+e2b POST /volumes -d '{"name": "volume"}'
+id=$(e2b POST /sandboxes -d '{"templateID": "fixture.invalid/tiny:2", "memoryMB": 256, "metadata": {"purpose": "e2b"},
+  "volumeMounts": [{"name": "volume", "path": "/data"}], "autoPause": true, "autoResume": {"enabled": true},
+  "network": {"rules": {"rule.invalid": [{"transform": {"headers": {"X-Key": "text ${e2b.secrets.plain}"}}}]}}}' | field sandboxID)
+e2b POST "/files?path=/data/note" -H "E2b-Sandbox-Id: $id" -H 'Content-Type: application/octet-stream' -d 'in the volume'
+snapd stop "$id"
+snapd checkpoint list --json | grep -o 'template-[0-9a-f]*' | sort -u | xargs snapd checkpoint rm
+build=$(e2b POST /v3/templates -d '{"name": "app:v1"}' | field buildID)
+upload=$(e2b GET /templates/app/files/1 | field url)
+e2b PUT "${upload#"$SNAPD_URL"}" --data-binary @layer.tar
+e2b POST "/v2/templates/app/builds/$build" -d '{"fromImage": "No Image"}'
+until [ "$(e2b GET "/templates/app/builds/$build/status" | field status)" = error ]; do sleep 0.1; done
+
 snapd image rm fixture.invalid/tiny:2
 kill %%
 wait

@@ -1,12 +1,16 @@
 package secrets
 
 import (
+	"encoding/json"
 	"fmt"
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 
 	"wsfs/internal/base/errcode"
 	"wsfs/internal/testenv"
+	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/model"
 )
 
@@ -82,4 +86,18 @@ func TestEveryWordThatMayBeACredentialIsHidden(t *testing.T) {
 	// The proxy remembers only so many.
 	many := model.HeaderPart{Text: strings.Repeat("12345678 ", MaxHeaderParts+1)}
 	wantError(t, errorOf(s.SealHeaders(ctx, []model.HeaderRule{rule("a.test", "x", many)})), errcode.Invalid, "values")
+}
+
+func TestTheRuleInTheFixtureOfFormat2Opens(t *testing.T) {
+	const fixture = "../../../testdata/v2/store"
+	env := testenv.Dir(t)
+	must(0, os.CopyFS(env.Config.URL, os.DirFS(fixture)))
+	var rules []record.HeaderRule
+	for _, name := range must(filepath.Glob(fixture + "/ns/default/sandboxes/*")) {
+		var r record.Record
+		must(0, json.Unmarshal(must(os.ReadFile(name)), &r))
+		rules = append(rules, r.Headers...)
+	}
+	s := open(t, env.Open(t), "default", "", "the-key-of-the-fixture-is-no-secret")
+	equal(t, must(s.OpenHeaders(ctx, rules, "rule.invalid", 443)).Header.Get("X-Key"), "text plain-value")
 }

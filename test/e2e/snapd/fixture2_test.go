@@ -3,11 +3,14 @@ package snapd_test
 import (
 	"crypto/sha256"
 	"fmt"
+	"io"
 	"os"
 	"strings"
 	"testing"
 
 	"wsfs/client"
+	"wsfs/internal/storage/stash"
+	"wsfs/internal/storage/volume"
 	"wsfs/internal/testenv"
 	"wsfs/internal/vmimage/boot"
 )
@@ -117,4 +120,20 @@ func TestFixtureOfFormat2Sandboxes(t *testing.T) {
 	equal(t, "what was updated", fmt.Sprintln(box.MemoryMiB, box.DiskBytes>>20, box.Egress, box.TTLSeconds/3600, box.OnTTL, box.AutoResume),
 		"320 128 [192.0.2.0/24] 1000 pause never\n")
 	contains(t, d.snapd("ports", "box", "--json"), "80-"+box.ID+".localhost", "PORT-"+box.ID+".localhost", "Traffic-Token")
+
+	t.Run("what E2B's calls have stored", func(t *testing.T) {
+		made := decode[[]client.Sandbox](d.snapd("list", "--label", "purpose=e2b", "--json"))[0]
+		contains(t, d.recordOf(made.Name), `"add_user":"user"`, `"work_dir":"/home/user"`, `"headers":`)
+		contains(t, visit(d.url+"/sandboxes/"+made.ID), `{"autoResume":true,"onTimeout":"pause"}`, `[{"name":"volume","path":"/data"}]`, `"rule.invalid"`)
+		equal(t, "the volume's file", d.wsfs("cat", "volume", "note"), "in the volume")
+		app := decode[struct{ BuildID string }](strings.TrimPrefix(visit(d.url+"/v2/templates/app"), "200 "))
+		contains(t, visit(d.url+"/templates/app/builds/"+app.BuildID+"/status"), `"status":"error"`, `"step":"base"`, `"level":"error"`, "No Image")
+	})
+}
+
+func TestFixtureOfFormat2Upload(t *testing.T) {
+	store := must(volume.NewStore(copyFixtureV2(t).Open(t), "store", volume.Config{StateDir: t.TempDir()}))
+	defer store.Close()
+	archive := must(stash.Open(t.Context(), store, fmt.Sprintf("%x", sha256.Sum256([]byte("app/1")))))
+	contains(t, string(must(io.ReadAll(archive))), "etc/motd", "from the image")
 }
