@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH)
 # One setting for programs, tests and linters lets them share what Go compiles.
 export CGO_ENABLED ?= 0
 
-.PHONY: build demo bench dist check-dist clean
+.PHONY: build demo console bench dist check-dist clean
 
 build:
 	@scripts/install.sh go
@@ -15,6 +15,11 @@ demo: build
 	@scripts/install.sh demo
 	bin/snapd setup
 	bin/snapd demo
+
+# The console's build is committed, so that only a change of its source needs Node.
+console:
+	@scripts/node-env.sh console
+	node console/build.mjs
 
 bench: build
 	@scripts/install.sh bench

@@ -2,6 +2,8 @@ module wsfs
 
 go 1.26.0
 
+ignore node_modules
+
 require (
 	github.com/Microsoft/hcsshim v0.14.1
 	github.com/aws/aws-sdk-go-v2 v1.49.1

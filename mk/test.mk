@@ -20,14 +20,14 @@ side_by_side = $(MAKE) --no-print-directory --keep-going --jobs=2 --output-sync=
 # Without bytecode, each process of the suite would compile the tested clients again.
 pytest = cd sdk/python && PYTHONDONTWRITEBYTECODE= ../../.tools/python-env/bin/python -m pytest $(PYTESTFLAGS)
 
-.PHONY: test-short test-short-go test-short-python test test-long test-tools test-go test-python test-race lint python-env
+.PHONY: test-short test-short-go test-short-python test test-long test-tools test-go test-python test-race test-console lint python-env
 
 # Tests start thousands of short-lived programs, which need hardly collect garbage.
 test-short test-go test-python test-race: export GOGC ?= 400
 
 test-short:
 	@scripts/install.sh go test-short
-	@$(side_by_side) test-short-go test-short-python
+	@$(side_by_side) test-short-go test-short-python test-console
 
 test-short-go:
 	go test -short -p 4 -parallel 4 -vet=off $(PKGS)
@@ -37,7 +37,7 @@ test-short-python:
 	$(pytest) --short
 
 test:
-	@$(side_by_side) test-go test-python test-race
+	@$(side_by_side) test-go test-python test-race test-console
 
 # A long Go test takes httpx from it.
 python-env: test-tools
@@ -67,6 +67,11 @@ test-python: test-tools
 # By default it also makes each process sleep for a second before it exits.
 test-race: test-tools
 	GORACE=atexit_sleep_ms=0 CGO_ENABLED=1 go test -race -short $(TESTFLAGS) ./sandbox/... ./internal/server/...
+
+# The console's own functions. A Go test drives it in a browser.
+test-console:
+	@scripts/node-env.sh console
+	npm --prefix console --no-update-notifier --silent test
 
 lint:
 	@scripts/install.sh go lint

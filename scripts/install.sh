@@ -44,6 +44,7 @@ provided() {
 	procps) have pgrep ;;
 	iproute2) have ss ;;
 	attr) have setfattr ;;
+	fonts-dejavu-core) [[ -n $(fc-list 2>/dev/null) ]] ;; # any font will do
 	acl) have setfacl ;;
 	python3-venv) /usr/bin/python3 -c 'import ensurepip, venv' 2>/dev/null ;; # the test images hold the system's Python
 	*) have "$1" ;;
@@ -93,7 +94,7 @@ have_minio_client() {
 
 demo_packages=(qemu-system-x86 busybox-static fuse3 e2fsprogs)
 short_packages=(busybox-static e2fsprogs git zstd xz-utils bzip2 libarchive-tools attr acl python3 python3-venv npm curl)
-test_packages=(qemu-system-x86 fuse3 fio openssh-client rsync sqlite3 gcc libc6-dev sudo procps iproute2)
+test_packages=(qemu-system-x86 fuse3 fio openssh-client rsync sqlite3 gcc libc6-dev sudo procps iproute2 chromium fonts-dejavu-core)
 
 (($#)) || die "name a group: go, demo, test-short, test, bench or lint"
 for group; do
@@ -129,6 +130,7 @@ for group; do
 		have initdb || compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null || conda_install postgresql initdb
 		;;
 	lint)
+		apt_install npm
 		if [[ ! -x $tools/bin/golangci-lint || $(cat "$tools/golangci-lint.version" 2>/dev/null) != "$golangci_version" ]]; then
 			mkdir -p "$tools"
 			rm -f "$tools/bin/golangci-lint"

@@ -38,4 +38,7 @@ done
 config=sdk/python/pyproject.toml
 run .tools/python-env/bin/ruff check --config "$config" --cache-dir .tools/cache/ruff "${python[@]}"
 run .tools/python-env/bin/mypy --config-file "$config" --cache-dir .tools/cache/mypy "${typed[@]}"
+
+scripts/node-env.sh console
+run npm --prefix console --no-update-notifier run check
 exit "$status"

@@ -1,18 +1,15 @@
 #!/usr/bin/env bash
-# Makes .tools/node-env, which has the clients that the tests run from Node,
-# unless it is up to date.
+# Installs the npm packages of a directory of the project, unless they are up to date.
+#
+#   scripts/node-env.sh DIR
 set -euo pipefail
-cd "$(dirname "${BASH_SOURCE[0]}")/.."
+cd "$(dirname "${BASH_SOURCE[0]}")/../$1"
 
-project=$PWD/sdk/python/tests/node
-mkdir -p .tools/node-env
-cd .tools/node-env
-
-exec 9>lock
+# The linters and the tests may both ask.
+exec 9<package-lock.json
 flock 9
-cmp -s "$project/package-lock.json" installed.json && exit
+cmp -s package-lock.json node_modules/installed.json && exit
 
-echo "node-env: installing $project/package.json" >&2
-cp "$project/package.json" "$project/package-lock.json" .
+echo "node-env: installing $1/package.json" >&2
 npm ci --ignore-scripts --no-audit --no-fund --no-update-notifier --loglevel=error >&2
-cp package-lock.json installed.json
+cp package-lock.json node_modules/installed.json

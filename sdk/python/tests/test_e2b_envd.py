@@ -58,11 +58,11 @@ def test_from_python(e2b_daemon, e2b_sandbox):
 
 def test_from_node(e2b_daemon, e2b_sandbox):
     tool("npm")
-    subprocess.run([ROOT / "scripts/node-env.sh"], check=True)
+    subprocess.run([ROOT / "scripts/node-env.sh", "sdk/python/tests/node"], check=True)
     done = subprocess.run(
         [tool("node"), "--input-type=module", "-", e2b_sandbox.sandbox_id],
         input=(SDK / "tests/node/e2b.mjs").read_text(),
-        cwd=ROOT / ".tools/node-env",
+        cwd=SDK / "tests/node",
         env=e2b_daemon.env,
         capture_output=True,
         text=True,

@@ -1,0 +1,79 @@
+import type { ComponentChildren, JSX } from "preact";
+import { useEffect, useRef, useState } from "preact/hooks";
+import { connection, events } from "../api/events";
+import { hasCode } from "../api/http";
+import type { SandboxEvent } from "../api/types";
+import { useStore } from "../store";
+import { wait } from "../wait";
+import { Failure, Loading } from "./parts";
+
+/** After a failed refresh it has both the last value and the error. */
+export interface Load<T> {
+  value?: T;
+  error?: Error;
+  retry: () => void;
+}
+
+interface Refresh {
+  everyMs?: number;
+  /** Says whether an event outdates the value. A gap in the events always does, as does a change from this page. */
+  on?: (event: Partial<SandboxEvent>) => boolean;
+}
+
+/** The least time between two loads of one value, however many events there are. */
+const SPACING_MS = 250;
+
+/** Loads a value, and keeps it fresh. `key` must change whenever `load` would fetch something else. */
+export function useLoad<T>(key: string, load: (signal: AbortSignal) => Promise<T>, refresh: Refresh = {}): Load<T> {
+  const [result, setResult] = useState<{ key: string; value?: T; error?: Error }>();
+  const latest = useRef({ load, refresh });
+  latest.current = { load, refresh };
+  const outdated = useRef(new AbortController());
+  const connecting = useStore(connection) === "connecting";
+
+  useEffect(() => {
+    if (connecting) return;
+    const ended = new AbortController();
+    const unsubscribe = events.subscribe((event) => {
+      if (event.type === "missed" || event.type === "changed" || latest.current.refresh.on?.(event)) {
+        outdated.current.abort();
+      }
+    });
+    (async () => {
+      for (let value: T | undefined; !ended.signal.aborted; await wait(SPACING_MS, ended.signal)) {
+        outdated.current = new AbortController();
+        let error: Error | undefined;
+        try {
+          value = await latest.current.load(ended.signal);
+        } catch (thrown) {
+          error = thrown as Error;
+          if (hasCode(error, "not_found")) value = undefined;
+        }
+        if (!ended.signal.aborted) setResult({ key, value, error });
+        await wait(latest.current.refresh.everyMs ?? 2 ** 30, AbortSignal.any([ended.signal, outdated.current.signal]));
+      }
+    })();
+    return () => {
+      ended.abort();
+      unsubscribe();
+    };
+  }, [key, connecting]);
+
+  return { ...(result?.key === key && result), retry: () => outdated.current.abort() };
+}
+
+/** Shows a value once it is there, and until then that it is loading or why it failed. */
+export function Loaded<T>({
+  from,
+  children,
+}: {
+  from: Load<T>;
+  children: (value: T) => ComponentChildren;
+}): JSX.Element {
+  return (
+    <>
+      {from.error && <Failure error={from.error} retry={from.retry} />}
+      {from.value !== undefined ? children(from.value) : !from.error && <Loading />}
+    </>
+  );
+}
