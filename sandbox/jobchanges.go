@@ -105,7 +105,7 @@ func (h History) trackedJob(ctx context.Context, sandbox, id string, toEnd bool)
 	} else if !r.TrackJobs {
 		return job, errcode.Errorf(errcode.Invalid, "sandbox %s does not record the changes of its jobs; create or fork one with --track-jobs", r.Name)
 	}
-	err = Jobs{h.lifecycle, sandbox}.read(ctx, func(storedJobs) bool { return true }, func(jobs jobReader) error {
+	err = Jobs{h.lifecycle, sandbox}.look(ctx, func(jobs jobReader) error {
 		_, err := jobs.wait(ctx, id, 0) // which records an end that has only just come
 		job = jobs.entry(id)
 		return err

@@ -80,6 +80,20 @@ func (j Jobs) read(ctx context.Context, enough func(storedJobs) bool, do func(jo
 	return j.with(ctx, func(run jobRunner) error { return do(jobReader{run}) })
 }
 
+// look is read for a call that waits for nothing. It does not count as use, and wakes only a sandbox
+// that the last release has paused.
+func (j Jobs) look(ctx context.Context, do func(jobReader) error) error {
+	if v := j.lifecycle.registry.vm(j.sandbox); v != nil {
+		if begun, err := v.activity.beginCall(j.sandbox); err != nil {
+			return err
+		} else if begun {
+			defer v.activity.endLook()
+			return v.guest.CallError(do(jobReader{jobRunner{vm: v, guest: v.guest}}))
+		}
+	}
+	return j.read(ctx, func(storedJobs) bool { return true }, do)
+}
+
 // Detach starts a job, and returns at once.
 func (j Jobs) Detach(ctx context.Context, cmd model.Command) (job model.Job, err error) {
 	err = j.with(ctx, func(run jobRunner) error {
@@ -121,10 +135,10 @@ func (j Jobs) Wait(ctx context.Context, id string, maxWait time.Duration) (job m
 	return job, err
 }
 
-// List returns the jobs that are remembered, oldest first.
+// List returns the jobs that are remembered, oldest first. It does not count as use.
 func (j Jobs) List(ctx context.Context) ([]model.Job, error) {
 	var list []model.Job
-	err := j.read(ctx, func(storedJobs) bool { return true }, func(jobs jobReader) error {
+	err := j.look(ctx, func(jobs jobReader) error {
 		listed, err := jobs.list(ctx)
 		for _, job := range listed {
 			list = append(list, jobs.describe(job.Job))

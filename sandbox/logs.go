@@ -61,10 +61,9 @@ func (p *logPosition) advance(jobs []proto.ListedJob) (parts []logPart) {
 
 // Logs emits the output that is kept: job by job, and of each its stdout
 // before its stderr. It says where output is missing, and leaves sessions out.
-// A log that is followed ends with its job, if it has one.
+// A log that is followed ends with its job, if it has one. Only following counts as use.
 func (j Jobs) Logs(ctx context.Context, opts model.LogOptions, emit func(model.Event) error) error {
-	enough := func(stored storedJobs) bool { return !opts.Follow || opts.Job != "" && stored.isSettled(opts.Job) }
-	return j.read(ctx, enough, func(run jobReader) error {
+	send := func(run jobReader) error {
 		_, isFinal := run.jobSource.(storedJobs)
 		var position logPosition
 		for first := true; ; first = false {
@@ -95,7 +94,11 @@ func (j Jobs) Logs(ctx context.Context, opts model.LogOptions, emit func(model.E
 				return context.Cause(ctx)
 			}
 		}
-	})
+	}
+	if !opts.Follow {
+		return j.look(ctx, send)
+	}
+	return j.read(ctx, func(stored storedJobs) bool { return opts.Job != "" && stored.isSettled(opts.Job) }, send)
 }
 
 // loggedJobs returns every job, or only the one named and whether it is done.

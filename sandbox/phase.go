@@ -107,3 +107,10 @@ func (a *activity) endCall() {
 	defer a.mu.Unlock()
 	a.calls, a.lastUsed = a.calls-1, time.Now()
 }
+
+// endLook is endCall for a call that does not put off an idle pause.
+func (a *activity) endLook() {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.calls--
+}
