@@ -69,6 +69,9 @@ type SandboxEvent struct {
 	Target  string `json:"target,omitempty" doc:"The snapshot, checkpoint, source of a merge, host or path"`
 	Reason  string `json:"reason,omitempty"`
 	Skipped int    `json:"skipped,omitempty" doc:"How many more denials this one stands for"`
+
+	AllowEgress  string `json:"allow_egress,omitempty" doc:"For a denied connection or look-up, the entry that add_egress needs to allow it; absent if no entry would"`
+	AllowSetting string `json:"allow_setting,omitempty" doc:"What the operator must add to the config to allow it, as a line of YAML; absent if that is not in the way"`
 }
 
 // EventOptions selects events. The zero value selects all that the namespace still has.

@@ -16,6 +16,7 @@ import (
 	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/internal/workspaces"
 	"wsfs/sandbox/model"
+	"wsfs/sandbox/policy"
 )
 
 // unsentFile, in the state directory, is events.Config.Unsent.
@@ -101,11 +102,17 @@ func (rp *reporter) findLapses(ctx context.Context, maxAge time.Duration) error 
 
 // denial reports an entry for the audit log, if it is of a denial. The sandbox's ID may be unknown.
 func (rp *reporter) denial(e audit.Entry, sandboxID string) {
+	rp.denialWith(e, sandboxID, policy.Remedy{})
+}
+
+// denialWith is denial for a guest's connection or look-up, with what would allow that.
+func (rp *reporter) denialWith(e audit.Entry, sandboxID string, remedy policy.Remedy) {
 	if e.Outcome == audit.Denied {
 		// Each kind of attempt has a bound of its own, so that no flood hides another.
 		rp.AddDenial(sandboxID+" "+e.Actor+" "+e.Action, model.SandboxEvent{
 			Type: model.EventDenied, Sandbox: e.Sandbox, SandboxID: sandboxID,
 			Actor: e.Actor, Action: e.Action, Target: cmp.Or(e.Target, e.Workspace), Reason: e.Reason,
+			AllowEgress: remedy.Egress, AllowSetting: remedy.Setting,
 		})
 	}
 }

@@ -10,6 +10,7 @@ import (
 
 	"wsfs/internal/guest/proto"
 	"wsfs/internal/storage/volume"
+	"wsfs/sandbox/internal/network"
 	"wsfs/sandbox/internal/record"
 	"wsfs/sandbox/internal/saved"
 	"wsfs/sandbox/vmm"
@@ -40,6 +41,7 @@ func (v *vm) startNew(ctx context.Context, r record.Record) error {
 			defer noting.Wait()
 			noting.Go(func() { v.saved.NoteUse(ctx, template, v.gc.unusedLife/unusedPeriods) })
 			err = v.restoreMachine(ctx, manifest.Platform)
+			v.fromTemplate = err == nil
 		}
 		if err == nil || v.guest.Machine != nil { // a guest gets only one monitor
 			return err
@@ -59,7 +61,9 @@ func (v *vm) startNew(ctx context.Context, r record.Record) error {
 
 // saveTemplate fails only if the VM cannot run on.
 func (v *vm) saveTemplate(ctx context.Context, r record.Record, template string) error {
-	if err := v.guest.Flush(ctx, proto.Flush{Disk: true}); err != nil {
+	if err := network.PrepareTemplate(ctx, v.guest, r.Shape.Streams-1); err != nil {
+		return err
+	} else if err := v.guest.Flush(ctx, proto.Flush{Disk: true}); err != nil {
 		return err
 	}
 	manifest := saved.Manifest{

@@ -86,7 +86,9 @@ func TestAnUpdateIsAllOrNothing(t *testing.T) {
 			f.Contains(fmt.Sprint(errorOf(a.Update(ctx, "box", u))), want)
 		}
 		a.Host.Refuse(string(proto.OpNetStart), fleet.ErrInjected)
-		f.Contains(fmt.Sprint(errorOf(a.Update(ctx, "box", model.Update{Labels: label, Egress: add}))), "not updated")
+		create(a, model.Spec{Name: "offline", Cold: true})
+		f.Contains(fmt.Sprint(errorOf(a.Update(ctx, "offline", model.Update{Labels: label, Egress: add}))), "not updated")
+		f.Equal(len(must(a.Get(ctx, "offline")).Labels), 0)
 		a.Heal()
 		a.Fail(testenv.OpPut, recordKey)
 		f.Contains(fmt.Sprint(errorOf(a.Update(ctx, "box", model.Update{Labels: label, Egress: add}))), "injected")

@@ -47,6 +47,7 @@ type vm struct {
 	// These are set while it comes up, and not changed afterwards.
 	network       *network.Network
 	platform      vmm.Platform
+	fromTemplate  bool
 	disksStoredAt time.Time // of the disks that it booted on, if they were fetched
 }
 
@@ -248,7 +249,7 @@ func (v *vm) startNetwork(ctx context.Context, allowed []string, inherited bool)
 	r := v.claim.Record()
 	v.network, err = network.Start(ctx, v.guest, network.Config{
 		Stream: r.Shape.Streams - 1, Egress: rules, Interceptor: v.bound.proxy, Log: v.log,
-		Audit: v.audit, Audited: v.opts.Audit != nil, Inherited: inherited,
+		Audit: v.audit, Inherited: inherited || v.fromTemplate,
 	})
 	return err
 }
@@ -262,7 +263,13 @@ func (v *vm) audit(action, target string, err error) {
 	}
 	// A job may put a secret into a path or a host's name.
 	e.Target, e.Reason = v.jobs.conceal(target), v.jobs.conceal(e.Reason)
-	v.events.denial(e, r.ID)
+	var remedy policy.Remedy
+	if refused, ok := errors.AsType[*policy.EgressError](err); ok && e.Target == target {
+		if both := refused.Egress + " " + refused.Setting; v.jobs.conceal(both) == both {
+			remedy = refused.Remedy
+		}
+	}
+	v.events.denialWith(e, r.ID, remedy)
 	limiter, _ := v.limiters.LoadOrStore(action+" "+e.Outcome, &audit.Limiter{Log: v.opts.Audit})
 	limiter.(*audit.Limiter).Record(e)
 }

@@ -59,6 +59,10 @@ type SandboxEvent struct {
 	Target        string // the snapshot, checkpoint, source of a merge, updated settings, host or path
 	Reason        string
 	Skipped       int // how many more denials this one stands for
+
+	// For a connection or a look-up, these are the entry of the egress list and the operator's
+	// setting that it lacked. See policy.Remedy.
+	AllowEgress, AllowSetting string
 }
 
 // EventOptions selects events. The zero value selects all that the namespace still has.

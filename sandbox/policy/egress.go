@@ -152,12 +152,17 @@ func parseDenial(entry string) (_ netip.Prefix, ok bool) {
 	return ParseRange(text)
 }
 
+func (n *Namespace) mayAskFor(d Destination) bool {
+	covers := func(a Destination) bool { return a.covers(d) }
+	return n.open || slices.ContainsFunc(n.Egress, covers) || slices.ContainsFunc(n.Defaults.Egress, covers)
+}
+
 // EgressOf checks a sandbox's list against what its namespace may ask for.
 func (n *Namespace) EgressOf(list []string) (Egress, error) {
 	if len(list) > MaxEgress {
 		return Egress{}, invalid("an egress list has at most %d entries", MaxEgress)
 	}
-	e, allowed := Egress{n: n}, slices.Concat(n.Egress, n.Defaults.Egress)
+	e := Egress{n: n}
 	for i, text := range list {
 		if denied, ok := parseDenial(text); ok {
 			e.denied = append(e.denied, denied)
@@ -169,7 +174,7 @@ func (n *Namespace) EgressOf(list []string) (Egress, error) {
 		if err != nil {
 			return Egress{}, invalid("entry %d of the egress list: %v", i+1, err)
 		}
-		if !n.open && !slices.ContainsFunc(allowed, func(a Destination) bool { return a.covers(d) }) {
+		if !n.mayAskFor(d) {
 			return Egress{}, n.deny("egress", "this namespace may not ask for egress to %s", d)
 		}
 		e.list = append(e.list, d)
@@ -187,7 +192,7 @@ func (n *Namespace) EgressWithin(list []string) Egress {
 		case denies:
 			e.denied = append(e.denied, denied)
 		case err != nil:
-		case n.open || slices.ContainsFunc(allowed, func(a Destination) bool { return a.covers(d) }):
+		case n.mayAskFor(d):
 			e.list = append(e.list, d)
 		default:
 			for _, a := range allowed {
@@ -296,16 +301,35 @@ var notPublic = func() (all []netip.Prefix) {
 // Address returns an error if the guest may not connect to addr, which host resolved to.
 func (e Egress) Address(host string, addr netip.Addr) error {
 	addr = addr.Unmap().WithZone("")
-	holds := func(p netip.Prefix) bool { return p.Contains(addr) }
-	if i := slices.IndexFunc(e.denied, holds); i >= 0 {
-		return errcode.Errorf(errcode.Forbidden, "%.300q leads to %s, and the sandbox's egress list has %s%s", host, addr, Deny, e.denied[i])
-	}
-	if addr.IsGlobalUnicast() && !addr.IsPrivate() && !slices.ContainsFunc(notPublic, holds) ||
-		slices.ContainsFunc(e.n.config.PrivateNetworks, func(n Network) bool { return holds(n.prefix) }) {
+	if denied, ok := e.denialOf(addr); ok {
+		return errcode.Errorf(errcode.Forbidden, "%.300q leads to %s, and the sandbox's egress list has %s%s", host, addr, Deny, denied)
+	} else if e.n.config.admits(addr) {
 		return nil
 	}
 	return errcode.Errorf(errcode.Forbidden,
 		"%.300q leads to %s, which is not a public address; the operator can allow it in private_networks", host, addr)
+}
+
+// denialOf returns the range in the list that closes an address.
+func (e Egress) denialOf(addr netip.Addr) (_ netip.Prefix, found bool) {
+	for _, denied := range e.denied {
+		if denied.Contains(addr) {
+			return denied, true
+		}
+	}
+	return netip.Prefix{}, false
+}
+
+// admits reports whether an address is public, or in PrivateNetworks.
+func (c *Config) admits(addr netip.Addr) bool {
+	holds := func(p netip.Prefix) bool { return p.Contains(addr) }
+	return addr.IsGlobalUnicast() && !addr.IsPrivate() && !slices.ContainsFunc(notPublic, holds) ||
+		slices.ContainsFunc(c.PrivateNetworks, func(n Network) bool { return holds(n.prefix) })
+}
+
+func (c *Config) isAPI(to netip.AddrPort) bool {
+	addr := to.Addr().Unmap()
+	return to.Port() == c.API.Port() && (addr.IsLoopback() || addr.IsUnspecified() || addr == c.API.Addr().Unmap())
 }
 
 // Locate returns the address of a host that needs no resolver: an address literal, or a name in the
@@ -342,9 +366,8 @@ func (c *Config) checkHosts() (string, error) {
 // Socket is like Address, but also refuses the daemon's own API, whatever private_networks says.
 // The API may be running without a key.
 func (e Egress) Socket(host string, to netip.AddrPort) error {
-	api, addr := e.n.config.API, to.Addr().Unmap()
-	if to.Port() == api.Port() && (addr.IsLoopback() || addr.IsUnspecified() || addr == api.Addr().Unmap()) {
+	if e.n.config.isAPI(to) {
 		return errcode.Errorf(errcode.Forbidden, "%.300q leads to the daemon's own API, which no setting allows", host)
 	}
-	return e.Address(host, addr)
+	return e.Address(host, to.Addr())
 }

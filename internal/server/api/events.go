@@ -140,6 +140,7 @@ func toSandboxEvent(e model.SandboxEvent) client.SandboxEvent {
 		Cursor: e.Cursor, Time: e.Time, Type: client.EventType(e.Type), Sandbox: e.Sandbox, SandboxID: e.SandboxID, Host: e.Host,
 		State: client.State(e.State), Previous: client.State(e.Previous), Job: e.Job, ExitCode: e.ExitCode,
 		Actor: e.Actor, Action: e.Action, Target: e.Target, Reason: e.Reason, Skipped: e.Skipped,
+		AllowEgress: e.AllowEgress, AllowSetting: e.AllowSetting,
 	}
 }
 

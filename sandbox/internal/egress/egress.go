@@ -66,7 +66,8 @@ func New(rules policy.Egress, audit func(action, target string, err error)) *Pro
 func (p *Proxy) Serve(life context.Context, c *netmux.Conn, r netmux.Request) {
 	switch r.Service {
 	case netmux.Lookup:
-		err := p.Rules().Name(r.Host)
+		rules := p.Rules()
+		err := rules.ExplainLookup(rules.Name(r.Host), r.Host)
 		if err == nil {
 			_, err = p.locate(life, c.Context(), r.Host)
 		}

@@ -20,7 +20,8 @@ type connection struct {
 func target(r netmux.Request) string { return net.JoinHostPort(r.Host, strconv.Itoa(int(r.Port))) }
 
 // check returns why rules do not allow it. It refuses a host if any of its addresses is not allowed.
-func (c *connection) check(rules policy.Egress) error {
+func (c *connection) check(rules policy.Egress) (err error) {
+	defer func() { err = rules.Explain(err, c.Host, int(c.Port), c.addrs) }()
 	if err := rules.Connect(c.Host, int(c.Port)); err != nil {
 		return err
 	}

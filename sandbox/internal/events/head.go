@@ -61,6 +61,9 @@ type storedEvent struct {
 	Target  string `json:"target,omitempty"`
 	Reason  string `json:"reason,omitempty"`
 	Skipped int    `json:"skipped,omitempty"`
+
+	AllowEgress  string `json:"allow_egress,omitempty"`
+	AllowSetting string `json:"allow_setting,omitempty"`
 }
 
 // head is a line of this JSON, and then a line for each event.

@@ -27,11 +27,11 @@ type Config struct {
 	// Interceptor takes over the TLS connections to the hosts that it covers.
 	Interceptor egress.Interceptor
 
-	// Audit is told of each attempt to reach a host. Audited says that there is an audit log.
-	Audit   func(action, target string, err error)
-	Audited bool
+	// Audit is told of each attempt to reach a host.
+	Audit func(action, target string, err error)
 
-	// Inherited is set for a guest that was resumed or adopted, rather than booted.
+	// Inherited is set for a guest that was not booted, but comes from a template, a pause or another
+	// daemon. It intercepts its connections already, unless the last release ran it without egress.
 	Inherited bool
 }
 
@@ -47,6 +47,23 @@ type Network struct {
 	intercepting atomic.Bool // and sends the guest's connections there
 }
 
+// PrepareTemplate makes a guest intercept its connections, so that those which start from its memory
+// need not wait for that. If the guest cannot, Start says so.
+func PrepareTemplate(ctx context.Context, g *guest.Guest, stream int) error {
+	err := g.Call(ctx, func(ctx context.Context) error {
+		return g.Agent.StartNetwork(ctx, proto.NetStart{Stream: stream, Intercept: true})
+	})
+	if isRefusal(err) {
+		return nil
+	}
+	return g.CallError(err)
+}
+
+func isRefusal(err error) bool {
+	_, refused := errors.AsType[*proto.Error](err)
+	return refused
+}
+
 // Start serves a guest's connections until the guest ends.
 func Start(ctx context.Context, g *guest.Guest, cfg Config) (*Network, error) {
 	outbound := egress.New(cfg.Egress, func(action, target string, err error) {
@@ -57,19 +74,19 @@ func Start(ctx context.Context, g *guest.Guest, cfg Config) (*Network, error) {
 	n.link.Host = true
 	n.link.Serve = func(c *netmux.Conn, r netmux.Request) { outbound.Serve(g.Context(), c, r) }
 
-	// A guest that does not intercept its connections fails them by itself, at no cost.
-	// It has to intercept them only to let them out, or to record that they were refused.
-	if cfg.Egress.Empty() && !cfg.Audited {
-		if cfg.Inherited {
-			// Another daemon may have made it intercept them, and its requests need an answer.
-			g.Go(func() { _ = n.connect(g.Context(), false) })
+	// A guest that may reach nothing intercepts its connections only so that the refusals are reported.
+	// It runs even if it cannot.
+	unlessNeedless := func(err error) error {
+		if isRefusal(err) && cfg.Egress.Empty() {
+			cfg.Log.Warn("a guest has no network, so no event or audit entry will show its attempts", "error", err)
+			return nil
 		}
-		return n, nil
+		return err
 	}
-	err := n.intercept(ctx)
-	if _, refused := errors.AsType[*proto.Error](err); refused && cfg.Egress.Empty() {
-		cfg.Log.Warn("a guest has no network, and the audit log will not show its attempts", "error", err)
-	} else if err != nil {
+	if cfg.Egress.Empty() && cfg.Inherited {
+		// The start need not wait, since the guest's requests wait for the link.
+		g.Go(func() { _ = unlessNeedless(n.connect(g.Context(), true)) }) // any other failure is the VM's end
+	} else if err := unlessNeedless(n.intercept(ctx)); err != nil {
 		return nil, fmt.Errorf("connect the network: %w", g.CallError(err))
 	}
 	return n, nil

@@ -218,6 +218,10 @@ class SandboxEvent:
     target: str
     reason: str
     skipped: int
+    allow_egress: str
+    """For a denied connection or look-up, the entry that `add_egress` needs to allow it, if any would."""
+    allow_setting: str
+    """What the operator must add to the config to allow it, as a line of YAML, if that is in the way."""
 
 
 @dataclass(frozen=True)

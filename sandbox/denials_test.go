@@ -1,0 +1,69 @@
+package sandbox_test
+
+import (
+	"fmt"
+	"testing"
+	"time"
+
+	"wsfs/internal/guest/proto"
+	"wsfs/internal/testenv/fakevm"
+	"wsfs/internal/testenv/fleet"
+	"wsfs/sandbox/model"
+)
+
+// remediesOf returns what would allow each of a sandbox's denied connections.
+func remediesOf(f *fleet.Fleet, d *fleet.Daemon, name string) (remedies []string) {
+	f.Check(d.Events(ctx, model.EventOptions{Sandbox: name}, func(e model.SandboxEvent) error {
+		if e.Type == model.EventDenied {
+			remedies = append(remedies, fmt.Sprintf("%s|%s", e.AllowEgress, e.AllowSetting))
+		}
+		return nil
+	}))
+	return remedies
+}
+
+func TestASandboxWithoutEgressReportsItsConnections(t *testing.T) {
+	fleet.Run(t, func(f *fleet.Fleet) {
+		a := f.Start("a") // which has no audit log
+		for _, spec := range []model.Spec{{Name: "first"}, {Name: "from-template"}, {Name: "booted", Cold: true}} {
+			create(a, spec)
+			must(execute(a.Jobs(spec.Name), model.Command{Script: "connect a.test 443"}))
+			must(a.Pause(ctx, spec.Name))
+			must(a.Resume(ctx, spec.Name))
+			must(execute(a.Jobs(spec.Name), model.Command{Script: "connect 127.0.0.2 5432"}))
+			f.Equal(remediesOf(f, a, spec.Name), []string{"a.test|", "127.0.0.2:5432|private_networks: [127.0.0.2]"})
+		}
+	})
+}
+
+func TestAStartWithoutEgressDoesNotWaitForTheNetwork(t *testing.T) {
+	fleet.Run(t, func(f *fleet.Fleet) {
+		a := f.Start("a")
+		create(a, model.Spec{Name: "first"})
+		var intercepted bool
+		answer := make(chan struct{})
+		a.Host.SetHook(func(op string, m *fakevm.Machine) error {
+			if op == string(proto.OpNetStart) {
+				intercepted = m.Network != nil && m.Network.Intercept
+				<-answer
+			}
+			return nil
+		})
+		create(a, model.Spec{})
+		job := detach(f, a, "connect a.test 443")
+		close(answer)
+		must(a.Jobs("box").Wait(ctx, job.ID, time.Minute))
+		f.Equal([]any{intercepted, remediesOf(f, a, "box")}, []any{true, []string{"a.test|"}})
+	})
+}
+
+func TestARemedyShowsNoSecret(t *testing.T) {
+	t.Setenv("TOKEN", "Hunter2Hunter2")
+	fleet.Run(t, func(f *fleet.Fleet) {
+		a := f.NewDaemon("a")
+		a.Options.Policy = f.Policy("secrets: {TOKEN: {env: TOKEN}}").Namespace("default")
+		create(a.Serve(), model.Spec{Secrets: []string{"TOKEN"}})
+		must(execute(a.Jobs("box"), model.Command{Script: "connect $TOKEN 443"}))
+		f.Equal(remediesOf(f, a, "box"), []string{"|"})
+	})
+}
