@@ -38,7 +38,7 @@ func fill(v reflect.Value) {
 // A field that is added on both sides must also be added to its conversion.
 func TestConversionsFillEveryField(t *testing.T) {
 	leftOut := []string{"client.Event.Error", "model.Spec.NameByID", "model.Spec.AddUser"}
-	for _, field := range []string{"RepeatKey", "InheritEnv", "Headers", "KeepStats", "Stored", "ExpireStopped", "RenewedTTL", "WorkDir"} {
+	for _, field := range []string{"RepeatKey", "InheritEnv", "Headers", "KeepStats", "Stored", "ExpireStopped", "RenewedTTL", "WorkDir", "StoreOwners"} {
 		leftOut = append(leftOut, "model.Spec."+field)
 	}
 	for _, conversion := range []any{fromSpec, toSandbox, toCheckpoint, fromCommand, toEvent, toOutput, toStats, toHealth, toFileInfo, toUsage, toOwnerUsage} {
