@@ -2,6 +2,7 @@ package sandbox_test
 
 import (
 	"fmt"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -36,24 +37,24 @@ func TestASandboxWithoutEgressReportsItsConnections(t *testing.T) {
 	})
 }
 
-func TestAStartWithoutEgressDoesNotWaitForTheNetwork(t *testing.T) {
+func TestAStartWithoutEgressLeavesTheNetworkUntilItIsNeeded(t *testing.T) {
 	fleet.Run(t, func(f *fleet.Fleet) {
 		a := f.Start("a")
 		create(a, model.Spec{Name: "first"})
-		var intercepted bool
-		answer := make(chan struct{})
-		a.Host.SetHook(func(op string, m *fakevm.Machine) error {
+		var starts atomic.Int32
+		a.Host.SetHook(func(op string, _ *fakevm.Machine) error {
 			if op == string(proto.OpNetStart) {
-				intercepted = m.Network != nil && m.Network.Intercept
-				<-answer
+				starts.Add(1)
 			}
 			return nil
 		})
 		create(a, model.Spec{})
-		job := detach(f, a, "connect a.test 443")
-		close(answer)
-		must(a.Jobs("box").Wait(ctx, job.ID, time.Minute))
-		f.Equal([]any{intercepted, remediesOf(f, a, "box")}, []any{true, []string{"a.test|"}})
+		must(a.Pause(ctx, "box"))
+		must(a.Resume(ctx, "box"))
+		f.Pass(time.Second)
+		f.Equal(starts.Load(), int32(0))
+		must(execute(a.Jobs("box"), model.Command{Script: "connect a.test 443"}))
+		f.Equal(remediesOf(f, a, "box"), []string{"a.test|"})
 	})
 }
 

@@ -61,7 +61,7 @@ func (v *vm) startNew(ctx context.Context, r record.Record) error {
 
 // saveTemplate fails only if the VM cannot run on.
 func (v *vm) saveTemplate(ctx context.Context, r record.Record, template string) error {
-	if err := network.PrepareTemplate(ctx, v.guest, r.Shape.Streams-1); err != nil {
+	if err := network.Intercept(ctx, v.guest, r.Shape.Streams-1); err != nil {
 		return err
 	} else if err := v.guest.Flush(ctx, proto.Flush{Disk: true}); err != nil {
 		return err

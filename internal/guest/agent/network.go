@@ -24,25 +24,68 @@ type network struct {
 	serving      bool
 	intercepting atomic.Bool
 	link         netmux.Link
+	demand       demand
+}
+
+// demand tells the host when a guest first needs the stream.
+type demand struct {
+	mu      sync.Mutex
+	arisen  bool
+	waiting chan struct{} // of the newest call of await
+}
+
+func (d *demand) raise() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.arisen = true
+	d.release()
+}
+
+// await ends any earlier call, whose caller has gone with a pause or a restart.
+func (d *demand) await() {
+	d.mu.Lock()
+	d.release()
+	waiting := make(chan struct{})
+	if d.waiting = waiting; d.arisen {
+		d.release()
+	}
+	d.mu.Unlock()
+	<-waiting
+}
+
+// release needs mu.
+func (d *demand) release() {
+	if d.waiting != nil {
+		close(d.waiting)
+		d.waiting = nil
+	}
 }
 
 // callNetwork serves the calls whose names start with "net.".
 func (a *agent) callNetwork(op proto.Op, body json.RawMessage, _ []byte) (result any, out []byte, err error) {
-	if op != proto.OpNetStart {
-		return nil, nil, proto.UnknownCall(string(op))
+	switch op {
+	case proto.OpNetStart:
+		err = with(body, a.network.start)
+	case proto.OpNetAwait:
+		if a.network.intercepting.Load() {
+			a.network.demand.await()
+		}
+	default:
+		err = proto.UnknownCall(string(op))
 	}
-	return nil, nil, with(body, a.network.start)
+	return nil, nil, err
 }
 
 func (n *network) start(s proto.NetStart) error {
 	n.starting.Lock()
 	defer n.starting.Unlock()
-	if !n.serving {
+	if !n.serving && !s.Lazy {
 		stream, err := openStream(s.Stream)
 		if err != nil {
 			return err
 		}
 		n.serving, n.link.Serve = true, n.serveInbound
+		n.demand.raise() // each later host must connect
 		go func() {
 			if overVsock() {
 				log.Print("the network has ended: ", n.serveListener(stream))
@@ -52,6 +95,7 @@ func (n *network) start(s proto.NetStart) error {
 		}()
 	}
 	if s.Intercept && !n.intercepting.Load() {
+		n.link.Opening = n.demand.raise
 		if err := guestnet.Intercept(&n.link, setNameserver); err != nil {
 			return err
 		}

@@ -9,6 +9,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"wsfs/internal/guest/link"
@@ -67,4 +68,21 @@ func TestTheNetworkComesBackOnAListener(t *testing.T) {
 			t.Fatalf("after the break, the host read %v and the guest's server %v", nearErr, farErr)
 		}
 	}
+}
+
+func TestOnlyTheNewestCallWaitsForTheDemand(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var d demand
+		var ended atomic.Int32
+		await := func() {
+			d.await()
+			ended.Add(1)
+		}
+		for i, step := range []func(){await, await, d.raise, await} {
+			go step()
+			if synctest.Wait(); int(ended.Load()) != i {
+				t.Fatalf("after step %d, %d calls have ended", i, ended.Load())
+			}
+		}
+	})
 }

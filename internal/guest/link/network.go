@@ -15,6 +15,11 @@ func (c *Client) StartNetwork(ctx context.Context, s proto.NetStart) error {
 	return c.do(ctx, proto.OpNetStart, s, nil)
 }
 
+// AwaitNetwork returns once the guest may need StartNetwork and ServeNetwork.
+func (c *Client) AwaitNetwork(ctx context.Context) error {
+	return c.do(ctx, proto.OpNetAwait, nil, nil)
+}
+
 // ServeNetwork runs link over the guest's network stream, and reconnects until ctx ends.
 func ServeNetwork(ctx context.Context, dial DialFunc, link *netmux.Link) {
 	defer link.Wait()

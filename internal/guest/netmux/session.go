@@ -99,6 +99,8 @@ type Link struct {
 	// Serve handles each connection that the other side opens, in its own goroutine. The connection
 	// is closed when Serve returns.
 	Serve func(*Conn, Request)
+	// Opening, if set, is called by each Open before that waits for a session.
+	Opening func()
 
 	serving sync.WaitGroup
 
@@ -174,6 +176,8 @@ func (l *Link) await(ctx context.Context, not *Session) (*Session, error) {
 func (l *Link) Open(ctx context.Context, r Request) (*Conn, error) {
 	if len(r.Host) > maxHost {
 		return nil, NoHost
+	} else if l.Opening != nil {
+		l.Opening()
 	}
 	var s *Session
 	for {

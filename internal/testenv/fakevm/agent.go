@@ -113,6 +113,8 @@ func (m *Machine) dispatch(c *call) (err error) {
 		c.result = proto.Trusted{Extra: "/extra-" + name, Bundle: "/bundle-" + name}
 	case proto.OpNetStart:
 		m.startNetwork(argsOf[proto.NetStart](c.Body))
+	case proto.OpNetAwait:
+		return m.await(forever, func() bool { return m.Network == nil || !m.Network.Lazy || m.NeedsNetwork })
 	case proto.OpBridgeMount:
 		return m.mountBridge(argsOf[proto.Mount](c.Body))
 	case proto.OpBridgeMark:

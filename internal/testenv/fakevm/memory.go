@@ -43,6 +43,8 @@ type memory struct {
 	Bridge  *proto.Mount
 	Mirror  *mirror // nil in an agent that copies whole trees
 	Network *proto.NetStart
+	// NeedsNetwork is set once a job has tried to connect.
+	NeedsNetwork bool
 
 	Jobs    []*job // oldest first
 	Started int64  // how many jobs, since the boot

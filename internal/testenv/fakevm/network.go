@@ -16,6 +16,7 @@ import (
 
 func (m *Machine) startNetwork(s proto.NetStart) {
 	s.Intercept = s.Intercept || m.Network != nil && m.Network.Intercept
+	s.Lazy = s.Lazy && (m.Network == nil || m.Network.Lazy)
 	m.Network = &s
 }
 
@@ -62,6 +63,8 @@ func (p process) connectOut() error {
 	if p.Network == nil || !p.Network.Intercept {
 		return errors.New("network is unreachable")
 	}
+	p.NeedsNetwork = true
+	p.changed.Broadcast()
 	var received []byte
 	var err error
 	ended := p.unlocked(func() {

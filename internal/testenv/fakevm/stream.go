@@ -66,7 +66,7 @@ func (m *Machine) serverOf(stream int) func(*session) {
 	switch {
 	case stream == proto.ControlStream:
 		return m.serveCalls
-	case m.Network != nil && m.Network.Stream == stream:
+	case m.Network != nil && !m.Network.Lazy && m.Network.Stream == stream:
 		return m.serveNetwork
 	case m.mountOn(stream) != nil:
 		return m.mountOn(stream).serve

@@ -47,11 +47,11 @@ type Network struct {
 	intercepting atomic.Bool // and sends the guest's connections there
 }
 
-// PrepareTemplate makes a guest intercept its connections, so that those which start from its memory
-// need not wait for that. If the guest cannot, Start says so.
-func PrepareTemplate(ctx context.Context, g *guest.Guest, stream int) error {
+// Intercept makes a guest hold up its connections until the host serves them. A guest that starts from
+// its memory need not do that again. If the guest cannot, Start says so.
+func Intercept(ctx context.Context, g *guest.Guest, stream int) error {
 	err := g.Call(ctx, func(ctx context.Context) error {
-		return g.Agent.StartNetwork(ctx, proto.NetStart{Stream: stream, Intercept: true})
+		return g.Agent.StartNetwork(ctx, proto.NetStart{Stream: stream, Intercept: true, Lazy: true})
 	})
 	if isRefusal(err) {
 		return nil
@@ -74,22 +74,31 @@ func Start(ctx context.Context, g *guest.Guest, cfg Config) (*Network, error) {
 	n.link.Host = true
 	n.link.Serve = func(c *netmux.Conn, r netmux.Request) { outbound.Serve(g.Context(), c, r) }
 
-	// A guest that may reach nothing intercepts its connections only so that the refusals are reported.
-	// It runs even if it cannot.
-	unlessNeedless := func(err error) error {
-		if isRefusal(err) && cfg.Egress.Empty() {
-			cfg.Log.Warn("a guest has no network, so no event or audit entry will show its attempts", "error", err)
-			return nil
+	if !cfg.Egress.Empty() {
+		if err := n.Prepare(ctx, cfg.Egress); err != nil {
+			return nil, err
 		}
-		return err
+		return n, nil
 	}
-	if cfg.Egress.Empty() && cfg.Inherited {
-		// The start need not wait, since the guest's requests wait for the link.
-		g.Go(func() { _ = unlessNeedless(n.connect(g.Context(), true)) }) // any other failure is the VM's end
-	} else if err := unlessNeedless(n.intercept(ctx)); err != nil {
-		return nil, fmt.Errorf("connect the network: %w", g.CallError(err))
+	if !cfg.Inherited {
+		if err := Intercept(ctx, g, cfg.Stream); err != nil {
+			return nil, fmt.Errorf("connect the network: %w", err)
+		}
 	}
+	g.Go(func() { n.connectWhenNeeded(cfg.Log) })
 	return n, nil
+}
+
+// connectWhenNeeded is for a guest that may reach nothing, whose requests are only refused and
+// reported. Connecting at once would slow its start. Apart from a refusal, a call fails only when the
+// guest has ended.
+func (n *Network) connectWhenNeeded(log *slog.Logger) {
+	life := n.guest.Context()
+	_ = n.guest.Agent.AwaitNetwork(life) // which the released agent lacks
+	if err := n.connect(life, true); isRefusal(err) {
+		log.Warn("a guest has no network, so no event or audit entry will show its attempts", "error", err)
+		_ = n.connect(life, false) // or the agent would keep looking for the host
+	}
 }
 
 func (n *Network) intercept(ctx context.Context) error {
