@@ -98,6 +98,18 @@ func TestDownloads(t *testing.T) {
 	})
 }
 
+func TestADownloadIsNoPageScriptOrStyleOfTheConsolesOrigin(t *testing.T) {
+	bothWays(t, func(c *cluster, b *box) {
+		const bytes = "application/octet-stream"
+		for name, kind := range map[string]string{"a.js": bytes, "a.MJS": bytes, "a.css": bytes, "a": bytes, "a.svg": "image/svg+xml", "a.png": "image/png"} {
+			b.put(name, "content").want(http.StatusOK)
+			h := b.call("GET /files?path="+name, "").want(http.StatusOK).header
+			c.Equal([]string{h.Get("Content-Type"), h.Get("Content-Disposition"), h.Get("X-Content-Type-Options")},
+				[]string{kind, "attachment; filename=" + name, "nosniff"})
+		}
+	})
+}
+
 func FuzzParseRange(f *testing.F) {
 	for _, seed := range []string{"bytes=0-", "bytes=-0", "bytes=5-2", "bytes=3-9223372036854775807", "bytes=99-100", "bytes=-99", "bytes=-"} {
 		f.Add(seed, uint32(10))

@@ -49,8 +49,8 @@ func downloadFile(c *call) error {
 	name := query.Get("path")
 	files := c.filesFor(query.Get("username"), name)
 	out := &download{w: c.w, status: http.StatusOK, header: http.Header{
-		"Content-Type":        {cmp.Or(mime.TypeByExtension(path.Ext(name)), binaryType)},
-		"Content-Disposition": {mime.FormatMediaType("inline", map[string]string{"filename": path.Base(name)})},
+		"Content-Type":        {downloadType(name)},
+		"Content-Disposition": {mime.FormatMediaType("attachment", map[string]string{"filename": path.Base(name)})},
 		"Accept-Ranges":       {"bytes"},
 		"Vary":                {"Accept-Encoding"},
 	}}
@@ -85,6 +85,16 @@ func downloadFile(c *call) error {
 		return err
 	}
 	return out.end()
+}
+
+// downloadType returns a file's type by its name, but never that of a script or a style sheet. The
+// console shares this origin, and its page may load any of those from there.
+func downloadType(name string) string {
+	kind := mime.TypeByExtension(path.Ext(name))
+	if kind == "" || strings.Contains(kind, "script") || strings.HasPrefix(kind, "text/css") {
+		return binaryType
+	}
+	return kind
 }
 
 // parseRange returns the part of a file that a Range header asks for, which is empty if it lies outside. It
