@@ -65,5 +65,5 @@ type PortRefuser func(http.ResponseWriter, PortRefusal) bool
 
 func (e *PortRefusal) Error() string { return e.Message }
 
-// SessionCookiePrefix begins the names of the console's cookies. A guest on an exposed port neither gets nor sets them.
+// SessionCookiePrefix begins the names of the console's cookies. An exposed port passes them on in neither direction.
 const SessionCookiePrefix = "snapd_session_"

@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
+	"net/http/httptrace"
 	"net/http/httputil"
 	"slices"
 	"strings"
@@ -42,11 +43,11 @@ func passToGuest(w http.ResponseWriter, r *http.Request, at entrance, tokenHeade
 			}
 			return nil
 		},
-		Transport: &http.Transport{
+		Transport: withoutInterimReplies{&http.Transport{
 			DialContext: func(context.Context, string, string) (net.Conn, error) { return guest, nil },
 			// An idle connection would keep the sandbox awake, and a server with one thread busy.
 			DisableKeepAlives: true, DisableCompression: true, MaxResponseHeaderBytes: maxHeaders,
-		},
+		}},
 		FlushInterval: -1, ErrorLog: quiet,
 		ErrorHandler: func(http.ResponseWriter, *http.Request, error) {
 			if err = errNoAnswer; guest.answered.Load() {
@@ -56,6 +57,17 @@ func passToGuest(w http.ResponseWriter, r *http.Request, at entrance, tokenHeade
 	}
 	proxy.ServeHTTP(w, r)
 	return err
+}
+
+// withoutInterimReplies drops a guest's replies of status 1xx, but for an upgrade. ReverseProxy would pass on
+// any number of them, with headers that ModifyResponse never sees, and would forget our own cookie.
+type withoutInterimReplies struct{ http.RoundTripper }
+
+func (t withoutInterimReplies) RoundTrip(r *http.Request) (*http.Response, error) {
+	if trace := httptrace.ContextClientTrace(r.Context()); trace != nil {
+		trace.Got1xxResponse = nil
+	}
+	return t.RoundTripper.RoundTrip(r)
 }
 
 // clearsCookies reports whether a Clear-Site-Data would take the cookies of the host's other ports too.

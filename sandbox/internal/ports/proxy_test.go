@@ -13,6 +13,8 @@ import (
 	"net/http"
 	"net/http/cookiejar"
 	"net/http/httptest"
+	"net/http/httptrace"
+	"net/textproto"
 	"os"
 	"path/filepath"
 	"slices"
@@ -138,6 +140,30 @@ func TestAGuestNeitherGetsNorChangesTheConsolesCookie(t *testing.T) {
 				t.Errorf("by name: %t; the guest saw %s, and the reply has %q", named, seen, h)
 			}
 		}
+	}
+}
+
+func TestAGuestsInterimRepliesAreDropped(t *testing.T) {
+	address, query := serve(t, nil, func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Set-Cookie", model.SessionCookiePrefix+"1=planted")
+		w.WriteHeader(http.StatusEarlyHints)
+		_, _ = w.Write(must(io.ReadAll(r.Body)))
+	})
+	ctx := httptrace.WithClientTrace(t.Context(), &httptrace.ClientTrace{Got1xxResponse: func(status int, h textproto.MIMEHeader) error {
+		if status != http.StatusContinue || len(h) > 0 {
+			return fmt.Errorf("got %d with %q", status, h)
+		}
+		return nil
+	}})
+	request := must(http.NewRequestWithContext(ctx, http.MethodPost, "http://"+address+"/?"+query, strings.NewReader("body")))
+	request.Header.Set("Expect", "100-continue")
+	reply, err := (&http.Transport{ExpectContinueTimeout: patience}).RoundTrip(request)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer reply.Body.Close()
+	if body, cookies := string(must(io.ReadAll(reply.Body))), reply.Cookies(); body != "body" || len(cookies) != 1 || cookies[0].Name != cookiePrefix+"80" {
+		t.Errorf("got %q with the cookies %v", body, cookies)
 	}
 }
 
