@@ -120,8 +120,13 @@ func (h History) locate(ctx context.Context, t sandboxTree) (found storedTree, e
 
 func (h History) locateCheckpoint(ctx context.Context, name string) (storedTree, error) {
 	checkpoint, err := h.checkpoints.whole(ctx, name)
-	if err == nil && !checkpoint.HasWorkspace() {
+	switch {
+	case err != nil:
+	case !checkpoint.HasWorkspace():
 		err = errcode.Errorf(errcode.Invalid, "the workspace of checkpoint %s is a bucket mount, whose files it does not keep", name)
+	case checkPersisted(checkpoint) != nil:
+		err = errcode.Errorf(errcode.WrongState, "the disk of checkpoint %s may have writes that its workspace lacks; "+
+			"roll back to it, or run `snapd create --from %[1]s`", name)
 	}
 	return storedTree{volume.Spec{Workspace: checkpoint.WorkspaceName()}, &checkpoint}, err
 }

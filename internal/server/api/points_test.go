@@ -83,6 +83,10 @@ func TestAPointThatCannotBeReadSaysWhy(t *testing.T) {
 		must(b.Create(ctx, client.Spec{Name: "far", TrackJobs: true}))
 		must(a.Create(ctx, client.Spec{Name: "bucket", Workspace: "s3://bucket/data"}))
 		must(a.CreateCheckpoint(ctx, "bucket", client.CheckpointSpec{Name: "plain", Cold: true}))
+		must(a.Create(ctx, client.Spec{Name: "bridged", WorkspaceMode: client.Bridge}))
+		must(a.Run(ctx, "bridged", client.Command{Script: "write a 1; sync"}))
+		must(a.Kill(ctx, "bridged"))
+		must(a.CreateCheckpoint(ctx, "bridged", client.CheckpointSpec{Name: "killed", Cold: true}))
 		running := must(a.Detach(ctx, "box", client.Command{Script: "sleep 1000"})).ID
 		for point, want := range map[string]answer{
 			"typo":                 {http.StatusNotFound, "snapshot box@typo"},
@@ -93,6 +97,7 @@ func TestAPointThatCannotBeReadSaysWhy(t *testing.T) {
 			"checkpoint:":          {http.StatusBadRequest, "checkpoint name"},
 			"checkpoint:typo":      {http.StatusNotFound, "checkpoint typo"},
 			"checkpoint:plain":     {http.StatusBadRequest, "bucket mount"},
+			"checkpoint:killed":    {http.StatusConflict, "writes that its workspace lacks"},
 		} {
 			for _, request := range []string{"history/files?at=", "history/content?path=a&at=", "diff?from=", "diff?to=box@"} {
 				c.want(b.call("GET /v1/sandboxes/box/"+request+point, ""), want.status, want.body)
