@@ -23,8 +23,8 @@ type access struct {
 	servers map[string]*server
 }
 
-// keyInUse returns the key to remember of a caller. A daemon without keys ignores what it is sent.
-func (a *access) keyInUse(sent string) string {
+// keyToKeep returns the key that a session or a code is to stand for. A daemon without keys ignores what it is sent.
+func (a *access) keyToKeep(sent string) string {
 	if len(a.keys) == 0 {
 		return ""
 	}

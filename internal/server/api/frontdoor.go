@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"strings"
 	"sync/atomic"
+	"time"
 
 	"wsfs/client"
 	"wsfs/internal/base/audit"
@@ -82,7 +83,9 @@ func (g *frontDoor) serveConsole(w http.ResponseWriter, r *http.Request, now *ac
 		g.refuseStranger(w, r, refusal)
 		return
 	}
-	w.Header().Set("Connection", "close") // as for any stranger
+	// A stranger keeps no connection, not even by refusing to read.
+	w.Header().Set("Connection", "close")
+	_ = http.NewResponseController(w).SetWriteDeadline(time.Now().Add(stallLimit))
 	console.Serve(w, r)
 }
 

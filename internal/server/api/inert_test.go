@@ -31,6 +31,16 @@ func TestTheConsoleNeedsNoKeyButHasItsOwnOrigin(t *testing.T) {
 	})
 }
 
+func TestAStrangerGetsTheConsolesFilesWholeAndInTime(t *testing.T) {
+	inCluster(t, func(c *cluster) {
+		a := c.startTenants("a", "")
+		w, r := &timedRecorder{ResponseRecorder: httptest.NewRecorder()}, httptest.NewRequest(http.MethodGet, "/console/console.js", nil)
+		r.Header.Set("Range", "bytes=0-0,2-2")
+		a.door.ServeHTTP(w, r)
+		c.Equal([]any{w.Code, time.Until(w.deadline)}, []any{http.StatusOK, stallLimit})
+	})
+}
+
 func TestNoReplyRendersAsAPage(t *testing.T) {
 	inCluster(t, func(c *cluster) {
 		holder, other := c.start("a"), c.start("b")
@@ -65,7 +75,7 @@ func TestNoReplyRendersAsAPage(t *testing.T) {
 
 		// The last release sent none of these headers.
 		holder.intercept(func(w http.ResponseWriter, r *http.Request, daemon http.Handler) {
-			reply := deadlineless{httptest.NewRecorder()}
+			reply := &timedRecorder{ResponseRecorder: httptest.NewRecorder()}
 			daemon.ServeHTTP(reply, r)
 			maps.Copy(w.Header(), reply.Header())
 			maps.DeleteFunc(w.Header(), func(name string, _ []string) bool { return inertHeaders[name] != "" || name == dispositionHeader })
@@ -76,10 +86,16 @@ func TestNoReplyRendersAsAPage(t *testing.T) {
 	})
 }
 
-// deadlineless is a recorder that takes deadlines.
-type deadlineless struct{ *httptest.ResponseRecorder }
+// timedRecorder is a recorder that notes its deadline.
+type timedRecorder struct {
+	*httptest.ResponseRecorder
+	deadline time.Time
+}
 
-func (deadlineless) SetWriteDeadline(time.Time) error { return nil }
+func (w *timedRecorder) SetWriteDeadline(t time.Time) error {
+	w.deadline = t
+	return nil
+}
 
 func FuzzADownloadsNameIsPlainText(f *testing.F) {
 	for _, name := range []string{"a b", "a\r\nSet-Cookie: x", `"; filename="b`, `..\b`, "é\xff\u202egpj.exe", "a" + strings.Repeat("é", maxFileName)} {

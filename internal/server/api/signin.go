@@ -1,9 +1,7 @@
 package api
 
 import (
-	"bytes"
 	"context"
-	"encoding/json"
 	"io"
 	"net/http"
 	"net/url"
@@ -50,19 +48,19 @@ func (s *server) sessionRoutes() {
 	s.describeSignIn()
 	all := s.daemon.sessions
 	route(s, "get-session", http.MethodGet, "/session", "Say who is signed in", func(ctx context.Context, _ *struct{}) (Session, error) {
-		in, ok := sessionOf(ctx)
+		by, ok := sessionOf(ctx)
 		if !ok {
 			return Session{}, errNoSession
 		}
-		return describeSession(ctx, in.session), nil
+		return describeSession(ctx, by.session), nil
 	})
-	action(s, operation("sign-out", http.MethodDelete, "/session", "End the session"), func(ctx context.Context, out *wholeRequest) error {
-		in, ok := sessionOf(ctx)
+	action(s, operation("sign-out", http.MethodDelete, "/session", "End the session"), func(ctx context.Context, in *wholeRequest) error {
+		by, ok := sessionOf(ctx)
 		if !ok {
 			return errNoSession
 		}
-		all.proofs.take(in.proof)
-		in.setCookie(callOf(ctx), out.r, "", -1)
+		all.proofs.take(by.proof)
+		by.setCookie(callOf(ctx), in.r, "", -1)
 		return nil
 	})
 	route(s, "make-sign-in-code", http.MethodPost, "/session/codes", "Make a code that signs in once, within a minute, as this key",
@@ -70,7 +68,7 @@ func (s *server) sessionRoutes() {
 			if _, ok := sessionOf(ctx); ok { // or it could outlast its limit
 				return client.SignInCode{}, newProblem(client.CodeForbidden, "a session cannot make a code; use an API key")
 			}
-			key := s.daemon.access.Load().keyInUse(bearerOf(in.r))
+			key := s.daemon.access.Load().keyToKeep(bearerOf(in.r))
 			code, expires := all.codes.issue(key, key)
 			return client.SignInCode{Code: code, Expires: expires.UTC().Truncate(time.Second)}, nil
 		})
@@ -153,17 +151,15 @@ func (g *frontDoor) keyOfSignIn(w http.ResponseWriter, r *http.Request, now *acc
 	} else if !fromOwnOrigin(r, "") {
 		return "", errForeignOrigin
 	}
-	r = r.WithContext(r.Context()) // a copy, since the server must keep the whole body
+	r = r.WithContext(r.Context()) // a copy, since net/http closes the body that it made
 	r.Body = io.NopCloser(io.LimitReader(r.Body, maxSignIn))
 	body, err := readBody(w, r)
 	var in SignIn
-	members := json.NewDecoder(bytes.NewReader(body))
-	members.DisallowUnknownFields()
-	if err != nil || members.Decode(&in) != nil || in.Key != "" && in.Code != "" { // the decoder's error may quote a key
+	if err != nil || decodeStrictly(body, &in) != nil || in.Key != "" && in.Code != "" { // the decoder's error may quote a key
 		return "", newProblem(client.CodeInvalid, `send {"key": KEY} or {"code": CODE}, or {} to a daemon without keys`)
 	}
 	if in.Code == "" {
-		return now.keyInUse(strings.TrimSpace(in.Key)), nil
+		return now.keyToKeep(strings.TrimSpace(in.Key)), nil
 	}
 	key, found := g.sessions.codes.take(in.Code)
 	if !found {

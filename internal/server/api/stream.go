@@ -113,8 +113,6 @@ func (d *download) Write(b []byte) (int, error) {
 	if !d.begun {
 		d.begun = true
 		d.w.Header().Set("Content-Type", d.kind)
-		// No browser may take a guest's bytes for a page of the daemon's.
-		d.w.Header().Set("X-Content-Type-Options", "nosniff")
 	}
 	conn := http.NewResponseController(d.w)
 	if !d.patient {

@@ -3,15 +3,14 @@
 package console
 
 import (
-	"bytes"
 	"crypto/sha256"
 	"embed"
 	"fmt"
 	"net/http"
 	"path"
+	"strconv"
 	"strings"
 	"sync"
-	"time"
 )
 
 const (
@@ -79,7 +78,13 @@ func Serve(w http.ResponseWriter, r *http.Request) {
 	if !found {
 		f = files()[page]
 	}
-	h.Set("Content-Type", f.kind)
 	h.Set("ETag", f.etag)
-	http.ServeContent(w, r, "", time.Time{}, bytes.NewReader(f.content))
+	if strings.Contains(r.Header.Get("If-None-Match"), f.etag) {
+		w.WriteHeader(http.StatusNotModified)
+		return
+	}
+	// Not http.ServeContent, from which anyone could ask for a file in tens of thousands of ranges.
+	h.Set("Content-Type", f.kind)
+	h.Set("Content-Length", strconv.Itoa(len(f.content)))
+	_, _ = w.Write(f.content) // the caller may have gone
 }
