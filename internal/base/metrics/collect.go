@@ -80,7 +80,9 @@ func (collector) Collect(out chan<- prometheus.Metric) {
 		}
 	}
 
-	took = describe("snapd_transition_duration_seconds", "Time to start, pause, resume or adopt a sandbox.", "transition", "outcome")
+	took = describe("snapd_transition_duration_seconds",
+		"Time to start, pause, resume, adopt, checkpoint or roll back a sandbox, and as suspend the time that its jobs stand still for a checkpoint or fork.",
+		"transition", "outcome")
 	for i, kind := range transitionKinds {
 		for j, outcome := range transitionOutcomes {
 			out <- transitions[i][j].metric(took, transitionBounds, kind, outcome)
