@@ -322,6 +322,10 @@ func TestWhatASandboxOfFormat1BeganWithIsNeverGuessed(t *testing.T) {
 		}
 		for _, name := range []string{"private", "new", "snapshot"} {
 			f.Equal(changesOf(a, name), "added file")
+			kept := must(a.History(name).Restore(ctx, sandbox.RestoreOptions{Snapshot: sandbox.Created})).Kept
+			f.Equal(changesOf(a, name), "")
+			must(a.History(name).Restore(ctx, sandbox.RestoreOptions{Snapshot: kept}))
+			f.Equal(changesOf(a, name), "added file")
 		}
 		f.Check(snapshot.Remove(ctx, a.FS(), "work@s"))
 		for _, name := range []string{"snapshot", "existing", "fork"} {
