@@ -331,9 +331,17 @@ func TestAResumeInAnOutageDoesNotAdviseGivingUpTheMemory(t *testing.T) {
 	fleet.Run(t, func(f *fleet.Fleet) {
 		a, b := startTicking(f, model.Spec{}), f.Start("b")
 		must(a.Pause(ctx, "box"))
+		var outage atomic.Bool
 		b.Host.SetHook(func(op string, _ *fakevm.Machine) error {
-			if op == fakevm.Restore {
-				b.Fail(testenv.OpGet, packKey)
+			outage.CompareAndSwap(false, op == fakevm.Restore)
+			return nil
+		})
+		b.Objects.Before(func(_ context.Context, c testenv.Call) error {
+			if c.Op == testenv.OpGet && strings.Contains(c.Key, packKey) {
+				time.Sleep(time.Millisecond) // or the memory might be fetched ahead at the instant at which the outage begins
+				if outage.Load() {
+					return fleet.ErrInjected
+				}
 			}
 			return nil
 		})
