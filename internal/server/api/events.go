@@ -21,8 +21,9 @@ const (
 	// holderSilence is how long that holder may send nothing.
 	holderSilence = 3 * model.Heartbeat
 
-	// lastWriteLimit is how long a reader that has stalled can hold up a daemon that stops.
-	lastWriteLimit = 500 * time.Millisecond
+	// lastWriteLimit is how long a reader that has stalled can hold up a daemon that stops. On a busy
+	// host it must also leave time to tell the other readers why their streams end.
+	lastWriteLimit = 1250 * time.Millisecond
 )
 
 type watchInput struct {
