@@ -20,10 +20,10 @@ side_by_side = $(MAKE) --no-print-directory --keep-going --jobs=2 --output-sync=
 # Without bytecode, each process of the suite would compile the tested clients again.
 pytest = cd sdk/python && PYTHONDONTWRITEBYTECODE= ../../.tools/python-env/bin/python -m pytest $(PYTESTFLAGS)
 
-.PHONY: test-short test-short-go test-short-python test test-long test-tools test-go test-python test-race test-console lint python-env
+.PHONY: test-short test-short-go test-short-python test test-long test-tools test-go test-python test-race test-engine test-console lint python-env
 
 # Tests start thousands of short-lived programs, which need hardly collect garbage.
-test-short test-go test-python test-race: export GOGC ?= 400
+test-short test-go test-python test-race test-engine: export GOGC ?= 400
 
 test-short:
 	@scripts/install.sh go test-short
@@ -36,8 +36,12 @@ test-short-python:
 	@scripts/python-env.sh
 	$(pytest) --short
 
+# To save time, `make test` runs the tests of these packages only under the race detector, and so with
+# -short. test-engine then runs what that leaves out of ./sandbox. `make test-long` runs all in both ways.
+race_only = ^wsfs/(sandbox(/build|/internal/.*)?|internal/server/(api|e2b|repl))$$
+
 test:
-	@$(side_by_side) test-go test-python test-race test-console
+	@$(side_by_side) test-go test-python test-race test-console $(if $(WSFS_TEST_LONG),,test-engine ONCE=1)
 
 # A long Go test takes httpx from it.
 python-env: test-tools
@@ -56,7 +60,10 @@ test-tools:
 	go run -buildvcs=false -ldflags=-s ./cmd/snapd setup
 
 test-go: test-tools
-	go test $(TESTFLAGS) $(PKGS)
+	go test $(TESTFLAGS) $(if $(ONCE),$$(go list -e $(PKGS) | grep -Ev '$(race_only)'),$(PKGS))
+
+test-engine: test-tools
+	go test $(TESTFLAGS) -run 'TestSimulation$$|RealVM' ./sandbox
 
 test-python: test-tools
 	@scripts/python-env.sh
@@ -66,7 +73,8 @@ test-python: test-tools
 # The race detector needs a C compiler, and compiles every dependency again.
 # By default it also makes each process sleep for a second before it exits.
 test-race: test-tools
-	GORACE=atexit_sleep_ms=0 CGO_ENABLED=1 go test -race -short $(TESTFLAGS) ./sandbox/... ./internal/server/...
+	GORACE=atexit_sleep_ms=0 CGO_ENABLED=1 go test -race -short $(TESTFLAGS) \
+		$$(go list -e ./sandbox/... ./internal/server/... $(if $(ONCE),| grep -E '$(race_only)'))
 
 # The console's own functions. A Go test drives it in a browser.
 test-console:
