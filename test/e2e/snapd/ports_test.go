@@ -81,7 +81,8 @@ func upgrade(t *testing.T, p client.Port) (echoes func() bool) {
 
 func TestExposedPorts(t *testing.T) {
 	t.Parallel()
-	env, config := testenv.Dir(t), newPolicy(t, "")
+	// Each daemon has an address to itself, so that no other test takes a port that it has freed.
+	env, config := testenv.Dir(t), newPolicy(t, "ports: {listen: 127.0.0.5}")
 	flags := []string{"--config", config.path("config.yaml"), "--lease", "5s"}
 	d := newDaemon(t, env, flags...)
 	d.create("box")
@@ -146,7 +147,7 @@ func TestExposedPorts(t *testing.T) {
 
 	// A port stays with its daemon until another is asked to expose it, and its requests follow the sandbox.
 	d.snapd("pause", "box")
-	other := newDaemon(t, env)
+	other := newDaemon(t, env, "--config", newPolicy(t, "ports: {listen: 127.0.0.6}").path("config.yaml"))
 	other.snapd("resume", "box")
 	equal(t, "at its first address", visit(web.URL), "200 page")
 	equal(t, "exposed through the first daemon", visit(d.expose("box", 80).URL), "200 page")
