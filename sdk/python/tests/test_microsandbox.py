@@ -6,6 +6,7 @@ import time
 import aiohttp
 import httpx
 import pytest
+from conftest import LONG
 from microsandbox import NodeSandbox, PythonSandbox
 
 
@@ -111,11 +112,13 @@ def test_python_recovers(python):
     with pytest.raises(asyncio.TimeoutError):
         python.wait(asyncio.wait_for(python.sandbox.run("time.sleep(600)"), 1))
     assert python.run("kept") == ("1", "")
-    python.run("signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])")
-    assert "starts a new one" in python.time_out("python", "time.sleep(600)")
-    out, err = python.run("print('kept' in dir()); import os; os._exit(4)")
-    assert out == "False" and "exited with status 4" in err and python.last.status == "error"
-    assert python.run("2") == ("2", "")
+    if LONG:  # it waits out the grace, as package repl does on a fake clock
+        python.run("signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])")
+        assert "starts a new one" in python.time_out("python", "time.sleep(600)")
+        assert python.run("'kept' in dir()") == ("False", "")
+    out, err = python.run("print('last'); import os; os._exit(4)")
+    assert out == "last" and "exited with status 4" in err and python.last.status == "error"
+    assert python.run("'kept' in dir()") == ("False", "")
 
 
 def test_commands_and_metrics(python):

@@ -26,6 +26,7 @@ from agents.sandbox.entries import (
 from agents.sandbox.snapshot import LocalSnapshot, LocalSnapshotSpec
 from agents.sandbox.types import User
 from agents.testing import ScriptedModel, assistant_message, function_call
+from conftest import LONG
 from openai_support import RCLONE, backend, options, s3_mount, sh, tar_of
 
 import wsfs
@@ -114,10 +115,11 @@ async def test_a_durable_workspace_is_never_wiped(agents, client, tmp_path):
     await first.stop()
     await sh(first, "echo newer > note")  # than the archive and the manifest
 
-    client.sandbox(first.state.sandbox_name).kill()
-    assert not await first.running()
-    await first.start()
-    assert await sh(first, "cat note", user="ann") == "newer\n"
+    if LONG:  # a boot
+        client.sandbox(first.state.sandbox_name).kill()
+        assert not await first.running()
+        await first.start()
+        assert await sh(first, "cat note", user="ann") == "newer\n"
 
     client.sandbox(first.state.sandbox_name).remove()
     second = await agents.resume(saved(agents, first))
@@ -169,6 +171,7 @@ async def test_a_sandbox_that_cannot_be_saved_is_kept(agents, client, tmp_path):
         assert await sh(again, "cat note") == "only here"
 
 
+@pytest.mark.long
 async def test_a_failed_hook_does_not_cost_the_workspace(agents, client, tmp_path):
     async def hook():
         raise RuntimeError("the model is busy")

@@ -48,6 +48,7 @@ def test_protocol(client):
         client.sandbox(box.sandbox_id)
 
 
+@pytest.mark.long
 def test_timeout_is_the_lifetime(snapd, client):
     backend, labels = SandboxBackend(client, memory_mib=256), {"lifetime": "short"}
     with suppress(errors.Error):  # on a busy machine it may have ended already

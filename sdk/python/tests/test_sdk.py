@@ -247,14 +247,15 @@ def test_states_and_handles(client):
         client.attach_job(job.to_json()).write(b"woken\n")
         assert job.read(wait=PATIENCE).stdout == b"woken\n"
         assert box.stop().state == "stopped"
-        assert box.start().state == "running"
+        if LONG:  # a boot
+            assert box.start().state == "running"
     with copy, copy.fork(box.name) as successor:
         for call in (lambda: client.attach(box.to_json()), lambda: client.attach_job(job.to_json()), box.kill):
             with pytest.raises(errors.ReplacedError):
                 call()
         box.remove()
         assert successor.refresh().state == "paused"
-        if LONG:  # a second boot
+        if LONG:  # another boot
             assert successor.resume(cold=True).state == "running" and all(job.info.done for job in successor.jobs())
         assert successor.kill().state == "stopped"
     with pytest.raises(errors.IncompatibleError):

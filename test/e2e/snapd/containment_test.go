@@ -37,6 +37,7 @@ func TestAGuestHarmsOnlyItself(t *testing.T) {
 	run := shared.subtest
 
 	run("a flood of output", func(t *testing.T, d *daemon) {
+		testenv.Long(t) // the Python tests of a2a also send more than is kept
 		job := d.detach("bad", "cat /dev/zero >&2 & exec cat /dev/zero")
 		testenv.Eventually(t, "it floods", func() bool { return must(d.api.WaitFor(t.Context(), "bad", job, 0)).StdoutBytes > 8<<20 })
 		othersGoOn(d)

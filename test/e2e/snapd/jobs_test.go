@@ -63,7 +63,7 @@ func TestJobs(t *testing.T) {
 	})
 
 	run("a time-out ends the whole tree", func(t *testing.T, d *daemon) {
-		o := d.try(nil, "snapd", "exec", "box", "--timeout", "2s", "--", "sh", "-c", "echo so far; setsid sleep 1001 & sleep 1001")
+		o := d.try(nil, "snapd", "exec", "box", "--timeout", "6s", "--", "sh", "-c", "echo so far; setsid sleep 1001 & sleep 1001")
 		equal(t, "status and output", fmt.Sprint(o.status, " ", o.stdout), "124 so far\n")
 		contains(t, o.stderr, "timed out")
 		d.await("box", "! ps | grep -q 'sleep 100[1]'")
@@ -128,7 +128,7 @@ func TestJobs(t *testing.T) {
 	run("a secret of the namespace's own", func(t *testing.T, d *daemon) {
 		contains(t, d.run([]byte("first\n"), "snapd", "secret", "set", "own", "--as", "OWN"), "version 1", "$OWN", d.stateDir+"/secret-key")
 		contains(t, d.snapd("secret", "list"), "TOKEN", "operator's", "OWN")
-		equal(t, "its value", d.snapd("run", "--secret", "own", "-c", "echo [$OWN]"), "[first]\n")
+		equal(t, "its value", d.snapd("run", "--memory", "256", "--secret", "own", "-c", "echo [$OWN]"), "[first]\n")
 		contains(t, d.snapd("secret", "rm", "own"), "own is removed")
 		contains(t, d.fails(1, "secret", "rm", "TOKEN"), "operator's")
 	})

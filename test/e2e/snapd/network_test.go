@@ -142,8 +142,10 @@ func TestEgress(t *testing.T) {
 		d.fails(1, "wait", "box", job)
 		contains(t, d.sh("box", "cat /tmp/why"), "reset")
 		equal(t, "by cached addresses", d.sh("box", fmt.Sprintf("wget -qO- http://%s:%d/ http://[%s]:%[2]d/", standIns[0], webPort, standIns[1])), "hellohello")
-		d.snapd("fork", "box", "copy")
-		equal(t, "after a fork", d.sh("box", fetch)+d.sh("copy", fetch), "hellohello")
+		if testenv.IsLong() {
+			d.snapd("fork", "box", "copy")
+			equal(t, "after a fork", d.sh("box", fetch)+d.sh("copy", fetch), "hellohello")
+		}
 	})
 	t.Run("a flood harms only its sandbox", func(t *testing.T) {
 		testenv.Long(t)

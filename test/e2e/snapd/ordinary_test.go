@@ -57,7 +57,9 @@ func TestAnOrdinaryMachine(t *testing.T) {
 		equal(t, "their inodes", d.sh(name, identities), before)
 	}
 	check("box")
-	d.snapd("checkpoint", "create", "box", "disk", "--cold")
-	d.snapd("create", "a-copy", "--from", "disk")
-	check("a-copy")
+	if testenv.IsLong() { // it takes a second boot
+		d.snapd("checkpoint", "create", "box", "disk", "--cold")
+		d.snapd("create", "a-copy", "--from", "disk")
+		check("a-copy")
+	}
 }

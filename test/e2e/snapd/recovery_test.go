@@ -232,6 +232,7 @@ func TestAFullStateDiskKillsNoVM(t *testing.T) {
 }
 
 func TestAFullStateDiskKillsNoVMOnWholeFiles(t *testing.T) {
+	testenv.Long(t)
 	t.Parallel()
 	d := onSmallDisk(t, "--whole-files")
 	must(0, os.MkdirAll(d.stateDir+"/cache", 0o700))

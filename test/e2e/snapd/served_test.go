@@ -134,7 +134,9 @@ func TestAVMMovesBetweenServedAndWholeFiles(t *testing.T) {
 	served.snapd("resume", "box")
 	equal(t, "it is served", served.isServed(), true)
 	equal(t, "files that are right", served.sh("box", checkData+"; "+addData), "4\n")
-	served.snapd("pause", "box")
-	served.snapd("resume", "box")
-	equal(t, "files that are right at the end", served.sh("box", checkData), "6\n")
+	if testenv.IsLong() {
+		served.snapd("pause", "box")
+		served.snapd("resume", "box")
+		equal(t, "files that are right at the end", served.sh("box", checkData), "6\n")
+	}
 }

@@ -83,6 +83,9 @@ func TestSetupAndTheShapeOfAMachine(t *testing.T) {
 	contains(t, first, installed.Release, guestDir)
 	equal(t, "a second setup", s.try(nil, "snapd", "setup"), outcome{stdout: first})
 
+	if !testenv.IsLong() {
+		return // TestSettingsChangeInPlace also boots a machine of another shape
+	}
 	// A new guest directory has not tried KVM, which takes 10 s where it hangs.
 	d := s.serve("--driver", "qemu", "--accel", "tcg")
 	figures := strings.Fields(d.snapd("run", "--cold", "--cpus", "2", "--memory", "320", "--disk", "128M", "-c", "--",
