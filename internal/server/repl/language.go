@@ -44,7 +44,11 @@ var languages = []Language{
 	{Name: "typescript", Program: Node.Program, args: Node.args},
 	{Name: "bash", Program: "bash", args: []string{"-c", script("interpreter.bash")}, noJSON: true},
 	{Name: "r", Program: "R", args: []string{"--slave", "--no-restore", "--no-init-file"}, stdin: script("interpreter.R"), noJSON: true},
-	{Name: "java", Program: "java", args: []string{"--source", "11", "/proc/self/fd/0"}, stdin: script("interpreter.java"), noJSON: true},
+	{
+		// Most of a JVM's start goes into compiling code of javac that is soon idle. Code that stays hot is still compiled in full.
+		Name: "java", Program: "java", args: []string{"-XX:CompileThresholdScaling=10", "--source", "11", "/proc/self/fd/0"},
+		stdin: script("interpreter.java"), noJSON: true,
+	},
 }
 
 // LanguageNamed returns one of the languages of contexts.
