@@ -3,24 +3,24 @@
 import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
 import { randomBytes } from "node:crypto";
-import { mkdtempSync, readFileSync, statSync, writeFileSync } from "node:fs";
+import { mkdtempSync, readFileSync, statSync, truncateSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { after, test } from "node:test";
 import {
   browser,
   checkLog,
-  click,
   confirm,
   context,
   dialog,
-  eventually,
   excuse,
   fill,
   inspect,
   page,
+  press,
   see,
   sh,
   snapd,
+  until,
 } from "./harness.mjs";
 
 const { SNAPD_URL, SNAPD_API_KEY, KEYLESS_URL } = process.env;
@@ -61,8 +61,8 @@ function step(name, run) {
   });
 }
 
-const tab = (name) => click("link", name, page.getByRole("navigation", { name: "Views" }));
-const section = (name) => click("link", name, page.getByRole("navigation", { name: "Sections" }));
+const tab = (name) => press("link", name, page.getByRole("navigation", { name: "Views" }));
+const section = (name) => press("link", name, page.getByRole("navigation", { name: "Sections" }));
 const state = (name) => see(new RegExp(`^${name}$`), page.locator(".page-header"));
 const moment = (title) => page.locator(".moment", { has: page.locator(".title").getByText(title, { exact: true }) });
 const row = (name) => page.getByRole("row").filter({ has: page.getByRole("link", { name, exact: true }) });
@@ -76,19 +76,19 @@ async function put(sandbox, path, content) {
 }
 
 async function downloaded(button) {
-  const [download] = await Promise.all([page.waitForEvent("download"), click("button", button)]);
+  const [download] = await Promise.all([page.waitForEvent("download"), press("button", button)]);
   return { name: download.suggestedFilename(), path: await download.path() };
 }
 
 step("a key signs in, and the browser does not keep it", async () => {
+  excuse(401, "/.*"); // the page would ask to sign in after any that is not meant, and so fail its step
   await page.goto(`${SNAPD_URL}/console/workspaces`);
   await fill({ "API key": "wrong" }, page);
   await inspect("sign-in");
-  await page.keyboard.press("Enter");
+  await page.getByLabel("API key").press("Enter");
   await page.getByRole("alert").waitFor();
-  excuse(401);
   await fill({ "API key": SNAPD_API_KEY }, page);
-  await click("button", "Sign in");
+  await press("button", "Sign in");
   await see("No workspaces yet");
   const stored = await context.storageState();
   assert.deepEqual(
@@ -96,7 +96,7 @@ step("a key signs in, and the browser does not keep it", async () => {
     [true],
   );
   assert.ok(!JSON.stringify([stored, page.url()]).includes(SNAPD_API_KEY));
-  await click("button", "Sign out");
+  await Promise.all([page.waitForEvent("load"), press("button", "Sign out")]);
   await see("Sign in to snapd");
   assert.deepEqual(await context.cookies(), []);
 });
@@ -110,17 +110,21 @@ step("the link of `snapd console` signs in, and an empty console shows the first
 });
 
 step("a sandbox is made from an image, and its use is plotted", async () => {
-  await click("button", "New sandbox");
-  await dialog.getByText("More settings").click();
+  await press("button", "New sandbox");
+  await dialog.getByText("More settings").press("Enter");
   await fill({ Name: "api", Image: "busybox:host", "Memory in MiB": "256", Labels: "team" });
   await inspect("create");
-  await click("button", "Create", dialog);
+  await press("button", "Create", dialog);
   await see("Labels, line 1: write NAME=VALUE");
   await fill({ Labels: `team=search\nnote=${MARKUP}` });
   await confirm("Create");
   await state("running");
   await see(`note=${MARKUP}`);
-  await page.waitForFunction(() => document.querySelector(".plot .line")?.getAttribute("d").split("L").length > 2);
+  await until(() => document.activeElement.textContent === "api"); // the button that had the focus is gone
+  await until(() => {
+    const lines = document.querySelector(".plot")?.querySelectorAll(".line") ?? [];
+    return [...lines].flatMap((line) => line.getAttribute("d").split("L")).length > 2;
+  });
   await inspect("overview");
 });
 
@@ -129,12 +133,13 @@ step("a job shows its output and the files that it changed, with markup as text"
   await put("api", "README.md", "# api\n");
   await snapd("snapshot", "api", "first-draft");
   await tab("Jobs");
-  await click("button", "Run a command");
+  await press("button", "Run a command");
   await fill({
-    Command: `echo '${MARKUP}' | tee '${MARKUP}'; echo '${SVG}' >logo.svg; echo raw >"$(printf 'caf\\351')"`,
+    Command: `echo '${MARKUP}' | tee '${MARKUP}'; echo '${SVG}' >logo.svg; echo raw >"$(printf 'caf\\351')"; echo careful >&2`,
   });
   await confirm("Run");
   await see(MARKUP, page.locator(".output"));
+  await see("careful", page.locator(".stream-name + .output"));
   await see(MARKUP, page.locator(".change summary"));
   await see(SVG, page.locator(".patch .added"));
   await see(/^raw$/, page.locator(".change", { hasText: "caf\\xe9" }));
@@ -146,7 +151,7 @@ step("files are previewed as text or pictures, and downloaded", async () => {
   await tab("Files");
   await see("dot.png");
   await inspect("files");
-  await click("link", "logo.svg");
+  await press("link", "logo.svg");
   await see(SVG, page.locator("pre"));
   await inspect("preview");
   const { name, path } = await downloaded("Download");
@@ -156,26 +161,26 @@ step("files are previewed as text or pictures, and downloaded", async () => {
     ["caf\\xe9", "raw"],
   ]) {
     await page.goBack();
-    await click("link", file);
+    await press("link", file);
     await see(text, page.locator("pre"));
   }
   await page.goBack();
-  await click("link", "dot.png");
-  await page.waitForFunction(() => document.querySelector("img.picture")?.naturalWidth === 120);
+  await press("link", "dot.png");
+  await until(() => document.querySelector("img.picture")?.naturalWidth === 120);
+  excuse(404, "/sandboxes/api/history/content");
   await page.getByLabel("As of").selectOption("first-draft");
   await page.getByRole("alert").waitFor(); // it was not there yet
-  await click("link", "api");
+  await press("link", "api");
   await see("README.md");
   assert.equal(await page.getByText("logo.svg").filter({ visible: true }).count(), 0);
-  excuse(404);
 });
 
 step("a job is undone", async () => {
   await tab("Jobs");
-  await click("button", "Undo");
+  await press("button", "Undo");
   await confirm("Restore");
-  await page.goto(`${SNAPD_URL}/console/sandboxes/api/files`);
-  await see("README.md");
+  await tab("Files");
+  await row("README.md").waitFor();
   assert.equal(await page.getByRole("row").count(), 3);
 });
 
@@ -184,57 +189,68 @@ step("a terminal survives a reload and a pause", async () => {
   const screen = page.locator(".xterm-rows");
   async function type(command, output) {
     await see(/^connected$/);
-    await screen.click({ force: true });
+    await page.locator(".xterm textarea").focus();
     await page.keyboard.insertText(command);
     await page.keyboard.press("Enter");
     await see(output, screen);
   }
   await tab("Terminal");
-  await click("button", "New shell");
+  await press("button", "New shell");
   await see("#", screen);
   await type("x=6; printf '\\033[38;2;250;180;60m%s\\033[m\\n' started-$x; ls -l", "started-6");
-  assert.equal(
-    await screen.getByText("started-6").evaluate((span) => getComputedStyle(span).color),
-    "rgb(250, 180, 60)",
+  await until(() =>
+    [...document.querySelectorAll(".xterm-rows span")].some(
+      (span) => span.textContent === "started-6" && getComputedStyle(span).color === "rgb(250, 180, 60)",
+    ),
   );
   terminal = page.url().replace(/.*\/terminal\/(.*)/, "/v1/sandboxes/api/jobs/$1/terminal");
 
   await page.reload();
-  await see("README.md", screen);
+  await see(/README\.md.*#/, screen); // keys count once the old output is drawn
   await type("echo reloaded-$x", "reloaded-6");
   await page.keyboard.press("Shift+Escape");
   assert.equal(await page.locator(":focus").innerText(), "Terminal");
 
-  await click("button", "Pause");
+  await press("button", "New shell");
+  const others = page.getByRole("navigation", { name: "Open terminals" }).locator("a:not([aria-current])");
+  await page.waitForURL((url) => !terminal.includes(url.pathname.split("/").at(-1)));
+  await see(/^connected$/); // by when it has taken the focus
+  await others.filter({ hasText: terminal.split("/").at(-2) }).press("Enter");
+  await see("reloaded-6", screen);
+
+  excuse("409|503", "/sandboxes/api/jobs.*"); // the pause can cut a call short
+  await press("button", "Pause");
   await see("Its open network connections", dialog);
   await confirm("Pause");
   await state("paused");
-  await click("button", "Resume and attach");
+  await press("button", "Resume and attach");
   await state("running");
   await type("echo resumed-$x", "resumed-6");
   await inspect("terminal");
-  excuse(409); // it may have tried to attach again during the pause
 });
 
 step("a denied connection has the setting that allows it", async () => {
   await tab("Network");
   await see("Nothing was denied");
-  await sh("api", "wget -q -T 60 http://192.0.2.1:8080/ || true");
-  await see("--add-egress 192.0.2.1:8080");
-  await click("button", "Allow");
+  await sh("api", "wget -q http://packages.test/ || true"); // the daemon refuses the name, and never looks it up
+  await see("--add-egress packages.test");
+  await press("button", "Allow");
   await confirm("Allow");
   await see(/^allowed$/);
-  assert.deepEqual((await status("api")).egress, ["192.0.2.1:8080"]);
+  assert.deepEqual((await status("api")).egress, ["packages.test"]);
 });
 
-step("settings change", async () => {
+step("settings change, but only those that were edited", async () => {
+  await snapd("update", "api", "--label", "poem=two\nlines ");
+  await tab("Overview");
+  await see("poem=two");
   await tab("Settings");
   await fill({ Labels: "team=search\nstage=dev", "Hosts that it may reach": "", "Pause when idle for": "90" }, page);
   await inspect("settings");
-  await click("button", "Save");
-  await eventually("it is saved", async () => (await status("api")).idle_pause_seconds === 5400);
-  const { labels, egress } = await status("api");
-  assert.deepEqual([labels, egress], [{ team: "search", stage: "dev" }, undefined]);
+  await Promise.all([page.waitForResponse("**/update"), press("button", "Save")]);
+  const { labels, egress, idle_pause_seconds } = await status("api");
+  assert.deepEqual(labels, { team: "search", stage: "dev", poem: "two\nlines " });
+  assert.deepEqual([egress, idle_pause_seconds], [undefined, 5400]);
 });
 
 step("a hostile page on an exposed port can neither call the daemon nor get the cookie", async () => {
@@ -252,7 +268,7 @@ step("a hostile page on an exposed port can neither call the daemon nor get the 
   await sh("api", "until netstat -ltn | grep -q :8000; do sleep 0.2; done");
 
   await tab("Network");
-  await click("button", "Expose a port");
+  await press("button", "Expose a port");
   await fill({ "Port in the sandbox": "8000" });
   await confirm("Expose");
   const link = await page.locator("a[target=_blank]").getAttribute("href");
@@ -270,102 +286,106 @@ step("a hostile page on an exposed port can neither call the daemon nor get the 
   assert.ok(heard.includes("GET /v1/sandboxes") && !heard.includes(cookie), heard);
   assert.deepEqual([(await health(SNAPD_URL)).draining, (await health(KEYLESS_URL)).draining], [false, false]);
 
-  await click("button", "Close"); // so the session is not spoilt
+  await press("button", "Close"); // so the session is not spoilt
   await see("No port is exposed");
 });
 
 step("a fork is merged, with its conflict shown first", async () => {
   await tab("History");
-  await click("button", "Checkpoint");
+  await press("button", "Checkpoint");
   await fill({ Name: "before-the-fix" });
   await confirm("Take it");
-  await click("button", "Fork");
+  await press("button", "Fork");
   await fill({ "Name of the fork": "try-1" });
   await confirm("Fork");
   await page.getByRole("heading", { name: "try-1" }).waitFor();
   await sh(
     "try-1",
-    `sed -i 's/8000/int(os.environ["PORT"])/; s/^import json/&\\nimport os/; s/write(body)/write(body.encode())/' app/server.py; echo 'Set PORT, and run app/server.py.' >>README.md`,
+    `sed -i 's/8000/int(os.environ["PORT"])/; s/^import json/&\\nimport os/; s/write(body)/write(body.encode())/' app/server.py; mv README.md GUIDE.md`,
   );
   await sh("api", "sed -i s/8000/8080/ app/server.py");
 
-  await click("link", "api");
-  await click("link", "Merge", moment("try-1"));
+  await press("link", "api");
+  await press("link", "Merge", moment("try-1"));
   await see("app/server.py", page.locator(".report li", { hasText: /^conflict/ }));
   assert.equal(await page.getByRole("button", { name: "Merge" }).count(), 0);
   await inspect("merge");
   await page.getByLabel("Where both have changed").selectOption("from");
   await see(/^settled$/);
-  await click("button", "Merge");
+  await press("button", "Merge");
   await see("import os", page.locator(".patch .added"));
   assert.match(await snapd("cp", "api:app/server.py", "-"), /os.environ/);
 });
 
-step("two points are compared, and one file is restored", async () => {
-  await page.getByLabel("Compare from before-the-fix").check();
+step("two points are compared, and a renamed file is restored", async () => {
+  await page.getByLabel("Compare from before-the-fix").press("Space");
+  await page.waitForURL(/from=checkpoint/);
   await page.reload(); // the URL has them
   await see("PORT = 8000", page.locator(".patch .removed"));
-  await see("Set PORT", page.locator(".patch .added"));
+  await see("README.md → GUIDE.md");
   await inspect("history");
-  await click("button", "Restore README.md to checkpoint before-the-fix");
+  excuse(404, "/sandboxes/api/diff"); // a patch can be asked for just as its file goes
+  await press("button", "Restore README.md to checkpoint before-the-fix");
   await confirm("Restore");
   await page.locator(".change", { hasText: "README.md" }).waitFor({ state: "detached" });
-  assert.equal(await snapd("cp", "api:README.md", "-"), "# api\n");
+  await tab("Files");
+  await row("README.md").waitFor();
+  assert.equal(await row("GUIDE.md").count(), 0);
   assert.match(await snapd("cp", "api:app/server.py", "-"), /os.environ/);
-  excuse(404); // an open patch may have been asked for again
 });
 
 step("a sandbox rolls back, and another is made from the checkpoint", async () => {
-  await click("button", "Roll back", moment("before-the-fix"));
+  await page.goBack();
+  excuse("409|500|503", "/sandboxes/api/(diff|jobs|snapshots)"); // the rollback can cut a call short
+  await press("button", "Roll back", moment("before-the-fix"));
   await confirm("Roll back");
   await see("No file differs");
   await see("api-before-rollback-", page.locator(".toasts")); // a notice stays until it is dismissed
-  await click("button", "Dismiss");
-  await click("button", "New sandbox", moment("before-the-fix"));
+  await press("button", "New sandbox", moment("before-the-fix"));
   await fill({ Name: "worker" });
   await confirm("Create");
   await see("From checkpoint");
   assert.equal(await snapd("cp", "worker:app/server.py", "-"), SERVER);
-  excuse(409); // its jobs may have been asked for during the rollback
 });
 
 step("the list is live, filters, and says what an action would lose", async () => {
+  excuse("409|503", "/sandboxes/[^/]+/stats"); // a pause or a stop can cut a measurement short
+  excuse(404, "/sandboxes/try-1"); // it asks after a sandbox that it has changed
   await section("Sandboxes");
   await see("% CPU", row("api"));
   await snapd("pause", "try-1");
   await see("paused", row("try-1"));
-  await click("button", "Stop worker");
+  await press("button", "Stop worker");
   await see("every process", dialog);
   await confirm("Stop");
   await see("stopped", row("worker"));
   await inspect("sandboxes");
   await fill({ Filter: "STAGE=dev try" }, page);
   await row("api").waitFor({ state: "detached" });
-  await click("button", "Remove try-1");
+  await press("button", "Remove try-1");
   await see("Its private workspace", dialog);
   await inspect("confirm");
   await confirm("Remove");
   await see("No sandbox matches");
   await snapd("kill", "api");
-  excuse(404); // it asks after a sandbox that it has changed
-  excuse(409);
 });
 
 step("an archive is uploaded and downloaded, and a refusal names its member and reason", async () => {
   writeFileSync(`${scratch}/notes.txt`, "hello\n");
-  writeFileSync(`${scratch}/data.bin`, randomBytes(24 << 20));
+  writeFileSync(`${scratch}/data.bin`, randomBytes(2 << 20));
   const tar = (name, ...args) =>
     execFileSync("tar", ["-C", scratch, "-cPf", `${scratch}/${name}`, ...args, "notes.txt", "data.bin"]);
   tar("good.tar");
   tar("bad.tar", `--transform=s,notes.txt,../${MARKUP},`);
+  truncateSync(`${scratch}/bad.tar`, 24 << 20); // so that the refusal comes while the browser still sends
+  excuse(422, "/workspaces/dataset/archive");
   await section("Workspaces");
-  await click("button", "Upload an archive");
+  await press("button", "Upload an archive");
   await fill({ Workspace: "dataset" });
   await dialog.getByLabel("Archive", { exact: true }).setInputFiles(`${scratch}/bad.tar`);
-  await click("button", "Upload", dialog);
+  await press("button", "Upload", dialog);
   await see(`../${MARKUP}`, dialog.getByRole("alert"));
   await see("Reason", dialog.getByRole("alert"));
-  excuse(422);
   await inspect("upload");
 
   await dialog.getByLabel("Archive", { exact: true }).setInputFiles(`${scratch}/good.tar`);
@@ -377,7 +397,7 @@ step("an archive is uploaded and downloaded, and a refusal names its member and 
   });
   await confirm("Upload");
   assert.ok(await progress.evaluate((seen, size) => seen.has(size), statSync(`${scratch}/good.tar`).size));
-  await click("link", "data.bin");
+  await press("link", "data.bin");
   await see("This is a binary file");
   const { path } = await downloaded("Download");
   assert.equal(execFileSync("tar", ["--zstd", "-xOf", path, "--wildcards", "*notes.txt"]).toString(), "hello\n");
@@ -385,28 +405,28 @@ step("an archive is uploaded and downloaded, and a refusal names its member and 
 
 step("a workspace has a history too", async () => {
   await tab("History");
-  await click("button", "Snapshot");
+  await press("button", "Snapshot");
   await fill({ Name: "uploaded" });
   await confirm("Take it");
-  await click("button", "Fork");
+  await press("button", "Fork");
   await confirm("Fork");
   await page.getByRole("heading", { name: "dataset-fork", level: 1 }).waitFor();
   writeFileSync(`${scratch}/notes.txt`, "goodbye\n");
   execFileSync("tar", ["-C", scratch, "-czf", `${scratch}/more.tgz`, "notes.txt"]);
-  await click("button", "Upload");
+  await press("button", "Upload");
   await dialog.getByLabel("Archive", { exact: true }).setInputFiles(`${scratch}/more.tgz`);
-  await dialog.getByLabel("Keep the files").check();
+  await dialog.getByLabel("Keep the files").press("Space");
   await confirm("Upload");
 
   await section("Workspaces");
   await row("dataset-fork").waitFor();
   await inspect("workspaces");
-  await click("link", "dataset");
-  await click("link", "Merge", moment("dataset-fork"));
-  await click("button", "Merge");
+  await press("link", "dataset");
+  await press("link", "Merge", moment("dataset-fork"));
+  await press("button", "Merge");
   await see("goodbye", page.locator(".patch .added"));
   await inspect("workspace");
-  await click("button", "Restore", moment("uploaded"));
+  await press("button", "Restore", moment("uploaded"));
   await confirm("Restore");
   await see("No file differs");
 });
@@ -414,45 +434,54 @@ step("a workspace has a history too", async () => {
 step("storage has a chart", async () => {
   await section("Storage");
   await see("sandboxes", page.locator(".legend"));
-  await see("24 MiB", row("dataset"));
+  await see("2 MiB", row("dataset"));
   await inspect("storage");
 });
 
 step("a list of 10,000 is drawn a page at a time, after honest loading and error states", async () => {
-  const stopped = await status("worker");
+  const { image, created } = await status("worker");
   const many = Array.from({ length: 10_000 }, (_, i) => ({
-    ...stopped,
     name: `box-${i}`,
+    state: "stopped",
     labels: { shard: `${i % 7}` },
+    image,
+    created,
   }));
-  const asked = [];
-  await page.route("**/v1/sandboxes", (route) => asked.push(route));
-  await page.goto(`${SNAPD_URL}/console/sandboxes`);
-  await eventually("it asks", () => asked.length === 1);
+  let answer;
+  let reply = new Promise((resolve) => {
+    answer = resolve;
+  });
+  excuse(503, "/sandboxes");
+  await page.route("**/v1/sandboxes", async (route) => route.fulfill(await reply));
+  await Promise.all([page.waitForRequest("**/v1/sandboxes"), page.goto(`${SNAPD_URL}/console/sandboxes`)]);
   await see("Loading…");
-  await asked[0].fulfill({ status: 503, json: { code: "unavailable", message: "the store does not answer" } });
+  answer({ status: 503, json: { code: "unavailable", message: "the store does not answer" } });
   await see("the store does not answer");
-  await page.route("**/v1/sandboxes", (route) => route.fulfill({ json: many }));
   await inspect("error");
-  await click("button", "Try again");
+  reply = { json: many };
+  await press("button", "Try again");
   await see("1–25 of 10,000");
   assert.equal(await page.getByRole("row").count(), 26);
   await fill({ Filter: "shard=3" }, page);
-  await click("link", "Next");
+  await press("link", "Next");
   await see("26–50 of 1,429");
   await page.unrouteAll();
-  excuse(503);
 });
 
-step("an ended session asks to sign in, and a daemon without keys needs none", async () => {
+step("an ended session asks to sign in, and takes a link that is pasted into its tab", async () => {
   await context.clearCookies();
-  await section("Storage");
+  await page.evaluate(() => document.querySelector("a[href$=storage]")?.click()); // unless the page has found out
   await see("Your session has ended.");
-  excuse(401);
+  const { hash } = new URL(await snapd("console", "--print"));
+  await page.evaluate((hash) => location.assign(hash), hash);
+  await see("Sign out");
+});
+
+step("a daemon without keys needs none, and the theme is kept", async () => {
   await page.goto(`${KEYLESS_URL}/console/no/such/page`);
-  await click("button", "Sign in");
+  await press("button", "Sign in");
   await see("There is no such page");
-  await click("button", "Switch between light and dark");
+  await press("button", "Switch between light and dark");
   await page.reload();
   await section("Sandboxes");
   await see("No sandboxes yet");

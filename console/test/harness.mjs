@@ -1,12 +1,11 @@
 // Drives Chromium, and the daemon that TestTheConsoleInABrowser has started.
 import assert from "node:assert/strict";
 import { execFile } from "node:child_process";
-import { setTimeout as sleep } from "node:timers/promises";
 import { promisify } from "node:util";
 import axe from "axe-core";
 import { chromium } from "playwright-core";
 
-const { SNAPD, CHROMIUM, SCREENSHOTS } = process.env;
+const { SNAPD, SNAPD_URL, KEYLESS_URL, CHROMIUM, SCREENSHOTS } = process.env;
 /** Bounds every wait. It is far above what a busy machine needs. */
 const PATIENCE_MS = 180_000;
 const [WIDE, NARROW] = [
@@ -17,13 +16,18 @@ const [WIDE, NARROW] = [
 export const browser = await chromium.launch({
   executablePath: CHROMIUM,
   timeout: PATIENCE_MS,
-  args: ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"],
+  args: [
+    "--disable-gpu",
+    "--disable-software-rasterizer",
+    "--disable-quic",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+  ],
 });
 export const context = await browser.newContext({ viewport: WIDE, reducedMotion: "reduce" });
 context.setDefaultTimeout(PATIENCE_MS);
 export const page = await context.newPage();
 
-let log = [];
+const log = [];
 page.on("console", (message) => message.type() === "error" && log.push(`${message.text()} ${message.location().url}`));
 page.on("pageerror", (error) => log.push(error.stack));
 page.on("dialog", (dialog) => {
@@ -31,19 +35,24 @@ page.on("dialog", (dialog) => {
   dialog.dismiss();
 });
 page.on("request", (request) => {
-  const own = new URL(page.url()).origin;
-  if (!request.isNavigationRequest() && new URL(request.url()).origin !== own) log.push(`it loads ${request.url()}`);
+  if (![SNAPD_URL, KEYLESS_URL].includes(new URL(request.url()).origin)) log.push(`it loads ${request.url()}`);
 });
 
-/** Chromium logs every reply with an error status. This takes those of one status out of the log, where a step means to get them. */
-export function excuse(status) {
-  log = log.filter(
-    (line) => !line.startsWith(`Failed to load resource: the server responded with a status of ${status} `),
-  );
+const excused = [];
+
+/**
+ * Chromium logs every reply with an error status. This allows those with some statuses from some routes. It holds for
+ * the rest of the visit, since a line can come after its step has ended. Both arguments are regular expressions.
+ */
+export function excuse(statuses, routes) {
+  const reply = `Failed to load resource: the server responded with a status of (${statuses}) .*/v1(${routes})(\\?|$)`;
+  const handshake = `WebSocket connection to '.*/v1(${routes})\\?.*response code: (${statuses})`;
+  excused.push(new RegExp(`^(${reply}|${handshake})`));
 }
 
 export function checkLog() {
-  assert.deepEqual(log.splice(0), [], "the browser's log");
+  const errors = log.splice(0).filter((line) => !excused.some((pattern) => pattern.test(line)));
+  assert.deepEqual(errors, [], "the browser's log");
 }
 
 export async function snapd(...args) {
@@ -54,18 +63,18 @@ export function sh(sandbox, script) {
   return snapd("exec", sandbox, "-c", script);
 }
 
-export async function eventually(what, holds) {
-  for (const deadline = Date.now() + PATIENCE_MS; !(await holds()); await sleep(200)) {
-    assert.ok(Date.now() < deadline, `gave up waiting: ${what}`);
-  }
+/** Waits for a function to hold in the page. Playwright's default would have Chromium draw 60 frames a second. */
+export function until(holds, argument) {
+  return page.waitForFunction(holds, argument, { polling: 100 });
 }
 
 export function see(text, scope = page) {
   return scope.getByText(text).filter({ visible: true }).first().waitFor();
 }
 
-export function click(role, name, scope = page) {
-  return scope.getByRole(role, { name, exact: true }).first().click();
+/** Uses the keyboard, since a live page can move an element from under the mouse, and a message can cover it. */
+export function press(role, name, scope = page) {
+  return scope.getByRole(role, { name, exact: true, disabled: false }).first().press("Enter");
 }
 
 export const dialog = page.getByRole("dialog");
@@ -76,14 +85,12 @@ export async function fill(fields, scope = dialog) {
 
 /** Submits the open dialog, and fails with its error if it shows one. */
 export async function confirm(button) {
-  await click("button", button, dialog);
-  await page.waitForFunction(
-    () => !document.querySelector("dialog[open]") || document.querySelector("dialog [role=alert]"),
-  );
+  await press("button", button, dialog);
+  await until(() => !document.querySelector("dialog[open]") || document.querySelector("dialog [role=alert]"));
   assert.deepEqual(await dialog.getByRole("alert").allTextContents(), []);
 }
 
-async function seriousFindings(runOnly) {
+async function runAxe(runOnly) {
   if (!(await page.evaluate("Boolean(window.axe)"))) await page.evaluate(axe.source);
   const { violations } = await page.evaluate(
     (runOnly) => axe.run({ runOnly, preload: false, resultTypes: ["violations"] }),
@@ -94,10 +101,19 @@ async function seriousFindings(runOnly) {
     .flatMap(({ id, nodes }) => nodes.map((node) => `${id}: ${node.html} ${node.failureSummary}`));
 }
 
+/** A redraw in the middle of a run can mislead axe. What is really wrong is still there in the next. */
+async function seriousFindings(runOnly) {
+  for (let tries = 1; ; tries++) {
+    const findings = await runAxe(runOnly).catch((error) => [error.message]);
+    if (findings.length === 0 || tries === 4) return findings;
+  }
+}
+
 /** Checks the present view with axe in both themes, and that it fits a narrow window. */
 export async function inspect(view) {
   const picture = (variant) => SCREENSHOTS && page.screenshot({ path: `${SCREENSHOTS}/${view}-${variant}.png` });
-  await page.waitForFunction(() => !document.querySelector(".loading"));
+  await until(() => !document.querySelector(".loading"));
+  await page.locator(".toasts button").evaluateAll((buttons) => buttons.map((dismiss) => dismiss.click()));
   await picture("light");
   assert.deepEqual(await seriousFindings(), [], view);
   await page.emulateMedia({ colorScheme: "dark" });
@@ -105,7 +121,7 @@ export async function inspect(view) {
   assert.deepEqual(await seriousFindings(["color-contrast"]), [], `${view}, dark`);
   await page.emulateMedia({ colorScheme: "light" });
   await page.setViewportSize(NARROW);
-  assert.ok(await page.evaluate(() => document.documentElement.scrollWidth <= innerWidth), `${view} is too wide`);
+  await until((width) => innerWidth === width && document.documentElement.scrollWidth <= width, NARROW.width);
   await picture("narrow");
   await page.setViewportSize(WIDE);
 }

@@ -1,7 +1,7 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { formatPairs, parseList, parsePairs } from "../src/text/fields";
-import { ago, bytes, plainOutput, visible } from "../src/text/format";
+import { editablePairs, formatPairs, parseList, parsePairs } from "../src/text/fields";
+import { ago, bytes, plainOutput, shortened, visible } from "../src/text/format";
 import { parsePatch } from "../src/text/patch";
 import { exactName, isUTF8, parseQuery, route, withQuery } from "../src/text/query";
 
@@ -53,6 +53,20 @@ test("any text is either refused by its line, or read the same a second time", (
     }
     assert.deepEqual(parsePairs(formatPairs(pairs).join("\n"), "Labels"), pairs);
   }
+});
+
+test("a form shows only the pairs that it reads back as they are", () => {
+  assert.deepEqual(editablePairs({ a: "x = y", b: "", c: " x", d: "x\ne=y", "f=": "x" }), { a: "x = y", b: "" });
+  for (const text of fuzz([..."ab=: \n\r\u00a0"])) {
+    const [name, value = ""] = text.split(":");
+    const shown = editablePairs({ [name]: value });
+    assert.deepEqual(parsePairs(formatPairs(shown).join("\n"), "Labels"), shown);
+  }
+});
+
+test("a long line is cut between two characters", () => {
+  assert.equal(shortened("a😀"), "a😀");
+  assert.equal(shortened(`a${"😀".repeat(2000)}`), `a${"😀".repeat(999)}… (2,002 more characters)`);
 });
 
 test("a patch's lines are numbered, even those that look like its headers", () => {

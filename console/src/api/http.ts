@@ -40,7 +40,8 @@ function refusal(status: number, body: string, sentProof: string): ApiError {
 }
 
 async function send(method: string, url: string, body?: object, signal?: AbortSignal): Promise<Response> {
-  const sentProof = proof.get();
+  // A sign-in that fails must not end the session that the browser has.
+  const sentProof = method === "POST" && url === "/session" ? "" : proof.get();
   const headers = {
     ...(sentProof && { [PROOF_HEADER]: sentProof }),
     ...(body && { "Content-Type": "application/json" }),
@@ -95,7 +96,10 @@ export async function download(url: string): Promise<void> {
   Object.assign(document.createElement("a"), { href: await ticket(url), download: "" }).click();
 }
 
-/** Uses XMLHttpRequest, since fetch does not tell how much it has sent. */
+/**
+ * Uses XMLHttpRequest, since fetch does not tell how much it has sent. The signal ends it only while
+ * some is unsent, for only then is the daemon sure to take none of it.
+ */
 export function upload<T>(
   url: string,
   file: Blob,
@@ -114,7 +118,10 @@ export function upload<T>(
         : reject(refusal(request.status, request.responseText, sentProof));
     request.onerror = () => reject(unreachable());
     request.onabort = () => reject(signal.reason);
-    signal.addEventListener("abort", () => request.abort());
+    signal.onabort = () => request.abort();
+    request.upload.onload = () => {
+      signal.onabort = null;
+    };
     request.send(file);
   });
 }

@@ -37,7 +37,6 @@ export interface Sandbox extends Hardware {
   forked_from?: string;
   created: string;
   changed: string;
-  ran_seconds: number;
   ttl_left_seconds?: number;
   on_ttl?: string;
   idle_pause_seconds?: number;
@@ -69,6 +68,7 @@ export interface Job {
   service: boolean;
   terminal: boolean;
   stdout_bytes: number;
+  stderr_bytes: number;
   changed?: boolean;
   overlapped?: boolean;
   not_recorded?: string;
@@ -80,7 +80,6 @@ export interface JobEvent {
   stream?: "stdout" | "stderr";
   offset?: number;
   data?: string;
-  dropped?: number;
   error?: Problem;
 }
 
@@ -104,14 +103,12 @@ export interface Port {
   guest_port: number;
   url: string;
   public: boolean;
-  expires?: string;
 }
 
 export interface Checkpoint {
   name: string;
   kind: string;
   cold?: boolean;
-  sandbox?: string;
   created: string;
   image: string;
   problem?: string;

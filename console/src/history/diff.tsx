@@ -1,7 +1,7 @@
 import type { ComponentChildren, JSX } from "preact";
 import { useState } from "preact/hooks";
 import type { Change } from "../api/types";
-import { count, visible } from "../text/format";
+import { count, shortened, visible } from "../text/format";
 import { parsePatch } from "../text/patch";
 import { exactName, isUTF8 } from "../text/query";
 import { openDialog } from "../ui/dialog";
@@ -34,6 +34,10 @@ interface Range {
   to: string;
 }
 
+function identify({ kind, path, path_base64 }: Change): string {
+  return `${kind} ${exactName(path, path_base64)}`;
+}
+
 export function Diff({
   title,
   children,
@@ -45,9 +49,7 @@ export function Diff({
   const changes = useLoad(
     `${history.base} ${from} ${to} ${path}`,
     (signal) => history.diff(from, to, options, signal),
-    {
-      on: (event) => [from, to].includes(NOW) && history.outdatedBy(event),
-    },
+    [from, to].includes(NOW) ? { on: history.outdatedBy, everyMs: 30_000 } : {},
   );
   const all = changes.value ?? [];
   const tooMany = all.length > MOST_FILES;
@@ -83,14 +85,7 @@ export function Diff({
           ) : (
             changes
               .slice(0, MOST_FILES)
-              .map((change, i) => (
-                <File
-                  key={`${change.kind} ${change.path_base64 ?? change.path}`}
-                  {...range}
-                  change={change}
-                  early={i < OPEN_FILES}
-                />
-              ))
+              .map((change, i) => <File key={identify(change)} {...range} change={change} early={i < OPEN_FILES} />)
           )
         }
       </Loaded>
@@ -114,7 +109,8 @@ function File({ change, early, ...range }: Range & { change: Change; early: bool
     exactName(change.from ?? "", change.from_base64),
   ];
   const { history, from, to } = range;
-  const restorable = history.writable && from !== NOW && !to.startsWith(FORK) && isUTF8(oldPath || path);
+  const paths = [oldPath, path].filter(Boolean);
+  const restorable = history.writable && from !== NOW && !to.startsWith(FORK) && paths.every(isUTF8);
   return (
     <div class="change">
       <details open={open} onToggle={(event) => setOpen(event.currentTarget.open)}>
@@ -123,13 +119,13 @@ function File({ change, early, ...range }: Range & { change: Change; early: bool
           <code>{visible(oldPath ? `${oldPath} → ${path}` : path)}</code>
           <Counts {...change} />
         </summary>
-        {open && <Patch {...range} change={change} paths={[oldPath, path]} />}
+        {open && <Patch {...range} change={change} paths={paths} />}
       </details>
       {restorable && (
         <Button
           class="quiet"
           label={`Restore ${visible(oldPath || path)} to ${describePoint(from)}`}
-          onClick={() => openDialog(<RestoreDialog history={history} at={from} path={oldPath || path} />)}
+          onClick={() => openDialog(<RestoreDialog history={history} at={from} paths={paths} />)}
         >
           Restore
         </Button>
@@ -144,11 +140,9 @@ function Patch({ history, from, to, change, paths }: Range & { change: Change; p
     if (change.omitted && !change.additions && !change.deletions) return "";
     // The path may be a directory on one side, and then has more changes than this one.
     const found = await history.diff(from, to, { patch: true, path: paths, limit: MOST_FILES }, signal);
-    return found.find(({ path, kind }) => path === change.path && kind === change.kind)?.patch ?? "";
+    return found.find((other) => identify(other) === identify(change))?.patch ?? "";
   }
-  const patch = useLoad(paths.join("\n"), async (signal) => parsePatch(await load(signal)), {
-    on: (event) => [from, to].includes(NOW) && history.outdatedBy(event),
-  });
+  const patch = useLoad(paths.join("\n"), async (signal) => parsePatch(await load(signal)), { version: change });
   return (
     <Loaded from={patch}>
       {(lines) => (
@@ -160,7 +154,7 @@ function Patch({ history, from, to, change, paths }: Range & { change: Change; p
                   <tr key={i} class={line.kind}>
                     <td>{line.before}</td>
                     <td>{line.after}</td>
-                    <td>{visible(line.text)}</td>
+                    <td>{visible(shortened(line.text))}</td>
                   </tr>
                 ))}
               </tbody>

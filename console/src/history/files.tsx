@@ -16,7 +16,7 @@ import { RestoreDialog } from "./restore";
 
 const PAGE_SIZE = 200;
 
-export interface Location {
+export interface PathAtPoint {
   history: History;
   at: string;
   path: string;
@@ -30,7 +30,9 @@ function linkTo(kind: "dir" | "file", path: string): string {
 export function Files({ history }: { history: History }): JSX.Element {
   const { query } = usePlace();
   const [at, file] = [query.get("at") ?? NOW, query.get("file")];
-  const here = { history, at, path: file ?? query.get("dir") ?? "" };
+  // A restore would read a path with a leading slash as the guest does, and so take another than is shown.
+  const path = (file ?? query.get("dir") ?? "").replace(/^\/+/, "");
+  const here = { history, at, path };
   const actions = (
     <>
       {file && (
@@ -38,8 +40,10 @@ export function Files({ history }: { history: History }): JSX.Element {
           Download
         </Button>
       )}
-      {at !== NOW && history.writable && isUTF8(here.path) && (
-        <Button onClick={() => openDialog(<RestoreDialog {...here} />)}>{here.path ? "Restore" : "Restore all"}</Button>
+      {at !== NOW && history.writable && isUTF8(path) && (
+        <Button onClick={() => openDialog(<RestoreDialog history={history} at={at} paths={path ? [path] : []} />)}>
+          {path ? "Restore" : "Restore all"}
+        </Button>
       )}
     </>
   );
@@ -67,7 +71,7 @@ function PointChoice({ history, at }: { history: History; at: string }): JSX.Ele
   );
 }
 
-function Breadcrumbs({ history, path }: Location): JSX.Element {
+function Breadcrumbs({ history, path }: PathAtPoint): JSX.Element {
   const names = path.split("/").filter(Boolean);
   return (
     <>
@@ -85,7 +89,7 @@ function Breadcrumbs({ history, path }: Location): JSX.Element {
   );
 }
 
-function Directory({ history, at, path }: Location): JSX.Element {
+function Directory({ history, at, path }: PathAtPoint): JSX.Element {
   const page = usePage();
   const [url, query] = history.locate("files", at, path);
   const range = { ...query, skip: (page - 1) * PAGE_SIZE, limit: PAGE_SIZE + 1 };

@@ -30,13 +30,15 @@ export interface History {
   writable: boolean;
   /** Buttons beside that for a snapshot. */
   actions?: JSX.Element | false;
+  /** Its moments are loaded again when this changes. */
+  version?: string;
   outdatedBy: (event: Partial<SandboxEvent>) => boolean;
   moments: (signal: AbortSignal) => Promise<Moment[]>;
   diff: (from: string, to: string, options: Query, signal: AbortSignal) => Promise<Change[]>;
   /** The API's path and query for a directory's entries, or a file's bytes. */
   locate: (what: "files" | "content", at: string, path: string) => [string, Query];
-  /** Returns the snapshot that keeps what it replaced, if anything differed. */
-  restore: (at: string, path?: string) => Promise<string | undefined>;
+  /** No paths means all. It returns the snapshot that keeps what it replaced, if anything differed. */
+  restore: (at: string, paths: string[]) => Promise<string | undefined>;
 }
 
 const SNAPSHOT_KINDS: Record<string, string> = {
@@ -56,7 +58,7 @@ export function snapshotMoment({ name, kind, created }: Snapshot): Moment {
 export function useMoments(history: History): Load<Moment[]> {
   const load = async (signal: AbortSignal): Promise<Moment[]> =>
     (await history.moments(signal)).sort((a, b) => Date.parse(b.time) - Date.parse(a.time));
-  return useLoad(history.base, load, { everyMs: 30_000, on: history.outdatedBy });
+  return useLoad(history.base, load, { everyMs: 30_000, on: history.outdatedBy, version: history.version });
 }
 
 export function describePoint(point: string): string {

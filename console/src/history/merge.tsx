@@ -39,7 +39,9 @@ function Plan({ history, from }: { history: History; from: string }): JSX.Elemen
   const [repositories, setRepositories] = useState("");
   const request = { from, prefer: prefer || undefined, exclude: repositories ? [".git"] : [] };
   const send = (dry_run: boolean): Promise<Merged> => call("POST", `${history.base}/merge`, { ...request, dry_run });
-  const plan = useLoad(JSON.stringify(request), () => send(true));
+  const plan = useLoad(JSON.stringify(request), () => send(true), {
+    on: (event) => history.outdatedBy(event) || event.sandbox === from,
+  });
 
   async function merge(): Promise<void> {
     const { conflicts, kept } = await send(false);

@@ -5,7 +5,8 @@ import { bytes, visible } from "../text/format";
 import { withQuery } from "../text/query";
 import { Loaded, useLoad } from "../ui/load";
 import { Empty, Note } from "../ui/parts";
-import type { Location } from "./files";
+import type { PathAtPoint } from "./files";
+import { NOW } from "./history";
 
 const MOST_TEXT = 256 << 10;
 const MOST_PICTURE = 16 << 20;
@@ -19,13 +20,13 @@ const PICTURES = new Map([
   ["webp", "image/webp"],
 ]);
 
-export function Preview({ history, at, path }: Location): JSX.Element {
+export function Preview({ history, at, path }: PathAtPoint): JSX.Element {
   const type = PICTURES.get(path.slice(path.lastIndexOf(".") + 1).toLowerCase());
   const most = type ? MOST_PICTURE : MOST_TEXT;
   const [content, query] = history.locate("content", at, path);
   const url = withQuery(content, { ...query, limit: most + 1 });
   return (
-    <Loaded from={useLoad(url, (signal) => getBytes(url, signal))}>
+    <Loaded from={useLoad(url, (signal) => getBytes(url, signal), { on: at === NOW ? history.outdatedBy : undefined })}>
       {(data) => {
         if (data.byteLength === 0) return <Empty icon="file" title="This file is empty" />;
         if (!type) return <Text data={data} />;

@@ -5,18 +5,27 @@ import { Dialog } from "../ui/dialog";
 import { tell } from "../ui/toast";
 import { describePoint, type History } from "./history";
 
-/** Without a path it restores everything. */
-export function RestoreDialog({ history, at, path }: { history: History; at: string; path?: string }): JSX.Element {
+interface RestoreProps {
+  history: History;
+  at: string;
+  /** Without any it restores everything. A renamed file has two. */
+  paths?: string[];
+}
+
+export function RestoreDialog({ history, at, paths = [] }: RestoreProps): JSX.Element {
   async function restore(): Promise<void> {
-    const kept = await history.restore(at, path);
+    const kept = await history.restore(at, paths);
     announceChange();
     tell(kept ? `Restored. What it replaced is in the snapshot ${kept}.` : "Nothing differed, so nothing has changed.");
   }
   return (
-    <Dialog title={path ? "Restore this path?" : "Restore all files?"} submit="Restore" action={restore}>
+    <Dialog title={`Restore ${paths.length ? "part" : "all"} of ${history.name}?`} submit="Restore" action={restore}>
+      {paths.map((path) => (
+        <code key={path}>{visible(path)}</code>
+      ))}
       <p>
-        {path ? <code>{visible(path)}</code> : "The whole workspace"} goes back to <strong>{describePoint(at)}</strong>.
-        That undoes every later change to it, and removes the files that it gained.
+        {["Every file goes", "This goes", "Both go"][paths.length]} back to <strong>{describePoint(at)}</strong>. That
+        undoes every later change, whoever made it, and removes what did not exist then.
       </p>
       <p>Nothing is lost: a new snapshot keeps the files as they are now.</p>
     </Dialog>

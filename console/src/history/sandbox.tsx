@@ -1,8 +1,7 @@
 import type { JSX } from "preact";
-import { announceChange } from "../api/events";
-import { call, get } from "../api/http";
+import { get } from "../api/http";
 import type { Checkpoint, Job, Sandbox, Snapshot } from "../api/types";
-import { MEMORY, post } from "../sandboxes/actions";
+import { post } from "../sandboxes/actions";
 import { outcome } from "../sandboxes/badges";
 import { CreateDialog } from "../sandboxes/create";
 import { listJobs } from "../sandboxes/jobs";
@@ -32,42 +31,46 @@ function jobMoment(box: Sandbox, job: Job): Moment {
   };
 }
 
-function checkpointMoment(box: Sandbox, { name, cold, created, problem }: Checkpoint): Moment {
+function checkpointMoment(box: Sandbox, checkpoint: Checkpoint): Moment {
+  const { name, cold, created, problem } = checkpoint;
   const moment: Moment = { icon: "flag", title: name, kind: cold ? "Cold checkpoint" : "Checkpoint", time: created };
   if (problem) return { ...moment, kind: `Unusable checkpoint: ${problem}` };
   const actions = (
     <>
-      <Button onClick={() => openDialog(<RollbackDialog box={box} checkpoint={name} />)}>Roll back</Button>
+      <Button onClick={() => openDialog(<RollbackDialog box={box} checkpoint={checkpoint} />)}>Roll back</Button>
       <Button onClick={() => openDialog(<CreateDialog from={name} />)}>New sandbox</Button>
     </>
   );
   return { ...moment, from: `checkpoint:${name}`, to: `checkpoint:${name}`, actions };
 }
 
-function RollbackDialog({ box, checkpoint }: { box: Sandbox; checkpoint: string }): JSX.Element {
-  async function rollBack(values: Values): Promise<void> {
-    await post(box.name, "rollback", { checkpoint, cold: values.checked("cold") });
-  }
+function RollbackDialog({ box, checkpoint }: { box: Sandbox; checkpoint: Checkpoint }): JSX.Element {
+  const { name, cold } = checkpoint;
+  const rollBack = (values: Values): Promise<Sandbox> =>
+    post(box, "rollback", { checkpoint: name, cold: values.checked("cold") });
   return (
-    <Dialog title={`Roll back to ${checkpoint}?`} submit="Roll back" danger action={rollBack}>
-      <p>The memory, disk and workspace of {box.name} all go back. Objects in mounted buckets do not.</p>
+    <Dialog title={`Roll ${box.name} back to ${name}?`} submit="Roll back" danger action={rollBack}>
+      <p>
+        {box.read_only ? "Its disk goes back" : "Its disk and workspace go back"}
+        {cold ? ". The checkpoint has no memory, so no process goes on." : ", and so does its memory."}
+      </p>
       <Stakes
-        lost={[box.state === "running" && "Its open network connections", box.state === "lost" && MEMORY]}
-        kept={["What this replaces, as a new checkpoint to which you can return"]}
+        lost={[box.state === "running" && "Its open network connections"]}
+        kept={[
+          "What this replaces, as a new checkpoint to which you can return",
+          Boolean(box.mounts?.length) && "The objects in its buckets, as they are now",
+        ]}
       />
-      <Check name="cold">Boot it afresh, without the checkpoint's memory</Check>
+      {!cold && <Check name="cold">Boot it afresh, without the checkpoint's memory</Check>}
     </Dialog>
   );
 }
 
 function CheckpointDialog({ box }: { box: Sandbox }): JSX.Element {
-  async function take(values: Values): Promise<void> {
-    await call("POST", route`/sandboxes/${box.name}/checkpoints`, { name: values.text("name") });
-    announceChange();
-  }
+  const take = (values: Values): Promise<object> => post(box, "checkpoints", { name: values.text("name") });
   return (
     <Dialog title="New checkpoint" submit="Take it" action={take}>
-      <p>A checkpoint keeps the whole machine: its memory, disk and workspace.</p>
+      <p>A checkpoint keeps the whole machine: its disk, its workspace and, unless it is stopped, its memory.</p>
       <Field label="Name" name="name" required />
     </Dialog>
   );
@@ -83,7 +86,8 @@ export function sandboxHistory(box: Sandbox): History {
     base,
     writable: !box.read_only,
     actions: <Button onClick={() => openDialog(<CheckpointDialog box={box} />)}>Checkpoint</Button>,
-    outdatedBy: (event) => event.sandbox === box.name && event.type !== "denied",
+    version: box.state,
+    outdatedBy: (event) => event.sandbox === box.name && !["denied", "update"].includes(event.type ?? ""),
     async moments(signal) {
       const [snapshots, checkpoints, forks, jobs] = await Promise.all([
         get<Snapshot[]>(`${base}/snapshots`, {}, signal),
@@ -102,8 +106,7 @@ export function sandboxHistory(box: Sandbox): History {
     },
     diff: (from, to, options, signal) => get(`${base}/diff`, { from: own(from), to: tree(to), ...options }, signal),
     locate: (what, at, path) => [`${base}/history/${what}`, { at: own(at), path }],
-    restore: async (snapshot, path) =>
-      (await call<{ kept: string }>("POST", `${base}/restore`, { snapshot, paths: path ? [path] : [] })).kept,
+    restore: async (snapshot, paths) => (await post<{ kept: string }>(box, "restore", { snapshot, paths })).kept,
   };
   return history;
 }

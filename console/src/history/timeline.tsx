@@ -34,9 +34,9 @@ function SnapshotDialog({ history }: { history: History }): JSX.Element {
 export function Timeline({ history }: { history: History }): JSX.Element {
   const { query } = usePlace();
   const [rows, setRows] = useState(ROWS_AT_A_TIME);
-  const actions = history.writable && (
+  const actions = (
     <>
-      <Button onClick={() => openDialog(<SnapshotDialog history={history} />)}>Snapshot</Button>
+      {history.writable && <Button onClick={() => openDialog(<SnapshotDialog history={history} />)}>Snapshot</Button>}
       {history.actions}
     </>
   );

@@ -27,9 +27,9 @@ export function workspaceHistory(name: string): History {
     diff: (from, to, options, signal) =>
       get(route`/workspaces/${tree(from)}/diff`, { to: tree(to), ...options }, signal),
     locate: (what, at, path) => [route`/workspaces/${tree(at)}/${what}`, { path }],
-    async restore(snapshot, path) {
-      const request = path
-        ? call<{ kept?: string }>("POST", `${base}/restore-paths`, { snapshot, paths: [path] })
+    async restore(snapshot, paths) {
+      const request = paths.length
+        ? call<{ kept?: string }>("POST", `${base}/restore-paths`, { snapshot, paths })
         : call<{ kept?: string }>("POST", `${base}/restore`, { snapshot });
       return (await request).kept;
     },

@@ -1,8 +1,8 @@
 // The changes of a sandbox's state. Each that loses something first says what.
 import type { JSX } from "preact";
 import { announceChange } from "../api/events";
-import { call } from "../api/http";
-import type { Sandbox } from "../api/types";
+import { call, get } from "../api/http";
+import type { Sandbox, State } from "../api/types";
 import { route, withQuery } from "../text/query";
 import { Dialog, openDialog, Stakes } from "../ui/dialog";
 import { Button, Field, type Values } from "../ui/form";
@@ -10,10 +10,10 @@ import type { IconName } from "../ui/icon";
 import { navigate } from "../ui/router";
 import { tell } from "../ui/toast";
 
-/** Makes a call that changes a sandbox. The daemon reports a notice once, so it stays on the screen. */
-export async function change<T extends { notices?: string[] }>(name: string, request: Promise<T>): Promise<T> {
+/** Awaits a call that changes a sandbox. The daemon reports a notice once, so it stays on the screen. */
+export async function awaitChange<T extends object>(name: string, request: Promise<T>): Promise<T> {
   try {
-    const reply = await request;
+    const reply: T & { notices?: string[] } = await request;
     for (const notice of reply.notices ?? []) tell(`${name}: ${notice}`, "warn");
     return reply;
   } finally {
@@ -21,17 +21,20 @@ export async function change<T extends { notices?: string[] }>(name: string, req
   }
 }
 
-export function post(name: string, verb: string, body?: object): Promise<Sandbox> {
-  return change(name, call<Sandbox>("POST", route`/sandboxes/${name}/${verb}`, body));
+/** Posts to a route of a sandbox. Those go by its name, which another may have taken while a dialog was open. */
+export async function post<T extends object = Sandbox>(box: Sandbox, verb: string, body?: object): Promise<T> {
+  const base = route`/sandboxes/${box.name}`;
+  if ((await get<Sandbox>(base)).id !== box.id) throw new Error(`${box.name} was removed, and another has its name.`);
+  return awaitChange(box.name, call<T>("POST", `${base}/${verb}`, body));
 }
 
 type Props = { box: Sandbox };
 
-export const MEMORY = "Its memory, with every process and running job";
+const MEMORY = "Its memory, with every process and running job";
 
 function PauseDialog({ box }: Props): JSX.Element {
   return (
-    <Dialog title={`Pause ${box.name}?`} submit="Pause" action={() => post(box.name, "pause")}>
+    <Dialog title={`Pause ${box.name}?`} submit="Pause" action={() => post(box, "pause")}>
       <Stakes
         lost={["Its open network connections"]}
         kept={["Its memory, jobs and terminals, which go on when it resumes", "Its disk and workspace"]}
@@ -42,7 +45,7 @@ function PauseDialog({ box }: Props): JSX.Element {
 
 function StopDialog({ box }: Props): JSX.Element {
   return (
-    <Dialog title={`Stop ${box.name}?`} submit="Stop" danger action={() => post(box.name, "stop")}>
+    <Dialog title={`Stop ${box.name}?`} submit="Stop" danger action={() => post(box, "stop")}>
       <Stakes lost={[MEMORY]} kept={["Its disk and workspace, on which it can start again"]} />
     </Dialog>
   );
@@ -50,7 +53,7 @@ function StopDialog({ box }: Props): JSX.Element {
 
 function RestartLostDialog({ box }: Props): JSX.Element {
   return (
-    <Dialog title={`Start ${box.name}?`} submit="Start" action={() => post(box.name, "start")}>
+    <Dialog title={`Start ${box.name}?`} submit="Start" action={() => post(box, "start")}>
       <Stakes
         lost={[MEMORY, "The last writes before it was lost, if they were not synced"]}
         kept={["Its workspace and its disk, as after a power cut"]}
@@ -59,12 +62,21 @@ function RestartLostDialog({ box }: Props): JSX.Element {
   );
 }
 
+/** What a removal loses of each kind of workspace, and what it keeps. */
+function workspaceStakes({ workspace, workspace_path, read_only }: Sandbox): [string | false, string | false] {
+  const ownFiles = `Its private workspace: every file in ${workspace_path}, and every snapshot`;
+  if (!workspace) return [ownFiles, false];
+  if (workspace.startsWith("s3://")) return [false, `The objects in ${workspace}`];
+  if (read_only) return [false, `The snapshot ${workspace}`];
+  if (workspace.includes("@")) return [ownFiles, `The snapshot ${workspace}, which has none of its changes`];
+  return ["The snapshots of its first files and of its jobs", `The workspace ${workspace}, with its other snapshots`];
+}
+
 function RemoveDialog({ box }: Props): JSX.Element {
-  const workspace = box.workspace ?? "";
-  const isPrivate = !workspace || (workspace.includes("@") && !workspace.startsWith("s3://") && !box.read_only);
+  const [lost, kept] = workspaceStakes(box);
   async function remove(): Promise<void> {
     const page = route`/sandboxes/${box.name}`;
-    await change(box.name, call("DELETE", withQuery(page, { id: box.id })));
+    await awaitChange(box.name, call("DELETE", withQuery(page, { id: box.id })));
     if (`${location.pathname}/`.includes(`${page}/`)) navigate("/sandboxes");
     tell(`Removed ${box.name}.`);
   }
@@ -72,11 +84,11 @@ function RemoveDialog({ box }: Props): JSX.Element {
     <Dialog title={`Remove ${box.name}?`} submit="Remove" danger action={remove}>
       <Stakes
         lost={[
-          isPrivate && `Its private workspace: every file in ${box.workspace_path}, and every snapshot`,
+          lost,
           "Its root disk, its jobs' output and its periodic checkpoints",
-          box.state !== "stopped" && MEMORY,
+          ["running", "paused", "resuming"].includes(box.state) && MEMORY,
         ]}
-        kept={[workspace !== "" && `The workspace ${workspace}`, "Its forks, and the checkpoints that you made"]}
+        kept={[kept, "Its forks, and the checkpoints that you made"]}
       />
       <p>This cannot be undone.</p>
     </Dialog>
@@ -86,8 +98,9 @@ function RemoveDialog({ box }: Props): JSX.Element {
 function ForkDialog({ box }: Props): JSX.Element {
   async function fork(values: Values): Promise<void> {
     const name = values.text("name");
-    await change(name, call("POST", route`/sandboxes/${box.name}/fork`, { name }));
-    navigate(route`/sandboxes/${name}`);
+    await post(box, "fork", { name });
+    announceChange(name);
+    values.leadTo(route`/sandboxes/${name}`);
   }
   return (
     <Dialog title={`Fork ${box.name}`} submit="Fork" action={fork}>
@@ -103,14 +116,19 @@ function ForkDialog({ box }: Props): JSX.Element {
 /** `brief` gives icons alone, for a row of a list. */
 export function Actions({ box, brief }: Props & { brief?: boolean }): JSX.Element {
   const ask = (Question: (props: Props) => JSX.Element) => () => openDialog(<Question box={box} />);
-  const actions: [string, IconName, states: string, () => unknown][] = [
-    ["Pause", "pause", "running", ask(PauseDialog)],
-    ["Resume", "play", "paused", () => post(box.name, "resume")],
-    ["Start", "play", "stopped", () => post(box.name, "start")],
-    ["Start", "play", "lost", ask(RestartLostDialog)],
-    ["Fork", "fork", "running paused", ask(ForkDialog)],
-    ["Stop", "stop", "running paused", ask(StopDialog)],
-    ["Remove", "trash", box.state, ask(RemoveDialog)],
+  const actions: [string, IconName, State[], () => unknown][] = [
+    ["Pause", "pause", ["running"], ask(PauseDialog)],
+    ["Resume", "play", ["paused"], () => post(box, "resume")],
+    ["Start", "play", ["stopped"], () => post(box, "start")],
+    ["Start", "play", ["lost"], ask(RestartLostDialog)],
+    ["Fork", "fork", ["running", "paused"], ask(ForkDialog)],
+    ["Stop", "stop", ["running", "paused"], ask(StopDialog)],
+    [
+      "Remove",
+      "trash",
+      ["starting", "running", "paused", "resuming", "stopped", "lost", "removing"],
+      ask(RemoveDialog),
+    ],
   ];
   return (
     <>

@@ -8,8 +8,7 @@ import { Dialog } from "../ui/dialog";
 import { Check, Choice, Field, type Values } from "../ui/form";
 import { useLoad } from "../ui/load";
 import { Failure } from "../ui/parts";
-import { navigate } from "../ui/router";
-import { change } from "./actions";
+import { awaitChange } from "./actions";
 
 export const EGRESS_HINT = "Such as pypi.org, *.github.com or db.example:5432.";
 
@@ -31,8 +30,8 @@ async function create(values: Values): Promise<void> {
     labels: parsePairs(values.text("labels"), "Labels"),
     env: parsePairs(values.text("env"), "Environment"),
   };
-  await change(name, call("POST", "/sandboxes", spec));
-  navigate(route`/sandboxes/${name}`);
+  await awaitChange(name, call("POST", "/sandboxes", spec));
+  values.leadTo(route`/sandboxes/${name}`);
 }
 
 function useNames(path: string): string[] | undefined {
@@ -46,7 +45,8 @@ export function CreateDialog(props: { from?: string }): JSX.Element {
   const usable = checkpoints.value?.filter(({ kind, problem }) => !problem && kind !== "template" && kind !== "step");
   const source = usable?.find(({ name }) => name === from);
   const needed = source?.cold ? [] : [...(source?.env_names ?? []), ...(source?.secrets ?? [])];
-  const names = usable?.map(({ name }) => name) ?? (from ? [from] : []);
+  // The chosen one stays in the list even if it is gone, or the form would silently start from an image.
+  const names = [...new Set([...(usable ?? []).map(({ name }) => name), from])].filter(Boolean);
   return (
     <Dialog title="New sandbox" submit="Create" action={create}>
       <Field label="Name" name="name" required />

@@ -17,7 +17,7 @@ async function listDenials(box: Sandbox, signal: AbortSignal): Promise<Denial[]>
   for await (const event of lines<SandboxEvent>("/events", { sandbox: box.name }, signal)) {
     if (event.type !== "denied" || event.actor !== "guest" || event.sandbox_id !== box.id) continue;
     const key = `${event.action} ${event.target}`;
-    const times = (denials.get(key)?.times ?? 0) + (event.skipped || 1);
+    const times = (denials.get(key)?.times ?? 0) + 1;
     denials.delete(key);
     denials.set(key, { ...event, times });
   }
@@ -55,11 +55,7 @@ function Row({ box, denial }: { box: Sandbox; denial: Denial }): JSX.Element {
   // The guest chose this name, so the user reads it once more.
   const ask = (): void =>
     openDialog(
-      <Dialog
-        title={`Allow ${entry}?`}
-        submit="Allow"
-        action={() => post(box.name, "update", { id: box.id, add_egress: [entry] })}
-      >
+      <Dialog title={`Allow ${entry}?`} submit="Allow" action={() => post(box, "update", { add_egress: [entry] })}>
         <p>Every job in {box.name} can then send its files and variables there.</p>
       </Dialog>,
     );
@@ -67,11 +63,12 @@ function Row({ box, denial }: { box: Sandbox; denial: Denial }): JSX.Element {
     <tr>
       <td>
         <code>{visible(denial.target ?? "")}</code>
-        <small>{visible(denial.reason ?? "")}</small>
+        <small class="wide">{visible(denial.reason ?? "")}</small>
       </td>
       <td class="wide muted">
         <Time at={denial.time} />
         <small>{count(denial.times, "time")}</small>
+        {denial.skipped && <small>and {count(denial.skipped, "uncounted denial")}</small>}
       </td>
       <td>
         {entry && <code>--add-egress {entry}</code>}

@@ -1,7 +1,6 @@
 import type { JSX } from "preact";
-import { announceChange } from "../api/events";
-import { call, get } from "../api/http";
-import type { Job, Sandbox } from "../api/types";
+import { get } from "../api/http";
+import type { Job, Sandbox, SandboxEvent } from "../api/types";
 import { Diff } from "../history/diff";
 import { RestoreDialog } from "../history/restore";
 import { isRecorded, jobPoints, sandboxHistory } from "../history/sandbox";
@@ -11,27 +10,36 @@ import { Dialog, openDialog, Stakes } from "../ui/dialog";
 import { Button, Field, type Values } from "../ui/form";
 import { type Load, Loaded, useLoad } from "../ui/load";
 import { Card, Empty, Note, Time } from "../ui/parts";
-import { Link, navigate } from "../ui/router";
+import { Link } from "../ui/router";
+import { post } from "./actions";
 import { JobBadge } from "./badges";
 import { Output } from "./output";
 
-/** A sandbox's jobs, the newest first. In these states only is there a guest or a record to ask. */
+const POLL_MS = 1500;
+
+/** In these states only is there a guest or a record to ask. */
+function canListJobs(box: Sandbox): boolean {
+  return ["running", "paused", "resuming", "stopped"].includes(box.state);
+}
+
+/** A sandbox's jobs, the newest first. */
 export async function listJobs(box: Sandbox, signal: AbortSignal): Promise<Job[]> {
-  if (!["running", "paused", "stopped"].includes(box.state)) return [];
+  if (!canListJobs(box)) return [];
   const jobs = await get<Job[]>(route`/sandboxes/${box.name}/jobs`, {}, signal);
   for (const job of jobs) job.command = job.command.replace(/^\/bin\/sh -c /, "");
   return jobs.sort((a, b) => Date.parse(b.started) - Date.parse(a.started));
 }
 
-export function useJobs(box: Sandbox): Load<Job[]> {
-  return useLoad(box.id, (signal) => listJobs(box, signal), { on: (event) => event.sandbox === box.name });
+export function useJobs(box: Sandbox, everyMs?: number): Load<Job[]> {
+  const on = (event: Partial<SandboxEvent>): boolean =>
+    event.sandbox === box.name && ["job-start", "job-end", "rollback"].includes(event.type ?? "");
+  return useLoad(box.id, (signal) => listJobs(box, signal), { on, everyMs, version: box.state });
 }
 
 function RunDialog({ box }: { box: Sandbox }): JSX.Element {
   async function run(values: Values): Promise<void> {
-    const job = await call<Job>("POST", route`/sandboxes/${box.name}/jobs`, { script: values.text("script") });
-    announceChange();
-    navigate(route`/sandboxes/${box.name}/jobs/${job.id}`);
+    const job = await post<Job>(box, "jobs", { script: values.text("script") });
+    values.leadTo(route`/sandboxes/${box.name}/jobs/${job.id}`);
   }
   return (
     <Dialog title={`Run a command in ${box.name}`} submit="Run" action={run}>
@@ -41,8 +49,7 @@ function RunDialog({ box }: { box: Sandbox }): JSX.Element {
 }
 
 function KillDialog({ box, job }: { box: Sandbox; job: Job }): JSX.Element {
-  const kill = (): Promise<void> =>
-    call("POST", route`/sandboxes/${box.name}/jobs/${job.id}/signal`).then(() => announceChange());
+  const kill = (): Promise<object> => post(box, route`jobs/${job.id}/signal`);
   return (
     <Dialog title="Kill this job?" submit="Kill" danger action={kill}>
       <Stakes lost={["Its processes, and what they have not yet written"]} kept={["Its output, and its files"]} />
@@ -56,13 +63,15 @@ export function Jobs({ box, jobID }: { box: Sandbox; jobID?: string }): JSX.Elem
       Run a command
     </Button>
   );
+  // No event tells of output, but the list has each job's count of bytes.
+  const jobs = useJobs(box, box.state === "running" ? POLL_MS : undefined);
   return (
-    <Loaded from={useJobs(box)}>
+    <Loaded from={jobs}>
       {(jobs) => {
         const chosen = jobID ? jobs.find(({ id }) => id === jobID) : jobs[0];
         return jobs.length === 0 ? (
           <Card title="Jobs" actions={run}>
-            {["running", "paused", "stopped"].includes(box.state) ? (
+            {canListJobs(box) ? (
               <Empty icon="terminal" title="No jobs yet" command={`snapd exec ${box.name} -- ls`} />
             ) : (
               <Empty icon="terminal" title={`Its jobs cannot be read while it is ${box.state}`} />
@@ -130,6 +139,11 @@ function JobChanges({ box, job }: { box: Sandbox; job: Job }): JSX.Element {
   }
   if (!job.done) return <Note tone="plain">The files that it changes will be listed here when it ends.</Note>;
   if (!isRecorded(box, job)) return <Note tone="warn">Its changes were not recorded: {job.not_recorded}</Note>;
+  if (!job.changed && (box.forked_from || box.from) && Date.parse(job.started) < Date.parse(box.created)) {
+    return (
+      <Note tone="plain">It began in the sandbox that this one is a copy of, and its changes are not listed here.</Note>
+    );
+  }
   if (!job.changed) return <Note tone="plain">It changed no file in the workspace.</Note>;
   const [history, { from, to }] = [sandboxHistory(box), jobPoints(job)];
   return (

@@ -14,9 +14,11 @@ import { hereWith, Link, navigate, usePlace } from "../ui/router";
 import { Actions } from "./actions";
 import { STATES, StateBadge } from "./badges";
 import { CreateDialog } from "./create";
-import { useSandboxes } from "./directory";
+import { useSandboxes } from "./live";
 
 const PAGE_SIZE = 25;
+/** How long a guest that does not answer may hold up the measurements of the others. */
+const MEASURE_MS = 15_000;
 
 export function SandboxList(): JSX.Element {
   const sandboxes = useSandboxes();
@@ -101,7 +103,7 @@ function Row({ box }: { box: Sandbox }): JSX.Element {
         <Link class="name" to={route`/sandboxes/${box.name}`}>
           {box.name}
         </Link>
-        <small>{box.image}</small>
+        <small>{box.state === "unreadable" ? box.reason : box.image}</small>
       </td>
       <td>
         <StateBadge state={box.state} />
@@ -111,9 +113,7 @@ function Row({ box }: { box: Sandbox }): JSX.Element {
       </td>
       <td class="wide">{box.host}</td>
       <td class="wide">{box.state === "running" && <Use name={box.name} />}</td>
-      <td class="wide muted">
-        <Time at={box.created} />
-      </td>
+      <td class="wide muted">{box.state !== "unreadable" && <Time at={box.created} />}</td>
       <td class="buttons">
         <Actions box={box} brief />
       </td>
@@ -124,7 +124,7 @@ function Row({ box }: { box: Sandbox }): JSX.Element {
 /** Rows take turns, since a measurement holds one of the browser's few connections for a quarter of a second. */
 function measure(name: string, signal: AbortSignal): Promise<Stats> {
   const next = lastMeasurement.then(() =>
-    get<Stats>(route`/sandboxes/${name}/stats`, {}, AbortSignal.any([signal, AbortSignal.timeout(5000)])),
+    get<Stats>(route`/sandboxes/${name}/stats`, {}, AbortSignal.any([signal, AbortSignal.timeout(MEASURE_MS)])),
   );
   lastMeasurement = next.catch(() => {});
   return next;

@@ -15,7 +15,7 @@ export function Ports({ box }: { box: Sandbox }): JSX.Element {
     everyMs: 10_000,
     on: (e) => e.sandbox === box.name,
   });
-  // A private port's link has a token, which only the call that makes it returns.
+  // A private port's link has a token, which lasts an hour and which only the call that makes it returns.
   const [links, setLinks] = useState<Record<number, string | undefined>>({});
 
   async function expose(port: number, isPublic: boolean): Promise<void> {
@@ -56,7 +56,7 @@ export function Ports({ box }: { box: Sandbox }): JSX.Element {
                 const link = port > 0 && (isPublic ? url : links[port]);
                 return (
                   <tr key={port}>
-                    <td>{port || "All"}</td>
+                    <td class="unbroken">{port || "All"}</td>
                     <td>
                       {link ? (
                         <a href={link} target="_blank" rel="noreferrer">
@@ -65,12 +65,13 @@ export function Ports({ box }: { box: Sandbox }): JSX.Element {
                       ) : (
                         url
                       )}
+                      {link && !isPublic && <small>The link works for an hour.</small>}
                     </td>
                     <td class="wide">
                       <Badge tone={isPublic ? "warn" : "plain"}>{isPublic ? "public" : "needs a token"}</Badge>
                     </td>
                     <td class="buttons">
-                      {port > 0 && !link && <Button onClick={() => expose(port, false)}>Make a link</Button>}
+                      {port > 0 && !isPublic && <Button onClick={() => expose(port, false)}>New link</Button>}
                       <Button onClick={() => close(port)}>{port ? "Close" : "Close all"}</Button>
                     </td>
                   </tr>

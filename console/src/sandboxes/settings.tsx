@@ -1,7 +1,7 @@
 import type { JSX } from "preact";
 import { useState } from "preact/hooks";
 import type { Sandbox } from "../api/types";
-import { formatPairs, parseList, parsePairs } from "../text/fields";
+import { editablePairs, formatPairs, parseList, parsePairs } from "../text/fields";
 import { Choice, Field, Form, type Values } from "../ui/form";
 import { Card, Note } from "../ui/parts";
 import { tell } from "../ui/toast";
@@ -12,10 +12,10 @@ const GIB = 2 ** 30;
 
 /** What each field shows at first. */
 function fieldsOf(box: Sandbox) {
-  const minutes = (seconds?: number): string => (seconds ? String(Number((seconds / 60).toPrecision(3))) : "");
+  const minutes = (seconds?: number): string => (seconds ? String(Number((seconds / 60).toFixed(2))) : "");
   const next = { ...box, ...box.pending };
   return {
-    labels: formatPairs(box.labels).join("\n"),
+    labels: formatPairs(editablePairs(box.labels)).join("\n"),
     egress: (box.egress ?? []).join("\n"),
     secrets: (box.secrets ?? []).join("\n"),
     idle: minutes(box.idle_pause_seconds),
@@ -41,11 +41,11 @@ function updateFor(box: Sandbox, values: Values): object {
       [`remove_${name}`]: before.filter((item) => !after.includes(item)),
     };
   };
-  const labels = edited("labels") ? parsePairs(values.text("labels"), "Labels") : (box.labels ?? {});
+  const [oldLabels, labels] = [editablePairs(box.labels), parsePairs(values.text("labels"), "Labels")];
   return {
     id: box.id,
-    labels: Object.fromEntries(Object.entries(labels).filter(([name, value]) => box.labels?.[name] !== value)),
-    remove_labels: Object.keys(box.labels ?? {}).filter((name) => !Object.hasOwn(labels, name)),
+    labels: Object.fromEntries(Object.entries(labels).filter(([name, value]) => oldLabels[name] !== value)),
+    remove_labels: Object.keys(oldLabels).filter((name) => !Object.hasOwn(labels, name)),
     env: parsePairs(values.text("env"), "Variables to set"),
     remove_env: parseList(values.text("remove_env")),
     ...listEdit("egress"),
@@ -64,7 +64,7 @@ export function Settings({ box }: { box: Sandbox }): JSX.Element {
   // The form keeps the settings that it was opened with, while the user types.
   const [base, setBase] = useState({ box, saves: 0 });
   async function save(values: Values): Promise<void> {
-    const saved = await post(box.name, "update", updateFor(base.box, values));
+    const saved = await post(box, "update", updateFor(base.box, values));
     setBase({ box: saved, saves: base.saves + 1 });
     tell("Saved.");
   }
@@ -81,11 +81,13 @@ function Fields({ box }: { box: Sandbox }): JSX.Element {
   const variables = box.env_names?.length
     ? `It has ${box.env_names.join(", ")}. Values are never shown.`
     : "It has none.";
+  const allFit = formatPairs(editablePairs(box.labels)).length === formatPairs(box.labels).length;
+  const labelsHint = `One NAME=VALUE on each line.${allFit ? "" : " Those that do not fit that form stay as they are."}`;
   return (
     <>
       <Card title="Labels and access">
         <div class="columns padded">
-          <Field label="Labels" name="labels" type="lines" initial={shown.labels} hint="One NAME=VALUE on each line." />
+          <Field label="Labels" name="labels" type="lines" initial={shown.labels} hint={labelsHint} />
           <Field label="Hosts that it may reach" name="egress" type="lines" initial={shown.egress} hint={EGRESS_HINT} />
         </div>
       </Card>

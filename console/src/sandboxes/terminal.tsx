@@ -1,19 +1,21 @@
 import type { JSX } from "preact";
 import { useEffect, useRef, useState } from "preact/hooks";
-import { announceChange } from "../api/events";
-import { call } from "../api/http";
 import type { Job, Sandbox } from "../api/types";
-import { Session } from "../terminal/session";
+import { Attachment, type Status } from "../terminal/attachment";
 import { visible } from "../text/format";
 import { route } from "../text/query";
 import { Button } from "../ui/form";
-import { Loaded } from "../ui/load";
+import { type Load, Loaded } from "../ui/load";
 import { Badge, Card, Empty, Loading, Note } from "../ui/parts";
-import { navigate } from "../ui/router";
+import { Link, navigate } from "../ui/router";
 import { post } from "./actions";
 import { useJobs } from "./jobs";
 
-/** A shell is a service, so that one which is left open does not keep its sandbox from an idle pause. */
+function terminalPath(box: Sandbox, job: Job): string {
+  return route`/sandboxes/${box.name}/terminal/${job.id}`;
+}
+
+/** A shell is a service, so that it keeps its sandbox awake only while a page is attached to it. */
 async function openShell(box: Sandbox): Promise<void> {
   const shell = {
     script: 'exec "$(command -v bash || echo sh)"',
@@ -21,9 +23,7 @@ async function openShell(box: Sandbox): Promise<void> {
     terminal: {},
     service: true,
   };
-  const job = await call<Job>("POST", route`/sandboxes/${box.name}/jobs`, shell);
-  announceChange();
-  navigate(route`/sandboxes/${box.name}/terminal/${job.id}`);
+  navigate(terminalPath(box, await post<Job>(box, "jobs", shell)));
 }
 
 /** The URL names the terminal's job, so a reload comes back to it. */
@@ -36,25 +36,39 @@ export function TerminalTab({ box, jobID }: { box: Sandbox; jobID?: string }): J
         </Button>
       )}
       {box.state === "paused" && (
-        <Button icon="play" onClick={() => post(box.name, "resume")}>
+        <Button icon="play" onClick={() => post(box, "resume")}>
           Resume and attach
         </Button>
       )}
     </>
   );
-  if (!jobID) return <NoTerminalChosen box={box} actions={actions} />;
-  return <Screen key={jobID} box={box} jobID={jobID} actions={actions} />;
+  const jobs = useJobs(box);
+  const open = jobs.value?.filter((job) => job.terminal && !job.done) ?? [];
+  if (!jobID) return <NoTerminalChosen box={box} jobs={jobs} newest={open[0]} actions={actions} />;
+  return (
+    <>
+      {open.some((job) => job.id !== jobID) && (
+        <nav class="row" aria-label="Open terminals">
+          {open.toReversed().map((job) => (
+            <Link key={job.id} class="button" to={terminalPath(box, job)} current={job.id === jobID}>
+              Terminal {job.id}
+            </Link>
+          ))}
+        </nav>
+      )}
+      <Screen key={jobID} box={box} jobID={jobID} actions={actions} />
+    </>
+  );
 }
 
 /** Goes on to the newest terminal that is open, if there is one. */
-function NoTerminalChosen({ box, actions }: { box: Sandbox; actions: JSX.Element }): JSX.Element {
-  const jobs = useJobs(box);
-  const open = jobs.value?.find((job) => job.terminal && !job.done);
-  useEffect(() => open && navigate(route`/sandboxes/${box.name}/terminal/${open.id}`, { replace: true }), [open?.id]);
+function NoTerminalChosen(props: { box: Sandbox; jobs: Load<Job[]>; newest?: Job; actions: JSX.Element }): JSX.Element {
+  const { box, jobs, newest, actions } = props;
+  useEffect(() => newest && navigate(terminalPath(box, newest), { replace: true }), [newest?.id]);
   return (
     <Loaded from={jobs}>
       {() =>
-        open ? (
+        newest ? (
           <Loading />
         ) : (
           <Card title="Terminal" actions={actions}>
@@ -72,17 +86,17 @@ function NoTerminalChosen({ box, actions }: { box: Sandbox; actions: JSX.Element
 
 function Screen({ box, jobID, actions }: { box: Sandbox; jobID: string; actions: JSX.Element }): JSX.Element {
   const element = useRef<HTMLDivElement>(null);
-  const [session, setSession] = useState<Session>();
-  const [status, setStatus] = useState<Session["status"]["value"]>({ is: "connecting" });
+  const [attachment, setAttachment] = useState<Attachment>();
+  const [status, setStatus] = useState<Status>({ is: "connecting" });
   useEffect(() => {
-    const opened = new Session(element.current as HTMLElement, route`/sandboxes/${box.name}/jobs/${jobID}`);
+    const opened = new Attachment(element.current as HTMLElement, box.name, jobID);
     opened.status.subscribe(setStatus);
-    setSession(opened);
+    setAttachment(opened);
     return () => opened.close();
   }, []);
   // To attach to a paused sandbox could wake it.
   const running = box.state === "running";
-  useEffect(() => (running ? session?.attach() : undefined), [session, running]);
+  useEffect(() => (running ? attachment?.attach() : undefined), [attachment, running]);
 
   const text = running || status.is === "ended" ? status.is : box.state;
   const title = (

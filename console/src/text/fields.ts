@@ -19,6 +19,14 @@ export function parsePairs(text: string, field: string): Record<string, string> 
   return Object.fromEntries(pairs);
 }
 
+/** Leaves out the pairs that `parsePairs` would not read back as they are. */
+export function editablePairs(pairs: Record<string, string> = {}): Record<string, string> {
+  const fits = (text: string): boolean => text === text.trim() && !/[\r\n\0]/.test(text);
+  return Object.fromEntries(
+    Object.entries(pairs).filter(([name, value]) => name && !name.includes("=") && fits(name) && fits(value)),
+  );
+}
+
 export function formatPairs(pairs: Record<string, string> = {}): string[] {
   return Object.entries(pairs).map(([name, value]) => `${name}=${value}`);
 }

@@ -17,6 +17,15 @@ export function plainOutput(output: string): string {
     .join("\n");
 }
 
+/** A browser takes seconds to wrap a line of a million characters. */
+const LONGEST_LINE = 2000;
+
+export function shortened(line: string): string {
+  if (line.length <= LONGEST_LINE) return line;
+  const start = line.slice(0, LONGEST_LINE).replace(/\p{Surrogate}$/u, "");
+  return `${start}… (${count(line.length - start.length, "more character")})`;
+}
+
 export function bytes(n: number): string {
   const units = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
   const power = Math.min(Math.floor(Math.log2(Math.max(n, 1)) / 10), units.length - 1);

@@ -1,6 +1,7 @@
 import { type JSX, render } from "preact";
 import { useLayoutEffect, useRef } from "preact/hooks";
 import { Form, type FormProps, type Values } from "./form";
+import { recoverFocus } from "./router";
 
 /** Shows a `Dialog` until it closes. It is not part of a view, so that it outlives the row that opened it. */
 export function openDialog(dialog: JSX.Element): void {
@@ -8,6 +9,7 @@ export function openDialog(dialog: JSX.Element): void {
   const remove = (): void => {
     render(null, host);
     host.remove();
+    recoverFocus();
   };
   host.addEventListener("close", remove, { capture: true });
   render(dialog, host);

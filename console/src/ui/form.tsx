@@ -2,6 +2,7 @@ import type { ComponentChildren, JSX } from "preact";
 import { useId, useState } from "preact/hooks";
 import { Icon, type IconName } from "./icon";
 import { Failure } from "./parts";
+import { navigate } from "./router";
 import { tell } from "./toast";
 
 interface ButtonProps {
@@ -42,9 +43,18 @@ export function Button(props: ButtonProps): JSX.Element {
   );
 }
 
-/** What a form's fields hold, by their names. */
+/** What a form's fields held when it was sent, by their names. */
 export class Values {
-  constructor(readonly data: FormData) {}
+  readonly data: FormData;
+
+  constructor(readonly form: HTMLFormElement) {
+    this.data = new FormData(form);
+  }
+
+  /** Goes to the result of the form's action, unless the user has closed the form and moved on. */
+  leadTo(path: string): void {
+    if (this.form.isConnected) navigate(path);
+  }
 
   text(name: string): string {
     return String(this.data.get(name) ?? "").trim();
@@ -77,7 +87,7 @@ export function Form(props: FormProps): JSX.Element {
     const form = event.currentTarget as HTMLFormElement;
     setState({ busy: true });
     try {
-      await props.action(new Values(new FormData(form)));
+      await props.action(new Values(form));
       setState({});
     } catch (thrown) {
       setState({ error: thrown as Error });

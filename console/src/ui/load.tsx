@@ -14,14 +14,17 @@ export interface Load<T> {
   retry: () => void;
 }
 
+/** When to load a value again. That also happens after a gap in the events. */
 interface Refresh {
   everyMs?: number;
-  /** Says whether an event outdates the value. A gap in the events always does, as does a change from this page. */
+  /** Says whether an event outdates the value. If this or `everyMs` is set, so does any change from this page. */
   on?: (event: Partial<SandboxEvent>) => boolean;
+  /** The value is outdated whenever this changes. Unlike with a new key, it is shown until the next is there. */
+  version?: unknown;
 }
 
-/** The least time between two loads of one value, however many events there are. */
-const SPACING_MS = 250;
+/** The rest between two loads of one value. It doubles for as long as events keep coming. */
+const [LEAST_REST_MS, MOST_REST_MS] = [250, 4000];
 
 /** Loads a value, and keeps it fresh. `key` must change whenever `load` would fetch something else. */
 export function useLoad<T>(key: string, load: (signal: AbortSignal) => Promise<T>, refresh: Refresh = {}): Load<T> {
@@ -31,25 +34,29 @@ export function useLoad<T>(key: string, load: (signal: AbortSignal) => Promise<T
   const outdated = useRef(new AbortController());
   const connecting = useStore(connection) === "connecting";
 
+  useEffect(() => outdated.current.abort(), [refresh.version]);
   useEffect(() => {
     if (connecting) return;
     const ended = new AbortController();
     const unsubscribe = events.subscribe((event) => {
-      if (event.type === "missed" || event.type === "changed" || latest.current.refresh.on?.(event)) {
-        outdated.current.abort();
-      }
+      const { on, everyMs } = latest.current.refresh;
+      const ownChange = event.type === "changed" && (on || everyMs);
+      if (event.type === "missed" || ownChange || on?.(event)) outdated.current.abort();
     });
     (async () => {
-      for (let value: T | undefined; !ended.signal.aborted; await wait(SPACING_MS, ended.signal)) {
+      let value: T | undefined;
+      for (let rest = LEAST_REST_MS; !ended.signal.aborted; ) {
         outdated.current = new AbortController();
         let error: Error | undefined;
         try {
           value = await latest.current.load(ended.signal);
         } catch (thrown) {
           error = thrown as Error;
-          if (hasCode(error, "not_found")) value = undefined;
+          if (hasCode(error, "not_found") || hasCode(error, "file_not_found")) value = undefined;
         }
         if (!ended.signal.aborted) setResult({ key, value, error });
+        await wait(rest, ended.signal);
+        rest = outdated.current.signal.aborted ? Math.min(2 * rest, MOST_REST_MS) : LEAST_REST_MS;
         await wait(latest.current.refresh.everyMs ?? 2 ** 30, AbortSignal.any([ended.signal, outdated.current.signal]));
       }
     })();

@@ -6,7 +6,7 @@ import { Store, useStore } from "../store";
 import { formatPairs } from "../text/fields";
 import { ago, visible } from "../text/format";
 import { Icon, type IconName } from "./icon";
-import { Link } from "./router";
+import { Link, recoverFocus } from "./router";
 
 type Parent<Props = object> = Props & { children?: ComponentChildren };
 
@@ -15,12 +15,13 @@ export function PageHeader(
 ): JSX.Element {
   useLayoutEffect(() => {
     document.title = `${props.title} · snapd`;
+    recoverFocus();
   }, [props.title]);
   return (
     <div class="page-header">
       <div>
         <div class="row">
-          <h1>{props.title}</h1>
+          <h1 tabIndex={-1}>{props.title}</h1>
           {props.beside}
         </div>
         {props.about && <p class="muted">{props.about}</p>}

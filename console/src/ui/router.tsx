@@ -27,6 +27,11 @@ export function navigate(to: string, { replace = false } = {}): void {
   place.set(here());
 }
 
+/** Gives the focus to the page's title, if what had it is gone. */
+export function recoverFocus(): void {
+  if (document.activeElement === document.body) document.querySelector("h1")?.focus({ preventScroll: true });
+}
+
 /** The present URL, with some of its parameters changed. */
 export function hereWith(changes: Query): string {
   return withQuery(place.value.path, { ...Object.fromEntries(place.value.query), ...changes });

@@ -4,6 +4,7 @@ import { Icon } from "./icon";
 import type { Tone } from "./parts";
 
 const SHOWN_MS = 8000;
+const MOST_SHOWN = 8;
 
 const toasts = new Store<{ id: number; text: string; tone: Tone }[]>([]);
 let lastID = 0;
@@ -15,7 +16,8 @@ function dismiss(id: number): void {
 /** Good news goes away by itself, or with the next message. All else stays until it is dismissed. */
 export function tell(text: string, tone: Tone = "good"): void {
   const id = ++lastID;
-  toasts.set([...toasts.value.filter((toast) => toast.tone !== "good"), { id, text, tone }]);
+  const staying = toasts.value.filter((toast) => toast.tone !== "good" && toast.text !== text);
+  toasts.set([...staying, { id, text, tone }].slice(-MOST_SHOWN));
   if (tone === "good") setTimeout(dismiss, SHOWN_MS, id);
 }
 

@@ -8,7 +8,6 @@ import { route, withQuery } from "../text/query";
 import { Dialog, openDialog } from "../ui/dialog";
 import { Button, Check, Field, type Values } from "../ui/form";
 import { ReportList } from "../ui/report";
-import { navigate } from "../ui/router";
 import { tell } from "../ui/toast";
 
 export function DownloadButton({ name, brief }: { name: string; brief?: boolean }): JSX.Element {
@@ -29,11 +28,10 @@ function Differences({ result }: { result: Hydrated }): JSX.Element {
   );
 }
 
-/** Closing the dialog cuts an upload short, and the daemon then takes none of it. */
 export function UploadDialog({ into }: { into?: string }): JSX.Element {
   const [progress, setProgress] = useState<{ sent: number; size: number }>();
   const [closed] = useState(new AbortController());
-  useEffect(() => () => closed.abort(new Error("The upload was cancelled.")), []);
+  useEffect(() => () => closed.abort(new Error("The upload was cancelled, and nothing has changed.")), []);
 
   async function send(values: Values): Promise<void> {
     const [name, file] = [into ?? values.text("name"), values.data.get("archive") as File];
@@ -41,7 +39,7 @@ export function UploadDialog({ into }: { into?: string }): JSX.Element {
     const show = (sent: number): void => setProgress({ sent, size: file.size });
     show(0);
     const result = await upload<Hydrated>(url, file, show, closed.signal).finally(() => setProgress(undefined));
-    navigate(route`/workspaces/${name}/files`);
+    values.leadTo(route`/workspaces/${name}/files`);
     announceChange();
     const kept = result.kept ? ` The earlier files are in the snapshot ${result.kept}.` : "";
     tell(`Unpacked ${count(result.members, "member")}, ${bytes(result.bytes)}.${kept}`);
@@ -50,12 +48,16 @@ export function UploadDialog({ into }: { into?: string }): JSX.Element {
   return (
     <Dialog title={into ? `Upload into ${into}` : "Upload an archive"} submit="Upload" action={send}>
       <Field label="Archive" name="archive" type="file" required hint="A tar file, which may be compressed." />
-      {!into && <Field label="Workspace" name="name" required hint="It is made if it is new." />}
+      {!into && (
+        <Field label="Workspace" name="name" required hint="A new one, or one whose files the archive is to replace." />
+      )}
       <Check name="merge">Keep the files that the archive lacks</Check>
       <p class="muted">Otherwise the archive replaces them all. Either way, a snapshot keeps what was there.</p>
       {progress && (
         <label class="field">
-          {progress.sent < progress.size ? `Sent ${bytes(progress.sent)} of ${bytes(progress.size)}` : "Storing…"}
+          {progress.sent < progress.size
+            ? `Sent ${bytes(progress.sent)} of ${bytes(progress.size)}. Closing this cancels it.`
+            : "Storing…"}
           <progress value={progress.sent} max={progress.size} />
         </label>
       )}

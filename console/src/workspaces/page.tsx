@@ -11,7 +11,7 @@ import { Dialog, openDialog, Stakes } from "../ui/dialog";
 import { Button, Field, type Values } from "../ui/form";
 import { Loaded } from "../ui/load";
 import { Card, Empty, NotFound, PageHeader, Tabs } from "../ui/parts";
-import { Link, navigate } from "../ui/router";
+import { Link } from "../ui/router";
 import { DownloadButton, UploadDialog } from "./archives";
 import { useWorkspaces, Writer } from "./list";
 
@@ -24,7 +24,8 @@ const VIEWS = new Map([
 function ForkDialog({ name }: { name: string }): JSX.Element {
   async function fork(values: Values): Promise<void> {
     await call("POST", route`/workspaces/${name}/fork`, { name: values.text("name") });
-    navigate(route`/workspaces/${values.text("name")}/files`);
+    announceChange();
+    values.leadTo(route`/workspaces/${values.text("name")}/files`);
   }
   return (
     <Dialog title={`Fork ${name}`} submit="Fork" action={fork}>
@@ -35,14 +36,17 @@ function ForkDialog({ name }: { name: string }): JSX.Element {
 }
 
 function RemoveDialog({ name }: { name: string }): JSX.Element {
-  async function remove(): Promise<void> {
+  async function remove(values: Values): Promise<void> {
     await call("DELETE", route`/workspaces/${name}`);
-    navigate("/workspaces");
+    values.leadTo("/workspaces");
     announceChange();
   }
   return (
     <Dialog title={`Remove ${name}?`} submit="Remove" danger action={remove}>
-      <Stakes lost={["Every file of it, and every snapshot"]} kept={["Its forks"]} />
+      <Stakes
+        lost={["Every file of it and every snapshot, also for a stopped sandbox that uses it"]}
+        kept={["Its forks"]}
+      />
       <p>This cannot be undone.</p>
     </Dialog>
   );

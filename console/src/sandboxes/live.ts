@@ -10,7 +10,8 @@ import { type Load, useLoad } from "../ui/load";
 const MOST_SINGLE_FETCHES = 40;
 
 const known = new Map<string, Sandbox>();
-let outdated: Set<string> | "all" = "all";
+/** The last event of each sandbox that has changed since. Only `refresh` edits `known`, so no late reply undoes one. */
+let outdated: Map<string, Partial<SandboxEvent>> | "all" = "all";
 
 export function changesRecord(event: Partial<SandboxEvent>): boolean {
   return ["state", "update", "rollback", "changed"].includes(event.type ?? "");
@@ -19,17 +20,15 @@ export function changesRecord(event: Partial<SandboxEvent>): boolean {
 events.subscribe((event) => {
   if (event.type === "missed") outdated = "all";
   if (outdated === "all" || !event.sandbox || !changesRecord(event)) return;
-  outdated.add(event.sandbox);
-  if (event.state === "removed" && known.get(event.sandbox)?.id === event.sandbox_id) {
-    known.delete(event.sandbox);
-    outdated.delete(event.sandbox);
-  }
+  outdated.set(event.sandbox, event);
   if (outdated.size > MOST_SINGLE_FETCHES) outdated = "all";
 });
 
-async function fetchOne(name: string, signal: AbortSignal): Promise<void> {
+async function update(name: string, event: Partial<SandboxEvent>, signal: AbortSignal): Promise<void> {
+  const isGone = event.state === "removed" && [undefined, event.sandbox_id].includes(known.get(name)?.id);
   try {
-    known.set(name, await get(route`/sandboxes/${name}`, {}, signal));
+    if (isGone) known.delete(name);
+    else known.set(name, await get(route`/sandboxes/${name}`, {}, signal));
   } catch (error) {
     if (!hasCode(error, "not_found")) throw error;
     known.delete(name);
@@ -37,15 +36,15 @@ async function fetchOne(name: string, signal: AbortSignal): Promise<void> {
 }
 
 async function refresh(signal: AbortSignal): Promise<Sandbox[]> {
-  const names = outdated;
-  outdated = new Set();
+  const changed = outdated;
+  outdated = new Map();
   try {
-    if (names === "all") {
+    if (changed === "all") {
       const all = await get<Sandbox[]>("/sandboxes", {}, signal);
       known.clear();
       for (const box of all) known.set(box.name, box);
     } else {
-      await Promise.all(Array.from(names, (name) => fetchOne(name, signal)));
+      await Promise.all(Array.from(changed, ([name, event]) => update(name, event, signal)));
     }
   } catch (error) {
     outdated = "all";

@@ -1,20 +1,24 @@
 import type { Terminal } from "@xterm/xterm";
 import { get, hasCode, ticket } from "../api/http";
-import type { Job, JobEvent } from "../api/types";
+import type { Job, JobEvent, Sandbox } from "../api/types";
 import { Store } from "../store";
-import { withQuery } from "../text/query";
+import { route, withQuery } from "../text/query";
 import { wait } from "../wait";
 import { openScreen } from "./screen";
 
-/** Longer than an event takes to say that the sandbox has paused, since attaching again could wake it. */
 const RETRY_MS = 3000;
 /** A socket cannot be slowed down. When so much waits to be drawn, it is closed, and another goes on from there. */
 const MOST_UNDRAWN = 4 << 20;
 const MOST_IN_A_MESSAGE = 64 << 10;
 
+export interface Status {
+  is: "connecting" | "connected" | "ended";
+  why?: string;
+}
+
 /** Joins a screen to a job's terminal, over as many sockets as that takes. */
-export class Session {
-  readonly status = new Store<{ is: "connecting" | "connected" | "ended"; why?: string }>({ is: "connecting" });
+export class Attachment {
+  readonly status = new Store<Status>({ is: "connecting" });
   readonly #closed = new AbortController();
   readonly #screen: Terminal;
   #socket?: WebSocket;
@@ -26,10 +30,10 @@ export class Session {
   /** Up to here the output is old. The screen must not answer its questions, such as where the cursor is. */
   #replayed?: number;
 
-  /** `job` is the job's path in the API. */
   constructor(
     element: HTMLElement,
-    readonly job: string,
+    readonly sandbox: string,
+    readonly jobID: string,
   ) {
     this.#screen = openScreen(element, this.#closed.signal);
     this.#screen.onData((keys) => this.#type(new TextEncoder().encode(keys)));
@@ -64,9 +68,18 @@ export class Session {
 
   /** Resolves when the socket has closed. */
   async #connect(signal: AbortSignal): Promise<void> {
-    const job = await get<Job>(this.job, {}, signal); // a socket's handshake would fail without saying why
+    const base = route`/sandboxes/${this.sandbox}`;
+    const jobPath = base + route`/jobs/${this.jobID}`;
+    const job = await get<Job>(jobPath, {}, signal); // a socket's handshake would fail without saying why
+    if (!job.terminal) return this.status.set({ is: "ended", why: "This job has no terminal." });
+    // The page may not know of a pause yet, above all if it was hidden, and to attach could wake the sandbox.
+    if ((await get<Sandbox>(base, {}, signal)).state !== "running") return;
+    if (job.stdout_bytes < this.#received) {
+      this.#screen.reset(); // the sandbox was rolled back
+      [this.#received, this.#drawn, this.#replayed] = [0, 0, undefined];
+    }
     this.#replayed ??= job.stdout_bytes;
-    const url = await ticket(withQuery(`${this.job}/terminal`, { offset: this.#received }));
+    const url = await ticket(withQuery(`${jobPath}/terminal`, { offset: this.#received }));
     signal.throwIfAborted();
     const socket = new WebSocket(new URL(url, location.origin.replace("http", "ws")));
     this.#socket = socket;
