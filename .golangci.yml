@@ -5,8 +5,6 @@ run:
 
 linters:
   default: standard
-  disable:
-    - govet # go vet itself is run
   enable:
     - bodyclose
     - errorlint

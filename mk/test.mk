@@ -11,7 +11,7 @@
 PKGS ?= ./test/e2e/snapd ./test/e2e/mount ./test/e2e/wsfs ./sandbox ./test/stress ./tarutil ./snapshot ./...
 # Many tests wait for a time-out, so it takes three packages at a time, and three
 # tests of each, to keep two cores busy.
-# `make lint` runs go vet, which would go through every dependency again here.
+# `make lint` has the checks of go vet, which would go through every dependency again here.
 TESTFLAGS ?= -p 3 -parallel 3 -vet=off -timeout 60m
 PYTESTFLAGS ?= -q --durations=5
 

@@ -25,7 +25,6 @@ formatting() {
 run formatting
 # These trade memory for time in the collector.
 export GOGC=400 GOMEMLIMIT=4GiB
-run go vet "$@"
 # Its cache has the paths of the checkout that filled it, so each checkout needs its own.
 GOLANGCI_LINT_CACHE=$PWD/.tools/cache/golangci-lint run .tools/bin/golangci-lint run "$@"
 
