@@ -55,8 +55,8 @@ func (e Egress) Explain(err error, host string, port int, addrs []netip.Addr) er
 func (e Egress) remedy(want Destination, addrs []netip.Addr) (r Remedy) {
 	if want.Host == "" {
 		return Remedy{}
-	} else if known, _ := e.Locate(want.Host); known.IsValid() {
-		addrs = []netip.Addr{known}
+	} else if known, _ := e.Locate(want.Host); known.IsValid() && (isAddress(want.Host) || e.n.mayAskFor(want)) {
+		addrs = []netip.Addr{known} // the operator's hosts stay hidden from a namespace that may not ask for them
 	}
 	var private, settings []string
 	for _, addr := range addrs {

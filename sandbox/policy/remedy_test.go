@@ -9,7 +9,7 @@ import (
 
 func TestARefusalSaysWhatWouldAllowIt(t *testing.T) {
 	config, err := parse([]byte(`
-hosts: {inside.test: 10.0.0.5}
+hosts: {inside.test: 10.0.0.5, inside.ok.test: 10.0.0.6}
 namespaces: {team: {egress: ["*.ok.test:*", "db.test:5432", "tls.test:443", "10.0.0.0/8:*"]}}`))
 	if err != nil {
 		t.Fatal(err)
@@ -30,7 +30,10 @@ namespaces: {team: {egress: ["*.ok.test:*", "db.test:5432", "tls.test:443", "10.
 		{"A.ok.test.", lookup, "", Remedy{"a.ok.test", ""}},
 		{"db.test", lookup, "", Remedy{"db.test:5432", ""}},
 		{long, lookup, "", Remedy{long, "namespaces: {team: {egress: [" + long + "]}}"}},
-		{"inside.test", lookup, "", Remedy{"inside.test", "{private_networks: [10.0.0.5], namespaces: {team: {egress: [inside.test]}}}"}},
+		{"inside.test", lookup, "", Remedy{"inside.test", "namespaces: {team: {egress: [inside.test]}}"}},
+		{"inside.test", 22, "", Remedy{"inside.test:22", "namespaces: {team: {egress: ['inside.test:22']}}"}},
+		{"inside.ok.test", lookup, "", Remedy{"inside.ok.test", "private_networks: [10.0.0.6]"}},
+		{"172.16.0.1", 80, "", Remedy{"172.16.0.1", "{private_networks: [172.16.0.1], namespaces: {team: {egress: [172.16.0.1]}}}"}},
 		{"*.ok.test", lookup, "", Remedy{}},
 		{"a.ok.test", 443, "", Remedy{"a.ok.test", ""}},
 		{"tls.test", 443, "", Remedy{"tls.test:443", ""}},
