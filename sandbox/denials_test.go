@@ -58,6 +58,21 @@ func TestAStartWithoutEgressLeavesTheNetworkUntilItIsNeeded(t *testing.T) {
 	})
 }
 
+func TestAGuestWithoutEgressIsHeardAfterARestartOrWithTheReleasedAgent(t *testing.T) {
+	fleet.Run(t, func(f *fleet.Fleet) {
+		a := f.Start("a")
+		create(a, model.Spec{})
+		create(a, model.Spec{Name: "released"})
+		must(a.Pause(ctx, "released"))
+		a = a.Die().Serve()
+		must(execute(a.Jobs("box"), model.Command{Script: "connect a.test 443"}))
+		a.Host.Refuse(string(proto.OpNetAwait), proto.UnknownCall(string(proto.OpNetAwait)))
+		must(a.Resume(ctx, "released"))
+		must(execute(a.Jobs("released"), model.Command{Script: "connect b.test 443"}))
+		f.Equal([][]string{remediesOf(f, a, "box"), remediesOf(f, a, "released")}, [][]string{{"a.test|"}, {"b.test|"}})
+	})
+}
+
 func TestARemedyShowsNoSecret(t *testing.T) {
 	t.Setenv("TOKEN", "Hunter2Hunter2")
 	fleet.Run(t, func(f *fleet.Fleet) {

@@ -42,7 +42,7 @@ func (d *daemon) diskKiB(name string) int {
 func TestSettingsChangeInPlace(t *testing.T) {
 	t.Parallel()
 	port, p := holdConnections(t), newPolicy(t, "")
-	p.put("config.yaml", "private_networks: [127.0.0.1]\nhosts: {held.test: 127.0.0.1}\n") // an audit log would start the network at once
+	p.put("config.yaml", "private_networks: [127.0.0.1]\nhosts: {held.test: 127.0.0.1}\n")
 	d := newDaemon(t, testenv.Dir(t), "--config", p.path("config.yaml"))
 	d.create("box", "--env", "OLD=1")
 	contains(t, d.fails(2, "update", "box"), "give a setting")
