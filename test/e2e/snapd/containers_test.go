@@ -85,8 +85,10 @@ func TestContainerEngines(t *testing.T) {
 				"--egress", fmt.Sprintf("%s,files.test:%d", from, servers.allowed))
 			contains(t, d.sh("box", "modprobe br-netfilter; modprobe net-pf-16-proto-12; modprobe ext4; lsmod"), "br_netfilter", "bridge", "nfnetlink")
 			if e.start != "" {
-				d.detach("box", e.start)
-				d.await("box", "[ -S /run/docker.sock ]")
+				// The socket is there long before the engine answers.
+				d.detach("box", e.start+" >/tmp/engine.log 2>&1 || touch /tmp/failed")
+				d.await("box", "[ -e /tmp/failed ] || { [ -S /run/docker.sock ] && docker version >/dev/null 2>&1; }")
+				equal(t, "the log of an engine that gave up", d.sh("box", "[ ! -e /tmp/failed ] || tail /tmp/engine.log"), "")
 			}
 			contains(t, d.sh("box", e.program+" info --format '"+e.driver+"'"), "overlay")
 			d.sh("box", e.program+" pull -q "+e.pull+" $registry/busybox:test")
