@@ -223,9 +223,10 @@ func TestASessionEnds(t *testing.T) {
 		for passed := step; passed < sessionLife; passed += step {
 			c.Pass(step)
 			c.want(busy.do("GET /v1/health", ""), http.StatusOK)
-			if passed == step { // half a session does not keep it alive
+			switch passed {
+			case step: // half a session does not keep it alive
 				c.want(idle.do("GET /v1/health", "", "Cookie", ""), http.StatusUnauthorized)
-			} else if passed == 2*step {
+			case 2 * step:
 				c.want(idle.do("GET /v1/health", ""), http.StatusUnauthorized)
 			}
 		}
