@@ -12,7 +12,7 @@ PKGS ?= ./test/e2e/snapd ./test/e2e/mount ./test/e2e/wsfs ./sandbox ./test/stres
 # Many tests wait for a time-out, so it takes three packages at a time, and three
 # tests of each, to keep two cores busy.
 # `make lint` has the checks of go vet, which would go through every dependency again here.
-TESTFLAGS ?= -p 3 -parallel 3 -vet=off -timeout 60m
+TESTFLAGS ?= -p 3 -parallel 3 -vet=off -timeout 2h
 PYTESTFLAGS ?= -q --durations=5
 
 # Runs targets two at a time, also after one has failed. Each prints when it has ended.

@@ -59,14 +59,18 @@ func WithCode(err error) error {
 	return err
 }
 
+var errWaitsForStore = errors.New("it is waiting for the store")
+
 // Explain adds to the error of a change of state what is known of its cause: that the VM
 // has ended, or that the host's disk is full, which makes monitors fail in many ways.
 func (g *Guest) Explain(err error) error {
 	if errors.Is(err, link.ErrClosed) {
 		return errors.New("the VM ended" + g.WhyEnded())
 	}
-	if errors.Is(err, ErrSilent) && g.WaitsForStore() {
-		return fmt.Errorf("%w, since it is waiting for the store", err)
+	if errors.Is(err, errWaitsForStore) {
+		return err
+	} else if errors.Is(err, ErrSilent) && g.WaitsForStore() {
+		return fmt.Errorf("%w, since %w", err, errWaitsForStore)
 	}
 	if problem := g.HostProblem(); problem != "" && err != nil && !errcode.Has(err) {
 		return fmt.Errorf("%s: %w", problem, err)

@@ -180,6 +180,7 @@ func onSmallDisk(t *testing.T, flags ...string) *daemon {
 // fillDisk takes what is free of the state directory's disk, until free is called. It first waits
 // for the daemon to have nothing that it would give back, in a cache or a journal.
 func (d *daemon) fillDisk() (free func()) {
+	d.sh("box", "sync") // or the guest would wait for room for what its start wrote
 	file := must(os.Create(d.stateDir + "/filler"))
 	defer file.Close()
 	var filled int64

@@ -20,15 +20,15 @@ var seed struct {
 
 // plantTemplate copies the shared template into the test's store, so that the test's
 // first sandbox needs no boot. The first call in the process makes that template.
-func (d *daemon) plantTemplate() {
+func (s *shell) plantTemplate() {
 	seed.Lock()
 	if seed.objects == nil {
 		defer seed.Unlock()
-		seed.objects = d.makeTemplate()
+		seed.objects = s.makeTemplate()
 	} else {
 		seed.Unlock()
 	}
-	ctx, objects := d.t.Context(), d.env.Open(d.t)
+	ctx, objects := s.t.Context(), s.env.Open(s.t)
 	if len(must(objects.List(ctx, "ns/default/heads/_template."))) > 0 {
 		return
 	}
@@ -42,10 +42,10 @@ func (d *daemon) plantTemplate() {
 	}
 }
 
-func (d *daemon) makeTemplate() map[string][]byte {
-	maker := newDaemon(d.t, testenv.Dir(d.t))
+func (s *shell) makeTemplate() map[string][]byte {
+	maker := newDaemon(s.t, testenv.Dir(s.t))
 	maker.snapd("run", "--memory", "256", "--env", "TOKEN="+seedSecret, "-c", "echo $TOKEN | tee /root/token token")
-	ctx, objects, made := d.t.Context(), maker.env.Open(d.t), map[string][]byte{}
+	ctx, objects, made := s.t.Context(), maker.env.Open(s.t), map[string][]byte{}
 	for _, prefix := range []string{"ns/default/packs/", "ns/default/heads/_template.", "ns/default/heads/_image.", "ns/default/heads/_modules."} {
 		for _, info := range must(objects.List(ctx, prefix)) {
 			data, _, err := objects.Get(ctx, info.Key, objstore.Range{})

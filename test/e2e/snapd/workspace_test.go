@@ -2,6 +2,7 @@ package snapd_test
 
 import (
 	"encoding/binary"
+	"maps"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -174,7 +175,9 @@ func TestSandboxesOnASnapshot(t *testing.T) {
 }
 
 func TestScheduledSnapshotsAndCollection(t *testing.T) {
-	d := newDaemon(t, testenv.MinIO(t), "--snapshot-every", "200ms", "--snapshot-keep", "2", "--gc-every", "500ms", "--gc-grace", "0s")
+	s := newShell(t, testenv.MinIO(t))
+	s.plantTemplate() // a collection would take its packs before its heads are there
+	d := s.serve("--snapshot-every", "200ms", "--snapshot-keep", "2", "--gc-every", "500ms", "--gc-grace", "0s")
 	packs := func() map[string]bool {
 		keys := map[string]bool{}
 		for _, info := range must(d.env.Open(t).List(t.Context(), "ns/default/packs/")) {
@@ -182,8 +185,10 @@ func TestScheduledSnapshotsAndCollection(t *testing.T) {
 		}
 		return keys
 	}
+	planted := packs()
 	d.run(tarOf(map[string]string{"file": strings.Repeat("garbage", 1000)}), "snapd", "hydrate", "--workspace", "gone", "-")
 	garbage := packs()
+	maps.DeleteFunc(garbage, func(key string, _ bool) bool { return planted[key] })
 	must(0, d.api.RemoveWorkspace(t.Context(), "gone"))
 
 	d.create("box", "--workspace", "work")
