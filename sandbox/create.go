@@ -107,7 +107,7 @@ func (l *lifecycle) createFrom(ctx context.Context, spec model.Spec) error {
 		if err == nil {
 			err = l.copyInstant(ctx, state, c, workspaceFor(spec.Workspace, checkpoint, workspaces.CopyOptions{MayExist: true, Boots: !warm}))
 		}
-		// A disk that is ahead of its workspace would be replaced by one that has changed.
+		// If the disk is ahead of the workspace, a change to the workspace would discard the disk's newer writes.
 		if err == nil && spec.StoreOwners && !warm && first.HasWorkspace() && first.Workspace == "" && !first.DiskAhead {
 			err = l.workspaces.StoreOwners(ctx, c.Record(), checkpoint.Account)
 		}

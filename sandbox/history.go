@@ -155,7 +155,7 @@ func (h History) Restore(ctx context.Context, opts RestoreOptions) (restored sna
 	if err := checkPoint(opts.Snapshot); err != nil {
 		return restored, err
 	}
-	point, err := h.snapshotAt(ctx, h.name, opts.Snapshot) // which cannot be asked under the lock
+	point, err := h.snapshotAt(ctx, h.name, opts.Snapshot) // before the lock, which reading a job's entry may take
 	if err != nil {
 		return restored, err
 	}

@@ -131,7 +131,7 @@ func (h History) locateCheckpoint(ctx context.Context, name string) (storedTree,
 	return storedTree{volume.Spec{Workspace: checkpoint.WorkspaceName()}, &checkpoint}, err
 }
 
-// confirm, after a tree has been opened or borrowed, fails if that may have been another checkpoint's.
+// confirm fails if the checkpoint was replaced while its tree was being opened or borrowed.
 func (h History) confirm(ctx context.Context, t storedTree) error {
 	if t.checkpoint == nil {
 		return nil

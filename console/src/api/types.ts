@@ -7,7 +7,7 @@ export interface Session {
   namespace: string;
 }
 
-export interface Hardware {
+interface Hardware {
   memory_mib: number;
   cpus: number;
   disk_bytes: number;

@@ -28,7 +28,7 @@ export interface History {
   /** Its path, in the API and in the console. */
   base: string;
   writable: boolean;
-  /** Buttons beside that for a snapshot. */
+  /** Further buttons beside the timeline's Snapshot button. */
   actions?: JSX.Element | false;
   /** Its moments are loaded again when this changes. */
   version?: string;
@@ -59,6 +59,12 @@ export function useMoments(history: History): Load<Moment[]> {
   const load = async (signal: AbortSignal): Promise<Moment[]> =>
     (await history.moments(signal)).sort((a, b) => Date.parse(b.time) - Date.parse(a.time));
   return useLoad(history.base, load, { everyMs: 30_000, on: history.outdatedBy, version: history.version });
+}
+
+/** Names a point of a sandbox or a workspace as the API does. */
+export function treeName(name: string, point: string): string {
+  if (point.startsWith(FORK)) return point.slice(FORK.length);
+  return point === NOW ? name : `${name}@${point}`;
 }
 
 export function describePoint(point: string): string {

@@ -9,7 +9,7 @@ import { route } from "../text/query";
 import { Dialog, openDialog, Stakes } from "../ui/dialog";
 import { Button, Check, Field, type Values } from "../ui/form";
 import { Link } from "../ui/router";
-import { FORK, type History, type Moment, NOW, snapshotMoment } from "./history";
+import { type History, type Moment, NOW, snapshotMoment, treeName } from "./history";
 import { forkMoment } from "./merge";
 
 export function isRecorded(box: Sandbox, job: Job): boolean {
@@ -79,8 +79,7 @@ function CheckpointDialog({ box }: { box: Sandbox }): JSX.Element {
 export function sandboxHistory(box: Sandbox): History {
   const base = route`/sandboxes/${box.name}`;
   const own = (point: string): string => (point === NOW ? "" : point);
-  const tree = (point: string): string =>
-    point.startsWith(FORK) ? point.slice(FORK.length) : point === NOW ? box.name : `${box.name}@${point}`;
+  const tree = (point: string): string => treeName(box.name, point);
   const history: History = {
     name: box.name,
     base,

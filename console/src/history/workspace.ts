@@ -1,13 +1,12 @@
 import { call, get } from "../api/http";
 import type { Snapshot, Workspace } from "../api/types";
 import { route } from "../text/query";
-import { FORK, type History, NOW, snapshotMoment } from "./history";
+import { type History, snapshotMoment, treeName } from "./history";
 import { forkMoment } from "./merge";
 
 export function workspaceHistory(name: string): History {
   const base = route`/workspaces/${name}`;
-  const tree = (point: string): string =>
-    point.startsWith(FORK) ? point.slice(FORK.length) : point === NOW ? name : `${name}@${point}`;
+  const tree = (point: string): string => treeName(name, point);
   const history: History = {
     name,
     base,

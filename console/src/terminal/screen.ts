@@ -12,7 +12,7 @@ export function openScreen(element: HTMLElement, closed: AbortSignal): Terminal 
     minimumContrastRatio: 4.5,
     scrollback: 10_000,
     theme: { background: style.backgroundColor, foreground: style.color },
-    linkHandler: { activate: () => {} }, // a guest chooses where its links lead
+    linkHandler: { activate: () => {} }, // links do nothing, since a guest chooses their targets
   });
   const fit = new FitAddon();
   terminal.loadAddon(fit);

@@ -1,4 +1,4 @@
-export interface PatchLine {
+interface PatchLine {
   kind: "hunk" | "added" | "removed" | "same" | "remark";
   text: string;
   /** The line's number in the old file, and in the new one. */

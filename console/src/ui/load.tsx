@@ -23,8 +23,8 @@ interface Refresh {
   version?: unknown;
 }
 
-/** The rest between two loads of one value. It doubles for as long as events keep coming. */
-const [LEAST_REST_MS, MOST_REST_MS] = [250, 4000];
+/** The delay between two loads of one value. It doubles for as long as events keep coming. */
+const [LEAST_DELAY_MS, MOST_DELAY_MS] = [250, 4000];
 
 /** Loads a value, and keeps it fresh. `key` must change whenever `load` would fetch something else. */
 export function useLoad<T>(key: string, load: (signal: AbortSignal) => Promise<T>, refresh: Refresh = {}): Load<T> {
@@ -45,7 +45,7 @@ export function useLoad<T>(key: string, load: (signal: AbortSignal) => Promise<T
     });
     (async () => {
       let value: T | undefined;
-      for (let rest = LEAST_REST_MS; !ended.signal.aborted; ) {
+      for (let delay = LEAST_DELAY_MS; !ended.signal.aborted; ) {
         outdated.current = new AbortController();
         let error: Error | undefined;
         try {
@@ -55,8 +55,8 @@ export function useLoad<T>(key: string, load: (signal: AbortSignal) => Promise<T
           if (hasCode(error, "not_found") || hasCode(error, "file_not_found")) value = undefined;
         }
         if (!ended.signal.aborted) setResult({ key, value, error });
-        await wait(rest, ended.signal);
-        rest = outdated.current.signal.aborted ? Math.min(2 * rest, MOST_REST_MS) : LEAST_REST_MS;
+        await wait(delay, ended.signal);
+        delay = outdated.current.signal.aborted ? Math.min(2 * delay, MOST_DELAY_MS) : LEAST_DELAY_MS;
         await wait(latest.current.refresh.everyMs ?? 2 ** 30, AbortSignal.any([ended.signal, outdated.current.signal]));
       }
     })();

@@ -40,7 +40,6 @@ export function hereWith(changes: Query): string {
 interface LinkProps {
   to: string;
   class?: string;
-  label?: string;
   current?: boolean;
   children: ComponentChildren;
 }
@@ -52,13 +51,7 @@ export function Link(props: LinkProps): JSX.Element {
     navigate(props.to);
   }
   return (
-    <a
-      href={BASE + props.to}
-      class={props.class}
-      aria-label={props.label}
-      aria-current={props.current ? "page" : undefined}
-      onClick={follow}
-    >
+    <a href={BASE + props.to} class={props.class} aria-current={props.current ? "page" : undefined} onClick={follow}>
       {props.children}
     </a>
   );

@@ -66,7 +66,7 @@ export function WorkspaceList(): JSX.Element {
   );
 }
 
-export function Writer({ workspace }: { workspace: Workspace }): JSX.Element {
+export function InUseBadge({ workspace }: { workspace: Workspace }): JSX.Element {
   return (
     <span title={workspace.held_by}>
       <Badge tone={workspace.held_by ? "good" : "plain"}>{workspace.held_by ? "in use" : "free"}</Badge>
@@ -89,7 +89,7 @@ function Row({ workspace }: { workspace: Workspace }): JSX.Element {
         <Time at={workspace.last_commit ?? workspace.created} />
       </td>
       <td class="wide">
-        <Writer workspace={workspace} />
+        <InUseBadge workspace={workspace} />
       </td>
       <td class="buttons">
         <DownloadButton name={workspace.name} brief />

@@ -13,7 +13,7 @@ import { Loaded } from "../ui/load";
 import { Card, Empty, NotFound, PageHeader, Tabs } from "../ui/parts";
 import { Link } from "../ui/router";
 import { DownloadButton, UploadDialog } from "./archives";
-import { useWorkspaces, Writer } from "./list";
+import { InUseBadge, useWorkspaces } from "./list";
 
 const VIEWS = new Map([
   ["history", Timeline],
@@ -59,12 +59,12 @@ export function WorkspacePage({ name, tab }: { name: string; tab: string }): JSX
   const about = workspace && (
     <>
       {bytes(workspace.bytes)}, {count(workspace.inodes, "inode")} ·{" "}
-      <Link to={`/sandboxes?q=${name}`}>its sandboxes</Link>
+      <Link to={`/sandboxes?q=${name}`}>search the sandboxes for it</Link>
     </>
   );
   return (
     <>
-      <PageHeader title={name} about={about} beside={workspace && <Writer workspace={workspace} />}>
+      <PageHeader title={name} about={about} beside={workspace && <InUseBadge workspace={workspace} />}>
         {workspace && (
           <>
             <Button icon="upload" onClick={() => openDialog(<UploadDialog into={name} />)}>

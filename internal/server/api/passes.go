@@ -12,7 +12,7 @@ import (
 // are found by their hashes, so that the time of a look-up reveals nothing.
 type passes[T any] struct {
 	life   time.Duration
-	perKey int // one more ends that key's next to expire, so no caller can crowd out another
+	perKey int // the most that one key holds; a further pass ends that key's soonest to expire
 
 	mu   sync.Mutex // guards held and its entries
 	held map[digest]*pass[T]

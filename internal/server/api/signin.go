@@ -65,7 +65,7 @@ func (s *server) sessionRoutes() {
 	})
 	route(s, "make-sign-in-code", http.MethodPost, "/session/codes", "Make a code that signs in once, within a minute, as this key",
 		func(ctx context.Context, in *wholeRequest) (client.SignInCode, error) {
-			if _, ok := sessionOf(ctx); ok { // or it could outlast its limit
+			if _, ok := sessionOf(ctx); ok { // or a session could renew itself past sessionLife
 				return client.SignInCode{}, newProblem(client.CodeForbidden, "a session cannot make a code; use an API key")
 			}
 			key := s.daemon.access.Load().keyToKeep(bearerOf(in.r))

@@ -25,7 +25,8 @@ func (c *call) contexts() repl.Contexts {
 	return c.interpreters.Contexts(c.box.Name, interpreterUser, c.contextDir())
 }
 
-// contextDir is the home, wherever a volume is. A sandbox that may lack that directory has its workspace instead.
+// contextDir is the home for a sandbox that E2B's API made with the default user. Any other may lack a
+// home, and gets its workspace.
 func (c *call) contextDir() string {
 	if c.box.Name == c.box.ID && c.box.User == defaultUser {
 		return home

@@ -94,7 +94,7 @@ func Start(ctx context.Context, g *guest.Guest, cfg Config) (*Network, error) {
 // guest has ended.
 func (n *Network) connectWhenNeeded(log *slog.Logger) {
 	life := n.guest.Context()
-	_ = n.guest.Agent.AwaitNetwork(life) // which the released agent lacks
+	_ = n.guest.Agent.AwaitNetwork(life) // the released agent lacks this call, and is connected at once
 	if err := n.connect(life, true); isRefusal(err) {
 		log.Warn("a guest has no network, so no event or audit entry will show its attempts", "error", err)
 		_ = n.connect(life, false) // or the agent would keep looking for the host
