@@ -11,7 +11,7 @@ import (
 // Created is the name of the snapshot that every sandbox has: its workspace when it was made.
 const Created = "created"
 
-// A point in a sandbox's history is the name of a snapshot, or one of these prefixes with what it says.
+// A point in a sandbox's history is the name of a snapshot, or one of these prefixes and then a name or an ID.
 const (
 	InCheckpoint = "checkpoint:" // and a name: the workspace in that checkpoint
 	BeforeJob    = "before-job:" // and the ID of a job; needs Spec.TrackJobs

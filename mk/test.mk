@@ -38,6 +38,7 @@ test-short-python:
 
 # To save time, `make test` runs the tests of these packages only under the race detector, and so with
 # -short. test-engine then runs what that leaves out of ./sandbox. `make test-long` runs all in both ways.
+# ONCE=1 tells test-go and test-race to share the packages out in this way.
 race_only = ^wsfs/(sandbox(/build|/internal/.*)?|internal/server/(api|e2b|repl))$$
 
 test:

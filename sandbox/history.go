@@ -152,7 +152,7 @@ type RestoreOptions struct {
 // replaced, and may be empty if nothing differed. The result lists paths with opts.Paths. A running
 // guest sees the files on return, and any other when it next runs.
 func (h History) Restore(ctx context.Context, opts RestoreOptions) (restored snapshot.Merged, err error) {
-	if err := checkPoint(opts.Snapshot); err != nil {
+	if err := validatePoint(opts.Snapshot); err != nil {
 		return restored, err
 	}
 	point, err := h.snapshotAt(ctx, h.name, opts.Snapshot) // before the lock, which reading a job's entry may take

@@ -14,7 +14,7 @@ import (
 
 // This file turns the names that users give into trees in the store, and those back into names.
 
-// A point in a sandbox's history is the name of a snapshot, or one of these prefixes with what it says.
+// A point in a sandbox's history is the name of a snapshot, or one of these prefixes and then a name or an ID.
 // No snapshot's name has a colon.
 const (
 	InCheckpoint = "checkpoint:" // and a name: the workspace in that checkpoint
@@ -22,8 +22,8 @@ const (
 	AfterJob     = "after-job:"  // and the ID of a tracked job that has ended
 )
 
-// checkPoint fails if text cannot be a point.
-func checkPoint(text string) error {
+// validatePoint fails if text cannot be a point.
+func validatePoint(text string) error {
 	kind, name, found := strings.Cut(text, ":")
 	switch kind += ":"; {
 	case !found:
@@ -90,7 +90,7 @@ func (h History) checkHasHistory(r record.Record) error {
 func (h History) findTree(ctx context.Context, text string) (t sandboxTree, err error) {
 	name, point, found := strings.Cut(text, "@")
 	if found {
-		if err := checkPoint(point); err != nil {
+		if err := validatePoint(point); err != nil {
 			return t, err
 		}
 	}
@@ -104,7 +104,7 @@ func (h History) findTree(ctx context.Context, text string) (t sandboxTree, err 
 func (h History) locate(ctx context.Context, t sandboxTree) (found storedTree, err error) {
 	if found.Workspace = t.of.WorkspaceName(); t.point == "" {
 		return found, h.reach(ctx, t.of)
-	} else if err := checkPoint(t.point); err != nil {
+	} else if err := validatePoint(t.point); err != nil {
 		return found, err
 	}
 	switch checkpoint, inCheckpoint := strings.CutPrefix(t.point, InCheckpoint); {

@@ -80,7 +80,7 @@ func (j Jobs) read(ctx context.Context, enough func(storedJobs) bool, do func(jo
 	return j.with(ctx, func(run jobRunner) error { return do(jobReader{run}) })
 }
 
-// look is read for a call that waits for nothing. It does not count as use, and wakes only a sandbox
+// look is like read, for a call that waits for nothing. It does not count as use, and wakes only a sandbox
 // that the last release has paused.
 func (j Jobs) look(ctx context.Context, do func(jobReader) error) error {
 	if v := j.lifecycle.registry.vm(j.sandbox); v != nil {

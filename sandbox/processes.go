@@ -66,7 +66,7 @@ func (j Jobs) Join(ctx context.Context, id string, emit func(model.Event) error)
 func (run jobRunner) leave(reader proto.Reader) {
 	err := run.guest.CallAcrossSaves(context.Background(), 0, func(ctx context.Context) error { return run.guest.Agent.Leave(ctx, reader) })
 	// A refusal means that it had not joined, and a resume drops every reader.
-	if _, refused := errors.AsType[*proto.Error](err); err != nil && !refused && !errors.Is(err, link.ErrClosed) {
+	if err != nil && !proto.IsRefusal(err) && !errors.Is(err, link.ErrClosed) {
 		run.vm.log.Warn("cannot release a job", "job", reader.ID, "error", err)
 	}
 }

@@ -86,7 +86,7 @@ func (s *suspension) freeze(ctx context.Context) (err error) {
 	s.frozenAt = time.Now()
 	s.thaw, err = s.guest.Freeze(ctx)
 	for time.Since(s.frozenAt) < uploadWait && s.mounts.Uploading() {
-		if _, gaveUp := errors.AsType[*proto.Error](err); !gaveUp {
+		if !proto.IsRefusal(err) {
 			break
 		}
 		time.Sleep(time.Second)

@@ -1,12 +1,12 @@
 import type { JSX } from "preact";
 import { useState } from "preact/hooks";
-import { call, get } from "../api/http";
+import { call } from "../api/http";
 import type { Checkpoint } from "../api/types";
 import { parseList, parsePairs } from "../text/fields";
 import { route } from "../text/query";
 import { Dialog } from "../ui/dialog";
 import { Check, Choice, Field, type Values } from "../ui/form";
-import { useLoad } from "../ui/load";
+import { useGet } from "../ui/load";
 import { Failure } from "../ui/parts";
 import { awaitChange } from "./actions";
 
@@ -35,13 +35,13 @@ async function create(values: Values): Promise<void> {
 }
 
 function useNames(path: string): string[] | undefined {
-  return useLoad(path, (signal) => get<{ name: string }[]>(path, {}, signal)).value?.map(({ name }) => name);
+  return useGet<{ name: string }[]>(path).value?.map(({ name }) => name);
 }
 
 export function CreateDialog(props: { from?: string }): JSX.Element {
   const [from, setFrom] = useState(props.from ?? "");
   const [images, workspaces] = [useNames("/images"), useNames("/workspaces")];
-  const checkpoints = useLoad("checkpoints", (signal) => get<Checkpoint[]>("/checkpoints", {}, signal));
+  const checkpoints = useGet<Checkpoint[]>("/checkpoints");
   const usable = checkpoints.value?.filter(({ kind, problem }) => !problem && kind !== "template" && kind !== "step");
   const source = usable?.find(({ name }) => name === from);
   const needed = source?.cold ? [] : [...(source?.env_names ?? []), ...(source?.secrets ?? [])];

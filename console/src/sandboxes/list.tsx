@@ -6,11 +6,12 @@ import { formatPairs } from "../text/fields";
 import { bytes, count } from "../text/format";
 import { route } from "../text/query";
 import { openDialog } from "../ui/dialog";
+import { FilterInput, setFilter } from "../ui/filter";
 import { Button } from "../ui/form";
 import { Loaded, useLoad } from "../ui/load";
 import { usePaged } from "../ui/pager";
 import { Bar, Card, Empty, Labels, PageHeader, Table, Time } from "../ui/parts";
-import { hereWith, Link, navigate, usePlace } from "../ui/router";
+import { Link, usePlace } from "../ui/router";
 import { Actions } from "./actions";
 import { STATES, StateBadge } from "./badges";
 import { CreateDialog } from "./create";
@@ -61,19 +62,11 @@ function Filtered({ all }: { all: Sandbox[] }): JSX.Element {
     (box, i) => (!state || box.state === state) && words.every((word) => index[i]?.includes(word)),
   );
   const [rows, pager] = usePaged(matching, PAGE_SIZE);
-  const filter = (name: string, value: string): void =>
-    navigate(hereWith({ [name]: value, page: "" }), { replace: true });
   return (
     <>
       <div class="toolbar">
-        <input
-          type="search"
-          aria-label="Filter"
-          placeholder="Filter by name, label, image or host"
-          value={text}
-          onInput={(event) => filter("q", event.currentTarget.value)}
-        />
-        <select aria-label="State" value={state} onChange={(event) => filter("state", event.currentTarget.value)}>
+        <FilterInput placeholder="Filter by name, label, image or host" />
+        <select aria-label="State" value={state} onChange={(event) => setFilter("state", event.currentTarget.value)}>
           <option value="">All states</option>
           {STATES.map((state) => (
             <option key={state}>{state}</option>

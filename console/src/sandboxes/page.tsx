@@ -1,12 +1,11 @@
 import type { JSX } from "preact";
-import { get } from "../api/http";
 import type { Sandbox } from "../api/types";
 import { Files } from "../history/files";
 import { Merge } from "../history/merge";
 import { sandboxHistory } from "../history/sandbox";
 import { Timeline } from "../history/timeline";
 import { route } from "../text/query";
-import { Loaded, useLoad } from "../ui/load";
+import { Loaded, useGet } from "../ui/load";
 import { Card, Empty, Note, NotFound, PageHeader, Tabs } from "../ui/parts";
 import { Actions } from "./actions";
 import { StateBadge } from "./badges";
@@ -22,7 +21,7 @@ const TABS = ["Overview", "Terminal", "Jobs", "History", "Files", "Network", "Se
 
 export function SandboxPage({ name, tab, item }: { name: string; tab: string; item?: string }): JSX.Element {
   const base = route`/sandboxes/${name}`;
-  const sandbox = useLoad(base, (signal) => get<Sandbox>(base, {}, signal), {
+  const sandbox = useGet<Sandbox>(base, {
     everyMs: 30_000,
     on: (event) => event.sandbox === name && changesRecord(event),
   });

@@ -1,17 +1,17 @@
 import type { JSX } from "preact";
 import { useState } from "preact/hooks";
 import { announceChange } from "../api/events";
-import { call, get } from "../api/http";
+import { call } from "../api/http";
 import type { Port, Sandbox } from "../api/types";
 import { route } from "../text/query";
 import { Dialog, openDialog } from "../ui/dialog";
 import { Button, Check, Field } from "../ui/form";
-import { Loaded, useLoad } from "../ui/load";
+import { Loaded, useGet } from "../ui/load";
 import { Badge, Card, Empty, Table } from "../ui/parts";
 
 export function Ports({ box }: { box: Sandbox }): JSX.Element {
   const path = route`/sandboxes/${box.name}/ports`;
-  const ports = useLoad(path, (signal) => get<Port[]>(path, {}, signal), {
+  const ports = useGet<Port[]>(path, {
     everyMs: 10_000,
     on: (e) => e.sandbox === box.name,
   });

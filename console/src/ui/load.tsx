@@ -1,7 +1,7 @@
 import type { ComponentChildren, JSX } from "preact";
 import { useEffect, useRef, useState } from "preact/hooks";
 import { connection, events } from "../api/events";
-import { hasCode } from "../api/http";
+import { get, hasCode } from "../api/http";
 import type { SandboxEvent } from "../api/types";
 import { useStore } from "../store";
 import { wait } from "../wait";
@@ -67,6 +67,11 @@ export function useLoad<T>(key: string, load: (signal: AbortSignal) => Promise<T
   }, [key, connecting]);
 
   return { ...(result?.key === key && result), retry: () => outdated.current.abort() };
+}
+
+/** `useLoad` for one route of the API. */
+export function useGet<T>(path: string, refresh?: Refresh): Load<T> {
+  return useLoad(path, (signal) => get<T>(path, {}, signal), refresh);
 }
 
 /** Shows a value once it is there, and until then that it is loading or why it failed. */

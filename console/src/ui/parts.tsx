@@ -31,7 +31,7 @@ export function PageHeader(
   );
 }
 
-/** Each tab is its name, and the last component of its URL. */
+/** A tab's title, in lower case, is the last component of its URL. */
 export function Tabs({ base, tabs, current }: { base: string; tabs: string[]; current: string }): JSX.Element {
   return (
     <nav class="tabs" aria-label="Views">

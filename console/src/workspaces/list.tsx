@@ -1,18 +1,18 @@
 import type { JSX } from "preact";
-import { get } from "../api/http";
 import type { Workspace } from "../api/types";
 import { bytes, count } from "../text/format";
 import { route } from "../text/query";
 import { openDialog } from "../ui/dialog";
+import { FilterInput } from "../ui/filter";
 import { Button } from "../ui/form";
-import { type Load, Loaded, useLoad } from "../ui/load";
+import { type Load, Loaded, useGet } from "../ui/load";
 import { usePaged } from "../ui/pager";
 import { Badge, Card, Empty, PageHeader, Table, Time } from "../ui/parts";
-import { hereWith, Link, navigate, usePlace } from "../ui/router";
+import { Link, usePlace } from "../ui/router";
 import { DownloadButton, UploadDialog } from "./archives";
 
 export function useWorkspaces(): Load<Workspace[]> {
-  return useLoad("workspaces", (signal) => get<Workspace[]>("/workspaces", {}, signal), { everyMs: 15_000 });
+  return useGet<Workspace[]>("/workspaces", { everyMs: 15_000 });
 }
 
 export function WorkspaceList(): JSX.Element {
@@ -37,15 +37,7 @@ export function WorkspaceList(): JSX.Element {
             ) : (
               <>
                 <div class="toolbar">
-                  <input
-                    type="search"
-                    aria-label="Filter"
-                    placeholder="Filter by name"
-                    value={text}
-                    onInput={(event) =>
-                      navigate(hereWith({ q: event.currentTarget.value, page: "" }), { replace: true })
-                    }
-                  />
+                  <FilterInput placeholder="Filter by name" />
                 </div>
                 {rows.length === 0 ? (
                   <Empty icon="folder" title="No workspace matches" />

@@ -1,9 +1,8 @@
 import type { JSX } from "preact";
-import { get } from "../api/http";
 import type { StoreUsage } from "../api/types";
 import { bytes } from "../text/format";
 import { route } from "../text/query";
-import { Loaded, useLoad } from "../ui/load";
+import { Loaded, useGet } from "../ui/load";
 import { usePaged } from "../ui/pager";
 import { Bar, Card, Empty, Note, PageHeader, Table } from "../ui/parts";
 import { Link } from "../ui/router";
@@ -27,7 +26,7 @@ function colorOf(category: string): string {
 }
 
 export function Storage(): JSX.Element {
-  const usage = useLoad("usage", (signal) => get<StoreUsage>("/usage", {}, signal));
+  const usage = useGet<StoreUsage>("/usage");
   const total = usage.value?.total_bytes;
   return (
     <>

@@ -113,6 +113,12 @@ func UnknownCall(name string) error {
 	return Errorf(CodeUnknownOp, "this sandbox's agent has no call %q; stop and start the sandbox to upgrade its agent", name)
 }
 
+// IsRefusal reports whether the agent has answered a call with err, rather than not at all.
+func IsRefusal(err error) bool {
+	_, refused := errors.AsType[*Error](err)
+	return refused
+}
+
 // The codes of an Error.
 const (
 	CodeFailed      = "failed"

@@ -2,7 +2,6 @@ package mounts
 
 import (
 	"context"
-	"errors"
 	"slices"
 	"sync"
 
@@ -25,7 +24,7 @@ func (set *Set) ShedCaches(ctx context.Context) error {
 	}
 	for _, shed := range set.takeSheds() {
 		err := set.guest.BulkCall(ctx, func(ctx context.Context) error { return set.guest.Agent.Shed(ctx, shed) })
-		if _, refused := errors.AsType[*proto.Error](err); refused {
+		if proto.IsRefusal(err) {
 			set.provider.volumes.Log().Warn("a guest has kept its caches, so they are saved too", "sandbox", set.guest.Sandbox, "error", err)
 		} else if err != nil {
 			return err

@@ -4,7 +4,6 @@ package network
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
 	"sync"
@@ -53,15 +52,10 @@ func Intercept(ctx context.Context, g *guest.Guest, stream int) error {
 	err := g.Call(ctx, func(ctx context.Context) error {
 		return g.Agent.StartNetwork(ctx, proto.NetStart{Stream: stream, Intercept: true, Lazy: true})
 	})
-	if isRefusal(err) {
+	if proto.IsRefusal(err) {
 		return nil
 	}
 	return g.CallError(err)
-}
-
-func isRefusal(err error) bool {
-	_, refused := errors.AsType[*proto.Error](err)
-	return refused
 }
 
 // Start serves a guest's connections until the guest ends.
@@ -95,7 +89,7 @@ func Start(ctx context.Context, g *guest.Guest, cfg Config) (*Network, error) {
 func (n *Network) connectWhenNeeded(log *slog.Logger) {
 	life := n.guest.Context()
 	_ = n.guest.Agent.AwaitNetwork(life) // the released agent lacks this call, and is connected at once
-	if err := n.connect(life, true); isRefusal(err) {
+	if err := n.connect(life, true); proto.IsRefusal(err) {
 		log.Warn("a guest has no network, so no event or audit entry will show its attempts", "error", err)
 		_ = n.connect(life, false) // or the agent would keep looking for the host
 	}

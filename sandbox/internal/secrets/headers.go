@@ -198,9 +198,10 @@ func credentialsIn(header, text string) (found []string) {
 		return nil
 	}
 	words := strings.FieldsFunc(text, func(r rune) bool { return strings.ContainsRune(` ,;"`, r) })
+	forCredentials := credentialHeader.MatchString(header)
 	for i, word := range words {
 		// In a header for credentials, any word may be one, but for a scheme such as Negotiate.
-		certain := credentialHeader.MatchString(header) && (i > 0 || !strings.HasPrefix(text, word+" "))
+		certain := forCredentials && (i > 0 || !strings.HasPrefix(text, word+" "))
 		_, value, _ := strings.Cut(word, "=")
 		for _, word := range []string{word, value} {
 			if len(word) >= minCredential && (certain || !ordinaryWord.MatchString(word)) {
